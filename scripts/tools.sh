@@ -1,0 +1,29 @@
+# shellcheck shell=bash
+# Sourced by the other scripts. Moves to the repository root and defines how tools are fetched:
+# from PyPI into .tools/, without root.
+
+cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
+tools=$PWD/.tools
+
+# fetch NAME PIP_ARGUMENT...: installs packages into .tools/NAME, unless they are there.
+fetch() {
+    local folder=$tools/$1
+    shift
+    [[ -d $folder ]] && return
+    echo "Fetching $* into $folder" >&2
+    mkdir -p "$tools"
+    # Moved into place when whole, so that an interrupted fetch is tried again.
+    local partial
+    partial=$(mktemp -d "$folder.XXXXXX")
+    python3 -m pip install --quiet --disable-pip-version-check --no-warn-conflicts --target "$partial" "$@" >&2
+    mv -T "$partial" "$folder"
+}
+
+# Makes cargo build the CUDA kernels, with $NVCC if it is set and with NVIDIA's wheel if not.
+need_nvcc() {
+    if [[ -z ${NVCC:-} ]]; then
+        fetch cuda 'cuda-toolkit[nvcc,cccl]==13.0.*'
+        export NVCC=$tools/cuda/nvidia/cu13/bin/nvcc
+    fi
+    export HALFSTEP_CUDA=require
+}
