@@ -1,0 +1,245 @@
+//! Compiles `kernels/*.cu` with nvcc, when there is one. See `docs/kernels.md`.
+//!
+//! Writes two files to `$OUT_DIR`: `kernels.rs`, which embeds the fatbins or says why there are
+//! none, and `corpus.txt`, the command's default training text.
+
+use std::collections::BTreeMap;
+use std::error::Error;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
+use std::sync::Mutex;
+use std::{env, fs, thread};
+
+type Result<T, E = Box<dyn Error + Send + Sync>> = std::result::Result<T, E>;
+
+const OLDEST_NVCC: u32 = 12;
+
+/// Machine code for Ampere, and PTX that the driver compiles for newer cards. Left uncompressed,
+/// so that the library can read kernel signatures from the PTX.
+const FLAGS: &[&str] = &[
+    "-fatbin",
+    "--no-compress",
+    "-gencode=arch=compute_80,code=[sm_80,compute_80]",
+    "-std=c++17",
+    "-O3",
+    "-Xptxas=-v",
+];
+
+fn main() -> ExitCode {
+    match build() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("{error}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn build() -> Result<()> {
+    let out = PathBuf::from(env::var_os("OUT_DIR").ok_or("OUT_DIR is not set")?);
+    write_corpus(&out)?;
+
+    let deny_notes = choice("HALFSTEP_SPILLS", &["deny"])?.is_some();
+    let nvcc = match choice("HALFSTEP_CUDA", &["off", "require"])? {
+        Some("off") => Err("HALFSTEP_CUDA was off".to_owned()),
+        _ if setting("DOCS_RS").is_some() => Err("docs.rs has no nvcc".to_owned()),
+        Some(_) => Ok(Nvcc::find().map_err(|why| format!("HALFSTEP_CUDA=require, but {why}"))?),
+        None => Nvcc::find().inspect_err(|why| warn(&format!("building for the CPU only: {why}"))),
+    };
+
+    let mut fatbins = String::new();
+    if let Ok(nvcc) = &nvcc {
+        let mut clean = true;
+        for (stem, report) in nvcc.compile_all(&out)? {
+            for note in notes(&report) {
+                warn(&format!("kernels/{stem}.cu: {note}"));
+                clean = false;
+            }
+            fatbins +=
+                &format!("    ({stem:?}, &Aligned(*include_bytes!(\"{stem}.fatbin\")).0),\n");
+        }
+        if deny_notes && !clean {
+            return Err("HALFSTEP_SPILLS=deny, and the kernels compile with warnings".into());
+        }
+    }
+    let version = nvcc.map(|nvcc| nvcc.version);
+    let code = format!(
+        "#[allow(dead_code)]\n#[repr(C, align(8))]\nstruct Aligned<T>(T);\n\
+         pub(crate) const FATBINS: &[(&str, &[u8])] = &[\n{fatbins}];\n\
+         pub(crate) const NVCC: core::result::Result<(u32, u32), &str> = {version:?};\n"
+    );
+    Ok(fs::write(out.join("kernels.rs"), code)?)
+}
+
+fn write_corpus(out: &Path) -> Result<()> {
+    let mut paths = files("docs");
+    paths.retain(|path| path.extension().is_some_and(|extension| extension == "md"));
+    paths.extend(files("kernels"));
+    paths.push("README.md".into());
+    paths.sort();
+    // Cargo would run this script on every build if it were told to watch a missing path.
+    for path in ["README.md", "docs", "kernels"].into_iter().filter(|p| Path::new(p).exists()) {
+        println!("cargo::rerun-if-changed={path}");
+    }
+    let texts: Vec<_> = paths.iter().filter_map(|path| fs::read_to_string(path).ok()).collect();
+    Ok(fs::write(out.join("corpus.txt"), texts.join("\n"))?)
+}
+
+struct Nvcc {
+    path: PathBuf,
+    version: (u32, u32),
+}
+
+impl Nvcc {
+    /// `$NVCC` if it is set, and otherwise the first usable compiler in the usual places.
+    fn find() -> Result<Self, String> {
+        if let Some(path) = setting("NVCC") {
+            return Self::at(path.into());
+        }
+        let toolkit = |name| setting(name).map(|root| Path::new(&root).join("bin"));
+        // Lazy, so that a change of PATH causes a rebuild only if the search got that far.
+        let path = std::iter::once("PATH").filter_map(setting);
+        let folders = (["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(toolkit))
+            .chain(path.flat_map(|path| env::split_paths(&path).collect::<Vec<_>>()))
+            .chain(["/usr/local/cuda/bin".into()]);
+        let program = format!("nvcc{}", env::consts::EXE_SUFFIX);
+        let mut refusal = None;
+        for path in folders.map(|folder| folder.join(&program)).filter(|path| path.is_file()) {
+            match Self::at(path) {
+                Ok(nvcc) => return Ok(nvcc),
+                Err(why) => refusal = refusal.or(Some(why)),
+            }
+        }
+        let places = "$NVCC, $CUDA_HOME, $CUDA_PATH, $PATH or /usr/local/cuda";
+        Err(refusal.unwrap_or(format!("nvcc was not found in {places}")))
+    }
+
+    fn at(path: PathBuf) -> Result<Self, String> {
+        let name = path.display();
+        if path.is_file() {
+            println!("cargo::rerun-if-changed={name}");
+        }
+        let output = Command::new(&path).arg("--version").output();
+        let output = output.map_err(|error| format!("{name} does not run: {error}"))?;
+        match parse_version(&String::from_utf8_lossy(&output.stdout)) {
+            None => Err(format!("{name} --version names no CUDA release")),
+            Some((major, minor)) if major < OLDEST_NVCC => Err(format!(
+                "{name} is nvcc {major}.{minor}, and the kernels need {OLDEST_NVCC} or newer"
+            )),
+            Some(version) => Ok(Self { path, version }),
+        }
+    }
+
+    /// Brings every fatbin up to date, and returns nvcc's report on each by file stem.
+    fn compile_all(&self, out: &Path) -> Result<BTreeMap<String, String>> {
+        let mut sources = files("kernels");
+        sources.retain(|path| path.extension().is_some_and(|extension| extension == "cu"));
+        let jobs = env::var("NUM_JOBS").ok().and_then(|jobs| jobs.parse().ok()).unwrap_or(1);
+        let workers = sources.len().min(jobs);
+        let queue = Mutex::new(sources.into_iter());
+        let work = || -> Vec<_> {
+            let next = || queue.lock().ok()?.next();
+            std::iter::from_fn(next).map(|source| self.compile(&source, out)).collect()
+        };
+        thread::scope(|scope| {
+            let workers: Vec<_> = (0..workers).map(|_| scope.spawn(work)).collect();
+            workers.into_iter().flat_map(|w| w.join().expect("a worker panicked")).collect()
+        })
+    }
+
+    /// The report is kept beside the fatbin, under a hash of all that went into it. So a file is
+    /// compiled only when that changes, and its warnings are repeated on every build.
+    fn compile(&self, source: &Path, out: &Path) -> Result<(String, String)> {
+        let stem = source.file_stem().unwrap_or_default().to_string_lossy().into_owned();
+        let (fatbin, log) = (out.join(format!("{stem}.fatbin")), out.join(format!("{stem}.log")));
+
+        let mut texts = BTreeMap::new();
+        read_with_headers(source, &mut texts);
+        let implicit = ["NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN"].map(setting);
+        let mut hasher = DefaultHasher::new();
+        (&self.path, self.version, FLAGS, implicit, texts).hash(&mut hasher);
+        let stamp = format!("{:016x}\n", hasher.finish());
+
+        let logged = fs::read_to_string(&log).unwrap_or_default();
+        if let Some(report) = logged.strip_prefix(&stamp).filter(|_| fatbin.is_file()) {
+            return Ok((stem, report.to_owned()));
+        }
+        // An interrupted compilation must not leave an old stamp on a new fatbin.
+        fs::write(&log, "")?;
+        let run =
+            Command::new(&self.path).args(FLAGS).arg(source).arg("-o").arg(fatbin).output()?;
+        let report = String::from_utf8_lossy(&[run.stdout, run.stderr].concat()).into_owned();
+        if !run.status.success() {
+            let (nvcc, source) = (self.path.display(), source.display());
+            let cure = "HALFSTEP_CUDA=off builds for the CPU only.";
+            return Err(format!("{nvcc} could not compile {source}:\n{report}\n{cure}").into());
+        }
+        fs::write(&log, stamp + &report)?;
+        Ok((stem, report))
+    }
+}
+
+/// Reads "Cuda compilation tools, release 13.0, V13.0.88".
+fn parse_version(banner: &str) -> Option<(u32, u32)> {
+    let (major, minor) = banner.split_once("release ")?.1.split_once(',')?.0.split_once('.')?;
+    Some((major.parse().ok()?, minor.parse().ok()?))
+}
+
+/// Collects a file and whatever it includes in quotes. A missing one is left for nvcc to report.
+fn read_with_headers(path: &Path, texts: &mut BTreeMap<PathBuf, String>) {
+    let Ok(path) = path.canonicalize() else { return };
+    let text = String::from_utf8_lossy(&fs::read(&path).unwrap_or_default()).into_owned();
+    if texts.insert(path.clone(), text.clone()).is_none() {
+        let includes = text.lines().filter(|line| line.trim_start().starts_with("#include"));
+        for header in includes.filter_map(|line| line.split('"').nth(1)) {
+            read_with_headers(&path.with_file_name(header), texts);
+        }
+    }
+}
+
+/// What deserves attention in nvcc's report: use of local memory, performance notes and warnings.
+fn notes(report: &str) -> Vec<String> {
+    const NO_LOCAL_MEMORY: &str = "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads";
+    let mut function = "";
+    let mut notes = Vec::new();
+    for line in report.lines().map(str::trim) {
+        if let Some((_, name)) = line.split_once("Function properties for ") {
+            function = name;
+        } else if line.contains("bytes stack frame") && line != NO_LOCAL_MEMORY {
+            notes.push(format!("{function}: {line}"));
+        } else if line.contains("Performance Loss") || line.contains("warning") {
+            notes.push(line.to_owned());
+        }
+    }
+    notes
+}
+
+/// The files in a folder, sorted, less hidden ones. None if it is missing.
+fn files(folder: &str) -> Vec<PathBuf> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let shown = entries.filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
+    let mut paths: Vec<_> = shown.map(|entry| entry.path()).filter(|path| path.is_file()).collect();
+    paths.sort();
+    paths
+}
+
+/// An environment variable that the build depends on. Empty counts as unset.
+fn setting(name: &str) -> Option<std::ffi::OsString> {
+    println!("cargo::rerun-if-env-changed={name}");
+    env::var_os(name).filter(|value| !value.is_empty())
+}
+
+fn choice(name: &str, allowed: &[&'static str]) -> Result<Option<&'static str>> {
+    let Some(value) = setting(name) else { return Ok(None) };
+    match allowed.iter().find(|&&word| value == word) {
+        Some(word) => Ok(Some(word)),
+        None => {
+            Err(format!("{name} is {value:?}: use {}, or unset it", allowed.join(" or ")).into())
+        }
+    }
+}
+
+fn warn(message: &str) {
+    println!("cargo::warning={message}");
+}
