@@ -1,0 +1,157 @@
+// out = a·b + bias, for a batch of matrices of any size: what matmul_mma.cu and matmul_fma.cu
+// share.
+//
+// A block computes one square tile of one result. It walks along k, and keeps a ring of stages in
+// shared memory, each with a panel of `a` and then a panel of `b`:
+//
+//     global memory --cp.async--> STAGES panels of DEPTH --> two steps in registers --> sums
+//
+// Each arrow runs ahead of the next, so that arithmetic never waits for memory. A `Core` supplies
+// the layouts and the arithmetic. Every sum is taken by one warp, in the order of k.
+#pragma once
+
+#include "tiles.cuh"
+
+// Mirrors `Batch` in src/ops/matmul/cuda.rs. Strides count elements.
+struct Batch {
+    void* data;
+    u64 stride, batch_stride;
+
+    template <class T> DEVICE Matrix<T> matrix(u32 index, int rows, int columns) const {
+        return {static_cast<T*>(data) + index * batch_stride, stride, rows, columns};
+    }
+};
+
+// Mirrors `Arguments` in src/ops/matmul/cuda.rs.
+struct Product {
+    Batch a, b, out;
+    const f32* bias; // May be null.
+    i32 m, n, k;
+    u32 out_is_f32;
+};
+
+// The tile that this block computes.
+struct Place {
+    u32 batch;
+    i32 row, column;
+
+    // Consecutive blocks go down a band of BAND tiles before they move right. So the blocks that
+    // run at one time cover a near square, and find most of their operands in L2.
+    template <int SIZE> static DEVICE Place of(const Product& p) {
+        constexpr u32 BAND = 8;
+        const u32 down = (u32(p.m) + SIZE - 1) / SIZE, across = (u32(p.n) + SIZE - 1) / SIZE;
+        const u32 batch = blockIdx.x / (down * across), tile = blockIdx.x % (down * across);
+        const u32 top = tile / (BAND * across) * BAND, in_band = tile % (BAND * across);
+        const u32 height = min(BAND, down - top);
+        return {batch, i32((top + in_band % height) * SIZE), i32(in_band / height * SIZE)};
+    }
+};
+
+// Finishes and stores sums from four adjacent columns. Rows and columns count from the tile's
+// corner.
+template <class Out> struct Epilogue {
+    Matrix<Out> out;
+    f32 bias[4];
+
+    DEVICE Epilogue(const Product& p, Place place, int column) {
+        column += place.column;
+        out = p.out.matrix<Out>(place.batch, p.m, p.n).from(place.row, column);
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            bias[i] = p.bias && i < out.columns ? p.bias[column + i] : 0.0f;
+        }
+    }
+
+    DEVICE void store(int row, const f32* sums) const {
+        Run<Out, 4> result;
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            result.at[i] = narrow<Out>(sums[i] + bias[i]);
+        }
+        if (row < out.rows) {
+            result.write(out.from(row, 0).data, out.columns);
+        }
+    }
+};
+
+// What is left of a block's share of an operand. Seen as [outer, depth], a column-major `a` and a
+// row-major `b` are TRANSPOSED in memory.
+template <class T, bool TRANSPOSED> struct Operand {
+    Matrix<const T> stored;
+
+    DEVICE Operand(const Batch& batch, u32 index, int first, int outer, int depth)
+        : stored(TRANSPOSED ? batch.matrix<const T>(index, depth, outer).from(0, first)
+                            : batch.matrix<const T>(index, outer, depth).from(first, 0)) {}
+
+    DEVICE int depth() const { return TRANSPOSED ? stored.rows : stored.columns; }
+    DEVICE void skip(int depth) {
+        stored = TRANSPOSED ? stored.from(depth, 0) : stored.from(0, depth);
+    }
+};
+
+template <class Core, bool A_TRANSPOSED, bool B_TRANSPOSED> DEVICE void matmul(const Product& p) {
+    constexpr int STAGES = Core::STAGES, STEPS = Core::STEPS, PANEL = Core::PANEL_BYTES;
+    static_assert(STAGES >= 2 && STEPS % 2 == 0);
+    const Place place = Place::of<Core::SIZE>(p);
+    Operand<typename Core::T, A_TRANSPOSED> a(p.a, place.batch, place.row, p.m, p.k);
+    Operand<typename Core::T, B_TRANSPOSED> b(p.b, place.batch, place.column, p.n, p.k);
+
+    u32 filling = 0, reading = 0; // Byte offsets of stages.
+    const auto next = [](u32 stage) {
+        return stage == (STAGES - 1) * 2 * PANEL ? 0 : stage + 2 * PANEL;
+    };
+    const auto fetch = [&] {
+        if (a.depth() > 0) {
+            Core::load(shared_memory + filling, a);
+            Core::load(shared_memory + filling + PANEL, b);
+        }
+        // Even an empty group, so that a constant number of them is always in flight.
+        commit_copies();
+        a.skip(Core::DEPTH);
+        b.skip(Core::DEPTH);
+        filling = next(filling);
+    };
+    const auto read = [&](int step) {
+        u8* stage = shared_memory + reading;
+        return Core::template read<A_TRANSPOSED, B_TRANSPOSED>(stage, stage + PANEL, step);
+    };
+
+#pragma unroll 1
+    for (int stage = 0; stage < STAGES - 1; stage++) {
+        fetch();
+    }
+    await_copies<STAGES - 2>();
+
+    Core core;
+    typename Core::Step steps[2];
+    steps[0] = read(0);
+#pragma unroll 1
+    for (int left = p.k; left > 0; left -= Core::DEPTH) {
+        // Into the stage that every warp had read by the last barrier.
+        fetch();
+#pragma unroll
+        for (int step = 0; step < STEPS - 1; step++) {
+            steps[(step + 1) % 2] = read(step + 1);
+            core.add(steps[step % 2]);
+        }
+        // The barrier comes one step early, so that the last step hides the next stage's first
+        // read.
+        await_copies<STAGES - 2>();
+        reading = next(reading);
+        if (left > Core::DEPTH) {
+            steps[0] = read(0);
+        }
+        core.add(steps[1]);
+    }
+    // Nothing has touched shared memory since the last barrier, so the core may reuse it.
+    core.finish(p, place);
+}
+
+// Kernels NAME_rr, NAME_rc, NAME_cr and NAME_cc, for row- or column-major `a` and `b`.
+#define MATMUL_KERNEL(NAME, A, B, ...)                                                             \
+    KERNEL(__VA_ARGS__::THREADS, 2) NAME(const Product p) { matmul<__VA_ARGS__, A, B>(p); }
+#define MATMUL_KERNELS(NAME, ...)                                                                  \
+    MATMUL_KERNEL(NAME##_rr, false, true, __VA_ARGS__)                                             \
+    MATMUL_KERNEL(NAME##_rc, false, false, __VA_ARGS__)                                            \
+    MATMUL_KERNEL(NAME##_cr, true, true, __VA_ARGS__)                                              \
+    MATMUL_KERNEL(NAME##_cc, true, false, __VA_ARGS__)

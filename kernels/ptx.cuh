@@ -1,0 +1,97 @@
+// The PTX instructions that CUDA C++ has no spelling for. All need compute capability 8.0.
+#pragma once
+
+#include "common.cuh"
+
+DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// Starts a copy of 4 or 16 aligned bytes from global to shared memory, bypassing registers. Only
+// the first `valid` bytes are read, and the rest are zero-filled. Copies of 16 bytes skip L1;
+// smaller ones cannot, and want it, since neighbouring copies read the same line.
+template <int BYTES> DEVICE void copy_async(u32 to, const void* from, u32 valid = BYTES) {
+    static_assert(BYTES == 4 || BYTES == 16);
+    if constexpr (BYTES == 16) {
+        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+                     :
+                     : "r"(to), "l"(from), "r"(valid)
+                     : "memory");
+    } else {
+        asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;"
+                     :
+                     : "r"(to), "l"(from), "r"(valid)
+                     : "memory");
+    }
+}
+
+// Closes a group of this thread's copies. An empty group counts too.
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all but the newest PENDING groups. A thread can wait only for its own copies, so a
+// barrier follows: after it, the block sees everyone's.
+template <int PENDING> DEVICE void await_copies() {
+    asm volatile("cp.async.wait_group %0;" : : "n"(PENDING) : "memory");
+    __syncthreads();
+}
+
+// A 16×16 block of 16-bit numbers, spread over a warp as four 8×8 quarters. Of each quarter, a lane
+// holds columns 2·(lane % 4) and the next, in row lane / 4.
+struct Fragment {
+    u32 quarter[4];
+};
+
+// Lanes 8i to 8i + 7 give the addresses of the eight rows of quarter i, each of 16 bytes.
+template <bool TRANSPOSE> DEVICE Fragment load_fragment(u32 row_address) {
+    Fragment f;
+    u32* q = f.quarter;
+    if constexpr (TRANSPOSE) {
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(q[0]), "=r"(q[1]), "=r"(q[2]), "=r"(q[3])
+                     : "r"(row_address)
+                     : "memory");
+    } else {
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(q[0]), "=r"(q[1]), "=r"(q[2]), "=r"(q[3])
+                     : "r"(row_address)
+                     : "memory");
+    }
+    return f;
+}
+
+template <class T, class U> constexpr bool SAME = false;
+template <class T> constexpr bool SAME<T, T> = true;
+
+// Adds a·bᵀ to a 16×8 block of FP32 sums, of which a lane holds two in the upper half and two in
+// the lower. The quarters of `a` are upper left, lower left, upper right and lower right; `b` is
+// 8×16, left quarter first.
+template <class T> DEVICE void mma(f32* upper, f32* lower, const Fragment& a, const u32* b) {
+#define MMA(TYPE)                                                                                  \
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 "                    \
+                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                 \
+                 : "+f"(upper[0]), "+f"(upper[1]), "+f"(lower[0]), "+f"(lower[1])                  \
+                 : "r"(a.quarter[0]), "r"(a.quarter[1]), "r"(a.quarter[2]), "r"(a.quarter[3]),     \
+                   "r"(b[0]), "r"(b[1]))
+    if constexpr (SAME<T, f16>) {
+        MMA("f16");
+    } else {
+        MMA("bf16");
+    }
+#undef MMA
+}
+
+// Rounds two numbers to nearest, into the halves of one register.
+template <class T> DEVICE u32 narrow_pair(f32 low, f32 high) {
+    u32 pair;
+    if constexpr (SAME<T, f16>) {
+        asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    } else {
+        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    }
+    return pair;
+}
+
+// eˣ for x ≤ 0, with an absolute error of about two roundings of 1. Subnormal results become 0.
+DEVICE f32 exp_weight(f32 x) {
+    f32 y;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x * 1.44269504088896341f));
+    return y;
+}
