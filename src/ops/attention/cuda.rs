@@ -1,0 +1,108 @@
+//! Chooses an engine and launches the kernels of `kernels/attention.cuh`.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::{Gradients, Problem};
+use crate::device::{Arg, Gpu, Grid, index};
+use crate::error::require;
+use crate::random::Mask;
+use crate::{DType, Result, Tensor};
+
+/// The kernels add lengths to each other in 32 bits.
+const MAX_LENGTH: usize = 1 << 29;
+
+// These three mirror `Heads`, `Attention` and `Gradients` in `kernels/attention_scores.cuh`.
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Heads {
+    address: u64,
+    strides: [u64; 3],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Arguments {
+    tensors: [Heads; 4],
+    mask: Heads,
+    mask_key_stride: u64,
+    lse: u64,
+    dropout: Mask,
+    heads: u32,
+    queries: u32,
+    keys: u32,
+    head_size: u32,
+    reach: i32,
+    scale: f32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct GradientArguments {
+    tensors: [Heads; 4],
+    delta: u64,
+}
+
+impl Heads {
+    fn of(t: &Tensor) -> Self {
+        Self { address: t.address(), strides: std::array::from_fn(|i| t.strides()[i] as u64) }
+    }
+}
+
+impl Arguments {
+    fn of(p: &Problem) -> Result<Self> {
+        let (queries, keys) = (p.q.shape()[2], p.k.shape()[2]);
+        let longest = queries.max(keys);
+        require!(longest <= MAX_LENGTH, "attention", "a length of {longest}; a GPU takes 2^29");
+        Ok(Self {
+            tensors: [p.q, p.k, p.v, p.out].map(Heads::of),
+            mask: p.mask.map_or(Heads::zeroed(), Heads::of),
+            mask_key_stride: p.mask.map_or(0, |mask| mask.strides()[3] as u64),
+            lse: p.lse.address(),
+            dropout: p.dropout,
+            heads: index(p.q.shape()[1])?,
+            queries: queries as u32,
+            keys: keys as u32,
+            head_size: index(p.q.shape()[3])?,
+            reach: keys as i32 - if p.causal { queries as i32 } else { 0 },
+            scale: p.scale as f32,
+        })
+    }
+}
+
+/// Launches the kernel `pass` (`forward`, `dq` or `dkv`) over bands of the rows of `t`.
+fn launch(gpu: &Gpu, pass: &str, t: &Tensor, arguments: &[&dyn Arg]) -> Result<()> {
+    let [batch, heads, length, head_size] = std::array::from_fn(|axis| t.shape()[axis]);
+    let dtype = t.dtype();
+    // The kernels assert these KiB of shared memory as they compile.
+    let (file, width, forward, backward) = match (dtype, head_size) {
+        (DType::F32, ..=64) => ("attention_fma", 64, 48, 40),
+        (DType::F32, _) => ("attention_fma", 128, 64, 48),
+        (_, ..=64) => ("attention_mma", 64, 48, 48),
+        (_, ..=128) => ("attention_mma", 128, 80, 64),
+        (_, _) => ("attention_fma", 128, 32, 24),
+    };
+    let rows = if width == 64 { 128 } else { 64 };
+    let blocks = batch * heads * length.div_ceil(rows) * head_size.div_ceil(width);
+    let shared_bytes = (if pass == "forward" { forward } else { backward }) << 10;
+    let grid = Grid { blocks: [blocks, 1, 1], threads: 128, shared_bytes };
+    gpu.launch(file, &format!("{file}_{pass}_{dtype}_{width}"), grid, arguments)
+}
+
+pub(super) fn forward(gpu: &Gpu, p: &Problem) -> Result<()> {
+    launch(gpu, "forward", p.q, &[&Arguments::of(p)?])
+}
+
+pub(super) fn backward(gpu: &Gpu, p: &Problem, g: &Gradients) -> Result<()> {
+    let delta = Tensor::empty(p.lse.shape(), DType::F32, p.lse.device())?;
+    let tensors = [g.out, g.q, g.k, g.v].map(Heads::of);
+    let arguments: [&dyn Arg; 2] =
+        [&Arguments::of(p)?, &GradientArguments { tensors, delta: delta.address() }];
+
+    let [batch, heads, queries] = std::array::from_fn(|axis| p.q.shape()[axis]);
+    let blocks = [batch * heads * queries.div_ceil(32), 1, 1];
+    let grid = Grid { blocks, threads: 256, shared_bytes: 0 };
+    gpu.launch("attention_delta", &format!("attention_delta_{}", p.q.dtype()), grid, &arguments)?;
+    launch(gpu, "dq", p.q, &arguments)?;
+    launch(gpu, "dkv", p.k, &arguments)
+}
