@@ -1,0 +1,103 @@
+//! Turns each statement of a kernel into a closure over a warp's registers.
+//!
+//! A decoder takes the modifiers and operands that it understands. Any left over are an error.
+
+mod bits;
+mod collective;
+mod compare;
+mod control;
+mod convert;
+mod decoder;
+mod float;
+mod integer;
+mod layout;
+mod matrix;
+mod memory;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use self::decoder::{Decoded, Decoder};
+use self::layout::Layout;
+use crate::exec::{Instruction, Kernel, Op};
+use crate::ptx::{self, Body, Entry, Variable};
+use crate::tensor_core::Rule;
+use crate::{Result, Status};
+
+/// What the kernels of a module share.
+pub struct Environment {
+    pub source: Arc<str>,
+    pub variables: Vec<Variable>,
+    /// Where the `.global` and `.const` variables were allocated.
+    pub addresses: HashMap<String, u64>,
+    pub rule: Rule,
+}
+
+pub fn kernel(module: &Environment, entry: &Entry) -> Result<Kernel> {
+    let body = Body::parse(&module.source, entry)?;
+    let mut layout = Layout::new(module, entry, &body);
+    let mut code = Vec::new();
+    for statement in &body.statements {
+        let (guard, op) = Decoder::decode(&body, statement, &mut layout, |d| op(d, module.rule))
+            .map_err(|problem| {
+                let place = ptx::quote(&module.source, statement.line);
+                Status::InvalidPtx
+                    .because(format!("{problem}\n  in kernel {}\n  at {place}", entry.name))
+            })?;
+        code.push(Instruction {
+            op,
+            guard,
+            line: statement.line,
+            joins: statement.labelled,
+            rank: 0,
+        });
+    }
+    control::rank(&mut code);
+    Ok(Kernel {
+        name: entry.name.clone(),
+        source: module.source.clone(),
+        code,
+        rows: layout.rows as usize,
+        presets: layout.presets.into_iter().map(|(preset, reg)| (reg, preset)).collect(),
+        parameters: layout.parameters,
+        shared: layout.shared,
+        local_bytes: layout.local_bytes,
+        max_threads: entry.max_threads,
+    })
+}
+
+fn op(d: &mut Decoder, rule: Rule) -> Decoded<Op> {
+    let action = match d.name {
+        "bra" | "brx" | "ret" | "exit" | "trap" => return control::decode(d),
+        "bar" | "barrier" => return collective::barrier(d),
+        "shfl" => return collective::shuffle(d),
+        "vote" => return collective::vote(d),
+        "ldmatrix" => return matrix::load(d),
+        "mma" => return matrix::multiply(d, rule),
+        "activemask" => collective::active_mask(d),
+        "ld" => memory::load(d),
+        "st" => memory::store(d),
+        "atom" | "red" => memory::atomic(d),
+        "membar" => memory::fence(d),
+        "cp" => memory::copy(d),
+        "cvta" => memory::convert_address(d),
+        "mov" => bits::mov(d),
+        "cvt" => convert::decode(d),
+        "setp" | "set" => compare::compare(d),
+        "selp" => compare::select(d),
+        "and" | "or" | "xor" | "not" | "lop3" => bits::logic(d),
+        "shl" | "shr" | "shf" => bits::shift(d),
+        "popc" | "clz" | "brev" | "bfind" | "bfe" | "bfi" | "prmt" => bits::field(d),
+        "add" | "sub" | "mul" | "mad" | "div" | "abs" | "neg" | "min" | "max" if !d.is_float() => {
+            integer::decode(d)
+        }
+        "rem" | "addc" | "subc" | "madc" | "mul24" => integer::decode(d),
+        "add" | "sub" | "mul" | "mad" | "div" | "abs" | "neg" | "min" | "max" | "fma" | "rcp"
+        | "sqrt" | "rsqrt" | "ex2" | "lg2" | "sin" | "cos" | "tanh" | "copysign" => {
+            float::decode(d)
+        }
+        "testp" => compare::classify(d),
+        _ => Err(d.unknown()),
+    };
+    action.map(Op::Run)
+}

@@ -1,0 +1,308 @@
+//! A simulated GPU: its memory, modules and streams, and the launches that it refuses.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+
+use crate::decode::{self, Environment};
+use crate::exec::{Bytes, Global, Kernel, Launch, Shape, WARP};
+use crate::gpu::{
+    DEFAULT_SHARED, MAX_BLOCK, MAX_GRID, MAX_PARAMETER_BYTES, MAX_REGISTERS, MAX_THREADS,
+};
+use crate::image::Image;
+use crate::ptx::{Entry, Outline, Space};
+use crate::{Error, Gpu, Result, Status};
+
+/// A stream that gets this far ahead is run, as a real driver makes its caller wait.
+const QUEUE_DEPTH: usize = 1024;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(transparent)]
+pub struct Module(usize);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(transparent)]
+pub struct Function(usize);
+
+/// The default is the null stream.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[repr(transparent)]
+pub struct Stream(usize);
+
+struct LoadedModule {
+    environment: Environment,
+    entries: Vec<Entry>,
+    registers: HashMap<String, u32>,
+    functions: HashMap<String, Function>,
+}
+
+struct LoadedFunction {
+    kernel: Arc<Kernel>,
+    registers: u32,
+    max_dynamic_shared: u32,
+}
+
+enum Work {
+    Upload(u64, Vec<u8>),
+    Fill(u64, usize, u8),
+    Launch(Launch),
+}
+
+/// Work on a stream is checked when it is queued, and runs only when the host waits for it.
+pub struct Device {
+    gpu: Gpu,
+    global: Global,
+    modules: HashMap<Module, LoadedModule>,
+    functions: HashMap<Function, LoadedFunction>,
+    streams: HashMap<Stream, VecDeque<Work>>,
+    last_handle: usize,
+    random: fastrand::Rng,
+    fault: Option<Error>,
+}
+
+fn invalid_handle() -> Error {
+    Status::InvalidHandle.because("no such module, function or stream")
+}
+
+impl Device {
+    pub fn new(gpu: Gpu) -> Device {
+        Device {
+            global: Global::default(),
+            modules: HashMap::new(),
+            functions: HashMap::new(),
+            streams: HashMap::from([(Stream::default(), VecDeque::new())]),
+            // Smaller numbers name the driver's special streams.
+            last_handle: 0x1000,
+            random: fastrand::Rng::with_seed(gpu.seed),
+            fault: None,
+            gpu,
+        }
+    }
+
+    pub fn gpu(&self) -> &Gpu {
+        &self.gpu
+    }
+
+    /// The first fault in a kernel. Nothing runs after it.
+    pub fn fault(&self) -> Option<&Error> {
+        self.fault.as_ref()
+    }
+
+    fn handle(&mut self) -> usize {
+        self.last_handle += 1;
+        self.last_handle
+    }
+
+    pub fn free_memory(&self) -> usize {
+        self.gpu.memory - self.global.used
+    }
+
+    pub fn allocate(&mut self, size: usize) -> Result<u64> {
+        match size {
+            0 => Err(Status::InvalidValue.because("an allocation of no bytes")),
+            _ if size > self.free_memory() => {
+                Err(Status::OutOfMemory.because(format!("no room for {size} bytes")))
+            }
+            _ => Ok(self.global.allocate(size)),
+        }
+    }
+
+    /// Waits for all streams first, as the real driver does.
+    pub fn free(&mut self, address: u64) -> Result<()> {
+        self.synchronize_all()?;
+        self.global.free(address)
+    }
+
+    /// Takes a fatbin or PTX text.
+    pub fn load(&mut self, image: &[u8]) -> Result<Module> {
+        let Image { ptx, registers } = Image::open(image, &self.gpu)?;
+        let Outline { variables, entries } = Outline::parse(&ptx)?;
+        let mut addresses = HashMap::new();
+        for variable in variables.iter().filter(|variable| variable.space != Space::Shared) {
+            let size = variable.size.max(variable.initial.len());
+            let address = self.allocate(size)?;
+            let bytes = self.global.slice(address, size)?;
+            bytes.fill(0);
+            bytes[..variable.initial.len()].copy_from_slice(&variable.initial);
+            addresses.insert(variable.name.clone(), address);
+        }
+        let environment =
+            Environment { source: ptx.into(), variables, addresses, rule: self.gpu.rule };
+        let module = Module(self.handle());
+        self.modules.insert(
+            module,
+            LoadedModule { environment, entries, registers, functions: HashMap::new() },
+        );
+        Ok(module)
+    }
+
+    pub fn unload(&mut self, module: Module) -> Result<()> {
+        self.synchronize_all()?;
+        let module = self.modules.remove(&module).ok_or_else(invalid_handle)?;
+        module.functions.values().for_each(|function| _ = self.functions.remove(function));
+        module.environment.addresses.values().try_for_each(|&address| self.global.free(address))
+    }
+
+    pub fn kernel_names(&self, module: Module) -> Result<Vec<String>> {
+        let module = self.modules.get(&module).ok_or_else(invalid_handle)?;
+        Ok(module.entries.iter().map(|entry| entry.name.clone()).collect())
+    }
+
+    /// Finds a kernel, and decodes it the first time.
+    pub fn function(&mut self, module: Module, name: &str) -> Result<Function> {
+        let function = Function(self.handle());
+        let module = self.modules.get_mut(&module).ok_or_else(invalid_handle)?;
+        if let Some(&known) = module.functions.get(name) {
+            return Ok(known);
+        }
+        let entry = module.entries.iter().find(|entry| entry.name == name);
+        let entry = entry.ok_or_else(|| Status::NotFound.because(format!("no kernel {name}")))?;
+        let kernel = Arc::new(decode::kernel(&module.environment, entry)?);
+        if kernel.parameter_bytes() > MAX_PARAMETER_BYTES
+            || kernel.shared.static_bytes > DEFAULT_SHARED as usize
+        {
+            let report =
+                format!("{name} has over 4 KB of parameters or 48 KB of static shared memory");
+            return Err(Status::InvalidPtx.because(report));
+        }
+        let registers = module.registers.get(name).copied().unwrap_or(0);
+        let max_dynamic_shared = DEFAULT_SHARED - kernel.shared.static_bytes as u32;
+        module.functions.insert(name.into(), function);
+        self.functions.insert(function, LoadedFunction { kernel, registers, max_dynamic_shared });
+        Ok(function)
+    }
+
+    pub fn parameter_sizes(&self, function: Function) -> Result<Vec<usize>> {
+        let function = self.functions.get(&function).ok_or_else(invalid_handle)?;
+        Ok(function.kernel.parameters.iter().map(|range| range.len()).collect())
+    }
+
+    pub fn set_max_dynamic_shared(&mut self, function: Function, bytes: u32) -> Result<()> {
+        let function = self.functions.get_mut(&function).ok_or_else(invalid_handle)?;
+        let (total, limit) =
+            (function.kernel.shared.static_bytes + bytes as usize, self.gpu.max_shared);
+        if total > limit as usize {
+            let name = &function.kernel.name;
+            let report = format!("{name} asks for {total} bytes of shared memory, of {limit}");
+            return Err(Status::InvalidValue.because(report));
+        }
+        function.max_dynamic_shared = bytes;
+        Ok(())
+    }
+
+    pub fn create_stream(&mut self) -> Stream {
+        let stream = Stream(self.handle());
+        self.streams.insert(stream, VecDeque::new());
+        stream
+    }
+
+    pub fn destroy_stream(&mut self, stream: Stream) -> Result<()> {
+        if stream == Stream::default() {
+            return Err(invalid_handle());
+        }
+        self.synchronize(stream)?;
+        self.streams.remove(&stream);
+        Ok(())
+    }
+
+    /// Copies `bytes` at once, as the driver stages pageable memory.
+    pub fn upload(&mut self, stream: Stream, address: u64, bytes: &[u8]) -> Result<()> {
+        self.global.slice(address, bytes.len())?;
+        self.enqueue(stream, Work::Upload(address, bytes.to_vec()))
+    }
+
+    /// Waits for the stream, as a copy to pageable memory does.
+    pub fn download(&mut self, stream: Stream, address: u64, size: usize) -> Result<&[u8]> {
+        self.synchronize(stream)?;
+        Ok(self.global.slice(address, size)?)
+    }
+
+    pub fn fill(&mut self, stream: Stream, address: u64, size: usize, value: u8) -> Result<()> {
+        self.global.slice(address, size)?;
+        self.enqueue(stream, Work::Fill(address, size, value))
+    }
+
+    pub fn launch(
+        &mut self,
+        stream: Stream,
+        function: Function,
+        shape: Shape,
+        arguments: &[&[u8]],
+    ) -> Result<()> {
+        let function = self.functions.get(&function).ok_or_else(invalid_handle)?;
+        let kernel = function.kernel.clone();
+        function.admit(shape, arguments).map_err(|Error { status, report }| {
+            status.because(format!("refused to launch {}: {report}", kernel.name))
+        })?;
+        let mut parameters = Bytes::poisoned(kernel.parameter_bytes());
+        for (range, argument) in kernel.parameters.iter().zip(arguments) {
+            parameters.as_mut_slice()[range.clone()].copy_from_slice(argument);
+        }
+        self.enqueue(stream, Work::Launch(Launch { kernel, shape, parameters }))
+    }
+
+    fn enqueue(&mut self, stream: Stream, work: Work) -> Result<()> {
+        let queue = self.streams.get_mut(&stream).ok_or_else(invalid_handle)?;
+        queue.push_back(work);
+        if queue.len() < QUEUE_DEPTH { Ok(()) } else { self.synchronize(stream) }
+    }
+
+    pub fn synchronize(&mut self, stream: Stream) -> Result<()> {
+        let queue = self.streams.get_mut(&stream).ok_or_else(invalid_handle)?;
+        while self.fault.is_none()
+            && let Some(work) = queue.pop_front()
+        {
+            let outcome = match work {
+                Work::Upload(at, bytes) => {
+                    self.global.slice(at, bytes.len()).map(|to| to.copy_from_slice(&bytes))
+                }
+                Work::Fill(at, size, value) => self.global.slice(at, size).map(|to| to.fill(value)),
+                Work::Launch(launch) => launch.run(&self.global, self.random.u64(..)),
+            };
+            self.fault = outcome.err();
+        }
+        self.fault.clone().map_or(Ok(()), Err)
+    }
+
+    pub fn synchronize_all(&mut self) -> Result<()> {
+        let streams: Vec<_> = self.streams.keys().copied().collect();
+        streams.into_iter().try_for_each(|stream| self.synchronize(stream))
+    }
+}
+
+impl LoadedFunction {
+    fn admit(&self, shape: Shape, arguments: &[&[u8]]) -> Result<()> {
+        let refuse = |report| Err(Status::InvalidValue.because(report));
+        let within =
+            |sizes: [u32; 3], limits: [u32; 3]| (0..3).all(|i| (1..=limits[i]).contains(&sizes[i]));
+        if !within(shape.grid, MAX_GRID) || !within(shape.block, MAX_BLOCK) {
+            return refuse(format!("a grid of {:?} with blocks of {:?}", shape.grid, shape.block));
+        }
+        let (threads, limit) =
+            (shape.threads() as u32, self.kernel.max_threads.unwrap_or(MAX_THREADS));
+        if threads > limit.min(MAX_THREADS) {
+            return refuse(format!("{threads} threads in a block, over the bound of {limit}"));
+        }
+        if shape.shared > self.max_dynamic_shared {
+            let (asked, limit) = (shape.shared, self.max_dynamic_shared);
+            return refuse(format!(
+                "{asked} bytes of dynamic shared memory, over the opt-in of {limit}"
+            ));
+        }
+        // Registers are granted 8 at a time, to warps 4 at a time.
+        let granted =
+            self.registers.next_multiple_of(8) * threads.next_multiple_of(4 * WARP as u32);
+        if granted > MAX_REGISTERS {
+            let report = format!("{threads} threads with {} registers each", self.registers);
+            return Err(Status::LaunchOutOfResources.because(report));
+        }
+        if !arguments.iter().map(|bytes| bytes.len()).eq(self
+            .kernel
+            .parameters
+            .iter()
+            .map(|range| range.len()))
+        {
+            return refuse("the arguments do not match the parameters".into());
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,69 @@
+//! Spreads the blocks of a launch over host threads, in a shuffled order.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, LazyLock, OnceLock};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use super::block::Block;
+use super::{Bytes, Global, Kernel};
+use crate::Result;
+
+/// The least work that pays for starting a thread.
+const WORK_PER_THREAD: Duration = Duration::from_micros(500);
+
+static CORES: LazyLock<usize> =
+    LazyLock::new(|| thread::available_parallelism().map_or(1, usize::from));
+
+/// The geometry of a launch.
+#[derive(Clone, Copy, Debug)]
+pub struct Shape {
+    pub grid: [u32; 3],
+    pub block: [u32; 3],
+    /// Bytes of dynamic shared memory.
+    pub shared: u32,
+}
+
+impl Shape {
+    pub(crate) fn threads(&self) -> usize {
+        self.block.iter().map(|&n| n as usize).product()
+    }
+}
+
+pub struct Launch {
+    pub kernel: Arc<Kernel>,
+    pub shape: Shape,
+    pub parameters: Bytes,
+}
+
+impl Launch {
+    pub fn run(&self, global: &Global, seed: u64) -> Result<()> {
+        let mut order: Vec<u64> = (0..self.shape.grid.map(u64::from).iter().product()).collect();
+        fastrand::Rng::with_seed(seed).shuffle(&mut order);
+
+        // The first block shows how many threads the rest are worth.
+        let mut block = Block::new(self, global);
+        let start = Instant::now();
+        block.run(order[0], seed)?;
+        let rest = &order[1..];
+        let worth = start.elapsed().div_duration_f64(WORK_PER_THREAD) * rest.len() as f64;
+
+        let (next, failure) = (AtomicUsize::new(0), OnceLock::new());
+        let work = |block: &mut Block| {
+            while failure.get().is_none()
+                && let Some(&index) = rest.get(next.fetch_add(1, Relaxed))
+            {
+                if let Err(error) = block.run(index, seed) {
+                    failure.get_or_init(|| error);
+                }
+            }
+        };
+        thread::scope(|scope| {
+            for _ in 1..(worth as usize).min(*CORES).min(rest.len()) {
+                scope.spawn(|| work(&mut Block::new(self, global)));
+            }
+            work(&mut block);
+        });
+        failure.into_inner().map_or(Ok(()), Err)
+    }
+}

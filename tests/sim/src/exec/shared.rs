@@ -1,0 +1,178 @@
+//! A block's shared memory, with a record of who touched each part last.
+//!
+//! Two accesses to the same bytes race if one is a write, they come from different threads, and no
+//! barrier (or, within a warp, no `__syncwarp`) lies between them.
+
+use std::ops::Range;
+
+use super::{Access, Bytes, Fault, POISON, WARP, lanes_in};
+use crate::Status;
+
+/// A stamp records an access as `time | flags | thread`, so that stamps compare by time.
+type Stamp = u32;
+const THREAD: Stamp = (1 << 10) - 1;
+const WARP_OF_THREAD: Stamp = THREAD & !31;
+/// On a read: other lanes of that warp, or other warps, have also read since they last met.
+const OTHER_LANES: Stamp = 1 << 10;
+const OTHER_WARPS: Stamp = 1 << 11;
+const TICK: Stamp = 1 << 12;
+/// These two are later than any time, so that no access is ordered after them.
+const IN_FLIGHT: Stamp = Stamp::MAX - TICK;
+const GAP: Stamp = Stamp::MAX;
+
+#[derive(Clone)]
+pub struct SharedLayout {
+    /// The static variables, with gaps around them.
+    pub variables: Vec<Range<usize>>,
+    /// What they take up on a GPU.
+    pub static_bytes: usize,
+    pub dynamic_start: usize,
+    /// No store is narrower, so one stamp can stand for this many bytes.
+    pub narrowest_store: usize,
+}
+
+pub struct Shared {
+    pub(super) bytes: Bytes,
+    /// The last write and read of each cell of `1 << cell_shift` bytes.
+    writes: Vec<Stamp>,
+    reads: Vec<Stamp>,
+    cell_shift: u32,
+    now: Stamp,
+    last_barrier: Stamp,
+    /// By thread: its last barrier or `__syncwarp`.
+    last_sync: Box<[Stamp; THREAD as usize + 1]>,
+}
+
+impl Shared {
+    pub fn new(layout: &SharedLayout, dynamic_bytes: usize) -> Shared {
+        let len = layout.dynamic_start + dynamic_bytes;
+        let ranges = || layout.variables.iter().cloned().chain(Some(layout.dynamic_start..len));
+        let sizes = ranges().fold(layout.narrowest_store, |bits, r| bits | r.start | r.end);
+        let cell_shift = sizes.trailing_zeros();
+        let mut writes = vec![GAP; len >> cell_shift];
+        ranges().for_each(|r| writes[r.start >> cell_shift..r.end >> cell_shift].fill(0));
+        Shared {
+            bytes: Bytes::poisoned(len),
+            reads: vec![0; writes.len()],
+            writes,
+            cell_shift,
+            now: 0,
+            last_barrier: 0,
+            last_sync: Box::new([0; _]),
+        }
+    }
+
+    pub fn start_block(&mut self) {
+        self.bytes.as_mut_slice().fill(POISON);
+        self.barrier();
+    }
+
+    pub fn barrier(&mut self) {
+        self.tick();
+        self.last_barrier = self.now;
+        self.last_sync.fill(self.now);
+    }
+
+    pub fn sync_warp(&mut self, first_thread: usize, lanes: u32) {
+        self.tick();
+        lanes_in(lanes).for_each(|lane| self.last_sync[first_thread + lane] = self.now);
+    }
+
+    fn tick(&mut self) {
+        if self.now + 2 * TICK > IN_FLIGHT {
+            // The clock has run out: forget the past.
+            self.writes.iter_mut().filter(|s| **s < IN_FLIGHT).for_each(|s| *s = 0);
+            self.reads.fill(0);
+            (self.now, self.last_barrier) = (TICK, TICK);
+            self.last_sync.fill(TICK);
+        }
+        self.now += TICK;
+    }
+
+    #[inline(always)]
+    fn cells(&self, address: usize, size: usize) -> Range<usize> {
+        address >> self.cell_shift..((address + size - 1) >> self.cell_shift) + 1
+    }
+
+    /// Checks and records an access, and returns where its bytes are.
+    #[inline(always)]
+    pub fn touch(
+        &mut self,
+        thread: usize,
+        address: u64,
+        size: usize,
+        access: Access,
+    ) -> Result<*mut u8, Box<Fault>> {
+        let Some(pointer) = self.bytes.pointer(address, size) else {
+            return Err(self.fault(thread, address, size, access, GAP, "write"));
+        };
+        let cells = self.cells(address as usize, size);
+        let me = self.now | thread as Stamp;
+        let (barrier, sync) = (self.last_barrier, self.last_sync[thread & THREAD as usize]);
+        let same_warp = |stamp: Stamp| (stamp ^ me) & (OTHER_WARPS | WARP_OF_THREAD) == 0;
+        let ordered = |stamp: Stamp| {
+            stamp < barrier
+                || (stamp ^ me) & (TICK - 1) == 0 && stamp < IN_FLIGHT
+                || same_warp(stamp) && stamp < sync
+        };
+        for cell in cells {
+            let (write, read) = (self.writes[cell], self.reads[cell]);
+            if !ordered(write) {
+                return Err(self.fault(thread, address, size, access, write, "write"));
+            }
+            match access {
+                Access::Read | Access::Atomic if ordered(read) => self.reads[cell] = me,
+                Access::Read | Access::Atomic => {
+                    self.reads[cell] = me | if same_warp(read) { OTHER_LANES } else { OTHER_WARPS };
+                }
+                _ if !ordered(read) => {
+                    return Err(self.fault(thread, address, size, access, read, "read"));
+                }
+                Access::Write => self.writes[cell] = me,
+                Access::AsyncWrite => self.writes[cell] = IN_FLIGHT,
+            }
+        }
+        Ok(pointer)
+    }
+
+    /// Ends an [`Access::AsyncWrite`], and returns the bytes for it to fill.
+    #[inline(always)]
+    pub fn land(&mut self, thread: usize, address: usize, size: usize) -> &mut [u8] {
+        let cells = self.cells(address, size);
+        self.writes[cells].fill(self.now | thread as Stamp);
+        &mut self.bytes.as_mut_slice()[address..address + size]
+    }
+
+    #[cold]
+    fn fault(
+        &self,
+        thread: usize,
+        address: u64,
+        size: usize,
+        access: Access,
+        earlier: Stamp,
+        kind: &str,
+    ) -> Box<Fault> {
+        let verb = if access == Access::Read { "read" } else { "write" };
+        let what = format!("{verb} of {size} bytes at shared address {address:#x}");
+        let (other, lane) = ((earlier & THREAD) as usize, thread % WARP);
+        let problem = match earlier {
+            GAP => {
+                let problem = format!("out of bounds: {what}, outside every shared variable");
+                return Fault::new(Status::IllegalAddress, lane, problem);
+            }
+            IN_FLIGHT => format!("{what} before the cp.async to it was waited for"),
+            _ if earlier & OTHER_WARPS != 0 => {
+                format!("race: {what}, with no barrier since reads by several warps")
+            }
+            _ if other / WARP != thread / WARP => {
+                format!("race: {what}, with no barrier since a {kind} by thread {other}")
+            }
+            _ if earlier & OTHER_LANES != 0 => {
+                format!("race: {what}, with no __syncwarp since reads by several lanes")
+            }
+            _ => format!("race: {what}, with no __syncwarp since a {kind} by thread {other}"),
+        };
+        Fault::new(Status::LaunchFailed, lane, problem)
+    }
+}

@@ -1,0 +1,100 @@
+//! The cards that can be simulated, and the environment variables that choose one.
+
+use std::env;
+
+use crate::tensor_core::Rule;
+use crate::{Result, Status};
+
+/// Few, so that persistent loops wrap at small shapes.
+pub const MULTIPROCESSORS: u32 = 2;
+pub const MAX_THREADS: u32 = 1024;
+pub const MAX_BLOCK: [u32; 3] = [1024, 1024, 64];
+pub const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65535, 65535];
+pub const MAX_REGISTERS: u32 = 65536;
+pub const MAX_PARAMETER_BYTES: usize = 4096;
+/// The shared memory that a block gets without opting in to more.
+pub const DEFAULT_SHARED: u32 = 48 << 10;
+
+/// A card and its driver.
+#[derive(Clone, Debug)]
+pub struct Gpu {
+    pub name: String,
+    /// The compute capability: 80 is 8.0.
+    pub arch: u32,
+    pub memory: usize,
+    /// The most shared memory that a block can opt in to.
+    pub max_shared: u32,
+    /// As `cuDriverGetVersion` gives it: 12020 is CUDA 12.2.
+    pub driver: u32,
+    /// Seeds the order of blocks and warps.
+    pub seed: u64,
+    pub rule: Rule,
+}
+
+impl Gpu {
+    /// One of `t4`, `a100`, `rtx4090` and `h100`.
+    pub fn named(name: &str) -> Result<Gpu> {
+        let (model, arch, memory_gb, shared_kb, rule) = match name {
+            "t4" => ("Tesla T4", 75, 16, 64, Rule::A100),
+            "a100" => ("NVIDIA A100", 80, 40, 163, Rule::A100),
+            "rtx4090" => ("NVIDIA GeForce RTX 4090", 89, 24, 99, Rule::A100),
+            "h100" => ("NVIDIA H100", 90, 80, 227, Rule::H100),
+            _ => {
+                let report = format!("no GPU `{name}`: choose t4, a100, rtx4090 or h100");
+                return Err(Status::InvalidValue.because(report));
+            }
+        };
+        Ok(Gpu {
+            name: format!("{model} (simulated)"),
+            arch,
+            memory: memory_gb << 30,
+            max_shared: shared_kb << 10,
+            driver: 13000,
+            seed: 0,
+            rule,
+        })
+    }
+
+    pub(crate) fn from_env() -> Result<Gpu> {
+        let gpu = Gpu::named(&setting("HALFSTEP_SIM_GPU", "a100".to_string())?)?;
+        Ok(Gpu {
+            driver: setting("HALFSTEP_SIM_DRIVER", gpu.driver)?,
+            memory: setting("HALFSTEP_SIM_MEMORY", gpu.memory)?,
+            seed: setting("HALFSTEP_SIM_SEED", gpu.seed)?,
+            ..gpu
+        })
+    }
+
+    /// The value of a `CUdevice_attribute`.
+    pub(crate) fn attribute(&self, attribute: u32) -> Result<u32> {
+        let reserved_shared = if self.arch >= 80 { 1024 } else { 0 };
+        Ok(match attribute {
+            1 => MAX_THREADS,
+            2..=4 => MAX_BLOCK[attribute as usize - 2],
+            5..=7 => MAX_GRID[attribute as usize - 5],
+            8 => DEFAULT_SHARED,
+            10 => 32, // WARP_SIZE
+            12 | 82 => MAX_REGISTERS,
+            16 => MULTIPROCESSORS,
+            75 => self.arch / 10,
+            76 => self.arch % 10,
+            81 => self.max_shared + reserved_shared, // MAX_SHARED_MEMORY_PER_MULTIPROCESSOR
+            97 => self.max_shared,
+            111 => reserved_shared,
+            115 => 0, // MEMORY_POOLS_SUPPORTED
+            _ => {
+                let report = format!("device attribute {attribute} is not simulated");
+                return Err(Status::NotSupported.because(report));
+            }
+        })
+    }
+}
+
+fn setting<T: std::str::FromStr>(name: &str, default: T) -> Result<T> {
+    match env::var(name) {
+        Ok(text) if !text.is_empty() => text
+            .parse()
+            .map_err(|_| Status::InvalidValue.because(format!("{name}={text} is not a number"))),
+        _ => Ok(default),
+    }
+}

@@ -1,0 +1,97 @@
+//! The C interface, reached through cudarc as the product reaches it.
+
+mod common;
+
+use std::process::Command;
+use std::{env, thread};
+
+use cudarc::driver::result;
+use cudarc::driver::sys::{self, CUdevice_attribute, CUresult};
+
+const CHILD: &str = "HALFSTEP_SIM_TEST_CHILD";
+
+/// Runs the calling test again with the simulator as its `libcuda.so`, and returns its stderr.
+/// In that second process, runs `body` and returns `None`.
+fn simulated(settings: &[(&str, &str)], body: fn()) -> Option<String> {
+    if env::var_os(CHILD).is_some() {
+        body();
+        return None;
+    }
+    let (this, folder) = (env::current_exe().unwrap(), tempfile::tempdir().unwrap());
+    let library = this.with_file_name("libhalfstep_sim.so");
+    std::os::unix::fs::symlink(library, folder.path().join("libcuda.so")).unwrap();
+    let output = Command::new(this)
+        .args(["--exact", thread::current().name().unwrap()])
+        .env_clear()
+        .env(CHILD, "1")
+        .env("LD_LIBRARY_PATH", folder.path())
+        .envs(settings.iter().copied())
+        .output()
+        .unwrap();
+    let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    assert!(out.contains("1 passed"), "{out}{err}");
+    Some(err)
+}
+
+#[test]
+fn the_environment_chooses_the_card() {
+    let settings = [
+        ("HALFSTEP_SIM_GPU", "rtx4090"),
+        ("HALFSTEP_SIM_DRIVER", "12020"),
+        ("HALFSTEP_SIM_MEMORY", "4096"),
+    ];
+    simulated(&settings, || {
+        let context = cudarc::driver::CudaContext::new(0).unwrap();
+        assert_eq!(context.name().unwrap(), "NVIDIA GeForce RTX 4090 (simulated)");
+        assert_eq!(context.compute_capability().unwrap(), (8, 9));
+        let opt_in = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN;
+        assert_eq!(context.attribute(opt_in), Ok(99 << 10));
+        assert_eq!(result::mem_get_info(), Ok((4096, 4096)));
+        let mut version = 0;
+        // SAFETY: the pointer is to a live integer.
+        unsafe { sys::cuDriverGetVersion(&mut version) }.result().unwrap();
+        assert_eq!(version, 12020);
+
+        let elsewhere = thread::spawn(result::mem_get_info).join().unwrap();
+        assert_eq!(elsewhere.unwrap_err().0, CUresult::CUDA_ERROR_INVALID_CONTEXT);
+    });
+}
+
+#[test]
+fn a_mistyped_setting_fails_initialization() {
+    let stderr = simulated(&[("HALFSTEP_SIM_GPU", "a1000")], || assert!(result::init().is_err()));
+    assert!(stderr.is_none_or(|text| text.contains("no GPU `a1000`")));
+}
+
+#[test]
+fn a_kernel_runs_and_its_fault_is_reported_once_and_sticks() {
+    let stderr = simulated(&[], || {
+        let context = cudarc::driver::CudaContext::new(0).unwrap();
+        let source = common::ptx(
+            ".reg .b32 t, x; .reg .b64 at; mov.u32 t, %tid.x; mad.wide.u32 at, t, 4, %array;
+            ld.global.u32 x, [at]; add.u32 x, x, t; st.global.u32 [at], x;",
+        ) + "\0";
+        let stream = result::stream::create(result::stream::StreamKind::NonBlocking).unwrap();
+        let mut values = [10u32; 4];
+        // SAFETY: the source ends in a zero, the copies fit, and the kernel takes one pointer.
+        let error = unsafe {
+            let module = result::module::load_data(source.as_ptr().cast()).unwrap();
+            let function = result::module::get_function(module, c"test".into()).unwrap();
+            let address = result::malloc_sync(16).unwrap();
+            let launch = |threads| {
+                let arguments = &mut [(&raw const address).cast_mut().cast()];
+                result::launch_kernel(function, (1, 1, 1), (threads, 1, 1), 0, stream, arguments)
+            };
+            result::memcpy_htod_async(address, &values, stream).unwrap();
+            result::memset_d8_async(address, 0, 4, stream).unwrap();
+            launch(4).unwrap();
+            result::memcpy_dtoh_async(&mut values, address, stream).unwrap();
+            launch(5).unwrap();
+            result::stream::synchronize(stream).unwrap_err()
+        };
+        assert_eq!(values, [0, 11, 12, 13]);
+        assert_eq!(error.error_name(), Ok(c"CUDA_ERROR_ILLEGAL_ADDRESS"));
+        assert_eq!(context.synchronize(), Err(error));
+    });
+    assert!(stderr.is_none_or(|text| text.matches("thread [4, 0, 0]").count() == 1));
+}

@@ -1,0 +1,91 @@
+//! Checks against work from other hands: results recorded on GPUs, and a kernel known to run on one.
+
+mod common;
+
+use std::path::PathBuf;
+
+use bytemuck::bytes_of;
+use common::Rig;
+use half::f16;
+use halfstep_sim::{Gpu, Shape};
+
+fn folder(variable: &str) -> PathBuf {
+    std::env::var_os(variable).unwrap_or_else(|| panic!("{variable} is not set")).into()
+}
+
+/// A line is `a… | b… | c | d`, each value the hex bits of an `f32`.
+fn record(line: &str) -> [Vec<f32>; 4] {
+    let value = |hex| f32::from_bits(u32::from_str_radix(hex, 16).unwrap());
+    let fields = line.split('|').map(|field| field.split_whitespace().map(value).collect());
+    fields.collect::<Vec<_>>().try_into().unwrap()
+}
+
+#[test]
+#[ignore = "needs NVCC, and recorded results in $HALFSTEP_SHARED/data/tensor_core"]
+fn mma_gives_every_result_recorded_on_real_gpus() {
+    let data = folder("HALFSTEP_SHARED").join("data/tensor_core");
+    let fatbin = common::compile("mma", &[]).expect("NVCC is not set");
+    for card in ["a100", "h100"] {
+        let mut rig = Rig::on(Gpu::named(card).unwrap(), &fatbin).unwrap();
+        for (format, kernel, k) in
+            [("fp16", "f16_k16", 16), ("bf16", "bf16_k16", 16), ("tf32", "tf32_k8", 8)]
+        {
+            let text = std::fs::read_to_string(data.join(format!("{card}_{format}.txt"))).unwrap();
+            let records: Vec<_> = text.lines().map(record).collect();
+            assert!(records.len() >= 1000);
+            // A tile for each record, which takes each place in the tile in turn.
+            let [mut a, mut b, mut c] = [16 * k, 8 * k, 128].map(|n| vec![0.0; n * records.len()]);
+            for (n, [row, column, addend, _]) in records.iter().enumerate() {
+                a[(n * 16 + n % 128 / 8) * k..][..row.len()].copy_from_slice(row);
+                b[(n * 8 + n % 8) * k..][..column.len()].copy_from_slice(column);
+                c[n * 128 + n % 128] = addend[0];
+            }
+            let d = rig.mma(kernel, &a, &b, &c);
+            for (n, [.., recorded]) in records.iter().enumerate() {
+                let got = d[n * 128 + n % 128];
+                assert_eq!(got.to_bits(), recorded[0].to_bits(), "{card}_{format}, line {}", n + 1);
+            }
+        }
+    }
+}
+
+/// The kernel uses `cp.async`, swizzled `ldmatrix` and `mma` with `f16` accumulators. Small
+/// integers keep all of its sums exact.
+#[test]
+#[ignore = "needs NVCC, and the nvidia-cutlass 4.2 wheel installed in $HALFSTEP_CUTLASS"]
+fn the_cutlass_tutorial_multiplies_matrices() {
+    let source = folder("HALFSTEP_CUTLASS").join("cutlass_library/source");
+    let [core, tools, tutorial] = ["include", "tools/util/include", "examples/cute/tutorial"]
+        .map(|path| format!("-I{}", source.join(path).display()));
+    let flags = ["--expt-relaxed-constexpr", &core, &tools, &tutorial];
+    let mut rig = Rig::new(&common::compile("cutlass", &flags).expect("NVCC is not set"));
+    let names = rig.device.kernel_names(rig.module).unwrap();
+    let name = names.iter().find(|name| name.contains("SM80_16x8x16")).unwrap();
+
+    let (m, n, k) = (256, 384, 320);
+    let mut random = fastrand::Rng::with_seed(1);
+    let [a, b, c] =
+        [m * k, n * k, m * n].map(|len| (0..len).map(|_| random.i8(-2..=2)).collect::<Vec<_>>());
+    let [at_a, at_b, at_c] =
+        [&a, &b, &c].map(|x| rig.upload(&x.iter().map(|&x| f16::from(x)).collect::<Vec<_>>()));
+    let (sizes, alpha, beta) = ([m, n, k].map(|size| size as i32), f16::from(-1i8), f16::from(2i8));
+    // Layouts and copy atoms are empty structs.
+    let (rows, depth, empty) = (bytes_of(&sizes[0]), bytes_of(&sizes[2]), &[0u8][..]);
+    let arguments = [
+        &[bytes_of(&sizes), empty][..],
+        &[&at_a, depth, empty, empty, empty],
+        &[&at_b, depth, empty, empty, empty],
+        &[&at_c, rows, empty, empty, bytes_of(&alpha), bytes_of(&beta)],
+    ];
+    let shared = 2 * 3 * 128 * 64 * 2;
+    let function = rig.device.function(rig.module, name).unwrap();
+    rig.device.set_max_dynamic_shared(function, shared).unwrap();
+    let shape = Shape { grid: [m as u32 / 128, n as u32 / 128, 1], block: [128, 1, 1], shared };
+    rig.run(name, shape, &arguments.concat()).unwrap();
+
+    for (at, got) in rig.download::<f16>(at_c, m * n).into_iter().enumerate() {
+        let (i, j) = (at % m, at / m);
+        let dot: i32 = (0..k).map(|p| i32::from(a[i * k + p] * b[j * k + p])).sum();
+        assert_eq!(got.to_f32(), (2 * i32::from(c[at]) - dot) as f32, "at ({i}, {j})");
+    }
+}
