@@ -45,6 +45,22 @@ fn lanes_race_without_syncwarp() {
 }
 
 #[test]
+fn races_are_still_found_after_a_million_barriers() {
+    let run = |last: &str| {
+        let source = ptx(&format!(
+            ".shared .b32 s; .reg .b32 n, t; .reg .pred p, first;
+            mov.u32 t, %tid.x; setp.eq.u32 first, t, 0; mov.u32 n, 600000;
+            again: @first st.shared.u32 [s], n; bar.sync 0; ld.shared.u32 t, [s]; bar.sync 0;
+            sub.u32 n, t, 1; setp.ne.u32 p, n, 0; @p bra again;
+            ld.shared.u32 t, [s]; {last} @first st.shared.u32 [s], t;"
+        ));
+        Rig::new(source.as_bytes()).apply("test", shape(1, 2), &[0])
+    };
+    run("bar.sync 0;").unwrap();
+    assert_fails(run(""), Status::LaunchFailed, &["race", "several lanes"]);
+}
+
+#[test]
 fn an_asynchronous_copy_needs_its_wait_and_then_a_barrier() {
     twins("async_wait", Status::LaunchFailed, &["before the cp.async"]);
     twins("async_barrier", Status::LaunchFailed, &["before the cp.async"]);

@@ -48,11 +48,9 @@ impl Context<'_> {
         let region = &mut { Region::EMPTY };
         // A loop apiece for the two spaces that matter to speed.
         if space == Space::Shared {
+            let start = self.shared.touch(self.first_thread, lanes, addresses, size, access)?;
             for lane in lanes_in(lanes) {
-                visit(
-                    lane,
-                    self.shared.touch(self.first_thread + lane, addresses[lane], size, access)?,
-                );
+                visit(lane, start.wrapping_add(addresses[lane] as usize));
             }
         } else if space == Space::Global {
             for lane in lanes_in(lanes) {
@@ -97,7 +95,14 @@ impl Context<'_> {
             if space == Space::Generic { resolve(address) } else { (space, address) };
         let pointer = match space {
             Space::Shared => {
-                return self.shared.touch(self.first_thread + lane, address, size, access);
+                let start = self.shared.touch(
+                    self.first_thread,
+                    1 << lane,
+                    &[address; WARP],
+                    size,
+                    access,
+                )?;
+                Some(start.wrapping_add(address as usize))
             }
             Space::Local => self.local.get_mut(lane).and_then(|bytes| bytes.pointer(address, size)),
             Space::Param => {

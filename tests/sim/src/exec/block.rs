@@ -1,15 +1,16 @@
 //! Runs a block: each warp up to the next barrier, in a shuffled order, until all have exited.
 
+use super::registers::AlignedRow;
 use super::warp::Control;
 use super::{
     ALL_LANES, Barrier, Bytes, Context, Copies, Fault, Global, Launch, Op, POISON, Preset,
-    Registers, Row, Shared, WARP, each_lane,
+    Registers, Shared, WARP, each_lane,
 };
 use crate::{Error, Result, Status};
 
 struct Warp {
     control: Control,
-    rows: Vec<Row>,
+    rows: Vec<AlignedRow>,
     local: Vec<Bytes>,
     copies: Copies,
 }
@@ -34,12 +35,12 @@ impl<'a> Block<'a> {
     pub fn new(launch: &'a Launch, global: &'a Global) -> Self {
         let Launch { kernel, shape, .. } = launch;
         let warp = |index: usize| {
-            let mut rows = vec![[u32::MAX; WARP]; kernel.rows];
+            let mut rows = vec![AlignedRow([u32::MAX; WARP]); kernel.rows];
             let threads = each_lane(|lane| coordinates((index * WARP + lane) as u64, shape.block));
             for &(reg, preset) in &kernel.presets {
-                rows[reg.0 as usize] = match preset {
+                rows[reg.0 as usize].0 = match preset {
                     Preset::Constant(bits) => {
-                        rows[reg.high().0 as usize] = [(bits >> 32) as u32; WARP];
+                        rows[reg.high().0 as usize].0 = [(bits >> 32) as u32; WARP];
                         [bits as u32; WARP]
                     }
                     Preset::ThreadIndex(axis) => each_lane(|lane| threads[lane][axis]),
@@ -103,7 +104,7 @@ impl<'a> Block<'a> {
             warp.local.iter_mut().for_each(|bytes| bytes.as_mut_slice().fill(POISON));
             for &(reg, preset) in &kernel.presets {
                 if let Preset::BlockIndex(axis) = preset {
-                    warp.rows[reg.0 as usize] = [self.index[axis]; WARP];
+                    warp.rows[reg.0 as usize].0 = [self.index[axis]; WARP];
                 }
             }
         }

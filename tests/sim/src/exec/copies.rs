@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU8, AtomicU32, Ordering::Relaxed};
 
 use super::access::check_alignment;
 use super::global::Region;
-use super::{Access, Context, Fault, Row, WARP, lanes_in};
+use super::{Access, Context, Fault, Row, WARP, each_lane, lanes_in};
 use crate::Status;
 use crate::ptx::Space;
 
@@ -16,13 +16,15 @@ pub struct AsyncCopy {
     pub size: usize,
 }
 
+/// The part of one instruction that has not landed.
 struct Pending {
-    source: *mut u8,
-    destination: u32,
-    group: u32,
-    lane: u8,
-    size: u8,
-    source_size: u8,
+    lanes: u32,
+    /// By lane: how many groups it had committed before.
+    groups: Row,
+    destinations: Row,
+    sources: [*mut u8; WARP],
+    source_sizes: Row,
+    size: usize,
 }
 
 /// The copies that a warp has in flight.
@@ -30,7 +32,7 @@ struct Pending {
 pub struct Copies {
     pending: Vec<Pending>,
     /// By lane: how many groups it has committed.
-    committed: [u32; WARP],
+    committed: Row,
 }
 
 impl Context<'_> {
@@ -39,26 +41,25 @@ impl Context<'_> {
         let (lanes, size) = (self.registers.active, copy.size);
         self.locate(lanes, Space::Shared, &copy.destinations, size, Access::AsyncWrite, |_, _| ())?;
         check_alignment(lanes, &copy.sources, size)?;
-        let region = &mut { Region::EMPTY };
+        let (region, mut sources) = (&mut { Region::EMPTY }, [std::ptr::null_mut(); WARP]);
         for lane in lanes_in(lanes) {
             let source_size = copy.source_sizes[lane] as usize;
-            let source = match source_size {
-                0 => std::ptr::null_mut(),
-                _ if source_size > size => {
-                    let problem = format!("a source of {source_size} bytes for a copy of {size}");
-                    return Err(Fault::new(Status::LaunchFailed, lane, problem));
-                }
-                _ => self.locate_global(region, lane, copy.sources[lane], source_size)?,
-            };
-            self.copies.pending.push(Pending {
-                source,
-                destination: copy.destinations[lane] as u32,
-                group: self.copies.committed[lane],
-                lane: lane as u8,
-                size: size as u8,
-                source_size: source_size as u8,
-            });
+            if source_size > size {
+                let problem = format!("a source of {source_size} bytes for a copy of {size}");
+                return Err(Fault::new(Status::LaunchFailed, lane, problem));
+            } else if source_size > 0 {
+                sources[lane] =
+                    self.locate_global(region, lane, copy.sources[lane], source_size)?;
+            }
         }
+        self.copies.pending.push(Pending {
+            lanes,
+            groups: self.copies.committed,
+            destinations: each_lane(|lane| copy.destinations[lane] as u32),
+            sources,
+            source_sizes: copy.source_sizes,
+            size,
+        });
         Ok(())
     }
 
@@ -69,36 +70,40 @@ impl Context<'_> {
     /// Lands the committed copies of the active lanes, but for their `keep` latest groups.
     pub fn wait_for_copies(&mut self, keep: u32) {
         let Copies { pending, committed } = &mut *self.copies;
-        pending.retain(|copy| {
-            let lane = usize::from(copy.lane);
-            if self.registers.active & 1 << lane == 0 || committed[lane] - copy.group <= keep {
-                return true;
+        pending.retain_mut(|copy| {
+            let old = |lane: usize| u32::from(committed[lane] - copy.groups[lane] > keep);
+            let due = (0..WARP).fold(0, |due, lane| due | old(lane) << lane)
+                & copy.lanes
+                & self.registers.active;
+            for lane in lanes_in(due) {
+                let destination = copy.destinations[lane] as usize;
+                copy.read(lane, self.shared.land(self.first_thread + lane, destination, copy.size));
             }
-            let thread = self.first_thread + lane;
-            let bytes = self.shared.land(thread, copy.destination as usize, copy.size.into());
-            for (index, word) in bytes.as_chunks_mut().0.iter_mut().enumerate() {
-                *word = copy.word(4 * index);
-            }
-            false
+            copy.lanes &= !due;
+            copy.lanes != 0
         });
     }
 }
 
 impl Pending {
     #[inline(always)]
-    fn word(&self, offset: usize) -> [u8; 4] {
-        let (source, size) = (self.source, usize::from(self.source_size));
-        // SAFETY: `start_copies` found `size` bytes at `source`, aligned to at least 4, in an
-        // allocation that outlives the launch. Nothing past them is read.
-        unsafe {
-            if offset + 4 <= size {
-                return AtomicU32::from_ptr(source.add(offset).cast()).load(Relaxed).to_ne_bytes();
+    fn read(&self, lane: usize, bytes: &mut [u8]) {
+        let (source, size) = (self.sources[lane], self.source_sizes[lane] as usize);
+        for (index, word) in bytes.as_chunks_mut::<4>().0.iter_mut().enumerate() {
+            // SAFETY: `start_copies` found `size` bytes at `source`, aligned to at least 4, in an
+            // allocation that outlives the launch. Nothing past them is read.
+            unsafe {
+                if 4 * index + 4 <= size {
+                    *word = AtomicU32::from_ptr(source.add(4 * index).cast())
+                        .load(Relaxed)
+                        .to_ne_bytes();
+                    continue;
+                }
+                *word = [0; 4];
+                for at in 4 * index..size {
+                    word[at % 4] = AtomicU8::from_ptr(source.add(at)).load(Relaxed);
+                }
             }
-            let mut word = [0; 4];
-            for at in offset..size {
-                word[at - offset] = AtomicU8::from_ptr(source.add(at)).load(Relaxed);
-            }
-            word
         }
     }
 }

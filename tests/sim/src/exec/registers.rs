@@ -5,6 +5,11 @@ use crate::ptx::Type;
 
 pub type Row = [u32; WARP];
 
+/// A row that does not straddle more cache lines than it must.
+#[derive(Clone, Copy)]
+#[repr(align(64))]
+pub struct AlignedRow(pub Row);
+
 /// The index of a row. A 64-bit register keeps its high halves in the next row. Above a narrower
 /// value, a row holds anything.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -70,7 +75,7 @@ pub fn lanes_in(mut mask: u32) -> impl Iterator<Item = usize> {
 }
 
 pub struct Registers<'a> {
-    pub rows: &'a mut [Row],
+    pub rows: &'a mut [AlignedRow],
     /// The lanes that writes reach.
     pub active: u32,
 }
@@ -78,12 +83,12 @@ pub struct Registers<'a> {
 impl Registers<'_> {
     #[inline(always)]
     pub fn row(&self, reg: Reg) -> &Row {
-        &self.rows[reg.0 as usize]
+        &self.rows[reg.0 as usize].0
     }
 
     #[inline(always)]
     pub fn set_row(&mut self, reg: Reg, values: &Row) {
-        let (row, active) = (&mut self.rows[reg.0 as usize], self.active);
+        let (row, active) = (&mut self.rows[reg.0 as usize].0, self.active);
         if active == ALL_LANES {
             *row = *values;
         } else {

@@ -16,7 +16,7 @@ const WARP_OF_THREAD: Stamp = THREAD & !31;
 const OTHER_LANES: Stamp = 1 << 10;
 const OTHER_WARPS: Stamp = 1 << 11;
 const TICK: Stamp = 1 << 12;
-/// These two are later than any time, so that no access is ordered after them.
+/// These two are later than any time and belong to no thread, so that no access is ordered after them.
 const IN_FLIGHT: Stamp = Stamp::MAX - TICK;
 const GAP: Stamp = Stamp::MAX;
 
@@ -79,7 +79,7 @@ impl Shared {
     }
 
     fn tick(&mut self) {
-        if self.now + 2 * TICK > IN_FLIGHT {
+        if self.now >= IN_FLIGHT - 2 * TICK {
             // The clock has run out: forget the past.
             self.writes.iter_mut().filter(|s| **s < IN_FLIGHT).for_each(|s| *s = 0);
             self.reads.fill(0);
@@ -89,90 +89,128 @@ impl Shared {
         self.now += TICK;
     }
 
-    #[inline(always)]
-    fn cells(&self, address: usize, size: usize) -> Range<usize> {
-        address >> self.cell_shift..((address + size - 1) >> self.cell_shift) + 1
-    }
-
-    /// Checks and records an access, and returns where its bytes are.
-    #[inline(always)]
+    /// Checks and records an access by some lanes of a warp. Returns where address 0 is.
     pub fn touch(
         &mut self,
-        thread: usize,
-        address: u64,
+        first_thread: usize,
+        lanes: u32,
+        addresses: &[u64; WARP],
         size: usize,
         access: Access,
     ) -> Result<*mut u8, Box<Fault>> {
-        let Some(pointer) = self.bytes.pointer(address, size) else {
-            return Err(self.fault(thread, address, size, access, GAP, "write"));
+        let stamp = match size >> self.cell_shift {
+            0 | 1 => Shared::stamp::<1>,
+            2 => Shared::stamp::<2>,
+            4 => Shared::stamp::<4>,
+            8 => Shared::stamp::<8>,
+            _ => Shared::stamp::<16>,
         };
-        let cells = self.cells(address as usize, size);
-        let me = self.now | thread as Stamp;
-        let (barrier, sync) = (self.last_barrier, self.last_sync[thread & THREAD as usize]);
-        let same_warp = |stamp: Stamp| (stamp ^ me) & (OTHER_WARPS | WARP_OF_THREAD) == 0;
-        let ordered = |stamp: Stamp| {
-            stamp < barrier
-                || (stamp ^ me) & (TICK - 1) == 0 && stamp < IN_FLIGHT
-                || same_warp(stamp) && stamp < sync
-        };
-        for cell in cells {
-            let (write, read) = (self.writes[cell], self.reads[cell]);
-            if !ordered(write) {
-                return Err(self.fault(thread, address, size, access, write, "write"));
-            }
-            match access {
-                Access::Read | Access::Atomic if ordered(read) => self.reads[cell] = me,
-                Access::Read | Access::Atomic => {
-                    self.reads[cell] = me | if same_warp(read) { OTHER_LANES } else { OTHER_WARPS };
-                }
-                _ if !ordered(read) => {
-                    return Err(self.fault(thread, address, size, access, read, "read"));
-                }
-                Access::Write => self.writes[cell] = me,
-                Access::AsyncWrite => self.writes[cell] = IN_FLIGHT,
+        match stamp(self, first_thread, lanes, addresses, access) {
+            Ok(()) => Ok(self.bytes.words.as_mut_ptr().cast()),
+            Err((lane, earlier, kind)) => {
+                Err(fault(first_thread + lane, addresses[lane], size, access, earlier, kind))
             }
         }
-        Ok(pointer)
+    }
+
+    /// Stamps `N` cells for each lane, or gives a lane and the earlier access that it races with.
+    fn stamp<const N: usize>(
+        &mut self,
+        first_thread: usize,
+        lanes: u32,
+        addresses: &[u64; WARP],
+        access: Access,
+    ) -> Result<(), (usize, Stamp, &'static str)> {
+        let (writes, reads) =
+            (self.writes.as_chunks_mut::<N>().0, self.reads.as_chunks_mut::<N>().0);
+        let (now, barrier, shift) = (self.now, self.last_barrier, self.cell_shift + N.ilog2());
+        let syncs = &self.last_sync.as_chunks::<WARP>().0[first_thread / WARP];
+        for lane in lanes_in(lanes) {
+            // An access is aligned to its size.
+            let at = (addresses[lane] >> shift) as usize;
+            let (Some(writes), Some(reads)) = (writes.get_mut(at), reads.get_mut(at)) else {
+                return Err((lane, GAP, ""));
+            };
+            let me = now | (first_thread + lane) as Stamp;
+            let same_warp = |stamp: Stamp| (stamp ^ me) & (OTHER_WARPS | WARP_OF_THREAD) == 0;
+            let ordered = |stamp: Stamp| {
+                stamp < barrier
+                    || (stamp ^ me) & (TICK - 1) == 0
+                    || same_warp(stamp) && stamp < syncs[lane]
+            };
+            let reread = |read: Stamp| match read {
+                _ if ordered(read) => me,
+                _ if same_warp(read) => me | OTHER_LANES,
+                _ => me | OTHER_WARPS,
+            };
+            check(writes, ordered).map_err(|stamp| (lane, stamp, "write"))?;
+            match access {
+                Access::Read | Access::Atomic if alike(reads) => *reads = [reread(reads[0]); N],
+                Access::Read | Access::Atomic => *reads = reads.map(reread),
+                Access::Write | Access::AsyncWrite => {
+                    check(reads, ordered).map_err(|stamp| (lane, stamp, "read"))?;
+                    *writes = [if access == Access::Write { me } else { IN_FLIGHT }; N];
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Ends an [`Access::AsyncWrite`], and returns the bytes for it to fill.
     #[inline(always)]
     pub fn land(&mut self, thread: usize, address: usize, size: usize) -> &mut [u8] {
-        let cells = self.cells(address, size);
+        let cells = address >> self.cell_shift..(address + size) >> self.cell_shift;
         self.writes[cells].fill(self.now | thread as Stamp);
         &mut self.bytes.as_mut_slice()[address..address + size]
     }
+}
 
-    #[cold]
-    fn fault(
-        &self,
-        thread: usize,
-        address: u64,
-        size: usize,
-        access: Access,
-        earlier: Stamp,
-        kind: &str,
-    ) -> Box<Fault> {
-        let verb = if access == Access::Read { "read" } else { "write" };
-        let what = format!("{verb} of {size} bytes at shared address {address:#x}");
-        let (other, lane) = ((earlier & THREAD) as usize, thread % WARP);
-        let problem = match earlier {
-            GAP => {
-                let problem = format!("out of bounds: {what}, outside every shared variable");
-                return Fault::new(Status::IllegalAddress, lane, problem);
-            }
-            IN_FLIGHT => format!("{what} before the cp.async to it was waited for"),
-            _ if earlier & OTHER_WARPS != 0 => {
-                format!("race: {what}, with no barrier since reads by several warps")
-            }
-            _ if other / WARP != thread / WARP => {
-                format!("race: {what}, with no barrier since a {kind} by thread {other}")
-            }
-            _ if earlier & OTHER_LANES != 0 => {
-                format!("race: {what}, with no __syncwarp since reads by several lanes")
-            }
-            _ => format!("race: {what}, with no __syncwarp since a {kind} by thread {other}"),
-        };
-        Fault::new(Status::LaunchFailed, lane, problem)
+/// The cells of an access usually share their history, and then one stands for all.
+#[inline(always)]
+fn alike<const N: usize>(stamps: &[Stamp; N]) -> bool {
+    stamps[1..] == stamps[..N - 1]
+}
+
+/// Fails with a stamp that is not `ordered`.
+#[inline(always)]
+fn check<const N: usize>(
+    stamps: &[Stamp; N],
+    ordered: impl Fn(Stamp) -> bool,
+) -> Result<(), Stamp> {
+    if alike(stamps) && ordered(stamps[0]) {
+        return Ok(());
     }
+    stamps.iter().copied().find(|&stamp| !ordered(stamp)).map_or(Ok(()), Err)
+}
+
+#[cold]
+fn fault(
+    thread: usize,
+    address: u64,
+    size: usize,
+    access: Access,
+    earlier: Stamp,
+    kind: &str,
+) -> Box<Fault> {
+    let verb = if access == Access::Read { "read" } else { "write" };
+    let what = format!("{verb} of {size} bytes at shared address {address:#x}");
+    let (other, lane) = ((earlier & THREAD) as usize, thread % WARP);
+    let problem = match earlier {
+        GAP => {
+            let problem = format!("out of bounds: {what}, outside every shared variable");
+            return Fault::new(Status::IllegalAddress, lane, problem);
+        }
+        IN_FLIGHT => format!("{what} before the cp.async to it was waited for"),
+        _ if earlier & OTHER_WARPS != 0 => {
+            format!("race: {what}, with no barrier since reads by several warps")
+        }
+        _ if other / WARP != thread / WARP => {
+            format!("race: {what}, with no barrier since a {kind} by thread {other}")
+        }
+        _ if earlier & OTHER_LANES != 0 => {
+            format!("race: {what}, with no __syncwarp since reads by several lanes")
+        }
+        _ => format!("race: {what}, with no __syncwarp since a {kind} by thread {other}"),
+    };
+    Fault::new(Status::LaunchFailed, lane, problem)
 }
