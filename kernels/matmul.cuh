@@ -1,5 +1,4 @@
-// out = a·b + bias, for a batch of matrices of any size: what matmul_mma.cu and matmul_fma.cu
-// share.
+// out = a·b + bias, for a batch of matrices of any size. Shared by matmul_mma.cu and matmul_fma.cu.
 //
 // A block computes one square tile of one result. It walks along k, and keeps a ring of stages in
 // shared memory, each with a panel of `a` and then a panel of `b`:
@@ -47,8 +46,7 @@ struct Place {
     }
 };
 
-// Finishes and stores sums from four adjacent columns. Rows and columns count from the tile's
-// corner.
+// Finishes and stores sums from four adjacent columns. Positions are relative to the tile.
 template <class Out> struct Epilogue {
     Matrix<Out> out;
     f32 bias[4];
@@ -134,8 +132,7 @@ template <class Core, bool A_TRANSPOSED, bool B_TRANSPOSED> DEVICE void matmul(c
             steps[(step + 1) % 2] = read(step + 1);
             core.add(steps[step % 2]);
         }
-        // The barrier comes one step early, so that the last step hides the next stage's first
-        // read.
+        // The barrier comes a step early, so that the last step hides the next stage's first read.
         await_copies<STAGES - 2>();
         reading = next(reading);
         if (left > Core::DEPTH) {

@@ -147,8 +147,7 @@ template <Side SIDE, int OUTER> struct Strip {
 };
 
 // FP32 sums in a warp's registers, laid out as tensor cores leave them: a lane holds R × C
-// elements, of which at[r][c] lies in row(r) and column(c). So the four lanes of a quad share their
-// rows.
+// elements, of which at[r][c] lies in row(r) and column(c). So four adjacent lanes share a row.
 template <int ROWS, int COLUMNS> struct Sums {
     static constexpr int R = ROWS / 8, C = COLUMNS / 4;
 
@@ -181,8 +180,7 @@ template <int ROWS, int COLUMNS> struct Sums {
         }
     }
 
-    // Rounds 16 columns to T, as the A of another product. The layouts agree, so nothing changes
-    // lane.
+    // Rounds 16 columns to T, as the A of another product. Each number stays in its lane.
     template <class T> DEVICE Strip<Side::A, ROWS> strip(int first_column) const {
         Strip<Side::A, ROWS> strip;
 #pragma unroll
