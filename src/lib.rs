@@ -1,1 +1,51 @@
+//! A small training framework with hand-written CUDA kernels, in which low precision is fast,
+//! safe by default and exactly reproducible.
+//!
+//! The loop belongs to you, and names the precision once:
+//!
+//! ```
+//! use halfstep::nn::{Linear, Module};
+//! use halfstep::optim::AdamW;
+//! use halfstep::{Device, Precision, Tensor};
+//!
+//! let device = Device::best();
+//! let model = Linear::new(4, 1, device)?;
+//! let mut optimizer = AdamW::new(model.parameters()).lr(0.05).precision(Precision::Fp16);
+//! let x = Tensor::randn(&[64, 4], device)?;
+//! let y = x.sum(&[1])?.reshape(&[64, 1])?;
+//! let mut loss = f64::INFINITY;
+//! for _ in 0..100 {
+//!     let squared_error = optimizer.autocast(|| {
+//!         let error = (model.forward(&x)? - &y)?;
+//!         (&error * &error)?.mean_all()
+//!     })?;
+//!     optimizer.backward(&squared_error)?; // scales the loss
+//!     loss = optimizer.step()?.loss; // checks, unscales, clips, and updates or skips
+//! }
+//! assert!(loss < 0.01);
+//! # Ok::<(), halfstep::Error>(())
+//! ```
 
+#![warn(missing_docs)]
+
+mod autograd;
+mod device;
+mod dtype;
+mod error;
+pub mod models;
+pub mod nn;
+pub mod ops;
+pub mod optim;
+mod random;
+mod scoped;
+mod shape;
+mod tensor;
+
+pub use autograd::{Parameter, autocast, no_grad, recompute};
+pub use device::{Device, Memory, set_threads, threads};
+pub use dtype::{DType, Element, Precision};
+pub use error::{Error, Result};
+pub use half::{bf16, f16};
+pub use random::seed;
+pub use tensor::Tensor;
+pub use tensor::launch::{Launch, Phase, record_launches};

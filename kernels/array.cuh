@@ -1,0 +1,120 @@
+// Tensors of any dtype for the memory-bound kernels, four elements at a time.
+//
+// The dtype is a run-time value. The switch on it is uniform and costs nothing beside the trip to
+// memory, and one kernel then serves every mix of dtypes, such as an FP32 stream plus a BF16
+// branch.
+#pragma once
+
+#include "common.cuh"
+
+constexpr int PACK = 4;
+
+template <class T> struct alignas(sizeof(T) * PACK > 16 ? 16 : sizeof(T) * PACK) Pack {
+    T at[PACK];
+    DEVICE T& operator[](int i) { return at[i]; }
+    DEVICE const T& operator[](int i) const { return at[i]; }
+};
+
+#define EACH(i) _Pragma("unroll") for (int i = 0; i < PACK; i++)
+
+// Conversions as Rust's `as` does them: a float is clamped on its way to an integer.
+template <class To> struct Convert {
+    static DEVICE To from(f32 x) { return narrow<To>(x); }
+    static DEVICE To from(i64 x) { return narrow<To>(f32(x)); }
+};
+template <> struct Convert<i64> {
+    static DEVICE i64 from(f32 x) { return x != x ? 0 : __float2ll_rz(x); }
+    static DEVICE i64 from(i64 x) { return x; }
+};
+template <> struct Convert<i32> {
+    static DEVICE i32 from(f32 x) { return __float2int_rz(x); }
+    static DEVICE i32 from(i64 x) { return i32(x); }
+};
+template <> struct Convert<u8> {
+    static DEVICE u8 from(f32 x) { return u8(min(__float2uint_rz(x), 255u)); }
+    static DEVICE u8 from(i64 x) { return u8(x); }
+};
+DEVICE i64 widen(u8 x) { return x; }
+DEVICE i64 widen(i32 x) { return x; }
+DEVICE i64 widen(i64 x) { return x; }
+
+template <class T> DEVICE bool is_whole(const T* p, i64 count, u64 stride) {
+    return count >= PACK && stride == 1 && u64(p) % alignof(Pack<T>) == 0;
+}
+
+// The first `count` elements, at most four, widened to C; the rest are 0. It is one access where
+// they are contiguous and aligned.
+template <class C, class T> DEVICE Pack<C> load(const T* p, i64 count, u64 stride = 1) {
+    Pack<C> values;
+    if (is_whole(p, count, stride)) {
+        const Pack<T> stored = *reinterpret_cast<const Pack<T>*>(p);
+        EACH(i) values[i] = Convert<C>::from(widen(stored[i]));
+    } else {
+        EACH(i) values[i] = i < count ? Convert<C>::from(widen(p[i * stride])) : C(0);
+    }
+    return values;
+}
+
+template <class C, class T>
+DEVICE void store(T* p, const Pack<C>& values, i64 count, u64 stride = 1) {
+    Pack<T> stored;
+    EACH(i) stored[i] = Convert<T>::from(values[i]);
+    if (is_whole(p, count, stride)) {
+        *reinterpret_cast<Pack<T>*>(p) = stored;
+    } else {
+        EACH(i) if (i < count) p[i * stride] = stored[i];
+    }
+}
+
+// In the order of `DType` in src/dtype.rs.
+enum class DType : u64 { U8, I32, I64, F16, BF16, F32 };
+
+// Mirrors `tensor::Array`. Only the kernels that need integers carry the code for them.
+template <bool INTEGERS> struct ArrayOf {
+    void* data;
+    DType dtype;
+
+    // Calls `use` with a typed pointer to element `at`.
+    template <class Use> DEVICE auto visit(u64 at, Use use) const {
+        if constexpr (INTEGERS) {
+            if (dtype == DType::U8)
+                return use(static_cast<u8*>(data) + at);
+            if (dtype == DType::I32)
+                return use(static_cast<i32*>(data) + at);
+            if (dtype == DType::I64)
+                return use(static_cast<i64*>(data) + at);
+        }
+        if (dtype == DType::F16)
+            return use(static_cast<f16*>(data) + at);
+        if (dtype == DType::BF16)
+            return use(static_cast<bf16*>(data) + at);
+        return use(static_cast<f32*>(data) + at);
+    }
+
+    template <class C = f32> DEVICE Pack<C> load(u64 at, i64 count, u64 stride = 1) const {
+        return visit(at, [&](auto* p) { return ::load<C>(p, count, stride); });
+    }
+
+    template <class C>
+    DEVICE void store(u64 at, const Pack<C>& values, i64 count, u64 stride = 1) const {
+        visit(at, [&](auto* p) { ::store(p, values, count, stride); });
+    }
+};
+using Floats = ArrayOf<false>;
+using Numbers = ArrayOf<true>;
+
+// Sums each lane's pack over the block's warps, in their order. The result is valid in warp 0.
+template <int WARPS, class C>
+DEVICE Pack<C> sum_over_warps(Pack<C> mine, Pack<C> (&shared)[WARPS][WARP]) {
+    const u32 warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
+    shared[warp][lane] = mine;
+    __syncthreads();
+    if (warp == 0) {
+#pragma unroll
+        for (int other = 1; other < WARPS; other++) {
+            const Pack<C> theirs = shared[other][lane];
+            EACH(i) mine[i] += theirs[i];
+        }
+    }
+    return mine;
+}

@@ -1,0 +1,70 @@
+// Cross entropy fused with its softmax, in FP32. Each pass reads the logits once.
+//
+// A block takes one row: one warp for few classes, sixteen for many. Shared memory holds a value
+// per warp.
+#include <cfloat>
+
+#include "array.cuh"
+
+constexpr int MAX_THREADS = 512;
+
+struct Rows {
+    Floats logits;
+    u64 stride;
+    const i64* targets; // A negative one is ignored.
+    float2* stats;      // A row's largest logit m, and 1/Σe^(logit − m).
+    u32 rows, classes;
+};
+
+// Gives every lane one warp's `value`, or `otherwise` if the block has no warp of its number.
+DEVICE f32 from_each_warp(f32 value, f32 otherwise, f32 (&shared)[WARP]) {
+    const u32 lane = threadIdx.x % WARP;
+    if (lane == 0)
+        shared[threadIdx.x / WARP] = value;
+    __syncthreads();
+    return lane < blockDim.x / WARP ? shared[lane] : otherwise;
+}
+
+// Writes [2, rows]: each row's loss, and then 1 for each row that counts.
+KERNEL(MAX_THREADS) cross_entropy(Rows job, f32* terms) {
+    __shared__ f32 shared[2][WARP];
+    const u32 row = blockIdx.x;
+    const i64 target = job.targets[row];
+    const u32 classes = target < 0 ? 0 : job.classes;
+    // Each thread keeps a running maximum, and rescales its sum when that grows. The maximum starts
+    // finite, so that a logit of −∞ never meets −∞.
+    f32 mine = -FLT_MAX, sum = 0;
+    for (u32 column = threadIdx.x * PACK; column < classes; column += blockDim.x * PACK) {
+        const i32 count = classes - column;
+        const Pack<f32> x = job.logits.load(row * job.stride + column, count);
+        const f32 before = mine;
+        EACH(i) if (i < count) mine = fmaxf(mine, x[i]);
+        sum *= expf(before - mine);
+        EACH(i) if (i < count) sum += expf(x[i] - mine);
+    }
+    const f32 most = warp_max(from_each_warp(warp_max(mine), -FLT_MAX, shared[0]));
+    sum = warp_sum(from_each_warp(warp_sum(sum * expf(mine - most)), 0.0f, shared[1]));
+    if (threadIdx.x != 0)
+        return;
+    job.stats[row] = {most, 1.0f / sum};
+    terms[row] =
+        target < 0 ? 0.0f : most - job.logits.load(row * job.stride + target, 1)[0] + logf(sum);
+    terms[job.rows + row] = target < 0 ? 0.0f : 1.0f;
+}
+
+// Writes (softmax − one-hot)·share.
+KERNEL(MAX_THREADS) cross_entropy_grad(Rows job, const f32* share, Floats out, u64 out_stride) {
+    const u32 row = blockIdx.x;
+    const i64 target = job.targets[row];
+    const float2 stat = job.stats[row];
+    const f32 factor = *share;
+    for (u32 column = threadIdx.x * PACK; column < job.classes; column += blockDim.x * PACK) {
+        const i32 count = job.classes - column;
+        Pack<f32> x = {};
+        if (target >= 0) {
+            x = job.logits.load(row * job.stride + column, count);
+            EACH(i) x[i] = (expf(x[i] - stat.x) * stat.y - (column + i == target)) * factor;
+        }
+        out.store(row * out_stride + column, x, count);
+    }
+}

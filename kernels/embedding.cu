@@ -1,0 +1,46 @@
+// Rows of a table by id, and the sum of their gradients. The host has checked the ids.
+// No shared memory.
+#include "array.cuh"
+
+constexpr int WARPS = 4;
+
+// A warp copies one row.
+KERNEL(WARPS* WARP) embedding(Floats table, const i64* ids, Floats out, u32 places, u32 width) {
+    const u32 place = blockIdx.x * WARPS + threadIdx.x / WARP;
+    if (place >= places)
+        return;
+    const u64 from = u64(ids[place]) * width, to = u64(place) * width;
+    for (u32 column = threadIdx.x % WARP * PACK; column < width; column += WARP * PACK) {
+        out.store(to + column, table.load(from + column, width - column), width - column);
+    }
+}
+
+struct Sizes {
+    u32 places, count, width, rows_per_warp;
+};
+
+// Adds each place's gradient to its id's row of `sums`, [runs, count, width], which starts at zero.
+//
+// Atomics would add in a different order each time. Instead a warp owns 128 columns (block y) of a
+// few rows (block x) for one run of the ids (block z). It scans that run 32 ids at a time, and adds
+// the matches in their order.
+KERNEL(WARPS* WARP) embedding_grad(Floats grad, const i64* ids, f32* sums, Sizes sizes) {
+    const u32 lane = threadIdx.x % WARP, column = (blockIdx.y * WARP + lane) * PACK;
+    const i64 first_row = i64(blockIdx.x * WARPS + threadIdx.x / WARP) * sizes.rows_per_warp;
+    const i64 width = i64(sizes.width) - column;
+    const u32 run = (sizes.places + gridDim.z - 1) / gridDim.z;
+    const u32 start = blockIdx.z * run, end = min(start + run, sizes.places);
+    sums += u64(blockIdx.z) * sizes.count * sizes.width + column;
+    for (u32 base = start; base < end; base += WARP) {
+        const i64 id = base + lane < end ? ids[base + lane] : -1;
+        u32 matches = __ballot_sync(ALL_LANES, u64(id - first_row) < sizes.rows_per_warp);
+        for (; matches != 0; matches &= matches - 1) {
+            const u32 holder = __ffs(matches) - 1;
+            f32* row = sums + u64(__shfl_sync(ALL_LANES, u32(id), holder)) * sizes.width;
+            const Pack<f32> terms = grad.load(u64(base + holder) * sizes.width + column, width);
+            Pack<f32> sum = load<f32>(row, width);
+            EACH(i) sum[i] += terms[i];
+            store(row, sum, width);
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! The backward pass.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use super::{Backward, Mode, Node};
+use crate::error::require;
+use crate::tensor::map::ADD;
+use crate::tensor::reduce::sum_to;
+use crate::{DType, Error, Phase, Result, Tensor};
+
+fn sources(node: &Node) -> impl Iterator<Item = &Node> {
+    node.inputs.iter().filter_map(|input| input.node.as_deref())
+}
+
+/// `root` and every node that it depends on, by id.
+fn ancestry(root: &Node) -> BTreeMap<u64, &Node> {
+    let (mut nodes, mut pending) = (BTreeMap::new(), vec![root]);
+    while let Some(node) = pending.pop() {
+        if nodes.insert(node.id, node).is_none() {
+            pending.extend(sources(node));
+        }
+    }
+    nodes
+}
+
+/// Whether a backward pass from `root` could make a gradient in `dtype`.
+pub(crate) fn passes_through(root: &Tensor, dtype: DType) -> bool {
+    let takes = |node: &&Node| node.inputs.iter().any(|x| x.node.is_some() && x.dtype == dtype);
+    root.dtype() == dtype
+        || root.node.as_ref().is_some_and(|root| ancestry(root).values().any(takes))
+}
+
+/// The nodes on a path from `root` to a target, by id.
+fn between<'a>(root: &'a Node, targets: &HashMap<u64, Vec<usize>>) -> BTreeMap<u64, &'a Node> {
+    let (mut nodes, mut kept) = (ancestry(root), HashSet::new());
+    nodes.retain(|id, node| {
+        let leads = targets.contains_key(id) || sources(node).any(|from| kept.contains(&from.id));
+        leads && kept.insert(*id)
+    });
+    nodes
+}
+
+/// Passes `seed`, the gradient of `root`, back through the graph, and calls `receive` with the
+/// place and the gradient of each target that it reaches.
+///
+/// Nodes run newest first, so gradients are summed in an order that the forward pass fixed.
+pub(crate) fn run(
+    root: &Tensor,
+    seed: Tensor,
+    targets: &[&Node],
+    mut receive: impl FnMut(usize, Tensor) -> Result<()>,
+) -> Result<()> {
+    let untracked = "the loss depends on no parameter or tracked tensor; was it made in no_grad?";
+    let root = root.node.as_deref().ok_or_else(|| Error::op("backward", untracked))?;
+    let mut places = HashMap::<u64, Vec<usize>>::new();
+    for (place, target) in targets.iter().enumerate() {
+        places.entry(target.id).or_default().push(place);
+    }
+    let nodes = between(root, &places);
+    let mut grads = HashMap::from([(root.id, seed)]);
+    let mut visit = |node: &Node| -> Result<()> {
+        let Some(grad) = grads.remove(&node.id) else { return Ok(()) };
+        for &place in places.get(&node.id).into_iter().flatten() {
+            receive(place, grad.clone())?;
+        }
+        let ids = node.inputs.iter().map(|input| Some(input.node.as_ref()?.id));
+        let ids: Vec<_> = ids.map(|id| id.filter(|id| nodes.contains_key(id))).collect();
+        let wanted: Vec<_> = ids.iter().map(Option::is_some).collect();
+        let Some(op) = node.op.as_ref().filter(|_| wanted.contains(&true)) else { return Ok(()) };
+        let saved = node.saved.lock().take(op.name())?;
+        let context = Backward { inputs: &node.inputs, wanted: &wanted, saved: &saved };
+        let mut results = op.backward(&grad, &context)?.into_iter();
+        drop((grad, saved));
+        for (input, id) in node.inputs.iter().zip(ids) {
+            let (result, Some(id)) = (results.next().flatten(), id) else { continue };
+            let result = result.ok_or_else(|| Error::op(op.name(), "a gradient is missing"))?;
+            let mut total = sum_to(&result, &input.shape, input.dtype)?;
+            if let Some(earlier) = grads.remove(&id) {
+                total = ADD.like(&total, [(&earlier).into(), (&total).into()])?;
+            }
+            grads.insert(id, total);
+        }
+        Ok(())
+    };
+    Phase::Backward
+        .during(|| Mode::PLAIN.during(|| nodes.values().rev().try_for_each(|n| visit(n))))
+}
+
+impl Tensor {
+    /// The gradient of this one-element tensor with respect to each of `inputs`, which come from
+    /// [`Tensor::tracked`], [`Parameter::value`](crate::Parameter::value) or ops on those. It is
+    /// zero for an input that this tensor does not depend on.
+    ///
+    /// The pass frees what the graph saved, so it runs once per forward pass.
+    pub fn gradients(&self, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
+        require!(self.len() == 1, "backward", "the loss must have one element, not be {self:?}");
+        let mut targets = Vec::new();
+        for input in inputs {
+            let untracked = || Error::op("backward", format!("the input {input:?} is not tracked"));
+            targets.push(input.node.as_deref().ok_or_else(untracked)?);
+        }
+        let mut found = vec![None; inputs.len()];
+        let seed = Tensor::ones(self.shape(), self.dtype(), self.device())?;
+        run(self, seed, &targets, |place, grad| {
+            found[place] = Some(grad);
+            Ok(())
+        })?;
+        let zeros = |x: &Tensor| Tensor::zeros(x.shape(), x.dtype(), x.device());
+        found.into_iter().zip(inputs).map(|(grad, x)| grad.map_or_else(|| zeros(x), Ok)).collect()
+    }
+}

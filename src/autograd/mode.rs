@@ -1,0 +1,58 @@
+//! The thread's autocast precision, and whether it builds a graph.
+
+use std::cell::RefCell;
+
+use super::Cast;
+use crate::{DType, Precision, scoped};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Mode {
+    pub autocast: Option<Precision>,
+    pub tracking: bool,
+}
+
+thread_local! {
+    static MODE: RefCell<Mode> = const { RefCell::new(Mode { autocast: None, tracking: true }) };
+}
+
+impl Mode {
+    /// No casts and no graph: the mode inside an op.
+    pub const PLAIN: Self = Self { autocast: None, tracking: false };
+
+    pub fn current() -> Self {
+        MODE.with_borrow(|mode| *mode)
+    }
+
+    pub fn during<R>(self, body: impl FnOnce() -> R) -> R {
+        scoped::with(&MODE, self, body).0
+    }
+
+    /// What `cast` makes of `dtype` in this mode. Integers and F64 are never cast.
+    pub fn dtype(self, cast: Cast, dtype: DType) -> DType {
+        match (cast, self.autocast) {
+            _ if dtype.wide() != DType::F32 => dtype,
+            (Cast::Autocast, Some(precision)) => precision.dtype(),
+            (Cast::Widen, _) => DType::F32,
+            _ => dtype,
+        }
+    }
+
+    /// The result's dtype for an op that computes in FP32: under autocast it is not rounded.
+    pub fn unrounded(self, dtype: DType) -> DType {
+        if self.autocast.is_some() { self.dtype(Cast::Widen, dtype) } else { dtype }
+    }
+}
+
+/// Runs `body` in mixed precision: matmuls and attention take their inputs in `precision`, while
+/// sums, norms and losses give FP32.
+///
+/// Scopes nest, so `autocast(Precision::Fp32, …)` makes an FP32 island in a 16-bit model. For
+/// training, use [`AdamW::autocast`](crate::optim::AdamW::autocast), which also scales the loss.
+pub fn autocast<R>(precision: Precision, body: impl FnOnce() -> R) -> R {
+    Mode { autocast: Some(precision), ..Mode::current() }.during(body)
+}
+
+/// Runs `body` without building a graph, so that nothing is saved for a backward pass.
+pub fn no_grad<R>(body: impl FnOnce() -> R) -> R {
+    Mode { tracking: false, ..Mode::current() }.during(body)
+}

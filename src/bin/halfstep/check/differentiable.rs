@@ -1,0 +1,267 @@
+//! How a differentiable op is checked.
+//!
+//! First the CPU's F64 kernels are held to the reference, and their gradients to its finite
+//! differences. Then the device runs the op in each format and on each kind of view: its values are
+//! held to the reference, its gradients to the F64 ones, and a GPU's results to the CPU's.
+
+use anyhow::{Context, Result, ensure};
+use halfstep::{DType, Device, Precision, Tensor, bf16, f16};
+use ndarray::{ArrayD, Axis, Slice};
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+
+use super::Row;
+
+pub type Array = ArrayD<f64>;
+type Run = dyn Fn(&[Tensor]) -> halfstep::Result<Tensor>;
+type Reference = dyn Fn(&[Array]) -> Array;
+
+/// The seed of the random stream whenever an op runs.
+pub const SEED: u64 = 7;
+
+pub struct Case {
+    label: String,
+    shapes: Vec<Vec<usize>>,
+    run: Box<Run>,
+    reference: Box<Reference>,
+    terms: usize,
+    roundings: usize,
+    same_bits: bool,
+}
+
+/// Values of either sign from 1/4 to 2, which keeps quotients and their slopes in FP16's range.
+pub fn random(shape: &[usize], generator: &mut ChaCha8Rng) -> Array {
+    let mut draw =
+        || generator.random_range(0.25..2.0) * if generator.random() { 1.0 } else { -1.0 };
+    Array::from_shape_simple_fn(shape, &mut draw)
+}
+
+/// The largest relative error of one rounding.
+pub fn roundoff(dtype: DType) -> f64 {
+    0.5 * match dtype {
+        DType::F16 => f16::EPSILON.into(),
+        DType::BF16 => bf16::EPSILON.into(),
+        DType::F32 => f32::EPSILON.into(),
+        _ => f64::EPSILON,
+    }
+}
+
+fn rounded(x: &Array, dtype: DType) -> Array {
+    x.mapv(|x| match dtype {
+        DType::F16 => f16::from_f64(x).into(),
+        DType::BF16 => bf16::from_f64(x).into(),
+        DType::F32 => (x as f32).into(),
+        _ => x,
+    })
+}
+
+/// The largest share of its limit that an element's error takes. NaN fails.
+pub fn compare(got: &Array, want: &Array, limit: impl Fn(f64) -> f64) -> Result<f64> {
+    ensure!(got.shape() == want.shape(), "the shape is {:?}, not {:?}", got.shape(), want.shape());
+    let mut worst = 0f64;
+    for (place, (&got, &want)) in got.iter().zip(want).enumerate() {
+        let (error, limit) = ((got - want).abs(), limit(want));
+        ensure!(error <= limit, "element {place} is {got:e}, not {want:e} ± {limit:.1e}");
+        worst = worst.max(error / limit);
+    }
+    Ok(worst)
+}
+
+/// How an input lies in memory.
+#[derive(Clone, Copy, Debug)]
+enum View {
+    Contiguous,
+    /// One element into a buffer with longer rows, among NaNs.
+    Offset,
+    /// With its last two axes swapped.
+    Transposed,
+}
+
+impl View {
+    fn of(self, x: &Array, dtype: DType, device: Device) -> halfstep::Result<Tensor> {
+        let upload =
+            |x: &Array| Tensor::from_ndarray(x, Device::Cpu)?.to_dtype(dtype)?.to_device(device);
+        match (self, x.ndim()) {
+            (Self::Offset, rank @ 1..) => {
+                let (mut shape, len) = (x.shape().to_vec(), x.shape()[rank - 1]);
+                shape[rank - 1] += 3;
+                let mut buffer = Array::from_elem(shape, f64::NAN);
+                buffer.slice_axis_mut(Axis(rank - 1), Slice::from(1..=len)).assign(x);
+                upload(&buffer)?.narrow(-1, 1, len)
+            }
+            (Self::Transposed, rank @ 2..) => {
+                let mut swapped = x.clone();
+                swapped.swap_axes(rank - 2, rank - 1);
+                upload(&swapped)?.t()
+            }
+            _ => upload(x),
+        }
+    }
+}
+
+/// The dtype of the inputs, and the autocast precision.
+type Format = (DType, Option<Precision>);
+
+const FORMATS: [Format; 5] = [
+    (DType::F32, None),
+    (DType::BF16, None),
+    (DType::F16, None),
+    (DType::F32, Some(Precision::Bf16)),
+    (DType::F32, Some(Precision::Fp16)),
+];
+
+impl Case {
+    pub fn new(
+        label: impl ToString,
+        shapes: &[&[usize]],
+        run: impl Fn(&[Tensor]) -> halfstep::Result<Tensor> + 'static,
+        reference: impl Fn(&[Array]) -> Array + 'static,
+    ) -> Self {
+        let (label, shapes) =
+            (label.to_string(), shapes.iter().map(|shape| shape.to_vec()).collect());
+        let (run, reference) = (Box::new(run), Box::new(reference));
+        Self { label, shapes, run, reference, terms: 0, roundings: 0, same_bits: false }
+    }
+
+    /// The length of the longest sum in either pass.
+    pub fn terms(self, terms: usize) -> Self {
+        Self { terms, ..self }
+    }
+
+    /// How many times values are rounded to 16 bits on the way to a result.
+    pub fn roundings(self, roundings: usize) -> Self {
+        Self { roundings, ..self }
+    }
+
+    /// A GPU's results must equal the CPU's.
+    pub fn same_bits(self) -> Self {
+        Self { same_bits: true, ..self }
+    }
+
+    pub fn row(self, op: &'static str) -> Row {
+        let check = move |device| {
+            self.check(device).with_context(|| format!("{} {:?}", self.label, self.shapes))
+        };
+        Row { op, check: Box::new(check) }
+    }
+
+    /// The op's value, and the gradient of its product with `weights` for each input.
+    fn evaluate(
+        &self,
+        inputs: &[Array],
+        weights: &Array,
+        format: Format,
+        view: View,
+        device: Device,
+    ) -> Result<Vec<Tensor>> {
+        let inputs = inputs.iter().map(|x| view.of(x, format.0, device)?.tracked());
+        let inputs = inputs.collect::<halfstep::Result<Vec<_>>>()?;
+        halfstep::seed(SEED);
+        let value = match format.1 {
+            Some(precision) => halfstep::autocast(precision, || (self.run)(&inputs))?,
+            None => (self.run)(&inputs)?,
+        };
+        let loss = (&value * view.of(weights, value.dtype(), device)?)?.sum_all()?;
+        let gradients = loss.gradients(&inputs.iter().collect::<Vec<_>>())?;
+        Ok([value].into_iter().chain(gradients).collect())
+    }
+
+    /// The error allowed in `got`: its own rounding, and against the size of the largest value,
+    /// which the inputs make about 1 at least, the roundings on the way and the arithmetic's error.
+    /// Tensor cores cut toward zero, so a sum's error grows with its length, not with the root.
+    fn limit(&self, got: &Tensor, want: &Array, narrowest: DType) -> impl Fn(f64) -> f64 {
+        let (own, largest) = (roundoff(got.dtype()), want.fold(1f64, |most, x| most.max(x.abs())));
+        let arithmetic = roundoff(narrowest.max(DType::F32)) * (16.0 + self.terms as f64 / 2.0);
+        let on_the_way = roundoff(narrowest) * self.roundings as f64;
+        move |want| own * want.abs() + (arithmetic + on_the_way) * largest
+    }
+
+    fn check(&self, device: Device) -> Result<f64> {
+        let mut generator = ChaCha8Rng::seed_from_u64(SEED);
+        let inputs: Vec<Array> =
+            self.shapes.iter().map(|shape| random(shape, &mut generator)).collect();
+        let weights = random((self.reference)(&inputs).shape(), &mut generator);
+        let mut worst = self.check_f64(&inputs, &weights, &mut generator).context("f64")?;
+        for format in FORMATS {
+            let narrowest = format.1.map_or(format.0, Precision::dtype);
+            let inputs: Vec<Array> = inputs.iter().map(|x| rounded(x, narrowest)).collect();
+            let weights = rounded(&weights, narrowest);
+            let exact = self.evaluate(
+                &inputs,
+                &weights,
+                (DType::F64, None),
+                View::Contiguous,
+                Device::Cpu,
+            )?;
+            let mut wants =
+                exact.iter().map(Tensor::to_ndarray).collect::<Result<Vec<Array>, _>>()?;
+            wants[0] = (self.reference)(&inputs);
+            // Autocast copies its inputs, so a view would test no more of the op.
+            let views = [View::Transposed, View::Contiguous, View::Offset];
+            for &view in &views[..if format.1.is_some() { 1 } else { 3 }] {
+                let place = |i| {
+                    format!(
+                        "{format:?}, {view:?}, {}",
+                        if i == 0 { "value".into() } else { format!("gradient {i}") }
+                    )
+                };
+                let results = self
+                    .evaluate(&inputs, &weights, format, view, device)
+                    .with_context(|| place(0))?;
+                for (i, (got, want)) in results.iter().zip(&wants).enumerate() {
+                    let share = compare(&got.to_ndarray()?, want, self.limit(got, want, narrowest));
+                    worst = worst.max(share.with_context(|| place(i))?);
+                }
+                if device == Device::Cpu {
+                    continue;
+                }
+                let on_cpu = self.evaluate(&inputs, &weights, format, view, Device::Cpu)?;
+                for (i, (got, cpu)) in results.iter().zip(on_cpu).enumerate() {
+                    ensure!(got.dtype() == cpu.dtype(), "{}: {got:?}, but {cpu:?}", place(i));
+                    let (limit, both) = (
+                        self.limit(got, &wants[i], narrowest),
+                        if self.same_bits { 0.0 } else { 2.0 },
+                    );
+                    compare(&got.to_ndarray()?, &cpu.to_ndarray()?, |want| both * limit(want))
+                        .with_context(|| format!("{}, against the CPU", place(i)))?;
+                }
+            }
+        }
+        Ok(worst)
+    }
+
+    fn check_f64(
+        &self,
+        inputs: &[Array],
+        weights: &Array,
+        generator: &mut ChaCha8Rng,
+    ) -> Result<f64> {
+        let results =
+            self.evaluate(inputs, weights, (DType::F64, None), View::Offset, Device::Cpu)?;
+        let want = (self.reference)(inputs);
+        // The reference rounds too.
+        let limit = self.limit(&results[0], &want, DType::F64);
+        let worst = compare(&results[0].to_ndarray()?, &want, |want| 2.0 * limit(want))?;
+        // A central difference along a random direction, which a wrong element anywhere would upset.
+        // Its error is about the square of the step plus the roundoff over the step, per term.
+        const STEP: f64 = 1e-5;
+        for (i, gradient) in results[1..].iter().enumerate() {
+            let direction = random(inputs[i].shape(), generator);
+            let moved = |by: f64| {
+                let mut inputs = inputs.to_vec();
+                inputs[i].scaled_add(by, &direction);
+                (self.reference)(&inputs)
+            };
+            let slope = ((moved(STEP) - moved(-STEP)) * weights).sum() / (2.0 * STEP);
+            let terms = gradient.to_ndarray::<f64>()? * &direction;
+            let limit = 100.0 * STEP * STEP * (1.0 + terms.mapv(f64::abs).sum());
+            let claimed = terms.sum();
+            ensure!(
+                (claimed - slope).abs() <= limit,
+                "gradient {} gives the slope {claimed}, not {slope}",
+                i + 1
+            );
+        }
+        Ok(worst)
+    }
+}

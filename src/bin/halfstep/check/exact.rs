@@ -1,0 +1,82 @@
+//! Ops with one right answer: casts, and arithmetic on integers.
+
+use anyhow::{Result, ensure};
+use halfstep::{DType, Device, Tensor, bf16, f16};
+
+use super::Row;
+
+pub fn rows() -> [Row; 3] {
+    [
+        Row { op: "cast", check: Box::new(|device| from_floats(device).map(|()| 0.0)) },
+        Row { op: "cast", check: Box::new(|device| from_integers(device).map(|()| 0.0)) },
+        Row { op: "integers", check: Box::new(|device| arithmetic(device).map(|()| 0.0)) },
+    ]
+}
+
+/// Checks that casting `x` to `dtype` gives `convert` of each of its values.
+fn cast<T: Copy + std::fmt::Debug>(
+    x: &Tensor,
+    values: &[T],
+    dtype: DType,
+    convert: impl Fn(T) -> f64,
+) -> Result<()> {
+    for (&value, got) in values.iter().zip(x.to_dtype(dtype)?.to_vec::<f64>()?) {
+        let want = convert(value);
+        let same = got.to_bits() == want.to_bits() || (got.is_nan() && want.is_nan());
+        ensure!(same, "{} {value:?} to {dtype} is {got:e}, not {want:e}", x.dtype());
+    }
+    Ok(())
+}
+
+fn from_floats(device: Device) -> Result<()> {
+    let codes = || 0..=u16::MAX;
+    let (halves, brains): (Vec<_>, Vec<_>) =
+        codes().map(|code| (f16::from_bits(code), bf16::from_bits(code))).unzip();
+    cast(&Tensor::from_slice(&halves, &[halves.len()], device)?, &halves, DType::F32, f64::from)?;
+    cast(&Tensor::from_slice(&brains, &[brains.len()], device)?, &brains, DType::F32, f64::from)?;
+    // Every exponent, with the low bits at, and on either side of, a tie in each format.
+    let tails = [0, 0x0fff, 0x1000, 0x1001, 0x3000, 0x7fff, 0x8000, 0x8001, 0xf000];
+    let floats = codes().filter(|code| matches!(code % 128, 0 | 1 | 77 | 127));
+    let floats: Vec<f32> = floats
+        .flat_map(|code| tails.map(|tail| f32::from_bits(u32::from(code) << 16 | tail)))
+        .collect();
+    let x = Tensor::from_slice(&floats, &[floats.len()], device)?;
+    cast(&x, &floats, DType::F16, |x| f16::from_f32_const(x).into())?;
+    cast(&x, &floats, DType::BF16, |x| bf16::from_f32_const(x).into())?;
+    cast(&x, &floats, DType::U8, |x| (x as u8).into())?;
+    cast(&x, &floats, DType::I32, |x| (x as i32).into())?;
+    cast(&x, &floats, DType::I64, |x| x as i64 as f64)
+}
+
+const INTEGERS: [i64; 9] = [0, 1, -1, 255, 257, -70_000, (1 << 24) + 1, (1 << 53) + 1, i64::MIN];
+
+fn from_integers(device: Device) -> Result<()> {
+    let x = Tensor::from_slice(&INTEGERS, &[INTEGERS.len()], device)?;
+    cast(&x, &INTEGERS, DType::U8, |x| (x as u8).into())?;
+    cast(&x, &INTEGERS, DType::I32, |x| (x as i32).into())?;
+    cast(&x, &INTEGERS, DType::F16, |x| f16::from_f32(x as f32).into())?;
+    cast(&x, &INTEGERS, DType::F32, |x| (x as f32).into())?;
+    cast(&x.to_dtype(DType::U8)?, &INTEGERS, DType::BF16, |x| (x as u8).into())?;
+    cast(&x.to_dtype(DType::I32)?, &INTEGERS, DType::I64, |x| (x as i32).into())
+}
+
+fn arithmetic(device: Device) -> Result<()> {
+    let x = Tensor::from_slice(&INTEGERS, &[3, 3], device)?;
+    let sum =
+        |places: [usize; 3]| places.iter().fold(0, |sum: i64, &i| sum.wrapping_add(INTEGERS[i]));
+    let table: [(&str, Tensor, &[i64]); 5] = [
+        ("x + x", (&x + &x)?, &INTEGERS.map(|x| x.wrapping_add(x))),
+        ("x - 3", (&x - 3)?, &INTEGERS.map(|x| x.wrapping_sub(3))),
+        ("x * x", (&x * &x)?, &INTEGERS.map(|x| x.wrapping_mul(x))),
+        ("the sum of rows", x.sum(&[1])?, &[[0, 1, 2], [3, 4, 5], [6, 7, 8]].map(sum)),
+        ("the sum of columns", x.sum(&[0])?, &[[0, 3, 6], [1, 4, 7], [2, 5, 8]].map(sum)),
+    ];
+    for (name, got, want) in table {
+        let values = got.to_vec::<i64>()?;
+        ensure!(
+            got.dtype() == DType::I64 && values == want,
+            "{name} is {got:?} {values:?}, not {want:?}"
+        );
+    }
+    Ok(())
+}

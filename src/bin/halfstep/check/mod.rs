@@ -1,0 +1,139 @@
+//! `halfstep check`: runs the table of ops on a device. The tests run the same table.
+
+mod differentiable;
+mod exact;
+mod optimizer;
+mod reference;
+mod table;
+
+use std::io::read_to_string;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use halfstep::Device;
+use serde::{Deserialize, Serialize};
+use wait_timeout::ChildExt;
+
+use crate::{Failure, hardware};
+
+#[derive(clap::Args)]
+pub struct Flags {
+    /// Check one op, in this process
+    #[arg(long, value_name = "OP")]
+    only: Option<String>,
+    /// Seconds after which an op's check on a GPU counts as hung
+    #[arg(long, default_value_t = 600)]
+    time_limit: u32,
+    /// Print JSON instead of a table
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    hardware: hardware::Flags,
+}
+
+/// One case of an op. The check gives the largest share of its tolerance that any error took.
+struct Row {
+    op: &'static str,
+    check: Box<dyn Fn(Device) -> Result<f64>>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Outcome {
+    op: String,
+    cases: usize,
+    /// The largest error among the cases that passed, as a share of its tolerance.
+    worst: f64,
+    failures: Vec<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Report {
+    device: String,
+    hardware: String,
+    ops: Vec<Outcome>,
+}
+
+fn in_process(op: &str, rows: &[Row], device: Device) -> Outcome {
+    let mut outcome = Outcome { op: op.into(), cases: 0, worst: 0.0, failures: Vec::new() };
+    for row in rows.iter().filter(|row| row.op == op) {
+        outcome.cases += 1;
+        match (row.check)(device) {
+            Ok(share) => outcome.worst = outcome.worst.max(share),
+            Err(error) => outcome.failures.push(format!("{error:#}")),
+        }
+    }
+    outcome
+}
+
+/// A fault on a GPU spoils its whole process, and a hang never returns, so each op gets its own.
+fn in_child(op: &str, device: Device, seconds: u32) -> Result<Outcome> {
+    let mut child = Command::new(std::env::current_exe()?)
+        .args(["check", "--json", "--only", op, "--device", &device.to_string()])
+        .stdout(Stdio::piped())
+        .spawn()?;
+    let output = child.stdout.take().context("no output")?;
+    let reader = std::thread::spawn(|| read_to_string(output));
+    let Some(status) = child.wait_timeout(Duration::from_secs(seconds.into()))? else {
+        child.kill()?;
+        bail!("no result after {seconds} s");
+    };
+    let output = reader.join().map_err(|_| anyhow!("cannot read the output"))??;
+    let report = serde_json::from_str::<Report>(&output).ok();
+    report
+        .and_then(|mut report| report.ops.pop())
+        .with_context(|| format!("the check ended with {status}"))
+}
+
+pub fn run(flags: &Flags) -> Result<(), Failure> {
+    let rows = table::rows();
+    let mut ops: Vec<&str> = rows.iter().map(|row| row.op).collect();
+    ops.dedup();
+    let mut prepare = || {
+        if let Some(only) = &flags.only {
+            ensure!(
+                ops.contains(&only.as_str()),
+                "there is no op {only:?}; choose from {}",
+                ops.join(", ")
+            );
+            ops.retain(|op| op == only);
+        }
+        let device = flags.hardware.open()?;
+        device.bypass_pool()?;
+        Ok((device, device.describe()?))
+    };
+    let (device, hardware) = prepare().map_err(Failure::Input)?;
+    if !flags.json {
+        show!("{device}: {hardware}\n{:<14} cases  error/tolerance", "op");
+    }
+    let mut report = Report { device: device.to_string(), hardware, ops: Vec::new() };
+    for op in ops {
+        let outcome = if device == Device::Cpu || flags.only.is_some() {
+            in_process(op, &rows, device)
+        } else {
+            let lost = |error| Outcome {
+                op: op.into(),
+                cases: 0,
+                worst: 0.0,
+                failures: vec![format!("{error:#}")],
+            };
+            in_child(op, device, flags.time_limit).unwrap_or_else(lost)
+        };
+        if !flags.json {
+            let verdict = if outcome.failures.is_empty() { "ok" } else { "FAILED" };
+            show!("{op:<14} {:>5}  {:>15.2}  {verdict}", outcome.cases, outcome.worst);
+            outcome.failures.iter().for_each(|failure| show!("    {failure}"));
+        }
+        report.ops.push(outcome);
+    }
+    if flags.json {
+        show!("{:#}", serde_json::json!(report));
+    }
+    let failed: Vec<_> =
+        report.ops.iter().filter(|op| !op.failures.is_empty()).map(|op| &op.op[..]).collect();
+    if failed.is_empty() {
+        Ok(())
+    } else {
+        Err(Failure::Run(anyhow!("failed on {device}: {}", failed.join(", "))))
+    }
+}

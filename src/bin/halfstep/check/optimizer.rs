@@ -1,0 +1,83 @@
+//! AdamW's kernels against its formulas in F64.
+
+use anyhow::{Context, Result, ensure};
+use halfstep::optim::AdamW;
+use halfstep::{DType, Device, Parameter, Precision, Tensor};
+use rand::SeedableRng;
+use rand_chacha::ChaCha8Rng;
+
+use super::Row;
+use super::differentiable::{Array, SEED, compare, random, roundoff};
+
+const RATE: f64 = 0.1;
+const BETAS: [f64; 2] = [0.9, 0.99];
+const DECAY: f64 = 0.2;
+const CLIP: f64 = 3.0;
+
+pub fn rows() -> [Row; 3] {
+    [Precision::Fp32, Precision::Bf16, Precision::Fp16].map(|precision| Row {
+        op: "adamw",
+        check: Box::new(move |device| check(precision, device).context(precision)),
+    })
+}
+
+fn check(precision: Precision, device: Device) -> Result<f64> {
+    let mut generator = ChaCha8Rng::seed_from_u64(SEED);
+    let mut draw = |shape: &[usize]| random(shape, &mut generator).mapv(|x| f64::from(x as f32));
+    let upload = |x: &Array| Tensor::from_ndarray(&x.mapv(|x| x as f32), device);
+    // More tensors than one launch takes, and one of several chunks.
+    let shapes = (1..66).map(|len| vec![len]).chain([vec![131, 133], vec![2, 3]]);
+    let mut weights: Vec<Array> = shapes.map(|shape| draw(&shape)).collect();
+    let mut moments: Vec<[Array; 2]> = weights.iter().map(|w| [w * 0.0, w * 0.0]).collect();
+    let parameters =
+        weights.iter().map(|w| Parameter::new(&upload(w)?)).collect::<Result<Vec<_>, _>>()?;
+    let mut optimizer = AdamW::new(parameters.clone())
+        .lr(RATE)
+        .betas(BETAS[0], BETAS[1])
+        .weight_decay(DECAY)
+        .clip_norm(CLIP)
+        .precision(precision);
+    let (mut updates, mut worst) = (0, 0f64);
+    // The gradients are clipped, overflow, are not clipped, and come in two micro-batches.
+    for (size, micro_batches) in [(1.0, 1), (f64::INFINITY, 1), (1.0 / 128.0, 1), (1.0, 2)] {
+        let mut gradients: Vec<Array> = weights.iter().map(|w| w * 0.0).collect();
+        for _ in 0..micro_batches {
+            let mut loss = Tensor::zeros(&[], DType::F32, device)?;
+            for (parameter, mean) in parameters.iter().zip(&mut gradients) {
+                let gradient = draw(mean.shape()) * size;
+                loss = (loss + (parameter.value() * upload(&gradient)?)?.sum_all()?)?;
+                mean.scaled_add(1.0 / f64::from(micro_batches), &gradient);
+            }
+            optimizer.backward(&loss)?;
+        }
+        let (step, norm) =
+            (optimizer.step()?, gradients.iter().map(|g| (g * g).sum()).sum::<f64>().sqrt());
+        ensure!(step.skipped != norm.is_finite(), "{step:?} for a norm of {norm}");
+        if !step.skipped {
+            updates += 1;
+            ensure!(
+                (step.grad_norm / norm - 1.0).abs() < 16.0 * roundoff(DType::F32),
+                "{step:?} for a norm of {norm}"
+            );
+            for ((w, [m, v]), g) in weights.iter_mut().zip(&mut moments).zip(gradients) {
+                let g = g * (CLIP / norm).min(1.0);
+                *m = &*m * BETAS[0] + &g * (1.0 - BETAS[0]);
+                *v = &*v * BETAS[1] + &g * &g * (1.0 - BETAS[1]);
+                let spread = (&*v / (1.0 - BETAS[1].powi(updates))).sqrt() + 1e-8;
+                *w *= 1.0 - if w.ndim() >= 2 { RATE * DECAY } else { 0.0 };
+                *w -= &(&*m / (1.0 - BETAS[0].powi(updates)) / spread * RATE);
+            }
+        }
+        for (parameter, want) in parameters.iter().zip(&weights) {
+            // Each update rounds a weight of up to 2 three times, and a step of up to 0.1 about ten.
+            let limit = f64::from(updates) * roundoff(DType::F32) * (3.0 * 2.0 + 10.0 * RATE);
+            worst = worst.max(compare(&parameter.value().to_ndarray()?, want, |_| limit)?);
+            // From the second step on, this is the copy that the update wrote.
+            let copy = parameter.value().to_dtype(precision.dtype())?;
+            let fresh = (parameter.value() * 1.0)?.to_dtype(precision.dtype())?;
+            compare(&copy.to_ndarray()?, &fresh.to_ndarray()?, |_| 0.0)
+                .context("the 16-bit copy")?;
+        }
+    }
+    Ok(worst)
+}

@@ -1,0 +1,59 @@
+//! Choosing a device, and describing the machine.
+
+use anyhow::Result;
+use halfstep::Device;
+use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
+
+/// The flags that every subcommand takes.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Hardware")]
+pub struct Flags {
+    /// auto, cpu, cuda or cuda:N
+    #[arg(long, default_value = "auto", value_parser = choice)]
+    device: Choice,
+    /// CPU threads [default: the cores that the process may use]
+    #[arg(long)]
+    threads: Option<usize>,
+}
+
+#[derive(Clone)]
+struct Choice(Option<Device>);
+
+fn choice(name: &str) -> Result<Choice, &'static str> {
+    if name.eq_ignore_ascii_case("auto") {
+        return Ok(Choice(None));
+    }
+    name.parse().map(Some).map(Choice).map_err(|_| "expected auto, cpu, cuda or cuda:N")
+}
+
+impl Flags {
+    /// Opens the device, and on the CPU caps its pool at the memory that is there to be had. The
+    /// system would grant more, and kill the process when it was touched.
+    pub fn open(&self) -> Result<Device> {
+        self.threads.map_or(Ok(()), halfstep::set_threads)?;
+        let device = self.device.0.unwrap_or_else(|| {
+            Device::cuda(0).inspect_err(|why| say!("Using the CPU. {why}")).unwrap_or(Device::Cpu)
+        });
+        device.synchronize()?;
+        if device == Device::Cpu && sysinfo::IS_SUPPORTED_SYSTEM {
+            let memory = RefreshKind::nothing().with_memory(MemoryRefreshKind::everything());
+            let system = System::new_with_specifics(memory);
+            let container = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory);
+            let bytes = container.min(system.available_memory() + system.free_swap());
+            device.limit_memory(bytes.try_into().unwrap_or(usize::MAX))?;
+        }
+        Ok(device)
+    }
+}
+
+/// The processor's name.
+pub fn processor() -> String {
+    let system =
+        System::new_with_specifics(RefreshKind::nothing().with_cpu(CpuRefreshKind::nothing()));
+    system.cpus().first().map_or("unknown", |cpu| cpu.brand().trim()).to_owned()
+}
+
+/// The operating system's name and version.
+pub fn system() -> String {
+    System::long_os_version().unwrap_or_else(|| std::env::consts::OS.to_owned())
+}

@@ -1,0 +1,107 @@
+//! Cutting tokens into the rows of training steps and of validation.
+
+use anyhow::{Result, ensure};
+use halfstep::models::Gpt;
+use halfstep::{Device, Tensor};
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+
+use super::flags::{Flags, Order};
+
+pub struct Batches {
+    tokens: Vec<u32>,
+    /// Where the validation tokens start.
+    split: usize,
+    pub batch: usize,
+    pub context: usize,
+    accumulate: usize,
+    order: Order,
+    seed: u64,
+}
+
+impl Batches {
+    pub fn new(tokens: Vec<u32>, batch: usize, context: usize, flags: &Flags) -> Result<Self> {
+        let &Flags { accumulate, order, seed, val_fraction, .. } = flags;
+        let held_out = (tokens.len() as f64 * val_fraction).round() as usize;
+        let split = tokens.len() - held_out;
+        let (rows, unit) = match order {
+            Order::Random => (1, "window"),
+            Order::Sequential => (batch * accumulate, "sequential step"),
+        };
+        let needed = rows as u128 * context as u128 + 1;
+        ensure!(
+            split as u128 >= needed,
+            "too short: {split} training tokens, where one {unit} at a context of {context} needs {needed}"
+        );
+        ensure!(
+            val_fraction == 0.0 || held_out >= 2,
+            "too short: --val-fraction {val_fraction} keeps {held_out} of {} tokens, where \
+             validation needs 2; raise it, or give 0 for none",
+            tokens.len()
+        );
+        Ok(Self { tokens, split, batch, context, accumulate, order, seed })
+    }
+
+    pub fn tokens_per_step(&self) -> u64 {
+        self.batch as u64 * self.accumulate as u64 * self.context as u64
+    }
+
+    /// The first token, which any sample may start from.
+    pub fn first_token(&self) -> u32 {
+        self.tokens[0]
+    }
+
+    /// The ids and targets of rows of `len` tokens.
+    fn rows(&self, starts: &[usize], len: usize, device: Device) -> halfstep::Result<[Tensor; 2]> {
+        let shifted = |by: usize| {
+            let ids = starts.iter().flat_map(|start| &self.tokens[start + by..][..len]);
+            Tensor::from_slice(
+                &ids.map(|&id| i64::from(id)).collect::<Vec<_>>(),
+                &[starts.len(), len],
+                device,
+            )
+        };
+        Ok([shifted(0)?, shifted(1)?])
+    }
+
+    /// The micro-batches of a step, counted from 0. Their rows depend on the seed and the step
+    /// alone, not on how they are split into micro-batches.
+    pub fn step(
+        &self,
+        step: u32,
+        device: Device,
+    ) -> impl Iterator<Item = halfstep::Result<[Tensor; 2]>> {
+        let mut random = ChaCha8Rng::seed_from_u64(self.seed);
+        // The library's draws take the streams from 0 up.
+        random.set_stream(!u64::from(step));
+        let (rows, mut row) = (self.batch * self.accumulate, 0);
+        let mut next_start = move || match self.order {
+            Order::Random => random.random_range(0..self.split - self.context),
+            Order::Sequential => {
+                let steps_per_pass = (self.split - 1) / (rows * self.context);
+                row += 1;
+                (step as usize % steps_per_pass * rows + row - 1) * self.context
+            }
+        };
+        (0..self.accumulate).map(move |_| {
+            let starts: Vec<_> = (0..self.batch).map(|_| next_start()).collect();
+            self.rows(&starts, self.context, device)
+        })
+    }
+
+    /// The mean loss of every validation token after the first, in windows that do not overlap.
+    pub fn validation_loss(&self, model: &Gpt) -> halfstep::Result<Option<f64>> {
+        let Some(targets) = (self.tokens.len() - self.split).checked_sub(1) else {
+            return Ok(None);
+        };
+        let (whole, rest) = (targets / self.context, targets % self.context);
+        let starts: Vec<_> = (0..=whole).map(|window| self.split + window * self.context).collect();
+        let groups = starts[..whole].chunks(self.batch).map(|starts| (starts, self.context));
+        let (model, mut total) = (model.without_dropout(), 0.0);
+        for (starts, len) in groups.chain((rest > 0).then_some((&starts[whole..], rest))) {
+            let [ids, next] = self.rows(starts, len, model.device())?;
+            total += halfstep::no_grad(|| model.loss(&ids, &next))?.item()? * ids.len() as f64;
+        }
+        Ok(Some(total / targets as f64))
+    }
+}

@@ -1,0 +1,240 @@
+//! The settings of `train`, from its flags and its TOML file.
+
+use std::collections::HashSet;
+use std::ffi::OsString;
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use clap::{CommandFactory, Parser, ValueEnum};
+use halfstep::Precision;
+use halfstep::optim::LossScale;
+use serde::{Serialize, Serializer};
+
+use super::text;
+use crate::hardware;
+
+#[derive(Parser, Serialize)]
+#[command(args_override_self = true, allow_negative_numbers = true)]
+pub struct Flags {
+    /// A TOML file whose keys are these flags' names. A flag overrides its key
+    #[arg(value_name = "RUN.toml")]
+    #[serde(skip)]
+    file: Option<PathBuf>,
+
+    /// The size of a GPT-2 to train from scratch [default: tiny]
+    #[arg(long, ignore_case = true, help_heading = "Model")]
+    pub model: Option<Preset>,
+    /// Blocks, in place of the preset's
+    #[arg(long, value_parser = size, help_heading = "Model")]
+    pub layers: Option<usize>,
+    /// Attention heads, in place of the preset's
+    #[arg(long, value_parser = size, help_heading = "Model")]
+    pub heads: Option<usize>,
+    /// The width, in place of the preset's
+    #[arg(long, value_parser = size, help_heading = "Model")]
+    pub width: Option<usize>,
+    /// Start from a GPT-2 in a Hugging Face folder
+    #[arg(long, value_name = "DIR", help_heading = "Model")]
+    #[serde(serialize_with = "path")]
+    pub from: Option<PathBuf>,
+    /// The dropout rate. With --from it replaces the model's own
+    #[arg(long, default_value_t = 0.0, value_parser = share, help_heading = "Model")]
+    pub dropout: f64,
+
+    /// Text, or u16 tokens in a .bin file [default: this project's manual and kernels]
+    #[arg(long, value_name = "FILE", help_heading = "Data")]
+    #[serde(serialize_with = "path")]
+    pub data: Option<PathBuf>,
+    /// The share at the end that is kept for validation; 0 for none
+    #[arg(long, default_value_t = 0.1, value_parser = share, help_heading = "Data")]
+    pub val_fraction: f64,
+    /// Where each row starts
+    #[arg(long, default_value = "random", ignore_case = true, help_heading = "Data")]
+    pub order: Order,
+    /// Rows per micro-batch [default: the preset's, or 4 with --from]
+    #[arg(long, value_parser = size, help_heading = "Data")]
+    pub batch: Option<usize>,
+    /// Tokens per row [default: the preset's, or with --from the model's up to 256]
+    #[arg(long, value_parser = size, help_heading = "Data")]
+    pub context: Option<usize>,
+    /// Micro-batches per step
+    #[arg(long, default_value_t = 1, value_parser = size, help_heading = "Data")]
+    pub accumulate: usize,
+
+    /// fp32, bf16 or fp16
+    #[arg(long, default_value = "bf16", help_heading = "Training")]
+    #[serde(serialize_with = "name")]
+    pub precision: Precision,
+    /// dynamic, or a positive number [default: dynamic for fp16, and otherwise 1]
+    #[arg(long, value_parser = loss_scale, help_heading = "Training")]
+    #[serde(serialize_with = "scale")]
+    pub loss_scale: Option<LossScale>,
+    /// Steps, skipped ones included
+    #[arg(long, default_value_t = 2000, value_parser = clap::value_parser!(u32).range(1..), help_heading = "Training")]
+    pub steps: u32,
+    /// The full learning rate [default: 1e-3, or 5e-5 with --from]
+    #[arg(long, value_parser = positive, help_heading = "Training")]
+    pub lr: Option<f64>,
+    /// What the rate does after the warm-up. The cosine falls to a tenth
+    #[arg(long, default_value = "cosine", ignore_case = true, help_heading = "Training")]
+    pub schedule: Curve,
+    /// Updates over which the rate rises [default: a twentieth of the steps]
+    #[arg(long, help_heading = "Training")]
+    pub warmup: Option<u32>,
+    /// AdamW's decay of the first and second moments
+    #[arg(long, value_name = "A,B", default_value = "0.9,0.99", value_parser = betas, help_heading = "Training")]
+    pub betas: (f64, f64),
+    /// The decay of parameters with two or more axes
+    #[arg(long, default_value_t = 0.1, value_parser = not_negative, help_heading = "Training")]
+    pub weight_decay: f64,
+    /// The most that the gradient's norm may be; 0 for no limit
+    #[arg(long, default_value_t = 1.0, value_parser = not_negative, help_heading = "Training")]
+    pub clip: f64,
+    /// The seed of the weights, the batches and dropout
+    #[arg(long, default_value_t = 1, help_heading = "Training")]
+    pub seed: u64,
+    /// Which blocks recompute their activations in the backward pass, to save memory
+    #[arg(long, default_value = "none", ignore_case = true, help_heading = "Training")]
+    pub recompute: Recompute,
+
+    /// Steps between validations; 0 for only at the end [default: a tenth of the steps]
+    #[arg(long, help_heading = "Output")]
+    pub eval_every: Option<u32>,
+    /// Tokens of text to generate at the end [default: 200, or 40 past 10 million parameters]
+    #[arg(long, help_heading = "Output")]
+    pub sample: Option<u16>,
+    /// The run's folder, which must not hold an earlier run [default: a new one under runs/]
+    #[arg(long, value_name = "DIR", help_heading = "Output")]
+    #[serde(skip)]
+    pub out: Option<PathBuf>,
+
+    #[command(flatten)]
+    #[serde(skip)]
+    pub hardware: hardware::Flags,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Preset {
+    Tiny,
+    Small,
+    Gpt2,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Order {
+    Random,
+    Sequential,
+}
+
+#[derive(Clone, Copy, Serialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Curve {
+    Cosine,
+    Constant,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Recompute {
+    None,
+    All,
+}
+
+fn size(word: &str) -> Result<usize, &'static str> {
+    let size = word.trim().parse().ok().filter(|size| (1..=1 << 24).contains(size));
+    size.ok_or("expected a whole number from 1 to 16777216")
+}
+
+fn number(word: &str, allowed: impl Fn(f64) -> bool) -> Option<f64> {
+    word.trim().parse().ok().filter(|&x: &f64| x.is_finite() && allowed(x))
+}
+
+fn positive(word: &str) -> Result<f64, &'static str> {
+    number(word, |x| x > 0.0).ok_or("expected a finite number above 0")
+}
+
+fn not_negative(word: &str) -> Result<f64, &'static str> {
+    number(word, |x| x >= 0.0).ok_or("expected a finite number, 0 or more")
+}
+
+fn share(word: &str) -> Result<f64, &'static str> {
+    number(word, |x| (0.0..1.0).contains(&x))
+        .ok_or("expected a number that is at least 0 and below 1")
+}
+
+fn betas(words: &str) -> Result<(f64, f64), &'static str> {
+    let (first, second) = words.split_once(',').ok_or("expected two numbers, such as 0.9,0.99")?;
+    Ok((share(first)?, share(second)?))
+}
+
+fn loss_scale(word: &str) -> Result<LossScale, &'static str> {
+    if word.eq_ignore_ascii_case("dynamic") {
+        return Ok(LossScale::Dynamic);
+    }
+    positive(word).map(LossScale::Static).or(Err("expected dynamic, or a finite number above 0"))
+}
+
+fn name<S: Serializer>(value: &impl Display, to: S) -> Result<S::Ok, S::Error> {
+    to.collect_str(value)
+}
+
+fn path<S: Serializer>(path: &Option<PathBuf>, to: S) -> Result<S::Ok, S::Error> {
+    path.as_deref().map(Path::to_string_lossy).serialize(to)
+}
+
+fn scale<S: Serializer>(scale: &Option<LossScale>, to: S) -> Result<S::Ok, S::Error> {
+    match scale {
+        Some(LossScale::Static(factor)) => factor.serialize(to),
+        Some(_) => "dynamic".serialize(to),
+        None => to.serialize_none(),
+    }
+}
+
+impl Flags {
+    /// Adds the keys of the TOML file, by parsing them as flags ahead of the command line's.
+    pub fn with_file(self) -> Result<Self> {
+        let Some(path) = &self.file else { return Ok(self) };
+        let words = Self::words_of(path).with_context(|| path.display().to_string())?;
+        Ok(Self::try_parse_from(words.into_iter().chain(std::env::args_os().skip(2)))?)
+    }
+
+    fn words_of(path: &Path) -> Result<Vec<OsString>> {
+        let table: toml::Table = text::read(path)?.parse()?;
+        let command = Self::command();
+        let known: Vec<&str> = command.get_arguments().filter_map(|flag| flag.get_long()).collect();
+        let (mut words, mut seen) = (vec![OsString::from("train")], HashSet::new());
+        for (key, value) in &table {
+            let flag = key.to_lowercase().replace('_', "-");
+            if !known.contains(&flag.as_str()) {
+                let likeness = |name: &str| strsim::jaro_winkler(name, &flag);
+                let nearest = known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+                bail!("unknown key {key:?}; did you mean {:?}?", nearest.unwrap_or(&""));
+            }
+            ensure!(seen.insert(flag.clone()), "the key {flag:?} is given twice");
+            let value = word(value).ok_or_else(|| anyhow!("{key} must be a number or a string"))?;
+            words.push(format!("--{flag}={value}").into());
+        }
+        if let Err(error) = Self::try_parse_from(&words) {
+            let message = error.to_string();
+            let cause = message.trim_start_matches("error: ").split("\n\n").next();
+            bail!("{}", cause.unwrap_or_default());
+        }
+        Ok(words)
+    }
+}
+
+/// A TOML value as a flag would give it.
+fn word(value: &toml::Value) -> Option<String> {
+    match value {
+        toml::Value::String(word) => Some(word.clone()),
+        toml::Value::Integer(number) => Some(number.to_string()),
+        toml::Value::Float(number) => Some(number.to_string()),
+        toml::Value::Array(items) => {
+            Some(items.iter().map(word).collect::<Option<Vec<_>>>()?.join(","))
+        }
+        _ => None,
+    }
+}

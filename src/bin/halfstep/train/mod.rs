@@ -1,0 +1,163 @@
+//! `halfstep train`: the loop, and what it leaves behind.
+
+mod batches;
+mod corpus;
+mod flags;
+mod folder;
+mod progress;
+mod setup;
+mod text;
+mod tokenizer;
+
+use std::time::Instant;
+
+use anyhow::Result;
+pub use flags::Flags;
+use folder::Folder;
+use progress::Progress;
+use serde_json::{Value, json};
+use setup::Setup;
+
+use crate::{Failure, hardware};
+
+/// The version of the layout of a run's folder and its files.
+const FORMAT_VERSION: u32 = 1;
+const SAMPLE_TEMPERATURE: f64 = 0.8;
+
+/// What the steps so far add up to.
+#[derive(Default)]
+struct Totals {
+    steps: u32,
+    skipped: u32,
+    tokens: u64,
+    seconds: f64,
+    loss: Option<f64>,
+    val_loss: Option<f64>,
+}
+
+pub fn run(flags: Flags) -> Result<(), Failure> {
+    let mut setup = Setup::new(flags).map_err(Failure::Input)?;
+    let mut folder = Folder::create(setup.flags.out.clone()).map_err(Failure::Input)?;
+    let mut totals = Totals::default();
+    match train(&mut setup, &mut folder, &mut totals) {
+        Err(error) if totals.steps == 0 => {
+            folder.discard();
+            let too_large =
+                matches!(error.downcast_ref(), Some(halfstep::Error::OutOfMemory { .. }));
+            if too_large {
+                let cure =
+                    "the model is too large for memory; try a smaller --batch, or --recompute all";
+                return Err(Failure::Input(error.context(cure)));
+            }
+            Err(Failure::Run(error))
+        }
+        outcome => finish(&setup, &folder, &totals, outcome).map_err(Failure::Run),
+    }
+}
+
+fn train(setup: &mut Setup, folder: &mut Folder, totals: &mut Totals) -> Result<()> {
+    let Setup { flags, model, optimizer, batches, eval_every, .. } = setup;
+    let (device, parameters) = (model.device(), model.config().parameter_count());
+    say!(
+        "Training {parameters} parameters in {} on {device} ({})",
+        flags.precision,
+        device.describe()?
+    );
+    let mut progress = Progress::new(flags.steps);
+    for number in 1..=flags.steps {
+        let start = Instant::now();
+        for batch in batches.step(number - 1, device) {
+            let [ids, targets] = batch?;
+            let loss = optimizer.autocast(|| model.loss(&ids, &targets))?;
+            optimizer.backward(&loss)?;
+        }
+        let step = optimizer.step()?;
+        let seconds = start.elapsed().as_secs_f64();
+
+        let due = number == flags.steps || number.is_multiple_of(*eval_every);
+        let val_loss =
+            if due { optimizer.autocast(|| batches.validation_loss(model))? } else { None };
+        *totals = Totals {
+            steps: number,
+            skipped: totals.skipped + u32::from(step.skipped),
+            tokens: totals.tokens + batches.tokens_per_step(),
+            seconds: totals.seconds + seconds,
+            loss: Some(step.loss),
+            val_loss: val_loss.or(totals.val_loss),
+        };
+        let mut line = json!({
+            "step": number,
+            "loss": step.loss,
+            "grad_norm": step.grad_norm,
+            "lr": step.lr,
+            "loss_scale": step.loss_scale,
+            "skipped": step.skipped,
+            "tokens": totals.tokens,
+            "step_ms": seconds * 1e3,
+        });
+        if let Some(val_loss) = val_loss {
+            line["val_loss"] = val_loss.into();
+        }
+        folder.log(&line)?;
+        progress.update(number, &step, totals.tokens as f64 / totals.seconds, val_loss);
+        optimizer.check()?;
+    }
+    Ok(())
+}
+
+/// Saves the model of a run that succeeded, and the summary of any.
+fn finish(setup: &Setup, folder: &Folder, totals: &Totals, outcome: Result<()>) -> Result<()> {
+    let Setup { model, tokenizer, .. } = setup;
+    let outcome = outcome.and_then(|()| {
+        folder.save_model(|path| {
+            model.save(path)?;
+            tokenizer.iter().try_for_each(|tokenizer| tokenizer.save(path))
+        })
+    });
+    let summarised =
+        summary(setup, totals, outcome.as_ref().err()).and_then(|json| folder.summarise(&json));
+    outcome.and(summarised)?;
+    if totals.skipped > 0 {
+        say!("Skipped {} of {} steps for non-finite gradients", totals.skipped, totals.steps);
+    }
+    say!("Saved the run in {}", folder.path.display());
+    // The run is whole by now, whatever becomes of the sample.
+    if let Err(error) = sample(setup) {
+        say!("No sample: {error:#}");
+    }
+    Ok(())
+}
+
+fn summary(setup: &Setup, totals: &Totals, error: Option<&anyhow::Error>) -> Result<Value> {
+    let device = setup.model.device();
+    let memory = device.memory()?;
+    Ok(json!({
+        "format_version": FORMAT_VERSION,
+        "error": error.map(|error| format!("{error:#}")),
+        "device": device.to_string(),
+        "threads": halfstep::threads(),
+        "parameters": setup.model.config().parameter_count() as u64,
+        "steps": totals.steps,
+        "skipped_steps": totals.skipped,
+        "loss": totals.loss,
+        "val_loss": totals.val_loss,
+        "tokens_per_s": totals.tokens as f64 / totals.seconds,
+        "peak_bytes": memory.peak,
+        "saved_bytes": memory.peak_saved,
+        "settings": setup.flags,
+        "hardware": { "device": device.describe()?, "processor": hardware::processor() },
+        "software": { "halfstep": env!("CARGO_PKG_VERSION"), "system": hardware::system() },
+    }))
+}
+
+fn sample(setup: &Setup) -> Result<()> {
+    let Setup { model, optimizer, batches, sample: count, .. } = setup;
+    let Some(tokenizer) = setup.tokenizer.as_ref().filter(|_| *count > 0) else { return Ok(()) };
+    let prompt = [batches.first_token()];
+    let draw = || model.sample(&prompt, *count, SAMPLE_TEMPERATURE, tokenizer.vocabulary());
+    let text = tokenizer.decode(&[&prompt, &optimizer.autocast(draw)?[..]].concat())?;
+    say!("A sample:\n");
+    // The data's control characters must not drive the terminal.
+    show!("{}", text.replace(|c: char| c.is_control() && c != '\n' && c != '\t', "\u{fffd}"));
+    Ok(())
+}

@@ -1,0 +1,36 @@
+//! Progress on stderr: a bar on a terminal, and plain lines otherwise.
+
+use std::time::{Duration, Instant};
+
+use halfstep::optim::Step;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+/// The longest silence where there is no bar.
+const QUIET: Duration = Duration::from_secs(10);
+
+pub struct Progress {
+    bar: ProgressBar,
+    steps: u32,
+    last_line: Instant,
+}
+
+impl Progress {
+    pub fn new(steps: u32) -> Self {
+        let style = ProgressStyle::with_template("{bar:24} {pos}/{len}, {eta} left  {wide_msg}");
+        let bar = ProgressBar::new(steps.into()).with_style(style.expect("a fixed template"));
+        Self { bar: bar.with_finish(ProgressFinish::AndClear), steps, last_line: Instant::now() }
+    }
+
+    pub fn update(&mut self, number: u32, step: &Step, tokens_per_s: f64, val_loss: Option<f64>) {
+        let skipped = if step.skipped { "  (skipped: non-finite gradient)" } else { "" };
+        let status = format!("loss {:.4}  {tokens_per_s:.0} tokens/s{skipped}", step.loss);
+        let due = number == 1 || number == self.steps || self.last_line.elapsed() > QUIET;
+        if val_loss.is_some() || (self.bar.is_hidden() && due) {
+            let val_loss = val_loss.map(|loss| format!("val_loss {loss:.4}  ")).unwrap_or_default();
+            self.bar.suspend(|| say!("step {number}/{}  {val_loss}{status}", self.steps));
+            self.last_line = Instant::now();
+        }
+        self.bar.set_message(status);
+        self.bar.set_position(number.into());
+    }
+}

@@ -1,0 +1,19 @@
+//! Reading text files.
+
+use std::path::Path;
+
+use anyhow::{Result, bail};
+
+/// A file's text: UTF-8, or what a byte order mark says, with CRLF read as LF.
+pub fn read(path: &Path) -> Result<String> {
+    let bytes = std::fs::read(path)?;
+    let (text, encoding, damaged) = encoding_rs::UTF_8.decode(&bytes);
+    let line = |of: char| 1 + text.chars().take_while(|&c| c != of).filter(|&c| c == '\n').count();
+    if damaged {
+        let (name, line) = (encoding.name(), line(char::REPLACEMENT_CHARACTER));
+        bail!("line {line} is not valid {name}; save the file as UTF-8");
+    } else if text.contains('\0') {
+        bail!("line {} has a NUL byte, so this is not UTF-8 text", line('\0'));
+    }
+    Ok(text.replace("\r\n", "\n"))
+}

@@ -1,0 +1,277 @@
+//! A GPU's context, its one stream, and the launch of kernels on it.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ffi::{CString, c_void};
+
+use cudarc::driver::sys::{CUdevice_attribute as Attribute, CUfunction_attribute, CUresult};
+use cudarc::driver::{DriverError, result as driver, sys};
+use parking_lot::Mutex;
+
+use super::{Device, Pool, signature};
+use crate::error::require;
+use crate::{Error, Result};
+
+mod built {
+    include!(concat!(env!("OUT_DIR"), "/kernels.rs"));
+}
+
+/// The compute capability that the kernels are compiled for.
+const OLDEST_CAPABILITY: (i32, i32) = (8, 0);
+/// Dynamic shared memory past this needs an opt-in per kernel.
+const DEFAULT_SHARED_BYTES: usize = 48 << 10;
+
+/// A kernel's argument, passed by value.
+pub(crate) trait Arg {
+    fn bytes(&self) -> &[u8];
+}
+
+impl<T: bytemuck::NoUninit> Arg for T {
+    fn bytes(&self) -> &[u8] {
+        bytemuck::bytes_of(self)
+    }
+}
+
+/// The shape of a launch.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Grid {
+    pub blocks: [usize; 3],
+    pub threads: usize,
+    pub shared_bytes: usize,
+}
+
+impl Grid {
+    /// Enough blocks of `threads` threads for `items`, when each block takes `per_block` of them.
+    pub fn over(items: usize, per_block: usize, threads: usize) -> Self {
+        Self { blocks: [items.div_ceil(per_block), 1, 1], threads, shared_bytes: 0 }
+    }
+}
+
+/// A size as kernels take it. Offsets are 64-bit, but one axis is not.
+pub(crate) fn index(size: usize) -> Result<u32> {
+    require!(size <= i32::MAX as usize, "cuda", "a size of {size} is past the limit of 2^31 - 1");
+    Ok(size as u32)
+}
+
+struct Kernel {
+    function: sys::CUfunction,
+    parameter_sizes: Vec<usize>,
+    shared_bytes_allowed: usize,
+}
+
+#[derive(Default)]
+struct Loaded {
+    modules: HashMap<String, sys::CUmodule>,
+    kernels: HashMap<String, Kernel>,
+}
+
+/// An open GPU. It stays open until the process ends.
+pub(crate) struct Gpu {
+    context: sys::CUcontext,
+    stream: sys::CUstream,
+    loaded: Mutex<Loaded>,
+    pub(super) pool: Pool,
+    pub(super) description: String,
+}
+
+// SAFETY: the driver's handles may be used from any thread that has made their context current,
+// which every method does first.
+unsafe impl Send for Gpu {}
+// SAFETY: as above; the driver API is thread-safe.
+unsafe impl Sync for Gpu {}
+
+fn explain(error: DriverError) -> String {
+    let text = error.error_string().map(|text| text.to_string_lossy()).unwrap_or_default();
+    format!("{text} ({:?})", error.0)
+}
+
+fn failed(doing: &str) -> impl Fn(DriverError) -> Error {
+    move |error| Error::Cuda(format!("{doing}: {}", explain(error)))
+}
+
+impl Gpu {
+    pub(super) fn get(ordinal: usize) -> Result<&'static Self> {
+        static OPEN: Mutex<BTreeMap<usize, &'static Gpu>> = Mutex::new(BTreeMap::new());
+        let mut open = OPEN.lock();
+        if let Some(gpu) = open.get(&ordinal) {
+            return Ok(gpu);
+        }
+        let gpu = Self::open(ordinal).map_err(Error::CudaUnavailable)?;
+        Ok(open.entry(ordinal).or_insert(Box::leak(Box::new(gpu))))
+    }
+
+    fn open(ordinal: usize) -> Result<Self, String> {
+        // SAFETY: this only tries to load the driver's library. Without it, every other call panics.
+        let has_driver = unsafe { sys::is_culib_present() };
+        let nvcc = match (has_driver, built::NVCC) {
+            (true, Ok(version)) => version,
+            (true, Err(why)) => return Err(format!("this build has no CUDA kernels ({why})")),
+            (false, _) => return Err("no NVIDIA driver was found (libcuda does not load)".into()),
+        };
+        driver::init().map_err(explain)?;
+        let mut version = 0;
+        // SAFETY: the pointer is to a live integer.
+        unsafe { sys::cuDriverGetVersion(&mut version) }.result().map_err(explain)?;
+        let supported = (version as u32 / 1000, version as u32 % 1000 / 10);
+        let too_old = format!(
+            "the driver supports CUDA {}.{}, but the kernels were built with CUDA {}.{}: \
+             update the driver, or build with an older nvcc",
+            supported.0, supported.1, nvcc.0, nvcc.1
+        );
+        if supported.0 < nvcc.0 {
+            return Err(too_old);
+        }
+        let count = driver::device::get_count().map_err(explain)?;
+        if ordinal >= count as usize {
+            return Err(format!("there is no GPU {ordinal}; the driver sees {count}"));
+        }
+        let device = driver::device::get(ordinal as i32).map_err(explain)?;
+        let name = driver::device::get_name(device).map_err(explain)?;
+        // SAFETY: `device` came from the driver.
+        let ask = |what| unsafe { driver::device::get_attribute(device, what) }.map_err(explain);
+        let major = ask(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        let minor = ask(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        if (major, minor) < OLDEST_CAPABILITY {
+            return Err(format!(
+                "{name} has compute capability {major}.{minor}, and the kernels need 8.0 or newer"
+            ));
+        }
+        // Machine code runs on any driver of its major version, but other cards compile the PTX,
+        // which takes a driver as new as nvcc.
+        if major != OLDEST_CAPABILITY.0 && supported < nvcc {
+            return Err(too_old);
+        }
+        // SAFETY: `device` came from the driver, and the context is never released.
+        let context = unsafe { driver::primary_ctx::retain(device) }.map_err(explain)?;
+        // SAFETY: the context is live.
+        unsafe { driver::ctx::set_current(context) }.map_err(explain)?;
+        let (free, _) = driver::mem_get_info().map_err(explain)?;
+        Ok(Self {
+            context,
+            // Our own stream, since the default one cannot be captured into a graph.
+            stream: driver::stream::create(driver::stream::StreamKind::NonBlocking)
+                .map_err(explain)?,
+            loaded: Mutex::default(),
+            pool: Pool::new(Device::Cuda(ordinal), free),
+            description: format!(
+                "{name}, sm_{major}{minor}, driver for CUDA {}.{}, nvcc {}.{}",
+                supported.0, supported.1, nvcc.0, nvcc.1
+            ),
+        })
+    }
+
+    fn bind(&self) -> Result<()> {
+        // SAFETY: the context is never released.
+        unsafe { driver::ctx::set_current(self.context) }.map_err(failed("to bind its context"))
+    }
+
+    pub(super) fn synchronize(&self) -> Result<()> {
+        self.bind()?;
+        // SAFETY: the stream is never destroyed.
+        unsafe { driver::stream::synchronize(self.stream) }.map_err(failed("in queued work"))
+    }
+
+    /// `None` if the GPU has no room.
+    pub(super) fn allocate(&self, bytes: usize, fill: Option<u8>) -> Result<Option<u64>> {
+        self.bind()?;
+        // SAFETY: the host never dereferences device memory.
+        let address = match unsafe { driver::malloc_sync(bytes) } {
+            Err(DriverError(CUresult::CUDA_ERROR_OUT_OF_MEMORY)) => return Ok(None),
+            other => other.map_err(failed("to allocate"))?,
+        };
+        if let Some(byte) = fill {
+            // SAFETY: the range is the allocation just made.
+            unsafe { driver::memset_d8_async(address, byte, bytes, self.stream) }
+                .map_err(failed("to fill a buffer"))?;
+        }
+        Ok(Some(address))
+    }
+
+    pub(super) fn free(&self, address: u64) {
+        // A failure of queued work is sticky, so the next fallible call reports it.
+        if self.synchronize().is_ok() {
+            // SAFETY: the pool frees each address once, and no queued work is left to use it.
+            let _ = unsafe { driver::free_sync(address) };
+        }
+    }
+
+    /// Queues a copy into a buffer at `address` that has room for `bytes`.
+    pub fn upload(&self, address: u64, bytes: &[u8]) -> Result<()> {
+        self.bind()?;
+        // SAFETY: the driver has read pageable memory by the time that the call returns.
+        unsafe { driver::memcpy_htod_async(address, bytes, self.stream) }
+            .map_err(failed("to copy to the GPU"))
+    }
+
+    /// Fills `bytes` from `address`, once the queued work is done.
+    pub fn download(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
+        self.bind()?;
+        // SAFETY: `bytes` stays borrowed until the stream has drained.
+        unsafe { driver::memcpy_dtoh_async(bytes, address, self.stream) }
+            .map_err(failed("to copy from the GPU"))?;
+        self.synchronize()
+    }
+
+    fn load(loaded: &mut Loaded, file: &str, name: &str) -> Result<Kernel> {
+        let missing = || Error::op("cuda", format!("this build has no kernel {name} in {file}.cu"));
+        let (_, image) =
+            built::FATBINS.iter().find(|(stem, _)| *stem == file).ok_or_else(missing)?;
+        let parameter_sizes = signature::parameter_sizes(image, name).ok_or_else(missing)?;
+        if !loaded.modules.contains_key(file) {
+            // SAFETY: the image is a whole fatbin from nvcc, and static.
+            let module = unsafe { driver::module::load_data(image.as_ptr().cast()) };
+            loaded.modules.insert(file.into(), module.map_err(failed("to load kernels"))?);
+        }
+        let symbol = CString::new(name).map_err(|_| missing())?;
+        // SAFETY: modules are never unloaded.
+        let function = unsafe { driver::module::get_function(loaded.modules[file], symbol) };
+        let function = function.map_err(failed("to find a kernel"))?;
+        Ok(Kernel { function, parameter_sizes, shared_bytes_allowed: DEFAULT_SHARED_BYTES })
+    }
+
+    /// Queues the kernel `name` of `kernels/<file>.cu`.
+    pub fn launch(&self, file: &str, name: &str, grid: Grid, args: &[&dyn Arg]) -> Result<()> {
+        let [x, y, z] = grid.blocks;
+        let fits = x <= i32::MAX as usize && y.max(z) <= usize::from(u16::MAX);
+        require!(fits, "cuda", "{name} needs a grid of {:?} blocks, past the limit", grid.blocks);
+        self.bind()?;
+        let mut loaded = self.loaded.lock();
+        if !loaded.kernels.contains_key(name) {
+            let kernel = Self::load(&mut loaded, file, name)?;
+            loaded.kernels.insert(name.into(), kernel);
+        }
+        let kernel = loaded.kernels.get_mut(name).expect("loaded above");
+        let (sizes, expected) = (args.iter().map(|arg| arg.bytes().len()), &kernel.parameter_sizes);
+        require!(
+            sizes.clone().eq(expected.iter().copied()),
+            "cuda",
+            "{name} takes arguments of {expected:?} bytes, and was given {:?}",
+            sizes.collect::<Vec<_>>()
+        );
+        let refused = |error| Error::Cuda(format!("to launch {name}: {}", explain(error)));
+        if grid.shared_bytes > kernel.shared_bytes_allowed {
+            let limit = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+            let bytes = grid.shared_bytes as i32;
+            // SAFETY: the function's module is never unloaded.
+            unsafe { driver::function::set_function_attribute(kernel.function, limit, bytes) }
+                .map_err(refused)?;
+            kernel.shared_bytes_allowed = grid.shared_bytes;
+        }
+        let mut pointers: smallvec::SmallVec<[*mut c_void; 16]> =
+            args.iter().map(|arg| arg.bytes().as_ptr().cast_mut().cast()).collect();
+        let (blocks, threads) = ((x as u32, y as u32, z as u32), (grid.threads as u32, 1, 1));
+        let shared = grid.shared_bytes as u32;
+        // SAFETY: the arguments have the count and sizes of the kernel's parameters, and the driver
+        // copies them before it returns. Kernels touch device memory only.
+        unsafe {
+            driver::launch_kernel(
+                kernel.function,
+                blocks,
+                threads,
+                shared,
+                self.stream,
+                &mut pointers,
+            )
+        }
+        .map_err(refused)
+    }
+}

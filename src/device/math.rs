@@ -1,0 +1,186 @@
+//! Arithmetic for CPU kernels, written without branches or calls so that loops over it vectorize.
+//! Nothing here fuses a multiply with an add, so every SIMD level gives the same bits.
+
+use std::f64::consts::FRAC_1_SQRT_2;
+
+use num_traits::{AsPrimitive, Float, NumAssign};
+
+use crate::Element;
+
+/// A type in which kernels compute: `f32`, `f64` or `i64`.
+pub(crate) trait Number:
+    Element
+    + NumAssign
+    + AsPrimitive<u8>
+    + AsPrimitive<i32>
+    + AsPrimitive<i64>
+    + AsPrimitive<f32>
+    + AsPrimitive<f64>
+{
+    fn of<T: AsPrimitive<i64> + AsPrimitive<f32> + AsPrimitive<f64>>(x: T) -> Self;
+
+    /// Addition that wraps for integers, as a GPU's does.
+    fn plus(self, other: Self) -> Self;
+}
+
+macro_rules! numbers {
+    ($($type:ty: $plus:path),*) => {$(
+        impl Number for $type {
+            #[inline(always)]
+            fn of<T: AsPrimitive<i64> + AsPrimitive<f32> + AsPrimitive<f64>>(x: T) -> Self {
+                x.as_()
+            }
+
+            #[inline(always)]
+            fn plus(self, other: Self) -> Self {
+                $plus(self, other)
+            }
+        }
+    )*};
+}
+numbers!(f32: std::ops::Add::add, f64: std::ops::Add::add, i64: i64::wrapping_add);
+
+/// `f32`, with approximations good to its last bits, or `f64`, with the exact library functions.
+pub(crate) trait Real: Number + Float {
+    /// e to this power.
+    fn exponential(self) -> Self;
+
+    /// The standard normal distribution function.
+    fn normal_cdf(self) -> Self;
+}
+
+impl Real for f64 {
+    fn exponential(self) -> Self {
+        self.exp()
+    }
+
+    fn normal_cdf(self) -> Self {
+        0.5 * libm::erfc(-self * FRAC_1_SQRT_2)
+    }
+}
+
+#[inline(always)]
+fn polynomial<const N: usize>(x: f32, highest_first: [f32; N]) -> f32 {
+    let mut sum = highest_first[0];
+    for coefficient in &highest_first[1..] {
+        sum = sum * x + coefficient;
+    }
+    sum
+}
+
+impl Real for f32 {
+    /// 2ⁿ·eʳ with |r| ≤ ln(2)/2. Results under 3e-38 are 0, since subnormals are slow.
+    #[inline(always)]
+    fn exponential(self) -> Self {
+        // Adding this leaves the nearest integer in the low bits of the sum.
+        const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
+        // ln 2 in two parts, the first so short that its product with n is exact.
+        const LN_2: (f32, f32) = (355.0 / 512.0, (std::f64::consts::LN_2 - 355.0 / 512.0) as f32);
+        // Twice Taylor's series, against 2ⁿ⁻¹, so that n = 128 still has an exponent.
+        const SERIES: [f32; 7] = [2. / 720., 2. / 120., 2. / 24., 2. / 6., 1., 2., 2.];
+        let x = if self > 89.0 { 89.0 } else { self };
+        let rounded = x * std::f32::consts::LOG2_E + ROUNDER;
+        let n = rounded - ROUNDER;
+        let power = f32::from_bits(rounded.to_bits().wrapping_add(126) << 23);
+        let result = polynomial(x - n * LN_2.0 - n * LN_2.1, SERIES) * power;
+        if x < -86.5 { 0.0 } else { result }
+    }
+
+    /// By formula 7.1.26 of Abramowitz and Stegun, which is within 1.5e-7 of erf.
+    #[inline(always)]
+    fn normal_cdf(self) -> Self {
+        const SERIES: [f32; 5] = [1.061_405_4, -1.453_152, 1.421_413_7, -0.284_496_74, 0.254_829_6];
+        let z = self.abs() * FRAC_1_SQRT_2 as f32;
+        let t = 1.0 / (1.0 + 0.327_591_1 * z);
+        let tail = 0.5 * t * polynomial(t, SERIES) * (-z * z).exponential();
+        if self < 0.0 { tail } else { 1.0 - tail }
+    }
+}
+
+/// Folds `term(a[i], b[i])` over sixteen interleaved accumulators, and then those pairwise.
+/// The order depends on the length alone.
+#[inline(always)]
+fn fold<C: Copy>(
+    a: &[C],
+    b: &[C],
+    start: C,
+    term: impl Fn(C, C) -> C,
+    join: impl Fn(C, C) -> C,
+) -> C {
+    let mut lanes = [start; 16];
+    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<16>(), b.as_chunks::<16>());
+    for (a, b) in a.iter().zip(b) {
+        for i in 0..16 {
+            lanes[i] = join(lanes[i], term(a[i], b[i]));
+        }
+    }
+    // Hidden from the optimizer, which would otherwise split the loop above into narrow vectors
+    // to suit the pairwise sums.
+    let mut lanes = std::hint::black_box(lanes);
+    for width in [8, 4, 2, 1] {
+        for i in 0..width {
+            lanes[i] = join(lanes[i], lanes[i + width]);
+        }
+    }
+    let mut total = lanes[0];
+    for (&a, &b) in a_rest.iter().zip(b_rest) {
+        total = join(total, term(a, b));
+    }
+    total
+}
+
+#[inline(always)]
+pub(crate) fn sum<C: Number>(x: &[C]) -> C {
+    fold(x, x, C::zero(), |x, _| x, C::plus)
+}
+
+#[inline(always)]
+pub(crate) fn dot<C: Real>(a: &[C], b: &[C]) -> C {
+    fold(a, b, C::zero(), |a, b| a * b, C::plus)
+}
+
+/// The largest value that is not NaN, or −∞.
+#[inline(always)]
+pub(crate) fn max<C: Real>(x: &[C]) -> C {
+    fold(x, x, C::neg_infinity(), |x, _| x, |most, x| if x > most { x } else { most })
+}
+
+/// Replaces each x by e^(x − shift).
+#[inline(always)]
+pub(crate) fn exponentiate<C: Real>(x: &mut [C], shift: C) {
+    for x in x {
+        *x = (*x - shift).exponential();
+    }
+}
+
+/// Multiplies each x by `factor`.
+#[inline(always)]
+pub(crate) fn scale<C: Real>(x: &mut [C], factor: C) {
+    for x in x {
+        *x *= factor;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_exponential_is_within_three_epsilons() {
+        for x in (-86_000..88_700).map(|i| i as f32 / 1000.0) {
+            let error = f64::from(x.exponential()) / f64::from(x).exp() - 1.0;
+            assert!(error.abs() < 3.0 * f64::from(f32::EPSILON), "{x}: {error}");
+        }
+        let ends = [f32::NEG_INFINITY, -1e30, -0.0, 88.8, 1e30].map(f32::exponential);
+        assert_eq!(ends, [0.0, 0.0, 1.0, f32::INFINITY, f32::INFINITY]);
+        assert!(f32::NAN.exponential().is_nan());
+    }
+
+    #[test]
+    fn the_normal_distribution_is_within_three_epsilons() {
+        for x in (-20_000..20_000).map(|i| i as f32 / 1000.0) {
+            let error = f64::from(x.normal_cdf()) - f64::from(x).normal_cdf();
+            assert!(error.abs() < 3.0 * f64::from(f32::EPSILON), "{x}: {error}");
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! Devices: the CPU's threads and SIMD level, a GPU's context and stream, and a pool for each.
+
+mod cuda;
+pub(crate) mod math;
+mod pool;
+mod signature;
+pub(crate) mod simd;
+pub(crate) mod threads;
+
+use std::fmt;
+use std::str::FromStr;
+
+pub(crate) use cuda::{Arg, Gpu, Grid, index};
+pub use pool::Memory;
+pub(crate) use pool::{Buffer, Pool};
+pub use threads::{set_threads, threads};
+
+use crate::{Error, Result};
+
+/// Where a tensor lives and its ops run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Device {
+    /// The host's processor.
+    Cpu,
+    /// The NVIDIA GPU with this number.
+    Cuda(usize),
+}
+
+impl Device {
+    /// The first GPU if it can be used, and otherwise the CPU. [`Device::cuda`] says why not.
+    pub fn best() -> Self {
+        Self::cuda(0).unwrap_or(Self::Cpu)
+    }
+
+    /// Opens a GPU, or says why it cannot be used.
+    pub fn cuda(ordinal: usize) -> Result<Self> {
+        Gpu::get(ordinal).map(|_| Self::Cuda(ordinal))
+    }
+
+    /// The hardware and its software: a GPU's name, driver and compiler, or the CPU's SIMD level.
+    pub fn describe(self) -> Result<String> {
+        Ok(match self.gpu()? {
+            Some(gpu) => gpu.description.clone(),
+            None => format!("{} with {} kernels", std::env::consts::ARCH, simd::requested()?),
+        })
+    }
+
+    /// The bytes that tensors hold on this device.
+    pub fn memory(self) -> Result<Memory> {
+        Ok(self.pool()?.memory())
+    }
+
+    /// Caps the bytes that this device's pool may hold. Past them, ops return
+    /// [`Error::OutOfMemory`].
+    pub fn limit_memory(self, bytes: usize) -> Result<()> {
+        self.pool().map(|pool| pool.limit(bytes))
+    }
+
+    /// Gives each later tensor an allocation of its own exact size, filled with NaN, so that
+    /// overruns and unwritten elements show. `HALFSTEP_POOL=strict` does so from the start.
+    pub fn bypass_pool(self) -> Result<()> {
+        self.pool().map(Pool::bypass)
+    }
+
+    /// Waits until the work queued on this device is done.
+    pub fn synchronize(self) -> Result<()> {
+        self.gpu()?.map_or(Ok(()), Gpu::synchronize)
+    }
+
+    pub(crate) fn gpu(self) -> Result<Option<&'static Gpu>> {
+        match self {
+            Self::Cpu => Ok(None),
+            Self::Cuda(ordinal) => Gpu::get(ordinal).map(Some),
+        }
+    }
+
+    pub(crate) fn pool(self) -> Result<&'static Pool> {
+        match self.gpu()? {
+            Some(gpu) => Ok(&gpu.pool),
+            None => simd::requested().map(|_| &*pool::HOST),
+        }
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cpu => f.pad("cpu"),
+            Self::Cuda(ordinal) => f.pad(&format!("cuda:{ordinal}")),
+        }
+    }
+}
+
+impl FromStr for Device {
+    type Err = Error;
+
+    /// Reads `cpu`, `cuda` or `cuda:N`, without opening the device.
+    fn from_str(name: &str) -> Result<Self> {
+        let device = match name.to_lowercase().as_str() {
+            "cpu" => Some(Self::Cpu),
+            "cuda" => Some(Self::Cuda(0)),
+            other => other.strip_prefix("cuda:").and_then(|n| n.parse().ok()).map(Self::Cuda),
+        };
+        device.ok_or_else(|| Error::Setting(format!("{name:?} is not cpu, cuda or cuda:N")))
+    }
+}

@@ -1,0 +1,207 @@
+//! A caching allocator per device, so that a warm step asks the system for nothing.
+//!
+//! A GPU has one stream, so a freed buffer can be handed out at once: the kernels of its next
+//! owner queue behind those of its last.
+
+use std::alloc::Layout;
+use std::collections::HashMap;
+use std::sync::LazyLock;
+
+use parking_lot::Mutex;
+
+use super::Device;
+use crate::{Error, Result};
+
+pub(super) static HOST: LazyLock<Pool> = LazyLock::new(|| Pool::new(Device::Cpu, usize::MAX));
+
+/// All ones: NaN in every float format.
+const POISON: u8 = 0xff;
+
+/// Byte counts of one device.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Memory {
+    /// Held by tensors now.
+    pub live: usize,
+    /// The most that were live at once.
+    pub peak: usize,
+    /// Of activations held for backward passes now.
+    pub saved: usize,
+    /// The most that were saved at once.
+    pub peak_saved: usize,
+    /// Taken from the system: the live buffers, rounded up, and the cached ones.
+    pub reserved: usize,
+    /// The most that may be reserved: the cap, or the free memory that a GPU had when opened.
+    pub limit: usize,
+}
+
+pub(crate) struct Pool {
+    device: Device,
+    state: Mutex<State>,
+}
+
+struct State {
+    /// Addresses of free blocks, by size.
+    cache: HashMap<usize, Vec<u64>>,
+    memory: Memory,
+    bypassed: bool,
+}
+
+/// Device memory that returns to its pool when dropped.
+pub(crate) struct Buffer {
+    pub pool: &'static Pool,
+    pub address: u64,
+    pub bytes: usize,
+    block: usize,
+}
+
+/// Sizes round up by at most a sixteenth, so that near sizes share blocks.
+fn block_size(bytes: usize) -> usize {
+    bytes.max(1).next_multiple_of((bytes.next_power_of_two() / 32).max(256))
+}
+
+/// Host blocks start on a cache line.
+fn host_layout(block: usize) -> Option<Layout> {
+    Layout::from_size_align(block, 64).ok()
+}
+
+impl Pool {
+    pub(super) fn new(device: Device, limit: usize) -> Self {
+        let bypassed = std::env::var("HALFSTEP_POOL").is_ok_and(|mode| mode == "strict");
+        let memory = Memory { limit, ..Memory::default() };
+        Self { device, state: Mutex::new(State { cache: HashMap::new(), memory, bypassed }) }
+    }
+
+    pub fn device(&self) -> Device {
+        self.device
+    }
+
+    pub(super) fn memory(&self) -> Memory {
+        self.state.lock().memory
+    }
+
+    pub(super) fn limit(&self, bytes: usize) {
+        let mut state = self.state.lock();
+        state.memory.limit = bytes;
+        self.empty_cache(&mut state);
+    }
+
+    pub(super) fn bypass(&self) {
+        let mut state = self.state.lock();
+        state.bypassed = true;
+        self.empty_cache(&mut state);
+    }
+
+    /// Counts bytes into, or out of, those saved for backward.
+    pub fn count_saved(&self, change: isize) {
+        let memory = &mut self.state.lock().memory;
+        memory.saved = memory.saved.wrapping_add_signed(change);
+        memory.peak_saved = memory.peak_saved.max(memory.saved);
+    }
+
+    /// A buffer with arbitrary contents.
+    pub fn allocate(&'static self, bytes: usize) -> Result<Buffer> {
+        let mut state = self.state.lock();
+        let block = if state.bypassed { bytes.max(1) } else { block_size(bytes) };
+        let mut address = state.cache.get_mut(&block).and_then(Vec::pop);
+        if address.is_none() {
+            address = self.reserve(&mut state, block)?;
+        }
+        if address.is_none() {
+            self.empty_cache(&mut state);
+            address = self.reserve(&mut state, block)?;
+        }
+        let memory = &mut state.memory;
+        let address = address.ok_or_else(|| Error::OutOfMemory {
+            device: self.device.to_string(),
+            requested: bytes,
+            live: memory.live,
+        })?;
+        memory.live += bytes;
+        memory.peak = memory.peak.max(memory.live);
+        Ok(Buffer { pool: self, address, bytes, block })
+    }
+
+    /// Takes a block from the system, or gives `None` if there is no room.
+    fn reserve(&self, state: &mut State, block: usize) -> Result<Option<u64>> {
+        if block > state.memory.limit.saturating_sub(state.memory.reserved) {
+            return Ok(None);
+        }
+        let address = match self.device.gpu()? {
+            Some(gpu) => gpu.allocate(block, state.bypassed.then_some(POISON))?,
+            None => host_layout(block).and_then(|layout| {
+                // SAFETY: the size is not zero. The block is filled before use, so that slices
+                // of it never hold uninitialised bytes.
+                unsafe {
+                    let start = std::ptr::NonNull::new(std::alloc::alloc(layout))?;
+                    start.write_bytes(POISON, block);
+                    Some(start.as_ptr() as u64)
+                }
+            }),
+        };
+        state.memory.reserved += address.map_or(0, |_| block);
+        Ok(address)
+    }
+
+    fn release(&self, memory: &mut Memory, address: u64, block: usize) {
+        memory.reserved -= block;
+        match (self.device.gpu(), host_layout(block)) {
+            (Ok(Some(gpu)), _) => gpu.free(address),
+            // SAFETY: `reserve` allocated this block with this layout, and no buffer refers to it.
+            (Ok(None), Some(layout)) => unsafe { std::alloc::dealloc(address as *mut u8, layout) },
+            _ => unreachable!("the block came from this device"),
+        }
+    }
+
+    fn empty_cache(&self, state: &mut State) {
+        for (block, addresses) in state.cache.drain() {
+            for address in addresses {
+                self.release(&mut state.memory, address, block);
+            }
+        }
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        let mut state = self.pool.state.lock();
+        state.memory.live -= self.bytes;
+        if state.bypassed {
+            self.pool.release(&mut state.memory, self.address, self.block);
+        } else {
+            state.cache.entry(self.block).or_default().push(self.address);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pool(limit: usize) -> &'static Pool {
+        let pool = Pool::new(Device::Cpu, limit);
+        pool.state.lock().bypassed = false;
+        Box::leak(Box::new(pool))
+    }
+
+    #[test]
+    fn a_freed_block_is_reused_and_bytes_are_counted() {
+        let pool = pool(usize::MAX);
+        let (first, _kept) = (pool.allocate(1000).unwrap(), pool.allocate(10).unwrap());
+        let address = first.address;
+        drop(first);
+        let again = pool.allocate(990).unwrap();
+        assert_eq!(again.address, address);
+        let memory = pool.memory();
+        assert_eq!((memory.live, memory.peak, memory.reserved), (1000, 1010, 1024 + 256));
+    }
+
+    #[test]
+    fn a_capped_pool_empties_its_cache_before_it_refuses() {
+        let pool = pool(4096);
+        drop(pool.allocate(3000).unwrap());
+        let _held = pool.allocate(2048).unwrap();
+        let refusal = pool.allocate(2049).err().unwrap();
+        assert!(matches!(refusal, Error::OutOfMemory { requested: 2049, live: 2048, .. }));
+    }
+}

@@ -1,0 +1,125 @@
+//! Number formats.
+
+use std::fmt;
+use std::str::FromStr;
+
+use half::{bf16, f16};
+
+use crate::Error;
+
+/// The type of a tensor's elements.
+// The order is that of promotion, and `kernels/array.cuh` repeats it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum DType {
+    /// Bytes, also used for masks.
+    U8,
+    /// 32-bit integers.
+    I32,
+    /// 64-bit integers.
+    I64,
+    /// IEEE half precision: 5 exponent and 10 fraction bits.
+    F16,
+    /// Brain floating point: 8 exponent and 7 fraction bits.
+    BF16,
+    /// IEEE single precision.
+    F32,
+    /// IEEE double precision, on the CPU only.
+    F64,
+}
+
+impl DType {
+    /// Bytes per element.
+    pub fn size(self) -> usize {
+        match self {
+            Self::U8 => 1,
+            Self::F16 | Self::BF16 => 2,
+            Self::I32 | Self::F32 => 4,
+            Self::I64 | Self::F64 => 8,
+        }
+    }
+
+    /// Whether this is a floating-point type.
+    pub fn is_float(self) -> bool {
+        self >= Self::F16
+    }
+
+    /// The type in which kernels compute on these elements.
+    pub(crate) fn wide(self) -> Self {
+        self.max(if self.is_float() { Self::F32 } else { Self::I64 })
+    }
+
+    /// The type of a result that mixes the two.
+    pub(crate) fn promote(self, other: Self) -> Self {
+        match (self.min(other), self.max(other)) {
+            (Self::F16, Self::BF16) => Self::F32,
+            (_, wider) => wider,
+        }
+    }
+}
+
+impl fmt::Display for DType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// A Rust type that a tensor can hold.
+pub trait Element: bytemuck::Pod + Send + Sync + sealed::Sealed {
+    /// The matching dtype.
+    const DTYPE: DType;
+}
+
+mod sealed {
+    pub trait Sealed {}
+}
+
+macro_rules! elements {
+    ($($type:ty => $dtype:ident),*) => {$(
+        impl sealed::Sealed for $type {}
+        impl Element for $type {
+            const DTYPE: DType = DType::$dtype;
+        }
+    )*};
+}
+elements!(u8 => U8, i32 => I32, i64 => I64, f16 => F16, bf16 => BF16, f32 => F32, f64 => F64);
+
+/// The format in which matmuls and attention run under [`autocast`](crate::autocast).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Precision {
+    /// True FP32 throughout.
+    Fp32,
+    /// BF16, which has FP32's range and so needs no loss scaling.
+    Bf16,
+    /// FP16, whose gradients need loss scaling.
+    Fp16,
+}
+
+impl Precision {
+    /// The dtype of a matmul's inputs and output.
+    pub fn dtype(self) -> DType {
+        match self {
+            Self::Fp32 => DType::F32,
+            Self::Bf16 => DType::BF16,
+            Self::Fp16 => DType::F16,
+        }
+    }
+}
+
+impl fmt::Display for Precision {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+impl FromStr for Precision {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self, Error> {
+        [Self::Fp32, Self::Bf16, Self::Fp16]
+            .into_iter()
+            .find(|precision| precision.to_string().eq_ignore_ascii_case(name))
+            .ok_or_else(|| Error::Setting(format!("{name:?} is not fp32, bf16 or fp16")))
+    }
+}

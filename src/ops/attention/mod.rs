@@ -1,0 +1,231 @@
+//! Scaled dot-product attention, fused so that the matrix of scores is never stored.
+
+mod cpu;
+mod cuda;
+
+use super::require_float;
+use crate::autograd::{self, Backward, Cast, Forward, Op};
+use crate::error::require;
+use crate::random::Mask;
+use crate::tensor::host::with_real;
+use crate::tensor::launch::Kernel;
+use crate::tensor::map;
+use crate::{DType, Result, Tensor};
+
+const NAME: &str = "attention";
+
+/// softmax(Q·Kᵀ·scale)·V, and its settings.
+///
+/// ```
+/// use halfstep::{Device, Tensor, ops::Attention};
+///
+/// let x = Tensor::randn(&[2, 4, 16, 8], Device::Cpu)?; // batch, heads, length, head size
+/// let y = Attention::new().causal().dropout(0.1).apply(&x, &x, &x)?;
+/// assert_eq!(y.shape(), x.shape());
+/// # Ok::<(), halfstep::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+pub struct Attention {
+    causal: bool,
+    mask: Option<Tensor>,
+    scale: Option<f64>,
+    dropout: f64,
+}
+
+impl Attention {
+    /// Every query sees every key, the scale is 1/√(head size), and there is no dropout.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Hides later keys from each query. If the lengths differ, their ends line up.
+    pub fn causal(self) -> Self {
+        Self { causal: true, ..self }
+    }
+
+    /// Hides keys where `mask` is 0. It is U8, and broadcasts to `[batch, heads, queries, keys]`.
+    /// A query that sees no key gives zeros.
+    pub fn mask(self, mask: &Tensor) -> Self {
+        Self { mask: Some(mask.clone()), ..self }
+    }
+
+    /// Multiplies the scores by `scale`.
+    pub fn scale(self, scale: f64) -> Self {
+        Self { scale: Some(scale), ..self }
+    }
+
+    /// Applies [dropout](Tensor::dropout) to the softmax's weights.
+    pub fn dropout(self, rate: f64) -> Self {
+        Self { dropout: rate, ..self }
+    }
+
+    /// Attends with `q`, `k` and `v` of `[batch, heads, length, head size]`. The result has the
+    /// shape of `q`.
+    pub fn apply(&self, q: &Tensor, k: &Tensor, v: &Tensor) -> Result<Tensor> {
+        let same = |axis: usize| q.shape()[axis] == k.shape()[axis];
+        require!(
+            q.rank() == 4
+                && k.rank() == 4
+                && k.shape() == v.shape()
+                && same(0)
+                && same(1)
+                && same(3),
+            NAME,
+            "{q:?}, {k:?} and {v:?} are not queries, keys and values of [batch, heads, length, head]"
+        );
+        self.run(&[q, k, v], false)
+    }
+
+    /// Self-attention on one projection of `[batch, length, 3 × width]`, which holds the queries,
+    /// keys and values of `heads` heads. The result is `[batch, length, width]`. This spares the
+    /// backward pass from joining three gradients.
+    pub fn apply_packed(&self, qkv: &Tensor, heads: usize) -> Result<Tensor> {
+        let fits =
+            qkv.rank() == 3 && heads > 0 && qkv.shape()[2].is_multiple_of(heads.saturating_mul(3));
+        require!(fits, NAME, "{qkv:?} does not hold queries, keys and values of {heads} heads");
+        let [batch, len, three_widths] = qkv.dims()?;
+        let split =
+            qkv.reshape(&[batch, len, 3 * heads, three_widths / 3 / heads])?.transpose(1, 2)?;
+        self.run(&[&split], true)?.transpose(1, 2)?.reshape(&[batch, len, three_widths / 3])
+    }
+
+    fn run(&self, inputs: &[&Tensor], packed: bool) -> Result<Tensor> {
+        let scale = self.scale.unwrap_or((inputs[0].shape()[3].max(1) as f64).sqrt().recip());
+        require!(scale.is_finite(), NAME, "the scale cannot be {scale}");
+        let dropout = Mask::draw(NAME, self.dropout)?;
+        let op = Fused { packed, causal: self.causal, masked: self.mask.is_some(), scale, dropout };
+        autograd::apply(op, &inputs.iter().copied().chain(&self.mask).collect::<Vec<_>>())
+    }
+}
+
+/// The inputs are Q, K and V, or when packed one tensor with their heads side by side; and then
+/// the mask.
+struct Fused {
+    packed: bool,
+    causal: bool,
+    masked: bool,
+    scale: f64,
+    dropout: Mask,
+}
+
+/// What both passes work on. No axis is empty, and the last axis of each tensor is contiguous.
+///
+/// Dropout draws element (b, h, i, j) from word 2·(bit 3 of i) + (bit 3 of j) of one Philox block,
+/// whose number comes from the other bits. A tensor-core fragment holds rows and columns 8 apart,
+/// so a GPU thread then uses all four words, whichever way the scores are transposed.
+struct Problem<'a> {
+    q: &'a Tensor,
+    k: &'a Tensor,
+    v: &'a Tensor,
+    out: &'a Tensor,
+    /// `[batch, heads, queries]`: log Σ e^score, or +∞ for a query that sees nothing.
+    lse: &'a Tensor,
+    mask: Option<&'a Tensor>,
+    causal: bool,
+    scale: f64,
+    dropout: Mask,
+}
+
+/// The incoming gradient, and those to write.
+struct Gradients<'a> {
+    out: &'a Tensor,
+    q: &'a Tensor,
+    k: &'a Tensor,
+    v: &'a Tensor,
+}
+
+/// `[batch, heads, length, head]`, stored with the heads of one position side by side, as the
+/// projections before and after attention have them.
+fn position_major(shape: &[usize], like: &Tensor) -> Result<Tensor> {
+    Tensor::empty(&[shape[0], shape[2], shape[1], shape[3]], like.dtype(), like.device())?
+        .transpose(1, 2)
+}
+
+impl Fused {
+    fn split(&self, tensors: &[Tensor]) -> Result<[Tensor; 3]> {
+        let heads = tensors[0].shape()[1] / 3;
+        let part = |i: usize| {
+            if self.packed {
+                tensors[0].narrow(1, i * heads, heads)
+            } else {
+                Ok(tensors[i].clone())
+            }
+        };
+        Ok([part(0)?, part(1)?, part(2)?])
+    }
+
+    fn problem<'a>(
+        &self,
+        [q, k, v, out, lse]: [&'a Tensor; 5],
+        mask: Option<&'a Tensor>,
+    ) -> Problem<'a> {
+        let Self { causal, scale, dropout, .. } = *self;
+        Problem { q, k, v, out, lse, mask, causal, scale, dropout }
+    }
+}
+
+impl Problem<'_> {
+    /// The operations in one of the products over queries, keys and the head.
+    fn product_flops(&self) -> usize {
+        self.q.len() * self.k.shape()[2] * if self.causal { 1 } else { 2 }
+    }
+}
+
+impl Op for Fused {
+    fn name(&self) -> &'static str {
+        NAME
+    }
+
+    fn cast(&self, _input: usize) -> Cast {
+        Cast::Autocast
+    }
+
+    fn forward(&self, inputs: &[Tensor], context: &mut Forward) -> Result<Tensor> {
+        let [q, k, v] = self.split(inputs)?;
+        require_float(NAME, &q)?;
+        let alike = q.dtype() == k.dtype() && q.dtype() == v.dtype();
+        require!(alike, NAME, "{q:?}, {k:?} and {v:?} differ in dtype; cast them, or use autocast");
+        let ([batch, heads, queries, _], keys) = (q.dims()?, k.shape()[2]);
+        let mask = inputs.last().filter(|_| self.masked).map(|mask| {
+            let shape = [batch, heads, queries, keys];
+            let layout = mask.layout.broadcast_to(&shape).filter(|_| mask.dtype() == DType::U8);
+            let reason = || format!("the mask {mask:?} is not u8 that broadcasts to {shape:?}");
+            layout.map(|layout| mask.view(layout)).ok_or_else(|| crate::Error::op(NAME, reason()))
+        });
+        let (mask, q, k, v) = (mask.transpose()?, &q.aligned()?, &k.aligned()?, &v.aligned()?);
+        let out = position_major(q.shape(), q)?;
+        let lse = &Tensor::empty(&[batch, heads, queries], q.dtype().wide(), q.device())?;
+        let problem = self.problem([q, k, v, &out, lse], mask.as_ref());
+        if keys == 0 {
+            map::copy(0.0, &out)?;
+        } else {
+            let flops = 2 * problem.product_flops();
+            Kernel { name: NAME, inputs: &[q, k, v], outputs: &[&out], flops }.launch(
+                || with_real!(q.dtype(), cpu::forward(&problem)),
+                |gpu| cuda::forward(gpu, &problem),
+            )?;
+        }
+        [q, k, v, &out, lse].into_iter().chain(&mask).for_each(|tensor| context.save(tensor));
+        Ok(out)
+    }
+
+    fn backward(&self, grad: &Tensor, context: &Backward) -> Result<autograd::Gradients> {
+        let saved = [0, 1, 2, 3, 4].map(|slot| context.saved(slot));
+        let problem = self.problem(saved, self.masked.then(|| context.saved(5)));
+        let inputs = &context.inputs[..if self.packed { 1 } else { 3 }];
+        let results = inputs.iter().map(|input| position_major(&input.shape, grad));
+        let results = results.collect::<Result<Vec<_>>>()?;
+        if problem.q.is_empty() || problem.k.is_empty() {
+            results.iter().try_for_each(|result| map::copy(0.0, result))?;
+        } else {
+            let ([q, k, v], out) = (&self.split(&results)?, &grad.aligned()?);
+            let (gradients, flops) = (Gradients { out, q, k, v }, 5 * problem.product_flops());
+            let inputs = &[problem.q, problem.k, problem.v, problem.out, out];
+            Kernel { name: "attention_grad", inputs, outputs: &[q, k, v], flops }.launch(
+                || with_real!(q.dtype(), cpu::backward(&problem, &gradients)),
+                |gpu| cuda::backward(gpu, &problem, &gradients),
+            )?;
+        }
+        Ok(results.into_iter().map(Some).collect())
+    }
+}

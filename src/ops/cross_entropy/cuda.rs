@@ -1,0 +1,43 @@
+use super::Rows;
+use crate::device::{Gpu, Grid, index};
+use crate::tensor::Array;
+use crate::{Result, Tensor};
+
+/// Mirrors `kernels/cross_entropy.cu`.
+#[repr(C)]
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+struct Args {
+    logits: Array,
+    stride: u64,
+    targets: u64,
+    stats: u64,
+    rows: u32,
+    classes: u32,
+}
+
+fn plan(job: &Rows) -> Result<(Grid, Args)> {
+    let args = Args {
+        logits: job.logits.array(),
+        stride: job.logits.strides()[0] as u64,
+        targets: job.targets.address(),
+        stats: job.stats.address(),
+        rows: index(job.rows)?,
+        classes: index(job.classes)?,
+    };
+    Ok((Grid::over(job.rows, 1, if job.classes <= 1024 { 32 } else { 512 }), args))
+}
+
+pub(super) fn forward(gpu: &Gpu, job: &Rows, terms: &Tensor) -> Result<()> {
+    let (grid, args) = plan(job)?;
+    gpu.launch("cross_entropy", "cross_entropy", grid, &[&args, &terms.address()])
+}
+
+pub(super) fn backward(gpu: &Gpu, job: &Rows, share: &Tensor, out: &Tensor) -> Result<()> {
+    let ((grid, args), stride) = (plan(job)?, out.strides()[0] as u64);
+    gpu.launch(
+        "cross_entropy",
+        "cross_entropy_grad",
+        grid,
+        &[&args, &share.address(), &out.array(), &stride],
+    )
+}

@@ -1,0 +1,32 @@
+//! Dropout. The mask is never stored: element i takes word i mod 4 of Philox block i ÷ 4.
+
+mod cpu;
+mod cuda;
+
+use super::{linear_map, require_float};
+use crate::random::Mask;
+use crate::tensor::host::with_real;
+use crate::tensor::launch::Kernel;
+use crate::{Result, Tensor};
+
+fn masked(x: &Tensor, mask: &Mask) -> Result<Tensor> {
+    let (x, out) = (x.dense(x.dtype())?, x.empty_like(x.dtype())?);
+    Kernel { name: "dropout", inputs: &[&x], outputs: &[&out], flops: x.len() }.launch(
+        || with_real!(x.dtype(), cpu::masked(&x, &out, mask)),
+        |gpu| cuda::masked(gpu, &x, &out, mask),
+    )?;
+    Ok(out)
+}
+
+impl Tensor {
+    /// Zeroes each element with probability `rate`, and divides the rest by 1 − `rate`. The mask
+    /// comes from the stream that [`seed`](crate::seed) starts, and is the same on every device.
+    pub fn dropout(&self, rate: f64) -> Result<Self> {
+        require_float("dropout", self)?;
+        let mask = Mask::draw("dropout", rate)?;
+        if rate == 0.0 {
+            return Ok(self.clone());
+        }
+        linear_map("dropout", self, move |x| masked(x, &mask), move |grad, _| masked(grad, &mask))
+    }
+}

@@ -1,0 +1,61 @@
+//! Looking up rows of a table.
+
+mod cpu;
+mod cuda;
+
+use super::require_float;
+use crate::autograd::{self, Backward, Forward, Gradients, Op};
+use crate::error::require;
+use crate::shape::Dims;
+use crate::tensor::host::with_real;
+use crate::tensor::launch::Kernel;
+use crate::{DType, Device, Error, Result, Tensor};
+
+/// The rows of `table`, `[count, width]`, that the integers `ids` name: `[…ids, width]`.
+pub fn embedding(table: &Tensor, ids: &Tensor) -> Result<Tensor> {
+    autograd::apply(Embedding, &[table, ids])
+}
+
+struct Embedding;
+
+impl Op for Embedding {
+    fn name(&self) -> &'static str {
+        "embedding"
+    }
+
+    fn forward(&self, inputs: &[Tensor], context: &mut Forward) -> Result<Tensor> {
+        let (name, table, ids) = (self.name(), &inputs[0], &inputs[1]);
+        require_float(name, table)?;
+        require!(table.rank() == 2, name, "the table must have two axes, not be {table:?}");
+        require!(!ids.dtype().is_float(), name, "the ids must be integers, not {ids:?}");
+        let [count, width] = table.dims()?;
+        if let Some((place, id)) = ids.first_outside(0..=count as i64 - 1)? {
+            let reason = format!("id {id}, at place {place}, is outside a table of {count} rows");
+            return Err(Error::op(name, reason));
+        }
+        let (table, ids) = (table.dense(table.dtype())?, ids.dense(DType::I64)?);
+        context.save(&ids);
+        let shape: Dims = ids.shape().iter().copied().chain([width]).collect();
+        let out = Tensor::empty(&shape, table.dtype(), table.device())?;
+        Kernel { name, inputs: &[&ids, &out], outputs: &[&out], flops: 0 }.launch(
+            || with_real!(out.dtype(), cpu::gather(&table, &ids, &out)),
+            |gpu| cuda::gather(gpu, &table, &ids, &out),
+        )?;
+        Ok(out)
+    }
+
+    fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
+        let (table, ids, grad) = (&context.inputs[0], context.saved(0), grad.dense(grad.dtype())?);
+        let (count, width) = (table.shape[0], table.shape[1]);
+        // Each run of ids adds into a table of its own, and the tables are summed like a broadcast.
+        let runs =
+            if grad.device() == Device::Cpu { 1 } else { cuda::runs(ids.len(), count * width) };
+        let sums = Tensor::zeros(&[runs, count, width], table.dtype.wide(), grad.device())?;
+        let inputs = &[ids, &grad];
+        Kernel { name: "embedding_grad", inputs, outputs: &[&sums], flops: grad.len() }.launch(
+            || with_real!(sums.dtype(), cpu::scatter(&grad, ids, &sums)),
+            |gpu| cuda::scatter(gpu, &grad, ids, &sums),
+        )?;
+        Ok(vec![Some(sums), None])
+    }
+}

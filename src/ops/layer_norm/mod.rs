@@ -1,0 +1,94 @@
+//! Layer normalisation.
+
+mod cpu;
+mod cuda;
+
+use super::{require_float, rows_and_width};
+use crate::autograd::{self, Backward, Cast, Forward, Gradients, Mode, Op};
+use crate::error::require;
+use crate::tensor::host::with_real;
+use crate::tensor::launch::Kernel;
+use crate::tensor::reduce;
+use crate::{DType, Result, Tensor};
+
+/// Rows whose terms of the weight and bias gradients are summed together.
+const CHUNK: usize = 64;
+
+/// Gives the last axis of `x` mean 0 and variance 1, then multiplies by `weight` and adds `bias`.
+/// It computes in FP32 or wider. The result has the dtype of `x`, or FP32 under autocast.
+pub fn layer_norm(x: &Tensor, weight: &Tensor, bias: &Tensor, epsilon: f64) -> Result<Tensor> {
+    layer_norm_to(x, weight, bias, epsilon, Mode::current().unrounded(x.dtype()))
+}
+
+/// [`layer_norm`] with its result rounded to `dtype`.
+pub(crate) fn layer_norm_to(
+    x: &Tensor,
+    weight: &Tensor,
+    bias: &Tensor,
+    epsilon: f64,
+    dtype: DType,
+) -> Result<Tensor> {
+    autograd::apply(LayerNorm { epsilon, dtype }, &[x, weight, bias])
+}
+
+struct LayerNorm {
+    epsilon: f64,
+    dtype: DType,
+}
+
+/// What both passes read, all contiguous.
+struct Rows<'a> {
+    x: &'a Tensor,
+    weight: &'a Tensor,
+    /// `[rows, 2]`: each row's mean, and 1/√(variance + ε).
+    stats: &'a Tensor,
+    rows: usize,
+    width: usize,
+}
+
+impl Op for LayerNorm {
+    fn name(&self) -> &'static str {
+        "layer_norm"
+    }
+
+    fn cast(&self, input: usize) -> Cast {
+        if input == 0 { Cast::Keep } else { Cast::Widen }
+    }
+
+    fn forward(&self, inputs: &[Tensor], context: &mut Forward) -> Result<Tensor> {
+        let (name, x, epsilon) = (self.name(), &inputs[0], self.epsilon);
+        require_float(name, x)?;
+        let ([rows, width], wide) = (rows_and_width(name, x)?, x.dtype().wide());
+        for vector in &inputs[1..] {
+            let fits = vector.shape() == [width] && vector.dtype() == wide;
+            require!(fits, name, "a weight or bias of {vector:?} does not fit {x:?}");
+        }
+        require!(epsilon >= 0.0 && epsilon.is_finite(), name, "epsilon cannot be {epsilon}");
+        let (x, weight, bias) =
+            (&x.dense(x.dtype())?, &inputs[1].dense(wide)?, &inputs[2].dense(wide)?);
+        let (out, stats) =
+            (x.empty_like(self.dtype)?, &Tensor::empty(&[rows, 2], wide, x.device())?);
+        let job = Rows { x, weight, stats, rows, width };
+        Kernel { name, inputs: &[x, weight, bias], outputs: &[&out], flops: 8 * x.len() }.launch(
+            || with_real!(wide, cpu::forward(&job, bias, epsilon, &out)),
+            |gpu| cuda::forward(gpu, &job, bias, epsilon, &out),
+        )?;
+        [x, weight, stats].into_iter().for_each(|tensor| context.save(tensor));
+        Ok(out)
+    }
+
+    fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
+        let [x, weight, stats] = [0, 1, 2].map(|slot| context.saved(slot));
+        let ([rows, width], wide) = (rows_and_width(self.name(), x)?, stats.dtype());
+        let (grad, dx) = (&grad.dense(grad.dtype())?, x.empty_like(x.dtype())?);
+        let partial = &Tensor::empty(&[rows.div_ceil(CHUNK), 2, width], wide, x.device())?;
+        let (job, flops) = (Rows { x, weight, stats, rows, width }, 12 * x.len());
+        Kernel { name: "layer_norm_grad", inputs: &[grad, x], outputs: &[&dx, partial], flops }
+            .launch(
+                || with_real!(wide, cpu::backward(&job, grad, &dx, partial)),
+                |gpu| cuda::backward(gpu, &job, grad, &dx, partial),
+            )?;
+        let both = reduce::sum(partial, |axis| axis == 0, 1.0, wide)?;
+        Ok(vec![Some(dx), Some(both.narrow(1, 0, 1)?), Some(both.narrow(1, 1, 1)?)])
+    }
+}

@@ -1,0 +1,219 @@
+//! The innermost CPU matmul: a tile of the product that stays in vector registers while the whole
+//! depth streams past. One loop serves every SIMD level.
+
+use std::any::Any;
+
+use crate::device::math::Real;
+use crate::device::simd::{self, Level};
+
+/// A multiple of every tile's rows.
+pub(crate) const ROWS: usize = 24;
+/// A multiple of every tile's columns.
+pub(crate) const COLUMNS: usize = 32;
+
+/// The left factor: element (i, p) lies at (i ÷ rows)·`tile` + (i mod rows)·`row` + p·`depth`,
+/// for a tile of `rows` rows.
+#[derive(Clone, Copy)]
+pub(crate) struct Left<'a, C> {
+    pub data: &'a [C],
+    pub tile: usize,
+    pub row: usize,
+    pub depth: usize,
+}
+
+/// One tile's work, with strides in elements.
+struct Job<C> {
+    depth: usize,
+    a: *const C,
+    a_row: usize,
+    a_depth: usize,
+    b: *const C,
+    b_row: usize,
+    c: *mut C,
+    c_row: usize,
+    accumulate: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Tile<C> {
+    pub rows: usize,
+    pub columns: usize,
+    run: unsafe fn(&Job<C>),
+}
+
+impl<C: Real> Tile<C> {
+    /// The tile of the SIMD level in use.
+    pub fn best() -> Self {
+        Self::at(simd::level())
+    }
+
+    fn at(level: Level) -> Self {
+        let tuned: Option<Tile<f32>> = match level {
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx2 => Some(Tile { rows: 6, columns: 16, run: x86::avx2 }),
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512 => Some(Tile { rows: 8, columns: 32, run: x86::avx512 }),
+            _ => None,
+        };
+        let portable = Self { rows: 4, columns: 8, run: multiply::<C, [C; 4], 4, 2> };
+        (&tuned as &dyn Any).downcast_ref().copied().flatten().unwrap_or(portable)
+    }
+
+    /// A row-major left factor whose rows are `stride` apart.
+    pub fn rows_of<'a>(&self, data: &'a [C], stride: usize) -> Left<'a, C> {
+        Left { data, tile: self.rows * stride, row: stride, depth: 1 }
+    }
+
+    /// The transpose of that.
+    pub fn columns_of<'a>(&self, data: &'a [C], stride: usize) -> Left<'a, C> {
+        Left { data, tile: self.rows, row: 1, depth: stride }
+    }
+
+    /// Sets `c` to `a`·`b`, or adds that to it, for `[m, n, k]` with m and n rounded up to whole
+    /// tiles. `b` and `c` are row-major, each with its stride.
+    pub fn product(
+        &self,
+        [m, n, k]: [usize; 3],
+        a: Left<C>,
+        (b, b_row): (&[C], usize),
+        (c, c_row): (&mut [C], usize),
+        accumulate: bool,
+    ) {
+        let (tiles, n) = (m.div_ceil(self.rows), n.next_multiple_of(self.columns));
+        assert!(tiles > 0 && k > 0 && n <= c_row);
+        assert!((tiles - 1) * a.tile + (self.rows - 1) * a.row + (k - 1) * a.depth < a.data.len());
+        assert!((k - 1) * b_row + n <= b.len() && (tiles * self.rows - 1) * c_row + n <= c.len());
+        for column in (0..n).step_by(self.columns) {
+            for tile in 0..tiles {
+                let job = Job {
+                    depth: k,
+                    a: a.data[tile * a.tile..].as_ptr(),
+                    a_row: a.row,
+                    a_depth: a.depth,
+                    b: b[column..].as_ptr(),
+                    b_row,
+                    c: c[tile * self.rows * c_row + column..].as_mut_ptr(),
+                    c_row,
+                    accumulate,
+                };
+                // SAFETY: the assertions cover the last tile, and the level is supported.
+                unsafe { (self.run)(&job) };
+            }
+        }
+    }
+}
+
+/// Transposes four lines of equal length: element p of line j goes to `into[p·stride + j]`.
+pub(crate) fn interleave<C: Real>(lines: [&[C]; 4], into: &mut [C], stride: usize) {
+    #[cfg(target_arch = "x86_64")]
+    let done = x86::interleave(lines, into, stride);
+    #[cfg(not(target_arch = "x86_64"))]
+    let done = 0;
+    for p in done..lines[0].len() {
+        into[p * stride..][..4].copy_from_slice(&lines.map(|line| line[p]));
+    }
+}
+
+/// A register of `C`. Its methods are unsafe where the processor may lack their instructions.
+trait Vector<C>: Copy {
+    unsafe fn splat(x: C) -> Self;
+    /// `self` + `a`·`b`.
+    unsafe fn plus_product(self, a: Self, b: Self) -> Self;
+}
+
+impl<C: Real, const LANES: usize> Vector<C> for [C; LANES] {
+    #[inline(always)]
+    unsafe fn splat(x: C) -> Self {
+        [x; LANES]
+    }
+
+    #[inline(always)]
+    unsafe fn plus_product(self, a: Self, b: Self) -> Self {
+        std::array::from_fn(|i| self[i] + a[i] * b[i])
+    }
+}
+
+/// A tile of `R` rows by `W` vectors. Each step of the depth loads `W` vectors and `R` numbers for
+/// `R`·`W` independent multiply-adds, which hides their latency.
+///
+/// # Safety
+/// The job's matrices must cover the tile, and the processor must have `V`'s instructions.
+#[inline(always)]
+unsafe fn multiply<C: Real, V: Vector<C>, const R: usize, const W: usize>(job: &Job<C>) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let mut sums = [[V::splat(C::zero()); W]; R];
+        for p in 0..job.depth {
+            let (a, b) = (job.a.add(p * job.a_depth), job.b.add(p * job.b_row).cast::<V>());
+            let b: [V; W] = std::array::from_fn(|j| b.add(j).read_unaligned());
+            for (i, sums) in sums.iter_mut().enumerate() {
+                let a = V::splat(*a.add(i * job.a_row));
+                for (sum, b) in sums.iter_mut().zip(b) {
+                    *sum = sum.plus_product(a, b);
+                }
+            }
+        }
+        for (i, sums) in sums.into_iter().enumerate() {
+            for (j, mut sum) in sums.into_iter().enumerate() {
+                let c = job.c.add(i * job.c_row).cast::<V>().add(j);
+                if job.accumulate {
+                    sum = sum.plus_product(c.read_unaligned(), V::splat(C::one()));
+                }
+                c.write_unaligned(sum);
+            }
+        }
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+mod x86 {
+    use std::arch::x86_64::*;
+
+    use bytemuck::{cast, cast_slice, cast_slice_mut};
+
+    use super::{Job, Real, Vector, multiply};
+
+    /// Does what it can of [`super::interleave`] in squares of four, and returns how much.
+    pub fn interleave<C: Real>(lines: [&[C]; 4], into: &mut [C], stride: usize) -> usize {
+        if C::DTYPE != crate::DType::F32 {
+            return 0;
+        }
+        let lines = lines.map(|line| cast_slice::<C, f32>(line).as_chunks::<4>().0);
+        let into = cast_slice_mut::<C, f32>(into);
+        for square in 0..lines[0].len() {
+            let [mut a, mut b, mut c, mut d] = lines.map(|line| cast(line[square]));
+            // SAFETY: every x86-64 processor has SSE.
+            unsafe { _MM_TRANSPOSE4_PS(&mut a, &mut b, &mut c, &mut d) };
+            for (p, row) in [a, b, c, d].into_iter().enumerate() {
+                into[(4 * square + p) * stride..][..4].copy_from_slice(&cast::<_, [f32; 4]>(row));
+            }
+        }
+        4 * lines[0].len()
+    }
+
+    macro_rules! level {
+        ($name:ident, $features:literal, $vector:ty, $splat:ident, $fma:ident, $rows:literal) => {
+            impl Vector<f32> for $vector {
+                #[inline(always)]
+                unsafe fn splat(x: f32) -> Self {
+                    // SAFETY: the caller promises the instruction.
+                    unsafe { $splat(x) }
+                }
+
+                #[inline(always)]
+                unsafe fn plus_product(self, a: Self, b: Self) -> Self {
+                    // SAFETY: the caller promises the instruction.
+                    unsafe { $fma(a, b, self) }
+                }
+            }
+
+            #[target_feature(enable = $features)]
+            pub unsafe fn $name(job: &Job<f32>) {
+                // SAFETY: the caller's promise, as for `multiply`.
+                unsafe { multiply::<f32, $vector, $rows, 2>(job) }
+            }
+        };
+    }
+    level!(avx2, "avx2,fma", __m256, _mm256_set1_ps, _mm256_fmadd_ps, 6);
+    level!(avx512, "avx512f", __m512, _mm512_set1_ps, _mm512_fmadd_ps, 8);
+}

@@ -1,0 +1,83 @@
+//! Differentiable functions of several tensors. Those of one are methods of [`Tensor`].
+
+// A family's `mod.rs` holds its shapes, cast rule and gradient; `cpu.rs` its CPU kernels; and
+// `cuda.rs` the launch of `kernels/<family>.cu`. Families that the tensor layer's map and sum
+// serve are one file.
+mod activation;
+mod arithmetic;
+mod attention;
+mod cross_entropy;
+mod dropout;
+mod embedding;
+mod layer_norm;
+mod matmul;
+mod reduce;
+mod view;
+
+pub use arithmetic::Operand;
+pub use attention::Attention;
+pub use cross_entropy::cross_entropy;
+pub use embedding::embedding;
+pub use layer_norm::layer_norm;
+pub(crate) use layer_norm::layer_norm_to;
+pub(crate) use matmul::affine;
+pub use matmul::linear;
+
+use crate::autograd::{self, Backward, Forward, Gradients, Input, Op};
+use crate::error::require;
+use crate::{Result, Tensor};
+
+/// Applies an op of one tensor whose gradient needs nothing saved.
+fn linear_map(
+    name: &'static str,
+    x: &Tensor,
+    forward: impl Fn(&Tensor) -> Result<Tensor> + Send + Sync + 'static,
+    backward: impl Fn(&Tensor, &Input) -> Result<Tensor> + Send + Sync + 'static,
+) -> Result<Tensor> {
+    struct LinearMap<F, B>(&'static str, F, B);
+    impl<F, B> Op for LinearMap<F, B>
+    where
+        F: Fn(&Tensor) -> Result<Tensor> + Send + Sync + 'static,
+        B: Fn(&Tensor, &Input) -> Result<Tensor> + Send + Sync + 'static,
+    {
+        fn name(&self) -> &'static str {
+            self.0
+        }
+
+        fn forward(&self, inputs: &[Tensor], _: &mut Forward) -> Result<Tensor> {
+            self.1(&inputs[0])
+        }
+
+        fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
+            Ok(vec![context.gradient(0, |input| self.2(grad, input))?])
+        }
+    }
+    autograd::apply(LinearMap(name, forward, backward), &[x])
+}
+
+/// The place of an axis that counts from the end when negative.
+fn axis(op: &'static str, x: &Tensor, axis: isize) -> Result<usize> {
+    let rank = x.rank() as isize;
+    require!((-rank..rank).contains(&axis), op, "{x:?} has no axis {axis}");
+    Ok(axis.rem_euclid(rank) as usize)
+}
+
+/// The places of axes that must all differ.
+fn axes(op: &'static str, x: &Tensor, given: &[isize]) -> Result<crate::shape::Dims> {
+    let places: crate::shape::Dims =
+        given.iter().map(|&a| axis(op, x, a)).collect::<Result<_>>()?;
+    let repeats = (0..places.len()).any(|i| places[..i].contains(&places[i]));
+    require!(!repeats, op, "the axes {given:?} name an axis of {x:?} twice");
+    Ok(places)
+}
+
+fn require_float(op: &'static str, x: &Tensor) -> Result<()> {
+    require!(x.dtype().is_float(), op, "expected floats, found {x:?}");
+    Ok(())
+}
+
+/// A tensor with at least one axis as a matrix: the last axis, and all the others together.
+fn rows_and_width(op: &'static str, x: &Tensor) -> Result<[usize; 2]> {
+    let last = axis(op, x, -1)?;
+    Ok([x.shape()[..last].iter().product(), x.shape()[last]])
+}

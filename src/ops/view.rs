@@ -1,0 +1,92 @@
+//! Ops that rearrange or convert elements. Those that rearrange share memory where strides allow.
+
+use super::{axes, axis, linear_map};
+use crate::error::require;
+use crate::shape::{self, Dims};
+use crate::tensor::map;
+use crate::{DType, Device, Error, Result, Tensor};
+
+impl Tensor {
+    /// The same elements, in row-major order, in another shape.
+    pub fn reshape(&self, shape: &[usize]) -> Result<Self> {
+        let fits = shape::count(shape) == Some(self.len());
+        require!(fits, "reshape", "{self:?} cannot take the shape {shape:?}");
+        if shape == self.shape() {
+            return Ok(self.clone());
+        }
+        let shape = Dims::from_slice(shape);
+        linear_map("reshape", self, move |x| x.reshaped(&shape), |grad, x| grad.reshaped(&x.shape))
+    }
+
+    /// Reorders the axes: axis `i` of the result is axis `order[i]`. Here and everywhere, a
+    /// negative axis counts from the end.
+    pub fn permute(&self, order: &[isize]) -> Result<Self> {
+        require!(order.len() == self.rank(), "permute", "{order:?} is not an order for {self:?}");
+        let order = axes("permute", self, order)?;
+        let mut inverse: Dims = (0..order.len()).collect();
+        inverse.sort_by_key(|&i| order[i]);
+        linear_map(
+            "permute",
+            self,
+            move |x| Ok(x.view(x.layout.permute(&order))),
+            move |grad, _| Ok(grad.view(grad.layout.permute(&inverse))),
+        )
+    }
+
+    /// Swaps two axes.
+    pub fn transpose(&self, a: isize, b: isize) -> Result<Self> {
+        let mut order: Vec<isize> = (0..self.rank() as isize).collect();
+        order.swap(axis("transpose", self, a)?, axis("transpose", self, b)?);
+        self.permute(&order)
+    }
+
+    /// Swaps the last two axes.
+    pub fn t(&self) -> Result<Self> {
+        self.transpose(-2, -1)
+    }
+
+    /// The `len` entries of an axis from `start` on.
+    pub fn narrow(&self, along: isize, start: usize, len: usize) -> Result<Self> {
+        let axis = axis("narrow", self, along)?;
+        let fits = start.checked_add(len).is_some_and(|end| end <= self.shape()[axis]);
+        require!(fits, "narrow", "axis {along} of {self:?} has no {len} entries from {start} on");
+        if len == self.shape()[axis] {
+            return Ok(self.clone());
+        }
+        let part = move |x: &Self| x.view(x.layout.narrow(axis, start, len));
+        linear_map(
+            "narrow",
+            self,
+            move |x| Ok(part(x)),
+            move |grad, x| {
+                let whole = Self::zeros(&x.shape, x.dtype, grad.device())?;
+                map::copy(grad, &part(&whole)).map(|()| whole)
+            },
+        )
+    }
+
+    /// Repeats elements to fill `shape`, by NumPy's rule, without copying them.
+    pub fn broadcast_to(&self, shape: &[usize]) -> Result<Self> {
+        if shape == self.shape() {
+            return Ok(self.clone());
+        }
+        let misfit = || Error::op("broadcast_to", format!("{self:?} cannot fill {shape:?}"));
+        let layout = shape::count(shape).and(self.layout.broadcast_to(shape)).ok_or_else(misfit)?;
+        linear_map("broadcast_to", self, move |x| Ok(x.view(layout.clone())), |g, _| Ok(g.clone()))
+    }
+
+    /// Converts the elements. Floats round to nearest, and become infinite past the range of
+    /// `dtype`; on the way to an integer they are cut toward zero and clamped.
+    pub fn to_dtype(&self, dtype: DType) -> Result<Self> {
+        if dtype == self.dtype() {
+            return Ok(self.clone());
+        }
+        linear_map("to_dtype", self, move |x| x.cast(dtype), |grad, _| Ok(grad.clone()))
+    }
+
+    /// Copies the elements to `device`. Gradients flow back.
+    pub fn to_device(&self, device: Device) -> Result<Self> {
+        let home = self.device();
+        linear_map("to_device", self, move |x| x.moved(device), move |grad, _| grad.moved(home))
+    }
+}

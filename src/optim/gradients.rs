@@ -1,0 +1,68 @@
+//! The gradients of the backward passes since the last step.
+
+use crate::autograd::{Node, backward};
+use crate::error::require;
+use crate::tensor::map::{Function, function};
+use crate::{DType, Parameter, Result, Tensor};
+
+static ADD_SCALED: Function<3> = function!("add_scaled", |sum, x, factor| sum + x * factor);
+
+/// Weighted FP32 sums over micro-batches. Weights are applied here, not to the loss, so that they
+/// do not move 16-bit gradients within their range.
+pub(super) struct Sums {
+    /// One per parameter, still multiplied by the loss scale.
+    pub gradients: Vec<Option<Tensor>>,
+    pub loss: Option<Tensor>,
+    /// The first weight. The others count in this unit, so that one micro-batch costs no pass.
+    unit: f64,
+    /// The sum of the weights.
+    pub batches: f64,
+}
+
+fn accumulate(sum: &mut Option<Tensor>, x: &Tensor, factor: f64) -> Result<()> {
+    if sum.is_none() && factor == 1.0 {
+        *sum = Some(x.dense(DType::F32)?);
+        return Ok(());
+    }
+    let total = x.empty_like(DType::F32)?;
+    ADD_SCALED
+        .write([sum.as_ref().map_or(0.0.into(), Into::into), x.into(), factor.into()], &total)?;
+    *sum = Some(total);
+    Ok(())
+}
+
+impl Sums {
+    pub fn new(parameters: usize) -> Self {
+        Self { gradients: vec![None; parameters], loss: None, unit: 0.0, batches: 0.0 }
+    }
+
+    /// Runs backward from `loss`, times `scale`, to `parameters` alone.
+    pub fn add(
+        &mut self,
+        loss: &Tensor,
+        scale: &Tensor,
+        weight: f64,
+        parameters: &[Parameter],
+    ) -> Result<()> {
+        if weight == 0.0 {
+            return Ok(());
+        } else if self.unit == 0.0 {
+            self.unit = weight;
+        }
+        let factor = weight / self.unit;
+        let leaves: Vec<&Node> = parameters.iter().map(|parameter| &*parameter.leaf).collect();
+        let seed = scale.moved(loss.device())?.copied(loss.dtype())?.reshaped(loss.shape())?;
+        let mut reached = false;
+        backward::run(loss, seed, &leaves, |i, gradient| {
+            reached = true;
+            accumulate(&mut self.gradients[i], &gradient, factor)
+        })?;
+        require!(reached, "backward", "the loss depends on none of this optimizer's parameters");
+        self.batches += factor;
+        accumulate(
+            &mut self.loss,
+            &loss.copied(loss.dtype())?.moved(scale.device())?.reshaped(&[])?,
+            factor,
+        )
+    }
+}

@@ -1,0 +1,111 @@
+//! The seeded random stream of initial weights and dropout masks.
+//!
+//! Each thread has its own stream, which starts at seed 0. Every random op takes the next
+//! numbered draw from it, and gives the same values on every device.
+
+use std::cell::RefCell;
+
+use rand::SeedableRng;
+use rand_chacha::ChaCha8Rng;
+
+use crate::error::require;
+use crate::{Result, scoped};
+
+/// A place in a random stream.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Position {
+    seed: u64,
+    draw: u64,
+}
+
+thread_local!(static POSITION: RefCell<Position> = RefCell::default());
+
+/// Restarts this thread's random stream from `seed`.
+pub fn seed(seed: u64) {
+    POSITION.set(Position { seed, draw: 0 });
+}
+
+impl Position {
+    pub fn current() -> Self {
+        POSITION.with_borrow(|position| *position)
+    }
+
+    /// Runs `body` from this place, and leaves the thread's stream where it was.
+    pub fn replay<R>(self, body: impl FnOnce() -> R) -> R {
+        scoped::with(&POSITION, self, body).0
+    }
+
+    fn take() -> Self {
+        POSITION.with(|position| position.replace_with(|now| Self { draw: now.draw + 1, ..*now }))
+    }
+}
+
+/// A generator for values made on the host, which takes one draw.
+pub(crate) fn generator() -> ChaCha8Rng {
+    let Position { seed, draw } = Position::take();
+    let mut generator = ChaCha8Rng::seed_from_u64(seed);
+    generator.set_stream(draw);
+    generator
+}
+
+/// One draw of a dropout mask, by Philox4x32-10. `kernels/philox.cuh` mirrors it.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
+pub(crate) struct Mask {
+    seed: u64,
+    draw: u64,
+    /// An element is dropped when its word is below this. 0 turns dropout off.
+    pub threshold: u32,
+    /// What kept elements are multiplied by.
+    scale: f32,
+}
+
+impl Mask {
+    /// A mask that drops the share `rate`. At rate 0 it takes no draw.
+    pub fn draw(op: &'static str, rate: f64) -> Result<Self> {
+        require!((0.0..1.0).contains(&rate), op, "the dropout rate {rate} is not in [0, 1)");
+        let Position { seed, draw } =
+            if rate > 0.0 { Position::take() } else { Position::current() };
+        let (threshold, scale) = ((rate * 2f64.powi(32)) as u32, (1.0 - rate).recip() as f32);
+        Ok(Self { seed, draw, threshold, scale })
+    }
+
+    #[inline(always)]
+    fn words(&self, block: u64) -> [u32; 4] {
+        let halves = |x: u64| (x as u32, (x >> 32) as u32);
+        let ((mut a, mut b), (mut c, mut d)) = (halves(block), halves(self.draw));
+        let (mut key0, mut key1) = halves(self.seed);
+        for _ in 0..10 {
+            let (low0, high0) = halves(0xD251_1F53 * u64::from(a));
+            let (low1, high1) = halves(0xCD9E_8D57 * u64::from(c));
+            (a, b, c, d) = (high1 ^ b ^ key0, low1, high0 ^ d ^ key1, low0);
+            (key0, key1) = (key0.wrapping_add(0x9E37_79B9), key1.wrapping_add(0xBB67_AE85));
+        }
+        [a, b, c, d]
+    }
+
+    /// `[word][i]` is the factor, 0 or the scale, that `word` of block `first + i` gives.
+    /// Eight blocks go side by side, so that the rounds compile to vector instructions.
+    #[inline(always)]
+    pub fn factors(&self, first: u64) -> [[f32; 8]; 4] {
+        let mut factors = [[0.0; 8]; 4];
+        for i in 0..8 {
+            for (row, word) in factors.iter_mut().zip(self.words(first + i as u64)) {
+                row[i] = if word < self.threshold { 0.0 } else { self.scale };
+            }
+        }
+        factors
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn philox_gives_the_published_test_vectors() {
+        let mask = |bits| Mask { seed: bits, draw: bits, threshold: 0, scale: 1.0 };
+        assert_eq!(mask(0).words(0), [0x6627e8d5, 0xe169c58d, 0xbc57ac4c, 0x9b00dbd8]);
+        assert_eq!(mask(!0).words(!0), [0x408f276d, 0x41c83b0e, 0xa20bc7c6, 0x6d5451fd]);
+    }
+}

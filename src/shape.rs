@@ -1,0 +1,147 @@
+//! Shapes and strides: where a view's elements lie in its storage.
+
+use smallvec::{SmallVec, smallvec};
+
+/// One number per axis.
+pub(crate) type Dims = SmallVec<[usize; 5]>;
+
+/// The number of elements, or `None` if a tensor of this shape could not be addressed.
+pub(crate) fn count(shape: &[usize]) -> Option<usize> {
+    // Empty axes count as 1 here, so that the strides of an empty tensor cannot overflow either.
+    let bound = shape.iter().try_fold(1usize, |n, &size| n.checked_mul(size.max(1)))?;
+    (bound <= isize::MAX as usize / 16).then(|| shape.iter().product())
+}
+
+/// The shape that both broadcast to, by NumPy's rule.
+pub(crate) fn broadcast(a: &[usize], b: &[usize]) -> Option<Dims> {
+    let (long, short) = if a.len() >= b.len() { (a, b) } else { (b, a) };
+    let mut shape = Dims::from_slice(long);
+    for (size, &other) in shape.iter_mut().rev().zip(short.iter().rev()) {
+        if *size == 1 {
+            *size = other;
+        } else if other != 1 && other != *size {
+            return None;
+        }
+    }
+    Some(shape)
+}
+
+/// Element `[i, j, …]` lies at `offset + i·strides[0] + j·strides[1] + …`.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Layout {
+    pub shape: Dims,
+    pub strides: Dims,
+    pub offset: usize,
+}
+
+impl Layout {
+    pub fn contiguous(shape: &[usize]) -> Self {
+        let mut strides: Dims = smallvec![1; shape.len()];
+        for axis in (1..shape.len()).rev() {
+            strides[axis - 1] = strides[axis] * shape[axis].max(1);
+        }
+        Self { shape: shape.into(), strides, offset: 0 }
+    }
+
+    pub fn len(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// The axes of more than one element, innermost first, as (size, stride).
+    fn steps(&self) -> impl Iterator<Item = (usize, usize)> {
+        let axes = self.shape.iter().copied().zip(self.strides.iter().copied());
+        axes.rev().filter(|&(size, _)| size != 1)
+    }
+
+    pub fn is_contiguous(&self) -> bool {
+        let span = self.steps().try_fold(1, |n, (size, stride)| (stride == n).then_some(n * size));
+        span.is_some() || self.len() == 0
+    }
+
+    pub fn permute(&self, axes: &[usize]) -> Self {
+        let pick = |dims: &Dims| axes.iter().map(|&axis| dims[axis]).collect();
+        Self { shape: pick(&self.shape), strides: pick(&self.strides), offset: self.offset }
+    }
+
+    pub fn narrow(&self, axis: usize, start: usize, len: usize) -> Self {
+        let mut part = self.clone();
+        part.shape[axis] = len;
+        if part.len() > 0 {
+            part.offset += start * self.strides[axis];
+        }
+        part
+    }
+
+    /// Repeats elements with stride 0 to fill `shape`, if the shapes allow it.
+    pub fn broadcast_to(&self, shape: &[usize]) -> Option<Self> {
+        let added = shape.len().checked_sub(self.shape.len())?;
+        let mut strides: Dims = smallvec![0; shape.len()];
+        for (axis, &size) in self.shape.iter().enumerate() {
+            if size == shape[added + axis] {
+                strides[added + axis] = self.strides[axis];
+            } else if size != 1 {
+                return None;
+            }
+        }
+        Some(Self { shape: shape.into(), strides, offset: self.offset })
+    }
+
+    /// The same elements in a shape of equal count, if strides can express that without a copy.
+    pub fn reshape(&self, shape: &[usize]) -> Option<Self> {
+        let mut view = Self { offset: self.offset, ..Self::contiguous(shape) };
+        if self.is_contiguous() {
+            return Some(view);
+        }
+        // New axes are cut, innermost first, from runs of evenly spaced elements.
+        let mut steps = self.steps();
+        let (mut run, mut stride) = steps.next()?;
+        for (&size, new_stride) in shape.iter().zip(&mut view.strides).rev() {
+            while !run.is_multiple_of(size) {
+                let (next, next_stride) = steps.next()?;
+                if run == 1 {
+                    stride = next_stride;
+                } else if next_stride != run * stride {
+                    return None;
+                }
+                run *= next;
+            }
+            *new_stride = stride;
+            (run, stride) = (run / size, stride * size);
+        }
+        Some(view)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn offsets(layout: &Layout) -> Vec<usize> {
+        layout.shape.iter().zip(&layout.strides).fold(vec![layout.offset], |at, (&size, stride)| {
+            at.iter().flat_map(|at| (0..size).map(move |i| at + i * stride)).collect()
+        })
+    }
+
+    #[test]
+    fn a_reshaped_view_visits_the_same_elements() {
+        let whole = Layout::contiguous(&[2, 3, 8]).narrow(2, 1, 4);
+        let repeated = Layout::contiguous(&[3, 1]).broadcast_to(&[2, 3, 4]).unwrap();
+        let shapes: [&[usize]; 6] =
+            [&[24], &[6, 4], &[3, 2, 2, 2], &[1, 4, 1, 6], &[2, 12], &[2, 3, 4, 1]];
+        let mut views = 0;
+        for layout in [whole.permute(&[2, 0, 1]), whole.permute(&[1, 0, 2]), whole, repeated] {
+            for view in shapes.iter().filter_map(|shape| layout.reshape(shape)) {
+                assert_eq!(offsets(&view), offsets(&layout), "{layout:?} as {view:?}");
+                views += 1;
+            }
+        }
+        assert_eq!(views, 5);
+    }
+
+    #[test]
+    fn shapes_too_large_to_address_have_no_count() {
+        assert_eq!(count(&[3, 0, 5]), Some(0));
+        assert_eq!(count(&[1 << 40, 1 << 40]), None);
+        assert_eq!(count(&[0, 1 << 40, 1 << 40]), None);
+    }
+}

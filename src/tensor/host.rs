@@ -1,0 +1,213 @@
+//! How CPU kernels read and write tensors: a run of elements at a time, converted between the
+//! stored dtype and the type of the arithmetic. So each kernel is written once for all dtypes.
+
+use std::marker::PhantomData;
+
+use bytemuck::Pod;
+use half::{bf16, f16};
+use num_traits::AsPrimitive;
+
+use super::Tensor;
+use crate::device::math::Number;
+use crate::device::simd::vectorized;
+use crate::{DType, Device};
+
+/// A CPU tensor's storage from its first element on. Every access is checked against its end.
+#[derive(Clone, Copy)]
+pub(crate) struct Host<'a> {
+    start: *mut u8,
+    bytes: usize,
+    dtype: DType,
+    tensor: PhantomData<&'a Tensor>,
+}
+
+// SAFETY: reads are of storage that nothing writes, and the writing methods are unsafe.
+unsafe impl Sync for Host<'_> {}
+
+impl Tensor {
+    pub(crate) fn host(&self) -> Host<'_> {
+        assert_eq!(self.device(), Device::Cpu);
+        let bytes = self.storage.buffer.bytes - self.layout.offset * self.dtype().size();
+        Host { start: self.address() as *mut u8, bytes, dtype: self.dtype(), tensor: PhantomData }
+    }
+}
+
+/// Calls `function::<f64>` on F64 tensors and `function::<f32>` on other floats.
+macro_rules! with_real {
+    ($dtype:expr, $($function:ident)::+($($argument:expr),* $(,)?)) => {
+        match $dtype {
+            $crate::DType::F64 => $($function)::+::<f64>($($argument),*),
+            _ => $($function)::+::<f32>($($argument),*),
+        }
+    };
+}
+pub(crate) use with_real;
+
+impl<'a> Host<'a> {
+    fn pointer<T>(self, at: usize, len: usize) -> *mut T {
+        assert!((at + len) * size_of::<T>() <= self.bytes && size_of::<T>() <= self.dtype.size());
+        self.start.cast::<T>().wrapping_add(at)
+    }
+
+    /// The stored elements `at..at + len`, unconverted.
+    pub fn slice<T: Pod>(self, at: usize, len: usize) -> &'a [T] {
+        // SAFETY: the range is inside initialised storage, and aligned since `T` is no wider than
+        // the dtype. Writers promise that nothing reads what they write.
+        unsafe { std::slice::from_raw_parts(self.pointer(at, len), len) }
+    }
+
+    /// # Safety
+    /// Nothing else may read or write these elements while the slice lives. That holds for a
+    /// kernel's output, when each task keeps to its own part.
+    pub unsafe fn slice_mut<T: Pod>(self, at: usize, len: usize) -> &'a mut [T] {
+        // SAFETY: as in `slice`, and the caller promises that the access is exclusive.
+        unsafe { std::slice::from_raw_parts_mut(self.pointer(at, len), len) }
+    }
+
+    /// Fills `into` with the elements from `at` on.
+    pub fn read<C: Number>(self, at: usize, into: &mut [C]) {
+        let len = into.len();
+        match self.dtype {
+            dtype if dtype == C::DTYPE => into.copy_from_slice(self.slice(at, len)),
+            DType::U8 => convert(self.slice::<u8>(at, len), into, C::of),
+            DType::I32 => convert(self.slice::<i32>(at, len), into, C::of),
+            DType::I64 => convert(self.slice::<i64>(at, len), into, C::of),
+            DType::F32 => convert(self.slice::<f32>(at, len), into, C::of),
+            DType::F64 => convert(self.slice::<f64>(at, len), into, C::of),
+            DType::BF16 => convert(self.slice(at, len), into, |x| C::of(widen_bf16(x))),
+            DType::F16 => {
+                let from = self.slice::<f16>(at, len);
+                let done = f16c::widen(from, into);
+                convert(&from[done..], &mut into[done..], |x| C::of(x.to_f32_const()));
+            }
+        }
+    }
+
+    /// As many elements from `at` on as `buffer` holds: in place if they need no conversion.
+    pub fn view<'b, C: Number>(self, at: usize, buffer: &'b mut [C]) -> &'b [C]
+    where
+        'a: 'b,
+    {
+        if self.dtype == C::DTYPE {
+            return self.slice(at, buffer.len());
+        }
+        self.read(at, buffer);
+        buffer
+    }
+
+    /// Stores `from` at `at`, rounding to nearest.
+    ///
+    /// # Safety
+    /// As for [`Host::slice_mut`].
+    pub unsafe fn write<C: Number>(self, at: usize, from: &[C]) {
+        let len = from.len();
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.dtype {
+                dtype if dtype == C::DTYPE => self.slice_mut(at, len).copy_from_slice(from),
+                DType::U8 => convert(from, self.slice_mut(at, len), AsPrimitive::<u8>::as_),
+                DType::I32 => convert(from, self.slice_mut(at, len), AsPrimitive::<i32>::as_),
+                DType::I64 => convert(from, self.slice_mut(at, len), i64::of),
+                DType::F32 => convert(from, self.slice_mut(at, len), f32::of),
+                DType::F64 => convert(from, self.slice_mut(at, len), f64::of),
+                DType::BF16 => convert(from, self.slice_mut(at, len), |x| round_bf16(f32::of(x))),
+                DType::F16 => {
+                    let into = self.slice_mut::<f16>(at, len);
+                    let done = f16c::round(from, into);
+                    convert(&from[done..], &mut into[done..], |x| f16::from_f32_const(f32::of(x)));
+                }
+            }
+        }
+    }
+
+    /// Lets `fill` compute as many elements from `at` on as `buffer` holds: in place if they need
+    /// no conversion.
+    ///
+    /// # Safety
+    /// As for [`Host::slice_mut`].
+    #[inline(always)]
+    pub unsafe fn fill<C: Number>(self, at: usize, buffer: &mut [C], fill: impl FnOnce(&mut [C])) {
+        let direct = self.dtype == C::DTYPE;
+        // SAFETY: the caller's promise.
+        unsafe {
+            fill(if direct { self.slice_mut(at, buffer.len()) } else { &mut *buffer });
+            if !direct {
+                self.write(at, buffer);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn convert<A: Copy, B>(from: &[A], into: &mut [B], each: impl Fn(A) -> B) {
+    vectorized(
+        #[inline(always)]
+        || {
+            for (into, &from) in into.iter_mut().zip(from) {
+                *into = each(from);
+            }
+        },
+    );
+}
+
+// The `half` crate's BF16 conversions branch, which keeps loops over them from vectorizing.
+#[inline(always)]
+fn widen_bf16(x: bf16) -> f32 {
+    f32::from_bits(u32::from(x.to_bits()) << 16)
+}
+
+#[inline(always)]
+fn round_bf16(x: f32) -> bf16 {
+    let rounded = x.to_bits().wrapping_add(0x7fff + (x.to_bits() >> 16 & 1)) >> 16;
+    bf16::from_bits(if x.is_nan() { 0x7fc0 } else { rounded as u16 })
+}
+
+/// FP16 conversion in hardware. Each function converts what it can, and returns how many elements.
+#[cfg(target_arch = "x86_64")]
+mod f16c {
+    use std::arch::x86_64::*;
+
+    use bytemuck::{cast, cast_slice, cast_slice_mut};
+
+    use super::{DType, Number, f16};
+    use crate::device::simd::{Level, level};
+
+    fn usable<C: Number>() -> bool {
+        C::DTYPE == DType::F32 && level() >= Level::Avx2
+    }
+
+    pub fn widen<C: Number>(from: &[f16], into: &mut [C]) -> usize {
+        #[target_feature(enable = "f16c")]
+        fn run(from: &[[f16; 8]], into: &mut [[f32; 8]]) -> usize {
+            into.iter_mut().zip(from).for_each(|(y, &x)| *y = cast(_mm256_cvtph_ps(cast(x))));
+            from.len() * 8
+        }
+        if !usable::<C>() {
+            return 0;
+        }
+        // SAFETY: the AVX2 level includes F16C.
+        unsafe { run(from.as_chunks().0, cast_slice_mut(into).as_chunks_mut().0) }
+    }
+
+    pub fn round<C: Number>(from: &[C], into: &mut [f16]) -> usize {
+        #[target_feature(enable = "f16c")]
+        fn run(from: &[[f32; 8]], into: &mut [[f16; 8]]) -> usize {
+            let nearest = |x| _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(x);
+            into.iter_mut().zip(from).for_each(|(y, &x)| *y = cast(nearest(cast(x))));
+            from.len() * 8
+        }
+        if !usable::<C>() {
+            return 0;
+        }
+        // SAFETY: the AVX2 level includes F16C.
+        unsafe { run(cast_slice(from).as_chunks().0, into.as_chunks_mut().0) }
+    }
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+mod f16c {
+    pub fn widen<A, B>(_from: &[A], _into: &mut [B]) -> usize {
+        0
+    }
+    pub use widen as round;
+}

@@ -1,0 +1,79 @@
+use super::{Input, Map};
+use crate::device::math::Number;
+use crate::device::simd::vectorized;
+use crate::device::threads::{parallel_ranges, scratch};
+
+/// Computes a run of outputs from runs of inputs.
+pub(crate) type Loop<C, const N: usize> = fn(&mut [C], [&[C]; N]);
+
+/// Elements in a run: few enough that every operand's stays in the first-level cache.
+const RUN: usize = 1024;
+
+#[inline(always)]
+pub(crate) fn each<C: Copy, const N: usize>(
+    out: &mut [C],
+    inputs: [&[C]; N],
+    function: impl Fn([C; N]) -> C,
+) {
+    assert!(inputs.iter().all(|input| input.len() == out.len()));
+    vectorized(
+        #[inline(always)]
+        move || {
+            for (i, out) in out.iter_mut().enumerate() {
+                // SAFETY: the lengths are equal. A check here would leave a scalar tail on each run.
+                *out = function(std::array::from_fn(|k| unsafe { *inputs[k].get_unchecked(i) }));
+            }
+        },
+    );
+}
+
+/// `buffer.len()` values of `input`, from `at` on and `stride` apart.
+fn fetch<'a, C: Number>(
+    input: Input<'a>,
+    at: usize,
+    stride: usize,
+    buffer: &'a mut [C],
+) -> &'a [C] {
+    match (input, stride) {
+        (Input::Number(number), _) => buffer.fill(C::of(number)),
+        (Input::Tensor(tensor), 1) => return tensor.host().view(at, buffer),
+        (Input::Tensor(tensor), 0) => {
+            tensor.host().read(at, &mut buffer[..1]);
+            buffer.fill(buffer[0]);
+        }
+        (Input::Tensor(tensor), _) => {
+            let host = tensor.host();
+            for (i, value) in buffer.chunks_mut(1).enumerate() {
+                host.read(at + i * stride, value);
+            }
+        }
+    }
+    buffer
+}
+
+pub(super) fn run<C: Number, const N: usize>(map: &Map<N>, function: Loop<C, N>) {
+    let (inner, out) = (map.axes[0], map.out.host());
+    parallel_ranges(map.out.len(), 1, |mut range| {
+        scratch([RUN, N * RUN], |[results, buffers]: [&mut [C]; 2]| {
+            while !range.is_empty() {
+                let (mut rest, mut out_at, mut at) = (range.start, 0, [0; N]);
+                for axis in &map.axes {
+                    let i = rest % axis.size;
+                    rest /= axis.size;
+                    out_at += i * axis.out;
+                    at = std::array::from_fn(|k| at[k] + i * axis.inputs[k]);
+                }
+                let longest = if inner.out == 1 { RUN } else { 1 };
+                let len = range.len().min(longest).min(inner.size - range.start % inner.size);
+                let mut buffers = buffers.chunks_mut(RUN);
+                let inputs = std::array::from_fn(|k| {
+                    let buffer = &mut buffers.next().expect("one per input")[..len];
+                    fetch(map.inputs[k], at[k], inner.inputs[k], buffer)
+                });
+                // SAFETY: tasks have disjoint ranges of an output whose elements do not overlap.
+                unsafe { out.fill(out_at, &mut results[..len], |out| function(out, inputs)) };
+                range.start += len;
+            }
+        });
+    });
+}

@@ -1,0 +1,63 @@
+use bytemuck::{Pod, Zeroable};
+
+use super::{Input, Map};
+use crate::Result;
+use crate::device::{Gpu, Grid, index};
+use crate::error::require;
+use crate::tensor::Array;
+
+// These mirror `kernels/elementwise.cu`.
+const MAX_AXES: usize = 8;
+const THREADS: usize = 256;
+const PACK: usize = 4;
+/// In place of a dtype: the address holds the number itself.
+const NUMBER: u64 = 255;
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Operand {
+    array: Array,
+    strides: [u64; MAX_AXES],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Walk {
+    out: Operand,
+    inputs: [Operand; 3],
+    row_length: u64,
+    sizes: [u32; MAX_AXES],
+    axes: u32,
+    packs: u32,
+}
+
+pub(super) fn run<const N: usize>(
+    gpu: &Gpu,
+    map: &Map<N>,
+    name: &'static str,
+    integers: bool,
+) -> Result<()> {
+    let axes = map.axes.len();
+    require!(axes <= MAX_AXES, name, "{axes} axes that cannot merge; a GPU takes {MAX_AXES}");
+    let row_length = map.axes[0].size;
+    let packs = map.out.len() / row_length * row_length.div_ceil(PACK);
+    let (row_length, axes, packs) = (row_length as u64, axes as u32, index(packs)?);
+    let mut walk = Walk { row_length, axes, packs, ..Zeroable::zeroed() };
+    walk.out.array = map.out.array();
+    for (operand, input) in walk.inputs.iter_mut().zip(map.inputs) {
+        operand.array = match input {
+            Input::Tensor(tensor) => tensor.array(),
+            Input::Number(x) if integers => Array { address: x as i64 as u64, dtype: NUMBER },
+            Input::Number(x) => Array { address: (x as f32).to_bits().into(), dtype: NUMBER },
+        };
+    }
+    for (i, axis) in map.axes.iter().enumerate() {
+        walk.sizes[i] = if i == 0 { axis.size.div_ceil(PACK) } else { axis.size } as u32;
+        walk.out.strides[i] = axis.out as u64;
+        for (operand, stride) in walk.inputs.iter_mut().zip(axis.inputs) {
+            operand.strides[i] = stride as u64;
+        }
+    }
+    let kernel = format!("map_{name}{}", if integers { "_i64" } else { "" });
+    gpu.launch("elementwise", &kernel, Grid::over(packs as usize, THREADS, THREADS), &[&walk])
+}

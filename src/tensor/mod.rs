@@ -1,0 +1,176 @@
+//! Tensors: views of storage, and the two kernels that everything else leans on, the
+//! elementwise map and the sum.
+
+mod array;
+mod create;
+pub(crate) mod host;
+pub(crate) mod launch;
+pub(crate) mod map;
+pub(crate) mod reduce;
+mod storage;
+
+use std::fmt;
+use std::sync::Arc;
+
+pub(crate) use array::Array;
+pub(crate) use storage::Held;
+use storage::Storage;
+
+use crate::autograd::Node;
+use crate::error::require;
+use crate::shape::{self, Dims, Layout};
+use crate::{DType, Device, Error, Result};
+
+/// An n-dimensional array on a device.
+///
+/// A tensor is a value: no op changes one in place, so a clone or a view shares memory safely and
+/// costs next to nothing. Weights that change are [`Parameter`](crate::Parameter)s.
+///
+/// ```
+/// use halfstep::{Device, Tensor};
+///
+/// let x = Tensor::from_slice(&[1.0f32, 2.0, 3.0], &[3], Device::Cpu)?.tracked()?;
+/// let loss = (&x * &x)?.sum_all()?;
+/// assert_eq!(loss.item()?, 14.0);
+/// assert_eq!(loss.gradients(&[&x])?[0].to_vec::<f32>()?, [2.0, 4.0, 6.0]);
+/// # Ok::<(), halfstep::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Tensor {
+    storage: Arc<Storage>,
+    pub(crate) layout: Layout,
+    /// The op that made this tensor, if gradients flow through it.
+    pub(crate) node: Option<Arc<Node>>,
+}
+
+/// The alignment in bytes that a GPU's widest loads need.
+const VECTOR_BYTES: usize = 16;
+
+impl Tensor {
+    /// The size of each axis.
+    pub fn shape(&self) -> &[usize] {
+        &self.layout.shape
+    }
+
+    /// The shape as an array, for a tensor that must have `N` axes.
+    pub fn dims<const N: usize>(&self) -> Result<[usize; N]> {
+        let wrong = |_| Error::op("dims", format!("expected {N} axes, found {self:?}"));
+        self.shape().try_into().map_err(wrong)
+    }
+
+    /// The number of axes.
+    pub fn rank(&self) -> usize {
+        self.shape().len()
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.layout.len()
+    }
+
+    /// Whether an axis has size 0.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The type of the elements.
+    pub fn dtype(&self) -> DType {
+        self.storage.dtype
+    }
+
+    /// Where the elements live.
+    pub fn device(&self) -> Device {
+        self.storage.buffer.pool.device()
+    }
+
+    /// The same values, cut off from the graph, so that no gradient flows through them.
+    pub fn detach(&self) -> Self {
+        self.view(self.layout.clone())
+    }
+
+    /// The distance in elements between neighbours along each axis.
+    pub(crate) fn strides(&self) -> &[usize] {
+        &self.layout.strides
+    }
+
+    /// The address of the first element, in the device's memory.
+    pub(crate) fn address(&self) -> u64 {
+        self.storage.buffer.address + (self.layout.offset * self.dtype().size()) as u64
+    }
+
+    /// Another view of the same storage, outside the graph.
+    pub(crate) fn view(&self, layout: Layout) -> Self {
+        Self { storage: self.storage.clone(), layout, node: None }
+    }
+
+    /// A tensor with arbitrary contents, for a kernel to fill.
+    pub(crate) fn empty(shape: &[usize], dtype: DType, device: Device) -> Result<Self> {
+        let too_large = || Error::op("tensor", format!("the shape {shape:?} is too large"));
+        let len = shape::count(shape).ok_or_else(too_large)?;
+        let supported = dtype != DType::F64 || device == Device::Cpu;
+        require!(supported, "tensor", "f64 exists on the CPU only, not on {device}");
+        let storage = Arc::new(Storage::new(len, dtype, device)?);
+        Ok(Self { storage, layout: Layout::contiguous(shape), node: None })
+    }
+
+    pub(crate) fn empty_like(&self, dtype: DType) -> Result<Self> {
+        Self::empty(self.shape(), dtype, self.device())
+    }
+
+    /// As [`Tensor::empty`], but on a GPU each row of the last axis starts on a 16-byte boundary.
+    pub(crate) fn empty_aligned(shape: &[usize], dtype: DType, device: Device) -> Result<Self> {
+        let last = shape.len() - 1;
+        let mut padded = Dims::from_slice(shape);
+        if device != Device::Cpu {
+            padded[last] = shape[last].next_multiple_of(VECTOR_BYTES / dtype.size());
+        }
+        let whole = Self::empty(&padded, dtype, device)?;
+        Ok(whole.view(whole.layout.narrow(last, 0, shape[last])))
+    }
+
+    /// These values with rows as [`Tensor::empty_aligned`] lays them, copied only if need be.
+    pub(crate) fn aligned(&self) -> Result<Self> {
+        let last = self.rank() - 1;
+        let mut view = self.detach();
+        for axis in (0..last).filter(|&axis| self.shape()[axis] == 1) {
+            view.layout.strides[axis] = 0;
+        }
+        let whole = |n: &usize| (n * self.dtype().size()).is_multiple_of(VECTOR_BYTES);
+        let on_boundaries = whole(&view.layout.offset) && view.strides()[..last].iter().all(whole);
+        if view.strides()[last] == 1 && (on_boundaries || self.device() == Device::Cpu) {
+            return Ok(view);
+        }
+        let copy = Self::empty_aligned(self.shape(), self.dtype(), self.device())?;
+        map::copy(self, &copy).map(|()| copy)
+    }
+
+    /// A contiguous copy in `dtype`, outside the graph.
+    pub(crate) fn copied(&self, dtype: DType) -> Result<Self> {
+        let copy = self.empty_like(dtype)?;
+        map::copy(self, &copy).map(|()| copy)
+    }
+
+    /// These values in `dtype` and contiguous, outside the graph, copied only if need be.
+    pub(crate) fn dense(&self, dtype: DType) -> Result<Self> {
+        if self.dtype() == dtype && self.layout.is_contiguous() {
+            let offset = self.layout.offset;
+            return Ok(self.view(Layout { offset, ..Layout::contiguous(self.shape()) }));
+        }
+        self.copied(dtype)
+    }
+
+    /// These values in a shape of equal count, outside the graph, copied only if need be.
+    pub(crate) fn reshaped(&self, shape: &[usize]) -> Result<Self> {
+        match self.layout.reshape(shape) {
+            Some(layout) => Ok(self.view(layout)),
+            None => Ok(self.copied(self.dtype())?.view(Layout::contiguous(shape))),
+        }
+    }
+}
+
+/// The dtype, shape and device, as error messages give them: `f32[2, 3] on cpu`.
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{:?} on {}", self.dtype(), self.shape(), self.device())
+    }
+}

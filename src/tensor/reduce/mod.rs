@@ -1,0 +1,80 @@
+//! The sum over any axes.
+//!
+//! A long sum is cut into chunks, whose sums are summed in further passes. The chunks depend on
+//! the shape alone, so the result does not depend on how threads or blocks are scheduled.
+
+mod cpu;
+mod cuda;
+
+use super::launch::Kernel;
+use super::{Tensor, map};
+use crate::shape::{Dims, Layout};
+use crate::{DType, Result};
+
+/// One pass over a contiguous `[outer, len, inner]`, into `[outer, chunks, inner]`.
+struct Pass<'a> {
+    x: &'a Tensor,
+    out: &'a Tensor,
+    outer: usize,
+    len: usize,
+    inner: usize,
+    chunk: usize,
+    chunks: usize,
+    divisor: f64,
+}
+
+/// Sums the axes for which `summed` holds, leaving them with size 1. Partial sums are FP32 or
+/// wider, and the result is divided by `divisor` before it is rounded to `dtype`.
+pub(crate) fn sum(
+    x: &Tensor,
+    summed: impl Fn(usize) -> bool,
+    divisor: f64,
+    dtype: DType,
+) -> Result<Tensor> {
+    let size = |axis: usize| x.shape()[axis];
+    let shape: Dims = (0..x.rank()).map(|axis| if summed(axis) { 1 } else { size(axis) }).collect();
+    let result = Tensor::empty(&shape, dtype, x.device())?;
+    if x.is_empty() {
+        return map::copy(0.0 / divisor, &result).map(|()| result);
+    }
+    // Bring the summed axes together, after the kept axes that precede the first of them.
+    let first = (0..x.rank()).position(|axis| summed(axis) && size(axis) > 1).unwrap_or(x.rank());
+    let mut order: Dims = (0..x.rank()).collect();
+    order[first..].sort_by_key(|&axis| !summed(axis));
+    let mut partial = x.view(x.layout.permute(&order)).dense(x.dtype())?;
+
+    let outer: usize = x.shape()[..first].iter().product();
+    let (mut len, inner) = (x.len() / result.len(), result.len() / outer);
+    let chunk = if inner == 1 { 4096 } else { 256 };
+    loop {
+        let chunks = len.div_ceil(chunk);
+        let (out, divisor) = match chunks {
+            1 => (result.detach(), divisor),
+            _ => (Tensor::empty(&[outer, chunks, inner], dtype.wide(), x.device())?, 1.0),
+        };
+        let pass = Pass { x: &partial, out: &out, outer, len, inner, chunk, chunks, divisor };
+        Kernel { name: "sum", inputs: &[&partial], outputs: &[&out], flops: partial.len() }
+            .launch(
+                || match dtype.wide() {
+                    DType::I64 => cpu::run::<i64>(&pass),
+                    DType::F64 => cpu::run::<f64>(&pass),
+                    _ => cpu::run::<f32>(&pass),
+                },
+                |gpu| cuda::run(gpu, &pass),
+            )?;
+        if chunks == 1 {
+            return Ok(result);
+        }
+        (partial, len) = (out, chunks);
+    }
+}
+
+/// Undoes a broadcast from `shape` by summing, and gives the result in `dtype`.
+pub(crate) fn sum_to(x: &Tensor, shape: &[usize], dtype: DType) -> Result<Tensor> {
+    if x.len() == shape.iter().product::<usize>() {
+        return x.cast(dtype)?.reshaped(shape);
+    }
+    let added = x.rank() - shape.len();
+    let total = sum(x, |axis| axis < added || shape[axis - added] == 1, 1.0, dtype)?;
+    Ok(total.view(Layout::contiguous(shape)))
+}
