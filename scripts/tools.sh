@@ -15,7 +15,7 @@ fetch() {
     # Moved into place when whole, so that an interrupted fetch is tried again.
     local partial
     partial=$(mktemp -d "$folder.XXXXXX")
-    python3 -m pip install --quiet --disable-pip-version-check --no-warn-conflicts --target "$partial" "$@" >&2
+    python3 -m pip install --quiet --disable-pip-version-check --target "$partial" "$@" >&2
     mv -T "$partial" "$folder"
 }
 

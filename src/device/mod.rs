@@ -3,9 +3,10 @@
 mod cuda;
 pub(crate) mod math;
 mod pool;
+mod scratch;
 mod signature;
 pub(crate) mod simd;
-pub(crate) mod threads;
+mod threads;
 
 use std::fmt;
 use std::str::FromStr;
@@ -13,6 +14,8 @@ use std::str::FromStr;
 pub(crate) use cuda::{Arg, Gpu, Grid, index};
 pub use pool::Memory;
 pub(crate) use pool::{Buffer, Pool};
+pub(crate) use scratch::scratch;
+pub(crate) use threads::{parallel, parallel_ranges};
 pub use threads::{set_threads, threads};
 
 use crate::{Error, Result};

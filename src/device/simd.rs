@@ -78,3 +78,13 @@ pub(crate) fn vectorized<R>(body: impl FnOnce() -> R) -> R {
     }
     body()
 }
+
+/// Hints that a cache line is about to be used.
+#[inline(always)]
+pub(crate) fn prefetch<T>(_address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and every x86-64 processor has it.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch(_address.cast(), std::arch::x86_64::_MM_HINT_T1);
+    }
+}

@@ -1,82 +1,153 @@
-//! The CPU's worker threads, and their scratch memory.
+//! The CPU's worker threads.
+//!
+//! A small model's step is hundreds of kernels of under a millisecond, and waking a sleeping thread
+//! takes a good part of that. So the caller works too, and workers stay awake between kernels.
 
-use std::cell::RefCell;
+use std::any::Any;
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::LazyLock;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicPtr, AtomicUsize};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
 
 use crate::{Error, Result};
 
+/// How long a worker waits awake for the next kernel.
+const ALERT: Duration = Duration::from_micros(500);
+
 static THREADS: LazyLock<AtomicUsize> =
-    LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from).into());
-static POOL: LazyLock<rayon::ThreadPool> = LazyLock::new(|| {
-    rayon::ThreadPoolBuilder::new().num_threads(threads().max(2) - 1).build().unwrap()
-});
+    LazyLock::new(|| thread::available_parallelism().map_or(1, usize::from).into());
+
+/// Locked by the one caller whose job the workers have.
+static WORKERS: Mutex<Vec<Thread>> = Mutex::new(Vec::new());
+/// That caller's job, or null.
+static JOB: AtomicPtr<Job<'static>> = AtomicPtr::new(std::ptr::null_mut());
+static JOBS_POSTED: AtomicUsize = AtomicUsize::new(0);
+/// Workers that may hold the pointer in `JOB`.
+static INSIDE: AtomicUsize = AtomicUsize::new(0);
 
 /// The number of threads that CPU kernels use: by default, the cores that the process may use.
 pub fn threads() -> usize {
-    THREADS.load(Ordering::Relaxed)
+    THREADS.load(Relaxed)
 }
 
 /// Sets the number of threads that CPU kernels use. It changes no bit of any result.
 pub fn set_threads(count: usize) -> Result<()> {
     if !(1..=1024).contains(&count) {
-        return Err(Error::Setting(format!("{count} threads is not from 1 to 1024")));
+        return Err(Error::Setting(format!("threads must be from 1 to 1024, not {count}")));
     }
-    THREADS.store(count, Ordering::Relaxed);
+    THREADS.store(count, Relaxed);
     Ok(())
 }
 
-/// Runs `task(0)` to `task(count - 1)`, each once, on all threads.
+struct Job<'a> {
+    task: &'a (dyn Fn(usize) + Sync),
+    count: usize,
+    /// How many tasks have been taken from each thread's share.
+    taken: &'a [AtomicUsize],
+    panic: Mutex<Option<Box<dyn Any + Send>>>,
+}
+
+impl Job<'_> {
+    /// Works through this thread's share, and then helps with the others'. A thread thus gets the
+    /// same part of a tensor in kernel after kernel, and finds it in its own cache.
+    fn work(&self, member: usize) {
+        let shares = self.taken.len();
+        let all = || {
+            for share in (0..shares).map(|i| (member + i) % shares) {
+                let tasks = share * self.count / shares..(share + 1) * self.count / shares;
+                while let Some(i) = tasks.clone().nth(self.taken[share].fetch_add(1, Relaxed)) {
+                    (self.task)(i);
+                }
+            }
+        };
+        if let Err(panic) = catch_unwind(AssertUnwindSafe(all)) {
+            *self.panic.lock() = Some(panic);
+        }
+    }
+}
+
+fn serve(member: usize) {
+    let (mut seen, mut idle_since) = (0, Instant::now());
+    loop {
+        let posted = JOBS_POSTED.load(SeqCst);
+        if posted != seen && member < threads() {
+            INSIDE.fetch_add(1, SeqCst);
+            // SAFETY: a job's owner nulls the pointer, and then waits until nobody is inside.
+            if let Some(job) = unsafe { JOB.load(SeqCst).as_ref() } {
+                job.work(member);
+            }
+            INSIDE.fetch_sub(1, SeqCst);
+            (seen, idle_since) = (posted, Instant::now());
+        } else if idle_since.elapsed() < ALERT {
+            thread::yield_now();
+        } else {
+            thread::park();
+        }
+    }
+}
+
+/// Runs `task(0)` to `task(count - 1)`, each once, on all threads. While the workers have another
+/// job, as in a nested call, the caller runs them alone.
 pub(crate) fn parallel(count: usize, task: impl Fn(usize) + Sync) {
-    let next = AtomicUsize::new(0);
-    let work = || loop {
-        let i = next.fetch_add(1, Ordering::Relaxed);
-        if i >= count {
-            break;
-        }
-        task(i)
+    share_out(count, &task);
+}
+
+fn share_out(count: usize, task: &(dyn Fn(usize) + Sync)) {
+    let team = threads().min(count);
+    let Some(mut workers) = (team > 1).then(|| WORKERS.try_lock()).flatten() else {
+        return (0..count).for_each(task);
     };
-    POOL.in_place_scope(|s| {
-        for _ in 1..threads().min(count) {
-            s.spawn(|_| work())
-        }
-        work()
-    });
+    for member in workers.len() + 1..team {
+        // If the system grants no more threads, the others take the missing ones' shares.
+        let Ok(worker) = thread::Builder::new().spawn(move || serve(member)) else { break };
+        workers.push(worker.thread().clone());
+    }
+    let taken: smallvec::SmallVec<[_; 16]> = (0..team).map(|_| AtomicUsize::new(0)).collect();
+    let job = Job { task, count, taken: &taken, panic: Mutex::new(None) };
+    JOB.store(std::ptr::from_ref(&job).cast_mut().cast(), SeqCst);
+    JOBS_POSTED.fetch_add(1, SeqCst);
+    workers.iter().take(team - 1).for_each(Thread::unpark);
+    job.work(0);
+    JOB.store(std::ptr::null_mut(), SeqCst);
+    while INSIDE.load(SeqCst) != 0 {
+        thread::yield_now();
+    }
+    if let Some(panic) = job.panic.into_inner() {
+        resume_unwind(panic);
+    }
 }
 
 /// Runs `task` on consecutive ranges of `0..count`, on all threads. A range holds as many items
 /// of `size` elements as are worth handing to another thread.
-pub(crate) fn parallel_ranges(
-    count: usize,
-    size: usize,
-    task: impl Fn(std::ops::Range<usize>) + Sync,
-) {
+pub(crate) fn parallel_ranges(count: usize, size: usize, task: impl Fn(Range<usize>) + Sync) {
     const TASK_ELEMENTS: usize = 8192;
     let step = TASK_ELEMENTS.div_ceil(size.max(1));
     parallel(count.div_ceil(step), |i| task(i * step..count.min((i + 1) * step)));
 }
 
-#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C, align(64))]
-struct CacheLine([u8; 64]);
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-thread_local!(static SCRATCH: RefCell<Vec<Vec<CacheLine>>> = RefCell::default());
+    #[test]
+    fn every_task_runs_once_in_nested_and_concurrent_jobs() {
+        let caller = || {
+            for count in 0..100 {
+                let runs: Vec<_> = (0..3 * count).map(|_| AtomicUsize::new(0)).collect();
+                parallel(count, |i| parallel(3, |j| _ = runs[3 * i + j].fetch_add(1, Relaxed)));
+                assert!(runs.iter().all(|runs| runs.load(Relaxed) == 1));
+            }
+        };
+        thread::scope(|scope| [(); 3].map(|()| _ = scope.spawn(caller)));
+    }
 
-/// Lends `body` buffers of the given lengths, with arbitrary contents, each on its own cache
-/// lines. The thread keeps the memory for its next call.
-pub(crate) fn scratch<T: bytemuck::Pod, const N: usize, R>(
-    lengths: [usize; N],
-    body: impl FnOnce([&mut [T]; N]) -> R,
-) -> R {
-    let lines = |len: usize| (len * size_of::<T>()).div_ceil(size_of::<CacheLine>());
-    let mut memory = SCRATCH.with_borrow_mut(Vec::pop).unwrap_or_default();
-    let needed = lengths.map(lines).iter().sum();
-    memory.resize(memory.len().max(needed), CacheLine([0; 64]));
-    let mut rest = &mut memory[..];
-    let result = body(lengths.map(|len| {
-        let buffer = rest.split_off_mut(..lines(len)).expect("sized above");
-        &mut bytemuck::cast_slice_mut(buffer)[..len]
-    }));
-    SCRATCH.with_borrow_mut(|spare| spare.push(memory));
-    result
+    #[test]
+    fn a_panic_in_a_task_reaches_the_caller() {
+        assert!(catch_unwind(|| parallel(64, |i| assert_ne!(i, 63))).is_err());
+    }
 }

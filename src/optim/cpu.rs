@@ -2,7 +2,7 @@ use super::step::{CHUNK, Entry, Job, State};
 use crate::Tensor;
 use crate::device::math;
 use crate::device::simd::vectorized;
-use crate::device::threads::{parallel, scratch};
+use crate::device::{parallel, scratch};
 
 fn state(job: &Job) -> State {
     bytemuck::cast_slice(job.state.host().slice::<f32>(0, job.state.len()))[0]

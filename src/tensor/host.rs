@@ -9,7 +9,7 @@ use num_traits::AsPrimitive;
 
 use super::Tensor;
 use crate::device::math::Number;
-use crate::device::simd::vectorized;
+use crate::device::simd::{self, vectorized};
 use crate::{DType, Device};
 
 /// A CPU tensor's storage from its first element on. Every access is checked against its end.
@@ -62,6 +62,14 @@ impl<'a> Host<'a> {
     pub unsafe fn slice_mut<T: Pod>(self, at: usize, len: usize) -> &'a mut [T] {
         // SAFETY: as in `slice`, and the caller promises that the access is exclusive.
         unsafe { std::slice::from_raw_parts_mut(self.pointer(at, len), len) }
+    }
+
+    /// Starts to bring the elements `at..at + len` into the cache. They need not exist.
+    #[inline(always)]
+    pub fn prefetch(self, at: usize, len: usize) {
+        for byte in (at * self.dtype.size()..(at + len) * self.dtype.size()).step_by(64) {
+            simd::prefetch(self.start.wrapping_add(byte));
+        }
     }
 
     /// Fills `into` with the elements from `at` on.

@@ -7,7 +7,7 @@ use super::{Gradients, Problem};
 use crate::Tensor;
 use crate::device::math::{self, Real};
 use crate::device::simd::vectorized;
-use crate::device::threads::{parallel, scratch};
+use crate::device::{parallel, scratch};
 use crate::ops::matmul::tile::{self, Tile};
 
 /// Rows of scores are handled in multiples of this, so that their loops have no scalar tails.
@@ -91,7 +91,7 @@ impl<'a, C: Real> Head<'a, C> {
         self.tile.product(
             [m, keys, self.size],
             a,
-            (transposed, self.wide),
+            self.tile.right(transposed, self.wide),
             (into, self.wide),
             false,
         );
@@ -100,13 +100,25 @@ impl<'a, C: Real> Head<'a, C> {
     /// `into` = `weights`·`rows`, which sums over keys.
     fn over_keys(&self, [m, keys]: [usize; 2], weights: &[C], rows: &[C], into: &mut [C]) {
         let a = self.tile.rows_of(weights, self.wide);
-        self.tile.product([m, self.size, keys], a, (rows, self.narrow), (into, self.narrow), false);
+        self.tile.product(
+            [m, self.size, keys],
+            a,
+            self.tile.right(rows, self.narrow),
+            (into, self.narrow),
+            false,
+        );
     }
 
     /// `into` += `weights`ᵀ·`rows`, which sums over a strip's queries.
     fn over_queries(&self, [m, keys]: [usize; 2], weights: &[C], rows: &[C], into: &mut [C]) {
         let a = self.tile.columns_of(weights, self.wide);
-        self.tile.product([keys, self.size, m], a, (rows, self.narrow), (into, self.narrow), true);
+        self.tile.product(
+            [keys, self.size, m],
+            a,
+            self.tile.right(rows, self.narrow),
+            (into, self.narrow),
+            true,
+        );
     }
 
     /// Scales the scores of query `i`, and sets those that it may not see to −∞. Returns whether

@@ -2,7 +2,7 @@ use super::Rows;
 use crate::Tensor;
 use crate::device::math::{self, Real};
 use crate::device::simd::vectorized;
-use crate::device::threads::{parallel_ranges, scratch};
+use crate::device::{parallel_ranges, scratch};
 
 /// Calls `each` with a row's number, and its target and a copy of its logits if it counts.
 #[inline(always)]

@@ -1,7 +1,7 @@
 use crate::Tensor;
 use crate::device::math::Real;
 use crate::device::simd::vectorized;
-use crate::device::threads::{parallel_ranges, scratch};
+use crate::device::{parallel_ranges, scratch};
 use crate::random::Mask;
 
 /// Elements that are converted and masked together.

@@ -1,6 +1,6 @@
 use crate::Tensor;
 use crate::device::math::Real;
-use crate::device::threads::{parallel, parallel_ranges, scratch, threads};
+use crate::device::{parallel, parallel_ranges, scratch, threads};
 
 pub(super) fn gather<C: Real>(table: &Tensor, ids: &Tensor, out: &Tensor) {
     let (width, ids) = (table.shape()[1], ids.host().slice::<i64>(0, ids.len()));

@@ -2,7 +2,7 @@ use super::{CHUNK, Rows};
 use crate::Tensor;
 use crate::device::math::{self, Real};
 use crate::device::simd::vectorized;
-use crate::device::threads::{parallel, parallel_ranges, scratch};
+use crate::device::{parallel, parallel_ranges, scratch};
 
 pub(super) fn forward<C: Real>(job: &Rows, bias: &Tensor, epsilon: f64, out: &Tensor) {
     let (width, x, stats, out) = (job.width, job.x.host(), job.stats.host(), out.host());

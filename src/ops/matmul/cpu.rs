@@ -10,17 +10,15 @@ use std::ops::Range;
 
 use parking_lot::Mutex;
 
-use super::tile::{self, Left, Tile};
+use super::tile::{self, DEPTH, Left, PACKED_ROW, Right, Tile};
 use super::{Order, Product};
 use crate::device::math::Real;
 use crate::device::simd::vectorized;
-use crate::device::threads::{parallel, scratch, threads};
+use crate::device::{parallel, scratch, threads};
 use crate::tensor::host::Host;
 
-/// The depth of a run.
-const DEPTH: usize = 256;
-/// The stride of a packed row of A: a cache line more, so that a tile's rows fall in different sets.
-const PACKED_ROW: usize = DEPTH + 16;
+/// How many rows ahead packing asks for. The processor does not foresee such long strides.
+const AHEAD: usize = 8;
 /// The most rows and columns in a task's block.
 const BLOCK: [usize; 2] = [4 * tile::ROWS, 16 * tile::COLUMNS];
 /// Elements in a slab of packed B, unless the depth is so great that this would be a sliver.
@@ -59,7 +57,7 @@ pub(super) fn product<C: Real>(p: &Product) {
                     let (columns, into) = strips.lock().next().expect("one per task");
                     pack_b(b, columns, k, tile.columns, into);
                 });
-                let [rows, columns] = block_shape(m, slab.len());
+                let [rows, columns] = block_shape(m, slab.len(), tile.rows);
                 let down = m.div_ceil(rows);
                 parallel(down * slab.len().div_ceil(columns), |task| {
                     let (top, left) = (task % down * rows, task / down * columns);
@@ -71,14 +69,21 @@ pub(super) fn product<C: Real>(p: &Product) {
     });
 }
 
-/// Blocks as large as the caches like, but enough of them to keep the threads evenly busy.
-fn block_shape(m: usize, n: usize) -> [usize; 2] {
-    let [mut rows, mut columns] = BLOCK;
-    let too_few = |rows, columns| m.div_ceil(rows) * n.div_ceil(columns) < 8 * (threads() - 1);
-    while too_few(rows, columns) && (rows > tile::ROWS || columns > STRIP) {
-        if rows > tile::ROWS { rows /= 2 } else { columns /= 2 }
+/// Even blocks, as large as the caches like, but enough of them to keep the threads busy.
+fn block_shape(m: usize, n: usize, tile_rows: usize) -> [usize; 2] {
+    let (mut down, mut across) = (m.div_ceil(BLOCK[0]), n.div_ceil(BLOCK[1]));
+    let shape = |down, across| {
+        [m.div_ceil(down).next_multiple_of(tile_rows), n.div_ceil(across).next_multiple_of(STRIP)]
+    };
+    while down * across < 4 * (threads() - 1) {
+        // Narrow blocks pack A more often, and low ones read B more often.
+        match shape(down, across) {
+            [_, columns] if columns > 2 * STRIP => across *= 2,
+            [rows, _] if rows > tile::ROWS => down *= 2,
+            _ => break,
+        }
     }
-    [rows, columns]
+    shape(down, across)
 }
 
 /// Packs at most a strip of columns as panels of `[k, width]`.
@@ -91,6 +96,7 @@ fn pack_b<C: Real>(b: Matrix, columns: Range<usize>, k: usize, width: usize, int
         Order::Rows(stride) => {
             let mut buffer = [C::zero(); STRIP];
             for p in 0..k {
+                b.host.prefetch(b.start + (p + AHEAD) * stride + columns.start, columns.len());
                 let row =
                     b.host.view(b.start + p * stride + columns.start, &mut buffer[..columns.len()]);
                 spread(row, width, &mut into[p * width..], k * width);
@@ -148,6 +154,7 @@ fn pack_a<'a, C: Real>(
     match a.order {
         Order::Rows(stride) => {
             for (row, into) in rows.zip(into.chunks_mut(PACKED_ROW)) {
+                a.host.prefetch(a.start + (row + 2) * stride + run.start, run.len());
                 a.host.read(a.start + row * stride + run.start, &mut into[..run.len()]);
             }
             tile.rows_of(into, PACKED_ROW)
@@ -155,6 +162,7 @@ fn pack_a<'a, C: Real>(
         Order::Columns(stride) => {
             let (mut buffer, panel) = ([C::zero(); BLOCK[0]], tile.rows * PACKED_ROW);
             for (i, p) in run.enumerate() {
+                a.host.prefetch(a.start + (p + AHEAD) * stride + rows.start, rows.len());
                 let column =
                     a.host.view(a.start + p * stride + rows.start, &mut buffer[..rows.len()]);
                 spread(column, tile.rows, &mut into[i * tile.rows..], panel);
@@ -180,16 +188,14 @@ fn block<C: Real>(
     scratch([height * PACKED_ROW, height * stride], |[packed, sums]: [&mut [C]; 2]| {
         for run in pieces(0..k, DEPTH) {
             let left = pack_a(a, tile, rows.clone(), run.clone(), packed);
-            for column in (0..columns.len()).step_by(width) {
-                let (b, c) = (&panels[column * k + run.start * width..], &mut sums[column..]);
-                tile.product(
-                    [rows.len(), width, run.len()],
-                    left,
-                    (b, width),
-                    (c, stride),
-                    run.start > 0,
-                );
-            }
+            let right = Right { data: &panels[run.start * width..], panel: k * width, row: width };
+            tile.product(
+                [rows.len(), columns.len(), run.len()],
+                left,
+                right,
+                (sums, stride),
+                run.start > 0,
+            );
         }
         let bias = p.bias.map(|bias| bias.host().slice::<C>(columns.start, columns.len()));
         for (row, sums) in rows.zip(sums.chunks_mut(stride)) {

@@ -4,12 +4,27 @@
 use std::any::Any;
 
 use crate::device::math::Real;
-use crate::device::simd::{self, Level};
+use crate::device::simd;
 
 /// A multiple of every tile's rows.
 pub(crate) const ROWS: usize = 24;
 /// A multiple of every tile's columns.
 pub(crate) const COLUMNS: usize = 32;
+
+/// The depth of a packed run.
+pub(crate) const DEPTH: usize = 256;
+/// The stride of a packed row: a cache line more, so that a tile's rows fall in different sets.
+pub(crate) const PACKED_ROW: usize = DEPTH + 16;
+/// Steps of the depth in one turn of the loop.
+const UNROLL: usize = 4;
+
+/// The right factor: row p of panel j, which is one tile wide, starts at j·`panel` + p·`row`.
+#[derive(Clone, Copy)]
+pub(crate) struct Right<'a, C> {
+    pub data: &'a [C],
+    pub panel: usize,
+    pub row: usize,
+}
 
 /// The left factor: element (i, p) lies at (i ÷ rows)·`tile` + (i mod rows)·`row` + p·`depth`,
 /// for a tile of `rows` rows.
@@ -29,6 +44,8 @@ struct Job<C> {
     a_depth: usize,
     b: *const C,
     b_row: usize,
+    /// Part of the next panel, to fetch meanwhile: a row for each turn of the loop.
+    ahead: *const C,
     c: *mut C,
     c_row: usize,
     accumulate: bool,
@@ -44,19 +61,17 @@ pub(crate) struct Tile<C> {
 impl<C: Real> Tile<C> {
     /// The tile of the SIMD level in use.
     pub fn best() -> Self {
-        Self::at(simd::level())
-    }
-
-    fn at(level: Level) -> Self {
-        let tuned: Option<Tile<f32>> = match level {
+        let for_f32: Tile<f32> = match simd::level() {
             #[cfg(target_arch = "x86_64")]
-            Level::Avx2 => Some(Tile { rows: 6, columns: 16, run: x86::avx2 }),
+            simd::Level::Avx2 => Tile { rows: 6, columns: 16, run: x86::avx2 },
             #[cfg(target_arch = "x86_64")]
-            Level::Avx512 => Some(Tile { rows: 8, columns: 32, run: x86::avx512 }),
-            _ => None,
+            simd::Level::Avx512 => Tile { rows: 8, columns: 32, run: x86::avx512 },
+            _ => Tile { rows: 4, columns: 8, run: multiply::<f32, [f32; 4], 4, 2> },
         };
-        let portable = Self { rows: 4, columns: 8, run: multiply::<C, [C; 4], 4, 2> };
-        (&tuned as &dyn Any).downcast_ref().copied().flatten().unwrap_or(portable)
+        // F64 is for checking, not for speed. It takes AVX-512's shape, so that packing for that
+        // shape is tested on every processor.
+        let for_f64 = Self { rows: 8, columns: 32, run: multiply::<C, [C; 16], 8, 2> };
+        (&for_f32 as &dyn Any).downcast_ref().copied().unwrap_or(for_f64)
     }
 
     /// A row-major left factor whose rows are `stride` apart.
@@ -69,29 +84,37 @@ impl<C: Real> Tile<C> {
         Left { data, tile: self.rows, row: 1, depth: stride }
     }
 
+    /// A row-major right factor whose rows are `stride` apart.
+    pub fn right<'a>(&self, data: &'a [C], stride: usize) -> Right<'a, C> {
+        Right { data, panel: self.columns, row: stride }
+    }
+
     /// Sets `c` to `a`·`b`, or adds that to it, for `[m, n, k]` with m and n rounded up to whole
-    /// tiles. `b` and `c` are row-major, each with its stride.
+    /// tiles. `c` is row-major, with its stride.
     pub fn product(
         &self,
         [m, n, k]: [usize; 3],
         a: Left<C>,
-        (b, b_row): (&[C], usize),
+        b: Right<C>,
         (c, c_row): (&mut [C], usize),
         accumulate: bool,
     ) {
         let (tiles, n) = (m.div_ceil(self.rows), n.next_multiple_of(self.columns));
-        assert!(tiles > 0 && k > 0 && n <= c_row);
+        assert!(tiles > 0 && k > 0 && n > 0 && n <= c_row);
         assert!((tiles - 1) * a.tile + (self.rows - 1) * a.row + (k - 1) * a.depth < a.data.len());
-        assert!((k - 1) * b_row + n <= b.len() && (tiles * self.rows - 1) * c_row + n <= c.len());
-        for column in (0..n).step_by(self.columns) {
+        assert!((n / self.columns - 1) * b.panel + (k - 1) * b.row + self.columns <= b.data.len());
+        assert!((tiles * self.rows - 1) * c_row + n <= c.len());
+        for (panel, column) in (0..n).step_by(self.columns).enumerate() {
+            let next = b.data.as_ptr().wrapping_add((panel + 1) * b.panel);
             for tile in 0..tiles {
                 let job = Job {
                     depth: k,
                     a: a.data[tile * a.tile..].as_ptr(),
                     a_row: a.row,
                     a_depth: a.depth,
-                    b: b[column..].as_ptr(),
-                    b_row,
+                    b: b.data[panel * b.panel..].as_ptr(),
+                    b_row: b.row,
+                    ahead: next.wrapping_add(tile % UNROLL * (k / UNROLL) * b.row),
                     c: c[tile * self.rows * c_row + column..].as_mut_ptr(),
                     c_row,
                     accumulate,
@@ -140,18 +163,52 @@ impl<C: Real, const LANES: usize> Vector<C> for [C; LANES] {
 /// The job's matrices must cover the tile, and the processor must have `V`'s instructions.
 #[inline(always)]
 unsafe fn multiply<C: Real, V: Vector<C>, const R: usize, const W: usize>(job: &Job<C>) {
+    // With a packed layout's strides as constants, the loop spends no instruction on addresses.
+    let width = W * size_of::<V>() / size_of::<C>();
     // SAFETY: the caller's promise.
     unsafe {
-        let mut sums = [[V::splat(C::zero()); W]; R];
-        for p in 0..job.depth {
-            let (a, b) = (job.a.add(p * job.a_depth), job.b.add(p * job.b_row).cast::<V>());
-            let b: [V; W] = std::array::from_fn(|j| b.add(j).read_unaligned());
-            for (i, sums) in sums.iter_mut().enumerate() {
-                let a = V::splat(*a.add(i * job.a_row));
-                for (sum, b) in sums.iter_mut().zip(b) {
-                    *sum = sum.plus_product(a, b);
-                }
+        match [job.a_row, job.a_depth, job.b_row] {
+            same if same == [PACKED_ROW, 1, width] => {
+                strided::<C, V, R, W>(job, [PACKED_ROW, 1, width])
             }
+            same if same == [1, R, width] => strided::<C, V, R, W>(job, [1, R, width]),
+            other => strided::<C, V, R, W>(job, other),
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn strided<C: Real, V: Vector<C>, const R: usize, const W: usize>(
+    job: &Job<C>,
+    [a_row, a_depth, b_row]: [usize; 3],
+) {
+    // SAFETY: as for `multiply`.
+    unsafe {
+        let mut sums = [[V::splat(C::zero()); W]; R];
+        let mut step = std::convert::identity(
+            #[inline(always)]
+            |p: usize| {
+                let (a, b) = (job.a.add(p * a_depth), job.b.add(p * b_row).cast::<V>());
+                let b: [V; W] = std::array::from_fn(|j| b.add(j).read_unaligned());
+                for (i, sums) in sums.iter_mut().enumerate() {
+                    let a = V::splat(*a.add(i * a_row));
+                    for (sum, b) in sums.iter_mut().zip(b) {
+                        *sum = sum.plus_product(a, b);
+                    }
+                }
+            },
+        );
+        for i in 0..R {
+            simd::prefetch(job.c.add(i * job.c_row));
+        }
+        for turn in 0..job.depth / UNROLL {
+            simd::prefetch(job.ahead.wrapping_add(turn * b_row));
+            for p in 0..UNROLL {
+                step(turn * UNROLL + p);
+            }
+        }
+        for p in job.depth / UNROLL * UNROLL..job.depth {
+            step(p);
         }
         for (i, sums) in sums.into_iter().enumerate() {
             for (j, mut sum) in sums.into_iter().enumerate() {

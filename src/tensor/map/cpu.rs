@@ -1,7 +1,7 @@
 use super::{Input, Map};
 use crate::device::math::Number;
 use crate::device::simd::vectorized;
-use crate::device::threads::{parallel_ranges, scratch};
+use crate::device::{parallel_ranges, scratch};
 
 /// Computes a run of outputs from runs of inputs.
 pub(crate) type Loop<C, const N: usize> = fn(&mut [C], [&[C]; N]);

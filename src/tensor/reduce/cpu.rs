@@ -1,7 +1,7 @@
 use super::Pass;
 use crate::device::math::{self, Number};
 use crate::device::simd::vectorized;
-use crate::device::threads::{parallel_ranges, scratch};
+use crate::device::{parallel_ranges, scratch};
 
 /// Columns that one task sums side by side.
 const COLUMNS: usize = 512;

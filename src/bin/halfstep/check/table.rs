@@ -256,9 +256,9 @@ fn attentions() -> Vec<Case> {
         .collect()
 }
 
-/// Tensor cores take the softmax's weights, and the scores' gradient, in 16 bits; and that gradient
-/// comes from the rounded output.
-const ATTENTION_ROUNDINGS: usize = 2;
+/// On tensor cores, three 16-bit values lie on the way to a gradient of Q or K: the softmax's
+/// weights, the output, and the scores' gradient.
+const ATTENTION_ROUNDINGS: usize = 3;
 
 fn attention(([batch, heads, queries, keys, size], with): ([usize; 5], &'static [With])) -> Case {
     let has = move |feature| with.contains(&feature);

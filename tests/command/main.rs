@@ -1,0 +1,135 @@
+//! The `halfstep` command, run as a user runs it.
+
+mod check;
+mod data;
+mod refusals;
+mod training;
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::{Command, Output};
+
+use serde_json::Value;
+
+const TEXT: &str = "the quick brown fox jumps\nover the lazy dög. ";
+/// Flags for a run that takes moments, even on the simulator.
+const MICRO: &str = "--layers 1 --heads 2 --width 16 --context 8 --batch 2 --steps 3 --sample 0";
+
+/// Whether there is a GPU. If not it says so, or fails if `HALFSTEP_CUDA=require`.
+fn has_gpu() -> bool {
+    let Err(why) = halfstep::Device::cuda(0) else { return true };
+    assert!(std::env::var("HALFSTEP_CUDA").as_deref() != Ok("require"), "{why}");
+    skip(&why.to_string())
+}
+
+fn has_simulator() -> bool {
+    has_gpu()
+        && (halfstep::Device::Cuda(0).describe().unwrap().contains("simulated")
+            || skip("it is a real one"))
+}
+
+fn skip(why: &str) -> bool {
+    // Straight to the stream, since the harness hides what a passing test prints.
+    writeln!(std::io::stderr(), "SKIPPED on the GPU: {why}").unwrap();
+    false
+}
+
+fn devices() -> Vec<&'static str> {
+    if has_gpu() { vec!["cpu", "cuda"] } else { vec!["cpu"] }
+}
+
+/// A working directory with `text.txt` in it.
+struct Place(tempfile::TempDir);
+
+/// The folder of a run that succeeded, and what it printed.
+struct Run(PathBuf, Output);
+
+impl Place {
+    fn new() -> Self {
+        let place = Self(tempfile::tempdir().unwrap());
+        place.write("text.txt", TEXT.repeat(40));
+        place
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        std::fs::write(self.path(name), contents).unwrap();
+    }
+
+    fn write_tokens(&self, name: &str, tokens: impl IntoIterator<Item = u16>) {
+        self.write(name, tokens.into_iter().flat_map(u16::to_le_bytes).collect::<Vec<_>>());
+    }
+
+    /// Runs `halfstep`. Leading words of the form NAME=VALUE set the environment, as in a shell.
+    fn halfstep(&self, line: &str) -> Output {
+        let mut words = line.split_whitespace().peekable();
+        let mut command = Command::new(env!("CARGO_BIN_EXE_halfstep"));
+        while let Some(setting) = words.next_if(|word| word.contains('=')) {
+            command.envs(setting.split_once('='));
+        }
+        command.args(words).current_dir(&self.0).output().unwrap()
+    }
+
+    fn runs(&self) -> usize {
+        self.path("runs").read_dir().map_or(0, Iterator::count)
+    }
+
+    #[track_caller]
+    fn run(&self, line: &str) -> Run {
+        let output = self.halfstep(line);
+        assert!(output.status.success(), "{line}: {}", String::from_utf8_lossy(&output.stderr));
+        Run(self.path(&format!("runs/{:04}", self.runs())), output)
+    }
+
+    /// A micro run on the CPU, unless `flags` say otherwise.
+    #[track_caller]
+    fn train(&self, flags: &str) -> Run {
+        self.run(&format!("train --device cpu --data text.txt {MICRO} {flags}"))
+    }
+
+    /// Asserts exit status 2, one message that has each of `words`, and no new run.
+    #[track_caller]
+    fn refuses(&self, line: &str, words: &[&str]) {
+        let (before, output) = (self.runs(), self.halfstep(line));
+        let message = String::from_utf8_lossy(&output.stderr);
+        assert_eq!(
+            (output.status.code(), message.matches("error:").count()),
+            (Some(2), 1),
+            "{line}: {message}"
+        );
+        assert!(
+            words.iter().all(|word| message.contains(word)),
+            "{message:?} lacks one of {words:?}"
+        );
+        assert_eq!(self.runs(), before, "{line}");
+    }
+}
+
+impl Run {
+    fn read(&self, name: &str) -> Vec<u8> {
+        std::fs::read(self.0.join(name)).unwrap()
+    }
+
+    fn metrics(&self) -> Vec<Value> {
+        let text = String::from_utf8(self.read("metrics.jsonl")).unwrap();
+        text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    fn column(&self, key: &str) -> Vec<f64> {
+        self.metrics().iter().filter_map(|line| line[key].as_f64()).collect()
+    }
+
+    fn summary(&self) -> Value {
+        serde_json::from_slice(&self.read("summary.json")).unwrap()
+    }
+
+    /// Everything that the same command must repeat.
+    fn bits(&self) -> (Vec<Value>, Vec<u8>) {
+        let mut metrics = self.metrics();
+        metrics.iter_mut().for_each(|line| line["step_ms"] = Value::Null);
+        (metrics, self.read("model/model.safetensors"))
+    }
+}

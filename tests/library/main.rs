@@ -1,0 +1,62 @@
+//! The library's behaviour, through its public API, on the CPU and on a GPU if there is one.
+//! Many tests restate a fault that another framework shipped.
+
+mod autograd;
+mod model;
+mod ops;
+mod optimizer;
+mod recompute;
+
+use std::io::Write;
+
+use halfstep::{DType, Device, Parameter, Result, Tensor};
+
+/// Runs `test` on each device. Without a GPU it says so, or fails if `HALFSTEP_CUDA=require`.
+fn on_each_device(test: impl Fn(Device) -> Result<()>) {
+    test(Device::Cpu).expect("on the CPU");
+    match Device::cuda(0) {
+        Ok(gpu) => test(gpu).expect("on the GPU"),
+        Err(why) if std::env::var("HALFSTEP_CUDA").is_ok_and(|need| need == "require") => {
+            panic!("{why}")
+        }
+        // Straight to the stream, since the harness hides what a passing test prints.
+        Err(why) => writeln!(std::io::stderr(), "SKIPPED on the GPU: {why}").unwrap(),
+    }
+}
+
+fn tensor(values: &[f32], shape: &[usize], device: Device) -> Tensor {
+    Tensor::from_slice(values, shape, device).unwrap()
+}
+
+fn half(values: &[f32], shape: &[usize], device: Device) -> Tensor {
+    tensor(values, shape, device).to_dtype(DType::F16).unwrap()
+}
+
+fn ids(values: &[i64], shape: &[usize], device: Device) -> Tensor {
+    Tensor::from_slice(values, shape, device).unwrap()
+}
+
+fn parameter(values: &[f32], shape: &[usize], device: Device) -> Parameter {
+    Parameter::new(&tensor(values, shape, device)).unwrap()
+}
+
+fn values(x: &Tensor) -> Vec<f32> {
+    x.to_vec().unwrap()
+}
+
+/// The gradient of the sum of `y`.
+fn gradient(y: &Tensor, x: &Tensor) -> Vec<f32> {
+    values(&y.sum_all().unwrap().gradients(&[x]).unwrap()[0])
+}
+
+/// The expected values are given to four decimal places.
+#[track_caller]
+fn assert_near(got: &[f32], want: &[f32]) {
+    approx::assert_abs_diff_eq!(got, want, epsilon = 1e-4);
+}
+
+#[track_caller]
+fn assert_refused<T>(result: Result<T>, words: &[&str]) {
+    let message = result.err().expect("it should have failed").to_string();
+    assert!(words.iter().all(|word| message.contains(word)), "{message:?} lacks one of {words:?}");
+}

@@ -1,0 +1,180 @@
+use std::path::Path;
+
+use halfstep::models::{Gelu, Gpt, GptConfig};
+use halfstep::nn::Module;
+use halfstep::optim::AdamW;
+use halfstep::{Phase, Precision, record_launches};
+use safetensors::tensor::{Dtype, SafeTensors, TensorView};
+use serde_json::{Value, json};
+
+use super::*;
+
+fn config() -> GptConfig {
+    GptConfig::new(11, 6, 2, 2, 8)
+}
+
+fn logits(model: &Gpt) -> Vec<f32> {
+    values(&model.forward(&ids(&[1, 5, 10, 0], &[1, 4], model.device())).unwrap())
+}
+
+fn load(folder: &Path) -> Result<Gpt> {
+    Gpt::load(folder, &GptConfig::load(folder)?, Device::Cpu)
+}
+
+fn saved() -> (Gpt, tempfile::TempDir) {
+    let (model, folder) = (Gpt::new(&config(), Device::Cpu).unwrap(), tempfile::tempdir().unwrap());
+    model.save(&folder).unwrap();
+    (model, folder)
+}
+
+type Stored = Vec<(String, Dtype, Vec<usize>, Vec<u8>)>;
+
+/// Removes the folder's weights, and returns them.
+fn take_weights(folder: &Path) -> Stored {
+    let bytes = std::fs::read(folder.join("model.safetensors")).unwrap();
+    std::fs::remove_file(folder.join("model.safetensors")).unwrap();
+    let file = SafeTensors::deserialize(&bytes).unwrap();
+    file.iter()
+        .map(|(name, x)| (name.into(), x.dtype(), x.shape().into(), x.data().into()))
+        .collect()
+}
+
+fn put_weights(path: &Path, tensors: &[(String, Dtype, Vec<usize>, Vec<u8>)]) {
+    let views = tensors.iter().map(|(name, dtype, shape, data)| {
+        (name, TensorView::new(*dtype, shape.clone(), data).unwrap())
+    });
+    safetensors::serialize_to_file(views, None, path).unwrap();
+}
+
+fn edited_weights(edit: impl FnOnce(&mut Stored, usize)) -> (Gpt, Result<Gpt>) {
+    let (model, folder) = saved();
+    let mut tensors = take_weights(folder.path());
+    let table = tensors.iter().position(|x| x.0 == "transformer.wte.weight").unwrap();
+    edit(&mut tensors, table);
+    put_weights(&folder.path().join("model.safetensors"), &tensors);
+    (model, load(folder.path()))
+}
+
+fn edited_config(key: &str, value: Value) -> Result<Gpt> {
+    let (_, folder) = saved();
+    let path = folder.path().join("config.json");
+    let mut json: Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
+    json[key] = value;
+    std::fs::write(&path, format!("\u{feff}{json:#}").replace('\n', "\r\n")).unwrap();
+    load(folder.path())
+}
+
+#[test]
+fn every_setting_survives_a_save_and_a_load() {
+    on_each_device(|device| {
+        let mut config = config();
+        (config.tied, config.hidden, config.gelu, config.epsilon) =
+            (false, Some(5), Gelu::Erf, 0.1);
+        (config.scale_by_head_size, config.scale_by_layer) = (false, true);
+        let (model, folder) = (Gpt::new(&config, device)?, tempfile::tempdir().unwrap());
+        let count: usize = model.parameters().iter().map(|p| p.value().len()).sum();
+        assert_eq!(count as u128, config.parameter_count());
+        model.save(&folder)?;
+        assert_eq!(
+            logits(&Gpt::load(&folder, &GptConfig::load(&folder)?, device)?),
+            logits(&model)
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn a_whole_models_step_is_three_launches() {
+    on_each_device(|device| {
+        let model = Gpt::new(&config(), device)?;
+        let mut optimizer =
+            AdamW::new(model.parameters()).clip_norm(1.0).precision(Precision::Bf16);
+        let tokens = ids(&[1, 2, 3], &[1, 3], device);
+        let mut step = || {
+            optimizer.backward(&optimizer.autocast(|| model.loss(&tokens, &tokens))?)?;
+            optimizer.step()
+        };
+        step()?;
+        let launches =
+            record_launches(step).1.into_iter().filter(|launch| launch.phase == Phase::Optimizer);
+        assert_eq!(
+            launches.map(|launch| launch.name).collect::<Vec<_>>(),
+            ["adamw_squares", "adamw_decide", "adamw_update"]
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn the_layouts_that_transformers_has_written_all_load() {
+    let edits: [fn(&mut Stored, usize); 4] = [
+        |tensors, _| tensors.iter_mut().for_each(|x| x.0 = x.0.replace("transformer.", "")),
+        |tensors, _| {
+            tensors.push(("transformer.h.0.attn.bias".into(), Dtype::BOOL, vec![1], vec![1]))
+        },
+        |tensors, table| tensors[table].0 = "lm_head.weight".into(),
+        |tensors, table| {
+            tensors.push(tensors[table].clone());
+            tensors[table].0 = "lm_head.weight".into();
+        },
+    ];
+    for edit in edits {
+        let (model, loaded) = edited_weights(edit);
+        assert_eq!(logits(&loaded.unwrap()), logits(&model));
+    }
+
+    let (model, folder) = saved();
+    let (tensors, mut index) = (take_weights(folder.path()), json!({}));
+    for (i, shard) in tensors.chunks(10).enumerate() {
+        put_weights(&folder.path().join(format!("{i}.safetensors")), shard);
+        shard.iter().for_each(|x| index["weight_map"][&x.0] = format!("{i}.safetensors").into());
+    }
+    std::fs::write(folder.path().join("model.safetensors.index.json"), index.to_string()).unwrap();
+    assert_eq!(logits(&load(folder.path()).unwrap()), logits(&model));
+    std::fs::remove_file(folder.path().join("1.safetensors")).unwrap();
+    assert_refused(load(folder.path()), &["1.safetensors"]);
+}
+
+#[test]
+fn weights_in_16_bits_load_as_fp32() {
+    let (model, loaded) = edited_weights(|tensors, table| {
+        tensors[table].1 = Dtype::BF16;
+        tensors[table].3 = tensors[table].3.chunks(4).flat_map(|x| [x[2], x[3]]).collect();
+    });
+    let table = |model: &Gpt| values(&model.parameters()[0].value());
+    let cut: Vec<_> = table(&model).iter().map(|x| f32::from_bits(x.to_bits() & !0xffff)).collect();
+    assert_eq!(table(&loaded.unwrap()), cut);
+}
+
+#[test]
+fn damaged_weights_are_refused_by_name() {
+    let refused =
+        |edit: fn(&mut Stored, usize), words| assert_refused(edited_weights(edit).1, words);
+    refused(|tensors, table| _ = tensors.remove(table), &["wte.weight", "missing"]);
+    refused(|tensors, table| tensors[table].2.reverse(), &["wte.weight", "[8, 11]", "[11, 8]"]);
+    refused(|tensors, table| tensors[table].1 = Dtype::I32, &["wte.weight", "I32"]);
+    refused(|tensors, table| tensors[table].3[..4].fill(0xff), &["wte.weight", "not finite"]);
+    refused(
+        |tensors, _| tensors.push(("lm_head.weight".into(), Dtype::F32, vec![11, 8], vec![0; 352])),
+        &["tie_word_embeddings"],
+    );
+}
+
+#[test]
+fn no_setting_that_changes_the_arithmetic_is_ignored() {
+    for (key, value, word) in [
+        ("activation_function", json!("quick_gelu"), "activation_function"),
+        ("add_cross_attention", json!(true), "add_cross_attention"),
+        ("pruned_heads", json!({"0": [1]}), "pruned_heads"),
+        ("model_type", json!("bert"), "model_type"),
+        ("n_head", json!(3), "heads"),
+        ("n_embd", json!("wide"), "n_embd"),
+        ("n_layer", json!(1), "h.1."),
+        ("num_hidden_layers", json!(3), "h.2."),
+        ("vocab_size", json!(1u64 << 40), "vocab_size"),
+        ("tie_word_embeddings", json!(false), "lm_head.weight"),
+    ] {
+        assert_refused(edited_config(key, value), &[word]);
+    }
+    assert_eq!(edited_config("layer_norm_epsilon", json!(0.5)).unwrap().config().epsilon, 0.5);
+}
