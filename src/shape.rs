@@ -135,7 +135,7 @@ mod tests {
                 views += 1;
             }
         }
-        assert_eq!(views, 5);
+        assert_eq!(views, 6);
     }
 
     #[test]

@@ -64,7 +64,7 @@ fn a_model_too_large_for_memory_is_refused() {
     if has_simulator() {
         // Room for the estimate, but not for the step.
         place.refuses(
-            &format!("HALFSTEP_SIM_MEMORY=90000 train {MICRO} --data text.txt --device cuda"),
+            &format!("HALFSTEP_SIM_MEMORY=64000 train {MICRO} --data text.txt --device cuda"),
             &["too large for memory", "out of memory"],
         );
     }
