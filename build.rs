@@ -1,6 +1,6 @@
 //! Compiles `kernels/*.cu` with nvcc, when there is one. See `docs/kernels.md`.
 //!
-//! Writes two files to `$OUT_DIR`: `kernels.rs`, which embeds the fatbins or says why there are
+//! Writes to `$OUT_DIR`: `kernels.rs`, which embeds the fatbins or says why there are
 //! none, and `corpus.txt`, the command's default training text.
 
 use std::collections::BTreeMap;
@@ -63,6 +63,7 @@ fn build() -> Result<()> {
             return Err("HALFSTEP_SPILLS=deny, and the kernels compile with warnings".into());
         }
     }
+    compile_example(nvcc.as_ref().ok(), &out)?;
     let version = nvcc.map(|nvcc| nvcc.version);
     let code = format!(
         "#[allow(dead_code)]\n#[repr(C, align(8))]\nstruct Aligned<T>(T);\n\
@@ -70,6 +71,21 @@ fn build() -> Result<()> {
          pub(crate) const NVCC: core::result::Result<(u32, u32), &str> = {version:?};\n"
     );
     Ok(fs::write(out.join("kernels.rs"), code)?)
+}
+
+/// Does for `examples/custom_op` what a user's own `build.rs` would: see `docs/custom-ops.md`.
+fn compile_example(nvcc: Option<&Nvcc>, out: &Path) -> Result<()> {
+    let source = Path::new("examples/custom_op/mish.cu");
+    match nvcc.filter(|_| source.exists()) {
+        Some(nvcc) => {
+            println!("cargo::rerun-if-changed={}", source.display());
+            nvcc.compile(source, out).map(drop)
+        }
+        None => {
+            fs::write(out.join("mish.log"), "")?;
+            Ok(fs::write(out.join("mish.fatbin"), "")?)
+        }
+    }
 }
 
 fn write_corpus(out: &Path) -> Result<()> {
@@ -200,14 +216,19 @@ fn read_with_headers(path: &Path, texts: &mut BTreeMap<PathBuf, String>) {
 
 /// What deserves attention in nvcc's report: use of local memory, performance notes and warnings.
 fn notes(report: &str) -> Vec<String> {
-    const NO_LOCAL_MEMORY: &str = "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads";
+    const NO_SPILLS: &str = " stack frame, 0 bytes spill stores, 0 bytes spill loads";
+    // CUDA's sine and cosine keep a small array, which only arguments past 10⁵ touch.
+    let may_have_frame = |name: &str| name.starts_with("map_sin") || name.starts_with("map_cos");
     let mut function = "";
     let mut notes = Vec::new();
     for line in report.lines().map(str::trim) {
         if let Some((_, name)) = line.split_once("Function properties for ") {
             function = name;
-        } else if line.contains("bytes stack frame") && line != NO_LOCAL_MEMORY {
-            notes.push(format!("{function}: {line}"));
+        } else if line.contains("bytes stack frame") {
+            let frame = line.strip_suffix(NO_SPILLS);
+            if !frame.is_some_and(|frame| frame == "0 bytes" || may_have_frame(function)) {
+                notes.push(format!("{function}: {line}"));
+            }
         } else if line.contains("Performance Loss") || line.contains("warning") {
             notes.push(line.to_owned());
         }

@@ -1,17 +1,20 @@
 //! Trains a small GPT on the characters of a text, as `halfstep train` does.
 //!
-//!     cargo run --release --example char_gpt -- [TEXT_FILE] [fp32|bf16|fp16] [STEPS]
+//!     cargo run --release --example char_gpt -- [TEXT_FILE] [--precision P] [--device D]
+
+mod common;
 
 use std::collections::BTreeSet;
 
-use halfstep::models::{Gpt, GptConfig};
+use halfstep::models::{Gpt, GptConfig, LanguageModel};
 use halfstep::nn::Module;
-use halfstep::optim::{AdamW, Schedule};
-use halfstep::{Device, Precision, Tensor, no_grad};
+use halfstep::optim::{AdamW, Optimizer, Schedule};
+use halfstep::{Device, Tensor, no_grad};
 use rand::{Rng, SeedableRng};
 
 const CONTEXT: usize = 64;
 const BATCH: usize = 12;
+const STEPS: u64 = 2000;
 
 /// The ids and the targets of the windows at `starts`.
 fn windows(tokens: &[i64], starts: &[usize], device: Device) -> halfstep::Result<[Tensor; 2]> {
@@ -21,14 +24,12 @@ fn windows(tokens: &[i64], starts: &[usize], device: Device) -> halfstep::Result
     Ok([rows.narrow(1, 0, CONTEXT)?, rows.narrow(1, 1, CONTEXT)?])
 }
 
-fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let mut args = std::env::args().skip(1);
-    let text = match args.next() {
+fn main() -> common::Outcome {
+    let common::Flags { precision, device, path } = common::flags()?;
+    let text = match path {
         Some(path) => std::fs::read_to_string(&path).map_err(|error| format!("{path}: {error}"))?,
         None => include_str!(concat!(env!("OUT_DIR"), "/corpus.txt")).into(),
     };
-    let precision = args.next().map_or(Ok(Precision::Bf16), |name| name.parse())?;
-    let steps: u64 = args.next().map_or(Ok(2000), |count| count.parse())?;
 
     let characters: Vec<char> = text.chars().collect::<BTreeSet<_>>().into_iter().collect();
     let tokens: Vec<i64> =
@@ -38,18 +39,16 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         return Err(format!("the text needs more than {} characters", 10 * CONTEXT).into());
     }
 
-    let device = Device::best();
     halfstep::seed(1);
     let model = Gpt::new(&GptConfig::new(characters.len(), CONTEXT, 4, 4, 128), device)?;
-    let mut optimizer = AdamW::new(model.parameters())
-        .schedule(Schedule::cosine(steps).warmup(steps / 20))
-        .betas(0.9, 0.99)
-        .weight_decay(0.1)
-        .clip_norm(1.0)
-        .precision(precision);
+    let mut optimizer =
+        Optimizer::new(model.parameters(), AdamW::new(1e-3).betas(0.9, 0.99).weight_decay(0.1))
+            .schedule(Schedule::cosine(STEPS).warmup(STEPS / 20))
+            .clip_norm(1.0)
+            .precision(precision);
 
     let mut random = rand_chacha::ChaCha8Rng::seed_from_u64(1);
-    for number in 1..=steps {
+    for number in 1..=STEPS {
         let starts = [(); BATCH].map(|()| random.random_range(0..training.len() - CONTEXT));
         let [ids, targets] = windows(training, &starts, device)?;
         let loss = optimizer.autocast(|| model.loss(&ids, &targets))?;

@@ -103,9 +103,26 @@ template <bool INTEGERS> struct ArrayOf {
 using Floats = ArrayOf<false>;
 using Numbers = ArrayOf<true>;
 
-// Sums each lane's pack over the block's warps, in their order. The result is valid in warp 0.
-template <int WARPS, class C>
-DEVICE Pack<C> sum_over_warps(Pack<C> mine, Pack<C> (&shared)[WARPS][WARP]) {
+// The greater or the lesser of two numbers, or NaN if either is.
+template <class C> DEVICE C greater(C a, C b) { return a >= b || a != a ? a : b; }
+template <class C> DEVICE C lesser(C a, C b) { return a <= b || a != a ? a : b; }
+
+// Ways to fold: what to start from, given any one element, and how to join two.
+struct Sum {
+    template <class C> static DEVICE C start(C) { return 0; }
+    template <class C> static DEVICE C join(C a, C b) { return a + b; }
+};
+struct Max {
+    template <class C> static DEVICE C start(C any) { return any; }
+    template <class C> static DEVICE C join(C a, C b) { return greater(a, b); }
+};
+struct Min : Max {
+    template <class C> static DEVICE C join(C a, C b) { return lesser(a, b); }
+};
+
+// Folds each lane's pack over the block's warps, in their order. The result is valid in warp 0.
+template <class Fold, int WARPS, class C>
+DEVICE Pack<C> fold_over_warps(Pack<C> mine, Pack<C> (&shared)[WARPS][WARP]) {
     const u32 warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
     shared[warp][lane] = mine;
     __syncthreads();
@@ -113,7 +130,7 @@ DEVICE Pack<C> sum_over_warps(Pack<C> mine, Pack<C> (&shared)[WARPS][WARP]) {
 #pragma unroll
         for (int other = 1; other < WARPS; other++) {
             const Pack<C> theirs = shared[other][lane];
-            EACH(i) mine[i] += theirs[i];
+            EACH(i) mine[i] = Fold::join(mine[i], theirs[i]);
         }
     }
     return mine;

@@ -47,7 +47,7 @@ template <class T, class Tiling, template <class, class, int> class Engine>
 DEVICE void forward(const Attention& p) {
     constexpr int R = Tiling::Scores::R;
     const Band<Tiling> band(p);
-    const Factors<T> values = {{}, band.head.template of<const T>(p.v, p.keys)};
+    const Factors<T> values = {{}, band.head.template of<const T>(p.v, p.keys, p.group)};
     Engine<T, Tiling, 1> engine(band, band.template factors<T>(p.q, p.k), values);
 
     typename Tiling::Result out;
@@ -141,11 +141,8 @@ template <class T, class Tiling, template <class, class, int> class Engine>
 DEVICE void backward(const Attention& p, const Gradients& g) {
     constexpr bool BY_KEY = Tiling::BY_KEY;
     const Band<Tiling> band(p);
-    const auto factors = [&](const Heads& of_queries, const Heads& of_keys) {
-        return band.template factors<T>(BY_KEY ? of_keys : of_queries,
-                                        BY_KEY ? of_queries : of_keys);
-    };
-    Engine<T, Tiling, 2> engine(band, factors(p.q, p.k), factors(g.out, p.v));
+    Engine<T, Tiling, 2> engine(band, band.template factors<T>(p.q, p.k),
+                                band.template factors<T>(g.out, p.v));
 
     typename Tiling::Result dq_or_dk, dv;
     for (int patch = band.begin; patch < band.end; patch += Tiling::STEP) {

@@ -19,6 +19,7 @@ struct Attention {
     u64 mask_key_stride;
     f32* lse;
     Mask dropout;
+    u64 group; // How many query heads share a head of k and v.
     u32 heads;
     i32 queries, keys, head_size;
     i32 reach; // Query i sees keys up to i + reach.
@@ -35,8 +36,9 @@ struct Head {
     const Attention& p;
     u32 index; // Among all heads of the batch.
 
-    template <class T> DEVICE Matrix<T> of(const Heads& t, int length) const {
-        const u64 offset = index / p.heads * t.batch_stride + index % p.heads * t.head_stride;
+    template <class T> DEVICE Matrix<T> of(const Heads& t, int length, u32 group = 1) const {
+        const u32 head = index % p.heads / group;
+        const u64 offset = index / p.heads * t.batch_stride + head * t.head_stride;
         return {static_cast<T*>(t.data) + offset, t.stride, length, p.head_size};
     }
 
@@ -101,8 +103,11 @@ template <class Tiling> struct Band {
         return head.of<T>(t, rows()).from(top, 0);
     }
 
-    template <class T> DEVICE Factors<T> factors(const Heads& own, const Heads& other) const {
-        return {own_rows<const T>(own), head.of<const T>(other, columns())};
+    template <class T>
+    DEVICE Factors<T> factors(const Heads& of_queries, const Heads& of_keys) const {
+        const auto queries = head.of<const T>(of_queries, p.queries);
+        const auto keys = head.of<const T>(of_keys, p.keys, p.group);
+        return {(BY_KEY ? keys : queries).from(top, 0), BY_KEY ? queries : keys};
     }
 
     static DEVICE bool has(u64 set, int r, int c) { return set >> (r * C + c) & 1; }

@@ -14,6 +14,7 @@ struct Rows {
     const i64* targets; // A negative one is ignored.
     float2* stats;      // A row's largest logit m, and 1/Σe^(logit − m).
     u32 rows, classes;
+    f32 kept, even; // The share of a target that stays with it, and that which each class gets.
 };
 
 // Gives every lane one warp's `value`, or `otherwise` if the block has no warp of its number.
@@ -27,32 +28,38 @@ DEVICE f32 from_each_warp(f32 value, f32 otherwise, f32 (&shared)[WARP]) {
 
 // Writes [2, rows]: each row's loss, and then 1 for each row that counts.
 KERNEL(MAX_THREADS) cross_entropy(Rows job, f32* terms) {
-    __shared__ f32 shared[2][WARP];
+    __shared__ f32 shared[3][WARP];
     const u32 row = blockIdx.x;
     const i64 target = job.targets[row];
     const u32 classes = target < 0 ? 0 : job.classes;
     // Each thread keeps a running maximum, and rescales its sum when that grows. The maximum starts
     // finite, so that a logit of −∞ never meets −∞.
-    f32 mine = -FLT_MAX, sum = 0;
+    f32 mine = -FLT_MAX, sum = 0, total = 0;
     for (u32 column = threadIdx.x * PACK; column < classes; column += blockDim.x * PACK) {
         const i32 count = classes - column;
         const Pack<f32> x = job.logits.load(row * job.stride + column, count);
         const f32 before = mine;
         EACH(i) if (i < count) mine = fmaxf(mine, x[i]);
+        EACH(i) total += x[i];
         sum *= expf(before - mine);
         EACH(i) if (i < count) sum += expf(x[i] - mine);
     }
     const f32 most = warp_max(from_each_warp(warp_max(mine), -FLT_MAX, shared[0]));
     sum = warp_sum(from_each_warp(warp_sum(sum * expf(mine - most)), 0.0f, shared[1]));
+    total = warp_sum(from_each_warp(warp_sum(total), 0.0f, shared[2]));
     if (threadIdx.x != 0)
         return;
     job.stats[row] = {most, 1.0f / sum};
-    terms[row] =
-        target < 0 ? 0.0f : most - job.logits.load(row * job.stride + target, 1)[0] + logf(sum);
+    // Without smoothing, a logit of −∞ elsewhere must not meet its share of 0.
+    const f32 spread = job.even > 0 ? job.even * total : 0.0f;
+    const auto chosen = [&] {
+        return job.kept * job.logits.load(row * job.stride + target, 1)[0] + spread;
+    };
+    terms[row] = target < 0 ? 0.0f : most - chosen() + logf(sum);
     terms[job.rows + row] = target < 0 ? 0.0f : 1.0f;
 }
 
-// Writes (softmax − one-hot)·share.
+// Writes (softmax − smoothed one-hot)·share.
 KERNEL(MAX_THREADS) cross_entropy_grad(Rows job, const f32* share, Floats out, u64 out_stride) {
     const u32 row = blockIdx.x;
     const i64 target = job.targets[row];
@@ -63,7 +70,9 @@ KERNEL(MAX_THREADS) cross_entropy_grad(Rows job, const f32* share, Floats out, u
         Pack<f32> x = {};
         if (target >= 0) {
             x = job.logits.load(row * job.stride + column, count);
-            EACH(i) x[i] = (expf(x[i] - stat.x) * stat.y - (column + i == target)) * factor;
+            EACH(i)
+            x[i] = (expf(x[i] - stat.x) * stat.y - (column + i == target) * job.kept - job.even) *
+                   factor;
         }
         out.store(row * out_stride + column, x, count);
     }

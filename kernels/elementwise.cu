@@ -1,4 +1,4 @@
-// Elementwise functions of up to three operands, of any dtypes and strides.
+// Elementwise functions of up to four operands, of any dtypes and strides.
 //
 // The host merges axes where it can, and lists them innermost first. A thread takes one pack of
 // four neighbours along the innermost axis. No shared memory.
@@ -15,7 +15,7 @@ struct Operand {
 };
 
 struct Walk {
-    Operand out, inputs[3];
+    Operand out, inputs[4];
     u64 row_length;
     u32 sizes[MAX_AXES]; // The innermost counts packs.
     u32 axes;
@@ -47,7 +47,7 @@ template <class C, int N, class Function> DEVICE void map(const Walk& walk, Func
             at[k] += i * walk.inputs[k].strides[axis];
     }
     const i64 count = walk.row_length - column;
-    Pack<C> x[3] = {}, y;
+    Pack<C> x[4] = {}, y;
 #pragma unroll
     for (int k = 0; k < N; k++) {
         const Operand& input = walk.inputs[k];
@@ -57,14 +57,15 @@ template <class C, int N, class Function> DEVICE void map(const Walk& walk, Func
             x[k] = input.array.template load<C>(at[k], count, input.strides[0]);
         }
     }
-    EACH(i) y[i] = function(x[0][i], x[1][i], x[2][i]);
+    EACH(i) y[i] = function(x[0][i], x[1][i], x[2][i], x[3][i]);
     walk.out.array.store(out_at, y, count, walk.out.strides[0]);
 }
 
-// The kernel map_NAME, which computes EXPRESSION of its first N operands a, b and c in the type C.
+// The kernel map_NAME, which computes EXPRESSION of its first N operands a, b, c and d in the type
+// C.
 #define MAP(NAME, C, N, EXPRESSION)                                                                \
     KERNEL(THREADS) map_##NAME(const Walk walk) {                                                  \
-        map<C, N>(walk, [](C a, C b, C c) -> C { return EXPRESSION; });                            \
+        map<C, N>(walk, [](C a, C b, C c, C d) -> C { return EXPRESSION; });                       \
     }
 
 // The formulas of src/ops/activation.rs.
@@ -95,21 +96,93 @@ DEVICE f32 erf_slope(f32 x) {
     return normal_cdf(x) + x * (ROOT_2_OVER_PI / 2) * expf(-0.5f * x * x);
 }
 
+DEVICE f32 silu(f32 x) { return x * sigmoid(x).value; }
+DEVICE f32 silu_slope(f32 x) {
+    const Gate gate = sigmoid(x);
+    return gate.value + x * gate.slope;
+}
+
+DEVICE f32 huber(f32 x, f32 delta) {
+    return fabsf(x) <= delta ? 0.5f * x * x : delta * (fabsf(x) - 0.5f * delta);
+}
+
+// A gradient's first operand is the incoming one.
+// clang-format off
 MAP(copy, f32, 1, a)
-MAP(add, f32, 2, a + b)
-MAP(sub, f32, 2, a - b)
-MAP(mul, f32, 2, (a * b))
-MAP(div, f32, 2, a / b)
-MAP(divisor_grad, f32, 3, -a*(b / c / c))
+MAP(if_else, f32, 3, a != 0 ? b : c)
+MAP(if_finite, f32, 2, isfinite(a) ? a : b)
 MAP(add_scaled, f32, 3, a + b * c)
 MAP(per_counted, f32, 2, a / fmaxf(b, 1.0f))
-MAP(gelu, f32, 1, normal_cdf(a) * a)
-MAP(gelu_grad, f32, 2, erf_slope(b) * a)
-MAP(gelu_tanh, f32, 1, tanh_gate(a).value* a)
-MAP(gelu_tanh_grad, f32, 2, tanh_slope(b) * a)
+MAP(rotary, f32, 4, a * b + c * d)
 
-// Unsigned, so that overflow wraps.
+MAP(add, f32, 2, a + b)
+MAP(sub, f32, 2, a - b)
+MAP(mul, f32, 2, a * b)
+MAP(div, f32, 2, a / b)
+MAP(divisor_grad, f32, 3, -a * (b / c / c))
+MAP(pow, f32, 2, powf(a, b))
+MAP(base_grad, f32, 3, c == 0 ? 0 : a * c * powf(b, c - 1))
+MAP(exponent_grad, f32, 3, b == 0 ? 0 : a * powf(b, c) * logf(b))
+MAP(maximum, f32, 2, greater(a, b))
+MAP(minimum, f32, 2, lesser(a, b))
+MAP(unless_less, f32, 3, b < c ? 0 : a)
+MAP(if_less, f32, 3, b < c ? a : 0)
+
+MAP(lt, f32, 2, a < b)
+MAP(le, f32, 2, a <= b)
+MAP(eq, f32, 2, a == b)
+MAP(ne, f32, 2, a != b)
+MAP(attains, f32, 2, a == b || a != a)
+
+MAP(abs, f32, 1, fabsf(a))
+MAP(abs_grad, f32, 2, b == 0 ? 0 : b < 0 ? -a : a)
+MAP(exp, f32, 1, expf(a))
+MAP(exp_grad, f32, 2, a * expf(b))
+MAP(log, f32, 1, logf(a))
+MAP(sqrt, f32, 1, sqrtf(a))
+MAP(sqrt_grad, f32, 2, a / (2 * sqrtf(b)))
+MAP(norm_grad, f32, 2, b == 0 ? 0 : a / (2 * sqrtf(b)))
+MAP(sin, f32, 1, sinf(a))
+MAP(sin_grad, f32, 2, a * cosf(b))
+MAP(cos, f32, 1, cosf(a))
+MAP(cos_grad, f32, 2, -a * sinf(b))
+
+MAP(relu, f32, 1, a < 0 ? 0 : a)
+MAP(relu_grad, f32, 2, b <= 0 ? 0 : a)
+MAP(leaky_relu, f32, 2, a > 0 ? a : a * b)
+MAP(leaky_relu_grad, f32, 3, b > 0 ? a : a * c)
+MAP(tanh, f32, 1, tanhf(a))
+MAP(tanh_grad, f32, 2, a * 4 * sigmoid(2 * b).slope)
+MAP(sigmoid, f32, 1, sigmoid(a).value)
+MAP(sigmoid_grad, f32, 2, a * sigmoid(b).slope)
+MAP(silu, f32, 1, silu(a))
+MAP(silu_grad, f32, 2, a * silu_slope(b))
+MAP(swiglu, f32, 2, silu(a) * b)
+MAP(swiglu_gate_grad, f32, 3, a * c * silu_slope(b))
+MAP(swiglu_up_grad, f32, 2, a * silu(b))
+MAP(gelu, f32, 1, a * normal_cdf(a))
+MAP(gelu_grad, f32, 2, a * erf_slope(b))
+MAP(gelu_tanh, f32, 1, a * tanh_gate(a).value)
+MAP(gelu_tanh_grad, f32, 2, a * tanh_slope(b))
+
+MAP(huber, f32, 2, huber(a, b))
+MAP(huber_grad, f32, 3, a * lesser(greater(b, -c), c))
+MAP(bce, f32, 2, greater(a, 0.0f) - a * b + log1pf(expf(-fabsf(a))))
+MAP(bce_logit_grad, f32, 3, a * (sigmoid(b).value - c))
+MAP(bce_target_grad, f32, 2, -a * b)
+
+// Arithmetic is unsigned, so that overflow wraps.
 MAP(copy_i64, i64, 1, a)
+MAP(if_else_i64, i64, 3, a != 0 ? b : c)
 MAP(add_i64, i64, 2, u64(a) + u64(b))
 MAP(sub_i64, i64, 2, u64(a) - u64(b))
 MAP(mul_i64, i64, 2, u64(a) * u64(b))
+MAP(maximum_i64, i64, 2, max(a, b))
+MAP(minimum_i64, i64, 2, min(a, b))
+MAP(abs_i64, i64, 1, a < 0 ? -u64(a) : a)
+MAP(lt_i64, i64, 2, a < b)
+MAP(le_i64, i64, 2, a <= b)
+MAP(eq_i64, i64, 2, a == b)
+MAP(ne_i64, i64, 2, a != b)
+MAP(attains_i64, i64, 2, a == b)
+// clang-format on

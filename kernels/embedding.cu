@@ -5,15 +5,25 @@
 constexpr int WARPS = 4;
 
 // A warp copies one row.
-KERNEL(WARPS* WARP) embedding(Floats table, const i64* ids, Floats out, u32 places, u32 width) {
+template <class C>
+DEVICE void gather(Numbers table, const i64* ids, Numbers out, u32 places, u32 width) {
     const u32 place = blockIdx.x * WARPS + threadIdx.x / WARP;
     if (place >= places)
         return;
     const u64 from = u64(ids[place]) * width, to = u64(place) * width;
     for (u32 column = threadIdx.x % WARP * PACK; column < width; column += WARP * PACK) {
-        out.store(to + column, table.load(from + column, width - column), width - column);
+        out.store(to + column, table.load<C>(from + column, width - column), width - column);
     }
 }
+
+#define EMBEDDING(C)                                                                               \
+    KERNEL(WARPS* WARP)                                                                            \
+    embedding_##C(Numbers table, const i64* ids, Numbers out, u32 places, u32 width) {             \
+        gather<C>(table, ids, out, places, width);                                                 \
+    }
+
+EMBEDDING(f32)
+EMBEDDING(i64)
 
 struct Sizes {
     u32 places, count, width, rows_per_warp;

@@ -4,22 +4,20 @@
 //! The loop belongs to you, and names the precision once:
 //!
 //! ```
-//! use halfstep::nn::{Linear, Module};
-//! use halfstep::optim::AdamW;
-//! use halfstep::{Device, Precision, Tensor};
+//! use halfstep::nn::{Layer, Linear, Module};
+//! use halfstep::optim::{AdamW, Optimizer};
+//! use halfstep::{Device, Precision, Tensor, ops};
 //!
 //! let device = Device::best();
 //! let model = Linear::new(4, 1, device)?;
-//! let mut optimizer = AdamW::new(model.parameters()).lr(0.05).precision(Precision::Fp16);
+//! let mut optimizer =
+//!     Optimizer::new(model.parameters(), AdamW::new(0.05)).precision(Precision::Fp16);
 //! let x = Tensor::randn(&[64, 4], device)?;
-//! let y = x.sum(&[1])?.reshape(&[64, 1])?;
+//! let y = x.sum(ops::keep(1))?;
 //! let mut loss = f64::INFINITY;
 //! for _ in 0..100 {
-//!     let squared_error = optimizer.autocast(|| {
-//!         let error = (model.forward(&x)? - &y)?;
-//!         (&error * &error)?.mean_all()
-//!     })?;
-//!     optimizer.backward(&squared_error)?; // scales the loss
+//!     let error = optimizer.autocast(|| ops::mse_loss(&model.forward(&x)?, &y))?;
+//!     optimizer.backward(&error)?; // scales the loss
 //!     loss = optimizer.step()?.loss; // checks, unscales, clips, and updates or skips
 //! }
 //! assert!(loss < 0.01);
@@ -29,6 +27,8 @@
 #![warn(missing_docs)]
 
 mod autograd;
+pub mod custom;
+pub mod data;
 mod device;
 mod dtype;
 mod error;
@@ -41,7 +41,11 @@ mod scoped;
 mod shape;
 mod tensor;
 
-pub use autograd::{Parameter, autocast, no_grad, recompute};
+#[cfg(doctest)]
+#[doc = include_str!("../docs/scripts.md")]
+struct Guide;
+
+pub use autograd::{Buffer, Parameter, autocast, eval_mode, gradcheck, no_grad, recompute};
 pub use device::{Device, Memory, set_threads, threads};
 pub use dtype::{DType, Element, Precision};
 pub use error::{Error, Result};

@@ -61,9 +61,10 @@ pub(crate) struct Mask {
 }
 
 impl Mask {
-    /// A mask that drops the share `rate`. At rate 0 it takes no draw.
-    pub fn draw(op: &'static str, rate: f64) -> Result<Self> {
+    /// A mask that drops the share `rate`. At rate 0, and outside training, it takes no draw.
+    pub fn draw(op: &'static str, rate: f64, training: bool) -> Result<Self> {
         require!((0.0..1.0).contains(&rate), op, "the dropout rate {rate} is not in [0, 1)");
+        let rate = if training { rate } else { 0.0 };
         let Position { seed, draw } =
             if rate > 0.0 { Position::take() } else { Position::current() };
         let (threshold, scale) = ((rate * 2f64.powi(32)) as u32, (1.0 - rate).recip() as f32);

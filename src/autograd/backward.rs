@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use super::{Backward, Mode, Node};
+use super::{Backward, Forward, Gradients, Mode, Node, Op, apply};
 use crate::error::require;
 use crate::tensor::map::ADD;
 use crate::tensor::reduce::sum_to;
-use crate::{DType, Error, Phase, Result, Tensor};
+use crate::{DType, Error, Phase, Result, Tensor, shape};
 
 fn sources(node: &Node) -> impl Iterator<Item = &Node> {
     node.inputs.iter().filter_map(|input| input.node.as_deref())
@@ -74,6 +74,15 @@ pub(crate) fn run(
         for (input, id) in node.inputs.iter().zip(ids) {
             let (result, Some(id)) = (results.next().flatten(), id) else { continue };
             let result = result.ok_or_else(|| Error::op(op.name(), "a gradient is missing"))?;
+            let fits = shape::broadcast(&input.shape, result.shape())
+                .is_some_and(|both| both[..] == *result.shape());
+            require!(
+                fits && result.dtype().is_float() && result.device() == input.device,
+                op.name(),
+                "the gradient {result:?} does not fit an input of {:?} on {}",
+                input.shape,
+                input.device
+            );
             let mut total = sum_to(&result, &input.shape, input.dtype)?;
             if let Some(earlier) = grads.remove(&id) {
                 total = ADD.like(&total, [(&earlier).into(), (&total).into()])?;
@@ -91,7 +100,8 @@ impl Tensor {
     /// [`Tensor::tracked`], [`Parameter::value`](crate::Parameter::value) or ops on those. It is
     /// zero for an input that this tensor does not depend on.
     ///
-    /// The pass frees what the graph saved, so it runs once per forward pass.
+    /// The pass frees what the graph saved, so it runs once per forward pass. Second derivatives
+    /// are not supported: a backward pass through a result is an error, unless it was detached.
     pub fn gradients(&self, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
         require!(self.len() == 1, "backward", "the loss must have one element, not be {self:?}");
         let mut targets = Vec::new();
@@ -106,6 +116,28 @@ impl Tensor {
             Ok(())
         })?;
         let zeros = |x: &Tensor| Tensor::zeros(x.shape(), x.dtype(), x.device());
-        found.into_iter().zip(inputs).map(|(grad, x)| grad.map_or_else(|| zeros(x), Ok)).collect()
+        let results =
+            found.into_iter().zip(inputs).map(|(grad, x)| grad.map_or_else(|| zeros(x), Ok));
+        results.map(|grad| apply(Derivative(grad?), &[self])).collect()
+    }
+}
+
+/// Ties a gradient to the graph that it depends on, so that a second pass does not take it for a
+/// constant in silence.
+struct Derivative(Tensor);
+
+impl Op for Derivative {
+    fn name(&self) -> &'static str {
+        "gradients"
+    }
+
+    fn forward(&self, _: &[Tensor], _: &mut Forward) -> Result<Tensor> {
+        Ok(self.0.clone())
+    }
+
+    fn backward(&self, _: &Tensor, _: &Backward) -> Result<Gradients> {
+        let reason =
+            "a second derivative is not supported; to use a gradient as a constant, detach it";
+        Err(Error::op(self.name(), reason))
     }
 }

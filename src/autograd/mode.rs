@@ -1,4 +1,4 @@
-//! The thread's autocast precision, and whether it builds a graph.
+//! How the thread runs ops: its autocast precision, and whether it builds a graph and trains.
 
 use std::cell::RefCell;
 
@@ -9,15 +9,19 @@ use crate::{DType, Precision, scoped};
 pub(crate) struct Mode {
     pub autocast: Option<Precision>,
     pub tracking: bool,
+    pub training: bool,
+    /// Whether this is the second run of a recomputed closure.
+    pub replaying: bool,
 }
 
 thread_local! {
-    static MODE: RefCell<Mode> = const { RefCell::new(Mode { autocast: None, tracking: true }) };
+    static MODE: RefCell<Mode> = const { RefCell::new(Mode { tracking: true, ..Mode::PLAIN }) };
 }
 
 impl Mode {
     /// No casts and no graph: the mode inside an op.
-    pub const PLAIN: Self = Self { autocast: None, tracking: false };
+    pub const PLAIN: Self =
+        Self { autocast: None, tracking: false, training: true, replaying: false };
 
     pub fn current() -> Self {
         MODE.with_borrow(|mode| *mode)
@@ -47,7 +51,7 @@ impl Mode {
 /// sums, norms and losses give FP32.
 ///
 /// Scopes nest, so `autocast(Precision::Fp32, …)` makes an FP32 island in a 16-bit model. For
-/// training, use [`AdamW::autocast`](crate::optim::AdamW::autocast), which also scales the loss.
+/// training, use [`Optimizer::autocast`](crate::optim::Optimizer::autocast), which also scales the loss.
 pub fn autocast<R>(precision: Precision, body: impl FnOnce() -> R) -> R {
     Mode { autocast: Some(precision), ..Mode::current() }.during(body)
 }
@@ -55,4 +59,18 @@ pub fn autocast<R>(precision: Precision, body: impl FnOnce() -> R) -> R {
 /// Runs `body` without building a graph, so that nothing is saved for a backward pass.
 pub fn no_grad<R>(body: impl FnOnce() -> R) -> R {
     Mode { tracking: false, ..Mode::current() }.during(body)
+}
+
+/// Runs `body` as a trained model runs: dropout does nothing, and batch norm uses its running
+/// statistics. Outside it, layers train. Gradients still flow, unless [`no_grad`] stops them.
+///
+/// ```
+/// use halfstep::{DType, Device, Tensor, eval_mode};
+///
+/// let x = Tensor::ones(&[3], DType::F32, Device::Cpu)?;
+/// assert_eq!(eval_mode(|| x.dropout(0.9))?.to_vec::<f32>()?, [1.0; 3]);
+/// # Ok::<(), halfstep::Error>(())
+/// ```
+pub fn eval_mode<R>(body: impl FnOnce() -> R) -> R {
+    Mode { training: false, ..Mode::current() }.during(body)
 }

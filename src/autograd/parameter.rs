@@ -1,12 +1,13 @@
-//! Weights: the only values that change.
+//! Weights and buffers: the only values that change.
 
 use std::fmt;
 use std::sync::Arc;
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::{Node, recompute};
+use super::{Mode, Node, recompute};
 use crate::error::require;
+use crate::tensor::map::{Function, function};
 use crate::{Result, Tensor};
 
 /// A trainable tensor. Clones are the same parameter, which is how weights are tied.
@@ -21,6 +22,7 @@ pub struct Parameter {
 pub(crate) struct Version {
     pub tensor: Tensor,
     number: u64,
+    frozen: bool,
 }
 
 impl Parameter {
@@ -28,7 +30,10 @@ impl Parameter {
     pub fn new(value: &Tensor) -> Result<Self> {
         require!(value.dtype().is_float(), "parameter", "expected floats, found {value:?}");
         let tensor = value.copied_as_weight(value.dtype())?;
-        Ok(Self { leaf: Node::leaf(), current: Arc::new(Version { tensor, number: 0 }.into()) })
+        Ok(Self {
+            leaf: Node::leaf(),
+            current: Arc::new(Version { tensor, number: 0, frozen: false }.into()),
+        })
     }
 
     /// The present value, through which gradients flow to this parameter.
@@ -36,7 +41,7 @@ impl Parameter {
         let current = self.current.lock();
         recompute::note(current.number);
         let mut value = current.tensor.detach();
-        value.node = Some(self.leaf.clone());
+        value.node = (!current.frozen).then(|| self.leaf.clone());
         value
     }
 
@@ -51,6 +56,17 @@ impl Parameter {
         let converted = value.cast(old.dtype())?.moved(old.device())?;
         *old = converted.copied_as_weight(old.dtype())?;
         Ok(())
+    }
+
+    /// Whether gradients stop short of this parameter.
+    pub fn is_frozen(&self) -> bool {
+        self.current.lock().frozen
+    }
+
+    /// Freezes or thaws this parameter for later forward passes. A frozen one gets no gradient, so
+    /// no optimizer moves it, decays it or keeps moments for it.
+    pub fn set_frozen(&self, frozen: bool) {
+        self.current.lock().frozen = frozen;
     }
 
     /// Locks the value in order to change it.
@@ -69,5 +85,41 @@ impl Parameter {
 impl fmt::Debug for Parameter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Parameter({:?})", self.current.lock().tensor)
+    }
+}
+
+static IF_FINITE: Function<2> =
+    function!("if_finite", |new, old| if new.is_finite() { new } else { old });
+
+/// State that a module keeps and saves but does not learn, such as a running mean. Clones are the
+/// same buffer.
+#[derive(Clone, Debug)]
+pub struct Buffer(pub(crate) Parameter);
+
+impl Buffer {
+    /// A buffer that starts with a copy of `value`, which holds floats.
+    pub fn new(value: &Tensor) -> Result<Self> {
+        let parameter = Parameter::new(value)?;
+        parameter.set_frozen(true);
+        Ok(Self(parameter))
+    }
+
+    /// The present value.
+    pub fn value(&self) -> Tensor {
+        self.0.value()
+    }
+
+    /// Replaces the value with `next` of it, from inside a forward pass. A pass that
+    /// [`recompute`](crate::recompute) repeats does not do so again, and an element that would not
+    /// be finite stays as it was, so a batch that overflows spoils nothing.
+    pub fn update(&self, next: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<()> {
+        if Mode::current().replaying {
+            return Ok(());
+        }
+        let old = self.0.current.lock().tensor.clone();
+        let new = Mode::PLAIN.during(|| next(&old))?;
+        require!(new.shape() == old.shape(), "update", "{new:?} does not fit the buffer {old:?}");
+        let new = new.cast(old.dtype())?.moved(old.device())?;
+        self.0.set(&IF_FINITE.like(&old, [(&new).into(), (&old).into()])?)
     }
 }

@@ -106,7 +106,7 @@ impl Saved {
 /// parameter that it reads has changed, backward fails.
 ///
 /// ```
-/// use halfstep::{Device, Tensor, nn::Linear, recompute};
+/// use halfstep::{Device, Tensor, nn::{Layer, Linear}, recompute};
 ///
 /// let layer = Linear::new(8, 8, Device::Cpu)?;
 /// let x = Tensor::randn(&[4, 8], Device::Cpu)?;
@@ -128,6 +128,7 @@ pub fn recompute<T>(
     segment.lock().replay = Some(Box::new(move || {
         let held = saved_input.take("recompute")?.pop().flatten().expect("saved above");
         let input = if tracked { held.tracked()? } else { held.detach() };
+        let mode = Mode { replaying: true, ..mode };
         let again = || Phase::Recompute.during(|| mode.during(|| position.replay(|| body(&input))));
         let (result, saved, second) = run(None, again);
         result?;

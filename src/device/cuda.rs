@@ -1,5 +1,6 @@
 //! A GPU's context, its one stream, and the launch of kernels on it.
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::{CString, c_void};
 
@@ -33,16 +34,19 @@ impl<T: bytemuck::NoUninit> Arg for T {
 
 /// The shape of a launch.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Grid {
+pub struct Grid {
+    /// Blocks along x, y and z.
     pub blocks: [usize; 3],
+    /// Threads in a block, along x.
     pub threads: usize,
+    /// Dynamic shared memory for each block.
     pub shared_bytes: usize,
 }
 
 impl Grid {
     /// Enough blocks of `threads` threads for `items`, when each block takes `per_block` of them.
     pub fn over(items: usize, per_block: usize, threads: usize) -> Self {
-        Self { blocks: [items.div_ceil(per_block), 1, 1], threads, shared_bytes: 0 }
+        Self { blocks: [items.div_ceil(per_block.max(1)), 1, 1], threads, shared_bytes: 0 }
     }
 }
 
@@ -58,9 +62,8 @@ struct Kernel {
     shared_bytes_allowed: usize,
 }
 
-#[derive(Default)]
-struct Loaded {
-    modules: HashMap<String, sys::CUmodule>,
+struct Module {
+    handle: sys::CUmodule,
     kernels: HashMap<String, Kernel>,
 }
 
@@ -68,7 +71,8 @@ struct Loaded {
 pub(crate) struct Gpu {
     context: sys::CUcontext,
     stream: sys::CUstream,
-    loaded: Mutex<Loaded>,
+    /// By the address of their image.
+    modules: Mutex<HashMap<usize, Module>>,
     pub(super) pool: Pool,
     pub(super) description: String,
 }
@@ -150,7 +154,7 @@ impl Gpu {
             // Our own stream, since the default one cannot be captured into a graph.
             stream: driver::stream::create(driver::stream::StreamKind::NonBlocking)
                 .map_err(explain)?,
-            loaded: Mutex::default(),
+            modules: Mutex::default(),
             pool: Pool::new(Device::Cuda(ordinal), free),
             description: format!(
                 "{name}, sm_{major}{minor}, driver for CUDA {}.{}, nvcc {}.{}",
@@ -211,35 +215,65 @@ impl Gpu {
         self.synchronize()
     }
 
-    fn load(loaded: &mut Loaded, file: &str, name: &str) -> Result<Kernel> {
-        let missing = || Error::op("cuda", format!("this build has no kernel {name} in {file}.cu"));
-        let (_, image) =
-            built::FATBINS.iter().find(|(stem, _)| *stem == file).ok_or_else(missing)?;
-        let parameter_sizes = signature::parameter_sizes(image, name).ok_or_else(missing)?;
-        if !loaded.modules.contains_key(file) {
-            // SAFETY: the image is a whole fatbin from nvcc, and static.
-            let module = unsafe { driver::module::load_data(image.as_ptr().cast()) };
-            loaded.modules.insert(file.into(), module.map_err(failed("to load kernels"))?);
+    fn load<'a>(
+        modules: &'a mut HashMap<usize, Module>,
+        image: &'static [u8],
+        name: &str,
+    ) -> Result<&'a mut Kernel> {
+        let missing =
+            || Error::op("cuda", format!("the code has no PTX for a kernel named {name}"));
+        let signature = || signature::parameter_sizes(image, name).ok_or_else(missing);
+        let module = match modules.entry(image.as_ptr() as usize) {
+            Entry::Occupied(module) => module.into_mut(),
+            Entry::Vacant(place) => {
+                signature()?;
+                // The driver wants a fatbin aligned, and PTX ended by a NUL. It may read either
+                // later, when it loads kernels lazily.
+                let copy = vec![0u64; image.len() / 8 + 1].leak();
+                bytemuck::cast_slice_mut(copy)[..image.len()].copy_from_slice(image);
+                // SAFETY: the copy is whole, and lives as long as the process.
+                let handle = unsafe { driver::module::load_data(copy.as_ptr().cast()) };
+                place.insert(Module {
+                    handle: handle.map_err(failed("to load kernels"))?,
+                    kernels: HashMap::new(),
+                })
+            }
+        };
+        if !module.kernels.contains_key(name) {
+            let (parameter_sizes, symbol) =
+                (signature()?, CString::new(name).map_err(|_| missing())?);
+            // SAFETY: modules are never unloaded.
+            let function = unsafe { driver::module::get_function(module.handle, symbol) };
+            let function = function.map_err(failed("to find a kernel"))?;
+            let kernel =
+                Kernel { function, parameter_sizes, shared_bytes_allowed: DEFAULT_SHARED_BYTES };
+            module.kernels.insert(name.into(), kernel);
         }
-        let symbol = CString::new(name).map_err(|_| missing())?;
-        // SAFETY: modules are never unloaded.
-        let function = unsafe { driver::module::get_function(loaded.modules[file], symbol) };
-        let function = function.map_err(failed("to find a kernel"))?;
-        Ok(Kernel { function, parameter_sizes, shared_bytes_allowed: DEFAULT_SHARED_BYTES })
+        module.kernels.get_mut(name).ok_or_else(missing)
     }
 
     /// Queues the kernel `name` of `kernels/<file>.cu`.
     pub fn launch(&self, file: &str, name: &str, grid: Grid, args: &[&dyn Arg]) -> Result<()> {
+        let image = built::FATBINS.iter().find(|(stem, _)| *stem == file);
+        self.launch_from(image.map_or(&[], |(_, image)| image), name, grid, args)
+    }
+
+    /// Queues the kernel `name` of a fatbin or of PTX.
+    pub fn launch_from(
+        &self,
+        image: &'static [u8],
+        name: &str,
+        grid: Grid,
+        args: &[&dyn Arg],
+    ) -> Result<()> {
         let [x, y, z] = grid.blocks;
-        let fits = x <= i32::MAX as usize && y.max(z) <= usize::from(u16::MAX);
-        require!(fits, "cuda", "{name} needs a grid of {:?} blocks, past the limit", grid.blocks);
+        let fits = x.max(grid.shared_bytes) <= i32::MAX as usize
+            && y.max(z) <= usize::from(u16::MAX)
+            && grid.threads <= 1024;
+        require!(fits, "cuda", "{name} asks for {grid:?}, past the limits of a launch");
         self.bind()?;
-        let mut loaded = self.loaded.lock();
-        if !loaded.kernels.contains_key(name) {
-            let kernel = Self::load(&mut loaded, file, name)?;
-            loaded.kernels.insert(name.into(), kernel);
-        }
-        let kernel = loaded.kernels.get_mut(name).expect("loaded above");
+        let mut modules = self.modules.lock();
+        let kernel = Self::load(&mut modules, image, name)?;
         let (sizes, expected) = (args.iter().map(|arg| arg.bytes().len()), &kernel.parameter_sizes);
         require!(
             sizes.clone().eq(expected.iter().copied()),

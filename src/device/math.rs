@@ -11,6 +11,7 @@ use crate::Element;
 pub(crate) trait Number:
     Element
     + NumAssign
+    + PartialOrd
     + AsPrimitive<u8>
     + AsPrimitive<i32>
     + AsPrimitive<i64>
@@ -45,6 +46,9 @@ pub(crate) trait Real: Number + Float {
     /// e to this power.
     fn exponential(self) -> Self;
 
+    /// The hyperbolic tangent.
+    fn hyperbolic_tangent(self) -> Self;
+
     /// The standard normal distribution function.
     fn normal_cdf(self) -> Self;
 }
@@ -52,6 +56,10 @@ pub(crate) trait Real: Number + Float {
 impl Real for f64 {
     fn exponential(self) -> Self {
         self.exp()
+    }
+
+    fn hyperbolic_tangent(self) -> Self {
+        self.tanh()
     }
 
     fn normal_cdf(self) -> Self {
@@ -86,6 +94,15 @@ impl Real for f32 {
         if x < -86.5 { 0.0 } else { result }
     }
 
+    /// By Taylor's series near 0, where the quotient of exponentials would cancel.
+    #[inline(always)]
+    fn hyperbolic_tangent(self) -> Self {
+        const SERIES: [f32; 5] = [62. / 2835., -17. / 315., 2. / 15., -1. / 3., 1.];
+        let small = (-2.0 * self.abs()).exponential();
+        let far = ((1.0 - small) / (1.0 + small)).copysign(self);
+        if self.abs() < 0.25 { self * polynomial(self * self, SERIES) } else { far }
+    }
+
     /// By formula 7.1.26 of Abramowitz and Stegun, which is within 1.5e-7 of erf.
     #[inline(always)]
     fn normal_cdf(self) -> Self {
@@ -100,7 +117,7 @@ impl Real for f32 {
 /// Folds `term(a[i], b[i])` over sixteen interleaved accumulators, and then those pairwise.
 /// The order depends on the length alone.
 #[inline(always)]
-fn fold<C: Copy>(
+pub(crate) fn fold<C: Copy>(
     a: &[C],
     b: &[C],
     start: C,
@@ -139,6 +156,37 @@ pub(crate) fn dot<C: Real>(a: &[C], b: &[C]) -> C {
     fold(a, b, C::zero(), |a, b| a * b, C::plus)
 }
 
+/// The greater of two numbers, or NaN if either is.
+#[inline(always)]
+pub(crate) fn greater<C: Number>(a: C, b: C) -> C {
+    if a >= b || is_nan(a) { a } else { b }
+}
+
+/// The lesser of two numbers, or NaN if either is.
+#[inline(always)]
+pub(crate) fn lesser<C: Number>(a: C, b: C) -> C {
+    if a <= b || is_nan(a) { a } else { b }
+}
+
+#[inline(always)]
+pub(crate) fn is_nan<C: Number>(x: C) -> bool {
+    x.partial_cmp(&x).is_none()
+}
+
+/// `x` where the condition holds, and otherwise 0.
+#[inline(always)]
+pub(crate) fn only_if<C: Number>(condition: bool, x: C) -> C {
+    if condition { x } else { C::zero() }
+}
+
+/// The sigmoid of x and its slope, neither of which overflows or cancels in the tails.
+#[inline(always)]
+pub(crate) fn sigmoid<C: Real>(x: C) -> (C, C) {
+    let small = (-x.abs()).exponential();
+    let upper = (C::one() + small).recip();
+    (if x < C::zero() { small * upper } else { upper }, small * upper * upper)
+}
+
 /// The largest value that is not NaN, or −∞.
 #[inline(always)]
 pub(crate) fn max<C: Real>(x: &[C]) -> C {
@@ -174,6 +222,14 @@ mod tests {
         let ends = [f32::NEG_INFINITY, -1e30, -0.0, 88.8, 1e30].map(f32::exponential);
         assert_eq!(ends, [0.0, 0.0, 1.0, f32::INFINITY, f32::INFINITY]);
         assert!(f32::NAN.exponential().is_nan());
+    }
+
+    #[test]
+    fn the_hyperbolic_tangent_is_within_three_epsilons() {
+        for x in (-12_000..12_000).map(|i| (i as f32 + 0.5) / 1000.0).chain([1e-20, 1e20]) {
+            let error = f64::from(x.hyperbolic_tangent()) / f64::from(x).tanh() - 1.0;
+            assert!(error.abs() < 3.0 * f64::from(f32::EPSILON), "{x}: {error}");
+        }
     }
 
     #[test]

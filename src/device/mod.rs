@@ -11,7 +11,8 @@ mod threads;
 use std::fmt;
 use std::str::FromStr;
 
-pub(crate) use cuda::{Arg, Gpu, Grid, index};
+pub use cuda::Grid;
+pub(crate) use cuda::{Arg, Gpu, index};
 pub use pool::Memory;
 pub(crate) use pool::{Buffer, Pool};
 pub(crate) use scratch::scratch;

@@ -1,19 +1,21 @@
-//! The files of a Hugging Face folder: JSON, and weights in one safetensors file or several.
+//! The files of a Hugging Face folder.
 
-use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use memmap2::Mmap;
-use safetensors::tensor::{Metadata, TensorInfo};
-use safetensors::{Dtype, SafeTensors};
 use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
 
-use crate::{DType, Device, Error, Result, Tensor};
+use super::Activation;
+use crate::nn::weights::Weights;
+use crate::{Error, Result};
 
-const WEIGHTS: &str = "model.safetensors";
+pub(super) const CONFIG: &str = "config.json";
+pub(super) const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
+/// The largest of any one size. It keeps their products from overflowing.
+const MAX_SIZE: usize = 1 << 24;
 
 pub(super) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     let bytes = fs::read(path).map_err(|error| Error::file(path, error))?;
@@ -22,130 +24,105 @@ pub(super) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     serde_json::from_str(&text).map_err(|error| Error::file(path, error))
 }
 
-struct Shard {
-    path: PathBuf,
-    bytes: Mmap,
-    /// Where the tensors start, after the header.
-    start: usize,
+pub(super) fn write_config(folder: &Path, config: &Value) -> Result<()> {
+    fs::create_dir_all(folder).map_err(|error| Error::file(folder, error))?;
+    let path = folder.join(CONFIG);
+    fs::write(&path, format!("{config:#}\n")).map_err(|error| Error::file(&path, error))
 }
 
-/// A folder's tensors, mapped but not yet read.
-pub(super) struct Weights {
-    folder: PathBuf,
-    shards: Vec<Shard>,
-    /// Those not yet taken, each with the number of its shard.
-    pub left: BTreeMap<String, (usize, TensorInfo)>,
-}
-
-fn shard_names(folder: &Path) -> Result<BTreeSet<String>> {
+/// Opens a folder's weights, and drops `prefix` from the names that have it.
+pub(super) fn open_weights(folder: &Path, prefix: &str) -> Result<Weights> {
     #[derive(serde::Deserialize)]
     struct Index {
         weight_map: BTreeMap<String, String>,
     }
-    if folder.join(WEIGHTS).exists() {
-        Ok([WEIGHTS.into()].into())
+    let names: BTreeSet<String> = if folder.join(WEIGHTS).exists() {
+        [WEIGHTS.into()].into()
     } else if folder.join(INDEX).exists() {
-        Ok(read_json::<Index>(&folder.join(INDEX))?.weight_map.into_values().collect())
+        read_json::<Index>(&folder.join(INDEX))?.weight_map.into_values().collect()
     } else if folder.join("pytorch_model.bin").exists() {
-        Err(Error::file(folder, format!("the weights are a pickle; save them as {WEIGHTS}")))
+        return Err(Error::file(
+            folder,
+            format!("the weights are a pickle; save them as {WEIGHTS}"),
+        ));
     } else {
-        Err(Error::file(folder, format!("there is no {WEIGHTS}")))
-    }
+        return Err(Error::file(folder, format!("there is no {WEIGHTS}")));
+    };
+    let mut weights = Weights::open(folder, names.iter().map(|name| folder.join(name)), prefix)?;
+    // Older folders hold constants: each block's causal mask, or its rotary frequencies.
+    let constants = [".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq"];
+    weights.left.retain(|name, _| !constants.iter().any(|end| name.ends_with(end)));
+    Ok(weights)
 }
 
-fn open_shard(path: PathBuf) -> Result<(Shard, Metadata)> {
-    // SAFETY: the map is only read, while the model loads. As with any mapped file, another
-    // process must not shorten it meanwhile.
-    let bytes = fs::File::open(&path).and_then(|file| unsafe { Mmap::map(&file) });
-    let bytes = bytes.map_err(|error| Error::file(&path, error))?;
-    let (header, metadata) = SafeTensors::read_metadata(&bytes)
-        .map_err(|error| Error::file(&path, format!("damaged or cut short: {error}")))?;
-    Ok((Shard { path, bytes, start: size_of::<u64>() + header }, metadata))
+/// The keys of a `config.json`.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Json(pub Map<String, Value>);
+
+fn unsupported(key: &str, value: &Value) -> Error {
+    Error::Setting(format!("{key} {value} is not supported"))
 }
 
-impl Weights {
-    /// Opens a folder's weights, and drops `prefix` from the names that have it.
-    pub fn open(folder: &Path, prefix: &str) -> Result<Self> {
-        let mut weights = Self { folder: folder.into(), shards: Vec::new(), left: BTreeMap::new() };
-        for name in shard_names(folder)? {
-            let (shard, metadata) = open_shard(folder.join(name))?;
-            for (name, info) in metadata.tensors() {
-                let name = name.strip_prefix(prefix).unwrap_or(&name);
-                if weights.left.insert(name.into(), (weights.shards.len(), info.clone())).is_some()
-                {
-                    return Err(Error::file(
-                        &shard.path,
-                        format!("the tensor {name} appears twice"),
-                    ));
-                }
-            }
-            weights.shards.push(shard);
-        }
-        Ok(weights)
+impl Json {
+    /// For a new model, where `transformers` would otherwise assume a published tokenizer's ids.
+    pub fn without_token_ids() -> Self {
+        Self(
+            ["bos_token_id", "eos_token_id"]
+                .map(|key| (key.into(), Value::Null))
+                .into_iter()
+                .collect(),
+        )
     }
 
-    /// Reads a tensor that must have `shape` and finite values, as FP32 on the CPU.
-    pub fn take(&mut self, name: &str, shape: &[usize]) -> Result<Tensor> {
-        let missing = || Error::file(&self.folder, format!("the tensor {name} is missing"));
-        let (shard, info) = self.left.remove(name).ok_or_else(missing)?;
-        let Shard { path, bytes, start } = &self.shards[shard];
-        let wrong = |reason: String| Err(Error::file(path, format!("the tensor {name} {reason}")));
-        let dtype = match info.dtype {
-            Dtype::F16 => DType::F16,
-            Dtype::BF16 => DType::BF16,
-            Dtype::F32 => DType::F32,
-            Dtype::F64 => DType::F64,
-            other => return wrong(format!("is {other}, not F16, BF16, F32 or F64")),
+    pub fn get<T: DeserializeOwned>(&self, key: &str, default: T) -> Result<T> {
+        let wrong = |error| Error::Setting(format!("{key} is wrong: {error}"));
+        self.0.get(key).map_or(Ok(default), |value| T::deserialize(value).map_err(wrong))
+    }
+
+    /// Fails if `key` has any value but null and the one that is implemented.
+    pub fn require(&self, key: &str, implemented: Value) -> Result<()> {
+        let same = |value: &Value| {
+            *value == implemented || (value.is_number() && value.as_f64() == implemented.as_f64())
         };
-        if info.shape != shape {
-            return wrong(format!(
-                "has the shape {:?}, but config.json calls for {shape:?}",
-                info.shape
-            ));
+        match self.0.get(key) {
+            Some(value) if !value.is_null() && !same(value) => Err(unsupported(key, value)),
+            _ => Ok(()),
         }
-        let data = &bytes[start + info.data_offsets.0..start + info.data_offsets.1];
-        let tensor = Tensor::from_bytes(data, dtype, shape, Device::Cpu)?.dense(DType::F32)?;
-        if !tensor.host().slice::<f32>(0, tensor.len()).iter().all(|x| x.is_finite()) {
-            return wrong("holds a value that is not finite".into());
-        }
-        Ok(tensor)
+    }
+
+    pub fn activation(&self, key: &str, default: Activation) -> Result<Activation> {
+        let name = self.get(key, String::from(default.name()))?;
+        Activation::named(&name).ok_or_else(|| unsupported(key, &name.into()))
+    }
+
+    /// These keys with those of the object `own` in their place, for FP32 weights.
+    pub fn with(&self, own: Value) -> Value {
+        let mut all = self.0.clone();
+        all.extend(own.as_object().cloned().unwrap_or_default());
+        // The older name of `dtype` would describe the weights as they were loaded.
+        all.shift_remove("torch_dtype");
+        all.insert("dtype".into(), "float32".into());
+        all.into()
     }
 }
 
-/// An FP32 tensor that is read back from its device only when its turn comes to be written.
-struct Written<'a>(Tensor, &'a std::cell::OnceCell<Error>);
-
-impl safetensors::View for Written<'_> {
-    fn dtype(&self) -> Dtype {
-        Dtype::F32
-    }
-
-    fn shape(&self) -> &[usize] {
-        self.0.shape()
-    }
-
-    fn data(&self) -> Cow<'_, [u8]> {
-        let values = self.0.to_vec::<f32>().map_err(|error| self.1.set(error)).unwrap_or_default();
-        bytemuck::cast_slice(&values).to_vec().into()
-    }
-
-    fn data_len(&self) -> usize {
-        self.0.len() * size_of::<f32>()
+pub(super) fn check_sizes(sizes: &[(&str, usize)]) -> Result<()> {
+    match sizes.iter().find(|(_, size)| !(1..=MAX_SIZE).contains(size)) {
+        Some((name, size)) => {
+            Err(Error::Setting(format!("the {name} must be from 1 to {MAX_SIZE}, not {size}")))
+        }
+        None => Ok(()),
     }
 }
 
-/// Writes `config.json`, and the tensors in FP32.
-pub(super) fn write(
-    folder: &Path,
-    config: &serde_json::Value,
-    tensors: impl Iterator<Item = (String, Tensor)>,
-) -> Result<()> {
-    fs::create_dir_all(folder).map_err(|error| Error::file(folder, error))?;
-    let path = folder.join("config.json");
-    fs::write(&path, format!("{config:#}\n")).map_err(|error| Error::file(&path, error))?;
-    let (path, failure) = (folder.join(WEIGHTS), std::cell::OnceCell::new());
-    let views = tensors.map(|(name, tensor)| (name, Written(tensor, &failure)));
-    safetensors::serialize_to_file(views, Some([("format".into(), "pt".into())].into()), &path)
-        .map_err(|error| Error::file(&path, error))?;
-    failure.into_inner().map_or(Ok(()), Err)
+pub(super) fn check_rates((key, epsilon): (&str, f64), dropout: f64) -> Result<()> {
+    if !(0.0..f64::from(f32::MAX)).contains(&epsilon) {
+        Err(Error::Setting(format!("{key} must be finite and not negative, not {epsilon}")))
+    } else if !(0.0..1.0).contains(&dropout) {
+        Err(Error::Setting(format!(
+            "the dropout rate must be at least 0 and below 1, not {dropout}"
+        )))
+    } else {
+        Ok(())
+    }
 }

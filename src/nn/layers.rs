@@ -1,10 +1,18 @@
-//! The standard layers. Their fields are public, so that weights can be set or tied.
+//! The standard layers. Their fields are public, so that weights can be set, tied or removed.
+//! Clones share their parameters.
 
-use super::{Module, Visitor};
-use crate::autograd::{Cast, Mode};
-use crate::{DType, Device, Parameter, Result, Tensor, ops};
+use super::{Init, Layer};
+use crate::ops::{self, Window};
+use crate::{Device, Parameter, Result, Tensor, impl_module};
 
-/// y = x·Wᵀ + b.
+/// A weight and its bias as PyTorch starts them: uniform within 1/√fan-in.
+fn weight_and_bias(shape: &[usize], device: Device) -> Result<(Parameter, Option<Parameter>)> {
+    let fan_in: f64 = shape[1..].iter().map(|&size| size as f64).product();
+    let init = Init::Uniform(fan_in.max(1.0).sqrt().recip());
+    Ok((init.parameter(shape, device)?, Some(init.parameter(&shape[..1], device)?)))
+}
+
+/// y = x·Wᵀ + b, from `[…, inputs]` to `[…, outputs]`.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Linear {
@@ -13,89 +21,113 @@ pub struct Linear {
     /// `[outputs]`.
     pub bias: Option<Parameter>,
 }
+impl_module!(Linear { weight, bias });
 
 impl Linear {
-    /// A layer with normal weights of variance 1/(3·`inputs`), as in PyTorch, and a bias of zeros.
+    /// A layer with PyTorch's initial values.
     pub fn new(inputs: usize, outputs: usize, device: Device) -> Result<Self> {
-        let weight = (Tensor::randn(&[outputs, inputs], device)? / (3.0 * inputs as f64).sqrt())?;
-        let bias = Parameter::new(&Tensor::zeros(&[outputs], DType::F32, device)?)?;
-        Ok(Self { weight: Parameter::new(&weight)?, bias: Some(bias) })
+        weight_and_bias(&[outputs, inputs], device).map(|(weight, bias)| Self { weight, bias })
     }
 
-    /// Maps `[…, inputs]` to `[…, outputs]`.
-    pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
+    /// The same layer with no bias.
+    pub fn without_bias(self) -> Self {
+        Self { bias: None, ..self }
+    }
+}
+
+impl Layer for Linear {
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
         ops::linear(x, &self.weight.value(), self.bias.as_ref().map(Parameter::value).as_ref())
     }
 }
 
-impl Module for Linear {
-    fn visit(&self, visitor: &mut Visitor) {
-        visitor.field("weight", &self.weight);
-        visitor.field("bias", &self.bias);
+/// A [convolution](ops::conv2d) of images of `[batch, channels, height, width]`.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Conv2d {
+    /// `[outputs, inputs, size, size]`.
+    pub weight: Parameter,
+    /// `[outputs]`.
+    pub bias: Option<Parameter>,
+    /// The stride and the padding.
+    pub window: Window,
+}
+impl_module!(Conv2d { weight, bias; window });
+
+impl Conv2d {
+    /// A layer with square filters and PyTorch's initial values, at stride 1 with no padding.
+    pub fn new(inputs: usize, outputs: usize, size: usize, device: Device) -> Result<Self> {
+        let (weight, bias) = weight_and_bias(&[outputs, inputs, size, size], device)?;
+        Ok(Self { weight, bias, window: Window::new(1, 0) })
+    }
+
+    /// The same layer at another stride.
+    pub fn stride(self, stride: usize) -> Self {
+        Self { window: Window { stride: [stride; 2], ..self.window }, ..self }
+    }
+
+    /// The same layer with zeros around its input.
+    pub fn padding(self, padding: usize) -> Self {
+        Self { window: Window { padding: [padding; 2], ..self.window }, ..self }
+    }
+
+    /// The same layer with no bias.
+    pub fn without_bias(self) -> Self {
+        Self { bias: None, ..self }
     }
 }
 
-/// A learnt vector for each id.
+impl Layer for Conv2d {
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        ops::conv2d(
+            x,
+            &self.weight.value(),
+            self.bias.as_ref().map(Parameter::value).as_ref(),
+            self.window,
+        )
+    }
+}
+
+/// A learnt vector for each id: from integers `[…]` to `[…, width]`.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Embedding {
     /// `[count, width]`.
     pub weight: Parameter,
 }
+impl_module!(Embedding { weight });
 
 impl Embedding {
     /// A table of standard normal values.
     pub fn new(count: usize, width: usize, device: Device) -> Result<Self> {
-        Ok(Self { weight: Parameter::new(&Tensor::randn(&[count, width], device)?)? })
+        Ok(Self { weight: Init::Normal(1.0).parameter(&[count, width], device)? })
     }
+}
 
-    /// Maps integers `[…]` to `[…, width]`.
-    pub fn forward(&self, ids: &Tensor) -> Result<Tensor> {
+impl Layer for Embedding {
+    fn forward(&self, ids: &Tensor) -> Result<Tensor> {
         ops::embedding(&self.weight.value(), ids)
     }
 }
 
-impl Module for Embedding {
-    fn visit(&self, visitor: &mut Visitor) {
-        visitor.field("weight", &self.weight);
-    }
-}
-
-/// [Layer normalisation](ops::layer_norm) of the last axis.
+/// [`Tensor::dropout`] as a layer.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-pub struct LayerNorm {
-    /// `[width]`.
-    pub weight: Parameter,
-    /// `[width]`.
-    pub bias: Parameter,
-    /// What is added to the variance.
-    pub epsilon: f64,
+pub struct Dropout {
+    /// The share that is dropped.
+    pub rate: f64,
 }
+impl_module!(Dropout { ; rate });
 
-impl LayerNorm {
-    /// A layer with weights of 1, a bias of 0 and an epsilon of 1e-5.
-    pub fn new(width: usize, device: Device) -> Result<Self> {
-        let filled = |value| Parameter::new(&Tensor::full(value, &[width], DType::F32, device)?);
-        Ok(Self { weight: filled(1.0)?, bias: filled(0.0)?, epsilon: 1e-5 })
-    }
-
-    /// Normalises `x`. Under autocast the result is FP32.
-    pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        ops::layer_norm(x, &self.weight.value(), &self.bias.value(), self.epsilon)
-    }
-
-    /// As [`forward`](Self::forward), for a result that only feeds matmuls. Under autocast it is
-    /// rounded at once to the precision that they take, which spares a cast in each pass.
-    pub fn forward_rounded(&self, x: &Tensor) -> Result<Tensor> {
-        let dtype = Mode::current().dtype(Cast::Autocast, x.dtype());
-        ops::layer_norm_to(x, &self.weight.value(), &self.bias.value(), self.epsilon, dtype)
+impl Dropout {
+    /// A layer that drops this share in training.
+    pub fn new(rate: f64) -> Self {
+        Self { rate }
     }
 }
 
-impl Module for LayerNorm {
-    fn visit(&self, visitor: &mut Visitor) {
-        visitor.field("weight", &self.weight);
-        visitor.field("bias", &self.bias);
+impl Layer for Dropout {
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        x.dropout(self.rate)
     }
 }

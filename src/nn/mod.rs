@@ -1,7 +1,14 @@
-//! Layers, and the trait that names a model's parameters.
+//! Layers, and the traits that make a model of a struct.
 
+mod init;
 mod layers;
 mod module;
+mod norms;
+mod sequential;
+pub(crate) mod weights;
 
-pub use layers::{Embedding, LayerNorm, Linear};
-pub use module::{Module, Visitor};
+pub use init::Init;
+pub use layers::{Conv2d, Dropout, Embedding, Linear};
+pub use module::{Layer, Mismatch, Module, Visitor};
+pub use norms::{BatchNorm, LayerNorm, RmsNorm};
+pub use sequential::Sequential;

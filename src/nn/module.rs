@@ -1,66 +1,236 @@
-//! Naming a model's parameters.
+//! Naming a model's parameters, and what follows from that: freezing, saving and loading.
 
 use std::collections::HashSet;
+use std::path::Path;
 
-use crate::Parameter;
+use super::weights::{self, Weights};
+use crate::error::require;
+use crate::{Buffer, Error, Parameter, Result, Tensor};
 
-/// Anything that holds parameters. Modules clone cheaply, and clones share their parameters.
+/// Anything that holds parameters. [`impl_module!`](crate::impl_module) implements it.
 ///
-/// ```
-/// use halfstep::nn::{Linear, Module, Visitor};
-///
-/// struct Mlp {
-///     layers: Vec<Linear>,
-/// }
-///
-/// impl Module for Mlp {
-///     fn visit(&self, visitor: &mut Visitor) {
-///         visitor.field("layers", &self.layers);
-///     }
-/// }
-///
-/// let mlp = Mlp { layers: vec![Linear::new(2, 3, halfstep::Device::Cpu)?] };
-/// assert_eq!(mlp.named_parameters()[1].0, "layers.0.bias");
-/// # Ok::<(), halfstep::Error>(())
-/// ```
+/// A parameter's path is the names of the fields that lead to it, joined by dots.
 pub trait Module {
-    /// Shows `visitor` each field that holds parameters.
+    /// Shows `visitor` each field that holds parameters or buffers.
     fn visit(&self, visitor: &mut Visitor);
 
-    /// Every parameter with its path. A tied one appears once, under its first path.
+    /// Every parameter with its path, frozen ones too. A tied one appears once, under its first.
     fn named_parameters(&self) -> Vec<(String, Parameter)> {
-        let mut visitor = Visitor { path: Vec::new(), seen: HashSet::new(), found: Vec::new() };
-        self.visit(&mut visitor);
-        visitor.found
+        let distinct = distinct(found(self)).filter(|found| !found.is_buffer);
+        distinct.map(|found| (found.path, found.parameter)).collect()
     }
 
     /// Every parameter, once.
     fn parameters(&self) -> Vec<Parameter> {
         self.named_parameters().into_iter().map(|(_, parameter)| parameter).collect()
     }
+
+    /// The parameters at `path` or below it, or all for an empty path. It is an error if there are
+    /// none.
+    fn parameters_at(&self, path: &str) -> Result<Vec<Parameter>> {
+        let all: Vec<_> = found(self).filter(|found| !found.is_buffer).collect();
+        let below = |own: &str| {
+            path.is_empty()
+                || own
+                    .strip_prefix(path)
+                    .is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+        };
+        let some: Vec<_> = all.iter().take(4).map(|found| found.path.clone()).collect();
+        let matching = distinct(all.into_iter().filter(|found| below(&found.path)));
+        let matching: Vec<_> = matching.map(|found| found.parameter).collect();
+        require!(
+            !matching.is_empty(),
+            "module",
+            "no parameter is at the path {path:?}; paths begin {some:?}"
+        );
+        Ok(matching)
+    }
+
+    /// [Freezes](Parameter::set_frozen) the parameters [at a path](Module::parameters_at). Buffers
+    /// there still change, unless that part runs in [`eval_mode`](crate::eval_mode).
+    fn freeze(&self, path: &str) -> Result<()> {
+        self.parameters_at(path)
+            .map(|all| all.iter().for_each(|parameter| parameter.set_frozen(true)))
+    }
+
+    /// Undoes [`Module::freeze`].
+    fn unfreeze(&self, path: &str) -> Result<()> {
+        self.parameters_at(path)
+            .map(|all| all.iter().for_each(|parameter| parameter.set_frozen(false)))
+    }
+
+    /// Writes the parameters and buffers to a safetensors file, under their paths.
+    fn save_weights(&self, file: &Path) -> Result<()> {
+        let tensors: Vec<_> =
+            distinct(found(self)).map(|found| (found.path, found.parameter.value())).collect();
+        let mut paths = HashSet::new();
+        let twice = tensors.iter().map(|(path, _)| path).find(|&path| !paths.insert(path));
+        require!(
+            twice.is_none(),
+            "save_weights",
+            "two parameters have the path {:?}",
+            twice.map_or("", |path| path)
+        );
+        weights::write(file, tensors.into_iter())
+    }
+
+    /// Reads every parameter and buffer from a safetensors file, in any float dtype. If any is
+    /// missing, misshapen or not finite, or the file has others, it fails and changes nothing.
+    fn load_weights(&self, file: &Path) -> Result<()> {
+        load(self, file, true).map(drop)
+    }
+
+    /// As [`Module::load_weights`], but missing and unused tensors are listed, not refused.
+    fn load_some_weights(&self, file: &Path) -> Result<Mismatch> {
+        load(self, file, false)
+    }
 }
 
-/// Collects the parameters that [`Module::visit`] shows it.
+/// A module with a forward pass from one tensor to one, which [`Sequential`](super::Sequential)
+/// can hold.
+pub trait Layer: Module {
+    /// Runs the layer.
+    fn forward(&self, x: &Tensor) -> Result<Tensor>;
+
+    /// Runs the layer, and [recomputes](crate::recompute) its activations in the backward pass.
+    fn forward_recomputed(&self, x: &Tensor) -> Result<Tensor>
+    where
+        Self: Clone + Send + 'static,
+    {
+        let layer = self.clone();
+        crate::recompute(x, move |x| layer.forward(x))
+    }
+}
+
+/// What a module and a file of weights do not share.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Mismatch {
+    /// Paths in the module that the file lacks. They keep their values.
+    pub missing: Vec<String>,
+    /// Tensors in the file that the module has no place for.
+    pub unused: Vec<String>,
+}
+
+fn load(module: &(impl Module + ?Sized), file: &Path, strict: bool) -> Result<Mismatch> {
+    let mut weights = Weights::open(file, [file.into()], "")?;
+    let (mut read, mut absent) = (Vec::new(), Vec::new());
+    // A tied parameter may be stored under any of its paths.
+    for found in found(module) {
+        let value = found.parameter.value();
+        if weights.left.contains_key(&found.path) {
+            read.push((weights.take(&found.path, value.shape(), value.dtype())?, found.parameter));
+        } else {
+            absent.push(found);
+        }
+    }
+    absent.retain(|found| read.iter().all(|(_, parameter)| parameter.id() != found.parameter.id()));
+    let missing = distinct(absent.into_iter()).map(|found| found.path).collect();
+    let mismatch = Mismatch { missing, unused: weights.left.into_keys().collect() };
+    if strict && mismatch != Mismatch::default() {
+        let Mismatch { missing, unused } = mismatch;
+        return Err(Error::file(
+            file,
+            format!("missing tensors: {missing:?}; unused tensors: {unused:?}"),
+        ));
+    }
+    read.iter().try_for_each(|(value, parameter)| parameter.set(value)).map(|()| mismatch)
+}
+
+struct Found {
+    path: String,
+    parameter: Parameter,
+    is_buffer: bool,
+}
+
+fn found(module: &(impl Module + ?Sized)) -> impl Iterator<Item = Found> {
+    let mut visitor = Visitor { path: Vec::new(), found: Vec::new() };
+    module.visit(&mut visitor);
+    visitor.found.into_iter()
+}
+
+fn distinct(found: impl Iterator<Item = Found>) -> impl Iterator<Item = Found> {
+    let mut seen = HashSet::new();
+    found.filter(move |found| seen.insert(found.parameter.id()))
+}
+
+/// Collects what [`Module::visit`] shows it.
 pub struct Visitor {
     path: Vec<String>,
-    seen: HashSet<u64>,
-    found: Vec<(String, Parameter)>,
+    found: Vec<Found>,
 }
 
 impl Visitor {
-    /// Visits a parameter, a module, or an `Option` or `Vec` of them, under `name`.
-    pub fn field(&mut self, name: &str, field: &impl Module) {
+    /// Visits a parameter, a buffer, a module, or an `Option`, `Box`, array or `Vec` of them.
+    pub fn field(&mut self, name: &str, field: &(impl Module + ?Sized)) {
         self.path.push(name.to_owned());
         field.visit(self);
         self.path.pop();
     }
+
+    fn leaf(&mut self, parameter: &Parameter, is_buffer: bool) {
+        self.found.push(Found {
+            path: self.path.join("."),
+            parameter: parameter.clone(),
+            is_buffer,
+        });
+    }
+}
+
+/// Implements [`Module`](crate::nn::Module) for a struct, from a list of all its fields: those with
+/// parameters, each under its own name or another, and after a semicolon the rest.
+///
+/// ```
+/// use halfstep::nn::{Linear, Module};
+///
+/// struct Mlp {
+///     hidden: Vec<Linear>,
+///     head: Linear,
+///     dropout: f64,
+/// }
+/// halfstep::impl_module!(Mlp { hidden, head: "classifier"; dropout });
+///
+/// let layer = || Linear::new(2, 2, halfstep::Device::Cpu);
+/// let mlp = Mlp { hidden: vec![layer()?], head: layer()?, dropout: 0.1 };
+/// let paths: Vec<_> = mlp.named_parameters().into_iter().map(|(path, _)| path).collect();
+/// assert_eq!(paths, ["hidden.0.weight", "hidden.0.bias", "classifier.weight", "classifier.bias"]);
+/// # Ok::<(), halfstep::Error>(())
+/// ```
+///
+/// A field that is left out does not compile, so none goes untrained or unsaved:
+///
+/// ```compile_fail
+/// use halfstep::nn::Linear;
+///
+/// struct Pair {
+///     first: Linear,
+///     second: Linear,
+/// }
+/// halfstep::impl_module!(Pair { first });
+/// ```
+#[macro_export]
+macro_rules! impl_module {
+    ($type:ty { $($field:ident $(: $name:literal)?),* $(,)? $(; $($other:ident),* $(,)?)? }) => {
+        impl $crate::nn::Module for $type {
+            fn visit(&self, _visitor: &mut $crate::nn::Visitor) {
+                // Never run. Unlike a pattern, a literal makes the compiler name a missing field.
+                #[allow(unreachable_code, clippy::diverging_sub_expression)]
+                let _ = || Self { $($field: unreachable!(),)* $($($other: unreachable!(),)*)? };
+                $(_visitor.field([$($name,)? stringify!($field)][0], &self.$field);)*
+            }
+        }
+    };
 }
 
 impl Module for Parameter {
     fn visit(&self, visitor: &mut Visitor) {
-        if visitor.seen.insert(self.id()) {
-            visitor.found.push((visitor.path.join("."), self.clone()));
-        }
+        visitor.leaf(self, false);
+    }
+}
+
+impl Module for Buffer {
+    fn visit(&self, visitor: &mut Visitor) {
+        visitor.leaf(&self.0, true);
     }
 }
 
@@ -70,8 +240,26 @@ impl<M: Module> Module for Option<M> {
     }
 }
 
-impl<M: Module> Module for Vec<M> {
+impl<M: Module + ?Sized> Module for Box<M> {
+    fn visit(&self, visitor: &mut Visitor) {
+        (**self).visit(visitor);
+    }
+}
+
+impl<M: Module> Module for [M] {
     fn visit(&self, visitor: &mut Visitor) {
         self.iter().enumerate().for_each(|(i, module)| visitor.field(&i.to_string(), module));
+    }
+}
+
+impl<M: Module, const N: usize> Module for [M; N] {
+    fn visit(&self, visitor: &mut Visitor) {
+        self[..].visit(visitor);
+    }
+}
+
+impl<M: Module> Module for Vec<M> {
+    fn visit(&self, visitor: &mut Visitor) {
+        self[..].visit(visitor);
     }
 }

@@ -1,161 +1,169 @@
-//! The operators `+`, `-`, `*` and `/`, with broadcasting and numbers.
+//! The operators, and the elementary functions.
 
-use smallvec::SmallVec;
+use super::pointwise::{Binary, Gives, Operand, Reads, Slope, Unary};
+use crate::device::math::{Real, greater, lesser, only_if};
+use crate::error::require;
+use crate::tensor::map::{self, Function, function};
+use crate::{Result, Tensor};
 
-use crate::autograd::{self, Backward, Forward, Gradients, Op};
-use crate::tensor::map::{ADD, Function, Input, function};
-use crate::{DType, Error, Result, Tensor, shape};
+static PRODUCT: Function<2> = function!("mul", |a, b| a * b, integers: a.wrapping_mul(b));
+static QUOTIENT: Function<2> = function!("div", |a, b| a / b);
+static ROOT: Function<1> = function!("sqrt", |x| x.sqrt());
+static UNLESS_LESS: Function<3> =
+    function!("unless_less", |grad, a, b| if a < b { 0.0 } else { grad });
+static IF_LESS: Function<3> = function!("if_less", |grad, a, b| only_if(a < b, grad));
 
-static SUB: Function<2> = function!("sub", |a, b| a - b, integers: a.wrapping_sub(b));
-static MUL: Function<2> = function!("mul", |a, b| a * b, integers: a.wrapping_mul(b));
-static DIV: Function<2> = function!("div", |a, b| a / b);
-static DIVISOR_GRAD: Function<3> = function!("divisor_grad", |grad, a, b| -grad * (a / b / b));
+static ADD: Binary = Binary { value: &map::ADD, slopes: [Slope::One; 2], gives: Gives::Same };
+static SUB: Binary = Binary {
+    value: &function!("sub", |a, b| a - b, integers: a.wrapping_sub(b)),
+    slopes: [Slope::One, Slope::Constant(&PRODUCT, -1.0)],
+    gives: Gives::Same,
+};
+static MUL: Binary = Binary {
+    value: &PRODUCT,
+    slopes: [Slope::Of(&PRODUCT, 1), Slope::Of(&PRODUCT, 0)],
+    gives: Gives::Same,
+};
+static DIV: Binary = Binary {
+    value: &QUOTIENT,
+    slopes: [
+        Slope::Of(&QUOTIENT, 1),
+        Slope::OfBoth(&function!("divisor_grad", |grad, a, b| -grad * (a / b / b)), [0, 1]),
+    ],
+    gives: Gives::Same,
+};
+static POW: Binary = Binary {
+    value: &function!("pow", |a, b| a.powf(b)),
+    slopes: [
+        Slope::OfBoth(
+            &function!("base_grad", |grad, a, b| only_if(b != 0.0, grad * b * a.powf(b - 1.0))),
+            [0, 1],
+        ),
+        Slope::OfBoth(
+            &function!("exponent_grad", |grad, a, b| only_if(a != 0.0, grad * a.powf(b) * a.ln())),
+            [0, 1],
+        ),
+    ],
+    gives: Gives::Unrounded,
+};
+static MAXIMUM: Binary = Binary {
+    value: &function!("maximum", |a, b| greater(a, b), integers: a.max(b)),
+    slopes: [Slope::OfBoth(&UNLESS_LESS, [0, 1]), Slope::OfBoth(&IF_LESS, [0, 1])],
+    gives: Gives::Same,
+};
+static MINIMUM: Binary = Binary {
+    value: &function!("minimum", |a, b| lesser(a, b), integers: a.min(b)),
+    slopes: [Slope::OfBoth(&UNLESS_LESS, [1, 0]), Slope::OfBoth(&IF_LESS, [1, 0])],
+    gives: Gives::Same,
+};
 
-/// The right side of `+`, `-`, `*` or `/` on a tensor: another tensor, or a number.
-///
-/// The operators broadcast by NumPy's rule, and return a [`Result`]. Mixed dtypes give the wider
-/// one, and FP16 with BF16 gives FP32. A number keeps the tensor's dtype, except that integers give
-/// FP32 with a float, as they do in any division.
-#[derive(Clone, Debug)]
-pub struct Operand(Value);
+static ABS: Unary = Unary {
+    value: &function!("abs", |x| x.abs(), integers: x.wrapping_abs()),
+    gradient: (
+        &function!("abs_grad", |grad, x| only_if(x != 0.0, if x < 0.0 { -grad } else { grad })),
+        Reads::Input,
+    ),
+    gives: Gives::Same,
+};
+static EXP: Unary = Unary {
+    value: &function!("exp", |x| x.exponential()),
+    gradient: (&function!("exp_grad", |grad, x| grad * x.exponential()), Reads::Input),
+    gives: Gives::Unrounded,
+};
+static LOG: Unary = Unary {
+    value: &function!("log", |x| x.ln()),
+    gradient: (&QUOTIENT, Reads::Input),
+    gives: Gives::Unrounded,
+};
+static SQRT: Unary = Unary {
+    value: &ROOT,
+    gradient: (&function!("sqrt_grad", |grad, x| grad / (2.0 * x.sqrt())), Reads::Input),
+    gives: Gives::Same,
+};
+/// The square root with the slope 0 at 0, so that the norm of zeros has a gradient.
+pub(super) static NORM_ROOT: Unary = Unary {
+    value: &ROOT,
+    gradient: (
+        &function!("norm_grad", |grad, x| only_if(x != 0.0, grad / (2.0 * x.sqrt()))),
+        Reads::Input,
+    ),
+    gives: Gives::Same,
+};
+static SIN: Unary = Unary {
+    value: &function!("sin", |x| x.sin()),
+    gradient: (&function!("sin_grad", |grad, x| grad * x.cos()), Reads::Input),
+    gives: Gives::Same,
+};
+static COS: Unary = Unary {
+    value: &function!("cos", |x| x.cos()),
+    gradient: (&function!("cos_grad", |grad, x| -grad * x.sin()), Reads::Input),
+    gives: Gives::Same,
+};
 
-#[derive(Clone, Debug)]
-enum Value {
-    Tensor(Tensor),
-    Float(f64),
-    Integer(i32),
-}
-
-macro_rules! operands {
-    ($($type:ty => $value:expr),* $(,)?) => {$(
-        impl From<$type> for Operand {
-            fn from(x: $type) -> Self {
-                Self($value(x))
-            }
-        }
-    )*};
-}
-operands! {
-    Tensor => Value::Tensor,
-    &Tensor => |x: &Tensor| Value::Tensor(x.clone()),
-    f64 => Value::Float,
-    f32 => |x: f32| Value::Float(x.into()),
-    i32 => Value::Integer,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Kind {
-    Add,
-    Sub,
-    Mul,
-    Div,
-}
-
-impl Kind {
-    fn function(self) -> &'static Function<2> {
-        match self {
-            Self::Add => &ADD,
-            Self::Sub => &SUB,
-            Self::Mul => &MUL,
-            Self::Div => &DIV,
-        }
+/// Elementwise functions. The operators `+`, `-`, `*` and `/` take an [`Operand`] too, and return
+/// a [`Result`].
+impl Tensor {
+    /// The absolute value.
+    pub fn abs(&self) -> Result<Self> {
+        ABS.apply(self)
     }
 
-    fn apply(self, a: impl Into<Operand>, b: impl Into<Operand>) -> Result<Tensor> {
-        let (sides, mut tensors) = ([a.into().0, b.into().0], SmallVec::<[&Tensor; 2]>::new());
-        let mut fractional = self == Self::Div;
-        let numbers = sides.each_ref().map(|side| match side {
-            Value::Tensor(tensor) => {
-                tensors.push(tensor);
-                None
-            }
-            Value::Float(number) => {
-                fractional = true;
-                Some(*number)
-            }
-            Value::Integer(number) => Some(f64::from(*number)),
-        });
-        let dtype = tensors[0].dtype().promote(tensors[tensors.len() - 1].dtype());
-        let dtype = if fractional && !dtype.is_float() { DType::F32 } else { dtype };
-        autograd::apply(Arithmetic { kind: self, numbers, dtype }, &tensors)
-    }
-}
-
-struct Arithmetic {
-    kind: Kind,
-    /// The sides that are numbers. The op's inputs are the other sides.
-    numbers: [Option<f64>; 2],
-    dtype: DType,
-}
-
-impl Arithmetic {
-    /// The input that a side is, if it is a tensor.
-    fn input(&self, side: usize) -> usize {
-        if self.numbers[0].is_some() { 0 } else { side }
+    /// e to the power of each element. Under autocast the result is FP32.
+    pub fn exp(&self) -> Result<Self> {
+        EXP.apply(self)
     }
 
-    fn side<'a>(&self, side: usize, tensor: impl FnOnce(usize) -> &'a Tensor) -> Input<'a> {
-        self.numbers[side].map_or_else(|| tensor(self.input(side)).into(), Input::Number)
-    }
-}
-
-impl Op for Arithmetic {
-    fn name(&self) -> &'static str {
-        self.kind.function().name
+    /// The natural logarithm. Under autocast the result is FP32.
+    pub fn log(&self) -> Result<Self> {
+        LOG.apply(self)
     }
 
-    fn forward(&self, inputs: &[Tensor], context: &mut Forward) -> Result<Tensor> {
-        let (a, b) = (&inputs[0], &inputs[inputs.len() - 1]);
-        let misfit = || Error::op(self.name(), format!("{a:?} and {b:?} do not broadcast"));
-        let shape = shape::broadcast(a.shape(), b.shape()).ok_or_else(misfit)?;
-        match (self.kind, self.numbers) {
-            (Kind::Mul, [None, None]) => {
-                context.save_for(1, a);
-                context.save_for(0, b);
-            }
-            (Kind::Div, [None, None]) => {
-                context.save_for(1, a);
-                context.save(b);
-            }
-            (Kind::Div, [Some(_), None]) => context.save(b),
-            _ => {}
-        }
-        let out = Tensor::empty(&shape, self.dtype, a.device())?;
-        let sides = [0, 1].map(|side| self.side(side, |input| &inputs[input]));
-        self.kind.function().write(sides, &out).map(|()| out)
+    /// The square root.
+    pub fn sqrt(&self) -> Result<Self> {
+        SQRT.apply(self)
     }
 
-    fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
-        let value = |side| self.side(side, |slot| context.saved(slot));
-        let gradient = |side| {
-            context.gradient(self.input(side), |input| {
-                if self.kind == Kind::Add || (self.kind, side) == (Kind::Sub, 0) {
-                    return Ok(grad.clone());
-                }
-                // Terms that are still to be summed over a broadcast are not rounded first.
-                let whole = input.shape[..] == *grad.shape();
-                let out = grad.empty_like(if whole { input.dtype } else { input.dtype.wide() })?;
-                match (self.kind, side) {
-                    (Kind::Mul, _) => MUL.write([grad.into(), value(1 - side)], &out),
-                    (Kind::Div, 0) => DIV.write([grad.into(), value(1)], &out),
-                    (Kind::Div, _) => DIVISOR_GRAD.write([grad.into(), value(0), value(1)], &out),
-                    _ => MUL.write([grad.into(), (-1.0).into()], &out),
-                }?;
-                Ok(out)
-            })
-        };
-        (0..2).filter(|&side| self.numbers[side].is_none()).map(gradient).collect()
+    /// Each element to the power `exponent`. Under autocast the result is FP32.
+    pub fn pow(&self, exponent: impl Into<Operand>) -> Result<Self> {
+        POW.apply(self, exponent)
+    }
+
+    /// The sine.
+    pub fn sin(&self) -> Result<Self> {
+        SIN.apply(self)
+    }
+
+    /// The cosine.
+    pub fn cos(&self) -> Result<Self> {
+        COS.apply(self)
+    }
+
+    /// The greater of each pair, or NaN if either is. In a tie, this tensor gets the gradient.
+    pub fn maximum(&self, other: impl Into<Operand>) -> Result<Self> {
+        MAXIMUM.apply(self, other)
+    }
+
+    /// The lesser of each pair, or NaN if either is. In a tie, this tensor gets the gradient.
+    pub fn minimum(&self, other: impl Into<Operand>) -> Result<Self> {
+        MINIMUM.apply(self, other)
+    }
+
+    /// Limits each element to the range from `least` to `most`.
+    pub fn clamp<T: Into<Operand> + Into<f64> + Copy>(&self, least: T, most: T) -> Result<Self> {
+        let (low, high): (f64, f64) = (least.into(), most.into());
+        require!(low <= high, "clamp", "there is no range from {low} to {high}");
+        self.maximum(least)?.minimum(most)
     }
 }
 
 macro_rules! operators {
-    ($tensor:ty: $($trait:ident $method:ident),*) => {
+    ($tensor:ty: $($trait:ident $method:ident $binary:ident),*) => {
         $(
             impl<T: Into<Operand>> std::ops::$trait<T> for $tensor {
                 type Output = Result<Tensor>;
 
                 fn $method(self, other: T) -> Result<Tensor> {
-                    Kind::$trait.apply(self, other)
+                    $binary.apply(self, other)
                 }
             }
 
@@ -163,7 +171,7 @@ macro_rules! operators {
                 type Output = Result<Tensor>;
 
                 fn $method(self, other: $tensor) -> Result<Tensor> {
-                    Kind::$trait.apply(self, other)
+                    $binary.apply(self, other)
                 }
             }
         )*
@@ -172,10 +180,10 @@ macro_rules! operators {
             type Output = Result<Tensor>;
 
             fn neg(self) -> Result<Tensor> {
-                Kind::Mul.apply(self, -1)
+                MUL.apply(self, -1)
             }
         }
     };
 }
-operators!(Tensor: Add add, Sub sub, Mul mul, Div div);
-operators!(&Tensor: Add add, Sub sub, Mul mul, Div div);
+operators!(Tensor: Add add ADD, Sub sub SUB, Mul mul MUL, Div div DIV);
+operators!(&Tensor: Add add ADD, Sub sub SUB, Mul mul MUL, Div div DIV);

@@ -1,29 +1,42 @@
 //! Differentiable functions of several tensors. Those of one are methods of [`Tensor`].
 
 // A family's `mod.rs` holds its shapes, cast rule and gradient; `cpu.rs` its CPU kernels; and
-// `cuda.rs` the launch of `kernels/<family>.cu`. Families that the tensor layer's map and sum
+// `cuda.rs` the launch of `kernels/<family>.cu`. Families that the tensor layer's map and reduction
 // serve are one file.
 mod activation;
 mod arithmetic;
 mod attention;
+mod compare;
 mod cross_entropy;
 mod dropout;
 mod embedding;
-mod layer_norm;
+mod index;
+mod join;
+mod loss;
 mod matmul;
+mod norm;
+mod pointwise;
 mod reduce;
+mod rotary;
 mod view;
+mod window;
 
-pub use arithmetic::Operand;
+pub use activation::swiglu;
 pub use attention::Attention;
-pub use cross_entropy::cross_entropy;
+pub use cross_entropy::{cross_entropy, cross_entropy_smoothed};
 pub use embedding::embedding;
-pub use layer_norm::layer_norm;
-pub(crate) use layer_norm::layer_norm_to;
+pub use join::{cat, stack};
+pub use loss::{bce_with_logits, huber_loss, l1_loss, mse_loss};
 pub(crate) use matmul::affine;
 pub use matmul::linear;
+pub(crate) use norm::normalise;
+pub use norm::{layer_norm, rms_norm};
+pub use pointwise::Operand;
+pub use reduce::{Axes, keep};
+pub use rotary::Rotary;
+pub use window::{Window, conv2d};
 
-use crate::autograd::{self, Backward, Forward, Gradients, Input, Op};
+use crate::autograd::{self, Backward, Forward, Gradients, Input, Mode, Op};
 use crate::error::require;
 use crate::{Result, Tensor};
 
@@ -80,4 +93,15 @@ fn require_float(op: &'static str, x: &Tensor) -> Result<()> {
 fn rows_and_width(op: &'static str, x: &Tensor) -> Result<[usize; 2]> {
     let last = axis(op, x, -1)?;
     Ok([x.shape()[..last].iter().product(), x.shape()[last]])
+}
+
+/// Runs `compute` on `x` in FP32 or wider, and rounds once: to the dtype of `x`, or under autocast
+/// not at all.
+pub(crate) fn widened(
+    op: &'static str,
+    x: &Tensor,
+    compute: impl FnOnce(&Tensor) -> Result<Tensor>,
+) -> Result<Tensor> {
+    require_float(op, x)?;
+    compute(&x.to_dtype(x.dtype().wide())?)?.to_dtype(Mode::current().unrounded(x.dtype()))
 }

@@ -18,6 +18,36 @@ impl Tensor {
         linear_map("reshape", self, move |x| x.reshaped(&shape), |grad, x| grad.reshaped(&x.shape))
     }
 
+    /// Merges the axes from `first` to the last into one.
+    pub fn flatten(&self, first: isize) -> Result<Self> {
+        let (kept, merged) = self.shape().split_at(axis("flatten", self, first)?);
+        self.reshape(&[kept, &[merged.iter().product()]].concat())
+    }
+
+    /// Removes an axis of size 1.
+    pub fn squeeze(&self, along: isize) -> Result<Self> {
+        let mut shape = Dims::from_slice(self.shape());
+        require!(
+            shape.remove(axis("squeeze", self, along)?) == 1,
+            "squeeze",
+            "axis {along} of {self:?} is not of size 1"
+        );
+        self.reshape(&shape)
+    }
+
+    /// Adds an axis of size 1, which is axis `at` of the result.
+    pub fn unsqueeze(&self, at: isize) -> Result<Self> {
+        let (mut shape, rank) = (Dims::from_slice(self.shape()), self.rank() as isize + 1);
+        require!((-rank..rank).contains(&at), "unsqueeze", "{self:?} cannot get an axis {at}");
+        shape.insert(at.rem_euclid(rank) as usize, 1);
+        self.reshape(&shape)
+    }
+
+    /// The same values, laid out in row-major order with no gaps. Only a kernel of your own needs this.
+    pub fn contiguous(&self) -> Result<Self> {
+        linear_map("contiguous", self, |x| x.dense(x.dtype()), |grad, _| Ok(grad.clone()))
+    }
+
     /// Reorders the axes: axis `i` of the result is axis `order[i]`. Here and everywhere, a
     /// negative axis counts from the end.
     pub fn permute(&self, order: &[isize]) -> Result<Self> {

@@ -1,10 +1,10 @@
 use bytemuck::{Pod, Zeroable};
 
-use super::step::Job;
+use super::step::{self, Fused, Settings};
 use crate::device::{Gpu, Grid, index};
 use crate::{Result, Tensor};
 
-// These mirror `kernels/adamw.cu`.
+// These mirror `kernels/optimizer.cu`.
 const THREADS: usize = 256;
 /// As many entries as fit in a kernel's 4 KB of arguments.
 const TABLE: usize = 64;
@@ -19,8 +19,9 @@ struct Entry {
     len: u64,
     first_chunk: u32,
     decay: f32,
-    weight_dtype: u32,
-    copy_dtype: u32,
+    missed: u32,
+    weight_dtype: u16,
+    copy_dtype: u16,
 }
 
 #[repr(C)]
@@ -31,9 +32,12 @@ struct Table {
 }
 
 /// Calls `launch` with each table, its grid and the number of its first chunk.
-fn each_table(job: &Job, launch: impl Fn(&Table, Grid, usize) -> Result<()>) -> Result<()> {
-    for entries in job.entries.chunks(TABLE) {
-        let (first, end) = (entries[0].first_chunk, entries[entries.len() - 1].end_chunk());
+fn each_table(
+    entries: &[step::Entry],
+    launch: impl Fn(&Table, Grid, usize) -> Result<()>,
+) -> Result<()> {
+    for entries in entries.chunks(TABLE) {
+        let std::ops::Range { start: first, end } = step::chunks(entries);
         let mut table = Table { count: entries.len() as u64, ..Zeroable::zeroed() };
         for (slot, entry) in table.entries.iter_mut().zip(entries) {
             let copy = entry.copy.as_ref().map(Tensor::array).unwrap_or_default();
@@ -45,8 +49,9 @@ fn each_table(job: &Job, launch: impl Fn(&Table, Grid, usize) -> Result<()>) -> 
                 len: entry.weight.len() as u64,
                 first_chunk: index(entry.first_chunk - first)?,
                 decay: entry.decay,
-                weight_dtype: entry.weight.dtype() as u32,
-                copy_dtype: copy.dtype as u32,
+                missed: entry.missed,
+                weight_dtype: entry.weight.dtype() as u16,
+                copy_dtype: copy.dtype as u16,
             };
         }
         launch(&table, Grid::over(end - first, 1, THREADS), first)?;
@@ -54,28 +59,40 @@ fn each_table(job: &Job, launch: impl Fn(&Table, Grid, usize) -> Result<()>) -> 
     Ok(())
 }
 
-pub(super) fn squares(gpu: &Gpu, job: &Job, out: &Tensor) -> Result<()> {
-    each_table(job, |table, grid, first| {
-        let (state, out) = (job.state.address(), out.address() + (first * size_of::<f32>()) as u64);
-        gpu.launch("adamw", "adamw_squares", grid, &[table, &state, &job.settings.batches, &out])
+pub(super) fn squares(
+    gpu: &Gpu,
+    entries: &[step::Entry],
+    state: &Tensor,
+    out: &Tensor,
+) -> Result<()> {
+    each_table(entries, |table, grid, first| {
+        let out = out.address() + (first * size_of::<f32>()) as u64;
+        gpu.launch("optimizer", "grad_squares", grid, &[table, &state.address(), &out])
     })
 }
 
-pub(super) fn decide(gpu: &Gpu, job: &Job, squares: &Tensor) -> Result<()> {
+pub(super) fn decide(
+    gpu: &Gpu,
+    settings: &Settings,
+    squares: &Tensor,
+    loss: &Tensor,
+    state: &Tensor,
+) -> Result<()> {
     let (chunks, grid) = (index(squares.len())?, Grid::over(1, 1, THREADS));
-    let [state, squares, loss, rate] =
-        [job.state, squares, job.loss, job.rate].map(Tensor::address);
-    gpu.launch(
-        "adamw",
-        "adamw_decide",
-        grid,
-        &[&state, &job.settings, &squares, &chunks, &loss, &rate],
-    )
+    let [state, squares, loss] = [state, squares, loss].map(Tensor::address);
+    gpu.launch("optimizer", "decide_step", grid, &[&state, settings, &squares, &chunks, &loss])
 }
 
-pub(super) fn update(gpu: &Gpu, job: &Job) -> Result<()> {
-    let [state, rate] = [job.state, job.rate].map(Tensor::address);
-    each_table(job, |table, grid, _| {
-        gpu.launch("adamw", "adamw_update", grid, &[table, &state, &job.settings, &rate])
+pub(super) fn update(
+    gpu: &Gpu,
+    kernel: &str,
+    entries: &[step::Entry],
+    rule: &Fused,
+    state: &Tensor,
+    rate: &Tensor,
+) -> Result<()> {
+    let [state, rate] = [state, rate].map(Tensor::address);
+    each_table(entries, |table, grid, _| {
+        gpu.launch("optimizer", kernel, grid, &[table, &state, rule, &rate])
     })
 }

@@ -3,7 +3,7 @@
 use crate::autograd::{Node, backward};
 use crate::error::require;
 use crate::tensor::map::{Function, function};
-use crate::{DType, Parameter, Result, Tensor};
+use crate::{DType, Result, Tensor};
 
 static ADD_SCALED: Function<3> = function!("add_scaled", |sum, x, factor| sum + x * factor);
 
@@ -36,13 +36,13 @@ impl Sums {
         Self { gradients: vec![None; parameters], loss: None, unit: 0.0, batches: 0.0 }
     }
 
-    /// Runs backward from `loss`, times `scale`, to `parameters` alone.
+    /// Runs backward from `loss`, times `scale`, to `leaves` alone.
     pub fn add(
         &mut self,
         loss: &Tensor,
         scale: &Tensor,
         weight: f64,
-        parameters: &[Parameter],
+        leaves: &[&Node],
     ) -> Result<()> {
         if weight == 0.0 {
             return Ok(());
@@ -50,10 +50,10 @@ impl Sums {
             self.unit = weight;
         }
         let factor = weight / self.unit;
-        let leaves: Vec<&Node> = parameters.iter().map(|parameter| &*parameter.leaf).collect();
+
         let seed = scale.moved(loss.device())?.copied(loss.dtype())?.reshaped(loss.shape())?;
         let mut reached = false;
-        backward::run(loss, seed, &leaves, |i, gradient| {
+        backward::run(loss, seed, leaves, |i, gradient| {
             reached = true;
             accumulate(&mut self.gradients[i], &gradient, factor)
         })?;

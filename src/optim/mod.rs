@@ -1,11 +1,13 @@
-//! The optimizer, with its loss scaling and learning-rate schedules.
+//! The optimizer, with its update rules, loss scaling and learning-rate schedules.
 
-mod adamw;
 mod cpu;
 mod cuda;
 mod gradients;
+mod optimizer;
+mod rule;
 mod schedule;
 mod step;
 
-pub use adamw::{AdamW, LossScale, Step};
+pub use optimizer::{LossScale, Optimizer, Step};
+pub use rule::{AdamW, Rule, Sgd, Update};
 pub use schedule::Schedule;

@@ -1,21 +1,40 @@
 //! Learning-rate schedules.
 
+use std::fmt;
+use std::sync::Arc;
+
 /// How the learning rate changes. It follows updates, so a skipped step does not advance it.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone)]
 pub struct Schedule {
     warmup: u64,
-    cosine_end: Option<u64>,
+    /// The share of the full rate, given the update and the length of the warm-up.
+    curve: Arc<dyn Fn(u64, u64) -> f64 + Send + Sync>,
+}
+
+impl fmt::Debug for Schedule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Schedule").field("warmup", &self.warmup).finish_non_exhaustive()
+    }
 }
 
 impl Schedule {
     /// The full rate throughout.
     pub fn constant() -> Self {
-        Self { warmup: 0, cosine_end: None }
+        Self::custom(|_| 1.0)
     }
 
     /// A cosine from the full rate down to a tenth at update `updates`, where it stays.
     pub fn cosine(updates: u64) -> Self {
-        Self { warmup: 0, cosine_end: Some(updates) }
+        let curve = move |update: u64, warmup: u64| {
+            let progress = (update - warmup) as f64 / updates.saturating_sub(warmup) as f64;
+            0.1 + 0.45 * (1.0 + (std::f64::consts::PI * progress.min(1.0)).cos())
+        };
+        Self { warmup: 0, curve: Arc::new(curve) }
+    }
+
+    /// The share of the full rate that `factor` gives for each update, counted from 1.
+    pub fn custom(factor: impl Fn(u64) -> f64 + Send + Sync + 'static) -> Self {
+        Self { warmup: 0, curve: Arc::new(move |update, _| factor(update)) }
     }
 
     /// First rises in a straight line, to reach the full rate at update `updates`.
@@ -28,9 +47,7 @@ impl Schedule {
         if update <= self.warmup {
             return update as f64 / self.warmup.max(1) as f64;
         }
-        let Some(end) = self.cosine_end else { return 1.0 };
-        let progress = (update - self.warmup) as f64 / end.saturating_sub(self.warmup) as f64;
-        0.1 + 0.45 * (1.0 + (std::f64::consts::PI * progress.min(1.0)).cos())
+        (self.curve)(update, self.warmup)
     }
 }
 

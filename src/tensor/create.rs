@@ -42,14 +42,34 @@ impl Tensor {
         Self::full(1.0, shape, dtype, device)
     }
 
+    /// The I64 values `start`, `start + 1`, … below `end`, as in `Tensor::arange(0..10, device)`.
+    pub fn arange(range: std::ops::Range<i64>, device: Device) -> Result<Self> {
+        let len = usize::try_from(range.end.saturating_sub(range.start)).unwrap_or(0);
+        let mut range = range;
+        Self::generate(&[len], device, || range.next().unwrap_or_default())
+    }
+
     /// FP32 values from the standard normal distribution, drawn from the stream that
     /// [`seed`](crate::seed) starts. They are the same on every device.
     pub fn randn(shape: &[usize], device: Device) -> Result<Self> {
-        let values = Self::empty(shape, DType::F32, Device::Cpu)?;
         let mut generator = random::generator();
+        Self::generate::<f32>(shape, device, || generator.sample(rand_distr::StandardNormal))
+    }
+
+    /// FP32 values uniform in [0, 1), drawn as [`Tensor::randn`] draws.
+    pub fn rand(shape: &[usize], device: Device) -> Result<Self> {
+        let mut generator = random::generator();
+        Self::generate::<f32>(shape, device, || generator.random())
+    }
+
+    fn generate<T: Element>(
+        shape: &[usize],
+        device: Device,
+        next: impl FnMut() -> T,
+    ) -> Result<Self> {
+        let values = Self::empty(shape, T::DTYPE, Device::Cpu)?;
         // SAFETY: the tensor is new, so nothing else refers to it.
-        let slots = unsafe { values.host().slice_mut::<f32>(0, values.len()) };
-        slots.fill_with(|| generator.sample(rand_distr::StandardNormal));
+        unsafe { values.host().slice_mut(0, values.len()) }.fill_with(next);
         values.moved(device)
     }
 
@@ -112,9 +132,12 @@ impl Tensor {
         if device == self.device() {
             return Ok(self.detach());
         }
-        let dense = self.dense(self.dtype())?;
+        Self::from_bytes(&self.to_bytes()?, self.dtype(), self.shape(), device)
+    }
+
+    /// The elements in row-major order, in the machine's byte order.
+    pub(crate) fn to_bytes(&self) -> Result<Vec<u8>> {
         let mut bytes = vec![0; self.len() * self.dtype().size()];
-        dense.read(&mut bytes)?;
-        Self::from_bytes(&bytes, self.dtype(), self.shape(), device)
+        self.dense(self.dtype())?.read(&mut bytes).map(|()| bytes)
     }
 }

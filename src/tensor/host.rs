@@ -43,6 +43,17 @@ macro_rules! with_real {
 }
 pub(crate) use with_real;
 
+/// As [`with_real`], and `function::<i64>` on integers.
+macro_rules! with_number {
+    ($dtype:expr, $($function:ident)::+($($argument:expr),* $(,)?)) => {
+        match $dtype.wide() {
+            $crate::DType::I64 => $($function)::+::<i64>($($argument),*),
+            wide => $crate::tensor::host::with_real!(wide, $($function)::+($($argument),*)),
+        }
+    };
+}
+pub(crate) use with_number;
+
 impl<'a> Host<'a> {
     fn pointer<T>(self, at: usize, len: usize) -> *mut T {
         assert!((at + len) * size_of::<T>() <= self.bytes && size_of::<T>() <= self.dtype.size());
@@ -128,6 +139,43 @@ impl<'a> Host<'a> {
         }
     }
 
+    /// As [`Host::read`], for elements that are `stride` apart.
+    pub fn gather<C: Number>(self, at: usize, stride: usize, into: &mut [C]) {
+        for (i, part) in into.chunks_mut(STAGED).enumerate() {
+            self.staged(|stage| {
+                // SAFETY: the stage is this call's own.
+                unsafe {
+                    copy_strided(
+                        (self, at + i * STAGED * stride, stride),
+                        (stage, 0, 1),
+                        part.len(),
+                    )
+                };
+                stage.read(0, part);
+            });
+        }
+    }
+
+    /// As [`Host::write`], for elements that are `stride` apart.
+    ///
+    /// # Safety
+    /// As for [`Host::slice_mut`].
+    pub unsafe fn scatter<C: Number>(self, at: usize, stride: usize, from: &[C]) {
+        for (i, part) in from.chunks(STAGED).enumerate() {
+            // SAFETY: the stage is this call's own, and the caller's promise covers the rest.
+            self.staged(|stage| unsafe {
+                stage.write(0, part);
+                copy_strided((stage, 0, 1), (self, at + i * STAGED * stride, stride), part.len());
+            });
+        }
+    }
+
+    /// Lends `body` room for a few elements of this dtype.
+    fn staged(self, body: impl FnOnce(Host)) {
+        let mut room = [0u64; STAGED];
+        body(Host { start: room.as_mut_ptr().cast(), bytes: size_of_val(&room), ..self });
+    }
+
     /// Lets `fill` compute as many elements from `at` on as `buffer` holds: in place if they need
     /// no conversion.
     ///
@@ -142,6 +190,32 @@ impl<'a> Host<'a> {
             if !direct {
                 self.write(at, buffer);
             }
+        }
+    }
+}
+
+/// Strided elements are converted this many at a time.
+const STAGED: usize = 64;
+
+/// A place in a tensor, and a stride.
+type Run<'a> = (Host<'a>, usize, usize);
+
+/// # Safety
+/// As for [`Host::slice_mut`], on the elements written.
+unsafe fn copy_strided(from: Run, to: Run, len: usize) {
+    unsafe fn typed<T: Pod>((from, at, step): Run, (to, to_at, to_step): Run, len: usize) {
+        let from = from.pointer::<T>(at, (len - 1) * step + 1);
+        let to = to.pointer::<T>(to_at, (len - 1) * to_step + 1);
+        // SAFETY: both spans were just checked, and the caller promises the rest.
+        (0..len).for_each(|i| unsafe { *to.add(i * to_step) = *from.add(i * step) });
+    }
+    // SAFETY: the caller's promise.
+    unsafe {
+        match from.0.dtype.size() {
+            1 => typed::<u8>(from, to, len),
+            2 => typed::<u16>(from, to, len),
+            4 => typed::<u32>(from, to, len),
+            _ => typed::<u64>(from, to, len),
         }
     }
 }

@@ -1,5 +1,5 @@
 //! Tensors: views of storage, and the two kernels that everything else leans on, the
-//! elementwise map and the sum.
+//! elementwise map and the reduction.
 
 mod array;
 mod create;
@@ -30,7 +30,7 @@ use crate::{DType, Device, Error, Result};
 /// use halfstep::{Device, Tensor};
 ///
 /// let x = Tensor::from_slice(&[1.0f32, 2.0, 3.0], &[3], Device::Cpu)?.tracked()?;
-/// let loss = (&x * &x)?.sum_all()?;
+/// let loss = (&x * &x)?.sum(..)?;
 /// assert_eq!(loss.item()?, 14.0);
 /// assert_eq!(loss.gradients(&[&x])?[0].to_vec::<f32>()?, [2.0, 4.0, 6.0]);
 /// # Ok::<(), halfstep::Error>(())
@@ -103,8 +103,8 @@ impl Tensor {
         Self { storage: self.storage.clone(), layout, node: None }
     }
 
-    /// A tensor with arbitrary contents, for a kernel to fill.
-    pub(crate) fn empty(shape: &[usize], dtype: DType, device: Device) -> Result<Self> {
+    /// A tensor with arbitrary contents, for a [kernel](crate::custom::CudaCode::launch) to fill.
+    pub fn empty(shape: &[usize], dtype: DType, device: Device) -> Result<Self> {
         let too_large = || Error::op("tensor", format!("the shape {shape:?} is too large"));
         let len = shape::count(shape).ok_or_else(too_large)?;
         let supported = dtype != DType::F64 || device == Device::Cpu;
@@ -172,5 +172,29 @@ impl Tensor {
 impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}{:?} on {}", self.dtype(), self.shape(), self.device())
+    }
+}
+
+/// The elements, with the middle of long axes left out, and then the dtype, shape and device.
+/// Floats show four decimal places unless the format gives a precision.
+impl fmt::Display for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let places = f.precision().unwrap_or(4);
+        let elements = if self.dtype().is_float() {
+            self.to_ndarray::<f64>().map(|x| {
+                // Fixed places would hide a tiny tensor, and bury a huge one in digits.
+                let largest =
+                    x.iter().filter(|x| x.is_finite()).fold(0f64, |most, x| most.max(x.abs()));
+                if largest == 0.0 || (1e-3..1e8).contains(&largest) {
+                    format!("{x:.places$}")
+                } else {
+                    format!("{x:.places$e}")
+                }
+            })
+        } else {
+            self.to_ndarray::<i64>().map(|x| x.to_string())
+        };
+        let elements = elements.unwrap_or_else(|error| format!("<{error}>"));
+        write!(f, "{elements}{}{self:?}", if self.rank() > 1 { '\n' } else { ' ' })
     }
 }

@@ -72,7 +72,17 @@ impl Tensor {
         };
         let kept = storage.copy.get_mut();
         kept.take_if(|copy| copy.dtype().size() != 2 || Arc::get_mut(&mut copy.storage).is_none());
+        // Casts of the copy are not rewritten.
+        kept.iter().for_each(|copy| *copy.storage.copy.lock() = None);
         Ok(kept.clone())
+    }
+
+    /// Whether a kernel may overwrite this tensor: nothing else refers to its storage. If so, all
+    /// that was derived from the old contents is forgotten.
+    pub(crate) fn claim(&mut self) -> bool {
+        let Some(storage) = Arc::get_mut(&mut self.storage) else { return false };
+        (storage.bounds, storage.copy, self.node) = Default::default();
+        true
     }
 
     /// The first of these integers that is outside `range`, with its place. Bounds noted on the

@@ -1,5 +1,5 @@
 use approx::assert_abs_diff_eq;
-use halfstep::models::{Gpt, GptConfig};
+use halfstep::models::Config;
 use halfstep::{Device, Tensor};
 
 use super::*;
@@ -35,7 +35,7 @@ fn tokens_give_the_same_run_with_and_without_a_header() {
     place.write_tokens("HEADED.BIN", header(300).chain(tokens(300)));
     let bare = place.train("--data bare.bin");
     assert!(place.train("--data HEADED.BIN").bits() == bare.bits());
-    assert_eq!(GptConfig::load(bare.0.join("model")).unwrap().vocabulary, 23);
+    assert_eq!(Config::read(bare.0.join("model")).unwrap().vocabulary(), 23);
     assert!(!bare.0.join("model/tokenizer.json").exists());
 }
 
@@ -93,7 +93,8 @@ fn what_the_model_has_no_token_for_is_refused() {
     place.refuses("train --from runs/0001/model --data text.txt", &["text.txt", "tokenizer.json"]);
     place.train("");
     place.write("other.txt", TEXT.repeat(9) + "€");
-    place.refuses("train --from runs/0002/model --data other.txt", &["other.txt", "'€'"]);
+    place
+        .refuses("train --from runs/0002/model --data other.txt", &["other.txt", "line 10", "'€'"]);
 }
 
 #[test]
@@ -101,7 +102,7 @@ fn rows_and_validation_windows_lie_where_the_manual_says() {
     let place = Place::new();
     place.write_tokens("tokens.bin", tokens(85));
     let folder = place.train("--data tokens.bin --lr 0.05").0.join("model");
-    let model = Gpt::load(&folder, &GptConfig::load(&folder).unwrap(), Device::Cpu).unwrap();
+    let model = Config::read(&folder).unwrap().load(&folder, Device::Cpu).unwrap();
     let all: Vec<i64> = tokens(85).map(i64::from).collect();
     let total = |start: usize, len: usize| {
         let [ids, targets] = [start, start + 1]

@@ -30,7 +30,7 @@ fn has_simulator() -> bool {
 
 fn skip(why: &str) -> bool {
     // Straight to the stream, since the harness hides what a passing test prints.
-    writeln!(std::io::stderr(), "SKIPPED on the GPU: {why}").unwrap();
+    drop(writeln!(std::io::stderr(), "SKIPPED on the GPU: {why}"));
     false
 }
 

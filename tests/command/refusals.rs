@@ -53,6 +53,7 @@ fn a_bad_settings_file_is_named_with_its_key() {
             "{message}"
         );
     }
+    place.refuses("train text.txt", &["text.txt", "--data"]);
     place.refuses("train missing.toml", &["missing.toml"]);
 }
 
@@ -62,11 +63,15 @@ fn a_model_too_large_for_memory_is_refused() {
     place.refuses("train --device cpu --width 1048576", &["too large for memory"]);
     place.refuses("train --device cpu --batch 16000000", &["too large for memory"]);
     if has_simulator() {
-        // Room for the estimate, but not for the step.
-        place.refuses(
-            &format!("HALFSTEP_SIM_MEMORY=64000 train {MICRO} --data text.txt --device cuda"),
-            &["too large for memory", "out of memory"],
-        );
+        // Room for the estimate, but not for the step. Only the folders that the run made go again.
+        std::fs::create_dir(place.path("mine")).unwrap();
+        for out in ["", "--out mine", "--out mine/new/run"] {
+            let line = format!(
+                "HALFSTEP_SIM_MEMORY=64000 train {MICRO} --data text.txt --device cuda {out}"
+            );
+            place.refuses(&line, &["too large for memory", "out of memory"]);
+            assert_eq!(place.path("mine").read_dir().unwrap().count(), 0);
+        }
     }
 }
 
@@ -75,6 +80,7 @@ fn a_damaged_model_folder_is_refused() {
     let place = Place::new();
     let weights = place.train("").read("model/model.safetensors");
     let line = "train --device cpu --from runs/0001/model --data text.txt";
+    place.refuses("train --from runs/0001", &["did you mean runs/0001/model"]);
     place.refuses("train --from nowhere", &["nowhere"]);
     place.refuses(&format!("{line} --context 9"), &["--context 9", "8 positions"]);
     place.refuses(&format!("{line} --layers 2"), &["--from", "--layers"]);
@@ -82,9 +88,9 @@ fn a_damaged_model_folder_is_refused() {
         place.write("runs/0001/model/model.safetensors", &weights[..len]);
         place.refuses(line, &["model.safetensors"]);
     }
-    for file in ["tokenizer.json", "config.json"] {
+    for file in ["tokenizer_config.json", "tokenizer.json", "config.json"] {
         place.write(&format!("runs/0001/model/{file}"), "{\"n_embd\": ");
-        place.refuses(line, &[file]);
+        place.refuses(line, &[&format!("model/{file}")]);
     }
 }
 

@@ -175,3 +175,36 @@ fn one_allowed_core_means_one_thread() {
     let output = command.current_dir(&place.0).output().unwrap();
     assert_eq!(Run(place.path("runs/0001"), output).summary()["threads"], 1);
 }
+
+#[test]
+fn a_run_that_ends_diverged_says_so() {
+    let place = Place::new();
+    let run = place.train("--lr 1e30 --precision fp16 --loss-scale 1");
+    assert!(
+        run.summary()["val_loss"].is_null()
+            && String::from_utf8_lossy(&run.1.stderr).contains("diverged")
+    );
+}
+
+#[test]
+fn a_llama_trains_from_a_folder_and_recomputation_changes_no_bit() {
+    use halfstep::models::{Config, LlamaConfig};
+    let (place, mut config) = (Place::new(), LlamaConfig::new(23, 16, 2, 4, 24));
+    config.shared_heads = 2;
+    Config::Llama(config)
+        .create(halfstep::Device::Cpu)
+        .unwrap()
+        .save(&place.path("llama"))
+        .unwrap();
+    place.write("llama/merges.txt", "kept");
+    place.write_tokens("tokens.bin", (0..300).map(|i| i * 7 % 23));
+    for device in devices() {
+        let line = format!(
+            "train --from llama --data tokens.bin --steps 20 --eval-every 0 --lr 0.02 --dropout 0.1 --device {device}"
+        );
+        let run = place.run(&line);
+        assert!(run.column("val_loss")[0] < 0.5 * run.column("loss")[0]);
+        assert!(run.bits() == place.run(&format!("{line} --recompute all --threads 3")).bits());
+        assert_eq!(run.read("model/merges.txt"), b"kept");
+    }
+}

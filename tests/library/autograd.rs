@@ -1,3 +1,4 @@
+use halfstep::optim::{Optimizer, Sgd};
 use halfstep::{Phase, no_grad, record_launches};
 
 use super::*;
@@ -55,7 +56,7 @@ fn a_saved_weight_keeps_the_value_that_the_forward_pass_used() {
     on_each_device(|device| {
         let (w, x) = (parameter(&[2.0], &[1], device), tensor(&[3.0], &[1], device).tracked()?);
         let y = (w.value() * &x)?;
-        let mut optimizer = halfstep::optim::AdamW::new([w.clone()]).lr(0.5);
+        let mut optimizer = Optimizer::new([w.clone()], Sgd::new(0.5));
         optimizer.backward(&w.value())?;
         optimizer.step()?;
         assert_near(&values(&w.value()), &[1.5]);
@@ -67,10 +68,10 @@ fn a_saved_weight_keeps_the_value_that_the_forward_pass_used() {
 #[test]
 fn misuse_of_backward_names_the_cure() {
     let x = tensor(&[1.0, 2.0], &[2], Device::Cpu).tracked().unwrap();
-    let loss = (&x * &x).unwrap().sum_all().unwrap();
+    let loss = (&x * &x).unwrap().sum(..).unwrap();
     assert_refused(x.gradients(&[&x]), &["one element"]);
     assert_refused(loss.gradients(&[&x.detach()]), &["not tracked"]);
-    assert_refused(no_grad(|| x.sum_all()).unwrap().gradients(&[&x]), &["no_grad"]);
+    assert_refused(no_grad(|| x.sum(..)).unwrap().gradients(&[&x]), &["no_grad"]);
     loss.gradients(&[&x]).unwrap();
     assert_refused(loss.gradients(&[&x]), &["mul", "run the forward pass again"]);
 }

@@ -2,7 +2,11 @@
 //! Many tests restate a fault that another framework shipped.
 
 mod autograd;
+mod custom;
+mod expressions;
+mod functions;
 mod model;
+mod modules;
 mod ops;
 mod optimizer;
 mod recompute;
@@ -20,7 +24,7 @@ fn on_each_device(test: impl Fn(Device) -> Result<()>) {
             panic!("{why}")
         }
         // Straight to the stream, since the harness hides what a passing test prints.
-        Err(why) => writeln!(std::io::stderr(), "SKIPPED on the GPU: {why}").unwrap(),
+        Err(why) => drop(writeln!(std::io::stderr(), "SKIPPED on the GPU: {why}")),
     }
 }
 
@@ -46,7 +50,7 @@ fn values(x: &Tensor) -> Vec<f32> {
 
 /// The gradient of the sum of `y`.
 fn gradient(y: &Tensor, x: &Tensor) -> Vec<f32> {
-    values(&y.sum_all().unwrap().gradients(&[x]).unwrap()[0])
+    values(&y.sum(..).unwrap().gradients(&[x]).unwrap()[0])
 }
 
 /// The expected values are given to four decimal places.

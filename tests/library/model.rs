@@ -1,8 +1,8 @@
 use std::path::Path;
 
-use halfstep::models::{Gelu, Gpt, GptConfig};
+use halfstep::models::{Activation, Config, Gpt, GptConfig, LanguageModel, LlamaConfig};
 use halfstep::nn::Module;
-use halfstep::optim::AdamW;
+use halfstep::optim::{AdamW, Optimizer};
 use halfstep::{Phase, Precision, record_launches};
 use safetensors::tensor::{Dtype, SafeTensors, TensorView};
 use serde_json::{Value, json};
@@ -13,17 +13,20 @@ fn config() -> GptConfig {
     GptConfig::new(11, 6, 2, 2, 8)
 }
 
-fn logits(model: &Gpt) -> Vec<f32> {
+type Model = Box<dyn LanguageModel>;
+
+fn logits(model: &Model) -> Vec<f32> {
     values(&model.forward(&ids(&[1, 5, 10, 0], &[1, 4], model.device())).unwrap())
 }
 
-fn load(folder: &Path) -> Result<Gpt> {
-    Gpt::load(folder, &GptConfig::load(folder)?, Device::Cpu)
+fn load(folder: &Path) -> Result<Model> {
+    Config::read(folder)?.load(folder, Device::Cpu)
 }
 
-fn saved() -> (Gpt, tempfile::TempDir) {
-    let (model, folder) = (Gpt::new(&config(), Device::Cpu).unwrap(), tempfile::tempdir().unwrap());
-    model.save(&folder).unwrap();
+fn saved() -> (Model, tempfile::TempDir) {
+    let (model, folder) =
+        (Config::Gpt(config()).create(Device::Cpu).unwrap(), tempfile::tempdir().unwrap());
+    model.save(folder.path()).unwrap();
     (model, folder)
 }
 
@@ -46,7 +49,7 @@ fn put_weights(path: &Path, tensors: &[(String, Dtype, Vec<usize>, Vec<u8>)]) {
     safetensors::serialize_to_file(views, None, path).unwrap();
 }
 
-fn edited_weights(edit: impl FnOnce(&mut Stored, usize)) -> (Gpt, Result<Gpt>) {
+fn edited_weights(edit: impl FnOnce(&mut Stored, usize)) -> (Model, Result<Model>) {
     let (model, folder) = saved();
     let mut tensors = take_weights(folder.path());
     let table = tensors.iter().position(|x| x.0 == "transformer.wte.weight").unwrap();
@@ -55,7 +58,7 @@ fn edited_weights(edit: impl FnOnce(&mut Stored, usize)) -> (Gpt, Result<Gpt>) {
     (model, load(folder.path()))
 }
 
-fn edited_config(key: &str, value: Value) -> Result<Gpt> {
+fn edited_config(key: &str, value: Value) -> Result<Model> {
     let (_, folder) = saved();
     let path = folder.path().join("config.json");
     let mut json: Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
@@ -67,17 +70,65 @@ fn edited_config(key: &str, value: Value) -> Result<Gpt> {
 #[test]
 fn every_setting_survives_a_save_and_a_load() {
     on_each_device(|device| {
-        let mut config = config();
-        (config.tied, config.hidden, config.gelu, config.epsilon) =
-            (false, Some(5), Gelu::Erf, 0.1);
-        (config.scale_by_head_size, config.scale_by_layer) = (false, true);
-        let (model, folder) = (Gpt::new(&config, device)?, tempfile::tempdir().unwrap());
-        let count: usize = model.parameters().iter().map(|p| p.value().len()).sum();
-        assert_eq!(count as u128, config.parameter_count());
-        model.save(&folder)?;
+        let (mut gpt, mut llama) = (config(), LlamaConfig::new(11, 6, 2, 4, 9));
+        (gpt.tied, gpt.hidden, gpt.activation, gpt.epsilon) =
+            (false, Some(5), Activation::Gelu, 0.1);
+        (gpt.scale_by_head_size, gpt.scale_by_layer) = (false, true);
+        (llama.tied, llama.shared_heads, llama.head_size, llama.rotary_base) = (true, 2, 6, 3.0);
+        (llama.attention_bias, llama.mlp_bias, llama.activation, llama.epsilon) =
+            (true, true, Activation::Relu, 0.1);
+        for config in [
+            Config::Gpt(gpt),
+            Config::Llama(llama),
+            Config::Llama(LlamaConfig::new(11, 6, 1, 2, 8)),
+        ] {
+            let (model, folder) = (config.create(device)?, tempfile::tempdir().unwrap());
+            let count: usize = model.parameters().iter().map(|p| p.value().len()).sum();
+            assert_eq!(count as u128, config.parameter_count());
+            model.save(folder.path())?;
+            assert_eq!(logits(&Config::read(&folder)?.load(&folder, device)?), logits(&model));
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_llamas_settings_are_read_in_their_old_and_new_forms_or_refused() {
+    let read = |mut keys: Value| {
+        let folder = tempfile::tempdir().unwrap();
+        keys["model_type"] = "llama".into();
+        std::fs::write(folder.path().join("config.json"), keys.to_string()).unwrap();
+        Config::read(&folder)
+    };
+    for keys in [
+        json!({"rope_theta": 5, "rope_scaling": null}),
+        json!({"rope_parameters": {"rope_theta": 5.0}}),
+    ] {
+        assert!(
+            matches!(read(keys), Ok(Config::Llama(config)) if config.rotary_base == 5.0 && config.head_size == 128)
+        );
+    }
+    assert_refused(
+        read(json!({"rope_scaling": {"type": "linear", "factor": 2}})),
+        &["rope_scaling", "linear"],
+    );
+    assert_refused(read(json!({"rope_parameters": {"rope_type": "yarn"}})), &["rope_type", "yarn"]);
+    assert_refused(read(json!({"partial_rotary_factor": 0.5})), &["partial_rotary_factor"]);
+    assert_refused(read(json!({"num_key_value_heads": 5})), &["num_key_value_heads"]);
+    assert_refused(read(json!({"head_dim": 7})), &["head_dim"]);
+}
+
+#[test]
+fn a_llamas_padding_token_gets_no_gradient_as_an_input() {
+    on_each_device(|device| {
+        let mut config = LlamaConfig::new(3, 4, 1, 1, 2);
+        config.padding_id = Some(-1);
+        let (model, tokens) =
+            (Config::Llama(config).create(device)?, ids(&[0, 2, 1], &[1, 3], device));
+        let rows = gradient(&model.loss(&tokens, &tokens)?, &model.parameters()[0].value());
         assert_eq!(
-            logits(&Gpt::load(&folder, &GptConfig::load(&folder)?, device)?),
-            logits(&model)
+            rows.iter().map(|&x| x == 0.0).collect::<Vec<_>>(),
+            [false, false, false, false, true, true]
         );
         Ok(())
     });
@@ -87,8 +138,9 @@ fn every_setting_survives_a_save_and_a_load() {
 fn a_whole_models_step_is_three_launches() {
     on_each_device(|device| {
         let model = Gpt::new(&config(), device)?;
-        let mut optimizer =
-            AdamW::new(model.parameters()).clip_norm(1.0).precision(Precision::Bf16);
+        let mut optimizer = Optimizer::new(model.parameters(), AdamW::new(0.01))
+            .clip_norm(1.0)
+            .precision(Precision::Bf16);
         let tokens = ids(&[1, 2, 3], &[1, 3], device);
         let mut step = || {
             optimizer.backward(&optimizer.autocast(|| model.loss(&tokens, &tokens))?)?;
@@ -99,7 +151,7 @@ fn a_whole_models_step_is_three_launches() {
             record_launches(step).1.into_iter().filter(|launch| launch.phase == Phase::Optimizer);
         assert_eq!(
             launches.map(|launch| launch.name).collect::<Vec<_>>(),
-            ["adamw_squares", "adamw_decide", "adamw_update"]
+            ["grad_squares", "decide_step", "adamw"]
         );
         Ok(())
     });
@@ -141,7 +193,7 @@ fn weights_in_16_bits_load_as_fp32() {
         tensors[table].1 = Dtype::BF16;
         tensors[table].3 = tensors[table].3.chunks(4).flat_map(|x| [x[2], x[3]]).collect();
     });
-    let table = |model: &Gpt| values(&model.parameters()[0].value());
+    let table = |model: &Model| values(&model.parameters()[0].value());
     let cut: Vec<_> = table(&model).iter().map(|x| f32::from_bits(x.to_bits() & !0xffff)).collect();
     assert_eq!(table(&loaded.unwrap()), cut);
 }
@@ -176,5 +228,6 @@ fn no_setting_that_changes_the_arithmetic_is_ignored() {
     ] {
         assert_refused(edited_config(key, value), &[word]);
     }
-    assert_eq!(edited_config("layer_norm_epsilon", json!(0.5)).unwrap().config().epsilon, 0.5);
+    let model = edited_config("layer_norm_epsilon", json!(0.5)).unwrap();
+    assert!(matches!(model.config(), Config::Gpt(config) if config.epsilon == 0.5));
 }

@@ -1,4 +1,4 @@
-use halfstep::ops::{Attention, cross_entropy, embedding, layer_norm, linear};
+use halfstep::ops::{self, Attention, cross_entropy, embedding, layer_norm, linear};
 use halfstep::{Precision, autocast, seed};
 
 use super::*;
@@ -6,15 +6,15 @@ use super::*;
 #[test]
 fn sums_of_16_bit_values_accumulate_in_fp32() {
     on_each_device(|device| {
-        let sums = Tensor::ones(&[4096, 2], DType::F16, device)?.sum(&[0])?;
+        let sums = Tensor::ones(&[4096, 2], DType::F16, device)?.sum(0)?;
         assert_eq!((sums.dtype(), values(&sums)), (DType::F16, vec![4096.0, 4096.0]));
-        assert_eq!(Tensor::ones(&[65536], DType::F16, device)?.mean_all()?.item()?, 1.0);
+        assert_eq!(Tensor::ones(&[65536], DType::F16, device)?.mean(..)?.item()?, 1.0);
         Ok(())
     });
 }
 
 #[test]
-fn layer_norm_neither_cancels_nor_overflows() {
+fn norms_neither_cancel_nor_overflow() {
     on_each_device(|device| {
         let norm = |x: &Tensor| {
             let filled = |value| Tensor::full(value, x.shape(), x.dtype(), device);
@@ -22,7 +22,13 @@ fn layer_norm_neither_cancels_nor_overflows() {
         };
         let x = tensor(&[10000.0, 10001.0, 10002.0, 10003.0], &[4], device);
         assert_near(&norm(&x)?, &[-1.3416, -0.4472, 0.4472, 1.3416]);
-        assert_eq!(norm(&half(&[300.0, -300.0], &[2], device))?, [1.0, -1.0]);
+        let large = half(&[300.0, -300.0], &[2], device);
+        assert_eq!(norm(&large)?, [1.0, -1.0]);
+        assert_eq!(
+            values(&ops::rms_norm(&large, &half(&[1.0; 2], &[2], device), 1e-6)?),
+            [1.0, -1.0]
+        );
+        assert_eq!(values(&large.norm(..)?), [424.25]);
         Ok(())
     });
 }
@@ -36,7 +42,7 @@ fn a_query_that_sees_nothing_gives_zero_and_finite_gradients() {
             let mask = Tensor::from_slice(&[0u8, 0, 0, 1], &[2, 2], device)?;
             let out = Attention::new().mask(&mask).apply(&q, &q, &v)?;
             assert_eq!(values(&out), [0.0, 7.0]);
-            let gradients = out.sum_all()?.gradients(&[&q, &v])?;
+            let gradients = out.sum(..)?.gradients(&[&q, &v])?;
             assert_near(&values(&gradients[0]), &[0.0, 0.0]);
             assert_near(&values(&gradients[1]), &[0.0, 1.0]);
         }
@@ -197,7 +203,7 @@ fn autocast_narrows_matmuls_and_nothing_else() {
             let island = autocast(Precision::Fp32, || product.matmul(&x))?;
             let others = [
                 (&x + &product)?,
-                product.sum_all()?,
+                product.sum(..)?,
                 layer_norm(&product, &vector, &vector, 1e-5)?,
                 island,
             ];
@@ -247,7 +253,7 @@ fn wrong_inputs_are_errors_that_name_the_op_and_the_values() {
         assert_refused(x.reshape(&[4]), &["reshape", "[4]"]);
         assert_refused(x.narrow(1, usize::MAX, 2), &["narrow"]);
         assert_refused(x.permute(&[1, -1]), &["permute", "twice"]);
-        assert_refused(x.sum(&[2]), &["sum", "axis 2"]);
+        assert_refused(x.sum(2), &["sum", "axis 2"]);
         assert_refused(x.dropout(f64::NAN), &["dropout", "NaN"]);
         assert_refused(x.item(), &["item", "[2, 3]"]);
         assert_refused(layer_norm(&x, &y, &y, 1e-5), &["layer_norm", "f32[4]"]);

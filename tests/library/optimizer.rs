@@ -1,18 +1,22 @@
-use halfstep::optim::{AdamW, LossScale, Schedule, Step};
+use halfstep::optim::{AdamW, LossScale, Optimizer, Rule, Schedule, Sgd, Step};
 use halfstep::{Error, Precision, autocast, no_grad, ops};
 
 use super::*;
 
 /// One step in which `w` has the given gradient.
-fn step(optimizer: &mut AdamW, w: &Parameter, gradient: &[f32]) -> Result<Step> {
+fn step(optimizer: &mut Optimizer, w: &Parameter, gradient: &[f32]) -> Result<Step> {
     let w = w.value();
-    optimizer.backward(&(&w * tensor(gradient, w.shape(), w.device()))?.sum_all()?)?;
+    optimizer.backward(&(&w * tensor(gradient, w.shape(), w.device()))?.sum(..)?)?;
     optimizer.step()
 }
 
-/// With no memory and an epsilon that swamps the gradient, Adam is plain descent at rate 1.
-fn descent(w: &Parameter) -> AdamW {
-    AdamW::new([w.clone()]).betas(0.0, 0.0).epsilon(1e9).lr(1e9).weight_decay(0.0)
+/// Plain descent at rate 1.
+fn descent(w: &Parameter) -> Optimizer {
+    Optimizer::new([w.clone()], Sgd::new(1.0))
+}
+
+fn adam(parameters: &[&Parameter], lr: f64) -> Optimizer {
+    Optimizer::new(parameters.iter().copied().cloned(), AdamW::new(lr).weight_decay(0.1))
 }
 
 #[test]
@@ -47,7 +51,7 @@ fn micro_batches_count_by_their_weights() {
 fn endless_overflow_ends_in_an_error_at_the_floor() {
     on_each_device(|device| {
         let w = parameter(&[1.0], &[], device);
-        let mut optimizer = AdamW::new([w.clone()]).precision(Precision::Fp16);
+        let mut optimizer = adam(&[&w], 0.001).precision(Precision::Fp16);
         for i in 0..50 {
             let step = step(&mut optimizer, &w, &[f32::INFINITY])?;
             assert_eq!((step.skipped, step.loss_scale), (true, 2f64.powi((16 - i).max(-14))));
@@ -63,7 +67,7 @@ fn endless_overflow_ends_in_an_error_at_the_floor() {
 fn a_scale_that_never_overflows_stops_at_its_ceiling() {
     on_each_device(|device| {
         let w = parameter(&[1.0], &[], device);
-        let mut optimizer = AdamW::new([w.clone()]).precision(Precision::Fp16);
+        let mut optimizer = adam(&[&w], 0.001).precision(Precision::Fp16);
         for i in 0..18_001 {
             optimizer.backward(&w.value())?;
             assert_eq!(optimizer.step()?.loss_scale, 2f64.powi((16 + i / 2000).min(24)));
@@ -79,8 +83,7 @@ fn a_skipped_step_moves_no_weight_moment_count_or_schedule() {
             let run = |gradients: &[f32]| {
                 let w = parameter(&[1.0], &[1, 1], device);
                 let schedule = Schedule::cosine(5).warmup(2);
-                let mut optimizer =
-                    AdamW::new([w.clone()]).lr(0.1).schedule(schedule).precision(precision);
+                let mut optimizer = adam(&[&w], 0.1).schedule(schedule).precision(precision);
                 let steps = gradients.iter().map(|&g| step(&mut optimizer, &w, &[g]).unwrap());
                 let rates: Vec<_> =
                     steps.filter(|step| !step.skipped).map(|step| step.lr).collect();
@@ -96,7 +99,7 @@ fn a_skipped_step_moves_no_weight_moment_count_or_schedule() {
 fn a_zero_gradient_leaves_an_fp16_weight_alone() {
     on_each_device(|device| {
         let w = Parameter::new(&half(&[1.0], &[1], device))?;
-        let mut optimizer = AdamW::new([w.clone()]).loss_scale(LossScale::Static(1.0));
+        let mut optimizer = adam(&[&w], 0.001).loss_scale(LossScale::Static(1.0));
         assert!(!step(&mut optimizer, &w, &[0.0])?.skipped);
         assert_eq!(values(&w.value()), [1.0]);
         Ok(())
@@ -109,7 +112,7 @@ fn the_16_bit_copy_follows_every_write() {
         let (w, x) = (parameter(&[2.0], &[1, 1], device), tensor(&[3.0], &[1, 1], device));
         let forward = || autocast(Precision::Bf16, || x.matmul(&w.value()));
         assert_eq!(no_grad(forward)?.item()?, 6.0);
-        let mut optimizer = descent(&w).lr(0.5e9);
+        let mut optimizer = Optimizer::new([w.clone()], Sgd::new(0.5));
         optimizer.backward(&forward()?)?;
         assert_eq!(optimizer.step()?.grad_norm, 3.0);
         // The update wrote the copy, so this pass casts only x.
@@ -121,8 +124,11 @@ fn the_16_bit_copy_follows_every_write() {
             ),
             (1.5, 1)
         );
-        w.set(&tensor(&[5.0], &[1, 1], device))?;
-        assert_eq!(forward()?.item()?, 15.0);
+        for (frozen, value) in [(true, 7.0), (false, 5.0)] {
+            w.set_frozen(frozen);
+            w.set(&tensor(&[value], &[1, 1], device))?;
+            assert_eq!(values(&forward()?), [3.0 * value]);
+        }
         // A copy that is still in use is left as it is.
         let held = w.value().to_dtype(DType::BF16)?;
         optimizer.backward(&forward()?)?;
@@ -144,8 +150,9 @@ fn tied_weights_are_one_parameter() {
             )
         };
         assert_eq!(gradient(&logits()?, &table.value()), [4.0, 1.0]);
-        let mut optimizer = AdamW::new([table.clone(), table.clone()]).lr(0.5).weight_decay(0.0);
-        optimizer.backward(&logits()?.sum_all()?)?;
+        let mut optimizer =
+            Optimizer::new([table.clone(), table.clone()], AdamW::new(0.5).weight_decay(0.0));
+        optimizer.backward(&logits()?.sum(..)?)?;
         assert_near(&[optimizer.step()?.grad_norm as f32], &[17f32.sqrt()]);
         assert_near(&values(&table.value()), &[0.5, 1.5]);
         Ok(())
@@ -156,8 +163,8 @@ fn tied_weights_are_one_parameter() {
 fn two_optimizers_keep_their_gradients_apart() {
     on_each_device(|device| {
         let (g, d) = (parameter(&[2.0], &[], device), parameter(&[3.0], &[], device));
-        let mut for_g = AdamW::new([g.clone()]).loss_scale(LossScale::Static(1024.0));
-        let mut for_d = AdamW::new([d.clone()]).loss_scale(LossScale::Static(8.0));
+        let mut for_g = descent(&g).loss_scale(LossScale::Static(1024.0));
+        let mut for_d = descent(&d).loss_scale(LossScale::Static(8.0));
         for_g.backward(&(g.value() * d.value())?)?;
         for_d.backward(&d.value())?;
         assert_eq!((for_g.step()?.grad_norm, for_d.step()?.grad_norm), (3.0, 1.0));
@@ -166,12 +173,79 @@ fn two_optimizers_keep_their_gradients_apart() {
 }
 
 #[test]
-fn an_unused_weight_does_not_decay() {
+fn a_frozen_or_unused_weight_does_not_decay() {
     on_each_device(|device| {
-        let [used, unused] = [(); 2].map(|()| parameter(&[1.0], &[1, 1], device));
-        let mut optimizer = AdamW::new([used.clone(), unused.clone()]).lr(1.0).weight_decay(0.1);
-        step(&mut optimizer, &used, &[0.0])?;
-        assert_eq!((values(&used.value()), values(&unused.value())), (vec![0.9], vec![1.0]));
+        let [used, frozen, unused] = [(); 3].map(|()| parameter(&[1.0], &[1, 1], device));
+        frozen.set_frozen(true);
+        let mut optimizer = adam(&[&used, &frozen, &unused], 1.0);
+        optimizer.backward(&((used.value() * frozen.value())? * 0)?)?;
+        optimizer.step()?;
+        assert_eq!([&used, &frozen, &unused].map(|w| values(&w.value())[0]), [0.9, 1.0, 1.0]);
+        assert_eq!(optimizer.state_bytes(), 8);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_parameter_that_joins_late_starts_its_own_count() {
+    on_each_device(|device| {
+        let [early, late] = [(); 2].map(|()| parameter(&[1.0], &[], device));
+        let mut optimizer = adam(&[&early, &late], 0.1);
+        (0..30).try_for_each(|_| step(&mut optimizer, &early, &[1.0]).map(drop))?;
+        step(&mut optimizer, &late, &[5.0])?;
+        assert_near(&values(&late.value()), &[0.9]);
+        Ok(())
+    });
+}
+
+#[test]
+fn casts_of_the_16_bit_copy_follow_an_update_too() {
+    on_each_device(|device| {
+        let w = parameter(&[2.0], &[], device);
+        let twice_cast = || w.value().to_dtype(DType::BF16)?.to_dtype(DType::F32)?.item();
+        assert_eq!(twice_cast()?, 2.0);
+        step(&mut descent(&w), &w, &[0.5])?;
+        assert_eq!(twice_cast()?, 1.5);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_custom_rule_shares_the_scale_the_clip_the_schedule_and_the_skip() {
+    on_each_device(|device| {
+        let [own, fused] = [(); 2].map(|()| parameter(&[0.0], &[], device));
+        // Descends by the sum of all gradients so far.
+        let summing = Rule::custom(10.0, |update| {
+            assert_eq!(update.count as usize, update.state.len() + 1);
+            update.state.push(update.grad.clone());
+            update.weight
+                - (ops::stack(&update.state.iter().collect::<Vec<_>>(), 0)?.sum(0)? * update.lr)?
+        });
+        let mut optimizer = Optimizer::new([own.clone()], summing)
+            .group([fused.clone()], Sgd::new(1.0))
+            .schedule(Schedule::custom(|update| 1.0 / update as f64))
+            .clip_norm(1.0)
+            .precision(Precision::Fp16);
+        for (first, skipped) in [(3.0, false), (f64::NAN, true), (3.0, false)] {
+            optimizer.backward(&((own.value() * first)? + (fused.value() * 4)?)?)?;
+            assert_eq!(optimizer.step()?.skipped, skipped);
+            optimizer.set_lr(1, 4.0)?;
+        }
+        assert_near(
+            &[&own, &fused].map(|w| values(&w.value())[0]),
+            &[-6.0 - 5.0 * 1.2, -0.8 - 2.0 * 0.8],
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn a_huge_scale_survives_accumulation() {
+    on_each_device(|device| {
+        let w = parameter(&[0.0], &[], device);
+        let mut optimizer = descent(&w).loss_scale(LossScale::Static(1e38));
+        (0..4).try_for_each(|_| optimizer.backward(&(w.value() * 0.5)?))?;
+        assert_near(&[optimizer.step()?.grad_norm as f32, values(&w.value())[0]], &[0.5, -0.5]);
         Ok(())
     });
 }
@@ -179,12 +253,21 @@ fn an_unused_weight_does_not_decay() {
 #[test]
 fn the_usual_mistakes_are_errors_that_name_the_cure() {
     let [w, other] = [(); 2].map(|()| parameter(&[1.0], &[1, 1], Device::Cpu));
-    let new = || AdamW::new([w.clone()]);
-    let in_fp16 = autocast(Precision::Fp16, || w.value().matmul(&w.value())?.sum_all()).unwrap();
+    let new = || adam(&[&w], 0.001);
+    let in_fp16 = autocast(Precision::Fp16, || w.value().matmul(&w.value())?.sum(..)).unwrap();
     assert_refused(new().backward(&in_fp16), &["loss scaling", "Precision::Fp16"]);
     assert_refused(new().backward(&other.value()), &["none of this optimizer's parameters"]);
-    assert_refused(new().lr(f64::NAN).backward(&w.value()), &["learning rate", "NaN"]);
-    assert_refused(new().betas(0.9, 1.0).check(), &["second beta"]);
+    assert_refused(adam(&[&w], f64::NAN).backward(&w.value()), &["learning rate", "NaN"]);
+    assert_refused(
+        new().group([other.clone()], AdamW::new(0.1).betas(0.9, 1.0)).check(),
+        &["second beta"],
+    );
+    assert_refused(new().group([w.clone()], Sgd::new(0.1)).check(), &["two groups"]);
+    assert_refused(new().set_lr(1, 0.1), &["no group 1"]);
+    assert_refused(
+        step(&mut new().schedule(Schedule::custom(|_| f64::NAN)), &w, &[1.0]),
+        &["scheduled"],
+    );
     assert_refused(new().loss_scale(LossScale::Static(0.0)).check(), &["loss scale"]);
     let mut optimizer = new();
     step(&mut optimizer, &w, &[1.0]).unwrap();

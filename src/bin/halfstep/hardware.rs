@@ -38,7 +38,9 @@ impl Flags {
         if device == Device::Cpu && sysinfo::IS_SUPPORTED_SYSTEM {
             let memory = RefreshKind::nothing().with_memory(MemoryRefreshKind::everything());
             let system = System::new_with_specifics(memory);
-            let container = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory);
+            let container = system
+                .cgroup_limits()
+                .map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
             let bytes = container.min(system.available_memory() + system.free_swap());
             device.limit_memory(bytes.try_into().unwrap_or(usize::MAX))?;
         }

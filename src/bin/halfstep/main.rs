@@ -34,7 +34,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Train a GPT-2, from scratch or from a Hugging Face folder
+    /// Train a GPT-2 from scratch, or a GPT-2 or Llama from a Hugging Face folder
     Train(Box<train::Flags>),
     /// Check every kernel of this build against a plain F64 reference
     Check(check::Flags),

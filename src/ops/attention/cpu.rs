@@ -46,8 +46,9 @@ impl<'a, C: Real> Head<'a, C> {
 
     /// Where row `i` of this head starts in `x`.
     fn at(&self, x: &Tensor, i: usize) -> usize {
-        let (heads, strides) = (x.shape()[1], x.strides());
-        self.number / heads * strides[0] + self.number % heads * strides[1] + i * strides[2]
+        let (heads, strides) = (self.p.q.shape()[1], x.strides());
+        let head = self.number % heads / (heads / x.shape()[1]);
+        self.number / heads * strides[0] + head * strides[1] + i * strides[2]
     }
 
     fn load(&self, x: &Tensor, rows: Range<usize>, into: &mut [C]) {

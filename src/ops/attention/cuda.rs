@@ -28,6 +28,7 @@ struct Arguments {
     mask_key_stride: u64,
     lse: u64,
     dropout: Mask,
+    group: u64,
     heads: u32,
     queries: u32,
     keys: u32,
@@ -60,6 +61,7 @@ impl Arguments {
             mask_key_stride: p.mask.map_or(0, |mask| mask.strides()[3] as u64),
             lse: p.lse.address(),
             dropout: p.dropout,
+            group: (p.q.shape()[1] / p.k.shape()[1]) as u64,
             heads: index(p.q.shape()[1])?,
             queries: queries as u32,
             keys: keys as u32,
@@ -104,5 +106,5 @@ pub(super) fn backward(gpu: &Gpu, p: &Problem, g: &Gradients) -> Result<()> {
     let grid = Grid { blocks, threads: 256, shared_bytes: 0 };
     gpu.launch("attention_delta", &format!("attention_delta_{}", p.q.dtype()), grid, &arguments)?;
     launch(gpu, "dq", p.q, &arguments)?;
-    launch(gpu, "dkv", p.k, &arguments)
+    launch(gpu, "dkv", g.k, &arguments)
 }

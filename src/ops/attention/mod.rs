@@ -60,7 +60,8 @@ impl Attention {
     }
 
     /// Attends with `q`, `k` and `v` of `[batch, heads, length, head size]`. The result has the
-    /// shape of `q`.
+    /// shape of `q`. `k` and `v` may have fewer heads, each of which then serves a group of
+    /// neighbouring query heads.
     pub fn apply(&self, q: &Tensor, k: &Tensor, v: &Tensor) -> Result<Tensor> {
         let same = |axis: usize| q.shape()[axis] == k.shape()[axis];
         require!(
@@ -68,7 +69,7 @@ impl Attention {
                 && k.rank() == 4
                 && k.shape() == v.shape()
                 && same(0)
-                && same(1)
+                && q.shape()[1].is_multiple_of(k.shape()[1])
                 && same(3),
             NAME,
             "{q:?}, {k:?} and {v:?} are not queries, keys and values of [batch, heads, length, head]"
@@ -92,7 +93,7 @@ impl Attention {
     fn run(&self, inputs: &[&Tensor], packed: bool) -> Result<Tensor> {
         let scale = self.scale.unwrap_or((inputs[0].shape()[3].max(1) as f64).sqrt().recip());
         require!(scale.is_finite(), NAME, "the scale cannot be {scale}");
-        let dropout = Mask::draw(NAME, self.dropout)?;
+        let dropout = Mask::draw(NAME, self.dropout, autograd::Mode::current().training)?;
         let op = Fused { packed, causal: self.causal, masked: self.mask.is_some(), scale, dropout };
         autograd::apply(op, &inputs.iter().copied().chain(&self.mask).collect::<Vec<_>>())
     }
@@ -210,10 +211,13 @@ impl Op for Fused {
     }
 
     fn backward(&self, grad: &Tensor, context: &Backward) -> Result<autograd::Gradients> {
-        let saved = [0, 1, 2, 3, 4].map(|slot| context.saved(slot));
-        let problem = self.problem(saved, self.masked.then(|| context.saved(5)));
+        let saved = context.saved_all()?;
+        let problem = self.problem(saved, self.masked.then(|| context.saved(5)).transpose()?);
         let inputs = &context.inputs[..if self.packed { 1 } else { 3 }];
-        let results = inputs.iter().map(|input| position_major(&input.shape, grad));
+        // Each query head writes its own gradients of K and V, which are summed over its group below.
+        let heads = inputs[0].shape[1];
+        let per_head = |x: &autograd::Input| [x.shape[0], heads, x.shape[2], x.shape[3]];
+        let results = inputs.iter().map(|input| position_major(&per_head(input), grad));
         let results = results.collect::<Result<Vec<_>>>()?;
         if problem.q.is_empty() || problem.k.is_empty() {
             results.iter().try_for_each(|result| map::copy(0.0, result))?;
@@ -226,6 +230,14 @@ impl Op for Fused {
                 |gpu| cuda::backward(gpu, &problem, &gradients),
             )?;
         }
-        Ok(results.into_iter().map(Some).collect())
+        let over_groups = |(result, input): (Tensor, &autograd::Input)| match input.shape[..] {
+            [batch, shared, len, size] if shared != heads => {
+                let groups =
+                    result.transpose(1, 2)?.reshape(&[batch, len, shared, heads / shared, size])?;
+                groups.sum(3)?.transpose(1, 2).map(Some)
+            }
+            _ => Ok(Some(result)),
+        };
+        results.into_iter().zip(inputs).map(over_groups).collect()
     }
 }

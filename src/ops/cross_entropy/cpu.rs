@@ -31,7 +31,11 @@ pub(super) fn forward<C: Real>(job: &Rows, terms: &Tensor) {
         |row, target, logits| {
             let (mut loss, mut counted, mut stats) = (C::zero(), C::zero(), [C::zero(); 2]);
             if let Some(target) = target {
-                let (chosen, most) = (logits[target], math::max(logits));
+                let (mut chosen, most) = (logits[target], math::max(logits));
+                if job.smoothing > 0.0 {
+                    let mean = math::sum(logits) / C::of(job.classes);
+                    chosen = chosen * C::of(1.0 - job.smoothing) + mean * C::of(job.smoothing);
+                }
                 math::exponentiate(logits, most);
                 let sum = math::sum(logits);
                 (loss, counted, stats) = (most - chosen + sum.ln(), C::one(), [most, sum.recip()]);
@@ -56,8 +60,9 @@ pub(super) fn backward<C: Real>(job: &Rows, share: &Tensor, out: &Tensor) {
             if let Some(target) = target {
                 math::exponentiate(values, stats[2 * row]);
                 math::scale(values, stats[2 * row + 1]);
-                values[target] -= C::one();
-                math::scale(values, share);
+                values[target] -= C::of(1.0 - job.smoothing);
+                let even = C::of(job.smoothing / job.classes as f64);
+                values.iter_mut().for_each(|x| *x = (*x - even) * share);
             } else {
                 values.fill(C::zero());
             }

@@ -13,6 +13,8 @@ struct Args {
     stats: u64,
     rows: u32,
     classes: u32,
+    /// The share of a target that stays with it, and that which each class gets.
+    shares: [f32; 2],
 }
 
 fn plan(job: &Rows) -> Result<(Grid, Args)> {
@@ -23,6 +25,7 @@ fn plan(job: &Rows) -> Result<(Grid, Args)> {
         stats: job.stats.address(),
         rows: index(job.rows)?,
         classes: index(job.classes)?,
+        shares: [1.0 - job.smoothing, job.smoothing / job.classes as f64].map(|x| x as f32),
     };
     Ok((Grid::over(job.rows, 1, if job.classes <= 1024 { 32 } else { 512 }), args))
 }

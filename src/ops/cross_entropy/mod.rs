@@ -18,10 +18,22 @@ static PER_COUNTED: Function<2> = function!("per_counted", |total, count| total 
 ///
 /// Negative targets are ignored, and if all are, the loss is 0. The result is FP32, or F64 for F64.
 pub fn cross_entropy(logits: &Tensor, targets: &Tensor) -> Result<Tensor> {
-    autograd::apply(CrossEntropy, &[logits, targets])
+    cross_entropy_smoothed(logits, targets, 0.0)
 }
 
-struct CrossEntropy;
+/// [`cross_entropy`] with label smoothing: the share `smoothing` of each target is spread evenly over all classes.
+pub fn cross_entropy_smoothed(logits: &Tensor, targets: &Tensor, smoothing: f64) -> Result<Tensor> {
+    require!(
+        (0.0..=1.0).contains(&smoothing),
+        "cross_entropy",
+        "the smoothing {smoothing} is not in [0, 1]"
+    );
+    autograd::apply(CrossEntropy { smoothing }, &[logits, targets])
+}
+
+struct CrossEntropy {
+    smoothing: f64,
+}
 
 /// What both passes read.
 struct Rows<'a> {
@@ -32,6 +44,7 @@ struct Rows<'a> {
     stats: &'a Tensor,
     rows: usize,
     classes: usize,
+    smoothing: f64,
 }
 
 impl Op for CrossEntropy {
@@ -56,12 +69,15 @@ impl Op for CrossEntropy {
             (&targets.dense(DType::I64)?, &Tensor::empty(&[rows, 2], wide, device)?);
         // Each row's loss, and then 1 for each row that counts.
         let terms = &Tensor::empty(&[2, rows], wide, device)?;
-        let (job, flops) = (Rows { logits, targets, stats, rows, classes }, 4 * logits.len());
+        let (job, flops) = (
+            Rows { logits, targets, stats, rows, classes, smoothing: self.smoothing },
+            4 * logits.len(),
+        );
         Kernel { name, inputs: &[logits, targets], outputs: &[terms, stats], flops }.launch(
             || with_real!(wide, cpu::forward(&job, terms)),
             |gpu| cuda::forward(gpu, &job, terms),
         )?;
-        let sums = terms.sum(&[1])?;
+        let sums = terms.sum(1)?;
         let (total, count) =
             (sums.narrow(0, 0, 1)?.reshape(&[])?, sums.narrow(0, 1, 1)?.reshape(&[])?);
         [logits, targets, stats, &count].into_iter().for_each(|tensor| context.save(tensor));
@@ -69,11 +85,14 @@ impl Op for CrossEntropy {
     }
 
     fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
-        let [logits, targets, stats, count] = [0, 1, 2, 3].map(|slot| context.saved(slot));
+        let [logits, targets, stats, count] = context.saved_all()?;
         let [rows, classes] = logits.dims()?;
         let share = &PER_COUNTED.like(count, [grad.into(), count.into()])?;
         let out = &Tensor::empty_aligned(logits.shape(), logits.dtype(), logits.device())?;
-        let (job, flops) = (Rows { logits, targets, stats, rows, classes }, 4 * logits.len());
+        let (job, flops) = (
+            Rows { logits, targets, stats, rows, classes, smoothing: self.smoothing },
+            4 * logits.len(),
+        );
         Kernel { name: "cross_entropy_grad", inputs: &[logits], outputs: &[out], flops }.launch(
             || with_real!(share.dtype(), cpu::backward(&job, share, out)),
             |gpu| cuda::backward(gpu, &job, share, out),

@@ -4,6 +4,7 @@ mod cpu;
 mod cuda;
 
 use super::{linear_map, require_float};
+use crate::autograd::Mode;
 use crate::random::Mask;
 use crate::tensor::host::with_real;
 use crate::tensor::launch::Kernel;
@@ -21,10 +22,11 @@ fn masked(x: &Tensor, mask: &Mask) -> Result<Tensor> {
 impl Tensor {
     /// Zeroes each element with probability `rate`, and divides the rest by 1 − `rate`. The mask
     /// comes from the stream that [`seed`](crate::seed) starts, and is the same on every device.
+    /// In [`eval_mode`](crate::eval_mode) it does nothing.
     pub fn dropout(&self, rate: f64) -> Result<Self> {
         require_float("dropout", self)?;
-        let mask = Mask::draw("dropout", rate)?;
-        if rate == 0.0 {
+        let mask = Mask::draw("dropout", rate, Mode::current().training)?;
+        if mask.threshold == 0 {
             return Ok(self.clone());
         }
         linear_map("dropout", self, move |x| masked(x, &mask), move |grad, _| masked(grad, &mask))

@@ -1,8 +1,8 @@
 use crate::Tensor;
-use crate::device::math::Real;
+use crate::device::math::{Number, Real};
 use crate::device::{parallel, parallel_ranges, scratch, threads};
 
-pub(super) fn gather<C: Real>(table: &Tensor, ids: &Tensor, out: &Tensor) {
+pub(super) fn gather<C: Number>(table: &Tensor, ids: &Tensor, out: &Tensor) {
     let (width, ids) = (table.shape()[1], ids.host().slice::<i64>(0, ids.len()));
     parallel_ranges(ids.len(), width, |places| {
         scratch([width], |[buffer]: [&mut [C]; 1]| {

@@ -10,7 +10,7 @@ pub(super) fn gather(gpu: &Gpu, table: &Tensor, ids: &Tensor, out: &Tensor) -> R
     let grid = Grid::over(ids.len(), WARPS, WARPS * 32);
     let args =
         [&table.array() as _, &ids.address() as _, &out.array() as _, &places as _, &width as _];
-    gpu.launch("embedding", "embedding", grid, &args)
+    gpu.launch("embedding", &format!("embedding_{}", table.dtype().wide()), grid, &args)
 }
 
 /// How many runs to cut the ids into. A small table's rows recur so often that one warp per row

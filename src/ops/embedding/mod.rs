@@ -3,49 +3,59 @@
 mod cpu;
 mod cuda;
 
-use super::require_float;
 use crate::autograd::{self, Backward, Forward, Gradients, Op};
 use crate::error::require;
 use crate::shape::Dims;
-use crate::tensor::host::with_real;
+use crate::tensor::host::{with_number, with_real};
 use crate::tensor::launch::Kernel;
 use crate::{DType, Device, Error, Result, Tensor};
 
 /// The rows of `table`, `[count, width]`, that the integers `ids` name: `[…ids, width]`.
 pub fn embedding(table: &Tensor, ids: &Tensor) -> Result<Tensor> {
-    autograd::apply(Embedding, &[table, ids])
+    require!(table.rank() == 2, "embedding", "the table must have two axes, not be {table:?}");
+    require_ids("embedding", ids, table.shape()[0])?;
+    rows("embedding", table, ids)
 }
 
-struct Embedding;
+/// Fails unless `ids` are integers from 0 to below `count`.
+pub(super) fn require_ids(op: &'static str, ids: &Tensor, count: usize) -> Result<()> {
+    require!(!ids.dtype().is_float(), op, "the ids must be integers, not {ids:?}");
+    match ids.first_outside(0..=count as i64 - 1)? {
+        Some((place, id)) => {
+            Err(Error::op(op, format!("id {id}, at place {place}, is not among {count} entries")))
+        }
+        None => Ok(()),
+    }
+}
 
-impl Op for Embedding {
+/// [`embedding`] for a matrix of any dtype, and ids that are known to be inside it.
+pub(super) fn rows(op: &'static str, table: &Tensor, ids: &Tensor) -> Result<Tensor> {
+    autograd::apply(Rows(op), &[table, ids])
+}
+
+struct Rows(&'static str);
+
+impl Op for Rows {
     fn name(&self) -> &'static str {
-        "embedding"
+        self.0
     }
 
     fn forward(&self, inputs: &[Tensor], context: &mut Forward) -> Result<Tensor> {
         let (name, table, ids) = (self.name(), &inputs[0], &inputs[1]);
-        require_float(name, table)?;
-        require!(table.rank() == 2, name, "the table must have two axes, not be {table:?}");
-        require!(!ids.dtype().is_float(), name, "the ids must be integers, not {ids:?}");
-        let [count, width] = table.dims()?;
-        if let Some((place, id)) = ids.first_outside(0..=count as i64 - 1)? {
-            let reason = format!("id {id}, at place {place}, is outside a table of {count} rows");
-            return Err(Error::op(name, reason));
-        }
+        let [_, width] = table.dims()?;
         let (table, ids) = (table.dense(table.dtype())?, ids.dense(DType::I64)?);
         context.save(&ids);
         let shape: Dims = ids.shape().iter().copied().chain([width]).collect();
         let out = Tensor::empty(&shape, table.dtype(), table.device())?;
         Kernel { name, inputs: &[&ids, &out], outputs: &[&out], flops: 0 }.launch(
-            || with_real!(out.dtype(), cpu::gather(&table, &ids, &out)),
+            || with_number!(out.dtype(), cpu::gather(&table, &ids, &out)),
             |gpu| cuda::gather(gpu, &table, &ids, &out),
         )?;
         Ok(out)
     }
 
     fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
-        let (table, ids, grad) = (&context.inputs[0], context.saved(0), grad.dense(grad.dtype())?);
+        let (table, ids, grad) = (&context.inputs[0], context.saved(0)?, grad.dense(grad.dtype())?);
         let (count, width) = (table.shape[0], table.shape[1]);
         // Each run of ids adds into a table of its own, and the tables are summed like a broadcast.
         let runs =

@@ -100,8 +100,8 @@ impl Op for Matmul {
             multiply(a, b, None, dtype)
         };
         Ok(vec![
-            context.gradient(0, |a| product(grad, &context.saved(1).t()?, a))?,
-            context.gradient(1, |b| product(&context.saved(0).t()?, grad, b))?,
+            context.gradient(0, |a| product(grad, &context.saved(1)?.t()?, a))?,
+            context.gradient(1, |b| product(&context.saved(0)?.t()?, grad, b))?,
             context.gradient(2, |_| Ok(grad.clone()))?,
         ])
     }
@@ -140,7 +140,14 @@ struct Product<'a> {
     out: &'a Tensor,
 }
 
-fn multiply(a: &Tensor, b: &Tensor, bias: Option<&Tensor>, dtype: DType) -> Result<Tensor> {
+/// The product of `[batch, m, k]` and `[batch, k, n]`, outside the graph, rounded to `dtype`: the
+/// factors' own, or its wide type.
+pub(super) fn multiply(
+    a: &Tensor,
+    b: &Tensor,
+    bias: Option<&Tensor>,
+    dtype: DType,
+) -> Result<Tensor> {
     let ([batch, m, k], n) = (a.dims()?, b.shape()[2]);
     let out = Tensor::empty_aligned(&[batch, m, n], dtype, a.device())?;
     if k == 0 {

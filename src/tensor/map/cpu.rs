@@ -41,37 +41,44 @@ fn fetch<'a, C: Number>(
             tensor.host().read(at, &mut buffer[..1]);
             buffer.fill(buffer[0]);
         }
-        (Input::Tensor(tensor), _) => {
-            let host = tensor.host();
-            for (i, value) in buffer.chunks_mut(1).enumerate() {
-                host.read(at + i * stride, value);
-            }
-        }
+        (Input::Tensor(tensor), _) => tensor.host().gather(at, stride, buffer),
     }
     buffer
 }
 
 pub(super) fn run<C: Number, const N: usize>(map: &Map<N>, function: Loop<C, N>) {
-    let (inner, out) = (map.axes[0], map.out.host());
+    let (mut axes, out) = (map.axes.clone(), map.out.host());
+    // Long strided runs cost less than very short contiguous ones.
+    if axes.len() > 1 && axes[0].size <= 4 && axes[1].size > axes[0].size {
+        axes.swap(0, 1);
+    }
+    let inner = axes[0];
     parallel_ranges(map.out.len(), 1, |mut range| {
         scratch([RUN, N * RUN], |[results, buffers]: [&mut [C]; 2]| {
             while !range.is_empty() {
                 let (mut rest, mut out_at, mut at) = (range.start, 0, [0; N]);
-                for axis in &map.axes {
+                for axis in &axes {
                     let i = rest % axis.size;
                     rest /= axis.size;
                     out_at += i * axis.out;
                     at = std::array::from_fn(|k| at[k] + i * axis.inputs[k]);
                 }
-                let longest = if inner.out == 1 { RUN } else { 1 };
-                let len = range.len().min(longest).min(inner.size - range.start % inner.size);
+
+                let len = range.len().min(RUN).min(inner.size - range.start % inner.size);
                 let mut buffers = buffers.chunks_mut(RUN);
                 let inputs = std::array::from_fn(|k| {
                     let buffer = &mut buffers.next().expect("one per input")[..len];
                     fetch(map.inputs[k], at[k], inner.inputs[k], buffer)
                 });
                 // SAFETY: tasks have disjoint ranges of an output whose elements do not overlap.
-                unsafe { out.fill(out_at, &mut results[..len], |out| function(out, inputs)) };
+                unsafe {
+                    if inner.out == 1 {
+                        out.fill(out_at, &mut results[..len], |out| function(out, inputs));
+                    } else {
+                        function(&mut results[..len], inputs);
+                        out.scatter(out_at, inner.out, &results[..len]);
+                    }
+                }
                 range.start += len;
             }
         });

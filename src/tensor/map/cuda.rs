@@ -24,7 +24,7 @@ struct Operand {
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct Walk {
     out: Operand,
-    inputs: [Operand; 3],
+    inputs: [Operand; 4],
     row_length: u64,
     sizes: [u32; MAX_AXES],
     axes: u32,

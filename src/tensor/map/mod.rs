@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::Tensor;
 use super::launch::Kernel;
-use crate::shape::Dims;
+use crate::shape::{self, Dims};
 use crate::{DType, Error, Result};
 
 /// An input of an elementwise function.
@@ -69,6 +69,7 @@ macro_rules! function {
 pub(crate) use function;
 
 static COPY: Function<1> = function!("copy", |x| x, integers: x);
+pub(crate) static IF_ELSE: Function<3> = function!("if_else", |c, a, b| if c != 0.0 { a } else { b }, integers: if c != 0 { a } else { b });
 pub(crate) static ADD: Function<2> = function!("add", |a, b| a + b, integers: a.wrapping_add(b));
 
 /// Writes `from`, broadcast and converted, into the view `to`.
@@ -99,6 +100,17 @@ impl<const N: usize> Function<N> {
         self.write(inputs, &out).map(|()| out)
     }
 
+    /// A new tensor of `dtype`, in the shape that the inputs broadcast to. One is a tensor.
+    pub fn to(&self, dtype: DType, inputs: [Input; N]) -> Result<Tensor> {
+        let tensors: SmallVec<[&Tensor; 4]> = inputs.iter().filter_map(|x| x.tensor()).collect();
+        let shape =
+            tensors.iter().try_fold(Dims::new(), |shape, x| shape::broadcast(&shape, x.shape()));
+        let shape =
+            shape.ok_or_else(|| Error::op(self.name, format!("{tensors:?} do not broadcast")))?;
+        let out = Tensor::empty(&shape, dtype, tensors[0].device())?;
+        self.write(inputs, &out).map(|()| out)
+    }
+
     /// Fills the view `out`, which nothing else may refer to yet.
     pub fn write(&self, inputs: [Input; N], out: &Tensor) -> Result<()> {
         let mut strides = [(); N].map(|()| Dims::from_elem(0, out.rank()));
@@ -126,7 +138,7 @@ impl<const N: usize> Function<N> {
             axes.push(Axis { size: 1, out: 1, inputs: [1; N] });
         }
         let map = Map { inputs, out, axes };
-        let tensors: SmallVec<[&Tensor; 3]> = inputs.iter().filter_map(|x| x.tensor()).collect();
+        let tensors: SmallVec<[&Tensor; 4]> = inputs.iter().filter_map(|x| x.tensor()).collect();
         let widest = tensors.iter().map(|tensor| tensor.dtype()).fold(out.dtype(), DType::max);
         let integers = self.i64.filter(|_| !widest.is_float());
         Kernel { name: self.name, inputs: &tensors, outputs: &[out], flops: out.len() }.launch(

@@ -1,4 +1,4 @@
-use super::Pass;
+use super::{Fold, Pass};
 use crate::device::math::{self, Number};
 use crate::device::simd::vectorized;
 use crate::device::{parallel_ranges, scratch};
@@ -7,6 +7,19 @@ use crate::device::{parallel_ranges, scratch};
 const COLUMNS: usize = 512;
 
 pub(super) fn run<C: Number>(pass: &Pass) {
+    match pass.fold {
+        Fold::Sum(_) => run_with(pass, |_| C::zero(), C::plus),
+        Fold::Max => run_with(pass, |first| first, math::greater::<C>),
+        Fold::Min => run_with(pass, |first| first, math::lesser::<C>),
+    }
+}
+
+/// `start` gives what a fold starts from, given its first element.
+fn run_with<C: Number>(
+    pass: &Pass,
+    start: impl Fn(C) -> C + Sync,
+    join: impl Fn(C, C) -> C + Sync + Copy,
+) {
     let &Pass { outer, len, inner, chunk, chunks, .. } = pass;
     let (x, out, divisor) = (pass.x.host(), pass.out.host(), C::of(pass.divisor));
     let (slabs, width) = (inner.div_ceil(COLUMNS), inner.min(COLUMNS));
@@ -21,15 +34,16 @@ pub(super) fn run<C: Number>(pass: &Pass) {
                     #[inline(always)]
                     || {
                         if inner == 1 {
-                            sums[0] = math::sum(x.view(at, &mut buffer[..rows]));
+                            let x = x.view(at, &mut buffer[..rows]);
+                            sums[0] = math::fold(x, x, start(x[0]), |x, _| x, join);
                         } else {
-                            sums.fill(C::zero());
-                            for row in 0..rows {
+                            x.read(at + column, sums);
+                            for row in 1..rows {
                                 let buffer = &mut buffer[..sums.len()];
                                 let values = x.view(at + row * inner + column, buffer);
                                 sums.iter_mut()
                                     .zip(values)
-                                    .for_each(|(sum, &x)| *sum = sum.plus(x));
+                                    .for_each(|(sum, &x)| *sum = join(*sum, x));
                             }
                         }
                         sums.iter_mut().for_each(|sum| *sum /= divisor);

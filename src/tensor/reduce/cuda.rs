@@ -12,7 +12,7 @@ pub(super) fn run(gpu: &Gpu, pass: &Pass) -> Result<()> {
         1 => ("rows", Grid::over(out_rows, WARPS, WARPS * 32)),
         _ => ("columns", Grid::over(out_rows * pass.inner.div_ceil(COLUMNS), 1, WARPS * 32)),
     };
-    let kernel = format!("sum_{kind}_{}", pass.out.dtype().wide());
+    let kernel = format!("{}_{kind}_{}", pass.fold.name(), pass.out.dtype().wide());
     let sizes = [index(out_rows)?, index(pass.chunks)?, index(pass.chunk)?, index(pass.inner)?];
     let (len, divisor) = (pass.len as u64, pass.divisor as f32);
     gpu.launch(

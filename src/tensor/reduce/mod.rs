@@ -1,4 +1,4 @@
-//! The sum over any axes.
+//! The reduction kernel: a sum, maximum or minimum over any axes.
 //!
 //! A long sum is cut into chunks, whose sums are summed in further passes. The chunks depend on
 //! the shape alone, so the result does not depend on how threads or blocks are scheduled.
@@ -6,10 +6,36 @@
 mod cpu;
 mod cuda;
 
+use super::host::with_number;
 use super::launch::Kernel;
 use super::{Tensor, map};
+use crate::error::require;
 use crate::shape::{Dims, Layout};
 use crate::{DType, Result};
+
+/// How elements are combined.
+#[derive(Clone, Copy)]
+pub(crate) enum Fold {
+    /// The sum, divided by this before it is rounded.
+    Sum(f64),
+    /// NaN if any element is.
+    Max,
+    Min,
+}
+
+impl Fold {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Sum(_) => "sum",
+            Self::Max => "max",
+            Self::Min => "min",
+        }
+    }
+
+    fn divisor(self) -> f64 {
+        if let Self::Sum(divisor) = self { divisor } else { 1.0 }
+    }
+}
 
 /// One pass over a contiguous `[outer, len, inner]`, into `[outer, chunks, inner]`.
 struct Pass<'a> {
@@ -20,21 +46,28 @@ struct Pass<'a> {
     inner: usize,
     chunk: usize,
     chunks: usize,
+    fold: Fold,
     divisor: f64,
 }
 
-/// Sums the axes for which `summed` holds, leaving them with size 1. Partial sums are FP32 or
-/// wider, and the result is divided by `divisor` before it is rounded to `dtype`.
-pub(crate) fn sum(
+/// Folds the axes for which `summed` holds, leaving them with size 1. Partial results are FP32 or
+/// wider, and only the last is rounded to `dtype`.
+pub(crate) fn reduce(
     x: &Tensor,
+    fold: Fold,
     summed: impl Fn(usize) -> bool,
-    divisor: f64,
     dtype: DType,
 ) -> Result<Tensor> {
+    let (name, divisor) = (fold.name(), fold.divisor());
     let size = |axis: usize| x.shape()[axis];
     let shape: Dims = (0..x.rank()).map(|axis| if summed(axis) { 1 } else { size(axis) }).collect();
     let result = Tensor::empty(&shape, dtype, x.device())?;
     if x.is_empty() {
+        require!(
+            matches!(fold, Fold::Sum(_)) || result.is_empty(),
+            name,
+            "{x:?} has no elements to compare"
+        );
         return map::copy(0.0 / divisor, &result).map(|()| result);
     }
     // Bring the summed axes together, after the kept axes that precede the first of them.
@@ -52,16 +85,9 @@ pub(crate) fn sum(
             1 => (result.detach(), divisor),
             _ => (Tensor::empty(&[outer, chunks, inner], dtype.wide(), x.device())?, 1.0),
         };
-        let pass = Pass { x: &partial, out: &out, outer, len, inner, chunk, chunks, divisor };
-        Kernel { name: "sum", inputs: &[&partial], outputs: &[&out], flops: partial.len() }
-            .launch(
-                || match dtype.wide() {
-                    DType::I64 => cpu::run::<i64>(&pass),
-                    DType::F64 => cpu::run::<f64>(&pass),
-                    _ => cpu::run::<f32>(&pass),
-                },
-                |gpu| cuda::run(gpu, &pass),
-            )?;
+        let pass = Pass { x: &partial, out: &out, outer, len, inner, chunk, chunks, fold, divisor };
+        Kernel { name, inputs: &[&partial], outputs: &[&out], flops: partial.len() }
+            .launch(|| with_number!(dtype, cpu::run(&pass)), |gpu| cuda::run(gpu, &pass))?;
         if chunks == 1 {
             return Ok(result);
         }
@@ -75,6 +101,6 @@ pub(crate) fn sum_to(x: &Tensor, shape: &[usize], dtype: DType) -> Result<Tensor
         return x.cast(dtype)?.reshaped(shape);
     }
     let added = x.rank() - shape.len();
-    let total = sum(x, |axis| axis < added || shape[axis - added] == 1, 1.0, dtype)?;
+    let total = reduce(x, Fold::Sum(1.0), |axis| axis < added || shape[axis - added] == 1, dtype)?;
     Ok(total.view(Layout::contiguous(shape)))
 }

@@ -161,7 +161,7 @@ impl Case {
             Some(precision) => halfstep::autocast(precision, || (self.run)(&inputs))?,
             None => (self.run)(&inputs)?,
         };
-        let loss = (&value * view.of(weights, value.dtype(), device)?)?.sum_all()?;
+        let loss = (&value * view.of(weights, value.dtype(), device)?)?.sum(..)?;
         let gradients = loss.gradients(&inputs.iter().collect::<Vec<_>>())?;
         Ok([value].into_iter().chain(gradients).collect())
     }

@@ -1,14 +1,15 @@
-//! Ops with one right answer: casts, and arithmetic on integers.
+//! Ops with one right answer: casts, comparisons, and arithmetic on integers.
 
 use anyhow::{Result, ensure};
 use halfstep::{DType, Device, Tensor, bf16, f16};
 
 use super::Row;
 
-pub fn rows() -> [Row; 3] {
+pub fn rows() -> [Row; 4] {
     [
         Row { op: "cast", check: Box::new(|device| from_floats(device).map(|()| 0.0)) },
         Row { op: "cast", check: Box::new(|device| from_integers(device).map(|()| 0.0)) },
+        Row { op: "comparison", check: Box::new(|device| comparisons(device).map(|()| 0.0)) },
         Row { op: "integers", check: Box::new(|device| arithmetic(device).map(|()| 0.0)) },
     ]
 }
@@ -64,18 +65,70 @@ fn arithmetic(device: Device) -> Result<()> {
     let x = Tensor::from_slice(&INTEGERS, &[3, 3], device)?;
     let sum =
         |places: [usize; 3]| places.iter().fold(0, |sum: i64, &i| sum.wrapping_add(INTEGERS[i]));
-    let table: [(&str, Tensor, &[i64]); 5] = [
+    let table: [(&str, Tensor, &[i64]); 15] = [
         ("x + x", (&x + &x)?, &INTEGERS.map(|x| x.wrapping_add(x))),
+        ("abs", x.abs()?, &INTEGERS.map(i64::wrapping_abs)),
+        ("clamp", x.clamp(-5, 256)?, &INTEGERS.map(|x| x.clamp(-5, 256))),
+        ("if_else", x.ge(1)?.if_else(&x, 7)?, &INTEGERS.map(|x| if x >= 1 { x } else { 7 })),
+        ("ne", x.ne((&x - 1)?)?.sum(..)?, &[9]),
+        ("lt", (x.lt(0.5)?.sum(..)? * x.lt(1)?.eq(1)?.sum(..)?)?, &[16]),
+        (
+            "max",
+            halfstep::ops::cat(&[&x.max(0)?, &x.max(1)?], 0)?,
+            &[INTEGERS[6], INTEGERS[7], -1, 1, 257, INTEGERS[7]],
+        ),
+        (
+            "min",
+            halfstep::ops::cat(&[&x.min(0)?, &x.min(1)?], 0)?,
+            &[0, 1, i64::MIN, -1, -70_000, i64::MIN],
+        ),
+        ("argmax", x.argmax(..)?, &[7]),
+        ("arange", Tensor::arange(-1..2, device)?, &[-1, 0, 1]),
+        (
+            "index_select",
+            x.index_select(1, &Tensor::arange(1..2, device)?)?,
+            &[1, 257, INTEGERS[7]],
+        ),
         ("x - 3", (&x - 3)?, &INTEGERS.map(|x| x.wrapping_sub(3))),
         ("x * x", (&x * &x)?, &INTEGERS.map(|x| x.wrapping_mul(x))),
-        ("the sum of rows", x.sum(&[1])?, &[[0, 1, 2], [3, 4, 5], [6, 7, 8]].map(sum)),
-        ("the sum of columns", x.sum(&[0])?, &[[0, 3, 6], [1, 4, 7], [2, 5, 8]].map(sum)),
+        ("the sum of rows", x.sum(1)?, &[[0, 1, 2], [3, 4, 5], [6, 7, 8]].map(sum)),
+        ("the sum of columns", x.sum(0)?, &[[0, 3, 6], [1, 4, 7], [2, 5, 8]].map(sum)),
     ];
     for (name, got, want) in table {
         let values = got.to_vec::<i64>()?;
         ensure!(
             got.dtype() == DType::I64 && values == want,
             "{name} is {got:?} {values:?}, not {want:?}"
+        );
+    }
+    Ok(())
+}
+
+fn comparisons(device: Device) -> Result<()> {
+    type Entry =
+        (&'static str, fn(&Tensor, &Tensor) -> halfstep::Result<Tensor>, fn(&f32, &f32) -> bool);
+    const VALUES: [f32; 6] = [f32::NEG_INFINITY, -0.0, 0.0, 1.5, f32::NAN, f32::INFINITY];
+    let table: [Entry; 6] = [
+        ("<", |a, b| a.lt(b), f32::lt),
+        ("<=", |a, b| a.le(b), f32::le),
+        (">", |a, b| a.gt(b), f32::gt),
+        (">=", |a, b| a.ge(b), f32::ge),
+        ("==", |a, b| a.eq(b), f32::eq),
+        ("!=", |a, b| a.ne(b), f32::ne),
+    ];
+    for dtype in [DType::F32, DType::BF16, DType::F16] {
+        let x = Tensor::from_slice(&VALUES, &[6], device)?.to_dtype(dtype)?;
+        for (name, run, holds) in table {
+            let got = run(&x.unsqueeze(1)?, &x)?;
+            let want: Vec<u8> =
+                VALUES.iter().flat_map(|a| VALUES.map(|b| holds(a, &b).into())).collect();
+            ensure!(got.dtype() == DType::U8 && got.to_vec::<u8>()? == want, "{name} gives {got}");
+        }
+        // The first of equal maxima wins, and NaN wins over all.
+        let places = [x.narrow(0, 0, 3)?, x.narrow(0, 0, 4)?, x].map(|x| x.argmax(0)?.item());
+        ensure!(
+            matches!(places, [Ok(1.0), Ok(3.0), Ok(4.0)]),
+            "argmax of {dtype} gives {places:?}"
         );
     }
     Ok(())

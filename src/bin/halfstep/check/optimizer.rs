@@ -1,7 +1,7 @@
-//! AdamW's kernels against its formulas in F64.
+//! The optimizer's kernels against their formulas in F64.
 
 use anyhow::{Context, Result, ensure};
-use halfstep::optim::AdamW;
+use halfstep::optim::{AdamW, Optimizer, Sgd};
 use halfstep::{DType, Device, Parameter, Precision, Tensor};
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
@@ -16,7 +16,7 @@ const CLIP: f64 = 3.0;
 
 pub fn rows() -> [Row; 3] {
     [Precision::Fp32, Precision::Bf16, Precision::Fp16].map(|precision| Row {
-        op: "adamw",
+        op: "optimizer",
         check: Box::new(move |device| check(precision, device).context(precision)),
     })
 }
@@ -26,17 +26,29 @@ fn check(precision: Precision, device: Device) -> Result<f64> {
     let mut draw = |shape: &[usize]| random(shape, &mut generator).mapv(|x| f64::from(x as f32));
     let upload = |x: &Array| Tensor::from_ndarray(&x.mapv(|x| x as f32), device);
     // More tensors than one launch takes, and one of several chunks.
-    let shapes = (1..66).map(|len| vec![len]).chain([vec![131, 133], vec![2, 3]]);
+    let shapes = (1..66).map(|len| vec![len]).chain([
+        vec![131, 133],
+        vec![2, 3],
+        vec![5],
+        vec![3, 3],
+        vec![7],
+        vec![2, 5],
+    ]);
     let mut weights: Vec<Array> = shapes.map(|shape| draw(&shape)).collect();
     let mut moments: Vec<[Array; 2]> = weights.iter().map(|w| [w * 0.0, w * 0.0]).collect();
     let parameters =
         weights.iter().map(|w| Parameter::new(&upload(w)?)).collect::<Result<Vec<_>, _>>()?;
-    let mut optimizer = AdamW::new(parameters.clone())
-        .lr(RATE)
-        .betas(BETAS[0], BETAS[1])
-        .weight_decay(DECAY)
-        .clip_norm(CLIP)
-        .precision(precision);
+    // The last four tensors are SGD's, with momentum and without.
+    let (sgd, plain) = (parameters.len() - 4, parameters.len() - 2);
+    let descent = Sgd::new(RATE).weight_decay(DECAY);
+    let mut optimizer = Optimizer::new(
+        parameters[..sgd].to_vec(),
+        AdamW::new(RATE).betas(BETAS[0], BETAS[1]).weight_decay(DECAY),
+    )
+    .group(parameters[sgd..plain].to_vec(), descent.momentum(BETAS[0]))
+    .group(parameters[plain..].to_vec(), descent)
+    .clip_norm(CLIP)
+    .precision(precision);
     let (mut updates, mut worst) = (0, 0f64);
     // The gradients are clipped, overflow, are not clipped, and come in two micro-batches.
     for (size, micro_batches) in [(1.0, 1), (f64::INFINITY, 1), (1.0 / 128.0, 1), (1.0, 2)] {
@@ -45,7 +57,7 @@ fn check(precision: Precision, device: Device) -> Result<f64> {
             let mut loss = Tensor::zeros(&[], DType::F32, device)?;
             for (parameter, mean) in parameters.iter().zip(&mut gradients) {
                 let gradient = draw(mean.shape()) * size;
-                loss = (loss + (parameter.value() * upload(&gradient)?)?.sum_all()?)?;
+                loss = (loss + (parameter.value() * upload(&gradient)?)?.sum(..)?)?;
                 mean.scaled_add(1.0 / f64::from(micro_batches), &gradient);
             }
             optimizer.backward(&loss)?;
@@ -59,12 +71,20 @@ fn check(precision: Precision, device: Device) -> Result<f64> {
                 (step.grad_norm / norm - 1.0).abs() < 16.0 * roundoff(DType::F32),
                 "{step:?} for a norm of {norm}"
             );
-            for ((w, [m, v]), g) in weights.iter_mut().zip(&mut moments).zip(gradients) {
-                let g = g * (CLIP / norm).min(1.0);
+            for (i, ((w, [m, v]), g)) in
+                weights.iter_mut().zip(&mut moments).zip(gradients).enumerate()
+            {
+                let (g, decay) =
+                    (g * (CLIP / norm).min(1.0), if w.ndim() >= 2 { DECAY } else { 0.0 });
+                if i >= sgd {
+                    *m = &*m * if i < plain { BETAS[0] } else { 0.0 } + g + &*w * decay;
+                    w.scaled_add(-RATE, m);
+                    continue;
+                }
                 *m = &*m * BETAS[0] + &g * (1.0 - BETAS[0]);
                 *v = &*v * BETAS[1] + &g * &g * (1.0 - BETAS[1]);
                 let spread = (&*v / (1.0 - BETAS[1].powi(updates))).sqrt() + 1e-8;
-                *w *= 1.0 - if w.ndim() >= 2 { RATE * DECAY } else { 0.0 };
+                *w *= 1.0 - RATE * decay;
                 *w -= &(&*m / (1.0 - BETAS[0].powi(updates)) / spread * RATE);
             }
         }

@@ -2,6 +2,7 @@
 
 use std::f64::consts::{FRAC_2_PI, SQRT_2};
 
+use halfstep::ops::Window;
 use ndarray::{Array1, Array2, ArrayView1, ArrayView2, Axis, Ix2, s};
 
 use super::differentiable::Array;
@@ -62,11 +63,82 @@ pub fn layer_norm(x: &Array, weight: &Array, bias: &Array, epsilon: f64) -> Arra
     shaped(x.shape(), x.rows().into_iter().flat_map(normal)) * weight + bias
 }
 
-pub fn cross_entropy(logits: &Array, targets: &[i64]) -> Array {
+pub fn rms_norm(x: &Array, weight: &Array, epsilon: f64) -> Array {
+    let normal = |row: ArrayView1<f64>| &row / (row.dot(&row) / row.len() as f64 + epsilon).sqrt();
+    shaped(x.shape(), x.rows().into_iter().flat_map(normal)) * weight
+}
+
+pub fn cross_entropy(logits: &Array, targets: &[i64], smoothing: f64) -> Array {
+    let loss = |(row, &target): (ArrayView1<f64>, &i64)| {
+        let each = row.exp().sum().ln() - &row;
+        (1.0 - smoothing) * each[target as usize] + smoothing * each.sum() / each.len() as f64
+    };
     let counted = logits.rows().into_iter().zip(targets).filter(|(_, target)| **target >= 0);
-    let losses: Array1<f64> =
-        counted.map(|(row, &target)| row.exp().sum().ln() - row[target as usize]).collect();
-    shaped(&[], [losses.mean().unwrap_or(0.0)])
+    shaped(&[], [counted.map(loss).collect::<Array1<f64>>().mean().unwrap_or(0.0)])
+}
+
+/// For `[heads, positions, size]`, from the position `first` on.
+pub fn rotary(x: &Array, first: usize, base: f64) -> Array {
+    let half = x.shape()[2] / 2;
+    Array::from_shape_fn(x.shape(), |at| {
+        let pair = at[2] % half;
+        let angle = (first + at[1]) as f64 / base.powf(pair as f64 / half as f64);
+        let [a, b] = [pair, pair + half].map(|i| x[[at[0], at[1], i]]);
+        if at[2] < half {
+            a * angle.cos() - b * angle.sin()
+        } else {
+            b * angle.cos() + a * angle.sin()
+        }
+    })
+}
+
+/// An array with `channels`, and `each` of an image's number, a channel, and the places in the
+/// window and in the image of the pixels that a window covers.
+fn over_windows(
+    x: &Array,
+    channels: usize,
+    size: [usize; 2],
+    window: Window,
+    each: impl Fn(usize, usize, &[[usize; 4]]) -> f64,
+) -> Array {
+    let count =
+        |i: usize| (x.shape()[2 + i] + 2 * window.padding[i] - size[i]) / window.stride[i] + 1;
+    Array::from_shape_fn(&[x.shape()[0], channels, count(0), count(1)][..], |at| {
+        let pixel = |i: usize, tap: usize| {
+            (at[2 + i] * window.stride[i] + tap)
+                .checked_sub(window.padding[i])
+                .filter(|&p| p < x.shape()[2 + i])
+        };
+        let taps = ndarray::indices((size[0], size[1])).into_iter();
+        each(
+            at[0],
+            at[1],
+            &taps.filter_map(|(i, j)| Some([i, j, pixel(0, i)?, pixel(1, j)?])).collect::<Vec<_>>(),
+        )
+    })
+}
+
+pub fn conv2d(x: &Array, weight: &Array, bias: Option<&Array>, window: Window) -> Array {
+    over_windows(
+        x,
+        weight.shape()[0],
+        [weight.shape()[2], weight.shape()[3]],
+        window,
+        |n, out, taps| {
+            let channel = |c| {
+                taps.iter()
+                    .map(|&[i, j, row, column]| weight[[out, c, i, j]] * x[[n, c, row, column]])
+                    .sum::<f64>()
+            };
+            (0..x.shape()[1]).map(channel).sum::<f64>() + bias.map_or(0.0, |bias| bias[[out]])
+        },
+    )
+}
+
+pub fn pool(x: &Array, size: [usize; 2], window: Window, fold: impl Fn(&[f64]) -> f64) -> Array {
+    over_windows(x, x.shape()[1], size, window, |n, c, taps| {
+        fold(&taps.iter().map(|&[.., row, column]| x[[n, c, row, column]]).collect::<Vec<_>>())
+    })
 }
 
 /// `sees` and `factor`, which is dropout's, take `[batch, head, query, key]`.
@@ -77,7 +149,8 @@ pub fn attention(
 ) -> Array {
     let mut out = Array::zeros(q.shape());
     for (b, h) in ndarray::indices((q.shape()[0], q.shape()[1])) {
-        let [q, k, v]: [ArrayView2<f64>; 3] = [q, k, v].map(|x| x.slice(s![b, h, .., ..]));
+        let shared = |x: &Array| h * x.shape()[1] / q.shape()[1];
+        let [q, k, v]: [ArrayView2<f64>; 3] = [q, k, v].map(|x| x.slice(s![b, shared(x), .., ..]));
         let scores = q.dot(&k.t()) / (q.ncols() as f64).sqrt();
         let raw = Array2::from_shape_fn(scores.dim(), |(i, j)| {
             if sees([b, h, i, j]) { scores[[i, j]].exp() } else { 0.0 }

@@ -1,8 +1,8 @@
 //! Cutting tokens into the rows of training steps and of validation.
 
 use anyhow::{Result, ensure};
-use halfstep::models::Gpt;
-use halfstep::{Device, Tensor};
+use halfstep::models::LanguageModel;
+use halfstep::{Device, Tensor, eval_mode, no_grad};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
@@ -90,17 +90,17 @@ impl Batches {
     }
 
     /// The mean loss of every validation token after the first, in windows that do not overlap.
-    pub fn validation_loss(&self, model: &Gpt) -> halfstep::Result<Option<f64>> {
+    pub fn validation_loss(&self, model: &dyn LanguageModel) -> halfstep::Result<Option<f64>> {
         let Some(targets) = (self.tokens.len() - self.split).checked_sub(1) else {
             return Ok(None);
         };
         let (whole, rest) = (targets / self.context, targets % self.context);
         let starts: Vec<_> = (0..=whole).map(|window| self.split + window * self.context).collect();
         let groups = starts[..whole].chunks(self.batch).map(|starts| (starts, self.context));
-        let (model, mut total) = (model.without_dropout(), 0.0);
+        let (device, mut total) = (model.device(), 0.0);
         for (starts, len) in groups.chain((rest > 0).then_some((&starts[whole..], rest))) {
-            let [ids, next] = self.rows(starts, len, model.device())?;
-            total += halfstep::no_grad(|| model.loss(&ids, &next))?.item()? * ids.len() as f64;
+            let [ids, next] = self.rows(starts, len, device)?;
+            total += no_grad(|| eval_mode(|| model.loss(&ids, &next)))?.item()? * ids.len() as f64;
         }
         Ok(Some(total / targets as f64))
     }

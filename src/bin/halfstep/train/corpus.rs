@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::text;
-use super::tokenizer::Tokenizer;
+use super::tokenizer::Files;
 
 const BUILT_IN: &str = include_str!(concat!(env!("OUT_DIR"), "/corpus.txt"));
 
@@ -19,14 +19,15 @@ pub struct Corpus {
     /// What messages call it.
     pub name: String,
     pub tokens: Vec<u32>,
-    pub tokenizer: Option<Tokenizer>,
+    /// The tokenizer's, to save with the model.
+    pub files: Files,
 }
 
 impl Corpus {
     /// Reads `path` or the built-in text, with the tokenizer of the folder `from` if there is one.
     pub fn read(path: Option<&Path>, from: Option<&Path>) -> Result<Self> {
         let name = path.map_or("the built-in text".into(), |path| path.display().to_string());
-        let mut tokenizer = from.map(Tokenizer::load).transpose()?.flatten();
+        let mut files = from.map(Files::read).transpose()?.unwrap_or_default();
         let mut read = || {
             let is = |kind| {
                 path.and_then(Path::extension).is_some_and(|end| end.eq_ignore_ascii_case(kind))
@@ -39,7 +40,7 @@ impl Corpus {
                 Some(path) => text::read(path)?,
                 None => BUILT_IN.replace("\r\n", "\n"),
             };
-            match (&tokenizer, from) {
+            match (files.tokenizer()?, from) {
                 (Some(tokenizer), _) => tokenizer.encode(&text),
                 (None, Some(from)) => {
                     bail!(
@@ -48,15 +49,15 @@ impl Corpus {
                     )
                 }
                 (None, None) => {
-                    let (characters, ids) = Tokenizer::of_characters(&text)?;
-                    tokenizer = Some(characters);
+                    let (characters, ids) = Files::of_characters(&text);
+                    files = characters;
                     Ok(ids)
                 }
             }
         };
         let tokens = read().with_context(|| name.clone())?;
         ensure!(!tokens.is_empty(), "{name}: the file is empty of tokens");
-        Ok(Self { name, tokens, tokenizer })
+        Ok(Self { name, tokens, files })
     }
 
     /// The size of the vocabulary that ends at the largest id.
@@ -94,5 +95,10 @@ fn token_file(mut bytes: &[u8]) -> Result<Vec<u32>> {
         [HEADER_MAGIC, ..] => bail!("the llm.c header is cut short"),
         _ => {}
     }
-    Ok(bytes.as_chunks().0.iter().map(|&token| u16::from_le_bytes(token).into()).collect())
+    let tokens: Vec<u32> =
+        bytes.as_chunks().0.iter().map(|&token| u16::from_le_bytes(token).into()).collect();
+    if tokens.len() >= 64 && tokens.iter().skip(1).step_by(2).all(|&id| id == 0) {
+        say!("warning: every second token is 0, as if the file held wider integers than u16");
+    }
+    Ok(tokens)
 }

@@ -34,7 +34,7 @@ pub struct Flags {
     /// The width, in place of the preset's
     #[arg(long, value_parser = size, help_heading = "Model")]
     pub width: Option<usize>,
-    /// Start from a GPT-2 in a Hugging Face folder
+    /// Start from a GPT-2 or a Llama in a Hugging Face folder
     #[arg(long, value_name = "DIR", help_heading = "Model")]
     #[serde(serialize_with = "path")]
     pub from: Option<PathBuf>,
@@ -202,7 +202,16 @@ impl Flags {
     }
 
     fn words_of(path: &Path) -> Result<Vec<OsString>> {
-        let table: toml::Table = text::read(path)?.parse()?;
+        let text = text::read(path)?;
+        let table: toml::Table = text.parse().map_err(|error: toml::de::Error| {
+            let before =
+                &text.as_bytes()[..error.span().map_or(0, |span| span.start.min(text.len()))];
+            let line = 1 + before.iter().filter(|&&byte| byte == b'\n').count();
+            anyhow!(
+                "line {line} is not TOML ({}); text to train on goes after --data",
+                error.message()
+            )
+        })?;
         let command = Self::command();
         let known: Vec<&str> = command.get_arguments().filter_map(|flag| flag.get_long()).collect();
         let (mut words, mut seen) = (vec![OsString::from("train")], HashSet::new());

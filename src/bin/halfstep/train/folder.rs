@@ -14,6 +14,8 @@ const MODEL: &str = "model";
 pub struct Folder {
     pub path: PathBuf,
     metrics: File,
+    /// The folders that this run made, innermost first.
+    made: Vec<PathBuf>,
 }
 
 /// Makes the first of runs/0001, runs/0002, … that is not there.
@@ -45,17 +47,20 @@ impl Folder {
     }
 
     pub fn create(path: Option<PathBuf>) -> Result<Self> {
-        let path = path.map_or_else(numbered, Ok)?;
+        let (given, path) = (path.is_some(), path.map_or_else(numbered, Ok)?);
+        let new = path.ancestors().filter(|&folder| !folder.exists() || (!given && folder == path));
+        let made = new.map(Path::to_owned).collect();
         // Of two runs that race for one folder, only one can create this file.
         let metrics = fs::create_dir_all(&path).and_then(|()| File::create_new(path.join(METRICS)));
         let metrics =
             metrics.with_context(|| format!("cannot start a run in {}", path.display()))?;
-        Ok(Self { path, metrics })
+        Ok(Self { path, metrics, made })
     }
 
     /// Takes back a folder in which no step was logged, so that the same `--out` can be tried again.
     pub fn discard(self) {
-        _ = fs::remove_file(self.path.join(METRICS)).and_then(|()| fs::remove_dir(&self.path));
+        _ = fs::remove_file(self.path.join(METRICS))
+            .and_then(|()| self.made.iter().try_for_each(fs::remove_dir));
     }
 
     pub fn log(&mut self, line: &Value) -> Result<()> {
@@ -71,7 +76,7 @@ impl Folder {
     /// Lets `write` fill `model/`, which appears only when it is whole.
     pub fn save_model(&self, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
         let (partial, whole) = (self.path.join("model.partial"), self.path.join(MODEL));
-        write(&partial)?;
+        write(&partial).inspect_err(|_| _ = fs::remove_dir_all(&partial))?;
         fs::rename(&partial, &whole).with_context(|| whole.display().to_string())
     }
 }

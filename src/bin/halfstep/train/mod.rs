@@ -76,7 +76,7 @@ fn train(setup: &mut Setup, folder: &mut Folder, totals: &mut Totals) -> Result<
 
         let due = number == flags.steps || number.is_multiple_of(*eval_every);
         let val_loss =
-            if due { optimizer.autocast(|| batches.validation_loss(model))? } else { None };
+            if due { optimizer.autocast(|| batches.validation_loss(&**model))? } else { None };
         *totals = Totals {
             steps: number,
             skipped: totals.skipped + u32::from(step.skipped),
@@ -107,11 +107,11 @@ fn train(setup: &mut Setup, folder: &mut Folder, totals: &mut Totals) -> Result<
 
 /// Saves the model of a run that succeeded, and the summary of any.
 fn finish(setup: &Setup, folder: &Folder, totals: &Totals, outcome: Result<()>) -> Result<()> {
-    let Setup { model, tokenizer, .. } = setup;
+    let Setup { model, files, .. } = setup;
     let outcome = outcome.and_then(|()| {
         folder.save_model(|path| {
             model.save(path)?;
-            tokenizer.iter().try_for_each(|tokenizer| tokenizer.save(path))
+            files.save(path)
         })
     });
     let summarised =
@@ -119,6 +119,9 @@ fn finish(setup: &Setup, folder: &Folder, totals: &Totals, outcome: Result<()>) 
     outcome.and(summarised)?;
     if totals.skipped > 0 {
         say!("Skipped {} of {} steps for non-finite gradients", totals.skipped, totals.steps);
+    }
+    if totals.loss.into_iter().chain(totals.val_loss).any(|loss| !loss.is_finite()) {
+        say!("warning: the last loss is not finite, so the model has diverged; lower --lr");
     }
     say!("Saved the run in {}", folder.path.display());
     // The run is whole by now, whatever becomes of the sample.
@@ -152,7 +155,7 @@ fn summary(setup: &Setup, totals: &Totals, error: Option<&anyhow::Error>) -> Res
 
 fn sample(setup: &Setup) -> Result<()> {
     let Setup { model, optimizer, batches, sample: count, .. } = setup;
-    let Some(tokenizer) = setup.tokenizer.as_ref().filter(|_| *count > 0) else { return Ok(()) };
+    let Some(tokenizer) = setup.files.tokenizer()?.filter(|_| *count > 0) else { return Ok(()) };
     let prompt = [batches.first_token()];
     let draw = || model.sample(&prompt, *count, SAMPLE_TEMPERATURE, tokenizer.vocabulary());
     let text = tokenizer.decode(&[&prompt, &optimizer.autocast(draw)?[..]].concat())?;

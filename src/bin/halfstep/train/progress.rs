@@ -16,7 +16,7 @@ pub struct Progress {
 
 impl Progress {
     pub fn new(steps: u32) -> Self {
-        let style = ProgressStyle::with_template("{bar:24} {pos}/{len}, {eta} left  {wide_msg}");
+        let style = ProgressStyle::with_template("{bar:12} {pos}/{len} {eta:>3} {wide_msg}");
         let bar = ProgressBar::new(steps.into()).with_style(style.expect("a fixed template"));
         Self { bar: bar.with_finish(ProgressFinish::AndClear), steps, last_line: Instant::now() }
     }

@@ -1,24 +1,23 @@
 //! Everything before step 1: defaults, checks of the input, the model and its optimizer.
 
 use anyhow::{Context, Result, ensure};
-use halfstep::models::{Gpt, GptConfig};
-use halfstep::nn::Module;
-use halfstep::optim::{AdamW, LossScale, Schedule};
+use halfstep::models::{Config, GptConfig, LanguageModel};
+use halfstep::optim::{AdamW, LossScale, Optimizer, Schedule};
 use halfstep::{Device, Precision};
 
 use super::batches::Batches;
 use super::corpus::Corpus;
 use super::flags::{Curve, Flags, Preset, Recompute};
 use super::folder::Folder;
-use super::tokenizer::Tokenizer;
+use super::tokenizer::Files;
 
 pub struct Setup {
     /// With every default filled in.
     pub flags: Flags,
-    pub model: Gpt,
-    pub optimizer: AdamW,
+    pub model: Box<dyn LanguageModel>,
+    pub optimizer: Optimizer,
     pub batches: Batches,
-    pub tokenizer: Option<Tokenizer>,
+    pub files: Files,
     pub eval_every: u32,
     pub sample: usize,
 }
@@ -31,46 +30,38 @@ impl Setup {
             Some(_) => pretrained(&mut flags)?,
             None => from_scratch(&mut flags)?,
         };
-        config.dropout = flags.dropout;
+        config.set_dropout(flags.dropout);
         config.check()?;
-        corpus.check_ids(config.vocabulary)?;
+        corpus.check_ids(config.vocabulary())?;
         let (batch, context) = (
             *flags.batch.get_or_insert(batch),
-            *flags.context.get_or_insert(config.context.min(256)),
+            *flags.context.get_or_insert(config.context().min(256)),
         );
         ensure!(
-            context <= config.context,
+            context <= config.context(),
             "--context {context} is past the model's {} positions",
-            config.context
+            config.context()
         );
         let batches = Batches::new(corpus.tokens, batch, context, &flags).context(corpus.name)?;
 
         let device = flags.hardware.open()?;
         check_memory(&config, &batches, &flags, device)?;
         halfstep::seed(flags.seed);
-        let model = match &flags.from {
-            Some(folder) => Gpt::load(folder, &config, device)?,
-            None => Gpt::new(&config, device)?,
+        let mut model = match &flags.from {
+            Some(folder) => config.load(folder, device)?,
+            None => config.create(device)?,
         };
-        let model = model.recompute(flags.recompute == Recompute::All);
-        let optimizer = optimizer(&model, &mut flags)?;
+        model.set_recompute(flags.recompute == Recompute::All);
+        let optimizer = optimizer(&*model, &mut flags)?;
         let eval_every = *flags.eval_every.get_or_insert((flags.steps / 10).max(1));
         let large = config.parameter_count() > 10_000_000;
         let sample = usize::from(*flags.sample.get_or_insert(if large { 40 } else { 200 }));
-        Ok(Self {
-            flags,
-            model,
-            optimizer,
-            batches,
-            tokenizer: corpus.tokenizer,
-            eval_every,
-            sample,
-        })
+        Ok(Self { flags, model, optimizer, batches, files: corpus.files, eval_every, sample })
     }
 }
 
 /// The model's settings, the data and the default batch, for a run from scratch.
-fn from_scratch(flags: &mut Flags) -> Result<(GptConfig, Corpus, usize)> {
+fn from_scratch(flags: &mut Flags) -> Result<(Config, Corpus, usize)> {
     let corpus = Corpus::read(flags.data.as_deref(), None)?;
     let (layers, heads, width, context, batch, vocabulary) =
         match flags.model.get_or_insert(Preset::Tiny) {
@@ -85,41 +76,36 @@ fn from_scratch(flags: &mut Flags) -> Result<(GptConfig, Corpus, usize)> {
         *flags.heads.get_or_insert(heads),
         *flags.width.get_or_insert(width),
     );
-    Ok((config, corpus, batch))
+    Ok((Config::Gpt(config), corpus, batch))
 }
 
 /// The same for a run with `--from`.
-fn pretrained(flags: &mut Flags) -> Result<(GptConfig, Corpus, usize)> {
+fn pretrained(flags: &mut Flags) -> Result<(Config, Corpus, usize)> {
     let folder = flags.from.as_deref().context("--from is not set")?;
     let reshaped = flags.model.is_some() || flags.layers.or(flags.heads).or(flags.width).is_some();
     ensure!(
         !reshaped,
         "--from sets the model's shape; leave out --model, --layers, --heads and --width"
     );
-    ensure!(folder.is_dir(), "{}: there is no such model folder", folder.display());
-    Ok((GptConfig::load(folder)?, Corpus::read(flags.data.as_deref(), Some(folder))?, 4))
+    let name = folder.display();
+    ensure!(
+        folder.is_dir(),
+        "{name}: there is no such model folder; one on the hub must be downloaded first"
+    );
+    let is_run = !folder.join("config.json").exists() && folder.join("model").is_dir();
+    ensure!(!is_run, "{name} has no config.json; did you mean {}?", folder.join("model").display());
+    Ok((Config::read(folder)?, Corpus::read(flags.data.as_deref(), Some(folder))?, 4))
 }
 
 /// Refuses at once what cannot fit, from a lower bound. A near miss fails in step 1 instead.
-fn check_memory(
-    config: &GptConfig,
-    batches: &Batches,
-    flags: &Flags,
-    device: Device,
-) -> Result<()> {
-    let [width, hidden, vocabulary, layers, batch, context, size] = [
-        config.width,
-        config.hidden_width(),
-        config.vocabulary,
-        config.layers,
-        batches.batch,
-        batches.context,
-        flags.precision.dtype().size(),
-    ]
-    .map(|n| n as f64);
+fn check_memory(config: &Config, batches: &Batches, flags: &Flags, device: Device) -> Result<()> {
+    let [layers, width, hidden] = config.shape().map(|n| n as f64);
+    let [vocabulary, batch, context, size] =
+        [config.vocabulary(), batches.batch, batches.context, flags.precision.dtype().size()]
+            .map(|n| n as f64);
     let parameters = config.parameter_count() as f64;
-    // A block saves two FP32 residual streams, and in the run's precision both norms' outputs,
-    // Q, K, V, attention's output and the MLP's two wide tensors.
+    // A GPT-2 block saves two FP32 residual streams, and in the run's precision both norms' outputs,
+    // Q, K, V, attention's output and the MLP's two wide tensors. A Llama's saves more.
     let block = 8.0 * width + size * (6.0 * width + 2.0 * hidden);
     let blocks = match flags.recompute {
         Recompute::All => block + (layers - 1.0) * 4.0 * width,
@@ -141,7 +127,7 @@ fn check_memory(
     Ok(())
 }
 
-fn optimizer(model: &Gpt, flags: &mut Flags) -> Result<AdamW> {
+fn optimizer(model: &dyn LanguageModel, flags: &mut Flags) -> Result<Optimizer> {
     let schedule = match flags.schedule {
         Curve::Cosine => Schedule::cosine(flags.steps.into()),
         Curve::Constant => Schedule::constant(),
@@ -151,11 +137,10 @@ fn optimizer(model: &Gpt, flags: &mut Flags) -> Result<AdamW> {
     } else {
         LossScale::Static(1.0)
     };
-    let optimizer = AdamW::new(model.parameters())
-        .lr(*flags.lr.get_or_insert(if flags.from.is_some() { 5e-5 } else { 1e-3 }))
+    let lr = *flags.lr.get_or_insert(if flags.from.is_some() { 5e-5 } else { 1e-3 });
+    let rule = AdamW::new(lr).betas(flags.betas.0, flags.betas.1).weight_decay(flags.weight_decay);
+    let optimizer = Optimizer::new(model.parameters(), rule)
         .schedule(schedule.warmup((*flags.warmup.get_or_insert(flags.steps / 20)).into()))
-        .betas(flags.betas.0, flags.betas.1)
-        .weight_decay(flags.weight_decay)
         .clip_norm(flags.clip)
         .precision(flags.precision)
         .loss_scale(*flags.loss_scale.get_or_insert(scale));

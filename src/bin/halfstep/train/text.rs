@@ -8,7 +8,7 @@ use anyhow::{Result, bail};
 pub fn read(path: &Path) -> Result<String> {
     let bytes = std::fs::read(path)?;
     let (text, encoding, damaged) = encoding_rs::UTF_8.decode(&bytes);
-    let line = |of: char| 1 + text.chars().take_while(|&c| c != of).filter(|&c| c == '\n').count();
+    let line = |of| line_of(of, &text);
     if damaged {
         let (name, line) = (encoding.name(), line(char::REPLACEMENT_CHARACTER));
         bail!("line {line} is not valid {name}; save the file as UTF-8");
@@ -16,4 +16,9 @@ pub fn read(path: &Path) -> Result<String> {
         bail!("line {} has a NUL byte, so this is not UTF-8 text", line('\0'));
     }
     Ok(text.replace("\r\n", "\n"))
+}
+
+/// The number of the first line that has a character.
+pub fn line_of(character: char, text: &str) -> usize {
+    1 + text.chars().take_while(|&c| c != character).filter(|&c| c == '\n').count()
 }

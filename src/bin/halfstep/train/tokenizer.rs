@@ -11,32 +11,60 @@ use super::text;
 
 const MAIN_FILE: &str = "tokenizer.json";
 const CONFIG_FILE: &str = "tokenizer_config.json";
-/// What `transformers` reads beside the main file.
-const OTHER_FILES: [&str; 5] =
-    [CONFIG_FILE, "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"];
+/// What else `transformers` reads to encode text and to generate.
+const OTHER_FILES: [&str; 7] = [
+    CONFIG_FILE,
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "generation_config.json",
+];
+/// Text is encoded about this many bytes at a time, since that takes hundreds of times its size.
+const PIECE: usize = 1 << 18;
 
-pub struct Tokenizer {
-    inner: tokenizers::Tokenizer,
-    /// What `save` writes, by name.
-    files: Vec<(&'static str, String)>,
-}
+/// The files of a model folder beside its config and weights, by name.
+#[derive(Default)]
+pub struct Files(Vec<(&'static str, String)>);
 
-fn distinct(text: &str) -> BTreeSet<char> {
-    // One at a time, since collecting would first copy and sort the whole text.
-    let mut characters = BTreeSet::new();
-    characters.extend(text.chars());
-    characters
-}
-
-impl Tokenizer {
-    fn new(files: Vec<(&'static str, String)>) -> Result<Self> {
-        let mut inner: tokenizers::Tokenizer = serde_json::from_str(&files[0].1)?;
-        inner.with_padding(None).with_truncation(None).map_err(|error| anyhow!(error))?;
-        Ok(Self { inner, files })
+impl Files {
+    pub fn read(folder: &Path) -> Result<Self> {
+        let mut files = Vec::new();
+        for name in
+            [MAIN_FILE].into_iter().chain(OTHER_FILES).filter(|name| folder.join(name).exists())
+        {
+            let read = || {
+                let contents = text::read(&folder.join(name))?;
+                if name.ends_with(".json") {
+                    serde_json::from_str::<serde::de::IgnoredAny>(&contents)?;
+                }
+                anyhow::Ok(contents)
+            };
+            files.push((name, read().with_context(|| folder.join(name).display().to_string())?));
+        }
+        Ok(Self(files))
     }
 
-    /// The tokenizer whose ids number the characters of `text` in order, and the text's ids.
-    pub fn of_characters(text: &str) -> Result<(Self, Vec<u32>)> {
+    pub fn save(&self, folder: &Path) -> Result<()> {
+        self.0.iter().try_for_each(|(name, contents)| {
+            let path = folder.join(name);
+            fs::write(&path, contents).with_context(|| path.display().to_string())
+        })
+    }
+
+    /// The tokenizer that these files define, if they have its main file.
+    pub fn tokenizer(&self) -> Result<Option<Tokenizer>> {
+        let Some((_, json)) = self.0.iter().find(|(name, _)| *name == MAIN_FILE) else {
+            return Ok(None);
+        };
+        let mut inner: tokenizers::Tokenizer = serde_json::from_str(json).context(MAIN_FILE)?;
+        inner.with_padding(None).with_truncation(None).map_err(|error| anyhow!(error))?;
+        Ok(Some(Tokenizer(inner)))
+    }
+
+    /// The files of a tokenizer whose ids number the characters of `text` in order, and the text's ids.
+    pub fn of_characters(text: &str) -> (Self, Vec<u32>) {
         let characters: Vec<char> = distinct(text).into_iter().collect();
         let vocabulary: serde_json::Map<_, _> =
             characters.iter().enumerate().map(|(id, c)| (c.to_string(), id.into())).collect();
@@ -62,47 +90,92 @@ impl Tokenizer {
         let files =
             vec![(MAIN_FILE, format!("{main:#}\n")), (CONFIG_FILE, format!("{config:#}\n"))];
         let ids = text.chars().map(|c| characters.partition_point(|&other| other < c) as u32);
-        Ok((Self::new(files)?, ids.collect()))
+        (Self(files), ids.collect())
     }
+}
 
-    /// A model folder's tokenizer, if it has one.
-    pub fn load(folder: &Path) -> Result<Option<Self>> {
-        if !folder.join(MAIN_FILE).exists() {
-            return Ok(None);
-        }
-        let mut files = Vec::new();
-        for name in [MAIN_FILE].into_iter().chain(OTHER_FILES) {
-            let path = folder.join(name);
-            if path.exists() {
-                files.push((name, text::read(&path).with_context(|| path.display().to_string())?));
-            }
-        }
-        Self::new(files).map(Some).with_context(|| folder.join(MAIN_FILE).display().to_string())
-    }
+pub struct Tokenizer(tokenizers::Tokenizer);
 
-    pub fn save(&self, folder: &Path) -> Result<()> {
-        self.files.iter().try_for_each(|(name, contents)| {
-            let path = folder.join(name);
-            fs::write(&path, contents).with_context(|| path.display().to_string())
-        })
-    }
+fn distinct(text: &str) -> BTreeSet<char> {
+    // One at a time, since collecting would first copy and sort the whole text.
+    let mut characters = BTreeSet::new();
+    characters.extend(text.chars());
+    characters
+}
 
+impl Tokenizer {
     pub fn vocabulary(&self) -> usize {
-        self.inner.get_vocab_size(true)
+        self.0.get_vocab_size(true)
+    }
+
+    fn ids(&self, text: &str) -> Result<Vec<u32>> {
+        Ok(self.0.encode_fast(text, false).map_err(|error| anyhow!(error))?.get_ids().to_vec())
     }
 
     /// The ids of `text`, with no special tokens added.
-    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+    pub fn encode(&self, mut text: &str) -> Result<Vec<u32>> {
         // Some tokenizers drop what they do not know, and the others do not say what it was.
         for c in distinct(text) {
-            let alone = self.inner.encode_fast(c.to_string(), false);
-            let known = alone.is_ok_and(|ids| !ids.is_empty() || c.is_whitespace());
-            ensure!(known, "the model's tokenizer has no token for the character {c:?}");
+            let known =
+                self.ids(&c.to_string()).is_ok_and(|ids| !ids.is_empty() || c.is_whitespace());
+            ensure!(
+                known,
+                "line {}: the model's tokenizer has no token for {c:?}",
+                text::line_of(c, text)
+            );
         }
-        Ok(self.inner.encode_fast(text, false).map_err(|error| anyhow!(error))?.get_ids().to_vec())
+        let mut ids = Vec::new();
+        while !text.is_empty() {
+            let (piece, rest) = text.split_at(self.cut(text));
+            ids.extend(self.ids(piece)?);
+            text = rest;
+        }
+        Ok(ids)
+    }
+
+    /// The end of the first piece: a space or line break at which cutting changes no id nearby.
+    fn cut(&self, text: &str) -> usize {
+        let bytes = text.as_bytes();
+        let is_gap =
+            |at: usize| bytes[at].is_ascii_whitespace() && !bytes[at - 1].is_ascii_whitespace();
+        let harmless = |&at: &usize| {
+            let boundary = |from: usize| {
+                (from..text.len()).find(|&i| text.is_char_boundary(i)).unwrap_or(text.len())
+            };
+            let (start, end) = (boundary(at - 1024), boundary(at + 1024));
+            let [whole, left, right] =
+                [start..end, start..at, at..end].map(|part| self.ids(&text[part]).ok());
+            left.zip(right).is_some_and(|(left, right)| whole == Some([left, right].concat()))
+        };
+        (PIECE..text.len()).filter(|&at| is_gap(at)).take(64).find(harmless).unwrap_or(text.len())
     }
 
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
-        self.inner.decode(ids, false).map_err(|error| anyhow!(error))
+        self.0.decode(ids, false).map_err(|error| anyhow!(error))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_text_is_cut_only_where_that_changes_no_id() {
+        let text = "ab ba\nbab é ".repeat(PIECE / 6);
+        let vocabulary = json!({ "a": 0, "b": 1, " ": 2, "\n": 3, "é": 4, "b ": 5, "ab ": 6 });
+        let model =
+            json!({ "type": "BPE", "vocab": vocabulary, "merges": [["b", " "], ["a", "b "]] });
+        // The second marks the start of whatever it is given, so it can never be cut.
+        for (normalizer, cuts) in
+            [(json!(null), true), (json!({ "type": "Prepend", "prepend": "a" }), false)]
+        {
+            let files = Files(vec![(
+                MAIN_FILE,
+                json!({ "normalizer": normalizer, "model": model }).to_string(),
+            )]);
+            let tokenizer = files.tokenizer().unwrap().unwrap();
+            assert_eq!(tokenizer.cut(&text) < text.len(), cuts);
+            assert!(tokenizer.encode(&text).unwrap() == tokenizer.ids(&text).unwrap());
+        }
     }
 }

@@ -1,4 +1,4 @@
-// Layer norm over contiguous rows, in FP32.
+// Layer norm and RMS norm over contiguous rows, in FP32.
 //
 // A warp takes one row and walks it several times; after the first, the row is in the first-level
 // cache. Only the weight gradient uses shared memory.
@@ -11,6 +11,7 @@ struct Rows {
     const f32* weight;
     float2* stats; // A row's mean, and 1/√(variance + ε).
     u32 rows, width;
+    u64 centred; // If not, the mean counts as 0 and there is no bias.
 
     // Calls `use` with the column, the offset and the count of each of this lane's packs of a row.
     template <class Use> DEVICE void walk(u32 row, Use use) const {
@@ -28,15 +29,17 @@ struct Rows {
 
 DEVICE u32 row_of_warp() { return blockIdx.x * WARPS + threadIdx.x / WARP; }
 
-KERNEL(WARPS* WARP) layer_norm(Rows job, const f32* bias, f32 epsilon, Floats out) {
+KERNEL(WARPS* WARP) normalise(Rows job, const f32* bias, f32 epsilon, Floats out) {
     const u32 row = row_of_warp();
     if (row >= job.rows)
         return;
     f32 sum = 0, squares = 0;
-    job.walk(row, [&](u32, u64 at, i32 count) {
-        const Pack<f32> x = job.x.load(at, count);
-        EACH(i) sum += x[i];
-    });
+    if (job.centred) {
+        job.walk(row, [&](u32, u64 at, i32 count) {
+            const Pack<f32> x = job.x.load(at, count);
+            EACH(i) sum += x[i];
+        });
+    }
     const f32 mean = warp_sum(sum) / job.width;
     // The variance comes from centred values, so a large mean cancels nothing.
     job.walk(row, [&](u32, u64 at, i32 count) {
@@ -48,14 +51,14 @@ KERNEL(WARPS* WARP) layer_norm(Rows job, const f32* bias, f32 epsilon, Floats ou
         job.stats[row] = stat;
     job.walk(row, [&](u32 column, u64 at, i32 count) {
         const Pack<f32> w = load<f32>(job.weight + column, count),
-                        b = load<f32>(bias + column, count);
+                        b = load<f32>(bias + column, job.centred ? count : 0);
         Pack<f32> y = job.normalised(at, count, stat);
         EACH(i) y[i] = y[i] * w[i] + b[i];
         out.store(at, y, count);
     });
 }
 
-KERNEL(WARPS* WARP) layer_norm_input_grad(Rows job, Floats grad, Floats dx) {
+KERNEL(WARPS* WARP) norm_input_grad(Rows job, Floats grad, Floats dx) {
     const u32 row = row_of_warp();
     if (row >= job.rows)
         return;
@@ -71,7 +74,7 @@ KERNEL(WARPS* WARP) layer_norm_input_grad(Rows job, Floats grad, Floats dx) {
         const Pack<f32> g = weighted(column, at, count), normal = job.normalised(at, count, stat);
         EACH(i) if (i < count) shift += g[i], tilt += g[i] * normal[i];
     });
-    shift = warp_sum(shift) / job.width;
+    shift = job.centred ? warp_sum(shift) / job.width : 0.0f;
     tilt = warp_sum(tilt) / job.width;
     job.walk(row, [&](u32 column, u64 at, i32 count) {
         const Pack<f32> normal = job.normalised(at, count, stat);
@@ -84,7 +87,7 @@ KERNEL(WARPS* WARP) layer_norm_input_grad(Rows job, Floats grad, Floats dx) {
 // Writes [chunks, 2, width]: the weight's and the bias's gradient from each chunk of rows. A block
 // takes 128 columns (y) of one chunk (x). Its warps take every eighth row, and meet in shared
 // memory: [weight or bias][warp][lane] packs.
-KERNEL(WARPS* WARP) layer_norm_weight_grad(Rows job, Floats grad, u32 chunk, f32* partial) {
+KERNEL(WARPS* WARP) norm_weight_grad(Rows job, Floats grad, u32 chunk, f32* partial) {
     __shared__ Pack<f32> shared[2][WARPS][WARP];
     const u32 warp = threadIdx.x / WARP, column = (blockIdx.y * WARP + threadIdx.x % WARP) * PACK;
     const i64 count = i64(job.width) - column;
@@ -96,8 +99,8 @@ KERNEL(WARPS* WARP) layer_norm_weight_grad(Rows job, Floats grad, u32 chunk, f32
                         normal = job.normalised(at, count, job.stats[row]);
         EACH(i) dweight[i] += g[i] * normal[i], dbias[i] += g[i];
     }
-    dweight = sum_over_warps(dweight, shared[0]);
-    dbias = sum_over_warps(dbias, shared[1]);
+    dweight = fold_over_warps<Sum>(dweight, shared[0]);
+    dbias = fold_over_warps<Sum>(dbias, shared[1]);
     if (warp == 0) {
         partial += u64(blockIdx.x) * 2 * job.width + column;
         store(partial, dweight, count);

@@ -4,9 +4,17 @@ use crate::device::math::{self, Real};
 use crate::device::simd::vectorized;
 use crate::device::{parallel, parallel_ranges, scratch};
 
-pub(super) fn forward<C: Real>(job: &Rows, bias: &Tensor, epsilon: f64, out: &Tensor) {
+impl Rows<'_> {
+    #[inline(always)]
+    fn mean<C: Real>(&self, row: &[C]) -> C {
+        if self.centred { math::sum(row) / C::of(self.width) } else { C::zero() }
+    }
+}
+
+pub(super) fn forward<C: Real>(job: &Rows, bias: Option<&Tensor>, epsilon: f64, out: &Tensor) {
     let (width, x, stats, out) = (job.width, job.x.host(), job.stats.host(), out.host());
-    let (weight, bias) = (job.weight.host().slice::<C>(0, width), bias.host().slice::<C>(0, width));
+    let (weight, bias) =
+        (job.weight.host().slice::<C>(0, width), bias.map(|bias| bias.host().slice::<C>(0, width)));
     parallel_ranges(job.rows, width, |rows| {
         scratch([width; 3], |[buffer, centred, results]: [&mut [C]; 3]| {
             vectorized(
@@ -15,7 +23,7 @@ pub(super) fn forward<C: Real>(job: &Rows, bias: &Tensor, epsilon: f64, out: &Te
                     for row in rows {
                         let x = x.view(row * width, buffer);
                         // The variance comes from centred values, so a large mean cancels nothing.
-                        let mean = math::sum(x) / C::of(width);
+                        let mean = job.mean(x);
                         centred.iter_mut().zip(x).for_each(|(centred, &x)| *centred = x - mean);
                         let variance = math::dot(centred, centred) / C::of(width);
                         let scale = (variance + C::of(epsilon)).sqrt().recip();
@@ -27,11 +35,13 @@ pub(super) fn forward<C: Real>(job: &Rows, bias: &Tensor, epsilon: f64, out: &Te
                                 results,
                                 #[inline(always)]
                                 |y| {
-                                    for (((y, &x), &w), &b) in
-                                        y.iter_mut().zip(&*centred).zip(weight).zip(bias)
-                                    {
-                                        *y = x * scale * w + b;
-                                    }
+                                    y.iter_mut()
+                                        .zip(&*centred)
+                                        .zip(weight)
+                                        .for_each(|((y, &x), &w)| *y = x * scale * w);
+                                    y.iter_mut()
+                                        .zip(bias.unwrap_or_default())
+                                        .for_each(|(y, &b)| *y += b);
                                 },
                             );
                         }
@@ -71,7 +81,7 @@ pub(super) fn backward<C: Real>(job: &Rows, grad: &Tensor, dx: &Tensor, partial:
                             .zip(&*normal)
                             .for_each(|((y, &g), &n)| *y += g * n);
                         dbias.iter_mut().zip(grad).for_each(|(y, &g)| *y += g);
-                        let shift = math::sum(weighted) / C::of(width);
+                        let shift = job.mean(weighted);
                         let tilt = math::dot(weighted, normal) / C::of(width);
                         for (g, &normal) in weighted.iter_mut().zip(&*normal) {
                             *g = (*g - shift - normal * tilt) * scale;

@@ -1,4 +1,4 @@
-//! Layer normalisation.
+//! Layer norm, and RMS norm, which is the same without the mean and the bias.
 
 mod cpu;
 mod cuda;
@@ -8,7 +8,6 @@ use crate::autograd::{self, Backward, Cast, Forward, Gradients, Mode, Op};
 use crate::error::require;
 use crate::tensor::host::with_real;
 use crate::tensor::launch::Kernel;
-use crate::tensor::reduce;
 use crate::{DType, Result, Tensor};
 
 /// Rows whose terms of the weight and bias gradients are summed together.
@@ -17,21 +16,25 @@ const CHUNK: usize = 64;
 /// Gives the last axis of `x` mean 0 and variance 1, then multiplies by `weight` and adds `bias`.
 /// It computes in FP32 or wider. The result has the dtype of `x`, or FP32 under autocast.
 pub fn layer_norm(x: &Tensor, weight: &Tensor, bias: &Tensor, epsilon: f64) -> Result<Tensor> {
-    layer_norm_to(x, weight, bias, epsilon, Mode::current().unrounded(x.dtype()))
+    normalise(&[x, weight, bias], epsilon, false)
 }
 
-/// [`layer_norm`] with its result rounded to `dtype`.
-pub(crate) fn layer_norm_to(
-    x: &Tensor,
-    weight: &Tensor,
-    bias: &Tensor,
-    epsilon: f64,
-    dtype: DType,
-) -> Result<Tensor> {
-    autograd::apply(LayerNorm { epsilon, dtype }, &[x, weight, bias])
+/// Divides the last axis of `x` by its root mean square, then multiplies by `weight`. Dtypes are as
+/// in [`layer_norm`].
+pub fn rms_norm(x: &Tensor, weight: &Tensor, epsilon: f64) -> Result<Tensor> {
+    normalise(&[x, weight], epsilon, false)
 }
 
-struct LayerNorm {
+/// Layer norm of `[x, weight, bias]`, or RMS norm of `[x, weight]`. Under autocast, a `rounded`
+/// result has the autocast precision.
+pub(crate) fn normalise(inputs: &[&Tensor], epsilon: f64, rounded: bool) -> Result<Tensor> {
+    let (mode, dtype) = (Mode::current(), inputs[0].dtype());
+    let dtype = if rounded { mode.dtype(Cast::Autocast, dtype) } else { mode.unrounded(dtype) };
+    autograd::apply(Norm { centred: inputs.len() == 3, epsilon, dtype }, inputs)
+}
+
+struct Norm {
+    centred: bool,
     epsilon: f64,
     dtype: DType,
 }
@@ -44,11 +47,13 @@ struct Rows<'a> {
     stats: &'a Tensor,
     rows: usize,
     width: usize,
+    /// If not, the mean counts as 0.
+    centred: bool,
 }
 
-impl Op for LayerNorm {
+impl Op for Norm {
     fn name(&self) -> &'static str {
-        "layer_norm"
+        if self.centred { "layer_norm" } else { "rms_norm" }
     }
 
     fn cast(&self, input: usize) -> Cast {
@@ -64,12 +69,13 @@ impl Op for LayerNorm {
             require!(fits, name, "a weight or bias of {vector:?} does not fit {x:?}");
         }
         require!(epsilon >= 0.0 && epsilon.is_finite(), name, "epsilon cannot be {epsilon}");
-        let (x, weight, bias) =
-            (&x.dense(x.dtype())?, &inputs[1].dense(wide)?, &inputs[2].dense(wide)?);
+        let (x, weight) = (&x.dense(x.dtype())?, &inputs[1].dense(wide)?);
+        let bias = inputs.get(2).map(|bias| bias.dense(wide)).transpose()?;
+        let bias = bias.as_ref();
         let (out, stats) =
             (x.empty_like(self.dtype)?, &Tensor::empty(&[rows, 2], wide, x.device())?);
-        let job = Rows { x, weight, stats, rows, width };
-        Kernel { name, inputs: &[x, weight, bias], outputs: &[&out], flops: 8 * x.len() }.launch(
+        let job = Rows { x, weight, stats, rows, width, centred: self.centred };
+        Kernel { name, inputs: &[x, weight], outputs: &[&out], flops: 8 * x.len() }.launch(
             || with_real!(wide, cpu::forward(&job, bias, epsilon, &out)),
             |gpu| cuda::forward(gpu, &job, bias, epsilon, &out),
         )?;
@@ -78,17 +84,17 @@ impl Op for LayerNorm {
     }
 
     fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
-        let [x, weight, stats] = [0, 1, 2].map(|slot| context.saved(slot));
+        let [x, weight, stats] = context.saved_all()?;
         let ([rows, width], wide) = (rows_and_width(self.name(), x)?, stats.dtype());
         let (grad, dx) = (&grad.dense(grad.dtype())?, x.empty_like(x.dtype())?);
         let partial = &Tensor::empty(&[rows.div_ceil(CHUNK), 2, width], wide, x.device())?;
-        let (job, flops) = (Rows { x, weight, stats, rows, width }, 12 * x.len());
-        Kernel { name: "layer_norm_grad", inputs: &[grad, x], outputs: &[&dx, partial], flops }
-            .launch(
-                || with_real!(wide, cpu::backward(&job, grad, &dx, partial)),
-                |gpu| cuda::backward(gpu, &job, grad, &dx, partial),
-            )?;
-        let both = reduce::sum(partial, |axis| axis == 0, 1.0, wide)?;
-        Ok(vec![Some(dx), Some(both.narrow(1, 0, 1)?), Some(both.narrow(1, 1, 1)?)])
+        let (job, flops) =
+            (Rows { x, weight, stats, rows, width, centred: self.centred }, 12 * x.len());
+        Kernel { name: "norm_grad", inputs: &[grad, x], outputs: &[&dx, partial], flops }.launch(
+            || with_real!(wide, cpu::backward(&job, grad, &dx, partial)),
+            |gpu| cuda::backward(gpu, &job, grad, &dx, partial),
+        )?;
+        let both = partial.sum(0)?;
+        Ok(vec![Some(dx), Some(both.narrow(0, 0, 1)?), Some(both.narrow(0, 1, 1)?)])
     }
 }

@@ -1,0 +1,36 @@
+//! The flags that every example takes.
+
+use halfstep::{Device, Precision};
+
+pub type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
+
+pub struct Flags {
+    pub precision: Precision,
+    pub device: Device,
+    /// Data, for the examples that can take some.
+    #[allow(dead_code)]
+    pub path: Option<String>,
+}
+
+pub fn flags() -> Outcome<Flags> {
+    const USAGE: &str = "the flags are --precision fp32|bf16|fp16 and --device auto|cpu|cuda[:N]";
+    let (mut precision, mut device, mut path) = (Precision::Bf16, None, None);
+    let mut words = std::env::args().skip(1);
+    while let Some(word) = words.next() {
+        let (flag, joined) =
+            word.split_once('=').map_or((&*word, None), |(a, b)| (a, Some(b.into())));
+        let value = || joined.or_else(|| words.next()).ok_or(USAGE);
+        match flag {
+            "--precision" => precision = value()?.parse()?,
+            "--device" => {
+                device = Some(value()?)
+                    .filter(|name| name != "auto")
+                    .map(|name| name.parse())
+                    .transpose()?
+            }
+            _ if word.starts_with('-') || path.is_some() => return Err(USAGE.into()),
+            _ => path = Some(word),
+        }
+    }
+    Ok(Flags { precision, device: device.unwrap_or_else(Device::best), path })
+}

@@ -1,0 +1,69 @@
+//! The table of ops. Shapes are odd, and just large enough to take each kernel past one tile, one
+//! chunk or one turn of its pipeline.
+
+mod attention;
+mod elementwise;
+mod layers;
+mod shapes;
+
+use halfstep::Tensor;
+
+use super::differentiable::{Array, Case, SEED};
+use super::{Row, exact, optimizer, reference};
+
+pub fn rows() -> Vec<Row> {
+    let families: [(&str, Vec<Case>); 18] = [
+        ("view", shapes::views()),
+        ("index", shapes::indexing()),
+        ("sum", shapes::sums()),
+        ("reduction", shapes::reductions()),
+        ("arithmetic", elementwise::arithmetic()),
+        ("function", elementwise::functions()),
+        ("activation", elementwise::activations()),
+        ("loss", elementwise::losses()),
+        ("dropout", [&[3, 5][..], &[33, 303]].map(elementwise::dropout).into()),
+        ("embedding", [(5, 3, 7), (11, 131, 300), (2100, 8, 70)].map(layers::embedding).into()),
+        (
+            "norm",
+            [&[1, 2][..], &[2, 3, 7], &[67, 132], &[3, 771]]
+                .into_iter()
+                .flat_map(layers::norms)
+                .collect(),
+        ),
+        (
+            "cross_entropy",
+            [(1, 1, 0.0), (9, 65, 0.0), (9, 65, 0.1), (3, 2501, 0.0), (2, 1030, 0.3)]
+                .map(layers::cross_entropy)
+                .into(),
+        ),
+        ("matmul", layers::matmuls()),
+        (
+            "linear",
+            [(&[7][..], 3), (&[2, 33, 40], 65), (&[70, 128], 136)].map(layers::linear).into(),
+        ),
+        ("conv2d", layers::convolutions()),
+        ("pooling", layers::poolings()),
+        ("rotary", [[3, 5, 2], [2, 9, 22]].map(attention::rotary).into()),
+        ("attention", attention::attentions()),
+    ];
+    let rows = families
+        .into_iter()
+        .flat_map(|(op, cases)| cases.into_iter().map(move |case| case.row(op)));
+    rows.chain(exact::rows()).chain(optimizer::rows()).collect()
+}
+
+/// What `run` gives in F64 on the CPU. It reads the factors of a dropout mask off an op, so that
+/// every other dtype, device and pass is held to the same mask.
+fn drawn(run: impl FnOnce() -> halfstep::Result<Tensor>) -> Array {
+    halfstep::seed(SEED);
+    run().and_then(|factors| factors.to_ndarray()).expect("a small op on the CPU")
+}
+
+/// `len` ids below `count`, in no order, with repeats.
+fn ids(len: usize, count: usize) -> Vec<i64> {
+    (0..len).map(|i| ((i % 53).pow(2) * 31 + count - 1) % count).map(|id| id as i64).collect()
+}
+
+fn id_tensor(ids: &[i64], shape: &[usize], like: &Tensor) -> halfstep::Result<Tensor> {
+    Tensor::from_slice(ids, shape, like.device())
+}

@@ -1,0 +1,100 @@
+//! Datasets that fit in tensors.
+
+use rand::SeedableRng;
+use rand::seq::SliceRandom;
+
+use crate::error::require;
+use crate::{Result, Tensor};
+
+/// Tensors whose first axes line up, such as images and their labels, and a choice of their rows.
+/// Shuffling and splitting copy no data.
+///
+/// ```
+/// use halfstep::{Device, Tensor, data::Dataset};
+///
+/// let (x, y) = (Tensor::randn(&[100, 4], Device::Cpu)?, Tensor::arange(0..100, Device::Cpu)?);
+/// let (training, held_out) = Dataset::new([x, y])?.shuffled(1).split(0.2)?;
+/// assert_eq!((training.len(), held_out.len()), (80, 20));
+/// for epoch in 0..3 {
+///     for batch in training.shuffled(epoch).batches(32) {
+///         let [x, y] = batch?; // 32, 32 and 16 rows
+///         assert_eq!(x.shape()[0], y.len());
+///     }
+/// }
+/// # Ok::<(), halfstep::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Dataset<const N: usize> {
+    tensors: [Tensor; N],
+    rows: Vec<i64>,
+}
+
+impl<const N: usize> Dataset<N> {
+    /// All rows of `tensors`, in order. Batches are on the tensors' devices.
+    pub fn new(tensors: [Tensor; N]) -> Result<Self> {
+        let len = tensors.first().and_then(|x| x.shape().first());
+        let aligned = len.is_some() && tensors.iter().all(|x| x.shape().first() == len);
+        require!(aligned, "dataset", "the first axes of {tensors:?} are not of one size");
+        let rows = (0..len.map_or(0, |&len| len as i64)).collect();
+        // Once, so that no batch has to copy a whole strided tensor.
+        Ok(Self { tensors: each(&tensors, |x| x.dense(x.dtype()))?, rows })
+    }
+
+    /// The number of rows.
+    pub fn len(&self) -> usize {
+        self.rows.len()
+    }
+
+    /// Whether there are no rows.
+    pub fn is_empty(&self) -> bool {
+        self.rows.is_empty()
+    }
+
+    /// The same rows in the order that `seed` gives. For epochs, use a new seed each time.
+    pub fn shuffled(&self, seed: u64) -> Self {
+        let mut shuffled = self.clone();
+        shuffled.rows.shuffle(&mut rand_chacha::ChaCha8Rng::seed_from_u64(seed));
+        shuffled
+    }
+
+    /// The first rows, and the last `fraction` of them, rounded to the nearest row.
+    pub fn split(&self, fraction: f64) -> Result<(Self, Self)> {
+        require!(
+            (0.0..=1.0).contains(&fraction),
+            "split",
+            "the fraction {fraction} is not in [0, 1]"
+        );
+        let (first, last) =
+            self.rows.split_at(self.len() - (self.len() as f64 * fraction).round() as usize);
+        let part = |rows: &[i64]| Self { tensors: self.tensors.clone(), rows: rows.into() };
+        Ok((part(first), part(last)))
+    }
+
+    /// One pass over the rows, `size` at a time. The last batch has what is left.
+    pub fn batches(&self, size: usize) -> impl Iterator<Item = Result<[Tensor; N]>> + use<N> {
+        let all = self.clone();
+        (0..all.len()).step_by(size.max(1)).map(move |start| {
+            require!(size > 0, "batches", "the size of a batch cannot be 0");
+            all.select(&all.rows[start..all.len().min(start.saturating_add(size))])
+        })
+    }
+
+    /// All the rows as one batch.
+    pub fn tensors(&self) -> Result<[Tensor; N]> {
+        self.select(&self.rows)
+    }
+
+    fn select(&self, rows: &[i64]) -> Result<[Tensor; N]> {
+        each(&self.tensors, |x| {
+            x.index_select(0, &Tensor::from_slice(rows, &[rows.len()], x.device())?)
+        })
+    }
+}
+
+fn each<const N: usize>(
+    tensors: &[Tensor; N],
+    function: impl Fn(&Tensor) -> Result<Tensor>,
+) -> Result<[Tensor; N]> {
+    let results = tensors.iter().map(function).collect::<Result<Vec<_>>>()?;
+    Ok(std::array::from_fn(|i| results[i].clone()))
+}

@@ -1,0 +1,161 @@
+//! The settings of any model that a folder may hold.
+
+use std::path::Path;
+
+use serde_json::{Value, json};
+
+use super::builder::Builder;
+use super::folder::{self, Json};
+use super::{Gpt, GptConfig, LanguageModel, Llama, LlamaConfig};
+use crate::{Device, Error, Result, Tensor};
+
+/// The activation in a block's MLP.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Activation {
+    /// [`Tensor::gelu_tanh`], as in the published GPT-2.
+    GeluTanh,
+    /// [`Tensor::gelu`].
+    Gelu,
+    /// [`Tensor::silu`], as in Llama.
+    Silu,
+    /// [`Tensor::relu`].
+    Relu,
+}
+
+impl Activation {
+    pub(super) fn apply(self, x: &Tensor) -> Result<Tensor> {
+        match self {
+            Self::GeluTanh => x.gelu_tanh(),
+            Self::Gelu => x.gelu(),
+            Self::Silu => x.silu(),
+            Self::Relu => x.relu(),
+        }
+    }
+
+    /// Every name in `transformers`, the usual one first.
+    fn names(self) -> &'static [&'static str] {
+        match self {
+            Self::GeluTanh => {
+                &["gelu_new", "gelu_fast", "gelu_accurate", "gelu_pytorch_tanh", "gelu_python_tanh"]
+            }
+            Self::Gelu => &["gelu", "gelu_python"],
+            Self::Silu => &["silu", "swish"],
+            Self::Relu => &["relu"],
+        }
+    }
+
+    pub(super) fn name(self) -> &'static str {
+        self.names()[0]
+    }
+
+    pub(super) fn named(name: &str) -> Option<Self> {
+        [Self::GeluTanh, Self::Gelu, Self::Silu, Self::Relu]
+            .into_iter()
+            .find(|x| x.names().contains(&name))
+    }
+}
+
+/// The settings of a model of any architecture.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Config {
+    /// Of a [`Gpt`].
+    Gpt(GptConfig),
+    /// Of a [`Llama`].
+    Llama(LlamaConfig),
+}
+
+/// Evaluates an expression that reads the same for every architecture's settings.
+macro_rules! for_any {
+    ($any:expr, $config:ident => $body:expr) => {
+        match $any {
+            Config::Gpt($config) => $body,
+            Config::Llama($config) => $body,
+        }
+    };
+}
+
+impl Config {
+    /// Reads `config.json` in a Hugging Face folder. A missing key has its default in
+    /// `transformers`, and a setting that is not implemented is refused by name. Dropout is a
+    /// setting of training, so it starts at 0.
+    pub fn read(folder: impl AsRef<Path>) -> Result<Self> {
+        let path = folder.as_ref().join(folder::CONFIG);
+        let json = Json(folder::read_json(&path)?);
+        let parse = || {
+            json.require("is_causal", json!(true))?;
+            json.require("pruned_heads", json!({}))?;
+            json.require("quantization_config", Value::Null)?;
+            let config = match json.get("model_type", String::from("gpt2"))?.as_str() {
+                "gpt2" => Self::Gpt(GptConfig::from_json(json)?),
+                "llama" => Self::Llama(LlamaConfig::from_json(json)?),
+                other => {
+                    return Err(Error::Setting(format!(
+                        "model_type {other:?} is not gpt2 or llama"
+                    )));
+                }
+            };
+            config.check().map(|()| config)
+        };
+        parse().map_err(|error| Error::file(&path, error))
+    }
+
+    /// A model with these settings and a folder's weights, which may be sharded and in any float
+    /// dtype, as FP32. Every tensor must be there, and be used.
+    pub fn load(&self, folder: impl AsRef<Path>, device: Device) -> Result<Box<dyn LanguageModel>> {
+        let prefix = if matches!(self, Self::Gpt(_)) { "transformer." } else { "model." };
+        let mut builder = Builder::loading(folder::open_weights(folder.as_ref(), prefix)?, device);
+        let model = self.build(&mut builder)?;
+        builder.finish().map(|()| model)
+    }
+
+    /// A model with these settings and fresh weights.
+    pub fn create(&self, device: Device) -> Result<Box<dyn LanguageModel>> {
+        self.build(&mut Builder::fresh(device))
+    }
+
+    fn build(&self, builder: &mut Builder) -> Result<Box<dyn LanguageModel>> {
+        Ok(match self {
+            Self::Gpt(config) => Box::new(Gpt::build(config, builder)?),
+            Self::Llama(config) => Box::new(Llama::build(config, builder)?),
+        })
+    }
+
+    /// Fails if no model can have these settings.
+    pub fn check(&self) -> Result<()> {
+        for_any!(self, config => config.check())
+    }
+
+    /// How many token ids there are.
+    pub fn vocabulary(&self) -> usize {
+        for_any!(self, config => config.vocabulary)
+    }
+
+    /// The most positions in a sequence.
+    pub fn context(&self) -> usize {
+        for_any!(self, config => config.context)
+    }
+
+    /// The number of blocks, the width of the residual stream, and the width inside the MLP.
+    pub fn shape(&self) -> [usize; 3] {
+        match self {
+            Self::Gpt(config) => [config.layers, config.width, config.hidden_width()],
+            Self::Llama(config) => [config.layers, config.width, config.hidden],
+        }
+    }
+
+    /// How many numbers the model has to learn.
+    pub fn parameter_count(&self) -> u128 {
+        for_any!(self, config => config.parameter_count())
+    }
+
+    /// Sets every dropout rate that the architecture has.
+    pub fn set_dropout(&mut self, rate: f64) {
+        for_any!(self, config => config.dropout = rate);
+    }
+
+    pub(super) fn to_json(&self) -> Value {
+        for_any!(self, config => config.to_json())
+    }
+}

@@ -1,0 +1,194 @@
+//! A Llama's settings, and their form in `config.json`.
+
+use serde_json::{Map, Value, json};
+
+use super::Activation;
+use super::folder::{Json, check_rates, check_sizes};
+use crate::{Error, Result};
+
+/// The shape and settings of a [`Llama`](super::Llama).
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct LlamaConfig {
+    /// How many token ids there are.
+    pub vocabulary: usize,
+    /// The most positions in a sequence.
+    pub context: usize,
+    /// The number of blocks.
+    pub layers: usize,
+    /// Query heads per block.
+    pub heads: usize,
+    /// Key and value heads, which must divide the query heads.
+    pub shared_heads: usize,
+    /// The size of each head, which is even.
+    pub head_size: usize,
+    /// The width of the residual stream.
+    pub width: usize,
+    /// The width inside the MLP.
+    pub hidden: usize,
+    /// The activation of the MLP's gate.
+    pub activation: Activation,
+    /// The RMS norms' epsilon.
+    pub epsilon: f64,
+    /// The base of the rotary embeddings.
+    pub rotary_base: f64,
+    /// The dropout rate of the attention weights.
+    pub dropout: f64,
+    /// Whether the output head is the token embedding.
+    pub tied: bool,
+    /// Whether attention's projections have biases.
+    pub attention_bias: bool,
+    /// Whether the MLP's have.
+    pub mlp_bias: bool,
+    /// The id whose embedding gets no gradient as an input. A negative one counts from the end.
+    pub padding_id: Option<i32>,
+    /// A loaded `config.json`, whose other keys are saved again as they were.
+    loaded: Json,
+}
+
+impl LlamaConfig {
+    /// Llama's settings at these sizes, with a key and value head for each query head, and an MLP
+    /// 8/3 as wide as the stream.
+    pub fn new(
+        vocabulary: usize,
+        context: usize,
+        layers: usize,
+        heads: usize,
+        width: usize,
+    ) -> Self {
+        Self {
+            vocabulary,
+            context,
+            layers,
+            heads,
+            shared_heads: heads,
+            head_size: width / heads.max(1),
+            width,
+            hidden: width.saturating_mul(8) / 3,
+            activation: Activation::Silu,
+            epsilon: 1e-6,
+            rotary_base: 10_000.0,
+            dropout: 0.0,
+            tied: false,
+            attention_bias: false,
+            mlp_bias: false,
+            padding_id: None,
+            loaded: Json::without_token_ids(),
+        }
+    }
+
+    /// A missing key has its default in `transformers`.
+    pub(super) fn from_json(mut json: Json) -> Result<Self> {
+        // Older versions write the base beside `rope_scaling`, and newer ones in `rope_parameters`.
+        let mut rotary_base = json.get("rope_theta", 10_000.0)?;
+        json.require("partial_rotary_factor", json!(1))?;
+        for key in ["rope_parameters", "rope_scaling"] {
+            let rope = Json(json.get::<Option<Map<_, _>>>(key, None)?.unwrap_or_default());
+            let plain = [
+                ("rope_type", json!("default")),
+                ("type", json!("default")),
+                ("partial_rotary_factor", json!(1)),
+            ];
+            let checked = plain.into_iter().try_for_each(|(name, value)| rope.require(name, value));
+            checked.map_err(|error| Error::Setting(format!("in {key}, {error}")))?;
+            rotary_base = rope.get("rope_theta", rotary_base)?;
+            json.0.shift_remove(key);
+        }
+        let usual = Self::new(
+            json.get("vocab_size", 32_000)?,
+            json.get("max_position_embeddings", 2048)?,
+            json.get("num_hidden_layers", 32)?,
+            json.get("num_attention_heads", 32)?,
+            json.get("hidden_size", 4096)?,
+        );
+        Ok(Self {
+            shared_heads: json.get("num_key_value_heads", None)?.unwrap_or(usual.heads),
+            head_size: json.get("head_dim", None)?.unwrap_or(usual.head_size),
+            hidden: json.get("intermediate_size", 11_008)?,
+            activation: json.activation("hidden_act", usual.activation)?,
+            epsilon: json.get("rms_norm_eps", usual.epsilon)?,
+            rotary_base,
+            tied: json.get("tie_word_embeddings", false)?,
+            attention_bias: json.get("attention_bias", false)?,
+            mlp_bias: json.get("mlp_bias", false)?,
+            padding_id: json.get("pad_token_id", None)?,
+            loaded: json,
+            ..usual
+        })
+    }
+
+    pub(super) fn to_json(&self) -> Value {
+        self.loaded.with(json!({
+            "model_type": "llama",
+            "architectures": ["LlamaForCausalLM"],
+            "vocab_size": self.vocabulary,
+            "max_position_embeddings": self.context,
+            "num_hidden_layers": self.layers,
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": self.shared_heads,
+            "head_dim": self.head_size,
+            "hidden_size": self.width,
+            "intermediate_size": self.hidden,
+            "hidden_act": self.activation.name(),
+            "rms_norm_eps": self.epsilon,
+            "rope_theta": self.rotary_base,
+            "rope_parameters": { "rope_theta": self.rotary_base, "rope_type": "default" },
+            "attention_dropout": self.dropout,
+            "tie_word_embeddings": self.tied,
+            "attention_bias": self.attention_bias,
+            "mlp_bias": self.mlp_bias,
+            "pad_token_id": self.padding_id,
+        }))
+    }
+
+    /// How many numbers the model has to learn.
+    pub fn parameter_count(&self) -> u128 {
+        let [vocabulary, layers, heads, shared, size, width, hidden] = [
+            self.vocabulary,
+            self.layers,
+            self.heads,
+            self.shared_heads,
+            self.head_size,
+            self.width,
+            self.hidden,
+        ]
+        .map(|size| size.min(1 << 28) as u128);
+        let attention = 2 * (heads + shared) * size * width
+            + u128::from(self.attention_bias) * ((heads + 2 * shared) * size + width);
+        let mlp = 3 * width * hidden + u128::from(self.mlp_bias) * (2 * hidden + width);
+        let tables = if self.tied { vocabulary } else { 2 * vocabulary };
+        layers * (attention + mlp + 2 * width) + (tables + 1) * width
+    }
+
+    /// Fails if no model can have these settings. Each size is from 1 to 2²⁴.
+    pub fn check(&self) -> Result<()> {
+        check_sizes(&[
+            ("vocabulary (vocab_size)", self.vocabulary),
+            ("context (max_position_embeddings)", self.context),
+            ("number of layers (num_hidden_layers)", self.layers),
+            ("number of heads (num_attention_heads)", self.heads),
+            ("number of shared heads (num_key_value_heads)", self.shared_heads),
+            ("width (hidden_size)", self.width),
+            ("head size (head_dim)", self.head_size),
+            ("MLP's width (intermediate_size)", self.hidden),
+        ])?;
+        let (count, wrong) = (self.vocabulary as i32, |reason| Err(Error::Setting(reason)));
+        if !self.heads.is_multiple_of(self.shared_heads) {
+            wrong(format!(
+                "num_key_value_heads {} does not divide the {} heads",
+                self.shared_heads, self.heads
+            ))
+        } else if !self.head_size.is_multiple_of(2) {
+            wrong(format!(
+                "the head size (head_dim) {} is odd, and rotary embeddings turn pairs",
+                self.head_size
+            ))
+        } else if !(self.rotary_base > 0.0 && self.rotary_base.is_finite()) {
+            wrong(format!("rope_theta must be positive, not {}", self.rotary_base))
+        } else if let Some(id) = self.padding_id.filter(|id| !(-count..count).contains(id)) {
+            wrong(format!("pad_token_id {id} is past the vocabulary of {count}"))
+        } else {
+            check_rates(("rms_norm_eps", self.epsilon), self.dropout)
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! Layers in a row.
+
+use std::sync::Arc;
+
+use super::{Layer, Module, Visitor};
+use crate::{Result, Tensor};
+
+/// Layers and functions that run one after another. Their paths are their places, from 0. Clones
+/// share the layers.
+///
+/// ```
+/// use halfstep::nn::{Dropout, Layer, Linear, Sequential};
+/// use halfstep::{Device, Tensor};
+///
+/// let model = Sequential::new()
+///     .then(Linear::new(4, 16, Device::Cpu)?)
+///     .map(Tensor::relu)
+///     .then(Dropout::new(0.1))
+///     .then(Linear::new(16, 2, Device::Cpu)?);
+/// assert_eq!(model.forward(&Tensor::randn(&[8, 4], Device::Cpu)?)?.shape(), [8, 2]);
+/// # Ok::<(), halfstep::Error>(())
+/// ```
+#[derive(Clone, Default)]
+pub struct Sequential(Vec<Arc<dyn Layer + Send + Sync>>);
+
+impl Sequential {
+    /// No layers yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a layer.
+    pub fn then(mut self, layer: impl Layer + Send + Sync + 'static) -> Self {
+        self.0.push(Arc::new(layer));
+        self
+    }
+
+    /// Adds a function. Parameters that it captures are not part of this module.
+    pub fn map(self, function: impl Fn(&Tensor) -> Result<Tensor> + Send + Sync + 'static) -> Self {
+        struct Function<F>(F);
+        impl<F> Module for Function<F> {
+            fn visit(&self, _: &mut Visitor) {}
+        }
+        impl<F: Fn(&Tensor) -> Result<Tensor>> Layer for Function<F> {
+            fn forward(&self, x: &Tensor) -> Result<Tensor> {
+                self.0(x)
+            }
+        }
+        self.then(Function(function))
+    }
+}
+
+impl Module for Sequential {
+    fn visit(&self, visitor: &mut Visitor) {
+        self.0.iter().enumerate().for_each(|(i, layer)| visitor.field(&i.to_string(), &**layer));
+    }
+}
+
+impl Layer for Sequential {
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        self.0.iter().try_fold(x.clone(), |x, layer| layer.forward(&x))
+    }
+}

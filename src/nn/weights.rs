@@ -1,0 +1,125 @@
+//! Weights in safetensors files.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use memmap2::Mmap;
+use safetensors::tensor::{Metadata, TensorInfo};
+use safetensors::{Dtype, SafeTensors};
+
+use crate::{DType, Device, Error, Result, Tensor};
+
+const DTYPES: [(Dtype, DType); 4] = [
+    (Dtype::F16, DType::F16),
+    (Dtype::BF16, DType::BF16),
+    (Dtype::F32, DType::F32),
+    (Dtype::F64, DType::F64),
+];
+
+struct Shard {
+    path: PathBuf,
+    bytes: Mmap,
+    /// Where the tensors start, after the header.
+    start: usize,
+}
+
+/// The tensors of one file or several, mapped but not yet read.
+pub(crate) struct Weights {
+    /// The file or folder that messages name.
+    pub source: PathBuf,
+    shards: Vec<Shard>,
+    /// Those not yet taken, each with the number of its shard.
+    pub left: BTreeMap<String, (usize, TensorInfo)>,
+}
+
+fn open_shard(path: PathBuf) -> Result<(Shard, Metadata)> {
+    // SAFETY: the map is only read, while the model loads. As with any mapped file, another
+    // process must not shorten it meanwhile.
+    let bytes = fs::File::open(&path).and_then(|file| unsafe { Mmap::map(&file) });
+    let bytes = bytes.map_err(|error| Error::file(&path, error))?;
+    let (header, metadata) = SafeTensors::read_metadata(&bytes)
+        .map_err(|error| Error::file(&path, format!("damaged or cut short: {error}")))?;
+    Ok((Shard { path, bytes, start: size_of::<u64>() + header }, metadata))
+}
+
+impl Weights {
+    /// Opens `files`, and drops `prefix` from the names that have it.
+    pub fn open(
+        source: &Path,
+        files: impl IntoIterator<Item = PathBuf>,
+        prefix: &str,
+    ) -> Result<Self> {
+        let mut weights = Self { source: source.into(), shards: Vec::new(), left: BTreeMap::new() };
+        for path in files {
+            let (shard, metadata) = open_shard(path)?;
+            for (name, info) in metadata.tensors() {
+                let name = name.strip_prefix(prefix).unwrap_or(&name);
+                if weights.left.insert(name.into(), (weights.shards.len(), info.clone())).is_some()
+                {
+                    return Err(Error::file(
+                        &shard.path,
+                        format!("the tensor {name} appears twice"),
+                    ));
+                }
+            }
+            weights.shards.push(shard);
+        }
+        Ok(weights)
+    }
+
+    /// Reads a tensor that must have `shape` and finite values, to the CPU in `dtype`.
+    pub fn take(&mut self, name: &str, shape: &[usize], dtype: DType) -> Result<Tensor> {
+        let missing = || Error::file(&self.source, format!("the tensor {name} is missing"));
+        let (shard, info) = self.left.remove(name).ok_or_else(missing)?;
+        let Shard { path, bytes, start } = &self.shards[shard];
+        let wrong = |reason: String| Err(Error::file(path, format!("the tensor {name} {reason}")));
+        let Some(&(_, stored)) = DTYPES.iter().find(|(name, _)| *name == info.dtype) else {
+            return wrong(format!("is {}, not F16, BF16, F32 or F64", info.dtype));
+        };
+        if info.shape != shape {
+            return wrong(format!("has the shape {:?}, but the model has {shape:?}", info.shape));
+        }
+        let data = &bytes[start + info.data_offsets.0..start + info.data_offsets.1];
+        let tensor = Tensor::from_bytes(data, stored, shape, Device::Cpu)?.dense(dtype)?;
+        if !(tensor.is_empty() || tensor.abs()?.max(..)?.item()?.is_finite()) {
+            return wrong("holds a value that is not finite".into());
+        }
+        Ok(tensor)
+    }
+}
+
+/// A tensor that is read back from its device only when its turn comes to be written.
+struct Written<'a>(Tensor, &'a std::cell::OnceCell<Error>);
+
+impl safetensors::View for Written<'_> {
+    fn dtype(&self) -> Dtype {
+        DTYPES.iter().find(|(_, dtype)| *dtype == self.0.dtype()).expect("parameters are floats").0
+    }
+
+    fn shape(&self) -> &[usize] {
+        self.0.shape()
+    }
+
+    fn data(&self) -> Cow<'_, [u8]> {
+        self.0.to_bytes().map_err(|error| self.1.set(error)).unwrap_or_default().into()
+    }
+
+    fn data_len(&self) -> usize {
+        self.0.len() * self.0.dtype().size()
+    }
+}
+
+/// Writes a file that takes the place of an earlier one only when it is whole.
+pub(crate) fn write(path: &Path, tensors: impl Iterator<Item = (String, Tensor)>) -> Result<()> {
+    let (mut partial, failure) = (path.as_os_str().to_owned(), std::cell::OnceCell::new());
+    partial.push(".partial");
+    let views = tensors.map(|(name, tensor)| (name, Written(tensor, &failure)));
+    let metadata = Some([("format".into(), "pt".into())].into());
+    safetensors::serialize_to_file(views, metadata, Path::new(&partial))
+        .map_err(|error| Error::file(path, error))
+        .and_then(|()| failure.into_inner().map_or(Ok(()), Err))
+        .and_then(|()| fs::rename(&partial, path).map_err(|error| Error::file(path, error)))
+        .inspect_err(|_| _ = fs::remove_file(&partial))
+}

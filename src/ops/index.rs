@@ -1,0 +1,55 @@
+//! Picking entries by index. Both ops are an embedding in disguise, and share its kernels.
+
+use super::axis;
+use super::embedding::{require_ids, rows};
+use crate::error::require;
+use crate::shape::{Dims, Layout};
+use crate::{DType, Result, Tensor};
+
+impl Tensor {
+    /// The entries of an axis that the integers `ids`, of one axis, name. They may repeat.
+    pub fn index_select(&self, along: isize, ids: &Self) -> Result<Self> {
+        const NAME: &str = "index_select";
+        let count = self.shape()[axis(NAME, self, along)?];
+        require!(ids.rank() == 1, NAME, "the ids must have one axis, not be {ids:?}");
+        require_ids(NAME, ids, count)?;
+        let leading = self.transpose(0, along)?;
+        let rest = &leading.shape()[1..];
+        let picked = rows(NAME, &leading.reshape(&[count, rest.iter().product()])?, ids)?;
+        picked.reshape(&[ids.shape(), rest].concat())?.transpose(0, along)
+    }
+
+    /// For each place in `ids`, the element at that place but with its index along an axis replaced
+    /// by the id. `ids` has this tensor's rank, and no other axis longer.
+    ///
+    /// ```
+    /// # use halfstep::{Device, Tensor};
+    /// let scores = Tensor::from_slice(&[1.0f32, 2.0, 3.0, 4.0], &[2, 2], Device::Cpu)?;
+    /// let labels = Tensor::from_slice(&[1i64, 0], &[2, 1], Device::Cpu)?;
+    /// assert_eq!(scores.gather(1, &labels)?.to_vec::<f32>()?, [2.0, 3.0]);
+    /// # Ok::<(), halfstep::Error>(())
+    /// ```
+    pub fn gather(&self, along: isize, ids: &Self) -> Result<Self> {
+        const NAME: &str = "gather";
+        let axis = axis(NAME, self, along)?;
+        let others = || (0..self.rank()).filter(|&i| i != axis);
+        let fits = ids.rank() == self.rank() && others().all(|i| ids.shape()[i] <= self.shape()[i]);
+        require!(
+            fits && ids.device() == self.device(),
+            NAME,
+            "the ids {ids:?} do not fit {self:?} along axis {along}"
+        );
+        require_ids(NAME, ids, self.shape()[axis])?;
+        let strides = Layout::contiguous(self.shape()).strides;
+        let stride = |i: usize| Self::full(strides[i] as f64, &[], DType::I64, self.device());
+        let mut places = (ids * stride(axis)?)?;
+        for i in others() {
+            let mut shape = Dims::from_elem(1, self.rank());
+            shape[i] = ids.shape()[i];
+            places = (places
+                + (Self::arange(0..shape[i] as i64, self.device())?.reshape(&shape)?
+                    * stride(i)?)?)?;
+        }
+        rows(NAME, &self.reshape(&[self.len(), 1])?, &places)?.reshape(ids.shape())
+    }
+}

@@ -1,0 +1,82 @@
+//! Joining tensors, and padding them.
+
+use super::axis;
+use crate::autograd::{self, Backward, Forward, Gradients, Op};
+use crate::error::require;
+use crate::shape::Dims;
+use crate::tensor::map;
+use crate::{DType, Error, Result, Tensor};
+
+/// Joins tensors along an axis that they have. The others must match; dtypes promote.
+pub fn cat(tensors: &[&Tensor], along: isize) -> Result<Tensor> {
+    require!(!tensors.is_empty(), "cat", "there are no tensors to join");
+    let (first, axis) = (tensors[0].shape(), axis("cat", tensors[0], along)?);
+    let fits = |x: &&Tensor| {
+        x.rank() == first.len() && (0..x.rank()).all(|i| i == axis || x.shape()[i] == first[i])
+    };
+    require!(tensors.iter().all(fits), "cat", "{tensors:?} differ outside axis {along}");
+    autograd::apply(Cat(axis), tensors)
+}
+
+/// Joins tensors of one shape along a new axis, which is axis `at` of the result.
+pub fn stack(tensors: &[&Tensor], at: isize) -> Result<Tensor> {
+    require!(!tensors.is_empty(), "stack", "there are no tensors to join");
+    require!(
+        tensors.iter().all(|x| x.shape() == tensors[0].shape()),
+        "stack",
+        "{tensors:?} differ in shape"
+    );
+    let slices = tensors.iter().map(|x| x.unsqueeze(at)).collect::<Result<Vec<_>>>()?;
+    cat(&slices.iter().collect::<Vec<_>>(), at)
+}
+
+impl Tensor {
+    /// Adds `before` and `after` entries of `value` at the two ends of an axis.
+    pub fn pad(&self, along: isize, [before, after]: [usize; 2], value: f64) -> Result<Self> {
+        let (axis, filler) =
+            (axis("pad", self, along)?, Self::full(value, &[], self.dtype(), self.device())?);
+        let border = |len| {
+            let mut shape = Dims::from_slice(self.shape());
+            shape[axis] = len;
+            let too_large = |_| Error::op("pad", format!("cannot add {len} entries to {self:?}"));
+            filler.broadcast_to(&shape).map_err(too_large)
+        };
+        cat(&[&border(before)?, self, &border(after)?], along)
+    }
+}
+
+struct Cat(usize);
+
+impl Cat {
+    /// Cuts `whole` into consecutive parts of these lengths.
+    fn parts(
+        &self,
+        whole: &Tensor,
+        lengths: impl Iterator<Item = usize>,
+    ) -> impl Iterator<Item = Tensor> {
+        lengths.scan(0, |end, len| {
+            *end += len;
+            Some(whole.view(whole.layout.narrow(self.0, *end - len, len)))
+        })
+    }
+}
+
+impl Op for Cat {
+    fn name(&self) -> &'static str {
+        "cat"
+    }
+
+    fn forward(&self, inputs: &[Tensor], _: &mut Forward) -> Result<Tensor> {
+        let (lengths, mut shape) =
+            (inputs.iter().map(|x| x.shape()[self.0]), inputs[0].layout.shape.clone());
+        shape[self.0] = lengths.clone().fold(0, usize::saturating_add);
+        let dtype = inputs.iter().map(Tensor::dtype).fold(DType::U8, DType::promote);
+        let out = Tensor::empty(&shape, dtype, inputs[0].device())?;
+        self.parts(&out, lengths).zip(inputs).try_for_each(|(part, x)| map::copy(x, &part))?;
+        Ok(out)
+    }
+
+    fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
+        Ok(self.parts(grad, context.inputs.iter().map(|x| x.shape[self.0])).map(Some).collect())
+    }
+}

@@ -1,0 +1,233 @@
+//! The edges of the general ops. Their ordinary values are in the table that `halfstep check` runs.
+
+use halfstep::ops::{self, Rotary, Window, keep};
+use halfstep::{Precision, autocast};
+
+use super::*;
+
+#[test]
+fn sigmoid_and_silu_have_the_right_slopes_in_their_tails() {
+    on_each_device(|device| {
+        for x in [
+            tensor(&[-100.0, 100.0], &[2], device).tracked()?,
+            half(&[-100.0, 100.0], &[2], device).tracked()?,
+        ] {
+            assert_near(&gradient(&x.sigmoid()?, &x), &[0.0, 0.0]);
+            assert_near(&gradient(&x.silu()?, &x), &[0.0, 1.0]);
+            assert_near(&gradient(&x.tanh()?, &x), &[0.0, 0.0]);
+            let loss = ops::bce_with_logits(&x, &tensor(&[1.0, 1.0], &[2], device))?;
+            assert_near(&[values(&loss), gradient(&loss, &x)].concat(), &[50.0, -0.5, 0.0]);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn softmax_has_a_gradient_and_takes_extreme_inputs() {
+    on_each_device(|device| {
+        let x = tensor(&[0.0, 0.0], &[2], device).tracked()?;
+        assert_eq!(gradient(&x.softmax(0)?.narrow(0, 0, 1)?, &x), [0.25, -0.25]);
+        let x = tensor(&[f32::NEG_INFINITY, 1e6, 1e6 + 1.0], &[3], device);
+        assert_near(&values(&x.softmax(0)?), &[0.0, 0.2689, 0.7311]);
+        assert_near(&values(&x.log_softmax(0)?)[1..], &[-1.3133, -0.3133]);
+        assert_eq!(x.narrow(0, 0, 1)?.logsumexp(0)?.item()?, f64::NEG_INFINITY);
+        Ok(())
+    });
+}
+
+#[test]
+fn the_first_of_equal_maxima_gets_the_whole_gradient() {
+    on_each_device(|device| {
+        let x = Tensor::ones(&[1, 1, 2, 2], DType::F32, device)?.tracked()?;
+        assert_eq!(gradient(&x.max_pool2d([2, 2], Window::new(2, 0))?, &x), [1.0, 0.0, 0.0, 0.0]);
+        assert_eq!(gradient(&x.min(-1)?, &x), [1.0, 0.0, 1.0, 0.0]);
+        assert_eq!(gradient(&x.clamp(1, 1)?, &x), [1.0; 4]);
+        Ok(())
+    });
+}
+
+#[test]
+fn kinks_at_zero_have_finite_gradients() {
+    on_each_device(|device| {
+        let x = Tensor::zeros(&[2], DType::F32, device)?.tracked()?;
+        for y in [x.norm(..)?, x.abs()?, x.relu()?, x.pow(2)?, x.pow(0)?] {
+            assert_eq!(gradient(&y, &x), [0.0; 2]);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn no_op_hides_a_nan_from_the_loss_scaler() {
+    on_each_device(|device| {
+        let x = tensor(&[1.0, f32::NAN, 2.0, 3.0], &[1, 1, 2, 2], device);
+        let pooled = x.max_pool2d([2, 2], Window::new(1, 0))?;
+        for y in [
+            x.relu()?,
+            x.clamp(0, 1)?,
+            x.max(..)?,
+            x.min(2)?,
+            x.tanh()?,
+            x.sigmoid()?,
+            x.softmax(3)?,
+            pooled,
+        ] {
+            assert!(y.sum(..)?.item()?.is_nan(), "{y}");
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn sines_of_large_angles_are_right() {
+    on_each_device(|device| {
+        let angles = [1e-10, 3.0, 1000.0, -123_456.7, 1e7];
+        let x = tensor(&angles, &[5], device);
+        approx::assert_abs_diff_eq!(
+            values(&x.sin()?)[..],
+            angles.map(f32::sin)[..],
+            epsilon = 2.0 * f32::EPSILON
+        );
+        approx::assert_abs_diff_eq!(
+            values(&x.cos()?)[..],
+            angles.map(f32::cos)[..],
+            epsilon = 2.0 * f32::EPSILON
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn autocast_leaves_wide_ranges_in_fp32() {
+    on_each_device(|device| {
+        let x = half(&[300.0, -300.0, 20.0, 1.0], &[1, 1, 2, 2], device);
+        let dtypes = |results: &[Result<Tensor>]| {
+            results.iter().map(|y| y.as_ref().unwrap().dtype()).collect::<Vec<_>>()
+        };
+        let wide =
+            || [x.exp(), x.log(), x.pow(2), x.var(..), x.norm(2), x.softmax(3), x.logsumexp(3)];
+        assert_eq!(dtypes(&autocast(Precision::Fp16, wide)), [DType::F32; 7]);
+        assert_eq!(dtypes(&wide()), [DType::F16; 7]);
+        let filter = x.to_dtype(DType::F32)?;
+        let narrow = || {
+            [
+                x.relu(),
+                x.max(3),
+                x.avg_pool2d([2, 2], Window::new(1, 0)),
+                ops::conv2d(&filter, &filter, None, Window::new(1, 0)),
+            ]
+        };
+        assert_eq!(dtypes(&autocast(Precision::Fp16, narrow)), [DType::F16; 4]);
+        assert_eq!(ops::mse_loss(&x, &(-&x)?)?.item()?, 180_401.0);
+        Ok(())
+    });
+}
+
+#[test]
+fn an_empty_batch_passes_through_images_and_reductions() {
+    on_each_device(|device| {
+        let (x, filters) = (
+            Tensor::zeros(&[0, 2, 4, 4], DType::F32, device)?.tracked()?,
+            Tensor::randn(&[3, 2, 3, 3], device)?.tracked()?,
+        );
+        let y = ops::conv2d(&x, &filters, None, Window::new(1, 1))?
+            .max_pool2d([2, 2], Window::new(2, 0))?;
+        let y = y.upsample_nearest2d(2)?.flatten(1)?.softmax(0)?.max(keep(1))?;
+        let loss = ops::l1_loss(&y, &y.detach())?;
+        assert_eq!((y.shape(), loss.item()?), (&[0, 1][..], 0.0));
+        assert_eq!(values(&loss.gradients(&[&x, &filters])?[1]), [0.0; 54]);
+        Ok(())
+    });
+}
+
+#[test]
+fn random_tensors_have_their_distributions_on_every_device() {
+    on_each_device(|device| {
+        let draw = |device| {
+            halfstep::seed(9);
+            [Tensor::rand(&[10_000], device).unwrap(), Tensor::randn(&[10_000], device).unwrap()]
+        };
+        let [uniform, normal] = draw(device);
+        assert_eq!([values(&uniform), values(&normal)], draw(Device::Cpu).each_ref().map(values));
+        assert!(uniform.min(..)?.item()? >= 0.0 && uniform.max(..)?.item()? < 1.0);
+        // Within four standard errors.
+        assert!(
+            (uniform.mean(..)?.item()? - 0.5).abs() < 0.012
+                && (normal.var(..)?.item()? - 1.0).abs() < 0.057
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn tensors_print_readably() {
+    let x = tensor(&[1.0, -2.5, 3.0, 4.0], &[2, 2], Device::Cpu);
+    assert_eq!(format!("{x:.1}"), "[[1.0, -2.5],\n [3.0, 4.0]]\nf32[2, 2] on cpu");
+    assert_eq!(tensor(&[3e-9], &[], Device::Cpu).to_string(), "3.0000e-9 f32[] on cpu");
+    let long = Tensor::arange(0..10_000, Device::Cpu).unwrap().to_string();
+    assert!(
+        long.starts_with("[0, 1, 2")
+            && long.ends_with("9999] i64[10000] on cpu")
+            && long.len() < 100,
+        "{long}"
+    );
+}
+
+#[test]
+fn a_second_derivative_is_refused_by_name() {
+    let x = tensor(&[3.0], &[], Device::Cpu).tracked().unwrap();
+    let slope = x.pow(3).unwrap().gradients(&[&x]).unwrap().remove(0);
+    assert_refused((&slope + &x).unwrap().gradients(&[&x]), &["second derivative"]);
+    assert_eq!(gradient(&(slope.detach() * &x).unwrap(), &x), [27.0]);
+}
+
+#[test]
+fn wrong_shapes_dtypes_axes_and_indices_are_named() {
+    on_each_device(|device| {
+        let (x, column, image) = (
+            Tensor::randn(&[2, 3], device)?,
+            Tensor::randn(&[2, 1], device)?,
+            Tensor::randn(&[1, 2, 3, 3], device)?,
+        );
+        let (integers, window) = (ids(&[0, 3], &[2], device), Window::new(1, 0));
+        for loss in [ops::mse_loss, ops::l1_loss, ops::bce_with_logits, |a: &Tensor, b: &Tensor| {
+            ops::huber_loss(a, b, 1.0)
+        }] {
+            assert_refused(loss(&column, &column.squeeze(1)?), &["[2, 1]", "[2]"]);
+        }
+        assert_refused(ops::huber_loss(&x, &x, 0.0), &["huber_loss", "delta"]);
+        assert_refused(ops::cross_entropy_smoothed(&x, &integers, 2.0), &["smoothing 2"]);
+        assert_refused(integers.exp(), &["exp", "i64[2]"]);
+        assert_refused(integers.softmax(0), &["softmax", "i64[2]"]);
+        assert_refused(x.softmax(2), &["softmax", "axis 2"]);
+        assert_refused(x.argmax([0, -2]), &["argmax", "twice"]);
+        assert_refused(x.narrow(0, 0, 0)?.max(0), &["max", "[0, 3]"]);
+        assert_refused(x.clamp(2.0, 1.0), &["clamp", "from 2 to 1"]);
+        assert_refused(x.lt(&integers), &["lt", "[2, 3]", "[2]"]);
+        assert_refused(x.if_else(1, 0), &["if_else", "u8"]);
+        assert_refused(x.squeeze(0), &["squeeze", "axis 0"]);
+        assert_refused(x.unsqueeze(3), &["unsqueeze", "3"]);
+        assert_refused(ops::cat(&[&x, &column], 0), &["cat", "[2, 1]"]);
+        assert_refused(ops::stack(&[], 0), &["stack"]);
+        assert_refused(x.pad(0, [usize::MAX, 1], 0.0), &["pad"]);
+        assert_refused(x.index_select(1, &integers), &["index_select", "id 3", "3 entries"]);
+        assert_refused(x.gather(1, &integers.unsqueeze(1)?), &["gather", "id 3"]);
+        assert_refused(x.gather(1, &integers), &["gather", "i64[2]"]);
+        assert_refused(
+            ops::conv2d(&image, &image.transpose(0, 1)?, None, window),
+            &["conv2d", "[2, 1, 3, 3]"],
+        );
+        assert_refused(
+            ops::conv2d(&image, &image, None, Window::new(0, 0)),
+            &["conv2d", "stride: [0, 0]"],
+        );
+        assert_refused(image.max_pool2d([4, 4], window), &["max_pool2d", "[4, 4]"]);
+        assert_refused(x.upsample_nearest2d(2), &["upsample_nearest2d", "[2, 3]"]);
+        assert_refused(Rotary::new(0..2, 4, 100.0, device)?.apply(&x), &["rotary", "[2, 4]"]);
+        assert_refused(
+            ops::Attention::new().apply(&image.pad(1, [0, 1], 0.0)?, &image, &image),
+            &["attention", "[1, 3, 3, 3]"],
+        );
+        Ok(())
+    });
+}
