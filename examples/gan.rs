@@ -24,8 +24,10 @@ fn network(inputs: usize, outputs: usize, device: Device) -> Result<Sequential> 
 }
 
 /// How far the critic is from giving all of `points` the label: 1 for real, or 0 for made up.
-fn judge(critic: &Sequential, points: &Tensor, label: f64) -> Result<Tensor> {
-    let logits = critic.forward(points)?;
+/// It sees them blurred, so that a mode which the generator misses still pulls from afar.
+fn judge(critic: &Sequential, points: &Tensor, blur: f64, label: f64) -> Result<Tensor> {
+    let noise = (Tensor::randn(points.shape(), points.device())? * blur)?;
+    let logits = critic.forward(&(points + noise)?)?;
     bce_with_logits(&logits, &Tensor::full(label, logits.shape(), DType::F32, logits.device())?)
 }
 
@@ -48,14 +50,15 @@ fn main() -> common::Outcome {
         let real = (centres.index_select(0, &modes)?
             + (Tensor::randn(&[BATCH, 2], device)? * DEVIATION)?)?;
         let fake = for_generator.autocast(|| generate(BATCH))?;
+        let blur = 0.6 * (1.0 - step as f64 / STEPS as f64).powi(2);
 
         // Each optimizer's backward reaches only its own side, so nothing needs detaching.
-        let loss =
-            for_critic.autocast(|| judge(&critic, &real, 1.0)? + judge(&critic, &fake, 0.0)?)?;
+        let loss = for_critic
+            .autocast(|| judge(&critic, &real, blur, 1.0)? + judge(&critic, &fake, blur, 0.0)?)?;
         for_critic.backward(&loss)?;
         let critic_loss = for_critic.step()?.loss;
 
-        let loss = for_generator.autocast(|| judge(&critic, &fake, 1.0))?;
+        let loss = for_generator.autocast(|| judge(&critic, &fake, blur, 1.0))?;
         for_generator.backward(&loss)?;
         let generator_loss = for_generator.step()?.loss;
         if step % 500 == 0 {
