@@ -24,6 +24,8 @@ pub struct Gpu {
     pub memory: usize,
     /// The most shared memory that a block can opt in to.
     pub max_shared: u32,
+    /// In bytes. It is only reported: no cache is simulated.
+    pub l2_cache: u32,
     /// As `cuDriverGetVersion` gives it: 12020 is CUDA 12.2.
     pub driver: u32,
     /// Seeds the order of blocks and warps.
@@ -34,11 +36,11 @@ pub struct Gpu {
 impl Gpu {
     /// One of `t4`, `a100`, `rtx4090` and `h100`.
     pub fn named(name: &str) -> Result<Gpu> {
-        let (model, arch, memory_gb, shared_kb, rule) = match name {
-            "t4" => ("Tesla T4", 75, 16, 64, Rule::A100),
-            "a100" => ("NVIDIA A100", 80, 40, 163, Rule::A100),
-            "rtx4090" => ("NVIDIA GeForce RTX 4090", 89, 24, 99, Rule::A100),
-            "h100" => ("NVIDIA H100", 90, 80, 227, Rule::H100),
+        let (model, arch, memory_gb, shared_kb, l2_mb, rule) = match name {
+            "t4" => ("Tesla T4", 75, 16, 64, 4, Rule::A100),
+            "a100" => ("NVIDIA A100", 80, 40, 163, 40, Rule::A100),
+            "rtx4090" => ("NVIDIA GeForce RTX 4090", 89, 24, 99, 72, Rule::A100),
+            "h100" => ("NVIDIA H100", 90, 80, 227, 50, Rule::H100),
             _ => {
                 let report = format!("no GPU `{name}`: choose t4, a100, rtx4090 or h100");
                 return Err(Status::InvalidValue.because(report));
@@ -49,6 +51,7 @@ impl Gpu {
             arch,
             memory: memory_gb << 30,
             max_shared: shared_kb << 10,
+            l2_cache: l2_mb << 20,
             driver: 13000,
             seed: 0,
             rule,
@@ -76,6 +79,7 @@ impl Gpu {
             10 => 32, // WARP_SIZE
             12 | 82 => MAX_REGISTERS,
             16 => MULTIPROCESSORS,
+            38 => self.l2_cache,
             75 => self.arch / 10,
             76 => self.arch % 10,
             81 => self.max_shared + reserved_shared, // MAX_SHARED_MEMORY_PER_MULTIPROCESSOR

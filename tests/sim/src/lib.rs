@@ -17,7 +17,7 @@ mod image;
 mod ptx;
 mod tensor_core;
 
-pub use device::{Device, Function, Module, Stream};
+pub use device::{CaptureMode, Device, Event, Function, Graph, GraphExec, Module, Stream};
 pub use error::{Error, Result, Status};
 pub use exec::Shape;
 pub use gpu::Gpu;

@@ -2,36 +2,11 @@
 
 mod common;
 
-use std::process::Command;
-use std::{env, thread};
+use std::thread;
 
+use common::simulated;
 use cudarc::driver::result;
 use cudarc::driver::sys::{self, CUdevice_attribute, CUresult};
-
-const CHILD: &str = "HALFSTEP_SIM_TEST_CHILD";
-
-/// Runs the calling test again with the simulator as its `libcuda.so`, and returns its stderr.
-/// In that second process, runs `body` and returns `None`.
-fn simulated(settings: &[(&str, &str)], body: fn()) -> Option<String> {
-    if env::var_os(CHILD).is_some() {
-        body();
-        return None;
-    }
-    let (this, folder) = (env::current_exe().unwrap(), tempfile::tempdir().unwrap());
-    let library = this.with_file_name("libhalfstep_sim.so");
-    std::os::unix::fs::symlink(library, folder.path().join("libcuda.so")).unwrap();
-    let output = Command::new(this)
-        .args(["--exact", thread::current().name().unwrap()])
-        .env_clear()
-        .env(CHILD, "1")
-        .env("LD_LIBRARY_PATH", folder.path())
-        .envs(settings.iter().copied())
-        .output()
-        .unwrap();
-    let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-    assert!(out.contains("1 passed"), "{out}{err}");
-    Some(err)
-}
 
 #[test]
 fn the_environment_chooses_the_card() {
@@ -94,4 +69,52 @@ fn a_kernel_runs_and_its_fault_is_reported_once_and_sticks() {
         assert_eq!(context.synchronize(), Err(error));
     });
     assert!(stderr.is_none_or(|text| text.matches("thread [4, 0, 0]").count() == 1));
+}
+
+#[test]
+fn a_graph_keeps_its_arguments_and_events_time_its_replay() {
+    simulated(&[], || {
+        let context = cudarc::driver::CudaContext::new(0).unwrap();
+        let l2 = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE;
+        assert_eq!(context.attribute(l2), Ok(40 << 20));
+        let source = common::ptx("red.global.add.u32 [%array], 1;") + "\0";
+        let stream = result::stream::create(result::stream::StreamKind::NonBlocking).unwrap();
+        let [start, end] =
+            [(); 2].map(|()| result::event::create(sys::CUevent_flags::CU_EVENT_DEFAULT).unwrap());
+        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+        let mut values = [10u32; 2];
+        // SAFETY: the source ends in a zero, the copies fit, the kernel takes one pointer, and no
+        // handle is used after it is destroyed.
+        unsafe {
+            let module = result::module::load_data(source.as_ptr().cast()).unwrap();
+            let function = result::module::get_function(module, c"test".into()).unwrap();
+            let address = result::malloc_sync(8).unwrap();
+            result::memcpy_htod_async(address, &values, stream).unwrap();
+
+            result::stream::begin_capture(stream, mode).unwrap();
+            let mut argument = address;
+            let arguments = &mut [(&raw mut argument).cast()];
+            result::launch_kernel(function, (1, 1, 1), (1, 1, 1), 0, stream, arguments).unwrap();
+            (&raw mut argument).write_volatile(0);
+            result::memcpy_dtod_async(address + 4, address, 4, stream).unwrap();
+            let graph = result::stream::end_capture(stream).unwrap();
+            let mut executable = std::ptr::null_mut();
+            let refusal = sys::cuGraphInstantiateWithFlags(&mut executable, graph, 2);
+            assert_eq!(refusal, CUresult::CUDA_ERROR_INVALID_VALUE);
+            sys::cuGraphInstantiateWithFlags(&mut executable, graph, 0).result().unwrap();
+            result::graph::destroy(graph).unwrap();
+
+            result::event::record(start, stream).unwrap();
+            (0..3).for_each(|_| result::graph::launch(executable, stream).unwrap());
+            result::event::record(end, stream).unwrap();
+            let early = result::event::elapsed(start, end).unwrap_err();
+            assert_eq!(early.0, CUresult::CUDA_ERROR_NOT_READY);
+            result::event::synchronize(end).unwrap();
+            assert!(result::event::elapsed(start, end).unwrap() > 0.0);
+            result::event::destroy(start).unwrap();
+            result::graph::exec_destroy(executable).unwrap();
+            result::memcpy_dtoh_async(&mut values, address, stream).unwrap();
+        }
+        assert_eq!(values, [13, 13]);
+    });
 }

@@ -79,6 +79,14 @@ impl Global {
         }
     }
 
+    pub fn copy(&mut self, to: u64, from: u64, size: usize) -> Result<()> {
+        let from = self.slice(from, size)?.as_ptr();
+        let to = self.slice(to, size)?.as_mut_ptr();
+        // SAFETY: both ranges are within live allocations, and `self` is borrowed exclusively.
+        unsafe { to.copy_from(from, size) };
+        Ok(())
+    }
+
     pub fn slice(&mut self, address: u64, size: usize) -> Result<&mut [u8]> {
         if size == 0 {
             return Ok(&mut []);

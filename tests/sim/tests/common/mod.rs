@@ -4,13 +4,14 @@
 use std::io::Write;
 use std::path::Path;
 use std::process::Command;
+use std::{env, thread};
 
 use bytemuck::{Pod, cast_slice, pod_collect_to_vec};
 use halfstep_sim::{Device, Gpu, Module, Result, Shape, Stream};
 
 /// Compiles `tests/kernels/NAME.cu` as the product does, or gives `None` without `$NVCC`.
 pub fn compile(name: &str, flags: &[&str]) -> Option<Vec<u8>> {
-    let nvcc = std::env::var_os("NVCC").filter(|path| !path.is_empty())?;
+    let nvcc = env::var_os("NVCC").filter(|path| !path.is_empty())?;
     let source = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/kernels/{name}.cu"));
     let fatbin = tempfile::NamedTempFile::new().unwrap();
     let output = Command::new(nvcc)
@@ -28,7 +29,7 @@ pub fn compile(name: &str, flags: &[&str]) -> Option<Vec<u8>> {
 
 /// Writes past the test harness, which would hide the message of a test that passes.
 pub fn say_skipped() {
-    let message = format!("SKIPPED {}: NVCC is not set\n", std::thread::current().name().unwrap());
+    let message = format!("SKIPPED {}: NVCC is not set\n", thread::current().name().unwrap());
     std::io::stderr().write_all(message.as_bytes()).unwrap();
 }
 
@@ -41,6 +42,31 @@ macro_rules! or_skip {
             None => return common::say_skipped(),
         }
     };
+}
+
+const CHILD: &str = "HALFSTEP_SIM_TEST_CHILD";
+
+/// Runs the calling test again with the simulator as its `libcuda.so`, and returns its stderr.
+/// In that second process, runs `body` and returns `None`.
+pub fn simulated(settings: &[(&str, &str)], body: fn()) -> Option<String> {
+    if env::var_os(CHILD).is_some() {
+        body();
+        return None;
+    }
+    let (this, folder) = (env::current_exe().unwrap(), tempfile::tempdir().unwrap());
+    let library = this.with_file_name("libhalfstep_sim.so");
+    std::os::unix::fs::symlink(library, folder.path().join("libcuda.so")).unwrap();
+    let output = Command::new(this)
+        .args(["--exact", thread::current().name().unwrap()])
+        .env_clear()
+        .env(CHILD, "1")
+        .env("LD_LIBRARY_PATH", folder.path())
+        .envs(settings.iter().copied())
+        .output()
+        .unwrap();
+    let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    assert!(out.contains("1 passed"), "{out}{err}");
+    Some(err)
 }
 
 pub fn shape(blocks: u32, threads: u32) -> Shape {

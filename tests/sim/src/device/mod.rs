@@ -1,8 +1,18 @@
-//! A simulated GPU: its memory, modules and streams, and the launches that it refuses.
+//! A simulated GPU: its memory and modules, and the launches that it refuses.
 
-use std::collections::{HashMap, VecDeque};
+mod event;
+mod graph;
+mod stream;
+
+use std::collections::HashMap;
 use std::sync::Arc;
 
+pub use event::Event;
+pub use graph::{CaptureMode, Graph, GraphExec};
+pub use stream::Stream;
+
+use self::event::EventState;
+use self::stream::{Queue, Work};
 use crate::decode::{self, Environment};
 use crate::exec::{Bytes, Global, Kernel, Launch, Shape, WARP};
 use crate::gpu::{
@@ -12,9 +22,6 @@ use crate::image::Image;
 use crate::ptx::{Entry, Outline, Space};
 use crate::{Error, Gpu, Result, Status};
 
-/// A stream that gets this far ahead is run, as a real driver makes its caller wait.
-const QUEUE_DEPTH: usize = 1024;
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(transparent)]
 pub struct Module(usize);
@@ -22,11 +29,6 @@ pub struct Module(usize);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(transparent)]
 pub struct Function(usize);
-
-/// The default is the null stream.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[repr(transparent)]
-pub struct Stream(usize);
 
 struct LoadedModule {
     environment: Environment,
@@ -41,26 +43,23 @@ struct LoadedFunction {
     max_dynamic_shared: u32,
 }
 
-enum Work {
-    Upload(u64, Vec<u8>),
-    Fill(u64, usize, u8),
-    Launch(Launch),
-}
-
 /// Work on a stream is checked when it is queued, and runs only when the host waits for it.
 pub struct Device {
     gpu: Gpu,
     global: Global,
     modules: HashMap<Module, LoadedModule>,
     functions: HashMap<Function, LoadedFunction>,
-    streams: HashMap<Stream, VecDeque<Work>>,
+    streams: HashMap<Stream, Queue>,
+    events: HashMap<Event, EventState>,
+    graphs: HashMap<Graph, Arc<[Work]>>,
+    executables: HashMap<GraphExec, Arc<[Work]>>,
     last_handle: usize,
     random: fastrand::Rng,
     fault: Option<Error>,
 }
 
 fn invalid_handle() -> Error {
-    Status::InvalidHandle.because("no such module, function or stream")
+    Status::InvalidHandle.because("no such module, function, stream, event or graph")
 }
 
 impl Device {
@@ -69,7 +68,10 @@ impl Device {
             global: Global::default(),
             modules: HashMap::new(),
             functions: HashMap::new(),
-            streams: HashMap::from([(Stream::default(), VecDeque::new())]),
+            streams: HashMap::from([(Stream::default(), Queue::default())]),
+            events: HashMap::new(),
+            graphs: HashMap::new(),
+            executables: HashMap::new(),
             // Smaller numbers name the driver's special streams.
             last_handle: 0x1000,
             random: fastrand::Rng::with_seed(gpu.seed),
@@ -97,6 +99,11 @@ impl Device {
     }
 
     pub fn allocate(&mut self, size: usize) -> Result<u64> {
+        self.unsafe_in_capture("an allocation")?;
+        self.reserve(size)
+    }
+
+    fn reserve(&mut self, size: usize) -> Result<u64> {
         match size {
             0 => Err(Status::InvalidValue.because("an allocation of no bytes")),
             _ if size > self.free_memory() => {
@@ -108,7 +115,8 @@ impl Device {
 
     /// Waits for all streams first, as the real driver does.
     pub fn free(&mut self, address: u64) -> Result<()> {
-        self.synchronize_all()?;
+        self.unsafe_in_capture("freeing memory")?;
+        self.drain_all()?;
         self.global.free(address)
     }
 
@@ -119,7 +127,7 @@ impl Device {
         let mut addresses = HashMap::new();
         for variable in variables.iter().filter(|variable| variable.space != Space::Shared) {
             let size = variable.size.max(variable.initial.len());
-            let address = self.allocate(size)?;
+            let address = self.reserve(size)?;
             let bytes = self.global.slice(address, size)?;
             bytes.fill(0);
             bytes[..variable.initial.len()].copy_from_slice(&variable.initial);
@@ -136,7 +144,8 @@ impl Device {
     }
 
     pub fn unload(&mut self, module: Module) -> Result<()> {
-        self.synchronize_all()?;
+        self.unsafe_in_capture("unloading a module")?;
+        self.drain_all()?;
         let module = self.modules.remove(&module).ok_or_else(invalid_handle)?;
         module.functions.values().for_each(|function| _ = self.functions.remove(function));
         module.environment.addresses.values().try_for_each(|&address| self.global.free(address))
@@ -189,36 +198,33 @@ impl Device {
         Ok(())
     }
 
-    pub fn create_stream(&mut self) -> Stream {
-        let stream = Stream(self.handle());
-        self.streams.insert(stream, VecDeque::new());
-        stream
-    }
-
-    pub fn destroy_stream(&mut self, stream: Stream) -> Result<()> {
-        if stream == Stream::default() {
-            return Err(invalid_handle());
-        }
-        self.synchronize(stream)?;
-        self.streams.remove(&stream);
-        Ok(())
-    }
-
     /// Copies `bytes` at once, as the driver stages pageable memory.
     pub fn upload(&mut self, stream: Stream, address: u64, bytes: &[u8]) -> Result<()> {
+        self.outside_capture(stream, "a copy from pageable memory")?;
         self.global.slice(address, bytes.len())?;
         self.enqueue(stream, Work::Upload(address, bytes.to_vec()))
     }
 
     /// Waits for the stream, as a copy to pageable memory does.
     pub fn download(&mut self, stream: Stream, address: u64, size: usize) -> Result<&[u8]> {
-        self.synchronize(stream)?;
+        self.outside_capture(stream, "a copy to pageable memory")?;
+        self.drain(stream)?;
         Ok(self.global.slice(address, size)?)
     }
 
     pub fn fill(&mut self, stream: Stream, address: u64, size: usize, value: u8) -> Result<()> {
         self.global.slice(address, size)?;
         self.enqueue(stream, Work::Fill(address, size, value))
+    }
+
+    /// The driver leaves a copy between overlapping ranges undefined, so it is refused.
+    pub fn copy(&mut self, stream: Stream, to: u64, from: u64, size: usize) -> Result<()> {
+        self.global.slice(to, size)?;
+        self.global.slice(from, size)?;
+        if to.abs_diff(from) < size as u64 {
+            return Err(Status::InvalidValue.because("a copy between ranges that overlap"));
+        }
+        self.enqueue(stream, Work::Copy { to, from, size })
     }
 
     pub fn launch(
@@ -238,34 +244,6 @@ impl Device {
             parameters.as_mut_slice()[range.clone()].copy_from_slice(argument);
         }
         self.enqueue(stream, Work::Launch(Launch { kernel, shape, parameters }))
-    }
-
-    fn enqueue(&mut self, stream: Stream, work: Work) -> Result<()> {
-        let queue = self.streams.get_mut(&stream).ok_or_else(invalid_handle)?;
-        queue.push_back(work);
-        if queue.len() < QUEUE_DEPTH { Ok(()) } else { self.synchronize(stream) }
-    }
-
-    pub fn synchronize(&mut self, stream: Stream) -> Result<()> {
-        let queue = self.streams.get_mut(&stream).ok_or_else(invalid_handle)?;
-        while self.fault.is_none()
-            && let Some(work) = queue.pop_front()
-        {
-            let outcome = match work {
-                Work::Upload(at, bytes) => {
-                    self.global.slice(at, bytes.len()).map(|to| to.copy_from_slice(&bytes))
-                }
-                Work::Fill(at, size, value) => self.global.slice(at, size).map(|to| to.fill(value)),
-                Work::Launch(launch) => launch.run(&self.global, self.random.u64(..)),
-            };
-            self.fault = outcome.err();
-        }
-        self.fault.clone().map_or(Ok(()), Err)
-    }
-
-    pub fn synchronize_all(&mut self) -> Result<()> {
-        let streams: Vec<_> = self.streams.keys().copied().collect();
-        streams.into_iter().try_for_each(|stream| self.synchronize(stream))
     }
 }
 

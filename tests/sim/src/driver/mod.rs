@@ -4,6 +4,9 @@
 //! as optional references, which have the same layout.
 #![allow(non_snake_case)]
 
+mod event;
+mod graph;
+
 use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_void};
 use std::mem::MaybeUninit;
@@ -43,8 +46,9 @@ fn with_driver(call: impl FnOnce(&mut Driver) -> Result<()>) -> Status {
         .map_err(Clone::clone)
         .and_then(|driver| call(&mut driver.lock().expect("a panic here aborts the process")));
     let Err(error) = outcome else { return Status::Success };
-    // Programs recover from these two. A repeated fault has no report.
-    if !matches!(error.status, Status::OutOfMemory | Status::NotFound) && !error.report.is_empty() {
+    // Programs recover from these. A repeated fault has no report.
+    let routine = matches!(error.status, Status::OutOfMemory | Status::NotFound | Status::NotReady);
+    if !routine && !error.report.is_empty() {
         eprintln!("halfstep-sim: {error}");
     }
     error.status
@@ -238,6 +242,11 @@ unsafe extern "C" fn cuMemcpyDtoHAsync_v2(
         unsafe { to.copy_from(bytes.as_ptr(), size) };
         Ok(())
     })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemcpyDtoDAsync_v2(to: u64, from: u64, size: usize, stream: Stream) -> Status {
+    in_context(|device| device.copy(stream, to, from, size))
 }
 
 #[unsafe(no_mangle)]

@@ -1,0 +1,118 @@
+//! Streams: queues of work that run only when the host waits for them.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use super::graph::Capture;
+use super::{Device, invalid_handle};
+use crate::exec::Launch;
+use crate::{Error, Result, Status};
+
+/// A stream that gets this far ahead is run, as a real driver makes its caller wait.
+const QUEUE_DEPTH: usize = 1024;
+
+/// The default is the null stream.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[repr(transparent)]
+pub struct Stream(usize);
+
+pub(super) enum Work {
+    Upload(u64, Vec<u8>),
+    Fill(u64, usize, u8),
+    Copy {
+        to: u64,
+        from: u64,
+        size: usize,
+    },
+    Launch(Launch),
+    /// Notes when the stream gets here.
+    Stamp(Arc<OnceLock<Instant>>),
+    Graph(Arc<[Work]>),
+}
+
+#[derive(Default)]
+pub(super) struct Queue {
+    work: VecDeque<Work>,
+    /// While there is one, new work goes to it.
+    pub capture: Option<Capture>,
+}
+
+impl Device {
+    pub fn create_stream(&mut self) -> Stream {
+        let stream = Stream(self.handle());
+        self.streams.insert(stream, Queue::default());
+        stream
+    }
+
+    pub fn destroy_stream(&mut self, stream: Stream) -> Result<()> {
+        if stream == Stream::default() {
+            return Err(invalid_handle());
+        }
+        self.drain(stream)?;
+        self.streams.remove(&stream);
+        Ok(())
+    }
+
+    pub fn synchronize(&mut self, stream: Stream) -> Result<()> {
+        self.outside_capture(stream, "waiting for a stream")?;
+        self.drain(stream)
+    }
+
+    pub fn synchronize_all(&mut self) -> Result<()> {
+        self.break_captures("waiting for the context", |_, _| true)?;
+        self.drain_all()
+    }
+
+    pub(super) fn queue(&mut self, stream: Stream) -> Result<&mut Queue> {
+        self.streams.get_mut(&stream).ok_or_else(invalid_handle)
+    }
+
+    pub(super) fn enqueue(&mut self, stream: Stream, work: Work) -> Result<()> {
+        let queue = self.queue(stream)?;
+        if let Some(capture) = &mut queue.capture {
+            return capture.work().map(|captured| captured.push(work));
+        }
+        queue.work.push_back(work);
+        if queue.work.len() < QUEUE_DEPTH { Ok(()) } else { self.drain(stream) }
+    }
+
+    pub(super) fn drain_all(&mut self) -> Result<()> {
+        let streams: Vec<_> = self.streams.keys().copied().collect();
+        streams.into_iter().try_for_each(|stream| self.drain(stream))
+    }
+
+    pub(super) fn drain(&mut self, stream: Stream) -> Result<()> {
+        self.run_until(stream, || false)
+    }
+
+    pub(super) fn run_until(&mut self, stream: Stream, done: impl Fn() -> bool) -> Result<()> {
+        while self.fault.is_none()
+            && !done()
+            && let Some(work) = self.queue(stream)?.work.pop_front()
+        {
+            self.fault = self.run(&work).err();
+        }
+        self.fault.clone().map_or(Ok(()), Err)
+    }
+
+    fn run(&mut self, work: &Work) -> Result<()> {
+        let outcome = match *work {
+            Work::Launch(ref launch) => return launch.run(&self.global, self.random.u64(..)),
+            Work::Graph(ref nodes) => return nodes.iter().try_for_each(|node| self.run(node)),
+            Work::Upload(at, ref bytes) => {
+                self.global.slice(at, bytes.len()).map(|to| to.copy_from_slice(bytes))
+            }
+            Work::Fill(at, size, value) => self.global.slice(at, size).map(|to| to.fill(value)),
+            Work::Copy { to, from, size } => self.global.copy(to, from, size),
+            Work::Stamp(ref time) => {
+                time.get_or_init(Instant::now);
+                Ok(())
+            }
+        };
+        // The ranges were checked when they were queued, but a graph can outlive its memory.
+        outcome.map_err(|Error { report, .. }| {
+            Status::IllegalAddress.because(format!("out of bounds: {report}"))
+        })
+    }
+}
