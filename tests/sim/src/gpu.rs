@@ -3,7 +3,7 @@
 use std::env;
 
 use crate::tensor_core::Rule;
-use crate::{Result, Status};
+use crate::{Log, Result, Status};
 
 /// Few, so that persistent loops wrap at small shapes.
 pub const MULTIPROCESSORS: u32 = 2;
@@ -31,6 +31,8 @@ pub struct Gpu {
     /// Seeds the order of blocks and warps.
     pub seed: u64,
     pub rule: Rule,
+    /// Where counts go. Without it nothing is counted.
+    pub counts: Option<Log>,
 }
 
 impl Gpu {
@@ -55,12 +57,15 @@ impl Gpu {
             driver: 13000,
             seed: 0,
             rule,
+            counts: None,
         })
     }
 
     pub(crate) fn from_env() -> Result<Gpu> {
         let gpu = Gpu::named(&setting("HALFSTEP_SIM_GPU", "a100".to_string())?)?;
+        let counts = env::var_os("HALFSTEP_SIM_COUNTS").filter(|path| !path.is_empty());
         Ok(Gpu {
+            counts: counts.map(|path| Log::open(path.as_ref())).transpose()?,
             driver: setting("HALFSTEP_SIM_DRIVER", gpu.driver)?,
             memory: setting("HALFSTEP_SIM_MEMORY", gpu.memory)?,
             seed: setting("HALFSTEP_SIM_SEED", gpu.seed)?,

@@ -14,6 +14,7 @@ mod exec;
 mod format;
 mod gpu;
 mod image;
+mod log;
 mod ptx;
 mod tensor_core;
 
@@ -21,4 +22,5 @@ pub use device::{CaptureMode, Device, Event, Function, Graph, GraphExec, Module,
 pub use error::{Error, Result, Status};
 pub use exec::Shape;
 pub use gpu::Gpu;
+pub use log::Log;
 pub use tensor_core::Rule;

@@ -117,3 +117,16 @@ fn zero_padding_keeps_the_accumulator_but_does_not_hide_an_infinity() {
         }
     }
 }
+
+#[test]
+fn tf32_conversion_rounds_ties_away_where_mma_alone_cuts_the_bits_off() {
+    let mut rig = Rig::new(or_skip!(MMA));
+    let ulp = 2f32.powi(-10);
+    let a = [1.0 + 0.25 * ulp, 1.0 + 0.5 * ulp, -1.0 - 0.5 * ulp, 1.0 + 1.75 * ulp].repeat(32);
+    let rounded = rig.apply("round_to_tf32", shape(1, 128), &a).unwrap();
+    assert_eq!(rounded, [1.0, 1.0 + ulp, -1.0 - ulp, 1.0 + 2.0 * ulp].repeat(32));
+    let identity: Vec<_> = (0..64).map(|at| f32::from(at % 9 == 0)).collect();
+    assert_eq!(rig.mma("tf32_k8", &rounded, &identity, &[0.0; 128]), rounded);
+    let cut = [1.0, 1.0, -1.0, 1.0 + ulp].repeat(32);
+    assert_eq!(rig.mma("tf32_k8", &a, &identity, &[0.0; 128]), cut);
+}

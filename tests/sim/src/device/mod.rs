@@ -1,5 +1,6 @@
 //! A simulated GPU: its memory and modules, and the launches that it refuses.
 
+mod blas;
 mod event;
 mod graph;
 mod stream;
@@ -7,6 +8,7 @@ mod stream;
 use std::collections::HashMap;
 use std::sync::Arc;
 
+pub(crate) use blas::{Blas, Gemm, Matrix};
 pub use event::Event;
 pub use graph::{CaptureMode, Graph, GraphExec};
 pub use stream::Stream;
@@ -19,6 +21,7 @@ use crate::gpu::{
     DEFAULT_SHARED, MAX_BLOCK, MAX_GRID, MAX_PARAMETER_BYTES, MAX_REGISTERS, MAX_THREADS,
 };
 use crate::image::Image;
+use crate::log::Line;
 use crate::ptx::{Entry, Outline, Space};
 use crate::{Error, Gpu, Result, Status};
 
@@ -53,13 +56,15 @@ pub struct Device {
     events: HashMap<Event, EventState>,
     graphs: HashMap<Graph, Arc<[Work]>>,
     executables: HashMap<GraphExec, Arc<[Work]>>,
+    /// The stream of each cuBLAS handle.
+    blas: HashMap<Blas, Stream>,
     last_handle: usize,
     random: fastrand::Rng,
     fault: Option<Error>,
 }
 
 fn invalid_handle() -> Error {
-    Status::InvalidHandle.because("no such module, function, stream, event or graph")
+    Status::InvalidHandle.because("no such handle, or it was destroyed")
 }
 
 impl Device {
@@ -72,6 +77,7 @@ impl Device {
             events: HashMap::new(),
             graphs: HashMap::new(),
             executables: HashMap::new(),
+            blas: HashMap::new(),
             // Smaller numbers name the driver's special streams.
             last_handle: 0x1000,
             random: fastrand::Rng::with_seed(gpu.seed),
@@ -94,13 +100,19 @@ impl Device {
         self.last_handle
     }
 
+    fn log(&self, line: Line) -> Result<()> {
+        self.gpu.counts.as_ref().map_or(Ok(()), |log| log.append(line))
+    }
+
     pub fn free_memory(&self) -> usize {
         self.gpu.memory - self.global.used
     }
 
     pub fn allocate(&mut self, size: usize) -> Result<u64> {
         self.unsafe_in_capture("an allocation")?;
-        self.reserve(size)
+        let address = self.reserve(size)?;
+        self.log(Line::Bytes("allocate", size))?;
+        Ok(address)
     }
 
     fn reserve(&mut self, size: usize) -> Result<u64> {
@@ -209,6 +221,8 @@ impl Device {
     pub fn download(&mut self, stream: Stream, address: u64, size: usize) -> Result<&[u8]> {
         self.outside_capture(stream, "a copy to pageable memory")?;
         self.drain(stream)?;
+        self.global.slice(address, size)?;
+        self.log(Line::Bytes("read_back", size))?;
         Ok(self.global.slice(address, size)?)
     }
 

@@ -5,8 +5,9 @@ use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use super::graph::Capture;
-use super::{Device, invalid_handle};
+use super::{Device, Gemm, invalid_handle};
 use crate::exec::Launch;
+use crate::log::Line;
 use crate::{Error, Result, Status};
 
 /// A stream that gets this far ahead is run, as a real driver makes its caller wait.
@@ -26,9 +27,23 @@ pub(super) enum Work {
         size: usize,
     },
     Launch(Launch),
+    Gemm(Gemm),
     /// Notes when the stream gets here.
     Stamp(Arc<OnceLock<Instant>>),
     Graph(Arc<[Work]>),
+}
+
+impl Work {
+    /// The host call that queues it, if that is one that is counted.
+    fn call(&self) -> Option<Line<'_>> {
+        let is_kernel = |node: &&Work| matches!(node, Work::Launch(_));
+        match self {
+            Work::Upload(_, bytes) => Some(Line::Bytes("upload", bytes.len())),
+            Work::Launch(launch) => Some(Line::Launch(&launch.kernel.name)),
+            Work::Graph(nodes) => Some(Line::GraphLaunch(nodes.iter().filter(is_kernel).count())),
+            _ => None,
+        }
+    }
 }
 
 #[derive(Default)]
@@ -69,10 +84,15 @@ impl Device {
     }
 
     pub(super) fn enqueue(&mut self, stream: Stream, work: Work) -> Result<()> {
-        let queue = self.queue(stream)?;
-        if let Some(capture) = &mut queue.capture {
+        if let Some(capture) = &mut self.queue(stream)?.capture {
             return capture.work().map(|captured| captured.push(work));
         }
+        if self.gpu.counts.is_some()
+            && let Some(call) = work.call()
+        {
+            self.log(call)?;
+        }
+        let queue = self.queue(stream)?;
         queue.work.push_back(work);
         if queue.work.len() < QUEUE_DEPTH { Ok(()) } else { self.drain(stream) }
     }
@@ -98,13 +118,18 @@ impl Device {
 
     fn run(&mut self, work: &Work) -> Result<()> {
         let outcome = match *work {
-            Work::Launch(ref launch) => return launch.run(&self.global, self.random.u64(..)),
+            Work::Launch(ref launch) => {
+                let counting = self.gpu.counts.is_some();
+                let counts = launch.run(&self.global, self.random.u64(..), counting)?;
+                return self.log(Line::Kernel(&launch.kernel.name, &counts));
+            }
             Work::Graph(ref nodes) => return nodes.iter().try_for_each(|node| self.run(node)),
             Work::Upload(at, ref bytes) => {
                 self.global.slice(at, bytes.len()).map(|to| to.copy_from_slice(bytes))
             }
             Work::Fill(at, size, value) => self.global.slice(at, size).map(|to| to.fill(value)),
             Work::Copy { to, from, size } => self.global.copy(to, from, size),
+            Work::Gemm(ref gemm) => gemm.run(&mut self.global),
             Work::Stamp(ref time) => {
                 time.get_or_init(Instant::now);
                 Ok(())

@@ -4,6 +4,7 @@
 //! as optional references, which have the same layout.
 #![allow(non_snake_case)]
 
+mod cublas;
 mod event;
 mod graph;
 

@@ -24,7 +24,7 @@ pub fn window(space: Space) -> u64 {
 }
 
 #[inline(always)]
-fn resolve(generic: u64) -> (Space, u64) {
+pub(super) fn resolve(generic: u64) -> (Space, u64) {
     match WINDOWS.get(((generic / WINDOW_SIZE) as usize).wrapping_sub(1)) {
         Some(&space) if generic < FIRST_ADDRESS => (space, generic % WINDOW_SIZE),
         _ => (Space::Global, generic),
@@ -60,6 +60,9 @@ impl Context<'_> {
             for lane in lanes_in(lanes) {
                 visit(lane, self.locate_any(region, lane, (space, addresses[lane]), size, access)?);
             }
+        }
+        if let Some(counter) = &mut self.counter {
+            counter.request(self.line, lanes, space, addresses, size, access);
         }
         Ok(())
     }

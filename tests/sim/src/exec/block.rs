@@ -3,7 +3,7 @@
 use super::registers::AlignedRow;
 use super::warp::Control;
 use super::{
-    ALL_LANES, Barrier, Bytes, Context, Copies, Fault, Global, Launch, Op, POISON, Preset,
+    ALL_LANES, Barrier, Bytes, Context, Copies, Counter, Fault, Global, Launch, Op, POISON, Preset,
     Registers, Shared, WARP, each_lane,
 };
 use crate::{Error, Result, Status};
@@ -23,6 +23,7 @@ pub struct Block<'a> {
     warps: Vec<Warp>,
     shared: Shared,
     parameters: Bytes,
+    pub counter: Option<Counter>,
 }
 
 /// Splits a linear index into x, y and z.
@@ -32,7 +33,7 @@ fn coordinates(index: u64, [x, y, _]: [u32; 3]) -> [u32; 3] {
 }
 
 impl<'a> Block<'a> {
-    pub fn new(launch: &'a Launch, global: &'a Global) -> Self {
+    pub fn new(launch: &'a Launch, global: &'a Global, counting: bool) -> Self {
         let Launch { kernel, shape, .. } = launch;
         let warp = |index: usize| {
             let mut rows = vec![AlignedRow([u32::MAX; WARP]); kernel.rows];
@@ -63,6 +64,7 @@ impl<'a> Block<'a> {
             warps: (0..shape.threads().div_ceil(WARP)).map(warp).collect(),
             shared: Shared::new(&kernel.shared, shape.shared as usize),
             parameters: launch.parameters.clone(),
+            counter: counting.then(Counter::default),
         }
     }
 
@@ -82,6 +84,8 @@ impl<'a> Block<'a> {
                     global: self.global,
                     parameters: &mut self.parameters,
                     local,
+                    line: 0,
+                    counter: self.counter.as_mut(),
                 };
                 control
                     .run(&self.launch.kernel, &mut cx)
@@ -89,6 +93,7 @@ impl<'a> Block<'a> {
             }
             running.retain(|&index| self.warps[index].control.alive != 0);
             if running.is_empty() {
+                self.counter.iter_mut().for_each(Counter::end_block);
                 return Ok(());
             }
             self.release(&running)?;

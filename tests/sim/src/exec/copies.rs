@@ -52,6 +52,10 @@ impl Context<'_> {
                     self.locate_global(region, lane, copy.sources[lane], source_size)?;
             }
         }
+        if let Some(counter) = &mut self.counter {
+            let reads = lanes_in(lanes).map(|lane| (copy.sources[lane], copy.source_sizes[lane]));
+            counter.global(reads.filter(|&(_, bytes)| bytes > 0), size, Access::Read);
+        }
         self.copies.pending.push(Pending {
             lanes,
             groups: self.copies.committed,

@@ -1,12 +1,12 @@
 //! Spreads the blocks of a launch over host threads, in a shuffled order.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, LazyLock, OnceLock};
+use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use super::block::Block;
-use super::{Bytes, Global, Kernel};
+use super::{Bytes, Counts, Global, Kernel};
 use crate::Result;
 
 /// The least work that pays for starting a thread.
@@ -37,19 +37,21 @@ pub struct Launch {
 }
 
 impl Launch {
-    pub fn run(&self, global: &Global, seed: u64) -> Result<()> {
+    /// The counts are all zero unless `counting`.
+    pub fn run(&self, global: &Global, seed: u64, counting: bool) -> Result<Counts> {
         let mut order: Vec<u64> = (0..self.shape.grid.map(u64::from).iter().product()).collect();
         fastrand::Rng::with_seed(seed).shuffle(&mut order);
 
         // The first block shows how many threads the rest are worth.
-        let mut block = Block::new(self, global);
+        let mut block = Block::new(self, global, counting);
         let start = Instant::now();
         block.run(order[0], seed)?;
         let rest = &order[1..];
         let worth = start.elapsed().div_duration_f64(WORK_PER_THREAD) * rest.len() as f64;
 
         let (next, failure) = (AtomicUsize::new(0), OnceLock::new());
-        let work = |block: &mut Block| {
+        let total = Mutex::new(Counts::default());
+        let work = |mut block: Block| {
             while failure.get().is_none()
                 && let Some(&index) = rest.get(next.fetch_add(1, Relaxed))
             {
@@ -57,13 +59,16 @@ impl Launch {
                     failure.get_or_init(|| error);
                 }
             }
+            if let Some(counter) = block.counter {
+                total.lock().expect("adding does not panic").add(counter.counts);
+            }
         };
         thread::scope(|scope| {
             for _ in 1..(worth as usize).min(*CORES).min(rest.len()) {
-                scope.spawn(|| work(&mut Block::new(self, global)));
+                scope.spawn(|| work(Block::new(self, global, counting)));
             }
-            work(&mut block);
+            work(block);
         });
-        failure.into_inner().map_or(Ok(()), Err)
+        failure.into_inner().map_or(Ok(total.into_inner().expect("adding does not panic")), Err)
     }
 }

@@ -3,6 +3,7 @@
 mod access;
 mod block;
 mod copies;
+mod counter;
 mod global;
 mod launch;
 mod registers;
@@ -13,6 +14,7 @@ use std::sync::Arc;
 
 pub use access::{Access, window};
 pub use copies::{AsyncCopy, Copies};
+pub use counter::{Counter, Counts};
 pub use global::Global;
 pub use launch::{Launch, Shape};
 pub use registers::{Lane, Reg, Registers, Row, each_lane, lanes_in};
@@ -116,6 +118,9 @@ pub struct Context<'a> {
     pub parameters: &'a mut Bytes,
     /// One per lane, or none if the kernel has no local memory.
     pub local: &'a mut [Bytes],
+    /// The PTX line of the instruction.
+    pub line: usize,
+    pub counter: Option<&'a mut Counter>,
 }
 
 /// What went wrong in one lane.

@@ -56,6 +56,7 @@ impl Control {
         loop {
             self.pc = pc;
             let instruction = &kernel.code[pc];
+            cx.line = instruction.line;
             cx.registers.active = lanes;
             if let Some(guard) = instruction.guard {
                 cx.registers.active = cx.registers.ballot(guard);

@@ -55,7 +55,9 @@ pub fn simulated(settings: &[(&str, &str)], body: fn()) -> Option<String> {
     }
     let (this, folder) = (env::current_exe().unwrap(), tempfile::tempdir().unwrap());
     let library = this.with_file_name("libhalfstep_sim.so");
-    std::os::unix::fs::symlink(library, folder.path().join("libcuda.so")).unwrap();
+    for name in ["libcuda.so", "libcublas.so"] {
+        std::os::unix::fs::symlink(&library, folder.path().join(name)).unwrap();
+    }
     let output = Command::new(this)
         .args(["--exact", thread::current().name().unwrap()])
         .env_clear()

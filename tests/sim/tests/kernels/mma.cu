@@ -34,3 +34,9 @@ MMA(tf32, 8, 1, TWO_STEPS)
 MMA(f16, 8, 2, ONE_STEP)
 MMA(bf16, 8, 2, ONE_STEP)
 MMA(tf32, 4, 1, ONE_STEP)
+
+extern "C" __global__ void round_to_tf32(float* x) {
+    unsigned bits;
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x[threadIdx.x]));
+    x[threadIdx.x] = __uint_as_float(bits);
+}
