@@ -53,8 +53,7 @@ fn train(
     for batch in (0..epochs).flat_map(|epoch| data.shuffled(epoch).batches(32)) {
         let [images, labels] = batch?;
         let loss = optimizer.autocast(|| cross_entropy(&model.forward(&images)?, &labels))?;
-        let (outcome, launches) = record_launches(|| optimizer.backward(&loss));
-        outcome?;
+        let ((), launches) = record_launches(|| optimizer.backward(&loss))?;
         matmuls =
             launches.iter().filter(|x| (x.name, x.phase) == ("matmul", Phase::Backward)).count();
         optimizer.step()?;

@@ -1,4 +1,5 @@
-// Tensors of any dtype for the memory-bound kernels, four elements at a time.
+// Tensors of any dtype for the memory-bound kernels, a pack at a time: four elements, or
+// eight where every tensor has 16 bits, so that an access is 16 bytes.
 //
 // The dtype is a run-time value. The switch on it is uniform and costs nothing beside the trip to
 // memory, and one kernel then serves every mix of dtypes, such as an FP32 stream plus a BF16
@@ -9,13 +10,14 @@
 
 constexpr int PACK = 4;
 
-template <class T> struct alignas(sizeof(T) * PACK > 16 ? 16 : sizeof(T) * PACK) Pack {
-    T at[PACK];
+template <class T, int N = PACK> struct alignas(sizeof(T) * N > 16 ? 16 : sizeof(T) * N) Pack {
+    T at[N];
     DEVICE T& operator[](int i) { return at[i]; }
     DEVICE const T& operator[](int i) const { return at[i]; }
 };
 
-#define EACH(i) _Pragma("unroll") for (int i = 0; i < PACK; i++)
+#define EACH_OF(i, N) _Pragma("unroll") for (int i = 0; i < N; i++)
+#define EACH(i) EACH_OF(i, PACK)
 
 // Conversions as Rust's `as` does them: a float is clamped on its way to an integer.
 template <class To> struct Convert {
@@ -38,31 +40,32 @@ DEVICE i64 widen(u8 x) { return x; }
 DEVICE i64 widen(i32 x) { return x; }
 DEVICE i64 widen(i64 x) { return x; }
 
-template <class T> DEVICE bool is_whole(const T* p, i64 count, u64 stride) {
-    return count >= PACK && stride == 1 && u64(p) % alignof(Pack<T>) == 0;
+template <int N, class T> DEVICE bool is_whole(const T* p, i64 count, u64 stride) {
+    return count >= N && stride == 1 && u64(p) % alignof(Pack<T, N>) == 0;
 }
 
-// The first `count` elements, at most four, widened to C; the rest are 0. It is one access where
-// they are contiguous and aligned.
-template <class C, class T> DEVICE Pack<C> load(const T* p, i64 count, u64 stride = 1) {
-    Pack<C> values;
-    if (is_whole(p, count, stride)) {
-        const Pack<T> stored = *reinterpret_cast<const Pack<T>*>(p);
-        EACH(i) values[i] = Convert<C>::from(widen(stored[i]));
+// The first `count` elements, at most N, widened to C; the rest are 0. It is one access where they
+// are contiguous and aligned.
+template <class C, int N = PACK, class T>
+DEVICE Pack<C, N> load(const T* p, i64 count, u64 stride = 1) {
+    Pack<C, N> values;
+    if (is_whole<N>(p, count, stride)) {
+        const Pack<T, N> stored = *reinterpret_cast<const Pack<T, N>*>(p);
+        EACH_OF(i, N) values[i] = Convert<C>::from(widen(stored[i]));
     } else {
-        EACH(i) values[i] = i < count ? Convert<C>::from(widen(p[i * stride])) : C(0);
+        EACH_OF(i, N) values[i] = i < count ? Convert<C>::from(widen(p[i * stride])) : C(0);
     }
     return values;
 }
 
-template <class C, class T>
-DEVICE void store(T* p, const Pack<C>& values, i64 count, u64 stride = 1) {
-    Pack<T> stored;
-    EACH(i) stored[i] = Convert<T>::from(values[i]);
-    if (is_whole(p, count, stride)) {
-        *reinterpret_cast<Pack<T>*>(p) = stored;
+template <class C, int N, class T>
+DEVICE void store(T* p, const Pack<C, N>& values, i64 count, u64 stride = 1) {
+    Pack<T, N> stored;
+    EACH_OF(i, N) stored[i] = Convert<T>::from(values[i]);
+    if (is_whole<N>(p, count, stride)) {
+        *reinterpret_cast<Pack<T, N>*>(p) = stored;
     } else {
-        EACH(i) if (i < count) p[i * stride] = stored[i];
+        EACH_OF(i, N) if (i < count) p[i * stride] = stored[i];
     }
 }
 
@@ -74,9 +77,9 @@ template <bool INTEGERS> struct ArrayOf {
     void* data;
     DType dtype;
 
-    // Calls `use` with a typed pointer to element `at`.
-    template <class Use> DEVICE auto visit(u64 at, Use use) const {
-        if constexpr (INTEGERS) {
+    // Calls `use` with a typed pointer to element `at`. Only 16-bit types come in packs of eight.
+    template <int N, class Use> DEVICE auto visit(u64 at, Use use) const {
+        if constexpr (INTEGERS && N == PACK) {
             if (dtype == DType::U8)
                 return use(static_cast<u8*>(data) + at);
             if (dtype == DType::I32)
@@ -84,20 +87,22 @@ template <bool INTEGERS> struct ArrayOf {
             if (dtype == DType::I64)
                 return use(static_cast<i64*>(data) + at);
         }
-        if (dtype == DType::F16)
-            return use(static_cast<f16*>(data) + at);
-        if (dtype == DType::BF16)
-            return use(static_cast<bf16*>(data) + at);
-        return use(static_cast<f32*>(data) + at);
+        if constexpr (N == PACK) {
+            if (dtype == DType::F32)
+                return use(static_cast<f32*>(data) + at);
+        }
+        return dtype == DType::F16 ? use(static_cast<f16*>(data) + at)
+                                   : use(static_cast<bf16*>(data) + at);
     }
 
-    template <class C = f32> DEVICE Pack<C> load(u64 at, i64 count, u64 stride = 1) const {
-        return visit(at, [&](auto* p) { return ::load<C>(p, count, stride); });
+    template <class C = f32, int N = PACK>
+    DEVICE Pack<C, N> load(u64 at, i64 count, u64 stride = 1) const {
+        return visit<N>(at, [&](auto* p) { return ::load<C, N>(p, count, stride); });
     }
 
-    template <class C>
-    DEVICE void store(u64 at, const Pack<C>& values, i64 count, u64 stride = 1) const {
-        visit(at, [&](auto* p) { ::store(p, values, count, stride); });
+    template <class C, int N>
+    DEVICE void store(u64 at, const Pack<C, N>& values, i64 count, u64 stride = 1) const {
+        visit<N>(at, [&](auto* p) { ::store(p, values, count, stride); });
     }
 };
 using Floats = ArrayOf<false>;

@@ -34,7 +34,7 @@ template <class Combine> DEVICE f32 across_row(f32 x, Combine combine) {
 template <class T, class Tiling>
 DEVICE void store(const Band<Tiling>& band, const typename Tiling::Result& result,
                   const Heads& to) {
-    const SharedTile<T, Tiling::ROWS, Tiling::WIDTH> tile{shared_memory};
+    const SumTile<T, Tiling::ROWS, Tiling::WIDTH> tile{shared_memory};
     await_copies<0>(); // A band with no steps has not waited for its first copies.
     result.write(tile, band.warp_row);
     __syncthreads();

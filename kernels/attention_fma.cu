@@ -16,7 +16,7 @@ template <class T, class Tiling, int OWN> struct FmaEngine {
     using Scores = typename Tiling::Scores;
     using Result = typename Tiling::Result;
     using Own = SharedTile<T, Tiling::ROWS, WIDTH>;
-    using Weights = SharedTile<f32, Tiling::ROWS, STEP>;
+    using Weights = SumTile<f32, Tiling::ROWS, STEP>;
     using Other = SharedTile<T, STEP, WIDTH>;
     static_assert(Weights::BYTES <= Own::BYTES);
     static constexpr int SHARED_BYTES = Own::BYTES + Other::BYTES;

@@ -183,6 +183,7 @@ template <class Tiling> struct Band {
     DEVICE u64 kept(int patch) const {
         const auto fold = [](u32 i) { return i / 16 * 8 + i % 8; };
         const auto folded = [](u32 length) { return (length + 15) / 16 * 8; };
+        const Mask dropout = p.dropout.now();
         u64 set = 0;
 #pragma unroll 2
         for (u32 n = 0; n < R * C / 4; n++) {
@@ -190,7 +191,7 @@ template <class Tiling> struct Band {
             const u32 row = fold(warp_top() + Scores::row(r));
             const u32 column = fold(patch + Scores::column(c));
             const u64 query = u64(head.index) * folded(p.queries) + (BY_KEY ? column : row);
-            const uint4 words = p.dropout.words(query * folded(p.keys) + (BY_KEY ? row : column));
+            const uint4 words = dropout.words(query * folded(p.keys) + (BY_KEY ? row : column));
             const auto keeps = [&](u32 word) { return u32(word >= p.dropout.threshold); };
             const u32 right = BY_KEY ? words.z : words.y, below = BY_KEY ? words.y : words.z;
             const u32 four =

@@ -27,7 +27,7 @@ DEVICE f32 from_each_warp(f32 value, f32 otherwise, f32 (&shared)[WARP]) {
 }
 
 // Writes [2, rows]: each row's loss, and then 1 for each row that counts.
-KERNEL(MAX_THREADS) cross_entropy(Rows job, f32* terms) {
+template <int N> DEVICE void forward(const Rows& job, f32* terms) {
     __shared__ f32 shared[3][WARP];
     const u32 row = blockIdx.x;
     const i64 target = job.targets[row];
@@ -35,14 +35,14 @@ KERNEL(MAX_THREADS) cross_entropy(Rows job, f32* terms) {
     // Each thread keeps a running maximum, and rescales its sum when that grows. The maximum starts
     // finite, so that a logit of −∞ never meets −∞.
     f32 mine = -FLT_MAX, sum = 0, total = 0;
-    for (u32 column = threadIdx.x * PACK; column < classes; column += blockDim.x * PACK) {
+    for (u32 column = threadIdx.x * N; column < classes; column += blockDim.x * N) {
         const i32 count = classes - column;
-        const Pack<f32> x = job.logits.load(row * job.stride + column, count);
+        const Pack<f32, N> x = job.logits.load<f32, N>(row * job.stride + column, count);
         const f32 before = mine;
-        EACH(i) if (i < count) mine = fmaxf(mine, x[i]);
-        EACH(i) total += x[i];
+        EACH_OF(i, N) if (i < count) mine = fmaxf(mine, x[i]);
+        EACH_OF(i, N) total += x[i];
         sum *= expf(before - mine);
-        EACH(i) if (i < count) sum += expf(x[i] - mine);
+        EACH_OF(i, N) if (i < count) sum += expf(x[i] - mine);
     }
     const f32 most = warp_max(from_each_warp(warp_max(mine), -FLT_MAX, shared[0]));
     sum = warp_sum(from_each_warp(warp_sum(sum * expf(mine - most)), 0.0f, shared[1]));
@@ -60,20 +60,31 @@ KERNEL(MAX_THREADS) cross_entropy(Rows job, f32* terms) {
 }
 
 // Writes (softmax − smoothed one-hot)·share.
-KERNEL(MAX_THREADS) cross_entropy_grad(Rows job, const f32* share, Floats out, u64 out_stride) {
+template <int N>
+DEVICE void backward(const Rows& job, const f32* share, Floats out, u64 out_stride) {
     const u32 row = blockIdx.x;
     const i64 target = job.targets[row];
     const float2 stat = job.stats[row];
     const f32 factor = *share;
-    for (u32 column = threadIdx.x * PACK; column < job.classes; column += blockDim.x * PACK) {
+    for (u32 column = threadIdx.x * N; column < job.classes; column += blockDim.x * N) {
         const i32 count = job.classes - column;
-        Pack<f32> x = {};
+        Pack<f32, N> x = {};
         if (target >= 0) {
-            x = job.logits.load(row * job.stride + column, count);
-            EACH(i)
+            x = job.logits.load<f32, N>(row * job.stride + column, count);
+            EACH_OF(i, N)
             x[i] = (expf(x[i] - stat.x) * stat.y - (column + i == target) * job.kept - job.even) *
                    factor;
         }
         out.store(row * out_stride + column, x, count);
     }
 }
+
+#define KERNELS(N)                                                                                 \
+    KERNEL(MAX_THREADS) cross_entropy_##N(Rows job, f32* terms) { forward<N>(job, terms); }        \
+    KERNEL(MAX_THREADS)                                                                            \
+    cross_entropy_grad_##N(Rows job, const f32* share, Floats out, u64 stride) {                   \
+        backward<N>(job, share, out, stride);                                                      \
+    }
+
+KERNELS(4)
+KERNELS(8)

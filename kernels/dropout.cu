@@ -1,15 +1,24 @@
-// Dropout of a contiguous tensor. A thread takes four elements, and the four words of the Philox
-// block with its own number. No shared memory.
+// Dropout of a contiguous tensor. A thread takes one pack, and for each four elements the words of
+// the Philox block with their number. No shared memory.
 #include "array.cuh"
 #include "philox.cuh"
 
-KERNEL(256) dropout(Floats x, Floats out, u64 len, Mask mask) {
-    const u64 block = u64(blockIdx.x) * blockDim.x + threadIdx.x, at = block * PACK;
+template <int N> DEVICE void dropout(Floats x, Floats out, u64 len, const Mask& mask) {
+    const u64 at = (u64(blockIdx.x) * blockDim.x + threadIdx.x) * N;
     if (at >= len)
         return;
-    Pack<f32> values = x.load(at, len - at);
-    const uint4 words = mask.words(block);
-    const Pack<u32> word = {words.x, words.y, words.z, words.w};
-    EACH(i) values[i] *= mask.factor(word[i]);
+    Pack<f32, N> values = x.load<f32, N>(at, len - at);
+    EACH_OF(four, N / 4) {
+        const uint4 words = mask.words(at / 4 + four);
+        const Pack<u32> word = {words.x, words.y, words.z, words.w};
+        EACH(i) values[4 * four + i] *= mask.factor(word[i]);
+    }
     out.store(at, values, len - at);
+}
+
+KERNEL(256) dropout_4(Floats x, Floats out, u64 len, Mask mask) {
+    dropout<4>(x, out, len, mask.now());
+}
+KERNEL(256) dropout_8(Floats x, Floats out, u64 len, Mask mask) {
+    dropout<8>(x, out, len, mask.now());
 }

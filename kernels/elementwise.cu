@@ -1,7 +1,8 @@
 // Elementwise functions of up to four operands, of any dtypes and strides.
 //
 // The host merges axes where it can, and lists them innermost first. A thread takes one pack of
-// four neighbours along the innermost axis. No shared memory.
+// neighbours along the innermost axis. No shared memory.
+#include "activation.cuh"
 #include "array.cuh"
 
 constexpr int MAX_AXES = 8;
@@ -20,10 +21,28 @@ struct Walk {
     u32 sizes[MAX_AXES]; // The innermost counts packs.
     u32 axes;
     u32 packs;
+    u64 pack; // Eight only if every tensor has 16 bits and an innermost stride of 1.
 };
 
 DEVICE void read_number(u64 bits, f32& x) { x = __uint_as_float(u32(bits)); }
 DEVICE void read_number(u64 bits, i64& x) { x = i64(bits); }
+
+template <int WIDTH, class C, int N, class Function>
+DEVICE void apply(const Walk& walk, u64 out_at, const u64 (&at)[N], i64 count, Function function) {
+    const auto stride = [](const Operand& x) { return WIDTH == PACK ? x.strides[0] : 1; };
+    Pack<C, WIDTH> x[4] = {}, y;
+#pragma unroll
+    for (int k = 0; k < N; k++) {
+        const Operand& input = walk.inputs[k];
+        if (input.array.dtype == NUMBER) {
+            EACH_OF(i, WIDTH) read_number(u64(input.array.data), x[k][i]);
+        } else {
+            x[k] = input.array.template load<C, WIDTH>(at[k], count, stride(input));
+        }
+    }
+    EACH_OF(i, WIDTH) y[i] = function(x[0][i], x[1][i], x[2][i], x[3][i]);
+    walk.out.array.store(out_at, y, count, stride(walk.out));
+}
 
 template <class C, int N, class Function> DEVICE void map(const Walk& walk, Function function) {
     u32 rest = blockIdx.x * THREADS + threadIdx.x;
@@ -40,25 +59,16 @@ template <class C, int N, class Function> DEVICE void map(const Walk& walk, Func
             rest /= walk.sizes[axis];
         }
         if (axis == 0)
-            column = i *= PACK;
+            column = i *= walk.pack;
         out_at += i * walk.out.strides[axis];
 #pragma unroll
         for (int k = 0; k < N; k++)
             at[k] += i * walk.inputs[k].strides[axis];
     }
     const i64 count = walk.row_length - column;
-    Pack<C> x[4] = {}, y;
-#pragma unroll
-    for (int k = 0; k < N; k++) {
-        const Operand& input = walk.inputs[k];
-        if (input.array.dtype == NUMBER) {
-            EACH(i) read_number(u64(input.array.data), x[k][i]);
-        } else {
-            x[k] = input.array.template load<C>(at[k], count, input.strides[0]);
-        }
-    }
-    EACH(i) y[i] = function(x[0][i], x[1][i], x[2][i], x[3][i]);
-    walk.out.array.store(out_at, y, count, walk.out.strides[0]);
+    if (sizeof(C) == sizeof(f32) && walk.pack != PACK)
+        return apply<2 * PACK, C>(walk, out_at, at, count, function);
+    apply<PACK, C>(walk, out_at, at, count, function);
 }
 
 // The kernel map_NAME, which computes EXPRESSION of its first N operands a, b, c and d in the type
@@ -67,40 +77,6 @@ template <class C, int N, class Function> DEVICE void map(const Walk& walk, Func
     KERNEL(THREADS) map_##NAME(const Walk walk) {                                                  \
         map<C, N>(walk, [](C a, C b, C c, C d) -> C { return EXPRESSION; });                       \
     }
-
-// The formulas of src/ops/activation.rs.
-constexpr f32 ROOT_2_OVER_PI = 0.7978845608028654f, CUBIC = 0.044715f;
-
-struct Gate {
-    f32 value, slope;
-};
-
-DEVICE Gate sigmoid(f32 x) {
-    const f32 small = expf(-fabsf(x)), upper = 1.0f / (1.0f + small);
-    return {x < 0 ? small * upper : upper, small * upper * upper};
-}
-
-DEVICE Gate tanh_gate(f32 x) {
-    return sigmoid(x * (2 * ROOT_2_OVER_PI + 2 * ROOT_2_OVER_PI * CUBIC * x * x));
-}
-
-DEVICE f32 tanh_slope(f32 x) {
-    x = x < -40.0f ? -40.0f : x > 40.0f ? 40.0f : x; // Unlike fminf, this keeps a NaN.
-    const Gate gate = tanh_gate(x);
-    const f32 inner = 2 * ROOT_2_OVER_PI + 6 * ROOT_2_OVER_PI * CUBIC * x * x;
-    return gate.value + x * inner * gate.slope;
-}
-
-DEVICE f32 normal_cdf(f32 x) { return 0.5f * erfcf(-0.7071067811865476f * x); }
-DEVICE f32 erf_slope(f32 x) {
-    return normal_cdf(x) + x * (ROOT_2_OVER_PI / 2) * expf(-0.5f * x * x);
-}
-
-DEVICE f32 silu(f32 x) { return x * sigmoid(x).value; }
-DEVICE f32 silu_slope(f32 x) {
-    const Gate gate = sigmoid(x);
-    return gate.value + x * gate.slope;
-}
 
 DEVICE f32 huber(f32 x, f32 delta) {
     return fabsf(x) <= delta ? 0.5f * x * x : delta * (fabsf(x) - 0.5f * delta);
@@ -114,6 +90,8 @@ MAP(if_finite, f32, 2, isfinite(a) ? a : b)
 MAP(add_scaled, f32, 3, a + b * c)
 MAP(per_counted, f32, 2, a / fmaxf(b, 1.0f))
 MAP(rotary, f32, 4, a * b + c * d)
+MAP(centred_product, f32, 4, (a - b) * (c - d))
+MAP(standardise, f32, 4, (a - b) * c + d)
 
 MAP(add, f32, 2, a + b)
 MAP(sub, f32, 2, a - b)
@@ -130,6 +108,8 @@ MAP(if_less, f32, 3, b < c ? a : 0)
 
 MAP(lt, f32, 2, a < b)
 MAP(le, f32, 2, a <= b)
+MAP(gt, f32, 2, a > b)
+MAP(ge, f32, 2, a >= b)
 MAP(eq, f32, 2, a == b)
 MAP(ne, f32, 2, a != b)
 MAP(attains, f32, 2, a == b || a != a)
@@ -155,15 +135,15 @@ MAP(tanh, f32, 1, tanhf(a))
 MAP(tanh_grad, f32, 2, a * 4 * sigmoid(2 * b).slope)
 MAP(sigmoid, f32, 1, sigmoid(a).value)
 MAP(sigmoid_grad, f32, 2, a * sigmoid(b).slope)
-MAP(silu, f32, 1, silu(a))
-MAP(silu_grad, f32, 2, a * silu_slope(b))
-MAP(swiglu, f32, 2, silu(a) * b)
-MAP(swiglu_gate_grad, f32, 3, a * c * silu_slope(b))
-MAP(swiglu_up_grad, f32, 2, a * silu(b))
-MAP(gelu, f32, 1, a * normal_cdf(a))
-MAP(gelu_grad, f32, 2, a * erf_slope(b))
-MAP(gelu_tanh, f32, 1, a * tanh_gate(a).value)
-MAP(gelu_tanh_grad, f32, 2, a * tanh_slope(b))
+MAP(silu, f32, 1, silu(a).value)
+MAP(silu_grad, f32, 2, a * silu(b).slope)
+MAP(swiglu, f32, 2, silu(a).value * b)
+MAP(swiglu_gate_grad, f32, 3, a * c * silu(b).slope)
+MAP(swiglu_up_grad, f32, 2, a * silu(b).value)
+MAP(gelu, f32, 1, gelu(a).value)
+MAP(gelu_grad, f32, 2, a * gelu(b).slope)
+MAP(gelu_tanh, f32, 1, gelu_tanh(a).value)
+MAP(gelu_tanh_grad, f32, 2, a * gelu_tanh(b).slope)
 
 MAP(huber, f32, 2, huber(a, b))
 MAP(huber_grad, f32, 3, a * lesser(greater(b, -c), c))
@@ -182,6 +162,8 @@ MAP(minimum_i64, i64, 2, min(a, b))
 MAP(abs_i64, i64, 1, a < 0 ? -u64(a) : a)
 MAP(lt_i64, i64, 2, a < b)
 MAP(le_i64, i64, 2, a <= b)
+MAP(gt_i64, i64, 2, a > b)
+MAP(ge_i64, i64, 2, a >= b)
 MAP(eq_i64, i64, 2, a == b)
 MAP(ne_i64, i64, 2, a != b)
 MAP(attains_i64, i64, 2, a == b)

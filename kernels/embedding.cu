@@ -29,7 +29,7 @@ struct Sizes {
     u32 places, count, width, rows_per_warp;
 };
 
-// Adds each place's gradient to its id's row of `sums`, [runs, count, width], which starts at zero.
+// Adds each place's gradient to its id's row of `sums`, [runs, count, width].
 //
 // Atomics would add in a different order each time. Instead a warp owns 128 columns (block y) of a
 // few rows (block x) for one run of the ids (block z). It scans that run 32 ids at a time, and adds

@@ -1,4 +1,4 @@
-// out = a·b + bias, for a batch of matrices of any size. Shared by matmul_mma.cu and matmul_fma.cu.
+// out = a·b + bias, for a batch of matrices of any size. Shared by every matmul kernel.
 //
 // A block computes one square tile of one result. It walks along k, and keeps a ring of stages in
 // shared memory, each with a panel of `a` and then a panel of `b`:
@@ -9,68 +9,19 @@
 // the layouts and the arithmetic. Every sum is taken by one warp, in the order of k.
 #pragma once
 
-#include "tiles.cuh"
+#include "epilogue.cuh"
 
-// Mirrors `Batch` in src/ops/matmul/cuda.rs. Strides count elements.
-struct Batch {
-    void* data;
-    u64 stride, batch_stride;
-
-    template <class T> DEVICE Matrix<T> matrix(u32 index, int rows, int columns) const {
-        return {static_cast<T*>(data) + index * batch_stride, stride, rows, columns};
-    }
-};
-
-// Mirrors `Arguments` in src/ops/matmul/cuda.rs.
-struct Product {
-    Batch a, b, out;
-    const f32* bias; // May be null.
-    i32 m, n, k;
-    u32 out_is_f32;
-};
-
-// The tile that this block computes.
-struct Place {
-    u32 batch;
-    i32 row, column;
-
-    // Consecutive blocks go down a band of BAND tiles before they move right. So the blocks that
-    // run at one time cover a near square, and find most of their operands in L2.
-    template <int SIZE> static DEVICE Place of(const Product& p) {
-        constexpr u32 BAND = 8;
-        const u32 down = (u32(p.m) + SIZE - 1) / SIZE, across = (u32(p.n) + SIZE - 1) / SIZE;
-        const u32 batch = blockIdx.x / (down * across), tile = blockIdx.x % (down * across);
-        const u32 top = tile / (BAND * across) * BAND, in_band = tile % (BAND * across);
-        const u32 height = min(BAND, down - top);
-        return {batch, i32((top + in_band % height) * SIZE), i32(in_band / height * SIZE)};
-    }
-};
-
-// Finishes and stores sums from four adjacent columns. Positions are relative to the tile.
-template <class Out> struct Epilogue {
-    Matrix<Out> out;
-    f32 bias[4];
-
-    DEVICE Epilogue(const Product& p, Place place, int column) {
-        column += place.column;
-        out = p.out.matrix<Out>(place.batch, p.m, p.n).from(place.row, column);
-#pragma unroll
-        for (int i = 0; i < 4; i++) {
-            bias[i] = p.bias && i < out.columns ? p.bias[column + i] : 0.0f;
-        }
-    }
-
-    DEVICE void store(int row, const f32* sums) const {
-        Run<Out, 4> result;
-#pragma unroll
-        for (int i = 0; i < 4; i++) {
-            result.at[i] = narrow<Out>(sums[i] + bias[i]);
-        }
-        if (row < out.rows) {
-            result.write(out.from(row, 0).data, out.columns);
-        }
-    }
-};
+// The tile that this block computes. Consecutive blocks go down a band of BAND tiles before they
+// move right. So the blocks that run at one time cover a near square, and find most of their
+// operands in L2.
+template <int SIZE> DEVICE Place place_of_block(const Product& p) {
+    constexpr u32 BAND = 8;
+    const u32 down = (u32(p.m) + SIZE - 1) / SIZE, across = (u32(p.n) + SIZE - 1) / SIZE;
+    const u32 batch = blockIdx.x / (down * across), tile = blockIdx.x % (down * across);
+    const u32 top = tile / (BAND * across) * BAND, in_band = tile % (BAND * across);
+    const u32 height = min(BAND, down - top);
+    return {batch, i32((top + in_band % height) * SIZE), i32(in_band / height * SIZE)};
+}
 
 // What is left of a block's share of an operand. Seen as [outer, depth], a column-major `a` and a
 // row-major `b` are TRANSPOSED in memory.
@@ -90,7 +41,7 @@ template <class T, bool TRANSPOSED> struct Operand {
 template <class Core, bool A_TRANSPOSED, bool B_TRANSPOSED> DEVICE void matmul(const Product& p) {
     constexpr int STAGES = Core::STAGES, STEPS = Core::STEPS, PANEL = Core::PANEL_BYTES;
     static_assert(STAGES >= 2 && STEPS % 2 == 0);
-    const Place place = Place::of<Core::SIZE>(p);
+    const Place place = place_of_block<Core::SIZE>(p);
     Operand<typename Core::T, A_TRANSPOSED> a(p.a, place.batch, place.row, p.m, p.k);
     Operand<typename Core::T, B_TRANSPOSED> b(p.b, place.batch, place.column, p.n, p.k);
 

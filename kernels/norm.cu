@@ -1,7 +1,7 @@
 // Layer norm and RMS norm over contiguous rows, in FP32.
 //
 // A warp takes one row and walks it several times; after the first, the row is in the first-level
-// cache. Only the weight gradient uses shared memory.
+// cache. Shared memory holds two numbers a row in the backward pass.
 #include "array.cuh"
 
 constexpr int WARPS = 8;
@@ -27,10 +27,8 @@ struct Rows {
     }
 };
 
-DEVICE u32 row_of_warp() { return blockIdx.x * WARPS + threadIdx.x / WARP; }
-
 KERNEL(WARPS* WARP) normalise(Rows job, const f32* bias, f32 epsilon, Floats out) {
-    const u32 row = row_of_warp();
+    const u32 row = blockIdx.x * WARPS + threadIdx.x / WARP;
     if (row >= job.rows)
         return;
     f32 sum = 0, squares = 0;
@@ -58,52 +56,50 @@ KERNEL(WARPS* WARP) normalise(Rows job, const f32* bias, f32 epsilon, Floats out
     });
 }
 
-KERNEL(WARPS* WARP) norm_input_grad(Rows job, Floats grad, Floats dx) {
-    const u32 row = row_of_warp();
-    if (row >= job.rows)
-        return;
-    const float2 stat = job.stats[row];
-    const auto weighted = [&](u32 column, u64 at, i32 count) {
-        const Pack<f32> w = load<f32>(job.weight + column, count);
-        Pack<f32> g = grad.load(at, count);
-        EACH(i) g[i] *= w[i];
-        return g;
-    };
-    f32 shift = 0, tilt = 0;
-    job.walk(row, [&](u32 column, u64 at, i32 count) {
-        const Pack<f32> g = weighted(column, at, count), normal = job.normalised(at, count, stat);
-        EACH(i) if (i < count) shift += g[i], tilt += g[i] * normal[i];
-    });
-    shift = job.centred ? warp_sum(shift) / job.width : 0.0f;
-    tilt = warp_sum(tilt) / job.width;
-    job.walk(row, [&](u32 column, u64 at, i32 count) {
-        const Pack<f32> normal = job.normalised(at, count, stat);
-        Pack<f32> g = weighted(column, at, count);
-        EACH(i) g[i] = (g[i] - shift - normal[i] * tilt) * stat.y;
-        dx.store(at, g, count);
-    });
-}
-
-// Writes [chunks, 2, width]: the weight's and the bias's gradient from each chunk of rows. A block
-// takes 128 columns (y) of one chunk (x). Its warps take every eighth row, and meet in shared
-// memory: [weight or bias][warp][lane] packs.
-KERNEL(WARPS* WARP) norm_weight_grad(Rows job, Floats grad, u32 chunk, f32* partial) {
-    __shared__ Pack<f32> shared[2][WARPS][WARP];
-    const u32 warp = threadIdx.x / WARP, column = (blockIdx.y * WARP + threadIdx.x % WARP) * PACK;
-    const i64 count = i64(job.width) - column;
-    const u32 end = min((blockIdx.x + 1) * chunk, job.rows);
-    Pack<f32> dweight = {}, dbias = {};
-    for (u32 row = blockIdx.x * chunk + warp; row < end; row += WARPS) {
-        const u64 at = u64(row) * job.width + column;
-        const Pack<f32> g = grad.load(at, count),
-                        normal = job.normalised(at, count, job.stats[row]);
-        EACH(i) dweight[i] += g[i] * normal[i], dbias[i] += g[i];
-    }
-    dweight = fold_over_warps<Sum>(dweight, shared[0]);
-    dbias = fold_over_warps<Sum>(dbias, shared[1]);
-    if (warp == 0) {
-        partial += u64(blockIdx.x) * 2 * job.width + column;
-        store(partial, dweight, count);
-        store(partial + job.width, dbias, count);
+// Writes dx, plus `earlier` unless that is null, and [chunks, 2, width]: the weight's and the
+// bias's gradient from each chunk of rows.
+//
+// A block takes one chunk, eight rows at a time. First each warp takes a row's two means. Then each
+// thread takes columns of all eight, which are still in the cache.
+KERNEL(WARPS* WARP)
+norm_grad(Rows job, Floats grad, Floats earlier, Floats dx, u32 chunk, f32* partial) {
+    __shared__ float2 means[WARPS];
+    const u32 start = blockIdx.x * chunk, end = min(start + chunk, job.rows);
+    partial += u64(blockIdx.x) * 2 * job.width;
+    for (u32 top = start; top < end; top += WARPS) {
+        if (const u32 row = top + threadIdx.x / WARP; row < end) {
+            const float2 stat = job.stats[row];
+            f32 shift = 0, tilt = 0;
+            job.walk(row, [&](u32 column, u64 at, i32 count) {
+                const Pack<f32> w = load<f32>(job.weight + column, count), g = grad.load(at, count),
+                                normal = job.normalised(at, count, stat);
+                EACH(i) if (i < count) shift += g[i] * w[i], tilt += g[i] * w[i] * normal[i];
+            });
+            shift = job.centred ? warp_sum(shift) / job.width : 0.0f;
+            tilt = warp_sum(tilt) / job.width;
+            if (threadIdx.x % WARP == 0)
+                means[row - top] = {shift, tilt};
+        }
+        __syncthreads();
+        for (u32 column = threadIdx.x * PACK; column < job.width; column += WARPS * WARP * PACK) {
+            const i32 count = job.width - column, summed = top == start ? 0 : count;
+            const Pack<f32> w = load<f32>(job.weight + column, count);
+            Pack<f32> dweight = load<f32>(partial + column, summed),
+                      dbias = load<f32>(partial + job.width + column, summed);
+            for (u32 row = top; row < min(top + WARPS, end); row++) {
+                const u64 at = u64(row) * job.width + column;
+                const float2 stat = job.stats[row], mean = means[row - top];
+                Pack<f32> sum = earlier.load(at, earlier.data ? count : 0);
+                const Pack<f32> g = grad.load(at, count), normal = job.normalised(at, count, stat);
+                EACH(i) {
+                    sum[i] += (g[i] * w[i] - mean.x - normal[i] * mean.y) * stat.y;
+                    dweight[i] += g[i] * normal[i], dbias[i] += g[i];
+                }
+                dx.store(at, sum, count);
+            }
+            store(partial + column, dweight, count);
+            store(partial + job.width + column, dbias, count);
+        }
+        __syncthreads();
     }
 }

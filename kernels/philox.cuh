@@ -8,8 +8,18 @@
 struct Mask {
     u64 seed;
     u64 draw;
-    u32 threshold; // An element is dropped when its word is below this. 0 turns dropout off.
-    f32 scale;     // What kept elements are multiplied by.
+    const u64* offset; // Null, or in a graph what each replay adds to the draw.
+    u32 threshold;     // An element is dropped when its word is below this. 0 turns dropout off.
+    f32 scale;         // What kept elements are multiplied by.
+
+    // This mask with the offset added. The load is volatile, so that it is not moved out of a loop
+    // and does not hold registers all through it.
+    DEVICE Mask now() const {
+        u64 past = 0;
+        if (offset)
+            asm volatile("ld.global.u64 %0, [%1];" : "=l"(past) : "l"(offset));
+        return {seed, draw + past, nullptr, threshold, scale};
+    }
 
     // The four words at position `block` of this draw.
     DEVICE uint4 words(u64 block) const {

@@ -62,20 +62,28 @@ template <class T> constexpr bool SAME<T, T> = true;
 
 // Adds a·bᵀ to a 16×8 block of FP32 sums, of which a lane holds two in the upper half and two in
 // the lower. The quarters of `a` are upper left, lower left, upper right and lower right; `b` is
-// 8×16, left quarter first.
+// 8×16, left quarter first. In TF32 they are half as wide, with one number to a register.
 template <class T> DEVICE void mma(f32* upper, f32* lower, const Fragment& a, const u32* b) {
-#define MMA(TYPE)                                                                                  \
-    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 "                    \
+#define MMA(DEPTH, TYPE)                                                                           \
+    asm volatile("mma.sync.aligned.m16n8k" DEPTH ".row.col.f32." TYPE "." TYPE ".f32 "             \
                  "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                 \
                  : "+f"(upper[0]), "+f"(upper[1]), "+f"(lower[0]), "+f"(lower[1])                  \
                  : "r"(a.quarter[0]), "r"(a.quarter[1]), "r"(a.quarter[2]), "r"(a.quarter[3]),     \
                    "r"(b[0]), "r"(b[1]))
     if constexpr (SAME<T, f16>) {
-        MMA("f16");
+        MMA("16", "f16");
+    } else if constexpr (SAME<T, bf16>) {
+        MMA("16", "bf16");
     } else {
-        MMA("bf16");
+        MMA("8", "tf32");
     }
 #undef MMA
+}
+
+// To nearest, ties away from zero. The tensor cores would cut toward zero.
+DEVICE u32 round_to_tf32(u32 bits) {
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+    return bits;
 }
 
 // Rounds two numbers to nearest, into the halves of one register.

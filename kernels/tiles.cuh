@@ -18,6 +18,18 @@ template <class T, int N> struct alignas(N * sizeof(T)) Run {
         return count >= N && u64(place) % sizeof(Run) == 0;
     }
 
+    // Reads the first `count` elements. The rest are 0.
+    DEVICE void read(const T* from, int count) {
+        if (fits(from, count)) {
+            *this = *reinterpret_cast<const Run*>(from);
+            return;
+        }
+#pragma unroll
+        for (int i = 0; i < N; i++) {
+            at[i] = i < count ? from[i] : T(0.0f);
+        }
+    }
+
     // Writes the first `count` elements.
     DEVICE void write(T* to, int count) const {
         if (fits(to, count)) {
@@ -49,8 +61,9 @@ template <class T> struct Matrix {
 //
 // The 32 banks span 128 bytes, so in a plain layout the eight rows that ldmatrix reads together
 // would share their banks. Here each chunk's place in its row is XORed with the row's place among
-// eight, so that eight chunks are free of conflicts both down a column and along a row.
-template <class T, int ROWS, int COLUMNS> struct SharedTile {
+// eight, so that eight chunks are free of conflicts both down a column and along a row. With a
+// SPREAD of 2, pairs of chunks down four rows are free of them.
+template <class T, int ROWS, int COLUMNS, int SPREAD = 1> struct SharedTile {
     static constexpr int ROW_BYTES = COLUMNS * sizeof(T), BYTES = ROWS * ROW_BYTES;
     static constexpr int CHUNK = 16 / sizeof(T), ROW_CHUNKS = COLUMNS / CHUNK;
     static_assert(ROW_BYTES == 64 || ROW_BYTES % 128 == 0);
@@ -59,7 +72,7 @@ template <class T, int ROWS, int COLUMNS> struct SharedTile {
 
     static DEVICE u32 offset(u32 row, u32 column) {
         // Rows of 64 bytes already alternate between the two halves of the banks.
-        const u32 swizzle = ROW_BYTES == 64 ? row / 2 % 4 : row % 8;
+        const u32 swizzle = ROW_BYTES == 64 ? row / 2 % 4 : row * SPREAD % 8;
         return row * ROW_BYTES + (column * u32(sizeof(T)) ^ swizzle * 16);
     }
 
@@ -119,10 +132,14 @@ template <class T, int ROWS, int COLUMNS> struct SharedTile {
     }
 };
 
+// A tile that `Sums` write: in f32, half a warp covers two chunks in each of four rows.
+template <class T, int ROWS, int COLUMNS>
+using SumTile = SharedTile<T, ROWS, COLUMNS, sizeof(T) / 2>;
+
 // A product is a·bᵀ, so both operands have the shape [outer, depth], and the sum runs over depth.
 enum class Side { A, B };
 
-// OUTER × 16 elements of an operand, in a warp's registers.
+// OUTER rows of 32 bytes of an operand, in a warp's registers.
 template <Side SIDE, int OUTER> struct Strip {
     Fragment fragments[OUTER / 16];
 
@@ -134,15 +151,36 @@ template <Side SIDE, int OUTER> struct Strip {
         const int lane = lane_index(), first = lane & 8, second = lane / 16 * 8;
         const bool down_first = (SIDE == Side::A) != TRANSPOSED;
         const int row = lane % 8 + (down_first ? first : second);
-        const int column = down_first ? second : first;
+        const int column = (down_first ? second : first) / 8 * Tile::CHUNK;
         Strip strip;
 #pragma unroll
         for (int i = 0; i < OUTER / 16; i++) {
-            const u32 offset = TRANSPOSED ? Tile::offset(depth, outer + 16 * i, row, column)
-                                          : Tile::offset(outer + 16 * i, depth, row, column);
-            strip.fragments[i] = load_fragment<TRANSPOSED>(shared_address(tile.base) + offset);
+            u32* quarters = strip.fragments[i].quarter;
+            if constexpr (TRANSPOSED && Tile::CHUNK == 4) {
+                // ldmatrix transposes 16-bit numbers only.
+#pragma unroll
+                for (int q = 0; q < 4; q++) {
+                    const int down = SIDE == Side::A ? q % 2 : q / 2, along = q / 2 + q % 2 - down;
+                    const u32 offset =
+                        Tile::offset(depth, outer + 16 * i + 8 * down, lane % 4, lane / 4);
+                    quarters[q] =
+                        *reinterpret_cast<u32*>(tile.base + offset + 4 * along * Tile::ROW_BYTES);
+                }
+            } else {
+                const u32 offset = TRANSPOSED ? Tile::offset(depth, outer + 16 * i, row, column)
+                                              : Tile::offset(outer + 16 * i, depth, row, column);
+                strip.fragments[i] = load_fragment<TRANSPOSED>(shared_address(tile.base) + offset);
+            }
         }
         return strip;
+    }
+
+    DEVICE void round_to_tf32() {
+#pragma unroll
+        for (int i = 0; i < OUTER / 4; i++) {
+            u32& number = fragments[i / 4].quarter[i % 4];
+            number = ::round_to_tf32(number);
+        }
     }
 };
 
@@ -194,7 +232,7 @@ template <int ROWS, int COLUMNS> struct Sums {
 
     // Rounds to T, and writes to the rows of `tile` from `first_row` on.
     template <class T, int TILE_ROWS>
-    DEVICE void write(SharedTile<T, TILE_ROWS, COLUMNS> tile, int first_row) const {
+    DEVICE void write(SumTile<T, TILE_ROWS, COLUMNS> tile, int first_row) const {
 #pragma unroll
         for (int r = 0; r < R; r++) {
 #pragma unroll

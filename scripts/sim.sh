@@ -9,5 +9,6 @@ need_sim() {
     # A folder of its own, since cargo puts release/ on the library path of all that it runs.
     mkdir -p "$target/sim"
     ln -sf ../release/libhalfstep_sim.so "$target/sim/libcuda.so"
+    ln -sf libcuda.so "$target/sim/libcublas.so"
     export LD_LIBRARY_PATH=$target/sim${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 }

@@ -1,10 +1,14 @@
 //! Datasets that fit in tensors.
 
+use std::time::Instant;
+
 use rand::SeedableRng;
 use rand::seq::SliceRandom;
 
 use crate::error::require;
-use crate::{Result, Tensor};
+use crate::tensor::each;
+use crate::tensor::launch::Record;
+use crate::{Phase, Result, Tensor};
 
 /// Tensors whose first axes line up, such as images and their labels, and a choice of their rows.
 /// Shuffling and splitting copy no data.
@@ -35,9 +39,10 @@ impl<const N: usize> Dataset<N> {
         let len = tensors.first().and_then(|x| x.shape().first());
         let aligned = len.is_some() && tensors.iter().all(|x| x.shape().first() == len);
         require!(aligned, "dataset", "the first axes of {tensors:?} are not of one size");
-        let rows = (0..len.map_or(0, |&len| len as i64)).collect();
         // Once, so that no batch has to copy a whole strided tensor.
-        Ok(Self { tensors: each(&tensors, |x| x.dense(x.dtype()))?, rows })
+        let tensors = each(&tensors, |x| x.dense(x.dtype()))?;
+        let rows = Tensor::arange(0..tensors[0].shape()[0] as i64, crate::Device::Cpu)?.to_vec()?;
+        Ok(Self { tensors, rows })
     }
 
     /// The number of rows.
@@ -75,7 +80,7 @@ impl<const N: usize> Dataset<N> {
         let all = self.clone();
         (0..all.len()).step_by(size.max(1)).map(move |start| {
             require!(size > 0, "batches", "the size of a batch cannot be 0");
-            all.select(&all.rows[start..all.len().min(start.saturating_add(size))])
+            loading(|| all.select(&all.rows[start..all.len().min(start.saturating_add(size))]))
         })
     }
 
@@ -91,10 +96,15 @@ impl<const N: usize> Dataset<N> {
     }
 }
 
-fn each<const N: usize>(
-    tensors: &[Tensor; N],
-    function: impl Fn(&Tensor) -> Result<Tensor>,
-) -> Result<[Tensor; N]> {
-    let results = tensors.iter().map(function).collect::<Result<Vec<_>>>()?;
-    Ok(std::array::from_fn(|i| results[i].clone()))
+/// Runs `fetch`, and counts its time as a wait for data in a [profile](crate::lab::profile).
+/// A [`Dataset`] does so itself.
+pub fn loading<R>(fetch: impl FnOnce() -> R) -> R {
+    let start = Instant::now();
+    let result = Phase::Data.during(fetch);
+    Record::with(|record| {
+        // Those within this one are part of it.
+        record.waits.truncate(record.waits.partition_point(|wait| wait.0 < start));
+        record.waits.push((start, start.elapsed()));
+    });
+    result
 }

@@ -49,6 +49,19 @@ impl DType {
         self.max(if self.is_float() { Self::F32 } else { Self::I64 })
     }
 
+    /// What a cast makes of `x`.
+    pub(crate) fn nearest(self, x: f64) -> f64 {
+        match self {
+            Self::U8 => (x as u8).into(),
+            Self::I32 => (x as i32).into(),
+            Self::I64 => x as i64 as f64,
+            Self::F16 => f16::from_f32(x as f32).into(),
+            Self::BF16 => bf16::from_f32(x as f32).into(),
+            Self::F32 => (x as f32).into(),
+            Self::F64 => x,
+        }
+    }
+
     /// The type of a result that mixes the two.
     pub(crate) fn promote(self, other: Self) -> Self {
         match (self.min(other), self.max(other)) {
@@ -90,6 +103,9 @@ elements!(u8 => U8, i32 => I32, i64 => I64, f16 => F16, bf16 => BF16, f32 => F32
 pub enum Precision {
     /// True FP32 throughout.
     Fp32,
+    /// FP32, but matmuls and convolutions round their inputs to 10 fraction bits, which lets a GPU
+    /// use its tensor cores.
+    Tf32,
     /// BF16, which has FP32's range and so needs no loss scaling.
     Bf16,
     /// FP16, whose gradients need loss scaling.
@@ -100,7 +116,7 @@ impl Precision {
     /// The dtype of a matmul's inputs and output.
     pub fn dtype(self) -> DType {
         match self {
-            Self::Fp32 => DType::F32,
+            Self::Fp32 | Self::Tf32 => DType::F32,
             Self::Bf16 => DType::BF16,
             Self::Fp16 => DType::F16,
         }
@@ -117,9 +133,9 @@ impl FromStr for Precision {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self, Error> {
-        [Self::Fp32, Self::Bf16, Self::Fp16]
+        [Self::Fp32, Self::Tf32, Self::Bf16, Self::Fp16]
             .into_iter()
             .find(|precision| precision.to_string().eq_ignore_ascii_case(name))
-            .ok_or_else(|| Error::Setting(format!("{name:?} is not fp32, bf16 or fp16")))
+            .ok_or_else(|| Error::Setting(format!("{name:?} is not fp32, tf32, bf16 or fp16")))
     }
 }

@@ -32,6 +32,7 @@ pub mod data;
 mod device;
 mod dtype;
 mod error;
+pub mod lab;
 pub mod models;
 pub mod nn;
 pub mod ops;

@@ -18,10 +18,47 @@ pub(crate) struct Position {
     draw: u64,
 }
 
-thread_local!(static POSITION: RefCell<Position> = RefCell::default());
+/// The draws of work that a CUDA graph repeats.
+#[derive(Default)]
+pub(crate) struct Draws {
+    /// The device address of a number that its kernels add to their draws.
+    offset: u64,
+    first: u64,
+    count: u64,
+    /// Whether it also used the stream in a way that the graph would not repeat.
+    pub on_host: bool,
+}
+
+thread_local! {
+    static POSITION: RefCell<Position> = RefCell::default();
+    static DRAWS: RefCell<Draws> = RefCell::default();
+}
+
+impl Draws {
+    pub fn of<R>(offset: u64, work: impl FnOnce() -> R) -> (R, Self) {
+        let first = Position::current().draw;
+        let (result, draws) = scoped::with(&DRAWS, Self { offset, first, ..Self::default() }, work);
+        (result, Self { count: Position::current().draw.wrapping_sub(first), ..draws })
+    }
+
+    pub fn seed() -> u64 {
+        Position::current().seed
+    }
+
+    /// Takes as many draws again, and gives the offset from the first ones.
+    pub fn repeat(&self) -> u64 {
+        let before = POSITION.with(|all| all.replace_with(|now| now.after(self.count)));
+        before.draw.wrapping_sub(self.first)
+    }
+
+    fn note_host() {
+        DRAWS.with_borrow_mut(|draws| draws.on_host = true);
+    }
+}
 
 /// Restarts this thread's random stream from `seed`.
 pub fn seed(seed: u64) {
+    Draws::note_host();
     POSITION.set(Position { seed, draw: 0 });
 }
 
@@ -35,13 +72,18 @@ impl Position {
         scoped::with(&POSITION, self, body).0
     }
 
+    fn after(self, draws: u64) -> Self {
+        Self { draw: self.draw + draws, ..self }
+    }
+
     fn take() -> Self {
-        POSITION.with(|position| position.replace_with(|now| Self { draw: now.draw + 1, ..*now }))
+        POSITION.with(|position| position.replace_with(|now| now.after(1)))
     }
 }
 
 /// A generator for values made on the host, which takes one draw.
 pub(crate) fn generator() -> ChaCha8Rng {
+    Draws::note_host();
     let Position { seed, draw } = Position::take();
     let mut generator = ChaCha8Rng::seed_from_u64(seed);
     generator.set_stream(draw);
@@ -54,6 +96,8 @@ pub(crate) fn generator() -> ChaCha8Rng {
 pub(crate) struct Mask {
     seed: u64,
     draw: u64,
+    /// As in [`Draws`], or 0.
+    offset: u64,
     /// An element is dropped when its word is below this. 0 turns dropout off.
     pub threshold: u32,
     /// What kept elements are multiplied by.
@@ -62,13 +106,16 @@ pub(crate) struct Mask {
 
 impl Mask {
     /// A mask that drops the share `rate`. At rate 0, and outside training, it takes no draw.
-    pub fn draw(op: &'static str, rate: f64, training: bool) -> Result<Self> {
+    pub fn draw(op: &'static str, rate: f64, training: bool, on_host: bool) -> Result<Self> {
         require!((0.0..1.0).contains(&rate), op, "the dropout rate {rate} is not in [0, 1)");
         let rate = if training { rate } else { 0.0 };
         let Position { seed, draw } =
             if rate > 0.0 { Position::take() } else { Position::current() };
         let (threshold, scale) = ((rate * 2f64.powi(32)) as u32, (1.0 - rate).recip() as f32);
-        Ok(Self { seed, draw, threshold, scale })
+        if on_host && rate > 0.0 {
+            Draws::note_host();
+        }
+        Ok(Self { seed, draw, offset: DRAWS.with_borrow(|draws| draws.offset), threshold, scale })
     }
 
     #[inline(always)]
@@ -85,13 +132,13 @@ impl Mask {
         [a, b, c, d]
     }
 
-    /// `[word][i]` is the factor, 0 or the scale, that `word` of block `first + i` gives.
+    /// `[word][i]` is the factor, 0 or the scale, that `word` of block `first + i·stride` gives.
     /// Eight blocks go side by side, so that the rounds compile to vector instructions.
     #[inline(always)]
-    pub fn factors(&self, first: u64) -> [[f32; 8]; 4] {
+    pub fn factors(&self, first: u64, stride: u64) -> [[f32; 8]; 4] {
         let mut factors = [[0.0; 8]; 4];
         for i in 0..8 {
-            for (row, word) in factors.iter_mut().zip(self.words(first + i as u64)) {
+            for (row, word) in factors.iter_mut().zip(self.words(first + i as u64 * stride)) {
                 row[i] = if word < self.threshold { 0.0 } else { self.scale };
             }
         }
@@ -105,7 +152,7 @@ mod tests {
 
     #[test]
     fn philox_gives_the_published_test_vectors() {
-        let mask = |bits| Mask { seed: bits, draw: bits, threshold: 0, scale: 1.0 };
+        let mask = |bits| Mask { seed: bits, draw: bits, offset: 0, threshold: 0, scale: 1.0 };
         assert_eq!(mask(0).words(0), [0x6627e8d5, 0xe169c58d, 0xbc57ac4c, 0x9b00dbd8]);
         assert_eq!(mask(!0).words(!0), [0x408f276d, 0x41c83b0e, 0xa20bc7c6, 0x6d5451fd]);
     }

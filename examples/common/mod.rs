@@ -13,7 +13,8 @@ pub struct Flags {
 }
 
 pub fn flags() -> Outcome<Flags> {
-    const USAGE: &str = "the flags are --precision fp32|bf16|fp16 and --device auto|cpu|cuda[:N]";
+    const USAGE: &str =
+        "the flags are --precision fp32|tf32|bf16|fp16 and --device auto|cpu|cuda[:N]";
     let (mut precision, mut device, mut path) = (Precision::Bf16, None, None);
     let mut words = std::env::args().skip(1);
     while let Some(word) = words.next() {

@@ -15,7 +15,17 @@ pub fn read(folder: &Path, device: Device) -> Outcome<Dataset<2>> {
         find(folder, start).and_then(|bytes| parse(&bytes, rank, device)).map_err(named)
     };
     let images = (file("train-images", 3)?.unsqueeze(1)? / 255)?;
-    Ok(Dataset::new([images, file("train-labels", 1)?.to_dtype(DType::I64)?])?)
+    let labels = file("train-labels", 1)?.to_dtype(DType::I64)?;
+    let [count, _, height, width] = images.dims()?;
+    if count != labels.len() || count < 5 || height.min(width) < 4 {
+        let needed = "5 or more images of at least 4 x 4 pixels, with a label each";
+        return Err(format!(
+            "{}: expected {needed}, found {images:?} and {labels:?}",
+            folder.display()
+        )
+        .into());
+    }
+    Ok(Dataset::new([images, labels])?)
 }
 
 fn find(folder: &Path, start: &str) -> Outcome<Vec<u8>> {

@@ -50,7 +50,7 @@ fn main() -> common::Outcome {
         .precision(precision);
 
     for epoch in 1..=epochs {
-        let mut total = 0.0;
+        let (mut total, start) = (0.0, std::time::Instant::now());
         for batch in training.shuffled(epoch).batches(BATCH) {
             let [images, labels] = batch?;
             let loss = optimizer
@@ -58,7 +58,11 @@ fn main() -> common::Outcome {
             optimizer.backward(&loss)?;
             total += optimizer.step()?.loss * labels.len() as f64;
         }
-        println!("epoch {epoch}: loss {:.4}", total / training.len() as f64);
+        let step_ms = start.elapsed().as_secs_f64() * 1e3 / (steps / epochs) as f64;
+        println!(
+            "epoch {epoch}: loss {:.4}, {step_ms:.2} ms a step",
+            total / training.len() as f64
+        );
     }
     let accuracy = optimizer.autocast(|| digits::accuracy(&model, &held_out))?;
     println!(

@@ -1,9 +1,11 @@
 //! The backward pass.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::{Backward, Forward, Gradients, Mode, Node, Op, apply};
 use crate::error::require;
+use crate::tensor::launch::ORIGIN;
 use crate::tensor::map::ADD;
 use crate::tensor::reduce::sum_to;
 use crate::{DType, Error, Phase, Result, Tensor, shape};
@@ -68,10 +70,15 @@ pub(crate) fn run(
         let wanted: Vec<_> = ids.iter().map(Option::is_some).collect();
         let Some(op) = node.op.as_ref().filter(|_| wanted.contains(&true)) else { return Ok(()) };
         let saved = node.saved.lock().take(op.name())?;
-        let context = Backward { inputs: &node.inputs, wanted: &wanted, saved: &saved };
-        let mut results = op.backward(&grad, &context)?.into_iter();
+        let earlier = ids.iter().map(|id| id.and_then(|id| grads.remove(&id)));
+        let earlier: Vec<_> = earlier.map(Cell::new).collect();
+        let context =
+            Backward { inputs: &node.inputs, wanted: &wanted, saved: &saved, earlier: &earlier };
+        ORIGIN.set(node.origin);
+        let mode = Mode { tf32: node.origin.tf32, ..Mode::PLAIN };
+        let mut results = mode.during(|| op.backward(&grad, &context))?.into_iter();
         drop((grad, saved));
-        for (input, id) in node.inputs.iter().zip(ids) {
+        for ((input, id), earlier) in node.inputs.iter().zip(ids).zip(earlier) {
             let (result, Some(id)) = (results.next().flatten(), id) else { continue };
             let result = result.ok_or_else(|| Error::op(op.name(), "a gradient is missing"))?;
             let fits = shape::broadcast(&input.shape, result.shape())
@@ -84,15 +91,16 @@ pub(crate) fn run(
                 input.device
             );
             let mut total = sum_to(&result, &input.shape, input.dtype)?;
-            if let Some(earlier) = grads.remove(&id) {
+            // An op may have one input twice.
+            if let Some(earlier) = earlier.into_inner().or_else(|| grads.remove(&id)) {
                 total = ADD.like(&total, [(&earlier).into(), (&total).into()])?;
             }
             grads.insert(id, total);
         }
         Ok(())
     };
-    Phase::Backward
-        .during(|| Mode::PLAIN.during(|| nodes.values().rev().try_for_each(|n| visit(n))))
+    let all = || nodes.values().rev().try_for_each(|node| visit(node));
+    Phase::Backward.during(|| Mode::PLAIN.during(all)).inspect(|()| ORIGIN.set(Default::default()))
 }
 
 impl Tensor {
@@ -104,21 +112,27 @@ impl Tensor {
     /// are not supported: a backward pass through a result is an error, unless it was detached.
     pub fn gradients(&self, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
         require!(self.len() == 1, "backward", "the loss must have one element, not be {self:?}");
+        self.gradients_from(&Tensor::ones(self.shape(), self.dtype(), self.device())?, inputs)
+    }
+
+    /// As [`Tensor::gradients`], for a tensor of any shape whose own gradient is `seed`.
+    pub fn gradients_from(&self, seed: &Tensor, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
+        let fits = seed.shape() == self.shape() && seed.device() == self.device();
+        require!(fits, "backward", "the gradient {seed:?} does not fit {self:?}");
         let mut targets = Vec::new();
         for input in inputs {
             let untracked = || Error::op("backward", format!("the input {input:?} is not tracked"));
             targets.push(input.node.as_deref().ok_or_else(untracked)?);
         }
         let mut found = vec![None; inputs.len()];
-        let seed = Tensor::ones(self.shape(), self.dtype(), self.device())?;
-        run(self, seed, &targets, |place, grad| {
+        run(self, seed.cast(self.dtype())?, &targets, |place, grad| {
             found[place] = Some(grad);
             Ok(())
         })?;
         let zeros = |x: &Tensor| Tensor::zeros(x.shape(), x.dtype(), x.device());
         let results =
             found.into_iter().zip(inputs).map(|(grad, x)| grad.map_or_else(|| zeros(x), Ok));
-        results.map(|grad| apply(Derivative(grad?), &[self])).collect()
+        results.map(|grad| apply(Derivative(grad?), &[self, seed])).collect()
     }
 }
 

@@ -2,6 +2,7 @@
 
 use rand::{Rng, SeedableRng};
 
+use super::Mode;
 use crate::error::require;
 use crate::random::Position;
 use crate::{DType, Device, Result, Tensor, no_grad};
@@ -14,7 +15,10 @@ const TOLERANCE: f64 = 1e-6;
 /// Checks the gradients of `function` at `inputs` against finite differences, and names the first
 /// element that is wrong.
 ///
-/// Float inputs are taken to the CPU as F64, and integers as they are. The function runs twice for
+/// Float inputs are taken to the CPU as F64, and integers as they are. Parameters read as F64 too,
+/// so the function may run layers; buffers do not change.
+///
+/// The function runs twice for
 /// each element, so keep them small. Every run has the same random stream, so dropout may be in it.
 ///
 /// ```
@@ -32,7 +36,9 @@ pub fn gradcheck(inputs: &[&Tensor], function: impl Fn(&[Tensor]) -> Result<Tens
     };
     let (inputs, position) =
         (inputs.iter().map(prepare).collect::<Result<Vec<_>>>()?, Position::current());
-    let run = |inputs: &[Tensor]| position.replay(|| function(inputs));
+    let run = |inputs: &[Tensor]| {
+        Mode { checking: true, ..Mode::current() }.during(|| position.replay(|| function(inputs)))
+    };
     let output = run(&inputs)?;
     require!(output.dtype() == DType::F64, "gradcheck", "F64 inputs must give F64, not {output:?}");
     // Unequal weights, so that errors in different outputs do not cancel.

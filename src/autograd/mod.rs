@@ -15,14 +15,16 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 pub use gradcheck::gradcheck;
-pub(crate) use mode::Mode;
+pub(crate) use mode::{Mode, expected_gradient, expecting};
 pub use mode::{autocast, eval_mode, no_grad};
 pub use op::{Backward, Cast, Forward, Gradients, Input, Op, apply};
+pub(crate) use parameter::Uses;
 pub use parameter::{Buffer, Parameter};
 use parking_lot::Mutex;
 use recompute::Saved;
 pub use recompute::recompute;
 
+use crate::tensor::launch::{ORIGIN, Origin};
 use crate::{Error, Result, Tensor};
 
 /// An op that ran, or a leaf: a parameter or a tracked tensor.
@@ -32,12 +34,14 @@ pub(crate) struct Node {
     op: Option<Box<dyn Op>>,
     inputs: Vec<Input>,
     saved: Mutex<Saved>,
+    origin: Origin,
 }
 
 impl Node {
     fn new(op: Option<Box<dyn Op>>, inputs: Vec<Input>, saved: Saved) -> Arc<Self> {
         static NEXT: AtomicU64 = AtomicU64::new(0);
-        Arc::new(Self { id: NEXT.fetch_add(1, Ordering::Relaxed), op, inputs, saved: saved.into() })
+        let id = NEXT.fetch_add(1, Ordering::Relaxed);
+        Arc::new(Self { id, op, inputs, saved: saved.into(), origin: ORIGIN.get() })
     }
 
     fn leaf() -> Arc<Self> {

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 
 use super::Cast;
-use crate::{DType, Precision, scoped};
+use crate::{DType, Precision, Tensor, scoped};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Mode {
@@ -12,16 +12,36 @@ pub(crate) struct Mode {
     pub training: bool,
     /// Whether this is the second run of a recomputed closure.
     pub replaying: bool,
+    /// Whether this is inside `gradcheck`, where parameters read as F64 and buffers do not change.
+    pub checking: bool,
+    /// Whether FP32 matmuls round their inputs to TF32. Unlike autocast, it holds inside ops.
+    pub tf32: bool,
 }
 
 thread_local! {
     static MODE: RefCell<Mode> = const { RefCell::new(Mode { tracking: true, ..Mode::PLAIN }) };
+    static EXPECTED: RefCell<Option<Tensor>> = RefCell::default();
+}
+
+/// Runs a forward pass whose loss will most likely get this gradient, which is the loss scale.
+pub(crate) fn expecting<R>(gradient: Option<Tensor>, body: impl FnOnce() -> R) -> R {
+    scoped::with(&EXPECTED, gradient, body).0
+}
+
+pub(crate) fn expected_gradient() -> Option<Tensor> {
+    EXPECTED.with_borrow(Clone::clone)
 }
 
 impl Mode {
     /// No casts and no graph: the mode inside an op.
-    pub const PLAIN: Self =
-        Self { autocast: None, tracking: false, training: true, replaying: false };
+    pub const PLAIN: Self = Self {
+        autocast: None,
+        tracking: false,
+        training: true,
+        replaying: false,
+        checking: false,
+        tf32: false,
+    };
 
     pub fn current() -> Self {
         MODE.with_borrow(|mode| *mode)
@@ -53,7 +73,8 @@ impl Mode {
 /// Scopes nest, so `autocast(Precision::Fp32, …)` makes an FP32 island in a 16-bit model. For
 /// training, use [`Optimizer::autocast`](crate::optim::Optimizer::autocast), which also scales the loss.
 pub fn autocast<R>(precision: Precision, body: impl FnOnce() -> R) -> R {
-    Mode { autocast: Some(precision), ..Mode::current() }.during(body)
+    Mode { autocast: Some(precision), tf32: precision == Precision::Tf32, ..Mode::current() }
+        .during(body)
 }
 
 /// Runs `body` without building a graph, so that nothing is saved for a backward pass.

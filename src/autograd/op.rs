@@ -1,5 +1,6 @@
 //! What an op provides to be part of the graph. Built-in ops and users' ops are alike.
 
+use std::cell::Cell;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
@@ -8,6 +9,7 @@ use super::{Mode, Node, Saved};
 use crate::error::require;
 use crate::shape::Dims;
 use crate::tensor::Held;
+use crate::tensor::launch::{ORIGIN, Origin};
 use crate::{DType, Device, Error, Result, Tensor};
 
 /// The dtype in which an op takes an input. Integers and F64 are never cast.
@@ -100,6 +102,7 @@ pub struct Backward<'a> {
     pub(crate) inputs: &'a [Input],
     pub(super) wanted: &'a [bool],
     pub(super) saved: &'a [Option<Held>],
+    pub(super) earlier: &'a [Cell<Option<Tensor>>],
 }
 
 impl Backward<'_> {
@@ -113,6 +116,12 @@ impl Backward<'_> {
     pub fn saved_all<const N: usize>(&self) -> Result<[&Tensor; N]> {
         let all = (0..N).map(|slot| self.saved(slot)).collect::<Result<SmallVec<[_; 8]>>>()?;
         Ok(std::array::from_fn(|slot| all[slot]))
+    }
+
+    /// The gradient that `input` has from newer ops, in its own shape and dtype. An op that takes
+    /// it must add it to its own, which its kernel can do on the way.
+    pub(crate) fn take_earlier(&self, input: usize) -> Option<Tensor> {
+        self.earlier[input].take()
     }
 
     /// Computes the gradient of `input`, if the op has that input and its gradient is wanted.
@@ -130,6 +139,8 @@ pub fn apply(op: impl Op, tensors: &[&Tensor]) -> Result<Tensor> {
     let together = tensors.iter().all(|tensor| tensor.device() == tensors[0].device());
     require!(together, op.name(), "the inputs are on different devices: {tensors:?}");
     let mode = Mode::current();
+    let owner = tensors.iter().find_map(|tensor| tensor.owner()).or(ORIGIN.get().owner);
+    ORIGIN.set(Origin { owner, tf32: mode.tf32 });
     let mut cast = SmallVec::<[Tensor; 4]>::new();
     for (i, tensor) in tensors.iter().enumerate() {
         cast.push(tensor.cast(mode.dtype(op.cast(i), tensor.dtype()))?);

@@ -1,5 +1,7 @@
 //! Weights and buffers: the only values that change.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 
@@ -7,8 +9,9 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::{Mode, Node, recompute};
 use crate::error::require;
-use crate::tensor::map::{Function, function};
-use crate::{Result, Tensor};
+use crate::tensor::Role;
+use crate::tensor::map::{self, Function, function};
+use crate::{DType, Device, Result, Tensor, scoped};
 
 /// A trainable tensor. Clones are the same parameter, which is how weights are tied.
 ///
@@ -29,20 +32,25 @@ impl Parameter {
     /// A parameter that starts with a copy of `value`.
     pub fn new(value: &Tensor) -> Result<Self> {
         require!(value.dtype().is_float(), "parameter", "expected floats, found {value:?}");
-        let tensor = value.copied_as_weight(value.dtype())?;
-        Ok(Self {
-            leaf: Node::leaf(),
-            current: Arc::new(Version { tensor, number: 0, frozen: false }.into()),
-        })
+        let leaf = Node::leaf();
+        let tensor = value.copied(value.dtype())?.with_role(Role::Weight(leaf.id));
+        Ok(Self { leaf, current: Arc::new(Version { tensor, number: 0, frozen: false }.into()) })
     }
 
     /// The present value, through which gradients flow to this parameter.
     pub fn value(&self) -> Tensor {
         let current = self.current.lock();
         recompute::note(current.number);
-        let mut value = current.tensor.detach();
-        value.node = (!current.frozen).then(|| self.leaf.clone());
+        let mut value = self.read(&current);
+        value.node = (!current.frozen && !Mode::current().checking).then(|| self.leaf.clone());
         value
+    }
+
+    fn read(&self, current: &Version) -> Tensor {
+        Uses::note(self, current, false);
+        let exact = || current.tensor.moved(Device::Cpu)?.copied(DType::F64);
+        // Without room for that, the next op refuses the mix of dtypes.
+        Mode::current().checking.then(exact).and_then(Result::ok).unwrap_or(current.tensor.detach())
     }
 
     /// Replaces the value with one of the same shape, converted to this parameter's dtype and device.
@@ -54,7 +62,7 @@ impl Parameter {
             "{value:?} does not fit the parameter {old:?}"
         );
         let converted = value.cast(old.dtype())?.moved(old.device())?;
-        *old = converted.copied_as_weight(old.dtype())?;
+        *old = converted.copied(old.dtype())?.with_role(Role::Weight(self.id()));
         Ok(())
     }
 
@@ -73,6 +81,7 @@ impl Parameter {
     pub(crate) fn write(&self) -> MutexGuard<'_, Version> {
         let mut current = self.current.lock();
         current.number += 1;
+        Uses::note(self, &current, true);
         current
     }
 
@@ -85,6 +94,48 @@ impl Parameter {
 impl fmt::Debug for Parameter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Parameter({:?})", self.current.lock().tensor)
+    }
+}
+
+/// Where a parameter and its 16-bit copy lie, and whether it is frozen.
+type Place = ((u64, Option<(u64, DType)>), bool);
+
+/// The parameters that some work used, by id: where it found each, and whether it wrote there.
+#[derive(Default)]
+pub(crate) struct Uses(HashMap<u64, (Parameter, Place, bool)>);
+
+thread_local!(static USES: RefCell<Option<Uses>> = RefCell::default());
+
+impl Uses {
+    pub fn of<R>(work: impl FnOnce() -> R) -> (R, Self) {
+        let (result, uses) = scoped::with(&USES, Some(Self::default()), work);
+        (result, uses.unwrap_or_default())
+    }
+
+    fn note(parameter: &Parameter, version: &Version, writes: bool) {
+        USES.with_borrow_mut(|uses| {
+            let first = || (parameter.clone(), (version.tensor.places(), version.frozen), false);
+            uses.iter_mut()
+                .for_each(|uses| uses.0.entry(parameter.id()).or_insert_with(first).2 |= writes);
+        });
+    }
+
+    pub fn are_on(&self, device: Device) -> bool {
+        self.0.values().all(|(parameter, ..)| parameter.value().device() == device)
+    }
+
+    /// Readies those that the work writes to be written again, and says whether all are in place.
+    pub fn renew(&self) -> Result<bool> {
+        for (parameter, place, written) in self.0.values() {
+            if *written {
+                parameter.write().tensor.unshare()?;
+            }
+            let now = parameter.current.lock();
+            if (now.tensor.places(), now.frozen) != *place {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 }
 
@@ -106,20 +157,30 @@ impl Buffer {
 
     /// The present value.
     pub fn value(&self) -> Tensor {
-        self.0.value()
+        let now = self.0.read(&self.0.current.lock());
+        recompute::as_first_read(now)
+    }
+
+    /// Replaces the value, as [`Parameter::set`] does.
+    pub fn set(&self, value: &Tensor) -> Result<()> {
+        self.0.set(value)
     }
 
     /// Replaces the value with `next` of it, from inside a forward pass. A pass that
     /// [`recompute`](crate::recompute) repeats does not do so again, and an element that would not
     /// be finite stays as it was, so a batch that overflows spoils nothing.
     pub fn update(&self, next: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<()> {
-        if Mode::current().replaying {
+        if Mode::current().replaying || Mode::current().checking {
             return Ok(());
         }
         let old = self.0.current.lock().tensor.clone();
-        let new = Mode::PLAIN.during(|| next(&old))?;
+        let new = recompute::unrepeated(|| Mode::PLAIN.during(|| next(&old)))?;
         require!(new.shape() == old.shape(), "update", "{new:?} does not fit the buffer {old:?}");
-        let new = new.cast(old.dtype())?.moved(old.device())?;
-        self.0.set(&IF_FINITE.like(&old, [(&new).into(), (&old).into()])?)
+        let inputs = [new.cast(old.dtype())?.moved(old.device())?, old];
+        let kept = IF_FINITE.like(&inputs[1], inputs.each_ref().map(Into::into))?;
+        drop((inputs, new));
+        // In place, so that a graph finds it where it was.
+        let value = &mut self.0.write().tensor;
+        value.unshare()?.iter().chain([&*value]).try_for_each(|to| map::copy(&kept, to))
     }
 }

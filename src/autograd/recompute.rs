@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::Mode;
+use super::{Mode, expected_gradient, expecting};
 use crate::error::require;
 use crate::random::Position;
 use crate::tensor::Held;
@@ -45,7 +45,24 @@ struct Run {
     fingerprint: DefaultHasher,
 }
 
-thread_local!(static RUN: RefCell<Option<Run>> = RefCell::default());
+thread_local! {
+    static RUN: RefCell<Option<Run>> = RefCell::default();
+    /// The values of buffers that a first run reads, and those that are left for a second.
+    static READ: RefCell<Option<Vec<Tensor>>> = RefCell::default();
+    static TO_READ: RefCell<std::vec::IntoIter<Tensor>> = RefCell::default();
+}
+
+/// The value of a buffer, which may have changed since the first run.
+pub(super) fn as_first_read(now: Tensor) -> Tensor {
+    let value = TO_READ.with_borrow_mut(Iterator::next).unwrap_or(now);
+    READ.with_borrow_mut(|read| read.as_mut().map(|read| read.push(value.clone())));
+    value
+}
+
+/// Runs `body`, which only a first run does, unseen by the segments around it.
+pub(super) fn unrepeated<R>(body: impl FnOnce() -> R) -> R {
+    scoped::with(&RUN, None, || scoped::with(&READ, None, body).0).0
+}
 
 /// Adds `fact` to what the second run of the enclosing segment must repeat.
 pub(super) fn note(fact: impl Hash) {
@@ -92,7 +109,7 @@ impl Saved {
             Self::Freed => Err(Error::op(
                 op,
                 "an earlier backward pass freed what this op saved; run the forward pass again, \
-                 or add the losses and run backward once",
+                 or run backward once: add the losses, and give one optimizer several groups",
             )),
         }
     }
@@ -101,7 +118,7 @@ impl Saved {
 /// Returns `body(input)`, but keeps only `input` for the backward pass, which runs `body` again to
 /// get the rest. The gradients have the same bits as without it.
 ///
-/// The second run has the first one's random stream and autocast precision. `body` may capture
+/// The second run has the first one's random stream, autocast precision and buffers. `body` may capture
 /// modules and tensors, and may itself call `recompute`. If it does not repeat its ops, or a
 /// parameter that it reads has changed, backward fails.
 ///
@@ -123,14 +140,19 @@ pub fn recompute<T>(
     }
     let mut saved_input = Saved::new("recompute", vec![Some(Held::new(input))]);
     let segment = Arc::<Mutex<Segment>>::default();
-    let (result, _, first) = run(Some(segment.clone()), || body(input));
+    let first_run = || run(Some(segment.clone()), || body(input));
+    let ((result, _, first), read) = scoped::with(&READ, Some(Vec::new()), first_run);
+    let read = read.unwrap_or_default();
+    READ.with_borrow_mut(|outer| outer.as_mut().map(|outer| outer.extend_from_slice(&read)));
     note(first);
+    let expected = expected_gradient();
     segment.lock().replay = Some(Box::new(move || {
         let held = saved_input.take("recompute")?.pop().flatten().expect("saved above");
         let input = if tracked { held.tracked()? } else { held.detach() };
         let mode = Mode { replaying: true, ..mode };
         let again = || Phase::Recompute.during(|| mode.during(|| position.replay(|| body(&input))));
-        let (result, saved, second) = run(None, again);
+        let (result, saved, second) =
+            scoped::with(&TO_READ, read.into_iter(), || expecting(expected, || run(None, again))).0;
         result?;
         require!(
             first == second,

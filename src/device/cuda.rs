@@ -2,12 +2,13 @@
 
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap};
-use std::ffi::{CString, c_void};
+use std::ffi::CString;
 
 use cudarc::driver::sys::{CUdevice_attribute as Attribute, CUfunction_attribute, CUresult};
 use cudarc::driver::{DriverError, result as driver, sys};
 use parking_lot::Mutex;
 
+use super::graph::{Call, recording};
 use super::{Device, Pool, signature};
 use crate::error::require;
 use crate::{Error, Result};
@@ -70,11 +71,13 @@ struct Module {
 /// An open GPU. It stays open until the process ends.
 pub(crate) struct Gpu {
     context: sys::CUcontext,
-    stream: sys::CUstream,
+    pub stream: sys::CUstream,
     /// By the address of their image.
     modules: Mutex<HashMap<usize, Module>>,
     pub(super) pool: Pool,
     pub(super) description: String,
+    pub multiprocessors: usize,
+    pub cache_bytes: usize,
 }
 
 // SAFETY: the driver's handles may be used from any thread that has made their context current,
@@ -88,7 +91,7 @@ fn explain(error: DriverError) -> String {
     format!("{text} ({:?})", error.0)
 }
 
-fn failed(doing: &str) -> impl Fn(DriverError) -> Error {
+pub(super) fn failed(doing: &str) -> impl Fn(DriverError) -> Error {
     move |error| Error::Cuda(format!("{doing}: {}", explain(error)))
 }
 
@@ -155,6 +158,8 @@ impl Gpu {
             stream: driver::stream::create(driver::stream::StreamKind::NonBlocking)
                 .map_err(explain)?,
             modules: Mutex::default(),
+            multiprocessors: ask(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
+            cache_bytes: ask(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)? as usize,
             pool: Pool::new(Device::Cuda(ordinal), free),
             description: format!(
                 "{name}, sm_{major}{minor}, driver for CUDA {}.{}, nvcc {}.{}",
@@ -163,7 +168,7 @@ impl Gpu {
         })
     }
 
-    fn bind(&self) -> Result<()> {
+    pub fn bind(&self) -> Result<()> {
         // SAFETY: the context is never released.
         unsafe { driver::ctx::set_current(self.context) }.map_err(failed("to bind its context"))
     }
@@ -203,11 +208,23 @@ impl Gpu {
         self.bind()?;
         // SAFETY: the driver has read pageable memory by the time that the call returns.
         unsafe { driver::memcpy_htod_async(address, bytes, self.stream) }
-            .map_err(failed("to copy to the GPU"))
+            .map_err(failed("to copy to the GPU"))?;
+        recording(|recording| recording.upload(self, address, bytes)).unwrap_or(Ok(()))
+    }
+
+    /// Queues a copy between two buffers that have room for `bytes`.
+    pub fn copy(&self, to: u64, from: u64, bytes: usize) -> Result<()> {
+        self.bind()?;
+        let call = Call::Copy { to, from, bytes };
+        // SAFETY: the host never dereferences device memory.
+        unsafe { call.issue(self.stream) }.map_err(failed("to copy within the GPU"))?;
+        recording(|recording| recording.call(self, call));
+        Ok(())
     }
 
     /// Fills `bytes` from `address`, once the queued work is done.
     pub fn download(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
+        recording(|recording| recording.obstruct("it reads a tensor back from the GPU"));
         self.bind()?;
         // SAFETY: `bytes` stays borrowed until the stream has drained.
         unsafe { driver::memcpy_dtoh_async(bytes, address, self.stream) }
@@ -290,22 +307,13 @@ impl Gpu {
                 .map_err(refused)?;
             kernel.shared_bytes_allowed = grid.shared_bytes;
         }
-        let mut pointers: smallvec::SmallVec<[*mut c_void; 16]> =
-            args.iter().map(|arg| arg.bytes().as_ptr().cast_mut().cast()).collect();
-        let (blocks, threads) = ((x as u32, y as u32, z as u32), (grid.threads as u32, 1, 1));
-        let shared = grid.shared_bytes as u32;
-        // SAFETY: the arguments have the count and sizes of the kernel's parameters, and the driver
-        // copies them before it returns. Kernels touch device memory only.
-        unsafe {
-            driver::launch_kernel(
-                kernel.function,
-                blocks,
-                threads,
-                shared,
-                self.stream,
-                &mut pointers,
-            )
-        }
-        .map_err(refused)
+        let (function, args) = (kernel.function, args.iter().map(|arg| arg.bytes()));
+        // SAFETY: the arguments have the count and sizes of the kernel's parameters, and kernels
+        // touch device memory only.
+        unsafe { grid.launch(function, self.stream, args.clone()) }.map_err(refused)?;
+        recording(|recording| {
+            recording.call(self, Call::Kernel(function, grid, args.map(Vec::from).collect()));
+        });
+        Ok(())
     }
 }

@@ -1,5 +1,5 @@
 //! Arithmetic for CPU kernels, written without branches or calls so that loops over it vectorize.
-//! Nothing here fuses a multiply with an add, so every SIMD level gives the same bits.
+//! Every SIMD level gives the same bits.
 
 use std::f64::consts::FRAC_1_SQRT_2;
 
@@ -71,7 +71,7 @@ impl Real for f64 {
 fn polynomial<const N: usize>(x: f32, highest_first: [f32; N]) -> f32 {
     let mut sum = highest_first[0];
     for coefficient in &highest_first[1..] {
-        sum = sum * x + coefficient;
+        sum = sum.mul_add(x, *coefficient);
     }
     sum
 }
@@ -87,10 +87,10 @@ impl Real for f32 {
         // Twice Taylor's series, against 2ⁿ⁻¹, so that n = 128 still has an exponent.
         const SERIES: [f32; 7] = [2. / 720., 2. / 120., 2. / 24., 2. / 6., 1., 2., 2.];
         let x = if self > 89.0 { 89.0 } else { self };
-        let rounded = x * std::f32::consts::LOG2_E + ROUNDER;
+        let rounded = x.mul_add(std::f32::consts::LOG2_E, ROUNDER);
         let n = rounded - ROUNDER;
         let power = f32::from_bits(rounded.to_bits().wrapping_add(126) << 23);
-        let result = polynomial(x - n * LN_2.0 - n * LN_2.1, SERIES) * power;
+        let result = polynomial(n.mul_add(-LN_2.1, n.mul_add(-LN_2.0, x)), SERIES) * power;
         if x < -86.5 { 0.0 } else { result }
     }
 
@@ -198,6 +198,24 @@ pub(crate) fn max<C: Real>(x: &[C]) -> C {
 pub(crate) fn exponentiate<C: Real>(x: &mut [C], shift: C) {
     for x in x {
         *x = (*x - shift).exponential();
+    }
+}
+
+/// For runs so short that a call to `memcpy` would cost more than the copy.
+#[inline(always)]
+pub(crate) fn copy<C: Copy>(from: &[C], into: &mut [C]) {
+    match (from.as_chunks::<32>(), into.as_chunks_mut::<32>()) {
+        (([a], []), ([x], [])) => *x = *a,
+        (([a, b], []), ([x, y], [])) => (*x, *y) = (*a, *b),
+        _ => into.copy_from_slice(from),
+    }
+}
+
+/// Adds each term to its sum.
+#[inline(always)]
+pub(crate) fn add<C: Real>(sums: &mut [C], terms: &[C]) {
+    for (sum, &term) in sums.iter_mut().zip(terms) {
+        *sum += term;
     }
 }
 

@@ -1,6 +1,8 @@
 //! Devices: the CPU's threads and SIMD level, a GPU's context and stream, and a pool for each.
 
+mod clock;
 mod cuda;
+mod graph;
 pub(crate) mod math;
 mod pool;
 mod scratch;
@@ -11,8 +13,10 @@ mod threads;
 use std::fmt;
 use std::str::FromStr;
 
+pub(crate) use clock::Stamp;
 pub use cuda::Grid;
 pub(crate) use cuda::{Arg, Gpu, index};
+pub(crate) use graph::{Graph, Obstacle, is_recording};
 pub use pool::Memory;
 pub(crate) use pool::{Buffer, Pool};
 pub(crate) use scratch::scratch;

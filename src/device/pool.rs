@@ -5,11 +5,13 @@
 
 use std::alloc::Layout;
 use std::collections::HashMap;
+use std::mem::ManuallyDrop;
 use std::sync::LazyLock;
 
 use parking_lot::Mutex;
 
 use super::Device;
+use super::graph::recording;
 use crate::{Error, Result};
 
 pub(super) static HOST: LazyLock<Pool> = LazyLock::new(|| Pool::new(Device::Cpu, usize::MAX));
@@ -25,6 +27,12 @@ pub struct Memory {
     pub live: usize,
     /// The most that were live at once.
     pub peak: usize,
+    /// Of those, in parameters and buffers, with their 16-bit copies.
+    pub weights: usize,
+    /// Of those, in the gradients that optimizers hold.
+    pub gradients: usize,
+    /// Of those, in optimizers' moments.
+    pub optimizer: usize,
     /// Of activations held for backward passes now.
     pub saved: usize,
     /// The most that were saved at once.
@@ -33,6 +41,13 @@ pub struct Memory {
     pub reserved: usize,
     /// The most that may be reserved: the cap, or the free memory that a GPU had when opened.
     pub limit: usize,
+}
+
+impl Memory {
+    /// The live bytes of no other kind: activations, their gradients, and data.
+    pub fn activations(&self) -> usize {
+        self.live.saturating_sub(self.weights + self.gradients + self.optimizer)
+    }
 }
 
 pub(crate) struct Pool {
@@ -52,7 +67,7 @@ pub(crate) struct Buffer {
     pub pool: &'static Pool,
     pub address: u64,
     pub bytes: usize,
-    block: usize,
+    pub(super) block: usize,
 }
 
 /// Sizes round up by at most a sixteenth, so that near sizes share blocks.
@@ -63,6 +78,18 @@ fn block_size(bytes: usize) -> usize {
 /// Host blocks start on a cache line.
 fn host_layout(block: usize) -> Option<Layout> {
     Layout::from_size_align(block, 64).ok()
+}
+
+/// Asks for huge pages wherever a range covers one. A matmul strides over more small pages than
+/// the processor remembers.
+pub(super) fn advise<T>(_range: *mut [T]) {
+    #[cfg(target_os = "linux")]
+    if _range.len() * size_of::<T>() >= 1 << 16 {
+        let (start, skipped) = (_range.cast::<u8>(), _range.addr() % 4096);
+        let len = skipped + _range.len() * size_of::<T>();
+        // SAFETY: this advice changes no contents, and a refusal does no harm.
+        unsafe { libc::madvise(start.wrapping_sub(skipped).cast(), len, libc::MADV_HUGEPAGE) };
+    }
 }
 
 impl Pool {
@@ -92,10 +119,10 @@ impl Pool {
         self.empty_cache(&mut state);
     }
 
-    /// Counts bytes into, or out of, those saved for backward.
-    pub fn count_saved(&self, change: isize) {
+    /// Counts bytes into, or out of, one of the kinds of live bytes.
+    pub fn count(&self, kind: fn(&mut Memory) -> &mut usize, change: isize) {
         let memory = &mut self.state.lock().memory;
-        memory.saved = memory.saved.wrapping_add_signed(change);
+        *kind(memory) = kind(memory).wrapping_add_signed(change);
         memory.peak_saved = memory.peak_saved.max(memory.saved);
     }
 
@@ -103,7 +130,10 @@ impl Pool {
     pub fn allocate(&'static self, bytes: usize) -> Result<Buffer> {
         let mut state = self.state.lock();
         let block = if state.bypassed { bytes.max(1) } else { block_size(bytes) };
-        let mut address = state.cache.get_mut(&block).and_then(Vec::pop);
+        let watched = self.device != Device::Cpu;
+        let spare = (watched && !state.bypassed).then(|| recording(|graph| graph.reuse(block)));
+        let spare = spare.flatten().flatten().map(|spare| ManuallyDrop::new(spare).address);
+        let mut address = spare.or_else(|| state.cache.get_mut(&block)?.pop());
         if address.is_none() {
             address = self.reserve(&mut state, block)?;
         }
@@ -119,6 +149,9 @@ impl Pool {
         })?;
         memory.live += bytes;
         memory.peak = memory.peak.max(memory.live);
+        if watched {
+            recording(|graph| graph.allocated(address));
+        }
         Ok(Buffer { pool: self, address, bytes, block })
     }
 
@@ -134,6 +167,7 @@ impl Pool {
                 // of it never hold uninitialised bytes.
                 unsafe {
                     let start = std::ptr::NonNull::new(std::alloc::alloc(layout))?;
+                    advise(std::ptr::slice_from_raw_parts_mut(start.as_ptr(), block));
                     start.write_bytes(POISON, block);
                     Some(start.as_ptr() as u64)
                 }
@@ -164,8 +198,13 @@ impl Pool {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
+        self.pool.state.lock().memory.live -= self.bytes;
+        // A graph keeps the blocks that it touched, but they no longer count as live.
+        let on_gpu = self.pool.device != Device::Cpu;
+        if on_gpu && recording(|graph| graph.freed(Self { bytes: 0, ..*self })).is_some() {
+            return;
+        }
         let mut state = self.pool.state.lock();
-        state.memory.live -= self.bytes;
         if state.bypassed {
             self.pool.release(&mut state.memory, self.address, self.block);
         } else {

@@ -17,7 +17,11 @@ pub(crate) fn scratch<T: bytemuck::Pod, const N: usize, R>(
     let lines = |len: usize| (len * size_of::<T>()).div_ceil(size_of::<CacheLine>());
     let mut memory = SCRATCH.with_borrow_mut(Vec::pop).unwrap_or_default();
     let needed = lengths.map(lines).iter().sum();
-    memory.resize(memory.len().max(needed), CacheLine([0; 64]));
+    if memory.len() < needed {
+        memory = Vec::with_capacity(needed);
+        super::pool::advise(memory.spare_capacity_mut());
+        memory.resize(needed, CacheLine([0; 64]));
+    }
     let mut rest = &mut memory[..];
     let result = body(lengths.map(|len| {
         let buffer = rest.split_off_mut(..lines(len)).expect("sized above");

@@ -34,6 +34,12 @@ pub(crate) fn supported() -> Level {
     Level::Portable
 }
 
+/// Whether the AVX-512 level has the BF16 dot instruction, which counts subnormals as 0.
+#[cfg(target_arch = "x86_64")]
+pub(crate) fn has_bf16() -> bool {
+    level() == Level::Avx512 && std::is_x86_feature_detected!("avx512bf16")
+}
+
 static LEVEL: LazyLock<Result<Level, String>> = LazyLock::new(|| {
     let Some(cap) = std::env::var("HALFSTEP_SIMD").ok().filter(|cap| !cap.is_empty()) else {
         return Ok(supported());

@@ -7,32 +7,10 @@ use serde_json::{Value, json};
 use super::builder::Builder;
 use super::folder::{self, Json};
 use super::{Gpt, GptConfig, LanguageModel, Llama, LlamaConfig};
-use crate::{Device, Error, Result, Tensor};
-
-/// The activation in a block's MLP.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Activation {
-    /// [`Tensor::gelu_tanh`], as in the published GPT-2.
-    GeluTanh,
-    /// [`Tensor::gelu`].
-    Gelu,
-    /// [`Tensor::silu`], as in Llama.
-    Silu,
-    /// [`Tensor::relu`].
-    Relu,
-}
+use crate::ops::Activation;
+use crate::{Device, Error, Result};
 
 impl Activation {
-    pub(super) fn apply(self, x: &Tensor) -> Result<Tensor> {
-        match self {
-            Self::GeluTanh => x.gelu_tanh(),
-            Self::Gelu => x.gelu(),
-            Self::Silu => x.silu(),
-            Self::Relu => x.relu(),
-        }
-    }
-
     /// Every name in `transformers`, the usual one first.
     fn names(self) -> &'static [&'static str] {
         match self {

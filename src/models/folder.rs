@@ -7,8 +7,8 @@ use std::path::Path;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use super::Activation;
 use crate::nn::weights::Weights;
+use crate::ops::Activation;
 use crate::{Error, Result};
 
 pub(super) const CONFIG: &str = "config.json";

@@ -1,9 +1,9 @@
 //! GPT-2.
 
 use super::builder::Builder;
-use super::{Activation, Config, GptConfig, LanguageModel};
+use super::{Config, GptConfig, LanguageModel};
 use crate::nn::{Embedding, Init, Layer, LayerNorm, Linear};
-use crate::ops::{self, Attention};
+use crate::ops::{self, Activation, Affine, Attention};
 use crate::{Device, Parameter, Result, Tensor, impl_module};
 
 /// A GPT-2 language model, whose parameters have the names and shapes that `transformers` uses.
@@ -39,21 +39,26 @@ struct Projection {
 }
 
 impl Projection {
-    fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        ops::affine(x, &self.weight.value(), Some(&self.bias.value()))
+    fn affine(&self) -> Result<Affine> {
+        Ok(Affine::new(&self.weight.value().t()?, Some(&self.bias.value())))
     }
 }
 
 impl Block {
     fn forward(&self, x: &Tensor, dropout: f64) -> Result<Tensor> {
         let attention = Attention::new().causal().scale(self.score_scale).dropout(dropout);
-        let qkv = self.qkv.forward(&self.attention_norm.forward_rounded(x)?)?;
-        let x = (x + self
-            .mix
-            .forward(&attention.apply_packed(&qkv, self.heads)?)?
-            .dropout(dropout)?)?;
-        let hidden = self.up.forward(&self.mlp_norm.forward_rounded(&x)?)?;
-        x + self.down.forward(&self.activation.apply(&hidden)?)?.dropout(dropout)?
+        // With no dropout between them, a branch's last matmul adds the residual stream.
+        let branch = |x: &Tensor, last: &Projection, run: &dyn Fn(&Affine) -> Result<Tensor>| {
+            if dropout == 0.0 {
+                return run(&last.affine()?.plus(x));
+            }
+            x + run(&last.affine()?)?.dropout(dropout)?
+        };
+        let normal = self.attention_norm.forward_rounded(x)?;
+        let attended = attention.apply_packed(&self.qkv.affine()?.apply(&normal)?, self.heads)?;
+        let x = branch(x, &self.mix, &|mix| mix.apply(&attended))?;
+        let normal = self.mlp_norm.forward_rounded(&x)?;
+        branch(&x, &self.down, &|down| ops::mlp(&normal, &self.up.affine()?, self.activation, down))
     }
 }
 
@@ -127,8 +132,8 @@ impl LanguageModel for Gpt {
         })
     }
 
-    fn logits(&self, stream: &Tensor) -> Result<Tensor> {
-        self.head.forward(&self.norm.forward_rounded(stream)?)
+    fn head(&self, stream: &Tensor) -> Result<[Tensor; 2]> {
+        Ok([self.norm.forward_rounded(stream)?, self.head.weight.value()])
     }
 }
 

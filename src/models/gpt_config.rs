@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::Activation;
 use super::folder::{Json, check_rates, check_sizes};
+use crate::ops::Activation;
 use crate::{Error, Result};
 
 /// The shape and settings of a [`Gpt`](super::Gpt).

@@ -1,9 +1,9 @@
 //! Llama: RMS norms, rotary embeddings, grouped heads and a gated MLP.
 
 use super::builder::Builder;
-use super::{Activation, Config, LanguageModel, LlamaConfig};
+use super::{Config, LanguageModel, LlamaConfig};
 use crate::nn::{Embedding, Init, Layer, Linear, RmsNorm};
-use crate::ops::{self, Attention, Rotary};
+use crate::ops::{self, Activation, Attention, Rotary};
 use crate::{Device, Error, Result, Tensor, impl_module};
 
 /// A Llama language model.
@@ -43,14 +43,14 @@ impl Block {
         let (q, k) = (rotary.apply(&heads(&self.q)?)?, rotary.apply(&heads(&self.k)?)?);
         let attended =
             Attention::new().causal().dropout(dropout).apply(&q, &k, &heads(&self.v)?)?;
-        let x = (x + self.mix.forward(&attended.transpose(1, 2)?.flatten(2)?)?)?;
+        let x = self.mix.affine().plus(x).apply(&attended.transpose(1, 2)?.flatten(2)?)?;
         let normal = self.mlp_norm.forward_rounded(&x)?;
         let (gate, up) = (self.gate.forward(&normal)?, self.up.forward(&normal)?);
         let hidden = match self.activation {
             Activation::Silu => ops::swiglu(&gate, &up)?,
             other => (other.apply(&gate)? * up)?,
         };
-        x + self.down.forward(&hidden)?
+        self.down.affine().plus(&x).apply(&hidden)
     }
 }
 
@@ -131,8 +131,8 @@ impl LanguageModel for Llama {
         })
     }
 
-    fn logits(&self, stream: &Tensor) -> Result<Tensor> {
-        self.head.forward(&self.norm.forward_rounded(stream)?)
+    fn head(&self, stream: &Tensor) -> Result<[Tensor; 2]> {
+        Ok([self.norm.forward_rounded(stream)?, self.head.weight.value()])
     }
 }
 

@@ -2,8 +2,8 @@
 
 use serde_json::{Map, Value, json};
 
-use super::Activation;
 use super::folder::{Json, check_rates, check_sizes};
+use crate::ops::Activation;
 use crate::{Error, Result};
 
 /// The shape and settings of a [`Llama`](super::Llama).
@@ -82,6 +82,10 @@ impl LlamaConfig {
         // Older versions write the base beside `rope_scaling`, and newer ones in `rope_parameters`.
         let mut rotary_base = json.get("rope_theta", 10_000.0)?;
         json.require("partial_rotary_factor", json!(1))?;
+        let given = |key| json.0.get(key).is_some_and(|value: &Value| !value.is_null());
+        if given("rope_parameters") && given("rope_scaling") {
+            return Err(Error::Setting("rope_parameters and rope_scaling are both set".into()));
+        }
         for key in ["rope_parameters", "rope_scaling"] {
             let rope = Json(json.get::<Option<Map<_, _>>>(key, None)?.unwrap_or_default());
             let plain = [

@@ -21,7 +21,7 @@ mod llama_config;
 
 use std::path::Path;
 
-pub use config::{Activation, Config};
+pub use config::Config;
 pub use gpt::Gpt;
 pub use gpt_config::GptConfig;
 pub use llama::Llama;
@@ -35,7 +35,7 @@ use crate::{Device, Error, Result, Tensor, eval_mode, no_grad, ops, random, reco
 
 /// A model that predicts each next token. Its parameters have the paths and shapes that
 /// `transformers` uses.
-pub trait LanguageModel: Module {
+pub trait LanguageModel: Module + Send + Sync {
     /// The settings that the model was made with.
     fn config(&self) -> Config;
 
@@ -46,8 +46,14 @@ pub trait LanguageModel: Module {
     /// `[batch, length]`.
     fn stream(&self, ids: &Tensor) -> Result<Tensor>;
 
+    /// What the output head multiplies: the residual stream after its last norm, and the weight,
+    /// `[vocabulary, width]`.
+    fn head(&self, stream: &Tensor) -> Result<[Tensor; 2]>;
+
     /// The logits of each next token, `[…, vocabulary]`, from the residual stream.
-    fn logits(&self, stream: &Tensor) -> Result<Tensor>;
+    fn logits(&self, stream: &Tensor) -> Result<Tensor> {
+        self.head(stream).and_then(|[x, weight]| ops::linear(&x, &weight, None))
+    }
 
     /// The logits of each next token, for `ids` of `[batch, length]`.
     fn forward(&self, ids: &Tensor) -> Result<Tensor> {
@@ -55,8 +61,13 @@ pub trait LanguageModel: Module {
     }
 
     /// The mean [cross entropy](ops::cross_entropy) of `targets`, which have the shape of `ids`.
+    /// Past 2²⁴ logits, it takes them a chunk at a time.
     fn loss(&self, ids: &Tensor, targets: &Tensor) -> Result<Tensor> {
-        ops::cross_entropy(&self.forward(ids)?, targets)
+        let [x, weight] = self.head(&self.stream(ids)?)?;
+        // Each chunk reads and writes the weight's whole gradient, so it must not be short.
+        let least = ((1 << 24) / weight.shape()[0].max(1)).max(128);
+        let chunk = (ids.len() / 8).min(4096).max(least);
+        ops::linear_cross_entropy(&x, &weight, targets, chunk.next_multiple_of(128))
     }
 
     /// Where the parameters live.

@@ -2,7 +2,7 @@
 //! Clones share their parameters.
 
 use super::{Init, Layer};
-use crate::ops::{self, Window};
+use crate::ops::{self, Affine, Window};
 use crate::{Device, Parameter, Result, Tensor, impl_module};
 
 /// A weight and its bias as PyTorch starts them: uniform within 1/√fan-in.
@@ -33,11 +33,16 @@ impl Linear {
     pub fn without_bias(self) -> Self {
         Self { bias: None, ..self }
     }
+
+    /// The layer as it is now, to fuse with a residual or an activation.
+    pub fn affine(&self) -> Affine {
+        Affine::new(&self.weight.value(), self.bias.as_ref().map(Parameter::value).as_ref())
+    }
 }
 
 impl Layer for Linear {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        ops::linear(x, &self.weight.value(), self.bias.as_ref().map(Parameter::value).as_ref())
+        self.affine().apply(x)
     }
 }
 

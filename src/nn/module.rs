@@ -75,7 +75,7 @@ pub trait Module {
     }
 
     /// Reads every parameter and buffer from a safetensors file, in any float dtype. If any is
-    /// missing, misshapen or not finite, or the file has others, it fails and changes nothing.
+    /// missing or misshapen, a parameter is not finite, or the file has others, it fails and changes nothing.
     fn load_weights(&self, file: &Path) -> Result<()> {
         load(self, file, true).map(drop)
     }
@@ -114,15 +114,29 @@ pub struct Mismatch {
 
 fn load(module: &(impl Module + ?Sized), file: &Path, strict: bool) -> Result<Mismatch> {
     let mut weights = Weights::open(file, [file.into()], "")?;
-    let (mut read, mut absent) = (Vec::new(), Vec::new());
+    let (mut read, mut absent) = (Vec::<(Tensor, Parameter)>::new(), Vec::new());
     // A tied parameter may be stored under any of its paths.
     for found in found(module) {
-        let value = found.parameter.value();
-        if weights.left.contains_key(&found.path) {
-            read.push((weights.take(&found.path, value.shape(), value.dtype())?, found.parameter));
-        } else {
+        let (Found { path, parameter, is_buffer }, old) = (&found, found.parameter.value());
+        if !weights.left.contains_key(path) {
             absent.push(found);
+            continue;
         }
+        // PyTorch's batch norm has a count beside this, which nothing needs.
+        if let Some(layer) = path.strip_suffix("running_mean") {
+            weights.left.remove(&format!("{layer}num_batches_tracked"));
+        }
+        let take = if *is_buffer { Weights::take_any } else { Weights::take };
+        let value = take(&mut weights, path, old.shape(), old.dtype())?;
+        if let Some((twin, _)) = read.iter().find(|(_, other)| other.id() == parameter.id())
+            && twin.to_bytes()? != value.to_bytes()?
+        {
+            return Err(Error::file(
+                file,
+                format!("{path} differs from the tensor that it is tied to"),
+            ));
+        }
+        read.push((value, found.parameter));
     }
     absent.retain(|found| read.iter().all(|(_, parameter)| parameter.id() != found.parameter.id()));
     let missing = distinct(absent.into_iter()).map(|found| found.path).collect();
@@ -243,6 +257,12 @@ impl<M: Module> Module for Option<M> {
 impl<M: Module + ?Sized> Module for Box<M> {
     fn visit(&self, visitor: &mut Visitor) {
         (**self).visit(visitor);
+    }
+}
+
+impl<L: Layer + ?Sized> Layer for Box<L> {
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        (**self).forward(x)
     }
 }
 

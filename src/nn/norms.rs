@@ -3,7 +3,7 @@
 use super::{Init, Layer};
 use crate::autograd::Mode;
 use crate::error::require;
-use crate::ops::{self, keep};
+use crate::ops;
 use crate::{Buffer, Device, Parameter, Result, Tensor, impl_module};
 
 fn filled(value: f64, width: usize, device: Device) -> Result<Parameter> {
@@ -113,36 +113,31 @@ impl Layer for BatchNorm {
         let (weight, channels) = (self.weight.value(), self.weight.value().len());
         require!(x.shape().get(1) == Some(&channels), NAME, "{x:?} is not [batch, {channels}, …]");
         let per_channel = |vector: Tensor| vector.reshape(&[1, channels, 1]);
-        ops::widened(NAME, x, |x| {
-            let flat = x.reshape(&[x.shape()[0], channels, x.shape()[2..].iter().product()])?;
-            let (centred, variance) = if Mode::current().training {
-                let count = (flat.shape()[0] * flat.shape()[2]) as f64;
-                require!(
-                    count > 1.0,
-                    NAME,
-                    "training needs more than one value per channel, which {x:?} lacks"
-                );
-                let mean = flat.mean(keep([0, 2]))?;
-                let centred = (flat - &mean)?;
-                let variance = (&centred * &centred)?.mean(keep([0, 2]))?;
-                for (buffer, seen, correction) in [
-                    (&self.running_mean, &mean, 1.0),
-                    (&self.running_var, &variance, count / (count - 1.0)),
-                ] {
-                    buffer.update(|old| {
-                        (old * (1.0 - self.momentum))?
-                            + (seen.flatten(0)? * (self.momentum * correction))?
-                    })?;
-                }
-                (centred, variance)
-            } else {
-                (
-                    (flat - per_channel(self.running_mean.value())?)?,
-                    per_channel(self.running_var.value())?,
-                )
-            };
-            let scale = (per_channel(weight)? / (variance + self.epsilon)?.sqrt()?)?;
-            ((centred * scale)? + per_channel(self.bias.value())?)?.reshape(x.shape())
-        })
+        let fits = x.dtype().is_float() && x.device() == weight.device();
+        require!(fits, NAME, "{x:?} is not floats on {}", weight.device());
+        let flat = x.reshape(&[x.shape()[0], channels, x.shape()[2..].iter().product()])?;
+        let (weight, bias) = (per_channel(weight)?, per_channel(self.bias.value())?);
+        if !Mode::current().training {
+            let scale =
+                (weight / (per_channel(self.running_var.value())? + self.epsilon)?.sqrt()?)?;
+            let mean = per_channel(self.running_mean.value())?;
+            return ops::widened(NAME, &flat, |x| ((x - mean)? * scale)? + bias)?
+                .reshape(x.shape());
+        }
+        let count = (flat.shape()[0] * flat.shape()[2]) as f64;
+        require!(
+            count > 1.0,
+            NAME,
+            "training needs more than one value per channel, which {x:?} lacks"
+        );
+        let [y, mean, variance] = ops::batch_norm(&flat, [&weight, &bias], self.epsilon)?;
+        let seen =
+            [(&self.running_mean, mean, 1.0), (&self.running_var, variance, count / (count - 1.0))];
+        for (buffer, seen, correction) in seen {
+            buffer.update(|old| {
+                (old * (1.0 - self.momentum))? + (seen.flatten(0)? * (self.momentum * correction))?
+            })?;
+        }
+        y.reshape(x.shape())
     }
 }

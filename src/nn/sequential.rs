@@ -50,6 +50,12 @@ impl Sequential {
     }
 }
 
+impl std::fmt::Debug for Sequential {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_map().entries(self.named_parameters()).finish()
+    }
+}
+
 impl Module for Sequential {
     fn visit(&self, visitor: &mut Visitor) {
         self.0.iter().enumerate().for_each(|(i, layer)| visitor.field(&i.to_string(), &**layer));

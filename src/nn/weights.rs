@@ -71,6 +71,18 @@ impl Weights {
 
     /// Reads a tensor that must have `shape` and finite values, to the CPU in `dtype`.
     pub fn take(&mut self, name: &str, shape: &[usize], dtype: DType) -> Result<Tensor> {
+        let tensor = self.take_any(name, shape, dtype)?;
+        if !(tensor.is_empty() || tensor.abs()?.max(..)?.item()?.is_finite()) {
+            return Err(Error::file(
+                &self.source,
+                format!("the tensor {name} holds a value that is not finite"),
+            ));
+        }
+        Ok(tensor)
+    }
+
+    /// The same, with any values.
+    pub fn take_any(&mut self, name: &str, shape: &[usize], dtype: DType) -> Result<Tensor> {
         let missing = || Error::file(&self.source, format!("the tensor {name} is missing"));
         let (shard, info) = self.left.remove(name).ok_or_else(missing)?;
         let Shard { path, bytes, start } = &self.shards[shard];
@@ -82,11 +94,7 @@ impl Weights {
             return wrong(format!("has the shape {:?}, but the model has {shape:?}", info.shape));
         }
         let data = &bytes[start + info.data_offsets.0..start + info.data_offsets.1];
-        let tensor = Tensor::from_bytes(data, stored, shape, Device::Cpu)?.dense(dtype)?;
-        if !(tensor.is_empty() || tensor.abs()?.max(..)?.item()?.is_finite()) {
-            return wrong("holds a value that is not finite".into());
-        }
-        Ok(tensor)
+        Tensor::from_bytes(data, stored, shape, Device::Cpu)?.dense(dtype)
     }
 }
 

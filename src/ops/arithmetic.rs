@@ -149,7 +149,11 @@ impl Tensor {
     }
 
     /// Limits each element to the range from `least` to `most`.
-    pub fn clamp<T: Into<Operand> + Into<f64> + Copy>(&self, least: T, most: T) -> Result<Self> {
+    pub fn clamp<L, M>(&self, least: L, most: M) -> Result<Self>
+    where
+        L: Into<Operand> + Into<f64> + Copy,
+        M: Into<Operand> + Into<f64> + Copy,
+    {
         let (low, high): (f64, f64) = (least.into(), most.into());
         require!(low <= high, "clamp", "there is no range from {low} to {high}");
         self.maximum(least)?.minimum(most)
@@ -157,6 +161,15 @@ impl Tensor {
 }
 
 macro_rules! operators {
+    (@left $number:ty, $tensor:ty, $trait:ident $method:ident $binary:ident) => {
+        impl std::ops::$trait<$tensor> for $number {
+            type Output = Result<Tensor>;
+
+            fn $method(self, other: $tensor) -> Result<Tensor> {
+                $binary.apply(self, other)
+            }
+        }
+    };
     ($tensor:ty: $($trait:ident $method:ident $binary:ident),*) => {
         $(
             impl<T: Into<Operand>> std::ops::$trait<T> for $tensor {
@@ -167,13 +180,8 @@ macro_rules! operators {
                 }
             }
 
-            impl std::ops::$trait<$tensor> for f64 {
-                type Output = Result<Tensor>;
-
-                fn $method(self, other: $tensor) -> Result<Tensor> {
-                    $binary.apply(self, other)
-                }
-            }
+            operators!(@left f64, $tensor, $trait $method $binary);
+            operators!(@left i32, $tensor, $trait $method $binary);
         )*
 
         impl std::ops::Neg for $tensor {

@@ -14,6 +14,8 @@ pub(super) fn truth<C: Number>(holds: bool) -> C {
 
 static LT: Function<2> = function!("lt", |a, b| truth(a < b), integers: truth(a < b));
 static LE: Function<2> = function!("le", |a, b| truth(a <= b), integers: truth(a <= b));
+static GT: Function<2> = function!("gt", |a, b| truth(a > b), integers: truth(a > b));
+static GE: Function<2> = function!("ge", |a, b| truth(a >= b), integers: truth(a >= b));
 static EQ: Function<2> = function!("eq", |a, b| truth(a == b), integers: truth(a == b));
 static NE: Function<2> = function!("ne", |a, b| truth(a != b), integers: truth(a != b));
 
@@ -28,7 +30,7 @@ fn compare(function: &Function<2>, a: impl Into<Operand>, b: impl Into<Operand>)
     );
     // Integers meet a float number as floats, which the U8 result would not bring about.
     let first = if tensors.len() == 1 { &first.cast(sides.dtype)? } else { first };
-    let side = |side| sides.get(side, |input| Ok([first, last][input]));
+    let side = |side| sides.rounded().get(side, |input| Ok([first, last][input]));
     function.to(DType::U8, [side(0)?, side(1)?])
 }
 
@@ -46,12 +48,12 @@ impl Tensor {
 
     /// Where this is greater than `other`.
     pub fn gt(&self, other: impl Into<Operand>) -> Result<Self> {
-        compare(&LT, other, self)
+        compare(&GT, self, other)
     }
 
     /// Where this is at least `other`.
     pub fn ge(&self, other: impl Into<Operand>) -> Result<Self> {
-        compare(&LE, other, self)
+        compare(&GE, self, other)
     }
 
     /// Where this equals `other`.

@@ -26,6 +26,8 @@ pub fn stack(tensors: &[&Tensor], at: isize) -> Result<Tensor> {
         "stack",
         "{tensors:?} differ in shape"
     );
+    let rank = tensors[0].rank() as isize + 1;
+    require!((-rank..rank).contains(&at), "stack", "a stack of {:?} has no axis {at}", tensors[0]);
     let slices = tensors.iter().map(|x| x.unsqueeze(at)).collect::<Result<Vec<_>>>()?;
     cat(&slices.iter().collect::<Vec<_>>(), at)
 }

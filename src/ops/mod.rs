@@ -6,6 +6,7 @@
 mod activation;
 mod arithmetic;
 mod attention;
+mod batch_norm;
 mod compare;
 mod cross_entropy;
 mod dropout;
@@ -13,7 +14,7 @@ mod embedding;
 mod index;
 mod join;
 mod loss;
-mod matmul;
+pub(crate) mod matmul;
 mod norm;
 mod pointwise;
 mod reduce;
@@ -21,14 +22,14 @@ mod rotary;
 mod view;
 mod window;
 
-pub use activation::swiglu;
+pub use activation::{Activation, swiglu};
 pub use attention::Attention;
-pub use cross_entropy::{cross_entropy, cross_entropy_smoothed};
+pub(crate) use batch_norm::batch_norm;
+pub use cross_entropy::{cross_entropy, cross_entropy_smoothed, linear_cross_entropy};
 pub use embedding::embedding;
 pub use join::{cat, stack};
 pub use loss::{bce_with_logits, huber_loss, l1_loss, mse_loss};
-pub(crate) use matmul::affine;
-pub use matmul::linear;
+pub use matmul::{Affine, linear, mlp};
 pub(crate) use norm::normalise;
 pub use norm::{layer_norm, rms_norm};
 pub use pointwise::Operand;
@@ -39,6 +40,8 @@ pub use window::{Window, conv2d};
 use crate::autograd::{self, Backward, Forward, Gradients, Input, Mode, Op};
 use crate::error::require;
 use crate::{Result, Tensor};
+
+const CAST_ONE: &str = "cast with to_dtype, or use autocast, which casts all floats but f64";
 
 /// Applies an op of one tensor whose gradient needs nothing saved.
 fn linear_map(

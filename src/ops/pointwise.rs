@@ -12,7 +12,8 @@ use crate::{DType, Result, Tensor};
 ///
 /// Tensors broadcast by NumPy's rule. Mixed dtypes give the wider one, and FP16 with BF16 gives
 /// FP32. A number keeps the tensor's dtype, except that integers give FP32 with a float, as they do
-/// in any division or power.
+/// in any division or power. U8, which comparisons give, becomes I64 in a subtraction and in
+/// arithmetic with an integer, so that `mask * 2 - 1` does not wrap.
 #[derive(Clone, Debug)]
 pub struct Operand(Value);
 
@@ -20,7 +21,7 @@ pub struct Operand(Value);
 enum Value {
     Tensor(Tensor),
     Float(f64),
-    Integer(i32),
+    Integer(f64),
 }
 
 macro_rules! operands {
@@ -37,7 +38,9 @@ operands! {
     &Tensor => |x: &Tensor| Value::Tensor(x.clone()),
     f64 => Value::Float,
     f32 => |x: f32| Value::Float(x.into()),
-    i32 => Value::Integer,
+    i32 => |x: i32| Value::Integer(x.into()),
+    i64 => |x| Value::Integer(x as f64),
+    usize => |x| Value::Integer(x as f64),
 }
 
 /// Two operands as an op takes them: the numbers are its settings, and the tensors its inputs.
@@ -60,11 +63,17 @@ impl Sides {
                 fractional = true;
                 Some(*number)
             }
-            Value::Integer(number) => Some(f64::from(*number)),
+            Value::Integer(number) => Some(*number),
         });
         let dtype = tensors.iter().map(|x| x.dtype()).reduce(DType::promote).unwrap_or(DType::I64);
         let dtype = if fractional && !dtype.is_float() { DType::F32 } else { dtype };
         (Self { numbers, dtype }, tensors)
+    }
+
+    /// With the numbers as the dtype holds them.
+    pub fn rounded(self) -> Self {
+        let round = |x| if self.dtype.is_float() { self.dtype.nearest(x) } else { x };
+        Self { numbers: self.numbers.map(|number| number.map(round)), ..self }
     }
 
     /// The input that a side is, if it is a tensor.
@@ -167,6 +176,9 @@ impl Binary {
         let (mut sides, tensors) = Sides::of(&operands);
         let has_no_version = !sides.dtype.is_float() && self.value.i64.is_none();
         sides.dtype = self.gives.dtype(if has_no_version { DType::F32 } else { sides.dtype });
+        if sides.dtype == DType::U8 && (tensors.len() == 1 || self.value.name == "sub") {
+            sides.dtype = DType::I64;
+        }
         autograd::apply((self, sides), &tensors)
     }
 }

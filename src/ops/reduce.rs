@@ -204,6 +204,8 @@ impl Tensor {
     /// order.
     pub fn argmax(&self, axes: impl Into<Axes>) -> Result<Self> {
         let reduction = Reduction::new("argmax", self, axes)?;
+        let some = reduction.count() > 0 || reduction.kept.contains(&0);
+        require!(some, "argmax", "{self:?} has no elements to compare");
         reduction
             .first(self, &reduction.fold(self, Fold::Max, self.dtype())?)?
             .reshaped(&reduction.result)

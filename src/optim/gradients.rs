@@ -2,6 +2,7 @@
 
 use crate::autograd::{Node, backward};
 use crate::error::require;
+use crate::tensor::Role;
 use crate::tensor::map::{Function, function};
 use crate::{DType, Result, Tensor};
 
@@ -55,7 +56,9 @@ impl Sums {
         let mut reached = false;
         backward::run(loss, seed, leaves, |i, gradient| {
             reached = true;
-            accumulate(&mut self.gradients[i], &gradient, factor)
+            accumulate(&mut self.gradients[i], &gradient, factor)?;
+            self.gradients[i] = self.gradients[i].take().map(|sum| sum.with_role(Role::Gradient));
+            Ok(())
         })?;
         require!(reached, "backward", "the loss depends on none of this optimizer's parameters");
         self.batches += factor;

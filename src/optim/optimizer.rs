@@ -1,6 +1,8 @@
 //! The optimizer: everything that mixed precision adds to a step, around any update rules.
 
 use std::collections::HashSet;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::OnceLock;
 
 use bytemuck::Zeroable;
 
@@ -8,10 +10,11 @@ use super::gradients::Sums;
 use super::rule::{Kind, not_negative, positive};
 use super::step::{self, Entry, Settings, State};
 use super::{Rule, Schedule, Update};
-use crate::autograd::Mode;
 use crate::autograd::backward::passes_through;
+use crate::autograd::{Mode, expecting};
 use crate::error::require;
-use crate::{DType, Error, Parameter, Phase, Precision, Result, Tensor};
+use crate::tensor::Role;
+use crate::{DType, Device, Error, Parameter, Phase, Precision, Result, Tensor};
 
 /// After this many skipped steps in a row, training has failed. A dynamic scale falls from its
 /// ceiling to its floor in fewer.
@@ -76,8 +79,10 @@ pub struct Optimizer {
     precision: Precision,
     loss_scale: Option<LossScale>,
     sums: Option<Sums>,
-    /// The state on the device, from the first backward pass on, and as last read back.
-    state: Option<(Tensor, State)>,
+    /// The [`State`] on the device, from the first pass on.
+    state: OnceLock<Tensor>,
+    /// The same, as the latest step read it back.
+    latest: Option<State>,
     skips_in_a_row: u32,
 }
 
@@ -87,6 +92,14 @@ struct Slot {
     /// The rule's tensors, from the parameter's first gradient on.
     state: Vec<Tensor>,
     updates: u32,
+}
+
+/// A step whose kernels have been queued.
+pub(super) struct Queued {
+    /// The slots that had a gradient.
+    updated: Vec<usize>,
+    /// Of those with a custom rule, the place and the gradient.
+    custom: Vec<(usize, Tensor)>,
 }
 
 impl Optimizer {
@@ -100,7 +113,8 @@ impl Optimizer {
             precision: Precision::Fp32,
             loss_scale: None,
             sums: None,
-            state: None,
+            state: OnceLock::new(),
+            latest: None,
             skips_in_a_row: 0,
         };
         empty.group(parameters, rule)
@@ -159,14 +173,16 @@ impl Optimizer {
         Self { precision, ..self }
     }
 
-    /// Overrides the loss scale that the precision brings. Set it before the first backward pass.
+    /// Overrides the loss scale that the precision brings. Set it before the first forward pass.
     pub fn loss_scale(self, loss_scale: LossScale) -> Self {
         Self { loss_scale: Some(loss_scale), ..self }
     }
 
     /// Runs a forward pass in this optimizer's precision.
     pub fn autocast<R>(&self, forward: impl FnOnce() -> R) -> R {
-        crate::autocast(self.precision, forward)
+        // A failure comes up again in `backward`.
+        let scale = self.scaling().and_then(|_| self.scale().ok());
+        expecting(scale, || crate::autocast(self.precision, forward))
     }
 
     fn scaling(&self) -> Option<LossScale> {
@@ -199,8 +215,7 @@ impl Optimizer {
             );
             require!(seen.insert(parameter.id()), "optimizer", "{parameter:?} is in two groups");
         }
-        let Some((_, state)) = self.state.as_ref().filter(|_| self.skips_in_a_row >= MOST_SKIPS)
-        else {
+        let Some(state) = self.latest.filter(|_| self.skips_in_a_row >= MOST_SKIPS) else {
             return Ok(());
         };
         let cure = match self.scaling() {
@@ -235,11 +250,7 @@ impl Optimizer {
             "FP16 gradients underflow without loss scaling: give the optimizer \
              precision(Precision::Fp16), or loss_scale(LossScale::Static(1.0)) to go without"
         );
-        let (state, _) = match &self.state {
-            Some(state) => state,
-            None => self.state.insert(self.first_state()?),
-        };
-        let scale = state.view(state.layout.narrow(0, 0, 1));
+        let scale = self.scale()?;
         let mut sums = self.sums.take().unwrap_or_else(|| Sums::new(self.slots.len()));
         let leaves: Vec<_> = self.slots.iter().map(|slot| &*slot.parameter.leaf).collect();
         sums.add(loss, &scale, weight, &leaves)?;
@@ -247,84 +258,90 @@ impl Optimizer {
         Ok(())
     }
 
-    fn first_state(&self) -> Result<(Tensor, State)> {
+    pub(super) fn device(&self) -> Result<Device> {
         require!(!self.slots.is_empty(), "optimizer", "there are no parameters to train");
-        let device = self.slots[0].parameter.value().device();
-        let state = State { loss_scale: self.first_scale() as f32, ..Zeroable::zeroed() };
-        let words: &[f32] = bytemuck::cast_slice(std::slice::from_ref(&state));
-        Ok((Tensor::from_slice(words, &[words.len()], device)?, state))
+        Ok(self.slots[0].parameter.value().device())
+    }
+
+    fn before(&self) -> State {
+        self.latest.unwrap_or(State { loss_scale: self.first_scale() as f32, ..Zeroable::zeroed() })
+    }
+
+    fn state(&self) -> Result<&Tensor> {
+        if let Some(state) = self.state.get() {
+            return Ok(state);
+        }
+        let words: [f32; size_of::<State>() / 4] = bytemuck::cast(self.before());
+        let state = Tensor::from_slice(&words, &[words.len()], self.device()?)?;
+        Ok(self.state.get_or_init(|| state))
+    }
+
+    /// The loss scale, on the device.
+    fn scale(&self) -> Result<Tensor> {
+        self.state().map(|state| state.view(state.layout.narrow(0, 0, 1)))
     }
 
     /// Unscales the gradients, checks and clips them, updates the weights and their 16-bit copies
     /// or skips the update, adjusts the loss scale, and clears the gradients.
     pub fn step(&mut self) -> Result<Step> {
         self.check()?;
-        let (Some(sums), Some((state, before))) = (self.sums.take(), self.state.clone()) else {
+        let Some(sums) = &self.sums else {
             return Err(Error::op(
                 "step",
                 "there are no gradients; call backward before each step",
             ));
         };
-        let share = self.schedule.factor(u64::from(before.updates) + 1);
-        let rates: Vec<f64> = self.rules.iter().map(|rule| rule.lr * share).collect();
-        rates.iter().try_for_each(|&rate| not_negative("the scheduled learning rate", rate))?;
-        let (lr, loss_scale) = (rates[0], before.loss_scale.into());
-        let Some(loss) = &sums.loss else {
+        let rates = self.rates()?;
+        if sums.loss.is_none() {
             // Every micro-batch had weight 0.
+            let (lr, loss_scale) = (rates[0], self.before().loss_scale.into());
+            self.sums = None;
             return Ok(Step { loss: 0.0, grad_norm: 0.0, lr, loss_scale, skipped: false });
-        };
-        let after = Phase::Optimizer.during(|| {
-            let after = self.run_kernels(&sums, loss, &state, before.updates, &rates)?;
-            self.state = Some((state, after));
-            if after.skipped == 0 {
-                Mode::PLAIN.during(|| self.finish_update(&sums, &after, &rates))?;
-            }
-            Ok::<_, Error>(after)
-        })?;
-        let skipped = after.skipped != 0;
-        self.skips_in_a_row = if skipped { self.skips_in_a_row + 1 } else { 0 };
-        Ok(Step {
-            loss: after.loss.into(),
-            grad_norm: after.grad_norm.into(),
-            lr,
-            loss_scale,
-            skipped,
-        })
+        }
+        let on_device: Vec<f32> = rates.iter().map(|&rate| rate as f32).collect();
+        let on_device = Tensor::from_slice(&on_device, &[rates.len()], self.device()?)?;
+        let queued = self.queue_step(&on_device)?;
+        self.finish_step(&queued, &rates)
     }
 
-    /// Decides on the step, runs the fused rules, and reads the state back.
-    fn run_kernels(
-        &mut self,
-        sums: &Sums,
-        loss: &Tensor,
-        state: &Tensor,
-        updates: u32,
-        rates: &[f64],
-    ) -> Result<State> {
+    /// Each group's learning rate in the next update.
+    pub(super) fn rates(&self) -> Result<Vec<f64>> {
+        let share = self.schedule.factor(u64::from(self.before().updates) + 1);
+        let rates: Vec<f64> = self.rules.iter().map(|rule| rule.lr * share).collect();
+        rates.iter().try_for_each(|&rate| not_negative("the scheduled learning rate", rate))?;
+        Ok(rates)
+    }
+
+    /// Queues the kernels that decide on the step and run the fused rules.
+    pub(super) fn queue_step(&mut self, rates: &Tensor) -> Result<Queued> {
+        let (state, updates) = (self.state()?.clone(), self.before().updates);
+        let Some(Sums { gradients, loss: Some(loss), batches, .. }) = self.sums.take() else {
+            unreachable!("a backward pass came before")
+        };
         let settings = Settings {
             clip: self.clip_norm as f32,
-            batches: sums.batches as f32,
+            batches: batches as f32,
             growth_interval: if self.scaling() == Some(LossScale::Dynamic) { 2000 } else { 0 },
             least_scale: 2f32.powi(-14),
             greatest_scale: 2f32.powi(24),
         };
+        let mut queued = Queued { updated: Vec::new(), custom: Vec::new() };
         let (mut entries, mut groups, mut locks) = (Vec::<Entry>::new(), Vec::new(), Vec::new());
-        for (slot, grad) in self.slots.iter_mut().zip(&sums.gradients) {
-            let Some(grad) = grad.clone().filter(|grad| !grad.is_empty()) else { continue };
+        for (place, (slot, grad)) in self.slots.iter_mut().zip(gradients).enumerate() {
+            let Some(grad) = grad.filter(|grad| !grad.is_empty()) else { continue };
             let rule = &self.rules[slot.group];
             let (weight, copy, moments) = if let Kind::Fused(fused) = &rule.kind {
                 if slot.state.is_empty() {
-                    slot.state.push(Tensor::zeros(
-                        &[fused.moments as usize, grad.len()],
-                        DType::F32,
-                        grad.device(),
-                    )?);
+                    let shape = [fused.moments as usize, grad.len()];
+                    let zeros = || Tensor::zeros(&shape, DType::F32, grad.device());
+                    slot.state.push(Phase::Optimizer.during(zeros)?.with_role(Role::Optimizer));
                 }
                 let mut lock = slot.parameter.write();
                 let (copy, weight) = (lock.tensor.unshare()?, lock.tensor.clone());
                 locks.push(lock);
                 (weight, copy, slot.state[0].clone())
             } else {
+                queued.custom.push((place, grad.clone()));
                 // Only the gradient of a custom rule's entry is ever read.
                 (grad.clone(), None, grad.clone())
             };
@@ -332,42 +349,77 @@ impl Optimizer {
             let (missed, first_chunk) = (updates - slot.updates, step::chunks(&entries).end);
             entries.push(Entry { weight, copy, grad, moments, decay, missed, first_chunk });
             groups.push(slot.group);
+            queued.updated.push(place);
         }
-        let rates: Vec<f32> = rates.iter().map(|&rate| rate as f32).collect();
-        let rates = Tensor::from_slice(&rates, &[rates.len()], state.device())?;
-        step::decide(&entries, &settings, state, loss)?;
-        for (group, rule) in self.rules.iter().enumerate() {
-            if let Kind::Fused(fused) = &rule.kind {
-                let own =
-                    groups.partition_point(|&g| g < group)..groups.partition_point(|&g| g <= group);
-                step::update(&entries[own], fused, state, &rates.narrow(0, group, 1)?)?;
+        Phase::Optimizer.during(|| {
+            step::decide(&entries, &settings, &state, &loss)?;
+            for (group, rule) in self.rules.iter().enumerate() {
+                if let Kind::Fused(fused) = &rule.kind {
+                    let [start, end] = [0, 1].map(|i| groups.partition_point(|&g| g < group + i));
+                    step::update(&entries[start..end], fused, &state, &rates.narrow(0, group, 1)?)?;
+                }
             }
-        }
-        Ok(bytemuck::cast_slice(&state.to_vec::<f32>()?)[0])
+            Ok(queued)
+        })
     }
 
-    /// Counts an update that was not skipped, and runs the custom rules.
-    fn finish_update(&mut self, sums: &Sums, state: &State, rates: &[f64]) -> Result<()> {
-        let updated = self.slots.iter_mut().zip(&sums.gradients);
-        let mut updated: Vec<_> =
-            updated.filter_map(|(slot, sum)| Some((slot, sum.as_ref()?))).collect();
-        updated.iter_mut().for_each(|(slot, _)| slot.updates += 1);
-        for (slot, sum) in updated {
-            if let Kind::Custom(rule) = &self.rules[slot.group].kind {
-                let (weight, grad) = (
-                    &slot.parameter.value().detach(),
-                    &((sum / state.used_scale)? * state.factor)?,
-                );
-                let update = Update {
-                    weight,
-                    grad,
-                    state: &mut slot.state,
-                    lr: rates[slot.group],
-                    count: slot.updates,
-                };
-                slot.parameter.set(&rule(update)?)?;
-            }
+    /// Reads the decision back, counts an update that was not skipped, and runs the custom rules.
+    pub(super) fn finish_step(&mut self, queued: &Queued, rates: &[f64]) -> Result<Step> {
+        let state: State = bytemuck::cast_slice(&self.state()?.to_vec::<f32>()?)[0];
+        let skipped = self.latest.insert(state).skipped != 0;
+        self.skips_in_a_row = if skipped { self.skips_in_a_row + 1 } else { 0 };
+        if !skipped {
+            queued.updated.iter().for_each(|&place| self.slots[place].updates += 1);
+            let mut custom = queued.custom.iter();
+            let run = || custom.try_for_each(|(place, sum)| self.run_rule(*place, sum, rates));
+            Phase::Optimizer.during(|| Mode::PLAIN.during(run))?;
         }
+        let [loss, grad_norm, loss_scale] =
+            [state.loss, state.grad_norm, state.used_scale].map(f64::from);
+        Ok(Step { loss, grad_norm, lr: rates[0], loss_scale, skipped })
+    }
+
+    fn run_rule(&mut self, place: usize, sum: &Tensor, rates: &[f64]) -> Result<()> {
+        let (State { used_scale, factor, .. }, slot) = (self.before(), &mut self.slots[place]);
+        let Kind::Custom(rule) = &self.rules[slot.group].kind else { unreachable!("custom") };
+        let (weight, grad) = (&slot.parameter.value().detach(), &((sum / used_scale)? * factor)?);
+        let (lr, count) = (rates[slot.group], slot.updates);
+        slot.parameter.set(&rule(Update { weight, grad, state: &mut slot.state, lr, count })?)?;
+        slot.state.iter().for_each(|tensor| _ = tensor.clone().with_role(Role::Optimizer));
         Ok(())
+    }
+}
+
+/// What a [`Captured`](super::Captured) step asks.
+impl Optimizer {
+    pub(super) fn is_idle(&self) -> bool {
+        self.sums.is_none()
+    }
+
+    pub(super) fn has_custom_rule(&self) -> bool {
+        self.rules.iter().any(|rule| matches!(rule.kind, Kind::Custom(_)))
+    }
+
+    /// Hashes all that reaches the kernels by value.
+    pub(super) fn hash_settings(&self, hasher: &mut impl Hasher) {
+        let dynamic = self.scaling().map(|scaling| scaling == LossScale::Dynamic);
+        (self.precision, self.clip_norm.to_bits(), dynamic).hash(hasher);
+        for rule in &self.rules {
+            let fused = if let Kind::Fused(fused) = &rule.kind { Some(fused) } else { None };
+            (fused.map(bytemuck::bytes_of), rule.weight_decay.to_bits()).hash(hasher);
+        }
+        self.slots.iter().for_each(|slot| (slot.parameter.id(), slot.group).hash(hasher));
+    }
+
+    /// A hash of where the state and the moments lie, and of the updates that the parameters of a
+    /// step have missed.
+    pub(super) fn places(&self, queued: &Queued) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        self.state.get().map(Tensor::address).hash(&mut hasher);
+        for slot in queued.updated.iter().map(|&place| &self.slots[place]) {
+            let missed = self.before().updates - slot.updates;
+            (slot.state.first().map(Tensor::address), missed).hash(&mut hasher);
+        }
+        hasher.finish()
     }
 }

@@ -14,4 +14,9 @@ impl Tensor {
     pub(crate) fn array(&self) -> Array {
         Array { address: self.address(), dtype: self.dtype() as u64 }
     }
+
+    /// How many elements a thread takes at a time, where a kernel has a choice.
+    pub(crate) fn pack(&self) -> usize {
+        if self.dtype().size() == 2 { 8 } else { 4 }
+    }
 }

@@ -3,14 +3,10 @@
 use ndarray::{ArrayBase, ArrayD, Data, Dimension};
 use rand::Rng;
 
+use super::bounds::Bounds;
 use super::{Tensor, map};
 use crate::error::require;
 use crate::{DType, Device, Element, Error, Result, random, shape};
-
-fn bounds<T: Element + Into<i64>>(bytes: &[u8]) -> (i64, i64) {
-    let values = bytes.chunks_exact(size_of::<T>()).map(bytemuck::pod_read_unaligned::<T>);
-    values.map(T::into).fold((i64::MAX, i64::MIN), |(least, most), x| (least.min(x), most.max(x)))
-}
 
 impl Tensor {
     /// A tensor of `values`, in row-major order.
@@ -26,10 +22,10 @@ impl Tensor {
         Self::from_slice(&array.iter().copied().collect::<Vec<_>>(), array.shape(), device)
     }
 
-    /// A tensor with `value` everywhere.
+    /// A tensor with `value` everywhere, converted as by [`Tensor::to_dtype`].
     pub fn full(value: f64, shape: &[usize], dtype: DType, device: Device) -> Result<Self> {
         let tensor = Self::empty(shape, dtype, device)?;
-        map::copy(value, &tensor).map(|()| tensor)
+        map::copy(dtype.nearest(value), &tensor).map(|()| tensor)
     }
 
     /// A tensor of zeros.
@@ -109,11 +105,7 @@ impl Tensor {
             // SAFETY: the tensor is new, so nothing else refers to it.
             None => unsafe { tensor.host().slice_mut(0, bytes.len()) }.copy_from_slice(bytes),
         }
-        match dtype {
-            DType::I32 => _ = tensor.storage.bounds.set(bounds::<i32>(bytes)),
-            DType::I64 => _ = tensor.storage.bounds.set(bounds::<i64>(bytes)),
-            _ => {}
-        }
+        *tensor.storage.bounds.lock() = Bounds::of(bytes, dtype);
         Ok(tensor)
     }
 

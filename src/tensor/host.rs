@@ -8,7 +8,7 @@ use half::{bf16, f16};
 use num_traits::AsPrimitive;
 
 use super::Tensor;
-use crate::device::math::Number;
+use crate::device::math::{self, Number};
 use crate::device::simd::{self, vectorized};
 use crate::{DType, Device};
 
@@ -103,6 +103,7 @@ impl<'a> Host<'a> {
     }
 
     /// As many elements from `at` on as `buffer` holds: in place if they need no conversion.
+    #[inline(always)]
     pub fn view<'b, C: Number>(self, at: usize, buffer: &'b mut [C]) -> &'b [C]
     where
         'a: 'b,
@@ -137,6 +138,58 @@ impl<'a> Host<'a> {
                 }
             }
         }
+    }
+
+    /// As [`Host::read`], for `[rows, len]` elements. Each side is a start and a row's stride.
+    pub fn read_rows<C: Number>(
+        self,
+        (at, step): (usize, usize),
+        [rows, len]: [usize; 2],
+        (into, stride): (&mut [C], usize),
+    ) {
+        vectorized(
+            #[inline(always)]
+            || {
+                for row in 0..rows {
+                    // The processor does not foresee such strides.
+                    self.prefetch(at + (row + 1 + 256 / len.max(32)) * step, len);
+                    let (at, into) = (at + row * step, &mut into[row * stride..][..len]);
+                    if self.dtype == C::DTYPE {
+                        math::copy(self.slice(at, len), into);
+                    } else {
+                        self.read(at, into);
+                    }
+                }
+            },
+        );
+    }
+
+    /// The reverse of [`Host::read_rows`].
+    ///
+    /// # Safety
+    /// As for [`Host::slice_mut`].
+    pub unsafe fn write_rows<C: Number>(
+        self,
+        (at, step): (usize, usize),
+        [rows, len]: [usize; 2],
+        (from, stride): (&[C], usize),
+    ) {
+        vectorized(
+            #[inline(always)]
+            || {
+                for row in 0..rows {
+                    let (at, from) = (at + row * step, &from[row * stride..][..len]);
+                    // SAFETY: the caller's promise.
+                    unsafe {
+                        if self.dtype == C::DTYPE {
+                            math::copy(from, self.slice_mut(at, len))
+                        } else {
+                            self.write(at, from)
+                        }
+                    }
+                }
+            },
+        );
     }
 
     /// As [`Host::read`], for elements that are `stride` apart.

@@ -1,15 +1,19 @@
 //! The one path by which every kernel runs, on either device, and the place to observe them.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
+use std::fmt;
+use std::time::{Duration, Instant};
 
 use super::Tensor;
-use crate::device::Gpu;
-use crate::{Result, scoped};
+use crate::device::{Gpu, Stamp};
+use crate::{DType, Device, Memory, Precision, Result, scoped};
 
 /// The part of a training step in which a kernel runs.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum Phase {
+    /// Fetching a batch, inside [`loading`](crate::data::loading).
+    Data,
     /// The forward pass, and anything outside the other phases.
     #[default]
     Forward,
@@ -29,15 +33,51 @@ pub struct Launch {
     pub name: &'static str,
     /// When in the step it ran.
     pub phase: Phase,
+    /// Where it ran.
+    pub device: Device,
     /// The floating-point operations that the result calls for.
     pub flops: usize,
     /// The bytes of its inputs and outputs.
     pub bytes: usize,
+    /// When it began.
+    pub start: Instant,
+    /// How long it took, by the device's own clock.
+    pub time: Duration,
+    /// The device's byte counts as it ran.
+    pub memory: Memory,
+    /// The format that a matmul or attention multiplies in. Other kernels compute in FP32.
+    pub(crate) precision: Precision,
+    pub(crate) owner: Option<u64>,
+}
+
+/// What a thread has done while it was observed.
+#[derive(Default)]
+pub(crate) struct Record {
+    /// With the stamps around each, until it is timed.
+    launches: Vec<(Launch, Option<[Stamp; 2]>)>,
+    /// When each wait for data began, and its length.
+    pub waits: Vec<(Instant, Duration)>,
+}
+
+/// What an op passes on to its kernels, in both of its passes.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Origin {
+    /// The parameter that this op or the latest one before it read, which names their module.
+    pub owner: Option<u64>,
+    /// Whether FP32 matmuls may round their inputs to TF32.
+    pub tf32: bool,
 }
 
 thread_local! {
     static PHASE: RefCell<Phase> = RefCell::default();
-    static RECORD: RefCell<Option<Vec<Launch>>> = RefCell::default();
+    static RECORD: RefCell<Option<Record>> = RefCell::default();
+    pub(crate) static ORIGIN: Cell<Origin> = Cell::default();
+}
+
+impl fmt::Display for Phase {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
 }
 
 impl Phase {
@@ -46,12 +86,44 @@ impl Phase {
     }
 }
 
+impl Record {
+    /// Calls `note` if this thread is observed.
+    pub fn with<R>(note: impl FnOnce(&mut Self) -> R) -> Option<R> {
+        RECORD.with_borrow_mut(|record| record.as_mut().map(note))
+    }
+
+    /// Runs `body`, and gives its launches and its waits for data.
+    pub fn of<R>(body: impl FnOnce() -> Result<R>) -> Result<(R, Vec<Launch>, Self)> {
+        let (result, record) = scoped::with(&RECORD, Some(Self::default()), body);
+        let (result, mut record) = (result?, record.unwrap_or_default());
+        let mut firsts = Vec::<(Device, Stamp)>::new();
+        let mut launches = Vec::new();
+        for (mut launch, stamps) in record.launches.drain(..) {
+            if let Some([before, after]) = stamps {
+                launch.time = Duration::from_secs_f64(after.since(&before)?.max(0.0));
+                // A GPU's clock is tied to the host's at its first kernel.
+                match firsts.iter().find(|(device, _)| *device == launch.device) {
+                    Some((_, first)) => {
+                        launch.start =
+                            first.host + Duration::from_secs_f64(before.since(first)?.max(0.0));
+                    }
+                    None => firsts.push((launch.device, before)),
+                }
+            }
+            launches.push(launch);
+        }
+        Self::with(|outer| {
+            outer.launches.extend(launches.iter().map(|launch| (launch.clone(), None)));
+            outer.waits.extend(&record.waits);
+        });
+        Ok((result, launches, record))
+    }
+}
+
 /// Runs `body`, and lists the kernels that it launched from this thread.
-pub fn record_launches<R>(body: impl FnOnce() -> R) -> (R, Vec<Launch>) {
-    let (result, launches) = scoped::with(&RECORD, Some(Vec::new()), body);
-    let launches = launches.unwrap_or_default();
-    RECORD.with_borrow_mut(|outer| outer.as_mut().map(|outer| outer.extend_from_slice(&launches)));
-    (result, launches)
+/// [`lab::profile`](crate::lab::profile) sums them up.
+pub fn record_launches<R>(body: impl FnOnce() -> Result<R>) -> Result<(R, Vec<Launch>)> {
+    Record::of(body).map(|(result, launches, _)| (result, launches))
 }
 
 /// A kernel that is about to run.
@@ -68,18 +140,42 @@ impl Kernel<'_> {
         let Some(output) = self.outputs.iter().find(|output| !output.is_empty()) else {
             return Ok(());
         };
-        match output.device().gpu()? {
+        let device = output.device();
+        let before = Record::with(|_| ()).map(|()| Stamp::now(device)).transpose()?;
+        match device.gpu()? {
             Some(gpu) => cuda(gpu)?,
             None => cpu(),
         }
-        RECORD.with_borrow_mut(|record| {
-            if let Some(record) = record {
-                let tensors = self.inputs.iter().chain(self.outputs);
-                let bytes = tensors.map(|tensor| tensor.len() * tensor.dtype().size()).sum();
-                let phase = PHASE.with_borrow(|phase| *phase);
-                record.push(Launch { name: self.name, phase, flops: self.flops, bytes });
-            }
-        });
+        let Some(before) = before else { return Ok(()) };
+        let (after, origin) = (Stamp::now(device)?, ORIGIN.get());
+        let multiplies = self.name == "matmul" || self.name.starts_with("attention");
+        let launch = Launch {
+            name: self.name,
+            phase: PHASE.with_borrow(|phase| *phase),
+            device,
+            flops: self.flops,
+            bytes: self.inputs.iter().chain(self.outputs).map(|x| x.distinct_bytes()).sum(),
+            start: before.host,
+            time: Duration::ZERO,
+            memory: device.memory()?,
+            precision: match self.inputs.first().filter(|_| multiplies).map(|x| x.dtype()) {
+                Some(DType::F16) => Precision::Fp16,
+                Some(DType::BF16) => Precision::Bf16,
+                _ if origin.tf32 && self.name == "matmul" => Precision::Tf32,
+                _ => Precision::Fp32,
+            },
+            owner: origin.owner,
+        };
+        Record::with(|record| record.launches.push((launch, Some([before, after]))));
         Ok(())
+    }
+}
+
+impl Tensor {
+    /// Elements that a broadcast repeats count once.
+    fn distinct_bytes(&self) -> usize {
+        let axes = self.shape().iter().zip(self.strides());
+        let sizes = axes.map(|(&size, &stride)| if stride == 0 { size.min(1) } else { size });
+        sizes.product::<usize>() * self.dtype().size()
     }
 }

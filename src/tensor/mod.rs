@@ -2,6 +2,7 @@
 //! elementwise map and the reduction.
 
 mod array;
+mod bounds;
 mod create;
 pub(crate) mod host;
 pub(crate) mod launch;
@@ -13,8 +14,8 @@ use std::fmt;
 use std::sync::Arc;
 
 pub(crate) use array::Array;
-pub(crate) use storage::Held;
 use storage::Storage;
+pub(crate) use storage::{Held, Role};
 
 use crate::autograd::Node;
 use crate::error::require;
@@ -166,6 +167,15 @@ impl Tensor {
             None => Ok(self.copied(self.dtype())?.view(Layout::contiguous(shape))),
         }
     }
+}
+
+/// `function` of each of `tensors`.
+pub(crate) fn each<const N: usize>(
+    tensors: &[Tensor; N],
+    function: impl Fn(&Tensor) -> Result<Tensor>,
+) -> Result<[Tensor; N]> {
+    let results = tensors.iter().map(function).collect::<Result<Vec<_>>>()?;
+    Ok(std::array::from_fn(|i| results[i].clone()))
 }
 
 /// The dtype, shape and device, as error messages give them: `f32[2, 3] on cpu`.

@@ -1,27 +1,45 @@
 //! The memory behind tensors.
 //!
-//! Storage is written once, by the kernel that makes it. The one exception is an optimizer, which
-//! updates storage that it alone refers to. So whatever is derived from the contents, such as a
+//! Storage is written once, by the kernel that makes it. The exceptions, such as an optimizer,
+//! write storage that they alone refer to. So whatever is derived from the contents, such as a
 //! weight's 16-bit copy, is kept here and cannot go stale.
 
-use std::ops::{Deref, RangeInclusive};
+use std::ops::Deref;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
 use super::Tensor;
+use super::bounds::Bounds;
 use crate::device::Buffer;
 use crate::shape::Layout;
-use crate::{DType, Device, Result};
+use crate::{DType, Device, Memory, Result};
+
+/// What storage is for, if not an activation.
+#[derive(Clone, Copy)]
+pub(crate) enum Role {
+    /// Of the parameter with this id. It is not cast anew at each use.
+    Weight(u64),
+    Gradient,
+    Optimizer,
+}
+
+impl Role {
+    fn counter(self) -> fn(&mut Memory) -> &mut usize {
+        match self {
+            Self::Weight(_) => |memory| &mut memory.weights,
+            Self::Gradient => |memory| &mut memory.gradients,
+            Self::Optimizer => |memory| &mut memory.optimizer,
+        }
+    }
+}
 
 pub(super) struct Storage {
     pub buffer: Buffer,
     pub dtype: DType,
-    /// The least and greatest value of integers that came from the host.
-    pub bounds: OnceLock<(i64, i64)>,
-    /// Whether this is a parameter's, and so neither an activation nor cast anew at each use.
-    is_weight: bool,
+    pub bounds: Mutex<Option<Bounds>>,
+    role: OnceLock<Role>,
     /// A weight's values in the dtype that it was last cast to.
     copy: Mutex<Option<Tensor>>,
     /// How many [`Held`] refer to this.
@@ -31,43 +49,67 @@ pub(super) struct Storage {
 impl Storage {
     pub fn new(len: usize, dtype: DType, device: Device) -> Result<Self> {
         let buffer = device.pool()?.allocate(len * dtype.size())?;
-        let (bounds, copy, holds) = Default::default();
-        Ok(Self { buffer, dtype, bounds, is_weight: false, copy, holds })
+        let (bounds, role, copy, holds) = Default::default();
+        Ok(Self { buffer, dtype, bounds, role, copy, holds })
     }
 
     pub fn len(&self) -> usize {
         self.buffer.bytes / self.dtype.size()
     }
+
+    fn count(&self, kind: fn(&mut Memory) -> &mut usize, sign: isize) {
+        self.buffer.pool.count(kind, sign * self.buffer.bytes as isize);
+    }
+}
+
+impl Drop for Storage {
+    fn drop(&mut self) {
+        self.role.get().inspect(|role| self.count(role.counter(), -1));
+    }
 }
 
 impl Tensor {
+    /// This tensor, with its storage counted in `role` unless it has one.
+    pub(crate) fn with_role(self, role: Role) -> Self {
+        if self.storage.role.set(role).is_ok() {
+            self.storage.count(role.counter(), 1);
+        }
+        self
+    }
+
+    /// The parameter whose value, or whose 16-bit copy, this is a view of.
+    pub(crate) fn owner(&self) -> Option<u64> {
+        if let Role::Weight(id) = self.storage.role.get()? { Some(*id) } else { None }
+    }
+
     /// These values in `dtype`, outside the graph. Every view of a weight shares one copy.
     pub(crate) fn cast(&self, dtype: DType) -> Result<Self> {
-        if dtype == self.dtype() {
-            return Ok(self.detach());
-        } else if !self.storage.is_weight {
-            return self.copied(dtype);
-        }
-        let mut kept = self.storage.copy.lock();
+        let id = match self.owner() {
+            _ if dtype == self.dtype() => return Ok(self.detach()),
+            None => return self.copied(dtype),
+            Some(id) => id,
+        };
+        let (mut kept, whole) =
+            (self.storage.copy.lock(), Layout::contiguous(&[self.storage.len()]));
         let copy = match kept.take().filter(|copy| copy.dtype() == dtype) {
             Some(copy) => copy,
-            None => self.view(Layout::contiguous(&[self.storage.len()])).copied_as_weight(dtype)?,
+            None => self.view(whole).copied(dtype)?.with_role(Role::Weight(id)),
         };
         Ok(kept.insert(copy).view(self.layout.clone()))
     }
 
-    /// A contiguous copy, marked as a weight.
-    pub(crate) fn copied_as_weight(&self, dtype: DType) -> Result<Self> {
-        let mut copy = self.copied(dtype)?;
-        Arc::get_mut(&mut copy.storage).expect("a fresh tensor").is_weight = true;
-        Ok(copy)
+    /// Where a weight and its kept copy lie.
+    pub(crate) fn places(&self) -> (u64, Option<(u64, DType)>) {
+        let copy = self.storage.copy.lock();
+        (self.address(), copy.as_ref().map(|copy| (copy.address(), copy.dtype())))
     }
 
-    /// Makes a contiguous tensor safe to write in place, by moving it to new storage if any other
+    /// Makes a weight safe to write in place, by moving it to new storage if any other
     /// tensor shares its own. Returns the kept copy, if there is one: the caller writes that too.
     pub(crate) fn unshare(&mut self) -> Result<Option<Self>> {
         let Some(storage) = Arc::get_mut(&mut self.storage) else {
-            *self = self.copied_as_weight(self.dtype())?;
+            let role = *self.storage.role.get().expect("a weight");
+            *self = self.copied(self.dtype())?.with_role(role);
             return Ok(None);
         };
         let kept = storage.copy.get_mut();
@@ -85,14 +127,10 @@ impl Tensor {
         true
     }
 
-    /// The first of these integers that is outside `range`, with its place. Bounds noted on the
-    /// way to a GPU usually answer without a read-back.
-    pub(crate) fn first_outside(&self, range: RangeInclusive<i64>) -> Result<Option<(usize, i64)>> {
-        let inside = |(least, most): &(i64, i64)| range.contains(least) && range.contains(most);
-        if self.storage.bounds.get().is_some_and(inside) {
-            return Ok(None);
-        }
-        Ok(self.to_vec::<i64>()?.into_iter().enumerate().find(|(_, id)| !range.contains(id)))
+    /// These values, contiguous, in storage that a kernel may overwrite.
+    pub(crate) fn into_owned(mut self) -> Result<Self> {
+        let usable = self.layout.is_contiguous() && self.owner().is_none() && self.claim();
+        if usable { Ok(self) } else { self.copied(self.dtype()) }
     }
 }
 
@@ -101,9 +139,8 @@ pub(crate) struct Held(Tensor);
 
 impl Held {
     pub fn new(tensor: &Tensor) -> Self {
-        let Storage { buffer, is_weight, holds, .. } = &*tensor.storage;
-        if !is_weight && holds.fetch_add(1, Ordering::Relaxed) == 0 {
-            buffer.pool.count_saved(buffer.bytes as isize);
+        if tensor.owner().is_none() && tensor.storage.holds.fetch_add(1, Ordering::Relaxed) == 0 {
+            tensor.storage.count(|memory| &mut memory.saved, 1);
         }
         Self(tensor.detach())
     }
@@ -111,9 +148,8 @@ impl Held {
 
 impl Drop for Held {
     fn drop(&mut self) {
-        let Storage { buffer, is_weight, holds, .. } = &*self.0.storage;
-        if !is_weight && holds.fetch_sub(1, Ordering::Relaxed) == 1 {
-            buffer.pool.count_saved(-(buffer.bytes as isize));
+        if self.owner().is_none() && self.storage.holds.fetch_sub(1, Ordering::Relaxed) == 1 {
+            self.storage.count(|memory| &mut memory.saved, -1);
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod check;
 mod data;
+mod instruments;
 mod refusals;
 mod training;
 

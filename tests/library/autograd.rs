@@ -42,7 +42,7 @@ fn gradients_flow_back_across_devices() {
 fn only_the_gradients_asked_for_are_computed() {
     on_each_device(|device| {
         let [a, b] = [(); 2].map(|()| Tensor::randn(&[2, 2], device).unwrap().tracked().unwrap());
-        let (_, launches) = record_launches(|| gradient(&a.matmul(&b).unwrap(), &a));
+        let (_, launches) = record_launches(|| Ok(gradient(&a.matmul(&b)?, &a)))?;
         let matmuls = launches.iter().filter(|launch| launch.name == "matmul");
         let matmuls: Vec<_> =
             matmuls.map(|launch| (launch.phase, launch.flops, launch.bytes)).collect();

@@ -231,3 +231,45 @@ fn wrong_shapes_dtypes_axes_and_indices_are_named() {
         Ok(())
     });
 }
+
+#[test]
+fn arithmetic_on_a_comparison_does_not_wrap() {
+    on_each_device(|device| {
+        let x = tensor(&[-1.0, 1.0], &[2], device);
+        let (above, below) = (x.gt(0)?, x.lt(0)?);
+        for signs in
+            [((&above * 2)? - 1)?, (&above - &below)?, ((-&below)? + &above)?, (1 - (&below * 2)?)?]
+        {
+            assert_eq!(values(&signs), [-1.0, 1.0]);
+        }
+        assert_eq!(values(&(&above * -10000)?), [0.0, -10000.0]);
+        assert_eq!((&above * &below)?.dtype(), DType::U8);
+        Ok(())
+    });
+}
+
+#[test]
+fn numbers_convert_as_casts_do() {
+    on_each_device(|device| {
+        let full = |value, dtype| Tensor::full(value, &[1], dtype, device);
+        assert_eq!(values(&full(0.1, DType::F16)?.eq(0.1)?), [1.0]);
+        assert_eq!(values(&full(1.0, DType::BF16)?.clamp(0, 0.1)?.le(0.1)?), [1.0]);
+        assert_eq!(values(&full(300.0, DType::U8)?), [255.0]);
+        assert_eq!(full(f64::NEG_INFINITY, DType::I32)?.to_vec::<i32>()?, [i32::MIN]);
+        Ok(())
+    });
+}
+
+#[test]
+fn max_pooling_keeps_nan_and_never_picks_padding() {
+    on_each_device(|device| {
+        let x = tensor(&[f32::NEG_INFINITY, 1.0, f32::NAN], &[1, 1, 1, 3], device).tracked()?;
+        let window = halfstep::ops::Window { stride: [1, 2], padding: [0, 1] };
+        let y = x.max_pool2d([1, 2], window)?;
+        assert_eq!(format!("{:?}", values(&y)), "[-inf, NaN]");
+        assert_eq!(values(&y.sum(..)?.gradients(&[&x])?[0]), [1.0, 0.0, 1.0]);
+        let far = halfstep::ops::Window::new(1 << 20, 1 << 20);
+        assert_refused(halfstep::ops::conv2d(&x, &x, None, far), &["conv2d", "2^28"]);
+        Ok(())
+    });
+}

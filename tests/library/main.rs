@@ -2,9 +2,12 @@
 //! Many tests restate a fault that another framework shipped.
 
 mod autograd;
+mod captured;
 mod custom;
 mod expressions;
 mod functions;
+mod fused;
+mod lab;
 mod model;
 mod modules;
 mod ops;

@@ -1,7 +1,8 @@
 use std::path::Path;
 
-use halfstep::models::{Activation, Config, Gpt, GptConfig, LanguageModel, LlamaConfig};
+use halfstep::models::{Config, Gpt, GptConfig, LanguageModel, LlamaConfig};
 use halfstep::nn::Module;
+use halfstep::ops::Activation;
 use halfstep::optim::{AdamW, Optimizer};
 use halfstep::{Phase, Precision, record_launches};
 use safetensors::tensor::{Dtype, SafeTensors, TensorView};
@@ -148,7 +149,7 @@ fn a_whole_models_step_is_three_launches() {
         };
         step()?;
         let launches =
-            record_launches(step).1.into_iter().filter(|launch| launch.phase == Phase::Optimizer);
+            record_launches(step)?.1.into_iter().filter(|launch| launch.phase == Phase::Optimizer);
         assert_eq!(
             launches.map(|launch| launch.name).collect::<Vec<_>>(),
             ["grad_squares", "decide_step", "adamw"]

@@ -96,7 +96,7 @@ fn frozen_weights_keep_their_bits_and_cost_no_moments_and_no_gradient_launch() {
             let mut optimizer =
                 Optimizer::new(model.parameters(), AdamW::new(0.1)).precision(Precision::Bf16);
             let loss = optimizer.autocast(|| model.forward(&x)?.sum(..))?;
-            let launches = record_launches(|| optimizer.backward(&loss).unwrap()).1;
+            let launches = record_launches(|| optimizer.backward(&loss))?.1;
             optimizer.step()?;
             let matmuls = launches
                 .iter()
@@ -212,4 +212,57 @@ fn an_epoch_has_every_row_once_with_its_label() {
         );
         Ok(())
     });
+}
+
+#[test]
+fn recomputation_replays_the_buffers_that_a_closure_read() {
+    on_each_device(|device| {
+        let (count, weight) = (
+            halfstep::Buffer::new(&tensor(&[2.0], &[1], device))?,
+            halfstep::Parameter::new(&tensor(&[1.0], &[1], device))?,
+        );
+        let layer = move |x: &Tensor| {
+            let before = count.value();
+            count.update(|old| old + weight.value())?;
+            (x * before)? * count.value()
+        };
+        let x = tensor(&[1.0], &[1], device).tracked()?;
+        let y = halfstep::recompute(&x, move |x| layer(&halfstep::recompute(x, layer.clone())?))?;
+        assert_eq!(values(&y.gradients(&[&x])?[0]), [2.0 * 3.0 * 3.0 * 4.0]);
+        Ok(())
+    });
+}
+
+#[test]
+fn gradcheck_runs_layers_and_leaves_their_buffers() {
+    let (linear, norm) =
+        (Linear::new(3, 2, Device::Cpu).unwrap(), BatchNorm::new(2, Device::Cpu).unwrap());
+    let x = Tensor::randn(&[5, 3], Device::Cpu).unwrap();
+    halfstep::gradcheck(&[&x], |x| norm.forward(&linear.forward(&x[0])?)).unwrap();
+    assert_eq!(values(&norm.running_mean.value()), [0.0; 2]);
+}
+
+#[test]
+fn loading_takes_infinite_buffers_and_pytorchs_count_but_no_broken_tie() -> Result<()> {
+    struct Pair<A, B>(A, B, [&'static str; 2]);
+    impl<A: Module, B: Module> Module for Pair<A, B> {
+        fn visit(&self, visitor: &mut halfstep::nn::Visitor) {
+            visitor.field(self.2[0], &self.0);
+            visitor.field(self.2[1], &self.1);
+        }
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let (file, number) = (folder.path().join("w"), |x| tensor(&[x], &[1], Device::Cpu));
+    let (buffer, parameter) =
+        (|x| halfstep::Buffer::new(&number(x)), |x| halfstep::Parameter::new(&number(x)));
+    Pair(buffer(f32::NEG_INFINITY)?, buffer(7.0)?, ["running_mean", "num_batches_tracked"])
+        .save_weights(&file)?;
+    let loaded = Pair(buffer(0.0)?, None::<Linear>, ["running_mean", ""]);
+    loaded.load_weights(&file)?;
+    assert_eq!(values(&loaded.0.value()), [f32::NEG_INFINITY]);
+
+    Pair(parameter(1.0)?, parameter(2.0)?, ["a", "b"]).save_weights(&file)?;
+    let tied = parameter(0.0)?;
+    assert_refused(Pair(tied.clone(), tied, ["a", "b"]).load_weights(&file), &["b differs"]);
+    Ok(())
 }

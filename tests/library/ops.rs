@@ -158,6 +158,41 @@ fn more_than_65535_rows_or_matrices_work() {
 }
 
 #[test]
+fn a_size_past_2_to_the_31_is_refused_on_a_gpu() {
+    on_each_device(|device| {
+        if device != Device::Cpu {
+            let long =
+                Tensor::ones(&[1, 8], DType::BF16, device)?.broadcast_to(&[(1 << 31) + 1, 8])?;
+            assert_refused(long.t()?.matmul(&long), &["2147483649", "2^31"]);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+#[ignore = "takes 9 GB, and is far too slow for the simulator"]
+fn logits_past_2_to_the_31_elements_are_right_in_both_passes() -> Result<()> {
+    const ROWS: usize = 43_008;
+    const CLASSES: usize = 50_257;
+    let device = Device::best();
+    // Only the last row has logits other than 0, and only it counts.
+    let x = Tensor::ones(&[1, 1], DType::BF16, device)?.pad(0, [ROWS - 1, 0], 0.0)?.tracked()?;
+    let weight = Tensor::full(8.0, &[1, 1], DType::BF16, device)?.pad(0, [CLASSES - 1, 0], 0.0)?;
+    let targets = Tensor::full((CLASSES - 1) as f64, &[1], DType::I64, device)?.pad(
+        0,
+        [ROWS - 1, 0],
+        -1.0,
+    )?;
+    let loss = cross_entropy(&halfstep::ops::linear(&x, &weight, None)?, &targets)?;
+    let share = 8f64.exp() / (8f64.exp() + (CLASSES - 1) as f64);
+    assert_near(&values(&loss), &[-share.ln() as f32]);
+    let dx = values(&loss.gradients(&[&x])?[0]);
+    assert!(dx[..ROWS - 1].iter().all(|&x| x == 0.0));
+    assert!((f64::from(dx[ROWS - 1]) / (8.0 * (share - 1.0)) - 1.0).abs() < 1.0 / 256.0);
+    Ok(())
+}
+
+#[test]
 fn dropout_keeps_its_share_and_repeats_with_its_seed() {
     on_each_device(|device| {
         let ones = Tensor::ones(&[40_000], DType::F32, device)?;

@@ -116,10 +116,10 @@ fn the_16_bit_copy_follows_every_write() {
         optimizer.backward(&forward()?)?;
         assert_eq!(optimizer.step()?.grad_norm, 3.0);
         // The update wrote the copy, so this pass casts only x.
-        let (y, launches) = halfstep::record_launches(forward);
+        let (y, launches) = halfstep::record_launches(forward)?;
         assert_eq!(
             (
-                y?.item()?,
+                y.item()?,
                 launches.iter().filter(|launch| launch.bytes == 6 && launch.flops == 1).count()
             ),
             (1.5, 1)

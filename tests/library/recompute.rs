@@ -53,7 +53,7 @@ fn nesting_changes_no_bit_and_leaves_the_random_stream_alone() {
                 Ok([(&y * x)?, y])
             };
             let [a, b] = if recomputed { recompute(&x, outer) } else { outer(&x) }?;
-            let (dx, launches) = record_launches(|| gradient(&(a * b).unwrap(), &x));
+            let (dx, launches) = record_launches(|| Ok(gradient(&(a * b)?, &x))).unwrap();
             assert_eq!(launches.iter().any(|launch| launch.phase == Phase::Recompute), recomputed);
             Ok::<_, halfstep::Error>((dx, values(&Tensor::randn(&[2], device)?)))
         };

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use halfstep::Device;
+use serde_json::{Value, json};
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 
 /// The flags that every subcommand takes.
@@ -48,14 +49,32 @@ impl Flags {
     }
 }
 
-/// The processor's name.
-pub fn processor() -> String {
-    let system =
+/// The `device`, `threads`, `hardware` and `software` of a report.
+pub fn description(device: Device) -> Result<Value> {
+    let cpus =
         System::new_with_specifics(RefreshKind::nothing().with_cpu(CpuRefreshKind::nothing()));
-    system.cpus().first().map_or("unknown", |cpu| cpu.brand().trim()).to_owned()
+    let processor = cpus.cpus().first().map_or("unknown", |cpu| cpu.brand().trim());
+    let system = System::long_os_version().unwrap_or_else(|| std::env::consts::OS.to_owned());
+    Ok(json!({
+        "device": device.to_string(),
+        "threads": halfstep::threads(),
+        "hardware": { "device": device.describe()?, "processor": processor },
+        "software": { "halfstep": env!("CARGO_PKG_VERSION"), "system": system },
+    }))
 }
 
-/// The operating system's name and version.
-pub fn system() -> String {
-    System::long_os_version().unwrap_or_else(|| std::env::consts::OS.to_owned())
+/// A [`description`] as two lines.
+pub fn summary(report: &Value) -> String {
+    let text = |path| report.pointer(path).and_then(Value::as_str).unwrap_or_default();
+    let cublas = report["software"]["cublas"].as_i64().map(|number| format!(", cuBLAS {number}"));
+    format!(
+        "{}: {}; {} threads of {}\nhalfstep {} on {}{}",
+        text("/device"),
+        text("/hardware/device"),
+        report["threads"],
+        text("/hardware/processor"),
+        text("/software/halfstep"),
+        text("/software/system"),
+        cublas.unwrap_or_default(),
+    )
 }

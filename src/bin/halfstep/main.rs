@@ -16,8 +16,10 @@ macro_rules! show {
     }};
 }
 
+mod bench;
 mod check;
 mod hardware;
+mod profile;
 mod train;
 
 use std::process::ExitCode;
@@ -36,6 +38,10 @@ struct Cli {
 enum Command {
     /// Train a GPT-2 from scratch, or a GPT-2 or Llama from a Hugging Face folder
     Train(Box<train::Flags>),
+    /// Show where the time and the memory of a training step go, and write a trace
+    Profile(Box<profile::Flags>),
+    /// Time the kernels in each precision, against FP32, the roofline and cuBLAS
+    Bench(bench::Flags),
     /// Check every kernel of this build against a plain F64 reference
     Check(check::Flags),
 }
@@ -48,11 +54,24 @@ enum Failure {
     Run(anyhow::Error),
 }
 
-fn main() -> ExitCode {
-    let outcome = match Cli::parse().command {
-        Command::Train(flags) => train::run(*flags),
-        Command::Check(flags) => check::run(&flags),
+/// The command line, with the keys of its TOML file.
+fn command() -> anyhow::Result<Command> {
+    let words = match Cli::parse().command {
+        Command::Train(flags) => flags.words_in_file()?,
+        Command::Profile(flags) => flags.train.words_in_file()?,
+        other => return Ok(other),
     };
+    let line = std::env::args_os;
+    Ok(Cli::try_parse_from(line().take(2).chain(words).chain(line().skip(2)))?.command)
+}
+
+fn main() -> ExitCode {
+    let outcome = command().map_err(Failure::Input).and_then(|command| match command {
+        Command::Train(flags) => train::run(*flags),
+        Command::Profile(flags) => profile::run(*flags),
+        Command::Bench(flags) => bench::run(&flags),
+        Command::Check(flags) => check::run(&flags),
+    });
     let (error, status) = match outcome {
         Ok(()) => return ExitCode::SUCCESS,
         Err(Failure::Input(error)) => (error, 2),

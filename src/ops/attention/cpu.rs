@@ -1,19 +1,26 @@
 //! Attention on the CPU. A task takes one head, and works through it a strip of queries at a time.
 //! Only one strip's scores exist at once, and they stay in the cache between the products.
+//!
+//! The scores have a row per key and a column per query. A vector then holds 16 queries, and the
+//! softmax never sums across one.
 
+use std::array::from_fn;
 use std::ops::Range;
 
 use super::{Gradients, Problem};
 use crate::Tensor;
-use crate::device::math::{self, Real};
+use crate::device::math::Real;
 use crate::device::simd::vectorized;
 use crate::device::{parallel, scratch};
 use crate::ops::matmul::tile::{self, Tile};
 
-/// Rows of scores are handled in multiples of this, so that their loops have no scalar tails.
 const LANES: usize = 16;
+type Lanes<C> = [C; LANES];
 
-/// One head of one sequence, and the strides of its scratch matrices.
+/// Queries in a strip, and the stride of its scores.
+const STRIP: usize = tile::COLUMNS;
+
+/// One head of one sequence.
 struct Head<'a, C> {
     p: &'a Problem<'a>,
     tile: Tile<C>,
@@ -22,25 +29,22 @@ struct Head<'a, C> {
     queries: usize,
     keys: usize,
     size: usize,
-    /// Queries in a strip.
-    strip: usize,
-    /// The stride of a matrix with a column per key, and the rows of one with a row per key.
-    wide: usize,
     /// The stride of a matrix with a column per element of the head.
-    narrow: usize,
+    stride: usize,
+}
+
+/// Rows that a matrix needs, since a product goes on to the end of a tile.
+fn padded(rows: usize) -> usize {
+    rows + tile::ROWS
 }
 
 impl<'a, C: Real> Head<'a, C> {
     fn each(p: &'a Problem<'a>, task: impl Fn(&Self) + Sync) {
         let &[batch, heads, queries, size] = p.q.shape() else { unreachable!("four axes") };
-        let keys = p.k.shape()[2];
-        // Short strips waste less above the diagonal; long ones make deeper products in backward.
-        let strip = if queries <= 128 { tile::ROWS } else { 2 * tile::ROWS };
-        let (wide, narrow) =
-            (keys.next_multiple_of(tile::COLUMNS) + LANES, size.next_multiple_of(tile::COLUMNS));
-        let tile = Tile::best();
+        let (keys, stride, tile) =
+            (p.k.shape()[2], size.next_multiple_of(tile::COLUMNS), Tile::best());
         parallel(batch * heads, |number| {
-            task(&Self { p, tile, number, queries, keys, size, strip, wide, narrow });
+            task(&Self { p, tile, number, queries, keys, size, stride })
         });
     }
 
@@ -52,25 +56,23 @@ impl<'a, C: Real> Head<'a, C> {
     }
 
     fn load(&self, x: &Tensor, rows: Range<usize>, into: &mut [C]) {
-        let (host, start, stride) = (x.host(), self.at(x, 0), x.strides()[2]);
-        for (i, into) in rows.zip(into.chunks_mut(self.narrow)) {
-            host.read(start + i * stride, &mut into[..self.size]);
-        }
+        let from = (self.at(x, rows.start), x.strides()[2]);
+        x.host().read_rows(from, [rows.len(), self.size], (into, self.stride));
     }
 
     fn store(&self, x: &Tensor, rows: Range<usize>, from: &[C]) {
-        let (host, start, stride) = (x.host(), self.at(x, 0), x.strides()[2]);
-        for (i, from) in rows.zip(from.chunks(self.narrow)) {
-            // SAFETY: each task has its own head of every output.
-            unsafe { host.write(start + i * stride, &from[..self.size]) };
-        }
+        let to = (self.at(x, rows.start), x.strides()[2]);
+        // SAFETY: each task has its own head of every output.
+        unsafe { x.host().write_rows(to, [rows.len(), self.size], (from, self.stride)) };
     }
 
-    /// Transposes a matrix with a row per key.
-    fn transpose(&self, from: &[C], into: &mut [C]) {
-        for first in (0..self.keys).step_by(4) {
-            let lines = std::array::from_fn(|j| &from[(first + j) * self.narrow..][..self.size]);
-            tile::interleave(lines, &mut into[first..], self.wide);
+    /// Loads a strip's rows of `x`, and their transpose.
+    fn load_strip(&self, x: &Tensor, strip: &Range<usize>, rows: &mut [C], transposed: &mut [C]) {
+        self.load(x, strip.clone(), rows);
+        rows[strip.len() * self.stride..STRIP * self.stride].fill(C::zero());
+        for first in (0..STRIP).step_by(4) {
+            let lines = from_fn(|j| &rows[(first + j) * self.stride..][..self.size]);
+            tile::interleave(lines, &mut transposed[first..], STRIP);
         }
     }
 
@@ -81,116 +83,186 @@ impl<'a, C: Real> Head<'a, C> {
 
     /// Each strip's queries, with the keys that its last query sees, or one if that is none.
     fn strips(&self) -> impl Iterator<Item = (Range<usize>, usize)> {
-        let ends =
-            (0..self.queries).step_by(self.strip).map(|i| (i, self.queries.min(i + self.strip)));
+        let ends = (0..self.queries).step_by(STRIP).map(|i| (i, self.queries.min(i + STRIP)));
         ends.map(|(start, end)| (start..end, self.seen(end - 1).max(1)))
     }
 
-    /// `into` = `rows`·`transposed`: a strip's row for each query, and a column for each key.
-    fn against_keys(&self, [m, keys]: [usize; 2], rows: &[C], transposed: &[C], into: &mut [C]) {
-        let a = self.tile.rows_of(rows, self.narrow);
+    /// `scores` = `of_keys`·`transposed`.
+    fn scores(
+        &self,
+        [queries, keys]: [usize; 2],
+        of_keys: &[C],
+        transposed: &[C],
+        scores: &mut [C],
+    ) {
+        let (a, b) = (self.tile.rows_of(of_keys, self.stride), self.tile.right(transposed, STRIP));
         self.tile.product(
-            [m, keys, self.size],
+            [keys, queries.next_multiple_of(LANES), self.size],
             a,
-            self.tile.right(transposed, self.wide),
-            (into, self.wide),
+            b,
+            (scores, STRIP),
             false,
         );
     }
 
-    /// `into` = `weights`·`rows`, which sums over keys.
-    fn over_keys(&self, [m, keys]: [usize; 2], weights: &[C], rows: &[C], into: &mut [C]) {
-        let a = self.tile.rows_of(weights, self.wide);
-        self.tile.product(
-            [m, self.size, keys],
-            a,
-            self.tile.right(rows, self.narrow),
-            (into, self.narrow),
-            false,
-        );
+    /// `into` = `weights`ᵀ·`of_keys`.
+    fn over_keys(&self, [queries, keys]: [usize; 2], weights: &[C], of_keys: &[C], into: &mut [C]) {
+        let (a, b) = (self.tile.columns_of(weights, STRIP), self.tile.right(of_keys, self.stride));
+        self.tile.product([queries, self.size, keys], a, b, (into, self.stride), false);
     }
 
-    /// `into` += `weights`ᵀ·`rows`, which sums over a strip's queries.
-    fn over_queries(&self, [m, keys]: [usize; 2], weights: &[C], rows: &[C], into: &mut [C]) {
-        let a = self.tile.columns_of(weights, self.wide);
-        self.tile.product(
-            [keys, self.size, m],
-            a,
-            self.tile.right(rows, self.narrow),
-            (into, self.narrow),
-            true,
-        );
-    }
-
-    /// Scales the scores of query `i`, and sets those that it may not see to −∞. Returns whether
-    /// it sees any.
-    #[inline(always)]
-    fn scale_and_hide(&self, i: usize, scores: &mut [C]) -> bool {
-        let (mut seen, scale) = (self.seen(i) as u32, C::of(self.p.scale));
-        for (j, score) in scores.iter_mut().enumerate() {
-            *score = if (j as u32) < seen { *score * scale } else { C::neg_infinity() };
-        }
-        if let Some(mask) = self.p.mask {
-            let (host, start, stride) = (mask.host(), self.at(mask, i), mask.strides()[3]);
-            for (j, score) in scores[..seen as usize].iter_mut().enumerate() {
-                if host.slice::<u8>(start + j * stride, 1)[0] == 0 {
-                    (*score, seen) = (C::neg_infinity(), seen - 1);
-                }
-            }
-        }
-        seen > 0
-    }
-
-    /// Gives `each` every 16 columns' number, and their dropout factors for query `i`.
-    #[inline(always)]
-    fn dropout(&self, i: usize, columns: usize, mut each: impl FnMut(usize, [C; LANES])) {
-        if self.p.dropout.threshold == 0 {
-            return;
-        }
-        let folded = |len: usize| len.div_ceil(16) * 8;
-        let first = (self.number * folded(self.queries) + i / 16 * 8 + i % 8) * folded(self.keys);
-        for group in 0..columns / LANES {
-            let words = self.p.dropout.factors((first + 8 * group) as u64);
-            let pair = words[i / 8 % 2 * 2..][..2].as_flattened();
-            each(group, std::array::from_fn(|j| C::of(pair[j])));
-        }
+    /// `into` += `weights`·`of_queries`.
+    fn over_queries(
+        &self,
+        [queries, keys]: [usize; 2],
+        weights: &mut [C],
+        of_queries: &[C],
+        into: &mut [C],
+    ) {
+        weights[keys * STRIP..padded(keys) * STRIP].fill(C::zero());
+        let (a, b) = (self.tile.rows_of(weights, STRIP), self.tile.right(of_queries, self.stride));
+        self.tile.product([keys, self.size, queries], a, b, (into, self.stride), true);
     }
 }
 
-#[inline(always)]
-fn multiply<C: Real>(row: &mut [C], group: usize, factors: [C; LANES]) {
-    row[group * LANES..][..LANES].iter_mut().zip(factors).for_each(|(x, factor)| *x *= factor);
+/// Sixteen neighbouring queries of a strip.
+struct Group<'a, C> {
+    head: &'a Head<'a, C>,
+    queries: Range<usize>,
+    keys: usize,
+}
+
+impl<'a, C: Real> Group<'a, C> {
+    #[inline(always)]
+    fn each(head: &'a Head<C>, strip: &Range<usize>, keys: usize) -> impl Iterator<Item = Self> {
+        let end = strip.end;
+        strip.clone().step_by(LANES).map(move |i| Self {
+            head,
+            queries: i..end.min(i + LANES),
+            keys,
+        })
+    }
+
+    /// Their scores, key by key.
+    #[inline(always)]
+    fn of<'b>(&self, scores: &'b mut [C]) -> impl Iterator<Item = &'b mut Lanes<C>> + use<'b, C> {
+        let column = self.queries.start % STRIP / LANES;
+        let rows = scores.as_chunks_mut::<STRIP>().0[..self.keys].iter_mut();
+        rows.map(move |row| &mut row.as_chunks_mut().0[column])
+    }
+
+    /// Scales the scores, and sets those that may not be seen to −∞. Returns how many keys each
+    /// query sees.
+    #[inline(always)]
+    fn scale_and_hide(&self, scores: &mut [C]) -> [u32; LANES] {
+        let (head, scale) = (self.head, C::of(self.head.p.scale));
+        let mut seen = from_fn(|lane| head.seen(self.queries.start + lane).min(self.keys) as u32);
+        for (j, row) in self.of(scores).enumerate() {
+            *row =
+                from_fn(|i| if (j as u32) < seen[i] { row[i] * scale } else { C::neg_infinity() });
+        }
+        let Some(mask) = head.p.mask else { return seen };
+        for (lane, i) in self.queries.clone().enumerate() {
+            let (host, start, stride) = (mask.host(), head.at(mask, i), mask.strides()[3]);
+            for (j, row) in self.of(scores).take(seen[lane] as usize).enumerate() {
+                if host.slice::<u8>(start + j * stride, 1)[0] == 0 {
+                    (row[lane], seen[lane]) = (C::neg_infinity(), seen[lane] - 1);
+                }
+            }
+        }
+        seen
+    }
+
+    /// Fills their part of `into` with dropout's factors. One Philox block serves two keys, so
+    /// this goes on to a multiple of 16 of them.
+    #[inline(always)]
+    fn draw(&self, into: &mut [C]) {
+        let Head { p, number, queries, keys, .. } = *self.head;
+        let folded = |len: usize| len.div_ceil(16) * 8;
+        let first = (number * folded(queries) + self.queries.start / 2) * folded(keys);
+        for block in 0..folded(self.keys) {
+            let words = p.dropout.factors((first + block) as u64, folded(keys) as u64);
+            for half in 0..2 {
+                let key = block / 8 * 16 + block % 8 + 8 * half;
+                let factors: Lanes<C> = from_fn(|i| C::of(words[i / 8 * 2 + half][i % 8]));
+                into[key * STRIP + self.queries.start % STRIP..][..LANES].copy_from_slice(&factors);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn multiply(&self, scores: &mut [C], factors: &mut [C]) {
+        for (row, factors) in self.of(scores).zip(self.of(factors)) {
+            *row = from_fn(|i| row[i] * factors[i]);
+        }
+    }
+
+    /// Turns scores into weights, and writes each query's `lse`.
+    #[inline(always)]
+    fn softmax(&self, scores: &mut [C], lse: &mut [C]) {
+        let seen = self.scale_and_hide(scores);
+        let (mut most, mut sum) = ([C::neg_infinity(); LANES], [C::zero(); LANES]);
+        for row in self.of(scores) {
+            most = from_fn(|i| if row[i] > most[i] { row[i] } else { most[i] });
+        }
+        // For a query that sees nothing, every power is then 0.
+        let most: Lanes<C> = from_fn(|i| if seen[i] == 0 { C::infinity() } else { most[i] });
+        for row in self.of(scores) {
+            for i in 0..LANES {
+                row[i] = (row[i] - most[i]).exponential();
+                sum[i] += row[i];
+            }
+        }
+        let sum: Lanes<C> = from_fn(|i| if seen[i] == 0 { C::one() } else { sum[i] });
+        let inverse: Lanes<C> = from_fn(|i| sum[i].recip());
+        for row in self.of(scores) {
+            *row = from_fn(|i| row[i] * inverse[i]);
+        }
+        self.queries.clone().enumerate().for_each(|(lane, i)| lse[i] = most[lane] + sum[lane].ln());
+    }
+
+    /// Turns scores into weights, and the weights' gradient into the scores'.
+    #[inline(always)]
+    fn softmax_grad(&self, scores: &mut [C], grads: &mut [C], lse: &[C]) {
+        self.scale_and_hide(scores);
+        let lse: Lanes<C> = from_fn(|i| lse[(self.queries.start + i).min(self.queries.end - 1)]);
+        let (mut mean, scale) = ([C::zero(); LANES], C::of(self.head.p.scale));
+        for (row, grads) in self.of(scores).zip(self.of(grads)) {
+            let grads = *grads;
+            for i in 0..LANES {
+                row[i] = (row[i] - lse[i]).exponential();
+                mean[i] += row[i] * grads[i];
+            }
+        }
+        for (row, grads) in self.of(scores).zip(self.of(grads)) {
+            *grads = from_fn(|i| row[i] * (grads[i] - mean[i]) * scale);
+        }
+    }
 }
 
 pub(super) fn forward<C: Real>(p: &Problem) {
     Head::<C>::each(p, |h| {
-        let (per_key, per_query) = (h.wide * h.narrow, h.strip * h.narrow);
-        scratch([per_key, per_key, per_query, h.strip * h.wide], |[kt, v, rows, weights]| {
-            h.load(p.k, 0..h.keys, v);
-            h.transpose(v, kt);
+        let (per_key, per_query) = (padded(h.keys) * h.stride, padded(STRIP) * h.stride);
+        let scores = padded(h.keys) * STRIP;
+        let lengths = [per_key, per_key, per_query, per_query, scores, scores];
+        scratch(lengths, |[k, v, rows, transposed, weights, kept]| {
+            h.load(p.k, 0..h.keys, k);
             h.load(p.v, 0..h.keys, v);
             // SAFETY: each task has its own head.
             let lse = unsafe { p.lse.host().slice_mut::<C>(h.number * h.queries, h.queries) };
             for (strip, keys) in h.strips() {
                 let shape = [strip.len(), keys];
-                h.load(p.q, strip.clone(), rows);
-                h.against_keys(shape, rows, kt, weights);
+                h.load_strip(p.q, &strip, rows, transposed);
+                h.scores(shape, k, transposed, weights);
                 vectorized(
                     #[inline(always)]
                     || {
-                        for (i, row) in strip.clone().zip(weights.chunks_mut(h.wide)) {
-                            let row = &mut row[..keys.next_multiple_of(LANES)];
-                            if !h.scale_and_hide(i, row) {
-                                lse[i] = C::infinity();
-                                row.fill(C::zero());
-                                continue;
+                        for group in Group::each(h, &strip, keys) {
+                            group.softmax(weights, lse);
+                            if p.dropout.threshold != 0 {
+                                group.draw(kept);
+                                group.multiply(weights, kept);
                             }
-                            let most = math::max(row);
-                            math::exponentiate(row, most);
-                            let sum = math::sum(row);
-                            lse[i] = most + sum.ln();
-                            math::scale(row, sum.recip());
-                            h.dropout(i, row.len(), |group, factors| multiply(row, group, factors));
                         }
                     },
                 );
@@ -204,62 +276,43 @@ pub(super) fn forward<C: Real>(p: &Problem) {
 pub(super) fn backward<C: Real>(p: &Problem, g: &Gradients) {
     Head::<C>::each(p, |h| {
         let lse = p.lse.host().slice::<C>(h.number * h.queries, h.queries);
-        scratch([h.wide * h.narrow; 5], |[k, kt, vt, dk, dv]| {
-            h.load(p.v, 0..h.keys, k);
-            h.transpose(k, vt);
+        let (per_key, per_query) = (padded(h.keys) * h.stride, padded(STRIP) * h.stride);
+        let scores = padded(h.keys) * STRIP;
+        let lengths = [
+            per_key, per_key, per_key, per_key, per_query, per_query, per_query, scores, scores,
+            scores,
+        ];
+        scratch(lengths, |[k, v, dk, dv, q, dout, transposed, weights, grads, kept]| {
             h.load(p.k, 0..h.keys, k);
-            h.transpose(k, kt);
+            h.load(p.v, 0..h.keys, v);
             dk.fill(C::zero());
             dv.fill(C::zero());
-            let (per_query, scores) = (h.strip * h.narrow, h.strip * h.wide);
-            scratch(
-                [per_query, per_query, scores, scores, h.wide],
-                |[q, dout, weights, dscores, kept]| {
-                    for (strip, keys) in h.strips() {
-                        let (shape, columns) = ([strip.len(), keys], keys.next_multiple_of(LANES));
-                        h.load(p.q, strip.clone(), q);
-                        h.load(g.out, strip.clone(), dout);
-                        h.against_keys(shape, q, kt, weights);
-                        h.against_keys(shape, dout, vt, dscores);
-                        vectorized(
-                            #[inline(always)]
-                            || {
-                                let rows =
-                                    weights.chunks_mut(h.wide).zip(dscores.chunks_mut(h.wide));
-                                for (i, (weights, dscores)) in strip.clone().zip(rows) {
-                                    // The transposed products read on to the end of a tile.
-                                    dscores[keys..columns].fill(C::zero());
-                                    dscores[columns..][..8].fill(C::zero());
-                                    weights[columns..][..8].fill(C::zero());
-                                    let (weights, dscores) =
-                                        (&mut weights[..columns], &mut dscores[..columns]);
-                                    h.scale_and_hide(i, weights);
-                                    math::exponentiate(weights, lse[i]);
-                                    h.dropout(i, columns, |group, factors| {
-                                        multiply(dscores, group, factors);
-                                        kept[group * LANES..][..LANES].copy_from_slice(&factors);
-                                    });
-                                    let (mean, scale) =
-                                        (math::dot(weights, dscores), C::of(p.scale));
-                                    for (d, &weight) in dscores.iter_mut().zip(&*weights) {
-                                        *d = weight * (*d - mean) * scale;
-                                    }
-                                    if p.dropout.threshold != 0 {
-                                        weights
-                                            .iter_mut()
-                                            .zip(&*kept)
-                                            .for_each(|(x, &factor)| *x *= factor);
-                                    }
-                                }
-                            },
-                        );
-                        h.over_queries(shape, weights, dout, dv);
-                        h.over_queries(shape, dscores, q, dk);
-                        h.over_keys(shape, dscores, k, q);
-                        h.store(g.q, strip, q);
-                    }
-                },
-            );
+            for (strip, keys) in h.strips() {
+                let shape = [strip.len(), keys];
+                h.load_strip(p.q, &strip, q, transposed);
+                h.scores(shape, k, transposed, weights);
+                h.load_strip(g.out, &strip, dout, transposed);
+                h.scores(shape, v, transposed, grads);
+                vectorized(
+                    #[inline(always)]
+                    || {
+                        for group in Group::each(h, &strip, keys) {
+                            if p.dropout.threshold != 0 {
+                                group.draw(kept);
+                                group.multiply(grads, kept);
+                            }
+                            group.softmax_grad(weights, grads, lse);
+                            if p.dropout.threshold != 0 {
+                                group.multiply(weights, kept);
+                            }
+                        }
+                    },
+                );
+                h.over_queries(shape, weights, dout, dv);
+                h.over_queries(shape, grads, q, dk);
+                h.over_keys(shape, grads, k, q);
+                h.store(g.q, strip, q);
+            }
             h.store(g.k, 0..h.keys, dk);
             h.store(g.v, 0..h.keys, dv);
         });

@@ -3,14 +3,14 @@
 mod cpu;
 mod cuda;
 
-use super::require_float;
+use super::{CAST_ONE, require_float};
 use crate::autograd::{self, Backward, Cast, Forward, Op};
 use crate::error::require;
 use crate::random::Mask;
 use crate::tensor::host::with_real;
 use crate::tensor::launch::Kernel;
 use crate::tensor::map;
-use crate::{DType, Result, Tensor};
+use crate::{DType, Device, Result, Tensor};
 
 const NAME: &str = "attention";
 
@@ -93,7 +93,8 @@ impl Attention {
     fn run(&self, inputs: &[&Tensor], packed: bool) -> Result<Tensor> {
         let scale = self.scale.unwrap_or((inputs[0].shape()[3].max(1) as f64).sqrt().recip());
         require!(scale.is_finite(), NAME, "the scale cannot be {scale}");
-        let dropout = Mask::draw(NAME, self.dropout, autograd::Mode::current().training)?;
+        let on_host = inputs[0].device() == Device::Cpu;
+        let dropout = Mask::draw(NAME, self.dropout, autograd::Mode::current().training, on_host)?;
         let op = Fused { packed, causal: self.causal, masked: self.mask.is_some(), scale, dropout };
         autograd::apply(op, &inputs.iter().copied().chain(&self.mask).collect::<Vec<_>>())
     }
@@ -185,7 +186,7 @@ impl Op for Fused {
         let [q, k, v] = self.split(inputs)?;
         require_float(NAME, &q)?;
         let alike = q.dtype() == k.dtype() && q.dtype() == v.dtype();
-        require!(alike, NAME, "{q:?}, {k:?} and {v:?} differ in dtype; cast them, or use autocast");
+        require!(alike, NAME, "{q:?}, {k:?} and {v:?} differ in dtype; {CAST_ONE}");
         let ([batch, heads, queries, _], keys) = (q.dims()?, k.shape()[2]);
         let mask = inputs.last().filter(|_| self.masked).map(|mask| {
             let shape = [batch, heads, queries, keys];

@@ -7,9 +7,9 @@ use crate::device::{parallel_ranges, scratch};
 /// Calls `each` with a row's number, and its target and a copy of its logits if it counts.
 #[inline(always)]
 fn for_rows<C: Real>(job: &Rows, each: impl Fn(usize, Option<usize>, &mut [C]) + Sync) {
-    let targets = job.targets.host().slice::<i64>(0, job.rows);
-    parallel_ranges(job.rows, job.classes, |rows| {
-        scratch([job.classes], |[logits]: [&mut [C]; 1]| {
+    let targets = job.targets.host().slice::<i64>(0, job.rows());
+    parallel_ranges(job.rows(), job.classes(), |rows| {
+        scratch([job.classes()], |[logits]: [&mut [C]; 1]| {
             for row in rows {
                 let target = usize::try_from(targets[row]).ok();
                 if target.is_some() {
@@ -33,7 +33,7 @@ pub(super) fn forward<C: Real>(job: &Rows, terms: &Tensor) {
             if let Some(target) = target {
                 let (mut chosen, most) = (logits[target], math::max(logits));
                 if job.smoothing > 0.0 {
-                    let mean = math::sum(logits) / C::of(job.classes);
+                    let mean = math::sum(logits) / C::of(job.classes());
                     chosen = chosen * C::of(1.0 - job.smoothing) + mean * C::of(job.smoothing);
                 }
                 math::exponentiate(logits, most);
@@ -43,7 +43,7 @@ pub(super) fn forward<C: Real>(job: &Rows, terms: &Tensor) {
             // SAFETY: each task has its own rows of both outputs.
             unsafe {
                 terms.host().slice_mut(row, 1)[0] = loss;
-                terms.host().slice_mut(job.rows + row, 1)[0] = counted;
+                terms.host().slice_mut(job.rows() + row, 1)[0] = counted;
                 job.stats.host().slice_mut(2 * row, 2).copy_from_slice(&stats);
             }
         },
@@ -52,7 +52,7 @@ pub(super) fn forward<C: Real>(job: &Rows, terms: &Tensor) {
 
 pub(super) fn backward<C: Real>(job: &Rows, share: &Tensor, out: &Tensor) {
     let (share, stats) =
-        (share.host().slice::<C>(0, 1)[0], job.stats.host().slice::<C>(0, 2 * job.rows));
+        (share.host().slice::<C>(0, 1)[0], job.stats.host().slice::<C>(0, 2 * job.rows()));
     for_rows::<C>(
         job,
         #[inline(always)]
@@ -61,7 +61,7 @@ pub(super) fn backward<C: Real>(job: &Rows, share: &Tensor, out: &Tensor) {
                 math::exponentiate(values, stats[2 * row]);
                 math::scale(values, stats[2 * row + 1]);
                 values[target] -= C::of(1.0 - job.smoothing);
-                let even = C::of(job.smoothing / job.classes as f64);
+                let even = C::of(job.smoothing / job.classes() as f64);
                 values.iter_mut().for_each(|x| *x = (*x - even) * share);
             } else {
                 values.fill(C::zero());

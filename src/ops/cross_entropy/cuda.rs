@@ -23,23 +23,28 @@ fn plan(job: &Rows) -> Result<(Grid, Args)> {
         stride: job.logits.strides()[0] as u64,
         targets: job.targets.address(),
         stats: job.stats.address(),
-        rows: index(job.rows)?,
-        classes: index(job.classes)?,
-        shares: [1.0 - job.smoothing, job.smoothing / job.classes as f64].map(|x| x as f32),
+        rows: index(job.rows())?,
+        classes: index(job.classes())?,
+        shares: [1.0 - job.smoothing, job.smoothing / job.classes() as f64].map(|x| x as f32),
     };
-    Ok((Grid::over(job.rows, 1, if job.classes <= 1024 { 32 } else { 512 }), args))
+    Ok((Grid::over(job.rows(), 1, if job.classes() <= 1024 { 32 } else { 512 }), args))
 }
 
 pub(super) fn forward(gpu: &Gpu, job: &Rows, terms: &Tensor) -> Result<()> {
     let (grid, args) = plan(job)?;
-    gpu.launch("cross_entropy", "cross_entropy", grid, &[&args, &terms.address()])
+    gpu.launch(
+        "cross_entropy",
+        &format!("cross_entropy_{}", job.logits.pack()),
+        grid,
+        &[&args, &terms.address()],
+    )
 }
 
 pub(super) fn backward(gpu: &Gpu, job: &Rows, share: &Tensor, out: &Tensor) -> Result<()> {
     let ((grid, args), stride) = (plan(job)?, out.strides()[0] as u64);
     gpu.launch(
         "cross_entropy",
-        "cross_entropy_grad",
+        &format!("cross_entropy_grad_{}", out.pack()),
         grid,
         &[&args, &share.address(), &out.array(), &stride],
     )

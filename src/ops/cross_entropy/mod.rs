@@ -2,6 +2,9 @@
 
 mod cpu;
 mod cuda;
+mod head;
+
+pub use head::linear_cross_entropy;
 
 use super::{require_float, rows_and_width};
 use crate::autograd::{self, Backward, Forward, Gradients, Op};
@@ -42,9 +45,52 @@ struct Rows<'a> {
     targets: &'a Tensor,
     /// `[rows, 2]`: each row's largest logit m, and 1/Σe^(logit − m).
     stats: &'a Tensor,
-    rows: usize,
-    classes: usize,
     smoothing: f64,
+}
+
+impl Rows<'_> {
+    fn rows(&self) -> usize {
+        self.logits.shape()[0]
+    }
+
+    fn classes(&self) -> usize {
+        self.logits.shape()[1]
+    }
+
+    /// Fills `stats`, and gives the sum of the losses and the number of rows that count.
+    fn forward(&self) -> Result<Tensor> {
+        let &Self { logits, targets, stats, .. } = self;
+        let terms = &Tensor::empty(&[2, self.rows()], stats.dtype(), stats.device())?;
+        let (name, flops) = ("cross_entropy", 4 * logits.len());
+        Kernel { name, inputs: &[logits, targets], outputs: &[terms, stats], flops }.launch(
+            || with_real!(stats.dtype(), cpu::forward(self, terms)),
+            |gpu| cuda::forward(gpu, self, terms),
+        )?;
+        terms.sum(1)
+    }
+
+    /// Writes the gradient of each row's loss, times `share`. `out` may be the logits.
+    fn backward(&self, share: &Tensor, out: &Tensor) -> Result<()> {
+        let (name, flops) = ("cross_entropy_grad", 4 * out.len());
+        Kernel { name, inputs: &[self.logits], outputs: &[out], flops }.launch(
+            || with_real!(share.dtype(), cpu::backward(self, share, out)),
+            |gpu| cuda::backward(gpu, self, share, out),
+        )
+    }
+}
+
+/// Fails unless there is a target for each row of `x`, and none is past the classes.
+fn require_targets(op: &'static str, x: &Tensor, targets: &Tensor, classes: usize) -> Result<()> {
+    let fits = targets.shape() == &x.shape()[..x.rank() - 1];
+    require!(fits, op, "the targets {targets:?} do not fit the rows of {x:?}");
+    require!(!targets.dtype().is_float(), op, "targets must be integers, not {targets:?}");
+    match targets.first_outside(i64::MIN..=classes as i64 - 1)? {
+        Some((place, id)) => Err(Error::op(
+            op,
+            format!("target {id}, at place {place}, is past the {classes} classes"),
+        )),
+        None => Ok(()),
+    }
 }
 
 impl Op for CrossEntropy {
@@ -56,28 +102,11 @@ impl Op for CrossEntropy {
         let (name, logits, targets) = (self.name(), &inputs[0], &inputs[1]);
         require_float(name, logits)?;
         let [rows, classes] = rows_and_width(name, logits)?;
-        let fits = targets.shape() == &logits.shape()[..logits.rank() - 1];
-        require!(fits, name, "the targets {targets:?} do not fit the logits {logits:?}");
-        require!(!targets.dtype().is_float(), name, "targets must be integers, not {targets:?}");
-        if let Some((place, id)) = targets.first_outside(i64::MIN..=classes as i64 - 1)? {
-            let reason = format!("target {id}, at place {place}, is past the {classes} classes");
-            return Err(Error::op(name, reason));
-        }
-        let (wide, device) = (logits.dtype().wide(), logits.device());
-        let logits = &logits.reshaped(&[rows, classes])?.aligned()?;
-        let (targets, stats) =
-            (&targets.dense(DType::I64)?, &Tensor::empty(&[rows, 2], wide, device)?);
-        // Each row's loss, and then 1 for each row that counts.
-        let terms = &Tensor::empty(&[2, rows], wide, device)?;
-        let (job, flops) = (
-            Rows { logits, targets, stats, rows, classes, smoothing: self.smoothing },
-            4 * logits.len(),
-        );
-        Kernel { name, inputs: &[logits, targets], outputs: &[terms, stats], flops }.launch(
-            || with_real!(wide, cpu::forward(&job, terms)),
-            |gpu| cuda::forward(gpu, &job, terms),
-        )?;
-        let sums = terms.sum(1)?;
+        require_targets(name, logits, targets, classes)?;
+        let (logits, targets) =
+            (&logits.reshaped(&[rows, classes])?.aligned()?, &targets.dense(DType::I64)?);
+        let stats = &Tensor::empty(&[rows, 2], logits.dtype().wide(), logits.device())?;
+        let sums = Rows { logits, targets, stats, smoothing: self.smoothing }.forward()?;
         let (total, count) =
             (sums.narrow(0, 0, 1)?.reshape(&[])?, sums.narrow(0, 1, 1)?.reshape(&[])?);
         [logits, targets, stats, &count].into_iter().for_each(|tensor| context.save(tensor));
@@ -86,17 +115,9 @@ impl Op for CrossEntropy {
 
     fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
         let [logits, targets, stats, count] = context.saved_all()?;
-        let [rows, classes] = logits.dims()?;
         let share = &PER_COUNTED.like(count, [grad.into(), count.into()])?;
         let out = &Tensor::empty_aligned(logits.shape(), logits.dtype(), logits.device())?;
-        let (job, flops) = (
-            Rows { logits, targets, stats, rows, classes, smoothing: self.smoothing },
-            4 * logits.len(),
-        );
-        Kernel { name: "cross_entropy_grad", inputs: &[logits], outputs: &[out], flops }.launch(
-            || with_real!(share.dtype(), cpu::backward(&job, share, out)),
-            |gpu| cuda::backward(gpu, &job, share, out),
-        )?;
+        Rows { logits, targets, stats, smoothing: self.smoothing }.backward(share, out)?;
         Ok(vec![Some(out.reshaped(&context.inputs[0].shape)?), None])
     }
 }

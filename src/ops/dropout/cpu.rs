@@ -19,7 +19,7 @@ pub(super) fn masked<C: Real>(x: &Tensor, out: &Tensor, mask: &Mask) {
                     || {
                         let groups = &mut buffer.as_chunks_mut::<32>().0[..stored.div_ceil(32)];
                         for (group, values) in groups.iter_mut().enumerate() {
-                            let factors = mask.factors((at / 4 + group * 8) as u64);
+                            let factors = mask.factors((at / 4 + group * 8) as u64, 1);
                             for i in 0..32 {
                                 values[i] *= C::of(factors[i % 4][i / 4]);
                             }

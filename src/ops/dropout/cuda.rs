@@ -3,6 +3,6 @@ use crate::random::Mask;
 use crate::{Result, Tensor};
 
 pub(super) fn masked(gpu: &Gpu, x: &Tensor, out: &Tensor, mask: &Mask) -> Result<()> {
-    let grid = Grid::over(x.len(), 4 * 256, 256);
-    gpu.launch("dropout", "dropout", grid, &[&x.array(), &out.array(), &(x.len() as u64), mask])
+    let (grid, name) = (Grid::over(x.len(), x.pack() * 256, 256), format!("dropout_{}", x.pack()));
+    gpu.launch("dropout", &name, grid, &[&x.array(), &out.array(), &(x.len() as u64), mask])
 }

@@ -8,7 +8,7 @@ use crate::autograd::Mode;
 use crate::random::Mask;
 use crate::tensor::host::with_real;
 use crate::tensor::launch::Kernel;
-use crate::{Result, Tensor};
+use crate::{Device, Result, Tensor};
 
 fn masked(x: &Tensor, mask: &Mask) -> Result<Tensor> {
     let (x, out) = (x.dense(x.dtype())?, x.empty_like(x.dtype())?);
@@ -25,7 +25,8 @@ impl Tensor {
     /// In [`eval_mode`](crate::eval_mode) it does nothing.
     pub fn dropout(&self, rate: f64) -> Result<Self> {
         require_float("dropout", self)?;
-        let mask = Mask::draw("dropout", rate, Mode::current().training)?;
+        let mask =
+            Mask::draw("dropout", rate, Mode::current().training, self.device() == Device::Cpu)?;
         if mask.threshold == 0 {
             return Ok(self.clone());
         }

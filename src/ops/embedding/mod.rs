@@ -51,6 +51,7 @@ impl Op for Rows {
             || with_number!(out.dtype(), cpu::gather(&table, &ids, &out)),
             |gpu| cuda::gather(gpu, &table, &ids, &out),
         )?;
+        out.inherit_bounds(&table);
         Ok(out)
     }
 
@@ -60,9 +61,14 @@ impl Op for Rows {
         // Each run of ids adds into a table of its own, and the tables are summed like a broadcast.
         let runs =
             if grad.device() == Device::Cpu { 1 } else { cuda::runs(ids.len(), count * width) };
-        let sums = Tensor::zeros(&[runs, count, width], table.dtype.wide(), grad.device())?;
-        let inputs = &[ids, &grad];
-        Kernel { name: "embedding_grad", inputs, outputs: &[&sums], flops: grad.len() }.launch(
+        let (shape, wide) = ([runs, count, width], table.dtype.wide());
+        // A tied head has left its gradient already, and the few rows that change go into that.
+        let sums = match (runs == 1 && table.dtype == wide).then(|| context.take_earlier(0)) {
+            Some(Some(earlier)) => earlier.into_owned()?.reshaped(&shape)?,
+            _ => Tensor::zeros(&shape, wide, grad.device())?,
+        };
+        let (inputs, touched) = (&[ids, &grad], sums.narrow(1, 0, count.min(ids.len()))?);
+        Kernel { name: "embedding_grad", inputs, outputs: &[&touched], flops: grad.len() }.launch(
             || with_real!(sums.dtype(), cpu::scatter(&grad, ids, &sums)),
             |gpu| cuda::scatter(gpu, &grad, ids, &sums),
         )?;

@@ -1,12 +1,12 @@
-//! Chooses a tile and launches `kernels/matmul_mma.cu` or `kernels/matmul_fma.cu`.
+//! Chooses a tile and launches `kernels/matmul_<format>.cu`.
 
 use bytemuck::NoUninit;
 
-use super::{Order, Product};
+use super::product::{Order, Product, Then};
 use crate::device::{Gpu, Grid, index};
 use crate::{DType, Result, Tensor};
 
-/// Mirrors `Batch` in `kernels/matmul.cuh`.
+/// Mirrors `Batch` in `kernels/epilogue.cuh`.
 #[repr(C)]
 #[derive(Clone, Copy, NoUninit)]
 struct Batch {
@@ -29,16 +29,19 @@ impl Batch {
     }
 }
 
-/// Mirrors `Product` in `kernels/matmul.cuh`.
+/// Mirrors `Product` in `kernels/epilogue.cuh`.
 #[repr(C)]
 #[derive(Clone, Copy, NoUninit)]
 struct Arguments {
     a: Batch,
     b: Batch,
     out: Batch,
+    other: Batch,
     bias: u64,
     sizes: [u32; 3],
     out_is_f32: u32,
+    then: u32,
+    activation: u32,
 }
 
 const LARGE: usize = 128;
@@ -55,27 +58,38 @@ fn tile_size(out @ [_, m, n]: [usize; 3]) -> usize {
     if m.min(n) > SMALL && tiles(LARGE, out) >= ENOUGH_TILES { LARGE } else { SMALL }
 }
 
-pub(super) fn product(gpu: &Gpu, p: &Product) -> Result<()> {
-    let out @ [_, m, n] = std::array::from_fn(|axis| p.out.shape()[axis]);
+pub(super) fn product(gpu: &Gpu, p: &Product, out: &Tensor) -> Result<()> {
+    let shape @ [_, m, n] = out.dims()?;
     let ((a, a_order), (b, b_order)) = (Batch::operand(p.a), Batch::operand(p.b));
+    let rows = |x: &Tensor| Batch::new(x, x.strides()[1]);
+    let (then, activation) = match p.then {
+        Then::Store => (0, 0),
+        Then::Add(_) => (1, 0),
+        Then::Activate(activation, _) => (2, activation as u32),
+        Then::Times(_) => (3, 0),
+    };
     let arguments = Arguments {
         a,
         b,
-        out: Batch::new(p.out, p.out.strides()[1]),
+        out: rows(out),
+        other: rows(p.then.tensor().unwrap_or(out)),
         bias: p.bias.map_or(0, Tensor::address),
         sizes: [index(m)?, index(n)?, index(p.a.shape()[2])?],
-        out_is_f32: (p.out.dtype() == DType::F32).into(),
+        out_is_f32: (out.dtype() == DType::F32).into(),
+        then,
+        activation,
     };
-    let (dtype, size) = (p.a.dtype(), tile_size(out));
+    let size = tile_size(shape);
     // The kernels assert these sizes as they compile.
-    let (file, threads, shared_bytes) = match (dtype, size) {
-        (DType::F32, LARGE) => ("matmul_fma", 256, 33 << 10),
-        (DType::F32, _) => ("matmul_fma", 256, 34 << 10),
-        (_, LARGE) => ("matmul_mma", 128, 68 << 10),
-        (_, _) => ("matmul_mma", 128, 64 << 10),
+    let (threads, shared_bytes) = match (p.a.dtype() == DType::F32 && !p.tf32, size) {
+        (true, LARGE) => (256, 33 << 10),
+        (true, _) => (256, 34 << 10),
+        (false, LARGE) => (128, 68 << 10),
+        (false, _) => (128, 64 << 10),
     };
-    let grid = Grid { blocks: [tiles(size, out), 1, 1], threads, shared_bytes };
-    gpu.launch(file, &format!("matmul_{dtype}_{size}_{a_order}{b_order}"), grid, &[&arguments])
+    let grid = Grid { blocks: [tiles(size, shape), 1, 1], threads, shared_bytes };
+    let file = format!("matmul_{}{}", if p.tf32 { "t" } else { "" }, p.a.dtype());
+    gpu.launch(&file, &format!("{file}_{size}_{a_order}{b_order}"), grid, &[&arguments])
 }
 
 #[cfg(test)]

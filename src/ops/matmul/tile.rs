@@ -2,7 +2,9 @@
 //! depth streams past. One loop serves every SIMD level.
 
 use std::any::Any;
+use std::hint::black_box;
 
+use crate::DType;
 use crate::device::math::Real;
 use crate::device::simd;
 
@@ -44,8 +46,6 @@ struct Job<C> {
     a_depth: usize,
     b: *const C,
     b_row: usize,
-    /// Part of the next panel, to fetch meanwhile: a row for each turn of the loop.
-    ahead: *const C,
     c: *mut C,
     c_row: usize,
     accumulate: bool,
@@ -55,23 +55,60 @@ struct Job<C> {
 pub(crate) struct Tile<C> {
     pub rows: usize,
     pub columns: usize,
+    /// Whether each word of the factors is two BF16 numbers.
+    pub pairs: bool,
     run: unsafe fn(&Job<C>),
+    spin: unsafe fn(usize) -> usize,
+}
+
+/// A tile of `$rows` rows by two vectors, compiled for some target features.
+macro_rules! tile {
+    ($number:ty, $vector:ty, $rows:literal, $pairs:literal $(, $features:literal)?) => {{
+        $(#[target_feature(enable = $features)])?
+        unsafe fn run(job: &Job<$number>) {
+            // SAFETY: the caller's promise, as for `multiply`.
+            unsafe { multiply::<$number, $vector, $rows, 2>(job) }
+        }
+        $(#[target_feature(enable = $features)])?
+        unsafe fn turn(turns: usize) -> usize {
+            // SAFETY: the caller promises the instructions.
+            unsafe { spin::<$number, $vector>(turns) }
+        }
+        let columns = 2 * size_of::<$vector>() / size_of::<$number>();
+        Tile { rows: $rows, columns, pairs: $pairs, run, spin: turn }
+    }};
 }
 
 impl<C: Real> Tile<C> {
-    /// The tile of the SIMD level in use.
+    /// The tile of the SIMD level in use, for factors of `C`.
     pub fn best() -> Self {
+        Self::for_factors(C::DTYPE)
+    }
+
+    /// The same, for factors that are stored in `dtype`.
+    pub fn for_factors(dtype: DType) -> Self {
         let for_f32: Tile<f32> = match simd::level() {
             #[cfg(target_arch = "x86_64")]
-            simd::Level::Avx2 => Tile { rows: 6, columns: 16, run: x86::avx2 },
+            simd::Level::Avx2 => tile!(f32, x86::Avx2, 6, false, "avx2,fma"),
             #[cfg(target_arch = "x86_64")]
-            simd::Level::Avx512 => Tile { rows: 8, columns: 32, run: x86::avx512 },
-            _ => Tile { rows: 4, columns: 8, run: multiply::<f32, [f32; 4], 4, 2> },
+            simd::Level::Avx512 if dtype == DType::BF16 && simd::has_bf16() => {
+                tile!(f32, x86::Dot, 8, true, "avx512f,avx512bf16")
+            }
+            #[cfg(target_arch = "x86_64")]
+            simd::Level::Avx512 => tile!(f32, x86::Avx512, 8, false, "avx512f"),
+            _ => tile!(f32, [f32; 4], 4, false),
         };
         // F64 is for checking, not for speed. It takes AVX-512's shape, so that packing for that
         // shape is tested on every processor.
-        let for_f64 = Self { rows: 8, columns: 32, run: multiply::<C, [C; 16], 8, 2> };
-        (&for_f32 as &dyn Any).downcast_ref().copied().unwrap_or(for_f64)
+        let for_f64: Tile<f64> = tile!(f64, [f64; 16], 8, false);
+        let both: [&dyn Any; 2] = [&for_f32, &for_f64];
+        *both.iter().find_map(|tile| tile.downcast_ref()).expect("f32 or f64")
+    }
+
+    /// Runs multiply-adds on registers alone, and returns how many operations that was.
+    pub fn spin(&self, turns: usize) -> usize {
+        // SAFETY: the level is supported.
+        unsafe { (self.spin)(turns) * if self.pairs { 2 } else { 1 } }
     }
 
     /// A row-major left factor whose rows are `stride` apart.
@@ -93,11 +130,25 @@ impl<C: Real> Tile<C> {
     /// tiles. `c` is row-major, with its stride.
     pub fn product(
         &self,
+        shape: [usize; 3],
+        a: Left<C>,
+        b: Right<C>,
+        c: (&mut [C], usize),
+        accumulate: bool,
+    ) {
+        self.product_while(shape, a, b, c, accumulate, || ());
+    }
+
+    /// As [`Tile::product`]. It calls `fetch` before each tile.
+    #[inline(always)]
+    pub fn product_while(
+        &self,
         [m, n, k]: [usize; 3],
         a: Left<C>,
         b: Right<C>,
         (c, c_row): (&mut [C], usize),
         accumulate: bool,
+        mut fetch: impl FnMut(),
     ) {
         let (tiles, n) = (m.div_ceil(self.rows), n.next_multiple_of(self.columns));
         assert!(tiles > 0 && k > 0 && n > 0 && n <= c_row);
@@ -105,8 +156,8 @@ impl<C: Real> Tile<C> {
         assert!((n / self.columns - 1) * b.panel + (k - 1) * b.row + self.columns <= b.data.len());
         assert!((tiles * self.rows - 1) * c_row + n <= c.len());
         for (panel, column) in (0..n).step_by(self.columns).enumerate() {
-            let next = b.data.as_ptr().wrapping_add((panel + 1) * b.panel);
             for tile in 0..tiles {
+                fetch();
                 let job = Job {
                     depth: k,
                     a: a.data[tile * a.tile..].as_ptr(),
@@ -114,7 +165,6 @@ impl<C: Real> Tile<C> {
                     a_depth: a.depth,
                     b: b.data[panel * b.panel..].as_ptr(),
                     b_row: b.row,
-                    ahead: next.wrapping_add(tile % UNROLL * (k / UNROLL) * b.row),
                     c: c[tile * self.rows * c_row + column..].as_mut_ptr(),
                     c_row,
                     accumulate,
@@ -142,6 +192,15 @@ trait Vector<C>: Copy {
     unsafe fn splat(x: C) -> Self;
     /// `self` + `a`·`b`.
     unsafe fn plus_product(self, a: Self, b: Self) -> Self;
+
+    #[inline(always)]
+    unsafe fn plus(self, other: Self) -> Self
+    where
+        C: Real,
+    {
+        // SAFETY: the caller's promise.
+        unsafe { self.plus_product(other, Self::splat(C::one())) }
+    }
 }
 
 impl<C: Real, const LANES: usize> Vector<C> for [C; LANES] {
@@ -198,11 +257,12 @@ unsafe fn strided<C: Real, V: Vector<C>, const R: usize, const W: usize>(
                 }
             },
         );
-        for i in 0..R {
-            simd::prefetch(job.c.add(i * job.c_row));
+        if job.accumulate {
+            for i in 0..R {
+                simd::prefetch(job.c.add(i * job.c_row));
+            }
         }
         for turn in 0..job.depth / UNROLL {
-            simd::prefetch(job.ahead.wrapping_add(turn * b_row));
             for p in 0..UNROLL {
                 step(turn * UNROLL + p);
             }
@@ -214,11 +274,52 @@ unsafe fn strided<C: Real, V: Vector<C>, const R: usize, const W: usize>(
             for (j, mut sum) in sums.into_iter().enumerate() {
                 let c = job.c.add(i * job.c_row).cast::<V>().add(j);
                 if job.accumulate {
-                    sum = sum.plus_product(c.read_unaligned(), V::splat(C::one()));
+                    sum = sum.plus(c.read_unaligned());
                 }
                 c.write_unaligned(sum);
             }
         }
+    }
+}
+
+/// Twelve chains cover the latency of two or three units.
+///
+/// # Safety
+/// The processor must have `V`'s instructions.
+#[inline(always)]
+unsafe fn spin<C: Real, V: Vector<C>>(turns: usize) -> usize {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let (mut sums, factor) = black_box(([V::splat(C::one()); 12], V::splat(C::of(0.5))));
+        for _ in 0..turns {
+            sums.iter_mut().for_each(|sum| *sum = sum.plus_product(factor, factor));
+        }
+        2 * turns * size_of_val(&black_box(sums)) / size_of::<C>()
+    }
+}
+
+#[cfg(test)]
+impl Tile<f32> {
+    /// The dot instruction's tile in plain arithmetic.
+    pub fn emulated_pairs() -> Self {
+        #[derive(Clone, Copy)]
+        struct Dot([f32; 16]);
+        impl Vector<f32> for Dot {
+            unsafe fn splat(x: f32) -> Self {
+                Self([x; 16])
+            }
+
+            unsafe fn plus_product(self, a: Self, b: Self) -> Self {
+                let pair = |word| bytemuck::cast::<f32, [half::bf16; 2]>(word).map(f32::from);
+                let dot = |a: [f32; 2], b: [f32; 2]| a[0] * b[0] + a[1] * b[1];
+                Self(std::array::from_fn(|i| self.0[i] + dot(pair(a.0[i]), pair(b.0[i]))))
+            }
+
+            unsafe fn plus(self, other: Self) -> Self {
+                Self(std::array::from_fn(|i| self.0[i] + other.0[i]))
+            }
+        }
+        tile!(f32, Dot, 8, true)
     }
 }
 
@@ -228,7 +329,7 @@ mod x86 {
 
     use bytemuck::{cast, cast_slice, cast_slice_mut};
 
-    use super::{Job, Real, Vector, multiply};
+    use super::{Real, Vector};
 
     /// Does what it can of [`super::interleave`] in squares of four, and returns how much.
     pub fn interleave<C: Real>(lines: [&[C]; 4], into: &mut [C], stride: usize) -> usize {
@@ -248,29 +349,37 @@ mod x86 {
         4 * lines[0].len()
     }
 
-    macro_rules! level {
-        ($name:ident, $features:literal, $vector:ty, $splat:ident, $fma:ident, $rows:literal) => {
-            impl Vector<f32> for $vector {
+    macro_rules! vector {
+        ($name:ident($type:ty), $splat:ident, $add:ident, |$sum:ident, $a:ident, $b:ident| $fused:expr) => {
+            #[derive(Clone, Copy)]
+            pub struct $name($type);
+
+            impl Vector<f32> for $name {
                 #[inline(always)]
                 unsafe fn splat(x: f32) -> Self {
                     // SAFETY: the caller promises the instruction.
-                    unsafe { $splat(x) }
+                    Self(unsafe { $splat(x) })
                 }
 
                 #[inline(always)]
-                unsafe fn plus_product(self, a: Self, b: Self) -> Self {
-                    // SAFETY: the caller promises the instruction.
-                    unsafe { $fma(a, b, self) }
+                unsafe fn plus_product(self, Self($a): Self, Self($b): Self) -> Self {
+                    let $sum = self.0;
+                    // SAFETY: as above.
+                    Self(unsafe { $fused })
                 }
-            }
 
-            #[target_feature(enable = $features)]
-            pub unsafe fn $name(job: &Job<f32>) {
-                // SAFETY: the caller's promise, as for `multiply`.
-                unsafe { multiply::<f32, $vector, $rows, 2>(job) }
+                #[inline(always)]
+                unsafe fn plus(self, other: Self) -> Self {
+                    // SAFETY: as above.
+                    Self(unsafe { $add(self.0, other.0) })
+                }
             }
         };
     }
-    level!(avx2, "avx2,fma", __m256, _mm256_set1_ps, _mm256_fmadd_ps, 6);
-    level!(avx512, "avx512f", __m512, _mm512_set1_ps, _mm512_fmadd_ps, 8);
+    vector!(Avx2(__m256), _mm256_set1_ps, _mm256_add_ps, |sum, a, b| _mm256_fmadd_ps(a, b, sum));
+    vector!(Avx512(__m512), _mm512_set1_ps, _mm512_add_ps, |sum, a, b| _mm512_fmadd_ps(a, b, sum));
+    vector!(Dot(__m512), _mm512_set1_ps, _mm512_add_ps, |sum, a, b| {
+        let pairs = std::mem::transmute::<__m512, __m512bh>;
+        _mm512_dpbf16_ps(sum, pairs(a), pairs(b))
+    });
 }

@@ -1,4 +1,4 @@
-use super::{CHUNK, Rows};
+use super::{Backward, CHUNK, Rows};
 use crate::Tensor;
 use crate::device::math::{self, Real};
 use crate::device::simd::vectorized;
@@ -39,9 +39,7 @@ pub(super) fn forward<C: Real>(job: &Rows, bias: Option<&Tensor>, epsilon: f64, 
                                         .zip(&*centred)
                                         .zip(weight)
                                         .for_each(|((y, &x), &w)| *y = x * scale * w);
-                                    y.iter_mut()
-                                        .zip(bias.unwrap_or_default())
-                                        .for_each(|(y, &b)| *y += b);
+                                    math::add(y, bias.unwrap_or_default());
                                 },
                             );
                         }
@@ -52,7 +50,8 @@ pub(super) fn forward<C: Real>(job: &Rows, bias: Option<&Tensor>, epsilon: f64, 
     });
 }
 
-pub(super) fn backward<C: Real>(job: &Rows, grad: &Tensor, dx: &Tensor, partial: &Tensor) {
+pub(super) fn backward<C: Real>(job: &Rows, pass: &Backward) {
+    let &Backward { grad, earlier, dx, partial } = pass;
     let (width, x, grad, dx) = (job.width, job.x.host(), grad.host(), dx.host());
     let weight = job.weight.host().slice::<C>(0, width);
     let stats = job.stats.host().slice::<C>(0, 2 * job.rows);
@@ -80,11 +79,14 @@ pub(super) fn backward<C: Real>(job: &Rows, grad: &Tensor, dx: &Tensor, partial:
                             .zip(grad)
                             .zip(&*normal)
                             .for_each(|((y, &g), &n)| *y += g * n);
-                        dbias.iter_mut().zip(grad).for_each(|(y, &g)| *y += g);
+                        math::add(dbias, grad);
                         let shift = job.mean(weighted);
                         let tilt = math::dot(weighted, normal) / C::of(width);
                         for (g, &normal) in weighted.iter_mut().zip(&*normal) {
                             *g = (*g - shift - normal * tilt) * scale;
+                        }
+                        if let Some(earlier) = earlier {
+                            math::add(weighted, earlier.host().view(row * width, normal));
                         }
                         // SAFETY: each task has its own rows.
                         unsafe { dx.write(row * width, weighted) };

@@ -1,11 +1,10 @@
-use super::{CHUNK, Rows};
+use super::{Backward, CHUNK, Rows};
 use crate::device::{Gpu, Grid, index};
 use crate::tensor::Array;
 use crate::{Result, Tensor};
 
 // These mirror `kernels/norm.cu`.
 const WARPS: usize = 8;
-const COLUMNS: usize = 128;
 
 #[repr(C)]
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
@@ -46,20 +45,14 @@ pub(super) fn forward(
     )
 }
 
-pub(super) fn backward(
-    gpu: &Gpu,
-    job: &Rows,
-    grad: &Tensor,
-    dx: &Tensor,
-    partial: &Tensor,
-) -> Result<()> {
-    let (args, grad, grid) = (args(job)?, grad.array(), Grid::over(job.rows, WARPS, WARPS * 32));
-    gpu.launch("norm", "norm_input_grad", grid, &[&args, &grad, &dx.array()])?;
-    let grid = Grid { blocks: [job.rows.div_ceil(CHUNK), job.width.div_ceil(COLUMNS), 1], ..grid };
+pub(super) fn backward(gpu: &Gpu, job: &Rows, pass: &Backward) -> Result<()> {
+    let arrays = [Some(pass.grad), pass.earlier, Some(pass.dx)];
+    let [grad, earlier, dx] = arrays.map(|x| x.map(Tensor::array).unwrap_or_default());
+    let (grid, partial) = (Grid::over(job.rows, CHUNK, WARPS * 32), pass.partial.address());
     gpu.launch(
         "norm",
-        "norm_weight_grad",
+        "norm_grad",
         grid,
-        &[&args, &grad, &(CHUNK as u32), &partial.address()],
+        &[&args(job)?, &grad, &earlier, &dx, &(CHUNK as u32), &partial],
     )
 }

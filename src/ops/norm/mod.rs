@@ -4,14 +4,14 @@ mod cpu;
 mod cuda;
 
 use super::{require_float, rows_and_width};
-use crate::autograd::{self, Backward, Cast, Forward, Gradients, Mode, Op};
+use crate::autograd::{self, Cast, Forward, Gradients, Mode, Op};
 use crate::error::require;
 use crate::tensor::host::with_real;
 use crate::tensor::launch::Kernel;
 use crate::{DType, Result, Tensor};
 
 /// Rows whose terms of the weight and bias gradients are summed together.
-const CHUNK: usize = 64;
+const CHUNK: usize = 32;
 
 /// Gives the last axis of `x` mean 0 and variance 1, then multiplies by `weight` and adds `bias`.
 /// It computes in FP32 or wider. The result has the dtype of `x`, or FP32 under autocast.
@@ -51,6 +51,16 @@ struct Rows<'a> {
     centred: bool,
 }
 
+/// The rest of the backward pass's tensors.
+struct Backward<'a> {
+    grad: &'a Tensor,
+    /// What `x` has from the residual stream, to add to `dx`.
+    earlier: Option<&'a Tensor>,
+    dx: &'a Tensor,
+    /// `[chunks, 2, width]`: the weight's and the bias's gradient from each chunk.
+    partial: &'a Tensor,
+}
+
 impl Op for Norm {
     fn name(&self) -> &'static str {
         if self.centred { "layer_norm" } else { "rms_norm" }
@@ -83,16 +93,19 @@ impl Op for Norm {
         Ok(out)
     }
 
-    fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
+    fn backward(&self, grad: &Tensor, context: &autograd::Backward) -> Result<Gradients> {
         let [x, weight, stats] = context.saved_all()?;
         let ([rows, width], wide) = (rows_and_width(self.name(), x)?, stats.dtype());
         let (grad, dx) = (&grad.dense(grad.dtype())?, x.empty_like(x.dtype())?);
         let partial = &Tensor::empty(&[rows.div_ceil(CHUNK), 2, width], wide, x.device())?;
         let (job, flops) =
             (Rows { x, weight, stats, rows, width, centred: self.centred }, 12 * x.len());
-        Kernel { name: "norm_grad", inputs: &[grad, x], outputs: &[&dx, partial], flops }.launch(
-            || with_real!(wide, cpu::backward(&job, grad, &dx, partial)),
-            |gpu| cuda::backward(gpu, &job, grad, &dx, partial),
+        let earlier = context.take_earlier(0).map(|sum| sum.dense(sum.dtype())).transpose()?;
+        let pass = Backward { grad, earlier: earlier.as_ref(), dx: &dx, partial };
+        let inputs: &Vec<_> = &[grad, x].into_iter().chain(&earlier).collect();
+        Kernel { name: "norm_grad", inputs, outputs: &[&dx, partial], flops }.launch(
+            || with_real!(wide, cpu::backward(&job, &pass)),
+            |gpu| cuda::backward(gpu, &job, &pass),
         )?;
         let both = partial.sum(0)?;
         Ok(vec![Some(dx), Some(both.narrow(0, 0, 1)?), Some(both.narrow(0, 1, 1)?)])

@@ -1,6 +1,10 @@
-use super::Geometry;
+use std::array::from_fn;
+use std::hint::select_unpredictable;
+
+use super::{Geometry, Window};
 use crate::Tensor;
-use crate::device::math::Real;
+use crate::device::math::{Real, is_nan};
+use crate::device::simd::vectorized;
 use crate::device::{parallel_ranges, scratch};
 
 impl Geometry {
@@ -30,6 +34,20 @@ impl Geometry {
         );
     }
 
+    /// Reads a plane of `x`, with `outside` around it.
+    fn load<C: Real>(&self, x: &Tensor, plane: usize, outside: C, padded: &mut [C]) {
+        let [height, width] = self.image;
+        if self.window.padding == [0, 0] {
+            return x.host().read(plane * height * width, padded);
+        }
+        padded.fill(outside);
+        x.host().read_rows(
+            (plane * height * width, width),
+            self.image,
+            (&mut padded[self.row(0)..], self.padded_width()),
+        );
+    }
+
     /// For each place in the window: where its values for a plane start in the columns, and where
     /// the first of them lies in the padded plane.
     fn taps(&self, plane: usize) -> impl Iterator<Item = (usize, usize)> {
@@ -42,13 +60,10 @@ impl Geometry {
     }
 }
 
-pub(super) fn unfold<C: Real>(g: &Geometry, x: &Tensor, outside: f64, columns: &Tensor) {
-    let ([height, width], [down, across]) = (g.image, g.window.stride);
+pub(super) fn unfold<C: Real>(g: &Geometry, x: &Tensor, columns: &Tensor) {
+    let [down, across] = g.window.stride;
     g.each_plane::<C>(|plane, padded, values| {
-        padded.fill(C::of(outside));
-        for y in 0..height {
-            x.host().read((plane * height + y) * width, &mut padded[g.row(y)..][..width]);
-        }
+        g.load(x, plane, C::zero(), padded);
         for (start, first) in g.taps(plane) {
             for (into, from) in
                 values.chunks_mut(g.out[1]).zip(padded[first..].chunks(down * g.padded_width()))
@@ -83,5 +98,65 @@ pub(super) fn fold<C: Real>(g: &Geometry, columns: &Tensor, x: &Tensor) {
             // SAFETY: each task has its own planes.
             unsafe { x.host().write((plane * height + y) * width, &padded[g.row(y)..][..width]) };
         }
+    });
+}
+
+pub(super) fn max_pool<C: Real>(g: &Geometry, x: &Tensor, out: &Tensor, places: &Tensor) {
+    let (width, Window { stride, padding }) = (g.image[1] as i32, g.window);
+    // Of each window: its corner in the padded plane and in the image, and its first real pixel.
+    let corner = |window: usize| {
+        let (y, x) = (window / g.out[1] * stride[0], window % g.out[1] * stride[1]);
+        let (top, left) = (y as i32 - padding[0] as i32, x as i32 - padding[1] as i32);
+        (y * g.padded_width() + x, top * width + left, top.max(0) * width + left.max(0))
+    };
+    let count = g.out[0] * g.out[1];
+    let eights: Vec<[_; 8]> =
+        (0..count).step_by(8).map(|i| from_fn(|j| corner((i + j).min(count - 1)))).collect();
+    g.each_plane::<C>(|plane, padded, values| {
+        g.load(x, plane, C::neg_infinity(), padded);
+        // SAFETY: each task has its own planes.
+        let places = unsafe { places.host().slice_mut::<i32>(plane * count, count) };
+        vectorized(
+            #[inline(always)]
+            || {
+                for ((corners, values), places) in
+                    eights.iter().zip(values.chunks_mut(8)).zip(places.chunks_mut(8))
+                {
+                    let (mut best, mut place) =
+                        ([C::neg_infinity(); 8], corners.map(|corner| corner.2));
+                    for y in 0..g.size[0] {
+                        for x in 0..g.size[1] {
+                            let (tap, shift) =
+                                (&padded[y * g.padded_width() + x..], y as i32 * width + x as i32);
+                            let seen: [C; 8] = from_fn(|i| tap[corners[i].0]);
+                            let wins: [bool; 8] = from_fn(|i| {
+                                !is_nan(best[i]) & (is_nan(seen[i]) | (seen[i] > best[i]))
+                            });
+                            best = from_fn(|i| select_unpredictable(wins[i], seen[i], best[i]));
+                            place = from_fn(|i| {
+                                select_unpredictable(wins[i], corners[i].1 + shift, place[i])
+                            });
+                        }
+                    }
+                    values.iter_mut().zip(best).for_each(|(value, best)| *value = best);
+                    places.iter_mut().zip(place).for_each(|(to, place)| *to = place);
+                }
+            },
+        );
+        // SAFETY: as above.
+        unsafe { out.host().write(plane * count, values) };
+    });
+}
+
+pub(super) fn max_pool_grad<C: Real>(g: &Geometry, grad: &Tensor, places: &Tensor, dx: &Tensor) {
+    g.each_plane::<C>(|plane, sums, buffer| {
+        let (sums, at) = (&mut sums[..g.image[0] * g.image[1]], plane * buffer.len());
+        sums.fill(C::zero());
+        let places = places.host().slice::<i32>(at, buffer.len());
+        for (&place, &term) in places.iter().zip(grad.host().view(at, buffer)) {
+            sums[place as usize] += term;
+        }
+        // SAFETY: each task has its own planes.
+        unsafe { dx.host().write(plane * sums.len(), sums) };
     });
 }

@@ -1,31 +1,24 @@
 use super::Geometry;
-use crate::device::{Gpu, Grid, index};
+use crate::device::{Arg, Gpu, Grid, index};
 use crate::{Result, Tensor};
 
 const THREADS: usize = 256;
 
-/// Mirrors `Geometry` in `kernels/window.cu`, for a launch over the elements of `written`.
-fn plan(g: &Geometry, written: &Tensor) -> Result<(Grid, [u32; 13])> {
+/// Launches a kernel of `kernels/window.cu`, with a thread for each element of the last tensor.
+pub(super) fn run<const N: usize>(
+    gpu: &Gpu,
+    name: &str,
+    g: &Geometry,
+    tensors: [&Tensor; N],
+) -> Result<()> {
     let pairs = [[g.batch, g.channels], g.image, g.size, g.out, g.window.stride, g.window.padding];
-    let mut sizes = [index(written.len())?; 13];
+    // Mirrors `Geometry` there.
+    let mut sizes = [index(tensors[N - 1].len())?; 13];
     for (size, &value) in sizes.iter_mut().zip(pairs.as_flattened()) {
         *size = index(value)?;
     }
-    Ok((Grid::over(written.len(), THREADS, THREADS), sizes))
-}
-
-pub(super) fn unfold(
-    gpu: &Gpu,
-    g: &Geometry,
-    x: &Tensor,
-    outside: f64,
-    columns: &Tensor,
-) -> Result<()> {
-    let (grid, sizes) = plan(g, columns)?;
-    gpu.launch("window", "unfold", grid, &[&sizes, &x.array(), &(outside as f32), &columns.array()])
-}
-
-pub(super) fn fold(gpu: &Gpu, g: &Geometry, columns: &Tensor, x: &Tensor) -> Result<()> {
-    let (grid, sizes) = plan(g, x)?;
-    gpu.launch("window", "fold", grid, &[&sizes, &columns.array(), &x.array()])
+    let arrays = tensors.map(Tensor::array);
+    let args: Vec<_> =
+        [&sizes as &dyn Arg].into_iter().chain(arrays.iter().map(|x| x as _)).collect();
+    gpu.launch("window", name, Grid::over(tensors[N - 1].len(), THREADS, THREADS), &args)
 }

@@ -1,13 +1,13 @@
 //! Ops on images: convolution, pooling and upsampling.
 //!
-//! Two kernels serve them. `unfold` lays every window out as a column, so that a convolution is one
-//! matmul and a pooling one reduction; `fold` adds columns back onto the image.
+//! `unfold` lays every window out as a column, so that a convolution is one matmul and an average
+//! one reduction; `fold` adds columns back onto the image. Max pooling has kernels of its own.
 
 mod cpu;
 mod cuda;
 
-use super::matmul::multiply;
-use super::{linear_map, require_float};
+use super::matmul::product::{Product, matrix};
+use super::{CAST_ONE, linear_map, require_float};
 use crate::autograd::{self, Backward, Cast, Forward, Gradients, Op};
 use crate::error::require;
 use crate::tensor::host::with_real;
@@ -60,20 +60,33 @@ impl Geometry {
             );
             out[i] = (image[i] + 2 * padding - size[i]) / stride + 1;
         }
+        let plane = (height + 2 * window.padding[0]).saturating_mul(width + 2 * window.padding[1]);
+        require!(plane < 1 << 28, op, "a plane of {x:?} with {window:?} has more than 2^28 pixels");
         Ok(Self { batch, channels, image, size, out, window })
+    }
+
+    fn of_pooling(op: &'static str, x: &Tensor, size: [usize; 2], window: Window) -> Result<Self> {
+        let (geometry, padding) = (Self::new(op, x, size, window)?, window.padding);
+        let inside = (0..2).all(|i| padding[i] <= size[i] / 2 && geometry.image[i] > 0);
+        require!(
+            inside,
+            op,
+            "the padding {padding:?} is more than half the size {size:?}, or {x:?} is empty"
+        );
+        Ok(geometry)
     }
 
     fn columns(&self) -> [usize; 6] {
         [self.channels, self.size[0], self.size[1], self.batch, self.out[0], self.out[1]]
     }
 
-    /// The windows of `x`, with `outside` past its edges.
-    fn unfold(&self, x: &Tensor, outside: f64) -> Result<Tensor> {
+    /// The windows of `x`, with zeros past its edges.
+    fn unfold(&self, x: &Tensor) -> Result<Tensor> {
         let (x, columns) =
             (&x.dense(x.dtype())?, Tensor::empty(&self.columns(), x.dtype(), x.device())?);
         Kernel { name: "unfold", inputs: &[x], outputs: &[&columns], flops: 0 }.launch(
-            || with_real!(x.dtype(), cpu::unfold(self, x, outside, &columns)),
-            |gpu| cuda::unfold(gpu, self, x, outside, &columns),
+            || with_real!(x.dtype(), cpu::unfold(self, x, &columns)),
+            |gpu| cuda::run(gpu, "unfold", self, [x, &columns]),
         )?;
         Ok(columns)
     }
@@ -85,7 +98,7 @@ impl Geometry {
             Tensor::empty(&[self.batch, self.channels, height, width], dtype, columns.device())?;
         Kernel { name: "fold", inputs: &[columns], outputs: &[&x], flops: columns.len() }.launch(
             || with_real!(dtype, cpu::fold(self, columns, &x)),
-            |gpu| cuda::fold(gpu, self, columns, &x),
+            |gpu| cuda::run(gpu, "fold", self, [columns, &x]),
         )?;
         Ok(x)
     }
@@ -110,12 +123,6 @@ pub fn conv2d(
 
 struct Conv(Geometry);
 
-/// `x` as a stack of one matrix, whose rows are its first `axes` axes.
-fn matrix(x: &Tensor, axes: usize) -> Result<Tensor> {
-    let (rows, columns) = x.shape().split_at(axes);
-    x.reshaped(&[1, rows.iter().product(), columns.iter().product()])
-}
-
 impl Op for Conv {
     fn name(&self) -> &'static str {
         "conv2d"
@@ -130,17 +137,13 @@ impl Op for Conv {
         require!(
             x.dtype() == weight.dtype(),
             self.name(),
-            "{x:?} and {weight:?} differ in dtype; cast one, or use autocast"
+            "{x:?} and {weight:?} differ in dtype; {CAST_ONE}"
         );
         // The columns are several times the size of the image, so backward makes them again.
         context.save_for(1, x);
         context.save_for(0, weight);
-        let sums = multiply(
-            &matrix(weight, 1)?,
-            &matrix(&self.0.unfold(x, 0.0)?, 3)?,
-            None,
-            x.dtype().wide(),
-        )?;
+        let sums = Product::of(&matrix(weight, 1)?, &matrix(&self.0.unfold(x)?, 3)?)
+            .to(x.dtype().wide())?;
         let sums = sums.reshaped(&[weight.shape()[0], batch, out[0], out[1]])?.transpose(0, 1)?;
         match inputs.get(2) {
             Some(bias) => {
@@ -155,13 +158,13 @@ impl Op for Conv {
         Ok(vec![
             context.gradient(0, |x| {
                 self.0.fold(
-                    &multiply(&matrix(context.saved(1)?, 1)?.t()?, &grad, None, wide)?,
+                    &Product::of(&matrix(context.saved(1)?, 1)?.t()?, &grad).to(wide)?,
                     x.dtype,
                 )
             })?,
             context.gradient(1, |weight| {
-                let columns = matrix(&self.0.unfold(context.saved(0)?, 0.0)?, 3)?;
-                multiply(&grad, &columns.t()?, None, wide)?.reshaped(&weight.shape)
+                let columns = matrix(&self.0.unfold(context.saved(0)?)?, 3)?;
+                Product::of(&grad, &columns.t()?).to(wide)?.reshaped(&weight.shape)
             })?,
             context.gradient(2, |_| {
                 reduce(&grad, Fold::Sum(1.0), |axis| axis == 2, wide)?.reshaped(&grad.shape()[1..2])
@@ -170,19 +173,57 @@ impl Op for Conv {
     }
 }
 
+struct MaxPool(Geometry);
+
+impl Op for MaxPool {
+    fn name(&self) -> &'static str {
+        "max_pool2d"
+    }
+
+    fn forward(&self, inputs: &[Tensor], context: &mut Forward) -> Result<Tensor> {
+        let (g, x) = (&self.0, &inputs[0].dense(inputs[0].dtype())?);
+        let out = Tensor::empty(&[g.batch, g.channels, g.out[0], g.out[1]], x.dtype(), x.device())?;
+        // Where in its plane each result came from.
+        let places = &out.empty_like(DType::I32)?;
+        let flops = out.len() * g.size[0] * g.size[1];
+        Kernel { name: self.name(), inputs: &[x], outputs: &[&out, places], flops }.launch(
+            || with_real!(x.dtype(), cpu::max_pool(g, x, &out, places)),
+            |gpu| cuda::run(gpu, "max_pool", g, [x, places, &out]),
+        )?;
+        context.save(places);
+        Ok(out)
+    }
+
+    fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
+        let (g, grad, places) = (&self.0, &grad.dense(grad.dtype())?, context.saved(0)?);
+        let dx = Tensor::empty(&context.inputs[0].shape, grad.dtype(), grad.device())?;
+        Kernel {
+            name: "max_pool2d_grad",
+            inputs: &[grad, places],
+            outputs: &[&dx],
+            flops: grad.len(),
+        }
+        .launch(
+            || with_real!(grad.dtype(), cpu::max_pool_grad(g, grad, places, &dx)),
+            |gpu| cuda::run(gpu, "max_pool_grad", g, [grad, places, &dx]),
+        )?;
+        Ok(vec![Some(dx)])
+    }
+}
+
 /// Ops on images of `[batch, channels, height, width]`.
 impl Tensor {
     /// The greatest element of each window of `size`. In a tie, the first gets the gradient.
     pub fn max_pool2d(&self, size: [usize; 2], window: Window) -> Result<Self> {
-        self.windows("max_pool2d", size, window, f64::NEG_INFINITY)?.max([1, 2])?.transpose(0, 1)
+        autograd::apply(MaxPool(Geometry::of_pooling("max_pool2d", self, size, window)?), &[self])
     }
 
     /// The mean of each window of `size`. Padding counts as zeros.
     pub fn avg_pool2d(&self, size: [usize; 2], window: Window) -> Result<Self> {
-        self.windows("avg_pool2d", size, window, 0.0)?
-            .mean([1, 2])?
-            .to_dtype(self.dtype())?
-            .transpose(0, 1)
+        let geometry = Geometry::of_pooling("avg_pool2d", self, size, window)?;
+        let fold = move |grad: &Self, x: &autograd::Input| geometry.fold(grad, x.dtype);
+        let columns = linear_map("avg_pool2d", self, move |x| geometry.unfold(x), fold)?;
+        columns.mean([1, 2])?.to_dtype(self.dtype())?.transpose(0, 1)
     }
 
     /// Repeats each pixel `factor` times in both directions.
@@ -193,28 +234,5 @@ impl Tensor {
         self.reshape(&[batch, channels, height, 1, width, 1])?
             .broadcast_to(&[batch, channels, height, factor, width, factor])?
             .reshape(&[batch, channels, height * factor, width * factor])
-    }
-
-    fn windows(
-        &self,
-        op: &'static str,
-        size: [usize; 2],
-        window: Window,
-        outside: f64,
-    ) -> Result<Self> {
-        let geometry = Geometry::new(op, self, size, window)?;
-        let inside = (0..2).all(|i| window.padding[i] <= size[i] / 2);
-        require!(
-            inside,
-            op,
-            "the padding {:?} is more than half the size {size:?}",
-            window.padding
-        );
-        linear_map(
-            op,
-            self,
-            move |x| geometry.unfold(x, outside),
-            move |grad, x| geometry.fold(grad, x.dtype),
-        )
     }
 }

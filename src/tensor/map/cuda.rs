@@ -1,15 +1,14 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::{Input, Map};
-use crate::Result;
 use crate::device::{Gpu, Grid, index};
 use crate::error::require;
 use crate::tensor::Array;
+use crate::{Result, Tensor};
 
 // These mirror `kernels/elementwise.cu`.
 const MAX_AXES: usize = 8;
 const THREADS: usize = 256;
-const PACK: usize = 4;
 /// In place of a dtype: the address holds the number itself.
 const NUMBER: u64 = 255;
 
@@ -29,6 +28,7 @@ struct Walk {
     sizes: [u32; MAX_AXES],
     axes: u32,
     packs: u32,
+    pack: u64,
 }
 
 pub(super) fn run<const N: usize>(
@@ -40,9 +40,13 @@ pub(super) fn run<const N: usize>(
     let axes = map.axes.len();
     require!(axes <= MAX_AXES, name, "{axes} axes that cannot merge; a GPU takes {MAX_AXES}");
     let row_length = map.axes[0].size;
-    let packs = map.out.len() / row_length * row_length.div_ceil(PACK);
+    let tensors = map.inputs.iter().zip(map.axes[0].inputs);
+    let tensors = tensors.filter_map(|(input, stride)| Some((input.tensor()?, stride)));
+    let narrow = |(x, stride): (&Tensor, usize)| x.pack() == 8 && stride == 1;
+    let pack = if tensors.chain([(map.out, map.axes[0].out)]).all(narrow) { 8 } else { 4 };
+    let packs = map.out.len() / row_length * row_length.div_ceil(pack);
     let (row_length, axes, packs) = (row_length as u64, axes as u32, index(packs)?);
-    let mut walk = Walk { row_length, axes, packs, ..Zeroable::zeroed() };
+    let mut walk = Walk { row_length, axes, packs, pack: pack as u64, ..Zeroable::zeroed() };
     walk.out.array = map.out.array();
     for (operand, input) in walk.inputs.iter_mut().zip(map.inputs) {
         operand.array = match input {
@@ -52,7 +56,7 @@ pub(super) fn run<const N: usize>(
         };
     }
     for (i, axis) in map.axes.iter().enumerate() {
-        walk.sizes[i] = if i == 0 { axis.size.div_ceil(PACK) } else { axis.size } as u32;
+        walk.sizes[i] = if i == 0 { axis.size.div_ceil(pack) } else { axis.size } as u32;
         walk.out.strides[i] = axis.out as u64;
         for (operand, stride) in walk.inputs.iter_mut().zip(axis.inputs) {
             operand.strides[i] = stride as u64;

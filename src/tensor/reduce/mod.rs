@@ -58,6 +58,15 @@ pub(crate) fn reduce(
     summed: impl Fn(usize) -> bool,
     dtype: DType,
 ) -> Result<Tensor> {
+    reduce_dyn(x, fold, &summed, dtype)
+}
+
+fn reduce_dyn(
+    x: &Tensor,
+    fold: Fold,
+    summed: &dyn Fn(usize) -> bool,
+    dtype: DType,
+) -> Result<Tensor> {
     let (name, divisor) = (fold.name(), fold.divisor());
     let size = |axis: usize| x.shape()[axis];
     let shape: Dims = (0..x.rank()).map(|axis| if summed(axis) { 1 } else { size(axis) }).collect();
@@ -70,6 +79,18 @@ pub(crate) fn reduce(
         );
         return map::copy(0.0 / divisor, &result).map(|()| result);
     }
+    // Long rows are folded where they lie, and only what is left has to move.
+    let last = x.rank().saturating_sub(1);
+    let apart = (1..last).any(|axis| !summed(axis) && (0..axis).any(|i| summed(i) && size(i) > 1));
+    let rows;
+    let x = if apart && summed(last) && size(last) >= 16 {
+        let undivided = if let Fold::Sum(_) = fold { Fold::Sum(1.0) } else { fold };
+        rows = reduce_dyn(x, undivided, &|axis| axis == last, dtype.wide())?;
+        &rows
+    } else {
+        x
+    };
+    let size = |axis: usize| x.shape()[axis];
     // Bring the summed axes together, after the kept axes that precede the first of them.
     let first = (0..x.rank()).position(|axis| summed(axis) && size(axis) > 1).unwrap_or(x.rank());
     let mut order: Dims = (0..x.rank()).collect();

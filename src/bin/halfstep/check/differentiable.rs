@@ -102,10 +102,11 @@ impl View {
 /// The dtype of the inputs, and the autocast precision.
 type Format = (DType, Option<Precision>);
 
-const FORMATS: [Format; 5] = [
+const FORMATS: [Format; 6] = [
     (DType::F32, None),
     (DType::BF16, None),
     (DType::F16, None),
+    (DType::F32, Some(Precision::Tf32)),
     (DType::F32, Some(Precision::Bf16)),
     (DType::F32, Some(Precision::Fp16)),
 ];
@@ -183,7 +184,10 @@ impl Case {
         let weights = random((self.reference)(&inputs).shape(), &mut generator);
         let mut worst = self.check_f64(&inputs, &weights, &mut generator).context("f64")?;
         for format in FORMATS {
-            let narrowest = format.1.map_or(format.0, Precision::dtype);
+            // TF32 has FP16's fraction.
+            let is_tf32 = format.1 == Some(Precision::Tf32);
+            let narrowest =
+                if is_tf32 { DType::F16 } else { format.1.map_or(format.0, Precision::dtype) };
             let inputs: Vec<Array> = inputs.iter().map(|x| rounded(x, narrowest)).collect();
             let weights = rounded(&weights, narrowest);
             let exact = self.evaluate(

@@ -66,11 +66,7 @@ impl Batches {
 
     /// The micro-batches of a step, counted from 0. Their rows depend on the seed and the step
     /// alone, not on how they are split into micro-batches.
-    pub fn step(
-        &self,
-        step: u32,
-        device: Device,
-    ) -> impl Iterator<Item = halfstep::Result<[Tensor; 2]>> {
+    pub fn step(&self, step: u32) -> halfstep::Result<Vec<[Tensor; 2]>> {
         let mut random = ChaCha8Rng::seed_from_u64(self.seed);
         // The library's draws take the streams from 0 up.
         random.set_stream(!u64::from(step));
@@ -83,10 +79,11 @@ impl Batches {
                 (step as usize % steps_per_pass * rows + row - 1) * self.context
             }
         };
-        (0..self.accumulate).map(move |_| {
+        let micro_batch = move |_| {
             let starts: Vec<_> = (0..self.batch).map(|_| next_start()).collect();
-            self.rows(&starts, self.context, device)
-        })
+            self.rows(&starts, self.context, Device::Cpu)
+        };
+        halfstep::data::loading(|| (0..self.accumulate).map(micro_batch).collect())
     }
 
     /// The mean loss of every validation token after the first, in windows that do not overlap.

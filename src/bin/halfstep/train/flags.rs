@@ -62,7 +62,7 @@ pub struct Flags {
     #[arg(long, default_value_t = 1, value_parser = size, help_heading = "Data")]
     pub accumulate: usize,
 
-    /// fp32, bf16 or fp16
+    /// fp32, tf32, bf16 or fp16
     #[arg(long, default_value = "bf16", help_heading = "Training")]
     #[serde(serialize_with = "name")]
     pub precision: Precision,
@@ -194,11 +194,10 @@ fn scale<S: Serializer>(scale: &Option<LossScale>, to: S) -> Result<S::Ok, S::Er
 }
 
 impl Flags {
-    /// Adds the keys of the TOML file, by parsing them as flags ahead of the command line's.
-    pub fn with_file(self) -> Result<Self> {
-        let Some(path) = &self.file else { return Ok(self) };
-        let words = Self::words_of(path).with_context(|| path.display().to_string())?;
-        Ok(Self::try_parse_from(words.into_iter().chain(std::env::args_os().skip(2)))?)
+    /// The keys of the TOML file as flags, to go ahead of the command line's.
+    pub fn words_in_file(&self) -> Result<Vec<OsString>> {
+        let Some(path) = &self.file else { return Ok(Vec::new()) };
+        Ok(Self::words_of(path).with_context(|| path.display().to_string())?.split_off(1))
     }
 
     fn words_of(path: &Path) -> Result<Vec<OsString>> {

@@ -7,9 +7,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
+/// The version of the layout of the folder and its files.
+const FORMAT_VERSION: u32 = 1;
 const METRICS: &str = "metrics.jsonl";
 const SUMMARY: &str = "summary.json";
 const MODEL: &str = "model";
+pub const TRACE: &str = "trace.json";
 
 pub struct Folder {
     pub path: PathBuf,
@@ -35,7 +38,7 @@ fn numbered() -> Result<PathBuf> {
 impl Folder {
     /// Fails if a run in `path` would overwrite anything.
     pub fn check_free(path: &Path) -> Result<()> {
-        for name in [METRICS, SUMMARY, MODEL] {
+        for name in [METRICS, SUMMARY, MODEL, TRACE] {
             let taken = path.join(name).symlink_metadata().is_ok();
             ensure!(
                 !taken,
@@ -68,7 +71,8 @@ impl Folder {
         written.with_context(|| self.path.join(METRICS).display().to_string())
     }
 
-    pub fn summarise(&self, summary: &Value) -> Result<()> {
+    pub fn summarise(&self, mut summary: Value) -> Result<()> {
+        summary["format_version"] = FORMAT_VERSION.into();
         let path = self.path.join(SUMMARY);
         fs::write(&path, format!("{summary:#}\n")).with_context(|| path.display().to_string())
     }

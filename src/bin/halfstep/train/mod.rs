@@ -13,15 +13,14 @@ use std::time::Instant;
 
 use anyhow::Result;
 pub use flags::Flags;
-use folder::Folder;
+pub use folder::{Folder, TRACE};
+use halfstep::optim::Captured;
 use progress::Progress;
 use serde_json::{Value, json};
-use setup::Setup;
+pub use setup::Setup;
 
 use crate::{Failure, hardware};
 
-/// The version of the layout of a run's folder and its files.
-const FORMAT_VERSION: u32 = 1;
 const SAMPLE_TEMPERATURE: f64 = 0.8;
 
 /// What the steps so far add up to.
@@ -40,19 +39,19 @@ pub fn run(flags: Flags) -> Result<(), Failure> {
     let mut folder = Folder::create(setup.flags.out.clone()).map_err(Failure::Input)?;
     let mut totals = Totals::default();
     match train(&mut setup, &mut folder, &mut totals) {
-        Err(error) if totals.steps == 0 => {
-            folder.discard();
-            let too_large =
-                matches!(error.downcast_ref(), Some(halfstep::Error::OutOfMemory { .. }));
-            if too_large {
-                let cure =
-                    "the model is too large for memory; try a smaller --batch, or --recompute all";
-                return Err(Failure::Input(error.context(cure)));
-            }
-            Err(Failure::Run(error))
-        }
+        Err(error) if totals.steps == 0 => Err(before_any_step(folder, error)),
         outcome => finish(&setup, &folder, &totals, outcome).map_err(Failure::Run),
     }
+}
+
+/// Removes the folder of a run that has nothing to show.
+pub fn before_any_step(folder: Folder, error: anyhow::Error) -> Failure {
+    folder.discard();
+    if matches!(error.downcast_ref(), Some(halfstep::Error::OutOfMemory { .. })) {
+        let cure = "the model is too large for memory; try a smaller --batch, or --recompute all";
+        return Failure::Input(error.context(cure));
+    }
+    Failure::Run(error)
 }
 
 fn train(setup: &mut Setup, folder: &mut Folder, totals: &mut Totals) -> Result<()> {
@@ -63,15 +62,11 @@ fn train(setup: &mut Setup, folder: &mut Folder, totals: &mut Totals) -> Result<
         flags.precision,
         device.describe()?
     );
+    let mut captured = Captured::new(|[ids, targets]| model.loss(ids, targets));
     let mut progress = Progress::new(flags.steps);
     for number in 1..=flags.steps {
         let start = Instant::now();
-        for batch in batches.step(number - 1, device) {
-            let [ids, targets] = batch?;
-            let loss = optimizer.autocast(|| model.loss(&ids, &targets))?;
-            optimizer.backward(&loss)?;
-        }
-        let step = optimizer.step()?;
+        let step = captured.step(optimizer, &batches.step(number - 1)?)?;
         let seconds = start.elapsed().as_secs_f64();
 
         let due = number == flags.steps || number.is_multiple_of(*eval_every);
@@ -102,6 +97,9 @@ fn train(setup: &mut Setup, folder: &mut Folder, totals: &mut Totals) -> Result<
         progress.update(number, &step, totals.tokens as f64 / totals.seconds, val_loss);
         optimizer.check()?;
     }
+    if let Some(why) = captured.obstacle() {
+        say!("The step did not run as a CUDA graph, since {why}");
+    }
     Ok(())
 }
 
@@ -115,7 +113,7 @@ fn finish(setup: &Setup, folder: &Folder, totals: &Totals, outcome: Result<()>) 
         })
     });
     let summarised =
-        summary(setup, totals, outcome.as_ref().err()).and_then(|json| folder.summarise(&json));
+        summary(setup, totals, outcome.as_ref().err()).and_then(|json| folder.summarise(json));
     outcome.and(summarised)?;
     if totals.skipped > 0 {
         say!("Skipped {} of {} steps for non-finite gradients", totals.skipped, totals.steps);
@@ -134,11 +132,8 @@ fn finish(setup: &Setup, folder: &Folder, totals: &Totals, outcome: Result<()>) 
 fn summary(setup: &Setup, totals: &Totals, error: Option<&anyhow::Error>) -> Result<Value> {
     let device = setup.model.device();
     let memory = device.memory()?;
-    Ok(json!({
-        "format_version": FORMAT_VERSION,
+    let mut summary = json!({
         "error": error.map(|error| format!("{error:#}")),
-        "device": device.to_string(),
-        "threads": halfstep::threads(),
         "parameters": setup.model.config().parameter_count() as u64,
         "steps": totals.steps,
         "skipped_steps": totals.skipped,
@@ -146,11 +141,14 @@ fn summary(setup: &Setup, totals: &Totals, error: Option<&anyhow::Error>) -> Res
         "val_loss": totals.val_loss,
         "tokens_per_s": totals.tokens as f64 / totals.seconds,
         "peak_bytes": memory.peak,
+        "reserved_bytes": memory.reserved,
         "saved_bytes": memory.peak_saved,
         "settings": setup.flags,
-        "hardware": { "device": device.describe()?, "processor": hardware::processor() },
-        "software": { "halfstep": env!("CARGO_PKG_VERSION"), "system": hardware::system() },
-    }))
+    });
+    for (key, value) in hardware::description(device)?.as_object().into_iter().flatten() {
+        summary[key] = value.clone();
+    }
+    Ok(summary)
 }
 
 fn sample(setup: &Setup) -> Result<()> {

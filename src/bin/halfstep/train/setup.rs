@@ -23,8 +23,7 @@ pub struct Setup {
 }
 
 impl Setup {
-    pub fn new(flags: Flags) -> Result<Self> {
-        let mut flags = flags.with_file()?;
+    pub fn new(mut flags: Flags) -> Result<Self> {
         flags.out.as_deref().map_or(Ok(()), Folder::check_free)?;
         let (mut config, corpus, batch) = match flags.from {
             Some(_) => pretrained(&mut flags)?,

@@ -1,6 +1,7 @@
 //! Cases of the ops that layers are made of.
 
 use halfstep::Tensor;
+use halfstep::nn::{BatchNorm, Layer};
 use halfstep::ops::{self, Window};
 use ndarray::Axis;
 
@@ -31,6 +32,19 @@ pub fn norms(shape: &[usize]) -> [Case; 2] {
         ),
     ]
     .map(|case| case.terms(width[0].max(len / width[0])))
+}
+
+pub fn batch_norm(shape: &[usize]) -> Case {
+    let run = |x: &[Tensor]| BatchNorm::new(x[0].shape()[1], x[0].device())?.forward(&x[0]);
+    let reference = |x: &[Array]| {
+        let mut y = x[0].clone();
+        for mut channel in y.axis_iter_mut(Axis(1)) {
+            let (mean, variance) = (channel.sum() / channel.len() as f64, channel.var(0.0));
+            channel.mapv_inplace(|x| (x - mean) / (variance + 1e-5).sqrt());
+        }
+        y
+    };
+    Case::new("", &[shape], run, reference).terms(shape.iter().product::<usize>() / shape[1])
 }
 
 pub fn cross_entropy((rows, classes, smoothing): (usize, usize, f64)) -> Case {

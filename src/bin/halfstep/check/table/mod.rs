@@ -3,6 +3,7 @@
 
 mod attention;
 mod elementwise;
+mod fused;
 mod layers;
 mod shapes;
 
@@ -12,7 +13,7 @@ use super::differentiable::{Array, Case, SEED};
 use super::{Row, exact, optimizer, reference};
 
 pub fn rows() -> Vec<Row> {
-    let families: [(&str, Vec<Case>); 18] = [
+    let families: [(&str, Vec<Case>); 20] = [
         ("view", shapes::views()),
         ("index", shapes::indexing()),
         ("sum", shapes::sums()),
@@ -41,6 +42,8 @@ pub fn rows() -> Vec<Row> {
             "linear",
             [(&[7][..], 3), (&[2, 33, 40], 65), (&[70, 128], 136)].map(layers::linear).into(),
         ),
+        ("fused", fused::cases()),
+        ("batch_norm", [&[5, 3][..], &[3, 4, 5, 7]].map(layers::batch_norm).into()),
         ("conv2d", layers::convolutions()),
         ("pooling", layers::poolings()),
         ("rotary", [[3, 5, 2], [2, 9, 22]].map(attention::rotary).into()),

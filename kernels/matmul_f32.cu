@@ -2,8 +2,7 @@
 //
 // A block of 16 × 16 threads computes a SIZE × SIZE tile. A thread owns a 4 × 4 patch of each 64 ×
 // 64 square in it, so in the large tile four 16-byte reads feed 64 multiply-adds. A warp is 4 × 8
-// threads: what it reads at one time is contiguous and at most 128 bytes, and what it stores is
-// whole lines.
+// threads: what it reads at one time is contiguous and at most 128 bytes.
 //
 // Shared memory holds STAGES stages of two panels, each [DEPTH][SIZE + 4] whatever the operand's
 // order.
@@ -85,14 +84,26 @@ template <int TILE_SIZE, int TILE_STAGES> struct FmaCore {
         }
     }
 
-    DEVICE void finish(const Product& p, Place place) const {
+    // The sums pass through shared memory, 64 rows at a time.
+    DEVICE void finish(const Product& p, Place place) {
+        static_assert(64 * PITCH * sizeof(f32) <= SHARED_BYTES);
+        Four* staged =
+            reinterpret_cast<Four*>(shared_memory) + (patch_row() * PITCH + patch_column()) / 4;
+#pragma unroll 1
+        for (int left = PATCHES; left > 0; left--, place.row += 64) {
 #pragma unroll
-        for (int j = 0; j < PATCHES; j++) {
-            const Epilogue<f32> epilogue(p, place, 64 * j + patch_column());
+            for (int i = 0; i < 4; i++) {
 #pragma unroll
-            for (int i = 0; i < 4 * PATCHES; i++) {
-                epilogue.store(i / 4 * 64 + i % 4 + patch_row(), &sums[i][4 * j]);
+                for (int j = 0; j < PATCHES; j++) {
+                    const f32* four = &sums[i][4 * j];
+                    const f32* below = &sums[i + 4 * (PATCHES - 1)][4 * j];
+                    const auto pick = [&](int c) { return left == PATCHES ? four[c] : below[c]; };
+                    staged[(i * PITCH + 64 * j) / 4] = {pick(0), pick(1), pick(2), pick(3)};
+                }
             }
+            __syncthreads();
+            Epilogue<f32, THREADS, 64, SIZE, PITCH>(p, place).template run<f32>(p);
+            __syncthreads();
         }
     }
 };

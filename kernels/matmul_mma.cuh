@@ -1,4 +1,4 @@
-// Matmul of f16 or bf16 on tensor cores, summed in FP32 and rounded once. matmul.cuh has the loop.
+// Matmul on tensor cores, summed in FP32 and rounded once. matmul.cuh has the loop.
 //
 // A block of four warps computes a SIZE × SIZE tile, and each warp a quarter of it. Large quarters
 // matter: at 64 × 64, one ldmatrix feeds four mma instructions.
@@ -6,15 +6,20 @@
 // Shared memory holds four stages of two swizzled panels, SIZE × DEPTH each. A panel lies as it
 // does in global memory, and ldmatrix transposes where needed. At the end the same memory holds the
 // sums.
+#pragma once
+
 #include "matmul.cuh"
 
 template <class Element, int TILE_SIZE, int TILE_DEPTH> struct TensorCore {
     using T = Element;
     static constexpr int SIZE = TILE_SIZE, DEPTH = TILE_DEPTH, HALF = SIZE / 2;
-    static constexpr int THREADS = 4 * WARP, STAGES = 4, STEPS = DEPTH / 16;
+    static constexpr int THREADS = 4 * WARP, STAGES = 4, STEP = 32 / sizeof(T),
+                         STEPS = DEPTH / STEP;
 
+    // A transposed f32 panel is read two chunks from each of four rows at a time.
     template <bool TRANSPOSED>
-    using Panel = SharedTile<T, TRANSPOSED ? DEPTH : SIZE, TRANSPOSED ? SIZE : DEPTH>;
+    using Panel = SharedTile<T, TRANSPOSED ? DEPTH : SIZE, TRANSPOSED ? SIZE : DEPTH,
+                             TRANSPOSED && SAME<T, f32> ? 2 : 1>;
     static constexpr int PANEL_BYTES = Panel<false>::BYTES;
 
     // Half a warp stores eight columns of four rows at a time, so rows start eight banks apart.
@@ -37,11 +42,18 @@ template <class Element, int TILE_SIZE, int TILE_DEPTH> struct TensorCore {
     }
 
     template <bool A, bool B> static DEVICE Step read(u8* a, u8* b, int step) {
-        return {Strip<Side::A, HALF>::template read<A>(Panel<A>{a}, warp_row(), 16 * step),
-                Strip<Side::B, HALF>::template read<B>(Panel<B>{b}, warp_column(), 16 * step)};
+        return {Strip<Side::A, HALF>::template read<A>(Panel<A>{a}, warp_row(), STEP * step),
+                Strip<Side::B, HALF>::template read<B>(Panel<B>{b}, warp_column(), STEP * step)};
     }
 
-    DEVICE void add(const Step& step) { sums.template add<T>(step.a, step.b); }
+    DEVICE void add(Step step) {
+        // Here and not in `read`, which must not wait for its loads.
+        if constexpr (SAME<T, f32>) {
+            step.a.round_to_tf32();
+            step.b.round_to_tf32();
+        }
+        sums.template add<T>(step.a, step.b);
+    }
 
     // A lane holds scattered pairs. They pass through shared memory, so that warps store whole
     // rows.
@@ -54,30 +66,17 @@ template <class Element, int TILE_SIZE, int TILE_DEPTH> struct TensorCore {
             }
         });
         __syncthreads();
-        p.out_is_f32 ? store<f32>(p, place, staged) : store<T>(p, place, staged);
-    }
-
-    template <class Out> static DEVICE void store(const Product& p, Place place, Staged* staged) {
-        constexpr int ACROSS = SIZE / 4;
-        const int column = threadIdx.x % ACROSS * 4;
-        const Epilogue<Out> epilogue(p, place, column);
-#pragma unroll 2
-        for (int down = 0; down < SIZE; down += THREADS / ACROSS) {
-            const int row = down + threadIdx.x / ACROSS;
-            const Run<f32, 4> four = reinterpret_cast<Run<f32, 4>&>(staged[row][column]);
-            epilogue.store(row, four.at);
+        if (SAME<T, f32> || p.out_is_f32) {
+            Epilogue<f32, THREADS, SIZE, SIZE, SIZE + 8>(p, place).template run<T>(p);
+        } else {
+            Epilogue<T, THREADS, SIZE, SIZE, SIZE + 8>(p, place).template run<T>(p);
         }
     }
 };
 
 // The small tile has less arithmetic to hide a copy behind, so it keeps more of k in flight.
-template <class T> using Large = TensorCore<T, 128, 32>;
-template <class T> using Small = TensorCore<T, 64, 64>;
+template <class T> using Large = TensorCore<T, 128, 64 / sizeof(T)>;
+template <class T> using Small = TensorCore<T, 64, 128 / sizeof(T)>;
 
 // As src/ops/matmul/cuda.rs launches them.
 static_assert(Large<f16>::SHARED_BYTES == 68 * 1024 && Small<f16>::SHARED_BYTES == 64 * 1024);
-
-MATMUL_KERNELS(matmul_f16_128, Large<f16>)
-MATMUL_KERNELS(matmul_f16_64, Small<f16>)
-MATMUL_KERNELS(matmul_bf16_128, Large<bf16>)
-MATMUL_KERNELS(matmul_bf16_64, Small<bf16>)

@@ -1,0 +1,42 @@
+//! The kernels of `halfstep bench` under criterion, which tells whether a change made them slower.
+//! The caches are warm here. Criterion's elements are operations, so Gelem/s reads as GFLOP/s.
+
+#[path = "../src/bin/halfstep/bench/cases.rs"]
+mod cases;
+
+use std::time::Duration;
+
+use criterion::{BatchSize, Criterion, Throughput};
+use halfstep::lab::{Bound, Roofline};
+use halfstep::{Device, Precision, Result, record_launches};
+
+fn main() -> Result<()> {
+    let criterion = Criterion::default().sample_size(10).warm_up_time(Duration::from_millis(500));
+    let mut criterion = criterion.measurement_time(Duration::from_secs(2)).configure_from_args();
+    let device = Device::best();
+    let roofline = Roofline::of(device)?;
+    println!("{device}: {}\nroofline: {roofline}", device.describe()?);
+    for case in cases::all(device, false) {
+        let (mut group, drawn) = (criterion.benchmark_group(case.kernel), case.draw()?);
+        for precision in [Precision::Fp32, Precision::Bf16, Precision::Fp16] {
+            let mut prepare = case.prepare(case.place(&drawn, precision, device)?, precision)?;
+            let launches = record_launches(prepare()?)?.1;
+            group.throughput(match roofline.floor(&launches).1 {
+                Bound::Arithmetic => {
+                    Throughput::Elements(launches.iter().map(|x| x.flops as u64).sum())
+                }
+                Bound::Memory => {
+                    Throughput::BytesDecimal(launches.iter().map(|x| x.bytes as u64).sum())
+                }
+            });
+            group.bench_function(format!("{} {precision}", case.shape), |bencher| {
+                let ready =
+                    || prepare().and_then(|work| device.synchronize().map(|()| work)).unwrap();
+                let run = |work: cases::Work| work().and_then(|_| device.synchronize()).unwrap();
+                bencher.iter_batched(ready, run, BatchSize::PerIteration);
+            });
+        }
+    }
+    criterion.final_summary();
+    Ok(())
+}

@@ -1,0 +1,5 @@
+// Matmul of bf16 on tensor cores.
+#include "matmul_mma.cuh"
+
+MATMUL_KERNELS(matmul_bf16_128, Large<bf16>)
+MATMUL_KERNELS(matmul_bf16_64, Small<bf16>)

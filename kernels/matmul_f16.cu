@@ -1,0 +1,5 @@
+// Matmul of f16 on tensor cores.
+#include "matmul_mma.cuh"
+
+MATMUL_KERNELS(matmul_f16_128, Large<f16>)
+MATMUL_KERNELS(matmul_f16_64, Small<f16>)

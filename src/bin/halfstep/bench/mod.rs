@@ -1,0 +1,178 @@
+//! `halfstep bench`: each kernel in each precision, against FP32, F64, the roofline and cuBLAS.
+
+mod cases;
+
+use anyhow::{Result, ensure};
+use cases::Case;
+use halfstep::lab::{self, Bound, Roofline, Timing};
+use halfstep::{Device, Precision, Tensor, autocast, record_launches};
+use serde::Serialize;
+use serde_json::json;
+
+use crate::{Failure, hardware};
+
+#[derive(clap::Args)]
+pub struct Flags {
+    /// Only the rows whose kernel and shape contain this, such as matmul or "2048 square"
+    #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
+    only: String,
+    /// What to time beside fp32 [default: bf16,fp16, and on a GPU tf32]
+    #[arg(long, value_delimiter = ',', value_name = "A,B")]
+    precision: Vec<Precision>,
+    /// Tiny shapes, to try the command out or to run it on the simulator
+    #[arg(long)]
+    quick: bool,
+    /// Print JSON instead of a table
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    hardware: hardware::Flags,
+}
+
+#[derive(Serialize)]
+struct Row {
+    kernel: &'static str,
+    shape: String,
+    precision: String,
+    #[serde(flatten)]
+    timing: Timing,
+    tflops: f64,
+    gb_per_s: f64,
+    speed_up: f64,
+    error: f64,
+    bound: Bound,
+    roofline: f64,
+    /// cuBLAS's time over ours.
+    cublas: Option<f64>,
+}
+
+struct Bench {
+    device: Device,
+    roofline: Roofline,
+    has_cublas: bool,
+}
+
+impl Bench {
+    /// `exact` is the start of the result. The speed-up is left at 1.
+    fn row(
+        &self,
+        case: &Case,
+        drawn: &[Tensor],
+        exact: &Tensor,
+        precision: Precision,
+    ) -> Result<Row> {
+        let error =
+            |result: Tensor| lab::relative_error(&result.narrow(0, 0, exact.shape()[0])?, exact);
+        let inputs = case.place(drawn, precision, self.device)?;
+        let mut prepare = case.prepare(inputs.clone(), precision)?;
+        let error_of_first = error(prepare()?()?)?;
+        let launches = record_launches(prepare()?)?.1;
+        let (timing, (least, bound)) =
+            (lab::time(self.device, prepare)?, self.roofline.floor(&launches));
+        let mut cublas = None;
+        if self.has_cublas && case.kernel == "matmul" {
+            let theirs = || autocast(precision, || lab::cublas_matmul(&inputs[0], &inputs[1]));
+            let wrong = error(theirs()?)?;
+            ensure!(
+                wrong < 0.1,
+                "cuBLAS is off by {wrong} at {}, so it is no baseline",
+                case.shape
+            );
+            cublas = Some(lab::time(self.device, || Ok(theirs))?.seconds / timing.seconds);
+        }
+        let rate = |amount: usize| amount as f64 / timing.seconds;
+        Ok(Row {
+            kernel: case.kernel,
+            shape: case.shape.clone(),
+            precision: precision.to_string(),
+            timing,
+            tflops: rate(launches.iter().map(|launch| launch.flops).sum()) / 1e12,
+            gb_per_s: rate(launches.iter().map(|launch| launch.bytes).sum()) / 1e9,
+            speed_up: 1.0,
+            error: error_of_first,
+            bound,
+            roofline: least / timing.seconds,
+            cublas,
+        })
+    }
+}
+
+impl Row {
+    const HEADING: &str = "kernel           shape                   format          ms  spread              rate  vs fp32    error  roofline  cuBLAS";
+
+    fn line(&self) -> String {
+        let Self { kernel, shape, precision, speed_up, error, .. } = self;
+        let rate = match self.bound {
+            Bound::Arithmetic => format!("{:.3} TFLOP/s", self.tflops),
+            Bound::Memory => format!("{:.1} GB/s", self.gb_per_s),
+        };
+        let percent = |share: f64| format!("{:.0}%", 100.0 * share);
+        format!(
+            "{kernel:<16} {shape:<23} {precision:<6} {:>11.3} {:>7} {rate:>17} {speed_up:>7.2}x {error:>8.1e} {:>9} {:>7}",
+            self.timing.seconds * 1e3,
+            percent(self.timing.spread),
+            percent(self.roofline),
+            self.cublas.map_or("-".into(), percent),
+        )
+    }
+}
+
+pub fn run(flags: &Flags) -> Result<(), Failure> {
+    let choose = || {
+        let device = flags.hardware.open()?;
+        let mut cases = cases::all(device, flags.quick);
+        let mut kernels: Vec<_> = cases.iter().map(|case| case.kernel).collect();
+        kernels.dedup();
+        cases.retain(|case| {
+            format!("{} {}", case.kernel, case.shape).contains(&flags.only.to_lowercase())
+        });
+        ensure!(
+            !cases.is_empty(),
+            "no row has {:?}; the kernels are {}",
+            flags.only,
+            kernels.join(", ")
+        );
+        Ok((device, cases))
+    };
+    let (device, cases) = choose().map_err(Failure::Input)?;
+    measure(flags, device, &cases).map_err(Failure::Run)
+}
+
+fn measure(flags: &Flags, device: Device, cases: &[Case]) -> Result<()> {
+    let cublas = (device != Device::Cpu).then(|| lab::cublas_version(device));
+    let cublas =
+        cublas.and_then(|version| version.inspect_err(|why| say!("No baseline. {why}")).ok());
+    let bench = Bench { device, roofline: Roofline::of(device)?, has_cublas: cublas.is_some() };
+    let mut report = hardware::description(device)?;
+    report["software"]["cublas"] = cublas.into();
+    if !flags.json {
+        show!("{}\nroofline: {}\n\n{}", hardware::summary(&report), bench.roofline, Row::HEADING);
+    }
+    let wanted = |precision: &Precision| match flags.precision[..] {
+        [] => *precision != Precision::Tf32 || device != Device::Cpu,
+        _ => flags.precision.contains(precision),
+    };
+    let others = [Precision::Tf32, Precision::Bf16, Precision::Fp16].into_iter().filter(wanted);
+    let mut rows = Vec::<Row>::new();
+    for case in cases {
+        let (drawn, first) = (case.draw()?, rows.len());
+        let exact =
+            case.exact(&drawn, if drawn[0].rank() > 2 { 1 } else { drawn[0].shape()[0].min(16) })?;
+        let differs =
+            |precision: &Precision| *precision != Precision::Tf32 || case.kernel == "matmul";
+        for precision in [Precision::Fp32].into_iter().chain(others.clone().filter(differs)) {
+            let mut row = bench.row(case, &drawn, &exact, precision)?;
+            row.speed_up =
+                rows.get(first).map_or(1.0, |fp32| fp32.timing.seconds / row.timing.seconds);
+            if !flags.json {
+                show!("{}", row.line());
+            }
+            rows.push(row);
+        }
+    }
+    if flags.json {
+        (report["roofline"], report["rows"]) = (json!(bench.roofline), json!(rows));
+        show!("{report:#}");
+    }
+    Ok(())
+}

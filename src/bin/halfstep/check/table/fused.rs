@@ -1,0 +1,76 @@
+//! Cases of ops that do several things in one kernel, or add to a gradient from elsewhere.
+
+use halfstep::Tensor;
+use halfstep::ops::{self, Activation, Affine};
+
+use super::{Array, Case, id_tensor, ids, reference};
+
+fn linear(x: &Array, weight: &Array) -> Array {
+    reference::matmul(x, &reference::swap_last(weight))
+}
+
+/// A block's second half: x + down(activation(up(x))). The weights are scaled by a power of two, to
+/// keep the sums near 1.
+fn mlp([rows, width, hidden]: [usize; 3], activation: Activation, each: fn(f64) -> f64) -> Case {
+    const SCALE: f64 = 0.125;
+    let run = move |x: &[Tensor]| {
+        let [up, down] =
+            [1, 3].map(|i| (&x[i] * SCALE).map(|weight| Affine::new(&weight, Some(&x[i + 1]))));
+        ops::mlp(&x[0], &up?, activation, &down?.plus(&x[0]))
+    };
+    let reference = move |x: &[Array]| {
+        let hidden = (linear(&x[0], &x[1]) * SCALE + &x[2]).mapv(each);
+        linear(&hidden, &x[3]) * SCALE + &x[4] + &x[0]
+    };
+    let shapes: [&[usize]; 5] =
+        [&[rows, width], &[hidden, width], &[hidden], &[width, hidden], &[width]];
+    // On the way are the activation, its slope and its gradient.
+    Case::new(format!("{activation:?}"), &shapes, run, reference)
+        .terms(rows.max(width + hidden))
+        .roundings(3)
+}
+
+/// A tied embedding and head. The logits and their gradient are rounded on the way.
+fn head([rows, classes, chunk]: [usize; 3]) -> Case {
+    const WIDTH: usize = 12;
+    let mut targets = ids(rows, classes);
+    targets[1] = -100;
+    let (picked, for_run) = (ids(rows + 1, classes).split_off(1), targets.clone());
+    let rows_picked: Vec<usize> = picked.iter().map(|&id| id as usize).collect();
+    let run = move |x: &[Tensor]| {
+        let stream = (ops::embedding(&x[0], &id_tensor(&picked, &[rows], &x[0])?)? * 0.125)?;
+        ops::linear_cross_entropy(&stream, &x[0], &id_tensor(&for_run, &[rows], &x[0])?, chunk)
+    };
+    let reference = move |x: &[Array]| {
+        let stream = x[0].select(ndarray::Axis(0), &rows_picked) * 0.125;
+        reference::cross_entropy(&linear(&stream, &x[0]), &targets, 0.0)
+    };
+    Case::new(format!("head, {chunk} of {rows}"), &[&[classes, WIDTH]], run, reference)
+        .terms(rows + WIDTH)
+        .roundings(2)
+}
+
+pub fn cases() -> Vec<Case> {
+    let residual_norm = Case::new(
+        "x + norm",
+        &[&[35, 21], &[21], &[21]],
+        |x| &x[0] + ops::layer_norm(&x[0], &x[1], &x[2], 0.01)?,
+        |x| &x[0] + reference::layer_norm(&x[0], &x[1], &x[2], 0.01),
+    );
+    let shared_weight = Case::new(
+        "a long depth, twice",
+        &[&[4096, 3], &[4096, 3], &[5, 3]],
+        |x| ops::cat(&[&ops::linear(&x[0], &x[2], None)?, &ops::linear(&x[1], &x[2], None)?], 1),
+        |x| ndarray::concatenate![ndarray::Axis(1), linear(&x[0], &x[2]), linear(&x[1], &x[2])],
+    );
+    vec![
+        mlp([70, 24, 136], Activation::GeluTanh, reference::gelu_tanh),
+        mlp([5, 7, 13], Activation::Gelu, reference::gelu),
+        mlp([3, 9, 67], Activation::Silu, |x| x / (1.0 + (-x).exp())),
+        mlp([2, 3, 5], Activation::Relu, |x| x.max(0.0)),
+        head([23, 37, 8]),
+        head([5, 1031, 3]),
+        residual_norm.terms(35).roundings(1),
+        shared_weight.terms(4096).roundings(1),
+    ]
+}

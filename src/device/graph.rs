@@ -1,0 +1,205 @@
+//! CUDA graphs.
+//!
+//! Work runs as usual while it is recorded, and its calls are noted on the side. So whatever a
+//! graph cannot hold, such as a read-back, only spoils the recording, never the result. The calls
+//! are then issued once more, into a capture.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::ffi::c_void;
+
+use cudarc::driver::{DriverError, result as driver, sys};
+
+use super::cuda::failed;
+use super::{Buffer, Gpu, Grid};
+use crate::{Result, scoped};
+
+pub(super) enum Call {
+    Kernel(sys::CUfunction, Grid, Vec<Vec<u8>>),
+    Copy { to: u64, from: u64, bytes: usize },
+}
+
+/// Why recorded work cannot be replayed.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Obstacle {
+    /// It left memory otherwise than it found it, as a first step does. A later one may not.
+    Unsettled,
+    Lasting(&'static str),
+}
+
+pub(super) struct Recording {
+    gpu: &'static Gpu,
+    calls: Vec<Call>,
+    obstacle: Option<Obstacle>,
+    /// The buffers that the work has allocated, by address, and whether each is in use.
+    in_use: HashMap<u64, bool>,
+    /// Those that are not, which the work alone may have again.
+    spare: Vec<Buffer>,
+    /// What the work uploaded.
+    constants: Vec<Buffer>,
+}
+
+thread_local!(static RECORDING: RefCell<Option<Recording>> = const { RefCell::new(None) });
+
+/// Calls `note` if this thread is recording. The pool is not watched meanwhile.
+pub(super) fn recording<R>(note: impl FnOnce(&mut Recording) -> R) -> Option<R> {
+    let mut taken = RECORDING.try_with(RefCell::take).ok()??;
+    let result = note(&mut taken);
+    RECORDING.set(Some(taken));
+    Some(result)
+}
+
+pub(crate) fn is_recording() -> bool {
+    recording(|_| ()).is_some()
+}
+
+impl Recording {
+    pub fn obstruct(&mut self, why: &'static str) {
+        self.obstacle = Some(Obstacle::Lasting(why));
+    }
+
+    pub fn call(&mut self, gpu: &Gpu, call: Call) {
+        if std::ptr::eq(gpu, self.gpu) {
+            self.calls.push(call);
+        } else {
+            self.obstruct("it uses two GPUs");
+        }
+    }
+
+    /// Keeps what was just uploaded to `to`, and has the graph put it there again.
+    pub fn upload(&mut self, gpu: &Gpu, to: u64, bytes: &[u8]) -> Result<()> {
+        let constant = self.gpu.pool.allocate(bytes.len())?;
+        self.gpu.upload(constant.address, bytes)?;
+        self.call(gpu, Call::Copy { to, from: constant.address, bytes: bytes.len() });
+        self.constants.push(constant);
+        Ok(())
+    }
+
+    /// A block of this size that the work has finished with.
+    pub fn reuse(&mut self, block: usize) -> Option<Buffer> {
+        let place = self.spare.iter().rposition(|buffer| buffer.block == block)?;
+        Some(self.spare.remove(place))
+    }
+
+    pub fn allocated(&mut self, address: u64) {
+        self.in_use.insert(address, true);
+    }
+
+    /// Takes over a block that nothing refers to any more, if the work allocated it.
+    pub fn freed(&mut self, buffer: Buffer) {
+        match self.in_use.get_mut(&buffer.address) {
+            Some(in_use) => {
+                *in_use = false;
+                self.spare.push(buffer);
+            }
+            None => self.obstacle = self.obstacle.or(Some(Obstacle::Unsettled)),
+        }
+    }
+}
+
+/// Recorded work, with every buffer that it allocated.
+pub(crate) struct Graph {
+    gpu: &'static Gpu,
+    handle: sys::CUgraphExec,
+    _buffers: [Vec<Buffer>; 2],
+}
+
+// SAFETY: a graph may be used from any one thread at a time, once that has bound its context.
+unsafe impl Send for Graph {}
+
+impl Graph {
+    /// Runs `work`, and gives a graph that repeats it. The caller sees to it that the buffers
+    /// from before `work` which it touched are still there at each launch.
+    pub fn record<R>(
+        gpu: &'static Gpu,
+        work: impl FnOnce() -> Result<R>,
+    ) -> Result<(R, Result<Self, Obstacle>)> {
+        let (calls, in_use, spare, constants) = Default::default();
+        let fresh = Recording { gpu, calls, obstacle: None, in_use, spare, constants };
+        let (result, recording) = scoped::with(&RECORDING, Some(fresh), work);
+        let (result, recording) = (result?, recording.expect("set above"));
+        let escaped = recording.in_use.values().any(|&in_use| in_use);
+        if let Some(obstacle) = recording.obstacle.or(escaped.then_some(Obstacle::Unsettled)) {
+            return Ok((result, Err(obstacle)));
+        }
+        gpu.bind()?;
+        // SAFETY: each call has just run with these arguments, and a capture only notes them.
+        let handle = unsafe { capture(&recording.calls) };
+        let _buffers = [recording.spare, recording.constants];
+        let refused = Obstacle::Lasting("the driver refused its graph");
+        Ok((result, handle.map(|handle| Self { gpu, handle, _buffers }).or(Err(refused))))
+    }
+
+    pub fn launch(&self) -> Result<()> {
+        self.gpu.bind()?;
+        // SAFETY: the graph and its own buffers are alive, and the recorder's caller has the rest.
+        unsafe { driver::graph::launch(self.handle, self.gpu.stream) }
+            .map_err(failed("to launch a graph"))
+    }
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        if self.gpu.bind().is_ok() {
+            // SAFETY: the handle is this graph's own. The driver lets a running launch finish.
+            let _ = unsafe { driver::graph::exec_destroy(self.handle) };
+        }
+    }
+}
+
+impl Call {
+    /// # Safety
+    /// A kernel's arguments must have the count and sizes of its parameters, and a copy's ranges
+    /// must be inside allocations.
+    pub unsafe fn issue(&self, stream: sys::CUstream) -> Result<(), DriverError> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match *self {
+                Self::Kernel(function, grid, ref args) => {
+                    grid.launch(function, stream, args.iter().map(|arg| &arg[..]))
+                }
+                Self::Copy { to, from, bytes } => {
+                    driver::memcpy_dtod_async(to, from, bytes, stream)
+                }
+            }
+        }
+    }
+}
+
+impl Grid {
+    /// # Safety
+    /// As for [`Call::issue`]. The driver copies the arguments before it returns.
+    pub(super) unsafe fn launch<'a>(
+        self,
+        function: sys::CUfunction,
+        stream: sys::CUstream,
+        args: impl Iterator<Item = &'a [u8]>,
+    ) -> Result<(), DriverError> {
+        let mut pointers: smallvec::SmallVec<[*mut c_void; 16]> =
+            args.map(|arg| arg.as_ptr().cast_mut().cast()).collect();
+        let (blocks, threads) = (self.blocks.map(|n| n as u32).into(), (self.threads as u32, 1, 1));
+        let shared = self.shared_bytes as u32;
+        // SAFETY: the caller's promise.
+        unsafe { driver::launch_kernel(function, blocks, threads, shared, stream, &mut pointers) }
+    }
+}
+
+/// Captures on a stream of its own, so that other threads' work stays out.
+///
+/// # Safety
+/// As for [`Call::issue`].
+unsafe fn capture(calls: &[Call]) -> Result<sys::CUgraphExec, DriverError> {
+    let stream = driver::stream::create(driver::stream::StreamKind::NonBlocking)?;
+    let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+    // SAFETY: the caller's promise; the stream and the graph are made and destroyed here.
+    unsafe {
+        let issued = driver::stream::begin_capture(stream, mode)
+            .and_then(|()| calls.iter().try_for_each(|call| call.issue(stream)));
+        let graph = driver::stream::end_capture(stream);
+        driver::stream::destroy(stream)?;
+        let graph = graph?;
+        let handle = issued
+            .and_then(|()| driver::graph::instantiate(graph, sys::CUgraphInstantiate_flags(0)));
+        driver::graph::destroy(graph).and(handle)
+    }
+}

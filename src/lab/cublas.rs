@@ -1,0 +1,116 @@
+//! NVIDIA's matmul, as a baseline for ours. Training never uses it.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::ffi::{c_int, c_void};
+use std::sync::LazyLock;
+
+use libloading::{Library, Symbol};
+use parking_lot::Mutex;
+
+use crate::autograd::Mode;
+use crate::device::{Gpu, index};
+use crate::error::require;
+use crate::ops::matmul::product::{Order, matrix, operand};
+use crate::{DType, Device, Error, Result, Tensor};
+
+static LIBRARY: LazyLock<Option<Library>> = LazyLock::new(|| {
+    let names = [
+        "libcublas.so",
+        "libcublas.so.13",
+        "libcublas.so.12",
+        "cublas64_13.dll",
+        "cublas64_12.dll",
+    ];
+    // SAFETY: a library of this name is NVIDIA's, whose start-up code is sound.
+    names.into_iter().find_map(|name| unsafe { Library::new(name) }.ok())
+});
+
+type Handle = *mut c_void;
+/// A matrix is an address, a type and a leading dimension.
+#[rustfmt::skip]
+type GemmEx = unsafe extern "C" fn(
+    Handle, c_int, c_int, c_int, c_int, c_int, &f32,
+    u64, c_int, c_int, u64, c_int, c_int, &f32, u64, c_int, c_int, c_int, c_int,
+) -> c_int;
+
+/// # Safety
+/// `F` must be the signature of the function `name`.
+unsafe fn call<F>(name: &str, with: impl FnOnce(Symbol<F>) -> c_int) -> Result<()> {
+    let library = LIBRARY.as_ref().ok_or_else(|| Error::op("cublas", "libcublas does not load"))?;
+    // SAFETY: the caller's promise.
+    let function =
+        unsafe { library.get(name) }.map_err(|why| Error::op("cublas", why.to_string()))?;
+    let status = with(function);
+    require!(status == 0, "cublas", "{name} gave the status {status}");
+    Ok(())
+}
+
+/// The device's one handle, which works on our stream.
+fn handle(device: Device) -> Result<Handle> {
+    static HANDLES: Mutex<BTreeMap<usize, usize>> = Mutex::new(BTreeMap::new());
+    let gpu = device.gpu()?.ok_or_else(|| Error::op("cublas", "it runs on GPUs only"))?;
+    gpu.bind()?;
+    Ok(match HANDLES.lock().entry(std::ptr::from_ref::<Gpu>(gpu).addr()) {
+        Entry::Occupied(known) => *known.get() as Handle,
+        Entry::Vacant(place) => {
+            type SetStream = unsafe extern "C" fn(Handle, *mut c_void) -> c_int;
+            let mut handle = std::ptr::null_mut();
+            // SAFETY: these are the documented signatures, and the stream is never destroyed.
+            unsafe {
+                call::<unsafe extern "C" fn(&mut Handle) -> c_int>("cublasCreate_v2", |f| {
+                    f(&mut handle)
+                })?;
+                call::<SetStream>("cublasSetStream_v2", |f| f(handle, gpu.stream.cast()))?;
+            }
+            *place.insert(handle as usize) as Handle
+        }
+    })
+}
+
+/// cuBLAS's version, such as 130100 for 13.1, or why it cannot run on this device.
+pub fn cublas_version(device: Device) -> Result<i32> {
+    type GetVersion = unsafe extern "C" fn(Handle, &mut c_int) -> c_int;
+    let (handle, mut version) = (handle(device)?, 0);
+    // SAFETY: this is the documented signature.
+    unsafe { call::<GetVersion>("cublasGetVersion_v2", |f| f(handle, &mut version)) }?;
+    Ok(version)
+}
+
+/// The product of two matrices of one dtype by `cublasGemmEx`, with FP32 sums and no gradient.
+/// FP32 is true FP32, unless the autocast precision is TF32.
+pub fn cublas_matmul(a: &Tensor, b: &Tensor) -> Result<Tensor> {
+    let (handle, [m, k], [depth, n]) = (handle(a.device())?, a.dims()?, b.dims()?);
+    let alike = (a.dtype(), a.device()) == (b.dtype(), b.device()) && a.dtype().is_float();
+    let fits = alike && k == depth && !a.is_empty() && !b.is_empty();
+    require!(fits, "cublas", "cannot multiply {a:?} by {b:?}");
+    let out = Tensor::empty_aligned(&[m, n], a.dtype(), a.device())?;
+    let (kind, compute) = match a.dtype() {
+        DType::F16 => (2, 68),
+        DType::BF16 => (14, 68),
+        _ => (0, if Mode::current().tf32 { 77 } else { 68 }),
+    };
+    // cuBLAS is column-major, so it computes the transposed product.
+    let described = |x: &Tensor| {
+        let x = operand(&matrix(x, 1)?)?;
+        let (transposed, stride) = match Order::of(&x) {
+            Order::Rows(stride) => (0, stride.max(x.shape()[2])),
+            Order::Columns(stride) => (1, stride.max(x.shape()[1])),
+        };
+        Ok::<_, Error>((x, transposed, index(stride)? as c_int))
+    };
+    let ((a, a_op, lda), (b, b_op, ldb)) = (described(a)?, described(b)?);
+    let [m, n, k, ldc] =
+        [index(m)?, index(n)?, index(k)?, index(out.strides()[0])?].map(|n| n as c_int);
+    let [a, b, c] = [&a, &b, &out].map(Tensor::address);
+    // SAFETY: this is the documented signature, and the sizes are those of the three tensors.
+    unsafe {
+        call::<GemmEx>("cublasGemmEx", |gemm| {
+            gemm(
+                handle, b_op, a_op, n, m, k, &1.0, b, kind, ldb, a, kind, lda, &0.0, c, kind, ldc,
+                compute, -1,
+            )
+        })?;
+    }
+    Ok(out)
+}

@@ -1,0 +1,62 @@
+//! A profile in Chrome's trace event format.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+
+use super::Profile;
+use crate::{Error, Result};
+
+impl Profile {
+    /// Writes a trace that <https://ui.perfetto.dev> opens: tracks of phases, modules, kernels and
+    /// waits for data, and the memory of each kind.
+    pub fn write_trace(&self, file: impl AsRef<Path>) -> Result<()> {
+        // Whole nanoseconds, so that neighbours never seem to overlap.
+        let micros = |time: Duration| time.as_nanos() as f64 / 1e3;
+        let span = |track: usize, name: &str, start: Instant, time: Duration, args: Value| {
+            let (ts, dur) = (micros(start - self.start), micros(time));
+            json!({ "ph": "X", "pid": 1, "tid": track, "name": name, "ts": ts, "dur": dur, "args": args })
+        };
+        let mut events = Vec::new();
+        for (track, name) in (1..).zip(["phase", "module", "kernel", "waiting for data"]) {
+            let args = json!({ "name": name });
+            events.push(
+                json!({ "ph": "M", "pid": 1, "tid": track, "name": "thread_name", "args": args }),
+            );
+        }
+        let mut launches: Vec<_> = self.launches.iter().collect();
+        launches.sort_by_key(|(launch, _)| launch.start);
+        for phase in launches.chunk_by(|a, b| a.0.phase == b.0.phase) {
+            let modules = phase.chunk_by(|a, b| a.1 == b.1).map(|run| (2, run[0].1.clone(), run));
+            for (track, name, run) in modules.chain([(1, phase[0].0.phase.to_string(), phase)]) {
+                let (first, last) = (&run[0].0, &run[run.len() - 1].0);
+                events.push(span(
+                    track,
+                    &name,
+                    first.start,
+                    last.start + last.time - first.start,
+                    json!({}),
+                ));
+            }
+        }
+        for (launch, module) in launches {
+            let args = json!({ "module": module, "flops": launch.flops, "bytes": launch.bytes });
+            events.push(span(3, launch.name, launch.start, launch.time, args));
+            let (memory, name) = (launch.memory, format!("bytes on {}", launch.device));
+            let args = json!({
+                "weights": memory.weights,
+                "gradients": memory.gradients,
+                "optimizer": memory.optimizer,
+                "activations": memory.activations(),
+            });
+            let ts = micros(launch.start - self.start);
+            events.push(json!({ "ph": "C", "pid": 1, "name": name, "ts": ts, "args": args }));
+        }
+        events.extend(
+            self.waits.iter().map(|&(start, time)| span(4, "data", start, time, json!({}))),
+        );
+        let text = json!({ "traceEvents": events }).to_string();
+        std::fs::write(&file, text).map_err(|error| Error::file(file.as_ref(), error))
+    }
+}

@@ -1,0 +1,241 @@
+//! Copying parts of a factor into the layouts that the CPU's tiles read in order.
+
+use std::ops::Range;
+
+use bytemuck::cast_slice_mut;
+
+use super::ahead::Region;
+use super::cpu::pieces;
+use super::product::Order;
+use super::tile::{self, DEPTH, Left, PACKED_ROW, Tile};
+use crate::Tensor;
+use crate::device::math::Real;
+use crate::device::scratch;
+use crate::device::simd::vectorized;
+use crate::tensor::host::Host;
+
+/// How many rows ahead packing asks for, where nothing has fetched them.
+const AHEAD: usize = 8;
+/// Columns of B that are packed together.
+pub(super) const STRIP: usize = 2 * tile::COLUMNS;
+
+/// What a packed word is.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Word {
+    /// An element, widened if need be.
+    Element,
+    /// An element, rounded to TF32 as a GPU rounds it.
+    Tf32,
+    /// Two BF16 neighbours in depth, for the dot instruction.
+    Pair,
+}
+
+/// One matrix as lines of words: the rows of A, or the columns of B.
+#[derive(Clone, Copy)]
+pub(super) struct Factor<'a> {
+    host: Host<'a>,
+    address: usize,
+    element_bytes: usize,
+    start: usize,
+    /// `Rows` if each line is contiguous.
+    order: Order,
+    /// In elements.
+    depth: usize,
+    word: Word,
+}
+
+impl<'a> Factor<'a> {
+    /// Matrix `i` of a stack of `[batch, lines, depth]`.
+    pub fn new(x: &'a Tensor, i: usize, word: Word) -> Self {
+        let (start, depth) = (i * x.strides()[0], x.shape()[2]);
+        let (address, element_bytes) = (x.address() as usize, x.dtype().size());
+        Self { host: x.host(), address, element_bytes, start, order: Order::of(x), depth, word }
+    }
+
+    /// Elements in a word.
+    fn unit(&self) -> usize {
+        if self.word == Word::Pair { 2 } else { 1 }
+    }
+
+    /// Words in a line.
+    pub fn words(&self) -> usize {
+        self.depth.div_ceil(self.unit())
+    }
+
+    /// Where word `p` of `line` starts.
+    #[inline(always)]
+    fn at(&self, line: usize, p: usize) -> usize {
+        match self.order {
+            Order::Rows(stride) => self.start + line * stride + p * self.unit(),
+            Order::Columns(stride) => self.start + p * self.unit() * stride + line,
+        }
+    }
+
+    /// Fills `into` with the words that follow word `p` of `line` in memory.
+    fn read<C: Real>(&self, line: usize, p: usize, into: &mut [C]) {
+        if self.word == Word::Pair {
+            return self.pair(self.at(line, p), self.depth - 2 * p, cast_slice_mut(into));
+        }
+        self.host.read(self.at(line, p), into);
+        if self.word == Word::Tf32 {
+            cast_slice_mut(into).iter_mut().for_each(|x| *x = round_to_tf32(*x));
+        }
+    }
+
+    /// The same, in place if they need no conversion.
+    #[inline(always)]
+    fn view<'b, C: Real>(&self, line: usize, p: usize, buffer: &'b mut [C]) -> &'b [C]
+    where
+        'a: 'b,
+    {
+        if self.word == Word::Element && self.element_bytes == size_of::<C>() {
+            return self.host.slice(self.at(line, p), buffer.len());
+        }
+        self.read(line, p, buffer);
+        buffer
+    }
+
+    /// `left` elements remain in depth. Past them, a pair ends in 0.
+    fn pair(&self, at: usize, left: usize, pairs: &mut [[u16; 2]]) {
+        match self.order {
+            Order::Rows(_) => {
+                let len = left.min(2 * pairs.len());
+                let (held, padding) = pairs.as_flattened_mut().split_at_mut(len);
+                held.copy_from_slice(self.host.slice(at, len));
+                padding.fill(0);
+            }
+            Order::Columns(stride) => {
+                let (next, kept) = if left > 1 { (at + stride, !0) } else { (at, 0) };
+                let [first, second] = [at, next].map(|at| self.host.slice::<u16>(at, pairs.len()));
+                vectorized(
+                    #[inline(always)]
+                    || {
+                        for ((pair, &a), &b) in pairs.iter_mut().zip(first).zip(second) {
+                            *pair = [a, b & kept];
+                        }
+                    },
+                );
+            }
+        }
+    }
+
+    /// Where some lines lie over a run of the depth.
+    pub fn region(&self, lines: &Range<usize>, run: &Range<usize>) -> Region {
+        let run = run.start * self.unit()..run.end * self.unit();
+        let (stride, outer, inner) = match self.order {
+            Order::Rows(stride) => (stride, lines, &run),
+            Order::Columns(stride) => (stride, &run, lines),
+        };
+        let (size, at) = (self.element_bytes, self.start + outer.start * stride + inner.start);
+        Region {
+            start: self.address + at * size,
+            stride: stride * size,
+            rows: outer.len(),
+            len: inner.len() * size,
+        }
+    }
+
+    /// Packs at most a strip of B's columns over a run of the depth, as panels of `[run, width]`.
+    pub fn pack_right<C: Real>(
+        &self,
+        columns: Range<usize>,
+        run: Range<usize>,
+        width: usize,
+        into: &mut [C],
+    ) {
+        let panel = run.len() * width;
+        if !columns.len().is_multiple_of(width) {
+            // What the padding holds reaches no result, but stray subnormals would be slow.
+            into[columns.len() / width * panel..][..panel].fill(C::zero());
+        }
+        if let Order::Columns(_) = self.order {
+            return self.spread(columns, run, [width, panel], into);
+        }
+        scratch([4 * DEPTH], |[buffer]: [&mut [C]; 1]| {
+            for four in pieces(0..columns.len(), 4) {
+                let into = &mut into[four.start / width * panel + four.start % width..];
+                for part in pieces(run.clone(), DEPTH) {
+                    let mut buffers = buffer.chunks_mut(DEPTH);
+                    let lines: [&[C]; 4] = std::array::from_fn(|j| {
+                        let column = columns.start + (four.start + j).min(four.end - 1);
+                        self.view(
+                            column,
+                            part.start,
+                            &mut buffers.next().expect("four")[..part.len()],
+                        )
+                    });
+                    tile::interleave(lines, &mut into[(part.start - run.start) * width..], width);
+                }
+            }
+        });
+    }
+
+    /// Packs rows of A over a run of the depth. Each order is kept, so that nothing is transposed.
+    pub fn pack_left<'b, C: Real>(
+        &self,
+        tile: &Tile<C>,
+        rows: Range<usize>,
+        run: Range<usize>,
+        into: &'b mut [C],
+    ) -> Left<'b, C> {
+        if let Order::Columns(_) = self.order {
+            let panel = tile.rows * PACKED_ROW;
+            self.spread(rows, run, [tile.rows, panel], into);
+            return Left { data: into, tile: panel, row: 1, depth: tile.rows };
+        }
+        for (row, into) in rows.zip(into.chunks_mut(PACKED_ROW)) {
+            self.read(row, run.start, &mut into[..run.len()]);
+        }
+        tile.rows_of(into, PACKED_ROW)
+    }
+
+    /// Packs lines that lie side by side, `width` of them to a panel, with panels `panel` apart.
+    fn spread<C: Real>(
+        &self,
+        lines: Range<usize>,
+        run: Range<usize>,
+        [width, panel]: [usize; 2],
+        into: &mut [C],
+    ) {
+        // With the width a constant, each copy is a few moves rather than a call.
+        #[inline(always)]
+        fn fixed<C: Real, const WIDTH: usize>(from: &[C], into: &mut [C], panel: usize) {
+            let (whole, rest) = from.as_chunks::<WIDTH>();
+            for (i, part) in whole.iter().enumerate() {
+                into[i * panel..][..WIDTH].copy_from_slice(part);
+            }
+            for (i, &x) in rest.iter().enumerate() {
+                into[whole.len() * panel + i] = x;
+            }
+        }
+        let cold = run.len() > DEPTH;
+        scratch([lines.len()], |[buffer]: [&mut [C]; 1]| {
+            vectorized(
+                #[inline(always)]
+                || {
+                    for (i, p) in run.enumerate() {
+                        self.host.prefetch(
+                            self.at(lines.start, p + AHEAD),
+                            if cold { lines.len() } else { 0 },
+                        );
+                        let (from, into) =
+                            (self.view(lines.start, p, buffer), &mut into[i * width..]);
+                        match width {
+                            4 => fixed::<C, 4>(from, into, panel),
+                            6 => fixed::<C, 6>(from, into, panel),
+                            8 => fixed::<C, 8>(from, into, panel),
+                            16 => fixed::<C, 16>(from, into, panel),
+                            32 => fixed::<C, 32>(from, into, panel),
+                            _ => unreachable!("no tile has a side of {width}"),
+                        }
+                    }
+                },
+            );
+        });
+    }
+}
+
+/// To nearest, with ties away from zero.
+fn round_to_tf32(x: f32) -> f32 {
+    if x.is_finite() { f32::from_bits((x.to_bits() + 0x1000) & !0x1fff) } else { x }
+}

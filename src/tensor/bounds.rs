@@ -1,0 +1,84 @@
+//! What the host knows of the integers in a tensor, so that ids are checked without waiting for a
+//! GPU.
+
+use std::ops::RangeInclusive;
+
+use super::{Tensor, map};
+use crate::{DType, Element, Result};
+
+#[derive(Clone, Copy)]
+pub(super) struct Bounds {
+    /// No value is outside these.
+    held: [i64; 2],
+    /// What the ops that relied on that would have accepted.
+    accepted: [i64; 2],
+}
+
+fn within(inner: [i64; 2], outer: [i64; 2]) -> bool {
+    outer[0] <= inner[0] && inner[1] <= outer[1]
+}
+
+impl Bounds {
+    /// Those of ids in the machine's byte order. Other dtypes have none.
+    pub fn of(bytes: &[u8], dtype: DType) -> Option<Self> {
+        fn ends<T: Element + Into<i64>>(bytes: &[u8]) -> [i64; 2] {
+            let values = bytes.chunks_exact(size_of::<T>()).map(bytemuck::pod_read_unaligned::<T>);
+            let widen = |[least, most]: [i64; 2], x: i64| [least.min(x), most.max(x)];
+            values.map(T::into).fold([i64::MAX, i64::MIN], widen)
+        }
+        let held = match dtype {
+            DType::I32 => ends::<i32>(bytes),
+            DType::I64 => ends::<i64>(bytes),
+            _ => return None,
+        };
+        Some(Self { held, accepted: [i64::MIN, i64::MAX] })
+    }
+}
+
+impl Tensor {
+    /// The first of these integers that is outside `range`, with its place.
+    pub(crate) fn first_outside(&self, range: RangeInclusive<i64>) -> Result<Option<(usize, i64)>> {
+        let (&least, &most) = (range.start(), range.end());
+        if let Some(Bounds { held, accepted }) = &mut *self.storage.bounds.lock()
+            && within(*held, [least, most])
+        {
+            *accepted = [accepted[0].max(least), accepted[1].min(most)];
+            return Ok(None);
+        }
+        Ok(self.to_vec::<i64>()?.into_iter().enumerate().find(|(_, id)| !range.contains(id)))
+    }
+
+    /// Notes that each of these integers is one of `source`'s. A graph's inputs change, so nothing
+    /// is noted while one is recorded.
+    pub(crate) fn inherit_bounds(&self, source: &Self) {
+        if !crate::device::is_recording() {
+            *self.storage.bounds.lock() = *source.storage.bounds.lock();
+        }
+    }
+
+    /// Overwrites a graph's contiguous input on a GPU with `new`, of the same shape and dtype,
+    /// unless that has an integer which the ops that read the input would refuse.
+    pub(crate) fn refill(&self, new: &Self) -> Result<bool> {
+        let (gpu, known) = (self.device().gpu()?.expect("on a GPU"), *new.storage.bounds.lock());
+        let unknown = known.is_none() && Bounds::of(&[], new.dtype()).is_some();
+        let bytes =
+            (unknown || new.device() != self.device()).then(|| new.to_bytes()).transpose()?;
+        if let Some(new) = bytes.as_ref().map_or(known, |bytes| Bounds::of(bytes, new.dtype())) {
+            let mut own = self.storage.bounds.lock();
+            let own = own.get_or_insert(Bounds { accepted: [i64::MIN, i64::MAX], ..new });
+            if !within(new.held, own.accepted) {
+                return Ok(false);
+            }
+            own.held = new.held;
+        }
+        match bytes {
+            _ if self.is_empty() => {}
+            Some(bytes) => gpu.upload(self.address(), &bytes)?,
+            None if new.layout.is_contiguous() => {
+                gpu.copy(self.address(), new.address(), self.len() * self.dtype().size())?;
+            }
+            None => map::copy(new, self)?,
+        }
+        Ok(true)
+    }
+}

@@ -1,0 +1,109 @@
+//! `bench` and `profile`, and what the simulator counts of a step.
+
+use super::*;
+
+fn json_of(output: &Output) -> Value {
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    serde_json::from_slice(&output.stdout).unwrap()
+}
+
+#[test]
+fn bench_rows_have_errors_that_their_formats_explain() {
+    for device in devices() {
+        // On the simulator, each run's copy through the cache takes longer than its kernel.
+        let only = if device == "cpu" { "x" } else { "head" };
+        let report = json_of(&Place::new().halfstep(&format!(
+            "bench --quick --json --precision tf32,bf16 --only {only} --device {device}"
+        )));
+        let rows = report["rows"].as_array().unwrap();
+        assert_eq!(rows.len(), if device == "cpu" { 16 * 3 + 12 * 2 } else { 9 });
+        for row in rows {
+            let number = |key: &str| row[key].as_f64().unwrap();
+            let roundoff = match (row["kernel"].as_str(), row["precision"].as_str()) {
+                (Some("adamw"), _) | (_, Some("fp32")) => 2f64.powi(-24),
+                (_, Some("tf32")) => 2f64.powi(-11),
+                _ => 2f64.powi(-8),
+            };
+            assert!((0.05..16.0).contains(&(number("error") / roundoff)), "{row}");
+            assert!(
+                ["seconds", "speed_up", "roofline", "gb_per_s"].iter().all(|key| number(key) > 0.0),
+                "{row}"
+            );
+            assert_eq!(row["cublas"].is_number(), report["software"]["cublas"].is_number());
+        }
+        assert!(device == "cpu" || !has_simulator() || report["software"]["cublas"].is_number());
+    }
+    Place::new().refuses("bench --only conv", &["conv", "matmul"]);
+}
+
+#[test]
+fn profile_counts_each_kind_of_memory_and_keeps_earlier_runs() {
+    let place = Place::new();
+    place.write("run.toml", "precision = 'bf16'\nsteps = 2");
+    for device in devices() {
+        let line = format!(
+            "profile run.toml --data text.txt --layers 1 --heads 1 --width 8 --context 8 --device {device} --out {device}"
+        );
+        let report = json_of(&place.halfstep(&format!("{line} --json")));
+        let bytes = |kind: &str| report["profile"]["memory"][kind].as_u64().unwrap();
+        assert_eq!(
+            (report["steps"].as_u64(), bytes("optimizer")),
+            (Some(2), 2 * bytes("gradients"))
+        );
+        assert!((bytes("gradients") + 1..bytes("gradients") * 3 / 2).contains(&bytes("weights")));
+        let modules = report["profile"]["modules"].as_array().unwrap();
+        assert!(modules.iter().any(|row| row["name"] == "transformer.h.0.mlp.c_proj"));
+        assert!(place.path(&format!("{device}/trace.json")).is_file());
+        place.refuses(&line, &["already holds"]);
+    }
+}
+
+/// What the simulator logs of a command.
+fn counts(line: &str) -> Vec<Value> {
+    let place = Place::new();
+    place.write_tokens("tokens.bin", (0..2000).map(|i| i * 7 % 1021));
+    place.run(&format!("HALFSTEP_POOL=cached HALFSTEP_SIM_COUNTS=counts {line} --device cuda"));
+    let text = std::fs::read_to_string(place.path("counts")).unwrap();
+    text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+#[test]
+fn a_warm_step_is_one_launch_and_one_read_back() {
+    if !has_simulator() {
+        return;
+    }
+    let log = counts(
+        "train --data tokens.bin --val-fraction 0 --layers 1 --width 16 --heads 1 \
+         --context 8 --batch 2 --steps 5 --dropout 0.1 --precision fp16",
+    );
+    let calls: Vec<_> = log.iter().filter_map(|line| line["call"].as_str()).collect();
+    let from = calls.iter().position(|&call| call == "graph_launch").unwrap();
+    // The uploads are the ids, the targets, and the rate with the random stream's place.
+    let step = ["graph_launch", "read_back", "upload", "upload", "upload"];
+    assert_eq!(calls[from..][..12], step.repeat(3)[..12]);
+}
+
+#[test]
+fn no_matmul_or_attention_has_a_bank_conflict() {
+    if !has_simulator() {
+        return;
+    }
+    for op in ["matmul", "attention"] {
+        let mut log = counts(&format!("check --only {op}"));
+        log.retain(|line| line["kernel"].as_str().is_some_and(|name| name.starts_with(op)));
+        assert!(log.iter().any(|line| line["shared_requests"].as_u64() > Some(0)));
+        assert_eq!(log.iter().find(|line| line["bank_conflicts"].as_u64() > Some(0)), None);
+    }
+}
+
+#[test]
+fn a_warm_step_takes_no_more_memory_from_the_system() {
+    let reserved = |steps| {
+        let run = format!(
+            "HALFSTEP_POOL=cached train --device cpu --data text.txt {MICRO} --val-fraction 0 --steps {steps}"
+        );
+        let place = Place::new();
+        place.run(&run).summary()["reserved_bytes"].as_u64().unwrap()
+    };
+    assert_eq!(reserved(3), reserved(12));
+}

@@ -1,0 +1,113 @@
+use halfstep::models::{Gpt, GptConfig, LanguageModel};
+use halfstep::nn::Module;
+use halfstep::ops::{self, Activation, Affine};
+use halfstep::optim::{LossScale, Optimizer, Sgd};
+use halfstep::{Parameter, Phase, Precision, autocast, no_grad, recompute, record_launches, seed};
+
+use super::*;
+
+#[test]
+fn a_block_launches_no_elementwise_kernel_in_fp32() {
+    on_each_device(|device| {
+        let ids = Tensor::from_slice(&[1i64, 2, 3], &[1, 3], device)?;
+        let names = |layers| {
+            let model = Gpt::new(&GptConfig::new(8, 4, layers, 2, 8), device)?;
+            let mut optimizer = Optimizer::new(model.parameters(), Sgd::new(0.1));
+            let launches = record_launches(|| optimizer.backward(&model.loss(&ids, &ids)?))?.1;
+            Ok::<_, halfstep::Error>(
+                launches.into_iter().map(|launch| launch.name).collect::<Vec<_>>(),
+            )
+        };
+        let mut added = names(2)?;
+        for name in names(1)? {
+            added.remove(added.iter().position(|&other| other == name).unwrap());
+        }
+        added.sort_unstable();
+        added.dedup();
+        assert_eq!(
+            added,
+            ["attention", "attention_grad", "layer_norm", "matmul", "norm_grad", "sum"]
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn the_chunked_head_holds_one_chunk_of_logits() {
+    let (x, weight) = (
+        Tensor::randn(&[512, 4], Device::Cpu).unwrap(),
+        Tensor::randn(&[1000, 4], Device::Cpu).unwrap(),
+    );
+    let (x, targets) = (x.tracked().unwrap(), Tensor::arange(0..512, Device::Cpu).unwrap());
+    let both_passes = || ops::linear_cross_entropy(&x, &weight, &targets, 32)?.gradients(&[&x]);
+    let launches = record_launches(both_passes).unwrap().1;
+    let largest = launches.iter().map(|launch| launch.bytes).max().unwrap();
+    assert_eq!(largest, 2 * 32 * 1000 * 4, "the gradient reads and writes a chunk");
+    assert!(
+        launches.iter().all(|launch| (launch.name, launch.phase) != ("matmul", Phase::Backward))
+    );
+}
+
+#[test]
+fn the_chunked_head_rounds_its_gradient_at_the_loss_scale() {
+    on_each_device(|device| {
+        seed(2);
+        let (x, targets) = (Tensor::randn(&[9, 8], device)?, Tensor::arange(0..9, device)?);
+        let start = Tensor::randn(&[20, 8], device)?;
+        let step = |scale: f64, chunk: usize, recomputed: bool| {
+            let weight = Parameter::new(&start)?;
+            let optimizer =
+                Optimizer::new([weight.clone()], Sgd::new(0.1)).precision(Precision::Fp16);
+            let (mut optimizer, targets) =
+                (optimizer.loss_scale(LossScale::Static(scale)), targets.clone());
+            let head =
+                move |x: &Tensor| ops::linear_cross_entropy(x, &weight.value(), &targets, chunk);
+            let unwatched = no_grad(|| optimizer.autocast(|| head(&x)))?.item()?;
+            optimizer.backward(
+                &optimizer.autocast(|| if recomputed { recompute(&x, head) } else { head(&x) })?,
+            )?;
+            optimizer.step().inspect(|step| assert_eq!(step.loss, unwatched))
+        };
+        for scale in [1e-9, 1e-5, 1024.0] {
+            let (chunked, whole) = (step(scale, 4, false)?, step(scale, 9, false)?);
+            assert_near(&[chunked.grad_norm as f32], &[whole.grad_norm as f32]);
+            assert_eq!(chunked.grad_norm == 0.0, scale == 1e-9);
+            assert_eq!(chunked, step(scale, 4, true)?);
+        }
+        assert!(step(1e9, 4, false)?.skipped);
+        Ok(())
+    });
+}
+
+#[test]
+fn tf32_rounds_a_matmuls_inputs_in_both_passes_and_nothing_else() {
+    on_each_device(|device| {
+        // Halfway between two TF32 numbers.
+        let (given, rounded) = (1.0 + 2f32.powi(-11), 1.0 + 2f32.powi(-10));
+        let (a, b) =
+            (tensor(&[given], &[1, 1], device), tensor(&[1.0], &[1, 1], device).tracked()?);
+        let y = autocast(Precision::Tf32, || a.matmul(&b))?;
+        assert_eq!((y.dtype(), values(&y)), (DType::F32, vec![rounded]));
+        assert_eq!(values(&y.gradients(&[&b])?[0]), [rounded]);
+        assert_eq!(values(&autocast(Precision::Tf32, || &a * &b)?), [given]);
+        assert_eq!(
+            values(&autocast(Precision::Tf32, || autocast(Precision::Fp32, || a.matmul(&b)))?),
+            [given]
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn what_does_not_fit_a_fused_op_is_named() {
+    on_each_device(|device| {
+        let (x, weight) = (Tensor::randn(&[3, 4], device)?, Tensor::randn(&[5, 4], device)?);
+        let (layer, targets) = (Affine::new(&weight, None), Tensor::arange(3..6, device)?);
+        assert_refused(layer.clone().plus(&x).apply(&x), &["residual", "[3, 4]", "[3, 5]"]);
+        assert_refused(ops::mlp(&x, &layer, Activation::Relu, &layer), &["linear", "[3, 5]"]);
+        assert_refused(ops::mlp(&x, &layer.clone().plus(&x), Activation::Relu, &layer), &["mlp"]);
+        assert_refused(ops::linear_cross_entropy(&x, &weight, &targets, 2), &["target 5"]);
+        assert_refused(ops::linear_cross_entropy(&x, &weight, &targets, 0), &["chunk"]);
+        Ok(())
+    });
+}

@@ -1,0 +1,74 @@
+use std::time::Duration;
+
+use halfstep::nn::{Layer, Linear, Module, Sequential};
+use halfstep::optim::{AdamW, Optimizer};
+use halfstep::{Precision, data, lab};
+
+use super::*;
+
+#[test]
+fn a_profile_sorts_kernels_by_module_and_phase_and_counts_waits() {
+    on_each_device(|device| {
+        let model = Sequential::new()
+            .then(Linear::new(8, 16, device)?)
+            .map(Tensor::relu)
+            .then(Linear::new(16, 2, device)?);
+        let mut optimizer = Optimizer::new(model.parameters(), AdamW::new(0.1));
+        let ((), profile) = lab::profile(&model, || {
+            let x = data::loading(|| {
+                data::loading(|| std::thread::sleep(Duration::from_millis(20)));
+                Tensor::randn(&[4, 8], device)
+            })?;
+            optimizer.backward(&model.forward(&x)?.sum(..)?)?;
+            optimizer.step().map(drop)
+        })?;
+        let row =
+            |rows: &[lab::Row], name| rows.iter().find(|row| row.name == name).unwrap().clone();
+        let matmul = row(&profile.kernels, "matmul");
+        assert_eq!(
+            (matmul.launches, matmul.flops),
+            (5, 2 * (2 * 4 * 8 * 16) + 3 * (2 * 4 * 16 * 2))
+        );
+        // Two matmuls, the activation both ways, and the bias's sum.
+        assert_eq!(row(&profile.modules, "0").launches, 5);
+        assert_eq!(row(&profile.kernels, "adamw").bound, lab::Bound::Memory);
+        for rows in [&profile.kernels, &profile.modules, &profile.phases] {
+            let seconds: f64 = rows.iter().map(|row| row.seconds).sum();
+            assert!((seconds / profile.kernel_seconds - 1.0).abs() < 1e-6);
+        }
+        assert_eq!(profile.phases.len(), 3);
+        assert!((0.02..profile.seconds).contains(&profile.data_seconds), "{profile}");
+
+        let folder = tempfile::tempdir().unwrap();
+        let file = folder.path().join("trace.json");
+        profile.write_trace(&file)?;
+        let trace: serde_json::Value =
+            serde_json::from_slice(&std::fs::read(file).unwrap()).unwrap();
+        let spans = |name| {
+            trace["traceEvents"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .filter(|x| x["ph"] == "X" && x["name"] == name)
+                .count()
+        };
+        assert_eq!([spans("matmul"), spans("backward"), spans("data")], [5, 1, 1]);
+        assert_refused(
+            profile.write_trace(folder.path().join("no/trace.json")),
+            &["no/trace.json"],
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn a_race_gives_the_error_of_the_precision_and_not_of_new_masks() {
+    on_each_device(|device| {
+        let (layer, x) = (Linear::new(16, 16, device)?, Tensor::randn(&[16, 16], device)?);
+        let race = lab::against_fp32(Precision::Bf16, || layer.forward(&x)?.dropout(0.5))?;
+        // Three roundings of up to 2⁻⁸ each.
+        assert!((1e-4..3.0 / 256.0).contains(&race.error), "{race}");
+        assert!(race.timing.runs >= 5 && race.speed_up() > 0.0);
+        Ok(())
+    });
+}
