@@ -2,7 +2,7 @@
 // No shared memory.
 #include "array.cuh"
 
-constexpr int WARPS = 4;
+constexpr int WARPS = 4, GRAD_WARPS = 32;
 
 // A warp copies one row.
 template <class C>
@@ -31,16 +31,18 @@ struct Sizes {
 
 // Adds each place's gradient to its id's row of `sums`, [runs, count, width].
 //
-// Atomics would add in a different order each time. Instead a warp owns 128 columns (block y) of a
-// few rows (block x) for one run of the ids (block z). It scans that run 32 ids at a time, and adds
-// the matches in their order.
-KERNEL(WARPS* WARP) embedding_grad(Floats grad, const i64* ids, f32* sums, Sizes sizes) {
-    const u32 lane = threadIdx.x % WARP, column = (blockIdx.y * WARP + lane) * PACK;
-    const i64 first_row = i64(blockIdx.x * WARPS + threadIdx.x / WARP) * sizes.rows_per_warp;
+// Atomics would add in a different order each time. Instead a warp owns 128 columns of a few rows,
+// for one run of the ids (block y). It scans that run 32 ids at a time, and adds the matches in
+// their order. Blocks are large, since their warps share the ids through the cache.
+KERNEL(GRAD_WARPS* WARP) embedding_grad(Floats grad, const i64* ids, f32* sums, Sizes sizes) {
+    const u32 lane = threadIdx.x % WARP, warp = blockIdx.x * GRAD_WARPS + threadIdx.x / WARP;
+    const u32 slabs = (sizes.width + WARP * PACK - 1) / (WARP * PACK);
+    const u32 column = (warp % slabs * WARP + lane) * PACK;
+    const i64 first_row = i64(warp / slabs) * sizes.rows_per_warp;
     const i64 width = i64(sizes.width) - column;
-    const u32 run = (sizes.places + gridDim.z - 1) / gridDim.z;
-    const u32 start = blockIdx.z * run, end = min(start + run, sizes.places);
-    sums += u64(blockIdx.z) * sizes.count * sizes.width + column;
+    const u32 run = (sizes.places + gridDim.y - 1) / gridDim.y;
+    const u32 start = blockIdx.y * run, end = min(start + run, sizes.places);
+    sums += u64(blockIdx.y) * sizes.count * sizes.width + column;
     for (u32 base = start; base < end; base += WARP) {
         const i64 id = base + lane < end ? ids[base + lane] : -1;
         u32 matches = __ballot_sync(ALL_LANES, u64(id - first_row) < sizes.rows_per_warp);

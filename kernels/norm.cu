@@ -4,7 +4,8 @@
 // cache. Shared memory holds two numbers a row in the backward pass.
 #include "array.cuh"
 
-constexpr int WARPS = 8;
+// The more rows a block has, the less often the weight is fetched.
+constexpr int FORWARD_WARPS = 16, WARPS = 8;
 
 struct Rows {
     Floats x;
@@ -27,8 +28,8 @@ struct Rows {
     }
 };
 
-KERNEL(WARPS* WARP) normalise(Rows job, const f32* bias, f32 epsilon, Floats out) {
-    const u32 row = blockIdx.x * WARPS + threadIdx.x / WARP;
+KERNEL(FORWARD_WARPS* WARP) normalise(Rows job, const f32* bias, f32 epsilon, Floats out) {
+    const u32 row = blockIdx.x * FORWARD_WARPS + threadIdx.x / WARP;
     if (row >= job.rows)
         return;
     f32 sum = 0, squares = 0;

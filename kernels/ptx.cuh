@@ -23,6 +23,17 @@ template <int BYTES> DEVICE void copy_async(u32 to, const void* from, u32 valid 
     }
 }
 
+// One store of 16 aligned bytes. In C++, the compiler may split it to share code with a narrow
+// path.
+DEVICE void store_wide(void* to, const void* from) {
+    uint4 x;
+    memcpy(&x, from, sizeof(x));
+    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};"
+                 :
+                 : "l"(to), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w)
+                 : "memory");
+}
+
 // Closes a group of this thread's copies. An empty group counts too.
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

@@ -32,9 +32,9 @@ template <class T, int N> struct alignas(N * sizeof(T)) Run {
 
     // Writes the first `count` elements.
     DEVICE void write(T* to, int count) const {
+        static_assert(sizeof(Run) == 16);
         if (fits(to, count)) {
-            *reinterpret_cast<Run*>(to) = *this;
-            return;
+            return store_wide(to, at);
         }
 #pragma unroll
         for (int i = 0; i < N; i++) {

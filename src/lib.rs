@@ -44,7 +44,8 @@ mod tensor;
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/scripts.md")]
-struct Guide;
+#[doc = include_str!("../docs/instruments.md")]
+struct Guides;
 
 pub use autograd::{Buffer, Parameter, autocast, eval_mode, gradcheck, no_grad, recompute};
 pub use device::{Device, Memory, set_threads, threads};

@@ -61,7 +61,7 @@ pub trait LanguageModel: Module + Send + Sync {
     }
 
     /// The mean [cross entropy](ops::cross_entropy) of `targets`, which have the shape of `ids`.
-    /// Past 2²⁴ logits, it takes them a chunk at a time.
+    /// Past about 2²⁴ logits, it takes them a chunk at a time.
     fn loss(&self, ids: &Tensor, targets: &Tensor) -> Result<Tensor> {
         let [x, weight] = self.head(&self.stream(ids)?)?;
         // Each chunk reads and writes the weight's whole gradient, so it must not be short.

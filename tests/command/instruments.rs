@@ -97,6 +97,26 @@ fn no_matmul_or_attention_has_a_bank_conflict() {
 }
 
 #[test]
+fn aligned_matmuls_and_attention_move_16_bytes_at_a_time() {
+    if !has_simulator() {
+        return;
+    }
+    let log = counts(
+        "train --data tokens.bin --val-fraction 0 --layers 1 --width 64 --heads 1 \
+         --context 64 --batch 1 --steps 1",
+    );
+    for op in ["matmul", "attention_mma"] {
+        let lines = log
+            .iter()
+            .filter(|line| line["kernel"].as_str().is_some_and(|name| name.starts_with(op)));
+        let [wide, asked] = ["bytes_wide", "bytes_asked"]
+            .map(|key| lines.clone().filter_map(|line| line[key].as_f64()).sum::<f64>());
+        // The rest is biases, the ragged edge of the logits, and a few numbers for each query.
+        assert!(wide / asked > 0.9, "{op}: {wide} of {asked}");
+    }
+}
+
+#[test]
 fn a_warm_step_takes_no_more_memory_from_the_system() {
     let reserved = |steps| {
         let run = format!(

@@ -3,6 +3,7 @@ use crate::{Result, Tensor};
 
 // These mirror `kernels/embedding.cu`.
 const WARPS: usize = 4;
+const GRAD_WARPS: usize = 32;
 const COLUMNS: usize = 128;
 
 pub(super) fn gather(gpu: &Gpu, table: &Tensor, ids: &Tensor, out: &Tensor) -> Result<()> {
@@ -21,9 +22,10 @@ pub(super) fn runs(ids: usize, table_elements: usize) -> usize {
 
 pub(super) fn scatter(gpu: &Gpu, grad: &Tensor, ids: &Tensor, sums: &Tensor) -> Result<()> {
     let [runs, count, width] = sums.dims()?;
-    let rows_per_warp = count.div_ceil(1024);
-    let blocks = [count.div_ceil(rows_per_warp * WARPS), width.div_ceil(COLUMNS), runs];
-    let grid = Grid { blocks, threads: WARPS * 32, shared_bytes: 0 };
+    let rows_per_warp = count.div_ceil(512);
+    let warps = count.div_ceil(rows_per_warp) * width.div_ceil(COLUMNS);
+    let blocks = [warps.div_ceil(GRAD_WARPS), runs, 1];
+    let grid = Grid { blocks, threads: GRAD_WARPS * 32, shared_bytes: 0 };
     let sizes = [index(ids.len())?, index(count)?, index(width)?, index(rows_per_warp)?];
     gpu.launch(
         "embedding",

@@ -67,7 +67,8 @@ impl Op for Rows {
             Some(Some(earlier)) => earlier.into_owned()?.reshaped(&shape)?,
             _ => Tensor::zeros(&shape, wide, grad.device())?,
         };
-        let (inputs, touched) = (&[ids, &grad], sums.narrow(1, 0, count.min(ids.len()))?);
+        let touched = sums.narrow(1, 0, count.min(ids.len()))?;
+        let inputs = &[ids, &grad, &touched];
         Kernel { name: "embedding_grad", inputs, outputs: &[&touched], flops: grad.len() }.launch(
             || with_real!(sums.dtype(), cpu::scatter(&grad, ids, &sums)),
             |gpu| cuda::scatter(gpu, &grad, ids, &sums),

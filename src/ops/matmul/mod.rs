@@ -7,6 +7,7 @@ mod cuda;
 mod pack;
 pub(crate) mod product;
 pub(crate) mod tile;
+mod vector;
 
 pub use affine::{Affine, linear, mlp};
 use product::{Product, Then, operand};

@@ -6,7 +6,7 @@ use crate::ops::Activation;
 use crate::shape::Layout;
 use crate::tensor::host::with_real;
 use crate::tensor::launch::Kernel;
-use crate::tensor::map::{self, ADD};
+use crate::tensor::map::ADD;
 use crate::tensor::reduce::{Fold, reduce};
 use crate::{DType, Device, Result, Tensor};
 
@@ -95,8 +95,17 @@ impl<'a> Product<'a> {
 
     /// The result, rounded to `dtype`: the factors' own, or its wide type.
     pub fn to(self, dtype: DType) -> Result<Tensor> {
-        let shape = [self.a.shape()[0], self.a.shape()[1], self.b.shape()[2]];
-        let out = Tensor::empty_aligned(&shape, dtype, self.a.device())?;
+        let ([batch, m, k], n) = (self.a.dims()?, self.b.shape()[2]);
+        let parts = parts([m, n, k], self.a.device());
+        match self.then {
+            _ if batch != 1 || parts == 1 || self.bias.is_some() => {}
+            Then::Store => return self.in_parts(parts, dtype),
+            Then::Add(x) => {
+                return ADD.to(dtype, [x.into(), (&self.in_parts(parts, dtype.wide())?).into()]);
+            }
+            _ => {}
+        }
+        let out = Tensor::empty_aligned(&[batch, m, n], dtype, self.a.device())?;
         self.write(&out).map(|()| out)
     }
 
@@ -109,16 +118,7 @@ impl<'a> Product<'a> {
             return Product { a, b, ..self }.write(out);
         }
         let (a, b) = (&operand(self.a)?, &operand(self.b)?);
-        let (product, parts) = (Product { a, b, ..self }, parts([m, n, k], out.device()));
-        if batch == 1 && parts > 1 && self.bias.is_none() {
-            match self.then {
-                Then::Store => return map::copy(&product.in_parts(parts)?, out),
-                Then::Add(x) => {
-                    return ADD.write([x.into(), (&product.in_parts(parts)?).into()], out);
-                }
-                _ => {}
-            }
-        }
+        let product = Product { a, b, ..self };
         let (mut inputs, mut outputs) = (vec![a, b], vec![out]);
         if let Then::Activate(..) = self.then { &mut outputs } else { &mut inputs }
             .extend(self.then.tensor());
@@ -130,23 +130,23 @@ impl<'a> Product<'a> {
     }
 
     /// Multiplies equal parts of the depth as a batch, and sums them in their order.
-    fn in_parts(&self, parts: usize) -> Result<Tensor> {
+    fn in_parts(&self, parts: usize, dtype: DType) -> Result<Tensor> {
         let (depth, wide) = (self.a.shape()[2] / parts, self.a.dtype().wide());
         let cut = |x: &Tensor, axis: usize| {
             let mut layout: Layout = x.layout.narrow(axis, 0, depth);
             (layout.shape[0], layout.strides[0]) = (parts, depth * x.strides()[axis]);
             x.view(layout)
         };
-        let (a, b) = (cut(self.a, 2), cut(self.b, 1));
+        let (a, b) = (cut(&operand(self.a)?, 2), cut(&operand(self.b)?, 1));
         let each = Product::of(&a, &b).to(wide)?;
-        reduce(&each, Fold::Sum(1.0), |axis| axis == 0, wide)
+        reduce(&each, Fold::Sum(1.0), |axis| axis == 0, dtype)
     }
 }
 
 /// Into how many parts to cut a long depth, when the result alone has too few tiles to keep the
 /// device busy. It depends on the shape and the kind of device, so the bits do too.
 fn parts([m, n, k]: [usize; 3], device: Device) -> usize {
-    let (enough_tiles, least_depth) = if device == Device::Cpu { (8, 2048) } else { (128, 256) };
+    let (enough_tiles, least_depth) = if device == Device::Cpu { (8, 2048) } else { (128, 1024) };
     let tiles = m.div_ceil(128) * n.div_ceil(128);
     // Each part starts on a 16-byte boundary.
     let fits = |parts: usize| k.is_multiple_of(8 * parts) && k / parts >= least_depth;
@@ -164,7 +164,7 @@ mod tests {
     #[test]
     fn only_a_small_result_with_a_long_depth_is_split() {
         let on_gpu = |shape| parts(shape, Device::Cuda(0));
-        assert_eq!([[768, 768, 65536], [768, 3072, 65536], [128, 128, 768]].map(on_gpu), [4, 1, 2]);
+        assert_eq!([[768, 768, 65536], [768, 3072, 65536], [128, 128, 768]].map(on_gpu), [4, 1, 1]);
         assert_eq!([[64, 64, 50257], [64, 64, 256]].map(on_gpu), [1, 1]);
         assert_eq!(
             [[16, 9, 50176], [128, 128, 768]].map(|shape| parts(shape, Device::Cpu)),

@@ -4,6 +4,7 @@ use crate::tensor::Array;
 use crate::{Result, Tensor};
 
 // These mirror `kernels/norm.cu`.
+const FORWARD_WARPS: usize = 16;
 const WARPS: usize = 8;
 
 #[repr(C)]
@@ -36,7 +37,7 @@ pub(super) fn forward(
     epsilon: f64,
     out: &Tensor,
 ) -> Result<()> {
-    let grid = Grid::over(job.rows, WARPS, WARPS * 32);
+    let grid = Grid::over(job.rows, FORWARD_WARPS, FORWARD_WARPS * 32);
     gpu.launch(
         "norm",
         "normalise",
