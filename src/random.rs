@@ -23,7 +23,7 @@ pub(crate) struct Position {
 pub(crate) struct Draws {
     /// The device address of a number that its kernels add to their draws.
     offset: u64,
-    first: u64,
+    first: Position,
     count: u64,
     /// Whether it also used the stream in a way that the graph would not repeat.
     pub on_host: bool,
@@ -36,19 +36,20 @@ thread_local! {
 
 impl Draws {
     pub fn of<R>(offset: u64, work: impl FnOnce() -> R) -> (R, Self) {
-        let first = Position::current().draw;
+        let first = Position::current();
         let (result, draws) = scoped::with(&DRAWS, Self { offset, first, ..Self::default() }, work);
-        (result, Self { count: Position::current().draw.wrapping_sub(first), ..draws })
+        (result, Self { count: Position::current().draw.wrapping_sub(first.draw), ..draws })
     }
 
-    pub fn seed() -> u64 {
-        Position::current().seed
+    /// The seed reaches kernels by value.
+    pub fn can_repeat(&self) -> bool {
+        self.count == 0 || self.first.seed == Position::current().seed
     }
 
     /// Takes as many draws again, and gives the offset from the first ones.
     pub fn repeat(&self) -> u64 {
         let before = POSITION.with(|all| all.replace_with(|now| now.after(self.count)));
-        before.draw.wrapping_sub(self.first)
+        before.draw.wrapping_sub(self.first.draw)
     }
 
     fn note_host() {

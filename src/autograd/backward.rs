@@ -27,7 +27,9 @@ fn ancestry(root: &Node) -> BTreeMap<u64, &Node> {
 
 /// Whether a backward pass from `root` could make a gradient in `dtype`.
 pub(crate) fn passes_through(root: &Tensor, dtype: DType) -> bool {
-    let takes = |node: &&Node| node.inputs.iter().any(|x| x.node.is_some() && x.dtype == dtype);
+    let takes = |node: &&Node| {
+        node.inputs.iter().any(|x| x.node.is_some() && [x.dtype, x.taken].contains(&dtype))
+    };
     root.dtype() == dtype
         || root.node.as_ref().is_some_and(|root| ancestry(root).values().any(takes))
 }

@@ -55,6 +55,8 @@ pub struct Input {
     pub(crate) shape: Dims,
     pub(crate) strides: Dims,
     pub(crate) dtype: DType,
+    /// The dtype after the cast.
+    pub(super) taken: DType,
     pub(crate) device: Device,
 }
 
@@ -145,14 +147,15 @@ pub fn apply(op: impl Op, tensors: &[&Tensor]) -> Result<Tensor> {
     for (i, tensor) in tensors.iter().enumerate() {
         cast.push(tensor.cast(mode.dtype(op.cast(i), tensor.dtype()))?);
     }
-    let describe = |tensor: &&Tensor| Input {
+    let describe = |(tensor, cast): (&&Tensor, &Tensor)| Input {
+        taken: cast.dtype(),
         node: tensor.node.clone().filter(|_| mode.tracking),
         shape: tensor.layout.shape.clone(),
         strides: tensor.layout.strides.clone(),
         dtype: tensor.dtype(),
         device: tensor.device(),
     };
-    let inputs: Vec<Input> = tensors.iter().map(describe).collect();
+    let inputs: Vec<Input> = tensors.iter().zip(&cast).map(describe).collect();
     let mut context = Forward { inputs: &inputs, saved: Vec::new() };
     let inside = Mode { autocast: None, tracking: false, ..mode };
     let mut output = inside.during(|| op.forward(&cast, &mut context))?;

@@ -100,9 +100,14 @@ impl fmt::Debug for Parameter {
 /// Where a parameter and its 16-bit copy lie, and whether it is frozen.
 type Place = ((u64, Option<(u64, DType)>), bool);
 
-/// The parameters that some work used, by id: where it found each, and whether it wrote there.
+/// The weights that some work used.
 #[derive(Default)]
-pub(crate) struct Uses(HashMap<u64, (Parameter, Place, bool)>);
+pub(crate) struct Uses {
+    /// By id: where it found each, and whether it wrote there.
+    parameters: HashMap<u64, (Parameter, Place, bool)>,
+    /// The 16-bit copies of values that it had from before, which a cast to another dtype would free.
+    copies: Vec<Tensor>,
+}
 
 thread_local!(static USES: RefCell<Option<Uses>> = RefCell::default());
 
@@ -115,27 +120,40 @@ impl Uses {
     fn note(parameter: &Parameter, version: &Version, writes: bool) {
         USES.with_borrow_mut(|uses| {
             let first = || (parameter.clone(), (version.tensor.places(), version.frozen), false);
-            uses.iter_mut()
-                .for_each(|uses| uses.0.entry(parameter.id()).or_insert_with(first).2 |= writes);
+            uses.iter_mut().for_each(|uses| {
+                uses.parameters.entry(parameter.id()).or_insert_with(first).2 |= writes
+            });
         });
     }
 
     pub fn are_on(&self, device: Device) -> bool {
-        self.0.values().all(|(parameter, ..)| parameter.value().device() == device)
+        self.parameters.values().all(|(parameter, ..)| parameter.value().device() == device)
+    }
+
+    /// Notes that the work read `copy` in place of `weight`.
+    pub fn note_copy(weight: &Tensor, copy: &Tensor) {
+        USES.with_borrow_mut(|uses| {
+            let Some(Self { parameters, copies }) = uses else { return };
+            let noted = weight.owner().and_then(|id| parameters.get(&id));
+            if noted.is_none_or(|(_, ((address, _), _), _)| *address != weight.address()) {
+                copies.push(copy.clone());
+            }
+        });
+    }
+
+    pub fn are_in_place(&self) -> bool {
+        self.parameters.values().all(|(parameter, place, _)| {
+            let now = parameter.current.lock();
+            (now.tensor.places(), now.frozen) == *place
+        })
     }
 
     /// Readies those that the work writes to be written again, and says whether all are in place.
     pub fn renew(&self) -> Result<bool> {
-        for (parameter, place, written) in self.0.values() {
-            if *written {
-                parameter.write().tensor.unshare()?;
-            }
-            let now = parameter.current.lock();
-            if (now.tensor.places(), now.frozen) != *place {
-                return Ok(false);
-            }
+        for (parameter, ..) in self.parameters.values().filter(|(.., written)| *written) {
+            parameter.write().tensor.unshare()?;
         }
-        Ok(true)
+        Ok(self.are_in_place())
     }
 }
 

@@ -9,7 +9,7 @@ use libloading::{Library, Symbol};
 use parking_lot::Mutex;
 
 use crate::autograd::Mode;
-use crate::device::{Gpu, index};
+use crate::device::{Gpu, index, is_recording};
 use crate::error::require;
 use crate::ops::matmul::product::{Order, matrix, operand};
 use crate::{DType, Device, Error, Result, Tensor};
@@ -84,6 +84,7 @@ pub fn cublas_matmul(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     let alike = (a.dtype(), a.device()) == (b.dtype(), b.device()) && a.dtype().is_float();
     let fits = alike && k == depth && !a.is_empty() && !b.is_empty();
     require!(fits, "cublas", "cannot multiply {a:?} by {b:?}");
+    require!(!is_recording(), "cublas", "a captured step cannot call it");
     let out = Tensor::empty_aligned(&[m, n], a.dtype(), a.device())?;
     let (kind, compute) = match a.dtype() {
         DType::F16 => (2, 68),
@@ -92,6 +93,8 @@ pub fn cublas_matmul(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     };
     // cuBLAS is column-major, so it computes the transposed product.
     let described = |x: &Tensor| {
+        // cuBLAS takes no broadcast.
+        let x = if x.strides().contains(&0) { &x.copied(x.dtype())? } else { x };
         let x = operand(&matrix(x, 1)?)?;
         let (transposed, stride) = match Order::of(&x) {
             Order::Rows(stride) => (0, stride.max(x.shape()[2])),

@@ -87,9 +87,10 @@ pub fn profile<R>(
 ) -> Result<(R, Profile)> {
     ORIGIN.set(Default::default());
     let start = Instant::now();
-    let (result, launches, Record { waits, .. }) = Record::of(body)?;
+    let ((result, end), launches, Record { waits, .. }) =
+        Record::of(|| Ok((body()?, Instant::now())))?;
     let ends = launches.iter().map(|launch| launch.start + launch.time);
-    let seconds = (ends.max().unwrap_or(start) - start).as_secs_f64();
+    let seconds = (ends.fold(end, Instant::max) - start).as_secs_f64();
 
     let time_on = |device| total(launches.iter().filter(|launch| launch.device == device));
     let gpu = launches.iter().map(|launch| launch.device).find(|&device| device != Device::Cpu);

@@ -36,7 +36,9 @@ const MOST_ATTEMPTS: u32 = 4;
 ///
 /// The second step is recorded, and later ones do not call the closure. So its result must depend
 /// only on its inputs, on parameters and buffers, and on dropout; the borrow checker keeps the rest
-/// from changing, unless it is behind a lock or an atomic. A step that does not fit the graph, such
+/// from changing, unless it is behind a lock or an atomic. Its ops must run on its own thread.
+///
+/// A step that does not fit the graph, such
 /// as a short last batch or one after a change of settings, runs in the usual way. The graph keeps
 /// the step's working memory until it is dropped.
 pub struct Captured<F, const N: usize> {
@@ -74,9 +76,20 @@ impl<F: Fn(&[Tensor; N]) -> Result<Tensor> + Sync, const N: usize> Captured<F, N
     }
 
     /// Runs both passes for each micro-batch, and updates by their mean gradient. The inputs are
-    /// moved to the optimizer's device; from the CPU, that costs a replay no launch.
+    /// moved to the optimizer's device; from the CPU, that costs a replay no launch. A step that
+    /// fails leaves no gradients behind.
     pub fn step(&mut self, optimizer: &mut Optimizer, batches: &[[Tensor; N]]) -> Result<Step> {
         require!(!batches.is_empty(), "step", "there is no micro-batch");
+        let tracked = batches.as_flattened().iter().find(|x| x.node.is_some());
+        require!(
+            tracked.is_none(),
+            "step",
+            "no gradient reaches an input: detach {tracked:?}, or compute it in the closure"
+        );
+        self.run(optimizer, batches).inspect_err(|_| optimizer.drop_gradients())
+    }
+
+    fn run(&mut self, optimizer: &mut Optimizer, batches: &[[Tensor; N]]) -> Result<Step> {
         let device = optimizer.device()?;
         let observed = Record::with(|_| ()).is_some();
         if device != Device::Cpu && self.obstacle.is_none() && !observed && optimizer.is_idle() {
@@ -85,6 +98,7 @@ impl<F: Fn(&[Tensor; N]) -> Result<Tensor> + Sync, const N: usize> Captured<F, N
             match self.replay.take_if(|replay| replay.signature == signature) {
                 Some(replay)
                     if replay.places == optimizer.places(&replay.queued)
+                        && replay.draws.can_repeat()
                         && replay.uses.renew()? =>
                 {
                     if let Some(step) = self.replay.insert(replay).run(optimizer, batches)? {
@@ -138,7 +152,9 @@ impl<F: Fn(&[Tensor; N]) -> Result<Tensor> + Sync, const N: usize> Captured<F, N
             _ if optimizer.has_custom_rule() => Err(Obstacle::Lasting("it has a custom rule")),
             _ if draws.on_host => Err(Obstacle::Lasting("it draws random numbers on the host")),
             _ if !uses.are_on(device) => Err(Obstacle::Lasting("it has weights on another device")),
-            _ if self.attempts > MOST_ATTEMPTS => Err(Obstacle::Unsettled),
+            Ok(_) if self.attempts > MOST_ATTEMPTS || !uses.are_in_place() => {
+                Err(Obstacle::Unsettled)
+            }
             graph => graph,
         };
         match graph {
@@ -149,7 +165,8 @@ impl<F: Fn(&[Tensor; N]) -> Result<Tensor> + Sync, const N: usize> Captured<F, N
             }
             Err(Obstacle::Lasting(why)) => self.obstacle = Some(why),
             Err(Obstacle::Unsettled) if self.attempts > MOST_ATTEMPTS => {
-                self.obstacle = Some("its weights move, or it keeps tensors, from step to step");
+                self.obstacle =
+                    Some("its shapes, its seed or the places of its tensors keep changing");
             }
             Err(Obstacle::Unsettled) => {}
         }
@@ -183,7 +200,7 @@ fn dials(draws: u64, rates: &[f64]) -> Result<Tensor> {
 fn signature<const N: usize>(optimizer: &Optimizer, batches: &[[Tensor; N]]) -> u64 {
     let (mut hasher, mode) = (DefaultHasher::new(), Mode::current());
     optimizer.hash_settings(&mut hasher);
-    (mode.training, mode.tracking, Draws::seed(), batches.len()).hash(&mut hasher);
+    (mode.training, mode.tracking, batches.len()).hash(&mut hasher);
     batches.as_flattened().iter().for_each(|x| (x.shape(), x.dtype()).hash(&mut hasher));
     hasher.finish()
 }

@@ -396,6 +396,10 @@ impl Optimizer {
         self.sums.is_none()
     }
 
+    pub(super) fn drop_gradients(&mut self) {
+        self.sums = None;
+    }
+
     pub(super) fn has_custom_rule(&self) -> bool {
         self.rules.iter().any(|rule| matches!(rule.kind, Kind::Custom(_)))
     }

@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 
 use super::Tensor;
 use super::bounds::Bounds;
+use crate::autograd::Uses;
 use crate::device::Buffer;
 use crate::shape::Layout;
 use crate::{DType, Device, Memory, Result};
@@ -92,7 +93,10 @@ impl Tensor {
         let (mut kept, whole) =
             (self.storage.copy.lock(), Layout::contiguous(&[self.storage.len()]));
         let copy = match kept.take().filter(|copy| copy.dtype() == dtype) {
-            Some(copy) => copy,
+            Some(copy) => {
+                Uses::note_copy(&self.view(whole), &copy);
+                copy
+            }
             None => self.view(whole).copied(dtype)?.with_role(Role::Weight(id)),
         };
         Ok(kept.insert(copy).view(self.layout.clone()))

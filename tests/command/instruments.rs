@@ -16,11 +16,11 @@ fn bench_rows_have_errors_that_their_formats_explain() {
             "bench --quick --json --precision tf32,bf16 --only {only} --device {device}"
         )));
         let rows = report["rows"].as_array().unwrap();
-        assert_eq!(rows.len(), if device == "cpu" { 16 * 3 + 12 * 2 } else { 9 });
+        assert_eq!(rows.len(), if device == "cpu" { 16 * 3 + 13 * 2 } else { 9 });
         for row in rows {
             let number = |key: &str| row[key].as_f64().unwrap();
             let roundoff = match (row["kernel"].as_str(), row["precision"].as_str()) {
-                (Some("adamw"), _) | (_, Some("fp32")) => 2f64.powi(-24),
+                (Some("adamw_step"), _) | (_, Some("fp32")) => 2f64.powi(-24),
                 (_, Some("tf32")) => 2f64.powi(-11),
                 _ => 2f64.powi(-8),
             };

@@ -164,3 +164,67 @@ fn a_step_that_a_graph_cannot_hold_runs_plainly_and_says_why() {
         Ok(())
     });
 }
+
+#[test]
+fn a_replay_never_reads_a_stale_or_freed_16_bit_copy() {
+    on_each_device(|device| {
+        let run = |capture: bool| {
+            seed(1);
+            let (model, teacher) = (
+                Sequential::new().then(Linear::new(8, 8, device)?).then(Linear::new(8, 8, device)?),
+                Linear::new(8, 8, device)?.affine(),
+            );
+            let mut optimizer =
+                Optimizer::new(model.parameters(), AdamW::new(0.05)).precision(Precision::Bf16);
+            let calls = AtomicUsize::new(0);
+            let loss = |[x]: &[Tensor; 1]| {
+                calls.fetch_add(1, Relaxed);
+                mse_loss(&model.forward(x)?, &teacher.apply(x)?.detach())
+            };
+            let (mut captured, batch) = (Captured::new(loss), [[Tensor::randn(&[8, 8], device)?]]);
+            let mut replayed = Vec::new();
+            for number in 0..8 {
+                // Its graph holds the weights' copies through the step that is recorded.
+                let held = optimizer.autocast(|| loss(&batch[0]))?;
+                let held = (number == 1).then_some(held);
+                if number == 6 {
+                    halfstep::autocast(Precision::Fp16, || teacher.apply(&batch[0][0]))?;
+                }
+                let before = calls.load(Relaxed);
+                if capture {
+                    captured.step(&mut optimizer, &batch)
+                } else {
+                    plain(&mut optimizer, &batch, device, loss)
+                }?;
+                replayed.push(calls.load(Relaxed) == before);
+                drop(held);
+            }
+            Ok::<_, halfstep::Error>((weights(&model), replayed))
+        };
+        let (trained, replayed) = run(true)?;
+        assert_eq!(trained, run(false)?.0);
+        assert_eq!((replayed[2], replayed[6]), (false, device != Device::Cpu));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_step_that_fails_leaves_no_gradient_and_tracked_inputs_are_refused() {
+    on_each_device(|device| {
+        let model = Linear::new(2, 2, device)?;
+        let mut optimizer = Optimizer::new(model.parameters(), AdamW::new(0.1));
+        let mut captured = Captured::new(|[x, y]| cross_entropy(&model.forward(x)?, y));
+        let (x, labels) =
+            (Tensor::randn(&[2, 2], device)?, |from| Tensor::arange(from..from + 2, device));
+        assert_refused(
+            captured.step(&mut optimizer, &[[x.clone(), labels(0)?], [x.clone(), labels(1)?]]),
+            &["target 2"],
+        );
+        assert_refused(optimizer.step(), &["no gradients"]);
+        assert_refused(
+            captured.step(&mut optimizer, &[[model.forward(&x)?, labels(0)?]]),
+            &["detach"],
+        );
+        Ok(())
+    });
+}

@@ -111,3 +111,35 @@ fn what_does_not_fit_a_fused_op_is_named() {
         Ok(())
     });
 }
+
+#[test]
+fn the_chunked_head_loses_nothing_to_a_scale_that_it_could_not_expect() {
+    on_each_device(|device| {
+        let (x, weight) = (
+            Tensor::ones(&[64, 1], DType::F32, device)?,
+            tensor(&[0.0, -15.0], &[2, 1], device).tracked()?,
+        );
+        let targets = Tensor::zeros(&[64], DType::I64, device)?;
+        let loss =
+            autocast(Precision::Fp16, || ops::linear_cross_entropy(&x, &weight, &targets, 8))?;
+        // Each row's share of this is far below FP16's least number.
+        let gradient = values(&(loss * 65536)?.gradients(&[&weight])?[0])[1];
+        assert!((gradient / 65536.0 / (-15f32).exp() - 1.0).abs() < 1.0 / 1024.0, "{gradient}");
+        Ok(())
+    });
+}
+
+#[test]
+fn fp16_inside_a_fused_op_needs_loss_scaling_too() {
+    let (x, weight) = (
+        Tensor::randn(&[4, 3], Device::Cpu).unwrap(),
+        Parameter::new(&Tensor::randn(&[3, 3], Device::Cpu).unwrap()).unwrap(),
+    );
+    let loss = autocast(Precision::Fp16, || {
+        Affine::new(&weight.value(), None).plus(&x).apply(&x)?.sum(..)
+    });
+    assert_refused(
+        Optimizer::new([weight], Sgd::new(0.1)).backward(&loss.unwrap()),
+        &["loss scaling"],
+    );
+}

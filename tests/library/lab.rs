@@ -72,3 +72,24 @@ fn a_race_gives_the_error_of_the_precision_and_not_of_new_masks() {
         Ok(())
     });
 }
+
+#[test]
+fn cublas_agrees_with_our_matmul_on_views() {
+    on_each_device(|device| {
+        if let Err(why) = lab::cublas_version(device) {
+            if device != Device::Cpu {
+                drop(writeln!(std::io::stderr(), "SKIPPED on the GPU: {why}"));
+            }
+            return Ok(());
+        }
+        let x = Tensor::randn(&[9, 9], device)?;
+        let views = [x.clone(), x.t()?, x.narrow(0, 1, 1)?.broadcast_to(&[9, 9])?];
+        for (a, b) in views.iter().flat_map(|a| views.iter().map(move |b| (a, b))) {
+            assert!(
+                lab::relative_error(&lab::cublas_matmul(a, b)?, &a.matmul(b)?)?
+                    < 9.0 * f64::from(f32::EPSILON)
+            );
+        }
+        Ok(())
+    });
+}

@@ -13,6 +13,11 @@ const WARM_UP: u32 = 2;
 const STEPS: u32 = 5;
 
 #[derive(clap::Args)]
+#[command(
+    mut_arg("steps", |flag| flag.help("Steps to profile, up to 5").hide_default_value(true)),
+    mut_arg("eval_every", |flag| flag.hide(true)),
+    mut_arg("sample", |flag| flag.hide(true))
+)]
 pub struct Flags {
     /// Print JSON instead of tables
     #[arg(long)]
@@ -45,7 +50,11 @@ fn measure(setup: &mut Setup, folder: &Folder, as_json: bool) -> Result<()> {
     if as_json {
         show!("{report:#}");
     } else {
-        show!("{}\n{steps} steps in {}\n\n{profile}", hardware::summary(&report), flags.precision);
+        show!(
+            "{}\n{steps} steps in {}, with no CUDA graph\n\n{profile}",
+            hardware::summary(&report),
+            flags.precision
+        );
     }
     say!("Open {} at https://ui.perfetto.dev", trace.display());
     Ok(())

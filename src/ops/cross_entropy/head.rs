@@ -13,6 +13,8 @@ use crate::ops::{linear, rows_and_width};
 use crate::{DType, Device, Result, Tensor};
 
 const NAME: &str = "linear_cross_entropy";
+/// With no loss scale to expect, each row's FP16 gradient, which is at most 1, is lifted by this.
+const LIFT: f64 = 16384.0;
 
 /// The [`cross_entropy`] of x·`weight`ᵀ, for `x` of `[…, width]` and `weight` of `[classes, width]`.
 /// The logits of at most `chunk` rows exist at once, and none are saved.
@@ -54,16 +56,21 @@ impl Op for Head {
         let (x, weight) = (&operand(&matrix(x, x.rank() - 1)?)?, &operand(&matrix(weight, 1)?)?);
         let (rows, targets) = (x.shape()[1], targets.dense(DType::I64)?.flatten(0)?);
         let count = &targets.ge(0)?.sum(..)?.cast(wide)?;
-        let expected = self.expected.as_ref().map(|scale| scale.reshaped(&[])).transpose()?;
-        let share = &PER_COUNTED
-            .like(count, [expected.as_ref().map_or(1.0.into(), Into::into), count.into()])?;
+        let (share, dx_dtype) = match &self.expected {
+            Some(scale) => {
+                (PER_COUNTED.like(count, [(&scale.reshaped(&[])?).into(), count.into()])?, dtype)
+            }
+            None if dtype == DType::F16 => (Tensor::full(LIFT, &[], wide, device)?, wide),
+            None => (PER_COUNTED.like(count, [1.0.into(), count.into()])?, dtype),
+        };
+        let share = &share;
         let wanted = |i: usize, like: &Tensor, dtype| {
             context
                 .tracks(i)
                 .then(|| Tensor::empty_aligned(like.shape(), dtype, device))
                 .transpose()
         };
-        let (dx, dweight) = (wanted(0, x, dtype)?, wanted(1, weight, wide)?);
+        let (dx, dweight) = (wanted(0, x, dx_dtype)?, wanted(1, weight, wide)?);
 
         let mut totals = Vec::new();
         for start in (0..rows).step_by(self.chunk) {

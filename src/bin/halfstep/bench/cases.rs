@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
-use halfstep::ops::{self, Attention};
+use halfstep::ops::{self, Activation, Affine, Attention};
 use halfstep::optim::{AdamW, Optimizer};
 use halfstep::{DType, Device, Parameter, Precision, Result, Tensor, autocast};
 
@@ -74,6 +74,14 @@ pub fn all(device: Device, quick: bool) -> Vec<Case> {
             matmul(&format!("{name} dw"), [n, m, k], [true, false]),
         ]);
     }
+    let mlp: Function = |x| {
+        let down = Affine::new(&x[2], None).plus(&x[0]);
+        ops::mlp(&x[0], &Affine::new(&x[1], None), Activation::GeluTanh, &down)
+    };
+    let weights = [[4 * width, width], [width, 4 * width]].map(|shape| input(&shape, false));
+    let inputs = [input(&[tokens, width], true)].into_iter().chain(weights).collect();
+    let shape = format!("{tokens}x{width}x{}", 4 * width);
+    cases.push(Case { kernel: "fused_mlp", shape, inputs, kind: Kind::Forward(mlp) });
     let mut add = |kernel, shape: &[usize], batched: usize, vectors: usize, kind| {
         let mut inputs: Vec<_> = (0..batched).map(|_| input(shape, true)).collect();
         inputs.extend((0..vectors).map(|_| input(&shape[1..], false)));
@@ -99,8 +107,8 @@ pub fn all(device: Device, quick: bool) -> Vec<Case> {
         add(forward, shape, batched, vectors, Kind::Forward(function));
         add(backward, shape, batched, vectors, Kind::Backward(function));
     }
-    add("cross_entropy", &[rows / 32, classes], 1, 0, Kind::Forward(cross_entropy));
-    add("adamw", &stream, 2, 0, Kind::Optimizer);
+    add("cross_entropy+grad", &[rows / 32, classes], 1, 0, Kind::Forward(cross_entropy));
+    add("adamw_step", &stream, 2, 0, Kind::Optimizer);
     cases
 }
 

@@ -98,7 +98,7 @@ impl Bench {
 }
 
 impl Row {
-    const HEADING: &str = "kernel           shape                   format          ms  spread              rate  vs fp32    error  roofline  cuBLAS";
+    const HEADING: &str = "kernel             shape                   format          ms  spread              rate  vs fp32    error  roofline  cuBLAS";
 
     fn line(&self) -> String {
         let Self { kernel, shape, precision, speed_up, error, .. } = self;
@@ -108,7 +108,7 @@ impl Row {
         };
         let percent = |share: f64| format!("{:.0}%", 100.0 * share);
         format!(
-            "{kernel:<16} {shape:<23} {precision:<6} {:>11.3} {:>7} {rate:>17} {speed_up:>7.2}x {error:>8.1e} {:>9} {:>7}",
+            "{kernel:<18} {shape:<23} {precision:<6} {:>11.3} {:>7} {rate:>17} {speed_up:>7.2}x {error:>8.1e} {:>9} {:>7}",
             self.timing.seconds * 1e3,
             percent(self.timing.spread),
             percent(self.roofline),
