@@ -157,14 +157,13 @@ impl<C: Real> Job<'_, C> {
                     };
                     let of_b = match panels {
                         None => b.region(&(start..start + STRIP), later),
-                        Some((left, all)) => Region {
-                            start: all.as_ptr().addr()
-                                + (start.saturating_sub(left) * k + later.start * width)
-                                    * size_of::<C>(),
-                            stride: k * width * size_of::<C>(),
-                            rows: STRIP / width,
-                            len: later.len() * width * size_of::<C>(),
-                        },
+                        // Tiles fetch the panel to their right, so only a run's first is missing.
+                        Some((left, all)) => {
+                            let at = start.saturating_sub(left) * k + later.start * width;
+                            let start = all.as_ptr().wrapping_add(at).addr();
+                            let len = later.len() * width * size_of::<C>();
+                            Region { start, stride: 0, rows: (number + 1) / strips, len }
+                        }
                     };
                     let ends = [Some(self.out), self.p.then.tensor()]
                         .into_iter()

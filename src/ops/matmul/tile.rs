@@ -50,6 +50,8 @@ struct Job<C> {
     a_depth: usize,
     b: *const C,
     b_row: usize,
+    /// Part of the next panel, to fetch meanwhile, and how many bytes of it at each turn of the loop.
+    ahead: (*const u8, usize),
     c: *mut C,
     c_row: usize,
     accumulate: bool,
@@ -160,7 +162,9 @@ impl<C: Real> Tile<C> {
         assert!((tiles - 1) * a.tile + (self.rows - 1) * a.row + (k - 1) * a.depth < a.data.len());
         assert!((n / self.columns - 1) * b.panel + (k - 1) * b.row + self.columns <= b.data.len());
         assert!((tiles * self.rows - 1) * c_row + n <= c.len());
+        let per_turn = (UNROLL * self.columns * size_of::<C>()).div_ceil(tiles);
         for (panel, column) in (0..n).step_by(self.columns).enumerate() {
+            let next = b.data.as_ptr().wrapping_add((panel + 1) * b.panel).cast::<u8>();
             for tile in 0..tiles {
                 fetch();
                 let job = Job {
@@ -170,6 +174,7 @@ impl<C: Real> Tile<C> {
                     a_depth: a.depth,
                     b: b.data[panel * b.panel..].as_ptr(),
                     b_row: b.row,
+                    ahead: (next.wrapping_add(tile * (k / UNROLL) * per_turn), per_turn),
                     c: c[tile * self.rows * c_row + column..].as_mut_ptr(),
                     c_row,
                     accumulate,
@@ -229,6 +234,7 @@ unsafe fn strided<C: Real, V: Vector<C>, const R: usize, const W: usize>(
             }
         }
         for turn in 0..job.depth / UNROLL {
+            simd::prefetch(job.ahead.0.wrapping_add(turn * job.ahead.1));
             for p in 0..UNROLL {
                 step(turn * UNROLL + p);
             }
