@@ -8,7 +8,17 @@ use std::time::Duration;
 
 use criterion::{BatchSize, Criterion, Throughput};
 use halfstep::lab::{Bound, Roofline};
-use halfstep::{Device, Precision, Result, record_launches};
+use halfstep::{Device, Precision, Result, Tensor, record_launches};
+
+/// Compares the best of many runs with the peak, which is the best of several too.
+fn share_of_peak(device: Device, peak: f64) -> Result<()> {
+    let x = Tensor::randn(&[2048, 2048], device)?;
+    let launches = record_launches(|| (0..30).try_for_each(|_| x.matmul(&x).map(drop)))?.1;
+    let rate = launches.iter().map(|x| x.flops as f64 / x.time.as_secs_f64()).fold(0.0, f64::max);
+    let (share, gflops) = (100.0 * rate / peak, rate / 1e9);
+    println!("FP32 matmul at 2048³: {gflops:.1} GFLOP/s, {share:.0}% of the FMA peak");
+    Ok(())
+}
 
 fn main() -> Result<()> {
     let criterion = Criterion::default().sample_size(10).warm_up_time(Duration::from_millis(500));
@@ -16,6 +26,7 @@ fn main() -> Result<()> {
     let device = Device::best();
     let roofline = Roofline::of(device)?;
     println!("{device}: {}\nroofline: {roofline}", device.describe()?);
+    share_of_peak(device, roofline.fp32)?;
     for case in cases::all(device, false) {
         let (mut group, drawn) = (criterion.benchmark_group(case.kernel), case.draw()?);
         for precision in [Precision::Fp32, Precision::Bf16, Precision::Fp16] {

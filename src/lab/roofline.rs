@@ -66,7 +66,7 @@ impl Copier {
 fn rate(device: Device, work: impl Fn(usize) -> Result<usize>) -> Result<f64> {
     let (mut turns, mut best, mut long_runs) = (1, 0f64, 0);
     work(turns)?;
-    while long_runs < 7 {
+    while long_runs < 25 {
         let before = Stamp::now(device)?;
         let amount = work(turns)?;
         let seconds = Stamp::now(device)?.since(&before)?;
@@ -102,7 +102,7 @@ fn arithmetic(device: Device, precision: Precision) -> Result<f64> {
 }
 
 impl Roofline {
-    /// Measures the device in about a second, once for each number of threads.
+    /// Measures the device in a second or two, once for each number of threads.
     pub fn of(device: Device) -> Result<Self> {
         static KNOWN: LazyLock<Mutex<HashMap<(Device, usize), Roofline>>> =
             LazyLock::new(Mutex::default);
