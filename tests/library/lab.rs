@@ -31,7 +31,13 @@ fn a_profile_sorts_kernels_by_module_and_phase_and_counts_waits() {
         );
         // Two matmuls, the activation both ways, and the bias's sum.
         assert_eq!(row(&profile.modules, "0").launches, 5);
-        assert_eq!(row(&profile.kernels, "adamw").bound, lab::Bound::Memory);
+        let (adamw, peaks) = (row(&profile.kernels, "adamw"), profile.roofline);
+        let moves_longer = adamw.bytes as f64 / peaks.bandwidth > adamw.flops as f64 / peaks.fp32;
+        assert_eq!(adamw.bound == lab::Bound::Memory, moves_longer);
+        // The simulator interprets arithmetic but copies at full speed, so either may bound it.
+        if !device.describe()?.contains("simulated") {
+            assert_eq!(adamw.bound, lab::Bound::Memory);
+        }
         for rows in [&profile.kernels, &profile.modules, &profile.phases] {
             let seconds: f64 = rows.iter().map(|row| row.seconds).sum();
             assert!((seconds / profile.kernel_seconds - 1.0).abs() < 1e-6);
