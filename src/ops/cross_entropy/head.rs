@@ -8,7 +8,7 @@ use super::{PER_COUNTED, Rows, cross_entropy, require_targets};
 use crate::autograd::{self, Backward, Cast, Forward, Gradients, Op, expected_gradient};
 use crate::error::require;
 use crate::ops::matmul::product::{Product, Then, matrix, operand};
-use crate::ops::matmul::require_alike;
+use crate::ops::matmul::{require_alike, require_weight};
 use crate::ops::{linear, rows_and_width};
 use crate::{DType, Device, Result, Tensor};
 
@@ -24,8 +24,7 @@ pub fn linear_cross_entropy(
     targets: &Tensor,
     chunk: usize,
 ) -> Result<Tensor> {
-    let fits = weight.rank() == 2 && x.shape().last() == weight.shape().last();
-    require!(fits, NAME, "the input {x:?} does not fit the weight {weight:?}");
+    require_weight(NAME, x, weight)?;
     require!(chunk > 0, NAME, "a chunk cannot have 0 rows");
     if rows_and_width(NAME, x)?[0] <= chunk {
         return cross_entropy(&linear(x, weight, None)?, targets);

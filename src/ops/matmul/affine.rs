@@ -5,7 +5,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::product::{Product, Then, matrix, operand};
-use super::{gradient, require_alike};
+use super::{gradient, require_alike, require_weight};
 use crate::autograd::{self, Backward, Cast, Forward, Gradients, Op};
 use crate::error::require;
 use crate::ops::Activation;
@@ -65,8 +65,7 @@ impl Affine {
 
     fn run(&self, x: &Tensor, place: Place, slopes: Option<&Tensor>) -> Result<Tensor> {
         let Self { weight, bias, residual } = self;
-        let fits = weight.rank() == 2 && x.shape().last() == weight.shape().last();
-        require!(fits, NAME, "the input {x:?} does not fit the weight {weight:?}");
+        require_weight(NAME, x, weight)?;
         let inputs: Vec<_> =
             [x, weight].into_iter().chain(bias).chain(residual).chain(slopes).collect();
         let (bias, residual) =

@@ -40,6 +40,13 @@ impl Tensor {
     }
 }
 
+/// Fails unless `weight` is a matrix whose rows are as long as those of `x`.
+pub(super) fn require_weight(op: &'static str, x: &Tensor, weight: &Tensor) -> Result<()> {
+    let fits = weight.rank() == 2 && x.shape().last() == weight.shape().last();
+    require!(fits, op, "the input {x:?} does not fit the weight {weight:?}");
+    Ok(())
+}
+
 pub(super) fn require_alike(a: &Tensor, b: &Tensor) -> Result<()> {
     require_float("matmul", a)?;
     let (left, right) = (a.dtype(), b.dtype());

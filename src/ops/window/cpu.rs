@@ -94,10 +94,9 @@ pub(super) fn fold<C: Real>(g: &Geometry, columns: &Tensor, x: &Tensor) {
                 }
             }
         }
-        for y in 0..height {
-            // SAFETY: each task has its own planes.
-            unsafe { x.host().write((plane * height + y) * width, &padded[g.row(y)..][..width]) };
-        }
+        let sums = (&padded[g.row(0)..], g.padded_width());
+        // SAFETY: each task has its own planes.
+        unsafe { x.host().write_rows((plane * height * width, width), g.image, sums) };
     });
 }
 

@@ -58,15 +58,6 @@ pub(crate) fn reduce(
     summed: impl Fn(usize) -> bool,
     dtype: DType,
 ) -> Result<Tensor> {
-    reduce_dyn(x, fold, &summed, dtype)
-}
-
-fn reduce_dyn(
-    x: &Tensor,
-    fold: Fold,
-    summed: &dyn Fn(usize) -> bool,
-    dtype: DType,
-) -> Result<Tensor> {
     let (name, divisor) = (fold.name(), fold.divisor());
     let size = |axis: usize| x.shape()[axis];
     let shape: Dims = (0..x.rank()).map(|axis| if summed(axis) { 1 } else { size(axis) }).collect();
@@ -84,8 +75,7 @@ fn reduce_dyn(
     let apart = (1..last).any(|axis| !summed(axis) && (0..axis).any(|i| summed(i) && size(i) > 1));
     let rows;
     let x = if apart && summed(last) && size(last) >= 16 {
-        let undivided = if let Fold::Sum(_) = fold { Fold::Sum(1.0) } else { fold };
-        rows = reduce_dyn(x, undivided, &|axis| axis == last, dtype.wide())?;
+        rows = fold_rows(x, fold, dtype.wide())?;
         &rows
     } else {
         x
@@ -114,6 +104,12 @@ fn reduce_dyn(
         }
         (partial, len) = (out, chunks);
     }
+}
+
+/// Folds the last axis, and leaves any division for later.
+fn fold_rows(x: &Tensor, fold: Fold, dtype: DType) -> Result<Tensor> {
+    let undivided = if let Fold::Sum(_) = fold { Fold::Sum(1.0) } else { fold };
+    reduce(x, undivided, |axis| axis + 1 == x.rank(), dtype)
 }
 
 /// Undoes a broadcast from `shape` by summing, and gives the result in `dtype`.
