@@ -29,7 +29,7 @@ fn main() -> Result<()> {
     share_of_peak(device, roofline.fp32)?;
     for case in cases::all(device, false) {
         let (mut group, drawn) = (criterion.benchmark_group(case.kernel), case.draw()?);
-        for precision in [Precision::Fp32, Precision::Bf16, Precision::Fp16] {
+        for precision in [Precision::FP32, Precision::BF16, Precision::FP16] {
             let mut prepare = case.prepare(case.place(&drawn, precision, device)?, precision)?;
             let launches = record_launches(prepare()?)?.1;
             group.throughput(match roofline.floor(&launches).1 {

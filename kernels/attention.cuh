@@ -101,6 +101,9 @@ DEVICE void forward(const Attention& p) {
         const int query = band.warp_top() + out.row(r);
         if (query < p.queries && out.column(0) == 0 && band.slice == 0) {
             band.head.of(p.lse)[query] = blind[r] ? INFINITY : largest[r] + logf(total[r]);
+            if (p.largest) {
+                band.head.of(p.largest)[query] = blind[r] ? -INFINITY : largest[r];
+            }
         }
     }
     out.each([&](f32& x, int r, int) { x = blind[r] ? 0.0f : x * inverse[r]; });

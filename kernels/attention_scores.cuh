@@ -18,6 +18,7 @@ struct Attention {
     Heads mask; // Bytes, nonzero where a query may see a key. May be null.
     u64 mask_key_stride;
     f32* lse;
+    f32* largest; // Null, or where the forward pass leaves each query's largest score.
     Mask dropout;
     u64 group; // How many query heads share a head of k and v.
     u32 heads;

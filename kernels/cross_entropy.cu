@@ -15,6 +15,7 @@ struct Rows {
     float2* stats;      // A row's largest logit m, and 1/Σe^(logit − m).
     u32 rows, classes;
     f32 kept, even; // The share of a target that stays with it, and that which each class gets.
+    f32 z_loss;
 };
 
 // Gives every lane one warp's `value`, or `otherwise` if the block has no warp of its number.
@@ -55,16 +56,20 @@ template <int N> DEVICE void forward(const Rows& job, f32* terms) {
     const auto chosen = [&] {
         return job.kept * job.logits.load(row * job.stride + target, 1)[0] + spread;
     };
-    terms[row] = target < 0 ? 0.0f : most - chosen() + logf(sum);
+    const f32 log_z = most + logf(sum),
+              penalty = job.z_loss > 0 ? job.z_loss * log_z * log_z : 0.0f;
+    terms[row] = target < 0 ? 0.0f : most - chosen() + logf(sum) + penalty;
     terms[job.rows + row] = target < 0 ? 0.0f : 1.0f;
 }
 
-// Writes (softmax − smoothed one-hot)·share.
+// Writes (softmax·(1 + 2·z_loss·log Z) − smoothed one-hot)·share.
 template <int N>
 DEVICE void backward(const Rows& job, const f32* share, Floats out, u64 out_stride) {
     const u32 row = blockIdx.x;
     const i64 target = job.targets[row];
-    const float2 stat = job.stats[row];
+    float2 stat = job.stats[row];
+    if (job.z_loss > 0)
+        stat.y *= 1 + 2 * job.z_loss * (stat.x - logf(stat.y));
     const f32 factor = *share;
     for (u32 column = threadIdx.x * N; column < job.classes; column += blockDim.x * N) {
         const i32 count = job.classes - column;

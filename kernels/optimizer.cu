@@ -1,11 +1,11 @@
 // An optimizer's step for a whole model in three kernels: the squared norm of the gradients, the
 // decision, and the update by AdamW or SGD. Nothing goes to the host between them.
 //
-// Up to 64 tensors travel by value in a table. A block takes one chunk of one tensor, which it
+// Up to 56 tensors travel by value in a table. A block takes one chunk of one tensor, which it
 // finds by bisection. Shared memory holds a partial sum per warp.
-#include "array.cuh"
+#include "round.cuh"
 
-constexpr int THREADS = 256, CHUNK = 8192, TABLE = 64;
+constexpr int THREADS = 256, CHUNK = 8192, TABLE = 56, DRAWS = 3;
 
 // These mirror src/optim/step.rs and src/optim/cuda.rs.
 struct State {
@@ -29,12 +29,23 @@ struct Entry {
     void* weight;
     void* copy; // Null if the weight has no 16-bit copy.
     const f32* grad;
-    f32* moments; // All the first, and then all the second.
+    void* moments; // All the first, and then all the second.
+    void* carry;   // Null, or what Kahan summation still owes the weight, in its dtype.
     u64 len;
     u32 first_chunk;
     f32 decay;
     u32 missed;
-    unsigned short weight_dtype, copy_dtype;
+    u8 weight_dtype, copy_dtype, moments_dtype;
+};
+
+struct Update {
+    Rule rule;
+    Rounder weights, moments; // With the draws of update 0.
+    // Null unless the step is audited. By chunk, Σ|δ| and the movement along δ; and by element, δ
+    // and what rounding left of it.
+    float2* totals;
+    f32 *intended, *achieved;
+    u64 first_chunk; // Of this launch, among all of the step.
 };
 
 struct Table {
@@ -43,7 +54,7 @@ struct Table {
 
     DEVICE const Entry& of_block() const {
         u32 low = 0;
-        for (u32 step = TABLE / 2; step > 0; step /= 2) {
+        for (u32 step = 32; step > 0; step /= 2) {
             if (low + step < count && entries[low + step].first_chunk <= blockIdx.x)
                 low += step;
         }
@@ -111,54 +122,86 @@ decide_step(State* state, Settings settings, const f32* squares, u32 chunks, con
     *state = s;
 }
 
-// Loads each element's weight, true gradient and moments, lets `move` change them, and stores them.
-template <class Move>
-DEVICE void update(const Entry& entry, const State& s, u32 moments, Move move) {
+// `intend` takes an element's weight, true gradient and moments, moves the moments, and gives the
+// update δ. One kernel serves every recipe, audited or not, so that an audit can change no bit.
+template <class Intend>
+DEVICE void update(const Entry& entry, const State& s, const Update& job, Intend intend) {
     const Floats weights = {entry.weight, DType(entry.weight_dtype)},
-                 copy = {entry.copy, DType(entry.copy_dtype)};
+                 copy = {entry.copy, DType(entry.copy_dtype)}, carry = {entry.carry, weights.dtype},
+                 moments = {entry.moments, DType(entry.moments_dtype)};
+    const u64 draws = u64(DRAWS) * s.updates;
+    f32 asked = 0, gone = 0;
     walk(entry, [&](u64 at, i32 count) {
-        f32 *first = entry.moments + at, *second = first + entry.len;
-        const i32 of_first = moments > 0 ? count : 0, of_second = moments > 1 ? count : 0;
-        const Pack<f32> grad = load<f32>(entry.grad + at, count);
-        Pack<f32> w = weights.load(at, count), m = load<f32>(first, of_first),
-                  v = load<f32>(second, of_second);
-        EACH(i) move(w[i], grad[i] / s.used_scale * s.factor, m[i], v[i]);
-        store(first, m, of_first);
-        store(second, v, of_second);
-        weights.store(at, w, count);
-        if (entry.copy != nullptr)
-            copy.store(at, w, count);
+        const u64 place = (job.first_chunk + entry.first_chunk) * CHUNK + at;
+        const i32 of_first = job.rule.moments > 0 ? count : 0,
+                  of_second = job.rule.moments > 1 ? count : 0;
+        const Pack<f32> grad = load<f32>(entry.grad + at, count), w = weights.load(at, count),
+                        owed = carry.load(at, entry.carry ? count : 0);
+        Pack<f32> m = moments.load(at, of_first), v = moments.load(entry.len + at, of_second);
+        Pack<f32> delta, moved, next;
+        EACH(i) {
+            delta[i] = intend(w[i], grad[i] / s.used_scale * s.factor, m[i], v[i]);
+            next[i] = __fadd_rn(w[i], __fadd_rn(delta[i], owed[i]));
+        }
+        moments.store(at, job.moments.after(draws).round(m, place), of_first);
+        moments.store(entry.len + at, job.moments.after(draws + 1).round(v, place), of_second);
+        next = job.weights.after(draws).round(next, place);
+        weights.store(at, next, count);
+        if (entry.copy)
+            copy.store(at, next, count);
+        EACH(i) moved[i] = next[i] - w[i];
+        if (entry.carry) {
+            Pack<f32> left;
+            EACH(i) {
+                left[i] = job.weights.lattice.round(__fadd_rn(delta[i], owed[i]) - moved[i]);
+                moved[i] += left[i] - owed[i];
+            }
+            carry.store(at, left, count);
+        }
+        EACH(i) asked += fabsf(delta[i]), gone += delta[i] < 0 ? -moved[i] : moved[i];
+        if (job.intended) {
+            store(job.intended + place, delta, count);
+            store(job.achieved + place, moved, count);
+        }
     });
+    if (!job.totals)
+        return;
+    asked = block_sum(asked);
+    __syncthreads(); // The second sum uses the same shared memory.
+    gone = block_sum(gone);
+    if (threadIdx.x == 0)
+        job.totals[job.first_chunk + blockIdx.x] = {asked, gone};
 }
 
 KERNEL(THREADS)
-adamw(const __grid_constant__ Table table, const State* state, Rule rule, const f32* rate) {
+adamw(const __grid_constant__ Table table, const State* state, const Update job, const f32* rate) {
     const State s = *state;
     if (s.skipped)
         return;
     const Entry entry = table.of_block();
+    const Rule& rule = job.rule;
     // 1 − βⁿ, without the cancellation of forming the power first.
     const auto correction = [&](f32 gap) {
         return -expm1f((s.updates - entry.missed) * log1pf(-gap));
     };
     const f32 step = *rate / correction(rule.gaps[0]), second = 1.0f / correction(rule.gaps[1]);
-    const f32 shrink = 1.0f - *rate * entry.decay;
-    update(entry, s, 2, [&](f32& w, f32 g, f32& m, f32& v) {
+    const f32 decay = *rate * entry.decay;
+    update(entry, s, job, [&](f32 w, f32 g, f32& m, f32& v) {
         m = rule.betas[0] * m + rule.gaps[0] * g;
         v = rule.betas[1] * v + rule.gaps[1] * g * g;
-        w = w * shrink - step * m / (sqrtf(v * second) + rule.epsilon);
+        return -(decay * w + step * m / (sqrtf(v * second) + rule.epsilon));
     });
 }
 
 KERNEL(THREADS)
-sgd(const __grid_constant__ Table table, const State* state, Rule rule, const f32* rate) {
+sgd(const __grid_constant__ Table table, const State* state, const Update job, const f32* rate) {
     const State s = *state;
     if (s.skipped)
         return;
     const Entry entry = table.of_block();
     const f32 step = *rate;
-    update(entry, s, rule.moments, [&](f32& w, f32 g, f32& m, f32&) {
-        m = rule.betas[0] * m + (g + entry.decay * w);
-        w -= step * m;
+    update(entry, s, job, [&](f32 w, f32 g, f32& m, f32&) {
+        m = job.rule.betas[0] * m + (g + entry.decay * w);
+        return -step * m;
     });
 }

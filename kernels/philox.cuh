@@ -4,6 +4,20 @@
 
 #include "common.cuh"
 
+// The four words at position `block` of a draw.
+DEVICE uint4 philox(u64 seed, u64 draw, u64 block) {
+    uint4 c = make_uint4(u32(block), u32(block >> 32), u32(draw), u32(draw >> 32));
+    u32 k0 = u32(seed), k1 = u32(seed >> 32);
+#pragma unroll
+    for (int round = 0; round < 10; round++) {
+        const u64 p0 = u64(0xD2511F53u) * c.x, p1 = u64(0xCD9E8D57u) * c.z;
+        c = make_uint4(u32(p1 >> 32) ^ c.y ^ k0, u32(p1), u32(p0 >> 32) ^ c.w ^ k1, u32(p0));
+        k0 += 0x9E3779B9u;
+        k1 += 0xBB67AE85u;
+    }
+    return c;
+}
+
 // One draw of a dropout mask. Mirrors `random::Mask`.
 struct Mask {
     u64 seed;
@@ -21,19 +35,7 @@ struct Mask {
         return {seed, draw + past, nullptr, threshold, scale};
     }
 
-    // The four words at position `block` of this draw.
-    DEVICE uint4 words(u64 block) const {
-        uint4 c = make_uint4(u32(block), u32(block >> 32), u32(draw), u32(draw >> 32));
-        u32 k0 = u32(seed), k1 = u32(seed >> 32);
-#pragma unroll
-        for (int round = 0; round < 10; round++) {
-            const u64 p0 = u64(0xD2511F53u) * c.x, p1 = u64(0xCD9E8D57u) * c.z;
-            c = make_uint4(u32(p1 >> 32) ^ c.y ^ k0, u32(p1), u32(p0 >> 32) ^ c.w ^ k1, u32(p0));
-            k0 += 0x9E3779B9u;
-            k1 += 0xBB67AE85u;
-        }
-        return c;
-    }
+    DEVICE uint4 words(u64 block) const { return philox(seed, draw, block); }
 
     // 0 for a dropped element, `scale` for a kept one.
     DEVICE f32 factor(u32 word) const { return word < threshold ? 0.0f : scale; }

@@ -1,11 +1,8 @@
-//! Number formats.
+//! The types of elements.
 
 use std::fmt;
-use std::str::FromStr;
 
 use half::{bf16, f16};
-
-use crate::Error;
 
 /// The type of a tensor's elements.
 // The order is that of promotion, and `kernels/array.cuh` repeats it.
@@ -96,46 +93,3 @@ macro_rules! elements {
     )*};
 }
 elements!(u8 => U8, i32 => I32, i64 => I64, f16 => F16, bf16 => BF16, f32 => F32, f64 => F64);
-
-/// The format in which matmuls and attention run under [`autocast`](crate::autocast).
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Precision {
-    /// True FP32 throughout.
-    Fp32,
-    /// FP32, but matmuls and convolutions round their inputs to 10 fraction bits, which lets a GPU
-    /// use its tensor cores.
-    Tf32,
-    /// BF16, which has FP32's range and so needs no loss scaling.
-    Bf16,
-    /// FP16, whose gradients need loss scaling.
-    Fp16,
-}
-
-impl Precision {
-    /// The dtype of a matmul's inputs and output.
-    pub fn dtype(self) -> DType {
-        match self {
-            Self::Fp32 | Self::Tf32 => DType::F32,
-            Self::Bf16 => DType::BF16,
-            Self::Fp16 => DType::F16,
-        }
-    }
-}
-
-impl fmt::Display for Precision {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&format!("{self:?}").to_lowercase())
-    }
-}
-
-impl FromStr for Precision {
-    type Err = Error;
-
-    fn from_str(name: &str) -> Result<Self, Error> {
-        [Self::Fp32, Self::Tf32, Self::Bf16, Self::Fp16]
-            .into_iter()
-            .find(|precision| precision.to_string().eq_ignore_ascii_case(name))
-            .ok_or_else(|| Error::Setting(format!("{name:?} is not fp32, tf32, bf16 or fp16")))
-    }
-}

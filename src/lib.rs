@@ -11,7 +11,7 @@
 //! let device = Device::best();
 //! let model = Linear::new(4, 1, device)?;
 //! let mut optimizer =
-//!     Optimizer::new(model.parameters(), AdamW::new(0.05)).precision(Precision::Fp16);
+//!     Optimizer::new(model.parameters(), AdamW::new(0.05)).precision(Precision::FP16);
 //! let x = Tensor::randn(&[64, 4], device)?;
 //! let y = x.sum(ops::keep(1))?;
 //! let mut loss = f64::INFINITY;
@@ -32,11 +32,13 @@ pub mod data;
 mod device;
 mod dtype;
 mod error;
+mod format;
 pub mod lab;
 pub mod models;
 pub mod nn;
 pub mod ops;
 pub mod optim;
+mod precision;
 mod random;
 mod scoped;
 mod shape;
@@ -45,13 +47,16 @@ mod tensor;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/scripts.md")]
 #[doc = include_str!("../docs/instruments.md")]
+#[doc = include_str!("../docs/lab.md")]
 struct Guides;
 
 pub use autograd::{Buffer, Parameter, autocast, eval_mode, gradcheck, no_grad, recompute};
 pub use device::{Device, Memory, set_threads, threads};
-pub use dtype::{DType, Element, Precision};
+pub use dtype::{DType, Element};
 pub use error::{Error, Result};
+pub use format::{Format, Rounding};
 pub use half::{bf16, f16};
+pub use precision::{LossScale, Precision, Weights};
 pub use random::seed;
 pub use tensor::Tensor;
 pub use tensor::launch::{Launch, Phase, record_launches};

@@ -1,4 +1,4 @@
-//! The seeded random stream of initial weights and dropout masks.
+//! The seeded random stream of initial weights, dropout masks and stochastic rounding.
 //!
 //! Each thread has its own stream, which starts at seed 0. Every random op takes the next
 //! numbered draw from it, and gives the same values on every device.
@@ -16,6 +16,8 @@ use crate::{Result, scoped};
 pub(crate) struct Position {
     seed: u64,
     draw: u64,
+    /// Stochastic roundings count apart, so that a recipe changes no mask and no batch.
+    roundings: u64,
 }
 
 /// The draws of work that a CUDA graph repeats.
@@ -60,7 +62,7 @@ impl Draws {
 /// Restarts this thread's random stream from `seed`.
 pub fn seed(seed: u64) {
     Draws::note_host();
-    POSITION.set(Position { seed, draw: 0 });
+    POSITION.set(Position { seed, ..Position::default() });
 }
 
 impl Position {
@@ -85,13 +87,71 @@ impl Position {
 /// A generator for values made on the host, which takes one draw.
 pub(crate) fn generator() -> ChaCha8Rng {
     Draws::note_host();
-    let Position { seed, draw } = Position::take();
+    let Position { seed, draw, .. } = Position::take();
     let mut generator = ChaCha8Rng::seed_from_u64(seed);
     generator.set_stream(draw);
     generator
 }
 
-/// One draw of a dropout mask, by Philox4x32-10. `kernels/philox.cuh` mirrors it.
+/// The four words at position `block` of a draw, by Philox4x32-10. `kernels/philox.cuh` mirrors it.
+#[inline(always)]
+fn philox(seed: u64, draw: u64, block: u64) -> [u32; 4] {
+    let halves = |x: u64| (x as u32, (x >> 32) as u32);
+    let ((mut a, mut b), (mut c, mut d)) = (halves(block), halves(draw));
+    let (mut key0, mut key1) = halves(seed);
+    for _ in 0..10 {
+        let (low0, high0) = halves(0xD251_1F53 * u64::from(a));
+        let (low1, high1) = halves(0xCD9E_8D57 * u64::from(c));
+        (a, b, c, d) = (high1 ^ b ^ key0, low1, high0 ^ d ^ key1, low0);
+        (key0, key1) = (key0.wrapping_add(0x9E37_79B9), key1.wrapping_add(0xBB67_AE85));
+    }
+    [a, b, c, d]
+}
+
+/// The draw of one stochastic rounding. Element i takes word i mod 4 of block i ÷ 4.
+#[repr(C)]
+#[derive(Clone, Copy, Default, Hash, bytemuck::Pod, bytemuck::Zeroable)]
+pub(crate) struct Dice {
+    seed: u64,
+    draw: u64,
+}
+
+impl Dice {
+    /// The thread's next. Its draws are far past any mask's.
+    pub fn take() -> Self {
+        Draws::note_host();
+        POSITION.with_borrow_mut(|position| {
+            position.roundings += 1;
+            Self { seed: position.seed, draw: (1 << 62) + position.roundings }
+        })
+    }
+
+    /// The first of a series that no other draw of this thread reaches. It takes none.
+    pub fn series() -> Self {
+        let Position { seed, draw, .. } = Position::current();
+        Self { seed, draw: 1 << 63 | draw << 36 }
+    }
+
+    pub fn after(self, draws: u64) -> Self {
+        Self { draw: self.draw.wrapping_add(draws), ..self }
+    }
+
+    /// Numbers in [0, 1) for the elements from `at` on, which is a multiple of 4.
+    #[inline(always)]
+    pub fn chances(&self, at: usize) -> [f32; 32] {
+        let mut words = [[0; 8]; 4];
+        for i in 0..8 {
+            for (row, word) in
+                words.iter_mut().zip(philox(self.seed, self.draw, (at / 4 + i) as u64))
+            {
+                row[i] = word;
+            }
+        }
+        std::array::from_fn(|i| (words[i % 4][i / 4] >> 8) as f32 / (1 << 24) as f32)
+    }
+}
+
+/// One draw of a dropout mask. `kernels/philox.cuh` mirrors it.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
 pub(crate) struct Mask {
@@ -110,7 +170,7 @@ impl Mask {
     pub fn draw(op: &'static str, rate: f64, training: bool, on_host: bool) -> Result<Self> {
         require!((0.0..1.0).contains(&rate), op, "the dropout rate {rate} is not in [0, 1)");
         let rate = if training { rate } else { 0.0 };
-        let Position { seed, draw } =
+        let Position { seed, draw, .. } =
             if rate > 0.0 { Position::take() } else { Position::current() };
         let (threshold, scale) = ((rate * 2f64.powi(32)) as u32, (1.0 - rate).recip() as f32);
         if on_host && rate > 0.0 {
@@ -119,27 +179,14 @@ impl Mask {
         Ok(Self { seed, draw, offset: DRAWS.with_borrow(|draws| draws.offset), threshold, scale })
     }
 
-    #[inline(always)]
-    fn words(&self, block: u64) -> [u32; 4] {
-        let halves = |x: u64| (x as u32, (x >> 32) as u32);
-        let ((mut a, mut b), (mut c, mut d)) = (halves(block), halves(self.draw));
-        let (mut key0, mut key1) = halves(self.seed);
-        for _ in 0..10 {
-            let (low0, high0) = halves(0xD251_1F53 * u64::from(a));
-            let (low1, high1) = halves(0xCD9E_8D57 * u64::from(c));
-            (a, b, c, d) = (high1 ^ b ^ key0, low1, high0 ^ d ^ key1, low0);
-            (key0, key1) = (key0.wrapping_add(0x9E37_79B9), key1.wrapping_add(0xBB67_AE85));
-        }
-        [a, b, c, d]
-    }
-
     /// `[word][i]` is the factor, 0 or the scale, that `word` of block `first + i·stride` gives.
     /// Eight blocks go side by side, so that the rounds compile to vector instructions.
     #[inline(always)]
     pub fn factors(&self, first: u64, stride: u64) -> [[f32; 8]; 4] {
         let mut factors = [[0.0; 8]; 4];
         for i in 0..8 {
-            for (row, word) in factors.iter_mut().zip(self.words(first + i as u64 * stride)) {
+            let words = philox(self.seed, self.draw, first + i as u64 * stride);
+            for (row, word) in factors.iter_mut().zip(words) {
                 row[i] = if word < self.threshold { 0.0 } else { self.scale };
             }
         }
@@ -153,8 +200,7 @@ mod tests {
 
     #[test]
     fn philox_gives_the_published_test_vectors() {
-        let mask = |bits| Mask { seed: bits, draw: bits, offset: 0, threshold: 0, scale: 1.0 };
-        assert_eq!(mask(0).words(0), [0x6627e8d5, 0xe169c58d, 0xbc57ac4c, 0x9b00dbd8]);
-        assert_eq!(mask(!0).words(!0), [0x408f276d, 0x41c83b0e, 0xa20bc7c6, 0x6d5451fd]);
+        assert_eq!(philox(0, 0, 0), [0x6627e8d5, 0xe169c58d, 0xbc57ac4c, 0x9b00dbd8]);
+        assert_eq!(philox(!0, !0, !0), [0x408f276d, 0x41c83b0e, 0xa20bc7c6, 0x6d5451fd]);
     }
 }

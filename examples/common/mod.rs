@@ -4,18 +4,18 @@ use halfstep::{Device, Precision};
 
 pub type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
 
+#[allow(dead_code)]
 pub struct Flags {
     pub precision: Precision,
     pub device: Device,
     /// Data, for the examples that can take some.
-    #[allow(dead_code)]
     pub path: Option<String>,
 }
 
 pub fn flags() -> Outcome<Flags> {
     const USAGE: &str =
-        "the flags are --precision fp32|tf32|bf16|fp16 and --device auto|cpu|cuda[:N]";
-    let (mut precision, mut device, mut path) = (Precision::Bf16, None, None);
+        "the flags are --precision RECIPE, such as bf16, and --device auto|cpu|cuda[:N]";
+    let (mut precision, mut device, mut path) = (Precision::BF16, None, None);
     let mut words = std::env::args().skip(1);
     while let Some(word) = words.next() {
         let (flag, joined) =

@@ -10,7 +10,7 @@ mod digits;
 mod idx;
 
 use halfstep::nn::{BatchNorm, Conv2d, Dropout, Layer, Linear, Module, Sequential};
-use halfstep::ops::{Window, cross_entropy_smoothed};
+use halfstep::ops::{CrossEntropy, Window};
 use halfstep::optim::{AdamW, Optimizer, Schedule};
 use halfstep::{Device, Result, Tensor};
 
@@ -53,8 +53,9 @@ fn main() -> common::Outcome {
         let (mut total, start) = (0.0, std::time::Instant::now());
         for batch in training.shuffled(epoch).batches(BATCH) {
             let [images, labels] = batch?;
-            let loss = optimizer
-                .autocast(|| cross_entropy_smoothed(&model.forward(&images)?, &labels, 0.1))?;
+            let loss = optimizer.autocast(|| {
+                CrossEntropy::new().smoothing(0.1).apply(&model.forward(&images)?, &labels)
+            })?;
             optimizer.backward(&loss)?;
             total += optimizer.step()?.loss * labels.len() as f64;
         }

@@ -3,12 +3,12 @@
 use std::cell::Cell;
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use super::{Backward, Forward, Gradients, Mode, Node, Op, apply};
+use super::{Backward, Forward, Gradients, Mode, Node, Op, apply, culprit, watch};
 use crate::error::require;
 use crate::tensor::launch::ORIGIN;
 use crate::tensor::map::ADD;
 use crate::tensor::reduce::sum_to;
-use crate::{DType, Error, Phase, Result, Tensor, shape};
+use crate::{DType, Error, Phase, Result, Tensor};
 
 fn sources(node: &Node) -> impl Iterator<Item = &Node> {
     node.inputs.iter().filter_map(|input| input.node.as_deref())
@@ -54,6 +54,7 @@ pub(crate) fn run(
     targets: &[&Node],
     mut receive: impl FnMut(usize, Tensor) -> Result<()>,
 ) -> Result<()> {
+    culprit::judge(Phase::Forward, root)?;
     let untracked = "the loss depends on no parameter or tracked tensor; was it made in no_grad?";
     let root = root.node.as_deref().ok_or_else(|| Error::op("backward", untracked))?;
     let mut places = HashMap::<u64, Vec<usize>>::new();
@@ -64,7 +65,10 @@ pub(crate) fn run(
     let mut grads = HashMap::from([(root.id, seed)]);
     let mut visit = |node: &Node| -> Result<()> {
         let Some(grad) = grads.remove(&node.id) else { return Ok(()) };
+        ORIGIN.set(node.origin);
+        watch::gradient_of(node, &grad)?;
         for &place in places.get(&node.id).into_iter().flatten() {
+            culprit::judge(Phase::Backward, &grad)?;
             receive(place, grad.clone())?;
         }
         let ids = node.inputs.iter().map(|input| Some(input.node.as_ref()?.id));
@@ -73,20 +77,29 @@ pub(crate) fn run(
         let Some(op) = node.op.as_ref().filter(|_| wanted.contains(&true)) else { return Ok(()) };
         let saved = node.saved.lock().take(op.name())?;
         let earlier = ids.iter().map(|id| id.and_then(|id| grads.remove(&id)));
-        let earlier: Vec<_> = earlier.map(Cell::new).collect();
-        let context =
-            Backward { inputs: &node.inputs, wanted: &wanted, saved: &saved, earlier: &earlier };
+        let earlier: Vec<_> = earlier.collect();
+        // Only a trace keeps them past the op.
+        let traced = culprit::is_on().then(|| (grad.clone(), earlier.clone()));
+        let earlier: Vec<_> = earlier.into_iter().map(Cell::new).collect();
+        let context = Backward {
+            inputs: &node.inputs,
+            wanted: &wanted,
+            saved: &saved,
+            earlier: &earlier,
+            op: &**op,
+            round: node.round,
+        };
         ORIGIN.set(node.origin);
         let mode = Mode { tf32: node.origin.tf32, ..Mode::PLAIN };
-        let mut results = mode.during(|| op.backward(&grad, &context))?.into_iter();
+        let run = if watch::is_on() { watch::backward } else { <dyn Op>::backward };
+        let mut results = mode.during(|| run(&**op, &grad, &context))?.into_iter();
         drop((grad, saved));
-        for ((input, id), earlier) in node.inputs.iter().zip(ids).zip(earlier) {
+        for (i, ((input, id), earlier)) in node.inputs.iter().zip(ids).zip(earlier).enumerate() {
             let (result, Some(id)) = (results.next().flatten(), id) else { continue };
             let result = result.ok_or_else(|| Error::op(op.name(), "a gradient is missing"))?;
-            let fits = shape::broadcast(&input.shape, result.shape())
-                .is_some_and(|both| both[..] == *result.shape());
+
             require!(
-                fits && result.dtype().is_float() && result.device() == input.device,
+                input.takes(&result),
                 op.name(),
                 "the gradient {result:?} does not fit an input of {:?} on {}",
                 input.shape,
@@ -96,6 +109,10 @@ pub(crate) fn run(
             // An op may have one input twice.
             if let Some(earlier) = earlier.into_inner().or_else(|| grads.remove(&id)) {
                 total = ADD.like(&total, [(&earlier).into(), (&total).into()])?;
+            }
+            if let Some((grad, earlier)) = &traced {
+                let from: Vec<_> = earlier[i].iter().chain([grad]).collect();
+                culprit::follow(Phase::Backward, op.name(), &from, &total)?;
             }
             grads.insert(id, total);
         }

@@ -4,18 +4,21 @@
 //! an op saved it, and only until backward has used it.
 
 pub(crate) mod backward;
+mod culprit;
 mod gradcheck;
 mod mode;
 mod op;
 mod parameter;
 mod recompute;
+pub(crate) mod watch;
 
 use std::cell::RefCell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+pub(crate) use culprit::Culprit;
 pub use gradcheck::gradcheck;
-pub(crate) use mode::{Mode, expected_gradient, expecting};
+pub(crate) use mode::{Mode, Regime};
 pub use mode::{autocast, eval_mode, no_grad};
 pub use op::{Backward, Cast, Forward, Gradients, Input, Op, apply};
 pub(crate) use parameter::Uses;
@@ -25,6 +28,7 @@ use recompute::Saved;
 pub use recompute::recompute;
 
 use crate::tensor::launch::{ORIGIN, Origin};
+use crate::tensor::round::Round;
 use crate::{Error, Result, Tensor};
 
 /// An op that ran, or a leaf: a parameter or a tracked tensor.
@@ -35,17 +39,24 @@ pub(crate) struct Node {
     inputs: Vec<Input>,
     saved: Mutex<Saved>,
     origin: Origin,
+    /// What a simulated precision does to the gradient that reaches a matmul.
+    round: Option<Round>,
 }
 
 impl Node {
-    fn new(op: Option<Box<dyn Op>>, inputs: Vec<Input>, saved: Saved) -> Arc<Self> {
+    fn new(
+        op: Option<Box<dyn Op>>,
+        inputs: Vec<Input>,
+        saved: Saved,
+        round: Option<Round>,
+    ) -> Arc<Self> {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let id = NEXT.fetch_add(1, Ordering::Relaxed);
-        Arc::new(Self { id, op, inputs, saved: saved.into(), origin: ORIGIN.get() })
+        Arc::new(Self { id, op, inputs, saved: saved.into(), origin: ORIGIN.get(), round })
     }
 
     fn leaf() -> Arc<Self> {
-        Self::new(None, Vec::new(), Saved::Here(Vec::new()))
+        Self::new(None, Vec::new(), Saved::Here(Vec::new()), None)
     }
 }
 

@@ -1,35 +1,52 @@
 //! How the thread runs ops: its autocast precision, and whether it builds a graph and trains.
 
 use std::cell::RefCell;
+use std::collections::HashSet;
+use std::sync::Arc;
 
 use super::Cast;
-use crate::{DType, Precision, Tensor, scoped};
+use crate::{DType, Format, Precision, Tensor, scoped};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Mode {
     pub autocast: Option<Precision>,
     pub tracking: bool,
     pub training: bool,
-    /// Whether this is the second run of a recomputed closure.
+    /// Whether this pass has run before, or will: in a recomputed closure, or in a rehearsal.
     pub replaying: bool,
     /// Whether this is inside `gradcheck`, where parameters read as F64 and buffers do not change.
     pub checking: bool,
     /// Whether FP32 matmuls round their inputs to TF32. Unlike autocast, it holds inside ops.
     pub tf32: bool,
+    /// Whether this is the FP32 pass that another is measured against, in which nothing rounds.
+    pub exact: bool,
+    /// Whether ops here are part of another op, or of an update.
+    pub inside: bool,
+}
+
+/// What an optimizer tells the forward pass, beside its precision.
+#[derive(Clone, Default)]
+pub(crate) struct Regime {
+    /// The gradient that the loss will most likely get.
+    pub loss_scale: Option<Tensor>,
+    /// The parameters whose modules stay in FP32, if there are any.
+    pub kept: Option<Arc<HashSet<u64>>>,
 }
 
 thread_local! {
-    static MODE: RefCell<Mode> = const { RefCell::new(Mode { tracking: true, ..Mode::PLAIN }) };
-    static EXPECTED: RefCell<Option<Tensor>> = RefCell::default();
+    static MODE: RefCell<Mode> =
+        const { RefCell::new(Mode { tracking: true, inside: false, ..Mode::PLAIN }) };
+    static REGIME: RefCell<Regime> = RefCell::default();
 }
 
-/// Runs a forward pass whose loss will most likely get this gradient, which is the loss scale.
-pub(crate) fn expecting<R>(gradient: Option<Tensor>, body: impl FnOnce() -> R) -> R {
-    scoped::with(&EXPECTED, gradient, body).0
-}
+impl Regime {
+    pub fn current() -> Self {
+        REGIME.with_borrow(Clone::clone)
+    }
 
-pub(crate) fn expected_gradient() -> Option<Tensor> {
-    EXPECTED.with_borrow(Clone::clone)
+    pub fn during<R>(self, body: impl FnOnce() -> R) -> R {
+        scoped::with(&REGIME, self, body).0
+    }
 }
 
 impl Mode {
@@ -41,6 +58,8 @@ impl Mode {
         replaying: false,
         checking: false,
         tf32: false,
+        exact: false,
+        inside: true,
     };
 
     pub fn current() -> Self {
@@ -49,6 +68,23 @@ impl Mode {
 
     pub fn during<R>(self, body: impl FnOnce() -> R) -> R {
         scoped::with(&MODE, self, body).0
+    }
+
+    /// This mode under autocast.
+    fn at(self, precision: Precision) -> Self {
+        let tf32 = precision.forward.format == Format::TF32 && !precision.is_simulated();
+        Self { autocast: Some(precision), tf32, ..self }
+    }
+
+    /// The mode of an op of the module that has this parameter.
+    pub fn of_module(self, owner: Option<u64>) -> Self {
+        let kept =
+            |id| REGIME.with_borrow(|all| all.kept.as_ref().is_some_and(|x| x.contains(&id)));
+        if self.autocast.is_some() && owner.is_some_and(kept) {
+            self.at(Precision::FP32)
+        } else {
+            self
+        }
     }
 
     /// What `cast` makes of `dtype` in this mode. Integers and F64 are never cast.
@@ -67,14 +103,14 @@ impl Mode {
     }
 }
 
-/// Runs `body` in mixed precision: matmuls and attention take their inputs in `precision`, while
+/// Runs `body` in mixed precision: matmuls and attention take their inputs as `precision` says, while
 /// sums, norms and losses give FP32.
 ///
-/// Scopes nest, so `autocast(Precision::Fp32, …)` makes an FP32 island in a 16-bit model. For
+/// Scopes nest, so `autocast(Precision::FP32, …)` makes an FP32 island in a 16-bit model. For
 /// training, use [`Optimizer::autocast`](crate::optim::Optimizer::autocast), which also scales the loss.
 pub fn autocast<R>(precision: Precision, body: impl FnOnce() -> R) -> R {
-    Mode { autocast: Some(precision), tf32: precision == Precision::Tf32, ..Mode::current() }
-        .during(body)
+    let mode = Mode::current();
+    mode.at(if mode.exact { Precision::FP32 } else { precision }).during(body)
 }
 
 /// Runs `body` without building a graph, so that nothing is saved for a backward pass.

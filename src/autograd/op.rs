@@ -5,12 +5,14 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::{Mode, Node, Saved};
+use super::{Mode, Node, Saved, culprit, watch};
 use crate::error::require;
-use crate::shape::Dims;
+use crate::random::Position;
+use crate::shape::{self, Dims};
 use crate::tensor::Held;
 use crate::tensor::launch::{ORIGIN, Origin};
-use crate::{DType, Device, Error, Result, Tensor};
+use crate::tensor::round::Round;
+use crate::{DType, Device, Error, Phase, Result, Tensor};
 
 /// The dtype in which an op takes an input. Integers and F64 are never cast.
 ///
@@ -58,6 +60,7 @@ pub struct Input {
     /// The dtype after the cast.
     pub(super) taken: DType,
     pub(crate) device: Device,
+    pub(super) is_weight: bool,
 }
 
 impl Input {
@@ -70,6 +73,14 @@ impl Input {
     pub fn dtype(&self) -> DType {
         self.dtype
     }
+
+    /// Whether an op may give this as the gradient.
+    pub(super) fn takes(&self, gradient: &Tensor) -> bool {
+        let both = shape::broadcast(&self.shape, gradient.shape());
+        both.is_some_and(|both| both[..] == *gradient.shape())
+            && gradient.dtype().is_float()
+            && gradient.device() == self.device
+    }
 }
 
 /// An op's means to save tensors for its backward pass. Slots are numbered from 0.
@@ -78,7 +89,11 @@ pub struct Forward<'a> {
     saved: Vec<Option<Held>>,
 }
 
-impl Forward<'_> {
+impl<'a> Forward<'a> {
+    pub(super) fn new(inputs: &'a [Input]) -> Self {
+        Self { inputs, saved: Vec::new() }
+    }
+
     /// Whether the input of this number takes a gradient.
     pub fn tracks(&self, input: usize) -> bool {
         self.inputs.get(input).is_some_and(|input| input.node.is_some())
@@ -105,6 +120,8 @@ pub struct Backward<'a> {
     pub(super) wanted: &'a [bool],
     pub(super) saved: &'a [Option<Held>],
     pub(super) earlier: &'a [Cell<Option<Tensor>>],
+    pub(super) op: &'a dyn Op,
+    pub(super) round: Option<Round>,
 }
 
 impl Backward<'_> {
@@ -112,6 +129,14 @@ impl Backward<'_> {
     pub fn saved(&self, slot: usize) -> Result<&Tensor> {
         let held = self.saved.get(slot).and_then(Option::as_deref);
         held.ok_or_else(|| Error::op("backward", format!("the op saved nothing in slot {slot}")))
+    }
+
+    /// `grad` as a factor of this op's products: in the dtype of its [autocast](Cast::Autocast)
+    /// inputs, and rounded as a simulated precision says.
+    pub fn factor(&self, grad: &Tensor) -> Result<Tensor> {
+        let first = (0..self.inputs.len()).find(|&input| self.op.cast(input) == Cast::Autocast);
+        let dtype = first.map_or(grad.dtype(), |input| self.inputs[input].taken);
+        converted(grad, dtype, self.round, (Phase::Backward, self.op.name(), "output gradient"))
     }
 
     /// The tensors in the first `N` slots.
@@ -136,33 +161,65 @@ impl Backward<'_> {
     }
 }
 
+/// `x` in `dtype`, or rounded by `round`. The watcher is told of any rounding, under these names.
+fn converted(
+    x: &Tensor,
+    dtype: DType,
+    round: Option<Round>,
+    (phase, op, tensor): (Phase, &'static str, &str),
+) -> Result<Tensor> {
+    let round = round.filter(|round| !round.rounding.is_exact());
+    let narrows = dtype.size() == 2 && dtype != x.dtype();
+    if let Some(round) = round.or(narrows.then(|| watch::stored(dtype))) {
+        watch::note(phase, op, tensor, round, || Ok(x.clone()))?;
+    }
+    round.map_or_else(|| x.cast(dtype), |round| round.apply(x, dtype))
+}
+
 /// Runs `op` on `tensors`, and adds it to the graph if a gradient can flow through it.
 pub fn apply(op: impl Op, tensors: &[&Tensor]) -> Result<Tensor> {
     let together = tensors.iter().all(|tensor| tensor.device() == tensors[0].device());
     require!(together, op.name(), "the inputs are on different devices: {tensors:?}");
-    let mode = Mode::current();
     let owner = tensors.iter().find_map(|tensor| tensor.owner()).or(ORIGIN.get().owner);
+    let mode = Mode::current().of_module(owner);
     ORIGIN.set(Origin { owner, tf32: mode.tf32 });
-    let mut cast = SmallVec::<[Tensor; 4]>::new();
+    let (mut cast, mut simulated) = (SmallVec::<[Tensor; 4]>::new(), None);
     for (i, tensor) in tensors.iter().enumerate() {
-        cast.push(tensor.cast(mode.dtype(op.cast(i), tensor.dtype()))?);
+        let is_factor = op.cast(i) == Cast::Autocast && tensor.dtype().wide() == DType::F32;
+        let precision = mode.autocast.filter(|precision| is_factor && precision.is_simulated());
+        let round = precision.map(|precision| Round::new(precision.forward));
+        let site =
+            (Phase::Forward, op.name(), if tensor.owner().is_some() { "weight" } else { "input" });
+        cast.push(converted(tensor, mode.dtype(op.cast(i), tensor.dtype()), round, site)?);
+        simulated = simulated.or(precision);
     }
+    let round = simulated.map(|precision| Round::new(precision.backward));
     let describe = |(tensor, cast): (&&Tensor, &Tensor)| Input {
         taken: cast.dtype(),
         node: tensor.node.clone().filter(|_| mode.tracking),
         shape: tensor.layout.shape.clone(),
         strides: tensor.layout.strides.clone(),
-        dtype: tensor.dtype(),
+        dtype: tensor.nominal_dtype(),
         device: tensor.device(),
+        is_weight: tensor.owner().is_some(),
     };
     let inputs: Vec<Input> = tensors.iter().zip(&cast).map(describe).collect();
-    let mut context = Forward { inputs: &inputs, saved: Vec::new() };
-    let inside = Mode { autocast: None, tracking: false, ..mode };
-    let mut output = inside.during(|| op.forward(&cast, &mut context))?;
+    let (mut context, position) = (Forward::new(&inputs), Position::current());
+    let mut output =
+        Mode { autocast: None, tracking: false, inside: true, ..mode }.during(|| {
+            let output = op.forward(&cast, &mut context)?;
+            if !mode.inside && watch::is_on() {
+                watch::forward(&op, (&cast, &inputs), position, &output)?;
+            }
+            if !mode.inside {
+                culprit::follow(Phase::Forward, op.name(), tensors, &output)?;
+            }
+            Ok::<_, Error>(output)
+        })?;
     output.node = None;
     if output.dtype().is_float() && inputs.iter().any(|input| input.node.is_some()) {
         let saved = Saved::new(op.name(), context.saved);
-        output.node = Some(Node::new(Some(Box::new(op)), inputs, saved));
+        output.node = Some(Node::new(Some(Box::new(op)), inputs, saved, round));
     }
     Ok(output)
 }

@@ -48,9 +48,29 @@ impl Parameter {
 
     fn read(&self, current: &Version) -> Tensor {
         Uses::note(self, current, false);
-        let exact = || current.tensor.moved(Device::Cpu)?.copied(DType::F64);
+        let (mode, tensor) = (Mode::current(), &current.tensor);
+        let value = match mode.autocast {
+            _ if mode.checking => tensor.moved(Device::Cpu).and_then(|x| x.copied(DType::F64)),
+            Some(precision) if precision.dtype() == tensor.dtype() => Ok(tensor.detach()),
+            _ => tensor.cast(tensor.nominal_dtype()),
+        };
         // Without room for that, the next op refuses the mix of dtypes.
-        Mode::current().checking.then(exact).and_then(Result::ok).unwrap_or(current.tensor.detach())
+        value.unwrap_or_else(|_| tensor.detach())
+    }
+
+    /// The value as it is kept, outside the graph.
+    pub(crate) fn stored(&self) -> Tensor {
+        self.current.lock().tensor.detach()
+    }
+
+    /// Keeps an FP32 parameter in `dtype` from now on. It reads as that only under its autocast.
+    pub(crate) fn store_as(&self, dtype: DType) -> Result<()> {
+        let now = self.stored();
+        if now.dtype() != dtype && now.nominal_dtype() == DType::F32 {
+            let role = if dtype == DType::F32 { Role::Weight } else { Role::Narrowed };
+            self.write().tensor = now.copied(dtype)?.with_role(role(self.id()));
+        }
+        Ok(())
     }
 
     /// Replaces the value with one of the same shape, converted to this parameter's dtype and device.
@@ -62,7 +82,7 @@ impl Parameter {
             "{value:?} does not fit the parameter {old:?}"
         );
         let converted = value.cast(old.dtype())?.moved(old.device())?;
-        *old = converted.copied(old.dtype())?.with_role(Role::Weight(self.id()));
+        *old = converted.copied(old.dtype())?.with_role(old.role().expect("a weight"));
         Ok(())
     }
 
@@ -127,7 +147,7 @@ impl Uses {
     }
 
     pub fn are_on(&self, device: Device) -> bool {
-        self.parameters.values().all(|(parameter, ..)| parameter.value().device() == device)
+        self.parameters.values().all(|(parameter, ..)| parameter.stored().device() == device)
     }
 
     /// Notes that the work read `copy` in place of `weight`.

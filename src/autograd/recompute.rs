@@ -11,10 +11,11 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::{Mode, expected_gradient, expecting};
+use super::{Mode, Regime};
 use crate::error::require;
 use crate::random::Position;
 use crate::tensor::Held;
+use crate::tensor::launch::ORIGIN;
 use crate::{Error, Phase, Result, Tensor, scoped};
 
 type Slots = Vec<Option<Held>>;
@@ -139,20 +140,22 @@ pub fn recompute<T>(
         return body(input);
     }
     let mut saved_input = Saved::new("recompute", vec![Some(Held::new(input))]);
-    let segment = Arc::<Mutex<Segment>>::default();
+    let (segment, regime, origin) =
+        (Arc::<Mutex<Segment>>::default(), Regime::current(), ORIGIN.get());
     let first_run = || run(Some(segment.clone()), || body(input));
     let ((result, _, first), read) = scoped::with(&READ, Some(Vec::new()), first_run);
     let read = read.unwrap_or_default();
     READ.with_borrow_mut(|outer| outer.as_mut().map(|outer| outer.extend_from_slice(&read)));
     note(first);
-    let expected = expected_gradient();
+
     segment.lock().replay = Some(Box::new(move || {
         let held = saved_input.take("recompute")?.pop().flatten().expect("saved above");
         let input = if tracked { held.tracked()? } else { held.detach() };
         let mode = Mode { replaying: true, ..mode };
+        ORIGIN.set(origin);
         let again = || Phase::Recompute.during(|| mode.during(|| position.replay(|| body(&input))));
         let (result, saved, second) =
-            scoped::with(&TO_READ, read.into_iter(), || expecting(expected, || run(None, again))).0;
+            scoped::with(&TO_READ, read.into_iter(), || regime.during(|| run(None, again))).0;
         result?;
         require!(
             first == second,

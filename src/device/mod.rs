@@ -59,6 +59,11 @@ impl Device {
         Ok(self.pool()?.memory())
     }
 
+    /// Starts the peaks of [`Device::memory`] again from the bytes that are held now.
+    pub fn reset_peaks(self) -> Result<()> {
+        self.pool().map(Pool::reset_peaks)
+    }
+
     /// Caps the bytes that this device's pool may hold. Past them, ops return
     /// [`Error::OutOfMemory`].
     pub fn limit_memory(self, bytes: usize) -> Result<()> {

@@ -60,6 +60,7 @@ struct State {
     cache: HashMap<usize, Vec<u64>>,
     memory: Memory,
     bypassed: bool,
+    recent_peak: usize,
 }
 
 /// Device memory that returns to its pool when dropped.
@@ -96,7 +97,10 @@ impl Pool {
     pub(super) fn new(device: Device, limit: usize) -> Self {
         let bypassed = std::env::var("HALFSTEP_POOL").is_ok_and(|mode| mode == "strict");
         let memory = Memory { limit, ..Memory::default() };
-        Self { device, state: Mutex::new(State { cache: HashMap::new(), memory, bypassed }) }
+        Self {
+            device,
+            state: Mutex::new(State { cache: HashMap::new(), memory, bypassed, recent_peak: 0 }),
+        }
     }
 
     pub fn device(&self) -> Device {
@@ -105,6 +109,17 @@ impl Pool {
 
     pub(super) fn memory(&self) -> Memory {
         self.state.lock().memory
+    }
+
+    pub(super) fn reset_peaks(&self) {
+        let memory = &mut self.state.lock().memory;
+        (memory.peak, memory.peak_saved) = (memory.live, memory.saved);
+    }
+
+    /// The most bytes that were live at once since the last call.
+    pub fn take_recent_peak(&self) -> usize {
+        let state = &mut *self.state.lock();
+        std::mem::replace(&mut state.recent_peak, state.memory.live)
     }
 
     pub(super) fn limit(&self, bytes: usize) {
@@ -149,6 +164,7 @@ impl Pool {
         })?;
         memory.live += bytes;
         memory.peak = memory.peak.max(memory.live);
+        state.recent_peak = state.recent_peak.max(state.memory.live);
         if watched {
             recording(|graph| graph.allocated(address));
         }

@@ -1,11 +1,12 @@
 //! Where the time and the memory of some work went.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::fmt;
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
+use super::paths::Paths;
 use super::{Bound, Roofline};
 use crate::nn::Module;
 use crate::tensor::launch::{ORIGIN, Record};
@@ -107,14 +108,11 @@ pub fn profile<R>(
         total: peak(|memory| memory.live),
     };
 
-    let named = model.named_parameters().into_iter();
-    let paths: HashMap<_, _> = named.map(|(path, parameter)| (parameter.id(), path)).collect();
-    let module = |launch: &Launch| match (launch.phase, launch.owner.and_then(|id| paths.get(&id)))
-    {
-        (Phase::Data, _) => "(data)",
-        (Phase::Optimizer, _) => "(optimizer)",
-        (_, None) => "(other)",
-        (_, Some(path)) => path.rsplit_once('.').map_or("(model)", |(module, _)| module),
+    let paths = Paths::of(model);
+    let module = |launch: &Launch| match launch.phase {
+        Phase::Data => "(data)",
+        Phase::Optimizer => "(optimizer)",
+        _ => paths.module(launch.owner),
     };
     let roofline = Roofline::of(device)?;
     let profile = Profile {

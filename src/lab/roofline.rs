@@ -89,9 +89,9 @@ fn arithmetic(device: Device, precision: Precision) -> Result<f64> {
     };
     // These mirror `kernels/peak.cu`: a thread's operations in one turn.
     let per_turn = match precision {
-        Precision::Fp32 => 2 * 64,
-        Precision::Tf32 => 8 * 2 * 16 * 8 * 8 / 32,
-        Precision::Bf16 | Precision::Fp16 => 8 * 2 * 16 * 8 * 16 / 32,
+        Precision::FP32 => 2 * 64,
+        Precision::TF32 => 8 * 2 * 16 * 8 * 8 / 32,
+        _ => 8 * 2 * 16 * 8 * 16 / 32,
     };
     let grid = Grid::over(4 * gpu.multiprocessors, 1, 256);
     let out = Tensor::empty(&[grid.blocks[0] * grid.threads], DType::F32, device)?;
@@ -110,7 +110,7 @@ impl Roofline {
         if let Some(roofline) = known.get(&(device, threads())) {
             return Ok(*roofline);
         }
-        let (fp32, copier) = (arithmetic(device, Precision::Fp32)?, Copier::new(device, 2)?);
+        let (fp32, copier) = (arithmetic(device, Precision::FP32)?, Copier::new(device, 2)?);
         let peak = |precision: Precision| {
             let widened =
                 device == Device::Cpu && !Tile::<f32>::for_factors(precision.dtype()).pairs;
@@ -118,9 +118,9 @@ impl Roofline {
         };
         let roofline = Self {
             fp32,
-            tf32: peak(Precision::Tf32)?,
-            bf16: peak(Precision::Bf16)?,
-            fp16: peak(Precision::Fp16)?,
+            tf32: peak(Precision::TF32)?,
+            bf16: peak(Precision::BF16)?,
+            fp16: peak(Precision::FP16)?,
             bandwidth: rate(device, |turns| (0..turns).map(|_| copier.run()).sum())?,
         };
         Ok(*known.entry((device, threads())).or_insert(roofline))
@@ -131,10 +131,10 @@ impl Roofline {
         let (mut moving, mut computing) = (0.0, 0.0);
         for launch in launches {
             let peak = match launch.precision {
-                Precision::Fp32 => self.fp32,
-                Precision::Tf32 => self.tf32,
-                Precision::Bf16 => self.bf16,
-                Precision::Fp16 => self.fp16,
+                Precision::TF32 => self.tf32,
+                Precision::BF16 => self.bf16,
+                Precision::FP16 => self.fp16,
+                _ => self.fp32,
             };
             let (bytes, flops) = (launch.bytes as f64 / self.bandwidth, launch.flops as f64 / peak);
             *if bytes > flops { &mut moving } else { &mut computing } += bytes.max(flops);

@@ -82,10 +82,10 @@ pub struct Race {
 pub fn against_fp32(precision: Precision, work: impl Fn() -> Result<Tensor>) -> Result<Race> {
     let position = crate::random::Position::current();
     let run = |precision| position.replay(|| autocast(precision, &work)).map(|x| x.detach());
-    let exact = run(Precision::Fp32)?;
+    let exact = run(Precision::FP32)?;
     let timing = |precision| time(exact.device(), || Ok(|| run(precision)));
     let error = relative_error(&run(precision)?, &exact)?;
-    Ok(Race { precision, timing: timing(precision)?, fp32: timing(Precision::Fp32)?, error })
+    Ok(Race { precision, timing: timing(precision)?, fp32: timing(Precision::FP32)?, error })
 }
 
 impl Race {

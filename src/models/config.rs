@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use super::builder::Builder;
 use super::folder::{self, Json};
+use super::gpt_config::OWN_TYPE;
 use super::{Gpt, GptConfig, LanguageModel, Llama, LlamaConfig};
 use crate::ops::Activation;
 use crate::{Device, Error, Result};
@@ -66,7 +67,7 @@ impl Config {
             json.require("pruned_heads", json!({}))?;
             json.require("quantization_config", Value::Null)?;
             let config = match json.get("model_type", String::from("gpt2"))?.as_str() {
-                "gpt2" => Self::Gpt(GptConfig::from_json(json)?),
+                "gpt2" | OWN_TYPE => Self::Gpt(GptConfig::from_json(json)?),
                 "llama" => Self::Llama(LlamaConfig::from_json(json)?),
                 other => {
                     return Err(Error::Setting(format!(

@@ -22,6 +22,8 @@ pub struct Gpt {
 struct Block {
     attention_norm: LayerNorm,
     qkv: Projection,
+    query_norm: Option<LayerNorm>,
+    key_norm: Option<LayerNorm>,
     mix: Projection,
     mlp_norm: LayerNorm,
     up: Projection,
@@ -45,6 +47,22 @@ impl Projection {
 }
 
 impl Block {
+    fn attend(&self, attention: &Attention, qkv: &Tensor) -> Result<Tensor> {
+        let (Some(query_norm), Some(key_norm)) = (&self.query_norm, &self.key_norm) else {
+            return attention.apply_packed(qkv, self.heads);
+        };
+        let [batch, len, three_widths] = qkv.dims()?;
+        let heads = qkv.reshape(&[batch, len, 3 * self.heads, three_widths / 3 / self.heads])?;
+        let part = |i: usize| heads.narrow(2, i * self.heads, self.heads);
+        let [q, k, v] = [
+            query_norm.forward_rounded(&part(0)?)?,
+            key_norm.forward_rounded(&part(1)?)?,
+            part(2)?,
+        ]
+        .map(|x| x.transpose(1, 2));
+        attention.apply(&q?, &k?, &v?)?.transpose(1, 2)?.flatten(2)
+    }
+
     fn forward(&self, x: &Tensor, dropout: f64) -> Result<Tensor> {
         let attention = Attention::new().causal().scale(self.score_scale).dropout(dropout);
         // With no dropout between them, a branch's last matmul adds the residual stream.
@@ -55,7 +73,7 @@ impl Block {
             x + run(&last.affine()?)?.dropout(dropout)?
         };
         let normal = self.attention_norm.forward_rounded(x)?;
-        let attended = attention.apply_packed(&self.qkv.affine()?.apply(&normal)?, self.heads)?;
+        let attended = self.attend(&attention, &self.qkv.affine()?.apply(&normal)?)?;
         let x = branch(x, &self.mix, &|mix| mix.apply(&attended))?;
         let normal = self.mlp_norm.forward_rounded(&x)?;
         branch(&x, &self.down, &|down| ops::mlp(&normal, &self.up.affine()?, self.activation, down))
@@ -73,7 +91,7 @@ impl Gpt {
         config.check()?;
         let (width, hidden) = (config.width, config.hidden_width());
         let (plain, residual) = (0.02, 0.02 / (2.0 * config.layers as f64).sqrt());
-        let norm = |from: &mut Builder, path: &str| {
+        let norm = |from: &mut Builder, path: &str, width: usize| {
             let weight = from.parameter(path, "weight", &[width], Init::Constant(1.0))?;
             let bias = from.parameter(path, "bias", &[width], Init::Constant(0.0))?;
             Ok::<_, crate::Error>(LayerNorm { weight, bias, epsilon: config.epsilon })
@@ -90,11 +108,17 @@ impl Gpt {
         for i in 0..config.layers {
             let by_head = if config.scale_by_head_size { width / config.heads } else { 1 };
             let by_layer = if config.scale_by_layer { i + 1 } else { 1 };
+            let head_norm = |from: &mut Builder, name: &str| {
+                let path = format!("h.{i}.attn.{name}");
+                config.qk_layernorm.then(|| norm(from, &path, width / config.heads)).transpose()
+            };
             blocks.push(Block {
-                attention_norm: norm(from, &format!("h.{i}.ln_1"))?,
+                attention_norm: norm(from, &format!("h.{i}.ln_1"), width)?,
                 qkv: projection(from, &format!("h.{i}.attn.c_attn"), [width, 3 * width], plain)?,
+                query_norm: head_norm(from, "q_norm")?,
+                key_norm: head_norm(from, "k_norm")?,
                 mix: projection(from, &format!("h.{i}.attn.c_proj"), [width, width], residual)?,
-                mlp_norm: norm(from, &format!("h.{i}.ln_2"))?,
+                mlp_norm: norm(from, &format!("h.{i}.ln_2"), width)?,
                 up: projection(from, &format!("h.{i}.mlp.c_fc"), [width, hidden], plain)?,
                 down: projection(from, &format!("h.{i}.mlp.c_proj"), [hidden, width], residual)?,
                 heads: config.heads,
@@ -102,7 +126,7 @@ impl Gpt {
                 activation: config.activation,
             });
         }
-        let (positions, norm) = (Embedding { weight }, norm(from, "ln_f")?);
+        let (positions, norm) = (Embedding { weight }, norm(from, "ln_f", width)?);
         Ok(Self {
             config: config.clone(),
             tokens,
@@ -141,6 +165,8 @@ impl_module!(Projection { weight, bias });
 impl_module!(Block {
     attention_norm: "ln_1",
     qkv: "attn.c_attn",
+    query_norm: "attn.q_norm",
+    key_norm: "attn.k_norm",
     mix: "attn.c_proj",
     mlp_norm: "ln_2",
     up: "mlp.c_fc",

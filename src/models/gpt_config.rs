@@ -6,6 +6,9 @@ use super::folder::{Json, check_rates, check_sizes};
 use crate::ops::Activation;
 use crate::{Error, Result};
 
+/// The `model_type` of a GPT that is not a GPT-2.
+pub(super) const OWN_TYPE: &str = "halfstep_gpt";
+
 /// The shape and settings of a [`Gpt`](super::Gpt).
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -35,6 +38,9 @@ pub struct GptConfig {
     pub scale_by_head_size: bool,
     /// Whether they are also divided by the block's number, from 1.
     pub scale_by_layer: bool,
+    /// Whether each head's queries and keys pass through a layer norm, which bounds the attention
+    /// logits. `transformers` has no such GPT-2, so the model is saved with a type of its own.
+    pub qk_layernorm: bool,
     /// A loaded `config.json`, whose other keys are saved again as they were.
     loaded: Json,
 }
@@ -61,6 +67,7 @@ impl GptConfig {
             tied: true,
             scale_by_head_size: true,
             scale_by_layer: false,
+            qk_layernorm: false,
             loaded: Json::without_token_ids(),
         }
     }
@@ -92,14 +99,18 @@ impl GptConfig {
             tied: json.get("tie_word_embeddings", true)?,
             scale_by_head_size: json.get("scale_attn_weights", true)?,
             scale_by_layer: json.get("scale_attn_by_inverse_layer_idx", false)?,
+            qk_layernorm: json.get("model_type", String::new())? == OWN_TYPE
+                && json.get("qk_layernorm", false)?,
             loaded: json,
         })
     }
 
     pub(super) fn to_json(&self) -> Value {
-        self.loaded.with(json!({
-            "model_type": "gpt2",
-            "architectures": ["GPT2LMHeadModel"],
+        let (kind, class) =
+            if self.qk_layernorm { (OWN_TYPE, "HalfstepGpt") } else { ("gpt2", "GPT2LMHeadModel") };
+        let mut own = json!({
+            "model_type": kind,
+            "architectures": [class],
             "vocab_size": self.vocabulary,
             "n_positions": self.context,
             "n_layer": self.layers,
@@ -114,7 +125,11 @@ impl GptConfig {
             "tie_word_embeddings": self.tied,
             "scale_attn_weights": self.scale_by_head_size,
             "scale_attn_by_inverse_layer_idx": self.scale_by_layer,
-        }))
+        });
+        if self.qk_layernorm {
+            own["qk_layernorm"] = true.into();
+        }
+        self.loaded.with(own)
     }
 
     /// The width inside the MLP.
@@ -127,7 +142,8 @@ impl GptConfig {
         let [vocabulary, context, layers, width, hidden] =
             [self.vocabulary, self.context, self.layers, self.width, self.hidden_width()]
                 .map(|size| size.min(u32::MAX as usize) as u128);
-        let block = width * (4 * width + 2 * hidden + 9) + hidden;
+        let norms = if self.qk_layernorm { 4 * width / self.heads.max(1) as u128 } else { 0 };
+        let block = width * (4 * width + 2 * hidden + 9) + hidden + norms;
         let tables = if self.tied { vocabulary } else { 2 * vocabulary };
         layers * block + (tables + context + 2) * width
     }

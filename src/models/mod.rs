@@ -63,19 +63,25 @@ pub trait LanguageModel: Module + Send + Sync {
     /// The mean [cross entropy](ops::cross_entropy) of `targets`, which have the shape of `ids`.
     /// Past about 2²⁴ logits, it takes them a chunk at a time.
     fn loss(&self, ids: &Tensor, targets: &Tensor) -> Result<Tensor> {
+        self.loss_by(ops::CrossEntropy::new(), ids, targets)
+    }
+
+    /// As [`LanguageModel::loss`], with label smoothing or a z-loss.
+    fn loss_by(&self, loss: ops::CrossEntropy, ids: &Tensor, targets: &Tensor) -> Result<Tensor> {
         let [x, weight] = self.head(&self.stream(ids)?)?;
         // Each chunk reads and writes the weight's whole gradient, so it must not be short.
         let least = ((1 << 24) / weight.shape()[0].max(1)).max(128);
         let chunk = (ids.len() / 8).min(4096).max(least);
-        ops::linear_cross_entropy(&x, &weight, targets, chunk.next_multiple_of(128))
+        loss.apply_linear(&x, &weight, targets, chunk.next_multiple_of(128))
     }
 
     /// Where the parameters live.
     fn device(&self) -> Device {
-        self.parameters().first().map_or(Device::Cpu, |parameter| parameter.value().device())
+        self.parameters().first().map_or(Device::Cpu, |parameter| parameter.stored().device())
     }
 
-    /// Writes `config.json` and `model.safetensors`, which `transformers` loads as they are.
+    /// Writes `config.json` and `model.safetensors`, which `transformers` loads as they are, unless
+    /// it cannot express the model.
     fn save(&self, folder: &Path) -> Result<()> {
         folder::write_config(folder, &self.config().to_json())?;
         self.save_weights(&folder.join(folder::WEIGHTS))

@@ -28,22 +28,18 @@ pub trait Module {
     /// The parameters at `path` or below it, or all for an empty path. It is an error if there are
     /// none.
     fn parameters_at(&self, path: &str) -> Result<Vec<Parameter>> {
-        let all: Vec<_> = found(self).filter(|found| !found.is_buffer).collect();
         let below = |own: &str| {
             path.is_empty()
                 || own
                     .strip_prefix(path)
                     .is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
         };
-        let some: Vec<_> = all.iter().take(4).map(|found| found.path.clone()).collect();
-        let matching = distinct(all.into_iter().filter(|found| below(&found.path)));
-        let matching: Vec<_> = matching.map(|found| found.parameter).collect();
-        require!(
-            !matching.is_empty(),
-            "module",
-            "no parameter is at the path {path:?}; paths begin {some:?}"
-        );
-        Ok(matching)
+        chosen(self, below, &format!("is at the path {path:?}"))
+    }
+
+    /// The parameters whose paths contain `text`. It is an error if there are none.
+    fn parameters_matching(&self, text: &str) -> Result<Vec<Parameter>> {
+        chosen(self, |path| path.contains(text), &format!("has {text:?} in its path"))
     }
 
     /// [Freezes](Parameter::set_frozen) the parameters [at a path](Module::parameters_at). Buffers
@@ -110,6 +106,19 @@ pub struct Mismatch {
     pub missing: Vec<String>,
     /// Tensors in the file that the module has no place for.
     pub unused: Vec<String>,
+}
+
+fn chosen(
+    module: &(impl Module + ?Sized),
+    wanted: impl Fn(&str) -> bool,
+    how: &str,
+) -> Result<Vec<Parameter>> {
+    let all = || found(module).filter(|found| !found.is_buffer);
+    let matching = distinct(all().filter(|found| wanted(&found.path)));
+    let matching: Vec<_> = matching.map(|found| found.parameter).collect();
+    let some = || all().take(4).map(|found| found.path).collect::<Vec<_>>();
+    require!(!matching.is_empty(), "module", "no parameter {how}; paths begin {:?}", some());
+    Ok(matching)
 }
 
 fn load(module: &(impl Module + ?Sized), file: &Path, strict: bool) -> Result<Mismatch> {

@@ -19,13 +19,14 @@ mod norm;
 mod pointwise;
 mod reduce;
 mod rotary;
+mod round;
 mod view;
 mod window;
 
 pub use activation::{Activation, swiglu};
 pub use attention::Attention;
 pub(crate) use batch_norm::batch_norm;
-pub use cross_entropy::{cross_entropy, cross_entropy_smoothed, linear_cross_entropy};
+pub use cross_entropy::{CrossEntropy, cross_entropy};
 pub use embedding::embedding;
 pub use join::{cat, stack};
 pub use loss::{bce_with_logits, huber_loss, l1_loss, mse_loss};

@@ -2,9 +2,9 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use super::optimizer::Queued;
+use super::update::Queued;
 use super::{Optimizer, Step};
-use crate::autograd::{Mode, Uses};
+use crate::autograd::{Mode, Uses, watch};
 use crate::device::{Graph, Obstacle};
 use crate::error::require;
 use crate::random::Draws;
@@ -91,7 +91,8 @@ impl<F: Fn(&[Tensor; N]) -> Result<Tensor> + Sync, const N: usize> Captured<F, N
 
     fn run(&mut self, optimizer: &mut Optimizer, batches: &[[Tensor; N]]) -> Result<Step> {
         let device = optimizer.device()?;
-        let observed = Record::with(|_| ()).is_some();
+        let observed =
+            Record::with(|_| ()).is_some() || watch::is_on() || Mode::current().replaying;
         if device != Device::Cpu && self.obstacle.is_none() && !observed && optimizer.is_idle() {
             let signature = signature(optimizer, batches);
             let repeated = self.signature.replace(signature) == Some(signature);
@@ -150,7 +151,12 @@ impl<F: Fn(&[Tensor; N]) -> Result<Tensor> + Sync, const N: usize> Captured<F, N
         self.attempts += 1;
         let graph = match graph {
             _ if optimizer.has_custom_rule() => Err(Obstacle::Lasting("it has a custom rule")),
-            _ if draws.on_host => Err(Obstacle::Lasting("it draws random numbers on the host")),
+            _ if queued.ends_on_host() => {
+                Err(Obstacle::Lasting("its weights or moments are scaled"))
+            }
+            _ if draws.on_host => Err(Obstacle::Lasting(
+                "it draws random numbers on the host, or rounds activations stochastically",
+            )),
             _ if !uses.are_on(device) => Err(Obstacle::Lasting("it has weights on another device")),
             Ok(_) if self.attempts > MOST_ATTEMPTS || !uses.are_in_place() => {
                 Err(Obstacle::Unsettled)

@@ -1,13 +1,14 @@
 use bytemuck::{Pod, Zeroable};
 
-use super::step::{self, Fused, Settings};
+use super::step::{self, Fused, Job, Settings};
 use crate::device::{Gpu, Grid, index};
+use crate::tensor::round::Rounder;
 use crate::{Result, Tensor};
 
 // These mirror `kernels/optimizer.cu`.
 const THREADS: usize = 256;
 /// As many entries as fit in a kernel's 4 KB of arguments.
-const TABLE: usize = 64;
+const TABLE: usize = 56;
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -16,12 +17,24 @@ struct Entry {
     copy: u64,
     grad: u64,
     moments: u64,
+    carry: u64,
     len: u64,
     first_chunk: u32,
     decay: f32,
     missed: u32,
-    weight_dtype: u16,
-    copy_dtype: u16,
+    /// Of the weight and its carry, of the copy, and of the moments.
+    dtypes: [u8; 4],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Update {
+    rule: Fused,
+    rounders: [Rounder; 2],
+    /// The addresses of the books, or 0.
+    totals: u64,
+    changes: [u64; 2],
+    first_chunk: u64,
 }
 
 #[repr(C)]
@@ -46,12 +59,17 @@ fn each_table(
                 copy: copy.address,
                 grad: entry.grad.address(),
                 moments: entry.moments.address(),
+                carry: entry.carry.as_ref().map_or(0, Tensor::address),
                 len: entry.weight.len() as u64,
                 first_chunk: index(entry.first_chunk - first)?,
                 decay: entry.decay,
                 missed: entry.missed,
-                weight_dtype: entry.weight.dtype() as u16,
-                copy_dtype: copy.dtype as u16,
+                dtypes: [
+                    entry.weight.dtype() as u8,
+                    copy.dtype as u8,
+                    entry.moments.dtype() as u8,
+                    0,
+                ],
             };
         }
         launch(&table, Grid::over(end - first, 1, THREADS), first)?;
@@ -83,16 +101,13 @@ pub(super) fn decide(
     gpu.launch("optimizer", "decide_step", grid, &[&state, settings, &squares, &chunks, &loss])
 }
 
-pub(super) fn update(
-    gpu: &Gpu,
-    kernel: &str,
-    entries: &[step::Entry],
-    rule: &Fused,
-    state: &Tensor,
-    rate: &Tensor,
-) -> Result<()> {
-    let [state, rate] = [state, rate].map(Tensor::address);
-    each_table(entries, |table, grid, _| {
-        gpu.launch("optimizer", kernel, grid, &[table, &state, rule, &rate])
+pub(super) fn update(gpu: &Gpu, kernel: &str, job: &Job) -> Result<()> {
+    let [state, rate] = [job.state, job.rate].map(Tensor::address);
+    let totals = job.books.totals.as_ref().map_or(0, Tensor::address);
+    let changes = job.books.changes.as_ref().map_or([0; 2], |x| x.each_ref().map(Tensor::address));
+    each_table(job.entries, |table, grid, first| {
+        let (rule, rounders, first_chunk) = (*job.rule, job.rounders(), first as u64);
+        let update = Update { rule, rounders, totals, changes, first_chunk };
+        gpu.launch("optimizer", kernel, grid, &[table, &state, &update, &rate])
     })
 }

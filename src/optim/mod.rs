@@ -1,5 +1,6 @@
 //! The optimizer, with its update rules, loss scaling and learning-rate schedules.
 
+mod audit;
 mod captured;
 mod cpu;
 mod cuda;
@@ -7,9 +8,12 @@ mod gradients;
 mod optimizer;
 mod rule;
 mod schedule;
+mod slot;
 mod step;
+mod update;
 
+pub(crate) use audit::{Account, Audit, Change};
 pub use captured::Captured;
-pub use optimizer::{LossScale, Optimizer, Step};
+pub use optimizer::{Optimizer, Step};
 pub use rule::{AdamW, Rule, Sgd, Update};
 pub use schedule::Schedule;

@@ -1,35 +1,25 @@
 //! The optimizer: everything that mixed precision adds to a step, around any update rules.
 
 use std::collections::HashSet;
-use std::hash::{DefaultHasher, Hash, Hasher};
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use bytemuck::Zeroable;
 
 use super::gradients::Sums;
-use super::rule::{Kind, not_negative, positive};
-use super::step::{self, Entry, Settings, State};
-use super::{Rule, Schedule, Update};
+use super::rule::{not_negative, positive};
+use super::slot::Slot;
+use super::step::State;
+use super::{Account, Audit, Rule, Schedule, Sgd};
 use crate::autograd::backward::passes_through;
-use crate::autograd::{Mode, expecting};
+use crate::autograd::{Mode, Regime};
 use crate::error::require;
-use crate::tensor::Role;
-use crate::{DType, Device, Error, Parameter, Phase, Precision, Result, Tensor};
+use crate::random::Dice;
+use crate::tensor::launch::ORIGIN;
+use crate::{DType, Device, Error, LossScale, Parameter, Precision, Result, Tensor};
 
 /// After this many skipped steps in a row, training has failed. A dynamic scale falls from its
 /// ceiling to its floor in fewer.
 const MOST_SKIPS: u32 = 50;
-
-/// What the loss is multiplied by before the backward pass, to lift small FP16 gradients into range.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
-pub enum LossScale {
-    /// Starts at 2¹⁶. It halves on an overflow, down to 2⁻¹⁴, and doubles after 2,000 clean steps,
-    /// up to 2²⁴.
-    Dynamic,
-    /// A fixed positive factor. 1 is no scaling.
-    Static(f64),
-}
 
 /// What [`Optimizer::step`] did.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -63,7 +53,7 @@ pub struct Step {
 ///     .group(body.parameters(), Sgd::new(0.01).momentum(0.9))
 ///     .schedule(Schedule::cosine(100).warmup(10))
 ///     .clip_norm(1.0)
-///     .precision(Precision::Bf16);
+///     .precision(Precision::BF16);
 /// let x = Tensor::randn(&[16, 4], Device::Cpu)?;
 /// let loss = optimizer.autocast(|| head.forward(&body.forward(&x)?)?.norm(..))?;
 /// optimizer.backward(&loss)?;
@@ -72,34 +62,24 @@ pub struct Step {
 /// ```
 pub struct Optimizer {
     /// In the order of their groups.
-    slots: Vec<Slot>,
-    rules: Vec<Rule>,
+    pub(super) slots: Vec<Slot>,
+    pub(super) rules: Vec<Rule>,
     schedule: Schedule,
-    clip_norm: f64,
+    pub(super) clip_norm: f64,
     precision: Precision,
     loss_scale: Option<LossScale>,
-    sums: Option<Sums>,
+    /// The parameters of the modules that stay in FP32.
+    pub(super) kept: Option<Arc<HashSet<u64>>>,
+    pub(super) dice: Dice,
+    pub(super) sums: Option<Sums>,
     /// The [`State`] on the device, from the first pass on.
-    state: OnceLock<Tensor>,
+    pub(super) state: OnceLock<Tensor>,
     /// The same, as the latest step read it back.
-    latest: Option<State>,
-    skips_in_a_row: u32,
-}
-
-struct Slot {
-    parameter: Parameter,
-    group: usize,
-    /// The rule's tensors, from the parameter's first gradient on.
-    state: Vec<Tensor>,
-    updates: u32,
-}
-
-/// A step whose kernels have been queued.
-pub(super) struct Queued {
-    /// The slots that had a gradient.
-    updated: Vec<usize>,
-    /// Of those with a custom rule, the place and the gradient.
-    custom: Vec<(usize, Tensor)>,
+    pub(super) latest: Option<State>,
+    pub(super) skips_in_a_row: u32,
+    pub(crate) audit: Audit,
+    /// Of the latest step, if it was audited.
+    pub(crate) accounts: Option<Vec<Account>>,
 }
 
 impl Optimizer {
@@ -110,8 +90,12 @@ impl Optimizer {
             rules: Vec::new(),
             schedule: Schedule::constant(),
             clip_norm: 0.0,
-            precision: Precision::Fp32,
+            precision: Precision::FP32,
             loss_scale: None,
+            kept: None,
+            dice: Dice::series(),
+            audit: Audit::Off,
+            accounts: None,
             sums: None,
             state: OnceLock::new(),
             latest: None,
@@ -129,12 +113,7 @@ impl Optimizer {
     ) -> Self {
         let (mut seen, group) = (HashSet::new(), self.rules.len());
         let distinct = parameters.into_iter().filter(|parameter| seen.insert(parameter.id()));
-        self.slots.extend(distinct.map(|parameter| Slot {
-            parameter,
-            group,
-            state: Vec::new(),
-            updates: 0,
-        }));
+        self.slots.extend(distinct.map(|parameter| Slot::new(parameter, group)));
         self.rules.push(rule.into());
         self.sums.iter_mut().for_each(|sums| sums.gradients.resize(self.slots.len(), None));
         self
@@ -158,9 +137,10 @@ impl Optimizer {
         Ok(())
     }
 
-    /// The bytes of the moments, and of custom rules' state.
+    /// The bytes of the moments, of custom rules' state, and of the carries of Kahan summation.
     pub fn state_bytes(&self) -> usize {
-        self.slots.iter().flat_map(|slot| &slot.state).map(|x| x.len() * x.dtype().size()).sum()
+        let tensors = self.slots.iter().flat_map(|slot| slot.state.iter().chain(&slot.carry));
+        tensors.map(|x| x.len() * x.dtype().size()).sum()
     }
 
     /// The most that the norm of all gradients may be, after unscaling; 0 is no limit.
@@ -168,9 +148,22 @@ impl Optimizer {
         Self { clip_norm, ..self }
     }
 
-    /// The precision of [`autocast`](Self::autocast). FP16 brings dynamic loss scaling.
+    /// The recipe of [`autocast`](Self::autocast), the loss scale, the weights and the moments.
+    ///
+    /// One without master weights rounds the parameters at the first forward pass. In 16 bits they
+    /// then take half the memory, and outside their autocast still read as FP32.
     pub fn precision(self, precision: Precision) -> Self {
         Self { precision, ..self }
+    }
+
+    /// Exempts modules from the recipe: the ops that read these parameters run in FP32, as do those
+    /// that follow up to the next parameter, and their weights and moments stay FP32.
+    /// [`Module::parameters_matching`](crate::nn::Module::parameters_matching) finds them by path.
+    pub fn keep_fp32(mut self, parameters: impl IntoIterator<Item = Parameter>) -> Self {
+        for parameter in parameters {
+            Arc::make_mut(self.kept.get_or_insert_default()).insert(parameter.id());
+        }
+        self
     }
 
     /// Overrides the loss scale that the precision brings. Set it before the first forward pass.
@@ -181,12 +174,14 @@ impl Optimizer {
     /// Runs a forward pass in this optimizer's precision.
     pub fn autocast<R>(&self, forward: impl FnOnce() -> R) -> R {
         // A failure comes up again in `backward`.
-        let scale = self.scaling().and_then(|_| self.scale().ok());
-        expecting(scale, || crate::autocast(self.precision, forward))
+        let loss_scale = self.adopt().ok().and(self.scaling()).and_then(|_| self.scale().ok());
+        ORIGIN.set(Default::default());
+        let regime = Regime { loss_scale, kept: self.kept.clone() };
+        regime.during(|| crate::autocast(self.precision, forward))
     }
 
-    fn scaling(&self) -> Option<LossScale> {
-        self.loss_scale.or((self.precision == Precision::Fp16).then_some(LossScale::Dynamic))
+    pub(super) fn scaling(&self) -> Option<LossScale> {
+        self.loss_scale.or(self.precision.loss_scale)
     }
 
     fn first_scale(&self) -> f64 {
@@ -205,7 +200,7 @@ impl Optimizer {
         positive("the loss scale", self.first_scale())?;
         let (mut seen, mut device) = (HashSet::new(), None);
         for Slot { parameter, .. } in &self.slots {
-            let value = parameter.value();
+            let value = parameter.stored();
             let fits = value.device() == *device.get_or_insert(value.device())
                 && value.dtype() != DType::F64;
             require!(
@@ -242,13 +237,19 @@ impl Optimizer {
     /// since the last step are dropped.
     pub fn backward_weighted(&mut self, loss: &Tensor, weight: f64) -> Result<()> {
         self.check()?;
+        require!(
+            self.audit == Audit::Rehearsal || !Mode::current().replaying,
+            "backward",
+            "a step that the lab may replay can use only the optimizer that its closure is given"
+        );
+        self.adopt()?;
         require!(loss.len() == 1, "backward", "the loss must have one element, not be {loss:?}");
         require!(weight >= 0.0 && weight.is_finite(), "backward", "the weight cannot be {weight}");
         require!(
             self.scaling().is_some() || !passes_through(loss, DType::F16),
             "backward",
             "FP16 gradients underflow without loss scaling: give the optimizer \
-             precision(Precision::Fp16), or loss_scale(LossScale::Static(1.0)) to go without"
+             precision(Precision::FP16), or loss_scale(LossScale::Static(1.0)) to go without"
         );
         let scale = self.scale()?;
         let mut sums = self.sums.take().unwrap_or_else(|| Sums::new(self.slots.len()));
@@ -258,16 +259,16 @@ impl Optimizer {
         Ok(())
     }
 
-    pub(super) fn device(&self) -> Result<Device> {
+    pub(crate) fn device(&self) -> Result<Device> {
         require!(!self.slots.is_empty(), "optimizer", "there are no parameters to train");
-        Ok(self.slots[0].parameter.value().device())
+        Ok(self.slots[0].parameter.stored().device())
     }
 
-    fn before(&self) -> State {
+    pub(super) fn before(&self) -> State {
         self.latest.unwrap_or(State { loss_scale: self.first_scale() as f32, ..Zeroable::zeroed() })
     }
 
-    fn state(&self) -> Result<&Tensor> {
+    pub(super) fn state(&self) -> Result<&Tensor> {
         if let Some(state) = self.state.get() {
             return Ok(state);
         }
@@ -292,7 +293,9 @@ impl Optimizer {
             ));
         };
         let rates = self.rates()?;
-        if sums.loss.is_none() {
+        if self.audit == Audit::Rehearsal {
+            return self.rehearse(rates[0]);
+        } else if sums.loss.is_none() {
             // Every micro-batch had weight 0.
             let (lr, loss_scale) = (rates[0], self.before().loss_scale.into());
             self.sums = None;
@@ -311,119 +314,44 @@ impl Optimizer {
         rates.iter().try_for_each(|&rate| not_negative("the scheduled learning rate", rate))?;
         Ok(rates)
     }
-
-    /// Queues the kernels that decide on the step and run the fused rules.
-    pub(super) fn queue_step(&mut self, rates: &Tensor) -> Result<Queued> {
-        let (state, updates) = (self.state()?.clone(), self.before().updates);
-        let Some(Sums { gradients, loss: Some(loss), batches, .. }) = self.sums.take() else {
-            unreachable!("a backward pass came before")
-        };
-        let settings = Settings {
-            clip: self.clip_norm as f32,
-            batches: batches as f32,
-            growth_interval: if self.scaling() == Some(LossScale::Dynamic) { 2000 } else { 0 },
-            least_scale: 2f32.powi(-14),
-            greatest_scale: 2f32.powi(24),
-        };
-        let mut queued = Queued { updated: Vec::new(), custom: Vec::new() };
-        let (mut entries, mut groups, mut locks) = (Vec::<Entry>::new(), Vec::new(), Vec::new());
-        for (place, (slot, grad)) in self.slots.iter_mut().zip(gradients).enumerate() {
-            let Some(grad) = grad.filter(|grad| !grad.is_empty()) else { continue };
-            let rule = &self.rules[slot.group];
-            let (weight, copy, moments) = if let Kind::Fused(fused) = &rule.kind {
-                if slot.state.is_empty() {
-                    let shape = [fused.moments as usize, grad.len()];
-                    let zeros = || Tensor::zeros(&shape, DType::F32, grad.device());
-                    slot.state.push(Phase::Optimizer.during(zeros)?.with_role(Role::Optimizer));
-                }
-                let mut lock = slot.parameter.write();
-                let (copy, weight) = (lock.tensor.unshare()?, lock.tensor.clone());
-                locks.push(lock);
-                (weight, copy, slot.state[0].clone())
-            } else {
-                queued.custom.push((place, grad.clone()));
-                // Only the gradient of a custom rule's entry is ever read.
-                (grad.clone(), None, grad.clone())
-            };
-            let decay = if weight.rank() >= 2 { rule.weight_decay as f32 } else { 0.0 };
-            let (missed, first_chunk) = (updates - slot.updates, step::chunks(&entries).end);
-            entries.push(Entry { weight, copy, grad, moments, decay, missed, first_chunk });
-            groups.push(slot.group);
-            queued.updated.push(place);
-        }
-        Phase::Optimizer.during(|| {
-            step::decide(&entries, &settings, &state, &loss)?;
-            for (group, rule) in self.rules.iter().enumerate() {
-                if let Kind::Fused(fused) = &rule.kind {
-                    let [start, end] = [0, 1].map(|i| groups.partition_point(|&g| g < group + i));
-                    step::update(&entries[start..end], fused, &state, &rates.narrow(0, group, 1)?)?;
-                }
-            }
-            Ok(queued)
-        })
-    }
-
-    /// Reads the decision back, counts an update that was not skipped, and runs the custom rules.
-    pub(super) fn finish_step(&mut self, queued: &Queued, rates: &[f64]) -> Result<Step> {
-        let state: State = bytemuck::cast_slice(&self.state()?.to_vec::<f32>()?)[0];
-        let skipped = self.latest.insert(state).skipped != 0;
-        self.skips_in_a_row = if skipped { self.skips_in_a_row + 1 } else { 0 };
-        if !skipped {
-            queued.updated.iter().for_each(|&place| self.slots[place].updates += 1);
-            let mut custom = queued.custom.iter();
-            let run = || custom.try_for_each(|(place, sum)| self.run_rule(*place, sum, rates));
-            Phase::Optimizer.during(|| Mode::PLAIN.during(run))?;
-        }
-        let [loss, grad_norm, loss_scale] =
-            [state.loss, state.grad_norm, state.used_scale].map(f64::from);
-        Ok(Step { loss, grad_norm, lr: rates[0], loss_scale, skipped })
-    }
-
-    fn run_rule(&mut self, place: usize, sum: &Tensor, rates: &[f64]) -> Result<()> {
-        let (State { used_scale, factor, .. }, slot) = (self.before(), &mut self.slots[place]);
-        let Kind::Custom(rule) = &self.rules[slot.group].kind else { unreachable!("custom") };
-        let (weight, grad) = (&slot.parameter.value().detach(), &((sum / used_scale)? * factor)?);
-        let (lr, count) = (rates[slot.group], slot.updates);
-        slot.parameter.set(&rule(Update { weight, grad, state: &mut slot.state, lr, count })?)?;
-        slot.state.iter().for_each(|tensor| _ = tensor.clone().with_role(Role::Optimizer));
-        Ok(())
-    }
 }
 
-/// What a [`Captured`](super::Captured) step asks.
+/// What the lab asks.
 impl Optimizer {
-    pub(super) fn is_idle(&self) -> bool {
+    /// An optimizer of the same parameters whose step changes nothing, to replay a step with: in FP32,
+    /// or in this one's precision at a given loss scale.
+    pub(crate) fn understudy(&self, loss_scale: Option<f64>) -> Self {
+        let slots = self.slots.iter().map(|slot| Slot::new(slot.parameter.clone(), slot.group));
+        Self {
+            slots: slots.collect(),
+            rules: self.rules.iter().map(|rule| Sgd::new(rule.lr).into()).collect(),
+            precision: if loss_scale.is_some() { self.precision } else { Precision::FP32 },
+            loss_scale: Some(LossScale::Static(loss_scale.unwrap_or(1.0))),
+            kept: self.kept.clone(),
+            audit: Audit::Rehearsal,
+            ..Self::new([], Sgd::new(0.0))
+        }
+    }
+
+    /// Stores the parameters as the recipe says, unless they are already.
+    pub(crate) fn adopt(&self) -> Result<()> {
+        let adopt = |slot: &Slot| {
+            let kept = self.kept.as_ref().is_some_and(|kept| kept.contains(&slot.parameter.id()));
+            slot.adopt(if kept { Precision::FP32 } else { self.precision })
+        };
+        if self.audit == Audit::Rehearsal { Ok(()) } else { self.slots.iter().try_for_each(adopt) }
+    }
+
+    /// The recipe, with the loss scale that is in use.
+    pub(crate) fn recipe(&self) -> Precision {
+        Precision { loss_scale: self.scaling(), ..self.precision }
+    }
+
+    pub(crate) fn is_idle(&self) -> bool {
         self.sums.is_none()
     }
 
-    pub(super) fn drop_gradients(&mut self) {
+    pub(crate) fn drop_gradients(&mut self) {
         self.sums = None;
-    }
-
-    pub(super) fn has_custom_rule(&self) -> bool {
-        self.rules.iter().any(|rule| matches!(rule.kind, Kind::Custom(_)))
-    }
-
-    /// Hashes all that reaches the kernels by value.
-    pub(super) fn hash_settings(&self, hasher: &mut impl Hasher) {
-        let dynamic = self.scaling().map(|scaling| scaling == LossScale::Dynamic);
-        (self.precision, self.clip_norm.to_bits(), dynamic).hash(hasher);
-        for rule in &self.rules {
-            let fused = if let Kind::Fused(fused) = &rule.kind { Some(fused) } else { None };
-            (fused.map(bytemuck::bytes_of), rule.weight_decay.to_bits()).hash(hasher);
-        }
-        self.slots.iter().for_each(|slot| (slot.parameter.id(), slot.group).hash(hasher));
-    }
-
-    /// A hash of where the state and the moments lie, and of the updates that the parameters of a
-    /// step have missed.
-    pub(super) fn places(&self, queued: &Queued) -> u64 {
-        let mut hasher = DefaultHasher::new();
-        self.state.get().map(Tensor::address).hash(&mut hasher);
-        for slot in queued.updated.iter().map(|&place| &self.slots[place]) {
-            let missed = self.before().updates - slot.updates;
-            (slot.state.first().map(Tensor::address), missed).hash(&mut hasher);
-        }
-        hasher.finish()
     }
 }

@@ -164,6 +164,10 @@ impl Rule {
         }
     }
 
+    pub(super) fn fused(&self) -> Option<&Fused> {
+        if let Kind::Fused(fused) = &self.kind { Some(fused) } else { None }
+    }
+
     pub(super) fn check(&self) -> Result<()> {
         not_negative("the learning rate", self.lr)?;
         not_negative("the weight decay", self.weight_decay)?;

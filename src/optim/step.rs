@@ -5,9 +5,12 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 
+use super::audit::Books;
 use super::{cpu, cuda};
+use crate::random::Dice;
 use crate::tensor::launch::Kernel;
-use crate::{DType, Result, Tensor};
+use crate::tensor::round::{Round, Rounder};
+use crate::{DType, Format, Result, Rounding, Tensor};
 
 /// Elements in one task or block. Each chunk's squares are summed first, and then the chunks.
 pub(super) const CHUNK: usize = 8192;
@@ -82,6 +85,9 @@ pub(super) struct Entry {
     pub grad: Tensor,
     /// `[moments, len]`.
     pub moments: Tensor,
+    pub carry: Option<Tensor>,
+    /// Of the weight and of the moments. Neither is scaled.
+    pub roundings: [Rounding; 2],
     pub decay: f32,
     /// Updates in which this parameter had no gradient, which Adam's corrections leave out.
     pub missed: u32,
@@ -90,6 +96,21 @@ pub(super) struct Entry {
 }
 
 impl Entry {
+    /// An entry of which only the gradient may be read.
+    pub fn of(grad: Tensor) -> Self {
+        Self {
+            weight: grad.clone(),
+            copy: None,
+            moments: grad.clone(),
+            grad,
+            carry: None,
+            roundings: [Format::FP32.into(); 2],
+            decay: 0.0,
+            missed: 0,
+            first_chunk: 0,
+        }
+    }
+
     pub fn end_chunk(&self) -> usize {
         self.first_chunk + self.weight.len().div_ceil(CHUNK)
     }
@@ -121,15 +142,42 @@ pub(super) fn decide(
         )
 }
 
-/// Updates one group's entries at the learning rate in `rate`, unless `state` says to skip.
-pub(super) fn update(entries: &[Entry], rule: &Fused, state: &Tensor, rate: &Tensor) -> Result<()> {
-    let updated = entries.iter().flat_map(|entry| [&entry.weight, &entry.moments]);
-    let inputs: &Vec<_> = &updated.clone().chain(entries.iter().map(|entry| &entry.grad)).collect();
-    let outputs: &Vec<_> = &updated.chain(entries.iter().flat_map(|entry| &entry.copy)).collect();
-    let (name, per_element) = if rule.moments == 2 { ("adamw", 15) } else { ("sgd", 8) };
-    let flops = entries.iter().map(|entry| per_element * entry.grad.len()).sum();
-    Kernel { name, inputs, outputs, flops }.launch(
-        || cpu::update(entries, rule, state, rate),
-        |gpu| cuda::update(gpu, name, entries, rule, state, rate),
-    )
+/// An update takes this many draws: for the weights, and for each moment.
+pub(super) const DRAWS: u64 = 3;
+
+/// The update of some entries by one rule, unless `state` says to skip.
+#[derive(Clone, Copy)]
+pub(super) struct Job<'a> {
+    pub entries: &'a [Entry],
+    pub rule: &'a Fused,
+    pub state: &'a Tensor,
+    pub rate: &'a Tensor,
+    /// Those of update 0. The count is on the device, so that a graph draws anew.
+    pub dice: Dice,
+    pub books: &'a Books,
+}
+
+impl Job<'_> {
+    /// Of the weights and of the moments.
+    pub fn rounders(&self) -> [Rounder; 2] {
+        [0, 1]
+            .map(|i| Round::with(self.entries[0].roundings[i], self.dice.after(i as u64)).rounder())
+    }
+
+    pub fn run(self) -> Result<()> {
+        let mut alike = self.entries.chunk_by(|a, b| a.roundings == b.roundings);
+        alike.try_for_each(|entries| Self { entries, ..self }.launch())
+    }
+
+    fn launch(self) -> Result<()> {
+        let entries = self.entries.iter();
+        let updated =
+            entries.clone().flat_map(|x| [&x.weight, &x.moments].into_iter().chain(&x.carry));
+        let inputs: &Vec<_> = &updated.clone().chain(entries.clone().map(|x| &x.grad)).collect();
+        let outputs: &Vec<_> = &updated.chain(entries.clone().flat_map(|x| &x.copy)).collect();
+        let (name, per_element) = if self.rule.moments == 2 { ("adamw", 15) } else { ("sgd", 8) };
+        let flops = entries.map(|entry| per_element * entry.grad.len()).sum();
+        Kernel { name, inputs, outputs, flops }
+            .launch(|| cpu::update(&self), |gpu| cuda::update(gpu, name, &self))
+    }
 }

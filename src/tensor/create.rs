@@ -98,7 +98,7 @@ impl Tensor {
     ) -> Result<Self> {
         let len = bytes.len() / dtype.size();
         require!(shape::count(shape) == Some(len), "tensor", "{len} values do not fill {shape:?}");
-        let tensor = Self::empty(shape, dtype, device)?;
+        let tensor = Self::allocate(shape, dtype, device)?;
         match device.gpu()? {
             _ if bytes.is_empty() => {}
             Some(gpu) => gpu.upload(tensor.address(), bytes)?,

@@ -81,6 +81,10 @@ impl fmt::Display for Phase {
 }
 
 impl Phase {
+    pub(crate) fn current() -> Self {
+        PHASE.with_borrow(|phase| *phase)
+    }
+
     pub(crate) fn during<R>(self, body: impl FnOnce() -> R) -> R {
         scoped::with(&PHASE, self, body).0
     }
@@ -151,7 +155,7 @@ impl Kernel<'_> {
         let multiplies = self.name == "matmul" || self.name.starts_with("attention");
         let launch = Launch {
             name: self.name,
-            phase: PHASE.with_borrow(|phase| *phase),
+            phase: Phase::current(),
             device,
             flops: self.flops,
             bytes: self.inputs.iter().chain(self.outputs).map(|x| x.distinct_bytes()).sum(),
@@ -159,10 +163,10 @@ impl Kernel<'_> {
             time: Duration::ZERO,
             memory: device.memory()?,
             precision: match self.inputs.first().filter(|_| multiplies).map(|x| x.dtype()) {
-                Some(DType::F16) => Precision::Fp16,
-                Some(DType::BF16) => Precision::Bf16,
-                _ if origin.tf32 && self.name == "matmul" => Precision::Tf32,
-                _ => Precision::Fp32,
+                Some(DType::F16) => Precision::FP16,
+                Some(DType::BF16) => Precision::BF16,
+                _ if origin.tf32 && self.name == "matmul" => Precision::TF32,
+                _ => Precision::FP32,
             },
             owner: origin.owner,
         };

@@ -8,8 +8,10 @@ pub(crate) mod host;
 pub(crate) mod launch;
 pub(crate) mod map;
 pub(crate) mod reduce;
+pub(crate) mod round;
 mod storage;
 
+use std::cell::RefCell;
 use std::fmt;
 use std::sync::Arc;
 
@@ -20,7 +22,7 @@ pub(crate) use storage::{Held, Role};
 use crate::autograd::Node;
 use crate::error::require;
 use crate::shape::{self, Dims, Layout};
-use crate::{DType, Device, Error, Result};
+use crate::{DType, Device, Error, Result, scoped};
 
 /// An n-dimensional array on a device.
 ///
@@ -46,6 +48,13 @@ pub struct Tensor {
 
 /// The alignment in bytes that a GPU's widest loads need.
 const VECTOR_BYTES: usize = 16;
+
+thread_local!(static WIDENING: RefCell<bool> = const { RefCell::new(false) });
+
+/// Runs `body` with FP32 in place of 16 bits in every tensor that a kernel is to fill.
+pub(crate) fn without_16_bits<R>(body: impl FnOnce() -> R) -> R {
+    scoped::with(&WIDENING, true, body).0
+}
 
 impl Tensor {
     /// The size of each axis.
@@ -106,6 +115,11 @@ impl Tensor {
 
     /// A tensor with arbitrary contents, for a [kernel](crate::custom::CudaCode::launch) to fill.
     pub fn empty(shape: &[usize], dtype: DType, device: Device) -> Result<Self> {
+        let widened = dtype.size() == 2 && WIDENING.with_borrow(|widening| *widening);
+        Self::allocate(shape, if widened { DType::F32 } else { dtype }, device)
+    }
+
+    fn allocate(shape: &[usize], dtype: DType, device: Device) -> Result<Self> {
         let too_large = || Error::op("tensor", format!("the shape {shape:?} is too large"));
         let len = shape::count(shape).ok_or_else(too_large)?;
         let supported = dtype != DType::F64 || device == Device::Cpu;
@@ -149,6 +163,31 @@ impl Tensor {
     pub(crate) fn copied(&self, dtype: DType) -> Result<Self> {
         let copy = self.empty_like(dtype)?;
         map::copy(self, &copy).map(|()| copy)
+    }
+
+    /// These values in FP32 if they have 16 bits, with the same strides.
+    pub(crate) fn widened(&self) -> Result<Self> {
+        if self.dtype().size() != 2 || self.is_empty() {
+            return self.cast(if self.dtype().size() == 2 { DType::F32 } else { self.dtype() });
+        }
+        let layout = Layout { offset: 0, ..self.layout.clone() };
+        let (mut distinct, mut span) = (layout.clone(), 1);
+        for (size, &stride) in distinct.shape.iter_mut().zip(self.strides()) {
+            *size = if stride == 0 { 1 } else { *size };
+            span += (*size - 1) * stride;
+        }
+        let wide = Self::empty(&[span.next_multiple_of(VECTOR_BYTES)], DType::F32, self.device())?;
+        let from = self.view(Layout { offset: self.layout.offset, ..distinct.clone() });
+        map::copy(&from, &wide.view(distinct)).map(|()| wide.view(layout))
+    }
+
+    /// The same for views of one storage, and for no others that are alive.
+    pub(crate) fn storage_id(&self) -> usize {
+        Arc::as_ptr(&self.storage).addr()
+    }
+
+    pub(crate) fn shares_storage(&self, other: &Self) -> bool {
+        self.storage_id() == other.storage_id()
     }
 
     /// These values in `dtype` and contiguous, outside the graph, copied only if need be.

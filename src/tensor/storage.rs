@@ -22,6 +22,8 @@ use crate::{DType, Device, Memory, Result};
 pub(crate) enum Role {
     /// Of the parameter with this id. It is not cast anew at each use.
     Weight(u64),
+    /// The same, of an FP32 parameter that a recipe keeps in 16 bits.
+    Narrowed(u64),
     Gradient,
     Optimizer,
 }
@@ -29,7 +31,7 @@ pub(crate) enum Role {
 impl Role {
     fn counter(self) -> fn(&mut Memory) -> &mut usize {
         match self {
-            Self::Weight(_) => |memory| &mut memory.weights,
+            Self::Weight(_) | Self::Narrowed(_) => |memory| &mut memory.weights,
             Self::Gradient => |memory| &mut memory.gradients,
             Self::Optimizer => |memory| &mut memory.optimizer,
         }
@@ -80,7 +82,19 @@ impl Tensor {
 
     /// The parameter whose value, or whose 16-bit copy, this is a view of.
     pub(crate) fn owner(&self) -> Option<u64> {
-        if let Role::Weight(id) = self.storage.role.get()? { Some(*id) } else { None }
+        match self.role()? {
+            Role::Weight(id) | Role::Narrowed(id) => Some(id),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn role(&self) -> Option<Role> {
+        self.storage.role.get().copied()
+    }
+
+    /// The dtype that this stands for, and so that of its gradient.
+    pub(crate) fn nominal_dtype(&self) -> DType {
+        if let Some(Role::Narrowed(_)) = self.role() { DType::F32 } else { self.dtype() }
     }
 
     /// These values in `dtype`, outside the graph. Every view of a weight shares one copy.
@@ -112,7 +126,7 @@ impl Tensor {
     /// tensor shares its own. Returns the kept copy, if there is one: the caller writes that too.
     pub(crate) fn unshare(&mut self) -> Result<Option<Self>> {
         let Some(storage) = Arc::get_mut(&mut self.storage) else {
-            let role = *self.storage.role.get().expect("a weight");
+            let role = self.role().expect("a weight");
             *self = self.copied(self.dtype())?.with_role(role);
             return Ok(None);
         };

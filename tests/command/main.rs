@@ -3,6 +3,7 @@
 mod check;
 mod data;
 mod instruments;
+mod lab;
 mod refusals;
 mod training;
 

@@ -1,8 +1,8 @@
 use halfstep::models::{Config, GptConfig, LlamaConfig};
 use halfstep::nn::{BatchNorm, Layer, Linear, Module, Sequential};
 use halfstep::ops::{cross_entropy, mse_loss};
-use halfstep::optim::{AdamW, Captured, LossScale, Optimizer, Rule, Schedule, Step};
-use halfstep::{Precision, seed};
+use halfstep::optim::{AdamW, Captured, Optimizer, Rule, Schedule, Step};
+use halfstep::{LossScale, Precision, seed};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::*;
@@ -41,7 +41,7 @@ fn replays_with_new_rates_scales_and_masks_give_the_bits_of_plain_steps() {
                 let mut optimizer = Optimizer::new(model.parameters(), AdamW::new(0.01))
                     .schedule(Schedule::cosine(12).warmup(3))
                     .clip_norm(1.0)
-                    .precision(Precision::Fp16);
+                    .precision(Precision::FP16);
                 // So large a loss overflows until the scale has come down.
                 let loss = |[ids, targets]: &[Tensor; 2]| {
                     calls.fetch_add(1, Relaxed);
@@ -83,7 +83,7 @@ fn a_replay_sees_whatever_changed_between_steps() {
                 .then(norm.clone())
                 .then(Linear::new(4, 5, device)?);
             let mut optimizer =
-                Optimizer::new(model.parameters(), AdamW::new(0.01)).precision(Precision::Bf16);
+                Optimizer::new(model.parameters(), AdamW::new(0.01)).precision(Precision::BF16);
             let calls = AtomicUsize::new(0);
             let loss = |[x, y]: &[Tensor; 2]| {
                 calls.fetch_add(1, Relaxed);
@@ -175,7 +175,7 @@ fn a_replay_never_reads_a_stale_or_freed_16_bit_copy() {
                 Linear::new(8, 8, device)?.affine(),
             );
             let mut optimizer =
-                Optimizer::new(model.parameters(), AdamW::new(0.05)).precision(Precision::Bf16);
+                Optimizer::new(model.parameters(), AdamW::new(0.05)).precision(Precision::BF16);
             let calls = AtomicUsize::new(0);
             let loss = |[x]: &[Tensor; 1]| {
                 calls.fetch_add(1, Relaxed);
@@ -188,7 +188,7 @@ fn a_replay_never_reads_a_stale_or_freed_16_bit_copy() {
                 let held = optimizer.autocast(|| loss(&batch[0]))?;
                 let held = (number == 1).then_some(held);
                 if number == 6 {
-                    halfstep::autocast(Precision::Fp16, || teacher.apply(&batch[0][0]))?;
+                    halfstep::autocast(Precision::FP16, || teacher.apply(&batch[0][0]))?;
                 }
                 let before = calls.load(Relaxed);
                 if capture {

@@ -32,7 +32,7 @@ impl Op for Square {
 fn an_op_of_ones_own_follows_its_cast_rule_under_recomputation() {
     on_each_device(|device| {
         let x = tensor(&[257.0], &[], device).tracked()?;
-        let y = autocast(Precision::Bf16, || recompute(&x, |x| apply(Square(RIGHT), &[x])))?;
+        let y = autocast(Precision::BF16, || recompute(&x, |x| apply(Square(RIGHT), &[x])))?;
         assert_eq!((y.dtype(), y.item()?, gradient(&y, &x)), (DType::BF16, 65536.0, vec![512.0]));
         Ok(())
     });

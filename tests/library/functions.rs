@@ -106,7 +106,7 @@ fn autocast_leaves_wide_ranges_in_fp32() {
         };
         let wide =
             || [x.exp(), x.log(), x.pow(2), x.var(..), x.norm(2), x.softmax(3), x.logsumexp(3)];
-        assert_eq!(dtypes(&autocast(Precision::Fp16, wide)), [DType::F32; 7]);
+        assert_eq!(dtypes(&autocast(Precision::FP16, wide)), [DType::F32; 7]);
         assert_eq!(dtypes(&wide()), [DType::F16; 7]);
         let filter = x.to_dtype(DType::F32)?;
         let narrow = || {
@@ -117,7 +117,7 @@ fn autocast_leaves_wide_ranges_in_fp32() {
                 ops::conv2d(&filter, &filter, None, Window::new(1, 0)),
             ]
         };
-        assert_eq!(dtypes(&autocast(Precision::Fp16, narrow)), [DType::F16; 4]);
+        assert_eq!(dtypes(&autocast(Precision::FP16, narrow)), [DType::F16; 4]);
         assert_eq!(ops::mse_loss(&x, &(-&x)?)?.item()?, 180_401.0);
         Ok(())
     });
@@ -196,7 +196,11 @@ fn wrong_shapes_dtypes_axes_and_indices_are_named() {
             assert_refused(loss(&column, &column.squeeze(1)?), &["[2, 1]", "[2]"]);
         }
         assert_refused(ops::huber_loss(&x, &x, 0.0), &["huber_loss", "delta"]);
-        assert_refused(ops::cross_entropy_smoothed(&x, &integers, 2.0), &["smoothing 2"]);
+        assert_refused(
+            ops::CrossEntropy::new().smoothing(2.0).apply(&x, &integers),
+            &["smoothing 2"],
+        );
+        assert_refused(ops::CrossEntropy::new().z_loss(-1.0).apply(&x, &integers), &["z-loss"]);
         assert_refused(integers.exp(), &["exp", "i64[2]"]);
         assert_refused(integers.softmax(0), &["softmax", "i64[2]"]);
         assert_refused(x.softmax(2), &["softmax", "axis 2"]);

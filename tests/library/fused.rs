@@ -1,8 +1,10 @@
 use halfstep::models::{Gpt, GptConfig, LanguageModel};
 use halfstep::nn::Module;
 use halfstep::ops::{self, Activation, Affine};
-use halfstep::optim::{LossScale, Optimizer, Sgd};
-use halfstep::{Parameter, Phase, Precision, autocast, no_grad, recompute, record_launches, seed};
+use halfstep::optim::{Optimizer, Sgd};
+use halfstep::{
+    LossScale, Parameter, Phase, Precision, autocast, no_grad, recompute, record_launches, seed,
+};
 
 use super::*;
 
@@ -39,7 +41,8 @@ fn the_chunked_head_holds_one_chunk_of_logits() {
         Tensor::randn(&[1000, 4], Device::Cpu).unwrap(),
     );
     let (x, targets) = (x.tracked().unwrap(), Tensor::arange(0..512, Device::Cpu).unwrap());
-    let both_passes = || ops::linear_cross_entropy(&x, &weight, &targets, 32)?.gradients(&[&x]);
+    let both_passes =
+        || ops::CrossEntropy::new().apply_linear(&x, &weight, &targets, 32)?.gradients(&[&x]);
     let launches = record_launches(both_passes).unwrap().1;
     let largest = launches.iter().map(|launch| launch.bytes).max().unwrap();
     assert_eq!(largest, 2 * 32 * 1000 * 4, "the gradient reads and writes a chunk");
@@ -57,11 +60,12 @@ fn the_chunked_head_rounds_its_gradient_at_the_loss_scale() {
         let step = |scale: f64, chunk: usize, recomputed: bool| {
             let weight = Parameter::new(&start)?;
             let optimizer =
-                Optimizer::new([weight.clone()], Sgd::new(0.1)).precision(Precision::Fp16);
+                Optimizer::new([weight.clone()], Sgd::new(0.1)).precision(Precision::FP16);
             let (mut optimizer, targets) =
                 (optimizer.loss_scale(LossScale::Static(scale)), targets.clone());
-            let head =
-                move |x: &Tensor| ops::linear_cross_entropy(x, &weight.value(), &targets, chunk);
+            let head = move |x: &Tensor| {
+                ops::CrossEntropy::new().apply_linear(x, &weight.value(), &targets, chunk)
+            };
             let unwatched = no_grad(|| optimizer.autocast(|| head(&x)))?.item()?;
             optimizer.backward(
                 &optimizer.autocast(|| if recomputed { recompute(&x, head) } else { head(&x) })?,
@@ -86,12 +90,12 @@ fn tf32_rounds_a_matmuls_inputs_in_both_passes_and_nothing_else() {
         let (given, rounded) = (1.0 + 2f32.powi(-11), 1.0 + 2f32.powi(-10));
         let (a, b) =
             (tensor(&[given], &[1, 1], device), tensor(&[1.0], &[1, 1], device).tracked()?);
-        let y = autocast(Precision::Tf32, || a.matmul(&b))?;
+        let y = autocast(Precision::TF32, || a.matmul(&b))?;
         assert_eq!((y.dtype(), values(&y)), (DType::F32, vec![rounded]));
         assert_eq!(values(&y.gradients(&[&b])?[0]), [rounded]);
-        assert_eq!(values(&autocast(Precision::Tf32, || &a * &b)?), [given]);
+        assert_eq!(values(&autocast(Precision::TF32, || &a * &b)?), [given]);
         assert_eq!(
-            values(&autocast(Precision::Tf32, || autocast(Precision::Fp32, || a.matmul(&b)))?),
+            values(&autocast(Precision::TF32, || autocast(Precision::FP32, || a.matmul(&b)))?),
             [given]
         );
         Ok(())
@@ -106,8 +110,11 @@ fn what_does_not_fit_a_fused_op_is_named() {
         assert_refused(layer.clone().plus(&x).apply(&x), &["residual", "[3, 4]", "[3, 5]"]);
         assert_refused(ops::mlp(&x, &layer, Activation::Relu, &layer), &["linear", "[3, 5]"]);
         assert_refused(ops::mlp(&x, &layer.clone().plus(&x), Activation::Relu, &layer), &["mlp"]);
-        assert_refused(ops::linear_cross_entropy(&x, &weight, &targets, 2), &["target 5"]);
-        assert_refused(ops::linear_cross_entropy(&x, &weight, &targets, 0), &["chunk"]);
+        assert_refused(
+            ops::CrossEntropy::new().apply_linear(&x, &weight, &targets, 2),
+            &["target 5"],
+        );
+        assert_refused(ops::CrossEntropy::new().apply_linear(&x, &weight, &targets, 0), &["chunk"]);
         Ok(())
     });
 }
@@ -120,8 +127,9 @@ fn the_chunked_head_loses_nothing_to_a_scale_that_it_could_not_expect() {
             tensor(&[0.0, -15.0], &[2, 1], device).tracked()?,
         );
         let targets = Tensor::zeros(&[64], DType::I64, device)?;
-        let loss =
-            autocast(Precision::Fp16, || ops::linear_cross_entropy(&x, &weight, &targets, 8))?;
+        let loss = autocast(Precision::FP16, || {
+            ops::CrossEntropy::new().apply_linear(&x, &weight, &targets, 8)
+        })?;
         // Each row's share of this is far below FP16's least number.
         let gradient = values(&(loss * 65536)?.gradients(&[&weight])?[0])[1];
         assert!((gradient / 65536.0 / (-15f32).exp() - 1.0).abs() < 1.0 / 1024.0, "{gradient}");
@@ -135,7 +143,7 @@ fn fp16_inside_a_fused_op_needs_loss_scaling_too() {
         Tensor::randn(&[4, 3], Device::Cpu).unwrap(),
         Parameter::new(&Tensor::randn(&[3, 3], Device::Cpu).unwrap()).unwrap(),
     );
-    let loss = autocast(Precision::Fp16, || {
+    let loss = autocast(Precision::FP16, || {
         Affine::new(&weight.value(), None).plus(&x).apply(&x)?.sum(..)
     });
     assert_refused(

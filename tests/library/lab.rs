@@ -71,7 +71,7 @@ fn a_profile_sorts_kernels_by_module_and_phase_and_counts_waits() {
 fn a_race_gives_the_error_of_the_precision_and_not_of_new_masks() {
     on_each_device(|device| {
         let (layer, x) = (Linear::new(16, 16, device)?, Tensor::randn(&[16, 16], device)?);
-        let race = lab::against_fp32(Precision::Bf16, || layer.forward(&x)?.dropout(0.5))?;
+        let race = lab::against_fp32(Precision::BF16, || layer.forward(&x)?.dropout(0.5))?;
         // Three roundings of up to 2⁻⁸ each.
         assert!((1e-4..3.0 / 256.0).contains(&race.error), "{race}");
         assert!(race.timing.runs >= 5 && race.speed_up() > 0.0);

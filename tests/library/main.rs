@@ -4,7 +4,9 @@
 mod autograd;
 mod captured;
 mod custom;
+mod diagnosis;
 mod expressions;
+mod formats;
 mod functions;
 mod fused;
 mod lab;
@@ -12,7 +14,10 @@ mod model;
 mod modules;
 mod ops;
 mod optimizer;
+mod recipes;
 mod recompute;
+mod report;
+mod watcher;
 
 use std::io::Write;
 

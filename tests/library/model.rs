@@ -141,7 +141,7 @@ fn a_whole_models_step_is_three_launches() {
         let model = Gpt::new(&config(), device)?;
         let mut optimizer = Optimizer::new(model.parameters(), AdamW::new(0.01))
             .clip_norm(1.0)
-            .precision(Precision::Bf16);
+            .precision(Precision::BF16);
         let tokens = ids(&[1, 2, 3], &[1, 3], device);
         let mut step = || {
             optimizer.backward(&optimizer.autocast(|| model.loss(&tokens, &tokens))?)?;

@@ -53,7 +53,7 @@ fn running_statistics_move_once_under_recomputation_and_stay_finite() {
     on_each_device(|device| {
         let norm = BatchNorm::new(1, device)?;
         let mut optimizer =
-            Optimizer::new(norm.parameters(), AdamW::new(0.1)).precision(Precision::Fp16);
+            Optimizer::new(norm.parameters(), AdamW::new(0.1)).precision(Precision::FP16);
         for (batch, skipped) in [([9.0, 11.0], false), ([9.0, f32::INFINITY], true)] {
             let loss = optimizer.autocast(|| {
                 norm.forward_recomputed(&tensor(&batch, &[2, 1], device))?.pow(2)?.mean(..)
@@ -94,7 +94,7 @@ fn frozen_weights_keep_their_bits_and_cost_no_moments_and_no_gradient_launch() {
         let x = Tensor::randn(&[5, 1, 1, 1], device)?.tracked()?;
         let step = || {
             let mut optimizer =
-                Optimizer::new(model.parameters(), AdamW::new(0.1)).precision(Precision::Bf16);
+                Optimizer::new(model.parameters(), AdamW::new(0.1)).precision(Precision::BF16);
             let loss = optimizer.autocast(|| model.forward(&x)?.sum(..))?;
             let launches = record_launches(|| optimizer.backward(&loss))?.1;
             optimizer.step()?;

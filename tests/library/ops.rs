@@ -233,9 +233,9 @@ fn attention_drops_each_weight_on_its_own() {
 fn autocast_narrows_matmuls_and_nothing_else() {
     on_each_device(|device| {
         let (x, vector) = (Tensor::randn(&[4, 4], device)?, Tensor::randn(&[4], device)?);
-        autocast(Precision::Bf16, || {
+        autocast(Precision::BF16, || {
             let product = x.matmul(&x)?;
-            let island = autocast(Precision::Fp32, || product.matmul(&x))?;
+            let island = autocast(Precision::FP32, || product.matmul(&x))?;
             let others = [
                 (&x + &product)?,
                 product.sum(..)?,
@@ -247,7 +247,7 @@ fn autocast_narrows_matmuls_and_nothing_else() {
             Ok::<_, halfstep::Error>(())
         })?;
         assert!(
-            std::panic::catch_unwind(|| autocast(Precision::Fp16, || panic!("unwinds"))).is_err()
+            std::panic::catch_unwind(|| autocast(Precision::FP16, || panic!("unwinds"))).is_err()
         );
         assert_eq!(x.matmul(&x)?.dtype(), DType::F32);
         Ok(())
@@ -259,8 +259,8 @@ fn weight_gradients_are_not_rounded_and_activation_gradients_overflow() {
     on_each_device(|device| {
         let (x, w) =
             (tensor(&[256.0, 1.0], &[2, 1], device), parameter(&[1.0], &[1, 1], device).value());
-        assert_eq!(gradient(&autocast(Precision::Bf16, || x.matmul(&w))?, &w), [257.0]);
-        let y = autocast(Precision::Fp16, || x.matmul(&w))?.to_dtype(DType::F32)?;
+        assert_eq!(gradient(&autocast(Precision::BF16, || x.matmul(&w))?, &w), [257.0]);
+        let y = autocast(Precision::FP16, || x.matmul(&w))?.to_dtype(DType::F32)?;
         assert_eq!(gradient(&(y * 1e5)?, &w), [f32::INFINITY]);
         Ok(())
     });

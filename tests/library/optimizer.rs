@@ -1,5 +1,5 @@
-use halfstep::optim::{AdamW, LossScale, Optimizer, Rule, Schedule, Sgd, Step};
-use halfstep::{Error, Precision, autocast, no_grad, ops};
+use halfstep::optim::{AdamW, Optimizer, Rule, Schedule, Sgd, Step};
+use halfstep::{Error, LossScale, Precision, autocast, no_grad, ops};
 
 use super::*;
 
@@ -51,7 +51,7 @@ fn micro_batches_count_by_their_weights() {
 fn endless_overflow_ends_in_an_error_at_the_floor() {
     on_each_device(|device| {
         let w = parameter(&[1.0], &[], device);
-        let mut optimizer = adam(&[&w], 0.001).precision(Precision::Fp16);
+        let mut optimizer = adam(&[&w], 0.001).precision(Precision::FP16);
         for i in 0..50 {
             let step = step(&mut optimizer, &w, &[f32::INFINITY])?;
             assert_eq!((step.skipped, step.loss_scale), (true, 2f64.powi((16 - i).max(-14))));
@@ -67,7 +67,7 @@ fn endless_overflow_ends_in_an_error_at_the_floor() {
 fn a_scale_that_never_overflows_stops_at_its_ceiling() {
     on_each_device(|device| {
         let w = parameter(&[1.0], &[], device);
-        let mut optimizer = adam(&[&w], 0.001).precision(Precision::Fp16);
+        let mut optimizer = adam(&[&w], 0.001).precision(Precision::FP16);
         for i in 0..18_001 {
             optimizer.backward(&w.value())?;
             assert_eq!(optimizer.step()?.loss_scale, 2f64.powi((16 + i / 2000).min(24)));
@@ -79,7 +79,7 @@ fn a_scale_that_never_overflows_stops_at_its_ceiling() {
 #[test]
 fn a_skipped_step_moves_no_weight_moment_count_or_schedule() {
     on_each_device(|device| {
-        for (precision, bad) in [(Precision::Fp16, f32::INFINITY), (Precision::Bf16, f32::NAN)] {
+        for (precision, bad) in [(Precision::FP16, f32::INFINITY), (Precision::BF16, f32::NAN)] {
             let run = |gradients: &[f32]| {
                 let w = parameter(&[1.0], &[1, 1], device);
                 let schedule = Schedule::cosine(5).warmup(2);
@@ -110,7 +110,7 @@ fn a_zero_gradient_leaves_an_fp16_weight_alone() {
 fn the_16_bit_copy_follows_every_write() {
     on_each_device(|device| {
         let (w, x) = (parameter(&[2.0], &[1, 1], device), tensor(&[3.0], &[1, 1], device));
-        let forward = || autocast(Precision::Bf16, || x.matmul(&w.value()));
+        let forward = || autocast(Precision::BF16, || x.matmul(&w.value()));
         assert_eq!(no_grad(forward)?.item()?, 6.0);
         let mut optimizer = Optimizer::new([w.clone()], Sgd::new(0.5));
         optimizer.backward(&forward()?)?;
@@ -225,7 +225,7 @@ fn a_custom_rule_shares_the_scale_the_clip_the_schedule_and_the_skip() {
             .group([fused.clone()], Sgd::new(1.0))
             .schedule(Schedule::custom(|update| 1.0 / update as f64))
             .clip_norm(1.0)
-            .precision(Precision::Fp16);
+            .precision(Precision::FP16);
         for (first, skipped) in [(3.0, false), (f64::NAN, true), (3.0, false)] {
             optimizer.backward(&((own.value() * first)? + (fused.value() * 4)?)?)?;
             assert_eq!(optimizer.step()?.skipped, skipped);
@@ -254,8 +254,8 @@ fn a_huge_scale_survives_accumulation() {
 fn the_usual_mistakes_are_errors_that_name_the_cure() {
     let [w, other] = [(); 2].map(|()| parameter(&[1.0], &[1, 1], Device::Cpu));
     let new = || adam(&[&w], 0.001);
-    let in_fp16 = autocast(Precision::Fp16, || w.value().matmul(&w.value())?.sum(..)).unwrap();
-    assert_refused(new().backward(&in_fp16), &["loss scaling", "Precision::Fp16"]);
+    let in_fp16 = autocast(Precision::FP16, || w.value().matmul(&w.value())?.sum(..)).unwrap();
+    assert_refused(new().backward(&in_fp16), &["loss scaling", "Precision::FP16"]);
     assert_refused(new().backward(&other.value()), &["none of this optimizer's parameters"]);
     assert_refused(adam(&[&w], f64::NAN).backward(&w.value()), &["learning rate", "NaN"]);
     assert_refused(

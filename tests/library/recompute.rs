@@ -23,7 +23,7 @@ fn autocast_is_replayed_outside_its_scope() {
     on_each_device(|device| {
         let (w, x) = (parameter(&[1.0], &[1, 1], device), tensor(&[257.0], &[1, 1], device));
         let inside = w.clone();
-        let y = autocast(Precision::Bf16, || recompute(&x, move |x| x.matmul(&inside.value())))?;
+        let y = autocast(Precision::BF16, || recompute(&x, move |x| x.matmul(&inside.value())))?;
         assert_eq!(gradient(&y, &w.value()), [256.0]);
         Ok(())
     });

@@ -20,8 +20,10 @@ mod bench;
 mod check;
 mod hardware;
 mod profile;
+mod sweep;
 mod train;
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
@@ -38,6 +40,10 @@ struct Cli {
 enum Command {
     /// Train a GPT-2 from scratch, or a GPT-2 or Llama from a Hugging Face folder
     Train(Box<train::Flags>),
+    /// Train once in each precision, from the same weights and batches, and compare the runs
+    Compare(Box<sweep::Flags>),
+    /// The same over any settings of train
+    Sweep(Box<sweep::Flags>),
     /// Show where the time and the memory of a training step go, and write a trace
     Profile(Box<profile::Flags>),
     /// Time the kernels in each precision, against FP32, the roofline and cuBLAS
@@ -54,20 +60,28 @@ enum Failure {
     Run(anyhow::Error),
 }
 
-/// The command line, with the keys of its TOML file.
-fn command() -> anyhow::Result<Command> {
+/// The command line, with the keys of its TOML file before it, and `last` after it.
+fn command(last: &[OsString]) -> anyhow::Result<Command> {
     let words = match Cli::parse().command {
         Command::Train(flags) => flags.words_in_file()?,
         Command::Profile(flags) => flags.train.words_in_file()?,
+        Command::Compare(flags) | Command::Sweep(flags) => flags.train.words_in_file()?,
         other => return Ok(other),
     };
     let line = std::env::args_os;
-    Ok(Cli::try_parse_from(line().take(2).chain(words).chain(line().skip(2)))?.command)
+    let given: Vec<_> = line().skip(2).collect();
+    // After `--`, a flag would be taken for a file.
+    let (flags, rest) =
+        given.split_at(given.iter().position(|word| word == "--").unwrap_or(given.len()));
+    let all = line().take(2).chain([&words, flags, last, rest].concat());
+    Ok(Cli::try_parse_from(all).map_err(|error| train::cause(&error))?.command)
 }
 
 fn main() -> ExitCode {
-    let outcome = command().map_err(Failure::Input).and_then(|command| match command {
+    let outcome = command(&[]).map_err(Failure::Input).and_then(|command| match command {
         Command::Train(flags) => train::run(*flags),
+        Command::Compare(flags) => sweep::compare(*flags),
+        Command::Sweep(flags) => sweep::run("Settings compared", *flags),
         Command::Profile(flags) => profile::run(*flags),
         Command::Bench(flags) => bench::run(&flags),
         Command::Check(flags) => check::run(&flags),

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use halfstep::lab;
+use halfstep::ops::CrossEntropy;
 use halfstep::optim::Captured;
 use serde_json::json;
 
@@ -16,7 +17,9 @@ const STEPS: u32 = 5;
 #[command(
     mut_arg("steps", |flag| flag.help("Steps to profile, up to 5").hide_default_value(true)),
     mut_arg("eval_every", |flag| flag.hide(true)),
-    mut_arg("sample", |flag| flag.hide(true))
+    mut_arg("sample", |flag| flag.hide(true)),
+    mut_arg("watch", |flag| flag.hide(true)),
+    mut_arg("tensorboard", |flag| flag.hide(true))
 )]
 pub struct Flags {
     /// Print JSON instead of tables
@@ -34,7 +37,8 @@ pub fn run(flags: Flags) -> Result<(), Failure> {
 
 fn measure(setup: &mut Setup, folder: &Folder, as_json: bool) -> Result<()> {
     let Setup { flags, model, optimizer, batches, .. } = setup;
-    let mut captured = Captured::new(|[ids, targets]| model.loss(ids, targets));
+    let loss = CrossEntropy::new().z_loss(flags.z_loss);
+    let mut captured = Captured::new(|[ids, targets]| model.loss_by(loss, ids, targets));
     let mut step = |number| captured.step(optimizer, &batches.step(number)?).map(drop);
     // Observed too, so that no graph holds memory.
     halfstep::record_launches(|| (0..WARM_UP).try_for_each(&mut step))?;

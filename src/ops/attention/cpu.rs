@@ -205,6 +205,11 @@ impl<'a, C: Real> Group<'a, C> {
         for row in self.of(scores) {
             most = from_fn(|i| if row[i] > most[i] { row[i] } else { most[i] });
         }
+        if let Some(largest) = self.head.p.largest {
+            let at = self.head.number * self.head.queries + self.queries.start;
+            // SAFETY: each task has its own head.
+            unsafe { largest.host().write(at, &most[..self.queries.len()]) };
+        }
         // For a query that sees nothing, every power is then 0.
         let most: Lanes<C> = from_fn(|i| if seen[i] == 0 { C::infinity() } else { most[i] });
         for row in self.of(scores) {

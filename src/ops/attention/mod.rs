@@ -4,13 +4,14 @@ mod cpu;
 mod cuda;
 
 use super::{CAST_ONE, require_float};
+use crate::autograd::watch::{self, Site, Watch};
 use crate::autograd::{self, Backward, Cast, Forward, Op};
 use crate::error::require;
 use crate::random::Mask;
 use crate::tensor::host::with_real;
 use crate::tensor::launch::Kernel;
 use crate::tensor::map;
-use crate::{DType, Device, Result, Tensor};
+use crate::{DType, Device, Phase, Result, Tensor};
 
 const NAME: &str = "attention";
 
@@ -122,6 +123,8 @@ struct Problem<'a> {
     out: &'a Tensor,
     /// `[batch, heads, queries]`: log Σ e^score, or +∞ for a query that sees nothing.
     lse: &'a Tensor,
+    /// For the watcher, in the same shape: the largest score, or −∞ for such a query.
+    largest: Option<&'a Tensor>,
     mask: Option<&'a Tensor>,
     causal: bool,
     scale: f64,
@@ -162,7 +165,7 @@ impl Fused {
         mask: Option<&'a Tensor>,
     ) -> Problem<'a> {
         let Self { causal, scale, dropout, .. } = *self;
-        Problem { q, k, v, out, lse, mask, causal, scale, dropout }
+        Problem { q, k, v, out, lse, largest: None, mask, causal, scale, dropout }
     }
 }
 
@@ -197,7 +200,10 @@ impl Op for Fused {
         let (mask, q, k, v) = (mask.transpose()?, &q.aligned()?, &k.aligned()?, &v.aligned()?);
         let out = position_major(q.shape(), q)?;
         let lse = &Tensor::empty(&[batch, heads, queries], q.dtype().wide(), q.device())?;
+        let watched = watch::is_on() && keys > 0 && !q.is_empty();
+        let largest = watched.then(|| lse.empty_like(lse.dtype())).transpose()?;
         let problem = self.problem([q, k, v, &out, lse], mask.as_ref());
+        let problem = Problem { largest: largest.as_ref(), ..problem };
         if keys == 0 {
             map::copy(0.0, &out)?;
         } else {
@@ -206,6 +212,10 @@ impl Op for Fused {
                 || with_real!(q.dtype(), cpu::forward(&problem)),
                 |gpu| cuda::forward(gpu, &problem),
             )?;
+        }
+        if let Some(largest) = &largest {
+            let reading = (Site::here(Phase::Forward, NAME, "output"), largest.max(..)?.item()?);
+            Watch::with(|watch| watch.logits.push(reading));
         }
         [q, k, v, &out, lse].into_iter().chain(&mask).for_each(|tensor| context.save(tensor));
         Ok(out)
@@ -223,7 +233,7 @@ impl Op for Fused {
         if problem.q.is_empty() || problem.k.is_empty() {
             results.iter().try_for_each(|result| map::copy(0.0, result))?;
         } else {
-            let ([q, k, v], out) = (&self.split(&results)?, &grad.aligned()?);
+            let ([q, k, v], out) = (&self.split(&results)?, &context.factor(grad)?.aligned()?);
             let (gradients, flops) = (Gradients { out, q, k, v }, 5 * problem.product_flops());
             let inputs = &[problem.q, problem.k, problem.v, problem.out, out];
             Kernel { name: "attention_grad", inputs, outputs: &[q, k, v], flops }.launch(

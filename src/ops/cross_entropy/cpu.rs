@@ -32,13 +32,17 @@ pub(super) fn forward<C: Real>(job: &Rows, terms: &Tensor) {
             let (mut loss, mut counted, mut stats) = (C::zero(), C::zero(), [C::zero(); 2]);
             if let Some(target) = target {
                 let (mut chosen, most) = (logits[target], math::max(logits));
-                if job.smoothing > 0.0 {
+                if job.loss.smoothing > 0.0 {
                     let mean = math::sum(logits) / C::of(job.classes());
-                    chosen = chosen * C::of(1.0 - job.smoothing) + mean * C::of(job.smoothing);
+                    chosen =
+                        chosen * C::of(1.0 - job.loss.smoothing) + mean * C::of(job.loss.smoothing);
                 }
                 math::exponentiate(logits, most);
                 let sum = math::sum(logits);
                 (loss, counted, stats) = (most - chosen + sum.ln(), C::one(), [most, sum.recip()]);
+                if job.loss.z_loss > 0.0 {
+                    loss += C::of(job.loss.z_loss) * (most + sum.ln()).powi(2);
+                }
             }
             // SAFETY: each task has its own rows of both outputs.
             unsafe {
@@ -58,10 +62,12 @@ pub(super) fn backward<C: Real>(job: &Rows, share: &Tensor, out: &Tensor) {
         #[inline(always)]
         |row, target, values| {
             if let Some(target) = target {
-                math::exponentiate(values, stats[2 * row]);
-                math::scale(values, stats[2 * row + 1]);
-                values[target] -= C::of(1.0 - job.smoothing);
-                let even = C::of(job.smoothing / job.classes() as f64);
+                let (most, inverse) = (stats[2 * row], stats[2 * row + 1]);
+                let push = C::of(2.0 * job.loss.z_loss) * (most - inverse.ln());
+                math::exponentiate(values, most);
+                math::scale(values, inverse * (C::one() + push));
+                values[target] -= C::of(1.0 - job.loss.smoothing);
+                let even = C::of(job.loss.smoothing / job.classes() as f64);
                 values.iter_mut().for_each(|x| *x = (*x - even) * share);
             } else {
                 values.fill(C::zero());

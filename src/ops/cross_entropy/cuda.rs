@@ -1,4 +1,4 @@
-use super::Rows;
+use super::{CrossEntropy, Rows};
 use crate::device::{Gpu, Grid, index};
 use crate::tensor::Array;
 use crate::{Result, Tensor};
@@ -15,9 +15,12 @@ struct Args {
     classes: u32,
     /// The share of a target that stays with it, and that which each class gets.
     shares: [f32; 2],
+    z_loss: f32,
+    padding: u32,
 }
 
 fn plan(job: &Rows) -> Result<(Grid, Args)> {
+    let CrossEntropy { smoothing, z_loss } = job.loss;
     let args = Args {
         logits: job.logits.array(),
         stride: job.logits.strides()[0] as u64,
@@ -25,7 +28,9 @@ fn plan(job: &Rows) -> Result<(Grid, Args)> {
         stats: job.stats.address(),
         rows: index(job.rows())?,
         classes: index(job.classes())?,
-        shares: [1.0 - job.smoothing, job.smoothing / job.classes() as f64].map(|x| x as f32),
+        shares: [1.0 - smoothing, smoothing / job.classes() as f64].map(|x| x as f32),
+        z_loss: z_loss as f32,
+        padding: 0,
     };
     Ok((Grid::over(job.rows(), 1, if job.classes() <= 1024 { 32 } else { 512 }), args))
 }

@@ -4,36 +4,43 @@
 //! computes the gradients too, for the loss scale that it expects, and backward corrects them if
 //! the loss gets another gradient.
 
-use super::{PER_COUNTED, Rows, cross_entropy, require_targets};
-use crate::autograd::{self, Backward, Cast, Forward, Gradients, Op, expected_gradient};
+use super::{CrossEntropy, PER_COUNTED, Rows, require_targets};
+use crate::autograd::{self, Backward, Cast, Forward, Gradients, Mode, Op, Regime, watch};
 use crate::error::require;
 use crate::ops::matmul::product::{Product, Then, matrix, operand};
 use crate::ops::matmul::{require_alike, require_weight};
 use crate::ops::{linear, rows_and_width};
-use crate::{DType, Device, Result, Tensor};
+use crate::{DType, Device, Phase, Precision, Result, Tensor};
 
 const NAME: &str = "linear_cross_entropy";
 /// With no loss scale to expect, each row's FP16 gradient, which is at most 1, is lifted by this.
 const LIFT: f64 = 16384.0;
 
-/// The [`cross_entropy`] of x·`weight`ᵀ, for `x` of `[…, width]` and `weight` of `[classes, width]`.
-/// The logits of at most `chunk` rows exist at once, and none are saved.
-pub fn linear_cross_entropy(
-    x: &Tensor,
-    weight: &Tensor,
-    targets: &Tensor,
-    chunk: usize,
-) -> Result<Tensor> {
-    require_weight(NAME, x, weight)?;
-    require!(chunk > 0, NAME, "a chunk cannot have 0 rows");
-    if rows_and_width(NAME, x)?[0] <= chunk {
-        return cross_entropy(&linear(x, weight, None)?, targets);
+impl CrossEntropy {
+    /// The loss of x·`weight`ᵀ, for `x` of `[…, width]` and `weight` of `[classes, width]`. The logits
+    /// of at most `chunk` rows exist at once, and none are saved. A simulated precision takes them
+    /// all at once, since it scales whole tensors.
+    pub fn apply_linear(
+        self,
+        x: &Tensor,
+        weight: &Tensor,
+        targets: &Tensor,
+        chunk: usize,
+    ) -> Result<Tensor> {
+        require_weight(NAME, x, weight)?;
+        require!(chunk > 0, NAME, "a chunk cannot have 0 rows");
+        let simulated = Mode::current().autocast.is_some_and(Precision::is_simulated);
+        if rows_and_width(NAME, x)?[0] <= chunk || simulated {
+            return self.apply(&linear(x, weight, None)?, targets);
+        }
+        self.check()?;
+        let expected = Regime::current().loss_scale.filter(|scale| scale.device() == x.device());
+        autograd::apply(Head { loss: self, chunk, expected }, &[x, weight, targets])
     }
-    let expected = expected_gradient().filter(|scale| scale.device() == x.device());
-    autograd::apply(Head { chunk, expected }, &[x, weight, targets])
 }
 
 struct Head {
+    loss: CrossEntropy,
     chunk: usize,
     expected: Option<Tensor>,
 }
@@ -71,18 +78,30 @@ impl Op for Head {
         };
         let (dx, dweight) = (wanted(0, x, dx_dtype)?, wanted(1, weight, wide)?);
 
+        // These roundings are inside the op, so it shows them to the watcher itself.
+        let note = |phase, tensor, dtype, before: &dyn Fn() -> Result<Tensor>| {
+            watch::note(phase, NAME, tensor, watch::stored(dtype), before)
+        };
         let mut totals = Vec::new();
         for start in (0..rows).step_by(self.chunk) {
             let len = self.chunk.min(rows - start);
             let (x, targets) = (&x.narrow(1, start, len)?, &targets.narrow(0, start, len)?);
             let logits = &Product::of(x, &weight.t()?).to(dtype)?;
+            note(Phase::Forward, "logits", dtype, &|| Product::of(x, &weight.t()?).to(wide))?;
             let stats = &Tensor::empty(&[len, 2], wide, device)?;
-            let job = Rows { logits: &logits.squeeze(0)?, targets, stats, smoothing: 0.0 };
-            totals.push(job.forward()?.narrow(0, 0, 1)?);
+            let job = Rows { logits: &logits.squeeze(0)?, targets, stats, loss: self.loss };
+            totals.push(job.forward(NAME)?.narrow(0, 0, 1)?);
             if dx.is_some() || dweight.is_some() {
+                note(Phase::Backward, "logit gradient", dtype, &|| {
+                    let out = Tensor::empty_aligned(job.logits.shape(), wide, device)?;
+                    job.backward(share, &out).map(|()| out)
+                })?;
                 job.backward(share, job.logits)?;
             }
             if let Some(dx) = &dx {
+                note(Phase::Backward, "stream gradient", dx_dtype, &|| {
+                    Product::of(logits, weight).to(wide)
+                })?;
                 Product::of(logits, weight).write(&dx.narrow(1, start, len)?)?;
             }
             if let Some(sums) = &dweight {

@@ -4,15 +4,16 @@ mod cpu;
 mod cuda;
 mod head;
 
-pub use head::linear_cross_entropy;
-
 use super::{require_float, rows_and_width};
+use crate::autograd::watch::{self, Site, Watch};
 use crate::autograd::{self, Backward, Forward, Gradients, Op};
 use crate::error::require;
 use crate::tensor::host::with_real;
 use crate::tensor::launch::Kernel;
 use crate::tensor::map::{Function, function};
-use crate::{DType, Error, Result, Tensor};
+use crate::{DType, Error, Phase, Result, Tensor};
+
+const NAME: &str = "cross_entropy";
 
 static PER_COUNTED: Function<2> = function!("per_counted", |total, count| total / count.max(1.0));
 
@@ -21,22 +22,57 @@ static PER_COUNTED: Function<2> = function!("per_counted", |total, count| total 
 ///
 /// Negative targets are ignored, and if all are, the loss is 0. The result is FP32, or F64 for F64.
 pub fn cross_entropy(logits: &Tensor, targets: &Tensor) -> Result<Tensor> {
-    cross_entropy_smoothed(logits, targets, 0.0)
+    CrossEntropy::new().apply(logits, targets)
 }
 
-/// [`cross_entropy`] with label smoothing: the share `smoothing` of each target is spread evenly over all classes.
-pub fn cross_entropy_smoothed(logits: &Tensor, targets: &Tensor, smoothing: f64) -> Result<Tensor> {
-    require!(
-        (0.0..=1.0).contains(&smoothing),
-        "cross_entropy",
-        "the smoothing {smoothing} is not in [0, 1]"
-    );
-    autograd::apply(CrossEntropy { smoothing }, &[logits, targets])
-}
-
-struct CrossEntropy {
+/// [`cross_entropy`], and its settings.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct CrossEntropy {
     smoothing: f64,
+    z_loss: f64,
 }
+
+impl CrossEntropy {
+    /// With no smoothing and no z-loss.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Spreads this share of each target evenly over all classes.
+    pub fn smoothing(self, smoothing: f64) -> Self {
+        Self { smoothing, ..self }
+    }
+
+    /// Adds this multiple of log²Z to each row's loss, where Z is Σe^logit. It keeps the logits from
+    /// drifting away from 0 together.
+    pub fn z_loss(self, z_loss: f64) -> Self {
+        Self { z_loss, ..self }
+    }
+
+    /// The loss of `logits`, as [`cross_entropy`] takes them.
+    pub fn apply(self, logits: &Tensor, targets: &Tensor) -> Result<Tensor> {
+        self.check()?;
+        autograd::apply(Whole(self), &[logits, targets])
+    }
+
+    fn check(self) -> Result<()> {
+        let Self { smoothing, z_loss } = self;
+        require!(
+            (0.0..=1.0).contains(&smoothing),
+            NAME,
+            "the smoothing {smoothing} is not in [0, 1]"
+        );
+        require!(
+            z_loss >= 0.0 && (z_loss as f32).is_finite(),
+            NAME,
+            "the z-loss cannot be {z_loss}"
+        );
+        Ok(())
+    }
+}
+
+/// The op on logits that all exist at once.
+struct Whole(CrossEntropy);
 
 /// What both passes read.
 struct Rows<'a> {
@@ -45,7 +81,7 @@ struct Rows<'a> {
     targets: &'a Tensor,
     /// `[rows, 2]`: each row's largest logit m, and 1/Σe^(logit − m).
     stats: &'a Tensor,
-    smoothing: f64,
+    loss: CrossEntropy,
 }
 
 impl Rows<'_> {
@@ -58,14 +94,23 @@ impl Rows<'_> {
     }
 
     /// Fills `stats`, and gives the sum of the losses and the number of rows that count.
-    fn forward(&self) -> Result<Tensor> {
+    /// The watcher hears of log Z under the name `op`.
+    fn forward(&self, op: &'static str) -> Result<Tensor> {
         let &Self { logits, targets, stats, .. } = self;
         let terms = &Tensor::empty(&[2, self.rows()], stats.dtype(), stats.device())?;
-        let (name, flops) = ("cross_entropy", 4 * logits.len());
+        let (name, flops) = (NAME, 4 * logits.len());
         Kernel { name, inputs: &[logits, targets], outputs: &[terms, stats], flops }.launch(
             || with_real!(stats.dtype(), cpu::forward(self, terms)),
             |gpu| cuda::forward(gpu, self, terms),
         )?;
+        if watch::is_on() {
+            let (stats, targets) = (stats.to_vec::<f64>()?, targets.to_vec::<i64>()?);
+            let counted = stats.chunks(2).zip(targets).filter(|&(_, target)| target >= 0);
+            let logs = counted.map(|(stats, _)| stats[0] - stats[1].ln()).collect();
+            Watch::with(|watch| {
+                watch.normalisers.push((Site::here(Phase::Forward, op, "output"), logs))
+            });
+        }
         terms.sum(1)
     }
 
@@ -93,9 +138,9 @@ fn require_targets(op: &'static str, x: &Tensor, targets: &Tensor, classes: usiz
     }
 }
 
-impl Op for CrossEntropy {
+impl Op for Whole {
     fn name(&self) -> &'static str {
-        "cross_entropy"
+        NAME
     }
 
     fn forward(&self, inputs: &[Tensor], context: &mut Forward) -> Result<Tensor> {
@@ -106,7 +151,7 @@ impl Op for CrossEntropy {
         let (logits, targets) =
             (&logits.reshaped(&[rows, classes])?.aligned()?, &targets.dense(DType::I64)?);
         let stats = &Tensor::empty(&[rows, 2], logits.dtype().wide(), logits.device())?;
-        let sums = Rows { logits, targets, stats, smoothing: self.smoothing }.forward()?;
+        let sums = Rows { logits, targets, stats, loss: self.0 }.forward(NAME)?;
         let (total, count) =
             (sums.narrow(0, 0, 1)?.reshape(&[])?, sums.narrow(0, 1, 1)?.reshape(&[])?);
         [logits, targets, stats, &count].into_iter().for_each(|tensor| context.save(tensor));
@@ -117,7 +162,7 @@ impl Op for CrossEntropy {
         let [logits, targets, stats, count] = context.saved_all()?;
         let share = &PER_COUNTED.like(count, [grad.into(), count.into()])?;
         let out = &Tensor::empty_aligned(logits.shape(), logits.dtype(), logits.device())?;
-        Rows { logits, targets, stats, smoothing: self.smoothing }.backward(share, out)?;
+        Rows { logits, targets, stats, loss: self.0 }.backward(share, out)?;
         Ok(vec![Some(out.reshaped(&context.inputs[0].shape)?), None])
     }
 }

@@ -3,7 +3,7 @@
 mod cpu;
 mod cuda;
 
-use crate::autograd::{self, Backward, Forward, Gradients, Op};
+use crate::autograd::{self, Backward, Forward, Gradients, Mode, Op};
 use crate::error::require;
 use crate::shape::Dims;
 use crate::tensor::host::{with_number, with_real};
@@ -11,10 +11,11 @@ use crate::tensor::launch::Kernel;
 use crate::{DType, Device, Error, Result, Tensor};
 
 /// The rows of `table`, `[count, width]`, that the integers `ids` name: `[…ids, width]`.
+/// Under autocast, those of a 16-bit table are FP32.
 pub fn embedding(table: &Tensor, ids: &Tensor) -> Result<Tensor> {
     require!(table.rank() == 2, "embedding", "the table must have two axes, not be {table:?}");
     require_ids("embedding", ids, table.shape()[0])?;
-    rows("embedding", table, ids)
+    autograd::apply(Rows("embedding", Mode::current().unrounded(table.dtype())), &[table, ids])
 }
 
 /// Fails unless `ids` are integers from 0 to below `count`.
@@ -30,10 +31,11 @@ pub(super) fn require_ids(op: &'static str, ids: &Tensor, count: usize) -> Resul
 
 /// [`embedding`] for a matrix of any dtype, and ids that are known to be inside it.
 pub(super) fn rows(op: &'static str, table: &Tensor, ids: &Tensor) -> Result<Tensor> {
-    autograd::apply(Rows(op), &[table, ids])
+    autograd::apply(Rows(op, table.dtype()), &[table, ids])
 }
 
-struct Rows(&'static str);
+/// With its name, and the result's dtype.
+struct Rows(&'static str, DType);
 
 impl Op for Rows {
     fn name(&self) -> &'static str {
@@ -46,7 +48,7 @@ impl Op for Rows {
         let (table, ids) = (table.dense(table.dtype())?, ids.dense(DType::I64)?);
         context.save(&ids);
         let shape: Dims = ids.shape().iter().copied().chain([width]).collect();
-        let out = Tensor::empty(&shape, table.dtype(), table.device())?;
+        let out = Tensor::empty(&shape, self.1, table.device())?;
         Kernel { name, inputs: &[&ids, &out], outputs: &[&out], flops: 0 }.launch(
             || with_number!(out.dtype(), cpu::gather(&table, &ids, &out)),
             |gpu| cuda::gather(gpu, &table, &ids, &out),

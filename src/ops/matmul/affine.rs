@@ -97,10 +97,10 @@ impl Op for Linear {
     }
 
     fn cast(&self, input: usize) -> Cast {
-        match Some(input) {
-            number if number == self.bias => Cast::Widen,
-            number if number == self.residual => Cast::Keep,
-            _ => Cast::Autocast,
+        match input {
+            0 | 1 => Cast::Autocast,
+            _ if Some(input) == self.bias => Cast::Widen,
+            _ => Cast::Keep,
         }
     }
 
@@ -135,7 +135,8 @@ impl Op for Linear {
             Place::Before(activation, kept) => {
                 let slopes =
                     Tensor::empty_aligned(&[1, a.shape()[1], outputs], x.dtype(), x.device())?;
-                *kept.lock() = Some(slopes.reshaped(&shape)?);
+                // A second run is the watcher's.
+                kept.lock().get_or_insert(slopes.reshaped(&shape)?);
                 Some((*activation, slopes))
             }
             _ => None,
@@ -149,13 +150,15 @@ impl Op for Linear {
 
     fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
         let last = grad.rank() - 1;
-        // A residual may have made the result wider than the factors.
-        let factor = context.saved(0).or_else(|_| context.saved(1)).unwrap_or(grad);
-        let rounded = &operand(&matrix(&grad.cast(factor.dtype())?, last)?)?;
+
+        let rounded = &operand(&matrix(&context.factor(grad)?, last)?)?;
         let mut gradients = vec![
             context.gradient(0, |x| match self.place {
                 Place::After => {
-                    let slopes = matrix(context.saved(2)?, last)?.aligned()?;
+                    // Either layer may be kept in FP32.
+                    let slopes = context.saved(2)?;
+                    let slopes = slopes.cast(slopes.dtype().promote(rounded.dtype()))?;
+                    let slopes = matrix(&slopes, last)?.aligned()?;
                     let product = Product::of(rounded, context.saved(1)?);
                     product.then(Then::Times(&slopes)).to(slopes.dtype())?.reshaped(&x.shape)
                 }

@@ -94,7 +94,7 @@ impl Op for Matmul {
     }
 
     fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
-        let grad = &operand(grad)?;
+        let grad = &operand(&context.factor(grad)?)?;
         Ok(vec![
             context.gradient(0, |a| gradient(grad, &context.saved(1)?.t()?, a, None))?,
             context.gradient(1, |b| gradient(&context.saved(0)?.t()?, grad, b, None))?,

@@ -4,7 +4,7 @@ mod cpu;
 mod cuda;
 
 use super::{require_float, rows_and_width};
-use crate::autograd::{self, Cast, Forward, Gradients, Mode, Op};
+use crate::autograd::{self, Cast, Forward, Gradients, Mode, Op, Regime};
 use crate::error::require;
 use crate::tensor::host::with_real;
 use crate::tensor::launch::Kernel;
@@ -29,6 +29,8 @@ pub fn rms_norm(x: &Tensor, weight: &Tensor, epsilon: f64) -> Result<Tensor> {
 /// result has the autocast precision.
 pub(crate) fn normalise(inputs: &[&Tensor], epsilon: f64, rounded: bool) -> Result<Tensor> {
     let (mode, dtype) = (Mode::current(), inputs[0].dtype());
+    // The matmul that follows may be one that is kept in FP32.
+    let rounded = rounded && Regime::current().kept.is_none();
     let dtype = if rounded { mode.dtype(Cast::Autocast, dtype) } else { mode.unrounded(dtype) };
     autograd::apply(Norm { centred: inputs.len() == 3, epsilon, dtype }, inputs)
 }

@@ -154,7 +154,8 @@ impl Op for Conv {
     }
 
     fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
-        let (grad, wide) = (matrix(&grad.transpose(0, 1)?, 1)?, grad.dtype().wide());
+        let (grad, wide) =
+            (matrix(&context.factor(grad)?.transpose(0, 1)?, 1)?, grad.dtype().wide());
         Ok(vec![
             context.gradient(0, |x| {
                 self.0.fold(

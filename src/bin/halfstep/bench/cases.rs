@@ -149,7 +149,7 @@ impl Case {
         match self.kind {
             // Adam's first step is the rate, against the gradient's sign.
             Kind::Optimizer => &x[0] - ((&x[1] * RATE)? / (x[1].abs()? + 1e-8)?)?,
-            _ => self.prepare(x, Precision::Fp32)?()?(),
+            _ => self.prepare(x, Precision::FP32)?()?(),
         }
     }
 
@@ -159,7 +159,7 @@ impl Case {
             Kind::Forward(function) => Box::new(move || {
                 let x = inputs.clone();
                 Ok(Box::new(move || match precision {
-                    Precision::Tf32 => autocast(precision, || function(&x)),
+                    Precision::TF32 => autocast(precision, || function(&x)),
                     _ => function(&x),
                 }))
             }),

@@ -17,7 +17,7 @@ pub struct Flags {
     #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
     only: String,
     /// What to time beside fp32 [default: bf16,fp16, and on a GPU tf32]
-    #[arg(long, value_delimiter = ',', value_name = "A,B")]
+    #[arg(long, value_delimiter = ',', value_name = "A,B", value_parser = native)]
     precision: Vec<Precision>,
     /// Tiny shapes, to try the command out or to run it on the simulator
     #[arg(long)]
@@ -149,18 +149,18 @@ fn measure(flags: &Flags, device: Device, cases: &[Case]) -> Result<()> {
         show!("{}\nroofline: {}\n\n{}", hardware::summary(&report), bench.roofline, Row::HEADING);
     }
     let wanted = |precision: &Precision| match flags.precision[..] {
-        [] => *precision != Precision::Tf32 || device != Device::Cpu,
+        [] => *precision != Precision::TF32 || device != Device::Cpu,
         _ => flags.precision.contains(precision),
     };
-    let others = [Precision::Tf32, Precision::Bf16, Precision::Fp16].into_iter().filter(wanted);
+    let others = [Precision::TF32, Precision::BF16, Precision::FP16].into_iter().filter(wanted);
     let mut rows = Vec::<Row>::new();
     for case in cases {
         let (drawn, first) = (case.draw()?, rows.len());
         let exact =
             case.exact(&drawn, if drawn[0].rank() > 2 { 1 } else { drawn[0].shape()[0].min(16) })?;
         let differs =
-            |precision: &Precision| *precision != Precision::Tf32 || case.kernel == "matmul";
-        for precision in [Precision::Fp32].into_iter().chain(others.clone().filter(differs)) {
+            |precision: &Precision| *precision != Precision::TF32 || case.kernel == "matmul";
+        for precision in [Precision::FP32].into_iter().chain(others.clone().filter(differs)) {
             let mut row = bench.row(case, &drawn, &exact, precision)?;
             row.speed_up =
                 rows.get(first).map_or(1.0, |fp32| fp32.timing.seconds / row.timing.seconds);
@@ -175,4 +175,13 @@ fn measure(flags: &Flags, device: Device, cases: &[Case]) -> Result<()> {
         show!("{report:#}");
     }
     Ok(())
+}
+
+/// A precision that has kernels of its own.
+fn native(word: &str) -> Result<Precision, &'static str> {
+    let all = [Precision::FP32, Precision::TF32, Precision::BF16, Precision::FP16];
+    word.parse()
+        .ok()
+        .filter(|precision| all.contains(precision))
+        .ok_or("expected fp32, tf32, bf16 or fp16")
 }

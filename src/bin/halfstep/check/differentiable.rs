@@ -106,9 +106,9 @@ const FORMATS: [Format; 6] = [
     (DType::F32, None),
     (DType::BF16, None),
     (DType::F16, None),
-    (DType::F32, Some(Precision::Tf32)),
-    (DType::F32, Some(Precision::Bf16)),
-    (DType::F32, Some(Precision::Fp16)),
+    (DType::F32, Some(Precision::TF32)),
+    (DType::F32, Some(Precision::BF16)),
+    (DType::F32, Some(Precision::FP16)),
 ];
 
 impl Case {
@@ -185,7 +185,7 @@ impl Case {
         let mut worst = self.check_f64(&inputs, &weights, &mut generator).context("f64")?;
         for format in FORMATS {
             // TF32 has FP16's fraction.
-            let is_tf32 = format.1 == Some(Precision::Tf32);
+            let is_tf32 = format.1 == Some(Precision::TF32);
             let narrowest =
                 if is_tf32 { DType::F16 } else { format.1.map_or(format.0, Precision::dtype) };
             let inputs: Vec<Array> = inputs.iter().map(|x| rounded(x, narrowest)).collect();

@@ -4,6 +4,7 @@ mod differentiable;
 mod exact;
 mod optimizer;
 mod reference;
+mod rounding;
 mod table;
 
 use std::io::read_to_string;

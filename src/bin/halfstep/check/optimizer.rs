@@ -15,7 +15,7 @@ const DECAY: f64 = 0.2;
 const CLIP: f64 = 3.0;
 
 pub fn rows() -> [Row; 3] {
-    [Precision::Fp32, Precision::Bf16, Precision::Fp16].map(|precision| Row {
+    [Precision::FP32, Precision::BF16, Precision::FP16].map(|precision| Row {
         op: "optimizer",
         check: Box::new(move |device| check(precision, device).context(precision)),
     })

@@ -68,10 +68,13 @@ pub fn rms_norm(x: &Array, weight: &Array, epsilon: f64) -> Array {
     shaped(x.shape(), x.rows().into_iter().flat_map(normal)) * weight
 }
 
-pub fn cross_entropy(logits: &Array, targets: &[i64], smoothing: f64) -> Array {
+pub fn cross_entropy(logits: &Array, targets: &[i64], [smoothing, z_loss]: [f64; 2]) -> Array {
     let loss = |(row, &target): (ArrayView1<f64>, &i64)| {
-        let each = row.exp().sum().ln() - &row;
-        (1.0 - smoothing) * each[target as usize] + smoothing * each.sum() / each.len() as f64
+        let log_z = row.exp().sum().ln();
+        let each = log_z - &row;
+        (1.0 - smoothing) * each[target as usize]
+            + smoothing * each.sum() / each.len() as f64
+            + z_loss * log_z * log_z
     };
     let counted = logits.rows().into_iter().zip(targets).filter(|(_, target)| **target >= 0);
     shaped(&[], [counted.map(loss).collect::<Array1<f64>>().mean().unwrap_or(0.0)])

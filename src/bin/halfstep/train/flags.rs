@@ -6,9 +6,9 @@ use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use clap::{CommandFactory, Parser, ValueEnum};
-use halfstep::Precision;
-use halfstep::optim::LossScale;
+use clap::builder::BoolishValueParser;
+use clap::{ArgAction, CommandFactory, Parser, ValueEnum};
+use halfstep::{LossScale, Precision};
 use serde::{Serialize, Serializer};
 
 use super::text;
@@ -16,6 +16,7 @@ use crate::hardware;
 
 #[derive(Parser, Serialize)]
 #[command(args_override_self = true, allow_negative_numbers = true)]
+#[command(mut_args = switch)]
 pub struct Flags {
     /// A TOML file whose keys are these flags' names. A flag overrides its key
     #[arg(value_name = "RUN.toml")]
@@ -34,6 +35,9 @@ pub struct Flags {
     /// The width, in place of the preset's
     #[arg(long, value_parser = size, help_heading = "Model")]
     pub width: Option<usize>,
+    /// Normalise each head's queries and keys, which bounds the attention logits
+    #[arg(long, help_heading = "Model")]
+    pub qk_layernorm: bool,
     /// Start from a GPT-2 or a Llama in a Hugging Face folder
     #[arg(long, value_name = "DIR", help_heading = "Model")]
     #[serde(serialize_with = "path")]
@@ -62,14 +66,21 @@ pub struct Flags {
     #[arg(long, default_value_t = 1, value_parser = size, help_heading = "Data")]
     pub accumulate: usize,
 
-    /// fp32, tf32, bf16 or fp16
+    /// The recipe: fp32, tf32, bf16, fp16, fp16-unscaled, fp16-pure, bf16-pure, bf16-stochastic,
+    /// bf16-kahan, fp8, eXmY or fixedB.F. Changes may follow, as in bf16+moments=bf16-stochastic
     #[arg(long, default_value = "bf16", help_heading = "Training")]
     #[serde(serialize_with = "name")]
     pub precision: Precision,
-    /// dynamic, or a positive number [default: dynamic for fp16, and otherwise 1]
-    #[arg(long, value_parser = loss_scale, help_heading = "Training")]
+    /// dynamic, or a positive number [default: dynamic for fp16 and fp16-pure, and otherwise 1]
+    #[arg(long, help_heading = "Training")]
     #[serde(serialize_with = "scale")]
     pub loss_scale: Option<LossScale>,
+    /// Keep the modules whose path contains this in FP32. It may repeat
+    #[arg(long, value_name = "PATH", value_delimiter = ',', help_heading = "Training")]
+    pub keep_fp32: Vec<String>,
+    /// Add this multiple of log²Z to the training loss, to keep the logits near 0
+    #[arg(long, default_value_t = 0.0, value_parser = share, help_heading = "Training")]
+    pub z_loss: f64,
     /// Steps, skipped ones included
     #[arg(long, default_value_t = 2000, value_parser = clap::value_parser!(u32).range(1..), help_heading = "Training")]
     pub steps: u32,
@@ -101,6 +112,12 @@ pub struct Flags {
     /// Steps between validations; 0 for only at the end [default: a tenth of the steps]
     #[arg(long, help_heading = "Output")]
     pub eval_every: Option<u32>,
+    /// Record what rounding does to each tensor at steps 1, N + 1, …; 0 for never
+    #[arg(long, value_name = "N", default_value_t = 0, help_heading = "Output")]
+    pub watch: u64,
+    /// Also write event files for TensorBoard
+    #[arg(long, help_heading = "Output")]
+    pub tensorboard: bool,
     /// Tokens of text to generate at the end [default: 200, or 40 past 10 million parameters]
     #[arg(long, help_heading = "Output")]
     pub sample: Option<u16>,
@@ -143,6 +160,26 @@ pub enum Recompute {
     All,
 }
 
+/// A flag that a file's key or a sweep can also turn off, as `--flag=false`.
+fn switch(flag: clap::Arg) -> clap::Arg {
+    if !matches!(flag.get_action(), ArgAction::SetTrue) {
+        return flag;
+    }
+    let takes_value = flag.action(ArgAction::Set).value_parser(BoolishValueParser::new());
+    let optional = takes_value.num_args(0..=1).require_equals(true).value_name("BOOL");
+    optional
+        .default_value("false")
+        .default_missing_value("true")
+        .hide_default_value(true)
+        .hide_possible_values(true)
+}
+
+/// What clap found wrong, without its advice on usage.
+pub fn cause(error: &clap::Error) -> anyhow::Error {
+    let message = error.to_string();
+    anyhow!("{}", message.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default())
+}
+
 fn size(word: &str) -> Result<usize, &'static str> {
     let size = word.trim().parse().ok().filter(|size| (1..=1 << 24).contains(size));
     size.ok_or("expected a whole number from 1 to 16777216")
@@ -166,15 +203,9 @@ fn share(word: &str) -> Result<f64, &'static str> {
 }
 
 fn betas(words: &str) -> Result<(f64, f64), &'static str> {
-    let (first, second) = words.split_once(',').ok_or("expected two numbers, such as 0.9,0.99")?;
+    let (first, second) =
+        words.split_once([',', ':']).ok_or("expected two numbers, such as 0.9,0.99")?;
     Ok((share(first)?, share(second)?))
-}
-
-fn loss_scale(word: &str) -> Result<LossScale, &'static str> {
-    if word.eq_ignore_ascii_case("dynamic") {
-        return Ok(LossScale::Dynamic);
-    }
-    positive(word).map(LossScale::Static).or(Err("expected dynamic, or a finite number above 0"))
 }
 
 fn name<S: Serializer>(value: &impl Display, to: S) -> Result<S::Ok, S::Error> {
@@ -197,7 +228,25 @@ impl Flags {
     /// The keys of the TOML file as flags, to go ahead of the command line's.
     pub fn words_in_file(&self) -> Result<Vec<OsString>> {
         let Some(path) = &self.file else { return Ok(Vec::new()) };
-        Ok(Self::words_of(path).with_context(|| path.display().to_string())?.split_off(1))
+        let mut words =
+            Self::words_of(path).with_context(|| path.display().to_string())?.split_off(1);
+        // A flag that may repeat would add to the file's values, not replace them.
+        words.retain(|word| {
+            self.keep_fp32.is_empty() || !word.to_string_lossy().starts_with("--keep-fp32=")
+        });
+        Ok(words)
+    }
+
+    /// The flag that a key stands for.
+    pub fn key(key: &str) -> Result<String> {
+        let (command, flag) = (Self::command(), key.trim().to_lowercase().replace('_', "-"));
+        let known: Vec<&str> = command.get_arguments().filter_map(|flag| flag.get_long()).collect();
+        if !known.contains(&flag.as_str()) {
+            let likeness = |name: &str| strsim::jaro_winkler(name, &flag);
+            let nearest = known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+            bail!("unknown key {key:?}; did you mean {:?}?", nearest.unwrap_or(&""));
+        }
+        Ok(flag)
     }
 
     fn words_of(path: &Path) -> Result<Vec<OsString>> {
@@ -211,26 +260,15 @@ impl Flags {
                 error.message()
             )
         })?;
-        let command = Self::command();
-        let known: Vec<&str> = command.get_arguments().filter_map(|flag| flag.get_long()).collect();
         let (mut words, mut seen) = (vec![OsString::from("train")], HashSet::new());
         for (key, value) in &table {
-            let flag = key.to_lowercase().replace('_', "-");
-            if !known.contains(&flag.as_str()) {
-                let likeness = |name: &str| strsim::jaro_winkler(name, &flag);
-                let nearest = known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
-                bail!("unknown key {key:?}; did you mean {:?}?", nearest.unwrap_or(&""));
-            }
+            let flag = Self::key(key)?;
             ensure!(seen.insert(flag.clone()), "the key {flag:?} is given twice");
-            let value = word(value).ok_or_else(|| anyhow!("{key} must be a number or a string"))?;
+            let value = word(value)
+                .ok_or_else(|| anyhow!("{key} must be a number, a string, true or false"))?;
             words.push(format!("--{flag}={value}").into());
         }
-        if let Err(error) = Self::try_parse_from(&words) {
-            let message = error.to_string();
-            let cause = message.trim_start_matches("error: ").split("\n\n").next();
-            bail!("{}", cause.unwrap_or_default());
-        }
-        Ok(words)
+        Self::try_parse_from(&words).map_err(|error| cause(&error)).map(|_| words)
     }
 }
 
@@ -240,6 +278,7 @@ fn word(value: &toml::Value) -> Option<String> {
         toml::Value::String(word) => Some(word.clone()),
         toml::Value::Integer(number) => Some(number.to_string()),
         toml::Value::Float(number) => Some(number.to_string()),
+        toml::Value::Boolean(switch) => Some(switch.to_string()),
         toml::Value::Array(items) => {
             Some(items.iter().map(word).collect::<Option<Vec<_>>>()?.join(","))
         }

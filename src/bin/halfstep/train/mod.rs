@@ -12,12 +12,14 @@ mod tokenizer;
 use std::time::Instant;
 
 use anyhow::Result;
-pub use flags::Flags;
-pub use folder::{Folder, TRACE};
+pub use flags::{Flags, cause};
+pub use folder::{Folder, REPORT, TRACE};
+use halfstep::lab::{Finding, Run};
+use halfstep::ops::CrossEntropy;
 use halfstep::optim::Captured;
 use progress::Progress;
 use serde_json::{Value, json};
-pub use setup::Setup;
+pub use setup::{Plan, Setup};
 
 use crate::{Failure, hardware};
 
@@ -25,7 +27,7 @@ const SAMPLE_TEMPERATURE: f64 = 0.8;
 
 /// What the steps so far add up to.
 #[derive(Default)]
-struct Totals {
+pub struct Totals {
     steps: u32,
     skipped: u32,
     tokens: u64,
@@ -36,12 +38,55 @@ struct Totals {
 
 pub fn run(flags: Flags) -> Result<(), Failure> {
     let mut setup = Setup::new(flags).map_err(Failure::Input)?;
-    let mut folder = Folder::create(setup.flags.out.clone()).map_err(Failure::Input)?;
+    let folder = Folder::create(setup.flags.out.clone()).map_err(Failure::Input)?;
+    let run = Run::new(folder.path.display().to_string()).watch(setup.flags.watch);
+    let run = if setup.flags.tensorboard { run.tensorboard() } else { run };
+    let mut run = run.in_folder(&folder.path).map_err(|error| Failure::Input(error.into()))?;
     let mut totals = Totals::default();
-    match train(&mut setup, &mut folder, &mut totals) {
-        Err(error) if totals.steps == 0 => Err(before_any_step(folder, error)),
-        outcome => finish(&setup, &folder, &totals, outcome).map_err(Failure::Run),
+    let outcome =
+        record(&mut setup, &folder, &mut run, &mut totals).inspect_err(|error| run.fail(error));
+    let reported = run.finish();
+    match outcome {
+        Err(error) if totals.steps == 0 => return Err(before_any_step(folder, error)),
+        _ if reported.is_ok() => say!("The report is {}", folder.path.join(REPORT).display()),
+        _ => {}
     }
+    outcome.and(reported.map_err(Into::into)).map_err(Failure::Run)?;
+    say!("Saved the run in {}", folder.path.display());
+    // The run is whole by now, whatever becomes of the sample.
+    if let Err(error) = sample(&setup) {
+        say!("No sample: {error:#}");
+    }
+    Ok(())
+}
+
+/// Trains. It saves the model of a run that succeeds, and the summary of any that took a step.
+pub fn record(
+    setup: &mut Setup,
+    folder: &Folder,
+    run: &mut Run,
+    totals: &mut Totals,
+) -> Result<()> {
+    let outcome = train(setup, run, totals);
+    if totals.steps == 0 {
+        return outcome;
+    }
+    let Setup { model, files, .. } = setup;
+    let outcome = outcome.and_then(|()| {
+        folder.save_model(|path| {
+            model.save(path)?;
+            files.save(path)
+        })
+    });
+    let summary = summary(setup, totals, run.findings(), outcome.as_ref().err());
+    outcome.and(summary.and_then(|json| folder.summarise(json)))?;
+    if totals.skipped > 0 {
+        say!("Skipped {} of {} steps for non-finite gradients", totals.skipped, totals.steps);
+    }
+    if totals.loss.into_iter().chain(totals.val_loss).any(|loss| !loss.is_finite()) {
+        say!("warning: the last loss is not finite, so the model has diverged; lower --lr");
+    }
+    Ok(())
 }
 
 /// Removes the folder of a run that has nothing to show.
@@ -54,7 +99,7 @@ pub fn before_any_step(folder: Folder, error: anyhow::Error) -> Failure {
     Failure::Run(error)
 }
 
-fn train(setup: &mut Setup, folder: &mut Folder, totals: &mut Totals) -> Result<()> {
+fn train(setup: &mut Setup, run: &mut Run, totals: &mut Totals) -> Result<()> {
     let Setup { flags, model, optimizer, batches, eval_every, .. } = setup;
     let (device, parameters) = (model.device(), model.config().parameter_count());
     say!(
@@ -62,11 +107,14 @@ fn train(setup: &mut Setup, folder: &mut Folder, totals: &mut Totals) -> Result<
         flags.precision,
         device.describe()?
     );
-    let mut captured = Captured::new(|[ids, targets]| model.loss(ids, targets));
+    let loss = CrossEntropy::new().z_loss(flags.z_loss);
+    let mut captured = Captured::new(|[ids, targets]| model.loss_by(loss, ids, targets));
     let mut progress = Progress::new(flags.steps);
+    run.on_finding(progress.warner());
     for number in 1..=flags.steps {
         let start = Instant::now();
-        let step = captured.step(optimizer, &batches.step(number - 1)?)?;
+        let batch = batches.step(number - 1)?;
+        let step = run.step(&**model, optimizer, |optimizer| captured.step(optimizer, &batch))?;
         let seconds = start.elapsed().as_secs_f64();
 
         let due = number == flags.steps || number.is_multiple_of(*eval_every);
@@ -80,20 +128,10 @@ fn train(setup: &mut Setup, folder: &mut Folder, totals: &mut Totals) -> Result<
             loss: Some(step.loss),
             val_loss: val_loss.or(totals.val_loss),
         };
-        let mut line = json!({
-            "step": number,
-            "loss": step.loss,
-            "grad_norm": step.grad_norm,
-            "lr": step.lr,
-            "loss_scale": step.loss_scale,
-            "skipped": step.skipped,
-            "tokens": totals.tokens,
-            "step_ms": seconds * 1e3,
-        });
-        if let Some(val_loss) = val_loss {
-            line["val_loss"] = val_loss.into();
-        }
-        folder.log(&line)?;
+        run.log("tokens", totals.tokens as f64)?;
+        run.log("step_ms", seconds * 1e3)?;
+        val_loss.map_or(Ok(()), |loss| run.log("val_loss", loss))?;
+        run.flush()?;
         progress.update(number, &step, totals.tokens as f64 / totals.seconds, val_loss);
         optimizer.check()?;
     }
@@ -103,38 +141,18 @@ fn train(setup: &mut Setup, folder: &mut Folder, totals: &mut Totals) -> Result<
     Ok(())
 }
 
-/// Saves the model of a run that succeeded, and the summary of any.
-fn finish(setup: &Setup, folder: &Folder, totals: &Totals, outcome: Result<()>) -> Result<()> {
-    let Setup { model, files, .. } = setup;
-    let outcome = outcome.and_then(|()| {
-        folder.save_model(|path| {
-            model.save(path)?;
-            files.save(path)
-        })
-    });
-    let summarised =
-        summary(setup, totals, outcome.as_ref().err()).and_then(|json| folder.summarise(json));
-    outcome.and(summarised)?;
-    if totals.skipped > 0 {
-        say!("Skipped {} of {} steps for non-finite gradients", totals.skipped, totals.steps);
-    }
-    if totals.loss.into_iter().chain(totals.val_loss).any(|loss| !loss.is_finite()) {
-        say!("warning: the last loss is not finite, so the model has diverged; lower --lr");
-    }
-    say!("Saved the run in {}", folder.path.display());
-    // The run is whole by now, whatever becomes of the sample.
-    if let Err(error) = sample(setup) {
-        say!("No sample: {error:#}");
-    }
-    Ok(())
-}
-
-fn summary(setup: &Setup, totals: &Totals, error: Option<&anyhow::Error>) -> Result<Value> {
+fn summary(
+    setup: &Setup,
+    totals: &Totals,
+    findings: &[Finding],
+    error: Option<&anyhow::Error>,
+) -> Result<Value> {
     let device = setup.model.device();
     let memory = device.memory()?;
     let mut summary = json!({
         "error": error.map(|error| format!("{error:#}")),
         "parameters": setup.model.config().parameter_count() as u64,
+        "findings": findings,
         "steps": totals.steps,
         "skipped_steps": totals.skipped,
         "loss": totals.loss,

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use halfstep::lab::Finding;
 use halfstep::optim::Step;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
@@ -19,6 +20,14 @@ impl Progress {
         let style = ProgressStyle::with_template("{bar:12} {pos}/{len} {eta:>3} {wide_msg}");
         let bar = ProgressBar::new(steps.into()).with_style(style.expect("a fixed template"));
         Self { bar: bar.with_finish(ProgressFinish::AndClear), steps, last_line: Instant::now() }
+    }
+
+    /// Prints a finding above the bar.
+    pub fn warner(&self) -> impl FnMut(&Finding) + use<> {
+        let bar = self.bar.downgrade();
+        move |finding| {
+            bar.upgrade().iter().for_each(|bar| bar.suspend(|| say!("warning: {finding}")))
+        }
     }
 
     pub fn update(&mut self, number: u32, step: &Step, tokens_per_s: f64, val_loss: Option<f64>) {

@@ -2,8 +2,8 @@
 
 use anyhow::{Context, Result, ensure};
 use halfstep::models::{Config, GptConfig, LanguageModel};
-use halfstep::optim::{AdamW, LossScale, Optimizer, Schedule};
-use halfstep::{Device, Precision};
+use halfstep::optim::{AdamW, Optimizer, Schedule};
+use halfstep::{Device, LossScale};
 
 use super::batches::Batches;
 use super::corpus::Corpus;
@@ -22,7 +22,15 @@ pub struct Setup {
     pub sample: usize,
 }
 
-impl Setup {
+/// Settings and data that have been checked, before any weight is made.
+pub struct Plan {
+    flags: Flags,
+    config: Config,
+    batches: Batches,
+    files: Files,
+}
+
+impl Plan {
     pub fn new(mut flags: Flags) -> Result<Self> {
         flags.out.as_deref().map_or(Ok(()), Folder::check_free)?;
         let (mut config, corpus, batch) = match flags.from {
@@ -43,7 +51,15 @@ impl Setup {
         );
         let batches = Batches::new(corpus.tokens, batch, context, &flags).context(corpus.name)?;
 
+        Ok(Self { flags, config, batches, files: corpus.files })
+    }
+}
+
+impl Setup {
+    pub fn new(flags: Flags) -> Result<Self> {
+        let Plan { mut flags, config, batches, files } = Plan::new(flags)?;
         let device = flags.hardware.open()?;
+        device.reset_peaks()?;
         check_memory(&config, &batches, &flags, device)?;
         halfstep::seed(flags.seed);
         let mut model = match &flags.from {
@@ -55,7 +71,7 @@ impl Setup {
         let eval_every = *flags.eval_every.get_or_insert((flags.steps / 10).max(1));
         let large = config.parameter_count() > 10_000_000;
         let sample = usize::from(*flags.sample.get_or_insert(if large { 40 } else { 200 }));
-        Ok(Self { flags, model, optimizer, batches, files: corpus.files, eval_every, sample })
+        Ok(Self { flags, model, optimizer, batches, files, eval_every, sample })
     }
 }
 
@@ -68,23 +84,26 @@ fn from_scratch(flags: &mut Flags) -> Result<(Config, Corpus, usize)> {
             Preset::Small => (6, 6, 384, 256, 8, corpus.vocabulary()),
             Preset::Gpt2 => (12, 12, 768, 1024, 4, 50257),
         };
-    let config = GptConfig::new(
+    let mut config = GptConfig::new(
         vocabulary,
         *flags.context.get_or_insert(context),
         *flags.layers.get_or_insert(layers),
         *flags.heads.get_or_insert(heads),
         *flags.width.get_or_insert(width),
     );
+    config.qk_layernorm = flags.qk_layernorm;
     Ok((Config::Gpt(config), corpus, batch))
 }
 
 /// The same for a run with `--from`.
 fn pretrained(flags: &mut Flags) -> Result<(Config, Corpus, usize)> {
     let folder = flags.from.as_deref().context("--from is not set")?;
-    let reshaped = flags.model.is_some() || flags.layers.or(flags.heads).or(flags.width).is_some();
+    let reshaped = flags.model.is_some()
+        || flags.qk_layernorm
+        || flags.layers.or(flags.heads).or(flags.width).is_some();
     ensure!(
         !reshaped,
-        "--from sets the model's shape; leave out --model, --layers, --heads and --width"
+        "--from sets the model's shape; leave out --model, --layers, --heads, --width and --qk-layernorm"
     );
     let name = folder.display();
     ensure!(
@@ -112,7 +131,9 @@ fn check_memory(config: &Config, batches: &Batches, flags: &Flags, device: Devic
     };
     let activations = batch * context * (blocks + size * vocabulary);
     // The weights and two moments are always there; the gradients come as the activations go.
-    let needed = 12.0 * parameters + activations.max(4.0 * parameters);
+    let weights = flags.precision.weights.rounding().map_or(4, |x| x.format.dtype().size());
+    let kept = (weights + 2 * flags.precision.moments.format.dtype().size()) as f64;
+    let needed = kept * parameters + activations.max(4.0 * parameters);
     let (limit, gib) = (device.memory()?.limit as f64, f64::from(1 << 30));
     ensure!(
         needed <= limit,
@@ -131,18 +152,22 @@ fn optimizer(model: &dyn LanguageModel, flags: &mut Flags) -> Result<Optimizer> 
         Curve::Cosine => Schedule::cosine(flags.steps.into()),
         Curve::Constant => Schedule::constant(),
     };
-    let scale = if flags.precision == Precision::Fp16 {
-        LossScale::Dynamic
-    } else {
-        LossScale::Static(1.0)
-    };
     let lr = *flags.lr.get_or_insert(if flags.from.is_some() { 5e-5 } else { 1e-3 });
     let rule = AdamW::new(lr).betas(flags.betas.0, flags.betas.1).weight_decay(flags.weight_decay);
-    let optimizer = Optimizer::new(model.parameters(), rule)
+    let mut optimizer = Optimizer::new(model.parameters(), rule)
         .schedule(schedule.warmup((*flags.warmup.get_or_insert(flags.steps / 20)).into()))
         .clip_norm(flags.clip)
-        .precision(flags.precision)
-        .loss_scale(*flags.loss_scale.get_or_insert(scale));
+        .precision(flags.precision);
+    if let Some(scale) = flags.loss_scale {
+        optimizer = optimizer.loss_scale(scale);
+    }
+    flags.loss_scale.get_or_insert(flags.precision.loss_scale.unwrap_or(LossScale::Static(1.0)));
+    // A sweep needs a value that stands for no module.
+    for path in
+        flags.keep_fp32.iter().map(|path| path.trim()).filter(|path| !["", "none"].contains(path))
+    {
+        optimizer = optimizer.keep_fp32(model.parameters_matching(path).context("--keep-fp32")?);
+    }
     optimizer.check()?;
     Ok(optimizer)
 }

@@ -31,7 +31,7 @@ fn mlp([rows, width, hidden]: [usize; 3], activation: Activation, each: fn(f64) 
 }
 
 /// A tied embedding and head. The logits and their gradient are rounded on the way.
-fn head([rows, classes, chunk]: [usize; 3]) -> Case {
+fn head([rows, classes, chunk]: [usize; 3], z_loss: f64) -> Case {
     const WIDTH: usize = 12;
     let mut targets = ids(rows, classes);
     targets[1] = -100;
@@ -39,11 +39,16 @@ fn head([rows, classes, chunk]: [usize; 3]) -> Case {
     let rows_picked: Vec<usize> = picked.iter().map(|&id| id as usize).collect();
     let run = move |x: &[Tensor]| {
         let stream = (ops::embedding(&x[0], &id_tensor(&picked, &[rows], &x[0])?)? * 0.125)?;
-        ops::linear_cross_entropy(&stream, &x[0], &id_tensor(&for_run, &[rows], &x[0])?, chunk)
+        ops::CrossEntropy::new().z_loss(z_loss).apply_linear(
+            &stream,
+            &x[0],
+            &id_tensor(&for_run, &[rows], &x[0])?,
+            chunk,
+        )
     };
     let reference = move |x: &[Array]| {
         let stream = x[0].select(ndarray::Axis(0), &rows_picked) * 0.125;
-        reference::cross_entropy(&linear(&stream, &x[0]), &targets, 0.0)
+        reference::cross_entropy(&linear(&stream, &x[0]), &targets, [0.0, z_loss])
     };
     Case::new(format!("head, {chunk} of {rows}"), &[&[classes, WIDTH]], run, reference)
         .terms(rows + WIDTH)
@@ -68,8 +73,9 @@ pub fn cases() -> Vec<Case> {
         mlp([5, 7, 13], Activation::Gelu, reference::gelu),
         mlp([3, 9, 67], Activation::Silu, |x| x / (1.0 + (-x).exp())),
         mlp([2, 3, 5], Activation::Relu, |x| x.max(0.0)),
-        head([23, 37, 8]),
-        head([5, 1031, 3]),
+        head([23, 37, 8], 0.0),
+        head([9, 11, 4], 0.1),
+        head([5, 1031, 3], 0.0),
         residual_norm.terms(35).roundings(1),
         shared_weight.terms(4096).roundings(1),
     ]

@@ -47,15 +47,16 @@ pub fn batch_norm(shape: &[usize]) -> Case {
     Case::new("", &[shape], run, reference).terms(shape.iter().product::<usize>() / shape[1])
 }
 
-pub fn cross_entropy((rows, classes, smoothing): (usize, usize, f64)) -> Case {
+pub fn cross_entropy((rows, classes, smoothing, z_loss): (usize, usize, f64, f64)) -> Case {
     let mut targets = ids(rows, classes);
     targets.iter_mut().skip(1).step_by(4).for_each(|target| *target = -100);
     let for_run = targets.clone();
     let run = move |x: &[Tensor]| {
-        ops::cross_entropy_smoothed(&x[0], &id_tensor(&for_run, &[rows], &x[0])?, smoothing)
+        let loss = ops::CrossEntropy::new().smoothing(smoothing).z_loss(z_loss);
+        loss.apply(&x[0], &id_tensor(&for_run, &[rows], &x[0])?)
     };
-    Case::new(smoothing, &[&[rows, classes]], run, move |x| {
-        reference::cross_entropy(&x[0], &targets, smoothing)
+    Case::new(format!("{smoothing}, {z_loss}"), &[&[rows, classes]], run, move |x| {
+        reference::cross_entropy(&x[0], &targets, [smoothing, z_loss])
     })
     .terms(rows)
 }

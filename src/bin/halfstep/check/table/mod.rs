@@ -10,7 +10,7 @@ mod shapes;
 use halfstep::Tensor;
 
 use super::differentiable::{Array, Case, SEED};
-use super::{Row, exact, optimizer, reference};
+use super::{Row, exact, optimizer, reference, rounding};
 
 pub fn rows() -> Vec<Row> {
     let families: [(&str, Vec<Case>); 20] = [
@@ -33,9 +33,16 @@ pub fn rows() -> Vec<Row> {
         ),
         (
             "cross_entropy",
-            [(1, 1, 0.0), (9, 65, 0.0), (9, 65, 0.1), (3, 2501, 0.0), (2, 1030, 0.3)]
-                .map(layers::cross_entropy)
-                .into(),
+            [
+                (1, 1, 0.0, 0.0),
+                (9, 65, 0.0, 0.0),
+                (9, 65, 0.1, 0.0),
+                (9, 65, 0.0, 0.1),
+                (3, 2501, 0.0, 0.0),
+                (2, 1030, 0.3, 0.01),
+            ]
+            .map(layers::cross_entropy)
+            .into(),
         ),
         ("matmul", layers::matmuls()),
         (
@@ -52,7 +59,7 @@ pub fn rows() -> Vec<Row> {
     let rows = families
         .into_iter()
         .flat_map(|(op, cases)| cases.into_iter().map(move |case| case.row(op)));
-    rows.chain(exact::rows()).chain(optimizer::rows()).collect()
+    rows.chain(exact::rows()).chain(optimizer::rows()).chain(rounding::rows()).collect()
 }
 
 /// What `run` gives in F64 on the CPU. It reads the factors of a dropout mask off an op, so that

@@ -1,0 +1,299 @@
+//! The rules that turn what a run showed into findings. `docs/precision.md` lists their thresholds.
+
+use std::collections::{HashMap, VecDeque};
+
+use super::paths::Paths;
+use super::watcher::{Movement, Sight, Watcher};
+use super::{Fault, Finding, Reading};
+use crate::autograd::Culprit;
+use crate::autograd::watch::TAP;
+use crate::optim::{Account, Step};
+use crate::{Format, LossScale, Phase, Precision, Result};
+
+const KEEP: &str = "keep this module in FP32 (--keep-fp32, or Optimizer::keep_fp32)";
+const SCALE_TENSORS: &str = "scale each tensor into the format's range, as the recipe fp8 does";
+
+/// Updates over which lost ones are judged.
+const WINDOW: u64 = 10;
+
+#[derive(Default)]
+pub(super) struct Diagnosis {
+    /// In the order in which they were found, and one of each fault at most.
+    pub findings: Vec<Finding>,
+    first_loss: Option<f64>,
+    recent_losses: VecDeque<f64>,
+    /// The largest attention logit, and log Z, when they were first seen.
+    first_logits: [Option<f64>; 2],
+    /// Watched steps in a row with gradients far from FP32's.
+    inexact: u32,
+    updates: u64,
+    /// Each parameter's movement as the present window began.
+    window: HashMap<u64, Movement>,
+}
+
+fn percent(share: f64) -> String {
+    format!("{:.0}%", 100.0 * share)
+}
+
+fn greatest<T>(all: impl Iterator<Item = (T, f64)>) -> Option<(T, f64)> {
+    all.filter(|(_, value)| !value.is_nan()).reduce(|a, b| if b.1 > a.1 { b } else { a })
+}
+
+impl Diagnosis {
+    fn has(&self, fault: Fault) -> bool {
+        self.findings.iter().any(|finding| finding.fault == fault)
+    }
+
+    fn raise(&mut self, finding: Finding) {
+        if !self.has(finding.fault) {
+            self.findings.push(finding);
+        }
+    }
+
+    /// The fault that a replay of this step would explain. A dynamic scale is there to overflow now
+    /// and then.
+    pub fn suspects(&self, step: &Step, recipe: Precision, has_failed: bool) -> Option<Fault> {
+        let by_design = recipe.loss_scale == Some(LossScale::Dynamic) && !has_failed;
+        let fault = match (step.skipped, step.loss.is_finite()) {
+            (false, true) => return None,
+            (true, true) if by_design && step.loss_scale > 1.0 => return None,
+            (true, true) if by_design => Fault::ScaleCollapse,
+            _ => Fault::NotFinite,
+        };
+        (!self.has(fault) && !self.has(Fault::NotFinite)).then_some(fault)
+    }
+
+    /// `culprits` are those of the replays in the run's precision and in FP32.
+    pub fn of_replay(
+        &mut self,
+        (fault, number, step): (Fault, u64, &Step),
+        (recipe, paths): (Precision, &Paths),
+        culprits: Result<[Option<Culprit>; 2]>,
+    ) {
+        const LOWER_RATE: &str = "lower the learning rate, or warm it up for longer";
+        let finding = |evidence: String, cure: String| {
+            let falling = "The loss scale is falling below 1, where it flushes small gradients. ";
+            let lead = if fault == Fault::ScaleCollapse { falling } else { "" };
+            Finding::new(fault, number, format!("{lead}{evidence}"), format!("{cure}."))
+        };
+        let (culprit, in_fp32) = match culprits {
+            // An overflow at a high scale may come before the true fault in the backward pass.
+            Ok([Some(Culprit { phase: Phase::Backward, .. }), Some(exact)]) => (exact, true),
+            Ok([Some(culprit), exact]) => (culprit, exact.is_some()),
+            Ok([None, _]) => {
+                let evidence = "A replay found every gradient finite, so their norm overflowed.";
+                return self.raise(finding(evidence.into(), LOWER_RATE.into()));
+            }
+            Err(error) => {
+                let evidence = format!("The step could not be replayed to find where: {error}.");
+                return self.raise(finding(evidence, LOWER_RATE.into()));
+            }
+        };
+        let rounding =
+            if culprit.phase == Phase::Backward { recipe.backward } else { recipe.forward };
+        let overflows = |what: &str| {
+            let (format, most) = (rounding.format, rounding.format.max());
+            format!(
+                "{what} overflows {format}, which ends at {most:e}; in FP32 the step is finite."
+            )
+        };
+        let wider = match (recipe.is_simulated(), rounding.format) {
+            (true, _) if !rounding.scaled => format!("; or {SCALE_TENSORS}"),
+            (false, Format::FP16) => "; or use bf16, which has FP32's range".into(),
+            _ => String::new(),
+        };
+        let is_static = matches!(recipe.loss_scale, Some(LossScale::Static(_)));
+        let (evidence, cure) = match culprit.phase {
+            Phase::Data => (
+                "This op was given a value that is not finite, and that no op made.".into(),
+                "check the data, and any constants".into(),
+            ),
+            Phase::Optimizer => (
+                "A weight of this module is not finite.".into(),
+                format!("{LOWER_RATE}; if the weights are pure, keep master weights"),
+            ),
+            _ if in_fp32 => (
+                "This op made it from finite inputs, and the step fails in FP32 too.".into(),
+                format!(
+                    "guard the op's inputs, as with an epsilon; if they have grown, {LOWER_RATE}"
+                ),
+            ),
+            Phase::Backward if is_static && step.loss_scale > 1.0 => (
+                overflows(&format!("At a loss scale of {}, a gradient", step.loss_scale)),
+                "lower the loss scale, or make it dynamic".into(),
+            ),
+            Phase::Backward => (overflows("A gradient"), format!("{KEEP}{wider}")),
+            _ => (overflows("A value"), format!("{KEEP}{wider}")),
+        };
+        let module = paths.module(culprit.owner);
+        self.raise(finding(evidence, cure).at(module, Some(culprit.op), culprit.phase));
+    }
+
+    /// A spike stands far above both the noise of the last steps and what the run has gained.
+    pub fn of_loss(&mut self, number: u64, loss: f64) {
+        if !loss.is_finite() || self.has(Fault::LossSpike) {
+            return;
+        }
+        let (first, recent) = (*self.first_loss.get_or_insert(loss), &mut self.recent_losses);
+        let mut sorted = Vec::from(recent.clone());
+        recent.push_back(loss);
+        recent.drain(..recent.len().saturating_sub(50));
+        if sorted.len() < 20 {
+            return;
+        }
+        sorted.sort_by(f64::total_cmp);
+        let (median, most) = (sorted[sorted.len() / 2], sorted[sorted.len() - 1]);
+        if loss - median > (4.0 * (most - median)).max(0.5 * median.abs().max(first - median)) {
+            let evidence = format!("The loss jumped to {loss:.4} from about {median:.4}.");
+            let cure = "lower the learning rate or AdamW's second beta, clip the gradient, and look \
+                        at this step's data.";
+            self.raise(Finding::new(Fault::LossSpike, number, evidence, cure));
+        }
+    }
+
+    /// After an update that was audited. `paths` is called only for a finding.
+    pub fn of_update(
+        &mut self,
+        number: u64,
+        (watcher, accounts): (&Watcher, &[Account]),
+        paths: impl FnOnce() -> Paths,
+    ) {
+        self.updates += 1;
+        if !self.updates.is_multiple_of(WINDOW) || self.has(Fault::LostUpdates) {
+            return;
+        }
+        let mut stuck = Vec::new();
+        for account in accounts {
+            let moved = watcher.moved(account);
+            let lately =
+                moved.since(self.window.insert(account.parameter.id(), moved).unwrap_or_default());
+            let is_stuck = match account.rounding {
+                // It loses nothing on average, so its figure is noise.
+                rounding if rounding.stochastic => false,
+                // Even these lose the updates of a run that has converged.
+                rounding if rounding.is_exact() || account.is_carried => {
+                    self.updates >= 100
+                        && moved.lost() >= 0.9
+                        && account.parameter.stored().rank() > 1
+                }
+                _ => lately.lost() >= 0.5,
+            };
+            stuck.extend(is_stuck.then_some((account, lately)));
+        }
+        let amounts = stuck.iter().map(|stuck| (stuck, stuck.1.lost() * stuck.1.intended()));
+        let Some(((account, lately), _)) = greatest(amounts) else { return };
+        let paths = paths();
+        let (module, name) = paths.split(Some(account.parameter.id()));
+        let evidence = format!(
+            "Over {WINDOW} updates, rounding its {name} to {} lost {} of the intended movement; {} of {} \
+             parameters lost half or more.",
+            account.rounding,
+            percent(lately.lost()),
+            stuck.len(),
+            accounts.len()
+        );
+        let cure = if account.rounding.is_exact() {
+            "raise this module's learning rate, or start its weights smaller.".into()
+        } else if account.is_carried {
+            format!("keep master weights in FP32; or {KEEP}.")
+        } else {
+            format!(
+                "use Kahan summation (as in bf16-kahan), stochastic rounding (as in bf16-stochastic) \
+                 or master weights in FP32; or {KEEP}."
+            )
+        };
+        let finding = Finding::new(Fault::LostUpdates, number, evidence, cure);
+        self.raise(finding.at(module, None, Phase::Optimizer));
+    }
+
+    pub fn of_sight(&mut self, (number, step): (u64, &Step), recipe: Precision, sight: &Sight) {
+        self.of_logits(number, sight);
+        if step.skipped {
+            return;
+        }
+        let at = |finding: Finding, x: &Reading| finding.at(&x.module, Some(x.op), x.phase);
+        let own = sight.readings.iter().filter(|x| x.op != TAP);
+        if let Some((x, share)) =
+            greatest(own.clone().map(|x| (x, x.overflow))).filter(|x| x.1 >= 0.01)
+        {
+            let evidence =
+                format!("{} of its {} is past the end of {}.", percent(share), x.tensor, x.format);
+            let cure = format!("use a format of more range; {SCALE_TENSORS}; or {KEEP}.");
+            self.raise(at(Finding::new(Fault::Clamping, number, evidence, cure), x));
+        }
+        let errors = sight.errors.iter().map(|(module, error)| (module, *error));
+        let Some((worst, error)) = greatest(errors) else { return };
+        let off = format!("the gradient of {worst} is {} off FP32's", percent(error));
+        let flushed =
+            own.filter(|x| x.phase != Phase::Optimizer).map(|x| (x, x.flushed_magnitude()));
+        // What the first one flushes, those after it never see.
+        let cause =
+            flushed.clone().find(|x| x.1 >= 0.2).or(greatest(flushed).filter(|x| x.1 >= 0.05));
+        if let Some((x, _)) = cause.filter(|_| error >= 0.25) {
+            let (share, least) = (percent(x.underflow), x.range[0]);
+            let evidence = format!(
+                "{share} of its {} is too small for {}, which begins at {least:.1e}, and {off}.",
+                x.tensor, x.format
+            );
+            let cure = match (x.phase, recipe.loss_scale) {
+                _ if x.format.starts_with("fixed") => {
+                    "round stochastically, or use more fraction bits.".into()
+                }
+                _ if x.format.ends_with("scaled") => "use more exponent bits.".into(),
+                _ if recipe.is_simulated() || x.format != "fp16" => {
+                    format!("{SCALE_TENSORS}; or use more exponent bits.")
+                }
+                (Phase::Backward, None | Some(LossScale::Static(_))) => {
+                    "raise the loss scale, or make it dynamic (--loss-scale dynamic); or use bf16."
+                        .into()
+                }
+                _ => "use bf16, which has FP32's range; or bring this module's values nearer to 1."
+                    .into(),
+            };
+            self.raise(at(Finding::new(Fault::Underflow, number, evidence, cure), x));
+        }
+        // Near a minimum the gradient vanishes, and any error is a large share of it.
+        let has_converged = self.first_loss.is_some_and(|first| step.loss.abs() < 0.1 * first);
+        self.inexact = if error >= 0.5 && !has_converged { self.inexact + 1 } else { 0 };
+        if self.inexact >= 3 && !self.has(Fault::Underflow) && !self.has(Fault::Clamping) {
+            let evidence = format!("For the third watched step in a row, {off}.");
+            let cure = format!("use a format of more fraction bits; or {KEEP}.");
+            let finding = Finding::new(Fault::GradientError, number, evidence, cure);
+            self.raise(finding.at(worst, None, Phase::Backward));
+        }
+    }
+
+    /// A published model may have large logits from the start, so they must also have grown.
+    fn of_logits(&mut self, number: u64, sight: &Sight) {
+        type Rule = (Fault, fn(&Reading) -> Option<f64>, f64, &'static str, &'static str);
+        let rules: [Rule; 2] = [
+            (
+                Fault::AttentionLogits,
+                |x| x.attention_logit,
+                500.0,
+                "The largest logit",
+                "normalise queries and keys (--qk-layernorm), or lower the learning rate.",
+            ),
+            (
+                Fault::OutputLogits,
+                |x| x.log_z_squared.map(f64::sqrt),
+                50.0,
+                "The root mean square of log Z",
+                "add a z-loss (--z-loss 1e-4), or weight decay.",
+            ),
+        ];
+        for (i, (fault, read, limit, what, cure)) in rules.into_iter().enumerate() {
+            let all = sight.readings.iter().filter_map(|x| Some((x, read(x)?)));
+            let Some((x, now)) = greatest(all) else { continue };
+            let first = *self.first_logits[i].get_or_insert(now);
+            if now >= limit && now >= 4.0 * first {
+                let evidence = format!("{what} has grown from {first:.1} to {now:.0}.");
+                self.raise(Finding::new(fault, number, evidence, cure).at(
+                    &x.module,
+                    Some(x.op),
+                    x.phase,
+                ));
+            }
+        }
+    }
+}

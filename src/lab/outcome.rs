@@ -1,0 +1,157 @@
+//! What a run leaves in memory, and its report is drawn from.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+
+use super::watcher::Sight;
+use super::{Finding, Reading, report};
+use crate::{Phase, Precision, Result};
+
+/// A finished [`Run`](super::Run). It serializes without its curves and readings.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Outcome {
+    /// As it was given.
+    pub name: String,
+    /// Where its files are.
+    #[serde(skip)]
+    pub folder: Option<PathBuf>,
+    /// Its optimizer's, with the loss scale that was in use.
+    #[serde(skip)]
+    pub precision: Option<Precision>,
+    /// Skipped ones included.
+    pub steps: u64,
+    /// For a gradient that was not finite.
+    pub skipped_steps: u64,
+    /// The last `val_loss` that was logged, or else the mean loss of the last twentieth of the
+    /// steps. A run that failed, or whose loss is not finite, has none.
+    pub loss: Option<f64>,
+    /// The median time of a step that was not watched.
+    pub step_ms: f64,
+    /// The most bytes that tensors held on the device in such a step.
+    pub peak_bytes: usize,
+    /// Why it failed.
+    pub error: Option<String>,
+    /// The gravest first.
+    pub findings: Vec<Finding>,
+    /// Each metric's values by step, in the order of their first.
+    #[serde(skip)]
+    pub(super) curves: Vec<(String, Vec<(u64, f64)>)>,
+    #[serde(skip)]
+    pub(super) map: Map,
+    /// Of the first watched step that led to a finding, or else of the last.
+    #[serde(skip)]
+    pub(super) readings: Vec<Reading>,
+}
+
+impl Outcome {
+    /// The values of a metric, with their steps. Beside those in `metrics.jsonl`, a watched run has
+    /// these of the whole model: `flushed`, the share of its rounded gradients; `gradient_error`;
+    /// `lost_so_far`; `attention_logit`; and `log_z_squared`.
+    pub fn curve(&self, metric: &str) -> &[(u64, f64)] {
+        self.curves.iter().find(|(name, _)| name == metric).map_or(&[], |(_, points)| points)
+    }
+
+    /// The last of them.
+    pub fn last(&self, metric: &str) -> Option<f64> {
+        self.curve(metric).last().map(|point| point.1)
+    }
+
+    /// Writes the report, which a run with a folder has done there already.
+    pub fn write_report(&self, file: impl AsRef<Path>) -> Result<()> {
+        report::write(file.as_ref(), report::of_run(self))
+    }
+
+    pub(super) fn record(&mut self, metric: &str, step: u64, value: f64) {
+        let place = self.curves.iter().position(|(name, _)| name == metric).unwrap_or_else(|| {
+            self.curves.push((metric.into(), Vec::new()));
+            self.curves.len() - 1
+        });
+        let points = &mut self.curves[place].1;
+        points.pop_if(|point| point.0 == step);
+        points.push((step, value));
+    }
+
+    pub(super) fn final_loss(&self) -> Option<f64> {
+        let losses = self.curve("loss");
+        let tail = &losses[losses.len() - losses.len().div_ceil(20)..];
+        let mean = tail.iter().map(|point| point.1).sum::<f64>() / tail.len() as f64;
+        Some(self.last("val_loss").unwrap_or(mean))
+            .filter(|x| x.is_finite() && self.error.is_none())
+    }
+}
+
+/// The worst of some figures, by module and step. As a run grows, neighbouring columns merge.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Map {
+    /// In the order of the forward pass.
+    pub modules: Vec<String>,
+    rows: HashMap<String, usize>,
+    pub columns: Vec<Column>,
+    /// How many times the columns have been merged.
+    merges: u32,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Column {
+    /// Its first step and its last.
+    pub steps: [u64; 2],
+    sights: u64,
+    /// By row, the figures of [`Map::LAYERS`], or NaN for none. It may end before the last row.
+    pub cells: Vec<[f32; 4]>,
+}
+
+impl Column {
+    fn raise(&mut self, row: usize, layer: usize, value: f32) {
+        self.cells.resize(self.cells.len().max(row + 1), [f32::NAN; 4]);
+        self.cells[row][layer] = self.cells[row][layer].max(value);
+    }
+}
+
+impl Map {
+    pub const LAYERS: [&str; 4] =
+        ["Gradient error against FP32", "Flushed to zero", "Overflowed", "Update lost so far"];
+    const MOST_COLUMNS: usize = 48;
+
+    pub fn add(&mut self, step: u64, sight: &Sight) {
+        let is_full = |map: &Self| map.columns.last().is_none_or(|x| x.sights == 1 << map.merges);
+        if is_full(self) && self.columns.len() == Self::MOST_COLUMNS {
+            self.merge();
+        }
+        if is_full(self) {
+            self.columns.push(Column { steps: [step; 2], sights: 0, cells: Vec::new() });
+        }
+        let column = self.columns.last_mut().expect("pushed above");
+        (column.steps[1], column.sights) = (step, column.sights + 1);
+        let mut raise = |module: &String, layer, value: f64| {
+            let row = *self.rows.entry(module.clone()).or_insert_with(|| {
+                self.modules.push(module.clone());
+                self.modules.len() - 1
+            });
+            column.raise(row, layer, value as f32);
+        };
+        for x in &sight.readings {
+            if x.phase != Phase::Optimizer {
+                raise(&x.module, 1, x.underflow);
+            }
+            raise(&x.module, 2, x.overflow);
+            raise(&x.module, 3, x.lost_so_far.unwrap_or(f64::NAN));
+        }
+        sight.errors.iter().for_each(|(module, error)| raise(module, 0, *error));
+    }
+
+    fn merge(&mut self) {
+        let pair = |pair: &[Column]| {
+            let steps = [pair[0].steps[0], pair[1].steps[1]];
+            let mut both =
+                Column { steps, sights: 2 * pair[0].sights, cells: pair[0].cells.clone() };
+            for (row, cell) in pair[1].cells.iter().enumerate() {
+                cell.iter().enumerate().for_each(|(layer, &value)| both.raise(row, layer, value));
+            }
+            both
+        };
+        (self.columns, self.merges) = (self.columns.chunks(2).map(pair).collect(), self.merges + 1);
+    }
+}

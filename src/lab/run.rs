@@ -1,0 +1,298 @@
+//! A training run under observation.
+
+use std::fmt::Display;
+use std::io::Write;
+use std::path::Path;
+use std::time::Instant;
+
+use serde_json::{Map, Value};
+
+use super::diagnosis::Diagnosis;
+use super::files::{Files, REPORT};
+use super::paths::Paths;
+use super::watcher::{self, Sight, Watcher, Work};
+use super::{Finding, Outcome, Reading};
+use crate::Result;
+use crate::autograd::Mode;
+use crate::autograd::watch::Watch;
+use crate::error::require;
+use crate::nn::Module;
+use crate::optim::{Audit, Optimizer, Step};
+use crate::random::Position;
+
+/// Follows the steps of your loop. It records their metrics, watches what rounding does, finds where
+/// a value first was not finite, warns on stderr, and writes `report.html`. It changes no bit of
+/// the training.
+///
+/// ```
+/// use halfstep::lab::{Fault, Run};
+/// use halfstep::nn::{Layer, Linear, Module};
+/// use halfstep::optim::{Optimizer, Sgd};
+/// use halfstep::{Device, Precision, Tensor, ops};
+///
+/// let (model, x) = (Linear::new(8, 8, Device::Cpu)?, Tensor::randn(&[64, 8], Device::Cpu)?);
+/// let mut optimizer =
+///     Optimizer::new(model.parameters(), Sgd::new(1e-4)).precision(Precision::BF16_PURE);
+/// let mut run = Run::new("pure").watch(10);
+/// for _ in 0..30 {
+///     run.step(&model, &mut optimizer, |optimizer| {
+///         let loss = optimizer.autocast(|| ops::mse_loss(&model.forward(&x)?, &x))?;
+///         optimizer.backward(&loss)?;
+///         optimizer.step()
+///     })?;
+/// }
+/// assert_eq!(run.finish()?.findings[0].fault, Fault::LostUpdates);
+/// # Ok::<(), halfstep::Error>(())
+/// ```
+#[derive(Default)]
+pub struct Run {
+    watch: u64,
+    listener: Option<Box<Listener>>,
+    tensorboard: bool,
+    files: Option<Files>,
+    watcher: Watcher,
+    diagnosis: Diagnosis,
+    outcome: Outcome,
+    /// Of the latest watched step.
+    readings: Vec<Reading>,
+    /// The metrics of the latest step that are not written yet.
+    line: Vec<(String, f64)>,
+    /// The milliseconds and the peak bytes of the plain steps, and of the watched ones.
+    costs: [(Vec<f32>, usize); 2],
+}
+
+type Listener = dyn FnMut(&Finding) + Send;
+
+/// Writes a line to stderr, which may be closed.
+pub(super) fn say(line: impl Display) {
+    _ = writeln!(std::io::stderr(), "{line}");
+}
+
+pub(super) fn median(mut values: Vec<f64>) -> Option<f64> {
+    values.sort_by(f64::total_cmp);
+    let middle = values.len().checked_sub(1)?;
+    Some(f64::midpoint(values[middle / 2], values[values.len() / 2]))
+}
+
+impl Run {
+    /// A run that watches nothing and writes no files.
+    pub fn new(name: impl Into<String>) -> Self {
+        let mut run = Self::default();
+        run.outcome.name = name.into();
+        run
+    }
+
+    /// Takes [readings](Reading) at steps 1, `every` + 1, …, each of which costs about three more
+    /// steps, and follows lost updates in all of them. 0 is never.
+    pub fn watch(mut self, every: u64) -> Self {
+        self.watch = every;
+        self
+    }
+
+    /// Writes `metrics.jsonl`, `numerics.jsonl` and at the end `report.html` in `folder`, which must
+    /// not hold an earlier run. [`new_folder`](super::new_folder) makes one.
+    pub fn in_folder(mut self, folder: impl AsRef<Path>) -> Result<Self> {
+        self.files.replace(Files::create(folder.as_ref())?).into_iter().for_each(Files::discard);
+        self.outcome.folder = Some(folder.as_ref().into());
+        Ok(self)
+    }
+
+    /// Also writes event files, in `tensorboard/` of its folder.
+    pub fn tensorboard(mut self) -> Self {
+        self.tensorboard = true;
+        self
+    }
+
+    /// Calls `listener` with each new finding, in place of the warning on stderr.
+    pub fn on_finding(&mut self, listener: impl FnMut(&Finding) + Send + 'static) {
+        self.listener = Some(Box::new(listener));
+    }
+
+    /// Those so far, in the order in which they were found.
+    pub fn findings(&self) -> &[Finding] {
+        &self.diagnosis.findings
+    }
+
+    /// Those of the latest watched step.
+    pub fn readings(&self) -> &[Reading] {
+        &self.readings
+    }
+
+    /// Runs `work`, which is one whole step: its passes, and one [`Optimizer::step`] of the optimizer
+    /// that it is given. `model` names the modules.
+    ///
+    /// To replay a step, `work` is called again with a stand-in for the optimizer, from the same place
+    /// in the random stream, and without moving any buffer. So fetch the batch before it, and let it
+    /// change nothing else.
+    pub fn step(
+        &mut self,
+        model: &(impl Module + ?Sized),
+        optimizer: &mut Optimizer,
+        mut work: impl FnMut(&mut Optimizer) -> Result<Step>,
+    ) -> Result<Step> {
+        let known = self.findings().len();
+        let result = self.observe(&|| Paths::of(model), optimizer, &mut work);
+        for finding in &self.diagnosis.findings[known..] {
+            match &mut self.listener {
+                Some(listener) => listener(finding),
+                None => say(format!("warning: {finding}")),
+            }
+        }
+        result.inspect_err(|error| self.fail(error))
+    }
+
+    fn observe(
+        &mut self,
+        paths: &dyn Fn() -> Paths,
+        optimizer: &mut Optimizer,
+        work: &mut Work,
+    ) -> Result<Step> {
+        self.flush()?;
+        let whole = "the closure must hold the whole step: each backward pass, and then the step";
+        require!(optimizer.is_idle(), "step", "{whole}");
+        require!(
+            self.files.is_some() || !self.tensorboard,
+            "step",
+            "event files need a run with a folder"
+        );
+        optimizer.check()?;
+        optimizer.adopt()?;
+        let (number, position, pool) =
+            (self.outcome.steps + 1, Position::current(), optimizer.device()?.pool()?);
+        let watched = self.watch > 0 && (number - 1).is_multiple_of(self.watch);
+        let start = Instant::now();
+        pool.take_recent_peak();
+        let exact =
+            watched.then(|| watcher::rehearse(optimizer, (position, None), work)).transpose()?;
+        optimizer.audit = match self.watch {
+            0 => Audit::Off,
+            _ if watched => Audit::Detail,
+            _ => Audit::Totals,
+        };
+        let (step, watch) = if watched {
+            Watch::of(|| work(optimizer))
+        } else {
+            (work(optimizer), Watch::default())
+        };
+        optimizer.audit = Audit::Off;
+        let accounts = optimizer.accounts.take().unwrap_or_default();
+        let step = step.inspect_err(|_| optimizer.drop_gradients())?;
+        require!(optimizer.is_idle(), "step", "{whole}");
+        let (times, peak) = &mut self.costs[usize::from(watched)];
+        times.push(start.elapsed().as_secs_f32() * 1e3);
+        *peak = pool.take_recent_peak().max(*peak);
+
+        let (recipe, health) = (optimizer.recipe(), optimizer.check());
+        (self.outcome.steps, self.outcome.precision) = (number, Some(recipe));
+        self.outcome.skipped_steps += u64::from(step.skipped);
+        let Step { loss, grad_norm, lr, loss_scale, skipped } = step;
+        let values =
+            [loss, grad_norm, lr, loss_scale, skipped.into(), start.elapsed().as_secs_f64() * 1e3];
+        for (name, value) in
+            ["loss", "grad_norm", "lr", "loss_scale", "skipped", "step_ms"].iter().zip(values)
+        {
+            self.note(name, value);
+        }
+        if let Some(fault) = self.diagnosis.suspects(&step, recipe, health.is_err()) {
+            let culprits = watcher::culprits(optimizer, (position, loss_scale), work);
+            self.diagnosis.of_replay((fault, number, &step), (recipe, &paths()), culprits);
+        }
+        self.diagnosis.of_loss(number, loss);
+        if self.watch > 0 && !skipped {
+            self.watcher.add(&accounts);
+            self.diagnosis.of_update(number, (&self.watcher, &accounts), paths);
+        }
+        if let Some(exact) = exact {
+            let read = || self.watcher.read((number, &step), &paths(), &watch, [&accounts, &exact]);
+            let sight = Mode::PLAIN.during(read)?;
+            let is_first = self.findings().is_empty() || self.outcome.readings.is_empty();
+            self.diagnosis.of_sight((number, &step), recipe, &sight);
+            self.keep(number, sight, is_first)?;
+        }
+        _ = health.inspect_err(|error| self.fail(error));
+        Ok(step)
+    }
+
+    /// The report draws the readings of the latest watched step, until one has led to a finding.
+    fn keep(&mut self, number: u64, sight: Sight, shown: bool) -> Result<()> {
+        self.outcome.map.add(number, &sight);
+        sight.gauges.iter().for_each(|(name, value)| self.outcome.record(name, number, *value));
+        if shown {
+            self.outcome.readings.clone_from(&sight.readings);
+        }
+        self.readings = sight.readings;
+        let Some(files) = &mut self.files else { return Ok(()) };
+        if self.tensorboard {
+            files.events()?.scalars(number, sight.gauges.into_iter())?;
+            files.events()?.histograms(number, &self.readings)?;
+        }
+        files.numerics(&self.readings)
+    }
+
+    fn note(&mut self, name: &str, value: f64) {
+        self.outcome.record(name, self.outcome.steps, value);
+        self.line.retain(|(known, _)| known != name);
+        self.line.push((name.into(), value));
+    }
+
+    /// Adds a metric of your own to the latest step, which before the first is step 0. The last
+    /// `val_loss` is taken as the run's final loss.
+    pub fn log(&mut self, name: &str, value: f64) -> Result<()> {
+        require!(!["step", "skipped"].contains(&name), "log", "the name {name:?} is the run's own");
+        self.note(name, value);
+        Ok(())
+    }
+
+    /// Writes the latest step's metrics now, and not as the next step begins.
+    pub fn flush(&mut self) -> Result<()> {
+        let (line, step) = (std::mem::take(&mut self.line), self.outcome.steps);
+        let Some(files) = self.files.as_mut().filter(|_| !line.is_empty()) else { return Ok(()) };
+        if self.tensorboard {
+            files.events()?.scalars(step, line.iter().map(|(name, value)| (&**name, *value)))?;
+        }
+        let entry = |(name, value): (String, f64)| match &*name {
+            "skipped" => (name, Value::from(value != 0.0)),
+            "tokens" if value == value as u64 as f64 => (name, Value::from(value as u64)),
+            _ => (name, value.into()),
+        };
+        let line: Map<_, _> =
+            [("step".into(), step.into())].into_iter().chain(line.into_iter().map(entry)).collect();
+        files.metrics(&line)
+    }
+
+    /// Records why the run failed, unless it has failed already. [`Run::step`] does so for its own errors.
+    pub fn fail(&mut self, error: impl Display) {
+        self.outcome.error.get_or_insert_with(|| format!("{error:#}"));
+    }
+
+    /// Ends the run, and writes its report if it has a folder and took a step. Dropping it does the
+    /// same, but cannot tell you of an error.
+    pub fn finish(mut self) -> Result<Outcome> {
+        self.close().map(|()| std::mem::take(&mut self.outcome))
+    }
+
+    fn close(&mut self) -> Result<()> {
+        let flushed = self.flush();
+        let [plain, watched] = std::mem::take(&mut self.costs);
+        let (times, peak) = if plain.0.is_empty() { watched } else { plain };
+        let outcome = &mut self.outcome;
+        outcome.step_ms = median(times.into_iter().map(f64::from).collect()).unwrap_or_default();
+        (outcome.peak_bytes, outcome.loss) = (peak, outcome.final_loss());
+        outcome.findings = std::mem::take(&mut self.diagnosis.findings);
+        outcome.findings.sort_by_key(|finding| finding.fault);
+        match self.files.take() {
+            Some(files) if outcome.curves.is_empty() => files.discard(),
+            Some(files) => outcome.write_report(files.folder.join(REPORT))?,
+            None => {}
+        }
+        flushed
+    }
+}
+
+impl Drop for Run {
+    fn drop(&mut self) {
+        if self.files.is_some() {
+            _ = self.close();
+        }
+    }
+}

@@ -1,0 +1,221 @@
+//! Running a step under watch, and making readings of what was seen.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+
+use super::Reading;
+use super::paths::Paths;
+use super::reading::share;
+use crate::autograd::watch::{Site, TAP, Watch, stored};
+use crate::autograd::{Culprit, Mode};
+use crate::error::require;
+use crate::optim::{Account, Change, Optimizer, Step};
+use crate::random::Position;
+use crate::tensor::round::{Census, Round};
+use crate::{DType, Phase, Result, Rounding, Tensor};
+
+/// The user's step.
+pub(super) type Work<'a> = dyn FnMut(&mut Optimizer) -> Result<Step> + 'a;
+
+/// Runs `work` from `position` in the random stream, so that it changes nothing: at a given loss scale
+/// in the optimizer's precision, or else in FP32. Gives the gradients.
+pub(super) fn rehearse(
+    optimizer: &Optimizer,
+    (position, loss_scale): (Position, Option<f64>),
+    work: &mut Work,
+) -> Result<Vec<Account>> {
+    let mut understudy = optimizer.understudy(loss_scale);
+    let mode = Mode { replaying: true, exact: loss_scale.is_none(), ..Mode::current() };
+    position.replay(|| mode.during(|| work(&mut understudy)))?;
+    let stepped = understudy.accounts.is_some();
+    require!(stepped, "step", "the closure must step the optimizer that it is given");
+    Ok(understudy.accounts.unwrap_or_default())
+}
+
+/// Where a step that was just skipped first had a value that is not finite, and where it has one in FP32.
+pub(super) fn culprits(
+    optimizer: &Optimizer,
+    (position, loss_scale): (Position, f64),
+    work: &mut Work,
+) -> Result<[Option<Culprit>; 2]> {
+    let mut trace = |scale| Culprit::of(|| rehearse(optimizer, (position, scale), work).map(drop));
+    Ok([trace(Some(loss_scale))?, trace(None)?])
+}
+
+/// Sums of [`Account::moved`].
+#[derive(Clone, Copy, Default)]
+pub(super) struct Movement([f64; 2]);
+
+impl Movement {
+    pub fn intended(self) -> f64 {
+        self.0[0]
+    }
+
+    pub fn lost(self) -> f64 {
+        share(self.0[0] - self.0[1], self.0[0])
+    }
+
+    fn add(&mut self, moved: [f64; 2]) {
+        self.0 = [self.0[0] + moved[0], self.0[1] + moved[1]];
+    }
+
+    pub fn since(self, earlier: Self) -> Self {
+        Self([self.0[0] - earlier.0[0], self.0[1] - earlier.0[1]])
+    }
+}
+
+/// What a watched step showed.
+#[derive(Default)]
+pub(super) struct Sight {
+    /// In the order of the passes.
+    pub readings: Vec<Reading>,
+    /// Each module's gradient error, as [`Reading::error`] has a parameter's.
+    pub errors: Vec<(String, f64)>,
+    /// Figures of the whole model.
+    pub gauges: Vec<(&'static str, f64)>,
+}
+
+/// How far each parameter has moved, by id: so far, and as of the last reading.
+#[derive(Default)]
+pub(super) struct Watcher(HashMap<u64, [Movement; 2]>);
+
+fn squares(x: &Tensor) -> Result<f64> {
+    // Brought near 1 first, since the squares of a gradient that has underflowed would too.
+    let [least, greatest] = x.ends()?.map(|end| end.item());
+    let unit = least?.abs().max(greatest?.abs()).max(f32::MIN_POSITIVE.into());
+    let scaled = (x / unit)?;
+    Ok((&scaled * &scaled)?.sum(..)?.item()? * unit * unit)
+}
+
+impl Watcher {
+    pub fn add(&mut self, accounts: &[Account]) {
+        accounts.iter().for_each(|x| self.0.entry(x.parameter.id()).or_default()[0].add(x.moved));
+    }
+
+    pub fn moved(&self, account: &Account) -> Movement {
+        self.0.get(&account.parameter.id()).map(|both| both[0]).unwrap_or_default()
+    }
+
+    /// The readings of step `number`, whose FP32 replay gave the gradients in `exact`.
+    pub fn read(
+        &mut self,
+        (number, step): (u64, &Step),
+        paths: &Paths,
+        watch: &Watch,
+        [accounts, exact]: [&[Account]; 2],
+    ) -> Result<Sight> {
+        let mut sight = Sight { readings: of_ops(number, paths, watch), ..Sight::default() };
+        let rounded = sight.readings.iter().filter(|x| x.phase == Phase::Backward && x.op != TAP);
+        let (flushed, nonzero) =
+            rounded.filter(|x| x.format != "fp32").fold((0.0, 0.0), |sum, x| {
+                (sum.0 + x.underflow * x.nonzero as f64, sum.1 + x.nonzero as f64)
+            });
+        sight.gauges.push(("flushed", share(flushed, nonzero)));
+        let logits = sight.readings.iter().filter_map(|x| x.attention_logit);
+        sight.gauges.extend(logits.reduce(f64::max).map(|x| ("attention_logit", x)));
+        let squares = sight.readings.iter().filter_map(|x| x.log_z_squared);
+        sight.gauges.extend(squares.reduce(f64::max).map(|x| ("log_z_squared", x)));
+        of_gradients(&mut sight, (number, step), paths, [accounts, exact])?;
+
+        let mut whole = Movement::default();
+        for account in accounts {
+            let Some(change) = &account.change else { continue };
+            let (module, name) = paths.split(Some(account.parameter.id()));
+            let [moved, earlier] = self.0.entry(account.parameter.id()).or_default();
+            let (lost, lost_so_far) = (Some(moved.since(*earlier).lost()), Some(moved.lost()));
+            let reading = of_update(number, (module, name), account.rounding, change)?;
+            sight.readings.push(Reading { lost, lost_so_far, ..reading });
+            whole.add(moved.0);
+            *earlier = *moved;
+        }
+        sight.gauges.extend((!step.skipped).then(|| ("lost_so_far", whole.lost())));
+        Ok(sight)
+    }
+}
+
+/// A tensor that was seen several times, as in several micro-batches, has one reading.
+fn of_ops(number: u64, paths: &Paths, watch: &Watch) -> Vec<Reading> {
+    let name = |Site { owner, phase, op, tensor }: &Site| match (*op, phase) {
+        (TAP, Phase::Forward) => (tensor.clone(), *phase, *op, "value".to_owned()),
+        (TAP, _) => (tensor.clone(), *phase, *op, "gradient".to_owned()),
+        _ => (paths.module(*owner).to_owned(), *phase, *op, tensor.clone()),
+    };
+    let (mut places, mut merged) = (HashMap::<_, usize>::new(), Vec::<(_, Census)>::new());
+    for (site, census) in &watch.readings {
+        match places.entry((name(site), census.rounding)) {
+            Entry::Occupied(place) => merged[*place.get()].1.add(census),
+            Entry::Vacant(place) => {
+                place.insert(merged.len());
+                merged.push((name(site), census.clone()));
+            }
+        }
+    }
+    merged.sort_by_key(|((_, phase, ..), _)| *phase);
+    let reading = |(key, census): &((String, Phase, &'static str, String), Census)| {
+        let here = |site: &Site| site.op == key.2 && name(site) == *key;
+        let logits = watch.logits.iter().filter(|(site, _)| here(site)).map(|(_, logit)| *logit);
+        let logs = watch.normalisers.iter().filter(|(site, _)| here(site));
+        let logs: Vec<f64> = logs.flat_map(|(_, logs)| logs).copied().collect();
+        let mean_square = logs.iter().map(|x| x * x).sum::<f64>() / logs.len() as f64;
+        Reading {
+            attention_logit: logits.reduce(f64::max),
+            log_z: logs.iter().copied().max_by(|a, b| a.abs().total_cmp(&b.abs())),
+            log_z_squared: (!logs.is_empty()).then_some(mean_square),
+            ..Reading::new(number, (&key.0, key.1, key.2, &key.3), census)
+        }
+    };
+    merged.iter().map(reading).collect()
+}
+
+fn of_gradients(
+    sight: &mut Sight,
+    (number, step): (u64, &Step),
+    paths: &Paths,
+    [accounts, exact]: [&[Account]; 2],
+) -> Result<()> {
+    let exact = exact.iter().filter_map(|x| Some((x.parameter.id(), x.gradient.as_ref()?)));
+    let (exact, mut modules): (HashMap<_, _>, Vec<(&str, [f64; 2])>) =
+        (exact.collect(), Vec::new());
+    for Account { parameter, gradient, .. } in accounts {
+        let Some(gradient) = gradient else { continue };
+        let (module, name) = paths.split(Some(parameter.id()));
+        let site = (module, Phase::Backward, "parameter", &*format!("{name} gradient"));
+        let mut reading = Reading::new(number, site, &stored(DType::F32).census(gradient)?);
+        if let Some(&exact) = exact.get(&parameter.id()).filter(|_| !step.skipped) {
+            let [distance, norm] =
+                [squares(&((gradient / step.loss_scale)? - exact)?)?, squares(exact)?];
+            reading.error = Some(share(distance, norm).sqrt());
+            match modules.iter_mut().rfind(|(known, _)| *known == module) {
+                Some((_, sums)) => *sums = [sums[0] + distance, sums[1] + norm],
+                None => modules.push((module, [distance, norm])),
+            }
+        }
+        sight.readings.push(reading);
+    }
+    let error = |[distance, norm]: [f64; 2]| share(distance, norm).sqrt();
+    let whole = [0, 1].map(|i| modules.iter().map(|(_, sums)| sums[i]).sum());
+    sight.gauges.extend((!modules.is_empty()).then(|| ("gradient_error", error(whole))));
+    sight.errors = modules.into_iter().map(|(module, sums)| (module.into(), error(sums))).collect();
+    Ok(())
+}
+
+fn of_update(
+    number: u64,
+    (module, name): (&str, &str),
+    rounding: Rounding,
+    Change { before, intended, achieved }: &Change,
+) -> Result<Reading> {
+    let nearest = Round::new(Rounding { stochastic: false, ..rounding });
+    let weights = nearest.census(&(before + intended)?)?;
+    let mut census = stored(DType::F32).census(intended)?;
+    let traces = (achieved.ne(0)? * intended.ne(0)?)?.sum(..)?.item()? as u64;
+    (census.flushed, census.subnormal) = (census.nonzero().saturating_sub(traces), 0);
+    let site = (module, Phase::Optimizer, "update", name);
+    Ok(Reading {
+        format: rounding.to_string(),
+        overflow: share(weights.overflowed as f64, weights.nonzero() as f64),
+        range: weights.range(),
+        update_ratio: Some(share(squares(intended)?, squares(before)?).sqrt()),
+        ..Reading::new(number, site, &census)
+    })
+}

@@ -1,0 +1,82 @@
+//! What an optimizer tells the lab of a step.
+
+use std::ops::Range;
+
+use super::step::CHUNK;
+use crate::{DType, Device, Parameter, Result, Rounding, Tensor};
+
+/// How much to tell.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub(crate) enum Audit {
+    #[default]
+    Off,
+    /// Two sums for each parameter, which the update's kernel takes on its way.
+    Totals,
+    /// Also each gradient and each change.
+    Detail,
+    /// The gradients alone, and nothing is updated.
+    Rehearsal,
+}
+
+/// One parameter's step.
+pub(crate) struct Account {
+    pub parameter: Parameter,
+    pub rounding: Rounding,
+    /// Whether Kahan summation carries what that rounding loses.
+    pub is_carried: bool,
+    /// How far the rule asked its elements to move, Σ|δ|, and how far they went in that direction.
+    /// The carry of Kahan summation counts as part of the weight. Both are 0 in a skipped step.
+    pub moved: [f64; 2],
+    /// Summed over micro-batches, and still scaled.
+    pub gradient: Option<Tensor>,
+    pub change: Option<Change>,
+}
+
+/// A weight, the update that its rule asked for, and what rounding left of that. All are FP32.
+pub(crate) struct Change {
+    pub before: Tensor,
+    pub intended: Tensor,
+    pub achieved: Tensor,
+}
+
+impl Change {
+    pub(super) fn moved(&self) -> Result<[f64; 2]> {
+        let along = self.intended.lt(0)?.if_else((-&self.achieved)?, &self.achieved)?;
+        Ok([self.intended.abs()?.sum(..)?.item()?, along.sum(..)?.item()?])
+    }
+}
+
+/// Where the fused kernels write what an audit needs, by chunk.
+#[derive(Default)]
+pub(super) struct Books {
+    /// `[chunks, 2]`, as in [`Account::moved`].
+    pub totals: Option<Tensor>,
+    /// The intended and the achieved updates, each of `[chunks × CHUNK]`.
+    pub changes: Option<[Tensor; 2]>,
+}
+
+impl Books {
+    pub fn new(audit: Audit, chunks: usize, device: Device) -> Result<Self> {
+        let room = || Tensor::empty(&[chunks * CHUNK], DType::F32, device);
+        let totals = (audit != Audit::Off).then(|| Tensor::zeros(&[chunks, 2], DType::F32, device));
+        let changes = if audit == Audit::Detail { Some([room()?, room()?]) } else { None };
+        Ok(Self { totals: totals.transpose()?, changes })
+    }
+
+    /// Reads the totals back, and gives a function that sums those of some chunks.
+    pub fn moved(&self) -> Result<impl Fn(Range<usize>) -> [f64; 2] + use<>> {
+        let totals = self.totals.as_ref().map_or(Ok(Vec::new()), Tensor::to_vec::<f32>)?;
+        Ok(move |chunks: Range<usize>| {
+            [0, 1].map(|i| chunks.clone().map(|chunk| f64::from(totals[2 * chunk + i])).sum())
+        })
+    }
+
+    pub fn change(&self, first_chunk: usize, before: Option<Tensor>) -> Result<Option<Change>> {
+        let (Some([intended, achieved]), Some(before)) = (&self.changes, before) else {
+            return Ok(None);
+        };
+        let part =
+            |x: &Tensor| x.narrow(0, first_chunk * CHUNK, before.len())?.reshape(before.shape());
+        Ok(Some(Change { intended: part(intended)?, achieved: part(achieved)?, before }))
+    }
+}

@@ -1,0 +1,125 @@
+//! One parameter in an optimizer: its moments, and how its recipe keeps both.
+
+use std::cell::Cell;
+
+use super::audit::Change;
+use super::step::{Entry, Fused};
+use crate::random::Dice;
+use crate::tensor::Role;
+use crate::tensor::round::Round;
+use crate::{DType, Format, Parameter, Precision, Result, Rounding, Tensor, Weights, ops};
+
+pub(super) struct Slot {
+    pub parameter: Parameter,
+    pub group: usize,
+    /// The rule's tensors, from the parameter's first gradient on.
+    pub state: Vec<Tensor>,
+    /// What Kahan summation still owes the weight, in its dtype.
+    pub carry: Option<Tensor>,
+    pub updates: u32,
+    /// The recipe, once the parameter has been stored as it says.
+    pub recipe: Cell<Option<Precision>>,
+}
+
+impl Slot {
+    pub fn new(parameter: Parameter, group: usize) -> Self {
+        Self {
+            parameter,
+            group,
+            state: Vec::new(),
+            carry: None,
+            updates: 0,
+            recipe: Cell::new(None),
+        }
+    }
+
+    /// Stores the parameter as `recipe` says. That rounds to nearest, so that recipes which differ
+    /// only in their updates start alike.
+    pub fn adopt(&self, recipe: Precision) -> Result<()> {
+        if self.recipe.get() == Some(recipe) {
+            return Ok(());
+        }
+        let rounding = recipe.weights.rounding().unwrap_or(Format::FP32.into());
+        if rounding.dtype() == DType::F32 && !rounding.is_exact() {
+            let nearest = Round::new(Rounding { stochastic: false, ..rounding });
+            self.parameter.set(&nearest.apply(&self.parameter.stored(), DType::F32)?)?;
+        }
+        self.parameter.store_as(rounding.dtype()).map(|()| self.recipe.set(Some(recipe)))
+    }
+
+    fn recipe(&self) -> Precision {
+        self.recipe.get().expect("adopted before any backward pass")
+    }
+
+    /// Of the weight, and of the moments.
+    pub fn roundings(&self) -> [Rounding; 2] {
+        let own = || Format::of(self.parameter.stored().dtype()).into();
+        [self.recipe().weights.rounding().unwrap_or_else(own), self.recipe().moments]
+    }
+
+    /// Whether the update must be [settled](Slot::settle) after the fused kernel, which cannot know
+    /// a tensor's largest magnitude while it writes it.
+    pub fn is_scaled(&self) -> bool {
+        self.roundings().iter().any(|rounding| rounding.scaled)
+    }
+
+    /// Makes the moments and the carry, if this is their first use.
+    pub fn fill(&mut self, rule: Option<&Fused>) -> Result<()> {
+        let weight = self.parameter.stored();
+        let zeros = |shape: &[usize], dtype| {
+            Tensor::zeros(shape, dtype, weight.device()).map(|x| x.with_role(Role::Optimizer))
+        };
+        if let Some(rule) = rule.filter(|_| self.state.is_empty()) {
+            let dtype = if self.is_scaled() { DType::F32 } else { self.recipe().moments.dtype() };
+            self.state.push(zeros(&[rule.moments as usize, weight.len()], dtype)?);
+        }
+        let is_kahan = matches!(self.recipe().weights, Weights::Kahan(_));
+        self.carry.take_if(|carry| !is_kahan || carry.dtype() != weight.dtype());
+        if is_kahan && self.carry.is_none() {
+            self.carry = Some(zeros(weight.shape(), weight.dtype())?);
+        }
+        Ok(())
+    }
+
+    /// An entry in which a fused rule leaves the new value unrounded, in a tensor of its own.
+    pub fn unrounded(&self, grad: Tensor) -> Result<Entry> {
+        let weight = self.parameter.stored().copied(DType::F32)?;
+        Ok(Entry { weight, moments: self.state[0].clone(), ..Entry::of(grad) })
+    }
+
+    /// Rounds a fused rule's moments, which it left in FP32.
+    pub fn settle_moments(&mut self, dice: Dice) -> Result<()> {
+        let (all, rounding) = (&self.state[0], self.recipe().moments);
+        let one = |i: usize| {
+            Round::with(rounding, dice.after(1 + i as u64)).apply(&all.narrow(0, i, 1)?, DType::F32)
+        };
+        let each = (0..all.shape()[0]).map(one).collect::<Result<Vec<_>>>()?;
+        if !each.is_empty() {
+            self.state[0] =
+                ops::cat(&each.iter().collect::<Vec<_>>(), 0)?.with_role(Role::Optimizer);
+        }
+        Ok(())
+    }
+
+    /// Stores a new value as the recipe says, as the fused kernels do theirs. If `audited`, it also
+    /// gives the change.
+    pub fn settle(&mut self, new: &Tensor, dice: Dice, audited: bool) -> Result<Option<Change>> {
+        let (old, [rounding, _]) = (self.parameter.stored(), self.roundings());
+        // For any value that does not fit, this gives the error.
+        if new.shape() != old.shape() || (rounding.is_exact() && !audited) {
+            return self.parameter.set(new).map(|()| None);
+        }
+        let (before, new) = (old.copied(DType::F32)?, new.cast(DType::F32)?.moved(old.device())?);
+        let owed = self.carry.as_ref().map_or_else(|| Ok(new.clone()), |carry| &new + carry)?;
+        let stored = Round::with(rounding, dice).apply(&owed, DType::F32)?;
+        self.parameter.set(&stored)?;
+        let mut achieved = (&stored - &before)?;
+        if let Some(carry) = &mut self.carry {
+            let nearest = Round::new(Rounding { stochastic: false, ..rounding });
+            let left = nearest.apply(&(owed - stored)?, carry.dtype())?.with_role(Role::Optimizer);
+            achieved = ((achieved + &left)? - &*carry)?;
+            *carry = left;
+        }
+        Ok(Some(Change { intended: (new - &before)?, achieved, before }).filter(|_| audited))
+    }
+}

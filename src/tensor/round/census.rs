@@ -1,0 +1,50 @@
+//! What a rounding did to a tensor.
+
+use super::{FLUSHED, LARGEST, NOT_FINITE, OVERFLOWED, SUBNORMAL};
+use crate::Rounding;
+
+/// Counts of the values before rounding, by what became of them.
+#[derive(Clone, Debug)]
+pub(crate) struct Census {
+    pub rounding: Rounding,
+    pub len: u64,
+    /// Of the finite values that are not 0. Entry i is of magnitudes from 2^(i − 127) to twice that,
+    /// and the first also of all below.
+    pub histogram: Vec<u64>,
+    pub not_finite: u64,
+    pub flushed: u64,
+    pub subnormal: u64,
+    pub overflowed: u64,
+    /// The largest finite magnitude.
+    pub largest: f32,
+}
+
+impl Census {
+    pub(super) fn new(rounding: Rounding, len: usize, counts: &[i64]) -> Self {
+        let [not_finite, flushed, subnormal, overflowed] =
+            [NOT_FINITE, FLUSHED, SUBNORMAL, OVERFLOWED].map(|place| counts[place] as u64);
+        let histogram = counts[..NOT_FINITE].iter().map(|&count| count as u64).collect();
+        let (len, largest) = (len as u64, f32::from_bits(counts[LARGEST] as u32));
+        Self { rounding, len, histogram, not_finite, flushed, subnormal, overflowed, largest }
+    }
+
+    pub fn add(&mut self, other: &Self) {
+        self.histogram.iter_mut().zip(&other.histogram).for_each(|(sum, count)| *sum += count);
+        self.len += other.len;
+        self.not_finite += other.not_finite;
+        self.flushed += other.flushed;
+        self.subnormal += other.subnormal;
+        self.overflowed += other.overflowed;
+        self.largest = self.largest.max(other.largest);
+    }
+
+    pub fn nonzero(&self) -> u64 {
+        self.histogram.iter().sum::<u64>() + self.not_finite
+    }
+
+    /// The format's least magnitude above 0, its least normal one and its greatest, as scaled.
+    pub fn range(&self) -> [f32; 3] {
+        let lattice = self.rounding.format.lattice();
+        if self.rounding.scaled { lattice.fitted(self.largest) } else { lattice }.range()
+    }
+}

@@ -1,0 +1,110 @@
+use parking_lot::Mutex;
+
+use super::{CHUNK, COUNTS, FLUSHED, Job, LARGEST, OVERFLOWED, Rounder, SUBNORMAL};
+use crate::Tensor;
+use crate::device::simd::vectorized;
+use crate::device::{math, parallel, scratch};
+
+impl Rounder {
+    /// Replaces each value with `each` of it and its chance. The first is element `at`, which is a
+    /// multiple of 32.
+    #[inline(always)]
+    fn map(&self, at: usize, values: &mut [f32], mut each: impl FnMut(f32, Option<f32>) -> f32) {
+        if self.stochastic == 0 {
+            for x in values {
+                *x = each(*x, None);
+            }
+            return;
+        }
+        for (group, values) in values.chunks_mut(32).enumerate() {
+            for (x, chance) in values.iter_mut().zip(self.dice.chances(at + 32 * group)) {
+                *x = each(*x, Some(chance));
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub fn round(&self, at: usize, values: &mut [f32]) {
+        let lattice = self.lattice;
+        self.map(
+            at,
+            values,
+            #[inline(always)]
+            |x, chance| lattice.round(x, chance),
+        );
+    }
+}
+
+/// Calls `task` with the fitted rounder, and each chunk's offset and values.
+fn each_chunk(job: &Job, task: impl Fn(&Rounder, usize, &mut [f32]) + Sync) {
+    let mut rounder = job.rounder;
+    if let Some(ends) = &job.ends {
+        let [least, greatest] = ends.each_ref().map(|end| end.host().slice::<f32>(0, 1)[0].abs());
+        rounder.lattice = rounder.lattice.fitted(math::greater(least, greatest));
+    }
+    parallel(job.x.len().div_ceil(CHUNK), |chunk| {
+        scratch([CHUNK.min(job.x.len() - chunk * CHUNK)], |[values]| {
+            job.x.host().read(chunk * CHUNK, values);
+            vectorized(
+                #[inline(always)]
+                || task(&rounder, chunk * CHUNK, values),
+            );
+        });
+    });
+}
+
+pub(super) fn round(job: &Job, out: &Tensor) {
+    each_chunk(
+        job,
+        #[inline(always)]
+        |rounder, at, values| {
+            rounder.round(at, values);
+            // SAFETY: each task has its own chunk of the output.
+            unsafe { out.host().write(at, values) };
+        },
+    );
+}
+
+pub(super) fn census(job: &Job, counts: &Tensor) {
+    // SAFETY: the tensor is new, and the lock admits one task at a time.
+    let counts = Mutex::new(unsafe { counts.host().slice_mut::<i64>(0, COUNTS) });
+    each_chunk(
+        job,
+        #[inline(always)]
+        |rounder, at, values| {
+            let (lattice, least_normal) = (rounder.lattice, rounder.lattice.range()[1]);
+            let [mut zeros, mut flushed, mut subnormal, mut overflowed, mut largest] = [0u32; 5];
+            rounder.map(
+                at,
+                values,
+                #[inline(always)]
+                |x, chance| {
+                    let (snapped, counts) = (lattice.snap(x, chance), x.is_finite() & (x != 0.0));
+                    zeros += u32::from(x == 0.0);
+                    flushed += u32::from(counts & (snapped == 0.0));
+                    subnormal +=
+                        u32::from(counts & (snapped != 0.0) & (snapped.abs() < least_normal));
+                    overflowed += u32::from(counts & lattice.is_past(snapped));
+                    largest = largest.max(if counts { x.abs().to_bits() } else { 0 });
+                    x
+                },
+            );
+            // Neighbours are often of one magnitude, and with one table each would wait for the last.
+            let mut tables = [[0u16; 256]; 8];
+            for values in values.chunks(8) {
+                for (table, x) in tables.iter_mut().zip(values) {
+                    table[usize::from((x.to_bits() >> 23) as u8)] += 1;
+                }
+            }
+            let counts = &mut **counts.lock();
+            for table in tables {
+                counts.iter_mut().zip(table).for_each(|(sum, count)| *sum += i64::from(count));
+            }
+            counts[0] -= i64::from(zeros);
+            counts[FLUSHED] += i64::from(flushed);
+            counts[SUBNORMAL] += i64::from(subnormal);
+            counts[OVERFLOWED] += i64::from(overflowed);
+            counts[LARGEST] = counts[LARGEST].max(largest.into());
+        },
+    );
+}

@@ -1,0 +1,105 @@
+//! Rounding a tensor to a format, and counting what that does to it.
+
+mod census;
+mod cpu;
+mod cuda;
+
+pub(crate) use census::Census;
+
+use super::Tensor;
+use super::launch::Kernel;
+use super::reduce::{Fold, reduce};
+use crate::format::Lattice;
+use crate::random::Dice;
+use crate::{DType, Result, Rounding};
+
+// These mirror `kernels/round.cu`.
+/// Elements in one task or block.
+const CHUNK: usize = 16384;
+/// A census has a count for each exponent field of FP32, and after this last one the rest.
+const NOT_FINITE: usize = 255;
+const FLUSHED: usize = 256;
+const SUBNORMAL: usize = 257;
+const OVERFLOWED: usize = 258;
+const LARGEST: usize = 259;
+const COUNTS: usize = 260;
+
+/// One rounding of a tensor, with its random draws fixed.
+#[derive(Clone, Copy)]
+pub(crate) struct Round {
+    pub rounding: Rounding,
+    dice: Dice,
+}
+
+/// The same as kernels take it, before any scaling.
+#[repr(C)]
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+pub(crate) struct Rounder {
+    pub lattice: Lattice,
+    stochastic: u32,
+    dice: Dice,
+}
+
+struct Job {
+    /// Contiguous.
+    x: Tensor,
+    rounder: Rounder,
+    /// Those of `x`, if the format is scaled.
+    ends: Option<[Tensor; 2]>,
+}
+
+impl Rounder {
+    /// With dice that are this many draws later.
+    pub fn after(self, draws: u64) -> Self {
+        Self { dice: self.dice.after(draws), ..self }
+    }
+}
+
+impl Round {
+    /// Takes the thread's next dice, if the rounding needs any.
+    pub fn new(rounding: impl Into<Rounding>) -> Self {
+        let rounding = rounding.into();
+        Self::with(rounding, if rounding.stochastic { Dice::take() } else { Dice::default() })
+    }
+
+    pub fn with(rounding: Rounding, dice: Dice) -> Self {
+        Self { rounding, dice }
+    }
+
+    pub fn rounder(self) -> Rounder {
+        let Rounding { format, stochastic, .. } = self.rounding;
+        Rounder { lattice: format.lattice(), stochastic: stochastic.into(), dice: self.dice }
+    }
+
+    fn job(self, x: &Tensor) -> Result<Job> {
+        let x = x.dense(x.dtype().min(DType::F32))?;
+        let ends = (self.rounding.scaled && !x.is_empty()).then(|| x.ends()).transpose()?;
+        Ok(Job { x, rounder: self.rounder(), ends })
+    }
+
+    /// The rounded values of floats, in a dtype that must be able to hold them.
+    pub fn apply(self, x: &Tensor, dtype: DType) -> Result<Tensor> {
+        let (job, out) = (self.job(x)?, x.empty_like(dtype)?);
+        Kernel { name: "round_to", inputs: &[x], outputs: &[&out], flops: x.len() }
+            .launch(|| cpu::round(&job, &out), |gpu| cuda::round(gpu, &job, &out))?;
+        Ok(out)
+    }
+
+    /// What [`Round::apply`] would do to `x`.
+    pub fn census(self, x: &Tensor) -> Result<Census> {
+        let (job, counts) = (self.job(x)?, &Tensor::zeros(&[COUNTS], DType::I64, x.device())?);
+        if !x.is_empty() {
+            Kernel { name: "census", inputs: &[x], outputs: &[counts], flops: x.len() }
+                .launch(|| cpu::census(&job, counts), |gpu| cuda::census(gpu, &job, counts))?;
+        }
+        Ok(Census::new(self.rounding, x.len(), &counts.to_vec()?))
+    }
+}
+
+impl Tensor {
+    /// The least and the greatest element in FP32, which are NaN if any is.
+    pub(crate) fn ends(&self) -> Result<[Self; 2]> {
+        let end = |fold| reduce(self, fold, |_| true, self.dtype().wide())?.cast(DType::F32);
+        Ok([end(Fold::Min)?, end(Fold::Max)?])
+    }
+}

@@ -1,0 +1,149 @@
+//! Faults planted in a network that is not a GPT.
+
+use halfstep::lab::{Fault, Finding, Outcome};
+use halfstep::nn::{Layer, LayerNorm, Linear, Module};
+use halfstep::ops::mse_loss;
+use halfstep::optim::{AdamW, Optimizer};
+use halfstep::{Phase, seed};
+
+use super::watcher::{quiet, step};
+use super::*;
+
+struct Net {
+    stem: Linear,
+    middle: Linear,
+    norm: LayerNorm,
+    head: Linear,
+}
+halfstep::impl_module!(Net { stem, middle, norm, head });
+
+#[derive(Clone, Copy)]
+struct Plan {
+    recipe: &'static str,
+    kept: Option<&'static str>,
+    /// Of the middle layer's first weights, whose scale the norm after it takes out again.
+    gain: f64,
+    /// Applied to the stem's output and the step's number.
+    stem: fn(&Tensor, u64) -> Result<Tensor>,
+    lr: f64,
+    steps: u64,
+}
+
+const HEALTHY: Plan =
+    Plan { recipe: "fp16", kept: None, gain: 1.0, stem: |x, _| x.tanh(), lr: 0.02, steps: 12 };
+
+/// The outcome, and the text of its report.
+fn train(plan: Plan, device: Device) -> Result<(Outcome, String)> {
+    seed(1);
+    let layer = |inputs, outputs| Linear::new(inputs, outputs, device);
+    let (stem, middle, head) = (layer(4, 16)?, layer(16, 16)?, layer(16, 1)?);
+    middle.weight.set(&(middle.weight.value() * plan.gain)?)?;
+    let net = Net { stem, middle, norm: LayerNorm::new(16, device)?, head };
+    let mut optimizer = Optimizer::new(net.parameters(), AdamW::new(plan.lr).weight_decay(0.0))
+        .precision(plan.recipe.parse()?)
+        .keep_fp32(plan.kept.map_or(Ok(Vec::new()), |path| net.parameters_matching(path))?);
+    let folder = tempfile::tempdir().unwrap();
+    let mut run = quiet(5).in_folder(&folder)?;
+    for number in 1..=plan.steps {
+        let x = Tensor::randn(&[32, 4], device)?;
+        let y = x.sum(halfstep::ops::keep(1))?;
+        step(&mut run, &net, &mut optimizer, || {
+            let hidden = net.middle.forward(&(plan.stem)(&net.stem.forward(&x)?, number)?)?;
+            mse_loss(&net.head.forward(&net.norm.forward(&hidden)?)?, &y)
+        })?;
+    }
+    Ok((run.finish()?, std::fs::read_to_string(folder.path().join("report.html")).unwrap()))
+}
+
+/// Asserts the gravest finding, that the report has it, and that each of `cures` leaves none.
+#[track_caller]
+fn assert_found(plan: Plan, want: (Fault, &str, Phase), advice: &str, cures: &[Plan]) {
+    on_each_device(|device| {
+        let (outcome, report) = train(plan, device)?;
+        let Finding { fault, module, phase, cure, .. } =
+            outcome.findings.first().expect("a finding");
+        let got = (*fault, module.as_deref().unwrap(), phase.unwrap());
+        assert!(got == want && cure.contains(advice), "{:#?}", outcome.findings);
+        assert!(report.contains(&format!("{fault} in {}", want.1)) && report.contains(advice));
+        for &cure in cures {
+            let findings = train(cure, device)?.0.findings;
+            assert!(findings.is_empty(), "{}: {findings:#?}", cure.recipe);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_healthy_run_raises_nothing() {
+    on_each_device(|device| {
+        for recipe in ["fp32", "tf32", "bf16", "fp16", "bf16-kahan", "bf16-stochastic", "fp8"] {
+            let steps = if device == Device::Cpu { 400 } else { 12 };
+            let (outcome, report) = train(Plan { recipe, steps, ..HEALTHY }, device)?;
+            assert!(outcome.findings.is_empty(), "{recipe}: {:#?}", outcome.findings);
+            assert!(
+                outcome.loss.unwrap() < outcome.curve("loss")[0].1 / 2.0
+                    && report.contains("None.")
+            );
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_layer_that_overflows_fp16_is_named() {
+    let plan = Plan { gain: 2e5, ..HEALTHY };
+    let cures = [Plan { recipe: "bf16", ..plan }, Plan { kept: Some("middle"), ..plan }];
+    assert_found(plan, (Fault::NotFinite, "middle", Phase::Forward), "--keep-fp32", &cures);
+}
+
+#[test]
+fn gradients_that_underflow_are_named() {
+    // The layers after it get gradients of a usual size.
+    let stem = |x: &Tensor, _| x.tanh()?.detach() + (x * 2e-7)?;
+    let plan = Plan { recipe: "fp16-unscaled", stem, ..HEALTHY };
+    let cures = [Plan { recipe: "fp16", ..plan }, Plan { recipe: "bf16", ..plan }];
+    assert_found(plan, (Fault::Underflow, "stem", Phase::Backward), "loss scale", &cures);
+}
+
+#[test]
+fn updates_that_are_lost_are_named() {
+    let plan = Plan { recipe: "bf16-pure", gain: 1e3, ..HEALTHY };
+    let cures = [
+        Plan { recipe: "bf16-kahan", ..plan },
+        Plan { recipe: "bf16-stochastic", ..plan },
+        Plan { kept: Some("middle"), ..plan },
+    ];
+    assert_found(plan, (Fault::LostUpdates, "middle", Phase::Optimizer), "bf16-kahan", &cures);
+}
+
+#[test]
+fn a_fault_that_fp32_has_too_is_not_blamed_on_the_format() {
+    let plan = Plan { stem: |x, step| if step < 4 { x.tanh() } else { x.log() }, ..HEALTHY };
+    assert_found(plan, (Fault::NotFinite, "stem", Phase::Forward), "guard", &[]);
+    let plan = Plan { recipe: "bf16", stem: |x, _| (x * 0)?.sqrt(), ..HEALTHY };
+    assert_found(plan, (Fault::NotFinite, "stem", Phase::Backward), "guard", &[]);
+    assert_eq!(train(plan, Device::Cpu).unwrap().0.findings[0].op, Some("sqrt"));
+}
+
+#[test]
+fn a_static_scale_that_is_too_high_and_a_dynamic_one_that_collapses_are_told_apart() {
+    let plan = Plan { recipe: "fp16+loss-scale=1e9", ..HEALTHY };
+    assert_found(plan, (Fault::NotFinite, "head", Phase::Backward), "lower the loss scale", &[]);
+    // Only its gradient is large.
+    let stem = |x: &Tensor, _| {
+        let steep = (x.to_dtype(DType::F32)? * 1e8)?;
+        (&steep - steep.detach())? + x.tanh()?
+    };
+    let plan = Plan { stem, steps: 20, ..HEALTHY };
+    assert_found(plan, (Fault::ScaleCollapse, "stem", Phase::Backward), "bf16", &[]);
+}
+
+#[test]
+fn a_spike_is_found_at_its_step() {
+    let stem = |x: &Tensor, step| x.tanh()? * if step == 90 { -1.0 } else { 1.0 };
+    let findings = train(Plan { stem, steps: 100, ..HEALTHY }, Device::Cpu).unwrap().0.findings;
+    assert_eq!(
+        findings.iter().map(|x| (x.fault, x.step)).collect::<Vec<_>>(),
+        [(Fault::LossSpike, 90)]
+    );
+}
