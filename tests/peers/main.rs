@@ -1,0 +1,70 @@
+//! Our results in other people's programs. They need Chromium and the Python packages that `.ci/run`
+//! fetches, so they run only with `--ignored`.
+
+use std::path::Path;
+use std::process::Command;
+
+use halfstep::lab::{self, Run};
+use halfstep::models::{Gpt, GptConfig, LanguageModel};
+use halfstep::nn::Module;
+use halfstep::optim::{AdamW, Optimizer};
+use halfstep::{DType, Device, Format, Precision, Result, Tensor};
+
+fn python(script: &str, folder: &Path) {
+    let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/peers").join(script);
+    assert!(Command::new("python3").arg(script).arg(folder).status().unwrap().success());
+}
+
+#[test]
+#[ignore = "needs ml_dtypes"]
+fn rounding_agrees_with_ml_dtypes() -> Result<()> {
+    // The upper 20 bits hold every code and tie of these formats; then come both their sides.
+    let bits = (0..1u32 << 20).flat_map(|i| [0, 1, u32::MAX].map(|by| (i << 12).wrapping_add(by)));
+    let inputs: Vec<f32> = bits.map(f32::from_bits).collect();
+    let x = Tensor::from_slice(&inputs, &[inputs.len()], Device::Cpu)?;
+    let folder = tempfile::tempdir().unwrap();
+    for name in ["fp32", "fp16", "bf16", "fp8e4m3", "fp8e5m2", "e5m2", "e4m3", "e3m4"] {
+        let rounded = x.round_to(name.parse::<Format>()?, Format::FP32)?.to_vec::<f32>()?;
+        std::fs::write(folder.path().join(name), bytemuck::cast_slice(&rounded)).unwrap();
+    }
+    python("formats.py", folder.path());
+    Ok(())
+}
+
+fn train(precision: Precision, run: &mut Run) -> Result<()> {
+    let model = Gpt::new(&GptConfig::new(11, 8, 2, 2, 16), Device::Cpu)?;
+    let mut optimizer = Optimizer::new(model.parameters(), AdamW::new(1e-2)).precision(precision);
+    for number in 1..=60 {
+        let ids = (Tensor::rand(&[64, 8], Device::Cpu)? * 11)?.to_dtype(DType::I64)?;
+        run.step(&model, &mut optimizer, |optimizer| {
+            optimizer.backward(&optimizer.autocast(|| model.loss(&ids, &ids))?)?;
+            optimizer.step()
+        })?;
+        run.log("<b>own</b>", number.into())?;
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs TensorBoard"]
+fn tensorboard_reads_the_event_files() -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    let mut run = Run::new("run").watch(20).tensorboard().in_folder(&folder)?;
+    train(Precision::FP16, &mut run).and_then(|()| run.finish())?;
+    python("events.py", folder.path());
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs Chromium and Playwright"]
+fn chromium_shows_the_reports() -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    let mut run = Run::new("<script>").watch(20).in_folder(folder.path().join("run"))?;
+    train("e4m3".parse()?, &mut run).and_then(|()| run.finish())?;
+    let sweep =
+        lab::Sweep::new("<script>").set("precision", ["fp32", "e4m3", "fp16+loss-scale=1e30"]);
+    let sweep = sweep.watch(20).quiet().in_folder(folder.path().join("comparison"));
+    sweep.run(|trial, run| train(trial.precision()?, run))?;
+    python("reports.py", folder.path());
+    Ok(())
+}
