@@ -178,7 +178,10 @@ impl FromStr for Precision {
             Some((_, preset)) => *preset,
             None => Self::unscaled(first.parse().map_err(|error| {
                 let known = Self::PRESETS.map(|(name, _)| name).join(", ");
-                Error::Setting(format!("{name:?} is not a preset ({known}), and {error}"))
+                Error::Setting(match first.parse::<Rounding>() {
+Ok(Rounding { format, .. }) => format!("{name:?} does not say what to round that way; write {format}+forward={first}, and likewise backward, weights or moments"),
+Err(_) => format!("{name:?} is not a preset ({known}), and {error}"),
+})
             })?),
         };
         words.try_fold(base, Self::changed)

@@ -92,6 +92,7 @@ impl Mode {
         match (cast, self.autocast) {
             _ if dtype.wide() != DType::F32 => dtype,
             (Cast::Autocast, Some(precision)) => precision.dtype(),
+            (Cast::Autocast, None) if self.exact => DType::F32,
             (Cast::Widen, _) => DType::F32,
             _ => dtype,
         }

@@ -3,7 +3,8 @@
 use std::collections::{HashMap, VecDeque};
 
 use super::paths::Paths;
-use super::watcher::{Movement, Sight, Watcher};
+use super::replay::Autopsy;
+use super::watcher::{MOMENT, Movement, Sight, Watcher};
 use super::{Fault, Finding, Reading};
 use crate::autograd::Culprit;
 use crate::autograd::watch::TAP;
@@ -26,6 +27,8 @@ pub(super) struct Diagnosis {
     first_logits: [Option<f64>; 2],
     /// Watched steps in a row with gradients far from FP32's.
     inexact: u32,
+    /// The largest gradient norm of a watched step.
+    steepest: f64,
     updates: u64,
     /// Each parameter's movement as the present window began.
     window: HashMap<u64, Movement>,
@@ -63,12 +66,11 @@ impl Diagnosis {
         (!self.has(fault) && !self.has(Fault::NotFinite)).then_some(fault)
     }
 
-    /// `culprits` are those of the replays in the run's precision and in FP32.
     pub fn of_replay(
         &mut self,
         (fault, number, step): (Fault, u64, &Step),
         (recipe, paths): (Precision, &Paths),
-        culprits: Result<[Option<Culprit>; 2]>,
+        autopsy: Result<Autopsy>,
     ) {
         const LOWER_RATE: &str = "lower the learning rate, or warm it up for longer";
         let finding = |evidence: String, cure: String| {
@@ -76,7 +78,8 @@ impl Diagnosis {
             let lead = if fault == Fault::ScaleCollapse { falling } else { "" };
             Finding::new(fault, number, format!("{lead}{evidence}"), format!("{cure}."))
         };
-        let (culprit, in_fp32) = match culprits {
+        let to_keep = autopsy.as_ref().map(|x| x.to_keep.clone()).unwrap_or_default();
+        let (culprit, in_fp32) = match autopsy.map(|x| x.culprits) {
             // An overflow at a high scale may come before the true fault in the backward pass.
             Ok([Some(Culprit { phase: Phase::Backward, .. }), Some(exact)]) => (exact, true),
             Ok([Some(culprit), exact]) => (culprit, exact.is_some()),
@@ -102,6 +105,14 @@ impl Diagnosis {
             (false, Format::FP16) => "; or use bf16, which has FP32's range".into(),
             _ => String::new(),
         };
+        let keep = match to_keep.len() {
+            0 => "run this op inside autocast(Precision::FP32, …), on inputs that are FP32".into(),
+            count @ 9.. => format!("keep {count} modules in FP32, from {} on", to_keep[0]),
+            _ => format!(
+                "keep {} in FP32 (--keep-fp32, or Optimizer::keep_fp32), which made a replay finite",
+                to_keep.join(", ")
+            ),
+        };
         let is_static = matches!(recipe.loss_scale, Some(LossScale::Static(_)));
         let (evidence, cure) = match culprit.phase {
             Phase::Data => (
@@ -122,10 +133,13 @@ impl Diagnosis {
                 overflows(&format!("At a loss scale of {}, a gradient", step.loss_scale)),
                 "lower the loss scale, or make it dynamic".into(),
             ),
-            Phase::Backward => (overflows("A gradient"), format!("{KEEP}{wider}")),
-            _ => (overflows("A value"), format!("{KEEP}{wider}")),
+            Phase::Backward => (overflows("A gradient"), format!("{keep}{wider}")),
+            _ => (overflows("A value"), format!("{keep}{wider}")),
         };
         let module = paths.module(culprit.owner);
+        // An op with no parameter counts to the latest module, which need not have made its input.
+        let is_bystander = culprit.phase == Phase::Forward && !to_keep.iter().any(|x| x == module);
+        let module = to_keep.first().filter(|_| is_bystander).map_or(module, |x| x);
         self.raise(finding(evidence, cure).at(module, Some(culprit.op), culprit.phase));
     }
 
@@ -221,23 +235,43 @@ impl Diagnosis {
             let cure = format!("use a format of more range; {SCALE_TENSORS}; or {KEEP}.");
             self.raise(at(Finding::new(Fault::Clamping, number, evidence, cure), x));
         }
-        let errors = sight.errors.iter().map(|(module, error)| (module, *error));
+        let moments = own.clone().filter(|x| x.op == MOMENT).map(|x| (x, x.underflow));
+        if let Some((x, share)) = greatest(moments).filter(|x| x.1 >= 0.2) {
+            let evidence = format!(
+                "{} of its moment {} is too small for {}.",
+                percent(share),
+                x.tensor,
+                x.format
+            );
+            let cure =
+                "keep the moments in fp32 or bf16, or scale them (as in +moments=fp16-scaled).";
+            self.raise(at(Finding::new(Fault::Underflow, number, evidence, cure), x));
+        }
+        let errors = sight.errors.iter().map(|(module, error, _)| (module, *error));
         let Some((worst, error)) = greatest(errors) else { return };
-        let off = format!("the gradient of {worst} is {} off FP32's", percent(error));
-        let flushed =
-            own.filter(|x| x.phase != Phase::Optimizer).map(|x| (x, x.flushed_magnitude()));
+        let off =
+            |module, error| format!("the gradient of {module} is {} off FP32's", percent(error));
+        // Stochastic rounding flushes nothing on average.
+        let flushed = own
+            .filter(|x| x.phase != Phase::Optimizer && !x.format.contains("stochastic"))
+            .map(|x| (x, x.flushed_magnitude()));
         // What the first one flushes, those after it never see.
         let cause =
             flushed.clone().find(|x| x.1 >= 0.2).or(greatest(flushed).filter(|x| x.1 >= 0.05));
         if let Some((x, _)) = cause.filter(|_| error >= 0.25) {
             let (share, least) = (percent(x.underflow), x.range[0]);
             let evidence = format!(
-                "{share} of its {} is too small for {}, which begins at {least:.1e}, and {off}.",
-                x.tensor, x.format
+                "{share} of its {} is too small for {}, which begins at {least:.1e}, and {}.",
+                x.tensor,
+                x.format,
+                off(worst, error)
             );
             let cure = match (x.phase, recipe.loss_scale) {
                 _ if x.format.starts_with("fixed") => {
-                    "round stochastically, or use more fraction bits.".into()
+                    format!(
+                        "round this pass stochastically (as in +{}={}-stochastic), or use more fraction bits.",
+                        x.phase, x.format
+                    )
                 }
                 _ if x.format.ends_with("scaled") => "use more exponent bits.".into(),
                 _ if recipe.is_simulated() || x.format != "fp16" => {
@@ -252,11 +286,17 @@ impl Diagnosis {
             };
             self.raise(at(Finding::new(Fault::Underflow, number, evidence, cure), x));
         }
-        // Near a minimum the gradient vanishes, and any error is a large share of it.
-        let has_converged = self.first_loss.is_some_and(|first| step.loss.abs() < 0.1 * first);
-        self.inexact = if error >= 0.5 && !has_converged { self.inexact + 1 } else { 0 };
-        if self.inexact >= 3 && !self.has(Fault::Underflow) && !self.has(Fault::Clamping) {
-            let evidence = format!("For the third watched step in a row, {off}.");
+        // Where the true gradient vanishes, as near a minimum, any error is a large share of it.
+        self.steepest = self.steepest.max(step.grad_norm);
+        let weighty = sight.errors.iter().filter(|x| x.1 >= 0.5 && x.2 >= 0.05 * self.steepest);
+        let worst = greatest(weighty.map(|(module, error, _)| (module, *error)));
+        self.inexact = if worst.is_some() { self.inexact + 1 } else { 0 };
+        if let Some((worst, error)) = worst
+            && self.inexact >= 3
+            && !self.has(Fault::Underflow)
+            && !self.has(Fault::Clamping)
+        {
+            let evidence = format!("For the third watched step in a row, {}.", off(worst, error));
             let cure = format!("use a format of more fraction bits; or {KEEP}.");
             let finding = Finding::new(Fault::GradientError, number, evidence, cure);
             self.raise(finding.at(worst, None, Phase::Backward));
@@ -272,7 +312,7 @@ impl Diagnosis {
                 |x| x.attention_logit,
                 500.0,
                 "The largest logit",
-                "normalise queries and keys (--qk-layernorm), or lower the learning rate.",
+                "lower the learning rate, or in a new model normalise queries and keys (--qk-layernorm).",
             ),
             (
                 Fault::OutputLogits,
@@ -288,8 +328,10 @@ impl Diagnosis {
             let first = *self.first_logits[i].get_or_insert(now);
             if now >= limit && now >= 4.0 * first {
                 let evidence = format!("{what} has grown from {first:.1} to {now:.0}.");
+                // Attention counts to the last of its projections, but all of them are to blame.
+                let parent = x.module.rsplit_once('.').filter(|_| fault == Fault::AttentionLogits);
                 self.raise(Finding::new(fault, number, evidence, cure).at(
-                    &x.module,
+                    parent.map_or(&x.module, |x| x.0),
                     Some(x.op),
                     x.phase,
                 ));

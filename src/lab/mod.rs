@@ -25,6 +25,7 @@ mod outcome;
 mod paths;
 mod profile;
 mod reading;
+mod replay;
 mod report;
 mod roofline;
 mod run;

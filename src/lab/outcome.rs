@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::watcher::Sight;
 use super::{Finding, Reading, report};
-use crate::{Phase, Precision, Result};
+use crate::{Precision, Result};
 
 /// A finished [`Run`](super::Run). It serializes without its curves and readings.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -133,13 +133,13 @@ impl Map {
             column.raise(row, layer, value as f32);
         };
         for x in &sight.readings {
-            if x.phase != Phase::Optimizer {
+            if x.lost.is_none() {
                 raise(&x.module, 1, x.underflow);
             }
             raise(&x.module, 2, x.overflow);
             raise(&x.module, 3, x.lost_so_far.unwrap_or(f64::NAN));
         }
-        sight.errors.iter().for_each(|(module, error)| raise(module, 0, *error));
+        sight.errors.iter().for_each(|(module, error, _)| raise(module, 0, *error));
     }
 
     fn merge(&mut self) {

@@ -10,7 +10,8 @@ use serde_json::{Map, Value};
 use super::diagnosis::Diagnosis;
 use super::files::{Files, REPORT};
 use super::paths::Paths;
-use super::watcher::{self, Sight, Watcher, Work};
+use super::replay::{Replay, Work};
+use super::watcher::{Sight, Watcher};
 use super::{Finding, Outcome, Reading};
 use crate::Result;
 use crate::autograd::Mode;
@@ -163,7 +164,7 @@ impl Run {
         let start = Instant::now();
         pool.take_recent_peak();
         let exact =
-            watched.then(|| watcher::rehearse(optimizer, (position, None), work)).transpose()?;
+            watched.then(|| Replay { optimizer, position, work }.run(None, &[])).transpose()?;
         optimizer.audit = match self.watch {
             0 => Audit::Off,
             _ if watched => Audit::Detail,
@@ -194,15 +195,16 @@ impl Run {
             self.note(name, value);
         }
         if let Some(fault) = self.diagnosis.suspects(&step, recipe, health.is_err()) {
-            let culprits = watcher::culprits(optimizer, (position, loss_scale), work);
-            self.diagnosis.of_replay((fault, number, &step), (recipe, &paths()), culprits);
+            let paths = &paths();
+            let autopsy = Replay { optimizer, position, work }.autopsy(loss_scale, paths);
+            self.diagnosis.of_replay((fault, number, &step), (recipe, paths), autopsy);
         }
         self.diagnosis.of_loss(number, loss);
         if self.watch > 0 && !skipped {
             self.watcher.add(&accounts);
             self.diagnosis.of_update(number, (&self.watcher, &accounts), paths);
         }
-        if let Some(exact) = exact {
+        if let Some((_, exact)) = exact {
             let read = || self.watcher.read((number, &step), &paths(), &watch, [&accounts, &exact]);
             let sight = Mode::PLAIN.during(read)?;
             let is_first = self.findings().is_empty() || self.outcome.readings.is_empty();

@@ -7,40 +7,13 @@ use super::Reading;
 use super::paths::Paths;
 use super::reading::share;
 use crate::autograd::watch::{Site, TAP, Watch, stored};
-use crate::autograd::{Culprit, Mode};
-use crate::error::require;
-use crate::optim::{Account, Change, Optimizer, Step};
-use crate::random::Position;
+
+use crate::optim::{Account, Change, Step};
 use crate::tensor::round::{Census, Round};
 use crate::{DType, Phase, Result, Rounding, Tensor};
 
-/// The user's step.
-pub(super) type Work<'a> = dyn FnMut(&mut Optimizer) -> Result<Step> + 'a;
-
-/// Runs `work` from `position` in the random stream, so that it changes nothing: at a given loss scale
-/// in the optimizer's precision, or else in FP32. Gives the gradients.
-pub(super) fn rehearse(
-    optimizer: &Optimizer,
-    (position, loss_scale): (Position, Option<f64>),
-    work: &mut Work,
-) -> Result<Vec<Account>> {
-    let mut understudy = optimizer.understudy(loss_scale);
-    let mode = Mode { replaying: true, exact: loss_scale.is_none(), ..Mode::current() };
-    position.replay(|| mode.during(|| work(&mut understudy)))?;
-    let stepped = understudy.accounts.is_some();
-    require!(stepped, "step", "the closure must step the optimizer that it is given");
-    Ok(understudy.accounts.unwrap_or_default())
-}
-
-/// Where a step that was just skipped first had a value that is not finite, and where it has one in FP32.
-pub(super) fn culprits(
-    optimizer: &Optimizer,
-    (position, loss_scale): (Position, f64),
-    work: &mut Work,
-) -> Result<[Option<Culprit>; 2]> {
-    let mut trace = |scale| Culprit::of(|| rehearse(optimizer, (position, scale), work).map(drop));
-    Ok([trace(Some(loss_scale))?, trace(None)?])
-}
+/// The op of the reading of a moment that the recipe rounds.
+pub(super) const MOMENT: &str = "moment";
 
 /// Sums of [`Account::moved`].
 #[derive(Clone, Copy, Default)]
@@ -69,8 +42,8 @@ impl Movement {
 pub(super) struct Sight {
     /// In the order of the passes.
     pub readings: Vec<Reading>,
-    /// Each module's gradient error, as [`Reading::error`] has a parameter's.
-    pub errors: Vec<(String, f64)>,
+    /// Each module's gradient error: as [`Reading::error`] has a parameter's, and as a plain distance.
+    pub errors: Vec<(String, f64, f64)>,
     /// Figures of the whole model.
     pub gauges: Vec<(&'static str, f64)>,
 }
@@ -125,6 +98,10 @@ impl Watcher {
             let (lost, lost_so_far) = (Some(moved.since(*earlier).lost()), Some(moved.lost()));
             let reading = of_update(number, (module, name), account.rounding, change)?;
             sight.readings.push(Reading { lost, lost_so_far, ..reading });
+            for (i, moment) in account.moments.iter().enumerate() {
+                let site = (module, Phase::Optimizer, MOMENT, &*format!("{} of {name}", i + 1));
+                sight.readings.push(Reading::new(number, site, moment));
+            }
             whole.add(moved.0);
             *earlier = *moved;
         }
@@ -195,7 +172,10 @@ fn of_gradients(
     let error = |[distance, norm]: [f64; 2]| share(distance, norm).sqrt();
     let whole = [0, 1].map(|i| modules.iter().map(|(_, sums)| sums[i]).sum());
     sight.gauges.extend((!modules.is_empty()).then(|| ("gradient_error", error(whole))));
-    sight.errors = modules.into_iter().map(|(module, sums)| (module.into(), error(sums))).collect();
+    sight.errors = modules
+        .into_iter()
+        .map(|(module, sums)| (module.into(), error(sums), sums[0].sqrt()))
+        .collect();
     Ok(())
 }
 

@@ -108,6 +108,9 @@ impl Tensor {
     /// Converts the elements. Floats round to nearest, and become infinite past the range of
     /// `dtype`; on the way to an integer they are cut toward zero and clamped.
     pub fn to_dtype(&self, dtype: DType) -> Result<Self> {
+        let mode = crate::autograd::Mode::current();
+        let dtype =
+            if mode.exact && !mode.inside && dtype.size() == 2 { DType::F32 } else { dtype };
         if dtype == self.dtype() {
             return Ok(self.clone());
         }

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::step::CHUNK;
+use crate::tensor::round::Census;
 use crate::{DType, Device, Parameter, Result, Rounding, Tensor};
 
 /// How much to tell.
@@ -30,6 +31,8 @@ pub(crate) struct Account {
     /// Summed over micro-batches, and still scaled.
     pub gradient: Option<Tensor>,
     pub change: Option<Change>,
+    /// What rounding did to each moment, if the recipe rounds them.
+    pub moments: Vec<Census>,
 }
 
 /// A weight, the update that its rule asked for, and what rounding left of that. All are FP32.

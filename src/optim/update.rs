@@ -11,7 +11,8 @@ use super::{Account, Audit, Optimizer, Step, Update};
 use crate::autograd::Mode;
 use crate::error::require;
 use crate::tensor::Role;
-use crate::{DType, Format, LossScale, Phase, Result, Tensor};
+use crate::tensor::round::Round;
+use crate::{DType, Format, LossScale, Phase, Result, Rounding, Tensor};
 
 /// A step whose kernels have been queued.
 pub(super) struct Queued {
@@ -28,6 +29,8 @@ struct Part {
     /// For an audit in detail.
     gradient: Option<Tensor>,
     before: Option<Tensor>,
+    /// There too: the new moments before the recipe rounds them.
+    moments: Option<Tensor>,
 }
 
 impl Queued {
@@ -55,12 +58,22 @@ impl Optimizer {
             greatest_scale: 2f32.powi(24),
         };
         let (mut entries, mut groups, mut locks) = (Vec::<Entry>::new(), Vec::new(), Vec::new());
-        let (mut parts, detailed) = (Vec::new(), self.audit == Audit::Detail);
+        let (mut parts, mut twins, detailed) =
+            (Vec::new(), Vec::new(), self.audit == Audit::Detail);
         for (place, (slot, grad)) in self.slots.iter_mut().zip(gradients).enumerate() {
             let Some(grad) = grad.filter(|grad| !grad.is_empty()) else { continue };
             let rule = &self.rules[slot.group];
             slot.fill(rule.fused())?;
             let (gradient, mut before) = (detailed.then(|| grad.clone()), None);
+            let watches_moments =
+                detailed && rule.fused().is_some() && !slot.roundings()[1].is_exact();
+            let twin = || {
+                Ok::<_, crate::Error>(Entry {
+                    moments: slot.state[0].copied(DType::F32)?,
+                    ..slot.unrounded(grad.clone())?
+                })
+            };
+            let twin = watches_moments.then(twin).transpose()?;
             let (entry, pending) = if rule.fused().is_none() {
                 (Entry::of(grad.clone()), Some(grad))
             } else if slot.is_scaled() {
@@ -86,7 +99,9 @@ impl Optimizer {
                 pending,
                 gradient,
                 before,
+                moments: twin.as_ref().map(|twin| twin.moments.clone()),
             });
+            twins.extend(twin.map(|twin| (slot.group, [Entry { decay, missed, ..twin }])));
             entries.push(entry);
             groups.push(slot.group);
         }
@@ -96,7 +111,11 @@ impl Optimizer {
             let Some(rule) = rule.fused() else { continue };
             let [start, end] = [0, 1].map(|i| groups.partition_point(|&g| g < group + i));
             let (entries, rate) = (&entries[start..end], &rates.narrow(0, group, 1)?);
-            Job { entries, rule, state, rate, dice: self.dice, books: &books }.run()?;
+            let job = Job { entries, rule, state, rate, dice: self.dice, books: &books };
+            job.run()?;
+            for (_, entries) in twins.iter().filter(|twin| twin.0 == group) {
+                Job { entries, books: &Books::default(), ..job }.run()?;
+            }
         }
         Ok(Queued { parts, books })
     }
@@ -120,9 +139,24 @@ impl Optimizer {
                     None => moved(part.chunks.clone()),
                 };
                 let (slot, gradient) = (&self.slots[part.place], part.gradient.clone());
-                let (parameter, [rounding, _]) = (slot.parameter.clone(), slot.roundings());
+                let (parameter, [rounding, of_moments]) =
+                    (slot.parameter.clone(), slot.roundings());
+                let nearest = Round::new(Rounding { stochastic: false, ..of_moments });
+                let rows = part
+                    .moments
+                    .iter()
+                    .flat_map(|all| (0..all.shape()[0]).map(|i| all.narrow(0, i, 1)));
+                let moments = rows.map(|row| nearest.census(&row?)).collect::<Result<_>>()?;
                 let is_carried = slot.carry.is_some();
-                accounts.push(Account { parameter, rounding, is_carried, moved, gradient, change });
+                accounts.push(Account {
+                    parameter,
+                    rounding,
+                    is_carried,
+                    moved,
+                    gradient,
+                    change,
+                    moments,
+                });
             }
             Ok::<_, crate::Error>(())
         };
@@ -168,6 +202,7 @@ impl Optimizer {
                 moved: [0.0; 2],
                 gradient,
                 change: None,
+                moments: Vec::new(),
             }
         };
         self.accounts = Some(self.slots.iter().zip(gradients).map(account).collect());

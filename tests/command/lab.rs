@@ -117,6 +117,9 @@ fn a_bad_sweep_is_refused_before_any_run() {
         ("sweep --set seed=1,2 --seeds 2", "twice"),
         ("compare --precisions bf16,fp7", "fp7"),
         ("compare --precisions bf16,BF16", "twice"),
+        ("compare --precisions fp16+loss-scale=256 --loss-scale dynamic", "has its own"),
+        ("compare --precisions bf16 --precision fp8", "not both"),
+        ("train --precision e5m2-stochastic", "e5m2+forward=e5m2-stochastic"),
         ("compare --keep-fp32 nowhere", "nowhere"),
         ("train --keep-fp32 nowhere", "nowhere"),
     ] {

@@ -147,3 +147,90 @@ fn a_spike_is_found_at_its_step() {
         [(Fault::LossSpike, 90)]
     );
 }
+
+#[test]
+fn the_modules_that_a_cure_names_make_the_step_finite() {
+    type Case = (&'static str, [f32; 3], fn(&[Linear; 3], &Tensor) -> Result<Tensor>);
+    let chain = |net: &[Linear; 3], x: &Tensor| {
+        net.iter().try_fold(x.clone(), |x, layer| layer.forward(&x))
+    };
+    let cases: [Case; 4] = [
+        // The gradient that overflows is that of the first layer's output.
+        ("keep 0 in", [1e-3, 3e4, 3e1], chain),
+        ("keep 2, 1 in", [1e3, 1e3, 1e-4], chain),
+        ("keep 0 in", [1e3, 1.0, 1.0], |net, x| {
+            let (large, other) = (net[0].forward(x)?, net[1].forward(x)?);
+            (&large * &large)?.log()? + other
+        }),
+        ("inside autocast", [1.0; 3], |net, x| {
+            net[0].forward(&(x * 1e3)?.matmul(&(x * 1e3)?)?.log()?)
+        }),
+    ];
+    on_each_device(|device| {
+        for (advice, weights, forward) in cases {
+            let net = weights.map(|w| {
+                let layer = Linear::new(1, 1, device).unwrap().without_bias();
+                layer.weight.set(&tensor(&[w], &[1, 1], device)).map(|()| layer).unwrap()
+            });
+            let mut optimizer = Optimizer::new(net.parameters(), AdamW::new(0.0))
+                .precision("fp16-unscaled".parse()?);
+            let (x, mut run) = (tensor(&[1.0], &[1, 1], device), quiet(0));
+            step(&mut run, &net, &mut optimizer, || forward(&net, &x)?.sum(..))?;
+            let Finding { cure, module, .. } = &run.findings()[0];
+            assert!(cure.contains(advice), "{:?}", run.findings());
+            assert!(weights != [1e3, 1.0, 1.0] || module.as_deref() == Some("0"));
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn moments_that_underflow_are_named() {
+    let plan = Plan {
+        recipe: "bf16+moments=fp8e4m3",
+        stem: |x, _| (x * 1e-3)?.tanh(),
+        steps: 1,
+        ..HEALTHY
+    };
+    on_each_device(|device| {
+        let findings = train(plan, device)?.0.findings;
+        assert!(
+            findings[0].op == Some("moment") && findings[0].cure.contains("moments"),
+            "{findings:?}"
+        );
+        assert!(train(Plan { recipe: "bf16+moments=bf16", ..plan }, device)?.0.findings.is_empty());
+        Ok(())
+    });
+}
+
+#[test]
+fn a_cast_of_the_models_own_does_not_round_in_the_fp32_replay() {
+    let stem = |x: &Tensor, _| (x.to_dtype(DType::F32)? * 1e6)?.to_dtype(DType::F16)? * 1e-6;
+    let plan = Plan { stem, steps: 1, ..HEALTHY };
+    assert_found(plan, (Fault::NotFinite, "stem", Phase::Forward), "inside autocast", &[]);
+}
+
+#[test]
+fn a_gradient_that_vanishes_at_a_minimum_is_not_called_inexact() -> Result<()> {
+    let (model, mut run) = (Linear::new(8, 8, Device::Cpu)?, quiet(5));
+    let mut optimizer = Optimizer::new(model.parameters(), AdamW::new(0.01).weight_decay(0.0))
+        .precision("bf16".parse()?);
+    for _ in 0..1000 {
+        let x = Tensor::randn(&[32, 8], Device::Cpu)?;
+        step(&mut run, &model, &mut optimizer, || mse_loss(&model.forward(&x)?, &x)? - 2)?;
+    }
+    let outcome = run.finish()?;
+    assert!(
+        outcome.last("gradient_error") > Some(0.5) && outcome.findings.is_empty(),
+        "{:?}",
+        outcome.findings
+    );
+    Ok(())
+}
+
+#[test]
+fn gradients_that_too_few_fraction_bits_spoil_are_found() {
+    let findings =
+        train(Plan { recipe: "e8m0", steps: 30, ..HEALTHY }, Device::Cpu).unwrap().0.findings;
+    assert_eq!(findings.iter().map(|x| x.fault).collect::<Vec<_>>(), [Fault::GradientError]);
+}

@@ -32,8 +32,13 @@ fn reading<'a>(run: &'a Run, module: &str, phase: Phase, tensor: &str) -> &'a Re
     run.readings().iter().find(is_it).unwrap_or_else(|| panic!("{:#?}", run.readings()))
 }
 
-const RECIPES: [&str; 5] =
-    ["fp16", "bf16-stochastic", "bf16-kahan", "fp8", "fp8+backward=e5m2-stochastic-scaled"];
+const RECIPES: [&str; 5] = [
+    "fp16",
+    "bf16-stochastic",
+    "bf16-kahan+moments=bf16-stochastic",
+    "fp8+moments=fp16-scaled",
+    "fp8+backward=e5m2-stochastic-scaled",
+];
 
 #[test]
 fn watching_changes_no_bit_of_a_captured_language_model() {

@@ -57,7 +57,7 @@ fn measure(setup: &mut Setup, folder: &Folder, as_json: bool) -> Result<()> {
         show!(
             "{}\n{steps} steps in {}, with no CUDA graph\n\n{profile}",
             hardware::summary(&report),
-            flags.precision
+            flags.precision()
         );
     }
     say!("Open {} at https://ui.perfetto.dev", trace.display());

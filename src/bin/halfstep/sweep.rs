@@ -16,7 +16,7 @@ const FIXED: [&str; 5] = ["out", "watch", "tensorboard", "sample", "threads"];
 #[derive(clap::Args)]
 #[command(mut_arg("sample", |flag| flag.hide(true)))]
 pub struct Flags {
-    /// The recipes to run [default for compare: fp32,bf16,fp16]
+    /// The recipes to run [default for compare: fp32 and --precision, or else fp32,bf16,fp16]
     #[arg(long, value_name = "A,B,…", value_delimiter = ',', value_parser = recipe)]
     precisions: Vec<String>,
     /// A flag of train with the values to run, such as lr=1e-3,1e-2 or betas=0.9:0.95,0.9:0.99. It may repeat
@@ -39,7 +39,14 @@ fn recipe(word: &str) -> halfstep::Result<String> {
 
 pub fn compare(mut flags: Flags) -> Result<(), Failure> {
     if flags.precisions.is_empty() {
-        flags.precisions = ["fp32", "bf16", "fp16"].map(String::from).into();
+        let others = flags
+            .train
+            .precision
+            .take()
+            .map_or(vec![Precision::BF16, Precision::FP16], |one| vec![one]);
+        flags.precisions =
+            [Precision::FP32].iter().chain(&others).map(Precision::to_string).collect();
+        flags.precisions.dedup();
     }
     run("Precisions compared", flags)
 }
@@ -72,6 +79,10 @@ pub fn run(title: &str, flags: Flags) -> Result<(), Failure> {
 /// The sweep, once each of its runs is known to have good settings and data.
 fn checked(title: &str, flags: &Flags) -> Result<Sweep> {
     ensure!(flags.set.len() + flags.precisions.len() > 0, "give --set KEY=A,B,… at least once");
+    ensure!(
+        flags.precisions.is_empty() || flags.train.precision.is_none(),
+        "give --precision or --precisions, not both"
+    );
     let first = flags.train.seed;
     let seeds = (0..flags.seeds).map(|i| first.wrapping_add(i.into()));
     let mut sweep = Sweep::new(title).watch(flags.train.watch).seeds(seeds);

@@ -58,7 +58,7 @@ fn bars(x: &Reading, axis: &Range<i32>) -> Markup {
     html! {
         svg.bars viewBox=(format!("{} 0 {} 21", axis.start, axis.len())) preserveAspectRatio="none" {
             // An update's size is to be held against its weight's, not against the format's ends.
-            @for (class, from, to) in zones.into_iter().filter(|_| x.phase != Phase::Optimizer) {
+            @for (class, from, to) in zones.into_iter().filter(|_| x.lost.is_none()) {
                 @if from.max(start) < to.min(end) {
                     rect class=(class) x=(from.max(start)) width=(to.min(end) - from.max(start)) height="21" {}
                 }
@@ -79,7 +79,7 @@ fn table(readings: &[&Reading], phase: Phase) -> Markup {
     let place =
         |exponent: i32| format!("left:{}%", 100 * (exponent - axis.start) as usize / axis.len());
     let columns: &[&str] = match phase {
-        Phase::Optimizer => &["no trace", "lost so far", "size ÷ weight"],
+        Phase::Optimizer => &["flushed", "lost so far", "size ÷ weight"],
         Phase::Backward => &["flushed", "subnormal", "overflowed", "error"],
         _ => &["flushed", "subnormal", "overflowed"],
     };
@@ -98,7 +98,7 @@ fn table(readings: &[&Reading], phase: Phase) -> Markup {
                         td { (x.format) }
                         td { (bars(x, &axis)) }
                         @if phase == Phase::Optimizer {
-                            (share_cell(Some(x.underflow), f64::INFINITY))
+                            (share_cell(Some(x.underflow), if x.lost.is_some() { f64::INFINITY } else { 0.2 }))
                             (share_cell(x.lost_so_far, 0.5))
                             td.number { @if let Some(ratio) = x.update_ratio { (format!("{ratio:.1e}")) } }
                         } @else {

@@ -68,9 +68,10 @@ pub struct Flags {
 
     /// The recipe: fp32, tf32, bf16, fp16, fp16-unscaled, fp16-pure, bf16-pure, bf16-stochastic,
     /// bf16-kahan, fp8, eXmY or fixedB.F. Changes may follow, as in bf16+moments=bf16-stochastic
-    #[arg(long, default_value = "bf16", help_heading = "Training")]
+    /// [default: bf16, or fp16 on a GPU without it]
+    #[arg(long, help_heading = "Training")]
     #[serde(serialize_with = "name")]
-    pub precision: Precision,
+    pub precision: Option<Precision>,
     /// dynamic, or a positive number [default: dynamic for fp16 and fp16-pure, and otherwise 1]
     #[arg(long, help_heading = "Training")]
     #[serde(serialize_with = "scale")]
@@ -208,8 +209,8 @@ fn betas(words: &str) -> Result<(f64, f64), &'static str> {
     Ok((share(first)?, share(second)?))
 }
 
-fn name<S: Serializer>(value: &impl Display, to: S) -> Result<S::Ok, S::Error> {
-    to.collect_str(value)
+fn name<S: Serializer>(value: &Option<impl Display>, to: S) -> Result<S::Ok, S::Error> {
+    value.as_ref().map(ToString::to_string).serialize(to)
 }
 
 fn path<S: Serializer>(path: &Option<PathBuf>, to: S) -> Result<S::Ok, S::Error> {
@@ -225,6 +226,10 @@ fn scale<S: Serializer>(scale: &Option<LossScale>, to: S) -> Result<S::Ok, S::Er
 }
 
 impl Flags {
+    pub fn precision(&self) -> Precision {
+        self.precision.unwrap_or(Precision::BF16)
+    }
+
     /// The keys of the TOML file as flags, to go ahead of the command line's.
     pub fn words_in_file(&self) -> Result<Vec<OsString>> {
         let Some(path) = &self.file else { return Ok(Vec::new()) };

@@ -104,7 +104,7 @@ fn train(setup: &mut Setup, run: &mut Run, totals: &mut Totals) -> Result<()> {
     let (device, parameters) = (model.device(), model.config().parameter_count());
     say!(
         "Training {parameters} parameters in {} on {device} ({})",
-        flags.precision,
+        flags.precision(),
         device.describe()?
     );
     let loss = CrossEntropy::new().z_loss(flags.z_loss);

@@ -33,6 +33,12 @@ pub struct Plan {
 impl Plan {
     pub fn new(mut flags: Flags) -> Result<Self> {
         flags.out.as_deref().map_or(Ok(()), Folder::check_free)?;
+        let has_scale = flags.precision().to_string().contains("loss-scale");
+        ensure!(
+            !has_scale || flags.loss_scale.is_none(),
+            "--loss-scale is given, but {} has its own",
+            flags.precision()
+        );
         let (mut config, corpus, batch) = match flags.from {
             Some(_) => pretrained(&mut flags)?,
             None => from_scratch(&mut flags)?,
@@ -59,6 +65,7 @@ impl Setup {
     pub fn new(flags: Flags) -> Result<Self> {
         let Plan { mut flags, config, batches, files } = Plan::new(flags)?;
         let device = flags.hardware.open()?;
+        flags.precision = Some(flags.precision());
         device.reset_peaks()?;
         check_memory(&config, &batches, &flags, device)?;
         halfstep::seed(flags.seed);
@@ -119,7 +126,7 @@ fn pretrained(flags: &mut Flags) -> Result<(Config, Corpus, usize)> {
 fn check_memory(config: &Config, batches: &Batches, flags: &Flags, device: Device) -> Result<()> {
     let [layers, width, hidden] = config.shape().map(|n| n as f64);
     let [vocabulary, batch, context, size] =
-        [config.vocabulary(), batches.batch, batches.context, flags.precision.dtype().size()]
+        [config.vocabulary(), batches.batch, batches.context, flags.precision().dtype().size()]
             .map(|n| n as f64);
     let parameters = config.parameter_count() as f64;
     // A GPT-2 block saves two FP32 residual streams, and in the run's precision both norms' outputs,
@@ -131,8 +138,8 @@ fn check_memory(config: &Config, batches: &Batches, flags: &Flags, device: Devic
     };
     let activations = batch * context * (blocks + size * vocabulary);
     // The weights and two moments are always there; the gradients come as the activations go.
-    let weights = flags.precision.weights.rounding().map_or(4, |x| x.format.dtype().size());
-    let kept = (weights + 2 * flags.precision.moments.format.dtype().size()) as f64;
+    let weights = flags.precision().weights.rounding().map_or(4, |x| x.format.dtype().size());
+    let kept = (weights + 2 * flags.precision().moments.format.dtype().size()) as f64;
     let needed = kept * parameters + activations.max(4.0 * parameters);
     let (limit, gib) = (device.memory()?.limit as f64, f64::from(1 << 30));
     ensure!(
@@ -157,11 +164,11 @@ fn optimizer(model: &dyn LanguageModel, flags: &mut Flags) -> Result<Optimizer> 
     let mut optimizer = Optimizer::new(model.parameters(), rule)
         .schedule(schedule.warmup((*flags.warmup.get_or_insert(flags.steps / 20)).into()))
         .clip_norm(flags.clip)
-        .precision(flags.precision);
+        .precision(flags.precision());
     if let Some(scale) = flags.loss_scale {
         optimizer = optimizer.loss_scale(scale);
     }
-    flags.loss_scale.get_or_insert(flags.precision.loss_scale.unwrap_or(LossScale::Static(1.0)));
+    flags.loss_scale.get_or_insert(flags.precision().loss_scale.unwrap_or(LossScale::Static(1.0)));
     // A sweep needs a value that stands for no module.
     for path in
         flags.keep_fp32.iter().map(|path| path.trim()).filter(|path| !["", "none"].contains(path))
