@@ -33,18 +33,23 @@ pub struct Gpu {
     pub rule: Rule,
     /// Where counts go. Without it nothing is counted.
     pub counts: Option<Log>,
+    /// `wgmma` gets its sign wrong in kernels whose names contain this, to test what a program does then.
+    pub wrong: Option<String>,
 }
 
 impl Gpu {
-    /// One of `t4`, `a100`, `rtx4090` and `h100`.
+    /// One of `v100`, `t4`, `a100`, `rtx4090`, `h100` and `rtx5090`.
     pub fn named(name: &str) -> Result<Gpu> {
         let (model, arch, memory_gb, shared_kb, l2_mb, rule) = match name {
+            "v100" => ("Tesla V100", 70, 16, 96, 6, Rule::A100),
             "t4" => ("Tesla T4", 75, 16, 64, 4, Rule::A100),
             "a100" => ("NVIDIA A100", 80, 40, 163, 40, Rule::A100),
             "rtx4090" => ("NVIDIA GeForce RTX 4090", 89, 24, 99, 72, Rule::A100),
             "h100" => ("NVIDIA H100", 90, 80, 227, 50, Rule::H100),
+            "rtx5090" => ("NVIDIA GeForce RTX 5090", 120, 32, 99, 96, Rule::H100),
             _ => {
-                let report = format!("no GPU `{name}`: choose t4, a100, rtx4090 or h100");
+                let report =
+                    format!("no GPU `{name}`: choose v100, t4, a100, rtx4090, h100 or rtx5090");
                 return Err(Status::InvalidValue.because(report));
             }
         };
@@ -58,6 +63,7 @@ impl Gpu {
             seed: 0,
             rule,
             counts: None,
+            wrong: None,
         })
     }
 
@@ -68,6 +74,7 @@ impl Gpu {
             counts: counts.map(|path| Log::open(path.as_ref())).transpose()?,
             driver: setting("HALFSTEP_SIM_DRIVER", gpu.driver)?,
             memory: setting("HALFSTEP_SIM_MEMORY", gpu.memory)?,
+            wrong: env::var("HALFSTEP_SIM_WRONG").ok().filter(|part| !part.is_empty()),
             seed: setting("HALFSTEP_SIM_SEED", gpu.seed)?,
             ..gpu
         })

@@ -17,6 +17,7 @@ mod image;
 mod log;
 mod ptx;
 mod tensor_core;
+mod tensor_map;
 
 pub use device::{CaptureMode, Device, Event, Function, Graph, GraphExec, Module, Stream};
 pub use error::{Error, Result, Status};
@@ -24,3 +25,4 @@ pub use exec::Shape;
 pub use gpu::Gpu;
 pub use log::Log;
 pub use tensor_core::Rule;
+pub use tensor_map::TensorMap;

@@ -48,6 +48,9 @@ impl Log {
                     ("bytes_asked", &counts.bytes_asked),
                     ("bytes_wide", &counts.bytes_wide),
                     ("bytes_moved", &counts.bytes_moved),
+                    ("wgmma", &counts.wgmma),
+                    ("tma_copies", &counts.tma_copies),
+                    ("barrier_phases", &counts.barrier_phases),
                 ];
                 let fields = fields.map(|(key, value)| format!(r#""{key}":{value}"#)).join(",");
                 format!(r#""kernel":"{kernel}",{fields}"#)

@@ -4,16 +4,10 @@ mod common;
 
 use std::sync::LazyLock;
 
-use common::{Rig, ptx, shape};
-use halfstep_sim::{Error, Gpu, Result, Shape, Status, Stream};
+use common::{Rig, assert_fails, ptx, shape};
+use halfstep_sim::{Gpu, Shape, Status, Stream};
 
 static GUARDS: LazyLock<Option<Vec<u8>>> = LazyLock::new(|| common::compile("guards", &[]));
-
-#[track_caller]
-fn assert_fails<T>(outcome: Result<T>, expected: Status, words: &[&str]) {
-    let Error { status, report } = outcome.err().expect("it should fail");
-    assert!(status == expected && words.iter().all(|w| report.contains(w)), "{status:?}: {report}");
-}
 
 fn gpu(name: &str) -> Gpu {
     Gpu::named(name).unwrap()

@@ -7,10 +7,18 @@ use std::path::PathBuf;
 use bytemuck::bytes_of;
 use common::Rig;
 use half::f16;
-use halfstep_sim::{Gpu, Shape};
+use halfstep_sim::{Gpu, Shape, TensorMap};
 
 fn folder(variable: &str) -> PathBuf {
     std::env::var_os(variable).unwrap_or_else(|| panic!("{variable} is not set")).into()
+}
+
+fn with_cutlass(name: &str) -> Vec<u8> {
+    let source = folder("HALFSTEP_CUTLASS").join("cutlass_library/source");
+    let [core, tools, tutorial] = ["include", "tools/util/include", "examples/cute/tutorial"]
+        .map(|path| format!("-I{}", source.join(path).display()));
+    common::compile(name, &["--expt-relaxed-constexpr", &core, &tools, &tutorial])
+        .expect("NVCC is not set")
 }
 
 /// A line is `a… | b… | c | d`, each value the hex bits of an `f32`.
@@ -54,11 +62,7 @@ fn mma_gives_every_result_recorded_on_real_gpus() {
 #[test]
 #[ignore = "needs NVCC, and the nvidia-cutlass 4.2 wheel installed in $HALFSTEP_CUTLASS"]
 fn the_cutlass_tutorial_multiplies_matrices() {
-    let source = folder("HALFSTEP_CUTLASS").join("cutlass_library/source");
-    let [core, tools, tutorial] = ["include", "tools/util/include", "examples/cute/tutorial"]
-        .map(|path| format!("-I{}", source.join(path).display()));
-    let flags = ["--expt-relaxed-constexpr", &core, &tools, &tutorial];
-    let mut rig = Rig::new(&common::compile("cutlass", &flags).expect("NVCC is not set"));
+    let mut rig = Rig::new(&with_cutlass("cutlass"));
     let names = rig.device.kernel_names(rig.module).unwrap();
     let name = names.iter().find(|name| name.contains("SM80_16x8x16")).unwrap();
 
@@ -87,5 +91,99 @@ fn the_cutlass_tutorial_multiplies_matrices() {
         let (i, j) = (at % m, at / m);
         let dot: i32 = (0..k).map(|p| i32::from(a[i * k + p] * b[j * k + p])).sum();
         assert_eq!(got.to_f32(), (2 * i32::from(c[at]) - dot) as f32, "at ({i}, {j})");
+    }
+}
+
+#[test]
+#[ignore = "needs NVCC, and recorded results in $HALFSTEP_SHARED/data/tensor_core"]
+fn wgmma_gives_every_16_bit_result_recorded_on_an_h100() {
+    let data = folder("HALFSTEP_SHARED").join("data/tensor_core");
+    let mut rig = Rig::h100(&common::compile("hopper", &[]).expect("NVCC is not set"));
+    for format in ["fp16", "bf16"] {
+        let text = std::fs::read_to_string(data.join(format!("h100_{format}.txt"))).unwrap();
+        let records: Vec<_> = text.lines().map(record).collect();
+        assert!(records.len() >= 1000);
+        // Record n is on the diagonal of block n / 64.
+        let blocks = records.len().div_ceil(64);
+        let [mut a, mut b, mut c] = [16, 16, 64].map(|n| vec![0f32; blocks * 64 * n]);
+        for (n, [row, column, addend, _]) in records.iter().enumerate() {
+            a[16 * n..][..row.len()].copy_from_slice(row);
+            b[16 * n..][..column.len()].copy_from_slice(column);
+            c[64 * n + n % 64] = addend[0];
+        }
+        let [a, b, d] = [&a, &b, &c].map(|values| rig.upload(values));
+        let shape = Shape { shared: 16 << 10, ..common::shape(blocks as u32, 128) };
+        rig.run(&format!("products_{format}"), shape, &[&a, &b, &d]).unwrap();
+        let d = rig.download::<f32>(d, c.len());
+        for (n, [.., recorded]) in records.iter().enumerate() {
+            assert_eq!(
+                d[64 * n + n % 64].to_bits(),
+                recorded[0].to_bits(),
+                "{format}, line {}",
+                n + 1
+            );
+        }
+    }
+}
+
+/// The kernel uses TMA, mbarriers and `wgmma`, with factors in either order. CuTe makes all of its descriptors.
+#[test]
+#[ignore = "needs NVCC, and the nvidia-cutlass 4.2 wheel installed in $HALFSTEP_CUTLASS"]
+fn the_cutlass_hopper_tutorial_multiplies_matrices() {
+    let mut rig = Rig::h100(&with_cutlass("cutlass_hopper"));
+    let mut names = rig.device.kernel_names(rig.module).unwrap();
+    names.retain(|name| name.contains("gemm_device"));
+    assert_eq!(names.len(), 10);
+    let (m, n, k) = (256, 384, 448);
+    let mut random = fastrand::Rng::with_seed(1);
+    let [a, b, c] =
+        [m * k, n * k, m * n].map(|len| (0..len).map(|_| random.i8(-2..=2)).collect::<Vec<_>>());
+    for name in names {
+        let span: u64 =
+            name.split_once("span_").unwrap().1.split_once('_').unwrap().0.parse().unwrap();
+        // `GMMA::Major::MN`, in the mangled name.
+        let is_transposed = name.contains("5MajorE1E");
+        let [at_a, at_b, at_c] =
+            [&a, &b, &c].map(|x| rig.upload(&x.iter().map(|&x| f16::from(x)).collect::<Vec<_>>()));
+        // Its boxes are those into which CuTe cuts these tiles.
+        let map = |address, outer: usize| {
+            let (sizes, rows) = if is_transposed { ([outer, k], 8) } else { ([k, outer], 128) };
+            let (address, sizes) = (u64::from_ne_bytes(address), sizes.map(|size| size as u64));
+            let map =
+                TensorMap::new(2, address, &sizes, &[2 * sizes[0]], &[span as u32 / 2, rows], span);
+            [bytes_of(&map.unwrap()), &[0; 128]].concat()
+        };
+        let (sizes, alpha, beta) =
+            ([m, n, k].map(|size| size as i32), f16::from(-1i8), f16::from(2i8));
+        let (map_a, map_b) = (map(at_a, m), map(at_b, n));
+        let function = rig.device.function(rig.module, &name).unwrap();
+        // The atom holds only whether it adds, and padding.
+        let atom = vec![1i32; rig.device.parameter_sizes(function).unwrap()[8] / 4];
+        let arguments = [
+            bytes_of(&sizes),
+            &[0],
+            &at_a,
+            &map_a,
+            &at_b,
+            &map_b,
+            &at_c,
+            bytes_of(&sizes[0]),
+            bytemuck::cast_slice(&atom),
+            bytes_of(&alpha),
+            bytes_of(&beta),
+        ];
+        let shared = 2 * 3 * 128 * 64 * 2 + 128;
+        rig.device.set_max_dynamic_shared(function, shared).unwrap();
+        let shape = Shape { grid: [m as u32 / 128, n as u32 / 128, 1], block: [128, 1, 1], shared };
+        rig.run(&name, shape, &arguments).unwrap_or_else(|error| panic!("{error}"));
+
+        let of = |x: &[i8], outer: usize, i: usize, p: usize| {
+            x[if is_transposed { p * outer + i } else { i * k + p }]
+        };
+        for (at, got) in rig.download::<f16>(at_c, m * n).into_iter().enumerate() {
+            let dot: i32 =
+                (0..k).map(|p| i32::from(of(&a, m, at % m, p) * of(&b, n, at / m, p))).sum();
+            assert_eq!(got.to_f32(), (2 * i32::from(c[at]) - dot) as f32, "element {at} of {name}");
+        }
     }
 }

@@ -17,6 +17,13 @@ pub fn barrier(d: &mut Decoder) -> Decoded<Op> {
     }
     d.flag("cta");
     d.flag("aligned");
+    // A cluster is one block.
+    if d.flag("cluster") {
+        return Ok(match d.require(&["arrive", "wait"])? {
+            "arrive" => Op::Run(Box::new(|_| Ok(()))),
+            _ => Op::Barrier(Barrier { id: 0, vote: None }),
+        });
+    }
     if d.require(&["sync", "red"])? == "sync" {
         return Ok(Op::Barrier(Barrier { id: d.integer()?, vote: None }));
     }
@@ -99,6 +106,20 @@ pub fn vote(d: &mut Decoder) -> Decoded<Op> {
         Ok(())
     });
     Ok(Op::Together { members, excuses_exited: false, action })
+}
+
+pub fn elect(d: &mut Decoder) -> Decoded<Op> {
+    d.require(&["sync"])?;
+    let (leader, Some(is_leader)) = d.destination_and_predicate(32)? else {
+        return Err(d.unknown());
+    };
+    let action: Action = Box::new(move |cx| {
+        let first = cx.first_lane();
+        cx.registers.set_row(leader, &[first as u32; WARP]);
+        cx.registers.write(is_leader, &each_lane(|lane| lane == first));
+        Ok(())
+    });
+    Ok(Op::Together { members: d.source(32)?, excuses_exited: false, action })
 }
 
 pub fn active_mask(d: &mut Decoder) -> Decoded<Action> {

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::Environment;
 use crate::exec::{Preset, Reg, SharedLayout};
-use crate::ptx::{Body, Entry, Operand, Space, Variable};
+use crate::ptx::{Body, Entry, Operand, Space, Statement, Variable};
 
 /// Unusable bytes around each shared variable, which catch overruns into the next.
 const SHARED_GAP: usize = 128;
@@ -22,6 +22,8 @@ pub struct Layout<'a> {
     pub parameters: Vec<Range<usize>>,
     pub shared: SharedLayout,
     pub local_bytes: usize,
+    /// A number for each register that a `wgmma` holds while it runs.
+    pub tracked: HashMap<usize, usize>,
 }
 
 /// Appends a variable to a space that ends at `end`.
@@ -46,12 +48,38 @@ impl<'a> Layout<'a> {
                 static_bytes: 0,
                 dynamic_start: 0,
                 narrowest_store: 16,
+                is_asynchronous: body.statements.iter().any(|x| {
+                    ["wgmma", "mbarrier", "fence"].iter().any(|name| x.opcode.starts_with(name))
+                }),
             },
             local_bytes: 0,
+            tracked: HashMap::new(),
         };
         layout.place_variables(module, entry, body);
         layout.place_registers(body);
+        let products =
+            body.statements.iter().filter(|statement| statement.opcode.starts_with("wgmma"));
+        for list in products.flat_map(|x| &x.operands).filter(|x| matches!(x, Operand::List(_))) {
+            list.walk(&mut |operand| {
+                if let &Operand::Register(register) = operand {
+                    let next = layout.tracked.len();
+                    layout.tracked.entry(register).or_insert(next);
+                }
+            });
+        }
         layout
+    }
+
+    pub fn tracked_in(&self, statement: &Statement) -> Vec<usize> {
+        let mut found = Vec::new();
+        for operand in &statement.operands {
+            operand.walk(&mut |operand| {
+                if let Operand::Register(register) = operand {
+                    found.extend(self.tracked.get(register));
+                }
+            });
+        }
+        found
     }
 
     pub fn preset(&mut self, preset: Preset) -> Reg {
@@ -97,7 +125,9 @@ impl<'a> Layout<'a> {
             };
             self.addresses.insert(&variable.name, (variable.space, address));
         }
-        let align = dynamic.iter().map(|variable| variable.align).fold(16, usize::max);
+        // Swizzled tiles count on a GPU's habit of starting on a multiple of 1,024.
+        let least = if self.shared.is_asynchronous { 1024 } else { 16 };
+        let align = dynamic.iter().map(|variable| variable.align).fold(least, usize::max);
         self.shared.dynamic_start = shared_end.next_multiple_of(align);
         for variable in dynamic {
             self.addresses
@@ -121,7 +151,8 @@ impl<'a> Layout<'a> {
             run += usize::from(statement.labelled);
             let overwrites = statement.guard.is_none()
                 && !statement.opcode.starts_with("bar")
-                && !statement.opcode.starts_with("brx");
+                && !statement.opcode.starts_with("brx")
+                && !statement.opcode.starts_with("wgmma");
             // The destination comes last, as it does in time.
             let guard = statement.guard.iter().map(|guard| (usize::MAX, guard));
             for (position, operand) in guard.chain(statement.operands.iter().enumerate().rev()) {

@@ -13,13 +13,13 @@ use crate::format::{Format, canonical, widen_f16};
 use crate::ptx::Type;
 use crate::tensor_core::{Rule, Tile};
 
-fn whole_warp(d: &mut Decoder, action: Action) -> Decoded<Op> {
+pub fn whole_warp(d: &mut Decoder, action: Action) -> Decoded<Op> {
     d.require(&["sync"])?;
     d.require(&["aligned"])?;
     Ok(Op::Together { members: d.constant(ALL_LANES.into()), excuses_exited: false, action })
 }
 
-fn fragment(d: &mut Decoder, length: usize, written: bool) -> Decoded<Vec<Reg>> {
+pub fn fragment(d: &mut Decoder, length: usize, written: bool) -> Decoded<Vec<Reg>> {
     let items = d.list()?;
     if items.len() != length {
         return Err(format!("expected a fragment of {length} registers"));
@@ -64,7 +64,7 @@ pub fn load(d: &mut Decoder) -> Decoded<Op> {
 }
 
 #[inline(always)]
-fn transposed(matrix: &Row) -> Row {
+pub fn transposed(matrix: &Row) -> Row {
     let (rows, mut columns) = (cast_ref::<_, [[u16; 8]; 8]>(matrix), [[0u16; 8]; 8]);
     for (j, column) in columns.iter_mut().enumerate() {
         for (i, value) in column.iter_mut().enumerate() {
@@ -74,14 +74,12 @@ fn transposed(matrix: &Row) -> Row {
     cast(columns)
 }
 
-struct Mma {
-    format: Format,
-    rule: Rule,
-    a: Vec<Reg>,
-    b: Vec<Reg>,
-    /// Four registers of `f32`, or two of `f16` pairs.
-    c: Vec<Reg>,
-    d: Vec<Reg>,
+/// The values of an `mma`'s A and B, by register.
+pub struct Factors<'a> {
+    pub format: Format,
+    pub rule: Rule,
+    pub a: &'a [Row],
+    pub b: &'a [Row],
 }
 
 pub fn multiply(d: &mut Decoder, rule: Rule) -> Decoded<Op> {
@@ -101,45 +99,47 @@ pub fn multiply(d: &mut Decoder, rule: Rule) -> Decoded<Op> {
         ("m16n8k8", true) | ("m16n8k16", false) => 2,
         _ => return Err(d.unknown()),
     };
-    let mma = Mma {
-        format,
-        rule,
-        d: fragment(d, accumulators, true)?,
-        a: fragment(d, 2 * steps, false)?,
-        b: fragment(d, steps, false)?,
-        c: fragment(d, accumulators, false)?,
-    };
+    let (results, a) = (fragment(d, accumulators, true)?, fragment(d, 2 * steps, false)?);
+    let (b, c) = (fragment(d, steps, false)?, fragment(d, accumulators, false)?);
     let action = action(
         #[inline(always)]
         move |cx| {
-            mma.run(&mut cx.registers);
+            let mut rows = [[0; WARP]; 6];
+            for (row, &reg) in rows.iter_mut().zip(a.iter().chain(&b)) {
+                *row = *cx.registers.row(reg);
+            }
+            let (a, b) = rows[..3 * steps].split_at(2 * steps);
+            Factors { format, rule, a, b }.add(&mut cx.registers, &c, &results);
             Ok(())
         },
     );
     whole_warp(d, action)
 }
 
-impl Mma {
+impl Factors<'_> {
+    /// Sets `results` to the product plus `addends`. Each is four registers of `f32` or two of `f16`
+    /// pairs, and there may be no addends.
     #[inline(always)]
-    fn run(&self, registers: &mut Registers) {
+    pub fn add(&self, registers: &mut Registers, addends: &[Reg], results: &[Reg]) {
         // Register `2h + p` holds the columns of parity `p` in half `h` of the rows.
         let mut c = [[0f32; WARP]; 4];
         for (index, values) in c.iter_mut().enumerate() {
-            *values = match self.c[..] {
+            *values = match addends {
+                [] => break,
                 [_, _] => registers
-                    .row(self.c[index / 2])
+                    .row(addends[index / 2])
                     .map(|pair| widen_f16((pair >> (index % 2 * 16)) as u16)),
-                _ => cast(*registers.row(self.c[index])),
+                _ => cast(*registers.row(addends[index])),
             };
         }
-        if self.adds_nothing(registers) {
+        if self.adds_nothing() {
             c.as_flattened_mut().iter_mut().for_each(|x| *x = canonical(*x + 0.0));
         } else {
-            self.accumulate(registers, &mut c);
+            self.accumulate(&mut c);
         }
-        for (index, &reg) in self.d.iter().enumerate() {
+        for (index, &reg) in results.iter().enumerate() {
             let narrow = |x: f32| Style::plain(Format::F16).write(x.into()) as u32;
-            let row = match self.d[..] {
+            let row = match results {
                 [_, _] => each_lane(|lane| {
                     narrow(c[2 * index][lane]) | narrow(c[2 * index + 1][lane]) << 16
                 }),
@@ -151,7 +151,7 @@ impl Mma {
 
     /// Whether one operand is all zeros and the other finite, as in the padding of a tile.
     #[inline(always)]
-    fn adds_nothing(&self, registers: &Registers) -> bool {
+    fn adds_nothing(&self) -> bool {
         // Adding the least exponent bit to an exponent of all ones carries into the sign.
         let (signs, exponents, least): (u32, u32, u32) = match self.format {
             Format::F16 => (0x8000_8000, 0x7c00_7c00, 0x0400_0400),
@@ -159,12 +159,10 @@ impl Mma {
             _ => (0x8000_0000, 0x7f80_0000, 0x0080_0000),
         };
         let (mut any, mut carries) = ([0; 2], 0);
-        for (any, fragment) in any.iter_mut().zip([&self.a, &self.b]) {
-            for &reg in fragment {
-                for &bits in registers.row(reg) {
-                    *any |= bits;
-                    carries |= (bits & exponents) + least;
-                }
+        for (any, fragment) in any.iter_mut().zip([self.a, self.b]) {
+            for &bits in fragment.as_flattened() {
+                *any |= bits;
+                carries |= (bits & exponents) + least;
             }
         }
         (any[0] & !signs == 0 || any[1] & !signs == 0) && carries & signs == 0
@@ -189,14 +187,13 @@ impl Mma {
 
     /// The tile's columns are in the order 0, 2, 4, 6, 1, 3, 5, 7, which is how C arrives.
     #[inline(always)]
-    fn accumulate(&self, registers: &Registers, c: &mut [[f32; WARP]; 4]) {
+    fn accumulate(&self, c: &mut [[f32; WARP]; 4]) {
         let mut tile = Tile::new(self.format, self.b.len());
-        for (index, &reg) in self.a.iter().enumerate() {
-            tile.a[index / 2][index % 2 * 8..][..8]
-                .copy_from_slice(&self.widen(registers.row(reg)));
+        for (index, row) in self.a.iter().enumerate() {
+            tile.a[index / 2][index % 2 * 8..][..8].copy_from_slice(&self.widen(row));
         }
-        for (step, &reg) in self.b.iter().enumerate() {
-            let columns = self.widen(registers.row(reg));
+        for (step, row) in self.b.iter().enumerate() {
+            let columns = self.widen(row);
             for (k, row) in tile.b[step].iter_mut().enumerate() {
                 *row = std::array::from_fn(|j| columns[j % 4 * 2 + j / 4][k]);
             }

@@ -9,10 +9,12 @@ mod control;
 mod convert;
 mod decoder;
 mod float;
+mod hopper;
 mod integer;
 mod layout;
 mod matrix;
 mod memory;
+mod wgmma;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -31,6 +33,8 @@ pub struct Environment {
     /// Where the `.global` and `.const` variables were allocated.
     pub addresses: HashMap<String, u64>,
     pub rule: Rule,
+    /// As [`Gpu::wrong`](crate::Gpu::wrong).
+    pub wrong: Option<String>,
 }
 
 pub fn kernel(module: &Environment, entry: &Entry) -> Result<Kernel> {
@@ -38,13 +42,25 @@ pub fn kernel(module: &Environment, entry: &Entry) -> Result<Kernel> {
     let mut layout = Layout::new(module, entry, &body);
     let mut code = Vec::new();
     for statement in &body.statements {
-        let (guard, op) = Decoder::decode(&body, statement, &mut layout, |d| op(d, module.rule))
-            .map_err(|problem| {
-                let place = ptx::quote(&module.source, statement.line);
-                Status::InvalidPtx
-                    .because(format!("{problem}\n  in kernel {}\n  at {place}", entry.name))
-            })?;
+        let (guard, op) =
+            Decoder::decode(&body, statement, &mut layout, |d| op(d, module, &entry.name))
+                .map_err(|problem| {
+                    let place = ptx::quote(&module.source, statement.line);
+                    Status::InvalidPtx
+                        .because(format!("{problem}\n  in kernel {}\n  at {place}", entry.name))
+                })?;
+        let tracked = if statement.opcode.starts_with("wgmma") {
+            Vec::new()
+        } else {
+            layout.tracked_in(statement)
+        };
+        let is_move = statement.opcode.starts_with("mov")
+            && matches!(
+                statement.operands[..],
+                [ptx::Operand::Register(_), ptx::Operand::Register(_)]
+            );
         code.push(Instruction {
+            tracked: (!tracked.is_empty()).then(|| Box::new((tracked, is_move))),
             op,
             guard,
             line: statement.line,
@@ -63,17 +79,27 @@ pub fn kernel(module: &Environment, entry: &Entry) -> Result<Kernel> {
         shared: layout.shared,
         local_bytes: layout.local_bytes,
         max_threads: entry.max_threads,
+        tracked: layout.tracked.len(),
     })
 }
 
-fn op(d: &mut Decoder, rule: Rule) -> Decoded<Op> {
+fn op(d: &mut Decoder, module: &Environment, kernel: &str) -> Decoded<Op> {
     let action = match d.name {
         "bra" | "brx" | "ret" | "exit" | "trap" => return control::decode(d),
         "bar" | "barrier" => return collective::barrier(d),
         "shfl" => return collective::shuffle(d),
         "vote" => return collective::vote(d),
         "ldmatrix" => return matrix::load(d),
-        "mma" => return matrix::multiply(d, rule),
+        "mma" => return matrix::multiply(d, module.rule),
+        "wgmma" => return wgmma::decode(d, module, kernel),
+        "mbarrier" => return hopper::mbarrier(d),
+        "setmaxnreg" => return hopper::set_register_count(d),
+        "elect" => return collective::elect(d),
+        "fence" => hopper::proxy_fence(d),
+        "cp" if d.statement.opcode.contains(".bulk") => hopper::copy(d),
+        "mov" if matches!(d.peek(1), Some(ptx::Operand::Name("%globaltimer", 0))) => {
+            hopper::clock(d)
+        }
         "activemask" => collective::active_mask(d),
         "ld" => memory::load(d),
         "st" => memory::store(d),

@@ -145,8 +145,13 @@ impl Device {
             bytes[..variable.initial.len()].copy_from_slice(&variable.initial);
             addresses.insert(variable.name.clone(), address);
         }
-        let environment =
-            Environment { source: ptx.into(), variables, addresses, rule: self.gpu.rule };
+        let environment = Environment {
+            source: ptx.into(),
+            variables,
+            addresses,
+            rule: self.gpu.rule,
+            wrong: self.gpu.wrong.clone(),
+        };
         let module = Module(self.handle());
         self.modules.insert(
             module,
@@ -249,7 +254,7 @@ impl Device {
         arguments: &[&[u8]],
     ) -> Result<()> {
         let function = self.functions.get(&function).ok_or_else(invalid_handle)?;
-        let kernel = function.kernel.clone();
+        let (kernel, registers) = (function.kernel.clone(), function.registers);
         function.admit(shape, arguments).map_err(|Error { status, report }| {
             status.because(format!("refused to launch {}: {report}", kernel.name))
         })?;
@@ -257,7 +262,7 @@ impl Device {
         for (range, argument) in kernel.parameters.iter().zip(arguments) {
             parameters.as_mut_slice()[range.clone()].copy_from_slice(argument);
         }
-        self.enqueue(stream, Work::Launch(Launch { kernel, shape, parameters }))
+        self.enqueue(stream, Work::Launch(Launch { kernel, shape, parameters, registers }))
     }
 }
 

@@ -7,6 +7,7 @@
 mod cublas;
 mod event;
 mod graph;
+mod tensor_map;
 
 use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_void};

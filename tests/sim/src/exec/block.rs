@@ -1,10 +1,10 @@
-//! Runs a block: each warp up to the next barrier, in a shuffled order, until all have exited.
+//! Runs a block: each warp up to the next barrier or wait, in a shuffled order, until all have exited.
 
 use super::registers::AlignedRow;
 use super::warp::Control;
 use super::{
-    ALL_LANES, Barrier, Bytes, Context, Copies, Counter, Fault, Global, Launch, Op, POISON, Preset,
-    Registers, Shared, WARP, each_lane,
+    ALL_LANES, Barrier, Bytes, Context, Copies, Counter, Engines, Fault, Global, Launch, Op,
+    POISON, Preset, Products, Registers, Shared, WARP, each_lane,
 };
 use crate::{Error, Result, Status};
 
@@ -13,6 +13,8 @@ struct Warp {
     rows: Vec<AlignedRow>,
     local: Vec<Bytes>,
     copies: Copies,
+    products: Products,
+    at_barrier: bool,
 }
 
 /// The state of a block. A host thread uses one for block after block.
@@ -22,6 +24,7 @@ pub struct Block<'a> {
     index: [u32; 3],
     warps: Vec<Warp>,
     shared: Shared,
+    engines: Engines,
     parameters: Bytes,
     pub counter: Option<Counter>,
 }
@@ -55,7 +58,14 @@ impl<'a> Block<'a> {
             }
             let lanes_with_local = if kernel.local_bytes > 0 { WARP } else { 0 };
             let local = vec![Bytes::poisoned(kernel.local_bytes); lanes_with_local];
-            Warp { control: Control::default(), rows, local, copies: Copies::default() }
+            Warp {
+                control: Control::default(),
+                rows,
+                local,
+                copies: Copies::default(),
+                products: Products::default(),
+                at_barrier: false,
+            }
         };
         Block {
             launch,
@@ -63,6 +73,7 @@ impl<'a> Block<'a> {
             index: [0; 3],
             warps: (0..shape.threads().div_ceil(WARP)).map(warp).collect(),
             shared: Shared::new(&kernel.shared, shape.shared as usize),
+            engines: Engines::default(),
             parameters: launch.parameters.clone(),
             counter: counting.then(Counter::default),
         }
@@ -74,12 +85,19 @@ impl<'a> Block<'a> {
         let mut running: Vec<usize> = (0..self.warps.len()).collect();
         loop {
             random.shuffle(&mut running);
+            let events = self.engines.events;
             for &index in &running {
-                let Warp { control, rows, local, copies } = &mut self.warps[index];
+                let Warp { control, rows, local, copies, products, at_barrier: false } =
+                    &mut self.warps[index]
+                else {
+                    continue;
+                };
                 let mut cx = Context {
                     registers: Registers { rows, active: 0 },
                     first_thread: index * WARP,
                     copies,
+                    products,
+                    engines: &mut self.engines,
                     shared: &mut self.shared,
                     global: self.global,
                     parameters: &mut self.parameters,
@@ -87,25 +105,54 @@ impl<'a> Block<'a> {
                     line: 0,
                     counter: self.counter.as_mut(),
                 };
-                control
-                    .run(&self.launch.kernel, &mut cx)
-                    .map_err(|fault| self.report(index, &fault))?;
+                let outcome = control.run(&self.launch.kernel, &mut cx);
+                self.warps[index].at_barrier =
+                    outcome.map_err(|fault| self.report(index, &fault))?;
             }
             running.retain(|&index| self.warps[index].control.alive != 0);
             if running.is_empty() {
-                self.counter.iter_mut().for_each(Counter::end_block);
-                return Ok(());
+                return self.end();
             }
-            self.release(&running)?;
+            let Some(&blocked) = running.iter().find(|&&index| !self.warps[index].at_barrier)
+            else {
+                self.release(&running)?;
+                continue;
+            };
+            if self.engines.events == events
+                && !self.engines.land(&self.shared)
+                && std::mem::replace(&mut self.engines.stalled, true)
+            {
+                let problem = "it waits for registers that no warp gives up";
+                return Err(self.report(blocked, &Fault::new(Status::LaunchTimeout, 0, problem)));
+            }
         }
     }
 
+    fn end(&mut self) -> Result<()> {
+        let trail = |index: usize| self.warps.get(index).map_or(0, |warp| warp.products.trail);
+        let odd = (0..self.warps.len())
+            .find(|&index| (0..4).any(|i| trail(index / 4 * 4 + i) != trail(index)));
+        let problem = match odd {
+            Some(_) => "absent warps: the four of a warpgroup did not all run the same wgmma",
+            None if self.engines.stalled => "a wait gave up",
+            None => {
+                self.counter
+                    .iter_mut()
+                    .for_each(|counter| counter.end_block(self.engines.most_phases()));
+                return Ok(());
+            }
+        };
+        Err(self.report(odd.unwrap_or(0), &Fault::new(Status::LaunchFailed, 0, problem)))
+    }
+
     fn start(&mut self, index: u64) {
-        let Launch { kernel, shape, .. } = self.launch;
+        let Launch { kernel, shape, registers, .. } = self.launch;
         self.index = coordinates(index, shape.grid);
-        self.shared.start_block();
+        self.shared.start_block(&kernel.shared, self.warps.len());
+        self.engines = Engines::default();
         for (index, warp) in self.warps.iter_mut().enumerate() {
             warp.control.start(ALL_LANES >> ((index + 1) * WARP).saturating_sub(shape.threads()));
+            warp.products = Products::new(kernel.tracked, registers.next_multiple_of(8));
             warp.local.iter_mut().for_each(|bytes| bytes.as_mut_slice().fill(POISON));
             for &(reg, preset) in &kernel.presets {
                 if let Preset::BlockIndex(axis) = preset {
@@ -118,7 +165,7 @@ impl<'a> Block<'a> {
     fn barrier(&self, warp: usize) -> &'a Barrier {
         match &self.launch.kernel.code[self.warps[warp].control.pc].op {
             Op::Barrier(barrier) => barrier,
-            _ => unreachable!("a live warp stops only at a barrier"),
+            _ => unreachable!("the warp is at a barrier"),
         }
     }
 
@@ -139,6 +186,7 @@ impl<'a> Block<'a> {
             }
         }
         for &index in waiting {
+            self.warps[index].at_barrier = false;
             if let Some(vote) = &self.barrier(index).vote {
                 let result = [(vote.tally)(in_favour, voters); WARP];
                 self.warps[index].registers().set_row(vote.result, &result);
@@ -153,7 +201,8 @@ impl<'a> Block<'a> {
         let line = kernel.code[self.warps[warp].control.pc].line;
         let thread = coordinates((warp * WARP + fault.lane) as u64, shape.block);
         fault.status.because(format!(
-            "{}\n  in kernel {}, block {:?}, thread {thread:?}\n  at {}",
+            "{}{}\n  in kernel {}, block {:?}, thread {thread:?}\n  at {}",
+            if self.engines.stalled { "deadlock, and then: " } else { "" },
             fault.problem,
             kernel.name,
             self.index,

@@ -25,6 +25,9 @@ pub struct Counts {
     pub bytes_asked: u64,
     pub bytes_wide: u64,
     pub bytes_moved: u64,
+    pub wgmma: u64,
+    pub tma_copies: u64,
+    pub barrier_phases: u64,
 }
 
 impl Counts {
@@ -38,6 +41,9 @@ impl Counts {
         self.bytes_asked += other.bytes_asked;
         self.bytes_wide += other.bytes_wide;
         self.bytes_moved += other.bytes_moved;
+        self.wgmma += other.wgmma;
+        self.tma_copies += other.tma_copies;
+        self.barrier_phases = self.barrier_phases.max(other.barrier_phases);
     }
 }
 
@@ -52,7 +58,15 @@ pub struct Counter {
 }
 
 impl Counter {
-    pub fn end_block(&mut self) {
+    /// A row of a TMA copy.
+    pub fn bulk(&mut self, address: u64, len: usize) {
+        self.counts.bytes_asked += len as u64;
+        self.counts.bytes_wide += len as u64;
+        self.read.extend(address / SECTOR_BYTES..(address + len as u64).div_ceil(SECTOR_BYTES));
+    }
+
+    pub fn end_block(&mut self, barrier_phases: u64) {
+        self.counts.barrier_phases = self.counts.barrier_phases.max(barrier_phases);
         self.counts.blocks += 1;
         self.counts.bytes_moved += SECTOR_BYTES * (self.read.len() + self.written.len()) as u64;
         self.read.clear();

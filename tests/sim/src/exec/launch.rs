@@ -34,6 +34,8 @@ pub struct Launch {
     pub kernel: Arc<Kernel>,
     pub shape: Shape,
     pub parameters: Bytes,
+    /// That each thread starts with, or 0 if that is not known.
+    pub registers: u32,
 }
 
 impl Launch {

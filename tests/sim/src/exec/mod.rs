@@ -5,7 +5,9 @@ mod block;
 mod copies;
 mod counter;
 mod global;
+mod hopper;
 mod launch;
+mod order;
 mod registers;
 mod shared;
 mod warp;
@@ -16,6 +18,7 @@ pub use access::{Access, window};
 pub use copies::{AsyncCopy, Copies};
 pub use counter::{Counter, Counts};
 pub use global::Global;
+pub use hopper::{Engines, Products};
 pub use launch::{Launch, Shape};
 pub use registers::{Lane, Reg, Registers, Row, each_lane, lanes_in};
 pub use shared::{Shared, SharedLayout};
@@ -41,6 +44,8 @@ pub struct Kernel {
     pub shared: SharedLayout,
     pub local_bytes: usize,
     pub max_threads: Option<u32>,
+    /// How many registers its `wgmma` hold.
+    pub tracked: usize,
 }
 
 impl Kernel {
@@ -70,6 +75,8 @@ pub struct Instruction {
     pub joins: bool,
     /// Of lanes that have diverged, those at the lowest rank run first.
     pub rank: usize,
+    /// Those of a `wgmma`'s registers that it uses, and whether it only moves one.
+    pub tracked: Option<Box<(Vec<usize>, bool)>>,
 }
 
 #[derive(Clone, Copy)]
@@ -87,6 +94,8 @@ pub enum Op {
         excuses_exited: bool,
         action: Action,
     },
+    /// Runs again and again, with other paths and warps in between, until it gives true.
+    Wait(Box<Attempt>),
     Branch(usize),
     BranchTable(Reg, Vec<usize>),
     Barrier(Barrier),
@@ -107,12 +116,16 @@ pub struct BarrierVote {
 
 pub type Action = Box<dyn Fn(&mut Context) -> Result<(), Box<Fault>> + Send + Sync>;
 
+type Attempt = dyn Fn(&mut Context) -> Result<bool, Box<Fault>> + Send + Sync;
+
 /// What an instruction can reach.
 pub struct Context<'a> {
     pub registers: Registers<'a>,
     /// The index within the block of the thread in lane 0.
     pub first_thread: usize,
     pub copies: &'a mut Copies,
+    pub products: &'a mut Products,
+    pub engines: &'a mut Engines,
     pub shared: &'a mut Shared,
     pub global: &'a Global,
     pub parameters: &'a mut Bytes,

@@ -1,10 +1,12 @@
 //! A block's shared memory, with a record of who touched each part last.
 //!
 //! Two accesses to the same bytes race if one is a write, they come from different threads, and no
-//! barrier (or, within a warp, no `__syncwarp`) lies between them.
+//! barrier (or, within a warp, no `__syncwarp`) lies between them. In a kernel with mbarriers, an
+//! [`Order`] may also put one before the other.
 
 use std::ops::Range;
 
+use super::order::{CHUNK, Clock, Order};
 use super::{Access, Bytes, Fault, POISON, WARP, lanes_in};
 use crate::Status;
 
@@ -29,6 +31,8 @@ pub struct SharedLayout {
     pub dynamic_start: usize,
     /// No store is narrower, so one stamp can stand for this many bytes.
     pub narrowest_store: usize,
+    /// Whether the kernel has mbarriers, TMA or `wgmma`.
+    pub is_asynchronous: bool,
 }
 
 pub struct Shared {
@@ -41,6 +45,7 @@ pub struct Shared {
     last_barrier: Stamp,
     /// By thread: its last barrier or `__syncwarp`.
     last_sync: Box<[Stamp; THREAD as usize + 1]>,
+    order: Option<Order>,
 }
 
 impl Shared {
@@ -59,11 +64,16 @@ impl Shared {
             now: 0,
             last_barrier: 0,
             last_sync: Box::new([0; _]),
+            order: None,
         }
     }
 
-    pub fn start_block(&mut self) {
+    pub fn start_block(&mut self, layout: &SharedLayout, warps: usize) {
         self.bytes.as_mut_slice().fill(POISON);
+        if layout.is_asynchronous {
+            self.order = Some(Order::new(warps, self.bytes.len));
+            self.forget();
+        }
         self.barrier();
     }
 
@@ -71,6 +81,65 @@ impl Shared {
         self.tick();
         self.last_barrier = self.now;
         self.last_sync.fill(self.now);
+        self.order.iter_mut().for_each(|order| order.meet(self.now));
+    }
+
+    pub fn order(&self) -> &Order {
+        self.order.as_ref().expect("the kernel is asynchronous")
+    }
+
+    pub fn order_mut(&mut self) -> &mut Order {
+        self.order.as_mut().expect("the kernel is asynchronous")
+    }
+
+    /// What these lanes pass on to a barrier or a fence.
+    pub fn release(&mut self, first_thread: usize, lanes: u32) -> Clock {
+        self.tick();
+        let met = self.last_sync[first_thread + lanes.trailing_zeros() as usize];
+        self.order().release(first_thread / WARP, lanes, [met, self.now])
+    }
+
+    /// Checks an access to a chunk by the copy engine or by `wgmma`, on behalf of `thread`.
+    #[inline]
+    pub fn asynchronous(
+        &mut self,
+        thread: usize,
+        address: usize,
+        writes: bool,
+    ) -> Result<&mut [u8; CHUNK], Box<Fault>> {
+        let (order, warp) = (self.order(), thread / WARP);
+        let cells = address >> self.cell_shift..(address + CHUNK) >> self.cell_shift;
+        let stamps = self.writes.get(cells.clone()).unwrap_or(&[GAP]);
+        let before =
+            |times: &[Stamp], x: Stamp| x == 0 || x < IN_FLIGHT && x < times[(x & THREAD) as usize];
+        let own = |x: Stamp| x < IN_FLIGHT && (x & (TICK - 1)) as usize == thread;
+        let read = |x: &Stamp| {
+            *x < self.last_barrier
+                || own(*x)
+                || *x & (OTHER_WARPS | OTHER_LANES) == 0 && before(order.known(warp), *x)
+        };
+        let problem = match stamps.iter().copied().find(|&x| !before(order.fenced(warp), x)) {
+            Some(GAP) => Some("out of bounds"),
+            Some(x) if own(x) || before(order.known(warp), x) => {
+                Some("with no proxy fence since a plain write")
+            }
+            Some(_) => Some("in a race with a plain write"),
+            None if writes && !self.reads[cells].iter().all(read) => {
+                Some("in a race with a plain read")
+            }
+            None => order.conflict(warp, address / CHUNK, writes),
+        };
+        let Some(problem) = problem else {
+            return Ok(&mut self.bytes.as_mut_slice().as_chunks_mut().0[address / CHUNK]);
+        };
+        let what = if writes { "TMA writes" } else { "wgmma reads" };
+        let status =
+            if problem == "out of bounds" { Status::IllegalAddress } else { Status::LaunchFailed };
+        Err(Fault::new(
+            status,
+            thread % WARP,
+            format!("{what} shared address {address:#x} {problem}"),
+        ))
     }
 
     pub fn sync_warp(&mut self, first_thread: usize, lanes: u32) {
@@ -80,13 +149,17 @@ impl Shared {
 
     fn tick(&mut self) {
         if self.now >= IN_FLIGHT - 2 * TICK {
-            // The clock has run out: forget the past.
-            self.writes.iter_mut().filter(|s| **s < IN_FLIGHT).for_each(|s| *s = 0);
-            self.reads.fill(0);
-            (self.now, self.last_barrier) = (TICK, TICK);
-            self.last_sync.fill(TICK);
+            // The clock has run out.
+            self.forget();
         }
         self.now += TICK;
+    }
+
+    fn forget(&mut self) {
+        self.writes.iter_mut().filter(|s| **s < IN_FLIGHT).for_each(|s| *s = 0);
+        self.reads.fill(0);
+        (self.now, self.last_barrier) = (TICK, TICK);
+        self.last_sync.fill(TICK);
     }
 
     /// Checks and records an access by some lanes of a warp. Returns where address 0 is.
@@ -98,6 +171,23 @@ impl Shared {
         size: usize,
         access: Access,
     ) -> Result<*mut u8, Box<Fault>> {
+        if let Some(order) = &self.order {
+            let writes = matches!(access, Access::Write | Access::AsyncWrite);
+            let conflict = |lane: usize| {
+                Some((
+                    lane,
+                    order.conflict(
+                        first_thread / WARP,
+                        addresses[lane] as usize / CHUNK,
+                        writes,
+                    )?,
+                ))
+            };
+            if let Some((lane, problem)) = lanes_in(lanes).find_map(conflict) {
+                let problem = format!("access to shared address {:#x} {problem}", addresses[lane]);
+                return Err(Fault::new(Status::LaunchFailed, lane, problem));
+            }
+        }
         let stamp = match size >> self.cell_shift {
             0 | 1 => Shared::stamp::<1>,
             2 => Shared::stamp::<2>,
@@ -125,6 +215,7 @@ impl Shared {
             (self.writes.as_chunks_mut::<N>().0, self.reads.as_chunks_mut::<N>().0);
         let (now, barrier, shift) = (self.now, self.last_barrier, self.cell_shift + N.ilog2());
         let syncs = &self.last_sync.as_chunks::<WARP>().0[first_thread / WARP];
+        let known = self.order.as_ref().map(|order| order.known(first_thread / WARP));
         for lane in lanes_in(lanes) {
             // An access is aligned to its size.
             let at = (addresses[lane] >> shift) as usize;
@@ -137,6 +228,8 @@ impl Shared {
                 stamp < barrier
                     || (stamp ^ me) & (TICK - 1) == 0
                     || same_warp(stamp) && stamp < syncs[lane]
+                    || stamp & (OTHER_WARPS | OTHER_LANES) == 0
+                        && known.is_some_and(|known| stamp < known[(stamp & THREAD) as usize])
             };
             let reread = |read: Stamp| match read {
                 _ if ordered(read) => me,

@@ -13,6 +13,8 @@ struct Path {
     pc: usize,
     lanes: u32,
     waiting: bool,
+    /// Whether that is for another warp or a copy.
+    blocked: bool,
 }
 
 #[derive(Default)]
@@ -20,7 +22,7 @@ pub struct Control {
     paths: Vec<Path>,
     /// The lanes that have not exited.
     pub alive: u32,
-    /// The instruction at which the warp last stopped: a barrier, an exit or a fault.
+    /// The instruction at which the warp last stopped: a barrier, a wait, an exit or a fault.
     pub pc: usize,
     branches: u32,
 }
@@ -31,16 +33,24 @@ impl Control {
         self.park(0, lanes, false);
     }
 
-    /// Runs until every lane has exited or is at a barrier.
-    pub fn run(&mut self, kernel: &Kernel, cx: &mut Context) -> Result<(), Box<Fault>> {
+    /// Runs until no lane can go on. Returns whether the warp has reached a barrier.
+    pub fn run(&mut self, kernel: &Kernel, cx: &mut Context) -> Result<bool, Box<Fault>> {
+        self.paths.iter_mut().for_each(|path| path.waiting &= !std::mem::take(&mut path.blocked));
         loop {
             let ready = self.paths.iter().enumerate().filter(|(_, path)| !path.waiting);
             let Some((index, _)) = ready.min_by_key(|(_, path)| kernel.code[path.pc].rank) else {
-                return if self.paths.is_empty() { Ok(()) } else { Err(self.deadlock(kernel)) };
+                return match self.paths.iter().find(|path| path.blocked) {
+                    Some(path) => {
+                        self.pc = path.pc;
+                        Ok(false)
+                    }
+                    None if self.paths.is_empty() => Ok(false),
+                    None => Err(self.deadlock(kernel)),
+                };
             };
             let Path { pc, lanes, .. } = self.paths.swap_remove(index);
             if self.follow(kernel, cx, pc, lanes)? {
-                return Ok(());
+                return Ok(true);
             }
         }
     }
@@ -62,6 +72,11 @@ impl Control {
                 cx.registers.active = cx.registers.ballot(guard);
             }
             let active = cx.registers.active;
+            if let Some((registers, is_move)) =
+                instruction.tracked.as_deref().filter(|_| active != 0)
+            {
+                cx.use_registers(registers, *is_move)?;
+            }
             let mut next = pc + 1;
             match &instruction.op {
                 _ if active == 0 => {}
@@ -75,8 +90,15 @@ impl Control {
                     require(named & if *excuses_exited { self.alive } else { ALL_LANES }, active)?;
                     action(cx)?;
                 }
+                Op::Wait(attempt) => {
+                    if !attempt(cx)? {
+                        self.park(pc, lanes, true);
+                        self.paths.iter_mut().for_each(|path| path.blocked |= path.pc == pc);
+                        return Ok(false);
+                    }
+                }
                 Op::Branch(target) => {
-                    self.count_branch(active)?;
+                    self.count_branch(cx)?;
                     if active == lanes {
                         next = *target;
                     } else {
@@ -86,7 +108,7 @@ impl Control {
                     }
                 }
                 Op::BranchTable(index, targets) => {
-                    self.count_branch(active)?;
+                    self.count_branch(cx)?;
                     for lane in lanes_in(active) {
                         let index = cx.registers.row(*index)[lane];
                         let Some(&target) = targets.get(index as usize) else {
@@ -129,18 +151,25 @@ impl Control {
     fn park(&mut self, pc: usize, lanes: u32, waiting: bool) {
         match self.paths.iter_mut().find(|path| path.pc == pc) {
             _ if lanes == 0 => {}
-            Some(path) => *path = Path { pc, lanes: path.lanes | lanes, waiting: false },
-            None => self.paths.push(Path { pc, lanes, waiting }),
+            Some(path) => {
+                *path = Path { pc, lanes: path.lanes | lanes, waiting: false, blocked: false }
+            }
+            None => self.paths.push(Path { pc, lanes, waiting, blocked: false }),
         }
     }
 
-    fn count_branch(&mut self, lanes: u32) -> Result<(), Box<Fault>> {
-        self.branches += 1;
+    fn count_branch(&mut self, cx: &Context) -> Result<(), Box<Fault>> {
+        // Once all is stalled, a wait has little time to give up.
+        self.branches += if cx.engines.stalled { 1 << 12 } else { 1 };
         if self.branches < BRANCH_LIMIT {
             return Ok(());
         }
-        let problem = format!("hang: the warp has taken {BRANCH_LIMIT} branches");
-        Err(Fault::new(Status::LaunchTimeout, lanes.trailing_zeros() as usize, problem))
+        let problem = if cx.engines.stalled {
+            "hang: the wait has no bound".into()
+        } else {
+            format!("hang: the warp has taken {BRANCH_LIMIT} branches")
+        };
+        Err(Fault::new(Status::LaunchTimeout, cx.first_lane(), problem))
     }
 
     fn deadlock(&mut self, kernel: &Kernel) -> Box<Fault> {

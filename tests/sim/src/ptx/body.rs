@@ -15,7 +15,7 @@ pub enum Operand<'a> {
     Name(&'a str, i64),
     /// `[base+offset]`
     Address(Box<Operand<'a>>, i64),
-    /// `{a, b}`, `(a, b)` or `a|b`
+    /// `{a, b}`, `(a, b)`, `a|b` or `[map, coordinates]`
     List(Vec<Operand<'a>>),
     /// `!p`
     Not(Box<Operand<'a>>),
@@ -162,8 +162,11 @@ impl<'a> Body<'a> {
             "{" => Operand::List(tokens.list("}", |tokens| self.operand(tokens, scope))?),
             "(" => Operand::List(tokens.list(")", |tokens| self.operand(tokens, scope))?),
             "[" => {
-                let address =
-                    Operand::Address(Box::new(self.operand(tokens, scope)?), offset(tokens)?);
+                let base = self.operand(tokens, scope)?;
+                let address = match tokens.eat(",") {
+                    true => Operand::List(vec![base, self.operand(tokens, scope)?]),
+                    false => Operand::Address(Box::new(base), offset(tokens)?),
+                };
                 tokens.expect("]")?;
                 address
             }

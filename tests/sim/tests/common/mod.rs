@@ -7,16 +7,17 @@ use std::process::Command;
 use std::{env, thread};
 
 use bytemuck::{Pod, cast_slice, pod_collect_to_vec};
-use halfstep_sim::{Device, Gpu, Module, Result, Shape, Stream};
+use halfstep_sim::{Device, Error, Gpu, Module, Result, Shape, Status, Stream};
 
 /// Compiles `tests/kernels/NAME.cu` as the product does, or gives `None` without `$NVCC`.
 pub fn compile(name: &str, flags: &[&str]) -> Option<Vec<u8>> {
     let nvcc = env::var_os("NVCC").filter(|path| !path.is_empty())?;
     let source = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/kernels/{name}.cu"));
+    let target = if name.contains("hopper") { "90a" } else { "80" };
     let fatbin = tempfile::NamedTempFile::new().unwrap();
     let output = Command::new(nvcc)
         .args(["-std=c++17", "-O3", "-fatbin", "--no-compress"])
-        .arg("-gencode=arch=compute_80,code=[sm_80,compute_80]")
+        .arg(format!("-gencode=arch=compute_{target},code=[sm_{target},compute_{target}]"))
         .args(flags)
         .arg(source)
         .arg("-o")
@@ -71,6 +72,12 @@ pub fn simulated(settings: &[(&str, &str)], body: fn()) -> Option<String> {
     Some(err)
 }
 
+#[track_caller]
+pub fn assert_fails<T>(outcome: Result<T>, expected: Status, words: &[&str]) {
+    let Error { status, report } = outcome.err().expect("it should fail");
+    assert!(status == expected && words.iter().all(|w| report.contains(w)), "{status:?}: {report}");
+}
+
 pub fn shape(blocks: u32, threads: u32) -> Shape {
     Shape { grid: [blocks, 1, 1], block: [threads, 1, 1], shared: 0 }
 }
@@ -89,6 +96,10 @@ impl Rig {
     pub fn on(gpu: Gpu, image: &[u8]) -> Result<Rig> {
         let mut device = Device::new(gpu);
         Ok(Rig { module: device.load(image)?, device })
+    }
+
+    pub fn h100(image: &[u8]) -> Rig {
+        Rig::on(Gpu::named("h100").unwrap(), image).unwrap()
     }
 
     /// Returns the address as a kernel argument.
