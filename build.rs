@@ -15,16 +15,14 @@ type Result<T, E = Box<dyn Error + Send + Sync>> = std::result::Result<T, E>;
 
 const OLDEST_NVCC: u32 = 12;
 
-/// Machine code for Ampere, and PTX that the driver compiles for newer cards. Left uncompressed,
-/// so that the library can read kernel signatures from the PTX.
-const FLAGS: &[&str] = &[
-    "-fatbin",
-    "--no-compress",
-    "-gencode=arch=compute_80,code=[sm_80,compute_80]",
-    "-std=c++17",
-    "-O3",
-    "-Xptxas=-v",
-];
+/// The fatbins are left uncompressed, so that the library can read kernel signatures from the PTX.
+const FLAGS: &[&str] = &["-fatbin", "--no-compress", "-std=c++17", "-O3", "-Xptxas=-v"];
+
+/// Machine code and PTX for each. The driver compiles Ampere's PTX for newer cards.
+fn targets(stem: &str) -> Vec<String> {
+    let all: &[_] = if stem.starts_with("hopper_") { &["90a"] } else { &["75", "80"] };
+    all.iter().map(|x| format!("-gencode=arch=compute_{x},code=[sm_{x},compute_{x}]")).collect()
+}
 
 fn main() -> ExitCode {
     match build() {
@@ -174,7 +172,7 @@ impl Nvcc {
         read_with_headers(source, &mut texts);
         let implicit = ["NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN"].map(setting);
         let mut hasher = DefaultHasher::new();
-        (&self.path, self.version, FLAGS, implicit, texts).hash(&mut hasher);
+        (&self.path, self.version, FLAGS, targets(&stem), implicit, texts).hash(&mut hasher);
         let stamp = format!("{:016x}\n", hasher.finish());
 
         let logged = fs::read_to_string(&log).unwrap_or_default();
@@ -183,8 +181,13 @@ impl Nvcc {
         }
         // An interrupted compilation must not leave an old stamp on a new fatbin.
         fs::write(&log, "")?;
-        let run =
-            Command::new(&self.path).args(FLAGS).arg(source).arg("-o").arg(fatbin).output()?;
+        let run = Command::new(&self.path)
+            .args(FLAGS)
+            .args(targets(&stem))
+            .arg(source)
+            .arg("-o")
+            .arg(fatbin)
+            .output()?;
         let report = String::from_utf8_lossy(&[run.stdout, run.stderr].concat()).into_owned();
         if !run.status.success() {
             let (nvcc, source) = (self.path.display(), source.display());
@@ -214,7 +217,8 @@ fn read_with_headers(path: &Path, texts: &mut BTreeMap<PathBuf, String>) {
     }
 }
 
-/// What deserves attention in nvcc's report: use of local memory, performance notes and warnings.
+/// What deserves attention in nvcc's report: use of local memory, warnings, and notes on
+/// performance, among which those numbered C75xx are on `wgmma` and `setmaxnreg`.
 fn notes(report: &str) -> Vec<String> {
     const NO_SPILLS: &str = " stack frame, 0 bytes spill stores, 0 bytes spill loads";
     // CUDA's sine and cosine keep a small array, which only arguments past 10⁵ touch.
@@ -229,7 +233,7 @@ fn notes(report: &str) -> Vec<String> {
             if !frame.is_some_and(|frame| frame == "0 bytes" || may_have_frame(function)) {
                 notes.push(format!("{function}: {line}"));
             }
-        } else if line.contains("Performance Loss") || line.contains("warning") {
+        } else if ["Performance Loss", "warning", "(C75"].iter().any(|word| line.contains(word)) {
             notes.push(line.to_owned());
         }
     }

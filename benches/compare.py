@@ -32,7 +32,7 @@ WORK = {
     "cuda": [
         ("tiny", "--model tiny --steps 300", "bf16"),
         ("small", "--model small --steps 100", "bf16"),
-        ("gpt2", "--model gpt2 --batch 16 --steps 20", "bf16"),
+        ("gpt2", "--model gpt2 --batch 64 --steps 12", "bf16"),
     ],
 }
 
@@ -82,6 +82,12 @@ def cnn(args: argparse.Namespace) -> Result:
     return Result(float(re.findall(r"([\d.]+) ms a step", output)[-1]), peak)
 
 
+def attention(args: argparse.Namespace, precision: str) -> Result:
+    flags = ["--only", "attention", "--json", "--precision", precision, "--device", args.device]
+    rows = json.loads(run([args.halfstep, "bench", *flags])[0])["rows"]
+    return Result(sum(1e3 * row["seconds"] for row in rows if row["precision"] == precision), 0)
+
+
 def race(name: str, sides: dict[str, Callable[[], Result]], rounds: int) -> bool:
     """Prints a row for each side, and says whether every side ran."""
     results: dict[str, list[Result]] = {side: [] for side in sides}
@@ -94,7 +100,7 @@ def race(name: str, sides: dict[str, Callable[[], Result]], rounds: int) -> bool
     best = {side: min(runs) for side, runs in results.items() if runs}
     theirs = min((x.step_ms for side, x in best.items() if "torch" in side), default=math.nan)
     for side, (step_ms, peak) in best.items():
-        row = f"{name:<6} {side:<20} {step_ms:>9.2f} {theirs / step_ms:>12.2f} {peak:>9}"
+        row = f"{name:<9} {side:<20} {step_ms:>9.2f} {theirs / step_ms:>12.2f} {peak:>9}"
         print(row, flush=True)
     return len(best) == len(sides)
 
@@ -103,17 +109,17 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", choices=WORK, default="cpu")
     parser.add_argument("--halfstep", default=str(HERE.parent / "target/release/halfstep"))
-    parser.add_argument("--only", choices=["tiny", "small", "gpt2", "cnn"])
+    parser.add_argument("--only", choices=["tiny", "small", "gpt2", "attention", "cnn"])
     parser.add_argument("--fashion", help="Fashion-MNIST's folder, to time the CNN on the CPU")
     parser.add_argument("--rounds", type=int, choices=range(1, 10), default=3)
     args = parser.parse_args()
     if args.only == "cnn" and not args.fashion:
         parser.error("the CNN needs --fashion")
 
-    print("work   side                   step ms  vs PyTorch's  peak MiB", flush=True)
+    print("work      side                   step ms  vs PyTorch's  peak MiB", flush=True)
     whole = True
     for name, shape, precision in WORK[args.device]:
-        flags, other = f"{shape} --precision", "bf16" if precision == "fp32" else "fp32"
+        flags, other = f"{shape} --precision", "bf16" if precision == "fp32" else "fp16"
         theirs = f"{flags} {precision} --device {args.device}"
         sides: dict[str, Callable[[], Result]] = {
             f"halfstep {precision}": partial(halfstep, args, f"{flags} {precision}"),
@@ -123,6 +129,15 @@ def main() -> int:
         }
         if args.only in (None, name):
             whole &= race(name, sides, args.rounds)
+    if args.only in (None, "attention"):
+        precision = WORK[args.device][0][2]
+        sides = {
+            f"halfstep {precision}": partial(attention, args, precision),
+            f"torch {precision}": partial(
+                pytorch, "torch_attention.py", f"{args.device} {precision}"
+            ),
+        }
+        whole &= race("attention", sides, args.rounds)
     if args.fashion and args.only in (None, "cnn"):
         sides = {
             "halfstep fp32": partial(cnn, args),

@@ -29,7 +29,8 @@ fn main() -> Result<()> {
     share_of_peak(device, roofline.fp32)?;
     for case in cases::all(device, false) {
         let (mut group, drawn) = (criterion.benchmark_group(case.kernel), case.draw()?);
-        for precision in [Precision::FP32, Precision::BF16, Precision::FP16] {
+        let all = [Precision::FP32, Precision::BF16, Precision::FP16];
+        for precision in all.into_iter().filter(|&precision| device.require(precision).is_ok()) {
             let mut prepare = case.prepare(case.place(&drawn, precision, device)?, precision)?;
             let launches = record_launches(prepare()?)?.1;
             group.throughput(match roofline.floor(&launches).1 {

@@ -6,7 +6,7 @@ use halfstep::lab::Run;
 use halfstep::models::{Gpt, GptConfig, LanguageModel};
 use halfstep::nn::Module;
 use halfstep::optim::{AdamW, Captured, Optimizer};
-use halfstep::{DType, Device, Precision, Result, Tensor};
+use halfstep::{DType, Device, Result, Tensor};
 
 const STEPS: usize = 1000;
 
@@ -17,7 +17,7 @@ fn main() -> Result<()> {
         let optimizer = Optimizer::new(model.parameters(), AdamW::new(1e-3));
         let captured = Captured::new(move |[ids]| model.loss(ids, ids));
         let run = Run::new("tiny").watch(every);
-        (model, optimizer.precision(Precision::BF16), captured, run, Duration::ZERO)
+        (model, optimizer.precision(device.default_precision()), captured, run, Duration::ZERO)
     });
     for _ in 0..STEPS {
         let batch = [[(Tensor::rand(&[12, 64], Device::Cpu)? * 65)?.to_dtype(DType::I64)?]];

@@ -13,7 +13,6 @@ mod micro;
 mod text;
 
 use experiment::Experiment;
-use halfstep::Precision;
 use halfstep::lab::Sweep;
 use micro::Micro;
 use text::Text;
@@ -21,7 +20,8 @@ use text::Text;
 fn main() -> common::Outcome {
     let Experiment { device, path } = Experiment::from_flags()?;
     let text = Text::read(path.as_deref())?;
-    let micro = |lr| Micro { steps: 600, lr, second_beta: 0.95, ..Micro::new(Precision::BF16) };
+    let micro =
+        |lr| Micro { steps: 600, lr, second_beta: 0.95, ..Micro::new(device.default_precision()) };
 
     let sweep = Sweep::new("Attention logits, with and without qk-layernorm")
         .set("lr", [1e-3, 1e-2, 0.1, 0.3])

@@ -13,7 +13,7 @@
 // the scores twice.
 //
 // An `Engine<T, Tiling, OWN>` moves operands through shared memory and multiplies them. It is given
-// two `Factors`, of which the first OWN have an `own`:
+// two `Factors`, of which the first OWN have an `own`, and any `more` that its kernel has:
 //
 //     advance(patch)           moves the block to its next step; false if this warp may skip it
 //     scores<I>()              own·otherᵀ of factors I, for the warp's patch
@@ -43,12 +43,12 @@ DEVICE void store(const Band<Tiling>& band, const typename Tiling::Result& resul
 
 // The softmax is online: weights are taken relative to the largest score so far, and when that
 // grows, what has been summed shrinks to match.
-template <class T, class Tiling, template <class, class, int> class Engine>
-DEVICE void forward(const Attention& p) {
+template <class T, class Tiling, template <class, class, int> class Engine, class... More>
+DEVICE void forward(const Attention& p, const More&... more) {
     constexpr int R = Tiling::Scores::R;
     const Band<Tiling> band(p);
     const Factors<T> values = {{}, band.head.template of<const T>(p.v, p.keys, p.group)};
-    Engine<T, Tiling, 1> engine(band, band.template factors<T>(p.q, p.k), values);
+    Engine<T, Tiling, 1> engine(band, band.template factors<T>(p.q, p.k), values, more...);
 
     typename Tiling::Result out;
     f32 largest[R], total[R] = {}; // Each lane totals its own columns until the end.
@@ -140,12 +140,12 @@ template <class Tiling> struct PerQuery {
 //
 // By key, the kernel computes wᵀ and dsᵀ directly, so that they too go from one product to the next
 // without leaving their warp.
-template <class T, class Tiling, template <class, class, int> class Engine>
-DEVICE void backward(const Attention& p, const Gradients& g) {
+template <class T, class Tiling, template <class, class, int> class Engine, class... More>
+DEVICE void backward(const Attention& p, const Gradients& g, const More&... more) {
     constexpr bool BY_KEY = Tiling::BY_KEY;
     const Band<Tiling> band(p);
     Engine<T, Tiling, 2> engine(band, band.template factors<T>(p.q, p.k),
-                                band.template factors<T>(g.out, p.v));
+                                band.template factors<T>(g.out, p.v), more...);
 
     typename Tiling::Result dq_or_dk, dv;
     for (int patch = band.begin; patch < band.end; patch += Tiling::STEP) {
@@ -187,7 +187,8 @@ DEVICE void backward(const Attention& p, const Gradients& g) {
 }
 
 // A warp's result takes 64 registers a lane, which leaves room for dk, dv and two patches at once.
-template <int WIDTH> using ForwardTiling = Tiling<WIDTH, 2048 / WIDTH, 64, false>;
+template <int WIDTH>
+using ForwardTiling = Tiling<WIDTH, 2048 / WIDTH, TURING && WIDTH == 128 ? 32 : 64, false>;
 template <int WIDTH, bool BY_KEY> using BackwardTiling = Tiling<WIDTH, 2048 / WIDTH, 32, BY_KEY>;
 
 // The three kernels for one engine, type and width of result. The last two arguments are the shared

@@ -110,6 +110,8 @@ template <class T, class Tiling, int OWN> struct FmaEngine {
 };
 
 ATTENTION_KERNELS(attention_fma, FmaEngine, f32, 64, 48 * 1024, 40 * 1024)
-ATTENTION_KERNELS(attention_fma, FmaEngine, f32, 128, 64 * 1024, 48 * 1024)
-ATTENTION_KERNELS(attention_fma, FmaEngine, f16, 128, 32 * 1024, 24 * 1024)
+ATTENTION_KERNELS(attention_fma, FmaEngine, f32, 128, (TURING ? 48 : 64) * 1024, 48 * 1024)
+ATTENTION_KERNELS(attention_fma, FmaEngine, f16, 128, (TURING ? 24 : 32) * 1024, 24 * 1024)
+#if !TURING
 ATTENTION_KERNELS(attention_fma, FmaEngine, bf16, 128, 32 * 1024, 24 * 1024)
+#endif

@@ -77,6 +77,8 @@ template <class T, class Tiling, int OWN> struct TensorEngine {
 };
 
 ATTENTION_KERNELS(attention_mma, TensorEngine, f16, 64, 48 * 1024, 48 * 1024)
-ATTENTION_KERNELS(attention_mma, TensorEngine, f16, 128, 80 * 1024, 64 * 1024)
+ATTENTION_KERNELS(attention_mma, TensorEngine, f16, 128, (TURING ? 48 : 80) * 1024, 64 * 1024)
+#if !TURING
 ATTENTION_KERNELS(attention_mma, TensorEngine, bf16, 64, 48 * 1024, 48 * 1024)
 ATTENTION_KERNELS(attention_mma, TensorEngine, bf16, 128, 80 * 1024, 64 * 1024)
+#endif

@@ -16,6 +16,14 @@ using bf16 = __nv_bfloat16;
 #define DEVICE __device__ __forceinline__
 #define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
 
+// Turing has no asynchronous copies, a shallower mma, no BF16 or TF32 on its tensor cores, and 64
+// KiB of shared memory.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+#define TURING 1
+#else
+#define TURING 0
+#endif
+
 constexpr int WARP = 32;
 constexpr u32 ALL_LANES = 0xffffffffu;
 

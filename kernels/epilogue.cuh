@@ -1,5 +1,5 @@
-// The arguments of a matmul, and what it does with its sums: the bias, then a residual or an
-// activation, and one rounding.
+// The arguments of a matmul, the order of its tiles, and what it does with its sums: the bias, then
+// a residual or an activation, and one rounding.
 #pragma once
 
 #include "activation.cuh"
@@ -31,7 +31,26 @@ struct Product {
 struct Place {
     u32 batch;
     i32 row, column;
+
+    // Consecutive tiles go down a band of BAND before they move right. So those that are computed
+    // at one time cover a near square, and find most of their operands in L2.
+    template <int HEIGHT, int WIDTH> static DEVICE Place of(u32 index, const Product& p) {
+        constexpr u32 BAND = 8 * WIDTH / HEIGHT;
+        const u32 down = (u32(p.m) + HEIGHT - 1) / HEIGHT, across = (u32(p.n) + WIDTH - 1) / WIDTH;
+        const u32 batch = index / (down * across), tile = index % (down * across);
+        const u32 top = tile / (BAND * across) * BAND, in_band = tile % (BAND * across);
+        const u32 height = min(BAND, down - top);
+        return {batch, i32((top + in_band % height) * HEIGHT), i32(in_band / height * WIDTH)};
+    }
 };
+
+// Defines NAME_rr, NAME_rc, NAME_cr and NAME_cc, for row- or column-major `a` and `b`. DEFINE is
+// told whether each, seen as [outer, depth], is transposed in memory.
+#define IN_EACH_ORDER(DEFINE, NAME, ...)                                                           \
+    DEFINE(NAME##_rr, false, true, __VA_ARGS__)                                                    \
+    DEFINE(NAME##_rc, false, false, __VA_ARGS__)                                                   \
+    DEFINE(NAME##_cr, true, true, __VA_ARGS__)                                                     \
+    DEFINE(NAME##_cc, true, false, __VA_ARGS__)
 
 // Finishes ROWS × COLUMNS sums that lie in shared memory, in rows PITCH apart. A thread takes 16
 // bytes of the result in each of several rows, so that warps store whole lines.
@@ -44,12 +63,12 @@ template <class Out, int THREADS, int ROWS, int COLUMNS, int PITCH> struct Epilo
     const Four* staged;
     f32 bias[N];
 
-    DEVICE Epilogue(const Product& p, Place place) {
-        const int row = threadIdx.x / ACROSS, column = threadIdx.x % ACROSS * N;
+    DEVICE Epilogue(const Product& p, Place place, const f32* sums) {
+        const int row = threadIdx.x % THREADS / ACROSS, column = threadIdx.x % ACROSS * N;
         out = p.out.matrix<Out>(place.batch, p.m, p.n).from(place.row + row, place.column + column);
         other =
             p.other.matrix<Out>(place.batch, p.m, p.n).from(place.row + row, place.column + column);
-        staged = reinterpret_cast<const Four*>(shared_memory) + (row * PITCH + column) / 4;
+        staged = reinterpret_cast<const Four*>(sums) + (row * PITCH + column) / 4;
 #pragma unroll
         for (int i = 0; i < N; i++) {
             bias[i] = p.bias && i < out.columns ? p.bias[place.column + column + i] : 0.0f;
@@ -124,3 +143,13 @@ template <class Out, int THREADS, int ROWS, int COLUMNS, int PITCH> struct Epilo
         }
     }
 };
+
+// Runs the epilogue for factors of T, and a result of T or f32.
+template <class T, int THREADS, int ROWS, int COLUMNS, int PITCH>
+DEVICE void finish(const Product& p, Place place, const f32* sums) {
+    if (SAME<T, f32> || p.out_is_f32) {
+        Epilogue<f32, THREADS, ROWS, COLUMNS, PITCH>(p, place, sums).template run<T>(p);
+    } else {
+        Epilogue<T, THREADS, ROWS, COLUMNS, PITCH>(p, place, sums).template run<T>(p);
+    }
+}

@@ -11,18 +11,6 @@
 
 #include "epilogue.cuh"
 
-// The tile that this block computes. Consecutive blocks go down a band of BAND tiles before they
-// move right. So the blocks that run at one time cover a near square, and find most of their
-// operands in L2.
-template <int SIZE> DEVICE Place place_of_block(const Product& p) {
-    constexpr u32 BAND = 8;
-    const u32 down = (u32(p.m) + SIZE - 1) / SIZE, across = (u32(p.n) + SIZE - 1) / SIZE;
-    const u32 batch = blockIdx.x / (down * across), tile = blockIdx.x % (down * across);
-    const u32 top = tile / (BAND * across) * BAND, in_band = tile % (BAND * across);
-    const u32 height = min(BAND, down - top);
-    return {batch, i32((top + in_band % height) * SIZE), i32(in_band / height * SIZE)};
-}
-
 // What is left of a block's share of an operand. Seen as [outer, depth], a column-major `a` and a
 // row-major `b` are TRANSPOSED in memory.
 template <class T, bool TRANSPOSED> struct Operand {
@@ -41,7 +29,7 @@ template <class T, bool TRANSPOSED> struct Operand {
 template <class Core, bool A_TRANSPOSED, bool B_TRANSPOSED> DEVICE void matmul(const Product& p) {
     constexpr int STAGES = Core::STAGES, STEPS = Core::STEPS, PANEL = Core::PANEL_BYTES;
     static_assert(STAGES >= 2 && STEPS % 2 == 0);
-    const Place place = place_of_block<Core::SIZE>(p);
+    const Place place = Place::of<Core::SIZE, Core::SIZE>(blockIdx.x, p);
     Operand<typename Core::T, A_TRANSPOSED> a(p.a, place.batch, place.row, p.m, p.k);
     Operand<typename Core::T, B_TRANSPOSED> b(p.b, place.batch, place.column, p.n, p.k);
 
@@ -95,11 +83,6 @@ template <class Core, bool A_TRANSPOSED, bool B_TRANSPOSED> DEVICE void matmul(c
     core.finish(p, place);
 }
 
-// Kernels NAME_rr, NAME_rc, NAME_cr and NAME_cc, for row- or column-major `a` and `b`.
 #define MATMUL_KERNEL(NAME, A, B, ...)                                                             \
     KERNEL(__VA_ARGS__::THREADS, 2) NAME(const Product p) { matmul<__VA_ARGS__, A, B>(p); }
-#define MATMUL_KERNELS(NAME, ...)                                                                  \
-    MATMUL_KERNEL(NAME##_rr, false, true, __VA_ARGS__)                                             \
-    MATMUL_KERNEL(NAME##_rc, false, false, __VA_ARGS__)                                            \
-    MATMUL_KERNEL(NAME##_cr, true, true, __VA_ARGS__)                                              \
-    MATMUL_KERNEL(NAME##_cc, true, false, __VA_ARGS__)
+#define MATMUL_KERNELS(...) IN_EACH_ORDER(MATMUL_KERNEL, __VA_ARGS__)

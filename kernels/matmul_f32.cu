@@ -102,7 +102,8 @@ template <int TILE_SIZE, int TILE_STAGES> struct FmaCore {
                 }
             }
             __syncthreads();
-            Epilogue<f32, THREADS, 64, SIZE, PITCH>(p, place).template run<f32>(p);
+            ::finish<f32, THREADS, 64, SIZE, PITCH>(p, place,
+                                                    reinterpret_cast<f32*>(shared_memory));
             __syncthreads();
         }
     }

@@ -5,7 +5,7 @@
 //
 // Shared memory holds four stages of two swizzled panels, SIZE × DEPTH each. A panel lies as it
 // does in global memory, and ldmatrix transposes where needed. At the end the same memory holds the
-// sums.
+// sums. On Turing it is half as large, so that a second block can run while one waits for a copy.
 #pragma once
 
 #include "matmul.cuh"
@@ -13,7 +13,7 @@
 template <class Element, int TILE_SIZE, int TILE_DEPTH> struct TensorCore {
     using T = Element;
     static constexpr int SIZE = TILE_SIZE, DEPTH = TILE_DEPTH, HALF = SIZE / 2;
-    static constexpr int THREADS = 4 * WARP, STAGES = 4, STEP = 32 / sizeof(T),
+    static constexpr int THREADS = 4 * WARP, STAGES = TURING ? 2 : 4, STEP = 32 / sizeof(T),
                          STEPS = DEPTH / STEP;
 
     // A transposed f32 panel is read two chunks from each of four rows at a time.
@@ -24,7 +24,9 @@ template <class Element, int TILE_SIZE, int TILE_DEPTH> struct TensorCore {
 
     // Half a warp stores eight columns of four rows at a time, so rows start eight banks apart.
     using Staged = f32[SIZE + 8];
-    static constexpr int RING_BYTES = STAGES * 2 * PANEL_BYTES, SUM_BYTES = SIZE * sizeof(Staged);
+    static constexpr int STAGED_ROWS = TURING ? 4096 / SIZE : SIZE;
+    static constexpr int RING_BYTES = STAGES * 2 * PANEL_BYTES,
+                         SUM_BYTES = STAGED_ROWS * sizeof(Staged);
     static constexpr int SHARED_BYTES = RING_BYTES > SUM_BYTES ? RING_BYTES : SUM_BYTES;
 
     struct Step {
@@ -59,17 +61,20 @@ template <class Element, int TILE_SIZE, int TILE_DEPTH> struct TensorCore {
     // rows.
     DEVICE void finish(const Product& p, Place place) {
         Staged* staged = reinterpret_cast<Staged*>(shared_memory);
-        sums.each([&](f32& sum, int r, int c) {
-            if (c % 2 == 0) {
-                f32& to = staged[warp_row() + sums.row(r)][warp_column() + sums.column(c)];
-                reinterpret_cast<float2&>(to) = make_float2(sum, sums.at[r][c + 1]);
+#pragma unroll 1
+        for (int top = 0; top < SIZE; top += STAGED_ROWS, place.row += STAGED_ROWS) {
+            if (top > 0) {
+                __syncthreads();
             }
-        });
-        __syncthreads();
-        if (SAME<T, f32> || p.out_is_f32) {
-            Epilogue<f32, THREADS, SIZE, SIZE, SIZE + 8>(p, place).template run<T>(p);
-        } else {
-            Epilogue<T, THREADS, SIZE, SIZE, SIZE + 8>(p, place).template run<T>(p);
+            sums.each([&](f32& sum, int r, int c) {
+                const u32 row = warp_row() + sums.row(r) - top;
+                if (c % 2 == 0 && (STAGED_ROWS == SIZE || row < STAGED_ROWS)) {
+                    f32& to = staged[row][warp_column() + sums.column(c)];
+                    reinterpret_cast<float2&>(to) = make_float2(sum, sums.at[r][c + 1]);
+                }
+            });
+            __syncthreads();
+            ::finish<T, THREADS, STAGED_ROWS, SIZE, SIZE + 8>(p, place, staged[0]);
         }
     }
 };
@@ -79,4 +84,5 @@ template <class T> using Large = TensorCore<T, 128, 64 / sizeof(T)>;
 template <class T> using Small = TensorCore<T, 64, 128 / sizeof(T)>;
 
 // As src/ops/matmul/cuda.rs launches them.
-static_assert(Large<f16>::SHARED_BYTES == 68 * 1024 && Small<f16>::SHARED_BYTES == 64 * 1024);
+static_assert(Large<f16>::SHARED_BYTES == (TURING ? 32 : 68) * 1024);
+static_assert(Small<f16>::SHARED_BYTES == (TURING ? 32 : 64) * 1024);

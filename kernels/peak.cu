@@ -37,6 +37,8 @@ KERNEL(256) peak_fp32(u32 turns, f32* out) {
     });
 }
 
+#if !TURING
 KERNEL(256) peak_tf32(u32 turns, f32* out) { on_tensor_cores<f32>(turns, out); }
 KERNEL(256) peak_bf16(u32 turns, f32* out) { on_tensor_cores<bf16>(turns, out); }
+#endif
 KERNEL(256) peak_fp16(u32 turns, f32* out) { on_tensor_cores<f16>(turns, out); }

@@ -1,16 +1,34 @@
-// The PTX instructions that CUDA C++ has no spelling for. All need compute capability 8.0.
+// The PTX instructions that CUDA C++ has no spelling for. Those that Turing lacks have stand-ins.
 #pragma once
 
 #include "common.cuh"
 
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
+// The copy below, through registers. `valid` is even.
+template <int BYTES> DEVICE void copy_now(u32 to, const void* from, u32 valid) {
+    void* place = __cvta_shared_to_generic(to);
+    if constexpr (BYTES == 4) {
+        *static_cast<u32*>(place) = valid ? __ldg(static_cast<const u32*>(from)) : 0;
+    } else if (valid == 16) {
+        *static_cast<uint4*>(place) = __ldg(static_cast<const uint4*>(from));
+    } else {
+        const auto half = [&](u32 i) -> u32 {
+            return 2 * i < valid ? __ldg(static_cast<const unsigned short*>(from) + i) : 0;
+        };
+        const auto word = [&](u32 i) { return half(2 * i) | half(2 * i + 1) << 16; };
+        *static_cast<uint4*>(place) = make_uint4(word(0), word(1), word(2), word(3));
+    }
+}
+
 // Starts a copy of 4 or 16 aligned bytes from global to shared memory, bypassing registers. Only
 // the first `valid` bytes are read, and the rest are zero-filled. Copies of 16 bytes skip L1;
 // smaller ones cannot, and want it, since neighbouring copies read the same line.
 template <int BYTES> DEVICE void copy_async(u32 to, const void* from, u32 valid = BYTES) {
     static_assert(BYTES == 4 || BYTES == 16);
-    if constexpr (BYTES == 16) {
+    if constexpr (TURING) {
+        copy_now<BYTES>(to, from, valid);
+    } else if constexpr (BYTES == 16) {
         asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
                      :
                      : "r"(to), "l"(from), "r"(valid)
@@ -35,12 +53,18 @@ DEVICE void store_wide(void* to, const void* from) {
 }
 
 // Closes a group of this thread's copies. An empty group counts too.
-DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+DEVICE void commit_copies() {
+    if constexpr (!TURING) {
+        asm volatile("cp.async.commit_group;" ::: "memory");
+    }
+}
 
 // Waits for all but the newest PENDING groups. A thread can wait only for its own copies, so a
 // barrier follows: after it, the block sees everyone's.
 template <int PENDING> DEVICE void await_copies() {
-    asm volatile("cp.async.wait_group %0;" : : "n"(PENDING) : "memory");
+    if constexpr (!TURING) {
+        asm volatile("cp.async.wait_group %0;" : : "n"(PENDING) : "memory");
+    }
     __syncthreads();
 }
 
@@ -81,7 +105,16 @@ template <class T> DEVICE void mma(f32* upper, f32* lower, const Fragment& a, co
                  : "+f"(upper[0]), "+f"(upper[1]), "+f"(lower[0]), "+f"(lower[1])                  \
                  : "r"(a.quarter[0]), "r"(a.quarter[1]), "r"(a.quarter[2]), "r"(a.quarter[3]),     \
                    "r"(b[0]), "r"(b[1]))
-    if constexpr (SAME<T, f16>) {
+    if constexpr (TURING) {
+        static_assert(!TURING || SAME<T, f16>);
+#pragma unroll
+        for (int i = 0; i < 2; i++) {
+            asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
+                         "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+                         : "+f"(upper[0]), "+f"(upper[1]), "+f"(lower[0]), "+f"(lower[1])
+                         : "r"(a.quarter[2 * i]), "r"(a.quarter[2 * i + 1]), "r"(b[i]));
+        }
+    } else if constexpr (SAME<T, f16>) {
         MMA("16", "f16");
     } else if constexpr (SAME<T, bf16>) {
         MMA("16", "bf16");
@@ -100,7 +133,9 @@ DEVICE u32 round_to_tf32(u32 bits) {
 // Rounds two numbers to nearest, into the halves of one register.
 template <class T> DEVICE u32 narrow_pair(f32 low, f32 high) {
     u32 pair;
-    if constexpr (SAME<T, f16>) {
+    if constexpr (TURING) {
+        pair = __half_as_ushort(narrow<f16>(low)) | u32(__half_as_ushort(narrow<f16>(high))) << 16;
+    } else if constexpr (SAME<T, f16>) {
         asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     } else {
         asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));

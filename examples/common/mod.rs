@@ -15,14 +15,14 @@ pub struct Flags {
 pub fn flags() -> Outcome<Flags> {
     const USAGE: &str =
         "the flags are --precision RECIPE, such as bf16, and --device auto|cpu|cuda[:N]";
-    let (mut precision, mut device, mut path) = (Precision::BF16, None, None);
+    let (mut precision, mut device, mut path) = (None, None, None);
     let mut words = std::env::args().skip(1);
     while let Some(word) = words.next() {
         let (flag, joined) =
             word.split_once('=').map_or((&*word, None), |(a, b)| (a, Some(b.into())));
         let value = || joined.or_else(|| words.next()).ok_or(USAGE);
         match flag {
-            "--precision" => precision = value()?.parse()?,
+            "--precision" => precision = Some(value()?.parse()?),
             "--device" => {
                 device = Some(value()?)
                     .filter(|name| name != "auto")
@@ -33,5 +33,6 @@ pub fn flags() -> Outcome<Flags> {
             _ => path = Some(word),
         }
     }
-    Ok(Flags { precision, device: device.unwrap_or_else(Device::best), path })
+    let device = device.unwrap_or_else(Device::best);
+    Ok(Flags { precision: precision.unwrap_or(device.default_precision()), device, path })
 }

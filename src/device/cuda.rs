@@ -9,16 +9,16 @@ use cudarc::driver::{DriverError, result as driver, sys};
 use parking_lot::Mutex;
 
 use super::graph::{Call, recording};
+use super::hopper::Hopper;
 use super::{Device, Pool, signature};
 use crate::error::require;
-use crate::{Error, Result};
+use crate::{Error, Format, Result};
 
 mod built {
     include!(concat!(env!("OUT_DIR"), "/kernels.rs"));
 }
 
-/// The compute capability that the kernels are compiled for.
-const OLDEST_CAPABILITY: (i32, i32) = (8, 0);
+const TURING: (i32, i32) = (7, 5);
 /// Dynamic shared memory past this needs an opt-in per kernel.
 const DEFAULT_SHARED_BYTES: usize = 48 << 10;
 
@@ -76,6 +76,8 @@ pub(crate) struct Gpu {
     modules: Mutex<HashMap<usize, Module>>,
     pub(super) pool: Pool,
     pub(super) description: String,
+    pub(super) hopper: Hopper,
+    pub is_turing: bool,
     pub multiprocessors: usize,
     pub cache_bytes: usize,
 }
@@ -137,14 +139,15 @@ impl Gpu {
         let ask = |what| unsafe { driver::device::get_attribute(device, what) }.map_err(explain);
         let major = ask(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
         let minor = ask(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
-        if (major, minor) < OLDEST_CAPABILITY {
+        if (major, minor) < TURING {
             return Err(format!(
-                "{name} has compute capability {major}.{minor}, and the kernels need 8.0 or newer"
+                "{name} has compute capability {major}.{minor}; the oldest supported is 7.5 (Turing), \
+                 as in a T4 or an RTX 20"
             ));
         }
-        // Machine code runs on any driver of its major version, but other cards compile the PTX,
+        // Machine code runs on any driver of its major version, but cards after Ampere and Ada compile PTX,
         // which takes a driver as new as nvcc.
-        if major != OLDEST_CAPABILITY.0 && supported < nvcc {
+        if major > 8 && supported < nvcc {
             return Err(too_old);
         }
         // SAFETY: `device` came from the driver, and the context is never released.
@@ -158,6 +161,8 @@ impl Gpu {
             stream: driver::stream::create(driver::stream::StreamKind::NonBlocking)
                 .map_err(explain)?,
             modules: Mutex::default(),
+            hopper: Hopper::new((major, minor))?,
+            is_turing: (major, minor) == TURING,
             multiprocessors: ask(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
             cache_bytes: ask(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)? as usize,
             pool: Pool::new(Device::Cuda(ordinal), free),
@@ -166,6 +171,17 @@ impl Gpu {
                 supported.0, supported.1, nvcc.0, nvcc.1
             ),
         })
+    }
+
+    /// Fails if its matmuls and attention cannot multiply in `format`.
+    pub fn require(&self, format: Format) -> Result<()> {
+        if self.is_turing && [Format::BF16, Format::TF32].contains(&format) {
+            let name = self.description.split(',').next().unwrap_or_default();
+            return Err(Error::Setting(format!(
+                "{name} cannot multiply in {format}, which takes an Ampere GPU or newer; use fp16 or fp32"
+            )));
+        }
+        Ok(())
     }
 
     pub fn bind(&self) -> Result<()> {

@@ -3,6 +3,7 @@
 mod clock;
 mod cuda;
 mod graph;
+mod hopper;
 pub(crate) mod math;
 mod pool;
 mod scratch;
@@ -17,13 +18,15 @@ pub(crate) use clock::Stamp;
 pub use cuda::Grid;
 pub(crate) use cuda::{Arg, Gpu, index};
 pub(crate) use graph::{Graph, Obstacle, is_recording};
+pub(crate) use hopper::Matrices;
+pub use hopper::with_portable_kernels;
 pub use pool::Memory;
 pub(crate) use pool::{Buffer, Pool};
 pub(crate) use scratch::scratch;
 pub(crate) use threads::{parallel, parallel_ranges};
 pub use threads::{set_threads, threads};
 
-use crate::{Error, Result};
+use crate::{Error, Precision, Result};
 
 /// Where a tensor lives and its ops run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -49,9 +52,28 @@ impl Device {
     /// The hardware and its software: a GPU's name, driver and compiler, or the CPU's SIMD level.
     pub fn describe(self) -> Result<String> {
         Ok(match self.gpu()? {
-            Some(gpu) => gpu.description.clone(),
-            None => format!("{} with {} kernels", std::env::consts::ARCH, simd::requested()?),
+            Some(gpu) => format!("{}, {} kernels", gpu.description, self.kernels()?),
+            None => format!("{} with {} kernels", std::env::consts::ARCH, self.kernels()?),
         })
+    }
+
+    /// Which kernels it runs now: `hopper` or `portable` on a GPU, and on the CPU its SIMD level.
+    pub fn kernels(self) -> Result<String> {
+        Ok(match self.gpu()? {
+            Some(gpu) => if gpu.is_hopper() { "hopper" } else { "portable" }.into(),
+            None => simd::requested()?.to_string(),
+        })
+    }
+
+    /// Fails, and says why, if it cannot run this recipe. A Turing GPU has no BF16 and no TF32.
+    pub fn require(self, precision: Precision) -> Result<()> {
+        let gpu = self.gpu()?.filter(|_| !precision.is_simulated());
+        gpu.map_or(Ok(()), |gpu| gpu.require(precision.forward.format))
+    }
+
+    /// BF16 if it has that, and otherwise FP16.
+    pub fn default_precision(self) -> Precision {
+        if self.require(Precision::BF16).is_ok() { Precision::BF16 } else { Precision::FP16 }
     }
 
     /// The bytes that tensors hold on this device.

@@ -48,3 +48,4 @@ pub use sweep::{Sweep, Trial, compare};
 pub use timing::{Race, Timing, against_fp32, relative_error, time};
 
 pub use crate::autograd::watch::tap;
+pub use crate::device::with_portable_kernels;

@@ -26,7 +26,7 @@ pub enum Bound {
 }
 
 /// A device's peak rates. Arithmetic is that of independent multiply-adds on registers, in
-/// operations a second, by the instructions that the matmul uses.
+/// operations a second, by the instructions that the matmul uses, or 0 in a format that it lacks.
 #[derive(Clone, Copy, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Roofline {
@@ -87,16 +87,23 @@ fn arithmetic(device: Device, precision: Precision) -> Result<f64> {
             Ok(threads() * turns * tile.spin(1))
         });
     };
-    // These mirror `kernels/peak.cu`: a thread's operations in one turn.
+    if device.require(precision).is_err() {
+        return Ok(0.0);
+    }
+    let on_hopper = gpu.is_hopper() && precision.dtype().size() == 2;
+    let (file, per_block, shared_bytes) =
+        if on_hopper { ("hopper_peak", 128, 32 << 10) } else { ("peak", 256, 0) };
+    // These mirror the kernels: a thread's operations in one turn.
     let per_turn = match precision {
+        _ if on_hopper => 2 * 64 * 256 * 64 / 128,
         Precision::FP32 => 2 * 64,
         Precision::TF32 => 8 * 2 * 16 * 8 * 8 / 32,
         _ => 8 * 2 * 16 * 8 * 16 / 32,
     };
-    let grid = Grid::over(4 * gpu.multiprocessors, 1, 256);
+    let grid = Grid { blocks: [6 * gpu.multiprocessors, 1, 1], threads: per_block, shared_bytes };
     let out = Tensor::empty(&[grid.blocks[0] * grid.threads], DType::F32, device)?;
     rate(device, |turns| {
-        gpu.launch("peak", &format!("peak_{precision}"), grid, &[&(turns as u32), &out.address()])?;
+        gpu.launch(file, &format!("{file}_{precision}"), grid, &[&(turns as u32), &out.address()])?;
         Ok(out.len() * turns * per_turn)
     })
 }

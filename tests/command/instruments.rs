@@ -59,7 +59,7 @@ fn profile_counts_each_kind_of_memory_and_keeps_earlier_runs() {
 }
 
 /// What the simulator logs of a command.
-fn counts(line: &str) -> Vec<Value> {
+pub fn counts(line: &str) -> Vec<Value> {
     let place = Place::new();
     place.write_tokens("tokens.bin", (0..2000).map(|i| i * 7 % 1021));
     place.run(&format!("HALFSTEP_POOL=cached HALFSTEP_SIM_COUNTS=counts {line} --device cuda"));

@@ -2,6 +2,7 @@
 
 mod check;
 mod data;
+mod generations;
 mod instruments;
 mod lab;
 mod refusals;

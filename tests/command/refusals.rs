@@ -111,7 +111,7 @@ fn without_a_usable_gpu_auto_takes_the_cpu_and_cuda_is_an_error() {
     if has_simulator() {
         faults.extend([
             ("HALFSTEP_SIM_DRIVER=11080", "update the driver"),
-            ("HALFSTEP_SIM_GPU=t4", "7.5"),
+            ("HALFSTEP_SIM_GPU=v100", "oldest supported is 7.5"),
         ]);
     }
     // This hides the simulator, and a real driver's GPUs.

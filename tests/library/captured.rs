@@ -82,8 +82,8 @@ fn a_replay_sees_whatever_changed_between_steps() {
                 .then(Linear::new(3, 4, device)?)
                 .then(norm.clone())
                 .then(Linear::new(4, 5, device)?);
-            let mut optimizer =
-                Optimizer::new(model.parameters(), AdamW::new(0.01)).precision(Precision::BF16);
+            let mut optimizer = Optimizer::new(model.parameters(), AdamW::new(0.01))
+                .precision(device.default_precision());
             let calls = AtomicUsize::new(0);
             let loss = |[x, y]: &[Tensor; 2]| {
                 calls.fetch_add(1, Relaxed);

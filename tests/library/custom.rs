@@ -55,7 +55,7 @@ fn a_wrong_gradient_is_named() {
 #[test]
 fn a_launch_is_checked_before_it_runs() {
     static FILL: CudaCode = CudaCode::new(
-        b".version 7.0\n.target sm_80\n.address_size 64\n\
+        b".version 7.0\n.target sm_75\n.address_size 64\n\
           .visible .entry fill(.param .u64 out, .param .f32 value) {\n\
           .reg .b64 %rd<2>;\n.reg .f32 %f<1>;\n\
           ld.param.u64 %rd0, [out];\nld.param.f32 %f0, [value];\ncvta.to.global.u64 %rd1, %rd0;\n\

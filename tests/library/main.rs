@@ -27,7 +27,13 @@ use halfstep::{DType, Device, Parameter, Result, Tensor};
 fn on_each_device(test: impl Fn(Device) -> Result<()>) {
     test(Device::Cpu).expect("on the CPU");
     match Device::cuda(0) {
-        Ok(gpu) => test(gpu).expect("on the GPU"),
+        Ok(gpu) => match test(gpu) {
+            // Turing lacks two formats.
+            Err(why) if why.to_string().contains("cannot multiply in") => {
+                drop(writeln!(std::io::stderr(), "SKIPPED in part on the GPU: {why}"))
+            }
+            outcome => outcome.expect("on the GPU"),
+        },
         Err(why) if std::env::var("HALFSTEP_CUDA").is_ok_and(|need| need == "require") => {
             panic!("{why}")
         }

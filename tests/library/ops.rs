@@ -162,7 +162,7 @@ fn a_size_past_2_to_the_31_is_refused_on_a_gpu() {
     on_each_device(|device| {
         if device != Device::Cpu {
             let long =
-                Tensor::ones(&[1, 8], DType::BF16, device)?.broadcast_to(&[(1 << 31) + 1, 8])?;
+                Tensor::ones(&[1, 8], DType::F16, device)?.broadcast_to(&[(1 << 31) + 1, 8])?;
             assert_refused(long.t()?.matmul(&long), &["2147483649", "2^31"]);
         }
         Ok(())

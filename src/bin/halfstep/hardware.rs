@@ -1,5 +1,7 @@
 //! Choosing a device, and describing the machine.
 
+use std::sync::Once;
+
 use anyhow::Result;
 use halfstep::Device;
 use serde_json::{Value, json};
@@ -33,7 +35,10 @@ impl Flags {
     pub fn open(&self) -> Result<Device> {
         self.threads.map_or(Ok(()), halfstep::set_threads)?;
         let device = self.device.0.unwrap_or_else(|| {
-            Device::cuda(0).inspect_err(|why| say!("Using the CPU. {why}")).unwrap_or(Device::Cpu)
+            static SAID: Once = Once::new();
+            Device::cuda(0)
+                .inspect_err(|why| SAID.call_once(|| say!("Using the CPU. {why}")))
+                .unwrap_or(Device::Cpu)
         });
         device.synchronize()?;
         if device == Device::Cpu && sysinfo::IS_SUPPORTED_SYSTEM {

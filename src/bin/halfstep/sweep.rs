@@ -39,11 +39,9 @@ fn recipe(word: &str) -> halfstep::Result<String> {
 
 pub fn compare(mut flags: Flags) -> Result<(), Failure> {
     if flags.precisions.is_empty() {
-        let others = flags
-            .train
-            .precision
-            .take()
-            .map_or(vec![Precision::BF16, Precision::FP16], |one| vec![one]);
+        let usual = flags.train.hardware.open().map_err(Failure::Input)?.default_precision();
+        let others =
+            flags.train.precision.take().map_or(vec![usual, Precision::FP16], |one| vec![one]);
         flags.precisions =
             [Precision::FP32].iter().chain(&others).map(Precision::to_string).collect();
         flags.precisions.dedup();
@@ -111,6 +109,9 @@ fn checked(title: &str, flags: &Flags) -> Result<Sweep> {
         trial.folder.as_deref().map_or(Ok(()), Folder::check_free)?;
         if trial.seed == trials[0].seed {
             let flags = flags_of(trial)?;
+            if let Some(precision) = flags.precision {
+                flags.hardware.open()?.require(precision)?;
+            }
             // Only a model that has been built knows its paths.
             if flags.keep_fp32.is_empty() {
                 Plan::new(flags).map(drop)

@@ -2,11 +2,11 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{Gradients, Problem};
+use super::{Gradients, Problem, hopper};
 use crate::device::{Arg, Gpu, Grid, index};
 use crate::error::require;
 use crate::random::Mask;
-use crate::{DType, Result, Tensor};
+use crate::{DType, Format, Result, Tensor};
 
 /// The kernels add lengths to each other in 32 bits.
 const MAX_LENGTH: usize = 1 << 29;
@@ -74,30 +74,78 @@ impl Arguments {
     }
 }
 
-/// Launches the kernel `pass` (`forward`, `dq` or `dkv`) over bands of the rows of `t`.
-fn launch(gpu: &Gpu, pass: &str, t: &Tensor, arguments: &[&dyn Arg]) -> Result<()> {
-    let [batch, heads, length, head_size] = std::array::from_fn(|axis| t.shape()[axis]);
-    let dtype = t.dtype();
-    // The kernels assert these KiB of shared memory as they compile.
-    let (file, width, forward, backward) = match (dtype, head_size) {
-        (DType::F32, ..=64) => ("attention_fma", 64, 48, 40),
-        (DType::F32, _) => ("attention_fma", 128, 64, 48),
-        (_, ..=64) => ("attention_mma", 64, 48, 48),
-        (_, ..=128) => ("attention_mma", 128, 80, 64),
-        (_, _) => ("attention_fma", 128, 32, 24),
-    };
-    let rows = if width == 64 { 128 } else { 64 };
-    let blocks = batch * heads * length.div_ceil(rows) * head_size.div_ceil(width);
-    let shared_bytes = (if pass == "forward" { forward } else { backward }) << 10;
-    let grid = Grid { blocks: [blocks, 1, 1], threads: 128, shared_bytes };
-    gpu.launch(file, &format!("{file}_{pass}_{dtype}_{width}"), grid, arguments)
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Pass {
+    Forward,
+    Dq,
+    Dkv,
+}
+
+/// Of the result that one block computes.
+pub(super) fn width(head_size: usize) -> usize {
+    if head_size <= 64 { 64 } else { 128 }
+}
+
+impl Pass {
+    /// Launches its kernel of `file` over bands of the queries, or of the keys.
+    pub fn launch(
+        self,
+        gpu: &Gpu,
+        file: &str,
+        p: &Problem,
+        shared_bytes: usize,
+        arguments: &[&dyn Arg],
+    ) -> Result<()> {
+        let [batch, heads, queries, head_size] = p.q.dims()?;
+        let (length, width) =
+            (if self == Self::Dkv { p.k.shape()[2] } else { queries }, width(head_size));
+        let blocks = batch * heads * length.div_ceil(8192 / width) * head_size.div_ceil(width);
+        let name = format!("{file}_{self:?}_{}_{width}", p.q.dtype()).to_lowercase();
+        gpu.launch(
+            file,
+            &name,
+            Grid { blocks: [blocks, 1, 1], threads: 128, shared_bytes },
+            arguments,
+        )
+    }
+
+    fn run(
+        self,
+        gpu: &Gpu,
+        (p, gradient): (&Problem, Option<&Tensor>),
+        arguments: &[&dyn Arg],
+        hopper: bool,
+    ) -> Result<()> {
+        if hopper && hopper::launch(gpu, self, p, gradient, arguments)? {
+            return Ok(());
+        }
+        // The kernels assert these KiB of shared memory as they compile: forward, the same on Turing, and backward.
+        let (file, sizes) = match (p.q.dtype(), p.q.shape()[3]) {
+            (DType::F32, ..=64) => ("attention_fma", [48, 48, 40]),
+            (DType::F32, _) => ("attention_fma", [64, 48, 48]),
+            (_, ..=64) => ("attention_mma", [48, 48, 48]),
+            (_, ..=128) => ("attention_mma", [80, 48, 64]),
+            (_, _) => ("attention_fma", [32, 24, 24]),
+        };
+        let size = sizes[if self == Self::Forward { gpu.is_turing.into() } else { 2 }];
+        self.launch(gpu, file, p, size << 10, arguments)
+    }
 }
 
 pub(super) fn forward(gpu: &Gpu, p: &Problem) -> Result<()> {
-    launch(gpu, "forward", p.q, &[&Arguments::of(p)?])
+    gpu.require(Format::of(p.q.dtype()))?;
+    forward_on(gpu, p, hopper::takes(gpu, p)?)
 }
 
 pub(super) fn backward(gpu: &Gpu, p: &Problem, g: &Gradients) -> Result<()> {
+    backward_on(gpu, p, g, hopper::takes(gpu, p)?)
+}
+
+pub(super) fn forward_on(gpu: &Gpu, p: &Problem, hopper: bool) -> Result<()> {
+    Pass::Forward.run(gpu, (p, None), &[&Arguments::of(p)?], hopper)
+}
+
+pub(super) fn backward_on(gpu: &Gpu, p: &Problem, g: &Gradients, hopper: bool) -> Result<()> {
     let delta = Tensor::empty(p.lse.shape(), DType::F32, p.lse.device())?;
     let tensors = [g.out, g.q, g.k, g.v].map(Heads::of);
     let arguments: [&dyn Arg; 2] =
@@ -107,6 +155,7 @@ pub(super) fn backward(gpu: &Gpu, p: &Problem, g: &Gradients) -> Result<()> {
     let blocks = [batch * heads * queries.div_ceil(32), 1, 1];
     let grid = Grid { blocks, threads: 256, shared_bytes: 0 };
     gpu.launch("attention_delta", &format!("attention_delta_{}", p.q.dtype()), grid, &arguments)?;
-    launch(gpu, "dq", p.q, &arguments)?;
-    launch(gpu, "dkv", g.k, &arguments)
+    [Pass::Dq, Pass::Dkv]
+        .iter()
+        .try_for_each(|pass| pass.run(gpu, (p, Some(g.out)), &arguments, hopper))
 }

@@ -2,6 +2,7 @@
 
 mod cpu;
 mod cuda;
+mod hopper;
 
 use super::{CAST_ONE, require_float};
 use crate::autograd::watch::{self, Site, Watch};

@@ -2,9 +2,10 @@
 
 use bytemuck::NoUninit;
 
+use super::hopper;
 use super::product::{Order, Product, Then};
 use crate::device::{Gpu, Grid, index};
-use crate::{DType, Result, Tensor};
+use crate::{DType, Format, Result, Tensor};
 
 /// Mirrors `Batch` in `kernels/epilogue.cuh`.
 #[repr(C)]
@@ -16,23 +17,21 @@ struct Batch {
 }
 
 impl Batch {
-    fn new(t: &Tensor, stride: usize) -> Self {
+    fn of(t: &Tensor) -> Self {
+        let (Order::Rows(stride) | Order::Columns(stride)) = Order::of(t);
         Self { address: t.address(), stride: stride as u64, batch_stride: t.strides()[0] as u64 }
     }
+}
 
-    /// With the letter that kernel names have for its order.
-    fn operand(t: &Tensor) -> (Self, char) {
-        match Order::of(t) {
-            Order::Rows(stride) => (Self::new(t, stride), 'r'),
-            Order::Columns(stride) => (Self::new(t, stride), 'c'),
-        }
-    }
+/// The letters that kernel names have for the orders of the factors.
+pub(super) fn orders(p: &Product) -> String {
+    [p.a, p.b].map(|x| if let Order::Rows(_) = Order::of(x) { "r" } else { "c" }).concat()
 }
 
 /// Mirrors `Product` in `kernels/epilogue.cuh`.
 #[repr(C)]
 #[derive(Clone, Copy, NoUninit)]
-struct Arguments {
+pub(super) struct Arguments {
     a: Batch,
     b: Batch,
     out: Batch,
@@ -58,38 +57,49 @@ fn tile_size(out @ [_, m, n]: [usize; 3]) -> usize {
     if m.min(n) > SMALL && tiles(LARGE, out) >= ENOUGH_TILES { LARGE } else { SMALL }
 }
 
+impl Arguments {
+    pub fn of(p: &Product, out: &Tensor) -> Result<Self> {
+        let [_, m, n] = out.dims()?;
+        let rows = |x: &Tensor| Batch { stride: x.strides()[1] as u64, ..Batch::of(x) };
+        let (then, activation) = match p.then {
+            Then::Store => (0, 0),
+            Then::Add(_) => (1, 0),
+            Then::Activate(activation, _) => (2, activation as u32),
+            Then::Times(_) => (3, 0),
+        };
+        Ok(Self {
+            a: Batch::of(p.a),
+            b: Batch::of(p.b),
+            out: rows(out),
+            other: rows(p.then.tensor().unwrap_or(out)),
+            bias: p.bias.map_or(0, Tensor::address),
+            sizes: [index(m)?, index(n)?, index(p.a.shape()[2])?],
+            out_is_f32: (out.dtype() == DType::F32).into(),
+            then,
+            activation,
+        })
+    }
+}
+
 pub(super) fn product(gpu: &Gpu, p: &Product, out: &Tensor) -> Result<()> {
-    let shape @ [_, m, n] = out.dims()?;
-    let ((a, a_order), (b, b_order)) = (Batch::operand(p.a), Batch::operand(p.b));
-    let rows = |x: &Tensor| Batch::new(x, x.strides()[1]);
-    let (then, activation) = match p.then {
-        Then::Store => (0, 0),
-        Then::Add(_) => (1, 0),
-        Then::Activate(activation, _) => (2, activation as u32),
-        Then::Times(_) => (3, 0),
-    };
-    let arguments = Arguments {
-        a,
-        b,
-        out: rows(out),
-        other: rows(p.then.tensor().unwrap_or(out)),
-        bias: p.bias.map_or(0, Tensor::address),
-        sizes: [index(m)?, index(n)?, index(p.a.shape()[2])?],
-        out_is_f32: (out.dtype() == DType::F32).into(),
-        then,
-        activation,
-    };
+    gpu.require(if p.tf32 { Format::TF32 } else { Format::of(p.a.dtype()) })?;
+    if hopper::product(gpu, p, out)? { Ok(()) } else { portable(gpu, p, out) }
+}
+
+pub(super) fn portable(gpu: &Gpu, p: &Product, out: &Tensor) -> Result<()> {
+    let shape = out.dims()?;
     let size = tile_size(shape);
     // The kernels assert these sizes as they compile.
     let (threads, shared_bytes) = match (p.a.dtype() == DType::F32 && !p.tf32, size) {
         (true, LARGE) => (256, 33 << 10),
         (true, _) => (256, 34 << 10),
+        (false, _) if gpu.is_turing => (128, 32 << 10),
         (false, LARGE) => (128, 68 << 10),
         (false, _) => (128, 64 << 10),
     };
     let grid = Grid { blocks: [tiles(size, shape), 1, 1], threads, shared_bytes };
     let file = format!("matmul_{}{}", if p.tf32 { "t" } else { "" }, p.a.dtype());
-    gpu.launch(&file, &format!("{file}_{size}_{a_order}{b_order}"), grid, &[&arguments])
+    gpu.launch(&file, &format!("{file}_{size}_{}", orders(p)), grid, &[&Arguments::of(p, out)?])
 }
 
 #[cfg(test)]

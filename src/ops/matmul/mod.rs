@@ -4,6 +4,7 @@ mod affine;
 mod ahead;
 mod cpu;
 mod cuda;
+mod hopper;
 mod pack;
 pub(crate) mod product;
 pub(crate) mod tile;

@@ -8,7 +8,7 @@ use crate::tensor::host::with_real;
 use crate::tensor::launch::Kernel;
 use crate::tensor::map::ADD;
 use crate::tensor::reduce::{Fold, reduce};
-use crate::{DType, Device, Result, Tensor};
+use crate::{DType, Result, Tensor};
 
 /// Which of a matrix's two axes is contiguous, with the stride of the other.
 #[derive(Clone, Copy, Debug)]
@@ -96,7 +96,7 @@ impl<'a> Product<'a> {
     /// The result, rounded to `dtype`: the factors' own, or its wide type.
     pub fn to(self, dtype: DType) -> Result<Tensor> {
         let ([batch, m, k], n) = (self.a.dims()?, self.b.shape()[2]);
-        let parts = parts([m, n, k], self.a.device());
+        let parts = parts([m, n, k], self.a.device().gpu()?.map(|gpu| gpu.multiprocessors));
         match self.then {
             _ if batch != 1 || parts == 1 || self.bias.is_some() => {}
             Then::Store => return self.in_parts(parts, dtype),
@@ -143,18 +143,24 @@ impl<'a> Product<'a> {
     }
 }
 
-/// Into how many parts to cut a long depth, when the result alone has too few tiles to keep the
-/// device busy. It depends on the shape and the kind of device, so the bits do too.
-fn parts([m, n, k]: [usize; 3], device: Device) -> usize {
-    let (enough_tiles, least_depth) = if device == Device::Cpu { (8, 2048) } else { (128, 1024) };
-    let tiles = m.div_ceil(128) * n.div_ceil(128);
+/// Into how many parts to cut a long depth, when the result's tiles would leave some of a GPU's
+/// `multiprocessors` or the CPU's threads idle. It depends on the shape and the device, so the bits do too.
+fn parts([m, n, k]: [usize; 3], multiprocessors: Option<usize>) -> usize {
+    let (tiles, least_depth) =
+        (m.div_ceil(128) * n.div_ceil(128), if multiprocessors.is_some() { 1024 } else { 2048 });
     // Each part starts on a 16-byte boundary.
-    let fits = |parts: usize| k.is_multiple_of(8 * parts) && k / parts >= least_depth;
-    let mut parts = 1;
-    while tiles * parts < enough_tiles && fits(2 * parts) {
-        parts *= 2;
+    let fits =
+        |&parts: &usize| parts == 1 || k.is_multiple_of(8 * parts) && k / parts >= least_depth;
+    let all = (0..16).map(|power| 1 << power).take_while(fits);
+    // Storing a part's sums and adding them up takes about as long as 512 steps along k.
+    let time = |parts: usize, units| {
+        (tiles * parts).div_ceil(units) * (k / parts + if parts > 1 { 512 } else { 0 })
+    };
+    match multiprocessors {
+        Some(units) => all.min_by_key(|&parts| time(parts, units)),
+        None => all.take_while(|parts| tiles * parts < 16).last(),
     }
-    parts
+    .unwrap_or(1)
 }
 
 #[cfg(test)]
@@ -162,13 +168,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_small_result_with_a_long_depth_is_split() {
-        let on_gpu = |shape| parts(shape, Device::Cuda(0));
-        assert_eq!([[768, 768, 65536], [768, 3072, 65536], [128, 128, 768]].map(on_gpu), [4, 1, 1]);
-        assert_eq!([[64, 64, 50257], [64, 64, 256]].map(on_gpu), [1, 1]);
+    fn a_long_depth_is_split_where_that_fills_the_device() {
+        let on_gpu = |shape| parts(shape, Some(132));
         assert_eq!(
-            [[16, 9, 50176], [128, 128, 768]].map(|shape| parts(shape, Device::Cpu)),
-            [8, 1]
+            [[768, 768, 65536], [768, 3072, 65536], [128, 128, 768]].map(on_gpu),
+            [16, 8, 1]
         );
+        assert_eq!([[64, 64, 50257], [8192; 3], [4096; 3], [50257, 768, 4096]].map(on_gpu), [1; 4]);
+        assert_eq!([[16, 9, 50176], [128, 128, 768]].map(|shape| parts(shape, None)), [8, 1]);
     }
 }

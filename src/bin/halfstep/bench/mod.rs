@@ -44,6 +44,8 @@ struct Row {
     roofline: f64,
     /// cuBLAS's time over ours.
     cublas: Option<f64>,
+    /// The portable kernels' time over that of Hopper's.
+    portable: Option<f64>,
 }
 
 struct Bench {
@@ -68,7 +70,14 @@ impl Bench {
         let error_of_first = error(prepare()?()?)?;
         let launches = record_launches(prepare()?)?.1;
         let (timing, (least, bound)) =
-            (lab::time(self.device, prepare)?, self.roofline.floor(&launches));
+            (lab::time(self.device, &mut prepare)?, self.roofline.floor(&launches));
+        let multiplies =
+            launches.iter().any(|x| x.name == "matmul" || x.name.starts_with("attention"));
+        let has_two =
+            self.device.kernels()? == "hopper" && multiplies && precision.dtype().size() == 2;
+        let portable =
+            has_two.then(|| lab::with_portable_kernels(|| lab::time(self.device, prepare)));
+        let portable = portable.transpose()?.map(|portable| portable.seconds / timing.seconds);
         let mut cublas = None;
         if self.has_cublas && case.kernel == "matmul" {
             let theirs = || autocast(precision, || lab::cublas_matmul(&inputs[0], &inputs[1]));
@@ -93,12 +102,13 @@ impl Bench {
             bound,
             roofline: least / timing.seconds,
             cublas,
+            portable,
         })
     }
 }
 
 impl Row {
-    const HEADING: &str = "kernel             shape                   format          ms  spread              rate  vs fp32    error  roofline  cuBLAS";
+    const HEADING: &str = "kernel             shape                   format          ms  spread              rate  vs fp32    error  roofline  cuBLAS  vs portable";
 
     fn line(&self) -> String {
         let Self { kernel, shape, precision, speed_up, error, .. } = self;
@@ -108,11 +118,12 @@ impl Row {
         };
         let percent = |share: f64| format!("{:.0}%", 100.0 * share);
         format!(
-            "{kernel:<18} {shape:<23} {precision:<6} {:>11.3} {:>7} {rate:>17} {speed_up:>7.2}x {error:>8.1e} {:>9} {:>7}",
+            "{kernel:<18} {shape:<23} {precision:<6} {:>11.3} {:>7} {rate:>17} {speed_up:>7.2}x {error:>8.1e} {:>9} {:>7} {:>12}",
             self.timing.seconds * 1e3,
             percent(self.timing.spread),
             percent(self.roofline),
             self.cublas.map_or("-".into(), percent),
+            self.portable.map_or("-".into(), |ratio| format!("{ratio:.2}x")),
         )
     }
 }
@@ -120,6 +131,7 @@ impl Row {
 pub fn run(flags: &Flags) -> Result<(), Failure> {
     let choose = || {
         let device = flags.hardware.open()?;
+        flags.precision.iter().try_for_each(|&precision| device.require(precision))?;
         let mut cases = cases::all(device, flags.quick);
         let mut kernels: Vec<_> = cases.iter().map(|case| case.kernel).collect();
         kernels.dedup();
@@ -149,7 +161,8 @@ fn measure(flags: &Flags, device: Device, cases: &[Case]) -> Result<()> {
         show!("{}\nroofline: {}\n\n{}", hardware::summary(&report), bench.roofline, Row::HEADING);
     }
     let wanted = |precision: &Precision| match flags.precision[..] {
-        [] => *precision != Precision::TF32 || device != Device::Cpu,
+        [] if device == Device::Cpu => *precision != Precision::TF32,
+        [] => device.require(*precision).is_ok(),
         _ => flags.precision.contains(precision),
     };
     let others = [Precision::TF32, Precision::BF16, Precision::FP16].into_iter().filter(wanted);

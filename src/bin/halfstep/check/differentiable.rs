@@ -184,6 +184,10 @@ impl Case {
         let weights = random((self.reference)(&inputs).shape(), &mut generator);
         let mut worst = self.check_f64(&inputs, &weights, &mut generator).context("f64")?;
         for format in FORMATS {
+            let own = if format.0 == DType::BF16 { Precision::BF16 } else { Precision::FP32 };
+            if device.require(format.1.unwrap_or(own)).is_err() {
+                continue;
+            }
             // TF32 has FP16's fraction.
             let is_tf32 = format.1 == Some(Precision::TF32);
             let narrowest =

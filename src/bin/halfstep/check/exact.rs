@@ -1,16 +1,17 @@
-//! Ops with one right answer: casts, comparisons, and arithmetic on integers.
+//! Ops with one right answer: casts, comparisons, and arithmetic on integers, in floats too.
 
 use anyhow::{Result, ensure};
-use halfstep::{DType, Device, Tensor, bf16, f16};
+use halfstep::{DType, Device, Precision, Tensor, bf16, f16};
 
 use super::Row;
 
-pub fn rows() -> [Row; 4] {
+pub fn rows() -> [Row; 5] {
     [
         Row { op: "cast", check: Box::new(|device| from_floats(device).map(|()| 0.0)) },
         Row { op: "cast", check: Box::new(|device| from_integers(device).map(|()| 0.0)) },
         Row { op: "comparison", check: Box::new(|device| comparisons(device).map(|()| 0.0)) },
         Row { op: "integers", check: Box::new(|device| arithmetic(device).map(|()| 0.0)) },
+        Row { op: "deep_matmul", check: Box::new(|device| deep_products(device).map(|()| 0.0)) },
     ]
 }
 
@@ -130,6 +131,40 @@ fn comparisons(device: Device) -> Result<()> {
             matches!(places, [Ok(1.0), Ok(3.0), Ok(4.0)]),
             "argmax of {dtype} gives {places:?}"
         );
+    }
+    Ok(())
+}
+
+/// Products of small integers in each order: deep enough to wrap any ring of stages many times, and
+/// for Hopper's wide tiles. A real GPU has more multiprocessors to fill before it takes those.
+fn deep_products(device: Device) -> Result<()> {
+    let is_simulated = device.describe()?.contains("simulated");
+    let shapes: &[_] = if device == Device::Cpu || is_simulated {
+        &[[130, 1413, 500]]
+    } else {
+        &[[130, 1413, 500], [4090, 2053, 4090]]
+    };
+    halfstep::seed(1);
+    for &[m, k, n] in shapes {
+        let draw = |shape: &[usize]| {
+            (Tensor::randn(shape, Device::Cpu)? * 0.5)?.to_dtype(DType::I32)?.to_dtype(DType::F32)
+        };
+        let (a, b) = (draw(&[m, k])?, draw(&[k, n])?);
+        let exact = a.matmul(&b)?;
+        for precision in
+            [Precision::BF16, Precision::FP16].into_iter().filter(|&x| device.require(x).is_ok())
+        {
+            let want = exact.to_dtype(precision.dtype())?.to_vec::<f32>()?;
+            let orders = |x: &Tensor| {
+                let x = x.to_dtype(precision.dtype())?;
+                anyhow::Ok([x.to_device(device)?, x.t()?.contiguous()?.to_device(device)?.t()?])
+            };
+            let (a, b) = (orders(&a)?, orders(&b)?);
+            for order in 0..4 {
+                let got = a[order / 2].matmul(&b[order % 2])?.to_vec::<f32>()?;
+                ensure!(got == want, "{m}x{k}x{n} in {precision} is wrong in order {order}");
+            }
+        }
     }
     Ok(())
 }

@@ -12,7 +12,7 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use halfstep::Device;
+use halfstep::{Device, Precision};
 use serde::{Deserialize, Serialize};
 use wait_timeout::ChildExt;
 
@@ -57,12 +57,16 @@ struct Report {
 
 fn in_process(op: &str, rows: &[Row], device: Device) -> Outcome {
     let mut outcome = Outcome { op: op.into(), cases: 0, worst: 0.0, failures: Vec::new() };
+    let kernels = device.kernels().ok();
     for row in rows.iter().filter(|row| row.op == op) {
         outcome.cases += 1;
         match (row.check)(device) {
             Ok(share) => outcome.worst = outcome.worst.max(share),
             Err(error) => outcome.failures.push(format!("{error:#}")),
         }
+    }
+    if device.kernels().ok() != kernels {
+        outcome.failures.push("a Hopper kernel did not pass its trial".into());
     }
     outcome
 }
@@ -104,6 +108,11 @@ pub fn run(flags: &Flags) -> Result<(), Failure> {
         Ok((device, device.describe()?))
     };
     let (device, hardware) = prepare().map_err(Failure::Input)?;
+    if let Err(why) = device.require(Precision::BF16)
+        && flags.only.is_none()
+    {
+        say!("SKIPPED in bf16 and tf32: {why}");
+    }
     if !flags.json {
         show!("{device}: {hardware}\n{:<14} cases  error/tolerance", "op");
     }

@@ -226,6 +226,7 @@ fn scale<S: Serializer>(scale: &Option<LossScale>, to: S) -> Result<S::Ok, S::Er
 }
 
 impl Flags {
+    /// Until the device is known, the default is taken to be BF16.
     pub fn precision(&self) -> Precision {
         self.precision.unwrap_or(Precision::BF16)
     }

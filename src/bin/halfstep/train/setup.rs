@@ -65,7 +65,7 @@ impl Setup {
     pub fn new(flags: Flags) -> Result<Self> {
         let Plan { mut flags, config, batches, files } = Plan::new(flags)?;
         let device = flags.hardware.open()?;
-        flags.precision = Some(flags.precision());
+        device.require(*flags.precision.get_or_insert(device.default_precision()))?;
         device.reset_peaks()?;
         check_memory(&config, &batches, &flags, device)?;
         halfstep::seed(flags.seed);

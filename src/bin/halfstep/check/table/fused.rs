@@ -70,6 +70,7 @@ pub fn cases() -> Vec<Case> {
     );
     vec![
         mlp([70, 24, 136], Activation::GeluTanh, reference::gelu_tanh),
+        mlp([130, 72, 136], Activation::GeluTanh, reference::gelu_tanh),
         mlp([5, 7, 13], Activation::Gelu, reference::gelu),
         mlp([3, 9, 67], Activation::Silu, |x| x / (1.0 + (-x).exp())),
         mlp([2, 3, 5], Activation::Relu, |x| x.max(0.0)),

@@ -82,7 +82,11 @@ pub fn matmuls() -> Vec<Case> {
             .terms(longest)
     };
     // Each product's gradient is rounded before those of a broadcast are summed.
-    plain.map(case).into_iter().chain([case([&[2, 1, 4, 5], &[3, 5, 6]]).roundings(3)]).collect()
+    let broadcasts = [
+        case([&[2, 1, 4, 5], &[3, 5, 6]]).roundings(3),
+        case([&[2, 70, 9], &[1, 9, 80]]).roundings(2),
+    ];
+    plain.map(case).into_iter().chain(broadcasts).collect()
 }
 
 pub fn linear((shape, outputs): (&[usize], usize)) -> Case {
