@@ -86,7 +86,7 @@ template <int ROWS, int COLUMNS> struct SlabTile {
     static constexpr int SLAB_BYTES = SharedTile<f16, ROWS, 64>::BYTES,
                          BYTES = COLUMNS / 64 * SLAB_BYTES;
 
-    u32 address;
+    u32 address; // In a cluster it would also hold the block's rank, which descriptors must not.
 
     // One thread starts the copy of the tile whose corner is at (row, column) of a matrix. The
     // map's boxes have BOX rows. What lies past an edge becomes zero, and counts as bytes too.

@@ -21,7 +21,7 @@ pub enum Error {
     #[error("{0}")]
     Setting(String),
     /// A buffer does not fit in the device's memory, or under its limit.
-    #[error("out of memory on {device}: {requested} bytes do not fit beside the {live} in use")]
+    #[error("out of memory on {device}: {requested} bytes do not fit beside {breakdown}")]
     OutOfMemory {
         /// The device's name.
         device: String,
@@ -29,6 +29,8 @@ pub enum Error {
         requested: usize,
         /// The bytes that tensors held at the time.
         live: usize,
+        /// Those by kind, and the limit, in words.
+        breakdown: String,
     },
     /// The GPU asked for cannot be used: no kernels in this build, no driver, or no such card.
     #[error("CUDA is not available: {0}")]
@@ -44,6 +46,9 @@ pub enum Error {
         /// What went wrong.
         reason: String,
     },
+    /// A checkpoint is of another run than the one that is to go on from it.
+    #[error("cannot resume: {0}")]
+    Mismatch(String),
     /// Training cannot go on: every recent step had a non-finite gradient.
     #[error("training diverged: {0}")]
     Diverged(String),

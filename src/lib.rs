@@ -27,6 +27,7 @@
 #![warn(missing_docs)]
 
 mod autograd;
+pub mod checkpoint;
 pub mod custom;
 pub mod data;
 mod device;
@@ -34,6 +35,7 @@ mod dtype;
 mod error;
 mod format;
 pub mod lab;
+pub mod memory;
 pub mod models;
 pub mod nn;
 pub mod ops;
@@ -48,10 +50,13 @@ mod tensor;
 #[doc = include_str!("../docs/scripts.md")]
 #[doc = include_str!("../docs/instruments.md")]
 #[doc = include_str!("../docs/lab.md")]
+#[doc = include_str!("../docs/long-runs.md")]
 struct Guides;
 
-pub use autograd::{Buffer, Parameter, autocast, eval_mode, gradcheck, no_grad, recompute};
-pub use device::{Device, Memory, set_threads, threads};
+pub use autograd::{
+    Buffer, Parameter, autocast, eval_mode, gradcheck, no_grad, offload, recompute,
+};
+pub use device::{Device, nvcc_version, set_threads, threads};
 pub use dtype::{DType, Element};
 pub use error::{Error, Result};
 pub use format::{Format, Rounding};

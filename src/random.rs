@@ -7,12 +7,13 @@ use std::cell::RefCell;
 
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
+use serde::{Deserialize, Serialize};
 
 use crate::error::require;
 use crate::{Result, scoped};
 
 /// A place in a random stream.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub(crate) struct Position {
     seed: u64,
     draw: u64,
@@ -75,6 +76,18 @@ impl Position {
         scoped::with(&POSITION, self, body).0
     }
 
+    /// Moves the thread's stream here.
+    pub fn resume(self) {
+        Draws::note_host();
+        POSITION.set(self);
+    }
+
+    /// The start of another stream, which follows from this one's seed and `number` alone.
+    pub fn branch(self, number: u64) -> Self {
+        let [low, high, ..] = philox(self.seed, u64::MAX, number);
+        Self { seed: u64::from(high) << 32 | u64::from(low), ..Self::default() }
+    }
+
     fn after(self, draws: u64) -> Self {
         Self { draw: self.draw + draws, ..self }
     }
@@ -110,7 +123,7 @@ fn philox(seed: u64, draw: u64, block: u64) -> [u32; 4] {
 
 /// The draw of one stochastic rounding. Element i takes word i mod 4 of block i ÷ 4.
 #[repr(C)]
-#[derive(Clone, Copy, Default, Hash, bytemuck::Pod, bytemuck::Zeroable)]
+#[derive(Clone, Copy, Default, Hash, Serialize, Deserialize, bytemuck::Pod, bytemuck::Zeroable)]
 pub(crate) struct Dice {
     seed: u64,
     draw: u64,

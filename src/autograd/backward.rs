@@ -114,7 +114,12 @@ pub(crate) fn run(
                 let from: Vec<_> = earlier[i].iter().chain([grad]).collect();
                 culprit::follow(Phase::Backward, op.name(), &from, &total)?;
             }
-            grads.insert(id, total);
+            let is_final =
+                input.is_weight && input.node.as_ref().is_some_and(|node| node.op.is_none());
+            grads.insert(
+                id,
+                if is_final { total.with_role(crate::tensor::Role::Gradient) } else { total },
+            );
         }
         Ok(())
     };

@@ -11,6 +11,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::offload::{self, Parcel};
 use super::{Mode, Regime};
 use crate::error::require;
 use crate::random::Position;
@@ -18,13 +19,14 @@ use crate::tensor::Held;
 use crate::tensor::launch::ORIGIN;
 use crate::{Error, Phase, Result, Tensor, scoped};
 
-type Slots = Vec<Option<Held>>;
+pub(super) type Slots = Vec<Option<Held>>;
 
 /// What one op saved.
 #[derive(Default)]
 pub(super) enum Saved {
     Here(Slots),
     Ticket(Arc<Mutex<Segment>>, usize),
+    Away(Arc<Mutex<Parcel>>, usize),
     #[default]
     Freed,
 }
@@ -80,7 +82,7 @@ impl Saved {
     pub fn new(op: &str, slots: Slots) -> Self {
         RUN.with_borrow_mut(|run| {
             let Some(run) = run.as_mut().filter(|_| !slots.is_empty()) else {
-                return Self::Here(slots);
+                return offload::keep(slots);
             };
             for slot in &slots {
                 (op, slot.as_ref().map(|x| (x.shape(), x.dtype()))).hash(&mut run.fingerprint);
@@ -100,6 +102,7 @@ impl Saved {
         }
         match std::mem::take(self) {
             Self::Here(slots) => Ok(slots),
+            Self::Away(parcel, number) => parcel.lock().take(number),
             Self::Ticket(segment, number) => {
                 let mut segment = segment.lock();
                 if let Some(replay) = segment.replay.take() {

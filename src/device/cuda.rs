@@ -1,4 +1,4 @@
-//! A GPU's context, its one stream, and the launch of kernels on it.
+//! A GPU's context, its streams, and the launch of kernels on it.
 
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap};
@@ -10,7 +10,8 @@ use parking_lot::Mutex;
 
 use super::graph::{Call, recording};
 use super::hopper::Hopper;
-use super::{Device, Pool, signature};
+use super::pinned::Block;
+use super::{Device, Pool, is_dry, signature};
 use crate::error::require;
 use crate::{Error, Format, Result};
 
@@ -51,6 +52,12 @@ impl Grid {
     }
 }
 
+/// The version of the nvcc that compiled this build's CUDA kernels, or why it has none.
+pub fn nvcc_version() -> Result<(u32, u32)> {
+    built::NVCC
+        .map_err(|why| Error::CudaUnavailable(format!("this build has no CUDA kernels ({why})")))
+}
+
 /// A size as kernels take it. Offsets are 64-bit, but one axis is not.
 pub(crate) fn index(size: usize) -> Result<u32> {
     require!(size <= i32::MAX as usize, "cuda", "a size of {size} is past the limit of 2^31 - 1");
@@ -72,6 +79,8 @@ struct Module {
 pub(crate) struct Gpu {
     context: sys::CUcontext,
     pub stream: sys::CUstream,
+    pub(super) copy_stream: sys::CUstream,
+    pub(super) pinned: Mutex<Vec<Block>>,
     /// By the address of their image.
     modules: Mutex<HashMap<usize, Module>>,
     pub(super) pool: Pool,
@@ -160,6 +169,9 @@ impl Gpu {
             // Our own stream, since the default one cannot be captured into a graph.
             stream: driver::stream::create(driver::stream::StreamKind::NonBlocking)
                 .map_err(explain)?,
+            copy_stream: driver::stream::create(driver::stream::StreamKind::NonBlocking)
+                .map_err(explain)?,
+            pinned: Mutex::default(),
             modules: Mutex::default(),
             hopper: Hopper::new((major, minor))?,
             is_turing: (major, minor) == TURING,
@@ -221,6 +233,9 @@ impl Gpu {
 
     /// Queues a copy into a buffer at `address` that has room for `bytes`.
     pub fn upload(&self, address: u64, bytes: &[u8]) -> Result<()> {
+        if is_dry() {
+            return Ok(());
+        }
         self.bind()?;
         // SAFETY: the driver has read pageable memory by the time that the call returns.
         unsafe { driver::memcpy_htod_async(address, bytes, self.stream) }
@@ -230,6 +245,9 @@ impl Gpu {
 
     /// Queues a copy between two buffers that have room for `bytes`.
     pub fn copy(&self, to: u64, from: u64, bytes: usize) -> Result<()> {
+        if is_dry() {
+            return Ok(());
+        }
         self.bind()?;
         let call = Call::Copy { to, from, bytes };
         // SAFETY: the host never dereferences device memory.
@@ -304,6 +322,9 @@ impl Gpu {
             && y.max(z) <= usize::from(u16::MAX)
             && grid.threads <= 1024;
         require!(fits, "cuda", "{name} asks for {grid:?}, past the limits of a launch");
+        if is_dry() {
+            return Ok(());
+        }
         self.bind()?;
         let mut modules = self.modules.lock();
         let kernel = Self::load(&mut modules, image, name)?;

@@ -81,6 +81,12 @@ impl Recording {
         Some(self.spare.remove(place))
     }
 
+    /// Hands over the blocks that only the graph needs, when memory runs out.
+    pub fn give_up(&mut self) -> Vec<Buffer> {
+        self.obstruct("a graph of it does not fit in memory");
+        std::mem::take(&mut self.spare)
+    }
+
     pub fn allocated(&mut self, address: u64) {
         self.in_use.insert(address, true);
     }

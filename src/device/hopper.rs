@@ -9,7 +9,6 @@ use cudarc::driver::sys;
 use parking_lot::Mutex;
 
 use super::Gpu;
-use super::cuda::failed;
 use crate::{Error, Result, scoped};
 
 thread_local!(static PORTABLE: RefCell<bool> = const { RefCell::new(false) });
@@ -43,40 +42,27 @@ impl Hopper {
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 pub(crate) struct TensorMap([u64; 16]);
 
-/// 16-bit matrices with contiguous, aligned rows, in a shape that the copy engine takes.
-pub(crate) struct Matrices {
-    address: u64,
-    /// From the innermost axis, and so are the strides, in bytes and without the first.
-    sizes: [u64; 4],
-    strides: [u64; 3],
-}
-
-impl Matrices {
-    /// `None` if it cannot take them, as when an axis repeats by a broadcast. The axes are the columns,
-    /// the rows and two more, each with its size and stride.
-    pub fn new(address: u64, axes: [(usize, usize); 4]) -> Option<Self> {
-        let sizes = axes.map(|(size, _)| size as u64);
+impl TensorMap {
+    /// Of 16-bit matrices with contiguous, aligned rows, for boxes of 64 columns with a swizzle of 128 bytes. The axes
+    /// are the columns, the rows and two more, each with its size and stride. `None` if the copy engine
+    /// cannot take them, as when one repeats by a broadcast.
+    pub fn new(gpu: &Gpu, box_rows: u32, address: u64, axes: [(usize, usize); 4]) -> Option<Self> {
+        let (sizes, mut map) = (axes.map(|(size, _)| size as u64), Self([0; 16]));
         let row = (2 * sizes[0]).next_multiple_of(16);
         // The stride of an axis of one entry is never used, but it is checked.
         let strides = [1, 2, 3].map(|i| if sizes[i] == 1 { row } else { 2 * axes[i].1 as u64 });
         let fits = sizes.iter().all(|&size| size < 1 << 30)
             && strides.iter().all(|stride| (2 * sizes[0]..1 << 40).contains(stride));
-        fits.then_some(Self { address, sizes, strides })
-    }
-
-    /// For copies of boxes of 64 columns, with a swizzle of 128 bytes.
-    pub fn map(&self, gpu: &Gpu, box_rows: u32) -> Result<TensorMap> {
-        let mut map = TensorMap([0; 16]);
-        gpu.bind()?;
+        gpu.bind().ok().filter(|()| fits)?;
         // SAFETY: the map has the driver's size and alignment, and each array the length for rank 4.
         let status = unsafe {
             sys::cuTensorMapEncodeTiled(
                 (&raw mut map).cast(),
                 sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
                 4,
-                self.address as *mut _,
-                self.sizes.as_ptr(),
-                self.strides.as_ptr(),
+                address as *mut _,
+                sizes.as_ptr(),
+                strides.as_ptr(),
                 [64, box_rows, 1, 1].as_ptr(),
                 [1; 4].as_ptr(),
                 sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
@@ -85,14 +71,16 @@ impl Matrices {
                 sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )
         };
-        status.result().map(|()| map).map_err(failed("to describe a tensor to the copy engine"))
+        status.result().ok().map(|()| map)
     }
 }
 
 impl Gpu {
     /// Whether this thread is to use Hopper's kernels.
     pub fn is_hopper(&self) -> bool {
-        self.hopper.enabled.load(Relaxed) && !PORTABLE.with_borrow(|portable| *portable)
+        self.hopper.enabled.load(Relaxed)
+            && !super::is_dry()
+            && !PORTABLE.with_borrow(|portable| *portable)
     }
 
     /// Whether to use the Hopper kernel `name`. The first time, `agrees` holds it against the portable

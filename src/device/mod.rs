@@ -5,6 +5,7 @@ mod cuda;
 mod graph;
 mod hopper;
 pub(crate) mod math;
+mod pinned;
 mod pool;
 mod scratch;
 mod signature;
@@ -15,13 +16,14 @@ use std::fmt;
 use std::str::FromStr;
 
 pub(crate) use clock::Stamp;
-pub use cuda::Grid;
 pub(crate) use cuda::{Arg, Gpu, index};
+pub use cuda::{Grid, nvcc_version};
 pub(crate) use graph::{Graph, Obstacle, is_recording};
-pub(crate) use hopper::Matrices;
+pub(crate) use hopper::TensorMap;
 pub use hopper::with_portable_kernels;
+pub(crate) use pinned::{Fence, Pinned};
 pub use pool::Memory;
-pub(crate) use pool::{Buffer, Pool};
+pub(crate) use pool::{Buffer, Pool, dry_run, is_dry};
 pub(crate) use scratch::scratch;
 pub(crate) use threads::{parallel, parallel_ranges};
 pub use threads::{set_threads, threads};
@@ -112,6 +114,9 @@ impl Device {
 
     pub(crate) fn pool(self) -> Result<&'static Pool> {
         match self.gpu()? {
+            _ if is_dry() => pool::dry_pool(self)
+                .filter(|pool| pool.device() == self)
+                .ok_or_else(|| Error::Setting(format!("this dry run is not for {self}"))),
             Some(gpu) => Ok(&gpu.pool),
             None => simd::requested().map(|_| &*pool::HOST),
         }

@@ -4,10 +4,13 @@
 //! owner queue behind those of its last.
 
 use std::alloc::Layout;
+use std::cell::Cell;
 use std::collections::HashMap;
+use std::fmt;
 use std::mem::ManuallyDrop;
 use std::sync::LazyLock;
 
+use bytesize::ByteSize;
 use parking_lot::Mutex;
 
 use super::Device;
@@ -20,7 +23,7 @@ pub(super) static HOST: LazyLock<Pool> = LazyLock::new(|| Pool::new(Device::Cpu,
 const POISON: u8 = 0xff;
 
 /// Byte counts of one device.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
 #[non_exhaustive]
 pub struct Memory {
     /// Held by tensors now.
@@ -50,8 +53,53 @@ impl Memory {
     }
 }
 
+/// Such as `9.0 MiB: 1.0 MiB of weights, …`.
+impl fmt::Display for Memory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [live, weights, gradients, optimizer, activations] =
+            [self.live, self.weights, self.gradients, self.optimizer, self.activations()]
+                .map(|bytes| ByteSize(bytes as u64));
+        write!(
+            f,
+            "{live}: {weights} of weights, {gradients} of gradients, {optimizer} of optimizer state and {activations} of activations"
+        )
+    }
+}
+
+thread_local! {
+/// In a dry run: the pools that stand in for the CPU's and for the device's.
+static DRY: Cell<Option<[&'static Pool; 2]>> = const { Cell::new(None) };
+}
+
+/// Whether this thread only counts bytes, and runs no kernel.
+pub(crate) fn is_dry() -> bool {
+    DRY.get().is_some()
+}
+
+pub(super) fn dry_pool(device: Device) -> Option<&'static Pool> {
+    DRY.get().map(|pools| pools[usize::from(device != Device::Cpu)])
+}
+
+/// As [`needs`](crate::memory::needs).
+pub(crate) fn dry_run(device: Device, work: impl FnOnce() -> Result<()> + Send) -> Result<Memory> {
+    // A tensor could outlive the run, so they are never freed. Each is a few words.
+    let pools = [Device::Cpu, device].map(|device| {
+        &*Box::leak(Box::new(Pool { is_dry: true, ..Pool::new(device, usize::MAX) }))
+    });
+    let run = || {
+        DRY.set(Some(pools));
+        work()
+    };
+    std::thread::scope(|scope| scope.spawn(run).join())
+        .unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+    let state = pools[usize::from(device != Device::Cpu)].state.lock();
+    Ok(Memory { peak: state.memory.peak, limit: device.memory()?.limit, ..state.fullest })
+}
+
 pub(crate) struct Pool {
     device: Device,
+    /// Its buffers have no memory.
+    pub is_dry: bool,
     state: Mutex<State>,
 }
 
@@ -61,6 +109,8 @@ struct State {
     memory: Memory,
     bypassed: bool,
     recent_peak: usize,
+    /// In a dry run, the counts when the most was reserved.
+    fullest: Memory,
 }
 
 /// Device memory that returns to its pool when dropped.
@@ -72,7 +122,7 @@ pub(crate) struct Buffer {
 }
 
 /// Sizes round up by at most a sixteenth, so that near sizes share blocks.
-fn block_size(bytes: usize) -> usize {
+pub(super) fn block_size(bytes: usize) -> usize {
     bytes.max(1).next_multiple_of((bytes.next_power_of_two() / 32).max(256))
 }
 
@@ -99,7 +149,14 @@ impl Pool {
         let memory = Memory { limit, ..Memory::default() };
         Self {
             device,
-            state: Mutex::new(State { cache: HashMap::new(), memory, bypassed, recent_peak: 0 }),
+            is_dry: false,
+            state: Mutex::new(State {
+                cache: HashMap::new(),
+                memory,
+                bypassed,
+                recent_peak: 0,
+                fullest: memory,
+            }),
         }
     }
 
@@ -156,15 +213,30 @@ impl Pool {
             self.empty_cache(&mut state);
             address = self.reserve(&mut state, block)?;
         }
+        if address.is_none()
+            && let Some(spares) = recording(|graph| graph.give_up()).filter(|_| watched)
+        {
+            for spare in spares.into_iter().map(ManuallyDrop::new) {
+                self.release(&mut state.memory, spare.address, spare.block);
+            }
+            address = self.reserve(&mut state, block)?;
+        }
         let memory = &mut state.memory;
         let address = address.ok_or_else(|| Error::OutOfMemory {
             device: self.device.to_string(),
             requested: bytes,
             live: memory.live,
+            breakdown: match memory.limit {
+                usize::MAX => memory.to_string(),
+                limit => format!("{memory}; the limit is {}", ByteSize(limit as u64)),
+            },
         })?;
         memory.live += bytes;
         memory.peak = memory.peak.max(memory.live);
         state.recent_peak = state.recent_peak.max(state.memory.live);
+        if self.is_dry && state.memory.reserved >= state.fullest.reserved {
+            state.fullest = state.memory;
+        }
         if watched {
             recording(|graph| graph.allocated(address));
         }
@@ -177,6 +249,7 @@ impl Pool {
             return Ok(None);
         }
         let address = match self.device.gpu()? {
+            _ if self.is_dry => Some(256),
             Some(gpu) => gpu.allocate(block, state.bypassed.then_some(POISON))?,
             None => host_layout(block).and_then(|layout| {
                 // SAFETY: the size is not zero. The block is filled before use, so that slices
@@ -196,6 +269,7 @@ impl Pool {
     fn release(&self, memory: &mut Memory, address: u64, block: usize) {
         memory.reserved -= block;
         match (self.device.gpu(), host_layout(block)) {
+            _ if self.is_dry => {}
             (Ok(Some(gpu)), _) => gpu.free(address),
             // SAFETY: `reserve` allocated this block with this layout, and no buffer refers to it.
             (Ok(None), Some(layout)) => unsafe { std::alloc::dealloc(address as *mut u8, layout) },
@@ -221,7 +295,7 @@ impl Drop for Buffer {
             return;
         }
         let mut state = self.pool.state.lock();
-        if state.bypassed {
+        if state.bypassed || self.pool.is_dry {
             self.pool.release(&mut state.memory, self.address, self.block);
         } else {
             state.cache.entry(self.block).or_default().push(self.address);

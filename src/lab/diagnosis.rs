@@ -1,10 +1,12 @@
 //! The rules that turn what a run showed into findings. `docs/precision.md` lists their thresholds.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
+
+use serde::{Deserialize, Serialize};
 
 use super::paths::Paths;
 use super::replay::Autopsy;
-use super::watcher::{MOMENT, Movement, Sight, Watcher};
+use super::watcher::{MOMENT, Sight, Watcher};
 use super::{Fault, Finding, Reading};
 use crate::autograd::Culprit;
 use crate::autograd::watch::TAP;
@@ -17,7 +19,7 @@ const SCALE_TENSORS: &str = "scale each tensor into the format's range, as the r
 /// Updates over which lost ones are judged.
 const WINDOW: u64 = 10;
 
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Diagnosis {
     /// In the order in which they were found, and one of each fault at most.
     pub findings: Vec<Finding>,
@@ -30,8 +32,9 @@ pub(super) struct Diagnosis {
     /// The largest gradient norm of a watched step.
     steepest: f64,
     updates: u64,
-    /// Each parameter's movement as the present window began.
-    window: HashMap<u64, Movement>,
+    /// Steps since the waits for data were last judged, with their milliseconds of waiting and in all.
+    #[serde(skip)]
+    waits: (u64, [f64; 2]),
 }
 
 fn percent(share: f64) -> String {
@@ -165,11 +168,29 @@ impl Diagnosis {
         }
     }
 
+    /// Judges every ten steps or more, once they have taken three seconds.
+    pub fn of_wait(&mut self, number: u64, waited: f64, whole: f64) {
+        let (steps, sums) = &mut self.waits;
+        (*steps, *sums) = (*steps + 1, [sums[0] + waited, sums[1] + whole]);
+        if *steps < 10 || sums[1] < 3000.0 {
+            return;
+        }
+        let (steps, [waited, whole]) = std::mem::take(&mut self.waits);
+        if waited >= 0.2 * whole {
+            let evidence = format!(
+                "Its last {steps} steps spent {} of their time waiting for batches.",
+                percent(waited / whole)
+            );
+            let cure = "load ahead with data::Prefetch, on more threads, or keep the data on a faster disk.";
+            self.raise(Finding::new(Fault::DataWait, number, evidence, cure));
+        }
+    }
+
     /// After an update that was audited. `paths` is called only for a finding.
     pub fn of_update(
         &mut self,
         number: u64,
-        (watcher, accounts): (&Watcher, &[Account]),
+        (watcher, accounts): (&mut Watcher, &[Account]),
         paths: impl FnOnce() -> Paths,
     ) {
         self.updates += 1;
@@ -178,9 +199,7 @@ impl Diagnosis {
         }
         let mut stuck = Vec::new();
         for account in accounts {
-            let moved = watcher.moved(account);
-            let lately =
-                moved.since(self.window.insert(account.parameter.id(), moved).unwrap_or_default());
+            let [moved, lately] = watcher.close_window(account);
             let is_stuck = match account.rounding {
                 // It loses nothing on average, so its figure is noise.
                 rounding if rounding.stochastic => false,

@@ -1,7 +1,7 @@
 //! The files that a run writes as it goes.
 
 use std::fs::{self, File};
-use std::io::{ErrorKind, Write};
+use std::io::{ErrorKind, Read, Write};
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
@@ -10,8 +10,7 @@ use super::tensorboard::Events;
 use crate::{Error, Result};
 
 pub(super) const REPORT: &str = "report.html";
-pub(super) const METRICS: &str = "metrics.jsonl";
-const NUMERICS: &str = "numerics.jsonl";
+const LOGS: [&str; 2] = ["metrics.jsonl", "numerics.jsonl"];
 
 /// Makes the first of `parent`/0001, `parent`/0002, … that is not there.
 pub fn new_folder(parent: impl AsRef<Path>) -> Result<PathBuf> {
@@ -31,20 +30,21 @@ pub fn new_folder(parent: impl AsRef<Path>) -> Result<PathBuf> {
 
 /// Fails if `folder` has any file of a run.
 pub(super) fn require_free(folder: &Path) -> Result<()> {
-    match [METRICS, NUMERICS, REPORT].iter().find(|x| folder.join(x).symlink_metadata().is_ok()) {
+    match LOGS.iter().chain([&REPORT]).find(|x| folder.join(x).symlink_metadata().is_ok()) {
         Some(name) => Err(Error::file(folder, format!("it already holds a run ({name})"))),
         None => Ok(()),
     }
 }
 
-/// A new file, each write to which goes straight to the system.
+/// A file to append to, each write to which goes straight to the system.
 pub(super) struct Log(PathBuf, File);
 
 impl Log {
-    /// Of two runs that race for one file, only one gets it.
-    pub fn create(folder: &Path, name: &str) -> Result<Self> {
+    /// Of two runs that race for a file that must be `new`, only one gets it.
+    pub fn open(folder: &Path, name: &str, new: bool) -> Result<Self> {
         let path = folder.join(name);
-        let file = fs::create_dir_all(folder).and_then(|()| File::create_new(&path));
+        let file = fs::create_dir_all(folder)
+            .and_then(|()| File::options().append(true).create(true).create_new(new).open(&path));
         Ok(Self(path.clone(), file.map_err(|error| Error::file(&path, error))?))
     }
 
@@ -52,48 +52,112 @@ impl Log {
         self.1.write_all(bytes).map_err(|error| Error::file(&self.0, error))
     }
 
-    fn lines(&mut self, lines: &[impl Serialize]) -> Result<()> {
-        let mut bytes = Vec::new();
-        for line in lines {
-            serde_json::to_writer(&mut bytes, line).map_err(|error| Error::file(&self.0, error))?;
-            bytes.push(b'\n');
-        }
-        self.write(&bytes)
+    fn len(&self) -> Result<u64> {
+        self.1.metadata().map(|x| x.len()).map_err(|error| Error::file(&self.0, error))
     }
 }
 
 pub(super) struct Files {
     pub folder: PathBuf,
-    metrics: Log,
-    numerics: Option<Log>,
+    /// As in [`LOGS`].
+    logs: [Option<Log>; 2],
     events: Option<Events>,
+    /// What to cut the logs back to before anything is added, so that a resume which fails loses nothing.
+    cut: Option<[u64; 2]>,
+    first_step: u64,
 }
 
 impl Files {
-    pub fn create(folder: &Path) -> Result<Self> {
-        require_free(folder)?;
-        let metrics = Log::create(folder, METRICS)?;
-        Ok(Self { folder: folder.into(), metrics, numerics: None, events: None })
+    pub fn open(folder: &Path, resumes: bool) -> Result<Self> {
+        let mut files = Self {
+            folder: folder.into(),
+            logs: [None, None],
+            events: None,
+            cut: resumes.then_some([0; 2]),
+            first_step: 0,
+        };
+        if !resumes {
+            require_free(folder)?;
+            files.logs[0] = Some(Log::open(folder, LOGS[0], true)?);
+        }
+        Ok(files)
+    }
+
+    pub fn go_back(&mut self, lengths: [u64; 2], step: u64) {
+        (self.cut, self.events, self.first_step) = (Some(lengths), None, step + 1);
+    }
+
+    /// Whether it has been resumed, and has written nothing since.
+    pub fn is_untouched(&self) -> bool {
+        self.cut.is_some()
+    }
+
+    fn log(&mut self, which: usize) -> Result<&mut Log> {
+        for (i, len) in self.cut.take().into_iter().flatten().enumerate() {
+            if self.folder.join(LOGS[i]).exists() {
+                let log = self.log(i)?;
+                // A file that has lost lines gets no padding, and its last one is ended.
+                let now = log.len()?;
+                log.1.set_len(len.min(now)).map_err(|error| Error::file(&log.0, error))?;
+                log.write(if (1..len).contains(&now) { b"\n" } else { b"" })?;
+            }
+        }
+        let log = self.logs[which]
+            .take()
+            .map_or_else(|| Log::open(&self.folder, LOGS[which], false), Ok)?;
+        Ok(self.logs[which].insert(log))
+    }
+
+    fn lines(&mut self, which: usize, lines: &[impl Serialize]) -> Result<()> {
+        let (log, mut bytes) = (self.log(which)?, Vec::new());
+        for line in lines {
+            serde_json::to_writer(&mut bytes, line).map_err(|error| Error::file(&log.0, error))?;
+            bytes.push(b'\n');
+        }
+        log.write(&bytes)
     }
 
     pub fn metrics(&mut self, line: &impl Serialize) -> Result<()> {
-        self.metrics.lines(&[line])
+        self.lines(0, &[line])
     }
 
     pub fn numerics(&mut self, lines: &[impl Serialize]) -> Result<()> {
-        let log = self.numerics.take().map_or_else(|| Log::create(&self.folder, NUMERICS), Ok)?;
-        self.numerics.insert(log).lines(lines)
+        self.lines(1, lines)
     }
 
     pub fn events(&mut self) -> Result<&mut Events> {
-        let events = self.events.take().map_or_else(|| Events::create(&self.folder), Ok)?;
+        let events =
+            self.events.take().map_or_else(|| Events::create(&self.folder, self.first_step), Ok)?;
         Ok(self.events.insert(events))
+    }
+
+    /// Of the logs, each of which it adds to those `to_sync`.
+    pub fn lengths(&mut self, to_sync: &mut Vec<(PathBuf, File)>) -> Result<[u64; 2]> {
+        let mut lengths = self.cut.unwrap_or_default();
+        for (len, log) in lengths.iter_mut().zip(&self.logs).filter(|_| self.cut.is_none()) {
+            let Some(log) = log else { continue };
+            to_sync.push((
+                log.0.clone(),
+                log.1.try_clone().map_err(|error| Error::file(&log.0, error))?,
+            ));
+            *len = log.len()?;
+        }
+        Ok(lengths)
+    }
+
+    pub fn metrics_up_to(&self, len: u64) -> Result<Vec<u8>> {
+        let (path, mut bytes) = (self.folder.join(LOGS[0]), Vec::new());
+        match File::open(&path).and_then(|file| file.take(len).read_to_end(&mut bytes)) {
+            Err(error) if error.kind() != ErrorKind::NotFound => Err(Error::file(&path, error)),
+            _ => Ok(bytes),
+        }
     }
 
     /// Takes back the file of a run that wrote nothing, so that its folder can be used again.
     pub fn discard(self) {
-        let Log(path, file) = self.metrics;
-        drop(file);
-        _ = fs::remove_file(path);
+        if let [Some(Log(path, file)), _] = self.logs {
+            drop(file);
+            _ = fs::remove_file(path);
+        }
     }
 }

@@ -2,13 +2,13 @@
 
 use std::fmt;
 
-use serde::{Serialize, Serializer};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::reading::phase_name;
 use crate::Phase;
 
 /// What kind of thing went wrong, from the gravest down.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Fault {
@@ -30,10 +30,12 @@ pub enum Fault {
     GradientError,
     /// The loss jumped.
     LossSpike,
+    /// Steps waited long for their batches.
+    DataWait,
 }
 
 /// The first time that a run showed a [`Fault`].
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Finding {
     /// Its kind.
@@ -43,9 +45,9 @@ pub struct Finding {
     /// Where it arose, as in [`Reading::module`](super::Reading::module).
     pub module: Option<String>,
     /// The op there.
-    pub op: Option<&'static str>,
+    pub op: Option<String>,
     /// The part of the step.
-    #[serde(serialize_with = "serialize_phase")]
+    #[serde(serialize_with = "serialize_phase", deserialize_with = "deserialize_phase")]
     pub phase: Option<Phase>,
     /// What was seen, with the figures.
     pub evidence: String,
@@ -55,6 +57,12 @@ pub struct Finding {
 
 fn serialize_phase<S: Serializer>(phase: &Option<Phase>, to: S) -> Result<S::Ok, S::Error> {
     phase.map(phase_name).serialize(to)
+}
+
+fn deserialize_phase<'a, D: Deserializer<'a>>(from: D) -> Result<Option<Phase>, D::Error> {
+    let name = Option::<String>::deserialize(from)?;
+    let all = [Phase::Data, Phase::Forward, Phase::Backward, Phase::Recompute, Phase::Optimizer];
+    Ok(all.into_iter().find(|&phase| Some(phase_name(phase)) == name))
 }
 
 impl fmt::Display for Fault {
@@ -69,6 +77,7 @@ impl fmt::Display for Fault {
             Self::OutputLogits => "growing output logits",
             Self::GradientError => "inexact gradients",
             Self::LossSpike => "a loss spike",
+            Self::DataWait => "waiting for data",
         })
     }
 }
@@ -79,14 +88,14 @@ impl Finding {
     }
 
     pub(super) fn at(self, module: &str, op: Option<&'static str>, phase: Phase) -> Self {
-        Self { module: Some(module.into()), op, phase: Some(phase), ..self }
+        Self { module: Some(module.into()), op: op.map(String::from), phase: Some(phase), ..self }
     }
 
     /// Such as `underflow in head (linear, backward)`.
     pub(super) fn headline(&self) -> String {
         let module = self.module.as_ref().map(|module| format!(" in {module}")).unwrap_or_default();
         let mut details: Vec<_> =
-            self.op.map(String::from).into_iter().chain(self.phase.map(phase_name)).collect();
+            self.op.clone().into_iter().chain(self.phase.map(phase_name)).collect();
         details.dedup();
         let details =
             if details.is_empty() { "".into() } else { format!(" ({})", details.join(", ")) };

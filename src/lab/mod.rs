@@ -29,6 +29,7 @@ mod replay;
 mod report;
 mod roofline;
 mod run;
+mod stored;
 mod sweep;
 mod tensorboard;
 mod timing;

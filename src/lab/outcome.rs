@@ -1,9 +1,9 @@
 //! What a run leaves in memory, and its report is drawn from.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::watcher::Sight;
 use super::{Finding, Reading, report};
@@ -84,29 +84,30 @@ impl Outcome {
 }
 
 /// The worst of some figures, by module and step. As a run grows, neighbouring columns merge.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Map {
     /// In the order of the forward pass.
     pub modules: Vec<String>,
-    rows: HashMap<String, usize>,
+    rows: BTreeMap<String, usize>,
     pub columns: Vec<Column>,
     /// How many times the columns have been merged.
     merges: u32,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Column {
     /// Its first step and its last.
     pub steps: [u64; 2],
     sights: u64,
-    /// By row, the figures of [`Map::LAYERS`], or NaN for none. It may end before the last row.
-    pub cells: Vec<[f32; 4]>,
+    /// By row, the figures of [`Map::LAYERS`]. It may end before the last row.
+    pub cells: Vec<[Option<f32>; 4]>,
 }
 
 impl Column {
-    fn raise(&mut self, row: usize, layer: usize, value: f32) {
-        self.cells.resize(self.cells.len().max(row + 1), [f32::NAN; 4]);
-        self.cells[row][layer] = self.cells[row][layer].max(value);
+    fn raise(&mut self, row: usize, layer: usize, value: Option<f32>) {
+        self.cells.resize(self.cells.len().max(row + 1), [None; 4]);
+        let cell = &mut self.cells[row][layer];
+        *cell = cell.iter().copied().chain(value).reduce(f32::max);
     }
 }
 
@@ -130,7 +131,7 @@ impl Map {
                 self.modules.push(module.clone());
                 self.modules.len() - 1
             });
-            column.raise(row, layer, value as f32);
+            column.raise(row, layer, (!value.is_nan()).then(|| (value as f32).min(f32::MAX)));
         };
         for x in &sight.readings {
             if x.lost.is_none() {

@@ -8,9 +8,10 @@ use serde::Serialize;
 
 use super::paths::Paths;
 use super::{Bound, Roofline};
+use crate::device::Memory;
 use crate::nn::Module;
 use crate::tensor::launch::{ORIGIN, Record};
-use crate::{Device, Launch, Memory, Phase, Result};
+use crate::{Device, Launch, Phase, Result};
 
 /// Tables print this many rows.
 const MOST_ROWS: usize = 20;

@@ -16,6 +16,7 @@ use super::{Finding, Outcome, Reading};
 use crate::Result;
 use crate::autograd::Mode;
 use crate::autograd::watch::Watch;
+use crate::data::take_wait;
 use crate::error::require;
 use crate::nn::Module;
 use crate::optim::{Audit, Optimizer, Step};
@@ -50,14 +51,14 @@ pub struct Run {
     watch: u64,
     listener: Option<Box<Listener>>,
     tensorboard: bool,
-    files: Option<Files>,
-    watcher: Watcher,
-    diagnosis: Diagnosis,
-    outcome: Outcome,
+    pub(super) files: Option<Files>,
+    pub(super) watcher: Watcher,
+    pub(super) diagnosis: Diagnosis,
+    pub(super) outcome: Outcome,
     /// Of the latest watched step.
     readings: Vec<Reading>,
     /// The metrics of the latest step that are not written yet.
-    line: Vec<(String, f64)>,
+    pub(super) line: Vec<(String, f64)>,
     /// The milliseconds and the peak bytes of the plain steps, and of the watched ones.
     costs: [(Vec<f32>, usize); 2],
 }
@@ -78,6 +79,7 @@ pub(super) fn median(mut values: Vec<f64>) -> Option<f64> {
 impl Run {
     /// A run that watches nothing and writes no files.
     pub fn new(name: impl Into<String>) -> Self {
+        take_wait();
         let mut run = Self::default();
         run.outcome.name = name.into();
         run
@@ -92,9 +94,21 @@ impl Run {
 
     /// Writes `metrics.jsonl`, `numerics.jsonl` and at the end `report.html` in `folder`, which must
     /// not hold an earlier run. [`new_folder`](super::new_folder) makes one.
-    pub fn in_folder(mut self, folder: impl AsRef<Path>) -> Result<Self> {
-        self.files.replace(Files::create(folder.as_ref())?).into_iter().for_each(Files::discard);
-        self.outcome.folder = Some(folder.as_ref().into());
+    pub fn in_folder(self, folder: impl AsRef<Path>) -> Result<Self> {
+        self.open(folder.as_ref(), false)
+    }
+
+    /// The same in a folder that may hold this run's earlier steps. Give the run to
+    /// [`Checkpoints::resume`](crate::checkpoint::Checkpoints::resume): at its next step, the lines after the
+    /// checkpoint are dropped, or all of them if there was none.
+    pub fn resuming_in(self, folder: impl AsRef<Path>) -> Result<Self> {
+        self.open(folder.as_ref(), true)
+    }
+
+    fn open(mut self, folder: &Path, resumes: bool) -> Result<Self> {
+        let old = self.files.replace(Files::open(folder, resumes)?);
+        old.into_iter().filter(|_| self.outcome.steps == 0).for_each(Files::discard);
+        self.outcome.folder = Some(folder.into());
         Ok(self)
     }
 
@@ -161,7 +175,7 @@ impl Run {
         let (number, position, pool) =
             (self.outcome.steps + 1, Position::current(), optimizer.device()?.pool()?);
         let watched = self.watch > 0 && (number - 1).is_multiple_of(self.watch);
-        let start = Instant::now();
+        let (start, before) = (Instant::now(), take_wait());
         pool.take_recent_peak();
         let exact =
             watched.then(|| Replay { optimizer, position, work }.run(None, &[])).transpose()?;
@@ -187,10 +201,14 @@ impl Run {
         (self.outcome.steps, self.outcome.precision) = (number, Some(recipe));
         self.outcome.skipped_steps += u64::from(step.skipped);
         let Step { loss, grad_norm, lr, loss_scale, skipped } = step;
-        let values =
-            [loss, grad_norm, lr, loss_scale, skipped.into(), start.elapsed().as_secs_f64() * 1e3];
+        let [step_ms, data_ms] =
+            [start.elapsed() + before, before + take_wait()].map(|x| x.as_secs_f64() * 1e3);
+        self.diagnosis.of_wait(number, data_ms, step_ms);
+        let values = [loss, grad_norm, lr, loss_scale, skipped.into(), step_ms, data_ms];
         for (name, value) in
-            ["loss", "grad_norm", "lr", "loss_scale", "skipped", "step_ms"].iter().zip(values)
+            ["loss", "grad_norm", "lr", "loss_scale", "skipped", "step_ms", "data_ms"]
+                .iter()
+                .zip(values)
         {
             self.note(name, value);
         }
@@ -202,7 +220,7 @@ impl Run {
         self.diagnosis.of_loss(number, loss);
         if self.watch > 0 && !skipped {
             self.watcher.add(&accounts);
-            self.diagnosis.of_update(number, (&self.watcher, &accounts), paths);
+            self.diagnosis.of_update(number, (&mut self.watcher, &accounts), paths);
         }
         if let Some((_, exact)) = exact {
             let read = || self.watcher.read((number, &step), &paths(), &watch, [&accounts, &exact]);
@@ -283,6 +301,7 @@ impl Run {
         outcome.findings = std::mem::take(&mut self.diagnosis.findings);
         outcome.findings.sort_by_key(|finding| finding.fault);
         match self.files.take() {
+            Some(files) if files.is_untouched() && files.folder.join(REPORT).exists() => {}
             Some(files) if outcome.curves.is_empty() => files.discard(),
             Some(files) => outcome.write_report(files.folder.join(REPORT))?,
             None => {}

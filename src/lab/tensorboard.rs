@@ -22,6 +22,14 @@ struct Event {
     file_version: Option<String>,
     #[prost(message, optional, tag = "5")]
     summary: Option<Summary>,
+    #[prost(message, optional, tag = "7")]
+    session_log: Option<SessionLog>,
+}
+
+#[derive(Message)]
+struct SessionLog {
+    #[prost(int32, tag = "1")]
+    status: i32,
 }
 
 #[derive(Message)]
@@ -61,10 +69,17 @@ fn now() -> f64 {
 }
 
 impl Events {
-    pub fn create(run: &Path) -> Result<Self> {
-        let name = format!("events.out.tfevents.{:.0}.halfstep", now());
-        let mut events = Self(Log::create(&run.join("tensorboard"), &name)?);
+    /// TensorBoard forgets what earlier files have from `first_step` on.
+    pub fn create(run: &Path, first_step: u64) -> Result<Self> {
+        let name = format!("events.out.tfevents.{:.6}.halfstep", now());
+        let mut events = Self(Log::open(&run.join("tensorboard"), &name, true)?);
         events.write(Event { file_version: Some("brain.Event:2".into()), ..Event::default() })?;
+        const START: i32 = 1;
+        events.write(Event {
+            step: first_step as i64,
+            session_log: Some(SessionLog { status: START }),
+            ..Event::default()
+        })?;
         Ok(events)
     }
 

@@ -16,7 +16,7 @@ use crate::{DType, Phase, Result, Rounding, Tensor};
 pub(super) const MOMENT: &str = "moment";
 
 /// Sums of [`Account::moved`].
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, serde::Serialize, serde::Deserialize)]
 pub(super) struct Movement([f64; 2]);
 
 impl Movement {
@@ -28,14 +28,21 @@ impl Movement {
         share(self.0[0] - self.0[1], self.0[0])
     }
 
+    /// An update that overflowed says nothing of what rounding loses.
     fn add(&mut self, moved: [f64; 2]) {
-        self.0 = [self.0[0] + moved[0], self.0[1] + moved[1]];
+        if moved.iter().all(|x| x.is_finite()) {
+            self.0 = [self.0[0] + moved[0], self.0[1] + moved[1]];
+        }
     }
 
     pub fn since(self, earlier: Self) -> Self {
         Self([self.0[0] - earlier.0[0], self.0[1] - earlier.0[1]])
     }
 }
+
+/// The names of [`Sight::gauges`].
+pub(super) const GAUGES: [&str; 5] =
+    ["flushed", "attention_logit", "log_z_squared", "gradient_error", "lost_so_far"];
 
 /// What a watched step showed.
 #[derive(Default)]
@@ -48,9 +55,9 @@ pub(super) struct Sight {
     pub gauges: Vec<(&'static str, f64)>,
 }
 
-/// How far each parameter has moved, by id: so far, and as of the last reading.
+/// How far each parameter has moved, by id: so far, as of the last reading, and as the diagnosis's window began.
 #[derive(Default)]
-pub(super) struct Watcher(HashMap<u64, [Movement; 2]>);
+pub(super) struct Watcher(pub HashMap<u64, [Movement; 3]>);
 
 fn squares(x: &Tensor) -> Result<f64> {
     // Brought near 1 first, since the squares of a gradient that has underflowed would too.
@@ -65,8 +72,10 @@ impl Watcher {
         accounts.iter().for_each(|x| self.0.entry(x.parameter.id()).or_default()[0].add(x.moved));
     }
 
-    pub fn moved(&self, account: &Account) -> Movement {
-        self.0.get(&account.parameter.id()).map(|both| both[0]).unwrap_or_default()
+    /// How far it has moved so far, and since the last call.
+    pub fn close_window(&mut self, account: &Account) -> [Movement; 2] {
+        let [moved, _, start] = self.0.entry(account.parameter.id()).or_default();
+        [*moved, moved.since(std::mem::replace(start, *moved))]
     }
 
     /// The readings of step `number`, whose FP32 replay gave the gradients in `exact`.
@@ -94,7 +103,7 @@ impl Watcher {
         for account in accounts {
             let Some(change) = &account.change else { continue };
             let (module, name) = paths.split(Some(account.parameter.id()));
-            let [moved, earlier] = self.0.entry(account.parameter.id()).or_default();
+            let [moved, earlier, _] = self.0.entry(account.parameter.id()).or_default();
             let (lost, lost_so_far) = (Some(moved.since(*earlier).lost()), Some(moved.lost()));
             let reading = of_update(number, (module, name), account.rounding, change)?;
             sight.readings.push(Reading { lost, lost_so_far, ..reading });

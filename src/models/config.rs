@@ -134,7 +134,8 @@ impl Config {
         for_any!(self, config => config.dropout = rate);
     }
 
-    pub(super) fn to_json(&self) -> Value {
+    /// As `config.json` has it.
+    pub fn to_json(&self) -> Value {
         for_any!(self, config => config.to_json())
     }
 }

@@ -2,6 +2,7 @@
 
 use super::builder::Builder;
 use super::{Config, GptConfig, LanguageModel};
+use crate::memory::Savings;
 use crate::nn::{Embedding, Init, Layer, LayerNorm, Linear};
 use crate::ops::{self, Activation, Affine, Attention};
 use crate::{Device, Parameter, Result, Tensor, impl_module};
@@ -15,7 +16,7 @@ pub struct Gpt {
     blocks: Vec<Block>,
     norm: LayerNorm,
     head: Linear,
-    recomputed: bool,
+    savings: Savings,
 }
 
 #[derive(Clone, Debug)]
@@ -134,7 +135,7 @@ impl Gpt {
             blocks,
             norm,
             head,
-            recomputed: false,
+            savings: Savings::NONE,
         })
     }
 }
@@ -144,14 +145,14 @@ impl LanguageModel for Gpt {
         Config::Gpt(self.config.clone())
     }
 
-    fn set_recompute(&mut self, recomputed: bool) {
-        self.recomputed = recomputed;
+    fn set_savings(&mut self, savings: Savings) {
+        self.savings = savings;
     }
 
     fn stream(&self, ids: &Tensor) -> Result<Tensor> {
         let (len, dropout) = (super::length(ids, self.config.context)?, self.config.dropout);
         let x = (self.tokens.forward(ids)? + self.positions.weight.value().narrow(0, 0, len)?)?;
-        super::through(&self.blocks, x.dropout(dropout)?, self.recomputed, move |block, x| {
+        super::through(&self.blocks, x.dropout(dropout)?, self.savings, move |block, x| {
             block.forward(x, dropout)
         })
     }
@@ -179,5 +180,5 @@ impl_module!(Gpt {
     blocks: "transformer.h",
     norm: "transformer.ln_f",
     head: "lm_head";
-    config, recomputed
+    config, savings
 });

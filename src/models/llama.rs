@@ -2,6 +2,7 @@
 
 use super::builder::Builder;
 use super::{Config, LanguageModel, LlamaConfig};
+use crate::memory::Savings;
 use crate::nn::{Embedding, Init, Layer, Linear, RmsNorm};
 use crate::ops::{self, Activation, Attention, Rotary};
 use crate::{Device, Error, Result, Tensor, impl_module};
@@ -14,7 +15,7 @@ pub struct Llama {
     blocks: Vec<Block>,
     norm: RmsNorm,
     head: Linear,
-    recomputed: bool,
+    savings: Savings,
 }
 
 #[derive(Clone, Debug)]
@@ -103,7 +104,7 @@ impl Llama {
             blocks,
             norm: norm(from, "norm")?,
             head,
-            recomputed: false,
+            savings: Savings::NONE,
         })
     }
 }
@@ -113,8 +114,8 @@ impl LanguageModel for Llama {
         Config::Llama(self.config.clone())
     }
 
-    fn set_recompute(&mut self, recomputed: bool) {
-        self.recomputed = recomputed;
+    fn set_savings(&mut self, savings: Savings) {
+        self.savings = savings;
     }
 
     fn stream(&self, ids: &Tensor) -> Result<Tensor> {
@@ -126,7 +127,7 @@ impl LanguageModel for Llama {
             let padding = ids.eq(id.rem_euclid(self.config.vocabulary as i32))?.unsqueeze(-1)?;
             x = padding.if_else(x.detach(), x)?;
         }
-        super::through(&self.blocks, x, self.recomputed, move |block, x| {
+        super::through(&self.blocks, x, self.savings, move |block, x| {
             block.forward(x, &rotary, dropout)
         })
     }
@@ -153,5 +154,5 @@ impl_module!(Llama {
     blocks: "model.layers",
     norm: "model.norm",
     head: "lm_head";
-    config, recomputed
+    config, savings
 });

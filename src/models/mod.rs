@@ -30,8 +30,9 @@ use rand::Rng;
 use rand::distr::weighted::WeightedIndex;
 
 use crate::error::require;
+use crate::memory::Savings;
 use crate::nn::Module;
-use crate::{Device, Error, Result, Tensor, eval_mode, no_grad, ops, random, recompute};
+use crate::{Device, Error, Result, Tensor, eval_mode, no_grad, ops, random};
 
 /// A model that predicts each next token. Its parameters have the paths and shapes that
 /// `transformers` uses.
@@ -39,8 +40,8 @@ pub trait LanguageModel: Module + Send + Sync {
     /// The settings that the model was made with.
     fn config(&self) -> Config;
 
-    /// Sets whether each block's activations are [recomputed](recompute) in the backward pass.
-    fn set_recompute(&mut self, recomputed: bool);
+    /// Sets which blocks recompute their activations, and which offload them.
+    fn set_savings(&mut self, savings: Savings);
 
     /// The residual stream after the last block, `[batch, length, width]`, for `ids` of
     /// `[batch, length]`.
@@ -138,14 +139,11 @@ fn length(ids: &Tensor, context: usize) -> Result<usize> {
 fn through<B: Clone + Send + 'static>(
     blocks: &[B],
     x: Tensor,
-    recomputed: bool,
+    savings: Savings,
     forward: impl Fn(&B, &Tensor) -> Result<Tensor> + Clone + Send + 'static,
 ) -> Result<Tensor> {
-    blocks.iter().try_fold(x, |x, block| {
-        if !recomputed {
-            return forward(block, &x);
-        }
+    blocks.iter().enumerate().try_fold(x, |x, (i, block)| {
         let (block, forward) = (block.clone(), forward.clone());
-        recompute(&x, move |x| forward(&block, x))
+        savings.block(i, &x, move |x| forward(&block, x))
     })
 }

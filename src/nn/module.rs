@@ -57,17 +57,7 @@ pub trait Module {
 
     /// Writes the parameters and buffers to a safetensors file, under their paths.
     fn save_weights(&self, file: &Path) -> Result<()> {
-        let tensors: Vec<_> =
-            distinct(found(self)).map(|found| (found.path, found.parameter.value())).collect();
-        let mut paths = HashSet::new();
-        let twice = tensors.iter().map(|(path, _)| path).find(|&path| !paths.insert(path));
-        require!(
-            twice.is_none(),
-            "save_weights",
-            "two parameters have the path {:?}",
-            twice.map_or("", |path| path)
-        );
-        weights::write(file, tensors.into_iter())
+        weights::write(file, all_of(self)?.into_iter().map(|(path, x)| (path, x.value())))
     }
 
     /// Reads every parameter and buffer from a safetensors file, in any float dtype. If any is
@@ -106,6 +96,20 @@ pub struct Mismatch {
     pub missing: Vec<String>,
     /// Tensors in the file that the module has no place for.
     pub unused: Vec<String>,
+}
+
+/// Every parameter and buffer, once, with a path that no other has.
+pub(crate) fn all_of(module: &(impl Module + ?Sized)) -> Result<Vec<(String, Parameter)>> {
+    let all: Vec<_> = distinct(found(module)).map(|found| (found.path, found.parameter)).collect();
+    let mut paths = HashSet::new();
+    let twice = all.iter().map(|(path, _)| path).find(|&path| !paths.insert(path));
+    require!(
+        twice.is_none(),
+        "module",
+        "two parameters have the path {:?}",
+        twice.map_or("", |path| path)
+    );
+    Ok(all)
 }
 
 fn chosen(

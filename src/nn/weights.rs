@@ -11,7 +11,10 @@ use safetensors::{Dtype, SafeTensors};
 
 use crate::{DType, Device, Error, Result, Tensor};
 
-const DTYPES: [(Dtype, DType); 4] = [
+pub(crate) const DTYPES: [(Dtype, DType); 7] = [
+    (Dtype::U8, DType::U8),
+    (Dtype::I32, DType::I32),
+    (Dtype::I64, DType::I64),
     (Dtype::F16, DType::F16),
     (Dtype::BF16, DType::BF16),
     (Dtype::F32, DType::F32),
@@ -87,7 +90,9 @@ impl Weights {
         let (shard, info) = self.left.remove(name).ok_or_else(missing)?;
         let Shard { path, bytes, start } = &self.shards[shard];
         let wrong = |reason: String| Err(Error::file(path, format!("the tensor {name} {reason}")));
-        let Some(&(_, stored)) = DTYPES.iter().find(|(name, _)| *name == info.dtype) else {
+        let Some(&(_, stored)) =
+            DTYPES.iter().find(|(name, own)| *name == info.dtype && own.is_float())
+        else {
             return wrong(format!("is {}, not F16, BF16, F32 or F64", info.dtype));
         };
         if info.shape != shape {
@@ -103,7 +108,7 @@ struct Written<'a>(Tensor, &'a std::cell::OnceCell<Error>);
 
 impl safetensors::View for Written<'_> {
     fn dtype(&self) -> Dtype {
-        DTYPES.iter().find(|(_, dtype)| *dtype == self.0.dtype()).expect("parameters are floats").0
+        DTYPES.iter().find(|(_, dtype)| *dtype == self.0.dtype()).expect("all are listed").0
     }
 
     fn shape(&self) -> &[usize] {

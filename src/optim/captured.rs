@@ -48,6 +48,7 @@ pub struct Captured<F, const N: usize> {
     signature: Option<u64>,
     attempts: u32,
     obstacle: Option<&'static str>,
+    records: bool,
 }
 
 /// A graph, and what must hold for it to run.
@@ -67,7 +68,12 @@ struct Replay<const N: usize> {
 impl<F: Fn(&[Tensor; N]) -> Result<Tensor> + Sync, const N: usize> Captured<F, N> {
     /// The step for a function from a micro-batch to its loss.
     pub fn new(loss: F) -> Self {
-        Self { loss, replay: None, signature: None, attempts: 0, obstacle: None }
+        Self { loss, replay: None, signature: None, attempts: 0, obstacle: None, records: true }
+    }
+
+    /// Whether to record a graph at all. One holds more memory than a plain step does, and holds it between steps.
+    pub fn graph(self, records: bool) -> Self {
+        Self { records, ..self }
     }
 
     /// Why steps on a GPU are not replayed, once that is known.
@@ -91,8 +97,11 @@ impl<F: Fn(&[Tensor; N]) -> Result<Tensor> + Sync, const N: usize> Captured<F, N
 
     fn run(&mut self, optimizer: &mut Optimizer, batches: &[[Tensor; N]]) -> Result<Step> {
         let device = optimizer.device()?;
-        let observed =
-            Record::with(|_| ()).is_some() || watch::is_on() || Mode::current().replaying;
+        let observed = Record::with(|_| ()).is_some()
+            || watch::is_on()
+            || Mode::current().replaying
+            || crate::device::is_dry()
+            || !self.records;
         if device != Device::Cpu && self.obstacle.is_none() && !observed && optimizer.is_idle() {
             let signature = signature(optimizer, batches);
             let repeated = self.signature.replace(signature) == Some(signature);

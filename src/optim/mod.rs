@@ -10,6 +10,7 @@ mod rule;
 mod schedule;
 mod slot;
 mod step;
+mod stored;
 mod update;
 
 pub(crate) use audit::{Account, Audit, Change};

@@ -15,6 +15,7 @@ use crate::autograd::{Mode, Regime};
 use crate::error::require;
 use crate::random::Dice;
 use crate::tensor::launch::ORIGIN;
+use crate::tensor::parked::{Parked, require_gpu};
 use crate::{DType, Device, Error, LossScale, Parameter, Precision, Result, Tensor};
 
 /// After this many skipped steps in a row, training has failed. A dynamic scale falls from its
@@ -71,6 +72,7 @@ pub struct Optimizer {
     /// The parameters of the modules that stay in FP32.
     pub(super) kept: Option<Arc<HashSet<u64>>>,
     pub(super) dice: Dice,
+    pub(super) offloads: bool,
     pub(super) sums: Option<Sums>,
     /// The [`State`] on the device, from the first pass on.
     pub(super) state: OnceLock<Tensor>,
@@ -94,6 +96,7 @@ impl Optimizer {
             loss_scale: None,
             kept: None,
             dice: Dice::series(),
+            offloads: false,
             audit: Audit::Off,
             accounts: None,
             sums: None,
@@ -140,7 +143,8 @@ impl Optimizer {
     /// The bytes of the moments, of custom rules' state, and of the carries of Kahan summation.
     pub fn state_bytes(&self) -> usize {
         let tensors = self.slots.iter().flat_map(|slot| slot.state.iter().chain(&slot.carry));
-        tensors.map(|x| x.len() * x.dtype().size()).sum()
+        let parked = self.slots.iter().flat_map(|slot| &slot.parked).map(Parked::len_in_bytes);
+        tensors.map(|x| x.len() * x.dtype().size()).chain(parked).sum()
     }
 
     /// The most that the norm of all gradients may be, after unscaling; 0 is no limit.
@@ -164,6 +168,12 @@ impl Optimizer {
             Arc::make_mut(self.kept.get_or_insert_default()).insert(parameter.id());
         }
         self
+    }
+
+    /// Whether to keep its state in pinned host memory. Each parameter's is then copied in for its update,
+    /// while the one before is updated. It changes no bit, and on the CPU is an error.
+    pub fn offload(self, offloads: bool) -> Self {
+        Self { offloads, ..self }
     }
 
     /// Overrides the loss scale that the precision brings. Set it before the first forward pass.
@@ -210,6 +220,7 @@ impl Optimizer {
             );
             require!(seen.insert(parameter.id()), "optimizer", "{parameter:?} is in two groups");
         }
+        device.filter(|_| self.offloads).map(require_gpu).transpose()?;
         let Some(state) = self.latest.filter(|_| self.skips_in_a_row >= MOST_SKIPS) else {
             return Ok(());
         };

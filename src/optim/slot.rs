@@ -6,6 +6,7 @@ use super::audit::Change;
 use super::step::{Entry, Fused};
 use crate::random::Dice;
 use crate::tensor::Role;
+use crate::tensor::parked::{InFlight, Parked};
 use crate::tensor::round::Round;
 use crate::{DType, Format, Parameter, Precision, Result, Rounding, Tensor, Weights, ops};
 
@@ -16,6 +17,10 @@ pub(super) struct Slot {
     pub state: Vec<Tensor>,
     /// What Kahan summation still owes the weight, in its dtype.
     pub carry: Option<Tensor>,
+    /// Those two, the carry last, while they are offloaded, and their copies back.
+    pub parked: Vec<Parked>,
+    has_carry: bool,
+    coming: Vec<InFlight>,
     pub updates: u32,
     /// The recipe, once the parameter has been stored as it says.
     pub recipe: Cell<Option<Precision>>,
@@ -28,6 +33,9 @@ impl Slot {
             group,
             state: Vec::new(),
             carry: None,
+            parked: Vec::new(),
+            has_carry: false,
+            coming: Vec::new(),
             updates: 0,
             recipe: Cell::new(None),
         }
@@ -61,6 +69,42 @@ impl Slot {
     /// a tensor's largest magnitude while it writes it.
     pub fn is_scaled(&self) -> bool {
         self.roundings().iter().any(|rounding| rounding.scaled)
+    }
+
+    /// Starts to move its state to the host, and gives the copies.
+    pub fn park(&mut self) -> Result<Vec<InFlight>> {
+        let all =
+            self.state.iter().chain(&self.carry).map(Parked::of).collect::<Result<Vec<_>>>()?;
+        if all.is_empty() {
+            return Ok(Vec::new());
+        }
+        let (parked, leaving) = all.into_iter().unzip();
+        (self.parked, self.state, self.has_carry) =
+            (parked, Vec::new(), self.carry.take().is_some());
+        Ok(leaving)
+    }
+
+    /// Starts to bring it back.
+    pub fn ask_back(&mut self) -> Result<()> {
+        if self.coming.is_empty() {
+            self.coming = self.parked.iter_mut().map(Parked::fetch).collect::<Result<_>>()?;
+        }
+        Ok(())
+    }
+
+    pub fn unpark(&mut self) -> Result<()> {
+        if !self.parked.is_empty() {
+            self.ask_back()?;
+            let landed =
+                self.coming.drain(..).map(|copy| copy.land().map(|x| x.with_role(Role::Optimizer)));
+            self.state = landed.collect::<Result<_>>()?;
+            (self.carry, self.parked) = (self.state.pop_if(|_| self.has_carry), Vec::new());
+        }
+        Ok(())
+    }
+
+    pub fn has_carry(&self) -> bool {
+        self.carry.is_some() || !self.parked.is_empty() && self.has_carry
     }
 
     /// Makes the moments and the carry, if this is their first use.

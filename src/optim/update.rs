@@ -46,7 +46,7 @@ impl Optimizer {
     }
 
     fn queue(&mut self, rates: &Tensor) -> Result<Queued> {
-        let (state, updates) = (&self.state()?.clone(), self.before().updates);
+        let state = &self.state()?.clone();
         let Some(Sums { gradients, loss: Some(loss), batches, .. }) = self.sums.take() else {
             unreachable!("a backward pass came before")
         };
@@ -57,67 +57,102 @@ impl Optimizer {
             least_scale: 2f32.powi(-14),
             greatest_scale: 2f32.powi(24),
         };
-        let (mut entries, mut groups, mut locks) = (Vec::<Entry>::new(), Vec::new(), Vec::new());
-        let (mut parts, mut twins, detailed) =
-            (Vec::new(), Vec::new(), self.audit == Audit::Detail);
+        let (mut places, mut entries) = (Vec::new(), Vec::new());
         for (place, (slot, grad)) in self.slots.iter_mut().zip(gradients).enumerate() {
             let Some(grad) = grad.filter(|grad| !grad.is_empty()) else { continue };
-            let rule = &self.rules[slot.group];
-            slot.fill(rule.fused())?;
-            let (gradient, mut before) = (detailed.then(|| grad.clone()), None);
-            let watches_moments =
-                detailed && rule.fused().is_some() && !slot.roundings()[1].is_exact();
-            let twin = || {
-                Ok::<_, crate::Error>(Entry {
-                    moments: slot.state[0].copied(DType::F32)?,
-                    ..slot.unrounded(grad.clone())?
-                })
+            // Running out of memory here still leaves all as it was.
+            if !self.offloads {
+                slot.unpark().and_then(|()| slot.fill(self.rules[slot.group].fused()))?;
+            }
+            entries.push(Entry { first_chunk: step::chunks(&entries).end, ..Entry::of(grad) });
+            places.push(place);
+        }
+        let books = Books::new(self.audit, step::chunks(&entries).len(), state.device())?;
+        step::decide(&entries, &settings, state, &loss)?;
+
+        // A group is updated at once, but an offloaded one a parameter at a time.
+        let together =
+            |a: &usize, b: &usize| !self.offloads && self.slots[*a].group == self.slots[*b].group;
+        let runs: Vec<_> = places.chunk_by(together).collect();
+        let (mut queued, mut entries) = (Queued { parts: Vec::new(), books }, entries.into_iter());
+        let mut leaving = Vec::new();
+        for (i, run) in runs.iter().enumerate() {
+            if self.offloads {
+                let slot = &mut self.slots[run[0]];
+                slot.unpark().and_then(|()| slot.fill(self.rules[slot.group].fused()))?;
+                runs.get(i + 1).map_or(Ok(()), |next| self.slots[next[0]].ask_back())?;
+            }
+            self.update(run.iter().copied().zip(&mut entries), [state, rates], &mut queued)?;
+            if self.offloads && queued.parts.last().is_some_and(|part| part.pending.is_none()) {
+                leaving = self.slots[run[0]].park()?;
+            }
+        }
+        drop(leaving);
+        Ok(queued)
+    }
+
+    /// Queues the update of some slots of one group, each with the entry of its gradient.
+    fn update(
+        &self,
+        run: impl Iterator<Item = (usize, Entry)>,
+        [state, rates]: [&Tensor; 2],
+        queued: &mut Queued,
+    ) -> Result<()> {
+        let (mut entries, mut twins, mut locks, mut group) =
+            (Vec::new(), Vec::new(), Vec::new(), 0);
+        let detailed = self.audit == Audit::Detail;
+        for (place, plain) in run {
+            let (slot, grad) = (&self.slots[place], plain.grad.clone());
+            let (rule, chunks) = (&self.rules[slot.group], plain.first_chunk..plain.end_chunk());
+            let decay = if grad.rank() >= 2 { rule.weight_decay as f32 } else { 0.0 };
+            let (missed, first_chunk) =
+                (self.before().updates.saturating_sub(slot.updates), plain.first_chunk);
+            let mut part = Part {
+                place,
+                chunks,
+                pending: None,
+                gradient: detailed.then(|| grad.clone()),
+                before: None,
+                moments: None,
             };
-            let twin = watches_moments.then(twin).transpose()?;
-            let (entry, pending) = if rule.fused().is_none() {
-                (Entry::of(grad.clone()), Some(grad))
+            // To see the moments before they are rounded, a twin is updated in FP32.
+            if detailed && rule.fused().is_some() && !slot.roundings()[1].is_exact() {
+                let moments = part.moments.insert(slot.state[0].copied(DType::F32)?).clone();
+                twins.push([Entry { moments, decay, missed, ..slot.unrounded(grad.clone())? }]);
+            }
+            if rule.fused().is_none() {
+                part.pending = Some(grad);
             } else if slot.is_scaled() {
                 let entry = slot.unrounded(grad)?;
-                let new = entry.weight.clone();
-                (entry, Some(new))
+                part.pending = Some(entry.weight.clone());
+                entries.push(Entry { decay, missed, first_chunk, ..entry });
             } else {
-                before =
+                part.before =
                     detailed.then(|| slot.parameter.stored().copied(DType::F32)).transpose()?;
                 let (moments, carry, roundings) =
                     (slot.state[0].clone(), slot.carry.clone(), slot.roundings());
                 let mut lock = slot.parameter.write();
                 let (copy, weight) = (lock.tensor.unshare()?, lock.tensor.clone());
                 locks.push(lock);
-                (Entry { weight, copy, moments, carry, roundings, ..Entry::of(grad) }, None)
-            };
-            let decay = if entry.weight.rank() >= 2 { rule.weight_decay as f32 } else { 0.0 };
-            let (missed, first_chunk) = (updates - slot.updates, step::chunks(&entries).end);
-            let entry = Entry { decay, missed, first_chunk, ..entry };
-            parts.push(Part {
-                place,
-                chunks: first_chunk..entry.end_chunk(),
-                pending,
-                gradient,
-                before,
-                moments: twin.as_ref().map(|twin| twin.moments.clone()),
-            });
-            twins.extend(twin.map(|twin| (slot.group, [Entry { decay, missed, ..twin }])));
-            entries.push(entry);
-            groups.push(slot.group);
-        }
-        let books = Books::new(self.audit, step::chunks(&entries).len(), state.device())?;
-        step::decide(&entries, &settings, state, &loss)?;
-        for (group, rule) in self.rules.iter().enumerate() {
-            let Some(rule) = rule.fused() else { continue };
-            let [start, end] = [0, 1].map(|i| groups.partition_point(|&g| g < group + i));
-            let (entries, rate) = (&entries[start..end], &rates.narrow(0, group, 1)?);
-            let job = Job { entries, rule, state, rate, dice: self.dice, books: &books };
-            job.run()?;
-            for (_, entries) in twins.iter().filter(|twin| twin.0 == group) {
-                Job { entries, books: &Books::default(), ..job }.run()?;
+                entries.push(Entry {
+                    weight,
+                    copy,
+                    moments,
+                    carry,
+                    roundings,
+                    decay,
+                    missed,
+                    ..plain
+                });
             }
+            queued.parts.push(part);
+            group = slot.group;
         }
-        Ok(Queued { parts, books })
+        let Some(rule) = self.rules[group].fused() else { return Ok(()) };
+        let (entries, rate) = (&entries[..], &rates.narrow(0, group, 1)?);
+        let job = Job { entries, rule, state, rate, dice: self.dice, books: &queued.books };
+        job.run()?;
+        twins.iter().try_for_each(|entries| Job { entries, books: &Books::default(), ..job }.run())
     }
 
     /// Reads the decision back, counts an update that was not skipped, and applies what is pending.
@@ -133,6 +168,9 @@ impl Optimizer {
                 Some(pending) => self.apply(part.place, pending, rates)?,
                 None => queued.books.change(part.chunks.start, part.before.clone())?,
             };
+            if self.offloads {
+                self.slots[part.place].park()?;
+            }
             if self.audit != Audit::Off {
                 let moved = match change.as_ref().filter(|_| part.pending.is_some()) {
                     Some(change) => change.moved()?,
@@ -147,7 +185,7 @@ impl Optimizer {
                     .iter()
                     .flat_map(|all| (0..all.shape()[0]).map(|i| all.narrow(0, i, 1)));
                 let moments = rows.map(|row| nearest.census(&row?)).collect::<Result<_>>()?;
-                let is_carried = slot.carry.is_some();
+                let is_carried = slot.has_carry();
                 accounts.push(Account {
                     parameter,
                     rounding,
@@ -228,7 +266,7 @@ impl Optimizer {
         let recipe = self.recipe();
         let dynamic = recipe.loss_scale.map(|scaling| scaling == LossScale::Dynamic);
         (recipe.forward, recipe.backward, recipe.weights, recipe.moments, dynamic).hash(hasher);
-        (self.clip_norm.to_bits(), self.dice, self.audit).hash(hasher);
+        (self.clip_norm.to_bits(), self.dice, self.audit, self.offloads).hash(hasher);
         self.kept.iter().flat_map(|kept| kept.iter()).for_each(|id| id.hash(hasher));
         for rule in &self.rules {
             (rule.fused().map(bytemuck::bytes_of), rule.weight_decay.to_bits()).hash(hasher);
@@ -243,7 +281,7 @@ impl Optimizer {
         self.state.get().map(Tensor::address).hash(&mut hasher);
         for slot in queued.parts.iter().map(|part| &self.slots[part.place]) {
             let tensors = [slot.state.first(), slot.carry.as_ref()].map(|x| x.map(Tensor::address));
-            (tensors, self.before().updates - slot.updates).hash(&mut hasher);
+            (tensors, self.before().updates.saturating_sub(slot.updates)).hash(&mut hasher);
         }
         hasher.finish()
     }

@@ -64,8 +64,10 @@ impl Tensor {
         next: impl FnMut() -> T,
     ) -> Result<Self> {
         let values = Self::empty(shape, T::DTYPE, Device::Cpu)?;
-        // SAFETY: the tensor is new, so nothing else refers to it.
-        unsafe { values.host().slice_mut(0, values.len()) }.fill_with(next);
+        if !values.is_phantom() {
+            // SAFETY: the tensor is new, so nothing else refers to it.
+            unsafe { values.host().slice_mut(0, values.len()) }.fill_with(next);
+        }
         values.moved(device)
     }
 
@@ -100,7 +102,7 @@ impl Tensor {
         require!(shape::count(shape) == Some(len), "tensor", "{len} values do not fill {shape:?}");
         let tensor = Self::allocate(shape, dtype, device)?;
         match device.gpu()? {
-            _ if bytes.is_empty() => {}
+            _ if bytes.is_empty() || tensor.is_phantom() => {}
             Some(gpu) => gpu.upload(tensor.address(), bytes)?,
             // SAFETY: the tensor is new, so nothing else refers to it.
             None => unsafe { tensor.host().slice_mut(0, bytes.len()) }.copy_from_slice(bytes),
@@ -110,9 +112,10 @@ impl Tensor {
     }
 
     /// Copies a contiguous tensor's bytes to the host.
-    fn read(&self, bytes: &mut [u8]) -> Result<()> {
+    pub(super) fn read(&self, bytes: &mut [u8]) -> Result<()> {
+        self.require_same_run()?;
         match self.device().gpu()? {
-            _ if bytes.is_empty() => {}
+            _ if bytes.is_empty() || self.is_phantom() => {}
             Some(gpu) => gpu.download(self.address(), bytes)?,
             None => bytes.copy_from_slice(self.host().slice(0, bytes.len())),
         }
@@ -123,6 +126,8 @@ impl Tensor {
     pub(crate) fn moved(&self, device: Device) -> Result<Self> {
         if device == self.device() {
             return Ok(self.detach());
+        } else if self.is_phantom() {
+            return Self::allocate(self.shape(), self.dtype(), device);
         }
         Self::from_bytes(&self.to_bytes()?, self.dtype(), self.shape(), device)
     }

@@ -5,8 +5,9 @@ use std::fmt;
 use std::time::{Duration, Instant};
 
 use super::Tensor;
+use crate::device::Memory;
 use crate::device::{Gpu, Stamp};
-use crate::{DType, Device, Memory, Precision, Result, scoped};
+use crate::{DType, Device, Precision, Result, scoped};
 
 /// The part of a training step in which a kernel runs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -144,10 +145,12 @@ impl Kernel<'_> {
         let Some(output) = self.outputs.iter().find(|output| !output.is_empty()) else {
             return Ok(());
         };
+        self.inputs.iter().chain(self.outputs).try_for_each(|x| x.require_same_run())?;
         let device = output.device();
         let before = Record::with(|_| ()).map(|()| Stamp::now(device)).transpose()?;
         match device.gpu()? {
             Some(gpu) => cuda(gpu)?,
+            None if output.is_phantom() => {}
             None => cpu(),
         }
         let Some(before) = before else { return Ok(()) };

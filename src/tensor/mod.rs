@@ -7,6 +7,7 @@ mod create;
 pub(crate) mod host;
 pub(crate) mod launch;
 pub(crate) mod map;
+pub(crate) mod parked;
 pub(crate) mod reduce;
 pub(crate) mod round;
 mod storage;
@@ -119,7 +120,7 @@ impl Tensor {
         Self::allocate(shape, if widened { DType::F32 } else { dtype }, device)
     }
 
-    fn allocate(shape: &[usize], dtype: DType, device: Device) -> Result<Self> {
+    pub(super) fn allocate(shape: &[usize], dtype: DType, device: Device) -> Result<Self> {
         let too_large = || Error::op("tensor", format!("the shape {shape:?} is too large"));
         let len = shape::count(shape).ok_or_else(too_large)?;
         let supported = dtype != DType::F64 || device == Device::Cpu;

@@ -14,8 +14,8 @@ use super::Tensor;
 use super::bounds::Bounds;
 use crate::autograd::Uses;
 use crate::device::Buffer;
-use crate::shape::Layout;
-use crate::{DType, Device, Memory, Result};
+use crate::device::Memory;
+use crate::{DType, Device, Result};
 
 /// What storage is for, if not an activation.
 #[derive(Clone, Copy)]
@@ -80,6 +80,18 @@ impl Tensor {
         self
     }
 
+    /// Whether it is of a dry run, and so has no memory.
+    pub(crate) fn is_phantom(&self) -> bool {
+        self.storage.buffer.pool.is_dry
+    }
+
+    pub(crate) fn require_same_run(&self) -> Result<()> {
+        let rule =
+            "a dry run must make all the tensors that it uses, and they are of no use outside it";
+        crate::error::require!(self.is_phantom() == crate::device::is_dry(), "memory", "{rule}");
+        Ok(())
+    }
+
     /// The parameter whose value, or whose 16-bit copy, this is a view of.
     pub(crate) fn owner(&self) -> Option<u64> {
         match self.role()? {
@@ -104,14 +116,13 @@ impl Tensor {
             None => return self.copied(dtype),
             Some(id) => id,
         };
-        let (mut kept, whole) =
-            (self.storage.copy.lock(), Layout::contiguous(&[self.storage.len()]));
+        let mut kept = self.storage.copy.lock();
         let copy = match kept.take().filter(|copy| copy.dtype() == dtype) {
             Some(copy) => {
-                Uses::note_copy(&self.view(whole), &copy);
+                Uses::note_copy(&self.whole(), &copy);
                 copy
             }
-            None => self.view(whole).copied(dtype)?.with_role(Role::Weight(id)),
+            None => self.whole().copied(dtype)?.with_role(Role::Weight(id)),
         };
         Ok(kept.insert(copy).view(self.layout.clone()))
     }

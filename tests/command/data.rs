@@ -55,7 +55,7 @@ fn bad_data_is_refused_with_the_files_name() {
         ("latin.txt", "line 2 is not valid UTF-8"),
         ("bare16.txt", "NUL"),
         ("odd.bin", "601 bytes"),
-        ("records.jsonl", "JSONL"),
+        ("records.jsonl", "line 1 is not JSON"),
         ("miscounted.bin", "301 tokens, but 300"),
         ("cut.bin", "cut short"),
     ] {
@@ -118,4 +118,49 @@ fn rows_and_validation_windows_lie_where_the_manual_says() {
     assert_abs_diff_eq!(run.column("loss")[..], want[..], epsilon = 1e-6);
     let want = (total(64, 8) + total(72, 8) + total(80, 4)) / 20.0;
     assert_abs_diff_eq!(run.column("val_loss")[..], [want][..], epsilon = 1e-6);
+}
+
+#[test]
+fn records_read_as_their_texts_however_the_file_was_saved() {
+    let place = Place::new();
+    let texts: Vec<String> =
+        (0..30).map(|i| format!("record {i}\u{2028}of \"two\"\nlines")).collect();
+    place.write("plain.txt", texts.join("\n") + "\n");
+    let plain = place.train("--data plain.txt");
+    let lines: Vec<_> =
+        texts.iter().map(|text| serde_json::json!({ "id": 1, "text": text }).to_string()).collect();
+    let utf16 = |text: String| text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let saved: [Vec<u8>; 4] = [
+        lines.join("\n").into(),
+        format!("\u{feff}{}\r\n", lines.join("\r\n")).into(),
+        format!("\n{}\n\n", lines.join("\n \n")).into(),
+        utf16(format!("\u{feff}{}", lines.join("\r\n"))),
+    ];
+    for bytes in saved {
+        place.write("records.JSONL", bytes);
+        assert!(place.train("--data records.JSONL").bits() == plain.bits());
+    }
+    for (seventh, cause) in [
+        (&lines[6][..20], "not JSON"),
+        (r#"{"Text": "a"}"#, "Text"),
+        (r#"{"text": 1}"#, "not a string"),
+        ("[1]", "not a record"),
+    ] {
+        place.write("bad.jsonl", [&lines[..6], &[seventh.into()], &lines[7..]].concat().join("\n"));
+        place.refuses(&format!("train {MICRO} --data bad.jsonl"), &["bad.jsonl", "line 7", cause]);
+    }
+
+    // A model's own end token takes the newline's place.
+    let (model, tuned) = (plain.0.join("model"), |data: &str| {
+        place
+            .run(&format!(
+                "train --from runs/0001/model --device cpu --steps 2 --sample 0 --data {data}"
+            ))
+            .bits()
+    });
+    assert!(tuned("records.JSONL") == tuned("plain.txt"));
+    place.write("ended.txt", texts.join("w") + "w");
+    std::fs::write(model.join("tokenizer_config.json"), r#"{"eos_token": {"content": "w"}}"#)
+        .unwrap();
+    assert!(tuned("records.JSONL") == tuned("ended.txt"));
 }

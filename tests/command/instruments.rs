@@ -74,13 +74,14 @@ fn a_warm_step_is_one_launch_and_one_read_back() {
     }
     let log = counts(
         "train --data tokens.bin --val-fraction 0 --layers 1 --width 16 --heads 1 \
-         --context 8 --batch 2 --steps 5 --dropout 0.1 --precision fp16",
+         --context 8 --batch 2 --steps 6 --dropout 0.1 --precision fp16",
     );
     let calls: Vec<_> = log.iter().filter_map(|line| line["call"].as_str()).collect();
     let from = calls.iter().position(|&call| call == "graph_launch").unwrap();
-    // The uploads are the ids, the targets, and the rate with the random stream's place.
-    let step = ["graph_launch", "read_back", "upload", "upload", "upload"];
-    assert_eq!(calls[from..][..12], step.repeat(3)[..12]);
+    // The upload is the rate with the random stream's place. The rest are the ids and targets of the step after.
+    let step = ["graph_launch", "read_back", "from_pinned", "from_pinned", "upload"];
+    let calls: Vec<_> = calls[from..].iter().copied().filter(|&call| call != "pin").collect();
+    assert_eq!(calls[..12], step.repeat(3)[..12]);
 }
 
 #[test]
@@ -125,5 +126,6 @@ fn a_warm_step_takes_no_more_memory_from_the_system() {
         let place = Place::new();
         place.run(&run).summary()["reserved_bytes"].as_u64().unwrap()
     };
-    assert_eq!(reserved(3), reserved(12));
+    // Up to five batches of two blocks of 256 bytes are loaded ahead.
+    assert!(reserved(3).abs_diff(reserved(12)) <= 5 * 512);
 }

@@ -77,7 +77,9 @@ fn compare_gives_each_recipe_the_run_that_train_would_and_records_a_failure() {
     let own = Run(all.0.join("bf16"), all.1.clone());
     assert!(own.bits() == alone.bits());
     assert_eq!(table["variants"][1]["loss"], alone.summary()["val_loss"]);
-    assert_eq!(own.summary()["peak_bytes"], alone.summary()["peak_bytes"]);
+    // Up to five batches of 256 bytes are loaded ahead.
+    let [own, alone] = [own, alone].map(|run| run.summary()["peak_bytes"].as_u64().unwrap());
+    assert!(own.abs_diff(alone) <= 5 * 256);
     let failed = &table["variants"][2];
     assert!(failed["name"] == failing && failed["loss"].is_null() && failed["skipped_steps"] == 50);
     assert!(String::from_utf8(all.read("report.html")).unwrap().contains("lower the loss scale"));

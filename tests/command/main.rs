@@ -5,7 +5,9 @@ mod data;
 mod generations;
 mod instruments;
 mod lab;
+mod memory;
 mod refusals;
+mod resume;
 mod training;
 
 use std::io::Write;
@@ -129,10 +131,14 @@ impl Run {
         serde_json::from_slice(&self.read("summary.json")).unwrap()
     }
 
+    fn timeless(&self) -> Vec<Value> {
+        let mut metrics = self.metrics();
+        metrics.iter_mut().for_each(|line| (line["step_ms"], line["data_ms"]) = Default::default());
+        metrics
+    }
+
     /// Everything that the same command must repeat.
     fn bits(&self) -> (Vec<Value>, Vec<u8>) {
-        let mut metrics = self.metrics();
-        metrics.iter_mut().for_each(|line| line["step_ms"] = Value::Null);
-        (metrics, self.read("model/model.safetensors"))
+        (self.timeless(), self.read("model/model.safetensors"))
     }
 }

@@ -63,15 +63,9 @@ fn a_model_too_large_for_memory_is_refused() {
     place.refuses("train --device cpu --width 1048576", &["too large for memory"]);
     place.refuses("train --device cpu --batch 16000000", &["too large for memory"]);
     if has_simulator() {
-        // Room for the estimate, but not for the step. Only the folders that the run made go again.
-        std::fs::create_dir(place.path("mine")).unwrap();
-        for out in ["", "--out mine", "--out mine/new/run"] {
-            let line = format!(
-                "HALFSTEP_SIM_MEMORY=64000 train {MICRO} --data text.txt --device cuda {out}"
-            );
-            place.refuses(&line, &["too large for memory", "out of memory"]);
-            assert_eq!(place.path("mine").read_dir().unwrap().count(), 0);
-        }
+        let line = format!("HALFSTEP_SIM_MEMORY=64000 train {MICRO} --data text.txt --device cuda");
+        place.refuses(&line, &["too large for memory", "of optimizer state", "--memory 62KiB"]);
+        place.run(&format!("{line} --memory 62KiB"));
     }
 }
 

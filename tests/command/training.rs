@@ -94,10 +94,10 @@ fn memory_does_not_grow_with_the_steps() {
     let place = Place::new();
     let [short, long] =
         [2, 40].map(|steps| place.train(&format!("--recompute all --steps {steps}")).summary());
-    assert_eq!(
-        (&short["peak_bytes"], &short["saved_bytes"]),
-        (&long["peak_bytes"], &long["saved_bytes"])
-    );
+    assert_eq!(short["saved_bytes"], long["saved_bytes"]);
+    // Up to five batches of 256 bytes are loaded ahead.
+    let [short, long] = [short, long].map(|summary| summary["peak_bytes"].as_u64().unwrap());
+    assert!(short.abs_diff(long) <= 5 * 256);
 }
 
 #[test]

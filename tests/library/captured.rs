@@ -1,3 +1,4 @@
+use halfstep::memory::Savings;
 use halfstep::models::{Config, GptConfig, LlamaConfig};
 use halfstep::nn::{BatchNorm, Layer, Linear, Module, Sequential};
 use halfstep::ops::{cross_entropy, mse_loss};
@@ -37,7 +38,7 @@ fn replays_with_new_rates_scales_and_masks_give_the_bits_of_plain_steps() {
             let run = |capture: bool| {
                 seed(3);
                 let (mut model, calls) = (config.create(device)?, AtomicUsize::new(0));
-                model.set_recompute(recomputed);
+                model.set_savings(if recomputed { Savings::RECOMPUTE } else { Savings::NONE });
                 let mut optimizer = Optimizer::new(model.parameters(), AdamW::new(0.01))
                     .schedule(Schedule::cosine(12).warmup(3))
                     .clip_norm(1.0)

@@ -122,7 +122,7 @@ fn a_fault_that_fp32_has_too_is_not_blamed_on_the_format() {
     assert_found(plan, (Fault::NotFinite, "stem", Phase::Forward), "guard", &[]);
     let plan = Plan { recipe: "bf16", stem: |x, _| (x * 0)?.sqrt(), ..HEALTHY };
     assert_found(plan, (Fault::NotFinite, "stem", Phase::Backward), "guard", &[]);
-    assert_eq!(train(plan, Device::Cpu).unwrap().0.findings[0].op, Some("sqrt"));
+    assert_eq!(train(plan, Device::Cpu).unwrap().0.findings[0].op.as_deref(), Some("sqrt"));
 }
 
 #[test]
@@ -195,7 +195,7 @@ fn moments_that_underflow_are_named() {
     on_each_device(|device| {
         let findings = train(plan, device)?.0.findings;
         assert!(
-            findings[0].op == Some("moment") && findings[0].cure.contains("moments"),
+            findings[0].op.as_deref() == Some("moment") && findings[0].cure.contains("moments"),
             "{findings:?}"
         );
         assert!(train(Plan { recipe: "bf16+moments=bf16", ..plan }, device)?.0.findings.is_empty());

@@ -10,6 +10,7 @@ mod formats;
 mod functions;
 mod fused;
 mod lab;
+mod long_runs;
 mod model;
 mod modules;
 mod ops;

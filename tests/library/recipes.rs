@@ -1,3 +1,4 @@
+use halfstep::memory::Savings;
 use halfstep::models::{Config, Gpt, GptConfig, LanguageModel};
 use halfstep::nn::{Layer, Linear, Module, Sequential};
 use halfstep::ops::{CrossEntropy, linear};
@@ -98,7 +99,7 @@ fn keeping_every_module_of_a_gpt_gives_the_bits_of_fp32() {
         let train = |recipe| {
             seed(1);
             let mut model = Gpt::new(&GptConfig::new(11, 4, 1, 2, 8), device)?;
-            model.set_recompute(true);
+            model.set_savings(Savings::RECOMPUTE);
             let mut optimizer = Optimizer::new(model.parameters(), AdamW::new(0.01))
                 .precision(recipe)
                 .keep_fp32(model.parameters());

@@ -1,4 +1,5 @@
 use halfstep::lab::{Reading, Run, tap};
+use halfstep::memory::Savings;
 use halfstep::models::{Config, GptConfig, LlamaConfig};
 use halfstep::nn::{BatchNorm, Conv2d, Dropout, Layer, Linear, Module, Sequential};
 use halfstep::ops::{Attention, cross_entropy};
@@ -53,7 +54,7 @@ fn watching_changes_no_bit_of_a_captured_language_model() {
             let train = |every| {
                 seed(3);
                 let mut model = config.create(device)?;
-                model.set_recompute(i % 3 != 1);
+                model.set_savings(if i % 3 != 1 { Savings::RECOMPUTE } else { Savings::NONE });
                 let mut optimizer =
                     Optimizer::new(model.parameters(), AdamW::new(0.01)).precision(recipe.parse()?);
                 let mut captured = Captured::new(|[ids, targets]| model.loss(ids, targets));

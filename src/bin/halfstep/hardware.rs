@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 
 /// The flags that every subcommand takes.
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Hardware")]
 pub struct Flags {
     /// auto, cpu, cuda or cuda:N
@@ -29,12 +29,25 @@ fn choice(name: &str) -> Result<Choice, &'static str> {
     name.parse().map(Some).map(Choice).map_err(|_| "expected auto, cpu, cuda or cuda:N")
 }
 
+/// The bytes that this process could still take.
+pub fn free_memory(system: &System) -> u64 {
+    let container = system
+        .cgroup_limits()
+        .map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
+    container.min(system.available_memory() + system.free_swap())
+}
+
 impl Flags {
+    /// Sets the threads, and gives the device unless that is left open.
+    pub fn choose(&self) -> Result<Option<Device>> {
+        self.threads.map_or(Ok(()), halfstep::set_threads)?;
+        Ok(self.device.0)
+    }
+
     /// Opens the device, and on the CPU caps its pool at the memory that is there to be had. The
     /// system would grant more, and kill the process when it was touched.
     pub fn open(&self) -> Result<Device> {
-        self.threads.map_or(Ok(()), halfstep::set_threads)?;
-        let device = self.device.0.unwrap_or_else(|| {
+        let device = self.choose()?.unwrap_or_else(|| {
             static SAID: Once = Once::new();
             Device::cuda(0)
                 .inspect_err(|why| SAID.call_once(|| say!("Using the CPU. {why}")))
@@ -43,15 +56,17 @@ impl Flags {
         device.synchronize()?;
         if device == Device::Cpu && sysinfo::IS_SUPPORTED_SYSTEM {
             let memory = RefreshKind::nothing().with_memory(MemoryRefreshKind::everything());
-            let system = System::new_with_specifics(memory);
-            let container = system
-                .cgroup_limits()
-                .map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
-            let bytes = container.min(system.available_memory() + system.free_swap());
+            let bytes = free_memory(&System::new_with_specifics(memory));
             device.limit_memory(bytes.try_into().unwrap_or(usize::MAX))?;
         }
         Ok(device)
     }
+}
+
+/// Measures the roofline now, while its buffers are not held against a model or `--memory`.
+pub fn measure(flags: &Flags) -> Result<()> {
+    halfstep::lab::Roofline::of(flags.open()?)?;
+    Ok(())
 }
 
 /// The `device`, `threads`, `hardware` and `software` of a report.

@@ -18,7 +18,9 @@ macro_rules! show {
 
 mod bench;
 mod check;
+mod doctor;
 mod hardware;
+mod plan;
 mod profile;
 mod sweep;
 mod train;
@@ -44,12 +46,16 @@ enum Command {
     Compare(Box<sweep::Flags>),
     /// The same over any settings of train
     Sweep(Box<sweep::Flags>),
+    /// Estimate a run's time, memory and cost from a few of its steps, and name its bottleneck
+    Plan(Box<plan::Flags>),
     /// Show where the time and the memory of a training step go, and write a trace
     Profile(Box<profile::Flags>),
     /// Time the kernels in each precision, against FP32, the roofline and cuBLAS
     Bench(bench::Flags),
     /// Check every kernel of this build against a plain F64 reference
     Check(check::Flags),
+    /// Describe this machine and this build, and say what to fix
+    Doctor(doctor::Flags),
 }
 
 /// Why the command stops early.
@@ -58,6 +64,8 @@ enum Failure {
     Input(anyhow::Error),
     /// The work itself failed.
     Run(anyhow::Error),
+    /// This signal asked for it, and there is a checkpoint.
+    Stopped(u8),
 }
 
 /// The command line, with the keys of its TOML file before it, and `last` after it.
@@ -65,6 +73,7 @@ fn command(last: &[OsString]) -> anyhow::Result<Command> {
     let words = match Cli::parse().command {
         Command::Train(flags) => flags.words_in_file()?,
         Command::Profile(flags) => flags.train.words_in_file()?,
+        Command::Plan(flags) => flags.train.words_in_file()?,
         Command::Compare(flags) | Command::Sweep(flags) => flags.train.words_in_file()?,
         other => return Ok(other),
     };
@@ -78,16 +87,22 @@ fn command(last: &[OsString]) -> anyhow::Result<Command> {
 }
 
 fn main() -> ExitCode {
+    // A write past the limit on a file's size is then an error like a full disk, and not the end.
+    #[cfg(unix)]
+    signal_hook::flag::register(signal_hook::consts::SIGXFSZ, Default::default()).ok();
     let outcome = command(&[]).map_err(Failure::Input).and_then(|command| match command {
         Command::Train(flags) => train::run(*flags),
         Command::Compare(flags) => sweep::compare(*flags),
         Command::Sweep(flags) => sweep::run("Settings compared", *flags),
         Command::Profile(flags) => profile::run(*flags),
+        Command::Plan(flags) => plan::run(*flags),
+        Command::Doctor(flags) => doctor::run(&flags),
         Command::Bench(flags) => bench::run(&flags),
         Command::Check(flags) => check::run(&flags),
     });
     let (error, status) = match outcome {
         Ok(()) => return ExitCode::SUCCESS,
+        Err(Failure::Stopped(signal)) => return ExitCode::from(128 + signal),
         Err(Failure::Input(error)) => (error, 2),
         Err(Failure::Run(error)) => (error, 1),
     };

@@ -14,13 +14,8 @@ const WARM_UP: u32 = 2;
 const STEPS: u32 = 5;
 
 #[derive(clap::Args)]
-#[command(
-    mut_arg("steps", |flag| flag.help("Steps to profile, up to 5").hide_default_value(true)),
-    mut_arg("eval_every", |flag| flag.hide(true)),
-    mut_arg("sample", |flag| flag.hide(true)),
-    mut_arg("watch", |flag| flag.hide(true)),
-    mut_arg("tensorboard", |flag| flag.hide(true))
-)]
+#[command(mut_arg("steps", |flag| flag.help("Steps to profile, up to 5").hide_default_value(true)))]
+#[command(mut_args = train::hiding(&["eval_every", "sample", "watch", "tensorboard", "resume", "checkpoint_every"]))]
 pub struct Flags {
     /// Print JSON instead of tables
     #[arg(long)]
@@ -29,7 +24,9 @@ pub struct Flags {
     pub train: train::Flags,
 }
 
-pub fn run(flags: Flags) -> Result<(), Failure> {
+pub fn run(mut flags: Flags) -> Result<(), Failure> {
+    hardware::measure(&flags.train.hardware).map_err(Failure::Input)?;
+    flags.train.resume = false;
     let mut setup = Setup::new(flags.train).map_err(Failure::Input)?;
     let folder = Folder::create(setup.flags.out.clone()).map_err(Failure::Input)?;
     measure(&mut setup, &folder, flags.json).map_err(|error| train::before_any_step(folder, error))
@@ -39,7 +36,9 @@ fn measure(setup: &mut Setup, folder: &Folder, as_json: bool) -> Result<()> {
     let Setup { flags, model, optimizer, batches, .. } = setup;
     let loss = CrossEntropy::new().z_loss(flags.z_loss);
     let mut captured = Captured::new(|[ids, targets]| model.loss_by(loss, ids, targets));
-    let mut step = |number| captured.step(optimizer, &batches.step(number)?).map(drop);
+    let mut ahead = batches.from(0..WARM_UP + STEPS, model.device())?;
+    let mut step =
+        |_| captured.step(optimizer, &ahead.next().expect("as many as the steps")?).map(drop);
     // Observed too, so that no graph holds memory.
     halfstep::record_launches(|| (0..WARM_UP).try_for_each(&mut step))?;
     let steps = flags.steps.min(STEPS);

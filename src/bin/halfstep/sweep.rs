@@ -11,10 +11,11 @@ use crate::train::{self, Folder, Plan, Setup};
 use crate::{Command, Failure};
 
 /// They hold for the whole sweep.
-const FIXED: [&str; 5] = ["out", "watch", "tensorboard", "sample", "threads"];
+const FIXED: [&str; 7] =
+    ["resume", "checkpoint-every", "out", "watch", "tensorboard", "sample", "threads"];
 
 #[derive(clap::Args)]
-#[command(mut_arg("sample", |flag| flag.hide(true)))]
+#[command(mut_args = train::hiding(&["sample", "resume", "checkpoint_every"]))]
 pub struct Flags {
     /// The recipes to run [default for compare: fp32 and --precision, or else fp32,bf16,fp16]
     #[arg(long, value_name = "A,B,…", value_delimiter = ',', value_parser = recipe)]
@@ -56,7 +57,8 @@ pub fn run(title: &str, flags: Flags) -> Result<(), Failure> {
         let table = sweep.in_folder(&folder.path).run(|trial, run| {
             let folder = Folder::create(trial.folder.clone())?;
             let mut setup = Setup::new(flags_of(trial)?)?;
-            train::record(&mut setup, &folder, run, &mut train::Totals::default())
+            train::record(&mut setup, &folder, run, &mut train::Totals::default(), None)
+                .map(drop)
                 .inspect_err(|error| say!("failed: {error:#}"))
         })?;
         if flags.json {
@@ -81,6 +83,7 @@ fn checked(title: &str, flags: &Flags) -> Result<Sweep> {
         flags.precisions.is_empty() || flags.train.precision.is_none(),
         "give --precision or --precisions, not both"
     );
+    ensure!(!flags.train.resume, "a sweep saves no checkpoints, so it cannot --resume");
     let first = flags.train.seed;
     let seeds = (0..flags.seeds).map(|i| first.wrapping_add(i.into()));
     let mut sweep = Sweep::new(title).watch(flags.train.watch).seeds(seeds);
@@ -108,16 +111,7 @@ fn checked(title: &str, flags: &Flags) -> Result<Sweep> {
     for trial in &trials {
         trial.folder.as_deref().map_or(Ok(()), Folder::check_free)?;
         if trial.seed == trials[0].seed {
-            let flags = flags_of(trial)?;
-            if let Some(precision) = flags.precision {
-                flags.hardware.open()?.require(precision)?;
-            }
-            // Only a model that has been built knows its paths.
-            if flags.keep_fp32.is_empty() {
-                Plan::new(flags).map(drop)
-            } else {
-                Setup::new(flags).map(drop)
-            }?;
+            Plan::new(flags_of(trial)?)?;
         }
     }
     Ok(sweep)

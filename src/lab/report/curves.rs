@@ -21,7 +21,7 @@ const COLOURS: [u32; 12] = [
 ];
 
 /// The metrics that have a title, and whether each is a share, whose axis shows 0 to 1% at least.
-const KNOWN: [(&str, &str, bool); 11] = [
+const KNOWN: [(&str, &str, bool); 12] = [
     ("loss", "Loss", false),
     ("val_loss", "Validation loss", false),
     ("grad_norm", "Gradient norm", false),
@@ -33,6 +33,7 @@ const KNOWN: [(&str, &str, bool); 11] = [
     ("log_z_squared", "Mean log²Z", false),
     ("lr", "Learning rate", false),
     ("step_ms", "Milliseconds a step", false),
+    ("data_ms", "Milliseconds of waiting for data", false),
 ];
 
 /// The steps, the mean, the least and the greatest of some neighbouring points.

@@ -145,7 +145,7 @@ pub(super) fn histograms(readings: &[Reading]) -> Markup {
 
 pub(super) fn maps(map: &Map) -> Markup {
     let cell = |column: usize, row: usize, layer: usize| {
-        map.columns[column].cells.get(row).map(|cell| cell[layer]).filter(|x| !x.is_nan())
+        map.columns[column].cells.get(row).and_then(|cell| cell[layer])
     };
     let (columns, every) = (0..map.columns.len(), map.columns.len().div_ceil(6));
     let peak = |row, layer| columns.clone().filter_map(|i| cell(i, row, layer)).reduce(f32::max);

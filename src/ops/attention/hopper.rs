@@ -2,11 +2,16 @@
 
 use super::cuda::{self, Pass};
 use super::{Gradients, Problem};
-use crate::device::{Arg, Gpu, Matrices};
+use crate::device::{Arg, Gpu, TensorMap};
 use crate::{DType, Result, Tensor};
 
-fn matrices(x: &Tensor) -> Option<Matrices> {
-    Matrices::new(x.address(), [3, 2, 1, 0].map(|axis| (x.shape()[axis], x.strides()[axis])))
+fn map(gpu: &Gpu, x: &Tensor) -> Option<TensorMap> {
+    TensorMap::new(
+        gpu,
+        32,
+        x.address(),
+        [3, 2, 1, 0].map(|axis| (x.shape()[axis], x.strides()[axis])),
+    )
 }
 
 /// Whether `p` is for Hopper's kernels, as far as its dtype and head size say.
@@ -30,11 +35,11 @@ pub(super) fn launch(
     let (of_queries, of_keys) = ([p.q, gradient.unwrap_or(p.q)], [p.k, p.v]);
     let factors = if pass == Pass::Dkv { [of_keys, of_queries] } else { [of_queries, of_keys] };
     let [Some(a), Some(b), Some(c), Some(d)] =
-        [0, 1, 2, 3].map(|i| matrices(factors[i / 2][i % 2]))
+        [0, 1, 2, 3].map(|i| map(gpu, factors[i / 2][i % 2]))
     else {
         return Ok(false);
     };
-    let maps = [a.map(gpu, 32)?, b.map(gpu, 32)?, c.map(gpu, 32)?, d.map(gpu, 32)?];
+    let maps = [a, b, c, d];
     // The kernels assert these KiB of tiles as they compile. Their barriers follow.
     let tiles = match (cuda::width(p.q.shape()[3]), pass) {
         (64, Pass::Forward) => 64,
@@ -46,13 +51,14 @@ pub(super) fn launch(
         .map(|()| true)
 }
 
-/// Both passes of one causal head like `like`'s, with ragged lengths that wrap each ring.
+/// Both passes of causal heads like `like`'s: cut from one projection, narrower than their tiles, and with ragged
+/// lengths that wrap each ring.
 fn trial(gpu: &Gpu, like: &Problem, width: usize) -> Result<bool> {
     let (dtype, device) = (like.q.dtype(), like.q.device());
-    let [queries, keys] = [100, 200].map(|length| [1, 1, length, width]);
-    let all = Tensor::patterned(&[1, 1, 600, width], dtype, device)?;
-    let [q, incoming, k, v] = [(0, 100), (100, 100), (200, 200), (400, 200)]
-        .map(|(from, length)| all.narrow(2, from, length));
+    let [queries, keys] = [100, 200].map(|length| [2, 2, length, width - 8]);
+    let all = Tensor::patterned(&[2, 200, 8, width - 8], dtype, device)?.transpose(1, 2)?;
+    let [q, incoming, k, v] = [(0, 100), (2, 100), (4, 200), (6, 200)]
+        .map(|(head, length)| all.narrow(1, head, 2)?.narrow(2, 0, length));
     let (q, incoming, k, v) = (&q?, &incoming?, &k?, &v?);
     let run = |hopper| {
         let zeros = |shape: &[usize]| Tensor::zeros(shape, dtype, device);

@@ -2,7 +2,7 @@
 
 use super::cuda::{self, Arguments};
 use super::product::{Order, Product, Then};
-use crate::device::{Gpu, Grid, Matrices, index};
+use crate::device::{Gpu, Grid, TensorMap, index};
 use crate::{DType, Result, Tensor};
 
 // These mirror `kernels/hopper_matmul.cuh`.
@@ -19,13 +19,15 @@ fn width([batch, m, n, k]: [usize; 4], is_plain: bool, multiprocessors: usize) -
     if waves(WIDE) * (18 * k + epilogue) < waves(NARROW) * 10 * k { WIDE } else { NARROW }
 }
 
-fn matrices(x: &Tensor) -> Option<Matrices> {
+fn map(gpu: &Gpu, x: &Tensor) -> Option<TensorMap> {
     let (&[batch, rows, columns], step) = (x.shape(), x.strides()[0]) else { return None };
     let (inner, outer) = match Order::of(x) {
         Order::Rows(stride) => (columns, (rows, stride)),
         Order::Columns(stride) => (rows, (columns, stride)),
     };
-    Matrices::new(
+    TensorMap::new(
+        gpu,
+        64,
         x.address(),
         [(inner, 1), outer, (if step == 0 { 1 } else { batch }, step), (1, 0)],
     )
@@ -48,32 +50,31 @@ fn name(p: &Product, width: usize) -> String {
 }
 
 fn launch(gpu: &Gpu, p: &Product, out: &Tensor, width: usize, blocks: usize) -> Result<bool> {
-    let (Some(a), Some(b)) = (matrices(p.a), matrices(p.b)) else { return Ok(false) };
+    let (Some(a), Some(b)) = (map(gpu, p.a), map(gpu, p.b)) else { return Ok(false) };
     let [batch, m, n] = out.dims()?;
     let tiles = batch * m.div_ceil(HEIGHT) * n.div_ceil(width);
     let grid = Grid { blocks: [tiles.min(blocks), 1, 1], threads: 384, shared_bytes: 227 << 10 };
     let (file, arguments) = (format!("hopper_matmul_{}", p.a.dtype()), Arguments::of(p, out)?);
-    gpu.launch(
-        &file,
-        &name(p, width),
-        grid,
-        &[&a.map(gpu, 64)?, &b.map(gpu, 64)?, &arguments, &index(tiles)?],
-    )?;
+    gpu.launch(&file, &name(p, width), grid, &[&a, &b, &arguments, &index(tiles)?])?;
     Ok(true)
 }
 
 /// A ragged product like `like`, on one block, so that its ring and its loop over tiles both wrap. Its sums are exact.
 fn trial(gpu: &Gpu, like: &Product, width: usize) -> Result<bool> {
-    let ([m, n, k], device) = ([136, 264, 200], like.a.device());
+    let ([m, n, k], device) = ([137, 267, 203], like.a.device());
+    // Each row ends within 16 bytes whose rest is not 0.
+    let padded = |rows, columns: usize| {
+        Tensor::patterned(&[1, rows, columns.next_multiple_of(8)], like.a.dtype(), device)?
+            .narrow(2, 0, columns)
+    };
     let factor = |like: &Tensor, rows, columns| match Order::of(like) {
-        Order::Rows(_) => Tensor::patterned(&[1, rows, columns], like.dtype(), device),
-        Order::Columns(_) => Tensor::patterned(&[1, columns, rows], like.dtype(), device)?.t(),
+        Order::Rows(_) => padded(rows, columns),
+        Order::Columns(_) => padded(columns, rows)?.t(),
     };
     let (a, b) = (&factor(like.a, m, k)?, &factor(like.b, k, n)?);
     let bias = Tensor::patterned(&[n], DType::F32, device)?;
     let p = Product::of(a, b).plus(Some(&bias));
-    let [got, want] = [(); 2].map(|()| Tensor::zeros(&[1, m, n], a.dtype(), device));
-    let (got, want) = (got?, want?);
+    let (got, want) = (padded(m, n)?, padded(m, n)?);
     cuda::portable(gpu, &p, &want)?;
     Ok(launch(gpu, &p, &got, width, 1)? && got.to_bytes()? == want.to_bytes()?)
 }

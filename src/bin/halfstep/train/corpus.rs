@@ -2,23 +2,19 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use serde_json::Value;
 
 use super::text;
 use super::tokenizer::Files;
+use super::tokens::Tokens;
 
 const BUILT_IN: &str = include_str!(concat!(env!("OUT_DIR"), "/corpus.txt"));
-
-/// llm.c's files start with 256 i32: this number, a version, and the count of tokens.
-const HEADER_MAGIC: i32 = 20240520;
-const HEADER_BYTES: usize = 1024;
-/// What its files of 32-bit tokens start with.
-const WIDE_MAGIC: i32 = 20240801;
 
 pub struct Corpus {
     /// What messages call it.
     pub name: String,
-    pub tokens: Vec<u32>,
+    pub tokens: Tokens,
     /// The tokenizer's, to save with the model.
     pub files: Files,
 }
@@ -33,72 +29,70 @@ impl Corpus {
                 path.and_then(Path::extension).is_some_and(|end| end.eq_ignore_ascii_case(kind))
             };
             let text = match path {
-                Some(path) if is("bin") => return token_file(&std::fs::read(path)?),
-                Some(_) if is("jsonl") => {
-                    bail!("JSONL is not supported; give plain text or .bin tokens")
-                }
+                Some(path) if is("bin") => return Tokens::map(path),
                 Some(path) => text::read(path)?,
                 None => BUILT_IN.replace("\r\n", "\n"),
             };
-            match (files.tokenizer()?, from) {
-                (Some(tokenizer), _) => tokenizer.encode(&text),
-                (None, Some(from)) => {
-                    bail!(
-                        "text needs a tokenizer.json in {}; without one, give .bin tokens",
-                        from.display()
-                    )
+            let records = is("jsonl").then(|| records(&text)).transpose()?;
+            let ids = match (files.tokenizer()?, from, records) {
+                (Some(tokenizer), _, None) => tokenizer.encode(&text)?,
+                (Some(tokenizer), _, Some(records)) => {
+                    tokenizer.encode_records(&records, files.end_token(from).as_ref())?
                 }
-                (None, None) => {
-                    let (characters, ids) = Files::of_characters(&text);
+                (None, Some(from), _) => bail!(
+                    "text needs a tokenizer.json in {}; without one, give .bin tokens",
+                    from.display()
+                ),
+                (None, None, records) => {
+                    let lines =
+                        records.map(|all| all.into_iter().map(|(_, text)| text + "\n").collect());
+                    let (characters, ids) = Files::of_characters(&lines.unwrap_or(text));
                     files = characters;
-                    Ok(ids)
+                    ids
                 }
-            }
+            };
+            Ok(ids.into())
         };
         let tokens = read().with_context(|| name.clone())?;
-        ensure!(!tokens.is_empty(), "{name}: the file is empty of tokens");
+        ensure!(tokens.len > 0, "{name}: the file is empty of tokens");
         Ok(Self { name, tokens, files })
     }
 
     /// The size of the vocabulary that ends at the largest id.
     pub fn vocabulary(&self) -> usize {
-        self.tokens.iter().max().map_or(0, |&id| id as usize + 1)
+        self.tokens.largest as usize + 1
     }
 
     pub fn check_ids(&self, vocabulary: usize) -> Result<()> {
-        match self.tokens.iter().position(|&id| id as usize >= vocabulary) {
-            Some(place) => bail!(
-                "{}: token id {} at index {place} is past the model's vocabulary of {vocabulary}",
-                self.name,
-                self.tokens[place]
+        let suspects = if self.vocabulary() > vocabulary { 0..self.tokens.len } else { 0..0 };
+        match self.tokens.ids(suspects).enumerate().find(|&(_, id)| id as usize >= vocabulary) {
+            Some((place, id)) => bail!(
+                "{}: token id {id} at index {place} is past the model's vocabulary of {vocabulary}",
+                self.name
             ),
             None => Ok(()),
         }
     }
 }
 
-/// Little-endian u16 tokens, bare or after llm.c's header.
-fn token_file(mut bytes: &[u8]) -> Result<Vec<u32>> {
-    ensure!(bytes.len().is_multiple_of(2), "{} bytes is odd, but a token takes 2", bytes.len());
-    let words = bytes.as_chunks().0.iter().map(|&word| i32::from_le_bytes(word));
-    match words.take(3).collect::<Vec<_>>()[..] {
-        [WIDE_MAGIC, ..] => bail!("llm.c's files of 32-bit tokens are not supported"),
-        [HEADER_MAGIC, version, count] if bytes.len() >= HEADER_BYTES => {
-            ensure!(version == 1, "the llm.c header has version {version}, not 1");
-            bytes = &bytes[HEADER_BYTES..];
-            let found = bytes.len() / 2;
-            ensure!(
-                count.try_into() == Ok(found),
-                "the header counts {count} tokens, but {found} follow"
-            );
+/// The `text` of each record of JSONL, with its line's number.
+fn records(jsonl: &str) -> Result<Vec<(usize, String)>> {
+    let record = |(number, line): (usize, &str)| {
+        let mut record: Value = serde_json::from_str(line).map_err(|error| {
+            let cause = error.to_string();
+            anyhow!(
+                "line {number} is not JSON: {} at column {}",
+                cause.split(" at line ").next().unwrap_or_default(),
+                error.column()
+            )
+        })?;
+        let keys: Vec<_> =
+            record.as_object().into_iter().flat_map(|x| x.keys().take(8).cloned()).collect();
+        match record.get_mut("text").map(Value::take) {
+            Some(Value::String(text)) => Ok((number, text.replace("\r\n", "\n"))),
+            Some(_) => bail!("line {number}: its \"text\" is not a string"),
+            None => bail!("line {number} is not a record with \"text\"; its keys are {keys:?}"),
         }
-        [HEADER_MAGIC, ..] => bail!("the llm.c header is cut short"),
-        _ => {}
-    }
-    let tokens: Vec<u32> =
-        bytes.as_chunks().0.iter().map(|&token| u16::from_le_bytes(token).into()).collect();
-    if tokens.len() >= 64 && tokens.iter().skip(1).step_by(2).all(|&id| id == 0) {
-        say!("warning: every second token is 0, as if the file held wider integers than u16");
-    }
-    Ok(tokens)
+    };
+    (1..).zip(jsonl.split('\n')).filter(|(_, line)| !line.trim().is_empty()).map(record).collect()
 }

@@ -14,7 +14,7 @@ use serde::{Serialize, Serializer};
 use super::text;
 use crate::hardware;
 
-#[derive(Parser, Serialize)]
+#[derive(Clone, Parser, Serialize)]
 #[command(args_override_self = true, allow_negative_numbers = true)]
 #[command(mut_args = switch)]
 pub struct Flags {
@@ -46,7 +46,7 @@ pub struct Flags {
     #[arg(long, default_value_t = 0.0, value_parser = share, help_heading = "Model")]
     pub dropout: f64,
 
-    /// Text, or u16 tokens in a .bin file [default: this project's manual and kernels]
+    /// Text, records with a "text" in a .jsonl file, or u16 tokens in a .bin file [default: this project's manual and kernels]
     #[arg(long, value_name = "FILE", help_heading = "Data")]
     #[serde(serialize_with = "path")]
     pub data: Option<PathBuf>,
@@ -107,12 +107,24 @@ pub struct Flags {
     #[arg(long, default_value_t = 1, help_heading = "Training")]
     pub seed: u64,
     /// Which blocks recompute their activations in the backward pass, to save memory
-    #[arg(long, default_value = "none", ignore_case = true, help_heading = "Training")]
+    #[arg(long, default_value = "none", ignore_case = true, help_heading = "Memory")]
     pub recompute: Recompute,
+    /// Keep the optimizer's state and the saved activations in the host's memory. It needs a GPU
+    #[arg(long, help_heading = "Memory")]
+    pub offload: bool,
+    /// Cap the device's memory, as in 2GiB or 500MB, and recompute or offload as little as fits
+    #[arg(long, value_name = "SIZE", value_parser = bytes, help_heading = "Memory")]
+    pub memory: Option<usize>,
 
     /// Steps between validations; 0 for only at the end [default: a tenth of the steps]
     #[arg(long, help_heading = "Output")]
     pub eval_every: Option<u32>,
+    /// Steps between checkpoints; 0 for only at the end [default: every ten minutes]
+    #[arg(long, value_name = "N", help_heading = "Output")]
+    pub checkpoint_every: Option<u32>,
+    /// Go on from the newest whole checkpoint in --out, or start if there is none
+    #[arg(long, help_heading = "Output")]
+    pub resume: bool,
     /// Record what rounding does to each tensor at steps 1, N + 1, …; 0 for never
     #[arg(long, value_name = "N", default_value_t = 0, help_heading = "Output")]
     pub watch: u64,
@@ -147,7 +159,7 @@ pub enum Order {
     Sequential,
 }
 
-#[derive(Clone, Copy, Serialize, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, Serialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum Curve {
     Cosine,
@@ -175,6 +187,11 @@ fn switch(flag: clap::Arg) -> clap::Arg {
         .hide_possible_values(true)
 }
 
+/// Leaves some of `train`'s flags out of another subcommand's help.
+pub fn hiding(ids: &[&str]) -> impl Fn(clap::Arg) -> clap::Arg {
+    |flag| if ids.contains(&flag.get_id().as_str()) { flag.hide(true) } else { flag }
+}
+
 /// What clap found wrong, without its advice on usage.
 pub fn cause(error: &clap::Error) -> anyhow::Error {
     let message = error.to_string();
@@ -186,6 +203,12 @@ fn size(word: &str) -> Result<usize, &'static str> {
     size.ok_or("expected a whole number from 1 to 16777216")
 }
 
+fn bytes(word: &str) -> Result<usize, &'static str> {
+    let size =
+        word.trim().parse().ok().and_then(|bytesize::ByteSize(bytes)| usize::try_from(bytes).ok());
+    size.filter(|&bytes| bytes > 0).ok_or("expected a size above 0, such as 2GiB or 500MB")
+}
+
 fn number(word: &str, allowed: impl Fn(f64) -> bool) -> Option<f64> {
     word.trim().parse().ok().filter(|&x: &f64| x.is_finite() && allowed(x))
 }
@@ -194,7 +217,7 @@ fn positive(word: &str) -> Result<f64, &'static str> {
     number(word, |x| x > 0.0).ok_or("expected a finite number above 0")
 }
 
-fn not_negative(word: &str) -> Result<f64, &'static str> {
+pub fn not_negative(word: &str) -> Result<f64, &'static str> {
     number(word, |x| x >= 0.0).ok_or("expected a finite number, 0 or more")
 }
 

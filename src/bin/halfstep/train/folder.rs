@@ -10,6 +10,7 @@ use serde_json::Value;
 const FORMAT_VERSION: u32 = 1;
 const METRICS: &str = "metrics.jsonl";
 const SUMMARY: &str = "summary.json";
+const CHECKPOINTS: &str = "checkpoints";
 const MODEL: &str = "model";
 pub const REPORT: &str = "report.html";
 pub const TRACE: &str = "trace.json";
@@ -24,11 +25,11 @@ pub struct Folder {
 impl Folder {
     /// Fails if a run in `path` would overwrite anything.
     pub fn check_free(path: &Path) -> Result<()> {
-        for name in [METRICS, SUMMARY, MODEL, TRACE, REPORT] {
+        for name in [METRICS, SUMMARY, MODEL, TRACE, REPORT, CHECKPOINTS] {
             let taken = path.join(name).symlink_metadata().is_ok();
             ensure!(
                 !taken,
-                "{} already holds a run ({name}); choose another --out",
+                "{} already holds a run ({name}); choose another --out, or to go on with it add --resume",
                 path.display()
             );
         }
@@ -47,7 +48,14 @@ impl Folder {
 
     /// Takes back a folder in which no step was logged, if it is empty.
     pub fn discard(self) {
+        if !self.made.is_empty() {
+            _ = fs::remove_file(self.path.join(".lock"));
+        }
         _ = self.made.iter().try_for_each(fs::remove_dir);
+    }
+
+    pub fn has_model(&self) -> bool {
+        self.path.join(MODEL).exists()
     }
 
     pub fn summarise(&self, mut summary: Value) -> Result<()> {
@@ -59,7 +67,10 @@ impl Folder {
     /// Lets `write` fill `model/`, which appears only when it is whole.
     pub fn save_model(&self, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
         let (partial, whole) = (self.path.join("model.partial"), self.path.join(MODEL));
+        _ = fs::remove_dir_all(&partial);
         write(&partial).inspect_err(|_| _ = fs::remove_dir_all(&partial))?;
+        // A resumed run's, which its last checkpoint can give again.
+        _ = fs::remove_dir_all(&whole);
         fs::rename(&partial, &whole).with_context(|| whole.display().to_string())
     }
 }

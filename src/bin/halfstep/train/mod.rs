@@ -1,23 +1,29 @@
 //! `halfstep train`: the loop, and what it leaves behind.
 
 mod batches;
+mod budget;
 mod corpus;
 mod flags;
 mod folder;
+mod keeper;
 mod progress;
 mod setup;
 mod text;
 mod tokenizer;
+mod tokens;
 
 use std::time::Instant;
 
-use anyhow::Result;
-pub use flags::{Flags, cause};
+use anyhow::{Result, ensure};
+pub use budget::Budget;
+pub use flags::{Flags, cause, hiding, not_negative};
 pub use folder::{Folder, REPORT, TRACE};
 use halfstep::lab::{Finding, Run};
 use halfstep::ops::CrossEntropy;
 use halfstep::optim::Captured;
+use keeper::Keeper;
 use progress::Progress;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 pub use setup::{Plan, Setup};
 
@@ -25,8 +31,8 @@ use crate::{Failure, hardware};
 
 const SAMPLE_TEMPERATURE: f64 = 0.8;
 
-/// What the steps so far add up to.
-#[derive(Default)]
+/// What the steps so far add up to. A loss that is not finite comes back from a checkpoint as none.
+#[derive(Default, Serialize, Deserialize)]
 pub struct Totals {
     steps: u32,
     skipped: u32,
@@ -34,24 +40,32 @@ pub struct Totals {
     seconds: f64,
     loss: Option<f64>,
     val_loss: Option<f64>,
+    peak_bytes: usize,
+    saved_bytes: usize,
 }
 
 pub fn run(flags: Flags) -> Result<(), Failure> {
     let mut setup = Setup::new(flags).map_err(Failure::Input)?;
     let folder = Folder::create(setup.flags.out.clone()).map_err(Failure::Input)?;
-    let run = Run::new(folder.path.display().to_string()).watch(setup.flags.watch);
-    let run = if setup.flags.tensorboard { run.tensorboard() } else { run };
-    let mut run = run.in_folder(&folder.path).map_err(|error| Failure::Input(error.into()))?;
     let mut totals = Totals::default();
-    let outcome =
-        record(&mut setup, &folder, &mut run, &mut totals).inspect_err(|error| run.fail(error));
+    let (mut keeper, mut run) = open(&mut setup, &folder, &mut totals).map_err(Failure::Input)?;
+    let outcome = record(&mut setup, &folder, &mut run, &mut totals, Some(&mut keeper))
+        .inspect_err(|error| run.fail(error));
     let reported = run.finish();
     match outcome {
         Err(error) if totals.steps == 0 => return Err(before_any_step(folder, error)),
         _ if reported.is_ok() => say!("The report is {}", folder.path.join(REPORT).display()),
         _ => {}
     }
-    outcome.and(reported.map_err(Into::into)).map_err(Failure::Run)?;
+    if let Some(signal) = outcome.map_err(Failure::Run)? {
+        say!(
+            "Stopped with a checkpoint of step {}. To go on, add --resume --out {}",
+            totals.steps,
+            folder.path.display()
+        );
+        return Err(Failure::Stopped(signal));
+    }
+    reported.map_err(|error| Failure::Run(error.into()))?;
     say!("Saved the run in {}", folder.path.display());
     // The run is whole by now, whatever becomes of the sample.
     if let Err(error) = sample(&setup) {
@@ -60,33 +74,57 @@ pub fn run(flags: Flags) -> Result<(), Failure> {
     Ok(())
 }
 
-/// Trains. It saves the model of a run that succeeds, and the summary of any that took a step.
+/// Takes the folder, and with `--resume` goes back to its checkpoint.
+fn open(setup: &mut Setup, folder: &Folder, totals: &mut Totals) -> Result<(Keeper, Run)> {
+    let (mut keeper, name) = (Keeper::open(&folder.path, setup)?, folder.path.display());
+    let run = Run::new(name.to_string()).watch(setup.flags.watch);
+    let run = if setup.flags.tensorboard { run.tensorboard() } else { run };
+    if !setup.flags.resume {
+        return Ok((keeper, run.in_folder(&folder.path)?));
+    }
+    let mut run = run.resuming_in(&folder.path)?;
+    if keeper.resume(setup, &mut run, totals)? {
+        say!("Resuming from the checkpoint of step {}", totals.steps);
+    } else {
+        ensure!(
+            !folder.has_model(),
+            "{name} has a finished model and no whole checkpoint, and starting over would replace it; choose another --out, or remove its model/"
+        );
+        say!("There is no whole checkpoint in {name}, so the run starts at step 1");
+    }
+    Ok((keeper, run))
+}
+
+/// Trains, and gives the signal that stopped it if one did. It saves the model of a run that reaches its end, and the
+/// summary of any that took a step.
 pub fn record(
     setup: &mut Setup,
     folder: &Folder,
     run: &mut Run,
     totals: &mut Totals,
-) -> Result<()> {
-    let outcome = train(setup, run, totals);
+    keeper: Option<&mut Keeper>,
+) -> Result<Option<u8>> {
+    let mut outcome = train(setup, run, totals, keeper);
     if totals.steps == 0 {
         return outcome;
+    } else if let Ok(None) = outcome {
+        outcome = folder
+            .save_model(|path| {
+                setup.model.save(path)?;
+                setup.files.save(path)
+            })
+            .map(|()| None);
     }
-    let Setup { model, files, .. } = setup;
-    let outcome = outcome.and_then(|()| {
-        folder.save_model(|path| {
-            model.save(path)?;
-            files.save(path)
-        })
-    });
     let summary = summary(setup, totals, run.findings(), outcome.as_ref().err());
-    outcome.and(summary.and_then(|json| folder.summarise(json)))?;
+    let written = summary.and_then(|json| folder.summarise(json));
+    let signal = outcome.and_then(|signal| written.map(|()| signal))?;
     if totals.skipped > 0 {
         say!("Skipped {} of {} steps for non-finite gradients", totals.skipped, totals.steps);
     }
     if totals.loss.into_iter().chain(totals.val_loss).any(|loss| !loss.is_finite()) {
         say!("warning: the last loss is not finite, so the model has diverged; lower --lr");
     }
-    Ok(())
+    Ok(signal)
 }
 
 /// Removes the folder of a run that has nothing to show.
@@ -99,27 +137,47 @@ pub fn before_any_step(folder: Folder, error: anyhow::Error) -> Failure {
     Failure::Run(error)
 }
 
-fn train(setup: &mut Setup, run: &mut Run, totals: &mut Totals) -> Result<()> {
-    let Setup { flags, model, optimizer, batches, eval_every, .. } = setup;
+fn train(
+    setup: &mut Setup,
+    run: &mut Run,
+    totals: &mut Totals,
+    mut keeper: Option<&mut Keeper>,
+) -> Result<Option<u8>> {
+    let Setup { flags, model, optimizer, batches, eval_every, savings, has_graph, .. } = setup;
     let (device, parameters) = (model.device(), model.config().parameter_count());
     say!(
         "Training {parameters} parameters in {} on {device} ({})",
         flags.precision(),
         device.describe()?
     );
+    if flags.memory.is_some() {
+        let and = if savings.optimizer {
+            format!(", and the optimizer and {} blocks are offloaded", savings.offloaded)
+        } else {
+            String::new()
+        };
+        say!(
+            "To fit --memory, {} of {} blocks are recomputed{and}",
+            savings.recomputed,
+            model.config().shape()[0]
+        );
+    }
     let loss = CrossEntropy::new().z_loss(flags.z_loss);
-    let mut captured = Captured::new(|[ids, targets]| model.loss_by(loss, ids, targets));
-    let mut progress = Progress::new(flags.steps);
+    let mut captured =
+        Captured::new(|[ids, targets]| model.loss_by(loss, ids, targets)).graph(*has_graph);
+    let mut progress = Progress::new(totals.steps, flags.steps);
     run.on_finding(progress.warner());
-    for number in 1..=flags.steps {
-        let start = Instant::now();
-        let batch = batches.step(number - 1)?;
+    let mut ahead = batches.from(totals.steps..flags.steps, device)?;
+    while totals.steps < flags.steps {
+        let (start, number) = (Instant::now(), totals.steps + 1);
+        let batch = ahead.next().expect("as many as the steps")?;
         let step = run.step(&**model, optimizer, |optimizer| captured.step(optimizer, &batch))?;
         let seconds = start.elapsed().as_secs_f64();
 
         let due = number == flags.steps || number.is_multiple_of(*eval_every);
         let val_loss =
             if due { optimizer.autocast(|| batches.validation_loss(&**model))? } else { None };
+        let memory = device.memory()?;
         *totals = Totals {
             steps: number,
             skipped: totals.skipped + u32::from(step.skipped),
@@ -127,6 +185,8 @@ fn train(setup: &mut Setup, run: &mut Run, totals: &mut Totals) -> Result<()> {
             seconds: totals.seconds + seconds,
             loss: Some(step.loss),
             val_loss: val_loss.or(totals.val_loss),
+            peak_bytes: totals.peak_bytes.max(memory.peak),
+            saved_bytes: totals.saved_bytes.max(memory.peak_saved),
         };
         run.log("tokens", totals.tokens as f64)?;
         run.log("step_ms", seconds * 1e3)?;
@@ -134,11 +194,16 @@ fn train(setup: &mut Setup, run: &mut Run, totals: &mut Totals) -> Result<()> {
         run.flush()?;
         progress.update(number, &step, totals.tokens as f64 / totals.seconds, val_loss);
         optimizer.check()?;
+        let tended =
+            keeper.as_mut().map(|keeper| keeper.tend(flags, &**model, (optimizer, run), totals));
+        if let Some(signal) = tended.transpose()?.flatten() {
+            return Ok(Some(signal));
+        }
     }
     if let Some(why) = captured.obstacle() {
         say!("The step did not run as a CUDA graph, since {why}");
     }
-    Ok(())
+    Ok(None)
 }
 
 fn summary(
@@ -158,9 +223,10 @@ fn summary(
         "loss": totals.loss,
         "val_loss": totals.val_loss,
         "tokens_per_s": totals.tokens as f64 / totals.seconds,
-        "peak_bytes": memory.peak,
+        "peak_bytes": totals.peak_bytes,
         "reserved_bytes": memory.reserved,
-        "saved_bytes": memory.peak_saved,
+        "saved_bytes": totals.saved_bytes,
+    "savings": setup.savings,
         "settings": setup.flags,
     });
     for (key, value) in hardware::description(device)?.as_object().into_iter().flatten() {

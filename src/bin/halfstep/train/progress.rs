@@ -16,9 +16,12 @@ pub struct Progress {
 }
 
 impl Progress {
-    pub fn new(steps: u32) -> Self {
+    pub fn new(done: u32, steps: u32) -> Self {
         let style = ProgressStyle::with_template("{bar:12} {pos}/{len} {eta:>3} {wide_msg}");
-        let bar = ProgressBar::new(steps.into()).with_style(style.expect("a fixed template"));
+        let bar = ProgressBar::new(steps.into())
+            .with_style(style.expect("a fixed template"))
+            .with_position(done.into());
+        bar.reset_eta();
         Self { bar: bar.with_finish(ProgressFinish::AndClear), steps, last_line: Instant::now() }
     }
 

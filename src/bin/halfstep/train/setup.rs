@@ -1,13 +1,17 @@
 //! Everything before step 1: defaults, checks of the input, the model and its optimizer.
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result, ensure};
+use halfstep::memory::{Memory, Savings};
 use halfstep::models::{Config, GptConfig, LanguageModel};
 use halfstep::optim::{AdamW, Optimizer, Schedule};
 use halfstep::{Device, LossScale};
 
 use super::batches::Batches;
+use super::budget::Budget;
 use super::corpus::Corpus;
-use super::flags::{Curve, Flags, Preset, Recompute};
+use super::flags::{Curve, Flags, Preset};
 use super::folder::Folder;
 use super::tokenizer::Files;
 
@@ -16,10 +20,14 @@ pub struct Setup {
     pub flags: Flags,
     pub model: Box<dyn LanguageModel>,
     pub optimizer: Optimizer,
-    pub batches: Batches,
+    pub batches: Arc<Batches>,
     pub files: Files,
     pub eval_every: u32,
     pub sample: usize,
+    pub savings: Savings,
+    /// At the peak of a dry run.
+    pub needs: Memory,
+    pub has_graph: bool,
 }
 
 /// Settings and data that have been checked, before any weight is made.
@@ -28,11 +36,18 @@ pub struct Plan {
     config: Config,
     batches: Batches,
     files: Files,
+    device: Device,
+    savings: Savings,
+    needs: Memory,
 }
 
 impl Plan {
     pub fn new(mut flags: Flags) -> Result<Self> {
-        flags.out.as_deref().map_or(Ok(()), Folder::check_free)?;
+        ensure!(
+            !flags.resume || flags.out.is_some(),
+            "--resume needs --out, the folder of the run"
+        );
+        flags.out.as_deref().filter(|_| !flags.resume).map_or(Ok(()), Folder::check_free)?;
         let has_scale = flags.precision().to_string().contains("loss-scale");
         ensure!(
             !has_scale || flags.loss_scale.is_none(),
@@ -57,28 +72,48 @@ impl Plan {
         );
         let batches = Batches::new(corpus.tokens, batch, context, &flags).context(corpus.name)?;
 
-        Ok(Self { flags, config, batches, files: corpus.files })
+        let device = flags.hardware.open()?;
+        if let Some(cap) = flags.memory {
+            device.limit_memory(cap.min(device.memory()?.limit))?;
+        }
+        let precision = *flags.precision.get_or_insert(device.default_precision());
+        device.require(precision)?;
+        flags.loss_scale.get_or_insert(precision.loss_scale.unwrap_or(LossScale::Static(1.0)));
+        flags.lr.get_or_insert(if flags.from.is_some() { 5e-5 } else { 1e-3 });
+        flags.warmup.get_or_insert(flags.steps / 20);
+        let (savings, needs) = Budget { config: &config, flags: &flags, device }.settle()?;
+        Ok(Self { flags, config, batches, files: corpus.files, device, savings, needs })
     }
 }
 
 impl Setup {
     pub fn new(flags: Flags) -> Result<Self> {
-        let Plan { mut flags, config, batches, files } = Plan::new(flags)?;
-        let device = flags.hardware.open()?;
-        device.require(*flags.precision.get_or_insert(device.default_precision()))?;
+        let Plan { mut flags, config, batches, files, device, savings, needs } = Plan::new(flags)?;
         device.reset_peaks()?;
-        check_memory(&config, &batches, &flags, device)?;
         halfstep::seed(flags.seed);
         let mut model = match &flags.from {
             Some(folder) => config.load(folder, device)?,
             None => config.create(device)?,
         };
-        model.set_recompute(flags.recompute == Recompute::All);
-        let optimizer = optimizer(&*model, &mut flags)?;
+        model.set_savings(savings);
+        let optimizer = optimizer(&*model, &flags, savings)?;
         let eval_every = *flags.eval_every.get_or_insert((flags.steps / 10).max(1));
         let large = config.parameter_count() > 10_000_000;
         let sample = usize::from(*flags.sample.get_or_insert(if large { 40 } else { 200 }));
-        Ok(Self { flags, model, optimizer, batches, files, eval_every, sample })
+        // A graph keeps a step's memory, and then validation or a watched step needs as much again.
+        let has_graph = !savings.optimizer && needs.reserved <= device.memory()?.limit / 5 * 2;
+        Ok(Self {
+            flags,
+            model,
+            optimizer,
+            batches: Arc::new(batches),
+            files,
+            eval_every,
+            sample,
+            savings,
+            needs,
+            has_graph,
+        })
     }
 }
 
@@ -122,59 +157,35 @@ fn pretrained(flags: &mut Flags) -> Result<(Config, Corpus, usize)> {
     Ok((Config::read(folder)?, Corpus::read(flags.data.as_deref(), Some(folder))?, 4))
 }
 
-/// Refuses at once what cannot fit, from a lower bound. A near miss fails in step 1 instead.
-fn check_memory(config: &Config, batches: &Batches, flags: &Flags, device: Device) -> Result<()> {
-    let [layers, width, hidden] = config.shape().map(|n| n as f64);
-    let [vocabulary, batch, context, size] =
-        [config.vocabulary(), batches.batch, batches.context, flags.precision().dtype().size()]
-            .map(|n| n as f64);
-    let parameters = config.parameter_count() as f64;
-    // A GPT-2 block saves two FP32 residual streams, and in the run's precision both norms' outputs,
-    // Q, K, V, attention's output and the MLP's two wide tensors. A Llama's saves more.
-    let block = 8.0 * width + size * (6.0 * width + 2.0 * hidden);
-    let blocks = match flags.recompute {
-        Recompute::All => block + (layers - 1.0) * 4.0 * width,
-        Recompute::None => layers * block,
-    };
-    let activations = batch * context * (blocks + size * vocabulary);
-    // The weights and two moments are always there; the gradients come as the activations go.
-    let weights = flags.precision().weights.rounding().map_or(4, |x| x.format.dtype().size());
-    let kept = (weights + 2 * flags.precision().moments.format.dtype().size()) as f64;
-    let needed = kept * parameters + activations.max(4.0 * parameters);
-    let (limit, gib) = (device.memory()?.limit as f64, f64::from(1 << 30));
-    ensure!(
-        needed <= limit,
-        "the model is too large for memory: {parameters} parameters and {:.2} GiB of activations need \
-         at least {:.2} GiB, and {device} has {:.2} GiB free. Choose a smaller model, or for the \
-         activations a smaller --batch or --context, or --recompute all",
-        activations / gib,
-        needed / gib,
-        limit / gib,
-    );
-    Ok(())
-}
-
-fn optimizer(model: &dyn LanguageModel, flags: &mut Flags) -> Result<Optimizer> {
+/// For flags whose defaults have been filled in.
+pub fn optimizer(
+    model: &dyn LanguageModel,
+    flags: &Flags,
+    savings: Savings,
+) -> halfstep::Result<Optimizer> {
     let schedule = match flags.schedule {
         Curve::Cosine => Schedule::cosine(flags.steps.into()),
         Curve::Constant => Schedule::constant(),
     };
-    let lr = *flags.lr.get_or_insert(if flags.from.is_some() { 5e-5 } else { 1e-3 });
-    let rule = AdamW::new(lr).betas(flags.betas.0, flags.betas.1).weight_decay(flags.weight_decay);
+    let rule = AdamW::new(flags.lr.unwrap_or_default())
+        .betas(flags.betas.0, flags.betas.1)
+        .weight_decay(flags.weight_decay);
     let mut optimizer = Optimizer::new(model.parameters(), rule)
-        .schedule(schedule.warmup((*flags.warmup.get_or_insert(flags.steps / 20)).into()))
+        .schedule(schedule.warmup(flags.warmup.unwrap_or_default().into()))
         .clip_norm(flags.clip)
-        .precision(flags.precision());
-    if let Some(scale) = flags.loss_scale {
+        .precision(flags.precision())
+        .offload(savings.optimizer);
+    if let Some(scale) = flags
+        .loss_scale
+        .filter(|&x| x != LossScale::Static(1.0) || flags.precision().loss_scale.is_some())
+    {
         optimizer = optimizer.loss_scale(scale);
     }
-    flags.loss_scale.get_or_insert(flags.precision().loss_scale.unwrap_or(LossScale::Static(1.0)));
     // A sweep needs a value that stands for no module.
     for path in
         flags.keep_fp32.iter().map(|path| path.trim()).filter(|path| !["", "none"].contains(path))
     {
-        optimizer = optimizer.keep_fp32(model.parameters_matching(path).context("--keep-fp32")?);
+        optimizer = optimizer.keep_fp32(model.parameters_matching(path)?);
     }
-    optimizer.check()?;
-    Ok(optimizer)
+    optimizer.check().map(|()| optimizer)
 }

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use serde_json::json;
+use anyhow::{Context, Result, anyhow, bail};
+use serde_json::{Value, json};
 
 use super::text;
 
@@ -51,6 +51,26 @@ impl Files {
             let path = folder.join(name);
             fs::write(&path, contents).with_context(|| path.display().to_string())
         })
+    }
+
+    /// The end token's text as the tokenizer's files give it, or else its id as the `folder`'s config does.
+    pub fn end_token(&self, folder: Option<&Path>) -> Option<Value> {
+        let named = |file: &str| {
+            let token =
+                serde_json::from_str::<Value>(&self.0.iter().find(|(name, _)| *name == file)?.1)
+                    .ok()?
+                    .get("eos_token")?
+                    .clone();
+            Some(token.get("content").cloned().unwrap_or(token)).filter(Value::is_string)
+        };
+        let numbered = || {
+            let config: Value =
+                serde_json::from_str(&text::read(&folder?.join("config.json")).ok()?).ok()?;
+            let id = config.get("eos_token_id")?;
+            Some(id.get(0).unwrap_or(id).clone())
+                .filter(|id| id.as_u64() < config["vocab_size"].as_u64())
+        };
+        named(CONFIG_FILE).or_else(|| named("special_tokens_map.json")).or_else(numbered)
     }
 
     /// The tokenizer that these files define, if they have its main file.
@@ -112,18 +132,48 @@ impl Tokenizer {
         Ok(self.0.encode_fast(text, false).map_err(|error| anyhow!(error))?.get_ids().to_vec())
     }
 
+    /// Some tokenizers drop what they do not know, and the others do not say what it was.
+    fn first_unknown(&self, characters: BTreeSet<char>) -> Option<char> {
+        characters.into_iter().find(|c| {
+            !self.ids(&c.to_string()).is_ok_and(|ids| !ids.is_empty() || c.is_whitespace())
+        })
+    }
+
     /// The ids of `text`, with no special tokens added.
-    pub fn encode(&self, mut text: &str) -> Result<Vec<u32>> {
-        // Some tokenizers drop what they do not know, and the others do not say what it was.
-        for c in distinct(text) {
-            let known =
-                self.ids(&c.to_string()).is_ok_and(|ids| !ids.is_empty() || c.is_whitespace());
-            ensure!(
-                known,
-                "line {}: the model's tokenizer has no token for {c:?}",
-                text::line_of(c, text)
-            );
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        if let Some(c) = self.first_unknown(distinct(text)) {
+            bail!("line {}: the model's tokenizer has no token for {c:?}", text::line_of(c, text));
         }
+        self.in_pieces(text)
+    }
+
+    /// The ids of each text, after its line's number, followed by the `end` token or else a newline.
+    pub fn encode_records(
+        &self,
+        records: &[(usize, String)],
+        end: Option<&Value>,
+    ) -> Result<Vec<u32>> {
+        if let Some(c) =
+            self.first_unknown(records.iter().flat_map(|(_, text)| distinct(text)).collect())
+        {
+            let line =
+                records.iter().find(|(_, text)| text.contains(c)).map_or(0, |record| record.0);
+            bail!("line {line}: the model's tokenizer has no token for {c:?}");
+        }
+        let named = end.and_then(|end| {
+            end.as_str()
+                .map_or_else(|| end.as_u64()?.try_into().ok(), |word| self.0.token_to_id(word))
+        });
+        let end =
+            named.map(|id| vec![id]).or_else(|| self.ids("\n").ok().filter(|ids| !ids.is_empty()));
+        let end = end.context("the model's tokenizer has neither an end token nor a newline, to put after each record")?;
+        records.iter().try_fold(Vec::new(), |mut ids, (_, text)| {
+            ids.extend(self.in_pieces(text)?.iter().chain(&end));
+            Ok(ids)
+        })
+    }
+
+    fn in_pieces(&self, mut text: &str) -> Result<Vec<u32>> {
         let mut ids = Vec::new();
         while !text.is_empty() {
             let (piece, rest) = text.split_at(self.cut(text));

@@ -69,6 +69,16 @@ impl Device {
         }
     }
 
+    /// Puts the later work of `stream` behind the event's last record.
+    pub fn put_behind(&mut self, stream: Stream, event: Event) -> Result<()> {
+        self.outside_capture(stream, "a wait between streams")?;
+        match self.event(event)?.last.clone() {
+            Record::Never => Ok(()),
+            Record::Queued(other, time) => self.enqueue(stream, Work::Wait(other, time)),
+            Record::Captured(_) => Err(captured()),
+        }
+    }
+
     /// In milliseconds, and negative if `end` came first.
     pub fn elapsed(&mut self, start: Event, end: Event) -> Result<f32> {
         let mut time = |event| match self.event(event)? {

@@ -3,9 +3,10 @@
 mod blas;
 mod event;
 mod graph;
+mod pinned;
 mod stream;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 pub(crate) use blas::{Blas, Gemm, Matrix};
@@ -50,6 +51,8 @@ struct LoadedFunction {
 pub struct Device {
     gpu: Gpu,
     global: Global,
+    /// By host address, with their sizes.
+    pinned: BTreeMap<usize, (usize, Bytes)>,
     modules: HashMap<Module, LoadedModule>,
     functions: HashMap<Function, LoadedFunction>,
     streams: HashMap<Stream, Queue>,
@@ -71,6 +74,7 @@ impl Device {
     pub fn new(gpu: Gpu) -> Device {
         Device {
             global: Global::default(),
+            pinned: BTreeMap::new(),
             modules: HashMap::new(),
             functions: HashMap::new(),
             streams: HashMap::from([(Stream::default(), Queue::default())]),

@@ -20,6 +20,15 @@ pub struct Stream(usize);
 
 pub(super) enum Work {
     Upload(u64, Vec<u8>),
+    /// A copy between the device and pinned memory, which is read or written only when it runs.
+    Pinned {
+        device: u64,
+        host: usize,
+        size: usize,
+        to_host: bool,
+    },
+    /// Holds the stream until another has reached a stamp.
+    Wait(Stream, Arc<OnceLock<Instant>>),
     Fill(u64, usize, u8),
     Copy {
         to: u64,
@@ -39,6 +48,9 @@ impl Work {
         let is_kernel = |node: &&Work| matches!(node, Work::Launch(_));
         match self {
             Work::Upload(_, bytes) => Some(Line::Bytes("upload", bytes.len())),
+            Work::Pinned { size, to_host, .. } => {
+                Some(Line::Bytes(if *to_host { "to_pinned" } else { "from_pinned" }, *size))
+            }
             Work::Launch(launch) => Some(Line::Launch(&launch.kernel.name)),
             Work::Graph(nodes) => Some(Line::GraphLaunch(nodes.iter().filter(is_kernel).count())),
             _ => None,
@@ -92,9 +104,11 @@ impl Device {
         {
             self.log(call)?;
         }
+        // A copy that runs at once shows a missing wait before it, and one that runs last a missing wait for it.
+        let is_eager = matches!(work, Work::Pinned { .. }) && self.random.bool();
         let queue = self.queue(stream)?;
         queue.work.push_back(work);
-        if queue.work.len() < QUEUE_DEPTH { Ok(()) } else { self.drain(stream) }
+        if queue.work.len() < QUEUE_DEPTH && !is_eager { Ok(()) } else { self.drain(stream) }
     }
 
     pub(super) fn drain_all(&mut self) -> Result<()> {
@@ -126,6 +140,14 @@ impl Device {
             Work::Graph(ref nodes) => return nodes.iter().try_for_each(|node| self.run(node)),
             Work::Upload(at, ref bytes) => {
                 self.global.slice(at, bytes.len()).map(|to| to.copy_from_slice(bytes))
+            }
+            Work::Wait(stream, ref time) => return self.run_until(stream, || time.get().is_some()),
+            Work::Pinned { device, host, size, to_host } => {
+                self.global.slice(device, size).map(|bytes| {
+                    // SAFETY: the range was pinned when the copy was queued, and freeing it runs all streams first.
+                    let host = unsafe { std::slice::from_raw_parts_mut(host as *mut u8, size) };
+                    if to_host { host.copy_from_slice(bytes) } else { bytes.copy_from_slice(host) }
+                })
             }
             Work::Fill(at, size, value) => self.global.slice(at, size).map(|to| to.fill(value)),
             Work::Copy { to, from, size } => self.global.copy(to, from, size),

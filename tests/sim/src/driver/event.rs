@@ -32,3 +32,8 @@ extern "C" fn cuEventElapsedTime(milliseconds: Out<f32>, start: Event, end: Even
 extern "C" fn cuEventDestroy_v2(event: Event) -> Status {
     in_context(|device| device.destroy_event(event))
 }
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamWaitEvent(stream: Stream, event: Event, _flags: u32) -> Status {
+    in_context(|device| device.put_behind(stream, event))
+}

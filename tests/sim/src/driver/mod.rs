@@ -7,6 +7,7 @@
 mod cublas;
 mod event;
 mod graph;
+mod nvml;
 mod tensor_map;
 
 use std::cell::Cell;
@@ -215,6 +216,19 @@ extern "C" fn cuMemAlloc_v2(address: Out<u64>, size: usize) -> Status {
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn cuMemHostAlloc(start: Out<*mut u8>, size: usize, flags: u32) -> Status {
+    in_context(|device| match flags {
+        0 => put(start, device.pin(size)?),
+        _ => Err(Status::NotSupported.because("only plain pinned memory is simulated")),
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemFreeHost(start: usize) -> Status {
+    in_context(|device| device.unpin(start))
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn cuMemFree_v2(address: u64) -> Status {
     in_context(|device| if address == 0 { Ok(()) } else { device.free(address) })
 }
@@ -226,9 +240,14 @@ unsafe extern "C" fn cuMemcpyHtoDAsync_v2(
     size: usize,
     stream: Stream,
 ) -> Status {
-    // SAFETY: `from` points to `size` bytes, and is not null if there are any.
-    let bytes = if size == 0 { &[] } else { unsafe { slice::from_raw_parts(from, size) } };
-    in_context(|device| device.upload(stream, to, bytes))
+    in_context(|device| {
+        if device.copy_pinned(stream, (to, from as usize), size, false)? {
+            return Ok(());
+        }
+        // SAFETY: `from` points to `size` bytes, and is not null if there are any.
+        let bytes = if size == 0 { &[] } else { unsafe { slice::from_raw_parts(from, size) } };
+        device.upload(stream, to, bytes)
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -239,6 +258,9 @@ unsafe extern "C" fn cuMemcpyDtoHAsync_v2(
     stream: Stream,
 ) -> Status {
     in_context(|device| {
+        if device.copy_pinned(stream, (from, to as usize), size, true)? {
+            return Ok(());
+        }
         let bytes = device.download(stream, from, size)?;
         // SAFETY: `to` points to room for `size` bytes.
         unsafe { to.copy_from(bytes.as_ptr(), size) };

@@ -1,14 +1,12 @@
 //! Datasets that fit in tensors.
 
-use std::time::Instant;
-
 use rand::SeedableRng;
 use rand::seq::SliceRandom;
 
+use super::loading;
 use crate::error::require;
 use crate::tensor::each;
-use crate::tensor::launch::Record;
-use crate::{Phase, Result, Tensor};
+use crate::{Result, Tensor};
 
 /// Tensors whose first axes line up, such as images and their labels, and a choice of their rows.
 /// Shuffling and splitting copy no data.
@@ -94,17 +92,4 @@ impl<const N: usize> Dataset<N> {
             x.index_select(0, &Tensor::from_slice(rows, &[rows.len()], x.device())?)
         })
     }
-}
-
-/// Runs `fetch`, and counts its time as a wait for data in a [profile](crate::lab::profile).
-/// A [`Dataset`] does so itself.
-pub fn loading<R>(fetch: impl FnOnce() -> R) -> R {
-    let start = Instant::now();
-    let result = Phase::Data.during(fetch);
-    Record::with(|record| {
-        // Those within this one are part of it.
-        record.waits.truncate(record.waits.partition_point(|wait| wait.0 < start));
-        record.waits.push((start, start.elapsed()));
-    });
-    result
 }

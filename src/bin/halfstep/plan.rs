@@ -1,0 +1,190 @@
+//! `halfstep plan`: the time, the memory and the cost of a run, from a few of its steps.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use bytesize::ByteSize;
+use halfstep::lab::{self, Bound, Run};
+use halfstep::ops::CrossEntropy;
+use halfstep::optim::Captured;
+use serde_json::{Value, json};
+
+use crate::train::{self, Budget, Setup};
+use crate::{Failure, hardware};
+
+/// Steps that fill the pool, make the moments and record the graph.
+const WARM_UP: u32 = 2;
+/// Then steps are timed for this long: three at least.
+const TIMED: Duration = Duration::from_secs(3);
+
+#[derive(clap::Args)]
+#[command(mut_args = train::hiding(&["sample", "tensorboard", "out", "resume", "checkpoint_every"]))]
+pub struct Flags {
+    /// What the machine costs an hour, in any currency
+    #[arg(long, value_parser = train::not_negative)]
+    price: Option<f64>,
+    /// Print JSON instead of a table
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    pub train: train::Flags,
+}
+
+pub fn run(mut flags: Flags) -> Result<(), Failure> {
+    hardware::measure(&flags.train.hardware).map_err(Failure::Input)?;
+    let start = Instant::now();
+    (flags.train.out, flags.train.resume) = (None, false);
+    let mut setup = Setup::new(flags.train).map_err(Failure::Input)?;
+    let report = measure(&mut setup, start.elapsed(), flags.price).map_err(Failure::Run)?;
+    if flags.json {
+        show!("{report:#}")
+    } else {
+        show!("{}\n\n{}", hardware::summary(&report), table(&report))
+    }
+    Ok(())
+}
+
+fn measure(setup: &mut Setup, starting: Duration, price: Option<f64>) -> Result<Value> {
+    let Setup { flags, model, optimizer, batches, eval_every, savings, needs, has_graph, .. } =
+        setup;
+    let (device, loss, steps) =
+        (model.device(), CrossEntropy::new().z_loss(flags.z_loss), f64::from(flags.steps));
+    let mut captured =
+        Captured::new(|[ids, targets]| model.loss_by(loss, ids, targets)).graph(*has_graph);
+    let mut ahead = batches.from(0..u32::MAX, device)?;
+    let mut step = |run: &mut Run| {
+        let (start, batch) = (Instant::now(), ahead.next().expect("there is no end to them")?);
+        run.step(&**model, optimizer, |optimizer| captured.step(optimizer, &batch))
+            .map(|_| start.elapsed().as_secs_f64())
+    };
+    let quiet = |watch| {
+        let mut run = Run::new("").watch(watch);
+        run.on_finding(|_| ());
+        run
+    };
+    let warming: f64 = (0..WARM_UP).map(|_| step(&mut quiet(0))).sum::<Result<_, _>>()?;
+    let (mut run, start, mut count) = (quiet(0), Instant::now(), 0);
+    while count < 3 || start.elapsed() < TIMED && count < flags.steps {
+        count += step(&mut run).map(|_| 1)?;
+    }
+    let each = start.elapsed().as_secs_f64() / f64::from(count);
+    let waiting =
+        run.finish()?.curve("data_ms").iter().map(|x| x.1).sum::<f64>() / 1e3 / f64::from(count);
+    let watching = match flags.watch {
+        0 => 0.0,
+        every => (step(&mut quiet(1))? - each).max(0.0) * (steps / every as f64).ceil(),
+    };
+    // A graph would hold its memory beside that of the profiled step.
+    let mut peak = device.memory()?.peak;
+    let batch = ahead.next().expect("there is no end to them")?;
+    drop((captured, ahead));
+    let mut plain = Captured::new(|[ids, targets]| model.loss_by(loss, ids, targets));
+    let (_, profile) = lab::profile(&**model, || plain.step(optimizer, &batch))?;
+
+    let (start, (groups, mut timed)) = (Instant::now(), (batches.validation_groups(), 0));
+    while timed < groups && (timed < 2 || start.elapsed() < TIMED / 3) {
+        timed += optimizer.autocast(|| batches.validate(&**model, timed)).map(|_| 1)?;
+    }
+    let validations = flags
+        .steps
+        .checked_div(*eval_every)
+        .map_or(1, |whole| whole + u32::from(!flags.steps.is_multiple_of(*eval_every)));
+    let validating = start.elapsed().as_secs_f64() / timed.max(1) as f64
+        * groups as f64
+        * f64::from(validations);
+    let total = starting.as_secs_f64()
+        + (warming - f64::from(WARM_UP) * each).max(0.0)
+        + steps * each
+        + watching
+        + validating;
+    peak = if flags.watch > 0 { peak.max(needs.peak) } else { peak };
+
+    let bound_by = |bound| {
+        profile.kernels.iter().filter(|row| row.bound == bound).map(|row| row.seconds).sum::<f64>()
+    };
+    // On the CPU the profiled step is just like the others. On a GPU it has no graph, so only its kernels count.
+    let whole = if device == halfstep::Device::Cpu {
+        profile.seconds + waiting
+    } else {
+        each.max(profile.kernel_seconds + waiting)
+    };
+    let causes = [
+        ("arithmetic", bound_by(Bound::Arithmetic)),
+        ("memory bandwidth", bound_by(Bound::Memory)),
+        ("data", waiting),
+        ("launches", (whole - profile.kernel_seconds - waiting).max(0.0)),
+    ];
+    let config = model.config();
+    let budget = Budget { config: &config, flags, device };
+    let mut report = hardware::description(device)?;
+    let figures = json!({
+        "parameters": config.parameter_count() as u64,
+        "step_ms": 1e3 * each,
+        "tokens_per_s": batches.tokens_per_step() as f64 / each,
+        "total_s": total,
+        "validation_s": validating,
+        "cost": price.map(|price| price * total / 3600.0),
+        "peak_bytes": peak,
+        "limit_bytes": device.memory()?.limit,
+        "bottleneck": causes.iter().max_by(|a, b| a.1.total_cmp(&b.1)).map(|cause| cause.0),
+        "shares": Value::from_iter(causes.map(|(cause, seconds)| (cause, seconds / whole))),
+        "largest_batch": budget.largest_batch(*savings)?,
+        "largest_batch_with_savings": budget.largest_batch(budget.most())?,
+        "savings": savings,
+        "settings": flags,
+    });
+    figures.as_object().into_iter().flatten().for_each(|(key, value)| report[key] = value.clone());
+    Ok(report)
+}
+
+fn table(report: &Value) -> String {
+    let number = |key: &str| report[key].as_f64().unwrap_or_default();
+    let size = |key| ByteSize(number(key) as u64);
+    let time = |key| match number(key) {
+        seconds @ ..120.0 => format!("{seconds:.1} s"),
+        seconds @ ..7200.0 => format!("{:.1} min", seconds / 60.0),
+        seconds => format!("{:.1} h", seconds / 3600.0),
+    };
+    let shares = report["shares"].as_object().into_iter().flatten();
+    let shares: Vec<_> = shares
+        .map(|(cause, x)| format!("{cause} {:.0}%", 100.0 * x.as_f64().unwrap_or_default()))
+        .collect();
+    let savings =
+        if report["device"] == "cpu" { "--recompute all" } else { "--recompute all --offload" };
+    let rows = [
+        ("step", format!("{:.2} ms, {:.0} tokens/s", number("step_ms"), number("tokens_per_s"))),
+        (
+            "total",
+            format!(
+                "{} for {} steps, of which validation takes {}",
+                time("total_s"),
+                report["settings"]["steps"],
+                time("validation_s")
+            ),
+        ),
+        ("peak memory", format!("{} of {}", size("peak_bytes"), size("limit_bytes"))),
+        (
+            "bottleneck",
+            format!(
+                "{} ({})",
+                report["bottleneck"].as_str().unwrap_or_default(),
+                shares.join(", ")
+            ),
+        ),
+        (
+            "largest batch",
+            format!(
+                "{}, or {} with {savings}",
+                report["largest_batch"], report["largest_batch_with_savings"]
+            ),
+        ),
+    ];
+    let cost = report["cost"]
+        .as_f64()
+        .map(|cost| ("cost", format!("{cost:.*}", if cost < 1.0 { 4 } else { 2 })));
+    rows.into_iter()
+        .chain(cost)
+        .map(|(name, value)| format!("{name:<14} {value}"))
+        .collect::<Vec<_>>()
+        .join("\n")
+}

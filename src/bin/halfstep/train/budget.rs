@@ -1,0 +1,165 @@
+//! How much memory a run needs, from dry runs, and what it must give up to fit.
+
+use anyhow::{Result, bail, ensure};
+use bytesize::ByteSize;
+use halfstep::lab::Run;
+use halfstep::memory::{self, Memory, Savings};
+use halfstep::models::Config;
+use halfstep::ops::CrossEntropy;
+use halfstep::optim::Captured;
+use halfstep::{DType, Device, Tensor, eval_mode, no_grad};
+
+use super::flags::{Flags, Recompute};
+use super::setup::optimizer;
+
+/// Batches that may be on the device beside a step's own, as they are loaded ahead.
+const AHEAD: usize = 2 * super::batches::THREADS + 1;
+
+pub struct Budget<'a> {
+    pub config: &'a Config,
+    pub flags: &'a Flags,
+    pub device: Device,
+}
+
+fn size(bytes: usize) -> ByteSize {
+    ByteSize(bytes as u64)
+}
+
+impl Budget<'_> {
+    fn layers(&self) -> usize {
+        self.config.shape()[0]
+    }
+
+    /// Those that the flags ask for.
+    pub fn asked(&self) -> Savings {
+        let mut savings = Savings::NONE;
+        savings.recomputed = if self.flags.recompute == Recompute::All { self.layers() } else { 0 };
+        (savings.offloaded, savings.optimizer) =
+            (if self.flags.offload { self.layers() } else { 0 }, self.flags.offload);
+        savings
+    }
+
+    /// All that the device can do.
+    pub fn most(&self) -> Savings {
+        let mut savings = Savings::NONE;
+        (savings.recomputed, savings.optimizer) = (self.layers(), self.device != Device::Cpu);
+        savings.offloaded = if savings.optimizer { self.layers() } else { 0 };
+        savings
+    }
+
+    /// All that a run does with memory: plain and watched steps, and validation.
+    fn rehearse(&self, savings: Savings, batch: usize) -> halfstep::Result<()> {
+        let Self { config, flags, device } = *self;
+        let mut model = config.create(device)?;
+        model.set_savings(savings);
+        let mut optimizer = optimizer(&*model, flags, savings)?;
+        let shape = [batch, flags.context.unwrap_or(1)];
+        let ids = || Tensor::zeros(&shape, DType::I64, device);
+        // More micro-batches take more room for their ids, and no more for the rest.
+        let taken = flags.accumulate.min(2);
+        let _others = Tensor::zeros(
+            &[(AHEAD + 1) * flags.accumulate - taken, 2, shape[0], shape[1]],
+            DType::I64,
+            device,
+        )?;
+        let batches =
+            (0..taken).map(|_| Ok([ids()?, ids()?])).collect::<halfstep::Result<Vec<_>>>()?;
+        let loss = CrossEntropy::new().z_loss(flags.z_loss);
+        let mut captured = Captured::new(|[ids, targets]| model.loss_by(loss, ids, targets));
+        let mut run = Run::new("").watch(flags.watch.min(1));
+        run.on_finding(|_| ());
+        for _ in 0..2 {
+            run.step(&*model, &mut optimizer, |optimizer| captured.step(optimizer, &batches))?;
+        }
+        optimizer
+            .autocast(|| no_grad(|| eval_mode(|| model.loss(&batches[0][0], &batches[0][1]))))
+            .map(drop)
+    }
+
+    pub fn needs(&self, savings: Savings, batch: usize) -> Result<Memory> {
+        Ok(memory::needs(self.device, || self.rehearse(savings, batch))?)
+    }
+
+    /// The largest `--batch` that fits the device's limit, which may be 0.
+    pub fn largest_batch(&self, savings: Savings) -> Result<usize> {
+        let limit = self.device.memory()?.limit;
+        let fits = |batch| self.needs(savings, batch).is_ok_and(|memory| memory.reserved <= limit);
+        let (mut good, mut bad) = (0, 1);
+        while bad <= 1 << 24 && fits(bad) {
+            (good, bad) = (bad, 2 * bad);
+        }
+        while bad - good > 1 && good < 1 << 24 {
+            let middle = good.midpoint(bad);
+            *if fits(middle) { &mut good } else { &mut bad } = middle;
+        }
+        Ok(good)
+    }
+
+    /// The savings to run with, and what the run then needs. It refuses one that cannot fit.
+    pub fn settle(&self) -> Result<(Savings, Memory)> {
+        let Self { config, flags, device } = *self;
+        let (limit, batch, parameters) =
+            (device.memory()?.limit, flags.batch.unwrap_or(1), config.parameter_count());
+        // Even a dry run takes time for each block.
+        ensure!(self.layers() <= 10_000, "{} blocks is past the limit of 10000", self.layers());
+        ensure!(
+            parameters < 1 << 40,
+            "the model is too large for memory: it has {parameters} parameters, and {device} has {}",
+            size(limit)
+        );
+        let fit = |least| {
+            memory::fit(device, limit, least, self.layers(), |savings| {
+                self.rehearse(savings, batch)
+            })
+        };
+        let (asked, most) = (self.asked(), self.most());
+        let needs = self.needs(asked, batch)?;
+        if needs.reserved <= limit {
+            return Ok((asked, needs));
+        }
+        let least = self.needs(most, batch)?;
+        let fitted = (least.reserved <= limit).then(|| fit(asked)).transpose()?;
+        if let Some(fitted) = fitted.filter(|_| flags.memory.is_some()) {
+            return Ok(fitted);
+        }
+        let all = if most.optimizer { "--recompute all --offload" } else { "--recompute all" };
+        let mut cures = Vec::new();
+        if fitted.is_some() {
+            cures.push(format!("--memory {}KiB", limit / 1024));
+        } else if flags.memory.is_some() {
+            cures.push(format!("--memory {}KiB", least.reserved.div_ceil(1024)));
+        }
+        // An accumulated gradient takes room of its own.
+        let mut split = flags.clone();
+        split.accumulate = flags.accumulate.max(2);
+        let savings = if flags.memory.is_some() { [most, most] } else { [asked, most] };
+        for (savings, with) in savings.into_iter().zip([String::new(), format!(" {all}")]) {
+            let largest = Budget { flags: &split, ..*self }.largest_batch(savings)?;
+            let Some(rows) =
+                (1..=largest.min(batch)).rev().find(|&rows| batch.is_multiple_of(rows))
+            else {
+                continue;
+            };
+            cures.push(format!(
+                "--batch {rows} --accumulate {}{with}",
+                flags.accumulate * (batch / rows)
+            ));
+            break;
+        }
+        let cures = if cures.is_empty() {
+            "Choose a smaller model or --context".into()
+        } else {
+            format!("These would fit: {}", cures.join("; or "))
+        };
+        let (needs, with) = if flags.memory.is_some() {
+            (least, format!("even with {all} "))
+        } else {
+            (needs, String::new())
+        };
+        bail!(
+            "the run is too large for memory: {with}it needs {} on {device}, where the limit is {}. Its tensors take {needs}. {cures}",
+            size(needs.reserved),
+            size(limit)
+        )
+    }
+}

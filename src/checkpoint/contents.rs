@@ -1,0 +1,190 @@
+//! What is in a checkpoint, and how each part gets in and out. `docs/long-runs.md` states the format.
+
+use std::borrow::Cow;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::path::PathBuf;
+
+use safetensors::{Dtype, SafeTensors, View};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::nn::{DTYPES, Module, all_of};
+use crate::random::Position;
+use crate::{DType, Device, Error, Parameter, Result, Tensor};
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct State {
+    pub step: u64,
+    pub settings: BTreeMap<String, String>,
+    pub random: Position,
+    pub frozen: BTreeSet<String>,
+    pub parts: Vec<Value>,
+}
+
+/// Changes a part, which can no longer fail.
+pub type Commit<'a> = Box<dyn FnOnce() + 'a>;
+
+/// The methods of [`Part`](super::Part), which only this crate can name.
+pub trait Stored {
+    fn save(&mut self, to: &mut Writer) -> Result<Value>;
+    fn load(&mut self, saved: Value, from: &Reader) -> Result<Commit<'_>>;
+}
+
+pub(crate) fn to_json(state: impl Serialize) -> Result<Value> {
+    serde_json::to_value(state)
+        .map_err(|error| Error::op("checkpoint", format!("JSON cannot hold this state: {error}")))
+}
+
+pub(crate) fn from_json<T: DeserializeOwned>(saved: Value) -> Result<T> {
+    serde_json::from_value(saved).map_err(|error| {
+        Error::Mismatch(format!("a part is not of the kind that was saved there: {error}"))
+    })
+}
+
+impl<T: Serialize + DeserializeOwned> Stored for T {
+    fn save(&mut self, _: &mut Writer) -> Result<Value> {
+        let saved = to_json(&*self)?;
+        // Now, and not when the run has been lost.
+        T::deserialize(&saved).map_err(|error| Error::op("checkpoint", format!("this state would not load again ({error}); JSON has no infinity or NaN, so use an Option")))?;
+        Ok(saved)
+    }
+
+    fn load(&mut self, saved: Value, _: &Reader) -> Result<Commit<'_>> {
+        from_json(saved).map(|saved| Box::new(|| *self = saved) as Commit)
+    }
+}
+
+/// Fails with each setting that differs.
+pub(crate) fn require_same(
+    then: &BTreeMap<String, String>,
+    now: &BTreeMap<String, String>,
+) -> Result<()> {
+    let differs = |name: &String| {
+        let [was, is] = [then, now].map(|all| all.get(name).map_or("not set", String::as_str));
+        (was != is).then(|| format!("{name} was {was}, and is now {is}"))
+    };
+    let differences: Vec<_> = then
+        .keys()
+        .chain(now.keys())
+        .collect::<BTreeSet<_>>()
+        .into_iter()
+        .filter_map(differs)
+        .collect();
+    if differences.is_empty() { Ok(()) } else { Err(Error::Mismatch(differences.join("; "))) }
+}
+
+/// A tensor's values as they were.
+pub struct Snapshot(pub DType, pub Vec<usize>, pub Vec<u8>);
+
+impl Snapshot {
+    pub(crate) fn of(x: &Tensor) -> Result<Self> {
+        Ok(Self(x.dtype(), x.shape().into(), x.to_bytes()?))
+    }
+}
+
+impl View for Snapshot {
+    fn dtype(&self) -> Dtype {
+        DTYPES.iter().find(|(_, dtype)| *dtype == self.0).expect("all are listed").0
+    }
+
+    fn shape(&self) -> &[usize] {
+        &self.1
+    }
+
+    fn data(&self) -> Cow<'_, [u8]> {
+        Cow::Borrowed(&self.2)
+    }
+
+    fn data_len(&self) -> usize {
+        self.2.len()
+    }
+}
+
+/// Gathers a checkpoint.
+pub struct Writer {
+    /// Every parameter and buffer, by path.
+    pub(crate) model: Vec<(String, Parameter)>,
+    pub(super) tensors: Vec<(String, Snapshot)>,
+    /// Files that must be on the disk before the checkpoint is.
+    pub(crate) logs: Vec<(PathBuf, File)>,
+}
+
+impl Writer {
+    pub(super) fn new(model: &(impl Module + ?Sized)) -> Result<Self> {
+        let model = all_of(model)?;
+        let tensors =
+            model.iter().map(|(path, x)| Ok((format!("model.{path}"), Snapshot::of(&x.stored())?)));
+        Ok(Self { tensors: tensors.collect::<Result<_>>()?, model, logs: Vec::new() })
+    }
+
+    pub(super) fn frozen(&self) -> BTreeSet<String> {
+        self.model.iter().filter(|(_, x)| x.is_frozen()).map(|(path, _)| path.clone()).collect()
+    }
+
+    /// Adds a tensor that belongs to the parameter at `path`, and gives its name.
+    pub(crate) fn add(&mut self, path: &str, tensor: Snapshot) -> String {
+        let name = format!("state.{}.{path}", self.tensors.len());
+        self.tensors.push((name.clone(), tensor));
+        name
+    }
+}
+
+/// Hands out a checkpoint's tensors.
+pub struct Reader<'a> {
+    pub(crate) model: Vec<(String, Parameter)>,
+    tensors: SafeTensors<'a>,
+}
+
+impl<'a> Reader<'a> {
+    pub(super) fn new(model: &(impl Module + ?Sized), bytes: &'a [u8]) -> Result<Self> {
+        let tensors = SafeTensors::deserialize(bytes)
+            .map_err(|error| Error::Mismatch(format!("the tensors do not load: {error}")))?;
+        Ok(Self { model: all_of(model)?, tensors })
+    }
+
+    pub(crate) fn tensor(&self, name: &str, device: Device) -> Result<Tensor> {
+        let view = self
+            .tensors
+            .tensor(name)
+            .map_err(|_| Error::Mismatch(format!("the checkpoint has no {name}")))?;
+        let dtype = DTYPES
+            .iter()
+            .find(|(known, _)| *known == view.dtype())
+            .ok_or_else(|| Error::Mismatch(format!("{name} is {}", view.dtype())))?;
+        Tensor::from_bytes(view.data(), dtype.1, view.shape(), device)
+    }
+
+    /// Each parameter with its saved value, which is read only as it is asked for.
+    pub(super) fn model(&self) -> Result<impl Iterator<Item = Result<(&Parameter, Tensor)>>> {
+        let shape = |name: &str, shape: &[usize]| (name.to_owned(), format!("{shape:?}"));
+        let saved = self
+            .tensors
+            .iter()
+            .filter_map(|(name, x)| Some(shape(name.strip_prefix("model.")?, x.shape())));
+        let saved: BTreeMap<_, _> = saved.collect();
+        let own: BTreeMap<_, _> =
+            self.model.iter().map(|(path, x)| shape(path, x.stored().shape())).collect();
+        // One difference is enough to tell, where there may be hundreds.
+        if let Some(path) =
+            saved.keys().chain(own.keys()).find(|&path| saved.get(path) != own.get(path))
+        {
+            let only = |all: &BTreeMap<_, String>| {
+                all.get(path)
+                    .map(|shape| (format!("the shape of {path}"), shape.clone()))
+                    .into_iter()
+                    .collect()
+            };
+            require_same(&only(&saved), &only(&own))?;
+        }
+        Ok(self
+            .model
+            .iter()
+            .map(|(path, x)| Ok((x, self.tensor(&format!("model.{path}"), Device::Cpu)?))))
+    }
+
+    pub(super) fn freeze(&self, frozen: &BTreeSet<String>) {
+        self.model.iter().for_each(|(path, x)| x.set_frozen(frozen.contains(path)));
+    }
+}

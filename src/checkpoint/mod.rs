@@ -1,0 +1,176 @@
+//! Saving all that a run depends on, so that it can go on to the same bits.
+//!
+//! ```
+//! use halfstep::checkpoint::Checkpoints;
+//! use halfstep::nn::{Layer, Linear, Module};
+//! use halfstep::optim::{AdamW, Optimizer};
+//! use halfstep::{Device, Tensor};
+//!
+//! # let folder = tempfile::tempdir().unwrap();
+//! let model = Linear::new(4, 1, Device::Cpu)?;
+//! let mut optimizer = Optimizer::new(model.parameters(), AdamW::new(0.01));
+//! let mut losses: Vec<f64> = Vec::new();
+//! let mut checkpoints = Checkpoints::open(&folder)?.setting("batch", 8);
+//! let done = checkpoints.resume(&model, &mut [&mut optimizer, &mut losses])?;
+//! for step in done.unwrap_or(0) + 1..=100 {
+//!     optimizer.backward(&model.forward(&Tensor::randn(&[8, 4], Device::Cpu)?)?.norm(..)?)?;
+//!     losses.push(optimizer.step()?.loss);
+//!     if step % 50 == 0 {
+//!         checkpoints.save(step, &model, &mut [&mut optimizer, &mut losses])?;
+//!     }
+//! }
+//! checkpoints.wait()?;
+//! # Ok::<(), halfstep::Error>(())
+//! ```
+
+pub(crate) mod contents;
+mod signals;
+mod store;
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::fs::File;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::thread::JoinHandle;
+
+use contents::{Reader, State, Writer};
+pub use signals::Signals;
+
+use crate::nn::Module;
+use crate::random::Position;
+use crate::{Error, Result};
+
+/// What a checkpoint holds beside the model: an [`Optimizer`](crate::optim::Optimizer), a
+/// [`Run`](crate::lab::Run), or any state of your own that `serde` can write as JSON and read again.
+pub trait Part: contents::Stored {}
+
+impl<T: contents::Stored> Part for T {}
+
+/// The checkpoints of one run, in `checkpoints/` of its folder. The newest two are kept.
+pub struct Checkpoints {
+    folder: PathBuf,
+    settings: BTreeMap<String, String>,
+    writing: Option<JoinHandle<Result<()>>>,
+    /// Whether any that are there now are this run's.
+    is_own: bool,
+    _lock: File,
+}
+
+impl Checkpoints {
+    /// Makes the folder if need be, and keeps other processes out of it until this is dropped.
+    pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
+        let folder = folder.as_ref().to_owned();
+        let _lock = store::lock(&folder)?;
+        let is_own = store::steps(&folder)?.is_empty();
+        Ok(Self { folder, settings: BTreeMap::new(), writing: None, is_own, _lock })
+    }
+
+    /// Names something that a resumed run must share, such as the batch size or a checksum of the data.
+    pub fn setting(mut self, name: &str, value: impl Display) -> Self {
+        self.settings.insert(name.into(), value.to_string());
+        self
+    }
+
+    /// Restores the newest whole checkpoint and gives its step, or `None` if there is none: the model's
+    /// parameters and buffers, this thread's random stream, and `parts` in the order in which they were
+    /// saved. A damaged one is reported on stderr, and moved to `damaged/`.
+    ///
+    /// Call it when all is built, just before the first step. If a setting or a shape differs, it fails.
+    pub fn resume(
+        &mut self,
+        model: &(impl Module + ?Sized),
+        parts: &mut [&mut dyn Part],
+    ) -> Result<Option<u64>> {
+        self.wait()?;
+        for step in store::steps(&self.folder)?.into_iter().rev() {
+            match store::read(&self.folder, step)? {
+                Ok((state, tensors)) => {
+                    self.restore(state, &Reader::new(model, &tensors)?, parts)?;
+                    self.is_own = true;
+                    return Ok(Some(step));
+                }
+                Err(damage) => {
+                    let place = store::set_aside(&self.folder, step)?;
+                    _ = writeln!(
+                        std::io::stderr(),
+                        "warning: the checkpoint of step {step} is damaged ({damage}), and is now in {}",
+                        place.display()
+                    );
+                }
+            }
+        }
+        self.is_own = true;
+        Ok(None)
+    }
+
+    fn restore(&self, state: State, reader: &Reader, parts: &mut [&mut dyn Part]) -> Result<()> {
+        contents::require_same(&state.settings, &self.settings)?;
+        if state.parts.len() != parts.len() {
+            return Err(Error::Mismatch(format!(
+                "{} parts were saved, and {} are given",
+                state.parts.len(),
+                parts.len()
+            )));
+        }
+        // All is read and checked before anything changes.
+        let weights = reader.model()?;
+        let each = parts.iter_mut().zip(state.parts).map(|(part, saved)| part.load(saved, reader));
+        each.collect::<Result<Vec<_>>>()?.into_iter().for_each(|commit| commit());
+        for weight in weights {
+            weight.and_then(|(parameter, value)| parameter.set(&value))?;
+        }
+        reader.freeze(&state.frozen);
+        state.random.resume();
+        Ok(())
+    }
+
+    /// Copies everything to the host, between two steps, and leaves a thread to write it. It first waits
+    /// for the save before, and gives that one's error.
+    pub fn save(
+        &mut self,
+        step: u64,
+        model: &(impl Module + ?Sized),
+        parts: &mut [&mut dyn Part],
+    ) -> Result<()> {
+        self.wait()?;
+        if !self.is_own {
+            return Err(Error::file(
+                &self.folder,
+                "it holds an earlier run's checkpoints; resume from them, or choose another folder",
+            ));
+        }
+        let mut writer = Writer::new(model)?;
+        let parts = parts.iter_mut().map(|part| part.save(&mut writer)).collect::<Result<_>>()?;
+        let (settings, frozen, folder) =
+            (self.settings.clone(), writer.frozen(), self.folder.clone());
+        let state = State { step, settings, random: Position::current(), frozen, parts };
+        let Writer { tensors, logs, .. } = writer;
+        let thread = std::thread::Builder::new()
+            .spawn(move || store::write(&folder, &state, tensors, &logs));
+        self.writing = Some(thread.map_err(|error| Error::file(&self.folder, error))?);
+        Ok(())
+    }
+
+    /// Fails if the last save has failed by now. It does not wait.
+    pub fn check(&mut self) -> Result<()> {
+        if self.writing.as_ref().is_some_and(JoinHandle::is_finished) {
+            self.wait()
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Waits until the last save is on the disk. Dropping this waits too, but cannot tell you of an error.
+    pub fn wait(&mut self) -> Result<()> {
+        self.writing.take().map_or(Ok(()), |thread| {
+            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        })
+    }
+}
+
+impl Drop for Checkpoints {
+    fn drop(&mut self) {
+        self.writing.take().map(JoinHandle::join);
+    }
+}

@@ -1,0 +1,195 @@
+//! Checkpoints on the disk. One is written beside `checkpoints/` and moved in when it is whole and
+//! synced, so a kill at any moment leaves only whole ones there.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+
+use memmap2::Mmap;
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+use super::contents::{Snapshot, State};
+use crate::{Error, Result};
+
+const FORMAT_VERSION: u64 = 1;
+const KEPT: usize = 2;
+const ALL: &str = "checkpoints";
+const PARTIAL: &str = "checkpoint.partial";
+const STATE: &str = "state.json";
+const TENSORS: &str = "tensors.safetensors";
+
+/// The checksum is of the text of the rest.
+#[derive(Serialize, Deserialize)]
+struct Sealed {
+    crc32c: u32,
+    checkpoint: Box<RawValue>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Header<S> {
+    format_version: u64,
+    tensors_crc32c: u32,
+    #[serde(flatten)]
+    state: S,
+}
+
+fn at(path: &Path) -> impl Fn(io::Error) -> Error {
+    move |error| Error::file(path, error)
+}
+
+fn place(folder: &Path, step: u64) -> PathBuf {
+    folder.join(ALL).join(format!("step-{step:08}"))
+}
+
+pub(super) fn lock(folder: &Path) -> Result<File> {
+    let path = folder.join(".lock");
+    let file = fs::create_dir_all(folder)
+        .and_then(|()| File::options().create(true).append(true).open(&path));
+    let file = file.map_err(at(folder))?;
+    match file.try_lock() {
+        Err(TryLockError::WouldBlock) => {
+            Err(Error::file(folder, "another process is writing this run"))
+        }
+        outcome => outcome.map(|()| file).map_err(|error| Error::file(&path, error)),
+    }
+}
+
+/// Of those in the folder, in order.
+pub(super) fn steps(folder: &Path) -> Result<Vec<u64>> {
+    let entries = match fs::read_dir(folder.join(ALL)) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+        entries => entries
+            .and_then(Iterator::collect::<io::Result<Vec<_>>>)
+            .map_err(at(&folder.join(ALL)))?,
+    };
+    let step = |entry: &fs::DirEntry| {
+        entry
+            .file_name()
+            .to_str()?
+            .strip_prefix("step-")?
+            .parse()
+            .ok()
+            .filter(|&step| place(folder, step) == entry.path())
+    };
+    let mut steps: Vec<u64> = entries.iter().filter_map(step).collect();
+    steps.sort_unstable();
+    Ok(steps)
+}
+
+fn map(path: &Path) -> io::Result<Mmap> {
+    // SAFETY: the map is only read, and the lock keeps other runs from writing the file.
+    unsafe { Mmap::map(&File::open(path)?) }
+}
+
+fn sync(path: &Path) -> Result<()> {
+    // Only Unix can sync a folder, and only it needs to.
+    if cfg!(unix) || path.is_file() {
+        File::options()
+            .read(true)
+            .write(path.is_file())
+            .open(path)
+            .and_then(|file| file.sync_all())
+            .map_err(at(path))?;
+    }
+    Ok(())
+}
+
+/// Takes a checkpoint out of its place at once, and then deletes it.
+fn remove(folder: &Path, step: u64) -> Result<()> {
+    let (old, partial) = (place(folder, step), folder.join("checkpoint.old"));
+    _ = fs::remove_dir_all(&partial);
+    fs::rename(&old, &partial).and_then(|()| fs::remove_dir_all(&partial)).map_err(at(&old))
+}
+
+pub(super) fn write(
+    folder: &Path,
+    state: &State,
+    tensors: Vec<(String, Snapshot)>,
+    logs: &[(PathBuf, File)],
+) -> Result<()> {
+    let (partial, whole) = (folder.join(PARTIAL), place(folder, state.step));
+    let fill = || {
+        _ = fs::remove_dir_all(&partial);
+        fs::create_dir(&partial).map_err(at(&partial))?;
+        let [of_tensors, of_state] = [TENSORS, STATE].map(|name| partial.join(name));
+        safetensors::serialize_to_file(tensors, None, &of_tensors)
+            .map_err(|error| Error::file(&of_tensors, error))?;
+        let tensors_crc32c = crc32c::crc32c(&map(&of_tensors).map_err(at(&of_tensors))?);
+        let header = Header { format_version: FORMAT_VERSION, tensors_crc32c, state };
+        let sealed = serde_json::value::to_raw_value(&header).and_then(|checkpoint| {
+            serde_json::to_vec(&Sealed {
+                crc32c: crc32c::crc32c(checkpoint.get().as_bytes()),
+                checkpoint,
+            })
+        });
+        sealed
+            .map_err(io::Error::from)
+            .and_then(|bytes| fs::write(&of_state, bytes))
+            .map_err(at(&of_state))?;
+        logs.iter().try_for_each(|(path, file)| file.sync_data().map_err(at(path)))?;
+        [&of_tensors, &of_state, &partial].into_iter().try_for_each(|path| sync(path))
+    };
+    fill().inspect_err(|_| _ = fs::remove_dir_all(&partial))?;
+    if whole.exists() {
+        remove(folder, state.step)?;
+    }
+    fs::create_dir_all(folder.join(ALL))
+        .and_then(|()| fs::rename(&partial, &whole))
+        .map_err(at(&whole))?;
+    sync(&folder.join(ALL)).and_then(|()| sync(folder))?;
+    steps(folder)?.into_iter().rev().skip(KEPT).try_for_each(|step| remove(folder, step))
+}
+
+/// The inner error says how the checkpoint is damaged. One that merely cannot be read now is not.
+pub(super) fn read(folder: &Path, step: u64) -> Result<Result<(State, Mmap), String>> {
+    let (whole, mut maps) = (place(folder, step), Vec::new());
+    for name in [TENSORS, STATE] {
+        match map(&whole.join(name)) {
+            Err(error)
+                if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) =>
+            {
+                return Ok(Err(format!("{name} is missing")));
+            }
+            bytes => maps.push(bytes.map_err(at(&whole.join(name)))?),
+        }
+    }
+    let sealed = serde_json::from_slice::<Sealed>(&maps[1]).ok();
+    let Some(sealed) = sealed.filter(|x| x.crc32c == crc32c::crc32c(x.checkpoint.get().as_bytes()))
+    else {
+        return Ok(Err(format!("{STATE} is cut short or fails its checksum")));
+    };
+    let unreadable = |error| Error::file(&whole.join(STATE), error);
+    let any: serde_json::Value =
+        serde_json::from_str(sealed.checkpoint.get()).map_err(unreadable)?;
+    if any["format_version"] != FORMAT_VERSION {
+        return Err(Error::file(
+            &whole,
+            format!(
+                "its format {} is from a newer halfstep; this one reads {FORMAT_VERSION}",
+                any["format_version"]
+            ),
+        ));
+    }
+    let header: Header<State> = serde_json::from_value(any).map_err(unreadable)?;
+    Ok(match maps.swap_remove(0) {
+        tensors if crc32c::crc32c(&tensors) != header.tensors_crc32c => {
+            Err(format!("{TENSORS} is cut short or fails its checksum"))
+        }
+        _ if header.state.step != step => Err(format!("it holds step {}", header.state.step)),
+        tensors => Ok((header.state, tensors)),
+    })
+}
+
+/// Moves a damaged checkpoint out of the way, and gives its new place.
+pub(super) fn set_aside(folder: &Path, step: u64) -> Result<PathBuf> {
+    let old = place(folder, step);
+    let free = (1..)
+        .map(|n| folder.join(format!("damaged/step-{step:08}-{n}")))
+        .find(|path| !path.exists())
+        .unwrap_or_default();
+    fs::create_dir_all(folder.join("damaged"))
+        .and_then(|()| fs::rename(&old, &free))
+        .map_err(at(&old))?;
+    Ok(free)
+}

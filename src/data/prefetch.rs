@@ -1,0 +1,175 @@
+//! Batches that background threads prepare, and a GPU copies while it computes.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, sync_channel};
+use std::thread::JoinHandle;
+
+use super::loading;
+use crate::error::require;
+use crate::random::Position;
+use crate::tensor::parked::{InFlight, Parked};
+use crate::{Device, Error, Result, Tensor};
+
+/// What a loader gives: a tensor, or arrays, vectors and pairs of them.
+pub trait Batch: Send + 'static {
+    /// Each of its tensors, always in one order.
+    fn tensors(&mut self) -> Vec<&mut Tensor>;
+}
+
+impl Batch for Tensor {
+    fn tensors(&mut self) -> Vec<&mut Tensor> {
+        vec![self]
+    }
+}
+
+impl<B: Batch, const N: usize> Batch for [B; N] {
+    fn tensors(&mut self) -> Vec<&mut Tensor> {
+        self.iter_mut().flat_map(B::tensors).collect()
+    }
+}
+
+impl<B: Batch> Batch for Vec<B> {
+    fn tensors(&mut self) -> Vec<&mut Tensor> {
+        self.iter_mut().flat_map(B::tensors).collect()
+    }
+}
+
+impl<A: Batch, B: Batch> Batch for (A, B) {
+    fn tensors(&mut self) -> Vec<&mut Tensor> {
+        self.0.tensors().into_iter().chain(self.1.tensors()).collect()
+    }
+}
+
+/// A batch, and for each of its tensors that has to move to a GPU, how far that has got.
+type Moving<B, Stage> = Result<(B, Vec<Option<Stage>>)>;
+
+type Worker<B> = (Receiver<Moving<B, Parked>>, JoinHandle<()>);
+
+/// An iterator over a loader's batches, on a device. Each thread keeps up to two ready. For a GPU it
+/// puts them in pinned memory, from which the next is copied while the present step runs.
+///
+/// ```
+/// use halfstep::data::Prefetch;
+/// use halfstep::{Device, Tensor};
+///
+/// let load = |number: u64| Tensor::randn(&[32, 8], Device::Cpu)? + number as f64;
+/// for batch in Prefetch::numbered(0..10, 2, Device::best(), load)? {
+///     assert_eq!(batch?.device(), Device::best());
+/// }
+/// # Ok::<(), halfstep::Error>(())
+/// ```
+pub struct Prefetch<B> {
+    /// They take turns.
+    workers: Vec<Worker<B>>,
+    turn: usize,
+    device: Device,
+    ahead: Option<Moving<B, InFlight>>,
+}
+
+impl<B: Batch> Prefetch<B> {
+    /// Runs any loader on one thread, whose random stream follows from this thread's [`seed`](crate::seed).
+    pub fn new(
+        loader: impl IntoIterator<Item = Result<B>, IntoIter: Send + 'static>,
+        device: Device,
+    ) -> Result<Self> {
+        Self::of([loader.into_iter()], device)
+    }
+
+    /// Calls `load` with each of `numbers`, on 1 to 256 threads, and gives the batches in order. Each call has
+    /// a random stream that follows from the [`seed`](crate::seed) and its number alone. So the threads change no bit,
+    /// and a resumed run only has to start from its step.
+    pub fn numbered(
+        numbers: Range<u64>,
+        threads: usize,
+        device: Device,
+        load: impl Fn(u64) -> Result<B> + Send + Sync + 'static,
+    ) -> Result<Self> {
+        require!(
+            (1..=256).contains(&threads),
+            "prefetch",
+            "threads must be from 1 to 256, not {threads}"
+        );
+        let (load, position) = (Arc::new(load), Position::current());
+        let share = |first| {
+            let load = load.clone();
+            numbers
+                .clone()
+                .skip(first)
+                .step_by(threads)
+                .map(move |number| position.branch(number).replay(|| load(number)))
+        };
+        Self::of((0..threads).map(share), device)
+    }
+
+    fn of(
+        loaders: impl IntoIterator<Item: Iterator<Item = Result<B>> + Send + 'static>,
+        device: Device,
+    ) -> Result<Self> {
+        let stage = move |mut batch: B| {
+            let one = |x: &mut Tensor| match x.device() {
+                Device::Cpu if device != Device::Cpu => Parked::bound_for(x, device).map(Some),
+                _ => x.to_device(device).map(|moved| *x = moved).map(|()| None),
+            };
+            batch
+                .tensors()
+                .into_iter()
+                .map(one)
+                .collect::<Result<_>>()
+                .map(|parked| (batch, parked))
+        };
+        let position = Position::current().branch(u64::MAX);
+        let start = |mut loader: _| {
+            let (sender, receiver) = sync_channel(1);
+            let send = move |batch: Result<B>| sender.send(batch.and_then(stage)).ok();
+            let work = move || _ = position.replay(|| Iterator::try_for_each(&mut loader, send));
+            let thread = std::thread::Builder::new().name("halfstep-data".into()).spawn(work);
+            Ok((
+                receiver,
+                thread.map_err(|error| Error::op("prefetch", format!("no thread: {error}")))?,
+            ))
+        };
+        Ok(Self {
+            workers: loaders.into_iter().map(start).collect::<Result<_>>()?,
+            turn: 0,
+            device,
+            ahead: None,
+        })
+    }
+
+    /// Takes the next batch from its thread, and starts its copies. A loader's panic is raised here.
+    fn receive(&mut self) -> Option<Moving<B, InFlight>> {
+        let Ok(staged) = self.workers.get(self.turn)?.0.recv() else {
+            let ended = std::mem::take(&mut self.workers).swap_remove(self.turn).1;
+            return ended.join().map_or_else(|panic| std::panic::resume_unwind(panic), |()| None);
+        };
+        self.turn = (self.turn + 1) % self.workers.len();
+        Some(staged.and_then(|(batch, parked)| {
+            let fetch =
+                |parked: Option<Parked>| parked.map(|mut parked| parked.fetch()).transpose();
+            Ok((batch, parked.into_iter().map(fetch).collect::<Result<_>>()?))
+        }))
+    }
+}
+
+impl<B: Batch> Iterator for Prefetch<B> {
+    type Item = Result<B>;
+
+    fn next(&mut self) -> Option<Result<B>> {
+        loading(|| {
+            let moving = self.ahead.take().or_else(|| self.receive())?;
+            if self.device != Device::Cpu {
+                self.ahead = self.receive();
+            }
+            Some(moving.and_then(|(mut batch, copies)| {
+                for (x, copy) in batch.tensors().into_iter().zip(copies) {
+                    copy.map(InFlight::land)
+                        .transpose()?
+                        .into_iter()
+                        .for_each(|landed| *x = landed);
+                }
+                Ok(batch)
+            }))
+        })
+    }
+}

@@ -1,0 +1,133 @@
+//! Pinned host memory, and the second stream that copies to and from it while the GPU computes.
+//!
+//! A copy starts once the kernels that were queued before it are done. The kernels that need it done
+//! are put behind its [`Fence`], so the host never waits.
+
+use std::sync::Arc;
+
+use cudarc::driver::{result as driver, sys};
+
+use super::cuda::failed;
+use super::graph::recording;
+use super::pool::block_size;
+use super::{Gpu, is_dry};
+use crate::{Error, Result};
+
+/// A place in a stream.
+pub(crate) struct Fence(&'static Gpu, sys::CUevent);
+
+// SAFETY: the driver's events may be used from any thread that has bound their context.
+unsafe impl Send for Fence {}
+// SAFETY: as above.
+unsafe impl Sync for Fence {}
+
+impl Fence {
+    fn after(gpu: &'static Gpu, stream: sys::CUstream) -> Result<Self> {
+        gpu.bind()?;
+        let event = driver::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING);
+        let fence = Self(gpu, event.map_err(failed("to make an event"))?);
+        // SAFETY: the event was just made, and streams are never destroyed.
+        unsafe { driver::event::record(fence.1, stream) }.map_err(failed("to record an event"))?;
+        Ok(fence)
+    }
+
+    fn precede(&self, stream: sys::CUstream) -> Result<()> {
+        self.0.bind()?;
+        let plain = sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT;
+        // SAFETY: the event lives until this is dropped, and streams are never destroyed.
+        unsafe { driver::stream::wait_event(stream, self.1, plain) }
+            .map_err(failed("to order its streams"))
+    }
+
+    /// Puts the kernels that are queued from now on behind it.
+    pub fn precede_kernels(&self) -> Result<()> {
+        self.precede(self.0.stream)
+    }
+}
+
+impl Drop for Fence {
+    fn drop(&mut self) {
+        if self.0.bind().is_ok() {
+            // SAFETY: the event is this fence's own. The driver frees it once it has passed.
+            _ = unsafe { driver::event::destroy(self.1) };
+        }
+    }
+}
+
+/// Pinning is slow, so blocks are kept for the life of the process.
+#[derive(Default)]
+pub(super) struct Block {
+    address: usize,
+    size: usize,
+    /// After the last copy that used it.
+    busy: Option<Arc<Fence>>,
+}
+
+/// A buffer that returns to its GPU's cache when dropped. In a dry run it has no memory.
+pub(crate) struct Pinned {
+    gpu: &'static Gpu,
+    block: Block,
+    pub bytes: usize,
+}
+
+impl Pinned {
+    pub fn new(gpu: &'static Gpu, bytes: usize) -> Result<Self> {
+        if is_dry() {
+            return Ok(Self { gpu, block: Block::default(), bytes });
+        }
+        let (size, mut cache) = (block_size(bytes), gpu.pinned.lock());
+        if let Some(place) = cache.iter().position(|block| block.size == size) {
+            return Ok(Self { gpu, block: cache.remove(place), bytes });
+        }
+        gpu.bind()?;
+        // SAFETY: the block is filled before any slice is made of it. With no flags it is not
+        // write-combined, which would be slow to read.
+        let start = unsafe {
+            driver::malloc_host(size, 0).inspect(|start| start.cast::<u8>().write_bytes(0, size))
+        };
+        let start = start.map_err(failed(&format!("to pin {size} bytes of host memory")))?;
+        Ok(Self { gpu, block: Block { address: start as usize, size, busy: None }, bytes })
+    }
+
+    /// Its bytes, once its last copy is done.
+    pub fn contents(&mut self) -> Result<&mut [u8]> {
+        if self.block.address == 0 {
+            return Err(Error::op("offload", "a tensor of a dry run has no values"));
+        } else if let Some(fence) = self.block.busy.take() {
+            self.gpu.bind()?;
+            // SAFETY: the event lives as long as its fence.
+            unsafe { driver::event::synchronize(fence.1) }.map_err(failed("in queued work"))?;
+        }
+        // SAFETY: the block is this buffer's own, and no copy uses it any more.
+        Ok(unsafe { std::slice::from_raw_parts_mut(self.block.address as *mut u8, self.bytes) })
+    }
+
+    /// Starts a copy from or to the device buffer at `address`, which has as many bytes. That must not
+    /// be used or freed until the fence precedes the kernels.
+    pub fn copy(&mut self, address: u64, to_host: bool) -> Result<Option<Arc<Fence>>> {
+        recording(|recording| recording.obstruct("it offloads"));
+        if self.block.address == 0 || self.bytes == 0 {
+            return Ok(None);
+        }
+        let (gpu, host) = (self.gpu, self.block.address as *mut std::ffi::c_void);
+        Fence::after(gpu, gpu.stream)?.precede(gpu.copy_stream)?;
+        // SAFETY: the block is never freed, and the host does not touch it again before the fence.
+        let status = unsafe {
+            match to_host {
+                true => sys::cuMemcpyDtoHAsync_v2(host, address, self.bytes, gpu.copy_stream),
+                false => sys::cuMemcpyHtoDAsync_v2(address, host, self.bytes, gpu.copy_stream),
+            }
+        };
+        status.result().map_err(failed("to copy to or from pinned memory"))?;
+        self.block.busy = Some(Arc::new(Fence::after(gpu, gpu.copy_stream)?));
+        Ok(self.block.busy.clone())
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        if self.block.address != 0 {
+            self.gpu.pinned.lock().push(std::mem::take(&mut self.block));
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! An optimizer in a checkpoint.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::Optimizer;
+use super::slot::Slot;
+use crate::checkpoint::contents::{
+    Commit, Reader, Snapshot, Stored, Writer, from_json, require_same, to_json,
+};
+use crate::error::require;
+use crate::random::Dice;
+use crate::tensor::Role;
+use crate::{Error, Parameter, Result};
+
+#[derive(Serialize, Deserialize)]
+struct Saved {
+    settings: BTreeMap<String, String>,
+    /// Each group's full rate, which a script may have changed.
+    rates: Vec<f64>,
+    /// The loss scale, the steps since it changed, and the updates. There are none before a step.
+    counts: Option<(f32, u32, u32)>,
+    skips_in_a_row: u32,
+    dice: Dice,
+    parameters: Vec<SavedSlot>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct SavedSlot {
+    path: String,
+    group: usize,
+    updates: u32,
+    /// Names of tensors.
+    state: Vec<String>,
+    carry: Option<String>,
+}
+
+fn paths(slots: &[Slot], model: &[(String, Parameter)]) -> Result<Vec<String>> {
+    let known: BTreeMap<_, _> = model.iter().map(|(path, x)| (x.id(), path)).collect();
+    let path = |Slot { parameter, .. }: &Slot| {
+        let why = || {
+            Error::op(
+                "checkpoint",
+                format!("an optimizer has {parameter:?}, which is not in the model"),
+            )
+        };
+        known.get(&parameter.id()).map(|&path| path.clone()).ok_or_else(why)
+    };
+    slots.iter().map(path).collect()
+}
+
+impl Optimizer {
+    /// Those that a resumed run must share, as far as an optimizer can tell them.
+    fn settings(&self) -> BTreeMap<String, String> {
+        let kept = self
+            .slots
+            .iter()
+            .filter(|x| self.kept.as_ref().is_some_and(|kept| kept.contains(&x.parameter.id())));
+        let own = [
+            ("precision", self.recipe().to_string()),
+            ("clip norm", self.clip_norm.to_string()),
+            ("count of parameters kept in FP32", kept.count().to_string()),
+        ];
+        let rules = self.rules.iter().enumerate().map(|(i, rule)| {
+            let kind = rule.fused().map_or("custom".into(), |x| {
+                format!("{} moments, betas {:?}, epsilon {:e}", x.moments, x.betas, x.epsilon)
+            });
+            (format!("the rule of group {i}"), format!("{kind}, decay {}", rule.weight_decay))
+        });
+        own.into_iter()
+            .map(|(name, value)| (format!("the optimizer's {name}"), value))
+            .chain(rules)
+            .collect()
+    }
+}
+
+impl Stored for Optimizer {
+    fn save(&mut self, to: &mut Writer) -> Result<Value> {
+        require!(
+            self.is_idle(),
+            "checkpoint",
+            "save between steps: this optimizer holds gradients"
+        );
+        let mut parameters = Vec::new();
+        for (path, slot) in paths(&self.slots, &to.model)?.into_iter().zip(&mut self.slots) {
+            let has_carry = slot.has_carry();
+            let parked =
+                slot.parked.iter_mut().map(|x| Ok(Snapshot(x.dtype, x.shape.clone(), x.bytes()?)));
+            let all = slot.state.iter().chain(&slot.carry).map(Snapshot::of).chain(parked);
+            let mut state = all.map(|x| Ok(to.add(&path, x?))).collect::<Result<Vec<_>>>()?;
+            let carry = state.pop_if(|_| has_carry);
+            parameters.push(SavedSlot {
+                path,
+                group: slot.group,
+                updates: slot.updates,
+                state,
+                carry,
+            });
+        }
+        to_json(Saved {
+            settings: self.settings(),
+            rates: self.rules.iter().map(|rule| rule.lr).collect(),
+            counts: self.latest.map(|x| (x.loss_scale, x.clean_steps, x.updates)),
+            skips_in_a_row: self.skips_in_a_row,
+            dice: self.dice,
+            parameters,
+        })
+    }
+
+    fn load(&mut self, saved: Value, from: &Reader) -> Result<Commit<'_>> {
+        let saved: Saved = from_json(saved)?;
+        require_same(&saved.settings, &self.settings())?;
+        let own = paths(&self.slots, &from.model)?
+            .into_iter()
+            .zip(self.slots.iter().map(|slot| slot.group));
+        if !own.eq(saved.parameters.iter().map(|x| (x.path.clone(), x.group))) {
+            return Err(Error::Mismatch(
+                "an optimizer has other parameters or groups than the one that was saved".into(),
+            ));
+        }
+        // So that the saved weights are not rounded again.
+        self.adopt()?;
+        let (device, mut slots) = (self.device()?, Vec::new());
+        for (old, saved) in self.slots.iter().zip(saved.parameters) {
+            let read =
+                |name: &String| from.tensor(name, device).map(|x| x.with_role(Role::Optimizer));
+            let mut slot = Slot::new(old.parameter.clone(), old.group);
+            (slot.state, slot.carry) = (
+                saved.state.iter().map(read).collect::<Result<_>>()?,
+                saved.carry.as_ref().map(read).transpose()?,
+            );
+            (slot.updates, slot.recipe) = (saved.updates, old.recipe.clone());
+            let len = slot.parameter.stored().len();
+            let moments = self.rules[slot.group].fused().map(|rule| [rule.moments as usize, len]);
+            let fits = moments.is_none_or(|shape| {
+                slot.state.len() <= 1
+                    && slot.state.iter().all(|x| x.shape() == shape && x.dtype().is_float())
+            });
+            if !fits || slot.carry.as_ref().is_some_and(|x| x.len() != len) {
+                return Err(Error::Mismatch(format!(
+                    "the state of {} does not fit it",
+                    saved.path
+                )));
+            } else if self.offloads {
+                slot.park()?;
+            }
+            slots.push(slot);
+        }
+        Ok(Box::new(move || {
+            self.rules.iter_mut().zip(saved.rates).for_each(|(rule, lr)| rule.lr = lr);
+            self.latest =
+                saved.counts.map(|(loss_scale, clean_steps, updates)| super::step::State {
+                    loss_scale,
+                    clean_steps,
+                    updates,
+                    ..bytemuck::Zeroable::zeroed()
+                });
+            (self.slots, self.dice, self.skips_in_a_row) =
+                (slots, saved.dice, saved.skips_in_a_row);
+            (self.sums, self.state) = Default::default();
+        }))
+    }
+}

@@ -1,0 +1,94 @@
+//! A GPU's tensors in pinned host memory, and on their way there or back.
+
+use std::sync::Arc;
+
+use super::Tensor;
+use super::bounds::Bounds;
+use crate::device::{Fence, Pinned};
+use crate::shape::Layout;
+use crate::{DType, Device, Error, Result};
+
+/// The values of a contiguous tensor.
+pub(crate) struct Parked {
+    host: Pinned,
+    pub shape: Vec<usize>,
+    pub dtype: DType,
+    device: Device,
+    bounds: Option<Bounds>,
+}
+
+/// A tensor that a copy may still use. Dropping it puts later kernels behind the copy, so that its
+/// memory can be used again.
+pub(crate) struct InFlight(Tensor, Option<Arc<Fence>>);
+
+impl InFlight {
+    pub fn land(mut self) -> Result<Tensor> {
+        self.1.take().map_or(Ok(()), |fence| fence.precede_kernels()).map(|()| self.0.clone())
+    }
+}
+
+impl Drop for InFlight {
+    fn drop(&mut self) {
+        // Such a failure is sticky, so the next call reports it.
+        _ = self.1.take().map(|fence| fence.precede_kernels());
+    }
+}
+
+/// Fails on the CPU.
+pub(crate) fn require_gpu(device: Device) -> Result<&'static crate::device::Gpu> {
+    let why = "offloading moves a GPU's tensors to the host, so on the CPU there is nothing to offload; recompute instead";
+    device.gpu()?.ok_or_else(|| Error::Setting(why.into()))
+}
+
+impl Parked {
+    fn like(x: &Tensor, device: Device) -> Result<Self> {
+        let host = Pinned::new(require_gpu(device)?, x.len() * x.dtype().size())?;
+        Ok(Self {
+            host,
+            shape: x.shape().into(),
+            dtype: x.dtype(),
+            device,
+            bounds: *x.storage.bounds.lock(),
+        })
+    }
+
+    /// Starts to copy a GPU's tensor out.
+    pub fn of(x: &Tensor) -> Result<(Self, InFlight)> {
+        let x = x.dense(x.dtype())?;
+        let mut parked = Self::like(&x, x.device())?;
+        let fence = parked.host.copy(x.address(), true)?;
+        Ok((parked, InFlight(x, fence)))
+    }
+
+    /// A CPU's tensor, ready to go to `device`.
+    pub fn bound_for(x: &Tensor, device: Device) -> Result<Self> {
+        let (x, mut parked) = (x.dense(x.dtype())?, Self::like(x, device)?);
+        let bytes = parked.host.contents()?;
+        x.read(bytes)?;
+        parked.bounds = Bounds::of(bytes, x.dtype());
+        Ok(parked)
+    }
+
+    /// Starts to copy it to its device.
+    pub fn fetch(&mut self) -> Result<InFlight> {
+        let x = Tensor::allocate(&self.shape, self.dtype, self.device)?;
+        *x.storage.bounds.lock() = self.bounds;
+        let fence = self.host.copy(x.address(), false)?;
+        Ok(InFlight(x, fence))
+    }
+
+    pub fn bytes(&mut self) -> Result<Vec<u8>> {
+        self.host.contents().map(|bytes| bytes.to_vec())
+    }
+
+    pub fn len_in_bytes(&self) -> usize {
+        self.host.bytes
+    }
+}
+
+impl Tensor {
+    /// All of the storage that this is a view of.
+    pub(crate) fn whole(&self) -> Self {
+        self.view(Layout::contiguous(&[self.storage.len()]))
+    }
+}

@@ -1,0 +1,296 @@
+//! Runs that are killed, stopped or damaged, and go on.
+
+use std::fs;
+use std::path::Path;
+use std::process::{Child, Stdio};
+use std::time::Duration;
+
+use rand::{Rng, SeedableRng};
+
+use super::*;
+
+/// Its loss scale starts too high, so some steps are skipped.
+const RUN: &str = "--data text.txt --device cpu --precision fp16 --dropout 0.1 --lr 0.03";
+
+fn lines(folder: &Path) -> usize {
+    fs::read(folder.join("metrics.jsonl"))
+        .map_or(0, |bytes| bytes.iter().filter(|&&x| x == b'\n').count())
+}
+
+fn checkpoints(folder: &Path) -> Vec<PathBuf> {
+    let mut all: Vec<_> =
+        folder.join("checkpoints").read_dir().unwrap().map(|x| x.unwrap().path()).collect();
+    all.sort();
+    all
+}
+
+fn stderr(output: &Output) -> String {
+    String::from_utf8_lossy(&output.stderr).into()
+}
+
+impl Place {
+    /// Starts a run in `out`, and returns once it has logged this many steps, or has ended.
+    fn start(&self, mut command: Command, out: &str, steps: usize) -> Child {
+        let mut child = command
+            .current_dir(&self.0)
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn()
+            .unwrap();
+        while lines(&self.path(out)) < steps && child.try_wait().unwrap().is_none() {
+            std::thread::sleep(Duration::from_micros(200));
+        }
+        child
+    }
+
+    /// Kills a run of 1,000 steps in `broken` at 50 random moments, and then lets it end.
+    fn kill_50_times(&self, command: impl Fn() -> Command) {
+        let (mut random, mut in_saves) = (rand_chacha::ChaCha8Rng::seed_from_u64(1), 0);
+        for turn in 0..50 {
+            let mut child = self.start(command(), "broken", 10 * turn + random.random_range(0..20));
+            std::thread::sleep(Duration::from_micros(random.random_range(0..3000)));
+            child.kill().unwrap();
+            assert_eq!(child.wait().unwrap().code(), None, "it ended by itself in turn {turn}");
+            in_saves += usize::from(self.path("broken/checkpoint.partial").exists());
+        }
+        assert!(in_saves > 0 && !self.path("broken/damaged").exists());
+        assert!(self.start(command(), "broken", 0).wait().unwrap().success());
+    }
+
+    #[track_caller]
+    fn train_in(&self, out: &str, flags: &str) -> Run {
+        Run(self.path(out), self.run(&format!("train {MICRO} {RUN} --out {out} {flags}")).1)
+    }
+
+    /// A run of 20 steps with checkpoints of 10 and 20, whose model was never written.
+    fn unfinished(&self, out: &str) -> Vec<PathBuf> {
+        self.train_in(out, "--steps 20 --checkpoint-every 10");
+        fs::remove_dir_all(self.path(out).join("model")).unwrap();
+        checkpoints(&self.path(out))
+    }
+}
+
+fn train(flags: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_halfstep"));
+    command.args(format!("train {MICRO} {RUN} {flags}").split_whitespace());
+    command
+}
+
+#[test]
+fn a_run_that_is_killed_50_times_has_the_bits_of_an_unbroken_one() {
+    let (place, flags) = (Place::new(), "--steps 1000 --watch 7 --loss-scale dynamic --z-loss 0.9");
+    let whole = place.train_in("whole", flags);
+    place.kill_50_times(|| train(&format!("{flags} --checkpoint-every 2 --resume --out broken")));
+    let broken = Run(place.path("broken"), whole.1.clone());
+    assert!(whole.summary()["skipped_steps"].as_u64() > Some(0));
+    assert!(
+        broken.bits() == whole.bits()
+            && broken.read("numerics.jsonl") == whole.read("numerics.jsonl")
+    );
+    for key in ["findings", "steps", "skipped_steps", "val_loss"] {
+        assert_eq!(broken.summary()[key], whole.summary()[key]);
+    }
+    assert_eq!(checkpoints(&broken.0).len(), 2);
+}
+
+#[test]
+fn so_has_an_example_with_its_own_loop_and_batch_norm() {
+    let built = Command::new(env!("CARGO"))
+        .args(["build", "--quiet", "--release", "--example", "long_run"])
+        .status();
+    assert!(built.unwrap().success());
+    let example = |folder| {
+        let mut command = Command::new(
+            Path::new(env!("CARGO_TARGET_TMPDIR")).join("../release/examples/long_run"),
+        );
+        command.args([folder, "--device", "cpu", "--precision", "fp16"]);
+        command
+    };
+    let place = Place::new();
+    let whole = Run(place.path("whole"), example("whole").current_dir(&place.0).output().unwrap());
+    place.kill_50_times(|| example("broken"));
+    let broken = Run(place.path("broken"), whole.1.clone());
+    assert!(whole.metrics().len() == 1000 && whole.column("best accuracy")[9] > 95.0);
+    assert!(
+        broken.timeless() == whole.timeless()
+            && broken.read("weights.safetensors") == whole.read("weights.safetensors")
+    );
+}
+
+#[test]
+#[cfg(unix)]
+fn a_signal_leaves_a_checkpoint_and_no_second_process_gets_in() {
+    let place = Place::new();
+    let whole = place.train_in("whole", "--steps 3000");
+    for (signal, status) in [("INT", 130), ("TERM", 143)] {
+        let mut child = place.start(
+            train("--steps 3000 --resume --out broken"),
+            "broken",
+            lines(&place.path("broken")) + 5,
+        );
+        let send = |signal: &str| {
+            assert!(
+                Command::new("sh")
+                    .args(["-c", &format!("kill -s {signal} {}", child.id())])
+                    .status()
+                    .unwrap()
+                    .success()
+            )
+        };
+        send("STOP");
+        place.refuses(
+            &format!("train {MICRO} {RUN} --steps 3000 --resume --out broken"),
+            &["broken", "another process"],
+        );
+        [signal, "CONT"].into_iter().for_each(send);
+        assert_eq!(child.wait().unwrap().code(), Some(status));
+        let last = format!("step-{:08}", lines(&place.path("broken")));
+        assert!(
+            checkpoints(&place.path("broken")).last().unwrap().ends_with(last)
+                && !place.path("broken/model").exists()
+        );
+    }
+    let before = fs::read(place.path("broken/metrics.jsonl")).unwrap();
+    let resumed = place.train_in("broken", "--steps 3000 --resume --recompute all --threads 1");
+    assert!(resumed.bits() == whole.bits() && resumed.read("metrics.jsonl").starts_with(&before));
+}
+
+#[test]
+fn a_damaged_checkpoint_is_set_aside_for_the_one_before() {
+    let place = Place::new();
+    let whole = place.train_in("whole", "--steps 20").bits();
+    let damages: [fn(&mut Vec<u8>); 6] = [
+        |bytes| bytes.truncate(bytes.len() / 2),
+        |bytes| bytes.clear(),
+        |bytes| bytes[12] ^= 1,
+        |bytes| bytes[200] ^= 1,
+        |bytes| *bytes.iter_mut().nth_back(3).unwrap() ^= 4,
+        |_| (),
+    ];
+    for (name, (i, damage)) in ["state.json", "tensors.safetensors"]
+        .into_iter()
+        .flat_map(|name| damages.iter().enumerate().map(move |x| (name, x)))
+    {
+        let out = format!("{name}-{i}");
+        let file = place.unfinished(&out)[1].join(name);
+        let mut bytes = fs::read(&file).unwrap();
+        damage(&mut bytes);
+        if i == 5 { fs::remove_file(file) } else { fs::write(file, bytes) }.unwrap();
+        let run = place.train_in(&out, "--steps 20 --resume");
+        let said = stderr(&run.1);
+        assert!(
+            said.contains("step 20 is damaged")
+                && said.contains(name)
+                && said.contains("checkpoint of step 10"),
+            "{said}"
+        );
+        assert!(run.bits() == whole && run.0.join("damaged").exists());
+    }
+}
+
+#[test]
+#[cfg(unix)]
+fn a_save_that_fails_ends_the_run_and_spares_the_checkpoint_before() {
+    let place = Place::new();
+    let flags = "--schedule constant --warmup 0 --width 64 --eval-every 0 --val-fraction 0";
+    let whole = place.train_in("whole", &format!("{flags} --steps 20"));
+    place.train_in("full", &format!("{flags} --steps 10"));
+    // No file may pass 100 KiB.
+    let line = format!(
+        "ulimit -f 200; exec \"$0\" train {MICRO} {RUN} {flags} --steps 20 --checkpoint-every 3 --resume --out full"
+    );
+    let output = Command::new("sh")
+        .args(["-c", &line, env!("CARGO_BIN_EXE_halfstep")])
+        .current_dir(&place.0)
+        .output()
+        .unwrap();
+    assert!(
+        output.status.code() == Some(1)
+            && stderr(&output).contains("tensors.safetensors")
+            && stderr(&output).contains("too large"),
+        "{}",
+        stderr(&output)
+    );
+    assert!(
+        checkpoints(&place.path("full")).len() == 1
+            && !place.path("full/checkpoint.partial").exists()
+    );
+    assert!(place.train_in("full", &format!("{flags} --steps 20 --resume")).bits() == whole.bits());
+}
+
+#[test]
+fn a_resume_that_would_change_the_run_is_refused_and_changes_nothing() {
+    let place = Place::new();
+    place.unfinished("run");
+    place.write("other.txt", TEXT.repeat(39) + &TEXT.replace("fox", "dog"));
+    let before = fs::read(place.path("run/metrics.jsonl")).unwrap();
+    for (flags, words) in [
+        ("--lr 0.01", "--lr was 0.03, and is now 0.01"),
+        ("--steps 40", "--steps was 20"),
+        ("--seed 2", "--seed"),
+        ("--batch 3", "--batch"),
+        ("--width 32", "--width"),
+        ("--heads 4", "n_head"),
+        ("--precision bf16", "--precision"),
+        ("--data other.txt", "--data"),
+    ] {
+        place.refuses(
+            &format!("train {MICRO} {RUN} --steps 20 --out run --resume {flags}"),
+            &["cannot resume", words],
+        );
+    }
+    place.refuses(&format!("train {MICRO} {RUN} --steps 20 --out run"), &["--resume"]);
+    place.refuses(&format!("train {MICRO} {RUN} --resume"), &["--out"]);
+    assert_eq!(fs::read(place.path("run/metrics.jsonl")).unwrap(), before);
+
+    fs::copy(place.path("text.txt"), place.path("moved.txt")).unwrap();
+    assert_eq!(
+        place.train_in("run", "--steps 20 --resume --data moved.txt").read("metrics.jsonl"),
+        before
+    );
+    fs::remove_dir_all(place.path("run/checkpoints")).unwrap();
+    place.refuses(&format!("train {MICRO} {RUN} --out run --resume"), &["finished model"]);
+}
+
+#[test]
+fn a_checkpoint_moves_between_the_cpu_and_a_gpu() {
+    if !has_gpu() {
+        return;
+    }
+    let (place, flags) = (
+        Place::new(),
+        "--precision bf16-kahan --lr 0.003 --schedule constant --warmup 0 --val-fraction 0",
+    );
+    let whole = place.train_in("whole", &format!("{flags} --steps 9")).column("loss");
+    for (steps, more) in [(3, "cpu"), (6, "cuda --offload"), (9, "cpu")] {
+        place.train_in("moved", &format!("{flags} --steps {steps} --resume --device {more}"));
+    }
+    let moved = place.train_in("moved", &format!("{flags} --steps 9 --resume")).column("loss");
+    approx::assert_abs_diff_eq!(moved[..], whole[..], epsilon = 0.01);
+
+    let whole = place.train_in("gpu", &format!("{flags} --steps 8 --device cuda"));
+    place.train_in("parts", &format!("{flags} --steps 4 --device cuda"));
+    assert!(
+        place.train_in("parts", &format!("{flags} --steps 8 --device cuda --resume")).bits()
+            == whole.bits()
+    );
+}
+
+/// The fixture is a run of 12 steps with these flags. Its twin of 14 steps gave the losses.
+#[test]
+fn a_checkpoint_of_format_1_goes_on() {
+    let (place, fixture) =
+        (Place::new(), Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/run-1"));
+    fs::create_dir_all(place.path("old/checkpoints/step-00000012")).unwrap();
+    for name in [
+        "metrics.jsonl",
+        "checkpoints/step-00000012/state.json",
+        "checkpoints/step-00000012/tensors.safetensors",
+    ] {
+        fs::copy(fixture.join(name), place.path("old").join(name)).unwrap();
+    }
+    let flags = "--width 4 --precision fp16+weights=fp16-kahan --schedule constant --warmup 2 --watch 5 --eval-every 0";
+    let run = place.train_in("old", &format!("{flags} --steps 14 --resume"));
+    assert!(stderr(&run.1).contains("checkpoint of step 12"));
+    approx::assert_abs_diff_eq!(run.column("loss")[12..], [2.85676, 3.00181][..], epsilon = 2e-3);
+}
