@@ -88,8 +88,9 @@ fn plan_foretells_the_peak_and_its_largest_batch_just_fits() {
     let place = Place::new();
     for flags in ["", "--watch 2 --accumulate 3", "--recompute all"] {
         let flags = format!("--device cpu --memory 20MB {flags}");
-        let output =
-            place.halfstep(&format!("plan --data text.txt {DEEP} {flags} --json --price 3600"));
+        let output = place.halfstep(&format!(
+            "HALFSTEP_POOL=cached plan --data text.txt {DEEP} {flags} --json --price 3600"
+        ));
         let plan: Value = serde_json::from_slice(&output.stdout).unwrap();
         let (foretold, real) =
             (number(&plan, "peak_bytes"), number(&train(&place, &flags).summary(), "peak_bytes"));
@@ -102,7 +103,10 @@ fn plan_foretells_the_peak_and_its_largest_batch_just_fits() {
         let largest = number(&plan, "largest_batch_with_savings");
         train(&place, &format!("{flags} --batch {largest}"));
         place.refuses(
-            &format!("train --data text.txt {DEEP} {flags} --batch {}", largest + 1),
+            &format!(
+                "HALFSTEP_POOL=cached train --data text.txt {DEEP} {flags} --batch {}",
+                largest + 1
+            ),
             &["too large"],
         );
     }
