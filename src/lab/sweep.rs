@@ -40,7 +40,7 @@ pub fn compare(precisions: impl IntoIterator<Item = Precision>) -> Sweep {
 ///             optimizer.step()
 ///         })?;
 ///     }
-///     halfstep::Result::Ok(())
+///     Ok::<_, halfstep::Error>(())
 /// })?;
 /// println!("{table}");
 /// assert!(table.variants[3].from_fp32.unwrap().abs() < 0.05);

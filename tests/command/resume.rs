@@ -156,6 +156,17 @@ fn a_signal_leaves_a_checkpoint_and_no_second_process_gets_in() {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+fn an_interrupt_that_comes_twice_at_once_still_leaves_a_checkpoint() {
+    let place = Place::new();
+    let mut child = place.start(train("--steps 9000000 --out broken"), "broken", 1);
+    let twice = format!("kill -s INT {0}; kill -s INT {0}; kill -s INT {0}", child.id());
+    Command::new("sh").args(["-c", &twice]).status().unwrap();
+    assert_eq!(child.wait().unwrap().code(), Some(130));
+    assert!(!checkpoints(&place.path("broken")).is_empty());
+}
+
+#[test]
 fn a_damaged_checkpoint_is_set_aside_for_the_one_before() {
     let place = Place::new();
     let whole = place.train_in("whole", "--steps 20").bits();

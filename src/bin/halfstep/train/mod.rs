@@ -226,7 +226,7 @@ fn summary(
         "peak_bytes": totals.peak_bytes,
         "reserved_bytes": memory.reserved,
         "saved_bytes": totals.saved_bytes,
-    "savings": setup.savings,
+        "savings": setup.savings,
         "settings": setup.flags,
     });
     for (key, value) in hardware::description(device)?.as_object().into_iter().flatten() {
