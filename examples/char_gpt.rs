@@ -6,7 +6,7 @@ mod common;
 #[path = "common/text.rs"]
 mod text;
 
-use halfstep::models::{Gpt, GptConfig, LanguageModel};
+use halfstep::models::{Gpt, GptConfig, LanguageModel, Sampling};
 use halfstep::nn::Module;
 use halfstep::optim::{AdamW, Optimizer, Schedule};
 use text::{CONTEXT, Text};
@@ -37,7 +37,7 @@ fn main() -> common::Outcome {
     let loss = optimizer.autocast(|| text.validation_loss(&model))?;
     println!("{precision} on {device}: validation loss {loss:.4}\n");
 
-    let sample = model.sample(&[text.tokens[0] as u32], 200, 0.8, text.characters.len())?;
+    let sample = model.generate(&[text.tokens[0] as u32], &Sampling::new(200).temperature(0.8))?;
     println!("{}", sample.iter().map(|&id| text.characters[id as usize]).collect::<String>());
     Ok(())
 }

@@ -51,6 +51,7 @@ mod tensor;
 #[doc = include_str!("../docs/instruments.md")]
 #[doc = include_str!("../docs/lab.md")]
 #[doc = include_str!("../docs/long-runs.md")]
+#[doc = include_str!("../docs/published.md")]
 struct Guides;
 
 pub use autograd::{

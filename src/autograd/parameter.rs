@@ -32,9 +32,14 @@ impl Parameter {
     /// A parameter that starts with a copy of `value`.
     pub fn new(value: &Tensor) -> Result<Self> {
         require!(value.dtype().is_float(), "parameter", "expected floats, found {value:?}");
-        let leaf = Node::leaf();
-        let tensor = value.copied(value.dtype())?.with_role(Role::Weight(leaf.id));
-        Ok(Self { leaf, current: Arc::new(Version { tensor, number: 0, frozen: false }.into()) })
+        Ok(Self::owning(value.copied(value.dtype())?, false))
+    }
+
+    /// For a contiguous tensor that nothing else refers to. A narrowed one stands for FP32.
+    pub(crate) fn owning(value: Tensor, is_narrowed: bool) -> Self {
+        let (leaf, role) = (Node::leaf(), if is_narrowed { Role::Narrowed } else { Role::Weight });
+        let tensor = value.with_role(role(leaf.id));
+        Self { leaf, current: Arc::new(Version { tensor, number: 0, frozen: false }.into()) }
     }
 
     /// The present value, through which gradients flow to this parameter.
@@ -188,9 +193,12 @@ pub struct Buffer(pub(crate) Parameter);
 impl Buffer {
     /// A buffer that starts with a copy of `value`, which holds floats.
     pub fn new(value: &Tensor) -> Result<Self> {
-        let parameter = Parameter::new(value)?;
+        Parameter::new(value).map(Self::of)
+    }
+
+    pub(crate) fn of(parameter: Parameter) -> Self {
         parameter.set_frozen(true);
-        Ok(Self(parameter))
+        Self(parameter)
     }
 
     /// The present value.

@@ -219,6 +219,14 @@ pub(crate) fn add<C: Real>(sums: &mut [C], terms: &[C]) {
     }
 }
 
+/// Adds each term, times `factor`, to its sum.
+#[inline(always)]
+pub(crate) fn add_times<C: Real>(sums: &mut [C], terms: &[C], factor: C) {
+    for (sum, &term) in sums.iter_mut().zip(terms) {
+        *sum += term * factor;
+    }
+}
+
 /// Multiplies each x by `factor`.
 #[inline(always)]
 pub(crate) fn scale<C: Real>(x: &mut [C], factor: C) {

@@ -228,7 +228,12 @@ impl Pool {
             live: memory.live,
             breakdown: match memory.limit {
                 usize::MAX => memory.to_string(),
-                limit => format!("{memory}; the limit is {}", ByteSize(limit as u64)),
+                limit => {
+                    let [reserved, limit] = [memory.reserved, limit].map(|x| ByteSize(x as u64));
+                    format!(
+                        "{memory}; in whole blocks that is {reserved}, and the limit is {limit}"
+                    )
+                }
             },
         })?;
         memory.live += bytes;

@@ -93,6 +93,10 @@ impl Files {
     }
 
     fn log(&mut self, which: usize) -> Result<&mut Log> {
+        if self.is_untouched() {
+            // It is of an earlier stop, and a kill must not leave it to pass for this run's.
+            _ = std::fs::remove_file(self.folder.join(REPORT));
+        }
         for (i, len) in self.cut.take().into_iter().flatten().enumerate() {
             if self.folder.join(LOGS[i]).exists() {
                 let log = self.log(i)?;

@@ -7,9 +7,10 @@ use serde_json::{Value, json};
 use super::builder::Builder;
 use super::folder::{self, Json};
 use super::gpt_config::OWN_TYPE;
+use super::holding::Holding;
 use super::{Gpt, GptConfig, LanguageModel, Llama, LlamaConfig};
 use crate::ops::Activation;
-use crate::{Device, Error, Result};
+use crate::{Device, Error, Precision, Result};
 
 impl Activation {
     /// Every name in `transformers`, the usual one first.
@@ -61,12 +62,12 @@ impl Config {
     /// setting of training, so it starts at 0.
     pub fn read(folder: impl AsRef<Path>) -> Result<Self> {
         let path = folder.as_ref().join(folder::CONFIG);
-        let json = Json(folder::read_json(&path)?);
+        let mut json = Json(folder::read_json(&path)?);
         let parse = || {
             json.require("is_causal", json!(true))?;
             json.require("pruned_heads", json!({}))?;
-            json.require("quantization_config", Value::Null)?;
-            let config = match json.get("model_type", String::from("gpt2"))?.as_str() {
+            let holding = Holding::read(&mut json)?;
+            let mut config = match json.get("model_type", String::from("gpt2"))?.as_str() {
                 "gpt2" | OWN_TYPE => Self::Gpt(GptConfig::from_json(json)?),
                 "llama" => Self::Llama(LlamaConfig::from_json(json)?),
                 other => {
@@ -75,23 +76,52 @@ impl Config {
                     )));
                 }
             };
+            *config.holding_mut() = holding;
             config.check().map(|()| config)
         };
         parse().map_err(|error| Error::file(&path, error))
     }
 
     /// A model with these settings and a folder's weights, which may be sharded and in any float
-    /// dtype, as FP32. Every tensor must be there, and be used.
+    /// dtype. Every tensor must be there, and be used.
     pub fn load(&self, folder: impl AsRef<Path>, device: Device) -> Result<Box<dyn LanguageModel>> {
-        let prefix = if matches!(self, Self::Gpt(_)) { "transformer." } else { "model." };
-        let mut builder = Builder::loading(folder::open_weights(folder.as_ref(), prefix)?, device);
-        let model = self.build(&mut builder)?;
+        let (mut config, folder) = (self.clone(), folder.as_ref());
+        let is_rounded = self.holding().frozen.is_some_and(|dtype| dtype.size() == 2);
+        config.holding_mut().origin = std::path::absolute(folder).ok().filter(|_| is_rounded);
+        let weights = Some(folder::open_weights(folder, self.prefix())?);
+        let mut builder = Builder { weights, ..self.builder(device) };
+        let model = config.build(&mut builder)?;
         builder.finish().map(|()| model)
     }
 
     /// A model with these settings and fresh weights.
     pub fn create(&self, device: Device) -> Result<Box<dyn LanguageModel>> {
-        self.build(&mut Builder::fresh(device))
+        self.build(&mut self.builder(device))
+    }
+
+    pub(super) fn builder(&self, device: Device) -> Builder {
+        Builder { weights: None, holding: self.holding().clone(), prefix: self.prefix(), device }
+    }
+
+    /// Of each parameter's path but the head's.
+    pub(super) fn prefix(&self) -> &'static str {
+        if matches!(self, Self::Gpt(_)) { "transformer." } else { "model." }
+    }
+
+    pub(super) fn holding(&self) -> &Holding {
+        for_any!(self, config => &config.holding)
+    }
+
+    pub(super) fn holding_mut(&mut self) -> &mut Holding {
+        for_any!(self, config => &mut config.holding)
+    }
+
+    /// The layers, the key and value heads, and their size.
+    pub(super) fn cache_shape(&self) -> [usize; 3] {
+        match self {
+            Self::Gpt(config) => [config.layers, config.heads, config.width / config.heads],
+            Self::Llama(config) => [config.layers, config.shared_heads, config.head_size],
+        }
     }
 
     fn build(&self, builder: &mut Builder) -> Result<Box<dyn LanguageModel>> {
@@ -103,6 +133,7 @@ impl Config {
 
     /// Fails if no model can have these settings.
     pub fn check(&self) -> Result<()> {
+        folder::check_sizes(&[("adapters' rank", self.holding().rank.unwrap_or(1))])?;
         for_any!(self, config => config.check())
     }
 
@@ -124,7 +155,7 @@ impl Config {
         }
     }
 
-    /// How many numbers the model has to learn.
+    /// How many numbers the model has, frozen ones and adapters too.
     pub fn parameter_count(&self) -> u128 {
         for_any!(self, config => config.parameter_count())
     }
@@ -134,8 +165,25 @@ impl Config {
         for_any!(self, config => config.dropout = rate);
     }
 
+    /// Makes the model frozen, with its matrices held only as `precision` multiplies them: in 16 bits
+    /// for BF16 and FP16. Run it under that [`autocast`](crate::autocast).
+    pub fn set_frozen(&mut self, precision: Precision) {
+        self.holding_mut().frozen = Some(precision.dtype());
+    }
+
+    /// Gives each linear layer of the blocks a low-rank adapter (LoRA), and freezes all else. The layer's
+    /// weight is then W + B·A, where B starts at 0.
+    pub fn set_lora(&mut self, rank: usize) {
+        self.holding_mut().rank = Some(rank);
+    }
+
+    /// 8 or 4, for a folder that [`quantize`](super::quantize) wrote. Such a model is frozen.
+    pub fn bits(&self) -> Option<usize> {
+        self.holding().bits
+    }
+
     /// As `config.json` has it.
     pub fn to_json(&self) -> Value {
-        for_any!(self, config => config.to_json())
+        self.holding().mark(for_any!(self, config => config.to_json()))
     }
 }

@@ -24,9 +24,9 @@ pub(super) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     serde_json::from_str(&text).map_err(|error| Error::file(path, error))
 }
 
-pub(super) fn write_config(folder: &Path, config: &Value) -> Result<()> {
+pub(super) fn write_json(folder: &Path, name: &str, config: &Value) -> Result<()> {
     fs::create_dir_all(folder).map_err(|error| Error::file(folder, error))?;
-    let path = folder.join(CONFIG);
+    let path = folder.join(name);
     fs::write(&path, format!("{config:#}\n")).map_err(|error| Error::file(&path, error))
 }
 
@@ -40,7 +40,10 @@ pub(super) fn open_weights(folder: &Path, prefix: &str) -> Result<Weights> {
         [WEIGHTS.into()].into()
     } else if folder.join(INDEX).exists() {
         read_json::<Index>(&folder.join(INDEX))?.weight_map.into_values().collect()
-    } else if folder.join("pytorch_model.bin").exists() {
+    } else if ["pytorch_model.bin", "pytorch_model.bin.index.json"]
+        .iter()
+        .any(|name| folder.join(name).exists())
+    {
         return Err(Error::file(
             folder,
             format!("the weights are a pickle; save them as {WEIGHTS}"),

@@ -1,21 +1,25 @@
 //! GPT-2.
 
+use std::ops::Range;
+
 use super::builder::Builder;
+use super::pass::{Parts, Pass};
+use super::projection::Projection;
 use super::{Config, GptConfig, LanguageModel};
 use crate::memory::Savings;
-use crate::nn::{Embedding, Init, Layer, LayerNorm, Linear};
-use crate::ops::{self, Activation, Affine, Attention};
-use crate::{Device, Parameter, Result, Tensor, impl_module};
+use crate::nn::{Embedding, Init, LayerNorm};
+use crate::ops::{self, Activation, Attention};
+use crate::{Device, Result, Tensor, impl_module};
 
 /// A GPT-2 language model, whose parameters have the names and shapes that `transformers` uses.
 #[derive(Clone, Debug)]
 pub struct Gpt {
     config: GptConfig,
-    tokens: Embedding,
+    tokens: Projection,
     positions: Embedding,
     blocks: Vec<Block>,
     norm: LayerNorm,
-    head: Linear,
+    head: Projection,
     savings: Savings,
 }
 
@@ -29,55 +33,38 @@ struct Block {
     mlp_norm: LayerNorm,
     up: Projection,
     down: Projection,
+    number: usize,
     heads: usize,
     score_scale: f64,
     activation: Activation,
 }
 
-/// A linear layer as GPT-2 stores it: `[inputs, outputs]`.
-#[derive(Clone, Debug)]
-struct Projection {
-    weight: Parameter,
-    bias: Parameter,
-}
-
-impl Projection {
-    fn affine(&self) -> Result<Affine> {
-        Ok(Affine::new(&self.weight.value().t()?, Some(&self.bias.value())))
-    }
-}
-
 impl Block {
-    fn attend(&self, attention: &Attention, qkv: &Tensor) -> Result<Tensor> {
-        let (Some(query_norm), Some(key_norm)) = (&self.query_norm, &self.key_norm) else {
+    fn attend(&self, qkv: &Tensor, dropout: f64, pass: &Pass) -> Result<Tensor> {
+        if self.query_norm.is_none() && !pass.is_cached() {
+            let attention = Attention::new().causal().scale(self.score_scale).dropout(dropout);
             return attention.apply_packed(qkv, self.heads);
-        };
+        }
         let [batch, len, three_widths] = qkv.dims()?;
         let heads = qkv.reshape(&[batch, len, 3 * self.heads, three_widths / 3 / self.heads])?;
-        let part = |i: usize| heads.narrow(2, i * self.heads, self.heads);
-        let [q, k, v] = [
-            query_norm.forward_rounded(&part(0)?)?,
-            key_norm.forward_rounded(&part(1)?)?,
-            part(2)?,
-        ]
-        .map(|x| x.transpose(1, 2));
-        attention.apply(&q?, &k?, &v?)?.transpose(1, 2)?.flatten(2)
+        let part = |i: usize, norm: &Option<LayerNorm>| {
+            let part = heads.narrow(2, i * self.heads, self.heads)?;
+            norm.iter().try_fold(part, |part, norm| norm.forward_rounded(&part))
+        };
+        let parts = [part(0, &self.query_norm)?, part(1, &self.key_norm)?, part(2, &None)?];
+        pass.attend(self.number, parts, (self.score_scale, dropout))
     }
 
-    fn forward(&self, x: &Tensor, dropout: f64) -> Result<Tensor> {
-        let attention = Attention::new().causal().scale(self.score_scale).dropout(dropout);
+    fn forward(&self, x: &Tensor, dropout: f64, pass: &Pass) -> Result<Tensor> {
         // With no dropout between them, a branch's last matmul adds the residual stream.
-        let branch = |x: &Tensor, last: &Projection, run: &dyn Fn(&Affine) -> Result<Tensor>| {
-            if dropout == 0.0 {
-                return run(&last.affine()?.plus(x));
-            }
-            x + run(&last.affine()?)?.dropout(dropout)?
+        let branch = |x: &Tensor, run: &dyn Fn(Option<&Tensor>) -> Result<Tensor>| {
+            if dropout == 0.0 { run(Some(x)) } else { x + run(None)?.dropout(dropout)? }
         };
         let normal = self.attention_norm.forward_rounded(x)?;
-        let attended = self.attend(&attention, &self.qkv.affine()?.apply(&normal)?)?;
-        let x = branch(x, &self.mix, &|mix| mix.apply(&attended))?;
+        let attended = self.attend(&self.qkv.apply(&normal, None, pass)?, dropout, pass)?;
+        let x = branch(x, &|residual| self.mix.apply(&attended, residual, pass))?;
         let normal = self.mlp_norm.forward_rounded(&x)?;
-        branch(&x, &self.down, &|down| ops::mlp(&normal, &self.up.affine()?, self.activation, down))
+        branch(&x, &|residual| self.up.mlp(&normal, (self.activation, &self.down), residual, pass))
     }
 }
 
@@ -85,7 +72,7 @@ impl Gpt {
     /// A model with GPT-2's initial weights: normal with deviation 0.02, and that ÷ √(2·layers)
     /// for the projections into the residual stream.
     pub fn new(config: &GptConfig, device: Device) -> Result<Self> {
-        Self::build(config, &mut Builder::fresh(device))
+        Self::build(config, &mut Config::Gpt(config.clone()).builder(device))
     }
 
     pub(super) fn build(config: &GptConfig, from: &mut Builder) -> Result<Self> {
@@ -97,12 +84,11 @@ impl Gpt {
             let bias = from.parameter(path, "bias", &[width], Init::Constant(0.0))?;
             Ok::<_, crate::Error>(LayerNorm { weight, bias, epsilon: config.epsilon })
         };
-        let projection = |from: &mut Builder, path: &str, shape: [usize; 2], deviation| {
-            let weight = from.parameter(path, "weight", &shape, Init::Normal(deviation))?;
-            let bias = from.parameter(path, "bias", &shape[1..], Init::Constant(0.0))?;
-            Ok::<_, crate::Error>(Projection { weight, bias })
-        };
-        let (tokens, head) = from.tables("wte", [config.vocabulary, width], config.tied)?;
+        let projection =
+            |from: &mut Builder, path: &str, [inputs, outputs]: [usize; 2], deviation| {
+                from.layer(path, ([outputs, inputs], true), deviation, true)
+            };
+        let [tokens, head] = from.tables("wte", [config.vocabulary, width], config.tied)?;
         let weight =
             from.parameter("wpe", "weight", &[config.context, width], Init::Normal(plain))?;
         let mut blocks = Vec::new();
@@ -122,6 +108,7 @@ impl Gpt {
                 mlp_norm: norm(from, &format!("h.{i}.ln_2"), width)?,
                 up: projection(from, &format!("h.{i}.mlp.c_fc"), [width, hidden], plain)?,
                 down: projection(from, &format!("h.{i}.mlp.c_proj"), [hidden, width], residual)?,
+                number: i,
                 heads: config.heads,
                 score_scale: 1.0 / ((by_head as f64).sqrt() * by_layer as f64),
                 activation: config.activation,
@@ -148,21 +135,42 @@ impl LanguageModel for Gpt {
     fn set_savings(&mut self, savings: Savings) {
         self.savings = savings;
     }
+}
 
-    fn stream(&self, ids: &Tensor) -> Result<Tensor> {
-        let (len, dropout) = (super::length(ids, self.config.context)?, self.config.dropout);
-        let x = (self.tokens.forward(ids)? + self.positions.weight.value().narrow(0, 0, len)?)?;
-        super::through(&self.blocks, x.dropout(dropout)?, self.savings, move |block, x| {
-            block.forward(x, dropout)
+impl Parts for Gpt {
+    fn embed(&self, ids: &Tensor, pass: &Pass) -> Result<Tensor> {
+        let (len, table) = (ids.shape()[1], self.positions.weight.value());
+        let tokens = self.tokens.rows(ids)?;
+        let positions = if pass.is_decoding() {
+            let places: Vec<_> = pass.positions(len).into_iter().map(|x| x as i64).collect();
+            ops::embedding(&table, &Tensor::from_slice(&places, &[len], ids.device())?)
+        } else {
+            table.narrow(0, 0, len)
+        };
+        (tokens + positions?)?.dropout(self.config.dropout)
+    }
+
+    fn blocks(&self, numbers: Range<usize>, x: Tensor, pass: &Pass) -> Result<Tensor> {
+        let dropout = self.config.dropout;
+        pass.through((&self.blocks, numbers), x, self.savings, move |block, x, pass| {
+            block.forward(x, dropout, pass)
         })
     }
 
-    fn head(&self, stream: &Tensor) -> Result<[Tensor; 2]> {
-        Ok([self.norm.forward_rounded(stream)?, self.head.weight.value()])
+    fn normalised(&self, stream: &Tensor) -> Result<Tensor> {
+        self.norm.forward_rounded(stream)
+    }
+
+    fn tables(&self) -> [&Projection; 2] {
+        [&self.tokens, &self.head]
+    }
+
+    fn layers(&self, block: usize) -> Vec<&Projection> {
+        let Block { qkv, mix, up, down, .. } = &self.blocks[block];
+        vec![qkv, mix, up, down]
     }
 }
 
-impl_module!(Projection { weight, bias });
 impl_module!(Block {
     attention_norm: "ln_1",
     qkv: "attn.c_attn",
@@ -172,7 +180,7 @@ impl_module!(Block {
     mlp_norm: "ln_2",
     up: "mlp.c_fc",
     down: "mlp.c_proj";
-    heads, score_scale, activation
+    number, heads, score_scale, activation
 });
 impl_module!(Gpt {
     tokens: "transformer.wte",

@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use super::folder::{Json, check_rates, check_sizes};
+use super::holding::Holding;
 use crate::ops::Activation;
 use crate::{Error, Result};
 
@@ -43,6 +44,7 @@ pub struct GptConfig {
     pub qk_layernorm: bool,
     /// A loaded `config.json`, whose other keys are saved again as they were.
     loaded: Json,
+    pub(super) holding: Holding,
 }
 
 impl GptConfig {
@@ -69,6 +71,7 @@ impl GptConfig {
             scale_by_layer: false,
             qk_layernorm: false,
             loaded: Json::without_token_ids(),
+            holding: Holding::default(),
         }
     }
 
@@ -102,6 +105,7 @@ impl GptConfig {
             qk_layernorm: json.get("model_type", String::new())? == OWN_TYPE
                 && json.get("qk_layernorm", false)?,
             loaded: json,
+            holding: Holding::default(),
         })
     }
 
@@ -137,13 +141,15 @@ impl GptConfig {
         self.hidden.unwrap_or(self.width.saturating_mul(4))
     }
 
-    /// How many numbers the model has to learn.
+    /// How many numbers the model has, with any adapters.
     pub fn parameter_count(&self) -> u128 {
         let [vocabulary, context, layers, width, hidden] =
             [self.vocabulary, self.context, self.layers, self.width, self.hidden_width()]
                 .map(|size| size.min(u32::MAX as usize) as u128);
         let norms = if self.qk_layernorm { 4 * width / self.heads.max(1) as u128 } else { 0 };
-        let block = width * (4 * width + 2 * hidden + 9) + hidden + norms;
+        let adapters =
+            self.holding.rank.unwrap_or(0).min(1 << 28) as u128 * (8 * width + 2 * hidden);
+        let block = width * (4 * width + 2 * hidden + 9) + hidden + norms + adapters;
         let tables = if self.tied { vocabulary } else { 2 * vocabulary };
         layers * block + (tables + context + 2) * width
     }

@@ -1,64 +1,72 @@
 //! Llama: RMS norms, rotary embeddings, grouped heads and a gated MLP.
 
+use std::ops::Range;
+
 use super::builder::Builder;
+use super::pass::{Parts, Pass};
+use super::projection::Projection;
 use super::{Config, LanguageModel, LlamaConfig};
 use crate::memory::Savings;
-use crate::nn::{Embedding, Init, Layer, Linear, RmsNorm};
-use crate::ops::{self, Activation, Attention, Rotary};
+use crate::nn::{Init, RmsNorm};
+use crate::ops::{self, Activation, Rotary};
 use crate::{Device, Error, Result, Tensor, impl_module};
 
 /// A Llama language model.
 #[derive(Clone, Debug)]
 pub struct Llama {
     config: LlamaConfig,
-    tokens: Embedding,
+    tokens: Projection,
     blocks: Vec<Block>,
     norm: RmsNorm,
-    head: Linear,
+    head: Projection,
     savings: Savings,
 }
 
 #[derive(Clone, Debug)]
 struct Block {
     attention_norm: RmsNorm,
-    q: Linear,
-    k: Linear,
-    v: Linear,
-    mix: Linear,
+    q: Projection,
+    k: Projection,
+    v: Projection,
+    mix: Projection,
     mlp_norm: RmsNorm,
-    gate: Linear,
-    up: Linear,
-    down: Linear,
+    gate: Projection,
+    up: Projection,
+    down: Projection,
+    number: usize,
     head_size: usize,
     activation: Activation,
 }
 
 impl Block {
-    fn forward(&self, x: &Tensor, rotary: &Rotary, dropout: f64) -> Result<Tensor> {
+    fn forward(&self, x: &Tensor, rotary: &Rotary, dropout: f64, pass: &Pass) -> Result<Tensor> {
         let normal = self.attention_norm.forward_rounded(x)?;
-        let heads = |projection: &Linear| {
-            let joined = projection.forward(&normal)?;
+        let heads = |projection: &Projection| {
+            let joined = projection.apply(&normal, None, pass)?;
             let [batch, len, width] = joined.dims()?;
-            joined.reshape(&[batch, len, width / self.head_size, self.head_size])?.transpose(1, 2)
+            joined.reshape(&[batch, len, width / self.head_size, self.head_size])
         };
-        let (q, k) = (rotary.apply(&heads(&self.q)?)?, rotary.apply(&heads(&self.k)?)?);
-        let attended =
-            Attention::new().causal().dropout(dropout).apply(&q, &k, &heads(&self.v)?)?;
-        let x = self.mix.affine().plus(x).apply(&attended.transpose(1, 2)?.flatten(2)?)?;
+        let turned =
+            |projection| rotary.apply(&heads(projection)?.transpose(1, 2)?)?.transpose(1, 2);
+        let parts = [turned(&self.q)?, turned(&self.k)?, heads(&self.v)?];
+        let scale = (self.head_size as f64).sqrt().recip();
+        let x =
+            self.mix.apply(&pass.attend(self.number, parts, (scale, dropout))?, Some(x), pass)?;
         let normal = self.mlp_norm.forward_rounded(&x)?;
-        let (gate, up) = (self.gate.forward(&normal)?, self.up.forward(&normal)?);
+        let (gate, up) =
+            (self.gate.apply(&normal, None, pass)?, self.up.apply(&normal, None, pass)?);
         let hidden = match self.activation {
             Activation::Silu => ops::swiglu(&gate, &up)?,
             other => (other.apply(&gate)? * up)?,
         };
-        self.down.affine().plus(&x).apply(&hidden)
+        self.down.apply(&hidden, Some(&x), pass)
     }
 }
 
 impl Llama {
     /// A model with normal weights of deviation 0.02.
     pub fn new(config: &LlamaConfig, device: Device) -> Result<Self> {
-        Self::build(config, &mut Builder::fresh(device))
+        Self::build(config, &mut Config::Llama(config.clone()).builder(device))
     }
 
     pub(super) fn build(config: &LlamaConfig, from: &mut Builder) -> Result<Self> {
@@ -70,19 +78,19 @@ impl Llama {
             let weight = from.parameter(path, "weight", &[width], Init::Constant(1.0))?;
             Ok::<_, Error>(RmsNorm { weight, epsilon: config.epsilon })
         };
-        let (tokens, head) =
+        let [tokens, head] =
             from.tables("embed_tokens", [config.vocabulary, width], config.tied)?;
         let mut blocks = Vec::new();
         for i in 0..config.layers {
             let attention_norm = norm(from, &format!("layers.{i}.input_layernorm"))?;
             let mlp_norm = norm(from, &format!("layers.{i}.post_attention_layernorm"))?;
             let mut linear = |name: &str, inputs, outputs, biased: bool| {
-                let path = format!("layers.{i}.{name}_proj");
-                let weight =
-                    from.parameter(&path, "weight", &[outputs, inputs], Init::Normal(0.02))?;
-                let bias =
-                    biased.then(|| from.parameter(&path, "bias", &[outputs], Init::Constant(0.0)));
-                Ok::<_, Error>(Linear { weight, bias: bias.transpose()? })
+                from.layer(
+                    &format!("layers.{i}.{name}_proj"),
+                    ([outputs, inputs], false),
+                    0.02,
+                    biased,
+                )
             };
             blocks.push(Block {
                 attention_norm,
@@ -94,6 +102,7 @@ impl Llama {
                 gate: linear("mlp.gate", width, hidden, mlp_bias)?,
                 up: linear("mlp.up", width, hidden, mlp_bias)?,
                 down: linear("mlp.down", hidden, width, mlp_bias)?,
+                number: i,
                 head_size,
                 activation,
             });
@@ -117,23 +126,35 @@ impl LanguageModel for Llama {
     fn set_savings(&mut self, savings: Savings) {
         self.savings = savings;
     }
+}
 
-    fn stream(&self, ids: &Tensor) -> Result<Tensor> {
-        let LlamaConfig { context, head_size, rotary_base, dropout, .. } = self.config;
-        let rotary =
-            Rotary::new(0..super::length(ids, context)?, head_size, rotary_base, ids.device())?;
-        let mut x = self.tokens.forward(ids)?;
-        if let Some(id) = self.config.padding_id {
-            let padding = ids.eq(id.rem_euclid(self.config.vocabulary as i32))?.unsqueeze(-1)?;
-            x = padding.if_else(x.detach(), x)?;
-        }
-        super::through(&self.blocks, x, self.savings, move |block, x| {
-            block.forward(x, &rotary, dropout)
+impl Parts for Llama {
+    fn embed(&self, ids: &Tensor, _: &Pass) -> Result<Tensor> {
+        let x = self.tokens.rows(ids)?;
+        let Some(id) = self.config.padding_id else { return Ok(x) };
+        let padding = ids.eq(id.rem_euclid(self.config.vocabulary as i32))?.unsqueeze(-1)?;
+        padding.if_else(x.detach(), x)
+    }
+
+    fn blocks(&self, numbers: Range<usize>, x: Tensor, pass: &Pass) -> Result<Tensor> {
+        let LlamaConfig { head_size, rotary_base, dropout, .. } = self.config;
+        let rotary = Rotary::new(pass.positions(x.shape()[1]), head_size, rotary_base, x.device())?;
+        pass.through((&self.blocks, numbers), x, self.savings, move |block, x, pass| {
+            block.forward(x, &rotary, dropout, pass)
         })
     }
 
-    fn head(&self, stream: &Tensor) -> Result<[Tensor; 2]> {
-        Ok([self.norm.forward_rounded(stream)?, self.head.weight.value()])
+    fn normalised(&self, stream: &Tensor) -> Result<Tensor> {
+        self.norm.forward_rounded(stream)
+    }
+
+    fn tables(&self) -> [&Projection; 2] {
+        [&self.tokens, &self.head]
+    }
+
+    fn layers(&self, block: usize) -> Vec<&Projection> {
+        let Block { q, k, v, mix, gate, up, down, .. } = &self.blocks[block];
+        vec![q, k, v, mix, gate, up, down]
     }
 }
 
@@ -147,7 +168,7 @@ impl_module!(Block {
     gate: "mlp.gate_proj",
     up: "mlp.up_proj",
     down: "mlp.down_proj";
-    head_size, activation
+    number, head_size, activation
 });
 impl_module!(Llama {
     tokens: "model.embed_tokens",

@@ -3,6 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use super::folder::{Json, check_rates, check_sizes};
+use super::holding::Holding;
 use crate::ops::Activation;
 use crate::{Error, Result};
 
@@ -44,6 +45,7 @@ pub struct LlamaConfig {
     pub padding_id: Option<i32>,
     /// A loaded `config.json`, whose other keys are saved again as they were.
     loaded: Json,
+    pub(super) holding: Holding,
 }
 
 impl LlamaConfig {
@@ -74,6 +76,7 @@ impl LlamaConfig {
             mlp_bias: false,
             padding_id: None,
             loaded: Json::without_token_ids(),
+            holding: Holding::default(),
         }
     }
 
@@ -145,7 +148,7 @@ impl LlamaConfig {
         }))
     }
 
-    /// How many numbers the model has to learn.
+    /// How many numbers the model has, with any adapters.
     pub fn parameter_count(&self) -> u128 {
         let [vocabulary, layers, heads, shared, size, width, hidden] = [
             self.vocabulary,
@@ -161,7 +164,9 @@ impl LlamaConfig {
             + u128::from(self.attention_bias) * ((heads + 2 * shared) * size + width);
         let mlp = 3 * width * hidden + u128::from(self.mlp_bias) * (2 * hidden + width);
         let tables = if self.tied { vocabulary } else { 2 * vocabulary };
-        layers * (attention + mlp + 2 * width) + (tables + 1) * width
+        let sides = 7 * width + 2 * (heads + shared) * size + 3 * hidden;
+        let adapters = self.holding.rank.unwrap_or(0).min(1 << 28) as u128 * sides;
+        layers * (attention + mlp + 2 * width + adapters) + (tables + 1) * width
     }
 
     /// Fails if no model can have these settings. Each size is from 1 to 2²⁴.

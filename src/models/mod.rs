@@ -13,30 +13,40 @@
 
 mod builder;
 mod config;
+mod export;
 mod folder;
+mod generator;
 mod gpt;
 mod gpt_config;
+mod gptq;
+mod holding;
 mod llama;
 mod llama_config;
+mod pass;
+mod projection;
+mod quantize;
+mod sampling;
 
 use std::path::Path;
 
 pub use config::Config;
+pub use generator::{Generator, Token};
 pub use gpt::Gpt;
 pub use gpt_config::GptConfig;
 pub use llama::Llama;
 pub use llama_config::LlamaConfig;
-use rand::Rng;
-use rand::distr::weighted::WeightedIndex;
+use pass::{Parts, Pass};
+pub use quantize::quantize;
+pub use sampling::Sampling;
 
 use crate::error::require;
 use crate::memory::Savings;
 use crate::nn::Module;
-use crate::{Device, Error, Result, Tensor, eval_mode, no_grad, ops, random};
+use crate::{Device, Result, Tensor, ops};
 
 /// A model that predicts each next token. Its parameters have the paths and shapes that
 /// `transformers` uses.
-pub trait LanguageModel: Module + Send + Sync {
+pub trait LanguageModel: Module + Parts + Send + Sync {
     /// The settings that the model was made with.
     fn config(&self) -> Config;
 
@@ -45,15 +55,21 @@ pub trait LanguageModel: Module + Send + Sync {
 
     /// The residual stream after the last block, `[batch, length, width]`, for `ids` of
     /// `[batch, length]`.
-    fn stream(&self, ids: &Tensor) -> Result<Tensor>;
+    fn stream(&self, ids: &Tensor) -> Result<Tensor> {
+        let config = self.config();
+        length(ids, config.context())?;
+        self.blocks(0..config.shape()[0], self.embed(ids, &Pass::Plain)?, &Pass::Plain)
+    }
 
     /// What the output head multiplies: the residual stream after its last norm, and the weight,
     /// `[vocabulary, width]`.
-    fn head(&self, stream: &Tensor) -> Result<[Tensor; 2]>;
+    fn head(&self, stream: &Tensor) -> Result<[Tensor; 2]> {
+        Ok([self.normalised(stream)?, self.tables()[1].weight()?])
+    }
 
     /// The logits of each next token, `[…, vocabulary]`, from the residual stream.
     fn logits(&self, stream: &Tensor) -> Result<Tensor> {
-        self.head(stream).and_then(|[x, weight]| ops::linear(&x, &weight, None))
+        self.tables()[1].apply(&self.normalised(stream)?, None, &Pass::Plain)
     }
 
     /// The logits of each next token, for `ids` of `[batch, length]`.
@@ -82,45 +98,29 @@ pub trait LanguageModel: Module + Send + Sync {
     }
 
     /// Writes `config.json` and `model.safetensors`, which `transformers` loads as they are, unless
-    /// it cannot express the model.
+    /// it cannot express the model. The weights are FP32: unpacked, and with any adapters merged in.
+    ///
+    /// Matrices that were [frozen](Config::set_frozen) in 16 bits are read again from their folder, so
+    /// that they lose no bits. Any that are no longer there are written as they were held.
     fn save(&self, folder: &Path) -> Result<()> {
-        folder::write_config(folder, &self.config().to_json())?;
-        self.save_weights(&folder.join(folder::WEIGHTS))
+        export::dense(self, folder)
     }
 
-    /// Draws `count` tokens to follow `prompt`, from the stream that [`seed`](crate::seed) starts.
-    ///
-    /// Only ids below `vocabulary` are drawn, since a model may have more than its tokenizer. Each
-    /// token costs a forward pass over the latest context.
-    fn sample(
-        &self,
-        prompt: &[u32],
-        count: usize,
-        temperature: f64,
-        vocabulary: usize,
-    ) -> Result<Vec<u32>> {
-        require!(!prompt.is_empty(), "sample", "the prompt is empty");
-        require!(
-            temperature > 0.0,
-            "sample",
-            "the temperature must be positive, not {temperature}"
-        );
-        let (context, device, mut generator) =
-            (self.config().context(), self.device(), random::generator());
-        let mut ids: Vec<i64> = prompt.iter().map(|&id| id.into()).collect();
-        for _ in 0..count {
-            let window = &ids[ids.len().saturating_sub(context)..];
-            let input = Tensor::from_slice(window, &[1, window.len()], device)?;
-            let last = || self.logits(&self.stream(&input)?.narrow(1, window.len() - 1, 1)?);
-            let mut logits = no_grad(|| eval_mode(last))?.to_vec::<f64>()?;
-            logits.truncate(vocabulary);
-            let most = logits.iter().copied().fold(f64::MIN, f64::max);
-            let weights =
-                WeightedIndex::new(logits.iter().map(|x| ((x - most) / temperature).exp()))
-                    .map_err(|_| Error::op("sample", "the model's logits are not finite"))?;
-            ids.push(generator.sample(weights) as i64);
+    /// Writes the [adapters](Config::set_lora) alone, as `peft` loads them onto the model named `base`.
+    fn save_adapters(&self, folder: &Path, base: &str) -> Result<()> {
+        export::adapters(self, folder, base)
+    }
+
+    /// The tokens that follow `prompt`, without the end token. A [`Generator`] streams them, for many prompts.
+    fn generate(&self, prompt: &[u32], sampling: &Sampling) -> Result<Vec<u32>> {
+        let (mut generator, mut ids) = (Generator::new(self, 1), Vec::new());
+        generator.add(prompt, sampling)?;
+        while !generator.is_done() {
+            ids.extend(
+                generator.step()?.iter().filter(|token| !token.is_end).map(|token| token.id),
+            );
         }
-        Ok(ids[prompt.len()..].iter().map(|&id| id as u32).collect())
+        Ok(ids)
     }
 }
 
@@ -133,17 +133,4 @@ fn length(ids: &Tensor, context: usize) -> Result<usize> {
         "ids must be [batch, length] with a length up to {context}, not {ids:?}"
     );
     Ok(ids.shape()[1])
-}
-
-/// Passes `x` through each block in turn.
-fn through<B: Clone + Send + 'static>(
-    blocks: &[B],
-    x: Tensor,
-    savings: Savings,
-    forward: impl Fn(&B, &Tensor) -> Result<Tensor> + Clone + Send + 'static,
-) -> Result<Tensor> {
-    blocks.iter().enumerate().try_fold(x, |x, (i, block)| {
-        let (block, forward) = (block.clone(), forward.clone());
-        savings.block(i, &x, move |x| forward(&block, x))
-    })
 }

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::path::Path;
 
-use super::weights::{self, Weights};
+use super::weights::{self, Lazy, Weights};
 use crate::error::require;
 use crate::{Buffer, Error, Parameter, Result, Tensor};
 
@@ -57,7 +57,7 @@ pub trait Module {
 
     /// Writes the parameters and buffers to a safetensors file, under their paths.
     fn save_weights(&self, file: &Path) -> Result<()> {
-        weights::write(file, all_of(self)?.into_iter().map(|(path, x)| (path, x.value())))
+        weights::write(file, all_of(self)?.into_iter().map(|(path, x)| Lazy::parameter(path, &x)))
     }
 
     /// Reads every parameter and buffer from a safetensors file, in any float dtype. If any is

@@ -9,7 +9,7 @@ use memmap2::Mmap;
 use safetensors::tensor::{Metadata, TensorInfo};
 use safetensors::{Dtype, SafeTensors};
 
-use crate::{DType, Device, Error, Result, Tensor};
+use crate::{DType, Device, Error, Parameter, Result, Tensor};
 
 pub(crate) const DTYPES: [(Dtype, DType); 7] = [
     (Dtype::U8, DType::U8),
@@ -75,25 +75,46 @@ impl Weights {
     /// Reads a tensor that must have `shape` and finite values, to the CPU in `dtype`.
     pub fn take(&mut self, name: &str, shape: &[usize], dtype: DType) -> Result<Tensor> {
         let tensor = self.take_any(name, shape, dtype)?;
-        if !(tensor.is_empty() || tensor.abs()?.max(..)?.item()?.is_finite()) {
+        let ends = || Ok::<_, Error>([tensor.min(..)?.item()?, tensor.max(..)?.item()?]);
+        if dtype.is_float() && !tensor.is_empty() && !ends()?.iter().all(|x| x.is_finite()) {
             return Err(Error::file(
                 &self.source,
-                format!("the tensor {name} holds a value that is not finite"),
+                format!("the tensor {name} holds a value that is not finite in {dtype}"),
             ));
         }
         Ok(tensor)
     }
 
-    /// The same, with any values.
+    /// Leaves a tensor that has two names under the first. If it is stored under both, they must agree.
+    pub fn tie(&mut self, name: &str, other: &str) -> Result<()> {
+        let Some(twin) = self.left.get(other).cloned() else { return Ok(()) };
+        let kept = self.left.get(name).cloned();
+        if kept.is_some() {
+            let [first, second] =
+                [name, other].map(|name| self.take(name, &twin.1.shape, DType::F32));
+            if first?.ne(second?)?.max(..)?.item()? != 0.0 {
+                return Err(Error::file(
+                    &self.source,
+                    format!("tie_word_embeddings is true, but {name} and {other} differ"),
+                ));
+            }
+        }
+        self.left.remove(other);
+        self.left.insert(name.into(), kept.unwrap_or(twin));
+        Ok(())
+    }
+
+    /// As [`Weights::take`], with any values.
     pub fn take_any(&mut self, name: &str, shape: &[usize], dtype: DType) -> Result<Tensor> {
         let missing = || Error::file(&self.source, format!("the tensor {name} is missing"));
         let (shard, info) = self.left.remove(name).ok_or_else(missing)?;
         let Shard { path, bytes, start } = &self.shards[shard];
         let wrong = |reason: String| Err(Error::file(path, format!("the tensor {name} {reason}")));
-        let Some(&(_, stored)) =
-            DTYPES.iter().find(|(name, own)| *name == info.dtype && own.is_float())
-        else {
-            return wrong(format!("is {}, not F16, BF16, F32 or F64", info.dtype));
+        let Some(&(_, stored)) = DTYPES.iter().find(|(name, own)| {
+            *name == info.dtype && (*own == dtype || own.is_float() && dtype.is_float())
+        }) else {
+            let wanted = if dtype.is_float() { "F16, BF16, F32 or F64" } else { "U8" };
+            return wrong(format!("is {}, not {wanted}", info.dtype));
         };
         if info.shape != shape {
             return wrong(format!("has the shape {:?}, but the model has {shape:?}", info.shape));
@@ -103,32 +124,52 @@ impl Weights {
     }
 }
 
-/// A tensor that is read back from its device only when its turn comes to be written.
-struct Written<'a>(Tensor, &'a std::cell::OnceCell<Error>);
+/// A tensor that is made, or read back from its device, only when its turn comes to be written.
+pub(crate) struct Lazy<'a> {
+    pub name: String,
+    pub dtype: DType,
+    pub shape: Vec<usize>,
+    pub value: Box<dyn Fn() -> Result<Tensor> + 'a>,
+}
+
+impl Lazy<'_> {
+    /// In the dtype that it stands for.
+    pub fn tensor(name: String, x: Tensor) -> Self {
+        let (dtype, shape) = (x.nominal_dtype(), x.shape().into());
+        Self { name, dtype, shape, value: Box::new(move || x.dense(dtype)) }
+    }
+
+    pub fn parameter(name: String, x: &Parameter) -> Self {
+        Self::tensor(name, x.stored())
+    }
+}
+
+struct Written<'a>(Lazy<'a>, &'a std::cell::OnceCell<Error>);
 
 impl safetensors::View for Written<'_> {
     fn dtype(&self) -> Dtype {
-        DTYPES.iter().find(|(_, dtype)| *dtype == self.0.dtype()).expect("all are listed").0
+        DTYPES.iter().find(|(_, dtype)| *dtype == self.0.dtype).expect("all are listed").0
     }
 
     fn shape(&self) -> &[usize] {
-        self.0.shape()
+        &self.0.shape
     }
 
     fn data(&self) -> Cow<'_, [u8]> {
-        self.0.to_bytes().map_err(|error| self.1.set(error)).unwrap_or_default().into()
+        let bytes = (self.0.value)().and_then(|x| x.to_bytes());
+        bytes.map_err(|error| self.1.set(error)).unwrap_or_default().into()
     }
 
     fn data_len(&self) -> usize {
-        self.0.len() * self.0.dtype().size()
+        self.0.shape.iter().product::<usize>() * self.0.dtype.size()
     }
 }
 
 /// Writes a file that takes the place of an earlier one only when it is whole.
-pub(crate) fn write(path: &Path, tensors: impl Iterator<Item = (String, Tensor)>) -> Result<()> {
+pub(crate) fn write<'a>(path: &Path, tensors: impl IntoIterator<Item = Lazy<'a>>) -> Result<()> {
     let (mut partial, failure) = (path.as_os_str().to_owned(), std::cell::OnceCell::new());
     partial.push(".partial");
-    let views = tensors.map(|(name, tensor)| (name, Written(tensor, &failure)));
+    let views = tensors.into_iter().map(|x| (x.name.clone(), Written(x, &failure)));
     let metadata = Some([("format".into(), "pt".into())].into());
     safetensors::serialize_to_file(views, metadata, Path::new(&partial))
         .map_err(|error| Error::file(path, error))

@@ -28,7 +28,7 @@ fn tables(angles: &Tensor, dtype: DType, device: Device) -> Result<[Tensor; 3]> 
 impl Rotary {
     /// The angles for heads of an even `size`, at `positions`, such as `0..length`.
     pub fn new(
-        positions: std::ops::Range<usize>,
+        positions: impl IntoIterator<Item = usize>,
         size: usize,
         base: f64,
         device: Device,
@@ -36,12 +36,12 @@ impl Rotary {
         require!(size.is_multiple_of(2), "rotary", "the head size {size} is odd");
         require!(base > 0.0 && base.is_finite(), "rotary", "the base cannot be {base}");
         // In F64, since at a far position FP32 would lose most of an angle's fraction.
-        let numbers = |start: usize, end: usize| {
-            Tensor::arange(start as i64..end as i64, Device::Cpu)?.cast(DType::F64)
-        };
-        let exponents = (numbers(0, size / 2)? / (size / 2) as f64)?;
+        let positions: Vec<f64> = positions.into_iter().map(|place| place as f64).collect();
+        let pairs = Tensor::arange(0..size as i64 / 2, Device::Cpu)?.cast(DType::F64)?;
+        let exponents = (pairs / (size / 2) as f64)?;
         let periods = Tensor::full(base, &[], DType::F64, Device::Cpu)?.pow(exponents)?;
-        let angles = (numbers(positions.start, positions.end)?.unsqueeze(1)? / periods)?;
+        let angles =
+            (Tensor::from_slice(&positions, &[positions.len(), 1], Device::Cpu)? / periods)?;
         Ok(Self { tables: tables(&angles, DType::F32, device)?, angles })
     }
 

@@ -42,9 +42,10 @@ impl Slot {
     }
 
     /// Stores the parameter as `recipe` says. That rounds to nearest, so that recipes which differ
-    /// only in their updates start alike.
+    /// only in their updates start alike. One that is frozen in 16 bits stays as it is.
     pub fn adopt(&self, recipe: Precision) -> Result<()> {
-        if self.recipe.get() == Some(recipe) {
+        let is_base = || self.parameter.is_frozen() && self.parameter.stored().dtype().size() == 2;
+        if self.recipe.get() == Some(recipe) || is_base() {
             return Ok(());
         }
         let rounding = recipe.weights.rounding().unwrap_or(Format::FP32.into());

@@ -3,9 +3,12 @@
 mod check;
 mod data;
 mod generations;
+#[cfg(feature = "hub")]
+mod hub;
 mod instruments;
 mod lab;
 mod memory;
+mod published;
 mod refusals;
 mod resume;
 mod training;
@@ -72,6 +75,7 @@ impl Place {
     fn halfstep(&self, line: &str) -> Output {
         let mut words = line.split_whitespace().peekable();
         let mut command = Command::new(env!("CARGO_BIN_EXE_halfstep"));
+        command.env("HF_HUB_OFFLINE", "1");
         while let Some(setting) = words.next_if(|word| word.contains('=')) {
             command.envs(setting.split_once('='));
         }

@@ -57,6 +57,44 @@ fn what_cannot_fit_is_refused_with_settings_that_do() {
 }
 
 #[test]
+fn the_cures_hold_for_many_small_micro_batches() {
+    let place = Place::new();
+    for device in devices() {
+        for flags in
+            ["--memory 1KB", "--batch 1 --accumulate 16 --memory 1KB", "--batch 32 --memory 150KB"]
+        {
+            let line = format!(
+                "HALFSTEP_POOL=cached train --data text.txt {MICRO} --val-fraction 0.01 --device {device} {flags}"
+            );
+            let message = String::from_utf8(place.halfstep(&line).stderr).unwrap();
+            for cure in message.split_once("would fit: ").expect(&message).1.split("; or ") {
+                place.run(&format!("{line} {cure}"));
+            }
+        }
+    }
+}
+
+#[test]
+fn each_run_of_a_sweep_has_its_own_cap() {
+    let place = Place::new();
+    for device in devices() {
+        let flags = format!("--data text.txt {DEEP} --steps 2 --device {device}");
+        let free = place.run(&format!("train {flags} --sample 0")).summary();
+        let tight = number(&free, "peak_bytes") * 7 / 10;
+        place.run(&format!("sweep {flags} --set memory={tight},100MB --out {device}"));
+        let runs = place
+            .path(device)
+            .read_dir()
+            .unwrap()
+            .flatten()
+            .map(|entry| entry.path().join("summary.json"));
+        let summaries = runs
+            .filter_map(|path| serde_json::from_slice::<Value>(&std::fs::read(path).ok()?).ok());
+        assert_eq!(summaries.filter(|summary| summary["savings"]["recomputed"] == 0).count(), 1);
+    }
+}
+
+#[test]
 fn offloading_changes_no_bit_and_with_recomputation_halves_the_peak() {
     if !has_gpu() {
         return;

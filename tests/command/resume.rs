@@ -167,6 +167,26 @@ fn an_interrupt_that_comes_twice_at_once_still_leaves_a_checkpoint() {
 }
 
 #[test]
+fn resuming_spares_what_is_not_its_own_and_knows_its_base() {
+    let place = Place::new();
+    place.train_in("a", "--steps 4");
+    place.write("a/model/README.md", "mine");
+    assert_eq!(place.train_in("a", "--steps 4 --resume").read("model/README.md"), b"mine");
+    place
+        .run(&format!("compare {MICRO} --data text.txt --device cpu --precisions fp32 --out both"));
+    place.refuses(&format!("train {MICRO} {RUN} --out both --resume"), &["already holds"]);
+
+    place.train_in("b", "--steps 5");
+    let line = "train --data text.txt --device cpu --steps 40 --schedule constant --sample 0 --out tuned --resume";
+    place.run(&format!("{line} --from a/model"));
+    place.refuses(&format!("{line} --from b/model"), &["--from was weights with the checksum"]);
+    place.refuses(
+        &format!("{line} --from a/model --steps 60"),
+        &["--warmup was 2", "give the old one"],
+    );
+}
+
+#[test]
 fn a_damaged_checkpoint_is_set_aside_for_the_one_before() {
     let place = Place::new();
     let whole = place.train_in("whole", "--steps 20").bits();

@@ -15,6 +15,7 @@ mod model;
 mod modules;
 mod ops;
 mod optimizer;
+mod published;
 mod recipes;
 mod recompute;
 mod report;

@@ -1,9 +1,11 @@
 //! Choosing a device, and describing the machine.
 
+use std::collections::BTreeMap;
 use std::sync::Once;
 
 use anyhow::Result;
 use halfstep::Device;
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 
@@ -58,6 +60,11 @@ impl Flags {
             let memory = RefreshKind::nothing().with_memory(MemoryRefreshKind::everything());
             let bytes = free_memory(&System::new_with_specifics(memory));
             device.limit_memory(bytes.try_into().unwrap_or(usize::MAX))?;
+        } else {
+            // The next run of a sweep must not inherit this one's `--memory`.
+            static FIRST: Mutex<BTreeMap<String, usize>> = Mutex::new(BTreeMap::new());
+            let limit = device.memory()?.limit;
+            device.limit_memory(*FIRST.lock().entry(device.to_string()).or_insert(limit))?;
         }
         Ok(device)
     }

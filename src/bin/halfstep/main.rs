@@ -18,10 +18,17 @@ macro_rules! show {
 
 mod bench;
 mod check;
+mod data;
 mod doctor;
+mod eval;
+mod generate;
 mod hardware;
+#[cfg(feature = "hub")]
+mod hub;
 mod plan;
 mod profile;
+mod quantize;
+mod source;
 mod sweep;
 mod train;
 
@@ -29,6 +36,7 @@ use std::ffi::OsString;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 /// Trains GPTs in mixed precision, on an NVIDIA GPU or on the CPU
 #[derive(Parser)]
@@ -40,8 +48,14 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Train a GPT-2 from scratch, or a GPT-2 or Llama from a Hugging Face folder
+    /// Train a GPT-2 from scratch, or fine-tune a published GPT-2 or Llama
     Train(Box<train::Flags>),
+    /// Continue prompts
+    Generate(generate::Flags),
+    /// Measure a model's loss and perplexity on a file
+    Eval(eval::Flags),
+    /// Shrink a model's weights to 8 or 4 bits
+    Quantize(quantize::Flags),
     /// Train once in each precision, from the same weights and batches, and compare the runs
     Compare(Box<sweep::Flags>),
     /// The same over any settings of train
@@ -68,6 +82,14 @@ enum Failure {
     Stopped(u8),
 }
 
+/// A bar on a terminal's stderr, which goes when it is dropped. `counter` is in indicatif's notation.
+fn bar(len: usize, counter: &str) -> ProgressBar {
+    let style = ProgressStyle::with_template(&format!("{{wide_bar}} {counter}, {{eta}} left"));
+    ProgressBar::new(len as u64)
+        .with_style(style.expect("a valid template"))
+        .with_finish(ProgressFinish::AndClear)
+}
+
 /// The command line, with the keys of its TOML file before it, and `last` after it.
 fn command(last: &[OsString]) -> anyhow::Result<Command> {
     let words = match Cli::parse().command {
@@ -92,6 +114,9 @@ fn main() -> ExitCode {
     signal_hook::flag::register(signal_hook::consts::SIGXFSZ, Default::default()).ok();
     let outcome = command(&[]).map_err(Failure::Input).and_then(|command| match command {
         Command::Train(flags) => train::run(*flags),
+        Command::Generate(flags) => generate::run(&flags),
+        Command::Eval(flags) => eval::run(&flags),
+        Command::Quantize(flags) => quantize::run(&flags),
         Command::Compare(flags) => sweep::compare(*flags),
         Command::Sweep(flags) => sweep::run("Settings compared", *flags),
         Command::Profile(flags) => profile::run(*flags),

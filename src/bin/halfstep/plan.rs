@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use bytesize::ByteSize;
 use halfstep::lab::{self, Bound, Run};
-use halfstep::ops::CrossEntropy;
+
 use halfstep::optim::Captured;
 use serde_json::{Value, json};
 
@@ -47,10 +47,8 @@ pub fn run(mut flags: Flags) -> Result<(), Failure> {
 fn measure(setup: &mut Setup, starting: Duration, price: Option<f64>) -> Result<Value> {
     let Setup { flags, model, optimizer, batches, eval_every, savings, needs, has_graph, .. } =
         setup;
-    let (device, loss, steps) =
-        (model.device(), CrossEntropy::new().z_loss(flags.z_loss), f64::from(flags.steps));
-    let mut captured =
-        Captured::new(|[ids, targets]| model.loss_by(loss, ids, targets)).graph(*has_graph);
+    let (device, steps) = (model.device(), f64::from(flags.steps));
+    let mut captured = Captured::new(train::loss(&**model, flags)).graph(*has_graph);
     let mut ahead = batches.from(0..u32::MAX, device)?;
     let mut step = |run: &mut Run| {
         let (start, batch) = (Instant::now(), ahead.next().expect("there is no end to them")?);
@@ -78,12 +76,12 @@ fn measure(setup: &mut Setup, starting: Duration, price: Option<f64>) -> Result<
     let mut peak = device.memory()?.peak;
     let batch = ahead.next().expect("there is no end to them")?;
     drop((captured, ahead));
-    let mut plain = Captured::new(|[ids, targets]| model.loss_by(loss, ids, targets));
+    let mut plain = Captured::new(train::loss(&**model, flags));
     let (_, profile) = lab::profile(&**model, || plain.step(optimizer, &batch))?;
 
-    let (start, (groups, mut timed)) = (Instant::now(), (batches.validation_groups(), 0));
+    let (start, (groups, mut timed)) = (Instant::now(), (batches.validation().groups(), 0));
     while timed < groups && (timed < 2 || start.elapsed() < TIMED / 3) {
-        timed += optimizer.autocast(|| batches.validate(&**model, timed)).map(|_| 1)?;
+        timed += optimizer.autocast(|| batches.validation().total(&**model, timed)).map(|_| 1)?;
     }
     let validations = flags
         .steps
@@ -100,7 +98,11 @@ fn measure(setup: &mut Setup, starting: Duration, price: Option<f64>) -> Result<
     peak = if flags.watch > 0 { peak.max(needs.peak) } else { peak };
 
     let bound_by = |bound| {
-        profile.kernels.iter().filter(|row| row.bound == bound).map(|row| row.seconds).sum::<f64>()
+        profile
+            .kernels
+            .iter()
+            .filter(|row| row.bound == bound)
+            .fold(0.0, |sum, row| sum + row.seconds)
     };
     // On the CPU the profiled step is just like the others. On a GPU it has no graph, so only its kernels count.
     let whole = if device == halfstep::Device::Cpu {

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use halfstep::lab;
-use halfstep::ops::CrossEntropy;
+
 use halfstep::optim::Captured;
 use serde_json::json;
 
@@ -34,8 +34,7 @@ pub fn run(mut flags: Flags) -> Result<(), Failure> {
 
 fn measure(setup: &mut Setup, folder: &Folder, as_json: bool) -> Result<()> {
     let Setup { flags, model, optimizer, batches, .. } = setup;
-    let loss = CrossEntropy::new().z_loss(flags.z_loss);
-    let mut captured = Captured::new(|[ids, targets]| model.loss_by(loss, ids, targets));
+    let mut captured = Captured::new(train::loss(&**model, flags));
     let mut ahead = batches.from(0..WARM_UP + STEPS, model.device())?;
     let mut step =
         |_| captured.step(optimizer, &ahead.next().expect("as many as the steps")?).map(drop);

@@ -106,10 +106,10 @@ fn checked(title: &str, flags: &Flags) -> Result<Sweep> {
         }
     }
     let out = flags.train.out.as_ref();
-    out.map_or(Ok(()), |out| Folder::check_free(out))?;
+    out.map_or(Ok(()), |out| Folder::check_free(out, false))?;
     let trials = out.map_or(sweep.clone(), |out| sweep.clone().in_folder(out)).trials()?;
     for trial in &trials {
-        trial.folder.as_deref().map_or(Ok(()), Folder::check_free)?;
+        trial.folder.as_deref().map_or(Ok(()), |out| Folder::check_free(out, false))?;
         if trial.seed == trials[0].seed {
             Plan::new(flags_of(trial)?)?;
         }

@@ -8,9 +8,9 @@ use super::product::{Product, Then, matrix, operand};
 use super::{gradient, require_alike, require_weight};
 use crate::autograd::{self, Backward, Cast, Forward, Gradients, Op};
 use crate::error::require;
-use crate::ops::Activation;
+use crate::ops::{Activation, Packed, matvec};
 use crate::shape::Dims;
-use crate::{Result, Tensor};
+use crate::{DType, Result, Tensor};
 
 const NAME: &str = "linear";
 
@@ -28,9 +28,12 @@ const NAME: &str = "linear";
 /// ```
 #[derive(Clone, Debug)]
 pub struct Affine {
+    /// The scales of a packed one, which stand for it in the graph.
     weight: Tensor,
+    packed: Option<Packed>,
     bias: Option<Tensor>,
     residual: Option<Tensor>,
+    row_by_row: bool,
 }
 
 /// x·`weight`ᵀ + `bias`, as [`Affine::new`] takes them.
@@ -41,6 +44,9 @@ pub fn linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tens
 /// `down` of the activation of `up` of `x`. In both passes the activation is part of a matmul.
 pub fn mlp(x: &Tensor, up: &Affine, activation: Activation, down: &Affine) -> Result<Tensor> {
     require!(up.residual.is_none(), "mlp", "only the second layer can add a residual");
+    if up.row_by_row || down.row_by_row {
+        return down.apply(&activation.apply(&up.apply(x)?)?);
+    }
     let slopes = Arc::default();
     let hidden = up.run(x, Place::Before(activation, Arc::clone(&slopes)), None)?;
     let slopes = slopes.lock().take();
@@ -50,7 +56,19 @@ pub fn mlp(x: &Tensor, up: &Affine, activation: Activation, down: &Affine) -> Re
 impl Affine {
     /// For a `weight` of `[outputs, inputs]` and a `bias` of `[outputs]`.
     pub fn new(weight: &Tensor, bias: Option<&Tensor>) -> Self {
-        Self { weight: weight.clone(), bias: bias.cloned(), residual: None }
+        let (weight, bias) = (weight.clone(), bias.cloned());
+        Self { weight, packed: None, bias, residual: None, row_by_row: false }
+    }
+
+    /// For a packed weight. Each pass unpacks it into the dtype of the input, and keeps no copy.
+    pub fn packed(weight: &Packed, bias: Option<&Tensor>) -> Self {
+        Self { packed: Some(weight.clone()), ..Self::new(weight.scales(), bias) }
+    }
+
+    /// Whether to use the matrix-vector kernel, which is faster for up to about 16 rows, and reads a
+    /// packed weight as it is. No bit of a row's result then depends on the other rows.
+    pub fn row_by_row(self, row_by_row: bool) -> Self {
+        Self { row_by_row, ..self }
     }
 
     /// Also adds `residual`, which has the result's shape. The result has the wider of their dtypes.
@@ -64,13 +82,21 @@ impl Affine {
     }
 
     fn run(&self, x: &Tensor, place: Place, slopes: Option<&Tensor>) -> Result<Tensor> {
-        let Self { weight, bias, residual } = self;
-        require_weight(NAME, x, weight)?;
+        let Self { weight, packed, bias, residual, row_by_row } = self;
+        match packed.as_ref().map(Packed::shape) {
+            Some(shape) => require!(
+                x.shape().last() == shape.last() && x.dtype().is_float(),
+                NAME,
+                "the input {x:?} does not fit a packed weight of {shape:?}"
+            ),
+            None => require_weight(NAME, x, weight)?,
+        }
         let inputs: Vec<_> =
             [x, weight].into_iter().chain(bias).chain(residual).chain(slopes).collect();
         let (bias, residual) =
             (bias.as_ref().map(|_| 2), residual.as_ref().map(|_| 2 + usize::from(bias.is_some())));
-        autograd::apply(Linear { bias, residual, place }, &inputs)
+        let (packed, row_by_row) = (packed.clone(), *row_by_row);
+        autograd::apply(Linear { bias, residual, place, packed, row_by_row }, &inputs)
     }
 }
 
@@ -89,6 +115,15 @@ struct Linear {
     bias: Option<usize>,
     residual: Option<usize>,
     place: Place,
+    packed: Option<Packed>,
+    row_by_row: bool,
+}
+
+impl Linear {
+    /// A packed weight as the matmul takes it.
+    fn unpacked(&self, dtype: DType) -> Option<Result<Tensor>> {
+        self.packed.as_ref().map(|packed| matrix(&packed.unpack(dtype)?, 1))
+    }
 }
 
 impl Op for Linear {
@@ -98,6 +133,7 @@ impl Op for Linear {
 
     fn cast(&self, input: usize) -> Cast {
         match input {
+            1 if self.packed.is_some() => Cast::Keep,
             0 | 1 => Cast::Autocast,
             _ if Some(input) == self.bias => Cast::Widen,
             _ => Cast::Keep,
@@ -106,7 +142,7 @@ impl Op for Linear {
 
     fn forward(&self, inputs: &[Tensor], context: &mut Forward) -> Result<Tensor> {
         let (x, weight) = (&inputs[0], &inputs[1]);
-        require_alike(x, weight)?;
+        require_alike(x, if self.packed.is_some() { x } else { weight })?;
         let (last, outputs, wide) = (x.rank() - 1, weight.shape()[0], x.dtype().wide());
         let shape: Dims = x.shape()[..last].iter().copied().chain([outputs]).collect();
         let bias = self.bias.map(|i| &inputs[i]).map(|bias| {
@@ -125,9 +161,20 @@ impl Op for Linear {
             matrix(&residual.cast(residual.dtype().promote(x.dtype()))?, last)?.aligned()
         });
         let (bias, residual) = (bias.transpose()?, residual.transpose()?);
-        let (a, b) = (&operand(&matrix(x, last)?)?, &operand(&matrix(weight, 1)?)?);
+        let dtype = residual.as_ref().unwrap_or(x).dtype();
+        let is_dense = self.packed.is_none();
+        if self.row_by_row {
+            let x = &matrix(x, last)?;
+            context.save_for(1, x);
+            context.save_if(is_dense && context.tracks(0), &matrix(weight, 1)?);
+            let (weight, terms) =
+                ((weight, self.packed.as_ref()), [bias.as_ref(), residual.as_ref()]);
+            return matvec::product(x, weight, terms, dtype)?.reshaped(&shape);
+        }
+        let b = &self.unpacked(x.dtype()).unwrap_or_else(|| operand(&matrix(weight, 1)?))?;
+        let a = &operand(&matrix(x, last)?)?;
         context.save_for(1, a);
-        context.save_for(0, b);
+        context.save_if(is_dense && context.tracks(0), b);
         let after = matches!(self.place, Place::After);
         context.save_if(after && context.tracks(0), &inputs[inputs.len() - 1]);
 
@@ -144,14 +191,13 @@ impl Op for Linear {
         let then = then
             .as_ref()
             .map_or(Then::add(residual.as_ref()), |(kind, to)| Then::Activate(*kind, to));
-        let dtype = residual.as_ref().unwrap_or(x).dtype();
         Product::of(a, &b.t()?).plus(bias.as_ref()).then(then).to(dtype)?.reshaped(&shape)
     }
 
     fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
         let last = grad.rank() - 1;
-
         let rounded = &operand(&matrix(&context.factor(grad)?, last)?)?;
+        let weight = || self.unpacked(rounded.dtype()).unwrap_or_else(|| context.saved(1).cloned());
         let mut gradients = vec![
             context.gradient(0, |x| match self.place {
                 Place::After => {
@@ -159,10 +205,11 @@ impl Op for Linear {
                     let slopes = context.saved(2)?;
                     let slopes = slopes.cast(slopes.dtype().promote(rounded.dtype()))?;
                     let slopes = matrix(&slopes, last)?.aligned()?;
-                    let product = Product::of(rounded, context.saved(1)?);
+                    let weight = &weight()?;
+                    let product = Product::of(rounded, weight);
                     product.then(Then::Times(&slopes)).to(slopes.dtype())?.reshaped(&x.shape)
                 }
-                _ => gradient(rounded, context.saved(1)?, x, context.take_earlier(0)),
+                _ => gradient(rounded, &weight()?, x, context.take_earlier(0)),
             })?,
             context.gradient(1, |weight| {
                 gradient(&rounded.t()?, context.saved(0)?, weight, context.take_earlier(1))

@@ -46,7 +46,7 @@ pub fn roundoff(dtype: DType) -> f64 {
     }
 }
 
-fn rounded(x: &Array, dtype: DType) -> Array {
+pub fn rounded(x: &Array, dtype: DType) -> Array {
     x.mapv(|x| match dtype {
         DType::F16 => f16::from_f64(x).into(),
         DType::BF16 => bf16::from_f64(x).into(),

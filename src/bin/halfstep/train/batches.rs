@@ -6,18 +6,22 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use halfstep::data::Prefetch;
 use halfstep::models::LanguageModel;
-use halfstep::{Device, Tensor, eval_mode, no_grad};
+use halfstep::ops::CrossEntropy;
+use halfstep::{Device, Tensor};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use super::flags::{Flags, Order};
-use super::tokens::Tokens;
+use crate::data::{Tokens, Windows};
 
 /// That load batches. Cutting rows is quick; it is a disk that they wait for.
 pub const THREADS: usize = 2;
 
+/// Ids, targets, and the weight of their mean loss in the step's. That is empty where all weigh alike.
+pub type Micro = [Tensor; 3];
+
 pub struct Batches {
-    pub tokens: Tokens,
+    pub tokens: Arc<Tokens>,
     /// Where the validation tokens start.
     split: usize,
     batch: usize,
@@ -28,7 +32,7 @@ pub struct Batches {
 }
 
 impl Batches {
-    pub fn new(tokens: Tokens, batch: usize, context: usize, flags: &Flags) -> Result<Self> {
+    pub fn new(tokens: Arc<Tokens>, batch: usize, context: usize, flags: &Flags) -> Result<Self> {
         let &Flags { accumulate, order, seed, val_fraction, .. } = flags;
         let held_out = (tokens.len as f64 * val_fraction).round() as usize;
         let split = tokens.len - held_out;
@@ -59,22 +63,9 @@ impl Batches {
         self.tokens.ids(0..1).sum()
     }
 
-    /// The ids and targets of rows of `len` tokens.
-    fn rows(&self, starts: &[usize], len: usize, device: Device) -> halfstep::Result<[Tensor; 2]> {
-        let shifted = |by: usize| {
-            let ids = starts.iter().flat_map(|start| self.tokens.ids(start + by..start + by + len));
-            Tensor::from_slice(
-                &ids.map(i64::from).collect::<Vec<_>>(),
-                &[starts.len(), len],
-                device,
-            )
-        };
-        Ok([shifted(0)?, shifted(1)?])
-    }
-
     /// The micro-batches of a step, counted from 0. Their rows depend on the seed and the step
     /// alone, not on how they are split into micro-batches.
-    fn step(&self, step: u32) -> halfstep::Result<Vec<[Tensor; 2]>> {
+    fn step(&self, step: u32) -> halfstep::Result<Vec<Micro>> {
         let mut random = ChaCha8Rng::seed_from_u64(self.seed);
         // The library's draws take the streams from 0 up.
         random.set_stream(!u64::from(step));
@@ -89,9 +80,16 @@ impl Batches {
         };
         let micro_batch = move |_| {
             let starts: Vec<_> = (0..self.batch).map(|_| next_start()).collect();
-            self.rows(&starts, self.context, Device::Cpu)
+            self.tokens.rows(&starts, self.context, Device::Cpu)
         };
-        (0..self.accumulate).map(micro_batch).collect()
+        let all = (0..self.accumulate).map(micro_batch).collect::<halfstep::Result<Vec<_>>>()?;
+        let total = all.iter().map(|(_, counted)| counted).sum::<usize>().max(1);
+        let len = usize::from(self.tokens.has_prompts && self.accumulate > 1);
+        let weighed = |([ids, targets], counted): ([Tensor; 2], usize)| {
+            let weight = [(counted * self.accumulate) as f32 / total as f32];
+            Ok([ids, targets, Tensor::from_slice(&weight[..len], &[len], Device::Cpu)?])
+        };
+        all.into_iter().map(weighed).collect()
     }
 
     /// Those of some steps, loaded ahead.
@@ -99,43 +97,27 @@ impl Batches {
         self: &Arc<Self>,
         steps: Range<u32>,
         device: Device,
-    ) -> halfstep::Result<Prefetch<Vec<[Tensor; 2]>>> {
+    ) -> halfstep::Result<Prefetch<Vec<Micro>>> {
         let all = self.clone();
         Prefetch::numbered(steps.start.into()..steps.end.into(), THREADS, device, move |step| {
             all.step(step as u32)
         })
     }
 
-    fn validation_targets(&self) -> usize {
-        (self.tokens.len - self.split).saturating_sub(1)
+    pub fn validation(&self) -> Windows<'_> {
+        let (batch, context) = (self.batch, self.context);
+        Windows { tokens: &self.tokens, range: self.split..self.tokens.len, batch, context }
     }
+}
 
-    /// Batches of whole windows, and then any short window alone.
-    pub fn validation_groups(&self) -> usize {
-        let targets = self.validation_targets();
-        (targets / self.context).div_ceil(self.batch)
-            + usize::from(!targets.is_multiple_of(self.context))
-    }
-
-    /// The summed loss of one of those.
-    pub fn validate(&self, model: &dyn LanguageModel, group: usize) -> halfstep::Result<f64> {
-        let (targets, first) = (self.validation_targets(), group * self.batch);
-        let whole = targets / self.context;
-        let (windows, len) = if first < whole {
-            (first..whole.min(first + self.batch), self.context)
-        } else {
-            (whole..whole + 1, targets % self.context)
-        };
-        let starts: Vec<_> = windows.map(|window| self.split + window * self.context).collect();
-        let [ids, next] = self.rows(&starts, len, model.device())?;
-        Ok(no_grad(|| eval_mode(|| model.loss(&ids, &next)))?.item()? * ids.len() as f64)
-    }
-
-    /// The mean loss of every validation token after the first, in windows that do not overlap.
-    pub fn validation_loss(&self, model: &dyn LanguageModel) -> halfstep::Result<Option<f64>> {
-        let (groups, targets) = (0..self.validation_groups(), self.validation_targets());
-        let total =
-            groups.map(|group| self.validate(model, group)).sum::<halfstep::Result<f64>>()?;
-        Ok((targets > 0).then(|| total / targets as f64))
+/// The loss that the flags ask for.
+pub fn loss<'a>(
+    model: &'a dyn LanguageModel,
+    flags: &Flags,
+) -> impl Fn(&Micro) -> halfstep::Result<Tensor> + Sync + use<'a> {
+    let loss = CrossEntropy::new().z_loss(flags.z_loss);
+    move |[ids, targets, weight]| {
+        let mean = model.loss_by(loss, ids, targets)?;
+        if weight.is_empty() { Ok(mean) } else { mean * weight.reshape(&[])? }
     }
 }

@@ -5,7 +5,7 @@ use bytesize::ByteSize;
 use halfstep::lab::Run;
 use halfstep::memory::{self, Memory, Savings};
 use halfstep::models::Config;
-use halfstep::ops::CrossEntropy;
+
 use halfstep::optim::Captured;
 use halfstep::{DType, Device, Tensor, eval_mode, no_grad};
 
@@ -55,17 +55,14 @@ impl Budget<'_> {
         let mut optimizer = optimizer(&*model, flags, savings)?;
         let shape = [batch, flags.context.unwrap_or(1)];
         let ids = || Tensor::zeros(&shape, DType::I64, device);
+        let weights = usize::from(flags.accumulate > 1);
+        let micro = || Ok([ids()?, ids()?, Tensor::zeros(&[weights], DType::F32, device)?]);
         // More micro-batches take more room for their ids, and no more for the rest.
-        let taken = flags.accumulate.min(2);
-        let _others = Tensor::zeros(
-            &[(AHEAD + 1) * flags.accumulate - taken, 2, shape[0], shape[1]],
-            DType::I64,
-            device,
-        )?;
-        let batches =
-            (0..taken).map(|_| Ok([ids()?, ids()?])).collect::<halfstep::Result<Vec<_>>>()?;
-        let loss = CrossEntropy::new().z_loss(flags.z_loss);
-        let mut captured = Captured::new(|[ids, targets]| model.loss_by(loss, ids, targets));
+        let (taken, each) = (flags.accumulate.min(2), memory::needs(device, || micro().map(drop))?);
+        let others = (AHEAD + 1) * flags.accumulate - taken;
+        let _others = Tensor::zeros(&[others, each.reserved], DType::U8, device)?;
+        let batches = (0..taken).map(|_| micro()).collect::<halfstep::Result<Vec<_>>>()?;
+        let mut captured = Captured::new(super::loss(&*model, flags));
         let mut run = Run::new("").watch(flags.watch.min(1));
         run.on_finding(|_| ());
         for _ in 0..2 {
@@ -129,22 +126,25 @@ impl Budget<'_> {
         } else if flags.memory.is_some() {
             cures.push(format!("--memory {}KiB", least.reserved.div_ceil(1024)));
         }
-        // An accumulated gradient takes room of its own.
-        let mut split = flags.clone();
-        split.accumulate = flags.accumulate.max(2);
+        // A resumed run cannot change its batch.
+        let tries = if flags.resume { 0 } else { 2 };
         let savings = if flags.memory.is_some() { [most, most] } else { [asked, most] };
-        for (savings, with) in savings.into_iter().zip([String::new(), format!(" {all}")]) {
-            let largest = Budget { flags: &split, ..*self }.largest_batch(savings)?;
-            let Some(rows) =
-                (1..=largest.min(batch)).rev().find(|&rows| batch.is_multiple_of(rows))
-            else {
-                continue;
+        for (savings, with) in
+            savings.into_iter().zip([String::new(), format!(" {all}")]).take(tries)
+        {
+            let accumulate = |rows: usize| flags.accumulate * (batch / rows);
+            let fits = |&rows: &usize| {
+                let mut split = flags.clone();
+                split.accumulate = accumulate(rows);
+                Budget { flags: &split, ..*self }
+                    .needs(savings, rows)
+                    .is_ok_and(|x| x.reserved <= limit)
             };
-            cures.push(format!(
-                "--batch {rows} --accumulate {}{with}",
-                flags.accumulate * (batch / rows)
-            ));
-            break;
+            let smaller = (1..=self.largest_batch(savings)?.min(batch)).rev();
+            if let Some(rows) = smaller.filter(|&rows| batch.is_multiple_of(rows)).find(fits) {
+                cures.push(format!("--batch {rows} --accumulate {}{with}", accumulate(rows)));
+                break;
+            }
         }
         let cures = if cures.is_empty() {
             "Choose a smaller model or --context".into()

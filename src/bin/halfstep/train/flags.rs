@@ -11,7 +11,7 @@ use clap::{ArgAction, CommandFactory, Parser, ValueEnum};
 use halfstep::{LossScale, Precision};
 use serde::{Serialize, Serializer};
 
-use super::text;
+use crate::data::text;
 use crate::hardware;
 
 #[derive(Clone, Parser, Serialize)]
@@ -38,15 +38,19 @@ pub struct Flags {
     /// Normalise each head's queries and keys, which bounds the attention logits
     #[arg(long, help_heading = "Model")]
     pub qk_layernorm: bool,
-    /// Start from a GPT-2 or a Llama in a Hugging Face folder
-    #[arg(long, value_name = "DIR", help_heading = "Model")]
+    /// Start from a GPT-2 or a Llama: a Hugging Face folder, or a name on the hub
+    #[arg(long, value_name = "DIR|HUB_ID", help_heading = "Model")]
     #[serde(serialize_with = "path")]
     pub from: Option<PathBuf>,
+    /// Freeze the model of --from, and train adapters of this rank on its blocks' linear layers
+    #[arg(long, value_name = "RANK", value_parser = size, help_heading = "Model")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lora: Option<usize>,
     /// The dropout rate. With --from it replaces the model's own
     #[arg(long, default_value_t = 0.0, value_parser = share, help_heading = "Model")]
     pub dropout: f64,
 
-    /// Text, records with a "text" in a .jsonl file, or u16 tokens in a .bin file [default: this project's manual and kernels]
+    /// Text, records with a "text" or a "prompt" and a "completion" in a .jsonl file, or u16 tokens in a .bin file [default: this project's manual and kernels]
     #[arg(long, value_name = "FILE", help_heading = "Data")]
     #[serde(serialize_with = "path")]
     pub data: Option<PathBuf>,
@@ -198,7 +202,7 @@ pub fn cause(error: &clap::Error) -> anyhow::Error {
     anyhow!("{}", message.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default())
 }
 
-fn size(word: &str) -> Result<usize, &'static str> {
+pub fn size(word: &str) -> Result<usize, &'static str> {
     let size = word.trim().parse().ok().filter(|size| (1..=1 << 24).contains(size));
     size.ok_or("expected a whole number from 1 to 16777216")
 }

@@ -11,7 +11,8 @@ const FORMAT_VERSION: u32 = 1;
 const METRICS: &str = "metrics.jsonl";
 const SUMMARY: &str = "summary.json";
 const CHECKPOINTS: &str = "checkpoints";
-const MODEL: &str = "model";
+pub const MODEL: &str = "model";
+pub const ADAPTER: &str = "adapter";
 pub const REPORT: &str = "report.html";
 pub const TRACE: &str = "trace.json";
 
@@ -23,13 +24,18 @@ pub struct Folder {
 }
 
 impl Folder {
-    /// Fails if a run in `path` would overwrite anything.
-    pub fn check_free(path: &Path) -> Result<()> {
-        for name in [METRICS, SUMMARY, MODEL, TRACE, REPORT, CHECKPOINTS] {
+    /// Fails if a run in `path` would overwrite anything but a run that it `resumes`.
+    pub fn check_free(path: &Path, resumes: bool) -> Result<()> {
+        let has_checkpoints = path.join(CHECKPOINTS).exists();
+        if resumes && (has_checkpoints || path.join(METRICS).exists()) {
+            return Ok(());
+        }
+        let or = if has_checkpoints { ", or go on with it by train --resume" } else { "" };
+        for name in [METRICS, SUMMARY, MODEL, ADAPTER, TRACE, REPORT, CHECKPOINTS] {
             let taken = path.join(name).symlink_metadata().is_ok();
             ensure!(
                 !taken,
-                "{} already holds a run ({name}); choose another --out, or to go on with it add --resume",
+                "{} already holds a run ({name}); choose another --out{or}",
                 path.display()
             );
         }
@@ -64,13 +70,32 @@ impl Folder {
         fs::write(&path, format!("{summary:#}\n")).with_context(|| path.display().to_string())
     }
 
-    /// Lets `write` fill `model/`, which appears only when it is whole.
-    pub fn save_model(&self, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
-        let (partial, whole) = (self.path.join("model.partial"), self.path.join(MODEL));
+    /// As [`write_whole`]. If a resumed run has that folder, each file is replaced, and the user's own stay.
+    pub fn replace(&self, name: &str, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+        let whole = self.path.join(name);
+        let partial = whole.with_extension("partial");
         _ = fs::remove_dir_all(&partial);
+        if !whole.exists() {
+            return write_whole(&whole, write);
+        }
         write(&partial).inspect_err(|_| _ = fs::remove_dir_all(&partial))?;
-        // A resumed run's, which its last checkpoint can give again.
-        _ = fs::remove_dir_all(&whole);
-        fs::rename(&partial, &whole).with_context(|| whole.display().to_string())
+        let move_in = |file: fs::DirEntry| fs::rename(file.path(), whole.join(file.file_name()));
+        let moved =
+            fs::read_dir(&partial).and_then(|mut all| all.try_for_each(|file| move_in(file?)));
+        moved.and_then(|()| fs::remove_dir(&partial)).with_context(|| whole.display().to_string())
     }
+}
+
+/// Lets `write` fill a folder, which appears only when it is whole.
+pub fn write_whole(whole: &Path, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    let whole = &fs::canonicalize(whole).or_else(|_| std::path::absolute(whole))?;
+    let mut name = whole.file_name().unwrap_or_default().to_owned();
+    name.push(".partial");
+    let partial = &whole.with_file_name(name);
+    fs::create_dir_all(partial.parent().unwrap_or(partial))
+        .and_then(|()| fs::create_dir(partial))
+        .with_context(|| format!("cannot make {}", partial.display()))?;
+    write(partial).inspect_err(|_| _ = fs::remove_dir_all(partial))?;
+    fs::rename(partial, whole)
+        .with_context(|| format!("cannot move {} into place", partial.display()))
 }

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use halfstep::checkpoint::{Checkpoints, Signals};
 use halfstep::lab::Run;
 use halfstep::models::LanguageModel;
@@ -41,6 +41,19 @@ pub struct Keeper {
     last: Instant,
 }
 
+/// Of a model folder's weights.
+fn checksum(folder: &Path) -> std::io::Result<u32> {
+    let mut files =
+        folder.read_dir()?.map(|file| Ok(file?.path())).collect::<std::io::Result<Vec<_>>>()?;
+    files.retain(|path| path.extension().is_some_and(|end| end == "safetensors"));
+    files.sort();
+    let mut sum = crc32c::Crc32cWriter::new(std::io::sink());
+    for path in files {
+        std::io::copy(&mut std::fs::File::open(path)?, &mut sum)?;
+    }
+    Ok(sum.crc32c())
+}
+
 impl Keeper {
     pub fn open(folder: &Path, setup: &Setup) -> Result<Self> {
         let (tokens, config) = (&setup.batches.tokens, setup.model.config());
@@ -63,6 +76,11 @@ impl Keeper {
                 "--data",
                 format!("{} tokens with the checksum {:08x}", tokens.len, tokens.checksum),
             );
+        let checkpoints = match &setup.base {
+            Some(base) => checkpoints
+                .setting("--from", format!("weights with the checksum {:08x}", checksum(base)?)),
+            None => checkpoints,
+        };
         Ok(Self { checkpoints, signals: Signals::catch()?, last: Instant::now() })
     }
 
@@ -74,13 +92,23 @@ impl Keeper {
         totals: &mut Totals,
     ) -> Result<bool> {
         let found =
-            self.checkpoints.resume(&*setup.model, &mut [&mut setup.optimizer, run, totals])?;
+            self.checkpoints.resume(&*setup.model, &mut [&mut setup.optimizer, run, totals]);
+        let found = found.map_err(|error| match error.to_string() {
+            words if words.contains("--warmup was") => {
+                anyhow!("{words}. The default --warmup follows --steps, so give the old one")
+            }
+            _ => error.into(),
+        })?;
         ensure!(
             totals.steps <= setup.flags.steps,
             "cannot resume: the run has taken {} steps, which is past --steps",
             totals.steps
         );
         Ok(found.is_some())
+    }
+
+    pub fn signal(&self) -> Option<u8> {
+        self.signals.received()
     }
 
     /// After each step. Gives the signal that asks the run to stop, once its checkpoint is on the disk.
@@ -91,7 +119,7 @@ impl Keeper {
         (optimizer, run): (&mut Optimizer, &mut Run),
         totals: &mut Totals,
     ) -> Result<Option<u8>> {
-        let (step, signal) = (totals.steps, self.signals.received());
+        let (step, signal) = (totals.steps, self.signal());
         let is_last = step == flags.steps;
         let is_due = flags
             .checkpoint_every

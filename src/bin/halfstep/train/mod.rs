@@ -2,24 +2,22 @@
 
 mod batches;
 mod budget;
-mod corpus;
+
 mod flags;
 mod folder;
 mod keeper;
 mod progress;
 mod setup;
-mod text;
-mod tokenizer;
-mod tokens;
 
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
+pub use batches::loss;
 pub use budget::Budget;
-pub use flags::{Flags, cause, hiding, not_negative};
-pub use folder::{Folder, REPORT, TRACE};
+pub use flags::{Flags, cause, hiding, not_negative, size};
+pub use folder::{Folder, REPORT, TRACE, write_whole};
 use halfstep::lab::{Finding, Run};
-use halfstep::ops::CrossEntropy;
+use halfstep::models::{Generator, Sampling};
 use halfstep::optim::Captured;
 use keeper::Keeper;
 use progress::Progress;
@@ -27,6 +25,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 pub use setup::{Plan, Setup};
 
+use crate::data::text;
 use crate::{Failure, hardware};
 
 const SAMPLE_TEMPERATURE: f64 = 0.8;
@@ -63,15 +62,18 @@ pub fn run(flags: Flags) -> Result<(), Failure> {
             totals.steps,
             folder.path.display()
         );
+        if folder.has_model() {
+            say!("Its model/ is still the one from its earlier end");
+        }
         return Err(Failure::Stopped(signal));
     }
     reported.map_err(|error| Failure::Run(error.into()))?;
     say!("Saved the run in {}", folder.path.display());
     // The run is whole by now, whatever becomes of the sample.
-    if let Err(error) = sample(&setup) {
+    if let Err(error) = sample(&setup, &keeper) {
         say!("No sample: {error:#}");
     }
-    Ok(())
+    keeper.signal().map_or(Ok(()), |signal| Err(Failure::Stopped(signal)))
 }
 
 /// Takes the folder, and with `--resume` goes back to its checkpoint.
@@ -108,12 +110,7 @@ pub fn record(
     if totals.steps == 0 {
         return outcome;
     } else if let Ok(None) = outcome {
-        outcome = folder
-            .save_model(|path| {
-                setup.model.save(path)?;
-                setup.files.save(path)
-            })
-            .map(|()| None);
+        outcome = save(setup, folder).map(|()| None);
     }
     let summary = summary(setup, totals, run.findings(), outcome.as_ref().err());
     let written = summary.and_then(|json| folder.summarise(json));
@@ -127,11 +124,24 @@ pub fn record(
     Ok(signal)
 }
 
+/// `model/` comes last, since it marks a finished run.
+fn save(Setup { flags, model, files, .. }: &Setup, folder: &Folder) -> Result<()> {
+    if let (Some(_), Some(base)) = (flags.lora, &flags.from) {
+        folder.replace(folder::ADAPTER, |path| {
+            Ok(model.save_adapters(path, &base.to_string_lossy())?)
+        })?;
+    }
+    folder.replace(folder::MODEL, |path| {
+        model.save(path)?;
+        files.save(path)
+    })
+}
+
 /// Removes the folder of a run that has nothing to show.
 pub fn before_any_step(folder: Folder, error: anyhow::Error) -> Failure {
     folder.discard();
     if matches!(error.downcast_ref(), Some(halfstep::Error::OutOfMemory { .. })) {
-        let cure = "the model is too large for memory; try a smaller --batch, or --recompute all";
+        let cure = "the model is too large for memory; try a smaller --batch or --context";
         return Failure::Input(error.context(cure));
     }
     Failure::Run(error)
@@ -145,8 +155,13 @@ fn train(
 ) -> Result<Option<u8>> {
     let Setup { flags, model, optimizer, batches, eval_every, savings, has_graph, .. } = setup;
     let (device, parameters) = (model.device(), model.config().parameter_count());
+    let learnt = model.parameters().into_iter().filter(|x| !x.is_frozen());
+    let of = flags
+        .lora
+        .map(|_| format!("{} of ", learnt.map(|x| x.value().len()).sum::<usize>()))
+        .unwrap_or_default();
     say!(
-        "Training {parameters} parameters in {} on {device} ({})",
+        "Training {of}{parameters} parameters in {} on {device} ({})",
         flags.precision(),
         device.describe()?
     );
@@ -162,9 +177,7 @@ fn train(
             model.config().shape()[0]
         );
     }
-    let loss = CrossEntropy::new().z_loss(flags.z_loss);
-    let mut captured =
-        Captured::new(|[ids, targets]| model.loss_by(loss, ids, targets)).graph(*has_graph);
+    let mut captured = Captured::new(loss(&**model, flags)).graph(*has_graph);
     let mut progress = Progress::new(totals.steps, flags.steps);
     run.on_finding(progress.warner());
     let mut ahead = batches.from(totals.steps..flags.steps, device)?;
@@ -175,8 +188,11 @@ fn train(
         let seconds = start.elapsed().as_secs_f64();
 
         let due = number == flags.steps || number.is_multiple_of(*eval_every);
-        let val_loss =
-            if due { optimizer.autocast(|| batches.validation_loss(&**model))? } else { None };
+        let val_loss = if due {
+            optimizer.autocast(|| batches.validation().loss(&**model, || ()))?
+        } else {
+            None
+        };
         let memory = device.memory()?;
         *totals = Totals {
             steps: number,
@@ -235,14 +251,17 @@ fn summary(
     Ok(summary)
 }
 
-fn sample(setup: &Setup) -> Result<()> {
-    let Setup { model, optimizer, batches, sample: count, .. } = setup;
+fn sample(setup: &Setup, keeper: &Keeper) -> Result<()> {
+    let Setup { flags, model, optimizer, batches, sample: count, .. } = setup;
     let Some(tokenizer) = setup.files.tokenizer()?.filter(|_| *count > 0) else { return Ok(()) };
-    let prompt = [batches.first_token()];
-    let draw = || model.sample(&prompt, *count, SAMPLE_TEMPERATURE, tokenizer.vocabulary());
-    let text = tokenizer.decode(&[&prompt, &optimizer.autocast(draw)?[..]].concat())?;
+    let (mut ids, mut generator) = (vec![batches.first_token()], Generator::new(&**model, 1));
+    let sampling = Sampling::new(*count).temperature(SAMPLE_TEMPERATURE).seed(flags.seed);
+    generator.add(&ids, &sampling.vocabulary(tokenizer.vocabulary()))?;
+    while !generator.is_done() && keeper.signal().is_none() {
+        ids.extend(optimizer.autocast(|| generator.step())?.iter().map(|token| token.id));
+    }
+    let text = tokenizer.decode(&ids)?;
     say!("A sample:\n");
-    // The data's control characters must not drive the terminal.
-    show!("{}", text.replace(|c: char| c.is_control() && c != '\n' && c != '\t', "\u{fffd}"));
+    show!("{}", text::printable(&text));
     Ok(())
 }

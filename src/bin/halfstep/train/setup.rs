@@ -1,5 +1,6 @@
 //! Everything before step 1: defaults, checks of the input, the model and its optimizer.
 
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
@@ -10,14 +11,17 @@ use halfstep::{Device, LossScale};
 
 use super::batches::Batches;
 use super::budget::Budget;
-use super::corpus::Corpus;
+
 use super::flags::{Curve, Flags, Preset};
 use super::folder::Folder;
-use super::tokenizer::Files;
+use crate::data::{Corpus, Files};
+use crate::source;
 
 pub struct Setup {
     /// With every default filled in.
     pub flags: Flags,
+    /// The folder of `--from`.
+    pub base: Option<PathBuf>,
     pub model: Box<dyn LanguageModel>,
     pub optimizer: Optimizer,
     pub batches: Arc<Batches>,
@@ -33,6 +37,8 @@ pub struct Setup {
 /// Settings and data that have been checked, before any weight is made.
 pub struct Plan {
     flags: Flags,
+    /// The folder of `--from`.
+    base: Option<PathBuf>,
     config: Config,
     batches: Batches,
     files: Files,
@@ -47,15 +53,28 @@ impl Plan {
             !flags.resume || flags.out.is_some(),
             "--resume needs --out, the folder of the run"
         );
-        flags.out.as_deref().filter(|_| !flags.resume).map_or(Ok(()), Folder::check_free)?;
+        flags.out.as_deref().map_or(Ok(()), |out| Folder::check_free(out, flags.resume))?;
         let has_scale = flags.precision().to_string().contains("loss-scale");
         ensure!(
             !has_scale || flags.loss_scale.is_none(),
             "--loss-scale is given, but {} has its own",
             flags.precision()
         );
-        let (mut config, corpus, batch) = match flags.from {
-            Some(_) => pretrained(&mut flags)?,
+        ensure!(
+            flags.lora.is_none() || flags.from.is_some(),
+            "--lora needs --from, the model to adapt"
+        );
+        let reshaped = flags.model.is_some()
+            || flags.qk_layernorm
+            || flags.layers.or(flags.heads).or(flags.width).is_some();
+        ensure!(
+            !reshaped || flags.from.is_none(),
+            "--from sets the model's shape; leave out --model, --layers, --heads, --width and --qk-layernorm"
+        );
+        flags.hardware.choose()?;
+        let base = flags.from.as_deref().map(source::folder).transpose()?;
+        let (mut config, corpus, batch) = match &base {
+            Some(folder) => pretrained(&flags, folder)?,
             None => from_scratch(&mut flags)?,
         };
         config.set_dropout(flags.dropout);
@@ -63,12 +82,7 @@ impl Plan {
         corpus.check_ids(config.vocabulary())?;
         let (batch, context) = (
             *flags.batch.get_or_insert(batch),
-            *flags.context.get_or_insert(config.context().min(256)),
-        );
-        ensure!(
-            context <= config.context(),
-            "--context {context} is past the model's {} positions",
-            config.context()
+            *flags.context.insert(source::context(flags.context, &config)?),
         );
         let batches = Batches::new(corpus.tokens, batch, context, &flags).context(corpus.name)?;
 
@@ -78,20 +92,25 @@ impl Plan {
         }
         let precision = *flags.precision.get_or_insert(device.default_precision());
         device.require(precision)?;
+        if let Some(rank) = flags.lora {
+            config.set_lora(rank);
+            config.set_frozen(precision);
+        }
         flags.loss_scale.get_or_insert(precision.loss_scale.unwrap_or(LossScale::Static(1.0)));
         flags.lr.get_or_insert(if flags.from.is_some() { 5e-5 } else { 1e-3 });
         flags.warmup.get_or_insert(flags.steps / 20);
         let (savings, needs) = Budget { config: &config, flags: &flags, device }.settle()?;
-        Ok(Self { flags, config, batches, files: corpus.files, device, savings, needs })
+        Ok(Self { flags, base, config, batches, files: corpus.files, device, savings, needs })
     }
 }
 
 impl Setup {
     pub fn new(flags: Flags) -> Result<Self> {
-        let Plan { mut flags, config, batches, files, device, savings, needs } = Plan::new(flags)?;
+        let Plan { mut flags, base, config, batches, files, device, savings, needs } =
+            Plan::new(flags)?;
         device.reset_peaks()?;
         halfstep::seed(flags.seed);
-        let mut model = match &flags.from {
+        let mut model = match &base {
             Some(folder) => config.load(folder, device)?,
             None => config.create(device)?,
         };
@@ -104,6 +123,7 @@ impl Setup {
         let has_graph = !savings.optimizer && needs.reserved <= device.memory()?.limit / 5 * 2;
         Ok(Self {
             flags,
+            base,
             model,
             optimizer,
             batches: Arc::new(batches),
@@ -138,23 +158,15 @@ fn from_scratch(flags: &mut Flags) -> Result<(Config, Corpus, usize)> {
 }
 
 /// The same for a run with `--from`.
-fn pretrained(flags: &mut Flags) -> Result<(Config, Corpus, usize)> {
-    let folder = flags.from.as_deref().context("--from is not set")?;
-    let reshaped = flags.model.is_some()
-        || flags.qk_layernorm
-        || flags.layers.or(flags.heads).or(flags.width).is_some();
+fn pretrained(flags: &Flags, folder: &Path) -> Result<(Config, Corpus, usize)> {
+    let (config, name) = (Config::read(folder)?, folder.display());
     ensure!(
-        !reshaped,
-        "--from sets the model's shape; leave out --model, --layers, --heads, --width and --qk-layernorm"
+        config.bits().is_none() || flags.lora.is_some(),
+        "{name} is quantized, so only adapters can be trained on it; add --lora 8"
     );
-    let name = folder.display();
-    ensure!(
-        folder.is_dir(),
-        "{name}: there is no such model folder; one on the hub must be downloaded first"
-    );
-    let is_run = !folder.join("config.json").exists() && folder.join("model").is_dir();
-    ensure!(!is_run, "{name} has no config.json; did you mean {}?", folder.join("model").display());
-    Ok((Config::read(folder)?, Corpus::read(flags.data.as_deref(), Some(folder))?, 4))
+    let width = config.shape()[1];
+    ensure!(flags.lora <= Some(width), "--lora is past the model's width of {width}");
+    Ok((config, Corpus::read(flags.data.as_deref(), Some(folder))?, 4))
 }
 
 /// For flags whose defaults have been filled in.

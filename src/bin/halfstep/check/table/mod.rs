@@ -2,6 +2,7 @@
 //! chunk or one turn of its pipeline.
 
 mod attention;
+mod decoding;
 mod elementwise;
 mod fused;
 mod layers;
@@ -13,7 +14,7 @@ use super::differentiable::{Array, Case, SEED};
 use super::{Row, exact, optimizer, reference, rounding};
 
 pub fn rows() -> Vec<Row> {
-    let families: [(&str, Vec<Case>); 20] = [
+    let families: [(&str, Vec<Case>); 22] = [
         ("view", shapes::views()),
         ("index", shapes::indexing()),
         ("sum", shapes::sums()),
@@ -50,6 +51,8 @@ pub fn rows() -> Vec<Row> {
             [(&[7][..], 3), (&[2, 33, 40], 65), (&[70, 128], 136)].map(layers::linear).into(),
         ),
         ("fused", fused::cases()),
+        ("matvec", [[1, 3, 2], [5, 141, 37], [2, 264, 72]].map(decoding::matvec).into()),
+        ("packed", decoding::packed()),
         ("batch_norm", [&[5, 3][..], &[3, 4, 5, 7]].map(layers::batch_norm).into()),
         ("conv2d", layers::convolutions()),
         ("pooling", layers::poolings()),
@@ -59,7 +62,11 @@ pub fn rows() -> Vec<Row> {
     let rows = families
         .into_iter()
         .flat_map(|(op, cases)| cases.into_iter().map(move |case| case.row(op)));
-    rows.chain(exact::rows()).chain(optimizer::rows()).chain(rounding::rows()).collect()
+    rows.chain(decoding::paged_rows())
+        .chain(exact::rows())
+        .chain(optimizer::rows())
+        .chain(rounding::rows())
+        .collect()
 }
 
 /// What `run` gives in F64 on the CPU. It reads the factors of a dropout mask off an op, so that

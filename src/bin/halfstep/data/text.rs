@@ -22,3 +22,8 @@ pub fn read(path: &Path) -> Result<String> {
 pub fn line_of(character: char, text: &str) -> usize {
     1 + text.chars().take_while(|&c| c != character).filter(|&c| c == '\n').count()
 }
+
+/// Without the control characters that could drive a terminal.
+pub fn printable(text: &str) -> String {
+    text.replace(|c: char| c.is_control() && c != '\n' && c != '\t', "\u{fffd}")
+}

@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
+use halfstep::{Device, Tensor};
 use memmap2::Mmap;
 
 /// llm.c's files start with 256 i32: this number, a version, and the count of tokens.
@@ -24,6 +25,7 @@ pub struct Tokens {
     store: Store,
     pub len: usize,
     pub largest: u32,
+    pub has_prompts: bool,
     /// CRC-32C, by which a resumed run knows its data.
     pub checksum: u32,
 }
@@ -38,7 +40,8 @@ impl From<Vec<u32>> for Tokens {
         });
         Self {
             len: ids.len(),
-            largest: ids.iter().copied().max().unwrap_or(0),
+            largest: ids.iter().map(|id| id & !Self::UNCOUNTED).max().unwrap_or(0),
+            has_prompts: ids.iter().any(|id| id & Self::UNCOUNTED != 0),
             checksum,
             store: Store::Owned(ids),
         }
@@ -46,6 +49,9 @@ impl From<Vec<u32>> for Tokens {
 }
 
 impl Tokens {
+    /// The bit that marks a token of a prompt, whose loss does not count.
+    pub const UNCOUNTED: u32 = 1 << 31;
+
     /// A file of u16 tokens, bare or after llm.c's header.
     pub fn map(path: &Path) -> Result<Self> {
         let mut file = File::open(path)?;
@@ -75,11 +81,41 @@ impl Tokens {
             store: Store::Mapped(bytes, start),
             len,
             largest: largest[0].max(largest[1]).into(),
+            has_prompts: false,
             checksum,
         })
     }
 
     pub fn ids(&self, range: Range<usize>) -> impl Iterator<Item = u32> {
+        self.marked(range).map(|id| id & !Self::UNCOUNTED)
+    }
+
+    pub fn counted(&self, range: Range<usize>) -> usize {
+        if self.has_prompts {
+            self.marked(range).filter(|&id| id < Self::UNCOUNTED).count()
+        } else {
+            range.len()
+        }
+    }
+
+    /// The ids and targets of rows of `len` tokens, and how many of the targets count.
+    pub fn rows(
+        &self,
+        starts: &[usize],
+        len: usize,
+        device: Device,
+    ) -> halfstep::Result<([Tensor; 2], usize)> {
+        let ids: Vec<_> =
+            starts.iter().flat_map(|&start| self.ids(start..start + len)).map(i64::from).collect();
+        // The mark is the sign bit, and the loss ignores a negative target.
+        let targets = starts.iter().flat_map(|&start| self.marked(start + 1..start + 1 + len));
+        let targets: Vec<_> = targets.map(|id| i64::from(id as i32).max(-1)).collect();
+        let [ids_on, targets_on] =
+            [&ids, &targets].map(|x| Tensor::from_slice(x, &[starts.len(), len], device));
+        Ok(([ids_on?, targets_on?], targets.iter().filter(|&&id| id >= 0).count()))
+    }
+
+    fn marked(&self, range: Range<usize>) -> impl Iterator<Item = u32> {
         range.map(|i| match &self.store {
             Store::Owned(ids) => ids[i],
             Store::Mapped(bytes, start) => {

@@ -1,0 +1,140 @@
+//! Cases of the kernels that generate text: matrix-vector products, packed weights and the paged cache.
+
+use anyhow::Result;
+use halfstep::ops::{Affine, KvCache, Packed, Paged};
+use halfstep::{DType, Device, Tensor};
+use ndarray::s;
+use rand::SeedableRng;
+use rand_chacha::ChaCha8Rng;
+
+use super::{Array, Case, Row, SEED, id_tensor, ids, reference};
+use crate::check::differentiable::{compare, random, rounded, roundoff};
+
+pub fn matvec([rows, inputs, outputs]: [usize; 3]) -> Case {
+    Case::new(
+        "",
+        &[&[rows, inputs], &[outputs, inputs], &[outputs], &[rows, outputs]],
+        |x| Affine::new(&x[1], Some(&x[2])).plus(&x[3]).row_by_row(true).apply(&x[0]),
+        |x| reference::matmul(&x[0], &reference::swap_last(&x[1])) + &x[2] + &x[3],
+    )
+    .terms(rows.max(inputs).max(outputs))
+    .roundings(1)
+}
+
+/// A packed matrix as a function of its device, and its values. Every code occurs, and the scales are
+/// powers of two, so that each format holds the values exactly.
+fn matrix(
+    bits: usize,
+    [rows, columns]: [usize; 2],
+) -> (impl Fn(Device) -> halfstep::Result<Packed> + Clone, Array) {
+    let (groups, bytes, half) = (columns.div_ceil(32), 4 * bits, 1 << (bits - 1));
+    let code = move |row: usize, column: usize| {
+        (row * 37 + column * 11 + column / 16) as i32 % (2 * half) - half
+    };
+    let scale =
+        move |row: usize, group: usize| [1.0, -0.5, 2.0][(row + group) % 3] / f64::from(half);
+    let pack = move |device| {
+        let codes = ndarray::Array3::from_shape_fn([rows, groups, bytes], |(row, group, i)| {
+            let [low, high] = [i, i + 16].map(|i| code(row, 32 * group + i) as u8);
+            if bits == 8 { low } else { low & 15 | high << 4 }
+        });
+        let scales =
+            ndarray::Array2::from_shape_fn([rows, groups], |(row, group)| scale(row, group) as f32);
+        let scales = Tensor::from_ndarray(&scales, device)?.to_dtype(DType::F16)?;
+        Packed::new(&Tensor::from_ndarray(&codes, device)?, &scales, columns)
+    };
+    (
+        pack,
+        Array::from_shape_fn(vec![rows, columns], |at| {
+            f64::from(code(at[0], at[1])) * scale(at[0], at[1] / 32)
+        }),
+    )
+}
+
+pub fn packed() -> Vec<Case> {
+    let mut cases = Vec::new();
+    for (bits, [rows, inputs, outputs]) in
+        [(8, [1, 7, 3]), (4, [2, 19, 5]), (8, [5, 160, 35]), (4, [6, 301, 37])]
+    {
+        let (pack, values) = matrix(bits, [outputs, inputs]);
+        for row_by_row in [true, false] {
+            let (pack, weight) = (pack.clone(), reference::swap_last(&values));
+            let run = move |x: &[Tensor]| {
+                Affine::packed(&pack(x[0].device())?, Some(&x[1]))
+                    .row_by_row(row_by_row)
+                    .apply(&x[0])
+            };
+            let reference = move |x: &[Array]| reference::matmul(&x[0], &weight) + &x[1];
+            let label = format!("{bits} bits, row by row: {row_by_row}");
+            cases.push(
+                Case::new(label, &[&[rows, inputs], &[outputs]], run, reference)
+                    .terms(inputs.max(outputs)),
+            );
+        }
+        let picked = ids(4, outputs);
+        let want = values
+            .select(ndarray::Axis(0), &picked.iter().map(|&id| id as usize).collect::<Vec<_>>());
+        let run = move |x: &[Tensor]| {
+            &x[0]
+                * pack(x[0].device())?
+                    .rows(&id_tensor(&picked, &[4], &x[0])?)?
+                    .to_dtype(x[0].dtype())?
+        };
+        cases.push(Case::new(format!("rows in {bits} bits"), &[&[4, inputs]], run, move |x| {
+            &x[0] * &want
+        }));
+    }
+    cases
+}
+
+/// Two sequences of different lengths grow together, by three tokens and then by one, in the second of two layers.
+fn paged([heads, shared, size]: [usize; 3], dtype: DType, device: Device) -> Result<f64> {
+    const LENGTHS: [usize; 2] = [21, 5];
+    let mut generator = ChaCha8Rng::seed_from_u64(SEED);
+    let all = LENGTHS.map(|len| {
+        [heads, shared, shared]
+            .map(|count| rounded(&random(&[1, count, len, size], &mut generator), dtype))
+    });
+    let want = all
+        .each_ref()
+        .map(|qkv| reference::attention(qkv.each_ref(), |[.., i, j]| j <= i, |_| 1.0));
+    let (mut caches, mut worst) =
+        (LENGTHS.map(|_| KvCache::new([2, shared, size], dtype, device)), 0f64);
+    for (who, new) in [(0..1, 17), (1..2, 1), (0..2, 3), (0..2, 1)] {
+        let starts = caches.each_ref().map(KvCache::tokens);
+        let joined = |each: [&Array; 2]| {
+            let parts = who.clone().map(|i| {
+                each[i].slice(s![0, .., starts[i]..starts[i] + new, ..]).permuted_axes([1, 0, 2])
+            });
+            ndarray::concatenate(ndarray::Axis(0), &parts.collect::<Vec<_>>())
+                .expect("alike")
+                .into_dyn()
+        };
+        let [q, k, v] = [0, 1, 2].map(|part| {
+            Tensor::from_ndarray(&joined(all.each_ref().map(|x| &x[part])), Device::Cpu)?
+                .to_dtype(dtype)?
+                .to_device(device)
+        });
+        let (mut pass, k, v) = (Paged::new(&mut caches[who.clone()], new)?, k?, v?);
+        pass.store(1, &k, &v)?;
+        pass.store(0, &v, &k)?;
+        let got = pass.attend(1, &q?, (size as f64).sqrt().recip())?.to_ndarray()?;
+        // Values are at most 2, and a weight's error is that of its score.
+        let limit = |want: f64| {
+            roundoff(dtype) * want.abs()
+                + 2.0 * roundoff(DType::F32) * (16 + LENGTHS[0] + size) as f64
+        };
+        worst = worst.max(compare(&got, &joined(want.each_ref()), limit)?);
+    }
+    Ok(worst)
+}
+
+pub fn paged_rows() -> impl Iterator<Item = Row> {
+    let row = |shape, dtype| Row {
+        op: "paged",
+        check: Box::new(move |device| paged(shape, dtype, device)),
+    };
+    [[1, 1, 1], [6, 2, 10], [3, 3, 64], [2, 1, 161]]
+        .into_iter()
+        .flat_map(move |shape| [DType::F32, DType::BF16, DType::F16].map(|dtype| row(shape, dtype)))
+}

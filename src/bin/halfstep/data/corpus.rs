@@ -1,0 +1,96 @@
+//! Reading the data file as tokens.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+use parking_lot::Mutex;
+
+use super::records::{self, Record};
+use super::{Files, Tokens, text};
+
+const BUILT_IN: &str = include_str!(concat!(env!("OUT_DIR"), "/corpus.txt"));
+
+#[derive(Clone)]
+pub struct Corpus {
+    /// What messages call it.
+    pub name: String,
+    pub tokens: Arc<Tokens>,
+    /// The tokenizer's, to save with the model.
+    pub files: Files,
+}
+
+impl Corpus {
+    /// Reads `path` or the built-in text, with the tokenizer of the folder `from` if there is one.
+    pub fn read(path: Option<&Path>, from: Option<&Path>) -> Result<Self> {
+        /// So that the runs of a sweep tokenize their text once.
+        static LATEST: Mutex<Option<([Option<PathBuf>; 2], Corpus)>> = Mutex::new(None);
+        let (key, mut latest) = ([path, from].map(|x| x.map(PathBuf::from)), LATEST.lock());
+        if let Some((_, corpus)) = latest.as_ref().filter(|(known, _)| *known == key) {
+            return Ok(corpus.clone());
+        }
+        let name = path.map_or("the built-in text".into(), |path| path.display().to_string());
+        let mut files = from.map(Files::read).transpose()?.unwrap_or_default();
+        let tokens = Arc::new(tokens(path, from, &mut files).with_context(|| name.clone())?);
+        ensure!(tokens.len > 0, "{name}: the file is empty of tokens");
+        Ok(latest.insert((key, Self { name, tokens, files })).1.clone())
+    }
+
+    /// The size of the vocabulary that ends at the largest id.
+    pub fn vocabulary(&self) -> usize {
+        self.tokens.largest as usize + 1
+    }
+
+    pub fn check_ids(&self, vocabulary: usize) -> Result<()> {
+        let suspects = if self.vocabulary() > vocabulary { 0..self.tokens.len } else { 0..0 };
+        match self.tokens.ids(suspects).enumerate().find(|&(_, id)| id as usize >= vocabulary) {
+            Some((place, id)) => bail!(
+                "{}: token id {id} at index {place} is past the model's vocabulary of {vocabulary}",
+                self.name
+            ),
+            None => Ok(()),
+        }
+    }
+}
+
+/// Without `from`, it makes the `files` too.
+fn tokens(path: Option<&Path>, from: Option<&Path>, files: &mut Files) -> Result<Tokens> {
+    let is =
+        |kind| path.and_then(Path::extension).is_some_and(|end| end.eq_ignore_ascii_case(kind));
+    let text = match path {
+        Some(path) if is("bin") => return Tokens::map(path),
+        Some(path) => text::read(path)?,
+        None => BUILT_IN.replace("\r\n", "\n"),
+    };
+    let records = is("jsonl").then(|| records::read(&text)).transpose()?;
+    let tokenizer = from.map(|from| {
+        let cure = "without one, give .bin tokens";
+        files
+            .tokenizer()?
+            .with_context(|| format!("text needs a tokenizer.json in {}; {cure}", from.display()))
+    });
+    let (records, (mut ids, prompts)) = match (tokenizer.transpose()?, records) {
+        (Some(tokenizer), None) => return Ok(tokenizer.encode(&text)?.into()),
+        (None, None) => return Ok(files.use_characters(&text).into()),
+        (Some(tokenizer), Some(records)) => {
+            let end = files.ends(&tokenizer).first().copied();
+            let encoded = tokenizer.encode_records(&records, end)?;
+            (records, encoded)
+        }
+        (None, Some(records)) => {
+            let (mut all, mut prompts, mut count) = (String::new(), Vec::new(), 0);
+            for Record { prompt, text, .. } in &records {
+                all.extend([prompt, text, "\n"]);
+                prompts.push(count..count + prompt.chars().count());
+                count += prompt.chars().count() + text.chars().count() + 1;
+            }
+            (records, (files.use_characters(&all), prompts))
+        }
+    };
+    // A newline that only ever ends a record can end generation too.
+    if let Some(&last) = ids.last().filter(|_| records.iter().all(|x| !x.text.contains('\n'))) {
+        files.end_by_default_at(last)?;
+    }
+    prompts.into_iter().flatten().for_each(|place| ids[place] |= Tokens::UNCOUNTED);
+    Ok(ids.into())
+}

@@ -1,0 +1,154 @@
+//! The files that define a model's tokenizer and its end tokens.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow};
+use serde_json::{Value, json};
+use tokenizers::AddedToken;
+
+use super::text;
+use super::tokenizer::{Tokenizer, distinct};
+
+const MAIN: &str = "tokenizer.json";
+const CONFIG: &str = "tokenizer_config.json";
+const SPECIAL: &str = "special_tokens_map.json";
+const ADDED: &str = "added_tokens.json";
+const VOCABULARY: &str = "vocab.json";
+const MERGES: &str = "merges.txt";
+const GENERATION: &str = "generation_config.json";
+/// What `transformers` reads to encode text and to generate.
+pub const NAMES: [&str; 8] =
+    [MAIN, CONFIG, SPECIAL, ADDED, VOCABULARY, MERGES, "chat_template.jinja", GENERATION];
+
+/// Those of a model folder beside its config and weights.
+#[derive(Clone, Default)]
+pub struct Files {
+    texts: BTreeMap<&'static str, String>,
+    /// The `eos_token_id` of `config.json`.
+    end: Value,
+}
+
+impl Files {
+    pub fn read(folder: &Path) -> Result<Self> {
+        let read = |name: &str| {
+            let contents = text::read(&folder.join(name))?;
+            if name.ends_with(".json") {
+                serde_json::from_str::<serde::de::IgnoredAny>(&contents)?;
+            }
+            anyhow::Ok(contents)
+        };
+        let read = |name| read(name).with_context(|| folder.join(name).display().to_string());
+        let present = NAMES.into_iter().filter(|name| folder.join(name).exists());
+        let texts = present.map(|name| Ok((name, read(name)?))).collect::<Result<_>>()?;
+        let end = serde_json::from_str::<Value>(&read("config.json")?)?["eos_token_id"].clone();
+        Ok(Self { texts, end })
+    }
+
+    pub fn save(&self, folder: &Path) -> Result<()> {
+        self.texts.iter().try_for_each(|(name, contents)| {
+            let path = folder.join(name);
+            fs::write(&path, contents).with_context(|| path.display().to_string())
+        })
+    }
+
+    fn json(&self, name: &str) -> Value {
+        self.texts.get(name).and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
+    }
+
+    /// The text of a special token, such as `eos_token`.
+    fn special(&self, key: &str) -> Option<String> {
+        [CONFIG, SPECIAL].into_iter().find_map(|name| {
+            let token = &self.json(name)[key];
+            token.get("content").unwrap_or(token).as_str().map(String::from)
+        })
+    }
+
+    /// The tokens that end a text: the tokenizer's own, and then those that the configs name.
+    pub fn ends(&self, tokenizer: &Tokenizer) -> Vec<u32> {
+        let listed = [&self.json(GENERATION)["eos_token_id"], &self.end]
+            .map(|ids| ids.as_array().cloned().unwrap_or(vec![ids.clone()]));
+        let listed = listed.concat().into_iter().filter_map(|id| id.as_u64()?.try_into().ok());
+        let own = self.special("eos_token").and_then(|word| tokenizer.0.token_to_id(&word));
+        own.into_iter().chain(listed.filter(|&id| tokenizer.0.id_to_token(id).is_some())).collect()
+    }
+
+    /// Makes `id` the end token, unless there is one.
+    pub fn end_by_default_at(&mut self, id: u32) -> Result<()> {
+        if self.tokenizer()?.is_some_and(|tokenizer| self.ends(&tokenizer).is_empty()) {
+            let mut config = self.json(GENERATION).as_object().cloned().unwrap_or_default();
+            config.insert("eos_token_id".into(), id.into());
+            self.texts.insert(GENERATION, format!("{:#}\n", Value::from(config)));
+        }
+        Ok(())
+    }
+
+    /// The tokenizer that these files define, if they define one.
+    pub fn tokenizer(&self) -> Result<Option<Tokenizer>> {
+        let mut inner: tokenizers::Tokenizer = match (self.texts.get(MAIN), self.texts.get(MERGES))
+        {
+            (Some(json), _) => serde_json::from_str(json).context(MAIN)?,
+            (None, Some(merges)) => self.byte_pairs(merges).context("vocab.json and merges.txt")?,
+            _ => return Ok(None),
+        };
+        inner.with_padding(None).with_truncation(None).map_err(|error| anyhow!(error))?;
+        Ok(Some(Tokenizer(inner)))
+    }
+
+    /// GPT-2's kind of tokenizer, as older versions of `transformers` saved it.
+    fn byte_pairs(&self, merges: &str) -> Result<tokenizers::Tokenizer> {
+        let (config, mut vocabulary) =
+            (self.json(CONFIG), self.json(VOCABULARY).as_object().cloned().unwrap_or_default());
+        let mut added = self.json(ADDED).as_object().cloned().unwrap_or_default();
+        for (id, token) in config["added_tokens_decoder"].as_object().into_iter().flatten() {
+            added.insert(
+                token["content"].as_str().unwrap_or_default().into(),
+                id.parse::<u32>()?.into(),
+            );
+        }
+        let named = ["eos_token", "bos_token", "unk_token"]
+            .map(|key| self.special(key).unwrap_or("<|endoftext|>".into()));
+        vocabulary.extend(added.clone());
+        let whole = named.iter().filter(|&word| vocabulary.contains_key(word)).chain(added.keys());
+        let whole: Vec<_> = whole.map(|word| AddedToken::from(word, true)).collect();
+        let merges: Vec<_> = merges
+            .lines()
+            .filter(|line| !line.is_empty() && !line.starts_with("#version"))
+            .collect();
+        let bytes = json!({ "type": "ByteLevel", "add_prefix_space": config["add_prefix_space"] == true, "trim_offsets": true });
+        let model = json!({ "type": "BPE", "vocab": vocabulary, "merges": merges });
+        let all = json!({ "pre_tokenizer": bytes, "decoder": bytes, "model": model });
+        let mut tokenizer: tokenizers::Tokenizer = serde_json::from_str(&all.to_string())?;
+        tokenizer.add_special_tokens(whole).map_err(|error| anyhow!(error))?;
+        Ok(tokenizer)
+    }
+
+    /// Becomes a tokenizer whose ids number the characters of `text` in order, and gives the text's ids.
+    pub fn use_characters(&mut self, text: &str) -> Vec<u32> {
+        let characters: Vec<char> = distinct(text).into_iter().collect();
+        let vocabulary: serde_json::Map<_, _> =
+            characters.iter().enumerate().map(|(id, c)| (c.to_string(), id.into())).collect();
+        let main = json!({
+            "version": "1.0",
+            "added_tokens": [],
+            "pre_tokenizer": {
+                "type": "Split",
+                "pattern": { "Regex": "[\\s\\S]" },
+                "behavior": "Isolated",
+                "invert": false,
+            },
+            // The unknown token is not in the vocabulary, so a new character is an error.
+            "model": { "type": "WordLevel", "vocab": vocabulary, "unk_token": "<unk>" },
+            "decoder": { "type": "Fuse" },
+        });
+        // Without its class, `transformers` takes this for GPT-2's tokenizer and drops the spaces.
+        let config = json!({
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "clean_up_tokenization_spaces": false,
+            "model_input_names": ["input_ids", "attention_mask"],
+        });
+        self.texts = [(MAIN, format!("{main:#}\n")), (CONFIG, format!("{config:#}\n"))].into();
+        text.chars().map(|c| characters.partition_point(|&other| other < c) as u32).collect()
+    }
+}

@@ -1,0 +1,194 @@
+//! `halfstep generate`: continuing prompts.
+
+use std::io::{IsTerminal, Write};
+use std::path::PathBuf;
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use bytesize::ByteSize;
+use halfstep::models::{Generator, Sampling};
+use halfstep::{Precision, autocast};
+use serde_json::json;
+
+use crate::data::{Files, Tokenizer, text};
+use crate::train::{not_negative, size};
+use crate::{Failure, hardware, source};
+
+#[derive(clap::Args)]
+#[command(allow_negative_numbers = true)]
+pub struct Flags {
+    /// A model's folder, or its name on the Hugging Face hub
+    #[arg(long, value_name = "DIR|HUB_ID")]
+    from: PathBuf,
+    /// The text to continue. It may repeat, and the continuations come in that order
+    #[arg(long, value_name = "TEXT", required = true, allow_hyphen_values = true)]
+    prompt: Vec<String>,
+    /// The most tokens to add to each
+    #[arg(long, value_name = "N", default_value_t = 100)]
+    max_tokens: usize,
+    /// What the logits are divided by; 0 takes the likeliest token
+    #[arg(long, value_name = "T", default_value_t = 0.8, value_parser = not_negative)]
+    temperature: f64,
+    /// Draw from this many of the likeliest tokens; 0 for all
+    #[arg(long, value_name = "K", default_value_t = 0)]
+    top_k: usize,
+    /// Of those, draw from the fewest that have this share of the probability
+    #[arg(long, value_name = "P", default_value_t = 1.0)]
+    top_p: f64,
+    /// The seed of each prompt's draws
+    #[arg(long, default_value_t = 1)]
+    seed: u64,
+    /// Prompts that run at once
+    #[arg(long, default_value_t = 16, value_parser = size)]
+    batch: usize,
+    /// The format to multiply in [default: bf16, or fp16 on a GPU without it]
+    #[arg(long)]
+    precision: Option<Precision>,
+    /// Print JSON with the texts, their ids and the figures, when all have ended
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    hardware: hardware::Flags,
+}
+
+/// A prompt and its continuation so far.
+struct Output {
+    ids: Vec<u32>,
+    prompt_len: usize,
+    /// How many of the ids the text covers.
+    decoded: usize,
+    text: String,
+    is_done: bool,
+}
+
+impl Output {
+    /// Extends the text, unless its last character still lacks some of its bytes.
+    fn decode(&mut self, tokenizer: &Tokenizer) -> Result<()> {
+        // A token's text can depend on those before it, as a leading space does.
+        let start = self.decoded.saturating_sub(4);
+        let [before, after] =
+            [self.decoded, self.ids.len()].map(|end| tokenizer.decode(&self.ids[start..end]));
+        let (before, after) = (before?, after?);
+        if self.is_done || !after.ends_with(char::REPLACEMENT_CHARACTER) {
+            let same = before.chars().zip(after.chars()).take_while(|(a, b)| a == b).count();
+            self.text.extend(after.chars().skip(same));
+            self.decoded = self.ids.len();
+        }
+        Ok(())
+    }
+}
+
+/// Prints continuations in their order, each as soon as those before it have ended.
+#[derive(Default)]
+struct Printer {
+    number: usize,
+    bytes: usize,
+}
+
+impl Printer {
+    fn print(&mut self, outputs: &[Output]) -> std::io::Result<()> {
+        let mut stdout = std::io::stdout();
+        while let Some(Output { text, is_done, .. }) = outputs.get(self.number) {
+            let new = &text[std::mem::replace(&mut self.bytes, text.len())..];
+            write!(
+                stdout,
+                "{}",
+                if stdout.is_terminal() { text::printable(new) } else { new.into() }
+            )?;
+            if !is_done {
+                break;
+            }
+            writeln!(stdout)?;
+            *self = Self { number: self.number + 1, bytes: 0 };
+        }
+        stdout.flush()
+    }
+}
+
+pub fn run(flags: &Flags) -> Result<(), Failure> {
+    let prepare = || {
+        let (device, folder) = (flags.hardware.open()?, source::folder(&flags.from)?);
+        let precision = flags.precision.unwrap_or(device.default_precision());
+        let (model, files) = (source::frozen(&folder, precision, device)?, Files::read(&folder)?);
+        let tokenizer = files.tokenizer()?.with_context(|| {
+            format!("{} has no tokenizer.json, which a prompt needs", folder.display())
+        })?;
+        Ok((model, files.ends(&tokenizer), tokenizer, precision))
+    };
+    let (model, ends, tokenizer, precision) = prepare().map_err(Failure::Input)?;
+    let sampling = Sampling::new(flags.max_tokens)
+        .temperature(flags.temperature)
+        .top_k(if flags.top_k == 0 { usize::MAX } else { flags.top_k })
+        .top_p(flags.top_p)
+        .seed(flags.seed)
+        .vocabulary(tokenizer.vocabulary())
+        .ends(ends.clone());
+    let (mut generator, context) = (Generator::new(&*model, flags.batch), model.config().context());
+    let queue = |prompt: &String| {
+        let mut ids = tokenizer.encode_prompt(&prompt.replace("\r\n", "\n"))?;
+        // In the training text, a new document follows an end token.
+        ids.extend(ends.first().filter(|_| prompt.is_empty() && ids.is_empty()));
+        ensure!(!ids.is_empty(), "the prompt is empty of tokens");
+        let len = ids.len();
+        if len > context {
+            say!("warning: a prompt has {len} tokens, of which the model sees the last {context}");
+        }
+        generator.add(&ids, &sampling)?;
+        Ok(Output {
+            ids,
+            prompt_len: len,
+            decoded: len,
+            text: String::new(),
+            is_done: flags.max_tokens == 0,
+        })
+    };
+    let outputs = flags.prompt.iter().map(queue).collect::<Result<_>>().map_err(Failure::Input)?;
+    autocast(precision, || stream(generator, outputs, &tokenizer, flags.json)).map_err(Failure::Run)
+}
+
+fn stream(
+    mut generator: Generator,
+    mut outputs: Vec<Output>,
+    tokenizer: &Tokenizer,
+    as_json: bool,
+) -> Result<()> {
+    let (start, mut first, mut count, mut printer) = (Instant::now(), None, 0, Printer::default());
+    loop {
+        match if as_json { Ok(()) } else { printer.print(&outputs) } {
+            Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => return Ok(()),
+            outcome => outcome.context("cannot print")?,
+        }
+        if generator.is_done() {
+            break;
+        }
+        for token in generator.step()? {
+            let output = &mut outputs[token.prompt];
+            output.ids.extend((!token.is_end).then_some(token.id));
+            output.is_done = token.is_last;
+            output.decode(tokenizer)?;
+            count += 1;
+        }
+        first.get_or_insert(start.elapsed().as_secs_f64());
+    }
+    let (first, [taken, used]) = (first.unwrap_or_default(), generator.peak_cache_bytes());
+    let rate = (count > 1).then(|| f64::from(count - 1) / (start.elapsed().as_secs_f64() - first));
+    let then = rate.map_or(String::new(), |rate| format!(", then {rate:.1} tokens/s"));
+    say!(
+        "{count} tokens: the first token after {:.0} ms{then}. The KV cache peaked at {}, {:.1}% unused",
+        1e3 * first,
+        ByteSize(taken as u64),
+        100.0 * (taken - used) as f64 / taken.max(1) as f64
+    );
+    if as_json {
+        let each = outputs.iter().map(|x| json!({ "text": x.text, "ids": x.ids[x.prompt_len..], "prompt_ids": x.ids[..x.prompt_len] }));
+        let report = json!({
+            "outputs": each.collect::<Vec<_>>(),
+            "first_token_ms": 1e3 * first,
+            "tokens_per_s": rate,
+            "cache_bytes": taken,
+            "cache_used_bytes": used,
+        });
+        show!("{report:#}");
+    }
+    Ok(())
+}

@@ -1,0 +1,54 @@
+//! The model that `--from` names.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use halfstep::models::{Config, LanguageModel};
+use halfstep::{Device, Precision};
+
+/// Its folder, which for a name on the hub is in the hub's cache.
+pub fn folder(from: &Path) -> Result<PathBuf> {
+    let name = from.display();
+    if let Some(id) = hub_id(from) {
+        #[cfg(feature = "hub")]
+        return crate::hub::fetch(id);
+        #[cfg(not(feature = "hub"))]
+        anyhow::bail!(
+            "{id}: there is no such model folder, and this build lacks the feature `hub`"
+        );
+    }
+    ensure!(from.is_dir(), "{name}: there is no such model folder");
+    let is_run = !from.join("config.json").exists() && from.join("model").is_dir();
+    ensure!(!is_run, "{name} has no config.json; did you mean {}?", from.join("model").display());
+    Ok(from.into())
+}
+
+/// NAME or OWNER/NAME, unless it starts like a path that is here.
+fn hub_id(from: &Path) -> Option<&str> {
+    let is_word = |word: &str| {
+        word.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
+            && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+    };
+    let (id, first) = (from.to_str()?, from.iter().next()?);
+    (id.split('/').count() <= 2 && id.split('/').all(is_word) && !Path::new(first).exists())
+        .then_some(id)
+}
+
+/// Tokens in a window: as `given`, or the model's own up to 256.
+pub fn context(given: Option<usize>, config: &Config) -> Result<usize> {
+    let (context, most) = (given.unwrap_or(config.context().min(256)), config.context());
+    ensure!(context <= most, "--context {context} is past the model's {most} positions");
+    Ok(context)
+}
+
+/// Loads a model only to run it, in `precision`.
+pub fn frozen(
+    folder: &Path,
+    precision: Precision,
+    device: Device,
+) -> Result<Box<dyn LanguageModel>> {
+    device.require(precision)?;
+    let mut config = Config::read(folder)?;
+    config.set_frozen(precision);
+    Ok(config.load(folder, device)?)
+}

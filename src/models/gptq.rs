@@ -1,0 +1,184 @@
+//! Rounding a matrix to a few bits: to the nearest, or by GPTQ (Frantar and others, 2022).
+//!
+//! GPTQ rounds one input's column at a time, and lets the columns that are left make up for its error.
+//! With H = XᵀX = L·Lᵀ, a row's errors e change its outputs by ‖e·L‖. Element k of e·L is
+//! e_k·L_kk + Σ_{j>k} e_j·L_jk, so going from the last column to the first, each can be aimed at
+//! making its own element 0. That form (Chee and others, 2023) needs no inverse of H.
+
+use half::f16;
+use ndarray::{Array2, s};
+use parking_lot::Mutex;
+
+use crate::device::simd::vectorized;
+use crate::device::{math, parallel};
+use crate::ops::Packed;
+use crate::{Device, Error, Result, Tensor};
+
+const GROUP: usize = Packed::GROUP;
+/// Rows that are rounded side by side, one in each vector lane.
+const LANES: usize = 32;
+/// The share of H's mean diagonal that is added to it, so that rare inputs are not trusted too far.
+const DAMPING: f64 = 0.01;
+
+/// What a layer's inputs say about which errors matter.
+pub(super) struct Calibration {
+    /// Each input's energy.
+    importance: Vec<f32>,
+    /// The inputs from the weakest to the strongest, which is rounded first.
+    order: Vec<usize>,
+    /// Row k has L_jk / L_kk for each j > k, in that order.
+    feedback: Vec<Vec<f32>>,
+}
+
+impl Calibration {
+    pub fn of(hessian: &Tensor) -> Result<Self> {
+        let (n, h) = (hessian.shape()[0], hessian.to_vec::<f64>()?);
+        let mean = (0..n).map(|i| h[i * n + i]).sum::<f64>() / n as f64;
+        let damping = DAMPING * mean + f64::from(f32::MIN_POSITIVE);
+        let mut order: Vec<_> = (0..n).collect();
+        order.sort_by(|&a, &b| h[a * n + a].total_cmp(&h[b * n + b]));
+        let mut lower = Array2::<f64>::zeros([n, n]);
+        for i in 0..n {
+            for j in 0..=i {
+                let rest = h[order[i] * n + order[j]]
+                    - lower.slice(s![i, ..j]).dot(&lower.slice(s![j, ..j]));
+                lower[[i, j]] = if i == j { (rest + damping).sqrt() } else { rest / lower[[j, j]] };
+            }
+            if !lower[[i, i]].is_normal() {
+                return Err(Error::op(
+                    "quantize",
+                    "the model's activations are not finite on this data",
+                ));
+            }
+        }
+        let column =
+            |k: usize| (k + 1..n).map(|j| (lower[[j, k]] / lower[[k, k]]) as f32).collect();
+        let importance =
+            (0..n).map(|i| ((h[i * n + i] + damping) / (mean + damping)) as f32).collect();
+        Ok(Self { importance, feedback: (0..n).map(column).collect(), order })
+    }
+}
+
+/// The code nearest to `x`, from −`half` to `half` − 1.
+#[inline(always)]
+fn code(x: f32, scale: f32, half: f32) -> f32 {
+    if scale == 0.0 { 0.0 } else { (x / scale).round_ties_even().max(-half).min(half - 1.0) }
+}
+
+/// Among scales that put the value of greatest magnitude near the lowest code, the one with the least
+/// weighted error. Its sign lets either end of the group have the extra code.
+#[inline(always)]
+fn best_scale(values: &[f32], importance: &[f32], half: f32) -> f16 {
+    let peak = values.iter().fold(0f32, |peak, &x| if x.abs() > peak.abs() { x } else { peak });
+    let mut best = (f32::INFINITY, f16::from_f32_const(-peak / half));
+    for step in -4..=6 {
+        let rounded = f16::from_f32_const(-peak / (half + step as f32 / 4.0));
+        let scale = rounded.to_f32_const();
+        let miss = |x: f32, weight: f32| weight * (x - code(x, scale, half) * scale).powi(2);
+        let error = math::fold(values, importance, 0.0, miss, |a, b| a + b);
+        if error < best.0 {
+            best = (error, rounded);
+        }
+    }
+    best.1
+}
+
+/// Rounds up to [`LANES`] rows.
+#[inline(always)]
+fn round_rows(
+    rows: &[f32],
+    (columns, bits): (usize, usize),
+    calibration: Option<&Calibration>,
+    (codes, scales): (&mut [u8], &mut [f16]),
+) {
+    let (groups, half) = (columns.div_ceil(GROUP), (1 << (bits - 1)) as f32);
+    for (row, scales) in rows.chunks(columns).zip(scales.chunks_mut(groups)) {
+        for (group, values) in row.chunks(GROUP).enumerate() {
+            let importance =
+                calibration.map_or(&[1.0; GROUP][..], |x| &x.importance[group * GROUP..]);
+            scales[group] = best_scale(values, &importance[..values.len()], half);
+        }
+    }
+    let mut errors = vec![[0f32; LANES]; columns];
+    for k in (0..columns).rev() {
+        let (column, mut owed) = (calibration.map_or(k, |x| x.order[k]), [0f32; LANES]);
+        for (errors, &share) in
+            errors[k + 1..].iter().zip(calibration.map_or(&[][..], |x| &x.feedback[k]))
+        {
+            math::add_times(&mut owed, errors, share);
+        }
+        let owed = std::hint::black_box(owed);
+        for (lane, row) in rows.chunks(columns).enumerate() {
+            let group = lane * groups + column / GROUP;
+            let (scale, inside, bytes) =
+                (scales[group].to_f32_const(), column % GROUP, GROUP * bits / 8);
+            let code = code(row[column] + owed[lane], scale, half);
+            errors[k][lane] = row[column] - code * scale;
+            codes[group * bytes + inside % bytes] |=
+                (code as i8 as u8 & u8::MAX >> (8 - bits)) << (inside / bytes * 4);
+        }
+    }
+}
+
+/// `weight` of `[outputs, inputs]` in `bits`, on the CPU.
+pub(super) fn pack(
+    weight: &Tensor,
+    bits: usize,
+    calibration: Option<&Calibration>,
+) -> Result<Packed> {
+    let ([rows, columns], values) = (weight.dims()?, weight.to_vec::<f32>()?);
+    let shape = [rows, columns.div_ceil(GROUP), GROUP * bits / 8];
+    let (mut codes, mut scales) =
+        (vec![0u8; shape.iter().product()], vec![f16::ZERO; rows * shape[1]]);
+    let parts =
+        codes.chunks_mut(LANES * shape[1] * shape[2]).zip(scales.chunks_mut(LANES * shape[1]));
+    let parts: Vec<_> = values.chunks(LANES * columns).zip(parts.map(Mutex::new)).collect();
+    parallel(parts.len(), |i| {
+        let (codes, scales) = &mut *parts[i].1.lock();
+        vectorized(
+            #[inline(always)]
+            || round_rows(parts[i].0, (columns, bits), calibration, (codes, scales)),
+        );
+    });
+    if !scales.iter().all(|scale| scale.is_finite()) {
+        return Err(Error::op("quantize", "a weight is too large for a 16-bit scale"));
+    }
+    let scales = Tensor::from_slice(&scales, &shape[..2], Device::Cpu)?;
+    Packed::new(&Tensor::from_slice(&codes, &shape, Device::Cpu)?, &scales, columns)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::DType;
+
+    #[test]
+    fn calibration_moves_the_error_to_where_the_inputs_do_not_see_it() -> Result<()> {
+        crate::seed(3);
+        let random = |shape: &[usize]| Tensor::randn(shape, Device::Cpu);
+        let x = (random(&[500, 10])?.matmul(&random(&[10, 70])?)? + (random(&[500, 70])? * 0.3)?)?;
+        let (weight, calibration) = (random(&[45, 70])?, Calibration::of(&x.t()?.matmul(&x)?)?);
+        for bits in [8, 4] {
+            let error =
+                |calibration| &weight - pack(&weight, bits, calibration)?.unpack(DType::F32)?;
+            let (plain, calibrated) = (error(None)?, error(Some(&calibration))?);
+            // A group's peak is about 2.4 deviations, and an error's deviation 0.29 of a step.
+            let step = 2.4 / f64::from(1 << (bits - 1));
+            assert!(plain.var(..)?.item()?.sqrt() < 0.3 * step);
+            let seen = |error: &Tensor| x.matmul(&error.t()?)?.norm(..)?.item();
+            assert!(seen(&calibrated)? < 0.5 * seen(&plain)?);
+        }
+        Ok(())
+    }
+
+    #[test]
+    fn zeros_and_dead_inputs_are_rounded_and_a_huge_weight_is_refused() -> Result<()> {
+        let full = |value| Tensor::full(value, &[3, 3], DType::F32, Device::Cpu);
+        for value in [0.0, 2.0] {
+            let packed = pack(&full(value)?, 4, Some(&Calibration::of(&full(0.0)?)?))?;
+            assert_eq!(packed.unpack(DType::F32)?.to_vec::<f64>()?, [value; 9]);
+        }
+        assert!(pack(&full(1e9)?, 8, None).is_err() && Calibration::of(&full(f64::NAN)?).is_err());
+        Ok(())
+    }
+}

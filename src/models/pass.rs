@@ -1,0 +1,99 @@
+//! The kinds of forward pass, and the parts of a model that generation and quantization work with.
+
+use std::cell::RefCell;
+use std::ops::Range;
+
+use super::projection::Projection;
+use crate::memory::Savings;
+use crate::ops::{Attention, Paged};
+use crate::{Result, Tensor};
+
+/// What a layer shows its input to.
+pub type Note<'a> = dyn Fn(&Projection, &Tensor) -> Result<()> + 'a;
+
+pub enum Pass<'a> {
+    /// Whole sequences, as in training.
+    Plain,
+    /// The same, while each layer shows its input.
+    Calibrating(&'a Note<'a>),
+    /// One whole sequence, whose keys and values are kept.
+    Prefilling(RefCell<Paged<'a>>),
+    /// The next tokens of some sequences, side by side as if they were one. Every kernel takes
+    /// each token by itself.
+    Decoding(RefCell<Paged<'a>>),
+}
+
+/// Only this crate can name it, and so only this crate has language models.
+pub trait Parts {
+    /// The residual stream before the first block.
+    #[doc(hidden)]
+    fn embed(&self, ids: &Tensor, pass: &Pass) -> Result<Tensor>;
+
+    #[doc(hidden)]
+    fn blocks(&self, numbers: Range<usize>, x: Tensor, pass: &Pass) -> Result<Tensor>;
+
+    /// The residual stream after its last norm.
+    #[doc(hidden)]
+    fn normalised(&self, stream: &Tensor) -> Result<Tensor>;
+
+    /// The token embedding and the head, which may be one.
+    #[doc(hidden)]
+    fn tables(&self) -> [&Projection; 2];
+
+    /// Those of a block.
+    #[doc(hidden)]
+    fn layers(&self, block: usize) -> Vec<&Projection>;
+}
+
+impl Pass<'_> {
+    pub(super) fn is_decoding(&self) -> bool {
+        matches!(self, Self::Decoding(_))
+    }
+
+    pub(super) fn is_cached(&self) -> bool {
+        matches!(self, Self::Prefilling(_) | Self::Decoding(_))
+    }
+
+    /// Of the `len` tokens in a row.
+    pub(super) fn positions(&self, len: usize) -> Vec<usize> {
+        match self {
+            Self::Decoding(paged) => paged.borrow().positions(),
+            _ => (0..len).collect(),
+        }
+    }
+
+    /// Causal attention in a block, from `[batch, length, heads, head size]` to `[batch, length, width]`.
+    pub(super) fn attend(
+        &self,
+        block: usize,
+        [q, k, v]: [Tensor; 3],
+        (scale, dropout): (f64, f64),
+    ) -> Result<Tensor> {
+        if let Self::Prefilling(paged) | Self::Decoding(paged) = self {
+            paged.borrow_mut().store(block, &k.squeeze(0)?, &v.squeeze(0)?)?;
+        }
+        if let Self::Decoding(paged) = self {
+            return paged.borrow().attend(block, &q.squeeze(0)?, scale)?.flatten(1)?.unsqueeze(0);
+        }
+        let [q, k, v] = [q, k, v].map(|x| x.transpose(1, 2));
+        let attention = Attention::new().causal().scale(scale).dropout(dropout);
+        attention.apply(&q?, &k?, &v?)?.transpose(1, 2)?.flatten(2)
+    }
+
+    /// Passes `x` through some blocks in turn.
+    pub(super) fn through<B: Clone + Send + 'static>(
+        &self,
+        (blocks, numbers): (&[B], Range<usize>),
+        x: Tensor,
+        savings: Savings,
+        forward: impl Fn(&B, &Tensor, &Pass) -> Result<Tensor> + Clone + Send + 'static,
+    ) -> Result<Tensor> {
+        numbers.into_iter().try_fold(x, |x, i| match self {
+            Self::Plain => {
+                let (block, forward) = (blocks[i].clone(), forward.clone());
+                savings.block(i, &x, move |x| forward(&block, x, &Pass::Plain))
+            }
+            _ => forward(&blocks[i], &x, self),
+        })
+    }
+}

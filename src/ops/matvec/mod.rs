@@ -1,0 +1,56 @@
+//! A few rows times a weight that is dense or packed, as in generating text.
+
+mod cpu;
+mod cuda;
+mod packed;
+
+pub use packed::Packed;
+
+use crate::tensor::host::with_real;
+use crate::tensor::launch::Kernel;
+use crate::{DType, Result, Tensor};
+
+/// The weight, with the last axis of a dense one contiguous.
+#[derive(Clone, Copy)]
+enum Factor<'a> {
+    /// `[outputs, inputs]`.
+    Rows(&'a Tensor),
+    /// `[inputs, outputs]`.
+    Columns(&'a Tensor),
+    Packed(&'a Packed),
+}
+
+/// `x`·weightᵀ + `bias` + `residual`. All but the weight are contiguous.
+struct Problem<'a> {
+    /// `[rows, inputs]`.
+    x: &'a Tensor,
+    weight: Factor<'a>,
+    bias: Option<&'a Tensor>,
+    residual: Option<&'a Tensor>,
+    /// `[rows, outputs]`.
+    out: &'a Tensor,
+}
+
+/// `x` of `[1, rows, inputs]` times the transpose of `weight`, or of `packed` if that is given, in `dtype`.
+pub(super) fn product(
+    x: &Tensor,
+    (weight, packed): (&Tensor, Option<&Packed>),
+    [bias, residual]: [Option<&Tensor>; 2],
+    dtype: DType,
+) -> Result<Tensor> {
+    let x = &x.dense(x.dtype())?.reshaped(&x.shape()[1..])?;
+    let residual = residual.map(|x| x.dense(x.dtype())).transpose()?;
+    let out = &Tensor::empty(&[x.shape()[0], weight.shape()[0]], dtype, x.device())?;
+    let (stored, factor): (Tensor, fn(_) -> _) = match (packed, weight.strides()) {
+        (Some(packed), _) => (packed.codes().clone(), Factor::Rows),
+        (_, [_, 1]) => (weight.detach(), Factor::Rows),
+        (_, [1, _]) => (weight.t()?, Factor::Columns),
+        _ => (weight.copied(weight.dtype())?, Factor::Rows),
+    };
+    let weight = packed.map_or(factor(&stored), Factor::Packed);
+    let problem = &Problem { x, weight, bias, residual: residual.as_ref(), out };
+    let flops = 2 * out.len() * x.shape()[1];
+    Kernel { name: "matvec", inputs: &[x, &stored], outputs: &[out], flops }
+        .launch(|| with_real!(dtype, cpu::product(problem)), |gpu| cuda::product(gpu, problem))?;
+    Ok(out.clone())
+}

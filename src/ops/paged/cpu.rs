@@ -1,0 +1,66 @@
+use super::{BLOCK, Kind, Paged};
+use crate::Tensor;
+use crate::device::simd::vectorized;
+use crate::device::{math, parallel, scratch};
+
+impl Paged<'_> {
+    /// A new token's blocks, and its position.
+    fn place(&self, token: usize) -> (&[Tensor], usize) {
+        let cache = &self.caches[token / self.new];
+        (&cache.blocks, cache.tokens - self.new + token % self.new)
+    }
+}
+
+pub(super) fn store(pass: &Paged, layer: usize, both: [&Tensor; 2]) {
+    let width = pass.kind.heads * pass.kind.size;
+    scratch([width], |[buffer]: [&mut [f32]; 1]| {
+        for token in 0..both[0].shape()[0] {
+            let (blocks, position) = pass.place(token);
+            for (part, x) in both.into_iter().enumerate() {
+                let at = ((2 * layer + part) * BLOCK + position % BLOCK) * width;
+                let row = x.host().view(token * width, buffer);
+                // SAFETY: only its cache refers to a block, and the caller has that to itself.
+                unsafe { blocks[position / BLOCK].host().write(at, row) };
+            }
+        }
+    });
+}
+
+/// A task is one query head of one new token.
+pub(super) fn attend(pass: &Paged, layer: usize, q: &Tensor, scale: f32, out: &Tensor) {
+    let (Kind { heads, size, .. }, query_heads) = (pass.kind, q.shape()[1]);
+    parallel(q.len() / size, |task| {
+        let (blocks, position) = pass.place(task / query_heads);
+        let head = task % query_heads / (query_heads / heads);
+        let lengths = [size, size, BLOCK * size, position + 1];
+        scratch(lengths, |[query, sums, lines, scores]: [&mut [f32]; 4]| {
+            let read = |block: &Tensor, part: usize, count: usize, lines: &mut [f32]| {
+                let at = ((2 * layer + part) * BLOCK * heads + head) * size;
+                block.host().read_rows((at, heads * size), [count, size], (lines, size));
+            };
+            q.host().read(task * size, query);
+            sums.fill(0.0);
+            vectorized(
+                #[inline(always)]
+                || {
+                    for (block, scores) in blocks.iter().zip(scores.chunks_mut(BLOCK)) {
+                        read(block, 0, scores.len(), lines);
+                        for (score, key) in scores.iter_mut().zip(lines.chunks_exact(size)) {
+                            *score = math::dot(query, key) * scale;
+                        }
+                    }
+                    math::exponentiate(scores, math::max(scores));
+                    for (block, weights) in blocks.iter().zip(scores.chunks(BLOCK)) {
+                        read(block, 1, weights.len(), lines);
+                        for (&weight, value) in weights.iter().zip(lines.chunks_exact(size)) {
+                            math::add_times(sums, value, weight);
+                        }
+                    }
+                    math::scale(sums, math::sum(scores).recip());
+                },
+            );
+            // SAFETY: each task has its own head of the output.
+            unsafe { out.host().write(task * size, sums) };
+        });
+    });
+}

@@ -1,0 +1,151 @@
+//! The keys and values of earlier tokens, in blocks, and attention of new tokens to them.
+
+mod cpu;
+mod cuda;
+
+use crate::error::require;
+use crate::tensor::launch::Kernel;
+use crate::{DType, Device, Result, Tensor};
+
+const NAME: &str = "paged_attention";
+/// Tokens in a block. A sequence leaves under half a block unused, on average.
+const BLOCK: usize = 8;
+
+/// One sequence's keys and values in every layer. It takes blocks of 8 tokens from the device's
+/// pool as it grows, and gives them back when it is dropped.
+#[derive(Debug)]
+pub struct KvCache {
+    kind: Kind,
+    /// Each is `[layers, 2, BLOCK, heads × size]`, and nothing else refers to it.
+    blocks: Vec<Tensor>,
+    tokens: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Kind {
+    layers: usize,
+    heads: usize,
+    size: usize,
+    dtype: DType,
+    device: Device,
+}
+
+impl KvCache {
+    /// An empty one, for so many layers, key and value heads, and elements in a head.
+    pub fn new([layers, heads, size]: [usize; 3], dtype: DType, device: Device) -> Self {
+        Self { kind: Kind { layers, heads, size, dtype, device }, blocks: Vec::new(), tokens: 0 }
+    }
+
+    /// How many it holds.
+    pub fn tokens(&self) -> usize {
+        self.tokens
+    }
+
+    /// The bytes of its blocks, and those of them that hold tokens.
+    pub fn bytes(&self) -> [usize; 2] {
+        let block = self.blocks.first().map_or(0, |x| x.len() * x.dtype().size());
+        [self.blocks.len() * block, self.tokens * (block / BLOCK)]
+    }
+}
+
+/// One forward pass of new tokens after those in some caches. Its tensors are
+/// `[tokens, heads, head size]`, with each sequence's new tokens together. No gradient flows through it.
+///
+/// ```
+/// use halfstep::ops::{KvCache, Paged};
+/// use halfstep::{DType, Device, Tensor};
+///
+/// let mut cache = KvCache::new([1, 2, 8], DType::F32, Device::Cpu);
+/// for _ in 0..3 {
+///     let x = Tensor::randn(&[1, 2, 8], Device::Cpu)?;
+///     let mut pass = Paged::new([&mut cache], 1)?;
+///     pass.store(0, &x, &x)?;
+///     assert_eq!(pass.attend(0, &x, 0.35)?.shape(), x.shape());
+/// }
+/// assert_eq!(cache.tokens(), 3);
+/// # Ok::<(), halfstep::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Paged<'a> {
+    caches: Vec<&'a mut KvCache>,
+    kind: Kind,
+    new: usize,
+    /// For a GPU, a row for each cache: its length, and its blocks' addresses.
+    table: Tensor,
+}
+
+impl<'a> Paged<'a> {
+    /// Makes room for `new` more tokens in each cache. If that fails, their lengths stay as they were.
+    pub fn new(caches: impl IntoIterator<Item = &'a mut KvCache>, new: usize) -> Result<Self> {
+        let mut caches: Vec<_> = caches.into_iter().collect();
+        require!(!caches.is_empty(), NAME, "there is no cache");
+        require!((1..1 << 31).contains(&new), NAME, "a pass cannot add {new} tokens");
+        let kind @ Kind { layers, heads, size, dtype, device } = caches[0].kind;
+        require!(
+            caches.iter().all(|x| x.kind == kind),
+            NAME,
+            "the caches differ in shape, dtype or device"
+        );
+        let usable = dtype.wide() == DType::F32 && layers.min(heads).min(size) > 0;
+        require!(usable, NAME, "a cache cannot be {dtype}[{layers}, {heads}, {size}]");
+        for cache in &mut caches {
+            while cache.blocks.len() * BLOCK < cache.tokens + new {
+                let shape = [layers, 2, BLOCK, heads.saturating_mul(size)];
+                cache.blocks.push(Tensor::empty(&shape, dtype, device)?);
+            }
+        }
+        let width = 1 + caches.iter().map(|cache| cache.blocks.len()).max().unwrap_or(0);
+        let mut table = Vec::new();
+        for cache in &caches {
+            table.push((cache.tokens + new) as i64);
+            table.extend(cache.blocks.iter().map(|block| block.address() as i64));
+            table.resize(table.len().next_multiple_of(width), 0);
+        }
+        let table = Tensor::from_slice(&table, &[caches.len(), width], device)?;
+        caches.iter_mut().for_each(|cache| cache.tokens += new);
+        Ok(Self { caches, kind, new, table })
+    }
+
+    /// Each new token's place in its sequence.
+    pub fn positions(&self) -> Vec<usize> {
+        self.caches.iter().flat_map(|cache| cache.tokens - self.new..cache.tokens).collect()
+    }
+
+    /// Keeps the new tokens' keys and values of a layer.
+    pub fn store(&mut self, layer: usize, k: &Tensor, v: &Tensor) -> Result<()> {
+        let [k, v] = [k, v].map(|x| self.taken(layer, x, |heads| heads == self.kind.heads));
+        let (k, v) = (&k?, &v?);
+        // The blocks get as many bytes as these have.
+        Kernel { name: "paged_store", inputs: &[k, v], outputs: &[k, v], flops: 0 }
+            .launch(|| cpu::store(self, layer, [k, v]), |gpu| cuda::store(gpu, self, layer, [k, v]))
+    }
+
+    /// Attends from each new token to all up to itself, once they are stored. Each key and value head
+    /// serves a group of neighbouring query heads. No result depends on the other sequences.
+    pub fn attend(&self, layer: usize, q: &Tensor, scale: f64) -> Result<Tensor> {
+        let q = &self.taken(layer, q, |heads| heads.is_multiple_of(self.kind.heads))?;
+        let (out, scale) = (q.empty_like(q.dtype())?, scale as f32);
+        let flops =
+            4 * q.len() / self.caches.len() * self.caches.iter().map(|x| x.tokens).sum::<usize>();
+        Kernel { name: NAME, inputs: &[q], outputs: &[&out], flops }.launch(
+            || cpu::attend(self, layer, q, scale, &out),
+            |gpu| cuda::attend(gpu, self, layer, q, scale, &out),
+        )?;
+        Ok(out)
+    }
+
+    fn taken(&self, layer: usize, x: &Tensor, fits: impl Fn(usize) -> bool) -> Result<Tensor> {
+        let (Kind { layers, heads, size, device, .. }, tokens) =
+            (self.kind, self.caches.len() * self.new);
+        require!(layer < layers, NAME, "there is no layer {layer} among {layers}");
+        require!(x.node.is_none(), NAME, "it has no gradient; run the model inside no_grad");
+        let fits =
+            matches!(*x.shape(), [n, own, width] if n == tokens && width == size && fits(own));
+        require!(
+            fits && x.dtype().wide() == DType::F32 && x.device() == device,
+            NAME,
+            "{x:?} does not fit {tokens} tokens of {heads} heads of {size} on {device}"
+        );
+        x.dense(x.dtype())
+    }
+}
