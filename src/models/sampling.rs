@@ -95,22 +95,25 @@ impl Sampling {
         if self.top_k < ids.len() {
             ids.select_nth_unstable_by(self.top_k, likelier);
             ids.truncate(self.top_k);
+            ids.sort_unstable();
         }
-        if ids.len() < logits.len() || self.top_p < 1.0 {
-            ids.sort_unstable_by(likelier);
-        }
-        let gap = |id: &u32| f64::from(logits[*id as usize]) - f64::from(logits[best as usize]);
-        let mut weights: Vec<f64> =
-            ids.iter().map(|id| libm::exp(gap(id) / self.temperature)).collect();
+        let gap = |id: u32| f64::from(logits[id as usize]) - f64::from(logits[best as usize]);
+        let mut drawn: Vec<_> =
+            ids.into_iter().map(|id| (id, libm::exp(gap(id) / self.temperature))).collect();
         if self.top_p < 1.0 {
-            let (enough, mut sum) = (self.top_p * weights.iter().sum::<f64>(), 0.0);
-            weights.retain(|weight| {
-                let needed = sum < enough;
-                sum += weight;
-                needed
+            let (total, mut sum) = (drawn.iter().map(|x| x.1).sum::<f64>(), 0.0);
+            // All below this weigh less together than what is cut anyway, so they need no sorting.
+            let least = ((1.0 - self.top_p) * total / drawn.len() as f64).min(1.0);
+            drawn.retain(|x| x.1 >= least);
+            drawn.sort_unstable_by(|a, b| likelier(&a.0, &b.0));
+            drawn.retain(|x| {
+                let is_needed = sum < self.top_p * total;
+                sum += x.1;
+                is_needed
             });
         }
-        Ok(ids[random.sample(WeightedIndex::new(weights).map_err(|_| broken())?)])
+        let index = WeightedIndex::new(drawn.iter().map(|x| x.1)).map_err(|_| broken())?;
+        Ok(drawn[random.sample(index)].0)
     }
 }
 

@@ -10,6 +10,10 @@ pub(crate) mod product;
 pub(crate) mod tile;
 mod vector;
 
+pub(super) use vector::Vector;
+#[cfg(target_arch = "x86_64")]
+pub(super) use vector::x86;
+
 pub use affine::{Affine, linear, mlp};
 use product::{Product, Then, operand};
 

@@ -1,4 +1,4 @@
-//! The vector instructions that the CPU matmul needs, for each SIMD level.
+//! The vector instructions that the CPU's matrix products need, for each SIMD level.
 
 use crate::device::math::Real;
 
@@ -14,7 +14,7 @@ pub(crate) fn interleave<C: Real>(lines: [&[C]; 4], into: &mut [C], stride: usiz
 }
 
 /// A register of `C`. Its methods are unsafe where the processor may lack their instructions.
-pub(super) trait Vector<C>: Copy {
+pub(crate) trait Vector<C>: Copy {
     unsafe fn splat(x: C) -> Self;
     /// `self` + `a`·`b`.
     unsafe fn plus_product(self, a: Self, b: Self) -> Self;
@@ -42,7 +42,7 @@ impl<C: Real, const LANES: usize> Vector<C> for [C; LANES] {
 }
 
 #[cfg(target_arch = "x86_64")]
-pub(super) mod x86 {
+pub(crate) mod x86 {
     use std::arch::x86_64::*;
 
     use bytemuck::{cast, cast_slice, cast_slice_mut};
@@ -70,7 +70,7 @@ pub(super) mod x86 {
     macro_rules! vector {
         ($name:ident($type:ty), $splat:ident, $add:ident, |$sum:ident, $a:ident, $b:ident| $fused:expr) => {
             #[derive(Clone, Copy)]
-            pub struct $name($type);
+            pub struct $name(pub $type);
 
             impl Vector<f32> for $name {
                 #[inline(always)]

@@ -1,36 +1,67 @@
-//! A few rows of the weight at a time are widened into the first-level cache, where every row of the
-//! input meets them. So one loop serves all dtypes and both packings.
+//! Each stored value goes from memory to a register, where a few rows of the input meet it. Every sum
+//! has one order, however many rows there are.
 
 use std::ops::Range;
 
+use super::lanes::{BF16, CODES_4, CODES_8, F16, Lanes, PLAIN};
 use super::{Factor, Packed, Problem};
-use crate::Tensor;
-use crate::device::math::{self, Number, Real};
-use crate::device::simd::vectorized;
+use crate::device::math::{self, Real};
+use crate::device::simd::{self, Level, vectorized};
 use crate::device::{parallel, parallel_ranges, scratch, threads};
+#[cfg(target_arch = "x86_64")]
+use crate::ops::matmul::x86::{Avx2, Avx512};
+use crate::{DType, Tensor};
 
 const GROUP: usize = Packed::GROUP;
-/// Outputs whose sums are in registers together, and outputs in a task.
+/// The outputs, and the rows of the input, whose sums are in registers together.
 const TOGETHER: usize = 4;
-const TASK: usize = 32;
+const ROWS: usize = 3;
+/// How far ahead the weight is fetched, in bytes beyond the outputs in hand.
+const AHEAD: usize = 2048;
 
-pub(super) fn product<C: Real>(job: &Problem) {
+/// Calls `function::<C, V>` with the type of a dtype's arithmetic and the processor's widest register of it.
+macro_rules! with_lanes {
+    ($dtype:expr, $function:ident($($argument:expr),*)) => {
+        match ($dtype, simd::level()) {
+            (DType::F64, _) => $function::<f64, [f64; 4]>($($argument),*),
+            #[cfg(target_arch = "x86_64")]
+            (_, Level::Avx512) => $function::<f32, Avx512>($($argument),*),
+            #[cfg(target_arch = "x86_64")]
+            (_, Level::Avx2) => $function::<f32, Avx2>($($argument),*),
+            _ => $function::<f32, [f32; 4]>($($argument),*),
+        }
+    };
+}
+
+pub(super) fn product(job: &Problem) {
+    with_lanes!(job.out.dtype(), product_in(job));
+}
+
+pub(super) fn unpack(packed: &Packed, out: &Tensor) {
+    with_lanes!(out.dtype(), unpack_in(packed, out));
+}
+
+fn product_in<C: Real, V: Lanes<C>>(job: &Problem) {
     let (rows, outputs) = (job.x.shape()[0], job.out.shape()[1]);
     // Long runs suit the prefetcher. No sum's order depends on this.
     let step = match job.weight {
-        Factor::Columns(_) => outputs.div_ceil(threads()).next_multiple_of(TASK).min(2048),
-        _ => TASK,
+        Factor::Columns(_) => outputs.div_ceil(threads()).next_multiple_of(32).min(2048),
+        _ => outputs.div_ceil(3 * threads()).next_multiple_of(16).min(256),
     };
     parallel(outputs.div_ceil(step), |task| {
         let own = task * step..outputs.min((task + 1) * step);
         scratch([rows * step, own.len()], |[sums, terms]: [&mut [C]; 2]| {
-            vectorized(
-                #[inline(always)]
-                || match job.weight {
-                    Factor::Columns(weight) => by_columns(job.x, weight, own.clone(), sums),
-                    _ => by_rows(job.x, job.weight, own.clone(), sums),
+            let multiply = match job.weight {
+                Factor::Columns(_) => by_columns,
+                Factor::Packed(packed) if packed.bits() == 8 => by_rows::<C, V, CODES_8>,
+                Factor::Packed(_) => by_rows::<C, V, CODES_4>,
+                Factor::Rows(weight) => match weight.dtype() {
+                    DType::BF16 => by_rows::<C, V, BF16>,
+                    DType::F16 => by_rows::<C, V, F16>,
+                    _ => by_rows::<C, V, PLAIN>,
                 },
-            );
+            };
+            multiply(job, own.clone(), sums);
             for (row, sums) in sums.chunks_exact_mut(step).enumerate() {
                 let (sums, at) = (&mut sums[..own.len()], row * outputs + own.start);
                 job.bias.inspect(|bias| math::add(sums, bias.host().view(own.start, terms)));
@@ -42,72 +73,134 @@ pub(super) fn product<C: Real>(job: &Problem) {
     });
 }
 
-fn by_rows<C: Real>(x: &Tensor, weight: Factor, own: Range<usize>, sums: &mut [C]) {
-    let (rows, inputs) = (x.shape()[0], x.shape()[1]);
-    let padded = inputs.max(1).next_multiple_of(GROUP);
-    let lengths = [rows * padded, TOGETHER * padded, TASK * padded / GROUP];
-    scratch(lengths, |[wide_x, lines, scales]: [&mut [C]; 3]| {
-        for all in [&mut *wide_x, &mut *lines] {
-            all.chunks_exact_mut(padded).for_each(|line| line[inputs..].fill(C::zero()));
-        }
-        x.host().read_rows((0, inputs), [rows, inputs], (wide_x, padded));
-        let groups = inputs.div_ceil(GROUP);
-        if let Factor::Packed(packed) = weight {
-            packed.scales().host().read(own.start * groups, &mut scales[..own.len() * groups]);
-        }
-        vectorized(
-            #[inline(always)]
-            || {
-                for first in (0..own.len()).step_by(TOGETHER) {
-                    for (i, line) in (first..own.len()).zip(lines.chunks_exact_mut(padded)) {
-                        let output = own.start + i;
-                        match weight {
-                            Factor::Packed(packed) => {
-                                unpack_row(packed, output, &scales[i * groups..][..groups], line);
-                            }
-                            Factor::Rows(weight) | Factor::Columns(weight) => {
-                                let (host, stride) = (weight.host(), weight.strides()[0]);
-                                host.prefetch((output + TOGETHER) * stride, inputs);
-                                host.read(output * stride, &mut line[..inputs]);
-                            }
+/// The bytes of a group.
+const fn group_bytes<C>(stored: u8) -> usize {
+    match stored {
+        PLAIN => GROUP * size_of::<C>(),
+        BF16 | F16 => GROUP * 2,
+        CODES_8 => GROUP,
+        _ => GROUP / 2,
+    }
+}
+
+fn by_rows<C: Real, V: Lanes<C>, const STORED: u8>(
+    job: &Problem,
+    own: Range<usize>,
+    sums: &mut [C],
+) {
+    let (rows, inputs) = (job.x.shape()[0], job.x.shape()[1]);
+    let (values, scales) = job.weight.parts();
+    // A packed row is padded to whole groups, and a dense one may have a tail.
+    let groups = scales.map_or(inputs / GROUP, |scales| scales.shape()[1]);
+    let (padded, step) = (inputs.max(1).next_multiple_of(GROUP), sums.len() / rows);
+    let (host, stride) = (values.host(), values.strides()[0] * values.dtype().size());
+    let lengths = [rows * padded, own.len() * groups, inputs.saturating_sub(groups * GROUP)];
+    scratch(lengths, |[x, wide_scales, tail]: [&mut [C]; 3]| {
+        x.chunks_exact_mut(padded).for_each(|line| line[inputs..].fill(C::zero()));
+        job.x.host().read_rows((0, inputs), [rows, inputs], (x, padded));
+        scales.inspect(|scales| scales.host().read(own.start * groups, wide_scales));
+        // SAFETY: `with_lanes` chose the register, and `dots` gets whole groups.
+        unsafe {
+            V::enabled(
+                #[inline(always)]
+                || {
+                    for first in (0..own.len()).step_by(TOGETHER) {
+                        let lines: [_; TOGETHER] = std::array::from_fn(|j| {
+                            let i = (first + j).min(own.len() - 1);
+                            let line = host.slice::<u8>(
+                                (own.start + i) * stride,
+                                groups * group_bytes::<C>(STORED),
+                            );
+                            (line, &wide_scales[i * groups..][..groups])
+                        });
+                        // The next task's.
+                        if let Some(scales) = scales {
+                            scales.host().prefetch((own.end + first) * groups, TOGETHER * groups);
+                        }
+                        let (ahead, whole) = (TOGETHER * stride + AHEAD, rows / ROWS * ROWS);
+                        for row in (0..whole).step_by(ROWS) {
+                            let (x, sums) = (
+                                (&x[row * padded..], padded),
+                                (&mut sums[row * step + first..], step),
+                            );
+                            dots::<C, V, STORED, ROWS>(x, (lines, ahead), sums);
+                        }
+                        for row in whole..rows {
+                            let (x, sums) = (
+                                (&x[row * padded..], padded),
+                                (&mut sums[row * step + first..], step),
+                            );
+                            dots::<C, V, STORED, 1>(x, (lines, ahead), sums);
                         }
                     }
-                    for (x, sums) in wide_x.chunks_exact(padded).zip(sums.chunks_exact_mut(TASK)) {
-                        sums[first..][..TOGETHER].copy_from_slice(&dots(x, lines));
-                    }
-                }
-            },
-        );
+                },
+            );
+        }
+        for (i, output) in own.enumerate().take_while(|_| inputs > groups * GROUP) {
+            host.read(output * values.strides()[0] + groups * GROUP, tail);
+            for (row, x) in x.chunks_exact(padded).enumerate() {
+                sums[row * step + i] += math::dot(&x[groups * GROUP..inputs], tail);
+            }
+        }
     });
 }
 
-/// Of `x` with each of the lines.
+/// Of `N` rows of `x` with each line, which comes with a scale for each of its groups.
 #[inline(always)]
-fn dots<C: Real>(x: &[C], lines: &[C]) -> [C; TOGETHER] {
-    let (x, lines) = (x.as_chunks::<16>().0, lines.as_chunks::<16>().0);
-    let lines: [_; TOGETHER] = std::array::from_fn(|j| &lines[j * x.len()..][..x.len()]);
-    let mut lanes = [[C::zero(); 16]; TOGETHER];
-    for (p, x) in x.iter().enumerate() {
-        for j in 0..TOGETHER {
-            for i in 0..16 {
-                lanes[j][i] += x[i] * lines[j][p][i];
+unsafe fn dots<C: Real, V: Lanes<C>, const STORED: u8, const N: usize>(
+    (x, padded): (&[C], usize),
+    (lines, ahead): ([(&[u8], &[C]); TOGETHER], usize),
+    (sums, step): (&mut [C], usize),
+) {
+    let groups = lines[0].1.len();
+    assert!((N - 1) * padded + groups * GROUP <= x.len());
+    // SAFETY: the caller promises the instructions and the lines' lengths, and `x` is checked above.
+    unsafe {
+        let mut lanes = [[V::splat(C::zero()); TOGETHER]; N];
+        for group in 0..groups {
+            for (j, (line, scales)) in lines.iter().enumerate() {
+                let at = line.as_ptr().add(group * group_bytes::<C>(STORED));
+                (0..group_bytes::<C>(STORED))
+                    .step_by(64)
+                    .for_each(|byte| simd::prefetch(at.wrapping_add(ahead + byte)));
+                for part in 0..GROUP / V::LANES {
+                    let weights = scaled::<C, V, STORED>(at, part, scales.as_ptr().add(group));
+                    for (row, lanes) in lanes.iter_mut().enumerate() {
+                        let x = x.as_ptr().add(row * padded + group * GROUP).cast();
+                        lanes[j] =
+                            lanes[j].plus_product(weights, V::read::<PLAIN>(x, part * V::LANES));
+                    }
+                }
+            }
+        }
+        for (row, lanes) in lanes.iter().enumerate() {
+            for (j, lanes) in lanes.iter().enumerate() {
+                sums[row * step + j] = lanes.total();
             }
         }
     }
-    // Hidden from the optimizer, as in `math::fold`.
-    let mut lanes = std::hint::black_box(lanes);
-    for lanes in &mut lanes {
-        for width in [8, 4, 2, 1] {
-            for i in 0..width {
-                lanes[i] += lanes[i + width];
-            }
-        }
-    }
-    std::array::from_fn(|j| lanes[j][0])
 }
 
+/// A register's part of a group, times the scale if it is packed.
 #[inline(always)]
-fn by_columns<C: Real>(x: &Tensor, weight: &Tensor, own: Range<usize>, sums: &mut [C]) {
+unsafe fn scaled<C: Real, V: Lanes<C>, const STORED: u8>(
+    group: *const u8,
+    part: usize,
+    scale: *const C,
+) -> V {
+    // SAFETY: the caller's promises.
+    unsafe {
+        let values = V::read::<STORED>(group, part * V::LANES);
+        if STORED < CODES_8 {
+            values
+        } else {
+            V::splat(C::zero()).plus_product(values, V::splat(*scale))
+        }
+    }
+}
+
+fn by_columns<C: Real>(job: &Problem, own: Range<usize>, sums: &mut [C]) {
+    let (x, (weight, _)) = (job.x, job.weight.parts());
     let (inputs, step, stride) = (x.shape()[1], sums.len() / x.shape()[0], weight.strides()[0]);
     sums.fill(C::zero());
     scratch([x.len(), own.len()], |[wide_x, line]: [&mut [C]; 2]| {
@@ -127,40 +220,39 @@ fn by_columns<C: Real>(x: &Tensor, weight: &Tensor, own: Range<usize>, sums: &mu
     });
 }
 
-/// Fills a whole group of `into` for each of the row's `scales`.
-#[inline(always)]
-fn unpack_row<C: Real>(packed: &Packed, row: usize, scales: &[C], into: &mut [C]) {
-    let (host, bytes) = (packed.codes().host(), scales.len() * GROUP * packed.bits() / 8);
-    host.prefetch((row + 4 * TOGETHER) * bytes, bytes);
-    let codes = host.slice::<i8>(row * bytes, bytes);
-    let groups = into.as_chunks_mut::<GROUP>().0.iter_mut().zip(scales);
-    if packed.bits() == 8 {
-        for ((into, &scale), &codes) in groups.zip(codes.as_chunks::<GROUP>().0) {
-            *into = std::array::from_fn(|i| <C as Number>::of(codes[i]) * scale);
-        }
-    } else {
-        for ((into, &scale), &codes) in groups.zip(codes.as_chunks::<{ GROUP / 2 }>().0) {
-            for i in 0..GROUP / 2 {
-                let both = i32::from(codes[i]);
-                into[i] = <C as Number>::of(both << 28 >> 28) * scale;
-                into[i + GROUP / 2] = <C as Number>::of(both >> 4) * scale;
-            }
-        }
-    }
-}
-
-pub(super) fn unpack<C: Real>(packed: &Packed, out: &Tensor) {
+fn unpack_in<C: Real, V: Lanes<C>>(packed: &Packed, out: &Tensor) {
     let ([rows, columns], groups) = (packed.shape(), packed.scales().shape()[1]);
+    let bytes = GROUP * packed.bits() / 8;
     parallel_ranges(rows, columns, |own| {
         scratch([groups * GROUP, groups], |[line, scales]: [&mut [C]; 2]| {
             for row in own {
                 packed.scales().host().read(row * groups, scales);
-                vectorized(
-                    #[inline(always)]
-                    || unpack_row(packed, row, scales, line),
-                );
-                // SAFETY: each task has its own rows.
-                unsafe { out.host().write(row * columns, &line[..columns]) };
+                let codes = packed.codes().host().slice::<u8>(row * groups * bytes, groups * bytes);
+                // SAFETY: `with_lanes` chose the register, the chunks are whole groups, and each task
+                // has its own rows.
+                unsafe {
+                    V::enabled(
+                        #[inline(always)]
+                        || {
+                            let all = line.chunks_exact_mut(GROUP).zip(codes.chunks_exact(bytes));
+                            for ((into, codes), scale) in all.zip(&*scales) {
+                                for part in 0..GROUP / V::LANES {
+                                    into.as_mut_ptr().cast::<V>().add(part).write_unaligned(
+                                        match bytes {
+                                            GROUP => {
+                                                scaled::<C, V, CODES_8>(codes.as_ptr(), part, scale)
+                                            }
+                                            _ => {
+                                                scaled::<C, V, CODES_4>(codes.as_ptr(), part, scale)
+                                            }
+                                        },
+                                    );
+                                }
+                            }
+                        },
+                    );
+                    out.host().write(row * columns, &line[..columns]);
+                }
             }
         });
     });

@@ -2,11 +2,11 @@
 
 mod cpu;
 mod cuda;
+mod lanes;
 mod packed;
 
 pub use packed::Packed;
 
-use crate::tensor::host::with_real;
 use crate::tensor::launch::Kernel;
 use crate::{DType, Result, Tensor};
 
@@ -18,6 +18,16 @@ enum Factor<'a> {
     /// `[inputs, outputs]`.
     Columns(&'a Tensor),
     Packed(&'a Packed),
+}
+
+impl<'a> Factor<'a> {
+    /// The values or the codes, and any scales.
+    fn parts(self) -> (&'a Tensor, Option<&'a Tensor>) {
+        match self {
+            Self::Rows(x) | Self::Columns(x) => (x, None),
+            Self::Packed(x) => (x.codes(), Some(x.scales())),
+        }
+    }
 }
 
 /// `x`·weightᵀ + `bias` + `residual`. All but the weight are contiguous.
@@ -51,6 +61,6 @@ pub(super) fn product(
     let problem = &Problem { x, weight, bias, residual: residual.as_ref(), out };
     let flops = 2 * out.len() * x.shape()[1];
     Kernel { name: "matvec", inputs: &[x, &stored], outputs: &[out], flops }
-        .launch(|| with_real!(dtype, cpu::product(problem)), |gpu| cuda::product(gpu, problem))?;
+        .launch(|| cpu::product(problem), |gpu| cuda::product(gpu, problem))?;
     Ok(out.clone())
 }

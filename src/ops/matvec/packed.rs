@@ -4,7 +4,7 @@ use super::{cpu, cuda};
 use crate::error::require;
 use crate::ops::embedding::{require_ids, rows};
 use crate::shape::Dims;
-use crate::tensor::host::with_real;
+
 use crate::tensor::launch::Kernel;
 use crate::{DType, Result, Tensor};
 
@@ -65,10 +65,8 @@ impl Packed {
         require!(dtype.is_float(), NAME, "it unpacks to floats, not to {dtype}");
         let out = Tensor::empty_aligned(&self.shape(), dtype, self.codes.device())?;
         let inputs = &[&self.codes, &self.scales];
-        Kernel { name: "unpack", inputs, outputs: &[&out], flops: out.len() }.launch(
-            || with_real!(dtype, cpu::unpack(self, &out)),
-            |gpu| cuda::unpack(gpu, self, &out),
-        )?;
+        Kernel { name: "unpack", inputs, outputs: &[&out], flops: out.len() }
+            .launch(|| cpu::unpack(self, &out), |gpu| cuda::unpack(gpu, self, &out))?;
         Ok(out)
     }
 

@@ -34,23 +34,27 @@ pub(super) fn attend(pass: &Paged, layer: usize, q: &Tensor, scale: f32, out: &T
         let head = task % query_heads / (query_heads / heads);
         let lengths = [size, size, BLOCK * size, position + 1];
         scratch(lengths, |[query, sums, lines, scores]: [&mut [f32]; 4]| {
-            let read = |block: &Tensor, part: usize, count: usize, lines: &mut [f32]| {
+            let read = |block: usize, part: usize, count: usize, lines: &mut [f32]| {
                 let at = ((2 * layer + part) * BLOCK * heads + head) * size;
-                block.host().read_rows((at, heads * size), [count, size], (lines, size));
+                // The blocks lie far apart, so the processor cannot guess the next.
+                if let Some(later) = blocks.get(block + 2).map(Tensor::host) {
+                    (0..BLOCK).for_each(|token| later.prefetch(at + token * heads * size, size));
+                }
+                blocks[block].host().read_rows((at, heads * size), [count, size], (lines, size));
             };
             q.host().read(task * size, query);
             sums.fill(0.0);
             vectorized(
                 #[inline(always)]
                 || {
-                    for (block, scores) in blocks.iter().zip(scores.chunks_mut(BLOCK)) {
+                    for (block, scores) in scores.chunks_mut(BLOCK).enumerate() {
                         read(block, 0, scores.len(), lines);
                         for (score, key) in scores.iter_mut().zip(lines.chunks_exact(size)) {
                             *score = math::dot(query, key) * scale;
                         }
                     }
                     math::exponentiate(scores, math::max(scores));
-                    for (block, weights) in blocks.iter().zip(scores.chunks(BLOCK)) {
+                    for (block, weights) in scores.chunks(BLOCK).enumerate() {
                         read(block, 1, weights.len(), lines);
                         for (&weight, value) in weights.iter().zip(lines.chunks_exact(size)) {
                             math::add_times(sums, value, weight);

@@ -41,7 +41,9 @@ impl Tokenizer {
 
     /// Some tokenizers drop what they do not know, and the others do not say what it was.
     fn first_unknown(&self, text: &str) -> Option<char> {
-        let is_known = |c: &char| self.ids(&c.to_string()).is_ok_and(|ids| !ids.is_empty() || c.is_whitespace());
+        let is_known = |c: &char| {
+            self.ids(&c.to_string()).is_ok_and(|ids| !ids.is_empty() || c.is_whitespace())
+        };
         let find = |text: &str| distinct(text).into_iter().find(|c| !is_known(c));
         find(text)?;
         // An added token is matched whole, so its characters need none of their own.
