@@ -18,6 +18,7 @@
 
 mod comparison;
 mod cublas;
+mod curve;
 mod diagnosis;
 mod files;
 mod finding;

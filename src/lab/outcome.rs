@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use super::curve::{Curve, Span};
 use super::watcher::Sight;
 use super::{Finding, Reading, report};
 use crate::{Precision, Result};
@@ -38,7 +39,7 @@ pub struct Outcome {
     pub findings: Vec<Finding>,
     /// Each metric's values by step, in the order of their first.
     #[serde(skip)]
-    pub(super) curves: Vec<(String, Vec<(u64, f64)>)>,
+    pub(super) curves: Vec<(String, Curve)>,
     #[serde(skip)]
     pub(super) map: Map,
     /// Of the first watched step that led to a finding, or else of the last.
@@ -49,14 +50,19 @@ pub struct Outcome {
 impl Outcome {
     /// The values of a metric, with their steps. Beside those in `metrics.jsonl`, a watched run has
     /// these of the whole model: `flushed`, the share of its rounded gradients; `gradient_error`;
-    /// `lost_so_far`; `attention_logit`; and `log_z_squared`.
-    pub fn curve(&self, metric: &str) -> &[(u64, f64)] {
-        self.curves.iter().find(|(name, _)| name == metric).map_or(&[], |(_, points)| points)
+    /// `lost_so_far`; `attention_logit`; and `log_z_squared`. Past 2,048 values, each but the last is
+    /// the mean of some neighbouring steps; `metrics.jsonl` has them all.
+    pub fn curve(&self, metric: &str) -> Vec<(u64, f64)> {
+        self.spans(metric).iter().map(|x| (x.step, x.values[0])).collect()
+    }
+
+    pub(super) fn spans(&self, metric: &str) -> &[Span] {
+        self.curves.iter().find(|(name, _)| name == metric).map_or(&[], |(_, curve)| &curve.spans)
     }
 
     /// The last of them.
     pub fn last(&self, metric: &str) -> Option<f64> {
-        self.curve(metric).last().map(|point| point.1)
+        self.spans(metric).last().map(|span| span.values[0])
     }
 
     /// Writes the report, which a run with a folder has done there already.
@@ -66,20 +72,15 @@ impl Outcome {
 
     pub(super) fn record(&mut self, metric: &str, step: u64, value: f64) {
         let place = self.curves.iter().position(|(name, _)| name == metric).unwrap_or_else(|| {
-            self.curves.push((metric.into(), Vec::new()));
+            self.curves.push((metric.into(), Curve::default()));
             self.curves.len() - 1
         });
-        let points = &mut self.curves[place].1;
-        points.pop_if(|point| point.0 == step);
-        points.push((step, value));
+        self.curves[place].1.record(step, value);
     }
 
     pub(super) fn final_loss(&self) -> Option<f64> {
-        let losses = self.curve("loss");
-        let tail = &losses[losses.len() - losses.len().div_ceil(20)..];
-        let mean = tail.iter().map(|point| point.1).sum::<f64>() / tail.len() as f64;
-        Some(self.last("val_loss").unwrap_or(mean))
-            .filter(|x| x.is_finite() && self.error.is_none())
+        let tail = || self.curves.iter().find(|(name, _)| name == "loss")?.1.tail();
+        self.last("val_loss").or_else(tail).filter(|x| x.is_finite() && self.error.is_none())
     }
 }
 

@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use serde_json::{Map, Value};
 
+use super::curve::Curve;
 use super::diagnosis::Diagnosis;
 use super::files::{Files, REPORT};
 use super::paths::Paths;
@@ -60,7 +61,7 @@ pub struct Run {
     /// The metrics of the latest step that are not written yet.
     pub(super) line: Vec<(String, f64)>,
     /// The milliseconds and the peak bytes of the plain steps, and of the watched ones.
-    costs: [(Vec<f32>, usize); 2],
+    costs: [(Curve, usize); 2],
 }
 
 type Listener = dyn FnMut(&Finding) + Send;
@@ -194,7 +195,7 @@ impl Run {
         let step = step.inspect_err(|_| optimizer.drop_gradients())?;
         require!(optimizer.is_idle(), "step", "{whole}");
         let (times, peak) = &mut self.costs[usize::from(watched)];
-        times.push(start.elapsed().as_secs_f32() * 1e3);
+        times.record(number, start.elapsed().as_secs_f64() * 1e3);
         *peak = pool.take_recent_peak().max(*peak);
 
         let (recipe, health) = (optimizer.recipe(), optimizer.check());
@@ -294,9 +295,10 @@ impl Run {
     fn close(&mut self) -> Result<()> {
         let flushed = self.flush();
         let [plain, watched] = std::mem::take(&mut self.costs);
-        let (times, peak) = if plain.0.is_empty() { watched } else { plain };
+        let (times, peak) = if plain.0.spans.is_empty() { watched } else { plain };
         let outcome = &mut self.outcome;
-        outcome.step_ms = median(times.into_iter().map(f64::from).collect()).unwrap_or_default();
+        outcome.step_ms =
+            median(times.spans.iter().map(|x| x.values[0]).collect()).unwrap_or_default();
         (outcome.peak_bytes, outcome.loss) = (peak, outcome.final_loss());
         outcome.findings = std::mem::take(&mut self.diagnosis.findings);
         outcome.findings.sort_by_key(|finding| finding.fault);

@@ -29,7 +29,7 @@ impl Stored for Run {
     fn save(&mut self, to: &mut Writer) -> Result<Value> {
         self.flush()?;
         let gauge = |name: &'static str| {
-            self.outcome.curve(name).iter().map(move |&(step, x)| (name.into(), step, Some(x)))
+            self.outcome.curve(name).into_iter().map(move |(step, x)| (name.into(), step, Some(x)))
         };
         let moved = |(path, x): &(String, crate::Parameter)| {
             Some((path.clone(), *self.watcher.0.get(&x.id())?))

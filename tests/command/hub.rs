@@ -10,7 +10,7 @@ use super::*;
 
 #[derive(Default)]
 struct Hub {
-    /// What it does to the weights' download: nothing, "cut" or "error".
+    /// What it does to the weights' download: nothing, "cut", "stall" or "error".
     fault: &'static str,
     requests: usize,
     is_authorised: bool,
@@ -22,6 +22,7 @@ fn serve(place: &Place) -> (String, Arc<Mutex<Hub>>) {
     let (address, hub) = (listener.local_addr().unwrap(), Arc::new(Mutex::new(Hub::default())));
     let shared = hub.clone();
     std::thread::spawn(move || {
+        let mut silent = Vec::new();
         for mut stream in listener.incoming().flatten() {
             let head: Vec<_> = BufReader::new(&stream)
                 .lines()
@@ -46,12 +47,15 @@ fn serve(place: &Place) -> (String, Arc<Mutex<Hub>>) {
             _ = stream.write_all(
                 &body[..if !is_get {
                     0
-                } else if fault == "cut" {
+                } else if fault == "cut" || fault == "stall" {
                     len / 2
                 } else {
                     len
                 }],
             );
+            if fault == "stall" {
+                silent.push(stream);
+            }
         }
     });
     let cache = place.path("cache");
@@ -78,9 +82,12 @@ fn a_download_that_fails_is_tried_again_and_a_cached_model_needs_no_network() {
     let (environment, hub) = serve(&place);
     let eval = "eval --device cpu --data text.txt --from";
     let line = format!("{environment} {eval} someone/micro");
-    for fault in ["cut", "error"] {
+    for fault in ["cut", "stall", "error"] {
         hub.lock().fault = fault;
-        place.refuses(&line, &["someone/micro", "model.safetensors", "interrupted"]);
+        place.refuses(
+            &format!("HF_HUB_DOWNLOAD_TIMEOUT=3 {line}"),
+            &["someone/micro", "model.safetensors", "interrupted"],
+        );
     }
     hub.lock().fault = "";
     let local = place.run(&format!("{eval} served/micro")).1.stdout;

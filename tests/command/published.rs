@@ -113,6 +113,14 @@ fn only_completions_count_however_a_step_is_split() {
             );
         }
     }
+    place.records(
+        "long.jsonl",
+        vec![json!({ "prompt": "the lazy ".repeat(40), "completion": "fox" }); 20],
+    );
+    let run = place.run(
+        "train --from base/model --data long.jsonl --device cpu --batch 1 --steps 10 --sample 0",
+    );
+    assert!(run.column("grad_norm").iter().all(|&norm| norm > 0.0));
     place.records("half.jsonl", [record(1), json!({ "prompt": "the" })]);
     place.refuses(
         "eval --from base/model --data half.jsonl",
@@ -163,6 +171,8 @@ fn a_quantized_model_is_small_and_close_and_takes_adapters_that_resume() {
         );
         assert!((place.loss(&format!("q{bits}"), "text.txt") - before).abs() < 0.02);
     }
+    // An empty folder for the result, and the one that an interrupt leaves.
+    ["back", "back.partial"].iter().for_each(|name| fs::create_dir(place.path(name)).unwrap());
     place.run("quantize --from q4 --unpack --out back --device cpu");
     assert!((place.loss("back", "text.txt") - place.loss("q4", "text.txt")).abs() < 1e-6);
 
@@ -237,4 +247,31 @@ fn an_old_byte_level_tokenizer_encodes_and_its_characters_print_whole() {
     assert_eq!(place.loss("base/model", "same.txt"), place.loss("base/model", "tokens.bin"));
     let line = "generate --from base/model --device cpu --temperature 0";
     assert_eq!(place.printed(&format!("{line} --prompt a --prompt=")), "ö b\naö b\n");
+}
+
+#[test]
+fn characters_that_fall_back_to_bytes_print_whole_and_the_tokenizers_settings_count() {
+    let place = Place::new();
+    place.write_tokens("tokens.bin", (0..11).cycle().take(550));
+    place.train("--data tokens.bin --out base --steps 200 --context 16 --lr 0.02");
+    let words = "日€😀".bytes().map(|byte| format!("<0x{byte:02X}>"));
+    let vocabulary: serde_json::Map<_, _> =
+        ["a".into()].into_iter().chain(words).zip((0..).map(Value::from)).collect();
+    let model = json!({ "type": "BPE", "vocab": vocabulary, "merges": [], "byte_fallback": true });
+    place.write(
+        "base/model/tokenizer.json",
+        json!({ "model": model, "decoder": { "type": "ByteFallback" } }).to_string(),
+    );
+    let line = "generate --from base/model --device cpu --temperature 0";
+    assert_eq!(place.printed(&format!("{line} --prompt a --max-tokens 11")), "日€😀a\n");
+
+    let configure =
+        |config: Value| place.write("base/model/tokenizer_config.json", config.to_string());
+    configure(json!({ "added_tokens_decoder": { "7": { "content": "<0xF0>", "special": true } } }));
+    assert_eq!(
+        place.json(&format!("{line} --prompt a<0xF0>"))["outputs"][0]["prompt_ids"],
+        json!([0, 7])
+    );
+    configure(json!({ "add_prefix_space": true }));
+    place.refuses(&format!("{line} --prompt a"), &["add_prefix_space"]);
 }

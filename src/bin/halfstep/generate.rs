@@ -55,8 +55,8 @@ pub struct Flags {
 struct Output {
     ids: Vec<u32>,
     prompt_len: usize,
-    /// How many of the ids the text covers.
-    decoded: usize,
+    /// How many of the ids the text covered before its last piece, and covers now.
+    decoded: [usize; 2],
     text: String,
     is_done: bool,
 }
@@ -65,14 +65,14 @@ impl Output {
     /// Extends the text, unless its last character still lacks some of its bytes.
     fn decode(&mut self, tokenizer: &Tokenizer) -> Result<()> {
         // A token's text can depend on those before it, as a leading space does.
-        let start = self.decoded.saturating_sub(4);
+        let [start, decoded] = self.decoded;
         let [before, after] =
-            [self.decoded, self.ids.len()].map(|end| tokenizer.decode(&self.ids[start..end]));
+            [decoded, self.ids.len()].map(|end| tokenizer.decode(&self.ids[start..end]));
         let (before, after) = (before?, after?);
         if self.is_done || !after.ends_with(char::REPLACEMENT_CHARACTER) {
             let same = before.chars().zip(after.chars()).take_while(|(a, b)| a == b).count();
             self.text.extend(after.chars().skip(same));
-            self.decoded = self.ids.len();
+            self.decoded = [decoded, self.ids.len()];
         }
         Ok(())
     }
@@ -137,7 +137,7 @@ pub fn run(flags: &Flags) -> Result<(), Failure> {
         Ok(Output {
             ids,
             prompt_len: len,
-            decoded: len,
+            decoded: [0, len],
             text: String::new(),
             is_done: flags.max_tokens == 0,
         })

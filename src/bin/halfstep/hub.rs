@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use halfstep::models::Config;
@@ -15,7 +16,12 @@ use crate::data::NAMES;
 /// The model's folder. If the cache has it whole, the network is not touched.
 pub fn fetch(id: &str) -> Result<PathBuf> {
     let (owner, name) = hf_hub::split_id(id);
-    let repository = HFClient::builder().retry_max_attempts(2).build_sync()?.model(owner, name);
+    let patience = std::env::var("HF_HUB_DOWNLOAD_TIMEOUT").ok().and_then(|x| x.parse().ok());
+    let client =
+        reqwest::Client::builder().user_agent(concat!("halfstep/", env!("CARGO_PKG_VERSION")));
+    let client = client.read_timeout(Duration::from_secs(patience.unwrap_or(60))).build()?;
+    let repository =
+        HFClient::builder().client(client).retry_max_attempts(2).build_sync()?.model(owner, name);
     let gather = |is_online| Source { repository: &repository, is_online }.gather();
     let is_offline = std::env::var("HF_HUB_OFFLINE")
         .is_ok_and(|word| ["1", "on", "yes", "true"].contains(&word.to_lowercase().as_str()));
@@ -41,9 +47,11 @@ struct Source<'a> {
 impl Source<'_> {
     /// The weights come last, so that a cache that has them has the rest.
     fn gather(&self) -> Result<PathBuf> {
-        let config = self
-            .file("config.json", "main")?
-            .context("there is no such model, or it has no config.json")?;
+        let config = self.file("config.json", "main")?.context(if self.is_online {
+            "there is no such model, or it has no config.json"
+        } else {
+            "there is no config.json"
+        })?;
         let folder = config.parent().context("the cache has no folder")?;
         // All of one commit, and nothing large for a model that cannot run.
         let commit = folder.file_name().unwrap_or_default().to_string_lossy();

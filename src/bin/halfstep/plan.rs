@@ -66,8 +66,8 @@ fn measure(setup: &mut Setup, starting: Duration, price: Option<f64>) -> Result<
         count += step(&mut run).map(|_| 1)?;
     }
     let each = start.elapsed().as_secs_f64() / f64::from(count);
-    let waiting =
-        run.finish()?.curve("data_ms").iter().map(|x| x.1).sum::<f64>() / 1e3 / f64::from(count);
+    let waits = run.finish()?.curve("data_ms");
+    let waiting = waits.iter().map(|x| x.1).sum::<f64>() / 1e3 / waits.len() as f64;
     let watching = match flags.watch {
         0 => 0.0,
         every => (step(&mut quiet(1))? - each).max(0.0) * (steps / every as f64).ceil(),

@@ -18,8 +18,12 @@ pub fn folder(from: &Path) -> Result<PathBuf> {
         );
     }
     ensure!(from.is_dir(), "{name}: there is no such model folder");
-    let is_run = !from.join("config.json").exists() && from.join("model").is_dir();
-    ensure!(!is_run, "{name} has no config.json; did you mean {}?", from.join("model").display());
+    let meant = [from.join("model"), from.with_file_name("model")]
+        .into_iter()
+        .find(|x| x.is_dir() && x != from);
+    if let Some(meant) = meant.filter(|_| !from.join("config.json").exists()) {
+        anyhow::bail!("{name} has no config.json; did you mean {}?", meant.display());
+    }
     Ok(from.into())
 }
 

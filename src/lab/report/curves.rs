@@ -8,6 +8,7 @@ use maud::{Markup, PreEscaped, html};
 use plotters::prelude::*;
 
 use crate::lab::Outcome;
+use crate::lab::curve::Span;
 
 /// A curve of more steps is drawn as this many means.
 const POINTS: usize = 300;
@@ -53,7 +54,7 @@ pub(super) fn of(all: &[&Outcome]) -> Markup {
         names.filter(|name| seen.insert(name)).map(|name| (name, name, false)).collect();
     let metrics = KNOWN[..4].iter().chain(&own).chain(&KNOWN[4..]);
     let metrics: Vec<_> =
-        metrics.filter(|x| runs.iter().any(|run| !run.curve(x.0).is_empty())).collect();
+        metrics.filter(|x| runs.iter().any(|run| !run.spans(x.0).is_empty())).collect();
     html! {
         @if all.len() > 1 {
             p.legend {
@@ -87,13 +88,9 @@ pub(super) fn of(all: &[&Outcome]) -> Markup {
     }
 }
 
-fn buckets(points: &[(f64, f64)]) -> Vec<Bucket> {
-    let bucket = |points: &[(f64, f64)]| {
-        let (values, count) = (points.iter().map(|point| point.1), points.len() as f64);
-        let [least, most] = [f64::min, f64::max].map(|pick| values.clone().fold(f64::NAN, pick));
-        (points.iter().map(|x| x.0 / count).sum(), [values.map(|x| x / count).sum(), least, most])
-    };
-    points.chunks(points.len().div_ceil(POINTS).max(1)).map(bucket).collect()
+fn buckets(spans: &[Span]) -> Vec<Bucket> {
+    let joined = spans.chunks(spans.len().div_ceil(POINTS).max(1)).map(Span::joined);
+    joined.map(|span| (span.step as f64, span.values)).collect()
 }
 
 /// Never empty, since an axis must have ticks.
@@ -115,18 +112,18 @@ fn tick(x: f64) -> String {
 
 fn chart(runs: &[&Outcome], metric: &str, is_share: bool) -> Result<String, Box<dyn Error>> {
     let finite = |run: &&Outcome| {
-        let points = run.curve(metric).iter().filter(|point| point.1.is_finite());
-        points.map(|&(step, value)| (step as f64, value.clamp(-1e100, 1e100))).collect::<Vec<_>>()
+        let all = buckets(run.spans(metric)).into_iter().filter(|bucket| bucket.1[0].is_finite());
+        all.map(|(step, values)| (step, values.map(|x| x.clamp(-1e100, 1e100)))).collect::<Vec<_>>()
     };
     let mut curves: Vec<_> = runs.iter().map(finite).collect();
-    let values = || curves.iter().flatten().map(|point| point.1);
+    let values = || curves.iter().flatten().flat_map(|bucket| bucket.1);
     let least = values().reduce(f64::min).ok_or("No value is finite.")?;
     let most = values().fold(least, f64::max);
     let is_log = !is_share && least > 0.0 && most > 100.0 * least;
     if is_log {
-        curves.iter_mut().flatten().for_each(|point| point.1 = point.1.log10());
+        curves.iter_mut().flatten().for_each(|bucket| bucket.1 = bucket.1.map(f64::log10));
     }
-    let curves: Vec<_> = curves.iter().map(|curve| buckets(curve)).collect();
+
     // One run has a band from the least to the greatest, in which a spike shows however long the run.
     let drawn = if runs.len() == 1 { 3 } else { 1 };
     let heights = curves.iter().flatten().flat_map(|bucket| &bucket.1[..drawn]).copied();
@@ -165,9 +162,7 @@ fn chart(runs: &[&Outcome], metric: &str, is_share: bool) -> Result<String, Box<
             let top = heights.start + share * extent;
             PathElement::new([(step, heights.start), (step, top)], colour)
         };
-        let skips: Vec<_> =
-            run.curve("skipped").iter().map(|&(step, x)| (step as f64, x)).collect();
-        let skips = buckets(&skips).into_iter().filter(|bucket| bucket.1[2] > 0.0);
+        let skips = buckets(run.spans("skipped")).into_iter().filter(|bucket| bucket.1[2] > 0.0);
         chart.draw_series(skips.map(|bucket| upright(bucket.0, 0.04, RGBColor(120, 120, 120))))?;
         chart.draw_series(
             run.findings.iter().map(|x| upright(x.step as f64, 1.0, RGBColor(200, 30, 30))),

@@ -164,7 +164,8 @@ unsafe fn dots<C: Real, V: Lanes<C>, const STORED: u8, const N: usize>(
                     .step_by(64)
                     .for_each(|byte| simd::prefetch(at.wrapping_add(ahead + byte)));
                 for part in 0..GROUP / V::LANES {
-                    let weights = scaled::<C, V, STORED>(at, part, scales.as_ptr().add(group));
+                    let weights =
+                        V::scaled::<STORED>(at, part * V::LANES, scales.as_ptr().add(group));
                     for (row, lanes) in lanes.iter_mut().enumerate() {
                         let x = x.as_ptr().add(row * padded + group * GROUP).cast();
                         lanes[j] =
@@ -177,24 +178,6 @@ unsafe fn dots<C: Real, V: Lanes<C>, const STORED: u8, const N: usize>(
             for (j, lanes) in lanes.iter().enumerate() {
                 sums[row * step + j] = lanes.total();
             }
-        }
-    }
-}
-
-/// A register's part of a group, times the scale if it is packed.
-#[inline(always)]
-unsafe fn scaled<C: Real, V: Lanes<C>, const STORED: u8>(
-    group: *const u8,
-    part: usize,
-    scale: *const C,
-) -> V {
-    // SAFETY: the caller's promises.
-    unsafe {
-        let values = V::read::<STORED>(group, part * V::LANES);
-        if STORED < CODES_8 {
-            values
-        } else {
-            V::splat(C::zero()).plus_product(values, V::splat(*scale))
         }
     }
 }
@@ -239,12 +222,16 @@ fn unpack_in<C: Real, V: Lanes<C>>(packed: &Packed, out: &Tensor) {
                                 for part in 0..GROUP / V::LANES {
                                     into.as_mut_ptr().cast::<V>().add(part).write_unaligned(
                                         match bytes {
-                                            GROUP => {
-                                                scaled::<C, V, CODES_8>(codes.as_ptr(), part, scale)
-                                            }
-                                            _ => {
-                                                scaled::<C, V, CODES_4>(codes.as_ptr(), part, scale)
-                                            }
+                                            GROUP => V::scaled::<CODES_8>(
+                                                codes.as_ptr(),
+                                                part * V::LANES,
+                                                scale,
+                                            ),
+                                            _ => V::scaled::<CODES_4>(
+                                                codes.as_ptr(),
+                                                part * V::LANES,
+                                                scale,
+                                            ),
                                         },
                                     );
                                 }

@@ -25,6 +25,31 @@ pub(super) trait Lanes<C: Real>: Vector<C> {
     /// The values from `first` on of the whole group at `group`, without any scale.
     unsafe fn read<const STORED: u8>(group: *const u8, first: usize) -> Self;
 
+    /// The same, times the group's scale if it is packed.
+    #[inline(always)]
+    unsafe fn scaled<const STORED: u8>(group: *const u8, first: usize, scale: *const C) -> Self {
+        // SAFETY: the caller's promises.
+        unsafe {
+            match STORED {
+                CODES_4 => Self::scaled_4(group, first, *scale),
+                CODES_8 => Self::read::<CODES_8>(group, first).times(*scale),
+                _ => Self::read::<STORED>(group, first),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn scaled_4(group: *const u8, first: usize, scale: C) -> Self {
+        // SAFETY: the caller's promises.
+        unsafe { Self::read::<CODES_4>(group, first).times(scale) }
+    }
+
+    #[inline(always)]
+    unsafe fn times(self, scale: C) -> Self {
+        // SAFETY: the caller promises the instructions.
+        unsafe { Self::splat(C::zero()).plus_product(self, Self::splat(scale)) }
+    }
+
     /// The sum of the lanes.
     #[inline(always)]
     unsafe fn total(self) -> C {
@@ -72,8 +97,11 @@ mod x86 {
             $name:ident, $features:literal, |$sums:ident| $total:expr,
             floats: $load:ident, $from_bits:ident, $from_i32:ident, $from_f16:ident,
             integers: $load_i8:ident, $from_i8:ident, $from_u16:ident, $left:ident, $right:ident
+            $(, $more:item)?
         ) => {
             impl Lanes<f32> for $name {
+                $($more)?
+
                 #[target_feature(enable = $features)]
                 unsafe fn enabled(body: impl FnOnce()) {
                     body()
@@ -131,6 +159,17 @@ mod x86 {
         Avx512, "avx512f,avx512bw,avx512dq,avx512vl",
         |sums| _mm512_reduce_add_ps(sums),
         floats: _mm512_loadu_ps, _mm512_castsi512_ps, _mm512_cvtepi32_ps, _mm512_cvtph_ps,
-        integers: _mm_loadu_si128, _mm512_cvtepi8_epi32, _mm512_cvtepu16_epi32, _mm512_slli_epi32, _mm512_srai_epi32
+        integers: _mm_loadu_si128, _mm512_cvtepi8_epi32, _mm512_cvtepu16_epi32, _mm512_slli_epi32, _mm512_srai_epi32,
+        /// One register holds all sixteen values that a code can stand for.
+        #[inline(always)]
+        unsafe fn scaled_4(group: *const u8, first: usize, scale: f32) -> Self {
+            let codes: [f32; 16] = std::array::from_fn(|i| f32::from((i as i8) << 4 >> 4));
+            // SAFETY: the caller promises the instructions and a whole group.
+            unsafe {
+                let both = _mm512_cvtepu8_epi32(unaligned(group));
+                let own = if first < HALF { both } else { _mm512_srli_epi32::<4>(both) };
+                Self(_mm512_permutexvar_ps(own, Self(_mm512_loadu_ps(codes.as_ptr())).times(scale).0))
+            }
+        }
     );
 }

@@ -66,7 +66,8 @@ fn tokens(path: Option<&Path>, from: Option<&Path>, files: &mut Files) -> Result
     let tokenizer = from.map(|from| {
         let cure = "without one, give .bin tokens";
         files
-            .tokenizer()?
+            .tokenizer()
+            .with_context(|| format!("cannot load the tokenizer of {}", from.display()))?
             .with_context(|| format!("text needs a tokenizer.json in {}; {cure}", from.display()))
     });
     let (records, (mut ids, prompts)) = match (tokenizer.transpose()?, records) {

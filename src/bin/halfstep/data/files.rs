@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::{Value, json};
 use tokenizers::AddedToken;
 
@@ -18,6 +18,8 @@ const ADDED: &str = "added_tokens.json";
 const VOCABULARY: &str = "vocab.json";
 const MERGES: &str = "merges.txt";
 const GENERATION: &str = "generation_config.json";
+/// The class that takes `tokenizer.json` as it is.
+const PLAIN_CLASS: &str = "PreTrainedTokenizerFast";
 /// What `transformers` reads to encode text and to generate.
 pub const NAMES: [&str; 8] =
     [MAIN, CONFIG, SPECIAL, ADDED, VOCABULARY, MERGES, "chat_template.jinja", GENERATION];
@@ -47,7 +49,17 @@ impl Files {
     }
 
     pub fn save(&self, folder: &Path) -> Result<()> {
-        self.texts.iter().try_for_each(|(name, contents)| {
+        let mut texts = self.texts.clone();
+        // Under a model's own class, `transformers` 5 rebuilds the tokenizer, and may drop steps of it.
+        let mut config = self.json(CONFIG);
+        if texts.contains_key(MAIN)
+            && config["tokenizer_class"].is_string()
+            && self.special("eos_token").is_some()
+        {
+            config["tokenizer_class"] = PLAIN_CLASS.into();
+            texts.insert(CONFIG, format!("{config:#}\n"));
+        }
+        texts.iter().try_for_each(|(name, contents)| {
             let path = folder.join(name);
             fs::write(&path, contents).with_context(|| path.display().to_string())
         })
@@ -93,13 +105,39 @@ impl Files {
             _ => return Ok(None),
         };
         inner.with_padding(None).with_truncation(None).map_err(|error| anyhow!(error))?;
+        let config = self.json(CONFIG);
+        inner.set_encode_special_tokens(config["split_special_tokens"] == true);
+        let mut added = BTreeMap::new();
+        for (id, own) in config["added_tokens_decoder"].as_object().into_iter().flatten() {
+            let token = AddedToken::from(
+                own["content"].as_str().unwrap_or_default(),
+                own["special"] == true,
+            );
+            let token = token
+                .lstrip(own["lstrip"] == true)
+                .rstrip(own["rstrip"] == true)
+                .single_word(own["single_word"] == true);
+            added.insert(
+                id.parse::<u32>().context(CONFIG)?,
+                token.normalized(own["normalized"] == true),
+            );
+        }
+        inner.add_tokens(added.into_values()).map_err(|error| anyhow!(error))?;
+        let first = inner.encode("a", false).ok().and_then(|x| x.get_tokens().first().cloned());
+        if let Some((asked, first)) = config["add_prefix_space"].as_bool().zip(first) {
+            ensure!(
+                asked == first.starts_with(['Ġ', '▁']),
+                "add_prefix_space {asked} in {CONFIG} contradicts {MAIN}"
+            );
+        }
         Ok(Some(Tokenizer(inner)))
     }
 
     /// GPT-2's kind of tokenizer, as older versions of `transformers` saved it.
     fn byte_pairs(&self, merges: &str) -> Result<tokenizers::Tokenizer> {
-        let (config, mut vocabulary) =
-            (self.json(CONFIG), self.json(VOCABULARY).as_object().cloned().unwrap_or_default());
+        let (config, vocabulary) = (self.json(CONFIG), self.json(VOCABULARY));
+        let mut vocabulary = vocabulary.as_object().cloned().context("there is no vocabulary")?;
+        ensure!(config["add_bos_token"] != true, "add_bos_token in {CONFIG} needs a {MAIN}");
         let mut added = self.json(ADDED).as_object().cloned().unwrap_or_default();
         for (id, token) in config["added_tokens_decoder"].as_object().into_iter().flatten() {
             added.insert(
@@ -144,7 +182,7 @@ impl Files {
         });
         // Without its class, `transformers` takes this for GPT-2's tokenizer and drops the spaces.
         let config = json!({
-            "tokenizer_class": "PreTrainedTokenizerFast",
+            "tokenizer_class": PLAIN_CLASS,
             "clean_up_tokenization_spaces": false,
             "model_input_names": ["input_ids", "attention_mask"],
         });

@@ -71,7 +71,17 @@ impl Batches {
         random.set_stream(!u64::from(step));
         let (rows, mut row) = (self.batch * self.accumulate, 0);
         let mut next_start = move || match self.order {
-            Order::Random => random.random_range(0..self.split - self.context),
+            Order::Random => {
+                // A window that lies inside a prompt would teach nothing.
+                let counts =
+                    |start: usize| self.tokens.counted(start + 1..start + 1 + self.context) > 0;
+                let draws =
+                    std::iter::repeat_with(|| random.random_range(0..self.split - self.context));
+                draws
+                    .enumerate()
+                    .find(|&(tries, start)| counts(start) || tries == 10_000)
+                    .map_or(0, |x| x.1)
+            }
             Order::Sequential => {
                 let steps_per_pass = (self.split - 1) / (rows * self.context);
                 row += 1;

@@ -70,32 +70,36 @@ impl Folder {
         fs::write(&path, format!("{summary:#}\n")).with_context(|| path.display().to_string())
     }
 
-    /// As [`write_whole`]. If a resumed run has that folder, each file is replaced, and the user's own stay.
+    /// As [`write_whole`], after removing what a killed run left.
     pub fn replace(&self, name: &str, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
         let whole = self.path.join(name);
-        let partial = whole.with_extension("partial");
-        _ = fs::remove_dir_all(&partial);
-        if !whole.exists() {
-            return write_whole(&whole, write);
-        }
-        write(&partial).inspect_err(|_| _ = fs::remove_dir_all(&partial))?;
-        let move_in = |file: fs::DirEntry| fs::rename(file.path(), whole.join(file.file_name()));
-        let moved =
-            fs::read_dir(&partial).and_then(|mut all| all.try_for_each(|file| move_in(file?)));
-        moved.and_then(|()| fs::remove_dir(&partial)).with_context(|| whole.display().to_string())
+        _ = fs::remove_dir_all(whole.with_extension("partial"));
+        write_whole(&whole, write)
     }
 }
 
-/// Lets `write` fill a folder, which appears only when it is whole.
+/// Lets `write` fill a folder, which appears only when it is whole. If it is there already, each file
+/// is replaced, and the user's own stay.
 pub fn write_whole(whole: &Path, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
     let whole = &fs::canonicalize(whole).or_else(|_| std::path::absolute(whole))?;
     let mut name = whole.file_name().unwrap_or_default().to_owned();
     name.push(".partial");
     let partial = &whole.with_file_name(name);
-    fs::create_dir_all(partial.parent().unwrap_or(partial))
-        .and_then(|()| fs::create_dir(partial))
-        .with_context(|| format!("cannot make {}", partial.display()))?;
+    _ = fs::remove_dir(partial);
+    ensure!(
+        !partial.exists(),
+        "{} is in the way; remove it, if a command that was stopped left it",
+        partial.display()
+    );
+    fs::create_dir_all(partial).with_context(|| format!("cannot make {}", partial.display()))?;
     write(partial).inspect_err(|_| _ = fs::remove_dir_all(partial))?;
-    fs::rename(partial, whole)
-        .with_context(|| format!("cannot move {} into place", partial.display()))
+    let move_in = |file: fs::DirEntry| fs::rename(file.path(), whole.join(file.file_name()));
+    let moved = if whole.exists() {
+        fs::read_dir(partial)
+            .and_then(|mut all| all.try_for_each(|file| move_in(file?)))
+            .and_then(|()| fs::remove_dir(partial))
+    } else {
+        fs::rename(partial, whole)
+    };
+    moved.with_context(|| format!("cannot move {} into place", partial.display()))
 }
