@@ -29,8 +29,8 @@ def halfstep(*words):
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-def train(name, *flags):
-    fixed = ["--data", data, "--context", CONTEXT, "--val-fraction", 0, "--sample", 0]
+def train(name, text, *flags):
+    fixed = ["--data", text, "--context", CONTEXT, "--val-fraction", 0, "--sample", 0]
     halfstep("train", *fixed, "--out", root / name, *flags)
     return root / name / "model"
 
@@ -69,20 +69,20 @@ def compare(name, ours, model):
     return report["loss"]
 
 
-new = train("new", "--layers", 2, "--width", 64, "--steps", 200, "--lr", 0.005)
+new = train("new", data, "--layers", 2, "--width", 64, "--steps", 200, "--lr", 0.005)
 compare("from scratch", new, load(new))
 base = sys.argv[2] if len(sys.argv) > 2 else new
 before = compare("the base", base, load(base))
 
-tuned = train("tuned", "--from", base, "--steps", 10, "--lr", 3e-4)
-adapted = train("adapted", "--from", base, "--steps", 10, "--lr", 0.003, "--lora", 4)
+tuned = train("tuned", scored, "--from", base, "--steps", 30, "--lr", 0.001)
+adapted = train("adapted", scored, "--from", base, "--steps", 30, "--lr", 0.005, "--lora", 4)
 for name, ours, theirs in [
     ("fine-tuned", tuned, load(tuned)),
     ("LoRA, merged", adapted, load(adapted)),
     ("LoRA, in peft", adapted, PeftModel.from_pretrained(load(base), adapted.parent / "adapter")),
 ]:
     # Otherwise the base itself would pass.
-    assert abs(compare(name, ours, theirs) - before) > 1e-3
+    assert compare(name, ours, theirs) < before - 0.005
 
 halfstep("quantize", "--from", base, "--bits", 4, "--out", root / "packed")
 halfstep("quantize", "--from", root / "packed", "--unpack", "--out", root / "unpacked")

@@ -145,11 +145,14 @@ fn by_rows<C: Real, V: Lanes<C>, const STORED: u8>(
     });
 }
 
-/// Of `N` rows of `x` with each line, which comes with a scale for each of its groups.
+/// An output's stored groups, and a scale for each, which only packed ones use.
+type Line<'a, C> = (&'a [u8], &'a [C]);
+
+/// Of `N` rows of `x` with each line.
 #[inline(always)]
 unsafe fn dots<C: Real, V: Lanes<C>, const STORED: u8, const N: usize>(
     (x, padded): (&[C], usize),
-    (lines, ahead): ([(&[u8], &[C]); TOGETHER], usize),
+    (lines, ahead): ([Line<C>; TOGETHER], usize),
     (sums, step): (&mut [C], usize),
 ) {
     let groups = lines[0].1.len();

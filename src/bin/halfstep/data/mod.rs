@@ -9,7 +9,9 @@ mod tokens;
 mod windows;
 
 pub use corpus::Corpus;
-pub use files::{Files, NAMES};
+pub use files::Files;
+#[cfg(feature = "hub")]
+pub use files::NAMES;
 pub use tokenizer::Tokenizer;
 pub use tokens::Tokens;
 pub use windows::Windows;
