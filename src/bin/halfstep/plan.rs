@@ -5,7 +5,6 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use bytesize::ByteSize;
 use halfstep::lab::{self, Bound, Run};
-
 use halfstep::optim::Captured;
 use serde_json::{Value, json};
 

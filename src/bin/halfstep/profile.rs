@@ -2,7 +2,6 @@
 
 use anyhow::Result;
 use halfstep::lab;
-
 use halfstep::optim::Captured;
 use serde_json::json;
 

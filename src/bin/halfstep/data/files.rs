@@ -107,22 +107,7 @@ impl Files {
         inner.with_padding(None).with_truncation(None).map_err(|error| anyhow!(error))?;
         let config = self.json(CONFIG);
         inner.set_encode_special_tokens(config["split_special_tokens"] == true);
-        let mut added = BTreeMap::new();
-        for (id, own) in config["added_tokens_decoder"].as_object().into_iter().flatten() {
-            let token = AddedToken::from(
-                own["content"].as_str().unwrap_or_default(),
-                own["special"] == true,
-            );
-            let token = token
-                .lstrip(own["lstrip"] == true)
-                .rstrip(own["rstrip"] == true)
-                .single_word(own["single_word"] == true);
-            added.insert(
-                id.parse::<u32>().context(CONFIG)?,
-                token.normalized(own["normalized"] == true),
-            );
-        }
-        inner.add_tokens(added.into_values()).map_err(|error| anyhow!(error))?;
+        inner.add_tokens(self.added()?.into_values()).map_err(|error| anyhow!(error))?;
         let first = inner.encode("a", false).ok().and_then(|x| x.get_tokens().first().cloned());
         if let Some((asked, first)) = config["add_prefix_space"].as_bool().zip(first) {
             ensure!(
@@ -133,18 +118,33 @@ impl Files {
         Ok(Some(Tokenizer(inner)))
     }
 
+    /// The added tokens that the tokenizer's config lists, by id.
+    fn added(&self) -> Result<BTreeMap<u32, AddedToken>> {
+        let token = |(id, own): (&String, &Value)| {
+            let is = |key: &str| own[key] == true;
+            let token =
+                AddedToken::from(own["content"].as_str().unwrap_or_default(), is("special"))
+                    .lstrip(is("lstrip"))
+                    .rstrip(is("rstrip"))
+                    .single_word(is("single_word"))
+                    .normalized(is("normalized"));
+            Ok((id.parse().context(CONFIG)?, token))
+        };
+        self.json(CONFIG)["added_tokens_decoder"]
+            .as_object()
+            .into_iter()
+            .flatten()
+            .map(token)
+            .collect()
+    }
+
     /// GPT-2's kind of tokenizer, as older versions of `transformers` saved it.
     fn byte_pairs(&self, merges: &str) -> Result<tokenizers::Tokenizer> {
         let (config, vocabulary) = (self.json(CONFIG), self.json(VOCABULARY));
         let mut vocabulary = vocabulary.as_object().cloned().context("there is no vocabulary")?;
         ensure!(config["add_bos_token"] != true, "add_bos_token in {CONFIG} needs a {MAIN}");
         let mut added = self.json(ADDED).as_object().cloned().unwrap_or_default();
-        for (id, token) in config["added_tokens_decoder"].as_object().into_iter().flatten() {
-            added.insert(
-                token["content"].as_str().unwrap_or_default().into(),
-                id.parse::<u32>()?.into(),
-            );
-        }
+        added.extend(self.added()?.into_iter().map(|(id, token)| (token.content, id.into())));
         let named = ["eos_token", "bos_token", "unk_token"]
             .map(|key| self.special(key).unwrap_or("<|endoftext|>".into()));
         vocabulary.extend(added.clone());

@@ -5,7 +5,6 @@ use bytesize::ByteSize;
 use halfstep::lab::Run;
 use halfstep::memory::{self, Memory, Savings};
 use halfstep::models::Config;
-
 use halfstep::optim::Captured;
 use halfstep::{DType, Device, Tensor, eval_mode, no_grad};
 

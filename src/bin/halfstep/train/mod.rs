@@ -2,7 +2,6 @@
 
 mod batches;
 mod budget;
-
 mod flags;
 mod folder;
 mod keeper;

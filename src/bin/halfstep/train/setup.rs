@@ -11,7 +11,6 @@ use halfstep::{Device, LossScale};
 
 use super::batches::Batches;
 use super::budget::Budget;
-
 use super::flags::{Curve, Flags, Preset};
 use super::folder::Folder;
 use crate::data::{Corpus, Files};
