@@ -2,6 +2,8 @@
 //! bits of an unbroken run. Its batches are augmented on background threads.
 //!
 //!     cargo run --release --example long_run -- [FOLDER] [--precision P] [--device D]
+//!
+//! Built with `--features mpi`, it also runs under `mpiexec`.
 
 mod common;
 #[path = "common/digits.rs"]
@@ -23,6 +25,7 @@ const BATCH: usize = 64;
 const SAVE_EVERY: u64 = 4;
 
 fn main() -> common::Outcome {
+    halfstep::ranks::join()?;
     let common::Flags { precision, device, path } = common::flags()?;
     let folder =
         path.map_or_else(|| lab::new_folder("runs/long_run"), |path| Ok(PathBuf::from(path)))?;

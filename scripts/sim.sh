@@ -10,6 +10,7 @@ need_sim() {
     mkdir -p "$target/sim"
     ln -sf ../release/libhalfstep_sim.so "$target/sim/libcuda.so"
     ln -sf libcuda.so "$target/sim/libcublas.so"
+    ln -sf libcuda.so "$target/sim/libnccl.so.2"
     ln -sf libcuda.so "$target/sim/libnvidia-ml.so.1"
     export LD_LIBRARY_PATH=$target/sim${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 }

@@ -52,11 +52,18 @@ pub enum Error {
     /// Training cannot go on: every recent step had a non-finite gradient.
     #[error("training diverged: {0}")]
     Diverged(String),
+    /// The [ranks](crate::ranks) differ or are out of step, or another one has failed.
+    #[error("{0}")]
+    Ranks(String),
 }
 
 impl Error {
     pub(crate) fn op(op: &'static str, reason: impl Into<String>) -> Self {
         Self::Op { op, reason: reason.into() }
+    }
+
+    pub(crate) fn ranks(reason: impl ToString) -> Self {
+        Self::Ranks(reason.to_string())
     }
 
     pub(crate) fn file(path: &Path, reason: impl ToString) -> Self {

@@ -42,6 +42,7 @@ pub mod ops;
 pub mod optim;
 mod precision;
 mod random;
+pub mod ranks;
 mod scoped;
 mod shape;
 mod tensor;

@@ -4,6 +4,7 @@
 //! numbered draw from it, and gives the same values on every device.
 
 use std::cell::RefCell;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
@@ -19,6 +20,15 @@ pub(crate) struct Position {
     draw: u64,
     /// Stochastic roundings count apart, so that a recipe changes no mask and no batch.
     roundings: u64,
+    /// Whether each rank draws values of its own from here on. A checkpoint leaves that as it is.
+    #[serde(skip)]
+    is_apart: bool,
+}
+
+static RANK: AtomicU64 = AtomicU64::new(0);
+
+pub(crate) fn set_rank(rank: usize) {
+    RANK.store(rank as u64, Relaxed);
 }
 
 /// The draws of work that a CUDA graph repeats.
@@ -79,12 +89,22 @@ impl Position {
     /// Moves the thread's stream here.
     pub fn resume(self) {
         Draws::note_host();
-        POSITION.set(self);
+        POSITION.set(Self { is_apart: Self::current().is_apart, ..self });
     }
 
-    /// The start of another stream, which follows from this one's seed and `number` alone.
+    /// Until the next [`seed`], this thread draws other values on each rank. Rank 0 keeps those of a single process.
+    pub fn set_apart() {
+        POSITION.with_borrow_mut(|position| position.is_apart = true);
+    }
+
+    fn key(self) -> u64 {
+        let rank = if self.is_apart { RANK.load(Relaxed) } else { 0 };
+        self.seed ^ rank.wrapping_mul(0x9E37_79B9_7F4A_7C15)
+    }
+
+    /// The start of another stream, which follows from this one's seed, the rank and `number` alone.
     pub fn branch(self, number: u64) -> Self {
-        let [low, high, ..] = philox(self.seed, u64::MAX, number);
+        let [low, high, ..] = philox(Self { is_apart: true, ..self }.key(), u64::MAX, number);
         Self { seed: u64::from(high) << 32 | u64::from(low), ..Self::default() }
     }
 
@@ -100,9 +120,9 @@ impl Position {
 /// A generator for values made on the host, which takes one draw.
 pub(crate) fn generator() -> ChaCha8Rng {
     Draws::note_host();
-    let Position { seed, draw, .. } = Position::take();
-    let mut generator = ChaCha8Rng::seed_from_u64(seed);
-    generator.set_stream(draw);
+    let position = Position::take();
+    let mut generator = ChaCha8Rng::seed_from_u64(position.key());
+    generator.set_stream(position.draw);
     generator
 }
 
@@ -135,7 +155,7 @@ impl Dice {
         Draws::note_host();
         POSITION.with_borrow_mut(|position| {
             position.roundings += 1;
-            Self { seed: position.seed, draw: (1 << 62) + position.roundings }
+            Self { seed: position.key(), draw: (1 << 62) + position.roundings }
         })
     }
 
@@ -183,8 +203,8 @@ impl Mask {
     pub fn draw(op: &'static str, rate: f64, training: bool, on_host: bool) -> Result<Self> {
         require!((0.0..1.0).contains(&rate), op, "the dropout rate {rate} is not in [0, 1)");
         let rate = if training { rate } else { 0.0 };
-        let Position { seed, draw, .. } =
-            if rate > 0.0 { Position::take() } else { Position::current() };
+        let position = if rate > 0.0 { Position::take() } else { Position::current() };
+        let (seed, draw) = (position.key(), position.draw);
         let (threshold, scale) = ((rate * 2f64.powi(32)) as u32, (1.0 - rate).recip() as f32);
         if on_host && rate > 0.0 {
             Draws::note_host();

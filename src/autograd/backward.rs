@@ -44,6 +44,19 @@ fn between<'a>(root: &'a Node, targets: &HashMap<u64, Vec<usize>>) -> BTreeMap<u
     nodes
 }
 
+/// Newest first, but a leaf comes right after the oldest op that reads it, since its gradient is whole by then.
+fn in_order<'a>(nodes: &BTreeMap<u64, &'a Node>) -> Vec<&'a Node> {
+    let (mut order, mut seen) = (Vec::new(), HashSet::new());
+    for node in nodes.values().filter(|node| node.op.is_some() || nodes.len() == 1) {
+        let is_new = |leaf: &&Node| {
+            leaf.op.is_none() && nodes.contains_key(&leaf.id) && seen.insert(leaf.id)
+        };
+        order.extend(sources(node).filter(is_new).chain([*node]));
+    }
+    order.reverse();
+    order
+}
+
 /// Passes `seed`, the gradient of `root`, back through the graph, and calls `receive` with the
 /// place and the gradient of each target that it reaches.
 ///
@@ -123,7 +136,7 @@ pub(crate) fn run(
         }
         Ok(())
     };
-    let all = || nodes.values().rev().try_for_each(|node| visit(node));
+    let all = || in_order(&nodes).into_iter().try_for_each(&mut visit);
     Phase::Backward.during(|| Mode::PLAIN.during(all)).inspect(|()| ORIGIN.set(Default::default()))
 }
 

@@ -12,7 +12,7 @@ use serde_json::Value;
 
 use crate::nn::{DTYPES, Module, all_of};
 use crate::random::Position;
-use crate::{DType, Device, Error, Parameter, Result, Tensor};
+use crate::{DType, Device, Error, Parameter, Result, Tensor, ranks};
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct State {
@@ -102,7 +102,7 @@ impl View for Snapshot {
     }
 }
 
-/// Gathers a checkpoint.
+/// Gathers a checkpoint. Only rank 0 keeps the tensors.
 pub struct Writer {
     /// Every parameter and buffer, by path.
     pub(crate) model: Vec<(String, Parameter)>,
@@ -114,8 +114,10 @@ pub struct Writer {
 impl Writer {
     pub(super) fn new(model: &(impl Module + ?Sized)) -> Result<Self> {
         let model = all_of(model)?;
-        let tensors =
-            model.iter().map(|(path, x)| Ok((format!("model.{path}"), Snapshot::of(&x.stored())?)));
+        let tensors = model
+            .iter()
+            .filter(|_| ranks::rank() == 0)
+            .map(|(path, x)| Ok((format!("model.{path}"), Snapshot::of(&x.stored())?)));
         Ok(Self { tensors: tensors.collect::<Result<_>>()?, model, logs: Vec::new() })
     }
 
@@ -126,7 +128,7 @@ impl Writer {
     /// Adds a tensor that belongs to the parameter at `path`, and gives its name.
     pub(crate) fn add(&mut self, path: &str, tensor: Snapshot) -> String {
         let name = format!("state.{}.{path}", self.tensors.len());
-        self.tensors.push((name.clone(), tensor));
+        self.tensors.extend((ranks::rank() == 0).then(|| (name.clone(), tensor)));
         name
     }
 }

@@ -35,11 +35,12 @@ use std::path::{Path, PathBuf};
 use std::thread::JoinHandle;
 
 use contents::{Reader, State, Writer};
+use memmap2::Mmap;
 pub use signals::Signals;
 
 use crate::nn::Module;
 use crate::random::Position;
-use crate::{Error, Result};
+use crate::{Error, Result, ranks};
 
 /// What a checkpoint holds beside the model: an [`Optimizer`](crate::optim::Optimizer), a
 /// [`Run`](crate::lab::Run), or any state of your own that `serde` can write as JSON and read again.
@@ -48,21 +49,24 @@ pub trait Part: contents::Stored {}
 impl<T: contents::Stored> Part for T {}
 
 /// The checkpoints of one run, in `checkpoints/` of its folder. The newest two are kept.
+///
+/// Among [ranks](crate::ranks), all save and resume together, and only rank 0 touches the folder. The others get what
+/// it saved, at any number of ranks.
 pub struct Checkpoints {
     folder: PathBuf,
     settings: BTreeMap<String, String>,
     writing: Option<JoinHandle<Result<()>>>,
     /// Whether any that are there now are this run's.
     is_own: bool,
-    _lock: File,
+    _lock: Option<File>,
 }
 
 impl Checkpoints {
     /// Makes the folder if need be, and keeps other processes out of it until this is dropped.
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
         let folder = folder.as_ref().to_owned();
-        let _lock = store::lock(&folder)?;
-        let is_own = store::steps(&folder)?.is_empty();
+        let _lock = (ranks::rank() == 0).then(|| store::lock(&folder)).transpose()?;
+        let is_own = _lock.is_none() || store::steps(&folder)?.is_empty();
         Ok(Self { folder, settings: BTreeMap::new(), writing: None, is_own, _lock })
     }
 
@@ -83,13 +87,27 @@ impl Checkpoints {
         parts: &mut [&mut dyn Part],
     ) -> Result<Option<u64>> {
         self.wait()?;
+        let mut own = None;
+        let state = ranks::on_first(|| {
+            let (state, tensors) = self.newest()?.unzip();
+            own = tensors;
+            Ok(state)
+        })?;
+        let step = state.as_ref().map(|state| state.step);
+        if let Some(state) = state {
+            let own = own.as_deref().unwrap_or_default();
+            let received = if ranks::count() > 1 { ranks::broadcast(own)? } else { Vec::new() };
+            let tensors = if ranks::rank() == 0 { own } else { &received };
+            self.restore(state, &Reader::new(model, tensors)?, parts)?;
+        }
+        self.is_own = true;
+        Ok(step)
+    }
+
+    fn newest(&self) -> Result<Option<(State, Mmap)>> {
         for step in store::steps(&self.folder)?.into_iter().rev() {
             match store::read(&self.folder, step)? {
-                Ok((state, tensors)) => {
-                    self.restore(state, &Reader::new(model, &tensors)?, parts)?;
-                    self.is_own = true;
-                    return Ok(Some(step));
-                }
+                Ok(whole) => return Ok(Some(whole)),
                 Err(damage) => {
                     let place = store::set_aside(&self.folder, step)?;
                     _ = writeln!(
@@ -100,7 +118,6 @@ impl Checkpoints {
                 }
             }
         }
-        self.is_own = true;
         Ok(None)
     }
 
@@ -142,6 +159,9 @@ impl Checkpoints {
         }
         let mut writer = Writer::new(model)?;
         let parts = parts.iter_mut().map(|part| part.save(&mut writer)).collect::<Result<_>>()?;
+        if ranks::rank() > 0 {
+            return Ok(());
+        }
         let (settings, frozen, folder) =
             (self.settings.clone(), writer.frozen(), self.folder.clone());
         let state = State { step, settings, random: Position::current(), frozen, parts };

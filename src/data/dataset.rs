@@ -6,7 +6,7 @@ use rand::seq::SliceRandom;
 use super::loading;
 use crate::error::require;
 use crate::tensor::each;
-use crate::{Result, Tensor};
+use crate::{Result, Tensor, ranks};
 
 /// Tensors whose first axes line up, such as images and their labels, and a choice of their rows.
 /// Shuffling and splitting copy no data.
@@ -74,15 +74,21 @@ impl<const N: usize> Dataset<N> {
     }
 
     /// One pass over the rows, `size` at a time. The last batch has what is left.
+    ///
+    /// Among [ranks](crate::ranks), each gets `size` rows of its own, and all get as many batches. They share what is left
+    /// evenly, and one that would get no row repeats another's.
     pub fn batches(&self, size: usize) -> impl Iterator<Item = Result<[Tensor; N]>> + use<N> {
-        let all = self.clone();
-        (0..all.len()).step_by(size.max(1)).map(move |start| {
+        let (all, rank, count) = (self.clone(), ranks::rank(), ranks::count());
+        let together = size.saturating_mul(count).max(1);
+        (0..all.len()).step_by(together).map(move |start| {
             require!(size > 0, "batches", "the size of a batch cannot be 0");
-            loading(|| all.select(&all.rows[start..all.len().min(start.saturating_add(size))]))
+            let len = together.min(all.len() - start);
+            let [first, end] = [rank, rank + 1].map(|rank| start + rank * len / count);
+            loading(|| all.select(&all.rows[first..end.max(first + 1)]))
         })
     }
 
-    /// All the rows as one batch.
+    /// All the rows as one batch, on every rank.
     pub fn tensors(&self) -> Result<[Tensor; N]> {
         self.select(&self.rows)
     }

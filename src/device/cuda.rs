@@ -3,6 +3,7 @@
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::CString;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use cudarc::driver::sys::{CUdevice_attribute as Attribute, CUfunction_attribute, CUresult};
 use cudarc::driver::{DriverError, result as driver, sys};
@@ -58,6 +59,23 @@ pub fn nvcc_version() -> Result<(u32, u32)> {
         .map_err(|why| Error::CudaUnavailable(format!("this build has no CUDA kernels ({why})")))
 }
 
+static LOCAL_RANK: AtomicUsize = AtomicUsize::new(0);
+
+pub(crate) fn set_local_rank(rank: usize) {
+    LOCAL_RANK.store(rank, Relaxed);
+}
+
+/// Of this process's GPU. Opening it says what is wrong, if the driver cannot count them.
+pub(super) fn own_ordinal() -> usize {
+    let rank = LOCAL_RANK.load(Relaxed);
+    // SAFETY: this only tries to load the driver's library.
+    if rank == 0 || !unsafe { sys::is_culib_present() } {
+        return 0;
+    }
+    let count = driver::init().and_then(|()| driver::device::get_count());
+    rank % count.unwrap_or(1).max(1) as usize
+}
+
 /// A size as kernels take it. Offsets are 64-bit, but one axis is not.
 pub(crate) fn index(size: usize) -> Result<u32> {
     require!(size <= i32::MAX as usize, "cuda", "a size of {size} is past the limit of 2^31 - 1");
@@ -77,6 +95,7 @@ struct Module {
 
 /// An open GPU. It stays open until the process ends.
 pub(crate) struct Gpu {
+    device: sys::CUdevice,
     context: sys::CUcontext,
     pub stream: sys::CUstream,
     pub(super) copy_stream: sys::CUstream,
@@ -165,6 +184,7 @@ impl Gpu {
         unsafe { driver::ctx::set_current(context) }.map_err(explain)?;
         let (free, _) = driver::mem_get_info().map_err(explain)?;
         Ok(Self {
+            device,
             context,
             // Our own stream, since the default one cannot be captured into a graph.
             stream: driver::stream::create(driver::stream::StreamKind::NonBlocking)
@@ -194,6 +214,12 @@ impl Gpu {
             )));
         }
         Ok(())
+    }
+
+    /// It tells apart the GPUs of all machines, whichever ones a process is shown.
+    pub fn uuid(&self) -> Result<[u8; 16]> {
+        let uuid = driver::device::get_uuid(self.device).map_err(failed("to name its GPU"))?;
+        Ok(bytemuck::cast(uuid.bytes))
     }
 
     pub fn bind(&self) -> Result<()> {

@@ -4,6 +4,7 @@ mod clock;
 mod cuda;
 mod graph;
 mod hopper;
+mod lane;
 pub(crate) mod math;
 mod pinned;
 mod pool;
@@ -16,11 +17,12 @@ use std::fmt;
 use std::str::FromStr;
 
 pub(crate) use clock::Stamp;
-pub(crate) use cuda::{Arg, Gpu, index};
+pub(crate) use cuda::{Arg, Gpu, index, set_local_rank};
 pub use cuda::{Grid, nvcc_version};
 pub(crate) use graph::{Graph, Obstacle, is_recording};
 pub(crate) use hopper::TensorMap;
 pub use hopper::with_portable_kernels;
+pub(crate) use lane::Lane;
 pub(crate) use pinned::{Fence, Pinned};
 pub use pool::Memory;
 pub(crate) use pool::{Buffer, Pool, dry_run, is_dry};
@@ -41,9 +43,15 @@ pub enum Device {
 }
 
 impl Device {
-    /// The first GPU if it can be used, and otherwise the CPU. [`Device::cuda`] says why not.
+    /// This process's GPU if it can be used, and otherwise the CPU. [`Device::own_gpu`] says why not.
     pub fn best() -> Self {
-        Self::cuda(0).unwrap_or(Self::Cpu)
+        Self::own_gpu().unwrap_or(Self::Cpu)
+    }
+
+    /// Opens the first GPU, or among [ranks](crate::ranks) that of the local rank. Where a machine has
+    /// more ranks than GPUs, they go round.
+    pub fn own_gpu() -> Result<Self> {
+        Self::cuda(cuda::own_ordinal())
     }
 
     /// Opens a GPU, or says why it cannot be used.
@@ -135,11 +143,11 @@ impl fmt::Display for Device {
 impl FromStr for Device {
     type Err = Error;
 
-    /// Reads `cpu`, `cuda` or `cuda:N`, without opening the device.
+    /// Reads `cpu`, `cuda:N`, or `cuda` for [this process's GPU](Device::own_gpu), without opening the device.
     fn from_str(name: &str) -> Result<Self> {
         let device = match name.to_lowercase().as_str() {
             "cpu" => Some(Self::Cpu),
-            "cuda" => Some(Self::Cuda(0)),
+            "cuda" => Some(Self::Cuda(cuda::own_ordinal())),
             other => other.strip_prefix("cuda:").and_then(|n| n.parse().ok()).map(Self::Cuda),
         };
         device.ok_or_else(|| Error::Setting(format!("{name:?} is not cpu, cuda or cuda:N")))

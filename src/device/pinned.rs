@@ -31,6 +31,18 @@ impl Fence {
         Ok(fence)
     }
 
+    /// After the kernels that have been queued so far.
+    pub fn after_kernels(gpu: &'static Gpu) -> Result<Self> {
+        Self::after(gpu, gpu.stream)
+    }
+
+    /// Holds the host until the stream has got there.
+    pub fn wait(&self) -> Result<()> {
+        self.0.bind()?;
+        // SAFETY: the event lives until this is dropped.
+        unsafe { driver::event::synchronize(self.1) }.map_err(failed("in queued work"))
+    }
+
     fn precede(&self, stream: sys::CUstream) -> Result<()> {
         self.0.bind()?;
         let plain = sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT;
@@ -94,9 +106,7 @@ impl Pinned {
         if self.block.address == 0 {
             return Err(Error::op("offload", "a tensor of a dry run has no values"));
         } else if let Some(fence) = self.block.busy.take() {
-            self.gpu.bind()?;
-            // SAFETY: the event lives as long as its fence.
-            unsafe { driver::event::synchronize(fence.1) }.map_err(failed("in queued work"))?;
+            fence.wait()?;
         }
         // SAFETY: the block is this buffer's own, and no copy uses it any more.
         Ok(unsafe { std::slice::from_raw_parts_mut(self.block.address as *mut u8, self.bytes) })
@@ -110,7 +120,7 @@ impl Pinned {
             return Ok(None);
         }
         let (gpu, host) = (self.gpu, self.block.address as *mut std::ffi::c_void);
-        Fence::after(gpu, gpu.stream)?.precede(gpu.copy_stream)?;
+        Fence::after_kernels(gpu)?.precede(gpu.copy_stream)?;
         // SAFETY: the block is never freed, and the host does not touch it again before the fence.
         let status = unsafe {
             match to_host {

@@ -6,12 +6,13 @@ use serde::{Deserialize, Serialize};
 
 use super::paths::Paths;
 use super::replay::Autopsy;
+use super::straggler::Waits;
 use super::watcher::{MOMENT, Sight, Watcher};
 use super::{Fault, Finding, Reading};
 use crate::autograd::Culprit;
 use crate::autograd::watch::TAP;
-use crate::optim::{Account, Step};
-use crate::{Format, LossScale, Phase, Precision, Result};
+use crate::optim::{Account, Meeting, Step};
+use crate::{Format, LossScale, Phase, Precision, Result, ranks};
 
 const KEEP: &str = "keep this module in FP32 (--keep-fp32, or Optimizer::keep_fp32)";
 const SCALE_TENSORS: &str = "scale each tensor into the format's range, as the recipe fp8 does";
@@ -35,6 +36,8 @@ pub(super) struct Diagnosis {
     /// Steps since the waits for data were last judged, with their milliseconds of waiting and in all.
     #[serde(skip)]
     waits: (u64, [f64; 2]),
+    #[serde(skip)]
+    ranks: Waits,
 }
 
 fn percent(share: f64) -> String {
@@ -69,12 +72,29 @@ impl Diagnosis {
         (!self.has(fault) && !self.has(Fault::NotFinite)).then_some(fault)
     }
 
+    /// Each rank has replayed its own batch, and all take the finding of the first that came upon the fault.
     pub fn of_replay(
         &mut self,
+        at: (Fault, u64, &Step),
+        model: (Precision, &Paths),
+        autopsy: Result<Autopsy>,
+    ) -> Result<()> {
+        let is_here = autopsy.as_ref().is_ok_and(|x| x.culprits[0].is_some());
+        let mut all = ranks::gather(&(is_here, Self::explain(at, model, autopsy)))?;
+        let (rank, count) = (all.iter().position(|x| x.0), all.len());
+        let (_, mut finding) = all.swap_remove(rank.unwrap_or(0));
+        if let Some(rank) = rank.filter(|_| count > 1) {
+            finding.evidence += &format!(" That is on rank {rank}.");
+        }
+        self.raise(finding);
+        Ok(())
+    }
+
+    fn explain(
         (fault, number, step): (Fault, u64, &Step),
         (recipe, paths): (Precision, &Paths),
         autopsy: Result<Autopsy>,
-    ) {
+    ) -> Finding {
         const LOWER_RATE: &str = "lower the learning rate, or warm it up for longer";
         let finding = |evidence: String, cure: String| {
             let falling = "The loss scale is falling below 1, where it flushes small gradients. ";
@@ -88,11 +108,11 @@ impl Diagnosis {
             Ok([Some(culprit), exact]) => (culprit, exact.is_some()),
             Ok([None, _]) => {
                 let evidence = "A replay found every gradient finite, so their norm overflowed.";
-                return self.raise(finding(evidence.into(), LOWER_RATE.into()));
+                return finding(evidence.into(), LOWER_RATE.into());
             }
             Err(error) => {
                 let evidence = format!("The step could not be replayed to find where: {error}.");
-                return self.raise(finding(evidence, LOWER_RATE.into()));
+                return finding(evidence, LOWER_RATE.into());
             }
         };
         let rounding =
@@ -143,7 +163,7 @@ impl Diagnosis {
         // An op with no parameter counts to the latest module, which need not have made its input.
         let is_bystander = culprit.phase == Phase::Forward && !to_keep.iter().any(|x| x == module);
         let module = to_keep.first().filter(|_| is_bystander).map_or(module, |x| x);
-        self.raise(finding(evidence, cure).at(module, Some(culprit.op), culprit.phase));
+        finding(evidence, cure).at(module, Some(culprit.op), culprit.phase)
     }
 
     /// A spike stands far above both the noise of the last steps and what the run has gained.
@@ -184,6 +204,10 @@ impl Diagnosis {
             let cure = "load ahead with data::Prefetch, on more threads, or keep the data on a faster disk.";
             self.raise(Finding::new(Fault::DataWait, number, evidence, cure));
         }
+    }
+
+    pub fn of_ranks(&mut self, number: u64, meeting: &Meeting, step_ms: f64) {
+        self.ranks.add(number, meeting, step_ms).into_iter().for_each(|x| self.raise(x));
     }
 
     /// After an update that was audited. `paths` is called only for a finding.

@@ -7,21 +7,25 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 
 use super::tensorboard::Events;
-use crate::{Error, Result};
+use crate::{Error, Result, ranks};
 
 pub(super) const REPORT: &str = "report.html";
 const LOGS: [&str; 2] = ["metrics.jsonl", "numerics.jsonl"];
 
-/// Makes the first of `parent`/0001, `parent`/0002, … that is not there.
+/// Makes the first of `parent`/0001, `parent`/0002, … that is not there. Rank 0 does so for all [ranks](crate::ranks).
 pub fn new_folder(parent: impl AsRef<Path>) -> Result<PathBuf> {
-    let parent = parent.as_ref();
+    ranks::on_first(|| make_next(parent.as_ref())).map(|name| parent.as_ref().join(name))
+}
+
+fn make_next(parent: &Path) -> Result<String> {
     fs::create_dir_all(parent).map_err(|error| Error::file(parent, error))?;
     let mut number = 0;
     loop {
         number += 1;
-        let path = parent.join(format!("{number:04}"));
+        let name = format!("{number:04}");
+        let path = parent.join(&name);
         match fs::create_dir(&path) {
-            Ok(()) => return Ok(path),
+            Ok(()) => return Ok(name),
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
             Err(error) => return Err(Error::file(&path, error)),
         }
@@ -31,8 +35,10 @@ pub fn new_folder(parent: impl AsRef<Path>) -> Result<PathBuf> {
 /// Fails if `folder` has any file of a run.
 pub(super) fn require_free(folder: &Path) -> Result<()> {
     match LOGS.iter().chain([&REPORT]).find(|x| folder.join(x).symlink_metadata().is_ok()) {
-        Some(name) => Err(Error::file(folder, format!("it already holds a run ({name})"))),
-        None => Ok(()),
+        Some(name) if ranks::rank() == 0 => {
+            Err(Error::file(folder, format!("it already holds a run ({name})")))
+        }
+        _ => Ok(()),
     }
 }
 

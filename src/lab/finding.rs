@@ -32,6 +32,10 @@ pub enum Fault {
     LossSpike,
     /// Steps waited long for their batches.
     DataWait,
+    /// Steps waited long for one of the [ranks](crate::ranks).
+    Straggler,
+    /// All ranks train on the same data.
+    SameBatches,
 }
 
 /// The first time that a run showed a [`Fault`].
@@ -78,6 +82,8 @@ impl fmt::Display for Fault {
             Self::GradientError => "inexact gradients",
             Self::LossSpike => "a loss spike",
             Self::DataWait => "waiting for data",
+            Self::Straggler => "a straggler",
+            Self::SameBatches => "the same batches on all ranks",
         })
     }
 }

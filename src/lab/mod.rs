@@ -31,6 +31,7 @@ mod report;
 mod roofline;
 mod run;
 mod stored;
+mod straggler;
 mod sweep;
 mod tensorboard;
 mod timing;

@@ -12,9 +12,10 @@ use super::diagnosis::Diagnosis;
 use super::files::{Files, REPORT};
 use super::paths::Paths;
 use super::replay::{Replay, Work};
+use super::straggler::slowest;
 use super::watcher::{Sight, Watcher};
 use super::{Finding, Outcome, Reading};
-use crate::Result;
+
 use crate::autograd::Mode;
 use crate::autograd::watch::Watch;
 use crate::data::take_wait;
@@ -22,10 +23,11 @@ use crate::error::require;
 use crate::nn::Module;
 use crate::optim::{Audit, Optimizer, Step};
 use crate::random::Position;
+use crate::{Result, ranks};
 
 /// Follows the steps of your loop. It records their metrics, watches what rounding does, finds where
 /// a value first was not finite, warns on stderr, and writes `report.html`. It changes no bit of
-/// the training.
+/// the training. Among [ranks](crate::ranks) each has one, and only rank 0's writes or warns.
 ///
 /// ```
 /// use halfstep::lab::{Fault, Run};
@@ -66,9 +68,11 @@ pub struct Run {
 
 type Listener = dyn FnMut(&Finding) + Send;
 
-/// Writes a line to stderr, which may be closed.
+/// Writes a line to stderr, which may be closed. Only rank 0 does.
 pub(super) fn say(line: impl Display) {
-    _ = writeln!(std::io::stderr(), "{line}");
+    if ranks::rank() == 0 {
+        _ = writeln!(std::io::stderr(), "{line}");
+    }
 }
 
 pub(super) fn median(mut values: Vec<f64>) -> Option<f64> {
@@ -107,7 +111,8 @@ impl Run {
     }
 
     fn open(mut self, folder: &Path, resumes: bool) -> Result<Self> {
-        let old = self.files.replace(Files::open(folder, resumes)?);
+        let new = (ranks::rank() == 0).then(|| Files::open(folder, resumes)).transpose()?;
+        let old = std::mem::replace(&mut self.files, new);
         old.into_iter().filter(|_| self.outcome.steps == 0).for_each(Files::discard);
         self.outcome.folder = Some(folder.into());
         Ok(self)
@@ -167,7 +172,7 @@ impl Run {
         let whole = "the closure must hold the whole step: each backward pass, and then the step";
         require!(optimizer.is_idle(), "step", "{whole}");
         require!(
-            self.files.is_some() || !self.tensorboard,
+            self.outcome.folder.is_some() || !self.tensorboard,
             "step",
             "event files need a run with a folder"
         );
@@ -213,10 +218,16 @@ impl Run {
         {
             self.note(name, value);
         }
+        if let Some(meeting) = optimizer.meeting.take() {
+            let (_, communication, waited) = slowest(&meeting.blocked);
+            self.note("comm_ms", communication + meeting.after);
+            self.note("wait_ms", waited);
+            self.diagnosis.of_ranks(number, &meeting, step_ms);
+        }
         if let Some(fault) = self.diagnosis.suspects(&step, recipe, health.is_err()) {
             let paths = &paths();
             let autopsy = Replay { optimizer, position, work }.autopsy(loss_scale, paths);
-            self.diagnosis.of_replay((fault, number, &step), (recipe, paths), autopsy);
+            self.diagnosis.of_replay((fault, number, &step), (recipe, paths), autopsy)?;
         }
         self.diagnosis.of_loss(number, loss);
         if self.watch > 0 && !skipped {

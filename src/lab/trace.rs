@@ -57,6 +57,9 @@ impl Profile {
             self.waits.iter().map(|&(start, time)| span(4, "data", start, time, json!({}))),
         );
         let text = json!({ "traceEvents": events }).to_string();
+        if crate::ranks::rank() > 0 {
+            return Ok(());
+        }
         std::fs::write(&file, text).map_err(|error| Error::file(file.as_ref(), error))
     }
 }

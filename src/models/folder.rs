@@ -25,6 +25,9 @@ pub(super) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
 }
 
 pub(super) fn write_json(folder: &Path, name: &str, config: &Value) -> Result<()> {
+    if crate::ranks::rank() > 0 {
+        return Ok(());
+    }
     fs::create_dir_all(folder).map_err(|error| Error::file(folder, error))?;
     let path = folder.join(name);
     fs::write(&path, format!("{config:#}\n")).map_err(|error| Error::file(&path, error))

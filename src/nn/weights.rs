@@ -165,8 +165,11 @@ impl safetensors::View for Written<'_> {
     }
 }
 
-/// Writes a file that takes the place of an earlier one only when it is whole.
+/// Writes a file that takes the place of an earlier one only when it is whole. Only rank 0 does.
 pub(crate) fn write<'a>(path: &Path, tensors: impl IntoIterator<Item = Lazy<'a>>) -> Result<()> {
+    if crate::ranks::rank() > 0 {
+        return Ok(());
+    }
     let (mut partial, failure) = (path.as_os_str().to_owned(), std::cell::OnceCell::new());
     partial.push(".partial");
     let views = tensors.into_iter().map(|x| (x.name.clone(), Written(x, &failure)));

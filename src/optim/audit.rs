@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
+use super::bucket::whole_of;
 use super::step::CHUNK;
 use crate::tensor::round::Census;
-use crate::{DType, Device, Parameter, Result, Rounding, Tensor};
+use crate::{DType, Device, Parameter, Result, Rounding, Tensor, ranks};
 
 /// How much to tell.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
@@ -28,7 +29,7 @@ pub(crate) struct Account {
     /// How far the rule asked its elements to move, Σ|δ|, and how far they went in that direction.
     /// The carry of Kahan summation counts as part of the weight. Both are 0 in a skipped step.
     pub moved: [f64; 2],
-    /// Summed over micro-batches, and still scaled.
+    /// Summed over this rank's micro-batches, and still scaled.
     pub gradient: Option<Tensor>,
     pub change: Option<Change>,
     /// What rounding did to each moment, if the recipe rounds them.
@@ -43,6 +44,14 @@ pub(crate) struct Change {
 }
 
 impl Change {
+    /// That of a weight of `shape`, from every rank's change of its piece.
+    pub(super) fn gathered(&self, shape: &[usize]) -> Result<Self> {
+        let whole = |piece| whole_of(piece, shape.iter().product())?.reshaped(shape);
+        let [before, intended, achieved] =
+            [&self.before, &self.intended, &self.achieved].map(whole);
+        Ok(Self { before: before?, intended: intended?, achieved: achieved? })
+    }
+
     pub(super) fn moved(&self) -> Result<[f64; 2]> {
         let along = self.intended.lt(0)?.if_else((-&self.achieved)?, &self.achieved)?;
         Ok([self.intended.abs()?.sum(..)?.item()?, along.sum(..)?.item()?])
@@ -67,8 +76,12 @@ impl Books {
     }
 
     /// Reads the totals back, and gives a function that sums those of some chunks.
-    pub fn moved(&self) -> Result<impl Fn(Range<usize>) -> [f64; 2] + use<>> {
-        let totals = self.totals.as_ref().map_or(Ok(Vec::new()), Tensor::to_vec::<f32>)?;
+    pub fn moved(&self, are_pieces: bool) -> Result<impl Fn(Range<usize>) -> [f64; 2] + use<>> {
+        let totals = match &self.totals {
+            Some(totals) if are_pieces => ranks::all_gather(totals)?.sum(0)?.to_vec()?,
+            Some(totals) => totals.to_vec::<f32>()?,
+            None => Vec::new(),
+        };
         Ok(move |chunks: Range<usize>| {
             [0, 1].map(|i| chunks.clone().map(|chunk| f64::from(totals[2 * chunk + i])).sum())
         })

@@ -102,6 +102,10 @@ impl<F: Fn(&[Tensor; N]) -> Result<Tensor> + Sync, const N: usize> Captured<F, N
             || Mode::current().replaying
             || crate::device::is_dry()
             || !self.records;
+        if optimizer.is_shared() && optimizer.is_idle() {
+            optimizer.team.passes = batches.len() as u32;
+            self.obstacle = (device != Device::Cpu).then_some("its gradients go to other ranks");
+        }
         if device != Device::Cpu && self.obstacle.is_none() && !observed && optimizer.is_idle() {
             let signature = signature(optimizer, batches);
             let repeated = self.signature.replace(signature) == Some(signature);

@@ -1,12 +1,14 @@
 //! The gradients of the backward passes since the last step.
 
+use super::round::Round;
 use crate::autograd::{Node, backward};
 use crate::error::require;
 use crate::tensor::Role;
 use crate::tensor::map::{Function, function};
 use crate::{DType, Result, Tensor};
 
-static ADD_SCALED: Function<3> = function!("add_scaled", |sum, x, factor| sum + x * factor);
+pub(super) static ADD_SCALED: Function<3> =
+    function!("add_scaled", |sum, x, factor| sum + x * factor);
 
 /// Weighted FP32 sums over micro-batches. Weights are applied here, not to the loss, so that they
 /// do not move 16-bit gradients within their range.
@@ -15,9 +17,14 @@ pub(super) struct Sums {
     pub gradients: Vec<Option<Tensor>>,
     pub loss: Option<Tensor>,
     /// The first weight. The others count in this unit, so that one micro-batch costs no pass.
-    unit: f64,
+    pub unit: f64,
     /// The sum of the weights.
     pub batches: f64,
+    pub passes: u32,
+    /// The sum over the ranks, once it has begun. It takes the gradients away.
+    pub round: Option<Round>,
+    /// So a watched step keeps them here too, to hold against this rank's replay. Otherwise it is empty.
+    pub watched: Vec<Option<Tensor>>,
 }
 
 fn accumulate(sum: &mut Option<Tensor>, x: &Tensor, factor: f64) -> Result<()> {
@@ -33,18 +40,22 @@ fn accumulate(sum: &mut Option<Tensor>, x: &Tensor, factor: f64) -> Result<()> {
 }
 
 impl Sums {
-    pub fn new(parameters: usize) -> Self {
-        Self { gradients: vec![None; parameters], loss: None, unit: 0.0, batches: 0.0 }
+    pub fn new(parameters: usize, is_watched: bool) -> Self {
+        let [gradients, watched] =
+            [parameters, parameters * usize::from(is_watched)].map(|len| vec![None; len]);
+        Self { gradients, loss: None, unit: 0.0, batches: 0.0, passes: 0, round: None, watched }
     }
 
-    /// Runs backward from `loss`, times `scale`, to `leaves` alone.
+    /// Runs backward from `loss`, times `scale`, to `leaves` alone. With a `round`, each gradient joins it when it is whole.
     pub fn add(
         &mut self,
         loss: &Tensor,
         scale: &Tensor,
         weight: f64,
         leaves: &[&Node],
+        mut round: Option<Round>,
     ) -> Result<()> {
+        self.passes += 1;
         if weight == 0.0 {
             return Ok(());
         } else if self.unit == 0.0 {
@@ -58,9 +69,15 @@ impl Sums {
             reached = true;
             accumulate(&mut self.gradients[i], &gradient, factor)?;
             self.gradients[i] = self.gradients[i].take().map(|sum| sum.with_role(Role::Gradient));
-            Ok(())
+            self.watched.get_mut(i).map_or(Ok(()), |sum| accumulate(sum, &gradient, factor))?;
+            let Some(round) = &mut round else { return Ok(()) };
+            round.is_final[i] = true;
+            round.send(&mut self.gradients, self.unit, false)
         })?;
         require!(reached, "backward", "the loss depends on none of this optimizer's parameters");
+        if let Some(round) = round {
+            self.round.insert(round).send(&mut self.gradients, self.unit, true)?;
+        }
         self.batches += factor;
         accumulate(
             &mut self.loss,

@@ -1,16 +1,20 @@
 //! The optimizer, with its update rules, loss scaling and learning-rate schedules.
 
 mod audit;
+mod bucket;
 mod captured;
 mod cpu;
 mod cuda;
 mod gradients;
 mod optimizer;
+mod round;
 mod rule;
 mod schedule;
+mod shard;
 mod slot;
 mod step;
 mod stored;
+mod team;
 mod update;
 
 pub(crate) use audit::{Account, Audit, Change};
@@ -18,3 +22,4 @@ pub use captured::Captured;
 pub use optimizer::{Optimizer, Step};
 pub use rule::{AdamW, Rule, Sgd, Update};
 pub use schedule::Schedule;
+pub(crate) use team::Meeting;

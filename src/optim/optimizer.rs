@@ -9,6 +9,7 @@ use super::gradients::Sums;
 use super::rule::{not_negative, positive};
 use super::slot::Slot;
 use super::step::State;
+use super::team::{Meeting, Team, align};
 use super::{Account, Audit, Rule, Schedule, Sgd};
 use crate::autograd::backward::passes_through;
 use crate::autograd::{Mode, Regime};
@@ -16,7 +17,7 @@ use crate::error::require;
 use crate::random::Dice;
 use crate::tensor::launch::ORIGIN;
 use crate::tensor::parked::{Parked, require_gpu};
-use crate::{DType, Device, Error, LossScale, Parameter, Precision, Result, Tensor};
+use crate::{DType, Device, Error, LossScale, Parameter, Phase, Precision, Result, Tensor, ranks};
 
 /// After this many skipped steps in a row, training has failed. A dynamic scale falls from its
 /// ceiling to its floor in fewer.
@@ -43,6 +44,9 @@ pub struct Step {
 ///
 /// Call [`backward`](Self::backward) once per micro-batch, and then [`step`](Self::step). A
 /// parameter that got no gradient is left alone.
+///
+/// Among [ranks](crate::ranks), each parameter takes rank 0's value as it joins a group, and a step is that of the
+/// micro-batches of all ranks.
 ///
 /// ```
 /// use halfstep::nn::{Layer, Linear, Module};
@@ -73,6 +77,9 @@ pub struct Optimizer {
     pub(super) kept: Option<Arc<HashSet<u64>>>,
     pub(super) dice: Dice,
     pub(super) offloads: bool,
+    pub(super) team: Team,
+    /// Of the latest step among ranks.
+    pub(crate) meeting: Option<Meeting>,
     pub(super) sums: Option<Sums>,
     /// The [`State`] on the device, from the first pass on.
     pub(super) state: OnceLock<Tensor>,
@@ -99,6 +106,8 @@ impl Optimizer {
             offloads: false,
             audit: Audit::Off,
             accounts: None,
+            team: Team::default(),
+            meeting: None,
             sums: None,
             state: OnceLock::new(),
             latest: None,
@@ -115,8 +124,10 @@ impl Optimizer {
         rule: impl Into<Rule>,
     ) -> Self {
         let (mut seen, group) = (HashSet::new(), self.rules.len());
-        let distinct = parameters.into_iter().filter(|parameter| seen.insert(parameter.id()));
-        self.slots.extend(distinct.map(|parameter| Slot::new(parameter, group)));
+        let distinct = Vec::from_iter(parameters.into_iter().filter(|x| seen.insert(x.id())));
+        self.team.failure =
+            self.team.failure.or_else(|| align(&distinct).err().map(|x| x.to_string()));
+        self.slots.extend(distinct.into_iter().map(|parameter| Slot::new(parameter, group)));
         self.rules.push(rule.into());
         self.sums.iter_mut().for_each(|sums| sums.gradients.resize(self.slots.len(), None));
         self
@@ -176,6 +187,19 @@ impl Optimizer {
         Self { offloads, ..self }
     }
 
+    /// Whether each [rank](crate::ranks) keeps and updates only its part of every parameter's state and summed gradient.
+    /// Set it before the first step. It takes AdamW or SGD, and weights and moments that are not scaled.
+    pub fn shard(mut self, shards: bool) -> Self {
+        self.team.shards = shards;
+        self
+    }
+
+    /// The dtype in which gradients go between [ranks](crate::ranks): F32, or BF16 for half the bytes.
+    pub fn reduce_dtype(mut self, dtype: DType) -> Self {
+        self.team.wire = dtype;
+        self
+    }
+
     /// Overrides the loss scale that the precision brings. Set it before the first forward pass.
     pub fn loss_scale(self, loss_scale: LossScale) -> Self {
         Self { loss_scale: Some(loss_scale), ..self }
@@ -205,6 +229,20 @@ impl Optimizer {
     /// Fails if a setting is out of range, or if the last 50 steps were all skipped. `backward`
     /// checks this itself; call it to find out sooner.
     pub fn check(&self) -> Result<()> {
+        self.team.failure.as_ref().map_or(Ok(()), |why| Err(Error::ranks(why)))?;
+        let Team { shards, wire, .. } = self.team;
+        require!(
+            [DType::F32, DType::BF16].contains(&wire),
+            "optimizer",
+            "gradients are reduced in f32 or bf16, not in {wire}"
+        );
+        let is_scaled = self.precision.moments.scaled
+            || self.precision.weights.rounding().is_some_and(|x| x.scaled);
+        require!(
+            !shards || !is_scaled && !self.has_custom_rule(),
+            "optimizer",
+            "a custom rule, or scaled weights or moments, need whole tensors and so cannot be sharded"
+        );
         self.rules.iter().try_for_each(Rule::check)?;
         not_negative("the clip norm", self.clip_norm)?;
         positive("the loss scale", self.first_scale())?;
@@ -263,9 +301,17 @@ impl Optimizer {
              precision(Precision::FP16), or loss_scale(LossScale::Static(1.0)) to go without"
         );
         let scale = self.scale()?;
-        let mut sums = self.sums.take().unwrap_or_else(|| Sums::new(self.slots.len()));
+        let is_shared = self.is_shared();
+        if is_shared && self.sums.is_none() {
+            self.agree()?;
+            ranks::take_blocked();
+        }
+        let is_watched = is_shared && self.audit == Audit::Detail;
+        let mut sums = self.sums.take().unwrap_or_else(|| Sums::new(self.slots.len(), is_watched));
+        let is_last = is_shared && sums.passes + 1 == self.team.passes;
+        let round = is_last.then(|| self.round(&sums)).transpose()?;
         let leaves: Vec<_> = self.slots.iter().map(|slot| &*slot.parameter.leaf).collect();
-        sums.add(loss, &scale, weight, &leaves)?;
+        sums.add(loss, &scale, weight, &leaves, round)?;
         self.sums = Some(sums);
         Ok(())
     }
@@ -297,16 +343,19 @@ impl Optimizer {
     /// or skips the update, adjusts the loss scale, and clears the gradients.
     pub fn step(&mut self) -> Result<Step> {
         self.check()?;
-        let Some(sums) = &self.sums else {
-            return Err(Error::op(
-                "step",
-                "there are no gradients; call backward before each step",
-            ));
-        };
+        require!(
+            self.sums.is_some(),
+            "step",
+            "there are no gradients; call backward before each step"
+        );
         let rates = self.rates()?;
         if self.audit == Audit::Rehearsal {
             return self.rehearse(rates[0]);
-        } else if sums.loss.is_none() {
+        } else if let Some(own) = self.sums.take_if(|_| ranks::is_joined()) {
+            let exchange = || Mode::PLAIN.during(|| self.exchange(own, &rates));
+            self.sums = Some(Phase::Optimizer.during(exchange)?);
+        }
+        if self.sums.as_ref().is_some_and(|sums| sums.loss.is_none()) {
             // Every micro-batch had weight 0.
             let (lr, loss_scale) = (rates[0], self.before().loss_scale.into());
             self.sums = None;

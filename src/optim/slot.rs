@@ -4,6 +4,7 @@ use std::cell::Cell;
 
 use super::audit::Change;
 use super::step::{Entry, Fused};
+use crate::error::require;
 use crate::random::Dice;
 use crate::tensor::Role;
 use crate::tensor::parked::{InFlight, Parked};
@@ -13,6 +14,8 @@ use crate::{DType, Format, Parameter, Precision, Result, Rounding, Tensor, Weigh
 pub(super) struct Slot {
     pub parameter: Parameter,
     pub group: usize,
+    /// During a sharded update, this rank's piece of the weight. The state is then of that piece alone.
+    pub piece: Option<Tensor>,
     /// The rule's tensors, from the parameter's first gradient on.
     pub state: Vec<Tensor>,
     /// What Kahan summation still owes the weight, in its dtype.
@@ -31,6 +34,7 @@ impl Slot {
         Self {
             parameter,
             group,
+            piece: None,
             state: Vec::new(),
             carry: None,
             parked: Vec::new(),
@@ -54,6 +58,11 @@ impl Slot {
             self.parameter.set(&nearest.apply(&self.parameter.stored(), DType::F32)?)?;
         }
         self.parameter.store_as(rounding.dtype()).map(|()| self.recipe.set(Some(recipe)))
+    }
+
+    /// What an update applies to.
+    pub fn weight(&self) -> Tensor {
+        self.piece.clone().unwrap_or_else(|| self.parameter.stored())
     }
 
     fn recipe(&self) -> Precision {
@@ -110,7 +119,9 @@ impl Slot {
 
     /// Makes the moments and the carry, if this is their first use.
     pub fn fill(&mut self, rule: Option<&Fused>) -> Result<()> {
-        let weight = self.parameter.stored();
+        let weight = self.weight();
+        let fits = rule.is_none() || self.state.iter().all(|x| x.shape()[1] == weight.len());
+        require!(fits, "step", "sharding cannot change after the first step");
         let zeros = |shape: &[usize], dtype| {
             Tensor::zeros(shape, dtype, weight.device()).map(|x| x.with_role(Role::Optimizer))
         };
@@ -128,7 +139,7 @@ impl Slot {
 
     /// An entry in which a fused rule leaves the new value unrounded, in a tensor of its own.
     pub fn unrounded(&self, grad: Tensor) -> Result<Entry> {
-        let weight = self.parameter.stored().copied(DType::F32)?;
+        let weight = self.weight().copied(DType::F32)?;
         Ok(Entry { weight, moments: self.state[0].clone(), ..Entry::of(grad) })
     }
 

@@ -10,7 +10,7 @@ use super::{cpu, cuda};
 use crate::random::Dice;
 use crate::tensor::launch::Kernel;
 use crate::tensor::round::{Round, Rounder};
-use crate::{DType, Format, Result, Rounding, Tensor};
+use crate::{DType, Format, Result, Rounding, Tensor, ranks};
 
 /// Elements in one task or block. Each chunk's squares are summed first, and then the chunks.
 pub(super) const CHUNK: usize = 8192;
@@ -121,12 +121,14 @@ pub(super) fn chunks(entries: &[Entry]) -> Range<usize> {
     entries.first().map_or(0, |entry| entry.first_chunk)..entries.last().map_or(0, Entry::end_chunk)
 }
 
-/// Takes the norm of all gradients, and leaves in `state` whether and how to update.
+/// Takes the norm of all gradients, and leaves in `state` whether and how to update. Where the entries
+/// are pieces, every rank sums the squares of all, and so decides alike.
 pub(super) fn decide(
     entries: &[Entry],
     settings: &Settings,
     state: &Tensor,
     loss: &Tensor,
+    are_pieces: bool,
 ) -> Result<()> {
     let squares = &Tensor::empty(&[chunks(entries).len()], DType::F32, state.device())?;
     let grads: Vec<_> = entries.iter().map(|entry| &entry.grad).collect();
@@ -135,6 +137,8 @@ pub(super) fn decide(
         || cpu::squares(entries, state, squares),
         |gpu| cuda::squares(gpu, entries, state, squares),
     )?;
+    let squares =
+        &if are_pieces { ranks::all_gather(squares)?.dense(DType::F32)? } else { squares.clone() };
     Kernel { name: "decide_step", inputs: &[squares], outputs: &[state], flops: squares.len() }
         .launch(
             || cpu::decide(settings, squares, loss, state),

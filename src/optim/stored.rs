@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::Optimizer;
+use super::bucket::{piece_len, piece_of, whole_of};
 use super::slot::Slot;
 use crate::checkpoint::contents::{
     Commit, Reader, Snapshot, Stored, Writer, from_json, require_same, to_json,
@@ -13,7 +14,7 @@ use crate::checkpoint::contents::{
 use crate::error::require;
 use crate::random::Dice;
 use crate::tensor::Role;
-use crate::{Error, Parameter, Result};
+use crate::{Device, Error, Parameter, Result, Tensor, ranks};
 
 #[derive(Serialize, Deserialize)]
 struct Saved {
@@ -24,6 +25,9 @@ struct Saved {
     counts: Option<(f32, u32, u32)>,
     skips_in_a_row: u32,
     dice: Dice,
+    /// The backward passes of the last step among ranks.
+    #[serde(default)]
+    passes: u32,
     parameters: Vec<SavedSlot>,
 }
 
@@ -53,7 +57,7 @@ fn paths(slots: &[Slot], model: &[(String, Parameter)]) -> Result<Vec<String>> {
 
 impl Optimizer {
     /// Those that a resumed run must share, as far as an optimizer can tell them.
-    fn settings(&self) -> BTreeMap<String, String> {
+    pub(super) fn settings(&self) -> BTreeMap<String, String> {
         let kept = self
             .slots
             .iter()
@@ -83,13 +87,22 @@ impl Stored for Optimizer {
             "checkpoint",
             "save between steps: this optimizer holds gradients"
         );
-        let mut parameters = Vec::new();
+        let (mut parameters, is_sharded) = (Vec::new(), self.is_sharded());
         for (path, slot) in paths(&self.slots, &to.model)?.into_iter().zip(&mut self.slots) {
-            let has_carry = slot.has_carry();
+            let (has_carry, len) = (slot.has_carry(), slot.parameter.stored().len());
+            // A checkpoint holds whole tensors, so that any number of ranks can read it.
+            let whole = |x: Snapshot| match is_sharded {
+                true => Snapshot::of(&whole_of(
+                    &Tensor::from_bytes(&x.2, x.0, &x.1, Device::Cpu)?,
+                    len,
+                )?),
+                false => Ok(x),
+            };
             let parked =
                 slot.parked.iter_mut().map(|x| Ok(Snapshot(x.dtype, x.shape.clone(), x.bytes()?)));
             let all = slot.state.iter().chain(&slot.carry).map(Snapshot::of).chain(parked);
-            let mut state = all.map(|x| Ok(to.add(&path, x?))).collect::<Result<Vec<_>>>()?;
+            let mut state =
+                all.map(|x| Ok(to.add(&path, whole(x?)?))).collect::<Result<Vec<_>>>()?;
             let carry = state.pop_if(|_| has_carry);
             parameters.push(SavedSlot {
                 path,
@@ -105,6 +118,7 @@ impl Stored for Optimizer {
             counts: self.latest.map(|x| (x.loss_scale, x.clean_steps, x.updates)),
             skips_in_a_row: self.skips_in_a_row,
             dice: self.dice,
+            passes: self.team.passes,
             parameters,
         })
     }
@@ -124,8 +138,7 @@ impl Stored for Optimizer {
         self.adopt()?;
         let (device, mut slots) = (self.device()?, Vec::new());
         for (old, saved) in self.slots.iter().zip(saved.parameters) {
-            let read =
-                |name: &String| from.tensor(name, device).map(|x| x.with_role(Role::Optimizer));
+            let read = |name: &String| from.tensor(name, Device::Cpu);
             let mut slot = Slot::new(old.parameter.clone(), old.group);
             (slot.state, slot.carry) = (
                 saved.state.iter().map(read).collect::<Result<_>>()?,
@@ -143,7 +156,17 @@ impl Stored for Optimizer {
                     "the state of {} does not fit it",
                     saved.path
                 )));
-            } else if self.offloads {
+            }
+            let own = |x: &Tensor| if self.is_sharded() { piece_of(x, len) } else { Ok(x.clone()) };
+            let place = |x: Tensor| x.moved(device).map(|x| x.with_role(Role::Optimizer));
+            let shape = match self.is_sharded() {
+                true => vec![piece_len(len, ranks::count())],
+                false => slot.parameter.stored().shape().into(),
+            };
+            slot.state = slot.state.iter().map(|x| place(own(x)?)).collect::<Result<_>>()?;
+            slot.carry =
+                slot.carry.as_ref().map(|x| place(own(x)?.reshaped(&shape)?)).transpose()?;
+            if self.offloads {
                 slot.park()?;
             }
             slots.push(slot);
@@ -160,6 +183,7 @@ impl Stored for Optimizer {
             (self.slots, self.dice, self.skips_in_a_row) =
                 (slots, saved.dice, saved.skips_in_a_row);
             (self.sums, self.state) = Default::default();
+            self.team.passes = saved.passes;
         }))
     }
 }

@@ -4,6 +4,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 
 use super::audit::{Books, Change};
+use super::bucket::whole_of;
 use super::gradients::Sums;
 use super::rule::Kind;
 use super::step::{self, DRAWS, Entry, Job, Settings, State};
@@ -12,7 +13,7 @@ use crate::autograd::Mode;
 use crate::error::require;
 use crate::tensor::Role;
 use crate::tensor::round::Round;
-use crate::{DType, Format, LossScale, Phase, Result, Rounding, Tensor};
+use crate::{DType, Format, LossScale, Phase, Result, Rounding, Tensor, ranks};
 
 /// A step whose kernels have been queued.
 pub(super) struct Queued {
@@ -47,7 +48,8 @@ impl Optimizer {
 
     fn queue(&mut self, rates: &Tensor) -> Result<Queued> {
         let state = &self.state()?.clone();
-        let Some(Sums { gradients, loss: Some(loss), batches, .. }) = self.sums.take() else {
+        let Some(Sums { gradients, loss: Some(loss), batches, watched, .. }) = self.sums.take()
+        else {
             unreachable!("a backward pass came before")
         };
         let settings = Settings {
@@ -57,18 +59,21 @@ impl Optimizer {
             least_scale: 2f32.powi(-14),
             greatest_scale: 2f32.powi(24),
         };
-        let (mut places, mut entries) = (Vec::new(), Vec::new());
-        for (place, (slot, grad)) in self.slots.iter_mut().zip(gradients).enumerate() {
-            let Some(grad) = grad.filter(|grad| !grad.is_empty()) else { continue };
+        let gradients = gradients.into_iter().enumerate();
+        let (places, gradients): (Vec<_>, Vec<_>) =
+            gradients.filter_map(|(place, x)| Some((place, x.filter(|x| !x.is_empty())?))).unzip();
+        let (mut entries, is_sharded) = (Vec::new(), self.is_sharded());
+        let pieces = self.cut_weights(if is_sharded { &places } else { &[] })?;
+        for (&place, grad) in places.iter().zip(gradients) {
+            let slot = &mut self.slots[place];
             // Running out of memory here still leaves all as it was.
             if !self.offloads {
                 slot.unpark().and_then(|()| slot.fill(self.rules[slot.group].fused()))?;
             }
             entries.push(Entry { first_chunk: step::chunks(&entries).end, ..Entry::of(grad) });
-            places.push(place);
         }
         let books = Books::new(self.audit, step::chunks(&entries).len(), state.device())?;
-        step::decide(&entries, &settings, state, &loss)?;
+        step::decide(&entries, &settings, state, &loss, is_sharded)?;
 
         // A group is updated at once, but an offloaded one a parameter at a time.
         let together =
@@ -88,6 +93,10 @@ impl Optimizer {
             }
         }
         drop(leaving);
+        self.gather_weights(pieces)?;
+        for part in queued.parts.iter_mut().filter(|_| !watched.is_empty()) {
+            part.gradient.clone_from(&watched[part.place]);
+        }
         Ok(queued)
     }
 
@@ -104,7 +113,8 @@ impl Optimizer {
         for (place, plain) in run {
             let (slot, grad) = (&self.slots[place], plain.grad.clone());
             let (rule, chunks) = (&self.rules[slot.group], plain.first_chunk..plain.end_chunk());
-            let decay = if grad.rank() >= 2 { rule.weight_decay as f32 } else { 0.0 };
+            let decay =
+                if slot.parameter.stored().rank() >= 2 { rule.weight_decay as f32 } else { 0.0 };
             let (missed, first_chunk) =
                 (self.before().updates.saturating_sub(slot.updates), plain.first_chunk);
             let mut part = Part {
@@ -127,12 +137,14 @@ impl Optimizer {
                 part.pending = Some(entry.weight.clone());
                 entries.push(Entry { decay, missed, first_chunk, ..entry });
             } else {
-                part.before =
-                    detailed.then(|| slot.parameter.stored().copied(DType::F32)).transpose()?;
+                part.before = detailed.then(|| slot.weight().copied(DType::F32)).transpose()?;
                 let (moments, carry, roundings) =
                     (slot.state[0].clone(), slot.carry.clone(), slot.roundings());
                 let mut lock = slot.parameter.write();
-                let (copy, weight) = (lock.tensor.unshare()?, lock.tensor.clone());
+                let (copy, weight) = match &slot.piece {
+                    Some(piece) => (None, piece.clone()),
+                    None => (lock.tensor.unshare()?, lock.tensor.clone()),
+                };
                 locks.push(lock);
                 entries.push(Entry {
                     weight,
@@ -161,13 +173,20 @@ impl Optimizer {
         let skipped = self.latest.insert(state).skipped != 0;
         self.skips_in_a_row = if skipped { self.skips_in_a_row + 1 } else { 0 };
         queued.parts.iter().for_each(|part| self.slots[part.place].updates += u32::from(!skipped));
-        let (moved, mut accounts) = (queued.books.moved()?, Vec::new());
+        let is_sharded = self.is_sharded();
+        let (moved, mut accounts) = (queued.books.moved(is_sharded)?, Vec::new());
         let mut finish = |part: &Part| {
-            let change = match &part.pending {
+            let mut change = match &part.pending {
                 _ if skipped => None,
                 Some(pending) => self.apply(part.place, pending, rates)?,
                 None => queued.books.change(part.chunks.start, part.before.clone())?,
             };
+            let mut moments = part.moments.clone();
+            if is_sharded && part.before.is_some() {
+                let weight = self.slots[part.place].parameter.stored();
+                change = change.map(|piece| piece.gathered(weight.shape())).transpose()?;
+                moments = moments.map(|piece| whole_of(&piece, weight.len())).transpose()?;
+            }
             if self.offloads {
                 self.slots[part.place].park()?;
             }
@@ -180,10 +199,8 @@ impl Optimizer {
                 let (parameter, [rounding, of_moments]) =
                     (slot.parameter.clone(), slot.roundings());
                 let nearest = Round::new(Rounding { stochastic: false, ..of_moments });
-                let rows = part
-                    .moments
-                    .iter()
-                    .flat_map(|all| (0..all.shape()[0]).map(|i| all.narrow(0, i, 1)));
+                let rows =
+                    moments.iter().flat_map(|all| (0..all.shape()[0]).map(|i| all.narrow(0, i, 1)));
                 let moments = rows.map(|row| nearest.census(&row?)).collect::<Result<_>>()?;
                 let is_carried = slot.has_carry();
                 accounts.push(Account {
@@ -201,6 +218,7 @@ impl Optimizer {
         let all = || queued.parts.iter().try_for_each(&mut finish);
         Phase::Optimizer.during(|| Mode::PLAIN.during(all))?;
         self.accounts = (self.audit != Audit::Off).then_some(accounts);
+        self.meeting.iter_mut().for_each(|x| x.after = ranks::take_blocked().as_secs_f64() * 1e3);
         let [loss, grad_norm, loss_scale] =
             [state.loss, state.grad_norm, state.used_scale].map(f64::from);
         Ok(Step { loss, grad_norm, lr: rates[0], loss_scale, skipped })

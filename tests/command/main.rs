@@ -9,6 +9,8 @@ mod instruments;
 mod lab;
 mod memory;
 mod published;
+#[cfg(feature = "mpi")]
+mod ranks;
 mod refusals;
 mod resume;
 mod training;
@@ -137,7 +139,9 @@ impl Run {
 
     fn timeless(&self) -> Vec<Value> {
         let mut metrics = self.metrics();
-        metrics.iter_mut().for_each(|line| (line["step_ms"], line["data_ms"]) = Default::default());
+        metrics
+            .iter_mut()
+            .for_each(|line| line.as_object_mut().unwrap().retain(|key, _| !key.ends_with("_ms")));
         metrics
     }
 

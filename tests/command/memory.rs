@@ -205,3 +205,25 @@ fn one_allowed_core_gives_one_thread() {
         .output();
     assert_eq!(Run(place.path("run"), output.unwrap()).summary()["threads"], 1);
 }
+
+#[test]
+fn plan_projects_ranks_by_the_cost_of_a_ring() {
+    let (place, plan) =
+        (Place::new(), format!("plan --device cpu --data text.txt {MICRO} --ranks 6"));
+    let output = place.run(&format!("{plan} --bandwidth 8Mbit/s --latency 0 --json")).1;
+    let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+    let rows = report["projection"].as_array().unwrap();
+    assert_eq!(Vec::from_iter(rows.iter().map(|x| x["ranks"].as_u64().unwrap())), [1, 2, 4, 6]);
+    let number = |x: &Value| x.as_f64().unwrap();
+    let ring = 2.0 * 5.0 / 6.0 * 4.0 * number(&report["parameters"]) / 1e3;
+    approx::assert_relative_eq!(
+        number(&rows[3]["step_ms"]),
+        number(&report["step_ms"]) + ring,
+        max_relative = 1e-9
+    );
+    assert_eq!(rows[0]["efficiency"], 1.0);
+    let table = place.run(&format!("{plan} --bandwidth 1MB/s --shard")).1.stdout;
+    assert!(String::from_utf8_lossy(&table).contains("a projection, not a measurement"));
+    place.refuses(&plan, &["--bandwidth"]);
+    place.refuses(&format!("{plan} --bandwidth 10gb/s"), &["bits or bytes"]);
+}

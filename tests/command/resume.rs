@@ -97,6 +97,7 @@ fn a_run_that_is_killed_50_times_has_the_bits_of_an_unbroken_one() {
 fn so_has_an_example_with_its_own_loop_and_batch_norm() {
     let built = Command::new(env!("CARGO"))
         .args(["build", "--quiet", "--release", "--example", "long_run"])
+        .args(cfg!(feature = "mpi").then_some("--features=mpi"))
         .status();
     assert!(built.unwrap().success());
     let example = |folder| {

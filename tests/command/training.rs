@@ -208,3 +208,28 @@ fn a_llama_trains_from_a_folder_and_recomputation_changes_no_bit() {
         assert_eq!(run.read("model/merges.txt"), b"kept");
     }
 }
+
+#[test]
+#[cfg(not(feature = "mpi"))]
+fn a_build_without_mpi_refuses_to_be_one_of_several_ranks() {
+    let place = Place::new();
+    for launcher in ["PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"] {
+        place.refuses(&format!("{launcher}=4 train"), &["4 ranks", "--features mpi"]);
+    }
+    place.run(&format!("PMI_SIZE=1 SLURM_NTASKS=4 train {MICRO} --device cpu"));
+}
+
+#[test]
+fn one_rank_through_nccl_has_the_bits_of_a_plain_run() {
+    if !has_simulator() {
+        return;
+    }
+    let (place, flags) = (Place::new(), "--device cuda --precision fp16 --clip 0");
+    let plain = place.train(flags);
+    for shard in ["", "--shard"] {
+        let run = place
+            .run(&format!("HALFSTEP_NCCL=require train --data text.txt {MICRO} {flags} {shard}"));
+        assert!(run.summary()["carrier"].as_str().unwrap().starts_with("NCCL"));
+        assert!(run.column("loss") == plain.column("loss") && run.bits().1 == plain.bits().1);
+    }
+}

@@ -16,6 +16,8 @@ mod modules;
 mod ops;
 mod optimizer;
 mod published;
+#[cfg(feature = "mpi")]
+mod ranks;
 mod recipes;
 mod recompute;
 mod report;

@@ -13,10 +13,11 @@ use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Hardware")]
 pub struct Flags {
-    /// auto, cpu, cuda or cuda:N
+    /// auto, cpu, cuda or cuda:N. Among ranks, auto and cuda take the GPU of the local rank
+
     #[arg(long, default_value = "auto", value_parser = choice)]
     device: Choice,
-    /// CPU threads [default: the cores that the process may use]
+    /// CPU threads [default: the cores that the process may use, or a rank's share of them]
     #[arg(long)]
     threads: Option<usize>,
 }
@@ -51,14 +52,15 @@ impl Flags {
     pub fn open(&self) -> Result<Device> {
         let device = self.choose()?.unwrap_or_else(|| {
             static SAID: Once = Once::new();
-            Device::cuda(0)
+            Device::own_gpu()
                 .inspect_err(|why| SAID.call_once(|| say!("Using the CPU. {why}")))
                 .unwrap_or(Device::Cpu)
         });
         device.synchronize()?;
         if device == Device::Cpu && sysinfo::IS_SUPPORTED_SYSTEM {
             let memory = RefreshKind::nothing().with_memory(MemoryRefreshKind::everything());
-            let bytes = free_memory(&System::new_with_specifics(memory));
+            let bytes = free_memory(&System::new_with_specifics(memory))
+                / halfstep::ranks::local_count() as u64;
             device.limit_memory(bytes.try_into().unwrap_or(usize::MAX))?;
         } else {
             // The next run of a sweep must not inherit this one's `--memory`.

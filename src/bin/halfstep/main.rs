@@ -1,18 +1,22 @@
 //! The `halfstep` command. It uses the library through its public API alone.
 
-/// `eprintln!`, without its panic when the stream is closed.
+/// `eprintln!` on rank 0, without its panic when the stream is closed.
 macro_rules! say {
     ($($words:tt)*) => {{
         use std::io::Write;
-        _ = writeln!(std::io::stderr(), $($words)*);
+        if halfstep::ranks::rank() == 0 {
+            _ = writeln!(std::io::stderr(), $($words)*);
+        }
     }};
 }
 
-/// `println!`, without its panic when the stream is closed.
+/// `println!` on rank 0, without its panic when the stream is closed.
 macro_rules! show {
     ($($words:tt)*) => {{
         use std::io::Write;
-        _ = writeln!(std::io::stdout(), $($words)*);
+        if halfstep::ranks::rank() == 0 {
+            _ = writeln!(std::io::stdout(), $($words)*);
+        }
     }};
 }
 
@@ -27,15 +31,18 @@ mod hardware;
 mod hub;
 mod plan;
 mod profile;
+mod projection;
 mod quantize;
 mod source;
 mod sweep;
 mod train;
 
 use std::ffi::OsString;
+use std::io::Write;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
+use halfstep::ranks;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 /// Trains GPTs in mixed precision, on an NVIDIA GPU or on the CPU
@@ -92,7 +99,11 @@ fn bar(len: usize, counter: &str) -> ProgressBar {
 
 /// The command line, with the keys of its TOML file before it, and `last` after it.
 fn command(last: &[OsString]) -> anyhow::Result<Command> {
-    let words = match Cli::parse().command {
+    let parsed = match Cli::try_parse() {
+        Err(error) if ranks::count() > 1 && error.use_stderr() => return Err(train::cause(&error)),
+        parsed => parsed.unwrap_or_else(|error| error.exit()),
+    };
+    let words = match parsed.command {
         Command::Train(flags) => flags.words_in_file()?,
         Command::Profile(flags) => flags.train.words_in_file()?,
         Command::Plan(flags) => flags.train.words_in_file()?,
@@ -108,11 +119,24 @@ fn command(last: &[OsString]) -> anyhow::Result<Command> {
     Ok(Cli::try_parse_from(all).map_err(|error| train::cause(&error))?.command)
 }
 
+/// Joins the ranks first, so that none waits for one whose command line is wrong.
+fn start() -> anyhow::Result<Command> {
+    ranks::join()?;
+    let command = train::together(command(&[]))?;
+    let trains = matches!(command, Command::Train(_) | Command::Compare(_) | Command::Sweep(_));
+    let alone = "only train, compare and sweep run on several ranks; start this without a launcher";
+    train::together(if trains || ranks::count() == 1 {
+        Ok(command)
+    } else {
+        Err(anyhow::anyhow!(alone))
+    })
+}
+
 fn main() -> ExitCode {
     // A write past the limit on a file's size is then an error like a full disk, and not the end.
     #[cfg(unix)]
     signal_hook::flag::register(signal_hook::consts::SIGXFSZ, Default::default()).ok();
-    let outcome = command(&[]).map_err(Failure::Input).and_then(|command| match command {
+    let outcome = start().map_err(Failure::Input).and_then(|command| match command {
         Command::Train(flags) => train::run(*flags),
         Command::Generate(flags) => generate::run(&flags),
         Command::Eval(flags) => eval::run(&flags),
@@ -131,6 +155,16 @@ fn main() -> ExitCode {
         Err(Failure::Input(error)) => (error, 2),
         Err(Failure::Run(error)) => (error, 1),
     };
-    say!("error: {error:#}");
+    // Rank 0 tells of what befell all.
+    match (ranks::rank(), error.downcast_ref()) {
+        (0, _) | (_, Some(halfstep::Error::Ranks(_) | halfstep::Error::Diverged(_))) => {
+            say!("error: {error:#}")
+        }
+        // In one write, since other ranks may be telling theirs.
+        (rank, _) => {
+            _ = std::io::stderr()
+                .write_all(format!("error: on rank {rank}: {error:#}\n").as_bytes())
+        }
+    }
     ExitCode::from(status)
 }

@@ -8,6 +8,7 @@ use halfstep::lab::{self, Bound, Run};
 use halfstep::optim::Captured;
 use serde_json::{Value, json};
 
+use crate::projection::{self, Measured};
 use crate::train::{self, Budget, Setup};
 use crate::{Failure, hardware};
 
@@ -26,6 +27,8 @@ pub struct Flags {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
+    projection: projection::Flags,
+    #[command(flatten)]
     pub train: train::Flags,
 }
 
@@ -34,16 +37,20 @@ pub fn run(mut flags: Flags) -> Result<(), Failure> {
     let start = Instant::now();
     (flags.train.out, flags.train.resume) = (None, false);
     let mut setup = Setup::new(flags.train).map_err(Failure::Input)?;
-    let report = measure(&mut setup, start.elapsed(), flags.price).map_err(Failure::Run)?;
+    let (mut report, measured) =
+        measure(&mut setup, start.elapsed(), flags.price).map_err(Failure::Run)?;
+    let projection = flags.projection.project(&measured);
     if flags.json {
+        report["projection"] = json!(projection);
         show!("{report:#}")
     } else {
-        show!("{}\n\n{}", hardware::summary(&report), table(&report))
+        show!("{}\n\n{}", hardware::summary(&report), table(&report));
+        projection.inspect(|rows| show!("\n{}", projection::table(rows)));
     }
     Ok(())
 }
 
-fn measure(setup: &mut Setup, starting: Duration, price: Option<f64>) -> Result<Value> {
+fn measure(setup: &mut Setup, starting: Duration, price: Option<f64>) -> Result<(Value, Measured)> {
     let Setup { flags, model, optimizer, batches, eval_every, savings, needs, has_graph, .. } =
         setup;
     let (device, steps) = (model.device(), f64::from(flags.steps));
@@ -135,7 +142,19 @@ fn measure(setup: &mut Setup, starting: Duration, price: Option<f64>) -> Result<
         "settings": flags,
     });
     figures.as_object().into_iter().flatten().for_each(|(key, value)| report[key] = value.clone());
-    Ok(report)
+    let backward =
+        profile.phases.iter().filter(|row| ["backward", "recompute"].contains(&&*row.name));
+    let learnt = model.parameters().into_iter().filter(|x| !x.is_frozen());
+    let measured = Measured {
+        step_s: each,
+        backward_s: backward.map(|row| row.seconds).sum::<f64>() / flags.accumulate as f64,
+        tokens: batches.tokens_per_step() as f64,
+        learnt: learnt.map(|x| x.value().len() as f64).sum(),
+        wire_bytes: flags.reduce_dtype.dtype().size() as f64,
+        optimizer_bytes: optimizer.state_bytes(),
+        shards: flags.shard,
+    };
+    Ok((report, measured))
 }
 
 fn table(report: &Value) -> String {

@@ -51,8 +51,9 @@ pub fn compare(mut flags: Flags) -> Result<(), Failure> {
 }
 
 pub fn run(title: &str, flags: Flags) -> Result<(), Failure> {
-    let sweep = checked(title, &flags).map_err(Failure::Input)?;
-    let folder = Folder::create(flags.train.out.clone()).map_err(Failure::Input)?;
+    let sweep = train::together(checked(title, &flags)).map_err(Failure::Input)?;
+    let folder =
+        train::together(Folder::create(flags.train.out.clone())).map_err(Failure::Input)?;
     let all = || {
         let table = sweep.in_folder(&folder.path).run(|trial, run| {
             let folder = Folder::create(trial.folder.clone())?;

@@ -22,7 +22,7 @@ const COLOURS: [u32; 12] = [
 ];
 
 /// The metrics that have a title, and whether each is a share, whose axis shows 0 to 1% at least.
-const KNOWN: [(&str, &str, bool); 12] = [
+const KNOWN: [(&str, &str, bool); 14] = [
     ("loss", "Loss", false),
     ("val_loss", "Validation loss", false),
     ("grad_norm", "Gradient norm", false),
@@ -35,6 +35,8 @@ const KNOWN: [(&str, &str, bool); 12] = [
     ("lr", "Learning rate", false),
     ("step_ms", "Milliseconds a step", false),
     ("data_ms", "Milliseconds of waiting for data", false),
+    ("comm_ms", "Milliseconds of communication that backward did not hide", false),
+    ("wait_ms", "Milliseconds of waiting for the slowest rank", false),
 ];
 
 /// The steps, the mean, the least and the greatest of some neighbouring points.

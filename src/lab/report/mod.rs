@@ -16,6 +16,9 @@ use crate::{Error, Result};
 const DETAIL_BYTES: usize = 2_500_000;
 
 pub(super) fn write(file: &Path, page: Markup) -> Result<()> {
+    if crate::ranks::rank() > 0 {
+        return Ok(());
+    }
     fs::write(file, page.into_string()).map_err(|error| Error::file(file, error))
 }
 

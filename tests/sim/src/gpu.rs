@@ -28,6 +28,8 @@ pub struct Gpu {
     pub l2_cache: u32,
     /// As `cuDriverGetVersion` gives it: 12020 is CUDA 12.2.
     pub driver: u32,
+    /// How many such cards the driver shows. A process can open one of them.
+    pub count: i32,
     /// Seeds the order of blocks and warps.
     pub seed: u64,
     pub rule: Rule,
@@ -60,6 +62,7 @@ impl Gpu {
             max_shared: shared_kb << 10,
             l2_cache: l2_mb << 20,
             driver: 13000,
+            count: 1,
             seed: 0,
             rule,
             counts: None,
@@ -72,6 +75,7 @@ impl Gpu {
         let counts = env::var_os("HALFSTEP_SIM_COUNTS").filter(|path| !path.is_empty());
         Ok(Gpu {
             counts: counts.map(|path| Log::open(path.as_ref())).transpose()?,
+            count: setting("HALFSTEP_SIM_GPUS", gpu.count)?,
             driver: setting("HALFSTEP_SIM_DRIVER", gpu.driver)?,
             memory: setting("HALFSTEP_SIM_MEMORY", gpu.memory)?,
             wrong: env::var("HALFSTEP_SIM_WRONG").ok().filter(|part| !part.is_empty()),

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use halfstep::models::LanguageModel;
-use halfstep::{Result, eval_mode, no_grad};
+use halfstep::{Result, eval_mode, no_grad, ranks};
 
 use super::Tokens;
 
@@ -46,11 +46,12 @@ impl Windows<'_> {
         Ok(no_grad(|| eval_mode(|| model.loss(&ids, &next)))?.item()? * counted as f64)
     }
 
-    /// The mean, if any target counts. `progress` is called after each group.
+    /// The mean, if any target counts. The ranks take turns at the groups, and `progress` is called after each.
     pub fn loss(&self, model: &dyn LanguageModel, progress: impl Fn()) -> Result<Option<f64>> {
-        let totals =
-            (0..self.groups()).map(|group| self.total(model, group).inspect(|_| progress()));
-        let (total, counted) = (totals.sum::<Result<f64>>()?, self.counted());
+        let totals = (ranks::rank()..self.groups())
+            .step_by(ranks::count())
+            .map(|group| self.total(model, group).inspect(|_| progress()));
+        let (total, counted) = (ranks::sum(totals.sum::<Result<f64>>()?)?, self.counted());
         Ok((counted > 0).then(|| total / counted as f64))
     }
 }

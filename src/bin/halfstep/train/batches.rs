@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use halfstep::data::Prefetch;
 use halfstep::models::LanguageModel;
 use halfstep::ops::CrossEntropy;
-use halfstep::{Device, Tensor};
+use halfstep::{Device, Tensor, ranks};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
@@ -38,9 +38,11 @@ impl Batches {
         let split = tokens.len - held_out;
         let (rows, unit) = match order {
             Order::Random => (1, "window"),
-            Order::Sequential => (batch * accumulate, "sequential step"),
+            Order::Sequential => {
+                (batch as u128 * accumulate as u128 * ranks::count() as u128, "sequential step")
+            }
         };
-        let needed = rows as u128 * context as u128 + 1;
+        let needed = rows * context as u128 + 1;
         ensure!(
             split as u128 >= needed,
             "too short: {split} training tokens, where one {unit} at a context of {context} needs {needed}"
@@ -54,8 +56,13 @@ impl Batches {
         Ok(Self { tokens, split, batch, context, accumulate, order, seed })
     }
 
+    /// Of a step, on all ranks together.
+    pub fn rows(&self) -> usize {
+        self.batch * self.accumulate * ranks::count()
+    }
+
     pub fn tokens_per_step(&self) -> u64 {
-        self.batch as u64 * self.accumulate as u64 * self.context as u64
+        self.rows() as u64 * self.context as u64
     }
 
     /// The first token, which any sample may start from.
@@ -63,23 +70,22 @@ impl Batches {
         self.tokens.ids(0..1).sum()
     }
 
-    /// The micro-batches of a step, counted from 0. Their rows depend on the seed and the step
-    /// alone, not on how they are split into micro-batches.
+    /// This rank's micro-batches of a step, counted from 0. The step's rows depend on the seed and the step
+    /// alone, not on how they are split into ranks and micro-batches.
     fn step(&self, step: u32) -> halfstep::Result<Vec<Micro>> {
         let mut random = ChaCha8Rng::seed_from_u64(self.seed);
         // The library's draws take the streams from 0 up.
         random.set_stream(!u64::from(step));
-        let (rows, mut row) = (self.batch * self.accumulate, 0);
-        let mut next_start = move || match self.order {
+        let (rows, mut row) = (self.rows(), 0);
+        let next_start = move || match self.order {
             Order::Random => {
                 // A window that lies inside a prompt would teach nothing.
-                let counts =
-                    |start: usize| self.tokens.counted(start + 1..start + 1 + self.context) > 0;
+
                 let draws =
                     std::iter::repeat_with(|| random.random_range(0..self.split - self.context));
                 draws
                     .enumerate()
-                    .find(|&(tries, start)| counts(start) || tries == 10_000)
+                    .find(|&(tries, start)| self.counted(start) > 0 || tries == 10_000)
                     .map_or(0, |x| x.1)
             }
             Order::Sequential => {
@@ -88,18 +94,22 @@ impl Batches {
                 (step as usize % steps_per_pass * rows + row - 1) * self.context
             }
         };
-        let micro_batch = move |_| {
-            let starts: Vec<_> = (0..self.batch).map(|_| next_start()).collect();
-            self.tokens.rows(&starts, self.context, Device::Cpu)
-        };
-        let all = (0..self.accumulate).map(micro_batch).collect::<halfstep::Result<Vec<_>>>()?;
-        let total = all.iter().map(|(_, counted)| counted).sum::<usize>().max(1);
-        let len = usize::from(self.tokens.has_prompts && self.accumulate > 1);
-        let weighed = |([ids, targets], counted): ([Tensor; 2], usize)| {
-            let weight = [(counted * self.accumulate) as f32 / total as f32];
+        let starts: Vec<_> = std::iter::repeat_with(next_start).take(rows).collect();
+        let total = starts.iter().map(|&start| self.counted(start)).sum::<usize>().max(1);
+        let all = starts.chunks(self.batch);
+        let (micro_batches, len) =
+            (all.len(), usize::from(self.tokens.has_prompts && all.len() > 1));
+        let weighed = |starts| {
+            let ([ids, targets], counted) = self.tokens.rows(starts, self.context, Device::Cpu)?;
+            let weight = [(counted * micro_batches) as f32 / total as f32];
             Ok([ids, targets, Tensor::from_slice(&weight[..len], &[len], Device::Cpu)?])
         };
-        all.into_iter().map(weighed).collect()
+        all.skip(ranks::rank() * self.accumulate).take(self.accumulate).map(weighed).collect()
+    }
+
+    /// The targets that count in the row from `start`.
+    fn counted(&self, start: usize) -> usize {
+        self.tokens.counted(start + 1..start + 1 + self.context)
     }
 
     /// Those of some steps, loaded ahead.

@@ -54,7 +54,7 @@ impl Budget<'_> {
         let mut optimizer = optimizer(&*model, flags, savings)?;
         let shape = [batch, flags.context.unwrap_or(1)];
         let ids = || Tensor::zeros(&shape, DType::I64, device);
-        let weights = usize::from(flags.accumulate > 1);
+        let weights = usize::from(flags.accumulate * halfstep::ranks::count() > 1);
         let micro = || Ok([ids()?, ids()?, Tensor::zeros(&[weights], DType::F32, device)?]);
         // More micro-batches take more room for their ids, and no more for the rest.
         let (taken, each) = (flags.accumulate.min(2), memory::needs(device, || micro().map(drop))?);
@@ -125,12 +125,9 @@ impl Budget<'_> {
         } else if flags.memory.is_some() {
             cures.push(format!("--memory {}KiB", least.reserved.div_ceil(1024)));
         }
-        // A resumed run cannot change its batch.
-        let tries = if flags.resume { 0 } else { 2 };
+
         let savings = if flags.memory.is_some() { [most, most] } else { [asked, most] };
-        for (savings, with) in
-            savings.into_iter().zip([String::new(), format!(" {all}")]).take(tries)
-        {
+        for (savings, with) in savings.into_iter().zip([String::new(), format!(" {all}")]) {
             let accumulate = |rows: usize| flags.accumulate * (batch / rows);
             let fits = |&rows: &usize| {
                 let mut split = flags.clone();

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::builder::BoolishValueParser;
 use clap::{ArgAction, CommandFactory, Parser, ValueEnum};
-use halfstep::{LossScale, Precision};
+use halfstep::{DType, LossScale, Precision};
 use serde::{Serialize, Serializer};
 
 use crate::data::text;
@@ -60,7 +60,7 @@ pub struct Flags {
     /// Where each row starts
     #[arg(long, default_value = "random", ignore_case = true, help_heading = "Data")]
     pub order: Order,
-    /// Rows per micro-batch [default: the preset's, or 4 with --from]
+    /// Rows per micro-batch, on each rank [default: the preset's, or 4 with --from]
     #[arg(long, value_parser = size, help_heading = "Data")]
     pub batch: Option<usize>,
     /// Tokens per row [default: the preset's, or with --from the model's up to 256]
@@ -120,6 +120,13 @@ pub struct Flags {
     #[arg(long, value_name = "SIZE", value_parser = bytes, help_heading = "Memory")]
     pub memory: Option<usize>,
 
+    /// Keep and update on each rank only its part of the optimizer's state and of the summed gradients
+    #[arg(long, help_heading = "Ranks")]
+    pub shard: bool,
+    /// The format in which gradients go between ranks
+    #[arg(long, default_value = "fp32", ignore_case = true, help_heading = "Ranks")]
+    pub reduce_dtype: Wire,
+
     /// Steps between validations; 0 for only at the end [default: a tenth of the steps]
     #[arg(long, help_heading = "Output")]
     pub eval_every: Option<u32>,
@@ -175,6 +182,19 @@ pub enum Curve {
 pub enum Recompute {
     None,
     All,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Wire {
+    Fp32,
+    Bf16,
+}
+
+impl Wire {
+    pub fn dtype(self) -> DType {
+        if self == Self::Bf16 { DType::BF16 } else { DType::F32 }
+    }
 }
 
 /// A flag that a file's key or a sweep can also turn off, as `--flag=false`.

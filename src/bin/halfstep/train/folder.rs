@@ -1,9 +1,10 @@
-//! A run's folder.
+//! A run's folder, which only rank 0 looks at or writes.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use halfstep::ranks;
 use serde_json::Value;
 
 /// The version of the layout of the folder and its files.
@@ -27,7 +28,7 @@ impl Folder {
     /// Fails if a run in `path` would overwrite anything but a run that it `resumes`.
     pub fn check_free(path: &Path, resumes: bool) -> Result<()> {
         let has_checkpoints = path.join(CHECKPOINTS).exists();
-        if resumes && (has_checkpoints || path.join(METRICS).exists()) {
+        if ranks::rank() > 0 || resumes && (has_checkpoints || path.join(METRICS).exists()) {
             return Ok(());
         }
         let or = if has_checkpoints { ", or go on with it by train --resume" } else { "" };
@@ -45,6 +46,9 @@ impl Folder {
     pub fn create(path: Option<PathBuf>) -> Result<Self> {
         let (given, path) =
             (path.is_some(), path.map_or_else(|| halfstep::lab::new_folder("runs"), Ok)?);
+        if ranks::rank() > 0 {
+            return Ok(Self { path, made: Vec::new() });
+        }
         let new = path.ancestors().filter(|&folder| !folder.exists() || (!given && folder == path));
         let made = new.map(Path::to_owned).collect();
         fs::create_dir_all(&path)
@@ -61,10 +65,13 @@ impl Folder {
     }
 
     pub fn has_model(&self) -> bool {
-        self.path.join(MODEL).exists()
+        ranks::rank() == 0 && self.path.join(MODEL).exists()
     }
 
     pub fn summarise(&self, mut summary: Value) -> Result<()> {
+        if ranks::rank() > 0 {
+            return Ok(());
+        }
         summary["format_version"] = FORMAT_VERSION.into();
         let path = self.path.join(SUMMARY);
         fs::write(&path, format!("{summary:#}\n")).with_context(|| path.display().to_string())
@@ -72,6 +79,9 @@ impl Folder {
 
     /// As [`write_whole`], after removing what a killed run left.
     pub fn replace(&self, name: &str, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+        if ranks::rank() > 0 {
+            return Ok(());
+        }
         let whole = self.path.join(name);
         _ = fs::remove_dir_all(whole.with_extension("partial"));
         write_whole(&whole, write)

@@ -8,80 +8,45 @@ use halfstep::checkpoint::{Checkpoints, Signals};
 use halfstep::lab::Run;
 use halfstep::models::LanguageModel;
 use halfstep::optim::Optimizer;
-use serde_json::{Value, json};
+use halfstep::ranks;
 
 use super::flags::{Curve, Flags};
 use super::{Setup, Totals};
 
 const INTERVAL: Duration = Duration::from_secs(600);
 
-/// Settings that change no bit of the training, or that something else stands for.
-const FREE: [&str; 16] = [
-    "eval_every",
-    "checkpoint_every",
-    "resume",
-    "watch",
-    "tensorboard",
-    "sample",
-    "recompute",
-    "offload",
-    "memory",
-    "data",
-    "from",
-    "model",
-    "layers",
-    "heads",
-    "width",
-    "qk_layernorm",
+/// Settings that a resumed run may change.
+const FREE: [&str; 8] = [
+    "--eval-every",
+    "--checkpoint-every",
+    "--resume",
+    "--watch",
+    "--shard",
+    "--reduce-dtype",
+    "--batch",
+    "--accumulate",
 ];
 
 pub struct Keeper {
     checkpoints: Checkpoints,
     signals: Signals,
-    last: Instant,
-}
-
-/// Of a model folder's weights.
-fn checksum(folder: &Path) -> std::io::Result<u32> {
-    let mut files =
-        folder.read_dir()?.map(|file| Ok(file?.path())).collect::<std::io::Result<Vec<_>>>()?;
-    files.retain(|path| path.extension().is_some_and(|end| end == "safetensors"));
-    files.sort();
-    let mut sum = crc32c::Crc32cWriter::new(std::io::sink());
-    for path in files {
-        std::io::copy(&mut std::fs::File::open(path)?, &mut sum)?;
-    }
-    Ok(sum.crc32c())
+    /// When the clock asks for the next checkpoint.
+    due: Instant,
 }
 
 impl Keeper {
-    pub fn open(folder: &Path, setup: &Setup) -> Result<Self> {
-        let (tokens, config) = (&setup.batches.tokens, setup.model.config());
-        let ([layers, width, _], mut checkpoints) = (config.shape(), Checkpoints::open(folder)?);
-        let Value::Object(settings) = json!(setup.flags) else {
-            unreachable!("flags are a struct")
-        };
-        for (key, value) in settings.iter().filter(|(key, _)| !FREE.contains(&key.as_str())) {
+    pub fn open(folder: &Path, Setup { flags, settings, batches, .. }: &Setup) -> Result<Self> {
+        let rows = "the global batch (--batch × --accumulate × ranks)";
+        let mut checkpoints = Checkpoints::open(folder)?.setting(rows, batches.rows());
+        for (name, value) in settings.iter().filter(|(name, _)| !FREE.contains(&name.as_str())) {
             // At a constant rate, a run can be made longer.
-            if key != "steps" || setup.flags.schedule == Curve::Cosine {
-                checkpoints = checkpoints.setting(&format!("--{}", key.replace('_', "-")), value);
+            if name != "--steps" || flags.schedule == Curve::Cosine {
+                checkpoints = checkpoints.setting(name, value);
             }
         }
-        let Value::Object(model) = config.to_json() else { unreachable!("a config is an object") };
-        let checkpoints = model.iter().fold(checkpoints, |all, (key, value)| {
-            all.setting(&format!("the model's {key}"), value)
-        });
-        let checkpoints =
-            checkpoints.setting("--layers", layers).setting("--width", width).setting(
-                "--data",
-                format!("{} tokens with the checksum {:08x}", tokens.len, tokens.checksum),
-            );
-        let checkpoints = match &setup.base {
-            Some(base) => checkpoints
-                .setting("--from", format!("weights with the checksum {:08x}", checksum(base)?)),
-            None => checkpoints,
-        };
-        Ok(Self { checkpoints, signals: Signals::catch()?, last: Instant::now() })
+        // A rank that dies takes the others with it, and none can save then. So a job saves its first step.
+        let due = Instant::now() + if ranks::count() > 1 { Duration::ZERO } else { INTERVAL };
+        Ok(Self { checkpoints, signals: Signals::catch()?, due })
     }
 
     /// Goes back to the newest whole checkpoint, and says whether there was one.
@@ -119,14 +84,15 @@ impl Keeper {
         (optimizer, run): (&mut Optimizer, &mut Run),
         totals: &mut Totals,
     ) -> Result<Option<u8>> {
-        let (step, signal) = (totals.steps, self.signal());
-        let is_last = step == flags.steps;
-        let is_due = flags
-            .checkpoint_every
-            .map_or(self.last.elapsed() >= INTERVAL, |every| step.is_multiple_of(every));
+        let (step, is_last) = (totals.steps, totals.steps == flags.steps);
+        let is_due = match flags.checkpoint_every {
+            Some(every) => step.is_multiple_of(every),
+            None => ranks::gather(&(Instant::now() >= self.due))?[0],
+        };
+        let signal = self.signal();
         if is_due || is_last || signal.is_some() {
             self.checkpoints.save(step.into(), model, &mut [optimizer, run, totals])?;
-            self.last = Instant::now();
+            self.due = Instant::now() + INTERVAL;
         }
         if is_last || signal.is_some() {
             self.checkpoints.wait()

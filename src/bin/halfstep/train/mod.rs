@@ -7,6 +7,7 @@ mod folder;
 mod keeper;
 mod progress;
 mod setup;
+mod team;
 
 use std::time::Instant;
 
@@ -18,11 +19,13 @@ pub use folder::{Folder, REPORT, TRACE, write_whole};
 use halfstep::lab::{Finding, Run};
 use halfstep::models::{Generator, Sampling};
 use halfstep::optim::Captured;
+use halfstep::ranks;
 use keeper::Keeper;
 use progress::Progress;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 pub use setup::{Plan, Setup};
+pub use team::together;
 
 use crate::data::text;
 use crate::{Failure, hardware};
@@ -44,9 +47,10 @@ pub struct Totals {
 
 pub fn run(flags: Flags) -> Result<(), Failure> {
     let mut setup = Setup::new(flags).map_err(Failure::Input)?;
-    let folder = Folder::create(setup.flags.out.clone()).map_err(Failure::Input)?;
+    let folder = together(Folder::create(setup.flags.out.clone())).map_err(Failure::Input)?;
     let mut totals = Totals::default();
-    let (mut keeper, mut run) = open(&mut setup, &folder, &mut totals).map_err(Failure::Input)?;
+    let (mut keeper, mut run) =
+        together(open(&mut setup, &folder, &mut totals)).map_err(Failure::Input)?;
     let outcome = record(&mut setup, &folder, &mut run, &mut totals, Some(&mut keeper))
         .inspect_err(|error| run.fail(error));
     let reported = run.finish();
@@ -77,7 +81,7 @@ pub fn run(flags: Flags) -> Result<(), Failure> {
 
 /// Takes the folder, and with `--resume` goes back to its checkpoint.
 fn open(setup: &mut Setup, folder: &Folder, totals: &mut Totals) -> Result<(Keeper, Run)> {
-    let (mut keeper, name) = (Keeper::open(&folder.path, setup)?, folder.path.display());
+    let (mut keeper, name) = (together(Keeper::open(&folder.path, setup))?, folder.path.display());
     let run = Run::new(name.to_string()).watch(setup.flags.watch);
     let run = if setup.flags.tensorboard { run.tensorboard() } else { run };
     if !setup.flags.resume {
@@ -105,13 +109,16 @@ pub fn record(
     totals: &mut Totals,
     keeper: Option<&mut Keeper>,
 ) -> Result<Option<u8>> {
-    let mut outcome = train(setup, run, totals, keeper);
+    let (mut outcome, mut each) = (train(setup, run, totals, keeper), Vec::new());
     if totals.steps == 0 {
         return outcome;
-    } else if let Ok(None) = outcome {
+    } else if outcome.is_ok() && ranks::count() > 1 {
+        outcome = team::summary(setup, totals).map(|all| each = all).and(outcome);
+    }
+    if let Ok(None) = outcome {
         outcome = save(setup, folder).map(|()| None);
     }
-    let summary = summary(setup, totals, run.findings(), outcome.as_ref().err());
+    let summary = summary(setup, totals, run.findings(), each, outcome.as_ref().err());
     let written = summary.and_then(|json| folder.summarise(json));
     let signal = outcome.and_then(|signal| written.map(|()| signal))?;
     if totals.skipped > 0 {
@@ -152,7 +159,8 @@ fn train(
     totals: &mut Totals,
     mut keeper: Option<&mut Keeper>,
 ) -> Result<Option<u8>> {
-    let Setup { flags, model, optimizer, batches, eval_every, savings, has_graph, .. } = setup;
+    let Setup { flags, model, optimizer, batches, eval_every, savings, has_graph, carrier, .. } =
+        setup;
     let (device, parameters) = (model.device(), model.config().parameter_count());
     let learnt = model.parameters().into_iter().filter(|x| !x.is_frozen());
     let of = flags
@@ -164,6 +172,13 @@ fn train(
         flags.precision(),
         device.describe()?
     );
+    if let Some(carrier) = carrier {
+        say!(
+            "Ranks: {}, with {} rows a step in all. Gradients go through {carrier}",
+            ranks::count(),
+            batches.rows()
+        );
+    }
     if flags.memory.is_some() {
         let and = if savings.optimizer {
             format!(", and the optimizer and {} blocks are offloaded", savings.offloaded)
@@ -225,6 +240,7 @@ fn summary(
     setup: &Setup,
     totals: &Totals,
     findings: &[Finding],
+    each_rank: Vec<Value>,
     error: Option<&anyhow::Error>,
 ) -> Result<Value> {
     let device = setup.model.device();
@@ -241,6 +257,10 @@ fn summary(
         "peak_bytes": totals.peak_bytes,
         "reserved_bytes": memory.reserved,
         "saved_bytes": totals.saved_bytes,
+        "optimizer_bytes": setup.optimizer.state_bytes(),
+        "ranks": ranks::count(),
+        "each_rank": each_rank,
+        "carrier": setup.carrier,
         "savings": setup.savings,
         "settings": setup.flags,
     });
@@ -252,7 +272,10 @@ fn summary(
 
 fn sample(setup: &Setup, keeper: &Keeper) -> Result<()> {
     let Setup { flags, model, optimizer, batches, sample: count, .. } = setup;
-    let Some(tokenizer) = setup.files.tokenizer()?.filter(|_| *count > 0) else { return Ok(()) };
+    let Some(tokenizer) = setup.files.tokenizer()?.filter(|_| *count > 0 && ranks::rank() == 0)
+    else {
+        return Ok(());
+    };
     let (mut ids, mut generator) = (vec![batches.first_token()], Generator::new(&**model, 1));
     let sampling = Sampling::new(*count).temperature(SAMPLE_TEMPERATURE).seed(flags.seed);
     generator.add(&ids, &sampling.vocabulary(tokenizer.vocabulary()))?;

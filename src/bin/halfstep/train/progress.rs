@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use halfstep::lab::Finding;
 use halfstep::optim::Step;
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 
 /// The longest silence where there is no bar.
 const QUIET: Duration = Duration::from_secs(10);
@@ -22,6 +22,9 @@ impl Progress {
             .with_style(style.expect("a fixed template"))
             .with_position(done.into());
         bar.reset_eta();
+        if halfstep::ranks::rank() > 0 {
+            bar.set_draw_target(ProgressDrawTarget::hidden());
+        }
         Self { bar: bar.with_finish(ProgressFinish::AndClear), steps, last_line: Instant::now() }
     }
 

@@ -1,5 +1,6 @@
 //! Everything before step 1: defaults, checks of the input, the model and its optimizer.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -7,20 +8,22 @@ use anyhow::{Context, Result, ensure};
 use halfstep::memory::{Memory, Savings};
 use halfstep::models::{Config, GptConfig, LanguageModel};
 use halfstep::optim::{AdamW, Optimizer, Schedule};
-use halfstep::{Device, LossScale};
+use halfstep::{Device, LossScale, ranks};
+use serde_json::{Value, json};
 
 use super::batches::Batches;
 use super::budget::Budget;
 use super::flags::{Curve, Flags, Preset};
 use super::folder::Folder;
+use super::team;
 use crate::data::{Corpus, Files};
 use crate::source;
 
 pub struct Setup {
     /// With every default filled in.
     pub flags: Flags,
-    /// The folder of `--from`.
-    pub base: Option<PathBuf>,
+    /// What the run is made of, by the names that messages use.
+    pub settings: BTreeMap<String, String>,
     pub model: Box<dyn LanguageModel>,
     pub optimizer: Optimizer,
     pub batches: Arc<Batches>,
@@ -31,6 +34,8 @@ pub struct Setup {
     /// At the peak of a dry run.
     pub needs: Memory,
     pub has_graph: bool,
+    /// Of the gradients between ranks.
+    pub carrier: Option<String>,
 }
 
 /// Settings and data that have been checked, before any weight is made.
@@ -46,8 +51,70 @@ pub struct Plan {
     needs: Memory,
 }
 
+/// Flags that each rank may have its own of, or that something else stands for.
+const OWN: [&str; 12] = [
+    "tensorboard",
+    "sample",
+    "recompute",
+    "offload",
+    "memory",
+    "data",
+    "from",
+    "model",
+    "layers",
+    "heads",
+    "width",
+    "qk_layernorm",
+];
+
+/// Of a model folder's weights.
+fn checksum(folder: &Path) -> std::io::Result<u32> {
+    let mut files =
+        folder.read_dir()?.map(|file| Ok(file?.path())).collect::<std::io::Result<Vec<_>>>()?;
+    files.retain(|path| path.extension().is_some_and(|end| end == "safetensors"));
+    files.sort();
+    let mut sum = crc32c::Crc32cWriter::new(std::io::sink());
+    for path in files {
+        std::io::copy(&mut std::fs::File::open(path)?, &mut sum)?;
+    }
+    Ok(sum.crc32c())
+}
+
 impl Plan {
-    pub fn new(mut flags: Flags) -> Result<Self> {
+    /// It fails on all ranks if it does on any.
+    pub fn new(flags: Flags) -> Result<Self> {
+        team::together(Self::alone(flags))
+    }
+
+    fn settings(&self) -> Result<BTreeMap<String, String>> {
+        let (Value::Object(flags), Value::Object(model)) =
+            (json!(self.flags), self.config.to_json())
+        else {
+            unreachable!("both are structs")
+        };
+        let flags = flags.iter().filter(|(key, _)| !OWN.contains(&key.as_str()));
+        let flags =
+            flags.map(|(key, value)| (format!("--{}", key.replace('_', "-")), value.to_string()));
+        let model =
+            model.iter().map(|(key, value)| (format!("the model's {key}"), value.to_string()));
+        let (mut all, tokens) = (BTreeMap::from_iter(flags.chain(model)), &self.batches.tokens);
+        let [layers, width, _] = self.config.shape();
+        all.insert("--layers".into(), layers.to_string());
+        all.insert("--width".into(), width.to_string());
+        all.insert(
+            "--data".into(),
+            format!("{} tokens with the checksum {:08x}", tokens.len, tokens.checksum),
+        );
+        if let Some(base) = &self.base {
+            all.insert(
+                "--from".into(),
+                format!("weights with the checksum {:08x}", checksum(base)?),
+            );
+        }
+        Ok(all)
+    }
+
+    fn alone(mut flags: Flags) -> Result<Self> {
         ensure!(
             !flags.resume || flags.out.is_some(),
             "--resume needs --out, the folder of the run"
@@ -105,14 +172,19 @@ impl Plan {
 
 impl Setup {
     pub fn new(flags: Flags) -> Result<Self> {
-        let Plan { mut flags, base, config, batches, files, device, savings, needs } =
-            Plan::new(flags)?;
+        let plan = Plan::new(flags)?;
+        let settings = team::together(plan.settings())?;
+        let Plan { mut flags, base, config, batches, files, device, savings, needs } = plan;
+        let kind = if device == Device::Cpu { "cpu" } else { "cuda" };
+        let build = [("--device", kind), ("halfstep's version", env!("CARGO_PKG_VERSION"))];
+        ranks::require_same(settings.iter().map(|(name, x)| (&**name, &**x)).chain(build))?;
         device.reset_peaks()?;
         halfstep::seed(flags.seed);
-        let mut model = match &base {
-            Some(folder) => config.load(folder, device)?,
-            None => config.create(device)?,
+        let model = match &base {
+            Some(folder) => config.load(folder, device),
+            None => config.create(device),
         };
+        let mut model = team::together(model.map_err(Into::into))?;
         model.set_savings(savings);
         let optimizer = optimizer(&*model, &flags, savings)?;
         let eval_every = *flags.eval_every.get_or_insert((flags.steps / 10).max(1));
@@ -122,7 +194,7 @@ impl Setup {
         let has_graph = !savings.optimizer && needs.reserved <= device.memory()?.limit / 5 * 2;
         Ok(Self {
             flags,
-            base,
+            settings,
             model,
             optimizer,
             batches: Arc::new(batches),
@@ -132,6 +204,7 @@ impl Setup {
             savings,
             needs,
             has_graph,
+            carrier: ranks::carrier(device)?,
         })
     }
 }
@@ -185,7 +258,9 @@ pub fn optimizer(
         .schedule(schedule.warmup(flags.warmup.unwrap_or_default().into()))
         .clip_norm(flags.clip)
         .precision(flags.precision())
-        .offload(savings.optimizer);
+        .offload(savings.optimizer)
+        .shard(flags.shard)
+        .reduce_dtype(flags.reduce_dtype.dtype());
     if let Some(scale) = flags
         .loss_scale
         .filter(|&x| x != LossScale::Static(1.0) || flags.precision().loss_scale.is_some())

@@ -4,6 +4,7 @@ mod blas;
 mod event;
 mod graph;
 mod pinned;
+mod ring;
 mod stream;
 
 use std::collections::{BTreeMap, HashMap};
@@ -12,6 +13,7 @@ use std::sync::Arc;
 pub(crate) use blas::{Blas, Gemm, Matrix};
 pub use event::Event;
 pub use graph::{CaptureMode, Graph, GraphExec};
+pub(crate) use ring::{Collective, Element, Kind, Ring};
 pub use stream::Stream;
 
 use self::event::EventState;

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use super::graph::Capture;
-use super::{Device, Gemm, invalid_handle};
+use super::{Collective, Device, Gemm, invalid_handle};
 use crate::exec::Launch;
 use crate::log::Line;
 use crate::{Error, Result, Status};
@@ -37,6 +37,7 @@ pub(super) enum Work {
     },
     Launch(Launch),
     Gemm(Gemm),
+    Collective(Collective),
     /// Notes when the stream gets here.
     Stamp(Arc<OnceLock<Instant>>),
     Graph(Arc<[Work]>),
@@ -51,6 +52,7 @@ impl Work {
             Work::Pinned { size, to_host, .. } => {
                 Some(Line::Bytes(if *to_host { "to_pinned" } else { "from_pinned" }, *size))
             }
+            Work::Collective(call) => Some(Line::Bytes("collective", call.bytes)),
             Work::Launch(launch) => Some(Line::Launch(&launch.kernel.name)),
             Work::Graph(nodes) => Some(Line::GraphLaunch(nodes.iter().filter(is_kernel).count())),
             _ => None,
@@ -84,6 +86,14 @@ impl Device {
     pub fn synchronize(&mut self, stream: Stream) -> Result<()> {
         self.outside_capture(stream, "waiting for a stream")?;
         self.drain(stream)
+    }
+
+    /// Half the time it lets the stream run, so that a loop which polls comes to an end.
+    pub fn query(&mut self, stream: Stream) -> Result<()> {
+        if !self.queue(stream)?.work.is_empty() && self.random.bool() {
+            return Err(Status::NotReady.because("the stream has work left"));
+        }
+        self.synchronize(stream)
     }
 
     pub fn synchronize_all(&mut self) -> Result<()> {
@@ -137,6 +147,7 @@ impl Device {
                 let counts = launch.run(&self.global, self.random.u64(..), counting)?;
                 return self.log(Line::Kernel(&launch.kernel.name, &counts));
             }
+            Work::Collective(ref call) => return call.run(&mut self.global),
             Work::Graph(ref nodes) => return nodes.iter().try_for_each(|node| self.run(node)),
             Work::Upload(at, ref bytes) => {
                 self.global.slice(at, bytes.len()).map(|to| to.copy_from_slice(bytes))

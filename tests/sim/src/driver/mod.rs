@@ -7,6 +7,7 @@
 mod cublas;
 mod event;
 mod graph;
+mod nccl;
 mod nvml;
 mod tensor_map;
 
@@ -27,11 +28,14 @@ type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
 struct Driver {
     initialized: bool,
     retains: usize,
+    /// Of the card whose context is retained.
+    ordinal: i32,
     device: Device,
 }
 
 static DRIVER: LazyLock<Result<Mutex<Driver>>> = LazyLock::new(|| {
-    Ok(Mutex::new(Driver { initialized: false, retains: 0, device: Device::new(Gpu::from_env()?) }))
+    let device = Device::new(Gpu::from_env()?);
+    Ok(Mutex::new(Driver { initialized: false, retains: 0, ordinal: 0, device }))
 });
 
 thread_local! {
@@ -65,9 +69,9 @@ fn initialized(call: impl FnOnce(&mut Driver) -> Result<()>) -> Status {
 }
 
 fn on_device(ordinal: i32, call: impl FnOnce(&mut Driver) -> Result<()>) -> Status {
-    initialized(|driver| match ordinal {
-        0 => call(driver),
-        _ => Err(Status::InvalidDevice.because(format!("no device {ordinal}"))),
+    initialized(|driver| match (0..driver.device.gpu().count).contains(&ordinal) {
+        true => call(driver),
+        false => Err(Status::InvalidDevice.because(format!("no device {ordinal}"))),
     })
 }
 
@@ -111,7 +115,12 @@ fn describe(out: Out<*const c_char>, text: Option<&'static CStr>) -> Status {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuDeviceGetCount(count: Out<i32>) -> Status {
-    initialized(|_| put(count, 1))
+    initialized(|driver| put(count, driver.device.gpu().count))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDeviceGetUuid(uuid: Out<[u8; 16]>, ordinal: i32) -> Status {
+    on_device(ordinal, |_| put(uuid, (ordinal as u128 + 1).to_le_bytes()))
 }
 
 #[unsafe(no_mangle)]
@@ -148,7 +157,13 @@ extern "C" fn cuDeviceTotalMem_v2(bytes: Out<usize>, ordinal: i32) -> Status {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuDevicePrimaryCtxRetain(context: Out<usize>, ordinal: i32) -> Status {
-    on_device(ordinal, |driver| put(context, CONTEXT).map(|()| driver.retains += 1))
+    on_device(ordinal, |driver| {
+        if driver.retains > 0 && driver.ordinal != ordinal {
+            return Err(Status::NotSupported.because("a process can open only one simulated GPU"));
+        }
+        driver.ordinal = ordinal;
+        put(context, CONTEXT).map(|()| driver.retains += 1)
+    })
 }
 
 /// The last release destroys all that the context holds, a fault included.
@@ -198,6 +213,11 @@ extern "C" fn cuStreamCreate(stream: Out<Stream>, flags: u32) -> Status {
 #[unsafe(no_mangle)]
 extern "C" fn cuStreamSynchronize(stream: Stream) -> Status {
     in_context(|device| device.synchronize(stream))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamQuery(stream: Stream) -> Status {
+    in_context(|device| device.query(stream))
 }
 
 #[unsafe(no_mangle)]
