@@ -27,3 +27,9 @@ need_nvcc() {
     fi
     export HALFSTEP_CUDA=require
 }
+
+# Whether the feature `mpi` builds here, with the MPI whose launcher the tests know.
+has_mpi() {
+    command -v mpichversion >/dev/null && command -v mpicc >/dev/null &&
+        { [[ ${LIBCLANG_PATH:-} ]] || compgen -G '/usr/lib/llvm-*/lib/libclang*.so*' >/dev/null; }
+}

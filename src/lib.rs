@@ -53,6 +53,7 @@ mod tensor;
 #[doc = include_str!("../docs/lab.md")]
 #[doc = include_str!("../docs/long-runs.md")]
 #[doc = include_str!("../docs/published.md")]
+#[doc = include_str!("../docs/distributed.md")]
 struct Guides;
 
 pub use autograd::{

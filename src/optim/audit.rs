@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::bucket::whole_of;
 use super::step::CHUNK;
+use crate::tensor::reduce::sum_to;
 use crate::tensor::round::Census;
 use crate::{DType, Device, Parameter, Result, Rounding, Tensor, ranks};
 
@@ -78,7 +79,9 @@ impl Books {
     /// Reads the totals back, and gives a function that sums those of some chunks.
     pub fn moved(&self, are_pieces: bool) -> Result<impl Fn(Range<usize>) -> [f64; 2] + use<>> {
         let totals = match &self.totals {
-            Some(totals) if are_pieces => ranks::all_gather(totals)?.sum(0)?.to_vec()?,
+            Some(own) if are_pieces => {
+                sum_to(&ranks::all_gather(own)?, own.shape(), DType::F32)?.to_vec()?
+            }
             Some(totals) => totals.to_vec::<f32>()?,
             None => Vec::new(),
         };

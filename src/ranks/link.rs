@@ -200,7 +200,6 @@ impl Link {
             let hosts = world.gather(world.transport.host().as_bytes(), 0);
             _ = opened.send(hosts.map(|hosts| (place, hosts)));
             queue.iter().for_each(|job| job(&mut world));
-            world.leave();
         };
         let thread = thread::Builder::new().name("halfstep-ranks".into()).spawn(serve);
         let thread = Mutex::new(Some((jobs, thread.map_err(Error::ranks)?)));
@@ -229,9 +228,14 @@ impl Link {
     }
 
     pub fn leave(&self) {
+        _ = self.run(|world| {
+            world.leave();
+            Ok(())
+        });
         let Some((jobs, thread)) = self.thread.lock().take() else { return };
         drop(jobs);
-        _ = thread.join();
+        // Every rank's work is done, so a transport that does not close is no reason to stay.
+        poll(Duration::ZERO, Duration::from_secs(10), || thread.is_finished());
     }
 }
 

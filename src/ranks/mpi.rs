@@ -78,6 +78,13 @@ impl Mpi {
     }
 }
 
+/// MPICH over UCX's TCP hangs in `MPI_Finalize` if one rank gets through it while another is still in its last collective.
+impl Drop for Mpi {
+    fn drop(&mut self) {
+        std::thread::sleep(Duration::from_millis(100));
+    }
+}
+
 impl Transport for Mpi {
     fn meet(&self, own: &[u64], all: &mut [u64], has_limit: bool) {
         let limit = if has_limit { self.limit } else { Duration::MAX };

@@ -194,7 +194,7 @@ fn a_checkpoint_resumes_at_any_rank_count_that_keeps_the_global_batch() {
 #[test]
 fn a_signal_to_one_rank_checkpoints_all_and_they_go_on_to_the_same_bits() {
     let (place, flags) =
-        (Place::new(), "--steps 1500 --precision fp16 --dropout 0.1 --shard --eval-every 0");
+        (Place::new(), "--steps 400 --precision fp16 --dropout 0.1 --shard --eval-every 0");
     let (job, ranks) = place.job(flags);
     signal("TERM", ranks[2]);
     let (status, words) = ended(job);

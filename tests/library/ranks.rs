@@ -260,7 +260,7 @@ fn sharding_changes_no_bit_of_a_recipe_or_of_its_resume() {
             };
             let (plain, sharded) = (train(false, "plain", 4)?, train(true, "sharded", 4)?);
             approx::assert_abs_diff_eq!(plain.0[..], sharded.0[..], epsilon = 1e-3);
-            assert!(plain == sharded || !is_exact, "{recipe}");
+            assert!(plain == sharded || !is_exact, "{recipe}: {plain:?} {sharded:?}");
             train(true, "broken", 2)?;
             assert_eq!(train(true, "broken", 4)?.0, sharded.0, "{recipe}");
             train(true, "changed", 2)?;
