@@ -1,0 +1,5 @@
+//! Training scripts as a user would write them, with the public API alone.
+
+mod autoencoder;
+mod recurrent;
+mod vision_transformer;
