@@ -37,9 +37,7 @@ fn main() -> Result<()> {
                 Bound::Arithmetic => {
                     Throughput::Elements(launches.iter().map(|x| x.flops as u64).sum())
                 }
-                Bound::Memory => {
-                    Throughput::BytesDecimal(launches.iter().map(|x| x.bytes as u64).sum())
-                }
+                _ => Throughput::BytesDecimal(launches.iter().map(|x| x.bytes as u64).sum()),
             });
             group.bench_function(format!("{} {precision}", case.shape), |bencher| {
                 let ready =

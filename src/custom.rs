@@ -37,6 +37,8 @@ use crate::{Device, Result, Tensor, device};
 #[derive(Clone, Copy)]
 pub struct CudaCode(&'static [u8]);
 
+debug_with!([] CudaCode);
+
 /// An argument of a kernel.
 #[derive(Debug)]
 #[non_exhaustive]

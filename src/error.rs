@@ -11,6 +11,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     /// An op was given a shape, dtype, device, axis or index that it cannot take.
     #[error("{op}: {reason}")]
+    #[non_exhaustive]
     Op {
         /// The op's name.
         op: &'static str,
@@ -22,6 +23,7 @@ pub enum Error {
     Setting(String),
     /// A buffer does not fit in the device's memory, or under its limit.
     #[error("out of memory on {device}: {requested} bytes do not fit beside {breakdown}")]
+    #[non_exhaustive]
     OutOfMemory {
         /// The device's name.
         device: String,
@@ -40,6 +42,7 @@ pub enum Error {
     Cuda(String),
     /// A file cannot be read or written, or its contents are wrong.
     #[error("{}: {reason}", path.display())]
+    #[non_exhaustive]
     File {
         /// The file or folder.
         path: PathBuf,
@@ -52,7 +55,7 @@ pub enum Error {
     /// Training cannot go on: every recent step had a non-finite gradient.
     #[error("training diverged: {0}")]
     Diverged(String),
-    /// The [ranks](crate::ranks) differ or are out of step, or another one has failed.
+    /// The [ranks](crate::ranks) differ or are out of step, or another one has failed. Every rank that is left gets it.
     #[error("{0}")]
     Ranks(String),
 }

@@ -24,7 +24,18 @@
 //! # Ok::<(), halfstep::Error>(())
 //! ```
 
-#![warn(missing_docs)]
+#![warn(missing_docs, missing_debug_implementations)]
+
+/// Gives a type that holds closures or handles a `Debug` which shows the named fields.
+macro_rules! debug_with {
+    ([$($generics:tt)*] $name:ident $(<$($argument:tt),*>)? $(, $field:ident)*) => {
+        impl<$($generics)*> std::fmt::Debug for $name $(<$($argument),*>)? {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.debug_struct(stringify!($name))$(.field(stringify!($field), &self.$field))*.finish_non_exhaustive()
+            }
+        }
+    };
+}
 
 mod autograd;
 pub mod checkpoint;
@@ -63,6 +74,7 @@ pub use device::{Device, nvcc_version, set_threads, threads};
 pub use dtype::{DType, Element};
 pub use error::{Error, Result};
 pub use format::{Format, Rounding};
+#[doc(no_inline)]
 pub use half::{bf16, f16};
 pub use precision::{LossScale, Precision, Weights};
 pub use random::seed;

@@ -63,6 +63,8 @@ pub struct Input {
     pub(super) is_weight: bool,
 }
 
+debug_with!([] Input, shape, dtype);
+
 impl Input {
     /// The size of each axis.
     pub fn shape(&self) -> &[usize] {
@@ -88,6 +90,8 @@ pub struct Forward<'a> {
     inputs: &'a [Input],
     saved: Vec<Option<Held>>,
 }
+
+debug_with!(['a] Forward<'a>);
 
 impl<'a> Forward<'a> {
     pub(super) fn new(inputs: &'a [Input]) -> Self {
@@ -123,6 +127,8 @@ pub struct Backward<'a> {
     pub(super) op: &'a dyn Op,
     pub(super) round: Option<Round>,
 }
+
+debug_with!(['a] Backward<'a>, inputs);
 
 impl Backward<'_> {
     /// The tensor that the forward pass saved in a slot.

@@ -111,6 +111,8 @@ pub struct Writer {
     pub(crate) logs: Vec<(PathBuf, File)>,
 }
 
+debug_with!([] Writer);
+
 impl Writer {
     pub(super) fn new(model: &(impl Module + ?Sized)) -> Result<Self> {
         let model = all_of(model)?;
@@ -138,6 +140,8 @@ pub struct Reader<'a> {
     pub(crate) model: Vec<(String, Parameter)>,
     tensors: SafeTensors<'a>,
 }
+
+debug_with!(['a] Reader<'a>);
 
 impl<'a> Reader<'a> {
     pub(super) fn new(model: &(impl Module + ?Sized), bytes: &'a [u8]) -> Result<Self> {

@@ -50,8 +50,9 @@ impl<T: contents::Stored> Part for T {}
 
 /// The checkpoints of one run, in `checkpoints/` of its folder. The newest two are kept.
 ///
-/// Among [ranks](crate::ranks), all save and resume together, and only rank 0 touches the folder. The others get what
+/// Among [ranks], all save and resume together, and only rank 0 touches the folder. The others get what
 /// it saved, at any number of ranks.
+#[must_use]
 pub struct Checkpoints {
     folder: PathBuf,
     settings: BTreeMap<String, String>,
@@ -60,6 +61,8 @@ pub struct Checkpoints {
     is_own: bool,
     _lock: Option<File>,
 }
+
+debug_with!([] Checkpoints, folder, settings);
 
 impl Checkpoints {
     /// Makes the folder if need be, and keeps other processes out of it until this is dropped.

@@ -38,7 +38,12 @@ impl Signals {
         Ok(Self(()))
     }
 
-    /// The number of the last one, if any has come. Among [ranks](crate::ranks), it is one that any of them had
+    /// As [`Signals::received`], but of this process alone, for work that a rank does by itself.
+    pub fn received_here(&self) -> Option<u8> {
+        Some(ranks::SIGNALS[0].load(Relaxed)).filter(|&signal| signal != 0)
+    }
+
+    /// The number of the last one, if any has come. Among [ranks], it is one that any of them had
     /// by their latest step, so all stop at the same one.
     pub fn received(&self) -> Option<u8> {
         Some(ranks::SIGNALS[usize::from(ranks::count() > 1)].load(Relaxed))

@@ -75,7 +75,7 @@ impl<const N: usize> Dataset<N> {
 
     /// One pass over the rows, `size` at a time. The last batch has what is left.
     ///
-    /// Among [ranks](crate::ranks), each gets `size` rows of its own, and all get as many batches. They share what is left
+    /// Among [ranks], each gets `size` rows of its own, and all get as many batches. They share what is left
     /// evenly, and one that would get no row repeats another's.
     pub fn batches(&self, size: usize) -> impl Iterator<Item = Result<[Tensor; N]>> + use<N> {
         let (all, rank, count) = (self.clone(), ranks::rank(), ranks::count());

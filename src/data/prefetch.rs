@@ -67,6 +67,8 @@ pub struct Prefetch<B> {
     ahead: Option<Moving<B, InFlight>>,
 }
 
+debug_with!([B] Prefetch<B>, device);
+
 impl<B: Batch> Prefetch<B> {
     /// Runs any loader on one thread, whose random stream follows from this thread's [`seed`](crate::seed).
     pub fn new(

@@ -37,6 +37,7 @@ impl<T: bytemuck::NoUninit> Arg for T {
 
 /// The shape of a launch.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct Grid {
     /// Blocks along x, y and z.
     pub blocks: [usize; 3],

@@ -12,7 +12,7 @@ use crate::{Error, Result, ranks};
 pub(super) const REPORT: &str = "report.html";
 const LOGS: [&str; 2] = ["metrics.jsonl", "numerics.jsonl"];
 
-/// Makes the first of `parent`/0001, `parent`/0002, … that is not there. Rank 0 does so for all [ranks](crate::ranks).
+/// Makes the first of `parent`/0001, `parent`/0002, … that is not there. Rank 0 does so for all [ranks].
 pub fn new_folder(parent: impl AsRef<Path>) -> Result<PathBuf> {
     ranks::on_first(|| make_next(parent.as_ref())).map(|name| parent.as_ref().join(name))
 }

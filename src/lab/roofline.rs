@@ -18,6 +18,7 @@ const CPU_CACHE_BYTES: usize = 64 << 20;
 /// What limits a kernel, by the roofline model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum Bound {
     /// Moving its bytes takes longer.
     Memory,

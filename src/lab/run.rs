@@ -27,7 +27,7 @@ use crate::{Result, ranks};
 
 /// Follows the steps of your loop. It records their metrics, watches what rounding does, finds where
 /// a value first was not finite, warns on stderr, and writes `report.html`. It changes no bit of
-/// the training. Among [ranks](crate::ranks) each has one, and only rank 0's writes or warns.
+/// the training. Among [ranks] each has one, and only rank 0's writes or warns.
 ///
 /// ```
 /// use halfstep::lab::{Fault, Run};
@@ -50,6 +50,7 @@ use crate::{Result, ranks};
 /// # Ok::<(), halfstep::Error>(())
 /// ```
 #[derive(Default)]
+#[must_use]
 pub struct Run {
     watch: u64,
     listener: Option<Box<Listener>>,
@@ -65,6 +66,8 @@ pub struct Run {
     /// The milliseconds and the peak bytes of the plain steps, and of the watched ones.
     costs: [(Curve, usize); 2],
 }
+
+debug_with!([] Run, watch, tensorboard);
 
 type Listener = dyn FnMut(&Finding) + Send;
 

@@ -47,6 +47,7 @@ pub fn compare(precisions: impl IntoIterator<Item = Precision>) -> Sweep {
 /// # Ok::<(), halfstep::Error>(())
 /// ```
 #[derive(Clone, Debug)]
+#[must_use]
 pub struct Sweep {
     title: String,
     keys: Vec<(String, Vec<String>)>,
@@ -220,7 +221,11 @@ impl Sweep {
                 run = run.in_folder(folder)?;
             }
             crate::seed(trial.seed);
-            _ = train(trial, &mut run).map_err(|error| run.fail(error));
+            let failure = train(trial, &mut run).err().map(|error| format!("{error:#}"));
+            // A failure of one rank alone leaves the ranks out of step, and then no more trials can run.
+            let all = crate::ranks::gather(&(i, failure.clone()));
+            let all = all.map_err(|error| failure.map_or(error, |own| Error::op("sweep", own)))?;
+            all.into_iter().filter_map(|(_, failure)| failure).for_each(|x| run.fail(x));
             outcomes.push((trial, run.finish()?));
         }
         let comparison = Comparison::new(&self.title, &self.seeds, &self.shown, outcomes);

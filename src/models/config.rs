@@ -147,12 +147,14 @@ impl Config {
         for_any!(self, config => config.context)
     }
 
-    /// The number of blocks, the width of the residual stream, and the width inside the MLP.
-    pub fn shape(&self) -> [usize; 3] {
-        match self {
-            Self::Gpt(config) => [config.layers, config.width, config.hidden_width()],
-            Self::Llama(config) => [config.layers, config.width, config.hidden],
-        }
+    /// The number of blocks.
+    pub fn layers(&self) -> usize {
+        for_any!(self, config => config.layers)
+    }
+
+    /// The width of the residual stream.
+    pub fn width(&self) -> usize {
+        for_any!(self, config => config.width)
     }
 
     /// How many numbers the model has, frozen ones and adapters too.

@@ -25,7 +25,7 @@ pub(super) fn tables(model: &(impl LanguageModel + ?Sized)) -> Vec<&Projection> 
 
 fn projections(model: &(impl LanguageModel + ?Sized)) -> Vec<&Projection> {
     let mut all = tables(model);
-    all.extend((0..model.config().shape()[0]).flat_map(|block| model.layers(block)));
+    all.extend((0..model.config().layers()).flat_map(|block| model.layers(block)));
     all
 }
 

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
+use std::io::Read;
 use std::path::Path;
 
 use serde::de::DeserializeOwned;
@@ -16,9 +17,21 @@ pub(super) const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 /// The largest of any one size. It keeps their products from overflowing.
 const MAX_SIZE: usize = 1 << 24;
+/// Even a dry run takes time for each block.
+const MAX_LAYERS: usize = 10_000;
+/// Of a config or an index.
+const MAX_JSON_BYTES: u64 = 16 << 20;
 
 pub(super) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    let bytes = fs::read(path).map_err(|error| Error::file(path, error))?;
+    let mut bytes = Vec::new();
+    let read =
+        fs::File::open(path).and_then(|file| file.take(MAX_JSON_BYTES + 1).read_to_end(&mut bytes));
+    if read.map_err(|error| Error::file(path, error))? as u64 > MAX_JSON_BYTES {
+        return Err(Error::file(
+            path,
+            format!("it is past the limit of {} MiB", MAX_JSON_BYTES >> 20),
+        ));
+    }
     // A byte order mark overrides UTF-8.
     let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
     serde_json::from_str(&text).map_err(|error| Error::file(path, error))
@@ -118,6 +131,15 @@ pub(super) fn check_sizes(sizes: &[(&str, usize)]) -> Result<()> {
             Err(Error::Setting(format!("the {name} must be from 1 to {MAX_SIZE}, not {size}")))
         }
         None => Ok(()),
+    }
+}
+
+pub(super) fn check_layers(key: &str, layers: usize) -> Result<()> {
+    match layers {
+        1..=MAX_LAYERS => Ok(()),
+        _ => Err(Error::Setting(format!(
+            "the number of layers ({key}) must be from 1 to {MAX_LAYERS}, not {layers}"
+        ))),
     }
 }
 

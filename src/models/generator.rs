@@ -47,6 +47,8 @@ pub struct Generator<'a, M: ?Sized = dyn LanguageModel> {
     peak: [usize; 2],
 }
 
+debug_with!(['a, M: ?Sized] Generator<'a, M>, config);
+
 /// One that a [`Generator`] chose.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -193,7 +195,7 @@ fn logits(
 ) -> Result<Vec<f32>> {
     let wide: Vec<i64> = ids.iter().map(|&id| id.into()).collect();
     let x = model.embed(&Tensor::from_slice(&wide, &[1, ids.len()], device)?, &pass)?;
-    let x = model.blocks(0..config.shape()[0], x, &pass)?.narrow(1, ids.len() - last, last)?;
+    let x = model.blocks(0..config.layers(), x, &pass)?.narrow(1, ids.len() - last, last)?;
     let pass = match pass {
         Pass::Prefilling(paged) => Pass::Decoding(paged),
         other => other,

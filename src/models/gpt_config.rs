@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::folder::{Json, check_rates, check_sizes};
+use super::folder::{Json, check_layers, check_rates, check_sizes};
 use super::holding::Holding;
 use crate::ops::Activation;
 use crate::{Error, Result};
@@ -156,10 +156,10 @@ impl GptConfig {
 
     /// Fails if no model can have these settings. Each size is from 1 to 2²⁴.
     pub fn check(&self) -> Result<()> {
+        check_layers("n_layer", self.layers)?;
         check_sizes(&[
             ("vocabulary (vocab_size)", self.vocabulary),
             ("context (n_positions)", self.context),
-            ("number of layers (n_layer)", self.layers),
             ("number of heads (n_head)", self.heads),
             ("width (n_embd)", self.width),
             ("MLP's width (n_inner)", self.hidden.unwrap_or(1)),

@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
-use super::folder::{Json, check_rates, check_sizes};
+use super::folder::{Json, check_layers, check_rates, check_sizes};
 use super::holding::Holding;
 use crate::ops::Activation;
 use crate::{Error, Result};
@@ -171,10 +171,10 @@ impl LlamaConfig {
 
     /// Fails if no model can have these settings. Each size is from 1 to 2²⁴.
     pub fn check(&self) -> Result<()> {
+        check_layers("num_hidden_layers", self.layers)?;
         check_sizes(&[
             ("vocabulary (vocab_size)", self.vocabulary),
             ("context (max_position_embeddings)", self.context),
-            ("number of layers (num_hidden_layers)", self.layers),
             ("number of heads (num_attention_heads)", self.heads),
             ("number of shared heads (num_key_value_heads)", self.shared_heads),
             ("width (hidden_size)", self.width),

@@ -58,7 +58,7 @@ pub trait LanguageModel: Module + Parts + Send + Sync {
     fn stream(&self, ids: &Tensor) -> Result<Tensor> {
         let config = self.config();
         length(ids, config.context())?;
-        self.blocks(0..config.shape()[0], self.embed(ids, &Pass::Plain)?, &Pass::Plain)
+        self.blocks(0..config.layers(), self.embed(ids, &Pass::Plain)?, &Pass::Plain)
     }
 
     /// What the output head multiplies: the residual stream after its last norm, and the weight,

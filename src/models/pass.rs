@@ -11,6 +11,7 @@ use crate::{Result, Tensor};
 /// What a layer shows its input to.
 pub type Note<'a> = dyn Fn(&Projection, &Tensor) -> Result<()> + 'a;
 
+#[allow(missing_debug_implementations, reason = "no user can name it")]
 pub enum Pass<'a> {
     /// Whole sequences, as in training.
     Plain,

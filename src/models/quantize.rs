@@ -48,7 +48,7 @@ pub fn quantize(
             keep(table, gptq::pack(&table.values()?, Holding::TABLE_BITS, None)?);
         }
         let mut streams = calibration.map_or(Ok(Vec::new()), |ids| embedded(model, ids))?;
-        for block in 0..config.shape()[0] {
+        for block in 0..config.layers() {
             let layers = model.layers(block);
             let packed = pack_block(model, block, &streams, bits)?;
             // The next block is fitted to what this one will really give it.

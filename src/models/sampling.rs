@@ -8,6 +8,7 @@ use crate::{Error, Result};
 
 /// How to continue a prompt.
 #[derive(Clone, Debug, PartialEq)]
+#[must_use]
 pub struct Sampling {
     pub(super) max_tokens: usize,
     pub(super) seed: u64,

@@ -67,7 +67,7 @@ pub trait Module {
     }
 
     /// As [`Module::load_weights`], but missing and unused tensors are listed, not refused.
-    fn load_some_weights(&self, file: &Path) -> Result<Mismatch> {
+    fn load_some_weights(&self, file: &Path) -> Result<Unmatched> {
         load(self, file, false)
     }
 }
@@ -91,7 +91,7 @@ pub trait Layer: Module {
 /// What a module and a file of weights do not share.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Mismatch {
+pub struct Unmatched {
     /// Paths in the module that the file lacks. They keep their values.
     pub missing: Vec<String>,
     /// Tensors in the file that the module has no place for.
@@ -125,7 +125,7 @@ fn chosen(
     Ok(matching)
 }
 
-fn load(module: &(impl Module + ?Sized), file: &Path, strict: bool) -> Result<Mismatch> {
+fn load(module: &(impl Module + ?Sized), file: &Path, strict: bool) -> Result<Unmatched> {
     let mut weights = Weights::open(file, [file.into()], "")?;
     let (mut read, mut absent) = (Vec::<(Tensor, Parameter)>::new(), Vec::new());
     // A tied parameter may be stored under any of its paths.
@@ -153,15 +153,15 @@ fn load(module: &(impl Module + ?Sized), file: &Path, strict: bool) -> Result<Mi
     }
     absent.retain(|found| read.iter().all(|(_, parameter)| parameter.id() != found.parameter.id()));
     let missing = distinct(absent.into_iter()).map(|found| found.path).collect();
-    let mismatch = Mismatch { missing, unused: weights.left.into_keys().collect() };
-    if strict && mismatch != Mismatch::default() {
-        let Mismatch { missing, unused } = mismatch;
+    let unmatched = Unmatched { missing, unused: weights.left.into_keys().collect() };
+    if strict && unmatched != Unmatched::default() {
+        let Unmatched { missing, unused } = unmatched;
         return Err(Error::file(
             file,
             format!("missing tensors: {missing:?}; unused tensors: {unused:?}"),
         ));
     }
-    read.iter().try_for_each(|(value, parameter)| parameter.set(value)).map(|()| mismatch)
+    read.iter().try_for_each(|(value, parameter)| parameter.set(value)).map(|()| unmatched)
 }
 
 struct Found {
@@ -186,6 +186,8 @@ pub struct Visitor {
     path: Vec<String>,
     found: Vec<Found>,
 }
+
+debug_with!([] Visitor);
 
 impl Visitor {
     /// Visits a parameter, a buffer, a module, or an `Option`, `Box`, array or `Vec` of them.

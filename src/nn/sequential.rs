@@ -21,6 +21,7 @@ use crate::{Result, Tensor};
 /// # Ok::<(), halfstep::Error>(())
 /// ```
 #[derive(Clone, Default)]
+#[must_use]
 pub struct Sequential(Vec<Arc<dyn Layer + Send + Sync>>);
 
 impl Sequential {

@@ -41,6 +41,7 @@ const MOST_ATTEMPTS: u32 = 4;
 /// A step that does not fit the graph, such
 /// as a short last batch or one after a change of settings, runs in the usual way. The graph keeps
 /// the step's working memory until it is dropped.
+#[must_use]
 pub struct Captured<F, const N: usize> {
     loss: F,
     replay: Option<Replay<N>>,
@@ -50,6 +51,8 @@ pub struct Captured<F, const N: usize> {
     obstacle: Option<&'static str>,
     records: bool,
 }
+
+debug_with!([F, const N: usize] Captured<F, N>, obstacle);
 
 /// A graph, and what must hold for it to run.
 struct Replay<const N: usize> {

@@ -45,7 +45,7 @@ pub struct Step {
 /// Call [`backward`](Self::backward) once per micro-batch, and then [`step`](Self::step). A
 /// parameter that got no gradient is left alone.
 ///
-/// Among [ranks](crate::ranks), each parameter takes rank 0's value as it joins a group, and a step is that of the
+/// Among [ranks], each parameter takes rank 0's value as it joins a group, and a step is that of the
 /// micro-batches of all ranks.
 ///
 /// ```
@@ -65,6 +65,7 @@ pub struct Step {
 /// assert!(!optimizer.step()?.skipped);
 /// # Ok::<(), halfstep::Error>(())
 /// ```
+#[must_use]
 pub struct Optimizer {
     /// In the order of their groups.
     pub(super) slots: Vec<Slot>,
@@ -90,6 +91,8 @@ pub struct Optimizer {
     /// Of the latest step, if it was audited.
     pub(crate) accounts: Option<Vec<Account>>,
 }
+
+debug_with!([] Optimizer, rules, schedule, clip_norm, precision);
 
 impl Optimizer {
     /// An optimizer with one group, in FP32, at a constant rate and with no clipping.
@@ -194,7 +197,7 @@ impl Optimizer {
         self
     }
 
-    /// The dtype in which gradients go between [ranks](crate::ranks): F32, or BF16 for half the bytes.
+    /// The dtype in which gradients go between [ranks]: F32, or BF16 for half the bytes.
     pub fn reduce_dtype(mut self, dtype: DType) -> Self {
         self.team.wire = dtype;
         self

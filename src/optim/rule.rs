@@ -7,6 +7,7 @@ use crate::{Error, Result, Tensor};
 
 /// Adam with decoupled weight decay, fused for a whole group. The defaults are PyTorch's.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[must_use]
 pub struct AdamW {
     lr: f64,
     betas: [f64; 2],
@@ -38,6 +39,7 @@ impl AdamW {
 
 /// Stochastic gradient descent as PyTorch has it, fused for a whole group.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[must_use]
 pub struct Sgd {
     lr: f64,
     momentum: f64,
@@ -93,6 +95,8 @@ pub struct Rule {
     shares: Vec<(&'static str, f64)>,
     epsilon: Option<f64>,
 }
+
+debug_with!([] Rule, lr, weight_decay);
 
 impl From<AdamW> for Rule {
     fn from(AdamW { lr, betas, epsilon, weight_decay }: AdamW) -> Self {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 /// How the learning rate changes. It follows updates, so a skipped step does not advance it.
 #[derive(Clone)]
+#[must_use]
 pub struct Schedule {
     warmup: u64,
     /// The share of the full rate, given the update and the length of the warm-up.

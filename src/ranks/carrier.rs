@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use super::launcher::within;
 use super::link::World;
 use super::nccl::{self, Nccl};
 use crate::device::{Gpu, Lane};
@@ -49,7 +50,8 @@ impl World {
             () => {
                 let id = if self.place.rank == 0 { nccl::unique_id()? } else { Vec::new() };
                 let id = self.gather(&id, 2)?.swap_remove(0);
-                return gpu.bind().and_then(|()| Nccl::new(&id, self.place)).map(Ok);
+                let connect = || gpu.bind().and_then(|()| Nccl::new(&id, self.place));
+                return within(self.timeout, "NCCL to connect", connect).map(Ok);
             }
         };
         if any(2) {

@@ -1,6 +1,8 @@
 //! What a launcher's environment says, and the end of the process.
 
+use std::io::Write;
 use std::sync::OnceLock;
+use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
 use super::link::{Alone, Opener};
@@ -29,12 +31,36 @@ pub(super) fn opener() -> Result<Option<Opener>> {
     }
 }
 
+pub(super) const TIMEOUT: Duration = Duration::from_secs(600);
+
 /// How long a rank waits for the others.
 pub(super) fn timeout() -> Result<Duration> {
-    let Some(word) = variable("HALFSTEP_TIMEOUT") else { return Ok(Duration::from_secs(600)) };
+    let Some(word) = variable("HALFSTEP_TIMEOUT") else { return Ok(TIMEOUT) };
     let seconds = word.parse().ok().filter(|&seconds| seconds > 0.0);
     seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).ok_or_else(|| {
         Error::Setting(format!("HALFSTEP_TIMEOUT is {word:?}, not a number of seconds above 0"))
+    })
+}
+
+/// Ends this process, which makes a launcher end the others. A collective cannot be cancelled, so nothing else is left to do.
+pub(super) fn give_up(limit: Duration, awaited: &str) -> ! {
+    let words = format!(
+        "error: a rank has waited {limit:?} for {awaited}, so one is dead or stuck; if it is only slow, raise HALFSTEP_TIMEOUT\n"
+    );
+    _ = std::io::stderr().write_all(words.as_bytes());
+    signal_hook::low_level::exit(1)
+}
+
+/// Gives a limit to a call that blocks until all ranks have made it.
+pub(super) fn within<R>(limit: Duration, awaited: &str, call: impl FnOnce() -> R) -> R {
+    std::thread::scope(|scope| {
+        let (_running, done) = channel::<()>();
+        scope.spawn(move || {
+            if done.recv_timeout(limit) == Err(RecvTimeoutError::Timeout) {
+                give_up(limit, awaited);
+            }
+        });
+        call()
     })
 }
 

@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::carrier::Carrier;
+use super::launcher::within;
 use crate::{Device, Error, Result};
 
 /// Collectives of bytes. Each ends the whole job if it takes longer than its limit.
@@ -151,10 +152,12 @@ impl World {
     }
 
     /// Fails the call that any other rank is at, and waits for all to end, since a launcher kills the rest when one
-    /// exits. Rank 0 may have long work of its own left, so this has no limit.
+    /// exits. Rank 0 may have long work of its own left, so this has no limit until a call has failed.
     fn leave(&mut self) {
-        let header = [Call::Leave as u64, 0, 0];
-        while self.headers(header, false).iter().any(|other| other[0] != header[0]) {}
+        let (header, mut has_failed) = ([Call::Leave as u64, 0, 0], self.broken.is_some());
+        while self.headers(header, has_failed).iter().any(|other| other[0] != header[0]) {
+            has_failed = true;
+        }
     }
 }
 
@@ -186,11 +189,11 @@ impl<T> Reply<T> {
 }
 
 impl Link {
-    pub fn start(open: Opener) -> Result<Self> {
-        let timeout = super::launcher::timeout()?;
+    pub fn start(open: Opener, timeout: Duration) -> Result<Self> {
         let ((opened, place), (jobs, queue)) = (channel(), channel::<Job>());
         let serve = move || {
-            let (transport, place) = match open(timeout) {
+            let (transport, place) = match within(timeout, "the others to start", || open(timeout))
+            {
                 Ok(both) => both,
                 Err(error) => return drop(opened.send(Err(error))),
             };

@@ -52,14 +52,16 @@ pub fn join() -> Result<()> {
     static JOINING: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
     let _one_at_a_time = JOINING.lock();
     let Some(open) = launcher::opener()?.filter(|_| !is_joined()) else { return Ok(()) };
-    let link = Link::start(open)?;
+    // A wrong limit is told only after joining, or the others would wait for this rank.
+    let timeout = launcher::timeout();
+    let link = Link::start(open, *timeout.as_ref().unwrap_or(&launcher::TIMEOUT))?;
     let place = &LINK.get_or_init(|| link).place;
 
     crate::random::set_rank(place.rank);
     device::set_local_rank(place.local_rank);
     device::set_threads((device::threads() / place.sharing_cores).max(1))?;
     launcher::at_exit(|| LINK.get().into_iter().for_each(Link::leave));
-    Ok(())
+    timeout.map(drop)
 }
 
 /// This process's number, from 0.

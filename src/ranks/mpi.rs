@@ -1,6 +1,5 @@
 //! The transport over MPI. Every call is on the link's thread, and none blocks, so that each can have a limit.
 
-use std::io::Write;
 use std::time::Duration;
 
 use mpi::environment::{Threading, Universe};
@@ -8,6 +7,7 @@ use mpi::request::{Request, Scope, scope};
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator, CommunicatorCollectives, Root};
 
+use super::launcher::give_up;
 use super::link::{Place, Transport, poll};
 use crate::{Error, Result};
 
@@ -54,7 +54,6 @@ pub(super) fn open(launched: usize, limit: Duration) -> Result<(Box<dyn Transpor
 }
 
 impl Mpi {
-    /// A collective cannot be cancelled, so past the limit all that is left is to end the job.
     fn finish<'a, D: ?Sized>(
         &self,
         request: Request<'a, D, impl Scope<'a>>,
@@ -67,13 +66,7 @@ impl Mpi {
             request.is_none()
         };
         if !poll(alert, limit, is_done) {
-            _ = writeln!(
-                std::io::stderr(),
-                "error: rank {} has waited {limit:?} for the others, so one is dead or stuck; if it is only slow, \
-                 raise HALFSTEP_TIMEOUT",
-                self.world.rank()
-            );
-            self.world.abort(1);
+            give_up(limit, "the others");
         }
     }
 }

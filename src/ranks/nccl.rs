@@ -38,9 +38,9 @@ pub(super) fn is_present() -> bool {
 /// # Safety
 /// `F` must be the signature of the function `name`.
 unsafe fn symbol<F>(name: &str) -> Result<Symbol<'static, F>> {
-    let library = LIBRARY.as_ref().ok_or_else(|| Error::ranks("libnccl does not load"))?;
+    let library = LIBRARY.as_ref().ok_or_else(|| Error::Cuda("to load NCCL".into()))?;
     // SAFETY: the caller's promise.
-    unsafe { library.get(name) }.map_err(Error::ranks)
+    unsafe { library.get(name) }.map_err(|why| Error::Cuda(format!("to load NCCL: {why}")))
 }
 
 fn check(doing: &str, status: c_int) -> Result<()> {
@@ -53,8 +53,8 @@ fn check(doing: &str, status: c_int) -> Result<()> {
             status,
         ))
     };
-    Err(Error::Ranks(format!(
-        "NCCL failed {doing}: {}; NCCL_DEBUG=WARN tells more, and HALFSTEP_NCCL=off goes without it",
+    Err(Error::Cuda(format!(
+        "in NCCL, {doing}: {}; NCCL_DEBUG=WARN tells more, and HALFSTEP_NCCL=off goes without it",
         text.to_string_lossy()
     )))
 }
@@ -125,7 +125,7 @@ impl Nccl {
         };
         check("to queue a collective", status)?;
         let mut outcome =
-            Err(Error::Ranks(format!("NCCL has taken {limit:?}, so a rank is stuck")));
+            Err(Error::Cuda(format!("in NCCL, which has waited {limit:?} for a rank")));
         let is_over = || match self.health().and_then(|()| lane.is_idle()) {
             Ok(false) => false,
             over => {
@@ -145,7 +145,7 @@ impl Nccl {
         check("to give its state", unsafe {
             symbol::<Get>("ncclCommGetAsyncError")?(self.0, &mut status)
         })?;
-        check("in a collective", status)
+        check("during a collective", status)
     }
 
     /// Ends its kernels, which would otherwise wait for ever. The link makes no call after an error.

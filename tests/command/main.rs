@@ -2,7 +2,9 @@
 
 mod check;
 mod data;
+mod fuzz;
 mod generations;
+mod help;
 #[cfg(feature = "hub")]
 mod hub;
 mod instruments;

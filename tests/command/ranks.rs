@@ -244,6 +244,7 @@ fn ranks_that_differ_stop_at_once_with_one_message() {
         (["", "--data other.txt"], "--data is 1800 tokens with the checksum"),
         (["", "--data absent.txt"], "on rank 1: absent.txt"),
         (["", "--nonsense"], "on rank 1: unexpected argument"),
+        (["", "HALFSTEP_TIMEOUT=soon"], "on rank 1: HALFSTEP_TIMEOUT is"),
         (["--steps 0", "--steps 0"], "error: invalid value '0'"),
         (["--out text.txt/out", ""], "cannot start a run in"),
         (["--shard --precision fp32+moments=fp16-scaled"; 2], "cannot be sharded"),
@@ -251,12 +252,22 @@ fn ranks_that_differ_stop_at_once_with_one_message() {
         let output = place.mpiexec(&flags).output().unwrap();
         let message = String::from_utf8_lossy(&output.stderr);
         assert!(
-            message.contains(words) && message.matches("error:").count() == 1,
+            message.contains(words)
+                && message.matches("error:").count() == 1 + usize::from(words.contains("TIMEOUT")),
             "{flags:?}: {message}"
         );
         assert_eq!((output.status.code(), place.runs()), (Some(2), 0), "{flags:?}");
     }
     place.refuses("SLURM_STEP_NUM_TASKS=2 train", &["started 2 ranks", "--mpi=pmi2"]);
+}
+
+#[test]
+fn a_rank_that_never_joins_is_waited_for_only_so_long() {
+    let mut mpiexec = Command::new("mpiexec");
+    mpiexec.args(["-n", "1", env!("CARGO_BIN_EXE_halfstep"), "train", ":", "-n", "1", "true"]);
+    let (status, words) =
+        ended(mpiexec.env("HALFSTEP_TIMEOUT", "1").stderr(Stdio::piped()).spawn().unwrap());
+    assert!(status != Some(0) && words.contains("the others to start"), "{words}");
 }
 
 #[test]
@@ -272,4 +283,18 @@ fn a_comparison_runs_on_ranks_and_other_subcommands_refuse_to() {
     serde_json::from_slice::<Value>(&output.stdout).unwrap();
     assert_eq!(Run(place.path("runs/0001/bf16"), output).summary()["ranks"], 2);
     assert_eq!(run("doctor").status.code(), Some(2));
+    let (compare, other) =
+        (format!("compare {MICRO} --device cpu"), env!("CARGO_BIN_EXE_halfstep"));
+    for (line, word) in [
+        (format!("{compare} --seed 3"), "--seed is"),
+        (format!("{compare} --precisions bf16"), "--precisions is"),
+        ("train".into(), "subcommand"),
+    ] {
+        let output = run(&format!("{compare} : -n 1 {other} {line}"));
+        assert!(
+            output.status.code() == Some(2)
+                && String::from_utf8_lossy(&output.stderr).contains(word),
+            "{line}"
+        );
+    }
 }

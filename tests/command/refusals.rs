@@ -118,3 +118,22 @@ fn without_a_usable_gpu_auto_takes_the_cpu_and_cuda_is_an_error() {
     }
     place.refuses(&format!("train {MICRO} --device cuda:99"), &["CUDA is not available"]);
 }
+
+#[test]
+fn what_is_past_a_stated_limit_is_refused() {
+    let place = Place::new();
+    let config = place.train("").0.join("model/config.json");
+    let eval = "eval --device cpu --data text.txt --from runs/0001/model";
+    for (text, word) in [
+        (r#"{"n_layer": 10001}"#.into(), "10000"),
+        (format!("{{\"a\": {}", "[".repeat(200)), "recursion"),
+    ] {
+        std::fs::write::<_, String>(&config, text).unwrap();
+        place.refuses(eval, &["config.json", word]);
+    }
+    for path in [config, place.path("run.toml")] {
+        std::fs::File::create(path).unwrap().set_len(1 << 36).unwrap();
+    }
+    place.refuses(eval, &["config.json", "16 MiB"]);
+    place.refuses("train run.toml", &["run.toml", "16 MiB"]);
+}

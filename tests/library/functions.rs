@@ -268,7 +268,7 @@ fn numbers_convert_as_casts_do() {
 fn max_pooling_keeps_nan_and_never_picks_padding() {
     on_each_device(|device| {
         let x = tensor(&[f32::NEG_INFINITY, 1.0, f32::NAN], &[1, 1, 1, 3], device).tracked()?;
-        let window = halfstep::ops::Window { stride: [1, 2], padding: [0, 1] };
+        let window = halfstep::ops::Window::uneven([1, 2], [0, 1]);
         let y = x.max_pool2d([1, 2], window)?;
         assert_eq!(format!("{:?}", values(&y)), "[-inf, NaN]");
         assert_eq!(values(&y.sum(..)?.gradients(&[&x])?[0]), [1.0, 0.0, 1.0]);

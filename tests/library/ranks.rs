@@ -224,10 +224,10 @@ fn a_script_needs_only_to_join() {
 #[test]
 fn sharding_changes_no_bit_of_a_recipe_or_of_its_resume() {
     on_ranks(3, "sharding_changes_no_bit_of_a_recipe_or_of_its_resume", |device, folder| {
-        let cases: [(&str, fn() -> Rule); 3] = [
+        let cases: [(_, fn() -> _); 3] = [
             ("fp16+weights=fp16-kahan", || AdamW::new(0.01).weight_decay(0.1).into()),
             ("fp16+moments=bf16", || AdamW::new(0.01).into()),
-            ("fp32", || Sgd::new(0.01).into()),
+            ("fp32", || Rule::from(Sgd::new(0.01))),
         ];
         // NCCL adds in another order when it scatters.
         let is_exact = !ranks::carrier(device)?.unwrap().starts_with("NCCL");
@@ -321,6 +321,24 @@ fn ranks_that_differ_or_end_are_named() {
             assert_refused(step(2, 0.1, 1.0), &["rank 1 has ended"]);
             assert_refused(ranks::sum(1.0), &["rank 1 has ended"]);
         }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_sweep_goes_on_after_a_failure_of_all_ranks_and_ends_at_that_of_one() {
+    on_ranks(2, "a_sweep_goes_on_after_a_failure_of_all_ranks_and_ends_at_that_of_one", |_, _| {
+        let (sweep, mut started) =
+            (halfstep::lab::Sweep::new("").set("failing", ["all", "one", "none"]), 0);
+        let outcome = sweep.run(|trial, _| {
+            started += 1;
+            match (&*trial.settings[0].1, ranks::rank()) {
+                ("all", _) | ("one", 1) => Err("the disk is full".to_owned()),
+                _ => ranks::sum(1.0).map(drop).map_err(|error| error.to_string()),
+            }
+        });
+        assert_refused(outcome, &[own(&["out of step", "the disk is full"])]);
+        assert_eq!(started, 2);
         Ok(())
     });
 }

@@ -41,13 +41,19 @@ use std::ffi::OsString;
 use std::io::Write;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use halfstep::ranks;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
+const EXAMPLES: &str = "\
+Examples:
+  halfstep train --data input.txt --model small
+  halfstep compare --precisions fp32,bf16,fp8 --watch 100 --steps 500
+  halfstep generate --from runs/0001/model --prompt Once";
+
 /// Trains GPTs in mixed precision, on an NVIDIA GPU or on the CPU
 #[derive(Parser)]
-#[command(version)]
+#[command(version, after_help = EXAMPLES)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -56,27 +62,48 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Train a GPT-2 from scratch, or fine-tune a published GPT-2 or Llama
+    #[command(
+        after_help = "Examples:\n  halfstep train --data input.txt --steps 500 --out runs/first\n  halfstep train --data input.txt --from runs/first/model --lora 8"
+    )]
     Train(Box<train::Flags>),
     /// Continue prompts
+    #[command(
+        after_help = "Example:\n  halfstep generate --from runs/first/model --prompt Once --max-tokens 50"
+    )]
     Generate(generate::Flags),
     /// Measure a model's loss and perplexity on a file
+    #[command(after_help = "Example:\n  halfstep eval --from runs/first/model --data input.txt")]
     Eval(eval::Flags),
     /// Shrink a model's weights to 8 or 4 bits
+    #[command(
+        after_help = "Example:\n  halfstep quantize --from runs/first/model --bits 4 --data input.txt --out packed"
+    )]
     Quantize(quantize::Flags),
     /// Train once in each precision, from the same weights and batches, and compare the runs
+    #[command(
+        after_help = "Example:\n  halfstep compare --precisions fp32,bf16,fp8 --watch 100 --steps 500"
+    )]
     Compare(Box<sweep::Flags>),
     /// The same over any settings of train
+    #[command(after_help = "Example:\n  halfstep sweep --set lr=1e-3,1e-2 --seeds 3 --steps 500")]
     Sweep(Box<sweep::Flags>),
     /// Estimate a run's time, memory and cost from a few of its steps, and name its bottleneck
+    #[command(after_help = "Example:\n  halfstep plan --model small --steps 5000 --price 2.5")]
     Plan(Box<plan::Flags>),
     /// Show where the time and the memory of a training step go, and write a trace
+    #[command(after_help = "Example:\n  halfstep profile --model small --precision fp16")]
     Profile(Box<profile::Flags>),
     /// Time the kernels in each precision, against FP32, the roofline and cuBLAS
+    #[command(after_help = "Example:\n  halfstep bench --only matmul")]
     Bench(bench::Flags),
     /// Check every kernel of this build against a plain F64 reference
+    #[command(after_help = "Example:\n  halfstep check --device cpu")]
     Check(check::Flags),
     /// Describe this machine and this build, and say what to fix
     Doctor(doctor::Flags),
+    /// Print a script that completes this command's flags in a shell
+    #[command(after_help = "Example:\n  source <(halfstep completions bash)")]
+    Completions { shell: clap_complete::Shell },
 }
 
 /// Why the command stops early.
@@ -123,13 +150,18 @@ fn command(last: &[OsString]) -> anyhow::Result<Command> {
 fn start() -> anyhow::Result<Command> {
     ranks::join()?;
     let command = train::together(command(&[]))?;
+    let name = std::env::args_os().nth(1).unwrap_or_default();
+    ranks::require_same([
+        ("the subcommand", &*name.to_string_lossy()),
+        ("halfstep's version", env!("CARGO_PKG_VERSION")),
+    ])?;
     let trains = matches!(command, Command::Train(_) | Command::Compare(_) | Command::Sweep(_));
     let alone = "only train, compare and sweep run on several ranks; start this without a launcher";
-    train::together(if trains || ranks::count() == 1 {
+    if trains || ranks::count() == 1 {
         Ok(command)
     } else {
-        Err(anyhow::anyhow!(alone))
-    })
+        Err(halfstep::Error::Ranks(alone.into()).into())
+    }
 }
 
 fn main() -> ExitCode {
@@ -148,6 +180,12 @@ fn main() -> ExitCode {
         Command::Doctor(flags) => doctor::run(&flags),
         Command::Bench(flags) => bench::run(&flags),
         Command::Check(flags) => check::run(&flags),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "halfstep", &mut script);
+            show!("{}", String::from_utf8_lossy(&script));
+            Ok(())
+        }
     });
     let (error, status) = match outcome {
         Ok(()) => return ExitCode::SUCCESS,

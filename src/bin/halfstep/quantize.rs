@@ -119,7 +119,7 @@ fn convert(
     };
     let before = perplexity(&*model)?;
     write_whole(&flags.out, |folder: &Path| {
-        let bar = crate::bar(config.shape()[0], "{pos}/{len} blocks");
+        let bar = crate::bar(config.layers(), "{pos}/{len} blocks");
         match flags.bits {
             Some(bits) => {
                 models::quantize(&*model, bits, calibration.as_ref(), folder, |_| bar.inc(1))?

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 
 use anyhow::{Context, Result, ensure};
 use halfstep::Precision;
-use halfstep::lab::{Sweep, Trial};
+use halfstep::lab::{Run, Sweep, Trial};
 use serde_json::json;
 
 use crate::train::{self, Folder, Plan, Setup};
@@ -51,17 +51,14 @@ pub fn compare(mut flags: Flags) -> Result<(), Failure> {
 }
 
 pub fn run(title: &str, flags: Flags) -> Result<(), Failure> {
-    let sweep = train::together(checked(title, &flags)).map_err(Failure::Input)?;
+    let (sweep, trials) = train::together(listed(title, &flags)).map_err(Failure::Input)?;
+    check(&flags, &trials).map_err(Failure::Input)?;
     let folder =
         train::together(Folder::create(flags.train.out.clone())).map_err(Failure::Input)?;
     let all = || {
-        let table = sweep.in_folder(&folder.path).run(|trial, run| {
-            let folder = Folder::create(trial.folder.clone())?;
-            let mut setup = Setup::new(flags_of(trial)?)?;
-            train::record(&mut setup, &folder, run, &mut train::Totals::default(), None)
-                .map(drop)
-                .inspect_err(|error| say!("failed: {error:#}"))
-        })?;
+        let table = sweep
+            .in_folder(&folder.path)
+            .run(|trial, run| run_one(trial, run).inspect_err(|error| say!("failed: {error:#}")))?;
         if flags.json {
             show!("{:#}", json!(table))
         } else {
@@ -77,8 +74,14 @@ pub fn run(title: &str, flags: Flags) -> Result<(), Failure> {
     Ok(())
 }
 
-/// The sweep, once each of its runs is known to have good settings and data.
-fn checked(title: &str, flags: &Flags) -> Result<Sweep> {
+fn run_one(trial: &Trial, run: &mut Run) -> Result<()> {
+    let folder = train::together(Folder::create(trial.folder.clone()))?;
+    let mut setup = Setup::new(flags_of(trial)?)?;
+    train::record(&mut setup, &folder, run, &mut train::Totals::default(), None).map(drop)
+}
+
+/// The sweep and its runs, whose folders are free.
+fn listed(title: &str, flags: &Flags) -> Result<(Sweep, Vec<Trial>)> {
     ensure!(flags.set.len() + flags.precisions.len() > 0, "give --set KEY=A,B,… at least once");
     ensure!(
         flags.precisions.is_empty() || flags.train.precision.is_none(),
@@ -111,11 +114,22 @@ fn checked(title: &str, flags: &Flags) -> Result<Sweep> {
     let trials = out.map_or(sweep.clone(), |out| sweep.clone().in_folder(out)).trials()?;
     for trial in &trials {
         trial.folder.as_deref().map_or(Ok(()), |out| Folder::check_free(out, false))?;
-        if trial.seed == trials[0].seed {
-            Plan::new(flags_of(trial)?)?;
-        }
     }
-    Ok(sweep)
+    Ok((sweep, trials))
+}
+
+/// Fails unless each run has good settings and data, and the same ones on all ranks.
+fn check(flags: &Flags, trials: &[Trial]) -> Result<()> {
+    let lists = [
+        ("--precisions", flags.precisions.join(",")),
+        ("--set", flags.set.join(" ")),
+        ("--seeds", flags.seeds.to_string()),
+    ];
+    halfstep::ranks::require_same(lists)?;
+    for trial in trials.iter().filter(|trial| trial.seed == trials[0].seed) {
+        Plan::new(train::together(flags_of(trial))?)?;
+    }
+    Ok(())
 }
 
 /// The command line again, with a trial's settings after it.

@@ -27,6 +27,7 @@ const NAME: &str = "attention";
 /// # Ok::<(), halfstep::Error>(())
 /// ```
 #[derive(Clone, Debug, Default)]
+#[must_use]
 pub struct Attention {
     causal: bool,
     mask: Option<Tensor>,

@@ -27,6 +27,7 @@ pub fn cross_entropy(logits: &Tensor, targets: &Tensor) -> Result<Tensor> {
 
 /// [`cross_entropy`], and its settings.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[must_use]
 pub struct CrossEntropy {
     smoothing: f64,
     z_loss: f64,

@@ -27,6 +27,7 @@ const NAME: &str = "linear";
 /// # Ok::<(), halfstep::Error>(())
 /// ```
 #[derive(Clone, Debug)]
+#[must_use]
 pub struct Affine {
     /// The scales of a packed one, which stand for it in the graph.
     weight: Tensor,

@@ -18,6 +18,7 @@ use crate::{DType, Result, Tensor};
 
 /// How a window moves over an image, as `[vertical, horizontal]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Window {
     /// How far it moves at a time.
     pub stride: [usize; 2],
@@ -27,8 +28,13 @@ pub struct Window {
 
 impl Window {
     /// The same stride and padding in both directions.
-    pub fn new(stride: usize, padding: usize) -> Self {
-        Self { stride: [stride; 2], padding: [padding; 2] }
+    pub const fn new(stride: usize, padding: usize) -> Self {
+        Self::uneven([stride; 2], [padding; 2])
+    }
+
+    /// A stride and a padding for each direction.
+    pub const fn uneven(stride: [usize; 2], padding: [usize; 2]) -> Self {
+        Self { stride, padding }
     }
 }
 

@@ -114,7 +114,7 @@ impl Row {
         let Self { kernel, shape, precision, speed_up, error, .. } = self;
         let rate = match self.bound {
             Bound::Arithmetic => format!("{:.3} TFLOP/s", self.tflops),
-            Bound::Memory => format!("{:.1} GB/s", self.gb_per_s),
+            _ => format!("{:.1} GB/s", self.gb_per_s),
         };
         let percent = |share: f64| format!("{:.0}%", 100.0 * share);
         format!(

@@ -25,24 +25,22 @@ fn size(bytes: usize) -> ByteSize {
 }
 
 impl Budget<'_> {
-    fn layers(&self) -> usize {
-        self.config.shape()[0]
-    }
-
     /// Those that the flags ask for.
     pub fn asked(&self) -> Savings {
         let mut savings = Savings::NONE;
-        savings.recomputed = if self.flags.recompute == Recompute::All { self.layers() } else { 0 };
+        savings.recomputed =
+            if self.flags.recompute == Recompute::All { self.config.layers() } else { 0 };
         (savings.offloaded, savings.optimizer) =
-            (if self.flags.offload { self.layers() } else { 0 }, self.flags.offload);
+            (if self.flags.offload { self.config.layers() } else { 0 }, self.flags.offload);
         savings
     }
 
     /// All that the device can do.
     pub fn most(&self) -> Savings {
         let mut savings = Savings::NONE;
-        (savings.recomputed, savings.optimizer) = (self.layers(), self.device != Device::Cpu);
-        savings.offloaded = if savings.optimizer { self.layers() } else { 0 };
+        (savings.recomputed, savings.optimizer) =
+            (self.config.layers(), self.device != Device::Cpu);
+        savings.offloaded = if savings.optimizer { self.config.layers() } else { 0 };
         savings
     }
 
@@ -96,15 +94,14 @@ impl Budget<'_> {
         let Self { config, flags, device } = *self;
         let (limit, batch, parameters) =
             (device.memory()?.limit, flags.batch.unwrap_or(1), config.parameter_count());
-        // Even a dry run takes time for each block.
-        ensure!(self.layers() <= 10_000, "{} blocks is past the limit of 10000", self.layers());
+
         ensure!(
             parameters < 1 << 40,
             "the model is too large for memory: it has {parameters} parameters, and {device} has {}",
             size(limit)
         );
         let fit = |least| {
-            memory::fit(device, limit, least, self.layers(), |savings| {
+            memory::fit(device, limit, least, self.config.layers(), |savings| {
                 self.rehearse(savings, batch)
             })
         };

@@ -303,6 +303,10 @@ impl Flags {
     }
 
     fn words_of(path: &Path) -> Result<Vec<OsString>> {
+        ensure!(
+            path.metadata()?.len() <= 16 << 20,
+            "it is past the limit of 16 MiB; text to train on goes after --data"
+        );
         let text = text::read(path)?;
         let table: toml::Table = text.parse().map_err(|error: toml::de::Error| {
             let before =

@@ -44,8 +44,9 @@ impl Folder {
     }
 
     pub fn create(path: Option<PathBuf>) -> Result<Self> {
-        let (given, path) =
-            (path.is_some(), path.map_or_else(|| halfstep::lab::new_folder("runs"), Ok)?);
+        let given = ranks::gather(&path.is_some())?[0];
+        let path =
+            if given { path.unwrap_or_default() } else { halfstep::lab::new_folder("runs")? };
         if ranks::rank() > 0 {
             return Ok(Self { path, made: Vec::new() });
         }

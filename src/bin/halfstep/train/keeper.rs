@@ -72,8 +72,9 @@ impl Keeper {
         Ok(found.is_some())
     }
 
+    /// For the time after the last step.
     pub fn signal(&self) -> Option<u8> {
-        self.signals.received()
+        self.signals.received_here()
     }
 
     /// After each step. Gives the signal that asks the run to stop, once its checkpoint is on the disk.
@@ -89,7 +90,7 @@ impl Keeper {
             Some(every) => step.is_multiple_of(every),
             None => ranks::gather(&(Instant::now() >= self.due))?[0],
         };
-        let signal = self.signal();
+        let signal = self.signals.received();
         if is_due || is_last || signal.is_some() {
             self.checkpoints.save(step.into(), model, &mut [optimizer, run, totals])?;
             self.due = Instant::now() + INTERVAL;

@@ -188,7 +188,7 @@ fn train(
         say!(
             "To fit --memory, {} of {} blocks are recomputed{and}",
             savings.recomputed,
-            model.config().shape()[0]
+            model.config().layers()
         );
     }
     let mut captured = Captured::new(loss(&**model, flags)).graph(*has_graph);

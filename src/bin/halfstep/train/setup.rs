@@ -41,6 +41,7 @@ pub struct Setup {
 /// Settings and data that have been checked, before any weight is made.
 pub struct Plan {
     flags: Flags,
+    settings: BTreeMap<String, String>,
     /// The folder of `--from`.
     base: Option<PathBuf>,
     config: Config,
@@ -81,9 +82,14 @@ fn checksum(folder: &Path) -> std::io::Result<u32> {
 }
 
 impl Plan {
-    /// It fails on all ranks if it does on any.
+    /// It fails on all ranks if it does on any, or if they differ.
     pub fn new(flags: Flags) -> Result<Self> {
-        team::together(Self::alone(flags))
+        let mut plan = team::together(Self::alone(flags))?;
+        plan.settings = team::together(plan.settings())?;
+        let kind = if plan.device == Device::Cpu { "cpu" } else { "cuda" };
+        let settings = plan.settings.iter().map(|(name, x)| (&**name, &**x));
+        ranks::require_same(settings.chain([("--device", kind)]))?;
+        Ok(plan)
     }
 
     fn settings(&self) -> Result<BTreeMap<String, String>> {
@@ -98,9 +104,9 @@ impl Plan {
         let model =
             model.iter().map(|(key, value)| (format!("the model's {key}"), value.to_string()));
         let (mut all, tokens) = (BTreeMap::from_iter(flags.chain(model)), &self.batches.tokens);
-        let [layers, width, _] = self.config.shape();
-        all.insert("--layers".into(), layers.to_string());
-        all.insert("--width".into(), width.to_string());
+
+        all.insert("--layers".into(), self.config.layers().to_string());
+        all.insert("--width".into(), self.config.width().to_string());
         all.insert(
             "--data".into(),
             format!("{} tokens with the checksum {:08x}", tokens.len, tokens.checksum),
@@ -166,18 +172,24 @@ impl Plan {
         flags.lr.get_or_insert(if flags.from.is_some() { 5e-5 } else { 1e-3 });
         flags.warmup.get_or_insert(flags.steps / 20);
         let (savings, needs) = Budget { config: &config, flags: &flags, device }.settle()?;
-        Ok(Self { flags, base, config, batches, files: corpus.files, device, savings, needs })
+        Ok(Self {
+            flags,
+            settings: BTreeMap::new(),
+            base,
+            config,
+            batches,
+            files: corpus.files,
+            device,
+            savings,
+            needs,
+        })
     }
 }
 
 impl Setup {
     pub fn new(flags: Flags) -> Result<Self> {
-        let plan = Plan::new(flags)?;
-        let settings = team::together(plan.settings())?;
-        let Plan { mut flags, base, config, batches, files, device, savings, needs } = plan;
-        let kind = if device == Device::Cpu { "cpu" } else { "cuda" };
-        let build = [("--device", kind), ("halfstep's version", env!("CARGO_PKG_VERSION"))];
-        ranks::require_same(settings.iter().map(|(name, x)| (&**name, &**x)).chain(build))?;
+        let Plan { mut flags, settings, base, config, batches, files, device, savings, needs } =
+            Plan::new(flags)?;
         device.reset_peaks()?;
         halfstep::seed(flags.seed);
         let model = match &base {
@@ -236,7 +248,7 @@ fn pretrained(flags: &Flags, folder: &Path) -> Result<(Config, Corpus, usize)> {
         config.bits().is_none() || flags.lora.is_some(),
         "{name} is quantized, so only adapters can be trained on it; add --lora 8"
     );
-    let width = config.shape()[1];
+    let width = config.width();
     ensure!(flags.lora <= Some(width), "--lora is past the model's width of {width}");
     Ok((config, Corpus::read(flags.data.as_deref(), Some(folder))?, 4))
 }

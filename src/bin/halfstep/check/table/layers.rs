@@ -104,7 +104,7 @@ pub fn linear((shape, outputs): (&[usize], usize)) -> Case {
         .terms(rows.max(inputs).max(outputs))
 }
 
-const UNEVEN: Window = Window { stride: [2, 3], padding: [1, 0] };
+const UNEVEN: Window = Window::uneven([2, 3], [1, 0]);
 
 pub fn convolutions() -> Vec<Case> {
     let table = [
