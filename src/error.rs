@@ -61,7 +61,8 @@ pub enum Error {
 }
 
 impl Error {
-    pub(crate) fn op(op: &'static str, reason: impl Into<String>) -> Self {
+    /// The error of an [op of your own](crate::custom).
+    pub fn op(op: &'static str, reason: impl Into<String>) -> Self {
         Self::Op { op, reason: reason.into() }
     }
 
@@ -69,7 +70,8 @@ impl Error {
         Self::Ranks(reason.to_string())
     }
 
-    pub(crate) fn file(path: &Path, reason: impl ToString) -> Self {
+    /// The error of a file that your own code reads, as in a [loader](crate::data::Prefetch).
+    pub fn file(path: &Path, reason: impl ToString) -> Self {
         Self::File { path: path.to_owned(), reason: reason.to_string() }
     }
 }

@@ -59,6 +59,7 @@ mod shape;
 mod tensor;
 
 #[cfg(doctest)]
+#[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/scripts.md")]
 #[doc = include_str!("../docs/instruments.md")]
 #[doc = include_str!("../docs/lab.md")]

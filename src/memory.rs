@@ -87,24 +87,17 @@ pub fn fit(
         let memory = needs(device, || work(savings))?;
         // A model of hundreds of blocks goes in strides.
         let more = |count: usize| blocks.min(count + blocks.div_ceil(128));
+        let can_offload = device != Device::Cpu;
         match savings {
-            _ if memory.reserved <= limit => {}
+            _ if memory.reserved <= limit => return Ok((savings, memory)),
             Savings { recomputed, .. } if recomputed < blocks => {
-                savings.recomputed = more(recomputed);
-                continue;
+                savings.recomputed = more(recomputed)
             }
-            Savings { offloaded, optimizer, .. }
-                if device != Device::Cpu && (!optimizer || offloaded < blocks) =>
-            {
-                savings = Savings {
-                    offloaded: if optimizer { more(offloaded) } else { offloaded },
-                    optimizer: true,
-                    ..savings
-                };
-                continue;
+            Savings { optimizer: false, .. } if can_offload => savings.optimizer = true,
+            Savings { offloaded, .. } if can_offload && offloaded < blocks => {
+                savings.offloaded = more(offloaded)
             }
-            _ => {}
+            _ => return Ok((savings, memory)),
         }
-        return Ok((savings, memory));
     }
 }

@@ -174,15 +174,19 @@ impl FromStr for Precision {
         let lowered = name.to_lowercase();
         let mut words = lowered.split('+').map(str::trim);
         let first = words.next().unwrap_or_default();
+        let unknown = |error| {
+            let known = Self::PRESETS.map(|(name, _)| name).join(", ");
+            Error::Setting(match first.parse::<Rounding>() {
+                Ok(Rounding { format, .. }) => format!(
+                    "{name:?} does not say what to round that way; write {format}+forward={first}, \
+                     and likewise backward, weights or moments"
+                ),
+                Err(_) => format!("{name:?} is not a preset ({known}), and {error}"),
+            })
+        };
         let base = match Self::PRESETS.iter().find(|(known, _)| *known == first.replace('_', "-")) {
             Some((_, preset)) => *preset,
-            None => Self::unscaled(first.parse().map_err(|error| {
-                let known = Self::PRESETS.map(|(name, _)| name).join(", ");
-                Error::Setting(match first.parse::<Rounding>() {
-Ok(Rounding { format, .. }) => format!("{name:?} does not say what to round that way; write {format}+forward={first}, and likewise backward, weights or moments"),
-Err(_) => format!("{name:?} is not a preset ({known}), and {error}"),
-})
-            })?),
+            None => Self::unscaled(first.parse().map_err(unknown)?),
         };
         words.try_fold(base, Self::changed)
     }

@@ -6,6 +6,7 @@ use std::path::Path;
 use std::process::Command;
 
 #[test]
+#[ignore = "it builds the library a second time; .ci/run runs it"]
 fn a_crate_outside_the_workspace_runs_its_own_kernel() {
     if let Err(why) = halfstep::Device::cuda(0) {
         assert_ne!(std::env::var("HALFSTEP_CUDA").as_deref(), Ok("require"), "{why}");

@@ -112,8 +112,9 @@ impl Saved {
             }
             Self::Freed => Err(Error::op(
                 op,
-                "an earlier backward pass freed what this op saved; run the forward pass again, \
-                 or run backward once: add the losses, and give one optimizer several groups",
+                "an earlier backward pass freed what this op saved; detach what is carried from \
+                 step to step, run the forward pass again, or run backward once: add the losses, \
+                 and give one optimizer several groups",
             )),
         }
     }

@@ -264,7 +264,8 @@ impl Gpu {
             return Ok(());
         }
         self.bind()?;
-        // SAFETY: the driver has read pageable memory by the time that the call returns.
+        // SAFETY: the driver stages pageable memory before the call returns. Its manual promises
+        // that only of the blocking copy, which would make every upload wait for the stream.
         unsafe { driver::memcpy_htod_async(address, bytes, self.stream) }
             .map_err(failed("to copy to the GPU"))?;
         recording(|recording| recording.upload(self, address, bytes)).unwrap_or(Ok(()))

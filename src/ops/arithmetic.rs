@@ -17,7 +17,7 @@ static ADD: Binary = Binary { value: &map::ADD, slopes: [Slope::One; 2], gives: 
 static SUB: Binary = Binary {
     value: &function!("sub", |a, b| a - b, integers: a.wrapping_sub(b)),
     slopes: [Slope::One, Slope::Constant(&PRODUCT, -1.0)],
-    gives: Gives::Same,
+    gives: Gives::Signed,
 };
 static MUL: Binary = Binary {
     value: &PRODUCT,
@@ -101,7 +101,7 @@ static COS: Unary = Unary {
 };
 
 /// Elementwise functions. The operators `+`, `-`, `*` and `/` take an [`Operand`] too, and return
-/// a [`Result`].
+/// a [`Result`]. Beside a tensor, the other side may be one: `(&a * &b + &c)?`.
 impl Tensor {
     /// The absolute value.
     pub fn abs(&self) -> Result<Self> {
@@ -177,6 +177,22 @@ macro_rules! operators {
 
                 fn $method(self, other: T) -> Result<Tensor> {
                     $binary.apply(self, other)
+                }
+            }
+
+            impl std::ops::$trait<Result<Tensor>> for $tensor {
+                type Output = Result<Tensor>;
+
+                fn $method(self, other: Result<Tensor>) -> Result<Tensor> {
+                    $binary.apply(self, other?)
+                }
+            }
+
+            impl std::ops::$trait<$tensor> for Result<Tensor> {
+                type Output = Self;
+
+                fn $method(self, other: $tensor) -> Self {
+                    $binary.apply(self?, other)
                 }
             }
 

@@ -1,5 +1,7 @@
 //! Joining tensors, and padding them.
 
+use std::borrow::Borrow;
+
 use super::axis;
 use crate::autograd::{self, Backward, Forward, Gradients, Op};
 use crate::error::require;
@@ -8,18 +10,20 @@ use crate::tensor::map;
 use crate::{DType, Error, Result, Tensor};
 
 /// Joins tensors along an axis that they have. The others must match; dtypes promote.
-pub fn cat(tensors: &[&Tensor], along: isize) -> Result<Tensor> {
+pub fn cat(tensors: &[impl Borrow<Tensor>], along: isize) -> Result<Tensor> {
+    let tensors: Vec<&Tensor> = tensors.iter().map(Borrow::borrow).collect();
     require!(!tensors.is_empty(), "cat", "there are no tensors to join");
     let (first, axis) = (tensors[0].shape(), axis("cat", tensors[0], along)?);
     let fits = |x: &&Tensor| {
         x.rank() == first.len() && (0..x.rank()).all(|i| i == axis || x.shape()[i] == first[i])
     };
     require!(tensors.iter().all(fits), "cat", "{tensors:?} differ outside axis {along}");
-    autograd::apply(Cat(axis), tensors)
+    autograd::apply(Cat(axis), &tensors)
 }
 
 /// Joins tensors of one shape along a new axis, which is axis `at` of the result.
-pub fn stack(tensors: &[&Tensor], at: isize) -> Result<Tensor> {
+pub fn stack(tensors: &[impl Borrow<Tensor>], at: isize) -> Result<Tensor> {
+    let tensors: Vec<&Tensor> = tensors.iter().map(Borrow::borrow).collect();
     require!(!tensors.is_empty(), "stack", "there are no tensors to join");
     require!(
         tensors.iter().all(|x| x.shape() == tensors[0].shape()),
@@ -28,8 +32,7 @@ pub fn stack(tensors: &[&Tensor], at: isize) -> Result<Tensor> {
     );
     let rank = tensors[0].rank() as isize + 1;
     require!((-rank..rank).contains(&at), "stack", "a stack of {:?} has no axis {at}", tensors[0]);
-    let slices = tensors.iter().map(|x| x.unsqueeze(at)).collect::<Result<Vec<_>>>()?;
-    cat(&slices.iter().collect::<Vec<_>>(), at)
+    cat(&tensors.iter().map(|x| x.unsqueeze(at)).collect::<Result<Vec<_>>>()?, at)
 }
 
 impl Tensor {

@@ -98,6 +98,8 @@ impl Sides {
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Gives {
     Same,
+    /// I64 in place of U8.
+    Signed,
     /// Under autocast, FP32: its range is too wide for 16 bits.
     Unrounded,
 }
@@ -176,7 +178,7 @@ impl Binary {
         let (mut sides, tensors) = Sides::of(&operands);
         let has_no_version = !sides.dtype.is_float() && self.value.i64.is_none();
         sides.dtype = self.gives.dtype(if has_no_version { DType::F32 } else { sides.dtype });
-        if sides.dtype == DType::U8 && (tensors.len() == 1 || self.value.name == "sub") {
+        if sides.dtype == DType::U8 && (tensors.len() == 1 || self.gives == Gives::Signed) {
             sides.dtype = DType::I64;
         }
         autograd::apply((self, sides), &tensors)

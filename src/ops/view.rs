@@ -3,7 +3,7 @@
 use super::{axes, axis, linear_map};
 use crate::error::require;
 use crate::shape::{self, Dims};
-use crate::tensor::map;
+use crate::tensor::{each, map};
 use crate::{DType, Device, Error, Result, Tensor};
 
 impl Tensor {
@@ -93,6 +93,20 @@ impl Tensor {
                 map::copy(grad, &part(&whole)).map(|()| whole)
             },
         )
+    }
+
+    /// Entry `index` of an axis, without that axis.
+    pub fn select(&self, along: isize, index: usize) -> Result<Self> {
+        let fits = index < self.shape()[axis("select", self, along)?];
+        require!(fits, "select", "axis {along} of {self:?} has no entry {index}");
+        self.narrow(along, index, 1)?.squeeze(along)
+    }
+
+    /// An axis cut into `N` equal parts, as in `let [q, k, v] = x.chunk(-1)?`.
+    pub fn chunk<const N: usize>(&self, along: isize) -> Result<[Self; N]> {
+        let len = self.shape()[axis("chunk", self, along)?];
+        require!(len.is_multiple_of(N), "chunk", "axis {along} of {self:?} has no {N} equal parts");
+        each(&std::array::from_fn(|i| i), |i| self.narrow(along, i * (len / N), len / N))
     }
 
     /// Repeats elements to fill `shape`, by NumPy's rule, without copying them.

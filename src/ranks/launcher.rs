@@ -11,14 +11,23 @@ use crate::{Error, Result};
 /// Of MPICH, Open MPI and `srun`. `SLURM_NTASKS` is not among them, since a batch script's one process has it too.
 const SIZES: [&str; 3] = ["PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"];
 
+/// Of launchers that do not give the size.
+const SIGNS: [&str; 2] = ["PMI_PORT", "PMIX_RANK"];
+
 pub(super) fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().map(|value| value.trim().to_lowercase()).filter(|x| !x.is_empty())
 }
 
 /// How to reach the other ranks, unless there is no need to.
 pub(super) fn opener() -> Result<Option<Opener>> {
-    let size = |name| Some((name, variable(name)?.parse::<usize>().ok()?));
-    match SIZES.into_iter().find_map(size).filter(|&(_, size)| size > 1) {
+    let size = |name| Some((name, Some(variable(name)?.parse::<usize>().ok()?)));
+    let sign = || SIGNS.into_iter().find_map(|name| variable(name).map(|_| (name, None)));
+    match SIZES
+        .into_iter()
+        .find_map(size)
+        .or_else(sign)
+        .filter(|(_, size)| size.is_none_or(|size| size > 1))
+    {
         // One rank then sends its gradients to itself, which tries NCCL on a single GPU.
         None if super::carrier::wish()? == Some(true) => Ok(Some(Box::new(Alone::open))),
         None => Ok(None),
@@ -26,7 +35,8 @@ pub(super) fn opener() -> Result<Option<Opener>> {
         Some((_, size)) => Ok(Some(Box::new(move |limit| super::mpi::open(size, limit)))),
         #[cfg(not(feature = "mpi"))]
         Some((name, size)) => Err(Error::Setting(format!(
-            "this is one of {size} ranks ({name}), but halfstep was built without MPI; build it with --features mpi"
+            "this is one of {} ranks ({name}), but halfstep was built without MPI; build it with --features mpi",
+            size.map_or("a launcher's".into(), |size| size.to_string())
         ))),
     }
 }

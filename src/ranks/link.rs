@@ -204,7 +204,9 @@ impl Link {
             _ = opened.send(hosts.map(|hosts| (place, hosts)));
             queue.iter().for_each(|job| job(&mut world));
         };
-        let thread = thread::Builder::new().name("halfstep-ranks".into()).spawn(serve);
+        // NCCL and MPI count on the stack of a C thread, which is four times Rust's.
+        let thread =
+            thread::Builder::new().name("halfstep-ranks".into()).stack_size(8 << 20).spawn(serve);
         let thread = Mutex::new(Some((jobs, thread.map_err(Error::ranks)?)));
         let (place, hosts) = Reply(place).wait()?;
         let hosts = hosts.iter().map(|name| String::from_utf8_lossy(name).into()).collect();

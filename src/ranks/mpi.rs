@@ -29,15 +29,18 @@ fn cores() -> u32 {
     crc32c::crc32c(line.unwrap_or_default().as_bytes())
 }
 
-pub(super) fn open(launched: usize, limit: Duration) -> Result<(Box<dyn Transport>, Place)> {
+pub(super) fn open(
+    launched: Option<usize>,
+    limit: Duration,
+) -> Result<(Box<dyn Transport>, Place)> {
     let (_universe, _) = mpi::initialize_with_threading(Threading::Funneled)
         .ok_or_else(|| Error::ranks("this program has initialized MPI itself"))?;
     let world = _universe.world();
     let count = world.size() as usize;
-    if count == 1 {
+    if let (1, Some(launched)) = (count, launched) {
         return Err(Error::Setting(format!(
             "the launcher started {launched} ranks, but MPI sees only this one; use the mpiexec of the MPI that \
-             halfstep was built with, or srun --mpi=pmi2"
+             halfstep was built with, or srun with --mpi=pmi2 for MPICH and --mpi=pmix for Open MPI"
         )));
     }
     let local = world.split_shared(world.rank());

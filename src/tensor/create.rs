@@ -1,5 +1,7 @@
 //! Making tensors, and reading them back.
 
+use std::ops::Range;
+
 use ndarray::{ArrayBase, ArrayD, Data, Dimension};
 use rand::Rng;
 
@@ -39,9 +41,8 @@ impl Tensor {
     }
 
     /// The I64 values `start`, `start + 1`, … below `end`, as in `Tensor::arange(0..10, device)`.
-    pub fn arange(range: std::ops::Range<i64>, device: Device) -> Result<Self> {
+    pub fn arange(mut range: Range<i64>, device: Device) -> Result<Self> {
         let len = usize::try_from(range.end.saturating_sub(range.start)).unwrap_or(0);
-        let mut range = range;
         Self::generate(&[len], device, || range.next().unwrap_or_default())
     }
 
@@ -56,6 +57,13 @@ impl Tensor {
     pub fn rand(shape: &[usize], device: Device) -> Result<Self> {
         let mut generator = random::generator();
         Self::generate::<f32>(shape, device, || generator.random())
+    }
+
+    /// I64 values uniform in `range`, drawn as [`Tensor::randn`] draws.
+    pub fn randint(range: Range<i64>, shape: &[usize], device: Device) -> Result<Self> {
+        require!(!range.is_empty(), "randint", "the range {range:?} is empty");
+        let mut generator = random::generator();
+        Self::generate(shape, device, || generator.random_range(range.clone()))
     }
 
     fn generate<T: Element>(

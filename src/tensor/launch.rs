@@ -5,8 +5,7 @@ use std::fmt;
 use std::time::{Duration, Instant};
 
 use super::Tensor;
-use crate::device::Memory;
-use crate::device::{Gpu, Stamp};
+use crate::device::{Gpu, Memory, Stamp};
 use crate::{DType, Device, Precision, Result, scoped};
 
 /// The part of a training step in which a kernel runs.

@@ -209,12 +209,12 @@ impl Tensor {
     }
 }
 
-/// `function` of each of `tensors`.
-pub(crate) fn each<const N: usize>(
-    tensors: &[Tensor; N],
-    function: impl Fn(&Tensor) -> Result<Tensor>,
+/// `function` of each of `items`.
+pub(crate) fn each<T, const N: usize>(
+    items: &[T; N],
+    function: impl Fn(&T) -> Result<Tensor>,
 ) -> Result<[Tensor; N]> {
-    let results = tensors.iter().map(function).collect::<Result<Vec<_>>>()?;
+    let results = items.iter().map(function).collect::<Result<Vec<_>>>()?;
     Ok(std::array::from_fn(|i| results[i].clone()))
 }
 

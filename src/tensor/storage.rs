@@ -13,8 +13,7 @@ use parking_lot::Mutex;
 use super::Tensor;
 use super::bounds::Bounds;
 use crate::autograd::Uses;
-use crate::device::Buffer;
-use crate::device::Memory;
+use crate::device::{Buffer, Memory};
 use crate::{DType, Device, Result};
 
 /// What storage is for, if not an activation.

@@ -10,7 +10,7 @@ use super::*;
 
 #[derive(Default)]
 struct Hub {
-    /// What it does to the weights' download: nothing, "cut", "stall" or "error".
+    /// What it does to the weights' download: nothing, "cut", "stall", "slow" or "error".
     fault: &'static str,
     requests: usize,
     is_authorised: bool,
@@ -39,6 +39,9 @@ fn serve(place: &Place) -> (String, Arc<Mutex<Hub>>) {
                 Ok(body) => (200, body),
                 Err(_) => (if root.join(model).exists() { 404 } else { 401 }, Vec::new()),
             };
+            if fault == "slow" {
+                std::thread::sleep(std::time::Duration::from_secs(12));
+            }
             let (commit, len) = ("1".repeat(40), body.len());
             _ = write!(
                 stream,
@@ -97,6 +100,19 @@ fn a_download_that_fails_is_tried_again_and_a_cached_model_needs_no_network() {
 }
 
 #[test]
+fn a_process_waits_for_anothers_long_download() {
+    let place = Place::new();
+    publish(&place, "micro");
+    let (environment, hub) = serve(&place);
+    hub.lock().fault = "slow";
+    let line = format!("{environment} eval --device cpu --data text.txt --from someone/micro");
+    let [first, second] = std::thread::scope(|scope| {
+        [(); 2].map(|()| scope.spawn(|| place.run(&line).1.stdout)).map(|x| x.join().unwrap())
+    });
+    assert_eq!(first, second);
+}
+
+#[test]
 fn what_the_hub_cannot_give_is_one_clear_message() {
     let place = Place::new();
     let [pickled, sharded, other] =
@@ -129,6 +145,14 @@ fn what_the_hub_cannot_give_is_one_clear_message() {
     place.refuses(
         &format!("{environment} HF_ENDPOINT=http://{closed} {eval} someone/new"),
         &["cannot be reached"],
+    );
+    let mute = TcpListener::bind("127.0.0.1:0").unwrap();
+    place.refuses(
+        &format!(
+            "{environment} HF_HUB_DOWNLOAD_TIMEOUT=1 HF_ENDPOINT=http://{} {eval} someone/new",
+            mute.local_addr().unwrap()
+        ),
+        &["not answered in 1s"],
     );
     place.refuses(&format!("{eval} someone/new"), &["HF_HUB_OFFLINE"]);
     place.refuses(&format!("{eval} served/absent"), &["no such model folder"]);

@@ -121,6 +121,15 @@ fn ranks_follow_one_process_hold_the_same_bits_and_repeat_them() {
 }
 
 #[test]
+fn a_launcher_that_gives_no_size_is_joined_too() {
+    let place = Place::new();
+    let plain = place.mpiexec(&["--out out"; 2]);
+    let mut by_port = Command::new("mpiexec");
+    let output = by_port.arg("-pmi-port").args(plain.get_args()).current_dir(&place.0).output();
+    assert_eq!(Run(place.path("out"), output.unwrap()).summary()["ranks"], 2);
+}
+
+#[test]
 fn so_they_do_in_order_in_16_bits_and_with_prompts() {
     let place = Place::new();
     let record = |i: usize| {

@@ -216,6 +216,7 @@ fn a_build_without_mpi_refuses_to_be_one_of_several_ranks() {
     for launcher in ["PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"] {
         place.refuses(&format!("{launcher}=4 train"), &["4 ranks", "--features mpi"]);
     }
+    place.refuses("PMIX_RANK=0 train", &["PMIX_RANK", "--features mpi"]);
     place.run(&format!("PMI_SIZE=1 SLURM_NTASKS=4 train {MICRO} --device cpu"));
 }
 

@@ -23,6 +23,20 @@ fn sigmoid_and_silu_have_the_right_slopes_in_their_tails() {
 }
 
 #[test]
+fn parts_of_an_axis_and_operators_on_results_keep_their_order() {
+    on_each_device(|device| {
+        let x = tensor(&[1.0, 2.0, 3.0, 4.0, 5.0, 6.0], &[2, 3], device).tracked()?;
+        let [a, b, c] = x.chunk(-1)?;
+        let y = (&c - &a * &b - &a)?.select(0, 1)?;
+        assert_eq!((y.shape(), y.item()?), (&[1][..], 6.0 - 4.0 * 5.0 - 4.0));
+        assert_eq!(gradient(&y, &x), [0.0, 0.0, 0.0, -6.0, -4.0, 1.0]);
+        let drawn = Tensor::randint(-1..2, &[100], device)?.to_vec::<i64>()?;
+        assert_eq!(std::collections::BTreeSet::from_iter(drawn), [-1, 0, 1].into());
+        Ok(())
+    });
+}
+
+#[test]
 fn softmax_has_a_gradient_and_takes_extreme_inputs() {
     on_each_device(|device| {
         let x = tensor(&[0.0, 0.0], &[2], device).tracked()?;
@@ -210,9 +224,14 @@ fn wrong_shapes_dtypes_axes_and_indices_are_named() {
         assert_refused(x.lt(&integers), &["lt", "[2, 3]", "[2]"]);
         assert_refused(x.if_else(1, 0), &["if_else", "u8"]);
         assert_refused(x.squeeze(0), &["squeeze", "axis 0"]);
+        assert_refused(x.select(0, 2), &["select", "entry 2"]);
+        assert_refused(x.chunk::<2>(1).map(|[x, _]| x), &["chunk", "2 equal parts"]);
+        assert_refused(Tensor::randint(3..3, &[1], device), &["randint", "3..3"]);
+        assert_refused(&x + x.squeeze(0), &["squeeze"]);
+        assert_refused(x.squeeze(0) * &x, &["squeeze"]);
         assert_refused(x.unsqueeze(3), &["unsqueeze", "3"]);
         assert_refused(ops::cat(&[&x, &column], 0), &["cat", "[2, 1]"]);
-        assert_refused(ops::stack(&[], 0), &["stack"]);
+        assert_refused(ops::stack(&[&x; 0], 0), &["stack"]);
         assert_refused(x.pad(0, [usize::MAX, 1], 0.0), &["pad"]);
         assert_refused(x.index_select(1, &integers), &["index_select", "id 3", "3 entries"]);
         assert_refused(x.gather(1, &integers.unsqueeze(1)?), &["gather", "id 3"]);

@@ -218,8 +218,7 @@ fn a_custom_rule_shares_the_scale_the_clip_the_schedule_and_the_skip() {
         let summing = Rule::custom(10.0, |update| {
             assert_eq!(update.count as usize, update.state.len() + 1);
             update.state.push(update.grad.clone());
-            update.weight
-                - (ops::stack(&update.state.iter().collect::<Vec<_>>(), 0)?.sum(0)? * update.lr)?
+            update.weight - (ops::stack(&update.state[..], 0)?.sum(0)? * update.lr)?
         });
         let mut optimizer = Optimizer::new([own.clone()], summing)
             .group([fused.clone()], Sgd::new(1.0))

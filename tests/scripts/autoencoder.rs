@@ -27,18 +27,17 @@ impl Vae {
         Ok(Self { encoder: mlp(PIXELS, 2 * LATENT)?, decoder })
     }
 
-    fn encode(&self, x: &Tensor) -> Result<(Tensor, Tensor)> {
-        let both = self.encoder.forward(x)?;
-        Ok((both.narrow(1, 0, LATENT)?, both.narrow(1, LATENT, LATENT)?))
+    fn encode(&self, x: &Tensor) -> Result<[Tensor; 2]> {
+        self.encoder.forward(x)?.chunk(1)
     }
 
     fn negative_elbo(&self, x: &Tensor) -> Result<Tensor> {
-        let (mean, log_variance) = self.encode(x)?;
+        let [mean, log_variance] = self.encode(x)?;
         let variance = log_variance.exp()?;
-        let z = (&mean + (variance.sqrt()? * Tensor::randn(mean.shape(), CPU)?)?)?;
+        let z = (&mean + variance.sqrt()? * Tensor::randn(mean.shape(), CPU)?)?;
         let misfit = (self.decoder.forward(&z)? - x)?.pow(2)?.sum(1)?;
-        let divergence = (((mean.pow(2)? + variance)? - log_variance)? - 1)?.sum(1)?;
-        ((misfit / NOISE.powi(2))? + divergence)?.mean(..)? / 2
+        let divergence = ((mean.pow(2)? + variance - log_variance)? - 1)?.sum(1)?;
+        (misfit / NOISE.powi(2) + divergence)?.mean(..)? / 2
     }
 }
 
@@ -72,7 +71,7 @@ fn a_variational_autoencoder_in_fp16_rebuilds_unseen_pictures_from_four_numbers(
     }
 
     let [x] = held_out.tensors()?;
-    let rebuilt = no_grad(|| model.decoder.forward(&model.encode(&x)?.0))?;
+    let rebuilt = no_grad(|| model.decoder.forward(&model.encode(&x)?[0]))?;
     let error = ops::mse_loss(&rebuilt, &x)?.item()?;
     let baseline = x.var(0)?.mean(..)?.item()?;
     assert!(error < baseline / 10.0, "an error of {error}, and {baseline} for the mean picture");

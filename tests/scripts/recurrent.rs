@@ -21,24 +21,23 @@ impl Gru {
     /// The logits for `ids` of `[time, streams]`, and the state after them.
     fn forward(&self, ids: &Tensor, mut state: Tensor) -> Result<(Tensor, Tensor)> {
         let inputs = self.input.forward(ids)?;
-        let gate = |gates: &Tensor, index| gates.narrow(1, index * WIDTH, WIDTH);
         let mut states = Vec::new();
         for time in 0..ids.shape()[0] {
-            let (x, h) = (inputs.narrow(0, time, 1)?.squeeze(0)?, self.hidden.forward(&state)?);
-            let reset = (gate(&x, 0)? + gate(&h, 0)?)?.sigmoid()?;
-            let update = (gate(&x, 1)? + gate(&h, 1)?)?.sigmoid()?;
-            let new = (gate(&x, 2)? + (reset * gate(&h, 2)?)?)?.tanh()?;
-            state = (&new + (update * (state - &new)?)?)?;
+            let [x_reset, x_update, x_new] = inputs.select(0, time)?.chunk(1)?;
+            let [h_reset, h_update, h_new] = self.hidden.forward(&state)?.chunk(1)?;
+            let reset = (x_reset + h_reset)?.sigmoid()?;
+            let update = (x_update + h_update)?.sigmoid()?;
+            let new = (x_new + reset * h_new)?.tanh()?;
+            state = (&new + update * (state - &new))?;
             states.push(state.clone());
         }
-        let states = ops::stack(&states.iter().collect::<Vec<_>>(), 0)?;
-        Ok((self.head.forward(&states)?, state))
+        Ok((self.head.forward(&ops::stack(&states, 0)?)?, state))
     }
 }
 
 /// Symbols and the latest cue among them, each `[length, count]`. Every stream opens with a cue.
 fn streams(length: usize, count: usize, cue_rate: f64) -> Result<[Tensor; 2]> {
-    let cues = (Tensor::rand(&[length, count], CPU)? * CUES)?.to_dtype(DType::I64)?;
+    let cues = Tensor::randint(0..CUES as i64, &[length, count], CPU)?;
     let shown = Tensor::rand(&[length - 1, count], CPU)?.lt(cue_rate)?.pad(0, [1, 0], 1.0)?;
     let ids = shown.if_else(cues, BLANK)?;
     let mut latest = ids.to_vec::<i64>()?;

@@ -5,7 +5,7 @@ use halfstep::data::Dataset;
 use halfstep::nn::{Conv2d, Init, Layer, LayerNorm, Linear, Module, Sequential};
 use halfstep::ops::{self, Activation, Attention};
 use halfstep::optim::{AdamW, Optimizer, Schedule};
-use halfstep::{DType, Device, Parameter, Precision, Result, Tensor, no_grad};
+use halfstep::{Device, Parameter, Precision, Result, Tensor, no_grad};
 
 const CPU: Device = Device::Cpu;
 const GRID: usize = 3;
@@ -62,12 +62,12 @@ fn vision_transformer(depth: usize) -> Result<Sequential> {
             down: Linear::new(2 * WIDTH, WIDTH, CPU)?,
         });
     }
-    let class_token = model.map(|x| x.narrow(1, 0, 1)?.squeeze(1));
+    let class_token = model.map(|x| x.select(1, 0));
     Ok(class_token.then(LayerNorm::new(WIDTH, CPU)?).then(Linear::new(WIDTH, PATCHES, CPU)?))
 }
 
 fn pictures(count: usize) -> Result<Dataset<2>> {
-    let labels = (Tensor::rand(&[count], CPU)? * PATCHES)?.to_dtype(DType::I64)?;
+    let labels = Tensor::randint(0..PATCHES as i64, &[count], CPU)?;
     let chosen = labels.unsqueeze(1)?.eq(Tensor::arange(0..PATCHES as i64, CPU)?)?;
     let bright = chosen.if_else(1.5, 0.0)?.reshape(&[count, 1, GRID, GRID])?;
     let noise = Tensor::randn(&[count, 1, GRID * PATCH, GRID * PATCH], CPU)?;

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::mpsc::channel;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -17,12 +18,13 @@ use crate::data::NAMES;
 pub fn fetch(id: &str) -> Result<PathBuf> {
     let (owner, name) = hf_hub::split_id(id);
     let patience = std::env::var("HF_HUB_DOWNLOAD_TIMEOUT").ok().and_then(|x| x.parse().ok());
+    let patience = Duration::from_secs(patience.unwrap_or(60));
     let client =
         reqwest::Client::builder().user_agent(concat!("halfstep/", env!("CARGO_PKG_VERSION")));
-    let client = client.read_timeout(Duration::from_secs(patience.unwrap_or(60))).build()?;
+    let client = client.read_timeout(patience).build()?;
     let repository =
         HFClient::builder().client(client).retry_max_attempts(2).build_sync()?.model(owner, name);
-    let gather = |is_online| Source { repository: &repository, is_online }.gather();
+    let gather = |is_online| Source { repository: &repository, is_online, patience }.gather();
     let is_offline = std::env::var("HF_HUB_OFFLINE")
         .is_ok_and(|word| ["1", "on", "yes", "true"].contains(&word.to_lowercase().as_str()));
     // Another client may have fetched the weights alone.
@@ -33,15 +35,27 @@ pub fn fetch(id: &str) -> Result<PathBuf> {
         cached if is_offline => {
             cached.context("HF_HUB_OFFLINE is set, and the hub's cache lacks it")
         }
-        cached => gather(true).or_else(|error| cached.map_err(|_| error)),
+        cached => in_turn(id, || gather(true)).or_else(|error| cached.map_err(|_| error)),
     };
     folder
         .with_context(|| format!("{id} is no folder here, so it was taken for a model on the hub"))
 }
 
+/// Ranks on one machine all want the same files, and the client gives up on its own lock after 10 seconds.
+fn in_turn(id: &str, download: impl FnOnce() -> Result<PathBuf>) -> Result<PathBuf> {
+    let locks = hf_hub::resolve_cache_dir().join(".locks");
+    let path = locks.join(format!("halfstep-{:08x}.lock", crc32c::crc32c(id.as_bytes())));
+    let file = fs::create_dir_all(locks).and_then(|()| fs::File::create(&path));
+    let _turn = file
+        .and_then(|file| file.lock().map(|()| file))
+        .with_context(|| format!("cannot lock {}", path.display()))?;
+    download()
+}
+
 struct Source<'a> {
     repository: &'a HFRepositorySync<RepoTypeModel>,
     is_online: bool,
+    patience: Duration,
 }
 
 impl Source<'_> {
@@ -77,11 +91,21 @@ impl Source<'_> {
 
     fn file(&self, name: &str, revision: &str) -> Result<Option<PathBuf>> {
         let bar = ProgressBar::hidden();
-        let request = self.repository.download_file().filename(name).revision(revision);
-        let outcome = request
-            .local_files_only(!self.is_online)
-            .progress(Meter(name.into(), bar.clone()))
-            .send();
+        let (repository, revision, is_online) =
+            (self.repository.clone(), revision.to_owned(), self.is_online);
+        let (meter, (sender, done)) = (Meter(name.into(), bar.clone()), channel());
+        std::thread::spawn(move || {
+            let request = repository.download_file().filename(&meter.0).revision(revision);
+            _ = sender.send(request.local_files_only(!is_online).progress(meter).send());
+        });
+        // The client's first request, which gives the length, has no limit of its own.
+        let outcome = match done.recv_timeout(self.patience) {
+            Ok(outcome) => outcome,
+            Err(_) if is_online && bar.length().is_none() => {
+                bail!("the hub has not answered in {:?}", self.patience)
+            }
+            Err(_) => done.recv()?,
+        };
         bar.finish_and_clear();
         let path = match outcome {
             Ok(path) => path,

@@ -114,7 +114,7 @@ impl Op for Head {
             context.save_if(gradient.is_some(), gradient.as_ref().unwrap_or(count));
         }
         [count, share].into_iter().for_each(|tensor| context.save(tensor));
-        let total = crate::ops::cat(&totals.iter().collect::<Vec<_>>(), 0)?.sum(..)?;
+        let total = crate::ops::cat(&totals, 0)?.sum(..)?;
         PER_COUNTED.like(count, [(&total).into(), count.into()])
     }
 
