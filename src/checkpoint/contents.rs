@@ -56,49 +56,51 @@ impl<T: Serialize + DeserializeOwned> Stored for T {
     }
 }
 
+/// How a setting has changed, if it has.
+fn difference(name: &str, then: Option<&String>, now: Option<&String>) -> Option<String> {
+    let [was, is] = [then, now].map(|value| value.map_or("not set", String::as_str));
+    (was != is).then(|| format!("{name} was {was}, and is now {is}"))
+}
+
 /// Fails with each setting that differs.
 pub(crate) fn require_same(
     then: &BTreeMap<String, String>,
     now: &BTreeMap<String, String>,
 ) -> Result<()> {
-    let differs = |name: &String| {
-        let [was, is] = [then, now].map(|all| all.get(name).map_or("not set", String::as_str));
-        (was != is).then(|| format!("{name} was {was}, and is now {is}"))
-    };
-    let differences: Vec<_> = then
-        .keys()
-        .chain(now.keys())
-        .collect::<BTreeSet<_>>()
-        .into_iter()
-        .filter_map(differs)
-        .collect();
+    let names: BTreeSet<_> = then.keys().chain(now.keys()).collect();
+    let differs = |name: &String| difference(name, then.get(name), now.get(name));
+    let differences: Vec<_> = names.into_iter().filter_map(differs).collect();
     if differences.is_empty() { Ok(()) } else { Err(Error::Mismatch(differences.join("; "))) }
 }
 
 /// A tensor's values as they were.
-pub struct Snapshot(pub DType, pub Vec<usize>, pub Vec<u8>);
+pub struct Snapshot {
+    pub dtype: DType,
+    pub shape: Vec<usize>,
+    pub bytes: Vec<u8>,
+}
 
 impl Snapshot {
     pub(crate) fn of(x: &Tensor) -> Result<Self> {
-        Ok(Self(x.dtype(), x.shape().into(), x.to_bytes()?))
+        Ok(Self { dtype: x.dtype(), shape: x.shape().into(), bytes: x.to_bytes()? })
     }
 }
 
 impl View for Snapshot {
     fn dtype(&self) -> Dtype {
-        DTYPES.iter().find(|(_, dtype)| *dtype == self.0).expect("all are listed").0
+        DTYPES.iter().find(|(_, dtype)| *dtype == self.dtype).expect("all are listed").0
     }
 
     fn shape(&self) -> &[usize] {
-        &self.1
+        &self.shape
     }
 
     fn data(&self) -> Cow<'_, [u8]> {
-        Cow::Borrowed(&self.2)
+        Cow::Borrowed(&self.bytes)
     }
 
     fn data_len(&self) -> usize {
-        self.2.len()
+        self.bytes.len()
     }
 }
 
@@ -130,7 +132,9 @@ impl Writer {
     /// Adds a tensor that belongs to the parameter at `path`, and gives its name.
     pub(crate) fn add(&mut self, path: &str, tensor: Snapshot) -> String {
         let name = format!("state.{}.{path}", self.tensors.len());
-        self.tensors.extend((ranks::rank() == 0).then(|| (name.clone(), tensor)));
+        if ranks::rank() == 0 {
+            self.tensors.push((name.clone(), tensor));
+        }
         name
     }
 }
@@ -150,7 +154,8 @@ impl<'a> Reader<'a> {
         Ok(Self { model: all_of(model)?, tensors })
     }
 
-    pub(crate) fn tensor(&self, name: &str, device: Device) -> Result<Tensor> {
+    /// On the CPU.
+    pub(crate) fn tensor(&self, name: &str) -> Result<Tensor> {
         let view = self
             .tensors
             .tensor(name)
@@ -159,7 +164,7 @@ impl<'a> Reader<'a> {
             .iter()
             .find(|(known, _)| *known == view.dtype())
             .ok_or_else(|| Error::Mismatch(format!("{name} is {}", view.dtype())))?;
-        Tensor::from_bytes(view.data(), dtype.1, view.shape(), device)
+        Tensor::from_bytes(view.data(), dtype.1, view.shape(), Device::Cpu)
     }
 
     /// Each parameter with its saved value, which is read only as it is asked for.
@@ -172,22 +177,15 @@ impl<'a> Reader<'a> {
         let saved: BTreeMap<_, _> = saved.collect();
         let own: BTreeMap<_, _> =
             self.model.iter().map(|(path, x)| shape(path, x.stored().shape())).collect();
+        let differs = |path: &String| {
+            difference(&format!("the shape of {path}"), saved.get(path), own.get(path))
+        };
         // One difference is enough to tell, where there may be hundreds.
-        if let Some(path) =
-            saved.keys().chain(own.keys()).find(|&path| saved.get(path) != own.get(path))
-        {
-            let only = |all: &BTreeMap<_, String>| {
-                all.get(path)
-                    .map(|shape| (format!("the shape of {path}"), shape.clone()))
-                    .into_iter()
-                    .collect()
-            };
-            require_same(&only(&saved), &only(&own))?;
+        if let Some(first) = saved.keys().chain(own.keys()).find_map(differs) {
+            return Err(Error::Mismatch(first));
         }
-        Ok(self
-            .model
-            .iter()
-            .map(|(path, x)| Ok((x, self.tensor(&format!("model.{path}"), Device::Cpu)?))))
+        let read = |path: &str| self.tensor(&format!("model.{path}"));
+        Ok(self.model.iter().map(move |(path, x)| Ok((x, read(path)?))))
     }
 
     pub(super) fn freeze(&self, frozen: &BTreeSet<String>) {

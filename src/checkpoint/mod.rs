@@ -127,10 +127,9 @@ impl Checkpoints {
     fn restore(&self, state: State, reader: &Reader, parts: &mut [&mut dyn Part]) -> Result<()> {
         contents::require_same(&state.settings, &self.settings)?;
         if state.parts.len() != parts.len() {
+            let (saved, given) = (state.parts.len(), parts.len());
             return Err(Error::Mismatch(format!(
-                "{} parts were saved, and {} are given",
-                state.parts.len(),
-                parts.len()
+                "{saved} parts were saved, and {given} are given"
             )));
         }
         // All is read and checked before anything changes.
@@ -165,8 +164,8 @@ impl Checkpoints {
         if ranks::rank() > 0 {
             return Ok(());
         }
-        let (settings, frozen, folder) =
-            (self.settings.clone(), writer.frozen(), self.folder.clone());
+        let (settings, frozen) = (self.settings.clone(), writer.frozen());
+        let folder = self.folder.clone();
         let state = State { step, settings, random: Position::current(), frozen, parts };
         let Writer { tensors, logs, .. } = writer;
         let thread = std::thread::Builder::new()
@@ -177,11 +176,8 @@ impl Checkpoints {
 
     /// Fails if the last save has failed by now. It does not wait.
     pub fn check(&mut self) -> Result<()> {
-        if self.writing.as_ref().is_some_and(JoinHandle::is_finished) {
-            self.wait()
-        } else {
-            Ok(())
-        }
+        let is_finished = self.writing.as_ref().is_some_and(JoinHandle::is_finished);
+        if is_finished { self.wait() } else { Ok(()) }
     }
 
     /// Waits until the last save is on the disk. Dropping this waits too, but cannot tell you of an error.

@@ -34,6 +34,19 @@ struct Header<S> {
     state: S,
 }
 
+/// The bytes of `state.json`.
+fn seal(header: &Header<&State>) -> io::Result<Vec<u8>> {
+    let checkpoint = serde_json::value::to_raw_value(header)?;
+    let crc32c = crc32c::crc32c(checkpoint.get().as_bytes());
+    Ok(serde_json::to_vec(&Sealed { crc32c, checkpoint })?)
+}
+
+/// The text of the header, if it is whole.
+fn unseal(bytes: &[u8]) -> Option<Box<RawValue>> {
+    let Sealed { crc32c, checkpoint } = serde_json::from_slice(bytes).ok()?;
+    (crc32c == crc32c::crc32c(checkpoint.get().as_bytes())).then_some(checkpoint)
+}
+
 fn at(path: &Path) -> impl Fn(io::Error) -> Error {
     move |error| Error::file(path, error)
 }
@@ -64,13 +77,8 @@ pub(super) fn steps(folder: &Path) -> Result<Vec<u64>> {
             .map_err(at(&folder.join(ALL)))?,
     };
     let step = |entry: &fs::DirEntry| {
-        entry
-            .file_name()
-            .to_str()?
-            .strip_prefix("step-")?
-            .parse()
-            .ok()
-            .filter(|&step| place(folder, step) == entry.path())
+        let step = entry.file_name().to_str()?.strip_prefix("step-")?.parse().ok()?;
+        (place(folder, step) == entry.path()).then_some(step)
     };
     let mut steps: Vec<u64> = entries.iter().filter_map(step).collect();
     steps.sort_unstable();
@@ -85,12 +93,8 @@ fn map(path: &Path) -> io::Result<Mmap> {
 fn sync(path: &Path) -> Result<()> {
     // Only Unix can sync a folder, and only it needs to.
     if cfg!(unix) || path.is_file() {
-        File::options()
-            .read(true)
-            .write(path.is_file())
-            .open(path)
-            .and_then(|file| file.sync_all())
-            .map_err(at(path))?;
+        let file = File::options().read(true).write(path.is_file()).open(path);
+        file.and_then(|file| file.sync_all()).map_err(at(path))?;
     }
     Ok(())
 }
@@ -117,16 +121,7 @@ pub(super) fn write(
             .map_err(|error| Error::file(&of_tensors, error))?;
         let tensors_crc32c = crc32c::crc32c(&map(&of_tensors).map_err(at(&of_tensors))?);
         let header = Header { format_version: FORMAT_VERSION, tensors_crc32c, state };
-        let sealed = serde_json::value::to_raw_value(&header).and_then(|checkpoint| {
-            serde_json::to_vec(&Sealed {
-                crc32c: crc32c::crc32c(checkpoint.get().as_bytes()),
-                checkpoint,
-            })
-        });
-        sealed
-            .map_err(io::Error::from)
-            .and_then(|bytes| fs::write(&of_state, bytes))
-            .map_err(at(&of_state))?;
+        seal(&header).and_then(|bytes| fs::write(&of_state, bytes)).map_err(at(&of_state))?;
         logs.iter().try_for_each(|(path, file)| file.sync_data().map_err(at(path)))?;
         [&of_tensors, &of_state, &partial].into_iter().try_for_each(|path| sync(path))
     };
@@ -143,41 +138,32 @@ pub(super) fn write(
 
 /// The inner error says how the checkpoint is damaged. One that merely cannot be read now is not.
 pub(super) fn read(folder: &Path, step: u64) -> Result<Result<(State, Mmap), String>> {
-    let (whole, mut maps) = (place(folder, step), Vec::new());
-    for name in [TENSORS, STATE] {
-        match map(&whole.join(name)) {
-            Err(error)
-                if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) =>
-            {
-                return Ok(Err(format!("{name} is missing")));
-            }
-            bytes => maps.push(bytes.map_err(at(&whole.join(name)))?),
-        }
-    }
-    let sealed = serde_json::from_slice::<Sealed>(&maps[1]).ok();
-    let Some(sealed) = sealed.filter(|x| x.crc32c == crc32c::crc32c(x.checkpoint.get().as_bytes()))
-    else {
+    let whole = place(folder, step);
+    let open = |name: &str| match map(&whole.join(name)) {
+        Err(x) if matches!(x.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(None),
+        bytes => bytes.map(Some).map_err(at(&whole.join(name))),
+    };
+    let Some(tensors) = open(TENSORS)? else { return Ok(Err(format!("{TENSORS} is missing"))) };
+    let Some(sealed) = open(STATE)? else { return Ok(Err(format!("{STATE} is missing"))) };
+    let Some(text) = unseal(&sealed) else {
         return Ok(Err(format!("{STATE} is cut short or fails its checksum")));
     };
     let unreadable = |error| Error::file(&whole.join(STATE), error);
-    let any: serde_json::Value =
-        serde_json::from_str(sealed.checkpoint.get()).map_err(unreadable)?;
-    if any["format_version"] != FORMAT_VERSION {
-        return Err(Error::file(
-            &whole,
-            format!(
-                "its format {} is from a newer halfstep; this one reads {FORMAT_VERSION}",
-                any["format_version"]
-            ),
-        ));
+    let any: serde_json::Value = serde_json::from_str(text.get()).map_err(unreadable)?;
+    let version = &any["format_version"];
+    if *version != FORMAT_VERSION {
+        let reason = format!(
+            "its format {version} is from a newer halfstep; this one reads {FORMAT_VERSION}"
+        );
+        return Err(Error::file(&whole, reason));
     }
     let header: Header<State> = serde_json::from_value(any).map_err(unreadable)?;
-    Ok(match maps.swap_remove(0) {
-        tensors if crc32c::crc32c(&tensors) != header.tensors_crc32c => {
-            Err(format!("{TENSORS} is cut short or fails its checksum"))
-        }
-        _ if header.state.step != step => Err(format!("it holds step {}", header.state.step)),
-        tensors => Ok((header.state, tensors)),
+    Ok(if crc32c::crc32c(&tensors) != header.tensors_crc32c {
+        Err(format!("{TENSORS} is cut short or fails its checksum"))
+    } else if header.state.step != step {
+        Err(format!("it holds step {}", header.state.step))
+    } else {
+        Ok((header.state, tensors))
     })
 }
 

@@ -32,10 +32,8 @@ pub(super) fn pair_up(
     let (flat, width) = (whole.reshaped(&[whole.len()])?, pieces.shape()[1]);
     let (full, left) = (flat.len() / width, flat.len() % width);
     if full > 0 {
-        visit(
-            &part(&flat, 0, 0..full * width).reshaped(&[full, width])?,
-            &part(pieces, 0, 0..full),
-        )?;
+        let rows = part(&flat, 0, 0..full * width).reshaped(&[full, width])?;
+        visit(&rows, &part(pieces, 0, 0..full))?;
     }
     if left > 0 {
         let last = part(&part(pieces, 0, full..full + 1), 1, 0..left);

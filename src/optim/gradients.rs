@@ -41,8 +41,8 @@ fn accumulate(sum: &mut Option<Tensor>, x: &Tensor, factor: f64) -> Result<()> {
 
 impl Sums {
     pub fn new(parameters: usize, is_watched: bool) -> Self {
-        let [gradients, watched] =
-            [parameters, parameters * usize::from(is_watched)].map(|len| vec![None; len]);
+        let gradients = vec![None; parameters];
+        let watched = if is_watched { gradients.clone() } else { Vec::new() };
         Self { gradients, loss: None, unit: 0.0, batches: 0.0, passes: 0, round: None, watched }
     }
 
@@ -79,10 +79,7 @@ impl Sums {
             self.round.insert(round).send(&mut self.gradients, self.unit, true)?;
         }
         self.batches += factor;
-        accumulate(
-            &mut self.loss,
-            &loss.copied(loss.dtype())?.moved(scale.device())?.reshaped(&[])?,
-            factor,
-        )
+        let loss = loss.copied(loss.dtype())?.moved(scale.device())?.reshaped(&[])?;
+        accumulate(&mut self.loss, &loss, factor)
     }
 }

@@ -10,6 +10,7 @@ use super::rule::{not_negative, positive};
 use super::slot::Slot;
 use super::step::State;
 use super::team::{Meeting, Team, align};
+use super::update::updating;
 use super::{Account, Audit, Rule, Schedule, Sgd};
 use crate::autograd::backward::passes_through;
 use crate::autograd::{Mode, Regime};
@@ -17,7 +18,7 @@ use crate::error::require;
 use crate::random::Dice;
 use crate::tensor::launch::ORIGIN;
 use crate::tensor::parked::{Parked, require_gpu};
-use crate::{DType, Device, Error, LossScale, Parameter, Phase, Precision, Result, Tensor, ranks};
+use crate::{DType, Device, Error, LossScale, Parameter, Precision, Result, Tensor, ranks};
 
 /// After this many skipped steps in a row, training has failed. A dynamic scale falls from its
 /// ceiling to its floor in fewer.
@@ -144,12 +145,8 @@ impl Optimizer {
     /// Sets a group's full learning rate, which the schedule still multiplies.
     pub fn set_lr(&mut self, group: usize, lr: f64) -> Result<()> {
         not_negative("the learning rate", lr)?;
-        require!(
-            group < self.rules.len(),
-            "set_lr",
-            "there is no group {group} among {}",
-            self.rules.len()
-        );
+        let groups = self.rules.len();
+        require!(group < groups, "set_lr", "there is no group {group} among {groups}");
         self.rules[group].lr = lr;
         Ok(())
     }
@@ -215,6 +212,11 @@ impl Optimizer {
         ORIGIN.set(Default::default());
         let regime = Regime { loss_scale, kept: self.kept.clone() };
         regime.during(|| crate::autocast(self.precision, forward))
+    }
+
+    /// Whether it stays in FP32.
+    pub(super) fn is_kept(&self, slot: &Slot) -> bool {
+        self.kept.as_ref().is_some_and(|kept| kept.contains(&slot.parameter.id()))
     }
 
     pub(super) fn scaling(&self) -> Option<LossScale> {
@@ -355,19 +357,22 @@ impl Optimizer {
         if self.audit == Audit::Rehearsal {
             return self.rehearse(rates[0]);
         } else if let Some(own) = self.sums.take_if(|_| ranks::is_joined()) {
-            let exchange = || Mode::PLAIN.during(|| self.exchange(own, &rates));
-            self.sums = Some(Phase::Optimizer.during(exchange)?);
+            self.sums = Some(updating(|| self.exchange(own, &rates))?);
         }
         if self.sums.as_ref().is_some_and(|sums| sums.loss.is_none()) {
             // Every micro-batch had weight 0.
-            let (lr, loss_scale) = (rates[0], self.before().loss_scale.into());
             self.sums = None;
-            return Ok(Step { loss: 0.0, grad_norm: 0.0, lr, loss_scale, skipped: false });
+            return Ok(self.step_without_update(0.0, rates[0]));
         }
         let on_device: Vec<f32> = rates.iter().map(|&rate| rate as f32).collect();
         let on_device = Tensor::from_slice(&on_device, &[rates.len()], self.device()?)?;
         let queued = self.queue_step(&on_device)?;
         self.finish_step(&queued, &rates)
+    }
+
+    pub(super) fn step_without_update(&self, loss: f64, lr: f64) -> Step {
+        let loss_scale = self.before().loss_scale.into();
+        Step { loss, grad_norm: 0.0, lr, loss_scale, skipped: false }
     }
 
     /// Each group's learning rate in the next update.
@@ -399,8 +404,7 @@ impl Optimizer {
     /// Stores the parameters as the recipe says, unless they are already.
     pub(crate) fn adopt(&self) -> Result<()> {
         let adopt = |slot: &Slot| {
-            let kept = self.kept.as_ref().is_some_and(|kept| kept.contains(&slot.parameter.id()));
-            slot.adopt(if kept { Precision::FP32 } else { self.precision })
+            slot.adopt(if self.is_kept(slot) { Precision::FP32 } else { self.precision })
         };
         if self.audit == Audit::Rehearsal { Ok(()) } else { self.slots.iter().try_for_each(adopt) }
     }

@@ -26,8 +26,8 @@ pub(super) struct Round {
 impl Round {
     pub fn new(buckets: Vec<Bucket>, slots: usize, shards: bool, wire: (DType, Device)) -> Self {
         let collective = if shards { Collective::SumOwn } else { Collective::Sum };
-        let (is_final, was_sent, (flying, landed)) =
-            (vec![false; slots], vec![false; slots], Default::default());
+        let (is_final, was_sent) = (vec![false; slots], vec![false; slots]);
+        let (flying, landed) = (VecDeque::new(), Vec::new());
         Self { buckets, collective, wire, is_final, was_sent, flying, landed }
     }
 

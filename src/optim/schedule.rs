@@ -1,6 +1,5 @@
 //! Learning-rate schedules.
 
-use std::fmt;
 use std::sync::Arc;
 
 /// How the learning rate changes. It follows updates, so a skipped step does not advance it.
@@ -12,11 +11,7 @@ pub struct Schedule {
     curve: Arc<dyn Fn(u64, u64) -> f64 + Send + Sync>,
 }
 
-impl fmt::Debug for Schedule {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Schedule").field("warmup", &self.warmup).finish_non_exhaustive()
-    }
-}
+debug_with!([] Schedule, warmup);
 
 impl Schedule {
     /// The full rate throughout.

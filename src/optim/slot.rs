@@ -89,8 +89,8 @@ impl Slot {
             return Ok(Vec::new());
         }
         let (parked, leaving) = all.into_iter().unzip();
-        (self.parked, self.state, self.has_carry) =
-            (parked, Vec::new(), self.carry.take().is_some());
+        (self.parked, self.state) = (parked, Vec::new());
+        self.has_carry = self.carry.take().is_some();
         Ok(leaving)
     }
 
@@ -102,7 +102,7 @@ impl Slot {
         Ok(())
     }
 
-    pub fn unpark(&mut self) -> Result<()> {
+    fn unpark(&mut self) -> Result<()> {
         if !self.parked.is_empty() {
             self.ask_back()?;
             let landed =
@@ -117,8 +117,9 @@ impl Slot {
         self.carry.is_some() || !self.parked.is_empty() && self.has_carry
     }
 
-    /// Makes the moments and the carry, if this is their first use.
-    pub fn fill(&mut self, rule: Option<&Fused>) -> Result<()> {
+    /// Brings the moments and the carry to the device, or makes them if this is their first use.
+    pub fn prepare(&mut self, rule: Option<&Fused>) -> Result<()> {
+        self.unpark()?;
         let weight = self.weight();
         let fits = rule.is_none() || self.state.iter().all(|x| x.shape()[1] == weight.len());
         require!(fits, "step", "sharding cannot change after the first step");

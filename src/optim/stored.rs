@@ -8,6 +8,7 @@ use serde_json::Value;
 use super::Optimizer;
 use super::bucket::{piece_len, piece_of, whole_of};
 use super::slot::Slot;
+use super::step::State;
 use crate::checkpoint::contents::{
     Commit, Reader, Snapshot, Stored, Writer, from_json, require_same, to_json,
 };
@@ -44,13 +45,9 @@ struct SavedSlot {
 fn paths(slots: &[Slot], model: &[(String, Parameter)]) -> Result<Vec<String>> {
     let known: BTreeMap<_, _> = model.iter().map(|(path, x)| (x.id(), path)).collect();
     let path = |Slot { parameter, .. }: &Slot| {
-        let why = || {
-            Error::op(
-                "checkpoint",
-                format!("an optimizer has {parameter:?}, which is not in the model"),
-            )
-        };
-        known.get(&parameter.id()).map(|&path| path.clone()).ok_or_else(why)
+        let why = || format!("an optimizer has {parameter:?}, which is not in the model");
+        let path = known.get(&parameter.id()).ok_or_else(|| Error::op("checkpoint", why()))?;
+        Ok(path.to_string())
     };
     slots.iter().map(path).collect()
 }
@@ -58,10 +55,7 @@ fn paths(slots: &[Slot], model: &[(String, Parameter)]) -> Result<Vec<String>> {
 impl Optimizer {
     /// Those that a resumed run must share, as far as an optimizer can tell them.
     pub(super) fn settings(&self) -> BTreeMap<String, String> {
-        let kept = self
-            .slots
-            .iter()
-            .filter(|x| self.kept.as_ref().is_some_and(|kept| kept.contains(&x.parameter.id())));
+        let kept = self.slots.iter().filter(|slot| self.is_kept(slot));
         let own = [
             ("precision", self.recipe().to_string()),
             ("clip norm", self.clip_norm.to_string()),
@@ -73,10 +67,36 @@ impl Optimizer {
             });
             (format!("the rule of group {i}"), format!("{kind}, decay {}", rule.weight_decay))
         });
-        own.into_iter()
-            .map(|(name, value)| (format!("the optimizer's {name}"), value))
-            .chain(rules)
-            .collect()
+        let own = own.map(|(name, value)| (format!("the optimizer's {name}"), value));
+        own.into_iter().chain(rules).collect()
+    }
+
+    /// A slot like `old` with the saved state, or this rank's piece of that.
+    fn load_slot(&self, old: &Slot, saved: &SavedSlot, from: &Reader, to: Device) -> Result<Slot> {
+        let state = saved.state.iter().map(|name| from.tensor(name)).collect::<Result<Vec<_>>>()?;
+        let carry = saved.carry.as_ref().map(|name| from.tensor(name)).transpose()?;
+        let len = old.parameter.stored().len();
+        let fits = self.rules[old.group].fused().is_none_or(|rule| {
+            let shape = [rule.moments as usize, len];
+            state.len() <= 1 && state.iter().all(|x| x.shape() == shape && x.dtype().is_float())
+        });
+        if !fits || carry.as_ref().is_some_and(|x| x.len() != len) {
+            return Err(Error::Mismatch(format!("the state of {} does not fit it", saved.path)));
+        }
+        let own = |x: &Tensor| if self.is_sharded() { piece_of(x, len) } else { Ok(x.clone()) };
+        let place = |x: Tensor| x.moved(to).map(|x| x.with_role(Role::Optimizer));
+        let shape = match self.is_sharded() {
+            true => vec![piece_len(len, ranks::count())],
+            false => old.parameter.stored().shape().into(),
+        };
+        let mut slot = Slot::new(old.parameter.clone(), old.group);
+        (slot.updates, slot.recipe) = (saved.updates, old.recipe.clone());
+        slot.state = state.into_iter().map(|x| place(own(&x)?)).collect::<Result<_>>()?;
+        slot.carry = carry.map(|x| place(own(&x)?.reshaped(&shape)?)).transpose()?;
+        if self.offloads {
+            slot.park()?;
+        }
+        Ok(slot)
     }
 }
 
@@ -91,26 +111,23 @@ impl Stored for Optimizer {
         for (path, slot) in paths(&self.slots, &to.model)?.into_iter().zip(&mut self.slots) {
             let (has_carry, len) = (slot.has_carry(), slot.parameter.stored().len());
             // A checkpoint holds whole tensors, so that any number of ranks can read it.
-            let whole = |x: Snapshot| match is_sharded {
-                true => Snapshot::of(&whole_of(
-                    &Tensor::from_bytes(&x.2, x.0, &x.1, Device::Cpu)?,
-                    len,
-                )?),
-                false => Ok(x),
+            let whole = |x: Snapshot| {
+                if !is_sharded {
+                    return Ok(x);
+                }
+                let piece = Tensor::from_bytes(&x.bytes, x.dtype, &x.shape, Device::Cpu)?;
+                Snapshot::of(&whole_of(&piece, len)?)
             };
-            let parked =
-                slot.parked.iter_mut().map(|x| Ok(Snapshot(x.dtype, x.shape.clone(), x.bytes()?)));
+            let parked = slot.parked.iter_mut().map(|x| {
+                let (dtype, shape) = (x.dtype, x.shape.clone());
+                Ok(Snapshot { dtype, shape, bytes: x.bytes()? })
+            });
             let all = slot.state.iter().chain(&slot.carry).map(Snapshot::of).chain(parked);
             let mut state =
                 all.map(|x| Ok(to.add(&path, whole(x?)?))).collect::<Result<Vec<_>>>()?;
             let carry = state.pop_if(|_| has_carry);
-            parameters.push(SavedSlot {
-                path,
-                group: slot.group,
-                updates: slot.updates,
-                state,
-                carry,
-            });
+            let (group, updates) = (slot.group, slot.updates);
+            parameters.push(SavedSlot { path, group, updates, state, carry });
         }
         to_json(Saved {
             settings: self.settings(),
@@ -126,9 +143,8 @@ impl Stored for Optimizer {
     fn load(&mut self, saved: Value, from: &Reader) -> Result<Commit<'_>> {
         let saved: Saved = from_json(saved)?;
         require_same(&saved.settings, &self.settings())?;
-        let own = paths(&self.slots, &from.model)?
-            .into_iter()
-            .zip(self.slots.iter().map(|slot| slot.group));
+        let groups = self.slots.iter().map(|slot| slot.group);
+        let own = paths(&self.slots, &from.model)?.into_iter().zip(groups);
         if !own.eq(saved.parameters.iter().map(|x| (x.path.clone(), x.group))) {
             return Err(Error::Mismatch(
                 "an optimizer has other parameters or groups than the one that was saved".into(),
@@ -137,53 +153,20 @@ impl Stored for Optimizer {
         // So that the saved weights are not rounded again.
         self.adopt()?;
         let (device, mut slots) = (self.device()?, Vec::new());
-        for (old, saved) in self.slots.iter().zip(saved.parameters) {
-            let read = |name: &String| from.tensor(name, Device::Cpu);
-            let mut slot = Slot::new(old.parameter.clone(), old.group);
-            (slot.state, slot.carry) = (
-                saved.state.iter().map(read).collect::<Result<_>>()?,
-                saved.carry.as_ref().map(read).transpose()?,
-            );
-            (slot.updates, slot.recipe) = (saved.updates, old.recipe.clone());
-            let len = slot.parameter.stored().len();
-            let moments = self.rules[slot.group].fused().map(|rule| [rule.moments as usize, len]);
-            let fits = moments.is_none_or(|shape| {
-                slot.state.len() <= 1
-                    && slot.state.iter().all(|x| x.shape() == shape && x.dtype().is_float())
-            });
-            if !fits || slot.carry.as_ref().is_some_and(|x| x.len() != len) {
-                return Err(Error::Mismatch(format!(
-                    "the state of {} does not fit it",
-                    saved.path
-                )));
-            }
-            let own = |x: &Tensor| if self.is_sharded() { piece_of(x, len) } else { Ok(x.clone()) };
-            let place = |x: Tensor| x.moved(device).map(|x| x.with_role(Role::Optimizer));
-            let shape = match self.is_sharded() {
-                true => vec![piece_len(len, ranks::count())],
-                false => slot.parameter.stored().shape().into(),
-            };
-            slot.state = slot.state.iter().map(|x| place(own(x)?)).collect::<Result<_>>()?;
-            slot.carry =
-                slot.carry.as_ref().map(|x| place(own(x)?.reshaped(&shape)?)).transpose()?;
-            if self.offloads {
-                slot.park()?;
-            }
-            slots.push(slot);
+        for (old, saved) in self.slots.iter().zip(&saved.parameters) {
+            slots.push(self.load_slot(old, saved, from, device)?);
         }
         Ok(Box::new(move || {
             self.rules.iter_mut().zip(saved.rates).for_each(|(rule, lr)| rule.lr = lr);
-            self.latest =
-                saved.counts.map(|(loss_scale, clean_steps, updates)| super::step::State {
-                    loss_scale,
-                    clean_steps,
-                    updates,
-                    ..bytemuck::Zeroable::zeroed()
-                });
-            (self.slots, self.dice, self.skips_in_a_row) =
-                (slots, saved.dice, saved.skips_in_a_row);
+            self.latest = saved.counts.map(|(loss_scale, clean_steps, updates)| State {
+                loss_scale,
+                clean_steps,
+                updates,
+                ..bytemuck::Zeroable::zeroed()
+            });
+            (self.slots, self.dice) = (slots, saved.dice);
+            (self.skips_in_a_row, self.team.passes) = (saved.skips_in_a_row, saved.passes);
             (self.sums, self.state) = Default::default();
-            self.team.passes = saved.passes;
         }))
     }
 }

@@ -74,12 +74,8 @@ pub(super) fn align(parameters: &[Parameter]) -> Result<()> {
             let own = parameter.stored();
             let first = ranks::broadcast(&own.to_bytes()?)?;
             if ranks::rank() > 0 {
-                parameter.set(&Tensor::from_bytes(
-                    &first,
-                    own.dtype(),
-                    own.shape(),
-                    Device::Cpu,
-                )?)?;
+                let value = Tensor::from_bytes(&first, own.dtype(), own.shape(), Device::Cpu)?;
+                parameter.set(&value)?;
             }
         }
     }
@@ -127,12 +123,8 @@ impl Optimizer {
             |&i: &usize| !self.slots[i].parameter.is_frozen() || sums.gradients[i].is_some();
         let rows = if self.team.shards { ranks::count() } else { 1 };
         let buckets = Bucket::all(&self.slots, (0..self.slots.len()).filter(learns), rows);
-        Ok(Round::new(
-            buckets,
-            self.slots.len(),
-            self.team.shards,
-            (self.team.wire, self.device()?),
-        ))
+        let wire = (self.team.wire, self.device()?);
+        Ok(Round::new(buckets, self.slots.len(), self.team.shards, wire))
     }
 
     /// The sums of all ranks in place of this one's. With sharding, each gradient is this rank's piece.
@@ -155,9 +147,8 @@ impl Optimizer {
             })?;
             meeting.blocked.resize(tallies.len(), 0.0);
             meeting.blocked.iter_mut().zip(&tallies).for_each(|(sum, x)| *sum += x.blocked);
-            for (place, piece) in
-                pieces.into_iter().filter(|x| tallies.iter().any(|t| t.was_sent[x.0]))
-            {
+            let was_sent = |place: usize| tallies.iter().any(|tally| tally.was_sent[place]);
+            for (place, piece) in pieces.into_iter().filter(|(place, _)| was_sent(*place)) {
                 let weight = self.slots[place].parameter.stored();
                 let sum = match self.team.shards {
                     true => piece.reshaped(&[piece.len()])?,

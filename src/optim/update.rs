@@ -7,13 +7,14 @@ use super::audit::{Books, Change};
 use super::bucket::whole_of;
 use super::gradients::Sums;
 use super::rule::Kind;
+use super::slot::Slot;
 use super::step::{self, DRAWS, Entry, Job, Settings, State};
 use super::{Account, Audit, Optimizer, Step, Update};
 use crate::autograd::Mode;
 use crate::error::require;
 use crate::tensor::Role;
 use crate::tensor::round::Round;
-use crate::{DType, Format, LossScale, Phase, Result, Rounding, Tensor, ranks};
+use crate::{DType, Error, Format, LossScale, Phase, Result, Rounding, Tensor, ranks};
 
 /// A step whose kernels have been queued.
 pub(super) struct Queued {
@@ -40,10 +41,15 @@ impl Queued {
     }
 }
 
+/// Runs part of an update: in its phase, with no autocast and no gradients.
+pub(super) fn updating<R>(work: impl FnOnce() -> R) -> R {
+    Phase::Optimizer.during(|| Mode::PLAIN.during(work))
+}
+
 impl Optimizer {
     /// Queues the kernels that decide on the step and run the fused rules.
     pub(super) fn queue_step(&mut self, rates: &Tensor) -> Result<Queued> {
-        Phase::Optimizer.during(|| Mode::PLAIN.during(|| self.queue(rates)))
+        updating(|| self.queue(rates))
     }
 
     fn queue(&mut self, rates: &Tensor) -> Result<Queued> {
@@ -68,7 +74,7 @@ impl Optimizer {
             let slot = &mut self.slots[place];
             // Running out of memory here still leaves all as it was.
             if !self.offloads {
-                slot.unpark().and_then(|()| slot.fill(self.rules[slot.group].fused()))?;
+                slot.prepare(self.rules[slot.group].fused())?;
             }
             entries.push(Entry { first_chunk: step::chunks(&entries).end, ..Entry::of(grad) });
         }
@@ -84,7 +90,7 @@ impl Optimizer {
         for (i, run) in runs.iter().enumerate() {
             if self.offloads {
                 let slot = &mut self.slots[run[0]];
-                slot.unpark().and_then(|()| slot.fill(self.rules[slot.group].fused()))?;
+                slot.prepare(self.rules[slot.group].fused())?;
                 runs.get(i + 1).map_or(Ok(()), |next| self.slots[next[0]].ask_back())?;
             }
             self.update(run.iter().copied().zip(&mut entries), [state, rates], &mut queued)?;
@@ -100,6 +106,11 @@ impl Optimizer {
         Ok(queued)
     }
 
+    /// The updates in which a parameter had no gradient.
+    fn missed(&self, slot: &Slot) -> u32 {
+        self.before().updates.saturating_sub(slot.updates)
+    }
+
     /// Queues the update of some slots of one group, each with the entry of its gradient.
     fn update(
         &self,
@@ -107,16 +118,14 @@ impl Optimizer {
         [state, rates]: [&Tensor; 2],
         queued: &mut Queued,
     ) -> Result<()> {
-        let (mut entries, mut twins, mut locks, mut group) =
-            (Vec::new(), Vec::new(), Vec::new(), 0);
-        let detailed = self.audit == Audit::Detail;
+        let (mut entries, mut twins, mut locks) = (Vec::new(), Vec::new(), Vec::new());
+        let (detailed, mut group) = (self.audit == Audit::Detail, 0);
         for (place, plain) in run {
             let (slot, grad) = (&self.slots[place], plain.grad.clone());
             let (rule, chunks) = (&self.rules[slot.group], plain.first_chunk..plain.end_chunk());
             let decay =
                 if slot.parameter.stored().rank() >= 2 { rule.weight_decay as f32 } else { 0.0 };
-            let (missed, first_chunk) =
-                (self.before().updates.saturating_sub(slot.updates), plain.first_chunk);
+            let (missed, first_chunk) = (self.missed(slot), plain.first_chunk);
             let mut part = Part {
                 place,
                 chunks,
@@ -173,55 +182,56 @@ impl Optimizer {
         let skipped = self.latest.insert(state).skipped != 0;
         self.skips_in_a_row = if skipped { self.skips_in_a_row + 1 } else { 0 };
         queued.parts.iter().for_each(|part| self.slots[part.place].updates += u32::from(!skipped));
-        let is_sharded = self.is_sharded();
-        let (moved, mut accounts) = (queued.books.moved(is_sharded)?, Vec::new());
-        let mut finish = |part: &Part| {
-            let mut change = match &part.pending {
-                _ if skipped => None,
-                Some(pending) => self.apply(part.place, pending, rates)?,
-                None => queued.books.change(part.chunks.start, part.before.clone())?,
-            };
-            let mut moments = part.moments.clone();
-            if is_sharded && part.before.is_some() {
-                let weight = self.slots[part.place].parameter.stored();
-                change = change.map(|piece| piece.gathered(weight.shape())).transpose()?;
-                moments = moments.map(|piece| whole_of(&piece, weight.len())).transpose()?;
-            }
-            if self.offloads {
-                self.slots[part.place].park()?;
-            }
-            if self.audit != Audit::Off {
-                let moved = match change.as_ref().filter(|_| part.pending.is_some()) {
-                    Some(change) => change.moved()?,
-                    None => moved(part.chunks.clone()),
+        let (totals, mut accounts) = (queued.books.moved(self.is_sharded())?, Vec::new());
+        updating(|| {
+            for part in &queued.parts {
+                let change = match &part.pending {
+                    _ if skipped => None,
+                    Some(pending) => self.apply(part.place, pending, rates)?,
+                    None => queued.books.change(part.chunks.start, part.before.clone())?,
                 };
-                let (slot, gradient) = (&self.slots[part.place], part.gradient.clone());
-                let (parameter, [rounding, of_moments]) =
-                    (slot.parameter.clone(), slot.roundings());
-                let nearest = Round::new(Rounding { stochastic: false, ..of_moments });
-                let rows =
-                    moments.iter().flat_map(|all| (0..all.shape()[0]).map(|i| all.narrow(0, i, 1)));
-                let moments = rows.map(|row| nearest.census(&row?)).collect::<Result<_>>()?;
-                let is_carried = slot.has_carry();
-                accounts.push(Account {
-                    parameter,
-                    rounding,
-                    is_carried,
-                    moved,
-                    gradient,
-                    change,
-                    moments,
-                });
+                accounts.extend(self.finish_part(part, change, &totals)?);
             }
-            Ok::<_, crate::Error>(())
-        };
-        let all = || queued.parts.iter().try_for_each(&mut finish);
-        Phase::Optimizer.during(|| Mode::PLAIN.during(all))?;
+            Ok::<_, Error>(())
+        })?;
         self.accounts = (self.audit != Audit::Off).then_some(accounts);
         self.meeting.iter_mut().for_each(|x| x.after = ranks::take_blocked().as_secs_f64() * 1e3);
         let [loss, grad_norm, loss_scale] =
             [state.loss, state.grad_norm, state.used_scale].map(f64::from);
         Ok(Step { loss, grad_norm, lr: rates[0], loss_scale, skipped })
+    }
+
+    /// Offloads a slot that has been updated, and gives its account if the step is audited.
+    fn finish_part(
+        &mut self,
+        part: &Part,
+        mut change: Option<Change>,
+        totals: impl Fn(Range<usize>) -> [f64; 2],
+    ) -> Result<Option<Account>> {
+        let is_sharded = self.is_sharded();
+        let (slot, mut moments) = (&mut self.slots[part.place], part.moments.clone());
+        if is_sharded && part.before.is_some() {
+            let weight = slot.parameter.stored();
+            change = change.map(|piece| piece.gathered(weight.shape())).transpose()?;
+            moments = moments.map(|piece| whole_of(&piece, weight.len())).transpose()?;
+        }
+        if self.offloads {
+            slot.park()?;
+        }
+        if self.audit == Audit::Off {
+            return Ok(None);
+        }
+        let moved = match change.as_ref().filter(|_| part.pending.is_some()) {
+            Some(change) => change.moved()?,
+            None => totals(part.chunks.clone()),
+        };
+        let [rounding, of_moments] = slot.roundings();
+        let nearest = Round::new(Rounding { stochastic: false, ..of_moments });
+        let rows = moments.iter().flat_map(|all| (0..all.shape()[0]).map(|i| all.narrow(0, i, 1)));
+        let moments = rows.map(|row| nearest.census(&row?)).collect::<Result<_>>()?;
+        let (parameter, gradient) = (slot.parameter.clone(), part.gradient.clone());
+        let is_carried = slot.has_carry();
+        Ok(Some(Account { parameter, rounding, is_carried, moved, gradient, change, moments }))
     }
 
     fn apply(&mut self, place: usize, pending: &Tensor, rates: &[f64]) -> Result<Option<Change>> {
@@ -249,27 +259,18 @@ impl Optimizer {
             "a step that the lab may replay must step only once"
         );
         let Sums { gradients, loss, batches, .. } = self.sums.take().expect("checked by the step");
-        let account = |(slot, gradient): (&super::slot::Slot, _)| {
-            let (parameter, rounding) = (slot.parameter.clone(), Format::FP32.into());
-            Account {
-                parameter,
-                rounding,
-                is_carried: false,
-                moved: [0.0; 2],
-                gradient,
-                change: None,
-                moments: Vec::new(),
-            }
+        let account = |(slot, gradient): (&Slot, _)| Account {
+            parameter: slot.parameter.clone(),
+            rounding: Format::FP32.into(),
+            is_carried: false,
+            moved: [0.0; 2],
+            gradient,
+            change: None,
+            moments: Vec::new(),
         };
         self.accounts = Some(self.slots.iter().zip(gradients).map(account).collect());
         let loss = loss.map_or(Ok(0.0), |sum| sum.item().map(|sum| sum / batches))?;
-        Ok(Step {
-            loss,
-            grad_norm: 0.0,
-            lr,
-            loss_scale: self.before().loss_scale.into(),
-            skipped: false,
-        })
+        Ok(self.step_without_update(loss, lr))
     }
 }
 
@@ -299,7 +300,7 @@ impl Optimizer {
         self.state.get().map(Tensor::address).hash(&mut hasher);
         for slot in queued.parts.iter().map(|part| &self.slots[part.place]) {
             let tensors = [slot.state.first(), slot.carry.as_ref()].map(|x| x.map(Tensor::address));
-            (tensors, self.before().updates.saturating_sub(slot.updates)).hash(&mut hasher);
+            (tensors, self.missed(slot)).hash(&mut hasher);
         }
         hasher.finish()
     }
