@@ -2,8 +2,7 @@
 //! both, so nothing is ever drawn at random in place of a missing weight.
 
 use super::holding::Holding;
-use super::projection::{Matrix, Projection};
-use crate::error::require;
+use super::projection::{Matrix, PackedMatrix, Projection};
 use crate::nn::Init;
 use crate::nn::weights::Weights;
 use crate::ops::Packed;
@@ -41,29 +40,21 @@ impl Builder {
         self.held(&format!("{path}.{name}"), shape, init, DType::F32)
     }
 
+    /// Part of a packed matrix, which only a dry run can do without.
+    fn buffer(&mut self, name: &str, shape: &[usize], dtype: DType) -> Result<Buffer> {
+        let value = match &mut self.weights {
+            Some(weights) => weights.take(name, shape, dtype)?.moved(self.device)?,
+            None if crate::device::is_dry() => Tensor::empty(shape, dtype, self.device)?,
+            None => return Err(Error::op("model", "a quantized model can only be loaded")),
+        };
+        Ok(Buffer::of(Parameter::owning(value, false)))
+    }
+
     fn packed(&mut self, path: &str, [outputs, inputs]: [usize; 2], bits: usize) -> Result<Matrix> {
         let shape = [outputs, inputs.div_ceil(Packed::GROUP), Packed::GROUP * bits / 8];
-        let mut buffer = |name: &str, shape: &[usize], dtype| {
-            let value = match &mut self.weights {
-                Some(weights) => {
-                    weights.take(&format!("{path}.{name}"), shape, dtype)?.moved(self.device)?
-                }
-                None => {
-                    require!(
-                        crate::device::is_dry(),
-                        "model",
-                        "a quantized model can only be loaded"
-                    );
-                    Tensor::empty(shape, dtype, self.device)?
-                }
-            };
-            Ok(Buffer::of(Parameter::owning(value, false)))
-        };
-        Ok(Matrix::Packed(
-            buffer("codes", &shape, DType::U8)?,
-            buffer("scales", &shape[..2], DType::F16)?,
-            inputs,
-        ))
+        let codes = self.buffer(&format!("{path}.codes"), &shape, DType::U8)?;
+        let scales = self.buffer(&format!("{path}.scales"), &shape[..2], DType::F16)?;
+        Ok(Matrix::Packed(PackedMatrix { codes, scales, inputs }))
     }
 
     /// With no bias and no adapter, in `bits` if the model is packed.

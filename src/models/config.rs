@@ -71,9 +71,8 @@ impl Config {
                 "gpt2" | OWN_TYPE => Self::Gpt(GptConfig::from_json(json)?),
                 "llama" => Self::Llama(LlamaConfig::from_json(json)?),
                 other => {
-                    return Err(Error::Setting(format!(
-                        "model_type {other:?} is not gpt2 or llama"
-                    )));
+                    let reason = format!("model_type {other:?} is not gpt2 or llama");
+                    return Err(Error::Setting(reason));
                 }
             };
             *config.holding_mut() = holding;

@@ -7,7 +7,7 @@ use std::path::Path;
 use serde_json::json;
 
 use super::LanguageModel;
-use super::folder::{self, CONFIG, WEIGHTS};
+use super::folder;
 use super::projection::{Matrix, Projection};
 use crate::autograd::Mode;
 use crate::error::require;
@@ -33,9 +33,8 @@ fn projections(model: &(impl LanguageModel + ?Sized)) -> Vec<&Projection> {
 pub(super) fn others(model: &(impl LanguageModel + ?Sized)) -> Result<Vec<Lazy<'static>>> {
     let paths: HashSet<&str> = projections(model).into_iter().map(|x| &*x.path).collect();
     let is_other = |path: &str| {
-        let of_matrix =
-            [".weight", ".codes", ".scales"].iter().filter_map(|end| path.strip_suffix(end));
-        !path.contains(".lora_") && !of_matrix.into_iter().any(|path| paths.contains(path))
+        let is_matrix = |end| path.strip_suffix(end).is_some_and(|layer| paths.contains(layer));
+        !path.contains(".lora_") && ![".weight", ".codes", ".scales"].into_iter().any(is_matrix)
     };
     let all = all_of(model)?.into_iter().filter(|(path, _)| is_other(path));
     Ok(all.map(|(path, x)| Lazy::parameter(path, &x)).collect())
@@ -68,24 +67,12 @@ pub(super) fn dense(model: &(impl LanguageModel + ?Sized), folder: &Path) -> Res
     let origin = holding.origin.and_then(|folder| folder::open_weights(&folder, prefix).ok());
     let (origin, mut tensors) = (&RefCell::new(origin), others(model)?);
     for layer in projections(model) {
-        let shape = match &layer.matrix {
-            Matrix::Dense(weight) => weight.stored().shape().to_vec(),
-            Matrix::Packed(codes, _, inputs) if layer.is_transposed => {
-                vec![*inputs, codes.0.stored().shape()[0]]
-            }
-            Matrix::Packed(codes, _, inputs) => vec![codes.0.stored().shape()[0], *inputs],
-        };
+        let name = format!("{}.weight", layer.path);
         let value =
             Box::new(move || layer.turned(merged(layer, origin.borrow_mut().as_mut(), prefix)?));
-        tensors.push(Lazy {
-            name: format!("{}.weight", layer.path),
-            dtype: DType::F32,
-            shape,
-            value,
-        });
+        tensors.push(Lazy { name, dtype: DType::F32, shape: layer.shape(), value });
     }
-    folder::write_json(folder, CONFIG, &config.to_json())?;
-    weights::write(&folder.join(WEIGHTS), tensors)
+    folder::write_model(folder, &config.to_json(), tensors)
 }
 
 pub(super) fn adapters(

@@ -8,12 +8,12 @@ use std::path::Path;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use crate::nn::weights::Weights;
+use crate::nn::weights::{self, Lazy, Weights};
 use crate::ops::Activation;
 use crate::{Error, Result};
 
 pub(super) const CONFIG: &str = "config.json";
-pub(super) const WEIGHTS: &str = "model.safetensors";
+const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 /// The largest of any one size. It keeps their products from overflowing.
 const MAX_SIZE: usize = 1 << 24;
@@ -27,10 +27,8 @@ pub(super) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     let read =
         fs::File::open(path).and_then(|file| file.take(MAX_JSON_BYTES + 1).read_to_end(&mut bytes));
     if read.map_err(|error| Error::file(path, error))? as u64 > MAX_JSON_BYTES {
-        return Err(Error::file(
-            path,
-            format!("it is past the limit of {} MiB", MAX_JSON_BYTES >> 20),
-        ));
+        let limit = MAX_JSON_BYTES >> 20;
+        return Err(Error::file(path, format!("it is past the limit of {limit} MiB")));
     }
     // A byte order mark overrides UTF-8.
     let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
@@ -46,24 +44,25 @@ pub(super) fn write_json(folder: &Path, name: &str, config: &Value) -> Result<()
     fs::write(&path, format!("{config:#}\n")).map_err(|error| Error::file(&path, error))
 }
 
+pub(super) fn write_model(folder: &Path, config: &Value, tensors: Vec<Lazy>) -> Result<()> {
+    write_json(folder, CONFIG, config)?;
+    weights::write(&folder.join(WEIGHTS), tensors)
+}
+
 /// Opens a folder's weights, and drops `prefix` from the names that have it.
 pub(super) fn open_weights(folder: &Path, prefix: &str) -> Result<Weights> {
     #[derive(serde::Deserialize)]
     struct Index {
         weight_map: BTreeMap<String, String>,
     }
-    let names: BTreeSet<String> = if folder.join(WEIGHTS).exists() {
+    let has = |name: &str| folder.join(name).exists();
+    let names: BTreeSet<String> = if has(WEIGHTS) {
         [WEIGHTS.into()].into()
-    } else if folder.join(INDEX).exists() {
+    } else if has(INDEX) {
         read_json::<Index>(&folder.join(INDEX))?.weight_map.into_values().collect()
-    } else if ["pytorch_model.bin", "pytorch_model.bin.index.json"]
-        .iter()
-        .any(|name| folder.join(name).exists())
-    {
-        return Err(Error::file(
-            folder,
-            format!("the weights are a pickle; save them as {WEIGHTS}"),
-        ));
+    } else if has("pytorch_model.bin") || has("pytorch_model.bin.index.json") {
+        let reason = format!("the weights are a pickle; save them as {WEIGHTS}");
+        return Err(Error::file(folder, reason));
     } else {
         return Err(Error::file(folder, format!("there is no {WEIGHTS}")));
     };
@@ -85,12 +84,8 @@ fn unsupported(key: &str, value: &Value) -> Error {
 impl Json {
     /// For a new model, where `transformers` would otherwise assume a published tokenizer's ids.
     pub fn without_token_ids() -> Self {
-        Self(
-            ["bos_token_id", "eos_token_id"]
-                .map(|key| (key.into(), Value::Null))
-                .into_iter()
-                .collect(),
-        )
+        let keys = ["bos_token_id", "eos_token_id"];
+        Self(keys.into_iter().map(|key| (key.into(), Value::Null)).collect())
     }
 
     pub fn get<T: DeserializeOwned>(&self, key: &str, default: T) -> Result<T> {
@@ -125,25 +120,23 @@ impl Json {
     }
 }
 
-pub(super) fn check_sizes(sizes: &[(&str, usize)]) -> Result<()> {
-    match sizes.iter().find(|(_, size)| !(1..=MAX_SIZE).contains(size)) {
-        Some((name, size)) => {
-            Err(Error::Setting(format!("the {name} must be from 1 to {MAX_SIZE}, not {size}")))
-        }
-        None => Ok(()),
+fn check_count(name: &str, count: usize, most: usize) -> Result<()> {
+    if (1..=most).contains(&count) {
+        Ok(())
+    } else {
+        Err(Error::Setting(format!("the {name} must be from 1 to {most}, not {count}")))
     }
+}
+
+pub(super) fn check_sizes(sizes: &[(&str, usize)]) -> Result<()> {
+    sizes.iter().try_for_each(|&(name, size)| check_count(name, size, MAX_SIZE))
 }
 
 pub(super) fn check_layers(key: &str, layers: usize) -> Result<()> {
-    match layers {
-        1..=MAX_LAYERS => Ok(()),
-        _ => Err(Error::Setting(format!(
-            "the number of layers ({key}) must be from 1 to {MAX_LAYERS}, not {layers}"
-        ))),
-    }
+    check_count(&format!("number of layers ({key})"), layers, MAX_LAYERS)
 }
 
-pub(super) fn check_rates((key, epsilon): (&str, f64), dropout: f64) -> Result<()> {
+pub(super) fn check_rates(key: &str, epsilon: f64, dropout: f64) -> Result<()> {
     if !(0.0..f64::from(f32::MAX)).contains(&epsilon) {
         Err(Error::Setting(format!("{key} must be finite and not negative, not {epsilon}")))
     } else if !(0.0..1.0).contains(&dropout) {

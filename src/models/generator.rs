@@ -76,16 +76,14 @@ struct Sequence {
 impl<'a, M: LanguageModel + ?Sized> Generator<'a, M> {
     /// Runs up to `batch` prompts at once, and one at least.
     pub fn new(model: &'a M, batch: usize) -> Self {
-        let (config, device, (waiting, running)) =
-            (model.config(), model.device(), Default::default());
         Self {
             model,
-            config,
-            device,
+            config: model.config(),
+            device: model.device(),
             batch: batch.max(1),
             added: 0,
-            waiting,
-            running,
+            waiting: VecDeque::new(),
+            running: Vec::new(),
             peak: [0; 2],
         }
     }
@@ -94,20 +92,19 @@ impl<'a, M: LanguageModel + ?Sized> Generator<'a, M> {
     pub fn add(&mut self, prompt: &[u32], sampling: &Sampling) -> Result<usize> {
         sampling.check()?;
         require!(!prompt.is_empty(), "generate", "the prompt is empty");
-        let (largest, vocabulary) =
-            (prompt.iter().max().map_or(0, |&id| id as usize), self.config.vocabulary());
+        let largest = prompt.iter().max().map_or(0, |&id| id as usize);
+        let vocabulary = self.config.vocabulary();
         require!(
             largest < vocabulary,
             "generate",
             "the prompt's id {largest} is past the model's vocabulary of {vocabulary}"
         );
         if sampling.max_tokens > 0 {
-            let (random, sampling) = (ChaCha8Rng::seed_from_u64(sampling.seed), sampling.clone());
             self.waiting.push_back(Sequence {
                 number: self.added,
                 ids: prompt.into(),
-                sampling,
-                random,
+                sampling: sampling.clone(),
+                random: ChaCha8Rng::seed_from_u64(sampling.seed),
                 cache: None,
             });
         }
@@ -128,9 +125,9 @@ impl<'a, M: LanguageModel + ?Sized> Generator<'a, M> {
     /// Gives the first token of a waiting prompt if there is room for it, and otherwise the next of
     /// each running one. It computes in the [`autocast`](crate::autocast) precision, which must not change.
     pub fn step(&mut self) -> Result<Vec<Token>> {
-        let joins = self.running.len() < self.batch && !self.waiting.is_empty();
-        let first = if joins { self.running.len() } else { 0 };
-        self.running.extend(joins.then(|| self.waiting.pop_front()).flatten());
+        let joining = if self.running.len() < self.batch { self.waiting.pop_front() } else { None };
+        let first = if joining.is_some() { self.running.len() } else { 0 };
+        self.running.extend(joining);
         let chosen = no_grad(|| eval_mode(|| self.choose(first)));
         // A pass that failed has left its caches half written.
         let ids = chosen.inspect_err(|_| self.running.iter_mut().for_each(|x| x.cache = None))?;

@@ -164,12 +164,10 @@ impl GptConfig {
             ("width (n_embd)", self.width),
             ("MLP's width (n_inner)", self.hidden.unwrap_or(1)),
         ])?;
-        if !self.width.is_multiple_of(self.heads) {
-            return Err(Error::Setting(format!(
-                "{} heads do not divide the width {}",
-                self.heads, self.width
-            )));
+        let Self { heads, width, .. } = *self;
+        if !width.is_multiple_of(heads) {
+            return Err(Error::Setting(format!("{heads} heads do not divide the width {width}")));
         }
-        check_rates(("layer_norm_epsilon", self.epsilon), self.dropout)
+        check_rates("layer_norm_epsilon", self.epsilon, self.dropout)
     }
 }

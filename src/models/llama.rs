@@ -85,12 +85,8 @@ impl Llama {
             let attention_norm = norm(from, &format!("layers.{i}.input_layernorm"))?;
             let mlp_norm = norm(from, &format!("layers.{i}.post_attention_layernorm"))?;
             let mut linear = |name: &str, inputs, outputs, biased: bool| {
-                from.layer(
-                    &format!("layers.{i}.{name}_proj"),
-                    ([outputs, inputs], false),
-                    0.02,
-                    biased,
-                )
+                let path = format!("layers.{i}.{name}_proj");
+                from.layer(&path, ([outputs, inputs], false), 0.02, biased)
             };
             blocks.push(Block {
                 attention_norm,

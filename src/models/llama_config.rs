@@ -181,23 +181,19 @@ impl LlamaConfig {
             ("head size (head_dim)", self.head_size),
             ("MLP's width (intermediate_size)", self.hidden),
         ])?;
-        let (count, wrong) = (self.vocabulary as i32, |reason| Err(Error::Setting(reason)));
-        if !self.heads.is_multiple_of(self.shared_heads) {
-            wrong(format!(
-                "num_key_value_heads {} does not divide the {} heads",
-                self.shared_heads, self.heads
-            ))
-        } else if !self.head_size.is_multiple_of(2) {
-            wrong(format!(
-                "the head size (head_dim) {} is odd, and rotary embeddings turn pairs",
-                self.head_size
-            ))
-        } else if !(self.rotary_base > 0.0 && self.rotary_base.is_finite()) {
-            wrong(format!("rope_theta must be positive, not {}", self.rotary_base))
+        let Self { heads, shared_heads, head_size, rotary_base, .. } = *self;
+        let count = self.vocabulary as i32;
+        let reason = if !heads.is_multiple_of(shared_heads) {
+            format!("num_key_value_heads {shared_heads} does not divide the {heads} heads")
+        } else if !head_size.is_multiple_of(2) {
+            format!("the head size (head_dim) {head_size} is odd, and rotary embeddings turn pairs")
+        } else if !(rotary_base > 0.0 && rotary_base.is_finite()) {
+            format!("rope_theta must be positive, not {rotary_base}")
         } else if let Some(id) = self.padding_id.filter(|id| !(-count..count).contains(id)) {
-            wrong(format!("pad_token_id {id} is past the vocabulary of {count}"))
+            format!("pad_token_id {id} is past the vocabulary of {count}")
         } else {
-            check_rates(("rms_norm_eps", self.epsilon), self.dropout)
-        }
+            return check_rates("rms_norm_eps", self.epsilon, self.dropout);
+        };
+        Err(Error::Setting(reason))
     }
 }

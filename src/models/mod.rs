@@ -116,9 +116,8 @@ pub trait LanguageModel: Module + Parts + Send + Sync {
         let (mut generator, mut ids) = (Generator::new(self, 1), Vec::new());
         generator.add(prompt, sampling)?;
         while !generator.is_done() {
-            ids.extend(
-                generator.step()?.iter().filter(|token| !token.is_end).map(|token| token.id),
-            );
+            let tokens = generator.step()?;
+            ids.extend(tokens.iter().filter(|token| !token.is_end).map(|token| token.id));
         }
         Ok(ids)
     }

@@ -22,19 +22,33 @@ pub struct Projection {
 #[derive(Clone, Debug)]
 pub(super) enum Matrix {
     Dense(Parameter),
-    /// The codes, the scales and the number of inputs.
-    Packed(Buffer, Buffer, usize),
+    Packed(PackedMatrix),
+}
+
+/// The parts of a [`Packed`], as a module holds them.
+#[derive(Clone, Debug)]
+pub(super) struct PackedMatrix {
+    pub codes: Buffer,
+    pub scales: Buffer,
+    pub inputs: usize,
+}
+
+impl PackedMatrix {
+    fn value(&self) -> Result<Packed> {
+        Packed::new(&self.codes.value(), &self.scales.value(), self.inputs)
+    }
 }
 
 impl Projection {
-    /// The matrix if it is packed, and otherwise as `[outputs, inputs]`.
-    fn read(&self) -> Result<Result<Packed, Tensor>> {
-        Ok(match &self.matrix {
-            Matrix::Packed(codes, scales, inputs) => {
-                Ok(Packed::new(&codes.value(), &scales.value(), *inputs)?)
+    /// That of the matrix when it is stored dense.
+    pub(super) fn shape(&self) -> Vec<usize> {
+        match &self.matrix {
+            Matrix::Dense(weight) => weight.stored().shape().to_vec(),
+            Matrix::Packed(PackedMatrix { codes, inputs, .. }) => {
+                let outputs = codes.0.stored().shape()[0];
+                if self.is_transposed { vec![*inputs, outputs] } else { vec![outputs, *inputs] }
             }
-            Matrix::Dense(weight) => Err(self.turned(weight.value())?),
-        })
+        }
     }
 
     /// From the order in which a dense matrix is stored to `[outputs, inputs]`, or back.
@@ -45,7 +59,10 @@ impl Projection {
     /// The matrix as `[outputs, inputs]`, unpacked if need be.
     pub(super) fn weight(&self) -> Result<Tensor> {
         let dtype = Mode::current().dtype(Cast::Autocast, DType::F32);
-        self.read()?.map_or_else(Ok, |packed| packed.unpack(dtype))
+        match &self.matrix {
+            Matrix::Dense(weight) => self.turned(weight.value()),
+            Matrix::Packed(packed) => packed.value()?.unpack(dtype),
+        }
     }
 
     /// The matrix as it is held, without the adapter, as `[outputs, inputs]` in FP32 on the CPU.
@@ -54,7 +71,7 @@ impl Projection {
             Matrix::Dense(weight) => {
                 self.turned(weight.stored().moved(Device::Cpu)?.dense(DType::F32)?)
             }
-            Matrix::Packed(codes, scales, inputs) => {
+            Matrix::Packed(PackedMatrix { codes, scales, inputs }) => {
                 let [codes, scales] = [codes, scales].map(|x| x.0.stored().moved(Device::Cpu));
                 Packed::new(&codes?, &scales?, *inputs)?.unpack(DType::F32)
             }
@@ -63,14 +80,17 @@ impl Projection {
 
     /// The embeddings of `ids`.
     pub(super) fn rows(&self, ids: &Tensor) -> Result<Tensor> {
-        self.read()?.map_or_else(|table| ops::embedding(&table, ids), |packed| packed.rows(ids))
+        match &self.matrix {
+            Matrix::Dense(table) => ops::embedding(&self.turned(table.value())?, ids),
+            Matrix::Packed(packed) => packed.value()?.rows(ids),
+        }
     }
 
     fn affine(&self, residual: Option<&Tensor>) -> Result<Affine> {
         let bias = self.bias.as_ref().map(Parameter::value);
-        let affine = match self.read()? {
-            Ok(packed) => Affine::packed(&packed, bias.as_ref()),
-            Err(weight) => Affine::new(&weight, bias.as_ref()),
+        let affine = match &self.matrix {
+            Matrix::Dense(weight) => Affine::new(&self.turned(weight.value())?, bias.as_ref()),
+            Matrix::Packed(packed) => Affine::packed(&packed.value()?, bias.as_ref()),
         };
         Ok(residual.into_iter().fold(affine, Affine::plus))
     }
@@ -112,7 +132,7 @@ impl Module for Projection {
     fn visit(&self, visitor: &mut Visitor) {
         match &self.matrix {
             Matrix::Dense(weight) => visitor.field("weight", weight),
-            Matrix::Packed(codes, scales, _) => {
+            Matrix::Packed(PackedMatrix { codes, scales, .. }) => {
                 visitor.field("codes", codes);
                 visitor.field("scales", scales);
             }

@@ -3,14 +3,13 @@
 use std::cell::RefCell;
 use std::path::Path;
 
-use super::folder::{self, CONFIG, WEIGHTS};
 use super::gptq::{self, Calibration};
 use super::holding::{Holding, check_bits};
 use super::pass::Pass;
 use super::projection::{Matrix, Projection};
-use super::{LanguageModel, export};
+use super::{LanguageModel, export, folder};
 use crate::error::require;
-use crate::nn::weights::{self, Lazy};
+use crate::nn::weights::Lazy;
 use crate::ops::Packed;
 use crate::{DType, Precision, Result, Tensor, autocast, eval_mode, no_grad};
 
@@ -38,10 +37,9 @@ pub fn quantize(
     require!(holding.rank.is_none(), "quantize", "the model has adapters; save it, and load that");
     let mut tensors = export::others(model)?;
     let mut keep = |layer: &Projection, packed: Packed| {
-        let named = [("codes", packed.codes()), ("scales", packed.scales())];
-        tensors.extend(
-            named.map(|(name, x)| Lazy::tensor(format!("{}.{name}", layer.path), x.clone())),
-        );
+        for (name, x) in [("codes", packed.codes()), ("scales", packed.scales())] {
+            tensors.push(Lazy::tensor(format!("{}.{name}", layer.path), x.clone()));
+        }
     };
     let mut work = || {
         for table in export::tables(model) {
@@ -53,9 +51,10 @@ pub fn quantize(
             let packed = pack_block(model, block, &streams, bits)?;
             // The next block is fitted to what this one will really give it.
             with_values(&layers, &packed, || {
-                streams.iter_mut().try_for_each(|x| {
-                    model.blocks(block..block + 1, x.clone(), &Pass::Plain).map(|y| *x = y)
-                })
+                for x in &mut streams {
+                    *x = model.blocks(block..block + 1, x.clone(), &Pass::Plain)?;
+                }
+                Ok(())
             })?;
             layers.into_iter().zip(packed).for_each(|(layer, packed)| keep(layer, packed));
             progress(block + 1);
@@ -63,15 +62,14 @@ pub fn quantize(
         Ok::<_, crate::Error>(())
     };
     no_grad(|| eval_mode(|| autocast(Precision::FP32, &mut work)))?;
-    folder::write_json(folder, CONFIG, &config.to_json())?;
-    weights::write(&folder.join(WEIGHTS), tensors)
+    folder::write_model(folder, &config.to_json(), tensors)
 }
 
 fn embedded(model: &dyn LanguageModel, ids: &Tensor) -> Result<Vec<Tensor>> {
     let len = super::length(ids, model.config().context())?;
     require!(!ids.is_empty(), "quantize", "there is no calibration data in {ids:?}");
-    let (ids, rows, step) =
-        (ids.moved(model.device())?, ids.shape()[0], TOKENS_AT_ONCE.div_ceil(len));
+    let ids = ids.moved(model.device())?;
+    let (rows, step) = (ids.shape()[0], TOKENS_AT_ONCE.div_ceil(len));
     let part = |start| model.embed(&ids.narrow(0, start, step.min(rows - start))?, &Pass::Plain);
     (0..rows).step_by(step).map(part).collect()
 }
@@ -82,9 +80,9 @@ fn pack_block(
     streams: &[Tensor],
     bits: usize,
 ) -> Result<Vec<Packed>> {
-    // XᵀX of each distinct input, after the first layer that takes it; and the latest input.
-    let (sums, latest) =
-        (RefCell::new(Vec::<(String, Tensor)>::new()), RefCell::new(None::<Tensor>));
+    // XᵀX of each distinct input, after the first layer that takes it.
+    let sums = RefCell::new(Vec::<(String, Tensor)>::new());
+    let latest = RefCell::new(None::<Tensor>);
     let note = |layer: &Projection, x: &Tensor| {
         if latest.replace(Some(x.clone())).is_some_and(|before| before.shares_storage(x)) {
             return Ok(());

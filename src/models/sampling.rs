@@ -22,15 +22,14 @@ pub struct Sampling {
 impl Sampling {
     /// Draws up to `max_tokens` from the model's own distribution, with the seed 1.
     pub fn new(max_tokens: usize) -> Self {
-        let (top_k, vocabulary) = (usize::MAX, usize::MAX);
         Self {
             max_tokens,
             seed: 1,
             ends: Vec::new(),
             temperature: 1.0,
-            top_k,
+            top_k: usize::MAX,
             top_p: 1.0,
-            vocabulary,
+            vocabulary: usize::MAX,
         }
     }
 
