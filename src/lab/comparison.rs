@@ -1,14 +1,15 @@
 //! The table that a sweep ends with.
 
-use std::fmt;
+use std::collections::BTreeSet;
 use std::path::Path;
+use std::{fmt, iter};
 
 use serde::{Serialize, Serializer};
 
 use super::finding::printable;
 use super::run::median;
 use super::sweep::{PRECISION, label};
-use super::{Outcome, Trial, report};
+use super::{Outcome, Trial, files, report};
 use crate::{Precision, Result};
 
 /// What a [`Sweep`](super::Sweep) found. It prints as a table.
@@ -96,15 +97,10 @@ impl Variant {
             1 => Some("failed".into()),
             all => Some(format!("{failed} of {all} failed")),
         };
-        let mut faults: Vec<_> =
-            self.runs.iter().flat_map(|run| &run.findings).map(|x| x.fault).collect();
-        faults.sort();
-        faults.dedup();
-        failure
-            .into_iter()
-            .chain(faults.iter().map(|x| x.to_string()))
-            .collect::<Vec<_>>()
-            .join(", ")
+        let findings = self.runs.iter().flat_map(|run| &run.findings);
+        let faults: BTreeSet<_> = findings.map(|x| x.fault).collect();
+        let words = failure.into_iter().chain(faults.iter().map(|x| x.to_string()));
+        words.collect::<Vec<_>>().join(", ")
     }
 }
 
@@ -140,7 +136,7 @@ impl Comparison {
 
     /// Writes the report, which a sweep with a folder has done there already.
     pub fn write_report(&self, file: impl AsRef<Path>) -> Result<()> {
-        report::write(file.as_ref(), report::of_comparison(self))
+        files::write(file.as_ref(), report::of_comparison(self).into_string())
     }
 
     /// The table's head and its rows. The first column and the last are words.
@@ -161,10 +157,7 @@ impl Comparison {
             let all = own.into_iter().chain(self.shown.iter().map(|name| x.last(name).map(figure)));
             all.map(|cell| cell.unwrap_or("-".into())).chain([x.verdict()]).collect()
         };
-        [head.map(String::from).collect()]
-            .into_iter()
-            .chain(self.variants.iter().map(row))
-            .collect()
+        iter::once(head.map(String::from).collect()).chain(self.variants.iter().map(row)).collect()
     }
 }
 

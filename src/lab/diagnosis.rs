@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::paths::Paths;
 use super::replay::Autopsy;
 use super::straggler::Waits;
-use super::watcher::{MOMENT, Sight, Watcher};
+use super::watcher::{GradientError, MOMENT, Sight, Watcher};
 use super::{Fault, Finding, Reading};
 use crate::autograd::Culprit;
 use crate::autograd::watch::TAP;
@@ -42,6 +42,10 @@ pub(super) struct Diagnosis {
 
 fn percent(share: f64) -> String {
     format!("{:.0}%", 100.0 * share)
+}
+
+fn how_far_off(error: &GradientError) -> String {
+    format!("the gradient of {} is {} off FP32's", error.module, percent(error.share))
 }
 
 fn greatest<T>(all: impl Iterator<Item = (T, f64)>) -> Option<(T, f64)> {
@@ -207,7 +211,9 @@ impl Diagnosis {
     }
 
     pub fn of_ranks(&mut self, number: u64, meeting: &Meeting, step_ms: f64) {
-        self.ranks.add(number, meeting, step_ms).into_iter().for_each(|x| self.raise(x));
+        if let Some(finding) = self.ranks.add(number, meeting, step_ms) {
+            self.raise(finding);
+        }
     }
 
     /// After an update that was audited. `paths` is called only for a finding.
@@ -268,81 +274,91 @@ impl Diagnosis {
         if step.skipped {
             return;
         }
-        let at = |finding: Finding, x: &Reading| finding.at(&x.module, Some(x.op), x.phase);
-        let own = sight.readings.iter().filter(|x| x.op != TAP);
-        if let Some((x, share)) =
-            greatest(own.clone().map(|x| (x, x.overflow))).filter(|x| x.1 >= 0.01)
-        {
+        let own: Vec<_> = sight.readings.iter().filter(|x| x.op != TAP).collect();
+        self.of_range(number, &own);
+        let Some((worst, _)) = greatest(sight.errors.iter().map(|x| (x, x.share))) else { return };
+        if worst.share >= 0.25 {
+            self.of_flushing(number, recipe, &own, worst);
+        }
+        self.of_errors(number, step.grad_norm, &sight.errors);
+    }
+
+    /// Values that were clamped, and moments that were flushed.
+    fn of_range(&mut self, number: u64, readings: &[&Reading]) {
+        let overflows = readings.iter().map(|x| (x, x.overflow));
+        if let Some((x, share)) = greatest(overflows).filter(|x| x.1 >= 0.01) {
             let evidence =
                 format!("{} of its {} is past the end of {}.", percent(share), x.tensor, x.format);
             let cure = format!("use a format of more range; {SCALE_TENSORS}; or {KEEP}.");
-            self.raise(at(Finding::new(Fault::Clamping, number, evidence, cure), x));
+            self.raise(Finding::new(Fault::Clamping, number, evidence, cure).at_reading(x));
         }
-        let moments = own.clone().filter(|x| x.op == MOMENT).map(|x| (x, x.underflow));
+        let moments = readings.iter().filter(|x| x.op == MOMENT).map(|x| (x, x.underflow));
         if let Some((x, share)) = greatest(moments).filter(|x| x.1 >= 0.2) {
-            let evidence = format!(
-                "{} of its moment {} is too small for {}.",
-                percent(share),
-                x.tensor,
-                x.format
-            );
+            let (share, Reading { tensor, format, .. }) = (percent(share), x);
+            let evidence = format!("{share} of its moment {tensor} is too small for {format}.");
             let cure =
                 "keep the moments in fp32 or bf16, or scale them (as in +moments=fp16-scaled).";
-            self.raise(at(Finding::new(Fault::Underflow, number, evidence, cure), x));
+            self.raise(Finding::new(Fault::Underflow, number, evidence, cure).at_reading(x));
         }
-        let errors = sight.errors.iter().map(|(module, error, _)| (module, *error));
-        let Some((worst, error)) = greatest(errors) else { return };
-        let off =
-            |module, error| format!("the gradient of {module} is {} off FP32's", percent(error));
+    }
+
+    /// Looks for flushed values that explain the `worst` gradient.
+    fn of_flushing(
+        &mut self,
+        number: u64,
+        recipe: Precision,
+        readings: &[&Reading],
+        worst: &GradientError,
+    ) {
         // Stochastic rounding flushes nothing on average.
-        let flushed = own
+        let flushed = readings
+            .iter()
             .filter(|x| x.phase != Phase::Optimizer && !x.format.contains("stochastic"))
             .map(|x| (x, x.flushed_magnitude()));
         // What the first one flushes, those after it never see.
         let cause =
             flushed.clone().find(|x| x.1 >= 0.2).or(greatest(flushed).filter(|x| x.1 >= 0.05));
-        if let Some((x, _)) = cause.filter(|_| error >= 0.25) {
-            let (share, least) = (percent(x.underflow), x.range[0]);
-            let evidence = format!(
-                "{share} of its {} is too small for {}, which begins at {least:.1e}, and {}.",
-                x.tensor,
-                x.format,
-                off(worst, error)
-            );
-            let cure = match (x.phase, recipe.loss_scale) {
-                _ if x.format.starts_with("fixed") => {
-                    format!(
-                        "round this pass stochastically (as in +{}={}-stochastic), or use more fraction bits.",
-                        x.phase, x.format
-                    )
-                }
-                _ if x.format.ends_with("scaled") => "use more exponent bits.".into(),
-                _ if recipe.is_simulated() || x.format != "fp16" => {
-                    format!("{SCALE_TENSORS}; or use more exponent bits.")
-                }
-                (Phase::Backward, None | Some(LossScale::Static(_))) => {
-                    "raise the loss scale, or make it dynamic (--loss-scale dynamic); or use bf16."
-                        .into()
-                }
-                _ => "use bf16, which has FP32's range; or bring this module's values nearer to 1."
-                    .into(),
-            };
-            self.raise(at(Finding::new(Fault::Underflow, number, evidence, cure), x));
-        }
+        let Some((x, _)) = cause else { return };
+        let Reading { tensor, format, phase, .. } = x;
+        let (share, least, off) = (percent(x.underflow), x.range[0], how_far_off(worst));
+        let evidence = format!(
+            "{share} of its {tensor} is too small for {format}, which begins at {least:.1e}, and {off}."
+        );
+        let cure = match (phase, recipe.loss_scale) {
+            _ if format.starts_with("fixed") => format!(
+                "round this pass stochastically (as in +{phase}={format}-stochastic), or use more fraction bits."
+            ),
+            _ if format.ends_with("scaled") => "use more exponent bits.".into(),
+            _ if recipe.is_simulated() || format != "fp16" => {
+                format!("{SCALE_TENSORS}; or use more exponent bits.")
+            }
+            (Phase::Backward, None | Some(LossScale::Static(_))) => {
+                "raise the loss scale, or make it dynamic (--loss-scale dynamic); or use bf16."
+                    .into()
+            }
+            _ => "use bf16, which has FP32's range; or bring this module's values nearer to 1."
+                .into(),
+        };
+        self.raise(Finding::new(Fault::Underflow, number, evidence, cure).at_reading(x));
+    }
+
+    /// Gradients that stay far from FP32's, with no other fault to explain that.
+    fn of_errors(&mut self, number: u64, grad_norm: f64, errors: &[GradientError]) {
         // Where the true gradient vanishes, as near a minimum, any error is a large share of it.
-        self.steepest = self.steepest.max(step.grad_norm);
-        let weighty = sight.errors.iter().filter(|x| x.1 >= 0.5 && x.2 >= 0.05 * self.steepest);
-        let worst = greatest(weighty.map(|(module, error, _)| (module, *error)));
+        self.steepest = self.steepest.max(grad_norm);
+        let weighty =
+            errors.iter().filter(|x| x.share >= 0.5 && x.distance >= 0.05 * self.steepest);
+        let worst = greatest(weighty.map(|x| (x, x.share)));
         self.inexact = if worst.is_some() { self.inexact + 1 } else { 0 };
-        if let Some((worst, error)) = worst
+        if let Some((worst, _)) = worst
             && self.inexact >= 3
             && !self.has(Fault::Underflow)
             && !self.has(Fault::Clamping)
         {
-            let evidence = format!("For the third watched step in a row, {}.", off(worst, error));
+            let evidence = format!("For the third watched step in a row, {}.", how_far_off(worst));
             let cure = format!("use a format of more fraction bits; or {KEEP}.");
             let finding = Finding::new(Fault::GradientError, number, evidence, cure);
-            self.raise(finding.at(worst, None, Phase::Backward));
+            self.raise(finding.at(&worst.module, None, Phase::Backward));
         }
     }
 
@@ -373,11 +389,9 @@ impl Diagnosis {
                 let evidence = format!("{what} has grown from {first:.1} to {now:.0}.");
                 // Attention counts to the last of its projections, but all of them are to blame.
                 let parent = x.module.rsplit_once('.').filter(|_| fault == Fault::AttentionLogits);
-                self.raise(Finding::new(fault, number, evidence, cure).at(
-                    parent.map_or(&x.module, |x| x.0),
-                    Some(x.op),
-                    x.phase,
-                ));
+                let module = parent.map_or(&*x.module, |x| x.0);
+                let finding = Finding::new(fault, number, evidence, cure);
+                self.raise(finding.at(module, Some(x.op), x.phase));
             }
         }
     }

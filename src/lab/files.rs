@@ -42,8 +42,19 @@ pub(super) fn require_free(folder: &Path) -> Result<()> {
     }
 }
 
+/// Writes a whole file. Only rank 0 does.
+pub(super) fn write(file: &Path, text: String) -> Result<()> {
+    if ranks::rank() > 0 {
+        return Ok(());
+    }
+    fs::write(file, text).map_err(|error| Error::file(file, error))
+}
+
 /// A file to append to, each write to which goes straight to the system.
-pub(super) struct Log(PathBuf, File);
+pub(super) struct Log {
+    path: PathBuf,
+    file: File,
+}
 
 impl Log {
     /// Of two runs that race for a file that must be `new`, only one gets it.
@@ -51,15 +62,26 @@ impl Log {
         let path = folder.join(name);
         let file = fs::create_dir_all(folder)
             .and_then(|()| File::options().append(true).create(true).create_new(new).open(&path));
-        Ok(Self(path.clone(), file.map_err(|error| Error::file(&path, error))?))
+        Ok(Self { file: file.map_err(|error| Error::file(&path, error))?, path })
+    }
+
+    fn error(&self, reason: impl ToString) -> Error {
+        Error::file(&self.path, reason)
     }
 
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
-        self.1.write_all(bytes).map_err(|error| Error::file(&self.0, error))
+        self.file.write_all(bytes).map_err(|error| self.error(error))
     }
 
     fn len(&self) -> Result<u64> {
-        self.1.metadata().map(|x| x.len()).map_err(|error| Error::file(&self.0, error))
+        self.file.metadata().map(|x| x.len()).map_err(|error| self.error(error))
+    }
+
+    /// A file that has lost lines gets no padding, and its last one is ended.
+    fn cut_to(&mut self, len: u64) -> Result<()> {
+        let now = self.len()?;
+        self.file.set_len(len.min(now)).map_err(|error| self.error(error))?;
+        self.write(if (1..len).contains(&now) { b"\n" } else { b"" })
     }
 }
 
@@ -101,15 +123,11 @@ impl Files {
     fn log(&mut self, which: usize) -> Result<&mut Log> {
         if self.is_untouched() {
             // It is of an earlier stop, and a kill must not leave it to pass for this run's.
-            _ = std::fs::remove_file(self.folder.join(REPORT));
+            _ = fs::remove_file(self.folder.join(REPORT));
         }
         for (i, len) in self.cut.take().into_iter().flatten().enumerate() {
             if self.folder.join(LOGS[i]).exists() {
-                let log = self.log(i)?;
-                // A file that has lost lines gets no padding, and its last one is ended.
-                let now = log.len()?;
-                log.1.set_len(len.min(now)).map_err(|error| Error::file(&log.0, error))?;
-                log.write(if (1..len).contains(&now) { b"\n" } else { b"" })?;
+                self.log(i)?.cut_to(len)?;
             }
         }
         let log = self.logs[which]
@@ -121,7 +139,7 @@ impl Files {
     fn lines(&mut self, which: usize, lines: &[impl Serialize]) -> Result<()> {
         let (log, mut bytes) = (self.log(which)?, Vec::new());
         for line in lines {
-            serde_json::to_writer(&mut bytes, line).map_err(|error| Error::file(&log.0, error))?;
+            serde_json::to_writer(&mut bytes, line).map_err(|error| log.error(error))?;
             bytes.push(b'\n');
         }
         log.write(&bytes)
@@ -143,13 +161,14 @@ impl Files {
 
     /// Of the logs, each of which it adds to those `to_sync`.
     pub fn lengths(&mut self, to_sync: &mut Vec<(PathBuf, File)>) -> Result<[u64; 2]> {
-        let mut lengths = self.cut.unwrap_or_default();
-        for (len, log) in lengths.iter_mut().zip(&self.logs).filter(|_| self.cut.is_none()) {
+        if let Some(lengths) = self.cut {
+            return Ok(lengths);
+        }
+        let mut lengths = [0; 2];
+        for (len, log) in lengths.iter_mut().zip(&self.logs) {
             let Some(log) = log else { continue };
-            to_sync.push((
-                log.0.clone(),
-                log.1.try_clone().map_err(|error| Error::file(&log.0, error))?,
-            ));
+            let file = log.file.try_clone().map_err(|error| log.error(error))?;
+            to_sync.push((log.path.clone(), file));
             *len = log.len()?;
         }
         Ok(lengths)
@@ -165,7 +184,7 @@ impl Files {
 
     /// Takes back the file of a run that wrote nothing, so that its folder can be used again.
     pub fn discard(self) {
-        if let [Some(Log(path, file)), _] = self.logs {
+        if let [Some(Log { path, file }), _] = self.logs {
             drop(file);
             _ = fs::remove_file(path);
         }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::reading::phase_name;
+use super::reading::{Reading, phase_name};
 use crate::Phase;
 
 /// What kind of thing went wrong, from the gravest down.
@@ -46,7 +46,7 @@ pub struct Finding {
     pub fault: Fault,
     /// When it was found.
     pub step: u64,
-    /// Where it arose, as in [`Reading::module`](super::Reading::module).
+    /// Where it arose, as in [`Reading::module`].
     pub module: Option<String>,
     /// The op there.
     pub op: Option<String>,
@@ -97,6 +97,10 @@ impl Finding {
         Self { module: Some(module.into()), op: op.map(String::from), phase: Some(phase), ..self }
     }
 
+    pub(super) fn at_reading(self, reading: &Reading) -> Self {
+        self.at(&reading.module, Some(reading.op), reading.phase)
+    }
+
     /// Such as `underflow in head (linear, backward)`.
     pub(super) fn headline(&self) -> String {
         let module = self.module.as_ref().map(|module| format!(" in {module}")).unwrap_or_default();
@@ -117,9 +121,7 @@ pub(super) fn printable(text: &str) -> String {
 impl fmt::Display for Finding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { step, evidence, cure, .. } = self;
-        f.write_str(&printable(&format!(
-            "step {step}: {}. {evidence} Cure: {cure}",
-            self.headline()
-        )))
+        let headline = self.headline();
+        f.write_str(&printable(&format!("step {step}: {headline}. {evidence} Cure: {cure}")))
     }
 }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::curve::{Curve, Span};
 use super::watcher::Sight;
-use super::{Finding, Reading, report};
+use super::{Finding, Reading, files, report};
 use crate::{Precision, Result};
 
 /// A finished [`Run`](super::Run). It serializes without its curves and readings.
@@ -56,8 +56,12 @@ impl Outcome {
         self.spans(metric).iter().map(|x| (x.step, x.values[0])).collect()
     }
 
+    fn find(&self, metric: &str) -> Option<&Curve> {
+        self.curves.iter().find(|(name, _)| name == metric).map(|(_, curve)| curve)
+    }
+
     pub(super) fn spans(&self, metric: &str) -> &[Span] {
-        self.curves.iter().find(|(name, _)| name == metric).map_or(&[], |(_, curve)| &curve.spans)
+        self.find(metric).map_or(&[], |curve| &curve.spans)
     }
 
     /// The last of them.
@@ -67,7 +71,7 @@ impl Outcome {
 
     /// Writes the report, which a run with a folder has done there already.
     pub fn write_report(&self, file: impl AsRef<Path>) -> Result<()> {
-        report::write(file.as_ref(), report::of_run(self))
+        files::write(file.as_ref(), report::of_run(self).into_string())
     }
 
     pub(super) fn record(&mut self, metric: &str, step: u64, value: f64) {
@@ -79,7 +83,7 @@ impl Outcome {
     }
 
     pub(super) fn final_loss(&self) -> Option<f64> {
-        let tail = || self.curves.iter().find(|(name, _)| name == "loss")?.1.tail();
+        let tail = || self.find("loss")?.tail();
         self.last("val_loss").or_else(tail).filter(|x| x.is_finite() && self.error.is_none())
     }
 }
@@ -141,7 +145,7 @@ impl Map {
             raise(&x.module, 2, x.overflow);
             raise(&x.module, 3, x.lost_so_far.unwrap_or(f64::NAN));
         }
-        sight.errors.iter().for_each(|(module, error, _)| raise(module, 0, *error));
+        sight.errors.iter().for_each(|x| raise(&x.module, 0, x.share));
     }
 
     fn merge(&mut self) {

@@ -31,11 +31,8 @@ impl Paths {
     /// In the order in which they were made.
     pub fn modules(&self) -> Vec<&str> {
         let mut seen = HashSet::new();
-        self.0
-            .keys()
-            .map(|&id| self.module(Some(id)))
-            .filter(|&module| seen.insert(module))
-            .collect()
+        let all = self.0.keys().map(|&id| self.module(Some(id)));
+        all.filter(|&module| seen.insert(module)).collect()
     }
 
     pub fn parameters(&self, modules: &[&str]) -> Vec<Parameter> {

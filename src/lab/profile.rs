@@ -169,12 +169,8 @@ impl fmt::Display for Profile {
                 let [gflops, gbytes] = [row.flops, row.bytes].map(|n| n as f64 / row.seconds / 1e9);
                 let (ms, share) = (row.seconds * 1e3, 100.0 * row.seconds / self.kernel_seconds);
                 write!(f, "{:<width$}  {:>8} {ms:>10.3} {share:>5.1}% ", name(row), row.launches)?;
-                writeln!(
-                    f,
-                    "{gflops:>9.1} {gbytes:>8.1} {:>8.0}%  {}",
-                    100.0 * row.roofline,
-                    row.bound
-                )?;
+                let (roofline, bound) = (100.0 * row.roofline, row.bound);
+                writeln!(f, "{gflops:>9.1} {gbytes:>8.1} {roofline:>8.0}%  {bound}")?;
             }
             if !rest.is_empty() {
                 let ms: f64 = rest.iter().map(|row| row.seconds * 1e3).sum();

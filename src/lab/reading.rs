@@ -87,7 +87,7 @@ pub(super) fn phase_name(phase: Phase) -> String {
     if phase == Phase::Optimizer { "update".into() } else { phase.to_string() }
 }
 
-pub(super) fn serialize_phase<S: Serializer>(phase: &Phase, to: S) -> Result<S::Ok, S::Error> {
+fn serialize_phase<S: Serializer>(phase: &Phase, to: S) -> Result<S::Ok, S::Error> {
     phase_name(*phase).serialize(to)
 }
 

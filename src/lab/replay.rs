@@ -55,12 +55,11 @@ impl Replay<'_, '_> {
         kept.sort_by_key(|module| *module == paths.module(culprit.owner));
         let mut cures = |modules: &[&str]| -> Result<bool> {
             let (loss, accounts) = self.run(Some(loss_scale), &paths.parameters(modules))?;
-            accounts
-                .iter()
-                .flat_map(|x| &x.gradient)
-                .try_fold(loss.is_finite(), |finite, gradient| {
-                    Ok(finite && gradient.abs()?.sum(..)?.item()?.is_finite())
-                })
+            let mut is_finite = loss.is_finite();
+            for gradient in accounts.iter().flat_map(|x| &x.gradient) {
+                is_finite = is_finite && gradient.abs()?.sum(..)?.item()?.is_finite();
+            }
+            Ok(is_finite)
         };
         if !cures(&kept)? {
             kept.clear();

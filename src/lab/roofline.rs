@@ -145,7 +145,8 @@ impl Roofline {
                 _ => self.fp32,
             };
             let (bytes, flops) = (launch.bytes as f64 / self.bandwidth, launch.flops as f64 / peak);
-            *if bytes > flops { &mut moving } else { &mut computing } += bytes.max(flops);
+            let sum = if bytes > flops { &mut moving } else { &mut computing };
+            *sum += bytes.max(flops);
         }
         (moving + computing, if moving > computing { Bound::Memory } else { Bound::Arithmetic })
     }

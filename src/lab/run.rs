@@ -15,7 +15,6 @@ use super::replay::{Replay, Work};
 use super::straggler::slowest;
 use super::watcher::{Sight, Watcher};
 use super::{Finding, Outcome, Reading};
-
 use crate::autograd::Mode;
 use crate::autograd::watch::Watch;
 use crate::data::take_wait;
@@ -181,8 +180,8 @@ impl Run {
         );
         optimizer.check()?;
         optimizer.adopt()?;
-        let (number, position, pool) =
-            (self.outcome.steps + 1, Position::current(), optimizer.device()?.pool()?);
+        let (number, position) = (self.outcome.steps + 1, Position::current());
+        let pool = optimizer.device()?.pool()?;
         let watched = self.watch > 0 && (number - 1).is_multiple_of(self.watch);
         let (start, before) = (Instant::now(), take_wait());
         pool.take_recent_peak();
@@ -213,14 +212,13 @@ impl Run {
         let [step_ms, data_ms] =
             [start.elapsed() + before, before + take_wait()].map(|x| x.as_secs_f64() * 1e3);
         self.diagnosis.of_wait(number, data_ms, step_ms);
-        let values = [loss, grad_norm, lr, loss_scale, skipped.into(), step_ms, data_ms];
-        for (name, value) in
-            ["loss", "grad_norm", "lr", "loss_scale", "skipped", "step_ms", "data_ms"]
-                .iter()
-                .zip(values)
-        {
-            self.note(name, value);
-        }
+        self.note("loss", loss);
+        self.note("grad_norm", grad_norm);
+        self.note("lr", lr);
+        self.note("loss_scale", loss_scale);
+        self.note("skipped", skipped.into());
+        self.note("step_ms", step_ms);
+        self.note("data_ms", data_ms);
         if let Some(meeting) = optimizer.meeting.take() {
             let (_, communication, waited) = slowest(&meeting.blocked);
             self.note("comm_ms", communication + meeting.after);

@@ -91,11 +91,10 @@ pub(super) fn label(settings: &[(String, String)]) -> String {
     match settings {
         [] => "run".into(),
         [(key, value)] if key == PRECISION => value.clone(),
-        _ => settings
-            .iter()
-            .map(|(key, value)| format!("{key}={value}"))
-            .collect::<Vec<_>>()
-            .join(","),
+        _ => {
+            let pairs = settings.iter().map(|(key, value)| format!("{key}={value}"));
+            pairs.collect::<Vec<_>>().join(",")
+        }
     }
 }
 
@@ -104,8 +103,8 @@ fn folder_name(label: &str, taken: &mut HashSet<String>) -> String {
     let safe = |c: char| if c.is_ascii_alphanumeric() || "=,+-.".contains(c) { c } else { '_' };
     let stem: String = label.chars().map(safe).take(120).collect();
     let stem = stem.trim_end_matches('.');
-    let names = (1..).map(|n| if n == 1 { stem.to_owned() } else { format!("{stem}~{n}") });
-    names.into_iter().find(|name| taken.insert(name.to_lowercase())).unwrap_or_default()
+    let mut names = (1..).map(|n| if n == 1 { stem.to_owned() } else { format!("{stem}~{n}") });
+    names.find(|name| taken.insert(name.to_lowercase())).unwrap_or_default()
 }
 
 impl Sweep {
@@ -156,38 +155,46 @@ impl Sweep {
         Self { folder: Some(folder.as_ref().into()), ..self }
     }
 
-    /// The runs, with the last key changing faster than the first and the seed fastest. It fails
-    /// if there are none or over 10,000, if anything is given twice, or if a folder holds a run.
-    pub fn trials(&self) -> Result<Vec<Trial>> {
+    fn check(&self) -> Result<()> {
         let seeds = ("seed".to_owned(), self.seeds.iter().map(u64::to_string).collect());
         let (mut keys, mut count) = (HashSet::new(), 1usize);
         for (key, values) in self.keys.iter().chain([&seeds]) {
             let mut seen = HashSet::new();
             let twice = values.iter().find(|&value| !seen.insert(value));
             count = count.saturating_mul(values.len());
-            return Err(Error::Setting(match twice {
+            let reason = match twice {
                 _ if !keys.insert(key) => format!("the key {key:?} is set twice"),
                 Some(value) => format!("{key} has the value {value:?} twice"),
                 None if values.is_empty() => format!("{key} has no values"),
                 None if count > MOST_RUNS => format!("a sweep has at most {MOST_RUNS} runs"),
                 None => continue,
-            }));
-        }
-        let combinations = self.keys.iter().fold(vec![Vec::new()], |all, (key, values)| {
-            let with = |first: &Vec<_>, value: &String| {
-                [first, &[(key.clone(), value.clone())][..]].concat()
             };
-            all.iter()
-                .flat_map(|first| values.iter().map(move |value| with(first, value)))
-                .collect()
-        });
+            return Err(Error::Setting(reason));
+        }
+        Ok(())
+    }
+
+    /// Each choice of one value for every key.
+    fn combinations(&self) -> Vec<Vec<(String, String)>> {
+        let mut all = vec![Vec::new()];
+        for (key, values) in &self.keys {
+            for first in std::mem::take(&mut all) {
+                let with = |value: &String| [&first[..], &[(key.clone(), value.clone())]].concat();
+                all.extend(values.iter().map(with));
+            }
+        }
+        all
+    }
+
+    /// The runs, with the last key changing faster than the first and the seed fastest. It fails
+    /// if there are none or over 10,000, if anything is given twice, or if a folder holds a run.
+    pub fn trials(&self) -> Result<Vec<Trial>> {
+        self.check()?;
         let (mut trials, mut taken) = (Vec::new(), HashSet::from([String::new(), REPORT.into()]));
         self.folder.as_deref().map_or(Ok(()), files::require_free)?;
-        for settings in combinations {
-            let own = self
-                .folder
-                .as_ref()
-                .map(|all| all.join(folder_name(&label(&settings), &mut taken)));
+        for settings in self.combinations() {
+            let inside = |all: &PathBuf| all.join(folder_name(&label(&settings), &mut taken));
+            let own = self.folder.as_ref().map(inside);
             for &seed in &self.seeds {
                 let several = own.as_ref().filter(|_| self.seeds.len() > 1);
                 let folder = several.map(|own| own.join(format!("seed-{seed}"))).or(own.clone());

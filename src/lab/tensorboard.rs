@@ -117,11 +117,8 @@ impl Events {
             let (limits, counts): (Vec<_>, Vec<_>) = bins.unzip();
             let (min, max, count) = (limits.first()? - 1.0, *limits.last()?, counts.iter().sum());
             let tag = format!("{}/{}/{} {}", x.module, phase_name(x.phase), x.op, x.tensor);
-            Some(Value {
-                tag,
-                scalar: None,
-                histogram: Some(Buckets { min, max, count, limits, counts }),
-            })
+            let histogram = Some(Buckets { min, max, count, limits, counts });
+            Some(Value { tag, scalar: None, histogram })
         };
         self.summarise(step, readings.iter().filter_map(value))
     }

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-use super::Profile;
-use crate::{Error, Result};
+use super::{Profile, files};
+use crate::Result;
 
 impl Profile {
     /// Writes a trace that <https://ui.perfetto.dev> opens: tracks of phases, modules, kernels and
@@ -31,13 +31,8 @@ impl Profile {
             let modules = phase.chunk_by(|a, b| a.1 == b.1).map(|run| (2, run[0].1.clone(), run));
             for (track, name, run) in modules.chain([(1, phase[0].0.phase.to_string(), phase)]) {
                 let (first, last) = (&run[0].0, &run[run.len() - 1].0);
-                events.push(span(
-                    track,
-                    &name,
-                    first.start,
-                    last.start + last.time - first.start,
-                    json!({}),
-                ));
+                let time = last.start + last.time - first.start;
+                events.push(span(track, &name, first.start, time, json!({})));
             }
         }
         for (launch, module) in launches {
@@ -53,13 +48,9 @@ impl Profile {
             let ts = micros(launch.start - self.start);
             events.push(json!({ "ph": "C", "pid": 1, "name": name, "ts": ts, "args": args }));
         }
-        events.extend(
-            self.waits.iter().map(|&(start, time)| span(4, "data", start, time, json!({}))),
-        );
-        let text = json!({ "traceEvents": events }).to_string();
-        if crate::ranks::rank() > 0 {
-            return Ok(());
+        for &(start, time) in &self.waits {
+            events.push(span(4, "data", start, time, json!({})));
         }
-        std::fs::write(&file, text).map_err(|error| Error::file(file.as_ref(), error))
+        files::write(file.as_ref(), json!({ "traceEvents": events }).to_string())
     }
 }

@@ -7,7 +7,6 @@ use super::Reading;
 use super::paths::Paths;
 use super::reading::share;
 use crate::autograd::watch::{Site, TAP, Watch, stored};
-
 use crate::optim::{Account, Change, Step};
 use crate::tensor::round::{Census, Round};
 use crate::{DType, Phase, Result, Rounding, Tensor};
@@ -35,7 +34,7 @@ impl Movement {
         }
     }
 
-    pub fn since(self, earlier: Self) -> Self {
+    fn since(self, earlier: Self) -> Self {
         Self([self.0[0] - earlier.0[0], self.0[1] - earlier.0[1]])
     }
 }
@@ -44,13 +43,20 @@ impl Movement {
 pub(super) const GAUGES: [&str; 5] =
     ["flushed", "attention_logit", "log_z_squared", "gradient_error", "lost_so_far"];
 
+/// How far a module's gradient is from that of the FP32 replay.
+pub(super) struct GradientError {
+    pub module: String,
+    /// As [`Reading::error`] has a parameter's.
+    pub share: f64,
+    pub distance: f64,
+}
+
 /// What a watched step showed.
 #[derive(Default)]
 pub(super) struct Sight {
     /// In the order of the passes.
     pub readings: Vec<Reading>,
-    /// Each module's gradient error: as [`Reading::error`] has a parameter's, and as a plain distance.
-    pub errors: Vec<(String, f64, f64)>,
+    pub errors: Vec<GradientError>,
     /// Figures of the whole model.
     pub gauges: Vec<(&'static str, f64)>,
 }
@@ -160,8 +166,9 @@ fn of_gradients(
     [accounts, exact]: [&[Account]; 2],
 ) -> Result<()> {
     let exact = exact.iter().filter_map(|x| Some((x.parameter.id(), x.gradient.as_ref()?)));
-    let (exact, mut modules): (HashMap<_, _>, Vec<(&str, [f64; 2])>) =
-        (exact.collect(), Vec::new());
+    let exact: HashMap<_, _> = exact.collect();
+    let mut modules: Vec<(&str, [f64; 2])> = Vec::new();
+    let error = |[distance, norm]: [f64; 2]| share(distance, norm).sqrt();
     for Account { parameter, gradient, .. } in accounts {
         let Some(gradient) = gradient else { continue };
         let (module, name) = paths.split(Some(parameter.id()));
@@ -170,7 +177,7 @@ fn of_gradients(
         if let Some(&exact) = exact.get(&parameter.id()).filter(|_| !step.skipped) {
             let [distance, norm] =
                 [squares(&((gradient / step.loss_scale)? - exact)?)?, squares(exact)?];
-            reading.error = Some(share(distance, norm).sqrt());
+            reading.error = Some(error([distance, norm]));
             match modules.iter_mut().rfind(|(known, _)| *known == module) {
                 Some((_, sums)) => *sums = [sums[0] + distance, sums[1] + norm],
                 None => modules.push((module, [distance, norm])),
@@ -178,13 +185,12 @@ fn of_gradients(
         }
         sight.readings.push(reading);
     }
-    let error = |[distance, norm]: [f64; 2]| share(distance, norm).sqrt();
     let whole = [0, 1].map(|i| modules.iter().map(|(_, sums)| sums[i]).sum());
     sight.gauges.extend((!modules.is_empty()).then(|| ("gradient_error", error(whole))));
-    sight.errors = modules
-        .into_iter()
-        .map(|(module, sums)| (module.into(), error(sums), sums[0].sqrt()))
-        .collect();
+    for (module, sums) in modules {
+        let (share, distance) = (error(sums), sums[0].sqrt());
+        sight.errors.push(GradientError { module: module.into(), share, distance });
+    }
     Ok(())
 }
 

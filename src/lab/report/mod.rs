@@ -3,24 +3,13 @@
 mod curves;
 mod tensors;
 
-use std::fs;
-use std::path::Path;
-
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::comparison::figure;
 use super::{Comparison, Finding, Outcome};
-use crate::{Error, Result};
 
 /// A comparison stops adding its runs' maps and histograms at this size.
 const DETAIL_BYTES: usize = 2_500_000;
-
-pub(super) fn write(file: &Path, page: Markup) -> Result<()> {
-    if crate::ranks::rank() > 0 {
-        return Ok(());
-    }
-    fs::write(file, page.into_string()).map_err(|error| Error::file(file, error))
-}
 
 fn page(title: &str, lead: &str, body: Markup) -> Markup {
     html! {
