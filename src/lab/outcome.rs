@@ -121,6 +121,13 @@ impl Map {
         ["Gradient error against FP32", "Flushed to zero", "Overflowed", "Update lost so far"];
     const MOST_COLUMNS: usize = 48;
 
+    /// Whether one from a checkpoint can be added to. A row's number sizes the columns.
+    pub fn is_consistent(&self) -> bool {
+        self.rows.iter().all(|(module, &row)| self.modules.get(row) == Some(module))
+            && self.merges < u64::BITS - 1
+            && self.columns.iter().all(|column| column.sights <= 1 << self.merges)
+    }
+
     pub fn add(&mut self, step: u64, sight: &Sight) {
         let is_full = |map: &Self| map.columns.last().is_none_or(|x| x.sights == 1 << map.merges);
         if is_full(self) && self.columns.len() == Self::MOST_COLUMNS {

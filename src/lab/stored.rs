@@ -10,7 +10,7 @@ use super::outcome::Map;
 use super::watcher::{GAUGES, Movement};
 use super::{Outcome, Run};
 use crate::checkpoint::contents::{Commit, Reader, Stored, Writer, from_json, to_json};
-use crate::{Parameter, Result};
+use crate::{Error, Parameter, Result};
 
 /// A figure that is not finite comes back as none.
 #[derive(Serialize, Deserialize)]
@@ -58,6 +58,9 @@ impl Stored for Run {
 
     fn load(&mut self, saved: Value, from: &Reader) -> Result<Commit<'_>> {
         let saved: Saved = from_json(saved)?;
+        if !saved.map.is_consistent() {
+            return Err(Error::Mismatch("the run's map of modules by steps is damaged".into()));
+        }
         let lines = match &self.files {
             Some(files) => files.metrics_up_to(saved.lengths[0])?,
             None => Vec::new(),

@@ -80,7 +80,9 @@ impl Optimizer {
             let shape = [rule.moments as usize, len];
             state.len() <= 1 && state.iter().all(|x| x.shape() == shape && x.dtype().is_float())
         });
-        if !fits || carry.as_ref().is_some_and(|x| x.len() != len) {
+        // An empty parameter is never updated, and cannot be cut into pieces.
+        let is_stray = len == 0 && (!state.is_empty() || carry.is_some());
+        if !fits || is_stray || carry.as_ref().is_some_and(|x| x.len() != len) {
             return Err(Error::Mismatch(format!("the state of {} does not fit it", saved.path)));
         }
         let own = |x: &Tensor| if self.is_sharded() { piece_of(x, len) } else { Ok(x.clone()) };
