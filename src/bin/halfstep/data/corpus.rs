@@ -1,5 +1,6 @@
 //! Reading the data file as tokens.
 
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -7,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use parking_lot::Mutex;
 
 use super::records::{self, Record};
-use super::{Files, Tokens, text};
+use super::{Files, Tokenizer, Tokens, text};
 
 const BUILT_IN: &str = include_str!(concat!(env!("OUT_DIR"), "/corpus.txt"));
 
@@ -63,35 +64,42 @@ fn tokens(path: Option<&Path>, from: Option<&Path>, files: &mut Files) -> Result
         None => BUILT_IN.replace("\r\n", "\n"),
     };
     let records = is("jsonl").then(|| records::read(&text)).transpose()?;
-    let tokenizer = from.map(|from| {
-        let cure = "without one, give .bin tokens";
-        files
-            .tokenizer()
-            .with_context(|| format!("cannot load the tokenizer of {}", from.display()))?
-            .with_context(|| format!("text needs a tokenizer.json in {}; {cure}", from.display()))
-    });
-    let (records, (mut ids, prompts)) = match (tokenizer.transpose()?, records) {
-        (Some(tokenizer), None) => return Ok(tokenizer.encode(&text)?.into()),
-        (None, None) => return Ok(files.use_characters(&text).into()),
-        (Some(tokenizer), Some(records)) => {
-            let end = files.ends(&tokenizer).first().copied();
-            let encoded = tokenizer.encode_records(&records, end)?;
-            (records, encoded)
-        }
-        (None, Some(records)) => {
-            let (mut all, mut prompts, mut count) = (String::new(), Vec::new(), 0);
-            for Record { prompt, text, .. } in &records {
-                all.extend([prompt, text, "\n"]);
-                prompts.push(count..count + prompt.chars().count());
-                count += prompt.chars().count() + text.chars().count() + 1;
-            }
-            (records, (files.use_characters(&all), prompts))
-        }
+    let tokenizer = from.map(|from| tokenizer_of(from, files)).transpose()?;
+    let Some(records) = records else {
+        return Ok(match tokenizer {
+            Some(tokenizer) => tokenizer.encode(&text)?.into(),
+            None => files.use_characters(&text).into(),
+        });
+    };
+    let end = tokenizer.as_ref().and_then(|tokenizer| files.ends(tokenizer).first().copied());
+    let (mut ids, prompts) = match tokenizer {
+        Some(tokenizer) => tokenizer.encode_records(&records, end)?,
+        None => records_by_character(&records, files),
     };
     // A newline that only ever ends a record can end generation too.
-    if let Some(&last) = ids.last().filter(|_| records.iter().all(|x| !x.text.contains('\n'))) {
-        files.end_by_default_at(last)?;
+    if let (None, Some(&last)) = (end, ids.last())
+        && records.iter().all(|x| !x.text.contains('\n'))
+    {
+        files.end_at(last);
     }
     prompts.into_iter().flatten().for_each(|place| ids[place] |= Tokens::UNCOUNTED);
     Ok(ids.into())
+}
+
+fn tokenizer_of(from: &Path, files: &Files) -> Result<Tokenizer> {
+    let (from, cure) = (from.display(), "without one, give .bin tokens");
+    let found =
+        files.tokenizer().with_context(|| format!("cannot load the tokenizer of {from}"))?;
+    found.with_context(|| format!("text needs a tokenizer.json in {from}; {cure}"))
+}
+
+/// The ids of the records, each followed by a newline, and where their prompts lie.
+fn records_by_character(records: &[Record], files: &mut Files) -> (Vec<u32>, Vec<Range<usize>>) {
+    let (mut all, mut prompts, mut count) = (String::new(), Vec::new(), 0);
+    for Record { prompt, text, .. } in records {
+        all.extend([prompt, text, "\n"]);
+        prompts.push(count..count + prompt.chars().count());
+        count += prompt.chars().count() + text.chars().count() + 1;
+    }
+    (files.use_characters(&all), prompts)
 }

@@ -86,14 +86,11 @@ impl Files {
         own.into_iter().chain(listed.filter(|&id| tokenizer.0.id_to_token(id).is_some())).collect()
     }
 
-    /// Makes `id` the end token, unless there is one.
-    pub fn end_by_default_at(&mut self, id: u32) -> Result<()> {
-        if self.tokenizer()?.is_some_and(|tokenizer| self.ends(&tokenizer).is_empty()) {
-            let mut config = self.json(GENERATION).as_object().cloned().unwrap_or_default();
-            config.insert("eos_token_id".into(), id.into());
-            self.texts.insert(GENERATION, format!("{:#}\n", Value::from(config)));
-        }
-        Ok(())
+    /// Makes `id` the end token of generation.
+    pub fn end_at(&mut self, id: u32) {
+        let mut config = self.json(GENERATION).as_object().cloned().unwrap_or_default();
+        config.insert("eos_token_id".into(), id.into());
+        self.texts.insert(GENERATION, format!("{:#}\n", Value::from(config)));
     }
 
     /// The tokenizer that these files define, if they define one.
@@ -130,12 +127,8 @@ impl Files {
                     .normalized(is("normalized"));
             Ok((id.parse().context(CONFIG)?, token))
         };
-        self.json(CONFIG)["added_tokens_decoder"]
-            .as_object()
-            .into_iter()
-            .flatten()
-            .map(token)
-            .collect()
+        let config = self.json(CONFIG);
+        config["added_tokens_decoder"].as_object().into_iter().flatten().map(token).collect()
     }
 
     /// GPT-2's kind of tokenizer, as older versions of `transformers` saved it.

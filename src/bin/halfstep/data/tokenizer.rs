@@ -76,10 +76,8 @@ impl Tokenizer {
         let all = records.iter().flat_map(|x| [x.prompt.as_str(), &x.text]);
         if let Some(c) = self.first_unknown(&all.collect::<String>()) {
             let record = records.iter().find(|x| x.prompt.contains(c) || x.text.contains(c));
-            bail!(
-                "line {}: the model's tokenizer has no token for {c:?}",
-                record.map_or(0, |x| x.line)
-            );
+            let line = record.map_or(0, |x| x.line);
+            bail!("line {line}: the model's tokenizer has no token for {c:?}");
         }
         let end =
             end.map(|id| vec![id]).or_else(|| self.ids("\n").ok().filter(|ids| !ids.is_empty()));

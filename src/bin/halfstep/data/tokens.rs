@@ -32,17 +32,11 @@ pub struct Tokens {
 
 impl From<Vec<u32>> for Tokens {
     fn from(ids: Vec<u32>) -> Self {
-        let checksum = ids.chunks(1 << 16).fold(0, |sum, ids| {
-            crc32c::crc32c_append(
-                sum,
-                &ids.iter().flat_map(|id| id.to_le_bytes()).collect::<Vec<_>>(),
-            )
-        });
         Self {
             len: ids.len(),
             largest: ids.iter().map(|id| id & !Self::UNCOUNTED).max().unwrap_or(0),
             has_prompts: ids.iter().any(|id| id & Self::UNCOUNTED != 0),
-            checksum,
+            checksum: crc32c::crc32c(bytemuck::cast_slice(&ids)),
             store: Store::Owned(ids),
         }
     }
