@@ -118,22 +118,7 @@ impl Report {
             Ok(opened) => opened,
             Err(why) => {
                 self.fact("gpu", "none that can be used");
-                let cure = match why.to_string() {
-                    why if why.contains("no NVIDIA driver") => {
-                        "training runs on the CPU. If the machine has an NVIDIA GPU, install its driver, or start the container with --gpus all"
-                    }
-                    _ if built.is_err() => {
-                        "install nvcc 12 or newer, set NVCC to it, and build again"
-                    }
-                    why if why.contains("the driver supports") => {
-                        "update the driver, or set NVCC to an nvcc no newer than it and build again"
-                    }
-                    why if why.contains("compute capability") => "use a newer GPU, or --device cpu",
-                    why if why.contains("HALFSTEP_KERNELS") => "unset it",
-                    _ => {
-                        "check CUDA_VISIBLE_DEVICES and --device, and that nvidia-smi sees the GPU"
-                    }
-                };
+                let cure = cure_for_no_gpu(&why.to_string(), built.is_ok());
                 return self.find(true, why, cure);
             }
         };
@@ -203,6 +188,22 @@ impl Report {
     }
 }
 
+fn cure_for_no_gpu(why: &str, has_kernels: bool) -> &'static str {
+    if why.contains("no NVIDIA driver") {
+        "training runs on the CPU. If the machine has an NVIDIA GPU, install its driver, or start the container with --gpus all"
+    } else if !has_kernels {
+        "install nvcc 12 or newer, set NVCC to it, and build again"
+    } else if why.contains("the driver supports") {
+        "update the driver, or set NVCC to an nvcc no newer than it and build again"
+    } else if why.contains("compute capability") {
+        "use a newer GPU, or --device cpu"
+    } else if why.contains("HALFSTEP_KERNELS") {
+        "unset it"
+    } else {
+        "check CUDA_VISIBLE_DEVICES and --device, and that nvidia-smi sees the GPU"
+    }
+}
+
 pub fn run(flags: &Flags) -> Result<(), Failure> {
     let asked = flags.hardware.choose().map_err(Failure::Input)?;
     let mut report = Report::default();
@@ -214,17 +215,14 @@ pub fn run(flags: &Flags) -> Result<(), Failure> {
         report.of_gpu(asked.unwrap_or(Device::Cuda(0)));
     }
     if flags.json {
-        show!(
-            "{:#}",
-            json!({ "facts": serde_json::Value::from_iter(report.facts), "findings": report.findings })
-        );
+        let facts = serde_json::Value::from_iter(report.facts);
+        show!("{:#}", json!({ "facts": facts, "findings": report.findings }));
         return Ok(());
     }
     report.facts.iter().for_each(|(name, value)| show!("{name:<10} {value}"));
-    report
-        .findings
-        .iter()
-        .for_each(|Finding { problem, cure }| show!("\n! {problem}\n  Cure: {cure}"));
+    for Finding { problem, cure } in &report.findings {
+        show!("\n! {problem}\n  Cure: {cure}");
+    }
     if report.findings.is_empty() {
         show!("\nNothing to fix");
     }

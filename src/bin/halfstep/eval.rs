@@ -3,13 +3,14 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use halfstep::models::{Config, LanguageModel};
+use halfstep::models::LanguageModel;
 use halfstep::{Precision, autocast};
 use serde_json::json;
 
-use crate::data::{Corpus, Windows};
+use crate::data::Windows;
+use crate::source::{self, Source};
 use crate::train::size;
-use crate::{Failure, hardware, source};
+use crate::{Failure, hardware};
 
 #[derive(clap::Args)]
 pub struct Flags {
@@ -37,14 +38,12 @@ pub struct Flags {
 
 pub fn run(flags: &Flags) -> Result<(), Failure> {
     let prepare = || {
-        let (device, folder) = (flags.hardware.open()?, source::folder(&flags.from)?);
-        let config = Config::read(&folder)?;
-        let context = source::context(flags.context, &config)?;
-        let corpus = Corpus::read(Some(&flags.data), Some(&folder))?;
-        corpus.check_ids(config.vocabulary())?;
+        let (device, source) = (flags.hardware.open()?, Source::open(&flags.from)?);
+        let context = source::context(flags.context, &source.config)?;
+        let corpus = source.corpus(&flags.data)?;
         let counted = corpus.tokens.counted(1..corpus.tokens.len);
         ensure!(counted > 0, "{}: too short, since a loss needs 2 tokens", corpus.name);
-        Ok((source::frozen(&folder, flags.precision, device)?, corpus.tokens, context))
+        Ok((source.frozen(flags.precision, device)?, corpus.tokens, context))
     };
     let (model, tokens, context) = prepare().map_err(Failure::Input)?;
     let windows = Windows { tokens: &tokens, range: 0..tokens.len, batch: flags.batch, context };

@@ -11,8 +11,9 @@ use halfstep::{Precision, autocast};
 use serde_json::json;
 
 use crate::data::{Files, Tokenizer, text};
+use crate::source::Source;
 use crate::train::{not_negative, size};
-use crate::{Failure, hardware, source};
+use crate::{Failure, hardware};
 
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]
@@ -90,11 +91,8 @@ impl Printer {
         let mut stdout = std::io::stdout();
         while let Some(Output { text, is_done, .. }) = outputs.get(self.number) {
             let new = &text[std::mem::replace(&mut self.bytes, text.len())..];
-            write!(
-                stdout,
-                "{}",
-                if stdout.is_terminal() { text::printable(new) } else { new.into() }
-            )?;
+            let new = if stdout.is_terminal() { text::printable(new) } else { new.into() };
+            write!(stdout, "{new}")?;
             if !is_done {
                 break;
             }
@@ -107,11 +105,11 @@ impl Printer {
 
 pub fn run(flags: &Flags) -> Result<(), Failure> {
     let prepare = || {
-        let (device, folder) = (flags.hardware.open()?, source::folder(&flags.from)?);
+        let (device, source) = (flags.hardware.open()?, Source::open(&flags.from)?);
         let precision = flags.precision.unwrap_or(device.default_precision());
-        let (model, files) = (source::frozen(&folder, precision, device)?, Files::read(&folder)?);
+        let (model, files) = (source.frozen(precision, device)?, Files::read(&source.folder)?);
         let tokenizer = files.tokenizer()?.with_context(|| {
-            format!("{} has no tokenizer.json, which a prompt needs", folder.display())
+            format!("{} has no tokenizer.json, which a prompt needs", source.folder.display())
         })?;
         Ok((model, files.ends(&tokenizer), tokenizer, precision))
     };

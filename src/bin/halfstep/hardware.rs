@@ -14,7 +14,6 @@ use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 #[command(next_help_heading = "Hardware")]
 pub struct Flags {
     /// auto, cpu, cuda or cuda:N. Among ranks, auto and cuda take the GPU of the local rank
-
     #[arg(long, default_value = "auto", value_parser = choice)]
     device: Choice,
     /// CPU threads [default: the cores that the process may use, or a rank's share of them]

@@ -4,12 +4,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use bytesize::ByteSize;
-use halfstep::lab::{self, Bound, Run};
+use halfstep::Device;
+use halfstep::lab::{self, Bound, Profile, Run};
 use halfstep::optim::Captured;
 use serde_json::{Value, json};
 
 use crate::projection::{self, Measured};
-use crate::train::{self, Budget, Setup};
+use crate::train::{self, Budget, Setup, quiet_run};
 use crate::{Failure, hardware};
 
 /// Steps that fill the pool, make the moments and record the graph.
@@ -51,6 +52,7 @@ pub fn run(mut flags: Flags) -> Result<(), Failure> {
 }
 
 fn measure(setup: &mut Setup, starting: Duration, price: Option<f64>) -> Result<(Value, Measured)> {
+    let learnt = setup.learnt() as f64;
     let Setup { flags, model, optimizer, batches, eval_every, savings, needs, has_graph, .. } =
         setup;
     let (device, steps) = (model.device(), f64::from(flags.steps));
@@ -61,25 +63,21 @@ fn measure(setup: &mut Setup, starting: Duration, price: Option<f64>) -> Result<
         run.step(&**model, optimizer, |optimizer| captured.step(optimizer, &batch))
             .map(|_| start.elapsed().as_secs_f64())
     };
-    let quiet = |watch| {
-        let mut run = Run::new("").watch(watch);
-        run.on_finding(|_| ());
-        run
-    };
-    let warming: f64 = (0..WARM_UP).map(|_| step(&mut quiet(0))).sum::<Result<_, _>>()?;
-    let (mut run, start, mut count) = (quiet(0), Instant::now(), 0);
+    let warming: f64 = (0..WARM_UP).map(|_| step(&mut quiet_run(0))).sum::<Result<_, _>>()?;
+    let (mut run, start, mut count) = (quiet_run(0), Instant::now(), 0);
     while count < 3 || start.elapsed() < TIMED && count < flags.steps {
-        count += step(&mut run).map(|_| 1)?;
+        step(&mut run)?;
+        count += 1;
     }
     let each = start.elapsed().as_secs_f64() / f64::from(count);
     let waits = run.finish()?.curve("data_ms");
     let waiting = waits.iter().map(|x| x.1).sum::<f64>() / 1e3 / waits.len() as f64;
     let watching = match flags.watch {
         0 => 0.0,
-        every => (step(&mut quiet(1))? - each).max(0.0) * (steps / every as f64).ceil(),
+        every => (step(&mut quiet_run(1))? - each).max(0.0) * (steps / every as f64).ceil(),
     };
+    let peak = device.memory()?.peak.max(if flags.watch > 0 { needs.peak } else { 0 });
     // A graph would hold its memory beside that of the profiled step.
-    let mut peak = device.memory()?.peak;
     let batch = ahead.next().expect("there is no end to them")?;
     drop((captured, ahead));
     let mut plain = Captured::new(train::loss(&**model, flags));
@@ -87,12 +85,10 @@ fn measure(setup: &mut Setup, starting: Duration, price: Option<f64>) -> Result<
 
     let (start, (groups, mut timed)) = (Instant::now(), (batches.validation().groups(), 0));
     while timed < groups && (timed < 2 || start.elapsed() < TIMED / 3) {
-        timed += optimizer.autocast(|| batches.validation().total(&**model, timed)).map(|_| 1)?;
+        optimizer.autocast(|| batches.validation().total(&**model, timed))?;
+        timed += 1;
     }
-    let validations = flags
-        .steps
-        .checked_div(*eval_every)
-        .map_or(1, |whole| whole + u32::from(!flags.steps.is_multiple_of(*eval_every)));
+    let validations = if *eval_every == 0 { 1 } else { flags.steps.div_ceil(*eval_every) };
     let validating = start.elapsed().as_secs_f64() / timed.max(1) as f64
         * groups as f64
         * f64::from(validations);
@@ -101,27 +97,8 @@ fn measure(setup: &mut Setup, starting: Duration, price: Option<f64>) -> Result<
         + steps * each
         + watching
         + validating;
-    peak = if flags.watch > 0 { peak.max(needs.peak) } else { peak };
 
-    let bound_by = |bound| {
-        profile
-            .kernels
-            .iter()
-            .filter(|row| row.bound == bound)
-            .fold(0.0, |sum, row| sum + row.seconds)
-    };
-    // On the CPU the profiled step is just like the others. On a GPU it has no graph, so only its kernels count.
-    let whole = if device == halfstep::Device::Cpu {
-        profile.seconds + waiting
-    } else {
-        each.max(profile.kernel_seconds + waiting)
-    };
-    let causes = [
-        ("arithmetic", bound_by(Bound::Arithmetic)),
-        ("memory bandwidth", bound_by(Bound::Memory)),
-        ("data", waiting),
-        ("launches", (whole - profile.kernel_seconds - waiting).max(0.0)),
-    ];
+    let (causes, whole) = causes(&profile, device, each, waiting);
     let config = model.config();
     let budget = Budget { config: &config, flags, device };
     let mut report = hardware::description(device)?;
@@ -144,17 +121,41 @@ fn measure(setup: &mut Setup, starting: Duration, price: Option<f64>) -> Result<
     figures.as_object().into_iter().flatten().for_each(|(key, value)| report[key] = value.clone());
     let backward =
         profile.phases.iter().filter(|row| ["backward", "recompute"].contains(&&*row.name));
-    let learnt = model.parameters().into_iter().filter(|x| !x.is_frozen());
     let measured = Measured {
         step_s: each,
         backward_s: backward.map(|row| row.seconds).sum::<f64>() / flags.accumulate as f64,
         tokens: batches.tokens_per_step() as f64,
-        learnt: learnt.map(|x| x.value().len() as f64).sum(),
+        learnt,
         wire_bytes: flags.reduce_dtype.dtype().size() as f64,
         optimizer_bytes: optimizer.state_bytes(),
         shards: flags.shard,
     };
     Ok((report, measured))
+}
+
+/// The seconds of a step that go to each cause, and those that they are shares of.
+fn causes(
+    profile: &Profile,
+    device: Device,
+    each: f64,
+    waiting: f64,
+) -> ([(&'static str, f64); 4], f64) {
+    let bound_by = |bound| {
+        let kernels = profile.kernels.iter().filter(|row| row.bound == bound);
+        kernels.fold(0.0, |sum, row| sum + row.seconds)
+    };
+    // On the CPU the profiled step is just like the others. On a GPU it has no graph, so only its kernels count.
+    let whole = match device {
+        Device::Cpu => profile.seconds + waiting,
+        _ => each.max(profile.kernel_seconds + waiting),
+    };
+    let causes = [
+        ("arithmetic", bound_by(Bound::Arithmetic)),
+        ("memory bandwidth", bound_by(Bound::Memory)),
+        ("data", waiting),
+        ("launches", (whole - profile.kernel_seconds - waiting).max(0.0)),
+    ];
+    (causes, whole)
 }
 
 fn table(report: &Value) -> String {
@@ -171,40 +172,19 @@ fn table(report: &Value) -> String {
         .collect();
     let savings =
         if report["device"] == "cpu" { "--recompute all" } else { "--recompute all --offload" };
-    let rows = [
-        ("step", format!("{:.2} ms, {:.0} tokens/s", number("step_ms"), number("tokens_per_s"))),
-        (
-            "total",
-            format!(
-                "{} for {} steps, of which validation takes {}",
-                time("total_s"),
-                report["settings"]["steps"],
-                time("validation_s")
-            ),
-        ),
-        ("peak memory", format!("{} of {}", size("peak_bytes"), size("limit_bytes"))),
-        (
-            "bottleneck",
-            format!(
-                "{} ({})",
-                report["bottleneck"].as_str().unwrap_or_default(),
-                shares.join(", ")
-            ),
-        ),
-        (
-            "largest batch",
-            format!(
-                "{}, or {} with {savings}",
-                report["largest_batch"], report["largest_batch_with_savings"]
-            ),
-        ),
+    let [step, rate] = ["step_ms", "tokens_per_s"].map(number);
+    let [total, validation] = ["total_s", "validation_s"].map(time);
+    let (steps, bottleneck) = (&report["settings"]["steps"], report["bottleneck"].as_str());
+    let (largest, with_savings) = (&report["largest_batch"], &report["largest_batch_with_savings"]);
+    let mut lines = vec![
+        format!("step           {step:.2} ms, {rate:.0} tokens/s"),
+        format!("total          {total} for {steps} steps, of which validation takes {validation}"),
+        format!("peak memory    {} of {}", size("peak_bytes"), size("limit_bytes")),
+        format!("bottleneck     {} ({})", bottleneck.unwrap_or_default(), shares.join(", ")),
+        format!("largest batch  {largest}, or {with_savings} with {savings}"),
     ];
-    let cost = report["cost"]
-        .as_f64()
-        .map(|cost| ("cost", format!("{cost:.*}", if cost < 1.0 { 4 } else { 2 })));
-    rows.into_iter()
-        .chain(cost)
-        .map(|(name, value)| format!("{name:<14} {value}"))
-        .collect::<Vec<_>>()
-        .join("\n")
+    if let Some(cost) = report["cost"].as_f64() {
+        lines.push(format!("cost           {cost:.*}", if cost < 1.0 { 4 } else { 2 }));
+    }
+    lines.join("\n")
 }

@@ -89,14 +89,8 @@ impl Flags {
                 optimizer_bytes: one.optimizer_bytes / if one.shards { ranks } else { 1 },
             }
         };
-        Some(
-            (0..)
-                .map(|power| 1 << power)
-                .take_while(|&n| n < most)
-                .chain([most])
-                .map(row)
-                .collect(),
-        )
+        let powers = (0..).map(|power| 1 << power).take_while(|&ranks| ranks < most);
+        Some(powers.chain([most]).map(row).collect())
     }
 }
 

@@ -1,17 +1,18 @@
 //! `halfstep quantize`: a model in 8 or 4 bits, and what that cost it.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use halfstep::models::{self, Config, LanguageModel};
+use halfstep::models::{self, LanguageModel};
 use halfstep::{Device, Precision};
 use serde_json::json;
 
 use crate::data::{Corpus, Files, Tokens, Windows};
+use crate::source::{self, Source};
 use crate::train::{size, write_whole};
-use crate::{Failure, eval, hardware, source};
+use crate::{Failure, eval, hardware};
 
 /// The last tenth of the data is kept out of the calibration to be scored, up to this many tokens.
 const SCORED: usize = 8192;
@@ -49,40 +50,20 @@ pub struct Flags {
 
 pub fn run(flags: &Flags) -> Result<(), Failure> {
     let prepare = || {
-        let is_free =
-            flags.out.read_dir().map_or(!flags.out.exists(), |mut all| all.next().is_none());
-        ensure!(
-            is_free,
-            "{} is not a new or empty folder; choose another --out",
-            flags.out.display()
-        );
-        let (device, folder) = (flags.hardware.open()?, source::folder(&flags.from)?);
-        let (config, name) = (Config::read(&folder)?, flags.from.display());
-        ensure!(
-            config.bits().is_none() || flags.unpack,
-            "{name} is quantized already; start from the original"
-        );
-        ensure!(config.bits().is_some() || !flags.unpack, "{name} is not quantized");
-        let context = source::context(flags.context, &config)?;
-        let corpus = flags
-            .data
-            .as_deref()
-            .map(|data| Corpus::read(Some(data), Some(&folder)))
-            .transpose()?;
-        if let Some(corpus @ Corpus { name, tokens, .. }) = &corpus {
-            corpus.check_ids(config.vocabulary())?;
-            ensure!(
-                tokens.len >= 20,
-                "{name}: too short, with {} tokens where 20 are needed",
-                tokens.len
-            );
+        let (out, name) = (&flags.out, flags.from.display());
+        let is_free = out.read_dir().map_or(!out.exists(), |mut all| all.next().is_none());
+        ensure!(is_free, "{} is not a new or empty folder; choose another --out", out.display());
+        let (device, source) = (flags.hardware.open()?, Source::open(&flags.from)?);
+        let is_packed = source.config.bits().is_some();
+        ensure!(!is_packed || flags.unpack, "{name} is quantized already; start from the original");
+        ensure!(is_packed || !flags.unpack, "{name} is not quantized");
+        let context = source::context(flags.context, &source.config)?;
+        let corpus = flags.data.as_deref().map(|data| source.corpus(data)).transpose()?;
+        if let Some(Corpus { name, tokens, .. }) = &corpus {
+            let len = tokens.len;
+            ensure!(len >= 20, "{name}: too short, with {len} tokens where 20 are needed");
         }
-        Ok((
-            source::frozen(&folder, Precision::FP32, device)?,
-            Files::read(&folder)?,
-            corpus,
-            context,
-        ))
+        Ok((source.frozen(Precision::FP32, device)?, Files::read(&source.folder)?, corpus, context))
     };
     let (model, files, corpus, context) = prepare().map_err(Failure::Input)?;
     convert(flags, model, &files, corpus.as_ref().map(|x| &*x.tokens), context)
@@ -118,7 +99,7 @@ fn convert(
         scored.as_ref().map(|x| eval::loss(model, x).map(f64::exp)).transpose()
     };
     let before = perplexity(&*model)?;
-    write_whole(&flags.out, |folder: &Path| {
+    write_whole(&flags.out, |folder| {
         let bar = crate::bar(config.layers(), "{pos}/{len} blocks");
         match flags.bits {
             Some(bits) => {
@@ -129,7 +110,7 @@ fn convert(
         files.save(folder)
     })?;
     drop(model);
-    let after = perplexity(&*source::frozen(&flags.out, Precision::FP32, device)?)?;
+    let after = perplexity(&*Source::open(&flags.out)?.frozen(Precision::FP32, device)?)?;
 
     let bytes =
         flags.out.join("model.safetensors").metadata().context("the weights are gone")?.len();
@@ -138,17 +119,11 @@ fn convert(
         let report = json!({ "bits": flags.bits, "bytes": bytes, "fp32_bytes": full, "perplexity_before": before, "perplexity_after": after });
         show!("{report:#}");
     } else {
-        show!(
-            "size        {}, {:.3} of {} in FP32",
-            ByteSize(bytes),
-            bytes as f64 / full as f64,
-            ByteSize(full)
-        );
+        let share = bytes as f64 / full as f64;
+        show!("size        {}, {share:.3} of {} in FP32", ByteSize(bytes), ByteSize(full));
         if let Some((before, after)) = before.zip(after) {
-            show!(
-                "perplexity  {before:.3} before, {after:.3} after ({:+.2}%)",
-                100.0 * (after / before - 1.0)
-            );
+            let change = 100.0 * (after / before - 1.0);
+            show!("perplexity  {before:.3} before, {after:.3} after ({change:+.2}%)");
         }
     }
     say!("Saved the model in {}", flags.out.display());

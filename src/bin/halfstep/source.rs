@@ -6,8 +6,38 @@ use anyhow::{Result, ensure};
 use halfstep::models::{Config, LanguageModel};
 use halfstep::{Device, Precision};
 
+use crate::data::Corpus;
+
+/// A model whose settings have been read, but not yet its weights.
+pub struct Source {
+    pub folder: PathBuf,
+    pub config: Config,
+}
+
+impl Source {
+    pub fn open(from: &Path) -> Result<Self> {
+        let folder = folder(from)?;
+        Ok(Self { config: Config::read(&folder)?, folder })
+    }
+
+    /// A data file as tokens that the model has.
+    pub fn corpus(&self, data: &Path) -> Result<Corpus> {
+        let corpus = Corpus::read(Some(data), Some(&self.folder))?;
+        corpus.check_ids(self.config.vocabulary())?;
+        Ok(corpus)
+    }
+
+    /// Loads the model only to run it, in `precision`.
+    pub fn frozen(&self, precision: Precision, device: Device) -> Result<Box<dyn LanguageModel>> {
+        device.require(precision)?;
+        let mut config = self.config.clone();
+        config.set_frozen(precision);
+        Ok(config.load(&self.folder, device)?)
+    }
+}
+
 /// Its folder, which for a name on the hub is in the hub's cache.
-pub fn folder(from: &Path) -> Result<PathBuf> {
+fn folder(from: &Path) -> Result<PathBuf> {
     let name = from.display();
     if let Some(id) = hub_id(from) {
         #[cfg(feature = "hub")]
@@ -43,16 +73,4 @@ pub fn context(given: Option<usize>, config: &Config) -> Result<usize> {
     let (context, most) = (given.unwrap_or(config.context().min(256)), config.context());
     ensure!(context <= most, "--context {context} is past the model's {most} positions");
     Ok(context)
-}
-
-/// Loads a model only to run it, in `precision`.
-pub fn frozen(
-    folder: &Path,
-    precision: Precision,
-    device: Device,
-) -> Result<Box<dyn LanguageModel>> {
-    device.require(precision)?;
-    let mut config = Config::read(folder)?;
-    config.set_frozen(precision);
-    Ok(config.load(folder, device)?)
 }

@@ -109,11 +109,11 @@ fn listed(title: &str, flags: &Flags) -> Result<(Sweep, Vec<Trial>)> {
             sweep = sweep.set(key, values);
         }
     }
-    let out = flags.train.out.as_ref();
-    out.map_or(Ok(()), |out| Folder::check_free(out, false))?;
+    let out = flags.train.out.as_deref();
+    Folder::check_free(out, false)?;
     let trials = out.map_or(sweep.clone(), |out| sweep.clone().in_folder(out)).trials()?;
     for trial in &trials {
-        trial.folder.as_deref().map_or(Ok(()), |out| Folder::check_free(out, false))?;
+        Folder::check_free(trial.folder.as_deref(), false)?;
     }
     Ok((sweep, trials))
 }

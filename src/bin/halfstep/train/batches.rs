@@ -70,35 +70,34 @@ impl Batches {
         self.tokens.ids(0..1).sum()
     }
 
-    /// This rank's micro-batches of a step, counted from 0. The step's rows depend on the seed and the step
-    /// alone, not on how they are split into ranks and micro-batches.
-    fn step(&self, step: u32) -> halfstep::Result<Vec<Micro>> {
+    /// Where the rows of a step start, on all ranks. They depend on the seed and the step alone, not
+    /// on how they are split into ranks and micro-batches.
+    fn starts(&self, step: u32) -> Vec<usize> {
+        let rows = self.rows();
+        if self.order == Order::Sequential {
+            let steps_per_pass = (self.split - 1) / (rows * self.context);
+            let first = step as usize % steps_per_pass * rows;
+            return (first..first + rows).map(|row| row * self.context).collect();
+        }
         let mut random = ChaCha8Rng::seed_from_u64(self.seed);
         // The library's draws take the streams from 0 up.
         random.set_stream(!u64::from(step));
-        let (rows, mut row) = (self.rows(), 0);
-        let next_start = move || match self.order {
-            Order::Random => {
-                // A window that lies inside a prompt would teach nothing.
-
-                let draws =
-                    std::iter::repeat_with(|| random.random_range(0..self.split - self.context));
-                draws
-                    .enumerate()
-                    .find(|&(tries, start)| self.counted(start) > 0 || tries == 10_000)
-                    .map_or(0, |x| x.1)
-            }
-            Order::Sequential => {
-                let steps_per_pass = (self.split - 1) / (rows * self.context);
-                row += 1;
-                (step as usize % steps_per_pass * rows + row - 1) * self.context
-            }
+        let mut draw = || random.random_range(0..self.split - self.context);
+        let start = |_| {
+            // A window that lies inside a prompt would teach nothing.
+            let useful = (0..10_000).map(|_| draw()).find(|&start| self.counted(start) > 0);
+            useful.unwrap_or_else(&mut draw)
         };
-        let starts: Vec<_> = std::iter::repeat_with(next_start).take(rows).collect();
+        (0..rows).map(start).collect()
+    }
+
+    /// This rank's micro-batches of a step, counted from 0.
+    fn step(&self, step: u32) -> halfstep::Result<Vec<Micro>> {
+        let starts = self.starts(step);
         let total = starts.iter().map(|&start| self.counted(start)).sum::<usize>().max(1);
         let all = starts.chunks(self.batch);
-        let (micro_batches, len) =
-            (all.len(), usize::from(self.tokens.has_prompts && all.len() > 1));
+        let micro_batches = all.len();
+        let len = usize::from(self.tokens.has_prompts && micro_batches > 1);
         let weighed = |starts| {
             let ([ids, targets], counted) = self.tokens.rows(starts, self.context, Device::Cpu)?;
             let weight = [(counted * micro_batches) as f32 / total as f32];

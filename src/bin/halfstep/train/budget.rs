@@ -2,7 +2,6 @@
 
 use anyhow::{Result, bail, ensure};
 use bytesize::ByteSize;
-use halfstep::lab::Run;
 use halfstep::memory::{self, Memory, Savings};
 use halfstep::models::Config;
 use halfstep::optim::Captured;
@@ -25,23 +24,19 @@ fn size(bytes: usize) -> ByteSize {
 }
 
 impl Budget<'_> {
-    /// Those that the flags ask for.
-    pub fn asked(&self) -> Savings {
+    /// Each is of all blocks or of none, and the optimizer is offloaded with them.
+    fn savings(&self, recompute: bool, offload: bool) -> Savings {
+        let blocks = |all| if all { self.config.layers() } else { 0 };
         let mut savings = Savings::NONE;
-        savings.recomputed =
-            if self.flags.recompute == Recompute::All { self.config.layers() } else { 0 };
-        (savings.offloaded, savings.optimizer) =
-            (if self.flags.offload { self.config.layers() } else { 0 }, self.flags.offload);
+        savings.recomputed = blocks(recompute);
+        savings.offloaded = blocks(offload);
+        savings.optimizer = offload;
         savings
     }
 
     /// All that the device can do.
     pub fn most(&self) -> Savings {
-        let mut savings = Savings::NONE;
-        (savings.recomputed, savings.optimizer) =
-            (self.config.layers(), self.device != Device::Cpu);
-        savings.offloaded = if savings.optimizer { self.config.layers() } else { 0 };
-        savings
+        self.savings(true, self.device != Device::Cpu)
     }
 
     /// All that a run does with memory: plain and watched steps, and validation.
@@ -60,8 +55,7 @@ impl Budget<'_> {
         let _others = Tensor::zeros(&[others, each.reserved], DType::U8, device)?;
         let batches = (0..taken).map(|_| micro()).collect::<halfstep::Result<Vec<_>>>()?;
         let mut captured = Captured::new(super::loss(&*model, flags));
-        let mut run = Run::new("").watch(flags.watch.min(1));
-        run.on_finding(|_| ());
+        let mut run = super::quiet_run(flags.watch.min(1));
         for _ in 0..2 {
             run.step(&*model, &mut optimizer, |optimizer| captured.step(optimizer, &batches))?;
         }
@@ -89,29 +83,40 @@ impl Budget<'_> {
         Ok(good)
     }
 
+    /// The same step in the fewest micro-batches that fit, as `--batch` and `--accumulate`.
+    fn split(&self, savings: Savings, limit: usize) -> Result<Option<(usize, usize)>> {
+        let batch = self.flags.batch.unwrap_or(1);
+        let fits = |&(rows, accumulate): &(usize, usize)| {
+            let mut flags = self.flags.clone();
+            flags.accumulate = accumulate;
+            let needs = Budget { flags: &flags, ..*self }.needs(savings, rows);
+            needs.is_ok_and(|memory| memory.reserved <= limit)
+        };
+        let smaller = (1..=self.largest_batch(savings)?.min(batch)).rev();
+        let divisors = smaller.filter(|&rows| batch.is_multiple_of(rows));
+        Ok(divisors.map(|rows| (rows, self.flags.accumulate * (batch / rows))).find(fits))
+    }
+
     /// The savings to run with, and what the run then needs. It refuses one that cannot fit.
     pub fn settle(&self) -> Result<(Savings, Memory)> {
         let Self { config, flags, device } = *self;
         let (limit, batch, parameters) =
             (device.memory()?.limit, flags.batch.unwrap_or(1), config.parameter_count());
-
         ensure!(
             parameters < 1 << 40,
             "the model is too large for memory: it has {parameters} parameters, and {device} has {}",
             size(limit)
         );
-        let fit = |least| {
-            memory::fit(device, limit, least, self.config.layers(), |savings| {
-                self.rehearse(savings, batch)
-            })
-        };
-        let (asked, most) = (self.asked(), self.most());
+        let asked = self.savings(flags.recompute == Recompute::All, flags.offload);
         let needs = self.needs(asked, batch)?;
         if needs.reserved <= limit {
             return Ok((asked, needs));
         }
+        let most = self.most();
         let least = self.needs(most, batch)?;
-        let fitted = (least.reserved <= limit).then(|| fit(asked)).transpose()?;
+        let fit =
+            || memory::fit(device, limit, asked, config.layers(), |x| self.rehearse(x, batch));
+        let fitted = (least.reserved <= limit).then(fit).transpose()?;
         if let Some(fitted) = fitted.filter(|_| flags.memory.is_some()) {
             return Ok(fitted);
         }
@@ -122,20 +127,10 @@ impl Budget<'_> {
         } else if flags.memory.is_some() {
             cures.push(format!("--memory {}KiB", least.reserved.div_ceil(1024)));
         }
-
-        let savings = if flags.memory.is_some() { [most, most] } else { [asked, most] };
-        for (savings, with) in savings.into_iter().zip([String::new(), format!(" {all}")]) {
-            let accumulate = |rows: usize| flags.accumulate * (batch / rows);
-            let fits = |&rows: &usize| {
-                let mut split = flags.clone();
-                split.accumulate = accumulate(rows);
-                Budget { flags: &split, ..*self }
-                    .needs(savings, rows)
-                    .is_ok_and(|x| x.reserved <= limit)
-            };
-            let smaller = (1..=self.largest_batch(savings)?.min(batch)).rev();
-            if let Some(rows) = smaller.filter(|&rows| batch.is_multiple_of(rows)).find(fits) {
-                cures.push(format!("--batch {rows} --accumulate {}{with}", accumulate(rows)));
+        let first = if flags.memory.is_some() { most } else { asked };
+        for (savings, with) in [(first, String::new()), (most, format!(" {all}"))] {
+            if let Some((rows, accumulate)) = self.split(savings, limit)? {
+                cures.push(format!("--batch {rows} --accumulate {accumulate}{with}"));
                 break;
             }
         }

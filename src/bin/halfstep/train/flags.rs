@@ -281,8 +281,7 @@ impl Flags {
     /// The keys of the TOML file as flags, to go ahead of the command line's.
     pub fn words_in_file(&self) -> Result<Vec<OsString>> {
         let Some(path) = &self.file else { return Ok(Vec::new()) };
-        let mut words =
-            Self::words_of(path).with_context(|| path.display().to_string())?.split_off(1);
+        let mut words = Self::words_of(path).with_context(|| path.display().to_string())?;
         // A flag that may repeat would add to the file's values, not replace them.
         words.retain(|word| {
             self.keep_fp32.is_empty() || !word.to_string_lossy().starts_with("--keep-fp32=")
@@ -325,7 +324,8 @@ impl Flags {
                 .ok_or_else(|| anyhow!("{key} must be a number, a string, true or false"))?;
             words.push(format!("--{flag}={value}").into());
         }
-        Self::try_parse_from(&words).map_err(|error| cause(&error)).map(|_| words)
+        Self::try_parse_from(&words).map_err(|error| cause(&error))?;
+        Ok(words.split_off(1))
     }
 }
 

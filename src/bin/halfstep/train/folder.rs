@@ -19,14 +19,14 @@ pub const TRACE: &str = "trace.json";
 
 pub struct Folder {
     pub path: PathBuf,
-
     /// The folders that this run made, innermost first.
     made: Vec<PathBuf>,
 }
 
 impl Folder {
     /// Fails if a run in `path` would overwrite anything but a run that it `resumes`.
-    pub fn check_free(path: &Path, resumes: bool) -> Result<()> {
+    pub fn check_free(path: Option<&Path>, resumes: bool) -> Result<()> {
+        let Some(path) = path else { return Ok(()) };
         let has_checkpoints = path.join(CHECKPOINTS).exists();
         if ranks::rank() > 0 || resumes && (has_checkpoints || path.join(METRICS).exists()) {
             return Ok(());

@@ -22,6 +22,7 @@ use halfstep::optim::Captured;
 use halfstep::ranks;
 use keeper::Keeper;
 use progress::Progress;
+pub use progress::quiet_run;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 pub use setup::{Plan, Setup};
@@ -153,31 +154,19 @@ pub fn before_any_step(folder: Folder, error: anyhow::Error) -> Failure {
     Failure::Run(error)
 }
 
-fn train(
-    setup: &mut Setup,
-    run: &mut Run,
-    totals: &mut Totals,
-    mut keeper: Option<&mut Keeper>,
-) -> Result<Option<u8>> {
-    let Setup { flags, model, optimizer, batches, eval_every, savings, has_graph, carrier, .. } =
-        setup;
-    let (device, parameters) = (model.device(), model.config().parameter_count());
-    let learnt = model.parameters().into_iter().filter(|x| !x.is_frozen());
-    let of = flags
-        .lora
-        .map(|_| format!("{} of ", learnt.map(|x| x.value().len()).sum::<usize>()))
-        .unwrap_or_default();
+/// Says what is about to be trained, and how.
+fn announce(setup: &Setup) -> Result<()> {
+    let Setup { flags, model, batches, savings, carrier, .. } = setup;
+    let (device, config, precision) = (model.device(), model.config(), flags.precision());
+    let of = flags.lora.map(|_| format!("{} of ", setup.learnt())).unwrap_or_default();
+    let parameters = config.parameter_count();
     say!(
-        "Training {of}{parameters} parameters in {} on {device} ({})",
-        flags.precision(),
+        "Training {of}{parameters} parameters in {precision} on {device} ({})",
         device.describe()?
     );
     if let Some(carrier) = carrier {
-        say!(
-            "Ranks: {}, with {} rows a step in all. Gradients go through {carrier}",
-            ranks::count(),
-            batches.rows()
-        );
+        let (ranks, rows) = (ranks::count(), batches.rows());
+        say!("Ranks: {ranks}, with {rows} rows a step in all. Gradients go through {carrier}");
     }
     if flags.memory.is_some() {
         let and = if savings.optimizer {
@@ -185,12 +174,21 @@ fn train(
         } else {
             String::new()
         };
-        say!(
-            "To fit --memory, {} of {} blocks are recomputed{and}",
-            savings.recomputed,
-            model.config().layers()
-        );
+        let (recomputed, layers) = (savings.recomputed, config.layers());
+        say!("To fit --memory, {recomputed} of {layers} blocks are recomputed{and}");
     }
+    Ok(())
+}
+
+fn train(
+    setup: &mut Setup,
+    run: &mut Run,
+    totals: &mut Totals,
+    mut keeper: Option<&mut Keeper>,
+) -> Result<Option<u8>> {
+    announce(setup)?;
+    let Setup { flags, model, optimizer, batches, eval_every, has_graph, .. } = setup;
+    let device = model.device();
     let mut captured = Captured::new(loss(&**model, flags)).graph(*has_graph);
     let mut progress = Progress::new(totals.steps, flags.steps);
     run.on_finding(progress.warner());
@@ -224,9 +222,9 @@ fn train(
         run.flush()?;
         progress.update(number, &step, totals.tokens as f64 / totals.seconds, val_loss);
         optimizer.check()?;
-        let tended =
-            keeper.as_mut().map(|keeper| keeper.tend(flags, &**model, (optimizer, run), totals));
-        if let Some(signal) = tended.transpose()?.flatten() {
+        if let Some(keeper) = &mut keeper
+            && let Some(signal) = keeper.tend(flags, &**model, (optimizer, run), totals)?
+        {
             return Ok(Some(signal));
         }
     }

@@ -2,12 +2,19 @@
 
 use std::time::{Duration, Instant};
 
-use halfstep::lab::Finding;
+use halfstep::lab::{Finding, Run};
 use halfstep::optim::Step;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 
 /// The longest silence where there is no bar.
 const QUIET: Duration = Duration::from_secs(10);
+
+/// A run that writes no files and prints no findings.
+pub fn quiet_run(watch: u64) -> Run {
+    let mut run = Run::new("").watch(watch);
+    run.on_finding(|_| ());
+    run
+}
 
 pub struct Progress {
     bar: ProgressBar,

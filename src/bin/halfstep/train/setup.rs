@@ -16,8 +16,8 @@ use super::budget::Budget;
 use super::flags::{Curve, Flags, Preset};
 use super::folder::Folder;
 use super::team;
-use crate::data::{Corpus, Files};
-use crate::source;
+use crate::data::{Corpus, Files, Tokens};
+use crate::source::{self, Source};
 
 pub struct Setup {
     /// With every default filled in.
@@ -103,19 +103,14 @@ impl Plan {
             flags.map(|(key, value)| (format!("--{}", key.replace('_', "-")), value.to_string()));
         let model =
             model.iter().map(|(key, value)| (format!("the model's {key}"), value.to_string()));
-        let (mut all, tokens) = (BTreeMap::from_iter(flags.chain(model)), &self.batches.tokens);
-
+        let mut all = BTreeMap::from_iter(flags.chain(model));
+        let Tokens { len, checksum: sum, .. } = *self.batches.tokens;
         all.insert("--layers".into(), self.config.layers().to_string());
         all.insert("--width".into(), self.config.width().to_string());
-        all.insert(
-            "--data".into(),
-            format!("{} tokens with the checksum {:08x}", tokens.len, tokens.checksum),
-        );
+        all.insert("--data".into(), format!("{len} tokens with the checksum {sum:08x}"));
         if let Some(base) = &self.base {
-            all.insert(
-                "--from".into(),
-                format!("weights with the checksum {:08x}", checksum(base)?),
-            );
+            let sum = checksum(base)?;
+            all.insert("--from".into(), format!("weights with the checksum {sum:08x}"));
         }
         Ok(all)
     }
@@ -125,7 +120,7 @@ impl Plan {
             !flags.resume || flags.out.is_some(),
             "--resume needs --out, the folder of the run"
         );
-        flags.out.as_deref().map_or(Ok(()), |out| Folder::check_free(out, flags.resume))?;
+        Folder::check_free(flags.out.as_deref(), flags.resume)?;
         let has_scale = flags.precision().to_string().contains("loss-scale");
         ensure!(
             !has_scale || flags.loss_scale.is_none(),
@@ -144,18 +139,16 @@ impl Plan {
             "--from sets the model's shape; leave out --model, --layers, --heads, --width and --qk-layernorm"
         );
         flags.hardware.choose()?;
-        let base = flags.from.as_deref().map(source::folder).transpose()?;
+        let base = flags.from.as_deref().map(Source::open).transpose()?;
         let (mut config, corpus, batch) = match &base {
-            Some(folder) => pretrained(&flags, folder)?,
+            Some(source) => pretrained(&flags, source)?,
             None => from_scratch(&mut flags)?,
         };
         config.set_dropout(flags.dropout);
         config.check()?;
         corpus.check_ids(config.vocabulary())?;
-        let (batch, context) = (
-            *flags.batch.get_or_insert(batch),
-            *flags.context.insert(source::context(flags.context, &config)?),
-        );
+        let batch = *flags.batch.get_or_insert(batch);
+        let context = *flags.context.insert(source::context(flags.context, &config)?);
         let batches = Batches::new(corpus.tokens, batch, context, &flags).context(corpus.name)?;
 
         let device = flags.hardware.open()?;
@@ -175,7 +168,7 @@ impl Plan {
         Ok(Self {
             flags,
             settings: BTreeMap::new(),
-            base,
+            base: base.map(|source| source.folder),
             config,
             batches,
             files: corpus.files,
@@ -219,6 +212,11 @@ impl Setup {
             carrier: ranks::carrier(device)?,
         })
     }
+
+    /// How many of the model's numbers are not frozen.
+    pub fn learnt(&self) -> usize {
+        self.model.parameters().iter().filter(|x| !x.is_frozen()).map(|x| x.value().len()).sum()
+    }
 }
 
 /// The model's settings, the data and the default batch, for a run from scratch.
@@ -242,15 +240,17 @@ fn from_scratch(flags: &mut Flags) -> Result<(Config, Corpus, usize)> {
 }
 
 /// The same for a run with `--from`.
-fn pretrained(flags: &Flags, folder: &Path) -> Result<(Config, Corpus, usize)> {
-    let (config, name) = (Config::read(folder)?, folder.display());
+fn pretrained(
+    flags: &Flags,
+    Source { folder, config }: &Source,
+) -> Result<(Config, Corpus, usize)> {
+    let (name, width) = (folder.display(), config.width());
     ensure!(
         config.bits().is_none() || flags.lora.is_some(),
         "{name} is quantized, so only adapters can be trained on it; add --lora 8"
     );
-    let width = config.width();
     ensure!(flags.lora <= Some(width), "--lora is past the model's width of {width}");
-    Ok((config, Corpus::read(flags.data.as_deref(), Some(folder))?, 4))
+    Ok((config.clone(), Corpus::read(flags.data.as_deref(), Some(folder))?, 4))
 }
 
 /// For flags whose defaults have been filled in.
@@ -273,16 +273,14 @@ pub fn optimizer(
         .offload(savings.optimizer)
         .shard(flags.shard)
         .reduce_dtype(flags.reduce_dtype.dtype());
-    if let Some(scale) = flags
-        .loss_scale
-        .filter(|&x| x != LossScale::Static(1.0) || flags.precision().loss_scale.is_some())
+    if let Some(scale) = flags.loss_scale
+        && (scale != LossScale::Static(1.0) || flags.precision().loss_scale.is_some())
     {
         optimizer = optimizer.loss_scale(scale);
     }
     // A sweep needs a value that stands for no module.
-    for path in
-        flags.keep_fp32.iter().map(|path| path.trim()).filter(|path| !["", "none"].contains(path))
-    {
+    let kept = flags.keep_fp32.iter().map(|path| path.trim());
+    for path in kept.filter(|path| !["", "none"].contains(path)) {
         optimizer = optimizer.keep_fp32(model.parameters_matching(path)?);
     }
     optimizer.check().map(|()| optimizer)

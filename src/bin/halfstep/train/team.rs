@@ -1,7 +1,7 @@
 //! How the ranks of a run fail together, and what its summary tells of each.
 
-use anyhow::Result;
-use halfstep::ranks;
+use anyhow::{Result, bail};
+use halfstep::{Error, ranks};
 use serde_json::{Value, json};
 
 use super::{Setup, Totals};
@@ -18,8 +18,8 @@ pub fn together<T>(own: Result<T>) -> Result<T> {
     };
     match all.iter().all(|other| *other == all[rank]) {
         _ if all.len() == 1 => own,
-        true => Err(halfstep::Error::Ranks(first.clone()).into()),
-        false => Err(halfstep::Error::Ranks(format!("on rank {rank}: {first}")).into()),
+        true => Err(Error::Ranks(first.clone()).into()),
+        false => Err(Error::Ranks(format!("on rank {rank}: {first}")).into()),
     }
 }
 
@@ -38,11 +38,9 @@ pub fn summary(Setup { model, optimizer, .. }: &Setup, totals: &Totals) -> Resul
         "optimizer_bytes": optimizer.state_bytes(),
         "weights_crc32c": checksum,
     }))?;
-    match all.iter().position(|rank| rank["weights_crc32c"] != all[0]["weights_crc32c"]) {
-        Some(rank) => Err(halfstep::Error::Ranks(format!(
-            "the weights of ranks 0 and {rank} have drifted apart"
-        ))
-        .into()),
-        None => Ok(all),
+    let differs = |rank: &Value| rank["weights_crc32c"] != all[0]["weights_crc32c"];
+    if let Some(rank) = all.iter().position(differs) {
+        bail!(Error::Ranks(format!("the weights of ranks 0 and {rank} have drifted apart")));
     }
+    Ok(all)
 }
