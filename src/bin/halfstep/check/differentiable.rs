@@ -11,6 +11,7 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use super::Row;
+use super::reference::swap_last;
 
 pub type Array = ArrayD<f64>;
 type Run = dyn Fn(&[Tensor]) -> halfstep::Result<Tensor>;
@@ -27,6 +28,11 @@ pub struct Case {
     terms: usize,
     roundings: usize,
     same_bits: bool,
+}
+
+/// What a check draws its inputs from.
+pub fn seeded() -> ChaCha8Rng {
+    ChaCha8Rng::seed_from_u64(SEED)
 }
 
 /// Values of either sign from 1/4 to 2, which keeps quotients and their slopes in FP16's range.
@@ -55,6 +61,11 @@ pub fn rounded(x: &Array, dtype: DType) -> Array {
     })
 }
 
+/// It is rounded on the CPU, so that every device gets the same values.
+pub fn upload(x: &Array, dtype: DType, device: Device) -> halfstep::Result<Tensor> {
+    Tensor::from_ndarray(x, Device::Cpu)?.to_dtype(dtype)?.to_device(device)
+}
+
 /// The largest share of its limit that an element's error takes. NaN fails.
 pub fn compare(got: &Array, want: &Array, limit: impl Fn(f64) -> f64) -> Result<f64> {
     ensure!(got.shape() == want.shape(), "the shape is {:?}, not {:?}", got.shape(), want.shape());
@@ -79,22 +90,16 @@ enum View {
 
 impl View {
     fn of(self, x: &Array, dtype: DType, device: Device) -> halfstep::Result<Tensor> {
-        let upload =
-            |x: &Array| Tensor::from_ndarray(x, Device::Cpu)?.to_dtype(dtype)?.to_device(device);
         match (self, x.ndim()) {
             (Self::Offset, rank @ 1..) => {
                 let (mut shape, len) = (x.shape().to_vec(), x.shape()[rank - 1]);
                 shape[rank - 1] += 3;
                 let mut buffer = Array::from_elem(shape, f64::NAN);
                 buffer.slice_axis_mut(Axis(rank - 1), Slice::from(1..=len)).assign(x);
-                upload(&buffer)?.narrow(-1, 1, len)
+                upload(&buffer, dtype, device)?.narrow(-1, 1, len)
             }
-            (Self::Transposed, rank @ 2..) => {
-                let mut swapped = x.clone();
-                swapped.swap_axes(rank - 2, rank - 1);
-                upload(&swapped)?.t()
-            }
-            _ => upload(x),
+            (Self::Transposed, 2..) => upload(&swap_last(x), dtype, device)?.t(),
+            _ => upload(x, dtype, device),
         }
     }
 }
@@ -102,6 +107,7 @@ impl View {
 /// The dtype of the inputs, and the autocast precision.
 type Format = (DType, Option<Precision>);
 
+const F64: Format = (DType::F64, None);
 const FORMATS: [Format; 6] = [
     (DType::F32, None),
     (DType::BF16, None),
@@ -140,10 +146,9 @@ impl Case {
     }
 
     pub fn row(self, op: &'static str) -> Row {
-        let check = move |device| {
+        Row::new(op, move |device| {
             self.check(device).with_context(|| format!("{} {:?}", self.label, self.shapes))
-        };
-        Row { op, check: Box::new(check) }
+        })
     }
 
     /// The op's value, and the gradient of its product with `weights` for each input.
@@ -178,61 +183,62 @@ impl Case {
     }
 
     fn check(&self, device: Device) -> Result<f64> {
-        let mut generator = ChaCha8Rng::seed_from_u64(SEED);
+        let mut generator = seeded();
         let inputs: Vec<Array> =
             self.shapes.iter().map(|shape| random(shape, &mut generator)).collect();
         let weights = random((self.reference)(&inputs).shape(), &mut generator);
         let mut worst = self.check_f64(&inputs, &weights, &mut generator).context("f64")?;
         for format in FORMATS {
             let own = if format.0 == DType::BF16 { Precision::BF16 } else { Precision::FP32 };
-            if device.require(format.1.unwrap_or(own)).is_err() {
+            if device.require(format.1.unwrap_or(own)).is_ok() {
+                worst = worst.max(self.check_format(&inputs, &weights, format, device)?);
+            }
+        }
+        Ok(worst)
+    }
+
+    fn check_format(
+        &self,
+        inputs: &[Array],
+        weights: &Array,
+        format: Format,
+        device: Device,
+    ) -> Result<f64> {
+        let narrowest = match format {
+            // TF32 has FP16's fraction.
+            (_, Some(Precision::TF32)) => DType::F16,
+            (dtype, autocast) => autocast.map_or(dtype, Precision::dtype),
+        };
+        let inputs: Vec<Array> = inputs.iter().map(|x| rounded(x, narrowest)).collect();
+        let weights = rounded(weights, narrowest);
+        let evaluate =
+            |format, view, device| self.evaluate(&inputs, &weights, format, view, device);
+        let exact = evaluate(F64, View::Contiguous, Device::Cpu)?;
+        let mut wants = exact.iter().map(Tensor::to_ndarray).collect::<Result<Vec<Array>, _>>()?;
+        wants[0] = (self.reference)(&inputs);
+        let mut worst = 0f64;
+        // Autocast copies its inputs, so a view would test no more of the op.
+        let views = [View::Transposed, View::Contiguous, View::Offset];
+        for &view in &views[..if format.1.is_some() { 1 } else { 3 }] {
+            let place = |i| match i {
+                0 => format!("{format:?}, {view:?}, value"),
+                _ => format!("{format:?}, {view:?}, gradient {i}"),
+            };
+            let results = evaluate(format, view, device).with_context(|| place(0))?;
+            for (i, (got, want)) in results.iter().zip(&wants).enumerate() {
+                let share = compare(&got.to_ndarray()?, want, self.limit(got, want, narrowest));
+                worst = worst.max(share.with_context(|| place(i))?);
+            }
+            if device == Device::Cpu {
                 continue;
             }
-            // TF32 has FP16's fraction.
-            let is_tf32 = format.1 == Some(Precision::TF32);
-            let narrowest =
-                if is_tf32 { DType::F16 } else { format.1.map_or(format.0, Precision::dtype) };
-            let inputs: Vec<Array> = inputs.iter().map(|x| rounded(x, narrowest)).collect();
-            let weights = rounded(&weights, narrowest);
-            let exact = self.evaluate(
-                &inputs,
-                &weights,
-                (DType::F64, None),
-                View::Contiguous,
-                Device::Cpu,
-            )?;
-            let mut wants =
-                exact.iter().map(Tensor::to_ndarray).collect::<Result<Vec<Array>, _>>()?;
-            wants[0] = (self.reference)(&inputs);
-            // Autocast copies its inputs, so a view would test no more of the op.
-            let views = [View::Transposed, View::Contiguous, View::Offset];
-            for &view in &views[..if format.1.is_some() { 1 } else { 3 }] {
-                let place = |i| {
-                    format!(
-                        "{format:?}, {view:?}, {}",
-                        if i == 0 { "value".into() } else { format!("gradient {i}") }
-                    )
-                };
-                let results = self
-                    .evaluate(&inputs, &weights, format, view, device)
-                    .with_context(|| place(0))?;
-                for (i, (got, want)) in results.iter().zip(&wants).enumerate() {
-                    let share = compare(&got.to_ndarray()?, want, self.limit(got, want, narrowest));
-                    worst = worst.max(share.with_context(|| place(i))?);
-                }
-                if device == Device::Cpu {
-                    continue;
-                }
-                let on_cpu = self.evaluate(&inputs, &weights, format, view, Device::Cpu)?;
-                for (i, (got, cpu)) in results.iter().zip(on_cpu).enumerate() {
-                    ensure!(got.dtype() == cpu.dtype(), "{}: {got:?}, but {cpu:?}", place(i));
-                    let (limit, both) = (
-                        self.limit(got, &wants[i], narrowest),
-                        if self.same_bits { 0.0 } else { 2.0 },
-                    );
-                    compare(&got.to_ndarray()?, &cpu.to_ndarray()?, |want| both * limit(want))
-                        .with_context(|| format!("{}, against the CPU", place(i)))?;
-                }
+            let on_cpu = evaluate(format, view, Device::Cpu)?;
+            let both = if self.same_bits { 0.0 } else { 2.0 };
+            for (i, (got, cpu)) in results.iter().zip(on_cpu).enumerate() {
+                ensure!(got.dtype() == cpu.dtype(), "{}: {got:?}, but {cpu:?}", place(i));
+                let limit = self.limit(got, &wants[i], narrowest);
+                compare(&got.to_ndarray()?, &cpu.to_ndarray()?, |want| both * limit(want))
+                    .with_context(|| format!("{}, against the CPU", place(i)))?;
             }
         }
         Ok(worst)
@@ -244,8 +250,7 @@ impl Case {
         weights: &Array,
         generator: &mut ChaCha8Rng,
     ) -> Result<f64> {
-        let results =
-            self.evaluate(inputs, weights, (DType::F64, None), View::Offset, Device::Cpu)?;
+        let results = self.evaluate(inputs, weights, F64, View::Offset, Device::Cpu)?;
         let want = (self.reference)(inputs);
         // The reference rounds too.
         let limit = self.limit(&results[0], &want, DType::F64);

@@ -1,17 +1,18 @@
 //! Ops with one right answer: casts, comparisons, and arithmetic on integers, in floats too.
 
 use anyhow::{Result, ensure};
+use halfstep::ops::cat;
 use halfstep::{DType, Device, Precision, Tensor, bf16, f16};
 
 use super::Row;
 
 pub fn rows() -> [Row; 5] {
     [
-        Row { op: "cast", check: Box::new(|device| from_floats(device).map(|()| 0.0)) },
-        Row { op: "cast", check: Box::new(|device| from_integers(device).map(|()| 0.0)) },
-        Row { op: "comparison", check: Box::new(|device| comparisons(device).map(|()| 0.0)) },
-        Row { op: "integers", check: Box::new(|device| arithmetic(device).map(|()| 0.0)) },
-        Row { op: "deep_matmul", check: Box::new(|device| deep_products(device).map(|()| 0.0)) },
+        Row::exact("cast", from_floats),
+        Row::exact("cast", from_integers),
+        Row::exact("comparison", comparisons),
+        Row::exact("integers", arithmetic),
+        Row::exact("deep_matmul", deep_products),
     ]
 }
 
@@ -75,14 +76,10 @@ fn arithmetic(device: Device) -> Result<()> {
         ("lt", (x.lt(0.5)?.sum(..)? * x.lt(1)?.eq(1)?.sum(..)?)?, &[16]),
         (
             "max",
-            halfstep::ops::cat(&[&x.max(0)?, &x.max(1)?], 0)?,
+            cat(&[&x.max(0)?, &x.max(1)?], 0)?,
             &[INTEGERS[6], INTEGERS[7], -1, 1, 257, INTEGERS[7]],
         ),
-        (
-            "min",
-            halfstep::ops::cat(&[&x.min(0)?, &x.min(1)?], 0)?,
-            &[0, 1, i64::MIN, -1, -70_000, i64::MIN],
-        ),
+        ("min", cat(&[&x.min(0)?, &x.min(1)?], 0)?, &[0, 1, i64::MIN, -1, -70_000, i64::MIN]),
         ("argmax", x.argmax(..)?, &[7]),
         ("arange", Tensor::arange(-1..2, device)?, &[-1, 0, 1]),
         (

@@ -39,6 +39,17 @@ struct Row {
     check: Box<dyn Fn(Device) -> Result<f64>>,
 }
 
+impl Row {
+    fn new(op: &'static str, check: impl Fn(Device) -> Result<f64> + 'static) -> Self {
+        Self { op, check: Box::new(check) }
+    }
+
+    /// For a check that has no tolerance.
+    fn exact(op: &'static str, check: impl Fn(Device) -> Result<()> + 'static) -> Self {
+        Self::new(op, move |device| check(device).map(|()| 0.0))
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 struct Outcome {
     op: String,
@@ -46,6 +57,12 @@ struct Outcome {
     /// The largest error among the cases that passed, as a share of its tolerance.
     worst: f64,
     failures: Vec<String>,
+}
+
+impl Outcome {
+    fn new(op: &str, failures: Vec<String>) -> Self {
+        Self { op: op.into(), cases: 0, worst: 0.0, failures }
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -56,7 +73,7 @@ struct Report {
 }
 
 fn in_process(op: &str, rows: &[Row], device: Device) -> Outcome {
-    let mut outcome = Outcome { op: op.into(), cases: 0, worst: 0.0, failures: Vec::new() };
+    let mut outcome = Outcome::new(op, Vec::new());
     let kernels = device.kernels().ok();
     for row in rows.iter().filter(|row| row.op == op) {
         outcome.cases += 1;
@@ -121,12 +138,7 @@ pub fn run(flags: &Flags) -> Result<(), Failure> {
         let outcome = if device == Device::Cpu || flags.only.is_some() {
             in_process(op, &rows, device)
         } else {
-            let lost = |error| Outcome {
-                op: op.into(),
-                cases: 0,
-                worst: 0.0,
-                failures: vec![format!("{error:#}")],
-            };
+            let lost = |error| Outcome::new(op, vec![format!("{error:#}")]);
             in_child(op, device, flags.time_limit).unwrap_or_else(lost)
         };
         if !flags.json {

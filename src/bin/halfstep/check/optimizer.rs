@@ -3,11 +3,9 @@
 use anyhow::{Context, Result, ensure};
 use halfstep::optim::{AdamW, Optimizer, Sgd};
 use halfstep::{DType, Device, Parameter, Precision, Tensor};
-use rand::SeedableRng;
-use rand_chacha::ChaCha8Rng;
 
 use super::Row;
-use super::differentiable::{Array, SEED, compare, random, roundoff};
+use super::differentiable::{Array, compare, random, roundoff, seeded};
 
 const RATE: f64 = 0.1;
 const BETAS: [f64; 2] = [0.9, 0.99];
@@ -15,25 +13,32 @@ const DECAY: f64 = 0.2;
 const CLIP: f64 = 3.0;
 
 pub fn rows() -> [Row; 3] {
-    [Precision::FP32, Precision::BF16, Precision::FP16].map(|precision| Row {
-        op: "optimizer",
-        check: Box::new(move |device| check(precision, device).context(precision)),
+    [Precision::FP32, Precision::BF16, Precision::FP16].map(|precision| {
+        Row::new("optimizer", move |device| check(precision, device).context(precision))
     })
 }
 
+/// Update number `updates` of a weight: SGD's if there is a `momentum`, and otherwise AdamW's.
+fn update(w: &mut Array, [m, v]: &mut [Array; 2], g: Array, momentum: Option<f64>, updates: i32) {
+    let decay = if w.ndim() >= 2 { DECAY } else { 0.0 };
+    if let Some(momentum) = momentum {
+        *m = &*m * momentum + g + &*w * decay;
+        return w.scaled_add(-RATE, m);
+    }
+    *m = &*m * BETAS[0] + &g * (1.0 - BETAS[0]);
+    *v = &*v * BETAS[1] + &g * &g * (1.0 - BETAS[1]);
+    let spread = (&*v / (1.0 - BETAS[1].powi(updates))).sqrt() + 1e-8;
+    *w *= 1.0 - RATE * decay;
+    *w -= &(&*m / (1.0 - BETAS[0].powi(updates)) / spread * RATE);
+}
+
 fn check(precision: Precision, device: Device) -> Result<f64> {
-    let mut generator = ChaCha8Rng::seed_from_u64(SEED);
+    let mut generator = seeded();
     let mut draw = |shape: &[usize]| random(shape, &mut generator).mapv(|x| f64::from(x as f32));
     let upload = |x: &Array| Tensor::from_ndarray(&x.mapv(|x| x as f32), device);
     // More tensors than one launch takes, and one of several chunks.
-    let shapes = (1..66).map(|len| vec![len]).chain([
-        vec![131, 133],
-        vec![2, 3],
-        vec![5],
-        vec![3, 3],
-        vec![7],
-        vec![2, 5],
-    ]);
+    let last = [vec![131, 133], vec![2, 3], vec![5], vec![3, 3], vec![7], vec![2, 5]];
+    let shapes = (1..66).map(|len| vec![len]).chain(last);
     let mut weights: Vec<Array> = shapes.map(|shape| draw(&shape)).collect();
     let mut moments: Vec<[Array; 2]> = weights.iter().map(|w| [w * 0.0, w * 0.0]).collect();
     let parameters =
@@ -41,14 +46,12 @@ fn check(precision: Precision, device: Device) -> Result<f64> {
     // The last four tensors are SGD's, with momentum and without.
     let (sgd, plain) = (parameters.len() - 4, parameters.len() - 2);
     let descent = Sgd::new(RATE).weight_decay(DECAY);
-    let mut optimizer = Optimizer::new(
-        parameters[..sgd].to_vec(),
-        AdamW::new(RATE).betas(BETAS[0], BETAS[1]).weight_decay(DECAY),
-    )
-    .group(parameters[sgd..plain].to_vec(), descent.momentum(BETAS[0]))
-    .group(parameters[plain..].to_vec(), descent)
-    .clip_norm(CLIP)
-    .precision(precision);
+    let adam = AdamW::new(RATE).betas(BETAS[0], BETAS[1]).weight_decay(DECAY);
+    let mut optimizer = Optimizer::new(parameters[..sgd].to_vec(), adam)
+        .group(parameters[sgd..plain].to_vec(), descent.momentum(BETAS[0]))
+        .group(parameters[plain..].to_vec(), descent)
+        .clip_norm(CLIP)
+        .precision(precision);
     let (mut updates, mut worst) = (0, 0f64);
     // The gradients are clipped, overflow, are not clipped, and come in two micro-batches.
     for (size, micro_batches) in [(1.0, 1), (f64::INFINITY, 1), (1.0 / 128.0, 1), (1.0, 2)] {
@@ -71,21 +74,10 @@ fn check(precision: Precision, device: Device) -> Result<f64> {
                 (step.grad_norm / norm - 1.0).abs() < 16.0 * roundoff(DType::F32),
                 "{step:?} for a norm of {norm}"
             );
-            for (i, ((w, [m, v]), g)) in
-                weights.iter_mut().zip(&mut moments).zip(gradients).enumerate()
-            {
-                let (g, decay) =
-                    (g * (CLIP / norm).min(1.0), if w.ndim() >= 2 { DECAY } else { 0.0 });
-                if i >= sgd {
-                    *m = &*m * if i < plain { BETAS[0] } else { 0.0 } + g + &*w * decay;
-                    w.scaled_add(-RATE, m);
-                    continue;
-                }
-                *m = &*m * BETAS[0] + &g * (1.0 - BETAS[0]);
-                *v = &*v * BETAS[1] + &g * &g * (1.0 - BETAS[1]);
-                let spread = (&*v / (1.0 - BETAS[1].powi(updates))).sqrt() + 1e-8;
-                *w *= 1.0 - RATE * decay;
-                *w -= &(&*m / (1.0 - BETAS[0].powi(updates)) / spread * RATE);
+            for (i, gradient) in gradients.into_iter().enumerate() {
+                let momentum = (i >= sgd).then_some(if i < plain { BETAS[0] } else { 0.0 });
+                let clipped = gradient * (CLIP / norm).min(1.0);
+                update(&mut weights[i], &mut moments[i], clipped, momentum, updates);
             }
         }
         for (parameter, want) in parameters.iter().zip(&weights) {

@@ -21,6 +21,10 @@ pub fn swap_last(x: &Array) -> Array {
     swapped
 }
 
+pub fn select(x: &Array, axis: usize, ids: &[i64]) -> Array {
+    x.select(Axis(axis), &ids.iter().map(|&id| id as usize).collect::<Vec<_>>())
+}
+
 pub fn gelu(x: f64) -> f64 {
     0.5 * x * (1.0 + libm::erf(x / SQRT_2))
 }
@@ -46,6 +50,11 @@ pub fn matmul(a: &Array, b: &Array) -> Array {
     let (a, b) = (stack(a, m, k), stack(b, k, n));
     let products = a.outer_iter().zip(b.outer_iter()).map(|(a, b)| matrix(a).dot(&matrix(b)));
     shaped(&[&batch[..], &[m, n]].concat(), products.flatten())
+}
+
+/// For a `weight` of `[outputs, inputs]`.
+pub fn linear(x: &Array, weight: &Array) -> Array {
+    matmul(x, &swap_last(weight))
 }
 
 fn split(x: &Array) -> (&[usize], &[usize; 2]) {
@@ -113,29 +122,18 @@ fn over_windows(
                 .filter(|&p| p < x.shape()[2 + i])
         };
         let taps = ndarray::indices((size[0], size[1])).into_iter();
-        each(
-            at[0],
-            at[1],
-            &taps.filter_map(|(i, j)| Some([i, j, pixel(0, i)?, pixel(1, j)?])).collect::<Vec<_>>(),
-        )
+        let inside = taps.filter_map(|(i, j)| Some([i, j, pixel(0, i)?, pixel(1, j)?]));
+        each(at[0], at[1], &inside.collect::<Vec<_>>())
     })
 }
 
 pub fn conv2d(x: &Array, weight: &Array, bias: Option<&Array>, window: Window) -> Array {
-    over_windows(
-        x,
-        weight.shape()[0],
-        [weight.shape()[2], weight.shape()[3]],
-        window,
-        |n, out, taps| {
-            let channel = |c| {
-                taps.iter()
-                    .map(|&[i, j, row, column]| weight[[out, c, i, j]] * x[[n, c, row, column]])
-                    .sum::<f64>()
-            };
-            (0..x.shape()[1]).map(channel).sum::<f64>() + bias.map_or(0.0, |bias| bias[[out]])
-        },
-    )
+    over_windows(x, weight.shape()[0], *split(weight).1, window, |n, out, taps| {
+        let term =
+            |c, [i, j, row, column]: [usize; 4]| weight[[out, c, i, j]] * x[[n, c, row, column]];
+        let channel = |c| taps.iter().map(|&tap| term(c, tap)).sum::<f64>();
+        (0..x.shape()[1]).map(channel).sum::<f64>() + bias.map_or(0.0, |bias| bias[[out]])
+    })
 }
 
 pub fn pool(x: &Array, size: [usize; 2], window: Window, fold: impl Fn(&[f64]) -> f64) -> Array {

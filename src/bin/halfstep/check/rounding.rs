@@ -2,11 +2,11 @@
 //! count what rounding did. Each must also give the CPU's bits.
 
 use anyhow::{Context, Result, ensure};
-use halfstep::lab::Run;
 use halfstep::optim::{Optimizer, Sgd};
 use halfstep::{DType, Device, Format, Parameter, Precision, Rounding, Tensor};
 
 use super::Row;
+use crate::train::quiet_run;
 
 /// A format's name, the bits of its exponent and its fraction, and how many of its highest codes are
 /// not numbers. Fixed point has no exponent.
@@ -24,9 +24,8 @@ const FORMATS: [Definition; 8] = [
 ];
 
 pub fn rows() -> Vec<Row> {
-    let formats = FORMATS.map(|format| Row {
-        op: "rounding",
-        check: Box::new(move |device| rounds(format, device).map(|()| 0.0).context(format.0)),
+    let formats = FORMATS.map(|format| {
+        Row::exact("rounding", move |device| rounds(format, device).context(format.0))
     });
     let recipes = [
         "bf16-pure",
@@ -36,10 +35,8 @@ pub fn rows() -> Vec<Row> {
         "fp32+weights=fixed16.8-stochastic+moments=bf16-stochastic",
         "fp32+weights=e5m6-kahan+moments=fp8e4m3-scaled",
     ];
-    let recipes = recipes.map(|recipe| Row {
-        op: "recipe",
-        check: Box::new(move |device| updates(recipe, device).map(|()| 0.0).context(recipe)),
-    });
+    let recipes = recipes
+        .map(|recipe| Row::exact("recipe", move |device| updates(recipe, device).context(recipe)));
     formats.into_iter().chain(recipes).collect()
 }
 
@@ -122,9 +119,7 @@ fn above(all: &[f64], x: f32) -> usize {
 fn census(inputs: &[f32], rounding: Rounding, device: Device) -> Result<[usize; 3]> {
     let weight = Parameter::new(&Tensor::ones(&[1], DType::F32, device)?)?;
     let mut optimizer = Optimizer::new([weight.clone()], Sgd::new(0.1));
-    let (x, mut run) =
-        (Tensor::from_slice(inputs, &[inputs.len()], device)?, Run::new("").watch(1));
-    run.on_finding(|_| ());
+    let (x, mut run) = (Tensor::from_slice(inputs, &[inputs.len()], device)?, quiet_run(1));
     run.step(&weight, &mut optimizer, |optimizer| {
         x.round_to(rounding, Format::FP32)?;
         optimizer.backward(&weight.value().sum(..)?)?;
@@ -154,8 +149,7 @@ fn updates(recipe: &str, device: Device) -> Result<()> {
         let mut optimizer = Optimizer::new(weights.clone(), Sgd::new(1.0 / 1024.0).momentum(0.5))
             .precision(recipe)
             .loss_scale(halfstep::LossScale::Static(1.0));
-        let (first, mut run) = (bits(&weights[0].value())?, Run::new("").watch(2));
-        run.on_finding(|_| ());
+        let (first, mut run) = (bits(&weights[0].value())?, quiet_run(2));
         for _ in 0..3 {
             let slopes = [draw(8192 + 37)?, draw(3)?];
             let term = |i: usize| (weights[i].value() * &slopes[i])?.sum(..);

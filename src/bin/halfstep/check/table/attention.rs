@@ -41,11 +41,8 @@ pub fn attentions() -> Vec<Case> {
         ([1, 4, 9, 20, 16], &[Mask, Groups]),
         ([1, 1, 5, 5, 384], &[Causal]),
     ];
-    table
-        .map(attention)
-        .into_iter()
-        .chain([packed_attention(3, 5), packed_attention(2, 16)])
-        .collect()
+    let packed = [packed_attention(3, 5), packed_attention(2, 16)];
+    table.map(attention).into_iter().chain(packed).collect()
 }
 
 /// On tensor cores, three 16-bit values lie on the way to a gradient of Q or K: the softmax's
@@ -77,11 +74,8 @@ fn attention(([batch, heads, queries, keys, size], with): ([usize; 5], &'static 
         drawn(|| {
             let zeros = |len| Tensor::zeros(&[batch, heads, len, keys], DType::F64, Device::Cpu);
             let identity = Tensor::from_ndarray(&ndarray::Array2::<f64>::eye(keys), Device::Cpu)?;
-            Attention::new().dropout(rate).apply(
-                &zeros(queries)?,
-                &zeros(keys)?,
-                &(zeros(keys)? + identity)?,
-            )? * keys as f64
+            let (q, k, v) = (zeros(queries)?, zeros(keys)?, (zeros(keys)? + identity)?);
+            Attention::new().dropout(rate).apply(&q, &k, &v)? * keys as f64
         })
     });
     let reference = move |x: &[Array]| {
@@ -91,10 +85,8 @@ fn attention(([batch, heads, queries, keys, size], with): ([usize; 5], &'static 
         };
         reference::attention([&x[0], &x[1], &x[2]], sees, |place| factors[place])
     };
-    let (q, kv) = (
-        [batch, heads, queries, size],
-        [batch, if has(With::Groups) { 2 } else { heads }, keys, size],
-    );
+    let q = [batch, heads, queries, size];
+    let kv = [batch, if has(With::Groups) { 2 } else { heads }, keys, size];
     Case::new(format!("{with:?}"), &[&q, &kv, &kv], run, reference)
         .terms(size + keys.max(queries))
         // Each query head's gradient of K and V is rounded before a group's are summed.

@@ -4,18 +4,16 @@ use anyhow::Result;
 use halfstep::ops::{Affine, KvCache, Packed, Paged};
 use halfstep::{DType, Device, Tensor};
 use ndarray::s;
-use rand::SeedableRng;
-use rand_chacha::ChaCha8Rng;
 
-use super::{Array, Case, Row, SEED, id_tensor, ids, reference};
-use crate::check::differentiable::{compare, random, rounded, roundoff};
+use super::{Array, Case, Row, id_tensor, ids, reference};
+use crate::check::differentiable::{compare, random, rounded, roundoff, seeded, upload};
 
 pub fn matvec([rows, inputs, outputs]: [usize; 3]) -> Case {
     Case::new(
         "",
         &[&[rows, inputs], &[outputs, inputs], &[outputs], &[rows, outputs]],
         |x| Affine::new(&x[1], Some(&x[2])).plus(&x[3]).row_by_row(true).apply(&x[0]),
-        |x| reference::matmul(&x[0], &reference::swap_last(&x[1])) + &x[2] + &x[3],
+        |x| reference::linear(&x[0], &x[1]) + &x[2] + &x[3],
     )
     .terms(rows.max(inputs).max(outputs))
     .roundings(1)
@@ -43,46 +41,36 @@ fn matrix(
         let scales = Tensor::from_ndarray(&scales, device)?.to_dtype(DType::F16)?;
         Packed::new(&Tensor::from_ndarray(&codes, device)?, &scales, columns)
     };
-    (
-        pack,
-        Array::from_shape_fn(vec![rows, columns], |at| {
-            f64::from(code(at[0], at[1])) * scale(at[0], at[1] / 32)
-        }),
-    )
+    let values = ndarray::Array2::from_shape_fn([rows, columns], |(row, column)| {
+        f64::from(code(row, column)) * scale(row, column / 32)
+    });
+    (pack, values.into_dyn())
 }
 
 pub fn packed() -> Vec<Case> {
     let mut cases = Vec::new();
-    for (bits, [rows, inputs, outputs]) in
-        [(8, [1, 7, 3]), (4, [2, 19, 5]), (8, [5, 160, 35]), (4, [6, 301, 37])]
-    {
+    let table = [(8, [1, 7, 3]), (4, [2, 19, 5]), (8, [5, 160, 35]), (4, [6, 301, 37])];
+    for (bits, [rows, inputs, outputs]) in table {
         let (pack, values) = matrix(bits, [outputs, inputs]);
         for row_by_row in [true, false] {
-            let (pack, weight) = (pack.clone(), reference::swap_last(&values));
+            let (pack, weight) = (pack.clone(), values.clone());
             let run = move |x: &[Tensor]| {
-                Affine::packed(&pack(x[0].device())?, Some(&x[1]))
-                    .row_by_row(row_by_row)
-                    .apply(&x[0])
+                let packed = pack(x[0].device())?;
+                Affine::packed(&packed, Some(&x[1])).row_by_row(row_by_row).apply(&x[0])
             };
-            let reference = move |x: &[Array]| reference::matmul(&x[0], &weight) + &x[1];
+            let reference = move |x: &[Array]| reference::linear(&x[0], &weight) + &x[1];
             let label = format!("{bits} bits, row by row: {row_by_row}");
-            cases.push(
-                Case::new(label, &[&[rows, inputs], &[outputs]], run, reference)
-                    .terms(inputs.max(outputs)),
-            );
+            let case = Case::new(label, &[&[rows, inputs], &[outputs]], run, reference);
+            cases.push(case.terms(inputs.max(outputs)));
         }
         let picked = ids(4, outputs);
-        let want = values
-            .select(ndarray::Axis(0), &picked.iter().map(|&id| id as usize).collect::<Vec<_>>());
+        let want = reference::select(&values, 0, &picked);
         let run = move |x: &[Tensor]| {
-            &x[0]
-                * pack(x[0].device())?
-                    .rows(&id_tensor(&picked, &[4], &x[0])?)?
-                    .to_dtype(x[0].dtype())?
+            let rows = pack(x[0].device())?.rows(&id_tensor(&picked, &[4], &x[0])?)?;
+            &x[0] * rows.to_dtype(x[0].dtype())?
         };
-        cases.push(Case::new(format!("rows in {bits} bits"), &[&[4, inputs]], run, move |x| {
-            &x[0] * &want
-        }));
+        let reference = move |x: &[Array]| &x[0] * &want;
+        cases.push(Case::new(format!("rows in {bits} bits"), &[&[4, inputs]], run, reference));
     }
     cases
 }
@@ -90,7 +78,7 @@ pub fn packed() -> Vec<Case> {
 /// Two sequences of different lengths grow together, by three tokens and then by one, in the second of two layers.
 fn paged([heads, shared, size]: [usize; 3], dtype: DType, device: Device) -> Result<f64> {
     const LENGTHS: [usize; 2] = [21, 5];
-    let mut generator = ChaCha8Rng::seed_from_u64(SEED);
+    let mut generator = seeded();
     let all = LENGTHS.map(|len| {
         [heads, shared, shared]
             .map(|count| rounded(&random(&[1, count, len, size], &mut generator), dtype))
@@ -110,11 +98,8 @@ fn paged([heads, shared, size]: [usize; 3], dtype: DType, device: Device) -> Res
                 .expect("alike")
                 .into_dyn()
         };
-        let [q, k, v] = [0, 1, 2].map(|part| {
-            Tensor::from_ndarray(&joined(all.each_ref().map(|x| &x[part])), Device::Cpu)?
-                .to_dtype(dtype)?
-                .to_device(device)
-        });
+        let [q, k, v] =
+            [0, 1, 2].map(|part| upload(&joined(all.each_ref().map(|x| &x[part])), dtype, device));
         let (mut pass, k, v) = (Paged::new(&mut caches[who.clone()], new)?, k?, v?);
         pass.store(1, &k, &v)?;
         pass.store(0, &v, &k)?;
@@ -130,10 +115,7 @@ fn paged([heads, shared, size]: [usize; 3], dtype: DType, device: Device) -> Res
 }
 
 pub fn paged_rows() -> impl Iterator<Item = Row> {
-    let row = |shape, dtype| Row {
-        op: "paged",
-        check: Box::new(move |device| paged(shape, dtype, device)),
-    };
+    let row = |shape, dtype| Row::new("paged", move |device| paged(shape, dtype, device));
     [[1, 1, 1], [6, 2, 10], [3, 3, 64], [2, 1, 161]]
         .into_iter()
         .flat_map(move |shape| [DType::F32, DType::BF16, DType::F16].map(|dtype| row(shape, dtype)))

@@ -3,11 +3,8 @@
 use halfstep::Tensor;
 use halfstep::ops::{self, Activation, Affine};
 
+use super::reference::linear;
 use super::{Array, Case, id_tensor, ids, reference};
-
-fn linear(x: &Array, weight: &Array) -> Array {
-    reference::matmul(x, &reference::swap_last(weight))
-}
 
 /// A block's second half: x + down(activation(up(x))). The weights are scaled by a power of two, to
 /// keep the sums near 1.
@@ -35,19 +32,14 @@ fn head([rows, classes, chunk]: [usize; 3], z_loss: f64) -> Case {
     const WIDTH: usize = 12;
     let mut targets = ids(rows, classes);
     targets[1] = -100;
-    let (picked, for_run) = (ids(rows + 1, classes).split_off(1), targets.clone());
-    let rows_picked: Vec<usize> = picked.iter().map(|&id| id as usize).collect();
+    let (picked, for_run) = (move || ids(rows + 1, classes).split_off(1), targets.clone());
     let run = move |x: &[Tensor]| {
-        let stream = (ops::embedding(&x[0], &id_tensor(&picked, &[rows], &x[0])?)? * 0.125)?;
-        ops::CrossEntropy::new().z_loss(z_loss).apply_linear(
-            &stream,
-            &x[0],
-            &id_tensor(&for_run, &[rows], &x[0])?,
-            chunk,
-        )
+        let stream = (ops::embedding(&x[0], &id_tensor(&picked(), &[rows], &x[0])?)? * 0.125)?;
+        let targets = id_tensor(&for_run, &[rows], &x[0])?;
+        ops::CrossEntropy::new().z_loss(z_loss).apply_linear(&stream, &x[0], &targets, chunk)
     };
     let reference = move |x: &[Array]| {
-        let stream = x[0].select(ndarray::Axis(0), &rows_picked) * 0.125;
+        let stream = reference::select(&x[0], 0, &picked()) * 0.125;
         reference::cross_entropy(&linear(&stream, &x[0]), &targets, [0.0, z_loss])
     };
     Case::new(format!("head, {chunk} of {rows}"), &[&[classes, WIDTH]], run, reference)

@@ -10,12 +10,15 @@ use super::{Array, Case, id_tensor, ids, reference};
 pub fn embedding((count, width, len): (usize, usize, usize)) -> Case {
     let run =
         move |x: &[Tensor]| ops::embedding(&x[0], &id_tensor(&ids(len, count), &[len], &x[0])?);
-    let rows: Vec<usize> = ids(len, count).into_iter().map(|id| id as usize).collect();
-    Case::new(format!("{len} ids"), &[&[count, width]], run, move |x| x[0].select(Axis(0), &rows))
-        .terms(len)
+    let reference = move |x: &[Array]| reference::select(&x[0], 0, &ids(len, count));
+    Case::new(format!("{len} ids"), &[&[count, width]], run, reference).terms(len)
 }
 
-pub fn norms(shape: &[usize]) -> [Case; 2] {
+pub fn norms() -> Vec<Case> {
+    [&[1, 2][..], &[2, 3, 7], &[67, 132], &[3, 771]].into_iter().flat_map(both_norms).collect()
+}
+
+fn both_norms(shape: &[usize]) -> [Case; 2] {
     let (width, len) = (&shape[shape.len() - 1..], shape.iter().product::<usize>());
     [
         Case::new(
@@ -47,7 +50,19 @@ pub fn batch_norm(shape: &[usize]) -> Case {
     Case::new("", &[shape], run, reference).terms(shape.iter().product::<usize>() / shape[1])
 }
 
-pub fn cross_entropy((rows, classes, smoothing, z_loss): (usize, usize, f64, f64)) -> Case {
+pub fn cross_entropies() -> Vec<Case> {
+    let table = [
+        (1, 1, 0.0, 0.0),
+        (9, 65, 0.0, 0.0),
+        (9, 65, 0.1, 0.0),
+        (9, 65, 0.0, 0.1),
+        (3, 2501, 0.0, 0.0),
+        (2, 1030, 0.3, 0.01),
+    ];
+    table.map(cross_entropy).into()
+}
+
+fn cross_entropy((rows, classes, smoothing, z_loss): (usize, usize, f64, f64)) -> Case {
     let mut targets = ids(rows, classes);
     targets.iter_mut().skip(1).step_by(4).for_each(|target| *target = -100);
     let for_run = targets.clone();
@@ -89,14 +104,15 @@ pub fn matmuls() -> Vec<Case> {
     plain.map(case).into_iter().chain(broadcasts).collect()
 }
 
-pub fn linear((shape, outputs): (&[usize], usize)) -> Case {
+pub fn linears() -> Vec<Case> {
+    [(&[7][..], 3), (&[2, 33, 40], 65), (&[70, 128], 136)].map(linear).into()
+}
+
+fn linear((shape, outputs): (&[usize], usize)) -> Case {
     let (batch, inputs) = (shape[..shape.len() - 1].to_vec(), shape[shape.len() - 1]);
     let rows = batch.iter().product();
     let reference = move |x: &[Array]| {
-        let product = reference::matmul(
-            &reference::reshape(&x[0], &[rows, inputs]),
-            &reference::swap_last(&x[1]),
-        );
+        let product = reference::linear(&reference::reshape(&x[0], &[rows, inputs]), &x[1]);
         reference::reshape(&(product + &x[2]), &[&batch[..], &[outputs]].concat())
     };
     let run = |x: &[Tensor]| ops::linear(&x[0], &x[1], Some(&x[2]));
@@ -129,39 +145,19 @@ pub fn poolings() -> Vec<Case> {
     };
     let mut cases =
         vec![Case::new("upsample", shape, |x| x[0].upsample_nearest2d(2), doubled).terms(4)];
-    for (size, window) in
-        [([2, 2], Window::new(2, 0)), ([3, 2], UNEVEN), ([3, 3], Window::new(1, 1))]
-    {
-        let largest = move |x: &[Array]| {
-            reference::pool(&x[0], size, window, |pixels| {
-                pixels.iter().copied().fold(f64::MIN, f64::max)
-            })
-        };
-        let mean = move |x: &[Array]| {
-            reference::pool(&x[0], size, window, |pixels| {
-                pixels.iter().sum::<f64>() / (size[0] * size[1]) as f64
-            })
-        };
-        cases.push(
-            Case::new(
-                format!("max {size:?}"),
-                shape,
-                move |x| x[0].max_pool2d(size, window),
-                largest,
-            )
-            .terms(9),
-        );
+    let windows = [([2, 2], Window::new(2, 0)), ([3, 2], UNEVEN), ([3, 3], Window::new(1, 1))];
+    for (size, window) in windows {
+        let largest = |pixels: &[f64]| pixels.iter().copied().fold(f64::MIN, f64::max);
+        let run = move |x: &[Tensor]| x[0].max_pool2d(size, window);
+        let reference = move |x: &[Array]| reference::pool(&x[0], size, window, largest);
+        cases.push(Case::new(format!("max {size:?}"), shape, run, reference).terms(9));
+
+        let mean = move |pixels: &[f64]| pixels.iter().sum::<f64>() / (size[0] * size[1]) as f64;
+        let run = move |x: &[Tensor]| x[0].avg_pool2d(size, window);
+        let reference = move |x: &[Array]| reference::pool(&x[0], size, window, mean);
         // Each window's share of the gradient is rounded before those of a pixel are summed.
-        cases.push(
-            Case::new(
-                format!("mean {size:?}"),
-                shape,
-                move |x| x[0].avg_pool2d(size, window),
-                mean,
-            )
-            .terms(9)
-            .roundings(1),
-        );
+        cases
+            .push(Case::new(format!("mean {size:?}"), shape, run, reference).terms(9).roundings(1));
     }
     cases
 }

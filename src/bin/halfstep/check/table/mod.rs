@@ -25,31 +25,10 @@ pub fn rows() -> Vec<Row> {
         ("loss", elementwise::losses()),
         ("dropout", [&[3, 5][..], &[33, 303]].map(elementwise::dropout).into()),
         ("embedding", [(5, 3, 7), (11, 131, 300), (2100, 8, 70)].map(layers::embedding).into()),
-        (
-            "norm",
-            [&[1, 2][..], &[2, 3, 7], &[67, 132], &[3, 771]]
-                .into_iter()
-                .flat_map(layers::norms)
-                .collect(),
-        ),
-        (
-            "cross_entropy",
-            [
-                (1, 1, 0.0, 0.0),
-                (9, 65, 0.0, 0.0),
-                (9, 65, 0.1, 0.0),
-                (9, 65, 0.0, 0.1),
-                (3, 2501, 0.0, 0.0),
-                (2, 1030, 0.3, 0.01),
-            ]
-            .map(layers::cross_entropy)
-            .into(),
-        ),
+        ("norm", layers::norms()),
+        ("cross_entropy", layers::cross_entropies()),
         ("matmul", layers::matmuls()),
-        (
-            "linear",
-            [(&[7][..], 3), (&[2, 33, 40], 65), (&[70, 128], 136)].map(layers::linear).into(),
-        ),
+        ("linear", layers::linears()),
         ("fused", fused::cases()),
         ("matvec", [[1, 3, 2], [5, 141, 37], [2, 264, 72]].map(decoding::matvec).into()),
         ("packed", decoding::packed()),

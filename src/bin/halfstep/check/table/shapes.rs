@@ -80,14 +80,11 @@ pub fn indexing() -> Vec<Case> {
             .expect("shapes that match")
     };
     let selected = |axis: usize, count| {
-        let places: Vec<_> = ids(9, count).into_iter().map(|id| id as usize).collect();
         let run = move |x: &[Tensor]| {
             x[0].index_select(axis as isize, &id_tensor(&ids(9, count), &[9], &x[0])?)
         };
-        Case::new(format!("index_select {axis}"), shape, run, move |x| {
-            x[0].select(Axis(axis), &places)
-        })
-        .terms(9)
+        let reference = move |x: &[Array]| reference::select(&x[0], axis, &ids(9, count));
+        Case::new(format!("index_select {axis}"), shape, run, reference).terms(9)
     };
     let gathered = |axis: usize, count, like: [usize; 3]| {
         let all = move || ids(like.iter().product(), count);
@@ -157,33 +154,18 @@ pub fn reductions() -> Vec<Case> {
         for (name, run, fold) in ops {
             let reference =
                 move |x: &[Array]| x[0].map_axis(Axis(axis), |lane| fold(&lane.to_vec()));
-            cases.push(
-                Case::new(
-                    format!("{name} {axis}"),
-                    &[shape],
-                    move |x| run(&x[0], axis as isize),
-                    reference,
-                )
-                .terms(shape[axis]),
-            );
+            let run = move |x: &[Tensor]| run(&x[0], axis as isize);
+            let case = Case::new(format!("{name} {axis}"), &[shape], run, reference);
+            cases.push(case.terms(shape[axis]));
         }
     }
-    for (shape, axis) in [(&[3, 67][..], 1), (&[2, 5, 9], 1)] {
-        let softmax =
-            move |x: &[Array]| x[0].exp() / x[0].exp().sum_axis(Axis(axis)).insert_axis(Axis(axis));
-        cases.push(
-            Case::new("softmax", &[shape], move |x| x[0].softmax(axis as isize), softmax)
-                .terms(shape[axis]),
-        );
-        cases.push(
-            Case::new(
-                "log_softmax",
-                &[shape],
-                move |x| x[0].log_softmax(axis as isize),
-                move |x| softmax(x).ln(),
-            )
-            .terms(shape[axis]),
-        );
+    for shape in [&[3, 67][..], &[2, 5, 9]] {
+        let softmax = |x: &[Array]| x[0].exp() / x[0].exp().sum_axis(Axis(1)).insert_axis(Axis(1));
+        let both = [
+            Case::new("softmax", &[shape], |x| x[0].softmax(1), softmax),
+            Case::new("log_softmax", &[shape], |x| x[0].log_softmax(1), move |x| softmax(x).ln()),
+        ];
+        cases.extend(both.map(|case| case.terms(shape[1])));
     }
     cases
 }
