@@ -30,22 +30,34 @@ def named(text: str) -> Iterator[str]:
 
 def main() -> int:
     page = (ROOT / "docs/architecture.md").read_text()
-    rows = [(re.findall(r"`(\S+?)`", x), int(n.replace(",", ""))) for x, n in re.findall(r"^\| (`.*?) \| ([\d,]+) \|", page, re.M)]
+    rows = [
+        (re.findall(r"`(\S+?)`", x), int(n.replace(",", "")))
+        for x, n in re.findall(r"^\| (`.*?) \| ([\d,]+) \|", page, re.MULTILINE)
+    ]
     depth = {module: i for i, (modules, _) in enumerate(rows) for module in modules}
-    exports = re.findall(r"pub use (\w+)::(.*?);", (ROOT / "src/lib.rs").read_text(), re.S)
-    home = {name: module for module, names in exports for name in re.findall(r"\b(\w+)\b(?!::)", names)}
+    exports = re.findall(r"pub use (\w+)::(.*?);", (ROOT / "src/lib.rs").read_text(), re.DOTALL)
+    home = {
+        name: module for module, names in exports for name in re.findall(r"\b(\w+)\b(?!::)", names)
+    }
     present = {path.stem for path in (ROOT / "src").iterdir()} - {"lib", "bin"}
     faults = [f"{module} is in no layer" for module in sorted(present - depth.keys())]
     for modules, stated in rows:
         lines = sum(len(code(path)) for module in modules for path in files(module))
         print(f"{lines:6,}  {', '.join(modules)}")
         if abs(lines - stated) > 100:
-            faults.append(f"{', '.join(modules)}: the page says {stated:,} lines, and there are {lines:,}")
+            faults.append(
+                f"{', '.join(modules)}: the page says {stated:,} lines, and there are {lines:,}"
+            )
     for module in sorted(present & depth.keys()):
         for path in files(module):
-            for used in {name if name in depth else home.get(name, name) for name in named(" ".join(code(path)))}:
+            for used in {
+                name if name in depth else home.get(name, name)
+                for name in named(" ".join(code(path)))
+            }:
                 if depth.get(used, 0) > depth[module] and (module, used) not in ALLOWED:
-                    faults.append(f"{path.relative_to(ROOT)} uses {used}, which is in a later layer")
+                    faults.append(
+                        f"{path.relative_to(ROOT)} uses {used}, which is in a later layer"
+                    )
     print(*faults, sep="\n", end="\n" if faults else "", file=sys.stderr)
     return bool(faults)
 

@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 # What follows these on a page comes from the compiler or from other crates.
-BORROWED = r'<h2 id="(?:synthetic-implementations|blanket-implementations|deref-methods)'
+BORROWED = (
+    r'<h2 id="(?:synthetic-implementations|blanket-implementations|deref-methods|aliased-type)'
+)
 
 
 def text(markup: str) -> str:
@@ -18,18 +20,23 @@ def text(markup: str) -> str:
 
 
 def items(page: str) -> Iterator[str]:
+    """A declaration, and then its methods and traits."""
     page = re.split(BORROWED, page)[0]
-    yield from map(text, re.findall(r'<pre class="rust item-decl">(.*?)</pre>', page, re.DOTALL))
-    pattern = r'<h([34]) class="code-header">((?:impl|pub |type ).*?)</h\1>'
-    for level, header in re.findall(pattern, page, re.DOTALL):
-        yield "    " * (int(level) - 2) + text(header)
+    for declaration in re.findall(r'<pre class="rust item-decl">(.*?)</pre>', page, re.DOTALL):
+        yield re.sub(r"// \w+ methods? ", "", text(declaration)).replace(" fn ", "\n    fn ")
+    pattern = r'<h([34]) class="code-header">((?:impl|pub ).*?)</h\1>'
+    headers = {text(header) for _, header in re.findall(pattern, page, re.DOTALL)}
+    # An inherent block says nothing, and the last is the compiler's.
+    shown = (x for x in headers if re.match("pub |impl.* for ", x) and "Structural" not in x)
+    yield from (f"    {header}" for header in sorted(shown))
 
 
 def main() -> None:
     root = Path(sys.argv[1]) / "halfstep"
     for path in sorted(root.rglob("*.*.html")):
         if lines := list(items(path.read_text())):
-            print("::".join([*path.relative_to(root).parts[:-1], path.name.split(".")[1]]) + ":", "\n".join(lines))
+            name = "::".join([*path.relative_to(root).parts[:-1], path.name.split(".")[1]])
+            print(f"{name}:", "\n".join(lines))
 
 
 main()

@@ -77,6 +77,8 @@ pub use error::{Error, Result};
 pub use format::{Format, Rounding};
 #[doc(no_inline)]
 pub use half::{bf16, f16};
+#[doc(no_inline)]
+pub use ndarray;
 pub use precision::{LossScale, Precision, Weights};
 pub use random::seed;
 pub use tensor::Tensor;

@@ -132,7 +132,7 @@ impl Checkpoints {
                 "{saved} parts were saved, and {given} are given"
             )));
         }
-        // All is read and checked before anything changes.
+        // Settings, shapes and parts are checked before anything changes.
         let weights = reader.model()?;
         let each = parts.iter_mut().zip(state.parts).map(|(part, saved)| part.load(saved, reader));
         each.collect::<Result<Vec<_>>>()?.into_iter().for_each(|commit| commit());
@@ -175,7 +175,7 @@ impl Checkpoints {
     }
 
     /// Fails if the last save has failed by now. It does not wait.
-    pub fn check(&mut self) -> Result<()> {
+    pub fn poll(&mut self) -> Result<()> {
         let is_finished = self.writing.as_ref().is_some_and(JoinHandle::is_finished);
         if is_finished { self.wait() } else { Ok(()) }
     }

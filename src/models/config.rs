@@ -168,7 +168,7 @@ impl Config {
 
     /// Makes the model frozen, with its matrices held only as `precision` multiplies them: in 16 bits
     /// for BF16 and FP16. Run it under that [`autocast`](crate::autocast).
-    pub fn set_frozen(&mut self, precision: Precision) {
+    pub fn freeze_in(&mut self, precision: Precision) {
         self.holding_mut().frozen = Some(precision.dtype());
     }
 

@@ -66,6 +66,14 @@ pub(super) fn open_weights(folder: &Path, prefix: &str) -> Result<Weights> {
     } else {
         return Err(Error::file(folder, format!("there is no {WEIGHTS}")));
     };
+    if let Some(name) =
+        names.iter().find(|&name| Path::new(name).file_name() != Some(name.as_ref()))
+    {
+        return Err(Error::file(
+            &folder.join(INDEX),
+            format!("the shard {name:?} is not a file of this folder"),
+        ));
+    }
     let mut weights = Weights::open(folder, names.iter().map(|name| folder.join(name)), prefix)?;
     // Older folders hold constants: each block's causal mask, or its rotary frequencies.
     let constants = [".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq"];

@@ -117,9 +117,14 @@ impl<'a, M: LanguageModel + ?Sized> Generator<'a, M> {
         self.waiting.is_empty() && self.running.is_empty()
     }
 
-    /// The most bytes that the caches' blocks have taken at once, and those of them that then held tokens.
-    pub fn peak_cache_bytes(&self) -> [usize; 2] {
-        self.peak
+    /// The most bytes that the caches' blocks have taken at once.
+    pub fn peak_cache_bytes(&self) -> usize {
+        self.peak[0]
+    }
+
+    /// Those of them that then held tokens.
+    pub fn used_cache_bytes(&self) -> usize {
+        self.peak[1]
     }
 
     /// Gives the first token of a waiting prompt if there is room for it, and otherwise the next of
@@ -132,8 +137,10 @@ impl<'a, M: LanguageModel + ?Sized> Generator<'a, M> {
         // A pass that failed has left its caches half written.
         let ids = chosen.inspect_err(|_| self.running.iter_mut().for_each(|x| x.cache = None))?;
 
-        let held = self.running.iter().flat_map(|x| &x.cache).map(KvCache::bytes);
-        self.peak = self.peak.max(held.fold([0; 2], |sum, x| [sum[0] + x[0], sum[1] + x[1]]));
+        let held = self.running.iter().flat_map(|x| &x.cache);
+        self.peak = self
+            .peak
+            .max(held.fold([0; 2], |sum, x| [sum[0] + x.bytes(), sum[1] + x.used_bytes()]));
         let tokens = self.running[first..].iter_mut().zip(ids).map(|(sequence, id)| {
             let (is_end, sampling) = (sequence.sampling.ends.contains(&id), &mut sequence.sampling);
             sampling.max_tokens = if is_end { 0 } else { sampling.max_tokens - 1 };

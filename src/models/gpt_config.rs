@@ -137,7 +137,7 @@ impl GptConfig {
     }
 
     /// The width inside the MLP.
-    pub fn hidden_width(&self) -> usize {
+    pub(super) fn hidden_width(&self) -> usize {
         self.hidden.unwrap_or(self.width.saturating_mul(4))
     }
 

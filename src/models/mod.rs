@@ -61,12 +61,6 @@ pub trait LanguageModel: Module + Parts + Send + Sync {
         self.blocks(0..config.layers(), self.embed(ids, &Pass::Plain)?, &Pass::Plain)
     }
 
-    /// What the output head multiplies: the residual stream after its last norm, and the weight,
-    /// `[vocabulary, width]`.
-    fn head(&self, stream: &Tensor) -> Result<[Tensor; 2]> {
-        Ok([self.normalised(stream)?, self.tables()[1].weight()?])
-    }
-
     /// The logits of each next token, `[…, vocabulary]`, from the residual stream.
     fn logits(&self, stream: &Tensor) -> Result<Tensor> {
         self.tables()[1].apply(&self.normalised(stream)?, None, &Pass::Plain)
@@ -85,7 +79,7 @@ pub trait LanguageModel: Module + Parts + Send + Sync {
 
     /// As [`LanguageModel::loss`], with label smoothing or a z-loss.
     fn loss_by(&self, loss: ops::CrossEntropy, ids: &Tensor, targets: &Tensor) -> Result<Tensor> {
-        let [x, weight] = self.head(&self.stream(ids)?)?;
+        let (x, weight) = (self.normalised(&self.stream(ids)?)?, self.tables()[1].weight()?);
         // Each chunk reads and writes the weight's whole gradient, so it must not be short.
         let least = ((1 << 24) / weight.shape()[0].max(1)).max(128);
         let chunk = (ids.len() / 8).min(4096).max(least);
@@ -100,7 +94,7 @@ pub trait LanguageModel: Module + Parts + Send + Sync {
     /// Writes `config.json` and `model.safetensors`, which `transformers` loads as they are, unless
     /// it cannot express the model. The weights are FP32: unpacked, and with any adapters merged in.
     ///
-    /// Matrices that were [frozen](Config::set_frozen) in 16 bits are read again from their folder, so
+    /// Matrices that were [frozen](Config::freeze_in) in 16 bits are read again from their folder, so
     /// that they lose no bits. Any that are no longer there are written as they were held.
     fn save(&self, folder: &Path) -> Result<()> {
         export::dense(self, folder)

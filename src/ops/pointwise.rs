@@ -134,6 +134,7 @@ impl Unary {
     }
 }
 
+#[doc(hidden)]
 impl Op for (&'static Unary, DType) {
     fn name(&self) -> &'static str {
         self.0.value.name
@@ -185,6 +186,7 @@ impl Binary {
     }
 }
 
+#[doc(hidden)]
 impl Op for (&'static Binary, Sides) {
     fn name(&self) -> &'static str {
         self.0.value.name

@@ -41,7 +41,7 @@ fn it_gives_its_version_and_completions_that_bash_loads() {
         concat!("halfstep ", env!("CARGO_PKG_VERSION"))
     );
     place.write("script", place.run("completions bash").1.stdout);
-    let complete = "source script; COMP_WORDS=(halfstep train --prec); COMP_CWORD=2; _halfstep halfstep --prec train; echo $COMPREPLY";
+    let complete = "source ./script; COMP_WORDS=(halfstep train --prec); COMP_CWORD=2; _halfstep halfstep --prec train; echo $COMPREPLY";
     let output =
         Command::new("bash").args(["-c", complete]).current_dir(&place.0).output().unwrap();
     assert_eq!(printed(output).trim(), "--precision");
@@ -56,7 +56,7 @@ fn a_closed_pipe_is_no_panic() {
         "generate --from run/model --prompt the --device cpu",
         "eval --from run/model --data text.txt --device cpu",
         "quantize --from run/model --bits 8 --out packed --device cpu",
-        "check --only add --device cpu",
+        "check --only norm --device cpu",
         "doctor",
         "completions zsh",
         "--help",

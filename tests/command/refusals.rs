@@ -1,3 +1,5 @@
+use serde_json::json;
+
 use super::*;
 
 #[test]
@@ -136,4 +138,33 @@ fn what_is_past_a_stated_limit_is_refused() {
     }
     place.refuses(eval, &["config.json", "16 MiB"]);
     place.refuses("train run.toml", &["run.toml", "16 MiB"]);
+    place.refuses("train --device cpu --data run.toml", &["run.toml", "4096 MiB"]);
+    if cfg!(unix) {
+        place.refuses("train /dev/zero", &["16 MiB"]);
+    }
+}
+
+#[test]
+fn a_model_folder_that_contradicts_itself_is_refused() {
+    let place = Place::new();
+    let folder = place.train("").0.join("model");
+    let generate = "generate --device cpu --prompt a --from runs/0001/model";
+    let pairs = |vocab, merges| json!({ "type": "BPE", "vocab": vocab, "merges": merges });
+    let start = json!([{ "SpecialToken": { "id": "<s>", "type_id": 0 } }]);
+    let template = json!({ "type": "TemplateProcessing", "single": start, "pair": start, "special_tokens": {} });
+    let letters = json!({ "a": 0, "b": 1 });
+    let whole = std::fs::read(folder.join("tokenizer.json")).unwrap();
+    for (tokenizer, word) in [
+        (json!({ "model": pairs(letters.clone(), vec![["a", "b"]]) }), "tokenizer"),
+        (json!({ "model": pairs(letters, vec![]), "post_processor": template }), "damaged"),
+        (json!({ "model": pairs(json!({ "a": 1u32 << 31 }), vec![]) }), "2147483648"),
+    ] {
+        std::fs::write(folder.join("tokenizer.json"), tokenizer.to_string()).unwrap();
+        place.refuses(generate, &[word]);
+    }
+    std::fs::write(folder.join("tokenizer.json"), whole).unwrap();
+    std::fs::rename(folder.join("model.safetensors"), place.path("runs/0001/w")).unwrap();
+    let index = r#"{"weight_map": {"a": "../w"}}"#;
+    std::fs::write(folder.join("model.safetensors.index.json"), index).unwrap();
+    place.refuses(generate, &["../w", "not a file of this folder"]);
 }

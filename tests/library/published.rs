@@ -143,7 +143,7 @@ fn sixteen_prompts_leave_under_a_tenth_of_the_cache_unused() -> Result<()> {
     while !generator.is_done() {
         generator.step()?;
     }
-    let [taken, used] = generator.peak_cache_bytes();
+    let (taken, used) = (generator.peak_cache_bytes(), generator.used_cache_bytes());
     let held = (0..16).map(|i| 2 + 5 * i + 31).sum::<usize>() * 2 * 8 * 4;
     assert!(used <= held && used > held * 9 / 10 && taken - used < taken / 10, "{used} of {taken}");
     Ok(())
@@ -173,7 +173,7 @@ fn generation_stops_at_an_end_token_and_refuses_what_it_cannot_do() -> Result<()
 fn adapted(folder: &Path, device: Device) -> Result<Model> {
     let model = load(folder, device, |config| {
         config.set_lora(2);
-        config.set_frozen(Precision::FP16);
+        config.freeze_in(Precision::FP16);
     })?;
     let mut optimizer =
         Optimizer::new(model.parameters(), AdamW::new(0.02)).precision(Precision::FP16);

@@ -168,7 +168,8 @@ fn stream(
         }
         first.get_or_insert(start.elapsed().as_secs_f64());
     }
-    let (first, [taken, used]) = (first.unwrap_or_default(), generator.peak_cache_bytes());
+    let first = first.unwrap_or_default();
+    let (taken, used) = (generator.peak_cache_bytes(), generator.used_cache_bytes());
     let rate = (count > 1).then(|| f64::from(count - 1) / (start.elapsed().as_secs_f64() - first));
     let then = rate.map_or(String::new(), |rate| format!(", then {rate:.1} tokens/s"));
     say!(

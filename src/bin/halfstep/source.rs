@@ -31,7 +31,7 @@ impl Source {
     pub fn frozen(&self, precision: Precision, device: Device) -> Result<Box<dyn LanguageModel>> {
         device.require(precision)?;
         let mut config = self.config.clone();
-        config.set_frozen(precision);
+        config.freeze_in(precision);
         Ok(config.load(&self.folder, device)?)
     }
 }

@@ -41,10 +41,14 @@ impl KvCache {
         self.tokens
     }
 
-    /// The bytes of its blocks, and those of them that hold tokens.
-    pub fn bytes(&self) -> [usize; 2] {
-        let block = self.blocks.first().map_or(0, |x| x.len() * x.dtype().size());
-        [self.blocks.len() * block, self.tokens * (block / BLOCK)]
+    /// The bytes of its blocks.
+    pub fn bytes(&self) -> usize {
+        self.blocks.first().map_or(0, |x| self.blocks.len() * x.len() * x.dtype().size())
+    }
+
+    /// Those of them that hold tokens.
+    pub(crate) fn used_bytes(&self) -> usize {
+        self.bytes() / (self.blocks.len().max(1) * BLOCK) * self.tokens
     }
 }
 

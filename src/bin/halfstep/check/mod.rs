@@ -92,6 +92,7 @@ fn in_process(op: &str, rows: &[Row], device: Device) -> Outcome {
 fn in_child(op: &str, device: Device, seconds: u32) -> Result<Outcome> {
     let mut child = Command::new(std::env::current_exe()?)
         .args(["check", "--json", "--only", op, "--device", &device.to_string()])
+        .args(["--threads", &halfstep::threads().to_string()])
         .stdout(Stdio::piped())
         .spawn()?;
     let output = child.stdout.take().context("no output")?;

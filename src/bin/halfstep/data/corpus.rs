@@ -12,6 +12,9 @@ use super::{Files, Tokenizer, Tokens, text};
 
 const BUILT_IN: &str = include_str!(concat!(env!("OUT_DIR"), "/corpus.txt"));
 
+/// Text and its tokens are held in memory, where a token file is only mapped.
+const MOST_TEXT_MIB: u64 = 4096;
+
 #[derive(Clone)]
 pub struct Corpus {
     /// What messages call it.
@@ -60,7 +63,7 @@ fn tokens(path: Option<&Path>, from: Option<&Path>, files: &mut Files) -> Result
         |kind| path.and_then(Path::extension).is_some_and(|end| end.eq_ignore_ascii_case(kind));
     let text = match path {
         Some(path) if is("bin") => return Tokens::map(path),
-        Some(path) => text::read(path)?,
+        Some(path) => text::read(path, MOST_TEXT_MIB)?,
         None => BUILT_IN.replace("\r\n", "\n"),
     };
     let records = is("jsonl").then(|| records::read(&text)).transpose()?;

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use tokenizers::AddedToken;
 
 use super::text;
-use super::tokenizer::{Tokenizer, distinct};
+use super::tokenizer::{Tokenizer, distinct, guarded};
 
 const MAIN: &str = "tokenizer.json";
 const CONFIG: &str = "tokenizer_config.json";
@@ -18,6 +18,7 @@ const ADDED: &str = "added_tokens.json";
 const VOCABULARY: &str = "vocab.json";
 const MERGES: &str = "merges.txt";
 const GENERATION: &str = "generation_config.json";
+const MOST_MIB: u64 = 256;
 /// The class that takes `tokenizer.json` as it is.
 const PLAIN_CLASS: &str = "PreTrainedTokenizerFast";
 /// What `transformers` reads to encode text and to generate.
@@ -35,7 +36,7 @@ pub struct Files {
 impl Files {
     pub fn read(folder: &Path) -> Result<Self> {
         let read = |name: &str| {
-            let contents = text::read(&folder.join(name))?;
+            let contents = text::read(&folder.join(name), MOST_MIB)?;
             if name.ends_with(".json") {
                 serde_json::from_str::<serde::de::IgnoredAny>(&contents)?;
             }
@@ -95,6 +96,10 @@ impl Files {
 
     /// The tokenizer that these files define, if they define one.
     pub fn tokenizer(&self) -> Result<Option<Tokenizer>> {
+        guarded(|| self.build())
+    }
+
+    fn build(&self) -> Result<Option<Tokenizer>> {
         let mut inner: tokenizers::Tokenizer = match (self.texts.get(MAIN), self.texts.get(MERGES))
         {
             (Some(json), _) => serde_json::from_str(json).context(MAIN)?,
@@ -105,6 +110,10 @@ impl Files {
         let config = self.json(CONFIG);
         inner.set_encode_special_tokens(config["split_special_tokens"] == true);
         inner.add_tokens(self.added()?.into_values()).map_err(|error| anyhow!(error))?;
+        let largest = inner.get_vocab(true).into_values().max().unwrap_or(0);
+        ensure!(largest < 1 << 24, "the token id {largest} is past the limit of 2²⁴");
+        // Tries the template around a prompt, which loading does not check.
+        _ = inner.encode("", true);
         let first = inner.encode("a", false).ok().and_then(|x| x.get_tokens().first().cloned());
         if let Some((asked, first)) = config["add_prefix_space"].as_bool().zip(first) {
             ensure!(

@@ -1,12 +1,18 @@
 //! Reading text files.
 
+use std::fs::File;
+use std::io::Read;
 use std::path::Path;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 
 /// A file's text: UTF-8, or what a byte order mark says, with CRLF read as LF.
-pub fn read(path: &Path) -> Result<String> {
-    let bytes = std::fs::read(path)?;
+pub fn read(path: &Path, most_mib: u64) -> Result<String> {
+    let (file, most, mut bytes) = (File::open(path)?, most_mib << 20, Vec::new());
+    // A pipe or a device tells no length.
+    let fits = file.metadata()?.len() <= most
+        && file.take(most + 1).read_to_end(&mut bytes)? as u64 <= most;
+    ensure!(fits, "it is past the limit of {most_mib} MiB");
     let (text, encoding, damaged) = encoding_rs::UTF_8.decode(&bytes);
     let line = |of| line_of(of, &text);
     if damaged {

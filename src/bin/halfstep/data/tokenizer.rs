@@ -1,7 +1,10 @@
 //! Between text and ids.
 
+use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::ops::Range;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::Once;
 
 use anyhow::{Context, Result, anyhow, bail};
 use rayon::prelude::*;
@@ -11,6 +14,8 @@ use super::text;
 
 /// Text is encoded about this many bytes at a time, since that takes hundreds of times its size.
 const PIECE: usize = 1 << 16;
+/// Text this many bytes away is taken to change no id.
+const REACH: usize = 1024;
 
 pub struct Tokenizer(pub(super) tokenizers::Tokenizer);
 
@@ -21,6 +26,30 @@ fn in_parallel<T: Sync, R: Send>(
     // Only the first call sets the number.
     _ = rayon::ThreadPoolBuilder::new().num_threads(halfstep::threads()).build_global();
     items.par_iter().map(work).collect()
+}
+
+/// `tokenizers` panics on some files that contradict themselves. Inside `work` that is an error.
+pub(super) fn guarded<R>(work: impl FnOnce() -> Result<R>) -> Result<R> {
+    thread_local!(static IS_GUARDED: Cell<bool> = const { Cell::new(false) });
+    static QUIETEN: Once = Once::new();
+    QUIETEN.call_once(|| {
+        let usual = panic::take_hook();
+        panic::set_hook(Box::new(move |info| {
+            if !IS_GUARDED.get() {
+                usual(info)
+            }
+        }));
+    });
+    let before = IS_GUARDED.replace(true);
+    let outcome = panic::catch_unwind(AssertUnwindSafe(work));
+    IS_GUARDED.set(before);
+    outcome
+        .unwrap_or_else(|_| bail!("the tokenizer's files are damaged, or do not belong together"))
+}
+
+/// The first character that starts at `at` or later, or the end.
+fn boundary(text: &str, at: usize) -> usize {
+    (at..text.len()).find(|&i| text.is_char_boundary(i)).unwrap_or(text.len())
 }
 
 pub(super) fn distinct(text: &str) -> BTreeSet<char> {
@@ -36,7 +65,13 @@ impl Tokenizer {
     }
 
     fn ids(&self, text: &str) -> Result<Vec<u32>> {
-        Ok(self.0.encode_fast(text, false).map_err(|error| anyhow!(error))?.get_ids().to_vec())
+        self.framed(text, false)
+    }
+
+    fn framed(&self, text: &str, with_special: bool) -> Result<Vec<u32>> {
+        let encoding =
+            guarded(|| self.0.encode_fast(text, with_special).map_err(|error| anyhow!(error)))?;
+        Ok(encoding.get_ids().to_vec())
     }
 
     /// Some tokenizers drop what they do not know, and the others do not say what it was.
@@ -64,7 +99,7 @@ impl Tokenizer {
         if let Some(c) = self.first_unknown(prompt) {
             bail!("the model's tokenizer has no token for the prompt's {c:?}");
         }
-        Ok(self.0.encode_fast(prompt, true).map_err(|error| anyhow!(error))?.get_ids().to_vec())
+        self.framed(prompt, true)
     }
 
     /// The ids of the records, each followed by `end` or else a newline, and where their prompts lie.
@@ -99,35 +134,36 @@ impl Tokenizer {
         Ok((ids, prompts))
     }
 
-    fn in_pieces(&self, mut text: &str) -> Result<Vec<u32>> {
-        let mut pieces = Vec::new();
-        while !text.is_empty() {
-            let (piece, rest) = text.split_at(self.cut(text));
-            pieces.push(piece);
-            text = rest;
+    /// Each piece is encoded after the end of the one before, since some tokenizers mark the start of what they get.
+    fn in_pieces(&self, text: &str) -> Result<Vec<u32>> {
+        let (mut pieces, mut start) = (Vec::new(), 0);
+        while start < text.len() {
+            let end = start + self.cut(&text[start..]);
+            pieces.push([boundary(text, start.saturating_sub(REACH)), start, end]);
+            start = end;
         }
-        Ok(in_parallel(&pieces, |piece| self.ids(piece))?.concat())
+        let encode = |&[lead, start, end]: &[usize; 3]| {
+            let known = if lead < start { self.ids(&text[lead..start])?.len() } else { 0 };
+            Ok(self.ids(&text[lead..end])?.into_iter().skip(known).collect::<Vec<_>>())
+        };
+        Ok(in_parallel(&pieces, encode)?.concat())
     }
 
-    /// The end of the first piece: a space or line break at which cutting changes no id nearby.
+    /// The end of the first piece: a space or line break whose sequel changes no id before it.
     fn cut(&self, text: &str) -> usize {
         let bytes = text.as_bytes();
         let is_gap =
             |at: usize| bytes[at].is_ascii_whitespace() && !bytes[at - 1].is_ascii_whitespace();
         let harmless = |&at: &usize| {
-            let boundary = |from: usize| {
-                (from..text.len()).find(|&i| text.is_char_boundary(i)).unwrap_or(text.len())
-            };
-            let (start, end) = (boundary(at - 1024), boundary(at + 1024));
-            let [whole, left, right] =
-                [start..end, start..at, at..end].map(|part| self.ids(&text[part]).ok());
-            left.zip(right).is_some_and(|(left, right)| whole == Some([left, right].concat()))
+            let (start, end) = (boundary(text, at - REACH), boundary(text, at + REACH));
+            let [whole, left] = [start..end, start..at].map(|part| self.ids(&text[part]).ok());
+            whole.zip(left).is_some_and(|(whole, left)| whole.starts_with(&left))
         };
         (PIECE..text.len()).filter(|&at| is_gap(at)).take(64).find(harmless).unwrap_or(text.len())
     }
 
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
-        self.0.decode(ids, false).map_err(|error| anyhow!(error))
+        guarded(|| self.0.decode(ids, false).map_err(|error| anyhow!(error)))
     }
 }
 
@@ -143,14 +179,12 @@ mod tests {
         let vocabulary = json!({ "a": 0, "b": 1, " ": 2, "\n": 3, "é": 4, "b ": 5, "ab ": 6 });
         let model =
             json!({ "type": "BPE", "vocab": vocabulary, "merges": [["b", " "], ["a", "b "]] });
-        // The second marks the start of whatever it is given, so it can never be cut.
-        for (normalizer, cuts) in
-            [(json!(null), true), (json!({ "type": "Prepend", "prepend": "a" }), false)]
-        {
+        // The second marks the start of whatever it is given.
+        for normalizer in [json!(null), json!({ "type": "Prepend", "prepend": "a" })] {
             let tokenizer = Tokenizer(
                 json!({ "normalizer": normalizer, "model": model }).to_string().parse().unwrap(),
             );
-            assert_eq!(tokenizer.cut(&text) < text.len(), cuts);
+            assert!(tokenizer.cut(&text) < 2 * PIECE);
             assert!(tokenizer.encode(&text).unwrap() == tokenizer.ids(&text).unwrap());
         }
     }

@@ -14,6 +14,8 @@ use serde::{Serialize, Serializer};
 use crate::data::text;
 use crate::hardware;
 
+const MOST_TOML_MIB: u64 = 16;
+
 #[derive(Clone, Parser, Serialize)]
 #[command(args_override_self = true, allow_negative_numbers = true)]
 #[command(mut_args = switch)]
@@ -302,11 +304,7 @@ impl Flags {
     }
 
     fn words_of(path: &Path) -> Result<Vec<OsString>> {
-        ensure!(
-            path.metadata()?.len() <= 16 << 20,
-            "it is past the limit of 16 MiB; text to train on goes after --data"
-        );
-        let text = text::read(path)?;
+        let text = text::read(path, MOST_TOML_MIB)?;
         let table: toml::Table = text.parse().map_err(|error: toml::de::Error| {
             let before =
                 &text.as_bytes()[..error.span().map_or(0, |span| span.start.min(text.len()))];

@@ -98,7 +98,7 @@ impl Keeper {
         if is_last || signal.is_some() {
             self.checkpoints.wait()
         } else {
-            self.checkpoints.check()
+            self.checkpoints.poll()
         }?;
         Ok(signal.filter(|_| !is_last))
     }

@@ -159,7 +159,7 @@ impl Plan {
         device.require(precision)?;
         if let Some(rank) = flags.lora {
             config.set_lora(rank);
-            config.set_frozen(precision);
+            config.freeze_in(precision);
         }
         flags.loss_scale.get_or_insert(precision.loss_scale.unwrap_or(LossScale::Static(1.0)));
         flags.lr.get_or_insert(if flags.from.is_some() { 5e-5 } else { 1e-3 });
