@@ -1,5 +1,7 @@
 // Rows of a table by id, and the sum of their gradients. The host has checked the ids.
-// No shared memory.
+//
+// In the lookup a warp copies one row. In the gradient it owns 128 columns of a few rows, for one
+// run of the ids. No shared memory.
 #include "array.cuh"
 
 constexpr int WARPS = 4, GRAD_WARPS = 32;

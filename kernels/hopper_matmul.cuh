@@ -4,13 +4,16 @@
 // producer, keeps a ring of stages full through the copy engine, also across tiles. Two warpgroups
 // multiply:
 //
-//     WIDTH 256   They share a tile of 128 × 256, 64 rows each, which reads the least for each
-//     product. WIDTH 128   They take turns at tiles of 128 × 128, so that one's epilogue runs
-//     beside the other's products.
+// - At WIDTH 256 they share a tile of 128 × 256, 64 rows each, which reads the least for each
+//   product.
+// - At WIDTH 128 they take turns at tiles of 128 × 128, so that one's epilogue runs beside the
+//   other's products.
 //
 // Shared memory:
 //
-//     stages of [a: 128 × 64][b: WIDTH × 64], 192 KiB    staged[8 warps][8][128 + 8] f32 barriers
+//     stages of [a: 128 × 64][b: WIDTH × 64], 192 KiB
+//     f32 staged[8 warps][8][128 + 8]
+//     barriers
 #pragma once
 
 #include "epilogue.cuh"

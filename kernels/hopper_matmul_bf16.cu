@@ -1,4 +1,4 @@
-// Matmul of bf16 on Hopper.
+// Matmul of bf16 on Hopper. hopper_matmul.cuh has the blocks, warps and shared memory.
 #include "hopper_matmul.cuh"
 
 IN_EACH_ORDER(HOPPER_MATMUL, hopper_matmul_bf16_256, bf16, 256)

@@ -1,4 +1,4 @@
-// Matmul of f16 on Hopper.
+// Matmul of f16 on Hopper. hopper_matmul.cuh has the blocks, warps and shared memory.
 #include "hopper_matmul.cuh"
 
 IN_EACH_ORDER(HOPPER_MATMUL, hopper_matmul_f16_256, f16, 256)

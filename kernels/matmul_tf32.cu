@@ -1,4 +1,5 @@
 // Matmul of f32 on tensor cores, which round each input to TF32's 10 fraction bits.
+// matmul_mma.cuh has the blocks, warps and shared memory.
 #include "matmul_mma.cuh"
 
 #if !TURING

@@ -1,6 +1,10 @@
 // A few rows times a weight, which is dense or packed, and the unpacking of a packed one. Reading
 // the weight is all that takes time, so there are no tensor cores and no tiles. Each row's sum has
 // one order, however many rows there are.
+//
+// A warp takes one output of four rows, or unpacks one row, with no shared memory. For a weight of
+// [inputs, outputs], a block takes 16 outputs of one row, and its warps meet in shared memory:
+// [warp][lane] packs.
 #include "array.cuh"
 
 constexpr int WARPS = 4, ROWS = 4, DEEP_WARPS = 16, SLAB = 16, GROUP = 32;

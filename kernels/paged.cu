@@ -1,5 +1,9 @@
 // Keys and values in blocks of BLOCK tokens, and attention of new tokens to them. A block is
 // [layers, 2, BLOCK, width], with the keys before the values.
+//
+// To store, a warp takes one new token. To attend, a block of threads takes one query head of one
+// new token, and its warps take the positions in turn. Shared memory then holds each warp's peak
+// and total, and [warp][lane] packs of sums.
 #include "array.cuh"
 
 constexpr int BLOCK = 8, WARPS = 8;

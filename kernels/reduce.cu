@@ -1,6 +1,9 @@
 // One pass of a sum, maximum or minimum: a contiguous [outer, len, inner] into [outer, chunks,
 // inner], where each output folds `chunk` consecutive entries of the middle axis, and is divided by
 // `divisor`.
+//
+// Where inner is 1, a warp takes one output, with no shared memory. Otherwise a block takes 128
+// columns of one output row, and its warps meet in shared memory: [warp][lane] packs.
 #include "array.cuh"
 
 constexpr int WARPS = 8;

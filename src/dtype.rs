@@ -41,6 +41,11 @@ impl DType {
         self >= Self::F16
     }
 
+    /// Whether this is F16 or BF16.
+    pub(crate) fn has_16_bits(self) -> bool {
+        self.size() == 2
+    }
+
     /// The type in which kernels compute on these elements.
     pub(crate) fn wide(self) -> Self {
         self.max(if self.is_float() { Self::F32 } else { Self::I64 })

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::{Backward, Forward, Gradients, Mode, Node, Op, apply, culprit, watch};
 use crate::error::require;
+use crate::tensor::Role;
 use crate::tensor::launch::ORIGIN;
 use crate::tensor::map::ADD;
 use crate::tensor::reduce::sum_to;
@@ -110,7 +111,6 @@ pub(crate) fn run(
         for (i, ((input, id), earlier)) in node.inputs.iter().zip(ids).zip(earlier).enumerate() {
             let (result, Some(id)) = (results.next().flatten(), id) else { continue };
             let result = result.ok_or_else(|| Error::op(op.name(), "a gradient is missing"))?;
-
             require!(
                 input.takes(&result),
                 op.name(),
@@ -129,10 +129,7 @@ pub(crate) fn run(
             }
             let is_final =
                 input.is_weight && input.node.as_ref().is_some_and(|node| node.op.is_none());
-            grads.insert(
-                id,
-                if is_final { total.with_role(crate::tensor::Role::Gradient) } else { total },
-            );
+            grads.insert(id, if is_final { total.with_role(Role::Gradient) } else { total });
         }
         Ok(())
     };

@@ -18,8 +18,8 @@ const TOLERANCE: f64 = 1e-6;
 /// Float inputs are taken to the CPU as F64, and integers as they are. Parameters read as F64 too,
 /// so the function may run layers; buffers do not change.
 ///
-/// The function runs twice for
-/// each element, so keep them small. Every run has the same random stream, so dropout may be in it.
+/// The function runs twice for each element, so keep them small. Every run has the same random
+/// stream, so dropout may be in it.
 ///
 /// ```
 /// use halfstep::{Device, Tensor, gradcheck};
@@ -62,7 +62,8 @@ pub fn gradcheck(inputs: &[&Tensor], function: impl Fn(&[Tensor]) -> Result<Tens
             require!(
                 (claimed - slope).abs() <= TOLERANCE * (1.0 + slope.abs()),
                 "gradcheck",
-                "element {place} of input {i} has the gradient {claimed}, but finite differences give {slope}"
+                "element {place} of input {i} has the gradient {claimed}, but finite \
+                 differences give {slope}"
             );
         }
     }

@@ -29,9 +29,10 @@ use parking_lot::Mutex;
 use recompute::Saved;
 pub use recompute::recompute;
 
+use crate::error::require;
 use crate::tensor::launch::{ORIGIN, Origin};
 use crate::tensor::round::Round;
-use crate::{Error, Result, Tensor};
+use crate::{Result, Tensor};
 
 /// An op that ran, or a leaf: a parameter or a tracked tensor.
 pub(crate) struct Node {
@@ -86,9 +87,7 @@ impl Drop for Node {
 impl Tensor {
     /// The same values as a new leaf of the graph, whose gradient [`Tensor::gradients`] can give.
     pub fn tracked(&self) -> Result<Self> {
-        if !self.dtype().is_float() {
-            return Err(Error::op("tracked", format!("only floats have gradients, not {self:?}")));
-        }
+        require!(self.dtype().is_float(), "tracked", "only floats have gradients, not {self:?}");
         let mut leaf = self.detach();
         leaf.node = Some(Node::leaf());
         Ok(leaf)

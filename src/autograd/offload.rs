@@ -101,7 +101,9 @@ pub fn offload<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
     let mut own = parcel.lock();
     if !own.saved.is_empty() {
         own.previous = LATEST.replace(Arc::downgrade(&parcel));
-        own.previous.upgrade().inspect(|previous| previous.lock().leaving.clear());
+        if let Some(previous) = own.previous.upgrade() {
+            previous.lock().leaving.clear();
+        }
         own.send()?;
     }
     Ok(result)

@@ -175,7 +175,7 @@ fn converted(
     (phase, op, tensor): (Phase, &'static str, &str),
 ) -> Result<Tensor> {
     let round = round.filter(|round| !round.rounding.is_exact());
-    let narrows = dtype.size() == 2 && dtype != x.dtype();
+    let narrows = dtype.has_16_bits() && dtype != x.dtype();
     if let Some(round) = round.or(narrows.then(|| watch::stored(dtype))) {
         watch::note(phase, op, tensor, round, || Ok(x.clone()))?;
     }

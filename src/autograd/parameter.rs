@@ -144,10 +144,9 @@ impl Uses {
 
     fn note(parameter: &Parameter, version: &Version, writes: bool) {
         USES.with_borrow_mut(|uses| {
+            let Some(Self { parameters, .. }) = uses else { return };
             let first = || (parameter.clone(), (version.tensor.places(), version.frozen), false);
-            uses.iter_mut().for_each(|uses| {
-                uses.parameters.entry(parameter.id()).or_insert_with(first).2 |= writes
-            });
+            parameters.entry(parameter.id()).or_insert_with(first).2 |= writes;
         });
     }
 

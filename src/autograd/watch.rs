@@ -102,10 +102,6 @@ fn shadow<R>(position: Position, body: impl FnOnce() -> Result<R>) -> Option<R> 
     result.ok()
 }
 
-fn is_narrow(dtype: DType) -> bool {
-    dtype.size() == 2
-}
-
 /// Counts the result of an op that began at `position` in the random stream.
 pub(super) fn forward(
     op: &dyn Op,
@@ -121,7 +117,7 @@ pub(super) fn forward(
         let wide = tensors.iter().map(Tensor::widened).collect::<Result<Vec<_>>>()?;
         op.forward(&wide, &mut Forward::new(inputs))
     };
-    let before = is_narrow(output.dtype()).then(|| shadow(position, again)).flatten();
+    let before = output.dtype().has_16_bits().then(|| shadow(position, again)).flatten();
     let before = || Ok(before.unwrap_or_else(|| output.clone()));
     note(Phase::Forward, op.name(), "output", stored(output.dtype()), before)
 }
@@ -150,7 +146,7 @@ pub(super) fn backward(op: &dyn Op, grad: &Tensor, context: &Backward) -> Result
     };
     let count = context.inputs.len();
     let wanted: Vec<_> =
-        (0..count).map(|i| counted(i).is_some_and(|x| is_narrow(x.dtype()))).collect();
+        (0..count).map(|i| counted(i).is_some_and(|x| x.dtype().has_16_bits())).collect();
     let again = || {
         let widened = |x: Option<&Tensor>| x.map(Tensor::widened).transpose();
         let saved =

@@ -46,6 +46,20 @@ type Moving<B, Stage> = Result<(B, Vec<Option<Stage>>)>;
 
 type Worker<B> = (Receiver<Moving<B, Parked>>, JoinHandle<()>);
 
+/// Pins a batch's tensors that go from the CPU to a GPU, and moves the others to `device`.
+fn stage<B: Batch>(batch: Result<B>, device: Device) -> Moving<B, Parked> {
+    let one = |x: &mut Tensor| {
+        if x.device() == Device::Cpu && device != Device::Cpu {
+            return Parked::bound_for(x, device).map(Some);
+        }
+        *x = x.to_device(device)?;
+        Ok(None)
+    };
+    let mut batch = batch?;
+    let parked = batch.tensors().into_iter().map(one).collect::<Result<_>>()?;
+    Ok((batch, parked))
+}
+
 /// An iterator over a loader's batches, on a device. Each thread keeps up to two ready. For a GPU it
 /// puts them in pinned memory, from which the next is copied while the present step runs.
 ///
@@ -94,12 +108,8 @@ impl<B: Batch> Prefetch<B> {
         );
         let (load, position) = (Arc::new(load), Position::current());
         let share = |first| {
-            let load = load.clone();
-            numbers
-                .clone()
-                .skip(first)
-                .step_by(threads)
-                .map(move |number| position.branch(number).replay(|| load(number)))
+            let (load, own) = (load.clone(), numbers.clone().skip(first).step_by(threads));
+            own.map(move |number| position.branch(number).replay(|| load(number)))
         };
         Self::of((0..threads).map(share), device)
     }
@@ -108,35 +118,17 @@ impl<B: Batch> Prefetch<B> {
         loaders: impl IntoIterator<Item: Iterator<Item = Result<B>> + Send + 'static>,
         device: Device,
     ) -> Result<Self> {
-        let stage = move |mut batch: B| {
-            let one = |x: &mut Tensor| match x.device() {
-                Device::Cpu if device != Device::Cpu => Parked::bound_for(x, device).map(Some),
-                _ => x.to_device(device).map(|moved| *x = moved).map(|()| None),
-            };
-            batch
-                .tensors()
-                .into_iter()
-                .map(one)
-                .collect::<Result<_>>()
-                .map(|parked| (batch, parked))
-        };
         let position = Position::current().branch(u64::MAX);
         let start = |mut loader: _| {
             let (sender, receiver) = sync_channel(1);
-            let send = move |batch: Result<B>| sender.send(batch.and_then(stage)).ok();
+            let send = move |batch: Result<B>| sender.send(stage(batch, device)).ok();
             let work = move || _ = position.replay(|| Iterator::try_for_each(&mut loader, send));
             let thread = std::thread::Builder::new().name("halfstep-data".into()).spawn(work);
-            Ok((
-                receiver,
-                thread.map_err(|error| Error::op("prefetch", format!("no thread: {error}")))?,
-            ))
+            let refused = |error| Error::op("prefetch", format!("no thread: {error}"));
+            Ok((receiver, thread.map_err(refused)?))
         };
-        Ok(Self {
-            workers: loaders.into_iter().map(start).collect::<Result<_>>()?,
-            turn: 0,
-            device,
-            ahead: None,
-        })
+        let workers = loaders.into_iter().map(start).collect::<Result<_>>()?;
+        Ok(Self { workers, turn: 0, device, ahead: None })
     }
 
     /// Takes the next batch from its thread, and starts its copies. A loader's panic is raised here.
@@ -165,10 +157,9 @@ impl<B: Batch> Iterator for Prefetch<B> {
             }
             Some(moving.and_then(|(mut batch, copies)| {
                 for (x, copy) in batch.tensors().into_iter().zip(copies) {
-                    copy.map(InFlight::land)
-                        .transpose()?
-                        .into_iter()
-                        .for_each(|landed| *x = landed);
+                    if let Some(copy) = copy {
+                        *x = copy.land()?;
+                    }
                 }
                 Ok(batch)
             }))

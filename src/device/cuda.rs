@@ -56,8 +56,11 @@ impl Grid {
 
 /// The version of the nvcc that compiled this build's CUDA kernels, or why it has none.
 pub fn nvcc_version() -> Result<(u32, u32)> {
-    built::NVCC
-        .map_err(|why| Error::CudaUnavailable(format!("this build has no CUDA kernels ({why})")))
+    nvcc().map_err(Error::CudaUnavailable)
+}
+
+fn nvcc() -> Result<(u32, u32), String> {
+    built::NVCC.map_err(|why| format!("this build has no CUDA kernels ({why})"))
 }
 
 static LOCAL_RANK: AtomicUsize = AtomicUsize::new(0);
@@ -126,6 +129,11 @@ pub(super) fn failed(doing: &str) -> impl Fn(DriverError) -> Error {
     move |error| Error::Cuda(format!("{doing}: {}", explain(error)))
 }
 
+/// One that does not wait for the default stream.
+pub(super) fn new_stream() -> Result<sys::CUstream, DriverError> {
+    driver::stream::create(driver::stream::StreamKind::NonBlocking)
+}
+
 impl Gpu {
     pub(super) fn get(ordinal: usize) -> Result<&'static Self> {
         static OPEN: Mutex<BTreeMap<usize, &'static Gpu>> = Mutex::new(BTreeMap::new());
@@ -139,12 +147,10 @@ impl Gpu {
 
     fn open(ordinal: usize) -> Result<Self, String> {
         // SAFETY: this only tries to load the driver's library. Without it, every other call panics.
-        let has_driver = unsafe { sys::is_culib_present() };
-        let nvcc = match (has_driver, built::NVCC) {
-            (true, Ok(version)) => version,
-            (true, Err(why)) => return Err(format!("this build has no CUDA kernels ({why})")),
-            (false, _) => return Err("no NVIDIA driver was found (libcuda does not load)".into()),
-        };
+        if !unsafe { sys::is_culib_present() } {
+            return Err("no NVIDIA driver was found (libcuda does not load)".into());
+        }
+        let nvcc = nvcc()?;
         driver::init().map_err(explain)?;
         let mut version = 0;
         // SAFETY: the pointer is to a live integer.
@@ -170,8 +176,8 @@ impl Gpu {
         let minor = ask(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
         if (major, minor) < TURING {
             return Err(format!(
-                "{name} has compute capability {major}.{minor}; the oldest supported is 7.5 (Turing), \
-                 as in a T4 or an RTX 20"
+                "{name} has compute capability {major}.{minor}; the oldest supported is \
+                 7.5 (Turing), as in a T4 or an RTX 20"
             ));
         }
         // Machine code runs on any driver of its major version, but cards after Ampere and Ada compile PTX,
@@ -188,10 +194,8 @@ impl Gpu {
             device,
             context,
             // Our own stream, since the default one cannot be captured into a graph.
-            stream: driver::stream::create(driver::stream::StreamKind::NonBlocking)
-                .map_err(explain)?,
-            copy_stream: driver::stream::create(driver::stream::StreamKind::NonBlocking)
-                .map_err(explain)?,
+            stream: new_stream().map_err(explain)?,
+            copy_stream: new_stream().map_err(explain)?,
             pinned: Mutex::default(),
             modules: Mutex::default(),
             hopper: Hopper::new((major, minor))?,
@@ -211,7 +215,8 @@ impl Gpu {
         if self.is_turing && [Format::BF16, Format::TF32].contains(&format) {
             let name = self.description.split(',').next().unwrap_or_default();
             return Err(Error::Setting(format!(
-                "{name} cannot multiply in {format}, which takes an Ampere GPU or newer; use fp16 or fp32"
+                "{name} cannot multiply in {format}, which takes an Ampere GPU or newer; \
+                 use fp16 or fp32"
             )));
         }
         Ok(())

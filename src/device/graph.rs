@@ -10,7 +10,7 @@ use std::ffi::c_void;
 
 use cudarc::driver::{DriverError, result as driver, sys};
 
-use super::cuda::failed;
+use super::cuda::{failed, new_stream};
 use super::{Buffer, Gpu, Grid};
 use crate::{Result, scoped};
 
@@ -195,7 +195,7 @@ impl Grid {
 /// # Safety
 /// As for [`Call::issue`].
 unsafe fn capture(calls: &[Call]) -> Result<sys::CUgraphExec, DriverError> {
-    let stream = driver::stream::create(driver::stream::StreamKind::NonBlocking)?;
+    let stream = new_stream()?;
     let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
     // SAFETY: the caller's promise; the stream and the graph are made and destroyed here.
     unsafe {

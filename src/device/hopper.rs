@@ -9,6 +9,7 @@ use cudarc::driver::sys;
 use parking_lot::Mutex;
 
 use super::Gpu;
+use super::threads::on_own_thread;
 use crate::{Error, Result, scoped};
 
 thread_local!(static PORTABLE: RefCell<bool> = const { RefCell::new(false) });
@@ -92,8 +93,7 @@ impl Gpu {
         }
         // An earlier fault must not be laid on the trial.
         self.synchronize()?;
-        let outcome = std::thread::scope(|scope| scope.spawn(agrees).join());
-        let why = match outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic)) {
+        let why = match on_own_thread(agrees) {
             Ok(true) => return Ok(proven.insert(name.into())),
             Ok(false) => "its result differs from the portable kernel's".into(),
             // A trap spoils the whole context, while a refusal leaves it as it was.

@@ -3,7 +3,7 @@
 use cudarc::driver::sys::{self, CUresult};
 use cudarc::driver::{DriverError, result as driver};
 
-use super::cuda::failed;
+use super::cuda::{failed, new_stream};
 use super::{Gpu, Pinned};
 use crate::Result;
 
@@ -13,8 +13,7 @@ pub(crate) struct Lane(&'static Gpu, sys::CUstream);
 impl Lane {
     pub fn new(gpu: &'static Gpu) -> Result<Self> {
         gpu.bind()?;
-        let stream = driver::stream::create(driver::stream::StreamKind::NonBlocking);
-        Ok(Self(gpu, stream.map_err(failed("to make a stream"))?))
+        Ok(Self(gpu, new_stream().map_err(failed("to make a stream"))?))
     }
 
     /// With its context made current.

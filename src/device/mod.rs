@@ -16,14 +16,14 @@ mod threads;
 use std::fmt;
 use std::str::FromStr;
 
-pub(crate) use clock::Stamp;
+pub(crate) use clock::{Fence, Stamp};
 pub(crate) use cuda::{Arg, Gpu, index, set_local_rank};
 pub use cuda::{Grid, nvcc_version};
 pub(crate) use graph::{Graph, Obstacle, is_recording};
 pub(crate) use hopper::TensorMap;
 pub use hopper::with_portable_kernels;
 pub(crate) use lane::Lane;
-pub(crate) use pinned::{Fence, Pinned};
+pub(crate) use pinned::Pinned;
 pub use pool::Memory;
 pub(crate) use pool::{Buffer, Pool, dry_run, is_dry};
 pub(crate) use scratch::scratch;

@@ -10,61 +10,8 @@ use cudarc::driver::{result as driver, sys};
 use super::cuda::failed;
 use super::graph::recording;
 use super::pool::block_size;
-use super::{Gpu, is_dry};
+use super::{Fence, Gpu, is_dry};
 use crate::{Error, Result};
-
-/// A place in a stream.
-pub(crate) struct Fence(&'static Gpu, sys::CUevent);
-
-// SAFETY: the driver's events may be used from any thread that has bound their context.
-unsafe impl Send for Fence {}
-// SAFETY: as above.
-unsafe impl Sync for Fence {}
-
-impl Fence {
-    fn after(gpu: &'static Gpu, stream: sys::CUstream) -> Result<Self> {
-        gpu.bind()?;
-        let event = driver::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING);
-        let fence = Self(gpu, event.map_err(failed("to make an event"))?);
-        // SAFETY: the event was just made, and streams are never destroyed.
-        unsafe { driver::event::record(fence.1, stream) }.map_err(failed("to record an event"))?;
-        Ok(fence)
-    }
-
-    /// After the kernels that have been queued so far.
-    pub fn after_kernels(gpu: &'static Gpu) -> Result<Self> {
-        Self::after(gpu, gpu.stream)
-    }
-
-    /// Holds the host until the stream has got there.
-    pub fn wait(&self) -> Result<()> {
-        self.0.bind()?;
-        // SAFETY: the event lives until this is dropped.
-        unsafe { driver::event::synchronize(self.1) }.map_err(failed("in queued work"))
-    }
-
-    fn precede(&self, stream: sys::CUstream) -> Result<()> {
-        self.0.bind()?;
-        let plain = sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT;
-        // SAFETY: the event lives until this is dropped, and streams are never destroyed.
-        unsafe { driver::stream::wait_event(stream, self.1, plain) }
-            .map_err(failed("to order its streams"))
-    }
-
-    /// Puts the kernels that are queued from now on behind it.
-    pub fn precede_kernels(&self) -> Result<()> {
-        self.precede(self.0.stream)
-    }
-}
-
-impl Drop for Fence {
-    fn drop(&mut self) {
-        if self.0.bind().is_ok() {
-            // SAFETY: the event is this fence's own. The driver frees it once it has passed.
-            _ = unsafe { driver::event::destroy(self.1) };
-        }
-    }
-}
 
 /// Pinning is slow, so blocks are kept for the life of the process.
 #[derive(Default)]

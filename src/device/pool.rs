@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 
 use super::Device;
 use super::graph::recording;
+use super::threads::on_own_thread;
 use crate::{Error, Result};
 
 pub(super) static HOST: LazyLock<Pool> = LazyLock::new(|| Pool::new(Device::Cpu, usize::MAX));
@@ -51,6 +52,15 @@ impl Memory {
     pub fn activations(&self) -> usize {
         self.live.saturating_sub(self.weights + self.gradients + self.optimizer)
     }
+
+    /// What an allocation that failed says of these counts.
+    fn breakdown(&self) -> String {
+        if self.limit == usize::MAX {
+            return self.to_string();
+        }
+        let [reserved, limit] = [self.reserved, self.limit].map(|bytes| ByteSize(bytes as u64));
+        format!("{self}; in whole blocks that is {reserved}, and the limit is {limit}")
+    }
 }
 
 /// Such as `9.0 MiB: 1.0 MiB of weights, …`.
@@ -61,14 +71,15 @@ impl fmt::Display for Memory {
                 .map(|bytes| ByteSize(bytes as u64));
         write!(
             f,
-            "{live}: {weights} of weights, {gradients} of gradients, {optimizer} of optimizer state and {activations} of activations"
+            "{live}: {weights} of weights, {gradients} of gradients, {optimizer} of optimizer \
+             state and {activations} of activations"
         )
     }
 }
 
 thread_local! {
-/// In a dry run: the pools that stand in for the CPU's and for the device's.
-static DRY: Cell<Option<[&'static Pool; 2]>> = const { Cell::new(None) };
+    /// In a dry run: the pools that stand in for the CPU's and for the device's.
+    static DRY: Cell<Option<[&'static Pool; 2]>> = const { Cell::new(None) };
 }
 
 /// Whether this thread only counts bytes, and runs no kernel.
@@ -86,12 +97,10 @@ pub(crate) fn dry_run(device: Device, work: impl FnOnce() -> Result<()> + Send) 
     let pools = [Device::Cpu, device].map(|device| {
         &*Box::leak(Box::new(Pool { is_dry: true, ..Pool::new(device, usize::MAX) }))
     });
-    let run = || {
+    on_own_thread(|| {
         DRY.set(Some(pools));
         work()
-    };
-    std::thread::scope(|scope| scope.spawn(run).join())
-        .unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+    })?;
     let state = pools[usize::from(device != Device::Cpu)].state.lock();
     Ok(Memory { peak: state.memory.peak, limit: device.memory()?.limit, ..state.fullest })
 }
@@ -147,17 +156,9 @@ impl Pool {
     pub(super) fn new(device: Device, limit: usize) -> Self {
         let bypassed = std::env::var("HALFSTEP_POOL").is_ok_and(|mode| mode == "strict");
         let memory = Memory { limit, ..Memory::default() };
-        Self {
-            device,
-            is_dry: false,
-            state: Mutex::new(State {
-                cache: HashMap::new(),
-                memory,
-                bypassed,
-                recent_peak: 0,
-                fullest: memory,
-            }),
-        }
+        let state =
+            State { cache: HashMap::new(), memory, bypassed, recent_peak: 0, fullest: memory };
+        Self { device, is_dry: false, state: Mutex::new(state) }
     }
 
     pub fn device(&self) -> Device {
@@ -226,15 +227,7 @@ impl Pool {
             device: self.device.to_string(),
             requested: bytes,
             live: memory.live,
-            breakdown: match memory.limit {
-                usize::MAX => memory.to_string(),
-                limit => {
-                    let [reserved, limit] = [memory.reserved, limit].map(|x| ByteSize(x as u64));
-                    format!(
-                        "{memory}; in whole blocks that is {reserved}, and the limit is {limit}"
-                    )
-                }
-            },
+            breakdown: memory.breakdown(),
         })?;
         memory.live += bytes;
         memory.peak = memory.peak.max(memory.live);

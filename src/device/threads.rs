@@ -91,6 +91,11 @@ fn serve(member: usize) {
     }
 }
 
+/// Runs `body` on a new thread, which has none of this one's scopes, and waits for it.
+pub(super) fn on_own_thread<R: Send>(body: impl FnOnce() -> R + Send) -> R {
+    thread::scope(|scope| scope.spawn(body).join()).unwrap_or_else(|panic| resume_unwind(panic))
+}
+
 /// Runs `task(0)` to `task(count - 1)`, each once, on all threads. While the workers have another
 /// job, as in a nested call, the caller runs them alone.
 pub(crate) fn parallel(count: usize, task: impl Fn(usize) + Sync) {

@@ -200,7 +200,7 @@ fn of_update(
     rounding: Rounding,
     Change { before, intended, achieved }: &Change,
 ) -> Result<Reading> {
-    let nearest = Round::new(Rounding { stochastic: false, ..rounding });
+    let nearest = Round::nearest(rounding);
     let weights = nearest.census(&(before + intended)?)?;
     let mut census = stored(DType::F32).census(intended)?;
     let traces = (achieved.ne(0)? * intended.ne(0)?)?.sum(..)?.item()? as u64;

@@ -84,12 +84,8 @@ impl Conv2d {
 
 impl Layer for Conv2d {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        ops::conv2d(
-            x,
-            &self.weight.value(),
-            self.bias.as_ref().map(Parameter::value).as_ref(),
-            self.window,
-        )
+        let (weight, bias) = (self.weight.value(), self.bias.as_ref().map(Parameter::value));
+        ops::conv2d(x, &weight, bias.as_ref(), self.window)
     }
 }
 

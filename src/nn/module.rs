@@ -29,10 +29,8 @@ pub trait Module {
     /// none.
     fn parameters_at(&self, path: &str) -> Result<Vec<Parameter>> {
         let below = |own: &str| {
-            path.is_empty()
-                || own
-                    .strip_prefix(path)
-                    .is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+            let rest = own.strip_prefix(path);
+            path.is_empty() || rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
         };
         chosen(self, below, &format!("is at the path {path:?}"))
     }
@@ -102,13 +100,9 @@ pub struct Unmatched {
 pub(crate) fn all_of(module: &(impl Module + ?Sized)) -> Result<Vec<(String, Parameter)>> {
     let all: Vec<_> = distinct(found(module)).map(|found| (found.path, found.parameter)).collect();
     let mut paths = HashSet::new();
-    let twice = all.iter().map(|(path, _)| path).find(|&path| !paths.insert(path));
-    require!(
-        twice.is_none(),
-        "module",
-        "two parameters have the path {:?}",
-        twice.map_or("", |path| path)
-    );
+    for (path, _) in &all {
+        require!(paths.insert(path), "module", "two parameters have the path {path:?}");
+    }
     Ok(all)
 }
 
@@ -144,10 +138,8 @@ fn load(module: &(impl Module + ?Sized), file: &Path, strict: bool) -> Result<Un
         if let Some((twin, _)) = read.iter().find(|(_, other)| other.id() == parameter.id())
             && twin.to_bytes()? != value.to_bytes()?
         {
-            return Err(Error::file(
-                file,
-                format!("{path} differs from the tensor that it is tied to"),
-            ));
+            let reason = format!("{path} differs from the tensor that it is tied to");
+            return Err(Error::file(file, reason));
         }
         read.push((value, found.parameter));
     }
@@ -156,10 +148,8 @@ fn load(module: &(impl Module + ?Sized), file: &Path, strict: bool) -> Result<Un
     let unmatched = Unmatched { missing, unused: weights.left.into_keys().collect() };
     if strict && unmatched != Unmatched::default() {
         let Unmatched { missing, unused } = unmatched;
-        return Err(Error::file(
-            file,
-            format!("missing tensors: {missing:?}; unused tensors: {unused:?}"),
-        ));
+        let reason = format!("missing tensors: {missing:?}; unused tensors: {unused:?}");
+        return Err(Error::file(file, reason));
     }
     read.iter().try_for_each(|(value, parameter)| parameter.set(value)).map(|()| unmatched)
 }
@@ -198,11 +188,8 @@ impl Visitor {
     }
 
     fn leaf(&mut self, parameter: &Parameter, is_buffer: bool) {
-        self.found.push(Found {
-            path: self.path.join("."),
-            parameter: parameter.clone(),
-            is_buffer,
-        });
+        let path = self.path.join(".");
+        self.found.push(Found { path, parameter: parameter.clone(), is_buffer });
     }
 }
 

@@ -61,10 +61,8 @@ impl Weights {
                 let name = name.strip_prefix(prefix).unwrap_or(&name);
                 if weights.left.insert(name.into(), (weights.shards.len(), info.clone())).is_some()
                 {
-                    return Err(Error::file(
-                        &shard.path,
-                        format!("the tensor {name} appears twice"),
-                    ));
+                    let reason = format!("the tensor {name} appears twice");
+                    return Err(Error::file(&shard.path, reason));
                 }
             }
             weights.shards.push(shard);
@@ -77,10 +75,8 @@ impl Weights {
         let tensor = self.take_any(name, shape, dtype)?;
         let ends = || Ok::<_, Error>([tensor.min(..)?.item()?, tensor.max(..)?.item()?]);
         if dtype.is_float() && !tensor.is_empty() && !ends()?.iter().all(|x| x.is_finite()) {
-            return Err(Error::file(
-                &self.source,
-                format!("the tensor {name} holds a value that is not finite in {dtype}"),
-            ));
+            let reason = format!("the tensor {name} holds a value that is not finite in {dtype}");
+            return Err(Error::file(&self.source, reason));
         }
         Ok(tensor)
     }
@@ -93,10 +89,8 @@ impl Weights {
             let [first, second] =
                 [name, other].map(|name| self.take(name, &twin.1.shape, DType::F32));
             if first?.ne(second?)?.max(..)?.item()? != 0.0 {
-                return Err(Error::file(
-                    &self.source,
-                    format!("tie_word_embeddings is true, but {name} and {other} differ"),
-                ));
+                let reason = format!("tie_word_embeddings is true, but {name} and {other} differ");
+                return Err(Error::file(&self.source, reason));
             }
         }
         self.left.remove(other);

@@ -46,9 +46,8 @@ impl Tensor {
         for i in others() {
             let mut shape = Dims::from_elem(1, self.rank());
             shape[i] = ids.shape()[i];
-            places = (places
-                + (Self::arange(0..shape[i] as i64, self.device())?.reshape(&shape)?
-                    * stride(i)?)?)?;
+            let indices = Self::arange(0..shape[i] as i64, self.device())?.reshape(&shape)?;
+            places = (places + (indices * stride(i)?)?)?;
         }
         rows(NAME, &self.reshape(&[self.len(), 1])?, &places)?.reshape(ids.shape())
     }

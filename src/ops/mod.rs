@@ -44,6 +44,7 @@ pub use window::{Window, conv2d};
 
 use crate::autograd::{self, Backward, Forward, Gradients, Input, Mode, Op};
 use crate::error::require;
+use crate::shape::Dims;
 use crate::{Result, Tensor};
 
 const CAST_ONE: &str = "cast with to_dtype, or use autocast, which casts all floats but f64";
@@ -84,9 +85,8 @@ fn axis(op: &'static str, x: &Tensor, axis: isize) -> Result<usize> {
 }
 
 /// The places of axes that must all differ.
-fn axes(op: &'static str, x: &Tensor, given: &[isize]) -> Result<crate::shape::Dims> {
-    let places: crate::shape::Dims =
-        given.iter().map(|&a| axis(op, x, a)).collect::<Result<_>>()?;
+fn axes(op: &'static str, x: &Tensor, given: &[isize]) -> Result<Dims> {
+    let places: Dims = given.iter().map(|&a| axis(op, x, a)).collect::<Result<_>>()?;
     let repeats = (0..places.len()).any(|i| places[..i].contains(&places[i]));
     require!(!repeats, op, "the axes {given:?} name an axis of {x:?} twice");
     Ok(places)

@@ -204,11 +204,9 @@ impl Op for (&'static Binary, Sides) {
         let needed = [0, 1]
             .map(|side| sides.input(side).map(|_| (0..2).any(|of| tracked[of] && reads(of, side))));
         if needed.contains(&Some(true)) {
-            needed
-                .into_iter()
-                .flatten()
-                .zip(inputs)
-                .for_each(|(needed, x)| context.save_if(needed, x));
+            for (needed, x) in needed.into_iter().flatten().zip(inputs) {
+                context.save_if(needed, x);
+            }
         }
         let side = |side| sides.get(side, |input| Ok(&inputs[input]));
         binary.value.to(sides.dtype, [side(0)?, side(1)?])

@@ -124,7 +124,7 @@ impl Tensor {
     pub fn to_dtype(&self, dtype: DType) -> Result<Self> {
         let mode = crate::autograd::Mode::current();
         let dtype =
-            if mode.exact && !mode.inside && dtype.size() == 2 { DType::F32 } else { dtype };
+            if mode.exact && !mode.inside && dtype.has_16_bits() { DType::F32 } else { dtype };
         if dtype == self.dtype() {
             return Ok(self.clone());
         }

@@ -54,7 +54,7 @@ impl Slot {
         }
         let rounding = recipe.weights.rounding().unwrap_or(Format::FP32.into());
         if rounding.dtype() == DType::F32 && !rounding.is_exact() {
-            let nearest = Round::new(Rounding { stochastic: false, ..rounding });
+            let nearest = Round::nearest(rounding);
             self.parameter.set(&nearest.apply(&self.parameter.stored(), DType::F32)?)?;
         }
         self.parameter.store_as(rounding.dtype()).map(|()| self.recipe.set(Some(recipe)))
@@ -172,7 +172,7 @@ impl Slot {
         self.parameter.set(&stored)?;
         let mut achieved = (&stored - &before)?;
         if let Some(carry) = &mut self.carry {
-            let nearest = Round::new(Rounding { stochastic: false, ..rounding });
+            let nearest = Round::nearest(rounding);
             let left = nearest.apply(&(owed - stored)?, carry.dtype())?.with_role(Role::Optimizer);
             achieved = ((achieved + &left)? - &*carry)?;
             *carry = left;

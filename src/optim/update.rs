@@ -14,7 +14,7 @@ use crate::autograd::Mode;
 use crate::error::require;
 use crate::tensor::Role;
 use crate::tensor::round::Round;
-use crate::{DType, Error, Format, LossScale, Phase, Result, Rounding, Tensor, ranks};
+use crate::{DType, Error, Format, LossScale, Phase, Result, Tensor, ranks};
 
 /// A step whose kernels have been queued.
 pub(super) struct Queued {
@@ -226,7 +226,7 @@ impl Optimizer {
             None => totals(part.chunks.clone()),
         };
         let [rounding, of_moments] = slot.roundings();
-        let nearest = Round::new(Rounding { stochastic: false, ..of_moments });
+        let nearest = Round::nearest(of_moments);
         let rows = moments.iter().flat_map(|all| (0..all.shape()[0]).map(|i| all.narrow(0, i, 1)));
         let moments = rows.map(|row| nearest.census(&row?)).collect::<Result<_>>()?;
         let (parameter, gradient) = (slot.parameter.clone(), part.gradient.clone());

@@ -17,6 +17,6 @@ impl Tensor {
 
     /// How many elements a thread takes at a time, where a kernel has a choice.
     pub(crate) fn pack(&self) -> usize {
-        if self.dtype().size() == 2 { 8 } else { 4 }
+        if self.dtype().has_16_bits() { 8 } else { 4 }
     }
 }

@@ -195,15 +195,10 @@ impl<'a> Host<'a> {
     /// As [`Host::read`], for elements that are `stride` apart.
     pub fn gather<C: Number>(self, at: usize, stride: usize, into: &mut [C]) {
         for (i, part) in into.chunks_mut(STAGED).enumerate() {
+            let from = (self, at + i * STAGED * stride, stride);
             self.staged(|stage| {
                 // SAFETY: the stage is this call's own.
-                unsafe {
-                    copy_strided(
-                        (self, at + i * STAGED * stride, stride),
-                        (stage, 0, 1),
-                        part.len(),
-                    )
-                };
+                unsafe { copy_strided(from, (stage, 0, 1), part.len()) };
                 stage.read(0, part);
             });
         }

@@ -116,7 +116,7 @@ impl Tensor {
 
     /// A tensor with arbitrary contents, for a [kernel](crate::custom::CudaCode::launch) to fill.
     pub fn empty(shape: &[usize], dtype: DType, device: Device) -> Result<Self> {
-        let widened = dtype.size() == 2 && WIDENING.with_borrow(|widening| *widening);
+        let widened = dtype.has_16_bits() && WIDENING.with_borrow(|widening| *widening);
         Self::allocate(shape, if widened { DType::F32 } else { dtype }, device)
     }
 
@@ -168,8 +168,10 @@ impl Tensor {
 
     /// These values in FP32 if they have 16 bits, with the same strides.
     pub(crate) fn widened(&self) -> Result<Self> {
-        if self.dtype().size() != 2 || self.is_empty() {
-            return self.cast(if self.dtype().size() == 2 { DType::F32 } else { self.dtype() });
+        if !self.dtype().has_16_bits() {
+            return Ok(self.detach());
+        } else if self.is_empty() {
+            return self.cast(DType::F32);
         }
         let layout = Layout { offset: 0, ..self.layout.clone() };
         let (mut distinct, mut span) = (layout.clone(), 1);

@@ -36,20 +36,16 @@ impl Drop for InFlight {
 
 /// Fails on the CPU.
 pub(crate) fn require_gpu(device: Device) -> Result<&'static crate::device::Gpu> {
-    let why = "offloading moves a GPU's tensors to the host, so on the CPU there is nothing to offload; recompute instead";
+    let why = "offloading moves a GPU's tensors to the host, so on the CPU there is nothing \
+               to offload; recompute instead";
     device.gpu()?.ok_or_else(|| Error::Setting(why.into()))
 }
 
 impl Parked {
     fn like(x: &Tensor, device: Device) -> Result<Self> {
         let host = Pinned::new(require_gpu(device)?, x.len() * x.dtype().size())?;
-        Ok(Self {
-            host,
-            shape: x.shape().into(),
-            dtype: x.dtype(),
-            device,
-            bounds: *x.storage.bounds.lock(),
-        })
+        let bounds = *x.storage.bounds.lock();
+        Ok(Self { host, shape: x.shape().into(), dtype: x.dtype(), device, bounds })
     }
 
     /// Starts to copy a GPU's tensor out.

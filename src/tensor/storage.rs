@@ -141,7 +141,9 @@ impl Tensor {
             return Ok(None);
         };
         let kept = storage.copy.get_mut();
-        kept.take_if(|copy| copy.dtype().size() != 2 || Arc::get_mut(&mut copy.storage).is_none());
+        kept.take_if(|copy| {
+            !copy.dtype().has_16_bits() || Arc::get_mut(&mut copy.storage).is_none()
+        });
         // Casts of the copy are not rewritten.
         kept.iter().for_each(|copy| *copy.storage.copy.lock() = None);
         Ok(kept.clone())

@@ -48,6 +48,12 @@ impl<'a, C: Real> Head<'a, C> {
         });
     }
 
+    /// The room for a matrix with a row per key, for one with a row per query of a strip, and for
+    /// a strip's scores.
+    fn lengths(&self) -> [usize; 3] {
+        [padded(self.keys) * self.stride, padded(STRIP) * self.stride, padded(self.keys) * STRIP]
+    }
+
     /// Where row `i` of this head starts in `x`.
     fn at(&self, x: &Tensor, i: usize) -> usize {
         let (heads, strides) = (self.p.q.shape()[1], x.strides());
@@ -96,13 +102,8 @@ impl<'a, C: Real> Head<'a, C> {
         scores: &mut [C],
     ) {
         let (a, b) = (self.tile.rows_of(of_keys, self.stride), self.tile.right(transposed, STRIP));
-        self.tile.product(
-            [keys, queries.next_multiple_of(LANES), self.size],
-            a,
-            b,
-            (scores, STRIP),
-            false,
-        );
+        let shape = [keys, queries.next_multiple_of(LANES), self.size];
+        self.tile.product(shape, a, b, (scores, STRIP), false);
     }
 
     /// `into` = `weights`ᵀ·`of_keys`.
@@ -247,8 +248,7 @@ impl<'a, C: Real> Group<'a, C> {
 
 pub(super) fn forward<C: Real>(p: &Problem) {
     Head::<C>::each(p, |h| {
-        let (per_key, per_query) = (padded(h.keys) * h.stride, padded(STRIP) * h.stride);
-        let scores = padded(h.keys) * STRIP;
+        let [per_key, per_query, scores] = h.lengths();
         let lengths = [per_key, per_key, per_query, per_query, scores, scores];
         scratch(lengths, |[k, v, rows, transposed, weights, kept]| {
             h.load(p.k, 0..h.keys, k);
@@ -281,8 +281,7 @@ pub(super) fn forward<C: Real>(p: &Problem) {
 pub(super) fn backward<C: Real>(p: &Problem, g: &Gradients) {
     Head::<C>::each(p, |h| {
         let lse = p.lse.host().slice::<C>(h.number * h.queries, h.queries);
-        let (per_key, per_query) = (padded(h.keys) * h.stride, padded(STRIP) * h.stride);
-        let scores = padded(h.keys) * STRIP;
+        let [per_key, per_query, scores] = h.lengths();
         let lengths = [
             per_key, per_key, per_key, per_key, per_query, per_query, per_query, scores, scores,
             scores,

@@ -101,12 +101,8 @@ impl Pass {
             (if self == Self::Dkv { p.k.shape()[2] } else { queries }, width(head_size));
         let blocks = batch * heads * length.div_ceil(8192 / width) * head_size.div_ceil(width);
         let name = format!("{file}_{self:?}_{}_{width}", p.q.dtype()).to_lowercase();
-        gpu.launch(
-            file,
-            &name,
-            Grid { blocks: [blocks, 1, 1], threads: 128, shared_bytes },
-            arguments,
-        )
+        let grid = Grid { blocks: [blocks, 1, 1], threads: 128, shared_bytes };
+        gpu.launch(file, &name, grid, arguments)
     }
 
     fn run(
@@ -155,7 +151,6 @@ pub(super) fn backward_on(gpu: &Gpu, p: &Problem, g: &Gradients, hopper: bool) -
     let blocks = [batch * heads * queries.div_ceil(32), 1, 1];
     let grid = Grid { blocks, threads: 256, shared_bytes: 0 };
     gpu.launch("attention_delta", &format!("attention_delta_{}", p.q.dtype()), grid, &arguments)?;
-    [Pass::Dq, Pass::Dkv]
-        .iter()
-        .try_for_each(|pass| pass.run(gpu, (p, Some(g.out)), &arguments, hopper))
+    Pass::Dq.run(gpu, (p, Some(g.out)), &arguments, hopper)?;
+    Pass::Dkv.run(gpu, (p, Some(g.out)), &arguments, hopper)
 }

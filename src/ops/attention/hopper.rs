@@ -6,18 +6,14 @@ use crate::device::{Arg, Gpu, TensorMap};
 use crate::{DType, Result, Tensor};
 
 fn map(gpu: &Gpu, x: &Tensor) -> Option<TensorMap> {
-    TensorMap::new(
-        gpu,
-        32,
-        x.address(),
-        [3, 2, 1, 0].map(|axis| (x.shape()[axis], x.strides()[axis])),
-    )
+    let axes = [3, 2, 1, 0].map(|axis| (x.shape()[axis], x.strides()[axis]));
+    TensorMap::new(gpu, 32, x.address(), axes)
 }
 
 /// Whether `p` is for Hopper's kernels, as far as its dtype and head size say.
 pub(super) fn takes(gpu: &Gpu, p: &Problem) -> Result<bool> {
     let (dtype, size) = (p.q.dtype(), p.q.shape()[3]);
-    if !gpu.is_hopper() || dtype.size() != 2 || size > 128 {
+    if !gpu.is_hopper() || !dtype.has_16_bits() || size > 128 {
         return Ok(false);
     }
     let width = cuda::width(size);

@@ -67,16 +67,14 @@ impl Attention {
     /// neighbouring query heads.
     pub fn apply(&self, q: &Tensor, k: &Tensor, v: &Tensor) -> Result<Tensor> {
         let same = |axis: usize| q.shape()[axis] == k.shape()[axis];
-        require!(
-            q.rank() == 4
-                && k.rank() == 4
-                && k.shape() == v.shape()
-                && same(0)
-                && q.shape()[1].is_multiple_of(k.shape()[1])
-                && same(3),
-            NAME,
-            "{q:?}, {k:?} and {v:?} are not queries, keys and values of [batch, heads, length, head]"
-        );
+        let fits = q.rank() == 4
+            && k.rank() == 4
+            && k.shape() == v.shape()
+            && same(0)
+            && q.shape()[1].is_multiple_of(k.shape()[1])
+            && same(3);
+        let axes = "[batch, heads, length, head]";
+        require!(fits, NAME, "{q:?}, {k:?} and {v:?} are not queries, keys and values of {axes}");
         self.run(&[q, k, v], false)
     }
 

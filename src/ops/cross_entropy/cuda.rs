@@ -37,20 +37,12 @@ fn plan(job: &Rows) -> Result<(Grid, Args)> {
 
 pub(super) fn forward(gpu: &Gpu, job: &Rows, terms: &Tensor) -> Result<()> {
     let (grid, args) = plan(job)?;
-    gpu.launch(
-        "cross_entropy",
-        &format!("cross_entropy_{}", job.logits.pack()),
-        grid,
-        &[&args, &terms.address()],
-    )
+    let name = format!("cross_entropy_{}", job.logits.pack());
+    gpu.launch("cross_entropy", &name, grid, &[&args, &terms.address()])
 }
 
 pub(super) fn backward(gpu: &Gpu, job: &Rows, share: &Tensor, out: &Tensor) -> Result<()> {
     let ((grid, args), stride) = (plan(job)?, out.strides()[0] as u64);
-    gpu.launch(
-        "cross_entropy",
-        &format!("cross_entropy_grad_{}", out.pack()),
-        grid,
-        &[&args, &share.address(), &out.array(), &stride],
-    )
+    let name = format!("cross_entropy_grad_{}", out.pack());
+    gpu.launch("cross_entropy", &name, grid, &[&args, &share.address(), &out.array(), &stride])
 }

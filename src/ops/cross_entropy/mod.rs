@@ -130,13 +130,10 @@ fn require_targets(op: &'static str, x: &Tensor, targets: &Tensor, classes: usiz
     let fits = targets.shape() == &x.shape()[..x.rank() - 1];
     require!(fits, op, "the targets {targets:?} do not fit the rows of {x:?}");
     require!(!targets.dtype().is_float(), op, "targets must be integers, not {targets:?}");
-    match targets.first_outside(i64::MIN..=classes as i64 - 1)? {
-        Some((place, id)) => Err(Error::op(
-            op,
-            format!("target {id}, at place {place}, is past the {classes} classes"),
-        )),
-        None => Ok(()),
-    }
+    let Some((place, id)) = targets.first_outside(i64::MIN..=classes as i64 - 1)? else {
+        return Ok(());
+    };
+    Err(Error::op(op, format!("target {id}, at place {place}, is past the {classes} classes")))
 }
 
 impl Op for Whole {

@@ -27,10 +27,6 @@ pub(super) fn scatter(gpu: &Gpu, grad: &Tensor, ids: &Tensor, sums: &Tensor) -> 
     let blocks = [warps.div_ceil(GRAD_WARPS), runs, 1];
     let grid = Grid { blocks, threads: GRAD_WARPS * 32, shared_bytes: 0 };
     let sizes = [index(ids.len())?, index(count)?, index(width)?, index(rows_per_warp)?];
-    gpu.launch(
-        "embedding",
-        "embedding_grad",
-        grid,
-        &[&grad.array(), &ids.address(), &sums.address(), &sizes],
-    )
+    let (grad, ids, sums) = (grad.array(), ids.address(), sums.address());
+    gpu.launch("embedding", "embedding_grad", grid, &[&grad, &ids, &sums, &sizes])
 }

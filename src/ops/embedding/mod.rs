@@ -21,12 +21,8 @@ pub fn embedding(table: &Tensor, ids: &Tensor) -> Result<Tensor> {
 /// Fails unless `ids` are integers from 0 to below `count`.
 pub(super) fn require_ids(op: &'static str, ids: &Tensor, count: usize) -> Result<()> {
     require!(!ids.dtype().is_float(), op, "the ids must be integers, not {ids:?}");
-    match ids.first_outside(0..=count as i64 - 1)? {
-        Some((place, id)) => {
-            Err(Error::op(op, format!("id {id}, at place {place}, is not among {count} entries")))
-        }
-        None => Ok(()),
-    }
+    let Some((place, id)) = ids.first_outside(0..=count as i64 - 1)? else { return Ok(()) };
+    Err(Error::op(op, format!("id {id}, at place {place}, is not among {count} entries")))
 }
 
 /// [`embedding`] for a matrix of any dtype, and ids that are known to be inside it.

@@ -25,19 +25,15 @@ fn map(gpu: &Gpu, x: &Tensor) -> Option<TensorMap> {
         Order::Rows(stride) => (columns, (rows, stride)),
         Order::Columns(stride) => (rows, (columns, stride)),
     };
-    TensorMap::new(
-        gpu,
-        64,
-        x.address(),
-        [(inner, 1), outer, (if step == 0 { 1 } else { batch }, step), (1, 0)],
-    )
+    let axes = [(inner, 1), outer, (if step == 0 { 1 } else { batch }, step), (1, 0)];
+    TensorMap::new(gpu, 64, x.address(), axes)
 }
 
 /// False, with nothing done, if this product is for the portable kernels.
 pub(super) fn product(gpu: &Gpu, p: &Product, out: &Tensor) -> Result<bool> {
     let ([batch, m, n], k) = (out.dims()?, p.a.shape()[2]);
     // Half a tile or less would be mostly padding.
-    if !gpu.is_hopper() || p.a.dtype().size() != 2 || m.min(n) <= HEIGHT / 2 {
+    if !gpu.is_hopper() || !p.a.dtype().has_16_bits() || m.min(n) <= HEIGHT / 2 {
         return Ok(false);
     }
     let width = width([batch, m, n, k], matches!(p.then, Then::Store), gpu.multiprocessors);

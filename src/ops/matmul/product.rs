@@ -120,8 +120,11 @@ impl<'a> Product<'a> {
         let (a, b) = (&operand(self.a)?, &operand(self.b)?);
         let product = Product { a, b, ..self };
         let (mut inputs, mut outputs) = (vec![a, b], vec![out]);
-        if let Then::Activate(..) = self.then { &mut outputs } else { &mut inputs }
-            .extend(self.then.tensor());
+        match self.then {
+            Then::Store => {}
+            Then::Add(x) | Then::Times(x) => inputs.push(x),
+            Then::Activate(_, slopes) => outputs.push(slopes),
+        }
         Kernel { name: "matmul", inputs: &inputs, outputs: &outputs, flops: 2 * out.len() * k }
             .launch(
                 || with_real!(out.dtype(), cpu::product(&product, out)),

@@ -107,31 +107,17 @@ fn by_rows<C: Real, V: Lanes<C>, const STORED: u8>(
                     for first in (0..own.len()).step_by(TOGETHER) {
                         let lines: [_; TOGETHER] = std::array::from_fn(|j| {
                             let i = (first + j).min(own.len() - 1);
-                            let line = host.slice::<u8>(
-                                (own.start + i) * stride,
-                                groups * group_bytes::<C>(STORED),
-                            );
+                            let bytes = groups * group_bytes::<C>(STORED);
+                            let line = host.slice::<u8>((own.start + i) * stride, bytes);
                             (line, &wide_scales[i * groups..][..groups])
                         });
                         // The next task's.
                         if let Some(scales) = scales {
                             scales.host().prefetch((own.end + first) * groups, TOGETHER * groups);
                         }
-                        let (ahead, whole) = (TOGETHER * stride + AHEAD, rows / ROWS * ROWS);
-                        for row in (0..whole).step_by(ROWS) {
-                            let (x, sums) = (
-                                (&x[row * padded..], padded),
-                                (&mut sums[row * step + first..], step),
-                            );
-                            dots::<C, V, STORED, ROWS>(x, (lines, ahead), sums);
-                        }
-                        for row in whole..rows {
-                            let (x, sums) = (
-                                (&x[row * padded..], padded),
-                                (&mut sums[row * step + first..], step),
-                            );
-                            dots::<C, V, STORED, 1>(x, (lines, ahead), sums);
-                        }
+                        let ahead = TOGETHER * stride + AHEAD;
+                        let sums = (&mut sums[first..], step);
+                        all_dots::<C, V, STORED>(rows, (x, padded), (lines, ahead), sums);
                     }
                 },
             );
@@ -147,6 +133,28 @@ fn by_rows<C: Real, V: Lanes<C>, const STORED: u8>(
 
 /// An output's stored groups, and a scale for each, which only packed ones use.
 type Line<'a, C> = (&'a [u8], &'a [C]);
+
+/// Of every row of `x` with each line: [`ROWS`] at a time, and then the rest one by one.
+#[inline(always)]
+unsafe fn all_dots<C: Real, V: Lanes<C>, const STORED: u8>(
+    rows: usize,
+    (x, padded): (&[C], usize),
+    lines: ([Line<C>; TOGETHER], usize),
+    (sums, step): (&mut [C], usize),
+) {
+    let whole = rows / ROWS * ROWS;
+    // SAFETY: the caller promises the instructions and the lines' lengths.
+    unsafe {
+        for row in (0..whole).step_by(ROWS) {
+            let (x, sums) = (&x[row * padded..], &mut sums[row * step..]);
+            dots::<C, V, STORED, ROWS>((x, padded), lines, (sums, step));
+        }
+        for row in whole..rows {
+            let (x, sums) = (&x[row * padded..], &mut sums[row * step..]);
+            dots::<C, V, STORED, 1>((x, padded), lines, (sums, step));
+        }
+    }
+}
 
 /// Of `N` rows of `x` with each line.
 #[inline(always)]
@@ -206,6 +214,29 @@ fn by_columns<C: Real>(job: &Problem, own: Range<usize>, sums: &mut [C]) {
     });
 }
 
+/// Fills `line` from groups of `bytes` codes, each with its scale.
+#[inline(always)]
+unsafe fn unpack_row<C: Real, V: Lanes<C>>(
+    codes: &[u8],
+    bytes: usize,
+    scales: &[C],
+    line: &mut [C],
+) {
+    let groups = line.chunks_exact_mut(GROUP).zip(codes.chunks_exact(bytes));
+    for ((into, codes), scale) in groups.zip(scales) {
+        for part in 0..GROUP / V::LANES {
+            // SAFETY: the caller promises the instructions, and the chunks are whole groups.
+            unsafe {
+                let values = match bytes {
+                    GROUP => V::scaled::<CODES_8>(codes.as_ptr(), part * V::LANES, scale),
+                    _ => V::scaled::<CODES_4>(codes.as_ptr(), part * V::LANES, scale),
+                };
+                into.as_mut_ptr().cast::<V>().add(part).write_unaligned(values);
+            }
+        }
+    }
+}
+
 fn unpack_in<C: Real, V: Lanes<C>>(packed: &Packed, out: &Tensor) {
     let ([rows, columns], groups) = (packed.shape(), packed.scales().shape()[1]);
     let bytes = GROUP * packed.bits() / 8;
@@ -214,32 +245,11 @@ fn unpack_in<C: Real, V: Lanes<C>>(packed: &Packed, out: &Tensor) {
             for row in own {
                 packed.scales().host().read(row * groups, scales);
                 let codes = packed.codes().host().slice::<u8>(row * groups * bytes, groups * bytes);
-                // SAFETY: `with_lanes` chose the register, the chunks are whole groups, and each task
-                // has its own rows.
+                // SAFETY: `with_lanes` chose the register, and each task has its own rows.
                 unsafe {
                     V::enabled(
                         #[inline(always)]
-                        || {
-                            let all = line.chunks_exact_mut(GROUP).zip(codes.chunks_exact(bytes));
-                            for ((into, codes), scale) in all.zip(&*scales) {
-                                for part in 0..GROUP / V::LANES {
-                                    into.as_mut_ptr().cast::<V>().add(part).write_unaligned(
-                                        match bytes {
-                                            GROUP => V::scaled::<CODES_8>(
-                                                codes.as_ptr(),
-                                                part * V::LANES,
-                                                scale,
-                                            ),
-                                            _ => V::scaled::<CODES_4>(
-                                                codes.as_ptr(),
-                                                part * V::LANES,
-                                                scale,
-                                            ),
-                                        },
-                                    );
-                                }
-                            }
-                        },
+                        || unpack_row::<C, V>(codes, bytes, scales, line),
                     );
                     out.host().write(row * columns, &line[..columns]);
                 }

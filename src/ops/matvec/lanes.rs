@@ -153,13 +153,15 @@ mod x86 {
             _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
         },
         floats: _mm256_loadu_ps, _mm256_castsi256_ps, _mm256_cvtepi32_ps, _mm256_cvtph_ps,
-        integers: _mm_loadl_epi64, _mm256_cvtepi8_epi32, _mm256_cvtepu16_epi32, _mm256_slli_epi32, _mm256_srai_epi32
+        integers: _mm_loadl_epi64, _mm256_cvtepi8_epi32, _mm256_cvtepu16_epi32,
+            _mm256_slli_epi32, _mm256_srai_epi32
     );
     lanes!(
         Avx512, "avx512f,avx512bw,avx512dq,avx512vl",
         |sums| _mm512_reduce_add_ps(sums),
         floats: _mm512_loadu_ps, _mm512_castsi512_ps, _mm512_cvtepi32_ps, _mm512_cvtph_ps,
-        integers: _mm_loadu_si128, _mm512_cvtepi8_epi32, _mm512_cvtepu16_epi32, _mm512_slli_epi32, _mm512_srai_epi32,
+        integers: _mm_loadu_si128, _mm512_cvtepi8_epi32, _mm512_cvtepu16_epi32,
+            _mm512_slli_epi32, _mm512_srai_epi32,
         /// One register holds all sixteen values that a code can stand for.
         #[inline(always)]
         unsafe fn scaled_4(group: *const u8, first: usize, scale: f32) -> Self {
@@ -168,7 +170,8 @@ mod x86 {
             unsafe {
                 let both = _mm512_cvtepu8_epi32(unaligned(group));
                 let own = if first < HALF { both } else { _mm512_srli_epi32::<4>(both) };
-                Self(_mm512_permutexvar_ps(own, Self(_mm512_loadu_ps(codes.as_ptr())).times(scale).0))
+                let values = Self(_mm512_loadu_ps(codes.as_ptr())).times(scale);
+                Self(_mm512_permutexvar_ps(own, values.0))
             }
         }
     );

@@ -4,7 +4,6 @@ use super::{cpu, cuda};
 use crate::error::require;
 use crate::ops::embedding::{require_ids, rows};
 use crate::shape::Dims;
-
 use crate::tensor::launch::Kernel;
 use crate::{DType, Result, Tensor};
 

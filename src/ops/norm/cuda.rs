@@ -38,22 +38,14 @@ pub(super) fn forward(
     out: &Tensor,
 ) -> Result<()> {
     let grid = Grid::over(job.rows, FORWARD_WARPS, FORWARD_WARPS * 32);
-    gpu.launch(
-        "norm",
-        "normalise",
-        grid,
-        &[&args(job)?, &bias.map_or(0, Tensor::address), &(epsilon as f32), &out.array()],
-    )
+    let (bias, epsilon) = (bias.map_or(0, Tensor::address), epsilon as f32);
+    gpu.launch("norm", "normalise", grid, &[&args(job)?, &bias, &epsilon, &out.array()])
 }
 
 pub(super) fn backward(gpu: &Gpu, job: &Rows, pass: &Backward) -> Result<()> {
     let arrays = [Some(pass.grad), pass.earlier, Some(pass.dx)];
     let [grad, earlier, dx] = arrays.map(|x| x.map(Tensor::array).unwrap_or_default());
     let (grid, partial) = (Grid::over(job.rows, CHUNK, WARPS * 32), pass.partial.address());
-    gpu.launch(
-        "norm",
-        "norm_grad",
-        grid,
-        &[&args(job)?, &grad, &earlier, &dx, &(CHUNK as u32), &partial],
-    )
+    let chunk = CHUNK as u32;
+    gpu.launch("norm", "norm_grad", grid, &[&args(job)?, &grad, &earlier, &dx, &chunk, &partial])
 }

@@ -23,15 +23,12 @@ impl Geometry {
     fn each_plane<C: Real>(&self, task: impl Fn(usize, &mut [C], &mut [C]) + Sync) {
         let padded = (self.image[0] + 2 * self.window.padding[0]) * self.padded_width();
         let windows = self.out[0] * self.out[1];
-        parallel_ranges(
-            self.batch * self.channels,
-            windows * self.size[0] * self.size[1],
-            |planes| {
-                scratch([padded, windows], |[padded, values]| {
-                    planes.for_each(|plane| task(plane, padded, values))
-                });
-            },
-        );
+        let size = windows * self.size[0] * self.size[1];
+        parallel_ranges(self.batch * self.channels, size, |planes| {
+            scratch([padded, windows], |[padded, values]| {
+                planes.for_each(|plane| task(plane, padded, values))
+            });
+        });
     }
 
     /// Reads a plane of `x`, with `outside` around it.
@@ -41,11 +38,8 @@ impl Geometry {
             return x.host().read(plane * height * width, padded);
         }
         padded.fill(outside);
-        x.host().read_rows(
-            (plane * height * width, width),
-            self.image,
-            (&mut padded[self.row(0)..], self.padded_width()),
-        );
+        let into = (&mut padded[self.row(0)..], self.padded_width());
+        x.host().read_rows((plane * height * width, width), self.image, into);
     }
 
     /// For each place in the window: where its values for a plane start in the columns, and where

@@ -204,13 +204,8 @@ impl Op for MaxPool {
     fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
         let (g, grad, places) = (&self.0, &grad.dense(grad.dtype())?, context.saved(0)?);
         let dx = Tensor::empty(&context.inputs[0].shape, grad.dtype(), grad.device())?;
-        Kernel {
-            name: "max_pool2d_grad",
-            inputs: &[grad, places],
-            outputs: &[&dx],
-            flops: grad.len(),
-        }
-        .launch(
+        let (name, flops) = ("max_pool2d_grad", grad.len());
+        Kernel { name, inputs: &[grad, places], outputs: &[&dx], flops }.launch(
             || with_real!(grad.dtype(), cpu::max_pool_grad(g, grad, places, &dx)),
             |gpu| cuda::run(gpu, "max_pool_grad", g, [grad, places, &dx]),
         )?;

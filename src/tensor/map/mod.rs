@@ -69,7 +69,11 @@ macro_rules! function {
 pub(crate) use function;
 
 static COPY: Function<1> = function!("copy", |x| x, integers: x);
-pub(crate) static IF_ELSE: Function<3> = function!("if_else", |c, a, b| if c != 0.0 { a } else { b }, integers: if c != 0 { a } else { b });
+pub(crate) static IF_ELSE: Function<3> = function!(
+    "if_else",
+    |c, a, b| if c != 0.0 { a } else { b },
+    integers: if c != 0 { a } else { b }
+);
 pub(crate) static ADD: Function<2> = function!("add", |a, b| a + b, integers: a.wrapping_add(b));
 
 /// Writes `from`, broadcast and converted, into the view `to`.

@@ -15,10 +15,6 @@ pub(super) fn run(gpu: &Gpu, pass: &Pass) -> Result<()> {
     let kernel = format!("{}_{kind}_{}", pass.fold.name(), pass.out.dtype().wide());
     let sizes = [index(out_rows)?, index(pass.chunks)?, index(pass.chunk)?, index(pass.inner)?];
     let (len, divisor) = (pass.len as u64, pass.divisor as f32);
-    gpu.launch(
-        "reduce",
-        &kernel,
-        grid,
-        &[&pass.x.array(), &pass.out.array(), &sizes, &len, &divisor],
-    )
+    let (x, out) = (pass.x.array(), pass.out.array());
+    gpu.launch("reduce", &kernel, grid, &[&x, &out, &sizes, &len, &divisor])
 }

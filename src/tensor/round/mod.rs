@@ -62,6 +62,11 @@ impl Round {
         Self::with(rounding, if rounding.stochastic { Dice::take() } else { Dice::default() })
     }
 
+    /// To nearest, even if `rounding` is stochastic. It takes no dice.
+    pub fn nearest(rounding: Rounding) -> Self {
+        Self::new(Rounding { stochastic: false, ..rounding })
+    }
+
     pub fn with(rounding: Rounding, dice: Dice) -> Self {
         Self { rounding, dice }
     }
