@@ -23,7 +23,8 @@ def items(page: str) -> Iterator[str]:
     """A declaration, and then its methods and traits."""
     page = re.split(BORROWED, page)[0]
     for declaration in re.findall(r'<pre class="rust item-decl">(.*?)</pre>', page, re.DOTALL):
-        yield re.sub(r"// \w+ methods? ", "", text(declaration)).replace(" fn ", "\n    fn ")
+        plain = re.sub(r"// \w+ methods? ", "", text(declaration))
+        yield re.sub(r"(?<=[{;}]) fn ", "\n    fn ", plain)
     pattern = r'<h([34]) class="code-header">((?:impl|pub ).*?)</h\1>'
     headers = {text(header) for _, header in re.findall(pattern, page, re.DOTALL)}
     # An inherent block says nothing, and the last is the compiler's.
