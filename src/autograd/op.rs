@@ -184,6 +184,11 @@ fn converted(
 
 /// Runs `op` on `tensors`, and adds it to the graph if a gradient can flow through it.
 pub fn apply(op: impl Op, tensors: &[&Tensor]) -> Result<Tensor> {
+    apply_boxed(Box::new(op), tensors)
+}
+
+/// Not generic, so that it is compiled once for all ops.
+fn apply_boxed(op: Box<dyn Op>, tensors: &[&Tensor]) -> Result<Tensor> {
     let together = tensors.iter().all(|tensor| tensor.device() == tensors[0].device());
     require!(together, op.name(), "the inputs are on different devices: {tensors:?}");
     let owner = tensors.iter().find_map(|tensor| tensor.owner()).or(ORIGIN.get().owner);
@@ -215,7 +220,7 @@ pub fn apply(op: impl Op, tensors: &[&Tensor]) -> Result<Tensor> {
         Mode { autocast: None, tracking: false, inside: true, ..mode }.during(|| {
             let output = op.forward(&cast, &mut context)?;
             if !mode.inside && watch::is_on() {
-                watch::forward(&op, (&cast, &inputs), position, &output)?;
+                watch::forward(&*op, (&cast, &inputs), position, &output)?;
             }
             if !mode.inside {
                 culprit::follow(Phase::Forward, op.name(), tensors, &output)?;
@@ -225,7 +230,7 @@ pub fn apply(op: impl Op, tensors: &[&Tensor]) -> Result<Tensor> {
     output.node = None;
     if output.dtype().is_float() && inputs.iter().any(|input| input.node.is_some()) {
         let saved = Saved::new(op.name(), context.saved);
-        output.node = Some(Node::new(Some(Box::new(op)), inputs, saved, round));
+        output.node = Some(Node::new(Some(op), inputs, saved, round));
     }
     Ok(output)
 }

@@ -152,7 +152,10 @@ impl Kernel<'_> {
             None if output.is_phantom() => {}
             None => cpu(),
         }
-        let Some(before) = before else { return Ok(()) };
+        before.map_or(Ok(()), |before| self.record(device, before))
+    }
+
+    fn record(&self, device: Device, before: Stamp) -> Result<()> {
         let (after, origin) = (Stamp::now(device)?, ORIGIN.get());
         let multiplies = self.name == "matmul" || self.name.starts_with("attention");
         let launch = Launch {

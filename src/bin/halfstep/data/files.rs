@@ -100,9 +100,8 @@ impl Files {
     }
 
     fn build(&self) -> Result<Option<Tokenizer>> {
-        let mut inner: tokenizers::Tokenizer = match (self.texts.get(MAIN), self.texts.get(MERGES))
-        {
-            (Some(json), _) => serde_json::from_str(json).context(MAIN)?,
+        let mut inner = match (self.texts.get(MAIN), self.texts.get(MERGES)) {
+            (Some(json), _) => parse(json).context(MAIN)?,
             (None, Some(merges)) => self.byte_pairs(merges).context("vocab.json and merges.txt")?,
             _ => return Ok(None),
         };
@@ -159,7 +158,7 @@ impl Files {
         let bytes = json!({ "type": "ByteLevel", "add_prefix_space": config["add_prefix_space"] == true, "trim_offsets": true });
         let model = json!({ "type": "BPE", "vocab": vocabulary, "merges": merges });
         let all = json!({ "pre_tokenizer": bytes, "decoder": bytes, "model": model });
-        let mut tokenizer: tokenizers::Tokenizer = serde_json::from_str(&all.to_string())?;
+        let mut tokenizer = parse(&all.to_string())?;
         tokenizer.add_special_tokens(whole).map_err(|error| anyhow!(error))?;
         Ok(tokenizer)
     }
@@ -191,4 +190,9 @@ impl Files {
         self.texts = [(MAIN, format!("{main:#}\n")), (CONFIG, format!("{config:#}\n"))].into();
         text.chars().map(|c| characters.partition_point(|&other| other < c) as u32).collect()
     }
+}
+
+/// Through `FromStr`, since serde would compile the whole reader into this crate again.
+fn parse(json: &str) -> Result<tokenizers::Tokenizer> {
+    json.parse().map_err(|error| anyhow!("{error}"))
 }
