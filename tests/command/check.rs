@@ -1,8 +1,8 @@
 use super::*;
 
 /// Runs the table of ops, and returns the hardware that it ran on.
-fn check(line: &str) -> String {
-    let output = Place::new().halfstep(line);
+fn check(place: &Place, line: &str) -> String {
+    let output = place.halfstep(line);
     let printed = String::from_utf8_lossy(&output.stdout);
     assert!(output.status.success(), "{printed}{}", String::from_utf8_lossy(&output.stderr));
     let report: Value = serde_json::from_str(&printed).unwrap();
@@ -14,8 +14,10 @@ fn check(line: &str) -> String {
 #[test]
 fn every_op_is_right_at_every_simd_level() {
     for level in ["portable", "avx2", "avx512"] {
-        let hardware =
-            check(&format!("HALFSTEP_SIMD={level} check --device cpu --threads 3 --json"));
+        let hardware = check(
+            &Place::new(),
+            &format!("HALFSTEP_SIMD={level} check --device cpu --threads 3 --json"),
+        );
         if !hardware.contains(level) {
             assert_ne!(level, "portable");
             writeln!(std::io::stderr(), "SKIPPED at {level}: this processor lacks it").unwrap();
@@ -24,9 +26,20 @@ fn every_op_is_right_at_every_simd_level() {
 }
 
 #[test]
-fn every_op_is_right_on_the_gpu() {
-    if has_gpu() {
-        assert!(check("check --device cuda --json").contains("sm_"));
+fn every_op_is_right_on_the_gpu_and_no_matmul_or_attention_has_a_bank_conflict() {
+    if !has_gpu() {
+        return;
+    }
+    let place = Place::new();
+    assert!(check(&place, "HALFSTEP_SIM_COUNTS=counts check --device cuda --json").contains("sm_"));
+    if !has_simulator() {
+        return;
+    }
+    for op in ["matmul", "attention"] {
+        let mut log = instruments::counted(&place);
+        log.retain(|line| line["kernel"].as_str().is_some_and(|name| name.starts_with(op)));
+        assert!(log.iter().any(|line| line["shared_requests"].as_u64() > Some(0)));
+        assert_eq!(log.iter().find(|line| line["bank_conflicts"].as_u64() > Some(0)), None);
     }
 }
 

@@ -63,6 +63,10 @@ pub fn counts(line: &str) -> Vec<Value> {
     let place = Place::new();
     place.write_tokens("tokens.bin", (0..2000).map(|i| i * 7 % 1021));
     place.run(&format!("HALFSTEP_POOL=cached HALFSTEP_SIM_COUNTS=counts {line} --device cuda"));
+    counted(&place)
+}
+
+pub fn counted(place: &Place) -> Vec<Value> {
     let text = std::fs::read_to_string(place.path("counts")).unwrap();
     text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
@@ -82,19 +86,6 @@ fn a_warm_step_is_one_launch_and_one_read_back() {
     let step = ["graph_launch", "read_back", "from_pinned", "from_pinned", "upload"];
     let calls: Vec<_> = calls[from..].iter().copied().filter(|&call| call != "pin").collect();
     assert_eq!(calls[..12], step.repeat(3)[..12]);
-}
-
-#[test]
-fn no_matmul_or_attention_has_a_bank_conflict() {
-    if !has_simulator() {
-        return;
-    }
-    for op in ["matmul", "attention"] {
-        let mut log = counts(&format!("check --only {op}"));
-        log.retain(|line| line["kernel"].as_str().is_some_and(|name| name.starts_with(op)));
-        assert!(log.iter().any(|line| line["shared_requests"].as_u64() > Some(0)));
-        assert_eq!(log.iter().find(|line| line["bank_conflicts"].as_u64() > Some(0)), None);
-    }
 }
 
 #[test]
