@@ -1,7 +1,7 @@
 //! The files that a run writes as it goes.
 
 use std::fs::{self, File};
-use std::io::{ErrorKind, Read, Write};
+use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
@@ -50,6 +50,16 @@ pub(super) fn write(file: &Path, text: String) -> Result<()> {
     fs::write(file, text).map_err(|error| Error::file(file, error))
 }
 
+/// A log without the byte order mark and carriage returns that an editor adds, since checkpoints know it by its length.
+fn as_written(path: &Path) -> Result<Vec<u8>> {
+    let bytes = match fs::read(path) {
+        Err(error) if error.kind() != ErrorKind::NotFound => return Err(Error::file(path, error)),
+        bytes => bytes.unwrap_or_default(),
+    };
+    let lines = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+    Ok(lines.iter().copied().filter(|&byte| byte != b'\r').collect())
+}
+
 /// A file to append to, each write to which goes straight to the system.
 pub(super) struct Log {
     path: PathBuf,
@@ -79,7 +89,11 @@ impl Log {
 
     /// A file that has lost lines gets no padding, and its last one is ended.
     fn cut_to(&mut self, len: u64) -> Result<()> {
-        let now = self.len()?;
+        let lines = as_written(&self.path)?;
+        let now = lines.len() as u64;
+        if now < self.len()? {
+            fs::write(&self.path, lines).map_err(|error| self.error(error))?;
+        }
         self.file.set_len(len.min(now)).map_err(|error| self.error(error))?;
         self.write(if (1..len).contains(&now) { b"\n" } else { b"" })
     }
@@ -175,11 +189,9 @@ impl Files {
     }
 
     pub fn metrics_up_to(&self, len: u64) -> Result<Vec<u8>> {
-        let (path, mut bytes) = (self.folder.join(LOGS[0]), Vec::new());
-        match File::open(&path).and_then(|file| file.take(len).read_to_end(&mut bytes)) {
-            Err(error) if error.kind() != ErrorKind::NotFound => Err(Error::file(&path, error)),
-            _ => Ok(bytes),
-        }
+        let mut lines = as_written(&self.folder.join(LOGS[0]))?;
+        lines.truncate(len as usize);
+        Ok(lines)
     }
 
     /// Takes back the file of a run that wrote nothing, so that its folder can be used again.

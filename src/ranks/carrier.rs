@@ -65,7 +65,12 @@ impl World {
 /// What carries the gradients of `device` between ranks, in words, or `None` if nothing has to.
 pub fn carrier(device: Device) -> Result<Option<String>> {
     let Some(link) = super::link() else { return Ok(None) };
-    let Some(gpu) = device.gpu()? else { return Ok(Some("MPI".into())) };
+    let Some(gpu) = device.gpu()? else {
+        return match wish()? {
+            Some(true) => Err(Error::Ranks("NCCL is required, but the run is on the CPU".into())),
+            _ => Ok(Some("MPI".into())),
+        };
+    };
     link.run(move |world| match world.carrier(device, gpu)?.nccl {
         Ok(_) => nccl::version().map(|version| format!("NCCL {version}")),
         Err(why) => Ok(format!("pinned memory and MPI, since {why}")),

@@ -130,9 +130,10 @@ fn records_read_as_their_texts_however_the_file_was_saved() {
     let lines: Vec<_> =
         texts.iter().map(|text| serde_json::json!({ "id": 1, "text": text }).to_string()).collect();
     let utf16 = |text: String| text.encode_utf16().flat_map(u16::to_le_bytes).collect();
-    let saved: [Vec<u8>; 4] = [
+    let saved: [Vec<u8>; 5] = [
         lines.join("\n").into(),
         format!("\u{feff}{}\r\n", lines.join("\r\n")).into(),
+        format!("\u{feff}{}", lines.join("\r\n\u{feff}")).into(),
         format!("\n{}\n\n", lines.join("\n \n")).into(),
         utf16(format!("\u{feff}{}", lines.join("\r\n"))),
     ];

@@ -67,3 +67,13 @@ fn a_closed_pipe_is_no_panic() {
         assert_eq!(command.status().unwrap().code(), Some(0), "{line}");
     }
 }
+
+#[test]
+#[cfg(target_os = "linux")]
+fn output_that_is_lost_to_a_full_disk_is_an_error() {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_halfstep"));
+    command.args(["completions", "bash"]).stdout(std::fs::File::create("/dev/full").unwrap());
+    let output = command.output().unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    assert!(String::from_utf8_lossy(&output.stderr).contains("cannot print"));
+}

@@ -121,10 +121,19 @@ fn a_bad_sweep_is_refused_before_any_run() {
         ("compare --precisions bf16,BF16", "twice"),
         ("compare --precisions fp16+loss-scale=256 --loss-scale dynamic", "has its own"),
         ("compare --precisions bf16 --precision fp8", "not both"),
+        ("sweep --set keep-fp32=none,mlp --keep-fp32 attn", "not both"),
         ("train --precision e5m2-stochastic", "e5m2+forward=e5m2-stochastic"),
         ("compare --keep-fp32 nowhere", "nowhere"),
         ("train --keep-fp32 nowhere", "nowhere"),
     ] {
         place.refuses(&format!("{line} --device cpu {MICRO}"), &[cause]);
     }
+}
+
+#[test]
+fn precisions_override_the_precision_of_a_file() {
+    let place = Place::new();
+    place.write("run.toml", "precision = 'fp16'");
+    place.run(&format!("compare run.toml {MICRO} --data text.txt --device cpu --precisions bf16"));
+    assert!(place.path("runs/0001/bf16").exists() && !place.path("runs/0001/fp16").exists());
 }

@@ -252,6 +252,7 @@ fn ranks_that_differ_stop_at_once_with_one_message() {
         (["", "--width 32"], "--width is 16 on rank 0"),
         (["", "--data other.txt"], "--data is 1800 tokens with the checksum"),
         (["", "--data absent.txt"], "on rank 1: absent.txt"),
+        (["--data /dev/stdin"; 2], "must be a file and not a pipe"),
         (["", "--nonsense"], "on rank 1: unexpected argument"),
         (["", "HALFSTEP_TIMEOUT=soon"], "on rank 1: HALFSTEP_TIMEOUT is"),
         (["--steps 0", "--steps 0"], "error: invalid value '0'"),

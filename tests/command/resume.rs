@@ -188,6 +188,35 @@ fn resuming_spares_what_is_not_its_own_and_knows_its_base() {
 }
 
 #[test]
+fn resuming_refuses_a_log_that_another_program_wrote() {
+    let place = Place::new();
+    fs::create_dir(place.path("theirs")).unwrap();
+    place.write("theirs/metrics.jsonl", "mine");
+    place.refuses(&format!("train {MICRO} {RUN} --out theirs --resume"), &["already holds"]);
+    assert_eq!(fs::read(place.path("theirs/metrics.jsonl")).unwrap(), b"mine");
+}
+
+#[test]
+fn a_run_goes_on_with_its_own_built_in_text_and_a_log_that_an_editor_saved() {
+    let place = Place::new();
+    let line = format!("train {MICRO} --device cpu --schedule constant --warmup 0");
+    place.run(&format!("{line} --val-fraction 0 --out new"));
+    let kept = fs::read_to_string(place.path("new/built-in.txt")).unwrap();
+    assert!(kept.starts_with(include_str!("../../README.md")));
+
+    // As a build whose text was `text.txt` would have left it.
+    place.run(&format!("{line} --data text.txt --eval-every 3 --out old"));
+    fs::copy(place.path("text.txt"), place.path("old/built-in.txt")).unwrap();
+    let log = fs::read_to_string(place.path("old/metrics.jsonl")).unwrap();
+    place.write("old/metrics.jsonl", format!("\u{feff}{}", log.replace('\n', "\r\n")));
+    let line = format!("{line} --steps 6 --eval-every 3");
+    let old = Run(place.path("old"), place.run(&format!("{line} --out old --resume")).1);
+    assert!(old.bits() == place.run(&format!("{line} --data text.txt")).bits());
+    assert!(old.metrics().len() == 6 && old.read("metrics.jsonl").starts_with(log.as_bytes()));
+    assert_eq!(old.read("built-in.txt"), TEXT.repeat(40).as_bytes());
+}
+
+#[test]
 fn a_damaged_checkpoint_is_set_aside_for_the_one_before() {
     let place = Place::new();
     let whole = place.train_in("whole", "--steps 20").bits();

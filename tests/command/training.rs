@@ -221,6 +221,11 @@ fn a_build_without_mpi_refuses_to_be_one_of_several_ranks() {
 }
 
 #[test]
+fn nccl_cannot_be_required_on_the_cpu() {
+    Place::new().refuses("HALFSTEP_NCCL=require train --device cpu", &["NCCL is required", "CPU"]);
+}
+
+#[test]
 fn one_rank_through_nccl_has_the_bits_of_a_plain_run() {
     if !has_simulator() {
         return;

@@ -1,23 +1,11 @@
 //! The `halfstep` command. It uses the library through its public API alone.
 
-/// `eprintln!` on rank 0, without its panic when the stream is closed.
 macro_rules! say {
-    ($($words:tt)*) => {{
-        use std::io::Write;
-        if halfstep::ranks::rank() == 0 {
-            _ = writeln!(std::io::stderr(), $($words)*);
-        }
-    }};
+    ($($words:tt)*) => { crate::streams::say(format!($($words)*)) };
 }
 
-/// `println!` on rank 0, without its panic when the stream is closed.
 macro_rules! show {
-    ($($words:tt)*) => {{
-        use std::io::Write;
-        if halfstep::ranks::rank() == 0 {
-            _ = writeln!(std::io::stdout(), $($words)*);
-        }
-    }};
+    ($($words:tt)*) => { crate::streams::show(format!($($words)*)) };
 }
 
 mod bench;
@@ -34,11 +22,11 @@ mod profile;
 mod projection;
 mod quantize;
 mod source;
+mod streams;
 mod sweep;
 mod train;
 
 use std::ffi::OsString;
-use std::io::Write;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
@@ -134,7 +122,7 @@ fn command(last: &[OsString]) -> anyhow::Result<Command> {
         Command::Train(flags) => flags.words_in_file()?,
         Command::Profile(flags) => flags.train.words_in_file()?,
         Command::Plan(flags) => flags.train.words_in_file()?,
-        Command::Compare(flags) | Command::Sweep(flags) => flags.train.words_in_file()?,
+        Command::Compare(flags) | Command::Sweep(flags) => flags.words_in_file()?,
         other => return Ok(other),
     };
     let line = std::env::args_os;
@@ -187,7 +175,7 @@ fn main() -> ExitCode {
             Ok(())
         }
     });
-    let (error, status) = match outcome {
+    let (error, status) = match outcome.and_then(|()| streams::check().map_err(Failure::Run)) {
         Ok(()) => return ExitCode::SUCCESS,
         Err(Failure::Stopped(signal)) => return ExitCode::from(128 + signal),
         Err(Failure::Input(error)) => (error, 2),
@@ -198,11 +186,7 @@ fn main() -> ExitCode {
         (0, _) | (_, Some(halfstep::Error::Ranks(_) | halfstep::Error::Diverged(_))) => {
             say!("error: {error:#}")
         }
-        // In one write, since other ranks may be telling theirs.
-        (rank, _) => {
-            _ = std::io::stderr()
-                .write_all(format!("error: on rank {rank}: {error:#}\n").as_bytes())
-        }
+        (rank, _) => streams::tell(format!("error: on rank {rank}: {error:#}")),
     }
     ExitCode::from(status)
 }

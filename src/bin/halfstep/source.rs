@@ -22,7 +22,7 @@ impl Source {
 
     /// A data file as tokens that the model has.
     pub fn corpus(&self, data: &Path) -> Result<Corpus> {
-        let corpus = Corpus::read(Some(data), Some(&self.folder))?;
+        let corpus = Corpus::read(data, Some(&self.folder))?;
         corpus.check_ids(self.config.vocabulary())?;
         Ok(corpus)
     }

@@ -33,6 +33,17 @@ pub struct Flags {
     pub train: train::Flags,
 }
 
+impl Flags {
+    /// `--precisions` overrides the file's `precision`.
+    pub fn words_in_file(&self) -> Result<Vec<OsString>> {
+        let mut words = self.train.words_in_file()?;
+        words.retain(|word| {
+            self.precisions.is_empty() || !word.to_string_lossy().starts_with("--precision=")
+        });
+        Ok(words)
+    }
+}
+
 /// It keeps its spelling, which names its folder.
 fn recipe(word: &str) -> halfstep::Result<String> {
     word.parse().map(|_: Precision| word.trim().to_lowercase())
@@ -101,6 +112,10 @@ fn listed(title: &str, flags: &Flags) -> Result<(Sweep, Vec<Trial>)> {
             word.split_once('=').with_context(|| format!("--set {word:?} is not KEY=A,B,…"))?;
         let (key, values) = (train::Flags::key(key)?, values.split(',').map(str::trim));
         ensure!(!FIXED.contains(&&*key), "--{key} is the same for all runs, so it cannot be --set");
+        ensure!(
+            key != "keep-fp32" || flags.train.keep_fp32.is_empty(),
+            "give keep-fp32 in --set, or as a flag or key, not both"
+        );
         if key == "seed" {
             ensure!(!std::mem::replace(&mut has_seeds, true), "the seeds are given twice");
             let seeds = values.map(|x| x.parse().with_context(|| format!("the seed {x:?}")));

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use super::records::{self, Record};
 use super::{Files, Tokenizer, Tokens, text};
 
-const BUILT_IN: &str = include_str!(concat!(env!("OUT_DIR"), "/corpus.txt"));
+pub const BUILT_IN: &str = include_str!(concat!(env!("OUT_DIR"), "/corpus.txt"));
 
 /// Text and its tokens are held in memory, where a token file is only mapped.
 const MOST_TEXT_MIB: u64 = 4096;
@@ -25,19 +25,44 @@ pub struct Corpus {
 }
 
 impl Corpus {
-    /// Reads `path` or the built-in text, with the tokenizer of the folder `from` if there is one.
-    pub fn read(path: Option<&Path>, from: Option<&Path>) -> Result<Self> {
+    /// Reads `path`, with the tokenizer of the folder `from` if there is one.
+    pub fn read(path: &Path, from: Option<&Path>) -> Result<Self> {
         /// So that the runs of a sweep tokenize their text once.
         static LATEST: Mutex<Option<([Option<PathBuf>; 2], Corpus)>> = Mutex::new(None);
-        let (key, mut latest) = ([path, from].map(|x| x.map(PathBuf::from)), LATEST.lock());
+        let (key, mut latest) = ([Some(path), from].map(|x| x.map(PathBuf::from)), LATEST.lock());
         if let Some((_, corpus)) = latest.as_ref().filter(|(known, _)| *known == key) {
             return Ok(corpus.clone());
         }
-        let name = path.map_or("the built-in text".into(), |path| path.display().to_string());
+        let is = |kind| path.extension().is_some_and(|end| end.eq_ignore_ascii_case(kind));
+        let is_stream = path.metadata().is_ok_and(|kind| !kind.is_file() && !kind.is_dir());
+        let corpus = Self::new(path.display().to_string(), from, |files| {
+            ensure!(
+                !is_stream || halfstep::ranks::count() == 1,
+                "each rank reads the data, so it must be a file and not a pipe"
+            );
+            if is("bin") {
+                return Tokens::map(path);
+            }
+            tokens(&text::read(path, MOST_TEXT_MIB)?, is("jsonl"), from, files)
+        })?;
+        Ok(latest.insert((key, corpus)).1.clone())
+    }
+
+    /// Of [`BUILT_IN`], or of the `kept` one of the build that began a run.
+    pub fn built_in(kept: Option<&str>, from: Option<&Path>) -> Result<Self> {
+        let text = kept.unwrap_or(BUILT_IN).replace("\r\n", "\n");
+        Self::new("the built-in text".into(), from, |files| tokens(&text, false, from, files))
+    }
+
+    fn new(
+        name: String,
+        from: Option<&Path>,
+        read: impl FnOnce(&mut Files) -> Result<Tokens>,
+    ) -> Result<Self> {
         let mut files = from.map(Files::read).transpose()?.unwrap_or_default();
-        let tokens = Arc::new(tokens(path, from, &mut files).with_context(|| name.clone())?);
+        let tokens = Arc::new(read(&mut files).with_context(|| name.clone())?);
         ensure!(tokens.len > 0, "{name}: the file is empty of tokens");
-        Ok(latest.insert((key, Self { name, tokens, files })).1.clone())
+        Ok(Self { name, tokens, files })
     }
 
     /// The size of the vocabulary that ends at the largest id.
@@ -58,20 +83,13 @@ impl Corpus {
 }
 
 /// Without `from`, it makes the `files` too.
-fn tokens(path: Option<&Path>, from: Option<&Path>, files: &mut Files) -> Result<Tokens> {
-    let is =
-        |kind| path.and_then(Path::extension).is_some_and(|end| end.eq_ignore_ascii_case(kind));
-    let text = match path {
-        Some(path) if is("bin") => return Tokens::map(path),
-        Some(path) => text::read(path, MOST_TEXT_MIB)?,
-        None => BUILT_IN.replace("\r\n", "\n"),
-    };
-    let records = is("jsonl").then(|| records::read(&text)).transpose()?;
+fn tokens(text: &str, is_jsonl: bool, from: Option<&Path>, files: &mut Files) -> Result<Tokens> {
+    let records = is_jsonl.then(|| records::read(text)).transpose()?;
     let tokenizer = from.map(|from| tokenizer_of(from, files)).transpose()?;
     let Some(records) = records else {
         return Ok(match tokenizer {
-            Some(tokenizer) => tokenizer.encode(&text)?.into(),
-            None => files.use_characters(&text).into(),
+            Some(tokenizer) => tokenizer.encode(text)?.into(),
+            None => files.use_characters(text).into(),
         });
     };
     let end = tokenizer.as_ref().and_then(|tokenizer| files.ends(tokenizer).first().copied());

@@ -8,7 +8,7 @@ mod tokenizer;
 mod tokens;
 mod windows;
 
-pub use corpus::Corpus;
+pub use corpus::{BUILT_IN, Corpus};
 pub use files::Files;
 #[cfg(feature = "hub")]
 pub use files::NAMES;

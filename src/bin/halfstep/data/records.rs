@@ -35,5 +35,7 @@ pub fn read(jsonl: &str) -> Result<Vec<Record>> {
             )
         }
     };
-    (1..).zip(jsonl.split('\n')).filter(|(_, line)| !line.trim().is_empty()).map(record).collect()
+    // Files that were joined keep each one's byte order mark.
+    let lines = jsonl.split('\n').map(|line| line.trim_start_matches('\u{feff}'));
+    (1..).zip(lines).filter(|(_, line)| !line.trim().is_empty()).map(record).collect()
 }

@@ -21,7 +21,7 @@ const MOST_TOML_MIB: u64 = 16;
 #[command(mut_args = switch)]
 pub struct Flags {
     /// A TOML file whose keys are these flags' names. A flag overrides its key
-    #[arg(value_name = "RUN.toml")]
+    #[arg(value_name = "RUN.toml", help_heading = None)]
     #[serde(skip)]
     file: Option<PathBuf>,
 

@@ -1,17 +1,23 @@
 //! A run's folder, which only rank 0 looks at or writes.
 
 use std::fs;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use halfstep::ranks;
 use serde_json::Value;
 
+use crate::data::{BUILT_IN, text};
+
 /// The version of the layout of the folder and its files.
 const FORMAT_VERSION: u32 = 1;
 const METRICS: &str = "metrics.jsonl";
 const SUMMARY: &str = "summary.json";
 const CHECKPOINTS: &str = "checkpoints";
+const LOCK: &str = ".lock";
+/// The built-in text changes from build to build, so a run on it keeps a copy to resume with.
+const TEXT: &str = "built-in.txt";
 pub const MODEL: &str = "model";
 pub const ADAPTER: &str = "adapter";
 pub const REPORT: &str = "report.html";
@@ -28,11 +34,12 @@ impl Folder {
     pub fn check_free(path: Option<&Path>, resumes: bool) -> Result<()> {
         let Some(path) = path else { return Ok(()) };
         let has_checkpoints = path.join(CHECKPOINTS).exists();
-        if ranks::rank() > 0 || resumes && (has_checkpoints || path.join(METRICS).exists()) {
+        let has_begun = path.join(LOCK).exists() && path.join(METRICS).exists();
+        if ranks::rank() > 0 || resumes && (has_checkpoints || has_begun) {
             return Ok(());
         }
         let or = if has_checkpoints { ", or go on with it by train --resume" } else { "" };
-        for name in [METRICS, SUMMARY, MODEL, ADAPTER, TRACE, REPORT, CHECKPOINTS] {
+        for name in [METRICS, SUMMARY, MODEL, ADAPTER, TRACE, REPORT, CHECKPOINTS, TEXT] {
             let taken = path.join(name).symlink_metadata().is_ok();
             ensure!(
                 !taken,
@@ -60,7 +67,7 @@ impl Folder {
     /// Takes back a folder in which no step was logged, if it is empty.
     pub fn discard(self) {
         if !self.made.is_empty() {
-            _ = fs::remove_file(self.path.join(".lock"));
+            _ = fs::remove_file(self.path.join(LOCK));
         }
         _ = self.made.iter().try_for_each(fs::remove_dir);
     }
@@ -87,6 +94,29 @@ impl Folder {
         _ = fs::remove_dir_all(whole.with_extension("partial"));
         write_whole(&whole, write)
     }
+}
+
+/// A copy counts once a checkpoint has followed it, since a kill may have cut it short before.
+fn has_text(folder: &Path) -> bool {
+    [TEXT, CHECKPOINTS].iter().all(|name| folder.join(name).exists())
+}
+
+/// The built-in text that the run in `folder` began with.
+pub fn kept_text(folder: Option<&Path>) -> Result<Option<String>> {
+    let path = folder.filter(|x| ranks::rank() == 0 && has_text(x)).map(|x| x.join(TEXT));
+    let read = path.map(|path| text::read(&path, 64).with_context(|| path.display().to_string()));
+    Ok(ranks::gather(&super::together(read.transpose())?)?.swap_remove(0))
+}
+
+/// Goes before a checkpoint.
+pub fn keep_text(folder: &Path) -> Result<()> {
+    if ranks::rank() > 0 || has_text(folder) {
+        return Ok(());
+    }
+    let path = folder.join(TEXT);
+    fs::File::create(&path)
+        .and_then(|mut file| file.write_all(BUILT_IN.as_bytes()).and_then(|()| file.sync_all()))
+        .with_context(|| path.display().to_string())
 }
 
 /// Lets `write` fill a folder, which appears only when it is whole. If it is there already, each file

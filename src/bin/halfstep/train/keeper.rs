@@ -1,6 +1,6 @@
 //! When a run saves checkpoints, and what a resumed one must share with it.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, ensure};
@@ -11,7 +11,7 @@ use halfstep::optim::Optimizer;
 use halfstep::ranks;
 
 use super::flags::{Curve, Flags};
-use super::{Setup, Totals};
+use super::{Setup, Totals, folder, together};
 
 const INTERVAL: Duration = Duration::from_secs(600);
 
@@ -28,6 +28,7 @@ const FREE: [&str; 8] = [
 ];
 
 pub struct Keeper {
+    folder: PathBuf,
     checkpoints: Checkpoints,
     signals: Signals,
     /// When the clock asks for the next checkpoint.
@@ -46,7 +47,7 @@ impl Keeper {
         }
         // A rank that dies takes the others with it, and none can save then. So a job saves its first step.
         let due = Instant::now() + if ranks::count() > 1 { Duration::ZERO } else { INTERVAL };
-        Ok(Self { checkpoints, signals: Signals::catch()?, due })
+        Ok(Self { folder: folder.into(), checkpoints, signals: Signals::catch()?, due })
     }
 
     /// Goes back to the newest whole checkpoint, and says whether there was one.
@@ -92,6 +93,9 @@ impl Keeper {
         };
         let signal = self.signals.received();
         if is_due || is_last || signal.is_some() {
+            if flags.data.is_none() {
+                together(folder::keep_text(&self.folder))?;
+            }
             self.checkpoints.save(step.into(), model, &mut [optimizer, run, totals])?;
             self.due = Instant::now() + INTERVAL;
         }

@@ -84,7 +84,9 @@ fn checksum(folder: &Path) -> std::io::Result<u32> {
 impl Plan {
     /// It fails on all ranks if it does on any, or if they differ.
     pub fn new(flags: Flags) -> Result<Self> {
-        let mut plan = team::together(Self::alone(flags))?;
+        let resumed = flags.out.as_deref().filter(|_| flags.resume && flags.data.is_none());
+        let text = super::folder::kept_text(resumed)?;
+        let mut plan = team::together(Self::alone(flags, text.as_deref()))?;
         plan.settings = team::together(plan.settings())?;
         let kind = if plan.device == Device::Cpu { "cpu" } else { "cuda" };
         let settings = plan.settings.iter().map(|(name, x)| (&**name, &**x));
@@ -115,7 +117,7 @@ impl Plan {
         Ok(all)
     }
 
-    fn alone(mut flags: Flags) -> Result<Self> {
+    fn alone(mut flags: Flags, kept_text: Option<&str>) -> Result<Self> {
         ensure!(
             !flags.resume || flags.out.is_some(),
             "--resume needs --out, the folder of the run"
@@ -140,10 +142,13 @@ impl Plan {
         );
         flags.hardware.choose()?;
         let base = flags.from.as_deref().map(Source::open).transpose()?;
-        let (mut config, corpus, batch) = match &base {
-            Some(source) => pretrained(&flags, source)?,
-            None => from_scratch(&mut flags)?,
-        };
+        let adapted = base.as_ref().map(|source| pretrained(&flags, source)).transpose()?;
+        let from = base.as_ref().map(|source| &*source.folder);
+        let corpus = match &flags.data {
+            Some(path) => Corpus::read(path, from),
+            None => Corpus::built_in(kept_text, from),
+        }?;
+        let (mut config, batch) = adapted.unwrap_or_else(|| from_scratch(&mut flags, &corpus));
         config.set_dropout(flags.dropout);
         config.check()?;
         corpus.check_ids(config.vocabulary())?;
@@ -219,9 +224,8 @@ impl Setup {
     }
 }
 
-/// The model's settings, the data and the default batch, for a run from scratch.
-fn from_scratch(flags: &mut Flags) -> Result<(Config, Corpus, usize)> {
-    let corpus = Corpus::read(flags.data.as_deref(), None)?;
+/// The model's settings and the default batch, for a run from scratch.
+fn from_scratch(flags: &mut Flags, corpus: &Corpus) -> (Config, usize) {
     let (layers, heads, width, context, batch, vocabulary) =
         match flags.model.get_or_insert(Preset::Tiny) {
             Preset::Tiny => (4, 4, 128, 64, 12, corpus.vocabulary()),
@@ -236,21 +240,18 @@ fn from_scratch(flags: &mut Flags) -> Result<(Config, Corpus, usize)> {
         *flags.width.get_or_insert(width),
     );
     config.qk_layernorm = flags.qk_layernorm;
-    Ok((Config::Gpt(config), corpus, batch))
+    (Config::Gpt(config), batch)
 }
 
 /// The same for a run with `--from`.
-fn pretrained(
-    flags: &Flags,
-    Source { folder, config }: &Source,
-) -> Result<(Config, Corpus, usize)> {
+fn pretrained(flags: &Flags, Source { folder, config }: &Source) -> Result<(Config, usize)> {
     let (name, width) = (folder.display(), config.width());
     ensure!(
         config.bits().is_none() || flags.lora.is_some(),
         "{name} is quantized, so only adapters can be trained on it; add --lora 8"
     );
     ensure!(flags.lora <= Some(width), "--lora is past the model's width of {width}");
-    Ok((config.clone(), Corpus::read(flags.data.as_deref(), Some(folder))?, 4))
+    Ok((config.clone(), 4))
 }
 
 /// For flags whose defaults have been filled in.
