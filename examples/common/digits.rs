@@ -2,7 +2,7 @@
 
 use halfstep::data::Dataset;
 use halfstep::nn::Layer;
-use halfstep::{DType, Device, Result, Tensor, eval_mode, no_grad};
+use halfstep::{DType, Device, Result, Tensor, eval_mode, no_grad, ranks};
 
 /// Images of `[count, 1, 8, 8]` from 0 to 1, and their labels.
 pub fn digits(device: Device) -> Result<Dataset<2>> {
@@ -12,13 +12,14 @@ pub fn digits(device: Device) -> Result<Dataset<2>> {
     Dataset::new([(images / 16)?, labels.to_dtype(DType::I64)?])
 }
 
-/// The percentage of images that `model` labels rightly.
+/// The percentage of images that `model` labels rightly. Among ranks, each scores its share.
 pub fn accuracy(model: &impl Layer, data: &Dataset<2>) -> Result<f64> {
-    let mut right = 0.0;
+    let (mut right, mut seen) = (0.0, 0.0);
     for batch in data.batches(256) {
         let [images, labels] = batch?;
         let logits = no_grad(|| eval_mode(|| model.forward(&images)))?;
+        seen += labels.len() as f64;
         right += logits.argmax(1)?.eq(labels)?.sum(..)?.item()?;
     }
-    Ok(100.0 * right / data.len() as f64)
+    Ok(100.0 * ranks::sum(right)? / ranks::sum(seen)?)
 }
