@@ -1,7 +1,6 @@
 //! Compiles `kernels/*.cu` with nvcc, when there is one. See `docs/kernels.md`.
 //!
-//! Writes to `$OUT_DIR`: `kernels.rs`, which embeds the fatbins or says why there are
-//! none, and `corpus.txt`, the command's default training text.
+//! Writes the fatbins to `$OUT_DIR`, with `kernels.rs`, which embeds them or says why there are none.
 
 use std::collections::BTreeMap;
 use std::error::Error;
@@ -18,12 +17,6 @@ const OLDEST_NVCC: u32 = 12;
 /// The fatbins are left uncompressed, so that the library can read kernel signatures from the PTX.
 const FLAGS: &[&str] = &["-fatbin", "--no-compress", "-std=c++17", "-O3", "-Xptxas=-v"];
 
-/// Machine code and PTX for each. The driver compiles Ampere's PTX for newer cards.
-fn targets(stem: &str) -> Vec<String> {
-    let all: &[_] = if stem.starts_with("hopper_") { &["90a"] } else { &["75", "80"] };
-    all.iter().map(|x| format!("-gencode=arch=compute_{x},code=[sm_{x},compute_{x}]")).collect()
-}
-
 fn main() -> ExitCode {
     match build() {
         Ok(()) => ExitCode::SUCCESS,
@@ -36,17 +29,27 @@ fn main() -> ExitCode {
 
 fn build() -> Result<()> {
     let out = PathBuf::from(env::var_os("OUT_DIR").ok_or("OUT_DIR is not set")?);
-    write_corpus(&out)?;
+    println!("cargo::rerun-if-changed=kernels");
 
     let deny_notes = choice("HALFSTEP_SPILLS", &["deny"])?.is_some();
-    let nvcc = match choice("HALFSTEP_CUDA", &["off", "require"])? {
+    let wish = choice("HALFSTEP_CUDA", &["off", "require", "ptx"])?;
+    if deny_notes && wish == Some("ptx") {
+        return Err(
+            "HALFSTEP_SPILLS=deny needs the machine code that HALFSTEP_CUDA=ptx skips".into()
+        );
+    }
+    let nvcc = match wish {
         Some("off") => Err("HALFSTEP_CUDA was off".to_owned()),
         _ if setting("DOCS_RS").is_some() => Err("docs.rs has no nvcc".to_owned()),
-        Some(_) => Ok(Nvcc::find().map_err(|why| format!("HALFSTEP_CUDA=require, but {why}"))?),
+        Some(wish) => {
+            let nvcc = Nvcc::find().map_err(|why| format!("HALFSTEP_CUDA={wish}, but {why}"))?;
+            Ok(Nvcc { ptx_only: wish == "ptx", ..nvcc })
+        }
         None => Nvcc::find().inspect_err(|why| warn(&format!("building for the CPU only: {why}"))),
     };
 
     let mut fatbins = String::new();
+    let mut fingerprint = DefaultHasher::new();
     if let Ok(nvcc) = &nvcc {
         let mut clean = true;
         for (stem, report) in nvcc.compile_all(&out)? {
@@ -54,6 +57,7 @@ fn build() -> Result<()> {
                 warn(&format!("kernels/{stem}.cu: {note}"));
                 clean = false;
             }
+            fs::read(out.join(format!("{stem}.fatbin")))?.hash(&mut fingerprint);
             fatbins +=
                 &format!("    ({stem:?}, &Aligned(*include_bytes!(\"{stem}.fatbin\")).0),\n");
         }
@@ -63,9 +67,11 @@ fn build() -> Result<()> {
     }
     compile_example(nvcc.as_ref().ok(), &out)?;
     let version = nvcc.map(|nvcc| nvcc.version);
+    let fingerprint = fingerprint.finish();
     let code = format!(
         "#[allow(dead_code)]\n#[repr(C, align(8))]\nstruct Aligned<T>(T);\n\
          pub(crate) const FATBINS: &[(&str, &[u8])] = &[\n{fatbins}];\n\
+         pub(crate) const FINGERPRINT: u64 = {fingerprint};\n\
          pub(crate) const NVCC: core::result::Result<(u32, u32), &str> = {version:?};\n"
     );
     Ok(fs::write(out.join("kernels.rs"), code)?)
@@ -79,30 +85,15 @@ fn compile_example(nvcc: Option<&Nvcc>, out: &Path) -> Result<()> {
             println!("cargo::rerun-if-changed={}", source.display());
             nvcc.compile(source, out).map(drop)
         }
-        None => {
-            fs::write(out.join("mish.log"), "")?;
-            Ok(fs::write(out.join("mish.fatbin"), "")?)
-        }
+        None => Ok(fs::write(out.join("mish.fatbin"), "")?),
     }
-}
-
-fn write_corpus(out: &Path) -> Result<()> {
-    let mut paths = files("docs");
-    paths.retain(|path| path.extension().is_some_and(|extension| extension == "md"));
-    paths.extend(files("kernels"));
-    paths.push("README.md".into());
-    paths.sort();
-    // Cargo would run this script on every build if it were told to watch a missing path.
-    for path in ["README.md", "docs", "kernels"].into_iter().filter(|p| Path::new(p).exists()) {
-        println!("cargo::rerun-if-changed={path}");
-    }
-    let texts: Vec<_> = paths.iter().filter_map(|path| fs::read_to_string(path).ok()).collect();
-    Ok(fs::write(out.join("corpus.txt"), texts.join("\n"))?)
 }
 
 struct Nvcc {
     path: PathBuf,
     version: (u32, u32),
+    /// Whether to leave out machine code, which the simulator does not read.
+    ptx_only: bool,
 }
 
 impl Nvcc {
@@ -141,7 +132,7 @@ impl Nvcc {
             Some((major, minor)) if major < OLDEST_NVCC => Err(format!(
                 "{name} is nvcc {major}.{minor}, and the kernels need {OLDEST_NVCC} or newer"
             )),
-            Some(version) => Ok(Self { path, version }),
+            Some(version) => Ok(Self { path, version, ptx_only: false }),
         }
     }
 
@@ -162,31 +153,59 @@ impl Nvcc {
         })
     }
 
-    /// The report is kept beside the fatbin, under a hash of all that went into it. So a file is
-    /// compiled only when that changes, and its warnings are repeated on every build.
+    /// The flags that ask for PTX, and for the machine code that is made from it. The driver
+    /// compiles Ampere's PTX for cards newer than Hopper.
+    fn targets(&self, stem: &str) -> Vec<String> {
+        let all: &[_] = if stem.starts_with("hopper_") {
+            &[("90a", "sm_90a,")]
+        } else {
+            &[("75", "sm_75,"), ("80", "sm_80,sm_90,")]
+        };
+        let flag = |&(ptx, machine_code)| {
+            let machine_code = if self.ptx_only { "" } else { machine_code };
+            format!("-gencode=arch=compute_{ptx},code=[{machine_code}compute_{ptx}]")
+        };
+        all.iter().map(flag).collect()
+    }
+
+    /// Puts the fatbin of `source` into `out`, and returns its file stem and nvcc's report.
+    ///
+    /// Both are cached under a hash of all that went into them. So a file is compiled only when
+    /// that changes, and its warnings are repeated on every build.
     fn compile(&self, source: &Path, out: &Path) -> Result<(String, String)> {
         let stem = source.file_stem().unwrap_or_default().to_string_lossy().into_owned();
-        let (fatbin, log) = (out.join(format!("{stem}.fatbin")), out.join(format!("{stem}.log")));
-
         let mut texts = BTreeMap::new();
         read_with_headers(source, &mut texts);
+        let texts: Vec<_> = texts.into_values().collect();
         let implicit = ["NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN"].map(setting);
         let mut hasher = DefaultHasher::new();
-        (&self.path, self.version, FLAGS, targets(&stem), implicit, texts).hash(&mut hasher);
-        let stamp = format!("{:016x}\n", hasher.finish());
+        (&self.path, self.version, FLAGS, self.targets(&stem), implicit, texts).hash(&mut hasher);
+        let cache = setting("HALFSTEP_KERNEL_CACHE").map_or_else(|| out.join("cache"), Into::into);
+        let entry = cache.join(format!("{stem}-{:016x}", hasher.finish()));
 
-        let logged = fs::read_to_string(&log).unwrap_or_default();
-        if let Some(report) = logged.strip_prefix(&stamp).filter(|_| fatbin.is_file()) {
-            return Ok((stem, report.to_owned()));
+        if !entry.is_dir() {
+            // An entry is moved into place when it is whole, since builds may share the cache.
+            let partial = entry.with_extension(std::process::id().to_string());
+            fs::create_dir_all(&partial)
+                .map_err(|error| format!("cannot cache kernels in {}: {error}", cache.display()))?;
+            let compiled = self.run(source, &stem, &partial);
+            if compiled.is_err() || fs::rename(&partial, &entry).is_err() {
+                fs::remove_dir_all(&partial)?;
+            }
+            compiled?;
         }
-        // An interrupted compilation must not leave an old stamp on a new fatbin.
-        fs::write(&log, "")?;
+        fs::copy(entry.join("fatbin"), out.join(format!("{stem}.fatbin")))?;
+        Ok((stem, fs::read_to_string(entry.join("report"))?))
+    }
+
+    /// Runs nvcc, and leaves the files `fatbin` and `report` in `folder`.
+    fn run(&self, source: &Path, stem: &str, folder: &Path) -> Result<()> {
         let run = Command::new(&self.path)
             .args(FLAGS)
-            .args(targets(&stem))
+            .args(self.targets(stem))
             .arg(source)
             .arg("-o")
-            .arg(fatbin)
+            .arg(folder.join("fatbin"))
             .output()?;
         let report = String::from_utf8_lossy(&[run.stdout, run.stderr].concat()).into_owned();
         if !run.status.success() {
@@ -194,8 +213,7 @@ impl Nvcc {
             let cure = "HALFSTEP_CUDA=off builds for the CPU only.";
             return Err(format!("{nvcc} could not compile {source}:\n{report}\n{cure}").into());
         }
-        fs::write(&log, stamp + &report)?;
-        Ok((stem, report))
+        Ok(fs::write(folder.join("report"), report)?)
     }
 }
 

@@ -25,7 +25,9 @@ need_nvcc() {
         fetch cuda 'cuda-toolkit[nvcc,cccl]==13.0.*'
         export NVCC=$tools/cuda/nvidia/cu13/bin/nvcc
     fi
-    export HALFSTEP_CUDA=require
+    [[ ${HALFSTEP_CUDA:-} == ptx ]] || export HALFSTEP_CUDA=require
+    # Builds with different features, and crates that depend on this one, then compile each kernel once.
+    export HALFSTEP_KERNEL_CACHE=${HALFSTEP_KERNEL_CACHE:-$tools/kernels}
 }
 
 # Whether the feature `mpi` builds here, with the MPI whose launcher the tests know.

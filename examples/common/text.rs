@@ -17,11 +17,11 @@ pub struct Text {
 }
 
 impl Text {
-    /// Reads a file, or takes this project's manual and kernels.
+    /// Reads a file, or takes the command's built-in text.
     pub fn read(path: Option<&str>) -> crate::common::Outcome<Self> {
         let bytes = match path {
             Some(path) => std::fs::read(path).map_err(|error| format!("{path}: {error}"))?,
-            None => include_bytes!(concat!(env!("OUT_DIR"), "/corpus.txt")).into(),
+            None => include_bytes!("../../assets/corpus.txt").into(),
         };
         // A byte order mark overrides UTF-8.
         let (text, encoding, malformed) = encoding_rs::UTF_8.decode(&bytes);

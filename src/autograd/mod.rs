@@ -22,6 +22,7 @@ pub use gradcheck::gradcheck;
 pub(crate) use mode::{Mode, Regime};
 pub use mode::{autocast, eval_mode, no_grad};
 pub use offload::offload;
+pub(crate) use op::GradientUse;
 pub use op::{Backward, Cast, Forward, Gradients, Input, Op, apply};
 pub(crate) use parameter::Uses;
 pub use parameter::{Buffer, Parameter};
@@ -44,6 +45,7 @@ pub(crate) struct Node {
     origin: Origin,
     /// What a simulated precision does to the gradient that reaches a matmul.
     round: Option<Round>,
+    gradient_use: GradientUse,
 }
 
 impl Node {
@@ -52,14 +54,23 @@ impl Node {
         inputs: Vec<Input>,
         saved: Saved,
         round: Option<Round>,
+        gradient_use: GradientUse,
     ) -> Arc<Self> {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let id = NEXT.fetch_add(1, Ordering::Relaxed);
-        Arc::new(Self { id, op, inputs, saved: saved.into(), origin: ORIGIN.get(), round })
+        Arc::new(Self {
+            id,
+            op,
+            inputs,
+            saved: saved.into(),
+            origin: ORIGIN.get(),
+            round,
+            gradient_use,
+        })
     }
 
     fn leaf() -> Arc<Self> {
-        Self::new(None, Vec::new(), Saved::Here(Vec::new()), None)
+        Self::new(None, Vec::new(), Saved::Here(Vec::new()), None, GradientUse::default())
     }
 }
 

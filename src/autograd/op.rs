@@ -76,6 +76,11 @@ impl Input {
         self.dtype
     }
 
+    /// What the op that made this input will derive from its gradient.
+    pub(crate) fn gradient_use(&self) -> GradientUse {
+        self.node.as_ref().map(|node| node.gradient_use).unwrap_or_default()
+    }
+
     /// Whether an op may give this as the gradient.
     pub(super) fn takes(&self, gradient: &Tensor) -> bool {
         let both = shape::broadcast(&self.shape, gradient.shape());
@@ -85,17 +90,29 @@ impl Input {
     }
 }
 
+/// What an op's backward pass will derive from the gradient of its result. The kernel that writes
+/// that gradient may write these too, and leave them with [`Tensor::keep_copy`] and
+/// [`Tensor::keep_column_sums`].
+#[derive(Clone, Copy, Default)]
+pub(crate) struct GradientUse {
+    /// The gradient will be rounded to this dtype.
+    pub dtype: Option<DType>,
+    /// The rounded gradient will be summed over all axes but the last, for a bias.
+    pub column_sums: bool,
+}
+
 /// An op's means to save tensors for its backward pass. Slots are numbered from 0.
 pub struct Forward<'a> {
     inputs: &'a [Input],
     saved: Vec<Option<Held>>,
+    pub(crate) gradient_use: GradientUse,
 }
 
 debug_with!(['a] Forward<'a>);
 
 impl<'a> Forward<'a> {
     pub(super) fn new(inputs: &'a [Input]) -> Self {
-        Self { inputs, saved: Vec::new() }
+        Self { inputs, saved: Vec::new(), gradient_use: GradientUse::default() }
     }
 
     /// Whether the input of this number takes a gradient.
@@ -229,8 +246,10 @@ fn apply_boxed(op: Box<dyn Op>, tensors: &[&Tensor]) -> Result<Tensor> {
         })?;
     output.node = None;
     if output.dtype().is_float() && inputs.iter().any(|input| input.node.is_some()) {
+        // A simulated precision rounds the gradient in its own way.
+        let gradient_use = if round.is_some() { Default::default() } else { context.gradient_use };
         let saved = Saved::new(op.name(), context.saved);
-        output.node = Some(Node::new(Some(op), inputs, saved, round));
+        output.node = Some(Node::new(Some(op), inputs, saved, round, gradient_use));
     }
     Ok(output)
 }

@@ -11,6 +11,7 @@ pub(crate) mod parked;
 pub(crate) mod reduce;
 pub(crate) mod round;
 mod storage;
+pub(crate) mod tune;
 
 use std::cell::RefCell;
 use std::fmt;

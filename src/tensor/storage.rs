@@ -42,8 +42,10 @@ pub(super) struct Storage {
     pub dtype: DType,
     pub bounds: Mutex<Option<Bounds>>,
     role: OnceLock<Role>,
-    /// A weight's values in the dtype that it was last cast to.
+    /// The values in another dtype: a weight's last cast, or what a kernel wrote beside a gradient.
     copy: Mutex<Option<Tensor>>,
+    /// What [`Tensor::keep_column_sums`] was given.
+    column_sums: OnceLock<Tensor>,
     /// How many [`Held`] refer to this.
     holds: AtomicUsize,
 }
@@ -51,8 +53,8 @@ pub(super) struct Storage {
 impl Storage {
     pub fn new(len: usize, dtype: DType, device: Device) -> Result<Self> {
         let buffer = device.pool()?.allocate(len * dtype.size())?;
-        let (bounds, role, copy, holds) = Default::default();
-        Ok(Self { buffer, dtype, bounds, role, copy, holds })
+        let (bounds, role, copy, column_sums, holds) = Default::default();
+        Ok(Self { buffer, dtype, bounds, role, copy, column_sums, holds })
     }
 
     pub fn len(&self) -> usize {
@@ -112,7 +114,7 @@ impl Tensor {
     pub(crate) fn cast(&self, dtype: DType) -> Result<Self> {
         let id = match self.owner() {
             _ if dtype == self.dtype() => return Ok(self.detach()),
-            None => return self.copied(dtype),
+            None => return self.kept_copy(dtype).map_or_else(|| self.copied(dtype), Ok),
             Some(id) => id,
         };
         let mut kept = self.storage.copy.lock();
@@ -124,6 +126,31 @@ impl Tensor {
             None => self.whole().copied(dtype)?.with_role(Role::Weight(id)),
         };
         Ok(kept.insert(copy).view(self.layout.clone()))
+    }
+
+    /// Keeps `copy`, which a kernel filled with this tensor's values in another dtype, so that a
+    /// later [`Tensor::cast`] needs no launch. Both tensors must be contiguous and fill their storage.
+    pub(crate) fn keep_copy(&self, copy: &Self) {
+        *self.storage.copy.lock() = Some(copy.detach());
+    }
+
+    fn kept_copy(&self, dtype: DType) -> Option<Self> {
+        let kept = self.storage.copy.lock();
+        let usable = |copy: &&Self| copy.dtype() == dtype && self.layout.is_contiguous();
+        Some(kept.as_ref().filter(usable)?.view(self.layout.clone()))
+    }
+
+    /// Keeps `parts`, an FP32 tensor of `[parts, width]` whose rows add up to the sum of this
+    /// tensor's rows. A kernel that writes a gradient can thus spare a bias a pass over it.
+    pub(crate) fn keep_column_sums(&self, parts: &Self) {
+        _ = self.storage.column_sums.set(parts.detach());
+    }
+
+    /// The parts that were [kept](Tensor::keep_column_sums), if this view still has all those rows.
+    pub(crate) fn column_sums(&self) -> Option<Self> {
+        let parts = self.storage.column_sums.get()?;
+        let is_whole = self.layout.is_contiguous() && self.len() == self.storage.len();
+        (is_whole && self.shape().last() == parts.shape().last()).then(|| parts.clone())
     }
 
     /// Where a weight and its kept copy lie.
@@ -153,7 +180,7 @@ impl Tensor {
     /// that was derived from the old contents is forgotten.
     pub(crate) fn claim(&mut self) -> bool {
         let Some(storage) = Arc::get_mut(&mut self.storage) else { return false };
-        (storage.bounds, storage.copy, self.node) = Default::default();
+        (storage.bounds, storage.copy, storage.column_sums, self.node) = Default::default();
         true
     }
 

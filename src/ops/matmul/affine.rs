@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 
 use super::product::{Product, Then, matrix, operand};
 use super::{gradient, require_alike, require_weight};
-use crate::autograd::{self, Backward, Cast, Forward, Gradients, Op};
+use crate::autograd::{self, Backward, Cast, Forward, GradientUse, Gradients, Op};
 use crate::error::require;
 use crate::ops::{Activation, Packed, matvec};
 use crate::shape::Dims;
@@ -164,6 +164,8 @@ impl Op for Linear {
         let (bias, residual) = (bias.transpose()?, residual.transpose()?);
         let dtype = residual.as_ref().unwrap_or(x).dtype();
         let is_dense = self.packed.is_none();
+        let column_sums = self.bias.is_some_and(|bias| context.tracks(bias));
+        context.gradient_use = GradientUse { dtype: Some(x.dtype()), column_sums };
         if self.row_by_row {
             let x = &matrix(x, last)?;
             context.save_for(1, x);
@@ -216,7 +218,9 @@ impl Op for Linear {
                 gradient(&rounded.t()?, context.saved(0)?, weight, context.take_earlier(1))
             })?,
         ];
-        gradients.extend(self.bias.map(|_| Some(rounded.clone())));
+        // The caller sums the bias's gradient over its rows.
+        let rows = rounded.column_sums().unwrap_or_else(|| rounded.clone());
+        gradients.extend(self.bias.map(|_| Some(rows)));
         gradients.extend(self.residual.map(|_| Some(grad.clone())));
         Ok(gradients)
     }

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use super::records::{self, Record};
 use super::{Files, Tokenizer, Tokens, text};
 
-pub const BUILT_IN: &str = include_str!(concat!(env!("OUT_DIR"), "/corpus.txt"));
+pub const BUILT_IN: &str = include_str!("../../../../assets/corpus.txt");
 
 /// Text and its tokens are held in memory, where a token file is only mapped.
 const MOST_TEXT_MIB: u64 = 4096;

@@ -16,7 +16,7 @@ const METRICS: &str = "metrics.jsonl";
 const SUMMARY: &str = "summary.json";
 const CHECKPOINTS: &str = "checkpoints";
 const LOCK: &str = ".lock";
-/// The built-in text changes from build to build, so a run on it keeps a copy to resume with.
+/// The built-in text may change between releases, so a run on it keeps a copy to resume with.
 const TEXT: &str = "built-in.txt";
 pub const MODEL: &str = "model";
 pub const ADAPTER: &str = "adapter";
