@@ -12,7 +12,8 @@ fn a_crate_outside_the_workspace_runs_its_own_kernel() {
         assert_ne!(std::env::var("HALFSTEP_CUDA").as_deref(), Ok("require"), "{why}");
         return drop(writeln!(std::io::stderr(), "SKIPPED on the GPU: {why}"));
     }
-    let (root, folder) = (Path::new(env!("CARGO_MANIFEST_DIR")), tempfile::tempdir().unwrap());
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap();
+    let folder = tempfile::tempdir().unwrap();
     let read = |path: &str| fs::read_to_string(root.join(path)).unwrap();
     let guide = read("docs/custom-ops.md");
     let build = guide.split_once("```rust,no_run\n").unwrap().1.split_once("```").unwrap().0;

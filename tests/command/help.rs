@@ -62,7 +62,7 @@ fn a_closed_pipe_is_no_panic() {
         "--help",
     ] {
         let closed = || Stdio::from(std::io::pipe().unwrap().1);
-        let mut command = Command::new(env!("CARGO_BIN_EXE_halfstep"));
+        let mut command = Command::new(program());
         command.args(line.split(' ')).current_dir(&place.0).stdout(closed()).stderr(closed());
         assert_eq!(command.status().unwrap().code(), Some(0), "{line}");
     }
@@ -71,7 +71,7 @@ fn a_closed_pipe_is_no_panic() {
 #[test]
 #[cfg(target_os = "linux")]
 fn output_that_is_lost_to_a_full_disk_is_an_error() {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_halfstep"));
+    let mut command = Command::new(program());
     command.args(["completions", "bash"]).stdout(std::fs::File::create("/dev/full").unwrap());
     let output = command.output().unwrap();
     assert_eq!(output.status.code(), Some(1));

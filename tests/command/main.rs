@@ -27,6 +27,11 @@ const TEXT: &str = "the quick brown fox jumps\nover the lazy dög. ";
 /// Flags for a run that takes moments, even on the simulator.
 const MICRO: &str = "--layers 1 --heads 2 --width 16 --context 8 --batch 2 --steps 3 --sample 0";
 
+/// The path of the command.
+fn program() -> &'static str {
+    halfstep_tests::command().to_str().unwrap()
+}
+
 /// Whether there is a GPU. If not it says so, or fails if `HALFSTEP_CUDA=require`.
 fn has_gpu() -> bool {
     let Err(why) = halfstep::Device::cuda(0) else { return true };
@@ -78,7 +83,7 @@ impl Place {
     /// Runs `halfstep`. Leading words of the form NAME=VALUE set the environment, as in a shell.
     fn halfstep(&self, line: &str) -> Output {
         let mut words = line.split_whitespace().peekable();
-        let mut command = Command::new(env!("CARGO_BIN_EXE_halfstep"));
+        let mut command = Command::new(program());
         command.env("HF_HUB_OFFLINE", "1");
         while let Some(setting) = words.next_if(|word| word.contains('=')) {
             command.envs(setting.split_once('='));

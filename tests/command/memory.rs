@@ -199,7 +199,7 @@ fn one_allowed_core_gives_one_thread() {
         .unwrap();
     let line = format!("train --device cpu {MICRO} --val-fraction 0 --out run");
     let output = Command::new("taskset")
-        .args(["-c", first, env!("CARGO_BIN_EXE_halfstep")])
+        .args(["-c", first, program()])
         .args(line.split(' '))
         .current_dir(&place.0)
         .output();

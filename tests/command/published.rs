@@ -139,7 +139,7 @@ fn a_model_tuned_on_records_answers_and_stops() {
     ] {
         place.records("answers.jsonl", vec![record; 200]);
         let run = place.run(&format!("train --from base/model --data answers.jsonl --device cpu --steps 150 --lr 0.01 --sample 0 {more}"));
-        let mut command = Command::new(env!("CARGO_BIN_EXE_halfstep"));
+        let mut command = Command::new(program());
         command.args([
             "generate",
             "--device",
@@ -221,7 +221,7 @@ fn a_quantized_model_is_small_and_close_and_takes_adapters_that_resume() {
 
 #[test]
 fn a_model_of_packed_format_1_still_gives_its_text() {
-    let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/packed-1");
+    let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/packed-1");
     let line = format!(
         "generate --from {folder} --prompt quick --max-tokens 16 --temperature 0 --device cpu"
     );

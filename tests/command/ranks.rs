@@ -20,10 +20,7 @@ impl Place {
                 &format!("TEST_RANK={rank}"),
             ]);
             command.args(std::iter::from_fn(|| words.next_if(|word| word.contains('='))));
-            command
-                .arg(env!("CARGO_BIN_EXE_halfstep"))
-                .args(format!("train {MICRO} {RUN}").split(' '))
-                .args(words);
+            command.arg(program()).args(format!("train {MICRO} {RUN}").split(' ')).args(words);
         }
         command.current_dir(&self.0);
         command
@@ -274,7 +271,7 @@ fn ranks_that_differ_stop_at_once_with_one_message() {
 #[test]
 fn a_rank_that_never_joins_is_waited_for_only_so_long() {
     let mut mpiexec = Command::new("mpiexec");
-    mpiexec.args(["-n", "1", env!("CARGO_BIN_EXE_halfstep"), "train", ":", "-n", "1", "true"]);
+    mpiexec.args(["-n", "1", program(), "train", ":", "-n", "1", "true"]);
     let (status, words) =
         ended(mpiexec.env("HALFSTEP_TIMEOUT", "1").stderr(Stdio::piped()).spawn().unwrap());
     assert!(status != Some(0) && words.contains("the others to start"), "{words}");
@@ -285,7 +282,7 @@ fn a_comparison_runs_on_ranks_and_other_subcommands_refuse_to() {
     let place = Place::new();
     let run = |line: &str| {
         let mut mpiexec = Command::new("mpiexec");
-        mpiexec.args(["-n", "2", env!("CARGO_BIN_EXE_halfstep")]).args(line.split(' '));
+        mpiexec.args(["-n", "2", program()]).args(line.split(' '));
         mpiexec.current_dir(&place.0).output().unwrap()
     };
     let output = run(&format!("compare {MICRO} --data text.txt --device cpu --watch 2 --json"));
@@ -293,8 +290,7 @@ fn a_comparison_runs_on_ranks_and_other_subcommands_refuse_to() {
     serde_json::from_slice::<Value>(&output.stdout).unwrap();
     assert_eq!(Run(place.path("runs/0001/bf16"), output).summary()["ranks"], 2);
     assert_eq!(run("doctor").status.code(), Some(2));
-    let (compare, other) =
-        (format!("compare {MICRO} --device cpu"), env!("CARGO_BIN_EXE_halfstep"));
+    let (compare, other) = (format!("compare {MICRO} --device cpu"), program());
     for (line, word) in [
         (format!("{compare} --seed 3"), "--seed is"),
         (format!("{compare} --precisions bf16"), "--precisions is"),

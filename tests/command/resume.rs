@@ -71,7 +71,7 @@ impl Place {
 }
 
 fn train(flags: &str) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_halfstep"));
+    let mut command = Command::new(program());
     command.args(format!("train {MICRO} {RUN} {flags}").split_whitespace());
     command
 }
@@ -95,15 +95,9 @@ fn a_run_that_is_killed_50_times_has_the_bits_of_an_unbroken_one() {
 
 #[test]
 fn so_has_an_example_with_its_own_loop_and_batch_norm() {
-    let built = Command::new(env!("CARGO"))
-        .args(["build", "--quiet", "--release", "--example", "long_run"])
-        .args(cfg!(feature = "mpi").then_some("--features=mpi"))
-        .status();
-    assert!(built.unwrap().success());
+    let program = halfstep_tests::example("long_run");
     let example = |folder| {
-        let mut command = Command::new(
-            Path::new(env!("CARGO_TARGET_TMPDIR")).join("../release/examples/long_run"),
-        );
+        let mut command = Command::new(&program);
         command.args([folder, "--device", "cpu", "--precision", "fp16"]);
         command
     };
@@ -202,7 +196,7 @@ fn a_run_goes_on_with_its_own_built_in_text_and_a_log_that_an_editor_saved() {
     let line = format!("train {MICRO} --device cpu --schedule constant --warmup 0");
     place.run(&format!("{line} --val-fraction 0 --out new"));
     let kept = fs::read_to_string(place.path("new/built-in.txt")).unwrap();
-    assert!(kept.starts_with(include_str!("../../README.md")));
+    assert!(kept == include_str!("../../assets/corpus.txt"));
 
     // As a build whose text was `text.txt` would have left it.
     place.run(&format!("{line} --data text.txt --eval-every 3 --out old"));
@@ -260,11 +254,8 @@ fn a_save_that_fails_ends_the_run_and_spares_the_checkpoint_before() {
     let line = format!(
         "ulimit -f 200; exec \"$0\" train {MICRO} {RUN} {flags} --steps 20 --checkpoint-every 3 --resume --out full"
     );
-    let output = Command::new("sh")
-        .args(["-c", &line, env!("CARGO_BIN_EXE_halfstep")])
-        .current_dir(&place.0)
-        .output()
-        .unwrap();
+    let output =
+        Command::new("sh").args(["-c", &line, program()]).current_dir(&place.0).output().unwrap();
     assert!(
         output.status.code() == Some(1)
             && stderr(&output).contains("tensors.safetensors")
@@ -341,7 +332,7 @@ fn a_checkpoint_moves_between_the_cpu_and_a_gpu() {
 #[test]
 fn a_checkpoint_of_format_1_goes_on() {
     let (place, fixture) =
-        (Place::new(), Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/run-1"));
+        (Place::new(), Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures/run-1"));
     fs::create_dir_all(place.path("old/checkpoints/step-00000012")).unwrap();
     for name in [
         "metrics.jsonl",

@@ -169,9 +169,7 @@ fn one_allowed_core_means_one_thread() {
     let allowed = status.split("Cpus_allowed_list:").nth(1).unwrap().trim_start();
     let core = allowed.split(|c: char| !c.is_ascii_digit()).next().unwrap();
     let mut command = Command::new("taskset");
-    command
-        .args(["-c", core, env!("CARGO_BIN_EXE_halfstep"), "train", "--device", "cpu"])
-        .args(MICRO.split(' '));
+    command.args(["-c", core, program(), "train", "--device", "cpu"]).args(MICRO.split(' '));
     let output = command.current_dir(&place.0).output().unwrap();
     assert_eq!(Run(place.path("runs/0001"), output).summary()["threads"], 1);
 }

@@ -11,14 +11,14 @@ use halfstep::optim::{AdamW, Optimizer};
 use halfstep::{DType, Device, Format, Precision, Result, Tensor};
 
 fn python(script: &str, path: &Path) {
-    let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/peers").join(script);
+    let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("peers").join(script);
     assert!(Command::new("python3").arg(script).arg(path).status().unwrap().success());
 }
 
 #[test]
 #[ignore = "needs transformers and peft"]
 fn transformers_and_peft_give_our_losses_and_text() {
-    python("folders.py", env!("CARGO_BIN_EXE_halfstep").as_ref());
+    python("folders.py", halfstep_tests::command());
 }
 
 #[test]
