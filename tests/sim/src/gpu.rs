@@ -5,8 +5,6 @@ use std::env;
 use crate::tensor_core::Rule;
 use crate::{Log, Result, Status};
 
-/// Few, so that persistent loops wrap at small shapes.
-pub const MULTIPROCESSORS: u32 = 2;
 pub const MAX_THREADS: u32 = 1024;
 pub const MAX_BLOCK: [u32; 3] = [1024, 1024, 64];
 pub const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65535, 65535];
@@ -22,6 +20,10 @@ pub struct Gpu {
     /// The compute capability: 80 is 8.0.
     pub arch: u32,
     pub memory: usize,
+    /// How many multiprocessors it reports. Two make persistent loops wrap at small shapes.
+    pub multiprocessors: u32,
+    /// How many the real card has.
+    pub true_multiprocessors: u32,
     /// The most shared memory that a block can opt in to.
     pub max_shared: u32,
     /// In bytes. It is only reported: no cache is simulated.
@@ -35,20 +37,20 @@ pub struct Gpu {
     pub rule: Rule,
     /// Where counts go. Without it nothing is counted.
     pub counts: Option<Log>,
-    /// `wgmma` gets its sign wrong in kernels whose names contain this, to test what a program does then.
+    /// Kernels whose names contain this give wrong results, to test what a program does then.
     pub wrong: Option<String>,
 }
 
 impl Gpu {
     /// One of `v100`, `t4`, `a100`, `rtx4090`, `h100` and `rtx5090`.
     pub fn named(name: &str) -> Result<Gpu> {
-        let (model, arch, memory_gb, shared_kb, l2_mb, rule) = match name {
-            "v100" => ("Tesla V100", 70, 16, 96, 6, Rule::A100),
-            "t4" => ("Tesla T4", 75, 16, 64, 4, Rule::A100),
-            "a100" => ("NVIDIA A100", 80, 40, 163, 40, Rule::A100),
-            "rtx4090" => ("NVIDIA GeForce RTX 4090", 89, 24, 99, 72, Rule::A100),
-            "h100" => ("NVIDIA H100", 90, 80, 227, 50, Rule::H100),
-            "rtx5090" => ("NVIDIA GeForce RTX 5090", 120, 32, 99, 96, Rule::H100),
+        let (model, arch, true_multiprocessors, memory_gb, shared_kb, l2_mb, rule) = match name {
+            "v100" => ("Tesla V100", 70, 80, 16, 96, 6, Rule::A100),
+            "t4" => ("Tesla T4", 75, 40, 16, 64, 4, Rule::A100),
+            "a100" => ("NVIDIA A100", 80, 108, 40, 163, 40, Rule::A100),
+            "rtx4090" => ("NVIDIA GeForce RTX 4090", 89, 128, 24, 99, 72, Rule::A100),
+            "h100" => ("NVIDIA H100", 90, 132, 80, 227, 50, Rule::H100),
+            "rtx5090" => ("NVIDIA GeForce RTX 5090", 120, 170, 32, 99, 96, Rule::H100),
             _ => {
                 let report =
                     format!("no GPU `{name}`: choose v100, t4, a100, rtx4090, h100 or rtx5090");
@@ -59,6 +61,8 @@ impl Gpu {
             name: format!("{model} (simulated)"),
             arch,
             memory: memory_gb << 30,
+            multiprocessors: 2,
+            true_multiprocessors,
             max_shared: shared_kb << 10,
             l2_cache: l2_mb << 20,
             driver: 13000,
@@ -73,7 +77,15 @@ impl Gpu {
     pub(crate) fn from_env() -> Result<Gpu> {
         let gpu = Gpu::named(&setting("HALFSTEP_SIM_GPU", "a100".to_string())?)?;
         let counts = env::var_os("HALFSTEP_SIM_COUNTS").filter(|path| !path.is_empty());
+        let multiprocessors = match env::var("HALFSTEP_SIM_MULTIPROCESSORS").as_deref() {
+            Ok("true") => gpu.true_multiprocessors,
+            _ => setting("HALFSTEP_SIM_MULTIPROCESSORS", gpu.multiprocessors)?,
+        };
+        if multiprocessors == 0 {
+            return Err(Status::InvalidValue.because("a card needs at least one multiprocessor"));
+        }
         Ok(Gpu {
+            multiprocessors,
             counts: counts.map(|path| Log::open(path.as_ref())).transpose()?,
             count: setting("HALFSTEP_SIM_GPUS", gpu.count)?,
             driver: setting("HALFSTEP_SIM_DRIVER", gpu.driver)?,
@@ -94,7 +106,7 @@ impl Gpu {
             8 => DEFAULT_SHARED,
             10 => 32, // WARP_SIZE
             12 | 82 => MAX_REGISTERS,
-            16 => MULTIPROCESSORS,
+            16 => self.multiprocessors,
             38 => self.l2_cache,
             75 => self.arch / 10,
             76 => self.arch % 10,

@@ -48,6 +48,7 @@ impl Log {
                     ("bytes_asked", &counts.bytes_asked),
                     ("bytes_wide", &counts.bytes_wide),
                     ("bytes_moved", &counts.bytes_moved),
+                    ("most_loads", &counts.most_loads),
                     ("wgmma", &counts.wgmma),
                     ("tma_copies", &counts.tma_copies),
                     ("barrier_phases", &counts.barrier_phases),

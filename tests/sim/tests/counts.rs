@@ -109,6 +109,14 @@ fn a_block_moves_a_sector_once_each_way() {
 }
 
 #[test]
+fn most_loads_are_those_of_the_busiest_warp() {
+    let uneven = "ld.global.u32 a, [g]; @p ld.global.u32 b, [g]; @p ld.u32 c, [g];
+        ld.shared.u32 d, [s]; st.global.u32 [g], a;";
+    let line = count(shape(3, 96), "setp.eq.u32 p, t, 40;", 4, uneven);
+    assert_eq!(field(&line, "most_loads"), 3);
+}
+
+#[test]
 fn host_calls_are_listed_in_order_and_kernels_as_they_run() {
     let lines = logged(&common::ptx("st.global.u32 [%array], 1;"), |rig| {
         let array = rig.upload(&[0u32; 3]);
@@ -126,7 +134,7 @@ fn host_calls_are_listed_in_order_and_kernels_as_they_run() {
     let kernel = concat!(
         r#"{"kernel":"test","blocks":2,"shared_requests":0,"bank_conflicts":0,"conflict_lines":[],"#,
         r#""global_requests":2,"sectors":2,"bytes_asked":8,"bytes_wide":0,"bytes_moved":64,"#,
-        r#""wgmma":0,"tma_copies":0,"barrier_phases":0}"#
+        r#""most_loads":0,"wgmma":0,"tma_copies":0,"barrier_phases":0}"#
     );
     let expected = [
         r#"{"call":"allocate","bytes":12}"#,

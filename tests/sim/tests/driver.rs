@@ -14,6 +14,7 @@ fn the_environment_chooses_the_card() {
         ("HALFSTEP_SIM_GPU", "rtx4090"),
         ("HALFSTEP_SIM_DRIVER", "12020"),
         ("HALFSTEP_SIM_MEMORY", "4096"),
+        ("HALFSTEP_SIM_MULTIPROCESSORS", "true"),
     ];
     simulated(&settings, || {
         let context = cudarc::driver::CudaContext::new(0).unwrap();
@@ -21,6 +22,8 @@ fn the_environment_chooses_the_card() {
         assert_eq!(context.compute_capability().unwrap(), (8, 9));
         let opt_in = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN;
         assert_eq!(context.attribute(opt_in), Ok(99 << 10));
+        let multiprocessors = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
+        assert_eq!(context.attribute(multiprocessors), Ok(128));
         assert_eq!(result::mem_get_info(), Ok((4096, 4096)));
         let mut version = 0;
         // SAFETY: the pointer is to a live integer.

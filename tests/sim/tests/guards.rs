@@ -109,6 +109,16 @@ fn unknown_instructions_modifiers_and_operands_are_errors() {
 }
 
 #[test]
+fn a_planted_fault_spoils_the_stores_of_the_kernels_that_it_names() {
+    let source = ptx("st.global.f32 [%array], 1.0;");
+    for (part, stored) in [("es", 4.0), ("other", 1.0)] {
+        let card = Gpu { wrong: Some(part.into()), ..gpu("a100") };
+        let mut rig = Rig::on(card, source.as_bytes()).unwrap();
+        assert_eq!(rig.apply("test", shape(1, 1), &[0f32]).unwrap(), [stored]);
+    }
+}
+
+#[test]
 fn fresh_memory_is_nan() {
     let mut rig = Rig::new(or_skip!(GUARDS));
     let shared = rig.apply("read_fresh_shared", shape(2, 32), &[0f32; 64]).unwrap();

@@ -136,6 +136,9 @@ fn floating_point_arithmetic() {
         tanh.approx.f32 r, 0fff800000 => bf800000
         fma.rn.f64 d, 2.0, 3.0, 1.0 => 401c000000000000
         add.f16x2 r, 0x7bff3c00, 0x7bff3c00 => 7c004000
+        max.bf16x2 r, 0x7fc0bf80, 0x3f804000 => 3f804000
+        fma.rn.f16x2 r, 0x40003c00, 0x40004000, 0x3c003c00 => 45004200
+        rcp.approx.ftz.f32 r, 0f7f000000 => 0
         fma.rn.bf16 h, 0x3f81, 0x3f81, 0xbf82 => 3880",
     );
 }
@@ -193,6 +196,9 @@ fn lanes_exchange_values() {
         setp.lt.u32 p, lane, 20; vote.sync.all.pred p, p, r; selp.b32 r, 1, 0, p",
         |l| (l < 16).into(),
     );
+    check("rem.u32 r, lane, 4; match.any.sync.b32 r, r, -1", |l| 0x1111_1111 << (l % 4));
+    check("redux.sync.add.u32 r, lane, -1", |_| 496);
+    check("sub.s32 r, lane, 3; redux.sync.min.s32 r, r, -1", |_| 0xffff_fffd);
     // The arm after the meeting place still runs before it.
     check(
         "rem.u32 r, lane, 3; table: .branchtargets meet, near, far; brx.idx r, table;
@@ -202,4 +208,26 @@ fn lanes_exchange_values() {
         done: add.u32 r, r, 1",
         |l| l % 3 * 10,
     );
+}
+
+#[test]
+fn stmatrix_gives_each_row_the_registers_of_four_lanes() {
+    // Value `h` of lane `l` in matrix `m` is 64m + 2l + h. Lane `l` then reads word `l` of a matrix.
+    let stored = |form: &str, registers: &str, matrix: u64| {
+        let code = format!(
+            ".shared .align 16 .b8 tile[512]; .reg .b32 s, m<4>;
+            mad.lo.u32 m0, lane, 0x20002, 0x10000; add.u32 m1, m0, 0x400040;
+            add.u32 m2, m1, 0x400040; add.u32 m3, m2, 0x400040; mad.lo.u32 s, lane, 16, tile;
+            stmatrix.sync.aligned.m8n8.{form}.shared.b16 [s], {{{registers}}}; bar.warp.sync -1;
+            mad.lo.u32 s, lane, 4, tile; ld.shared.u32 r, [s+{}]",
+            128 * matrix
+        );
+        lanes(&code, 'r')
+    };
+    let pairs = |first: fn(u64) -> u64, apart: u64| -> Vec<u64> {
+        (0..32).map(|l| first(l) | (first(l) + apart) << 16).collect()
+    };
+    assert_eq!(stored("x4", "m0, m1, m2, m3", 3), pairs(|l| 192 + 2 * l, 1));
+    assert_eq!(stored("x2.trans", "m0, m1", 1), pairs(|l| 64 + l % 4 * 16 + l / 4, 8));
+    assert_eq!(stored("x1", "m0", 1), [0xffff_ffff; 32]);
 }

@@ -1,10 +1,11 @@
-//! Barriers, shuffles and votes.
+//! Barriers, and the instructions by which lanes exchange values.
 
 use super::decoder::{Decoded, Decoder};
 use crate::Status;
 use crate::exec::{
     ALL_LANES, Action, Barrier, BarrierVote, Fault, Op, WARP, action, each_lane, lanes_in,
 };
+use crate::ptx::Type;
 
 pub fn barrier(d: &mut Decoder) -> Decoded<Op> {
     if d.flag("warp") {
@@ -102,6 +103,50 @@ pub fn vote(d: &mut Decoder) -> Decoded<Op> {
     let action: Action = Box::new(move |cx| {
         let in_favour = cx.registers.ballot(ballot);
         let results = cx.registers.row(members).map(|voters| tally(in_favour & voters, voters));
+        cx.registers.set_row(result, &results);
+        Ok(())
+    });
+    Ok(Op::Together { members, excuses_exited: false, action })
+}
+
+/// `match.any`: each lane gets the mask of the members that hold its value.
+pub fn match_values(d: &mut Decoder) -> Decoded<Op> {
+    d.require(&["any"])?;
+    d.require(&["sync"])?;
+    let ty = d.ty()?;
+    let (result, source, members) = (d.destination(32)?, d.source(ty.bits())?, d.source(32)?);
+    let action: Action = Box::new(move |cx| {
+        let (values, masks) = (cx.registers.extended(source, ty), cx.registers.row(members));
+        let matches = each_lane(|lane| {
+            let equal = |other: usize| u32::from(values[other] == values[lane]) << other;
+            (0..WARP).fold(0, |mask, other| mask | equal(other)) & masks[lane] & cx.registers.active
+        });
+        cx.registers.set_row(result, &matches);
+        Ok(())
+    });
+    Ok(Op::Together { members, excuses_exited: false, action })
+}
+
+/// `redux`: each lane gets the reduction of its members' integers.
+pub fn reduce(d: &mut Decoder) -> Decoded<Op> {
+    d.require(&["sync"])?;
+    let combine: fn(u32, u32) -> u32 =
+        match (d.require(&["add", "min", "max", "and", "or", "xor"])?, d.ty()?) {
+            (_, ty) if ty.is_float() || ty.bits() != 32 => return Err(d.unknown()),
+            ("add", _) => u32::wrapping_add,
+            ("min", Type::Signed(_)) => |a, b| (a as i32).min(b as i32) as u32,
+            ("max", Type::Signed(_)) => |a, b| (a as i32).max(b as i32) as u32,
+            ("min", _) => u32::min,
+            ("max", _) => u32::max,
+            ("and", _) => |a, b| a & b,
+            ("or", _) => |a, b| a | b,
+            _ => |a, b| a ^ b,
+        };
+    let (result, source, members) = (d.destination(32)?, d.source(32)?, d.source(32)?);
+    let action: Action = Box::new(move |cx| {
+        let values = cx.registers.row(source);
+        let reduce = |mask| lanes_in(mask).map(|lane| values[lane]).reduce(combine).unwrap_or(0);
+        let results = cx.registers.row(members).map(reduce);
         cx.registers.set_row(result, &results);
         Ok(())
     });

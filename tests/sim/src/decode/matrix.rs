@@ -1,4 +1,4 @@
-//! `ldmatrix` and `mma`: how matrices are spread over the registers of a warp.
+//! `ldmatrix`, `stmatrix` and `mma`: how matrices are spread over the registers of a warp.
 //!
 //! A register holds 8 rows, each in four consecutive lanes. With two 16-bit values a lane, its
 //! bytes are a row-major 8×8 matrix; with TF32, an 8×4 one. B is held transposed.
@@ -7,7 +7,7 @@ use bytemuck::{cast, cast_ref};
 
 use super::decoder::{Decoded, Decoder};
 use super::float::Style;
-use super::memory::read;
+use super::memory::{read, write};
 use crate::exec::{ALL_LANES, Access, Action, Op, Reg, Registers, Row, WARP, action, each_lane};
 use crate::format::{Format, canonical, widen_f16};
 use crate::ptx::Type;
@@ -60,6 +60,31 @@ pub fn load(d: &mut Decoder) -> Decoded<Op> {
             Ok(())
         },
     );
+    whole_warp(d, action)
+}
+
+pub fn store(d: &mut Decoder) -> Decoded<Op> {
+    d.require(&["m8n8"])?;
+    d.require(&["b16"])?;
+    let count = usize::from(d.require(&["x1", "x2", "x4"])?.as_bytes()[1] - b'0');
+    let (transpose, space) = (d.flag("trans"), d.space());
+    let (address, sources) = (d.address(space)?, fragment(d, count, false)?);
+    let action: Action = Box::new(move |cx| {
+        let mut matrices = [[0; WARP]; 4];
+        for (matrix, &reg) in matrices.iter_mut().zip(&sources) {
+            let row = cx.registers.row(reg);
+            *matrix = if transpose { transposed(row) } else { *row };
+        }
+        // Each lane gives the address of one row.
+        let rows = cast_ref::<_, [[u32; 4]; WARP]>(&matrices);
+        let (lanes, addresses) = (ALL_LANES >> (WARP - 8 * count), address.read(&cx.registers));
+        cx.locate(lanes, space, &addresses, 16, Access::Write, |lane, start| {
+            for (index, &word) in rows[lane].iter().enumerate() {
+                // SAFETY: the access is four words long.
+                unsafe { write::<4>(start, index, word) };
+            }
+        })
+    });
     whole_warp(d, action)
 }
 

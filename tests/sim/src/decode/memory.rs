@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{self, AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
 use super::decoder::{Address, Decoded, Decoder};
-use crate::exec::{Access, Action, AsyncCopy, Reg, Row, WARP, action, each_lane, window};
+use crate::exec::{Access, Action, AsyncCopy, Reg, Row, WARP, action, each_lane, resolve, window};
 use crate::ptx::{Operand, Space, Type};
 
 /// An access is at most 16 bytes, and so at most four pieces of up to 32 bits.
@@ -33,7 +33,7 @@ pub unsafe fn read<const BYTES: usize>(start: *mut u8, index: usize) -> u32 {
 /// # Safety
 /// As for [`read`].
 #[inline(always)]
-unsafe fn write<const BYTES: usize>(start: *mut u8, index: usize, value: u32) {
+pub unsafe fn write<const BYTES: usize>(start: *mut u8, index: usize, value: u32) {
     // SAFETY: as in `read`.
     unsafe {
         let at = start.add(index * BYTES);
@@ -159,7 +159,8 @@ fn load_pieces<const BYTES: usize, const N: usize>(
     )
 }
 
-pub fn store(d: &mut Decoder) -> Decoded<Action> {
+/// A store that `is_wrong` adds one to the top byte of each piece that it writes to global memory.
+pub fn store(d: &mut Decoder, is_wrong: bool) -> Decoded<Action> {
     skip_cache_hints(d);
     let (space, ty) = (d.space(), d.ty()?);
     if matches!(space, Space::Param | Space::Const) {
@@ -174,19 +175,29 @@ pub fn store(d: &mut Decoder) -> Decoded<Action> {
         pieces.extend((ty.bits() == 64).then_some(reg.high()));
     }
     note_store(d, space, items.len() * ty.bits() as usize / 8);
-    Ok(by_pieces!(ty, pieces.len(), store_pieces(space, address, pieces)))
+    Ok(by_pieces!(ty, pieces.len(), store_pieces(space, address, pieces, is_wrong)))
 }
 
 fn store_pieces<const BYTES: usize, const N: usize>(
     space: Space,
     address: Address,
     pieces: Vec<Reg>,
+    is_wrong: bool,
 ) -> Action {
     action(
         #[inline(always)]
         move |cx| {
-            let rows: [Row; N] = std::array::from_fn(|index| *cx.registers.row(pieces[index]));
+            let mut rows: [Row; N] = std::array::from_fn(|index| *cx.registers.row(pieces[index]));
             let (lanes, addresses) = (cx.registers.active, address.read(&cx.registers));
+            if is_wrong {
+                let home = if space == Space::Generic {
+                    resolve(addresses[cx.first_lane()]).0
+                } else {
+                    space
+                };
+                let error = u32::from(home == Space::Global) << (8 * BYTES - 8);
+                rows.as_flattened_mut().iter_mut().for_each(|x| *x = x.wrapping_add(error));
+            }
             cx.locate(
                 lanes,
                 space,
@@ -259,11 +270,20 @@ pub fn atomic(d: &mut Decoder) -> Decoded<Action> {
 }
 
 pub fn fence(d: &mut Decoder) -> Decoded<Action> {
-    d.require(&["cta", "gl", "sys"])?;
+    d.one_of(&["sc", "acq_rel"]);
+    d.require(&["cta", "cluster", "gl", "gpu", "sys"])?;
     Ok(Box::new(|_| {
         atomic::fence(SeqCst);
         Ok(())
     }))
+}
+
+/// A prefetch only steers caches, and never faults.
+pub fn prefetch(d: &mut Decoder) -> Decoded<Action> {
+    d.require(&["tensormap", "L1", "L2", "L2::evict_last", "L2::evict_normal"])?;
+    let space = d.space();
+    d.address(space)?;
+    Ok(Box::new(|_| Ok(())))
 }
 
 pub fn convert_address(d: &mut Decoder) -> Decoded<Action> {

@@ -37,13 +37,24 @@ pub struct Environment {
     pub wrong: Option<String>,
 }
 
+/// The instructions that go wrong in a kernel that [`Environment::wrong`] names.
+#[derive(Clone, Copy, PartialEq)]
+enum Planted {
+    Products,
+    Stores,
+}
+
 pub fn kernel(module: &Environment, entry: &Entry) -> Result<Kernel> {
     let body = Body::parse(&module.source, entry)?;
     let mut layout = Layout::new(module, entry, &body);
+    let is_wrong = module.wrong.as_ref().is_some_and(|part| entry.name.contains(part));
+    let has_products = body.statements.iter().any(|x| x.opcode.starts_with("wgmma"));
+    let planted =
+        is_wrong.then_some(if has_products { Planted::Products } else { Planted::Stores });
     let mut code = Vec::new();
     for statement in &body.statements {
         let (guard, op) =
-            Decoder::decode(&body, statement, &mut layout, |d| op(d, module, &entry.name))
+            Decoder::decode(&body, statement, &mut layout, |d| op(d, module.rule, planted))
                 .map_err(|problem| {
                     let place = ptx::quote(&module.source, statement.line);
                     Status::InvalidPtx
@@ -83,28 +94,32 @@ pub fn kernel(module: &Environment, entry: &Entry) -> Result<Kernel> {
     })
 }
 
-fn op(d: &mut Decoder, module: &Environment, kernel: &str) -> Decoded<Op> {
+fn op(d: &mut Decoder, rule: Rule, planted: Option<Planted>) -> Decoded<Op> {
     let action = match d.name {
         "bra" | "brx" | "ret" | "exit" | "trap" => return control::decode(d),
         "bar" | "barrier" => return collective::barrier(d),
         "shfl" => return collective::shuffle(d),
         "vote" => return collective::vote(d),
+        "match" => return collective::match_values(d),
+        "redux" => return collective::reduce(d),
+        "stmatrix" => return matrix::store(d),
         "ldmatrix" => return matrix::load(d),
-        "mma" => return matrix::multiply(d, module.rule),
-        "wgmma" => return wgmma::decode(d, module, kernel),
+        "mma" => return matrix::multiply(d, rule),
+        "wgmma" => return wgmma::decode(d, rule, planted == Some(Planted::Products)),
         "mbarrier" => return hopper::mbarrier(d),
         "setmaxnreg" => return hopper::set_register_count(d),
         "elect" => return collective::elect(d),
-        "fence" => hopper::proxy_fence(d),
+        "fence" if d.statement.opcode.contains(".proxy") => hopper::proxy_fence(d),
         "cp" if d.statement.opcode.contains(".bulk") => hopper::copy(d),
         "mov" if matches!(d.peek(1), Some(ptx::Operand::Name("%globaltimer", 0))) => {
             hopper::clock(d)
         }
         "activemask" => collective::active_mask(d),
         "ld" => memory::load(d),
-        "st" => memory::store(d),
+        "st" => memory::store(d, planted == Some(Planted::Stores)),
         "atom" | "red" => memory::atomic(d),
-        "membar" => memory::fence(d),
+        "membar" | "fence" => memory::fence(d),
+        "prefetch" => memory::prefetch(d),
         "cp" => memory::copy(d),
         "cvta" => memory::convert_address(d),
         "mov" => bits::mov(d),

@@ -2,7 +2,6 @@
 
 use bytemuck::cast_mut;
 
-use super::Environment;
 use super::decoder::{Decoded, Decoder};
 use super::matrix::{Factors, fragment, transposed, whole_warp};
 use crate::exec::{Action, Context, Fault, Op, Reg, Row, WARP, action};
@@ -82,7 +81,7 @@ struct Wgmma {
     tracked: Vec<usize>,
 }
 
-pub fn decode(d: &mut Decoder, module: &Environment, kernel: &str) -> Decoded<Op> {
+pub fn decode(d: &mut Decoder, rule: Rule, is_wrong: bool) -> Decoded<Op> {
     let action: Action = match d.require(&["fence", "commit_group", "wait_group", "mma_async"])? {
         "fence" => Box::new(|cx| {
             cx.products.fence();
@@ -100,8 +99,8 @@ pub fn decode(d: &mut Decoder, module: &Environment, kernel: &str) -> Decoded<Op
             })
         }
         _ => {
-            let mut wgmma = Wgmma::decode(d, module.rule)?;
-            wgmma.negates ^= module.wrong.as_ref().is_some_and(|part| kernel.contains(part));
+            let mut wgmma = Wgmma::decode(d, rule)?;
+            wgmma.negates ^= is_wrong;
             action(
                 #[inline(always)]
                 move |cx| wgmma.run(cx),

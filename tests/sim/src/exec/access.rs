@@ -24,7 +24,7 @@ pub fn window(space: Space) -> u64 {
 }
 
 #[inline(always)]
-pub(super) fn resolve(generic: u64) -> (Space, u64) {
+pub fn resolve(generic: u64) -> (Space, u64) {
     match WINDOWS.get(((generic / WINDOW_SIZE) as usize).wrapping_sub(1)) {
         Some(&space) if generic < FIRST_ADDRESS => (space, generic % WINDOW_SIZE),
         _ => (Space::Global, generic),

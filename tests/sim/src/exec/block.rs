@@ -92,6 +92,7 @@ impl<'a> Block<'a> {
                 else {
                     continue;
                 };
+                self.counter.iter_mut().for_each(|counter| counter.warp = index);
                 let mut cx = Context {
                     registers: Registers { rows, active: 0 },
                     first_thread: index * WARP,

@@ -25,6 +25,7 @@ pub struct Counts {
     pub bytes_asked: u64,
     pub bytes_wide: u64,
     pub bytes_moved: u64,
+    pub most_loads: u64,
     pub wgmma: u64,
     pub tma_copies: u64,
     pub barrier_phases: u64,
@@ -41,6 +42,7 @@ impl Counts {
         self.bytes_asked += other.bytes_asked;
         self.bytes_wide += other.bytes_wide;
         self.bytes_moved += other.bytes_moved;
+        self.most_loads = self.most_loads.max(other.most_loads);
         self.wgmma += other.wgmma;
         self.tma_copies += other.tma_copies;
         self.barrier_phases = self.barrier_phases.max(other.barrier_phases);
@@ -51,6 +53,9 @@ impl Counts {
 #[derive(Default)]
 pub struct Counter {
     pub counts: Counts,
+    /// The warp that is running, and how many global loads each warp of the current block has run.
+    pub warp: usize,
+    loads: [u64; 32],
     /// The sectors that the current block has touched.
     read: HashSet<u64>,
     written: HashSet<u64>,
@@ -68,6 +73,8 @@ impl Counter {
     pub fn end_block(&mut self, barrier_phases: u64) {
         self.counts.barrier_phases = self.counts.barrier_phases.max(barrier_phases);
         self.counts.blocks += 1;
+        let loads = std::mem::take(&mut self.loads);
+        self.counts.most_loads = loads.into_iter().fold(self.counts.most_loads, u64::max);
         self.counts.bytes_moved += SECTOR_BYTES * (self.read.len() + self.written.len()) as u64;
         self.read.clear();
         self.written.clear();
@@ -127,6 +134,7 @@ impl Counter {
         });
         let sectors = distinct(&mut self.scratch, sectors);
         self.counts.global_requests += u64::from(!sectors.is_empty());
+        self.loads[self.warp] += u64::from(access == Access::Read && !sectors.is_empty());
         self.counts.sectors += sectors.len() as u64;
         self.counts.bytes_asked += asked;
         self.counts.bytes_wide += if size == WIDEST { asked } else { 0 };

@@ -14,7 +14,7 @@ mod warp;
 
 use std::sync::Arc;
 
-pub use access::{Access, window};
+pub use access::{Access, resolve, window};
 pub use copies::{AsyncCopy, Copies};
 pub use counter::{Counter, Counts};
 pub use global::Global;
