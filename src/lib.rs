@@ -71,7 +71,7 @@ struct Guides;
 pub use autograd::{
     Buffer, Parameter, autocast, eval_mode, gradcheck, no_grad, offload, recompute,
 };
-pub use device::{Device, nvcc_version, set_threads, threads};
+pub use device::{CudaLaunch, Device, nvcc_version, set_threads, threads};
 pub use dtype::{DType, Element};
 pub use error::{Error, Result};
 pub use format::{Format, Rounding};

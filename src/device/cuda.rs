@@ -355,6 +355,7 @@ impl Gpu {
             && y.max(z) <= usize::from(u16::MAX)
             && grid.threads <= 1024;
         require!(fits, "cuda", "{name} asks for {grid:?}, past the limits of a launch");
+        super::listing::note(name, grid);
         if is_dry() {
             return Ok(());
         }

@@ -54,6 +54,10 @@ impl TensorMap {
         let strides = [1, 2, 3].map(|i| if sizes[i] == 1 { row } else { 2 * axes[i].1 as u64 });
         let fits = sizes.iter().all(|&size| size < 1 << 30)
             && strides.iter().all(|stride| (2 * sizes[0]..1 << 40).contains(stride));
+        // The tensors of a dry run have no address that the driver could describe.
+        if super::is_dry() {
+            return fits.then_some(map);
+        }
         gpu.bind().ok().filter(|()| fits)?;
         // SAFETY: the map has the driver's size and alignment, and each array the length for rank 4.
         let status = unsafe {
@@ -79,16 +83,14 @@ impl TensorMap {
 impl Gpu {
     /// Whether this thread is to use Hopper's kernels.
     pub fn is_hopper(&self) -> bool {
-        self.hopper.enabled.load(Relaxed)
-            && !super::is_dry()
-            && !PORTABLE.with_borrow(|portable| *portable)
+        self.hopper.enabled.load(Relaxed) && !PORTABLE.with_borrow(|portable| *portable)
     }
 
     /// Whether to use the Hopper kernel `name`. The first time, `agrees` holds it against the portable
     /// one. That runs on a thread of its own, which no profile, graph or random stream sees.
     pub fn trusts(&self, name: &str, agrees: impl FnOnce() -> Result<bool> + Send) -> Result<bool> {
         let mut proven = self.hopper.proven.lock();
-        if !self.is_hopper() || proven.contains(name) {
+        if !self.is_hopper() || super::is_dry() || proven.contains(name) {
             return Ok(self.is_hopper());
         }
         // An earlier fault must not be laid on the trial.

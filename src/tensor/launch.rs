@@ -5,7 +5,7 @@ use std::fmt;
 use std::time::{Duration, Instant};
 
 use super::Tensor;
-use crate::device::{Gpu, Memory, Stamp};
+use crate::device::{CudaLaunch, Gpu, Memory, Stamp};
 use crate::{DType, Device, Precision, Result, scoped};
 
 /// The part of a training step in which a kernel runs.
@@ -45,6 +45,8 @@ pub struct Launch {
     pub time: Duration,
     /// The device's byte counts as it ran.
     pub memory: Memory,
+    /// The CUDA kernels that did its work on a GPU, in their order.
+    pub cuda: Vec<CudaLaunch>,
     /// The format that a matmul or attention multiplies in. Other kernels compute in FP32.
     pub(crate) precision: Precision,
     pub(crate) owner: Option<u64>,
@@ -125,7 +127,8 @@ impl Record {
 }
 
 /// Runs `body`, and lists the kernels that it launched from this thread.
-/// [`lab::profile`](crate::lab::profile) sums them up.
+/// [`lab::profile`](crate::lab::profile) sums them up. Inside a [dry run](crate::memory::needs) it
+/// lists those that would have run, whose times mean nothing.
 pub fn record_launches<R>(body: impl FnOnce() -> Result<R>) -> Result<(R, Vec<Launch>)> {
     Record::of(body).map(|(result, launches, _)| (result, launches))
 }
@@ -146,16 +149,30 @@ impl Kernel<'_> {
         };
         self.inputs.iter().chain(self.outputs).try_for_each(|x| x.require_same_run())?;
         let device = output.device();
-        let before = Record::with(|_| ()).map(|()| Stamp::now(device)).transpose()?;
-        match device.gpu()? {
-            Some(gpu) => cuda(gpu)?,
-            None if output.is_phantom() => {}
-            None => cpu(),
+        let run = || {
+            match device.gpu()? {
+                Some(gpu) => cuda(gpu)?,
+                None if output.is_phantom() => {}
+                None => cpu(),
+            }
+            Ok(())
+        };
+        if Record::with(|_| ()).is_none() {
+            return run();
         }
-        before.map_or(Ok(()), |before| self.record(device, before))
+        let bytes = self.inputs.iter().chain(self.outputs).map(|x| x.distinct_bytes()).sum();
+        let before = Stamp::now(device)?;
+        let (result, listed) = CudaLaunch::during(bytes, self.flops, run);
+        result.and_then(|()| self.record(device, before, bytes, listed))
     }
 
-    fn record(&self, device: Device, before: Stamp) -> Result<()> {
+    fn record(
+        &self,
+        device: Device,
+        before: Stamp,
+        bytes: usize,
+        cuda: Vec<CudaLaunch>,
+    ) -> Result<()> {
         let (after, origin) = (Stamp::now(device)?, ORIGIN.get());
         let multiplies = self.name == "matmul" || self.name.starts_with("attention");
         let launch = Launch {
@@ -163,10 +180,11 @@ impl Kernel<'_> {
             phase: Phase::current(),
             device,
             flops: self.flops,
-            bytes: self.inputs.iter().chain(self.outputs).map(|x| x.distinct_bytes()).sum(),
+            bytes,
             start: before.host,
             time: Duration::ZERO,
             memory: device.memory()?,
+            cuda,
             precision: match self.inputs.first().filter(|_| multiplies).map(|x| x.dtype()) {
                 Some(DType::F16) => Precision::FP16,
                 Some(DType::BF16) => Precision::BF16,

@@ -89,6 +89,30 @@ fn a_warm_step_is_one_launch_and_one_read_back() {
 }
 
 #[test]
+fn a_dry_run_lists_the_launches_of_a_real_step() {
+    if !has_simulator() {
+        return;
+    }
+    let place = Place::new();
+    let card = "HALFSTEP_SIM_GPU=h100 HALFSTEP_SIM_MULTIPROCESSORS=true HALFSTEP_TUNE=off";
+    let flags = "--device cuda --data text.txt --val-fraction 0 --sample 0 --layers 1 --heads 1 \
+                 --width 72 --context 72 --batch 1 --accumulate 2 --steps 3";
+    let report = json_of(&place.halfstep(&format!("{card} profile --dry-run --json {flags}")));
+    let listed = report["kernels"].as_array().unwrap();
+    assert_eq!((report["launches"].as_u64(), place.runs()), (Some(listed.len() as u64), 0));
+    assert!(listed.iter().any(|x| x["name"].as_str().unwrap().starts_with("hopper_matmul")));
+
+    place.run(&format!("{card} HALFSTEP_POOL=cached HALFSTEP_SIM_COUNTS=counts train {flags}"));
+    let log = counted(&place);
+    let ran = log.iter().filter(|line| line["call"].is_null());
+    let ran: Vec<_> = ran.map(|line| [&line["kernel"], &line["blocks"]]).collect();
+    let step: Vec<_> = listed.iter().map(|launch| [&launch["name"], &launch["blocks"]]).collect();
+    // Two steps are compared, so that a list that lacks the start of a step cannot pass.
+    assert_eq!(ran[ran.len() - 2 * step.len()..], step.repeat(2));
+    place.refuses("profile --dry-run --device cpu", &["--device cuda"]);
+}
+
+#[test]
 fn aligned_matmuls_and_attention_move_16_bytes_at_a_time() {
     if !has_simulator() {
         return;

@@ -92,7 +92,7 @@ impl Batches {
     }
 
     /// This rank's micro-batches of a step, counted from 0.
-    fn step(&self, step: u32) -> halfstep::Result<Vec<Micro>> {
+    pub fn step(&self, step: u32) -> halfstep::Result<Vec<Micro>> {
         let starts = self.starts(step);
         let total = starts.iter().map(|&start| self.counted(start)).sum::<usize>().max(1);
         let all = starts.chunks(self.batch);

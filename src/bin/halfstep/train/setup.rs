@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use halfstep::memory::{Memory, Savings};
+use halfstep::memory::{self, Memory, Savings};
 use halfstep::models::{Config, GptConfig, LanguageModel};
-use halfstep::optim::{AdamW, Optimizer, Schedule};
-use halfstep::{Device, LossScale, ranks};
+use halfstep::optim::{AdamW, Captured, Optimizer, Schedule};
+use halfstep::{Device, Launch, LossScale, ranks, record_launches};
 use serde_json::{Value, json};
 
 use super::batches::Batches;
@@ -92,6 +92,25 @@ impl Plan {
         let settings = plan.settings.iter().map(|(name, x)| (&**name, &**x));
         ranks::require_same(settings.chain([("--device", kind)]))?;
         Ok(plan)
+    }
+
+    /// Lists the kernels of a warm step by a dry run, which runs none and takes no memory.
+    pub fn launches(&self) -> Result<(Device, Vec<Launch>)> {
+        let Self { flags, config, batches, device, savings, .. } = self;
+        let mut launches = Vec::new();
+        memory::needs(*device, || {
+            let mut model = config.create(*device)?;
+            model.set_savings(*savings);
+            let mut optimizer = optimizer(&*model, flags, *savings)?;
+            let mut captured = Captured::new(super::loss(&*model, flags));
+            // The first step also makes the moments and the 16-bit copies of the weights.
+            for step in 0..2 {
+                let batch = batches.step(step)?;
+                launches = record_launches(|| captured.step(&mut optimizer, &batch))?.1;
+            }
+            Ok(())
+        })?;
+        Ok((*device, launches))
     }
 
     fn settings(&self) -> Result<BTreeMap<String, String>> {
