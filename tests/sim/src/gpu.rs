@@ -1,6 +1,8 @@
 //! The cards that can be simulated, and the environment variables that choose one.
 
 use std::env;
+use std::fs::File;
+use std::path::PathBuf;
 
 use crate::tensor_core::Rule;
 use crate::{Log, Result, Status};
@@ -8,6 +10,8 @@ use crate::{Log, Result, Status};
 pub const MAX_THREADS: u32 = 1024;
 pub const MAX_BLOCK: [u32; 3] = [1024, 1024, 64];
 pub const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65535, 65535];
+/// The most blocks in a cluster that every card with clusters takes.
+pub const MAX_CLUSTER: u32 = 8;
 pub const MAX_REGISTERS: u32 = 65536;
 pub const MAX_PARAMETER_BYTES: usize = 4096;
 /// The shared memory that a block gets without opting in to more.
@@ -39,6 +43,8 @@ pub struct Gpu {
     pub counts: Option<Log>,
     /// Kernels whose names contain this give wrong results, to test what a program does then.
     pub wrong: Option<String>,
+    /// In exclusive-process mode, the file that a process locks while it has a context.
+    pub exclusive: Option<PathBuf>,
 }
 
 impl Gpu {
@@ -71,6 +77,7 @@ impl Gpu {
             rule,
             counts: None,
             wrong: None,
+            exclusive: None,
         })
     }
 
@@ -91,14 +98,38 @@ impl Gpu {
             driver: setting("HALFSTEP_SIM_DRIVER", gpu.driver)?,
             memory: setting("HALFSTEP_SIM_MEMORY", gpu.memory)?,
             wrong: env::var("HALFSTEP_SIM_WRONG").ok().filter(|part| !part.is_empty()),
+            exclusive: env::var_os("HALFSTEP_SIM_EXCLUSIVE")
+                .filter(|path| !path.is_empty())
+                .map(PathBuf::from),
             seed: setting("HALFSTEP_SIM_SEED", gpu.seed)?,
             ..gpu
         })
     }
 
+    /// In exclusive-process mode, keeps other processes from a card until the result is dropped.
+    pub(crate) fn claim(&self, ordinal: i32) -> Result<Option<File>> {
+        let Some(mut path) = self.exclusive.clone() else { return Ok(None) };
+        if ordinal > 0 {
+            path.as_mut_os_string().push(format!(".{ordinal}"));
+        }
+        let file = File::options().append(true).create(true).open(&path).map_err(|error| {
+            Status::InvalidValue.because(format!("cannot open the lock {path:?}: {error}"))
+        })?;
+        file.try_lock().map_err(|_| {
+            Status::DeviceUnavailable
+                .because("another process has the card, in exclusive-process mode")
+        })?;
+        Ok(Some(file))
+    }
+
+    /// The shared memory that the driver takes beside each block's own.
+    pub(crate) fn reserved_shared(&self) -> u32 {
+        if self.arch >= 80 { 1024 } else { 0 }
+    }
+
     /// The value of a `CUdevice_attribute`.
     pub(crate) fn attribute(&self, attribute: u32) -> Result<u32> {
-        let reserved_shared = if self.arch >= 80 { 1024 } else { 0 };
+        let reserved_shared = self.reserved_shared();
         Ok(match attribute {
             1 => MAX_THREADS,
             2..=4 => MAX_BLOCK[attribute as usize - 2],
@@ -113,7 +144,8 @@ impl Gpu {
             81 => self.max_shared + reserved_shared, // MAX_SHARED_MEMORY_PER_MULTIPROCESSOR
             97 => self.max_shared,
             111 => reserved_shared,
-            115 => 0, // MEMORY_POOLS_SUPPORTED
+            115 => 0,                          // MEMORY_POOLS_SUPPORTED
+            120 => u32::from(self.arch >= 90), // CLUSTER_LAUNCH
             _ => {
                 let report = format!("device attribute {attribute} is not simulated");
                 return Err(Status::NotSupported.because(report));

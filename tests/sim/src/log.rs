@@ -51,6 +51,7 @@ impl Log {
                     ("most_loads", &counts.most_loads),
                     ("wgmma", &counts.wgmma),
                     ("tma_copies", &counts.tma_copies),
+                    ("tma_bytes_read", &counts.tma_bytes_read),
                     ("barrier_phases", &counts.barrier_phases),
                 ];
                 let fields = fields.map(|(key, value)| format!(r#""{key}":{value}"#)).join(",");

@@ -82,8 +82,8 @@ impl TensorMap {
         self.box_sizes[0] as usize * self.strides[0] as usize
     }
 
-    pub(crate) fn box_rows(&self) -> usize {
-        self.box_sizes[1..].iter().map(|&size| size as usize).product()
+    pub(crate) fn box_bytes(&self) -> usize {
+        self.row_bytes() * self.box_sizes[1..].iter().map(|&size| size as usize).product::<usize>()
     }
 
     /// What lies inside the tensor of a row of the box at `corner`: its offset in the row, its

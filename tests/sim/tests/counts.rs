@@ -4,7 +4,7 @@ mod common;
 
 use std::fs;
 
-use common::{Rig, shape};
+use common::{Rig, field, shape};
 use halfstep_sim::{CaptureMode, Gpu, Log, Shape};
 
 /// The lines that `body` adds to the file, on a device with this module.
@@ -29,11 +29,6 @@ fn count(shape: Shape, index: &str, stride: u32, access: &str) -> String {
     let mut lines = logged(&source, |rig| drop(rig.apply("test", shape, &[0u32; 2048]).unwrap()));
     lines.retain(|line| line.starts_with(r#"{"kernel""#));
     lines.pop().unwrap()
-}
-
-fn field(line: &str, key: &str) -> u64 {
-    let (_, rest) = line.split_once(&format!("\"{key}\":")).unwrap();
-    rest.split([',', '}']).next().unwrap().parse().unwrap()
 }
 
 fn conflicts(index: &str, stride: u32, access: &str) -> u64 {
@@ -134,7 +129,7 @@ fn host_calls_are_listed_in_order_and_kernels_as_they_run() {
     let kernel = concat!(
         r#"{"kernel":"test","blocks":2,"shared_requests":0,"bank_conflicts":0,"conflict_lines":[],"#,
         r#""global_requests":2,"sectors":2,"bytes_asked":8,"bytes_wide":0,"bytes_moved":64,"#,
-        r#""most_loads":0,"wgmma":0,"tma_copies":0,"barrier_phases":0}"#
+        r#""most_loads":0,"wgmma":0,"tma_copies":0,"tma_bytes_read":0,"barrier_phases":0}"#
     );
     let expected = [
         r#"{"call":"allocate","bytes":12}"#,

@@ -121,3 +121,74 @@ fn a_graph_keeps_its_arguments_and_events_time_its_replay() {
         assert_eq!(values, [13, 13]);
     });
 }
+
+#[test]
+fn a_captured_launch_keeps_its_cluster_and_its_early_start() {
+    let settings = [("HALFSTEP_SIM_GPU", "h100"), ("HALFSTEP_SIM_MULTIPROCESSORS", "true")];
+    simulated(&settings, || {
+        use sys::CUlaunchAttributeID::*;
+        let _context = cudarc::driver::CudaContext::new(0).unwrap();
+        let source = common::ptx("red.global.add.u32 [%array], %cluster_ctarank;") + "\0";
+        let stream = result::stream::create(result::stream::StreamKind::NonBlocking).unwrap();
+        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+        // SAFETY: zeros are valid in these C types, the source ends in a zero, the copies fit, and the
+        // kernel takes one pointer.
+        unsafe {
+            let module = result::module::load_data(source.as_ptr().cast()).unwrap();
+            let function = result::module::get_function(module, c"test".into()).unwrap();
+            let address = result::malloc_sync(4).unwrap();
+            let mut attributes: [sys::CUlaunchAttribute; 2] = std::mem::zeroed();
+            attributes[0].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+            let size = &mut attributes[0].value.clusterDim;
+            (size.x, size.y, size.z) = (4, 1, 1);
+            attributes[1].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+            attributes[1].value.programmaticStreamSerializationAllowed = 1;
+            let mut config: sys::CUlaunchConfig = std::mem::zeroed();
+            (config.gridDimX, config.gridDimY, config.gridDimZ) = (8, 1, 1);
+            (config.blockDimX, config.blockDimY, config.blockDimZ) = (1024, 1, 1);
+            (config.hStream, config.attrs, config.numAttrs) = (stream, attributes.as_mut_ptr(), 1);
+            let mut clusters = 0;
+            sys::cuOccupancyMaxActiveClusters(&mut clusters, function, &config).result().unwrap();
+            assert_eq!(clusters, 132 * 2 / 4);
+
+            let replay = |config: &sys::CUlaunchConfig| {
+                let (mut executable, mut sum) = (std::ptr::null_mut(), [0u32]);
+                result::stream::begin_capture(stream, mode)?;
+                result::memset_d8_async(address, 0, 4, stream)?;
+                let arguments = &mut [(&raw const address).cast_mut().cast()];
+                sys::cuLaunchKernelEx(
+                    config,
+                    function,
+                    arguments.as_mut_ptr(),
+                    std::ptr::null_mut(),
+                )
+                .result()?;
+                let graph = result::stream::end_capture(stream)?;
+                sys::cuGraphInstantiateWithFlags(&mut executable, graph, 0).result()?;
+                result::graph::launch(executable, stream)?;
+                result::memcpy_dtoh_async(&mut sum, address, stream).map(|()| sum[0])
+            };
+            assert_eq!(replay(&config), Ok(2 * 1024 * (1 + 2 + 3)));
+            // The kernel has no `griddepcontrol.wait`.
+            config.numAttrs = 2;
+            assert_eq!(replay(&config).unwrap_err().0, CUresult::CUDA_ERROR_LAUNCH_FAILED);
+        }
+    });
+}
+
+#[test]
+fn in_exclusive_mode_a_card_has_one_context_at_a_time() {
+    let lock = tempfile::NamedTempFile::new().unwrap();
+    simulated(&[("HALFSTEP_SIM_EXCLUSIVE", lock.path().to_str().unwrap())], || {
+        // This handle stands for another process, since locks belong to handles.
+        let other = std::fs::File::open(std::env::var("HALFSTEP_SIM_EXCLUSIVE").unwrap()).unwrap();
+        let open = || cudarc::driver::CudaContext::new(0);
+        let contexts = [open().unwrap(), open().unwrap()];
+        assert!(other.try_lock().is_err());
+        drop(contexts);
+        other.try_lock().unwrap();
+        assert_eq!(open().unwrap_err().0, CUresult::CUDA_ERROR_DEVICE_UNAVAILABLE);
+        other.unlock().unwrap();
+        open().unwrap();
+    });
+}

@@ -109,3 +109,17 @@ fn a_tensor_map_that_the_driver_would_refuse_is_refused() {
         );
     }
 }
+
+#[test]
+fn without_machine_code_the_launch_bounds_give_the_registers_to_trade() {
+    let run = |count: u32| {
+        let source = ptx(&format!(
+            ".reg .pred p; setp.lt.u32 p, %tid.x, 128; @p setmaxnreg.dec.sync.aligned.u32 40;
+            @!p setmaxnreg.inc.sync.aligned.u32 {count};"
+        ));
+        let source = source.replace("array)", "array) .maxntid 384, 1, 1 .minnctapersm 1");
+        Rig::h100(source.as_bytes()).apply("test", shape(1, 384), &[0])
+    };
+    run(232).unwrap();
+    assert_fails(run(240), Status::LaunchTimeout, &["registers that no warp gives up"]);
+}

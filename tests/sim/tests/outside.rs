@@ -84,7 +84,7 @@ fn the_cutlass_tutorial_multiplies_matrices() {
     let shared = 2 * 3 * 128 * 64 * 2;
     let function = rig.device.function(rig.module, name).unwrap();
     rig.device.set_max_dynamic_shared(function, shared).unwrap();
-    let shape = Shape { grid: [m as u32 / 128, n as u32 / 128, 1], block: [128, 1, 1], shared };
+    let shape = Shape::new([m as u32 / 128, n as u32 / 128, 1], [128, 1, 1], shared);
     rig.run(name, shape, &arguments.concat()).unwrap();
 
     for (at, got) in rig.download::<f16>(at_c, m * n).into_iter().enumerate() {
@@ -174,7 +174,7 @@ fn the_cutlass_hopper_tutorial_multiplies_matrices() {
         ];
         let shared = 2 * 3 * 128 * 64 * 2 + 128;
         rig.device.set_max_dynamic_shared(function, shared).unwrap();
-        let shape = Shape { grid: [m as u32 / 128, n as u32 / 128, 1], block: [128, 1, 1], shared };
+        let shape = Shape::new([m as u32 / 128, n as u32 / 128, 1], [128, 1, 1], shared);
         rig.run(&name, shape, &arguments).unwrap_or_else(|error| panic!("{error}"));
 
         let of = |x: &[i8], outer: usize, i: usize, p: usize| {

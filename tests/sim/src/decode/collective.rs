@@ -17,16 +17,16 @@ pub fn barrier(d: &mut Decoder) -> Decoded<Op> {
         return Ok(Op::Together { members: d.source(32)?, excuses_exited: true, action });
     }
     d.flag("cta");
-    d.flag("aligned");
-    // A cluster is one block.
+    let is_aligned = d.flag("aligned");
     if d.flag("cluster") {
-        return Ok(match d.require(&["arrive", "wait"])? {
-            "arrive" => Op::Run(Box::new(|_| Ok(()))),
-            _ => Op::Barrier(Barrier { id: 0, vote: None }),
-        });
+        return cluster_barrier(d, is_aligned);
     }
-    if d.require(&["sync", "red"])? == "sync" {
-        return Ok(Op::Barrier(Barrier { id: d.integer()?, vote: None }));
+    let name = d.require(&["sync", "arrive", "red"])?;
+    if name != "red" {
+        let (id, waits) = (d.source(32)?, name == "sync");
+        let count = if waits && d.peek(0).is_none() { None } else { Some(d.source(32)?) };
+        d.layout.shared.is_asynchronous |= count.is_some();
+        return Ok(Op::Barrier(Barrier { id, count, waits, vote: None }));
     }
     let tally: fn(u32, u32) -> u32 = match d.require(&["popc", "and", "or"])? {
         "popc" => |in_favour, _| in_favour,
@@ -34,8 +34,28 @@ pub fn barrier(d: &mut Decoder) -> Decoded<Op> {
         _ => |in_favour, _| if in_favour > 0 { u32::MAX } else { 0 },
     };
     d.require(&["u32", "pred"])?;
-    let (result, id, ballot) = (d.destination(32)?, d.integer()?, d.predicate()?);
-    Ok(Op::Barrier(Barrier { id, vote: Some(BarrierVote { result, ballot, tally }) }))
+    let (result, id, ballot) = (d.destination(32)?, d.source(32)?, d.predicate()?);
+    Ok(Op::Barrier(Barrier {
+        id,
+        count: None,
+        waits: true,
+        vote: Some(BarrierVote { result, ballot, tally }),
+    }))
+}
+
+fn cluster_barrier(d: &mut Decoder, is_aligned: bool) -> Decoded<Op> {
+    if d.require(&["arrive", "wait"])? == "wait" {
+        d.flag("acquire");
+        return Ok(Op::Wait(Box::new(|cx| cx.wait_in_cluster())));
+    }
+    let is_relaxed = d.one_of(&["release", "relaxed"]) == Some("relaxed");
+    let action: Action = Box::new(move |cx| cx.arrive_in_cluster(is_relaxed));
+    Ok(match is_aligned {
+        true => {
+            Op::Together { members: d.constant(ALL_LANES.into()), excuses_exited: true, action }
+        }
+        false => Op::Run(action),
+    })
 }
 
 pub fn shuffle(d: &mut Decoder) -> Decoded<Op> {

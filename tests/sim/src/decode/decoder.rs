@@ -138,6 +138,9 @@ impl<'a, 'k> Decoder<'a, 'k> {
             }
             Operand::Literal(literal) => Preset::Constant(literal.bits(bits == 64)),
             Operand::Name(name, offset) => match self.layout.addresses.get(name) {
+                Some(&(Space::Shared, address)) => {
+                    Preset::SharedAddress(address.wrapping_add_signed(offset) as usize)
+                }
                 Some((_, address)) => Preset::Constant(address.wrapping_add_signed(offset)),
                 None => {
                     special(name).filter(|_| bits <= 32).ok_or(format!("unknown name {name}"))?
@@ -216,7 +219,10 @@ impl<'a, 'k> Decoder<'a, 'k> {
             _ => return Err("expected an address".into()),
         };
         let offset = start.wrapping_add_signed(offset);
-        Ok(Address { base: self.constant(0), wide: true, offset, fixed: true })
+        // The address of a shared variable also holds its block's rank.
+        let is_shared = matches!(**base, Operand::Name(name, _) if self.layout.addresses[name].0 == Space::Shared);
+        let base = if is_shared { Preset::SharedAddress(0) } else { Preset::Constant(0) };
+        Ok(Address { base: self.layout.preset(base), wide: true, offset, fixed: true })
     }
 
     /// An action from a function that vectorises. It also sees the garbage in inactive lanes.
@@ -337,6 +343,12 @@ fn special(name: &str) -> Option<Preset> {
         ("%ntid", Some(axis)) => Preset::BlockSize(axis),
         ("%ctaid", Some(axis)) => Preset::BlockIndex(axis),
         ("%nctaid", Some(axis)) => Preset::GridSize(axis),
+        ("%clusterid", Some(axis)) => Preset::ClusterIndex(axis),
+        ("%nclusterid", Some(axis)) => Preset::Clusters(axis),
+        ("%cluster_ctaid", Some(axis)) => Preset::IndexInCluster(axis),
+        ("%cluster_nctaid", Some(axis)) => Preset::ClusterSize(axis),
+        ("%cluster_ctarank", None) => Preset::Rank,
+        ("%cluster_nctarank", None) => Preset::Ranks,
         ("%laneid", None) => Preset::LaneIndex,
         ("%lanemask_lt", None) => Preset::LanesBelow,
         ("%dynamic_smem_size", None) => Preset::DynamicSharedSize,

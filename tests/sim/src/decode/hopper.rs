@@ -1,13 +1,22 @@
-//! mbarriers, TMA copies, proxy fences and `setmaxnreg`.
+//! mbarriers, addresses in a cluster, proxy fences, `griddepcontrol` and `setmaxnreg`.
 
-use super::decoder::{Decoded, Decoder};
-use crate::exec::{Action, Op, WARP, each_lane, lanes_in};
+use super::decoder::{Decoded, Decoder, with_word};
+use crate::exec::{Action, Op, WARP, join_address, lanes_in, split_address};
 use crate::ptx::{Operand, Space};
 
 pub fn mbarrier(d: &mut Decoder) -> Decoded<Op> {
-    let name = d.require(&["init", "arrive", "try_wait"])?;
+    let name = d.require(&["init", "arrive", "expect_tx", "try_wait"])?;
     d.require(&["b64"])?;
-    d.require(&["shared", "shared::cta"])?;
+    let may_be_remote = matches!(name, "arrive" | "expect_tx") && d.flag("shared::cluster");
+    if !may_be_remote {
+        d.require(&["shared", "shared::cta"])?;
+    }
+    d.flag(match name {
+        "arrive" => "release",
+        "try_wait" => "acquire",
+        _ => "relaxed",
+    });
+    d.one_of(&["cta", "cluster"]);
     d.layout.shared.narrowest_store = d.layout.shared.narrowest_store.min(8);
     if name == "init" {
         let (address, count) = (d.address(Space::Shared)?, d.source(32)?);
@@ -16,14 +25,23 @@ pub fn mbarrier(d: &mut Decoder) -> Decoded<Op> {
             lanes_in(cx.registers.active)
                 .try_for_each(|lane| cx.init_barrier(lane, addresses[lane], counts[lane]))
         })));
-    } else if name == "arrive" {
-        let Operand::Name("_", 0) = d.operand()? else {
+    } else if name != "try_wait" {
+        let arrives = name == "arrive";
+        if arrives && !matches!(d.operand()?, Operand::Name("_", 0)) {
             return Err("an mbarrier's state is not simulated".into());
-        };
+        }
         let address = d.address(Space::Shared)?;
-        let bytes = if d.flag("expect_tx") { d.source(32)? } else { d.constant(0) };
+        let bytes = if !arrives || d.flag("expect_tx") { d.source(32)? } else { d.constant(0) };
+        let count =
+            if arrives && d.peek(0).is_some() { d.source(32)? } else { d.constant(arrives.into()) };
         return Ok(Op::Run(Box::new(move |cx| {
-            cx.arrive(&address.read(&cx.registers), &{ *cx.registers.row(bytes) })
+            let addresses = address.read(&cx.registers);
+            if !may_be_remote {
+                lanes_in(cx.registers.active)
+                    .try_for_each(|lane| cx.require_own(addresses[lane]))?;
+            }
+            let [counts, bytes] = [count, bytes].map(|reg| *cx.registers.row(reg));
+            cx.arrive(&addresses, &counts, &bytes)
         })));
     }
     d.require(&["parity"])?;
@@ -45,41 +63,40 @@ pub fn mbarrier(d: &mut Decoder) -> Decoded<Op> {
     })))
 }
 
-/// `cp.async.bulk.tensor`, from global to shared memory.
-pub fn copy(d: &mut Decoder) -> Decoded<Action> {
-    let rank = usize::from(d.require(&["1d", "2d", "3d", "4d", "5d"])?.as_bytes()[0] - b'0');
-    for word in ["async", "bulk", "tensor", "global", "mbarrier::complete_tx::bytes"] {
+/// `mapa`: the address at the same offset in another block of the cluster.
+pub fn map_address(d: &mut Decoder) -> Decoded<Action> {
+    d.require(&["shared::cluster"])?;
+    let bits = d.ty()?.bits();
+    with_word!(bits, T => d.map2(|address: u32, rank: u32| {
+        join_address(rank as usize, split_address(address.into()).1) as T
+    }))
+}
+
+/// `griddepcontrol`. Grids run one at a time, so letting the next one start changes nothing.
+pub fn grid_dependency(d: &mut Decoder) -> Decoded<Action> {
+    let waits = d.require(&["wait", "launch_dependents"])? == "wait";
+    Ok(Box::new(move |cx| {
+        if waits {
+            cx.shared.wait_for_earlier_grid(cx.warp());
+        }
+        Ok(())
+    }))
+}
+
+pub fn init_fence(d: &mut Decoder) -> Decoded<Action> {
+    for word in ["mbarrier_init", "release", "cluster"] {
         d.require(&[word])?;
     }
-    d.require(&["shared::cluster", "shared::cta"])?;
-    d.flag("tile");
-    let to = d.address(Space::Shared)?;
-    let [map, Operand::List(corner)] = d.list()? else {
-        return Err("expected a tensor map and coordinates".into());
-    };
-    if corner.len() != rank {
-        return Err(format!("expected {rank} coordinates"));
-    }
-    let corner = corner.iter().map(|x| d.source_in(x, 32)).collect::<Decoded<Vec<_>>>()?;
-    let (map, barrier) = (d.source_in(map, 64)?, d.address(Space::Shared)?);
-    if d.flag("L2::cache_hint") {
-        d.source(64)?;
-    }
-    Ok(Box::new(move |cx| {
-        let maps = each_lane(cx.registers.read::<u64>(map));
-        let addresses = [to.read(&cx.registers), maps, barrier.read(&cx.registers)];
-        lanes_in(cx.registers.active).try_for_each(|lane| {
-            let corner: Vec<i64> =
-                corner.iter().map(|&x| (cx.registers.row(x)[lane] as i32).into()).collect();
-            cx.copy_box(lane, addresses.map(|all| all[lane]), &corner)
-        })
+    Ok(Box::new(|cx| {
+        cx.fence_barriers();
+        Ok(())
     }))
 }
 
 pub fn proxy_fence(d: &mut Decoder) -> Decoded<Action> {
     d.require(&["proxy"])?;
     d.require(&["async"])?;
-    d.flag("shared::cta");
+    d.one_of(&["shared::cta", "shared::cluster"]);
     Ok(Box::new(|cx| {
         let known = cx.shared.release(cx.first_thread, cx.registers.active);
         cx.shared.order_mut().fence(cx.first_thread / WARP, &known);

@@ -49,9 +49,16 @@ impl<'a> Layout<'a> {
                 dynamic_start: 0,
                 narrowest_store: 16,
                 is_asynchronous: body.statements.iter().any(|x| {
-                    ["wgmma", "mbarrier", "fence.proxy"]
-                        .iter()
-                        .any(|name| x.opcode.starts_with(name))
+                    [
+                        "wgmma",
+                        "mbarrier",
+                        "fence.proxy",
+                        "fence.mbarrier_init",
+                        "cp.async.bulk",
+                        "barrier.cluster",
+                    ]
+                    .iter()
+                    .any(|name| x.opcode.starts_with(name))
                 }),
             },
             local_bytes: 0,

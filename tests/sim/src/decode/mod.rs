@@ -14,6 +14,7 @@ mod integer;
 mod layout;
 mod matrix;
 mod memory;
+mod tma;
 mod wgmma;
 
 use std::collections::HashMap;
@@ -48,9 +49,9 @@ pub fn kernel(module: &Environment, entry: &Entry) -> Result<Kernel> {
     let body = Body::parse(&module.source, entry)?;
     let mut layout = Layout::new(module, entry, &body);
     let is_wrong = module.wrong.as_ref().is_some_and(|part| entry.name.contains(part));
-    let has_products = body.statements.iter().any(|x| x.opcode.starts_with("wgmma"));
+    let uses = |name| body.statements.iter().any(|x| x.opcode.starts_with(name));
     let planted =
-        is_wrong.then_some(if has_products { Planted::Products } else { Planted::Stores });
+        is_wrong.then_some(if uses("wgmma") { Planted::Products } else { Planted::Stores });
     let mut code = Vec::new();
     for statement in &body.statements {
         let (guard, op) =
@@ -91,6 +92,7 @@ pub fn kernel(module: &Environment, entry: &Entry) -> Result<Kernel> {
         local_bytes: layout.local_bytes,
         max_threads: entry.max_threads,
         tracked: layout.tracked.len(),
+        trades_registers: uses("setmaxnreg"),
     })
 }
 
@@ -110,7 +112,10 @@ fn op(d: &mut Decoder, rule: Rule, planted: Option<Planted>) -> Decoded<Op> {
         "setmaxnreg" => return hopper::set_register_count(d),
         "elect" => return collective::elect(d),
         "fence" if d.statement.opcode.contains(".proxy") => hopper::proxy_fence(d),
-        "cp" if d.statement.opcode.contains(".bulk") => hopper::copy(d),
+        "cp" if d.statement.opcode.contains(".bulk") => tma::decode(d),
+        "fence" if d.statement.opcode.contains(".mbarrier_init") => hopper::init_fence(d),
+        "mapa" => hopper::map_address(d),
+        "griddepcontrol" => hopper::grid_dependency(d),
         "mov" if matches!(d.peek(1), Some(ptx::Operand::Name("%globaltimer", 0))) => {
             hopper::clock(d)
         }

@@ -21,7 +21,8 @@ use self::stream::{Queue, Work};
 use crate::decode::{self, Environment};
 use crate::exec::{Bytes, Global, Kernel, Launch, Shape, WARP};
 use crate::gpu::{
-    DEFAULT_SHARED, MAX_BLOCK, MAX_GRID, MAX_PARAMETER_BYTES, MAX_REGISTERS, MAX_THREADS,
+    DEFAULT_SHARED, MAX_BLOCK, MAX_CLUSTER, MAX_GRID, MAX_PARAMETER_BYTES, MAX_REGISTERS,
+    MAX_THREADS,
 };
 use crate::image::Image;
 use crate::log::Line;
@@ -196,7 +197,13 @@ impl Device {
                 format!("{name} has over 4 KB of parameters or 48 KB of static shared memory");
             return Err(Status::InvalidPtx.because(report));
         }
-        let registers = module.registers.get(name).copied().unwrap_or(0);
+        // Without machine code, a kernel that trades registers is taken to start with all that its
+        // launch bounds allow, as ptxas gives it.
+        let threads = entry.max_threads.filter(|_| kernel.trades_registers);
+        let allowed = threads.map_or(0, |threads| {
+            MAX_REGISTERS / (threads.next_multiple_of(4 * WARP as u32) * entry.min_blocks).max(1)
+        });
+        let registers = module.registers.get(name).copied().unwrap_or(allowed.min(256) / 8 * 8);
         let max_dynamic_shared = DEFAULT_SHARED - kernel.shared.static_bytes as u32;
         module.functions.insert(name.into(), function);
         self.functions.insert(function, LoadedFunction { kernel, registers, max_dynamic_shared });
@@ -261,24 +268,63 @@ impl Device {
     ) -> Result<()> {
         let function = self.functions.get(&function).ok_or_else(invalid_handle)?;
         let (kernel, registers) = (function.kernel.clone(), function.registers);
-        function.admit(shape, arguments).map_err(|Error { status, report }| {
+        let refuse = |Error { status, report }| {
             status.because(format!("refused to launch {}: {report}", kernel.name))
-        })?;
+        };
+        function.admit(&self.gpu, shape).map_err(refuse)?;
+        let sizes = kernel.parameters.iter().map(|range| range.len());
+        if !sizes.eq(arguments.iter().map(|bytes| bytes.len())) {
+            return Err(refuse(
+                Status::InvalidValue.because("the arguments do not match the parameters"),
+            ));
+        }
         let mut parameters = Bytes::poisoned(kernel.parameter_bytes());
         for (range, argument) in kernel.parameters.iter().zip(arguments) {
             parameters.as_mut_slice()[range.clone()].copy_from_slice(argument);
         }
         self.enqueue(stream, Work::Launch(Launch { kernel, shape, parameters, registers }))
     }
+
+    /// How many clusters of a launch the card holds at once. A real card may hold fewer, since a
+    /// cluster cannot span two groups of multiprocessors.
+    pub fn max_active_clusters(&self, function: Function, shape: Shape) -> Result<u32> {
+        const MAX_RESIDENT_THREADS: u32 = 2048;
+        const MAX_RESIDENT_BLOCKS: u32 = 32;
+        let function = self.functions.get(&function).ok_or_else(invalid_handle)?;
+        function.admit(&self.gpu, shape)?;
+        let reserved = self.gpu.reserved_shared();
+        let shared = function.kernel.shared.static_bytes as u32 + shape.shared + reserved;
+        let blocks = MAX_RESIDENT_BLOCKS
+            .min(MAX_RESIDENT_THREADS / shape.threads().next_multiple_of(WARP) as u32)
+            .min(MAX_REGISTERS / function.granted_registers(shape).max(1))
+            .min((self.gpu.max_shared + reserved) / shared.max(1));
+        Ok(self.gpu.multiprocessors * blocks / shape.cluster_size() as u32)
+    }
 }
 
 impl LoadedFunction {
-    fn admit(&self, shape: Shape, arguments: &[&[u8]]) -> Result<()> {
+    /// Registers are granted 8 at a time, to warps 4 at a time.
+    fn granted_registers(&self, shape: Shape) -> u32 {
+        self.registers.next_multiple_of(8) * shape.threads().next_multiple_of(4 * WARP) as u32
+    }
+
+    fn admit(&self, gpu: &Gpu, shape: Shape) -> Result<()> {
         let refuse = |report| Err(Status::InvalidValue.because(report));
         let within =
             |sizes: [u32; 3], limits: [u32; 3]| (0..3).all(|i| (1..=limits[i]).contains(&sizes[i]));
         if !within(shape.grid, MAX_GRID) || !within(shape.block, MAX_BLOCK) {
             return refuse(format!("a grid of {:?} with blocks of {:?}", shape.grid, shape.block));
+        }
+        if gpu.arch < 90 && (shape.cluster != [1; 3] || shape.starts_early) {
+            let report = "clusters and programmatic launches need compute capability 9.0";
+            return Err(Status::NotSupported.because(report));
+        }
+        if !within(shape.cluster, [MAX_CLUSTER; 3])
+            || shape.cluster_size() > MAX_CLUSTER as usize
+            || (0..3).any(|axis| !shape.grid[axis].is_multiple_of(shape.cluster[axis]))
+        {
+            let report = format!("a grid of {:?} in clusters of {:?}", shape.grid, shape.cluster);
+            return Err(Status::InvalidClusterSize.because(report));
         }
         let (threads, limit) =
             (shape.threads() as u32, self.kernel.max_threads.unwrap_or(MAX_THREADS));
@@ -291,20 +337,9 @@ impl LoadedFunction {
                 "{asked} bytes of dynamic shared memory, over the opt-in of {limit}"
             ));
         }
-        // Registers are granted 8 at a time, to warps 4 at a time.
-        let granted =
-            self.registers.next_multiple_of(8) * threads.next_multiple_of(4 * WARP as u32);
-        if granted > MAX_REGISTERS {
+        if self.granted_registers(shape) > MAX_REGISTERS {
             let report = format!("{threads} threads with {} registers each", self.registers);
             return Err(Status::LaunchOutOfResources.because(report));
-        }
-        if !arguments.iter().map(|bytes| bytes.len()).eq(self
-            .kernel
-            .parameters
-            .iter()
-            .map(|range| range.len()))
-        {
-            return refuse("the arguments do not match the parameters".into());
         }
         Ok(())
     }

@@ -7,18 +7,20 @@
 mod cublas;
 mod event;
 mod graph;
+mod launch;
 mod nccl;
 mod nvml;
 mod tensor_map;
 
 use std::cell::Cell;
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{CStr, c_char};
+use std::fs::File;
 use std::mem::MaybeUninit;
 use std::slice;
 use std::sync::{LazyLock, Mutex};
 
 use crate::image::{FATBIN_HEADER, FATBIN_MAGIC, fatbin_size};
-use crate::{Device, Function, Gpu, Module, Result, Shape, Status, Stream};
+use crate::{Device, Function, Gpu, Module, Result, Status, Stream};
 
 /// The handle of the only context, the primary one.
 const CONTEXT: usize = 0xC0DA;
@@ -30,12 +32,14 @@ struct Driver {
     retains: usize,
     /// Of the card whose context is retained.
     ordinal: i32,
+    /// In exclusive-process mode, the lock that the context holds.
+    claim: Option<File>,
     device: Device,
 }
 
 static DRIVER: LazyLock<Result<Mutex<Driver>>> = LazyLock::new(|| {
     let device = Device::new(Gpu::from_env()?);
-    Ok(Mutex::new(Driver { initialized: false, retains: 0, ordinal: 0, device }))
+    Ok(Mutex::new(Driver { initialized: false, retains: 0, ordinal: 0, claim: None, device }))
 });
 
 thread_local! {
@@ -161,6 +165,9 @@ extern "C" fn cuDevicePrimaryCtxRetain(context: Out<usize>, ordinal: i32) -> Sta
         if driver.retains > 0 && driver.ordinal != ordinal {
             return Err(Status::NotSupported.because("a process can open only one simulated GPU"));
         }
+        if driver.retains == 0 {
+            driver.claim = driver.device.gpu().claim(ordinal)?;
+        }
         driver.ordinal = ordinal;
         put(context, CONTEXT).map(|()| driver.retains += 1)
     })
@@ -175,6 +182,7 @@ extern "C" fn cuDevicePrimaryCtxRelease_v2(ordinal: i32) -> Status {
             left.ok_or_else(|| Status::InvalidContext.because("the context is not retained"))?;
         if driver.retains == 0 {
             driver.device = Device::new(driver.device.gpu().clone());
+            driver.claim = None;
         }
         Ok(())
     })
@@ -338,34 +346,5 @@ extern "C" fn cuFuncSetAttribute(function: Function, attribute: u32, value: u32)
         PREFERRED_SHARED_MEMORY_CARVEOUT => Ok(()),
         _ => Err(Status::NotSupported
             .because(format!("function attribute {attribute} is not simulated"))),
-    })
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn cuLaunchKernel(
-    function: Function,
-    grid_x: u32,
-    grid_y: u32,
-    grid_z: u32,
-    block_x: u32,
-    block_y: u32,
-    block_z: u32,
-    shared: u32,
-    stream: Stream,
-    arguments: *const *const u8,
-    extra: *const c_void,
-) -> Status {
-    in_context(|device| {
-        let sizes = device.parameter_sizes(function)?;
-        if !extra.is_null() || arguments.is_null() && !sizes.is_empty() {
-            return Err(Status::InvalidValue.because("arguments must come through kernelParams"));
-        }
-        // SAFETY: there is a pointer for each parameter, to a value of its size.
-        let argument =
-            |(index, size)| unsafe { slice::from_raw_parts(*arguments.add(index), size) };
-        let arguments: Vec<_> = sizes.into_iter().enumerate().map(argument).collect();
-        let shape =
-            Shape { grid: [grid_x, grid_y, grid_z], block: [block_x, block_y, block_z], shared };
-        device.launch(stream, function, shape, &arguments)
     })
 }

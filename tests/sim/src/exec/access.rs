@@ -79,6 +79,10 @@ impl Context<'_> {
         if let Some(pointer) = region.pointer(address, size) {
             return Ok(pointer);
         }
+        if !self.shared.follows_earlier_grid(self.first_thread / WARP) {
+            let problem = "access to global memory before griddepcontrol.wait, in a grid that may start early";
+            return Err(Fault::new(Status::LaunchFailed, lane, problem));
+        }
         *region = self.global.near(address);
         region.pointer(address, size).ok_or_else(|| {
             let problem = format!("out of bounds: {}", self.global.describe(address, size));
@@ -111,6 +115,7 @@ impl Context<'_> {
             Space::Param => {
                 self.parameters.pointer(address, size).filter(|_| access == Access::Read)
             }
+            Space::Const => self.global.near(address).pointer(address, size),
             _ => return self.locate_global(region, lane, address, size),
         };
         pointer.ok_or_else(|| {

@@ -28,6 +28,7 @@ pub struct Counts {
     pub most_loads: u64,
     pub wgmma: u64,
     pub tma_copies: u64,
+    pub tma_bytes_read: u64,
     pub barrier_phases: u64,
 }
 
@@ -45,6 +46,7 @@ impl Counts {
         self.most_loads = self.most_loads.max(other.most_loads);
         self.wgmma += other.wgmma;
         self.tma_copies += other.tma_copies;
+        self.tma_bytes_read += other.tma_bytes_read;
         self.barrier_phases = self.barrier_phases.max(other.barrier_phases);
     }
 }
@@ -64,10 +66,16 @@ pub struct Counter {
 
 impl Counter {
     /// A row of a TMA copy.
-    pub fn bulk(&mut self, address: u64, len: usize) {
+    pub fn bulk(&mut self, address: u64, len: usize, access: Access) {
         self.counts.bytes_asked += len as u64;
         self.counts.bytes_wide += len as u64;
-        self.read.extend(address / SECTOR_BYTES..(address + len as u64).div_ceil(SECTOR_BYTES));
+        let sectors = address / SECTOR_BYTES..(address + len as u64).div_ceil(SECTOR_BYTES);
+        if access == Access::Read {
+            self.counts.tma_bytes_read += len as u64;
+            self.read.extend(sectors);
+        } else {
+            self.written.extend(sectors);
+        }
     }
 
     pub fn end_block(&mut self, barrier_phases: u64) {

@@ -1,15 +1,18 @@
-//! Runs decoded kernels: a warp at a time within a block, and blocks across host threads.
+//! Runs decoded kernels: a warp at a time within a cluster of blocks, and clusters across host threads.
 
 mod access;
 mod block;
+mod cluster;
 mod copies;
 mod counter;
 mod global;
 mod hopper;
 mod launch;
+mod mbarrier;
 mod order;
 mod registers;
 mod shared;
+mod tma;
 mod warp;
 
 use std::sync::Arc;
@@ -21,8 +24,10 @@ pub use global::Global;
 pub use hopper::{Engines, Products};
 pub use launch::{Launch, Shape};
 pub use registers::{Lane, Reg, Registers, Row, each_lane, lanes_in};
-pub use shared::{Shared, SharedLayout};
+pub use shared::{Shared, SharedLayout, join_address, split_address};
+pub use tma::BoxCopy;
 
+use self::cluster::Peers;
 use crate::Status;
 
 pub const WARP: usize = 32;
@@ -46,6 +51,8 @@ pub struct Kernel {
     pub max_threads: Option<u32>,
     /// How many registers its `wgmma` hold.
     pub tracked: usize,
+    /// Whether it has a `setmaxnreg`.
+    pub trades_registers: bool,
 }
 
 impl Kernel {
@@ -58,10 +65,19 @@ impl Kernel {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Preset {
     Constant(u64),
+    /// The address of an offset in the block's shared memory.
+    SharedAddress(usize),
     ThreadIndex(usize),
     BlockSize(usize),
     BlockIndex(usize),
     GridSize(usize),
+    ClusterIndex(usize),
+    Clusters(usize),
+    IndexInCluster(usize),
+    ClusterSize(usize),
+    /// The block's linear index in its cluster, and how many blocks that has.
+    Rank,
+    Ranks,
     LaneIndex,
     LanesBelow,
     DynamicSharedSize,
@@ -103,7 +119,11 @@ pub enum Op {
 }
 
 pub struct Barrier {
-    pub id: u64,
+    pub id: Reg,
+    /// How many threads take part, unless the whole block does.
+    pub count: Option<Reg>,
+    /// False for `bar.arrive`.
+    pub waits: bool,
     pub vote: Option<BarrierVote>,
 }
 
@@ -127,6 +147,7 @@ pub struct Context<'a> {
     pub products: &'a mut Products,
     pub engines: &'a mut Engines,
     pub shared: &'a mut Shared,
+    peers: Peers<'a>,
     pub global: &'a Global,
     pub parameters: &'a mut Bytes,
     /// One per lane, or none if the kernel has no local memory.

@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use super::order::{CHUNK, Clock, Order};
-use super::{Access, Bytes, Fault, POISON, WARP, lanes_in};
+use super::{Access, Bytes, Fault, POISON, Shape, WARP, each_lane, lanes_in};
 use crate::Status;
 
 /// A stamp records an access as `time | flags | thread`, so that stamps compare by time.
@@ -17,10 +17,31 @@ const WARP_OF_THREAD: Stamp = THREAD & !31;
 /// On a read: other lanes of that warp, or other warps, have also read since they last met.
 const OTHER_LANES: Stamp = 1 << 10;
 const OTHER_WARPS: Stamp = 1 << 11;
+const OTHERS: Stamp = OTHER_LANES | OTHER_WARPS;
 const TICK: Stamp = 1 << 12;
 /// These two are later than any time and belong to no thread, so that no access is ordered after them.
 const IN_FLIGHT: Stamp = Stamp::MAX - TICK;
 const GAP: Stamp = Stamp::MAX;
+
+/// A shared address holds its block's rank in the cluster from this bit on.
+const RANK_SHIFT: u32 = 24;
+
+/// The rank of the block that an address is in, and its offset there.
+pub fn split_address(address: u64) -> (usize, usize) {
+    ((address >> RANK_SHIFT) as usize, address as usize % (1 << RANK_SHIFT))
+}
+
+pub fn join_address(rank: usize, offset: usize) -> u64 {
+    ((rank as u64) << RANK_SHIFT).wrapping_add(offset as u64)
+}
+
+/// What makes an asynchronous access.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Engine {
+    Load,
+    Store,
+    Product,
+}
 
 #[derive(Clone)]
 pub struct SharedLayout {
@@ -31,12 +52,13 @@ pub struct SharedLayout {
     pub dynamic_start: usize,
     /// No store is narrower, so one stamp can stand for this many bytes.
     pub narrowest_store: usize,
-    /// Whether the kernel has mbarriers, TMA or `wgmma`.
+    /// Whether the kernel has TMA, `wgmma` or any barrier that is not of the whole block.
     pub is_asynchronous: bool,
 }
 
 pub struct Shared {
-    pub(super) bytes: Bytes,
+    bytes: Bytes,
+    rank: usize,
     /// The last write and read of each cell of `1 << cell_shift` bytes.
     writes: Vec<Stamp>,
     reads: Vec<Stamp>,
@@ -45,11 +67,13 @@ pub struct Shared {
     last_barrier: Stamp,
     /// By thread: its last barrier or `__syncwarp`.
     last_sync: Box<[Stamp; THREAD as usize + 1]>,
+    /// The warps that know the grid before this one to have ended, without the help of `order`.
+    after_earlier_grid: u32,
     order: Option<Order>,
 }
 
 impl Shared {
-    pub fn new(layout: &SharedLayout, dynamic_bytes: usize) -> Shared {
+    pub fn new(layout: &SharedLayout, rank: usize, dynamic_bytes: usize) -> Shared {
         let len = layout.dynamic_start + dynamic_bytes;
         let ranges = || layout.variables.iter().cloned().chain(Some(layout.dynamic_start..len));
         let sizes = ranges().fold(layout.narrowest_store, |bits, r| bits | r.start | r.end);
@@ -58,6 +82,8 @@ impl Shared {
         ranges().for_each(|r| writes[r.start >> cell_shift..r.end >> cell_shift].fill(0));
         Shared {
             bytes: Bytes::poisoned(len),
+            rank,
+            after_earlier_grid: 0,
             reads: vec![0; writes.len()],
             writes,
             cell_shift,
@@ -68,18 +94,44 @@ impl Shared {
         }
     }
 
-    pub fn start_block(&mut self, layout: &SharedLayout, warps: usize) {
+    pub fn start_block(&mut self, layout: &SharedLayout, shape: &Shape) {
         self.bytes.as_mut_slice().fill(POISON);
+        self.after_earlier_grid = if shape.starts_early { 0 } else { u32::MAX };
         if layout.is_asynchronous {
-            self.order = Some(Order::new(warps, self.bytes.len));
+            self.order = None;
             self.forget();
+            let warps = shape.threads().div_ceil(WARP);
+            self.order = Some(Order::new(self.rank, shape.cluster_size(), warps, self.bytes.len));
         }
         self.barrier();
+    }
+
+    /// `griddepcontrol.wait`.
+    pub fn wait_for_earlier_grid(&mut self, warp: usize) {
+        self.after_earlier_grid |= 1 << warp;
+        self.order.iter_mut().for_each(|order| order.clocks[warp].pass_earlier_grid());
+    }
+
+    #[inline]
+    pub fn follows_earlier_grid(&self, warp: usize) -> bool {
+        self.after_earlier_grid >> warp & 1 != 0
+            || self.order.as_ref().is_some_and(|order| order.clocks[warp].follows_earlier_grid())
+    }
+
+    pub fn knows_of_all_visits(&self) -> bool {
+        self.order.as_ref().is_none_or(Order::knows_of_all_visits)
+    }
+
+    pub fn now(&self) -> Stamp {
+        self.now
     }
 
     pub fn barrier(&mut self) {
         self.tick();
         self.last_barrier = self.now;
+        if self.after_earlier_grid != 0 {
+            self.after_earlier_grid = u32::MAX;
+        }
         self.last_sync.fill(self.now);
         self.order.iter_mut().for_each(|order| order.meet(self.now));
     }
@@ -99,47 +151,63 @@ impl Shared {
         self.order().release(first_thread / WARP, lanes, [met, self.now])
     }
 
-    /// Checks an access to a chunk by the copy engine or by `wgmma`, on behalf of `thread`.
-    #[inline]
-    pub fn asynchronous(
-        &mut self,
-        thread: usize,
-        address: usize,
-        writes: bool,
-    ) -> Result<&mut [u8; CHUNK], Box<Fault>> {
-        let (order, warp) = (self.order(), thread / WARP);
-        let cells = address >> self.cell_shift..(address + CHUNK) >> self.cell_shift;
+    /// Checks an access to a chunk by the copy engine or by `wgmma`. The lane that starts it has
+    /// `clock`, and may be in another block.
+    #[inline(always)]
+    pub fn check_asynchronous(
+        &self,
+        clock: &Clock,
+        lane: usize,
+        offset: usize,
+        engine: Engine,
+    ) -> Result<(), Box<Fault>> {
+        let (order, chunk, writes) = (self.order(), offset / CHUNK, engine == Engine::Load);
+        let cells = offset >> self.cell_shift..(offset + CHUNK) >> self.cell_shift;
         let stamps = self.writes.get(cells.clone()).unwrap_or(&[GAP]);
         let before =
             |times: &[Stamp], x: Stamp| x == 0 || x < IN_FLIGHT && x < times[(x & THREAD) as usize];
-        let own = |x: Stamp| x < IN_FLIGHT && (x & (TICK - 1)) as usize == thread;
-        let read = |x: &Stamp| {
-            *x < self.last_barrier
-                || own(*x)
-                || *x & (OTHER_WARPS | OTHER_LANES) == 0 && before(order.known(warp), *x)
-        };
-        let problem = match stamps.iter().copied().find(|&x| !before(order.fenced(warp), x)) {
+        let known = |x: Stamp| before(order.known(clock), x);
+        // All lanes of a warp start a `wgmma`, so each has its own writes behind it.
+        let fenced =
+            |x: Stamp| before(order.fenced(clock), x) && (engine == Engine::Product || known(x));
+        let read = |&x: &Stamp| known(x) && (x & OTHERS == 0 || order.readers(chunk).all(known));
+        let problem = match stamps.iter().copied().find(|&x| !fenced(x)) {
             Some(GAP) => Some("out of bounds"),
-            Some(x) if own(x) || before(order.known(warp), x) => {
-                Some("with no proxy fence since a plain write")
+            Some(x) if known(x) => Some("with no proxy fence since a plain write"),
+            Some(_) => {
+                Some("in a race with a plain write, which needs a proxy fence and a barrier")
             }
-            Some(_) => Some("in a race with a plain write"),
             None if writes && !self.reads[cells].iter().all(read) => {
                 Some("in a race with a plain read")
             }
-            None => order.conflict(warp, address / CHUNK, writes),
+            None => order.conflict(clock, chunk, writes),
         };
-        let Some(problem) = problem else {
-            return Ok(&mut self.bytes.as_mut_slice().as_chunks_mut().0[address / CHUNK]);
+        problem
+            .map_or(Ok(()), |problem| Err(self.asynchronous_fault(lane, offset, engine, problem)))
+    }
+
+    #[cold]
+    fn asynchronous_fault(
+        &self,
+        lane: usize,
+        offset: usize,
+        engine: Engine,
+        problem: &str,
+    ) -> Box<Fault> {
+        let what = match engine {
+            Engine::Load => "TMA writes",
+            Engine::Store => "TMA reads",
+            Engine::Product => "wgmma reads",
         };
-        let what = if writes { "TMA writes" } else { "wgmma reads" };
         let status =
             if problem == "out of bounds" { Status::IllegalAddress } else { Status::LaunchFailed };
-        Err(Fault::new(
-            status,
-            thread % WARP,
-            format!("{what} shared address {address:#x} {problem}"),
-        ))
+        let address = join_address(self.rank, offset);
+        Fault::new(status, lane, format!("{what} shared address {address:#x} {problem}"))
+    }
+
+    #[inline(always)]
+    pub fn chunk(&mut self, offset: usize) -> &mut [u8; CHUNK] {
+        &mut self.bytes.as_mut_slice().as_chunks_mut().0[offset / CHUNK]
     }
 
     pub fn sync_warp(&mut self, first_thread: usize, lanes: u32) {
@@ -158,6 +226,7 @@ impl Shared {
     fn forget(&mut self) {
         self.writes.iter_mut().filter(|s| **s < IN_FLIGHT).for_each(|s| *s = 0);
         self.reads.fill(0);
+        self.order.iter_mut().for_each(Order::forget_readers);
         (self.now, self.last_barrier) = (TICK, TICK);
         self.last_sync.fill(TICK);
     }
@@ -171,21 +240,17 @@ impl Shared {
         size: usize,
         access: Access,
     ) -> Result<*mut u8, Box<Fault>> {
+        let (warp, base) = (first_thread / WARP, join_address(self.rank, 0));
+        let offsets = &each_lane(|lane| addresses[lane].wrapping_sub(base));
+        let writes = matches!(access, Access::Write | Access::AsyncWrite);
         if let Some(order) = &self.order {
-            let writes = matches!(access, Access::Write | Access::AsyncWrite);
-            let conflict = |lane: usize| {
-                Some((
-                    lane,
-                    order.conflict(
-                        first_thread / WARP,
-                        addresses[lane] as usize / CHUNK,
-                        writes,
-                    )?,
-                ))
-            };
-            if let Some((lane, problem)) = lanes_in(lanes).find_map(conflict) {
-                let problem = format!("access to shared address {:#x} {problem}", addresses[lane]);
-                return Err(Fault::new(Status::LaunchFailed, lane, problem));
+            for lane in lanes_in(lanes) {
+                let chunk = offsets[lane] as usize / CHUNK;
+                if let Some(problem) = order.conflict(&order.clocks[warp], chunk, writes) {
+                    let problem =
+                        format!("access to shared address {:#x} {problem}", addresses[lane]);
+                    return Err(Fault::new(Status::LaunchFailed, lane, problem));
+                }
             }
         }
         let stamp = match size >> self.cell_shift {
@@ -195,12 +260,16 @@ impl Shared {
             8 => Shared::stamp::<8>,
             _ => Shared::stamp::<16>,
         };
-        match stamp(self, first_thread, lanes, addresses, access) {
-            Ok(()) => Ok(self.bytes.words.as_mut_ptr().cast()),
-            Err((lane, earlier, kind)) => {
-                Err(fault(first_thread + lane, addresses[lane], size, access, earlier, kind))
+        stamp(self, first_thread, lanes, offsets, access).map_err(|(lane, earlier, kind)| {
+            fault(first_thread + lane, addresses[lane], size, access, earlier, kind)
+        })?;
+        if let Some(order) = self.order.as_mut().filter(|_| !writes) {
+            for lane in lanes_in(lanes) {
+                let (chunk, thread) = (offsets[lane] as usize / CHUNK, first_thread + lane);
+                order.note_read(chunk, thread, [self.last_sync[thread], self.now]);
             }
         }
+        Ok(self.bytes.words.as_mut_ptr().cast::<u8>().wrapping_sub(base as usize))
     }
 
     /// Stamps `N` cells for each lane, or gives a lane and the earlier access that it races with.
@@ -208,28 +277,38 @@ impl Shared {
         &mut self,
         first_thread: usize,
         lanes: u32,
-        addresses: &[u64; WARP],
+        offsets: &[u64; WARP],
         access: Access,
     ) -> Result<(), (usize, Stamp, &'static str)> {
         let (writes, reads) =
             (self.writes.as_chunks_mut::<N>().0, self.reads.as_chunks_mut::<N>().0);
         let (now, barrier, shift) = (self.now, self.last_barrier, self.cell_shift + N.ilog2());
         let syncs = &self.last_sync.as_chunks::<WARP>().0[first_thread / WARP];
-        let known = self.order.as_ref().map(|order| order.known(first_thread / WARP));
+        let order = self.order.as_ref();
+        let known = order.map(|order| order.known(&order.clocks[first_thread / WARP]));
         for lane in lanes_in(lanes) {
             // An access is aligned to its size.
-            let at = (addresses[lane] >> shift) as usize;
+            let at = (offsets[lane] >> shift) as usize;
             let (Some(writes), Some(reads)) = (writes.get_mut(at), reads.get_mut(at)) else {
                 return Err((lane, GAP, ""));
             };
             let me = now | (first_thread + lane) as Stamp;
             let same_warp = |stamp: Stamp| (stamp ^ me) & (OTHER_WARPS | WARP_OF_THREAD) == 0;
-            let ordered = |stamp: Stamp| {
+            let follows = |stamp: Stamp| {
                 stamp < barrier
                     || (stamp ^ me) & (TICK - 1) == 0
                     || same_warp(stamp) && stamp < syncs[lane]
-                    || stamp & (OTHER_WARPS | OTHER_LANES) == 0
+                    || stamp & OTHERS == 0
                         && known.is_some_and(|known| stamp < known[(stamp & THREAD) as usize])
+            };
+            // A stamp names only the last of several readers, and an order lists them all.
+            let ordered = |stamp: Stamp| {
+                follows(stamp)
+                    || order.is_some_and(|order| {
+                        stamp & OTHERS != 0
+                            && follows(stamp & !OTHERS)
+                            && order.readers(offsets[lane] as usize / CHUNK).all(follows)
+                    })
             };
             let reread = |read: Stamp| match read {
                 _ if ordered(read) => me,
@@ -252,6 +331,7 @@ impl Shared {
     /// Ends an [`Access::AsyncWrite`], and returns the bytes for it to fill.
     #[inline(always)]
     pub fn land(&mut self, thread: usize, address: usize, size: usize) -> &mut [u8] {
+        let (_, address) = split_address(address as u64);
         let cells = address >> self.cell_shift..(address + size) >> self.cell_shift;
         self.writes[cells].fill(self.now | thread as Stamp);
         &mut self.bytes.as_mut_slice()[address..address + size]

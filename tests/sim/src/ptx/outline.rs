@@ -24,6 +24,7 @@ pub struct Entry {
     pub parameters: Vec<Variable>,
     /// From `__launch_bounds__`.
     pub max_threads: Option<u32>,
+    pub min_blocks: u32,
     /// The offset and line where the body opens.
     pub(super) body: (usize, usize),
 }
@@ -55,7 +56,7 @@ impl Entry {
         let name = tokens.take()?.to_string();
         tokens.expect("(")?;
         let parameters = tokens.list(")", Variable::parse)?;
-        let mut max_threads = None;
+        let (mut max_threads, mut min_blocks) = (None, 1);
         while tokens.peek() != "{" {
             if tokens.eat(".maxntid") {
                 let mut threads: u32 = tokens.integer()?;
@@ -63,7 +64,9 @@ impl Entry {
                     threads = threads.saturating_mul(tokens.integer()?);
                 }
                 max_threads = Some(threads);
-            } else if tokens.eat(".minnctapersm") || tokens.eat(".maxnreg") {
+            } else if tokens.eat(".minnctapersm") {
+                min_blocks = tokens.integer()?;
+            } else if tokens.eat(".maxnreg") {
                 tokens.integer::<u32>()?;
             } else {
                 return Err(tokens.unexpected());
@@ -71,7 +74,7 @@ impl Entry {
         }
         let body = (tokens.offset, tokens.line);
         tokens.skip_item()?;
-        Ok(Entry { name, parameters, max_threads, body })
+        Ok(Entry { name, parameters, max_threads, min_blocks, body })
     }
 }
 

@@ -78,8 +78,14 @@ pub fn assert_fails<T>(outcome: Result<T>, expected: Status, words: &[&str]) {
     assert!(status == expected && words.iter().all(|w| report.contains(w)), "{status:?}: {report}");
 }
 
+/// The first count of this name in a file of counts.
+pub fn field(line: &str, key: &str) -> u64 {
+    let (_, rest) = line.split_once(&format!("\"{key}\":")).unwrap();
+    rest.split([',', '}']).next().unwrap().parse().unwrap()
+}
+
 pub fn shape(blocks: u32, threads: u32) -> Shape {
-    Shape { grid: [blocks, 1, 1], block: [threads, 1, 1], shared: 0 }
+    Shape::new([blocks, 1, 1], [threads, 1, 1], 0)
 }
 
 /// A device with one module.
