@@ -1,8 +1,9 @@
-//! Checks against work from other hands: results recorded on GPUs, and a kernel known to run on one.
+//! Checks against work from other hands: results recorded on GPUs, and kernels known to run on one.
 
 mod common;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use bytemuck::bytes_of;
 use common::Rig;
@@ -185,5 +186,71 @@ fn the_cutlass_hopper_tutorial_multiplies_matrices() {
                 (0..k).map(|p| i32::from(of(&a, m, at % m, p) * of(&b, n, at / m, p))).sum();
             assert_eq!(got.to_f32(), (2 * i32::from(c[at]) - dot) as f32, "element {at} of {name}");
         }
+    }
+}
+
+/// Runs a program to its successful end, and returns what it printed.
+fn output_of(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+/// The kernel uses clusters, multicast, named barriers, `stmatrix`, TMA stores and `griddepcontrol`.
+/// Its host code is CUTLASS's too, and calls the simulator through NVIDIA's own header.
+#[test]
+#[ignore = "needs NVCC, and the nvidia-cutlass 4.2 wheel installed in $HALFSTEP_CUTLASS"]
+fn the_cutlass_gemm_multiplies_matrices_in_clusters() {
+    let (nvcc, scratch) = (folder("NVCC"), tempfile::tempdir().unwrap());
+    let simulator = std::env::current_exe().unwrap().with_file_name("libhalfstep_sim.so");
+    let include = folder("HALFSTEP_CUTLASS").join("cutlass_library/source/include");
+    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/kernels/cutlass_cluster.cu");
+    let program = scratch.path().join("program");
+    output_of(
+        Command::new(&nvcc)
+            .current_dir(&scratch)
+            .args(["-std=c++17", "--expt-relaxed-constexpr", "--keep", "-DNDEBUG"])
+            .args(["-DCUTLASS_ENABLE_DIRECT_CUDA_DRIVER_CALL", "-DCUTLASS_ENABLE_GDC_FOR_SM90"])
+            .arg("-gencode=arch=compute_90a,code=compute_90a")
+            .arg(format!("-I{}", include.display()))
+            // NVIDIA's wheels keep the runtime in `lib`, where nvcc does not look.
+            .arg(format!("-L{}", nvcc.with_file_name("../lib").display()))
+            .arg(format!("-Xlinker={}", simulator.display()))
+            .args([&source, Path::new("-o"), &program]),
+    );
+    // No size is a multiple of the tile's, and each of the clusters takes several tiles.
+    let (m, n, k): (u64, u64, u64) = (440, 168, 280);
+    let command = |ptx: &Path| {
+        let mut command = Command::new(&program);
+        command.arg(ptx).args([m, n, k].map(|size| size.to_string()));
+        command.env_clear().env("HALFSTEP_SIM_GPU", "h100");
+        command
+    };
+    let ptx = scratch.path().join("cutlass_cluster.ptx");
+    for (seed, multiprocessors) in [("0", "2"), ("1", "2"), ("2", "4")] {
+        let counts = scratch.path().join(seed);
+        let exact = output_of(
+            command(&ptx)
+                .env("HALFSTEP_SIM_SEED", seed)
+                .env("HALFSTEP_SIM_MULTIPROCESSORS", multiprocessors)
+                .env("HALFSTEP_SIM_COUNTS", &counts),
+        );
+        assert_eq!(exact.trim(), (m * n).to_string());
+        // A is read for each column of tiles, B for each pair of rows, and C once.
+        let elements = m * k * n.div_ceil(64) + n * k * m.div_ceil(2 * 128) + m * n;
+        let counts = std::fs::read_to_string(counts).unwrap();
+        assert_eq!(common::field(&counts, "tma_bytes_read"), 2 * elements);
+    }
+    // The kernel needs each of these instructions, and a guard notices when one is taken out.
+    let text = std::fs::read_to_string(&ptx).unwrap();
+    for (instruction, words) in [
+        ("fence.proxy.async", "no proxy fence"),
+        ("cp.async.bulk.wait_group", "TMA store may still read"),
+        ("griddepcontrol.wait", "before griddepcontrol.wait"),
+        ("bar.sync", "race"),
+    ] {
+        std::fs::write(&ptx, text.replace(instruction, "// ")).unwrap();
+        let report = String::from_utf8(command(&ptx).output().unwrap().stderr).unwrap();
+        assert!(report.contains(words), "without {instruction}: {report}");
     }
 }

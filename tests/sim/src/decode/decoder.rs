@@ -29,8 +29,6 @@ pub struct Address {
     base: Reg,
     wide: bool,
     offset: u64,
-    /// Whether no register of the kernel's is in it.
-    pub fixed: bool,
 }
 
 impl Address {
@@ -207,7 +205,7 @@ impl<'a, 'k> Decoder<'a, 'k> {
             Operand::Register(index) => {
                 let (base, wide) =
                     (self.layout.registers[index], self.body.registers[index].bits() == 64);
-                return Ok(Address { base, wide, offset: offset as u64, fixed: false });
+                return Ok(Address { base, wide, offset: offset as u64 });
             }
             Operand::Name(name, offset) => match self.layout.addresses.get(name) {
                 Some(&(home, address)) if space == Space::Generic => window(home) + address,
@@ -222,7 +220,7 @@ impl<'a, 'k> Decoder<'a, 'k> {
         // The address of a shared variable also holds its block's rank.
         let is_shared = matches!(**base, Operand::Name(name, _) if self.layout.addresses[name].0 == Space::Shared);
         let base = if is_shared { Preset::SharedAddress(0) } else { Preset::Constant(0) };
-        Ok(Address { base: self.layout.preset(base), wide: true, offset, fixed: true })
+        Ok(Address { base: self.layout.preset(base), wide: true, offset })
     }
 
     /// An action from a function that vectorises. It also sees the garbage in inactive lanes.

@@ -137,6 +137,7 @@ fn common(d: &mut Decoder, style: Style) -> Option<Decoded<Action>> {
         ("sqrt", PLAIN) => d.map1(|a: f32| canonical(a.sqrt())),
         ("rcp", PLAIN) => d.map1(|a: f32| canonical(a.recip())),
         ("rcp", FLUSH) => d.map1(move |a: f32| canonical(flush(flush(a).recip()))),
+        ("tanh", PLAIN) => d.map1(|a: f32| canonical(f64::from(a).tanh() as f32)),
         // These two are in every `expf`.
         ("ex2", FLUSH) => d.map1(move |a: f32| canonical(flush(a.exp2()))),
         ("fma", DOWN) => d.map3(

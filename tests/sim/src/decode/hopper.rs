@@ -112,10 +112,7 @@ pub fn set_register_count(d: &mut Decoder) -> Decoded<Op> {
     if !(24..=256).contains(&count) || !count.is_multiple_of(8) {
         return Err(format!("a count of {count} registers"));
     }
-    Ok(Op::Wait(Box::new(move |cx| match cx.registers.active {
-        u32::MAX => cx.set_register_count(count, grows),
-        _ => Err(cx.fault("absent lanes: setmaxnreg needs a whole warp")),
-    })))
+    Ok(Op::WaitTogether(Box::new(move |cx| cx.set_register_count(count, grows))))
 }
 
 /// `mov` from `%globaltimer`.

@@ -117,14 +117,15 @@ fn load_pieces<const BYTES: usize, const N: usize>(
     signed: bool,
     pieces: Vec<(Reg, bool)>,
 ) -> Action {
-    // Every lane reads the same value, and no one writes it.
-    let uniform = space == Space::Param && address.fixed;
     action(
         #[inline(always)]
         move |cx| {
             let mut rows = [[0; WARP]; N];
-            let lanes = if uniform { 1 } else { cx.registers.active };
-            let addresses = address.read(&cx.registers);
+            let (addresses, first) = (address.read(&cx.registers), cx.first_lane());
+            // No one writes a parameter, so one lane can read it for all that want the same.
+            let uniform = space == Space::Param
+                && addresses.iter().fold(0, |bits, at| bits | at ^ addresses[first]) == 0;
+            let lanes = if uniform { 1 << first } else { cx.registers.active };
             cx.locate(
                 lanes,
                 space,
@@ -141,7 +142,7 @@ fn load_pieces<const BYTES: usize, const N: usize>(
             )?;
             for (row, &(reg, fill)) in rows.iter_mut().zip(&pieces) {
                 if uniform {
-                    *row = [row[0]; WARP];
+                    *row = [row[first]; WARP];
                 }
                 if signed {
                     let spare = 32 - 8 * BYTES;

@@ -88,15 +88,14 @@ pub fn decode(d: &mut Decoder, rule: Rule, is_wrong: bool) -> Decoded<Op> {
             Ok(())
         }),
         "commit_group" => Box::new(|cx| {
-            cx.products.committed += 1;
+            cx.commit_products();
             Ok(())
         }),
         "wait_group" => {
+            d.require(&["sync"])?;
+            d.require(&["aligned"])?;
             let keep = d.integer()? as u32;
-            Box::new(move |cx| {
-                cx.wait_for_products(keep);
-                Ok(())
-            })
+            return Ok(Op::WaitTogether(Box::new(move |cx| Ok(cx.wait_for_products(keep)))));
         }
         _ => {
             let mut wgmma = Wgmma::decode(d, rule)?;

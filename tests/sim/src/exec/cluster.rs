@@ -74,7 +74,8 @@ impl<'a> Cluster<'a> {
             }
             let first = &self.blocks[running[0]];
             if first.engines.stalled {
-                let problem = "it waits for registers that no warp gives up, or for threads that never arrive";
+                let problem =
+                    "it waits for registers that no warp gives up, or for threads that never come";
                 let fault = Fault::new(Status::LaunchTimeout, 0, problem);
                 return Err(first.report(self.launch, first.blocked_warp().unwrap_or(0), &fault));
             }

@@ -18,6 +18,8 @@ pub struct Engines {
     pub(super) stores: Vec<Store>,
     pub(super) meeting: Meeting,
     pub(super) has_exited: bool,
+    /// By warp: how many groups of `wgmma` it has committed.
+    committed: [u32; 32],
     /// A thread's, summed over the warps that gave them up.
     spare_registers: u32,
     /// Grows whenever a wait may have ended.
@@ -30,7 +32,7 @@ pub struct Engines {
 /// A warp's. Groups are numbered from 1.
 #[derive(Default)]
 pub struct Products {
-    pub committed: u32,
+    committed: u32,
     retired: u32,
     fences: u32,
     /// By register that a `wgmma` uses: its last group, and the fences before another instruction last used it.
@@ -100,10 +102,23 @@ impl Context<'_> {
         Ok(())
     }
 
-    pub fn wait_for_products(&mut self, keep: u32) {
+    pub fn commit_products(&mut self) {
+        self.products.committed += 1;
+        self.engines.committed[self.warp()] = self.products.committed;
+        self.engines.events += 1;
+    }
+
+    /// A group is the work of a whole warpgroup, so it ends only once all four warps have committed
+    /// it. CUTLASS relies on that when one thread frees a stage for its warpgroup.
+    pub fn wait_for_products(&mut self, keep: u32) -> bool {
         let (warp, Products { committed, retired, .. }) = (self.warp(), &mut *self.products);
-        *retired = committed.saturating_sub(keep).max(*retired);
-        self.shared.order_mut().retire(warp, *retired);
+        let (warpgroup, due) = (warp / 4 * 4..warp / 4 * 4 + 4, committed.saturating_sub(keep));
+        let has_ended = self.engines.committed[warpgroup.clone()].iter().all(|&n| n >= due);
+        if has_ended && due > *retired {
+            *retired = due;
+            self.shared.order_mut().retire(warp, warpgroup, due);
+        }
+        has_ended
     }
 
     /// False while the block has too few to spare.

@@ -112,6 +112,8 @@ pub enum Op {
     },
     /// Runs again and again, with other paths and warps in between, until it gives true.
     Wait(Box<Attempt>),
+    /// The same, once all the lanes of the warp have arrived.
+    WaitTogether(Box<Attempt>),
     Branch(usize),
     BranchTable(Reg, Vec<usize>),
     Barrier(Barrier),

@@ -19,7 +19,7 @@ const FIRST_SECTION: usize = 2;
 
 /// After its first entries, a clock has a section for each block of the cluster. A section has
 /// entries for each thread's plain accesses and for those of them that a proxy fence has followed,
-/// as times; for the groups of `wgmma` that each warp has waited for; and for each barrier's copies.
+/// as times; for the groups of `wgmma` that have ended in each warp; and for each barrier's copies.
 #[derive(Clone, Default)]
 pub struct Clock(Vec<u32>);
 
@@ -139,8 +139,10 @@ impl Order {
         fenced.iter_mut().zip(known).for_each(|(fenced, known)| *fenced = (*fenced).max(*known));
     }
 
-    pub fn retire(&mut self, warp: usize, groups: u32) {
-        self.clocks[warp].0[self.product_entries + warp] = groups;
+    /// `warp` learns that this many groups of `wgmma` have ended in all of its warpgroup.
+    pub fn retire(&mut self, warp: usize, warpgroup: Range<usize>, groups: u32) {
+        let retired = &mut self.clocks[warp].0[self.product_entries..][warpgroup];
+        retired.iter_mut().for_each(|retired| *retired = groups.max(*retired));
     }
 
     pub fn land(&self, clock: &mut Clock, barrier: usize, copies: u32) {
@@ -186,11 +188,12 @@ impl Order {
         chunk * self.clocks.len()..(chunk + 1) * self.clocks.len()
     }
 
-    /// Each thread that has read a chunk, as a stamp that is no earlier than its read.
-    pub fn readers(&self, chunk: usize) -> impl Iterator<Item = u32> {
-        let warps = self.readers[self.by_warp(chunk)].iter().zip((0..).step_by(WARP));
-        warps.flat_map(|(&[time, lanes], first): (_, u32)| {
-            lanes_in(lanes).map(move |lane| time | (first + lane as u32))
+    /// Tests each thread that has read a chunk, as a stamp that is no earlier than its read.
+    #[inline(never)]
+    pub fn all_readers(&self, chunk: usize, test: impl Fn(u32) -> bool) -> bool {
+        let mut warps = self.readers[self.by_warp(chunk)].iter().enumerate();
+        warps.all(|(warp, &[time, lanes])| {
+            lanes_in(lanes).all(|lane| test(time | (warp * WARP + lane) as u32))
         })
     }
 

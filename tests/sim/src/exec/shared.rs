@@ -170,8 +170,11 @@ impl Shared {
         // All lanes of a warp start a `wgmma`, so each has its own writes behind it.
         let fenced =
             |x: Stamp| before(order.fenced(clock), x) && (engine == Engine::Product || known(x));
-        let read = |&x: &Stamp| known(x) && (x & OTHERS == 0 || order.readers(chunk).all(known));
-        let problem = match stamps.iter().copied().find(|&x| !fenced(x)) {
+        let read = |&x: &Stamp| known(x) && (x & OTHERS == 0 || order.all_readers(chunk, known));
+        // Most chunks have never had a plain write.
+        let is_plain = stamps.iter().fold(0, |any, stamp| any | stamp) != 0;
+        let unfenced = if is_plain { stamps.iter().copied().find(|&x| !fenced(x)) } else { None };
+        let problem = match unfenced {
             Some(GAP) => Some("out of bounds"),
             Some(x) if known(x) => Some("with no proxy fence since a plain write"),
             Some(_) => {
@@ -294,27 +297,35 @@ impl Shared {
             };
             let me = now | (first_thread + lane) as Stamp;
             let same_warp = |stamp: Stamp| (stamp ^ me) & (OTHER_WARPS | WARP_OF_THREAD) == 0;
-            let follows = |stamp: Stamp| {
-                stamp < barrier
-                    || (stamp ^ me) & (TICK - 1) == 0
-                    || same_warp(stamp) && stamp < syncs[lane]
-                    || stamp & OTHERS == 0
-                        && known.is_some_and(|known| stamp < known[(stamp & THREAD) as usize])
-            };
+            let follows = inlined(
+                #[inline(always)]
+                |stamp| {
+                    stamp < barrier
+                        || (stamp ^ me) & (TICK - 1) == 0
+                        || same_warp(stamp) && stamp < syncs[lane]
+                        || stamp & OTHERS == 0
+                            && known.is_some_and(|known| stamp < known[(stamp & THREAD) as usize])
+                },
+            );
             // A stamp names only the last of several readers, and an order lists them all.
-            let ordered = |stamp: Stamp| {
-                follows(stamp)
-                    || order.is_some_and(|order| {
-                        stamp & OTHERS != 0
-                            && follows(stamp & !OTHERS)
-                            && order.readers(offsets[lane] as usize / CHUNK).all(follows)
-                    })
-            };
-            let reread = |read: Stamp| match read {
-                _ if ordered(read) => me,
-                _ if same_warp(read) => me | OTHER_LANES,
-                _ => me | OTHER_WARPS,
-            };
+            let ordered = inlined(
+                #[inline(always)]
+                |stamp| match order {
+                    _ if follows(stamp) => true,
+                    Some(order) if stamp & OTHERS != 0 && follows(stamp & !OTHERS) => {
+                        order.all_readers(offsets[lane] as usize / CHUNK, follows)
+                    }
+                    _ => false,
+                },
+            );
+            let reread = inlined(
+                #[inline(always)]
+                |read| match read {
+                    _ if ordered(read) => me,
+                    _ if same_warp(read) => me | OTHER_LANES,
+                    _ => me | OTHER_WARPS,
+                },
+            );
             check(writes, ordered).map_err(|stamp| (lane, stamp, "write"))?;
             match access {
                 Access::Read | Access::Atomic if alike(reads) => *reads = [reread(reads[0]); N],
@@ -336,6 +347,12 @@ impl Shared {
         self.writes[cells].fill(self.now | thread as Stamp);
         &mut self.bytes.as_mut_slice()[address..address + size]
     }
+}
+
+/// Lets a closure take `#[inline(always)]`, which Rust allows only on an argument.
+#[inline(always)]
+fn inlined<T, F: Fn(Stamp) -> T>(closure: F) -> F {
+    closure
 }
 
 /// The cells of an access usually share their history, and then one stands for all.

@@ -90,7 +90,14 @@ impl Control {
                     require(named & if *excuses_exited { self.alive } else { ALL_LANES }, active)?;
                     action(cx)?;
                 }
-                Op::Wait(attempt) => {
+                Op::WaitTogether(_) if lanes != self.alive => {
+                    self.park(pc, lanes, true);
+                    return Ok(false);
+                }
+                Op::Wait(attempt) | Op::WaitTogether(attempt) => {
+                    if matches!(instruction.op, Op::WaitTogether(_)) {
+                        require(ALL_LANES, active)?;
+                    }
                     if !attempt(cx)? {
                         self.park(pc, lanes, true);
                         self.paths.iter_mut().for_each(|path| path.blocked |= path.pc == pc);
