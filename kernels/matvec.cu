@@ -1,103 +1,251 @@
-// A few rows times a weight, which is dense or packed, and the unpacking of a packed one. Reading
-// the weight is all that takes time, so there are no tensor cores and no tiles. Each row's sum has
-// one order, however many rows there are.
+// Multiplies a few rows by a weight that is dense or packed, and unpacks a packed weight.
 //
-// A warp takes one output of four rows, or unpacks one row, with no shared memory. For a weight of
-// [inputs, outputs], a block takes 16 outputs of one row, and its warps meet in shared memory:
-// [warp][lane] packs.
-#include "array.cuh"
+// A block computes up to 16 outputs (x) of up to 32 rows (y), so it reads its part of the weight
+// once for all of them. Its warps take the inputs in turn, 128 at a time, straight from global
+// memory into registers. Lane 4g + t holds outputs 2g and 2g + 1, at inputs 8t to 8t + 7 of every
+// 32. In 16 bits the products run on tensor cores, with the weight as the 16 × 16 factor and eight
+// rows as the other, even when there is only one row. The number of warps depends on the number of
+// inputs alone, so a row's sum has one order however many rows there are.
+//
+// Shared memory holds each warp's sums, as [warp][tile of eight rows][lane] packs.
+#include "ptx.cuh"
+#include "vector.cuh"
 
-constexpr int WARPS = 4, ROWS = 4, DEEP_WARPS = 16, SLAB = 16, GROUP = 32;
+// These are mirrored in src/ops/matvec/cuda.rs.
+constexpr int STEP = 32;
+constexpr int STEPS = 4;
+constexpr int TILE_ROWS = 8;
+constexpr int TILES = 4;
+constexpr int UNPACK_WARPS = 4;
+template <class T> constexpr int MOST_WARPS = sizeof(T) == 2 ? 16 : 8;
 
-// Mirrors `Weight` in src/ops/matvec/cuda.rs. A dense one has 0 bits and no scales.
+// A dense weight is [outputs, inputs] in `rows`, and [inputs, outputs] in `columns`.
+enum class Layout { rows, columns, packed };
+
+// Mirrors `Weight` in src/ops/matvec/cuda.rs. The rows of a dense one are whole, aligned vectors.
 struct Weight {
-    Floats values;
+    const void* values;
     const f16* scales;
     u32 stride, bits;
+};
 
-    // Four values from `column` on, of which `count` exist.
-    DEVICE Pack<f32> load(u64 row, u32 column, i64 count) const {
-        if (bits == 0)
-            return values.load(row * stride + column, count);
-        const u64 group = row * stride + column / GROUP;
-        const u32 inside = column % GROUP, words = GROUP * bits / 32;
-        const u32 word = static_cast<const u32*>(values.data)[group * words + inside / 4 % words];
-        // A group's second half has the high nibbles. Shifting right then extends the sign.
-        const u32 up = bits == 8 || inside >= GROUP / 2 ? 24 : 28;
-        const f32 scale = widen(scales[group]);
-        Pack<f32> unpacked;
-        EACH(i) unpacked[i] = f32(i32(word << (up - 8 * i)) >> (32 - bits)) * scale;
-        return unpacked;
+// Eight neighbouring values of a packed weight. A group that shares a scale is one STEP.
+struct Codes {
+    uint2 bytes;
+    u32 scale;
+
+    static DEVICE Codes load_if(bool exists, Weight weight, u64 row, u32 column) {
+        const u64 group = row * weight.stride + column / STEP;
+        const u32 group_bytes = STEP * weight.bits / 8;
+        const u8* from = static_cast<const u8*>(weight.values) + group * group_bytes;
+        return {::load_if<uint2>(exists, from + (column & (group_bytes - 1))),
+                ::load_if<unsigned short>(exists, weight.scales + group)};
+    }
+
+    // Gives integers from -128 to 127, which every format holds exactly, and returns their scale.
+    DEVICE f32 decode(u32 bits, u32 column, f32 (&integers)[VECTOR]) const {
+        // A code of 4 bits becomes the top of its byte. A group's first half has the low nibbles.
+        const u32 shift = bits == 4 && column % STEP < STEP / 2 ? 4 : 0;
+        const u32 mask = bits == 4 ? 0xf0f0f0f0u : 0xffffffffu;
+        EACH_OF(i, VECTOR) {
+            // A byte in the last place of 2^23 is a float, with no slow conversion instruction.
+            const u32 biased = (((i < 4 ? bytes.x : bytes.y) << shift) & mask) ^ 0x80808080u;
+            const f32 large = __uint_as_float(__byte_perm(biased, 0x4b000000u, 0x7440 + i % 4));
+            integers[i] = large - (8388608.0f + 128.0f);
+        }
+        return widen(__ushort_as_half(scale)) * (bits == 4 ? 1.0f / 16 : 1.0f);
     }
 };
 
-// Mirrors `Problem` there. The bias and the residual may be null.
+// Mirrors `Problem` there. The rows of `x` are whole, aligned vectors, with zeros past the inputs.
+// The bias and the residual may be null.
 struct Problem {
-    Floats x, residual, out;
+    const void* x;
     const f32* bias;
-    u32 rows, inputs, outputs, unused;
+    Floats residual, out;
+    u64 x_stride, residual_stride;
+    u32 rows, inputs, outputs, block_outputs;
 
     DEVICE void finish(u32 row, u32 output, f32 sum) const {
-        const u64 at = u64(row) * outputs + output;
         Pack<f32> result = {};
         result[0] = bias ? sum + bias[output] : sum;
         if (residual.data)
-            result[0] += residual.load(at, 1)[0];
-        out.store(at, result, 1);
+            result[0] += residual.load(row * residual_stride + output, 1)[0];
+        out.store(u64(row) * outputs + output, result, 1);
     }
 };
 
-// For a weight of [outputs, inputs]. A warp takes one output of ROWS rows (block y).
-KERNEL(WARPS* WARP) matvec_rows(Problem p, Weight weight) {
-    const u32 lane = threadIdx.x % WARP, output = blockIdx.x * WARPS + threadIdx.x / WARP;
-    const u32 first = blockIdx.y * ROWS;
-    if (output >= p.outputs)
-        return;
-    f32 sums[ROWS] = {};
-#pragma unroll 2
-    for (u32 column = lane * PACK; column < p.inputs; column += WARP * PACK) {
-        const Pack<f32> w = weight.load(output, column, p.inputs - column);
-        EACH_OF(r, ROWS) if (first + r < p.rows) {
-            const Pack<f32> x = p.x.load(u64(first + r) * p.inputs + column, p.inputs - column);
-            EACH(i) sums[r] = fmaf(x[i], w[i], sums[r]);
+// A lane's share of 128 inputs of the weight, as [step][output].
+template <class T, Layout LAYOUT> struct Share {
+    Vector<T> values[STEPS][2];
+    // A packed weight has these, and its values are the integers. In FP32 they are applied already.
+    f32 scales[STEPS][2];
+
+    // Loads the share that starts at `output` and `input`, with zeros from the output `end` on.
+    // Every load is issued before any is used, so that they are all in flight together.
+    DEVICE Share(Weight weight, u32 output, u32 end, u32 input, u32 inputs) {
+        const T* dense = static_cast<const T*>(weight.values);
+        if constexpr (LAYOUT == Layout::rows) {
+            EACH_OF(s, STEPS) EACH_OF(o, 2) {
+                const u32 k = input + s * STEP;
+                const T* from = dense + u64(output + o) * weight.stride + k;
+                values[s][o] = Vector<T>::load_if(output + o < end && k < inputs, from);
+            }
+        } else if constexpr (LAYOUT == Layout::columns) {
+            uint2 pairs[STEPS][VECTOR];
+            EACH_OF(s, STEPS) EACH_OF(i, VECTOR) {
+                const u32 k = input + s * STEP + i;
+                const T* from = dense + u64(k) * weight.stride + output;
+                if constexpr (sizeof(T) == 2) {
+                    pairs[s][i].x = load_if<u32>(output < end && k < inputs, from);
+                } else {
+                    pairs[s][i] = load_if<uint2>(output < end && k < inputs, from);
+                }
+            }
+            EACH_OF(s, STEPS) EACH_OF(o, 2) EACH_OF(i, 2 * sizeof(T)) {
+                if constexpr (sizeof(T) == 2) {
+                    const u32 halves = o == 0 ? 0x5410 : 0x7632;
+                    values[s][o][i] = __byte_perm(pairs[s][2 * i].x, pairs[s][2 * i + 1].x, halves);
+                } else {
+                    values[s][o][i] = o == 0 ? pairs[s][i].x : pairs[s][i].y;
+                }
+            }
+        } else {
+            Codes codes[STEPS][2];
+            EACH_OF(s, STEPS) EACH_OF(o, 2) {
+                // The whole group is loaded, since every lane needs its scale.
+                const u32 k = input + s * STEP;
+                const bool exists = output + o < end && k / STEP * STEP < inputs;
+                codes[s][o] = Codes::load_if(exists, weight, output + o, k);
+            }
+            EACH_OF(s, STEPS) EACH_OF(o, 2) {
+                f32 integers[VECTOR];
+                scales[s][o] = codes[s][o].decode(weight.bits, input, integers);
+                EACH_OF(i, 2 * sizeof(T)) {
+                    if constexpr (sizeof(T) == 2) {
+                        values[s][o][i] = narrow_pair<T>(integers[2 * i], integers[2 * i + 1]);
+                    } else {
+                        values[s][o][i] = __float_as_uint(integers[i] * scales[s][o]);
+                    }
+                }
+            }
         }
     }
-    EACH_OF(r, ROWS) {
-        const f32 sum = warp_sum(sums[r]);
-        if (lane == r && first + r < p.rows)
-            p.finish(first + r, output, sum);
+
+    // Adds the products with the first `rows` rows of `x`, and at most eight, to `sums`. Lane
+    // 4g + t has the sums of rows 2t and 2t + 1 for its first output, and then for its second.
+    DEVICE void multiply(const Problem& p, const T* x, u32 rows, u32 input, Pack<f32>& sums) {
+        const u32 lane = threadIdx.x % WARP;
+        Vector<T> factors[STEPS];
+        const auto load_row = [&](u32 row) {
+            EACH_OF(s, STEPS) {
+                const u32 k = input + s * STEP;
+                factors[s] =
+                    Vector<T>::load_if(row < rows && k < p.inputs, x + row * p.x_stride + k);
+            }
+        };
+        if constexpr (sizeof(T) == 2) {
+            load_row(lane / 4);
+            EACH_OF(s, STEPS) {
+                Pack<f32> unscaled = {};
+                Pack<f32>& into = LAYOUT == Layout::packed ? unscaled : sums;
+                EACH_OF(half, 2) {
+                    const int i = 2 * half;
+                    const Fragment a = {values[s][0][i], values[s][1][i], values[s][0][i + 1],
+                                        values[s][1][i + 1]};
+                    const u32 b[2] = {factors[s][i], factors[s][i + 1]};
+                    mma<T>(into.at, into.at + 2, a, b);
+                }
+                if constexpr (LAYOUT == Layout::packed) {
+                    EACH(i) sums[i] = fmaf(unscaled[i], scales[s][i / 2], sums[i]);
+                }
+            }
+        } else {
+#pragma unroll 1
+            for (u32 row = 0; row < min(rows, TILE_ROWS); row++) {
+                load_row(row);
+                EACH_OF(o, 2) {
+                    f32 dot = 0;
+                    EACH_OF(s, STEPS) EACH_OF(i, VECTOR) {
+                        dot = fmaf(factors[s].widened(i), values[s][o].widened(i), dot);
+                    }
+                    dot += __shfl_xor_sync(ALL_LANES, dot, 1);
+                    dot += __shfl_xor_sync(ALL_LANES, dot, 2);
+                    EACH_OF(i, 2) if (row == lane % 4 * 2 + i) sums[2 * o + i] += dot;
+                }
+            }
+        }
+    }
+};
+
+template <class T, Layout LAYOUT> DEVICE void matvec(const Problem& p, Weight weight) {
+    extern __shared__ Pack<f32> shared[];
+    const u32 lane = threadIdx.x % WARP;
+    const u32 warp = threadIdx.x / WARP;
+    const u32 warps = blockDim.x / WARP;
+    const u32 first_output = blockIdx.x * p.block_outputs;
+    const u32 end = min(first_output + p.block_outputs, p.outputs);
+    const u32 first_row = blockIdx.y * TILES * TILE_ROWS;
+    const u32 rows = min(p.rows - first_row, TILES * TILE_ROWS);
+    const u32 tiles = (rows + TILE_ROWS - 1) / TILE_ROWS;
+
+    Pack<f32> sums[TILES] = {};
+#pragma unroll 1
+    for (u32 start = warp * STEPS * STEP; start < p.inputs; start += warps * STEPS * STEP) {
+        const u32 input = start + lane % 4 * VECTOR;
+        Share<T, LAYOUT> share(weight, first_output + lane / 4 * 2, end, input, p.inputs);
+        EACH_OF(tile, TILES) if (tile == 0 || tile < tiles) {
+            const T* x = static_cast<const T*>(p.x) + (first_row + tile * TILE_ROWS) * p.x_stride;
+            share.multiply(p, x, rows - tile * TILE_ROWS, input, sums[tile]);
+        }
+    }
+    EACH_OF(tile, TILES) if (tile < tiles) shared[(warp * tiles + tile) * WARP + lane] = sums[tile];
+    __syncthreads();
+
+    const u32 per_warp = tiles * WARP * PACK;
+#pragma unroll 1
+    for (u32 i = threadIdx.x; i < per_warp; i += blockDim.x) {
+        const u32 owner = i / PACK % WARP;
+        const u32 row = i / (PACK * WARP) * TILE_ROWS + owner % 4 * 2 + i % 2;
+        const u32 output = first_output + owner / 4 * 2 + i / 2 % 2;
+        if (row >= rows || output >= end)
+            continue;
+        f32 sum = 0;
+#pragma unroll 4
+        for (u32 other = 0; other < warps; other++) {
+            sum += reinterpret_cast<const f32*>(shared)[other * per_warp + i];
+        }
+        p.finish(first_row + row, output, sum);
     }
 }
 
-// For a dense weight of [inputs, outputs]. A block takes a narrow slab of outputs of one row (block
-// y), so that there are many blocks, and its threads share out the inputs. Shared memory holds each
-// warp's sums.
-KERNEL(DEEP_WARPS* WARP) matvec_columns(Problem p, Weight weight) {
-    constexpr int ACROSS = SLAB / PACK;
-    __shared__ Pack<f32> shared[DEEP_WARPS][WARP];
-    const u32 row = blockIdx.y, output = blockIdx.x * SLAB + threadIdx.x % ACROSS * PACK;
-    const i64 count = i64(p.outputs) - output;
-    Pack<f32> sums = {};
-    for (u32 input = threadIdx.x / ACROSS; input < p.inputs; input += DEEP_WARPS * WARP / ACROSS) {
-        const f32 x = p.x.load(u64(row) * p.inputs + input, 1)[0];
-        const Pack<f32> w = weight.values.load(u64(input) * weight.stride + output, count);
-        EACH(i) sums[i] = fmaf(x, w[i], sums[i]);
+#define MATVEC(T, LAYOUT)                                                                          \
+    KERNEL(MOST_WARPS<T>* WARP, 1) matvec_##LAYOUT##_##T(Problem p, Weight weight) {               \
+        matvec<T, Layout::LAYOUT>(p, weight);                                                      \
     }
-#pragma unroll
-    for (int distance = ACROSS; distance < WARP; distance *= 2) {
-        EACH(i) sums[i] += __shfl_xor_sync(ALL_LANES, sums[i], distance);
-    }
-    sums = fold_over_warps<Sum>(sums, shared);
-    EACH(i) if (threadIdx.x < ACROSS && i < count) p.finish(row, output + i, sums[i]);
-}
+#define MATVECS(T) MATVEC(T, rows) MATVEC(T, columns) MATVEC(T, packed)
 
-// A warp unpacks one row. `sizes` are the rows, the columns and the result's stride.
-KERNEL(WARPS* WARP) unpack(Weight weight, Floats out, uint3 sizes) {
-    const u32 row = blockIdx.x * WARPS + threadIdx.x / WARP;
+MATVECS(f32)
+MATVECS(f16)
+#if !TURING
+MATVECS(bf16)
+#endif
+
+// A warp unpacks one row, with no shared memory. `sizes` are the rows, the columns and the result's
+// stride.
+KERNEL(UNPACK_WARPS* WARP) unpack(Weight weight, Floats out, uint3 sizes) {
+    const u32 row = blockIdx.x * UNPACK_WARPS + threadIdx.x / WARP;
     if (row >= sizes.x)
         return;
-    for (u32 column = threadIdx.x % WARP * PACK; column < sizes.y; column += WARP * PACK) {
-        const i64 count = sizes.y - column;
-        out.store(u64(row) * sizes.z + column, weight.load(row, column, count), count);
+    for (u32 column = threadIdx.x % WARP * VECTOR; column < sizes.y; column += WARP * VECTOR) {
+        f32 integers[VECTOR];
+        const Codes codes = Codes::load_if(true, weight, row, column);
+        const f32 scale = codes.decode(weight.bits, column, integers);
+        EACH_OF(half, 2) {
+            const u32 at = column + half * PACK;
+            Pack<f32> values;
+            EACH(i) values[i] = integers[half * PACK + i] * scale;
+            out.store(u64(row) * sizes.z + at, values, i64(sizes.y) - at);
+        }
     }
 }

@@ -30,12 +30,15 @@ impl<'a> Factor<'a> {
     }
 }
 
-/// `x`·weightᵀ + `bias` + `residual`. All but the weight are contiguous.
+/// `x`·weightᵀ + `bias` + `residual`. On the CPU, all but the weight are contiguous.
+/// On a GPU, `x` and a dense weight are as [`cuda::operand`] gives them, and the residual
+/// has [aligned](Tensor::aligned) rows.
 struct Problem<'a> {
     /// `[rows, inputs]`.
     x: &'a Tensor,
     weight: Factor<'a>,
     bias: Option<&'a Tensor>,
+    /// `[1, rows, outputs]`.
     residual: Option<&'a Tensor>,
     /// `[rows, outputs]`.
     out: &'a Tensor,
@@ -48,14 +51,17 @@ pub(super) fn product(
     [bias, residual]: [Option<&Tensor>; 2],
     dtype: DType,
 ) -> Result<Tensor> {
-    let x = &x.dense(x.dtype())?.reshaped(&x.shape()[1..])?;
-    let residual = residual.map(|x| x.dense(x.dtype())).transpose()?;
+    let gpu = x.device().gpu()?;
+    let operand = |x: Tensor| gpu.map_or_else(|| Ok(x.clone()), |gpu| cuda::operand(gpu, &x));
+    let x = &operand(x.dense(x.dtype())?.reshaped(&x.shape()[1..])?)?;
+    let residual = residual.map(|x| if gpu.is_some() { x.aligned() } else { x.dense(x.dtype()) });
+    let residual = residual.transpose()?;
     let out = &Tensor::empty(&[x.shape()[0], weight.shape()[0]], dtype, x.device())?;
     let (stored, factor): (Tensor, fn(_) -> _) = match (packed, weight.strides()) {
         (Some(packed), _) => (packed.codes().clone(), Factor::Rows),
-        (_, [_, 1]) => (weight.detach(), Factor::Rows),
-        (_, [1, _]) => (weight.t()?, Factor::Columns),
-        _ => (weight.copied(weight.dtype())?, Factor::Rows),
+        (_, [_, 1]) => (operand(weight.detach())?, Factor::Rows),
+        (_, [1, _]) => (operand(weight.t()?)?, Factor::Columns),
+        _ => (operand(weight.copied(weight.dtype())?)?, Factor::Rows),
     };
     let weight = packed.map_or(factor(&stored), Factor::Packed);
     let problem = &Problem { x, weight, bias, residual: residual.as_ref(), out };

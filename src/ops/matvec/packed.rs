@@ -35,8 +35,8 @@ impl Packed {
             NAME,
             "{codes:?} and {scales:?} are not the codes and scales of {columns} columns"
         );
-        // A GPU reads whole words.
-        let is_aligned = codes.address().is_multiple_of(4);
+        // A GPU reads eight bytes at a time.
+        let is_aligned = codes.address().is_multiple_of(8);
         let codes = if is_aligned { codes.dense(DType::U8) } else { codes.copied(DType::U8) }?;
         Ok(Self { codes, scales: scales.dense(DType::F16)?, columns })
     }
