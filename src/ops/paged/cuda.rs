@@ -1,32 +1,81 @@
 use bytemuck::{Pod, Zeroable};
 
-use super::Paged;
+use super::{BLOCK, Paged};
 use crate::device::{Gpu, Grid, index};
-use crate::{Result, Tensor};
+use crate::tensor::Array;
+use crate::{DType, Result, Tensor};
 
 // These mirror `kernels/paged.cu`.
-const WARPS: usize = 8;
-const COLUMNS: usize = 128;
+pub(super) const VECTOR: usize = 8;
+const RUN: usize = 64;
+const MOST_WARPS: usize = 8;
+const STORE_THREADS: usize = 128;
+const JOIN_WARPS: usize = 4;
+const SCRATCH_BYTES: usize = 384;
+
+/// The most query heads that a block takes. With eight warps they need 48 KiB of shared memory.
+const MOST_HEADS: usize = 16;
+/// The most tokens that a launch takes, which bounds the memory for the results of their runs.
+const MOST_TOKENS: usize = 256;
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct Pages {
     table: u64,
-    dtype: u64,
-    sizes: [u32; 4],
+    table_width: u32,
+    new_tokens: u32,
+    layer: u32,
+    heads: u32,
+    size: u32,
+    stride: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Heads {
+    array: Array,
+    token_stride: u64,
+    head_stride: u64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Runs {
+    data: u64,
+    first_token: u32,
+    query_heads: u32,
+    runs: u32,
+    size: u32,
 }
 
 fn pages(pass: &Paged, layer: usize) -> Result<Pages> {
-    let width = pass.kind.heads * pass.kind.size;
-    let sizes = [index(pass.table.shape()[1])?, index(pass.new)?, index(layer)?, index(width)?];
-    Ok(Pages { table: pass.table.address(), dtype: pass.kind.dtype as u64, sizes })
+    index(pass.kind.heads * pass.kind.stride())?;
+    Ok(Pages {
+        table: pass.table.address(),
+        table_width: index(pass.table.shape()[1])?,
+        new_tokens: index(pass.new)?,
+        layer: index(layer)?,
+        heads: index(pass.kind.heads)?,
+        size: index(pass.kind.size)?,
+        stride: index(pass.kind.stride())?,
+    })
+}
+
+fn heads(x: &Tensor) -> Heads {
+    let strides = x.strides();
+    Heads { array: x.array(), token_stride: strides[0] as u64, head_stride: strides[1] as u64 }
 }
 
 pub(super) fn store(gpu: &Gpu, pass: &Paged, layer: usize, [k, v]: [&Tensor; 2]) -> Result<()> {
-    let grid = Grid::over(k.shape()[0], 1, 32);
-    gpu.launch("paged", "paged_store", grid, &[&pages(pass, layer)?, &k.array(), &v.array()])
+    let width = pass.kind.heads * pass.kind.stride();
+    let blocks = [k.shape()[0], width.div_ceil(4 * STORE_THREADS), 2];
+    let grid = Grid { blocks, ..Grid::over(1, 1, STORE_THREADS) };
+    let dtype = pass.kind.dtype as u64;
+    gpu.launch("paged", "paged_store", grid, &[&pages(pass, layer)?, &dtype, &heads(k), &heads(v)])
 }
 
+/// The launches depend on the table's width and not on the sequences' lengths, so a graph of them
+/// stays valid while the sequences grow.
 pub(super) fn attend(
     gpu: &Gpu,
     pass: &Paged,
@@ -35,9 +84,36 @@ pub(super) fn attend(
     scale: f32,
     out: &Tensor,
 ) -> Result<()> {
-    let [tokens, heads, size] = q.dims()?;
-    let blocks = [tokens, heads, size.div_ceil(COLUMNS)];
-    let grid = Grid { blocks, threads: WARPS * 32, shared_bytes: 0 };
-    let (pages, size) = (pages(pass, layer)?, index(size)?);
-    gpu.launch("paged", "paged_attention", grid, &[&pages, &q.array(), &out.array(), &size, &scale])
+    let [tokens, query_heads, size] = q.dims()?;
+    index(tokens)?;
+    let pages = pages(pass, layer)?;
+    let run_count = ((pass.table.shape()[1] - 1) * BLOCK).div_ceil(RUN);
+    let shape = [tokens.min(MOST_TOKENS), query_heads, run_count, 2 + size];
+    let results = Tensor::empty(&shape, DType::F32, q.device())?;
+
+    let group = query_heads / pass.kind.heads;
+    let together = group.min(MOST_HEADS);
+    let slabs = size.div_ceil(32);
+    let warps = slabs.min(MOST_WARPS);
+    let name = format!("paged_attention_{}", pass.kind.dtype);
+    for first_token in (0..tokens).step_by(MOST_TOKENS) {
+        let count = MOST_TOKENS.min(tokens - first_token);
+        let runs = Runs {
+            data: results.address(),
+            first_token: index(first_token)?,
+            query_heads: index(query_heads)?,
+            runs: index(run_count)?,
+            size: index(size)?,
+        };
+        let head_blocks = pass.kind.heads * group.div_ceil(together);
+        let blocks = [count * run_count, head_blocks, slabs.div_ceil(warps)];
+        let shared_bytes = together * warps * SCRATCH_BYTES;
+        let grid = Grid { blocks, shared_bytes, ..Grid::over(1, 1, warps * 32) };
+        gpu.launch("paged", &name, grid, &[&pages, &heads(q), &runs, &index(together)?, &scale])?;
+
+        let blocks = [count * query_heads, slabs, 1];
+        let grid = Grid { blocks, ..Grid::over(1, 1, JOIN_WARPS * 32) };
+        gpu.launch("paged", "paged_join", grid, &[&pages, &runs, &out.array()])?;
+    }
+    Ok(())
 }

@@ -4,19 +4,23 @@ mod cpu;
 mod cuda;
 
 use crate::error::require;
+use crate::shape::Layout;
 use crate::tensor::launch::Kernel;
 use crate::{DType, Device, Result, Tensor};
 
 const NAME: &str = "paged_attention";
 /// Tokens in a block. A sequence leaves under half a block unused, on average.
 const BLOCK: usize = 8;
+/// A table has room for at least this many blocks of each sequence, and doubles from there, so
+/// that its shape seldom changes.
+const LEAST_TABLE_BLOCKS: usize = 16;
 
 /// One sequence's keys and values in every layer. It takes blocks of 8 tokens from the device's
 /// pool as it grows, and gives them back when it is dropped.
 #[derive(Debug)]
 pub struct KvCache {
     kind: Kind,
-    /// Each is `[layers, 2, BLOCK, heads × size]`, and nothing else refers to it.
+    /// Each is `[layers, 2, BLOCK, heads × stride]`, and nothing else refers to it.
     blocks: Vec<Tensor>,
     tokens: usize,
 }
@@ -28,6 +32,14 @@ struct Kind {
     size: usize,
     dtype: DType,
     device: Device,
+}
+
+impl Kind {
+    /// The elements from one head of a block to the next. A GPU pads each head to whole vectors.
+    fn stride(self) -> usize {
+        let multiple = if self.device == Device::Cpu { 1 } else { cuda::VECTOR };
+        self.size.div_ceil(multiple).saturating_mul(multiple)
+    }
 }
 
 impl KvCache {
@@ -81,6 +93,36 @@ pub struct Paged<'a> {
 impl<'a> Paged<'a> {
     /// Makes room for `new` more tokens in each cache. If that fails, their lengths stay as they were.
     pub fn new(caches: impl IntoIterator<Item = &'a mut KvCache>, new: usize) -> Result<Self> {
+        Self::with_table_on(None, caches, new)
+    }
+
+    /// As [`Paged::new`], but the [table](Paged::table) stays on the CPU. The caller uploads it, and
+    /// gives the copy to [`Paged::with_table`] before any other use.
+    pub(crate) fn without_upload(
+        caches: impl IntoIterator<Item = &'a mut KvCache>,
+        new: usize,
+    ) -> Result<Self> {
+        Self::with_table_on(Some(Device::Cpu), caches, new)
+    }
+
+    pub(crate) fn table(&self) -> &Tensor {
+        &self.table
+    }
+
+    pub(crate) fn with_table(self, table: &Tensor) -> Self {
+        Self { table: table.clone(), ..self }
+    }
+
+    /// The dtype of the keys and values.
+    pub(crate) fn dtype(&self) -> DType {
+        self.kind.dtype
+    }
+
+    fn with_table_on(
+        table_device: Option<Device>,
+        caches: impl IntoIterator<Item = &'a mut KvCache>,
+        new: usize,
+    ) -> Result<Self> {
         let mut caches: Vec<_> = caches.into_iter().collect();
         require!(!caches.is_empty(), NAME, "there is no cache");
         require!((1..1 << 31).contains(&new), NAME, "a pass cannot add {new} tokens");
@@ -94,18 +136,20 @@ impl<'a> Paged<'a> {
         require!(usable, NAME, "a cache cannot be {dtype}[{layers}, {heads}, {size}]");
         for cache in &mut caches {
             while cache.blocks.len() * BLOCK < cache.tokens + new {
-                let shape = [layers, 2, BLOCK, heads.saturating_mul(size)];
+                let shape = [layers, 2, BLOCK, heads.saturating_mul(kind.stride())];
                 cache.blocks.push(Tensor::empty(&shape, dtype, device)?);
             }
         }
-        let width = 1 + caches.iter().map(|cache| cache.blocks.len()).max().unwrap_or(0);
+        let longest = caches.iter().map(|cache| cache.blocks.len()).max().unwrap_or(0);
+        let width = 1 + longest.next_power_of_two().max(LEAST_TABLE_BLOCKS);
         let mut table = Vec::new();
         for cache in &caches {
             table.push((cache.tokens + new) as i64);
             table.extend(cache.blocks.iter().map(|block| block.address() as i64));
             table.resize(table.len().next_multiple_of(width), 0);
         }
-        let table = Tensor::from_slice(&table, &[caches.len(), width], device)?;
+        let table =
+            Tensor::from_slice(&table, &[caches.len(), width], table_device.unwrap_or(device))?;
         caches.iter_mut().for_each(|cache| cache.tokens += new);
         Ok(Self { caches, kind, new, table })
     }
@@ -129,9 +173,12 @@ impl<'a> Paged<'a> {
     pub fn attend(&self, layer: usize, q: &Tensor, scale: f64) -> Result<Tensor> {
         let q = &self.taken(layer, q, |heads| heads.is_multiple_of(self.kind.heads))?;
         let (out, scale) = (q.empty_like(q.dtype())?, scale as f32);
-        let flops =
-            4 * q.len() / self.caches.len() * self.caches.iter().map(|x| x.tokens).sum::<usize>();
-        Kernel { name: NAME, inputs: &[q], outputs: &[&out], flops }.launch(
+        let cached: usize = self.caches.iter().map(|cache| cache.tokens).sum();
+        let flops = 4 * q.len() / self.caches.len() * cached;
+        // This view is never read. It stands for all the keys and values in the count of bytes.
+        let shape = [cached, 2, self.kind.heads, self.kind.size];
+        let counted = self.caches[0].blocks[0].view(Layout::contiguous(&shape));
+        Kernel { name: NAME, inputs: &[q, &counted], outputs: &[&out], flops }.launch(
             || cpu::attend(self, layer, q, scale, &out),
             |gpu| cuda::attend(gpu, self, layer, q, scale, &out),
         )?;
@@ -150,6 +197,8 @@ impl<'a> Paged<'a> {
             NAME,
             "{x:?} does not fit {tokens} tokens of {heads} heads of {size} on {device}"
         );
-        x.dense(x.dtype())
+        // A GPU reads a slice of a fused projection where it lies.
+        let is_usable = device != Device::Cpu && x.strides()[2] == 1;
+        if is_usable { Ok(x.clone()) } else { x.dense(x.dtype()) }
     }
 }
