@@ -2,15 +2,17 @@
 
 use std::collections::VecDeque;
 
-use rand::SeedableRng;
+use parking_lot::Mutex;
+use rand::{RngCore, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use super::pass::Pass;
+use super::pass::{Cached, Pass};
+use super::replay::{Inputs, Replayer, Step};
 use super::{Config, LanguageModel, Sampling};
 use crate::autograd::{Cast, Mode};
 use crate::error::require;
-use crate::ops::{KvCache, Paged};
-use crate::{DType, Device, Result, Tensor, eval_mode, no_grad};
+use crate::ops::{self, Draw, KvCache, Paged};
+use crate::{DType, Device, Error, Result, Tensor, eval_mode, no_grad};
 
 /// A prompt up to this long is quicker through the kernels that take a token at a time.
 const SHORT: usize = 16;
@@ -36,6 +38,9 @@ const SHORT: usize = 16;
 ///
 /// Past the model's context it sees the latest tokens only. Their positions then all change, so each
 /// token costs a pass over the whole window.
+///
+/// A GPU draws the tokens itself, and replays a step that is like the last ones as one CUDA graph. The
+/// graph holds one step's working memory until the generator is dropped.
 pub struct Generator<'a, M: ?Sized = dyn LanguageModel> {
     model: &'a M,
     config: Config,
@@ -45,6 +50,8 @@ pub struct Generator<'a, M: ?Sized = dyn LanguageModel> {
     waiting: VecDeque<Sequence>,
     running: Vec<Sequence>,
     peak: [usize; 2],
+    /// It is never locked. The lock lets threads share a generator, which a graph would forbid.
+    replayer: Mutex<Replayer>,
 }
 
 debug_with!(['a, M: ?Sized] Generator<'a, M>, config);
@@ -69,6 +76,8 @@ struct Sequence {
     /// Its `max_tokens` counts down.
     sampling: Sampling,
     random: ChaCha8Rng,
+    /// The number from `random` that decides its next token.
+    chance: f64,
     /// Of all its ids but the last, or none if they have to be read again.
     cache: Option<KvCache>,
 }
@@ -85,6 +94,7 @@ impl<'a, M: LanguageModel + ?Sized> Generator<'a, M> {
             waiting: VecDeque::new(),
             running: Vec::new(),
             peak: [0; 2],
+            replayer: Mutex::default(),
         }
     }
 
@@ -100,11 +110,13 @@ impl<'a, M: LanguageModel + ?Sized> Generator<'a, M> {
             "the prompt's id {largest} is past the model's vocabulary of {vocabulary}"
         );
         if sampling.max_tokens > 0 {
+            let mut random = ChaCha8Rng::seed_from_u64(sampling.seed);
             self.waiting.push_back(Sequence {
                 number: self.added,
                 ids: prompt.into(),
                 sampling: sampling.clone(),
-                random: ChaCha8Rng::seed_from_u64(sampling.seed),
+                chance: chance(&mut random),
+                random,
                 cache: None,
             });
         }
@@ -146,6 +158,7 @@ impl<'a, M: LanguageModel + ?Sized> Generator<'a, M> {
             sampling.max_tokens = if is_end { 0 } else { sampling.max_tokens - 1 };
             let is_last = sampling.max_tokens == 0;
             sequence.ids.push(id);
+            sequence.chance = chance(&mut sequence.random);
             sequence.cache.take_if(|_| sequence.ids.len() > self.config.context());
             Token { prompt: sequence.number, id, is_end, is_last }
         });
@@ -156,55 +169,90 @@ impl<'a, M: LanguageModel + ?Sized> Generator<'a, M> {
 
     /// The next id of each running sequence from `first` on.
     fn choose(&mut self, first: usize) -> Result<Vec<u32>> {
-        let (model, device, running) = (self.model, self.device, &mut self.running[first..]);
-        let (mut cached, mut fresh): (Vec<_>, Vec<_>) =
-            running.iter_mut().enumerate().partition(|(_, x)| x.cache.is_some());
+        let running = self.running[first..].iter_mut().enumerate();
+        let (cached, fresh): (Vec<_>, Vec<_>) = running.partition(|(_, x)| x.cache.is_some());
         let mut chosen = vec![0; cached.len() + fresh.len()];
-        let mut draw = |all: &mut [(usize, &mut Sequence)], logits: Vec<f32>| {
-            for ((place, x), logits) in all.iter_mut().zip(logits.chunks(self.config.vocabulary()))
-            {
-                chosen[*place] = x.sampling.draw(logits, &mut x.random)?;
-            }
-            Ok::<_, crate::Error>(())
-        };
+        let stepper = Stepper { model: self.model, config: &self.config, device: self.device };
         if !cached.is_empty() {
-            let ids: Vec<u32> = cached.iter().flat_map(|(_, x)| x.ids.last().copied()).collect();
-            let paged = Paged::new(cached.iter_mut().flat_map(|(_, x)| &mut x.cache), 1)?;
-            let logits =
-                logits(model, &self.config, device, &ids, Pass::Decoding(paged.into()), ids.len())?;
-            draw(&mut cached, logits)?;
+            let (places, cached): (Vec<_>, Vec<_>) = cached.into_iter().unzip();
+            let ids: Vec<_> = cached.iter().flat_map(|x| x.ids.last().copied()).collect();
+            let draws: Vec<_> = cached.iter().map(|x| x.sampling.draw(x.chance)).collect();
+            let paged = Paged::without_upload(cached.into_iter().flat_map(|x| &mut x.cache), 1)?;
+            let next = stepper.next_ids(&ids, paged, &draws, Some(self.replayer.get_mut()))?;
+            places.into_iter().zip(next).for_each(|(place, id)| chosen[place] = id);
         }
-        for one in fresh.chunks_mut(1) {
-            let Sequence { ids, cache, .. } = &mut *one[0].1;
+        for (place, Sequence { ids, cache, sampling, chance, .. }) in fresh {
             let window = &ids[ids.len().saturating_sub(self.config.context())..];
             let dtype = Mode::current().dtype(Cast::Autocast, DType::F32);
-            let cache = cache.insert(KvCache::new(self.config.cache_shape(), dtype, device));
-            let kind = if window.len() <= SHORT { Pass::Decoding } else { Pass::Prefilling };
-            let pass = kind(Paged::new([cache], window.len())?.into());
-            let logits = logits(model, &self.config, device, window, pass, 1)?;
-            draw(one, logits)?;
+            let cache = cache.insert(KvCache::new(self.config.cache_shape(), dtype, self.device));
+            let paged = Paged::without_upload([cache], window.len())?;
+            chosen[place] = stepper.next_ids(window, paged, &[sampling.draw(*chance)], None)?[0];
         }
         Ok(chosen)
     }
 }
 
-/// Those that follow each of the `last` few of `ids`.
-fn logits(
-    model: &(impl LanguageModel + ?Sized),
-    config: &Config,
+/// A uniform number in [0, 1), from the top 52 bits of the stream's next word.
+fn chance(random: &mut ChaCha8Rng) -> f64 {
+    (random.next_u64() >> 12) as f64 * f64::EPSILON
+}
+
+/// A model, with what a pass would otherwise have to ask it for each token.
+struct Stepper<'a, M: ?Sized> {
+    model: &'a M,
+    config: &'a Config,
     device: Device,
-    ids: &[u32],
-    pass: Pass,
-    last: usize,
-) -> Result<Vec<f32>> {
-    let wide: Vec<i64> = ids.iter().map(|&id| id.into()).collect();
-    let x = model.embed(&Tensor::from_slice(&wide, &[1, ids.len()], device)?, &pass)?;
-    let x = model.blocks(0..config.layers(), x, &pass)?.narrow(1, ids.len() - last, last)?;
-    let pass = match pass {
-        Pass::Prefilling(paged) => Pass::Decoding(paged),
-        other => other,
-    };
-    // Added to these, they stay in FP32. GPT-2's are near −100, where BF16 takes steps of a half.
-    let zeros = Tensor::zeros(&[1, last, config.vocabulary()], DType::F32, device)?;
-    model.tables()[1].apply(&model.normalised(&x)?, Some(&zeros), &pass)?.to_vec()
+}
+
+impl<M: LanguageModel + ?Sized> Stepper<'_, M> {
+    /// Reads `ids` into their caches, and draws the next id of each sequence. The ids are either the
+    /// latest token of each sequence, or a whole prompt.
+    fn next_ids(
+        &self,
+        ids: &[u32],
+        paged: Paged,
+        draws: &[Draw],
+        replayer: Option<&mut Replayer>,
+    ) -> Result<Vec<u32>> {
+        let ids: Vec<i64> = ids.iter().map(|&id| id.into()).collect();
+        let inputs = [
+            Tensor::from_slice(&ids, &[1, ids.len()], Device::Cpu)?,
+            self.model.encode_positions(&paged.positions())?,
+            paged.table().clone(),
+            Draw::tensor(draws)?,
+        ];
+        let step = Step {
+            inputs: &inputs,
+            sequences: draws.len(),
+            cache_dtype: paged.dtype(),
+            device: self.device,
+            work: |[ids, positions, table, draws]: &Inputs, next: &Tensor| {
+                let cached = Cached { paged: paged.with_table(table).into(), positions };
+                ops::sample(&self.logits(ids, cached, next.len())?, draws, next)
+            },
+        };
+        let next = match replayer {
+            Some(replayer) => replayer.run(step)?,
+            None => step.run()?,
+        };
+        let broken = |_| Error::op("generate", "the model's logits are not finite");
+        next.into_iter().map(|id| u32::try_from(id).map_err(broken)).collect()
+    }
+
+    /// The logits that follow the last token of each sequence.
+    fn logits(&self, ids: &Tensor, cached: Cached, sequences: usize) -> Result<Tensor> {
+        let is_short = ids.len() / sequences <= SHORT;
+        let pass = if is_short { Pass::Decoding(cached) } else { Pass::Prefilling(cached) };
+        let x = self.model.embed(ids, &pass)?;
+        let x = self.model.blocks(0..self.config.layers(), x, &pass)?;
+        let x = self.model.normalised(&x.narrow(1, ids.len() - sequences, sequences)?)?;
+        let pass = match pass {
+            Pass::Prefilling(cached) => Pass::Decoding(cached),
+            other => other,
+        };
+        // Added to these, they stay in FP32. GPT-2's are near −100, where BF16 takes steps of a half.
+        let zeros = Tensor::zeros(&[self.config.vocabulary()], DType::F32, self.device)?;
+        let zeros = zeros.broadcast_to(&[1, sequences, zeros.len()])?;
+        self.model.tables()[1].apply(&x, Some(&zeros), &pass)
+    }
 }

@@ -138,14 +138,17 @@ impl LanguageModel for Gpt {
 }
 
 impl Parts for Gpt {
+    fn encode_positions(&self, positions: &[usize]) -> Result<Tensor> {
+        let positions: Vec<i64> = positions.iter().map(|&position| position as i64).collect();
+        Tensor::from_slice(&positions, &[positions.len()], Device::Cpu)
+    }
+
     fn embed(&self, ids: &Tensor, pass: &Pass) -> Result<Tensor> {
         let (len, table) = (ids.shape()[1], self.positions.weight.value());
         let tokens = self.tokens.rows(ids)?;
-        let positions = if pass.is_decoding() {
-            let places: Vec<_> = pass.positions(len).into_iter().map(|x| x as i64).collect();
-            ops::embedding(&table, &Tensor::from_slice(&places, &[len], ids.device())?)
-        } else {
-            table.narrow(0, 0, len)
+        let positions = match pass.positions() {
+            Some(positions) => ops::embedding(&table, positions),
+            None => table.narrow(0, 0, len),
         };
         (tokens + positions?)?.dropout(self.config.dropout)
     }

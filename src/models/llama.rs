@@ -69,6 +69,10 @@ impl Llama {
         Self::build(config, &mut Config::Llama(config.clone()).builder(device))
     }
 
+    fn rotary(&self, positions: impl Iterator<Item = usize>, device: Device) -> Result<Rotary> {
+        Rotary::new(positions, self.config.head_size, self.config.rotary_base, device)
+    }
+
     pub(super) fn build(config: &LlamaConfig, from: &mut Builder) -> Result<Self> {
         config.check()?;
         let &LlamaConfig { width, hidden, head_size, activation, attention_bias, mlp_bias, .. } =
@@ -125,6 +129,10 @@ impl LanguageModel for Llama {
 }
 
 impl Parts for Llama {
+    fn encode_positions(&self, positions: &[usize]) -> Result<Tensor> {
+        self.rotary(positions.iter().copied(), Device::Cpu)?.to_tensor()
+    }
+
     fn embed(&self, ids: &Tensor, _: &Pass) -> Result<Tensor> {
         let x = self.tokens.rows(ids)?;
         let Some(id) = self.config.padding_id else { return Ok(x) };
@@ -133,8 +141,11 @@ impl Parts for Llama {
     }
 
     fn blocks(&self, numbers: Range<usize>, x: Tensor, pass: &Pass) -> Result<Tensor> {
-        let LlamaConfig { head_size, rotary_base, dropout, .. } = self.config;
-        let rotary = Rotary::new(pass.positions(x.shape()[1]), head_size, rotary_base, x.device())?;
+        let dropout = self.config.dropout;
+        let rotary = match pass.positions() {
+            Some(positions) => Rotary::from_tensor(positions)?,
+            None => self.rotary(0..x.shape()[1], x.device())?,
+        };
         pass.through((&self.blocks, numbers), x, self.savings, move |block, x, pass| {
             block.forward(x, &rotary, dropout, pass)
         })

@@ -25,6 +25,7 @@ mod llama_config;
 mod pass;
 mod projection;
 mod quantize;
+mod replay;
 mod sampling;
 
 use std::path::Path;

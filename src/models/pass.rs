@@ -18,14 +18,27 @@ pub enum Pass<'a> {
     /// The same, while each layer shows its input.
     Calibrating(&'a Note<'a>),
     /// One whole sequence, whose keys and values are kept.
-    Prefilling(RefCell<Paged<'a>>),
+    Prefilling(Cached<'a>),
     /// The next tokens of some sequences, side by side as if they were one. Every kernel takes
     /// each token by itself.
-    Decoding(RefCell<Paged<'a>>),
+    Decoding(Cached<'a>),
+}
+
+/// What a pass with caches knows of its tokens, beside their ids.
+#[derive(Debug)]
+pub struct Cached<'a> {
+    pub paged: RefCell<Paged<'a>>,
+    /// What [`Parts::encode_positions`] made of their positions, on the model's device.
+    pub positions: &'a Tensor,
 }
 
 /// Only this crate can name it, and so only this crate has language models.
 pub trait Parts {
+    /// All that a cached pass needs to know of these positions, as one tensor on the CPU. A graph
+    /// replays the pass with other positions, so the pass may learn of them in no other way.
+    #[doc(hidden)]
+    fn encode_positions(&self, positions: &[usize]) -> Result<Tensor>;
+
     /// The residual stream before the first block.
     #[doc(hidden)]
     fn embed(&self, ids: &Tensor, pass: &Pass) -> Result<Tensor>;
@@ -46,21 +59,25 @@ pub trait Parts {
     fn layers(&self, block: usize) -> Vec<&Projection>;
 }
 
-impl Pass<'_> {
+impl<'a> Pass<'a> {
     pub(super) fn is_decoding(&self) -> bool {
         matches!(self, Self::Decoding(_))
     }
 
     pub(super) fn is_cached(&self) -> bool {
-        matches!(self, Self::Prefilling(_) | Self::Decoding(_))
+        self.cached().is_some()
     }
 
-    /// Of the `len` tokens in a row.
-    pub(super) fn positions(&self, len: usize) -> Vec<usize> {
+    fn cached(&self) -> Option<&Cached<'a>> {
         match self {
-            Self::Decoding(paged) => paged.borrow().positions(),
-            _ => (0..len).collect(),
+            Self::Prefilling(cached) | Self::Decoding(cached) => Some(cached),
+            Self::Plain | Self::Calibrating(_) => None,
         }
+    }
+
+    /// The tokens' [encoded](Parts::encode_positions) positions, or `None` if each row counts from 0.
+    pub(super) fn positions(&self) -> Option<&Tensor> {
+        self.cached().map(|cached| cached.positions)
     }
 
     /// Causal attention in a block, from `[batch, length, heads, head size]` to `[batch, length, width]`.
@@ -70,10 +87,10 @@ impl Pass<'_> {
         [q, k, v]: [Tensor; 3],
         (scale, dropout): (f64, f64),
     ) -> Result<Tensor> {
-        if let Self::Prefilling(paged) | Self::Decoding(paged) = self {
+        if let Some(Cached { paged, .. }) = self.cached() {
             paged.borrow_mut().store(block, &k.squeeze(0)?, &v.squeeze(0)?)?;
         }
-        if let Self::Decoding(paged) = self {
+        if let Self::Decoding(Cached { paged, .. }) = self {
             return paged.borrow().attend(block, &q.squeeze(0)?, scale)?.flatten(1)?.unsqueeze(0);
         }
         let [q, k, v] = [q, k, v].map(|x| x.transpose(1, 2));

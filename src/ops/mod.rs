@@ -22,6 +22,7 @@ mod pointwise;
 mod reduce;
 mod rotary;
 mod round;
+mod sample;
 mod view;
 mod window;
 
@@ -40,6 +41,7 @@ pub use paged::{KvCache, Paged};
 pub use pointwise::Operand;
 pub use reduce::{Axes, keep};
 pub use rotary::Rotary;
+pub(crate) use sample::{Draw, sample};
 pub use window::{Window, conv2d};
 
 use crate::autograd::{self, Backward, Forward, Gradients, Input, Mode, Op};

@@ -2,6 +2,7 @@
 
 use super::{linear_map, require_float};
 use crate::error::require;
+use crate::tensor::each;
 use crate::tensor::map::{Function, function};
 use crate::{DType, Device, Result, Tensor};
 
@@ -13,8 +14,8 @@ static TURN: Function<4> = function!("rotary", |x, cos, partner, sin| x * cos + 
 /// angle position·base^(−2i/size).
 #[derive(Clone, Debug)]
 pub struct Rotary {
-    /// `[positions, size / 2]`, in F64 on the CPU.
-    angles: Tensor,
+    /// `[positions, size / 2]`, in F64 on the CPU, unless it was made from its tables.
+    angles: Option<Tensor>,
     /// Their [`tables`] in FP32.
     tables: [Tensor; 3],
 }
@@ -42,14 +43,25 @@ impl Rotary {
         let periods = Tensor::full(base, &[], DType::F64, Device::Cpu)?.pow(exponents)?;
         let angles =
             (Tensor::from_slice(&positions, &[positions.len(), 1], Device::Cpu)? / periods)?;
-        Ok(Self { tables: tables(&angles, DType::F32, device)?, angles })
+        Ok(Self { tables: tables(&angles, DType::F32, device)?, angles: Some(angles) })
+    }
+
+    /// Its FP32 tables as one tensor, from which [`Rotary::from_tensor`] makes it again.
+    pub(crate) fn to_tensor(&self) -> Result<Tensor> {
+        super::cat(&self.tables, 0)
+    }
+
+    pub(crate) fn from_tensor(joined: &Tensor) -> Result<Self> {
+        let positions = joined.shape()[0] / 3;
+        let tables = each(&[0, 1, 2], |i| joined.narrow(0, i * positions, positions))?;
+        Ok(Self { tables, angles: None })
     }
 
     /// Turns `x` of `[…, positions, size]`.
     pub fn apply(&self, x: &Tensor) -> Result<Tensor> {
         require_float("rotary", x)?;
-        let [cos, sin, minus_sin] = match x.dtype() {
-            DType::F64 => tables(&self.angles, DType::F64, self.tables[0].device())?,
+        let [cos, sin, minus_sin] = match (x.dtype(), &self.angles) {
+            (DType::F64, Some(angles)) => tables(angles, DType::F64, self.tables[0].device())?,
             _ => self.tables.clone(),
         };
         let [positions, half] = cos.dims()?;

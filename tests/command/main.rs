@@ -2,6 +2,7 @@
 
 mod check;
 mod data;
+mod decoding;
 mod fuzz;
 mod generations;
 mod help;

@@ -4,6 +4,7 @@
 mod autograd;
 mod captured;
 mod custom;
+mod decoding;
 mod diagnosis;
 mod expressions;
 mod formats;

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use halfstep::models::{self, Config, Generator, GptConfig, LanguageModel, LlamaConfig, Sampling};
 use halfstep::nn::Module;
-use halfstep::ops::{Affine, KvCache, Paged};
+use halfstep::ops::{KvCache, Paged};
 use halfstep::optim::{AdamW, Captured, Optimizer};
 use halfstep::{Precision, autocast, no_grad, record_launches};
 
@@ -113,23 +113,6 @@ fn a_prompt_gives_the_same_tokens_in_any_batch_and_others_join_as_it_ends() {
                 }
                 Ok::<_, halfstep::Error>(())
             })?;
-        }
-        Ok(())
-    });
-}
-
-#[test]
-fn no_bit_of_a_row_depends_on_the_other_rows() {
-    on_each_device(|device| {
-        let (x, weight) = (Tensor::randn(&[7, 150], device)?, Tensor::randn(&[150, 150], device)?);
-        for weight in [weight.t()?, weight] {
-            let layer = Affine::new(&weight, None).row_by_row(true);
-            for row in [0, 6] {
-                assert_eq!(
-                    values(&layer.apply(&x.narrow(0, row, 1)?)?),
-                    values(&layer.apply(&x)?.narrow(0, row, 1)?)
-                );
-            }
         }
         Ok(())
     });

@@ -1,14 +1,23 @@
-//! Cases of the kernels that generate text: matrix-vector products, packed weights and the paged cache.
+//! Cases of the kernels that generate text: matrix-vector products, packed weights, the paged cache
+//! and sampling.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use halfstep::models::{Config, Generator, GptConfig, Sampling};
+use halfstep::nn::Module;
 use halfstep::ops::{Affine, KvCache, Packed, Paged};
 use halfstep::{DType, Device, Tensor};
 use ndarray::s;
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
 
 use super::{Array, Case, Row, id_tensor, ids, reference};
 use crate::check::differentiable::{compare, random, rounded, roundoff, seeded, upload};
 
-pub fn matvec([rows, inputs, outputs]: [usize; 3]) -> Case {
+pub fn matvecs() -> Vec<Case> {
+    [[1, 3, 2], [5, 141, 37], [35, 136, 24], [1, 2056, 3]].map(matvec).into()
+}
+
+fn matvec([rows, inputs, outputs]: [usize; 3]) -> Case {
     Case::new(
         "",
         &[&[rows, inputs], &[outputs, inputs], &[outputs], &[rows, outputs]],
@@ -49,7 +58,7 @@ fn matrix(
 
 pub fn packed() -> Vec<Case> {
     let mut cases = Vec::new();
-    let table = [(8, [1, 7, 3]), (4, [2, 19, 5]), (8, [5, 160, 35]), (4, [6, 301, 37])];
+    let table = [(8, [1, 7, 3]), (4, [2, 19, 5]), (8, [5, 160, 35]), (4, [10, 301, 37])];
     for (bits, [rows, inputs, outputs]) in table {
         let (pack, values) = matrix(bits, [outputs, inputs]);
         for row_by_row in [true, false] {
@@ -76,10 +85,10 @@ pub fn packed() -> Vec<Case> {
 }
 
 /// Two sequences of different lengths grow together, by three tokens and then by one, in the second of two layers.
-fn paged([heads, shared, size]: [usize; 3], dtype: DType, device: Device) -> Result<f64> {
-    const LENGTHS: [usize; 2] = [21, 5];
+fn paged([heads, shared, size, longest]: [usize; 4], dtype: DType, device: Device) -> Result<f64> {
+    let lengths = [longest, 5];
     let mut generator = seeded();
-    let all = LENGTHS.map(|len| {
+    let all = lengths.map(|len| {
         [heads, shared, shared]
             .map(|count| rounded(&random(&[1, count, len, size], &mut generator), dtype))
     });
@@ -87,8 +96,8 @@ fn paged([heads, shared, size]: [usize; 3], dtype: DType, device: Device) -> Res
         .each_ref()
         .map(|qkv| reference::attention(qkv.each_ref(), |[.., i, j]| j <= i, |_| 1.0));
     let (mut caches, mut worst) =
-        (LENGTHS.map(|_| KvCache::new([2, shared, size], dtype, device)), 0f64);
-    for (who, new) in [(0..1, 17), (1..2, 1), (0..2, 3), (0..2, 1)] {
+        (lengths.map(|_| KvCache::new([2, shared, size], dtype, device)), 0f64);
+    for (who, new) in [(0..1, longest - 4), (1..2, 1), (0..2, 3), (0..2, 1)] {
         let starts = caches.each_ref().map(KvCache::tokens);
         let joined = |each: [&Array; 2]| {
             let parts = who.clone().map(|i| {
@@ -106,8 +115,7 @@ fn paged([heads, shared, size]: [usize; 3], dtype: DType, device: Device) -> Res
         let got = pass.attend(1, &q?, (size as f64).sqrt().recip())?.to_ndarray()?;
         // Values are at most 2, and a weight's error is that of its score.
         let limit = |want: f64| {
-            roundoff(dtype) * want.abs()
-                + 2.0 * roundoff(DType::F32) * (16 + LENGTHS[0] + size) as f64
+            roundoff(dtype) * want.abs() + 2.0 * roundoff(DType::F32) * (16 + longest + size) as f64
         };
         worst = worst.max(compare(&got, &joined(want.each_ref()), limit)?);
     }
@@ -116,7 +124,75 @@ fn paged([heads, shared, size]: [usize; 3], dtype: DType, device: Device) -> Res
 
 pub fn paged_rows() -> impl Iterator<Item = Row> {
     let row = |shape, dtype| Row::new("paged", move |device| paged(shape, dtype, device));
-    [[1, 1, 1], [6, 2, 10], [3, 3, 64], [2, 1, 161]]
+    [[1, 1, 1, 270], [6, 2, 10, 66], [3, 3, 64, 21], [18, 1, 8, 7], [2, 1, 161, 13], [2, 1, 264, 9]]
         .into_iter()
         .flat_map(move |shape| [DType::F32, DType::BF16, DType::F16].map(|dtype| row(shape, dtype)))
+}
+
+/// The temperature, top-k and top-p.
+type Settings = (f64, usize, f64);
+
+/// The token that `chance` picks, found by sorting.
+fn picked(logits: &[f32], (temperature, top_k, top_p): Settings, chance: f64) -> u32 {
+    let mut ids: Vec<usize> = (0..logits.len()).collect();
+    ids.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
+    ids.truncate(if temperature == 0.0 { 1 } else { top_k });
+    let best = f64::from(logits[ids[0]]);
+    let weight = |id: usize| ((f64::from(logits[id]) - best) / temperature).exp();
+    let reaching = |ids: &[usize], share: f64| {
+        let mut left = share * ids.iter().map(|&id| weight(id)).sum::<f64>();
+        let place = ids.iter().position(|&id| {
+            left -= weight(id);
+            left <= 0.0
+        });
+        place.unwrap_or(ids.len() - 1)
+    };
+    if top_p < 1.0 {
+        ids.truncate(reaching(&ids, top_p) + 1);
+    } else {
+        ids.sort();
+    }
+    ids[reaching(&ids, chance)] as u32
+}
+
+/// Draws tokens with each kind of setting, side by side, from a model whose logits are fixed.
+fn sampling(vocabulary: usize, device: Device) -> Result<()> {
+    const TOKENS: usize = 4;
+    // Many of them are equal.
+    let mut random = ChaCha8Rng::seed_from_u64(1);
+    let logits: Vec<f32> =
+        (0..vocabulary).map(|_| random.random_range(-300..100) as f32 / 37.0).collect();
+    let mut config = GptConfig::new(vocabulary, TOKENS, 1, 1, 1);
+    config.tied = false;
+    let model = Config::Gpt(config).create(device)?;
+    // A layer norm of width 1 gives its bias.
+    model.parameters_matching("ln_f.bias")?[0].set(&Tensor::ones(&[1], DType::F32, device)?)?;
+    let head = Tensor::from_slice(&logits, &[vocabulary, 1], device)?;
+    model.parameters_matching("lm_head")?[0].set(&head)?;
+
+    let all = usize::MAX;
+    let settings =
+        [(0.0, all, 1.0), (0.8, all, 1.0), (2.0, 30, 1.0), (1.0, all, 0.7), (3.0, 50, 0.9)];
+    let mut generator = Generator::new(&*model, settings.len());
+    let mut streams = Vec::new();
+    for (seed, (temperature, top_k, top_p)) in (0..).zip(settings) {
+        let sampling = Sampling::new(TOKENS).temperature(temperature).top_k(top_k).top_p(top_p);
+        generator.add(&[0], &sampling.seed(seed))?;
+        streams.push(ChaCha8Rng::seed_from_u64(seed));
+    }
+    while !generator.is_done() {
+        for token in generator.step()? {
+            // A GPU's weights are FP32, which moves each boundary between tokens a little.
+            let slack = 16.0 * roundoff(DType::F32);
+            let chance: f64 = streams[token.prompt].random();
+            let settings = settings[token.prompt];
+            let want = [chance - slack, chance + slack].map(|x| picked(&logits, settings, x));
+            ensure!(want.contains(&token.id), "{settings:?} gave {}, not {}", token.id, want[0]);
+        }
+    }
+    Ok(())
+}
+
+pub fn sampling_rows() -> [Row; 2] {
+    [67, 8301].map(|vocabulary| Row::exact("sample", move |device| sampling(vocabulary, device)))
 }

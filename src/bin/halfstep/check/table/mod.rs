@@ -30,7 +30,7 @@ pub fn rows() -> Vec<Row> {
         ("matmul", layers::matmuls()),
         ("linear", layers::linears()),
         ("fused", fused::cases()),
-        ("matvec", [[1, 3, 2], [5, 141, 37], [2, 264, 72]].map(decoding::matvec).into()),
+        ("matvec", decoding::matvecs()),
         ("packed", decoding::packed()),
         ("batch_norm", [&[5, 3][..], &[3, 4, 5, 7]].map(layers::batch_norm).into()),
         ("conv2d", layers::convolutions()),
@@ -42,6 +42,7 @@ pub fn rows() -> Vec<Row> {
         .into_iter()
         .flat_map(|(op, cases)| cases.into_iter().map(move |case| case.row(op)));
     rows.chain(decoding::paged_rows())
+        .chain(decoding::sampling_rows())
         .chain(exact::rows())
         .chain(optimizer::rows())
         .chain(rounding::rows())
