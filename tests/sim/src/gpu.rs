@@ -42,6 +42,7 @@ pub struct Gpu {
     /// Where counts go. Without it nothing is counted.
     pub counts: Option<Log>,
     /// Kernels whose names contain this give wrong results, to test what a program does then.
+    /// If it is `cuTensorMapEncodeTiled`, that call fails instead.
     pub wrong: Option<String>,
     /// In exclusive-process mode, the file that a process locks while it has a context.
     pub exclusive: Option<PathBuf>,

@@ -25,6 +25,10 @@ unsafe extern "C" fn cuTensorMapEncodeTiled(
     in_context(|device| {
         if device.gpu().arch < 90 {
             return Err(Status::NotSupported.because("tensor maps need compute capability 9.0"));
+        } else if device.gpu().wrong.as_deref() == Some("cuTensorMapEncodeTiled") {
+            return Err(
+                Status::InvalidValue.because("refused a tensor map, as HALFSTEP_SIM_WRONG asks")
+            );
         } else if map.is_null() || !map.addr().is_multiple_of(64) || !(1..=5).contains(&rank) {
             return Err(Status::InvalidValue
                 .because("a tensor map is aligned to 64 bytes, and has a rank of 1 to 5"));
