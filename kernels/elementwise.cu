@@ -82,6 +82,15 @@ DEVICE f32 huber(f32 x, f32 delta) {
     return fabsf(x) <= delta ? 0.5f * x * x : delta * (fabsf(x) - 0.5f * delta);
 }
 
+// x to a power whose magnitude is 0, 0.5, 1, 1.5, 2 or 3. All threads take the same branches.
+DEVICE f32 small_pow(f32 x, f32 exponent) {
+    const f32 magnitude = fabsf(exponent);
+    f32 power = (magnitude >= 1 ? x : 1) * (magnitude >= 2 ? x : 1) * (magnitude >= 3 ? x : 1);
+    if (magnitude == 0.5f || magnitude == 1.5f)
+        power *= sqrtf(x);
+    return exponent < 0 ? 1 / power : power;
+}
+
 // A gradient's first operand is the incoming one.
 // clang-format off
 MAP(copy, f32, 1, a)
@@ -101,6 +110,8 @@ MAP(divisor_grad, f32, 3, -a * (b / c / c))
 MAP(pow, f32, 2, powf(a, b))
 MAP(base_grad, f32, 3, c == 0 ? 0 : a * c * powf(b, c - 1))
 MAP(exponent_grad, f32, 3, b == 0 ? 0 : a * powf(b, c) * logf(b))
+MAP(small_pow, f32, 2, small_pow(a, b))
+MAP(small_pow_grad, f32, 3, c == 0 ? 0 : a * c * small_pow(b, c - 1))
 MAP(maximum, f32, 2, greater(a, b))
 MAP(minimum, f32, 2, lesser(a, b))
 MAP(unless_less, f32, 3, b < c ? 0 : a)

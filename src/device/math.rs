@@ -179,6 +179,17 @@ pub(crate) fn only_if<C: Number>(condition: bool, x: C) -> C {
     if condition { x } else { C::zero() }
 }
 
+/// `x` to a power whose magnitude is 0, 0.5, 1, 1.5, 2 or 3.
+#[inline(always)]
+pub(crate) fn small_pow<R: Real>(x: R, exponent: R) -> R {
+    let magnitude = exponent.abs();
+    let factor = |from: f32| if magnitude >= R::of(from) { x } else { R::one() };
+    let has_half = magnitude == R::of(0.5f32) || magnitude == R::of(1.5f32);
+    let root = if has_half { x.sqrt() } else { R::one() };
+    let power = factor(1.0) * factor(2.0) * factor(3.0) * root;
+    if exponent < R::zero() { power.recip() } else { power }
+}
+
 /// The sigmoid of x and its slope, neither of which overflows or cancels in the tails.
 #[inline(always)]
 pub(crate) fn sigmoid<C: Real>(x: C) -> (C, C) {

@@ -1,7 +1,7 @@
 //! The operators, and the elementary functions.
 
 use super::pointwise::{Binary, Gives, Operand, Reads, Slope, Unary};
-use crate::device::math::{Real, greater, lesser, only_if};
+use crate::device::math::{Real, greater, lesser, only_if, small_pow};
 use crate::error::require;
 use crate::tensor::map::{self, Function, function};
 use crate::{Result, Tensor};
@@ -43,6 +43,22 @@ static POW: Binary = Binary {
             &function!("exponent_grad", |grad, a, b| only_if(a != 0.0, grad * a.powf(b) * a.ln())),
             [0, 1],
         ),
+    ],
+    gives: Gives::Unrounded,
+};
+/// The exponents that need no `powf`. They are the ones that PyTorch treats so.
+const SMALL_EXPONENTS: [f64; 8] = [-2.0, -1.0, -0.5, 0.0, 0.5, 1.0, 2.0, 3.0];
+static SMALL_POW: Binary = Binary {
+    value: &function!("small_pow", |a, b| small_pow(a, b)),
+    slopes: [
+        Slope::OfBoth(
+            &function!("small_pow_grad", |grad, a, b| only_if(
+                b != 0.0,
+                grad * b * small_pow(a, b - 1.0)
+            )),
+            [0, 1],
+        ),
+        Slope::One,
     ],
     gives: Gives::Unrounded,
 };
@@ -124,8 +140,13 @@ impl Tensor {
     }
 
     /// Each element to the power `exponent`. Under autocast the result is FP32.
+    ///
+    /// As in PyTorch, the numbers −2, −1, 0, 1, 2, 3 and ±0.5 give products, quotients and square
+    /// roots, so that `x.pow(2)` is exactly `x * x`.
     pub fn pow(&self, exponent: impl Into<Operand>) -> Result<Self> {
-        POW.apply(self, exponent)
+        let exponent = exponent.into();
+        let is_small = exponent.number().is_some_and(|number| SMALL_EXPONENTS.contains(&number));
+        if is_small { &SMALL_POW } else { &POW }.apply(self, exponent)
     }
 
     /// The sine.

@@ -24,6 +24,16 @@ enum Value {
     Integer(f64),
 }
 
+impl Operand {
+    /// Its value, unless it is a tensor.
+    pub(super) fn number(&self) -> Option<f64> {
+        match self.0 {
+            Value::Tensor(_) => None,
+            Value::Float(number) | Value::Integer(number) => Some(number),
+        }
+    }
+}
+
 macro_rules! operands {
     ($($type:ty => $value:expr),* $(,)?) => {$(
         impl From<$type> for Operand {

@@ -296,3 +296,32 @@ fn max_pooling_keeps_nan_and_never_picks_padding() {
         Ok(())
     });
 }
+
+#[test]
+fn small_powers_are_products_quotients_and_roots() {
+    type Function = fn(f32) -> f32;
+    let powers: [(f64, Function, Function); 8] = [
+        (0.0, |_| 1.0, |_| 0.0),
+        (1.0, |x| x, |_| 1.0),
+        (2.0, |x| x * x, |x| 2.0 * x),
+        (3.0, |x| x * x * x, |x| 3.0 * (x * x)),
+        (-1.0, |x| 1.0 / x, |x| -1.0 / (x * x)),
+        (-2.0, |x| 1.0 / (x * x), |x| -2.0 / (x * x * x)),
+        (0.5, f32::sqrt, |x| 0.5 / x.sqrt()),
+        (-0.5, |x| 1.0 / x.sqrt(), |x| -0.5 / (x * x.sqrt())),
+    ];
+    let mut bases: Vec<_> = (-50..50).map(|i| i as f32 / 7.0).collect();
+    bases.extend([-0.0, 1e30, f32::INFINITY, f32::NEG_INFINITY, f32::NAN]);
+    // The debug form tells −0 from 0, and has all NaNs alike.
+    let want = |f: Function| format!("{:?}", bases.iter().copied().map(f).collect::<Vec<_>>());
+    on_each_device(|device| {
+        let x = tensor(&bases, &[bases.len()], device).tracked()?;
+        for (exponent, value, slope) in powers {
+            let y = x.pow(exponent)?;
+            assert_eq!(format!("{:?}", values(&y)), want(value), "{exponent}");
+            assert_eq!(format!("{:?}", gradient(&y, &x)), want(slope), "{exponent}");
+        }
+        assert_eq!(values(&ids(&[-3, 5], &[2], device).pow(2)?), [9.0, 25.0]);
+        Ok(())
+    });
+}

@@ -64,7 +64,7 @@ fn sigmoid(x: f64) -> f64 {
 }
 
 pub fn functions() -> Vec<Case> {
-    let of_one: [Unary; 9] = [
+    let of_one: [Unary; 10] = [
         ("abs", Tensor::abs, f64::abs),
         ("exp", Tensor::exp, f64::exp),
         ("log", |x| x.abs()?.log(), |x| x.abs().ln()),
@@ -72,6 +72,7 @@ pub fn functions() -> Vec<Case> {
         ("sin", Tensor::sin, f64::sin),
         ("cos", Tensor::cos, f64::cos),
         ("pow 3", |x| x.pow(3), |x| x.powi(3)),
+        ("pow -0.5", |x| x.abs()?.pow(-0.5), |x| x.abs().powf(-0.5)),
         ("clamp", |x| x.clamp(-1.5, 2.5), |x| x.clamp(-1.5, 2.5)),
         ("if_else", |x| x.gt(1)?.if_else(x, 0.5), |x| if x > 1.0 { x } else { 0.5 }),
     ];
