@@ -1,10 +1,15 @@
-//! The programs that the tests run. Cargo does not build one package's programs for another
-//! package's tests, so the tests ask for them, and never meet a stale one.
+//! What the test programs share. Cargo does not build one package's programs for another package's
+//! tests, so the tests ask for the command and the examples here, and never meet a stale one.
 
 use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
+
+/// Whether a test that finds no GPU must fail, as it must under `scripts/test`, and not be skipped.
+pub fn requires_gpu() -> bool {
+    matches!(env::var("HALFSTEP_CUDA").as_deref(), Ok("require" | "ptx"))
+}
 
 /// The `halfstep` command: the one that `HALFSTEP_COMMAND` names, or else this checkout's.
 pub fn command() -> &'static Path {

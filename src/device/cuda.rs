@@ -11,7 +11,10 @@ use parking_lot::Mutex;
 
 use super::graph::{Call, recording};
 use super::hopper::Hopper;
+use super::loader::load_driver;
 use super::pinned::Block;
+use super::pool::usable_bytes;
+use super::staging::StagingRing;
 use super::{Device, Pool, is_dry, signature};
 use crate::error::require;
 use crate::{Error, Format, Result};
@@ -64,16 +67,18 @@ fn nvcc() -> Result<(u32, u32), String> {
 }
 
 static LOCAL_RANK: AtomicUsize = AtomicUsize::new(0);
+static RANKS: AtomicUsize = AtomicUsize::new(1);
 
-pub(crate) fn set_local_rank(rank: usize) {
-    LOCAL_RANK.store(rank, Relaxed);
+/// Notes this process's rank on its machine, and how many ranks there are on all machines.
+pub(crate) fn set_place(local_rank: usize, ranks: usize) {
+    LOCAL_RANK.store(local_rank, Relaxed);
+    RANKS.store(ranks, Relaxed);
 }
 
 /// Of this process's GPU. Opening it says what is wrong, if the driver cannot count them.
 pub(super) fn own_ordinal() -> usize {
     let rank = LOCAL_RANK.load(Relaxed);
-    // SAFETY: this only tries to load the driver's library.
-    if rank == 0 || !unsafe { sys::is_culib_present() } {
+    if rank == 0 || load_driver().is_err() {
         return 0;
     }
     let count = driver::init().and_then(|()| driver::device::get_count());
@@ -104,6 +109,7 @@ pub(crate) struct Gpu {
     pub stream: sys::CUstream,
     pub(super) copy_stream: sys::CUstream,
     pub(super) pinned: Mutex<Vec<Block>>,
+    staging: Mutex<StagingRing>,
     /// By the address of their image.
     modules: Mutex<HashMap<usize, Module>>,
     pub(super) pool: Pool,
@@ -146,12 +152,14 @@ impl Gpu {
     }
 
     fn open(ordinal: usize) -> Result<Self, String> {
-        // SAFETY: this only tries to load the driver's library. Without it, every other call panics.
-        if !unsafe { sys::is_culib_present() } {
-            return Err("no NVIDIA driver was found (libcuda does not load)".into());
-        }
+        load_driver()?;
         let nvcc = nvcc()?;
-        driver::init().map_err(explain)?;
+        driver::init().map_err(|error| match error.0 {
+            CUresult::CUDA_ERROR_STUB_LIBRARY => {
+                "no NVIDIA driver was found (the only libcuda is a toolkit's stub)".into()
+            }
+            _ => explain(error),
+        })?;
         let mut version = 0;
         // SAFETY: the pointer is to a live integer.
         unsafe { sys::cuDriverGetVersion(&mut version) }.result().map_err(explain)?;
@@ -197,12 +205,13 @@ impl Gpu {
             stream: new_stream().map_err(explain)?,
             copy_stream: new_stream().map_err(explain)?,
             pinned: Mutex::default(),
+            staging: Mutex::default(),
             modules: Mutex::default(),
             hopper: Hopper::new((major, minor))?,
             is_turing: (major, minor) == TURING,
             multiprocessors: ask(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
             cache_bytes: ask(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)? as usize,
-            pool: Pool::new(Device::Cuda(ordinal), free),
+            pool: Pool::new(Device::Cuda(ordinal), usable_bytes(free, RANKS.load(Relaxed))),
             description: format!(
                 "{name}, sm_{major}{minor}, driver for CUDA {}.{}, nvcc {}.{}",
                 supported.0, supported.1, nvcc.0, nvcc.1
@@ -264,15 +273,11 @@ impl Gpu {
     }
 
     /// Queues a copy into a buffer at `address` that has room for `bytes`.
-    pub fn upload(&self, address: u64, bytes: &[u8]) -> Result<()> {
+    pub fn upload(&'static self, address: u64, bytes: &[u8]) -> Result<()> {
         if is_dry() {
             return Ok(());
         }
-        self.bind()?;
-        // SAFETY: the driver stages pageable memory before the call returns. Its manual promises
-        // that only of the blocking copy, which would make every upload wait for the stream.
-        unsafe { driver::memcpy_htod_async(address, bytes, self.stream) }
-            .map_err(failed("to copy to the GPU"))?;
+        self.staging.lock().upload(self, address, bytes)?;
         recording(|recording| recording.upload(self, address, bytes)).unwrap_or(Ok(()))
     }
 

@@ -6,19 +6,21 @@ mod graph;
 mod hopper;
 mod lane;
 mod listing;
+mod loader;
 pub(crate) mod math;
 mod pinned;
 mod pool;
 mod scratch;
 mod signature;
 pub(crate) mod simd;
+mod staging;
 mod threads;
 
 use std::fmt;
 use std::str::FromStr;
 
 pub(crate) use clock::{Fence, Stamp};
-pub(crate) use cuda::{Arg, Gpu, index, set_local_rank};
+pub(crate) use cuda::{Arg, Gpu, index, set_place};
 pub use cuda::{Grid, nvcc_version};
 pub(crate) use graph::{Graph, Obstacle, is_recording};
 pub(crate) use hopper::TensorMap;

@@ -41,9 +41,11 @@ pub struct Memory {
     pub saved: usize,
     /// The most that were saved at once.
     pub peak_saved: usize,
-    /// Taken from the system: the live buffers, rounded up, and the cached ones.
+    /// Taken from the system: the live buffers, rounded up, and the cached ones. On a GPU, a buffer
+    /// of over 1 MiB takes whole granules of 2 MiB.
     pub reserved: usize,
-    /// The most that may be reserved: the cap, or the free memory that a GPU had when opened.
+    /// The most that may be reserved: the cap, or the free memory that a GPU had when opened, less
+    /// room for what the driver and NCCL allocate later.
     pub limit: usize,
 }
 
@@ -133,6 +135,19 @@ pub(crate) struct Buffer {
 /// Sizes round up by at most a sixteenth, so that near sizes share blocks.
 pub(super) fn block_size(bytes: usize) -> usize {
     bytes.max(1).next_multiple_of((bytes.next_power_of_two() / 32).max(256))
+}
+
+/// The driver maps a GPU's memory in granules of this size. Blocks of up to half a granule share them.
+const GRANULE: usize = 2 << 20;
+
+/// How much of a GPU's `free` bytes its pool may take. The rest is for what the driver allocates
+/// later: kernels' code as it is first used, graphs, cuBLAS's workspace, the unused ends of shared
+/// granules and, among several ranks, NCCL's buffers. A nearly full card still gets three quarters.
+pub(super) fn usable_bytes(free: usize, ranks: usize) -> usize {
+    const FOR_THE_DRIVER: usize = 512 << 20;
+    const FOR_NCCL: usize = 1 << 30;
+    let room = FOR_THE_DRIVER + if ranks > 1 { FOR_NCCL } else { 0 };
+    free - room.min(free / 4 / GRANULE * GRANULE)
 }
 
 /// Host blocks start on a cache line.
@@ -241,9 +256,17 @@ impl Pool {
         Ok(Buffer { pool: self, address, bytes, block })
     }
 
+    /// The bytes that a block takes from the system.
+    fn footprint(&self, block: usize) -> usize {
+        if self.device == Device::Cpu || block <= GRANULE / 2 {
+            return block;
+        }
+        block.checked_next_multiple_of(GRANULE).unwrap_or(usize::MAX)
+    }
+
     /// Takes a block from the system, or gives `None` if there is no room.
     fn reserve(&self, state: &mut State, block: usize) -> Result<Option<u64>> {
-        if block > state.memory.limit.saturating_sub(state.memory.reserved) {
+        if self.footprint(block) > state.memory.limit.saturating_sub(state.memory.reserved) {
             return Ok(None);
         }
         let address = match self.device.gpu()? {
@@ -260,12 +283,12 @@ impl Pool {
                 }
             }),
         };
-        state.memory.reserved += address.map_or(0, |_| block);
+        state.memory.reserved += address.map_or(0, |_| self.footprint(block));
         Ok(address)
     }
 
     fn release(&self, memory: &mut Memory, address: u64, block: usize) {
-        memory.reserved -= block;
+        memory.reserved -= self.footprint(block);
         match (self.device.gpu(), host_layout(block)) {
             _ if self.is_dry => {}
             (Ok(Some(gpu)), _) => gpu.free(address),
@@ -321,6 +344,13 @@ mod tests {
         assert_eq!(again.address, address);
         let memory = pool.memory();
         assert_eq!((memory.live, memory.peak, memory.reserved), (1000, 1010, 1024 + 256));
+    }
+
+    #[test]
+    fn a_gpu_keeps_room_for_the_driver_and_more_among_ranks() {
+        assert_eq!(usable_bytes(80 << 30, 1), (80 << 30) - (512 << 20));
+        assert_eq!(usable_bytes(80 << 30, 8), (80 << 30) - (1536 << 20));
+        assert_eq!(usable_bytes(1 << 30, 8), 768 << 20);
     }
 
     #[test]

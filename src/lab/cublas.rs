@@ -16,9 +16,10 @@ use crate::{DType, Device, Error, Result, Tensor};
 
 static LIBRARY: LazyLock<Option<Library>> = LazyLock::new(|| {
     let names = [
-        "libcublas.so",
         "libcublas.so.13",
         "libcublas.so.12",
+        // This name is for linking, and may lead to a toolkit's stub.
+        "libcublas.so",
         "cublas64_13.dll",
         "cublas64_12.dll",
     ];

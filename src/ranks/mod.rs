@@ -58,7 +58,7 @@ pub fn join() -> Result<()> {
     let place = &LINK.get_or_init(|| link).place;
 
     crate::random::set_rank(place.rank);
-    device::set_local_rank(place.local_rank);
+    device::set_place(place.local_rank, place.count);
     device::set_threads((device::threads() / place.sharing_cores).max(1))?;
     launcher::at_exit(|| LINK.get().into_iter().for_each(Link::leave));
     timeout.map(drop)

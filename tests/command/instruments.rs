@@ -82,8 +82,10 @@ fn a_warm_step_is_one_launch_and_one_read_back() {
     );
     let calls: Vec<_> = log.iter().filter_map(|line| line["call"].as_str()).collect();
     let from = calls.iter().position(|&call| call == "graph_launch").unwrap();
-    // The upload is the rate with the random stream's place. The rest are the ids and targets of the step after.
-    let step = ["graph_launch", "read_back", "from_pinned", "from_pinned", "upload"];
+    // Two uploads are the ids and targets of the step after, and one is the rate with the random
+    // stream's place. None comes from pageable memory, which the simulator logs as `upload`.
+    assert!(!calls.contains(&"upload"));
+    let step = ["graph_launch", "read_back", "from_pinned", "from_pinned", "from_pinned"];
     let calls: Vec<_> = calls[from..].iter().copied().filter(|&call| call != "pin").collect();
     assert_eq!(calls[..12], step.repeat(3)[..12]);
 }

@@ -3,6 +3,8 @@
 mod check;
 mod data;
 mod decoding;
+#[cfg(target_os = "linux")]
+mod driver;
 mod fuzz;
 mod generations;
 mod help;
@@ -33,10 +35,10 @@ fn program() -> &'static str {
     halfstep_tests::command().to_str().unwrap()
 }
 
-/// Whether there is a GPU. If not it says so, or fails if `HALFSTEP_CUDA=require`.
+/// Whether there is a GPU. If not it says so, or fails if one is required.
 fn has_gpu() -> bool {
     let Err(why) = halfstep::Device::cuda(0) else { return true };
-    assert!(std::env::var("HALFSTEP_CUDA").as_deref() != Ok("require"), "{why}");
+    assert!(!halfstep_tests::requires_gpu(), "{why}");
     skip(&why.to_string())
 }
 

@@ -5,6 +5,7 @@ mod autograd;
 mod captured;
 mod custom;
 mod decoding;
+mod device;
 mod diagnosis;
 mod expressions;
 mod formats;
@@ -28,7 +29,7 @@ use std::io::Write;
 
 use halfstep::{DType, Device, Parameter, Result, Tensor};
 
-/// Runs `test` on each device. Without a GPU it says so, or fails if `HALFSTEP_CUDA=require`.
+/// Runs `test` on each device. Without a GPU it says so, or fails if one is required.
 fn on_each_device(test: impl Fn(Device) -> Result<()>) {
     test(Device::Cpu).expect("on the CPU");
     match Device::cuda(0) {
@@ -39,7 +40,7 @@ fn on_each_device(test: impl Fn(Device) -> Result<()>) {
             }
             outcome => outcome.expect("on the GPU"),
         },
-        Err(why) if std::env::var("HALFSTEP_CUDA").is_ok_and(|need| need == "require") => {
+        Err(why) if halfstep_tests::requires_gpu() => {
             panic!("{why}")
         }
         // Straight to the stream, since the harness hides what a passing test prints.

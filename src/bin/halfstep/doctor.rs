@@ -122,7 +122,7 @@ impl Report {
                 return self.find(true, why, cure);
             }
         };
-        self.fact("gpu", format!("{name}; {} free", ByteSize(free as u64)));
+        self.fact("gpu", format!("{name}; {} free for tensors", ByteSize(free as u64)));
         if let Err(why) = device.require(Precision::BF16) {
             self.find(true, why, "fp16 is the default here, with a dynamic loss scale");
         }

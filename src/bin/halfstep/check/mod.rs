@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use halfstep::{Device, Precision};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use wait_timeout::ChildExt;
 
@@ -29,6 +30,9 @@ pub struct Flags {
     /// Print JSON instead of a table
     #[arg(long)]
     json: bool,
+    /// Only open the device, and describe it in JSON for a parent process
+    #[arg(long, hide = true)]
+    describe: bool,
     #[command(flatten)]
     hardware: hardware::Flags,
 }
@@ -88,27 +92,75 @@ fn in_process(op: &str, rows: &[Row], device: Device) -> Outcome {
     outcome
 }
 
-/// A fault on a GPU spoils its whole process, and a hang never returns, so each op gets its own.
-fn in_child(op: &str, device: Device, seconds: u32) -> Result<Outcome> {
+/// The device that is checked.
+#[derive(Serialize, Deserialize)]
+struct Subject {
+    device: String,
+    hardware: String,
+    /// Why BF16 and TF32 cannot be checked, if they cannot.
+    limitation: Option<String>,
+}
+
+impl Subject {
+    fn open(flags: &Flags) -> Result<Self> {
+        let device = flags.hardware.open()?;
+        device.bypass_pool()?;
+        let limitation = device.require(Precision::BF16).err().map(|why| why.to_string());
+        Ok(Self { device: device.to_string(), hardware: device.describe()?, limitation })
+    }
+
+    /// Opens a GPU only in a child. In exclusive-process mode, a context in this process would
+    /// keep out the children that check the ops.
+    fn find(flags: &Flags) -> Result<Self> {
+        let device = flags.hardware.choose()?;
+        if device == Some(Device::Cpu) || flags.only.is_some() {
+            return Self::open(flags);
+        }
+        let device = device.map_or("auto".into(), |device| device.to_string());
+        let found: Result<Self, String> = ask_child(&["--describe"], &device, DESCRIBE_SECONDS)?;
+        let found = found.map_err(|why| anyhow!(why))?;
+        if found.device.parse::<Device>()? == Device::Cpu {
+            Device::Cpu.bypass_pool()?;
+        }
+        Ok(found)
+    }
+}
+
+/// A driver that takes longer than this to open a GPU has hung.
+const DESCRIBE_SECONDS: u32 = 600;
+
+/// Runs `halfstep check` with these arguments, and reads the JSON that it prints.
+fn ask_child<T: DeserializeOwned>(arguments: &[&str], device: &str, seconds: u32) -> Result<T> {
     let mut child = Command::new(std::env::current_exe()?)
-        .args(["check", "--json", "--only", op, "--device", &device.to_string()])
+        .args(["check", "--json", "--device", device])
         .args(["--threads", &halfstep::threads().to_string()])
+        .args(arguments)
         .stdout(Stdio::piped())
         .spawn()?;
     let output = child.stdout.take().context("no output")?;
     let reader = std::thread::spawn(|| read_to_string(output));
     let Some(status) = child.wait_timeout(Duration::from_secs(seconds.into()))? else {
         child.kill()?;
+        // The next child may be refused the GPU until this one has gone.
+        child.wait_timeout(Duration::from_secs(30))?;
         bail!("no result after {seconds} s");
     };
     let output = reader.join().map_err(|_| anyhow!("cannot read the output"))??;
-    let report = serde_json::from_str::<Report>(&output).ok();
-    report
-        .and_then(|mut report| report.ops.pop())
-        .with_context(|| format!("the check ended with {status}"))
+    serde_json::from_str(&output).ok().with_context(|| format!("the check ended with {status}"))
+}
+
+/// A fault on a GPU spoils its whole process, and a hang never returns, so each op gets its own.
+fn in_child(op: &str, device: Device, seconds: u32) -> Result<Outcome> {
+    let mut report: Report = ask_child(&["--only", op], &device.to_string(), seconds)?;
+    report.ops.pop().context("the check gave no outcome")
 }
 
 pub fn run(flags: &Flags) -> Result<(), Failure> {
+    if flags.describe {
+        let subject = Subject::open(flags).map_err(|error| format!("{error:#}"));
+        show!("{}", serde_json::json!(subject));
+        return Ok(());
+    }
     let rows = table::rows();
     let mut ops: Vec<&str> = rows.iter().map(|row| row.op).collect();
     ops.dedup();
@@ -121,14 +173,11 @@ pub fn run(flags: &Flags) -> Result<(), Failure> {
             );
             ops.retain(|op| op == only);
         }
-        let device = flags.hardware.open()?;
-        device.bypass_pool()?;
-        Ok((device, device.describe()?))
+        let subject = Subject::find(flags)?;
+        Ok((subject.device.parse::<Device>()?, subject))
     };
-    let (device, hardware) = prepare().map_err(Failure::Input)?;
-    if let Err(why) = device.require(Precision::BF16)
-        && flags.only.is_none()
-    {
+    let (device, Subject { hardware, limitation, .. }) = prepare().map_err(Failure::Input)?;
+    if let Some(why) = limitation.filter(|_| flags.only.is_none()) {
         say!("SKIPPED in bf16 and tf32: {why}");
     }
     if !flags.json {
