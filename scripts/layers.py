@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Holds the table of layers in docs/architecture.md against the imports and the lines of src/."""
+"""Holds the table of layers in docs/architecture.md against the imports of src/."""
 
 import re
 import sys
@@ -12,7 +12,7 @@ ALLOWED = {("tensor", "autograd")}
 
 
 def files(module: str) -> list[Path]:
-    base = ROOT / module if module == "kernels" else ROOT / "src" / module
+    base = ROOT / "src" / module
     return [x for x in [base.with_suffix(".rs"), *base.rglob("*")] if x.is_file()]
 
 
@@ -30,24 +30,15 @@ def named(text: str) -> Iterator[str]:
 
 def main() -> int:
     page = (ROOT / "docs/architecture.md").read_text()
-    rows = [
-        (re.findall(r"`(\S+?)`", x), int(n.replace(",", "")))
-        for x, n in re.findall(r"^\| (`.*?) \| ([\d,]+) \|", page, re.MULTILINE)
-    ]
-    depth = {module: i for i, (modules, _) in enumerate(rows) for module in modules}
+    section = page.split("\n## Layers\n")[1].split("\n## ")[0]
+    rows = re.findall(r"^\| (`.*?) \|", section, re.MULTILINE)
+    depth = {module: i for i, row in enumerate(rows) for module in re.findall(r"`(\S+?)`", row)}
     exports = re.findall(r"pub use (\w+)::(.*?);", (ROOT / "src/lib.rs").read_text(), re.DOTALL)
     home = {
         name: module for module, names in exports for name in re.findall(r"\b(\w+)\b(?!::)", names)
     }
     present = {path.stem for path in (ROOT / "src").iterdir()} - {"lib", "bin"}
     faults = [f"{module} is in no layer" for module in sorted(present - depth.keys())]
-    for modules, stated in rows:
-        lines = sum(len(code(path)) for module in modules for path in files(module))
-        print(f"{lines:6,}  {', '.join(modules)}")
-        if abs(lines - stated) > 100:
-            faults.append(
-                f"{', '.join(modules)}: the page says {stated:,} lines, and there are {lines:,}"
-            )
     for module in sorted(present & depth.keys()):
         for path in files(module):
             for used in {

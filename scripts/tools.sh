@@ -15,17 +15,19 @@ fetch() {
     # Moved into place when whole, so that an interrupted fetch is tried again.
     local partial
     partial=$(mktemp -d "$folder.XXXXXX")
-    python3 -m pip install --quiet --disable-pip-version-check --target "$partial" "$@" >&2
+    python3 -m pip install --quiet --no-compile --disable-pip-version-check --target "$partial" "$@" >&2
     mv -T "$partial" "$folder"
 }
 
-# Makes cargo build the CUDA kernels, with $NVCC if it is set and with NVIDIA's wheel if not.
+# need_nvcc [ptx]: makes cargo build the CUDA kernels, with $NVCC if it is set and with NVIDIA's
+# wheel if not. With `ptx` it skips the machine code, unless HALFSTEP_CUDA=require asks for that.
+# shellcheck disable=SC2120
 need_nvcc() {
     if [[ -z ${NVCC:-} ]]; then
         fetch cuda 'cuda-toolkit[nvcc,cccl]==13.0.*'
         export NVCC=$tools/cuda/nvidia/cu13/bin/nvcc
     fi
-    [[ ${HALFSTEP_CUDA:-} == ptx ]] || export HALFSTEP_CUDA=require
+    [[ ${HALFSTEP_CUDA:-} =~ ^(ptx|require)$ ]] || export HALFSTEP_CUDA=${1:-require}
     # Builds with different features, and crates that depend on this one, then compile each kernel once.
     export HALFSTEP_KERNEL_CACHE=${HALFSTEP_KERNEL_CACHE:-$tools/kernels}
 }

@@ -9,7 +9,7 @@ use std::process::Command;
 #[ignore = "it builds the library a second time; .ci/run runs it"]
 fn a_crate_outside_the_workspace_runs_its_own_kernel() {
     if let Err(why) = halfstep::Device::cuda(0) {
-        assert_ne!(std::env::var("HALFSTEP_CUDA").as_deref(), Ok("require"), "{why}");
+        assert!(!halfstep_tests::requires_gpu(), "{why}");
         return drop(writeln!(std::io::stderr(), "SKIPPED on the GPU: {why}"));
     }
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap();
@@ -19,6 +19,7 @@ fn a_crate_outside_the_workspace_runs_its_own_kernel() {
     let build = guide.split_once("```rust,no_run\n").unwrap().1.split_once("```").unwrap().0;
     let manifest = format!(
         "[package]\nname = \"outside\"\nedition = \"2024\"\n[workspace]\n\
+         [profile.dev]\ndebug = false\nincremental = false\n\
          [dependencies]\nhalfstep = {{ path = {root:?}, default-features = false }}\n"
     );
     for (path, text) in [
@@ -34,7 +35,7 @@ fn a_crate_outside_the_workspace_runs_its_own_kernel() {
         fs::write(path, text).unwrap();
     }
     let output = Command::new(env!("CARGO"))
-        .args(["run", "--release", "--offline", "--", "--device", "cuda", "--precision", "fp16"])
+        .args(["run", "--offline", "--", "--device", "cuda", "--precision", "fp16"])
         .env("CARGO_TARGET_DIR", Path::new(env!("CARGO_TARGET_TMPDIR")).join("outside"))
         .current_dir(&folder)
         .output()
