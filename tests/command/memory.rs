@@ -44,7 +44,7 @@ fn what_cannot_fit_is_refused_with_settings_that_do() {
     let place = Place::new();
     for device in devices() {
         let line = format!(
-            "HALFSTEP_POOL=cached train --data text.txt --sample 0 {DEEP} --device {device} --steps 1 --watch 2 --batch 48 --memory 5.3MB"
+            "HALFSTEP_POOL=cached train --data text.txt --sample 0 {DEEP} --device {device} --steps 1 --watch 2 --batch 48 --memory 5.8MB"
         );
         place.refuses(&line, &["too large for memory", "of weights", "of activations"]);
         let message = String::from_utf8(place.halfstep(&line).stderr).unwrap();
