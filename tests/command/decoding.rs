@@ -23,7 +23,7 @@ fn a_warm_token_is_one_upload_one_graph_and_one_read_back_of_its_id() {
     let first = calls.iter().position(|line| line["call"] == "graph_launch").unwrap();
     assert_eq!(calls[first - 1..].len(), 5 * 3, "{:?}", &calls[first - 1..]);
     for step in calls[first - 1..].chunks(3) {
-        assert!(step[0]["call"] == "upload" || step[0]["call"] == "from_pinned", "{step:?}");
+        assert!(step[0]["call"] == "from_pinned", "{step:?}");
         assert!(step[0]["bytes"].as_u64().unwrap() < 512, "{step:?}");
         assert_eq!(step[1]["call"], "graph_launch");
         assert_eq!(*step[2], serde_json::json!({ "call": "read_back", "bytes": 16 }));
