@@ -3,6 +3,9 @@
 
 #[path = "../src/bin/halfstep/bench/cases.rs"]
 mod cases;
+#[allow(dead_code, reason = "criterion takes no shapes from the user")]
+#[path = "../src/bin/halfstep/bench/rows.rs"]
+mod rows;
 
 use std::time::Duration;
 
@@ -27,11 +30,12 @@ fn main() -> Result<()> {
     let roofline = Roofline::of(device)?;
     println!("{device}: {}\nroofline: {roofline}", device.describe()?);
     share_of_peak(device, roofline.fp32)?;
-    for case in cases::all(device, false) {
+    for case in rows::built_in(device, false) {
         let (mut group, drawn) = (criterion.benchmark_group(case.kernel), case.draw()?);
         let all = [Precision::FP32, Precision::BF16, Precision::FP16];
         for precision in all.into_iter().filter(|&precision| device.require(precision).is_ok()) {
-            let mut prepare = case.prepare(case.place(&drawn, precision, device)?, precision)?;
+            let (inputs, mut caches) = (case.place(&drawn, precision, device)?, Vec::new());
+            let mut prepare = case.prepare(inputs, precision, &mut caches)?;
             let launches = record_launches(prepare()?)?.1;
             group.throughput(match roofline.floor(&launches).1 {
                 Bound::Arithmetic => {

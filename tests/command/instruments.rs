@@ -16,7 +16,7 @@ fn bench_rows_have_errors_that_their_formats_explain() {
             "bench --quick --json --precision tf32,bf16 --only {only} --device {device}"
         )));
         let rows = report["rows"].as_array().unwrap();
-        assert_eq!(rows.len(), if device == "cpu" { 16 * 3 + 13 * 2 } else { 9 });
+        assert_eq!(rows.len(), if device == "cpu" { 16 * 3 + 19 * 2 } else { 9 });
         for row in rows {
             let number = |key: &str| row[key].as_f64().unwrap();
             let roundoff = match (row["kernel"].as_str(), row["precision"].as_str()) {
@@ -34,6 +34,27 @@ fn bench_rows_have_errors_that_their_formats_explain() {
         assert!(device == "cpu" || !has_simulator() || report["software"]["cublas"].is_number());
     }
     Place::new().refuses("bench --only conv", &["conv", "matmul"]);
+}
+
+#[test]
+fn bench_takes_a_shape_for_the_kernels_that_have_as_many_axes() {
+    let place = Place::new();
+    let rows = |flags: &str| -> Vec<String> {
+        let line = format!("bench --device cpu --json --precision fp32 {flags}");
+        let report = json_of(&place.halfstep(&line));
+        let name = |row: &Value| {
+            assert!(row["error"].as_f64().unwrap() < 16.0 * 2f64.powi(-24), "{row}");
+            format!("{} {}", row["kernel"].as_str().unwrap(), row["shape"].as_str().unwrap())
+        };
+        report["rows"].as_array().unwrap().iter().map(name).collect()
+    };
+    assert_eq!(rows("--shape 3x5x7"), ["matmul 3x5x7", "matmul 3x7x5 dx", "matmul 7x3x5 dw"]);
+    assert_eq!(
+        rows("--only decode --shape 2x4x2x9x6 --shape 2x5x3"),
+        ["decode_attention 2x4x2x9x6", "decode_linear 2x5x3"]
+    );
+    place.refuses("bench --only attention --shape 4x4", &["2 sizes", "BATCHxHEADSxLENGTHxSIZE"]);
+    place.refuses("bench --shape 4x0x4", &["4x0x4"]);
 }
 
 #[test]

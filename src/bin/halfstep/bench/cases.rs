@@ -1,115 +1,53 @@
-//! The kernels that `halfstep bench` and `cargo bench` time, at the shapes of a GPT-2 step.
+//! One row of a benchmark: its random inputs, its exact result, and the work that is timed.
 
 use std::cell::RefCell;
 use std::rc::Rc;
 
-use halfstep::ops::{self, Activation, Affine, Attention};
+use halfstep::ops::{Attention, KvCache, Paged};
 use halfstep::optim::{AdamW, Optimizer};
 use halfstep::{DType, Device, Parameter, Precision, Result, Tensor, autocast};
 
 /// What is timed.
-pub type Work = Box<dyn FnOnce() -> Result<Tensor>>;
+pub type Work<'a> = Box<dyn FnOnce() -> Result<Tensor> + 'a>;
 /// Does what must come before it.
-pub type Prepare = Box<dyn FnMut() -> Result<Work>>;
-type Function = fn(&[Tensor]) -> Result<Tensor>;
+pub type Prepare<'a> = Box<dyn FnMut() -> Result<Work<'a>> + 'a>;
+pub type Function = fn(&[Tensor]) -> Result<Tensor>;
 
 #[derive(Clone, Copy)]
-enum Kind {
+pub enum Kind {
     Forward(Function),
     /// The gradient of the first input, given that the result's is the last input.
     Backward(Function),
     Optimizer,
+    /// Attention of one new token in each sequence. The inputs are the queries, and the keys and
+    /// values of all tokens.
+    Paged,
 }
 
-struct Input {
-    shape: Vec<usize>,
-    transposed: bool,
-    /// Whether entry i of its first axis goes into entry i of the result alone.
-    batched: bool,
+#[derive(Clone)]
+pub struct Input {
+    pub shape: Vec<usize>,
+    pub transposed: bool,
+    pub batched: bool,
+}
+
+impl Input {
+    /// An input whose entry i, along the first axis, goes into entry i of the result alone.
+    pub fn batched(shape: &[usize]) -> Self {
+        Self { shape: shape.into(), transposed: false, batched: true }
+    }
+
+    /// An input that every entry of the result may depend on.
+    pub fn shared(shape: &[usize]) -> Self {
+        Self { batched: false, ..Self::batched(shape) }
+    }
 }
 
 pub struct Case {
     pub kernel: &'static str,
     pub shape: String,
-    inputs: Vec<Input>,
-    kind: Kind,
-}
-
-fn input(shape: &[usize], batched: bool) -> Input {
-    Input { shape: shape.into(), transposed: false, batched }
-}
-
-fn matmul(name: &str, [m, k, n]: [usize; 3], transposed: [bool; 2]) -> Case {
-    let inputs = vec![
-        Input { transposed: transposed[0], ..input(&[m, k], true) },
-        Input { transposed: transposed[1], ..input(&[k, n], false) },
-    ];
-    let kind = Kind::Forward(|x| x[0].matmul(&x[1]));
-    Case { kernel: "matmul", shape: format!("{m}x{k}x{n} {name}"), inputs, kind }
-}
-
-/// The gradient of the summed cross entropy, with both of its passes.
-fn cross_entropy(x: &[Tensor]) -> Result<Tensor> {
-    let (logits, rows) = (x[0].tracked()?, x[0].shape()[0]);
-    let targets: Vec<i64> = (0..rows).map(|row| (row * 31 % x[0].shape()[1]) as i64).collect();
-    let loss = ops::cross_entropy(&logits, &Tensor::from_slice(&targets, &[rows], x[0].device())?)?;
-    Ok((loss * rows as f64)?.gradients(&[&logits])?.remove(0))
-}
-
-/// With `quick`, the shapes are small enough for a simulator.
-pub fn all(device: Device, quick: bool) -> Vec<Case> {
-    let (squares, tokens, rows, heads, width, classes): (&[usize], _, _, _, _, _) = match device {
-        _ if quick => (&[64], 32, 32, [1, 2, 32, 64], 32, 101),
-        Device::Cpu => (&[1024, 2048], 256, 8192, [1, 12, 1024, 64], 768, 50257),
-        _ => (&[4096, 8192], 16384, 65536, [16, 12, 1024, 64], 768, 50257),
-    };
-    let mut cases: Vec<_> = squares.iter().map(|&n| matmul("square", [n; 3], [false; 2])).collect();
-    let layers = [("qkv", 1, 3), ("mix", 1, 1), ("up", 1, 4), ("down", 4, 1)];
-    let layers =
-        layers.map(|(name, inputs, outputs)| (name, tokens, inputs * width, outputs * width));
-    for (name, m, k, n) in layers.into_iter().chain([("head", tokens.min(4096), width, classes)]) {
-        cases.extend([
-            matmul(name, [m, k, n], [false, true]),
-            matmul(&format!("{name} dx"), [m, n, k], [false, false]),
-            matmul(&format!("{name} dw"), [n, m, k], [true, false]),
-        ]);
-    }
-    let mlp: Function = |x| {
-        let down = Affine::new(&x[2], None).plus(&x[0]);
-        ops::mlp(&x[0], &Affine::new(&x[1], None), Activation::GeluTanh, &down)
-    };
-    let weights = [[4 * width, width], [width, 4 * width]].map(|shape| input(&shape, false));
-    let inputs = [input(&[tokens, width], true)].into_iter().chain(weights).collect();
-    let shape = format!("{tokens}x{width}x{}", 4 * width);
-    cases.push(Case { kernel: "fused_mlp", shape, inputs, kind: Kind::Forward(mlp) });
-    let mut add = |kernel, shape: &[usize], batched: usize, vectors: usize, kind| {
-        let mut inputs: Vec<_> = (0..batched).map(|_| input(shape, true)).collect();
-        inputs.extend((0..vectors).map(|_| input(&shape[1..], false)));
-        inputs.extend(matches!(kind, Kind::Backward(_)).then(|| input(shape, true)));
-        let shape = shape.iter().map(usize::to_string).collect::<Vec<_>>().join("x");
-        cases.push(Case { kernel, shape, inputs, kind });
-    };
-    let (stream, hidden) = ([rows, width], [rows / 4, 4 * width]);
-    // The names, the shape, how many inputs have it, and how many are vectors.
-    type Passes<'a> = ([&'static str; 2], &'a [usize], usize, usize, Function);
-    let both_passes: [Passes; 5] = [
-        (["attention", "attention_grad"], &heads, 3, 0, |x| {
-            Attention::new().causal().apply(&x[0], &x[1], &x[2])
-        }),
-        (["layer_norm", "layer_norm_grad"], &stream, 1, 2, |x| {
-            ops::layer_norm(&x[0], &x[1], &x[2], 1e-5)
-        }),
-        (["rms_norm", "rms_norm_grad"], &stream, 1, 1, |x| ops::rms_norm(&x[0], &x[1], 1e-5)),
-        (["gelu_tanh", "gelu_tanh_grad"], &hidden, 1, 0, |x| x[0].gelu_tanh()),
-        (["silu", "silu_grad"], &hidden, 1, 0, |x| x[0].silu()),
-    ];
-    for ([forward, backward], shape, batched, vectors, function) in both_passes {
-        add(forward, shape, batched, vectors, Kind::Forward(function));
-        add(backward, shape, batched, vectors, Kind::Backward(function));
-    }
-    add("cross_entropy+grad", &[rows / 32, classes], 1, 0, Kind::Forward(cross_entropy));
-    add("adamw_step", &stream, 2, 0, Kind::Optimizer);
-    cases
+    pub inputs: Vec<Input>,
+    pub kind: Kind,
 }
 
 const RATE: f64 = 0.01;
@@ -121,6 +59,7 @@ impl Case {
     }
 
     /// The inputs as a training step holds them: vectors in FP32, and rows on 16-byte boundaries.
+    /// Long rows that need padding start on a cache line.
     pub fn place(
         &self,
         drawn: &[Tensor],
@@ -132,7 +71,9 @@ impl Case {
             let x = if input.transposed { x.t()? } else { x.clone() };
             let x = x.to_dtype(if wide { DType::F32 } else { precision.dtype() })?;
             let len = x.shape()[x.rank() - 1];
-            let padded = x.pad(-1, [0, len.next_multiple_of(8) - len], 0.0)?.to_device(device)?;
+            let unit = if len >= 1024 && len % 8 != 0 { 64 } else { 8 };
+            let padded =
+                x.pad(-1, [0, len.next_multiple_of(unit) - len], 0.0)?.to_device(device)?;
             let x = padded.narrow(-1, 0, len)?;
             if input.transposed { x.t() } else { Ok(x) }
         };
@@ -149,11 +90,23 @@ impl Case {
         match self.kind {
             // Adam's first step is the rate, against the gradient's sign.
             Kind::Optimizer => &x[0] - ((&x[1] * RATE)? / (x[1].abs()? + 1e-8)?)?,
-            _ => self.prepare(x, Precision::FP32)?()?(),
+            Kind::Paged => {
+                let [_, heads, size] = x[0].dims()?;
+                let q = x[0].reshape(&[count, heads, 1, size])?;
+                let (k, v) = (x[1].transpose(1, 2)?, x[2].transpose(1, 2)?);
+                Attention::new().apply(&q, &k, &v)?.reshape(x[0].shape())
+            }
+            _ => self.prepare(x, Precision::FP32, &mut Vec::new())?()?(),
         }
     }
 
-    pub fn prepare(&self, inputs: Vec<Tensor>, precision: Precision) -> Result<Prepare> {
+    /// `caches` starts empty, and holds the keys and values of a row that decodes.
+    pub fn prepare<'a>(
+        &self,
+        inputs: Vec<Tensor>,
+        precision: Precision,
+        caches: &'a mut Vec<KvCache>,
+    ) -> Result<Prepare<'a>> {
         Ok(match self.kind {
             // The inputs have their dtype already, and autocast would widen a norm's result.
             Kind::Forward(function) => Box::new(move || {
@@ -169,6 +122,14 @@ impl Case {
                 let y = function(&x)?;
                 Ok(Box::new(move || Ok(y.gradients_from(&x[x.len() - 1], &[&x[0]])?.remove(0))))
             }),
+            Kind::Paged => {
+                let pass = Rc::new(last_token(&inputs[1], &inputs[2], caches)?);
+                let scale = 1.0 / (inputs[0].shape()[2] as f64).sqrt();
+                Box::new(move || {
+                    let (pass, q) = (pass.clone(), inputs[0].clone());
+                    Ok(Box::new(move || pass.attend(0, &q, scale)))
+                })
+            }
             Kind::Optimizer => {
                 let (weight, rule) =
                     (Parameter::new(&inputs[0])?, AdamW::new(RATE).weight_decay(0.0));
@@ -184,4 +145,20 @@ impl Case {
             }
         })
     }
+}
+
+/// Stores keys and values of `[batch, length, heads, size]`, and gives the pass of the last token.
+fn last_token<'a>(k: &Tensor, v: &Tensor, caches: &'a mut Vec<KvCache>) -> Result<Paged<'a>> {
+    let [batch, length, heads, size] = k.dims()?;
+    caches.resize_with(batch, || KvCache::new([1, heads, size], k.dtype(), k.device()));
+    let store = |pass: &mut Paged, start, count| {
+        let tokens = |x: &Tensor| x.narrow(1, start, count)?.reshape(&[batch * count, heads, size]);
+        pass.store(0, &tokens(k)?, &tokens(v)?)
+    };
+    if length > 1 {
+        store(&mut Paged::new(caches.iter_mut(), length - 1)?, 0, length - 1)?;
+    }
+    let mut pass = Paged::new(caches, 1)?;
+    store(&mut pass, length - 1, 1)?;
+    Ok(pass)
 }

@@ -1,21 +1,26 @@
 //! `halfstep bench`: each kernel in each precision, against FP32, F64, the roofline and cuBLAS.
 
 mod cases;
+mod rows;
 
 use anyhow::{Result, ensure};
 use cases::Case;
 use halfstep::lab::{self, Bound, Roofline, Timing};
 use halfstep::{Device, Precision, Tensor, autocast, record_launches};
+use rows::{FAMILIES, Family};
 use serde::Serialize;
 use serde_json::json;
 
-use crate::{Failure, hardware};
+use crate::{Failure, hardware, train};
 
 #[derive(clap::Args)]
 pub struct Flags {
-    /// Only the rows whose kernel and shape contain this, such as matmul or "2048 square"
-    #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
-    only: String,
+    /// Only the rows whose kernel and shape contain one of these, such as matmul or "2048 square"
+    #[arg(long, value_name = "TEXT,TEXT", value_delimiter = ',')]
+    only: Vec<String>,
+    /// Your own sizes, such as 4096x768x3072, for the kernels of --only or else for matmul. It may repeat
+    #[arg(long, value_name = "AxBxC", value_parser = sizes, conflicts_with = "quick")]
+    shape: Vec<Shape>,
     /// What to time beside fp32 [default: bf16,fp16, and on a GPU tf32]
     #[arg(long, value_delimiter = ',', value_name = "A,B", value_parser = native)]
     precision: Vec<Precision>,
@@ -28,6 +33,9 @@ pub struct Flags {
     #[command(flatten)]
     hardware: hardware::Flags,
 }
+
+#[derive(Clone)]
+struct Shape(Vec<usize>);
 
 #[derive(Serialize)]
 struct Row {
@@ -66,7 +74,8 @@ impl Bench {
         let error =
             |result: Tensor| lab::relative_error(&result.narrow(0, 0, exact.shape()[0])?, exact);
         let inputs = case.place(drawn, precision, self.device)?;
-        let mut prepare = case.prepare(inputs.clone(), precision)?;
+        let mut caches = Vec::new();
+        let mut prepare = case.prepare(inputs.clone(), precision, &mut caches)?;
         let error_of_first = error(prepare()?()?)?;
         let launches = record_launches(prepare()?)?.1;
         let (timing, (least, bound)) =
@@ -108,7 +117,7 @@ impl Bench {
 }
 
 impl Row {
-    const HEADING: &str = "kernel             shape                   format          ms  spread              rate  vs fp32    error  roofline  cuBLAS  vs portable";
+    const HEADING: &str = "kernel             shape                    format          ms  spread              rate  vs fp32    error  roofline  cuBLAS  vs portable";
 
     fn line(&self) -> String {
         let Self { kernel, shape, precision, speed_up, error, .. } = self;
@@ -118,7 +127,7 @@ impl Row {
         };
         let percent = |share: f64| format!("{:.0}%", 100.0 * share);
         format!(
-            "{kernel:<18} {shape:<23} {precision:<6} {:>11.3} {:>7} {rate:>17} {speed_up:>7.2}x {error:>8.1e} {:>9} {:>7} {:>12}",
+            "{kernel:<18} {shape:<24} {precision:<6} {:>11.3} {:>7} {rate:>17} {speed_up:>7.2}x {error:>8.1e} {:>9} {:>7} {:>12}",
             self.timing.seconds * 1e3,
             percent(self.timing.spread),
             percent(self.roofline),
@@ -132,19 +141,7 @@ pub fn run(flags: &Flags) -> Result<(), Failure> {
     let choose = || {
         let device = flags.hardware.open()?;
         flags.precision.iter().try_for_each(|&precision| device.require(precision))?;
-        let mut cases = cases::all(device, flags.quick);
-        let mut kernels: Vec<_> = cases.iter().map(|case| case.kernel).collect();
-        kernels.dedup();
-        cases.retain(|case| {
-            format!("{} {}", case.kernel, case.shape).contains(&flags.only.to_lowercase())
-        });
-        ensure!(
-            !cases.is_empty(),
-            "no row has {:?}; the kernels are {}",
-            flags.only,
-            kernels.join(", ")
-        );
-        Ok((device, cases))
+        Ok((device, chosen(flags, device)?))
     };
     let (device, cases) = choose().map_err(Failure::Input)?;
     measure(flags, device, &cases).map_err(Failure::Run)
@@ -166,28 +163,85 @@ fn measure(flags: &Flags, device: Device, cases: &[Case]) -> Result<()> {
         _ => flags.precision.contains(precision),
     };
     let others = [Precision::TF32, Precision::BF16, Precision::FP16].into_iter().filter(wanted);
-    let mut rows = Vec::<Row>::new();
+    let (mut rows, mut failures) = (Vec::new(), Vec::new());
     for case in cases {
-        let (drawn, first) = (case.draw()?, rows.len());
+        let drawn = case.draw()?;
         let exact =
             case.exact(&drawn, if drawn[0].rank() > 2 { 1 } else { drawn[0].shape()[0].min(16) })?;
         let differs =
             |precision: &Precision| *precision != Precision::TF32 || case.kernel == "matmul";
+        let mut fp32_seconds = f64::NAN;
         for precision in [Precision::FP32].into_iter().chain(others.clone().filter(differs)) {
-            let mut row = bench.row(case, &drawn, &exact, precision)?;
-            row.speed_up =
-                rows.get(first).map_or(1.0, |fp32| fp32.timing.seconds / row.timing.seconds);
-            if !flags.json {
-                show!("{}", row.line());
+            // One row's failure leaves the others to be timed.
+            let mut row = match bench.row(case, &drawn, &exact, precision) {
+                Ok(row) => row,
+                Err(error) => {
+                    let Case { kernel, shape, .. } = case;
+                    let failure = format!("{kernel} {shape} in {precision}: {error:#}");
+                    say!("FAILED {failure}");
+                    failures.push(failure);
+                    continue;
+                }
+            };
+            if precision == Precision::FP32 {
+                fp32_seconds = row.timing.seconds;
+            }
+            row.speed_up = fp32_seconds / row.timing.seconds;
+            match flags.json {
+                true => say!("{}", row.line()),
+                false => show!("{}", row.line()),
             }
             rows.push(row);
         }
     }
     if flags.json {
-        (report["roofline"], report["rows"]) = (json!(bench.roofline), json!(rows));
+        report["roofline"] = json!(bench.roofline);
+        report["rows"] = json!(rows);
+        report["failures"] = json!(failures);
         show!("{report:#}");
     }
+    ensure!(failures.is_empty(), "{} of the rows failed", failures.len());
     Ok(())
+}
+
+/// The rows that `--only` and `--shape` ask for.
+fn chosen(flags: &Flags, device: Device) -> Result<Vec<Case>> {
+    let only: Vec<_> = match (&flags.only[..], &flags.shape[..]) {
+        ([], []) => vec![String::new()],
+        ([], _) => vec!["matmul".into()],
+        (texts, _) => texts.iter().map(|text| text.to_lowercase()).collect(),
+    };
+    let is_wanted = |case: &Case| {
+        only.iter().any(|text| format!("{} {}", case.kernel, case.shape).contains(text))
+    };
+    let rank = |family: &Family| family.axes.split('x').count();
+    let describe = |family: &Family| {
+        let cases = (family.at)(&vec![1; rank(family)]);
+        let mut kernels: Vec<_> = cases.iter().map(|case| case.kernel).collect();
+        kernels.dedup();
+        format!("\n  {}: {}", kernels.join(", "), family.axes)
+    };
+    let choices =
+        format!("The kernels and their shapes are{}", FAMILIES.map(|x| describe(&x)).concat());
+    let asked = only.join(",");
+    let mut cases = Vec::new();
+    if flags.shape.is_empty() {
+        cases.extend(rows::built_in(device, flags.quick).into_iter().filter(is_wanted));
+        ensure!(!cases.is_empty(), "no row has {asked:?}. {choices}");
+    }
+    for Shape(shape) in &flags.shape {
+        let families = FAMILIES.iter().filter(|family| rank(family) == shape.len());
+        let before = cases.len();
+        cases.extend(families.flat_map(|family| (family.at)(shape)).filter(is_wanted));
+        let count = shape.len();
+        ensure!(cases.len() > before, "no row with {asked:?} takes {count} sizes. {choices}");
+    }
+    Ok(cases)
+}
+
+fn sizes(text: &str) -> Result<Shape, &'static str> {
+    let sizes = text.split(['x', 'X', '×', ',']).map(train::size).collect::<Result<_, _>>();
+    sizes.map(Shape).map_err(|_| "expected sizes from 1 to 16777216, as in 4096x768x3072")
 }
 
 /// A precision that has kernels of its own.
