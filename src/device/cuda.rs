@@ -364,6 +364,7 @@ impl Gpu {
         if is_dry() {
             return Ok(());
         }
+        super::launch_log::admit(name)?;
         self.bind()?;
         let mut modules = self.modules.lock();
         let kernel = Self::load(&mut modules, image, name)?;

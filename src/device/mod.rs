@@ -5,6 +5,7 @@ mod cuda;
 mod graph;
 mod hopper;
 mod lane;
+mod launch_log;
 mod listing;
 mod loader;
 pub(crate) mod math;

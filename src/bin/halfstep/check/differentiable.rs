@@ -10,8 +10,8 @@ use ndarray::{ArrayD, Axis, Slice};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use super::Row;
 use super::reference::swap_last;
+use super::{Row, launch_log};
 
 pub type Array = ArrayD<f64>;
 type Run = dyn Fn(&[Tensor]) -> halfstep::Result<Tensor>;
@@ -167,6 +167,7 @@ impl Case {
             Some(precision) => halfstep::autocast(precision, || (self.run)(&inputs))?,
             None => (self.run)(&inputs)?,
         };
+        launch_log::note(device, "backward");
         let loss = (&value * view.of(weights, value.dtype(), device)?)?.sum(..)?;
         let gradients = loss.gradients(&inputs.iter().collect::<Vec<_>>())?;
         Ok([value].into_iter().chain(gradients).collect())
@@ -187,14 +188,17 @@ impl Case {
         let inputs: Vec<Array> =
             self.shapes.iter().map(|shape| random(shape, &mut generator)).collect();
         let weights = random((self.reference)(&inputs).shape(), &mut generator);
-        let mut worst = self.check_f64(&inputs, &weights, &mut generator).context("f64")?;
+        let worst = self.check_f64(&inputs, &weights, &mut generator).context("f64")?;
+        // Each format has kernels of its own, so a failure in one does not end the check.
+        let mut shares = Vec::new();
         for format in FORMATS {
             let own = if format.0 == DType::BF16 { Precision::BF16 } else { Precision::FP32 };
             if device.require(format.1.unwrap_or(own)).is_ok() {
-                worst = worst.max(self.check_format(&inputs, &weights, format, device)?);
+                let share = self.check_format(&inputs, &weights, format, device);
+                shares.push(launch_log::outcome(device, share));
             }
         }
-        Ok(worst)
+        shares.into_iter().try_fold(worst, |worst, share| Ok(worst.max(share?)))
     }
 
     fn check_format(
@@ -228,6 +232,9 @@ impl Case {
             for (i, (got, want)) in results.iter().zip(&wants).enumerate() {
                 let share = compare(&got.to_ndarray()?, want, self.limit(got, want, narrowest));
                 worst = worst.max(share.with_context(|| place(i))?);
+                if i == 0 {
+                    launch_log::note(device, "forward passed");
+                }
             }
             if device == Device::Cpu {
                 continue;
@@ -240,6 +247,7 @@ impl Case {
                 compare(&got.to_ndarray()?, &cpu.to_ndarray()?, |want| both * limit(want))
                     .with_context(|| format!("{}, against the CPU", place(i)))?;
             }
+            launch_log::note(device, "passed");
         }
         Ok(worst)
     }

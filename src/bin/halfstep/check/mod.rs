@@ -2,6 +2,7 @@
 
 mod differentiable;
 mod exact;
+mod launch_log;
 mod optimizer;
 mod reference;
 mod rounding;
@@ -21,6 +22,9 @@ use crate::{Failure, hardware};
 
 #[derive(clap::Args)]
 pub struct Flags {
+    /// Print the names of the ops, and check none
+    #[arg(long)]
+    list: bool,
     /// Check one op, in this process
     #[arg(long, value_name = "OP")]
     only: Option<String>,
@@ -81,7 +85,7 @@ fn in_process(op: &str, rows: &[Row], device: Device) -> Outcome {
     let kernels = device.kernels().ok();
     for row in rows.iter().filter(|row| row.op == op) {
         outcome.cases += 1;
-        match (row.check)(device) {
+        match launch_log::outcome(device, (row.check)(device)) {
             Ok(share) => outcome.worst = outcome.worst.max(share),
             Err(error) => outcome.failures.push(format!("{error:#}")),
         }
@@ -164,6 +168,10 @@ pub fn run(flags: &Flags) -> Result<(), Failure> {
     let rows = table::rows();
     let mut ops: Vec<&str> = rows.iter().map(|row| row.op).collect();
     ops.dedup();
+    if flags.list {
+        show!("{}", ops.join("\n"));
+        return Ok(());
+    }
     let mut prepare = || {
         if let Some(only) = &flags.only {
             ensure!(
