@@ -21,6 +21,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 HERE = Path(__file__).resolve().parent
+# The first 131,072 tokens of tiny Shakespeare, as GPT-2's tokenizer encodes it.
+REAL_IDS = HERE / "shakespeare-gpt2.bin"
 
 # A name, the flags that both sides take, and the precision in which they are compared.
 WORK = {
@@ -56,12 +58,18 @@ def run(command: list[str]) -> tuple[str, int]:
         return out.read(), usage.ru_maxrss >> (20 if sys.platform == "darwin" else 10)
 
 
+def real_ids(flags: str) -> list[str]:
+    """GPT-2 trains on real text, whose frequent ids are harder on an embedding than even ones."""
+    return ["--data", str(REAL_IDS)] if "--model gpt2" in flags else []
+
+
 def halfstep(args: argparse.Namespace, flags: str) -> Result:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         # 65 tokens, as the peer has.
         (folder / "data.bin").write_bytes(b"".join(bytes([i % 65, 0]) for i in range(1 << 16)))
         fixed = ["--data", f"{folder}/data.bin", "--val-fraction", "0", "--out", name]
+        fixed += real_ids(flags)
         _, peak = run([args.halfstep, "train", "--device", args.device, *fixed, *flags.split()])
         lines = (folder / "metrics.jsonl").read_text().splitlines()
         if args.device != "cpu":
@@ -71,7 +79,7 @@ def halfstep(args: argparse.Namespace, flags: str) -> Result:
 
 
 def pytorch(script: str, flags: str) -> Result:
-    output, peak = run([sys.executable, str(HERE / script), *flags.split()])
+    output, peak = run([sys.executable, str(HERE / script), *flags.split(), *real_ids(flags)])
     report = json.loads(output.splitlines()[-1])
     return Result(report["step_ms"], report.get("peak_mib", peak))
 
@@ -85,6 +93,7 @@ def cnn(args: argparse.Namespace) -> Result:
 def attention(args: argparse.Namespace, precision: str) -> Result:
     flags = ["--only", "attention", "--json", "--precision", precision, "--device", args.device]
     rows = json.loads(run([args.halfstep, "bench", *flags])[0])["rows"]
+    rows = [row for row in rows if row["kernel"].startswith("attention")]
     return Result(sum(1e3 * row["seconds"] for row in rows if row["precision"] == precision), 0)
 
 

@@ -16,7 +16,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def main(device: str, precision: str) -> None:
-    batch, repeats = (1, 1) if device == "cpu" else (16, 20)
+    batch, repeats = (1, 1) if device == "cpu" else (64, 20)
     shape, dtype = (batch, 12, 1024, 64), DTYPES[precision]
     q, k, v, incoming = (
         torch.randn(shape, device=device, dtype=dtype, requires_grad=True) for _ in range(4)

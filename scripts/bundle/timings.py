@@ -1,0 +1,200 @@
+"""The stages that measure speed. None of them may launch a kernel that failed its check."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.util
+import json
+import math
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from stage import HERE, REFUSED, Stage, Verdict, words_of
+
+# The start of tiny Shakespeare as GPT-2's tokenizer encodes it.
+REAL_IDS = HERE / "shakespeare-gpt2.bin"
+# halfstep and the PyTorch script both take these flags.
+MODELS = {
+    "gpt2": "--model gpt2 --batch 64 --steps 24",
+    "tiny": "--model tiny --steps 300",
+    "small": "--model small --steps 100",
+}
+# This stands in for every model on the simulator. It is just large enough for Hopper's matmul.
+MICRO = "--model tiny --layers 1 --heads 1 --width 72 --context 72 --batch 1 --steps 3"
+
+
+def refusing(stage: Stage) -> dict[str, str]:
+    return {REFUSED: ",".join(stage.bundle.failed_kernels)}
+
+
+def flags_of(stage: Stage, model: str) -> list[str]:
+    """A model's flags, with its data and its precision."""
+    bundle = stage.bundle
+    data = REAL_IDS
+    if model != "gpt2" or bundle.simulated:
+        # The small models have a vocabulary of 65.
+        data = bundle.scratch / "characters.bin"
+        data.write_bytes(b"".join(bytes([i % 65, 0]) for i in range(1 << 16)))
+    flags = MICRO if bundle.simulated else MODELS[model]
+    return [*flags.split(), "--data", str(data), "--precision", bundle.precision]
+
+
+def train(stage: Stage, flags: list[str], **variables: str) -> dict[str, Any]:
+    """The figures of a run. A step's time is the median after the first quarter of the steps."""
+    with tempfile.TemporaryDirectory(dir=stage.bundle.scratch) as name:
+        command = [stage.bundle.halfstep, "train", "--device", "cuda", "--sample", "0"]
+        stage.run([*command, "--out", name, *flags], **refusing(stage), **variables)
+        summary = json.loads(Path(name, "summary.json").read_text())
+        lines = Path(name, "metrics.jsonl").read_text().splitlines()
+        weights = hashlib.sha256(Path(name, "model", "model.safetensors").read_bytes())
+    steps = [json.loads(line) for line in lines]
+    times = [step["step_ms"] for step in steps]
+    step_ms = statistics.median(times[max(1, len(times) // 4) :])
+    val_losses = [step["val_loss"] for step in steps if step.get("val_loss") is not None]
+    return {
+        "step_ms": step_ms,
+        "first_step_s": times[0] / 1e3,
+        "tokens_per_s": 1e3 * steps[0]["tokens"] / step_ms,
+        "peak_mib": summary["peak_bytes"] >> 20,
+        "loss": summary["loss"],
+        "best_val_loss": min(val_losses, default=None),
+        "skipped_steps": summary["skipped_steps"],
+        "weights_sha256": weights.hexdigest(),
+        "device": summary["hardware"]["device"],
+    }
+
+
+def report_step(stage: Stage, figures: dict[str, Any]) -> None:
+    stage.figures |= figures
+    stage.summary = f"{figures['step_ms']:.2f} ms a step, {figures['tokens_per_s']:,.0f} tokens/s"
+
+
+def step(model: str, stage: Stage) -> None:
+    report_step(stage, train(stage, [*flags_of(stage, model), "--val-fraction", "0"]))
+
+
+def pytorch(stage: Stage, script: str, arguments: list[str]) -> dict[str, Any]:
+    """The figures that one of the PyTorch scripts prints."""
+    missing = Verdict("skipped", "it needs PyTorch on a real GPU")
+    if stage.bundle.simulated or not importlib.util.find_spec("torch"):
+        raise missing
+    done = stage.attempt([sys.executable, str(HERE / script), *arguments])
+    if "not compiled with CUDA" in done.stderr:
+        raise missing
+    if "OutOfMemoryError" in done.stderr:
+        raise Verdict("skipped", "PyTorch ran out of GPU memory")
+    if done.status != 0:
+        raise Verdict("failed", done.problem())
+    return dict(json.loads(done.stdout.splitlines()[-1]))
+
+
+def torch_step(model: str, flags: list[str], stage: Stage) -> None:
+    arguments = [*flags_of(stage, model), "--device", "cuda", *flags]
+    report_step(stage, pytorch(stage, "torch_gpt.py", arguments))
+
+
+def torch_attention(stage: Stage) -> None:
+    stage.figures |= pytorch(stage, "torch_attention.py", ["cuda", stage.bundle.precision])
+    stage.summary = f"{stage.figures['step_ms']:.3f} ms, forward with backward"
+
+
+def bench(stage: Stage, flags: list[str]) -> None:
+    """Runs `halfstep bench`, which goes on to the next row when it is refused a kernel."""
+    bundle = stage.bundle
+    command = [bundle.halfstep, "bench", "--json", "--device", "cuda"]
+    command += ["--precision", bundle.precision, *flags, *words_of("BENCH_FLAGS")]
+    done = stage.attempt(command, math.inf, **refusing(stage))
+    if not done.stdout.strip():
+        raise Verdict("failed", done.problem())
+    report = json.loads(done.stdout)
+    cancelled = [failure for failure in report["failures"] if REFUSED in failure]
+    failed = [failure for failure in report["failures"] if REFUSED not in failure]
+    stage.figures |= {"roofline": report["roofline"], "rows": report["rows"]}
+    stage.figures |= {"cancelled": cancelled, "failed": failed}
+    stage.figures["cublas_version"] = report["software"]["cublas"]
+    stage.summary = f"{len(report['rows'])} rows timed"
+    if failed:
+        raise Verdict("failed", f"{stage.summary}; {failed[0]}")
+    if cancelled:
+        verdict = "partly cancelled" if report["rows"] else "cancelled"
+        raise Verdict(verdict, f"{stage.summary}; {len(cancelled)} use a failed kernel")
+
+
+def bench_rows(stage: Stage, only: str) -> None:
+    bench(stage, ["--only", only, *["--quick"] * stage.bundle.simulated])
+
+
+def matmuls(stage: Stage) -> None:
+    bench_rows(stage, "square,qkv" if stage.bundle.simulated else "matmul")
+    if stage.figures["cublas_version"] is None:
+        stage.warnings.append("SKIPPED against cuBLAS, which does not load")
+
+
+def memory_bound(stage: Stage) -> None:
+    others = "" if stage.bundle.simulated else ",rms_norm,gelu,silu,cross_entropy,adamw,fused_mlp"
+    bench_rows(stage, f"layer_norm,embedding{others}")
+
+
+def decoding(stage: Stage) -> None:
+    bench_rows(stage, "decode")
+
+
+def attention(stage: Stage) -> None:
+    # torch_attention.py has the same shape.
+    shape = "1x2x32x64" if stage.bundle.simulated else "64x12x1024x64"
+    try:
+        bench(stage, ["--only", "attention", "--shape", shape])
+    finally:
+        # The comparison stands even if the FP32 rows were cancelled.
+        rows = stage.figures.get("rows", [])
+        passes = [row["seconds"] for row in rows if row["precision"] == stage.bundle.precision]
+        if len(passes) == 2:
+            stage.figures["step_ms"] = 1e3 * sum(passes)
+            stage.summary = f"{1e3 * sum(passes):.3f} ms, forward with backward"
+
+
+def profile(stage: Stage) -> None:
+    """Times each kernel of a GPT-2 step. The trace goes with the logs."""
+    command = [stage.bundle.halfstep, "profile", "--json", "--device", "cuda"]
+    command += [*flags_of(stage, "gpt2"), "--out", str(stage.bundle.logs / "profile")]
+    report = json.loads(stage.run(command, **refusing(stage)).stdout)
+    stage.figures["steps"] = report["steps"]
+    stage.figures |= {key: report["profile"][key] for key in ("kernels", "phases", "memory")}
+    longest = report["profile"]["kernels"][:5]
+    times = [f"{row['name']} {1e3 * row['seconds'] / report['steps']:.1f} ms" for row in longest]
+    stage.summary = ", ".join(times)
+
+
+def tune(stage: Stage) -> None:
+    """Shows that the tuner changes no bit of a GPT-2 run, and measures its gain and its cost."""
+    flags = [*flags_of(stage, "gpt2"), "--val-fraction", "0"]
+    flags += [] if stage.bundle.simulated else ["--steps", "12"]
+    cache = stage.bundle.scratch / "tune-cache"
+    settings = {"off": "off", "default": "", "cached": ""}
+    settings |= {f"random:{seed}": f"random:{seed}" for seed in (1, 2, 3)}
+    runs = stage.figures["runs"] = {}
+    for name, setting in settings.items():
+        runs[name] = train(stage, flags, HALFSTEP_TUNE=setting, XDG_CACHE_HOME=str(cache))
+    bits = {name: (run["weights_sha256"], run["loss"]) for name, run in runs.items()}
+    different = [name for name in runs if bits[name] != bits["off"]]
+    gain = runs["off"]["step_ms"] / runs["cached"]["step_ms"]
+    cost = runs["default"]["first_step_s"] - runs["cached"]["first_step_s"]
+    stage.figures |= {"same_bits": not different, "speed_up": gain, "tuning_s": cost}
+    if different:
+        raise Verdict("failed", f"HALFSTEP_TUNE=off gives other bits than {', '.join(different)}")
+    stage.summary = f"the same bits in {len(runs)} runs; {gain:.3f} times as fast, for {cost:.1f} s"
+
+
+def shakespeare(stage: Stage) -> None:
+    text = HERE / "tinyshakespeare.txt"
+    if not text.exists():
+        raise Verdict("skipped", "the text was not there to pack")
+    flags = "--model small --batch 64 --steps 5000 --eval-every 250"
+    if stage.bundle.simulated:
+        flags = f"{MICRO} --val-fraction 0.0001 --eval-every 0"
+    words = [*flags.split(), "--dropout", "0.2", "--data", str(text), *words_of("TRAIN_FLAGS")]
+    report_step(stage, train(stage, words))
+    stage.summary += f", best val_loss {stage.figures['best_val_loss']}"
