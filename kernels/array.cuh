@@ -1,9 +1,10 @@
 // Tensors of any dtype for the memory-bound kernels, a pack at a time: four elements, or
 // eight where every tensor has 16 bits, so that an access is 16 bytes.
 //
-// The dtype is a run-time value. The switch on it is uniform and costs nothing beside the trip to
-// memory, and one kernel then serves every mix of dtypes, such as an FP32 stream plus a BF16
-// branch.
+// The dtype is a run-time value, so one kernel serves every mix of dtypes, such as an FP32 stream
+// plus a BF16 branch. The price is that a 16-bit load is widened inside its own branch, so a thread
+// waits for it before it asks for the next. A kernel that needs several loads in flight uses
+// packs.cuh.
 #pragma once
 
 #include "common.cuh"

@@ -2,15 +2,19 @@
 // inner], where each output folds `chunk` consecutive entries of the middle axis, and is divided by
 // `divisor`.
 //
-// Where inner is 1, a warp takes one output, with no shared memory. Otherwise a block takes 128
-// columns of one output row, and its warps meet in shared memory: [warp][lane] packs.
-#include "array.cuh"
+// Where inner is 1, a warp takes one output, with no shared memory. Otherwise a block takes a few
+// neighbouring packs of outputs, and shared memory holds one pack for each thread.
+#include "packs.cuh"
 
 constexpr int WARPS = 8;
+constexpr int THREADS = WARPS * WARP;
+// The loads that a thread has in flight when it sums aligned columns.
+constexpr int BATCH = 8;
 
 struct Sizes {
     u32 out_rows; // outer × chunks
     u32 chunks, chunk, inner;
+    u32 block_packs; // The packs of outputs that a block takes: a power of two, up to THREADS.
 
     // The first entry of the middle axis that an output row sums, counted through `outer` too.
     DEVICE u64 first(u32 out_row, u64 len) const {
@@ -47,34 +51,79 @@ DEVICE void rows(Numbers x, Numbers out, Sizes sizes, u64 len, f32 divisor) {
         out.store(out_row, Pack<C>{divide(result, divisor)}, 1);
 }
 
-// A block takes 128 columns of one output row, so that a warp reads them in one request. Its warps
-// take every eighth entry, and meet in shared memory: [warp][lane] packs.
+// Sums `count` packs that lie `step` packs apart, in their order.
+template <class Bits> DEVICE Pack<f32> sum_packs(Numbers x, u64 first, u64 step, i32 count) {
+    Pack<f32> sum = {};
+#pragma unroll 1
+    for (; count > 0; count -= BATCH, first += BATCH * step) {
+        Bits bits[BATCH];
+        EACH_OF(j, BATCH) bits[j] = fetch<Bits>(x.data, first + j * step, j < count);
+        EACH_OF(j, BATCH) {
+            const Pack<f32> terms = unpack(bits[j], x.dtype);
+            EACH(i) sum[i] += terms[i];
+        }
+    }
+    return sum;
+}
+
+template <class Fold, class C> constexpr bool IS_FLOAT_SUM = false;
+template <> constexpr bool IS_FLOAT_SUM<Sum, f32> = true;
+
+// For inner > 1. The block's threads form groups of `block_packs`, which take the entries in turn.
+// The groups' results are then folded as a tree.
 template <class Fold, class C>
 DEVICE void columns(Numbers x, Numbers out, Sizes sizes, u64 len, f32 divisor) {
-    __shared__ Pack<C> shared[WARPS][WARP];
-    const u32 slabs = (sizes.inner + WARP * PACK - 1) / (WARP * PACK), warp = threadIdx.x / WARP;
-    const u32 out_row = blockIdx.x / slabs;
-    const u32 column = (blockIdx.x % slabs * WARP + threadIdx.x % WARP) * PACK;
-    const i64 width = i64(sizes.inner) - column;
-    const u64 first = sizes.first(out_row, len);
-    const i32 count = sizes.count(out_row, len);
-    const auto entry = [&](i32 row) {
-        return x.load<C>((first + row) * sizes.inner + column, width);
-    };
-    Pack<C> folded = entry(0);
-    EACH(i) folded[i] = Fold::start(folded[i]);
-    for (i32 row = warp; row < count; row += WARPS) {
-        const Pack<C> terms = entry(row);
-        EACH(i) folded[i] = Fold::join(folded[i], terms[i]);
+    __shared__ Pack<C> shared[THREADS];
+    const u32 groups = THREADS / sizes.block_packs;
+    const u32 group = threadIdx.x / sizes.block_packs;
+    const u32 row_packs = (sizes.inner + PACK - 1) / PACK;
+    const u32 out_pack = blockIdx.x * sizes.block_packs + threadIdx.x % sizes.block_packs;
+    const u32 out_row = out_pack / row_packs;
+    const u32 column = out_pack % row_packs * PACK;
+    const i32 width = sizes.inner - column;
+    const bool inside = out_row < sizes.out_rows;
+
+    Pack<C> folded = {};
+    if (inside) {
+        const u64 top = sizes.first(out_row, len) * sizes.inner + column;
+        const u64 first = top + u64(group) * sizes.inner;
+        const u64 step = u64(groups) * sizes.inner;
+        const i32 count = (sizes.count(out_row, len) + groups - 1 - group) / groups;
+        const bool aligned = sizes.inner % PACK == 0 && u64(x.data) % sizeof(uint4) == 0;
+        if (IS_FLOAT_SUM<Fold, C> && aligned && x.dtype >= DType::F16) {
+            if constexpr (IS_FLOAT_SUM<Fold, C>) {
+                folded = x.dtype == DType::F32
+                             ? sum_packs<uint4>(x, first / PACK, step / PACK, count)
+                             : sum_packs<uint2>(x, first / PACK, step / PACK, count);
+            }
+        } else {
+            // A group may have no entry of its own, so every group starts from the top one.
+            folded = x.load<C>(top, width);
+            EACH(i) folded[i] = Fold::start(folded[i]);
+#pragma unroll 1
+            for (i32 j = 0; j < count; j++) {
+                const Pack<C> terms = x.load<C>(first + j * step, width);
+                EACH(i) folded[i] = Fold::join(folded[i], terms[i]);
+            }
+        }
     }
-    folded = fold_over_warps<Fold>(folded, shared);
-    EACH(i) folded[i] = divide(folded[i], divisor);
-    if (warp == 0)
+    for (u32 half = THREADS / 2; half >= sizes.block_packs; half /= 2) {
+        if (threadIdx.x >= half && threadIdx.x < 2 * half)
+            shared[threadIdx.x] = folded;
+        __syncthreads();
+        if (threadIdx.x < half) {
+            const Pack<C> theirs = shared[threadIdx.x + half];
+            EACH(i) folded[i] = Fold::join(folded[i], theirs[i]);
+        }
+    }
+    if (inside && group == 0) {
+        EACH(i) folded[i] = divide(folded[i], divisor);
         out.store(u64(out_row) * sizes.inner + column, folded, width);
+    }
 }
 
 #define REDUCE(NAME, Fold, KIND, C)                                                                \
-    KERNEL(WARPS* WARP)                                                                            \
+    KERNEL(THREADS, 4)                                                                             \
     NAME##_##KIND##_##C(Numbers x, Numbers out, Sizes sizes, u64 len, f32 divisor) {               \
         KIND<Fold, C>(x, out, sizes, len, divisor);                                                \
     }

@@ -11,7 +11,7 @@ use super::launch::Kernel;
 use super::{Tensor, map};
 use crate::error::require;
 use crate::shape::{Dims, Layout};
-use crate::{DType, Result};
+use crate::{DType, Device, Result};
 
 /// How elements are combined.
 #[derive(Clone, Copy)]
@@ -89,7 +89,8 @@ pub(crate) fn reduce(
 
     let outer: usize = x.shape()[..first].iter().product();
     let (mut len, inner) = (x.len() / result.len(), result.len() / outer);
-    let chunk = if inner == 1 { 4096 } else { 256 };
+    // A GPU shares a chunk among many threads, so its chunks can be long.
+    let chunk = if inner == 1 || x.device() != Device::Cpu { 4096 } else { 256 };
     loop {
         let chunks = len.div_ceil(chunk);
         let (out, divisor) = match chunks {
