@@ -1,6 +1,7 @@
 //! How the memory-bound CUDA kernels take a tensor.
 
 use super::Tensor;
+use crate::{Device, Result};
 
 /// An address with its dtype, as `kernels/array.cuh` declares it.
 #[repr(C)]
@@ -13,6 +14,21 @@ pub(crate) struct Array {
 impl Tensor {
     pub(crate) fn array(&self) -> Array {
         Array { address: self.address(), dtype: self.dtype() as u64 }
+    }
+
+    /// Whether the first element is aligned as a pack of four must be.
+    pub(crate) fn starts_on_pack(&self) -> bool {
+        self.layout.offset.is_multiple_of(4)
+    }
+
+    /// These values, contiguous, and on a GPU [starting on a pack](Tensor::starts_on_pack). They
+    /// are copied only if need be.
+    pub(crate) fn in_packs(&self) -> Result<Self> {
+        if self.starts_on_pack() || self.device() == Device::Cpu {
+            self.dense(self.dtype())
+        } else {
+            self.copied(self.dtype())
+        }
     }
 
     /// How many elements a thread takes at a time, where a kernel has a choice.

@@ -1,8 +1,11 @@
-use super::{Backward, CHUNK, Rows};
+use super::{Backward, Rows};
 use crate::Tensor;
 use crate::device::math::{self, Real};
 use crate::device::simd::vectorized;
 use crate::device::{parallel, parallel_ranges, scratch};
+
+/// Rows whose terms of the weight and bias gradients are summed together.
+pub(super) const CHUNK: usize = 32;
 
 impl Rows<'_> {
     #[inline(always)]
@@ -51,7 +54,7 @@ pub(super) fn forward<C: Real>(job: &Rows, bias: Option<&Tensor>, epsilon: f64, 
 }
 
 pub(super) fn backward<C: Real>(job: &Rows, pass: &Backward) {
-    let &Backward { grad, earlier, dx, partial } = pass;
+    let &Backward { grad, earlier, dx, partial, .. } = pass;
     let (width, x, grad, dx) = (job.width, job.x.host(), grad.host(), dx.host());
     let weight = job.weight.host().slice::<C>(0, width);
     let stats = job.stats.host().slice::<C>(0, 2 * job.rows);

@@ -8,10 +8,7 @@ use crate::autograd::{self, Cast, Forward, Gradients, Mode, Op, Regime};
 use crate::error::require;
 use crate::tensor::host::with_real;
 use crate::tensor::launch::Kernel;
-use crate::{DType, Result, Tensor};
-
-/// Rows whose terms of the weight and bias gradients are summed together.
-const CHUNK: usize = 32;
+use crate::{DType, Device, Result, Tensor};
 
 /// Gives the last axis of `x` mean 0 and variance 1, then multiplies by `weight` and adds `bias`.
 /// It computes in FP32 or wider. The result has the dtype of `x`, or FP32 under autocast.
@@ -41,7 +38,8 @@ struct Norm {
     dtype: DType,
 }
 
-/// What both passes read, all contiguous.
+/// What both passes read, all [in packs](Tensor::in_packs).
+#[derive(Clone, Copy)]
 struct Rows<'a> {
     x: &'a Tensor,
     weight: &'a Tensor,
@@ -59,7 +57,10 @@ struct Backward<'a> {
     /// What `x` has from the residual stream, to add to `dx`.
     earlier: Option<&'a Tensor>,
     dx: &'a Tensor,
-    /// `[chunks, 2, width]`: the weight's and the bias's gradient from each chunk.
+    /// A place for `dx` in 16 bits. Only a GPU's kernel takes one.
+    rounded: Option<&'a Tensor>,
+    /// `[chunks, 2, width]`: the weight's and the bias's gradient from each chunk. On a GPU there
+    /// may be a third row, for the column sums of `rounded`, or of `dx` if there is no `rounded`.
     partial: &'a Tensor,
 }
 
@@ -81,8 +82,8 @@ impl Op for Norm {
             require!(fits, name, "a weight or bias of {vector:?} does not fit {x:?}");
         }
         require!(epsilon >= 0.0 && epsilon.is_finite(), name, "epsilon cannot be {epsilon}");
-        let (x, weight) = (&x.dense(x.dtype())?, &inputs[1].dense(wide)?);
-        let bias = inputs.get(2).map(|bias| bias.dense(wide)).transpose()?;
+        let (x, weight) = (&x.in_packs()?, &inputs[1].in_packs()?);
+        let bias = inputs.get(2).map(Tensor::in_packs).transpose()?;
         let bias = bias.as_ref();
         let (out, stats) =
             (x.empty_like(self.dtype)?, &Tensor::empty(&[rows, 2], wide, x.device())?);
@@ -98,18 +99,42 @@ impl Op for Norm {
     fn backward(&self, grad: &Tensor, context: &autograd::Backward) -> Result<Gradients> {
         let [x, weight, stats] = context.saved_all()?;
         let ([rows, width], wide) = (rows_and_width(self.name(), x)?, stats.dtype());
-        let (grad, dx) = (&grad.dense(grad.dtype())?, x.empty_like(x.dtype())?);
-        let partial = &Tensor::empty(&[rows.div_ceil(CHUNK), 2, width], wide, x.device())?;
-        let (job, flops) =
-            (Rows { x, weight, stats, rows, width, centred: self.centred }, 12 * x.len());
-        let earlier = context.take_earlier(0).map(|sum| sum.dense(sum.dtype())).transpose()?;
-        let pass = Backward { grad, earlier: earlier.as_ref(), dx: &dx, partial };
-        let inputs: &Vec<_> = &[grad, x].into_iter().chain(&earlier).collect();
-        Kernel { name: "norm_grad", inputs, outputs: &[&dx, partial], flops }.launch(
+        let job = Rows { x, weight, stats, rows, width, centred: self.centred };
+        let grad = &grad.in_packs()?;
+        let earlier = context.take_earlier(0).map(|sum| sum.in_packs()).transpose()?;
+        let earlier = earlier.as_ref();
+        let dx = x.empty_like(x.dtype())?;
+
+        // The linear layer that made x will round dx, and sum its columns for a bias. A kernel that
+        // holds dx in registers does both on the way.
+        let plan = (x.device() != Device::Cpu).then(|| cuda::Plan::backward(&job, grad, earlier));
+        let next = context.inputs[0].gradient_use();
+        let next_dtype = next.dtype.filter(|_| plan.is_some_and(cuda::Plan::holds_rows));
+        let narrower = next_dtype.filter(|dtype| dtype.has_16_bits() && x.dtype() == DType::F32);
+        let rounded = narrower.map(|dtype| x.empty_like(dtype)).transpose()?;
+        // In the watcher's second run, no new tensor has 16 bits.
+        let rounded = rounded.as_ref().filter(|rounded| rounded.dtype().has_16_bits());
+        let last = rounded.unwrap_or(&dx);
+        let sums_columns = next.column_sums && next_dtype == Some(last.dtype());
+
+        let chunks = rows.div_ceil(plan.map_or(cpu::CHUNK, |plan| plan.chunk));
+        let sums = 2 + usize::from(sums_columns);
+        let partial = &Tensor::empty(&[chunks, sums, width], wide, x.device())?;
+        let pass = Backward { grad, earlier, dx: &dx, rounded, partial };
+        let inputs: &Vec<_> = &[grad, x].into_iter().chain(earlier).collect();
+        let outputs: &Vec<_> = &[&dx, partial].into_iter().chain(rounded).collect();
+        Kernel { name: "norm_grad", inputs, outputs, flops: 12 * x.len() }.launch(
             || with_real!(wide, cpu::backward(&job, &pass)),
             |gpu| cuda::backward(gpu, &job, &pass),
         )?;
-        let both = partial.sum(0)?;
-        Ok(vec![Some(dx), Some(both.narrow(0, 0, 1)?), Some(both.narrow(0, 1, 1)?)])
+
+        let totals = partial.sum(0)?;
+        if sums_columns {
+            last.keep_column_sums(&totals.narrow(0, 2, 1)?);
+        }
+        if let Some(rounded) = rounded {
+            dx.keep_copy(rounded);
+        }
+        Ok(vec![Some(dx), Some(totals.narrow(0, 0, 1)?), Some(totals.narrow(0, 1, 1)?)])
     }
 }

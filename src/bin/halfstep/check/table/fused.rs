@@ -47,6 +47,20 @@ fn head([rows, classes, chunk]: [usize; 3], z_loss: f64) -> Case {
         .roundings(2)
 }
 
+/// A linear layer with its residual, and then a norm, whose kernel also sums the bias's gradient.
+fn linear_then_norm([rows, width]: [usize; 2]) -> Case {
+    let run = |x: &[Tensor]| {
+        let stream = Affine::new(&x[1], Some(&x[2])).plus(&x[3]).apply(&x[0])?;
+        ops::layer_norm(&stream, &x[4], &x[5], 0.01)
+    };
+    let reference = |x: &[Array]| {
+        reference::layer_norm(&(linear(&x[0], &x[1]) + &x[2] + &x[3]), &x[4], &x[5], 0.01)
+    };
+    let shapes: [&[usize]; 6] =
+        [&[rows, 3], &[width, 3], &[width], &[rows, width], &[width], &[width]];
+    Case::new("linear, norm", &shapes, run, reference).terms(rows.max(width)).roundings(2)
+}
+
 pub fn cases() -> Vec<Case> {
     let residual_norm = Case::new(
         "x + norm",
@@ -69,6 +83,7 @@ pub fn cases() -> Vec<Case> {
         head([23, 37, 8], 0.0),
         head([9, 11, 4], 0.1),
         head([5, 1031, 3], 0.0),
+        linear_then_norm([35, 136]),
         residual_norm.terms(35).roundings(1),
         shared_weight.terms(4096).roundings(1),
     ]

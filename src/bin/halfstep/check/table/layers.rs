@@ -15,7 +15,11 @@ pub fn embedding((count, width, len): (usize, usize, usize)) -> Case {
 }
 
 pub fn norms() -> Vec<Case> {
-    [&[1, 2][..], &[2, 3, 7], &[67, 132], &[3, 771]].into_iter().flat_map(both_norms).collect()
+    // A GPU holds aligned rows in one pack a thread or in four, and streams the others.
+    [&[1, 2][..], &[2, 3, 7], &[67, 132], &[3, 771], &[3, 1028], &[1, 8196]]
+        .into_iter()
+        .flat_map(both_norms)
+        .collect()
 }
 
 fn both_norms(shape: &[usize]) -> [Case; 2] {
