@@ -17,7 +17,7 @@ pub(super) fn gather<C: Number>(table: &Tensor, ids: &Tensor, out: &Tensor) {
 
 /// Each row of `sums` belongs to one task, which adds to it in the order of the ids.
 pub(super) fn scatter<C: Real>(grad: &Tensor, ids: &Tensor, sums: &Tensor) {
-    let (width, ids, tasks) = (sums.shape()[2], ids.host().slice::<i64>(0, ids.len()), threads());
+    let (width, ids, tasks) = (sums.shape()[1], ids.host().slice::<i64>(0, ids.len()), threads());
     parallel(tasks, |task| {
         scratch([width], |[buffer]: [&mut [C]; 1]| {
             for (place, &id) in

@@ -1,32 +1,116 @@
 use crate::device::{Gpu, Grid, index};
-use crate::{Result, Tensor};
+use crate::tensor::launch::Kernel;
+use crate::{DType, Result, Tensor};
 
 // These mirror `kernels/embedding.cu`.
-const WARPS: usize = 4;
-const GRAD_WARPS: usize = 32;
-const COLUMNS: usize = 128;
+const WARPS: usize = 8;
+const THREADS: usize = WARPS * 32;
+const TILE: usize = 1024;
+const WAYS: usize = 8;
+const SEGMENT: usize = 64;
 
 pub(super) fn gather(gpu: &Gpu, table: &Tensor, ids: &Tensor, out: &Tensor) -> Result<()> {
     let (places, width) = (index(ids.len())?, index(table.shape()[1])?);
-    let grid = Grid::over(ids.len(), WARPS, WARPS * 32);
+    let grid = Grid::over(ids.len(), WARPS, THREADS);
     let args =
         [&table.array() as _, &ids.address() as _, &out.array() as _, &places as _, &width as _];
     gpu.launch("embedding", &format!("embedding_{}", table.dtype().wide()), grid, &args)
 }
 
-/// How many runs to cut the ids into. A small table's rows recur so often that one warp per row
-/// would leave the GPU idle.
-pub(super) fn runs(ids: usize, table_elements: usize) -> usize {
-    ids.div_ceil(256).min((1 << 22) / table_elements.max(1)).max(1)
+/// Mirrors `Scatter` in `kernels/embedding.cu`.
+#[repr(C)]
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+struct Scatter {
+    keys: u64,
+    table: u64,
+    carries: u64,
+    places: u32,
+    packs: u32,
 }
 
-pub(super) fn scatter(gpu: &Gpu, grad: &Tensor, ids: &Tensor, sums: &Tensor) -> Result<()> {
-    let [runs, count, width] = sums.dims()?;
-    let rows_per_warp = count.div_ceil(512);
-    let warps = count.div_ceil(rows_per_warp) * width.div_ceil(COLUMNS);
-    let blocks = [warps.div_ceil(GRAD_WARPS), runs, 1];
-    let grid = Grid { blocks, threads: GRAD_WARPS * 32, shared_bytes: 0 };
-    let sizes = [index(ids.len())?, index(count)?, index(width)?, index(rows_per_warp)?];
-    let (grad, ids, sums) = (grad.array(), ids.address(), sums.address());
-    gpu.launch("embedding", "embedding_grad", grid, &[&grad, &ids, &sums, &sizes])
+/// The launches that add each place's gradient to its id's row of a table, and their tensors.
+/// `kernels/embedding.cu` describes the three steps.
+pub(super) struct Plan {
+    /// The gradient of each place, in a dtype that the kernel for its alignment takes.
+    pub grad: Tensor,
+    /// `[segments, width]`: each segment's sum of a run that began before it.
+    pub carries: Tensor,
+    keys: Tensor,
+    /// The elements that a lane takes of a row.
+    pack: usize,
+    args: Scatter,
+}
+
+impl Plan {
+    /// Takes the first step, which sorts the places by id.
+    pub fn new(grad: &Tensor, ids: &Tensor, table: &Tensor) -> Result<Self> {
+        let width = table.shape()[1];
+        let is_aligned = width.is_multiple_of(4) && grad.starts_on_pack() && table.starts_on_pack();
+        let pack = if is_aligned { 4 } else { 1 };
+        let grad = if is_aligned { grad.clone() } else { grad.dense(DType::F32)? };
+        let keys = sorted_keys(ids)?;
+        let carries =
+            Tensor::empty(&[ids.len().div_ceil(SEGMENT), width], DType::F32, ids.device())?;
+        let args = Scatter {
+            keys: keys.address(),
+            table: table.address(),
+            carries: carries.address(),
+            places: index(ids.len())?,
+            packs: index(width / pack)?,
+        };
+        Ok(Self { grad, carries, keys, pack, args })
+    }
+
+    /// How many warps it takes to span a row.
+    fn slabs(&self) -> usize {
+        (self.args.packs as usize).div_ceil(32)
+    }
+
+    pub fn sum_segments(&self, gpu: &Gpu, ids: &Tensor) -> Result<()> {
+        let name = format!("embedding_grad_{}x{}", self.pack, 8 * self.grad.dtype().size());
+        // Small blocks spread over the GPU, but a block that sorts the ids needs its threads.
+        let warps = if ids.len() <= TILE { WARPS } else { 2 };
+        let grid = Grid::over(self.carries.shape()[0] * self.slabs(), warps, warps * 32);
+        gpu.launch("embedding", &name, grid, &[&self.args, &self.grad.array(), &ids.address()])
+    }
+
+    pub fn join_carries(&self) -> Result<()> {
+        // The first segment has no carry. Each of the others changes one row of the table at most.
+        let later = self.carries.shape()[0] - 1;
+        let rows = &self.carries.narrow(0, 1, later)?;
+        let name = format!("embedding_join_{}", self.pack);
+        let grid = Grid::over(later * self.slabs(), 1, THREADS);
+        let inputs = &[&self.keys, rows];
+        Kernel { name: "embedding_join", inputs, outputs: &[rows], flops: rows.len() }
+            .launch(|| (), |gpu| gpu.launch("embedding", &name, grid, &[&self.args]))
+    }
+}
+
+/// Each id with its place, in order. One tile of them is left for the next kernel to fill in.
+fn sorted_keys(ids: &Tensor) -> Result<Tensor> {
+    let places = index(ids.len())?;
+    let mut keys = ids.empty_like(DType::I64)?;
+    if ids.len() <= TILE {
+        return Ok(keys);
+    }
+    let name = "embedding_sort";
+    let grid = Grid::over(ids.len(), TILE, TILE / 2);
+    Kernel { name, inputs: &[ids], outputs: &[&keys], flops: 0 }.launch(
+        || (),
+        |gpu| gpu.launch("embedding", name, grid, &[&ids.address(), &keys.address(), &places]),
+    )?;
+    let name = "embedding_merge";
+    let grid = Grid::over(ids.len(), THREADS, THREADS);
+    let mut length = TILE;
+    while length < ids.len() {
+        let merged = ids.empty_like(DType::I64)?;
+        let (from, to, sorted) = (keys.address(), merged.address(), length as u32);
+        Kernel { name, inputs: &[&keys], outputs: &[&merged], flops: 0 }.launch(
+            || (),
+            |gpu| gpu.launch("embedding", name, grid, &[&from, &to, &places, &sorted]),
+        )?;
+        keys = merged;
+        length *= WAYS;
+    }
+    Ok(keys)
 }

@@ -55,22 +55,32 @@ impl Op for Rows {
 
     fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
         let (table, ids, grad) = (&context.inputs[0], context.saved(0)?, grad.dense(grad.dtype())?);
-        let (count, width) = (table.shape[0], table.shape[1]);
-        // Each run of ids adds into a table of its own, and the tables are summed like a broadcast.
-        let runs =
-            if grad.device() == Device::Cpu { 1 } else { cuda::runs(ids.len(), count * width) };
-        let (shape, wide) = ([runs, count, width], table.dtype.wide());
+        let wide = table.dtype.wide();
         // A tied head has left its gradient already, and the few rows that change go into that.
-        let sums = match (runs == 1 && table.dtype == wide).then(|| context.take_earlier(0)) {
-            Some(Some(earlier)) => earlier.into_owned()?.reshaped(&shape)?,
-            _ => Tensor::zeros(&shape, wide, grad.device())?,
+        let sums = match (table.dtype == wide).then(|| context.take_earlier(0)) {
+            Some(Some(earlier)) => earlier.into_owned()?,
+            _ => Tensor::zeros(&table.shape, wide, grad.device())?,
         };
-        let touched = sums.narrow(1, 0, count.min(ids.len()))?;
-        let inputs = &[ids, &grad, &touched];
-        Kernel { name: "embedding_grad", inputs, outputs: &[&touched], flops: grad.len() }.launch(
-            || with_real!(sums.dtype(), cpu::scatter(&grad, ids, &sums)),
-            |gpu| cuda::scatter(gpu, &grad, ids, &sums),
+        if grad.is_empty() {
+            return Ok(vec![Some(sums), None]);
+        }
+        let plan = (grad.device() != Device::Cpu).then(|| cuda::Plan::new(&grad, ids, &sums));
+        let plan = plan.transpose()?;
+        let grad = plan.as_ref().map_or(&grad, |plan| &plan.grad);
+        let touched = &sums.narrow(0, 0, table.shape[0].min(ids.len()))?;
+        let outputs: &Vec<_> =
+            &[touched].into_iter().chain(plan.iter().map(|x| &x.carries)).collect();
+        Kernel {
+            name: "embedding_grad",
+            inputs: &[ids, grad, touched],
+            outputs,
+            flops: grad.len(),
+        }
+        .launch(
+            || with_real!(wide, cpu::scatter(grad, ids, &sums)),
+            |gpu| plan.as_ref().map_or(Ok(()), |plan| plan.sum_segments(gpu, ids)),
         )?;
+        plan.as_ref().map_or(Ok(()), cuda::Plan::join_carries)?;
         Ok(vec![Some(sums), None])
     }
 }

@@ -24,7 +24,10 @@ pub fn rows() -> Vec<Row> {
         ("activation", elementwise::activations()),
         ("loss", elementwise::losses()),
         ("dropout", [&[3, 5][..], &[33, 303]].map(elementwise::dropout).into()),
-        ("embedding", [(5, 3, 7), (11, 131, 300), (2100, 8, 70)].map(layers::embedding).into()),
+        (
+            "embedding",
+            [(5, 3, 7), (11, 131, 300), (2100, 8, 70), (3, 4, 1100)].map(layers::embedding).into(),
+        ),
         ("norm", layers::norms()),
         ("cross_entropy", layers::cross_entropies()),
         ("matmul", layers::matmuls()),
