@@ -45,6 +45,21 @@ use crate::memory::Savings;
 use crate::nn::Module;
 use crate::{Device, Result, Tensor, ops};
 
+/// How many of its `rows` the output head takes at a time. Each chunk reads and writes the weight's
+/// whole gradient, so it must not be short, but its logits take memory.
+fn head_chunk(rows: usize, classes: usize, device: Device) -> usize {
+    let rows_with = |logits: usize| logits / classes.max(1);
+    let least = rows_with(1 << 24).max(128);
+    if device == Device::Cpu {
+        return (rows / 8).min(4096).max(least).next_multiple_of(128);
+    }
+    // A GPU multiplies so fast that the pass over the gradient takes more rows to hide.
+    let least = rows_with(1 << 27).min(2048).max(least);
+    let most = rows_with(1 << 29).clamp(4096, 8192);
+    let chunks = rows.div_ceil((rows / 8).min(most).max(least).next_multiple_of(128));
+    rows.div_ceil(chunks.max(1)).max(1).next_multiple_of(128)
+}
+
 /// A model that predicts each next token. Its parameters have the paths and shapes that
 /// `transformers` uses.
 pub trait LanguageModel: Module + Parts + Send + Sync {
@@ -73,7 +88,7 @@ pub trait LanguageModel: Module + Parts + Send + Sync {
     }
 
     /// The mean [cross entropy](ops::cross_entropy) of `targets`, which have the shape of `ids`.
-    /// Past about 2²⁴ logits, it takes them a chunk at a time.
+    /// When the logits are many, it takes them a chunk at a time.
     fn loss(&self, ids: &Tensor, targets: &Tensor) -> Result<Tensor> {
         self.loss_by(ops::CrossEntropy::new(), ids, targets)
     }
@@ -81,10 +96,8 @@ pub trait LanguageModel: Module + Parts + Send + Sync {
     /// As [`LanguageModel::loss`], with label smoothing or a z-loss.
     fn loss_by(&self, loss: ops::CrossEntropy, ids: &Tensor, targets: &Tensor) -> Result<Tensor> {
         let (x, weight) = (self.normalised(&self.stream(ids)?)?, self.tables()[1].weight()?);
-        // Each chunk reads and writes the weight's whole gradient, so it must not be short.
-        let least = ((1 << 24) / weight.shape()[0].max(1)).max(128);
-        let chunk = (ids.len() / 8).min(4096).max(least);
-        loss.apply_linear(&x, &weight, targets, chunk.next_multiple_of(128))
+        let chunk = head_chunk(ids.len(), weight.shape()[0], ids.device());
+        loss.apply_linear(&x, &weight, targets, chunk)
     }
 
     /// Where the parameters live.

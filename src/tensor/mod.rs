@@ -50,6 +50,8 @@ pub struct Tensor {
 
 /// The alignment in bytes that a GPU's widest loads need.
 const VECTOR_BYTES: usize = 16;
+/// The size in bytes of a line of a GPU's caches.
+const LINE_BYTES: usize = 128;
 
 thread_local!(static WIDENING: RefCell<bool> = const { RefCell::new(false) });
 
@@ -135,11 +137,16 @@ impl Tensor {
     }
 
     /// As [`Tensor::empty`], but on a GPU each row of the last axis starts on a 16-byte boundary.
+    /// Long rows that need padding, and rows as long as a vocabulary, start on a cache line.
     pub(crate) fn empty_aligned(shape: &[usize], dtype: DType, device: Device) -> Result<Self> {
         let last = shape.len() - 1;
         let mut padded = Dims::from_slice(shape);
         if device != Device::Cpu {
-            padded[last] = shape[last].next_multiple_of(VECTOR_BYTES / dtype.size());
+            let (vector, line) = (VECTOR_BYTES / dtype.size(), LINE_BYTES / dtype.size());
+            // Other rows stay contiguous where they can, which spares the next op a copy.
+            let least_lines = if shape[last].is_multiple_of(vector) { 256 } else { 16 };
+            let is_long = shape[last] >= least_lines * line;
+            padded[last] = shape[last].next_multiple_of(if is_long { line } else { vector });
         }
         let whole = Self::empty(&padded, dtype, device)?;
         Ok(whole.view(whole.layout.narrow(last, 0, shape[last])))

@@ -47,7 +47,7 @@ pub(super) fn forward<C: Real>(job: &Rows, terms: &Tensor) {
             // SAFETY: each task has its own rows of both outputs.
             unsafe {
                 terms.host().slice_mut(row, 1)[0] = loss;
-                terms.host().slice_mut(job.rows() + row, 1)[0] = counted;
+                terms.host().slice_mut(terms.strides()[0] + row, 1)[0] = counted;
                 job.stats.host().slice_mut(2 * row, 2).copy_from_slice(&stats);
             }
         },

@@ -4,7 +4,7 @@
 //! computes the gradients too, for the loss scale that it expects, and backward corrects them if
 //! the loss gets another gradient.
 
-use super::{CrossEntropy, PER_COUNTED, Rows, require_targets};
+use super::{CrossEntropy, PER_COUNTED, Rows, cuda, require_targets};
 use crate::autograd::{self, Backward, Cast, Forward, Gradients, Mode, Op, Regime, watch};
 use crate::error::require;
 use crate::ops::matmul::product::{Product, Then, matrix, operand};
@@ -45,6 +45,19 @@ struct Head {
     expected: Option<Tensor>,
 }
 
+impl Head {
+    /// The sum of `losses`, `[1, rows]`. A GPU takes it at once, since each launch costs time.
+    fn total(&self, losses: &Tensor) -> Result<Tensor> {
+        if losses.device() != Device::Cpu {
+            return losses.sum(..);
+        }
+        let rows = losses.len();
+        let of_chunk = |start| losses.narrow(1, start, self.chunk.min(rows - start))?.sum(1);
+        let totals = (0..rows).step_by(self.chunk).map(of_chunk).collect::<Result<Vec<_>>>()?;
+        crate::ops::cat(&totals, 0)?.sum(..)
+    }
+}
+
 impl Op for Head {
     fn name(&self) -> &'static str {
         NAME
@@ -82,22 +95,27 @@ impl Op for Head {
         let note = |phase, tensor, dtype, before: &dyn Fn() -> Result<Tensor>| {
             watch::note(phase, NAME, tensor, watch::stored(dtype), before)
         };
-        let mut totals = Vec::new();
+        let terms = Tensor::empty(&[2, rows], wide, device)?;
         for start in (0..rows).step_by(self.chunk) {
             let len = self.chunk.min(rows - start);
             let (x, targets) = (&x.narrow(1, start, len)?, &targets.narrow(0, start, len)?);
-            let logits = &Product::of(x, &weight.t()?).to(dtype)?;
+            let logits = &Product::of(x, &weight.t()?).to(dtype)?.aligned()?;
             note(Phase::Forward, "logits", dtype, &|| Product::of(x, &weight.t()?).to(wide))?;
             let stats = &Tensor::empty(&[len, 2], wide, device)?;
             let job = Rows { logits: &logits.squeeze(0)?, targets, stats, loss: self.loss };
-            totals.push(job.forward(NAME)?.narrow(0, 0, 1)?);
+            let terms = &terms.narrow(1, start, len)?;
             if dx.is_some() || dweight.is_some() {
                 note(Phase::Backward, "logit gradient", dtype, &|| {
+                    job.forward(terms)?;
                     let out = Tensor::empty_aligned(job.logits.shape(), wide, device)?;
-                    job.backward(share, &out).map(|()| out)
+                    let logits = &job.logits.widened()?;
+                    Rows { logits, ..job }.backward(share, &out).map(|()| out)
                 })?;
-                job.backward(share, job.logits)?;
+                job.forward_and_backward(terms, share)?;
+            } else {
+                job.forward(terms)?;
             }
+            job.note_normalisers(NAME)?;
             if let Some(dx) = &dx {
                 note(Phase::Backward, "stream gradient", dx_dtype, &|| {
                     Product::of(logits, weight).to(wide)
@@ -114,7 +132,7 @@ impl Op for Head {
             context.save_if(gradient.is_some(), gradient.as_ref().unwrap_or(count));
         }
         [count, share].into_iter().for_each(|tensor| context.save(tensor));
-        let total = crate::ops::cat(&totals, 0)?.sum(..)?;
+        let total = self.total(&terms.narrow(0, 0, 1)?)?;
         PER_COUNTED.like(count, [(&total).into(), count.into()])
     }
 
@@ -126,7 +144,20 @@ impl Op for Head {
         let corrected = |i| {
             context.gradient(i, |input| {
                 let gradient = context.saved(i)?.reshaped(&input.shape)?;
-                if as_expected { Ok(gradient) } else { gradient * &correction }
+                if as_expected {
+                    return Ok(gradient);
+                }
+                // A GPU looks for itself, and corrects the saved gradient in place. The watcher has to
+                // see the product before it is rounded, which gives the same bits.
+                let in_place = gradient.device() != Device::Cpu
+                    && gradient.dtype() == input.dtype
+                    && gradient.layout.is_contiguous()
+                    && !watch::is_on();
+                if in_place {
+                    cuda::rescale(&gradient, &correction).map(|()| gradient)
+                } else {
+                    gradient * &correction
+                }
             })
         };
         Ok(vec![corrected(0)?, corrected(1)?, None])

@@ -11,7 +11,7 @@ use crate::error::require;
 use crate::tensor::host::with_real;
 use crate::tensor::launch::Kernel;
 use crate::tensor::map::{Function, function};
-use crate::{DType, Error, Phase, Result, Tensor};
+use crate::{DType, Device, Error, Phase, Result, Tensor};
 
 const NAME: &str = "cross_entropy";
 
@@ -76,6 +76,7 @@ impl CrossEntropy {
 struct Whole(CrossEntropy);
 
 /// What both passes read.
+#[derive(Clone, Copy)]
 struct Rows<'a> {
     /// `[rows, classes]`, whose rows may be padded.
     logits: &'a Tensor,
@@ -94,34 +95,53 @@ impl Rows<'_> {
         self.logits.shape()[1]
     }
 
-    /// Fills `stats`, and gives the sum of the losses and the number of rows that count.
-    /// The watcher hears of log Z under the name `op`.
-    fn forward(&self, op: &'static str) -> Result<Tensor> {
+    /// A place for each row's loss, and for a 1 if the row counts: `[2, rows]`.
+    fn empty_terms(&self) -> Result<Tensor> {
+        Tensor::empty(&[2, self.rows()], self.stats.dtype(), self.stats.device())
+    }
+
+    /// Fills `stats` and [`terms`](Self::empty_terms).
+    fn forward(&self, terms: &Tensor) -> Result<()> {
         let &Self { logits, targets, stats, .. } = self;
-        let terms = &Tensor::empty(&[2, self.rows()], stats.dtype(), stats.device())?;
         let (name, flops) = (NAME, 4 * logits.len());
         Kernel { name, inputs: &[logits, targets], outputs: &[terms, stats], flops }.launch(
             || with_real!(stats.dtype(), cpu::forward(self, terms)),
-            |gpu| cuda::forward(gpu, self, terms),
-        )?;
+            |gpu| cuda::run(gpu, self, Some(terms), None),
+        )
+    }
+
+    /// Writes the gradient of each row's loss, times `share`. `out` has the dtype of the logits.
+    fn backward(&self, share: &Tensor, out: &Tensor) -> Result<()> {
+        let (name, flops) = ("cross_entropy_grad", 4 * out.len());
+        Kernel { name, inputs: &[self.logits], outputs: &[out], flops }.launch(
+            || with_real!(share.dtype(), cpu::backward(self, share, out)),
+            |gpu| cuda::run(gpu, self, None, Some((share, out))),
+        )
+    }
+
+    /// Runs both passes, and replaces the logits with their gradient. A GPU takes one launch.
+    fn forward_and_backward(&self, terms: &Tensor, share: &Tensor) -> Result<()> {
+        let &Self { logits, targets, stats, .. } = self;
+        if logits.device() == Device::Cpu {
+            self.forward(terms)?;
+            return self.backward(share, logits);
+        }
+        let (inputs, outputs) = (&[logits, targets], &[logits, terms, stats]);
+        Kernel { name: NAME, inputs, outputs, flops: 8 * logits.len() }
+            .launch(|| (), |gpu| cuda::run(gpu, self, Some(terms), Some((share, logits))))
+    }
+
+    /// Tells the watcher of each row's log Z, under the name `op`, once `stats` is filled.
+    fn note_normalisers(&self, op: &'static str) -> Result<()> {
         if watch::is_on() {
-            let (stats, targets) = (stats.to_vec::<f64>()?, targets.to_vec::<i64>()?);
+            let (stats, targets) = (self.stats.to_vec::<f64>()?, self.targets.to_vec::<i64>()?);
             let counted = stats.chunks(2).zip(targets).filter(|&(_, target)| target >= 0);
             let logs = counted.map(|(stats, _)| stats[0] - stats[1].ln()).collect();
             Watch::with(|watch| {
                 watch.normalisers.push((Site::here(Phase::Forward, op, "output"), logs))
             });
         }
-        terms.sum(1)
-    }
-
-    /// Writes the gradient of each row's loss, times `share`. `out` may be the logits.
-    fn backward(&self, share: &Tensor, out: &Tensor) -> Result<()> {
-        let (name, flops) = ("cross_entropy_grad", 4 * out.len());
-        Kernel { name, inputs: &[self.logits], outputs: &[out], flops }.launch(
-            || with_real!(share.dtype(), cpu::backward(self, share, out)),
-            |gpu| cuda::backward(gpu, self, share, out),
-        )
+        Ok(())
     }
 }
 
@@ -149,7 +169,11 @@ impl Op for Whole {
         let (logits, targets) =
             (&logits.reshaped(&[rows, classes])?.aligned()?, &targets.dense(DType::I64)?);
         let stats = &Tensor::empty(&[rows, 2], logits.dtype().wide(), logits.device())?;
-        let sums = Rows { logits, targets, stats, loss: self.0 }.forward(NAME)?;
+        let job = Rows { logits, targets, stats, loss: self.0 };
+        let terms = job.empty_terms()?;
+        job.forward(&terms)?;
+        job.note_normalisers(NAME)?;
+        let sums = terms.sum(1)?;
         let (total, count) =
             (sums.narrow(0, 0, 1)?.reshape(&[])?, sums.narrow(0, 1, 1)?.reshape(&[])?);
         [logits, targets, stats, &count].into_iter().for_each(|tensor| context.save(tensor));
@@ -158,6 +182,7 @@ impl Op for Whole {
 
     fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
         let [logits, targets, stats, count] = context.saved_all()?;
+        let logits = &logits.aligned()?;
         let share = &PER_COUNTED.like(count, [grad.into(), count.into()])?;
         let out = &Tensor::empty_aligned(logits.shape(), logits.dtype(), logits.device())?;
         Rows { logits, targets, stats, loss: self.0 }.backward(share, out)?;
