@@ -23,6 +23,7 @@ mod ranks;
 mod recipes;
 mod recompute;
 mod report;
+mod rows;
 mod watcher;
 
 use std::io::Write;
