@@ -29,3 +29,20 @@ fn a_warm_token_is_one_upload_one_graph_and_one_read_back_of_its_id() {
         assert_eq!(*step[2], serde_json::json!({ "call": "read_back", "bytes": 16 }));
     }
 }
+
+#[test]
+fn many_rows_share_one_read_of_the_weight_and_grouped_heads_one_of_the_cache() {
+    if !has_simulator() {
+        return;
+    }
+    // The weight is 256 × 128 and the cache 2 × 256 × 64, so each takes 64 KiB.
+    let log = instruments::counts(
+        "bench --precision fp16 --only decode --shape 8x256x128 --shape 1x8x1x256x64",
+    );
+    for kernel in ["matvec_rows_f16", "paged_attention_f16"] {
+        let ran = |line: &&Value| line["kernel"] == kernel && line["call"].is_null();
+        let line = log.iter().find(ran).expect(kernel);
+        assert!(line["bytes_moved"].as_u64().unwrap() < 2 * 65536, "{line}");
+        assert!(line["blocks"].as_u64().unwrap() >= 4 && line["bank_conflicts"] == 0, "{line}");
+    }
+}
