@@ -1,56 +1,8 @@
-// The arguments of a matmul, the order of its tiles, and what it does with its sums: the bias, then
-// a residual or an activation, and one rounding.
+// What a portable matmul does with its sums: the bias, then a residual, an activation or a slope,
+// and one rounding.
 #pragma once
 
-#include "activation.cuh"
-#include "tiles.cuh"
-
-// These mirror src/ops/matmul/cuda.rs. Strides count elements.
-struct Batch {
-    void* data;
-    u64 stride, batch_stride;
-
-    template <class T> DEVICE Matrix<T> matrix(u32 index, int rows, int columns) const {
-        return {static_cast<T*>(data) + index * batch_stride, stride, rows, columns};
-    }
-};
-
-enum class Then : u32 { STORE, ADD, ACTIVATE, TIMES };
-
-struct Product {
-    Batch a, b, out;
-    Batch other;     // What `then` reads or writes. It has the shape and the type of `out`.
-    const f32* bias; // May be null.
-    i32 m, n, k;
-    u32 out_is_f32;
-    Then then;
-    Activation activation;
-};
-
-// Where a tile lies in the result.
-struct Place {
-    u32 batch;
-    i32 row, column;
-
-    // Consecutive tiles go down a band of BAND before they move right. So those that are computed
-    // at one time cover a near square, and find most of their operands in L2.
-    template <int HEIGHT, int WIDTH> static DEVICE Place of(u32 index, const Product& p) {
-        constexpr u32 BAND = 8 * WIDTH / HEIGHT;
-        const u32 down = (u32(p.m) + HEIGHT - 1) / HEIGHT, across = (u32(p.n) + WIDTH - 1) / WIDTH;
-        const u32 batch = index / (down * across), tile = index % (down * across);
-        const u32 top = tile / (BAND * across) * BAND, in_band = tile % (BAND * across);
-        const u32 height = min(BAND, down - top);
-        return {batch, i32((top + in_band % height) * HEIGHT), i32(in_band / height * WIDTH)};
-    }
-};
-
-// Defines NAME_rr, NAME_rc, NAME_cr and NAME_cc, for row- or column-major `a` and `b`. DEFINE is
-// told whether each, seen as [outer, depth], is transposed in memory.
-#define IN_EACH_ORDER(DEFINE, NAME, ...)                                                           \
-    DEFINE(NAME##_rr, false, true, __VA_ARGS__)                                                    \
-    DEFINE(NAME##_rc, false, false, __VA_ARGS__)                                                   \
-    DEFINE(NAME##_cr, true, true, __VA_ARGS__)                                                     \
-    DEFINE(NAME##_cc, true, false, __VA_ARGS__)
+#include "product.cuh"
 
 // Finishes ROWS × COLUMNS sums that lie in shared memory, in rows PITCH apart. A thread takes 16
 // bytes of the result in each of several rows, so that warps store whole lines.
@@ -64,7 +16,7 @@ template <class Out, int THREADS, int ROWS, int COLUMNS, int PITCH> struct Epilo
     f32 bias[N];
 
     DEVICE Epilogue(const Product& p, Place place, const f32* sums) {
-        const int row = threadIdx.x % THREADS / ACROSS, column = threadIdx.x % ACROSS * N;
+        const int row = threadIdx.x / ACROSS, column = threadIdx.x % ACROSS * N;
         out = p.out.matrix<Out>(place.batch, p.m, p.n).from(place.row + row, place.column + column);
         other =
             p.other.matrix<Out>(place.batch, p.m, p.n).from(place.row + row, place.column + column);
@@ -97,17 +49,30 @@ template <class Out, int THREADS, int ROWS, int COLUMNS, int PITCH> struct Epilo
         result.write(to.from(row, 0).data, row < to.rows ? to.columns : 0);
     }
 
-    // Adds `other`, or multiplies by it. Several of its rows are asked for together.
+    // Adds `other`, or multiplies by it. Where the thread's runs are whole, it asks for several
+    // rows of `other` before it uses the first.
     DEVICE void with_other(bool adds) const {
         constexpr int AHEAD = 4;
         static_assert(ROWS % (AHEAD * DOWN) == 0);
 #pragma unroll 1
         for (int top = 0; top < ROWS; top += AHEAD * DOWN) {
             Stored others[AHEAD];
+            if (other.columns >= N && top + (AHEAD - 1) * DOWN < other.rows) {
 #pragma unroll
-            for (int j = 0; j < AHEAD; j++) {
-                const int row = top + j * DOWN;
-                others[j].read(other.from(row, 0).data, row < other.rows ? other.columns : 0);
+                for (int j = 0; j < AHEAD; j++) {
+                    reinterpret_cast<uint4&>(others[j]) =
+                        *reinterpret_cast<const uint4*>(other.from(top + j * DOWN, 0).data);
+                }
+            } else {
+#pragma unroll
+                for (int j = 0; j < AHEAD; j++) {
+                    const int row = top + j * DOWN;
+#pragma unroll
+                    for (int i = 0; i < N; i++) {
+                        const bool inside = row < other.rows && i < other.columns;
+                        others[j].at[i] = inside ? other.from(row, i).data[0] : Out(0.0f);
+                    }
+                }
             }
 #pragma unroll
             for (int j = 0; j < AHEAD; j++) {
@@ -120,9 +85,40 @@ template <class Out, int THREADS, int ROWS, int COLUMNS, int PITCH> struct Epilo
         }
     }
 
-    template <class T> DEVICE void run(const Product& p) const {
+    // Sums the columns of the result that the block has just stored, for the gradient of a bias.
+    DEVICE void sum_columns(const Product& p, Place place) const {
+        __syncthreads();
+        const int top = threadIdx.x / ACROSS * SUMMED_ROWS, column = threadIdx.x % ACROSS * N;
+        static_assert(ROWS <= DOWN * SUMMED_ROWS);
+        const Matrix<Out> own =
+            p.out.matrix<Out>(0, p.m, p.n).from(place.row + top, place.column + column);
+        if (top >= ROWS || own.rows <= 0 || own.columns <= 0) {
+            return;
+        }
+        Four totals[N / 4] = {};
+#pragma unroll 4
+        for (int row = 0; row < min(SUMMED_ROWS, own.rows); row++) {
+            const Stored x = *reinterpret_cast<const Stored*>(own.from(row, 0).data);
+#pragma unroll
+            for (int i = 0; i < N; i++) {
+                totals[i / 4].at[i % 4] += widen(x.at[i]);
+            }
+        }
+        f32* to =
+            p.column_sums + u64((place.row + top) / SUMMED_ROWS) * p.n + place.column + column;
+#pragma unroll
+        for (int i = 0; i < N / 4; i++) {
+            store_wide(to + 4 * i, &totals[i]);
+        }
+    }
+
+    template <class T> DEVICE void run(const Product& p, Place place) const {
         if (p.then == Then::ADD || p.then == Then::TIMES) {
-            return with_other(p.then == Then::ADD);
+            with_other(p.then == Then::ADD);
+            if (SAME<T, Out> && p.column_sums) {
+                sum_columns(p, place);
+            }
+            return;
         }
 #pragma unroll 1
         for (int row = 0; row < ROWS; row += DOWN) {
@@ -130,7 +126,7 @@ template <class Out, int THREADS, int ROWS, int COLUMNS, int PITCH> struct Epilo
             // A result that is activated has the factors' type, so the other needs no such code.
             if (SAME<T, Out> && p.then == Then::ACTIVATE) {
                 Run<f32, N> slopes;
-                visit(p.activation, [&](auto activation) {
+                visit<Out>(p.activation, [&](auto activation) {
 #pragma unroll
                     for (int i = 0; i < N; i++) {
                         const Gate both = activation(x.at[i]);
@@ -148,8 +144,8 @@ template <class Out, int THREADS, int ROWS, int COLUMNS, int PITCH> struct Epilo
 template <class T, int THREADS, int ROWS, int COLUMNS, int PITCH>
 DEVICE void finish(const Product& p, Place place, const f32* sums) {
     if (SAME<T, f32> || p.out_is_f32) {
-        Epilogue<f32, THREADS, ROWS, COLUMNS, PITCH>(p, place, sums).template run<T>(p);
+        Epilogue<f32, THREADS, ROWS, COLUMNS, PITCH>(p, place, sums).template run<T>(p, place);
     } else {
-        Epilogue<T, THREADS, ROWS, COLUMNS, PITCH>(p, place, sums).template run<T>(p);
+        Epilogue<T, THREADS, ROWS, COLUMNS, PITCH>(p, place, sums).template run<T>(p, place);
     }
 }

@@ -76,7 +76,7 @@ template <int COUNT> DEVICE void claim_registers() {
 
 // A 16-bit tensor of four axes, as src/device/hopper.rs describes it to the copy engine. It must
 // stay in a __grid_constant__ parameter.
-struct alignas(64) TensorMap {
+struct alignas(128) TensorMap {
     u64 opaque[16];
 };
 
@@ -124,9 +124,10 @@ template <int ROWS, int COLUMNS> struct SlabTile {
 #define NAMES_128 NAMES_64 ", " \
     "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
     "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define NAMES_256 NAMES_128 ", " \
+#define NAMES_192 NAMES_128 ", " \
     "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
-    "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, " \
+    "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define NAMES_256 NAMES_192 ", " \
     "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
     "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 // clang-format on
@@ -134,6 +135,7 @@ template <int ROWS, int COLUMNS> struct SlabTile {
 #define SUMS_32(i) SUMS_8(i), SUMS_8(i + 2), SUMS_8(i + 4), SUMS_8(i + 6)
 #define SUMS_64(i) SUMS_32(i), SUMS_32(i + 8)
 #define SUMS_128(i) SUMS_64(i), SUMS_64(i + 16)
+#define SUMS_192(i) SUMS_128(i), SUMS_64(i + 32)
 #define SUMS_256(i) SUMS_128(i), SUMS_128(i + 32)
 #define WGMMA_OF(TYPE, N, ADDS, REST, ...)                                                         \
     asm volatile("{\n.reg .pred adds;\nsetp.ne.u32 adds, " ADDS ", 0;\n"                           \
@@ -151,11 +153,12 @@ template <int ROWS, int COLUMNS> struct SlabTile {
 // of the rows, laid out as by `mma`.
 template <class T, bool A_TRANSPOSED, bool B_TRANSPOSED, int C>
 DEVICE void wgmma(f32 (&upper)[C], f32 (&lower)[C], u64 a, u64 b, bool adds) {
-    static_assert(C == 8 || C == 16 || C == 32 || C == 64);
+    static_assert(C == 8 || C == 16 || C == 32 || C == 48 || C == 64);
 #define FACTORS "l"(a), "l"(b), "n"(int(A_TRANSPOSED)), "n"(int(B_TRANSPOSED))
     WGMMA(32, "%16", "%17, %18, adds, 1, 1, %19, %20", FACTORS);
     WGMMA(64, "%32", "%33, %34, adds, 1, 1, %35, %36", FACTORS);
     WGMMA(128, "%64", "%65, %66, adds, 1, 1, %67, %68", FACTORS);
+    WGMMA(192, "%96", "%97, %98, adds, 1, 1, %99, %100", FACTORS);
     WGMMA(256, "%128", "%129, %130, adds, 1, 1, %131, %132", FACTORS);
 #undef FACTORS
 }

@@ -3,7 +3,7 @@
 // A block computes one square tile of one result. It walks along k, and keeps a ring of stages in
 // shared memory, each with a panel of `a` and then a panel of `b`:
 //
-//     global memory --cp.async--> STAGES panels of DEPTH --> two steps in registers --> sums
+//     global memory --cp.async--> 2 to 4 panels of DEPTH --> two steps in registers --> sums
 //
 // Each arrow runs ahead of the next, so that arithmetic never waits for memory. A `Core` supplies
 // the layouts and the arithmetic. Every sum is taken by one warp, in the order of k.
@@ -16,9 +16,12 @@
 template <class T, bool TRANSPOSED> struct Operand {
     Matrix<const T> stored;
 
-    DEVICE Operand(const Batch& batch, u32 index, int first, int outer, int depth)
-        : stored(TRANSPOSED ? batch.matrix<const T>(index, depth, outer).from(0, first)
-                            : batch.matrix<const T>(index, outer, depth).from(first, 0)) {}
+    DEVICE Operand(const Batch& batch, Place place, int first, int outer) {
+        const int end = place.first_k + place.depth;
+        stored = TRANSPOSED
+                     ? batch.matrix<const T>(place.factors, end, outer).from(place.first_k, first)
+                     : batch.matrix<const T>(place.factors, outer, end).from(first, place.first_k);
+    }
 
     DEVICE int depth() const { return TRANSPOSED ? stored.rows : stored.columns; }
     DEVICE void skip(int depth) {
@@ -27,15 +30,20 @@ template <class T, bool TRANSPOSED> struct Operand {
 };
 
 template <class Core, bool A_TRANSPOSED, bool B_TRANSPOSED> DEVICE void matmul(const Product& p) {
-    constexpr int STAGES = Core::STAGES, STEPS = Core::STEPS, PANEL = Core::PANEL_BYTES;
-    static_assert(STAGES >= 2 && STEPS % 2 == 0);
-    const Place place = Place::of<Core::SIZE, Core::SIZE>(blockIdx.x, p);
-    Operand<typename Core::T, A_TRANSPOSED> a(p.a, place.batch, place.row, p.m, p.k);
-    Operand<typename Core::T, B_TRANSPOSED> b(p.b, place.batch, place.column, p.n, p.k);
+    constexpr int STEPS = Core::STEPS, PANEL = Core::PANEL_BYTES;
+    static_assert(STEPS % 2 == 0);
+    const u32 stages = Core::stages(p);
+    const Place place = Place::of(blockIdx.x, Core::SIZE, Core::SIZE, p);
+    Operand<typename Core::T, A_TRANSPOSED> a(p.a, place, place.row, p.m);
+    Operand<typename Core::T, B_TRANSPOSED> b(p.b, place, place.column, p.n);
 
     u32 filling = 0, reading = 0; // Byte offsets of stages.
-    const auto next = [](u32 stage) {
-        return stage == (STAGES - 1) * 2 * PANEL ? 0 : stage + 2 * PANEL;
+    const auto next = [&](u32 stage) {
+        return stage == (stages - 1) * 2 * PANEL ? 0 : stage + 2 * PANEL;
+    };
+    // Waits for the oldest stage that is in flight.
+    const auto await_stage = [&] {
+        stages == 4 ? await_copies<2>() : stages == 2 ? await_copies<0>() : await_copies<1>();
     };
     const auto fetch = [&] {
         if (a.depth() > 0) {
@@ -54,16 +62,16 @@ template <class Core, bool A_TRANSPOSED, bool B_TRANSPOSED> DEVICE void matmul(c
     };
 
 #pragma unroll 1
-    for (int stage = 0; stage < STAGES - 1; stage++) {
+    for (int stage = 0; stage < stages - 1; stage++) {
         fetch();
     }
-    await_copies<STAGES - 2>();
+    await_stage();
 
     Core core;
     typename Core::Step steps[2];
     steps[0] = read(0);
 #pragma unroll 1
-    for (int left = p.k; left > 0; left -= Core::DEPTH) {
+    for (int left = place.depth; left > 0; left -= Core::DEPTH) {
         // Into the stage that every warp had read by the last barrier.
         fetch();
 #pragma unroll
@@ -72,7 +80,7 @@ template <class Core, bool A_TRANSPOSED, bool B_TRANSPOSED> DEVICE void matmul(c
             core.add(steps[step % 2]);
         }
         // The barrier comes a step early, so that the last step hides the next stage's first read.
-        await_copies<STAGES - 2>();
+        await_stage();
         reading = next(reading);
         if (left > Core::DEPTH) {
             steps[0] = read(0);
@@ -85,4 +93,9 @@ template <class Core, bool A_TRANSPOSED, bool B_TRANSPOSED> DEVICE void matmul(c
 
 #define MATMUL_KERNEL(NAME, A, B, ...)                                                             \
     KERNEL(__VA_ARGS__::THREADS, 2) NAME(const Product p) { matmul<__VA_ARGS__, A, B>(p); }
-#define MATMUL_KERNELS(...) IN_EACH_ORDER(MATMUL_KERNEL, __VA_ARGS__)
+// Defines NAME_rr, NAME_rc, NAME_cr and NAME_cc, for row- or column-major `a` and `b`.
+#define MATMUL_KERNELS(NAME, ...)                                                                  \
+    MATMUL_KERNEL(NAME##_rr, false, true, __VA_ARGS__)                                             \
+    MATMUL_KERNEL(NAME##_rc, false, false, __VA_ARGS__)                                            \
+    MATMUL_KERNEL(NAME##_cr, true, true, __VA_ARGS__)                                              \
+    MATMUL_KERNEL(NAME##_cc, true, false, __VA_ARGS__)

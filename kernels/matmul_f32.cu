@@ -22,6 +22,7 @@ template <int TILE_SIZE, int TILE_STAGES> struct FmaCore {
 
     f32 sums[4 * PATCHES][4 * PATCHES] = {};
 
+    static DEVICE u32 stages(const Product&) { return STAGES; }
     static DEVICE int patch_row() { return (warp_index() / 2 * 4 + lane_index() / 8) * 4; }
     static DEVICE int patch_column() { return (warp_index() % 2 * 8 + lane_index() % 8) * 4; }
 

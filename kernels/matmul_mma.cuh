@@ -3,9 +3,10 @@
 // A block of four warps computes a SIZE × SIZE tile, and each warp a quarter of it. Large quarters
 // matter: at 64 × 64, one ldmatrix feeds four mma instructions.
 //
-// Shared memory holds four stages of two swizzled panels, SIZE × DEPTH each. A panel lies as it
-// does in global memory, and ldmatrix transposes where needed. At the end the same memory holds the
-// sums. On Turing it is half as large, so that a second block can run while one waits for a copy.
+// Shared memory holds stages of two swizzled panels, SIZE × DEPTH each. A panel lies as it does in
+// global memory, and ldmatrix transposes where needed. At the end the same memory holds the sums,
+// 32 or 64 rows at a time. Two blocks should fit a multiprocessor, so the host asks for four stages
+// or, on cards with 100 KiB, three. Turing has two.
 #pragma once
 
 #include "matmul.cuh"
@@ -13,8 +14,7 @@
 template <class Element, int TILE_SIZE, int TILE_DEPTH> struct TensorCore {
     using T = Element;
     static constexpr int SIZE = TILE_SIZE, DEPTH = TILE_DEPTH, HALF = SIZE / 2;
-    static constexpr int THREADS = 4 * WARP, STAGES = TURING ? 2 : 4, STEP = 32 / sizeof(T),
-                         STEPS = DEPTH / STEP;
+    static constexpr int THREADS = 4 * WARP, STEP = 32 / sizeof(T), STEPS = DEPTH / STEP;
 
     // A transposed f32 panel is read two chunks from each of four rows at a time.
     template <bool TRANSPOSED>
@@ -24,10 +24,10 @@ template <class Element, int TILE_SIZE, int TILE_DEPTH> struct TensorCore {
 
     // Half a warp stores eight columns of four rows at a time, so rows start eight banks apart.
     using Staged = f32[SIZE + 8];
-    static constexpr int STAGED_ROWS = TURING ? 4096 / SIZE : SIZE;
-    static constexpr int RING_BYTES = STAGES * 2 * PANEL_BYTES,
-                         SUM_BYTES = STAGED_ROWS * sizeof(Staged);
-    static constexpr int SHARED_BYTES = RING_BYTES > SUM_BYTES ? RING_BYTES : SUM_BYTES;
+    static constexpr int STAGED_ROWS = TURING ? 4096 / SIZE : 64;
+    // src/ops/matmul/cuda.rs launches it with 16 KiB for each stage.
+    static_assert(2 * PANEL_BYTES == 16 * 1024);
+    static_assert(STAGED_ROWS * sizeof(Staged) <= (TURING ? 2 : 3) * 16 * 1024);
 
     struct Step {
         Strip<Side::A, HALF> a;
@@ -36,6 +36,7 @@ template <class Element, int TILE_SIZE, int TILE_DEPTH> struct TensorCore {
 
     Sums<HALF, HALF> sums;
 
+    static DEVICE u32 stages(const Product& p) { return TURING ? 2 : p.stages == 4 ? 4 : 3; }
     static DEVICE int warp_row() { return warp_index() / 2 * HALF; }
     static DEVICE int warp_column() { return warp_index() % 2 * HALF; }
 
@@ -82,7 +83,3 @@ template <class Element, int TILE_SIZE, int TILE_DEPTH> struct TensorCore {
 // The small tile has less arithmetic to hide a copy behind, so it keeps more of k in flight.
 template <class T> using Large = TensorCore<T, 128, 64 / sizeof(T)>;
 template <class T> using Small = TensorCore<T, 64, 128 / sizeof(T)>;
-
-// As src/ops/matmul/cuda.rs launches them.
-static_assert(Large<f16>::SHARED_BYTES == (TURING ? 32 : 68) * 1024);
-static_assert(Small<f16>::SHARED_BYTES == (TURING ? 32 : 64) * 1024);

@@ -29,6 +29,7 @@
 
 pub use crate::autograd::{Backward, Cast, Forward, Gradients, Input, Op, apply};
 pub use crate::device::Grid;
+use crate::device::LaunchOptions;
 use crate::error::require;
 use crate::tensor::launch::Kernel;
 use crate::{Device, Result, Tensor, device};
@@ -118,7 +119,7 @@ impl CudaCode {
         let values: Vec<&dyn device::Arg> = values.iter().map(|value| value as _).collect();
         Kernel { name, inputs: &inputs, outputs: &outputs, flops: 0 }.launch(
             || unreachable!("checked above"),
-            |gpu| gpu.launch_from(self.0, name, grid, &values),
+            |gpu| gpu.launch_from(self.0, name, grid, LaunchOptions::PLAIN, &values),
         )
     }
 }

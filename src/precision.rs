@@ -32,6 +32,9 @@ pub struct Precision {
     pub weights: Weights,
     /// Of the moments of AdamW and SGD.
     pub moments: Rounding,
+    /// The format of a model's residual stream: FP32, or the 16-bit format of both passes, which
+    /// moves fewer bytes. A model applies it with [`Tensor::to_residual`](crate::Tensor::to_residual).
+    pub residual: Format,
     /// With none, FP16 gradients are an error. To go without, ask for a static scale of 1.
     pub loss_scale: Option<LossScale>,
 }
@@ -103,7 +106,14 @@ impl Precision {
 
     const fn mixed(format: Format) -> Self {
         let (both, moments) = (Rounding::to(format), Rounding::to(Format::FP32));
-        Self { forward: both, backward: both, weights: Weights::Master, moments, loss_scale: None }
+        Self {
+            forward: both,
+            backward: both,
+            weights: Weights::Master,
+            moments,
+            residual: Format::FP32,
+            loss_scale: None,
+        }
     }
 
     /// Both passes in `format` with no scaling of any kind, and FP32 weights and moments.
@@ -122,6 +132,19 @@ impl Precision {
         if self.is_simulated() { DType::F32 } else { self.forward.dtype() }
     }
 
+    /// The dtype of the residual stream. It is an error if no kernel can keep it in that format.
+    pub(crate) fn residual_dtype(self) -> Result<DType> {
+        let dtype = self.residual.dtype();
+        if self.residual == Format::FP32 || dtype.has_16_bits() && dtype == self.dtype() {
+            return Ok(dtype);
+        }
+        Err(Error::Setting(format!(
+            "in {self}, the residual stream cannot be {}: it is fp32, or else bf16 or fp16 \
+             where both passes are, as in bf16+residual=bf16",
+            self.residual
+        )))
+    }
+
     /// What follows the name of `base` in the name of this recipe.
     fn changes(self, base: Self) -> String {
         let parts = |p: Self| {
@@ -131,6 +154,7 @@ impl Precision {
                 format!("+backward={}", p.backward),
                 format!("+weights={}", p.weights),
                 format!("+moments={}", p.moments),
+                format!("+residual={}", p.residual),
                 format!("+loss-scale={scale}"),
             ]
         };
@@ -144,13 +168,14 @@ impl Precision {
             "backward" => Self { backward: value.parse()?, ..self },
             "weights" => Self { weights: value.parse()?, ..self },
             "moments" => Self { moments: value.parse()?, ..self },
+            "residual" => Self { residual: value.parse()?, ..self },
             "loss-scale" | "loss_scale" if value.trim() == "none" => {
                 Self { loss_scale: None, ..self }
             }
             "loss-scale" | "loss_scale" => Self { loss_scale: Some(value.parse()?), ..self },
             _ => {
                 return Err(Error::Setting(format!(
-                    "{change:?} does not set forward, backward, weights, moments or loss-scale"
+                    "{change:?} does not set forward, backward, weights, moments, residual or loss-scale"
                 )));
             }
         })
@@ -188,7 +213,8 @@ impl FromStr for Precision {
             Some((_, preset)) => *preset,
             None => Self::unscaled(first.parse().map_err(unknown)?),
         };
-        words.try_fold(base, Self::changed)
+        let recipe = words.try_fold(base, Self::changed)?;
+        recipe.residual_dtype().and(Ok(recipe))
     }
 }
 

@@ -9,12 +9,13 @@ use cudarc::driver::sys::{CUdevice_attribute as Attribute, CUfunction_attribute,
 use cudarc::driver::{DriverError, result as driver, sys};
 use parking_lot::Mutex;
 
-use super::graph::{Call, recording};
+use super::graph::{Call, LaunchOptions, recording};
 use super::hopper::Hopper;
 use super::loader::load_driver;
 use super::pinned::Block;
 use super::pool::usable_bytes;
 use super::staging::StagingRing;
+use super::tuner::Tuner;
 use super::{Device, Pool, is_dry, signature};
 use crate::error::require;
 use crate::{Error, Format, Result};
@@ -115,8 +116,10 @@ pub(crate) struct Gpu {
     pub(super) pool: Pool,
     pub(super) description: String,
     pub(super) hopper: Hopper,
+    pub tuner: Tuner,
     pub is_turing: bool,
     pub multiprocessors: usize,
+    pub shared_bytes_per_multiprocessor: usize,
     pub cache_bytes: usize,
 }
 
@@ -198,6 +201,8 @@ impl Gpu {
         // SAFETY: the context is live.
         unsafe { driver::ctx::set_current(context) }.map_err(explain)?;
         let (free, _) = driver::mem_get_info().map_err(explain)?;
+        let multiprocessors = ask(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
+        let shared = ask(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)?;
         Ok(Self {
             device,
             context,
@@ -209,7 +214,9 @@ impl Gpu {
             modules: Mutex::default(),
             hopper: Hopper::new((major, minor))?,
             is_turing: (major, minor) == TURING,
-            multiprocessors: ask(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
+            tuner: Tuner::new((&name, multiprocessors, version, built::FINGERPRINT))?,
+            multiprocessors,
+            shared_bytes_per_multiprocessor: shared as usize,
             cache_bytes: ask(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)? as usize,
             pool: Pool::new(Device::Cuda(ordinal), usable_bytes(free, RANKS.load(Relaxed))),
             description: format!(
@@ -242,7 +249,7 @@ impl Gpu {
         unsafe { driver::ctx::set_current(self.context) }.map_err(failed("to bind its context"))
     }
 
-    pub(super) fn synchronize(&self) -> Result<()> {
+    pub fn synchronize(&self) -> Result<()> {
         self.bind()?;
         // SAFETY: the stream is never destroyed.
         unsafe { driver::stream::synchronize(self.stream) }.map_err(failed("in queued work"))
@@ -343,8 +350,20 @@ impl Gpu {
 
     /// Queues the kernel `name` of `kernels/<file>.cu`.
     pub fn launch(&self, file: &str, name: &str, grid: Grid, args: &[&dyn Arg]) -> Result<()> {
+        self.launch_with(file, name, grid, LaunchOptions::PLAIN, args)
+    }
+
+    /// Queues a kernel as [`Gpu::launch`] does, in clusters or to overlap the one before it.
+    pub fn launch_with(
+        &self,
+        file: &str,
+        name: &str,
+        grid: Grid,
+        options: LaunchOptions,
+        args: &[&dyn Arg],
+    ) -> Result<()> {
         let image = built::FATBINS.iter().find(|(stem, _)| *stem == file);
-        self.launch_from(image.map_or(&[], |(_, image)| image), name, grid, args)
+        self.launch_from(image.map_or(&[], |(_, image)| image), name, grid, options, args)
     }
 
     /// Queues the kernel `name` of a fatbin or of PTX.
@@ -353,6 +372,7 @@ impl Gpu {
         image: &'static [u8],
         name: &str,
         grid: Grid,
+        options: LaunchOptions,
         args: &[&dyn Arg],
     ) -> Result<()> {
         let [x, y, z] = grid.blocks;
@@ -387,9 +407,10 @@ impl Gpu {
         let (function, args) = (kernel.function, args.iter().map(|arg| arg.bytes()));
         // SAFETY: the arguments have the count and sizes of the kernel's parameters, and kernels
         // touch device memory only.
-        unsafe { grid.launch(function, self.stream, args.clone()) }.map_err(refused)?;
+        unsafe { grid.launch(function, options, self.stream, args.clone()) }.map_err(refused)?;
         recording(|recording| {
-            recording.call(self, Call::Kernel(function, grid, args.map(Vec::from).collect()));
+            recording
+                .call(self, Call::Kernel(function, grid, options, args.map(Vec::from).collect()));
         });
         Ok(())
     }

@@ -9,13 +9,47 @@ use std::collections::HashMap;
 use std::ffi::c_void;
 
 use cudarc::driver::{DriverError, result as driver, sys};
+use smallvec::SmallVec;
 
 use super::cuda::{failed, new_stream};
 use super::{Buffer, Gpu, Grid};
 use crate::{Result, scoped};
 
+/// What a launch on Hopper can ask for beyond its [`Grid`].
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct LaunchOptions {
+    /// This many consecutive blocks form a cluster.
+    pub cluster: usize,
+    /// The kernel may start before the one ahead of it ends, since it calls `await_earlier_kernels`.
+    pub overlaps: bool,
+}
+
+impl LaunchOptions {
+    pub const PLAIN: Self = Self { cluster: 1, overlaps: false };
+
+    fn attributes(self) -> SmallVec<[sys::CUlaunchAttribute; 2]> {
+        use sys::CUlaunchAttributeID as Id;
+        // SAFETY: an attribute is plain data, and an id of zero means that it is ignored.
+        let blank = |id| sys::CUlaunchAttribute { id, ..unsafe { std::mem::zeroed() } };
+        let mut attributes = SmallVec::new();
+        if self.cluster > 1 {
+            let mut cluster = blank(Id::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION);
+            cluster.value.clusterDim.x = self.cluster as u32;
+            cluster.value.clusterDim.y = 1;
+            cluster.value.clusterDim.z = 1;
+            attributes.push(cluster);
+        }
+        if self.overlaps {
+            let mut overlap = blank(Id::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
+            overlap.value.programmaticStreamSerializationAllowed = 1;
+            attributes.push(overlap);
+        }
+        attributes
+    }
+}
+
 pub(super) enum Call {
-    Kernel(sys::CUfunction, Grid, Vec<Vec<u8>>),
+    Kernel(sys::CUfunction, Grid, LaunchOptions, Vec<Vec<u8>>),
     Copy { to: u64, from: u64, bytes: usize },
 }
 
@@ -123,14 +157,23 @@ impl Graph {
         let (calls, in_use, spare, constants) = Default::default();
         let fresh = Recording { gpu, calls, obstacle: None, in_use, spare, constants };
         let (result, recording) = scoped::with(&RECORDING, Some(fresh), work);
-        let (result, recording) = (result?, recording.expect("set above"));
+        let (result, mut recording) = (result?, recording.expect("set above"));
         let escaped = recording.in_use.values().any(|&in_use| in_use);
         if let Some(obstacle) = recording.obstacle.or(escaped.then_some(Obstacle::Unsettled)) {
             return Ok((result, Err(obstacle)));
         }
         gpu.bind()?;
         // SAFETY: each call has just run with these arguments, and a capture only notes them.
-        let handle = unsafe { capture(&recording.calls) };
+        let handle = unsafe { capture(&recording.calls) }.or_else(|_| {
+            // Drivers before CUDA 12.3 cannot capture launches that overlap, which need not.
+            for call in &mut recording.calls {
+                if let Call::Kernel(_, _, options, _) = call {
+                    options.overlaps = false;
+                }
+            }
+            // SAFETY: as for the first capture.
+            unsafe { capture(&recording.calls) }
+        });
         let _buffers = [recording.spare, recording.constants];
         let refused = Obstacle::Lasting("the driver refused its graph");
         Ok((result, handle.map(|handle| Self { gpu, handle, _buffers }).or(Err(refused))))
@@ -161,8 +204,8 @@ impl Call {
         // SAFETY: the caller's promise.
         unsafe {
             match *self {
-                Self::Kernel(function, grid, ref args) => {
-                    grid.launch(function, stream, args.iter().map(|arg| &arg[..]))
+                Self::Kernel(function, grid, options, ref args) => {
+                    grid.launch(function, options, stream, args.iter().map(|arg| &arg[..]))
                 }
                 Self::Copy { to, from, bytes } => {
                     driver::memcpy_dtod_async(to, from, bytes, stream)
@@ -178,15 +221,46 @@ impl Grid {
     pub(super) unsafe fn launch<'a>(
         self,
         function: sys::CUfunction,
+        options: LaunchOptions,
         stream: sys::CUstream,
         args: impl Iterator<Item = &'a [u8]>,
     ) -> Result<(), DriverError> {
-        let mut pointers: smallvec::SmallVec<[*mut c_void; 16]> =
+        let mut pointers: SmallVec<[*mut c_void; 16]> =
             args.map(|arg| arg.as_ptr().cast_mut().cast()).collect();
-        let (blocks, threads) = (self.blocks.map(|n| n as u32).into(), (self.threads as u32, 1, 1));
+        let [x, y, z] = self.blocks.map(|n| n as u32);
+        let threads = self.threads as u32;
         let shared = self.shared_bytes as u32;
-        // SAFETY: the caller's promise.
-        unsafe { driver::launch_kernel(function, blocks, threads, shared, stream, &mut pointers) }
+        if options == LaunchOptions::PLAIN {
+            // SAFETY: the caller's promise.
+            return unsafe {
+                driver::launch_kernel(
+                    function,
+                    (x, y, z),
+                    (threads, 1, 1),
+                    shared,
+                    stream,
+                    &mut pointers,
+                )
+            };
+        }
+        let mut attributes = options.attributes();
+        let config = sys::CUlaunchConfig {
+            gridDimX: x,
+            gridDimY: y,
+            gridDimZ: z,
+            blockDimX: threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: shared,
+            hStream: stream,
+            attrs: attributes.as_mut_ptr(),
+            numAttrs: attributes.len() as u32,
+        };
+        // SAFETY: the caller's promise; the attributes outlive the call.
+        unsafe {
+            sys::cuLaunchKernelEx(&config, function, pointers.as_mut_ptr(), std::ptr::null_mut())
+        }
+        .result()
     }
 }
 

@@ -2,8 +2,8 @@
 
 use std::cell::RefCell;
 use std::collections::HashSet;
+use std::fmt;
 use std::io::Write;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use cudarc::driver::sys;
 use parking_lot::Mutex;
@@ -20,26 +20,60 @@ pub fn with_portable_kernels<R>(body: impl FnOnce() -> R) -> R {
     scoped::with(&PORTABLE, true, body).0
 }
 
+/// How much of Hopper's own instruction set is in use. Each level adds to the one before, and all
+/// that are above `Portable` give the same bits.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub(crate) enum Level {
+    Portable,
+    /// Kernels use `wgmma`, and the copy engine loads their operands.
+    Basic,
+    /// The copy engine also stores the matmul's results.
+    Stores,
+    /// Pairs of blocks form clusters, which share their loads by multicast.
+    Clusters,
+    /// A kernel sets itself up while the one before it ends: programmatic dependent launch.
+    Overlap,
+}
+
+impl Level {
+    const ALL: [Self; 5] =
+        [Self::Portable, Self::Basic, Self::Stores, Self::Clusters, Self::Overlap];
+
+    fn below(self) -> Self {
+        Self::ALL[(self as usize).saturating_sub(1)]
+    }
+}
+
+/// The name that `HALFSTEP_KERNELS` takes.
+impl fmt::Display for Level {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let names = ["portable", "hopper-basic", "hopper-stores", "hopper-clusters", "hopper"];
+        f.pad(names[*self as usize])
+    }
+}
+
 pub(super) struct Hopper {
-    enabled: AtomicBool,
-    /// The kernels that have passed their trial.
+    level: Mutex<Level>,
+    /// The kernels that have passed their trial at that level.
     proven: Mutex<HashSet<String>>,
 }
 
 impl Hopper {
     pub fn new(capability: (i32, i32)) -> Result<Self, String> {
-        let choice = std::env::var_os("HALFSTEP_KERNELS").unwrap_or_default().to_ascii_lowercase();
-        let enabled = match choice.to_str() {
-            Some("" | "auto") => capability == (9, 0),
-            Some("portable") => false,
-            _ => return Err(format!("HALFSTEP_KERNELS is {choice:?}, not portable or auto")),
+        let choice = std::env::var_os("HALFSTEP_KERNELS").unwrap_or_default();
+        let most = match choice.to_string_lossy().trim().to_lowercase().as_str() {
+            "" | "auto" => Some(Level::Overlap),
+            name => Level::ALL.into_iter().find(|level| level.to_string() == name),
         };
-        Ok(Self { enabled: enabled.into(), proven: Mutex::default() })
+        let known = Level::ALL.map(|level| level.to_string()).join(", ");
+        let most = most.ok_or(format!("HALFSTEP_KERNELS is {choice:?}, not {known} or auto"))?;
+        let level = if capability == (9, 0) { most } else { Level::Portable };
+        Ok(Self { level: level.into(), proven: Mutex::default() })
     }
 }
 
 /// Mirrors `TensorMap` in `kernels/hopper.cuh`.
-#[repr(C, align(64))]
+#[repr(C, align(128))]
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 pub(crate) struct TensorMap([u64; 16]);
 
@@ -81,37 +115,65 @@ impl TensorMap {
 }
 
 impl Gpu {
-    /// Whether this thread is to use Hopper's kernels.
-    pub fn is_hopper(&self) -> bool {
-        self.hopper.enabled.load(Relaxed) && !PORTABLE.with_borrow(|portable| *portable)
+    /// The level of the kernels that this thread is to use.
+    pub fn level(&self) -> Level {
+        if PORTABLE.with_borrow(|x| *x) { Level::Portable } else { *self.hopper.level.lock() }
     }
 
-    /// Whether to use the Hopper kernel `name`. The first time, `agrees` holds it against the portable
-    /// one. That runs on a thread of its own, which no profile, graph or random stream sees.
-    pub fn trusts(&self, name: &str, agrees: impl FnOnce() -> Result<bool> + Send) -> Result<bool> {
+    /// Whether this thread is to use Hopper's kernels.
+    pub fn is_hopper(&self) -> bool {
+        self.level() > Level::Portable
+    }
+
+    /// Runs `body` where no profile, graph, random stream or peak of memory sees it.
+    pub fn aside<R: Send>(&self, body: impl FnOnce() -> R + Send) -> R {
+        let portable = PORTABLE.with_borrow(|x| *x);
+        self.pool.keeping_peaks(|| on_own_thread(|| scoped::with(&PORTABLE, portable, body).0))
+    }
+
+    /// Whether to use the Hopper kernel `name`. The first time, `agrees` holds it against the
+    /// portable one. For as long as that fails, the whole GPU goes down a [`Level`].
+    pub fn trusts(&self, name: &str, agrees: impl Fn() -> Result<bool> + Sync) -> Result<bool> {
         let mut proven = self.hopper.proven.lock();
         if !self.is_hopper() || super::is_dry() || proven.contains(name) {
             return Ok(self.is_hopper());
         }
         // An earlier fault must not be laid on the trial.
         self.synchronize()?;
-        let why = match on_own_thread(agrees) {
-            Ok(true) => return Ok(proven.insert(name.into())),
-            Ok(false) => "its result differs from the portable kernel's".into(),
+        let mut first_failure = None;
+        while self.is_hopper() {
+            let Some(why) = self.failure(name, &agrees)? else { break };
+            first_failure.get_or_insert(why);
+            let lower = self.level().below();
+            *self.hopper.level.lock() = lower;
+            proven.clear();
+        }
+        if let Some(why) = first_failure {
+            let level = self.level();
+            _ = writeln!(
+                std::io::stderr(),
+                "warning: {name} did not pass its trial: {why}. Using the {level} kernels from here on"
+            );
+        }
+        Ok(self.is_hopper() && proven.insert(name.into()))
+    }
+
+    /// Runs a trial, and says why it failed, if it did.
+    fn failure(
+        &self,
+        name: &str,
+        agrees: impl Fn() -> Result<bool> + Send,
+    ) -> Result<Option<String>> {
+        match self.aside(agrees) {
+            Ok(true) => Ok(None),
+            Ok(false) => Ok(Some("its result differs from the portable kernel's".into())),
             // A trap spoils the whole context, while a refusal leaves it as it was.
-            Err(Error::Cuda(why)) if self.synchronize().is_err() => {
-                return Err(Error::Cuda(format!(
-                    "{why}, in the trial of {name}; set HALFSTEP_KERNELS=portable"
-                )));
-            }
-            Err(Error::Cuda(why)) => format!("it failed {why}"),
-            Err(error) => return Err(error),
-        };
-        self.hopper.enabled.store(false, Relaxed);
-        _ = writeln!(
-            std::io::stderr(),
-            "warning: {name} did not pass its trial: {why}. Using the portable kernels from here on"
-        );
-        Ok(false)
+            Err(Error::Cuda(why)) if self.synchronize().is_err() => Err(Error::Cuda(format!(
+                "{why}, in the trial of {name}; set HALFSTEP_KERNELS={}",
+                self.level().below()
+            ))),
+            Err(Error::Cuda(why)) => Ok(Some(format!("it failed {why}"))),
+            Err(error) => Err(error),
+        }
     }
 }

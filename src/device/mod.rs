@@ -16,6 +16,7 @@ mod signature;
 pub(crate) mod simd;
 mod staging;
 mod threads;
+mod tuner;
 
 use std::fmt;
 use std::str::FromStr;
@@ -23,9 +24,9 @@ use std::str::FromStr;
 pub(crate) use clock::{Fence, Stamp};
 pub(crate) use cuda::{Arg, Gpu, index, set_place};
 pub use cuda::{Grid, nvcc_version};
-pub(crate) use graph::{Graph, Obstacle, is_recording};
-pub(crate) use hopper::TensorMap;
+pub(crate) use graph::{Graph, LaunchOptions, Obstacle, is_recording};
 pub use hopper::with_portable_kernels;
+pub(crate) use hopper::{Level, TensorMap};
 pub(crate) use lane::Lane;
 pub use listing::CudaLaunch;
 pub(crate) use pinned::Pinned;
@@ -34,6 +35,7 @@ pub(crate) use pool::{Buffer, Pool, dry_run, is_dry};
 pub(crate) use scratch::scratch;
 pub(crate) use threads::{parallel, parallel_ranges};
 pub use threads::{set_threads, threads};
+pub(crate) use tuner::TuneMode;
 
 use crate::{Error, Precision, Result};
 
@@ -72,10 +74,11 @@ impl Device {
         })
     }
 
-    /// Which kernels it runs now: `hopper` or `portable` on a GPU, and on the CPU its SIMD level.
+    /// Which kernels it runs now. On a GPU that is `portable`, `hopper`, or a level between them such as
+    /// `hopper-basic`. On the CPU it is the SIMD level.
     pub fn kernels(self) -> Result<String> {
         Ok(match self.gpu()? {
-            Some(gpu) => if gpu.is_hopper() { "hopper" } else { "portable" }.into(),
+            Some(gpu) => gpu.level().to_string(),
             None => simd::requested()?.to_string(),
         })
     }

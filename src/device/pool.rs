@@ -189,6 +189,17 @@ impl Pool {
         (memory.peak, memory.peak_saved) = (memory.live, memory.saved);
     }
 
+    /// Runs `body`, which frees all that it allocates, and leaves the peaks as they were.
+    pub(super) fn keeping_peaks<R>(&self, body: impl FnOnce() -> R) -> R {
+        let peak = self.memory().peak;
+        let recent_peak = self.state.lock().recent_peak;
+        let result = body();
+        let state = &mut *self.state.lock();
+        state.memory.peak = peak.max(state.memory.live);
+        state.recent_peak = recent_peak.max(state.memory.live);
+        result
+    }
+
     /// The most bytes that were live at once since the last call.
     pub fn take_recent_peak(&self) -> usize {
         let state = &mut *self.state.lock();

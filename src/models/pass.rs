@@ -109,9 +109,9 @@ impl<'a> Pass<'a> {
         numbers.into_iter().try_fold(x, |x, i| match self {
             Self::Plain => {
                 let (block, forward) = (blocks[i].clone(), forward.clone());
-                savings.block(i, &x, move |x| forward(&block, x, &Pass::Plain))
+                savings.block(i, &x.to_residual()?, move |x| forward(&block, x, &Pass::Plain))
             }
-            _ => forward(&blocks[i], &x, self),
+            _ => forward(&blocks[i], &x.to_residual()?, self),
         })
     }
 }

@@ -131,6 +131,27 @@ impl Tensor {
         linear_map("to_dtype", self, move |x| x.cast(dtype), |grad, _| Ok(grad.clone()))
     }
 
+    /// Rounds a model's residual stream to 16 bits, if the recipe of the [`autocast`](crate::autocast)
+    /// scope [asks for that](crate::Precision::residual). The built-in models call it before each block.
+    ///
+    /// ```
+    /// use halfstep::{DType, Device, Tensor, autocast};
+    ///
+    /// let x = Tensor::randn(&[2, 8], Device::Cpu)?;
+    /// assert_eq!(autocast("bf16".parse()?, || x.to_residual())?.dtype(), DType::F32);
+    /// assert_eq!(autocast("bf16+residual=bf16".parse()?, || x.to_residual())?.dtype(), DType::BF16);
+    /// # Ok::<(), halfstep::Error>(())
+    /// ```
+    pub fn to_residual(&self) -> Result<Self> {
+        let recipe = crate::autograd::Mode::current().autocast;
+        match recipe.map(|recipe| recipe.residual_dtype()).transpose()? {
+            Some(dtype) if dtype.has_16_bits() && self.dtype() == DType::F32 => {
+                self.to_dtype(dtype)
+            }
+            _ => Ok(self.clone()),
+        }
+    }
+
     /// Copies the elements to `device`. Gradients flow back.
     pub fn to_device(&self, device: Device) -> Result<Self> {
         let home = self.device();

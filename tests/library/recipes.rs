@@ -146,3 +146,36 @@ fn a_gpt_with_qk_layernorm_loads_again_and_is_not_saved_as_gpt2() {
         Ok(())
     });
 }
+
+#[test]
+fn a_16_bit_residual_stream_saves_fewer_bytes_and_gives_nearly_the_same_step() {
+    on_each_device(|device| {
+        let step = |recipe: &str| {
+            seed(3);
+            let model = Gpt::new(&GptConfig::new(11, 8, 2, 2, 16), device)?;
+            let tokens = Tensor::arange(0..8, device)?.reshape(&[1, 8])?;
+            let mut optimizer =
+                Optimizer::new(model.parameters(), Sgd::new(0.1)).precision(recipe.parse()?);
+            let (loss, launches) =
+                halfstep::record_launches(|| optimizer.autocast(|| model.loss(&tokens, &tokens)))?;
+            let norms = launches.iter().filter(|launch| launch.name == "layer_norm");
+            let bytes: usize = norms.map(|launch| launch.bytes).sum();
+            optimizer.backward(&loss)?;
+            Ok::<_, halfstep::Error>((optimizer.step()?, bytes))
+        };
+        let (wide, wide_bytes) = step("bf16")?;
+        let (narrow, narrow_bytes) = step("bf16+residual=bf16")?;
+        // Each of five norms reads 8 × 16 numbers in two bytes less.
+        assert_eq!(wide_bytes - narrow_bytes, 5 * 8 * 16 * 2);
+        assert!(narrow.loss != wide.loss && (narrow.loss / wide.loss - 1.0).abs() < 1.0 / 256.0);
+        assert!((narrow.grad_norm / wide.grad_norm - 1.0).abs() < 5.0 / 256.0);
+        Ok(())
+    });
+    let recipe: Precision = "BF16 + residual=bf16".parse().unwrap();
+    assert_eq!(recipe.to_string(), "bf16+residual=bf16");
+    for name in
+        ["fp32+residual=bf16", "bf16+residual=fp16", "fp8+residual=bf16", "bf16+residual=e4m3"]
+    {
+        assert_refused(name.parse::<Precision>(), &["residual stream", "bf16+residual=bf16"]);
+    }
+}

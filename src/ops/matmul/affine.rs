@@ -208,9 +208,8 @@ impl Op for Linear {
                     let slopes = context.saved(2)?;
                     let slopes = slopes.cast(slopes.dtype().promote(rounded.dtype()))?;
                     let slopes = matrix(&slopes, last)?.aligned()?;
-                    let weight = &weight()?;
-                    let product = Product::of(rounded, weight);
-                    product.then(Then::Times(&slopes)).to(slopes.dtype())?.reshaped(&x.shape)
+                    let for_bias = x.gradient_use().column_sums;
+                    Product::of(rounded, &weight()?).times(&slopes, for_bias)?.reshaped(&x.shape)
                 }
                 _ => gradient(rounded, &weight()?, x, context.take_earlier(0)),
             })?,

@@ -6,6 +6,7 @@ mod cpu;
 mod cuda;
 mod hopper;
 mod pack;
+mod plan;
 pub(crate) mod product;
 pub(crate) mod tile;
 mod vector;

@@ -8,7 +8,7 @@ use crate::tensor::host::with_real;
 use crate::tensor::launch::Kernel;
 use crate::tensor::map::ADD;
 use crate::tensor::reduce::{Fold, reduce};
-use crate::{DType, Result, Tensor};
+use crate::{DType, Device, Result, Tensor};
 
 /// Which of a matrix's two axes is contiguous, with the stride of the other.
 #[derive(Clone, Copy, Debug)]
@@ -66,6 +66,35 @@ impl<'a> Then<'a> {
             Self::Add(x) | Self::Activate(_, x) | Self::Times(x) => Some(x),
         }
     }
+
+    /// The same epilogue on another tensor.
+    pub(super) fn with(self, tensor: &Tensor) -> Then<'_> {
+        match self {
+            Self::Store => Then::Store,
+            Self::Add(_) => Then::Add(tensor),
+            Self::Activate(activation, _) => Then::Activate(activation, tensor),
+            Self::Times(_) => Then::Times(tensor),
+        }
+    }
+
+    /// The numbers of the epilogue and of its activation in `kernels/product.cuh`.
+    pub(super) fn code(self) -> (u32, u32) {
+        match self {
+            Self::Store => (0, 0),
+            Self::Add(_) => (1, 0),
+            Self::Activate(activation, _) => (2, activation as u32),
+            Self::Times(_) => (3, 0),
+        }
+    }
+
+    pub(super) fn name(self) -> String {
+        match self {
+            Self::Store => "store".into(),
+            Self::Add(_) => "add".into(),
+            Self::Activate(activation, _) => format!("{activation:?}"),
+            Self::Times(_) => "times".into(),
+        }
+    }
 }
 
 /// `[batch, m, k]` times `[batch, k, n]`, plus a bias of `[n]`.
@@ -76,13 +105,15 @@ pub(crate) struct Product<'a> {
     /// Contiguous, in the factors' wide type.
     pub bias: Option<&'a Tensor>,
     pub then: Then<'a>,
+    /// A GPU fills this with partial sums of the result's columns. It goes only with [`Then::Times`].
+    pub(super) column_sums: Option<&'a Tensor>,
     pub(super) tf32: bool,
 }
 
 impl<'a> Product<'a> {
     pub fn of(a: &'a Tensor, b: &'a Tensor) -> Self {
         let tf32 = Mode::current().tf32 && a.dtype() == DType::F32;
-        Self { a, b, bias: None, then: Then::Store, tf32 }
+        Self { a, b, bias: None, then: Then::Store, column_sums: None, tf32 }
     }
 
     pub fn plus(self, bias: Option<&'a Tensor>) -> Self {
@@ -96,7 +127,8 @@ impl<'a> Product<'a> {
     /// The result, rounded to `dtype`: the factors' own, or its wide type.
     pub fn to(self, dtype: DType) -> Result<Tensor> {
         let ([batch, m, k], n) = (self.a.dims()?, self.b.shape()[2]);
-        let parts = parts([m, n, k], self.a.device().gpu()?.map(|gpu| gpu.multiprocessors));
+        // A GPU splits k in `write`.
+        let parts = if self.a.device() == Device::Cpu { cpu_parts([m, n, k]) } else { 1 };
         match self.then {
             _ if batch != 1 || parts == 1 || self.bias.is_some() => {}
             Then::Store => return self.in_parts(parts, dtype),
@@ -109,6 +141,35 @@ impl<'a> Product<'a> {
         self.write(&out).map(|()| out)
     }
 
+    /// Multiplies the result, which is one matrix, by `slopes`. If a bias `needs_column_sums` of
+    /// that, a GPU [leaves them](Tensor::keep_column_sums) with it.
+    pub fn times(self, slopes: &'a Tensor, needs_column_sums: bool) -> Result<Tensor> {
+        let product = self.then(Then::Times(slopes));
+        let can_sum = slopes.device() != Device::Cpu
+            && slopes.dtype() == self.a.dtype()
+            && slopes.shape()[2].is_multiple_of(8);
+        if !needs_column_sums || !can_sum {
+            return product.to(slopes.dtype());
+        }
+        let sums = cuda::empty_column_sums(slopes)?;
+        let out = Product { column_sums: Some(&sums), ..product }.to(slopes.dtype())?;
+        out.keep_column_sums(&sums);
+        Ok(out)
+    }
+
+    /// The tensors that the epilogue reads, and those that it writes.
+    pub(super) fn epilogue_tensors(&self, out: &'a Tensor) -> (Vec<&'a Tensor>, Vec<&'a Tensor>) {
+        let mut inputs = Vec::new();
+        let mut outputs = vec![out];
+        match self.then {
+            Then::Store => {}
+            Then::Add(x) | Then::Times(x) => inputs.push(x),
+            Then::Activate(_, slopes) => outputs.push(slopes),
+        }
+        outputs.extend(self.column_sums);
+        (inputs, outputs)
+    }
+
     /// Fills `out`, which has aligned rows.
     pub fn write(self, out: &Tensor) -> Result<()> {
         let ([batch, m, k], n) = (self.a.dims()?, self.b.shape()[2]);
@@ -119,17 +180,13 @@ impl<'a> Product<'a> {
         }
         let (a, b) = (&operand(self.a)?, &operand(self.b)?);
         let product = Product { a, b, ..self };
-        let (mut inputs, mut outputs) = (vec![a, b], vec![out]);
-        match self.then {
-            Then::Store => {}
-            Then::Add(x) | Then::Times(x) => inputs.push(x),
-            Then::Activate(_, slopes) => outputs.push(slopes),
+        if let Some(gpu) = out.device().gpu()?.filter(|_| !out.is_empty()) {
+            return cuda::write(gpu, product, out);
         }
+        let (mut inputs, outputs) = product.epilogue_tensors(out);
+        inputs.splice(..0, [a, b]);
         Kernel { name: "matmul", inputs: &inputs, outputs: &outputs, flops: 2 * out.len() * k }
-            .launch(
-                || with_real!(out.dtype(), cpu::product(&product, out)),
-                |gpu| cuda::product(gpu, &product, out),
-            )
+            .launch(|| with_real!(out.dtype(), cpu::product(&product, out)), |_| Ok(()))
     }
 
     /// Multiplies equal parts of the depth as a batch, and sums them in their order.
@@ -146,24 +203,13 @@ impl<'a> Product<'a> {
     }
 }
 
-/// Into how many parts to cut a long depth, when the result's tiles would leave some of a GPU's
-/// `multiprocessors` or the CPU's threads idle. It depends on the shape and the device, so the bits do too.
-fn parts([m, n, k]: [usize; 3], multiprocessors: Option<usize>) -> usize {
-    let (tiles, least_depth) =
-        (m.div_ceil(128) * n.div_ceil(128), if multiprocessors.is_some() { 1024 } else { 2048 });
-    // Each part starts on a 16-byte boundary.
+/// Into how many equal parts the CPU cuts a long depth, when the result's tiles would leave its
+/// threads idle. This depends on the shape alone, as the bits must.
+fn cpu_parts([m, n, k]: [usize; 3]) -> usize {
+    let tiles = m.div_ceil(128) * n.div_ceil(128);
     let fits =
-        |&parts: &usize| parts == 1 || k.is_multiple_of(8 * parts) && k / parts >= least_depth;
-    let all = (0..16).map(|power| 1 << power).take_while(fits);
-    // Storing a part's sums and adding them up takes about as long as 512 steps along k.
-    let time = |parts: usize, units| {
-        (tiles * parts).div_ceil(units) * (k / parts + if parts > 1 { 512 } else { 0 })
-    };
-    match multiprocessors {
-        Some(units) => all.min_by_key(|&parts| time(parts, units)),
-        None => all.take_while(|parts| tiles * parts < 16).last(),
-    }
-    .unwrap_or(1)
+        |&parts: &usize| k.is_multiple_of(8 * parts) && k / parts >= 2048 && tiles * parts < 16;
+    [2, 4, 8].into_iter().take_while(fits).last().unwrap_or(1)
 }
 
 #[cfg(test)]
@@ -171,13 +217,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_long_depth_is_split_where_that_fills_the_device() {
-        let on_gpu = |shape| parts(shape, Some(132));
-        assert_eq!(
-            [[768, 768, 65536], [768, 3072, 65536], [128, 128, 768]].map(on_gpu),
-            [16, 8, 1]
-        );
-        assert_eq!([[64, 64, 50257], [8192; 3], [4096; 3], [50257, 768, 4096]].map(on_gpu), [1; 4]);
-        assert_eq!([[16, 9, 50176], [128, 128, 768]].map(|shape| parts(shape, None)), [8, 1]);
+    fn the_cpu_splits_a_long_depth_with_few_tiles() {
+        assert_eq!([[16, 9, 50176], [128, 128, 768], [768, 768, 65536]].map(cpu_parts), [8, 1, 1]);
     }
 }

@@ -1,0 +1,176 @@
+//! How a product is laid over a GPU: the parts of split-K, and the variants that could run it.
+//!
+//! The parts decide the order of each sum, so they follow from the shape and the number of
+//! multiprocessors alone. Every variant gives the same bits, so the tuner may choose among them.
+//! Both choices start from one rough model of an H100's time, which no GPU has calibrated.
+
+/// One step along k has this depth. A part of split-K is a whole number of steps.
+const STEP: usize = 64;
+/// A shallower part would spend most of its time on filling its ring and storing its sums.
+const LEAST_PART: usize = 256;
+/// Hopper's tiles have this many rows.
+pub(super) const HEIGHT: usize = 128;
+
+/// The sizes of a batched product, and the GPU that is to compute it.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Plan {
+    pub batch: usize,
+    pub m: usize,
+    pub n: usize,
+    pub k: usize,
+    /// Split-K cuts k into parts of this depth, of which the last may be shorter.
+    pub part_depth: usize,
+    pub multiprocessors: usize,
+}
+
+/// A kernel with its launch parameters.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Variant {
+    /// The portable kernel for square tiles of this size, with a ring of so many stages.
+    Portable { size: usize, stages: usize },
+    /// Hopper's kernel for tiles of this width, in clusters of one or two blocks. Blocks go down
+    /// `band` tiles before they move right.
+    Hopper { width: usize, cluster: usize, band: usize },
+}
+
+impl Variant {
+    /// The rows and columns of a block's tile, and the blocks in a cluster.
+    fn tile(self) -> [usize; 3] {
+        match self {
+            Self::Portable { size, .. } => [size, size, 1],
+            Self::Hopper { width, cluster, .. } => [HEIGHT, width, cluster],
+        }
+    }
+
+    /// Hopper's variants in clusters of up to `most_blocks`, and the portable one for small products.
+    fn on_hopper(most_blocks: usize) -> impl Iterator<Item = Self> {
+        let clustered =
+            |cluster| [256, 192, 128].map(|width| Self::Hopper { width, cluster, band: 16 });
+        (1..=most_blocks).rev().flat_map(clustered).chain([Self::Portable { size: 64, stages: 4 }])
+    }
+}
+
+impl Plan {
+    /// Chooses the parts for a product of `[batch, m, k]` and `[batch, k, n]`.
+    pub fn new([batch, m, n, k]: [usize; 4], multiprocessors: usize) -> Self {
+        let whole = Self { batch, m, n, k, part_depth: k, multiprocessors };
+        if batch * m * n >= 8 * multiprocessors * HEIGHT * 256 {
+            return whole;
+        }
+        let split = |parts| Self { part_depth: k.div_ceil(parts).next_multiple_of(STEP), ..whole };
+        let plans = (2..=multiprocessors.min(k / LEAST_PART)).map(split);
+        let cost = |plan: &Self| Variant::on_hopper(2).map(|x| plan.cost(x, false)).min();
+        [whole].into_iter().chain(plans).min_by_key(cost).unwrap_or(whole)
+    }
+
+    pub fn parts(&self) -> usize {
+        self.k.div_ceil(self.part_depth)
+    }
+
+    /// The number of tiles, with those that only fill up a cluster.
+    pub fn tiles(&self, variant: Variant) -> usize {
+        let [height, width, cluster] = variant.tile();
+        let down = self.m.div_ceil(height).next_multiple_of(cluster);
+        self.batch * self.parts() * down * self.n.div_ceil(width)
+    }
+
+    /// The variants that are worth timing on Hopper, with the likely fastest first. A `fused`
+    /// epilogue does more than store.
+    pub fn hopper_variants(&self, fused: bool, has_clusters: bool) -> Vec<Variant> {
+        let most_blocks = if has_clusters && self.multiprocessors > 1 { 2 } else { 1 };
+        let mut variants: Vec<_> = Variant::on_hopper(most_blocks).collect();
+        variants.sort_by_cached_key(|&variant| self.cost(variant, fused));
+        let limit = 2 * self.cost(variants[0], fused).1;
+        variants.retain(|&variant| self.cost(variant, fused).1 <= limit);
+        // A taller band reads a wide `b` from memory fewer times, and a lower one a deep `a`.
+        let has_many_bands = self.m > 16 * HEIGHT && self.n > 2048;
+        for variant in variants.clone().into_iter().take(if has_many_bands { 2 } else { 0 }) {
+            if let Variant::Hopper { width, cluster, .. } = variant {
+                variants.extend([8, 32].map(|band| Variant::Hopper { width, cluster, band }));
+            }
+        }
+        variants
+    }
+
+    /// The portable variants, with the built-in choice first. `stages` lists the rings to try.
+    pub fn portable_variants(&self, stages: &[usize]) -> Vec<Variant> {
+        // The large tile reads half as much for each product, but must keep half of the GPU busy.
+        let large = self.tiles(Variant::Portable { size: 128, stages: 0 });
+        let sizes: &[usize] = match large {
+            _ if self.m.min(self.n) <= 64 => &[64],
+            0..64 => &[64, 128],
+            64..1024 => &[128, 64],
+            _ => &[128],
+        };
+        let of_size = |&size| stages.iter().map(move |&stages| Variant::Portable { size, stages });
+        sizes.iter().flat_map(of_size).collect()
+    }
+
+    /// Whether a large product would leave a fifth of the GPU idle, which ranks before all else,
+    /// and then its estimated cycles.
+    fn cost(&self, variant: Variant, fused: bool) -> (bool, usize) {
+        let [height, width, cluster] = variant.tile();
+        let tiles = self.tiles(variant);
+        let busy = tiles.min(self.multiprocessors);
+        let is_large = self.batch as f64 * self.m as f64 * self.n as f64 * self.k as f64 > 4e9;
+        // A multiprocessor does about 1,700 multiply-adds a cycle. It draws up to 64 bytes a cycle
+        // from L2, and all of them together 4,750.
+        let bytes = 2 * STEP * (height + width / cluster);
+        let step = (height * width * STEP / 1700).max(bytes / 64).max(bytes * busy / 4750);
+        let products = self.part_depth.div_ceil(STEP) * step;
+        let parts = self.parts();
+        let epilogue = height * width / if fused && parts == 1 { 6 } else { 16 };
+        let waves = tiles.div_ceil(self.multiprocessors);
+        // Only in the wider tiles do the tensor cores wait for the epilogue.
+        let cycles = match width {
+            ..=128 => waves * products.max(epilogue) + 2 * epilogue,
+            _ => waves * (products + epilogue),
+        };
+        // Joining the parts takes a launch, and a trip to memory for each that overlaps others.
+        let sums = self.batch * self.m * self.n;
+        let join = if parts > 1 { 5000 + parts * (200 + 4 * sums / 1500) } else { 0 };
+        (is_large && 5 * busy < 4 * self.multiprocessors, cycles + join)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The share of multiprocessors at work, over all waves of the built-in choice.
+    fn fill(plan: &Plan) -> f64 {
+        let tiles = plan.tiles(plan.hopper_variants(false, true)[0]);
+        tiles as f64 / tiles.next_multiple_of(plan.multiprocessors) as f64
+    }
+
+    #[test]
+    fn the_weight_gradients_of_gpt2_fill_their_waves() {
+        for multiprocessors in [108, 114, 132] {
+            for [m, n] in [[768, 768], [768, 2304], [768, 3072], [3072, 768]] {
+                let plan = Plan::new([1, m, n, 65536], multiprocessors);
+                assert!(fill(&plan) >= 0.95, "{plan:?} fills {}", fill(&plan));
+            }
+        }
+    }
+
+    #[test]
+    fn any_long_depth_is_split_into_parts_that_cover_it() {
+        for shape in [[1, 768, 768, 19700], [1, 512, 768, 50257], [3, 64, 9, 50177]] {
+            let plan = Plan::new(shape, 132);
+            assert!(plan.parts() > 1 && plan.part_depth.is_multiple_of(STEP), "{plan:?}");
+            assert!(fill(&plan) > 0.8, "{plan:?} fills {}", fill(&plan));
+        }
+        for shape in [[1, 8192, 8192, 8192], [1, 50257, 768, 4096], [1, 128, 128, 300]] {
+            assert_eq!(Plan::new(shape, 132).parts(), 1);
+        }
+    }
+
+    #[test]
+    fn the_tile_suits_the_product() {
+        let tile = |shape, fused| Plan::new(shape, 132).hopper_variants(fused, true)[0].tile();
+        assert_eq!(tile([1, 8192, 8192, 8192], false), [128, 256, 2]);
+        assert_eq!(tile([1, 65536, 3072, 768], true), [128, 128, 2]);
+        assert_eq!(tile([1, 4096, 768, 50257], false), [128, 192, 2]);
+        assert_eq!(tile([1, 100, 768, 768], false), [64, 64, 1]);
+    }
+}
