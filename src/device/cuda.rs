@@ -191,9 +191,9 @@ impl Gpu {
                  7.5 (Turing), as in a T4 or an RTX 20"
             ));
         }
-        // Machine code runs on any driver of its major version, but cards after Ampere and Ada compile PTX,
+        // Machine code runs on any driver of its major version, but cards after Hopper compile PTX,
         // which takes a driver as new as nvcc.
-        if major > 8 && supported < nvcc {
+        if major > 9 && supported < nvcc {
             return Err(too_old);
         }
         // SAFETY: `device` came from the driver, and the context is never released.

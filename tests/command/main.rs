@@ -19,6 +19,7 @@ mod ranks;
 mod refusals;
 mod resume;
 mod training;
+mod tuner;
 
 use std::io::Write;
 use std::path::PathBuf;
