@@ -10,8 +10,8 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
-use super::Tensor;
 use super::bounds::Bounds;
+use super::{Tensor, WIDENING};
 use crate::autograd::Uses;
 use crate::device::{Buffer, Memory};
 use crate::{DType, Device, Result};
@@ -135,6 +135,10 @@ impl Tensor {
     }
 
     fn kept_copy(&self, dtype: DType) -> Option<Self> {
+        // The watcher's second run of an op must get a new copy, which it makes in FP32.
+        if WIDENING.with_borrow(|widening| *widening) {
+            return None;
+        }
         let kept = self.storage.copy.lock();
         let usable = |copy: &&Self| copy.dtype() == dtype && self.layout.is_contiguous();
         Some(kept.as_ref().filter(usable)?.view(self.layout.clone()))

@@ -1,6 +1,8 @@
 //! The kernels that work on rows: norms, sums of columns, the embedding's gradient and cross entropy.
 
+use halfstep::nn::{Layer, Linear, Module};
 use halfstep::ops::{self, Affine, CrossEntropy};
+use halfstep::optim::{Optimizer, Sgd};
 use halfstep::{Precision, autocast, record_launches, seed};
 
 use super::*;
@@ -170,6 +172,41 @@ fn the_chunked_head_takes_rows_too_long_for_shared_memory() {
             [values(&loss), gradient(&loss, &x)].concat()
         });
         assert_near(&chunked, &whole);
+        Ok(())
+    });
+}
+
+#[test]
+fn the_watcher_sees_the_roundings_around_a_norm_and_a_chunked_head_and_changes_no_bit() {
+    let train = |device, every| {
+        seed(6);
+        let layer = Linear::new(16, 16, device)?;
+        let (x, head) = (Tensor::randn(&[12, 16], device)?, Tensor::randn(&[21, 16], device)?);
+        let (gain, targets) = (Tensor::randn(&[16], device)?, Tensor::arange(0..12, device)?);
+        let mut optimizer =
+            Optimizer::new(layer.parameters(), Sgd::new(0.1)).precision(Precision::FP16);
+        optimizer = optimizer.loss_scale(halfstep::LossScale::Static(8.0));
+        let mut run = watcher::quiet(every);
+        watcher::step(&mut run, &layer, &mut optimizer, || {
+            let stream = layer.affine().plus(&x).apply(&layer.forward(&x)?)?;
+            let normal = ops::rms_norm(&stream, &gain, 1e-5)?.to_dtype(DType::F16)?;
+            CrossEntropy::new().apply_linear(&normal, &head, &targets, 5)? * 3.0
+        })?;
+        let weights: Vec<_> = layer.parameters().iter().map(|x| values(&x.value())).collect();
+        Ok::<_, halfstep::Error>((weights, run.readings().to_vec()))
+    };
+    let (_, on_cpu) = train(Device::Cpu, 1).unwrap();
+    on_each_device(|device| {
+        let (weights, readings) = train(device, 1)?;
+        assert_eq!(weights, train(device, 0)?.0);
+        assert_eq!(readings.len(), on_cpu.len());
+        for (got, want) in readings.iter().zip(&on_cpu) {
+            let lost = |x: &halfstep::lab::Reading| x.error.is_some_and(|error| error > 0.0);
+            let alike = (got.op, &got.tensor, got.count, lost(got))
+                == (want.op, &want.tensor, want.count, lost(want));
+            let near = (got.largest - want.largest).abs() <= want.largest / 64.0;
+            assert!(alike && near, "{got:?} against {want:?}");
+        }
         Ok(())
     });
 }
