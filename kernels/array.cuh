@@ -125,19 +125,3 @@ struct Max {
 struct Min : Max {
     template <class C> static DEVICE C join(C a, C b) { return lesser(a, b); }
 };
-
-// Folds each lane's pack over the block's warps, in their order. The result is valid in warp 0.
-template <class Fold, int WARPS, class C>
-DEVICE Pack<C> fold_over_warps(Pack<C> mine, Pack<C> (&shared)[WARPS][WARP]) {
-    const u32 warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
-    shared[warp][lane] = mine;
-    __syncthreads();
-    if (warp == 0) {
-#pragma unroll
-        for (int other = 1; other < WARPS; other++) {
-            const Pack<C> theirs = shared[other][lane];
-            EACH(i) mine[i] = Fold::join(mine[i], theirs[i]);
-        }
-    }
-    return mine;
-}
