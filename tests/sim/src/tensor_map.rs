@@ -5,6 +5,8 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::{Result, Status};
 
+/// The alignment of `CUtensorMap` in the header of CUDA 13. Older headers ask for 64.
+pub const ALIGNMENT: usize = 128;
 const MAGIC: u64 = u64::from_le_bytes(*b"tile map");
 
 /// A tensor in global memory, and the box of it that one copy moves. Axes run from the innermost.

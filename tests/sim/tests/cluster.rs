@@ -228,6 +228,16 @@ fn a_stores_source_is_kept_until_its_thread_has_waited_and_said_so() {
     catches(store, (wait, all_but_last), &["block exits while a TMA store"]);
 }
 
+#[test]
+fn a_tensor_map_is_aligned_to_128_bytes() {
+    let source = module(STORE, NO_MISTAKE).replace("ROWS", "8");
+    let mut rig = Rig::h100(source.replace(".align 128", ".align 64").as_bytes());
+    let array = rig.upload(&[0u8; 2048]);
+    let map = TensorMap::new(2, u64::from_ne_bytes(array), &[64, 16], &[128], &[64, 8], 128);
+    let outcome = rig.run("test", shape(1, 64), &[&array, bytes_of(&map.unwrap())]);
+    assert_fails(outcome, Status::LaunchFailed, &["aligned to 128 bytes"]);
+}
+
 /// Warp 0 hands three numbers in turn to warps 1 and 2, through one word. Warp 3 takes no part.
 const HANDOVER: &str = "
     .shared .b32 word; mov.u32 step, 0; mov.u32 y, 0; mov.u32 b, 2;

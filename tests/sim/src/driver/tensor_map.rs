@@ -3,6 +3,7 @@
 use std::slice::from_raw_parts;
 
 use super::in_context;
+use crate::tensor_map::ALIGNMENT;
 use crate::{Status, TensorMap};
 
 #[unsafe(no_mangle)]
@@ -29,9 +30,10 @@ unsafe extern "C" fn cuTensorMapEncodeTiled(
             return Err(
                 Status::InvalidValue.because("refused a tensor map, as HALFSTEP_SIM_WRONG asks")
             );
-        } else if map.is_null() || !map.addr().is_multiple_of(64) || !(1..=5).contains(&rank) {
+        } else if map.is_null() || !map.addr().is_multiple_of(ALIGNMENT) || !(1..=5).contains(&rank)
+        {
             return Err(Status::InvalidValue
-                .because("a tensor map is aligned to 64 bytes, and has a rank of 1 to 5"));
+                .because("a tensor map is aligned to 128 bytes, and has a rank of 1 to 5"));
         }
         let rank = rank as usize;
         // SAFETY: the arrays have these lengths.

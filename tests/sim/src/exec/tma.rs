@@ -11,7 +11,7 @@ use super::shared::{Engine, join_address, split_address};
 use super::{Access, Context, Fault, WARP, lanes_in, window};
 use crate::Status;
 use crate::ptx::Space;
-use crate::tensor_map::{TensorMap, swizzled};
+use crate::tensor_map::{ALIGNMENT, TensorMap, swizzled};
 
 /// One lane's operands.
 pub struct BoxCopy<'a> {
@@ -50,10 +50,10 @@ impl Context<'_> {
         let bytes = self.parameters.as_mut_slice().get(offset..).and_then(|rest| rest.get(..128));
         let map = bytes
             .and_then(TensorMap::read)
-            .filter(|map| offset.is_multiple_of(64) && map.rank as usize == corner.len());
+            .filter(|map| offset.is_multiple_of(ALIGNMENT) && map.rank as usize == corner.len());
         let Some(map) = map else {
             return Err(
-                self.fault("no tensor map of this rank in an aligned __grid_constant__ parameter")
+                self.fault("no tensor map of this rank in a __grid_constant__ parameter that is aligned to 128 bytes")
             );
         };
         if !tile.is_multiple_of(8 * map.swizzle) || (corner[0] * map.strides[0] as i64) % 16 != 0 {
