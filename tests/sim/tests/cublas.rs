@@ -76,7 +76,7 @@ impl Library {
         Library { _context, handle, stream }
     }
 
-    /// The bytes of C. The uploads are still queued at the call, so a right result shows that the
+    /// The bytes of C. Some uploads are still queued at the call, so a right result shows that the
     /// product took its turn on the stream.
     fn run(&self, product: Product) -> Result<Vec<u8>, Status> {
         let Product { ops, sizes: [m, n, k], factors, matrices, types, leading, compute } = product;
@@ -86,7 +86,7 @@ impl Library {
         unsafe {
             let [a, b, c] = bytes.each_ref().map(|bytes| {
                 let address = result::malloc_sync(bytes.len()).unwrap();
-                result::memcpy_htod_async(address, bytes, self.stream).unwrap();
+                result::memcpy_htod_async(address, common::pinned(bytes), self.stream).unwrap();
                 address as *mut c_void
             });
             #[rustfmt::skip]

@@ -4,7 +4,7 @@ mod common;
 
 use std::thread;
 
-use common::simulated;
+use common::{pinned, simulated};
 use cudarc::driver::result;
 use cudarc::driver::sys::{self, CUdevice_attribute, CUresult};
 
@@ -60,7 +60,9 @@ fn a_kernel_runs_and_its_fault_is_reported_once_and_sticks() {
                 let arguments = &mut [(&raw const address).cast_mut().cast()];
                 result::launch_kernel(function, (1, 1, 1), (threads, 1, 1), 0, stream, arguments)
             };
-            result::memcpy_htod_async(address, &values, stream).unwrap();
+            let pageable = result::memcpy_htod_async(address, &values, stream);
+            assert_eq!(pageable.unwrap_err().0, CUresult::CUDA_ERROR_NOT_SUPPORTED);
+            result::memcpy_htod_async(address, pinned(&values), stream).unwrap();
             result::memset_d8_async(address, 0, 4, stream).unwrap();
             launch(4).unwrap();
             result::memcpy_dtoh_async(&mut values, address, stream).unwrap();
@@ -92,7 +94,7 @@ fn a_graph_keeps_its_arguments_and_events_time_its_replay() {
             let module = result::module::load_data(source.as_ptr().cast()).unwrap();
             let function = result::module::get_function(module, c"test".into()).unwrap();
             let address = result::malloc_sync(8).unwrap();
-            result::memcpy_htod_async(address, &values, stream).unwrap();
+            result::memcpy_htod_async(address, pinned(&values), stream).unwrap();
 
             result::stream::begin_capture(stream, mode).unwrap();
             let mut argument = address;

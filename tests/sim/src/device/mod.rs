@@ -228,7 +228,7 @@ impl Device {
         Ok(())
     }
 
-    /// Copies `bytes` at once, as the driver stages pageable memory.
+    /// Queues a copy of `bytes` as they are now. The C interface takes only pinned memory.
     pub fn upload(&mut self, stream: Stream, address: u64, bytes: &[u8]) -> Result<()> {
         self.outside_capture(stream, "a copy from pageable memory")?;
         self.global.slice(address, bytes.len())?;

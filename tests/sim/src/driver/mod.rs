@@ -261,20 +261,12 @@ extern "C" fn cuMemFree_v2(address: u64) -> Status {
     in_context(|device| if address == 0 { Ok(()) } else { device.free(address) })
 }
 
+/// The driver does not promise to have read pageable memory when this returns, so that is refused.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn cuMemcpyHtoDAsync_v2(
-    to: u64,
-    from: *const u8,
-    size: usize,
-    stream: Stream,
-) -> Status {
-    in_context(|device| {
-        if device.copy_pinned(stream, (to, from as usize), size, false)? {
-            return Ok(());
-        }
-        // SAFETY: `from` points to `size` bytes, and is not null if there are any.
-        let bytes = if size == 0 { &[] } else { unsafe { slice::from_raw_parts(from, size) } };
-        device.upload(stream, to, bytes)
+extern "C" fn cuMemcpyHtoDAsync_v2(to: u64, from: usize, size: usize, stream: Stream) -> Status {
+    in_context(|device| match size == 0 || device.copy_pinned(stream, (to, from), size, false)? {
+        true => Ok(()),
+        false => Err(Status::NotSupported.because("an asynchronous upload from pageable memory")),
     })
 }
 

@@ -72,6 +72,17 @@ pub fn simulated(settings: &[(&str, &str)], body: fn()) -> Option<String> {
     Some(err)
 }
 
+/// A copy of `values` in pinned memory, which is never freed. The thread needs a context.
+pub fn pinned<T: Pod>(values: &[T]) -> &'static [T] {
+    // SAFETY: the allocation is aligned for any scalar, and is filled before the slice is made.
+    unsafe {
+        let start =
+            cudarc::driver::result::malloc_host(size_of_val(values), 0).unwrap().cast::<T>();
+        start.copy_from(values.as_ptr(), values.len());
+        std::slice::from_raw_parts(start, values.len())
+    }
+}
+
 #[track_caller]
 pub fn assert_fails<T>(outcome: Result<T>, expected: Status, words: &[&str]) {
     let Error { status, report } = outcome.err().expect("it should fail");

@@ -8,7 +8,6 @@
 #include <fstream>
 #include <random>
 #include <string>
-#include <vector>
 
 #include <cuda.h>
 #include <cutlass/epilogue/collective/collective_builder.hpp>
@@ -48,16 +47,16 @@ static void require(CUresult status) {
 
 // Small integers, which keep every sum exact, on the host and on the device.
 struct Matrix {
-    std::vector<Half> values;
+    Half* values;
     CUdeviceptr address;
 
-    Matrix(int count, std::mt19937& random) : values(count) {
-        for (Half& value : values) {
-            value = Half(int(random() % 5) - 2);
+    Matrix(int count, std::mt19937& random) {
+        require(cuMemHostAlloc(reinterpret_cast<void**>(&values), count * sizeof(Half), 0));
+        for (int at = 0; at < count; at++) {
+            values[at] = Half(int(random() % 5) - 2);
         }
         require(cuMemAlloc(&address, count * sizeof(Half)));
-        require(cuMemcpyHtoDAsync(address, values.data(), count * sizeof(Half), nullptr));
-        require(cuStreamSynchronize(nullptr));
+        require(cuMemcpyHtoDAsync(address, values, count * sizeof(Half), nullptr));
     }
 
     Half* pointer() const { return reinterpret_cast<Half*>(address); }
@@ -106,7 +105,7 @@ int main(int, char** words) {
     const auto multiprocessors = CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
     require(cuDeviceGetAttribute(&arguments.hw_info.sm_count, multiprocessors, 0));
     launch(function, Gemm::to_underlying_arguments(arguments, nullptr));
-    require(cuMemcpyDtoHAsync(d.values.data(), d.address, m * n * sizeof(Half), nullptr));
+    require(cuMemcpyDtoHAsync(d.values, d.address, m * n * sizeof(Half), nullptr));
     require(cuStreamSynchronize(nullptr));
 
     int exact = 0;
