@@ -8,43 +8,46 @@
 // Shared memory holds the two swizzled operands of the product at hand. Its copies overlap the
 // arithmetic of the other blocks on the multiprocessor.
 //
-//     own[ROWS][WIDTH] or f32 weights[ROWS][STEP]    other[STEP][WIDTH]
+//     own[ROWS][WIDTH] or f32 weights[ROWS][STEP]    other[STEP][WIDTH]    statistics
 #include "attention.cuh"
 
-template <class T, class Tiling, int OWN> struct FmaEngine {
+template <class T, class Tiling> struct FmaEngine : Synchronous {
     static constexpr int WIDTH = Tiling::WIDTH, STEP = Tiling::STEP, THREADS = Tiling::THREADS;
     using Scores = typename Tiling::Scores;
     using Result = typename Tiling::Result;
+    using Operand = Scores;
     using Own = SharedTile<T, Tiling::ROWS, WIDTH>;
     using Weights = SumTile<f32, Tiling::ROWS, STEP>;
     using Other = SharedTile<T, STEP, WIDTH>;
     static_assert(Weights::BYTES <= Own::BYTES);
-    static constexpr int SHARED_BYTES = Own::BYTES + Other::BYTES;
+    static constexpr int TILE_BYTES = Own::BYTES + Other::BYTES;
 
     const Band<Tiling>& band;
     Factors<T> factors[2];
-    int patch;
+    Step step;
 
     DEVICE FmaEngine(const Band<Tiling>& band, Factors<T> first, Factors<T> second)
         : band(band), factors{first, second} {}
 
+    static DEVICE u8* spare_memory() { return shared_memory + TILE_BYTES; }
+
     // Every product has barriers, so a warp with nothing to see skips only the sums.
-    DEVICE bool advance(int next) {
-        patch = next;
+    DEVICE bool advance(Step next) {
+        step = next;
         return true;
     }
 
     template <int I> DEVICE Other load_other(int first_column) const {
         const Other tile{shared_memory + Own::BYTES};
-        tile.template load_rolled<THREADS>(factors[I].other.from(patch, first_column));
+        tile.template load_rolled<THREADS>(factors[I].other_at(step).from(0, first_column));
         commit_copies();
         return tile;
     }
 
-    template <int I> DEVICE Scores scores() const {
-        // Elements a read. With dk and dv both in registers, there is no room for four.
-        constexpr int N = Tiling::BY_KEY ? 2 : 4;
-        Scores scores;
+    template <int I> DEVICE void start_scores(Scores& scores) const {
+        // Elements a read. With 128 columns of both dk and dv in registers, there is no room for
+        // four.
+        constexpr int N = Tiling::BY_KEY && WIDTH == 128 ? 2 : 4;
 #pragma unroll 1
         for (int first = 0; first < band.p.head_size; first += WIDTH) {
             __syncthreads();
@@ -53,13 +56,14 @@ template <class T, class Tiling, int OWN> struct FmaEngine {
             const Other b = load_other<I>(first);
             await_copies<0>();
 
-            const int depth = band.is_hidden(patch) ? 0 : min(band.p.head_size - first, WIDTH);
+            const int depth = band.is_hidden(step) ? 0 : min(band.p.head_size - first, WIDTH);
 #pragma unroll 1
             for (int d = 0; d < depth; d += N) {
                 Run<T, N> x[Scores::R];
 #pragma unroll
                 for (int r = 0; r < Scores::R; r++) {
-                    x[r] = a.template run<N>(a.offset(band.warp_row + 8 * r, d, Scores::row(0), 0));
+                    x[r] =
+                        a.template run<N>(a.offset(band.warp_row() + 8 * r, d, Scores::row(0), 0));
                 }
 #pragma unroll
                 for (int c = 0; c < Scores::C; c++) {
@@ -73,24 +77,23 @@ template <class T, class Tiling, int OWN> struct FmaEngine {
                 }
             }
         }
-        return scores;
     }
 
     // A lane needs whole rows of weights but holds quarters, so they pass through shared memory.
-    template <int I> DEVICE void add(Result& result, const Scores& weights) const {
+    template <int I> DEVICE void start_add(Result& result, const Scores& weights) const {
         __syncthreads();
         const Other b = load_other<I>(band.slice);
         const Weights a{shared_memory};
-        weights.write(a, band.warp_row);
+        weights.write(a, band.warp_row());
         await_copies<0>();
 
-        const int depth = band.is_hidden(patch) ? 0 : min(band.columns() - patch, STEP);
+        const int depth = band.is_hidden(step) ? 0 : min(band.columns() - step.column, STEP);
 #pragma unroll 1
         for (int d = 0; d < depth; d += 4) {
             Run<f32, 4> x[Result::R];
 #pragma unroll
             for (int r = 0; r < Result::R; r++) {
-                x[r] = a.template run<4>(a.offset(band.warp_row + 8 * r, d, Result::row(0), 0));
+                x[r] = a.template run<4>(a.offset(band.warp_row() + 8 * r, d, Result::row(0), 0));
             }
 #pragma unroll
             for (int i = 0; i < 4; i++) {
@@ -109,9 +112,17 @@ template <class T, class Tiling, int OWN> struct FmaEngine {
     }
 };
 
-ATTENTION_KERNELS(attention_fma, FmaEngine, f32, 64, 48 * 1024, 40 * 1024)
-ATTENTION_KERNELS(attention_fma, FmaEngine, f32, 128, (TURING ? 48 : 64) * 1024, 48 * 1024)
-ATTENTION_KERNELS(attention_fma, FmaEngine, f16, 128, (TURING ? 24 : 32) * 1024, 24 * 1024)
+// A warp's result takes at most 64 registers a lane. With dk and dv, 32 rows a warp would spill.
+template <Pass PASS, int WIDTH>
+using FmaTiling = Tiling<PASS, 0, WIDTH, WIDTH == 64 && PASS != Pass::DKV ? 32 : 16,
+                         (PASS == Pass::FORWARD && !(TURING && WIDTH == 128)) ||
+                                 (PASS == Pass::DKV && WIDTH == 64)
+                             ? 64
+                             : 32>;
+
+ATTENTION_KERNELS(attention_fma, FmaEngine, FmaTiling, f32, 64, 48, 40)
+ATTENTION_KERNELS(attention_fma, FmaEngine, FmaTiling, f32, 128, TURING ? 48 : 64, 48)
+ATTENTION_KERNELS(attention_fma, FmaEngine, FmaTiling, f16, 128, TURING ? 24 : 32, 24)
 #if !TURING
-ATTENTION_KERNELS(attention_fma, FmaEngine, bf16, 128, 32 * 1024, 24 * 1024)
+ATTENTION_KERNELS(attention_fma, FmaEngine, FmaTiling, bf16, 128, 32, 24)
 #endif

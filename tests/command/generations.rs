@@ -35,8 +35,8 @@ fn every_hopper_kernel_runs_wgmma_and_tma_and_wraps_its_ring_and_its_tiles() {
             assert!(log.iter().any(|x| x["blocks"] == 2 && x["tma_copies"] == 4 * 23 * 6));
         }
     }
-    // Two formats of matmul in two tiles and four orders, and of attention in two widths and three passes.
-    assert_eq!(seen.len(), 16 + 12, "{seen:?}");
+    // Two formats of matmul in two tiles and four orders, and of attention in three sizes and three passes.
+    assert_eq!(seen.len(), 16 + 18, "{seen:?}");
 }
 
 #[test]
@@ -85,6 +85,18 @@ fn a_kernel_that_fails_its_trial_is_named_and_the_run_is_a_portable_one() {
         &format!("HALFSTEP_KERNELS=fast train {WIDER}"),
         &["HALFSTEP_KERNELS", "portable"],
     );
+}
+
+#[test]
+fn attention_fails_its_trial_when_its_tensor_maps_are_refused() {
+    if has_simulator() {
+        let check = Place::new().halfstep(
+            "HALFSTEP_SIM_GPU=h100 HALFSTEP_SIM_WRONG=cuTensorMapEncodeTiled check --device cuda --only attention",
+        );
+        let said = String::from_utf8_lossy(&[check.stdout, check.stderr].concat()).into_owned();
+        assert_eq!(check.status.code(), Some(1));
+        assert!(said.contains("hopper_attention") && said.contains("copy engine"), "{said}");
+    }
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! The library's behaviour, through its public API, on the CPU and on a GPU if there is one.
 //! Many tests restate a fault that another framework shipped.
 
+mod attention;
 mod autograd;
 mod captured;
 mod custom;

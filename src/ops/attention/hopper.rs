@@ -1,82 +1,71 @@
-//! Launches `kernels/hopper_attention.cu`.
+//! What the kernels of `kernels/hopper_attention.cu` need from the host, and their trial.
 
-use super::cuda::{self, Pass};
-use super::{Gradients, Problem};
-use crate::device::{Arg, Gpu, TensorMap};
-use crate::{DType, Result, Tensor};
+use super::Problem;
+use super::cuda::{Engine, Pass, Variant};
+use super::sample::Sample;
+use crate::device::{Gpu, TensorMap};
+use crate::{DType, Device, Result, Tensor};
 
-fn map(gpu: &Gpu, x: &Tensor) -> Option<TensorMap> {
-    let axes = [3, 2, 1, 0].map(|axis| (x.shape()[axis], x.strides()[axis]));
-    TensorMap::new(gpu, 32, x.address(), axes)
+/// The tensor maps of Q, the output's gradient, K and V.
+pub(super) type Maps = [TensorMap; 4];
+
+/// `None` if the copy engine cannot take one of the tensors.
+pub(super) fn maps(gpu: &Gpu, p: &Problem, dout: &Tensor) -> Option<Maps> {
+    let map = |x: &Tensor| {
+        let axes = [3, 2, 1, 0].map(|axis| (x.shape()[axis], x.strides()[axis]));
+        TensorMap::new(gpu, 64, x.address(), axes)
+    };
+    Some([map(p.q)?, map(dout)?, map(p.k)?, map(p.v)?])
 }
 
-/// Whether `p` is for Hopper's kernels, as far as its dtype and head size say.
-pub(super) fn takes(gpu: &Gpu, p: &Problem) -> Result<bool> {
-    let (dtype, size) = (p.q.dtype(), p.q.shape()[3]);
-    if !gpu.is_hopper() || !dtype.has_16_bits() || size > 128 {
-        return Ok(false);
+/// The maps for `p`, if it is to run on Hopper's kernels. The forward pass gives Q for `dout`.
+pub(super) fn maps_if_trusted(gpu: &Gpu, p: &Problem, dout: &Tensor) -> Result<Option<Maps>> {
+    if !gpu.is_hopper() || Engine::portable(gpu, p) != Engine::Mma {
+        return Ok(None);
     }
-    let width = cuda::width(size);
-    gpu.trusts(&format!("hopper_attention_{dtype}_{width}"), || trial(gpu, p, width))
+    let (dtype, device) = (p.q.dtype(), p.q.device());
+    let size = Engine::Hopper.size(p.q.shape()[3]);
+    let name = format!("hopper_attention_{dtype}_{size}");
+    let is_trusted = gpu.trusts(&name, || trial(gpu, size, dtype, device))?;
+    Ok(if is_trusted { maps(gpu, p, dout) } else { None })
 }
 
-/// False, with nothing done, if the copy engine cannot take the tensors. `gradient` is the output's.
-pub(super) fn launch(
-    gpu: &Gpu,
-    pass: Pass,
-    p: &Problem,
-    gradient: Option<&Tensor>,
-    arguments: &[&dyn Arg],
-) -> Result<bool> {
-    let (of_queries, of_keys) = ([p.q, gradient.unwrap_or(p.q)], [p.k, p.v]);
-    let factors = if pass == Pass::Dkv { [of_keys, of_queries] } else { [of_queries, of_keys] };
-    let [Some(a), Some(b), Some(c), Some(d)] =
-        [0, 1, 2, 3].map(|i| map(gpu, factors[i / 2][i % 2]))
-    else {
-        return Ok(false);
-    };
-    let maps = [a, b, c, d];
-    // The kernels assert these KiB of tiles as they compile. Their barriers follow.
-    let tiles = match (cuda::width(p.q.shape()[3]), pass) {
-        (64, Pass::Forward) => 64,
-        (64, _) => 56,
-        (_, Pass::Forward) => 112,
-        (_, _) => 80,
-    };
-    pass.launch(gpu, "hopper_attention", p, (tiles << 10) + 32, &[arguments, &[&maps]].concat())
-        .map(|()| true)
+/// The warpgroups and stages that a block may have, with the built-in choice first. That one fills
+/// a multiprocessor with as many warpgroups as the kernel's launch bounds leave registers for.
+pub(super) fn blocks(pass: Pass, size: usize) -> &'static [(usize, usize)] {
+    match (size, pass) {
+        (64, Pass::Dkv) => &[(1, 3), (1, 2), (3, 4)],
+        (64, _) => &[(2, 4), (2, 3), (1, 2), (4, 4)],
+        (128, Pass::Forward) => &[(3, 4), (2, 4), (1, 2)],
+        (128, _) => &[(2, 4), (2, 3), (1, 2)],
+        (_, Pass::Forward) => &[(2, 2), (1, 3)],
+        (_, _) => &[(1, 2)],
+    }
 }
 
-/// Both passes of causal heads like `like`'s: cut from one projection, narrower than their tiles, and with ragged
-/// lengths that wrap each ring.
-fn trial(gpu: &Gpu, like: &Problem, width: usize) -> Result<bool> {
-    let (dtype, device) = (like.q.dtype(), like.q.device());
-    let [queries, keys] = [100, 200].map(|length| [2, 2, length, width - 8]);
-    let all = Tensor::patterned(&[2, 200, 8, width - 8], dtype, device)?.transpose(1, 2)?;
-    let [q, incoming, k, v] = [(0, 100), (2, 100), (4, 200), (6, 200)]
-        .map(|(head, length)| all.narrow(1, head, 2)?.narrow(2, 0, length));
-    let (q, incoming, k, v) = (&q?, &incoming?, &k?, &v?);
-    let run = |hopper| {
-        let zeros = |shape: &[usize]| Tensor::zeros(shape, dtype, device);
-        let [out, dq, dk, dv] = &[zeros(&queries)?, zeros(&queries)?, zeros(&keys)?, zeros(&keys)?];
-        let (lse, dropout) =
-            (&Tensor::zeros(&queries[..3], DType::F32, device)?, bytemuck::Zeroable::zeroed());
-        let p = Problem {
-            q,
-            k,
-            v,
-            out,
-            lse,
-            largest: None,
-            mask: None,
-            causal: true,
-            scale: 0.25,
-            dropout,
-        };
-        cuda::forward_on(gpu, &p, hopper)?;
-        cuda::backward_on(gpu, &p, &Gradients { out: incoming, q: dq, k: dk, v: dv }, hopper)?;
-        let values = |x: &Tensor| x.to_device(crate::Device::Cpu)?.to_vec::<f32>();
-        [out, dq, dk, dv].map(values).into_iter().collect::<Result<Vec<_>>>()
+/// A block's own tiles, its ring, its barriers and its statistics.
+pub(super) fn shared_bytes(pass: Pass, size: usize, variant: Variant) -> usize {
+    let own_tiles = variant.warpgroups * if pass == Pass::Forward { 1 } else { 2 };
+    let statistics = if pass == Pass::Dkv { variant.warpgroups * 2048 } else { 0 };
+    (own_tiles + 2 * variant.stages) * 64 * size * 2 + 128 + statistics
+}
+
+/// Holds all three passes against the portable ones, with their column sums. The heads are causal,
+/// grouped and narrower than their tiles. Their ragged lengths wrap each ring, and make warpgroups
+/// skip steps.
+fn trial(gpu: &Gpu, size: usize, dtype: DType, device: Device) -> Result<bool> {
+    let shapes = [[2, 2, 136, size - 8], [2, 1, 264, size - 8]];
+    let inputs = Sample::new(shapes, 2, true, dtype, device)?;
+    let run = |on_hopper| {
+        let mut sample = inputs.clone();
+        let mut results = Vec::new();
+        for pass in [Pass::Forward, Pass::Dq, Pass::Dkv] {
+            sample = sample.after(gpu, pass, on_hopper, None)?;
+            for result in sample.results(pass) {
+                results.push(result.to_device(Device::Cpu)?.to_vec::<f32>()?);
+            }
+        }
+        Ok::<_, crate::Error>(results)
     };
     // The two may sum in other orders, and so round apart by a few of BF16's last places.
     let agree = |(got, want): (Vec<f32>, Vec<f32>)| {

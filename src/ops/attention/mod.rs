@@ -3,10 +3,11 @@
 mod cpu;
 mod cuda;
 mod hopper;
+mod sample;
 
 use super::{CAST_ONE, require_float};
 use crate::autograd::watch::{self, Site, Watch};
-use crate::autograd::{self, Backward, Cast, Forward, Op};
+use crate::autograd::{self, Backward, Cast, Forward, Input, Op};
 use crate::error::require;
 use crate::random::Mask;
 use crate::tensor::host::with_real;
@@ -75,7 +76,7 @@ impl Attention {
             && same(3);
         let axes = "[batch, heads, length, head]";
         require!(fits, NAME, "{q:?}, {k:?} and {v:?} are not queries, keys and values of {axes}");
-        self.run(&[q, k, v], false)
+        self.run(&[q, k, v], q.shape()[3], None)
     }
 
     /// Self-attention on one projection of `[batch, length, 3 × width]`, which holds the queries,
@@ -86,13 +87,12 @@ impl Attention {
             qkv.rank() == 3 && heads > 0 && qkv.shape()[2].is_multiple_of(heads.saturating_mul(3));
         require!(fits, NAME, "{qkv:?} does not hold queries, keys and values of {heads} heads");
         let [batch, len, three_widths] = qkv.dims()?;
-        let split =
-            qkv.reshape(&[batch, len, 3 * heads, three_widths / 3 / heads])?.transpose(1, 2)?;
-        self.run(&[&split], true)?.transpose(1, 2)?.reshape(&[batch, len, three_widths / 3])
+        let width = three_widths / 3;
+        self.run(&[qkv], width / heads, Some(heads))?.transpose(1, 2)?.reshape(&[batch, len, width])
     }
 
-    fn run(&self, inputs: &[&Tensor], packed: bool) -> Result<Tensor> {
-        let scale = self.scale.unwrap_or((inputs[0].shape()[3].max(1) as f64).sqrt().recip());
+    fn run(&self, inputs: &[&Tensor], head_size: usize, packed: Option<usize>) -> Result<Tensor> {
+        let scale = self.scale.unwrap_or((head_size.max(1) as f64).sqrt().recip());
         require!(scale.is_finite(), NAME, "the scale cannot be {scale}");
         let on_host = inputs[0].device() == Device::Cpu;
         let dropout = Mask::draw(NAME, self.dropout, autograd::Mode::current().training, on_host)?;
@@ -101,10 +101,10 @@ impl Attention {
     }
 }
 
-/// The inputs are Q, K and V, or when packed one tensor with their heads side by side; and then
-/// the mask.
+/// The inputs are Q, K and V, or one projection that holds all three; and then the mask.
 struct Fused {
-    packed: bool,
+    /// The number of heads, if the input is such a projection.
+    packed: Option<usize>,
     causal: bool,
     masked: bool,
     scale: f64,
@@ -131,12 +131,16 @@ struct Problem<'a> {
     dropout: Mask,
 }
 
-/// The incoming gradient, and those to write.
+/// The incoming gradient, and those to write. Each head of `k` and `v` takes the sum over one or
+/// more neighbouring query heads of a group. The CPU takes only one.
 struct Gradients<'a> {
     out: &'a Tensor,
     q: &'a Tensor,
     k: &'a Tensor,
     v: &'a Tensor,
+    /// On a GPU in 16 bits, FP32 tensors for `q`, `k` and `v`, in which each row takes the sum of
+    /// [`cuda::SUMMED_ROWS`] of theirs.
+    column_sums: Option<&'a [Tensor; 3]>,
 }
 
 /// `[batch, heads, length, head]`, stored with the heads of one position side by side, as the
@@ -147,16 +151,38 @@ fn position_major(shape: &[usize], like: &Tensor) -> Result<Tensor> {
 }
 
 impl Fused {
+    /// Q, K and V, or their gradients, as `[batch, heads, length, head]`.
     fn split(&self, tensors: &[Tensor]) -> Result<[Tensor; 3]> {
-        let heads = tensors[0].shape()[1] / 3;
-        let part = |i: usize| {
-            if self.packed {
-                tensors[0].narrow(1, i * heads, heads)
-            } else {
-                Ok(tensors[i].clone())
-            }
+        let Some(heads) = self.packed else {
+            return Ok(std::array::from_fn(|i| tensors[i].clone()));
         };
+        let [batch, len, three_widths] = tensors[0].dims()?;
+        let all = tensors[0].reshaped(&[batch, len, 3 * heads, three_widths / 3 / heads])?;
+        let part = |i: usize| all.transpose(1, 2)?.narrow(1, i * heads, heads);
         Ok([part(0)?, part(1)?, part(2)?])
+    }
+
+    /// The gradient of a packed projection. If the layer that made it has a bias, a GPU also leaves
+    /// the column sums that the bias needs.
+    fn packed_gradient(&self, p: &Problem, dout: &Tensor, qkv: &Input) -> Result<Tensor> {
+        let (dtype, device) = (dout.dtype(), dout.device());
+        let result = Tensor::empty(&qkv.shape, dtype, device)?;
+        let [batch, len, columns] = result.dims()?;
+        let wanted = qkv.gradient_use();
+        let has_sums = wanted.column_sums
+            && [wanted.dtype, Some(qkv.dtype)] == [Some(dtype); 2]
+            && dtype.has_16_bits()
+            && device != Device::Cpu
+            && !result.is_empty();
+        let parts = len.div_ceil(cuda::SUMMED_ROWS);
+        let mut column_sums = None;
+        if has_sums {
+            let sums = Tensor::empty(&[batch, parts, columns], DType::F32, device)?;
+            result.keep_column_sums(&sums.reshaped(&[batch * parts, columns])?);
+            column_sums = Some(self.split(&[sums])?);
+        }
+        p.differentiate(dout, &self.split(std::slice::from_ref(&result))?, column_sums.as_ref())?;
+        Ok(result)
     }
 
     fn problem<'a>(
@@ -173,6 +199,46 @@ impl Problem<'_> {
     /// The operations in one of the products over queries, keys and the head.
     fn product_flops(&self) -> usize {
         self.q.len() * self.k.shape()[2] * if self.causal { 1 } else { 2 }
+    }
+
+    /// Writes the gradients of Q, K and V.
+    fn differentiate(
+        &self,
+        dout: &Tensor,
+        results: &[Tensor; 3],
+        column_sums: Option<&[Tensor; 3]>,
+    ) -> Result<()> {
+        if self.q.is_empty() || self.k.is_empty() {
+            return results.iter().try_for_each(|result| map::copy(0.0, result));
+        }
+        let [q, k, v] = results;
+        let gradients = Gradients { out: dout, q, k, v, column_sums };
+        let inputs = &[self.q, self.k, self.v, self.out, dout];
+        let flops = 5 * self.product_flops();
+        Kernel { name: "attention_grad", inputs, outputs: &[q, k, v], flops }.launch(
+            || with_real!(q.dtype(), cpu::backward(self, &gradients)),
+            |gpu| cuda::backward(gpu, self, &gradients),
+        )
+    }
+
+    /// The gradients of Q, K and V. What the kernels do not sum over a group of heads is summed here.
+    fn separate_gradients(&self, dout: &Tensor) -> Result<[Tensor; 3]> {
+        let [batch, shared, keys, size] = self.k.dims()?;
+        let is_summed = dout.device() != Device::Cpu && !self.q.is_empty() && !self.k.is_empty();
+        let heads = self.q.shape()[1] / if is_summed { cuda::summed_heads(self) } else { 1 };
+        let of_keys = || position_major(&[batch, heads, keys, size], dout);
+        let results = [position_major(self.q.shape(), dout)?, of_keys()?, of_keys()?];
+        self.differentiate(dout, &results, None)?;
+        if heads == shared {
+            return Ok(results);
+        }
+        let over_groups = |x: Tensor| {
+            let groups =
+                x.transpose(1, 2)?.reshape(&[batch, keys, shared, heads / shared, size])?;
+            groups.sum(3)?.transpose(1, 2)
+        };
+        let [dq, dk, dv] = results;
+        Ok([dq, over_groups(dk)?, over_groups(dv)?])
     }
 }
 
@@ -224,31 +290,10 @@ impl Op for Fused {
     fn backward(&self, grad: &Tensor, context: &Backward) -> Result<autograd::Gradients> {
         let saved = context.saved_all()?;
         let problem = self.problem(saved, self.masked.then(|| context.saved(5)).transpose()?);
-        let inputs = &context.inputs[..if self.packed { 1 } else { 3 }];
-        // Each query head writes its own gradients of K and V, which are summed over its group below.
-        let heads = inputs[0].shape[1];
-        let per_head = |x: &autograd::Input| [x.shape[0], heads, x.shape[2], x.shape[3]];
-        let results = inputs.iter().map(|input| position_major(&per_head(input), grad));
-        let results = results.collect::<Result<Vec<_>>>()?;
-        if problem.q.is_empty() || problem.k.is_empty() {
-            results.iter().try_for_each(|result| map::copy(0.0, result))?;
-        } else {
-            let ([q, k, v], out) = (&self.split(&results)?, &context.factor(grad)?.aligned()?);
-            let (gradients, flops) = (Gradients { out, q, k, v }, 5 * problem.product_flops());
-            let inputs = &[problem.q, problem.k, problem.v, problem.out, out];
-            Kernel { name: "attention_grad", inputs, outputs: &[q, k, v], flops }.launch(
-                || with_real!(q.dtype(), cpu::backward(&problem, &gradients)),
-                |gpu| cuda::backward(gpu, &problem, &gradients),
-            )?;
+        let dout = &context.factor(grad)?.aligned()?;
+        if self.packed.is_some() {
+            return Ok(vec![Some(self.packed_gradient(&problem, dout, &context.inputs[0])?)]);
         }
-        let over_groups = |(result, input): (Tensor, &autograd::Input)| match input.shape[..] {
-            [batch, shared, len, size] if shared != heads => {
-                let groups =
-                    result.transpose(1, 2)?.reshape(&[batch, len, shared, heads / shared, size])?;
-                groups.sum(3)?.transpose(1, 2).map(Some)
-            }
-            _ => Ok(Some(result)),
-        };
-        results.into_iter().zip(inputs).map(over_groups).collect()
+        Ok(problem.separate_gradients(dout)?.map(Some).into())
     }
 }

@@ -27,7 +27,7 @@ enum With {
 pub fn attentions() -> Vec<Case> {
     use With::{Causal, Dropout, Groups, Mask};
     // Batch, heads, queries, keys and the head size.
-    let table: [([usize; 5], &[With]); 12] = [
+    let table: [([usize; 5], &[With]); 14] = [
         ([1, 1, 1, 1, 1], &[Causal]),
         ([2, 2, 19, 19, 7], &[Causal, Dropout]),
         ([1, 2, 70, 70, 32], &[Causal]),
@@ -39,6 +39,9 @@ pub fn attentions() -> Vec<Case> {
         ([1, 2, 35, 37, 161], &[Causal, Mask, Dropout]),
         ([2, 6, 13, 13, 10], &[Causal, Dropout, Groups]),
         ([1, 4, 9, 20, 16], &[Mask, Groups]),
+        // A GPU sums half of each group in its kernel, and the halves afterwards.
+        ([1, 8, 66, 7, 8], &[Dropout, Groups]),
+        ([1, 1, 7, 66, 200], &[]),
         ([1, 1, 5, 5, 384], &[Causal]),
     ];
     let packed = [packed_attention(3, 5), packed_attention(2, 16)];
@@ -89,7 +92,7 @@ fn attention(([batch, heads, queries, keys, size], with): ([usize; 5], &'static 
     let kv = [batch, if has(With::Groups) { 2 } else { heads }, keys, size];
     Case::new(format!("{with:?}"), &[&q, &kv, &kv], run, reference)
         .terms(size + keys.max(queries))
-        // Each query head's gradient of K and V is rounded before a group's are summed.
+        // The parts of a group's gradient of K and V may be rounded before they are summed.
         .roundings(ATTENTION_ROUNDINGS + usize::from(has(With::Groups)))
 }
 
