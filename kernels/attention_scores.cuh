@@ -34,6 +34,7 @@ struct Schedule {
     u32 all_heads;      // The heads that have blocks, in the whole batch.
     u32 heads_together; // This many heads run side by side, with their longest bands first.
     u32 stages;         // The length of the ring in shared memory, for an engine that has one.
+    u32 overlaps; // Nonzero if Hopper's kernel may start before the one ahead of it has ended.
 };
 
 struct Gradients {

@@ -8,7 +8,7 @@
 //
 //     own[warpgroups][OWN][64][DEPTH]    other[stages][2][64][DEPTH]    barriers    statistics
 #include "attention.cuh"
-#include "hopper.cuh"
+#include "hopper_cluster.cuh"
 
 // The maps of q and dout, and of k and v. Their boxes have 64 rows. This mirrors
 // src/ops/attention/hopper.rs.
@@ -65,8 +65,9 @@ template <class T, class Tiling> struct HopperEngine {
     }
 
     DEVICE HopperEngine(const Band<Tiling>& band, Factors<T>, Factors<T>, const Maps& maps,
-                        u32 stages)
-        : band(band), maps(maps), stages(stages), key_head(band.head.number / band.p.group),
+                        const Schedule& schedule)
+        : band(band), maps(maps), stages(schedule.stages),
+          key_head(band.head.number / band.p.group),
           own(uniform(own_tile(band.warp / 4, 0).address)),
           ring(uniform(own_tile(band.warps() / 4, 0).address)),
           barriers(uniform(other_tile(stages, 0).address)),
@@ -80,6 +81,9 @@ template <class T, class Tiling> struct HopperEngine {
             publish();
         }
         __syncthreads();
+        if (schedule.overlaps) {
+            await_earlier_kernels();
+        }
 #pragma unroll 1
         for (u32 i = 0; i < stages - 1; i++) {
             fetch(i, 1, i == 0);
@@ -211,17 +215,17 @@ using HopperTiling = Tiling<PASS, DEPTH, PASS == Pass::DKV && DEPTH == 256 ? 128
     KERNEL(FORWARD_GROUPS* WARPGROUP, 1)                                                           \
     hopper_attention_forward_##T##_##DEPTH(const Attention p, const Schedule s,                    \
                                            const __grid_constant__ Maps maps) {                    \
-        forward<T, HopperTiling<Pass::FORWARD, DEPTH>, HopperEngine>(p, s, maps, s.stages);        \
+        forward<T, HopperTiling<Pass::FORWARD, DEPTH>, HopperEngine>(p, s, maps, s);               \
     }                                                                                              \
     KERNEL(DQ_GROUPS* WARPGROUP, 1)                                                                \
     hopper_attention_dq_##T##_##DEPTH(const Attention p, const Schedule s, const Gradients g,      \
                                       const __grid_constant__ Maps maps) {                         \
-        backward<T, HopperTiling<Pass::DQ, DEPTH>, HopperEngine>(p, s, g, maps, s.stages);         \
+        backward<T, HopperTiling<Pass::DQ, DEPTH>, HopperEngine>(p, s, g, maps, s);                \
     }                                                                                              \
     KERNEL(DKV_GROUPS* WARPGROUP, 1)                                                               \
     hopper_attention_dkv_##T##_##DEPTH(const Attention p, const Schedule s, const Gradients g,     \
                                        const __grid_constant__ Maps maps) {                        \
-        backward<T, HopperTiling<Pass::DKV, DEPTH>, HopperEngine>(p, s, g, maps, s.stages);        \
+        backward<T, HopperTiling<Pass::DKV, DEPTH>, HopperEngine>(p, s, g, maps, s);               \
     }
 
 HOPPER_ATTENTION(f16, 64, 4, 4, 3)

@@ -5,7 +5,7 @@ use bytemuck::{Pod, Zeroable};
 use super::hopper::{self, Maps};
 use super::sample::Sample;
 use super::{Gradients, Problem};
-use crate::device::{Arg, Gpu, Grid, index};
+use crate::device::{Arg, Gpu, Grid, LaunchOptions, Level, index};
 use crate::error::require;
 use crate::random::Mask;
 use crate::tensor::tune::tuned;
@@ -55,6 +55,7 @@ struct Schedule {
     all_heads: u32,
     heads_together: u32,
     stages: u32,
+    overlaps: u32,
 }
 
 #[repr(C)]
@@ -246,11 +247,13 @@ impl Launch<'_> {
         let blocks = heads * bands * p.q.shape()[3].div_ceil(width);
 
         let arguments = Arguments::of(p, self.summed_heads())?;
+        let overlaps = self.maps.is_some() && self.gpu.level() >= Level::Overlap;
         let schedule = Schedule {
             bands: index(bands)?,
             all_heads: index(heads)?,
             heads_together: index(variant.heads_together)?,
             stages: index(variant.stages)?,
+            overlaps: overlaps.into(),
         };
         let gradients = self.backward.map(|(g, statistics)| GradientArguments {
             tensors: [g.out, g.q, g.k, g.v].map(Heads::of),
@@ -264,7 +267,9 @@ impl Launch<'_> {
         let (file, shared_bytes) = self.file_and_shared_bytes(variant);
         let name = format!("{file}_{:?}_{}_{size}", self.pass, p.q.dtype()).to_lowercase();
         let threads = 128 * variant.warpgroups;
-        self.gpu.launch(file, &name, Grid { blocks: [blocks, 1, 1], threads, shared_bytes }, &all)
+        let grid = Grid { blocks: [blocks, 1, 1], threads, shared_bytes };
+        let options = LaunchOptions { overlaps, ..LaunchOptions::PLAIN };
+        self.gpu.launch_with(file, &name, grid, options, &all)
     }
 
     /// Runs the variant that the tuner finds fastest on random tensors of these shapes.

@@ -61,11 +61,14 @@ fn trial(gpu: &Gpu, size: usize, dtype: DType, device: Device) -> Result<bool> {
         let mut results = Vec::new();
         for pass in [Pass::Forward, Pass::Dq, Pass::Dkv] {
             sample = sample.after(gpu, pass, on_hopper, None)?;
-            for result in sample.results(pass) {
-                results.push(result.to_device(Device::Cpu)?.to_vec::<f32>()?);
-            }
+            results.extend(sample.results(pass));
         }
-        Ok::<_, crate::Error>(results)
+        let read = |result: &Tensor| {
+            let values = result.to_device(Device::Cpu)?.to_vec::<f32>()?;
+            // The next run may be given the same memory, and must not find the right answer there.
+            result.spoil().map(|()| values)
+        };
+        results.iter().map(read).collect::<Result<Vec<_>>>()
     };
     // The two may sum in other orders, and so round apart by a few of BF16's last places.
     let agree = |(got, want): (Vec<f32>, Vec<f32>)| {
