@@ -136,6 +136,27 @@ fn a_dry_run_lists_the_launches_of_a_real_step() {
 }
 
 #[test]
+fn a_gpt2_step_fills_an_h100_with_few_launches_and_bytes() {
+    if !has_simulator() {
+        return;
+    }
+    for batch in [4, 24, 64] {
+        let report = json_of(&Place::new().halfstep(&format!(
+            "HALFSTEP_SIM_GPU=h100 HALFSTEP_SIM_MULTIPROCESSORS=true \
+             profile --dry-run --json --device cuda --model gpt2 --batch {batch}"
+        )));
+        let number = |of: &Value, key: &str| of[key].as_f64().unwrap();
+        assert!(number(&report, "launches") <= 500.0 && number(&report, "bytes") <= 170e9);
+        let kernels = report["kernels"].as_array().unwrap();
+        let is_large = |x: &&Value| number(x, "flops") > 10e9 || number(x, "bytes") > 50e6;
+        let large: Vec<_> = kernels.iter().filter(is_large).collect();
+        assert!(large.len() > 50);
+        let narrow = large.iter().find(|x| number(x, "blocks") < 100.0);
+        assert!(narrow.is_none(), "at batch {batch}: {narrow:?}");
+    }
+}
+
+#[test]
 fn aligned_matmuls_and_attention_move_16_bytes_at_a_time() {
     if !has_simulator() {
         return;

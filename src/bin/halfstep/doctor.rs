@@ -126,9 +126,10 @@ impl Report {
         if let Err(why) = device.require(Precision::BF16) {
             self.find(true, why, "fp16 is the default here, with a dynamic loss scale");
         }
+        let kernels = device.kernels().unwrap_or_default();
         self.find(
-            name.contains("sm_90,") && device.kernels().is_ok_and(|kind| kind == "portable"),
-            "HALFSTEP_KERNELS=portable leaves out Hopper's own kernels",
+            name.contains("sm_90,") && kernels != "hopper",
+            format!("HALFSTEP_KERNELS={kernels} leaves out Hopper's fastest kernels"),
             "unset it, unless they failed their trial",
         );
     }

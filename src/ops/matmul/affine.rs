@@ -66,8 +66,9 @@ impl Affine {
         Self { packed: Some(weight.clone()), ..Self::new(weight.scales(), bias) }
     }
 
-    /// Whether to use the matrix-vector kernel, which is faster for up to about 16 rows, and reads a
-    /// packed weight as it is. No bit of a row's result then depends on the other rows.
+    /// Whether to use the matrix-vector kernel, which is faster for up to about 16 rows on the CPU
+    /// and 32 on a GPU, and reads a packed weight as it is. No bit of a row's result then depends on
+    /// the other rows.
     pub fn row_by_row(self, row_by_row: bool) -> Self {
         Self { row_by_row, ..self }
     }

@@ -83,7 +83,7 @@ impl Bench {
         let multiplies =
             launches.iter().any(|x| x.name == "matmul" || x.name.starts_with("attention"));
         let has_two =
-            self.device.kernels()? == "hopper" && multiplies && precision.dtype().size() == 2;
+            self.device.kernels()?.starts_with("hopper") && multiplies && precision.dtype().size() == 2;
         let portable =
             has_two.then(|| lab::with_portable_kernels(|| lab::time(self.device, prepare)));
         let portable = portable.transpose()?.map(|portable| portable.seconds / timing.seconds);
