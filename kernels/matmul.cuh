@@ -92,7 +92,9 @@ template <class Core, bool A_TRANSPOSED, bool B_TRANSPOSED> DEVICE void matmul(c
 }
 
 #define MATMUL_KERNEL(NAME, A, B, ...)                                                             \
-    KERNEL(__VA_ARGS__::THREADS, 2) NAME(const Product p) { matmul<__VA_ARGS__, A, B>(p); }
+    KERNEL(__VA_ARGS__::THREADS, __VA_ARGS__::BLOCKS) NAME(const Product p) {                      \
+        matmul<__VA_ARGS__, A, B>(p);                                                              \
+    }
 // Defines NAME_rr, NAME_rc, NAME_cr and NAME_cc, for row- or column-major `a` and `b`.
 #define MATMUL_KERNELS(NAME, ...)                                                                  \
     MATMUL_KERNEL(NAME##_rr, false, true, __VA_ARGS__)                                             \

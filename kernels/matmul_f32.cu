@@ -15,6 +15,8 @@ template <int TILE_SIZE, int TILE_STAGES> struct FmaCore {
     static constexpr int THREADS = 8 * WARP, DEPTH = 16, STEPS = DEPTH;
     static constexpr int PITCH = SIZE + 4, PANEL_BYTES = DEPTH * PITCH * sizeof(f32);
     static constexpr int SHARED_BYTES = STAGES * 2 * PANEL_BYTES;
+    // Turing's shared memory holds only one block, which may then take all the registers.
+    static constexpr int BLOCKS = TURING ? 1 : 2;
 
     struct Step {
         Four a[PATCHES], b[PATCHES];

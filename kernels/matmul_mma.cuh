@@ -24,6 +24,7 @@ template <class Element, int TILE_SIZE, int TILE_DEPTH> struct TensorCore {
 
     // Half a warp stores eight columns of four rows at a time, so rows start eight banks apart.
     using Staged = f32[SIZE + 8];
+    static constexpr int BLOCKS = 2; // This many share a multiprocessor.
     static constexpr int STAGED_ROWS = TURING ? 4096 / SIZE : 64;
     // src/ops/matmul/cuda.rs launches it with 16 KiB for each stage.
     static_assert(2 * PANEL_BYTES == 16 * 1024);

@@ -145,11 +145,4 @@ impl Tensor {
         let mut bytes = vec![0; self.len() * self.dtype().size()];
         self.dense(self.dtype())?.read(&mut bytes).map(|()| bytes)
     }
-
-    /// Multiples of ¼ from −1 to 1, with no period that a wrong index could hide behind.
-    pub(crate) fn patterned(shape: &[usize], dtype: DType, device: Device) -> Result<Self> {
-        let value = |i: usize| ((i * i % 65521 + i) % 9) as f32 / 4.0 - 1.0;
-        let values: Vec<f32> = (0..shape.iter().product()).map(value).collect();
-        Self::from_slice(&values, shape, Device::Cpu)?.cast(dtype)?.moved(device)
-    }
 }

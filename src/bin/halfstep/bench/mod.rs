@@ -82,8 +82,9 @@ impl Bench {
             (lab::time(self.device, &mut prepare)?, self.roofline.floor(&launches));
         let multiplies =
             launches.iter().any(|x| x.name == "matmul" || x.name.starts_with("attention"));
-        let has_two =
-            self.device.kernels()?.starts_with("hopper") && multiplies && precision.dtype().size() == 2;
+        let has_two = self.device.kernels()?.starts_with("hopper")
+            && multiplies
+            && precision.dtype().size() == 2;
         let portable =
             has_two.then(|| lab::with_portable_kernels(|| lab::time(self.device, prepare)));
         let portable = portable.transpose()?.map(|portable| portable.seconds / timing.seconds);
