@@ -4,7 +4,7 @@ use super::instruments::{counted, counts};
 use super::*;
 
 /// Large enough for Hopper's matmul.
-const WIDER: &str = "--layers 1 --heads 2 --width 72 --context 40 --batch 2 --steps 2 --sample 0 --val-fraction 0 --data text.txt --device cuda";
+const WIDER: &str = "--layers 1 --heads 2 --width 128 --context 60 --batch 2 --steps 2 --sample 0 --val-fraction 0 --data text.txt --device cuda";
 
 pub fn stderr(run: &Run) -> String {
     String::from_utf8_lossy(&run.1.stderr).into()

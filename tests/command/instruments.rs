@@ -117,9 +117,9 @@ fn a_dry_run_lists_the_launches_of_a_real_step() {
         return;
     }
     let place = Place::new();
-    let card = "HALFSTEP_SIM_GPU=h100 HALFSTEP_SIM_MULTIPROCESSORS=true HALFSTEP_TUNE=off";
+    let card = "HALFSTEP_SIM_GPU=h100 HALFSTEP_TUNE=off";
     let flags = "--device cuda --data text.txt --val-fraction 0 --sample 0 --layers 1 --heads 1 \
-                 --width 72 --context 72 --batch 1 --accumulate 2 --steps 3";
+                 --width 128 --context 120 --batch 1 --accumulate 2 --steps 3";
     let report = json_of(&place.halfstep(&format!("{card} profile --dry-run --json {flags}")));
     let listed = report["kernels"].as_array().unwrap();
     assert_eq!((report["launches"].as_u64(), place.runs()), (Some(listed.len() as u64), 0));

@@ -177,7 +177,7 @@ fn doctor_names_each_trouble_and_needs_no_gpu() {
         ("HALFSTEP_SIM_DRIVER=11080", &["driver supports CUDA 11.8"]),
         ("HALFSTEP_SIM_GPU=v100", &["oldest supported"]),
         ("HALFSTEP_SIM_GPU=t4", &["cannot multiply in bf16"]),
-        ("HALFSTEP_SIM_GPU=h100 HALFSTEP_KERNELS=portable", &["Hopper's own"]),
+        ("HALFSTEP_SIM_GPU=h100 HALFSTEP_KERNELS=portable", &["leaves out Hopper's"]),
     ] {
         let found = problems(&place, &format!("{setting} doctor"));
         assert!(words.iter().all(|word| found.contains(word)), "{found}");
