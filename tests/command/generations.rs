@@ -83,9 +83,9 @@ fn a_kernel_that_fails_its_trial_is_named_and_the_run_is_a_portable_one() {
     assert!(hopper.bits() == portable.bits());
     for (wrong, named) in [
         ("hopper_matmul", "hopper_matmul_bf16"),
-        ("forward", "hopper_attention"),
-        ("dq", "hopper_attention"),
-        ("dkv", "hopper_attention"),
+        ("hopper_attention_forward", "hopper_attention"),
+        ("hopper_attention_dq", "hopper_attention"),
+        ("hopper_attention_dkv", "hopper_attention"),
     ] {
         let run = train(&format!("HALFSTEP_SIM_WRONG={wrong}"));
         assert!(
