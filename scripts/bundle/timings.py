@@ -23,7 +23,7 @@ MODELS = {
     "small": "--model small --steps 100",
 }
 # This stands in for every model on the simulator. It is just large enough for Hopper's matmul.
-MICRO = "--model tiny --layers 1 --heads 1 --width 72 --context 72 --batch 1 --steps 3"
+MICRO = "--model tiny --layers 1 --heads 2 --width 128 --context 120 --batch 1 --steps 3"
 
 
 def refusing(stage: Stage) -> dict[str, str]:

@@ -1,11 +1,12 @@
 //! Cases of the ops that layers are made of.
 
-use halfstep::Tensor;
-use halfstep::nn::{BatchNorm, Layer};
+use halfstep::nn::{BatchNorm, Layer, LayerNorm};
 use halfstep::ops::{self, Window};
+use halfstep::{Parameter, Tensor};
 use ndarray::Axis;
 
 use super::{Array, Case, id_tensor, ids, reference};
+use crate::check::differentiable::upload;
 
 pub fn embedding((count, width, len): (usize, usize, usize)) -> Case {
     let run =
@@ -19,7 +20,25 @@ pub fn norms() -> Vec<Case> {
     [&[1, 2][..], &[2, 3, 7], &[67, 132], &[3, 771], &[3, 1028], &[1, 8196]]
         .into_iter()
         .flat_map(both_norms)
+        .chain([[67, 132], [3, 1028]].map(rounded_norm))
         .collect()
+}
+
+/// The norm before a block's matmul, which under autocast reads FP32 and writes 16 bits.
+fn rounded_norm([rows, width]: [usize; 2]) -> Case {
+    // Every format holds these exactly.
+    let [weight, bias] = [3, 5]
+        .map(|period| Array::from_shape_fn(&[width][..], |at| 0.5 + (at[0] % period) as f64 / 4.0));
+    let constants = [weight.clone(), bias.clone()];
+    let run = move |x: &[Tensor]| {
+        let parameter = |values| Parameter::new(&upload(values, x[0].dtype(), x[0].device())?);
+        let mut norm = LayerNorm::new(width, x[0].device())?;
+        (norm.weight, norm.bias) = (parameter(&constants[0])?, parameter(&constants[1])?);
+        norm.epsilon = 0.01;
+        norm.forward_rounded(&x[0])
+    };
+    let reference = move |x: &[Array]| reference::layer_norm(&x[0], &weight, &bias, 0.01);
+    Case::new("layer, rounded", &[&[rows, width]], run, reference).terms(width)
 }
 
 fn both_norms(shape: &[usize]) -> [Case; 2] {
