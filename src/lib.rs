@@ -42,6 +42,7 @@ pub mod checkpoint;
 pub mod custom;
 pub mod data;
 mod device;
+pub mod disk;
 mod dtype;
 mod error;
 mod format;

@@ -68,6 +68,9 @@ impl Savings {
 /// This is a dry run, on a thread of its own: no kernel runs, tensors take no memory, and all read as 0. So it is
 /// quick, whatever their size. `work` must make all the tensors that it uses, and take two steps, since an optimizer's
 /// moments come in the first.
+///
+/// It changes nothing outside itself. No file or log is written, and using a model or an optimizer
+/// that was made outside it is an error.
 pub fn needs(device: Device, work: impl FnOnce() -> Result<()> + Send) -> Result<Memory> {
     dry_run(device, work)
 }

@@ -9,7 +9,7 @@ use crate::tensor::Role;
 use crate::tensor::launch::ORIGIN;
 use crate::tensor::map::ADD;
 use crate::tensor::reduce::sum_to;
-use crate::{DType, Error, Phase, Result, Tensor};
+use crate::{DType, Error, Phase, Precision, Result, Tensor};
 
 fn sources(node: &Node) -> impl Iterator<Item = &Node> {
     node.inputs.iter().filter_map(|input| input.node.as_deref())
@@ -33,6 +33,14 @@ pub(crate) fn passes_through(root: &Tensor, dtype: DType) -> bool {
     };
     root.dtype() == dtype
         || root.node.as_ref().is_some_and(|root| ancestry(root).values().any(takes))
+}
+
+/// Whether any op that led to `root` ran in `precision`: under its autocast, or on 16-bit tensors
+/// of its dtype.
+pub(crate) fn ran_in(root: &Tensor, precision: Precision) -> bool {
+    let is_cast = |node: &&Node| node.op.is_some() && node.autocast == Some(precision.forward);
+    root.node.as_ref().is_some_and(|root| ancestry(root).values().any(is_cast))
+        || precision.dtype().has_16_bits() && passes_through(root, precision.dtype())
 }
 
 /// The nodes on a path from `root` to a target, by id.

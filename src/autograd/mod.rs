@@ -33,7 +33,7 @@ pub use recompute::recompute;
 use crate::error::require;
 use crate::tensor::launch::{ORIGIN, Origin};
 use crate::tensor::round::Round;
-use crate::{Result, Tensor};
+use crate::{Result, Rounding, Tensor};
 
 /// An op that ran, or a leaf: a parameter or a tracked tensor.
 pub(crate) struct Node {
@@ -46,6 +46,8 @@ pub(crate) struct Node {
     /// What a simulated precision does to the gradient that reaches a matmul.
     round: Option<Round>,
     gradient_use: GradientUse,
+    /// The rounding of the autocast scope in which the op ran.
+    autocast: Option<Rounding>,
 }
 
 impl Node {
@@ -66,6 +68,7 @@ impl Node {
             origin: ORIGIN.get(),
             round,
             gradient_use,
+            autocast: Mode::current().autocast.map(|precision| precision.forward),
         })
     }
 

@@ -80,6 +80,7 @@ impl Parameter {
 
     /// Replaces the value with one of the same shape, converted to this parameter's dtype and device.
     pub fn set(&self, value: &Tensor) -> Result<()> {
+        self.stored().require_same_run()?;
         let old = &mut self.write().tensor;
         require!(
             value.shape() == old.shape(),
@@ -99,7 +100,11 @@ impl Parameter {
     /// Freezes or thaws this parameter for later forward passes. A frozen one gets no gradient, so
     /// no optimizer moves it, decays it or keeps moments for it.
     pub fn set_frozen(&self, frozen: bool) {
-        self.current.lock().frozen = frozen;
+        let mut current = self.current.lock();
+        // A dry run changes no real model.
+        if current.tensor.require_same_run().is_ok() {
+            current.frozen = frozen;
+        }
     }
 
     /// Locks the value in order to change it.

@@ -14,12 +14,18 @@ use crate::nn::{DTYPES, Module, all_of};
 use crate::random::Position;
 use crate::{DType, Device, Error, Parameter, Result, Tensor, ranks};
 
+/// What the names of the model's tensors start with.
+pub(super) const MODEL: &str = "model.";
+
 #[derive(Serialize, Deserialize)]
 pub(super) struct State {
     pub step: u64,
     pub settings: BTreeMap<String, String>,
     pub random: Position,
     pub frozen: BTreeSet<String>,
+    /// Whether a part took the run to be blowing up.
+    #[serde(default)]
+    pub unhealthy: bool,
     pub parts: Vec<Value>,
 }
 
@@ -73,16 +79,37 @@ pub(crate) fn require_same(
     if differences.is_empty() { Ok(()) } else { Err(Error::Mismatch(differences.join("; "))) }
 }
 
-/// A tensor's values as they were.
+/// A tensor that is to be written.
 pub struct Snapshot {
     pub dtype: DType,
     pub shape: Vec<usize>,
-    pub bytes: Vec<u8>,
+    pub values: Values,
+}
+
+pub enum Values {
+    /// The next step may change these.
+    Live(Tensor),
+    Copied(Vec<u8>),
 }
 
 impl Snapshot {
-    pub(crate) fn of(x: &Tensor) -> Result<Self> {
-        Ok(Self { dtype: x.dtype(), shape: x.shape().into(), bytes: x.to_bytes()? })
+    pub(crate) fn of(x: &Tensor) -> Self {
+        Self { dtype: x.dtype(), shape: x.shape().into(), values: Values::Live(x.detach()) }
+    }
+
+    pub(crate) fn bytes(&self) -> Result<Cow<'_, [u8]>> {
+        match &self.values {
+            Values::Live(x) => x.to_bytes().map(Cow::Owned),
+            Values::Copied(bytes) => Ok(Cow::Borrowed(bytes)),
+        }
+    }
+
+    /// The same in the host's memory, where no later step can change it.
+    pub(crate) fn copied(mut self) -> Result<Self> {
+        if let Values::Live(x) = &self.values {
+            self.values = Values::Copied(x.to_bytes()?);
+        }
+        Ok(self)
     }
 }
 
@@ -96,11 +123,12 @@ impl View for Snapshot {
     }
 
     fn data(&self) -> Cow<'_, [u8]> {
-        Cow::Borrowed(&self.bytes)
+        // The file is then too short, which its writer finds.
+        self.bytes().unwrap_or_default()
     }
 
     fn data_len(&self) -> usize {
-        self.bytes.len()
+        self.shape.iter().product::<usize>() * self.dtype.size()
     }
 }
 
@@ -111,6 +139,8 @@ pub struct Writer {
     pub(super) tensors: Vec<(String, Snapshot)>,
     /// Files that must be on the disk before the checkpoint is.
     pub(crate) logs: Vec<(PathBuf, File)>,
+    /// A part clears this if it sees the run blowing up.
+    pub(crate) is_healthy: bool,
 }
 
 debug_with!([] Writer);
@@ -121,8 +151,8 @@ impl Writer {
         let tensors = model
             .iter()
             .filter(|_| ranks::rank() == 0)
-            .map(|(path, x)| Ok((format!("model.{path}"), Snapshot::of(&x.stored())?)));
-        Ok(Self { tensors: tensors.collect::<Result<_>>()?, model, logs: Vec::new() })
+            .map(|(path, x)| (format!("{MODEL}{path}"), Snapshot::of(&x.stored())));
+        Ok(Self { tensors: tensors.collect(), model, logs: Vec::new(), is_healthy: true })
     }
 
     pub(super) fn frozen(&self) -> BTreeSet<String> {
@@ -173,7 +203,7 @@ impl<'a> Reader<'a> {
         let saved = self
             .tensors
             .iter()
-            .filter_map(|(name, x)| Some(shape(name.strip_prefix("model.")?, x.shape())));
+            .filter_map(|(name, x)| Some(shape(name.strip_prefix(MODEL)?, x.shape())));
         let saved: BTreeMap<_, _> = saved.collect();
         let own: BTreeMap<_, _> =
             self.model.iter().map(|(path, x)| shape(path, x.stored().shape())).collect();
@@ -184,7 +214,7 @@ impl<'a> Reader<'a> {
         if let Some(first) = saved.keys().chain(own.keys()).find_map(differs) {
             return Err(Error::Mismatch(first));
         }
-        let read = |path: &str| self.tensor(&format!("model.{path}"));
+        let read = |path: &str| self.tensor(&format!("{MODEL}{path}"));
         Ok(self.model.iter().map(move |(path, x)| Ok((x, read(path)?))))
     }
 

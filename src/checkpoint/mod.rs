@@ -24,6 +24,7 @@
 //! ```
 
 pub(crate) mod contents;
+mod info;
 mod signals;
 mod store;
 
@@ -34,13 +35,15 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::thread::JoinHandle;
 
-use contents::{Reader, State, Writer};
+use contents::{Reader, Snapshot, State, Writer};
+pub use info::Checkpoint;
 use memmap2::Mmap;
 pub use signals::Signals;
 
+use crate::device::is_dry;
 use crate::nn::Module;
 use crate::random::Position;
-use crate::{Error, Result, ranks};
+use crate::{Error, Result, disk, ranks};
 
 /// What a checkpoint holds beside the model: an [`Optimizer`](crate::optim::Optimizer), a
 /// [`Run`](crate::lab::Run), or any state of your own that `serde` can write as JSON and read again.
@@ -48,7 +51,8 @@ pub trait Part: contents::Stored {}
 
 impl<T: contents::Stored> Part for T {}
 
-/// The checkpoints of one run, in `checkpoints/` of its folder. The newest two are kept.
+/// The checkpoints of one run, in `checkpoints/` of its folder. The newest two are kept, and so are
+/// the newest two from before the run began to blow up, if it did.
 ///
 /// Among [ranks], all save and resume together, and only rank 0 touches the folder. The others get what
 /// it saved, at any number of ranks.
@@ -59,6 +63,8 @@ pub struct Checkpoints {
     writing: Option<JoinHandle<Result<()>>>,
     /// Whether any that are there now are this run's.
     is_own: bool,
+    /// The step that was last saved or resumed from.
+    newest: u64,
     _lock: Option<File>,
 }
 
@@ -68,9 +74,12 @@ impl Checkpoints {
     /// Makes the folder if need be, and keeps other processes out of it until this is dropped.
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
         let folder = folder.as_ref().to_owned();
-        let _lock = (ranks::rank() == 0).then(|| store::lock(&folder)).transpose()?;
+        let _lock = disk::is_writable().then(|| store::lock(&folder)).transpose()?;
+        if _lock.is_some() {
+            store::recover(&folder);
+        }
         let is_own = _lock.is_none() || store::steps(&folder)?.is_empty();
-        Ok(Self { folder, settings: BTreeMap::new(), writing: None, is_own, _lock })
+        Ok(Self { folder, settings: BTreeMap::new(), writing: None, is_own, newest: 0, _lock })
     }
 
     /// Names something that a resumed run must share, such as the batch size or a checksum of the data.
@@ -89,10 +98,13 @@ impl Checkpoints {
         model: &(impl Module + ?Sized),
         parts: &mut [&mut dyn Part],
     ) -> Result<Option<u64>> {
+        if is_dry() {
+            return Ok(None);
+        }
         self.wait()?;
         let mut own = None;
         let state = ranks::on_first(|| {
-            let (state, tensors) = self.newest()?.unzip();
+            let (state, tensors) = self.newest_whole()?.unzip();
             own = tensors;
             Ok(state)
         })?;
@@ -103,13 +115,17 @@ impl Checkpoints {
             let tensors = if ranks::rank() == 0 { own } else { &received };
             self.restore(state, &Reader::new(model, tensors)?, parts)?;
         }
-        self.is_own = true;
+        (self.is_own, self.newest) = (true, step.unwrap_or(0));
         Ok(step)
     }
 
-    fn newest(&self) -> Result<Option<(State, Mmap)>> {
+    fn newest_whole(&self) -> Result<Option<(State, Mmap)>> {
         for step in store::steps(&self.folder)?.into_iter().rev() {
-            match store::read(&self.folder, step)? {
+            let in_place = |(state, tensors): (State, Mmap)| match state.step == step {
+                true => Ok((state, tensors)),
+                false => Err(format!("it holds step {}", state.step)),
+            };
+            match store::read(&store::place(&self.folder, step))?.and_then(in_place) {
                 Ok(whole) => return Ok(Some(whole)),
                 Err(damage) => {
                     let place = store::set_aside(&self.folder, step)?;
@@ -145,33 +161,71 @@ impl Checkpoints {
     }
 
     /// Copies everything to the host, between two steps, and leaves a thread to write it. It first waits
-    /// for the save before, and gives that one's error.
+    /// for the save before, and gives that one's error. A step that is older than the last one saved is refused.
     pub fn save(
         &mut self,
         step: u64,
         model: &(impl Module + ?Sized),
         parts: &mut [&mut dyn Part],
     ) -> Result<()> {
-        self.wait()?;
-        if !self.is_own {
-            return Err(Error::file(
-                &self.folder,
-                "it holds an earlier run's checkpoints; resume from them, or choose another folder",
-            ));
-        }
-        let mut writer = Writer::new(model)?;
-        let parts = parts.iter_mut().map(|part| part.save(&mut writer)).collect::<Result<_>>()?;
-        if ranks::rank() > 0 {
+        let Some((state, Writer { tensors, logs, .. })) = self.gather(step, model, parts)? else {
             return Ok(());
-        }
-        let (settings, frozen) = (self.settings.clone(), writer.frozen());
+        };
+        let copied = |(name, x): (String, Snapshot)| Ok((name, x.copied()?));
+        let tensors = tensors.into_iter().map(copied).collect::<Result<_>>()?;
         let folder = self.folder.clone();
-        let state = State { step, settings, random: Position::current(), frozen, parts };
-        let Writer { tensors, logs, .. } = writer;
         let thread = std::thread::Builder::new()
             .spawn(move || store::write(&folder, &state, tensors, &logs));
         self.writing = Some(thread.map_err(|error| Error::file(&self.folder, error))?);
         Ok(())
+    }
+
+    /// As [`save`](Self::save), but the checkpoint is on the disk when this returns. It needs no
+    /// memory for a copy of everything.
+    pub fn save_now(
+        &mut self,
+        step: u64,
+        model: &(impl Module + ?Sized),
+        parts: &mut [&mut dyn Part],
+    ) -> Result<()> {
+        let Some((state, writer)) = self.gather(step, model, parts)? else { return Ok(()) };
+        store::write(&self.folder, &state, writer.tensors, &writer.logs)
+    }
+
+    /// Collects a checkpoint's contents, and gives them if this thread is the one to write them.
+    fn gather(
+        &mut self,
+        step: u64,
+        model: &(impl Module + ?Sized),
+        parts: &mut [&mut dyn Part],
+    ) -> Result<Option<(State, Writer)>> {
+        if is_dry() {
+            return Ok(None);
+        }
+        self.wait()?;
+        let refuse = |reason: &str| Err(Error::file(&self.folder, reason));
+        if !self.is_own {
+            return refuse(
+                "it holds an earlier run's checkpoints; resume from them, or choose another folder",
+            );
+        } else if step < self.newest {
+            let newest = self.newest;
+            return refuse(&format!(
+                "step {step} is older than the checkpoint of step {newest}, which a resume would take; count steps over the whole run"
+            ));
+        }
+        let mut writer = Writer::new(model)?;
+        let parts = parts.iter_mut().map(|part| part.save(&mut writer)).collect::<Result<_>>()?;
+        self.newest = step;
+        let state = State {
+            step,
+            settings: self.settings.clone(),
+            random: Position::current(),
+            frozen: writer.frozen(),
+            unhealthy: !writer.is_healthy,
+            parts,
+        };
+        Ok((ranks::rank() == 0).then_some((state, writer)))
     }
 
     /// Fails if the last save has failed by now. It does not wait.

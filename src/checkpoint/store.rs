@@ -2,22 +2,27 @@
 //! synced, so a kill at any moment leaves only whole ones there.
 
 use std::fs::{self, File, TryLockError};
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
 use memmap2::Mmap;
+use safetensors::View;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::contents::{Snapshot, State};
+use crate::disk::sync;
 use crate::{Error, Result};
 
 const FORMAT_VERSION: u64 = 1;
+/// This many of the newest are kept, and as many of the newest healthy ones.
 const KEPT: usize = 2;
 const ALL: &str = "checkpoints";
 const PARTIAL: &str = "checkpoint.partial";
-const STATE: &str = "state.json";
-const TENSORS: &str = "tensors.safetensors";
+/// Where a checkpoint waits while another of the same step takes its place.
+const REPLACED: &str = "checkpoint.replaced";
+pub(super) const STATE: &str = "state.json";
+pub(super) const TENSORS: &str = "tensors.safetensors";
 
 /// The checksum is of the text of the rest.
 #[derive(Serialize, Deserialize)]
@@ -27,11 +32,11 @@ struct Sealed {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Header<S> {
+pub(super) struct Header<S> {
     format_version: u64,
     tensors_crc32c: u32,
     #[serde(flatten)]
-    state: S,
+    pub state: S,
 }
 
 /// The bytes of `state.json`.
@@ -51,7 +56,7 @@ fn at(path: &Path) -> impl Fn(io::Error) -> Error {
     move |error| Error::file(path, error)
 }
 
-fn place(folder: &Path, step: u64) -> PathBuf {
+pub(super) fn place(folder: &Path, step: u64) -> PathBuf {
     folder.join(ALL).join(format!("step-{step:08}"))
 }
 
@@ -90,20 +95,25 @@ fn map(path: &Path) -> io::Result<Mmap> {
     unsafe { Mmap::map(&File::open(path)?) }
 }
 
-fn sync(path: &Path) -> Result<()> {
-    // Only Unix can sync a folder, and only it needs to.
-    if cfg!(unix) || path.is_file() {
-        let file = File::options().read(true).write(path.is_file()).open(path);
-        file.and_then(|file| file.sync_all()).map_err(at(path))?;
-    }
-    Ok(())
-}
-
 /// Takes a checkpoint out of its place at once, and then deletes it.
 fn remove(folder: &Path, step: u64) -> Result<()> {
     let (old, partial) = (place(folder, step), folder.join("checkpoint.old"));
     _ = fs::remove_dir_all(&partial);
     fs::rename(&old, &partial).and_then(|()| fs::remove_dir_all(&partial)).map_err(at(&old))
+}
+
+/// Writes the file, and gives its checksum.
+fn write_tensors(path: &Path, tensors: Vec<(String, Snapshot)>) -> io::Result<u32> {
+    let data_len: usize = tensors.iter().map(|(_, x)| x.data_len()).sum();
+    safetensors::serialize_to_file(tensors, None, path).map_err(io::Error::other)?;
+    let mut file = File::open(path)?;
+    let mut header_len = [0; 8];
+    file.read_exact(&mut header_len)?;
+    let mut checksum = crc32c::Crc32cWriter::new_with_seed(io::sink(), crc32c::crc32c(&header_len));
+    if io::copy(&mut file, &mut checksum)? != u64::from_le_bytes(header_len) + data_len as u64 {
+        return Err(io::Error::other("a tensor could not be read back from its device"));
+    }
+    Ok(checksum.crc32c())
 }
 
 pub(super) fn write(
@@ -117,54 +127,87 @@ pub(super) fn write(
         _ = fs::remove_dir_all(&partial);
         fs::create_dir(&partial).map_err(at(&partial))?;
         let [of_tensors, of_state] = [TENSORS, STATE].map(|name| partial.join(name));
-        safetensors::serialize_to_file(tensors, None, &of_tensors)
-            .map_err(|error| Error::file(&of_tensors, error))?;
-        let tensors_crc32c = crc32c::crc32c(&map(&of_tensors).map_err(at(&of_tensors))?);
+        let tensors_crc32c = write_tensors(&of_tensors, tensors).map_err(at(&of_tensors))?;
         let header = Header { format_version: FORMAT_VERSION, tensors_crc32c, state };
         seal(&header).and_then(|bytes| fs::write(&of_state, bytes)).map_err(at(&of_state))?;
         logs.iter().try_for_each(|(path, file)| file.sync_data().map_err(at(path)))?;
-        [&of_tensors, &of_state, &partial].into_iter().try_for_each(|path| sync(path))
+        [&of_tensors, &of_state, &partial].into_iter().try_for_each(sync)
     };
     fill().inspect_err(|_| _ = fs::remove_dir_all(&partial))?;
+    let replaced = folder.join(REPLACED);
     if whole.exists() {
-        remove(folder, state.step)?;
+        _ = fs::remove_dir_all(&replaced);
+        fs::rename(&whole, &replaced).map_err(at(&whole))?;
     }
     fs::create_dir_all(folder.join(ALL))
         .and_then(|()| fs::rename(&partial, &whole))
         .map_err(at(&whole))?;
-    sync(&folder.join(ALL)).and_then(|()| sync(folder))?;
-    steps(folder)?.into_iter().rev().skip(KEPT).try_for_each(|step| remove(folder, step))
+    sync(folder.join(ALL)).and_then(|()| sync(folder))?;
+    _ = fs::remove_dir_all(replaced);
+    prune(folder)
 }
 
-/// The inner error says how the checkpoint is damaged. One that merely cannot be read now is not.
-pub(super) fn read(folder: &Path, step: u64) -> Result<Result<(State, Mmap), String>> {
-    let whole = place(folder, step);
-    let open = |name: &str| match map(&whole.join(name)) {
+/// Deletes all but the newest checkpoints. Those of a run that blows up push out no healthy one.
+fn prune(folder: &Path) -> Result<()> {
+    let mut healthy = 0;
+    for (age, step) in steps(folder)?.into_iter().rev().enumerate() {
+        let is_healthy = healthy < KEPT
+            && matches!(header(&place(folder, step)), Ok(Ok(x)) if !x.state.unhealthy);
+        healthy += usize::from(is_healthy);
+        if age >= KEPT && !is_healthy {
+            remove(folder, step)?;
+        }
+    }
+    Ok(())
+}
+
+/// Puts a checkpoint back, if a kill came after it had left its place and before its successor got there.
+pub(super) fn recover(folder: &Path) {
+    let replaced = folder.join(REPLACED);
+    if let Ok(Ok(header)) = header(&replaced) {
+        // This fails, as it should, if the successor is there.
+        _ = fs::rename(replaced, place(folder, header.state.step));
+    }
+}
+
+/// The inner error says how a checkpoint is damaged. One that merely cannot be read now is not.
+type OrDamaged<T> = Result<Result<T, String>>;
+
+fn open(path: &Path) -> Result<Option<Mmap>> {
+    match map(path) {
         Err(x) if matches!(x.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(None),
-        bytes => bytes.map(Some).map_err(at(&whole.join(name))),
-    };
-    let Some(tensors) = open(TENSORS)? else { return Ok(Err(format!("{TENSORS} is missing"))) };
-    let Some(sealed) = open(STATE)? else { return Ok(Err(format!("{STATE} is missing"))) };
+        bytes => bytes.map(Some).map_err(at(path)),
+    }
+}
+
+/// Reads `state.json` of the checkpoint in the folder `whole`.
+pub(super) fn header(whole: &Path) -> OrDamaged<Header<State>> {
+    let path = whole.join(STATE);
+    let Some(sealed) = open(&path)? else { return Ok(Err(format!("{STATE} is missing"))) };
     let Some(text) = unseal(&sealed) else {
         return Ok(Err(format!("{STATE} is cut short or fails its checksum")));
     };
-    let unreadable = |error| Error::file(&whole.join(STATE), error);
+    let unreadable = |error| Error::file(&path, error);
     let any: serde_json::Value = serde_json::from_str(text.get()).map_err(unreadable)?;
     let version = &any["format_version"];
     if *version != FORMAT_VERSION {
         let reason = format!(
             "its format {version} is from a newer halfstep; this one reads {FORMAT_VERSION}"
         );
-        return Err(Error::file(&whole, reason));
+        return Err(Error::file(whole, reason));
     }
-    let header: Header<State> = serde_json::from_value(any).map_err(unreadable)?;
-    Ok(if crc32c::crc32c(&tensors) != header.tensors_crc32c {
-        Err(format!("{TENSORS} is cut short or fails its checksum"))
-    } else if header.state.step != step {
-        Err(format!("it holds step {}", header.state.step))
-    } else {
-        Ok((header.state, tensors))
-    })
+    serde_json::from_value(any).map(Ok).map_err(unreadable)
+}
+
+/// Reads both files of the checkpoint in the folder `whole`.
+pub(super) fn read(whole: &Path) -> OrDamaged<(State, Mmap)> {
+    let Some(tensors) = open(&whole.join(TENSORS))? else {
+        return Ok(Err(format!("{TENSORS} is missing")));
+    };
+    Ok(header(whole)?.and_then(|header| match crc32c::crc32c(&tensors) == header.tensors_crc32c {
+        true => Ok((header.state, tensors)),
+        false => Err(format!("{TENSORS} is cut short or fails its checksum")),
+    }))
 }
 
 /// Moves a damaged checkpoint out of the way, and gives its new place.

@@ -28,6 +28,11 @@ pub fn loading<R>(fetch: impl FnOnce() -> R) -> R {
     result
 }
 
+/// Takes time out of this thread's wait, if no faster loader could have saved it.
+fn excuse(time: Duration) {
+    WAITED.set(WAITED.get().saturating_sub(time));
+}
+
 /// How long this thread has waited for data since the last call.
 pub(crate) fn take_wait() -> Duration {
     WAITED.take()

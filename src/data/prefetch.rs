@@ -4,8 +4,9 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, sync_channel};
 use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 
-use super::loading;
+use super::{excuse, loading};
 use crate::error::require;
 use crate::random::Position;
 use crate::tensor::parked::{InFlight, Parked};
@@ -44,7 +45,8 @@ impl<A: Batch, B: Batch> Batch for (A, B) {
 /// A batch, and for each of its tensors that has to move to a GPU, how far that has got.
 type Moving<B, Stage> = Result<(B, Vec<Option<Stage>>)>;
 
-type Worker<B> = (Receiver<Moving<B, Parked>>, JoinHandle<()>);
+/// It sends each batch with the time that loading it took.
+type Worker<B> = (Receiver<(Moving<B, Parked>, Duration)>, JoinHandle<()>);
 
 /// Pins a batch's tensors that go from the CPU to a GPU, and moves the others to `device`.
 fn stage<B: Batch>(batch: Result<B>, device: Device) -> Moving<B, Parked> {
@@ -79,6 +81,8 @@ pub struct Prefetch<B> {
     turn: usize,
     device: Device,
     ahead: Option<Moving<B, InFlight>>,
+    /// The part of the latest wait in which the loader's thread was not loading, but waiting for a core.
+    idle: Duration,
 }
 
 debug_with!([B] Prefetch<B>, device);
@@ -121,22 +125,28 @@ impl<B: Batch> Prefetch<B> {
         let position = Position::current().branch(u64::MAX);
         let start = |mut loader: _| {
             let (sender, receiver) = sync_channel(1);
-            let send = move |batch: Result<B>| sender.send(stage(batch, device)).ok();
-            let work = move || _ = position.replay(|| Iterator::try_for_each(&mut loader, send));
+            let mut send_next = move || {
+                let start = Instant::now();
+                let staged = stage(Iterator::next(&mut loader)?, device);
+                sender.send((staged, start.elapsed())).ok()
+            };
+            let work = move || position.replay(|| while send_next().is_some() {});
             let thread = std::thread::Builder::new().name("halfstep-data".into()).spawn(work);
             let refused = |error| Error::op("prefetch", format!("no thread: {error}"));
             Ok((receiver, thread.map_err(refused)?))
         };
         let workers = loaders.into_iter().map(start).collect::<Result<_>>()?;
-        Ok(Self { workers, turn: 0, device, ahead: None })
+        Ok(Self { workers, turn: 0, device, ahead: None, idle: Duration::ZERO })
     }
 
     /// Takes the next batch from its thread, and starts its copies. A loader's panic is raised here.
     fn receive(&mut self) -> Option<Moving<B, InFlight>> {
-        let Ok(staged) = self.workers.get(self.turn)?.0.recv() else {
+        let start = Instant::now();
+        let Ok((staged, load_time)) = self.workers.get(self.turn)?.0.recv() else {
             let ended = std::mem::take(&mut self.workers).swap_remove(self.turn).1;
             return ended.join().map_or_else(|panic| std::panic::resume_unwind(panic), |()| None);
         };
+        self.idle += start.elapsed().saturating_sub(load_time);
         self.turn = (self.turn + 1) % self.workers.len();
         Some(staged.and_then(|(batch, parked)| {
             let fetch =
@@ -150,7 +160,7 @@ impl<B: Batch> Iterator for Prefetch<B> {
     type Item = Result<B>;
 
     fn next(&mut self) -> Option<Result<B>> {
-        loading(|| {
+        let batch = loading(|| {
             let moving = self.ahead.take().or_else(|| self.receive())?;
             if self.device != Device::Cpu {
                 self.ahead = self.receive();
@@ -163,6 +173,8 @@ impl<B: Batch> Iterator for Prefetch<B> {
                 }
                 Ok(batch)
             }))
-        })
+        });
+        excuse(std::mem::take(&mut self.idle));
+        batch
     }
 }

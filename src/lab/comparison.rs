@@ -9,8 +9,8 @@ use serde::{Serialize, Serializer};
 use super::finding::printable;
 use super::run::median;
 use super::sweep::{PRECISION, label};
-use super::{Outcome, Trial, files, report};
-use crate::{Precision, Result};
+use super::{Outcome, Trial, report};
+use crate::{Precision, Result, disk};
 
 /// What a [`Sweep`](super::Sweep) found. It prints as a table.
 #[derive(Clone, Debug, Serialize)]
@@ -22,6 +22,8 @@ pub struct Comparison {
     pub seeds: Vec<u64>,
     /// In the order in which they ran.
     pub variants: Vec<Variant>,
+    /// How many runs had not finished when the sweep was [stopped](super::Run::stop).
+    pub unfinished: usize,
     #[serde(skip)]
     pub(super) shown: Vec<String>,
 }
@@ -38,8 +40,11 @@ pub struct Variant {
     pub settings: Vec<(String, String)>,
     /// As [`Outcome::loss`].
     pub loss: Option<f64>,
-    /// That, less the loss of the variant that has the same settings in `fp32`.
+    /// The mean over the seeds of each one's loss, less its loss with the same settings in `fp32`.
+    /// There is none if one of those runs failed.
     pub from_fp32: Option<f64>,
+    /// The least of those differences and the greatest.
+    pub from_fp32_range: Option<[f64; 2]>,
     /// From the least loss of a seed to the greatest. A distance within this may be chance.
     pub seed_spread: Option<f64>,
     /// Of all its runs together.
@@ -56,19 +61,24 @@ fn as_map<S: Serializer>(settings: &[(String, String)], to: S) -> Result<S::Ok, 
     to.collect_map(settings.iter().map(|(key, value)| (key, value)))
 }
 
+fn range(values: &[f64]) -> Option<[f64; 2]> {
+    let end = |pick: fn(f64, f64) -> f64| values.iter().copied().reduce(pick);
+    Some([end(f64::min)?, end(f64::max)?])
+}
+
 impl Variant {
     fn new(settings: &[(String, String)], runs: Vec<Outcome>) -> Self {
         let all = |figure: fn(&Outcome) -> Option<f64>| {
             runs.iter().filter_map(figure).collect::<Vec<_>>()
         };
         let losses = all(|run| run.loss);
-        let ends = [f64::min, f64::max].map(|pick| losses.iter().copied().reduce(pick));
         Self {
             name: label(settings),
             settings: settings.into(),
             loss: median(all(|run| run.loss.or(Some(f64::INFINITY)))).filter(|x| x.is_finite()),
             from_fp32: None,
-            seed_spread: ends[0].zip(ends[1]).filter(|_| losses.len() > 1).map(|(a, b)| b - a),
+            from_fp32_range: None,
+            seed_spread: range(&losses).filter(|_| losses.len() > 1).map(|[low, high]| high - low),
             skipped_steps: runs.iter().map(|run| run.skipped_steps).sum(),
             step_ms: median(all(|run| (run.steps > 0).then_some(run.step_ms))),
             peak_bytes: runs.iter().map(|run| run.peak_bytes).max().unwrap_or(0),
@@ -79,6 +89,15 @@ impl Variant {
     /// The median of [`Outcome::last`].
     pub fn last(&self, metric: &str) -> Option<f64> {
         median(self.runs.iter().filter_map(|run| run.last(metric)).collect())
+    }
+
+    /// Each seed's loss, less that of the same seed in `baseline`.
+    fn differences(&self, baseline: &Self) -> Option<Vec<f64>> {
+        self.runs
+            .iter()
+            .zip(&baseline.runs)
+            .map(|(own, exact)| Some(own.loss? - exact.loss?))
+            .collect()
     }
 
     fn is_baseline_of(&self, other: &Self) -> bool {
@@ -119,30 +138,36 @@ impl Comparison {
         title: &str,
         seeds: &[u64],
         shown: &[String],
-        runs: Vec<(&Trial, Outcome)>,
+        trials: &[Trial],
+        outcomes: Vec<Outcome>,
     ) -> Self {
-        let (mut runs, mut variants) = (runs.into_iter().peekable(), Vec::new());
+        let unfinished = trials.len() - outcomes.len();
+        let (mut runs, mut variants) = (trials.iter().zip(outcomes).peekable(), Vec::new());
         while let Some(&(trial, _)) = runs.peek() {
             let own = runs.by_ref().take(seeds.len()).map(|(_, run)| run).collect();
             variants.push(Variant::new(&trial.settings, own));
         }
         for i in 0..variants.len() {
-            let baseline =
-                variants.iter().find(|x| x.is_baseline_of(&variants[i])).and_then(|x| x.loss);
-            variants[i].from_fp32 = variants[i].loss.zip(baseline).map(|(own, exact)| own - exact);
+            let baseline = variants.iter().find(|x| x.is_baseline_of(&variants[i]));
+            if let Some(all) = baseline.and_then(|baseline| variants[i].differences(baseline)) {
+                variants[i].from_fp32 = Some(all.iter().sum::<f64>() / all.len() as f64);
+                variants[i].from_fp32_range = range(&all);
+            }
         }
-        Self { title: title.into(), seeds: seeds.into(), variants, shown: shown.into() }
+        Self { title: title.into(), seeds: seeds.into(), variants, unfinished, shown: shown.into() }
     }
 
     /// Writes the report, which a sweep with a folder has done there already.
     pub fn write_report(&self, file: impl AsRef<Path>) -> Result<()> {
-        files::write(file.as_ref(), report::of_comparison(self).into_string())
+        disk::write(file, report::of_comparison(self).into_string())
     }
 
     /// The table's head and its rows. The first column and the last are words.
     pub(super) fn cells(&self) -> Vec<Vec<String>> {
         let own = ["run", "loss", "from fp32", "seed spread", "skipped", "ms/step", "peak MB"];
-        let head = own.into_iter().chain(self.shown.iter().map(String::as_str)).chain(["findings"]);
+        let has_range = self.seeds.len() > 1 && self.variants.iter().any(|x| x.from_fp32.is_some());
+        let head = own.into_iter().chain(self.shown.iter().map(String::as_str));
+        let head = head.chain(has_range.then_some("range from fp32")).chain(["findings"]);
         let row = |x: &Variant| {
             let signed = |x: f64| if x > 0.0 { format!("+{}", figure(x)) } else { figure(x) };
             let own = [
@@ -155,6 +180,8 @@ impl Comparison {
                 Some(format!("{:.2}", x.peak_bytes as f64 / 1e6)),
             ];
             let all = own.into_iter().chain(self.shown.iter().map(|name| x.last(name).map(figure)));
+            let range = x.from_fp32_range.map(|ends| ends.map(signed).join("…"));
+            let all = all.chain(has_range.then_some(range));
             all.map(|cell| cell.unwrap_or("-".into())).chain([x.verdict()]).collect()
         };
         iter::once(head.map(String::from).collect()).chain(self.variants.iter().map(row)).collect()

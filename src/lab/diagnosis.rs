@@ -11,7 +11,7 @@ use super::watcher::{GradientError, MOMENT, Sight, Watcher};
 use super::{Fault, Finding, Reading};
 use crate::autograd::Culprit;
 use crate::autograd::watch::TAP;
-use crate::optim::{Account, Meeting, Step};
+use crate::optim::{Account, Meeting, Optimizer, Step};
 use crate::{Format, LossScale, Phase, Precision, Result, ranks};
 
 const KEEP: &str = "keep this module in FP32 (--keep-fp32, or Optimizer::keep_fp32)";
@@ -24,7 +24,10 @@ const WINDOW: u64 = 10;
 pub(super) struct Diagnosis {
     /// In the order in which they were found, and one of each fault at most.
     pub findings: Vec<Finding>,
-    first_loss: Option<f64>,
+    pub first_loss: Option<f64>,
+    /// The loss of the weights before step 1, if it was measured.
+    #[serde(default)]
+    pub baseline: Option<f64>,
     recent_losses: VecDeque<f64>,
     /// The largest attention logit, and log Z, when they were first seen.
     first_logits: [Option<f64>; 2],
@@ -38,6 +41,8 @@ pub(super) struct Diagnosis {
     waits: (u64, [f64; 2]),
     #[serde(skip)]
     ranks: Waits,
+    #[serde(skip)]
+    pub ignored: Vec<Fault>,
 }
 
 fn percent(share: f64) -> String {
@@ -53,11 +58,12 @@ fn greatest<T>(all: impl Iterator<Item = (T, f64)>) -> Option<(T, f64)> {
 }
 
 impl Diagnosis {
+    /// Whether a fault has been found already, or is not looked for.
     fn has(&self, fault: Fault) -> bool {
-        self.findings.iter().any(|finding| finding.fault == fault)
+        self.ignored.contains(&fault) || self.findings.iter().any(|x| x.fault == fault)
     }
 
-    fn raise(&mut self, finding: Finding) {
+    pub fn raise(&mut self, finding: Finding) {
         if !self.has(finding.fault) {
             self.findings.push(finding);
         }
@@ -80,7 +86,7 @@ impl Diagnosis {
     pub fn of_replay(
         &mut self,
         at: (Fault, u64, &Step),
-        model: (Precision, &Paths),
+        model: (&Optimizer, &Paths),
         autopsy: Result<Autopsy>,
     ) -> Result<()> {
         let is_here = autopsy.as_ref().is_ok_and(|x| x.culprits[0].is_some());
@@ -96,10 +102,15 @@ impl Diagnosis {
 
     fn explain(
         (fault, number, step): (Fault, u64, &Step),
-        (recipe, paths): (Precision, &Paths),
+        (optimizer, paths): (&Optimizer, &Paths),
         autopsy: Result<Autopsy>,
     ) -> Finding {
-        const LOWER_RATE: &str = "lower the learning rate, or warm it up for longer";
+        let recipe = optimizer.recipe();
+        // Before the first update, the learning rate can have had no part in it.
+        let tame = match optimizer.has_updated() {
+            true => "lower the learning rate, or warm it up for longer",
+            false => "check the first weights and the data",
+        };
         let finding = |evidence: String, cure: String| {
             let falling = "The loss scale is falling below 1, where it flushes small gradients. ";
             let lead = if fault == Fault::ScaleCollapse { falling } else { "" };
@@ -112,11 +123,11 @@ impl Diagnosis {
             Ok([Some(culprit), exact]) => (culprit, exact.is_some()),
             Ok([None, _]) => {
                 let evidence = "A replay found every gradient finite, so their norm overflowed.";
-                return finding(evidence.into(), LOWER_RATE.into());
+                return finding(evidence.into(), tame.into());
             }
             Err(error) => {
                 let evidence = format!("The step could not be replayed to find where: {error}.");
-                return finding(evidence, LOWER_RATE.into());
+                return finding(evidence, tame.into());
             }
         };
         let rounding =
@@ -148,13 +159,11 @@ impl Diagnosis {
             ),
             Phase::Optimizer => (
                 "A weight of this module is not finite.".into(),
-                format!("{LOWER_RATE}; if the weights are pure, keep master weights"),
+                format!("{tame}; if the weights are pure, keep master weights"),
             ),
             _ if in_fp32 => (
                 "This op made it from finite inputs, and the step fails in FP32 too.".into(),
-                format!(
-                    "guard the op's inputs, as with an epsilon; if they have grown, {LOWER_RATE}"
-                ),
+                format!("guard the op's inputs, as with an epsilon; if they are large, {tame}"),
             ),
             Phase::Backward if is_static && step.loss_scale > 1.0 => (
                 overflows(&format!("At a loss scale of {}, a gradient", step.loss_scale)),
@@ -170,12 +179,27 @@ impl Diagnosis {
         finding(evidence, cure).at(module, Some(culprit.op), culprit.phase)
     }
 
+    pub fn of_precision(&mut self, number: u64, optimizer: &Optimizer) {
+        if optimizer.uses_precision == Some(false) && !self.has(Fault::UnusedPrecision) {
+            let evidence = format!(
+                "The optimizer's precision is {}, but no op of the forward pass ran in it, so this run does not show its effect.",
+                optimizer.recipe()
+            );
+            let cure = "wrap the forward pass in optimizer.autocast.";
+            self.raise(Finding::new(Fault::UnusedPrecision, number, evidence, cure));
+        }
+    }
+
     /// A spike stands far above both the noise of the last steps and what the run has gained.
     pub fn of_loss(&mut self, number: u64, loss: f64) {
-        if !loss.is_finite() || self.has(Fault::LossSpike) {
+        if !loss.is_finite() {
             return;
         }
-        let (first, recent) = (*self.first_loss.get_or_insert(loss), &mut self.recent_losses);
+        let first = *self.first_loss.get_or_insert(loss);
+        if self.has(Fault::LossSpike) {
+            return;
+        }
+        let recent = &mut self.recent_losses;
         let mut sorted = Vec::from(recent.clone());
         recent.push_back(loss);
         recent.drain(..recent.len().saturating_sub(50));
@@ -205,7 +229,7 @@ impl Diagnosis {
                 "Its last {steps} steps spent {} of their time waiting for batches.",
                 percent(waited / whole)
             );
-            let cure = "load ahead with data::Prefetch, on more threads, or keep the data on a faster disk.";
+            let cure = "keep the data on a faster disk; in a script, load ahead with data::Prefetch, on more threads.";
             self.raise(Finding::new(Fault::DataWait, number, evidence, cure));
         }
     }

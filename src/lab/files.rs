@@ -5,12 +5,15 @@ use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
+use serde_json::Value;
 
 use super::tensorboard::Events;
-use crate::{Error, Result, ranks};
+use crate::device::is_dry;
+use crate::{Error, Result, disk, ranks};
 
 pub(super) const REPORT: &str = "report.html";
-const LOGS: [&str; 2] = ["metrics.jsonl", "numerics.jsonl"];
+pub(super) const METRICS: &str = "metrics.jsonl";
+const LOGS: [&str; 2] = [METRICS, "numerics.jsonl"];
 
 /// Makes the first of `parent`/0001, `parent`/0002, … that is not there. Rank 0 does so for all [ranks].
 pub fn new_folder(parent: impl AsRef<Path>) -> Result<PathBuf> {
@@ -18,6 +21,9 @@ pub fn new_folder(parent: impl AsRef<Path>) -> Result<PathBuf> {
 }
 
 fn make_next(parent: &Path) -> Result<String> {
+    if is_dry() {
+        return Ok("0000".into());
+    }
     fs::create_dir_all(parent).map_err(|error| Error::file(parent, error))?;
     let mut number = 0;
     loop {
@@ -42,16 +48,24 @@ pub(super) fn require_free(folder: &Path) -> Result<()> {
     }
 }
 
-/// Writes a whole file. Only rank 0 does.
-pub(super) fn write(file: &Path, text: String) -> Result<()> {
-    if ranks::rank() > 0 {
-        return Ok(());
-    }
-    fs::write(file, text).map_err(|error| Error::file(file, error))
+/// The step and the metrics in a line of `metrics.jsonl`, unless it is damaged.
+pub(super) fn parse_line(line: &[u8]) -> Option<(u64, Vec<(String, f64)>)> {
+    let Ok(Value::Object(mut line)) = serde_json::from_slice(line) else { return None };
+    let step = line.shift_remove("step").and_then(|x| x.as_u64()).unwrap_or(0);
+    let value = |x: Value| x.as_f64().or(x.as_bool().map(f64::from)).unwrap_or(f64::NAN);
+    Some((step, line.into_iter().map(|(name, x)| (name, value(x))).collect()))
+}
+
+/// The lines that begin in the first `len` bytes. One may have grown since a checkpoint noted that length.
+fn lines_up_to(path: &Path, len: u64) -> Result<Vec<u8>> {
+    let (mut lines, len) = (as_written(path)?, len as usize);
+    let rest = lines.iter().skip(len.saturating_sub(1)).position(|&byte| byte == b'\n');
+    lines.truncate(if len == 0 { 0 } else { len + rest.unwrap_or(0) });
+    Ok(lines)
 }
 
 /// A log without the byte order mark and carriage returns that an editor adds, since checkpoints know it by its length.
-fn as_written(path: &Path) -> Result<Vec<u8>> {
+pub(super) fn as_written(path: &Path) -> Result<Vec<u8>> {
     let bytes = match fs::read(path) {
         Err(error) if error.kind() != ErrorKind::NotFound => return Err(Error::file(path, error)),
         bytes => bytes.unwrap_or_default(),
@@ -80,23 +94,32 @@ impl Log {
     }
 
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
-        self.file.write_all(bytes).map_err(|error| self.error(error))
+        let before = self.len()?;
+        self.file.write_all(bytes).map_err(|error| {
+            // A full disk must not leave half a line.
+            _ = self.file.set_len(before);
+            self.error(error)
+        })
     }
 
     fn len(&self) -> Result<u64> {
         self.file.metadata().map(|x| x.len()).map_err(|error| self.error(error))
     }
+}
 
-    /// A file that has lost lines gets no padding, and its last one is ended.
-    fn cut_to(&mut self, len: u64) -> Result<()> {
-        let lines = as_written(&self.path)?;
-        let now = lines.len() as u64;
-        if now < self.len()? {
-            fs::write(&self.path, lines).map_err(|error| self.error(error))?;
-        }
-        self.file.set_len(len.min(now)).map_err(|error| self.error(error))?;
-        self.write(if (1..len).contains(&now) { b"\n" } else { b"" })
+/// Cuts a log back to [`lines_up_to`]. One that has lost lines gets no padding, and its last one is ended.
+fn cut_to(path: &Path, len: u64) -> Result<()> {
+    let mut lines = lines_up_to(path, len)?;
+    let failed = |error| Error::file(path, error);
+    if lines.last().is_some_and(|&byte| byte != b'\n') {
+        lines.push(b'\n');
     }
+    if !fs::read(path).map_err(failed)?.starts_with(&lines) {
+        return disk::write(path, lines);
+    }
+    // This needs no room on the disk.
+    let file = File::options().write(true).open(path);
+    file.and_then(|file| file.set_len(lines.len() as u64)).map_err(failed)
 }
 
 pub(super) struct Files {
@@ -134,16 +157,36 @@ impl Files {
         self.cut.is_some()
     }
 
-    fn log(&mut self, which: usize) -> Result<&mut Log> {
-        if self.is_untouched() {
-            // It is of an earlier stop, and a kill must not leave it to pass for this run's.
-            _ = fs::remove_file(self.folder.join(REPORT));
-        }
-        for (i, len) in self.cut.take().into_iter().flatten().enumerate() {
-            if self.folder.join(LOGS[i]).exists() {
-                self.log(i)?.cut_to(len)?;
+    /// Cuts the logs of a resumed run back to its checkpoint, if that is still to do.
+    pub fn touch(&mut self) -> Result<()> {
+        let Some(lengths) = self.cut else { return Ok(()) };
+        // It is of an earlier stop, and a kill must not leave it to pass for this run's.
+        _ = fs::remove_file(self.folder.join(REPORT));
+        for (i, len) in lengths.into_iter().enumerate() {
+            let path = self.folder.join(LOGS[i]);
+            if path.exists() {
+                cut_to(&path, len)?;
+                self.logs[i] = Some(Log::open(&self.folder, LOGS[i], false)?);
             }
         }
+        self.cut = None;
+        Ok(())
+    }
+
+    /// Right after a resume from `step`, gives that step's metrics, and leaves them out of the log.
+    pub fn take_back_line(&mut self, step: u64) -> Result<Vec<(String, f64)>> {
+        let Some([len, _]) = &mut self.cut else { return Ok(Vec::new()) };
+        let lines = lines_up_to(&self.folder.join(METRICS), *len)?;
+        let last = lines.split_inclusive(|&byte| byte == b'\n').next_back().unwrap_or_default();
+        let Some((_, metrics)) = parse_line(last).filter(|line| line.0 == step) else {
+            return Ok(Vec::new());
+        };
+        *len = (lines.len() - last.len()) as u64;
+        Ok(metrics)
+    }
+
+    fn log(&mut self, which: usize) -> Result<&mut Log> {
+        self.touch()?;
         let log = self.logs[which]
             .take()
             .map_or_else(|| Log::open(&self.folder, LOGS[which], false), Ok)?;
@@ -189,9 +232,7 @@ impl Files {
     }
 
     pub fn metrics_up_to(&self, len: u64) -> Result<Vec<u8>> {
-        let mut lines = as_written(&self.folder.join(LOGS[0]))?;
-        lines.truncate(len as usize);
-        Ok(lines)
+        lines_up_to(&self.folder.join(METRICS), len)
     }
 
     /// Takes back the file of a run that wrote nothing, so that its folder can be used again.

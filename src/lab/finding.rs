@@ -30,6 +30,12 @@ pub enum Fault {
     GradientError,
     /// The loss jumped.
     LossSpike,
+    /// The run ended with a higher loss than it began with.
+    WorseThanStart,
+    /// Every step was skipped, so the weights are as they began.
+    NoUpdate,
+    /// The optimizer has a precision, but the forward pass ran outside its autocast.
+    UnusedPrecision,
     /// Steps waited long for their batches.
     DataWait,
     /// Steps waited long for one of the [ranks](crate::ranks).
@@ -81,6 +87,9 @@ impl fmt::Display for Fault {
             Self::OutputLogits => "growing output logits",
             Self::GradientError => "inexact gradients",
             Self::LossSpike => "a loss spike",
+            Self::WorseThanStart => "a loss above its start",
+            Self::NoUpdate => "no update",
+            Self::UnusedPrecision => "a precision that never ran",
             Self::DataWait => "waiting for data",
             Self::Straggler => "a straggler",
             Self::SameBatches => "the same batches on all ranks",

@@ -22,6 +22,7 @@ mod curve;
 mod diagnosis;
 mod files;
 mod finding;
+mod finished;
 mod outcome;
 mod paths;
 mod profile;
@@ -36,6 +37,7 @@ mod sweep;
 mod tensorboard;
 mod timing;
 mod trace;
+mod verdict;
 mod watcher;
 
 pub use comparison::{Comparison, Variant};

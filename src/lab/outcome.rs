@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::curve::{Curve, Span};
-use super::watcher::Sight;
+use super::watcher::{GAUGES, Sight};
 use super::{Finding, Reading, files, report};
-use crate::{Precision, Result};
+use crate::{Precision, Result, disk};
 
 /// A finished [`Run`](super::Run). It serializes without its curves and readings.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -71,7 +71,7 @@ impl Outcome {
 
     /// Writes the report, which a run with a folder has done there already.
     pub fn write_report(&self, file: impl AsRef<Path>) -> Result<()> {
-        files::write(file.as_ref(), report::of_run(self).into_string())
+        disk::write(file, report::of_run(self).into_string())
     }
 
     pub(super) fn record(&mut self, metric: &str, step: u64, value: f64) {
@@ -82,11 +82,31 @@ impl Outcome {
         self.curves[place].1.record(step, value);
     }
 
+    /// Records the `lines` of `metrics.jsonl`, of which it skips any that is damaged, and some [`gauges`](Self::gauges).
+    pub(super) fn record_all(&mut self, lines: &[u8], gauges: &Gauges) {
+        for (step, metrics) in lines.split(|&byte| byte == b'\n').filter_map(files::parse_line) {
+            metrics.iter().for_each(|(name, value)| self.record(name, step, *value));
+        }
+        for (name, step, value) in gauges {
+            self.record(name, *step, value.unwrap_or(f64::NAN));
+        }
+    }
+
+    pub(super) fn gauges(&self) -> Gauges {
+        let gauge = |name: &'static str| {
+            self.curve(name).into_iter().map(move |(step, x)| (name.into(), step, Some(x)))
+        };
+        GAUGES.into_iter().flat_map(gauge).collect()
+    }
+
     pub(super) fn final_loss(&self) -> Option<f64> {
         let tail = || self.find("loss")?.tail();
         self.last("val_loss").or_else(tail).filter(|x| x.is_finite() && self.error.is_none())
     }
 }
+
+/// The name, step and value of each of the watcher's figures, which are not in `metrics.jsonl`.
+pub(super) type Gauges = Vec<(String, u64, Option<f64>)>;
 
 /// The worst of some figures, by module and step. As a run grows, neighbouring columns merge.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -14,19 +14,20 @@ use super::paths::Paths;
 use super::replay::{Replay, Work};
 use super::straggler::slowest;
 use super::watcher::{Sight, Watcher};
-use super::{Finding, Outcome, Reading};
+use super::{Fault, Finding, Outcome, Reading};
 use crate::autograd::Mode;
 use crate::autograd::watch::Watch;
 use crate::data::take_wait;
+use crate::device::is_dry;
 use crate::error::require;
 use crate::nn::Module;
 use crate::optim::{Audit, Optimizer, Step};
 use crate::random::Position;
-use crate::{Result, ranks};
+use crate::{Error, Result, disk};
 
 /// Follows the steps of your loop. It records their metrics, watches what rounding does, finds where
 /// a value first was not finite, warns on stderr, and writes `report.html`. It changes no bit of
-/// the training. Among [ranks] each has one, and only rank 0's writes or warns.
+/// the training. Among [ranks](crate::ranks) each has one, and only rank 0's writes or warns.
 ///
 /// ```
 /// use halfstep::lab::{Fault, Run};
@@ -64,15 +65,21 @@ pub struct Run {
     pub(super) line: Vec<(String, f64)>,
     /// The milliseconds and the peak bytes of the plain steps, and of the watched ones.
     costs: [(Curve, usize); 2],
+    /// Whether the optimizer has skipped too many steps in a row to go on.
+    pub(super) has_given_up: bool,
+    pub(super) has_diverged: bool,
+    pub(super) is_stopped: bool,
+    /// Whether it was made in a dry run.
+    is_dry: bool,
 }
 
 debug_with!([] Run, watch, tensorboard);
 
 type Listener = dyn FnMut(&Finding) + Send;
 
-/// Writes a line to stderr, which may be closed. Only rank 0 does.
+/// Writes a line to stderr, which may be closed. Only rank 0 does, and no dry run.
 pub(super) fn say(line: impl Display) {
-    if ranks::rank() == 0 {
+    if disk::is_writable() {
         _ = writeln!(std::io::stderr(), "{line}");
     }
 }
@@ -88,7 +95,7 @@ impl Run {
     pub fn new(name: impl Into<String>) -> Self {
         take_wait();
         let mut run = Self::default();
-        run.outcome.name = name.into();
+        (run.outcome.name, run.is_dry) = (name.into(), is_dry());
         run
     }
 
@@ -113,7 +120,7 @@ impl Run {
     }
 
     fn open(mut self, folder: &Path, resumes: bool) -> Result<Self> {
-        let new = (ranks::rank() == 0).then(|| Files::open(folder, resumes)).transpose()?;
+        let new = disk::is_writable().then(|| Files::open(folder, resumes)).transpose()?;
         let old = std::mem::replace(&mut self.files, new);
         old.into_iter().filter(|_| self.outcome.steps == 0).for_each(Files::discard);
         self.outcome.folder = Some(folder.into());
@@ -124,6 +131,11 @@ impl Run {
     pub fn tensorboard(mut self) -> Self {
         self.tensorboard = true;
         self
+    }
+
+    /// Does not look for a kind of fault, such as a rising loss in a GAN.
+    pub fn ignore(&mut self, fault: Fault) {
+        self.diagnosis.ignored.push(fault);
     }
 
     /// Calls `listener` with each new finding, in place of the warning on stderr.
@@ -153,15 +165,30 @@ impl Run {
         optimizer: &mut Optimizer,
         mut work: impl FnMut(&mut Optimizer) -> Result<Step>,
     ) -> Result<Step> {
+        let paths = &|| Paths::of(model);
+        if self.is_outside_dry_run() {
+            return Self::new("").watch(self.watch.min(1)).observe(paths, optimizer, &mut work);
+        }
+        Self::reopen(&mut self.diagnosis.findings);
         let known = self.findings().len();
-        let result = self.observe(&|| Paths::of(model), optimizer, &mut work);
+        let result = self.observe(paths, optimizer, &mut work);
+        self.tell(known);
+        result.inspect_err(|error| self.fail(error))
+    }
+
+    /// Whether a dry run is using this run, which is a real one and so must stay as it is.
+    pub(super) fn is_outside_dry_run(&self) -> bool {
+        is_dry() && !self.is_dry
+    }
+
+    /// Warns of the findings after the first `known`.
+    pub(super) fn tell(&mut self, known: usize) {
         for finding in &self.diagnosis.findings[known..] {
             match &mut self.listener {
                 Some(listener) => listener(finding),
                 None => say(format!("warning: {finding}")),
             }
         }
-        result.inspect_err(|error| self.fail(error))
     }
 
     fn observe(
@@ -180,6 +207,7 @@ impl Run {
         );
         optimizer.check()?;
         optimizer.adopt()?;
+        optimizer.is_observed = true;
         let (number, position) = (self.outcome.steps + 1, Position::current());
         let pool = optimizer.device()?.pool()?;
         let watched = self.watch > 0 && (number - 1).is_multiple_of(self.watch);
@@ -228,8 +256,9 @@ impl Run {
         if let Some(fault) = self.diagnosis.suspects(&step, recipe, health.is_err()) {
             let paths = &paths();
             let autopsy = Replay { optimizer, position, work }.autopsy(loss_scale, paths);
-            self.diagnosis.of_replay((fault, number, &step), (recipe, paths), autopsy)?;
+            self.diagnosis.of_replay((fault, number, &step), (optimizer, paths), autopsy)?;
         }
+        self.diagnosis.of_precision(number, optimizer);
         self.diagnosis.of_loss(number, loss);
         if self.watch > 0 && !skipped {
             self.watcher.add(&accounts);
@@ -242,7 +271,10 @@ impl Run {
             self.diagnosis.of_sight((number, &step), recipe, &sight);
             self.keep(number, sight, is_first)?;
         }
-        _ = health.inspect_err(|error| self.fail(error));
+        self.has_given_up = matches!(health, Err(Error::Diverged(_)));
+        if let Some(reason) = self.has_given_up.then(|| self.divergence(None)).flatten() {
+            self.diverge(&reason);
+        }
         Ok(step)
     }
 
@@ -272,12 +304,22 @@ impl Run {
     /// `val_loss` is taken as the run's final loss.
     pub fn log(&mut self, name: &str, value: f64) -> Result<()> {
         require!(!["step", "skipped"].contains(&name), "log", "the name {name:?} is the run's own");
+        if self.is_outside_dry_run() {
+            return Ok(());
+        }
+        // Right after a resume, the checkpoint's step is the latest, and its line is written again.
+        if let Some(files) = self.files.as_mut().filter(|_| self.line.is_empty()) {
+            self.line = files.take_back_line(self.outcome.steps)?;
+        }
         self.note(name, value);
         Ok(())
     }
 
     /// Writes the latest step's metrics now, and not as the next step begins.
     pub fn flush(&mut self) -> Result<()> {
+        if self.is_outside_dry_run() {
+            return Ok(());
+        }
         let (line, step) = (std::mem::take(&mut self.line), self.outcome.steps);
         let Some(files) = self.files.as_mut().filter(|_| !line.is_empty()) else { return Ok(()) };
         if self.tensorboard {
@@ -295,7 +337,15 @@ impl Run {
 
     /// Records why the run failed, unless it has failed already. [`Run::step`] does so for its own errors.
     pub fn fail(&mut self, error: impl Display) {
-        self.outcome.error.get_or_insert_with(|| format!("{error:#}"));
+        if !self.is_outside_dry_run() {
+            self.outcome.error.get_or_insert_with(|| format!("{error:#}"));
+        }
+    }
+
+    /// Records that the run was cut short, as by a signal. Its end is then not judged. A
+    /// [`Sweep`](super::Sweep) stops there, and takes this run up again when it is resumed.
+    pub fn stop(&mut self) {
+        self.is_stopped |= !self.is_outside_dry_run();
     }
 
     /// Ends the run, and writes its report if it has a folder and took a step. Dropping it does the
@@ -306,6 +356,11 @@ impl Run {
 
     fn close(&mut self) -> Result<()> {
         let flushed = self.flush();
+        if !self.is_stopped {
+            let known = self.findings().len();
+            self.conclude(None);
+            self.tell(known);
+        }
         let [plain, watched] = std::mem::take(&mut self.costs);
         let (times, peak) = if plain.0.spans.is_empty() { watched } else { plain };
         let outcome = &mut self.outcome;
@@ -314,7 +369,7 @@ impl Run {
         (outcome.peak_bytes, outcome.loss) = (peak, outcome.final_loss());
         outcome.findings = std::mem::take(&mut self.diagnosis.findings);
         outcome.findings.sort_by_key(|finding| finding.fault);
-        match self.files.take() {
+        match self.files.take().filter(|_| disk::is_writable()) {
             Some(files) if files.is_untouched() && files.folder.join(REPORT).exists() => {}
             Some(files) if outcome.curves.is_empty() => files.discard(),
             Some(files) => outcome.write_report(files.folder.join(REPORT))?,

@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::Run;
 use super::diagnosis::Diagnosis;
-use super::outcome::Map;
-use super::watcher::{GAUGES, Movement};
-use super::{Outcome, Run};
+use super::outcome::{Gauges, Map};
+use super::watcher::Movement;
 use crate::checkpoint::contents::{Commit, Reader, Stored, Writer, from_json, to_json};
 use crate::{Error, Parameter, Result};
 
@@ -21,37 +21,25 @@ struct Saved {
     lengths: [u64; 2],
     diagnosis: Diagnosis,
     map: Map,
-    gauges: Vec<(String, u64, Option<f64>)>,
+    gauges: Gauges,
     movements: BTreeMap<String, [Movement; 3]>,
-}
-
-/// Records the `lines` of `metrics.jsonl`, and skips any that is damaged.
-fn record_lines(outcome: &mut Outcome, lines: &[u8]) {
-    for line in lines.split(|&byte| byte == b'\n') {
-        let Ok(Value::Object(mut line)) = serde_json::from_slice(line) else { continue };
-        let step = line.shift_remove("step").and_then(|x| x.as_u64()).unwrap_or(0);
-        for (name, x) in &line {
-            let value = x.as_f64().or(x.as_bool().map(f64::from));
-            outcome.record(name, step, value.unwrap_or(f64::NAN));
-        }
-    }
 }
 
 impl Stored for Run {
     fn save(&mut self, to: &mut Writer) -> Result<Value> {
         self.flush()?;
-        let gauge = |name: &'static str| {
-            self.outcome.curve(name).into_iter().map(move |(step, x)| (name.into(), step, Some(x)))
-        };
+        to.is_healthy &= !self.has_diverged && !self.is_blowing_up();
+        let mut diagnosis = self.diagnosis.clone();
+        Self::reopen(&mut diagnosis.findings);
         let moved =
             |(path, x): &(String, Parameter)| Some((path.clone(), *self.watcher.0.get(&x.id())?));
         to_json(Saved {
             steps: self.outcome.steps,
             skipped_steps: self.outcome.skipped_steps,
             lengths: self.files.as_mut().map_or(Ok([0; 2]), |files| files.lengths(&mut to.logs))?,
-            diagnosis: self.diagnosis.clone(),
+            diagnosis,
             map: self.outcome.map.clone(),
-            gauges: GAUGES.into_iter().flat_map(gauge).collect(),
+            gauges: self.outcome.gauges(),
             movements: to.model.iter().filter_map(moved).collect(),
         })
     }
@@ -70,13 +58,11 @@ impl Stored for Run {
         Ok(Box::new(move || {
             let outcome = &mut self.outcome;
             outcome.curves.clear();
-            record_lines(outcome, &lines);
-            for (name, step, value) in &saved.gauges {
-                outcome.record(name, *step, value.unwrap_or(f64::NAN));
-            }
+            outcome.record_all(&lines, &saved.gauges);
             (outcome.steps, outcome.skipped_steps) = (saved.steps, saved.skipped_steps);
             outcome.map = saved.map;
-            (self.diagnosis, self.watcher.0, self.line) = (saved.diagnosis, movements, Vec::new());
+            let ignored = std::mem::replace(&mut self.diagnosis, saved.diagnosis).ignored;
+            (self.diagnosis.ignored, self.watcher.0, self.line) = (ignored, movements, Vec::new());
             self.files.iter_mut().for_each(|files| files.go_back(saved.lengths, saved.steps));
         }))
     }

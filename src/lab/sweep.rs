@@ -4,12 +4,13 @@ use std::collections::HashSet;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
+use std::time::Instant;
 
 use super::files::{self, REPORT};
 use super::finding::printable;
 use super::run::say;
-use super::{Comparison, Run};
-use crate::{Error, Precision, Result};
+use super::{Comparison, Outcome, Run, finished};
+use crate::{Error, Precision, Result, ranks};
 
 pub(super) const PRECISION: &str = "precision";
 const MOST_RUNS: usize = 10_000;
@@ -56,6 +57,7 @@ pub struct Sweep {
     watch: u64,
     quiet: bool,
     tensorboard: bool,
+    resumes: bool,
     folder: Option<PathBuf>,
 }
 
@@ -110,9 +112,17 @@ fn folder_name(label: &str, taken: &mut HashSet<String>) -> String {
 impl Sweep {
     /// With no keys yet, and the seed 1.
     pub fn new(title: impl Into<String>) -> Self {
-        let (keys, shown, folder) = Default::default();
-        let (watch, quiet, tensorboard) = Default::default();
-        Self { title: title.into(), keys, seeds: vec![1], shown, watch, quiet, tensorboard, folder }
+        Self {
+            title: title.into(),
+            keys: Vec::new(),
+            seeds: vec![1],
+            shown: Vec::new(),
+            watch: 0,
+            quiet: false,
+            tensorboard: false,
+            resumes: false,
+            folder: None,
+        }
     }
 
     /// Adds a key with its values. Runs are measured against the one whose `precision` is `fp32` and
@@ -155,6 +165,12 @@ impl Sweep {
         Self { folder: Some(folder.as_ref().into()), ..self }
     }
 
+    /// The same in a folder that may hold an earlier try at this sweep. Runs that finished or diverged
+    /// there stay as they are. The others get a [`Run`] that is [resuming](Run::resuming_in) in its folder.
+    pub fn resuming_in(self, folder: impl AsRef<Path>) -> Self {
+        Self { resumes: true, ..self.in_folder(folder) }
+    }
+
     fn check(&self) -> Result<()> {
         let seeds = ("seed".to_owned(), self.seeds.iter().map(u64::to_string).collect());
         let (mut keys, mut count) = (HashSet::new(), 1usize);
@@ -191,14 +207,17 @@ impl Sweep {
     pub fn trials(&self) -> Result<Vec<Trial>> {
         self.check()?;
         let (mut trials, mut taken) = (Vec::new(), HashSet::from([String::new(), REPORT.into()]));
-        self.folder.as_deref().map_or(Ok(()), files::require_free)?;
+        let require_free = |folder: &Option<PathBuf>| {
+            folder.as_deref().filter(|_| !self.resumes).map_or(Ok(()), files::require_free)
+        };
+        require_free(&self.folder)?;
         for settings in self.combinations() {
             let inside = |all: &PathBuf| all.join(folder_name(&label(&settings), &mut taken));
             let own = self.folder.as_ref().map(inside);
             for &seed in &self.seeds {
                 let several = own.as_ref().filter(|_| self.seeds.len() > 1);
                 let folder = several.map(|own| own.join(format!("seed-{seed}"))).or(own.clone());
-                folder.as_deref().map_or(Ok(()), files::require_free)?;
+                require_free(&folder)?;
                 trials.push(Trial { settings: settings.clone(), seed, folder });
             }
         }
@@ -206,36 +225,89 @@ impl Sweep {
     }
 
     /// Calls `train` for each of the [trials](Sweep::trials). It builds its model, and takes its steps
-    /// through the [`Run`]. An error that it returns is recorded, and the sweep goes on.
+    /// through the [`Run`]. An error that it returns is recorded, and the sweep goes on. The report is
+    /// written as runs finish, so a sweep that is killed leaves one too.
     pub fn run<E: Display>(
         &self,
         mut train: impl FnMut(&Trial, &mut Run) -> Result<(), E>,
     ) -> Result<Comparison> {
         let (trials, mut outcomes) = (self.trials()?, Vec::new());
+        let mut report_due = Instant::now();
         for (i, trial) in trials.iter().enumerate() {
             let seed =
                 if self.seeds.len() > 1 { format!(", seed {}", trial.seed) } else { "".into() };
             let name = label(&trial.settings) + &seed;
+            let earlier = self.earlier(trial, &name)?;
             if !self.quiet {
-                say(format!("Run {} of {}: {}", i + 1, trials.len(), printable(&name)));
+                let note = if earlier.is_some() { " (finished earlier)" } else { "" };
+                say(format!("Run {} of {}: {}{note}", i + 1, trials.len(), printable(&name)));
             }
-            let mut run = Run::new(name).watch(self.watch);
-            if self.quiet {
-                run.on_finding(|_| ());
+            if let Some(outcome) = earlier {
+                outcomes.push(outcome);
+                continue;
             }
-            run = if self.tensorboard { run.tensorboard() } else { run };
-            if let Some(folder) = &trial.folder {
-                run = run.in_folder(folder)?;
+            let train = |run: &mut Run| train(trial, run).map_err(|error| format!("{error:#}"));
+            let Some(outcome) = self.run_one(trial, name, train)? else { break };
+            outcomes.push(outcome);
+            if self.folder.is_some() && Instant::now() >= report_due {
+                let start = Instant::now();
+                self.report(&trials, outcomes.clone())?;
+                // So reports take a tenth of the time at most.
+                report_due = start + 10 * start.elapsed();
             }
-            crate::seed(trial.seed);
-            let failure = train(trial, &mut run).err().map(|error| format!("{error:#}"));
-            // A failure of one rank alone leaves the ranks out of step, and then no more trials can run.
-            let all = crate::ranks::gather(&(i, failure.clone()));
-            let all = all.map_err(|error| failure.map_or(error, |own| Error::op("sweep", own)))?;
-            all.into_iter().filter_map(|(_, failure)| failure).for_each(|x| run.fail(x));
-            outcomes.push((trial, run.finish()?));
         }
-        let comparison = Comparison::new(&self.title, &self.seeds, &self.shown, outcomes);
+        self.report(&trials, outcomes)
+    }
+
+    /// The outcome of a trial that an earlier try has finished.
+    fn earlier(&self, trial: &Trial, name: &str) -> Result<Option<Outcome>> {
+        let Some(folder) = trial.folder.as_ref().filter(|_| self.resumes) else { return Ok(None) };
+        let own = (ranks::rank() == 0).then(|| finished::read(folder, name)).flatten();
+        // The other ranks have no files, and take the figures that the table needs from rank 0.
+        let figures = own.as_ref().map(|x| (x.steps, x.loss, x.error.clone()));
+        let Some((steps, loss, error)) = ranks::gather(&figures)?.swap_remove(0) else {
+            return Ok(None);
+        };
+        Ok(own.or(Some(Outcome { name: name.into(), steps, loss, error, ..Outcome::default() })))
+    }
+
+    /// Gives no outcome if the run was [stopped](Run::stop).
+    fn run_one(
+        &self,
+        trial: &Trial,
+        name: String,
+        train: impl FnOnce(&mut Run) -> Result<(), String>,
+    ) -> Result<Option<Outcome>> {
+        let mut run = Run::new(name).watch(self.watch);
+        if self.quiet {
+            run.on_finding(|_| ());
+        }
+        run = if self.tensorboard { run.tensorboard() } else { run };
+        if let Some(folder) = &trial.folder {
+            run = if self.resumes { run.resuming_in(folder) } else { run.in_folder(folder) }?;
+        }
+        crate::seed(trial.seed);
+        let failure = train(&mut run).err();
+        // A failure of one rank alone leaves the ranks out of step, and then no more trials can run.
+        let all = ranks::gather(&(failure.clone(), run.is_stopped));
+        let all = all.map_err(|error| failure.map_or(error, |own| Error::op("sweep", own)))?;
+        all.iter().filter_map(|(failure, _)| failure.as_ref()).for_each(|x| run.fail(x));
+        let has_diverged = run.has_diverged;
+        let outcome = run.finish()?;
+        if all.iter().any(|&(_, is_stopped)| is_stopped) {
+            return Ok(None);
+        }
+        // Any other failure, such as a full disk, may not come again.
+        let is_final = outcome.steps > 0 && (outcome.error.is_none() || has_diverged);
+        if let Some(folder) = trial.folder.as_ref().filter(|_| is_final) {
+            finished::save(&outcome, folder)?;
+        }
+        Ok(Some(outcome))
+    }
+
+    /// Compares the first of the `trials`, which have these outcomes.
+    fn report(&self, trials: &[Trial], outcomes: Vec<Outcome>) -> Result<Comparison> {
+        let comparison = Comparison::new(&self.title, &self.seeds, &self.shown, trials, outcomes);
         self.folder.iter().try_for_each(|folder| comparison.write_report(folder.join(REPORT)))?;
         Ok(comparison)
     }

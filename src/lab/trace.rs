@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-use super::{Profile, files};
-use crate::Result;
+use super::Profile;
+use crate::{Result, disk};
 
 impl Profile {
     /// Writes a trace that <https://ui.perfetto.dev> opens: tracks of phases, modules, kernels and
@@ -51,6 +51,6 @@ impl Profile {
         for &(start, time) in &self.waits {
             events.push(span(4, "data", start, time, json!({})));
         }
-        files::write(file.as_ref(), json!({ "traceEvents": events }).to_string())
+        disk::write(file, json!({ "traceEvents": events }).to_string())
     }
 }

@@ -87,6 +87,14 @@ impl Builder {
         let bias = has_bias.then(|| self.parameter(path, "bias", &shape[..1], Init::Constant(0.0)));
         // As `peft` starts them, so that they change nothing yet.
         let adapter = self.holding.rank.map(|rank| {
+            let [a, b] = ["lora_A", "lora_B"].map(|name| format!("{path}.{name}.weight"));
+            // Only a checkpoint has them already.
+            if let Some(weights) = self.weights.as_mut().filter(|x| x.left.contains_key(&a)) {
+                let mut take = |name: &str, shape: [usize; 2]| {
+                    Parameter::new(&weights.take(name, &shape, DType::F32)?.moved(self.device)?)
+                };
+                return Ok([take(&a, [rank, shape[1]])?, take(&b, [shape[0], rank])?]);
+            }
             let a = Init::Uniform((shape[1] as f64).sqrt().recip())
                 .parameter(&[rank, shape[1]], self.device)?;
             Ok::<_, Error>([a, Init::Constant(0.0).parameter(&[shape[0], rank], self.device)?])

@@ -8,7 +8,7 @@ use super::builder::Builder;
 use super::folder::{self, Json};
 use super::gpt_config::OWN_TYPE;
 use super::holding::Holding;
-use super::{Gpt, GptConfig, LanguageModel, Llama, LlamaConfig};
+use super::{Gpt, GptConfig, LanguageModel, Llama, LlamaConfig, stored};
 use crate::ops::Activation;
 use crate::{Device, Error, Precision, Result};
 
@@ -57,12 +57,23 @@ macro_rules! for_any {
 }
 
 impl Config {
-    /// Reads `config.json` in a Hugging Face folder. A missing key has its default in
-    /// `transformers`, and a setting that is not implemented is refused by name. Dropout is a
-    /// setting of training, so it starts at 0.
+    /// Reads `config.json` in a Hugging Face folder, or the [settings](Config::settings) in a
+    /// checkpoint's. A missing key has its default in `transformers`, and a setting that is not
+    /// implemented is refused by name. As there, a loaded model has no dropout until you
+    /// [ask for it](Config::use_own_dropout).
     pub fn read(folder: impl AsRef<Path>) -> Result<Self> {
-        let path = folder.as_ref().join(folder::CONFIG);
-        let mut json = Json(folder::read_json(&path)?);
+        let folder = folder.as_ref();
+        if let Some(checkpoint) = stored::checkpoint(folder)? {
+            let mut config = Self::parse(stored::json(&checkpoint)?, folder)?;
+            // Its weights are unpacked as they load.
+            *config.holding_mut() = Holding::default();
+            return Ok(config);
+        }
+        let path = folder.join(folder::CONFIG);
+        Self::parse(Json(folder::read_json(&path)?), &path)
+    }
+
+    fn parse(mut json: Json, path: &Path) -> Result<Self> {
         let parse = || {
             json.require("is_causal", json!(true))?;
             json.require("pruned_heads", json!({}))?;
@@ -78,7 +89,7 @@ impl Config {
             *config.holding_mut() = holding;
             config.check().map(|()| config)
         };
-        parse().map_err(|error| Error::file(&path, error))
+        parse().map_err(|error| Error::file(path, error))
     }
 
     /// A model with these settings and a folder's weights, which may be sharded and in any float
@@ -87,15 +98,13 @@ impl Config {
         let (mut config, folder) = (self.clone(), folder.as_ref());
         let is_rounded = self.holding().frozen.is_some_and(|dtype| dtype.size() == 2);
         config.holding_mut().origin = std::path::absolute(folder).ok().filter(|_| is_rounded);
-        let weights = Some(folder::open_weights(folder, self.prefix())?);
-        let mut builder = Builder { weights, ..self.builder(device) };
-        let model = config.build(&mut builder)?;
-        builder.finish().map(|()| model)
+        let weights = Some(self.open_weights(folder)?);
+        config.build_from(Builder { weights, ..self.builder(device) })
     }
 
     /// A model with these settings and fresh weights.
     pub fn create(&self, device: Device) -> Result<Box<dyn LanguageModel>> {
-        self.build(&mut self.builder(device))
+        self.build_from(self.builder(device))
     }
 
     pub(super) fn builder(&self, device: Device) -> Builder {
@@ -123,11 +132,12 @@ impl Config {
         }
     }
 
-    fn build(&self, builder: &mut Builder) -> Result<Box<dyn LanguageModel>> {
-        Ok(match self {
-            Self::Gpt(config) => Box::new(Gpt::build(config, builder)?),
-            Self::Llama(config) => Box::new(Llama::build(config, builder)?),
-        })
+    pub(super) fn build_from(&self, mut builder: Builder) -> Result<Box<dyn LanguageModel>> {
+        let model: Box<dyn LanguageModel> = match self {
+            Self::Gpt(config) => Box::new(Gpt::build(config, &mut builder)?),
+            Self::Llama(config) => Box::new(Llama::build(config, &mut builder)?),
+        };
+        builder.finish().map(|()| model)
     }
 
     /// Fails if no model can have these settings.
@@ -163,7 +173,13 @@ impl Config {
 
     /// Sets every dropout rate that the architecture has.
     pub fn set_dropout(&mut self, rate: f64) {
-        for_any!(self, config => config.dropout = rate);
+        for_any!(self, config => (config.dropout, config.keeps_rates) = (rate, false));
+    }
+
+    /// Trains with the dropout rates of the folder that this was read from, as `model.train()` does in
+    /// `transformers`. The model then needs [`eval_mode`](crate::eval_mode) to be scored.
+    pub fn use_own_dropout(&mut self) -> Result<()> {
+        for_any!(self, config => config.use_own_dropout())
     }
 
     /// Makes the model frozen, with its matrices held only as `precision` multiplies them: in 16 bits

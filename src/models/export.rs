@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::collections::{BTreeSet, HashSet};
 use std::path::Path;
+use std::rc::Rc;
 
 use serde_json::json;
 
@@ -61,18 +62,25 @@ fn merged(layer: &Projection, origin: Option<&mut Weights>, prefix: &str) -> Res
     })
 }
 
-pub(super) fn dense(model: &(impl LanguageModel + ?Sized), folder: &Path) -> Result<()> {
-    let mut config = model.config();
-    let (holding, prefix) = (std::mem::take(config.holding_mut()), config.prefix());
-    let origin = holding.origin.and_then(|folder| folder::open_weights(&folder, prefix).ok());
-    let (origin, mut tensors) = (&RefCell::new(origin), others(model)?);
+/// Every tensor in FP32, unpacked and with any adapters merged in.
+pub(super) fn merged_tensors(model: &(impl LanguageModel + ?Sized)) -> Result<Vec<Lazy<'_>>> {
+    let config = model.config();
+    let origin = config.holding().origin.as_ref().and_then(|path| config.open_weights(path).ok());
+    let (origin, prefix) = (Rc::new(RefCell::new(origin)), config.prefix());
+    let mut tensors: Vec<Lazy> = others(model)?;
     for layer in projections(model) {
-        let name = format!("{}.weight", layer.path);
+        let (name, origin) = (format!("{}.weight", layer.path), origin.clone());
         let value =
             Box::new(move || layer.turned(merged(layer, origin.borrow_mut().as_mut(), prefix)?));
         tensors.push(Lazy { name, dtype: DType::F32, shape: layer.shape(), value });
     }
-    folder::write_model(folder, &config.to_json(), tensors)
+    Ok(tensors)
+}
+
+pub(super) fn dense(model: &(impl LanguageModel + ?Sized), folder: &Path) -> Result<()> {
+    let mut config = model.config();
+    *config.holding_mut() = Default::default();
+    folder::write_model(folder, &config.to_json(), merged_tensors(model)?)
 }
 
 pub(super) fn adapters(
@@ -97,7 +105,7 @@ pub(super) fn adapters(
         "target_modules": names,
         "inference_mode": true,
     });
-    folder::write_json(folder, "adapter_config.json", &config)?;
+    folder::write_json(folder, folder::ADAPTER_CONFIG, &config)?;
     let all = all_of(model)?.into_iter().filter(|(path, _)| path.contains(".lora_"));
     let tensors = all.map(|(path, x)| Lazy::parameter(format!("base_model.model.{path}"), &x));
     weights::write(&folder.join("adapter_model.safetensors"), tensors)

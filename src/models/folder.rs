@@ -10,9 +10,10 @@ use serde_json::{Map, Value};
 
 use crate::nn::weights::{self, Lazy, Weights};
 use crate::ops::Activation;
-use crate::{Error, Result};
+use crate::{Error, Result, disk};
 
 pub(super) const CONFIG: &str = "config.json";
+pub(super) const ADAPTER_CONFIG: &str = "adapter_config.json";
 const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 /// The largest of any one size. It keeps their products from overflowing.
@@ -36,17 +37,21 @@ pub(super) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
 }
 
 pub(super) fn write_json(folder: &Path, name: &str, config: &Value) -> Result<()> {
-    if crate::ranks::rank() > 0 {
+    if !disk::is_writable() {
         return Ok(());
     }
     fs::create_dir_all(folder).map_err(|error| Error::file(folder, error))?;
-    let path = folder.join(name);
-    fs::write(&path, format!("{config:#}\n")).map_err(|error| Error::file(&path, error))
+    disk::write(folder.join(name), format!("{config:#}\n"))
 }
 
 pub(super) fn write_model(folder: &Path, config: &Value, tensors: Vec<Lazy>) -> Result<()> {
-    write_json(folder, CONFIG, config)?;
-    weights::write(&folder.join(WEIGHTS), tensors)
+    if !disk::is_writable() {
+        return Ok(());
+    }
+    fs::create_dir_all(folder).map_err(|error| Error::file(folder, error))?;
+    // The weights come first, so that a full disk leaves an earlier model with its own config.
+    weights::write(&folder.join(WEIGHTS), tensors)?;
+    write_json(folder, CONFIG, config)
 }
 
 /// Opens a folder's weights, and drops `prefix` from the names that have it.
@@ -56,7 +61,12 @@ pub(super) fn open_weights(folder: &Path, prefix: &str) -> Result<Weights> {
         weight_map: BTreeMap<String, String>,
     }
     let has = |name: &str| folder.join(name).exists();
-    let names: BTreeSet<String> = if has(WEIGHTS) {
+    let names: BTreeSet<String> = if has(ADAPTER_CONFIG) {
+        let reason = format!(
+            "there is a peft adapter beside the weights ({ADAPTER_CONFIG}), which would be ignored; merge it with peft's merge_and_unload, or move it away"
+        );
+        return Err(Error::file(folder, reason));
+    } else if has(WEIGHTS) {
         [WEIGHTS.into()].into()
     } else if has(INDEX) {
         read_json::<Index>(&folder.join(INDEX))?.weight_map.into_values().collect()
@@ -110,6 +120,12 @@ impl Json {
             Some(value) if !value.is_null() && !same(value) => Err(unsupported(key, value)),
             _ => Ok(()),
         }
+    }
+
+    /// A dropout rate.
+    pub fn rate(&self, key: &str, default: f64) -> Result<f64> {
+        let rate = self.get(key, default)?;
+        if (0.0..1.0).contains(&rate) { Ok(rate) } else { Err(unsupported(key, &rate.into())) }
     }
 
     pub fn activation(&self, key: &str, default: Activation) -> Result<Activation> {

@@ -55,13 +55,15 @@ impl Block {
         pass.attend(self.number, parts, (self.score_scale, dropout))
     }
 
-    fn forward(&self, x: &Tensor, dropout: f64, pass: &Pass) -> Result<Tensor> {
+    fn forward(&self, x: &Tensor, rates: [f64; 3], pass: &Pass) -> Result<Tensor> {
+        let [attention_dropout, _, dropout] = rates;
         // With no dropout between them, a branch's last matmul adds the residual stream.
         let branch = |x: &Tensor, run: &dyn Fn(Option<&Tensor>) -> Result<Tensor>| {
             if dropout == 0.0 { run(Some(x)) } else { x + run(None)?.dropout(dropout)? }
         };
         let normal = self.attention_norm.forward_rounded(x)?;
-        let attended = self.attend(&self.qkv.apply(&normal, None, pass)?, dropout, pass)?;
+        let attended =
+            self.attend(&self.qkv.apply(&normal, None, pass)?, attention_dropout, pass)?;
         let x = branch(x, &|residual| self.mix.apply(&attended, residual, pass))?;
         let normal = self.mlp_norm.forward_rounded(&x)?;
         branch(&x, &|residual| self.up.mlp(&normal, (self.activation, &self.down), residual, pass))
@@ -150,13 +152,14 @@ impl Parts for Gpt {
             Some(positions) => ops::embedding(&table, positions),
             None => table.narrow(0, 0, len),
         };
-        (tokens + positions?)?.dropout(self.config.dropout)
+        let [_, dropout, _] = self.config.rates();
+        (tokens + positions?)?.dropout(dropout)
     }
 
     fn blocks(&self, numbers: Range<usize>, x: Tensor, pass: &Pass) -> Result<Tensor> {
-        let dropout = self.config.dropout;
+        let rates = self.config.rates();
         pass.through((&self.blocks, numbers), x, self.savings, move |block, x, pass| {
-            block.forward(x, dropout, pass)
+            block.forward(x, rates, pass)
         })
     }
 

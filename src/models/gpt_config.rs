@@ -10,6 +10,9 @@ use crate::{Error, Result};
 /// The `model_type` of a GPT that is not a GPT-2.
 pub(super) const OWN_TYPE: &str = "halfstep_gpt";
 
+/// The keys of the dropout rates.
+const RATES: [&str; 3] = ["attn_pdrop", "embd_pdrop", "resid_pdrop"];
+
 /// The shape and settings of a [`Gpt`](super::Gpt).
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -31,7 +34,7 @@ pub struct GptConfig {
     /// The layer norms' epsilon.
     pub epsilon: f64,
     /// The dropout rate of the embeddings, the attention weights and both branches of each block.
-    /// It is a setting of training, so a folder's own rates are not read.
+    /// While it is 0, a folder's own rates are saved again as they were.
     pub dropout: f64,
     /// Whether the output head is the token embedding.
     pub tied: bool,
@@ -44,6 +47,10 @@ pub struct GptConfig {
     pub qk_layernorm: bool,
     /// A loaded `config.json`, whose other keys are saved again as they were.
     loaded: Json,
+    /// Whether that file's dropout rates still hold.
+    pub(super) keeps_rates: bool,
+    /// Those rates in the order of [`RATES`], once they are in use.
+    own_rates: Option<[f64; 3]>,
     pub(super) holding: Holding,
 }
 
@@ -71,6 +78,8 @@ impl GptConfig {
             scale_by_layer: false,
             qk_layernorm: false,
             loaded: Json::without_token_ids(),
+            keeps_rates: false,
+            own_rates: None,
             holding: Holding::default(),
         }
     }
@@ -105,6 +114,8 @@ impl GptConfig {
             qk_layernorm: json.get("model_type", String::new())? == OWN_TYPE
                 && json.get("qk_layernorm", false)?,
             loaded: json,
+            keeps_rates: true,
+            own_rates: None,
             holding: Holding::default(),
         })
     }
@@ -123,17 +134,32 @@ impl GptConfig {
             "n_inner": self.hidden,
             "activation_function": self.activation.name(),
             "layer_norm_epsilon": self.epsilon,
-            "attn_pdrop": self.dropout,
-            "embd_pdrop": self.dropout,
-            "resid_pdrop": self.dropout,
             "tie_word_embeddings": self.tied,
             "scale_attn_weights": self.scale_by_head_size,
             "scale_attn_by_inverse_layer_idx": self.scale_by_layer,
         });
+        if !self.has_own_rates() {
+            RATES.iter().for_each(|key| own[key] = self.dropout.into());
+        }
         if self.qk_layernorm {
             own["qk_layernorm"] = true.into();
         }
         self.loaded.with(own)
+    }
+
+    fn has_own_rates(&self) -> bool {
+        self.keeps_rates && self.dropout == 0.0
+    }
+
+    pub(super) fn use_own_dropout(&mut self) -> Result<()> {
+        let [attention, embeddings, branches] = RATES.map(|key| self.loaded.rate(key, 0.1));
+        self.own_rates = Some([attention?, embeddings?, branches?]);
+        Ok(())
+    }
+
+    /// The dropout rates of the attention weights, the embeddings and the blocks' branches.
+    pub(super) fn rates(&self) -> [f64; 3] {
+        self.own_rates.filter(|_| self.has_own_rates()).unwrap_or([self.dropout; 3])
     }
 
     /// The width inside the MLP.

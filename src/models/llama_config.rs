@@ -33,7 +33,7 @@ pub struct LlamaConfig {
     pub epsilon: f64,
     /// The base of the rotary embeddings.
     pub rotary_base: f64,
-    /// The dropout rate of the attention weights.
+    /// The dropout rate of the attention weights. While it is 0, a folder's own is saved again as it was.
     pub dropout: f64,
     /// Whether the output head is the token embedding.
     pub tied: bool,
@@ -45,6 +45,8 @@ pub struct LlamaConfig {
     pub padding_id: Option<i32>,
     /// A loaded `config.json`, whose other keys are saved again as they were.
     loaded: Json,
+    /// Whether that file's dropout rate still holds.
+    pub(super) keeps_rates: bool,
     pub(super) holding: Holding,
 }
 
@@ -76,6 +78,7 @@ impl LlamaConfig {
             mlp_bias: false,
             padding_id: None,
             loaded: Json::without_token_ids(),
+            keeps_rates: false,
             holding: Holding::default(),
         }
     }
@@ -120,11 +123,21 @@ impl LlamaConfig {
             mlp_bias: json.get("mlp_bias", false)?,
             padding_id: json.get("pad_token_id", None)?,
             loaded: json,
+            keeps_rates: true,
             ..usual
         })
     }
 
+    pub(super) fn use_own_dropout(&mut self) -> Result<()> {
+        if self.keeps_rates && self.dropout == 0.0 {
+            self.dropout = self.loaded.rate("attention_dropout", 0.0)?;
+        }
+        Ok(())
+    }
+
     pub(super) fn to_json(&self) -> Value {
+        let own_rate = self.loaded.0.get("attention_dropout");
+        let own_rate = own_rate.filter(|_| self.keeps_rates && self.dropout == 0.0);
         self.loaded.with(json!({
             "model_type": "llama",
             "architectures": ["LlamaForCausalLM"],
@@ -140,7 +153,7 @@ impl LlamaConfig {
             "rms_norm_eps": self.epsilon,
             "rope_theta": self.rotary_base,
             "rope_parameters": { "rope_theta": self.rotary_base, "rope_type": "default" },
-            "attention_dropout": self.dropout,
+            "attention_dropout": own_rate.cloned().unwrap_or(self.dropout.into()),
             "tie_word_embeddings": self.tied,
             "attention_bias": self.attention_bias,
             "mlp_bias": self.mlp_bias,

@@ -27,6 +27,7 @@ mod projection;
 mod quantize;
 mod replay;
 mod sampling;
+mod stored;
 
 use std::path::Path;
 

@@ -1,15 +1,16 @@
 //! Weights in safetensors files.
 
 use std::borrow::Cow;
+use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use memmap2::Mmap;
-use safetensors::tensor::{Metadata, TensorInfo};
+use safetensors::tensor::TensorInfo;
 use safetensors::{Dtype, SafeTensors};
 
-use crate::{DType, Device, Error, Parameter, Result, Tensor};
+use crate::{DType, Device, Error, Parameter, Result, Tensor, disk};
 
 pub(crate) const DTYPES: [(Dtype, DType); 7] = [
     (Dtype::U8, DType::U8),
@@ -23,7 +24,7 @@ pub(crate) const DTYPES: [(Dtype, DType); 7] = [
 
 struct Shard {
     path: PathBuf,
-    bytes: Mmap,
+    bytes: Box<dyn AsRef<[u8]>>,
     /// Where the tensors start, after the header.
     start: usize,
 }
@@ -37,37 +38,48 @@ pub(crate) struct Weights {
     pub left: BTreeMap<String, (usize, TensorInfo)>,
 }
 
-fn open_shard(path: PathBuf) -> Result<(Shard, Metadata)> {
-    // SAFETY: the map is only read, while the model loads. As with any mapped file, another
-    // process must not shorten it meanwhile.
-    let bytes = fs::File::open(&path).and_then(|file| unsafe { Mmap::map(&file) });
-    let bytes = bytes.map_err(|error| Error::file(&path, error))?;
-    let (header, metadata) = SafeTensors::read_metadata(&bytes)
-        .map_err(|error| Error::file(&path, format!("damaged or cut short: {error}")))?;
-    Ok((Shard { path, bytes, start: size_of::<u64>() + header }, metadata))
-}
-
 impl Weights {
+    fn new(source: &Path) -> Self {
+        Self { source: source.into(), shards: Vec::new(), left: BTreeMap::new() }
+    }
+
     /// Opens `files`, and drops `prefix` from the names that have it.
     pub fn open(
         source: &Path,
         files: impl IntoIterator<Item = PathBuf>,
         prefix: &str,
     ) -> Result<Self> {
-        let mut weights = Self { source: source.into(), shards: Vec::new(), left: BTreeMap::new() };
+        let mut weights = Self::new(source);
         for path in files {
-            let (shard, metadata) = open_shard(path)?;
-            for (name, info) in metadata.tensors() {
-                let name = name.strip_prefix(prefix).unwrap_or(&name);
-                if weights.left.insert(name.into(), (weights.shards.len(), info.clone())).is_some()
-                {
-                    let reason = format!("the tensor {name} appears twice");
-                    return Err(Error::file(&shard.path, reason));
-                }
-            }
-            weights.shards.push(shard);
+            // SAFETY: the map is only read, while the model loads. As with any mapped file, another
+            // process must not shorten it meanwhile.
+            let bytes = fs::File::open(&path).and_then(|file| unsafe { Mmap::map(&file) });
+            let bytes = bytes.map_err(|error| Error::file(&path, error))?;
+            weights.add(path, Box::new(bytes), prefix)?;
         }
         Ok(weights)
+    }
+
+    /// The same for tensors that are in no file.
+    pub fn in_memory(source: &Path, tensors: Vec<Lazy>, prefix: &str) -> Result<Self> {
+        let (mut weights, failure) = (Self::new(source), OnceCell::new());
+        let views = tensors.into_iter().map(|x| (x.name.clone(), Written(x, &failure)));
+        let bytes = safetensors::serialize(views, None).map_err(|x| Error::file(source, x))?;
+        failure.into_inner().map_or(Ok(()), Err)?;
+        weights.add(source.into(), Box::new(bytes), prefix).map(|()| weights)
+    }
+
+    fn add(&mut self, path: PathBuf, bytes: Box<dyn AsRef<[u8]>>, prefix: &str) -> Result<()> {
+        let (header, metadata) = SafeTensors::read_metadata((*bytes).as_ref())
+            .map_err(|error| Error::file(&path, format!("damaged or cut short: {error}")))?;
+        for (name, info) in metadata.tensors() {
+            let name = name.strip_prefix(prefix).unwrap_or(&name);
+            if self.left.insert(name.into(), (self.shards.len(), info.clone())).is_some() {
+                return Err(Error::file(&path, format!("the tensor {name} appears twice")));
+            }
+        }
+        self.shards.push(Shard { path, bytes, start: size_of::<u64>() + header });
+        Ok(())
     }
 
     /// Reads a tensor that must have `shape` and finite values, to the CPU in `dtype`.
@@ -113,7 +125,7 @@ impl Weights {
         if info.shape != shape {
             return wrong(format!("has the shape {:?}, but the model has {shape:?}", info.shape));
         }
-        let data = &bytes[start + info.data_offsets.0..start + info.data_offsets.1];
+        let data = &(**bytes).as_ref()[start + info.data_offsets.0..start + info.data_offsets.1];
         Tensor::from_bytes(data, stored, shape, Device::Cpu)?.dense(dtype)
     }
 }
@@ -138,7 +150,7 @@ impl Lazy<'_> {
     }
 }
 
-struct Written<'a>(Lazy<'a>, &'a std::cell::OnceCell<Error>);
+struct Written<'a>(Lazy<'a>, &'a OnceCell<Error>);
 
 impl safetensors::View for Written<'_> {
     fn dtype(&self) -> Dtype {
@@ -159,18 +171,14 @@ impl safetensors::View for Written<'_> {
     }
 }
 
-/// Writes a file that takes the place of an earlier one only when it is whole. Only rank 0 does.
+/// Writes a safetensors file, as [`disk::write`] does any other.
 pub(crate) fn write<'a>(path: &Path, tensors: impl IntoIterator<Item = Lazy<'a>>) -> Result<()> {
-    if crate::ranks::rank() > 0 {
-        return Ok(());
-    }
-    let (mut partial, failure) = (path.as_os_str().to_owned(), std::cell::OnceCell::new());
-    partial.push(".partial");
-    let views = tensors.into_iter().map(|x| (x.name.clone(), Written(x, &failure)));
-    let metadata = Some([("format".into(), "pt".into())].into());
-    safetensors::serialize_to_file(views, metadata, Path::new(&partial))
-        .map_err(|error| Error::file(path, error))
-        .and_then(|()| failure.into_inner().map_or(Ok(()), Err))
-        .and_then(|()| fs::rename(&partial, path).map_err(|error| Error::file(path, error)))
-        .inspect_err(|_| _ = fs::remove_file(&partial))
+    disk::write_with(path, |partial| {
+        let failure = OnceCell::new();
+        let views = tensors.into_iter().map(|x| (x.name.clone(), Written(x, &failure)));
+        let metadata = Some([("format".into(), "pt".into())].into());
+        safetensors::serialize_to_file(views, metadata, partial)
+            .map_err(|error| Error::file(path, error))?;
+        failure.into_inner().map_or(Ok(()), Err)
+    })
 }

@@ -5,6 +5,7 @@ mod bucket;
 mod captured;
 mod cpu;
 mod cuda;
+mod custom;
 mod gradients;
 mod optimizer;
 mod round;
@@ -19,6 +20,7 @@ mod update;
 
 pub(crate) use audit::{Account, Audit, Change};
 pub use captured::Captured;
+pub(crate) use optimizer::MOST_SKIPS;
 pub use optimizer::{Optimizer, Step};
 pub use rule::{AdamW, Rule, Sgd, Update};
 pub use schedule::Schedule;

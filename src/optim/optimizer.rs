@@ -1,6 +1,7 @@
 //! The optimizer: everything that mixed precision adds to a step, around any update rules.
 
 use std::collections::HashSet;
+use std::io::Write;
 use std::sync::{Arc, OnceLock};
 
 use bytemuck::Zeroable;
@@ -12,8 +13,9 @@ use super::step::State;
 use super::team::{Meeting, Team, align};
 use super::update::updating;
 use super::{Account, Audit, Rule, Schedule, Sgd};
-use crate::autograd::backward::passes_through;
+use crate::autograd::backward::{passes_through, ran_in};
 use crate::autograd::{Mode, Regime};
+use crate::device::is_dry;
 use crate::error::require;
 use crate::random::Dice;
 use crate::tensor::launch::ORIGIN;
@@ -22,7 +24,7 @@ use crate::{DType, Device, Error, LossScale, Parameter, Precision, Result, Tenso
 
 /// After this many skipped steps in a row, training has failed. A dynamic scale falls from its
 /// ceiling to its floor in fewer.
-const MOST_SKIPS: u32 = 50;
+pub(crate) const MOST_SKIPS: u32 = 50;
 
 /// What [`Optimizer::step`] did.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -91,6 +93,10 @@ pub struct Optimizer {
     pub(crate) audit: Audit,
     /// Of the latest step, if it was audited.
     pub(crate) accounts: Option<Vec<Account>>,
+    /// Whether the first forward pass ran in the recipe's format, once there has been one.
+    pub(crate) uses_precision: Option<bool>,
+    /// Whether a [`Run`](crate::lab::Run) takes the steps, and so gives the warnings.
+    pub(crate) is_observed: bool,
 }
 
 debug_with!([] Optimizer, rules, schedule, clip_norm, precision);
@@ -110,6 +116,8 @@ impl Optimizer {
             offloads: false,
             audit: Audit::Off,
             accounts: None,
+            uses_precision: None,
+            is_observed: false,
             team: Team::default(),
             meeting: None,
             sums: None,
@@ -144,6 +152,7 @@ impl Optimizer {
 
     /// Sets a group's full learning rate, which the schedule still multiplies.
     pub fn set_lr(&mut self, group: usize, lr: f64) -> Result<()> {
+        self.require_same_run()?;
         not_negative("the learning rate", lr)?;
         let groups = self.rules.len();
         require!(group < groups, "set_lr", "there is no group {group} among {groups}");
@@ -234,6 +243,7 @@ impl Optimizer {
     /// Fails if a setting is out of range, or if the last 50 steps were all skipped. `backward`
     /// checks this itself; call it to find out sooner.
     pub fn check(&self) -> Result<()> {
+        self.require_same_run()?;
         self.team.failure.as_ref().map_or(Ok(()), |why| Err(Error::ranks(why)))?;
         let Team { shards, wire, .. } = self.team;
         require!(
@@ -268,6 +278,14 @@ impl Optimizer {
             return Ok(());
         };
         let cure = match self.scaling() {
+            // The learning rate has had no part in it.
+            Some(LossScale::Static(scale)) if state.updates == 0 && scale > 1.0 => {
+                "lower the loss scale"
+            }
+            Some(LossScale::Dynamic) if state.updates == 0 => {
+                "the scale is at its floor; use bf16, and check the data"
+            }
+            _ if state.updates == 0 => "use a format of more range, and check the data",
             Some(LossScale::Static(_)) => "lower the loss scale or the learning rate",
             Some(LossScale::Dynamic) => {
                 "the scale is at its floor; lower the learning rate, or use bf16"
@@ -305,6 +323,7 @@ impl Optimizer {
             "FP16 gradients underflow without loss scaling: give the optimizer \
              precision(Precision::FP16), or loss_scale(LossScale::Static(1.0)) to go without"
         );
+        self.note_precision(loss);
         let scale = self.scale()?;
         let is_shared = self.is_shared();
         if is_shared && self.sums.is_none() {
@@ -321,6 +340,28 @@ impl Optimizer {
         Ok(())
     }
 
+    /// Warns, once, if the recipe's format had no part in the first forward pass.
+    fn note_precision(&mut self, loss: &Tensor) {
+        if self.uses_precision.is_some() || self.audit == Audit::Rehearsal {
+            return;
+        }
+        let Precision { forward, backward, .. } = self.precision;
+        let is_used = forward.is_exact() && backward.is_exact() || ran_in(loss, self.precision);
+        self.uses_precision = Some(is_used);
+        if !is_used && !self.is_observed && ranks::rank() == 0 && !is_dry() {
+            _ = writeln!(
+                std::io::stderr(),
+                "warning: the optimizer's precision is {}, but no op of the forward pass ran in it; wrap that pass in optimizer.autocast",
+                self.precision
+            );
+        }
+    }
+
+    /// Fails for a real optimizer inside a dry run, and for a dry run's optimizer outside it.
+    fn require_same_run(&self) -> Result<()> {
+        self.slots.first().map_or(Ok(()), |slot| slot.parameter.stored().require_same_run())
+    }
+
     pub(crate) fn device(&self) -> Result<Device> {
         require!(!self.slots.is_empty(), "optimizer", "there are no parameters to train");
         Ok(self.slots[0].parameter.stored().device())
@@ -334,6 +375,7 @@ impl Optimizer {
         if let Some(state) = self.state.get() {
             return Ok(state);
         }
+        self.require_same_run()?;
         let words: [f32; size_of::<State>() / 4] = bytemuck::cast(self.before());
         let state = Tensor::from_slice(&words, &[words.len()], self.device()?)?;
         Ok(self.state.get_or_init(|| state))
@@ -418,7 +460,13 @@ impl Optimizer {
         self.sums.is_none()
     }
 
+    pub(crate) fn has_updated(&self) -> bool {
+        self.before().updates > 0
+    }
+
     pub(crate) fn drop_gradients(&mut self) {
-        self.sums = None;
+        if self.require_same_run().is_ok() {
+            self.sums = None;
+        }
     }
 }

@@ -149,7 +149,8 @@ fn within(name: &str, value: f64, range: Range<f64>, words: &str) -> Result<()> 
 
 impl Rule {
     /// A rule of your own, which returns a parameter's new value. Loss scaling, skipped steps,
-    /// clipping and the schedule are still done for you.
+    /// clipping and the schedule are still done for you. If the rule fails for any parameter, or
+    /// gives a value that is not finite, the step is an error and changes nothing.
     ///
     /// ```
     /// use halfstep::optim::Rule;

@@ -162,8 +162,7 @@ impl Slot {
     /// gives the change.
     pub fn settle(&mut self, new: &Tensor, dice: Dice, audited: bool) -> Result<Option<Change>> {
         let (old, [rounding, _]) = (self.parameter.stored(), self.roundings());
-        // For any value that does not fit, this gives the error.
-        if new.shape() != old.shape() || (rounding.is_exact() && !audited) {
+        if rounding.is_exact() && !audited {
             return self.parameter.set(new).map(|()| None);
         }
         let (before, new) = (old.copied(DType::F32)?, new.cast(DType::F32)?.moved(old.device())?);

@@ -1,16 +1,16 @@
 //! An optimizer in a checkpoint.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::Optimizer;
 use super::bucket::{piece_len, piece_of, whole_of};
 use super::slot::Slot;
 use super::step::State;
+use super::{MOST_SKIPS, Optimizer};
 use crate::checkpoint::contents::{
-    Commit, Reader, Snapshot, Stored, Writer, from_json, require_same, to_json,
+    Commit, Reader, Snapshot, Stored, Values, Writer, from_json, require_same, to_json,
 };
 use crate::error::require;
 use crate::random::Dice;
@@ -29,6 +29,9 @@ struct Saved {
     /// The backward passes of the last step among ranks.
     #[serde(default)]
     passes: u32,
+    /// The paths of the parameters that stay in FP32. Some checkpoints have only their count.
+    #[serde(default)]
+    kept: Option<BTreeSet<String>>,
     parameters: Vec<SavedSlot>,
 }
 
@@ -69,6 +72,11 @@ impl Optimizer {
         });
         let own = own.map(|(name, value)| (format!("the optimizer's {name}"), value));
         own.into_iter().chain(rules).collect()
+    }
+
+    fn kept_paths(&self, model: &[(String, Parameter)]) -> BTreeSet<String> {
+        let is_kept = |x: &Parameter| self.kept.as_ref().is_some_and(|all| all.contains(&x.id()));
+        model.iter().filter(|(_, x)| is_kept(x)).map(|(path, _)| path.clone()).collect()
     }
 
     /// A slot like `old` with the saved state, or this rank's piece of that.
@@ -117,20 +125,22 @@ impl Stored for Optimizer {
                 if !is_sharded {
                     return Ok(x);
                 }
-                let piece = Tensor::from_bytes(&x.bytes, x.dtype, &x.shape, Device::Cpu)?;
-                Snapshot::of(&whole_of(&piece, len)?)
+                let piece = Tensor::from_bytes(&x.bytes()?, x.dtype, &x.shape, Device::Cpu)?;
+                Snapshot::of(&whole_of(&piece, len)?).copied()
             };
             let parked = slot.parked.iter_mut().map(|x| {
                 let (dtype, shape) = (x.dtype, x.shape.clone());
-                Ok(Snapshot { dtype, shape, bytes: x.bytes()? })
+                Ok(Snapshot { dtype, shape, values: Values::Copied(x.bytes()?) })
             });
-            let all = slot.state.iter().chain(&slot.carry).map(Snapshot::of).chain(parked);
-            let mut state =
-                all.map(|x| Ok(to.add(&path, whole(x?)?))).collect::<Result<Vec<_>>>()?;
+            let all = slot.state.iter().chain(&slot.carry).map(Snapshot::of).map(Ok).chain(parked);
+            let mut state = all
+                .map(|x: Result<_>| Ok(to.add(&path, whole(x?)?)))
+                .collect::<Result<Vec<_>>>()?;
             let carry = state.pop_if(|_| has_carry);
             let (group, updates) = (slot.group, slot.updates);
             parameters.push(SavedSlot { path, group, updates, state, carry });
         }
+        to.is_healthy &= self.before().loss.is_finite() && self.skips_in_a_row < MOST_SKIPS;
         to_json(Saved {
             settings: self.settings(),
             rates: self.rules.iter().map(|rule| rule.lr).collect(),
@@ -138,6 +148,7 @@ impl Stored for Optimizer {
             skips_in_a_row: self.skips_in_a_row,
             dice: self.dice,
             passes: self.team.passes,
+            kept: Some(self.kept_paths(&to.model)),
             parameters,
         })
     }
@@ -145,6 +156,11 @@ impl Stored for Optimizer {
     fn load(&mut self, saved: Value, from: &Reader) -> Result<Commit<'_>> {
         let saved: Saved = from_json(saved)?;
         require_same(&saved.settings, &self.settings())?;
+        let kept = self.kept_paths(&from.model);
+        if let Some(path) = saved.kept.iter().flat_map(|x| x.symmetric_difference(&kept)).next() {
+            let [was, is] = if kept.contains(path) { ["was not", "is"] } else { ["was", "is not"] };
+            return Err(Error::Mismatch(format!("{path} {was} kept in FP32, and now {is}")));
+        }
         let groups = self.slots.iter().map(|slot| slot.group);
         let own = paths(&self.slots, &from.model)?.into_iter().zip(groups);
         if !own.eq(saved.parameters.iter().map(|x| (x.path.clone(), x.group))) {

@@ -104,8 +104,10 @@ impl Optimizer {
             Device::Cpu => format!("the CPU with {} (see HALFSTEP_SIMD)", Device::Cpu.kernels()?),
             _ => "a GPU".into(),
         };
+        let kept = (0..self.slots.len()).filter(|&i| self.is_kept(&self.slots[i]));
         let own = [
             ("the device", device),
+            ("the list of parameters kept in FP32", format!("{:?}", Vec::from_iter(kept))),
             ("sharding", self.team.shards.to_string()),
             ("the dtype of the sums", self.team.wire.to_string()),
             ("the checksum of the weights", format!("{weights:08x}")),

@@ -1,18 +1,18 @@
 //! A step in two halves: the kernels, which a graph can replay, and what follows on the host.
 
+use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 
 use super::audit::{Books, Change};
 use super::bucket::whole_of;
+use super::custom::Proposal;
 use super::gradients::Sums;
-use super::rule::Kind;
 use super::slot::Slot;
 use super::step::{self, DRAWS, Entry, Job, Settings, State};
-use super::{Account, Audit, Optimizer, Step, Update};
+use super::{Account, Audit, Optimizer, Step};
 use crate::autograd::Mode;
 use crate::error::require;
-use crate::tensor::Role;
 use crate::tensor::round::Round;
 use crate::{DType, Error, Format, LossScale, Phase, Result, Tensor, ranks};
 
@@ -21,12 +21,14 @@ pub(super) struct Queued {
     /// Of the slots that had a gradient.
     parts: Vec<Part>,
     books: Books,
+    /// By the slots' numbers.
+    proposals: HashMap<usize, Proposal>,
 }
 
 struct Part {
     place: usize,
     chunks: Range<usize>,
-    /// What the host still has to apply: a custom rule's gradient, or a new value that is not rounded.
+    /// A new value that the host still has to round and store.
     pending: Option<Tensor>,
     /// For an audit in detail.
     gradient: Option<Tensor>,
@@ -80,12 +82,15 @@ impl Optimizer {
         }
         let books = Books::new(self.audit, step::chunks(&entries).len(), state.device())?;
         step::decide(&entries, &settings, state, &loss, is_sharded)?;
+        // Only the state on the device has moved so far, and it is made again from the host's copy.
+        let proposals = self.propose(&places, &entries).inspect_err(|_| _ = self.state.take())?;
 
         // A group is updated at once, but an offloaded one a parameter at a time.
         let together =
             |a: &usize, b: &usize| !self.offloads && self.slots[*a].group == self.slots[*b].group;
         let runs: Vec<_> = places.chunk_by(together).collect();
-        let (mut queued, mut entries) = (Queued { parts: Vec::new(), books }, entries.into_iter());
+        let mut queued = Queued { parts: Vec::new(), books, proposals };
+        let mut entries = entries.into_iter();
         let mut leaving = Vec::new();
         for (i, run) in runs.iter().enumerate() {
             if self.offloads {
@@ -140,7 +145,7 @@ impl Optimizer {
                 twins.push([Entry { moments, decay, missed, ..slot.unrounded(grad.clone())? }]);
             }
             if rule.fused().is_none() {
-                part.pending = Some(grad);
+                part.pending = queued.proposals.get(&place).map(|x| x.weight.clone());
             } else if slot.is_scaled() {
                 let entry = slot.unrounded(grad)?;
                 part.pending = Some(entry.weight.clone());
@@ -176,9 +181,14 @@ impl Optimizer {
         twins.iter().try_for_each(|entries| Job { entries, books: &Books::default(), ..job }.run())
     }
 
+    /// Waits for the device, and reads the latest decision.
+    pub(super) fn read_state(&self) -> Result<State> {
+        Ok(bytemuck::cast_slice(&self.state()?.to_vec::<f32>()?)[0])
+    }
+
     /// Reads the decision back, counts an update that was not skipped, and applies what is pending.
     pub(super) fn finish_step(&mut self, queued: &Queued, rates: &[f64]) -> Result<Step> {
-        let state: State = bytemuck::cast_slice(&self.state()?.to_vec::<f32>()?)[0];
+        let state = self.read_state()?;
         let skipped = self.latest.insert(state).skipped != 0;
         self.skips_in_a_row = if skipped { self.skips_in_a_row + 1 } else { 0 };
         queued.parts.iter().for_each(|part| self.slots[part.place].updates += u32::from(!skipped));
@@ -187,7 +197,7 @@ impl Optimizer {
             for part in &queued.parts {
                 let change = match &part.pending {
                     _ if skipped => None,
-                    Some(pending) => self.apply(part.place, pending, rates)?,
+                    Some(pending) => self.apply(part.place, pending, queued)?,
                     None => queued.books.change(part.chunks.start, part.before.clone())?,
                 };
                 accounts.extend(self.finish_part(part, change, &totals)?);
@@ -234,21 +244,14 @@ impl Optimizer {
         Ok(Some(Account { parameter, rounding, is_carried, moved, gradient, change, moments }))
     }
 
-    fn apply(&mut self, place: usize, pending: &Tensor, rates: &[f64]) -> Result<Option<Change>> {
-        let State { used_scale, factor, updates, .. } = self.before();
-        let (slot, dice) = (&mut self.slots[place], self.dice.after(DRAWS * u64::from(updates)));
-        let new = match &self.rules[slot.group].kind {
-            Kind::Fused(_) => slot.settle_moments(dice).map(|()| pending.clone())?,
-            Kind::Custom(rule) => {
-                let weight = &slot.parameter.value().detach();
-                let grad = &((pending / used_scale)? * factor)?;
-                let (lr, count) = (rates[slot.group], slot.updates);
-                let new = rule(Update { weight, grad, state: &mut slot.state, lr, count })?;
-                slot.state.iter().for_each(|tensor| _ = tensor.clone().with_role(Role::Optimizer));
-                new
-            }
-        };
-        slot.settle(&new, dice, self.audit != Audit::Off)
+    fn apply(&mut self, place: usize, new: &Tensor, queued: &Queued) -> Result<Option<Change>> {
+        let dice = self.dice.after(DRAWS * u64::from(self.before().updates));
+        let slot = &mut self.slots[place];
+        match queued.proposals.get(&place) {
+            Some(proposal) => slot.state.clone_from(&proposal.state),
+            None => slot.settle_moments(dice)?,
+        }
+        slot.settle(new, dice, self.audit != Audit::Off)
     }
 
     /// An understudy's step, which only hands over the gradients.

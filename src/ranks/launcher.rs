@@ -11,33 +11,54 @@ use crate::{Error, Result};
 /// Of MPICH, Open MPI and `srun`. `SLURM_NTASKS` is not among them, since a batch script's one process has it too.
 const SIZES: [&str; 3] = ["PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"];
 
-/// Of launchers that do not give the size.
-const SIGNS: [&str; 2] = ["PMI_PORT", "PMIX_RANK"];
-
 pub(super) fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().map(|value| value.trim().to_lowercase()).filter(|x| !x.is_empty())
 }
 
+/// The variable which says that this process is one of several, and their number if it gives that.
+#[derive(Clone, Copy)]
+pub(super) struct Launched {
+    pub variable: &'static str,
+    pub size: Option<usize>,
+}
+
+/// A size of 1 may be inherited from an outer launcher, so it hides no other launcher's variables.
+fn launched() -> Option<Launched> {
+    let size = |name| variable(name)?.parse::<usize>().ok();
+    let largest = SIZES.into_iter().rev().max_by_key(|name| size(name))?;
+    if size(largest) > Some(1) {
+        return Some(Launched { variable: largest, size: size(largest) });
+    }
+    // These two come without a size. But Open MPI and `srun` set the second beside their own sizes.
+    let has_own_size = SIZES[1..].iter().any(|name| size(name).is_some());
+    let signs = ["PMI_PORT"].into_iter().chain((!has_own_size).then_some("PMIX_RANK"));
+    let variable = signs.into_iter().find(|name| variable(name).is_some())?;
+    Some(Launched { variable, size: None })
+}
+
+impl Launched {
+    /// The error of a process that cannot reach the others, for the reason and with the cure in `problem`.
+    pub fn error(self, problem: &str) -> Error {
+        let (variable, size) = (self.variable, self.size.map(|size| size.to_string()));
+        Error::Setting(format!(
+            "{variable} says that the launcher started {} ranks, but {problem}. To run as one process, as in a shell from srun --pty, unset {variable}",
+            size.unwrap_or("several".into())
+        ))
+    }
+}
+
 /// How to reach the other ranks, unless there is no need to.
 pub(super) fn opener() -> Result<Option<Opener>> {
-    let size = |name| Some((name, Some(variable(name)?.parse::<usize>().ok()?)));
-    let sign = || SIGNS.into_iter().find_map(|name| variable(name).map(|_| (name, None)));
-    match SIZES
-        .into_iter()
-        .find_map(size)
-        .or_else(sign)
-        .filter(|(_, size)| size.is_none_or(|size| size > 1))
-    {
+    match launched() {
         // One rank then sends its gradients to itself, which tries NCCL on a single GPU.
         None if super::carrier::wish()? == Some(true) => Ok(Some(Box::new(Alone::open))),
         None => Ok(None),
         #[cfg(feature = "mpi")]
-        Some((_, size)) => Ok(Some(Box::new(move |limit| super::mpi::open(size, limit)))),
+        Some(launched) => Ok(Some(Box::new(move |limit| super::mpi::open(launched, limit)))),
         #[cfg(not(feature = "mpi"))]
-        Some((name, size)) => Err(Error::Setting(format!(
-            "this is one of {} ranks ({name}), but halfstep was built without MPI; build it with --features mpi",
-            size.map_or("a launcher's".into(), |size| size.to_string())
-        ))),
+        Some(launched) => {
+            Err(launched.error("halfstep was built without MPI; build it with --features mpi"))
+        }
     }
 }
 

@@ -16,7 +16,8 @@
 //! ```
 //!
 //! All ranks must make the same *collective* calls in the same order: [`gather`], [`sum`], [`require_same`],
-//! [`carrier`], making and stepping an optimizer, saving and resuming a checkpoint, and
+//! [`carrier`], making and stepping an optimizer, saving and resuming a checkpoint, a run's
+//! [`baseline`](crate::lab::Run::baseline) and [`verdict`](crate::lab::Run::verdict), and
 //! [`new_folder`](crate::lab::new_folder). If they do not, or if one has ended, the call fails.
 
 mod carrier;

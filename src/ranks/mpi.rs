@@ -7,7 +7,7 @@ use mpi::request::{Request, Scope, scope};
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator, CommunicatorCollectives, Root};
 
-use super::launcher::give_up;
+use super::launcher::{Launched, give_up};
 use super::link::{Place, Transport, poll};
 use crate::{Error, Result};
 
@@ -29,19 +29,16 @@ fn cores() -> u32 {
     crc32c::crc32c(line.unwrap_or_default().as_bytes())
 }
 
-pub(super) fn open(
-    launched: Option<usize>,
-    limit: Duration,
-) -> Result<(Box<dyn Transport>, Place)> {
+pub(super) fn open(launched: Launched, limit: Duration) -> Result<(Box<dyn Transport>, Place)> {
     let (_universe, _) = mpi::initialize_with_threading(Threading::Funneled)
         .ok_or_else(|| Error::ranks("this program has initialized MPI itself"))?;
     let world = _universe.world();
     let count = world.size() as usize;
-    if let (1, Some(launched)) = (count, launched) {
-        return Err(Error::Setting(format!(
-            "the launcher started {launched} ranks, but MPI sees only this one; use the mpiexec of the MPI that \
-             halfstep was built with, or srun with --mpi=pmi2 for MPICH and --mpi=pmix for Open MPI"
-        )));
+    if count == 1 && launched.size.is_some() {
+        return Err(launched.error(
+            "MPI sees only this one; use the mpiexec of the MPI that halfstep was built with, or srun \
+             with --mpi=pmi2 for MPICH and --mpi=pmix for Open MPI",
+        ));
     }
     let local = world.split_shared(world.rank());
     let mut all = vec![0; local.size() as usize];

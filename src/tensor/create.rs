@@ -135,6 +135,7 @@ impl Tensor {
         if device == self.device() {
             return Ok(self.detach());
         } else if self.is_phantom() {
+            self.require_same_run()?;
             return Self::allocate(self.shape(), self.dtype(), device);
         }
         Self::from_bytes(&self.to_bytes()?, self.dtype(), self.shape(), device)

@@ -25,6 +25,7 @@ mod recipes;
 mod recompute;
 mod report;
 mod rows;
+mod safe_defaults;
 mod watcher;
 
 use std::io::Write;

@@ -68,7 +68,9 @@ fn a_sweep_holds_each_run_against_its_fp32_twin_and_survives_one_that_diverges()
     let mut losses: Vec<f64> = exact.runs.iter().map(|run| run.loss.unwrap()).collect();
     losses.sort_by(f64::total_cmp);
     assert_eq!((exact.loss, exact.seed_spread), (Some(losses[1]), Some(losses[2] - losses[0])));
-    assert_eq!(pure.from_fp32, Some(pure.loss.unwrap() - losses[1]));
+    let total = |runs: &[lab::Outcome]| runs.iter().map(|run| run.loss.unwrap()).sum::<f64>();
+    let mean = (total(&pure.runs) - total(&exact.runs)) / 3.0;
+    approx::assert_abs_diff_eq!(pure.from_fp32.unwrap(), mean, epsilon = 1e-12);
     assert!(pure.from_fp32 > Some(0.2) && pure.peak_bytes > 0, "{table}");
     for (a, b) in exact.runs.iter().zip(&diverged.runs) {
         assert_eq!(a.curve("loss")[0], b.curve("loss")[0]);

@@ -52,7 +52,7 @@ fn troubles(run: &Outcome, prefix: &str) -> Markup {
 }
 
 fn findings(runs: &[&Outcome], cards: Markup) -> Markup {
-    let unwatched = runs.iter().all(|run| run.readings.is_empty());
+    let unwatched = runs.iter().all(|run| run.map.columns.is_empty());
     html! {
         h2 { "Findings" }
         @if cards.0.is_empty() { div.finding.healthy { p { "None." } } } @else { (cards) }
@@ -99,9 +99,12 @@ pub(super) fn of_comparison(all: &Comparison) -> Markup {
     let (mut details, mut room) = (Vec::new(), DETAIL_BYTES);
     let (troubled, healthy): (Vec<&Outcome>, Vec<_>) =
         runs.iter().partition(|run| has_trouble(run));
-    for run in troubled.into_iter().chain(healthy).filter(|run| !run.readings.is_empty()) {
+    for run in troubled.into_iter().chain(healthy).filter(|run| !run.map.columns.is_empty()) {
         let detail = match room {
-            0 => html! { p.note { "See this run's own report." } },
+            // A run that finished before a resume has no readings in memory.
+            _ if room == 0 || run.readings.is_empty() => {
+                html! { p.note { "See this run's own report." } }
+            }
             _ => html! { (tensors::histograms(&run.readings)) (tensors::maps(&run.map)) },
         };
         room = room.saturating_sub(detail.0.len());
@@ -113,12 +116,15 @@ pub(super) fn of_comparison(all: &Comparison) -> Markup {
     let lead = match seeds {
         1 => format!("{} runs from one seed, so the spread between seeds is not known", runs.len()),
         _ => format!(
-            "{} settings, {seeds} seeds each · figures are medians, and curves of one seed",
+            "{} settings, {seeds} seeds each · the distance from FP32 is a mean, other figures are medians, and curves are of one seed",
             runs.len()
         ),
     };
     let body = html! {
-        (findings(&runs, cards))
+        @if all.unfinished > 0 {
+            p.note { "The sweep has not ended: " (all.unfinished) " more of its runs are to come." }
+        }
+        @if !runs.is_empty() { (findings(&runs, cards)) }
         h2 { "Results" }
         div.wide {
             table.results {

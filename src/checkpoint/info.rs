@@ -1,0 +1,72 @@
+//! Looking at a checkpoint without resuming from it.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use super::contents::{MODEL, State};
+use super::store::{self, STATE, TENSORS};
+use crate::nn::weights::Weights;
+use crate::{Error, Result};
+
+/// One checkpoint on the disk. Reading it takes no lock, and changes nothing.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Checkpoint {
+    /// Its folder, such as `RUN/checkpoints/step-00000100`.
+    pub path: PathBuf,
+    /// The step after which it was saved.
+    pub step: u64,
+    /// What was given to [`Checkpoints::setting`](super::Checkpoints::setting).
+    pub settings: BTreeMap<String, String>,
+    /// False if the run was blowing up when it was saved.
+    pub is_healthy: bool,
+}
+
+fn damaged(path: &Path, damage: String) -> Error {
+    Error::file(path, format!("the checkpoint is damaged: {damage}"))
+}
+
+impl Checkpoint {
+    /// Whether a folder has a checkpoint's files, which may be damaged.
+    pub fn is_at(path: impl AsRef<Path>) -> bool {
+        [STATE, TENSORS].iter().all(|name| path.as_ref().join(name).exists())
+    }
+
+    /// Reads the checkpoint in this folder, without its tensors.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let header = store::header(path)?.map_err(|damage| damaged(path, damage))?;
+        Ok(Self::new(path.into(), header.state))
+    }
+
+    /// The checkpoints of the run in `folder`, the newest first. Any with a damaged `state.json` is left out.
+    pub fn all(folder: impl AsRef<Path>) -> Result<Vec<Self>> {
+        let mut all = Vec::new();
+        for step in store::steps(folder.as_ref())?.into_iter().rev() {
+            let path = store::place(folder.as_ref(), step);
+            all.extend(store::header(&path)?.ok().map(|header| Self::new(path, header.state)));
+        }
+        Ok(all)
+    }
+
+    fn new(path: PathBuf, state: State) -> Self {
+        Self { path, step: state.step, settings: state.settings, is_healthy: !state.unhealthy }
+    }
+
+    /// Reads its tensors through, and fails unless they match their checksum.
+    pub fn verify(&self) -> Result<()> {
+        store::read(&self.path)?.map(drop).map_err(|damage| damaged(&self.path, damage))
+    }
+
+    /// The model's tensors, with `prefix` dropped from the paths that have it.
+    pub(crate) fn weights(&self, prefix: &str) -> Result<Weights> {
+        self.verify()?;
+        let mut weights = Weights::open(&self.path, [self.path.join(TENSORS)], "")?;
+        let renamed = |(name, tensor): (String, _)| {
+            let path = name.strip_prefix(MODEL)?;
+            Some((path.strip_prefix(prefix).unwrap_or(path).to_owned(), tensor))
+        };
+        weights.left = std::mem::take(&mut weights.left).into_iter().filter_map(renamed).collect();
+        Ok(weights)
+    }
+}

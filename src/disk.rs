@@ -1,0 +1,51 @@
+//! Writing files so that a kill, a power cut or a full disk leaves each one whole or absent.
+//!
+//! Everything that halfstep saves goes through here. Among [ranks] only rank 0 writes, and a
+//! [dry run](crate::memory::needs) writes nothing.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use crate::{Error, Result, device, ranks};
+
+/// Whether this thread may change files.
+pub(crate) fn is_writable() -> bool {
+    ranks::rank() == 0 && !device::is_dry()
+}
+
+/// Writes a file, which takes the place of an earlier one only when all of it is on the disk.
+pub fn write(path: impl AsRef<Path>, bytes: impl AsRef<[u8]>) -> Result<()> {
+    let path = path.as_ref();
+    write_with(path, |partial| fs::write(partial, bytes).map_err(|error| Error::file(path, error)))
+}
+
+/// As [`write`], for a file that `fill` creates at the path that it is given.
+pub(crate) fn write_with(path: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    if !is_writable() {
+        return Ok(());
+    }
+    // A pipe or a device, such as /dev/stdout, must not be replaced.
+    if path.metadata().is_ok_and(|kind| !kind.is_file() && !kind.is_dir()) {
+        return fill(path);
+    }
+    let mut partial = path.as_os_str().to_owned();
+    partial.push(".partial");
+    let partial = PathBuf::from(partial);
+    fill(&partial)
+        .and_then(|()| sync(&partial))
+        .and_then(|()| fs::rename(&partial, path).map_err(|error| Error::file(path, error)))
+        .inspect_err(|_| _ = fs::remove_file(&partial))?;
+    sync(path.parent().filter(|folder| folder.is_dir()).unwrap_or(".".as_ref()))
+}
+
+/// Waits until a file's contents, or a folder's list of names, are on the disk.
+pub fn sync(path: impl AsRef<Path>) -> Result<()> {
+    let path = path.as_ref();
+    if path.is_dir() {
+        // Some systems cannot sync a folder. They still keep each file whole.
+        _ = File::open(path).and_then(|folder| folder.sync_all());
+        return Ok(());
+    }
+    let file = File::options().write(true).open(path);
+    file.and_then(|file| file.sync_all()).map_err(|error| Error::file(path, error))
+}
