@@ -68,8 +68,8 @@ def halfstep(args: argparse.Namespace, flags: str) -> Result:
         folder = Path(name)
         # 65 tokens, as the peer has.
         (folder / "data.bin").write_bytes(b"".join(bytes([i % 65, 0]) for i in range(1 << 16)))
-        fixed = ["--data", f"{folder}/data.bin", "--val-fraction", "0", "--out", name]
-        fixed += real_ids(flags)
+        data = real_ids(flags) or ["--data", f"{folder}/data.bin"]
+        fixed = [*data, "--val-fraction", "0", "--out", name]
         _, peak = run([args.halfstep, "train", "--device", args.device, *fixed, *flags.split()])
         lines = (folder / "metrics.jsonl").read_text().splitlines()
         if args.device != "cpu":

@@ -48,7 +48,8 @@ def show_traffic(halfstep: str, flags: list[str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         data = Path(folder, "data.bin")
         data.write_bytes(b"".join((i * 7 % 4099).to_bytes(2, "little") for i in range(1 << 14)))
-        flags = [*ONE_LAYER.split(), "--data", str(data), *flags, "--json", "--out", folder]
+        own = [] if any(flag.startswith("--data") for flag in flags) else ["--data", str(data)]
+        flags = [*ONE_LAYER.split(), *own, *flags, "--json", "--out", folder]
         listed = json.loads(profile(halfstep, ["--dry-run", *flags]))["kernels"]
         log = Path(folder, "counts")
         profile(halfstep, [*flags, "--steps", "1"], HALFSTEP_SIM_COUNTS=str(log))

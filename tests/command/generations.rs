@@ -96,7 +96,7 @@ fn a_kernel_that_fails_its_trial_is_named_and_the_run_is_a_portable_one() {
         assert!(run.bits() == portable.bits() && kernels(&run) == "portable kernels");
     }
     let check = place.halfstep(
-        "HALFSTEP_SIM_GPU=h100 HALFSTEP_SIM_WRONG=hopper check --device cuda --only linear",
+        "HALFSTEP_SIM_GPU=h100 HALFSTEP_SIM_WRONG=hopper check --device cuda --only matmul",
     );
     assert_eq!(check.status.code(), Some(1));
     place.refuses(

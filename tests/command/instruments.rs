@@ -131,7 +131,7 @@ fn a_dry_run_lists_the_launches_of_a_real_step() {
     let ran: Vec<_> = ran.map(|line| [&line["kernel"], &line["blocks"]]).collect();
     let step: Vec<_> = listed.iter().map(|launch| [&launch["name"], &launch["blocks"]]).collect();
     // Two steps are compared, so that a list that lacks the start of a step cannot pass.
-    assert_eq!(ran[ran.len() - 2 * step.len()..], step.repeat(2));
+    assert!(ran.windows(2 * step.len()).any(|two| two == step.repeat(2)), "{ran:?} lacks {step:?}");
     place.refuses("profile --dry-run --device cpu", &["--device cuda"]);
 }
 

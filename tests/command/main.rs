@@ -2,6 +2,7 @@
 
 mod check;
 mod data;
+mod dead_runs;
 mod decoding;
 #[cfg(target_os = "linux")]
 mod driver;
@@ -12,17 +13,24 @@ mod help;
 mod hub;
 mod instruments;
 mod lab;
+#[cfg(target_os = "linux")]
+mod limits;
 mod memory;
 mod published;
 #[cfg(feature = "mpi")]
 mod ranks;
+mod records;
 mod refusals;
+mod released;
 mod resume;
+#[cfg(unix)]
+mod stopping;
 mod training;
 mod tuner;
 
+use std::collections::BTreeMap;
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 
 use serde_json::Value;
@@ -30,6 +38,28 @@ use serde_json::Value;
 const TEXT: &str = "the quick brown fox jumps\nover the lazy dög. ";
 /// Flags for a run that takes moments, even on the simulator.
 const MICRO: &str = "--layers 1 --heads 2 --width 16 --context 8 --batch 2 --steps 3 --sample 0";
+
+/// These flags, with `text.txt` as the data unless they name some.
+fn with_text(flags: &str) -> String {
+    if flags.contains("--data") { flags.into() } else { format!("{flags} --data text.txt") }
+}
+
+fn said(output: &Output) -> String {
+    String::from_utf8_lossy(&output.stderr).into()
+}
+
+/// Every file under a folder, with its contents.
+fn contents(folder: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
+    let mut all = BTreeMap::new();
+    for path in folder.read_dir().unwrap().map(|entry| entry.unwrap().path()) {
+        if path.is_dir() {
+            all.extend(contents(&path));
+        } else {
+            all.insert(path.clone(), std::fs::read(path).unwrap());
+        }
+    }
+    all
+}
 
 /// The path of the command.
 fn program() -> &'static str {
@@ -109,7 +139,37 @@ impl Place {
     /// A micro run on the CPU, unless `flags` say otherwise.
     #[track_caller]
     fn train(&self, flags: &str) -> Run {
-        self.run(&format!("train --device cpu --data text.txt {MICRO} {flags}"))
+        self.run(&format!("train --device cpu {MICRO} {}", with_text(flags)))
+    }
+
+    /// Runs a line in `sh`, where `$0` is the command.
+    #[cfg(unix)]
+    fn shell(&self, line: &str) -> Output {
+        Command::new("sh").args(["-c", line, program()]).current_dir(&self.0).output().unwrap()
+    }
+
+    #[track_caller]
+    fn json(&self, line: &str) -> Value {
+        serde_json::from_slice(&self.run(&format!("{line} --json")).1.stdout).unwrap()
+    }
+
+    #[track_caller]
+    fn loss(&self, from: &str, data: &str) -> f64 {
+        let report = self.json(&format!("eval --device cpu --from {from} --data {data}"));
+        report["loss"].as_f64().unwrap()
+    }
+
+    fn records(&self, name: &str, records: impl IntoIterator<Item = Value>) {
+        let lines = records.into_iter().map(|record| format!("{record}\n"));
+        self.write(name, lines.collect::<String>());
+    }
+
+    /// Asserts exit status 1, and gives the run in `out`.
+    #[track_caller]
+    fn fails(&self, line: &str, out: &str) -> Run {
+        let output = self.halfstep(&format!("{line} --out {out}"));
+        assert_eq!(output.status.code(), Some(1), "{line}: {}", said(&output));
+        Run(self.path(out), output)
     }
 
     /// Asserts exit status 2, one message that has each of `words`, and no new run.

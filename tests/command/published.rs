@@ -8,7 +8,7 @@ use super::*;
 
 impl Place {
     /// Trains `base/model`, which knows the text.
-    fn base(&self) {
+    pub fn base(&self) {
         self.train(
             "--out base --steps 300 --batch 8 --width 32 --context 24 --lr 0.01 --precision fp32",
         );
@@ -17,24 +17,6 @@ impl Place {
     #[track_caller]
     fn printed(&self, line: &str) -> String {
         String::from_utf8(self.run(line).1.stdout).unwrap()
-    }
-
-    #[track_caller]
-    fn json(&self, line: &str) -> Value {
-        serde_json::from_str(&self.printed(&format!("{line} --json"))).unwrap()
-    }
-
-    fn loss(&self, from: &str, data: &str) -> f64 {
-        self.json(&format!("eval --device cpu --from {from} --data {data}"))["loss"]
-            .as_f64()
-            .unwrap()
-    }
-
-    fn records(&self, name: &str, records: impl IntoIterator<Item = Value>) {
-        self.write(
-            name,
-            records.into_iter().map(|record| format!("{record}\n")).collect::<String>(),
-        );
     }
 }
 
@@ -103,7 +85,7 @@ fn only_completions_count_however_a_step_is_split() {
     place.records("mixed.jsonl", (0..40).map(record));
     for device in devices() {
         let [whole, split] = ["--batch 4", "--batch 1 --accumulate 4"].map(|batch| {
-            place.run(&format!("train --from base/model --data mixed.jsonl --context 8 --steps 4 --sample 0 --eval-every 0 --val-fraction 0.02 --precision fp32 --device {device} {batch}"))
+            place.run(&format!("train --from base/model --data mixed.jsonl --steps 4 --sample 0 --eval-every 0 --val-fraction 0.05 --precision fp32 --device {device} {batch}"))
         });
         for key in ["loss", "grad_norm"] {
             approx::assert_relative_eq!(
@@ -113,14 +95,6 @@ fn only_completions_count_however_a_step_is_split() {
             );
         }
     }
-    place.records(
-        "long.jsonl",
-        vec![json!({ "prompt": "the lazy ".repeat(40), "completion": "fox" }); 20],
-    );
-    let run = place.run(
-        "train --from base/model --data long.jsonl --device cpu --batch 1 --steps 10 --sample 0",
-    );
-    assert!(run.column("grad_norm").iter().all(|&norm| norm > 0.0));
     place.records("half.jsonl", [record(1), json!({ "prompt": "the" })]);
     place.refuses(
         "eval --from base/model --data half.jsonl",

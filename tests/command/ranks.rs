@@ -5,14 +5,15 @@ use std::time::{Duration, Instant};
 
 use super::*;
 
-const RUN: &str = "--data text.txt --device cpu --precision fp32 --lr 0.01 --steps 6";
+const RUN: &str = "--device cpu --precision fp32 --lr 0.01 --steps 6";
 
 impl Place {
     /// One rank for each of `flags`. Leading words of the form NAME=VALUE set that rank's environment.
     fn mpiexec(&self, flags: &[impl AsRef<str>]) -> Command {
         let mut command = Command::new("mpiexec");
         for (rank, flags) in flags.iter().enumerate() {
-            let mut words = flags.as_ref().split_whitespace().peekable();
+            let flags = with_text(flags.as_ref());
+            let mut words = flags.split_whitespace().peekable();
             command.args((rank > 0).then_some(":")).args([
                 "-n",
                 "1",
@@ -118,11 +119,27 @@ fn ranks_follow_one_process_hold_the_same_bits_and_repeat_them() {
 }
 
 #[test]
+fn ranks_join_under_an_inherited_size_of_1_and_diverge_together() {
+    let place = Place::new();
+    let mut job = place.mpiexec(&["--out out"; 2]);
+    let output = job.env("SLURM_STEP_NUM_TASKS", "1").env("PMI_SIZE", "1").output().unwrap();
+    assert_eq!(Run(place.path("out"), output).summary()["ranks"], 2);
+    let output = place.mpiexec(&["--lr 10 --steps 60 --out dead"; 2]).output().unwrap();
+    assert!(output.status.code() == Some(1) && !place.path("dead/model").exists());
+    assert_eq!(said(&output).matches("error: training diverged").count(), 1, "{}", said(&output));
+}
+
+#[test]
 fn a_launcher_that_gives_no_size_is_joined_too() {
     let place = Place::new();
     let plain = place.mpiexec(&["--out out"; 2]);
     let mut by_port = Command::new("mpiexec");
-    let output = by_port.arg("-pmi-port").args(plain.get_args()).current_dir(&place.0).output();
+    let output = by_port
+        .env("PMI_SIZE", "1")
+        .arg("-pmi-port")
+        .args(plain.get_args())
+        .current_dir(&place.0)
+        .output();
     assert_eq!(Run(place.path("out"), output.unwrap()).summary()["ranks"], 2);
 }
 
@@ -137,11 +154,10 @@ fn so_they_do_in_order_in_16_bits_and_with_prompts() {
         )
     };
     place.write("records.jsonl", (0..60).map(record).collect::<String>());
-    // In order, some ranks' rows lie wholly in a prompt.
     for flags in [
         "--order sequential",
-        "--order sequential --data records.jsonl --steps 12",
-        "--data records.jsonl",
+        "--order sequential --data records.jsonl --context 48 --steps 24",
+        "--data records.jsonl --context 48",
     ] {
         let alone = place.train(&format!("{RUN} --batch 3 {flags}"));
         assert_follows(&place.on_ranks(3, &format!("--batch 1 {flags}")), &alone, 2e-4);

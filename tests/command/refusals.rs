@@ -76,7 +76,7 @@ fn a_damaged_model_folder_is_refused() {
     let place = Place::new();
     let weights = place.train("").read("model/model.safetensors");
     let line = "train --device cpu --from runs/0001/model --data text.txt";
-    place.refuses("train --from runs/0001", &["did you mean runs/0001/model"]);
+    place.refuses("train --from runs", &["no config.json, no model/ and no whole checkpoint"]);
     place.refuses("train --from nowhere", &["nowhere"]);
     place.refuses(&format!("{line} --context 9"), &["--context 9", "8 positions"]);
     place.refuses(&format!("{line} --layers 2"), &["--from", "--layers"]);

@@ -1,7 +1,6 @@
 //! Runs that are killed, stopped or damaged, and go on.
 
 use std::fs;
-use std::path::Path;
 use std::process::{Child, Stdio};
 use std::time::Duration;
 
@@ -10,27 +9,23 @@ use rand::{Rng, SeedableRng};
 use super::*;
 
 /// Its loss scale starts too high, so some steps are skipped.
-const RUN: &str = "--data text.txt --device cpu --precision fp16 --dropout 0.1 --lr 0.03";
+const RUN: &str = "--device cpu --precision fp16 --dropout 0.1 --lr 0.03";
 
-fn lines(folder: &Path) -> usize {
+pub fn lines(folder: &Path) -> usize {
     fs::read(folder.join("metrics.jsonl"))
         .map_or(0, |bytes| bytes.iter().filter(|&&x| x == b'\n').count())
 }
 
-fn checkpoints(folder: &Path) -> Vec<PathBuf> {
+pub fn checkpoints(folder: &Path) -> Vec<PathBuf> {
     let mut all: Vec<_> =
         folder.join("checkpoints").read_dir().unwrap().map(|x| x.unwrap().path()).collect();
     all.sort();
     all
 }
 
-fn stderr(output: &Output) -> String {
-    String::from_utf8_lossy(&output.stderr).into()
-}
-
 impl Place {
     /// Starts a run in `out`, and returns once it has logged this many steps, or has ended.
-    fn start(&self, mut command: Command, out: &str, steps: usize) -> Child {
+    pub fn start(&self, mut command: Command, out: &str, steps: usize) -> Child {
         let mut child = command
             .current_dir(&self.0)
             .stdout(Stdio::null())
@@ -59,7 +54,10 @@ impl Place {
 
     #[track_caller]
     fn train_in(&self, out: &str, flags: &str) -> Run {
-        Run(self.path(out), self.run(&format!("train {MICRO} {RUN} --out {out} {flags}")).1)
+        Run(
+            self.path(out),
+            self.run(&format!("train {MICRO} {RUN} --out {out} {}", with_text(flags))).1,
+        )
     }
 
     /// A run of 20 steps with checkpoints of 10 and 20, whose model was never written.
@@ -72,7 +70,7 @@ impl Place {
 
 fn train(flags: &str) -> Command {
     let mut command = Command::new(program());
-    command.args(format!("train {MICRO} {RUN} {flags}").split_whitespace());
+    command.args(format!("train {MICRO} {RUN} {}", with_text(flags)).split_whitespace());
     command
 }
 
@@ -113,11 +111,13 @@ fn so_has_an_example_with_its_own_loop_and_batch_norm() {
 }
 
 #[test]
-#[cfg(unix)]
+#[cfg(target_os = "linux")]
 fn a_signal_leaves_a_checkpoint_and_no_second_process_gets_in() {
     let place = Place::new();
     let whole = place.train_in("whole", "--steps 3000");
-    for (signal, status) in [("INT", 130), ("TERM", 143)] {
+    for (signal, status) in
+        [("INT", 130), ("TERM", 143), ("HUP", 129), ("USR1", 138), ("USR2", 140), ("XCPU", 152)]
+    {
         let mut child = place.start(
             train("--steps 3000 --resume --out broken"),
             "broken",
@@ -134,7 +134,7 @@ fn a_signal_leaves_a_checkpoint_and_no_second_process_gets_in() {
         };
         send("STOP");
         place.refuses(
-            &format!("train {MICRO} {RUN} --steps 3000 --resume --out broken"),
+            &format!("train {MICRO} {RUN} --data text.txt --steps 3000 --resume --out broken"),
             &["broken", "another process"],
         );
         [signal, "CONT"].into_iter().for_each(send);
@@ -175,19 +175,58 @@ fn resuming_spares_what_is_not_its_own_and_knows_its_base() {
     let line = "train --data text.txt --device cpu --steps 40 --schedule constant --sample 0 --out tuned --resume";
     place.run(&format!("{line} --from a/model"));
     place.refuses(&format!("{line} --from b/model"), &["--from was weights with the checksum"]);
-    place.refuses(
-        &format!("{line} --from a/model --steps 60"),
-        &["--warmup was 2", "give the old one"],
-    );
+    place.refuses(&format!("{line} --from a/model --steps 60 --warmup 3"), &["--warmup was 2"]);
+    place.run(&format!("{line} --from a/model --steps 60"));
 }
 
 #[test]
-fn resuming_refuses_a_log_that_another_program_wrote() {
+fn resuming_refuses_a_strangers_folder_and_changes_nothing_in_it() {
     let place = Place::new();
-    fs::create_dir(place.path("theirs")).unwrap();
-    place.write("theirs/metrics.jsonl", "mine");
-    place.refuses(&format!("train {MICRO} {RUN} --out theirs --resume"), &["already holds"]);
-    assert_eq!(fs::read(place.path("theirs/metrics.jsonl")).unwrap(), b"mine");
+    let theirs = [
+        &["metrics.jsonl"][..],
+        &["checkpoints/epoch-1.pt", "summary.json", "model/config.json"],
+        &["checkpoints/step-00000010/state.json", "report.html"],
+        &["checkpoints/last.ckpt", ".lock", "metrics.jsonl"],
+    ];
+    for (i, files) in theirs.into_iter().enumerate() {
+        for file in files.iter().map(|file| place.path(&format!("{i}/{file}"))) {
+            fs::create_dir_all(file.parent().unwrap()).unwrap();
+            fs::write(file, r#"{"step": 1, "loss": 2}"#).unwrap();
+        }
+        let before = contents(&place.path(&i.to_string()));
+        for command in ["train", "compare"] {
+            place.refuses(
+                &format!("{command} {MICRO} {RUN} --out {i} --resume"),
+                &["already holds"],
+            );
+        }
+        assert!(contents(&place.path(&i.to_string())) == before);
+    }
+}
+
+#[test]
+fn a_finished_run_stays_as_it_is_unless_more_steps_extend_it() {
+    let place = Place::new();
+    let first = place.train_in("run", "--steps 40");
+    let (log, config) = (first.read("metrics.jsonl"), first.read("model/config.json"));
+    place.write("run/model/config.json", [&config[..], b"\n\n"].concat());
+    let before = contents(&first.0);
+    for flags in ["--steps 40", "--steps 30", "--steps 40 --sample 9 --watch 1"] {
+        place.train_in("run", &format!("{flags} --resume"));
+        assert!(contents(&first.0) == before, "{flags}");
+    }
+    let other = format!("train {MICRO} {RUN} --data text.txt --steps 40 --lr 1 --resume --out run");
+    place.refuses(&other, &["--lr was 0.03"]);
+
+    let longer = place.train_in("run", "--steps 60 --resume");
+    assert!(longer.read("metrics.jsonl").starts_with(&log) && longer.metrics().len() == 60);
+    assert!(
+        longer.summary()["status"] == "finished" && longer.summary()["settings"]["warmup"] == 2
+    );
+    fs::remove_dir_all(place.path("run/checkpoints")).unwrap();
+    let before = contents(&first.0);
+    place.train_in("run", "--steps 60 --resume");
+    assert!(contents(&first.0) == before);
 }
 
 #[test]
@@ -232,7 +271,7 @@ fn a_damaged_checkpoint_is_set_aside_for_the_one_before() {
         damage(&mut bytes);
         if i == 5 { fs::remove_file(file) } else { fs::write(file, bytes) }.unwrap();
         let run = place.train_in(&out, "--steps 20 --resume");
-        let said = stderr(&run.1);
+        let said = said(&run.1);
         assert!(
             said.contains("step 20 is damaged")
                 && said.contains(name)
@@ -245,23 +284,22 @@ fn a_damaged_checkpoint_is_set_aside_for_the_one_before() {
 
 #[test]
 #[cfg(unix)]
-fn a_save_that_fails_ends_the_run_and_spares_the_checkpoint_before() {
+fn a_model_that_cannot_be_saved_ends_the_run_and_spares_the_checkpoint_before() {
     let place = Place::new();
     let flags = "--schedule constant --warmup 0 --width 64 --eval-every 0 --val-fraction 0";
     let whole = place.train_in("whole", &format!("{flags} --steps 20"));
     place.train_in("full", &format!("{flags} --steps 10"));
     // No file may pass 100 KiB.
     let line = format!(
-        "ulimit -f 200; exec \"$0\" train {MICRO} {RUN} {flags} --steps 20 --checkpoint-every 3 --resume --out full"
+        "ulimit -f 200; exec \"$0\" train {MICRO} {RUN} {flags} --data text.txt --steps 20 --checkpoint-every 3 --resume --out full"
     );
-    let output =
-        Command::new("sh").args(["-c", &line, program()]).current_dir(&place.0).output().unwrap();
+    let output = place.shell(&line);
     assert!(
         output.status.code() == Some(1)
-            && stderr(&output).contains("tensors.safetensors")
-            && stderr(&output).contains("too large"),
+            && said(&output).contains("tensors.safetensors")
+            && said(&output).contains("too large"),
         "{}",
-        stderr(&output)
+        said(&output)
     );
     assert!(
         checkpoints(&place.path("full")).len() == 1
@@ -287,7 +325,7 @@ fn a_resume_that_would_change_the_run_is_refused_and_changes_nothing() {
         ("--data other.txt", "--data"),
     ] {
         place.refuses(
-            &format!("train {MICRO} {RUN} --steps 20 --out run --resume {flags}"),
+            &format!("train {MICRO} {RUN} --steps 20 --out run --resume {}", with_text(flags)),
             &["cannot resume", words],
         );
     }
@@ -301,7 +339,8 @@ fn a_resume_that_would_change_the_run_is_refused_and_changes_nothing() {
         before
     );
     fs::remove_dir_all(place.path("run/checkpoints")).unwrap();
-    place.refuses(&format!("train {MICRO} {RUN} --out run --resume"), &["finished model"]);
+    let longer = format!("train {MICRO} {RUN} --data text.txt --steps 40 --out run --resume");
+    place.refuses(&longer, &["finished model"]);
 }
 
 #[test]
@@ -343,6 +382,6 @@ fn a_checkpoint_of_format_1_goes_on() {
     }
     let flags = "--width 4 --precision fp16+weights=fp16-kahan --schedule constant --warmup 2 --watch 5 --eval-every 0";
     let run = place.train_in("old", &format!("{flags} --steps 14 --resume"));
-    assert!(stderr(&run.1).contains("checkpoint of step 12"));
+    assert!(said(&run.1).contains("checkpoint of step 12"));
     approx::assert_abs_diff_eq!(run.column("loss")[12..], [2.85676, 3.00181][..], epsilon = 2e-3);
 }

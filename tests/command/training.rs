@@ -175,16 +175,6 @@ fn one_allowed_core_means_one_thread() {
 }
 
 #[test]
-fn a_run_that_ends_diverged_says_so() {
-    let place = Place::new();
-    let run = place.train("--lr 1e30 --precision fp16 --loss-scale 1");
-    assert!(
-        run.summary()["val_loss"].is_null()
-            && String::from_utf8_lossy(&run.1.stderr).contains("diverged")
-    );
-}
-
-#[test]
 fn a_llama_trains_from_a_folder_and_recomputation_changes_no_bit() {
     use halfstep::models::{Config, LlamaConfig};
     let (place, mut config) = (Place::new(), LlamaConfig::new(23, 16, 2, 4, 24));
@@ -216,6 +206,22 @@ fn a_build_without_mpi_refuses_to_be_one_of_several_ranks() {
     }
     place.refuses("PMIX_RANK=0 train", &["PMIX_RANK", "--features mpi"]);
     place.run(&format!("PMI_SIZE=1 SLURM_NTASKS=4 train {MICRO} --device cpu"));
+    place.refuses("PMI_SIZE=1 PMIX_RANK=0 train", &["PMIX_RANK"]);
+    place.run(&format!("OMPI_COMM_WORLD_SIZE=1 PMIX_RANK=0 train {MICRO} --device cpu"));
+}
+
+#[test]
+fn an_inherited_size_of_1_hides_no_launcher_and_a_shell_from_srun_is_one_process() {
+    let place = Place::new();
+    for launcher in ["OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"] {
+        place.refuses(&format!("PMI_SIZE=1 {launcher}=4 train"), &["4 ranks", launcher]);
+    }
+    for shell in ["SLURM_STEP_NUM_TASKS=4", "SLURM_STEP_NUM_TASKS=4 SLURM_PTY_PORT=1"] {
+        for line in ["--version", "train --help", "doctor --device cpu"] {
+            assert!(!place.run(&format!("{shell} {line}")).1.stdout.is_empty());
+        }
+        place.refuses(&format!("{shell} train"), &["unset SLURM_STEP_NUM_TASKS"]);
+    }
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! Our results in other people's programs. They need Chromium and the Python packages that `.ci/run`
 //! fetches, so they run only with `--ignored`.
 
+use std::io::Write;
 use std::path::Path;
 use std::process::Command;
 
@@ -9,6 +10,7 @@ use halfstep::models::{Gpt, GptConfig, LanguageModel};
 use halfstep::nn::Module;
 use halfstep::optim::{AdamW, Optimizer};
 use halfstep::{DType, Device, Format, Precision, Result, Tensor};
+use serde_json::{Value, json};
 
 fn python(script: &str, path: &Path) {
     let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("peers").join(script);
@@ -19,6 +21,41 @@ fn python(script: &str, path: &Path) {
 #[ignore = "needs transformers and peft"]
 fn transformers_and_peft_give_our_losses_and_text() {
     python("folders.py", halfstep_tests::command());
+}
+
+#[test]
+#[ignore = "needs transformers"]
+fn a_tuned_models_tokenizer_behaves_as_its_bases_does() {
+    python("tuned_tokenizers.py", halfstep_tests::command());
+}
+
+/// The expected losses are those of `transformers`, on each record alone.
+#[test]
+#[ignore = "needs distilgpt2 from the hub"]
+fn distilgpt2_scores_each_record_alone_and_with_one_end_token() {
+    let folder = tempfile::tempdir().unwrap();
+    let sentence = "the purple walrus juggles seven rusty anchors.";
+    let pair = json!({ "prompt": format!("Repeat: {sentence}\n"), "completion": sentence });
+    let ended = json!({ "text": "Hi there<|endoftext|>" }).to_string();
+    let twice = format!("{pair}\n{pair}\n");
+    for (records, context, want) in
+        [(&twice, "40", 1.6485), (&twice, "64", 1.6485), (&ended, "64", 8.9559)]
+    {
+        let data = folder.path().join("records.jsonl");
+        std::fs::write(&data, records).unwrap();
+        let mut eval = Command::new(halfstep_tests::command());
+        eval.args(["eval", "--json", "--device", "cpu", "--from", "distilbert/distilgpt2"]);
+        let output = eval.args(["--context", context, "--data"]).arg(data).output().unwrap();
+        let words = String::from_utf8_lossy(&output.stderr);
+        if words.contains("taken for a model on the hub") {
+            return drop(writeln!(
+                std::io::stderr(),
+                "SKIPPED, since the hub did not serve it: {words}"
+            ));
+        }
+        let report: Value = serde_json::from_slice(&output.stdout).expect(&words);
+        approx::assert_abs_diff_eq!(report["loss"].as_f64().unwrap(), want, epsilon = 1e-4);
+    }
 }
 
 #[test]

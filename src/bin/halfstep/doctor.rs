@@ -81,16 +81,14 @@ impl Report {
             "leave out --threads",
         );
 
-        let [free, total] = [hardware::free_memory(&system), system.total_memory()].map(ByteSize);
-        let cap = system
-            .cgroup_limits()
-            .map(|limits| ByteSize(limits.total_memory))
-            .filter(|&cap| cap < total);
+        let [free, total] = [hardware::free_memory(), system.total_memory()].map(ByteSize);
+        let cap =
+            crate::cgroup::limit().map(|limit| ByteSize(limit.total)).filter(|&cap| cap < total);
         self.fact("memory", format!("{free} free of {}", cap.unwrap_or(total)));
         self.find(
             cap.is_some(),
-            format!("the container allows {} of the machine's {total}", cap.unwrap_or(total)),
-            "raise its limit (docker --memory), or train with --memory or --recompute all",
+            format!("the container or job allows {} of the machine's {total}", cap.unwrap_or(total)),
+            "raise its limit (docker --memory, sbatch --mem), or train with --memory or --recompute all",
         );
         self.find(
             free < ByteSize::gib(1),

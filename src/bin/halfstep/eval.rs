@@ -2,24 +2,24 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use halfstep::models::LanguageModel;
 use halfstep::{Precision, autocast};
 use serde_json::json;
 
-use crate::data::Windows;
+use crate::data::{Score, Windows};
 use crate::source::{self, Source};
 use crate::train::size;
 use crate::{Failure, hardware};
 
 #[derive(clap::Args)]
 pub struct Flags {
-    /// A model's folder, or its name on the Hugging Face hub
+    /// A model's folder, a run's, one of its checkpoints, or a name on the Hugging Face hub
     #[arg(long, value_name = "DIR|HUB_ID")]
     from: PathBuf,
-    /// Text, records in a .jsonl file, or u16 tokens in a .bin file
-    #[arg(long, value_name = "FILE")]
-    data: PathBuf,
+    /// Text, records in JSON, or tokens in a .bin file. Several files are read in order
+    #[arg(long, value_name = "FILE", required = true)]
+    data: Vec<PathBuf>,
     /// Tokens per window [default: the model's, up to 256]
     #[arg(long, value_parser = size)]
     context: Option<usize>,
@@ -41,14 +41,17 @@ pub fn run(flags: &Flags) -> Result<(), Failure> {
         let (device, source) = (flags.hardware.open()?, Source::open(&flags.from)?);
         let context = source::context(flags.context, &source.config)?;
         let corpus = source.corpus(&flags.data)?;
-        let counted = corpus.tokens.counted(1..corpus.tokens.len);
-        ensure!(counted > 0, "{}: too short, since a loss needs 2 tokens", corpus.name);
-        Ok((source.frozen(flags.precision, device)?, corpus.tokens, context))
+        let (rows, warning) =
+            corpus.rows(0..corpus.tokens.len, context).context(corpus.name.clone())?;
+        ensure!(rows.len() > 0, "{}: too short, since a loss needs 2 tokens", corpus.name);
+        warning.inspect(|warning| say!("warning: {warning}"));
+        Ok((source.frozen(flags.precision, device)?, corpus, rows, context))
     };
-    let (model, tokens, context) = prepare().map_err(Failure::Input)?;
-    let windows = Windows { tokens: &tokens, range: 0..tokens.len, batch: flags.batch, context };
-    let loss = autocast(flags.precision, || loss(&*model, &windows)).map_err(Failure::Run)?;
-    let (perplexity, counted) = (loss.exp(), windows.counted());
+    let (model, corpus, rows, context) = prepare().map_err(Failure::Input)?;
+    let windows = Windows::new(&corpus.tokens, &rows, flags.batch, usize::MAX);
+    let Score { loss, tokens: counted } =
+        autocast(flags.precision, || score(&*model, &windows)).map_err(Failure::Run)?;
+    let perplexity = loss.exp();
     if flags.json {
         let precision = flags.precision.to_string();
         show!(
@@ -63,10 +66,13 @@ pub fn run(flags: &Flags) -> Result<(), Failure> {
     Ok(())
 }
 
-/// With a progress bar. It fails unless that is finite.
-pub fn loss(model: &dyn LanguageModel, windows: &Windows) -> Result<f64> {
-    let bar = crate::bar(windows.groups(), "{pos}/{len} batches");
-    let loss = windows.loss(model, || bar.inc(1))?.unwrap_or(f64::NAN);
-    ensure!(loss.is_finite(), "the loss is not finite; the model overflows in this precision");
-    Ok(loss)
+/// With a progress bar. It fails unless the loss is finite.
+pub fn score(model: &dyn LanguageModel, windows: &Windows) -> Result<Score> {
+    let bar = crate::bar(windows.batches(), "{pos}/{len} batches");
+    let show_progress = |done| {
+        bar.set_position(done as u64);
+        Ok(true)
+    };
+    let score = windows.score(model, show_progress)?.filter(|score| score.loss.is_finite());
+    score.context("the loss is not finite; the model overflows in this precision")
 }

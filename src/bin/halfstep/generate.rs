@@ -10,7 +10,7 @@ use halfstep::models::{Generator, Sampling};
 use halfstep::{Precision, autocast};
 use serde_json::json;
 
-use crate::data::{Files, Tokenizer, text};
+use crate::data::{Tokenizer, text};
 use crate::source::Source;
 use crate::train::{not_negative, size};
 use crate::{Failure, hardware};
@@ -18,7 +18,7 @@ use crate::{Failure, hardware};
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]
 pub struct Flags {
-    /// A model's folder, or its name on the Hugging Face hub
+    /// A model's folder, a run's, one of its checkpoints, or a name on the Hugging Face hub
     #[arg(long, value_name = "DIR|HUB_ID")]
     from: PathBuf,
     /// The text to continue. It may repeat, and the continuations come in that order
@@ -107,7 +107,7 @@ pub fn run(flags: &Flags) -> Result<(), Failure> {
     let prepare = || {
         let (device, source) = (flags.hardware.open()?, Source::open(&flags.from)?);
         let precision = flags.precision.unwrap_or(device.default_precision());
-        let (model, files) = (source.frozen(precision, device)?, Files::read(&source.folder)?);
+        let (model, files) = (source.frozen(precision, device)?, &source.files);
         let tokenizer = files.tokenizer()?.with_context(|| {
             format!("{} has no tokenizer.json, which a prompt needs", source.folder.display())
         })?;
@@ -123,9 +123,7 @@ pub fn run(flags: &Flags) -> Result<(), Failure> {
         .ends(ends.clone());
     let (mut generator, context) = (Generator::new(&*model, flags.batch), model.config().context());
     let queue = |prompt: &String| {
-        let mut ids = tokenizer.encode_prompt(&prompt.replace("\r\n", "\n"))?;
-        // In the training text, a new document follows an end token.
-        ids.extend(ends.first().filter(|_| prompt.is_empty() && ids.is_empty()));
+        let ids = tokenizer.encode_prompt(&prompt.replace("\r\n", "\n"), &ends)?;
         ensure!(!ids.is_empty(), "the prompt is empty of tokens");
         let len = ids.len();
         if len > context {

@@ -32,11 +32,14 @@ fn choice(name: &str) -> Result<Choice, &'static str> {
 }
 
 /// The bytes that this process could still take.
-pub fn free_memory(system: &System) -> u64 {
-    let container = system
-        .cgroup_limits()
-        .map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
-    container.min(system.available_memory() + system.free_swap())
+pub fn free_memory() -> u64 {
+    if !sysinfo::IS_SUPPORTED_SYSTEM {
+        return u64::MAX;
+    }
+    let memory = RefreshKind::nothing().with_memory(MemoryRefreshKind::everything());
+    let system = System::new_with_specifics(memory);
+    let in_group = crate::cgroup::limit().map_or(u64::MAX, |limit| limit.free);
+    in_group.min(system.available_memory() + system.free_swap())
 }
 
 impl Flags {
@@ -56,10 +59,8 @@ impl Flags {
                 .unwrap_or(Device::Cpu)
         });
         device.synchronize()?;
-        if device == Device::Cpu && sysinfo::IS_SUPPORTED_SYSTEM {
-            let memory = RefreshKind::nothing().with_memory(MemoryRefreshKind::everything());
-            let bytes = free_memory(&System::new_with_specifics(memory))
-                / halfstep::ranks::local_count() as u64;
+        if device == Device::Cpu {
+            let bytes = free_memory() / halfstep::ranks::local_count() as u64;
             device.limit_memory(bytes.try_into().unwrap_or(usize::MAX))?;
         } else {
             // The next run of a sweep must not inherit this one's `--memory`.

@@ -8,20 +8,26 @@ macro_rules! show {
     ($($words:tt)*) => { crate::streams::show(format!($($words)*)) };
 }
 
+mod allocator;
 mod bench;
+mod cgroup;
 mod check;
 mod data;
 mod doctor;
 mod eval;
+mod folder;
 mod generate;
 mod hardware;
 #[cfg(feature = "hub")]
 mod hub;
 mod plan;
+#[cfg(unix)]
+mod process;
 mod profile;
 mod projection;
 mod quantize;
 mod source;
+mod staging;
 mod streams;
 mod sweep;
 mod train;
@@ -94,6 +100,12 @@ enum Command {
     Completions { shell: clap_complete::Shell },
 }
 
+impl Command {
+    fn trains(&self) -> bool {
+        matches!(self, Self::Train(_) | Self::Compare(_) | Self::Sweep(_))
+    }
+}
+
 /// Why the command stops early.
 enum Failure {
     /// Bad usage or input, found before any work.
@@ -112,9 +124,25 @@ fn bar(len: usize, counter: &str) -> ProgressBar {
         .with_finish(ProgressFinish::AndClear)
 }
 
+/// The command line, with a `--data` of its own before each file that a shell's pattern has put after the first.
+fn arguments() -> Vec<OsString> {
+    let (mut words, mut follows_data) = (Vec::<OsString>::new(), false);
+    for word in std::env::args_os() {
+        let text = word.to_string_lossy();
+        let is_value = words.last().is_some_and(|last| last == "--data");
+        let is_more = follows_data && !text.starts_with('-');
+        follows_data = is_value || is_more || text.starts_with("--data=");
+        if is_more && !train::Flags::is_file(word.as_ref()) {
+            words.push("--data".into());
+        }
+        words.push(word);
+    }
+    words
+}
+
 /// The command line, with the keys of its TOML file before it, and `last` after it.
 fn command(last: &[OsString]) -> anyhow::Result<Command> {
-    let parsed = match Cli::try_parse() {
+    let parsed = match Cli::try_parse_from(arguments()) {
         Err(error) if ranks::count() > 1 && error.use_stderr() => return Err(train::cause(&error)),
         parsed => parsed.unwrap_or_else(|error| error.exit()),
     };
@@ -125,27 +153,34 @@ fn command(last: &[OsString]) -> anyhow::Result<Command> {
         Command::Compare(flags) | Command::Sweep(flags) => flags.words_in_file()?,
         other => return Ok(other),
     };
-    let line = std::env::args_os;
-    let given: Vec<_> = line().skip(2).collect();
+    let mut line = arguments();
+    let given = line.split_off(2);
     // After `--`, a flag would be taken for a file.
     let (flags, rest) =
         given.split_at(given.iter().position(|word| word == "--").unwrap_or(given.len()));
-    let all = line().take(2).chain([&words, flags, last, rest].concat());
+    let all = [&line, &words, flags, last, rest].concat();
     Ok(Cli::try_parse_from(all).map_err(|error| train::cause(&error))?.command)
 }
 
 /// Joins the ranks first, so that none waits for one whose command line is wrong.
 fn start() -> anyhow::Result<Command> {
-    ranks::join()?;
+    let needs_no_ranks = match Cli::try_parse_from(arguments()) {
+        // It is `--help` or `--version`.
+        Err(error) if !error.use_stderr() => error.exit(),
+        parsed => parsed.is_ok_and(|cli| !cli.command.trains()),
+    };
+    // A shell from `srun --pty` has a launcher's variables, but no other rank runs what is typed in it.
+    if !needs_no_ranks || std::env::var_os("SLURM_PTY_PORT").is_none() {
+        ranks::join().or_else(|error| if needs_no_ranks { Ok(()) } else { Err(error) })?;
+    }
     let command = train::together(command(&[]))?;
     let name = std::env::args_os().nth(1).unwrap_or_default();
     ranks::require_same([
         ("the subcommand", &*name.to_string_lossy()),
         ("halfstep's version", env!("CARGO_PKG_VERSION")),
     ])?;
-    let trains = matches!(command, Command::Train(_) | Command::Compare(_) | Command::Sweep(_));
     let alone = "only train, compare and sweep run on several ranks; start this without a launcher";
-    if trains || ranks::count() == 1 {
+    if command.trains() || ranks::count() == 1 {
         Ok(command)
     } else {
         Err(halfstep::Error::Ranks(alone.into()).into())
@@ -153,9 +188,8 @@ fn start() -> anyhow::Result<Command> {
 }
 
 fn main() -> ExitCode {
-    // A write past the limit on a file's size is then an error like a full disk, and not the end.
     #[cfg(unix)]
-    signal_hook::flag::register(signal_hook::consts::SIGXFSZ, Default::default()).ok();
+    process::prepare();
     let outcome = start().map_err(Failure::Input).and_then(|command| match command {
         Command::Train(flags) => train::run(*flags),
         Command::Generate(flags) => generate::run(&flags),

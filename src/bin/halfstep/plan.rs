@@ -10,7 +10,7 @@ use halfstep::optim::Captured;
 use serde_json::{Value, json};
 
 use crate::projection::{self, Measured};
-use crate::train::{self, Budget, Setup, quiet_run};
+use crate::train::{self, Budget, Plan, Setup, quiet_run};
 use crate::{Failure, hardware};
 
 /// Steps that fill the pool, make the moments and record the graph.
@@ -37,7 +37,8 @@ pub fn run(mut flags: Flags) -> Result<(), Failure> {
     hardware::measure(&flags.train.hardware).map_err(Failure::Input)?;
     let start = Instant::now();
     (flags.train.out, flags.train.resume) = (None, false);
-    let mut setup = Setup::new(flags.train).map_err(Failure::Input)?;
+    flags.train.reading.is_estimate = true;
+    let mut setup = Plan::new(flags.train).and_then(Setup::new).map_err(Failure::Input)?;
     let (mut report, measured) =
         measure(&mut setup, start.elapsed(), flags.price).map_err(Failure::Run)?;
     let projection = flags.projection.project(&measured);
@@ -53,9 +54,8 @@ pub fn run(mut flags: Flags) -> Result<(), Failure> {
 
 fn measure(setup: &mut Setup, starting: Duration, price: Option<f64>) -> Result<(Value, Measured)> {
     let learnt = setup.learnt() as f64;
-    let Setup { flags, model, optimizer, batches, eval_every, savings, needs, has_graph, .. } =
-        setup;
-    let (device, steps) = (model.device(), f64::from(flags.steps));
+    let Setup { flags, model, optimizer, batches, savings, needs, has_graph, .. } = setup;
+    let (device, steps) = (model.device(), f64::from(flags.steps()));
     let mut captured = Captured::new(train::loss(&**model, flags)).graph(*has_graph);
     let mut ahead = batches.from(0..u32::MAX, device)?;
     let mut step = |run: &mut Run| {
@@ -65,7 +65,7 @@ fn measure(setup: &mut Setup, starting: Duration, price: Option<f64>) -> Result<
     };
     let warming: f64 = (0..WARM_UP).map(|_| step(&mut quiet_run(0))).sum::<Result<_, _>>()?;
     let (mut run, start, mut count) = (quiet_run(0), Instant::now(), 0);
-    while count < 3 || start.elapsed() < TIMED && count < flags.steps {
+    while count < 3 || start.elapsed() < TIMED && count < flags.steps() {
         step(&mut run)?;
         count += 1;
     }
@@ -83,16 +83,19 @@ fn measure(setup: &mut Setup, starting: Duration, price: Option<f64>) -> Result<
     let mut plain = Captured::new(train::loss(&**model, flags));
     let (_, profile) = lab::profile(&**model, || plain.step(optimizer, &batch))?;
 
-    let (start, (groups, mut timed)) = (Instant::now(), (batches.validation().groups(), 0));
-    while timed < groups && (timed < 2 || start.elapsed() < TIMED / 3) {
-        optimizer.autocast(|| batches.validation().total(&**model, timed))?;
+    let [earlier, last] = batches.validation_limits(flags);
+    let (start, windows, mut timed) = (Instant::now(), batches.validation(earlier), 0);
+    while timed < windows.batches() && (timed < 2 || start.elapsed() < TIMED / 3) {
+        optimizer.autocast(|| windows.total(&**model, timed))?;
         timed += 1;
     }
-    let validations = if *eval_every == 0 { 1 } else { flags.steps.div_ceil(*eval_every) };
-    let validating = start.elapsed().as_secs_f64() / timed.max(1) as f64
-        * groups as f64
-        * f64::from(validations);
-    let total = starting.as_secs_f64()
+    let timed_tokens: usize = (0..timed).map(|batch| windows.positions_in(batch)).sum();
+    let held_out = batches.held_out.targets() as f64 * batches.corpus.scale;
+    let earlier_count = (flags.steps() - 1).checked_div(flags.eval_every.unwrap_or_default());
+    let validated = f64::from(earlier_count.unwrap_or(0)) * held_out.min(earlier as f64)
+        + held_out.min(last as f64);
+    let validating = start.elapsed().as_secs_f64() / timed_tokens.max(1) as f64 * validated;
+    let total = (starting + batches.corpus.time_saved).as_secs_f64()
         + (warming - f64::from(WARM_UP) * each).max(0.0)
         + steps * each
         + watching
@@ -100,12 +103,12 @@ fn measure(setup: &mut Setup, starting: Duration, price: Option<f64>) -> Result<
 
     let (causes, whole) = causes(&profile, device, each, waiting);
     let config = model.config();
-    let budget = Budget { config: &config, flags, device };
+    let budget = Budget { config: &config, flags, device, row_len: batches.row_len };
     let mut report = hardware::description(device)?;
     let figures = json!({
         "parameters": config.parameter_count() as u64,
         "step_ms": 1e3 * each,
-        "tokens_per_s": batches.tokens_per_step() as f64 / each,
+        "tokens_per_s": batches.tokens_per_step() / each,
         "total_s": total,
         "validation_s": validating,
         "cost": price.map(|price| price * total / 3600.0),
@@ -124,7 +127,7 @@ fn measure(setup: &mut Setup, starting: Duration, price: Option<f64>) -> Result<
     let measured = Measured {
         step_s: each,
         backward_s: backward.map(|row| row.seconds).sum::<f64>() / flags.accumulate as f64,
-        tokens: batches.tokens_per_step() as f64,
+        tokens: batches.tokens_per_step(),
         learnt,
         wire_bytes: flags.reduce_dtype.dtype().size() as f64,
         optimizer_bytes: optimizer.state_bytes(),

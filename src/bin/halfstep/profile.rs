@@ -6,7 +6,8 @@ use halfstep::{CudaLaunch, Device, lab};
 use serde::Serialize;
 use serde_json::json;
 
-use crate::train::{self, Folder, Plan, Setup};
+use crate::folder::{Folder, TRACE};
+use crate::train::{self, Plan, Setup};
 use crate::{Failure, hardware};
 
 /// Steps that fill the pool and make the moments, and the most that are then profiled.
@@ -14,7 +15,7 @@ const WARM_UP: u32 = 2;
 const STEPS: u32 = 5;
 
 #[derive(clap::Args)]
-#[command(mut_arg("steps", |flag| flag.help("Steps to profile, up to 5").hide_default_value(true)))]
+#[command(mut_arg("steps", |flag| flag.help("Steps to profile, up to 5")))]
 #[command(mut_args = train::hiding(&["eval_every", "sample", "watch", "tensorboard", "resume", "checkpoint_every"]))]
 pub struct Flags {
     /// Print JSON instead of tables
@@ -28,12 +29,12 @@ pub struct Flags {
 }
 
 pub fn run(mut flags: Flags) -> Result<(), Failure> {
-    flags.train.resume = false;
+    (flags.train.resume, flags.train.reading.is_estimate) = (false, true);
     if flags.dry_run {
         return list(flags).map_err(Failure::Input);
     }
     hardware::measure(&flags.train.hardware).map_err(Failure::Input)?;
-    let mut setup = Setup::new(flags.train).map_err(Failure::Input)?;
+    let mut setup = Plan::new(flags.train).and_then(Setup::new).map_err(Failure::Input)?;
     let folder = Folder::create(setup.flags.out.clone()).map_err(Failure::Input)?;
     measure(&mut setup, &folder, flags.json).map_err(|error| train::before_any_step(folder, error))
 }
@@ -46,13 +47,13 @@ fn measure(setup: &mut Setup, folder: &Folder, as_json: bool) -> Result<()> {
         |_| captured.step(optimizer, &ahead.next().expect("as many as the steps")?).map(drop);
     // Observed too, so that no graph holds memory.
     halfstep::record_launches(|| (0..WARM_UP).try_for_each(&mut step))?;
-    let steps = flags.steps.min(STEPS);
+    let steps = flags.steps().min(STEPS);
     let ((), profile) = lab::profile(&**model, || (WARM_UP..WARM_UP + steps).try_for_each(step))?;
 
     let mut report = hardware::description(model.device())?;
     (report["steps"], report["settings"], report["profile"]) =
         (json!(steps), json!(flags), json!(profile));
-    let trace = folder.path.join(train::TRACE);
+    let trace = folder.path.join(TRACE);
     profile.write_trace(&trace)?;
     folder.summarise(report.clone())?;
     if as_json {

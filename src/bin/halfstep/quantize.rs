@@ -6,12 +6,13 @@ use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use halfstep::models::{self, LanguageModel};
-use halfstep::{Device, Precision};
+use halfstep::{Device, Precision, Tensor};
 use serde_json::json;
 
-use crate::data::{Corpus, Files, Tokens, Windows};
+use crate::data::{Corpus, Files, Windows};
 use crate::source::{self, Source};
-use crate::train::{size, write_whole};
+use crate::staging::{self, Staging};
+use crate::train::size;
 use crate::{Failure, eval, hardware};
 
 /// The last tenth of the data is kept out of the calibration to be scored, up to this many tokens.
@@ -19,7 +20,7 @@ const SCORED: usize = 8192;
 
 #[derive(clap::Args)]
 pub struct Flags {
-    /// A model's folder, or its name on the Hugging Face hub
+    /// A model's folder, a run's, one of its checkpoints, or a name on the Hugging Face hub
     #[arg(long, value_name = "DIR|HUB_ID")]
     from: PathBuf,
     /// Of each weight in the blocks. The embedding and the head have 8
@@ -31,7 +32,7 @@ pub struct Flags {
     unpack: bool,
     /// Text, records or tokens to calibrate on, by GPTQ. Without it, weights are rounded to the nearest
     #[arg(long, value_name = "FILE")]
-    data: Option<PathBuf>,
+    data: Vec<PathBuf>,
     /// Tokens per window [default: the model's, up to 256]
     #[arg(long, value_parser = size)]
     context: Option<usize>,
@@ -51,64 +52,74 @@ pub struct Flags {
 pub fn run(flags: &Flags) -> Result<(), Failure> {
     let prepare = || {
         let (out, name) = (&flags.out, flags.from.display());
-        let is_free = out.read_dir().map_or(!out.exists(), |mut all| all.next().is_none());
+        // The claim comes first, so that no other process can finish between it and the check.
+        let staging = Staging::claim(out);
+        let is_free = staging::is_empty(out);
         ensure!(is_free, "{} is not a new or empty folder; choose another --out", out.display());
+        let staging = staging?;
         let (device, source) = (flags.hardware.open()?, Source::open(&flags.from)?);
         let is_packed = source.config.bits().is_some();
         ensure!(!is_packed || flags.unpack, "{name} is quantized already; start from the original");
         ensure!(is_packed || !flags.unpack, "{name} is not quantized");
         let context = source::context(flags.context, &source.config)?;
-        let corpus = flags.data.as_deref().map(|data| source.corpus(data)).transpose()?;
-        if let Some(Corpus { name, tokens, .. }) = &corpus {
-            let len = tokens.len;
+        let corpus = (!flags.data.is_empty()).then(|| source.corpus(&flags.data)).transpose()?;
+        if let Some(corpus) = &corpus {
+            let (name, len) = (&corpus.name, corpus.tokens.len);
             ensure!(len >= 20, "{name}: too short, with {len} tokens where 20 are needed");
+            ensure!(split(corpus) > 1, "{name}: too short, with one record where two are needed");
         }
-        Ok((source.frozen(Precision::FP32, device)?, Files::read(&source.folder)?, corpus, context))
+        Ok((source.frozen(Precision::FP32, device)?, source.files, corpus, context, staging))
     };
-    let (model, files, corpus, context) = prepare().map_err(Failure::Input)?;
-    convert(flags, model, &files, corpus.as_ref().map(|x| &*x.tokens), context)
-        .map_err(Failure::Run)
+    let (model, files, corpus, context, staging) = prepare().map_err(Failure::Input)?;
+    convert(flags, model, &files, corpus.as_deref(), context, staging).map_err(Failure::Run)
+}
+
+/// Where the tokens that are scored begin.
+fn split(corpus: &Corpus) -> usize {
+    let len = corpus.tokens.len;
+    corpus.border(len - (len / 10).min(SCORED))
+}
+
+/// The ids of the windows to calibrate on, and the windows to score.
+fn divide(corpus: &Corpus, most_windows: usize, context: usize) -> Result<(Tensor, Windows<'_>)> {
+    let (tokens, split) = (&corpus.tokens, split(corpus));
+    let len = context.min(split);
+    let count = most_windows.min(split / len);
+    say!(
+        "Calibrating on {count} windows of {len} tokens, and scoring on the last {}",
+        tokens.len - split
+    );
+    let rows: Vec<_> = (0..count).map(|i| i * (split / count)).map(|at| at..at + len + 1).collect();
+    let ([ids, _], _) = tokens.tensors(&rows, len, Device::Cpu)?;
+    let (scored, warning) = corpus.rows(split..tokens.len, context)?;
+    warning.inspect(|warning| say!("warning: of those that are scored, {warning}"));
+    Ok((ids, Windows::new(tokens, &scored, 4, usize::MAX)))
 }
 
 fn convert(
     flags: &Flags,
     model: Box<dyn LanguageModel>,
     files: &Files,
-    tokens: Option<&Tokens>,
+    corpus: Option<&Corpus>,
     context: usize,
+    staging: Staging,
 ) -> Result<()> {
     let (config, device) = (model.config(), model.device());
-    let scored = tokens.map(|tokens| Windows {
-        tokens,
-        range: tokens.len - (tokens.len / 10).min(SCORED)..tokens.len,
-        batch: 4,
-        context,
-    });
-    let calibration = scored.as_ref().map(|Windows { tokens, range, .. }| {
-        let len = context.min(range.start);
-        let count = flags.windows.min(range.start / len);
-        say!(
-            "Calibrating on {count} windows of {len} tokens, and scoring on the last {}",
-            range.len()
-        );
-        let starts: Vec<_> = (0..count).map(|i| i * (range.start / count)).collect();
-        tokens.rows(&starts, len, Device::Cpu).map(|([ids, _], _)| ids)
-    });
-    let calibration = calibration.transpose()?;
+    let divided = corpus.map(|corpus| divide(corpus, flags.windows, context)).transpose()?;
+    let (calibration, scored) = divided.unzip();
     let perplexity = |model: &dyn LanguageModel| {
-        scored.as_ref().map(|x| eval::loss(model, x).map(f64::exp)).transpose()
+        scored.as_ref().map(|x| eval::score(model, x).map(|score| score.loss.exp())).transpose()
     };
-    let before = perplexity(&*model)?;
-    write_whole(&flags.out, |folder| {
-        let bar = crate::bar(config.layers(), "{pos}/{len} blocks");
-        match flags.bits {
-            Some(bits) => {
-                models::quantize(&*model, bits, calibration.as_ref(), folder, |_| bar.inc(1))?
-            }
-            None => model.save(folder)?,
+    let (before, folder) = (perplexity(&*model)?, &staging.partial);
+    match flags.bits {
+        Some(bits) => {
+            let bar = crate::bar(config.layers(), "{pos}/{len} blocks");
+            models::quantize(&*model, bits, calibration.as_ref(), folder, |_| bar.inc(1))?
         }
-        files.save(folder)
-    })?;
+        None => model.save(folder)?,
+    }
+    files.save(folder)?;
+    staging.commit()?;
     drop(model);
     let after = perplexity(&*Source::open(&flags.out)?.frozen(Precision::FP32, device)?)?;
 

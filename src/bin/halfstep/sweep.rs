@@ -2,12 +2,14 @@
 
 use std::ffi::OsString;
 
-use anyhow::{Context, Result, ensure};
-use halfstep::Precision;
-use halfstep::lab::{Run, Sweep, Trial};
+use anyhow::{Context, Result, anyhow, ensure};
+use halfstep::checkpoint::{Checkpoints, Signals};
+use halfstep::lab::{Comparison, Run, Sweep, Trial};
+use halfstep::{Precision, ranks};
 use serde_json::json;
 
-use crate::train::{self, Folder, Plan, Setup};
+use crate::folder::{self, Folder, REPORT};
+use crate::train::{self, Earlier, Plan};
 use crate::{Command, Failure};
 
 /// They hold for the whole sweep.
@@ -15,7 +17,8 @@ const FIXED: [&str; 7] =
     ["resume", "checkpoint-every", "out", "watch", "tensorboard", "sample", "threads"];
 
 #[derive(clap::Args)]
-#[command(mut_args = train::hiding(&["sample", "resume", "checkpoint_every"]))]
+#[command(mut_args = train::hiding(&["sample"]))]
+#[command(mut_arg("resume", |flag| flag.help("Go on with the sweep in --out. Its finished runs stay as they are")))]
 pub struct Flags {
     /// The recipes to run [default for compare: fp32 and --precision, or else fp32,bf16,fp16]
     #[arg(long, value_name = "A,B,…", value_delimiter = ',', value_parser = recipe)]
@@ -63,32 +66,69 @@ pub fn compare(mut flags: Flags) -> Result<(), Failure> {
 
 pub fn run(title: &str, flags: Flags) -> Result<(), Failure> {
     let (sweep, trials) = train::together(listed(title, &flags)).map_err(Failure::Input)?;
-    check(&flags, &trials).map_err(Failure::Input)?;
+    let is_legacy = check(&flags, &trials).map_err(Failure::Input)?;
     let folder =
         train::together(Folder::create(flags.train.out.clone())).map_err(Failure::Input)?;
-    let all = || {
-        let table = sweep
-            .in_folder(&folder.path)
-            .run(|trial, run| run_one(trial, run).inspect_err(|error| say!("failed: {error:#}")))?;
-        if flags.json {
-            show!("{:#}", json!(table))
-        } else {
-            show!("{table}")
+    // It saves nothing here, but keeps a second process out.
+    let lock = Checkpoints::open(&folder.path).map_err(Into::into);
+    let _lock = train::together(lock).map_err(Failure::Input)?;
+    let signals = Signals::catch().map_err(|error| Failure::Run(error.into()))?;
+    let run_one = |trial: &Trial, run: &mut Run| {
+        // Any collective call tells all ranks of a signal that one has had.
+        ranks::gather(&())?;
+        if signals.received().is_some() {
+            run.stop();
+            return Ok(());
         }
-        folder.summarise(json!(table))
+        train::trial(flags_of(trial, is_legacy)?, run)
+            .inspect_err(|error| say!("failed: {error:#}"))
     };
-    all().map_err(Failure::Run)?;
+    let sweep = if flags.train.resume {
+        sweep.resuming_in(&folder.path)
+    } else {
+        sweep.in_folder(&folder.path)
+    };
+    let table = sweep.run(run_one).map_err(|error| Failure::Run(error.into()))?;
+    report(&flags, &table, &folder, signals.received())
+}
+
+/// Prints and saves the table. It fails if the sweep was stopped, or if none of its runs succeeded.
+fn report(
+    flags: &Flags,
+    table: &Comparison,
+    folder: &Folder,
+    signal: Option<u8>,
+) -> Result<(), Failure> {
+    let signal = signal.filter(|_| table.unfinished > 0);
+    let mut runs = table.variants.iter().flat_map(|variant| &variant.runs);
+    let has_failed = signal.is_none() && runs.all(|run| run.error.is_some());
+    let mut summary = json!(table);
+    summary["status"] = json!(if signal.is_some() {
+        "stopped"
+    } else if has_failed {
+        "failed"
+    } else {
+        "finished"
+    });
+    summary["error"] = json!(has_failed.then_some("every run failed"));
+    if flags.json {
+        show!("{summary:#}")
+    } else {
+        show!("{table}")
+    }
+    folder.summarise(summary).map_err(Failure::Run)?;
     if flags.train.watch == 0 {
         say!("Add --watch 100 to see what rounding did to each module");
     }
-    say!("The report is {}", folder.path.join(train::REPORT).display());
-    Ok(())
-}
-
-fn run_one(trial: &Trial, run: &mut Run) -> Result<()> {
-    let folder = train::together(Folder::create(trial.folder.clone()))?;
-    let mut setup = Setup::new(flags_of(trial)?)?;
-    train::record(&mut setup, &folder, run, &mut train::Totals::default(), None).map(drop)
+    say!("The report is {}", folder.path.join(REPORT).display());
+    if let Some(signal) = signal {
+        say!(
+            "Stopped before the sweep's end. To go on, add --resume --out {}",
+            folder.path.display()
+        );
+        return Err(Failure::Stopped(signal));
+    }
+    if has_failed { Err(Failure::Run(anyhow!("every run failed"))) } else { Ok(()) }
 }
 
 /// The sweep and its runs, whose folders are free.
@@ -98,7 +138,8 @@ fn listed(title: &str, flags: &Flags) -> Result<(Sweep, Vec<Trial>)> {
         flags.precisions.is_empty() || flags.train.precision.is_none(),
         "give --precision or --precisions, not both"
     );
-    ensure!(!flags.train.resume, "a sweep saves no checkpoints, so it cannot --resume");
+    let (out, resumes) = (flags.train.out.as_deref(), flags.train.resume);
+    ensure!(!resumes || out.is_some(), "--resume needs --out, the folder of the sweep");
     let first = flags.train.seed;
     let seeds = (0..flags.seeds).map(|i| first.wrapping_add(i.into()));
     let mut sweep = Sweep::new(title).watch(flags.train.watch).seeds(seeds);
@@ -124,31 +165,43 @@ fn listed(title: &str, flags: &Flags) -> Result<(Sweep, Vec<Trial>)> {
             sweep = sweep.set(key, values);
         }
     }
-    let out = flags.train.out.as_deref();
-    Folder::check_free(out, false)?;
-    let trials = out.map_or(sweep.clone(), |out| sweep.clone().in_folder(out)).trials()?;
+    Folder::check_free(out.filter(|out| !resumes || !folder::holds_sweep(out)))?;
+    // Whether its folders are free is judged here, and not by the library.
+    let trials = out.map_or(sweep.clone(), |out| sweep.clone().resuming_in(out)).trials()?;
     for trial in &trials {
-        Folder::check_free(trial.folder.as_deref(), false)?;
+        let is_own = |path| folder::holds_run(path) || folder::has_own_metrics(path);
+        Folder::check_free(trial.folder.as_deref().filter(|&path| !resumes || !is_own(path)))?;
     }
     Ok((sweep, trials))
 }
 
-/// Fails unless each run has good settings and data, and the same ones on all ranks.
-fn check(flags: &Flags, trials: &[Trial]) -> Result<()> {
+/// Fails unless each run has good settings and data, and the same ones on all ranks and in what is resumed.
+/// It says whether the sweep was begun with the first version of the defaults, which all its runs then keep.
+fn check(flags: &Flags, trials: &[Trial]) -> Result<bool> {
     let lists = [
         ("--precisions", flags.precisions.join(",")),
         ("--set", flags.set.join(" ")),
         ("--seeds", flags.seeds.to_string()),
+        ("--resume", flags.train.resume.to_string()),
     ];
-    halfstep::ranks::require_same(lists)?;
-    for trial in trials.iter().filter(|trial| trial.seed == trials[0].seed) {
-        Plan::new(train::together(flags_of(trial))?)?;
+    ranks::require_same(lists)?;
+    let mut begun = Vec::new();
+    for trial in trials {
+        begun.push(Earlier::read(trial.folder.as_deref().filter(|_| flags.train.resume))?);
     }
-    Ok(())
+    let is_legacy = begun.iter().any(Earlier::is_legacy);
+    for (trial, earlier) in trials.iter().zip(begun) {
+        if trial.seed == trials[0].seed || !earlier.settings.is_empty() {
+            let steps = Plan::new(train::together(flags_of(trial, is_legacy))?)?.flags.steps();
+            let taken = earlier.planned.unwrap_or(steps);
+            ensure!(taken == steps, "cannot resume: --steps was {taken}, and is now {steps}");
+        }
+    }
+    Ok(is_legacy)
 }
 
 /// The command line again, with a trial's settings after it.
-fn flags_of(trial: &Trial) -> Result<train::Flags> {
+fn flags_of(trial: &Trial, is_legacy: bool) -> Result<train::Flags> {
     let settings = trial.settings.iter().map(|(key, value)| format!("--{key}={value}"));
     let words: Vec<_> =
         settings.chain([format!("--seed={}", trial.seed)]).map(OsString::from).collect();
@@ -156,6 +209,11 @@ fn flags_of(trial: &Trial) -> Result<train::Flags> {
         unreachable!("the subcommand is the same")
     };
     let mut flags = flags.train;
-    (flags.out, flags.sample) = (None, Some(0));
+    if trial.settings.iter().any(|(key, _)| key == "data") {
+        // The trial's file takes the place of the others, and is not added to them.
+        flags.data.drain(..flags.data.len() - 1);
+    }
+    (flags.out, flags.sample) = (trial.folder.clone(), Some(0));
+    (flags.is_trial, flags.reading.is_legacy) = (true, is_legacy);
     Ok(flags)
 }

@@ -1,15 +1,17 @@
 //! The files that define a model's tokenizer and its end tokens.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use halfstep::disk;
+use halfstep::models::Config;
 use serde_json::{Value, json};
 use tokenizers::AddedToken;
 
 use super::text;
-use super::tokenizer::{Tokenizer, distinct, guarded};
+use super::tokenizer::{Tokenizer, guarded};
+use super::tokens::MOST_IDS;
 
 const MAIN: &str = "tokenizer.json";
 const CONFIG: &str = "tokenizer_config.json";
@@ -21,49 +23,93 @@ const GENERATION: &str = "generation_config.json";
 const MOST_MIB: u64 = 256;
 /// The class that takes `tokenizer.json` as it is.
 const PLAIN_CLASS: &str = "PreTrainedTokenizerFast";
+/// SentencePiece's own file, which is only copied. Other programs read it.
+const SENTENCEPIECE: &str = "tokenizer.model";
 /// What `transformers` reads to encode text and to generate.
-pub const NAMES: [&str; 8] =
-    [MAIN, CONFIG, SPECIAL, ADDED, VOCABULARY, MERGES, "chat_template.jinja", GENERATION];
+pub const NAMES: [&str; 9] = [
+    MAIN,
+    CONFIG,
+    SPECIAL,
+    ADDED,
+    VOCABULARY,
+    MERGES,
+    SENTENCEPIECE,
+    "chat_template.jinja",
+    GENERATION,
+];
 
 /// Those of a model folder beside its config and weights.
 #[derive(Clone, Default)]
 pub struct Files {
     texts: BTreeMap<&'static str, String>,
+    sentencepiece: Option<Vec<u8>>,
     /// The `eos_token_id` of `config.json`.
     end: Value,
 }
 
 impl Files {
-    pub fn read(folder: &Path) -> Result<Self> {
-        let read = |name: &str| {
-            let contents = text::read(&folder.join(name), MOST_MIB)?;
-            if name.ends_with(".json") {
-                serde_json::from_str::<serde::de::IgnoredAny>(&contents)?;
-            }
-            anyhow::Ok(contents)
-        };
-        let read = |name| read(name).with_context(|| folder.join(name).display().to_string());
-        let present = NAMES.into_iter().filter(|name| folder.join(name).exists());
-        let texts = present.map(|name| Ok((name, read(name)?))).collect::<Result<_>>()?;
-        let end = serde_json::from_str::<Value>(&read("config.json")?)?["eos_token_id"].clone();
-        Ok(Self { texts, end })
+    /// Reads those in `folder`, which belong to a model with these settings.
+    pub fn read(folder: &Path, config: &Config) -> Result<Self> {
+        let mut files = Self { end: config.to_json()["eos_token_id"].clone(), ..Self::default() };
+        for name in NAMES.into_iter().filter(|name| folder.join(name).exists()) {
+            let path = folder.join(name);
+            files.add(name, &path).with_context(|| path.display().to_string())?;
+        }
+        Ok(files)
+    }
+
+    fn add(&mut self, name: &'static str, path: &Path) -> Result<()> {
+        if name == SENTENCEPIECE {
+            self.sentencepiece = Some(text::bytes(path, MOST_MIB)?);
+            return Ok(());
+        }
+        let contents = text::read(path, MOST_MIB)?;
+        if name.ends_with(".json") {
+            serde_json::from_str::<serde::de::IgnoredAny>(&contents)?;
+        }
+        self.texts.insert(name, contents);
+        Ok(())
     }
 
     pub fn save(&self, folder: &Path) -> Result<()> {
         let mut texts = self.texts.clone();
-        // Under a model's own class, `transformers` 5 rebuilds the tokenizer, and may drop steps of it.
-        let mut config = self.json(CONFIG);
-        if texts.contains_key(MAIN)
-            && config["tokenizer_class"].is_string()
-            && self.special("eos_token").is_some()
+        if [MAIN, MERGES, CONFIG].iter().any(|name| texts.contains_key(name))
+            || self.sentencepiece.is_some()
         {
-            config["tokenizer_class"] = PLAIN_CLASS.into();
-            texts.insert(CONFIG, format!("{config:#}\n"));
+            texts.insert(CONFIG, format!("{:#}\n", self.config_to_save()));
         }
-        texts.iter().try_for_each(|(name, contents)| {
-            let path = folder.join(name);
-            fs::write(&path, contents).with_context(|| path.display().to_string())
-        })
+        texts.iter().try_for_each(|(name, contents)| disk::write(folder.join(name), contents))?;
+        Ok(self
+            .sentencepiece
+            .iter()
+            .try_for_each(|x| disk::write(folder.join(SENTENCEPIECE), x))?)
+    }
+
+    /// Under a model's own class, `transformers` 5 rebuilds the tokenizer, and may drop steps of it. So
+    /// this names the plain class, and spells out what the other one took for granted.
+    fn config_to_save(&self) -> Value {
+        let mut config = self.json(CONFIG).as_object().cloned().unwrap_or_default();
+        let mut defaults = vec![("model_input_names", json!(["input_ids", "attention_mask"]))];
+        let class = config.get("tokenizer_class").and_then(Value::as_str).map(String::from);
+        let can_be_plain = self.texts.contains_key(MAIN) && self.special("eos_token").is_some();
+        if let Some(class) = class.filter(|_| can_be_plain) {
+            let mut specials = Vec::new();
+            if class.contains("Llama") {
+                defaults.push(("padding_side", "left".into()));
+                specials = vec![("bos_token", "<s>"), ("unk_token", "<unk>")];
+            } else if class.starts_with("GPT2") {
+                specials = vec![("bos_token", "<|endoftext|>"), ("unk_token", "<|endoftext|>")];
+            }
+            // A token that the vocabulary lacks would be added to it.
+            let has = |word: &str| self.texts[MAIN].contains(&format!("{word:?}"));
+            specials.retain(|(key, word)| self.special(key).is_none() && has(word));
+            defaults.extend(specials.into_iter().map(|(key, word)| (key, word.into())));
+            config.insert("tokenizer_class".into(), PLAIN_CLASS.into());
+        }
+        for (key, value) in defaults {
+            config.entry(key).or_insert(value);
+        }
+        config.into()
     }
 
     fn json(&self, name: &str) -> Value {
@@ -83,8 +129,10 @@ impl Files {
         let listed = [&self.json(GENERATION)["eos_token_id"], &self.end]
             .map(|ids| ids.as_array().cloned().unwrap_or(vec![ids.clone()]));
         let listed = listed.concat().into_iter().filter_map(|id| id.as_u64()?.try_into().ok());
-        let own = self.special("eos_token").and_then(|word| tokenizer.0.token_to_id(&word));
-        own.into_iter().chain(listed.filter(|&id| tokenizer.0.id_to_token(id).is_some())).collect()
+        let own = self.special("eos_token").and_then(|word| tokenizer.inner.token_to_id(&word));
+        own.into_iter()
+            .chain(listed.filter(|&id| tokenizer.inner.id_to_token(id).is_some()))
+            .collect()
     }
 
     /// Makes `id` the end token of generation.
@@ -110,9 +158,7 @@ impl Files {
         inner.set_encode_special_tokens(config["split_special_tokens"] == true);
         inner.add_tokens(self.added()?.into_values()).map_err(|error| anyhow!(error))?;
         let largest = inner.get_vocab(true).into_values().max().unwrap_or(0);
-        ensure!(largest < 1 << 24, "the token id {largest} is past the limit of 2²⁴");
-        // Tries the template around a prompt, which loading does not check.
-        _ = inner.encode("", true);
+        ensure!(largest < MOST_IDS, "the token id {largest} is past the limit of 2²⁴");
         let first = inner.encode("a", false).ok().and_then(|x| x.get_tokens().first().cloned());
         if let Some((asked, first)) = config["add_prefix_space"].as_bool().zip(first) {
             ensure!(
@@ -120,7 +166,7 @@ impl Files {
                 "add_prefix_space {asked} in {CONFIG} contradicts {MAIN}"
             );
         }
-        Ok(Some(Tokenizer(inner)))
+        Tokenizer::new(inner).map(Some)
     }
 
     /// The added tokens that the tokenizer's config lists, by id.
@@ -163,9 +209,8 @@ impl Files {
         Ok(tokenizer)
     }
 
-    /// Becomes a tokenizer whose ids number the characters of `text` in order, and gives the text's ids.
-    pub fn use_characters(&mut self, text: &str) -> Vec<u32> {
-        let characters: Vec<char> = distinct(text).into_iter().collect();
+    /// Becomes a tokenizer whose ids number these characters.
+    pub fn use_characters(&mut self, characters: &[char]) {
         let vocabulary: serde_json::Map<_, _> =
             characters.iter().enumerate().map(|(id, c)| (c.to_string(), id.into())).collect();
         let main = json!({
@@ -188,7 +233,6 @@ impl Files {
             "model_input_names": ["input_ids", "attention_mask"],
         });
         self.texts = [(MAIN, format!("{main:#}\n")), (CONFIG, format!("{config:#}\n"))].into();
-        text.chars().map(|c| characters.partition_point(|&other| other < c) as u32).collect()
     }
 }
 

@@ -1,31 +1,41 @@
 //! Between text and ids.
 
 use std::cell::Cell;
-use std::collections::BTreeSet;
-use std::ops::Range;
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::Once;
+use std::sync::{LazyLock, Once};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail};
 use rayon::prelude::*;
+use rayon::{ThreadPool, ThreadPoolBuildError, ThreadPoolBuilder};
+use tokenizers::{Encoding, Token};
 
-use super::records::Record;
-use super::text;
+use super::characters::Characters;
+use super::text::{self, boundary};
 
 /// Text is encoded about this many bytes at a time, since that takes hundreds of times its size.
 const PIECE: usize = 1 << 16;
 /// Text this many bytes away is taken to change no id.
 const REACH: usize = 1024;
 
-pub struct Tokenizer(pub(super) tokenizers::Tokenizer);
+pub struct Tokenizer {
+    pub(super) inner: tokenizers::Tokenizer,
+    /// What it starts a text with, which is one token or none.
+    pub(super) start: Vec<u32>,
+}
 
-fn in_parallel<T: Sync, R: Send>(
+pub(super) fn in_parallel<T: Sync, R: Send>(
     items: &[T],
     work: impl Fn(&T) -> Result<R> + Send + Sync,
 ) -> Result<Vec<R>> {
-    // Only the first call sets the number.
-    _ = rayon::ThreadPoolBuilder::new().num_threads(halfstep::threads()).build_global();
-    items.par_iter().map(work).collect()
+    static POOL: LazyLock<Result<ThreadPool, ThreadPoolBuildError>> =
+        LazyLock::new(|| ThreadPoolBuilder::new().num_threads(halfstep::threads()).build());
+    if items.len() < 2 {
+        return items.iter().map(work).collect();
+    }
+    let pool = POOL
+        .as_ref()
+        .map_err(|error| anyhow!("cannot start the threads that tokenize: {error}"))?;
+    pool.install(|| items.par_iter().map(work).collect())
 }
 
 /// `tokenizers` panics on some files that contradict themselves. Inside `work` that is an error.
@@ -47,42 +57,34 @@ pub(super) fn guarded<R>(work: impl FnOnce() -> Result<R>) -> Result<R> {
         .unwrap_or_else(|_| bail!("the tokenizer's files are damaged, or do not belong together"))
 }
 
-/// The first character that starts at `at` or later, or the end.
-fn boundary(text: &str, at: usize) -> usize {
-    (at..text.len()).find(|&i| text.is_char_boundary(i)).unwrap_or(text.len())
-}
-
-pub(super) fn distinct(text: &str) -> BTreeSet<char> {
-    // One at a time, since collecting would first copy and sort the whole text.
-    let mut characters = BTreeSet::new();
-    characters.extend(text.chars());
-    characters
-}
-
 impl Tokenizer {
+    pub(super) fn new(inner: tokenizers::Tokenizer) -> Result<Self> {
+        // Its template goes around an id that no token has.
+        let text = Encoding::from_tokens(vec![Token::new(u32::MAX, String::new(), (0, 0))], 0);
+        let framed = inner.post_process(text, None, true).map_err(|error| anyhow!(error))?;
+        let start = framed.get_ids().iter().copied().take_while(|&id| id != u32::MAX).collect();
+        Ok(Self { inner, start })
+    }
+
     pub fn vocabulary(&self) -> usize {
-        self.0.get_vocab_size(true)
+        self.inner.get_vocab_size(true)
     }
 
     fn ids(&self, text: &str) -> Result<Vec<u32>> {
-        self.framed(text, false)
-    }
-
-    fn framed(&self, text: &str, with_special: bool) -> Result<Vec<u32>> {
         let encoding =
-            guarded(|| self.0.encode_fast(text, with_special).map_err(|error| anyhow!(error)))?;
+            guarded(|| self.inner.encode_fast(text, false).map_err(|error| anyhow!(error)))?;
         Ok(encoding.get_ids().to_vec())
     }
 
     /// Some tokenizers drop what they do not know, and the others do not say what it was.
-    fn first_unknown(&self, text: &str) -> Option<char> {
+    pub(super) fn first_unknown(&self, text: &str) -> Option<char> {
         let is_known = |c: &char| {
             self.ids(&c.to_string()).is_ok_and(|ids| !ids.is_empty() || c.is_whitespace())
         };
-        let find = |text: &str| distinct(text).into_iter().find(|c| !is_known(c));
+        let find = |text: &str| Characters::of([text]).all.into_iter().find(|c| !is_known(c));
         find(text)?;
         // An added token is matched whole, so its characters need none of their own.
-        let added = self.0.get_added_vocabulary().get_vocab().keys();
+        let added = self.inner.get_added_vocabulary().get_vocab().keys();
         find(&added.fold(text.to_owned(), |text, word| text.replace(word, "")))
     }
 
@@ -94,48 +96,8 @@ impl Tokenizer {
         self.in_pieces(text)
     }
 
-    /// The ids of a prompt, after any token that the tokenizer starts a text with.
-    pub fn encode_prompt(&self, prompt: &str) -> Result<Vec<u32>> {
-        if let Some(c) = self.first_unknown(prompt) {
-            bail!("the model's tokenizer has no token for the prompt's {c:?}");
-        }
-        self.framed(prompt, true)
-    }
-
-    /// The ids of the records, each followed by `end` or else a newline, and where their prompts lie.
-    pub fn encode_records(
-        &self,
-        records: &[Record],
-        end: Option<u32>,
-    ) -> Result<(Vec<u32>, Vec<Range<usize>>)> {
-        let all = records.iter().flat_map(|x| [x.prompt.as_str(), &x.text]);
-        if let Some(c) = self.first_unknown(&all.collect::<String>()) {
-            let record = records.iter().find(|x| x.prompt.contains(c) || x.text.contains(c));
-            let line = record.map_or(0, |x| x.line);
-            bail!("line {line}: the model's tokenizer has no token for {c:?}");
-        }
-        let end =
-            end.map(|id| vec![id]).or_else(|| self.ids("\n").ok().filter(|ids| !ids.is_empty()));
-        let end = end.context("the model's tokenizer has neither an end token nor a newline, to put after each record")?;
-        let encode = |Record { prompt, text, .. }: &Record| {
-            let (prompt_ids, mut ids) =
-                (self.in_pieces(prompt)?, self.in_pieces(&format!("{prompt}{text}"))?);
-            // No token may span the two, since the model will be given the prompt alone.
-            if !ids.starts_with(&prompt_ids) {
-                ids = [prompt_ids.clone(), self.in_pieces(text)?].concat();
-            }
-            Ok((prompt_ids.len(), ids))
-        };
-        let (mut ids, mut prompts) = (Vec::new(), Vec::new());
-        for (prompt_len, own) in in_parallel(records, encode)? {
-            prompts.push(ids.len()..ids.len() + prompt_len);
-            ids.extend(own.iter().chain(&end));
-        }
-        Ok((ids, prompts))
-    }
-
     /// Each piece is encoded after the end of the one before, since some tokenizers mark the start of what they get.
-    fn in_pieces(&self, text: &str) -> Result<Vec<u32>> {
+    pub(super) fn in_pieces(&self, text: &str) -> Result<Vec<u32>> {
         let (mut pieces, mut start) = (Vec::new(), 0);
         while start < text.len() {
             let end = start + self.cut(&text[start..]);
@@ -163,7 +125,7 @@ impl Tokenizer {
     }
 
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
-        guarded(|| self.0.decode(ids, false).map_err(|error| anyhow!(error)))
+        guarded(|| self.inner.decode(ids, false).map_err(|error| anyhow!(error)))
     }
 }
 
@@ -181,9 +143,10 @@ mod tests {
             json!({ "type": "BPE", "vocab": vocabulary, "merges": [["b", " "], ["a", "b "]] });
         // The second marks the start of whatever it is given.
         for normalizer in [json!(null), json!({ "type": "Prepend", "prepend": "a" })] {
-            let tokenizer = Tokenizer(
+            let tokenizer = Tokenizer::new(
                 json!({ "normalizer": normalizer, "model": model }).to_string().parse().unwrap(),
-            );
+            )
+            .unwrap();
             assert!(tokenizer.cut(&text) < 2 * PIECE);
             assert!(tokenizer.encode(&text).unwrap() == tokenizer.ids(&text).unwrap());
         }

@@ -1,28 +1,67 @@
-//! Tokens in memory or in a mapped file, and what one pass over them tells.
+//! The tokens of all data files in a row, and rows of them as tensors.
 
-use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
 use std::ops::Range;
-use std::path::Path;
 
-use anyhow::{Result, bail, ensure};
-use halfstep::{Device, Tensor};
-use memmap2::Mmap;
+use halfstep::{Device, Result, Tensor};
 
-/// llm.c's files start with 256 i32: this number, a version, and the count of tokens.
-const HEADER_MAGIC: i32 = 20240520;
-const HEADER_BYTES: usize = 1024;
-/// What its files of 32-bit tokens start with.
-const WIDE_MAGIC: i32 = 20240801;
+use super::token_file::TokenFile;
 
-enum Store {
-    Owned(Vec<u32>),
-    /// Little-endian u16, from this byte on.
-    Mapped(Mmap, usize),
+/// Every id is below this.
+pub const MOST_IDS: u32 = 1 << 24;
+/// The bit that marks a token of a prompt, whose loss does not count.
+pub const UNCOUNTED: u32 = 1 << 31;
+
+/// Little-endian integers of 1, 2 or 4 bytes.
+pub fn ids_in(bytes: &[u8], width: usize) -> impl Iterator<Item = u32> {
+    // One of the three has them all. That way each has a loop of its own, which is several times as fast.
+    let only = |own: usize| if own == width { bytes } else { &[] };
+    let twos = only(2).as_chunks().0.iter().map(|&id| u16::from_le_bytes(id).into());
+    let fours = only(4).as_chunks().0.iter().map(|&id| u32::from_le_bytes(id));
+    only(1).iter().map(|&id| id.into()).chain(twos).chain(fours)
 }
 
+/// The tokens of one file.
+pub enum Part {
+    /// Ids, of which some may be [`UNCOUNTED`].
+    Marked(Vec<u32>),
+    /// As [`ids_in`] reads them.
+    Narrow {
+        bytes: Vec<u8>,
+        width: usize,
+    },
+    File(TokenFile),
+}
+
+impl Part {
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Marked(ids) => ids.len(),
+            Self::Narrow { bytes, width } => bytes.len() / width,
+            Self::File(file) => file.len,
+        }
+    }
+
+    fn read(&self, Range { start, end }: Range<usize>) -> Result<Vec<u32>> {
+        match self {
+            Self::Marked(ids) => Ok(ids[start..end].into()),
+            Self::Narrow { bytes, width } => {
+                Ok(ids_in(&bytes[start * width..end * width], *width).collect())
+            }
+            Self::File(file) => file.read(start..end),
+        }
+    }
+}
+
+/// A range in pieces that are quick to read, and take little memory.
+fn pieces(range: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    const PIECE: usize = 1 << 16;
+    range.clone().step_by(PIECE).map(move |start| start..range.end.min(start + PIECE))
+}
+
+#[derive(Default)]
 pub struct Tokens {
-    store: Store,
+    /// Each with the place of its first token, and its file's name.
+    parts: Vec<(usize, String, Part)>,
     pub len: usize,
     pub largest: u32,
     pub has_prompts: bool,
@@ -30,110 +69,88 @@ pub struct Tokens {
     pub checksum: u32,
 }
 
-impl From<Vec<u32>> for Tokens {
-    fn from(ids: Vec<u32>) -> Self {
-        Self {
-            len: ids.len(),
-            largest: ids.iter().map(|id| id & !Self::UNCOUNTED).max().unwrap_or(0),
-            has_prompts: ids.iter().any(|id| id & Self::UNCOUNTED != 0),
-            checksum: crc32c::crc32c(bytemuck::cast_slice(&ids)),
-            store: Store::Owned(ids),
-        }
-    }
-}
-
 impl Tokens {
-    /// The bit that marks a token of a prompt, whose loss does not count.
-    pub const UNCOUNTED: u32 = 1 << 31;
-
-    /// A file of u16 tokens, bare or after llm.c's header.
-    pub fn map(path: &Path) -> Result<Self> {
-        let mut file = File::open(path)?;
-        ensure!(file.metadata()?.is_file(), "a token file must be a regular file");
-        // SAFETY: the map is only read. As with any mapped file, nothing must shorten it meanwhile.
-        let bytes = unsafe { Mmap::map(&file) }?;
-        #[cfg(unix)]
-        bytes.advise(memmap2::Advice::Random).ok();
-        let start = header_len(&bytes)?;
-        // Read, and not through the map, so that the pass leaves nothing in this process.
-        file.seek(SeekFrom::Start(start as u64))?;
-        let (mut piece, mut largest, mut checksum) = (Vec::new(), [0u16; 2], 0);
-        while (&file).take(1 << 18).read_to_end(&mut piece)? > 0 {
-            checksum = crc32c::crc32c_append(checksum, &piece);
-            piece.resize(piece.len().next_multiple_of(4), 0);
-            let pairs = piece.as_chunks::<4>().0.iter().map(|&pair| u32::from_le_bytes(pair));
-            largest = pairs.fold(largest, |[even, odd], pair| {
-                [even.max(pair as u16), odd.max((pair >> 16) as u16)]
-            });
-            piece.clear();
-        }
-        let len = (bytes.len() - start) / 2;
-        if len >= 64 && largest[1] == 0 {
-            say!("warning: every second token is 0, as if the file held wider integers than u16");
-        }
-        Ok(Self {
-            store: Store::Mapped(bytes, start),
-            len,
-            largest: largest[0].max(largest[1]).into(),
-            has_prompts: false,
-            checksum,
-        })
-    }
-
-    pub fn ids(&self, range: Range<usize>) -> impl Iterator<Item = u32> {
-        self.marked(range).map(|id| id & !Self::UNCOUNTED)
-    }
-
-    pub fn counted(&self, range: Range<usize>) -> usize {
-        if self.has_prompts {
-            self.marked(range).filter(|&id| id < Self::UNCOUNTED).count()
+    pub fn push(&mut self, name: &str, part: Part) -> Result<()> {
+        if let Part::File(file) = &part {
+            self.largest = self.largest.max(file.largest);
+            self.checksum = match self.parts.len() {
+                0 => file.checksum,
+                _ => crc32c::crc32c_append(self.checksum, &file.checksum.to_le_bytes()),
+            };
         } else {
-            range.len()
+            for piece in pieces(0..part.len()) {
+                let ids = part.read(piece)?;
+                self.largest = ids.iter().map(|id| id & !UNCOUNTED).fold(self.largest, u32::max);
+                self.has_prompts |= ids.iter().fold(0, |all, id| all | id) >= UNCOUNTED;
+                self.checksum = crc32c::crc32c_append(self.checksum, bytemuck::cast_slice(&ids));
+            }
         }
+        let start = self.len;
+        self.len += part.len();
+        self.parts.push((start, name.into(), part));
+        Ok(())
     }
 
-    /// The ids and targets of rows of `len` tokens, and how many of the targets count.
-    pub fn rows(
+    fn marked(&self, range: Range<usize>) -> Result<Vec<u32>> {
+        let first =
+            self.parts.partition_point(|(start, _, part)| start + part.len() <= range.start);
+        let mut ids = Vec::new();
+        for (start, _, part) in self.parts[first..].iter().take_while(|x| x.0 < range.end) {
+            let own = range.start.saturating_sub(*start)..part.len().min(range.end - start);
+            ids.extend(part.read(own)?);
+        }
+        Ok(ids)
+    }
+
+    pub fn is_on_disk(&self) -> bool {
+        self.parts.iter().any(|(.., part)| matches!(part, Part::File(_)))
+    }
+
+    pub fn first(&self) -> Result<u32> {
+        Ok(self.marked(0..1)?[0] & !UNCOUNTED)
+    }
+
+    /// The file, the index in it and the id of the first token that a vocabulary lacks.
+    pub fn first_past(&self, vocabulary: usize) -> Result<Option<(&str, usize, u32)>> {
+        for (_, name, part) in self.parts.iter().filter(|_| self.largest as usize >= vocabulary) {
+            for piece in pieces(0..part.len()) {
+                let ids = part.read(piece.clone())?.into_iter().map(|id| id & !UNCOUNTED);
+                if let Some((at, id)) = piece.zip(ids).find(|&(_, id)| id as usize >= vocabulary) {
+                    return Ok(Some((name, at, id)));
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    /// How many targets count in a row. They are all its tokens but the first and those of a prompt.
+    pub fn counted(&self, row: &Range<usize>) -> Result<usize> {
+        let targets = row.start + 1..row.end;
+        if !self.has_prompts {
+            return Ok(targets.len());
+        }
+        Ok(self.marked(targets)?.into_iter().filter(|&id| id < UNCOUNTED).count())
+    }
+
+    /// The ids and the targets of some rows, padded to `len` positions, and how many targets count.
+    /// Padding comes last, so under causal attention no token sees it.
+    pub fn tensors(
         &self,
-        starts: &[usize],
+        rows: &[Range<usize>],
         len: usize,
         device: Device,
-    ) -> halfstep::Result<([Tensor; 2], usize)> {
-        let ids: Vec<_> =
-            starts.iter().flat_map(|&start| self.ids(start..start + len)).map(i64::from).collect();
-        // The mark is the sign bit, and the loss ignores a negative target.
-        let targets = starts.iter().flat_map(|&start| self.marked(start + 1..start + 1 + len));
-        let targets: Vec<_> = targets.map(|id| i64::from(id as i32).max(-1)).collect();
-        let [ids_on, targets_on] =
-            [&ids, &targets].map(|x| Tensor::from_slice(x, &[starts.len(), len], device));
-        Ok(([ids_on?, targets_on?], targets.iter().filter(|&&id| id >= 0).count()))
-    }
-
-    fn marked(&self, range: Range<usize>) -> impl Iterator<Item = u32> {
-        range.map(|i| match &self.store {
-            Store::Owned(ids) => ids[i],
-            Store::Mapped(bytes, start) => {
-                u16::from_le_bytes(bytes[*start..].as_chunks().0[i]).into()
+    ) -> Result<([Tensor; 2], usize)> {
+        let (mut ids, mut targets) = (Vec::new(), Vec::new());
+        for (i, row) in rows.iter().enumerate() {
+            for pair in self.marked(row.clone())?.windows(2) {
+                ids.push(i64::from(pair[0] & !UNCOUNTED));
+                // The loss ignores a negative target.
+                targets.push(if pair[1] < UNCOUNTED { pair[1].into() } else { -1i64 });
             }
-        })
-    }
-}
-
-fn header_len(bytes: &[u8]) -> Result<usize> {
-    ensure!(bytes.len().is_multiple_of(2), "{} bytes is odd, but a token takes 2", bytes.len());
-    let words = bytes.as_chunks().0.iter().map(|&word| i32::from_le_bytes(word));
-    match words.take(3).collect::<Vec<_>>()[..] {
-        [WIDE_MAGIC, ..] => bail!("llm.c's files of 32-bit tokens are not supported"),
-        [HEADER_MAGIC, version, count] if bytes.len() >= HEADER_BYTES => {
-            ensure!(version == 1, "the llm.c header has version {version}, not 1");
-            let found = (bytes.len() - HEADER_BYTES) / 2;
-            ensure!(
-                count.try_into() == Ok(found),
-                "the header counts {count} tokens, but {found} follow"
-            );
-            Ok(HEADER_BYTES)
+            ids.resize((i + 1) * len, 0);
+            targets.resize((i + 1) * len, -1);
         }
-        [HEADER_MAGIC, ..] => bail!("the llm.c header is cut short"),
-        _ => Ok(0),
+        let tensor = |values: &[i64]| Tensor::from_slice(values, &[rows.len(), len], device);
+        Ok(([tensor(&ids)?, tensor(&targets)?], targets.iter().filter(|&&id| id >= 0).count()))
     }
 }

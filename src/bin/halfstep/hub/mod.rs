@@ -96,7 +96,8 @@ fn gather(folder: &Path, mut obtain: impl FnMut(&str) -> Result<bool>) -> Result
     ensure!(obtain("config.json")?, "there is no config.json");
     // Nothing large is fetched for a model that cannot run.
     Config::read(folder)?;
-    for name in NAMES {
+    // Loading refuses a model that has an adapter beside it, so it has to be seen.
+    for name in NAMES.into_iter().chain(["adapter_config.json"]) {
         obtain(name)?;
     }
     if obtain(WEIGHTS)? {

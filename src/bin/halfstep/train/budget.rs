@@ -17,6 +17,8 @@ pub struct Budget<'a> {
     pub config: &'a Config,
     pub flags: &'a Flags,
     pub device: Device,
+    /// The positions in each row.
+    pub row_len: usize,
 }
 
 fn size(bytes: usize) -> ByteSize {
@@ -41,11 +43,11 @@ impl Budget<'_> {
 
     /// All that a run does with memory: plain and watched steps, and validation.
     fn rehearse(&self, savings: Savings, batch: usize) -> halfstep::Result<()> {
-        let Self { config, flags, device } = *self;
+        let Self { config, flags, device, row_len } = *self;
         let mut model = config.create(device)?;
         model.set_savings(savings);
         let mut optimizer = optimizer(&*model, flags, savings)?;
-        let shape = [batch, flags.context.unwrap_or(1)];
+        let shape = [batch, row_len];
         let ids = || Tensor::zeros(&shape, DType::I64, device);
         let weights = usize::from(flags.accumulate * halfstep::ranks::count() > 1);
         let micro = || Ok([ids()?, ids()?, Tensor::zeros(&[weights], DType::F32, device)?]);
@@ -99,7 +101,7 @@ impl Budget<'_> {
 
     /// The savings to run with, and what the run then needs. It refuses one that cannot fit.
     pub fn settle(&self) -> Result<(Savings, Memory)> {
-        let Self { config, flags, device } = *self;
+        let Self { config, flags, device, .. } = *self;
         let (limit, batch, parameters) =
             (device.memory()?.limit, flags.batch.unwrap_or(1), config.parameter_count());
         ensure!(

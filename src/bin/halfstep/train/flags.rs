@@ -11,10 +11,11 @@ use clap::{ArgAction, CommandFactory, Parser, ValueEnum};
 use halfstep::{DType, LossScale, Precision};
 use serde::{Serialize, Serializer};
 
-use crate::data::text;
+use crate::data::{Reading, text};
 use crate::hardware;
 
 const MOST_TOML_MIB: u64 = 16;
+pub const STEPS: u32 = 2000;
 
 #[derive(Clone, Parser, Serialize)]
 #[command(args_override_self = true, allow_negative_numbers = true)]
@@ -40,7 +41,7 @@ pub struct Flags {
     /// Normalise each head's queries and keys, which bounds the attention logits
     #[arg(long, help_heading = "Model")]
     pub qk_layernorm: bool,
-    /// Start from a GPT-2 or a Llama: a Hugging Face folder, or a name on the hub
+    /// Start from a GPT-2 or a Llama: a Hugging Face folder, a run, one of its checkpoints, or a name on the hub
     #[arg(long, value_name = "DIR|HUB_ID", help_heading = "Model")]
     #[serde(serialize_with = "path")]
     pub from: Option<PathBuf>,
@@ -48,17 +49,21 @@ pub struct Flags {
     #[arg(long, value_name = "RANK", value_parser = size, help_heading = "Model")]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub lora: Option<usize>,
-    /// The dropout rate. With --from it replaces the model's own
-    #[arg(long, default_value_t = 0.0, value_parser = share, help_heading = "Model")]
-    pub dropout: f64,
+    /// The dropout rate [default: 0, or with --from the model's own rates]
+    #[arg(long, value_parser = share, help_heading = "Model")]
+    pub dropout: Option<f64>,
 
-    /// Text, records with a "text" or a "prompt" and a "completion" in a .jsonl file, or u16 tokens in a .bin file [default: this project's manual and kernels]
+    /// Text, records with a "text" or a "prompt" and a "completion" in JSON, or tokens in a .bin file. Several files are read in order [default: a built-in text]
     #[arg(long, value_name = "FILE", help_heading = "Data")]
-    #[serde(serialize_with = "path")]
-    pub data: Option<PathBuf>,
+    #[serde(serialize_with = "paths")]
+    pub data: Vec<PathBuf>,
     /// The share at the end that is kept for validation; 0 for none
     #[arg(long, default_value_t = 0.1, value_parser = share, help_heading = "Data")]
     pub val_fraction: f64,
+    /// The most held-out tokens that the last validation reads [default: 131072, or a tenth of the tokens trained if that is more]
+    #[arg(long, value_name = "N|all", value_parser = count_or_all, help_heading = "Data")]
+    #[serde(serialize_with = "limit")]
+    pub val_tokens: Option<usize>,
     /// Where each row starts
     #[arg(long, default_value = "random", ignore_case = true, help_heading = "Data")]
     pub order: Order,
@@ -88,10 +93,10 @@ pub struct Flags {
     /// Add this multiple of log²Z to the training loss, to keep the logits near 0
     #[arg(long, default_value_t = 0.0, value_parser = share, help_heading = "Training")]
     pub z_loss: f64,
-    /// Steps, skipped ones included
-    #[arg(long, default_value_t = 2000, value_parser = clap::value_parser!(u32).range(1..), help_heading = "Training")]
-    pub steps: u32,
-    /// The full learning rate [default: 1e-3, or 5e-5 with --from]
+    /// Steps, skipped ones included [default: 2000, or with --from on records three epochs]
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..), help_heading = "Training")]
+    pub steps: Option<u32>,
+    /// The full learning rate [default: 1e-3, or 5e-5 with --from and without --lora]
     #[arg(long, value_parser = positive, help_heading = "Training")]
     pub lr: Option<f64>,
     /// What the rate does after the warm-up. The cosine falls to a tenth
@@ -155,6 +160,14 @@ pub struct Flags {
     #[command(flatten)]
     #[serde(skip)]
     pub hardware: hardware::Flags,
+
+    #[arg(skip)]
+    #[serde(skip)]
+    pub reading: Reading,
+    /// Whether this is a run of a sweep, which has checked its folder, and needs no checkpoint at its end.
+    #[arg(skip)]
+    #[serde(skip)]
+    pub is_trial: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, ValueEnum)]
@@ -229,6 +242,12 @@ pub fn size(word: &str) -> Result<usize, &'static str> {
     size.ok_or("expected a whole number from 1 to 16777216")
 }
 
+fn count_or_all(word: &str) -> Result<usize, &'static str> {
+    let all = word.trim().eq_ignore_ascii_case("all").then_some(usize::MAX);
+    let count = word.trim().parse().ok().filter(|&count| count > 0);
+    all.or(count).ok_or("expected a whole number above 0, or all")
+}
+
 fn bytes(word: &str) -> Result<usize, &'static str> {
     let size =
         word.trim().parse().ok().and_then(|bytesize::ByteSize(bytes)| usize::try_from(bytes).ok());
@@ -266,6 +285,18 @@ fn path<S: Serializer>(path: &Option<PathBuf>, to: S) -> Result<S::Ok, S::Error>
     path.as_deref().map(Path::to_string_lossy).serialize(to)
 }
 
+/// One path stands alone, and several make a list.
+fn paths<S: Serializer>(paths: &[PathBuf], to: S) -> Result<S::Ok, S::Error> {
+    match paths {
+        [] | [_] => path(&paths.first().cloned(), to),
+        _ => to.collect_seq(paths.iter().map(|path| path.to_string_lossy())),
+    }
+}
+
+fn limit<S: Serializer>(limit: &Option<usize>, to: S) -> Result<S::Ok, S::Error> {
+    if *limit == Some(usize::MAX) { "all".serialize(to) } else { limit.serialize(to) }
+}
+
 fn scale<S: Serializer>(scale: &Option<LossScale>, to: S) -> Result<S::Ok, S::Error> {
     match scale {
         Some(LossScale::Static(factor)) => factor.serialize(to),
@@ -280,14 +311,27 @@ impl Flags {
         self.precision.unwrap_or(Precision::BF16)
     }
 
+    /// Until the data is known, the default is taken to be that of text.
+    pub fn steps(&self) -> u32 {
+        self.steps.unwrap_or(STEPS)
+    }
+
+    /// Whether a word after a data file names the settings, and not more data.
+    pub fn is_file(path: &Path) -> bool {
+        let is_small = path.metadata().is_ok_and(|file| file.is_file() && file.len() < 1 << 16);
+        path.extension().is_some_and(|end| end.eq_ignore_ascii_case("toml"))
+            || is_small && Self::words_of(path).is_ok_and(|words| !words.is_empty())
+    }
+
     /// The keys of the TOML file as flags, to go ahead of the command line's.
     pub fn words_in_file(&self) -> Result<Vec<OsString>> {
         let Some(path) = &self.file else { return Ok(Vec::new()) };
         let mut words = Self::words_of(path).with_context(|| path.display().to_string())?;
         // A flag that may repeat would add to the file's values, not replace them.
-        words.retain(|word| {
-            self.keep_fp32.is_empty() || !word.to_string_lossy().starts_with("--keep-fp32=")
-        });
+        for (flag, count) in [("--keep-fp32=", self.keep_fp32.len()), ("--data=", self.data.len())]
+        {
+            words.retain(|word| count == 0 || !word.to_string_lossy().starts_with(flag));
+        }
         Ok(words)
     }
 
@@ -318,9 +362,13 @@ impl Flags {
         for (key, value) in &table {
             let flag = Self::key(key)?;
             ensure!(seen.insert(flag.clone()), "the key {flag:?} is given twice");
-            let value = word(value)
-                .ok_or_else(|| anyhow!("{key} must be a number, a string, true or false"))?;
-            words.push(format!("--{flag}={value}").into());
+            // A file's name may have a comma, so each gets its own flag.
+            let files = value.as_array().filter(|_| flag == "data");
+            for value in files.map_or(std::slice::from_ref(value), Vec::as_slice) {
+                let value = word(value)
+                    .ok_or_else(|| anyhow!("{key} must be a number, a string, true or false"))?;
+                words.push(format!("--{flag}={value}").into());
+            }
         }
         Self::try_parse_from(&words).map_err(|error| cause(&error))?;
         Ok(words.split_off(1))

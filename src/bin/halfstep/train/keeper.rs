@@ -1,109 +1,141 @@
-//! When a run saves checkpoints, and what a resumed one must share with it.
+//! When a run saves checkpoints, and how it goes back to one.
 
-use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow, ensure};
-use halfstep::checkpoint::{Checkpoints, Signals};
+use anyhow::{Result, ensure};
+use halfstep::checkpoint::{Checkpoints, Part, Signals};
 use halfstep::lab::Run;
 use halfstep::models::LanguageModel;
-use halfstep::optim::Optimizer;
 use halfstep::ranks;
 
 use super::flags::{Curve, Flags};
-use super::{Setup, Totals, folder, together};
+use super::{Setup, Totals, earlier, together};
+use crate::data::{BUILT_IN, Files};
+use crate::folder::Folder;
+use crate::hardware;
 
 const INTERVAL: Duration = Duration::from_secs(600);
 
-/// Settings that a resumed run may change.
-const FREE: [&str; 8] = [
-    "--eval-every",
-    "--checkpoint-every",
-    "--resume",
-    "--watch",
-    "--shard",
-    "--reduce-dtype",
-    "--batch",
-    "--accumulate",
-];
-
-pub struct Keeper {
-    folder: PathBuf,
+pub struct Keeper<'a> {
+    pub folder: &'a Folder,
+    pub signals: Signals,
     checkpoints: Checkpoints,
-    signals: Signals,
+    /// The tokenizer and any built-in text, until the first checkpoint has saved them.
+    inputs: Option<(Files, Option<String>)>,
+    /// About how many bytes a checkpoint has.
+    size: u64,
     /// When the clock asks for the next checkpoint.
     due: Instant,
 }
 
-impl Keeper {
-    pub fn open(folder: &Path, Setup { flags, settings, batches, .. }: &Setup) -> Result<Self> {
-        let rows = "the global batch (--batch × --accumulate × ranks)";
-        let mut checkpoints = Checkpoints::open(folder)?.setting(rows, batches.rows());
-        for (name, value) in settings.iter().filter(|(name, _)| !FREE.contains(&name.as_str())) {
-            // At a constant rate, a run can be made longer.
-            if name != "--steps" || flags.schedule == Curve::Cosine {
-                checkpoints = checkpoints.setting(name, value);
-            }
+impl<'a> Keeper<'a> {
+    pub fn open(folder: &'a Folder, setup: &Setup) -> Result<Self> {
+        let Setup { flags, settings, earlier, batches, .. } = setup;
+        let mut checkpoints = Checkpoints::open(&folder.path)?;
+        // Older checkpoints have `--steps` among their settings. `resume` judges it, so here it must match.
+        let steps = earlier.settings.get_key_value("--steps").filter(|_| earlier.has_checkpoint);
+        for (name, value) in earlier::fixed(settings).iter().chain(steps) {
+            checkpoints = checkpoints.setting(name, value);
         }
-        // A rank that dies takes the others with it, and none can save then. So a job saves its first step.
-        let due = Instant::now() + if ranks::count() > 1 { Duration::ZERO } else { INTERVAL };
-        Ok(Self { folder: folder.into(), checkpoints, signals: Signals::catch()?, due })
+        let text = flags.data.is_empty().then(|| earlier.text.clone().unwrap_or(BUILT_IN.into()));
+        Ok(Self {
+            folder,
+            signals: Signals::catch()?,
+            checkpoints,
+            inputs: Some((batches.corpus.files.clone(), text)),
+            size: setup.checkpoint_bytes(),
+            // A rank that dies takes the others with it, and none can save then. So a job saves its first step.
+            due: Instant::now() + if ranks::count() > 1 { Duration::ZERO } else { INTERVAL },
+        })
     }
 
-    /// Goes back to the newest whole checkpoint, and says whether there was one.
-    pub fn resume(
-        &mut self,
-        setup: &mut Setup,
-        run: &mut Run,
-        totals: &mut Totals,
-    ) -> Result<bool> {
-        let found =
-            self.checkpoints.resume(&*setup.model, &mut [&mut setup.optimizer, run, totals]);
-        let found = found.map_err(|error| match error.to_string() {
-            words if words.contains("--warmup was") => {
-                anyhow!("{words}. The default --warmup follows --steps, so give the old one")
-            }
-            _ => error.into(),
-        })?;
+    /// Goes back to the newest whole checkpoint, if there is one.
+    pub fn resume(&mut self, setup: &mut Setup, run: &mut Run, totals: &mut Totals) -> Result<()> {
+        let Setup { flags, earlier, model, optimizer, .. } = setup;
+        let (name, steps) = (self.folder.path.display(), flags.steps());
+        if self.checkpoints.resume(&**model, &mut [optimizer, run, totals])?.is_none() {
+            ensure!(
+                !earlier.has_model || flags.is_trial,
+                "{name} has a finished model and no whole checkpoint, and starting over would replace it; choose another --out, or remove its model/"
+            );
+            say!("There is no whole checkpoint in {name}, so the run starts at step 1");
+            return Ok(());
+        }
+        let planned = totals.planned.or(earlier.number("--steps")).unwrap_or(steps);
+        let has_finished =
+            earlier.finished.is_some() || earlier.has_model && totals.steps == planned;
+        let is_extended = has_finished && steps > planned;
         ensure!(
-            totals.steps <= setup.flags.steps,
+            steps == planned || is_extended || flags.schedule == Curve::Constant,
+            "cannot resume: --steps was {planned}, and is now {steps}"
+        );
+        ensure!(
+            totals.steps <= steps,
             "cannot resume: the run has taken {} steps, which is past --steps",
             totals.steps
         );
-        Ok(found.is_some())
+        say!("Resuming from the checkpoint of step {}", totals.steps);
+        if is_extended && flags.schedule == Curve::Cosine {
+            say!("From here on, the rate follows a cosine over all {steps} steps");
+        }
+        Ok(())
     }
 
-    /// For the time after the last step.
-    pub fn signal(&self) -> Option<u8> {
-        self.signals.received_here()
-    }
-
-    /// After each step. Gives the signal that asks the run to stop, once its checkpoint is on the disk.
+    /// After each step but the last. A checkpoint that cannot be written does not end the run, which
+    /// would lose as much as any later mishap could.
     pub fn tend(
         &mut self,
         flags: &Flags,
+        step: u32,
         model: &dyn LanguageModel,
-        (optimizer, run): (&mut Optimizer, &mut Run),
-        totals: &mut Totals,
-    ) -> Result<Option<u8>> {
-        let (step, is_last) = (totals.steps, totals.steps == flags.steps);
+        parts: &mut [&mut dyn Part],
+    ) -> Result<()> {
         let is_due = match flags.checkpoint_every {
             Some(every) => step.is_multiple_of(every),
             None => ranks::gather(&(Instant::now() >= self.due))?[0],
         };
-        let signal = self.signals.received();
-        if is_due || is_last || signal.is_some() {
-            if flags.data.is_none() {
-                together(folder::keep_text(&self.folder))?;
-            }
-            self.checkpoints.save(step.into(), model, &mut [optimizer, run, totals])?;
+        warn(
+            if is_due { self.checkpoints.wait() } else { self.checkpoints.poll() }
+                .map_err(Into::into),
+        );
+        if is_due {
+            // Writing in the background takes a copy of everything.
+            let has_memory = hardware::free_memory() / 2 > self.size;
+            warn(self.save(step, model, parts, has_memory));
             self.due = Instant::now() + INTERVAL;
         }
-        if is_last || signal.is_some() {
-            self.checkpoints.wait()
-        } else {
-            self.checkpoints.poll()
-        }?;
-        Ok(signal.filter(|_| !is_last))
+        Ok(())
+    }
+
+    /// Saves a checkpoint, and waits until it is on the disk. If that fails, it does on all ranks.
+    pub fn save_now(
+        &mut self,
+        step: u32,
+        model: &dyn LanguageModel,
+        parts: &mut [&mut dyn Part],
+    ) -> Result<()> {
+        warn(self.checkpoints.wait().map_err(Into::into));
+        together(self.save(step, model, parts, false))
+    }
+
+    fn save(
+        &mut self,
+        step: u32,
+        model: &dyn LanguageModel,
+        parts: &mut [&mut dyn Part],
+        in_background: bool,
+    ) -> Result<()> {
+        if let Some((tokenizer, text)) = &self.inputs {
+            together(self.folder.keep_inputs(tokenizer, text.as_deref()))?;
+            self.inputs = None;
+        }
+        let save = if in_background { Checkpoints::save } else { Checkpoints::save_now };
+        Ok(save(&mut self.checkpoints, step.into(), model, parts)?)
+    }
+}
+
+fn warn(saved: Result<()>) {
+    if let Err(error) = saved {
+        say!("warning: a checkpoint was not saved, and the run goes on without it: {error:#}");
     }
 }

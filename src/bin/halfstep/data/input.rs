@@ -1,0 +1,117 @@
+//! What kind of data a file holds, by its name and by how it begins.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Result, bail, ensure};
+
+use super::records::{self, Record};
+use super::text;
+use super::token_file::TokenFile;
+
+/// Text and its tokens are held in memory, where a token file is only read as it is needed.
+const MOST_TEXT_MIB: u64 = 4096;
+
+const TO_RECORDS: &str =
+    "convert it to JSONL, with \"text\", or \"prompt\" and \"completion\", in each record";
+
+/// Kinds that are not read: what to call each, its extensions, what it begins with, and the cure.
+const REFUSED: [(&str, &[&str], &[u8], &str); 7] = [
+    (
+        "a NumPy array",
+        &["npy"],
+        b"\x93NUMPY",
+        "write its tokens with .astype('uint32').tofile('tokens.bin')",
+    ),
+    ("a zip archive", &["zip", "npz", "xlsx"], b"PK\x03\x04", "unpack it, or export its contents"),
+    ("compressed with gzip", &["gz"], b"\x1f\x8b\x08", "unpack it first"),
+    ("compressed with zstd", &["zst"], b"\x28\xb5\x2f\xfd", "unpack it first"),
+    ("a Parquet table", &["parquet"], b"PAR1\x15", TO_RECORDS),
+    ("an Arrow table", &["arrow"], b"ARROW1\0", TO_RECORDS),
+    ("a CSV or TSV table", &["csv", "tsv"], b"", TO_RECORDS),
+];
+
+pub enum Input {
+    Tokens(TokenFile),
+    Text(String),
+    Records(Vec<Record>),
+}
+
+fn refuse_other_kinds(extension: &str, head: &[u8]) -> Result<()> {
+    for (kind, extensions, magic, cure) in REFUSED {
+        if extensions.contains(&extension) || !magic.is_empty() && head.starts_with(magic) {
+            bail!("it is {kind}, which halfstep does not read; {cure}");
+        }
+    }
+    Ok(())
+}
+
+/// Whether the first line names columns, of which one is a record's key.
+fn is_table(text: &str) -> bool {
+    let header = text.lines().next().filter(|line| line.len() < 1024).unwrap_or_default();
+    let names: Vec<_> =
+        header.split([',', ';', '\t']).map(|x| x.trim().trim_matches('"')).collect();
+    let is_key = |name: &&str| ["text", "prompt"].iter().any(|key| name.eq_ignore_ascii_case(key));
+    names.len() > 1 && names.iter().any(is_key)
+}
+
+impl Input {
+    /// `is_legacy` tells the kinds apart as [`Reading`](super::Reading) says.
+    pub fn read(path: &Path, is_legacy: bool) -> Result<Self> {
+        let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
+        let is_stream = path.metadata().is_ok_and(|kind| !kind.is_file() && !kind.is_dir());
+        ensure!(
+            !is_stream || halfstep::ranks::count() == 1,
+            "each rank reads the data, so it must be a file and not a pipe"
+        );
+        if !is_legacy && !is_stream {
+            let mut head = Vec::new();
+            File::open(path)?.take(8).read_to_end(&mut head)?;
+            refuse_other_kinds(&extension, &head)?;
+        }
+        if extension == "bin" {
+            ensure!(!is_stream, "a token file must be a regular file");
+            return TokenFile::open(path, is_legacy).map(Self::Tokens);
+        }
+        let bytes = text::bytes(path, MOST_TEXT_MIB)?;
+        if !is_legacy {
+            refuse_other_kinds(&extension, &bytes)?;
+        }
+        let text = text::decode(bytes)?;
+        let has_records = match extension.as_str() {
+            "jsonl" => true,
+            _ if is_legacy => false,
+            "json" | "ndjson" => true,
+            "txt" => false,
+            _ if is_table(&text) => {
+                return refuse_other_kinds("csv", &[]).map(|()| Self::Text(text));
+            }
+            _ => records::begin(&text),
+        };
+        Ok(if has_records {
+            Self::Records(records::read(&text, is_legacy)?)
+        } else {
+            Self::Text(text)
+        })
+    }
+
+    /// All of its text, in pieces.
+    pub fn texts(&self) -> Vec<&str> {
+        match self {
+            Self::Tokens(_) => Vec::new(),
+            Self::Text(text) => vec![text],
+            Self::Records(all) => all.iter().flat_map(|x| [x.prompt(), &x.text, "\n"]).collect(),
+        }
+    }
+
+    /// Keeps this share of it, from its start.
+    pub fn shorten(&mut self, share: f64) {
+        let part = |len: usize| (len as f64 * share).ceil() as usize;
+        match self {
+            Self::Tokens(_) => {}
+            Self::Text(text) => text.truncate(text::boundary(text, part(text.len()))),
+            Self::Records(all) => all.truncate(part(all.len())),
+        }
+    }
+}

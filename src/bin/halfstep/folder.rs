@@ -1,0 +1,150 @@
+//! A run's folder, which only rank 0 looks at or writes.
+
+use std::fs;
+use std::io::{BufRead, BufReader, Read};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use halfstep::checkpoint::Checkpoint;
+use halfstep::{disk, ranks};
+use serde_json::Value;
+
+use crate::data::{Files, text};
+use crate::staging::Staging;
+
+/// The version of the layout of the folder and its files.
+const FORMAT_VERSION: u32 = 1;
+pub const METRICS: &str = "metrics.jsonl";
+pub const SUMMARY: &str = "summary.json";
+pub const CHECKPOINTS: &str = "checkpoints";
+pub const LOCK: &str = ".lock";
+/// The built-in text may change between releases, so a run on it keeps a copy to resume with.
+const TEXT: &str = "built-in.txt";
+/// The tokenizer that goes with the checkpoints.
+pub const TOKENIZER: &str = "checkpoint-tokenizer";
+pub const MODEL: &str = "model";
+pub const ADAPTER: &str = "adapter";
+pub const REPORT: &str = "report.html";
+pub const TRACE: &str = "trace.json";
+
+pub struct Folder {
+    pub path: PathBuf,
+    /// The folders that this run made, innermost first.
+    made: Vec<PathBuf>,
+}
+
+impl Folder {
+    /// Fails if a new run in `path` would overwrite anything.
+    pub fn check_free(path: Option<&Path>) -> Result<()> {
+        let Some(path) = path.filter(|_| ranks::rank() == 0) else { return Ok(()) };
+        let names = [METRICS, SUMMARY, MODEL, ADAPTER, TRACE, REPORT, CHECKPOINTS, TEXT, TOKENIZER];
+        let Some(name) = names.iter().find(|name| path.join(name).symlink_metadata().is_ok())
+        else {
+            return Ok(());
+        };
+        let shown = path.display();
+        ensure!(
+            !holds_run(path) && !holds_sweep(path),
+            "{shown} already holds a run ({name}); choose another --out, or go on with it by --resume of the command that began it"
+        );
+        bail!(
+            "{shown} already holds {name}, which is not of a run that can be resumed; choose another --out"
+        )
+    }
+
+    pub fn create(path: Option<PathBuf>) -> Result<Self> {
+        let given = ranks::gather(&path.is_some())?[0];
+        let path =
+            if given { path.unwrap_or_default() } else { halfstep::lab::new_folder("runs")? };
+        if ranks::rank() > 0 {
+            return Ok(Self { path, made: Vec::new() });
+        }
+        let new = path.ancestors().filter(|&folder| !folder.exists() || (!given && folder == path));
+        let made = new.map(Path::to_owned).collect();
+        fs::create_dir_all(&path)
+            .with_context(|| format!("cannot start a run in {}", path.display()))?;
+        Ok(Self { path, made })
+    }
+
+    /// Takes back a folder in which no step was logged, if it is empty.
+    pub fn discard(self) {
+        if !self.made.is_empty() {
+            _ = fs::remove_file(self.path.join(LOCK));
+        }
+        _ = self.made.iter().try_for_each(fs::remove_dir);
+    }
+
+    pub fn has_model(&self) -> bool {
+        ranks::rank() == 0 && self.path.join(MODEL).exists()
+    }
+
+    pub fn summarise(&self, mut summary: Value) -> Result<()> {
+        summary["format_version"] = FORMAT_VERSION.into();
+        Ok(disk::write(self.path.join(SUMMARY), format!("{summary:#}\n"))?)
+    }
+
+    /// Lets `write` fill the folder `name`, which appears only when it is whole.
+    pub fn replace(&self, name: &str, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+        if ranks::rank() > 0 {
+            return Ok(());
+        }
+        let whole = self.path.join(name);
+        // A run that was killed may have left this.
+        _ = fs::remove_dir_all(whole.with_extension("partial"));
+        let staging = Staging::claim(&whole)?;
+        write(&staging.partial).and_then(|()| staging.commit())
+    }
+
+    /// Before a checkpoint, saves what it is of no use without: the tokenizer, and any built-in text.
+    pub fn keep_inputs(&self, tokenizer: &Files, text: Option<&str>) -> Result<()> {
+        text.map_or(Ok(()), |text| disk::write(self.path.join(TEXT), text))?;
+        self.replace(TOKENIZER, |path| tokenizer.save(path))
+    }
+}
+
+/// The folder's `summary.json`, or null.
+pub fn read_summary(folder: &Path) -> Value {
+    let text = text::read(&folder.join(SUMMARY), 256).unwrap_or_default();
+    serde_json::from_str(&text).unwrap_or_default()
+}
+
+/// Whether the folder's `metrics.jsonl` is empty, or begins with a line that `train` wrote.
+pub fn has_own_metrics(folder: &Path) -> bool {
+    let Ok(file) = fs::File::open(folder.join(METRICS)) else { return false };
+    let mut line = String::new();
+    _ = BufReader::new(file.take(4096)).read_line(&mut line);
+    let first: Value =
+        serde_json::from_str(line.trim_start_matches('\u{feff}')).unwrap_or_default();
+    let is_empty = fs::metadata(folder.join(METRICS)).is_ok_and(|file| file.len() == 0);
+    is_empty || ["step", "loss_scale", "tokens"].iter().all(|key| first.get(key).is_some())
+}
+
+/// Whether `train` wrote what is in a folder. Names alone do not tell, since other programs use the same ones.
+pub fn holds_run(folder: &Path) -> bool {
+    let summary = read_summary(folder);
+    let is_own = |checkpoint: &Checkpoint| checkpoint.settings.contains_key("--data");
+    ["format_version", "skipped_steps", "settings"].iter().all(|key| summary.get(key).is_some())
+        || Checkpoint::all(folder).is_ok_and(|all| all.iter().any(is_own))
+        || folder.join(LOCK).exists() && has_own_metrics(folder)
+}
+
+/// Whether `compare` or `sweep` did. One that was killed has only its lock and its report.
+pub fn holds_sweep(folder: &Path) -> bool {
+    let has = |name| folder.join(name).exists();
+    let is_unfinished = has(LOCK) && ![METRICS, SUMMARY, MODEL, CHECKPOINTS].into_iter().any(has);
+    is_unfinished || read_summary(folder)["variants"].is_array()
+}
+
+/// The built-in text that the run in `folder` began with. A copy counts once a checkpoint has followed it.
+pub fn kept_text(folder: &Path) -> Result<Option<String>> {
+    let path = folder.join(TEXT);
+    let is_kept = path.exists() && folder.join(CHECKPOINTS).exists();
+    is_kept.then(|| text::read(&path, 64).with_context(|| path.display().to_string())).transpose()
+}
+
+/// Says which checkpoint of a run that blew up is the last good one, if any is.
+pub fn name_healthy_checkpoint(folder: &Path) {
+    if let Some(good) = Checkpoint::all(folder).unwrap_or_default().iter().find(|x| x.is_healthy) {
+        say!("The last healthy checkpoint is {}", good.path.display());
+    }
+}

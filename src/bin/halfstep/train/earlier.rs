@@ -1,0 +1,139 @@
+//! What `--resume` finds in its folder, and which settings a resumed run must share with it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use halfstep::checkpoint::Checkpoint;
+use halfstep::ranks;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{Flags, together};
+use crate::folder::{self, MODEL};
+
+/// Names, as messages use them, and values.
+pub type Settings = BTreeMap<String, String>;
+
+/// The setting that a run lacks if it was begun with the first version of the defaults.
+pub const VERSION: (&str, &str) = ("the version of the defaults", "2");
+
+/// Flags that each rank may have its own of, or that another setting stands for.
+const OWN: [&str; 12] = [
+    "tensorboard",
+    "sample",
+    "recompute",
+    "offload",
+    "memory",
+    "data",
+    "from",
+    "model",
+    "layers",
+    "heads",
+    "width",
+    "qk_layernorm",
+];
+
+/// Settings that a resumed run may change. Whether `--steps` may depends on how far the run has got.
+const FREE: [&str; 10] = [
+    "--eval-every",
+    "--val-tokens",
+    "--checkpoint-every",
+    "--resume",
+    "--watch",
+    "--shard",
+    "--reduce-dtype",
+    "--batch",
+    "--accumulate",
+    "--steps",
+];
+
+/// The settings among flags that have been made JSON.
+pub fn of_flags(flags: &Value) -> Settings {
+    let flags = flags.as_object().into_iter().flatten().filter(|x| !OWN.contains(&x.0.as_str()));
+    flags.map(|(key, value)| (format!("--{}", key.replace('_', "-")), value.to_string())).collect()
+}
+
+/// Those that a resumed run must share.
+pub fn fixed(settings: &Settings) -> Settings {
+    let mut fixed = settings.clone();
+    fixed.retain(|name, _| !FREE.contains(&name.as_str()));
+    fixed
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Earlier {
+    /// It is empty if nothing there tells them.
+    pub settings: Settings,
+    /// Whether those are only the flags, which is all that an older summary has.
+    is_partial: bool,
+    /// How many steps the run took, if it has finished.
+    pub finished: Option<u32>,
+    /// What `--steps` was, by its summary.
+    pub planned: Option<u32>,
+    pub has_model: bool,
+    pub has_checkpoint: bool,
+    /// The built-in text that it began with.
+    pub text: Option<String>,
+}
+
+impl Earlier {
+    /// Rank 0 reads it for all.
+    pub fn read(folder: Option<&Path>) -> Result<Self> {
+        let own = folder.filter(|_| ranks::rank() == 0).map(Self::read_alone).transpose();
+        Ok(ranks::gather(&together(own)?.unwrap_or_default())?.swap_remove(0))
+    }
+
+    fn read_alone(folder: &Path) -> Result<Self> {
+        let (summary, has_model) = (folder::read_summary(folder), folder.join(MODEL).exists());
+        let has_ended = match summary["status"].as_str() {
+            Some(status) => status == "finished",
+            None => summary["error"].is_null() && summary["steps"] == summary["settings"]["steps"],
+        };
+        let count = |value| u32::deserialize(value).ok();
+        let finished = count(&summary["steps"]).filter(|_| has_ended && has_model);
+        // A file that is not a folder is refused when the run is to start in it.
+        let newest = folder.is_dir().then(|| Checkpoint::all(folder)).transpose()?;
+        let newest = newest.into_iter().flatten().next().map(|checkpoint| checkpoint.settings);
+        let has_checkpoint = newest.is_some();
+        let whole = newest.or_else(|| Settings::deserialize(&summary["fixed_settings"]).ok());
+        Ok(Self {
+            is_partial: whole.is_none(),
+            settings: whole.unwrap_or_else(|| of_flags(&summary["settings"])),
+            finished,
+            planned: count(&summary["settings"]["steps"]),
+            has_model,
+            has_checkpoint,
+            text: folder::kept_text(folder)?,
+        })
+    }
+
+    /// Whether the run was begun with the first version of the defaults, which it then keeps.
+    pub fn is_legacy(&self) -> bool {
+        !self.settings.is_empty() && !self.settings.contains_key(VERSION.0)
+    }
+
+    /// Whether a run must share its settings. With nothing there to lose or to go on from, it may start over with others.
+    pub fn is_binding(&self, flags: &Flags) -> bool {
+        !self.settings.is_empty() && (self.has_checkpoint || self.has_model || flags.is_trial)
+    }
+
+    pub fn number(&self, name: &str) -> Option<u32> {
+        self.settings.get(name)?.parse().ok()
+    }
+
+    /// Fails with each setting that differs.
+    pub fn require_same(&self, settings: &Settings) -> Result<()> {
+        let [then, now] = [&self.settings, settings].map(fixed);
+        let names: BTreeSet<_> =
+            then.keys().chain(now.keys().filter(|_| !self.is_partial)).collect();
+        let differs = |name: &String| {
+            let [was, is] =
+                [&then, &now].map(|all| all.get(name).map_or("not set", String::as_str));
+            (was != is).then(|| format!("{name} was {was}, and is now {is}"))
+        };
+        let differences: Vec<_> = names.into_iter().filter_map(differs).collect();
+        ensure!(differences.is_empty(), "cannot resume: {}", differences.join("; "));
+        Ok(())
+    }
+}
