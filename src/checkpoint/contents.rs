@@ -23,10 +23,16 @@ pub(super) struct State {
     pub settings: BTreeMap<String, String>,
     pub random: Position,
     pub frozen: BTreeSet<String>,
-    /// Whether a part took the run to be blowing up.
+    /// If a part saw the run blowing up, the first step whose weights are suspect.
     #[serde(default)]
-    pub unhealthy: bool,
+    pub unhealthy_from: Option<u64>,
     pub parts: Vec<Value>,
+}
+
+impl State {
+    pub fn is_healthy(&self) -> bool {
+        self.unhealthy_from.is_none_or(|from| self.step < from)
+    }
 }
 
 /// Changes a part, which can no longer fail.
@@ -139,8 +145,8 @@ pub struct Writer {
     pub(super) tensors: Vec<(String, Snapshot)>,
     /// Files that must be on the disk before the checkpoint is.
     pub(crate) logs: Vec<(PathBuf, File)>,
-    /// A part clears this if it sees the run blowing up.
-    pub(crate) is_healthy: bool,
+    /// How many of the latest steps left weights that a part takes to be blowing up.
+    pub(crate) unhealthy_steps: u64,
 }
 
 debug_with!([] Writer);
@@ -152,7 +158,7 @@ impl Writer {
             .iter()
             .filter(|_| ranks::rank() == 0)
             .map(|(path, x)| (format!("{MODEL}{path}"), Snapshot::of(&x.stored())));
-        Ok(Self { tensors: tensors.collect(), model, logs: Vec::new(), is_healthy: true })
+        Ok(Self { tensors: tensors.collect(), model, logs: Vec::new(), unhealthy_steps: 0 })
     }
 
     pub(super) fn frozen(&self) -> BTreeSet<String> {

@@ -41,16 +41,12 @@ impl Checkpoint {
 
     /// The checkpoints of the run in `folder`, the newest first. Any with a damaged `state.json` is left out.
     pub fn all(folder: impl AsRef<Path>) -> Result<Vec<Self>> {
-        let mut all = Vec::new();
-        for step in store::steps(folder.as_ref())?.into_iter().rev() {
-            let path = store::place(folder.as_ref(), step);
-            all.extend(store::header(&path)?.ok().map(|header| Self::new(path, header.state)));
-        }
-        Ok(all)
+        let new = |(step, state)| Self::new(store::place(folder.as_ref(), step), state);
+        Ok(store::states(folder.as_ref())?.into_iter().map(new).collect())
     }
 
     fn new(path: PathBuf, state: State) -> Self {
-        Self { path, step: state.step, settings: state.settings, is_healthy: !state.unhealthy }
+        Self { path, step: state.step, is_healthy: state.is_healthy(), settings: state.settings }
     }
 
     /// Reads its tensors through, and fails unless they match their checksum.

@@ -222,7 +222,7 @@ impl Checkpoints {
             settings: self.settings.clone(),
             random: Position::current(),
             frozen: writer.frozen(),
-            unhealthy: !writer.is_healthy,
+            unhealthy_from: writer.unhealthy_steps.checked_sub(1).map(|x| step.saturating_sub(x)),
             parts,
         };
         Ok((ranks::rank() == 0).then_some((state, writer)))

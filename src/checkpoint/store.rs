@@ -147,18 +147,26 @@ pub(super) fn write(
     prune(folder)
 }
 
-/// Deletes all but the newest checkpoints. Those of a run that blows up push out no healthy one.
-fn prune(folder: &Path) -> Result<()> {
-    let mut healthy = 0;
-    for (age, step) in steps(folder)?.into_iter().rev().enumerate() {
-        let is_healthy = healthy < KEPT
-            && matches!(header(&place(folder, step)), Ok(Ok(x)) if !x.state.unhealthy);
-        healthy += usize::from(is_healthy);
-        if age >= KEPT && !is_healthy {
-            remove(folder, step)?;
+/// The steps and states of the checkpoints whose `state.json` is whole, the newest first. A step's loss
+/// comes before its update, so it may take a later checkpoint to tell that one is unhealthy.
+pub(super) fn states(folder: &Path) -> Result<Vec<(u64, State)>> {
+    let (mut all, mut from) = (Vec::new(), None);
+    for step in steps(folder)?.into_iter().rev() {
+        if let Ok(Header { mut state, .. }) = header(&place(folder, step))? {
+            from = from.into_iter().chain(state.unhealthy_from).min();
+            state.unhealthy_from = from;
+            all.push((step, state));
         }
     }
-    Ok(())
+    Ok(all)
+}
+
+/// Deletes all but the newest checkpoints. Those of a run that blows up push out no healthy one.
+fn prune(folder: &Path) -> Result<()> {
+    let healthy = states(folder)?.into_iter().filter(|(_, state)| state.is_healthy());
+    let healthy: Vec<_> = healthy.map(|(step, _)| step).take(KEPT).collect();
+    let older = steps(folder)?.into_iter().rev().skip(KEPT);
+    older.filter(|step| !healthy.contains(step)).try_for_each(|step| remove(folder, step))
 }
 
 /// Puts a checkpoint back, if a kill came after it had left its place and before its successor got there.

@@ -32,7 +32,7 @@ pub enum Fault {
     LossSpike,
     /// The run ended with a higher loss than it began with.
     WorseThanStart,
-    /// Every step was skipped, so the weights are as they began.
+    /// Every step was skipped, or had a gradient of zero.
     NoUpdate,
     /// The optimizer has a precision, but the forward pass ran outside its autocast.
     UnusedPrecision,

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::files::{self, METRICS};
 use super::outcome::{Gauges, Map};
 use super::run::median;
-use super::{Finding, Outcome};
+use super::{Finding, Outcome, Run};
 use crate::checkpoint::contents::to_json;
 use crate::{Result, disk};
 
@@ -78,6 +78,22 @@ pub(super) fn read(folder: &Path, name: &str) -> Option<Outcome> {
     outcome.record_all(&files::as_written(&folder.join(METRICS)).ok()?, &finished.gauges);
     let logged = || median(outcome.curve("step_ms").into_iter().map(|(_, ms)| ms).collect());
     outcome.step_ms = finished.step_ms.or_else(logged).unwrap_or_default();
+    let mut outcome = if finished.step_ms.is_none() && finished.status.is_none() {
+        judged(outcome)
+    } else {
+        outcome
+    };
     outcome.loss = outcome.final_loss();
     Some(outcome)
+}
+
+/// An older run was not judged as it ended, so that is done now, against step 1's loss.
+fn judged(outcome: Outcome) -> Outcome {
+    let mut run = Run::new("");
+    run.diagnosis.first_loss = outcome.curve("loss").first().map(|&(_, loss)| loss);
+    run.outcome = outcome;
+    if let Some(reason) = run.divergence() {
+        run.diverge(&reason);
+    }
+    std::mem::take(&mut run.outcome)
 }

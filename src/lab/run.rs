@@ -68,6 +68,8 @@ pub struct Run {
     /// Whether the optimizer has skipped too many steps in a row to go on.
     pub(super) has_given_up: bool,
     pub(super) has_diverged: bool,
+    /// The loss of the last weights, as the verdict measured it.
+    pub(super) closing: Option<f64>,
     pub(super) is_stopped: bool,
     /// Whether it was made in a dry run.
     is_dry: bool,
@@ -170,6 +172,7 @@ impl Run {
             return Self::new("").watch(self.watch.min(1)).observe(paths, optimizer, &mut work);
         }
         Self::reopen(&mut self.diagnosis.findings);
+        self.closing = None;
         let known = self.findings().len();
         let result = self.observe(paths, optimizer, &mut work);
         self.tell(known);
@@ -272,7 +275,7 @@ impl Run {
             self.keep(number, sight, is_first)?;
         }
         self.has_given_up = matches!(health, Err(Error::Diverged(_)));
-        if let Some(reason) = self.has_given_up.then(|| self.divergence(None)).flatten() {
+        if let Some(reason) = self.has_given_up.then(|| self.divergence()).flatten() {
             self.diverge(&reason);
         }
         Ok(step)
@@ -358,7 +361,7 @@ impl Run {
         let flushed = self.flush();
         if !self.is_stopped {
             let known = self.findings().len();
-            self.conclude(None);
+            self.conclude();
             self.tell(known);
         }
         let [plain, watched] = std::mem::take(&mut self.costs);
@@ -370,7 +373,9 @@ impl Run {
         outcome.findings = std::mem::take(&mut self.diagnosis.findings);
         outcome.findings.sort_by_key(|finding| finding.fault);
         match self.files.take().filter(|_| disk::is_writable()) {
-            Some(files) if files.is_untouched() && files.folder.join(REPORT).exists() => {}
+            Some(files)
+                if files.is_untouched()
+                    && (self.is_stopped || files.folder.join(REPORT).exists()) => {}
             Some(files) if outcome.curves.is_empty() => files.discard(),
             Some(files) => outcome.write_report(files.folder.join(REPORT))?,
             None => {}

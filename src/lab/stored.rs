@@ -28,7 +28,7 @@ struct Saved {
 impl Stored for Run {
     fn save(&mut self, to: &mut Writer) -> Result<Value> {
         self.flush()?;
-        to.is_healthy &= !self.has_diverged && !self.is_blowing_up();
+        to.unhealthy_steps = to.unhealthy_steps.max(self.unhealthy_steps());
         let mut diagnosis = self.diagnosis.clone();
         Self::reopen(&mut diagnosis.findings);
         let moved =

@@ -8,6 +8,8 @@ use crate::optim::MOST_SKIPS;
 use crate::random::Position;
 use crate::{Error, Result, ranks};
 
+const LOWER_RATE: &str = "lower the learning rate, or warm it up for longer.";
+
 /// Whether a loss lies so far above the start that the weights are of no use.
 fn is_far_above(loss: f64, start: f64) -> bool {
     loss > 1.5 * start && loss > start + 1.0
@@ -43,22 +45,26 @@ impl Run {
     /// No step has seen the last update, so `losses` scores it, on the [baseline](Run::baseline)'s batches.
     ///
     /// Among [ranks] it is a collective call, as is [`Run::baseline`].
-    pub fn verdict(&mut self, losses: impl FnOnce() -> Result<Vec<f64>>) -> Result<()> {
-        let closing = probe(losses)?;
+    pub fn verdict(&mut self, losses: impl Fn() -> Result<Vec<f64>>) -> Result<()> {
+        let closing = probe(&losses)?;
         if self.is_outside_dry_run() {
             return Ok(());
         }
+        self.closing = closing;
         self.files.as_mut().map_or(Ok(()), |files| files.touch())?;
         let known = self.findings().len();
-        self.conclude(closing);
+        self.conclude();
         // After a resume, only rank 0 has the losses from before it.
-        match ranks::gather(&self.divergence(closing))?.swap_remove(0) {
-            Some(reason) => Err(self.diverge(&reason)),
-            None => {
-                self.tell(known);
-                Ok(())
-            }
+        let own = (self.divergence(), self.ends_not_finite());
+        let (Some(reason), is_overflow) = ranks::gather(&own)?.swap_remove(0) else {
+            self.tell(known);
+            return Ok(());
+        };
+        if is_overflow {
+            let exact = Mode { exact: true, ..Mode::current() }.during(|| probe(&losses))?;
+            self.explain_overflow(exact);
         }
+        Err(self.diverge(&reason))
     }
 
     /// Records that the run has diverged, with the cure of its gravest finding.
@@ -97,14 +103,18 @@ impl Run {
         self.outcome.steps > 0 && self.outcome.skipped_steps == self.outcome.steps
     }
 
-    /// Why the run counts as diverged, if it does.
-    pub(super) fn divergence(&self, closing: Option<f64>) -> Option<String> {
+    fn ends_not_finite(&self) -> bool {
         let last = ["loss", "val_loss"].map(|metric| self.outcome.last(metric));
+        last.into_iter().chain([self.closing]).flatten().any(|loss| !loss.is_finite())
+    }
+
+    /// Why the run counts as diverged, if it does.
+    pub(super) fn divergence(&self) -> Option<String> {
         if self.has_given_up {
             return Some(format!("{MOST_SKIPS} steps in a row had a non-finite gradient"));
         } else if self.has_only_skipped() {
             return Some("every step was skipped for a non-finite gradient".into());
-        } else if last.into_iter().chain([closing]).flatten().any(|loss| !loss.is_finite()) {
+        } else if self.ends_not_finite() {
             return Some("its last loss is not finite".into());
         }
         let (start, end) = (self.start()?, self.end()?);
@@ -112,33 +122,68 @@ impl Run {
             .then(|| format!("its loss rose from {} to {}", figure(start), figure(end)))
     }
 
-    /// Whether a checkpoint saved now could be of a run that has begun to blow up. A false alarm only keeps
-    /// an older one for longer, so this is quicker to say yes than [`Run::divergence`] is.
-    pub(super) fn is_blowing_up(&self) -> bool {
-        let Some(start) = self.start() else { return false };
-        let [latest, lately] = [1, 5].map(|steps| median(self.last_losses(steps)));
-        latest.is_some_and(|loss| is_far_above(loss, start))
-            || lately.is_some_and(|loss| loss > start + 0.1 * start.abs().max(1.0))
+    /// Whether the [verdict](Run::verdict) found the last weights far worse than the first. A run that blows up
+    /// in its very last steps does not count as diverged, but its weights should replace no good ones.
+    pub fn has_blown_up(&self) -> bool {
+        self.closing.zip(self.start()).is_some_and(|(loss, start)| is_far_above(loss, start))
+    }
+
+    /// How many of the latest steps left weights that may have begun to blow up. A false alarm only keeps
+    /// an older checkpoint for longer, so this is quicker to raise one than [`Run::divergence`] is.
+    pub(super) fn unhealthy_steps(&self) -> u64 {
+        let Some(start) = self.start() else { return self.has_diverged.into() };
+        let spans = self.outcome.spans("loss").iter().rev();
+        let bad = spans.take_while(|span| is_far_above(or_infinite(span.values[0]), start));
+        if let Some(first) = bad.last() {
+            // Its loss is that of the weights which the step before it left.
+            return self.outcome.steps.saturating_sub(first.step) + 2;
+        }
+        let lately = median(self.last_losses(5));
+        let is_rising = lately.is_some_and(|loss| loss > start + 0.1 * start.abs().max(1.0));
+        (is_rising || self.has_diverged || self.has_blown_up()).into()
     }
 
     /// Raises the findings that hold only if the run ends here.
-    pub(super) fn conclude(&mut self, closing: Option<f64>) {
-        let steps = self.outcome.steps;
-        let finding = if self.has_only_skipped() {
+    pub(super) fn conclude(&mut self) {
+        let norms = self.outcome.spans("grad_norm");
+        let (fault, evidence, cure) = if self.has_only_skipped() {
             // Any other finding says more.
-            let is_explained = self.findings().iter().any(|x| x.fault <= Fault::ScaleCollapse);
+            if self.findings().iter().any(|x| x.fault <= Fault::ScaleCollapse) {
+                return;
+            }
             let evidence = "Every step overflowed while the dynamic loss scale was still falling.";
-            let cure = "take more steps, or set a lower loss scale.";
-            (!is_explained).then(|| Finding::new(Fault::NoUpdate, steps, evidence.into(), cure))
+            (Fault::NoUpdate, evidence.into(), "take more steps, or set a lower loss scale.")
+        } else if !norms.is_empty() && !norms.iter().any(|span| span.values[2] > 0.0) {
+            let cure = "raise the loss scale, or use a format of more range; --watch shows where they vanish.";
+            (Fault::NoUpdate, "Every gradient was zero, so nothing was learnt.".into(), cure)
+        } else if let Some([start, end]) = self.rise(self.closing) {
+            let evidence = format!("It began at {} and ended at {}.", figure(start), figure(end));
+            (Fault::WorseThanStart, evidence, LOWER_RATE)
         } else {
-            self.rise(closing).map(|[start, end]| {
-                let evidence =
-                    format!("It began at {} and ended at {}.", figure(start), figure(end));
-                let cure = "lower the learning rate, or warm it up for longer.";
-                Finding::new(Fault::WorseThanStart, steps, evidence, cure)
-            })
+            return;
         };
-        finding.into_iter().for_each(|finding| self.diagnosis.raise(finding));
+        self.diagnosis.raise(Finding::new(fault, self.outcome.steps, evidence, cure));
+    }
+
+    /// Explains a last loss that is not finite, where no step had one to replay. `exact` is the loss in FP32.
+    fn explain_overflow(&mut self, exact: Option<f64>) {
+        let is_sound =
+            exact.zip(self.start()).is_some_and(|(loss, start)| !is_far_above(loss, start));
+        let format = self.outcome.precision.map(|recipe| recipe.forward.format);
+        let (evidence, cure) = match format.filter(|format| is_sound && format.max() < 1e38) {
+            Some(format) => (
+                format!(
+                    "The last weights overflow {format} on some batches, though they are sound in FP32."
+                ),
+                "use a format of more range, scale each tensor as the recipe fp8 does, or keep modules in FP32 (--keep-fp32).",
+            ),
+            None if is_sound => (
+                "The last weights fail on some batches, and not on others.".into(),
+                "check the data.",
+            ),
+            None => ("The last weights fail in FP32 too.".into(), LOWER_RATE),
+        };
+        self.diagnosis.raise(Finding::new(Fault::NotFinite, self.outcome.steps, evidence, cure));
     }
 
     /// The losses at the start and at the end, if the second is higher by more than the noise between batches.

@@ -140,7 +140,8 @@ impl Stored for Optimizer {
             let (group, updates) = (slot.group, slot.updates);
             parameters.push(SavedSlot { path, group, updates, state, carry });
         }
-        to.is_healthy &= self.before().loss.is_finite() && self.skips_in_a_row < MOST_SKIPS;
+        let is_dead = !self.before().loss.is_finite() || self.skips_in_a_row >= MOST_SKIPS;
+        to.unhealthy_steps = to.unhealthy_steps.max(is_dead.into());
         to_json(Saved {
             settings: self.settings(),
             rates: self.rules.iter().map(|rule| rule.lr).collect(),

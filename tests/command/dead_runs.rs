@@ -63,12 +63,43 @@ fn a_blow_up_after_a_resume_spares_the_model_and_the_last_healthy_checkpoint() {
     let dead = place.fails(&format!("{line} --steps 300 --resume"), "run");
     assert!(contents(&good.0.join("model")) == model);
     let kept = checkpoints(&dead.0);
-    assert!(kept.len() == 4 && kept[3].ends_with("step-00000300"), "{kept:?}");
-    assert!(said(&dead.1).contains(kept[1].file_name().unwrap().to_str().unwrap()));
+    assert!(kept.last().unwrap().ends_with("step-00000300"), "{kept:?}");
+    assert!(said(&dead.1).contains(kept[kept.len() - 3].file_name().unwrap().to_str().unwrap()));
     let start = dead.column("loss")[0];
     assert!(place.loss(kept[0].to_str().unwrap(), "text.txt") < 1.5 * start);
     place.fails(&format!("{line} --steps 300 --resume"), "run");
     assert_eq!(checkpoints(&dead.0), kept);
+}
+
+#[test]
+fn dead_weights_are_never_called_healthy_and_replace_no_model() {
+    let place = Place::new();
+    let line = format!("train {SMALL} --lr 100 --warmup 0 --steps 20 --checkpoint-every 1");
+    assert!(!said(&place.fails(&line, "first").1).contains("healthy"));
+    // No step has the loss of the second update's weights.
+    let line = format!("train {SMALL} --schedule constant --warmup 1000 --lr 1000");
+    place.run(&format!("{line} --steps 1 --out late"));
+    let model = contents(&place.path("late/model"));
+    place.fails(&format!("{line} --steps 2 --resume"), "late");
+    assert!(contents(&place.path("late/model")) == model);
+}
+
+#[test]
+fn a_run_that_learns_nothing_or_overflows_only_in_validation_says_why() {
+    let place = Place::new();
+    let flushed =
+        place.run(&format!("train {SMALL} --precision fp16 --loss-scale 2^-30 --steps 5"));
+    assert_eq!(flushed.summary()["findings"][0]["fault"], "no_update");
+    let mut failed = 0;
+    for seed in 1..=8 {
+        let output = place.halfstep(&format!(
+            "train {SMALL} --precision e2m1 --steps 1 --val-fraction 0.9 --seed {seed}"
+        ));
+        let words = said(&output);
+        failed += usize::from(!output.status.success());
+        assert!(words.contains("Cure: ") && !words.contains("learning rate"), "{words}");
+    }
+    assert!(failed > 0);
 }
 
 #[test]

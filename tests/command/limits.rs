@@ -71,12 +71,35 @@ fn on_a_small_disk_the_model_comes_first_and_each_file_is_whole_or_absent() {
 }
 
 #[test]
-fn a_log_that_reaches_a_limit_keeps_whole_lines() {
+fn a_log_that_reaches_a_limit_keeps_whole_lines_and_the_model_is_saved() {
     let place = Place::new();
     let output = place.shell(&format!("ulimit -f 100; exec \"$0\" train {MICRO} --device cpu --data text.txt --steps 2000 --out run"));
     assert!(output.status.code() == Some(1) && said(&output).contains("metrics.jsonl"));
     let run = Run(place.path("run"), output);
-    assert!(run.metrics().len() > 100 && run.summary()["status"] == "failed");
+    assert!((100..2000).contains(&run.metrics().len()) && run.0.join("model").exists());
+}
+
+#[test]
+fn neither_checkpoints_nor_the_log_take_the_models_room() {
+    let place = Place::new();
+    fs::create_dir(place.path("disk")).unwrap();
+    // In the second there is room for two checkpoints beside the model, but not for a third.
+    for (kib, steps, every, newest) in
+        [(750, 40, 10, None), (2000, 35, 10, Some(35)), (500, 3000, 0, None)]
+    {
+        let flags = format!("{WIDE} --steps {steps} --checkpoint-every {every}");
+        let line = format!("{{ \"$0\" train {flags} --out disk/run; cp -r disk {kib}; }}");
+        let mount = format!("mount -t tmpfs -o size={kib}k none disk");
+        let Some(output) = with_mounts(&place, &mount, &line) else { return };
+        let run = Run(place.path(&format!("{kib}/run")), output);
+        assert!(run.0.join("model").exists(), "{}", said(&run.1));
+        assert!(
+            run.read("model/model.safetensors") == place.run(&format!("train {flags}")).bits().1
+        );
+        assert!(
+            newest.is_none_or(|step| run.0.join(format!("checkpoints/step-{step:08}")).exists())
+        );
+    }
 }
 
 #[test]

@@ -60,6 +60,8 @@ fn records_that_are_too_long_are_counted_and_a_few_short_ones_train() {
             "{words}"
         );
     }
+    place.records("last.jsonl", [&pairs(4)[..], &long[..1]].concat());
+    place.run("quantize --device cpu --from base --bits 8 --data last.jsonl --out packed");
     place.records("none.jsonl", [long[0].clone()]);
     place.refuses("train --from base --data none.jsonl", &["none.jsonl", "--context 39"]);
 
@@ -116,6 +118,8 @@ fn records_are_read_from_any_json_and_other_kinds_are_refused_by_name() {
     for (name, saved, cause) in [
         ("f.csv", table.as_bytes(), "CSV"),
         ("table", table.as_bytes(), "CSV"),
+        ("other-columns", b"question,answer\nWhy?,\"So, so\"\n", "CSV"),
+        ("damaged", lines.replacen('}', "", 1).as_bytes(), "line 1 is not JSON"),
         ("g.npy", b"\x93NUMPY\x01\0", "NumPy"),
         ("numpy.bin", b"\x93NUMPY\x01\0", "NumPy"),
         ("h.jsonl.gz", b"\x1f\x8b\x08\0", "gzip"),
@@ -143,11 +147,13 @@ fn tokens_of_32_bits_are_read_as_such_and_wider_ones_are_refused() {
     place.write_tokens("narrow.bin", ids(9).map(|id| id as u16));
     let bytes = |last| Vec::from_iter(ids(last).flat_map(u32::to_le_bytes));
     let header = [20240801, 7, 301].into_iter().chain([0; 253]).flat_map(i32::to_le_bytes);
-    place.write("wide.bin", bytes(9));
+    place.write("either.bin", bytes(9));
+    place.refuses("train --data either.bin", &["either.bin", ".u32.bin"]);
+    place.write("wide.U32.bin", bytes(9));
     place.write("headed.bin", Vec::from_iter(header.chain(bytes(9))));
     let want = place.train("--data narrow.bin").bits();
     assert!(
-        place.train("--data wide.bin").bits() == want
+        place.train("--data wide.U32.bin").bits() == want
             && place.train("--data headed.bin").bits() == want
     );
     place.write("large.bin", bytes(70_000));
@@ -184,6 +190,12 @@ fn several_files_read_as_one_however_they_are_named() {
     );
     place.refuses("train --data text.txt a.bin", &["only with --from"]);
     place.refuses("train --data a.bin absent.bin", &["absent.bin"]);
+    place.write("settings", "batchh = 2");
+    place.refuses("train --data a.bin settings", &["did you mean"]);
+    place.write("none.toml", "data = []");
+    place.refuses("train none.toml", &["lists no file"]);
+    place.write("short.txt", "fox");
+    assert!(said(&place.train("--data text.txt short.txt").1).contains("from short.txt on"));
 }
 
 /// Gives `base` a tokenizer like Llama 2's, which puts a start token and a space before a text.
@@ -263,7 +275,9 @@ fn a_tuned_model_keeps_what_its_base_took_for_granted() {
 
     let tokenizer = saved(&none, "tokenizer_config.json");
     assert_eq!(tokenizer["model_input_names"], json!(["input_ids", "attention_mask"]));
-    assert!(tokenizer["padding_side"] == "left" && tokenizer["bos_token"] == "<s>");
+    assert!(
+        tokenizer["padding_side"] == "left" && tokenizer["tokenizer_class"] == "LlamaTokenizer"
+    );
     assert_eq!(none.read("model/tokenizer.model"), b"\0\xff\r\n");
 
     place.write("base/model/config.json", &rates);

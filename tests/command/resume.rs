@@ -184,6 +184,8 @@ fn resuming_refuses_a_strangers_folder_and_changes_nothing_in_it() {
     let place = Place::new();
     let theirs = [
         &["metrics.jsonl"][..],
+        &["numerics.jsonl"],
+        &[".lock", "report.html"],
         &["checkpoints/epoch-1.pt", "summary.json", "model/config.json"],
         &["checkpoints/step-00000010/state.json", "report.html"],
         &["checkpoints/last.ckpt", ".lock", "metrics.jsonl"],

@@ -97,6 +97,30 @@ fn a_stopped_run_and_each_checkpoint_serve_as_a_model() {
 }
 
 #[test]
+fn a_run_resumes_when_the_run_that_it_began_from_has_moved_on() {
+    let place = Place::new();
+    let common =
+        "--device cpu --data text.txt --schedule constant --warmup 0 --sample 0 --eval-every 0";
+    let parent = |steps| {
+        place.run(&format!(
+            "train {MICRO} {common} --checkpoint-every 1 --steps {steps} --resume --out parent"
+        ))
+    };
+    parent(3);
+    let bases = ["parent", "parent/checkpoints/step-00000003"];
+    let tune = |i: usize, flags: &str| {
+        place.run(&format!("train {common} --val-fraction 0 --from {} {flags}", bases[i]))
+    };
+    let want = tune(0, "--steps 6").bits();
+    (0..2).for_each(|i| drop(tune(i, &format!("--steps 3 --out {i}"))));
+    parent(9);
+    for i in 0..2 {
+        let output = tune(i, &format!("--steps 6 --resume --out {i}")).1;
+        assert!(Run(place.path(&i.to_string()), output).bits() == want);
+    }
+}
+
+#[test]
 fn an_interrupted_sweep_reports_what_finished_and_goes_on() {
     let place = Place::new();
     let line = format!(
@@ -123,6 +147,7 @@ fn an_interrupted_sweep_reports_what_finished_and_goes_on() {
         place.refuses(&format!("{line} --out {out}"), &["--resume"]);
         place.refuses(&format!("{line} --out {out} --resume --lr 0.5"), &["--lr was"]);
         place.refuses(&format!("{line} --out {out} --resume --steps 50"), &["--steps was"]);
+        place.refuses(&format!("{line} --out {out} --resume --seeds 2"), &["one seed"]);
         place.run(&format!("{line} --out {out} --resume"));
         assert!(losses(&run) == losses(&whole) && contents(&run.0.join("fp32")) == finished);
         let bits = |run: &Run| Run(run.0.join("bf16"), run.1.clone()).bits();

@@ -199,7 +199,8 @@ fn the_checkpoints_of_a_script_that_blows_up_push_out_no_healthy_one() -> Result
         step(&mut run, &w, &mut optimizer, || w.value().sum(..)? + loss)?;
         checkpoints.save_now(number, &w, &mut [&mut optimizer, &mut run])?;
     }
-    assert_eq!(steps(folder.path()), [7, 6, 3, 2]);
+    // Step 4's loss is that of the weights which step 3 left.
+    assert_eq!(steps(folder.path()), [7, 6, 2]);
     assert!(matches!(run.verdict(|| Ok(Vec::new())), Err(Error::Diverged(_))));
     Ok(())
 }

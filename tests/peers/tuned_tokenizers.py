@@ -45,13 +45,26 @@ def like_llama():
     return tokenizer, {"tokenizer_class": "LlamaTokenizer", "eos_token": "</s>"}
 
 
+def without_start():
+    tokenizer, config = like_llama()
+    return tokenizer, config | {"add_bos_token": False}
+
+
+def like_smollm():
+    """`transformers` 5 drops the splitting of digits, so its saved class is the plain one."""
+    tokenizer, config = like_gpt2()
+    steps = [pre_tokenizers.Digits(), pre_tokenizers.ByteLevel(add_prefix_space=False)]
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    return tokenizer, config
+
+
 def behaviour(folder):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     tokenizer.pad_token = tokenizer.eos_token
     return dict(tokenizer(TEXTS, padding=True)), tokenizer.bos_token, tokenizer.unk_token
 
 
-for make in [like_gpt2, like_llama]:
+for make in [like_gpt2, like_llama, without_start, like_smollm]:
     base = train(make.__name__, "--layers", 1, "--width", 16, "--heads", 2, "--context", 8)
     tokenizer, config = make()
     tokenizer.save(str(base / "tokenizer.json"))

@@ -37,7 +37,18 @@ impl Folder {
     /// Fails if a new run in `path` would overwrite anything.
     pub fn check_free(path: Option<&Path>) -> Result<()> {
         let Some(path) = path.filter(|_| ranks::rank() == 0) else { return Ok(()) };
-        let names = [METRICS, SUMMARY, MODEL, ADAPTER, TRACE, REPORT, CHECKPOINTS, TEXT, TOKENIZER];
+        let names = [
+            METRICS,
+            "numerics.jsonl",
+            SUMMARY,
+            MODEL,
+            ADAPTER,
+            TRACE,
+            REPORT,
+            CHECKPOINTS,
+            TEXT,
+            TOKENIZER,
+        ];
         let Some(name) = names.iter().find(|name| path.join(name).symlink_metadata().is_ok())
         else {
             return Ok(());
@@ -128,11 +139,13 @@ pub fn holds_run(folder: &Path) -> bool {
         || folder.join(LOCK).exists() && has_own_metrics(folder)
 }
 
-/// Whether `compare` or `sweep` did. One that was killed has only its lock and its report.
+/// Whether `compare` or `sweep` did. One that was killed has only its report.
 pub fn holds_sweep(folder: &Path) -> bool {
     let has = |name| folder.join(name).exists();
-    let is_unfinished = has(LOCK) && ![METRICS, SUMMARY, MODEL, CHECKPOINTS].into_iter().any(has);
-    is_unfinished || read_summary(folder)["variants"].is_array()
+    let is_own =
+        text::read(&folder.join(REPORT), 256).is_ok_and(|x| x.contains("<footer>halfstep "));
+    is_own && ![METRICS, SUMMARY, MODEL, CHECKPOINTS].into_iter().any(has)
+        || read_summary(folder)["variants"].is_array()
 }
 
 /// The built-in text that the run in `folder` began with. A copy counts once a checkpoint has followed it.

@@ -80,8 +80,12 @@ fn split(corpus: &Corpus) -> usize {
     corpus.border(len - (len / 10).min(SCORED))
 }
 
-/// The ids of the windows to calibrate on, and the windows to score.
-fn divide(corpus: &Corpus, most_windows: usize, context: usize) -> Result<(Tensor, Windows<'_>)> {
+/// The ids of the windows to calibrate on, and the windows to score, if any fit the context.
+fn divide(
+    corpus: &Corpus,
+    most_windows: usize,
+    context: usize,
+) -> Result<(Tensor, Option<Windows<'_>>)> {
     let (tokens, split) = (&corpus.tokens, split(corpus));
     let len = context.min(split);
     let count = most_windows.min(split / len);
@@ -91,9 +95,12 @@ fn divide(corpus: &Corpus, most_windows: usize, context: usize) -> Result<(Tenso
     );
     let rows: Vec<_> = (0..count).map(|i| i * (split / count)).map(|at| at..at + len + 1).collect();
     let ([ids, _], _) = tokens.tensors(&rows, len, Device::Cpu)?;
-    let (scored, warning) = corpus.rows(split..tokens.len, context)?;
-    warning.inspect(|warning| say!("warning: of those that are scored, {warning}"));
-    Ok((ids, Windows::new(tokens, &scored, 4, usize::MAX)))
+    let scored = corpus.rows(split..tokens.len, context);
+    let scored = scored.inspect_err(|why| say!("warning: there is no score, since {why}")).ok();
+    if let Some((_, Some(warning))) = &scored {
+        say!("warning: of those that are scored, {warning}");
+    }
+    Ok((ids, scored.map(|(rows, _)| Windows::new(tokens, &rows, 4, usize::MAX))))
 }
 
 fn convert(
@@ -107,6 +114,7 @@ fn convert(
     let (config, device) = (model.config(), model.device());
     let divided = corpus.map(|corpus| divide(corpus, flags.windows, context)).transpose()?;
     let (calibration, scored) = divided.unzip();
+    let scored = scored.flatten();
     let perplexity = |model: &dyn LanguageModel| {
         scored.as_ref().map(|x| eval::score(model, x).map(|score| score.loss.exp())).transpose()
     };

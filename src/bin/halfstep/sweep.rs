@@ -172,6 +172,21 @@ fn listed(title: &str, flags: &Flags) -> Result<(Sweep, Vec<Trial>)> {
         let is_own = |path| folder::holds_run(path) || folder::has_own_metrics(path);
         Folder::check_free(trial.folder.as_deref().filter(|&path| !resumes || !is_own(path)))?;
     }
+    // With one seed a run has its combination's folder, and with several a folder inside that.
+    let has_several = trials.iter().any(|trial| trial.seed != trials[0].seed);
+    for own in trials.iter().filter_map(|trial| trial.folder.as_deref()).filter(|_| resumes) {
+        let is_seed =
+            |entry: std::fs::DirEntry| entry.file_name().to_string_lossy().starts_with("seed-");
+        let differs = match has_several {
+            true => own.with_file_name(folder::METRICS).exists(),
+            false => own.read_dir().into_iter().flatten().flatten().any(is_seed),
+        };
+        let before = if has_several { "one seed" } else { "several seeds" };
+        ensure!(
+            !differs,
+            "cannot resume: the sweep was begun with {before}; give the same --seeds"
+        );
+    }
     Ok((sweep, trials))
 }
 

@@ -85,24 +85,28 @@ impl Files {
             .try_for_each(|x| disk::write(folder.join(SENTENCEPIECE), x))?)
     }
 
-    /// Under a model's own class, `transformers` 5 rebuilds the tokenizer, and may drop steps of it. So
-    /// this names the plain class, and spells out what the other one took for granted.
+    /// The tokenizer keeps its class, and so behaves in `transformers` as the base's does. But version 5 rebuilds
+    /// it from that class, and drops any step that the class lacks. Then the plain class takes its place, and
+    /// what the other took for granted is spelt out.
     fn config_to_save(&self) -> Value {
-        let mut config = self.json(CONFIG).as_object().cloned().unwrap_or_default();
+        let (mut config, main) =
+            (self.json(CONFIG).as_object().cloned().unwrap_or_default(), self.json(MAIN));
         let mut defaults = vec![("model_input_names", json!(["input_ids", "attention_mask"]))];
-        let class = config.get("tokenizer_class").and_then(Value::as_str).map(String::from);
-        let can_be_plain = self.texts.contains_key(MAIN) && self.special("eos_token").is_some();
-        if let Some(class) = class.filter(|_| can_be_plain) {
-            let mut specials = Vec::new();
-            if class.contains("Llama") {
-                defaults.push(("padding_side", "left".into()));
-                specials = vec![("bos_token", "<s>"), ("unk_token", "<unk>")];
-            } else if class.starts_with("GPT2") {
-                specials = vec![("bos_token", "<|endoftext|>"), ("unk_token", "<|endoftext|>")];
-            }
+        let class = config.get("tokenizer_class").and_then(Value::as_str).unwrap_or_default();
+        let (mut specials, mut is_unusual) = (Vec::new(), false);
+        if class.starts_with("Llama") {
+            defaults.push(("padding_side", "left".into()));
+            specials = vec![("bos_token", "<s>"), ("unk_token", "<unk>")];
+            is_unusual = main["decoder"]["type"] == "ByteLevel";
+        } else if class.starts_with("GPT2") {
+            specials = vec![("bos_token", "<|endoftext|>"), ("unk_token", "<|endoftext|>")];
+            is_unusual = main.is_object() && main["pre_tokenizer"]["type"] != "ByteLevel";
+        }
+        if is_unusual && self.special("eos_token").is_some() {
             // A token that the vocabulary lacks would be added to it.
-            let has = |word: &str| self.texts[MAIN].contains(&format!("{word:?}"));
-            specials.retain(|(key, word)| self.special(key).is_none() && has(word));
+            specials.retain(|(key, word)| {
+                self.special(key).is_none() && main["model"]["vocab"].get(word).is_some()
+            });
             defaults.extend(specials.into_iter().map(|(key, word)| (key, word.into())));
             config.insert("tokenizer_class".into(), PLAIN_CLASS.into());
         }

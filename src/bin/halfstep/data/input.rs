@@ -47,13 +47,19 @@ fn refuse_other_kinds(extension: &str, head: &[u8]) -> Result<()> {
     Ok(())
 }
 
-/// Whether the first line names columns, of which one is a record's key.
+/// Whether the first line names columns, and the next has as many.
 fn is_table(text: &str) -> bool {
-    let header = text.lines().next().filter(|line| line.len() < 1024).unwrap_or_default();
-    let names: Vec<_> =
-        header.split([',', ';', '\t']).map(|x| x.trim().trim_matches('"')).collect();
-    let is_key = |name: &&str| ["text", "prompt"].iter().any(|key| name.eq_ignore_ascii_case(key));
-    names.len() > 1 && names.iter().any(is_key)
+    let mut lines = text.lines().map(|line| line.split([',', ';', '\t']));
+    let (Some(header), Some(row)) = (lines.next(), lines.next()) else { return false };
+    let names: Vec<_> = header.take(1000).map(|name| name.trim_matches('"')).collect();
+    // Prose has a space after its commas.
+    let is_name = |name: &&str| {
+        name.starts_with(char::is_alphabetic)
+            && name.len() < 40
+            && name.chars().all(|c| c.is_alphanumeric() || "_-. ".contains(c))
+    };
+    names == ["text"]
+        || names.len() > 1 && names.iter().all(is_name) && row.take(1000).count() >= names.len()
 }
 
 impl Input {
@@ -84,10 +90,9 @@ impl Input {
             _ if is_legacy => false,
             "json" | "ndjson" => true,
             "txt" => false,
-            _ if is_table(&text) => {
-                return refuse_other_kinds("csv", &[]).map(|()| Self::Text(text));
-            }
-            _ => records::begin(&text),
+            _ if records::begin(&text) => true,
+            _ if is_table(&text) => refuse_other_kinds("csv", &[]).map(|()| false)?,
+            _ => false,
         };
         Ok(if has_records {
             Self::Records(records::read(&text, is_legacy)?)

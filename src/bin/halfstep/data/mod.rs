@@ -11,6 +11,7 @@ pub mod text;
 mod token_file;
 mod tokenizer;
 mod tokens;
+mod width;
 mod windows;
 
 pub use corpus::{BUILT_IN, Base, Corpus, Reading};

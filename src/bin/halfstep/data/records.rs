@@ -54,11 +54,11 @@ fn not_json(line: usize, error: &serde_json::Error) -> anyhow::Error {
     anyhow!("line {line} is not JSON: {cause} at {place}")
 }
 
-/// Whether text begins as records do, with a whole JSON object or with an array of them.
+/// Whether text begins as records do, with a JSON object or with an array of them.
 pub fn begin(text: &str) -> bool {
     let text = text.trim_start();
     let first = text.strip_prefix('[').unwrap_or(text).trim_start();
-    first.starts_with('{') && first_value(first).is_some_and(|value| value.is_ok())
+    first.strip_prefix('{').is_some_and(|inside| inside.trim_start().starts_with('"'))
 }
 
 fn first_value(json: &str) -> Option<serde_json::Result<&RawValue>> {

@@ -6,10 +6,11 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use parking_lot::Mutex;
 
 use super::tokens::{MOST_IDS, ids_in};
+use super::width::Pairs;
 
 /// llm.c's files start with 256 i32: a magic number, a version, and the count of tokens.
 const HEADER_BYTES: usize = 1024;
@@ -58,22 +59,33 @@ fn read_at(file: &File, range: Range<usize>) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// Whether integers of `width` bytes come in pairs that are really the halves of wider ones: the
-/// second is always small, and the first is nearly always much larger.
-fn are_halves(bytes: &[u8], width: usize) -> bool {
-    let ids: Vec<_> = ids_in(bytes, width).map(u64::from).collect();
-    let pairs: Vec<_> = ids.as_chunks().0.iter().filter(|[low, high]| low != high).collect();
-    let [lows, highs] = [0, 1].map(|half| pairs.iter().map(|pair| pair[half]).sum::<u64>());
-    pairs.len() >= 16
-        && pairs.iter().all(|[_, high]| *high < 256)
-        && 10 * pairs.iter().filter(|[low, high]| low > high).count() >= 9 * pairs.len()
-        && lows >= 4 * highs
+/// The bytes of a token in a file with no header: as its name says, or else as its contents do.
+fn bare_width(path: &Path, file: &File, size: usize) -> Result<usize> {
+    let name = path.to_string_lossy().to_lowercase();
+    if let Some(width) =
+        [2, 4].into_iter().find(|width| name.ends_with(&format!(".u{}.bin", 8 * width)))
+    {
+        return Ok(width);
+    }
+    let mut pairs = Pairs::default();
+    for start in (0..size).step_by(PIECE) {
+        pairs.add(&read_at(file, start..size.min(start + PIECE))?);
+        if pairs.is_settled() {
+            break;
+        }
+    }
+    let width = pairs.width()?;
+    if width == 4 {
+        say!("Reading {} as tokens of 32 bits", path.display());
+    }
+    Ok(width)
 }
 
-/// Where the tokens start and the bytes of each, from the file's `head` and its length.
-fn layout(head: &[u8], size: usize, is_legacy: bool) -> Result<(usize, usize)> {
+/// Where the tokens start, and the bytes of each.
+fn layout(path: &Path, file: &File, size: usize, is_legacy: bool) -> Result<(usize, usize)> {
     ensure!(size.is_multiple_of(2), "{size} bytes is odd, but a token takes 2");
-    let words: Vec<_> = head.as_chunks().0.iter().take(3).map(|&x| i32::from_le_bytes(x)).collect();
+    let head = read_at(file, 0..size.min(12))?;
+    let words: Vec<_> = head.as_chunks().0.iter().map(|&x| i32::from_le_bytes(x)).collect();
     if let Some(&(_, known, width)) = HEADERS.iter().find(|x| words.first() == Some(&x.0)) {
         ensure!(size >= HEADER_BYTES, "the llm.c header is cut short");
         let (version, count, found) = (words[1], words[2], (size - HEADER_BYTES) / width);
@@ -83,13 +95,13 @@ fn layout(head: &[u8], size: usize, is_legacy: bool) -> Result<(usize, usize)> {
             "the header counts {count} tokens, but {found} follow"
         );
         return Ok((HEADER_BYTES, width));
-    } else if is_legacy || !are_halves(head, 2) {
-        return Ok((0, 2));
-    } else if are_halves(head, 4) {
-        bail!("its tokens have 64 bits; write them as uint16 or uint32");
     }
-    ensure!(size.is_multiple_of(4), "its tokens have 32 bits, but its {size} bytes end inside one");
-    Ok((0, 4))
+    let width = if is_legacy { 2 } else { bare_width(path, file, size)? };
+    ensure!(
+        size.is_multiple_of(width),
+        "its tokens have 32 bits, but its {size} bytes end inside one"
+    );
+    Ok((0, width))
 }
 
 impl TokenFile {
@@ -98,10 +110,7 @@ impl TokenFile {
         let file = File::open(path)?;
         let stamp = stamp(file.metadata()?);
         let size = usize::try_from(stamp.0)?;
-        let (start, width) = layout(&read_at(&file, 0..size.min(PIECE))?, size, is_legacy)?;
-        if (start, width) == (0, 4) {
-            say!("Reading {} as tokens of 32 bits", path.display());
-        }
+        let (start, width) = layout(path, &file, size, is_legacy)?;
         let (path, len, stamp) = (path.into(), (size - start) / width, stamp.into());
         let mut tokens = Self { path, file, start, width, len, largest: 0, checksum: 0, stamp };
         (tokens.largest, tokens.checksum) = tokens.scan()?;

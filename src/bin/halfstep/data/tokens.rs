@@ -102,6 +102,15 @@ impl Tokens {
         Ok(ids)
     }
 
+    /// The names of the files that begin at this token or later.
+    pub fn files_from(&self, place: usize) -> Vec<&str> {
+        self.parts
+            .iter()
+            .filter(|(start, ..)| *start >= place)
+            .map(|(_, name, _)| &**name)
+            .collect()
+    }
+
     pub fn is_on_disk(&self) -> bool {
         self.parts.iter().any(|(.., part)| matches!(part, Part::File(_)))
     }

@@ -69,7 +69,7 @@ pub struct Earlier {
     is_partial: bool,
     /// How many steps the run took, if it has finished.
     pub finished: Option<u32>,
-    /// What `--steps` was, by its summary.
+    /// What `--steps` was, if that is known.
     pub planned: Option<u32>,
     pub has_model: bool,
     pub has_checkpoint: bool,
@@ -96,12 +96,13 @@ impl Earlier {
         let newest = folder.is_dir().then(|| Checkpoint::all(folder)).transpose()?;
         let newest = newest.into_iter().flatten().next().map(|checkpoint| checkpoint.settings);
         let has_checkpoint = newest.is_some();
+        let in_checkpoint = newest.as_ref().and_then(|all| all.get("--steps")?.parse().ok());
         let whole = newest.or_else(|| Settings::deserialize(&summary["fixed_settings"]).ok());
         Ok(Self {
             is_partial: whole.is_none(),
             settings: whole.unwrap_or_else(|| of_flags(&summary["settings"])),
             finished,
-            planned: count(&summary["settings"]["steps"]),
+            planned: count(&summary["settings"]["steps"]).or(in_checkpoint),
             has_model,
             has_checkpoint,
             text: folder::kept_text(folder)?,

@@ -318,9 +318,14 @@ impl Flags {
 
     /// Whether a word after a data file names the settings, and not more data.
     pub fn is_file(path: &Path) -> bool {
-        let is_small = path.metadata().is_ok_and(|file| file.is_file() && file.len() < 1 << 16);
+        let is_table = |text: String| text.parse().is_ok_and(|x: toml::Table| !x.is_empty());
+        // A shell's pattern gives no pipe, and a pipe cannot be looked into.
+        let has_settings = |kind: std::fs::Metadata| match kind.is_file() {
+            true => text::read(path, 1).is_ok_and(is_table),
+            false => !kind.is_dir(),
+        };
         path.extension().is_some_and(|end| end.eq_ignore_ascii_case("toml"))
-            || is_small && Self::words_of(path).is_ok_and(|words| !words.is_empty())
+            || path.metadata().is_ok_and(has_settings)
     }
 
     /// The keys of the TOML file as flags, to go ahead of the command line's.
@@ -364,6 +369,7 @@ impl Flags {
             ensure!(seen.insert(flag.clone()), "the key {flag:?} is given twice");
             // A file's name may have a comma, so each gets its own flag.
             let files = value.as_array().filter(|_| flag == "data");
+            ensure!(files.is_none_or(|all| !all.is_empty()), "{key} lists no file");
             for value in files.map_or(std::slice::from_ref(value), Vec::as_slice) {
                 let value = word(value)
                     .ok_or_else(|| anyhow!("{key} must be a number, a string, true or false"))?;

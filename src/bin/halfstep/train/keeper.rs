@@ -1,5 +1,6 @@
 //! When a run saves checkpoints, and how it goes back to one.
 
+use std::fs::File;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
@@ -9,7 +10,7 @@ use halfstep::models::LanguageModel;
 use halfstep::ranks;
 
 use super::flags::{Curve, Flags};
-use super::{Setup, Totals, earlier, together};
+use super::{Setup, Totals, earlier, room, together};
 use crate::data::{BUILT_IN, Files};
 use crate::folder::Folder;
 use crate::hardware;
@@ -19,6 +20,8 @@ const INTERVAL: Duration = Duration::from_secs(600);
 pub struct Keeper<'a> {
     pub folder: &'a Folder,
     pub signals: Signals,
+    /// It holds the model's room on the disk until that is saved.
+    pub reserved: Option<File>,
     checkpoints: Checkpoints,
     /// The tokenizer and any built-in text, until the first checkpoint has saved them.
     inputs: Option<(Files, Option<String>)>,
@@ -32,8 +35,10 @@ impl<'a> Keeper<'a> {
     pub fn open(folder: &'a Folder, setup: &Setup) -> Result<Self> {
         let Setup { flags, settings, earlier, batches, .. } = setup;
         let mut checkpoints = Checkpoints::open(&folder.path)?;
-        // Older checkpoints have `--steps` among their settings. `resume` judges it, so here it must match.
-        let steps = earlier.settings.get_key_value("--steps").filter(|_| earlier.has_checkpoint);
+        // A sweep's runs keep their length. Others may not, which `resume` judges, so here it must match.
+        let known = if earlier.has_checkpoint { &earlier.settings } else { settings };
+        let steps =
+            known.get_key_value("--steps").filter(|_| earlier.has_checkpoint || flags.is_trial);
         for (name, value) in earlier::fixed(settings).iter().chain(steps) {
             checkpoints = checkpoints.setting(name, value);
         }
@@ -41,6 +46,7 @@ impl<'a> Keeper<'a> {
         Ok(Self {
             folder,
             signals: Signals::catch()?,
+            reserved: room::reserve(&folder.path, setup),
             checkpoints,
             inputs: Some((batches.corpus.files.clone(), text)),
             size: setup.checkpoint_bytes(),
@@ -129,6 +135,7 @@ impl<'a> Keeper<'a> {
             together(self.folder.keep_inputs(tokenizer, text.as_deref()))?;
             self.inputs = None;
         }
+        room::clear_for_checkpoint(&self.folder.path, self.size);
         let save = if in_background { Checkpoints::save } else { Checkpoints::save_now };
         Ok(save(&mut self.checkpoints, step.into(), model, parts)?)
     }

@@ -13,7 +13,7 @@ mod summary;
 mod team;
 mod trainer;
 
-use anyhow::Result;
+use anyhow::{Context, Result, bail};
 pub use batches::loss;
 pub use budget::Budget;
 pub use earlier::Earlier;
@@ -21,7 +21,7 @@ pub use flags::{Flags, cause, hiding, not_negative, size};
 use halfstep::checkpoint::Signals;
 use halfstep::lab::Run;
 use halfstep::models::{Generator, Sampling};
-use halfstep::ranks;
+use halfstep::{Error, ranks};
 use keeper::Keeper;
 pub use plan::Plan;
 pub use progress::quiet_run;
@@ -36,7 +36,7 @@ use crate::folder::{self, ADAPTER, CHECKPOINTS, Folder, MODEL, REPORT, TOKENIZER
 
 const SAMPLE_TEMPERATURE: f64 = 0.8;
 
-/// How a run ended. One that has saved its model still has an error if its last checkpoint failed.
+/// How a run ended. One that has saved its model still has an error if a checkpoint or the log could not be written.
 #[derive(Default)]
 struct Ending {
     has_model: bool,
@@ -89,7 +89,7 @@ pub fn run(flags: Flags) -> Result<(), Failure> {
     }
     match ending {
         Ending { error: Some(error), .. } => {
-            if let Some(halfstep::Error::Diverged(_)) = error.downcast_ref() {
+            if let Some(Error::Diverged(_)) = error.downcast_ref() {
                 folder::name_healthy_checkpoint(&folder.path);
             }
             return Err(Failure::Run(error));
@@ -146,7 +146,8 @@ fn open<'a>(
         return Ok((keeper, run.in_folder(&folder.path)?));
     }
     let mut run = run.resuming_in(&folder.path)?;
-    keeper.resume(setup, &mut run, totals)?;
+    // A run that is refused has not ended, and so is not judged and gets no report.
+    keeper.resume(setup, &mut run, totals).inspect_err(|_| run.stop())?;
     Ok((keeper, run))
 }
 
@@ -163,9 +164,14 @@ fn record(setup: &mut Setup, run: &mut Run, totals: &mut Totals, keeper: &mut Ke
             run.stop();
             return Ok(());
         }
+        let (folder, bytes) = (keeper.folder, setup.model_bytes() + setup.checkpoint_bytes());
+        if run.has_blown_up() && setup.earlier.has_model {
+            _ = Trainer::new(setup, run, totals, keeper).save_checkpoint();
+            bail!(Error::Diverged("it blew up in its last steps; lower the learning rate".into()));
+        }
         // With the checkpoint first, a kill between the two loses nothing. But on a full disk the model matters more.
-        let folder = keeper.folder;
-        if !ranks::gather(&room::fits_both(&folder.path, setup))?[0] {
+        keeper.reserved = None;
+        if !ranks::gather(&room::has_plenty(&folder.path, bytes))?[0] {
             together(save_model(setup, folder))?;
             ending.has_model = true;
         }
@@ -177,9 +183,12 @@ fn record(setup: &mut Setup, run: &mut Run, totals: &mut Totals, keeper: &mut Ke
             together(save_model(setup, folder))?;
             ending.has_model = true;
         }
-        saved.map_err(|error| error.context("the model is saved, but not the last checkpoint"))
+        saved.context("the model is saved, but not the last checkpoint")?;
+        let logged = totals.log_error.take().map_or(Ok(()), Err);
+        logged.context("the model is saved, but the log lacks some steps")
     };
     ending.error = all().err();
+    keeper.reserved = None;
     if let Some(error) = ending.error.as_ref().filter(|_| !ending.has_model) {
         run.fail(error);
     }
@@ -204,7 +213,7 @@ fn save_model(Setup { flags, base, model, batches, .. }: &Setup, folder: &Folder
 /// Removes the folder of a run that has nothing to show.
 pub fn before_any_step(folder: Folder, error: anyhow::Error) -> Failure {
     folder.discard();
-    if matches!(error.downcast_ref(), Some(halfstep::Error::OutOfMemory { .. })) {
+    if matches!(error.downcast_ref(), Some(Error::OutOfMemory { .. })) {
         let cure = "the model is too large for memory; try a smaller --batch or --context";
         return Failure::Input(error.context(cure));
     }

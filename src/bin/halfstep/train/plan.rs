@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use halfstep::checkpoint::Checkpoint;
 use halfstep::memory::{self, Memory, Savings};
 use halfstep::models::{Config, GptConfig};
 use halfstep::optim::Captured;
@@ -95,9 +96,11 @@ impl Plan {
         all.insert("--layers".into(), self.config.layers().to_string());
         all.insert("--width".into(), self.config.width().to_string());
         all.insert("--data".into(), self.batches.corpus.fingerprint());
-        if let Some(base) = &self.base {
-            let sum = checksum(base)?;
-            all.insert("--from".into(), format!("weights with the checksum {sum:08x}"));
+        if let Some((from, base)) = self.flags.from.as_ref().zip(self.base.as_ref()) {
+            let is_run = base != from && from.exists() || !base.join("config.json").exists();
+            let by_checksum =
+                || checksum(base).map(|sum| format!("weights with the checksum {sum:08x}"));
+            all.insert("--from".into(), if is_run { run_name(from) } else { by_checksum()? });
         }
         if !self.flags.reading.is_legacy {
             all.insert(earlier::VERSION.0.into(), earlier::VERSION.1.into());
@@ -107,7 +110,8 @@ impl Plan {
 
     fn alone(mut flags: Flags, earlier: Earlier) -> Result<Self> {
         flags.hardware.choose()?;
-        let source = flags.from.as_deref().map(Source::open).transpose()?;
+        let source =
+            flags.from.as_deref().map(|from| open_base(from, &flags, &earlier)).transpose()?;
         let adapted = source.as_ref().map(|source| pretrained(&flags, source)).transpose()?;
         let base = source.as_ref().and_then(Source::base);
         let corpus = match flags.data.is_empty() {
@@ -148,6 +152,20 @@ impl Plan {
     }
 }
 
+/// A run goes on and deletes its old checkpoints, so as a base it is known by its name, and not by its weights.
+fn run_name(from: &Path) -> String {
+    format!("the run or checkpoint {}", from.components().collect::<PathBuf>().display())
+}
+
+/// If the base of a resumed run was a checkpoint that is gone, the run's own has all that it needs of it.
+fn open_base(from: &Path, flags: &Flags, earlier: &Earlier) -> Result<Source> {
+    let was_run = earlier.has_checkpoint && earlier.settings.get("--from") == Some(&run_name(from));
+    let own = flags.out.as_ref().filter(|_| was_run && !from.exists());
+    let own =
+        own.map(Checkpoint::all).transpose()?.into_iter().flatten().find(|x| x.verify().is_ok());
+    Source::open(own.as_ref().map_or(from, |checkpoint| &checkpoint.path))
+}
+
 /// What can be told from the flags and `--out` alone.
 fn check_flags(flags: &Flags) -> Result<()> {
     ensure!(!flags.resume || flags.out.is_some(), "--resume needs --out, the folder of the run");
@@ -181,6 +199,8 @@ fn fill_schedule(flags: &mut Flags, batches: &Batches, earlier: &Earlier) {
     flags.lr.get_or_insert(if moves_published_weights { 5e-5 } else { 1e-3 });
     let by_epochs = ((EPOCHS * batches.steps_per_epoch()).ceil() as u32).clamp(LEAST_STEPS, STEPS);
     let has_epochs = is_tuning && batches.corpus.records > 0 && !is_legacy;
+    // Only `--steps` extends a finished run.
+    flags.steps = flags.steps.or(earlier.finished.filter(|_| !flags.is_trial));
     let steps = *flags.steps.get_or_insert(if has_epochs { by_epochs } else { STEPS });
     // A run that is made longer keeps its warm-up.
     let warmup = earlier.number("--warmup").filter(|_| earlier.is_binding(flags));

@@ -1,5 +1,6 @@
 //! Whether the disk has room for what a run will save.
 
+use std::fs::File;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
@@ -27,9 +28,36 @@ fn limits(_: &Path) -> [u64; 2] {
     [u64::MAX; 2]
 }
 
-/// Whether the model would still fit after one more checkpoint, with some to spare.
-pub fn fits_both(folder: &Path, setup: &Setup) -> bool {
-    limits(folder)[0] / 2 > setup.model_bytes() + setup.checkpoint_bytes()
+/// About the bytes of a line of `metrics.jsonl`, and of the small files that a run ends with.
+const LINE_BYTES: u64 = 200;
+const SMALL_FILES_BYTES: u64 = 1 << 20;
+
+/// Takes room on the disk for the model, so that neither checkpoints, nor the log, nor another program
+/// can use it up. The room is free again when the file is dropped, or when the process dies.
+pub fn reserve(folder: &Path, setup: &Setup) -> Option<File> {
+    let file = (ranks::rank() == 0).then(|| tempfile::tempfile_in(folder).ok()).flatten()?;
+    let ([free, largest], model) = (limits(folder), setup.model_bytes());
+    // The log needs some of what is left.
+    let bytes = model + SMALL_FILES_BYTES.min(free.saturating_sub(model) / 2);
+    #[cfg(target_os = "linux")]
+    rustix::fs::fallocate(&file, rustix::fs::FallocateFlags::empty(), 0, bytes.min(largest))
+        .ok()?;
+    Some(file)
+}
+
+/// Whether the disk has twice this room, which allows for an estimate's error.
+pub fn has_plenty(folder: &Path, bytes: u64) -> bool {
+    limits(folder)[0] / 2 > bytes
+}
+
+/// If a new checkpoint of this size would not fit, deletes those that a healthy newer one makes needless.
+pub fn clear_for_checkpoint(folder: &Path, bytes: u64) {
+    if ranks::rank() == 0 && limits(folder)[0] < bytes + bytes / 10 {
+        let all = Checkpoint::all(folder).unwrap_or_default();
+        for old in all.iter().skip_while(|checkpoint| !checkpoint.is_healthy).skip(1) {
+            _ = std::fs::remove_dir_all(&old.path);
+        }
+    }
 }
 
 /// Before step 1: fails if the model cannot be saved, and warns if a checkpoint cannot.
@@ -54,14 +82,15 @@ pub fn check(folder: &Path, setup: &Setup) -> Result<()> {
         .checkpoint_every
         .map_or(3, |x| flags.steps().checked_div(x).map_or(1, |n| n.clamp(1, 3)));
     let more = (planned as usize).saturating_sub(Checkpoint::all(folder)?.len()).max(1);
-    let needed = ByteSize(model.0 + more as u64 * checkpoint.0);
+    let log = LINE_BYTES * u64::from(flags.steps());
+    let needed = ByteSize(model.0 + more as u64 * checkpoint.0 + log);
     if checkpoint > largest {
         say!(
             "warning: there is no room for a checkpoint: its tensors.safetensors takes {checkpoint}, which is {too_large}. The model will be saved"
         );
     } else if needed > free {
         say!(
-            "warning: there is too little room on the disk: the model and the checkpoints may take {needed}, and {name} has {free} of space free. The model will be saved first"
+            "warning: there is too little room on the disk: the model, the checkpoints and the log may take {needed}, and {name} has {free} of space free. The model will be saved first"
         );
     }
     Ok(())

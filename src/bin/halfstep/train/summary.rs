@@ -36,7 +36,13 @@ pub fn announce(setup: &Setup) -> Result<()> {
     );
     batches.warning.as_ref().inspect(|warning| say!("warning: {warning}"));
     if flags.val_fraction > 0.0 && batches.held_out.len() == 0 {
-        say!("It is too short to keep any for validation");
+        say!("At this --val-fraction, it is too short to keep any for validation");
+    }
+    let held_out = batches.held_out.iter().next().map(|row| corpus.tokens.files_from(row.start));
+    if let Some([first, ..]) = held_out.as_deref() {
+        say!(
+            "warning: none of the data from {first} on is trained on, since the tail is kept for validation; put it earlier, or lower --val-fraction"
+        );
     }
     if flags.memory.is_some() {
         let and = if savings.optimizer {

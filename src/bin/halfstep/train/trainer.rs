@@ -33,6 +33,9 @@ pub struct Totals {
     pub owes_validation: bool,
     pub peak_bytes: usize,
     pub saved_bytes: usize,
+    /// Why a step is first missing from the log.
+    #[serde(skip)]
+    pub log_error: Option<halfstep::Error>,
 }
 
 pub struct Trainer<'a, 'k> {
@@ -96,10 +99,17 @@ impl<'a, 'k> Trainer<'a, 'k> {
             let memory = device.memory()?;
             self.totals.peak_bytes = self.totals.peak_bytes.max(memory.peak);
             self.totals.saved_bytes = self.totals.saved_bytes.max(memory.peak_saved);
-            self.run.flush()?;
+            if let Err(error) = self.run.flush() {
+                // The weights are worth more than their log.
+                self.totals.log_error.get_or_insert_with(|| {
+                    say!("warning: the run goes on, though its log cannot be written: {error}");
+                    error
+                });
+            }
             if !self.is_unfinished() {
                 break;
             } else if let Some(signal) = self.keeper.signals.received() {
+                self.keeper.reserved = None;
                 return self.save_checkpoint().map(|()| Some(signal));
             }
             let Self { flags, model, optimizer, run, totals, keeper, .. } = self;
@@ -178,7 +188,7 @@ impl<'a, 'k> Trainer<'a, 'k> {
             Ok(()) => Ok(()),
             Err(error @ halfstep::Error::Diverged(_)) => {
                 // Its weights can then be looked at. This pushes out no healthy checkpoint.
-                if self.totals.skipped < self.totals.steps && !self.flags.is_trial {
+                if self.totals.skipped < self.totals.steps {
                     _ = self.save_checkpoint();
                 }
                 Err(error.into())
