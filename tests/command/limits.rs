@@ -140,7 +140,11 @@ fn large_text_takes_little_more_than_its_size_and_validation_reads_a_bounded_par
     );
     let output = train(least + (2 << 16), "--data large.txt --out run");
     assert!(output.status.success(), "{}", said(&output));
-    assert_eq!(Run(place.path("run"), output).summary()["val_tokens"], 131_072);
+    let run = Run(place.path("run"), output);
+    assert_eq!(run.summary()["val_tokens"], 131_072);
+    // The earlier validations read the smaller sample, whichever step they follow.
+    let sample = place.train("--batch 64 --threads 1 --data large.txt --val-tokens 4096");
+    assert_eq!(run.column("val_loss")[..2], sample.column("val_loss")[..2]);
     for (limit, want) in [(1003, 1000), (5, 5)] {
         let run = place.train(&format!("--data large.txt --val-tokens {limit}"));
         assert_eq!(run.summary()["val_tokens"], want);

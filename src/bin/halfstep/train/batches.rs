@@ -211,13 +211,13 @@ impl Batches {
     }
 
     /// The most tokens that the validations before the last one read, and that the last one does.
-    /// A forward pass costs a third of a step, so by default all of them take about 7% of a long run.
+    /// By default they read under a sixth as many as a long run trains, and each takes under half the time.
     pub fn validation_limits(&self, flags: &Flags) -> [usize; 2] {
         let tokens = |steps: u32| (f64::from(steps) * self.tokens_per_step()) as usize;
         let tenth = tokens(flags.steps()) / 10;
         let last = flags.val_tokens.unwrap_or(tenth.max(131_072));
         let between = tokens(flags.eval_every.unwrap_or(u32::MAX)).min(tenth);
-        [last.min((between / 8).max(16_384)), last]
+        [last.min((between / 16).max(4096)), last]
     }
 
     pub fn validation(&self, most_tokens: usize) -> Windows<'_> {
