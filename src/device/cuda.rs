@@ -16,7 +16,7 @@ use super::pinned::Block;
 use super::pool::usable_bytes;
 use super::staging::StagingRing;
 use super::tuner::Tuner;
-use super::{Device, Pool, is_dry, signature};
+use super::{Device, Level, Pool, TuneMode, is_dry, signature};
 use crate::error::require;
 use crate::{Error, Format, Result};
 
@@ -150,11 +150,14 @@ impl Gpu {
         if let Some(gpu) = open.get(&ordinal) {
             return Ok(gpu);
         }
-        let gpu = Self::open(ordinal).map_err(Error::CudaUnavailable)?;
+        // A mistyped variable is the user's to mend, and no reason to take the GPU for absent.
+        let mode = TuneMode::from_environment().map_err(Error::Setting)?;
+        let level = Level::from_environment().map_err(Error::Setting)?;
+        let gpu = Self::open(ordinal, mode, level).map_err(Error::CudaUnavailable)?;
         Ok(open.entry(ordinal).or_insert(Box::leak(Box::new(gpu))))
     }
 
-    fn open(ordinal: usize) -> Result<Self, String> {
+    fn open(ordinal: usize, mode: TuneMode, level: Level) -> Result<Self, String> {
         load_driver()?;
         let nvcc = nvcc()?;
         driver::init().map_err(|error| match error.0 {
@@ -212,9 +215,9 @@ impl Gpu {
             pinned: Mutex::default(),
             staging: Mutex::default(),
             modules: Mutex::default(),
-            hopper: Hopper::new((major, minor))?,
+            hopper: Hopper::new((major, minor), level),
             is_turing: (major, minor) == TURING,
-            tuner: Tuner::new((&name, multiprocessors, version, built::FINGERPRINT))?,
+            tuner: Tuner::new(mode, (&name, multiprocessors, version, built::FINGERPRINT)),
             multiprocessors,
             shared_bytes_per_multiprocessor: shared as usize,
             cache_bytes: ask(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)? as usize,

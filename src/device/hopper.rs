@@ -39,6 +39,17 @@ impl Level {
     const ALL: [Self; 5] =
         [Self::Portable, Self::Basic, Self::Stores, Self::Clusters, Self::Overlap];
 
+    /// The highest that `HALFSTEP_KERNELS` allows.
+    pub(super) fn from_environment() -> Result<Self, String> {
+        let choice = std::env::var_os("HALFSTEP_KERNELS").unwrap_or_default();
+        let most = match choice.to_string_lossy().trim().to_lowercase().as_str() {
+            "" | "auto" => Some(Self::Overlap),
+            name => Self::ALL.into_iter().find(|level| level.to_string() == name),
+        };
+        let known = Self::ALL.map(|level| level.to_string()).join(", ");
+        most.ok_or(format!("HALFSTEP_KERNELS is {choice:?}, not {known} or auto"))
+    }
+
     fn below(self) -> Self {
         Self::ALL[(self as usize).saturating_sub(1)]
     }
@@ -59,16 +70,9 @@ pub(super) struct Hopper {
 }
 
 impl Hopper {
-    pub fn new(capability: (i32, i32)) -> Result<Self, String> {
-        let choice = std::env::var_os("HALFSTEP_KERNELS").unwrap_or_default();
-        let most = match choice.to_string_lossy().trim().to_lowercase().as_str() {
-            "" | "auto" => Some(Level::Overlap),
-            name => Level::ALL.into_iter().find(|level| level.to_string() == name),
-        };
-        let known = Level::ALL.map(|level| level.to_string()).join(", ");
-        let most = most.ok_or(format!("HALFSTEP_KERNELS is {choice:?}, not {known} or auto"))?;
+    pub fn new(capability: (i32, i32), most: Level) -> Self {
         let level = if capability == (9, 0) { most } else { Level::Portable };
-        Ok(Self { level: level.into(), proven: Mutex::default() })
+        Self { level: level.into(), proven: Mutex::default() }
     }
 }
 

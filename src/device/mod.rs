@@ -52,7 +52,12 @@ pub enum Device {
 impl Device {
     /// This process's GPU if it can be used, and otherwise the CPU. [`Device::own_gpu`] says why not.
     pub fn best() -> Self {
-        Self::own_gpu().unwrap_or(Self::Cpu)
+        match Self::own_gpu() {
+            Ok(gpu) => gpu,
+            // A variable is mistyped. The first use of the device says which, where the CPU would hide it.
+            Err(Error::Setting(_)) if nvcc_version().is_ok() => Self::Cuda(cuda::own_ordinal()),
+            Err(_) => Self::Cpu,
+        }
     }
 
     /// Opens the first GPU, or among [ranks](crate::ranks) that of the local rank. Where a machine has

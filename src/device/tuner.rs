@@ -28,7 +28,7 @@ pub(crate) enum TuneMode {
 }
 
 impl TuneMode {
-    fn from_environment() -> Result<Self, String> {
+    pub(super) fn from_environment() -> Result<Self, String> {
         let setting = env::var_os("HALFSTEP_TUNE").unwrap_or_default();
         let word = setting.to_string_lossy().trim().to_lowercase();
         let seed = word.strip_prefix("random:").and_then(|seed| seed.trim().parse().ok());
@@ -63,8 +63,7 @@ pub(crate) struct Tuner {
 
 impl Tuner {
     /// `identity` must change whenever the card or the kernels do.
-    pub(super) fn new(identity: impl Hash) -> Result<Self, String> {
-        let mode = TuneMode::from_environment()?;
+    pub(super) fn new(mode: TuneMode, identity: impl Hash) -> Self {
         // CUDA's interface gives only the driver's CUDA version, and Linux has its exact release.
         let driver = fs::read("/proc/driver/nvidia/version").ok();
         let name = format!("{:016x}.txt", hash((identity, driver, env!("CARGO_PKG_VERSION"))));
@@ -74,7 +73,7 @@ impl Tuner {
         let file = file.map(|caches| caches.join("halfstep").join("tuning").join(name));
         let choices = file.as_deref().and_then(|file| read(file).ok()).unwrap_or_default();
         let opened = Instant::now();
-        Ok(Self { mode, file, opened, spent: Mutex::default(), choices: choices.into() })
+        Self { mode, file, opened, spent: Mutex::default(), choices: choices.into() }
     }
 
     /// Returns the name of the variant that was chosen for `problem`, if one was.

@@ -108,16 +108,20 @@ impl Contest<'_> {
 
     /// Runs a variant once, and returns its seconds if it gives the bits of `want`.
     fn admit(&self, place: usize, want: &[Tensor]) -> Result<Option<f64>> {
-        let (got, seconds) = timed(want[0].device(), || (self.run)(place))?;
-        if same_bits(self.gpu, want, &got)? {
-            return Ok(Some(seconds));
-        }
         let Self { problem, names, .. } = self;
+        let fault = match timed(want[0].device(), || (self.run)(place)) {
+            Ok((got, seconds)) if same_bits(self.gpu, want, &got)? => return Ok(Some(seconds)),
+            Ok(_) => format!("gives other bits than {}", names[0]),
+            // A launch that was refused leaves the GPU as it was, while a trap spoils it.
+            Err(error @ (Error::Cuda(_) | Error::Setting(_))) if self.gpu.synchronize().is_ok() => {
+                format!("cannot run ({error})")
+            }
+            Err(error) => return Err(error),
+        };
         _ = writeln!(
             std::io::stderr(),
-            "warning: for {problem}, {} gives other bits than {}, so the tuner leaves it out",
-            names[place],
-            names[0]
+            "warning: for {problem}, {} {fault}, so the tuner leaves it out",
+            names[place]
         );
         Ok(None)
     }

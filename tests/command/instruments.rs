@@ -55,6 +55,9 @@ fn bench_takes_a_shape_for_the_kernels_that_have_as_many_axes() {
     );
     place.refuses("bench --only attention --shape 4x4", &["2 sizes", "BATCHxHEADSxLENGTHxSIZE"]);
     place.refuses("bench --shape 4x0x4", &["4x0x4"]);
+    let output = place.halfstep("bench --device cpu --json --precision fp32 --only decode_attention --shape 1x3x2x16x8 --shape 1x2x2x16x8");
+    let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert!(report["failures"][0].is_string() && report["rows"][0]["shape"] == "1x2x2x16x8");
 }
 
 #[test]
@@ -146,6 +149,7 @@ fn a_gpt2_step_fills_an_h100_with_few_launches_and_bytes() {
              profile --dry-run --json --device cuda --model gpt2 --batch {batch}"
         )));
         let number = |of: &Value, key: &str| of[key].as_f64().unwrap();
+        // That is 12% under the 193.6 GB that the release 9aa2a29 moves at batch 64, by the same count.
         assert!(number(&report, "launches") <= 500.0 && number(&report, "bytes") <= 170e9);
         let kernels = report["kernels"].as_array().unwrap();
         let is_large = |x: &&Value| number(x, "flops") > 10e9 || number(x, "bytes") > 50e6;

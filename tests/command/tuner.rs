@@ -46,10 +46,14 @@ fn every_choice_gives_the_same_bits() {
     for mode in ["fast", "random", "random:-1"] {
         place.refuses(&format!("HALFSTEP_TUNE={mode} {TRAIN}"), &["HALFSTEP_TUNE", "random:SEED"]);
     }
+    // Nor do they send a run that names no device to the CPU.
+    for variable in ["HALFSTEP_TUNE", "HALFSTEP_KERNELS"] {
+        place.refuses(&format!("{variable}=0 train {MICRO}"), &[variable]);
+    }
 }
 
 #[test]
-fn a_variant_that_gives_other_bits_is_left_out() {
+fn a_variant_that_gives_other_bits_or_cannot_run_is_left_out() {
     if !has_simulator() {
         return;
     }
@@ -62,6 +66,10 @@ fn a_variant_that_gives_other_bits_is_left_out() {
         assert!(stderr(&run).contains("size: 128") && stderr(&run).contains("leaves it out"));
         assert!(run.bits() == built_in.bits());
     }
+    let refused = "HALFSTEP_TUNE=on HALFSTEP_REFUSED_KERNELS=matmul_bf16_128_rc";
+    std::fs::remove_dir_all(place.path("caches")).unwrap();
+    let (run, _) = train(&place, refused, "");
+    assert!(stderr(&run).contains("cannot run") && run.bits() == built_in.bits());
 }
 
 #[test]

@@ -116,7 +116,10 @@ impl Report {
             Ok(opened) => opened,
             Err(why) => {
                 self.fact("gpu", "none that can be used");
-                let cure = cure_for_no_gpu(&why.to_string(), built.is_ok());
+                let cure = match why {
+                    halfstep::Error::Setting(_) => "unset it",
+                    _ => cure_for_no_gpu(&why.to_string(), built.is_ok()),
+                };
                 return self.find(true, why, cure);
             }
         };
@@ -196,8 +199,6 @@ fn cure_for_no_gpu(why: &str, has_kernels: bool) -> &'static str {
         "update the driver, or set NVCC to an nvcc no newer than it and build again"
     } else if why.contains("compute capability") {
         "use a newer GPU, or --device cpu"
-    } else if why.contains("HALFSTEP_KERNELS") {
-        "unset it"
     } else {
         "check CUDA_VISIBLE_DEVICES and --device, and that nvidia-smi sees the GPU"
     }

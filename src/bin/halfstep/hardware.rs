@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Once;
 
 use anyhow::Result;
-use halfstep::Device;
+use halfstep::{Device, Error};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
@@ -52,12 +52,14 @@ impl Flags {
     /// Opens the device, and on the CPU caps its pool at the memory that is there to be had. The
     /// system would grant more, and kill the process when it was touched.
     pub fn open(&self) -> Result<Device> {
-        let device = self.choose()?.unwrap_or_else(|| {
-            static SAID: Once = Once::new();
-            Device::own_gpu()
-                .inspect_err(|why| SAID.call_once(|| say!("Using the CPU. {why}")))
-                .unwrap_or(Device::Cpu)
-        });
+        let device = match self.choose()?.map_or_else(Device::own_gpu, Ok) {
+            Err(why @ Error::CudaUnavailable(_)) => {
+                static SAID: Once = Once::new();
+                SAID.call_once(|| say!("Using the CPU. {why}"));
+                Device::Cpu
+            }
+            device => device?,
+        };
         device.synchronize()?;
         if device == Device::Cpu {
             let bytes = free_memory() / halfstep::ranks::local_count() as u64;

@@ -166,9 +166,17 @@ fn measure(flags: &Flags, device: Device, cases: &[Case]) -> Result<()> {
     let others = [Precision::TF32, Precision::BF16, Precision::FP16].into_iter().filter(wanted);
     let (mut rows, mut failures) = (Vec::new(), Vec::new());
     for case in cases {
-        let drawn = case.draw()?;
-        let exact =
-            case.exact(&drawn, if drawn[0].rank() > 2 { 1 } else { drawn[0].shape()[0].min(16) })?;
+        let mut fail = |row: &str, error: anyhow::Error| {
+            let failure = format!("{} {}{row}: {error:#}", case.kernel, case.shape);
+            say!("FAILED {failure}");
+            failures.push(failure);
+        };
+        let prepare = || {
+            let drawn = case.draw()?;
+            let compared = if drawn[0].rank() > 2 { 1 } else { drawn[0].shape()[0].min(16) };
+            anyhow::Ok((case.exact(&drawn, compared)?, drawn))
+        };
+        let Ok((exact, drawn)) = prepare().map_err(|error| fail("", error)) else { continue };
         let differs =
             |precision: &Precision| *precision != Precision::TF32 || case.kernel == "matmul";
         let mut fp32_seconds = f64::NAN;
@@ -177,10 +185,7 @@ fn measure(flags: &Flags, device: Device, cases: &[Case]) -> Result<()> {
             let mut row = match bench.row(case, &drawn, &exact, precision) {
                 Ok(row) => row,
                 Err(error) => {
-                    let Case { kernel, shape, .. } = case;
-                    let failure = format!("{kernel} {shape} in {precision}: {error:#}");
-                    say!("FAILED {failure}");
-                    failures.push(failure);
+                    fail(&format!(" in {precision}"), error);
                     continue;
                 }
             };
