@@ -76,11 +76,13 @@ fn dead_weights_are_never_called_healthy_and_replace_no_model() {
     let place = Place::new();
     let line = format!("train {SMALL} --lr 100 --warmup 0 --steps 20 --checkpoint-every 1");
     assert!(!said(&place.fails(&line, "first").1).contains("healthy"));
-    // No step has the loss of the second update's weights.
-    let line = format!("train {SMALL} --schedule constant --warmup 1000 --lr 1000");
-    place.run(&format!("{line} --steps 1 --out late"));
+    // The weight decay makes the weights grow from step 1,000 on, and the run ends before they overflow.
+    let line =
+        format!("train {SMALL} --schedule constant --warmup 2000 --lr 2e-3 --weight-decay 2000");
+    place.run(&format!("{line} --steps 20 --out late"));
     let model = contents(&place.path("late/model"));
-    place.fails(&format!("{line} --steps 2 --resume"), "late");
+    let words = said(&place.fails(&format!("{line} --steps 1090 --resume"), "late").1);
+    assert!(words.contains("blew up in its last steps"), "{words}");
     assert!(contents(&place.path("late/model")) == model);
 }
 

@@ -85,7 +85,7 @@ fn a_stopped_run_and_each_checkpoint_serve_as_a_model() {
 
     // Adapters are merged in, over a quantized model too.
     for base in ["whole", "whole-4"] {
-        let flags = "--device cpu --data text.txt --steps 5 --sample 0 --lr 0.05 --precision fp32";
+        let flags = "--device cpu --data text.txt --steps 5 --sample 0 --lr 0.01 --precision fp32";
         let run = place.run(&format!("train {flags} --lora 2 --from {base}"));
         let [model, checkpoint] = [run.0.clone(), checkpoints(&run.0).remove(0)]
             .map(|from| place.loss(from.to_str().unwrap(), "text.txt"));
