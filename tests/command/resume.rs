@@ -26,6 +26,17 @@ pub fn checkpoints(folder: &Path) -> Vec<PathBuf> {
 impl Place {
     /// Starts a run in `out`, and returns once it has logged this many steps, or has ended.
     pub fn start(&self, mut command: Command, out: &str, steps: usize) -> Child {
+        // Tests that run under `nohup` would otherwise pass on their ignored SIGHUP.
+        #[cfg(unix)]
+        // SAFETY: `signal` may be called between fork and exec.
+        unsafe {
+            std::os::unix::process::CommandExt::pre_exec(&mut command, || {
+                for signal in [libc::SIGHUP, libc::SIGUSR1, libc::SIGUSR2, libc::SIGXCPU] {
+                    libc::signal(signal, libc::SIG_DFL);
+                }
+                Ok(())
+            });
+        }
         let mut child = command
             .current_dir(&self.0)
             .stdout(Stdio::null())
