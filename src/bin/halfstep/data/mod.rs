@@ -18,7 +18,7 @@ pub use corpus::{BUILT_IN, Base, Corpus, Reading};
 pub use files::Files;
 #[cfg(feature = "hub")]
 pub use files::NAMES;
-pub use rows::Rows;
+pub use rows::{Rows, positions};
 pub use tokenizer::Tokenizer;
 pub use tokens::Tokens;
 pub use windows::{Score, Windows};

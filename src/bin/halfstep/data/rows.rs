@@ -6,6 +6,11 @@ use anyhow::{Result, ensure};
 
 use super::Corpus;
 
+/// The positions that a model runs over in these rows, without padding.
+pub fn positions(rows: &[Range<usize>]) -> usize {
+    rows.iter().map(|row| row.len() - 1).sum()
+}
+
 /// Rows whose targets do not overlap.
 pub enum Rows {
     /// Windows of `context` targets that cover a range. The last may be short.
@@ -42,7 +47,7 @@ impl Rows {
     pub fn targets(&self) -> usize {
         match self {
             Self::Stream { range, .. } => range.len().saturating_sub(1),
-            Self::Listed(rows) => rows.iter().map(|row| row.len() - 1).sum(),
+            Self::Listed(rows) => positions(rows),
         }
     }
 }

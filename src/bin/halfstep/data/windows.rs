@@ -6,7 +6,7 @@ use std::ops::Range;
 use halfstep::models::LanguageModel;
 use halfstep::{Result, eval_mode, no_grad, ranks};
 
-use super::{Rows, Tokens};
+use super::{Rows, Tokens, positions};
 
 pub struct Windows<'a> {
     tokens: &'a Tokens,
@@ -33,8 +33,8 @@ impl<'a> Windows<'a> {
             |count| Vec::from_iter((0..count).map(|i| all.get(share(i, all.len(), count))));
         let mut count = share(all.len(), most_tokens.min(all.targets()), all.targets()).max(1);
         let mut rows = spread(count.min(all.len()));
-        while count > 1 && Self::positions(&rows) > most_tokens {
-            count = share(count, most_tokens, Self::positions(&rows)).max(1);
+        while count > 1 && positions(&rows) > most_tokens {
+            count = share(count, most_tokens, positions(&rows)).max(1);
             rows = spread(count);
         }
         if let (Rows::Stream { .. }, [only]) = (all, &mut rows[..]) {
@@ -42,10 +42,6 @@ impl<'a> Windows<'a> {
         }
         rows.sort_by_key(|row| Reverse(row.len()));
         Self { tokens, rows, batch }
-    }
-
-    fn positions(rows: &[Range<usize>]) -> usize {
-        rows.iter().map(|row| row.len() - 1).sum()
     }
 
     pub fn batches(&self) -> usize {
@@ -58,7 +54,7 @@ impl<'a> Windows<'a> {
 
     /// The positions in one batch, without its padding.
     pub fn positions_in(&self, batch: usize) -> usize {
-        Self::positions(self.rows_of(batch))
+        positions(self.rows_of(batch))
     }
 
     /// The summed loss of one batch, and how many targets counted.

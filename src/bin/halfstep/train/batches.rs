@@ -14,7 +14,7 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use super::flags::{Flags, Order};
-use crate::data::{Corpus, Rows, Windows};
+use crate::data::{Corpus, Rows, Windows, positions};
 
 /// That load batches. Cutting rows is quick; it is a disk that they wait for.
 pub const THREADS: usize = 2;
@@ -131,7 +131,7 @@ impl Batches {
     pub fn tokens_in(&self, step: u32) -> u64 {
         match &self.training {
             Rows::Stream { .. } => self.rows() as u64 * self.row_len as u64,
-            Rows::Listed(_) => self.listed_rows(step).iter().map(|row| row.len() as u64 - 1).sum(),
+            Rows::Listed(_) => positions(&self.listed_rows(step)) as u64,
         }
     }
 
