@@ -23,6 +23,11 @@ pub fn checkpoints(folder: &Path) -> Vec<PathBuf> {
     all
 }
 
+pub fn send(signal: &str, child: &Child) {
+    let line = format!("kill -s {signal} {}", child.id());
+    assert!(Command::new("sh").args(["-c", &line]).status().unwrap().success());
+}
+
 impl Place {
     /// Starts a run in `out`, and returns once it has logged this many steps, or has ended.
     pub fn start(&self, mut command: Command, out: &str, steps: usize) -> Child {
@@ -134,21 +139,13 @@ fn a_signal_leaves_a_checkpoint_and_no_second_process_gets_in() {
             "broken",
             lines(&place.path("broken")) + 5,
         );
-        let send = |signal: &str| {
-            assert!(
-                Command::new("sh")
-                    .args(["-c", &format!("kill -s {signal} {}", child.id())])
-                    .status()
-                    .unwrap()
-                    .success()
-            )
-        };
-        send("STOP");
+        send("STOP", &child);
         place.refuses(
             &format!("train {MICRO} {RUN} --data text.txt --steps 3000 --resume --out broken"),
             &["broken", "another process"],
         );
-        [signal, "CONT"].into_iter().for_each(send);
+        send(signal, &child);
+        send("CONT", &child);
         assert_eq!(child.wait().unwrap().code(), Some(status));
         let last = format!("step-{:08}", lines(&place.path("broken")));
         assert!(

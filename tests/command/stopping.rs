@@ -4,18 +4,13 @@ use std::fs;
 use std::process::Child;
 use std::time::{Duration, Instant};
 
-use super::resume::{checkpoints, lines};
+use super::resume::{checkpoints, lines, send};
 use super::*;
 
 fn command(line: &str) -> Command {
     let mut command = Command::new(program());
     command.args(line.split_whitespace());
     command
-}
-
-fn send(signal: &str, child: &Child) {
-    let line = format!("kill -s {signal} {}", child.id());
-    assert!(Command::new("sh").args(["-c", &line]).status().unwrap().success());
 }
 
 /// Sends SIGTERM, and asserts that the process stops for it.
