@@ -28,9 +28,9 @@
 //! ```
 
 pub use crate::autograd::{Backward, Cast, Forward, Gradients, Input, Op, apply};
+use crate::base::error::require;
 pub use crate::device::Grid;
 use crate::device::LaunchOptions;
-use crate::error::require;
 use crate::tensor::launch::Kernel;
 use crate::{Device, Result, Tensor, device};
 

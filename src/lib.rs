@@ -38,26 +38,24 @@ macro_rules! debug_with {
 }
 
 mod autograd;
+mod base;
+#[cfg(feature = "check")]
+pub mod check;
 pub mod checkpoint;
 pub mod custom;
 pub mod data;
 mod device;
 pub mod disk;
-mod dtype;
-mod error;
-mod format;
 pub mod lab;
 pub mod memory;
 pub mod models;
 pub mod nn;
 pub mod ops;
 pub mod optim;
-mod precision;
-mod random;
 pub mod ranks;
-mod scoped;
-mod shape;
 mod tensor;
+#[cfg(feature = "text")]
+pub mod text;
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
@@ -69,18 +67,18 @@ mod tensor;
 #[doc = include_str!("../docs/distributed.md")]
 struct Guides;
 
-pub use autograd::{
-    Buffer, Parameter, autocast, eval_mode, gradcheck, no_grad, offload, recompute,
-};
+pub use autograd::{Buffer, Parameter, gradcheck, offload, recompute};
+pub use base::dtype::{DType, Element};
+pub use base::error::{Error, Result};
+pub use base::format::{Format, Rounding};
+pub use base::precision::{LossScale, Precision, Weights};
 pub use device::{CudaLaunch, Device, nvcc_version, set_threads, threads};
-pub use dtype::{DType, Element};
-pub use error::{Error, Result};
-pub use format::{Format, Rounding};
 #[doc(no_inline)]
 pub use half::{bf16, f16};
 #[doc(no_inline)]
 pub use ndarray;
-pub use precision::{LossScale, Precision, Weights};
-pub use random::seed;
 pub use tensor::Tensor;
-pub use tensor::launch::{Launch, Phase, record_launches};
+pub use tensor::context::{Phase, autocast, eval_mode, no_grad};
+pub use tensor::observer::Launch;
+pub use tensor::random::seed;
+pub use tensor::record::record_launches;

@@ -3,21 +3,23 @@
 use std::cell::Cell;
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use super::{Backward, Forward, Gradients, Mode, Node, Op, apply, culprit, watch};
-use crate::error::require;
-use crate::tensor::Role;
-use crate::tensor::launch::ORIGIN;
+use super::{Backward, Forward, Gradients, Node, Op, apply};
+use crate::base::error::require;
 use crate::tensor::map::ADD;
+use crate::tensor::observer::{self, Detail, InputGradient, OpBackward};
 use crate::tensor::reduce::sum_to;
+use crate::tensor::{Context, Role, SavedTensor};
 use crate::{DType, Error, Phase, Precision, Result, Tensor};
 
+/// The nodes of a node's inputs.
 fn sources(node: &Node) -> impl Iterator<Item = &Node> {
     node.inputs.iter().filter_map(|input| input.node.as_deref())
 }
 
-/// `root` and every node that it depends on, by id.
+/// Finds `root` and every node that it depends on, by id.
 fn ancestry(root: &Node) -> BTreeMap<u64, &Node> {
-    let (mut nodes, mut pending) = (BTreeMap::new(), vec![root]);
+    let mut nodes = BTreeMap::new();
+    let mut pending = vec![root];
     while let Some(node) = pending.pop() {
         if nodes.insert(node.id, node).is_none() {
             pending.extend(sources(node));
@@ -29,7 +31,7 @@ fn ancestry(root: &Node) -> BTreeMap<u64, &Node> {
 /// Whether a backward pass from `root` could make a gradient in `dtype`.
 pub(crate) fn passes_through(root: &Tensor, dtype: DType) -> bool {
     let takes = |node: &&Node| {
-        node.inputs.iter().any(|x| x.node.is_some() && [x.dtype, x.taken].contains(&dtype))
+        node.inputs.iter().any(|x| x.node.is_some() && [x.dtype, x.cast_dtype].contains(&dtype))
     };
     root.dtype() == dtype
         || root.node.as_ref().is_some_and(|root| ancestry(root).values().any(takes))
@@ -43,9 +45,10 @@ pub(crate) fn ran_in(root: &Tensor, precision: Precision) -> bool {
         || precision.dtype().has_16_bits() && passes_through(root, precision.dtype())
 }
 
-/// The nodes on a path from `root` to a target, by id.
+/// Finds the nodes on a path from `root` to a target, by id.
 fn between<'a>(root: &'a Node, targets: &HashMap<u64, Vec<usize>>) -> BTreeMap<u64, &'a Node> {
-    let (mut nodes, mut kept) = (ancestry(root), HashSet::new());
+    let mut nodes = ancestry(root);
+    let mut kept = HashSet::new();
     nodes.retain(|id, node| {
         let leads = targets.contains_key(id) || sources(node).any(|from| kept.contains(&from.id));
         leads && kept.insert(*id)
@@ -53,9 +56,11 @@ fn between<'a>(root: &'a Node, targets: &HashMap<u64, Vec<usize>>) -> BTreeMap<u
     nodes
 }
 
-/// Newest first, but a leaf comes right after the oldest op that reads it, since its gradient is whole by then.
+/// Sorts nodes from the newest to the oldest. A leaf comes right after the oldest op that reads it,
+/// since its gradient is complete by then and can be handed over early.
 fn in_order<'a>(nodes: &BTreeMap<u64, &'a Node>) -> Vec<&'a Node> {
-    let (mut order, mut seen) = (Vec::new(), HashSet::new());
+    let mut order = Vec::new();
+    let mut seen = HashSet::new();
     for node in nodes.values().filter(|node| node.op.is_some() || nodes.len() == 1) {
         let is_new = |leaf: &&Node| {
             leaf.op.is_none() && nodes.contains_key(&leaf.id) && seen.insert(leaf.id)
@@ -66,87 +71,124 @@ fn in_order<'a>(nodes: &BTreeMap<u64, &'a Node>) -> Vec<&'a Node> {
     order
 }
 
-/// Passes `seed`, the gradient of `root`, back through the graph, and calls `receive` with the
-/// place and the gradient of each target that it reaches.
+/// Passes `seed`, the gradient of `root`, back through the graph. For each of `targets` that it
+/// reaches, it calls `receive` with the target's index and its gradient.
 ///
-/// Nodes run newest first, so gradients are summed in an order that the forward pass fixed.
+/// Nodes run from the newest to the oldest, so gradients are summed in an order that the forward
+/// pass fixed.
 pub(crate) fn run(
     root: &Tensor,
     seed: Tensor,
     targets: &[&Node],
     mut receive: impl FnMut(usize, Tensor) -> Result<()>,
 ) -> Result<()> {
-    culprit::judge(Phase::Forward, root)?;
+    observer::try_notify(|observer| observer.on_loss(root))?;
     let untracked = "the loss depends on no parameter or tracked tensor; was it made in no_grad?";
     let root = root.node.as_deref().ok_or_else(|| Error::op("backward", untracked))?;
-    let mut places = HashMap::<u64, Vec<usize>>::new();
-    for (place, target) in targets.iter().enumerate() {
-        places.entry(target.id).or_default().push(place);
+    let mut indices = HashMap::<u64, Vec<usize>>::new();
+    for (index, target) in targets.iter().enumerate() {
+        indices.entry(target.id).or_default().push(index);
     }
-    let nodes = between(root, &places);
+    let nodes = between(root, &indices);
     let mut grads = HashMap::from([(root.id, seed)]);
-    let mut visit = |node: &Node| -> Result<()> {
-        let Some(grad) = grads.remove(&node.id) else { return Ok(()) };
-        ORIGIN.set(node.origin);
-        watch::gradient_of(node, &grad)?;
-        for &place in places.get(&node.id).into_iter().flatten() {
-            culprit::judge(Phase::Backward, &grad)?;
-            receive(place, grad.clone())?;
-        }
-        let ids = node.inputs.iter().map(|input| Some(input.node.as_ref()?.id));
-        let ids: Vec<_> = ids.map(|id| id.filter(|id| nodes.contains_key(id))).collect();
-        let wanted: Vec<_> = ids.iter().map(Option::is_some).collect();
-        let Some(op) = node.op.as_ref().filter(|_| wanted.contains(&true)) else { return Ok(()) };
-        let saved = node.saved.lock().take(op.name())?;
-        let earlier = ids.iter().map(|id| id.and_then(|id| grads.remove(&id)));
-        let earlier: Vec<_> = earlier.collect();
-        // Only a trace keeps them past the op.
-        let traced = culprit::is_on().then(|| (grad.clone(), earlier.clone()));
-        let earlier: Vec<_> = earlier.into_iter().map(Cell::new).collect();
-        let context = Backward {
-            inputs: &node.inputs,
-            wanted: &wanted,
-            saved: &saved,
-            earlier: &earlier,
-            op: &**op,
-            round: node.round,
-        };
-        ORIGIN.set(node.origin);
-        let mode = Mode { tf32: node.origin.tf32, ..Mode::PLAIN };
-        let run = if watch::is_on() { watch::backward } else { <dyn Op>::backward };
-        let mut results = mode.during(|| run(&**op, &grad, &context))?.into_iter();
-        drop((grad, saved));
-        for (i, ((input, id), earlier)) in node.inputs.iter().zip(ids).zip(earlier).enumerate() {
-            let (result, Some(id)) = (results.next().flatten(), id) else { continue };
-            let result = result.ok_or_else(|| Error::op(op.name(), "a gradient is missing"))?;
-            require!(
-                input.takes(&result),
-                op.name(),
-                "the gradient {result:?} does not fit an input of {:?} on {}",
-                input.shape,
-                input.device
-            );
-            let mut total = sum_to(&result, &input.shape, input.dtype)?;
-            // An op may have one input twice.
-            if let Some(earlier) = earlier.into_inner().or_else(|| grads.remove(&id)) {
-                total = ADD.like(&total, [(&earlier).into(), (&total).into()])?;
-            }
-            if let Some((grad, earlier)) = &traced {
-                let from: Vec<_> = earlier[i].iter().chain([grad]).collect();
-                culprit::follow(Phase::Backward, op.name(), &from, &total)?;
-            }
-            let is_final =
-                input.is_weight && input.node.as_ref().is_some_and(|node| node.op.is_none());
-            grads.insert(id, if is_final { total.with_role(Role::Gradient) } else { total });
-        }
-        Ok(())
+    let context = Context { phase: Phase::Backward, ..Context::internal() };
+    for node in in_order(&nodes) {
+        let Some(grad) = grads.remove(&node.id) else { continue };
+        let indices = indices.get(&node.id);
+        Context { module: node.module, tf32: node.tf32, ..context.clone() }.enter(|| {
+            observer::try_notify(|observer| {
+                observer.on_gradient(node.id, &grad, indices.is_some())
+            })?;
+            indices.into_iter().flatten().try_for_each(|&index| receive(index, grad.clone()))?;
+            propagate(node, grad, &nodes, &mut grads)
+        })?;
+    }
+    Ok(())
+}
+
+/// Runs the backward pass of a node's op, and adds the results to the gradients of its inputs in
+/// `grads`. Only the inputs that are among `nodes` get a gradient.
+fn propagate(
+    node: &Node,
+    grad: Tensor,
+    nodes: &BTreeMap<u64, &Node>,
+    grads: &mut HashMap<u64, Tensor>,
+) -> Result<()> {
+    let ids = node.inputs.iter().map(|input| Some(input.node.as_ref()?.id));
+    let ids: Vec<_> = ids.map(|id| id.filter(|id| nodes.contains_key(id))).collect();
+    let wanted: Vec<_> = ids.iter().map(Option::is_some).collect();
+    let Some(op) = node.op.as_deref().filter(|_| wanted.contains(&true)) else { return Ok(()) };
+    let saved = node.saved.lock().take(op.name())?;
+    let earlier: Vec<_> = ids.iter().map(|id| grads.remove(id.as_ref()?)).collect();
+    let earlier_for_observers = observer::wanted(Detail::Values).then(|| earlier.clone());
+    let earlier: Vec<_> = earlier.into_iter().map(Cell::new).collect();
+    let context = Backward {
+        inputs: &node.inputs,
+        wanted: &wanted,
+        saved: &saved,
+        earlier: &earlier,
+        op,
+        round: node.round,
     };
-    let all = || in_order(&nodes).into_iter().try_for_each(&mut visit);
-    Phase::Backward.during(|| Mode::PLAIN.during(all)).inspect(|()| ORIGIN.set(Default::default()))
+    let mut results = op.backward(&grad, &context)?.into_iter();
+    // Unless an observer needs them, the gradient and the saved tensors are freed here.
+    let observed = earlier_for_observers.zip(Some((grad, saved)));
+
+    let mut reports = Vec::new();
+    for (i, input) in node.inputs.iter().enumerate() {
+        let result = results.next().flatten();
+        let Some(id) = ids[i] else { continue };
+        let returned = result.ok_or_else(|| Error::op(op.name(), "a gradient is missing"))?;
+        require!(
+            input.takes(&returned),
+            op.name(),
+            "the gradient {returned:?} does not fit an input of {:?} on {}",
+            input.shape,
+            input.device
+        );
+        let mut total = sum_to(&returned, &input.shape, input.dtype)?;
+        // The gradient is back in `grads` if the op has this input twice.
+        if let Some(earlier) = earlier[i].take().or_else(|| grads.remove(&id)) {
+            total = ADD.like(&total, [(&earlier).into(), (&total).into()])?;
+        }
+        if let Some((earlier, _)) = &observed {
+            reports.push(InputGradient {
+                index: i,
+                dtype: input.dtype,
+                is_weight: input.is_weight,
+                earlier: earlier[i].clone(),
+                returned,
+                total: total.clone(),
+            });
+        }
+        let is_parameter = input.is_weight && nodes[&id].op.is_none();
+        grads.insert(id, if is_parameter { total.with_role(Role::Gradient) } else { total });
+    }
+
+    let Some((earlier, (grad, saved))) = observed else { return Ok(()) };
+    let unrounded = &|indices: &[usize]| {
+        Context { widen_outputs: true, ..Context::current() }.replay(|| {
+            let widened = |x: Option<&Tensor>| x.map(Tensor::widened).transpose();
+            let saved =
+                saved.iter().map(|x| Ok(widened(x.as_deref())?.as_ref().map(SavedTensor::new)));
+            let earlier = earlier.iter().map(|x| Ok(widened(x.as_ref())?.into()));
+            let context = Backward {
+                inputs: &node.inputs,
+                wanted: &(0..ids.len()).map(|i| indices.contains(&i)).collect::<Vec<_>>(),
+                saved: &saved.collect::<Result<Vec<_>>>()?,
+                earlier: &earlier.collect::<Result<Vec<_>>>()?,
+                op,
+                round: node.round,
+            };
+            op.backward(&grad.widened()?, &context)
+        })
+    };
+    let event = OpBackward { name: op.name(), grad: &grad, inputs: &reports, unrounded };
+    observer::try_notify(|observer| observer.on_backward(&event))
 }
 
 impl Tensor {
-    /// The gradient of this one-element tensor with respect to each of `inputs`, which come from
+    /// Computes the gradient of this one-element tensor with respect to each of `inputs`, which come from
     /// [`Tensor::tracked`], [`Parameter::value`](crate::Parameter::value) or ops on those. It is
     /// zero for an input that this tensor does not depend on.
     ///
@@ -157,7 +199,7 @@ impl Tensor {
         self.gradients_from(&Tensor::ones(self.shape(), self.dtype(), self.device())?, inputs)
     }
 
-    /// As [`Tensor::gradients`], for a tensor of any shape whose own gradient is `seed`.
+    /// Does what [`Tensor::gradients`] does, for a tensor of any shape whose own gradient is `seed`.
     pub fn gradients_from(&self, seed: &Tensor, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
         let fits = seed.shape() == self.shape() && seed.device() == self.device();
         require!(fits, "backward", "the gradient {seed:?} does not fit {self:?}");
@@ -167,8 +209,8 @@ impl Tensor {
             targets.push(input.node.as_deref().ok_or_else(untracked)?);
         }
         let mut found = vec![None; inputs.len()];
-        run(self, seed.cast(self.dtype())?, &targets, |place, grad| {
-            found[place] = Some(grad);
+        run(self, seed.cast(self.dtype())?, &targets, |index, grad| {
+            found[index] = Some(grad);
             Ok(())
         })?;
         let zeros = |x: &Tensor| Tensor::zeros(x.shape(), x.dtype(), x.device());
@@ -178,8 +220,8 @@ impl Tensor {
     }
 }
 
-/// Ties a gradient to the graph that it depends on, so that a second pass does not take it for a
-/// constant in silence.
+/// Ties a gradient to the graph that it depends on, so that a second pass does not silently take
+/// it for a constant.
 struct Derivative(Tensor);
 
 impl Op for Derivative {

@@ -2,14 +2,14 @@
 
 use rand::{Rng, SeedableRng};
 
-use super::Mode;
-use crate::error::require;
-use crate::random::Position;
+use crate::base::error::require;
+use crate::base::random::RngState;
+use crate::tensor::Context;
 use crate::{DType, Device, Result, Tensor, no_grad};
 
 /// The error of a central difference is about the square of this, plus the roundoff over it.
 const STEP: f64 = 1e-6;
-/// Leaves that error a thousandfold room, for functions with large values or curvature.
+/// The tolerance leaves a thousandfold room above that error, for functions with large values or curvature.
 const TOLERANCE: f64 = 1e-6;
 
 /// Checks the gradients of `function` at `inputs` against finite differences, and names the first
@@ -34,14 +34,14 @@ pub fn gradcheck(inputs: &[&Tensor], function: impl Fn(&[Tensor]) -> Result<Tens
         x if x.dtype().is_float() => x.cast(DType::F64)?.tracked(),
         x => Ok(x),
     };
-    let (inputs, position) =
-        (inputs.iter().map(prepare).collect::<Result<Vec<_>>>()?, Position::current());
+    let inputs = inputs.iter().map(prepare).collect::<Result<Vec<_>>>()?;
+    let rng = RngState::current();
     let run = |inputs: &[Tensor]| {
-        Mode { checking: true, ..Mode::current() }.during(|| position.replay(|| function(inputs)))
+        Context { gradcheck: true, rng, ..Context::current() }.replay(|| function(inputs))
     };
     let output = run(&inputs)?;
     require!(output.dtype() == DType::F64, "gradcheck", "F64 inputs must give F64, not {output:?}");
-    // Unequal weights, so that errors in different outputs do not cancel.
+    // The outputs get unequal weights, so that errors in different outputs do not cancel.
     let mut generator = rand_chacha::ChaCha8Rng::seed_from_u64(0);
     let weights: Vec<f64> = (0..output.len()).map(|_| generator.random_range(0.5..1.5)).collect();
     let loss = (&output * Tensor::from_slice(&weights, output.shape(), Device::Cpu)?)?.sum(..)?;
@@ -51,7 +51,8 @@ pub fn gradcheck(inputs: &[&Tensor], function: impl Fn(&[Tensor]) -> Result<Tens
         let values = inputs[i].to_vec::<f64>()?;
         for (place, claimed) in gradient.to_vec::<f64>()?.into_iter().enumerate() {
             let moved = |by: f64| {
-                let (mut inputs, mut values) = (inputs.clone(), values.clone());
+                let mut inputs = inputs.clone();
+                let mut values = values.clone();
                 values[place] += by;
                 inputs[i] = Tensor::from_slice(&values, inputs[i].shape(), Device::Cpu)?;
                 no_grad(|| run(&inputs))?.to_vec::<f64>()

@@ -1,83 +1,81 @@
-//! The graph of ops.
+//! The graph of ops, and the backward pass through it.
 //!
-//! A node points to the nodes of its inputs, not to their tensors, so a tensor lives on only if
-//! an op saved it, and only until backward has used it.
+//! [`apply`] runs an op and adds a [`Node`] for it, and [`backward::run`] walks the nodes from the
+//! newest to the oldest. A node points to the nodes of its inputs and not to their tensors. So a
+//! tensor lives on only if an op saved it, and only until backward has used it.
 
+mod apply;
 pub(crate) mod backward;
-mod culprit;
 mod gradcheck;
-mod mode;
 mod offload;
+mod offloaded;
 mod op;
 mod parameter;
 mod recompute;
-pub(crate) mod watch;
+mod saved;
 
 use std::cell::RefCell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-pub(crate) use culprit::Culprit;
+pub use apply::apply;
 pub use gradcheck::gradcheck;
-pub(crate) use mode::{Mode, Regime};
-pub use mode::{autocast, eval_mode, no_grad};
 pub use offload::offload;
 pub(crate) use op::GradientUse;
-pub use op::{Backward, Cast, Forward, Gradients, Input, Op, apply};
-pub(crate) use parameter::Uses;
+pub use op::{Backward, Forward, Input, Op};
 pub use parameter::{Buffer, Parameter};
 use parking_lot::Mutex;
-use recompute::Saved;
 pub use recompute::recompute;
+use saved::Saved;
 
-use crate::error::require;
-use crate::tensor::launch::{ORIGIN, Origin};
+use crate::base::error::require;
+use crate::tensor::Context;
+pub use crate::tensor::context::Cast;
+pub use crate::tensor::observer::Gradients;
 use crate::tensor::round::Round;
 use crate::{Result, Rounding, Tensor};
 
-/// An op that ran, or a leaf: a parameter or a tracked tensor.
+/// An op that ran, or else a leaf, which is a parameter or a tracked tensor.
 pub(crate) struct Node {
-    /// Grows with time, so that every node's is above those of its inputs.
-    id: u64,
+    /// Ids grow with time, so a node's id is greater than those of its inputs.
+    pub id: u64,
     op: Option<Box<dyn Op>>,
     inputs: Vec<Input>,
     saved: Mutex<Saved>,
-    origin: Origin,
-    /// What a simulated precision does to the gradient that reaches a matmul.
+    /// A simulated precision rounds the gradient that reaches a matmul in this way.
     round: Option<Round>,
     gradient_use: GradientUse,
-    /// The rounding of the autocast scope in which the op ran.
+    /// The module that the op belongs to, in both of its passes.
+    module: Option<u64>,
+    /// Whether the op's FP32 matmuls use TF32, in both of its passes.
+    tf32: bool,
+    /// The forward rounding of the autocast scope around the op, even if its module stays in FP32.
     autocast: Option<Rounding>,
 }
 
 impl Node {
-    fn new(
-        op: Option<Box<dyn Op>>,
-        inputs: Vec<Input>,
-        saved: Saved,
-        round: Option<Round>,
-        gradient_use: GradientUse,
-    ) -> Arc<Self> {
-        static NEXT: AtomicU64 = AtomicU64::new(0);
-        let id = NEXT.fetch_add(1, Ordering::Relaxed);
-        Arc::new(Self {
-            id,
-            op,
-            inputs,
-            saved: saved.into(),
-            origin: ORIGIN.get(),
-            round,
-            gradient_use,
-            autocast: Mode::current().autocast.map(|precision| precision.forward),
-        })
+    /// Makes a node with no op and no inputs, which [`apply`] then fills in.
+    fn new(context: &Context) -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        Self {
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            op: None,
+            inputs: Vec::new(),
+            saved: Mutex::default(),
+            round: None,
+            gradient_use: GradientUse::default(),
+            module: context.module,
+            tf32: context.tf32,
+            autocast: None,
+        }
     }
 
     fn leaf() -> Arc<Self> {
-        Self::new(None, Vec::new(), Saved::Here(Vec::new()), None, GradientUse::default())
+        Arc::new(Context::read(Self::new))
     }
 }
 
-/// Drops through a worklist, since recursion would overflow the stack on a deep graph.
+/// A node drops its inputs through a worklist, since recursion would overflow the stack on a deep graph.
 impl Drop for Node {
     fn drop(&mut self) {
         type Parts = (Vec<Input>, Saved);
@@ -99,7 +97,8 @@ impl Drop for Node {
 }
 
 impl Tensor {
-    /// The same values as a new leaf of the graph, whose gradient [`Tensor::gradients`] can give.
+    /// Returns the same values as a new leaf of the graph, whose gradient [`Tensor::gradients`] can
+    /// give. PyTorch calls this `detach().requires_grad_()`.
     pub fn tracked(&self) -> Result<Self> {
         require!(self.dtype().is_float(), "tracked", "only floats have gradients, not {self:?}");
         let mut leaf = self.detach();

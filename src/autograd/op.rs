@@ -5,33 +5,14 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::{Mode, Node, Saved, culprit, watch};
-use crate::error::require;
-use crate::random::Position;
-use crate::shape::{self, Dims};
-use crate::tensor::Held;
-use crate::tensor::launch::{ORIGIN, Origin};
+use super::{Cast, Gradients, Node};
+use crate::base::shape::{self, Dims};
+use crate::tensor::SavedTensor;
+use crate::tensor::observer::Site;
 use crate::tensor::round::Round;
 use crate::{DType, Device, Error, Phase, Result, Tensor};
 
-/// The dtype in which an op takes an input. Integers and F64 are never cast.
-///
-/// The cast is part of the op, so that the gradient of an FP32 weight need not be rounded.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Cast {
-    /// As it is.
-    Keep,
-    /// The autocast precision, inside an autocast scope.
-    Autocast,
-    /// FP32, if it has 16 bits.
-    Widen,
-}
-
-/// One gradient per input, `None` where none is wanted.
-pub type Gradients = Vec<Option<Tensor>>;
-
-/// A differentiable function of tensors, which [`apply`] runs. Both passes run outside the graph
+/// A differentiable function of tensors, which [`apply`](crate::custom::apply) runs. Both passes run outside the graph
 /// and outside autocast, and may use any other op.
 pub trait Op: Send + Sync + 'static {
     /// What errors call this op.
@@ -58,7 +39,7 @@ pub struct Input {
     pub(crate) strides: Dims,
     pub(crate) dtype: DType,
     /// The dtype after the cast.
-    pub(super) taken: DType,
+    pub(super) cast_dtype: DType,
     pub(crate) device: Device,
     pub(super) is_weight: bool,
 }
@@ -104,7 +85,7 @@ pub(crate) struct GradientUse {
 /// An op's means to save tensors for its backward pass. Slots are numbered from 0.
 pub struct Forward<'a> {
     inputs: &'a [Input],
-    saved: Vec<Option<Held>>,
+    pub(super) saved: Vec<Option<SavedTensor>>,
     pub(crate) gradient_use: GradientUse,
 }
 
@@ -131,7 +112,7 @@ impl<'a> Forward<'a> {
     }
 
     pub(crate) fn save_if(&mut self, needed: bool, tensor: &Tensor) {
-        self.saved.push(needed.then(|| Held::new(tensor)));
+        self.saved.push(needed.then(|| SavedTensor::new(tensor)));
     }
 }
 
@@ -139,7 +120,7 @@ impl<'a> Forward<'a> {
 pub struct Backward<'a> {
     pub(crate) inputs: &'a [Input],
     pub(super) wanted: &'a [bool],
-    pub(super) saved: &'a [Option<Held>],
+    pub(super) saved: &'a [Option<SavedTensor>],
     pub(super) earlier: &'a [Cell<Option<Tensor>>],
     pub(super) op: &'a dyn Op,
     pub(super) round: Option<Round>,
@@ -158,8 +139,9 @@ impl Backward<'_> {
     /// inputs, and rounded as a simulated precision says.
     pub fn factor(&self, grad: &Tensor) -> Result<Tensor> {
         let first = (0..self.inputs.len()).find(|&input| self.op.cast(input) == Cast::Autocast);
-        let dtype = first.map_or(grad.dtype(), |input| self.inputs[input].taken);
-        converted(grad, dtype, self.round, (Phase::Backward, self.op.name(), "output gradient"))
+        let dtype = first.map_or(grad.dtype(), |input| self.inputs[input].cast_dtype);
+        let site = Site { phase: Phase::Backward, op: self.op.name(), tensor: "output gradient" };
+        convert(grad, dtype, self.round, site)
     }
 
     /// The tensors in the first `N` slots.
@@ -184,72 +166,18 @@ impl Backward<'_> {
     }
 }
 
-/// `x` in `dtype`, or rounded by `round`. The watcher is told of any rounding, under these names.
-fn converted(
+/// Converts `x` to `dtype`, through the simulated rounding `round` if there is one, and reports any
+/// rounding to the observers.
+pub(super) fn convert(
     x: &Tensor,
     dtype: DType,
     round: Option<Round>,
-    (phase, op, tensor): (Phase, &'static str, &str),
+    site: Site,
 ) -> Result<Tensor> {
     let round = round.filter(|round| !round.rounding.is_exact());
     let narrows = dtype.has_16_bits() && dtype != x.dtype();
-    if let Some(round) = round.or(narrows.then(|| watch::stored(dtype))) {
-        watch::note(phase, op, tensor, round, || Ok(x.clone()))?;
+    if let Some(round) = round.or(narrows.then(|| Round::to_dtype(dtype))) {
+        round.report(site, || Ok(x.clone()))?;
     }
     round.map_or_else(|| x.cast(dtype), |round| round.apply(x, dtype))
-}
-
-/// Runs `op` on `tensors`, and adds it to the graph if a gradient can flow through it.
-pub fn apply(op: impl Op, tensors: &[&Tensor]) -> Result<Tensor> {
-    apply_boxed(Box::new(op), tensors)
-}
-
-/// Not generic, so that it is compiled once for all ops.
-fn apply_boxed(op: Box<dyn Op>, tensors: &[&Tensor]) -> Result<Tensor> {
-    let together = tensors.iter().all(|tensor| tensor.device() == tensors[0].device());
-    require!(together, op.name(), "the inputs are on different devices: {tensors:?}");
-    let owner = tensors.iter().find_map(|tensor| tensor.owner()).or(ORIGIN.get().owner);
-    let mode = Mode::current().of_module(owner);
-    ORIGIN.set(Origin { owner, tf32: mode.tf32 });
-    let (mut cast, mut simulated) = (SmallVec::<[Tensor; 4]>::new(), None);
-    for (i, tensor) in tensors.iter().enumerate() {
-        let is_factor = op.cast(i) == Cast::Autocast && tensor.dtype().wide() == DType::F32;
-        let precision = mode.autocast.filter(|precision| is_factor && precision.is_simulated());
-        let round = precision.map(|precision| Round::new(precision.forward));
-        let site =
-            (Phase::Forward, op.name(), if tensor.owner().is_some() { "weight" } else { "input" });
-        cast.push(converted(tensor, mode.dtype(op.cast(i), tensor.dtype()), round, site)?);
-        simulated = simulated.or(precision);
-    }
-    let round = simulated.map(|precision| Round::new(precision.backward));
-    let describe = |(tensor, cast): (&&Tensor, &Tensor)| Input {
-        taken: cast.dtype(),
-        node: tensor.node.clone().filter(|_| mode.tracking),
-        shape: tensor.layout.shape.clone(),
-        strides: tensor.layout.strides.clone(),
-        dtype: tensor.nominal_dtype(),
-        device: tensor.device(),
-        is_weight: tensor.owner().is_some(),
-    };
-    let inputs: Vec<Input> = tensors.iter().zip(&cast).map(describe).collect();
-    let (mut context, position) = (Forward::new(&inputs), Position::current());
-    let mut output =
-        Mode { autocast: None, tracking: false, inside: true, ..mode }.during(|| {
-            let output = op.forward(&cast, &mut context)?;
-            if !mode.inside && watch::is_on() {
-                watch::forward(&*op, (&cast, &inputs), position, &output)?;
-            }
-            if !mode.inside {
-                culprit::follow(Phase::Forward, op.name(), tensors, &output)?;
-            }
-            Ok::<_, Error>(output)
-        })?;
-    output.node = None;
-    if output.dtype().is_float() && inputs.iter().any(|input| input.node.is_some()) {
-        // A simulated precision rounds the gradient in its own way.
-        let gradient_use = if round.is_some() { Default::default() } else { context.gradient_use };
-        let saved = Saved::new(op.name(), context.saved);
-        output.node = Some(Node::new(Some(op), inputs, saved, round, gradient_use));
-    }
-    Ok(output)
 }

@@ -1,17 +1,16 @@
 //! Weights and buffers: the only values that change.
 
-use std::cell::RefCell;
-use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::{Mode, Node, recompute};
-use crate::error::require;
-use crate::tensor::Role;
+use super::{Node, recompute};
+use crate::base::error::require;
 use crate::tensor::map::{self, Function, function};
-use crate::{DType, Device, Result, Tensor, scoped};
+use crate::tensor::weight::Weight;
+use crate::tensor::{Context, Role, observer};
+use crate::{DType, Device, Result, Tensor};
 
 /// A trainable tensor. Clones are the same parameter, which is how weights are tied.
 ///
@@ -19,13 +18,7 @@ use crate::{DType, Device, Result, Tensor, scoped};
 #[derive(Clone)]
 pub struct Parameter {
     pub(crate) leaf: Arc<Node>,
-    current: Arc<Mutex<Version>>,
-}
-
-pub(crate) struct Version {
-    pub tensor: Tensor,
-    number: u64,
-    frozen: bool,
+    current: Arc<Mutex<Weight>>,
 }
 
 impl Parameter {
@@ -37,25 +30,28 @@ impl Parameter {
 
     /// For a contiguous tensor that nothing else refers to. A narrowed one stands for FP32.
     pub(crate) fn owning(value: Tensor, is_narrowed: bool) -> Self {
-        let (leaf, role) = (Node::leaf(), if is_narrowed { Role::Narrowed } else { Role::Weight });
+        let leaf = Node::leaf();
+        let role = if is_narrowed { Role::Narrowed } else { Role::Weight };
         let tensor = value.with_role(role(leaf.id));
-        Self { leaf, current: Arc::new(Version { tensor, number: 0, frozen: false }.into()) }
+        Self { leaf, current: Arc::new(Weight { tensor, version: 0, frozen: false }.into()) }
     }
 
     /// The present value, through which gradients flow to this parameter.
     pub fn value(&self) -> Tensor {
         let current = self.current.lock();
-        recompute::note(current.number);
+        recompute::must_repeat(current.version);
         let mut value = self.read(&current);
-        value.node = (!current.frozen && !Mode::current().checking).then(|| self.leaf.clone());
+        value.node = (!current.frozen && !Context::read(|context| context.gradcheck))
+            .then(|| self.leaf.clone());
         value
     }
 
-    fn read(&self, current: &Version) -> Tensor {
-        Uses::note(self, current, false);
-        let (mode, tensor) = (Mode::current(), &current.tensor);
-        let value = match mode.autocast {
-            _ if mode.checking => tensor.moved(Device::Cpu).and_then(|x| x.copied(DType::F64)),
+    fn read(&self, current: &Weight) -> Tensor {
+        observer::notify(|observer| observer.on_weight(&self.current, current, false));
+        let context = Context::current();
+        let tensor = &current.tensor;
+        let value = match context.autocast {
+            _ if context.gradcheck => tensor.moved(Device::Cpu).and_then(|x| x.copied(DType::F64)),
             Some(precision) if precision.dtype() == tensor.dtype() => Ok(tensor.detach()),
             _ => tensor.cast(tensor.nominal_dtype()),
         };
@@ -108,10 +104,10 @@ impl Parameter {
     }
 
     /// Locks the value in order to change it.
-    pub(crate) fn write(&self) -> MutexGuard<'_, Version> {
+    pub(crate) fn write(&self) -> MutexGuard<'_, Weight> {
         let mut current = self.current.lock();
-        current.number += 1;
-        Uses::note(self, &current, true);
+        current.version += 1;
+        observer::notify(|observer| observer.on_weight(&self.current, &current, true));
         current
     }
 
@@ -124,65 +120,6 @@ impl Parameter {
 impl fmt::Debug for Parameter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Parameter({:?})", self.current.lock().tensor)
-    }
-}
-
-/// Where a parameter and its 16-bit copy lie, and whether it is frozen.
-type Place = ((u64, Option<(u64, DType)>), bool);
-
-/// The weights that some work used.
-#[derive(Default)]
-pub(crate) struct Uses {
-    /// By id: where it found each, and whether it wrote there.
-    parameters: HashMap<u64, (Parameter, Place, bool)>,
-    /// The 16-bit copies of values that it had from before, which a cast to another dtype would free.
-    copies: Vec<Tensor>,
-}
-
-thread_local!(static USES: RefCell<Option<Uses>> = RefCell::default());
-
-impl Uses {
-    pub fn of<R>(work: impl FnOnce() -> R) -> (R, Self) {
-        let (result, uses) = scoped::with(&USES, Some(Self::default()), work);
-        (result, uses.unwrap_or_default())
-    }
-
-    fn note(parameter: &Parameter, version: &Version, writes: bool) {
-        USES.with_borrow_mut(|uses| {
-            let Some(Self { parameters, .. }) = uses else { return };
-            let first = || (parameter.clone(), (version.tensor.places(), version.frozen), false);
-            parameters.entry(parameter.id()).or_insert_with(first).2 |= writes;
-        });
-    }
-
-    pub fn are_on(&self, device: Device) -> bool {
-        self.parameters.values().all(|(parameter, ..)| parameter.stored().device() == device)
-    }
-
-    /// Notes that the work read `copy` in place of `weight`.
-    pub fn note_copy(weight: &Tensor, copy: &Tensor) {
-        USES.with_borrow_mut(|uses| {
-            let Some(Self { parameters, copies }) = uses else { return };
-            let noted = weight.owner().and_then(|id| parameters.get(&id));
-            if noted.is_none_or(|(_, ((address, _), _), _)| *address != weight.address()) {
-                copies.push(copy.clone());
-            }
-        });
-    }
-
-    pub fn are_in_place(&self) -> bool {
-        self.parameters.values().all(|(parameter, place, _)| {
-            let now = parameter.current.lock();
-            (now.tensor.places(), now.frozen) == *place
-        })
-    }
-
-    /// Readies those that the work writes to be written again, and says whether all are in place.
-    pub fn renew(&self) -> Result<bool> {
-        for (parameter, ..) in self.parameters.values().filter(|(.., written)| *written) {
-            parameter.write().tensor.unshare()?;
-        }
-        Ok(self.are_in_place())
     }
 }
 
@@ -220,11 +157,11 @@ impl Buffer {
     /// [`recompute`](crate::recompute) repeats does not do so again, and an element that would not
     /// be finite stays as it was, so a batch that overflows spoils nothing.
     pub fn update(&self, next: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<()> {
-        if Mode::current().replaying || Mode::current().checking {
+        if Context::read(|context| context.replaying || context.gradcheck) {
             return Ok(());
         }
         let old = self.0.current.lock().tensor.clone();
-        let new = recompute::unrepeated(|| Mode::PLAIN.during(|| next(&old)))?;
+        let new = recompute::unrepeated(|| Context::internal().enter(|| next(&old)))?;
         require!(new.shape() == old.shape(), "update", "{new:?} does not fit the buffer {old:?}");
         let inputs = [new.cast(old.dtype())?.moved(old.device())?, old];
         let kept = IF_FINITE.like(&inputs[1], inputs.each_ref().map(Into::into))?;

@@ -1,129 +1,50 @@
-//! Activation recomputation.
+//! Activation recomputation, which PyTorch calls activation checkpointing.
 //!
-//! Inside a segment, ops make their nodes as usual, but keep a numbered ticket in place of what
-//! they saved. The first ticket that backward presents runs the closure again, and what the ops
-//! save this time is handed to the original nodes. Backward therefore walks the same graph, and
-//! sums in the same order, as it would without recomputation.
+//! Inside a segment, ops make their nodes as usual, but drop what they saved and keep only a number.
+//! When backward first needs one of those tensors, the closure runs again, and what the ops save this
+//! time is handed to the original nodes. Backward therefore walks the same graph, and sums in the
+//! same order, as it would without recomputation.
 
-use std::cell::RefCell;
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::offload::{self, Parcel};
-use super::{Mode, Regime};
-use crate::error::require;
-use crate::random::Position;
-use crate::tensor::Held;
-use crate::tensor::launch::ORIGIN;
-use crate::{Error, Phase, Result, Tensor, scoped};
+use super::saved::{SAVING, Saved, Segment, SegmentRun};
+use crate::base::error::require;
+use crate::base::scoped::with_field;
+use crate::tensor::{Context, SavedTensor};
+use crate::{Phase, Result, Tensor};
 
-pub(super) type Slots = Vec<Option<Held>>;
-
-/// What one op saved.
-#[derive(Default)]
-pub(super) enum Saved {
-    Here(Slots),
-    Ticket(Arc<Mutex<Segment>>, usize),
-    Away(Arc<Mutex<Parcel>>, usize),
-    #[default]
-    Freed,
-}
-
-#[derive(Default)]
-pub(super) struct Segment {
-    /// Fills `saved`. It runs at most once.
-    replay: Option<Box<dyn FnOnce() -> Result<Vec<Saved>> + Send>>,
-    saved: Vec<Saved>,
-}
-
-/// A run of a segment's closure.
-#[derive(Default)]
-struct Run {
-    /// Where tickets point, on the first run. On the second, ops save into `saved`.
-    segment: Option<Arc<Mutex<Segment>>>,
-    saved: Vec<Saved>,
-    /// Of the ops, saved shapes and parameter versions, which both runs must share.
-    fingerprint: DefaultHasher,
-}
-
-thread_local! {
-    static RUN: RefCell<Option<Run>> = RefCell::default();
-    /// The values of buffers that a first run reads, and those that are left for a second.
-    static READ: RefCell<Option<Vec<Tensor>>> = RefCell::default();
-    static TO_READ: RefCell<std::vec::IntoIter<Tensor>> = RefCell::default();
-}
-
-/// The value of a buffer, which may have changed since the first run.
+/// Returns the value that a buffer should read as. In a second run that is the value which the first
+/// run read, since the buffer may have been updated in between.
 pub(super) fn as_first_read(now: Tensor) -> Tensor {
-    let value = TO_READ.with_borrow_mut(Iterator::next).unwrap_or(now);
-    READ.with_borrow_mut(|read| read.as_mut().map(|read| read.push(value.clone())));
+    let value = SAVING.with_borrow_mut(|saving| saving.buffers_to_read.next()).unwrap_or(now);
+    SegmentRun::with(|run| run.buffers_read.push(value.clone()));
     value
 }
 
-/// Runs `body`, which only a first run does, unseen by the segments around it.
+/// Runs `body`, which a second run will skip, without the segment around it taking note.
 pub(super) fn unrepeated<R>(body: impl FnOnce() -> R) -> R {
-    scoped::with(&RUN, None, || scoped::with(&READ, None, body).0).0
+    with_field(&SAVING, |saving| &mut saving.run, None, body).0
 }
 
 /// Adds `fact` to what the second run of the enclosing segment must repeat.
-pub(super) fn note(fact: impl Hash) {
-    RUN.with_borrow_mut(|run| run.as_mut().map(|run| fact.hash(&mut run.fingerprint)));
+pub(super) fn must_repeat(fact: impl Hash) {
+    SegmentRun::with(|run| fact.hash(&mut run.fingerprint));
 }
 
-fn run<T>(segment: Option<Arc<Mutex<Segment>>>, body: impl FnOnce() -> T) -> (T, Vec<Saved>, u64) {
-    let (result, run) = scoped::with(&RUN, Some(Run { segment, ..Run::default() }), body);
-    let run = run.unwrap_or_default();
-    (result, run.saved, run.fingerprint.finish())
-}
-
-impl Saved {
-    pub fn new(op: &str, slots: Slots) -> Self {
-        RUN.with_borrow_mut(|run| {
-            let Some(run) = run.as_mut().filter(|_| !slots.is_empty()) else {
-                return offload::keep(slots);
-            };
-            for slot in &slots {
-                (op, slot.as_ref().map(|x| (x.shape(), x.dtype()))).hash(&mut run.fingerprint);
-            }
-            let (kept, given) = match &run.segment {
-                Some(segment) => (Self::Freed, Self::Ticket(segment.clone(), run.saved.len())),
-                None => (Self::Here(slots), Self::Freed),
-            };
-            run.saved.push(kept);
-            given
-        })
-    }
-
-    pub fn take(&mut self, op: &'static str) -> Result<Slots> {
-        if matches!(self, Self::Here(slots) if slots.is_empty()) {
-            return Ok(Vec::new());
-        }
-        match std::mem::take(self) {
-            Self::Here(slots) => Ok(slots),
-            Self::Away(parcel, number) => parcel.lock().take(number),
-            Self::Ticket(segment, number) => {
-                let mut segment = segment.lock();
-                if let Some(replay) = segment.replay.take() {
-                    segment.saved = replay()?;
-                }
-                segment.saved.get_mut(number).unwrap_or(&mut Self::Freed).take(op)
-            }
-            Self::Freed => Err(Error::op(
-                op,
-                "an earlier backward pass freed what this op saved; detach what is carried from \
-                 step to step, run the forward pass again, or run backward once: add the losses, \
-                 and give one optimizer several groups",
-            )),
-        }
-    }
+/// Runs a segment's closure: for the first time if `segment` is given, and otherwise again.
+fn run<T>(segment: Option<Arc<Mutex<Segment>>>, body: impl FnOnce() -> T) -> (T, SegmentRun) {
+    let run = Some(SegmentRun { segment, ..SegmentRun::default() });
+    let (result, run) = with_field(&SAVING, |saving| &mut saving.run, run, body);
+    (result, run.unwrap_or_default())
 }
 
 /// Returns `body(input)`, but keeps only `input` for the backward pass, which runs `body` again to
 /// get the rest. The gradients have the same bits as without it.
 ///
-/// The second run has the first one's random stream, autocast precision and buffers. `body` may capture
+/// The second run has the first one's random stream, precision, modes, kernels and buffers. `body` may capture
 /// modules and tensors, and may itself call `recompute`. If it does not repeat its ops, or a
 /// parameter that it reads has changed, backward fails.
 ///
@@ -139,35 +60,40 @@ pub fn recompute<T>(
     input: &Tensor,
     body: impl Fn(&Tensor) -> Result<T> + Send + 'static,
 ) -> Result<T> {
-    let (mode, position, tracked) = (Mode::current(), Position::current(), input.node.is_some());
-    if !mode.tracking {
+    let context = Context::current();
+    if context.no_grad {
         return body(input);
     }
-    let mut saved_input = Saved::new("recompute", vec![Some(Held::new(input))]);
-    let (segment, regime, origin) =
-        (Arc::<Mutex<Segment>>::default(), Regime::current(), ORIGIN.get());
-    let first_run = || run(Some(segment.clone()), || body(input));
-    let ((result, _, first), read) = scoped::with(&READ, Some(Vec::new()), first_run);
-    let read = read.unwrap_or_default();
-    READ.with_borrow_mut(|outer| outer.as_mut().map(|outer| outer.extend_from_slice(&read)));
-    note(first);
+    let is_tracked = input.node.is_some();
+    let module = input.module;
+    let mut saved_input = Saved::new("recompute", vec![Some(SavedTensor::new(input))]);
+    let segment = Arc::<Mutex<Segment>>::default();
+    let (result, SegmentRun { fingerprint, buffers_read, .. }) =
+        run(Some(segment.clone()), || body(input));
+    SegmentRun::with(|outer| outer.buffers_read.extend_from_slice(&buffers_read));
+    must_repeat(fingerprint.finish());
 
     segment.lock().replay = Some(Box::new(move || {
-        let held = saved_input.take("recompute")?.pop().flatten().expect("saved above");
-        let input = if tracked { held.tracked()? } else { held.detach() };
-        let mode = Mode { replaying: true, ..mode };
-        ORIGIN.set(origin);
-        let again = || Phase::Recompute.during(|| mode.during(|| position.replay(|| body(&input))));
-        let (result, saved, second) =
-            scoped::with(&TO_READ, read.into_iter(), || regime.during(|| run(None, again))).0;
+        let saved = saved_input.take("recompute")?.pop().flatten().expect("saved above");
+        let mut input = if is_tracked { saved.tracked()? } else { saved.detach() };
+        input.module = module;
+        let context = Context { replaying: true, phase: Phase::Recompute, ..context };
+        let again = || run(None, || context.replay(|| body(&input)));
+        let (result, second) = with_field(
+            &SAVING,
+            |saving| &mut saving.buffers_to_read,
+            buffers_read.into_iter(),
+            again,
+        )
+        .0;
         result?;
         require!(
-            first == second,
+            fingerprint.finish() == second.fingerprint.finish(),
             "recompute",
             "the closure did not repeat its forward pass: either its ops differ, or a parameter \
              that it reads changed before backward"
         );
-        Ok(saved)
+        Ok(second.saved)
     }));
     result
 }

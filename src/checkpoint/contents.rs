@@ -10,8 +10,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::base::random::RngState;
 use crate::nn::{DTYPES, Module, all_of};
-use crate::random::Position;
 use crate::{DType, Device, Error, Parameter, Result, Tensor, ranks};
 
 /// What the names of the model's tensors start with.
@@ -21,7 +21,7 @@ pub(super) const MODEL: &str = "model.";
 pub(super) struct State {
     pub step: u64,
     pub settings: BTreeMap<String, String>,
-    pub random: Position,
+    pub random: RngState,
     pub frozen: BTreeSet<String>,
     /// If a part saw the run blowing up, the first step whose weights are suspect.
     #[serde(default)]

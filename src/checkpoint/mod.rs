@@ -40,9 +40,9 @@ pub use info::Checkpoint;
 use memmap2::Mmap;
 pub use signals::Signals;
 
+use crate::base::random::RngState;
 use crate::device::is_dry;
 use crate::nn::Module;
-use crate::random::Position;
 use crate::{Error, Result, disk, ranks};
 
 /// What a checkpoint holds beside the model: an [`Optimizer`](crate::optim::Optimizer), a
@@ -220,7 +220,7 @@ impl Checkpoints {
         let state = State {
             step,
             settings: self.settings.clone(),
-            random: Position::current(),
+            random: RngState::current(),
             frozen: writer.frozen(),
             unhealthy_from: writer.unhealthy_steps.checked_sub(1).map(|x| step.saturating_sub(x)),
             parts,

@@ -4,7 +4,7 @@ use rand::SeedableRng;
 use rand::seq::SliceRandom;
 
 use super::loading;
-use crate::error::require;
+use crate::base::error::require;
 use crate::tensor::each;
 use crate::{Result, Tensor, ranks};
 

@@ -6,10 +6,11 @@ use std::sync::mpsc::{Receiver, sync_channel};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use super::{excuse, loading};
-use crate::error::require;
-use crate::random::Position;
-use crate::tensor::parked::{InFlight, Parked};
+use super::loading;
+use crate::base::error::require;
+use crate::base::random::RngState;
+use crate::tensor::observer::Wait;
+use crate::tensor::pinned::{InFlight, PinnedTensor};
 use crate::{Device, Error, Result, Tensor};
 
 /// What a loader gives: a tensor, or arrays, vectors and pairs of them.
@@ -46,13 +47,13 @@ impl<A: Batch, B: Batch> Batch for (A, B) {
 type Moving<B, Stage> = Result<(B, Vec<Option<Stage>>)>;
 
 /// It sends each batch with the time that loading it took.
-type Worker<B> = (Receiver<(Moving<B, Parked>, Duration)>, JoinHandle<()>);
+type Worker<B> = (Receiver<(Moving<B, PinnedTensor>, Duration)>, JoinHandle<()>);
 
 /// Pins a batch's tensors that go from the CPU to a GPU, and moves the others to `device`.
-fn stage<B: Batch>(batch: Result<B>, device: Device) -> Moving<B, Parked> {
+fn stage<B: Batch>(batch: Result<B>, device: Device) -> Moving<B, PinnedTensor> {
     let one = |x: &mut Tensor| {
         if x.device() == Device::Cpu && device != Device::Cpu {
-            return Parked::bound_for(x, device).map(Some);
+            return PinnedTensor::bound_for(x, device).map(Some);
         }
         *x = x.to_device(device)?;
         Ok(None)
@@ -110,7 +111,7 @@ impl<B: Batch> Prefetch<B> {
             "prefetch",
             "threads must be from 1 to 256, not {threads}"
         );
-        let (load, position) = (Arc::new(load), Position::current());
+        let (load, position) = (Arc::new(load), RngState::current());
         let share = |first| {
             let (load, own) = (load.clone(), numbers.clone().skip(first).step_by(threads));
             own.map(move |number| position.branch(number).replay(|| load(number)))
@@ -122,7 +123,7 @@ impl<B: Batch> Prefetch<B> {
         loaders: impl IntoIterator<Item: Iterator<Item = Result<B>> + Send + 'static>,
         device: Device,
     ) -> Result<Self> {
-        let position = Position::current().branch(u64::MAX);
+        let position = RngState::current().branch(u64::MAX);
         let start = |mut loader: _| {
             let (sender, receiver) = sync_channel(1);
             let mut send_next = move || {
@@ -150,7 +151,7 @@ impl<B: Batch> Prefetch<B> {
         self.turn = (self.turn + 1) % self.workers.len();
         Some(staged.and_then(|(batch, parked)| {
             let fetch =
-                |parked: Option<Parked>| parked.map(|mut parked| parked.fetch()).transpose();
+                |parked: Option<PinnedTensor>| parked.map(|mut parked| parked.fetch()).transpose();
             Ok((batch, parked.into_iter().map(fetch).collect::<Result<_>>()?))
         }))
     }
@@ -174,7 +175,9 @@ impl<B: Batch> Iterator for Prefetch<B> {
                 Ok(batch)
             }))
         });
-        excuse(std::mem::take(&mut self.idle));
+        // No faster loader could have saved this part of the wait.
+        let idle = std::mem::take(&mut self.idle);
+        Wait::Data.update(|total| *total = total.saturating_sub(idle));
         batch
     }
 }

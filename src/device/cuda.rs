@@ -10,14 +10,14 @@ use cudarc::driver::{DriverError, result as driver, sys};
 use parking_lot::Mutex;
 
 use super::graph::{Call, LaunchOptions, recording};
-use super::hopper::Hopper;
+use super::level::Hopper;
 use super::loader::load_driver;
 use super::pinned::Block;
 use super::pool::usable_bytes;
 use super::staging::StagingRing;
 use super::tuner::Tuner;
 use super::{Device, Level, Pool, TuneMode, is_dry, signature};
-use crate::error::require;
+use crate::base::error::require;
 use crate::{Error, Format, Result};
 
 mod built {
@@ -113,9 +113,9 @@ pub(crate) struct Gpu {
     staging: Mutex<StagingRing>,
     /// By the address of their image.
     modules: Mutex<HashMap<usize, Module>>,
-    pub(super) pool: Pool,
-    pub(super) description: String,
-    pub(super) hopper: Hopper,
+    pub pool: Pool,
+    pub description: String,
+    pub hopper: Hopper,
     pub tuner: Tuner,
     pub is_turing: bool,
     pub multiprocessors: usize,

@@ -13,7 +13,8 @@ use smallvec::SmallVec;
 
 use super::cuda::{failed, new_stream};
 use super::{Buffer, Gpu, Grid};
-use crate::{Result, scoped};
+use crate::Result;
+use crate::base::scoped;
 
 /// What a launch on Hopper can ask for beyond its [`Grid`].
 #[derive(Clone, Copy, PartialEq)]
@@ -85,6 +86,11 @@ pub(super) fn recording<R>(note: impl FnOnce(&mut Recording) -> R) -> Option<R> 
 
 pub(crate) fn is_recording() -> bool {
     recording(|_| ()).is_some()
+}
+
+/// Marks the graph that this thread is recording, if it is recording one, as unfit for a replay.
+pub(crate) fn obstruct_recording(why: &'static str) {
+    recording(|recording| recording.obstruct(why));
 }
 
 impl Recording {

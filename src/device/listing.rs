@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 
 use super::Grid;
-use crate::scoped;
+use crate::base::scoped;
 
 /// One launch of a CUDA kernel, as part of a [`Launch`](crate::Launch).
 ///

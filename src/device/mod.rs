@@ -1,11 +1,11 @@
 //! Devices: the CPU's threads and SIMD level, a GPU's context and stream, and a pool for each.
 
-mod clock;
+mod comm_stream;
 mod cuda;
+mod event;
 mod graph;
-mod hopper;
-mod lane;
 mod launch_log;
+mod level;
 mod listing;
 mod loader;
 pub(crate) mod math;
@@ -15,25 +15,26 @@ mod scratch;
 mod signature;
 pub(crate) mod simd;
 mod staging;
+mod tensor_map;
 mod threads;
 mod tuner;
 
 use std::fmt;
 use std::str::FromStr;
 
-pub(crate) use clock::{Fence, Stamp};
+pub(crate) use comm_stream::CommStream;
 pub(crate) use cuda::{Arg, Gpu, index, set_place};
 pub use cuda::{Grid, nvcc_version};
-pub(crate) use graph::{Graph, LaunchOptions, Obstacle, is_recording};
-pub use hopper::with_portable_kernels;
-pub(crate) use hopper::{Level, TensorMap};
-pub(crate) use lane::Lane;
+pub(crate) use event::{Event, Timestamp};
+pub(crate) use graph::{Graph, LaunchOptions, Obstacle, is_recording, obstruct_recording};
+pub(crate) use level::Level;
 pub use listing::CudaLaunch;
 pub(crate) use pinned::Pinned;
 pub use pool::Memory;
 pub(crate) use pool::{Buffer, Pool, dry_run, is_dry};
 pub(crate) use scratch::scratch;
-pub(crate) use threads::{parallel, parallel_ranges};
+pub(crate) use tensor_map::TensorMap;
+pub(crate) use threads::{on_own_thread, parallel, parallel_ranges};
 pub use threads::{set_threads, threads};
 pub(crate) use tuner::TuneMode;
 
@@ -69,23 +70,6 @@ impl Device {
     /// Opens a GPU, or says why it cannot be used.
     pub fn cuda(ordinal: usize) -> Result<Self> {
         Gpu::get(ordinal).map(|_| Self::Cuda(ordinal))
-    }
-
-    /// The hardware and its software: a GPU's name, driver and compiler, or the CPU's SIMD level.
-    pub fn describe(self) -> Result<String> {
-        Ok(match self.gpu()? {
-            Some(gpu) => format!("{}, {} kernels", gpu.description, self.kernels()?),
-            None => format!("{} with {} kernels", std::env::consts::ARCH, self.kernels()?),
-        })
-    }
-
-    /// Which kernels it runs now. On a GPU that is `portable`, `hopper`, or a level between them such as
-    /// `hopper-basic`. On the CPU it is the SIMD level.
-    pub fn kernels(self) -> Result<String> {
-        Ok(match self.gpu()? {
-            Some(gpu) => gpu.level().to_string(),
-            None => simd::requested()?.to_string(),
-        })
     }
 
     /// Fails, and says why, if it cannot run this recipe. A Turing GPU has no BF16 and no TF32.

@@ -1,7 +1,7 @@
 //! Pinned host memory, and the second stream that copies to and from it while the GPU computes.
 //!
 //! A copy starts once the kernels that were queued before it are done. The kernels that need it done
-//! are put behind its [`Fence`], so the host never waits.
+//! are put behind its [`Event`], so the host never waits.
 
 use std::sync::Arc;
 
@@ -10,7 +10,7 @@ use cudarc::driver::{result as driver, sys};
 use super::cuda::failed;
 use super::graph::recording;
 use super::pool::block_size;
-use super::{Fence, Gpu, is_dry};
+use super::{Event, Gpu, is_dry};
 use crate::{Error, Result};
 
 /// Pinning is slow, so blocks are kept for the life of the process.
@@ -19,7 +19,7 @@ pub(super) struct Block {
     address: usize,
     size: usize,
     /// After the last copy that used it.
-    busy: Option<Arc<Fence>>,
+    busy: Option<Arc<Event>>,
 }
 
 /// A buffer that returns to its GPU's cache when dropped. In a dry run it has no memory.
@@ -61,13 +61,13 @@ impl Pinned {
 
     /// Starts a copy from or to the device buffer at `address`, which has as many bytes. That must not
     /// be used or freed until the fence precedes the kernels.
-    pub fn copy(&mut self, address: u64, to_host: bool) -> Result<Option<Arc<Fence>>> {
+    pub fn copy(&mut self, address: u64, to_host: bool) -> Result<Option<Arc<Event>>> {
         recording(|recording| recording.obstruct("it offloads"));
         if self.block.address == 0 || self.bytes == 0 {
             return Ok(None);
         }
         let (gpu, host) = (self.gpu, self.block.address as *mut std::ffi::c_void);
-        Fence::after_kernels(gpu)?.precede(gpu.copy_stream)?;
+        Event::after_kernels(gpu)?.precede(gpu.copy_stream)?;
         // SAFETY: the block is never freed, and the host does not touch it again before the fence.
         let status = unsafe {
             match to_host {
@@ -76,7 +76,7 @@ impl Pinned {
             }
         };
         status.result().map_err(failed("to copy to or from pinned memory"))?;
-        self.block.busy = Some(Arc::new(Fence::after(gpu, gpu.copy_stream)?));
+        self.block.busy = Some(Arc::new(Event::after(gpu, gpu.copy_stream)?));
         Ok(self.block.busy.clone())
     }
 }

@@ -190,7 +190,7 @@ impl Pool {
     }
 
     /// Runs `body`, which frees all that it allocates, and leaves the peaks as they were.
-    pub(super) fn keeping_peaks<R>(&self, body: impl FnOnce() -> R) -> R {
+    pub fn keeping_peaks<R>(&self, body: impl FnOnce() -> R) -> R {
         let peak = self.memory().peak;
         let recent_peak = self.state.lock().recent_peak;
         let result = body();

@@ -51,7 +51,7 @@ static LEVEL: LazyLock<Result<Level, String>> = LazyLock::new(|| {
 });
 
 /// The supported level, capped by `HALFSTEP_SIMD`. No CPU tensor is made while this fails.
-pub(super) fn requested() -> Result<Level> {
+pub(crate) fn requested() -> Result<Level> {
     LEVEL.clone().map_err(Error::Setting)
 }
 

@@ -7,7 +7,7 @@
 use cudarc::driver::result as driver;
 
 use super::cuda::failed;
-use super::{Fence, Gpu};
+use super::{Event, Gpu};
 use crate::Result;
 
 const SEGMENTS: usize = 4;
@@ -24,7 +24,7 @@ pub(super) struct StagingRing {
     /// How many bytes of that segment are taken.
     used: usize,
     /// For each full segment, the place in the stream after the last copy from it.
-    fences: [Option<Fence>; SEGMENTS],
+    fences: [Option<Event>; SEGMENTS],
 }
 
 impl StagingRing {
@@ -57,7 +57,7 @@ impl StagingRing {
             }
         };
         if self.used + bytes > SEGMENT_BYTES {
-            self.fences[self.segment] = Some(Fence::after_kernels(gpu)?);
+            self.fences[self.segment] = Some(Event::after_kernels(gpu)?);
             let next = (self.segment + 1) % SEGMENTS;
             if let Some(fence) = &self.fences[next] {
                 fence.wait()?;

@@ -92,7 +92,7 @@ fn serve(member: usize) {
 }
 
 /// Runs `body` on a new thread, which has none of this one's scopes, and waits for it.
-pub(super) fn on_own_thread<R: Send>(body: impl FnOnce() -> R + Send) -> R {
+pub(crate) fn on_own_thread<R: Send>(body: impl FnOnce() -> R + Send) -> R {
     thread::scope(|scope| scope.spawn(body).join()).unwrap_or_else(|panic| resume_unwind(panic))
 }
 

@@ -8,10 +8,10 @@ use std::sync::LazyLock;
 use libloading::{Library, Symbol};
 use parking_lot::Mutex;
 
-use crate::autograd::Mode;
+use crate::base::error::require;
 use crate::device::{Gpu, index, is_recording};
-use crate::error::require;
 use crate::ops::matmul::product::{Order, matrix, operand};
+use crate::tensor::Context;
 use crate::{DType, Device, Error, Result, Tensor};
 
 static LIBRARY: LazyLock<Option<Library>> = LazyLock::new(|| {
@@ -90,7 +90,7 @@ pub fn cublas_matmul(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     let (kind, compute) = match a.dtype() {
         DType::F16 => (2, 68),
         DType::BF16 => (14, 68),
-        _ => (0, if Mode::current().tf32 { 77 } else { 68 }),
+        _ => (0, if Context::current().tf32 { 77 } else { 68 }),
     };
     // cuBLAS is column-major, so it computes the transposed product.
     let described = |x: &Tensor| {

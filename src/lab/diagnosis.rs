@@ -4,14 +4,14 @@ use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
 
+use super::anomaly::NonFiniteSource;
+use super::collector::TAP;
 use super::paths::Paths;
-use super::replay::Autopsy;
+use super::replay::AnomalyReport;
 use super::straggler::Waits;
-use super::watcher::{GradientError, MOMENT, Sight, Watcher};
+use super::watcher::{GradientError, MOMENT, StepReadings, Watcher};
 use super::{Fault, Finding, Reading};
-use crate::autograd::Culprit;
-use crate::autograd::watch::TAP;
-use crate::optim::{Account, Meeting, Optimizer, Step};
+use crate::optim::{CommStats, Optimizer, Step, UpdateStats};
 use crate::{Format, LossScale, Phase, Precision, Result, ranks};
 
 const KEEP: &str = "keep this module in FP32 (--keep-fp32, or Optimizer::keep_fp32)";
@@ -87,7 +87,7 @@ impl Diagnosis {
         &mut self,
         at: (Fault, u64, &Step),
         model: (&Optimizer, &Paths),
-        autopsy: Result<Autopsy>,
+        autopsy: Result<AnomalyReport>,
     ) -> Result<()> {
         let is_here = autopsy.as_ref().is_ok_and(|x| x.culprits[0].is_some());
         let mut all = ranks::gather(&(is_here, Self::explain(at, model, autopsy)))?;
@@ -103,7 +103,7 @@ impl Diagnosis {
     fn explain(
         (fault, number, step): (Fault, u64, &Step),
         (optimizer, paths): (&Optimizer, &Paths),
-        autopsy: Result<Autopsy>,
+        autopsy: Result<AnomalyReport>,
     ) -> Finding {
         let recipe = optimizer.recipe();
         // Before the first update, the learning rate can have had no part in it.
@@ -119,7 +119,9 @@ impl Diagnosis {
         let to_keep = autopsy.as_ref().map(|x| x.to_keep.clone()).unwrap_or_default();
         let (culprit, in_fp32) = match autopsy.map(|x| x.culprits) {
             // An overflow at a high scale may come before the true fault in the backward pass.
-            Ok([Some(Culprit { phase: Phase::Backward, .. }), Some(exact)]) => (exact, true),
+            Ok([Some(NonFiniteSource { phase: Phase::Backward, .. }), Some(exact)]) => {
+                (exact, true)
+            }
             Ok([Some(culprit), exact]) => (culprit, exact.is_some()),
             Ok([None, _]) => {
                 let evidence = "A replay found every gradient finite, so their norm overflowed.";
@@ -172,7 +174,7 @@ impl Diagnosis {
             Phase::Backward => (overflows("A gradient"), format!("{keep}{wider}")),
             _ => (overflows("A value"), format!("{keep}{wider}")),
         };
-        let module = paths.module(culprit.owner);
+        let module = paths.module(culprit.module);
         // An op with no parameter counts to the latest module, which need not have made its input.
         let is_bystander = culprit.phase == Phase::Forward && !to_keep.iter().any(|x| x == module);
         let module = to_keep.first().filter(|_| is_bystander).map_or(module, |x| x);
@@ -180,7 +182,7 @@ impl Diagnosis {
     }
 
     pub fn of_precision(&mut self, number: u64, optimizer: &Optimizer) {
-        if optimizer.uses_precision == Some(false) && !self.has(Fault::UnusedPrecision) {
+        if optimizer.precision_is_unused() && !self.has(Fault::UnusedPrecision) {
             let evidence = format!(
                 "The optimizer's precision is {}, but no op of the forward pass ran in it, so this run does not show its effect.",
                 optimizer.recipe()
@@ -234,7 +236,7 @@ impl Diagnosis {
         }
     }
 
-    pub fn of_ranks(&mut self, number: u64, meeting: &Meeting, step_ms: f64) {
+    pub fn of_ranks(&mut self, number: u64, meeting: &CommStats, step_ms: f64) {
         if let Some(finding) = self.ranks.add(number, meeting, step_ms) {
             self.raise(finding);
         }
@@ -244,7 +246,7 @@ impl Diagnosis {
     pub fn of_update(
         &mut self,
         number: u64,
-        (watcher, accounts): (&mut Watcher, &[Account]),
+        (watcher, accounts): (&mut Watcher, &[UpdateStats]),
         paths: impl FnOnce() -> Paths,
     ) {
         self.updates += 1;
@@ -293,7 +295,12 @@ impl Diagnosis {
         self.raise(finding.at(module, None, Phase::Optimizer));
     }
 
-    pub fn of_sight(&mut self, (number, step): (u64, &Step), recipe: Precision, sight: &Sight) {
+    pub fn of_sight(
+        &mut self,
+        (number, step): (u64, &Step),
+        recipe: Precision,
+        sight: &StepReadings,
+    ) {
         self.of_logits(number, sight);
         if step.skipped {
             return;
@@ -387,7 +394,7 @@ impl Diagnosis {
     }
 
     /// A published model may have large logits from the start, so they must also have grown.
-    fn of_logits(&mut self, number: u64, sight: &Sight) {
+    fn of_logits(&mut self, number: u64, sight: &StepReadings) {
         type Rule = (Fault, fn(&Reading) -> Option<f64>, f64, &'static str, &'static str);
         let rules: [Rule; 2] = [
             (

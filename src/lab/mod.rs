@@ -16,6 +16,8 @@
 //! # Ok::<(), halfstep::Error>(())
 //! ```
 
+mod anomaly;
+mod collector;
 mod comparison;
 mod cublas;
 mod curve;
@@ -52,5 +54,5 @@ pub use run::Run;
 pub use sweep::{Sweep, Trial, compare};
 pub use timing::{Race, Timing, against_fp32, relative_error, time};
 
-pub use crate::autograd::watch::tap;
-pub use crate::device::with_portable_kernels;
+pub use crate::tensor::kernel_choice::with_portable_kernels;
+pub use collector::tap;

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::curve::{Curve, Span};
-use super::watcher::{GAUGES, Sight};
+use super::watcher::{GAUGES, StepReadings};
 use super::{Finding, Reading, files, report};
 use crate::{Precision, Result, disk};
 
@@ -148,7 +148,7 @@ impl Map {
             && self.columns.iter().all(|column| column.sights <= 1 << self.merges)
     }
 
-    pub fn add(&mut self, step: u64, sight: &Sight) {
+    pub fn add(&mut self, step: u64, sight: &StepReadings) {
         let is_full = |map: &Self| map.columns.last().is_none_or(|x| x.sights == 1 << map.merges);
         if is_full(self) && self.columns.len() == Self::MOST_COLUMNS {
             self.merge();

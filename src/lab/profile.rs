@@ -10,7 +10,7 @@ use super::paths::Paths;
 use super::{Bound, Roofline};
 use crate::device::Memory;
 use crate::nn::Module;
-use crate::tensor::launch::{ORIGIN, Record};
+use crate::tensor::record::Record;
 use crate::{Device, Launch, Phase, Result};
 
 /// Tables print this many rows.
@@ -87,9 +87,8 @@ pub fn profile<R>(
     model: &(impl Module + ?Sized),
     body: impl FnOnce() -> Result<R>,
 ) -> Result<(R, Profile)> {
-    ORIGIN.set(Default::default());
     let start = Instant::now();
-    let ((result, end), launches, Record { waits, .. }) =
+    let ((result, end), Record { launches, waits, .. }) =
         Record::of(|| Ok((body()?, Instant::now())))?;
     let ends = launches.iter().map(|launch| launch.start + launch.time);
     let seconds = (ends.fold(end, Instant::max) - start).as_secs_f64();
@@ -113,7 +112,7 @@ pub fn profile<R>(
     let module = |launch: &Launch| match launch.phase {
         Phase::Data => "(data)",
         Phase::Optimizer => "(optimizer)",
-        _ => paths.module(launch.owner),
+        _ => paths.module(launch.module),
     };
     let roofline = Roofline::of(device)?;
     let profile = Profile {

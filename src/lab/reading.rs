@@ -3,7 +3,7 @@
 use serde::{Serialize, Serializer};
 
 use crate::Phase;
-use crate::tensor::round::Census;
+use crate::tensor::round::RoundingStats;
 
 /// One tensor in a watched step, measured before it was rounded. Shares are of its values that
 /// are not 0. Gradients are as their format saw them, with the loss scale.
@@ -100,7 +100,7 @@ impl Reading {
     pub(super) fn new(
         step: u64,
         (module, phase, op, tensor): (&str, Phase, &'static str, &str),
-        census: &Census,
+        census: &RoundingStats,
     ) -> Self {
         let (counts, nonzero) = (&census.histogram, census.nonzero());
         let end = counts.iter().rposition(|&count| count > 0).map_or(0, |last| last + 1);

@@ -1,10 +1,10 @@
 //! Running a step again without its effects: in FP32, to trace a fault, and to try out its cure.
 
+use super::anomaly::NonFiniteSource;
 use super::paths::Paths;
-use crate::autograd::{Culprit, Mode};
-use crate::error::require;
-use crate::optim::{Account, Optimizer, Step};
-use crate::random::Position;
+use crate::base::error::require;
+use crate::optim::{Optimizer, Step, UpdateStats};
+use crate::tensor::Context;
 use crate::{Parameter, Result};
 
 /// The user's step.
@@ -15,15 +15,15 @@ const MOST_TRIES: usize = 40;
 
 pub(super) struct Replay<'a, 'w> {
     pub optimizer: &'a Optimizer,
-    /// Of the random stream, as the step began.
-    pub position: Position,
+    /// The context in which the step began.
+    pub context: &'a Context,
     pub work: &'a mut Work<'w>,
 }
 
 /// What the replays of a step that was not finite showed.
-pub(super) struct Autopsy {
+pub(super) struct AnomalyReport {
     /// Where a value first was not finite: in the run's precision, and in FP32.
-    pub culprits: [Option<Culprit>; 2],
+    pub culprits: [Option<NonFiniteSource>; 2],
     /// Modules that make the step finite if they are kept in FP32. None if no modules do.
     pub to_keep: Vec<String>,
 }
@@ -34,25 +34,29 @@ impl Replay<'_, '_> {
         &mut self,
         loss_scale: Option<f64>,
         kept: &[Parameter],
-    ) -> Result<(f64, Vec<Account>)> {
-        let mut understudy = self.optimizer.understudy(loss_scale).keep_fp32(kept.iter().cloned());
-        let mode = Mode { replaying: true, exact: loss_scale.is_none(), ..Mode::current() };
-        let step = self.position.replay(|| mode.during(|| (self.work)(&mut understudy)))?;
-        let stepped = understudy.accounts.is_some();
-        require!(stepped, "step", "the closure must step the optimizer that it is given");
-        Ok((step.loss, understudy.accounts.unwrap_or_default()))
+    ) -> Result<(f64, Vec<UpdateStats>)> {
+        let mut grads_only = self.optimizer.grads_only(loss_scale).keep_fp32(kept.iter().cloned());
+        let context = Context {
+            replaying: true,
+            fp32_reference: loss_scale.is_none(),
+            ..self.context.clone()
+        };
+        let step = context.replay(|| (self.work)(&mut grads_only))?;
+        let updates = grads_only.take_report().updates;
+        require!(updates.is_some(), "step", "the closure must step the optimizer that it is given");
+        Ok((step.loss, updates.unwrap_or_default()))
     }
 
-    pub fn autopsy(&mut self, loss_scale: f64, paths: &Paths) -> Result<Autopsy> {
-        let mut trace = |scale| Culprit::of(|| self.run(scale, &[]).map(drop));
+    pub fn autopsy(&mut self, loss_scale: f64, paths: &Paths) -> Result<AnomalyReport> {
+        let mut trace = |scale| NonFiniteSource::of(|| self.run(scale, &[]).map(drop));
         let culprits = [trace(Some(loss_scale))?, trace(None)?];
         let [Some(culprit), None] = culprits else {
-            return Ok(Autopsy { culprits, to_keep: Vec::new() });
+            return Ok(AnomalyReport { culprits, to_keep: Vec::new() });
         };
         // The tensor that overflows may belong to a neighbour, or overflow again in the next
         // module. So modules are let go, in ever smaller groups, for as long as the step stays finite.
         let mut kept = paths.modules();
-        kept.sort_by_key(|module| *module == paths.module(culprit.owner));
+        kept.sort_by_key(|module| *module == paths.module(culprit.module));
         let mut cures = |modules: &[&str]| -> Result<bool> {
             let (loss, accounts) = self.run(Some(loss_scale), &paths.parameters(modules))?;
             let mut is_finite = loss.is_finite();
@@ -75,6 +79,6 @@ impl Replay<'_, '_> {
             let rest = [&kept[..at], &kept[kept.len().min(at + size)..]].concat();
             if !rest.is_empty() && cures(&rest)? { kept = rest } else { at += size }
         }
-        Ok(Autopsy { culprits, to_keep: kept.into_iter().map(String::from).collect() })
+        Ok(AnomalyReport { culprits, to_keep: kept.into_iter().map(String::from).collect() })
     }
 }

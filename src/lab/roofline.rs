@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use parking_lot::Mutex;
 use serde::Serialize;
 
-use crate::device::{Grid, Stamp, parallel};
+use crate::device::{Grid, Timestamp, parallel};
 use crate::ops::matmul::tile::Tile;
 use crate::tensor::map;
 use crate::{DType, Device, Launch, Precision, Result, Tensor, threads};
@@ -68,9 +68,9 @@ fn rate(device: Device, work: impl Fn(usize) -> Result<usize>) -> Result<f64> {
     let (mut turns, mut best, mut long_runs) = (1, 0f64, 0);
     work(turns)?;
     while long_runs < 25 {
-        let before = Stamp::now(device)?;
+        let before = Timestamp::now(device)?;
         let amount = work(turns)?;
-        let seconds = Stamp::now(device)?.since(&before)?;
+        let seconds = Timestamp::now(device)?.since(&before)?;
         if seconds < 0.01 && turns < 1 << 28 {
             turns *= 2;
         } else {

@@ -7,22 +7,21 @@ use std::time::Instant;
 
 use serde_json::{Map, Value};
 
+use super::collector::Collector;
 use super::curve::Curve;
 use super::diagnosis::Diagnosis;
 use super::files::{Files, REPORT};
 use super::paths::Paths;
 use super::replay::{Replay, Work};
 use super::straggler::slowest;
-use super::watcher::{Sight, Watcher};
+use super::watcher::{StepReadings, Watcher};
 use super::{Fault, Finding, Outcome, Reading};
-use crate::autograd::Mode;
-use crate::autograd::watch::Watch;
-use crate::data::take_wait;
+use crate::base::error::require;
 use crate::device::is_dry;
-use crate::error::require;
 use crate::nn::Module;
-use crate::optim::{Audit, Optimizer, Step};
-use crate::random::Position;
+use crate::optim::{Optimizer, StatsLevel, Step};
+use crate::tensor::Context;
+use crate::tensor::observer::{Wait, observe};
 use crate::{Error, Result, disk};
 
 /// Follows the steps of your loop. It records their metrics, watches what rounding does, finds where
@@ -95,7 +94,7 @@ pub(super) fn median(mut values: Vec<f64>) -> Option<f64> {
 impl Run {
     /// A run that watches nothing and writes no files.
     pub fn new(name: impl Into<String>) -> Self {
-        take_wait();
+        Wait::Data.take();
         let mut run = Self::default();
         (run.outcome.name, run.is_dry) = (name.into(), is_dry());
         run
@@ -210,26 +209,26 @@ impl Run {
         );
         optimizer.check()?;
         optimizer.adopt()?;
-        optimizer.is_observed = true;
-        let (number, position) = (self.outcome.steps + 1, Position::current());
+        let number = self.outcome.steps + 1;
+        let context = &Context::current();
         let pool = optimizer.device()?.pool()?;
         let watched = self.watch > 0 && (number - 1).is_multiple_of(self.watch);
-        let (start, before) = (Instant::now(), take_wait());
+        let (start, before) = (Instant::now(), Wait::Data.take());
         pool.take_recent_peak();
         let exact =
-            watched.then(|| Replay { optimizer, position, work }.run(None, &[])).transpose()?;
-        optimizer.audit = match self.watch {
-            0 => Audit::Off,
-            _ if watched => Audit::Detail,
-            _ => Audit::Totals,
-        };
+            watched.then(|| Replay { optimizer, context, work }.run(None, &[])).transpose()?;
+        optimizer.start_report(match self.watch {
+            0 => StatsLevel::Off,
+            _ if watched => StatsLevel::Detail,
+            _ => StatsLevel::Totals,
+        });
         let (step, watch) = if watched {
-            Watch::of(|| work(optimizer))
+            observe(|| work(optimizer))
         } else {
-            (work(optimizer), Watch::default())
+            (work(optimizer), Collector::default())
         };
-        optimizer.audit = Audit::Off;
-        let accounts = optimizer.accounts.take().unwrap_or_default();
+        let report = optimizer.take_report();
+        let accounts = report.updates.unwrap_or_default();
         let step = step.inspect_err(|_| optimizer.drop_gradients())?;
         require!(optimizer.is_idle(), "step", "{whole}");
         let (times, peak) = &mut self.costs[usize::from(watched)];
@@ -241,7 +240,7 @@ impl Run {
         self.outcome.skipped_steps += u64::from(step.skipped);
         let Step { loss, grad_norm, lr, loss_scale, skipped } = step;
         let [step_ms, data_ms] =
-            [start.elapsed() + before, before + take_wait()].map(|x| x.as_secs_f64() * 1e3);
+            [start.elapsed() + before, before + Wait::Data.take()].map(|x| x.as_secs_f64() * 1e3);
         self.diagnosis.of_wait(number, data_ms, step_ms);
         self.note("loss", loss);
         self.note("grad_norm", grad_norm);
@@ -250,7 +249,7 @@ impl Run {
         self.note("skipped", skipped.into());
         self.note("step_ms", step_ms);
         self.note("data_ms", data_ms);
-        if let Some(meeting) = optimizer.meeting.take() {
+        if let Some(meeting) = report.comm {
             let (_, communication, waited) = slowest(&meeting.blocked);
             self.note("comm_ms", communication + meeting.after);
             self.note("wait_ms", waited);
@@ -258,7 +257,7 @@ impl Run {
         }
         if let Some(fault) = self.diagnosis.suspects(&step, recipe, health.is_err()) {
             let paths = &paths();
-            let autopsy = Replay { optimizer, position, work }.autopsy(loss_scale, paths);
+            let autopsy = Replay { optimizer, context, work }.autopsy(loss_scale, paths);
             self.diagnosis.of_replay((fault, number, &step), (optimizer, paths), autopsy)?;
         }
         self.diagnosis.of_precision(number, optimizer);
@@ -269,7 +268,7 @@ impl Run {
         }
         if let Some((_, exact)) = exact {
             let read = || self.watcher.read((number, &step), &paths(), &watch, [&accounts, &exact]);
-            let sight = Mode::PLAIN.during(read)?;
+            let sight = Context::internal().enter(read)?;
             let is_first = self.findings().is_empty() || self.outcome.readings.is_empty();
             self.diagnosis.of_sight((number, &step), recipe, &sight);
             self.keep(number, sight, is_first)?;
@@ -282,7 +281,7 @@ impl Run {
     }
 
     /// The report draws the readings of the latest watched step, until one has led to a finding.
-    fn keep(&mut self, number: u64, sight: Sight, shown: bool) -> Result<()> {
+    fn keep(&mut self, number: u64, sight: StepReadings, shown: bool) -> Result<()> {
         self.outcome.map.add(number, &sight);
         sight.gauges.iter().for_each(|(name, value)| self.outcome.record(name, number, *value));
         if shown {

@@ -1,7 +1,7 @@
 //! The findings that come of a run's ranks.
 
 use super::{Fault, Finding};
-use crate::optim::Meeting;
+use crate::optim::CommStats;
 
 /// Sums over the steps since the last judgement.
 #[derive(Clone, Default)]
@@ -23,7 +23,7 @@ pub(super) fn slowest(blocked: &[f64]) -> (usize, f64, f64) {
 
 impl Waits {
     /// Judges every ten steps or more, once they have taken a second.
-    pub fn add(&mut self, number: u64, meeting: &Meeting, step_ms: f64) -> Option<Finding> {
+    pub fn add(&mut self, number: u64, meeting: &CommStats, step_ms: f64) -> Option<Finding> {
         self.alike =
             if meeting.is_one_loss && meeting.blocked.len() > 1 { self.alike + 1 } else { 0 };
         if self.alike == 10 {

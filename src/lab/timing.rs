@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 
 use super::roofline::Copier;
-use crate::device::Stamp;
-use crate::error::require;
+use crate::base::error::require;
+use crate::device::Timestamp;
 use crate::{DType, Device, Precision, Result, Tensor, autocast};
 
 /// Timing goes on for this long, within these numbers of runs.
@@ -45,9 +45,9 @@ pub fn time<R, Work: FnOnce() -> Result<R>>(
     while times.len() < RUNS[0] || (times.len() < RUNS[1] && began.elapsed() < PATIENCE) {
         let work = prepare()?;
         evictor.run()?;
-        let before = Stamp::now(device)?;
+        let before = Timestamp::now(device)?;
         let _result = work()?;
-        times.push(Stamp::now(device)?.since(&before)?);
+        times.push(Timestamp::now(device)?.since(&before)?);
     }
     times.sort_by(f64::total_cmp);
     let [low, seconds, high] = [1, 2, 3].map(|quarter| times[times.len() * quarter / 4]);
@@ -80,7 +80,7 @@ pub struct Race {
 /// [Times](time) `work` under [`autocast`] in `precision` and in FP32, and compares its results
 /// from the same random draws.
 pub fn against_fp32(precision: Precision, work: impl Fn() -> Result<Tensor>) -> Result<Race> {
-    let position = crate::random::Position::current();
+    let position = crate::base::random::RngState::current();
     let run = |precision| position.replay(|| autocast(precision, &work)).map(|x| x.detach());
     let exact = run(Precision::FP32)?;
     let timing = |precision| time(exact.device(), || Ok(|| run(precision)));

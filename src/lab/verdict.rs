@@ -3,9 +3,8 @@
 use super::comparison::figure;
 use super::run::median;
 use super::{Fault, Finding, Run};
-use crate::autograd::Mode;
 use crate::optim::MOST_SKIPS;
-use crate::random::Position;
+use crate::tensor::Context;
 use crate::{Error, Result, ranks};
 
 const LOWER_RATE: &str = "lower the learning rate, or warm it up for longer.";
@@ -18,8 +17,7 @@ fn is_far_above(loss: f64, start: f64) -> bool {
 /// Runs forward passes that leave no trace: no graph, no move of the random stream, and no update of a buffer.
 /// It gives the median of their losses, each of which is first averaged over the ranks.
 fn probe(losses: impl FnOnce() -> Result<Vec<f64>>) -> Result<Option<f64>> {
-    let mode = Mode { tracking: false, replaying: true, ..Mode::current() };
-    let own = Position::current().replay(|| mode.during(losses))?;
+    let own = Context { no_grad: true, replaying: true, ..Context::current() }.replay(losses)?;
     let mean = |loss| Ok(or_infinite(ranks::sum(loss)? / ranks::count() as f64));
     own.into_iter().map(mean).collect::<Result<_>>().map(median)
 }
@@ -61,7 +59,8 @@ impl Run {
             return Ok(());
         };
         if is_overflow {
-            let exact = Mode { exact: true, ..Mode::current() }.during(|| probe(&losses))?;
+            let exact =
+                Context { fp32_reference: true, ..Context::current() }.enter(|| probe(&losses))?;
             self.explain_overflow(exact);
         }
         Err(self.diverge(&reason))

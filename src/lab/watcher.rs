@@ -4,17 +4,18 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
 use super::Reading;
+use super::collector::{Collector, Location, TAP};
 use super::paths::Paths;
 use super::reading::share;
-use crate::autograd::watch::{Site, TAP, Watch, stored};
-use crate::optim::{Account, Change, Step};
-use crate::tensor::round::{Census, Round};
+use crate::optim::{Step, UpdateStats, WeightChange};
+use crate::tensor::observer::Statistic;
+use crate::tensor::round::{Round, RoundingStats};
 use crate::{DType, Phase, Result, Rounding, Tensor};
 
 /// The op of the reading of a moment that the recipe rounds.
 pub(super) const MOMENT: &str = "moment";
 
-/// Sums of [`Account::moved`].
+/// Sums of [`UpdateStats::moved`].
 #[derive(Clone, Copy, Default, serde::Serialize, serde::Deserialize)]
 pub(super) struct Movement([f64; 2]);
 
@@ -39,7 +40,7 @@ impl Movement {
     }
 }
 
-/// The names of [`Sight::gauges`].
+/// The names of [`StepReadings::gauges`].
 pub(super) const GAUGES: [&str; 5] =
     ["flushed", "attention_logit", "log_z_squared", "gradient_error", "lost_so_far"];
 
@@ -53,7 +54,7 @@ pub(super) struct GradientError {
 
 /// What a watched step showed.
 #[derive(Default)]
-pub(super) struct Sight {
+pub(super) struct StepReadings {
     /// In the order of the passes.
     pub readings: Vec<Reading>,
     pub errors: Vec<GradientError>,
@@ -74,12 +75,12 @@ fn squares(x: &Tensor) -> Result<f64> {
 }
 
 impl Watcher {
-    pub fn add(&mut self, accounts: &[Account]) {
+    pub fn add(&mut self, accounts: &[UpdateStats]) {
         accounts.iter().for_each(|x| self.0.entry(x.parameter.id()).or_default()[0].add(x.moved));
     }
 
     /// How far it has moved so far, and since the last call.
-    pub fn close_window(&mut self, account: &Account) -> [Movement; 2] {
+    pub fn close_window(&mut self, account: &UpdateStats) -> [Movement; 2] {
         let [moved, _, start] = self.0.entry(account.parameter.id()).or_default();
         [*moved, moved.since(std::mem::replace(start, *moved))]
     }
@@ -89,10 +90,11 @@ impl Watcher {
         &mut self,
         (number, step): (u64, &Step),
         paths: &Paths,
-        watch: &Watch,
-        [accounts, exact]: [&[Account]; 2],
-    ) -> Result<Sight> {
-        let mut sight = Sight { readings: of_ops(number, paths, watch), ..Sight::default() };
+        watch: &Collector,
+        [accounts, exact]: [&[UpdateStats]; 2],
+    ) -> Result<StepReadings> {
+        let mut sight =
+            StepReadings { readings: of_ops(number, paths, watch), ..StepReadings::default() };
         let rounded = sight.readings.iter().filter(|x| x.phase == Phase::Backward && x.op != TAP);
         let (flushed, nonzero) =
             rounded.filter(|x| x.format != "fp32").fold((0.0, 0.0), |sum, x| {
@@ -126,14 +128,14 @@ impl Watcher {
 }
 
 /// A tensor that was seen several times, as in several micro-batches, has one reading.
-fn of_ops(number: u64, paths: &Paths, watch: &Watch) -> Vec<Reading> {
-    let name = |Site { owner, phase, op, tensor }: &Site| match (*op, phase) {
+fn of_ops(number: u64, paths: &Paths, watch: &Collector) -> Vec<Reading> {
+    let name = |Location { module, phase, op, tensor }: &Location| match (*op, phase) {
         (TAP, Phase::Forward) => (tensor.clone(), *phase, *op, "value".to_owned()),
         (TAP, _) => (tensor.clone(), *phase, *op, "gradient".to_owned()),
-        _ => (paths.module(*owner).to_owned(), *phase, *op, tensor.clone()),
+        _ => (paths.module(*module).to_owned(), *phase, *op, tensor.clone()),
     };
-    let (mut places, mut merged) = (HashMap::<_, usize>::new(), Vec::<(_, Census)>::new());
-    for (site, census) in &watch.readings {
+    let (mut places, mut merged) = (HashMap::<_, usize>::new(), Vec::<(_, RoundingStats)>::new());
+    for (site, census) in &watch.roundings {
         match places.entry((name(site), census.rounding)) {
             Entry::Occupied(place) => merged[*place.get()].1.add(census),
             Entry::Vacant(place) => {
@@ -143,14 +145,19 @@ fn of_ops(number: u64, paths: &Paths, watch: &Watch) -> Vec<Reading> {
         }
     }
     merged.sort_by_key(|((_, phase, ..), _)| *phase);
-    let reading = |(key, census): &((String, Phase, &'static str, String), Census)| {
-        let here = |site: &Site| site.op == key.2 && name(site) == *key;
-        let logits = watch.logits.iter().filter(|(site, _)| here(site)).map(|(_, logit)| *logit);
-        let logs = watch.normalisers.iter().filter(|(site, _)| here(site));
-        let logs: Vec<f64> = logs.flat_map(|(_, logs)| logs).copied().collect();
+    let reading = |(key, census): &((String, Phase, &'static str, String), RoundingStats)| {
+        let here = |site: &Location| site.op == key.2 && name(site) == *key;
+        let mut logits = Vec::new();
+        let mut logs = Vec::<f64>::new();
+        for (_, statistic) in watch.statistics.iter().filter(|(site, _)| here(site)) {
+            match statistic {
+                Statistic::MaxLogit(logit) => logits.push(*logit),
+                Statistic::LogZ(rows) => logs.extend(rows),
+            }
+        }
         let mean_square = logs.iter().map(|x| x * x).sum::<f64>() / logs.len() as f64;
         Reading {
-            attention_logit: logits.reduce(f64::max),
+            attention_logit: logits.into_iter().reduce(f64::max),
             log_z: logs.iter().copied().max_by(|a, b| a.abs().total_cmp(&b.abs())),
             log_z_squared: (!logs.is_empty()).then_some(mean_square),
             ..Reading::new(number, (&key.0, key.1, key.2, &key.3), census)
@@ -160,20 +167,20 @@ fn of_ops(number: u64, paths: &Paths, watch: &Watch) -> Vec<Reading> {
 }
 
 fn of_gradients(
-    sight: &mut Sight,
+    sight: &mut StepReadings,
     (number, step): (u64, &Step),
     paths: &Paths,
-    [accounts, exact]: [&[Account]; 2],
+    [accounts, exact]: [&[UpdateStats]; 2],
 ) -> Result<()> {
     let exact = exact.iter().filter_map(|x| Some((x.parameter.id(), x.gradient.as_ref()?)));
     let exact: HashMap<_, _> = exact.collect();
     let mut modules: Vec<(&str, [f64; 2])> = Vec::new();
     let error = |[distance, norm]: [f64; 2]| share(distance, norm).sqrt();
-    for Account { parameter, gradient, .. } in accounts {
+    for UpdateStats { parameter, gradient, .. } in accounts {
         let Some(gradient) = gradient else { continue };
         let (module, name) = paths.split(Some(parameter.id()));
         let site = (module, Phase::Backward, "parameter", &*format!("{name} gradient"));
-        let mut reading = Reading::new(number, site, &stored(DType::F32).census(gradient)?);
+        let mut reading = Reading::new(number, site, &Round::to_dtype(DType::F32).stats(gradient)?);
         if let Some(&exact) = exact.get(&parameter.id()).filter(|_| !step.skipped) {
             let [distance, norm] =
                 [squares(&((gradient / step.loss_scale)? - exact)?)?, squares(exact)?];
@@ -198,11 +205,11 @@ fn of_update(
     number: u64,
     (module, name): (&str, &str),
     rounding: Rounding,
-    Change { before, intended, achieved }: &Change,
+    WeightChange { before, intended, achieved }: &WeightChange,
 ) -> Result<Reading> {
     let nearest = Round::nearest(rounding);
-    let weights = nearest.census(&(before + intended)?)?;
-    let mut census = stored(DType::F32).census(intended)?;
+    let weights = nearest.stats(&(before + intended)?)?;
+    let mut census = Round::to_dtype(DType::F32).stats(intended)?;
     let traces = (achieved.ne(0)? * intended.ne(0)?)?.sum(..)?.item()? as u64;
     (census.flushed, census.subnormal) = (census.nonzero().saturating_sub(traces), 0);
     let site = (module, Phase::Optimizer, "update", name);

@@ -10,11 +10,11 @@ use serde_json::json;
 use super::LanguageModel;
 use super::folder;
 use super::projection::{Matrix, Projection};
-use crate::autograd::Mode;
-use crate::error::require;
+use crate::base::error::require;
 use crate::nn::all_of;
 use crate::nn::weights::{self, Lazy, Weights};
 use crate::ops::Affine;
+use crate::tensor::Context;
 use crate::{DType, Device, Result, Tensor};
 
 /// The embedding, and the head unless that is the same.
@@ -44,7 +44,7 @@ pub(super) fn others(model: &(impl LanguageModel + ?Sized)) -> Result<Vec<Lazy<'
 /// The layer's whole weight as `[outputs, inputs]`, in FP32 on the CPU. A matrix that was rounded to
 /// 16 bits for training gets its other bits back from `origin`, if it is still the same there.
 fn merged(layer: &Projection, origin: Option<&mut Weights>, prefix: &str) -> Result<Tensor> {
-    Mode::PLAIN.during(|| {
+    Context::internal().enter(|| {
         let mut original = None;
         if let (Some(origin), Matrix::Dense(weight)) = (origin, &layer.matrix) {
             let (held, name) = (weight.stored(), format!("{}.weight", layer.path));

@@ -9,9 +9,10 @@ use rand_chacha::ChaCha8Rng;
 use super::pass::{Cached, Pass};
 use super::replay::{Inputs, Replayer, Step};
 use super::{Config, LanguageModel, Sampling};
-use crate::autograd::{Cast, Mode};
-use crate::error::require;
+use crate::autograd::Cast;
+use crate::base::error::require;
 use crate::ops::{self, Draw, KvCache, Paged};
+use crate::tensor::Context;
 use crate::{DType, Device, Error, Result, Tensor, eval_mode, no_grad};
 
 /// A prompt up to this long is quicker through the kernels that take a token at a time.
@@ -183,7 +184,7 @@ impl<'a, M: LanguageModel + ?Sized> Generator<'a, M> {
         }
         for (place, Sequence { ids, cache, sampling, chance, .. }) in fresh {
             let window = &ids[ids.len().saturating_sub(self.config.context())..];
-            let dtype = Mode::current().dtype(Cast::Autocast, DType::F32);
+            let dtype = Context::current().dtype(Cast::Autocast, DType::F32);
             let cache = cache.insert(KvCache::new(self.config.cache_shape(), dtype, self.device));
             let paged = Paged::without_upload([cache], window.len())?;
             chosen[place] = stepper.next_ids(window, paged, &[sampling.draw(*chance)], None)?[0];

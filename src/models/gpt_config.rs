@@ -28,7 +28,7 @@ pub struct GptConfig {
     /// The width of the residual stream.
     pub width: usize,
     /// The width inside the MLP, if it is not four times the stream's.
-    pub hidden: Option<usize>,
+    pub intermediate_size: Option<usize>,
     /// The MLP's activation.
     pub activation: Activation,
     /// The layer norms' epsilon.
@@ -69,7 +69,7 @@ impl GptConfig {
             layers,
             heads,
             width,
-            hidden: None,
+            intermediate_size: None,
             activation: Activation::GeluTanh,
             epsilon: 1e-5,
             dropout: 0.0,
@@ -104,7 +104,7 @@ impl GptConfig {
             layers: json.get("n_layer", 12)?,
             heads: json.get("n_head", 12)?,
             width: json.get("n_embd", 768)?,
-            hidden: json.get("n_inner", None)?,
+            intermediate_size: json.get("n_inner", None)?,
             activation: json.activation("activation_function", Activation::GeluTanh)?,
             epsilon: json.get("layer_norm_epsilon", 1e-5)?,
             dropout: 0.0,
@@ -131,7 +131,7 @@ impl GptConfig {
             "n_layer": self.layers,
             "n_head": self.heads,
             "n_embd": self.width,
-            "n_inner": self.hidden,
+            "n_inner": self.intermediate_size,
             "activation_function": self.activation.name(),
             "layer_norm_epsilon": self.epsilon,
             "tie_word_embeddings": self.tied,
@@ -164,7 +164,7 @@ impl GptConfig {
 
     /// The width inside the MLP.
     pub(super) fn hidden_width(&self) -> usize {
-        self.hidden.unwrap_or(self.width.saturating_mul(4))
+        self.intermediate_size.unwrap_or(self.width.saturating_mul(4))
     }
 
     /// How many numbers the model has, with any adapters.
@@ -188,7 +188,7 @@ impl GptConfig {
             ("context (n_positions)", self.context),
             ("number of heads (n_head)", self.heads),
             ("width (n_embd)", self.width),
-            ("MLP's width (n_inner)", self.hidden.unwrap_or(1)),
+            ("MLP's width (n_inner)", self.intermediate_size.unwrap_or(1)),
         ])?;
         let Self { heads, width, .. } = *self;
         if !width.is_multiple_of(heads) {

@@ -75,8 +75,15 @@ impl Llama {
 
     pub(super) fn build(config: &LlamaConfig, from: &mut Builder) -> Result<Self> {
         config.check()?;
-        let &LlamaConfig { width, hidden, head_size, activation, attention_bias, mlp_bias, .. } =
-            config;
+        let &LlamaConfig {
+            width,
+            intermediate_size: hidden,
+            head_size,
+            activation,
+            attention_bias,
+            mlp_bias,
+            ..
+        } = config;
         let (queries, shared) = (config.heads * head_size, config.shared_heads * head_size);
         let norm = |from: &mut Builder, path: &str| {
             let weight = from.parameter(path, "weight", &[width], Init::Constant(1.0))?;

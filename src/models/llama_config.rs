@@ -26,7 +26,7 @@ pub struct LlamaConfig {
     /// The width of the residual stream.
     pub width: usize,
     /// The width inside the MLP.
-    pub hidden: usize,
+    pub intermediate_size: usize,
     /// The activation of the MLP's gate.
     pub activation: Activation,
     /// The RMS norms' epsilon.
@@ -68,7 +68,7 @@ impl LlamaConfig {
             shared_heads: heads,
             head_size: width / heads.max(1),
             width,
-            hidden: width.saturating_mul(8) / 3,
+            intermediate_size: width.saturating_mul(8) / 3,
             activation: Activation::Silu,
             epsilon: 1e-6,
             rotary_base: 10_000.0,
@@ -114,7 +114,7 @@ impl LlamaConfig {
         Ok(Self {
             shared_heads: json.get("num_key_value_heads", None)?.unwrap_or(usual.heads),
             head_size: json.get("head_dim", None)?.unwrap_or(usual.head_size),
-            hidden: json.get("intermediate_size", 11_008)?,
+            intermediate_size: json.get("intermediate_size", 11_008)?,
             activation: json.activation("hidden_act", usual.activation)?,
             epsilon: json.get("rms_norm_eps", usual.epsilon)?,
             rotary_base,
@@ -148,7 +148,7 @@ impl LlamaConfig {
             "num_key_value_heads": self.shared_heads,
             "head_dim": self.head_size,
             "hidden_size": self.width,
-            "intermediate_size": self.hidden,
+            "intermediate_size": self.intermediate_size,
             "hidden_act": self.activation.name(),
             "rms_norm_eps": self.epsilon,
             "rope_theta": self.rotary_base,
@@ -170,7 +170,7 @@ impl LlamaConfig {
             self.shared_heads,
             self.head_size,
             self.width,
-            self.hidden,
+            self.intermediate_size,
         ]
         .map(|size| size.min(1 << 28) as u128);
         let attention = 2 * (heads + shared) * size * width
@@ -192,7 +192,7 @@ impl LlamaConfig {
             ("number of shared heads (num_key_value_heads)", self.shared_heads),
             ("width (hidden_size)", self.width),
             ("head size (head_dim)", self.head_size),
-            ("MLP's width (intermediate_size)", self.hidden),
+            ("MLP's width (intermediate_size)", self.intermediate_size),
         ])?;
         let Self { heads, shared_heads, head_size, rotary_base, .. } = *self;
         let count = self.vocabulary as i32;

@@ -41,7 +41,7 @@ use pass::{Parts, Pass};
 pub use quantize::quantize;
 pub use sampling::Sampling;
 
-use crate::error::require;
+use crate::base::error::require;
 use crate::memory::Savings;
 use crate::nn::Module;
 use crate::{Device, Result, Tensor, ops};

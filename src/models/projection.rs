@@ -1,9 +1,10 @@
 //! A model's matrices: dense or packed, with or without a low-rank adapter.
 
 use super::pass::Pass;
-use crate::autograd::{Cast, Mode};
+use crate::autograd::Cast;
 use crate::nn::{Module, Visitor};
 use crate::ops::{self, Activation, Affine, Packed};
+use crate::tensor::Context;
 use crate::{Buffer, DType, Device, Parameter, Result, Tensor};
 
 /// A linear layer, or a table of embeddings.
@@ -58,7 +59,7 @@ impl Projection {
 
     /// The matrix as `[outputs, inputs]`, unpacked if need be.
     pub(super) fn weight(&self) -> Result<Tensor> {
-        let dtype = Mode::current().dtype(Cast::Autocast, DType::F32);
+        let dtype = Context::current().dtype(Cast::Autocast, DType::F32);
         match &self.matrix {
             Matrix::Dense(weight) => self.turned(weight.value()),
             Matrix::Packed(packed) => packed.value()?.unpack(dtype),

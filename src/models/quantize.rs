@@ -8,7 +8,7 @@ use super::holding::{Holding, check_bits};
 use super::pass::Pass;
 use super::projection::{Matrix, Projection};
 use super::{LanguageModel, export, folder};
-use crate::error::require;
+use crate::base::error::require;
 use crate::nn::weights::Lazy;
 use crate::ops::Packed;
 use crate::{DType, Precision, Result, Tensor, autocast, eval_mode, no_grad};

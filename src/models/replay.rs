@@ -3,12 +3,10 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use crate::autograd::{Mode, Regime, Uses, watch};
-use crate::device::{Gpu, Graph, is_dry, is_recording};
-use crate::random::Draws;
-use crate::shape::Dims;
-use crate::tensor::each;
-use crate::tensor::launch::Record;
+use crate::base::shape::Dims;
+use crate::device::Gpu;
+use crate::tensor::capture::Capture;
+use crate::tensor::{Context, each};
 use crate::{DType, Device, Precision, Result, Tensor};
 
 /// Each input starts at a multiple of this many bytes in the upload.
@@ -36,12 +34,12 @@ struct Signature {
     cache_dtype: DType,
     precision: Option<Precision>,
     kept_in_fp32: Option<Arc<HashSet<u64>>>,
+    portable_kernels: bool,
 }
 
 struct Replay {
-    graph: Graph,
+    capture: Capture,
     signature: Signature,
-    uses: Uses,
     /// The graph begins by copying its parts of this into `_inputs`.
     upload: Tensor,
     _inputs: Inputs,
@@ -98,13 +96,11 @@ impl<F: FnOnce(&Inputs, &Tensor) -> Result<()>> Step<'_, F> {
             }
             (self.work)(&inputs, &ids)
         };
-        let ((outcome, uses), draws) = Draws::of(0, || Uses::of(|| Graph::record(gpu, work)));
-        let ((), graph) = outcome?;
+        let ((), capture) = Capture::record(device, 0, work)?;
         let chosen = ids.to_vec()?;
-        let can_repeat = !draws.on_host && uses.are_on(device) && uses.are_in_place();
-        let graph = graph.ok().filter(|_| can_repeat);
+        let capture = capture.ok().filter(Capture::weights_are_in_place);
         let replay =
-            graph.map(|graph| Replay { graph, signature, uses, upload, _inputs: inputs, ids });
+            capture.map(|capture| Replay { capture, signature, upload, _inputs: inputs, ids });
         Ok((chosen, replay))
     }
 }
@@ -115,26 +111,25 @@ impl Replayer {
         &mut self,
         step: Step<impl FnOnce(&Inputs, &Tensor) -> Result<()>>,
     ) -> Result<Vec<i64>> {
-        let mode = Mode::current();
-        let is_observed = Record::with(|_| ()).is_some() || watch::is_on() || is_dry();
-        let is_nested = is_recording() || mode.replaying || mode.checking || mode.exact;
-        let Some(gpu) = step.device.gpu()?.filter(|_| !is_observed && !is_nested) else {
+        let context = Context::current();
+        let Some(gpu) = step.device.gpu()?.filter(|_| Capture::is_allowed()) else {
             return step.run();
         };
         let signature = Signature {
             shapes: step.inputs.each_ref().map(|x| x.shape().into()),
             cache_dtype: step.cache_dtype,
-            precision: mode.autocast,
-            kept_in_fp32: Regime::current().kept,
+            precision: context.autocast,
+            kept_in_fp32: context.kept_in_fp32,
+            portable_kernels: context.portable_kernels,
         };
 
         // A weight that was written in place needs no new graph, but one that moved does.
-        self.replay.take_if(|replay| !replay.uses.are_in_place());
+        self.replay.take_if(|replay| !replay.capture.weights_are_in_place());
         if let Some(replay) = self.replay.as_ref().filter(|replay| replay.signature == signature) {
             self.streak = 0;
             self.wasted = 0;
             gpu.upload(replay.upload.address(), &step.bytes()?)?;
-            replay.graph.launch()?;
+            replay.capture.graph.launch()?;
             return replay.ids.to_vec();
         }
 

@@ -1,7 +1,7 @@
 //! Choosing each next token.
 
 use crate::Result;
-use crate::error::require;
+use crate::base::error::require;
 use crate::ops::Draw;
 
 /// How to continue a prompt.

@@ -4,7 +4,8 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use super::weights::{self, Lazy, Weights};
-use crate::error::require;
+use crate::base::error::require;
+use crate::tensor::Context;
 use crate::{Buffer, Error, Parameter, Result, Tensor};
 
 /// Anything that holds parameters. [`impl_module!`](crate::impl_module) implements it.
@@ -84,6 +85,29 @@ pub trait Layer: Module {
         let layer = self.clone();
         crate::recompute(x, move |x| layer.forward(x))
     }
+}
+
+/// Runs `body` with its ops counted as part of `module`, in profiles, in the watcher's readings and for
+/// [`keep_fp32`](crate::optim::Optimizer::keep_fp32).
+///
+/// An op that reads a parameter always belongs to that parameter's module. Outside any scope, every
+/// other op belongs to the module of its first input that has one. So a scope is only needed for an op
+/// whose first input comes from elsewhere, such as a residual sum. A `module` that has modules inside it
+/// stands for the one that holds its first parameter.
+///
+/// ```
+/// use halfstep::nn::{Layer, Linear, module_scope};
+/// use halfstep::{Device, Tensor};
+///
+/// let layer = Linear::new(8, 8, Device::Cpu)?;
+/// let x = Tensor::randn(&[4, 8], Device::Cpu)?;
+/// let y = module_scope(&layer, || &x + layer.forward(&x)?)?;
+/// # Ok::<(), halfstep::Error>(())
+/// ```
+pub fn module_scope<R>(module: &(impl Module + ?Sized), body: impl FnOnce() -> R) -> R {
+    let context = Context::current();
+    let first = found(module).next().map(|found| found.parameter.id());
+    Context { module: first.or(context.module), ..context }.enter(body)
 }
 
 /// What a module and a file of weights do not share.

@@ -1,9 +1,9 @@
 //! Normalising layers. They compute in FP32 or wider, and under autocast give FP32.
 
 use super::{Init, Layer};
-use crate::autograd::Mode;
-use crate::error::require;
+use crate::base::error::require;
 use crate::ops;
+use crate::tensor::Context;
 use crate::{Buffer, Device, Parameter, Result, Tensor, impl_module};
 
 fn filled(value: f64, width: usize, device: Device) -> Result<Parameter> {
@@ -117,7 +117,7 @@ impl Layer for BatchNorm {
         require!(fits, NAME, "{x:?} is not floats on {}", weight.device());
         let flat = x.reshape(&[x.shape()[0], channels, x.shape()[2..].iter().product()])?;
         let (weight, bias) = (per_channel(weight)?, per_channel(self.bias.value())?);
-        if !Mode::current().training {
+        if Context::current().eval_mode {
             let scale =
                 (weight / (per_channel(self.running_var.value())? + self.epsilon)?.sqrt()?)?;
             let mean = per_channel(self.running_mean.value())?;

@@ -1,8 +1,8 @@
 //! The operators, and the elementary functions.
 
 use super::pointwise::{Binary, Gives, Operand, Reads, Slope, Unary};
+use crate::base::error::require;
 use crate::device::math::{Real, greater, lesser, only_if, small_pow};
-use crate::error::require;
 use crate::tensor::map::{self, Function, function};
 use crate::{Result, Tensor};
 

@@ -1,8 +1,9 @@
 //! Batch norm in training, from two elementwise functions and sums. It saves only its input.
 
-use crate::autograd::{self, Backward, Cast, Forward, Gradients, Mode, Op};
+use crate::autograd::{self, Backward, Cast, Forward, Gradients, Op};
+use crate::tensor::Context;
 use crate::tensor::map::{Function, function};
-use crate::tensor::reduce::{Fold, reduce};
+use crate::tensor::reduce::{ReduceOp, reduce};
 use crate::{DType, Result, Tensor};
 
 static CENTRED_PRODUCT: Function<4> = function!("centred_product", |a, b, c, d| (a - b) * (c - d));
@@ -12,7 +13,7 @@ static STANDARDISE: Function<4> =
 /// The mean of each channel of `[batch, channels, rest]`, as `[1, channels, 1]`.
 fn mean(x: &Tensor) -> Result<Tensor> {
     let count = (x.shape()[0] * x.shape()[2]) as f64;
-    reduce(x, Fold::Sum(count), |axis| axis != 1, x.dtype().wide())
+    reduce(x, ReduceOp::Sum(count), |axis| axis != 1, x.dtype().wide())
 }
 
 /// Normalises each channel of `x`, `[batch, channels, rest]`, by its own mean and variance, and
@@ -26,7 +27,7 @@ pub(crate) fn batch_norm(
     let squares = [x, &mean_of_x, x, &mean_of_x].map(Into::into);
     let variance = mean(&CENTRED_PRODUCT.to(x.dtype().wide(), squares)?)?;
     let scale = (1.0 / (&variance + epsilon)?.sqrt()?)?;
-    let op = BatchNorm(Mode::current().unrounded(x.dtype()));
+    let op = BatchNorm(Context::unrounded(x.dtype()));
     Ok([autograd::apply(op, &[x, weight, bias, &mean_of_x, &scale])?, mean_of_x, variance])
 }
 

@@ -2,8 +2,8 @@
 
 use super::pointwise::{Operand, Sides};
 use crate::autograd::{self, Backward, Forward, Gradients, Op};
+use crate::base::error::require;
 use crate::device::math::Number;
-use crate::error::require;
 use crate::tensor::map::{Function, IF_ELSE, function};
 use crate::{DType, Result, Tensor};
 

@@ -2,8 +2,8 @@
 
 use super::axis;
 use super::embedding::{require_ids, rows};
-use crate::error::require;
-use crate::shape::{Dims, Layout};
+use crate::base::error::require;
+use crate::base::shape::{Dims, Layout};
 use crate::{DType, Result, Tensor};
 
 impl Tensor {

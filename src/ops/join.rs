@@ -4,8 +4,8 @@ use std::borrow::Borrow;
 
 use super::axis;
 use crate::autograd::{self, Backward, Forward, Gradients, Op};
-use crate::error::require;
-use crate::shape::Dims;
+use crate::base::error::require;
+use crate::base::shape::Dims;
 use crate::tensor::map;
 use crate::{DType, Error, Result, Tensor};
 

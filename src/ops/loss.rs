@@ -3,8 +3,8 @@
 
 use super::pointwise::{Binary, Gives, Slope};
 use super::require_float;
+use crate::base::error::require;
 use crate::device::math::{Real, greater, lesser, sigmoid};
-use crate::error::require;
 use crate::tensor::map::function;
 use crate::{Result, Tensor};
 

@@ -44,9 +44,10 @@ pub use rotary::Rotary;
 pub(crate) use sample::{Draw, sample};
 pub use window::{Window, conv2d};
 
-use crate::autograd::{self, Backward, Forward, Gradients, Input, Mode, Op};
-use crate::error::require;
-use crate::shape::Dims;
+use crate::autograd::{self, Backward, Forward, Gradients, Input, Op};
+use crate::base::error::require;
+use crate::base::shape::Dims;
+use crate::tensor::Context;
 use crate::{Result, Tensor};
 
 const CAST_ONE: &str = "cast with to_dtype, or use autocast, which casts all floats but f64";
@@ -113,5 +114,5 @@ pub(crate) fn widened(
     compute: impl FnOnce(&Tensor) -> Result<Tensor>,
 ) -> Result<Tensor> {
     require_float(op, x)?;
-    compute(&x.to_dtype(x.dtype().wide())?)?.to_dtype(Mode::current().unrounded(x.dtype()))
+    compute(&x.to_dtype(x.dtype().wide())?)?.to_dtype(Context::unrounded(x.dtype()))
 }

@@ -4,7 +4,8 @@
 use smallvec::SmallVec;
 
 use super::require_float;
-use crate::autograd::{self, Backward, Forward, Gradients, Mode, Op};
+use crate::autograd::{self, Backward, Forward, Gradients, Op};
+use crate::tensor::Context;
 use crate::tensor::map::{Function, Input};
 use crate::{DType, Result, Tensor};
 
@@ -116,7 +117,7 @@ pub(super) enum Gives {
 
 impl Gives {
     fn dtype(self, dtype: DType) -> DType {
-        if self == Self::Unrounded { Mode::current().unrounded(dtype) } else { dtype }
+        if self == Self::Unrounded { Context::unrounded(dtype) } else { dtype }
     }
 }
 

@@ -5,12 +5,13 @@ use std::ops::RangeFull;
 use super::arithmetic::NORM_ROOT;
 use super::compare::truth;
 use super::{axes, linear_map, widened};
-use crate::autograd::{self, Backward, Forward, Gradients, Mode, Op};
+use crate::autograd::{self, Backward, Forward, Gradients, Op};
+use crate::base::error::require;
+use crate::base::shape::Dims;
 use crate::device::math::is_nan;
-use crate::error::require;
-use crate::shape::Dims;
+use crate::tensor::Context;
 use crate::tensor::map::{Function, function};
-use crate::tensor::reduce::{Fold, reduce};
+use crate::tensor::reduce::{ReduceOp, reduce};
 use crate::{DType, Result, Tensor};
 
 /// The axes of a reduction: one, several, or `..` for all. The result drops them, unless they come
@@ -93,7 +94,7 @@ impl Reduction {
         self.folded.iter().product()
     }
 
-    fn fold(&self, x: &Tensor, fold: Fold, dtype: DType) -> Result<Tensor> {
+    fn fold(&self, x: &Tensor, fold: ReduceOp, dtype: DType) -> Result<Tensor> {
         reduce(x, fold, |axis| self.axes.contains(&axis), dtype)
     }
 
@@ -107,18 +108,22 @@ impl Reduction {
         let count = i32::try_from(self.count()).unwrap_or(-1);
         require!(count >= 0, "argmax", "{x:?} has more than 2^31 - 1 places to choose from");
         let hits = ATTAINS.to(DType::U8, [x.into(), extreme.into()])?;
-        self.fold(&hits.if_else(self.places(x)?.cast(DType::I32)?, count)?, Fold::Min, DType::I64)
+        self.fold(
+            &hits.if_else(self.places(x)?.cast(DType::I32)?, count)?,
+            ReduceOp::Min,
+            DType::I64,
+        )
     }
 
     fn sum(self, name: &'static str, x: &Tensor, divisor: Option<f64>) -> Result<Tensor> {
         let dtype = match (x.dtype().is_float(), divisor) {
-            (true, _) => Mode::current().unrounded(x.dtype()),
+            (true, _) => Context::unrounded(x.dtype()),
             (false, Some(_)) => DType::F32,
             (false, None) => DType::I64,
         };
         let kept = self.kept.clone();
         let forward = move |x: &Tensor| {
-            self.fold(x, Fold::Sum(divisor.unwrap_or(1.0)), dtype)?.reshaped(&self.result)
+            self.fold(x, ReduceOp::Sum(divisor.unwrap_or(1.0)), dtype)?.reshaped(&self.result)
         };
         linear_map(name, x, forward, move |grad, x| {
             let share = divisor.map_or_else(|| Ok(grad.clone()), |divisor| grad / divisor)?;
@@ -127,7 +132,7 @@ impl Reduction {
     }
 }
 
-struct Extreme(Fold, Reduction);
+struct Extreme(ReduceOp, Reduction);
 
 impl Op for Extreme {
     fn name(&self) -> &'static str {
@@ -192,12 +197,12 @@ impl Tensor {
 
     /// The greatest element, or NaN if there is one. In a tie, the first gets the gradient.
     pub fn max(&self, axes: impl Into<Axes>) -> Result<Self> {
-        autograd::apply(Extreme(Fold::Max, Reduction::new("max", self, axes)?), &[self])
+        autograd::apply(Extreme(ReduceOp::Max, Reduction::new("max", self, axes)?), &[self])
     }
 
     /// The least element, or NaN if there is one. In a tie, the first gets the gradient.
     pub fn min(&self, axes: impl Into<Axes>) -> Result<Self> {
-        autograd::apply(Extreme(Fold::Min, Reduction::new("min", self, axes)?), &[self])
+        autograd::apply(Extreme(ReduceOp::Min, Reduction::new("min", self, axes)?), &[self])
     }
 
     /// The place of the first greatest element, as I64. Over several axes it counts in row-major
@@ -207,7 +212,7 @@ impl Tensor {
         let some = reduction.count() > 0 || reduction.kept.contains(&0);
         require!(some, "argmax", "{self:?} has no elements to compare");
         reduction
-            .first(self, &reduction.fold(self, Fold::Max, self.dtype())?)?
+            .first(self, &reduction.fold(self, ReduceOp::Max, self.dtype())?)?
             .reshaped(&reduction.result)
     }
 

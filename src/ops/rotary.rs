@@ -1,7 +1,7 @@
 //! Rotary position embeddings.
 
 use super::{linear_map, require_float};
-use crate::error::require;
+use crate::base::error::require;
 use crate::tensor::each;
 use crate::tensor::map::{Function, function};
 use crate::{DType, Device, Result, Tensor};

@@ -1,7 +1,8 @@
 //! Rounding to a simulated format, as an op.
 
 use super::{linear_map, require_float};
-use crate::autograd::{Mode, watch};
+use crate::tensor::Context;
+use crate::tensor::observer::Site;
 use crate::tensor::round::Round;
 use crate::{Phase, Result, Rounding, Tensor};
 
@@ -25,13 +26,13 @@ impl Tensor {
     ) -> Result<Self> {
         const NAME: &str = "round_to";
         require_float(NAME, self)?;
-        let exact = Mode::current().exact;
+        let exact = Context::current().fp32_reference;
         let pass = |round: Round, phase, tensor| {
             move |x: &Self| {
                 if exact || round.rounding.is_exact() {
                     return x.cast(x.dtype().wide());
                 }
-                watch::note(phase, NAME, tensor, round, || Ok(x.clone()))?;
+                round.report(Site { phase, op: NAME, tensor }, || Ok(x.clone()))?;
                 round.apply(x, x.dtype().wide())
             }
         };

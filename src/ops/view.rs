@@ -1,8 +1,8 @@
 //! Ops that rearrange or convert elements. Those that rearrange share memory where strides allow.
 
 use super::{axes, axis, linear_map};
-use crate::error::require;
-use crate::shape::{self, Dims};
+use crate::base::error::require;
+use crate::base::shape::{self, Dims};
 use crate::tensor::{each, map};
 use crate::{DType, Device, Error, Result, Tensor};
 
@@ -122,9 +122,12 @@ impl Tensor {
     /// Converts the elements. Floats round to nearest, and become infinite past the range of
     /// `dtype`; on the way to an integer they are cut toward zero and clamped.
     pub fn to_dtype(&self, dtype: DType) -> Result<Self> {
-        let mode = crate::autograd::Mode::current();
-        let dtype =
-            if mode.exact && !mode.inside && dtype.has_16_bits() { DType::F32 } else { dtype };
+        let mode = crate::tensor::Context::current();
+        let dtype = if mode.fp32_reference && !mode.inside_op && dtype.has_16_bits() {
+            DType::F32
+        } else {
+            dtype
+        };
         if dtype == self.dtype() {
             return Ok(self.clone());
         }
@@ -143,7 +146,7 @@ impl Tensor {
     /// # Ok::<(), halfstep::Error>(())
     /// ```
     pub fn to_residual(&self) -> Result<Self> {
-        let recipe = crate::autograd::Mode::current().autocast;
+        let recipe = crate::tensor::Context::current().autocast;
         match recipe.map(|recipe| recipe.residual_dtype()).transpose()? {
             Some(dtype) if dtype.has_16_bits() && self.dtype() == DType::F32 => {
                 self.to_dtype(dtype)

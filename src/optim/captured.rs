@@ -4,12 +4,10 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use super::update::Queued;
 use super::{Optimizer, Step};
-use crate::autograd::{Mode, Uses, watch};
-use crate::device::{Graph, Obstacle};
-use crate::error::require;
-use crate::random::Draws;
-use crate::tensor::each;
-use crate::tensor::launch::Record;
+use crate::base::error::require;
+use crate::device::Obstacle;
+use crate::tensor::capture::Capture;
+use crate::tensor::{Context, each};
 use crate::{DType, Device, Result, Tensor};
 
 /// After this many recordings in a row that were never replayed, no more are made.
@@ -56,12 +54,10 @@ debug_with!([F, const N: usize] Captured<F, N>, obstacle);
 
 /// A graph, and what must hold for it to run.
 struct Replay<const N: usize> {
-    graph: Graph,
+    capture: Capture,
     signature: u64,
     /// [`Optimizer::places`] as the graph has them.
     places: u64,
-    uses: Uses,
-    draws: Draws,
     queued: Queued,
     inputs: Vec<[Tensor; N]>,
     /// How far the random stream is past the recording, as an I64, and then each group's rate.
@@ -100,23 +96,18 @@ impl<F: Fn(&[Tensor; N]) -> Result<Tensor> + Sync, const N: usize> Captured<F, N
 
     fn run(&mut self, optimizer: &mut Optimizer, batches: &[[Tensor; N]]) -> Result<Step> {
         let device = optimizer.device()?;
-        let observed = Record::with(|_| ()).is_some()
-            || watch::is_on()
-            || Mode::current().replaying
-            || crate::device::is_dry()
-            || !self.records;
+        let may_replay = self.records && Capture::is_allowed();
         if optimizer.is_shared() && optimizer.is_idle() {
             optimizer.team.passes = batches.len() as u32;
             self.obstacle = (device != Device::Cpu).then_some("its gradients go to other ranks");
         }
-        if device != Device::Cpu && self.obstacle.is_none() && !observed && optimizer.is_idle() {
+        if device != Device::Cpu && self.obstacle.is_none() && may_replay && optimizer.is_idle() {
             let signature = signature(optimizer, batches);
             let repeated = self.signature.replace(signature) == Some(signature);
             match self.replay.take_if(|replay| replay.signature == signature) {
                 Some(replay)
                     if replay.places == optimizer.places(&replay.queued)
-                        && replay.draws.can_repeat()
-                        && replay.uses.renew()? =>
+                        && replay.capture.prepare()? =>
                 {
                     if let Some(step) = self.replay.insert(replay).run(optimizer, batches)? {
                         self.attempts = 0;
@@ -130,8 +121,10 @@ impl<F: Fn(&[Tensor; N]) -> Result<Tensor> + Sync, const N: usize> Captured<F, N
                 _ => {}
             }
         }
+        // A graph's inputs are copies that belong to no module, so these must belong to none either.
+        let input = |x: &Tensor| x.moved(device).map(Tensor::without_module);
         for batch in batches {
-            self.backward(optimizer, &each(batch, |x| x.moved(device))?)?;
+            self.backward(optimizer, &each(batch, input)?)?;
         }
         optimizer.step()
     }
@@ -158,10 +151,7 @@ impl<F: Fn(&[Tensor; N]) -> Result<Tensor> + Sync, const N: usize> Captured<F, N
             inputs.iter().try_for_each(|batch| self.backward(optimizer, batch))?;
             optimizer.queue_step(&dials.narrow(0, 2, rates.len())?)
         };
-        let gpu = device.gpu()?.expect("only a GPU records");
-        let ((outcome, uses), draws) =
-            Draws::of(dials.address(), || Uses::of(|| Graph::record(gpu, work)));
-        let (queued, graph) = outcome?;
+        let (queued, graph) = Capture::record(device, dials.address(), work)?;
         let step = optimizer.finish_step(&queued, &rates)?;
 
         self.attempts += 1;
@@ -170,20 +160,15 @@ impl<F: Fn(&[Tensor; N]) -> Result<Tensor> + Sync, const N: usize> Captured<F, N
             _ if queued.ends_on_host() => {
                 Err(Obstacle::Lasting("its weights or moments are scaled"))
             }
-            _ if draws.on_host => Err(Obstacle::Lasting(
-                "it draws random numbers on the host, or rounds activations stochastically",
-            )),
-            _ if !uses.are_on(device) => Err(Obstacle::Lasting("it has weights on another device")),
-            Ok(_) if self.attempts > MOST_ATTEMPTS || !uses.are_in_place() => {
+            Ok(capture) if self.attempts > MOST_ATTEMPTS || !capture.weights_are_in_place() => {
                 Err(Obstacle::Unsettled)
             }
             graph => graph,
         };
         match graph {
-            Ok(graph) => {
+            Ok(capture) => {
                 let places = optimizer.places(&queued);
-                self.replay =
-                    Some(Replay { graph, signature, places, uses, draws, queued, inputs, dials });
+                self.replay = Some(Replay { capture, signature, places, queued, inputs, dials });
             }
             Err(Obstacle::Lasting(why)) => self.obstacle = Some(why),
             Err(Obstacle::Unsettled) if self.attempts > MOST_ATTEMPTS => {
@@ -206,8 +191,8 @@ impl<const N: usize> Replay<N> {
             }
         }
         let rates = optimizer.rates()?;
-        self.dials.refill(&dials(self.draws.repeat(), &rates)?)?;
-        self.graph.launch()?;
+        self.dials.refill(&dials(self.capture.take_draws(), &rates)?)?;
+        self.capture.graph.launch()?;
         optimizer.finish_step(&self.queued, &rates).map(Some)
     }
 }
@@ -220,9 +205,11 @@ fn dials(draws: u64, rates: &[f64]) -> Result<Tensor> {
 
 /// Of all that reaches a step's kernels by value.
 fn signature<const N: usize>(optimizer: &Optimizer, batches: &[[Tensor; N]]) -> u64 {
-    let (mut hasher, mode) = (DefaultHasher::new(), Mode::current());
+    let mut hasher = DefaultHasher::new();
+    let context = Context::current();
     optimizer.hash_settings(&mut hasher);
-    (mode.training, mode.tracking, batches.len()).hash(&mut hasher);
+    (context.eval_mode, context.no_grad, context.portable_kernels, context.module, batches.len())
+        .hash(&mut hasher);
     batches.as_flattened().iter().for_each(|x| (x.shape(), x.dtype()).hash(&mut hasher));
     hasher.finish()
 }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::rule::Kind;
 use super::step::Entry;
 use super::{Optimizer, Update};
-use crate::error::require;
+use crate::base::error::require;
 use crate::tensor::Role;
 use crate::{Result, Tensor};
 

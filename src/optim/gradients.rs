@@ -2,7 +2,7 @@
 
 use super::round::Round;
 use crate::autograd::{Node, backward};
-use crate::error::require;
+use crate::base::error::require;
 use crate::tensor::Role;
 use crate::tensor::map::{Function, function};
 use crate::{DType, Result, Tensor};

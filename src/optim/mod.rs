@@ -1,6 +1,5 @@
 //! The optimizer, with its update rules, loss scaling and learning-rate schedules.
 
-mod audit;
 mod bucket;
 mod captured;
 mod cpu;
@@ -13,15 +12,16 @@ mod rule;
 mod schedule;
 mod shard;
 mod slot;
+mod stats;
 mod step;
 mod stored;
 mod team;
 mod update;
 
-pub(crate) use audit::{Account, Audit, Change};
 pub use captured::Captured;
 pub(crate) use optimizer::MOST_SKIPS;
 pub use optimizer::{Optimizer, Step};
 pub use rule::{AdamW, Rule, Sgd, Update};
 pub use schedule::Schedule;
-pub(crate) use team::Meeting;
+pub(crate) use stats::{StatsLevel, StepReport, UpdateStats, WeightChange};
+pub(crate) use team::CommStats;

@@ -10,16 +10,16 @@ use super::gradients::Sums;
 use super::rule::{not_negative, positive};
 use super::slot::Slot;
 use super::step::State;
-use super::team::{Meeting, Team, align};
+use super::team::{CommStats, Team, align};
 use super::update::updating;
-use super::{Account, Audit, Rule, Schedule, Sgd};
+use super::{Rule, Schedule, Sgd, StatsLevel, UpdateStats};
 use crate::autograd::backward::{passes_through, ran_in};
-use crate::autograd::{Mode, Regime};
+use crate::base::error::require;
 use crate::device::is_dry;
-use crate::error::require;
-use crate::random::Dice;
-use crate::tensor::launch::ORIGIN;
-use crate::tensor::parked::{Parked, require_gpu};
+use crate::tensor::Context;
+use crate::tensor::observer::Wait;
+use crate::tensor::pinned::{PinnedTensor, require_gpu};
+use crate::tensor::random::RoundingRng;
 use crate::{DType, Device, Error, LossScale, Parameter, Precision, Result, Tensor, ranks};
 
 /// After this many skipped steps in a row, training has failed. A dynamic scale falls from its
@@ -79,24 +79,24 @@ pub struct Optimizer {
     loss_scale: Option<LossScale>,
     /// The parameters of the modules that stay in FP32.
     pub(super) kept: Option<Arc<HashSet<u64>>>,
-    pub(super) dice: Dice,
+    pub(super) dice: RoundingRng,
     pub(super) offloads: bool,
     pub(super) team: Team,
     /// Of the latest step among ranks.
-    pub(crate) meeting: Option<Meeting>,
+    pub(super) meeting: Option<CommStats>,
     pub(super) sums: Option<Sums>,
     /// The [`State`] on the device, from the first pass on.
     pub(super) state: OnceLock<Tensor>,
     /// The same, as the latest step read it back.
     pub(super) latest: Option<State>,
     pub(super) skips_in_a_row: u32,
-    pub(crate) audit: Audit,
+    pub(super) audit: StatsLevel,
     /// Of the latest step, if it was audited.
-    pub(crate) accounts: Option<Vec<Account>>,
+    pub(super) accounts: Option<Vec<UpdateStats>>,
     /// Whether the first forward pass ran in the recipe's format, once there has been one.
-    pub(crate) uses_precision: Option<bool>,
+    uses_precision: Option<bool>,
     /// Whether a [`Run`](crate::lab::Run) takes the steps, and so gives the warnings.
-    pub(crate) is_observed: bool,
+    is_observed: bool,
 }
 
 debug_with!([] Optimizer, rules, schedule, clip_norm, precision);
@@ -112,9 +112,9 @@ impl Optimizer {
             precision: Precision::FP32,
             loss_scale: None,
             kept: None,
-            dice: Dice::series(),
+            dice: RoundingRng::series(),
             offloads: false,
-            audit: Audit::Off,
+            audit: StatsLevel::Off,
             accounts: None,
             uses_precision: None,
             is_observed: false,
@@ -163,7 +163,8 @@ impl Optimizer {
     /// The bytes of the moments, of custom rules' state, and of the carries of Kahan summation.
     pub fn state_bytes(&self) -> usize {
         let tensors = self.slots.iter().flat_map(|slot| slot.state.iter().chain(&slot.carry));
-        let parked = self.slots.iter().flat_map(|slot| &slot.parked).map(Parked::len_in_bytes);
+        let parked =
+            self.slots.iter().flat_map(|slot| &slot.parked).map(PinnedTensor::len_in_bytes);
         tensors.map(|x| x.len() * x.dtype().size()).chain(parked).sum()
     }
 
@@ -218,9 +219,27 @@ impl Optimizer {
     pub fn autocast<R>(&self, forward: impl FnOnce() -> R) -> R {
         // A failure comes up again in `backward`.
         let loss_scale = self.adopt().ok().and(self.scaling()).and_then(|_| self.scale().ok());
-        ORIGIN.set(Default::default());
-        let regime = Regime { loss_scale, kept: self.kept.clone() };
-        regime.during(|| crate::autocast(self.precision, forward))
+        let loss_scale = loss_scale.map(Arc::new);
+        Context { loss_scale, kept_in_fp32: self.kept.clone(), ..Context::current() }
+            .enter(|| crate::autocast(self.precision, forward))
+    }
+
+    /// Has the next step collect statistics at `level`, for [`Optimizer::take_report`]. From now on
+    /// the caller, and not the optimizer, warns of a precision that no op uses.
+    pub(crate) fn start_report(&mut self, level: StatsLevel) {
+        self.is_observed = true;
+        self.audit = level;
+    }
+
+    /// Gives up what the latest step collected, and stops collecting.
+    pub(crate) fn take_report(&mut self) -> super::StepReport {
+        self.audit = StatsLevel::Off;
+        super::StepReport { updates: self.accounts.take(), comm: self.meeting.take() }
+    }
+
+    /// Whether the forward pass of the first step ran no op in this optimizer's precision.
+    pub(crate) fn precision_is_unused(&self) -> bool {
+        self.uses_precision == Some(false)
     }
 
     /// Whether it stays in FP32.
@@ -310,7 +329,7 @@ impl Optimizer {
     pub fn backward_weighted(&mut self, loss: &Tensor, weight: f64) -> Result<()> {
         self.check()?;
         require!(
-            self.audit == Audit::Rehearsal || !Mode::current().replaying,
+            self.audit == StatsLevel::GradsOnly || !Context::current().replaying,
             "backward",
             "a step that the lab may replay can use only the optimizer that its closure is given"
         );
@@ -328,9 +347,9 @@ impl Optimizer {
         let is_shared = self.is_shared();
         if is_shared && self.sums.is_none() {
             self.agree()?;
-            ranks::take_blocked();
+            Wait::OtherRanks.take();
         }
-        let is_watched = is_shared && self.audit == Audit::Detail;
+        let is_watched = is_shared && self.audit == StatsLevel::Detail;
         let mut sums = self.sums.take().unwrap_or_else(|| Sums::new(self.slots.len(), is_watched));
         let is_last = is_shared && sums.passes + 1 == self.team.passes;
         let round = is_last.then(|| self.round(&sums)).transpose()?;
@@ -342,7 +361,7 @@ impl Optimizer {
 
     /// Warns, once, if the recipe's format had no part in the first forward pass.
     fn note_precision(&mut self, loss: &Tensor) {
-        if self.uses_precision.is_some() || self.audit == Audit::Rehearsal {
+        if self.uses_precision.is_some() || self.audit == StatsLevel::GradsOnly {
             return;
         }
         let Precision { forward, backward, .. } = self.precision;
@@ -396,7 +415,7 @@ impl Optimizer {
             "there are no gradients; call backward before each step"
         );
         let rates = self.rates()?;
-        if self.audit == Audit::Rehearsal {
+        if self.audit == StatsLevel::GradsOnly {
             return self.rehearse(rates[0]);
         } else if let Some(own) = self.sums.take_if(|_| ranks::is_joined()) {
             self.sums = Some(updating(|| self.exchange(own, &rates))?);
@@ -430,7 +449,7 @@ impl Optimizer {
 impl Optimizer {
     /// An optimizer of the same parameters whose step changes nothing, to replay a step with: in FP32,
     /// or in this one's precision at a given loss scale.
-    pub(crate) fn understudy(&self, loss_scale: Option<f64>) -> Self {
+    pub(crate) fn grads_only(&self, loss_scale: Option<f64>) -> Self {
         let slots = self.slots.iter().map(|slot| Slot::new(slot.parameter.clone(), slot.group));
         Self {
             slots: slots.collect(),
@@ -438,7 +457,7 @@ impl Optimizer {
             precision: if loss_scale.is_some() { self.precision } else { Precision::FP32 },
             loss_scale: Some(LossScale::Static(loss_scale.unwrap_or(1.0))),
             kept: self.kept.clone(),
-            audit: Audit::Rehearsal,
+            audit: StatsLevel::GradsOnly,
             ..Self::new([], Sgd::new(0.0))
         }
     }
@@ -448,7 +467,11 @@ impl Optimizer {
         let adopt = |slot: &Slot| {
             slot.adopt(if self.is_kept(slot) { Precision::FP32 } else { self.precision })
         };
-        if self.audit == Audit::Rehearsal { Ok(()) } else { self.slots.iter().try_for_each(adopt) }
+        if self.audit == StatsLevel::GradsOnly {
+            Ok(())
+        } else {
+            self.slots.iter().try_for_each(adopt)
+        }
     }
 
     /// The recipe, with the loss scale that is in use.

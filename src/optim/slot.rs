@@ -2,12 +2,12 @@
 
 use std::cell::Cell;
 
-use super::audit::Change;
+use super::stats::WeightChange;
 use super::step::{Entry, Fused};
-use crate::error::require;
-use crate::random::Dice;
+use crate::base::error::require;
 use crate::tensor::Role;
-use crate::tensor::parked::{InFlight, Parked};
+use crate::tensor::pinned::{InFlight, PinnedTensor};
+use crate::tensor::random::RoundingRng;
 use crate::tensor::round::Round;
 use crate::{DType, Format, Parameter, Precision, Result, Rounding, Tensor, Weights, ops};
 
@@ -21,7 +21,7 @@ pub(super) struct Slot {
     /// What Kahan summation still owes the weight, in its dtype.
     pub carry: Option<Tensor>,
     /// Those two, the carry last, while they are offloaded, and their copies back.
-    pub parked: Vec<Parked>,
+    pub parked: Vec<PinnedTensor>,
     has_carry: bool,
     coming: Vec<InFlight>,
     pub updates: u32,
@@ -83,8 +83,12 @@ impl Slot {
 
     /// Starts to move its state to the host, and gives the copies.
     pub fn park(&mut self) -> Result<Vec<InFlight>> {
-        let all =
-            self.state.iter().chain(&self.carry).map(Parked::of).collect::<Result<Vec<_>>>()?;
+        let all = self
+            .state
+            .iter()
+            .chain(&self.carry)
+            .map(PinnedTensor::of)
+            .collect::<Result<Vec<_>>>()?;
         if all.is_empty() {
             return Ok(Vec::new());
         }
@@ -97,7 +101,7 @@ impl Slot {
     /// Starts to bring it back.
     pub fn ask_back(&mut self) -> Result<()> {
         if self.coming.is_empty() {
-            self.coming = self.parked.iter_mut().map(Parked::fetch).collect::<Result<_>>()?;
+            self.coming = self.parked.iter_mut().map(PinnedTensor::fetch).collect::<Result<_>>()?;
         }
         Ok(())
     }
@@ -145,7 +149,7 @@ impl Slot {
     }
 
     /// Rounds a fused rule's moments, which it left in FP32.
-    pub fn settle_moments(&mut self, dice: Dice) -> Result<()> {
+    pub fn settle_moments(&mut self, dice: RoundingRng) -> Result<()> {
         let (all, rounding) = (&self.state[0], self.recipe().moments);
         let one = |i: usize| {
             Round::with(rounding, dice.after(1 + i as u64)).apply(&all.narrow(0, i, 1)?, DType::F32)
@@ -160,7 +164,12 @@ impl Slot {
 
     /// Stores a new value as the recipe says, as the fused kernels do theirs. If `audited`, it also
     /// gives the change.
-    pub fn settle(&mut self, new: &Tensor, dice: Dice, audited: bool) -> Result<Option<Change>> {
+    pub fn settle(
+        &mut self,
+        new: &Tensor,
+        dice: RoundingRng,
+        audited: bool,
+    ) -> Result<Option<WeightChange>> {
         let (old, [rounding, _]) = (self.parameter.stored(), self.roundings());
         if rounding.is_exact() && !audited {
             return self.parameter.set(new).map(|()| None);
@@ -176,6 +185,6 @@ impl Slot {
             achieved = ((achieved + &left)? - &*carry)?;
             *carry = left;
         }
-        Ok(Some(Change { intended: (new - &before)?, achieved, before }).filter(|_| audited))
+        Ok(Some(WeightChange { intended: (new - &before)?, achieved, before }).filter(|_| audited))
     }
 }

@@ -5,10 +5,10 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::audit::Books;
+use super::stats::StatsBuffers;
 use super::{cpu, cuda};
-use crate::random::Dice;
 use crate::tensor::launch::Kernel;
+use crate::tensor::random::RoundingRng;
 use crate::tensor::round::{Round, Rounder};
 use crate::{DType, Format, Result, Rounding, Tensor, ranks};
 
@@ -157,8 +157,8 @@ pub(super) struct Job<'a> {
     pub state: &'a Tensor,
     pub rate: &'a Tensor,
     /// Those of update 0. The count is on the device, so that a graph draws anew.
-    pub dice: Dice,
-    pub books: &'a Books,
+    pub dice: RoundingRng,
+    pub books: &'a StatsBuffers,
 }
 
 impl Job<'_> {

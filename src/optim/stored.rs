@@ -9,12 +9,12 @@ use super::bucket::{piece_len, piece_of, whole_of};
 use super::slot::Slot;
 use super::step::State;
 use super::{MOST_SKIPS, Optimizer};
+use crate::base::error::require;
 use crate::checkpoint::contents::{
     Commit, Reader, Snapshot, Stored, Values, Writer, from_json, require_same, to_json,
 };
-use crate::error::require;
-use crate::random::Dice;
 use crate::tensor::Role;
+use crate::tensor::random::RoundingRng;
 use crate::{Device, Error, Parameter, Result, Tensor, ranks};
 
 #[derive(Serialize, Deserialize)]
@@ -25,7 +25,7 @@ struct Saved {
     /// The loss scale, the steps since it changed, and the updates. There are none before a step.
     counts: Option<(f32, u32, u32)>,
     skips_in_a_row: u32,
-    dice: Dice,
+    dice: RoundingRng,
     /// The backward passes of the last step among ranks.
     #[serde(default)]
     passes: u32,

@@ -6,8 +6,9 @@ use super::Optimizer;
 use super::bucket::Bucket;
 use super::gradients::Sums;
 use super::round::Round;
-use crate::random::Position;
+use crate::tensor::Context;
 use crate::tensor::Role;
+use crate::tensor::observer::Wait;
 use crate::{DType, Device, Error, Parameter, Result, Tensor, ranks};
 
 pub(super) struct Team {
@@ -29,7 +30,7 @@ impl Default for Team {
 
 /// How the ranks fared in a step.
 #[derive(Default)]
-pub(crate) struct Meeting {
+pub(crate) struct CommStats {
     /// The milliseconds for which each waited for sums. The slowest rank's are those of communication alone.
     pub blocked: Vec<f64>,
     /// And this rank's wait for all that followed the sums.
@@ -59,7 +60,7 @@ pub(super) fn align(parameters: &[Parameter]) -> Result<()> {
     if ranks::count() == 1 || parameters.is_empty() || crate::device::is_dry() {
         return Ok(());
     }
-    Position::set_apart();
+    Context::update_rng(|rng| rng.per_rank = true);
     let kind = |x: Tensor| format!("{}{:?}", x.dtype(), x.shape());
     let kinds = ranks::gather(&Vec::from_iter(parameters.iter().map(|x| kind(x.stored()))))?;
     // One difference is enough to tell, where there may be hundreds.
@@ -85,7 +86,7 @@ pub(super) fn align(parameters: &[Parameter]) -> Result<()> {
 impl Optimizer {
     /// Whether its gradients are summed over ranks. A replay is each rank's own affair.
     pub(super) fn is_shared(&self) -> bool {
-        ranks::is_joined() && self.audit != super::Audit::Rehearsal
+        ranks::is_joined() && self.audit != super::StatsLevel::GradsOnly
     }
 
     pub(super) fn is_sharded(&self) -> bool {
@@ -131,7 +132,7 @@ impl Optimizer {
 
     /// The sums of all ranks in place of this one's. With sharding, each gradient is this rank's piece.
     pub(super) fn exchange(&mut self, mut own: Sums, rates: &[f64]) -> Result<Sums> {
-        let (mut all, mut meeting) = (Sums::new(self.slots.len(), false), Meeting::default());
+        let (mut all, mut meeting) = (Sums::new(self.slots.len(), false), CommStats::default());
         let rates: Vec<_> = rates.iter().map(|rate| rate.to_bits()).collect();
         let tallies = loop {
             let mut round = own.round.take().map_or_else(|| self.round(&own), Ok)?;
@@ -145,7 +146,7 @@ impl Optimizer {
                 passes: own.passes,
                 was_sent: round.was_sent,
                 has_more: own.gradients.iter().flatten().any(|x| !x.is_empty()),
-                blocked: ranks::take_blocked().as_secs_f64() * 1e3,
+                blocked: Wait::OtherRanks.take().as_secs_f64() * 1e3,
             })?;
             meeting.blocked.resize(tallies.len(), 0.0);
             meeting.blocked.iter_mut().zip(&tallies).for_each(|(sum, x)| *sum += x.blocked);

@@ -4,23 +4,24 @@ use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 
-use super::audit::{Books, Change};
 use super::bucket::whole_of;
 use super::custom::Proposal;
 use super::gradients::Sums;
 use super::slot::Slot;
+use super::stats::{StatsBuffers, WeightChange};
 use super::step::{self, DRAWS, Entry, Job, Settings, State};
-use super::{Account, Audit, Optimizer, Step};
-use crate::autograd::Mode;
-use crate::error::require;
+use super::{Optimizer, StatsLevel, Step, UpdateStats};
+use crate::base::error::require;
+use crate::tensor::Context;
+use crate::tensor::observer::Wait;
 use crate::tensor::round::Round;
-use crate::{DType, Error, Format, LossScale, Phase, Result, Tensor, ranks};
+use crate::{DType, Error, Format, LossScale, Phase, Result, Tensor};
 
 /// A step whose kernels have been queued.
 pub(super) struct Queued {
     /// Of the slots that had a gradient.
     parts: Vec<Part>,
-    books: Books,
+    books: StatsBuffers,
     /// By the slots' numbers.
     proposals: HashMap<usize, Proposal>,
 }
@@ -45,7 +46,7 @@ impl Queued {
 
 /// Runs part of an update: in its phase, with no autocast and no gradients.
 pub(super) fn updating<R>(work: impl FnOnce() -> R) -> R {
-    Phase::Optimizer.during(|| Mode::PLAIN.during(work))
+    Context { phase: Phase::Optimizer, module: None, ..Context::internal() }.enter(work)
 }
 
 impl Optimizer {
@@ -80,7 +81,7 @@ impl Optimizer {
             }
             entries.push(Entry { first_chunk: step::chunks(&entries).end, ..Entry::of(grad) });
         }
-        let books = Books::new(self.audit, step::chunks(&entries).len(), state.device())?;
+        let books = StatsBuffers::new(self.audit, step::chunks(&entries).len(), state.device())?;
         step::decide(&entries, &settings, state, &loss, is_sharded)?;
         // Only the state on the device has moved so far, and it is made again from the host's copy.
         let proposals = self.propose(&places, &entries).inspect_err(|_| _ = self.state.take())?;
@@ -124,7 +125,7 @@ impl Optimizer {
         queued: &mut Queued,
     ) -> Result<()> {
         let (mut entries, mut twins, mut locks) = (Vec::new(), Vec::new(), Vec::new());
-        let (detailed, mut group) = (self.audit == Audit::Detail, 0);
+        let (detailed, mut group) = (self.audit == StatsLevel::Detail, 0);
         for (place, plain) in run {
             let (slot, grad) = (&self.slots[place], plain.grad.clone());
             let (rule, chunks) = (&self.rules[slot.group], plain.first_chunk..plain.end_chunk());
@@ -178,7 +179,9 @@ impl Optimizer {
         let (entries, rate) = (&entries[..], &rates.narrow(0, group, 1)?);
         let job = Job { entries, rule, state, rate, dice: self.dice, books: &queued.books };
         job.run()?;
-        twins.iter().try_for_each(|entries| Job { entries, books: &Books::default(), ..job }.run())
+        twins
+            .iter()
+            .try_for_each(|entries| Job { entries, books: &StatsBuffers::default(), ..job }.run())
     }
 
     /// Waits for the device, and reads the latest decision.
@@ -204,8 +207,8 @@ impl Optimizer {
             }
             Ok::<_, Error>(())
         })?;
-        self.accounts = (self.audit != Audit::Off).then_some(accounts);
-        self.meeting.iter_mut().for_each(|x| x.after = ranks::take_blocked().as_secs_f64() * 1e3);
+        self.accounts = (self.audit != StatsLevel::Off).then_some(accounts);
+        self.meeting.iter_mut().for_each(|x| x.after = Wait::OtherRanks.take().as_secs_f64() * 1e3);
         let [loss, grad_norm, loss_scale] =
             [state.loss, state.grad_norm, state.used_scale].map(f64::from);
         Ok(Step { loss, grad_norm, lr: rates[0], loss_scale, skipped })
@@ -215,9 +218,9 @@ impl Optimizer {
     fn finish_part(
         &mut self,
         part: &Part,
-        mut change: Option<Change>,
+        mut change: Option<WeightChange>,
         totals: impl Fn(Range<usize>) -> [f64; 2],
-    ) -> Result<Option<Account>> {
+    ) -> Result<Option<UpdateStats>> {
         let is_sharded = self.is_sharded();
         let (slot, mut moments) = (&mut self.slots[part.place], part.moments.clone());
         if is_sharded && part.before.is_some() {
@@ -228,7 +231,7 @@ impl Optimizer {
         if self.offloads {
             slot.park()?;
         }
-        if self.audit == Audit::Off {
+        if self.audit == StatsLevel::Off {
             return Ok(None);
         }
         let moved = match change.as_ref().filter(|_| part.pending.is_some()) {
@@ -238,23 +241,28 @@ impl Optimizer {
         let [rounding, of_moments] = slot.roundings();
         let nearest = Round::nearest(of_moments);
         let rows = moments.iter().flat_map(|all| (0..all.shape()[0]).map(|i| all.narrow(0, i, 1)));
-        let moments = rows.map(|row| nearest.census(&row?)).collect::<Result<_>>()?;
+        let moments = rows.map(|row| nearest.stats(&row?)).collect::<Result<_>>()?;
         let (parameter, gradient) = (slot.parameter.clone(), part.gradient.clone());
         let is_carried = slot.has_carry();
-        Ok(Some(Account { parameter, rounding, is_carried, moved, gradient, change, moments }))
+        Ok(Some(UpdateStats { parameter, rounding, is_carried, moved, gradient, change, moments }))
     }
 
-    fn apply(&mut self, place: usize, new: &Tensor, queued: &Queued) -> Result<Option<Change>> {
+    fn apply(
+        &mut self,
+        place: usize,
+        new: &Tensor,
+        queued: &Queued,
+    ) -> Result<Option<WeightChange>> {
         let dice = self.dice.after(DRAWS * u64::from(self.before().updates));
         let slot = &mut self.slots[place];
         match queued.proposals.get(&place) {
             Some(proposal) => slot.state.clone_from(&proposal.state),
             None => slot.settle_moments(dice)?,
         }
-        slot.settle(new, dice, self.audit != Audit::Off)
+        slot.settle(new, dice, self.audit != StatsLevel::Off)
     }
 
-    /// An understudy's step, which only hands over the gradients.
+    /// An grads_only's step, which only hands over the gradients.
     pub(super) fn rehearse(&mut self, lr: f64) -> Result<Step> {
         require!(
             self.accounts.is_none(),
@@ -262,7 +270,7 @@ impl Optimizer {
             "a step that the lab may replay must step only once"
         );
         let Sums { gradients, loss, batches, .. } = self.sums.take().expect("checked by the step");
-        let account = |(slot, gradient): (&Slot, _)| Account {
+        let account = |(slot, gradient): (&Slot, _)| UpdateStats {
             parameter: slot.parameter.clone(),
             rounding: Format::FP32.into(),
             is_carried: false,

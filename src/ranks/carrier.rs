@@ -5,11 +5,11 @@ use std::collections::HashSet;
 use super::launcher::within;
 use super::link::World;
 use super::nccl::{self, Nccl};
-use crate::device::{Gpu, Lane};
+use crate::device::{CommStream, Gpu};
 use crate::{Device, Error, Result};
 
 pub(super) struct Carrier {
-    pub lane: Lane,
+    pub lane: CommStream,
     /// Or why there is none.
     pub nccl: Result<Nccl, &'static str>,
 }
@@ -30,7 +30,7 @@ impl World {
     /// The first call for a device is a collective.
     pub fn carrier(&mut self, device: Device, gpu: &'static Gpu) -> Result<&Carrier> {
         if !self.carriers.contains_key(&device) {
-            let carrier = Carrier { lane: Lane::new(gpu)?, nccl: self.connect(gpu)? };
+            let carrier = Carrier { lane: CommStream::new(gpu)?, nccl: self.connect(gpu)? };
             self.carriers.insert(device, carrier);
         }
         Ok(&self.carriers[&device])

@@ -3,7 +3,6 @@
 //! Before each call the ranks swap a small header that says which call it is. So a rank that has ended, or that is
 //! at another place in its program, is an error with a name, and never a hang or a mix of unrelated bytes.
 
-use std::cell::Cell;
 use std::collections::HashMap;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Receiver, Sender, channel};
@@ -14,6 +13,7 @@ use parking_lot::Mutex;
 
 use super::carrier::Carrier;
 use super::launcher::within;
+use crate::tensor::observer::Wait;
 use crate::{Device, Error, Result};
 
 /// Collectives of bytes. Each ends the whole job if it takes longer than its limit.
@@ -173,17 +173,10 @@ pub(super) struct Link {
 /// The result of a job, once it is there.
 pub(super) struct Reply<T>(Receiver<Result<T>>);
 
-thread_local!(static BLOCKED: Cell<Duration> = Cell::default());
-
-/// How long this thread has waited for replies since the last call.
-pub(crate) fn take_blocked() -> Duration {
-    BLOCKED.take()
-}
-
 impl<T> Reply<T> {
     pub fn wait(self) -> Result<T> {
         let (start, reply) = (Instant::now(), self.0.recv());
-        BLOCKED.set(BLOCKED.get() + start.elapsed());
+        Wait::OtherRanks.update(|total| *total += start.elapsed());
         reply.map_err(|_| Error::ranks("the link to the other ranks has closed"))?
     }
 }

@@ -33,7 +33,6 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 pub use carrier::carrier;
-pub(crate) use link::take_blocked;
 use link::{Call, Link};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -58,7 +57,7 @@ pub fn join() -> Result<()> {
     let link = Link::start(open, *timeout.as_ref().unwrap_or(&launcher::TIMEOUT))?;
     let place = &LINK.get_or_init(|| link).place;
 
-    crate::random::set_rank(place.rank);
+    crate::base::random::set_rank(place.rank);
     device::set_place(place.local_rank, place.count);
     device::set_threads((device::threads() / place.sharing_cores).max(1))?;
     launcher::at_exit(|| LINK.get().into_iter().for_each(Link::leave));

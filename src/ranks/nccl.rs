@@ -11,7 +11,7 @@ use libloading::{Library, Symbol};
 
 use super::Collective;
 use super::link::{Place, poll};
-use crate::device::Lane;
+use crate::device::CommStream;
 use crate::{DType, Error, Result, Tensor};
 
 static LIBRARY: LazyLock<Option<Library>> = LazyLock::new(|| {
@@ -91,7 +91,13 @@ impl Nccl {
     }
 
     /// Runs a collective in place, and waits for it.
-    pub fn run(&self, kind: Collective, x: &Tensor, lane: &Lane, limit: Duration) -> Result<()> {
+    pub fn run(
+        &self,
+        kind: Collective,
+        x: &Tensor,
+        lane: &CommStream,
+        limit: Duration,
+    ) -> Result<()> {
         let Self(handle, Place { rank, count, .. }) = *self;
         let (whole, bytes) = (x.address(), x.len() * x.dtype().size() / count);
         let (own, stream) = (whole + (rank * bytes) as u64, lane.stream()?);

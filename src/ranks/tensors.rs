@@ -6,8 +6,8 @@ use half::bf16;
 
 use super::link::{Call, Reply, World};
 use super::{count, rank};
-use crate::device::{Fence, Pinned};
-use crate::error::require;
+use crate::base::error::require;
+use crate::device::{Event, Pinned};
 use crate::tensor::map;
 use crate::{DType, Result, Tensor};
 
@@ -25,7 +25,7 @@ pub(crate) enum Collective {
 pub(crate) struct Pending {
     tensor: Tensor,
     /// On a GPU, after the kernels that fill the tensor.
-    filled: Option<Arc<Fence>>,
+    filled: Option<Arc<Event>>,
     reply: Option<Reply<()>>,
 }
 
@@ -37,7 +37,7 @@ impl Collective {
         };
         let words = tensor.len() * tensor.dtype().size() / 8;
         require!(words <= i32::MAX as usize, "ranks", "{tensor:?} is past MPI's limit of 16 GiB");
-        let filled = tensor.device().gpu()?.map(Fence::after_kernels).transpose()?.map(Arc::new);
+        let filled = tensor.device().gpu()?.map(Event::after_kernels).transpose()?.map(Arc::new);
         let (x, fence) = (tensor.clone(), filled.clone());
         let reply = link.submit(move |world| {
             let outcome =

@@ -45,7 +45,7 @@ impl Tensor {
             *accepted = [accepted[0].max(least), accepted[1].min(most)];
             return Ok(None);
         }
-        if self.is_phantom() {
+        if self.is_meta() {
             return Ok(None);
         }
         Ok(self.to_vec::<i64>()?.into_iter().enumerate().find(|(_, id)| !range.contains(id)))

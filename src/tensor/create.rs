@@ -7,8 +7,10 @@ use rand::Rng;
 
 use super::bounds::Bounds;
 use super::{Tensor, map};
-use crate::error::require;
-use crate::{DType, Device, Element, Error, Result, random, shape};
+use crate::base::error::require;
+use crate::base::shape;
+use crate::tensor::random;
+use crate::{DType, Device, Element, Error, Result};
 
 impl Tensor {
     /// A tensor of `values`, in row-major order.
@@ -72,7 +74,7 @@ impl Tensor {
         next: impl FnMut() -> T,
     ) -> Result<Self> {
         let values = Self::empty(shape, T::DTYPE, Device::Cpu)?;
-        if !values.is_phantom() {
+        if !values.is_meta() {
             // SAFETY: the tensor is new, so nothing else refers to it.
             unsafe { values.host().slice_mut(0, values.len()) }.fill_with(next);
         }
@@ -110,7 +112,7 @@ impl Tensor {
         require!(shape::count(shape) == Some(len), "tensor", "{len} values do not fill {shape:?}");
         let tensor = Self::allocate(shape, dtype, device)?;
         match device.gpu()? {
-            _ if bytes.is_empty() || tensor.is_phantom() => {}
+            _ if bytes.is_empty() || tensor.is_meta() => {}
             Some(gpu) => gpu.upload(tensor.address(), bytes)?,
             // SAFETY: the tensor is new, so nothing else refers to it.
             None => unsafe { tensor.host().slice_mut(0, bytes.len()) }.copy_from_slice(bytes),
@@ -123,7 +125,7 @@ impl Tensor {
     pub(super) fn read(&self, bytes: &mut [u8]) -> Result<()> {
         self.require_same_run()?;
         match self.device().gpu()? {
-            _ if bytes.is_empty() || self.is_phantom() => {}
+            _ if bytes.is_empty() || self.is_meta() => {}
             Some(gpu) => gpu.download(self.address(), bytes)?,
             None => bytes.copy_from_slice(self.host().slice(0, bytes.len())),
         }
@@ -134,7 +136,7 @@ impl Tensor {
     pub(crate) fn moved(&self, device: Device) -> Result<Self> {
         if device == self.device() {
             return Ok(self.detach());
-        } else if self.is_phantom() {
+        } else if self.is_meta() {
             self.require_same_run()?;
             return Self::allocate(self.shape(), self.dtype(), device);
         }

@@ -26,7 +26,7 @@ unsafe impl Sync for Host<'_> {}
 
 impl Tensor {
     pub(crate) fn host(&self) -> Host<'_> {
-        assert!(self.device() == Device::Cpu && !self.is_phantom());
+        assert!(self.device() == Device::Cpu && !self.is_meta());
         let bytes = self.storage.buffer.bytes - self.layout.offset * self.dtype().size();
         Host { start: self.address() as *mut u8, bytes, dtype: self.dtype(), tensor: PhantomData }
     }

@@ -3,28 +3,35 @@
 
 mod array;
 mod bounds;
+pub(crate) mod capture;
+pub(crate) mod context;
 mod create;
 pub(crate) mod host;
+pub(crate) mod kernel_choice;
 pub(crate) mod launch;
 pub(crate) mod map;
-pub(crate) mod parked;
+pub(crate) mod observer;
+pub(crate) mod pinned;
+pub(crate) mod random;
+pub(crate) mod record;
 pub(crate) mod reduce;
 pub(crate) mod round;
 mod storage;
 pub(crate) mod tune;
+pub(crate) mod weight;
 
-use std::cell::RefCell;
 use std::fmt;
 use std::sync::Arc;
 
 pub(crate) use array::Array;
+pub(crate) use context::Context;
 use storage::Storage;
-pub(crate) use storage::{Held, Role};
+pub(crate) use storage::{Role, SavedTensor};
 
 use crate::autograd::Node;
-use crate::error::require;
-use crate::shape::{self, Dims, Layout};
-use crate::{DType, Device, Error, Result, scoped};
+use crate::base::error::require;
+use crate::base::shape::{self, Dims, Layout};
+use crate::{DType, Device, Error, Result};
 
 /// An n-dimensional array on a device.
 ///
@@ -46,19 +53,14 @@ pub struct Tensor {
     pub(crate) layout: Layout,
     /// The op that made this tensor, if gradients flow through it.
     pub(crate) node: Option<Arc<Node>>,
+    /// The module of the op that made this tensor. See [`Context::for_op`].
+    pub(crate) module: Option<u64>,
 }
 
 /// The alignment in bytes that a GPU's widest loads need.
 const VECTOR_BYTES: usize = 16;
 /// The size in bytes of a line of a GPU's caches.
 const LINE_BYTES: usize = 128;
-
-thread_local!(static WIDENING: RefCell<bool> = const { RefCell::new(false) });
-
-/// Runs `body` with FP32 in place of 16 bits in every tensor that a kernel is to fill.
-pub(crate) fn without_16_bits<R>(body: impl FnOnce() -> R) -> R {
-    scoped::with(&WIDENING, true, body).0
-}
 
 impl Tensor {
     /// The size of each axis.
@@ -102,6 +104,10 @@ impl Tensor {
         self.view(self.layout.clone())
     }
 
+    pub(crate) fn without_module(self) -> Self {
+        Self { module: None, ..self }
+    }
+
     /// The distance in elements between neighbours along each axis.
     pub(crate) fn strides(&self) -> &[usize] {
         &self.layout.strides
@@ -114,12 +120,12 @@ impl Tensor {
 
     /// Another view of the same storage, outside the graph.
     pub(crate) fn view(&self, layout: Layout) -> Self {
-        Self { storage: self.storage.clone(), layout, node: None }
+        Self { storage: self.storage.clone(), layout, node: None, module: self.module }
     }
 
     /// A tensor with arbitrary contents, for a [kernel](crate::custom::CudaCode::launch) to fill.
     pub fn empty(shape: &[usize], dtype: DType, device: Device) -> Result<Self> {
-        let widened = dtype.has_16_bits() && WIDENING.with_borrow(|widening| *widening);
+        let widened = dtype.has_16_bits() && Context::read(|context| context.widen_outputs);
         Self::allocate(shape, if widened { DType::F32 } else { dtype }, device)
     }
 
@@ -129,7 +135,7 @@ impl Tensor {
         let supported = dtype != DType::F64 || device == Device::Cpu;
         require!(supported, "tensor", "f64 exists on the CPU only, not on {device}");
         let storage = Arc::new(Storage::new(len, dtype, device)?);
-        Ok(Self { storage, layout: Layout::contiguous(shape), node: None })
+        Ok(Self { storage, layout: Layout::contiguous(shape), node: None, module: None })
     }
 
     pub(crate) fn empty_like(&self, dtype: DType) -> Result<Self> {

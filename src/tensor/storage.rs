@@ -11,8 +11,7 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 
 use super::bounds::Bounds;
-use super::{Tensor, WIDENING};
-use crate::autograd::Uses;
+use super::{Context, Tensor, observer};
 use crate::device::{Buffer, Memory};
 use crate::{DType, Device, Result};
 
@@ -46,7 +45,7 @@ pub(super) struct Storage {
     copy: Mutex<Option<Tensor>>,
     /// What [`Tensor::keep_column_sums`] was given.
     column_sums: OnceLock<Tensor>,
-    /// How many [`Held`] refer to this.
+    /// How many [`SavedTensor`] refer to this.
     holds: AtomicUsize,
 }
 
@@ -82,14 +81,14 @@ impl Tensor {
     }
 
     /// Whether it is of a dry run, and so has no memory.
-    pub(crate) fn is_phantom(&self) -> bool {
+    pub(crate) fn is_meta(&self) -> bool {
         self.storage.buffer.pool.is_dry
     }
 
     pub(crate) fn require_same_run(&self) -> Result<()> {
         let rule =
             "a dry run must make all the tensors that it uses, and they are of no use outside it";
-        crate::error::require!(self.is_phantom() == crate::device::is_dry(), "memory", "{rule}");
+        crate::base::error::require!(self.is_meta() == crate::device::is_dry(), "memory", "{rule}");
         Ok(())
     }
 
@@ -120,7 +119,7 @@ impl Tensor {
         let mut kept = self.storage.copy.lock();
         let copy = match kept.take().filter(|copy| copy.dtype() == dtype) {
             Some(copy) => {
-                Uses::note_copy(&self.whole(), &copy);
+                observer::notify(|observer| observer.on_cached_cast(self, &copy));
                 copy
             }
             None => self.whole().copied(dtype)?.with_role(Role::Weight(id)),
@@ -136,7 +135,7 @@ impl Tensor {
 
     fn kept_copy(&self, dtype: DType) -> Option<Self> {
         // The watcher's second run of an op must get a new copy, which it makes in FP32.
-        if WIDENING.with_borrow(|widening| *widening) {
+        if Context::read(|context| context.widen_outputs) {
             return None;
         }
         let kept = self.storage.copy.lock();
@@ -196,9 +195,9 @@ impl Tensor {
 }
 
 /// A tensor kept for a backward pass. While any is, its storage counts once as saved bytes.
-pub(crate) struct Held(Tensor);
+pub(crate) struct SavedTensor(Tensor);
 
-impl Held {
+impl SavedTensor {
     pub fn new(tensor: &Tensor) -> Self {
         if tensor.owner().is_none() && tensor.storage.holds.fetch_add(1, Ordering::Relaxed) == 0 {
             tensor.storage.count(|memory| &mut memory.saved, 1);
@@ -207,7 +206,7 @@ impl Held {
     }
 }
 
-impl Drop for Held {
+impl Drop for SavedTensor {
     fn drop(&mut self) {
         if self.owner().is_none() && self.storage.holds.fetch_sub(1, Ordering::Relaxed) == 1 {
             self.storage.count(|memory| &mut memory.saved, -1);
@@ -215,7 +214,7 @@ impl Drop for Held {
     }
 }
 
-impl Deref for Held {
+impl Deref for SavedTensor {
     type Target = Tensor;
 
     fn deref(&self) -> &Tensor {

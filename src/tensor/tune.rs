@@ -3,14 +3,13 @@
 //! The first time that a GPU meets a problem, every variant runs on random inputs. One that gives
 //! other bits than the built-in choice is left out, and the fastest of the rest is remembered.
 
-use std::cell::RefCell;
 use std::fmt::Debug;
 use std::io::Write;
 use std::time::Instant;
 
-use super::Tensor;
-use crate::device::{Gpu, Graph, Grid, Stamp, TuneMode, is_dry};
-use crate::{DType, Device, Error, Result, scoped};
+use super::{Context, Tensor};
+use crate::device::{Gpu, Graph, Grid, Timestamp, TuneMode, is_dry};
+use crate::{DType, Device, Error, Result};
 
 /// Mirrors `THREADS` in `kernels/tune.cu`.
 const THREADS: usize = 256;
@@ -18,8 +17,6 @@ const THREADS: usize = 256;
 const MARGIN: f64 = 1.01;
 /// A launch of at least this many seconds is timed well enough by running it once.
 const LONG: f64 = 0.02;
-
-thread_local!(static IS_TUNING: RefCell<bool> = const { RefCell::new(false) });
 
 /// Returns the variant to use for `problem`, a text that names the kernel and all that its speed
 /// depends on. The first of `variants` is the built-in choice.
@@ -40,7 +37,7 @@ where
     if variants.len() == 1
         || tuner.mode == TuneMode::Off
         || is_dry()
-        || IS_TUNING.with_borrow(|x| *x)
+        || Context::read(|context| context.tuning)
     {
         return Ok(variants[0]);
     }
@@ -61,7 +58,7 @@ where
             let run = prepare()?;
             Contest { gpu, problem, names: &names, run: &|place| run(variants[place]) }.choose()
         };
-        scoped::with(&IS_TUNING, true, choose).0
+        Context { tuning: true, ..Context::current() }.enter(choose)
     });
     // Without room for the inputs, the built-in choice serves this process alone.
     let had_room = !matches!(choice, Err(Error::OutOfMemory { .. }));
@@ -146,9 +143,9 @@ impl Contest<'_> {
 }
 
 fn timed<R>(device: Device, work: impl FnOnce() -> Result<R>) -> Result<(R, f64)> {
-    let before = Stamp::now(device)?;
+    let before = Timestamp::now(device)?;
     let result = work()?;
-    Ok((result, Stamp::now(device)?.since(&before)?))
+    Ok((result, Timestamp::now(device)?.since(&before)?))
 }
 
 /// Whether two lists of outputs have the same bits. It then [spoils](Tensor::spoil) those in `got`.

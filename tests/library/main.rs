@@ -4,6 +4,7 @@
 mod attention;
 mod autograd;
 mod captured;
+mod context;
 mod custom;
 mod decoding;
 mod device;

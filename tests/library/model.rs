@@ -72,7 +72,7 @@ fn edited_config(key: &str, value: Value) -> Result<Model> {
 fn every_setting_survives_a_save_and_a_load() {
     on_each_device(|device| {
         let (mut gpt, mut llama) = (config(), LlamaConfig::new(11, 6, 2, 4, 9));
-        (gpt.tied, gpt.hidden, gpt.activation, gpt.epsilon) =
+        (gpt.tied, gpt.intermediate_size, gpt.activation, gpt.epsilon) =
             (false, Some(5), Activation::Gelu, 0.1);
         (gpt.scale_by_head_size, gpt.scale_by_layer) = (false, true);
         (llama.tied, llama.shared_heads, llama.head_size, llama.rotary_base) = (true, 2, 6, 3.0);

@@ -5,9 +5,9 @@ use bytemuck::{Pod, Zeroable};
 use super::hopper::{self, Maps};
 use super::sample::Sample;
 use super::{Gradients, Problem};
+use crate::base::error::require;
 use crate::device::{Arg, Gpu, Grid, LaunchOptions, Level, index};
-use crate::error::require;
-use crate::random::Mask;
+use crate::tensor::random::Mask;
 use crate::tensor::tune::tuned;
 use crate::{DType, Format, Result, Tensor};
 

@@ -6,14 +6,14 @@ mod hopper;
 mod sample;
 
 use super::{CAST_ONE, require_float};
-use crate::autograd::watch::{self, Site, Watch};
 use crate::autograd::{self, Backward, Cast, Forward, Input, Op};
-use crate::error::require;
-use crate::random::Mask;
+use crate::base::error::require;
 use crate::tensor::host::with_real;
-use crate::tensor::launch::Kernel;
+use crate::tensor::launch::{Kernel, KernelKind};
 use crate::tensor::map;
-use crate::{DType, Device, Phase, Result, Tensor};
+use crate::tensor::observer::{self, Detail, Statistic};
+use crate::tensor::random::Mask;
+use crate::{DType, Device, Result, Tensor};
 
 const NAME: &str = "attention";
 
@@ -95,7 +95,7 @@ impl Attention {
         let scale = self.scale.unwrap_or((head_size.max(1) as f64).sqrt().recip());
         require!(scale.is_finite(), NAME, "the scale cannot be {scale}");
         let on_host = inputs[0].device() == Device::Cpu;
-        let dropout = Mask::draw(NAME, self.dropout, autograd::Mode::current().training, on_host)?;
+        let dropout = Mask::draw(NAME, self.dropout, on_host)?;
         let op = Fused { packed, causal: self.causal, masked: self.mask.is_some(), scale, dropout };
         autograd::apply(op, &inputs.iter().copied().chain(&self.mask).collect::<Vec<_>>())
     }
@@ -215,7 +215,8 @@ impl Problem<'_> {
         let gradients = Gradients { out: dout, q, k, v, column_sums };
         let inputs = &[self.q, self.k, self.v, self.out, dout];
         let flops = 5 * self.product_flops();
-        Kernel { name: "attention_grad", inputs, outputs: &[q, k, v], flops }.launch(
+        Kernel { name: "attention_grad", inputs, outputs: &[q, k, v], flops }.launch_as(
+            KernelKind::Attention,
             || with_real!(q.dtype(), cpu::backward(self, &gradients)),
             |gpu| cuda::backward(gpu, self, &gradients),
         )
@@ -266,7 +267,7 @@ impl Op for Fused {
         let (mask, q, k, v) = (mask.transpose()?, &q.aligned()?, &k.aligned()?, &v.aligned()?);
         let out = position_major(q.shape(), q)?;
         let lse = &Tensor::empty(&[batch, heads, queries], q.dtype().wide(), q.device())?;
-        let watched = watch::is_on() && keys > 0 && !q.is_empty();
+        let watched = observer::wanted(Detail::Values) && keys > 0 && !q.is_empty();
         let largest = watched.then(|| lse.empty_like(lse.dtype())).transpose()?;
         let problem = self.problem([q, k, v, &out, lse], mask.as_ref());
         let problem = Problem { largest: largest.as_ref(), ..problem };
@@ -274,14 +275,15 @@ impl Op for Fused {
             map::copy(0.0, &out)?;
         } else {
             let flops = 2 * problem.product_flops();
-            Kernel { name: NAME, inputs: &[q, k, v], outputs: &[&out], flops }.launch(
+            Kernel { name: NAME, inputs: &[q, k, v], outputs: &[&out], flops }.launch_as(
+                KernelKind::Attention,
                 || with_real!(q.dtype(), cpu::forward(&problem)),
                 |gpu| cuda::forward(gpu, &problem),
             )?;
         }
         if let Some(largest) = &largest {
-            let reading = (Site::here(Phase::Forward, NAME, "output"), largest.max(..)?.item()?);
-            Watch::with(|watch| watch.logits.push(reading));
+            let logit = Statistic::MaxLogit(largest.max(..)?.item()?);
+            observer::notify(|observer| observer.on_statistic(NAME, &logit));
         }
         [q, k, v, &out, lse].into_iter().chain(&mask).for_each(|tensor| context.save(tensor));
         Ok(out)

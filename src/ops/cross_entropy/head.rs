@@ -5,11 +5,14 @@
 //! the loss gets another gradient.
 
 use super::{CrossEntropy, PER_COUNTED, Rows, cuda, require_targets};
-use crate::autograd::{self, Backward, Cast, Forward, Gradients, Mode, Op, Regime, watch};
-use crate::error::require;
+use crate::autograd::{self, Backward, Cast, Forward, Gradients, Op};
+use crate::base::error::require;
 use crate::ops::matmul::product::{Product, Then, matrix, operand};
 use crate::ops::matmul::{require_alike, require_weight};
 use crate::ops::{linear, rows_and_width};
+use crate::tensor::Context;
+use crate::tensor::observer::{self, Detail, Site};
+use crate::tensor::round::Round;
 use crate::{DType, Device, Phase, Precision, Result, Tensor};
 
 const NAME: &str = "linear_cross_entropy";
@@ -29,12 +32,12 @@ impl CrossEntropy {
     ) -> Result<Tensor> {
         require_weight(NAME, x, weight)?;
         require!(chunk > 0, NAME, "a chunk cannot have 0 rows");
-        let simulated = Mode::current().autocast.is_some_and(Precision::is_simulated);
+        let simulated = Context::current().autocast.is_some_and(Precision::is_simulated);
         if rows_and_width(NAME, x)?[0] <= chunk || simulated {
             return self.apply(&linear(x, weight, None)?, targets);
         }
         self.check()?;
-        let expected = Regime::current().loss_scale.filter(|scale| scale.device() == x.device());
+        let expected = Context::current().loss_scale.filter(|scale| scale.device() == x.device());
         autograd::apply(Head { loss: self, chunk, expected }, &[x, weight, targets])
     }
 }
@@ -42,7 +45,7 @@ impl CrossEntropy {
 struct Head {
     loss: CrossEntropy,
     chunk: usize,
-    expected: Option<Tensor>,
+    expected: Option<std::sync::Arc<Tensor>>,
 }
 
 impl Head {
@@ -93,7 +96,7 @@ impl Op for Head {
 
         // These roundings are inside the op, so it shows them to the watcher itself.
         let note = |phase, tensor, dtype, before: &dyn Fn() -> Result<Tensor>| {
-            watch::note(phase, NAME, tensor, watch::stored(dtype), before)
+            Round::to_dtype(dtype).report(Site { phase, op: NAME, tensor }, before)
         };
         let terms = Tensor::empty(&[2, rows], wide, device)?;
         for start in (0..rows).step_by(self.chunk) {
@@ -152,7 +155,7 @@ impl Op for Head {
                 let in_place = gradient.device() != Device::Cpu
                     && gradient.dtype() == input.dtype
                     && gradient.layout.is_contiguous()
-                    && !watch::is_on();
+                    && !observer::wanted(Detail::Values);
                 if in_place {
                     cuda::rescale(&gradient, &correction).map(|()| gradient)
                 } else {

@@ -5,13 +5,13 @@ mod cuda;
 mod head;
 
 use super::{require_float, rows_and_width};
-use crate::autograd::watch::{self, Site, Watch};
 use crate::autograd::{self, Backward, Forward, Gradients, Op};
-use crate::error::require;
+use crate::base::error::require;
 use crate::tensor::host::with_real;
 use crate::tensor::launch::Kernel;
 use crate::tensor::map::{Function, function};
-use crate::{DType, Device, Error, Phase, Result, Tensor};
+use crate::tensor::observer::{self, Detail, Statistic};
+use crate::{DType, Device, Error, Result, Tensor};
 
 const NAME: &str = "cross_entropy";
 
@@ -133,13 +133,12 @@ impl Rows<'_> {
 
     /// Tells the watcher of each row's log Z, under the name `op`, once `stats` is filled.
     fn note_normalisers(&self, op: &'static str) -> Result<()> {
-        if watch::is_on() {
+        if observer::wanted(Detail::Values) {
             let (stats, targets) = (self.stats.to_vec::<f64>()?, self.targets.to_vec::<i64>()?);
             let counted = stats.chunks(2).zip(targets).filter(|&(_, target)| target >= 0);
-            let logs = counted.map(|(stats, _)| stats[0] - stats[1].ln()).collect();
-            Watch::with(|watch| {
-                watch.normalisers.push((Site::here(Phase::Forward, op, "output"), logs))
-            });
+            let logs =
+                Statistic::LogZ(counted.map(|(stats, _)| stats[0] - stats[1].ln()).collect());
+            observer::notify(|observer| observer.on_statistic(op, &logs));
         }
         Ok(())
     }

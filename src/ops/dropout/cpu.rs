@@ -2,7 +2,7 @@ use crate::Tensor;
 use crate::device::math::Real;
 use crate::device::simd::vectorized;
 use crate::device::{parallel_ranges, scratch};
-use crate::random::Mask;
+use crate::tensor::random::Mask;
 
 /// Elements that are converted and masked together.
 const RUN: usize = 1024;

@@ -1,5 +1,5 @@
 use crate::device::{Gpu, Grid};
-use crate::random::Mask;
+use crate::tensor::random::Mask;
 use crate::{Result, Tensor};
 
 pub(super) fn masked(gpu: &Gpu, x: &Tensor, out: &Tensor, mask: &Mask) -> Result<()> {

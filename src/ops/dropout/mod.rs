@@ -4,10 +4,9 @@ mod cpu;
 mod cuda;
 
 use super::{linear_map, require_float};
-use crate::autograd::Mode;
-use crate::random::Mask;
 use crate::tensor::host::with_real;
 use crate::tensor::launch::Kernel;
+use crate::tensor::random::Mask;
 use crate::{Device, Result, Tensor};
 
 fn masked(x: &Tensor, mask: &Mask) -> Result<Tensor> {
@@ -25,8 +24,7 @@ impl Tensor {
     /// In [`eval_mode`](crate::eval_mode) it does nothing.
     pub fn dropout(&self, rate: f64) -> Result<Self> {
         require_float("dropout", self)?;
-        let mask =
-            Mask::draw("dropout", rate, Mode::current().training, self.device() == Device::Cpu)?;
+        let mask = Mask::draw("dropout", rate, self.device() == Device::Cpu)?;
         if mask.threshold == 0 {
             return Ok(self.clone());
         }

@@ -3,9 +3,10 @@
 mod cpu;
 mod cuda;
 
-use crate::autograd::{self, Backward, Forward, Gradients, Mode, Op};
-use crate::error::require;
-use crate::shape::Dims;
+use crate::autograd::{self, Backward, Forward, Gradients, Op};
+use crate::base::error::require;
+use crate::base::shape::Dims;
+use crate::tensor::Context;
 use crate::tensor::host::{with_number, with_real};
 use crate::tensor::launch::Kernel;
 use crate::{DType, Device, Error, Result, Tensor};
@@ -15,7 +16,7 @@ use crate::{DType, Device, Error, Result, Tensor};
 pub fn embedding(table: &Tensor, ids: &Tensor) -> Result<Tensor> {
     require!(table.rank() == 2, "embedding", "the table must have two axes, not be {table:?}");
     require_ids("embedding", ids, table.shape()[0])?;
-    autograd::apply(Rows("embedding", Mode::current().unrounded(table.dtype())), &[table, ids])
+    autograd::apply(Rows("embedding", Context::unrounded(table.dtype())), &[table, ids])
 }
 
 /// Fails unless `ids` are integers from 0 to below `count`.

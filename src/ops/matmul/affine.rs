@@ -7,9 +7,9 @@ use parking_lot::Mutex;
 use super::product::{Product, Then, matrix, operand};
 use super::{gradient, require_alike, require_weight};
 use crate::autograd::{self, Backward, Cast, Forward, GradientUse, Gradients, Op};
-use crate::error::require;
+use crate::base::error::require;
+use crate::base::shape::Dims;
 use crate::ops::{Activation, Packed, matvec};
-use crate::shape::Dims;
 use crate::{DType, Result, Tensor};
 
 const NAME: &str = "linear";

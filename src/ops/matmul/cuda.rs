@@ -6,7 +6,7 @@ use super::hopper;
 use super::plan::{Plan, Variant};
 use super::product::{Order, Product, Then};
 use crate::device::{Gpu, Grid, Level, index};
-use crate::tensor::launch::Kernel;
+use crate::tensor::launch::{Kernel, KernelKind};
 use crate::tensor::tune::tuned;
 use crate::{DType, Format, Result, Tensor};
 
@@ -219,12 +219,16 @@ pub(super) fn write(gpu: &Gpu, product: Product, out: &Tensor) -> Result<()> {
     if plan.parts() == 1 {
         inputs.splice(..0, [product.a, product.b]);
         let kernel = Kernel { name: "matmul", inputs: &inputs, outputs: &outputs, flops };
-        return kernel.launch(|| (), |gpu| job.run(gpu));
+        return kernel.launch_as(KernelKind::Matmul, || (), |gpu| job.run(gpu));
     }
     let parts = &Tensor::empty_aligned(&[batch * plan.parts(), m, n], DType::F32, out.device())?;
     let plain = Product { bias: None, then: Then::Store, column_sums: None, ..product };
     Kernel { name: "matmul", inputs: &[product.a, product.b], outputs: &[parts], flops }
-        .launch(|| (), |gpu| Job { product: plain, plan, out: parts }.run(gpu))?;
+        .launch_as(
+            KernelKind::Matmul,
+            || (),
+            |gpu| Job { product: plain, plan, out: parts }.run(gpu),
+        )?;
     inputs.push(parts);
     Kernel { name: "sum", inputs: &inputs, outputs: &outputs, flops: parts.len() }
         .launch(|| (), |gpu| join(gpu, &job, parts))

@@ -20,8 +20,8 @@ use product::{Product, Then, operand};
 
 use super::{CAST_ONE, require_float};
 use crate::autograd::{self, Backward, Cast, Forward, Gradients, Input, Op};
-use crate::error::require;
-use crate::shape::{self, Dims};
+use crate::base::error::require;
+use crate::base::shape::{self, Dims};
 use crate::{Error, Result, Tensor};
 
 impl Tensor {

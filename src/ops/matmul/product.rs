@@ -1,13 +1,13 @@
 //! One launch of the matmul kernels, outside the graph.
 
 use super::{cpu, cuda};
-use crate::autograd::Mode;
+use crate::base::shape::Layout;
 use crate::ops::Activation;
-use crate::shape::Layout;
+use crate::tensor::Context;
 use crate::tensor::host::with_real;
-use crate::tensor::launch::Kernel;
+use crate::tensor::launch::{Kernel, KernelKind};
 use crate::tensor::map::ADD;
-use crate::tensor::reduce::{Fold, reduce};
+use crate::tensor::reduce::{ReduceOp, reduce};
 use crate::{DType, Device, Result, Tensor};
 
 /// Which of a matrix's two axes is contiguous, with the stride of the other.
@@ -112,7 +112,7 @@ pub(crate) struct Product<'a> {
 
 impl<'a> Product<'a> {
     pub fn of(a: &'a Tensor, b: &'a Tensor) -> Self {
-        let tf32 = Mode::current().tf32 && a.dtype() == DType::F32;
+        let tf32 = Context::current().tf32 && a.dtype() == DType::F32;
         Self { a, b, bias: None, then: Then::Store, column_sums: None, tf32 }
     }
 
@@ -186,7 +186,11 @@ impl<'a> Product<'a> {
         let (mut inputs, outputs) = product.epilogue_tensors(out);
         inputs.splice(..0, [a, b]);
         Kernel { name: "matmul", inputs: &inputs, outputs: &outputs, flops: 2 * out.len() * k }
-            .launch(|| with_real!(out.dtype(), cpu::product(&product, out)), |_| Ok(()))
+            .launch_as(
+                KernelKind::Matmul,
+                || with_real!(out.dtype(), cpu::product(&product, out)),
+                |_| Ok(()),
+            )
     }
 
     /// Multiplies equal parts of the depth as a batch, and sums them in their order.
@@ -199,7 +203,7 @@ impl<'a> Product<'a> {
         };
         let (a, b) = (cut(&operand(self.a)?, 2), cut(&operand(self.b)?, 1));
         let each = Product::of(&a, &b).to(wide)?;
-        reduce(&each, Fold::Sum(1.0), |axis| axis == 0, dtype)
+        reduce(&each, ReduceOp::Sum(1.0), |axis| axis == 0, dtype)
     }
 }
 

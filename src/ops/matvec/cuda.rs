@@ -1,8 +1,8 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::{Factor, Packed};
+use crate::base::error::require;
 use crate::device::{Gpu, Grid, index};
-use crate::error::require;
 use crate::tensor::{Array, map};
 use crate::{DType, Result, Tensor};
 

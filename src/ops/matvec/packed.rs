@@ -1,9 +1,9 @@
 //! Matrices in 8 or 4 bits.
 
 use super::{cpu, cuda};
-use crate::error::require;
+use crate::base::error::require;
+use crate::base::shape::Dims;
 use crate::ops::embedding::{require_ids, rows};
-use crate::shape::Dims;
 use crate::tensor::launch::Kernel;
 use crate::{DType, Result, Tensor};
 

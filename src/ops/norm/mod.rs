@@ -4,8 +4,9 @@ mod cpu;
 mod cuda;
 
 use super::{require_float, rows_and_width};
-use crate::autograd::{self, Cast, Forward, Gradients, Mode, Op, Regime};
-use crate::error::require;
+use crate::autograd::{self, Cast, Forward, Gradients, Op};
+use crate::base::error::require;
+use crate::tensor::Context;
 use crate::tensor::host::with_real;
 use crate::tensor::launch::Kernel;
 use crate::{DType, Device, Result, Tensor};
@@ -25,10 +26,10 @@ pub fn rms_norm(x: &Tensor, weight: &Tensor, epsilon: f64) -> Result<Tensor> {
 /// Layer norm of `[x, weight, bias]`, or RMS norm of `[x, weight]`. Under autocast, a `rounded`
 /// result has the autocast precision.
 pub(crate) fn normalise(inputs: &[&Tensor], epsilon: f64, rounded: bool) -> Result<Tensor> {
-    let (mode, dtype) = (Mode::current(), inputs[0].dtype());
+    let (mode, dtype) = (Context::current(), inputs[0].dtype());
     // The matmul that follows may be one that is kept in FP32.
-    let rounded = rounded && Regime::current().kept.is_none();
-    let dtype = if rounded { mode.dtype(Cast::Autocast, dtype) } else { mode.unrounded(dtype) };
+    let rounded = rounded && mode.kept_in_fp32.is_none();
+    let dtype = if rounded { mode.dtype(Cast::Autocast, dtype) } else { Context::unrounded(dtype) };
     autograd::apply(Norm { centred: inputs.len() == 3, epsilon, dtype }, inputs)
 }
 

@@ -3,8 +3,8 @@
 mod cpu;
 mod cuda;
 
-use crate::error::require;
-use crate::shape::Layout;
+use crate::base::error::require;
+use crate::base::shape::Layout;
 use crate::tensor::launch::Kernel;
 use crate::{DType, Device, Result, Tensor};
 

@@ -9,11 +9,11 @@ mod cuda;
 use super::matmul::product::{Product, matrix};
 use super::{CAST_ONE, linear_map, require_float};
 use crate::autograd::{self, Backward, Cast, Forward, Gradients, Op};
-use crate::error::require;
+use crate::base::error::require;
 use crate::tensor::host::with_real;
 use crate::tensor::launch::Kernel;
 use crate::tensor::map::ADD;
-use crate::tensor::reduce::{Fold, reduce};
+use crate::tensor::reduce::{ReduceOp, reduce};
 use crate::{DType, Result, Tensor};
 
 /// How a window moves over an image, as `[vertical, horizontal]`.
@@ -174,7 +174,8 @@ impl Op for Conv {
                 Product::of(&grad, &columns.t()?).to(wide)?.reshaped(&weight.shape)
             })?,
             context.gradient(2, |_| {
-                reduce(&grad, Fold::Sum(1.0), |axis| axis == 2, wide)?.reshaped(&grad.shape()[1..2])
+                reduce(&grad, ReduceOp::Sum(1.0), |axis| axis == 2, wide)?
+                    .reshaped(&grad.shape()[1..2])
             })?,
         ])
     }

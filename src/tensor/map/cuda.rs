@@ -1,8 +1,8 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::{Input, Map};
+use crate::base::error::require;
 use crate::device::{Gpu, Grid, index};
-use crate::error::require;
 use crate::tensor::Array;
 use crate::{Result, Tensor};
 

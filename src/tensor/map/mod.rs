@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::Tensor;
 use super::launch::Kernel;
-use crate::shape::{self, Dims};
+use crate::base::shape::{self, Dims};
 use crate::{DType, Error, Result};
 
 /// An input of an elementwise function.

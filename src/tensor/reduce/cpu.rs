@@ -1,4 +1,4 @@
-use super::{Fold, Pass};
+use super::{Pass, ReduceOp};
 use crate::device::math::{self, Number};
 use crate::device::simd::vectorized;
 use crate::device::{parallel_ranges, scratch};
@@ -8,9 +8,9 @@ const COLUMNS: usize = 512;
 
 pub(super) fn run<C: Number>(pass: &Pass) {
     match pass.fold {
-        Fold::Sum(_) => run_with(pass, |_| C::zero(), C::plus),
-        Fold::Max => run_with(pass, |first| first, math::greater::<C>),
-        Fold::Min => run_with(pass, |first| first, math::lesser::<C>),
+        ReduceOp::Sum(_) => run_with(pass, |_| C::zero(), C::plus),
+        ReduceOp::Max => run_with(pass, |first| first, math::greater::<C>),
+        ReduceOp::Min => run_with(pass, |first| first, math::lesser::<C>),
     }
 }
 

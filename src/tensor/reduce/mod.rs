@@ -9,13 +9,13 @@ mod cuda;
 use super::host::with_number;
 use super::launch::Kernel;
 use super::{Tensor, map};
-use crate::error::require;
-use crate::shape::{Dims, Layout};
+use crate::base::error::require;
+use crate::base::shape::{Dims, Layout};
 use crate::{DType, Device, Result};
 
 /// How elements are combined.
 #[derive(Clone, Copy)]
-pub(crate) enum Fold {
+pub(crate) enum ReduceOp {
     /// The sum, divided by this before it is rounded.
     Sum(f64),
     /// NaN if any element is.
@@ -23,7 +23,7 @@ pub(crate) enum Fold {
     Min,
 }
 
-impl Fold {
+impl ReduceOp {
     pub fn name(self) -> &'static str {
         match self {
             Self::Sum(_) => "sum",
@@ -46,7 +46,7 @@ struct Pass<'a> {
     inner: usize,
     chunk: usize,
     chunks: usize,
-    fold: Fold,
+    fold: ReduceOp,
     divisor: f64,
 }
 
@@ -54,7 +54,7 @@ struct Pass<'a> {
 /// wider, and only the last is rounded to `dtype`.
 pub(crate) fn reduce(
     x: &Tensor,
-    fold: Fold,
+    fold: ReduceOp,
     summed: impl Fn(usize) -> bool,
     dtype: DType,
 ) -> Result<Tensor> {
@@ -64,7 +64,7 @@ pub(crate) fn reduce(
     let result = Tensor::empty(&shape, dtype, x.device())?;
     if x.is_empty() {
         require!(
-            matches!(fold, Fold::Sum(_)) || result.is_empty(),
+            matches!(fold, ReduceOp::Sum(_)) || result.is_empty(),
             name,
             "{x:?} has no elements to compare"
         );
@@ -108,8 +108,8 @@ pub(crate) fn reduce(
 }
 
 /// Folds the last axis, and leaves any division for later.
-fn fold_rows(x: &Tensor, fold: Fold, dtype: DType) -> Result<Tensor> {
-    let undivided = if let Fold::Sum(_) = fold { Fold::Sum(1.0) } else { fold };
+fn fold_rows(x: &Tensor, fold: ReduceOp, dtype: DType) -> Result<Tensor> {
+    let undivided = if let ReduceOp::Sum(_) = fold { ReduceOp::Sum(1.0) } else { fold };
     reduce(x, undivided, |axis| axis + 1 == x.rank(), dtype)
 }
 
@@ -119,6 +119,7 @@ pub(crate) fn sum_to(x: &Tensor, shape: &[usize], dtype: DType) -> Result<Tensor
         return x.cast(dtype)?.reshaped(shape);
     }
     let added = x.rank() - shape.len();
-    let total = reduce(x, Fold::Sum(1.0), |axis| axis < added || shape[axis - added] == 1, dtype)?;
+    let total =
+        reduce(x, ReduceOp::Sum(1.0), |axis| axis < added || shape[axis - added] == 1, dtype)?;
     Ok(total.view(Layout::contiguous(shape)))
 }

@@ -1,17 +1,18 @@
 //! Rounding a tensor to a format, and counting what that does to it.
 
-mod census;
 mod cpu;
 mod cuda;
+mod stats;
 
-pub(crate) use census::Census;
+pub(crate) use stats::RoundingStats;
 
 use super::Tensor;
 use super::launch::Kernel;
-use super::reduce::{Fold, reduce};
-use crate::format::Lattice;
-use crate::random::Dice;
-use crate::{DType, Result, Rounding};
+use super::observer::{self, Site};
+use super::reduce::{ReduceOp, reduce};
+use crate::base::format::FormatParams;
+use crate::tensor::random::RoundingRng;
+use crate::{DType, Format, Result, Rounding};
 
 // These mirror `kernels/round.cu`.
 /// Elements in one task or block.
@@ -28,16 +29,16 @@ const COUNTS: usize = 260;
 #[derive(Clone, Copy)]
 pub(crate) struct Round {
     pub rounding: Rounding,
-    dice: Dice,
+    dice: RoundingRng,
 }
 
 /// The same as kernels take it, before any scaling.
 #[repr(C)]
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 pub(crate) struct Rounder {
-    pub lattice: Lattice,
+    pub lattice: FormatParams,
     stochastic: u32,
-    dice: Dice,
+    dice: RoundingRng,
 }
 
 struct Job {
@@ -59,7 +60,21 @@ impl Round {
     /// Takes the thread's next dice, if the rounding needs any.
     pub fn new(rounding: impl Into<Rounding>) -> Self {
         let rounding = rounding.into();
-        Self::with(rounding, if rounding.stochastic { Dice::take() } else { Dice::default() })
+        Self::with(
+            rounding,
+            if rounding.stochastic { RoundingRng::take() } else { RoundingRng::default() },
+        )
+    }
+
+    /// The rounding that storing a value in `dtype` does.
+    pub fn to_dtype(dtype: DType) -> Self {
+        Self::new(Format::of(dtype))
+    }
+
+    /// Tells the observers that this rounding is applied at `site`. Only if one of them asks is `before`
+    /// called, for the values before rounding.
+    pub fn report(self, site: Site, before: impl Fn() -> Result<Tensor>) -> Result<()> {
+        observer::try_notify(|observer| observer.on_rounding(site, &|| self.stats(&before()?)))
     }
 
     /// To nearest, even if `rounding` is stochastic. It takes no dice.
@@ -67,7 +82,7 @@ impl Round {
         Self::new(Rounding { stochastic: false, ..rounding })
     }
 
-    pub fn with(rounding: Rounding, dice: Dice) -> Self {
+    pub fn with(rounding: Rounding, dice: RoundingRng) -> Self {
         Self { rounding, dice }
     }
 
@@ -91,13 +106,13 @@ impl Round {
     }
 
     /// What [`Round::apply`] would do to `x`.
-    pub fn census(self, x: &Tensor) -> Result<Census> {
+    pub fn stats(self, x: &Tensor) -> Result<RoundingStats> {
         let (job, counts) = (self.job(x)?, &Tensor::zeros(&[COUNTS], DType::I64, x.device())?);
         if !x.is_empty() {
             Kernel { name: "census", inputs: &[x], outputs: &[counts], flops: x.len() }
                 .launch(|| cpu::census(&job, counts), |gpu| cuda::census(gpu, &job, counts))?;
         }
-        Ok(Census::new(self.rounding, x.len(), &counts.to_vec()?))
+        Ok(RoundingStats::new(self.rounding, x.len(), &counts.to_vec()?))
     }
 }
 
@@ -105,6 +120,6 @@ impl Tensor {
     /// The least and the greatest element in FP32, which are NaN if any is.
     pub(crate) fn ends(&self) -> Result<[Self; 2]> {
         let end = |fold| reduce(self, fold, |_| true, self.dtype().wide())?.cast(DType::F32);
-        Ok([end(Fold::Min)?, end(Fold::Max)?])
+        Ok([end(ReduceOp::Min)?, end(ReduceOp::Max)?])
     }
 }

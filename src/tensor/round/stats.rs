@@ -5,7 +5,7 @@ use crate::Rounding;
 
 /// Counts of the values before rounding, by what became of them.
 #[derive(Clone, Debug)]
-pub(crate) struct Census {
+pub(crate) struct RoundingStats {
     pub rounding: Rounding,
     pub len: u64,
     /// Of the finite values that are not 0. Entry i is of magnitudes from 2^(i − 127) to twice that,
@@ -19,7 +19,7 @@ pub(crate) struct Census {
     pub largest: f32,
 }
 
-impl Census {
+impl RoundingStats {
     pub(super) fn new(rounding: Rounding, len: usize, counts: &[i64]) -> Self {
         let [not_finite, flushed, subnormal, overflowed] =
             [NOT_FINITE, FLUSHED, SUBNORMAL, OVERFLOWED].map(|place| counts[place] as u64);

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use super::Tensor;
 use super::bounds::Bounds;
-use crate::device::{Fence, Pinned};
-use crate::shape::Layout;
+use crate::base::shape::Layout;
+use crate::device::{Event, Pinned};
 use crate::{DType, Device, Error, Result};
 
 /// The values of a contiguous tensor.
-pub(crate) struct Parked {
+pub(crate) struct PinnedTensor {
     host: Pinned,
     pub shape: Vec<usize>,
     pub dtype: DType,
@@ -19,7 +19,7 @@ pub(crate) struct Parked {
 
 /// A tensor that a copy may still use. Dropping it puts later kernels behind the copy, so that its
 /// memory can be used again.
-pub(crate) struct InFlight(Tensor, Option<Arc<Fence>>);
+pub(crate) struct InFlight(Tensor, Option<Arc<Event>>);
 
 impl InFlight {
     pub fn land(mut self) -> Result<Tensor> {
@@ -41,7 +41,7 @@ pub(crate) fn require_gpu(device: Device) -> Result<&'static crate::device::Gpu>
     device.gpu()?.ok_or_else(|| Error::Setting(why.into()))
 }
 
-impl Parked {
+impl PinnedTensor {
     fn like(x: &Tensor, device: Device) -> Result<Self> {
         let host = Pinned::new(require_gpu(device)?, x.len() * x.dtype().size())?;
         let bounds = *x.storage.bounds.lock();

@@ -8,9 +8,9 @@ use super::{Gpu, Pinned};
 use crate::Result;
 
 /// It lasts as long as the process.
-pub(crate) struct Lane(&'static Gpu, sys::CUstream);
+pub(crate) struct CommStream(&'static Gpu, sys::CUstream);
 
-impl Lane {
+impl CommStream {
     pub fn new(gpu: &'static Gpu) -> Result<Self> {
         gpu.bind()?;
         Ok(Self(gpu, new_stream().map_err(failed("to make a stream"))?))

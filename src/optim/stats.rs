@@ -5,12 +5,12 @@ use std::ops::Range;
 use super::bucket::whole_of;
 use super::step::CHUNK;
 use crate::tensor::reduce::sum_to;
-use crate::tensor::round::Census;
+use crate::tensor::round::RoundingStats;
 use crate::{DType, Device, Parameter, Result, Rounding, Tensor, ranks};
 
 /// How much to tell.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
-pub(crate) enum Audit {
+pub(crate) enum StatsLevel {
     #[default]
     Off,
     /// Two sums for each parameter, which the update's kernel takes on its way.
@@ -18,11 +18,19 @@ pub(crate) enum Audit {
     /// Also each gradient and each change.
     Detail,
     /// The gradients alone, and nothing is updated.
-    Rehearsal,
+    GradsOnly,
+}
+
+/// What an optimizer has to say of its latest step.
+pub(crate) struct StepReport {
+    /// There is an entry for each parameter, if a step was taken with statistics on.
+    pub updates: Option<Vec<UpdateStats>>,
+    /// How the ranks waited for each other, if there are several.
+    pub comm: Option<super::CommStats>,
 }
 
 /// One parameter's step.
-pub(crate) struct Account {
+pub(crate) struct UpdateStats {
     pub parameter: Parameter,
     pub rounding: Rounding,
     /// Whether Kahan summation carries what that rounding loses.
@@ -32,19 +40,19 @@ pub(crate) struct Account {
     pub moved: [f64; 2],
     /// Summed over this rank's micro-batches, and still scaled.
     pub gradient: Option<Tensor>,
-    pub change: Option<Change>,
+    pub change: Option<WeightChange>,
     /// What rounding did to each moment, if the recipe rounds them.
-    pub moments: Vec<Census>,
+    pub moments: Vec<RoundingStats>,
 }
 
 /// A weight, the update that its rule asked for, and what rounding left of that. All are FP32.
-pub(crate) struct Change {
+pub(crate) struct WeightChange {
     pub before: Tensor,
     pub intended: Tensor,
     pub achieved: Tensor,
 }
 
-impl Change {
+impl WeightChange {
     /// That of a weight of `shape`, from every rank's change of its piece.
     pub(super) fn gathered(&self, shape: &[usize]) -> Result<Self> {
         let whole = |piece| whole_of(piece, shape.iter().product())?.reshaped(shape);
@@ -61,18 +69,19 @@ impl Change {
 
 /// Where the fused kernels write what an audit needs, by chunk.
 #[derive(Default)]
-pub(super) struct Books {
-    /// `[chunks, 2]`, as in [`Account::moved`].
+pub(super) struct StatsBuffers {
+    /// `[chunks, 2]`, as in [`UpdateStats::moved`].
     pub totals: Option<Tensor>,
     /// The intended and the achieved updates, each of `[chunks × CHUNK]`.
     pub changes: Option<[Tensor; 2]>,
 }
 
-impl Books {
-    pub fn new(audit: Audit, chunks: usize, device: Device) -> Result<Self> {
+impl StatsBuffers {
+    pub fn new(audit: StatsLevel, chunks: usize, device: Device) -> Result<Self> {
         let room = || Tensor::empty(&[chunks * CHUNK], DType::F32, device);
-        let totals = (audit != Audit::Off).then(|| Tensor::zeros(&[chunks, 2], DType::F32, device));
-        let changes = if audit == Audit::Detail { Some([room()?, room()?]) } else { None };
+        let totals =
+            (audit != StatsLevel::Off).then(|| Tensor::zeros(&[chunks, 2], DType::F32, device));
+        let changes = if audit == StatsLevel::Detail { Some([room()?, room()?]) } else { None };
         Ok(Self { totals: totals.transpose()?, changes })
     }
 
@@ -90,12 +99,16 @@ impl Books {
         })
     }
 
-    pub fn change(&self, first_chunk: usize, before: Option<Tensor>) -> Result<Option<Change>> {
+    pub fn change(
+        &self,
+        first_chunk: usize,
+        before: Option<Tensor>,
+    ) -> Result<Option<WeightChange>> {
         let (Some([intended, achieved]), Some(before)) = (&self.changes, before) else {
             return Ok(None);
         };
         let part =
             |x: &Tensor| x.narrow(0, first_chunk * CHUNK, before.len())?.reshape(before.shape());
-        Ok(Some(Change { intended: part(intended)?, achieved: part(achieved)?, before }))
+        Ok(Some(WeightChange { intended: part(intended)?, achieved: part(achieved)?, before }))
     }
 }

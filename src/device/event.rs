@@ -11,14 +11,14 @@ use super::{Device, Gpu};
 use crate::Result;
 
 /// A place in a stream.
-pub(crate) struct Fence(&'static Gpu, sys::CUevent);
+pub(crate) struct Event(&'static Gpu, sys::CUevent);
 
 // SAFETY: the driver's events may be used from any thread that has bound their context.
-unsafe impl Send for Fence {}
+unsafe impl Send for Event {}
 // SAFETY: as above.
-unsafe impl Sync for Fence {}
+unsafe impl Sync for Event {}
 
-impl Fence {
+impl Event {
     fn record(gpu: &'static Gpu, stream: sys::CUstream, flags: Flags) -> Result<Self> {
         gpu.bind()?;
         let fence = Self(gpu, driver::event::create(flags).map_err(failed("to make an event"))?);
@@ -57,7 +57,7 @@ impl Fence {
     }
 }
 
-impl Drop for Fence {
+impl Drop for Event {
     fn drop(&mut self) {
         if self.0.bind().is_ok() {
             // SAFETY: the event is this fence's own. The driver frees it once it has passed.
@@ -67,16 +67,16 @@ impl Drop for Fence {
 }
 
 /// The moment at which a device finishes the work that was queued before it.
-pub(crate) struct Stamp {
+pub(crate) struct Timestamp {
     /// When it was queued.
     pub host: Instant,
-    fence: Option<Fence>,
+    fence: Option<Event>,
 }
 
-impl Stamp {
+impl Timestamp {
     pub fn now(device: Device) -> Result<Self> {
         let host = Instant::now();
-        let timed = |gpu| Fence::record(gpu, gpu.stream, Flags::CU_EVENT_DEFAULT);
+        let timed = |gpu| Event::record(gpu, gpu.stream, Flags::CU_EVENT_DEFAULT);
         Ok(Self { host, fence: device.gpu()?.map(timed).transpose()? })
     }
 

@@ -116,20 +116,26 @@ impl Format {
         }
     }
 
-    pub(crate) fn lattice(self) -> Lattice {
+    pub(crate) fn lattice(self) -> FormatParams {
         let (upper, fraction) = (i32::from(self.upper_bits), i32::from(self.fraction_bits));
         let clamps = matches!(self.kind, Kind::Ocp | Kind::Fixed).into();
         if self.kind == Kind::Fixed {
             // A float whose values are all subnormal.
             let (digits, least_exponent) = (upper + fraction - 1, upper - 1);
             let min = -power(least_exponent);
-            return Lattice { digits, least_exponent, min, max: -min - power(-fraction), clamps };
+            return FormatParams {
+                digits,
+                least_exponent,
+                min,
+                max: -min - power(-fraction),
+                clamps,
+            };
         }
         let bias = (1 << (upper - 1)) - 1;
         // OCP's E4M3 has numbers where IEEE has infinities, and all but one of its NaNs.
         let max =
             if self == Self::FP8_E4M3 { 448.0 } else { (2.0 - power(-fraction)) * power(bias) };
-        Lattice { digits: fraction, least_exponent: 1 - bias, min: -max, max, clamps }
+        FormatParams { digits: fraction, least_exponent: 1 - bias, min: -max, max, clamps }
     }
 }
 
@@ -241,7 +247,7 @@ impl FromStr for Rounding {
 /// A format as kernels take it.
 #[repr(C)]
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
-pub(crate) struct Lattice {
+pub(crate) struct FormatParams {
     /// Between 2ᵉ and 2ᵉ⁺¹, values are 2^(e − digits) apart.
     digits: i32,
     /// Below 2 to this power, they get no closer.
@@ -269,7 +275,7 @@ fn shift(x: f32, n: i32) -> f32 {
     x * power(n >> 1) * power(n - (n >> 1))
 }
 
-impl Lattice {
+impl FormatParams {
     /// Scaled to hold the magnitude `largest`, as far as FP32's own range lets it.
     pub fn fitted(self, largest: f32) -> Self {
         let fraction = |x: f32| x.to_bits() << 9;

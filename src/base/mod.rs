@@ -1,0 +1,9 @@
+//! Plain values that every other layer uses: errors, shapes, dtypes, number formats and recipes.
+
+pub(crate) mod dtype;
+pub(crate) mod error;
+pub(crate) mod format;
+pub(crate) mod precision;
+pub(crate) mod random;
+pub(crate) mod scoped;
+pub(crate) mod shape;

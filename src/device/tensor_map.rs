@@ -1,0 +1,47 @@
+//! Tensor maps, which describe a matrix to Hopper's copy engine (TMA).
+
+use cudarc::driver::sys;
+
+use super::Gpu;
+
+/// Mirrors `TensorMap` in `kernels/hopper.cuh`.
+#[repr(C, align(128))]
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+pub(crate) struct TensorMap([u64; 16]);
+
+impl TensorMap {
+    /// Of 16-bit matrices with contiguous, aligned rows, for boxes of 64 columns with a swizzle of 128 bytes. The axes
+    /// are the columns, the rows and two more, each with its size and stride. `None` if the copy engine
+    /// cannot take them, as when one repeats by a broadcast.
+    pub fn new(gpu: &Gpu, box_rows: u32, address: u64, axes: [(usize, usize); 4]) -> Option<Self> {
+        let (sizes, mut map) = (axes.map(|(size, _)| size as u64), Self([0; 16]));
+        let row = (2 * sizes[0]).next_multiple_of(16);
+        // The stride of an axis of one entry is never used, but it is checked.
+        let strides = [1, 2, 3].map(|i| if sizes[i] == 1 { row } else { 2 * axes[i].1 as u64 });
+        let fits = sizes.iter().all(|&size| size < 1 << 30)
+            && strides.iter().all(|stride| (2 * sizes[0]..1 << 40).contains(stride));
+        // The tensors of a dry run have no address that the driver could describe.
+        if super::is_dry() {
+            return fits.then_some(map);
+        }
+        gpu.bind().ok().filter(|()| fits)?;
+        // SAFETY: the map has the driver's size and alignment, and each array the length for rank 4.
+        let status = unsafe {
+            sys::cuTensorMapEncodeTiled(
+                (&raw mut map).cast(),
+                sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                4,
+                address as *mut _,
+                sizes.as_ptr(),
+                strides.as_ptr(),
+                [64, box_rows, 1, 1].as_ptr(),
+                [1; 4].as_ptr(),
+                sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
+                sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+                sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            )
+        };
+        status.result().ok().map(|()| map)
+    }
+}

@@ -1,0 +1,1 @@
+//! Tokenizers, data files and the Hugging Face hub.
