@@ -72,7 +72,7 @@ pub use base::dtype::{DType, Element};
 pub use base::error::{Error, Result};
 pub use base::format::{Format, Rounding};
 pub use base::precision::{LossScale, Precision, Weights};
-pub use device::{CudaLaunch, Device, nvcc_version, set_threads, threads};
+pub use device::{CudaLaunch, Device, GpuUnavailable, nvcc_version, set_threads, threads};
 #[doc(no_inline)]
 pub use half::{bf16, f16};
 #[doc(no_inline)]

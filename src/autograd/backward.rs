@@ -37,8 +37,8 @@ pub(crate) fn passes_through(root: &Tensor, dtype: DType) -> bool {
         || root.node.as_ref().is_some_and(|root| ancestry(root).values().any(takes))
 }
 
-/// Whether any op that led to `root` ran in `precision`: under its autocast, or on 16-bit tensors
-/// of its dtype.
+/// Whether any op that led to `root` ran in `precision`, either under its autocast or on 16-bit
+/// tensors of its dtype.
 pub(crate) fn ran_in(root: &Tensor, precision: Precision) -> bool {
     let is_cast = |node: &&Node| node.op.is_some() && node.autocast == Some(precision.forward);
     root.node.as_ref().is_some_and(|root| ancestry(root).values().any(is_cast))

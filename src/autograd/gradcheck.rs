@@ -49,11 +49,11 @@ pub fn gradcheck(inputs: &[&Tensor], function: impl Fn(&[Tensor]) -> Result<Tens
     let gradients = loss.gradients(&floats.iter().map(|&i| &inputs[i]).collect::<Vec<_>>())?;
     for (i, gradient) in floats.into_iter().zip(gradients) {
         let values = inputs[i].to_vec::<f64>()?;
-        for (place, claimed) in gradient.to_vec::<f64>()?.into_iter().enumerate() {
+        for (index, claimed) in gradient.to_vec::<f64>()?.into_iter().enumerate() {
             let moved = |by: f64| {
                 let mut inputs = inputs.clone();
                 let mut values = values.clone();
-                values[place] += by;
+                values[index] += by;
                 inputs[i] = Tensor::from_slice(&values, inputs[i].shape(), Device::Cpu)?;
                 no_grad(|| run(&inputs))?.to_vec::<f64>()
             };
@@ -63,7 +63,7 @@ pub fn gradcheck(inputs: &[&Tensor], function: impl Fn(&[Tensor]) -> Result<Tens
             require!(
                 (claimed - slope).abs() <= TOLERANCE * (1.0 + slope.abs()),
                 "gradcheck",
-                "element {place} of input {i} has the gradient {claimed}, but finite \
+                "element {index} of input {i} has the gradient {claimed}, but finite \
                  differences give {slope}"
             );
         }

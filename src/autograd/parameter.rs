@@ -15,6 +15,15 @@ use crate::{DType, Device, Result, Tensor};
 /// A trainable tensor. Clones are the same parameter, which is how weights are tied.
 ///
 /// An update never changes a tensor that [`Parameter::value`] gave out earlier.
+///
+/// ```
+/// use halfstep::{Device, Parameter, Tensor};
+///
+/// let weight = Parameter::new(&Tensor::from_slice(&[3.0f32], &[1], Device::Cpu)?)?;
+/// let loss = weight.value().pow(2)?.sum(..)?;
+/// assert_eq!(loss.gradients(&[&weight.value()])?[0].item()?, 6.0);
+/// # Ok::<(), halfstep::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Parameter {
     pub(crate) leaf: Arc<Node>,
@@ -22,13 +31,14 @@ pub struct Parameter {
 }
 
 impl Parameter {
-    /// A parameter that starts with a copy of `value`.
+    /// Makes a parameter that starts with a copy of `value`.
     pub fn new(value: &Tensor) -> Result<Self> {
         require!(value.dtype().is_float(), "parameter", "expected floats, found {value:?}");
         Ok(Self::owning(value.copied(value.dtype())?, false))
     }
 
-    /// For a contiguous tensor that nothing else refers to. A narrowed one stands for FP32.
+    /// Makes a parameter from a contiguous tensor that nothing else refers to, without a copy.
+    /// `is_narrowed` says that the tensor has 16 bits and stands for an FP32 parameter.
     pub(crate) fn owning(value: Tensor, is_narrowed: bool) -> Self {
         let leaf = Node::leaf();
         let role = if is_narrowed { Role::Narrowed } else { Role::Weight };
@@ -36,7 +46,7 @@ impl Parameter {
         Self { leaf, current: Arc::new(Weight { tensor, version: 0, frozen: false }.into()) }
     }
 
-    /// The present value, through which gradients flow to this parameter.
+    /// Returns the present value, through which gradients flow to this parameter.
     pub fn value(&self) -> Tensor {
         let current = self.current.lock();
         recompute::must_repeat(current.version);
@@ -55,16 +65,18 @@ impl Parameter {
             Some(precision) if precision.dtype() == tensor.dtype() => Ok(tensor.detach()),
             _ => tensor.cast(tensor.nominal_dtype()),
         };
-        // Without room for that, the next op refuses the mix of dtypes.
+        // If there is no memory for the cast, the stored value is returned, and the next op fails on
+        // the mix of dtypes.
         value.unwrap_or_else(|_| tensor.detach())
     }
 
-    /// The value as it is kept, outside the graph.
+    /// Returns the value in the dtype in which it is stored, outside the graph.
     pub(crate) fn stored(&self) -> Tensor {
         self.current.lock().tensor.detach()
     }
 
-    /// Keeps an FP32 parameter in `dtype` from now on. It reads as that only under its autocast.
+    /// Stores an FP32 parameter in `dtype` from now on. It still reads as FP32, except under an
+    /// autocast to `dtype`.
     pub(crate) fn store_as(&self, dtype: DType) -> Result<()> {
         let now = self.stored();
         if now.dtype() != dtype && now.nominal_dtype() == DType::F32 {
@@ -111,7 +123,7 @@ impl Parameter {
         current
     }
 
-    /// The same for clones, and for no other parameter.
+    /// Clones of a parameter have the same id, and no other parameter has it.
     pub(crate) fn id(&self) -> u64 {
         self.leaf.id
     }
@@ -128,11 +140,20 @@ static IF_FINITE: Function<2> =
 
 /// State that a module keeps and saves but does not learn, such as a running mean. Clones are the
 /// same buffer.
+///
+/// ```
+/// use halfstep::{Buffer, DType, Device, Tensor};
+///
+/// let count = Buffer::new(&Tensor::zeros(&[], DType::F32, Device::Cpu)?)?;
+/// count.update(|old| old + 1.0)?;
+/// assert_eq!(count.value().item()?, 1.0);
+/// # Ok::<(), halfstep::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Buffer(pub(crate) Parameter);
 
 impl Buffer {
-    /// A buffer that starts with a copy of `value`, which holds floats.
+    /// Makes a buffer that starts with a copy of `value`, which holds floats.
     pub fn new(value: &Tensor) -> Result<Self> {
         Parameter::new(value).map(Self::of)
     }
@@ -142,7 +163,7 @@ impl Buffer {
         Self(parameter)
     }
 
-    /// The present value.
+    /// Returns the present value.
     pub fn value(&self) -> Tensor {
         let now = self.0.read(&self.0.current.lock());
         recompute::as_first_read(now)
@@ -153,7 +174,7 @@ impl Buffer {
         self.0.set(value)
     }
 
-    /// Replaces the value with `next` of it, from inside a forward pass. A pass that
+    /// Replaces the value with what `next` makes of it, from inside a forward pass. A pass that
     /// [`recompute`](crate::recompute) repeats does not do so again, and an element that would not
     /// be finite stays as it was, so a batch that overflows spoils nothing.
     pub fn update(&self, next: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<()> {
@@ -166,7 +187,7 @@ impl Buffer {
         let inputs = [new.cast(old.dtype())?.moved(old.device())?, old];
         let kept = IF_FINITE.like(&inputs[1], inputs.each_ref().map(Into::into))?;
         drop((inputs, new));
-        // In place, so that a graph finds it where it was.
+        // The value is written in place, so that a CUDA graph finds it at the same address.
         let value = &mut self.0.write().tensor;
         value.unshare()?.iter().chain([&*value]).try_for_each(|to| map::copy(&kept, to))
     }

@@ -1,46 +1,49 @@
 //! Devices: the CPU's threads and SIMD level, a GPU's context and stream, and a pool for each.
 
-mod comm_stream;
+mod cpu;
 mod cuda;
-mod event;
-mod graph;
-mod launch_log;
-mod level;
-mod listing;
-mod loader;
-pub(crate) mod math;
-mod pinned;
+mod memory;
 mod pool;
-mod scratch;
-mod signature;
-pub(crate) mod simd;
-mod staging;
-mod tensor_map;
-mod threads;
-mod tuner;
 
 use std::fmt;
 use std::str::FromStr;
 
-pub(crate) use comm_stream::CommStream;
-pub(crate) use cuda::{Arg, Gpu, index, set_place};
-pub use cuda::{Grid, nvcc_version};
-pub(crate) use event::{Event, Timestamp};
-pub(crate) use graph::{Graph, LaunchOptions, Obstacle, is_recording, obstruct_recording};
-pub(crate) use level::Level;
-pub use listing::CudaLaunch;
-pub(crate) use pinned::Pinned;
-pub use pool::Memory;
-pub(crate) use pool::{Buffer, Pool, dry_run, is_dry};
-pub(crate) use scratch::scratch;
-pub(crate) use tensor_map::TensorMap;
-pub(crate) use threads::{on_own_thread, parallel, parallel_ranges};
-pub use threads::{set_threads, threads};
-pub(crate) use tuner::TuneMode;
+pub(crate) use cpu::scratch::scratch;
+pub(crate) use cpu::threads::{on_own_thread, parallel, parallel_ranges};
+pub use cpu::threads::{set_threads, threads};
+pub(crate) use cpu::{math, simd};
+pub(crate) use cuda::graph::{Graph, LaunchOptions, Obstacle, is_recording, obstruct_recording};
+use cuda::open::own_ordinal;
+pub(crate) use cuda::open::set_place;
+pub use cuda::open::{GpuUnavailable, nvcc_version};
+pub(crate) use cuda::{
+    Arg, CommStream, Event, Gpu, Level, Pinned, TensorMap, Timestamp, TuneMode, index,
+};
+pub use cuda::{CudaLaunch, Grid};
+pub use memory::Memory;
+pub(crate) use pool::{Pool, dry_run, is_dry};
 
 use crate::{Error, Precision, Result};
 
+/// Device memory that returns to its pool when dropped.
+pub(crate) struct Buffer {
+    pub pool: &'static Pool,
+    pub address: u64,
+    pub bytes: usize,
+    /// The size of the block that holds the buffer, which is at least `bytes`.
+    block: usize,
+}
+
 /// Where a tensor lives and its ops run.
+///
+/// ```
+/// use halfstep::{Device, Tensor};
+///
+/// let device = Device::best(); // a GPU if there is one
+/// assert_eq!(Tensor::randn(&[2, 3], device)?.device(), device);
+/// assert_eq!("cuda:1".parse::<Device>()?, Device::Cuda(1));
+/// # Ok::<(), halfstep::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Device {
@@ -51,20 +54,22 @@ pub enum Device {
 }
 
 impl Device {
-    /// This process's GPU if it can be used, and otherwise the CPU. [`Device::own_gpu`] says why not.
+    /// Returns this process's GPU if it can be used, and otherwise the CPU. To learn why a GPU cannot
+    /// be used, call [`Device::own_gpu`].
     pub fn best() -> Self {
         match Self::own_gpu() {
             Ok(gpu) => gpu,
-            // A variable is mistyped. The first use of the device says which, where the CPU would hide it.
-            Err(Error::Setting(_)) if nvcc_version().is_ok() => Self::Cuda(cuda::own_ordinal()),
+            // An environment variable is mistyped. Falling back to the CPU would hide that, while the
+            // first use of the GPU reports it.
+            Err(Error::Setting(_)) if nvcc_version().is_ok() => Self::Cuda(own_ordinal()),
             Err(_) => Self::Cpu,
         }
     }
 
-    /// Opens the first GPU, or among [ranks](crate::ranks) that of the local rank. Where a machine has
-    /// more ranks than GPUs, they go round.
+    /// Opens the first GPU, or among [ranks](crate::ranks) the GPU with the number of the local rank.
+    /// If a machine has more ranks than GPUs, the ranks take the GPUs in turn.
     pub fn own_gpu() -> Result<Self> {
-        Self::cuda(cuda::own_ordinal())
+        Self::cuda(own_ordinal())
     }
 
     /// Opens a GPU, or says why it cannot be used.
@@ -72,13 +77,13 @@ impl Device {
         Gpu::get(ordinal).map(|_| Self::Cuda(ordinal))
     }
 
-    /// Fails, and says why, if it cannot run this recipe. A Turing GPU has no BF16 and no TF32.
+    /// Fails, and says why, if this device cannot run a recipe. A Turing GPU has no BF16 and no TF32.
     pub fn require(self, precision: Precision) -> Result<()> {
         let gpu = self.gpu()?.filter(|_| !precision.is_simulated());
         gpu.map_or(Ok(()), |gpu| gpu.require(precision.forward.format))
     }
 
-    /// BF16 if it has that, and otherwise FP16.
+    /// Returns BF16 if this device can multiply in it, and otherwise FP16.
     pub fn default_precision(self) -> Precision {
         if self.require(Precision::BF16).is_ok() { Precision::BF16 } else { Precision::FP16 }
     }
@@ -144,7 +149,7 @@ impl FromStr for Device {
     fn from_str(name: &str) -> Result<Self> {
         let device = match name.to_lowercase().as_str() {
             "cpu" => Some(Self::Cpu),
-            "cuda" => Some(Self::Cuda(cuda::own_ordinal())),
+            "cuda" => Some(Self::Cuda(own_ordinal())),
             other => other.strip_prefix("cuda:").and_then(|n| n.parse().ok()).map(Self::Cuda),
         };
         device.ok_or_else(|| Error::Setting(format!("{name:?} is not cpu, cuda or cuda:N")))

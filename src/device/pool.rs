@@ -6,81 +6,22 @@
 use std::alloc::Layout;
 use std::cell::Cell;
 use std::collections::HashMap;
-use std::fmt;
 use std::mem::ManuallyDrop;
 use std::sync::LazyLock;
 
-use bytesize::ByteSize;
 use parking_lot::Mutex;
 
-use super::Device;
-use super::graph::recording;
-use super::threads::on_own_thread;
+use super::cuda::graph::recording;
+use super::{Buffer, Device, Memory, on_own_thread};
 use crate::{Error, Result};
 
 pub(super) static HOST: LazyLock<Pool> = LazyLock::new(|| Pool::new(Device::Cpu, usize::MAX));
 
-/// All ones: NaN in every float format.
+/// New memory is filled with this byte, because a float whose bits are all ones is NaN.
 const POISON: u8 = 0xff;
 
-/// Byte counts of one device.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
-#[non_exhaustive]
-pub struct Memory {
-    /// Held by tensors now.
-    pub live: usize,
-    /// The most that were live at once.
-    pub peak: usize,
-    /// Of those, in parameters and buffers, with their 16-bit copies.
-    pub weights: usize,
-    /// Of those, in the gradients that optimizers hold.
-    pub gradients: usize,
-    /// Of those, in optimizers' moments.
-    pub optimizer: usize,
-    /// Of activations held for backward passes now.
-    pub saved: usize,
-    /// The most that were saved at once.
-    pub peak_saved: usize,
-    /// Taken from the system: the live buffers, rounded up, and the cached ones. On a GPU, a buffer
-    /// of over 1 MiB takes whole granules of 2 MiB.
-    pub reserved: usize,
-    /// The most that may be reserved: the cap, or the free memory that a GPU had when opened, less
-    /// room for what the driver and NCCL allocate later.
-    pub limit: usize,
-}
-
-impl Memory {
-    /// The live bytes of no other kind: activations, their gradients, and data.
-    pub fn activations(&self) -> usize {
-        self.live.saturating_sub(self.weights + self.gradients + self.optimizer)
-    }
-
-    /// What an allocation that failed says of these counts.
-    fn breakdown(&self) -> String {
-        if self.limit == usize::MAX {
-            return self.to_string();
-        }
-        let [reserved, limit] = [self.reserved, self.limit].map(|bytes| ByteSize(bytes as u64));
-        format!("{self}; in whole blocks that is {reserved}, and the limit is {limit}")
-    }
-}
-
-/// Such as `9.0 MiB: 1.0 MiB of weights, …`.
-impl fmt::Display for Memory {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [live, weights, gradients, optimizer, activations] =
-            [self.live, self.weights, self.gradients, self.optimizer, self.activations()]
-                .map(|bytes| ByteSize(bytes as u64));
-        write!(
-            f,
-            "{live}: {weights} of weights, {gradients} of gradients, {optimizer} of optimizer \
-             state and {activations} of activations"
-        )
-    }
-}
-
 thread_local! {
-    /// In a dry run: the pools that stand in for the CPU's and for the device's.
+    /// A dry run has a thread to itself, on which these pools stand in for the CPU's and the device's.
     static DRY: Cell<Option<[&'static Pool; 2]>> = const { Cell::new(None) };
 }
 
@@ -93,9 +34,9 @@ pub(super) fn dry_pool(device: Device) -> Option<&'static Pool> {
     DRY.get().map(|pools| pools[usize::from(device != Device::Cpu)])
 }
 
-/// As [`needs`](crate::memory::needs).
+/// Runs `work` on pools that only count bytes. See [`needs`](crate::memory::needs).
 pub(crate) fn dry_run(device: Device, work: impl FnOnce() -> Result<()> + Send) -> Result<Memory> {
-    // A tensor could outlive the run, so they are never freed. Each is a few words.
+    // A tensor could outlive the run, so the pools are never freed. Each takes a few words.
     let pools = [Device::Cpu, device].map(|device| {
         &*Box::leak(Box::new(Pool { is_dry: true, ..Pool::new(device, usize::MAX) }))
     });
@@ -109,30 +50,23 @@ pub(crate) fn dry_run(device: Device, work: impl FnOnce() -> Result<()> + Send) 
 
 pub(crate) struct Pool {
     device: Device,
-    /// Its buffers have no memory.
+    /// Whether this pool belongs to a dry run, and so hands out buffers without memory.
     pub is_dry: bool,
     state: Mutex<State>,
 }
 
 struct State {
-    /// Addresses of free blocks, by size.
+    /// The addresses of free blocks, by size.
     cache: HashMap<usize, Vec<u64>>,
     memory: Memory,
+    /// Whether each buffer gets an allocation of its own. See [`Device::bypass_pool`].
     bypassed: bool,
     recent_peak: usize,
-    /// In a dry run, the counts when the most was reserved.
+    /// In a dry run, these are the counts at the moment when the most bytes were reserved.
     fullest: Memory,
 }
 
-/// Device memory that returns to its pool when dropped.
-pub(crate) struct Buffer {
-    pub pool: &'static Pool,
-    pub address: u64,
-    pub bytes: usize,
-    pub(super) block: usize,
-}
-
-/// Sizes round up by at most a sixteenth, so that near sizes share blocks.
+/// Rounds a size up by at most a sixteenth, so that buffers of similar sizes can share blocks.
 pub(super) fn block_size(bytes: usize) -> usize {
     bytes.max(1).next_multiple_of((bytes.next_power_of_two() / 32).max(256))
 }
@@ -140,7 +74,7 @@ pub(super) fn block_size(bytes: usize) -> usize {
 /// The driver maps a GPU's memory in granules of this size. Blocks of up to half a granule share them.
 const GRANULE: usize = 2 << 20;
 
-/// How much of a GPU's `free` bytes its pool may take. The rest is for what the driver allocates
+/// Says how many of a GPU's `free` bytes its pool may take. The rest is for what the driver allocates
 /// later: kernels' code as it is first used, graphs, cuBLAS's workspace, the unused ends of shared
 /// granules and, among several ranks, NCCL's buffers. A nearly full card still gets three quarters.
 pub(super) fn usable_bytes(free: usize, ranks: usize) -> usize {
@@ -156,11 +90,12 @@ fn host_layout(block: usize) -> Option<Layout> {
 }
 
 /// Asks for huge pages wherever a range covers one. A matmul strides over more small pages than
-/// the processor remembers.
+/// the processor's TLB holds.
 pub(super) fn advise<T>(_range: *mut [T]) {
     #[cfg(target_os = "linux")]
     if _range.len() * size_of::<T>() >= 1 << 16 {
-        let (start, skipped) = (_range.cast::<u8>(), _range.addr() % 4096);
+        let start = _range.cast::<u8>();
+        let skipped = _range.addr() % 4096;
         let len = skipped + _range.len() * size_of::<T>();
         // SAFETY: this advice changes no contents, and a refusal does no harm.
         unsafe { libc::madvise(start.wrapping_sub(skipped).cast(), len, libc::MADV_HUGEPAGE) };
@@ -186,7 +121,8 @@ impl Pool {
 
     pub(super) fn reset_peaks(&self) {
         let memory = &mut self.state.lock().memory;
-        (memory.peak, memory.peak_saved) = (memory.live, memory.saved);
+        memory.peak = memory.live;
+        memory.peak_saved = memory.saved;
     }
 
     /// Runs `body`, which frees all that it allocates, and leaves the peaks as they were.
@@ -200,7 +136,7 @@ impl Pool {
         result
     }
 
-    /// The most bytes that were live at once since the last call.
+    /// Returns the most bytes that were live at once since the last call.
     pub fn take_recent_peak(&self) -> usize {
         let state = &mut *self.state.lock();
         std::mem::replace(&mut state.recent_peak, state.memory.live)
@@ -225,12 +161,13 @@ impl Pool {
         memory.peak_saved = memory.peak_saved.max(memory.saved);
     }
 
-    /// A buffer with arbitrary contents.
+    /// Returns a buffer with arbitrary contents. It tries the blocks that a graph being recorded has
+    /// freed, the cache, and the system, and makes room by giving back the first two.
     pub fn allocate(&'static self, bytes: usize) -> Result<Buffer> {
         let mut state = self.state.lock();
         let block = if state.bypassed { bytes.max(1) } else { block_size(bytes) };
-        let watched = self.device != Device::Cpu;
-        let spare = (watched && !state.bypassed).then(|| recording(|graph| graph.reuse(block)));
+        let on_gpu = self.device != Device::Cpu;
+        let spare = (on_gpu && !state.bypassed).then(|| recording(|graph| graph.reuse(block)));
         let spare = spare.flatten().flatten().map(|spare| ManuallyDrop::new(spare).address);
         let mut address = spare.or_else(|| state.cache.get_mut(&block)?.pop());
         if address.is_none() {
@@ -241,7 +178,7 @@ impl Pool {
             address = self.reserve(&mut state, block)?;
         }
         if address.is_none()
-            && let Some(spares) = recording(|graph| graph.give_up()).filter(|_| watched)
+            && let Some(spares) = recording(|graph| graph.give_up()).filter(|_| on_gpu)
         {
             for spare in spares.into_iter().map(ManuallyDrop::new) {
                 self.release(&mut state.memory, spare.address, spare.block);
@@ -261,7 +198,7 @@ impl Pool {
         if self.is_dry && state.memory.reserved >= state.fullest.reserved {
             state.fullest = state.memory;
         }
-        if watched {
+        if on_gpu {
             recording(|graph| graph.allocated(address));
         }
         Ok(Buffer { pool: self, address, bytes, block })
@@ -285,7 +222,7 @@ impl Pool {
             Some(gpu) => gpu.allocate(block, state.bypassed.then_some(POISON))?,
             None => host_layout(block).and_then(|layout| {
                 // SAFETY: the size is not zero. The block is filled before use, so that slices
-                // of it never hold uninitialised bytes.
+                // of it never hold uninitialized bytes.
                 unsafe {
                     let start = std::ptr::NonNull::new(std::alloc::alloc(layout))?;
                     advise(std::ptr::slice_from_raw_parts_mut(start.as_ptr(), block));
@@ -348,7 +285,8 @@ mod tests {
     #[test]
     fn a_freed_block_is_reused_and_bytes_are_counted() {
         let pool = pool(usize::MAX);
-        let (first, _kept) = (pool.allocate(1000).unwrap(), pool.allocate(10).unwrap());
+        let first = pool.allocate(1000).unwrap();
+        let _kept = pool.allocate(10).unwrap();
         let address = first.address;
         drop(first);
         let again = pool.allocate(990).unwrap();

@@ -16,13 +16,13 @@ impl Tensor {
         Array { address: self.address(), dtype: self.dtype() as u64 }
     }
 
-    /// Whether the first element is aligned as a pack of four must be.
+    /// Whether the first element is aligned for loading a pack, which is four elements in one vector.
     pub(crate) fn starts_on_pack(&self) -> bool {
         self.layout.offset.is_multiple_of(4)
     }
 
-    /// These values, contiguous, and on a GPU [starting on a pack](Tensor::starts_on_pack). They
-    /// are copied only if need be.
+    /// Returns these values contiguous, and on a GPU [starting on a pack](Tensor::starts_on_pack). It
+    /// copies only if it must.
     pub(crate) fn in_packs(&self) -> Result<Self> {
         if self.starts_on_pack() || self.device() == Device::Cpu {
             self.dense(self.dtype())
@@ -31,7 +31,7 @@ impl Tensor {
         }
     }
 
-    /// How many elements a thread takes at a time, where a kernel has a choice.
+    /// The number of elements that a thread loads at a time, where a kernel has a choice.
     pub(crate) fn pack(&self) -> usize {
         if self.dtype().has_16_bits() { 8 } else { 4 }
     }

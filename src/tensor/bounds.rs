@@ -8,9 +8,10 @@ use crate::{DType, Element, Result};
 
 #[derive(Clone, Copy)]
 pub(super) struct Bounds {
-    /// No value is outside these.
+    /// The least and the greatest value that the tensor may hold.
     held: [i64; 2],
-    /// What the ops that relied on that would have accepted.
+    /// The range that all the ops which checked this tensor accept. New values for a graph's input
+    /// must be inside it, since a replay does not check them again.
     accepted: [i64; 2],
 }
 
@@ -19,7 +20,7 @@ fn within(inner: [i64; 2], outer: [i64; 2]) -> bool {
 }
 
 impl Bounds {
-    /// Those of ids in the machine's byte order. Other dtypes have none.
+    /// Finds the bounds of I32 or I64 values in the machine's byte order. Other dtypes have none.
     pub fn of(bytes: &[u8], dtype: DType) -> Option<Self> {
         fn ends<T: Element + Into<i64>>(bytes: &[u8]) -> [i64; 2] {
             let values = bytes.chunks_exact(size_of::<T>()).map(bytemuck::pod_read_unaligned::<T>);
@@ -36,9 +37,10 @@ impl Bounds {
 }
 
 impl Tensor {
-    /// The first of these integers that is outside `range`, with its place.
+    /// Finds the first of these integers that is outside `range`, and returns its index and value.
     pub(crate) fn first_outside(&self, range: RangeInclusive<i64>) -> Result<Option<(usize, i64)>> {
-        let (&least, &most) = (range.start(), range.end());
+        let &least = range.start();
+        let &most = range.end();
         if let Some(Bounds { held, accepted }) = &mut *self.storage.bounds.lock()
             && within(*held, [least, most])
         {
@@ -60,9 +62,11 @@ impl Tensor {
     }
 
     /// Overwrites a graph's contiguous input on a GPU with `new`, of the same shape and dtype,
-    /// unless that has an integer which the ops that read the input would refuse.
+    ///
+    /// and returns true. If `new` has an integer that the recorded ops would refuse, it returns false.
     pub(crate) fn refill(&self, new: &Self) -> Result<bool> {
-        let (gpu, known) = (self.device().gpu()?.expect("on a GPU"), *new.storage.bounds.lock());
+        let gpu = self.device().gpu()?.expect("on a GPU");
+        let known = *new.storage.bounds.lock();
         let unknown = known.is_none() && Bounds::of(&[], new.dtype()).is_some();
         let bytes =
             (unknown || new.device() != self.device()).then(|| new.to_bytes()).transpose()?;

@@ -13,12 +13,21 @@ use crate::tensor::random;
 use crate::{DType, Device, Element, Error, Result};
 
 impl Tensor {
-    /// A tensor of `values`, in row-major order.
+    /// Makes a tensor of `values`, in row-major order.
+    ///
+    /// ```
+    /// use halfstep::{DType, Device, Tensor};
+    ///
+    /// let ids = Tensor::from_slice(&[1i64, 2, 3, 4, 5, 6], &[2, 3], Device::Cpu)?;
+    /// assert_eq!((ids.shape(), ids.dtype()), (&[2, 3][..], DType::I64));
+    /// assert_eq!(ids.to_vec::<f32>()?[3], 4.0);
+    /// # Ok::<(), halfstep::Error>(())
+    /// ```
     pub fn from_slice<T: Element>(values: &[T], shape: &[usize], device: Device) -> Result<Self> {
         Self::from_bytes(bytemuck::cast_slice(values), T::DTYPE, shape, device)
     }
 
-    /// A copy of an `ndarray` array or view.
+    /// Makes a tensor from a copy of an `ndarray` array or view.
     pub fn from_ndarray<S: Data<Elem: Element>>(
         array: &ArrayBase<S, impl Dimension>,
         device: Device,
@@ -26,42 +35,42 @@ impl Tensor {
         Self::from_slice(&array.iter().copied().collect::<Vec<_>>(), array.shape(), device)
     }
 
-    /// A tensor with `value` everywhere, converted as by [`Tensor::to_dtype`].
+    /// Makes a tensor with `value` everywhere, converted as by [`Tensor::to_dtype`].
     pub fn full(value: f64, shape: &[usize], dtype: DType, device: Device) -> Result<Self> {
         let tensor = Self::empty(shape, dtype, device)?;
         map::copy(dtype.nearest(value), &tensor).map(|()| tensor)
     }
 
-    /// A tensor of zeros.
+    /// Makes a tensor of zeros.
     pub fn zeros(shape: &[usize], dtype: DType, device: Device) -> Result<Self> {
         Self::full(0.0, shape, dtype, device)
     }
 
-    /// A tensor of ones.
+    /// Makes a tensor of ones.
     pub fn ones(shape: &[usize], dtype: DType, device: Device) -> Result<Self> {
         Self::full(1.0, shape, dtype, device)
     }
 
-    /// The I64 values `start`, `start + 1`, … below `end`, as in `Tensor::arange(0..10, device)`.
+    /// Makes the I64 values `start`, `start + 1`, … below `end`, as in `Tensor::arange(0..10, device)`.
     pub fn arange(mut range: Range<i64>, device: Device) -> Result<Self> {
         let len = usize::try_from(range.end.saturating_sub(range.start)).unwrap_or(0);
         Self::generate(&[len], device, || range.next().unwrap_or_default())
     }
 
-    /// FP32 values from the standard normal distribution, drawn from the stream that
+    /// Draws FP32 values from the standard normal distribution, using the stream that
     /// [`seed`](crate::seed) starts. They are the same on every device.
     pub fn randn(shape: &[usize], device: Device) -> Result<Self> {
         let mut generator = random::generator();
         Self::generate::<f32>(shape, device, || generator.sample(rand_distr::StandardNormal))
     }
 
-    /// FP32 values uniform in [0, 1), drawn as [`Tensor::randn`] draws.
+    /// Draws FP32 values uniformly from [0, 1), using the same stream as [`Tensor::randn`].
     pub fn rand(shape: &[usize], device: Device) -> Result<Self> {
         let mut generator = random::generator();
         Self::generate::<f32>(shape, device, || generator.random())
     }
 
-    /// I64 values uniform in `range`, drawn as [`Tensor::randn`] draws.
+    /// Draws I64 values uniformly from `range`, using the same stream as [`Tensor::randn`].
     pub fn randint(range: Range<i64>, shape: &[usize], device: Device) -> Result<Self> {
         require!(!range.is_empty(), "randint", "the range {range:?} is empty");
         let mut generator = random::generator();
@@ -81,7 +90,7 @@ impl Tensor {
         values.moved(device)
     }
 
-    /// The elements in row-major order, converted to `T` if they are of another type.
+    /// Returns the elements in row-major order, converted to `T` if they are of another type.
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
         let source = if T::DTYPE == DType::F64 { self.moved(Device::Cpu)? } else { self.detach() };
         let dense = source.dense(T::DTYPE)?;
@@ -89,19 +98,19 @@ impl Tensor {
         dense.read(bytemuck::cast_slice_mut(&mut values)).map(|()| values)
     }
 
-    /// A copy as an `ndarray` array, converted to `T` if the elements are of another type.
+    /// Returns a copy as an `ndarray` array, converted to `T` if the elements are of another type.
     pub fn to_ndarray<T: Element>(&self) -> Result<ArrayD<T>> {
         ArrayD::from_shape_vec(self.shape(), self.to_vec()?)
             .map_err(|error| Error::op("to_ndarray", error.to_string()))
     }
 
-    /// The value of a tensor with one element.
+    /// Returns the value of a tensor with one element. On a GPU, this waits for the queued work.
     pub fn item(&self) -> Result<f64> {
         require!(self.len() == 1, "item", "expected one element, found {self:?}");
         Ok(self.to_vec()?[0])
     }
 
-    /// A tensor of elements in the machine's byte order, which need no alignment.
+    /// Makes a tensor of elements in the machine's byte order, which need no alignment.
     pub(crate) fn from_bytes(
         bytes: &[u8],
         dtype: DType,
@@ -132,7 +141,7 @@ impl Tensor {
         Ok(())
     }
 
-    /// These values on `device`, outside the graph.
+    /// Returns these values on `device`, outside the graph.
     pub(crate) fn moved(&self, device: Device) -> Result<Self> {
         if device == self.device() {
             return Ok(self.detach());
@@ -143,7 +152,7 @@ impl Tensor {
         Self::from_bytes(&self.to_bytes()?, self.dtype(), self.shape(), device)
     }
 
-    /// The elements in row-major order, in the machine's byte order.
+    /// Returns the elements in row-major order, in the machine's byte order.
     pub(crate) fn to_bytes(&self) -> Result<Vec<u8>> {
         let mut bytes = vec![0; self.len() * self.dtype().size()];
         self.dense(self.dtype())?.read(&mut bytes).map(|()| bytes)

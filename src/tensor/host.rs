@@ -43,7 +43,7 @@ macro_rules! with_real {
 }
 pub(crate) use with_real;
 
-/// As [`with_real`], and `function::<i64>` on integers.
+/// Calls `function::<i64>` on integer tensors, and treats floats as [`with_real`] does.
 macro_rules! with_number {
     ($dtype:expr, $($function:ident)::+($($argument:expr),* $(,)?)) => {
         match $dtype.wide() {
@@ -60,13 +60,15 @@ impl<'a> Host<'a> {
         self.start.cast::<T>().wrapping_add(at)
     }
 
-    /// The stored elements `at..at + len`, unconverted.
+    /// Returns the stored elements `at..at + len`, unconverted.
     pub fn slice<T: Pod>(self, at: usize, len: usize) -> &'a [T] {
-        // SAFETY: the range is inside initialised storage, and aligned since `T` is no wider than
+        // SAFETY: the range is inside initialized storage, and aligned since `T` is no wider than
         // the dtype. Writers promise that nothing reads what they write.
         unsafe { std::slice::from_raw_parts(self.pointer(at, len), len) }
     }
 
+    /// Returns the stored elements `at..at + len` for writing.
+    ///
     /// # Safety
     /// Nothing else may read or write these elements while the slice lives. That holds for a
     /// kernel's output, when each task keeps to its own part.
@@ -102,7 +104,8 @@ impl<'a> Host<'a> {
         }
     }
 
-    /// As many elements from `at` on as `buffer` holds: in place if they need no conversion.
+    /// Returns as many elements from `at` on as `buffer` holds. They are converted into `buffer`, unless
+    /// they already have its type.
     #[inline(always)]
     pub fn view<'b, C: Number>(self, at: usize, buffer: &'b mut [C]) -> &'b [C]
     where
@@ -118,7 +121,7 @@ impl<'a> Host<'a> {
     /// Stores `from` at `at`, rounding to nearest.
     ///
     /// # Safety
-    /// As for [`Host::slice_mut`].
+    /// The rule of [`Host::slice_mut`] must hold for the elements that are written.
     pub unsafe fn write<C: Number>(self, at: usize, from: &[C]) {
         let len = from.len();
         // SAFETY: the caller's promise.
@@ -140,7 +143,8 @@ impl<'a> Host<'a> {
         }
     }
 
-    /// As [`Host::read`], for `[rows, len]` elements. Each side is a start and a row's stride.
+    /// Reads `rows` rows of `len` elements. They start at `at` and are `step` apart in the tensor, and
+    /// are `stride` apart in `into`.
     pub fn read_rows<C: Number>(
         self,
         (at, step): (usize, usize),
@@ -151,9 +155,10 @@ impl<'a> Host<'a> {
             #[inline(always)]
             || {
                 for row in 0..rows {
-                    // The processor does not foresee such strides.
+                    // The processor's own prefetcher does not follow such long strides.
                     self.prefetch(at + (row + 1 + 256 / len.max(32)) * step, len);
-                    let (at, into) = (at + row * step, &mut into[row * stride..][..len]);
+                    let at = at + row * step;
+                    let into = &mut into[row * stride..][..len];
                     if self.dtype == C::DTYPE {
                         math::copy(self.slice(at, len), into);
                     } else {
@@ -164,10 +169,10 @@ impl<'a> Host<'a> {
         );
     }
 
-    /// The reverse of [`Host::read_rows`].
+    /// Writes rows that are laid out as in [`Host::read_rows`].
     ///
     /// # Safety
-    /// As for [`Host::slice_mut`].
+    /// The rule of [`Host::slice_mut`] must hold for the elements that are written.
     pub unsafe fn write_rows<C: Number>(
         self,
         (at, step): (usize, usize),
@@ -178,7 +183,8 @@ impl<'a> Host<'a> {
             #[inline(always)]
             || {
                 for row in 0..rows {
-                    let (at, from) = (at + row * step, &from[row * stride..][..len]);
+                    let at = at + row * step;
+                    let from = &from[row * stride..][..len];
                     // SAFETY: the caller's promise.
                     unsafe {
                         if self.dtype == C::DTYPE {
@@ -192,7 +198,7 @@ impl<'a> Host<'a> {
         );
     }
 
-    /// As [`Host::read`], for elements that are `stride` apart.
+    /// Fills `into` with elements that are `stride` apart.
     pub fn gather<C: Number>(self, at: usize, stride: usize, into: &mut [C]) {
         for (i, part) in into.chunks_mut(STAGED).enumerate() {
             let from = (self, at + i * STAGED * stride, stride);
@@ -204,10 +210,10 @@ impl<'a> Host<'a> {
         }
     }
 
-    /// As [`Host::write`], for elements that are `stride` apart.
+    /// Stores `from` in elements that are `stride` apart.
     ///
     /// # Safety
-    /// As for [`Host::slice_mut`].
+    /// The rule of [`Host::slice_mut`] must hold for the elements that are written.
     pub unsafe fn scatter<C: Number>(self, at: usize, stride: usize, from: &[C]) {
         for (i, part) in from.chunks(STAGED).enumerate() {
             // SAFETY: the stage is this call's own, and the caller's promise covers the rest.
@@ -224,11 +230,11 @@ impl<'a> Host<'a> {
         body(Host { start: room.as_mut_ptr().cast(), bytes: size_of_val(&room), ..self });
     }
 
-    /// Lets `fill` compute as many elements from `at` on as `buffer` holds: in place if they need
-    /// no conversion.
+    /// Lets `fill` compute as many elements from `at` on as `buffer` holds. It computes them in
+    /// place if they need no conversion, and otherwise in `buffer`.
     ///
     /// # Safety
-    /// As for [`Host::slice_mut`].
+    /// The rule of [`Host::slice_mut`] must hold for the elements that are written.
     #[inline(always)]
     pub unsafe fn fill<C: Number>(self, at: usize, buffer: &mut [C], fill: impl FnOnce(&mut [C])) {
         let direct = self.dtype == C::DTYPE;
@@ -245,11 +251,13 @@ impl<'a> Host<'a> {
 /// Strided elements are converted this many at a time.
 const STAGED: usize = 64;
 
-/// A place in a tensor, and a stride.
+/// A tensor, the index of a first element, and the stride between elements.
 type Run<'a> = (Host<'a>, usize, usize);
 
+/// Copies `len` elements without converting them.
+///
 /// # Safety
-/// As for [`Host::slice_mut`], on the elements written.
+/// The rule of [`Host::slice_mut`] must hold for the elements that are written.
 unsafe fn copy_strided(from: Run, to: Run, len: usize) {
     unsafe fn typed<T: Pod>((from, at, step): Run, (to, to_at, to_step): Run, len: usize) {
         let from = from.pointer::<T>(at, (len - 1) * step + 1);

@@ -1,5 +1,6 @@
-//! Tensors: views of storage, and the two kernels that everything else leans on, the
-//! elementwise map and the reduction.
+//! Tensors, which are views of storage, with the context in which ops run and the path by which
+//! kernels are launched. The elementwise, reduction and rounding kernels are here too, because
+//! autograd itself needs them.
 
 mod array;
 mod bounds;
@@ -68,7 +69,7 @@ impl Tensor {
         &self.layout.shape
     }
 
-    /// The shape as an array, for a tensor that must have `N` axes.
+    /// Returns the shape as an array, for a tensor that must have `N` axes.
     pub fn dims<const N: usize>(&self) -> Result<[usize; N]> {
         let wrong = |_| Error::op("dims", format!("expected {N} axes, found {self:?}"));
         self.shape().try_into().map_err(wrong)
@@ -99,7 +100,7 @@ impl Tensor {
         self.storage.buffer.pool.device()
     }
 
-    /// The same values, cut off from the graph, so that no gradient flows through them.
+    /// Returns the same values cut off from the graph, so that no gradient flows through them.
     pub fn detach(&self) -> Self {
         self.view(self.layout.clone())
     }
@@ -118,12 +119,12 @@ impl Tensor {
         self.storage.buffer.address + (self.layout.offset * self.dtype().size()) as u64
     }
 
-    /// Another view of the same storage, outside the graph.
+    /// Makes another view of the same storage, outside the graph.
     pub(crate) fn view(&self, layout: Layout) -> Self {
         Self { storage: self.storage.clone(), layout, node: None, module: self.module }
     }
 
-    /// A tensor with arbitrary contents, for a [kernel](crate::custom::CudaCode::launch) to fill.
+    /// Makes a tensor with arbitrary contents, for a [kernel](crate::custom::CudaCode::launch) to fill.
     pub fn empty(shape: &[usize], dtype: DType, device: Device) -> Result<Self> {
         let widened = dtype.has_16_bits() && Context::read(|context| context.widen_outputs);
         Self::allocate(shape, if widened { DType::F32 } else { dtype }, device)
@@ -142,13 +143,14 @@ impl Tensor {
         Self::empty(self.shape(), dtype, self.device())
     }
 
-    /// As [`Tensor::empty`], but on a GPU each row of the last axis starts on a 16-byte boundary.
+    /// Makes an empty tensor in which, on a GPU, each row of the last axis starts on a 16-byte boundary.
     /// Long rows that need padding, and rows as long as a vocabulary, start on a cache line.
     pub(crate) fn empty_aligned(shape: &[usize], dtype: DType, device: Device) -> Result<Self> {
         let last = shape.len() - 1;
         let mut padded = Dims::from_slice(shape);
         if device != Device::Cpu {
-            let (vector, line) = (VECTOR_BYTES / dtype.size(), LINE_BYTES / dtype.size());
+            let vector = VECTOR_BYTES / dtype.size();
+            let line = LINE_BYTES / dtype.size();
             // Other rows stay contiguous where they can, which spares the next op a copy.
             let least_lines = if shape[last].is_multiple_of(vector) { 256 } else { 16 };
             let is_long = shape[last] >= least_lines * line;
@@ -158,7 +160,7 @@ impl Tensor {
         Ok(whole.view(whole.layout.narrow(last, 0, shape[last])))
     }
 
-    /// These values with rows as [`Tensor::empty_aligned`] lays them, copied only if need be.
+    /// Returns these values with rows laid out as in [`Tensor::empty_aligned`]. It copies only if it must.
     pub(crate) fn aligned(&self) -> Result<Self> {
         let last = self.rank() - 1;
         let mut view = self.detach();
@@ -174,13 +176,13 @@ impl Tensor {
         map::copy(self, &copy).map(|()| copy)
     }
 
-    /// A contiguous copy in `dtype`, outside the graph.
+    /// Makes a contiguous copy in `dtype`, outside the graph.
     pub(crate) fn copied(&self, dtype: DType) -> Result<Self> {
         let copy = self.empty_like(dtype)?;
         map::copy(self, &copy).map(|()| copy)
     }
 
-    /// These values in FP32 if they have 16 bits, with the same strides.
+    /// Converts 16-bit values to FP32 and keeps their strides, so that kernels treat both alike.
     pub(crate) fn widened(&self) -> Result<Self> {
         if !self.dtype().has_16_bits() {
             return Ok(self.detach());
@@ -188,7 +190,8 @@ impl Tensor {
             return self.cast(DType::F32);
         }
         let layout = Layout { offset: 0, ..self.layout.clone() };
-        let (mut distinct, mut span) = (layout.clone(), 1);
+        let mut distinct = layout.clone();
+        let mut span = 1;
         for (size, &stride) in distinct.shape.iter_mut().zip(self.strides()) {
             *size = if stride == 0 { 1 } else { *size };
             span += (*size - 1) * stride;
@@ -198,7 +201,7 @@ impl Tensor {
         map::copy(&from, &wide.view(distinct)).map(|()| wide.view(layout))
     }
 
-    /// The same for views of one storage, and for no others that are alive.
+    /// Views of one storage have the same id, and no other live tensor has it.
     pub(crate) fn storage_id(&self) -> usize {
         Arc::as_ptr(&self.storage).addr()
     }
@@ -207,7 +210,7 @@ impl Tensor {
         self.storage_id() == other.storage_id()
     }
 
-    /// These values in `dtype` and contiguous, outside the graph, copied only if need be.
+    /// Returns these values contiguous and in `dtype`, outside the graph. It copies only if it must.
     pub(crate) fn dense(&self, dtype: DType) -> Result<Self> {
         if self.dtype() == dtype && self.layout.is_contiguous() {
             let offset = self.layout.offset;
@@ -216,7 +219,7 @@ impl Tensor {
         self.copied(dtype)
     }
 
-    /// These values in a shape of equal count, outside the graph, copied only if need be.
+    /// Returns these values in another shape, outside the graph. It copies only if it must.
     pub(crate) fn reshaped(&self, shape: &[usize]) -> Result<Self> {
         match self.layout.reshape(shape) {
             Some(layout) => Ok(self.view(layout)),
@@ -225,7 +228,7 @@ impl Tensor {
     }
 }
 
-/// `function` of each of `items`.
+/// Applies `function` to each of `items`, and stops at the first error.
 pub(crate) fn each<T, const N: usize>(
     items: &[T; N],
     function: impl Fn(&T) -> Result<Tensor>,
@@ -234,14 +237,14 @@ pub(crate) fn each<T, const N: usize>(
     Ok(std::array::from_fn(|i| results[i].clone()))
 }
 
-/// The dtype, shape and device, as error messages give them: `f32[2, 3] on cpu`.
+/// Shows the dtype, shape and device, as error messages give them: `f32[2, 3] on cpu`.
 impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}{:?} on {}", self.dtype(), self.shape(), self.device())
     }
 }
 
-/// The elements, with the middle of long axes left out, and then the dtype, shape and device.
+/// Shows the elements, with the middle of long axes left out, and then the dtype, shape and device.
 /// Floats show four decimal places unless the format gives a precision.
 impl fmt::Display for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

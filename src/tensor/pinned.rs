@@ -8,7 +8,7 @@ use crate::base::shape::Layout;
 use crate::device::{Event, Pinned};
 use crate::{DType, Device, Error, Result};
 
-/// The values of a contiguous tensor.
+/// The values of a contiguous tensor, in pinned host memory.
 pub(crate) struct PinnedTensor {
     host: Pinned,
     pub shape: Vec<usize>,
@@ -17,24 +17,25 @@ pub(crate) struct PinnedTensor {
     bounds: Option<Bounds>,
 }
 
-/// A tensor that a copy may still use. Dropping it puts later kernels behind the copy, so that its
-/// memory can be used again.
+/// A tensor that a copy may still use. Dropping it makes later kernels wait for the copy, so that
+/// its memory can be used again.
 pub(crate) struct InFlight(Tensor, Option<Arc<Event>>);
 
 impl InFlight {
+    /// Makes later kernels wait for the copy, and returns the tensor.
     pub fn land(mut self) -> Result<Tensor> {
-        self.1.take().map_or(Ok(()), |fence| fence.precede_kernels()).map(|()| self.0.clone())
+        self.1.take().map_or(Ok(()), |event| event.precede_kernels()).map(|()| self.0.clone())
     }
 }
 
 impl Drop for InFlight {
     fn drop(&mut self) {
         // Such a failure is sticky, so the next call reports it.
-        _ = self.1.take().map(|fence| fence.precede_kernels());
+        _ = self.1.take().map(|event| event.precede_kernels());
     }
 }
 
-/// Fails on the CPU.
+/// Returns the GPU to offload from, or fails on the CPU.
 pub(crate) fn require_gpu(device: Device) -> Result<&'static crate::device::Gpu> {
     let why = "offloading moves a GPU's tensors to the host, so on the CPU there is nothing \
                to offload; recompute instead";
@@ -48,29 +49,30 @@ impl PinnedTensor {
         Ok(Self { host, shape: x.shape().into(), dtype: x.dtype(), device, bounds })
     }
 
-    /// Starts to copy a GPU's tensor out.
+    /// Starts to copy a GPU's tensor to the host.
     pub fn of(x: &Tensor) -> Result<(Self, InFlight)> {
         let x = x.dense(x.dtype())?;
-        let mut parked = Self::like(&x, x.device())?;
-        let fence = parked.host.copy(x.address(), true)?;
-        Ok((parked, InFlight(x, fence)))
+        let mut pinned = Self::like(&x, x.device())?;
+        let event = pinned.host.copy(x.address(), true)?;
+        Ok((pinned, InFlight(x, event)))
     }
 
-    /// A CPU's tensor, ready to go to `device`.
+    /// Pins a CPU tensor, so that it can be fetched to `device`.
     pub fn bound_for(x: &Tensor, device: Device) -> Result<Self> {
-        let (x, mut parked) = (x.dense(x.dtype())?, Self::like(x, device)?);
-        let bytes = parked.host.contents()?;
+        let x = x.dense(x.dtype())?;
+        let mut pinned = Self::like(&x, device)?;
+        let bytes = pinned.host.contents()?;
         x.read(bytes)?;
-        parked.bounds = Bounds::of(bytes, x.dtype());
-        Ok(parked)
+        pinned.bounds = Bounds::of(bytes, x.dtype());
+        Ok(pinned)
     }
 
-    /// Starts to copy it to its device.
+    /// Starts to copy the values to their device.
     pub fn fetch(&mut self) -> Result<InFlight> {
         let x = Tensor::allocate(&self.shape, self.dtype, self.device)?;
         *x.storage.bounds.lock() = self.bounds;
-        let fence = self.host.copy(x.address(), false)?;
-        Ok(InFlight(x, fence))
+        let event = self.host.copy(x.address(), false)?;
+        Ok(InFlight(x, event))
     }
 
     pub fn bytes(&mut self) -> Result<Vec<u8>> {
@@ -83,7 +85,7 @@ impl PinnedTensor {
 }
 
 impl Tensor {
-    /// All of the storage that this is a view of.
+    /// Returns all of the storage that this is a view of.
     pub(crate) fn whole(&self) -> Self {
         self.view(Layout::contiguous(&[self.storage.len()]))
     }

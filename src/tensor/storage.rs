@@ -15,12 +15,12 @@ use super::{Context, Tensor, observer};
 use crate::device::{Buffer, Memory};
 use crate::{DType, Device, Result};
 
-/// What storage is for, if not an activation.
+/// What a storage holds, if it does not hold an activation. The pool counts bytes by role.
 #[derive(Clone, Copy)]
 pub(crate) enum Role {
-    /// Of the parameter with this id. It is not cast anew at each use.
+    /// The value of the parameter with this id. Its cast to 16 bits is cached.
     Weight(u64),
-    /// The same, of an FP32 parameter that a recipe keeps in 16 bits.
+    /// The value of the FP32 parameter with this id, which a recipe stores in 16 bits.
     Narrowed(u64),
     Gradient,
     Optimizer,
@@ -43,17 +43,24 @@ pub(super) struct Storage {
     role: OnceLock<Role>,
     /// The values in another dtype: a weight's last cast, or what a kernel wrote beside a gradient.
     copy: Mutex<Option<Tensor>>,
-    /// What [`Tensor::keep_column_sums`] was given.
+    /// The partial sums that [`Tensor::keep_column_sums`] was given.
     column_sums: OnceLock<Tensor>,
-    /// How many [`SavedTensor`] refer to this.
+    /// The number of [`SavedTensor`]s that refer to this storage.
     holds: AtomicUsize,
 }
 
 impl Storage {
     pub fn new(len: usize, dtype: DType, device: Device) -> Result<Self> {
         let buffer = device.pool()?.allocate(len * dtype.size())?;
-        let (bounds, role, copy, column_sums, holds) = Default::default();
-        Ok(Self { buffer, dtype, bounds, role, copy, column_sums, holds })
+        Ok(Self {
+            buffer,
+            dtype,
+            bounds: None.into(),
+            role: OnceLock::new(),
+            copy: None.into(),
+            column_sums: OnceLock::new(),
+            holds: 0.into(),
+        })
     }
 
     pub fn len(&self) -> usize {
@@ -72,7 +79,7 @@ impl Drop for Storage {
 }
 
 impl Tensor {
-    /// This tensor, with its storage counted in `role` unless it has one.
+    /// Gives this tensor's storage a role, unless it has one.
     pub(crate) fn with_role(self, role: Role) -> Self {
         if self.storage.role.set(role).is_ok() {
             self.storage.count(role.counter(), 1);
@@ -80,11 +87,12 @@ impl Tensor {
         self
     }
 
-    /// Whether it is of a dry run, and so has no memory.
+    /// Whether this tensor belongs to a dry run and so has no memory, like PyTorch's meta tensors.
     pub(crate) fn is_meta(&self) -> bool {
         self.storage.buffer.pool.is_dry
     }
 
+    /// Fails if a real tensor is used in a dry run, or a dry run's tensor outside it.
     pub(crate) fn require_same_run(&self) -> Result<()> {
         let rule =
             "a dry run must make all the tensors that it uses, and they are of no use outside it";
@@ -92,7 +100,7 @@ impl Tensor {
         Ok(())
     }
 
-    /// The parameter whose value, or whose 16-bit copy, this is a view of.
+    /// The id of the parameter whose value, or whose 16-bit copy, this is a view of.
     pub(crate) fn owner(&self) -> Option<u64> {
         match self.role()? {
             Role::Weight(id) | Role::Narrowed(id) => Some(id),
@@ -104,12 +112,13 @@ impl Tensor {
         self.storage.role.get().copied()
     }
 
-    /// The dtype that this stands for, and so that of its gradient.
+    /// The dtype that this tensor stands for, which its gradient has. For a [`Role::Narrowed`] weight
+    /// that is FP32.
     pub(crate) fn nominal_dtype(&self) -> DType {
         if let Some(Role::Narrowed(_)) = self.role() { DType::F32 } else { self.dtype() }
     }
 
-    /// These values in `dtype`, outside the graph. Every view of a weight shares one copy.
+    /// Converts these values to `dtype`, outside the graph. Every view of a weight shares one copy.
     pub(crate) fn cast(&self, dtype: DType) -> Result<Self> {
         let id = match self.owner() {
             _ if dtype == self.dtype() => return Ok(self.detach()),
@@ -149,14 +158,14 @@ impl Tensor {
         _ = self.storage.column_sums.set(parts.detach());
     }
 
-    /// The parts that were [kept](Tensor::keep_column_sums), if this view still has all those rows.
+    /// Returns the partial sums that were [kept](Tensor::keep_column_sums), if this view still has all those rows.
     pub(crate) fn column_sums(&self) -> Option<Self> {
         let parts = self.storage.column_sums.get()?;
         let is_whole = self.layout.is_contiguous() && self.len() == self.storage.len();
         (is_whole && self.shape().last() == parts.shape().last()).then(|| parts.clone())
     }
 
-    /// Where a weight and its kept copy lie.
+    /// Returns the address of a weight, and the address and dtype of its cached copy.
     pub(crate) fn places(&self) -> (u64, Option<(u64, DType)>) {
         let copy = self.storage.copy.lock();
         (self.address(), copy.as_ref().map(|copy| (copy.address(), copy.dtype())))
@@ -174,7 +183,7 @@ impl Tensor {
         kept.take_if(|copy| {
             !copy.dtype().has_16_bits() || Arc::get_mut(&mut copy.storage).is_none()
         });
-        // Casts of the copy are not rewritten.
+        // The caller will not rewrite casts of the copy, so they are dropped.
         kept.iter().for_each(|copy| *copy.storage.copy.lock() = None);
         Ok(kept.clone())
     }
@@ -183,18 +192,22 @@ impl Tensor {
     /// that was derived from the old contents is forgotten.
     pub(crate) fn claim(&mut self) -> bool {
         let Some(storage) = Arc::get_mut(&mut self.storage) else { return false };
-        (storage.bounds, storage.copy, storage.column_sums, self.node) = Default::default();
+        storage.bounds = None.into();
+        storage.copy = None.into();
+        storage.column_sums.take();
+        self.node = None;
         true
     }
 
-    /// These values, contiguous, in storage that a kernel may overwrite.
+    /// Returns these values contiguous, in storage that a kernel may overwrite.
     pub(crate) fn into_owned(mut self) -> Result<Self> {
         let usable = self.layout.is_contiguous() && self.owner().is_none() && self.claim();
         if usable { Ok(self) } else { self.copied(self.dtype()) }
     }
 }
 
-/// A tensor kept for a backward pass. While any is, its storage counts once as saved bytes.
+/// A tensor kept for a backward pass. A storage counts once as saved bytes, however many
+/// of these refer to it.
 pub(crate) struct SavedTensor(Tensor);
 
 impl SavedTensor {

@@ -43,60 +43,60 @@ where
     }
     let problem = &format!("{problem} on {} kernels", gpu.level());
     let names = || variants.iter().map(|variant| format!("{variant:?}"));
-    if let Some(place) = tuner.recall(problem).and_then(|known| names().position(|x| x == known)) {
-        return Ok(variants[place]);
+    if let Some(index) = tuner.recall(problem).and_then(|known| names().position(|x| x == known)) {
+        return Ok(variants[index]);
     }
     if !tuner.has_time() {
         return Ok(variants[0]);
     }
-    // An earlier fault must not be laid on a variant, nor earlier work be counted as tuning.
+    // A variant must not be blamed for a fault in earlier work, nor be timed along with that work.
     gpu.synchronize()?;
     let start = Instant::now();
     let names: Vec<_> = names().collect();
     let choice = gpu.aside(|| {
         let choose = || {
             let run = prepare()?;
-            Contest { gpu, problem, names: &names, run: &|place| run(variants[place]) }.choose()
+            Benchmark { gpu, problem, names: &names, run: &|index| run(variants[index]) }.choose()
         };
         Context { tuning: true, ..Context::current() }.enter(choose)
     });
-    // Without room for the inputs, the built-in choice serves this process alone.
+    // If the inputs did not fit in memory, the built-in choice is used, and is not stored on disk.
     let had_room = !matches!(choice, Err(Error::OutOfMemory { .. }));
-    let place = if had_room { choice? } else { 0 };
-    tuner.remember(problem, &names[place], start.elapsed(), had_room);
-    Ok(variants[place])
+    let index = if had_room { choice? } else { 0 };
+    tuner.remember(problem, &names[index], start.elapsed(), had_room);
+    Ok(variants[index])
 }
 
-/// The variants of one problem, which are known by their places in `names`.
-struct Contest<'a> {
+/// The variants of one problem, which are known by their indices in `names`.
+struct Benchmark<'a> {
     gpu: &'a Gpu,
     problem: &'a str,
     names: &'a [String],
     run: &'a dyn Fn(usize) -> Result<Vec<Tensor>>,
 }
 
-impl Contest<'_> {
+impl Benchmark<'_> {
     fn choose(&self) -> Result<usize> {
         let drawn = self.gpu.tuner.mode.draw(self.problem, self.names.len());
         if drawn == Some(0) {
             return Ok(0);
         }
         let want = &(self.run)(0)?;
-        if let Some(place) = drawn {
-            return Ok(self.admit(place, want)?.map_or(0, |_| place));
+        if let Some(index) = drawn {
+            return Ok(self.admit(index, want)?.map_or(0, |_| index));
         }
         let Some(first) = self.admit(0, want)? else { return Ok(0) };
-        let time = |place, once| match first < LONG {
-            true => self.time_in_graph(want[0].device(), place, first),
+        let time = |index, once| match first < LONG {
+            true => self.time_in_graph(want[0].device(), index, first),
             false => Ok(once),
         };
         let mut best = 0;
         let mut least = time(0, first)?;
-        for place in 1..self.names.len() {
-            let Some(once) = self.admit(place, want)? else { continue };
-            let seconds = time(place, once)?;
+        for index in 1..self.names.len() {
+            let Some(once) = self.admit(index, want)? else { continue };
+            let seconds = time(index, once)?;
             if seconds * MARGIN < least {
-                best = place;
+                best = index;
                 least = seconds;
             }
         }
@@ -104,12 +104,12 @@ impl Contest<'_> {
     }
 
     /// Runs a variant once, and returns its seconds if it gives the bits of `want`.
-    fn admit(&self, place: usize, want: &[Tensor]) -> Result<Option<f64>> {
+    fn admit(&self, index: usize, want: &[Tensor]) -> Result<Option<f64>> {
         let Self { problem, names, .. } = self;
-        let fault = match timed(want[0].device(), || (self.run)(place)) {
+        let fault = match timed(want[0].device(), || (self.run)(index)) {
             Ok((got, seconds)) if same_bits(self.gpu, want, &got)? => return Ok(Some(seconds)),
             Ok(_) => format!("gives other bits than {}", names[0]),
-            // A launch that was refused leaves the GPU as it was, while a trap spoils it.
+            // A launch that was refused leaves the GPU as it was, while a trap spoils its context.
             Err(error @ (Error::Cuda(_) | Error::Setting(_))) if self.gpu.synchronize().is_ok() => {
                 format!("cannot run ({error})")
             }
@@ -118,16 +118,16 @@ impl Contest<'_> {
         _ = writeln!(
             std::io::stderr(),
             "warning: for {problem}, {} {fault}, so the tuner leaves it out",
-            names[place]
+            names[index]
         );
         Ok(None)
     }
 
     /// Times launches in a graph, since the host could not issue short ones fast enough. `roughly`
     /// is the seconds that one launch may take.
-    fn time_in_graph(&self, device: Device, place: usize, roughly: f64) -> Result<f64> {
+    fn time_in_graph(&self, device: Device, index: usize, roughly: f64) -> Result<f64> {
         let count = (4e-4 / roughly).clamp(1.0, 16.0) as usize;
-        let repeat = || (0..count).try_for_each(|_| (self.run)(place).map(drop));
+        let repeat = || (0..count).try_for_each(|_| (self.run)(index).map(drop));
         let gpu = device.gpu()?.ok_or_else(|| Error::op("tune", "the outputs are on the CPU"))?;
         let graph = Graph::record(gpu, repeat)?.1.ok();
         let mut least = f64::INFINITY;
@@ -137,7 +137,7 @@ impl Contest<'_> {
         }
         drop(graph);
         // These runs left the right answer in memory that the next variant will be given.
-        (self.run)(place)?.iter().try_for_each(Tensor::spoil)?;
+        (self.run)(index)?.iter().try_for_each(Tensor::spoil)?;
         Ok(least)
     }
 }
@@ -148,7 +148,7 @@ fn timed<R>(device: Device, work: impl FnOnce() -> Result<R>) -> Result<(R, f64)
     Ok((result, Timestamp::now(device)?.since(&before)?))
 }
 
-/// Whether two lists of outputs have the same bits. It then [spoils](Tensor::spoil) those in `got`.
+/// Says whether two lists of outputs have the same bits, and then [spoils](Tensor::spoil) `got`.
 pub(crate) fn same_bits(gpu: &Gpu, want: &[Tensor], got: &[Tensor]) -> Result<bool> {
     let differs = Tensor::zeros(&[], DType::I32, want[0].device())?;
     let dense = |x: &Tensor| match x.layout.is_contiguous() && x.layout.offset == 0 {

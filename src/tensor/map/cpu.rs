@@ -1,3 +1,5 @@
+//! The elementwise kernel on the CPU.
+
 use super::{Input, Map};
 use crate::device::math::Number;
 use crate::device::simd::vectorized;
@@ -6,7 +8,7 @@ use crate::device::{parallel_ranges, scratch};
 /// Computes a run of outputs from runs of inputs.
 pub(crate) type Loop<C, const N: usize> = fn(&mut [C], [&[C]; N]);
 
-/// Elements in a run: few enough that every operand's stays in the first-level cache.
+/// The number of elements in a run. It is small enough for all operands to stay in the L1 cache.
 const RUN: usize = 1024;
 
 #[inline(always)]
@@ -27,7 +29,7 @@ pub(crate) fn each<C: Copy, const N: usize>(
     );
 }
 
-/// `buffer.len()` values of `input`, from `at` on and `stride` apart.
+/// Returns `buffer.len()` values of `input`, from `at` on and `stride` apart.
 fn fetch<'a, C: Number>(
     input: Input<'a>,
     at: usize,
@@ -47,7 +49,8 @@ fn fetch<'a, C: Number>(
 }
 
 pub(super) fn run<C: Number, const N: usize>(map: &Map<N>, function: Loop<C, N>) {
-    let (mut axes, out) = (map.axes.clone(), map.out.host());
+    let mut axes = map.axes.clone();
+    let out = map.out.host();
     // Long strided runs cost less than very short contiguous ones.
     if axes.len() > 1 && axes[0].size <= 4 && axes[1].size > axes[0].size {
         axes.swap(0, 1);

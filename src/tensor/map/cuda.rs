@@ -1,3 +1,5 @@
+//! Launches the kernels of `kernels/elementwise.cu`.
+
 use bytemuck::{Pod, Zeroable};
 
 use super::{Input, Map};
@@ -9,7 +11,7 @@ use crate::{Result, Tensor};
 // These mirror `kernels/elementwise.cu`.
 const MAX_AXES: usize = 8;
 const THREADS: usize = 256;
-/// In place of a dtype: the address holds the number itself.
+/// An operand with this in place of a dtype is a number, which its address field holds.
 const NUMBER: u64 = 255;
 
 #[repr(C)]
@@ -45,7 +47,9 @@ pub(super) fn run<const N: usize>(
     let narrow = |(x, stride): (&Tensor, usize)| x.pack() == 8 && stride == 1;
     let pack = if tensors.chain([(map.out, map.axes[0].out)]).all(narrow) { 8 } else { 4 };
     let packs = map.out.len() / row_length * row_length.div_ceil(pack);
-    let (row_length, axes, packs) = (row_length as u64, axes as u32, index(packs)?);
+    let row_length = row_length as u64;
+    let axes = axes as u32;
+    let packs = index(packs)?;
     let mut walk = Walk { row_length, axes, packs, pack: pack as u64, ..Zeroable::zeroed() };
     walk.out.array = map.out.array();
     for (operand, input) in walk.inputs.iter_mut().zip(map.inputs) {

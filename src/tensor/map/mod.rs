@@ -38,8 +38,8 @@ impl<'a> Input<'a> {
     }
 }
 
-/// A function of `N` numbers: its CPU loop for each type of arithmetic. On a GPU it is the kernel
-/// `name` of `kernels/elementwise.cu`, or `name_i64` for integers.
+/// An elementwise function of `N` numbers, with a CPU loop for each type of arithmetic. On a GPU it is
+/// the kernel `map_<name>` of `kernels/elementwise.cu`, or `map_<name>_i64` for integers.
 pub(crate) struct Function<const N: usize> {
     pub name: &'static str,
     pub f32: cpu::Loop<f32, N>,
@@ -93,18 +93,20 @@ struct Axis<const N: usize> {
 struct Map<'a, const N: usize> {
     inputs: [Input<'a>; N],
     out: &'a Tensor,
-    /// Innermost first, and never none. Axes that every operand steps through evenly are merged.
+    /// The axes start with the innermost, and there is at least one.
+    /// Axes that every operand steps through evenly are merged.
     axes: SmallVec<[Axis<N>; 5]>,
 }
 
 impl<const N: usize> Function<N> {
-    /// A new tensor of the shape and dtype of `like`.
+    /// Computes a new tensor with the shape and dtype of `like`.
     pub fn like(&self, like: &Tensor, inputs: [Input; N]) -> Result<Tensor> {
         let out = like.empty_like(like.dtype())?;
         self.write(inputs, &out).map(|()| out)
     }
 
-    /// A new tensor of `dtype`, in the shape that the inputs broadcast to. One is a tensor.
+    /// Computes a new tensor of `dtype`, in the shape that the inputs broadcast to. At least one input
+    /// must be a tensor.
     pub fn to(&self, dtype: DType, inputs: [Input; N]) -> Result<Tensor> {
         let tensors: SmallVec<[&Tensor; 4]> = inputs.iter().filter_map(|x| x.tensor()).collect();
         let shape =

@@ -1,3 +1,5 @@
+//! Launches the kernels of `kernels/reduce.cu`.
+
 use super::Pass;
 use crate::Result;
 use crate::device::{Gpu, Grid, index};
@@ -7,7 +9,7 @@ const WARPS: usize = 8;
 const THREADS: usize = WARPS * 32;
 const PACK: usize = 4;
 
-/// How many packs of outputs a block takes. The fewer they are, the more threads share the `len`
+/// Says how many packs of outputs a block takes. The fewer they are, the more threads share the `len`
 /// entries of each, and the more blocks there are. The order of a sum follows from this number, so
 /// it depends on the shape alone.
 fn block_packs(packs: usize, len: usize) -> usize {
@@ -33,7 +35,7 @@ pub(super) fn run(gpu: &Gpu, pass: &Pass) -> Result<()> {
         1 => ("rows", Grid::over(out_rows, WARPS, THREADS)),
         _ => ("columns", Grid::over(packs, block_packs, THREADS)),
     };
-    let kernel = format!("{}_{kind}_{}", pass.fold.name(), pass.out.dtype().wide());
+    let kernel = format!("{}_{kind}_{}", pass.op.name(), pass.out.dtype().wide());
     let sizes = [
         out_rows as u32,
         index(pass.chunks)?,
@@ -41,8 +43,10 @@ pub(super) fn run(gpu: &Gpu, pass: &Pass) -> Result<()> {
         index(pass.inner)?,
         block_packs as u32,
     ];
-    let (len, divisor) = (pass.len as u64, pass.divisor as f32);
-    let (x, out) = (pass.x.array(), pass.out.array());
+    let len = pass.len as u64;
+    let divisor = pass.divisor as f32;
+    let x = pass.x.array();
+    let out = pass.out.array();
     gpu.launch("reduce", &kernel, grid, &[&x, &out, &sizes, &len, &divisor])
 }
 

@@ -16,9 +16,9 @@ use crate::{DType, Device, Result};
 /// How elements are combined.
 #[derive(Clone, Copy)]
 pub(crate) enum ReduceOp {
-    /// The sum, divided by this before it is rounded.
+    /// The sum is divided by this number before it is rounded, which makes a mean.
     Sum(f64),
-    /// NaN if any element is.
+    /// The maximum, like the minimum, is NaN if any element is.
     Max,
     Min,
 }
@@ -46,36 +46,38 @@ struct Pass<'a> {
     inner: usize,
     chunk: usize,
     chunks: usize,
-    fold: ReduceOp,
+    op: ReduceOp,
     divisor: f64,
 }
 
-/// Folds the axes for which `summed` holds, leaving them with size 1. Partial results are FP32 or
+/// Reduces the axes for which `summed` holds, leaving them with size 1. Partial results are FP32 or
 /// wider, and only the last is rounded to `dtype`.
 pub(crate) fn reduce(
     x: &Tensor,
-    fold: ReduceOp,
+    op: ReduceOp,
     summed: impl Fn(usize) -> bool,
     dtype: DType,
 ) -> Result<Tensor> {
-    let (name, divisor) = (fold.name(), fold.divisor());
+    let name = op.name();
+    let divisor = op.divisor();
     let size = |axis: usize| x.shape()[axis];
     let shape: Dims = (0..x.rank()).map(|axis| if summed(axis) { 1 } else { size(axis) }).collect();
     let result = Tensor::empty(&shape, dtype, x.device())?;
     if x.is_empty() {
         require!(
-            matches!(fold, ReduceOp::Sum(_)) || result.is_empty(),
+            matches!(op, ReduceOp::Sum(_)) || result.is_empty(),
             name,
             "{x:?} has no elements to compare"
         );
         return map::copy(0.0 / divisor, &result).map(|()| result);
     }
-    // Long rows are folded where they lie, and only what is left has to move.
+    // If the reduced axes are not adjacent, the tensor must be permuted. Long rows are reduced first,
+    // so that less has to be copied.
     let last = x.rank().saturating_sub(1);
     let apart = (1..last).any(|axis| !summed(axis) && (0..axis).any(|i| summed(i) && size(i) > 1));
     let rows;
     let x = if apart && summed(last) && size(last) >= 16 {
-        rows = fold_rows(x, fold, dtype.wide())?;
+        rows = reduce_rows(x, op, dtype.wide())?;
         &rows
     } else {
         x
@@ -88,7 +90,8 @@ pub(crate) fn reduce(
     let mut partial = x.view(x.layout.permute(&order)).dense(x.dtype())?;
 
     let outer: usize = x.shape()[..first].iter().product();
-    let (mut len, inner) = (x.len() / result.len(), result.len() / outer);
+    let mut len = x.len() / result.len();
+    let inner = result.len() / outer;
     // A GPU shares a chunk among many threads, so its chunks can be long.
     let chunk = if inner == 1 || x.device() != Device::Cpu { 4096 } else { 256 };
     loop {
@@ -97,19 +100,20 @@ pub(crate) fn reduce(
             1 => (result.detach(), divisor),
             _ => (Tensor::empty(&[outer, chunks, inner], dtype.wide(), x.device())?, 1.0),
         };
-        let pass = Pass { x: &partial, out: &out, outer, len, inner, chunk, chunks, fold, divisor };
+        let pass = Pass { x: &partial, out: &out, outer, len, inner, chunk, chunks, op, divisor };
         Kernel { name, inputs: &[&partial], outputs: &[&out], flops: partial.len() }
             .launch(|| with_number!(dtype, cpu::run(&pass)), |gpu| cuda::run(gpu, &pass))?;
         if chunks == 1 {
             return Ok(result);
         }
-        (partial, len) = (out, chunks);
+        partial = out;
+        len = chunks;
     }
 }
 
-/// Folds the last axis, and leaves any division for later.
-fn fold_rows(x: &Tensor, fold: ReduceOp, dtype: DType) -> Result<Tensor> {
-    let undivided = if let ReduceOp::Sum(_) = fold { ReduceOp::Sum(1.0) } else { fold };
+/// Reduces the last axis, and leaves any division for later.
+fn reduce_rows(x: &Tensor, op: ReduceOp, dtype: DType) -> Result<Tensor> {
+    let undivided = if let ReduceOp::Sum(_) = op { ReduceOp::Sum(1.0) } else { op };
     reduce(x, undivided, |axis| axis + 1 == x.rank(), dtype)
 }
 

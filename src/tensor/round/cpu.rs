@@ -1,3 +1,5 @@
+//! Rounding and its statistics on the CPU.
+
 use parking_lot::Mutex;
 
 use super::{CHUNK, COUNTS, FLUSHED, Job, LARGEST, OVERFLOWED, Rounder, SUBNORMAL};
@@ -6,8 +8,8 @@ use crate::device::simd::vectorized;
 use crate::device::{math, parallel, scratch};
 
 impl Rounder {
-    /// Replaces each value with `each` of it and its chance. The first is element `at`, which is a
-    /// multiple of 32.
+    /// Replaces each value with `each` of that value and, if the rounding is stochastic, its random
+    /// number. The first value is element `at` of the tensor, and `at` is a multiple of 32.
     #[inline(always)]
     fn map(&self, at: usize, values: &mut [f32], mut each: impl FnMut(f32, Option<f32>) -> f32) {
         if self.stochastic == 0 {
@@ -17,7 +19,7 @@ impl Rounder {
             return;
         }
         for (group, values) in values.chunks_mut(32).enumerate() {
-            for (x, chance) in values.iter_mut().zip(self.dice.chances(at + 32 * group)) {
+            for (x, chance) in values.iter_mut().zip(self.rng.chances(at + 32 * group)) {
                 *x = each(*x, Some(chance));
             }
         }
@@ -35,7 +37,7 @@ impl Rounder {
     }
 }
 
-/// Calls `task` with the fitted rounder, and each chunk's offset and values.
+/// Calls `task` with the rounder, scaled if the format is, and each chunk's offset and values.
 fn each_chunk(job: &Job, task: impl Fn(&Rounder, usize, &mut [f32]) + Sync) {
     let mut rounder = job.rounder;
     if let Some(ends) = &job.ends {
@@ -65,21 +67,23 @@ pub(super) fn round(job: &Job, out: &Tensor) {
     );
 }
 
-pub(super) fn census(job: &Job, counts: &Tensor) {
+pub(super) fn stats(job: &Job, counts: &Tensor) {
     // SAFETY: the tensor is new, and the lock admits one task at a time.
     let counts = Mutex::new(unsafe { counts.host().slice_mut::<i64>(0, COUNTS) });
     each_chunk(
         job,
         #[inline(always)]
         |rounder, at, values| {
-            let (lattice, least_normal) = (rounder.lattice, rounder.lattice.range()[1]);
+            let lattice = rounder.lattice;
+            let least_normal = rounder.lattice.range()[1];
             let [mut zeros, mut flushed, mut subnormal, mut overflowed, mut largest] = [0u32; 5];
             rounder.map(
                 at,
                 values,
                 #[inline(always)]
                 |x, chance| {
-                    let (snapped, counts) = (lattice.snap(x, chance), x.is_finite() & (x != 0.0));
+                    let snapped = lattice.snap(x, chance);
+                    let counts = x.is_finite() & (x != 0.0);
                     zeros += u32::from(x == 0.0);
                     flushed += u32::from(counts & (snapped == 0.0));
                     subnormal +=
@@ -89,7 +93,8 @@ pub(super) fn census(job: &Job, counts: &Tensor) {
                     x
                 },
             );
-            // Neighbours are often of one magnitude, and with one table each would wait for the last.
+            // Neighbouring values often have the same exponent. With a single table, each increment
+            // would have to wait for the one before it.
             let mut tables = [[0u16; 256]; 8];
             for values in values.chunks(8) {
                 for (table, x) in tables.iter_mut().zip(values) {

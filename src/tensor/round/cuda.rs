@@ -1,3 +1,5 @@
+//! Launches the kernels of `kernels/round.cu`.
+
 use super::{CHUNK, Job, Rounder};
 use crate::device::{Gpu, Grid};
 use crate::tensor::Array;
@@ -25,7 +27,7 @@ pub(super) fn round(gpu: &Gpu, job: &Job, out: &Tensor) -> Result<()> {
     gpu.launch("round", "round_to", grid, &[&args(job), &out.array()])
 }
 
-pub(super) fn census(gpu: &Gpu, job: &Job, counts: &Tensor) -> Result<()> {
+pub(super) fn stats(gpu: &Gpu, job: &Job, counts: &Tensor) -> Result<()> {
     let grid = Grid::over(job.x.len(), CHUNK, THREADS);
     gpu.launch("round", "census", grid, &[&args(job), &counts.address()])
 }

@@ -15,9 +15,10 @@ use crate::tensor::random::RoundingRng;
 use crate::{DType, Format, Result, Rounding};
 
 // These mirror `kernels/round.cu`.
-/// Elements in one task or block.
+/// The number of elements in one CPU task or CUDA block.
 const CHUNK: usize = 16384;
-/// A census has a count for each exponent field of FP32, and after this last one the rest.
+/// The statistics kernel writes a count for each exponent field of FP32, of which this is the last.
+/// The constants below are the inrngs of its other results.
 const NOT_FINITE: usize = 255;
 const FLUSHED: usize = 256;
 const SUBNORMAL: usize = 257;
@@ -29,35 +30,35 @@ const COUNTS: usize = 260;
 #[derive(Clone, Copy)]
 pub(crate) struct Round {
     pub rounding: Rounding,
-    dice: RoundingRng,
+    rng: RoundingRng,
 }
 
-/// The same as kernels take it, before any scaling.
+/// A [`Round`] in the form that kernels take, before any scaling.
 #[repr(C)]
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 pub(crate) struct Rounder {
     pub lattice: FormatParams,
     stochastic: u32,
-    dice: RoundingRng,
+    rng: RoundingRng,
 }
 
 struct Job {
-    /// Contiguous.
+    /// The values to round, which are contiguous.
     x: Tensor,
     rounder: Rounder,
-    /// Those of `x`, if the format is scaled.
+    /// The least and the greatest element of `x`, if the format is scaled.
     ends: Option<[Tensor; 2]>,
 }
 
 impl Rounder {
-    /// With dice that are this many draws later.
+    /// Returns this rounder with a random draw that is `draws` later.
     pub fn after(self, draws: u64) -> Self {
-        Self { dice: self.dice.after(draws), ..self }
+        Self { rng: self.rng.after(draws), ..self }
     }
 }
 
 impl Round {
-    /// Takes the thread's next dice, if the rounding needs any.
+    /// Takes the thread's next rounding draw, if the rounding is stochastic.
     pub fn new(rounding: impl Into<Rounding>) -> Self {
         let rounding = rounding.into();
         Self::with(
@@ -77,18 +78,18 @@ impl Round {
         observer::try_notify(|observer| observer.on_rounding(site, &|| self.stats(&before()?)))
     }
 
-    /// To nearest, even if `rounding` is stochastic. It takes no dice.
+    /// Rounds to nearest, even if `rounding` is stochastic. It takes no random draw.
     pub fn nearest(rounding: Rounding) -> Self {
         Self::new(Rounding { stochastic: false, ..rounding })
     }
 
-    pub fn with(rounding: Rounding, dice: RoundingRng) -> Self {
-        Self { rounding, dice }
+    pub fn with(rounding: Rounding, rng: RoundingRng) -> Self {
+        Self { rounding, rng }
     }
 
     pub fn rounder(self) -> Rounder {
         let Rounding { format, stochastic, .. } = self.rounding;
-        Rounder { lattice: format.lattice(), stochastic: stochastic.into(), dice: self.dice }
+        Rounder { lattice: format.lattice(), stochastic: stochastic.into(), rng: self.rng }
     }
 
     fn job(self, x: &Tensor) -> Result<Job> {
@@ -97,29 +98,31 @@ impl Round {
         Ok(Job { x, rounder: self.rounder(), ends })
     }
 
-    /// The rounded values of floats, in a dtype that must be able to hold them.
+    /// Rounds the floats in `x`, and stores them in `dtype`, which must be able to hold them.
     pub fn apply(self, x: &Tensor, dtype: DType) -> Result<Tensor> {
-        let (job, out) = (self.job(x)?, x.empty_like(dtype)?);
+        let job = self.job(x)?;
+        let out = x.empty_like(dtype)?;
         Kernel { name: "round_to", inputs: &[x], outputs: &[&out], flops: x.len() }
             .launch(|| cpu::round(&job, &out), |gpu| cuda::round(gpu, &job, &out))?;
         Ok(out)
     }
 
-    /// What [`Round::apply`] would do to `x`.
+    /// Counts what [`Round::apply`] would do to `x`.
     pub fn stats(self, x: &Tensor) -> Result<RoundingStats> {
-        let (job, counts) = (self.job(x)?, &Tensor::zeros(&[COUNTS], DType::I64, x.device())?);
+        let job = self.job(x)?;
+        let counts = &Tensor::zeros(&[COUNTS], DType::I64, x.device())?;
         if !x.is_empty() {
             Kernel { name: "census", inputs: &[x], outputs: &[counts], flops: x.len() }
-                .launch(|| cpu::census(&job, counts), |gpu| cuda::census(gpu, &job, counts))?;
+                .launch(|| cpu::stats(&job, counts), |gpu| cuda::stats(gpu, &job, counts))?;
         }
         Ok(RoundingStats::new(self.rounding, x.len(), &counts.to_vec()?))
     }
 }
 
 impl Tensor {
-    /// The least and the greatest element in FP32, which are NaN if any is.
+    /// Returns the least and the greatest element in FP32. Both are NaN if any element is.
     pub(crate) fn ends(&self) -> Result<[Self; 2]> {
-        let end = |fold| reduce(self, fold, |_| true, self.dtype().wide())?.cast(DType::F32);
+        let end = |op| reduce(self, op, |_| true, self.dtype().wide())?.cast(DType::F32);
         Ok([end(ReduceOp::Min)?, end(ReduceOp::Max)?])
     }
 }

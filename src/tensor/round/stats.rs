@@ -3,15 +3,16 @@
 use super::{FLUSHED, LARGEST, NOT_FINITE, OVERFLOWED, SUBNORMAL};
 use crate::Rounding;
 
-/// Counts of the values before rounding, by what became of them.
+/// The values of a tensor before rounding, counted by what the rounding made of them.
 #[derive(Clone, Debug)]
 pub(crate) struct RoundingStats {
     pub rounding: Rounding,
     pub len: u64,
-    /// Of the finite values that are not 0. Entry i is of magnitudes from 2^(i − 127) to twice that,
-    /// and the first also of all below.
+    /// The finite values other than 0, counted by magnitude. Entry i counts those from 2^(i − 127) to
+    /// twice that, and entry 0 also counts all smaller ones.
     pub histogram: Vec<u64>,
     pub not_finite: u64,
+    /// The number of values that were not 0 and were rounded to 0.
     pub flushed: u64,
     pub subnormal: u64,
     pub overflowed: u64,
@@ -24,7 +25,8 @@ impl RoundingStats {
         let [not_finite, flushed, subnormal, overflowed] =
             [NOT_FINITE, FLUSHED, SUBNORMAL, OVERFLOWED].map(|place| counts[place] as u64);
         let histogram = counts[..NOT_FINITE].iter().map(|&count| count as u64).collect();
-        let (len, largest) = (len as u64, f32::from_bits(counts[LARGEST] as u32));
+        let len = len as u64;
+        let largest = f32::from_bits(counts[LARGEST] as u32);
         Self { rounding, len, histogram, not_finite, flushed, subnormal, overflowed, largest }
     }
 

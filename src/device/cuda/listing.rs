@@ -13,7 +13,7 @@ use crate::base::scoped;
 pub struct CudaLaunch {
     /// The kernel's name in its source file, as NVIDIA's profilers show it.
     pub name: String,
-    /// The blocks in its grid.
+    /// The number of blocks in its grid.
     pub blocks: usize,
     /// Its share of the bytes of the op's inputs and outputs.
     pub bytes: usize,
@@ -47,7 +47,8 @@ impl CudaLaunch {
         let mut blocks: usize = listed.iter().map(|launch| launch.blocks).sum();
         for launch in &mut listed {
             let share = |left: usize| left as u128 * launch.blocks as u128 / blocks.max(1) as u128;
-            (launch.bytes, launch.flops) = (share(bytes) as usize, share(flops) as usize);
+            launch.bytes = share(bytes) as usize;
+            launch.flops = share(flops) as usize;
             bytes -= launch.bytes;
             flops -= launch.flops;
             blocks -= launch.blocks;

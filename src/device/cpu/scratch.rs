@@ -19,7 +19,7 @@ pub(crate) fn scratch<T: bytemuck::Pod, const N: usize, R>(
     let needed = lengths.map(lines).iter().sum();
     if memory.len() < needed {
         memory = Vec::with_capacity(needed);
-        super::pool::advise(memory.spare_capacity_mut());
+        crate::device::pool::advise(memory.spare_capacity_mut());
         memory.resize(needed, CacheLine([0; 64]));
     }
     let mut rest = &mut memory[..];

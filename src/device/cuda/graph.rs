@@ -11,10 +11,11 @@ use std::ffi::c_void;
 use cudarc::driver::{DriverError, result as driver, sys};
 use smallvec::SmallVec;
 
-use super::cuda::{failed, new_stream};
-use super::{Buffer, Gpu, Grid};
+use super::{Gpu, Grid};
+use super::{failed, new_stream};
 use crate::Result;
 use crate::base::scoped;
+use crate::device::Buffer;
 
 /// What a launch on Hopper can ask for beyond its [`Grid`].
 #[derive(Clone, Copy, PartialEq)]
@@ -49,7 +50,8 @@ impl LaunchOptions {
     }
 }
 
-pub(super) enum Call {
+/// A call to the driver that a graph can repeat.
+pub(crate) enum Call {
     Kernel(sys::CUfunction, Grid, LaunchOptions, Vec<Vec<u8>>),
     Copy { to: u64, from: u64, bytes: usize },
 }
@@ -57,27 +59,30 @@ pub(super) enum Call {
 /// Why recorded work cannot be replayed.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Obstacle {
-    /// It left memory otherwise than it found it, as a first step does. A later one may not.
+    /// The work kept memory that it allocated, or freed memory from before, as a first step does. A
+    /// later step may still be recorded.
     Unsettled,
+    /// The work does something that no graph can repeat, which the text names.
     Lasting(&'static str),
 }
 
-pub(super) struct Recording {
+/// The calls and the buffers of the work that this thread is recording.
+pub(crate) struct Recording {
     gpu: &'static Gpu,
     calls: Vec<Call>,
     obstacle: Option<Obstacle>,
     /// The buffers that the work has allocated, by address, and whether each is in use.
     in_use: HashMap<u64, bool>,
-    /// Those that are not, which the work alone may have again.
+    /// The buffers that the work has freed. Only this work may reuse them, since the graph writes them.
     spare: Vec<Buffer>,
-    /// What the work uploaded.
+    /// Copies of what the work uploaded, from which the graph restores it.
     constants: Vec<Buffer>,
 }
 
 thread_local!(static RECORDING: RefCell<Option<Recording>> = const { RefCell::new(None) });
 
-/// Calls `note` if this thread is recording. The pool is not watched meanwhile.
-pub(super) fn recording<R>(note: impl FnOnce(&mut Recording) -> R) -> Option<R> {
+/// Calls `note` if this thread is recording. Allocations that `note` makes are not recorded.
+pub(crate) fn recording<R>(note: impl FnOnce(&mut Recording) -> R) -> Option<R> {
     let mut taken = RECORDING.try_with(RefCell::take).ok()??;
     let result = note(&mut taken);
     RECORDING.set(Some(taken));
@@ -115,7 +120,7 @@ impl Recording {
         Ok(())
     }
 
-    /// A block of this size that the work has finished with.
+    /// Takes a block of this size that the work has finished with.
     pub fn reuse(&mut self, block: usize) -> Option<Buffer> {
         let place = self.spare.iter().rposition(|buffer| buffer.block == block)?;
         Some(self.spare.remove(place))
@@ -154,16 +159,23 @@ pub(crate) struct Graph {
 unsafe impl Send for Graph {}
 
 impl Graph {
-    /// Runs `work`, and gives a graph that repeats it. The caller sees to it that the buffers
-    /// from before `work` which it touched are still there at each launch.
+    /// Runs `work`, and gives a graph that repeats it. The caller must keep alive, for each launch,
+    /// the buffers that `work` used and did not allocate.
     pub fn record<R>(
         gpu: &'static Gpu,
         work: impl FnOnce() -> Result<R>,
     ) -> Result<(R, Result<Self, Obstacle>)> {
-        let (calls, in_use, spare, constants) = Default::default();
-        let fresh = Recording { gpu, calls, obstacle: None, in_use, spare, constants };
+        let fresh = Recording {
+            gpu,
+            calls: Vec::new(),
+            obstacle: None,
+            in_use: HashMap::new(),
+            spare: Vec::new(),
+            constants: Vec::new(),
+        };
         let (result, recording) = scoped::with(&RECORDING, Some(fresh), work);
-        let (result, mut recording) = (result?, recording.expect("set above"));
+        let result = result?;
+        let mut recording = recording.expect("set above");
         let escaped = recording.in_use.values().any(|&in_use| in_use);
         if let Some(obstacle) = recording.obstacle.or(escaped.then_some(Obstacle::Unsettled)) {
             return Ok((result, Err(obstacle)));
@@ -171,7 +183,7 @@ impl Graph {
         gpu.bind()?;
         // SAFETY: each call has just run with these arguments, and a capture only notes them.
         let handle = unsafe { capture(&recording.calls) }.or_else(|_| {
-            // Drivers before CUDA 12.3 cannot capture launches that overlap, which need not.
+            // Drivers before CUDA 12.3 cannot capture overlapping launches, so try without overlap.
             for call in &mut recording.calls {
                 if let Call::Kernel(_, _, options, _) = call {
                     options.overlaps = false;
@@ -187,7 +199,7 @@ impl Graph {
 
     pub fn launch(&self) -> Result<()> {
         self.gpu.bind()?;
-        // SAFETY: the graph and its own buffers are alive, and the recorder's caller has the rest.
+        // SAFETY: the graph and its own buffers are alive, and the caller of `record` keeps the others.
         unsafe { driver::graph::launch(self.handle, self.gpu.stream) }
             .map_err(failed("to launch a graph"))
     }

@@ -41,9 +41,10 @@ macro_rules! numbers {
 }
 numbers!(f32: std::ops::Add::add, f64: std::ops::Add::add, i64: i64::wrapping_add);
 
-/// `f32`, with approximations good to its last bits, or `f64`, with the exact library functions.
+/// A float type in which kernels compute. `f32` uses approximations that are good to its last bits,
+/// and `f64` uses the exact library functions.
 pub(crate) trait Real: Number + Float {
-    /// e to this power.
+    /// Raises e to this power.
     fn exponential(self) -> Self;
 
     /// The hyperbolic tangent.
@@ -77,14 +78,14 @@ fn polynomial<const N: usize>(x: f32, highest_first: [f32; N]) -> f32 {
 }
 
 impl Real for f32 {
-    /// 2ⁿ·eʳ with |r| ≤ ln(2)/2. Results under 3e-38 are 0, since subnormals are slow.
+    /// Computes eˣ as 2ⁿ·eʳ with |r| ≤ ln(2)/2. Results under 3e-38 are 0, since subnormals are slow.
     #[inline(always)]
     fn exponential(self) -> Self {
         // Adding this leaves the nearest integer in the low bits of the sum.
         const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
-        // ln 2 in two parts, the first so short that its product with n is exact.
+        // This is ln 2 in two parts. The first has so few bits that its product with n is exact.
         const LN_2: (f32, f32) = (355.0 / 512.0, (std::f64::consts::LN_2 - 355.0 / 512.0) as f32);
-        // Twice Taylor's series, against 2ⁿ⁻¹, so that n = 128 still has an exponent.
+        // Taylor's series is doubled and multiplied by 2ⁿ⁻¹, because 2¹²⁸ itself is not a float.
         const SERIES: [f32; 7] = [2. / 720., 2. / 120., 2. / 24., 2. / 6., 1., 2., 2.];
         let x = if self > 89.0 { 89.0 } else { self };
         let rounded = x.mul_add(std::f32::consts::LOG2_E, ROUNDER);
@@ -94,7 +95,7 @@ impl Real for f32 {
         if x < -86.5 { 0.0 } else { result }
     }
 
-    /// By Taylor's series near 0, where the quotient of exponentials would cancel.
+    /// Uses Taylor's series near 0, where the quotient of exponentials would cancel.
     #[inline(always)]
     fn hyperbolic_tangent(self) -> Self {
         const SERIES: [f32; 5] = [62. / 2835., -17. / 315., 2. / 15., -1. / 3., 1.];
@@ -103,7 +104,7 @@ impl Real for f32 {
         if self.abs() < 0.25 { self * polynomial(self * self, SERIES) } else { far }
     }
 
-    /// By formula 7.1.26 of Abramowitz and Stegun, which is within 1.5e-7 of erf.
+    /// Uses formula 7.1.26 of Abramowitz and Stegun, which is within 1.5e-7 of erf.
     #[inline(always)]
     fn normal_cdf(self) -> Self {
         const SERIES: [f32; 5] = [1.061_405_4, -1.453_152, 1.421_413_7, -0.284_496_74, 0.254_829_6];
@@ -114,7 +115,7 @@ impl Real for f32 {
     }
 }
 
-/// Folds `term(a[i], b[i])` over sixteen interleaved accumulators, and then those pairwise.
+/// Folds `term(a[i], b[i])` over sixteen interleaved accumulators, and then joins them pairwise.
 /// The order depends on the length alone.
 #[inline(always)]
 pub(crate) fn fold<C: Copy>(
@@ -125,13 +126,14 @@ pub(crate) fn fold<C: Copy>(
     join: impl Fn(C, C) -> C,
 ) -> C {
     let mut lanes = [start; 16];
-    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<16>(), b.as_chunks::<16>());
+    let (a, a_rest) = a.as_chunks::<16>();
+    let (b, b_rest) = b.as_chunks::<16>();
     for (a, b) in a.iter().zip(b) {
         for i in 0..16 {
             lanes[i] = join(lanes[i], term(a[i], b[i]));
         }
     }
-    // Hidden from the optimizer, which would otherwise split the loop above into narrow vectors
+    // The lanes are hidden from the compiler, which would otherwise split the loop above into narrow vectors
     // to suit the pairwise sums.
     let mut lanes = std::hint::black_box(lanes);
     for width in [8, 4, 2, 1] {
@@ -173,13 +175,13 @@ pub(crate) fn is_nan<C: Number>(x: C) -> bool {
     x.partial_cmp(&x).is_none()
 }
 
-/// `x` where the condition holds, and otherwise 0.
+/// Returns `x` where the condition holds, and otherwise 0.
 #[inline(always)]
 pub(crate) fn only_if<C: Number>(condition: bool, x: C) -> C {
     if condition { x } else { C::zero() }
 }
 
-/// `x` to a power whose magnitude is 0, 0.5, 1, 1.5, 2 or 3.
+/// Raises `x` to a power whose magnitude is 0, 0.5, 1, 1.5, 2 or 3.
 #[inline(always)]
 pub(crate) fn small_pow<R: Real>(x: R, exponent: R) -> R {
     let magnitude = exponent.abs();
@@ -190,7 +192,7 @@ pub(crate) fn small_pow<R: Real>(x: R, exponent: R) -> R {
     if exponent < R::zero() { power.recip() } else { power }
 }
 
-/// The sigmoid of x and its slope, neither of which overflows or cancels in the tails.
+/// Returns the sigmoid of x and its derivative, neither of which overflows or cancels in the tails.
 #[inline(always)]
 pub(crate) fn sigmoid<C: Real>(x: C) -> (C, C) {
     let small = (-x.abs()).exponential();
@@ -212,12 +214,15 @@ pub(crate) fn exponentiate<C: Real>(x: &mut [C], shift: C) {
     }
 }
 
-/// For runs so short that a call to `memcpy` would cost more than the copy.
+/// Copies a run so short that a call to `memcpy` would cost more than the copy.
 #[inline(always)]
 pub(crate) fn copy<C: Copy>(from: &[C], into: &mut [C]) {
     match (from.as_chunks::<32>(), into.as_chunks_mut::<32>()) {
         (([a], []), ([x], [])) => *x = *a,
-        (([a, b], []), ([x, y], [])) => (*x, *y) = (*a, *b),
+        (([a, b], []), ([x, y], [])) => {
+            *x = *a;
+            *y = *b;
+        }
         _ => into.copy_from_slice(from),
     }
 }

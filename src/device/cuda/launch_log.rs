@@ -1,4 +1,4 @@
-//! Two environment variables that help to find a faulty kernel, and to keep clear of it.
+//! Two environment variables that help to find a faulty kernel, and to avoid it.
 
 use std::fs::File;
 use std::io::Write;

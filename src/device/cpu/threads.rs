@@ -17,17 +17,17 @@ use parking_lot::Mutex;
 use crate::{Error, Result};
 
 /// How long a worker waits awake for the next kernel.
-const ALERT: Duration = Duration::from_micros(500);
+const SPIN_TIME: Duration = Duration::from_micros(500);
 
 static THREADS: LazyLock<AtomicUsize> =
     LazyLock::new(|| thread::available_parallelism().map_or(1, usize::from).into());
 
-/// Locked by the one caller whose job the workers have.
+/// The worker threads. The caller whose job they are running holds this lock.
 static WORKERS: Mutex<Vec<Thread>> = Mutex::new(Vec::new());
-/// That caller's job, or null.
+/// The job that the workers are running, or null.
 static JOB: AtomicPtr<Job<'static>> = AtomicPtr::new(std::ptr::null_mut());
 static JOBS_POSTED: AtomicUsize = AtomicUsize::new(0);
-/// Workers that may hold the pointer in `JOB`.
+/// The number of workers that may hold the pointer in `JOB`.
 static INSIDE: AtomicUsize = AtomicUsize::new(0);
 
 /// The number of threads that CPU kernels use: by default, the cores that the process may use.
@@ -47,7 +47,7 @@ pub fn set_threads(count: usize) -> Result<()> {
 struct Job<'a> {
     task: &'a (dyn Fn(usize) + Sync),
     count: usize,
-    /// How many tasks have been taken from each thread's share.
+    /// The number of tasks that have been taken from each thread's share.
     taken: &'a [AtomicUsize],
     panic: Mutex<Option<Box<dyn Any + Send>>>,
 }
@@ -55,10 +55,10 @@ struct Job<'a> {
 impl Job<'_> {
     /// Works through this thread's share, and then helps with the others'. A thread thus gets the
     /// same part of a tensor in kernel after kernel, and finds it in its own cache.
-    fn work(&self, member: usize) {
+    fn work(&self, worker_index: usize) {
         let shares = self.taken.len();
         let all = || {
-            for share in (0..shares).map(|i| (member + i) % shares) {
+            for share in (0..shares).map(|i| (worker_index + i) % shares) {
                 let tasks = share * self.count / shares..(share + 1) * self.count / shares;
                 while let Some(i) = tasks.clone().nth(self.taken[share].fetch_add(1, Relaxed)) {
                     (self.task)(i);
@@ -71,19 +71,22 @@ impl Job<'_> {
     }
 }
 
-fn serve(member: usize) {
-    let (mut seen, mut idle_since) = (0, Instant::now());
+/// The loop of a worker thread.
+fn serve(worker_index: usize) {
+    let mut seen = 0;
+    let mut idle_since = Instant::now();
     loop {
         let posted = JOBS_POSTED.load(SeqCst);
-        if posted != seen && member < threads() {
+        if posted != seen && worker_index < threads() {
             INSIDE.fetch_add(1, SeqCst);
             // SAFETY: a job's owner nulls the pointer, and then waits until nobody is inside.
             if let Some(job) = unsafe { JOB.load(SeqCst).as_ref() } {
-                job.work(member);
+                job.work(worker_index);
             }
             INSIDE.fetch_sub(1, SeqCst);
-            (seen, idle_since) = (posted, Instant::now());
-        } else if idle_since.elapsed() < ALERT {
+            seen = posted;
+            idle_since = Instant::now();
+        } else if idle_since.elapsed() < SPIN_TIME {
             thread::yield_now();
         } else {
             thread::park();
@@ -91,7 +94,7 @@ fn serve(member: usize) {
     }
 }
 
-/// Runs `body` on a new thread, which has none of this one's scopes, and waits for it.
+/// Runs `body` on a new thread, which has a default context and no observers, and waits for it.
 pub(crate) fn on_own_thread<R: Send>(body: impl FnOnce() -> R + Send) -> R {
     thread::scope(|scope| scope.spawn(body).join()).unwrap_or_else(|panic| resume_unwind(panic))
 }
@@ -102,21 +105,22 @@ pub(crate) fn parallel(count: usize, task: impl Fn(usize) + Sync) {
     share_out(count, &task);
 }
 
+/// This function is not generic, so that it is compiled once for all kernels.
 fn share_out(count: usize, task: &(dyn Fn(usize) + Sync)) {
-    let team = threads().min(count);
-    let Some(mut workers) = (team > 1).then(|| WORKERS.try_lock()).flatten() else {
+    let shares = threads().min(count);
+    let Some(mut workers) = (shares > 1).then(|| WORKERS.try_lock()).flatten() else {
         return (0..count).for_each(task);
     };
-    for member in workers.len() + 1..team {
+    for worker_index in workers.len() + 1..shares {
         // If the system grants no more threads, the others take the missing ones' shares.
-        let Ok(worker) = thread::Builder::new().spawn(move || serve(member)) else { break };
+        let Ok(worker) = thread::Builder::new().spawn(move || serve(worker_index)) else { break };
         workers.push(worker.thread().clone());
     }
-    let taken: smallvec::SmallVec<[_; 16]> = (0..team).map(|_| AtomicUsize::new(0)).collect();
+    let taken: smallvec::SmallVec<[_; 16]> = (0..shares).map(|_| AtomicUsize::new(0)).collect();
     let job = Job { task, count, taken: &taken, panic: Mutex::new(None) };
     JOB.store(std::ptr::from_ref(&job).cast_mut().cast(), SeqCst);
     JOBS_POSTED.fetch_add(1, SeqCst);
-    workers.iter().take(team - 1).for_each(Thread::unpark);
+    workers.iter().take(shares - 1).for_each(Thread::unpark);
     job.work(0);
     JOB.store(std::ptr::null_mut(), SeqCst);
     while INSIDE.load(SeqCst) != 0 {

@@ -13,10 +13,10 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-/// A process may spend this long on tuning, and a hundredth of its life beyond that. So a program
+/// A process may spend this long on tuning, and a hundredth of its running time beyond that. So a program
 /// whose shapes never repeat does not spend its time here.
 const ALLOWANCE: Duration = Duration::from_secs(10);
-/// No more than this is read of a cache file.
+/// At most this many bytes of a cache file are read.
 const MOST_BYTES: u64 = 16 << 20;
 
 /// The setting of `HALFSTEP_TUNE`.

@@ -7,11 +7,11 @@ use crate::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Level {
-    /// Whatever the compiler's target guarantees.
+    /// Kernels use only what the compiler's target guarantees.
     Portable,
-    /// AVX2 with FMA and F16C.
+    /// Kernels use AVX2 with FMA and F16C.
     Avx2,
-    /// AVX-512 F, BW, DQ and VL.
+    /// Kernels use AVX-512 F, BW, DQ and VL.
     Avx512,
 }
 
@@ -50,7 +50,8 @@ static LEVEL: LazyLock<Result<Level, String>> = LazyLock::new(|| {
     Ok(level.ok_or_else(unknown)?.min(supported()))
 });
 
-/// The supported level, capped by `HALFSTEP_SIMD`. No CPU tensor is made while this fails.
+/// Returns the supported level, capped by `HALFSTEP_SIMD`. If that variable is mistyped this fails,
+/// and so does making any CPU tensor.
 pub(crate) fn requested() -> Result<Level> {
     LEVEL.clone().map_err(Error::Setting)
 }
@@ -77,7 +78,7 @@ pub(crate) fn vectorized<R>(body: impl FnOnce() -> R) -> R {
         match level() {
             // SAFETY: the level is at most what the processor supports.
             Level::Avx2 => return unsafe { avx2(body) },
-            // SAFETY: as above.
+            // SAFETY: the level is at most what the processor supports.
             Level::Avx512 => return unsafe { avx512(body) },
             Level::Portable => {}
         }

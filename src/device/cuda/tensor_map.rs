@@ -10,9 +10,9 @@ use super::Gpu;
 pub(crate) struct TensorMap([u64; 16]);
 
 impl TensorMap {
-    /// Of 16-bit matrices with contiguous, aligned rows, for boxes of 64 columns with a swizzle of 128 bytes. The axes
-    /// are the columns, the rows and two more, each with its size and stride. `None` if the copy engine
-    /// cannot take them, as when one repeats by a broadcast.
+    /// Describes 16-bit matrices with contiguous, aligned rows, to be copied in boxes of 64 columns
+    /// with a swizzle of 128 bytes. `axes` has the size and the stride of the columns, the rows and two
+    /// batch axes. The result is `None` if TMA cannot take that layout, as when an axis is broadcast.
     pub fn new(gpu: &Gpu, box_rows: u32, address: u64, axes: [(usize, usize); 4]) -> Option<Self> {
         let (sizes, mut map) = (axes.map(|(size, _)| size as u64), Self([0; 16]));
         let row = (2 * sizes[0]).next_multiple_of(16);

@@ -6,7 +6,7 @@
 
 use cudarc::driver::result as driver;
 
-use super::cuda::failed;
+use super::failed;
 use super::{Event, Gpu};
 use crate::Result;
 
@@ -23,8 +23,8 @@ pub(super) struct StagingRing {
     segment: usize,
     /// How many bytes of that segment are taken.
     used: usize,
-    /// For each full segment, the place in the stream after the last copy from it.
-    fences: [Option<Event>; SEGMENTS],
+    /// Each full segment has an event after the last copy from it.
+    events: [Option<Event>; SEGMENTS],
 }
 
 impl StagingRing {
@@ -46,7 +46,7 @@ impl StagingRing {
         Ok(())
     }
 
-    /// The next `bytes` of the ring, which are at most a segment.
+    /// Takes the next `bytes` of the ring, which are at most a segment.
     fn take(&mut self, gpu: &'static Gpu, bytes: usize) -> Result<*mut u8> {
         let start = match self.start {
             Some(start) => start,
@@ -57,10 +57,10 @@ impl StagingRing {
             }
         };
         if self.used + bytes > SEGMENT_BYTES {
-            self.fences[self.segment] = Some(Event::after_kernels(gpu)?);
+            self.events[self.segment] = Some(Event::after_kernels(gpu)?);
             let next = (self.segment + 1) % SEGMENTS;
-            if let Some(fence) = &self.fences[next] {
-                fence.wait()?;
+            if let Some(event) = &self.events[next] {
+                event.wait()?;
             }
             self.segment = next;
             self.used = 0;

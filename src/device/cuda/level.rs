@@ -10,9 +10,9 @@ use parking_lot::Mutex;
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub(crate) enum Level {
     Portable,
-    /// Kernels use `wgmma`, and the copy engine loads their operands.
+    /// Kernels use `wgmma`, and TMA, the copy engine, loads their operands.
     Basic,
-    /// The copy engine also stores the matmul's results.
+    /// TMA also stores the matmul's results.
     Stores,
     /// Pairs of blocks form clusters, which share their loads by multicast.
     Clusters,
@@ -51,7 +51,7 @@ impl fmt::Display for Level {
 /// What a GPU has learned about its Hopper kernels.
 pub(crate) struct Hopper {
     pub level: Mutex<Level>,
-    /// The kernels that have passed their trial at that level.
+    /// The kernels that have passed their trial at the present level.
     pub proven: Mutex<HashSet<String>>,
 }
 

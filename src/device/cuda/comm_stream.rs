@@ -1,13 +1,14 @@
-//! A stream for a thread that moves a GPU's data beside its kernels, and waits for its own work alone.
+//! The stream on which the thread that talks to other ranks moves a GPU's data. Its work overlaps
+//! with the kernels, and the thread can wait for that work alone.
 
 use cudarc::driver::sys::{self, CUresult};
 use cudarc::driver::{DriverError, result as driver};
 
-use super::cuda::{failed, new_stream};
 use super::{Gpu, Pinned};
+use super::{failed, new_stream};
 use crate::Result;
 
-/// It lasts as long as the process.
+/// The stream lasts as long as the process.
 pub(crate) struct CommStream(&'static Gpu, sys::CUstream);
 
 impl CommStream {
@@ -16,7 +17,7 @@ impl CommStream {
         Ok(Self(gpu, new_stream().map_err(failed("to make a stream"))?))
     }
 
-    /// With its context made current.
+    /// Makes the GPU's context current, and returns the stream.
     pub fn stream(&self) -> Result<sys::CUstream> {
         self.0.bind().map(|()| self.1)
     }
@@ -31,7 +32,8 @@ impl CommStream {
 
     /// Copies from or to the device buffer at `address`, which has as many bytes, and waits for that.
     pub fn copy(&self, host: &mut Pinned, address: u64, to_host: bool) -> Result<()> {
-        let (stream, bytes) = (self.stream()?, host.contents()?);
+        let stream = self.stream()?;
+        let bytes = host.contents()?;
         // SAFETY: `bytes` stays borrowed until the stream has drained.
         let copied = unsafe {
             match to_host {

@@ -1,24 +1,24 @@
 //! Pinned host memory, and the second stream that copies to and from it while the GPU computes.
 //!
 //! A copy starts once the kernels that were queued before it are done. The kernels that need it done
-//! are put behind its [`Event`], so the host never waits.
+//! wait for its [`Event`], so the host never waits.
 
 use std::sync::Arc;
 
 use cudarc::driver::{result as driver, sys};
 
-use super::cuda::failed;
+use super::failed;
 use super::graph::recording;
-use super::pool::block_size;
 use super::{Event, Gpu, is_dry};
+use crate::device::pool::block_size;
 use crate::{Error, Result};
 
-/// Pinning is slow, so blocks are kept for the life of the process.
+/// A block of pinned memory. Pinning is slow, so blocks are kept for the life of the process.
 #[derive(Default)]
 pub(super) struct Block {
     address: usize,
     size: usize,
-    /// After the last copy that used it.
+    /// The event after the last copy that used this block.
     busy: Option<Arc<Event>>,
 }
 
@@ -34,7 +34,8 @@ impl Pinned {
         if is_dry() {
             return Ok(Self { gpu, block: Block::default(), bytes });
         }
-        let (size, mut cache) = (block_size(bytes), gpu.pinned.lock());
+        let size = block_size(bytes);
+        let mut cache = gpu.pinned.lock();
         if let Some(place) = cache.iter().position(|block| block.size == size) {
             return Ok(Self { gpu, block: cache.remove(place), bytes });
         }
@@ -48,27 +49,28 @@ impl Pinned {
         Ok(Self { gpu, block: Block { address: start as usize, size, busy: None }, bytes })
     }
 
-    /// Its bytes, once its last copy is done.
+    /// Waits until the last copy is done, and returns the bytes.
     pub fn contents(&mut self) -> Result<&mut [u8]> {
         if self.block.address == 0 {
             return Err(Error::op("offload", "a tensor of a dry run has no values"));
-        } else if let Some(fence) = self.block.busy.take() {
-            fence.wait()?;
+        } else if let Some(event) = self.block.busy.take() {
+            event.wait()?;
         }
         // SAFETY: the block is this buffer's own, and no copy uses it any more.
         Ok(unsafe { std::slice::from_raw_parts_mut(self.block.address as *mut u8, self.bytes) })
     }
 
-    /// Starts a copy from or to the device buffer at `address`, which has as many bytes. That must not
-    /// be used or freed until the fence precedes the kernels.
+    /// Starts a copy from or to the device buffer at `address`, which has as many bytes. That
+    /// buffer must not be used or freed until the kernels have been made to wait for the returned event.
     pub fn copy(&mut self, address: u64, to_host: bool) -> Result<Option<Arc<Event>>> {
         recording(|recording| recording.obstruct("it offloads"));
         if self.block.address == 0 || self.bytes == 0 {
             return Ok(None);
         }
-        let (gpu, host) = (self.gpu, self.block.address as *mut std::ffi::c_void);
+        let gpu = self.gpu;
+        let host = self.block.address as *mut std::ffi::c_void;
         Event::after_kernels(gpu)?.precede(gpu.copy_stream)?;
-        // SAFETY: the block is never freed, and the host does not touch it again before the fence.
+        // SAFETY: the block is never freed, and the host does not touch it again before the event.
         let status = unsafe {
             match to_host {
                 true => sys::cuMemcpyDtoHAsync_v2(host, address, self.bytes, gpu.copy_stream),
