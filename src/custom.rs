@@ -1,5 +1,8 @@
-//! Ops of your own: implement [`Op`], run it with [`apply`], and launch your CUDA kernels with
-//! [`CudaCode`]. Such an op works under autocast and recomputation as the built-in ones do.
+//! Ops of your own, as you would write with PyTorch's `autograd.Function`.
+//!
+//! Implement [`Op`], run it with [`apply`], and launch any CUDA kernels with [`CudaCode`]. Such an
+//! op works under autocast and recomputation as the built-in ones do. The guide
+//! `docs/custom-ops.md` shows how to compile a kernel in your own crate.
 //!
 //! ```
 //! use halfstep::custom::{Backward, Forward, Gradients, Op, apply};
@@ -23,7 +26,9 @@
 //!     }
 //! }
 //!
-//! gradcheck(&[&Tensor::randn(&[5], Device::Cpu)?], |x| apply(Cube, &[&x[0]]))?;
+//! let x = Tensor::from_slice(&[1f32, 2.0], &[2], Device::Cpu)?;
+//! assert_eq!(apply(Cube, &[&x])?.to_vec::<f32>()?, [1.0, 8.0]);
+//! gradcheck(&[&x], |x| apply(Cube, &[&x[0]]))?;
 //! # Ok::<(), halfstep::Error>(())
 //! ```
 
@@ -34,19 +39,43 @@ use crate::device::LaunchOptions;
 use crate::tensor::launch::Kernel;
 use crate::{Device, Result, Tensor, device};
 
-/// Compiled kernels: PTX, or a fatbin that holds uncompressed PTX. It is loaded on first use.
+/// Your compiled CUDA kernels, as PTX or as a fatbin that holds uncompressed PTX. The code is loaded
+/// onto a GPU at its first launch there.
+///
+/// ```
+/// use halfstep::custom::{Arg, CudaCode, Grid};
+/// use halfstep::{DType, Device, Result, Tensor};
+///
+/// // In your crate, this is `include_bytes!` of what nvcc made of:
+/// // extern "C" __global__ void twice(const float* x, float* y, long long len)
+/// static KERNELS: CudaCode = CudaCode::new(b"");
+///
+/// fn twice(x: &Tensor) -> Result<Tensor> {
+///     let x = x.to_dtype(DType::F32)?.contiguous()?;
+///     let mut y = Tensor::empty(x.shape(), DType::F32, x.device())?;
+///     let mut args = [Arg::Input(&x), Arg::Output(&mut y), Arg::I64(x.len() as i64)];
+///     // SAFETY: the kernel reads `len` floats of `x`, and writes `len` floats of `y`.
+///     unsafe { KERNELS.launch("twice", Grid::over(x.len(), 256, 256), &mut args) }?;
+///     Ok(y)
+/// }
+///
+/// // A launch on tensors that are not on a GPU is refused.
+/// assert!(twice(&Tensor::randn(&[4], Device::Cpu)?).is_err());
+/// # Ok::<(), halfstep::Error>(())
+/// ```
 #[derive(Clone, Copy)]
 pub struct CudaCode(&'static [u8]);
 
 debug_with!([] CudaCode);
 
-/// An argument of a kernel.
+/// An argument of a kernel that [`CudaCode::launch`] runs.
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum Arg<'a> {
     /// A pointer to a [contiguous](Tensor::contiguous) tensor that the kernel reads.
     Input(&'a Tensor),
-    /// A pointer to a contiguous tensor that the kernel writes, and that nothing else refers to.
+    /// A pointer to a contiguous tensor that the kernel writes. No other tensor may share its
+    /// memory, so make it with [`Tensor::empty`].
     Output(&'a mut Tensor),
     /// An `int`.
     I32(i32),
@@ -58,6 +87,7 @@ pub enum Arg<'a> {
     Bytes(&'a [u8]),
 }
 
+/// An argument in the form in which the driver takes it.
 struct Bytes(Vec<u8>);
 
 impl device::Arg for Bytes {
@@ -67,20 +97,22 @@ impl device::Arg for Bytes {
 }
 
 impl CudaCode {
-    /// Code as `include_bytes!` gives it.
+    /// Wraps the bytes of nvcc's output, which `include_bytes!` can embed.
     pub const fn new(image: &'static [u8]) -> Self {
         Self(image)
     }
 
     /// Queues the `extern "C"` kernel `name` on the tensors' GPU, in order with the built-in
-    /// kernels, unless its outputs are all empty. The count and sizes of `args` are checked
-    /// against its signature.
+    /// kernels. Nothing is launched if all its outputs are empty. The number and sizes of `args`
+    /// are checked against the kernel's signature.
     ///
     /// # Safety
-    /// The code must be nvcc's output, and the kernel must keep inside its tensors and write only
-    /// its outputs.
+    /// The code must be nvcc's output, and the kernel must stay within the bounds of its tensors
+    /// and write only to its outputs.
     pub unsafe fn launch(&self, name: &'static str, grid: Grid, args: &mut [Arg]) -> Result<()> {
-        let (mut inputs, mut outputs, mut values) = (Vec::new(), Vec::new(), Vec::new());
+        let mut inputs = Vec::new();
+        let mut outputs = Vec::new();
+        let mut values = Vec::new();
         for arg in args {
             values.push(Bytes(match arg {
                 Arg::Input(tensor) => {
@@ -104,9 +136,8 @@ impl CudaCode {
         }
         require!(!outputs.is_empty(), name, "the kernel has no output");
         for tensor in inputs.iter().chain(&outputs) {
-            let placed = tensor.device() == outputs[0].device() && tensor.device() != Device::Cpu;
             require!(
-                placed,
+                tensor.device() == outputs[0].device() && tensor.device() != Device::Cpu,
                 name,
                 "{tensor:?} is not on the one GPU that a kernel's tensors must share"
             );
@@ -118,7 +149,7 @@ impl CudaCode {
         }
         let values: Vec<&dyn device::Arg> = values.iter().map(|value| value as _).collect();
         Kernel { name, inputs: &inputs, outputs: &outputs, flops: 0 }.launch(
-            || unreachable!("checked above"),
+            || unreachable!("tensors on the CPU were refused above"),
             |gpu| gpu.launch_from(self.0, name, grid, LaunchOptions::PLAIN, &values),
         )
     }

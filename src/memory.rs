@@ -1,4 +1,7 @@
-//! Fitting a model into a device's memory, from byte counts.
+//! Fitting a model into a device's memory.
+//!
+//! [`needs`] counts the bytes that some training steps would take, without running them. [`fit`]
+//! uses it to find how much must be recomputed or offloaded to stay under a limit.
 //!
 //! ```
 //! use halfstep::memory::{self, Savings};
@@ -20,9 +23,10 @@
 //!     }
 //!     Ok(())
 //! };
-//! let free = memory::needs(device, || two_steps(Savings::NONE))?;
-//! let (savings, _) = memory::fit(device, free.reserved * 4 / 5, Savings::NONE, 8, two_steps)?;
-//! assert!((1..8).contains(&savings.recomputed));
+//! let plain = memory::needs(device, || two_steps(Savings::NONE))?;
+//! let limit = plain.reserved * 4 / 5;
+//! let (savings, needed) = memory::fit(device, limit, Savings::NONE, 8, two_steps)?;
+//! assert!((1..8).contains(&savings.recomputed) && needed.reserved <= limit);
 //! # Ok::<(), halfstep::Error>(())
 //! ```
 
@@ -32,25 +36,27 @@ pub use crate::device::Memory;
 use crate::device::dry_run;
 use crate::{Device, Result, Tensor, offload, recompute};
 
-/// What a model gives up to save memory. None of it changes a bit of the training.
+/// What a model recomputes and offloads to save memory. These cost time, but the results of
+/// training keep the same bits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Savings {
-    /// How many blocks, from the first, [`recompute`] their activations.
+    /// The number of blocks, counted from the first, that [`recompute`] their activations.
     pub recomputed: usize,
-    /// How many blocks, from the first, [`offload`] what they save.
+    /// The number of blocks, counted from the first, that [`offload`] their saved activations.
     pub offloaded: usize,
     /// Whether to [offload the optimizer](crate::optim::Optimizer::offload).
     pub optimizer: bool,
 }
 
 impl Savings {
-    /// Everything stays on the device.
+    /// Nothing is recomputed or offloaded.
     pub const NONE: Self = Self { recomputed: 0, offloaded: 0, optimizer: false };
     /// Every block is recomputed.
     pub const RECOMPUTE: Self = Self { recomputed: usize::MAX, ..Self::NONE };
 
-    /// Runs block number `index` of a model, as these say.
+    /// Runs `body`, which is block number `index` of a model, on `input`. The block is recomputed
+    /// or offloaded if these savings include it.
     pub fn block<T>(
         self,
         index: usize,
@@ -62,22 +68,34 @@ impl Savings {
     }
 }
 
-/// The byte counts of `device` at the moment when `work` needs the most of it. `reserved` is the least
-/// [limit](Device::limit_memory) under which it runs.
+/// Returns the byte counts of `device` at the moment when `work` needs the most memory there. Their
+/// field `reserved` is the smallest [limit](Device::limit_memory) under which `work` can run.
 ///
-/// This is a dry run, on a thread of its own: no kernel runs, tensors take no memory, and all read as 0. So it is
-/// quick, whatever their size. `work` must make all the tensors that it uses, and take two steps, since an optimizer's
-/// moments come in the first.
+/// `work` is a dry run on a thread of its own, much as on PyTorch's `meta` device: no kernel runs,
+/// tensors take no memory, and their elements read as 0. So it is quick at any size. `work` must
+/// make all the tensors that it uses. To measure training it should take two steps, because an
+/// optimizer's moments are only made at the end of the first.
 ///
-/// It changes nothing outside itself. No file or log is written, and using a model or an optimizer
-/// that was made outside it is an error.
+/// A dry run changes nothing outside itself. It writes no file or log, and using a model or an
+/// optimizer that was made outside it is an error.
+///
+/// ```
+/// use halfstep::{Device, Tensor, memory};
+///
+/// let terabyte = || Tensor::randn(&[1 << 19, 1 << 19], Device::Cpu).map(drop);
+/// assert_eq!(memory::needs(Device::Cpu, terabyte)?.peak, 1 << 40);
+/// # Ok::<(), halfstep::Error>(())
+/// ```
 pub fn needs(device: Device, work: impl FnOnce() -> Result<()> + Send) -> Result<Memory> {
     dry_run(device, work)
 }
 
-/// The least savings, from `least` up, with which `work` [`needs`] at most `limit` bytes, and what it then needs. It
-/// recomputes ever more of the `blocks`; then, on a GPU, it offloads the optimizer, and then ever more blocks. If
-/// nothing fits, it gives the last of those.
+/// Finds the smallest savings with which `work` [`needs`] at most `limit` bytes, and returns them
+/// with what `work` then needs. The [module's page](self) has an example.
+///
+/// Starting from `least`, it recomputes more and more of the model's `blocks`. On a GPU it then
+/// offloads the optimizer, and then more and more blocks. If nothing fits, it returns the largest
+/// savings, so compare the result's `reserved` with the limit.
 pub fn fit(
     device: Device,
     limit: usize,
@@ -86,21 +104,20 @@ pub fn fit(
     work: impl Fn(Savings) -> Result<()> + Sync,
 ) -> Result<(Savings, Memory)> {
     let mut savings = least;
+    // With hundreds of blocks, each try adds several, which bounds the number of dry runs.
+    let add_blocks = |count: &mut usize| *count = blocks.min(*count + blocks.div_ceil(128));
     loop {
         let memory = needs(device, || work(savings))?;
-        // A model of hundreds of blocks goes in strides.
-        let more = |count: usize| blocks.min(count + blocks.div_ceil(128));
-        let can_offload = device != Device::Cpu;
-        match savings {
-            _ if memory.reserved <= limit => return Ok((savings, memory)),
-            Savings { recomputed, .. } if recomputed < blocks => {
-                savings.recomputed = more(recomputed)
-            }
-            Savings { optimizer: false, .. } if can_offload => savings.optimizer = true,
-            Savings { offloaded, .. } if can_offload && offloaded < blocks => {
-                savings.offloaded = more(offloaded)
-            }
-            _ => return Ok((savings, memory)),
+        let is_over = memory.reserved > limit;
+        let should_offload = is_over && device != Device::Cpu;
+        if is_over && savings.recomputed < blocks {
+            add_blocks(&mut savings.recomputed);
+        } else if should_offload && !savings.optimizer {
+            savings.optimizer = true;
+        } else if should_offload && savings.offloaded < blocks {
+            add_blocks(&mut savings.offloaded);
+        } else {
+            return Ok((savings, memory));
         }
     }
 }

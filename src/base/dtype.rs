@@ -1,15 +1,28 @@
-//! The types of elements.
+//! The types of a tensor's elements, and the Rust types that match them.
 
 use std::fmt;
 
 use half::{bf16, f16};
 
 /// The type of a tensor's elements.
-// The order is that of promotion, and `kernels/array.cuh` repeats it.
+///
+/// An elementwise op on two dtypes gives the one that is listed later here, except that F16 with
+/// BF16 gives F32. There is no `bool`: comparisons give U8.
+///
+/// ```
+/// use halfstep::{DType, Device, Tensor};
+///
+/// let x = Tensor::ones(&[4], DType::BF16, Device::Cpu)?;
+/// assert_eq!(x.dtype().size(), 2);
+/// assert_eq!((&x + x.to_dtype(DType::F16)?)?.dtype(), DType::F32);
+/// assert_eq!(x.gt(0)?.dtype(), DType::U8);
+/// # Ok::<(), halfstep::Error>(())
+/// ```
+// Type promotion relies on the order of the variants, and `kernels/array.cuh` repeats that order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum DType {
-    /// Bytes, also used for masks.
+    /// Unsigned bytes, which also serve as booleans.
     U8,
     /// 32-bit integers.
     I32,
@@ -17,7 +30,7 @@ pub enum DType {
     I64,
     /// IEEE half precision: 5 exponent and 10 fraction bits.
     F16,
-    /// Brain floating point: 8 exponent and 7 fraction bits.
+    /// bfloat16: 8 exponent and 7 fraction bits.
     BF16,
     /// IEEE single precision.
     F32,
@@ -26,7 +39,7 @@ pub enum DType {
 }
 
 impl DType {
-    /// Bytes per element.
+    /// The size of one element, in bytes.
     pub fn size(self) -> usize {
         match self {
             Self::U8 => 1,
@@ -46,12 +59,12 @@ impl DType {
         self.size() == 2
     }
 
-    /// The type in which kernels compute on these elements.
+    /// The dtype in which kernels compute on these elements, which PyTorch calls `opmath_type`.
     pub(crate) fn wide(self) -> Self {
         self.max(if self.is_float() { Self::F32 } else { Self::I64 })
     }
 
-    /// What a cast makes of `x`.
+    /// The value that `x` has after a cast to this dtype.
     pub(crate) fn nearest(self, x: f64) -> f64 {
         match self {
             Self::U8 => (x as u8).into(),
@@ -64,7 +77,7 @@ impl DType {
         }
     }
 
-    /// The type of a result that mixes the two.
+    /// The dtype of the result of an op on this dtype and `other`, as in `torch.promote_types`.
     pub(crate) fn promote(self, other: Self) -> Self {
         match (self.min(other), self.max(other)) {
             (Self::F16, Self::BF16) => Self::F32,
@@ -79,9 +92,10 @@ impl fmt::Display for DType {
     }
 }
 
-/// A Rust type that a tensor can hold.
+/// A Rust type that a tensor can hold. [`Tensor::from_slice`](crate::Tensor::from_slice) and
+/// [`Tensor::to_vec`](crate::Tensor::to_vec) take any of them.
 pub trait Element: bytemuck::Pod + Send + Sync + sealed::Sealed {
-    /// The matching dtype.
+    /// The dtype of a tensor that holds this type.
     const DTYPE: DType;
 }
 

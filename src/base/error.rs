@@ -1,4 +1,4 @@
-//! The one error type.
+//! The library's error type.
 
 use std::path::{Path, PathBuf};
 
@@ -6,6 +6,16 @@ use std::path::{Path, PathBuf};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a call failed. The message names the op and the shapes, dtypes or path involved.
+///
+/// ```
+/// use halfstep::{Device, Error, Tensor};
+///
+/// let x = Tensor::randn(&[2, 3], Device::Cpu)?;
+/// let error = x.matmul(&x).unwrap_err();
+/// assert!(matches!(error, Error::Op { op: "matmul", .. }));
+/// assert!(error.to_string().contains("[2, 3]"));
+/// # Ok::<(), halfstep::Error>(())
+/// ```
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -27,14 +37,15 @@ pub enum Error {
     OutOfMemory {
         /// The device's name.
         device: String,
-        /// The size of the buffer.
+        /// The size of the buffer, in bytes.
         requested: usize,
         /// The bytes that tensors held at the time.
         live: usize,
-        /// Those by kind, and the limit, in words.
+        /// A text that lists the live bytes by kind, and gives the device's limit.
         breakdown: String,
     },
-    /// The GPU asked for cannot be used: no kernels in this build, no driver, or no such card.
+    /// A GPU cannot be used, because this build has no kernels, or there is no driver or no such
+    /// card.
     #[error("CUDA is not available: {0}")]
     CudaUnavailable(String),
     /// The CUDA driver reported a failure.
@@ -49,19 +60,26 @@ pub enum Error {
         /// What went wrong.
         reason: String,
     },
-    /// A checkpoint is of another run than the one that is to go on from it.
+    /// A checkpoint does not match the run that tries to resume from it, in a setting, a shape or
+    /// a part.
     #[error("cannot resume: {0}")]
     Mismatch(String),
-    /// Training cannot go on: every recent step had a non-finite gradient.
+    /// Training cannot continue, for example because every recent step had a non-finite gradient.
     #[error("training diverged: {0}")]
     Diverged(String),
-    /// The [ranks](crate::ranks) differ or are out of step, or another one has failed. Every rank that is left gets it.
+    /// The [ranks](crate::ranks) disagree on a setting or are out of step, or one of them has
+    /// failed. Every rank that is still running gets this error.
     #[error("{0}")]
     Ranks(String),
 }
 
 impl Error {
-    /// The error of an [op of your own](crate::custom).
+    /// Makes the error that an [op of your own](crate::custom) returns for an input it cannot take.
+    ///
+    /// ```
+    /// let error = halfstep::Error::op("mish", "the input must be a float");
+    /// assert_eq!(error.to_string(), "mish: the input must be a float");
+    /// ```
     pub fn op(op: &'static str, reason: impl Into<String>) -> Self {
         Self::Op { op, reason: reason.into() }
     }
@@ -70,13 +88,19 @@ impl Error {
         Self::Ranks(reason.to_string())
     }
 
-    /// The error of a file that your own code reads, as in a [loader](crate::data::Prefetch).
+    /// Makes the error for a file that your own code, such as a [loader](crate::data::Prefetch),
+    /// cannot read or write.
+    ///
+    /// ```
+    /// let error = halfstep::Error::file("rows.csv".as_ref(), "line 3 has no label");
+    /// assert_eq!(error.to_string(), "rows.csv: line 3 has no label");
+    /// ```
     pub fn file(path: &Path, reason: impl ToString) -> Self {
         Self::File { path: path.to_owned(), reason: reason.to_string() }
     }
 }
 
-/// Returns [`Error::Op`] unless the condition holds.
+/// Returns an [`Error::Op`] from the calling function unless the condition holds.
 macro_rules! require {
     ($condition:expr, $op:expr, $($reason:tt)+) => {{
         let holds: bool = $condition;

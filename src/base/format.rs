@@ -1,12 +1,14 @@
-//! Number formats as sets of values, and rounding to them. `kernels/round.cuh` mirrors the rounding.
+//! Number formats, and rounding to them. `kernels/round.cuh` does the same rounding on a GPU.
 
 use std::fmt;
 use std::str::FromStr;
 
 use crate::{DType, Error, Result};
 
-/// A set of numbers that values are rounded to. FP32, FP16 and BF16 are also [dtypes](DType). The
-/// others are simulated: their values are held in FP32.
+/// A number format, which is the set of values that a number can be rounded to.
+///
+/// FP32, FP16 and BF16 are also [dtypes](DType). The values of every other format are held in FP32
+/// tensors. A format parses from its name, such as `bf16`, `fp8e4m3`, `e3m2` or `fixed16.8`.
 ///
 /// ```
 /// use halfstep::Format;
@@ -19,32 +21,36 @@ use crate::{DType, Error, Result};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Format {
     kind: Kind,
-    /// Those of the exponent, or in fixed point those before the point, with the sign.
+    /// The number of exponent bits. In fixed point it is the number of integer bits, including
+    /// the sign.
     upper_bits: u8,
     fraction_bits: u8,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Kind {
+    /// A float with subnormals, which overflows to infinity.
     Ieee,
-    /// As IEEE, but matmul kernels do the rounding.
+    /// A float that follows IEEE's rules, and that matmul kernels round to by themselves.
     Tf32,
+    /// One of the Open Compute Project's 8-bit floats, which saturate at their largest value.
     Ocp,
+    /// A fixed-point format, which saturates at both ends.
     Fixed,
 }
 
 impl Format {
     /// IEEE single precision.
     pub const FP32: Self = Self::new(Kind::Ieee, 8, 23);
-    /// What a GPU's tensor cores make of FP32.
+    /// TensorFloat-32, to which a GPU's tensor cores round FP32: 8 exponent and 10 fraction bits.
     pub const TF32: Self = Self::new(Kind::Tf32, 8, 10);
-    /// Brain floating point.
+    /// bfloat16: 8 exponent and 7 fraction bits.
     pub const BF16: Self = Self::new(Kind::Ieee, 8, 7);
-    /// IEEE half precision.
+    /// IEEE half precision: 5 exponent and 10 fraction bits.
     pub const FP16: Self = Self::new(Kind::Ieee, 5, 10);
-    /// The Open Compute Project's E4M3, which reaches 448 and clamps there.
+    /// The Open Compute Project's E4M3, which clamps larger magnitudes to 448.
     pub const FP8_E4M3: Self = Self::new(Kind::Ocp, 4, 3);
-    /// The Open Compute Project's E5M2, which reaches 57,344 and clamps there.
+    /// The Open Compute Project's E5M2, which clamps larger magnitudes to 57,344.
     pub const FP8_E5M2: Self = Self::new(Kind::Ocp, 5, 2);
 
     const NAMED: [(&str, Self); 6] = [
@@ -60,25 +66,25 @@ impl Format {
         Self { kind, upper_bits, fraction_bits }
     }
 
-    /// `eXmY`: IEEE's rules, with subnormals and infinities, for 2 to 8 exponent bits and 0 to 23
-    /// fraction bits.
+    /// Makes the float format `eXmY`, with 2 to 8 exponent bits and 0 to 23 fraction bits. It
+    /// follows IEEE's rules, so it has subnormals and overflows to infinity.
     pub fn float(exponent_bits: u32, fraction_bits: u32) -> Result<Self> {
         if !(2..=8).contains(&exponent_bits) || fraction_bits > 23 {
             return Err(Error::Setting(format!(
-                "e{exponent_bits}m{fraction_bits} is no format: a float has 2 to 8 exponent bits \
-                 and 0 to 23 fraction bits"
+                "e{exponent_bits}m{fraction_bits} is not a valid format: a float has 2 to 8 \
+                 exponent bits and 0 to 23 fraction bits"
             )));
         }
         Ok(Self::new(Kind::Ieee, exponent_bits as u8, fraction_bits as u8))
     }
 
-    /// `fixedB.F`: two's complement in 2 to 24 bits, of which `fraction_bits` are after the point.
-    /// It clamps.
+    /// Makes the fixed-point format `fixedB.F`: two's complement in 2 to 24 bits, of which
+    /// `fraction_bits` come after the point. Values outside its range are clamped.
     pub fn fixed(bits: u32, fraction_bits: u32) -> Result<Self> {
         if !(2..=24).contains(&bits) || fraction_bits > bits {
             return Err(Error::Setting(format!(
-                "fixed{bits}.{fraction_bits} is no format: fixed point has 2 to 24 bits, and no \
-                 more than those after the point"
+                "fixed{bits}.{fraction_bits} is not a valid format: fixed point has 2 to 24 bits \
+                 in all, which include the fraction bits"
             )));
         }
         Ok(Self::new(Kind::Fixed, (bits - fraction_bits) as u8, fraction_bits as u8))
@@ -89,12 +95,13 @@ impl Format {
         self.lattice().max
     }
 
-    /// The smallest value above 0.
+    /// The smallest value above 0. For a float format, that is its smallest subnormal.
     pub fn min_positive(self) -> f32 {
         self.lattice().range()[0]
     }
 
-    /// The value nearest to `x`, with ties to even. Infinities and NaN stay as they are.
+    /// Rounds `x` to this format's nearest value, with ties to even. Infinities and NaN stay as
+    /// they are.
     pub fn nearest(self, x: f32) -> f32 {
         self.lattice().round(x, None)
     }
@@ -108,6 +115,7 @@ impl Format {
         }
     }
 
+    /// The format of a 16-bit dtype, and FP32 for any other dtype.
     pub(crate) fn of(dtype: DType) -> Self {
         match dtype {
             DType::F16 => Self::FP16,
@@ -116,25 +124,32 @@ impl Format {
         }
     }
 
+    /// The numbers that describe this format to the rounding kernels.
     pub(crate) fn lattice(self) -> FormatParams {
-        let (upper, fraction) = (i32::from(self.upper_bits), i32::from(self.fraction_bits));
+        let upper = i32::from(self.upper_bits);
+        let fraction = i32::from(self.fraction_bits);
         let clamps = matches!(self.kind, Kind::Ocp | Kind::Fixed).into();
         if self.kind == Kind::Fixed {
-            // A float whose values are all subnormal.
-            let (digits, least_exponent) = (upper + fraction - 1, upper - 1);
-            let min = -power(least_exponent);
+            // Fixed point is evenly spaced, so it rounds as a float whose values are all subnormal.
+            let least_exponent = upper - 1;
+            let digits = least_exponent + fraction;
+            let min = -power_of_two(least_exponent);
             return FormatParams {
                 digits,
                 least_exponent,
                 min,
-                max: -min - power(-fraction),
+                max: -min - power_of_two(-fraction),
                 clamps,
             };
         }
         let bias = (1 << (upper - 1)) - 1;
-        // OCP's E4M3 has numbers where IEEE has infinities, and all but one of its NaNs.
-        let max =
-            if self == Self::FP8_E4M3 { 448.0 } else { (2.0 - power(-fraction)) * power(bias) };
+        // OCP's E4M3 reaches further than IEEE's rules allow, because it spends the encodings of
+        // infinity, and of all NaNs but one, on ordinary numbers.
+        let max = if self == Self::FP8_E4M3 {
+            448.0
+        } else {
+            (2.0 - power_of_two(-fraction)) * power_of_two(bias)
+        };
         FormatParams { digits: fraction, least_exponent: 1 - bias, min: -max, max, clamps }
     }
 }
@@ -169,48 +184,65 @@ impl FromStr for Format {
             Self::fixed(bits, fraction)
         } else {
             let known = Self::NAMED.map(|(name, _)| name).join(", ");
-            Err(Error::Setting(format!("the format {name:?} is not {known}, eXmY or fixedB.F")))
+            Err(Error::Setting(format!(
+                "the format {name:?} is not one of {known}, eXmY or fixedB.F"
+            )))
         }
     }
 }
 
-/// How a tensor is brought into a [`Format`]. A format alone converts to the plain way: to nearest,
-/// and unscaled.
+/// How a tensor is rounded to a [`Format`].
+///
+/// A `Format` converts into the plain rounding, which is to nearest and without scaling. A rounding
+/// parses from a format's name, which `-stochastic` and `-scaled` may follow.
+///
+/// ```
+/// use halfstep::{Device, Format, Rounding, Tensor};
+///
+/// let scaled = Rounding::to(Format::FP8_E4M3).scaled();
+/// assert_eq!(scaled, "fp8e4m3-scaled".parse()?);
+///
+/// // E4M3 ends at 448, so it can only hold 1,024 if it is scaled.
+/// let x = Tensor::from_slice(&[1024f32], &[1], Device::Cpu)?;
+/// assert_eq!(x.round_to(Format::FP8_E4M3, Format::FP32)?.item()?, 448.0);
+/// assert_eq!(x.round_to(scaled, Format::FP32)?.item()?, 1024.0);
+/// # Ok::<(), halfstep::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Rounding {
-    /// The values to round to.
+    /// The format to round to.
     pub format: Format,
-    /// Whether a value goes to either neighbour, by chances that make it right on average. The
-    /// draws follow from the [`seed`](crate::seed), and are the same on every device.
+    /// Whether a value rounds up or down at random, with probabilities that make the result
+    /// unbiased. The draws follow from the [`seed`](crate::seed), and are the same on every device.
     pub stochastic: bool,
-    /// Whether the format is first scaled by the least power of two that lets it hold the tensor's
-    /// largest magnitude.
+    /// Whether the format is first scaled by the smallest power of two that lets it hold the
+    /// tensor's largest magnitude.
     pub scaled: bool,
 }
 
 impl Rounding {
-    /// To nearest, and unscaled.
+    /// Rounds to the nearest value of `format`, without scaling.
     pub const fn to(format: Format) -> Self {
         Self { format, stochastic: false, scaled: false }
     }
 
-    /// The same, but stochastic.
+    /// Makes this rounding stochastic.
     pub const fn stochastic(self) -> Self {
         Self { stochastic: true, ..self }
     }
 
-    /// The same, but scaled per tensor.
+    /// Makes this rounding scale its format to fit each tensor.
     pub const fn scaled(self) -> Self {
         Self { scaled: true, ..self }
     }
 
-    /// The dtype that holds the results.
+    /// The dtype that holds the rounded values. Scaled values may be out of range of 16 bits.
     pub(crate) fn dtype(self) -> DType {
         if self.scaled { DType::F32 } else { self.format.dtype() }
     }
 
-    /// Whether it changes no FP32 value.
+    /// Whether this rounding leaves every FP32 value as it is.
     pub(crate) fn is_exact(self) -> bool {
         self.format == Format::FP32
     }
@@ -222,11 +254,12 @@ impl From<Format> for Rounding {
     }
 }
 
-/// The format's name, and then `-stochastic` and `-scaled` where they hold.
+/// Writes the format's name, followed by `-stochastic` and `-scaled` where they apply.
 impl fmt::Display for Rounding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let stochastic = if self.stochastic { "-stochastic" } else { "" };
-        f.pad(&format!("{}{stochastic}{}", self.format, if self.scaled { "-scaled" } else { "" }))
+        let scaled = if self.scaled { "-scaled" } else { "" };
+        f.pad(&format!("{}{stochastic}{scaled}", self.format))
     }
 }
 
@@ -244,60 +277,69 @@ impl FromStr for Rounding {
     }
 }
 
-/// A format as kernels take it.
+/// The numbers that describe a format to the rounding kernels. `kernels/round.cuh` has the same
+/// struct, so the order of the fields matters.
 #[repr(C)]
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 pub(crate) struct FormatParams {
-    /// Between 2ᵉ and 2ᵉ⁺¹, values are 2^(e − digits) apart.
+    /// The number of fraction bits: between 2ᵉ and 2ᵉ⁺¹, the format's values are 2^(e − digits)
+    /// apart.
     digits: i32,
-    /// Below 2 to this power, they get no closer.
+    /// The exponent of the smallest normal value. Below that value, the spacing stays constant.
     least_exponent: i32,
     min: f32,
     max: f32,
-    /// Whether a value past an end becomes that end, and not infinite.
+    /// This is 1 if a value outside `min..=max` is clamped, and 0 if it becomes infinite.
     clamps: u32,
 }
 
-/// 2ⁿ, for n from −126 to 127.
+/// Computes 2ⁿ, for n from −126 to 127.
 #[inline(always)]
-fn power(n: i32) -> f32 {
+fn power_of_two(n: i32) -> f32 {
     f32::from_bits(((n + 127) as u32) << 23)
 }
 
+/// The unbiased exponent of `x`.
 #[inline(always)]
-fn exponent(x: f32) -> i32 {
+fn exponent_of(x: f32) -> i32 {
     (x.to_bits() >> 23 & 0xff) as i32 - 127
 }
 
-/// x·2ⁿ in two exact steps, since 2ⁿ itself may be outside FP32.
+/// Computes x·2ⁿ in two exact steps, since 2ⁿ itself may be outside FP32's range.
 #[inline(always)]
 fn shift(x: f32, n: i32) -> f32 {
-    x * power(n >> 1) * power(n - (n >> 1))
+    x * power_of_two(n >> 1) * power_of_two(n - (n >> 1))
 }
 
 impl FormatParams {
-    /// Scaled to hold the magnitude `largest`, as far as FP32's own range lets it.
+    /// Scales the format by the smallest power of two that lets it hold the magnitude `largest`.
+    /// The scale is limited so that the format stays within FP32's range.
     pub fn fitted(self, largest: f32) -> Self {
         let fraction = |x: f32| x.to_bits() << 9;
-        let by = exponent(largest) - exponent(self.max)
+        let by = exponent_of(largest) - exponent_of(self.max)
             + i32::from(fraction(largest) > fraction(self.max));
-        let by = by.clamp((-125 - self.least_exponent).min(0), (126 - exponent(self.max)).max(0));
-        let (min, max) = (shift(self.min, by), shift(self.max, by));
+        let by =
+            by.clamp((-125 - self.least_exponent).min(0), (126 - exponent_of(self.max)).max(0));
+        let min = shift(self.min, by);
+        let max = shift(self.max, by);
         Self { least_exponent: self.least_exponent + by, min, max, ..self }
     }
 
-    /// The least magnitude above 0, the least normal one, and the greatest.
+    /// Returns the smallest magnitude above 0, the smallest normal one, and the largest. Fixed
+    /// point has no subnormals, so there the first two are equal.
     pub fn range(&self) -> [f32; 3] {
-        let (normal, least) =
-            (power(self.least_exponent), shift(1.0, self.least_exponent - self.digits));
+        let normal = power_of_two(self.least_exponent);
+        let least = shift(1.0, self.least_exponent - self.digits);
         [least, if normal > self.max { least } else { normal }, self.max]
     }
 
-    /// Rounds as if the format had no ends: to nearest, or up in magnitude if `chance`, which is
-    /// in [0, 1), is below the share of the way there.
+    /// Rounds `x` as if the format could not overflow. Without a `chance`, it rounds to nearest.
+    ///
+    /// For stochastic rounding, `chance` is a uniform draw from [0, 1). The magnitude then rounds
+    /// up if the draw is below the fraction of the gap between its two neighbors that it covers.
     #[inline(always)]
     pub fn snap(&self, x: f32, chance: Option<f32>) -> f32 {
-        let spacing = exponent(x).max(self.least_exponent) - self.digits;
+        let spacing = exponent_of(x).max(self.least_exponent) - self.digits;
         let steps = shift(x.abs(), -spacing);
         let whole = match chance {
             Some(chance) => steps.floor() + if chance < steps - steps.floor() { 1.0 } else { 0.0 },
@@ -306,11 +348,14 @@ impl FormatParams {
         shift(whole, spacing).copysign(x)
     }
 
+    /// Whether a result of [`Self::snap`] is outside the format's range.
     #[inline(always)]
     pub fn is_past(&self, snapped: f32) -> bool {
         (snapped < self.min) | (snapped > self.max)
     }
 
+    /// Rounds `x` as [`Self::snap`] does, and then clamps it or makes it infinite if it is out of
+    /// range. Infinities and NaN stay as they are, so that the optimizer still sees them.
     #[inline(always)]
     pub fn round(&self, x: f32, chance: Option<f32>) -> f32 {
         let snapped = self.snap(x, chance);

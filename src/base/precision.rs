@@ -5,13 +5,15 @@ use std::str::FromStr;
 
 use crate::{DType, Error, Format, Result, Rounding};
 
-/// A recipe for training: a preset, or one whose fields you have changed.
+/// A precision recipe, which says what format each part of training uses. Start from a preset, change
+/// any fields, and give it to [`Optimizer::precision`](crate::optim::Optimizer::precision).
 ///
-/// With both passes to nearest in FP32, TF32, BF16 or FP16, and unscaled, kernels really work in that
-/// format. Any other pair is simulated: all is computed in FP32, but each matmul, convolution and
-/// attention rounds its inputs by `forward`, and the gradient that reaches it by `backward`.
+/// If both passes round to nearest and without scaling to the same one of FP32, TF32, BF16 and FP16,
+/// kernels really compute in that format. Any other recipe is simulated. Everything is then computed
+/// in FP32, but each matmul, convolution and attention rounds its inputs by `forward`, and the
+/// gradient of its result by `backward`.
 ///
-/// It parses from a preset's name or a format's, followed by any changes:
+/// A recipe parses from the name of a preset or a format, followed by any changes:
 ///
 /// ```
 /// use halfstep::{Format, Precision, Rounding};
@@ -19,70 +21,99 @@ use crate::{DType, Error, Format, Result, Rounding};
 /// let mut lean = Precision::BF16_KAHAN;
 /// lean.moments = Rounding::to(Format::BF16).stochastic();
 /// assert_eq!(lean, "bf16-kahan+moments=bf16-stochastic".parse()?);
+/// assert!(!lean.is_simulated() && Precision::FP8.is_simulated());
 /// # Ok::<(), halfstep::Error>(())
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Precision {
-    /// Of the inputs of matmuls, convolutions and attention.
+    /// How the inputs of matmuls, convolutions and attention are rounded.
     pub forward: Rounding,
-    /// Of the gradients of their results.
+    /// How the gradients of the results of matmuls, convolutions and attention are rounded.
     pub backward: Rounding,
-    /// How weights are kept between steps.
+    /// How weights are stored between steps.
     pub weights: Weights,
-    /// Of the moments of AdamW and SGD.
+    /// How AdamW's moments and SGD's momentum are rounded between steps.
     pub moments: Rounding,
-    /// The format of a model's residual stream: FP32, or the 16-bit format of both passes, which
-    /// moves fewer bytes. A model applies it with [`Tensor::to_residual`](crate::Tensor::to_residual).
+    /// The format of a model's residual stream. It is FP32, or else the 16-bit format of both
+    /// passes, which moves fewer bytes. A model applies it by calling
+    /// [`Tensor::to_residual`](crate::Tensor::to_residual).
     pub residual: Format,
-    /// With none, FP16 gradients are an error. To go without, ask for a static scale of 1.
+    /// The loss scale. An FP16 backward pass is an error if this is `None`, so to train in FP16
+    /// without scaling, ask for a static scale of 1.
     pub loss_scale: Option<LossScale>,
 }
 
-/// How weights are kept between steps.
+/// How weights are stored between steps.
+///
+/// ```
+/// use halfstep::{Format, Precision, Weights};
+///
+/// assert_eq!(Precision::BF16.weights, Weights::Master);
+/// assert_eq!("bf16-kahan".parse::<Weights>()?, Weights::Kahan(Format::BF16.into()));
+/// # Ok::<(), halfstep::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Weights {
-    /// As they were made, which is FP32 unless you chose otherwise. The passes read a rounded copy.
+    /// Weights stay in the dtype in which they were made, which is FP32 unless you chose otherwise.
+    /// The forward and backward passes read a rounded copy.
     Master,
-    /// Rounded after each update, with no copy in FP32.
+    /// Weights are rounded after each update, and there is no FP32 master copy.
     Pure(Rounding),
-    /// As pure weights, with a second tensor in their format that carries what each rounding lost
-    /// into the next update.
+    /// Weights are rounded after each update, with Kahan summation: a second tensor in the same
+    /// format holds what the rounding lost, and adds it to the next update.
     Kahan(Rounding),
 }
 
-/// What the loss is multiplied by before the backward pass, to lift small FP16 gradients into range.
+/// The factor by which the loss is multiplied before the backward pass, so that small FP16 gradients
+/// do not underflow. The optimizer divides it out again, as PyTorch's `GradScaler` does.
+///
+/// ```
+/// use halfstep::nn::{Layer, Linear, Module};
+/// use halfstep::optim::{Optimizer, Sgd};
+/// use halfstep::{Device, LossScale, Precision, Tensor};
+///
+/// let model = Linear::new(4, 1, Device::Cpu)?;
+/// let mut optimizer = Optimizer::new(model.parameters(), Sgd::new(0.1))
+///     .precision(Precision::FP16)
+///     .loss_scale(LossScale::Static(256.0));
+/// let x = Tensor::randn(&[8, 4], Device::Cpu)?;
+/// optimizer.backward(&optimizer.autocast(|| model.forward(&x)?.mean(..))?)?;
+/// assert_eq!(optimizer.step()?.loss_scale, 256.0);
+/// assert_eq!("2^8".parse::<LossScale>()?, LossScale::Static(256.0));
+/// # Ok::<(), halfstep::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum LossScale {
-    /// Starts at 2¹⁶. It halves on an overflow, down to 2⁻¹⁴, and doubles after 2,000 clean steps,
-    /// up to 2²⁴.
+    /// The scale starts at 2¹⁶. It halves after each overflow, down to 2⁻¹⁴, and doubles after
+    /// 2,000 steps without one, up to 2²⁴.
     Dynamic,
-    /// A fixed positive factor. 1 is no scaling.
+    /// The scale is this positive number throughout. A scale of 1 turns scaling off.
     Static(f64),
 }
 
 impl Precision {
-    /// True FP32 throughout.
+    /// FP32 throughout, without TF32.
     pub const FP32: Self = Self::mixed(Format::FP32);
     /// FP32, but matmuls and convolutions round their inputs to 10 fraction bits, which lets a GPU
     /// use its tensor cores.
     pub const TF32: Self = Self::mixed(Format::TF32);
-    /// BF16, which has FP32's range and so needs no loss scaling.
+    /// BF16 with FP32 master weights. BF16 has FP32's range, so it needs no loss scaling.
     pub const BF16: Self = Self::mixed(Format::BF16);
-    /// FP16, with a dynamic loss scale.
+    /// FP16 with FP32 master weights and a dynamic loss scale.
     pub const FP16: Self = Self { loss_scale: Some(LossScale::Dynamic), ..Self::FP16_UNSCALED };
-    /// FP16 with no loss scaling.
+    /// FP16 with FP32 master weights and no loss scaling.
     pub const FP16_UNSCALED: Self = Self::unscaled(Format::FP16);
-    /// FP16, with FP16 weights.
+    /// FP16 with FP16 weights and a dynamic loss scale.
     pub const FP16_PURE: Self = Self { weights: Weights::Pure(Self::FP16.forward), ..Self::FP16 };
-    /// BF16, with BF16 weights.
+    /// BF16 with BF16 weights.
     pub const BF16_PURE: Self = Self { weights: Weights::Pure(Self::BF16.forward), ..Self::BF16 };
-    /// BF16, with BF16 weights whose updates round stochastically.
+    /// BF16 with BF16 weights whose updates round stochastically.
     pub const BF16_STOCHASTIC: Self =
         Self { weights: Weights::Pure(Self::BF16.forward.stochastic()), ..Self::BF16 };
-    /// BF16, with BF16 weights and Kahan summation.
+    /// BF16 with BF16 weights and Kahan summation.
     pub const BF16_KAHAN: Self = Self { weights: Weights::Kahan(Self::BF16.forward), ..Self::BF16 };
     /// Simulated FP8: E4M3 forward and E5M2 backward, scaled per tensor.
     pub const FP8: Self = Self {
@@ -104,24 +135,26 @@ impl Precision {
         ("fp8", Self::FP8),
     ];
 
+    /// Makes a recipe with both passes in `format`, and everything else in FP32.
     const fn mixed(format: Format) -> Self {
-        let (both, moments) = (Rounding::to(format), Rounding::to(Format::FP32));
         Self {
-            forward: both,
-            backward: both,
+            forward: Rounding::to(format),
+            backward: Rounding::to(format),
             weights: Weights::Master,
-            moments,
+            moments: Rounding::to(Format::FP32),
             residual: Format::FP32,
             loss_scale: None,
         }
     }
 
-    /// Both passes in `format` with no scaling of any kind, and FP32 weights and moments.
+    /// Makes a recipe with both passes in `format`, FP32 weights and moments, and neither loss
+    /// scaling nor per-tensor scaling.
     pub const fn unscaled(format: Format) -> Self {
         Self { loss_scale: Some(LossScale::Static(1.0)), ..Self::mixed(format) }
     }
 
-    /// Whether the passes are computed in FP32 and rounded, since no kernels work that way.
+    /// Whether both passes are computed in FP32 and then rounded, because no kernel works in this
+    /// recipe's formats.
     pub fn is_simulated(self) -> bool {
         let native = [Format::FP32, Format::TF32, Format::BF16, Format::FP16].map(Rounding::to);
         self.forward != self.backward || !native.contains(&self.forward)
@@ -132,62 +165,63 @@ impl Precision {
         if self.is_simulated() { DType::F32 } else { self.forward.dtype() }
     }
 
-    /// The dtype of the residual stream. It is an error if no kernel can keep it in that format.
+    /// The dtype of the residual stream. This fails if the kernels cannot keep the stream in the
+    /// format that the recipe asks for.
     pub(crate) fn residual_dtype(self) -> Result<DType> {
         let dtype = self.residual.dtype();
         if self.residual == Format::FP32 || dtype.has_16_bits() && dtype == self.dtype() {
             return Ok(dtype);
         }
         Err(Error::Setting(format!(
-            "in {self}, the residual stream cannot be {}: it is fp32, or else bf16 or fp16 \
-             where both passes are, as in bf16+residual=bf16",
+            "in {self}, the residual stream cannot be {}: it must be fp32, or the 16-bit format \
+             of both passes, as in bf16+residual=bf16",
             self.residual
         )))
     }
 
-    /// What follows the name of `base` in the name of this recipe.
-    fn changes(self, base: Self) -> String {
-        let parts = |p: Self| {
-            let scale = p.loss_scale.map_or("none".into(), |scale| scale.to_string());
+    /// Lists how this recipe differs from `base`, as the `+field=value` suffixes of its name.
+    fn suffixes(self, base: Self) -> String {
+        let fields = |Self { forward, backward, weights, moments, residual, loss_scale }| {
+            let loss_scale = loss_scale.map_or("none".into(), |scale| scale.to_string());
             [
-                format!("+forward={}", p.forward),
-                format!("+backward={}", p.backward),
-                format!("+weights={}", p.weights),
-                format!("+moments={}", p.moments),
-                format!("+residual={}", p.residual),
-                format!("+loss-scale={scale}"),
+                format!("+forward={forward}"),
+                format!("+backward={backward}"),
+                format!("+weights={weights}"),
+                format!("+moments={moments}"),
+                format!("+residual={residual}"),
+                format!("+loss-scale={loss_scale}"),
             ]
         };
-        parts(self).into_iter().filter(|part| !parts(base).contains(part)).collect()
+        fields(self).into_iter().filter(|field| !fields(base).contains(field)).collect()
     }
 
-    fn changed(self, change: &str) -> Result<Self> {
-        let (part, value) = change.split_once('=').unwrap_or((change, ""));
-        Ok(match part.trim() {
-            "forward" => Self { forward: value.parse()?, ..self },
-            "backward" => Self { backward: value.parse()?, ..self },
-            "weights" => Self { weights: value.parse()?, ..self },
-            "moments" => Self { moments: value.parse()?, ..self },
-            "residual" => Self { residual: value.parse()?, ..self },
-            "loss-scale" | "loss_scale" if value.trim() == "none" => {
-                Self { loss_scale: None, ..self }
-            }
-            "loss-scale" | "loss_scale" => Self { loss_scale: Some(value.parse()?), ..self },
+    /// Applies one `field=value` from a recipe's name.
+    fn with_change(mut self, change: &str) -> Result<Self> {
+        let (field, value) = change.split_once('=').unwrap_or((change, ""));
+        match field.trim() {
+            "forward" => self.forward = value.parse()?,
+            "backward" => self.backward = value.parse()?,
+            "weights" => self.weights = value.parse()?,
+            "moments" => self.moments = value.parse()?,
+            "residual" => self.residual = value.parse()?,
+            "loss-scale" | "loss_scale" if value.trim() == "none" => self.loss_scale = None,
+            "loss-scale" | "loss_scale" => self.loss_scale = Some(value.parse()?),
             _ => {
                 return Err(Error::Setting(format!(
                     "{change:?} does not set forward, backward, weights, moments, residual or loss-scale"
                 )));
             }
-        })
+        }
+        Ok(self)
     }
 }
 
-/// The shortest name that parses to this recipe.
+/// Writes the shortest name that parses to this recipe.
 impl fmt::Display for Precision {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let format = self.forward.format.to_string();
         let bases = Self::PRESETS.into_iter().chain(format.parse().map(|base| (&*format, base)));
-        let names = bases.map(|(name, base)| format!("{name}{}", self.changes(base)));
+        let names = bases.map(|(name, base)| format!("{name}{}", self.suffixes(base)));
         f.pad(&names.min_by_key(String::len).unwrap_or_default())
     }
 }
@@ -203,8 +237,8 @@ impl FromStr for Precision {
             let known = Self::PRESETS.map(|(name, _)| name).join(", ");
             Error::Setting(match first.parse::<Rounding>() {
                 Ok(Rounding { format, .. }) => format!(
-                    "{name:?} does not say what to round that way; write {format}+forward={first}, \
-                     and likewise backward, weights or moments"
+                    "{name:?} does not say which tensors to round that way; write \
+                     {format}+forward={first}, or name backward, weights or moments"
                 ),
                 Err(_) => format!("{name:?} is not a preset ({known}), and {error}"),
             })
@@ -213,19 +247,19 @@ impl FromStr for Precision {
             Some((_, preset)) => *preset,
             None => Self::unscaled(first.parse().map_err(unknown)?),
         };
-        let recipe = words.try_fold(base, Self::changed)?;
+        let recipe = words.try_fold(base, Self::with_change)?;
         recipe.residual_dtype().and(Ok(recipe))
     }
 }
 
 impl Weights {
-    /// How they are rounded, unless they are masters.
+    /// How the weights are rounded after an update, or `None` for master weights.
     pub fn rounding(self) -> Option<Rounding> {
         if let Self::Pure(rounding) | Self::Kahan(rounding) = self { Some(rounding) } else { None }
     }
 }
 
-/// `master`, or a [`Rounding`], after which `-kahan` may follow.
+/// Writes `master`, or the name of a [`Rounding`] with `-kahan` after it where that applies.
 impl fmt::Display for Weights {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -248,7 +282,7 @@ impl FromStr for Weights {
     }
 }
 
-/// `dynamic`, or the factor, which may be a power of two such as `2^-16`.
+/// Writes `dynamic`, or the factor. A small power of two is written in the form `2^-16`.
 impl fmt::Display for LossScale {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -270,7 +304,7 @@ impl FromStr for LossScale {
             Ok(factor) if factor > 0.0 && f64::is_finite(factor) => Ok(Self::Static(factor)),
             _ if word.trim().eq_ignore_ascii_case("dynamic") => Ok(Self::Dynamic),
             _ => Err(Error::Setting(format!(
-                "the loss scale {word:?} is not dynamic, or a finite number above 0"
+                "the loss scale must be \"dynamic\" or a finite number above 0, not {word:?}"
             ))),
         }
     }

@@ -4,14 +4,15 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use serde::{Deserialize, Serialize};
 
-/// A place in a random stream. Checkpoints store it.
+/// A position in a random stream. Checkpoints store it.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub(crate) struct RngState {
     pub seed: u64,
     /// The number of the next draw. Each random op takes one draw, whatever its size.
     #[serde(rename = "draw")]
     pub offset: u64,
-    /// Stochastic roundings are counted apart, so that a recipe changes no dropout mask and no batch.
+    /// The number of stochastic roundings so far. They have their own counter so that the choice
+    /// of a recipe changes no dropout mask and no batch.
     pub roundings: u64,
     /// Whether each rank draws values of its own. Resuming from a checkpoint does not change this.
     #[serde(skip)]
@@ -26,20 +27,21 @@ pub(crate) fn set_rank(rank: usize) {
 }
 
 impl RngState {
-    /// The key that the generator takes. Rank 0 always has the key of a single process.
+    /// The key for [`philox`]. Rank 0 always has the key that a single process would have.
     pub fn key(self) -> u64 {
         let rank = if self.per_rank { RANK.load(Relaxed) } else { 0 };
         self.seed ^ rank.wrapping_mul(0x9E37_79B9_7F4A_7C15)
     }
 
-    /// Starts another stream, which follows from this one's seed, the rank and `number` alone.
+    /// Starts an independent stream, which depends only on this one's seed, the rank and `number`.
     pub fn branch(self, number: u64) -> Self {
         let [low, high, ..] = philox(Self { per_rank: true, ..self }.key(), u64::MAX, number);
         Self { seed: u64::from(high) << 32 | u64::from(low), ..Self::default() }
     }
 }
 
-/// The four words at position `block` of a draw, by Philox4x32-10. `kernels/philox.cuh` mirrors it.
+/// Computes the four random words at position `block` of a draw, with the generator Philox4x32-10.
+/// `kernels/philox.cuh` computes the same words on a GPU.
 #[inline(always)]
 pub(crate) fn philox(seed: u64, draw: u64, block: u64) -> [u32; 4] {
     let halves = |x: u64| (x as u32, (x >> 32) as u32);

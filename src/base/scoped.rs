@@ -13,7 +13,8 @@ pub(crate) fn with<T: 'static, R>(
     with_field(slot, |whole| whole, value, body)
 }
 
-/// Does what [`with`] does, for one field of a thread-local struct.
+/// Runs `body` with one field of a thread-local struct set to `value`, and restores the field
+/// afterwards, as [`with`] does for a whole slot.
 pub(crate) fn with_field<S: 'static, T, R>(
     slot: &'static LocalKey<RefCell<S>>,
     field: impl Fn(&mut S) -> &mut T,

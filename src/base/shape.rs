@@ -2,7 +2,7 @@
 
 use smallvec::{SmallVec, smallvec};
 
-/// One number per axis.
+/// A shape or its strides, with one number for each axis.
 pub(crate) type Dims = SmallVec<[usize; 5]>;
 
 /// The number of elements, or `None` if a tensor of this shape could not be addressed.
@@ -12,11 +12,13 @@ pub(crate) fn count(shape: &[usize]) -> Option<usize> {
     (bound <= isize::MAX as usize / 16).then(|| shape.iter().product())
 }
 
-/// The shape that both broadcast to, by NumPy's rule.
+/// The shape that `a` and `b` broadcast to by NumPy's rule, or `None` if they are incompatible.
 pub(crate) fn broadcast(a: &[usize], b: &[usize]) -> Option<Dims> {
-    let (long, short) = if a.len() >= b.len() { (a, b) } else { (b, a) };
-    let mut shape = Dims::from_slice(long);
-    for (size, &other) in shape.iter_mut().rev().zip(short.iter().rev()) {
+    if a.len() < b.len() {
+        return broadcast(b, a);
+    }
+    let mut shape = Dims::from_slice(a);
+    for (size, &other) in shape.iter_mut().rev().zip(b.iter().rev()) {
         if *size == 1 {
             *size = other;
         } else if other != 1 && other != *size {
@@ -26,7 +28,8 @@ pub(crate) fn broadcast(a: &[usize], b: &[usize]) -> Option<Dims> {
     Some(shape)
 }
 
-/// Element `[i, j, …]` lies at `offset + i·strides[0] + j·strides[1] + …`.
+/// Where a view's elements lie in its storage. Element `[i, j, …]` is at
+/// `offset + i·strides[0] + j·strides[1] + …`, counted in elements.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Layout {
     pub shape: Dims,
@@ -35,6 +38,7 @@ pub(crate) struct Layout {
 }
 
 impl Layout {
+    /// The row-major layout of `shape`, from the start of the storage.
     pub fn contiguous(shape: &[usize]) -> Self {
         let mut strides: Dims = smallvec![1; shape.len()];
         for axis in (1..shape.len()).rev() {
@@ -47,14 +51,15 @@ impl Layout {
         self.shape.iter().product()
     }
 
-    /// The axes of more than one element, innermost first, as (size, stride).
-    fn steps(&self) -> impl Iterator<Item = (usize, usize)> {
+    /// Yields the size and stride of each axis whose size is not 1, innermost first.
+    fn strided_axes(&self) -> impl Iterator<Item = (usize, usize)> {
         let axes = self.shape.iter().copied().zip(self.strides.iter().copied());
         axes.rev().filter(|&(size, _)| size != 1)
     }
 
     pub fn is_contiguous(&self) -> bool {
-        let span = self.steps().try_fold(1, |n, (size, stride)| (stride == n).then_some(n * size));
+        let span =
+            self.strided_axes().try_fold(1, |n, (size, stride)| (stride == n).then_some(n * size));
         span.is_some() || self.len() == 0
     }
 
@@ -72,7 +77,7 @@ impl Layout {
         part
     }
 
-    /// Repeats elements with stride 0 to fill `shape`, if the shapes allow it.
+    /// Repeats elements with a stride of 0 to fill `shape`, or returns `None` if it cannot.
     pub fn broadcast_to(&self, shape: &[usize]) -> Option<Self> {
         let added = shape.len().checked_sub(self.shape.len())?;
         let mut strides: Dims = smallvec![0; shape.len()];
@@ -86,18 +91,20 @@ impl Layout {
         Some(Self { shape: shape.into(), strides, offset: self.offset })
     }
 
-    /// The same elements in a shape of equal count, if strides can express that without a copy.
+    /// Views the same elements in `shape`, which must have as many. It returns `None` if no strides
+    /// can express that, so that the caller has to copy.
     pub fn reshape(&self, shape: &[usize]) -> Option<Self> {
         let mut view = Self { offset: self.offset, ..Self::contiguous(shape) };
         if self.is_contiguous() {
             return Some(view);
         }
-        // New axes are cut, innermost first, from runs of evenly spaced elements.
-        let mut steps = self.steps();
-        let (mut run, mut stride) = steps.next()?;
+        // Each new axis, innermost first, is cut from a run of `run` elements that lie `stride`
+        // apart. The run grows by the next old axis as long as that keeps its spacing even.
+        let mut old_axes = self.strided_axes();
+        let (mut run, mut stride) = old_axes.next()?;
         for (&size, new_stride) in shape.iter().zip(&mut view.strides).rev() {
             while !run.is_multiple_of(size) {
-                let (next, next_stride) = steps.next()?;
+                let (next, next_stride) = old_axes.next()?;
                 if run == 1 {
                     stride = next_stride;
                 } else if next_stride != run * stride {
@@ -106,7 +113,8 @@ impl Layout {
                 run *= next;
             }
             *new_stride = stride;
-            (run, stride) = (run / size, stride * size);
+            run /= size;
+            stride *= size;
         }
         Some(view)
     }

@@ -8,13 +8,16 @@ use crate::base::error::require;
 use crate::tensor::each;
 use crate::{Result, Tensor, ranks};
 
-/// Tensors whose first axes line up, such as images and their labels, and a choice of their rows.
-/// Shuffling and splitting copy no data.
+/// Tensors with the same number of rows, such as images and their labels. It does the work of
+/// PyTorch's `TensorDataset`, `random_split` and `DataLoader`.
+///
+/// A dataset holds a list of row indices, so shuffling and splitting it copy no data.
 ///
 /// ```
 /// use halfstep::{Device, Tensor, data::Dataset};
 ///
-/// let (x, y) = (Tensor::randn(&[100, 4], Device::Cpu)?, Tensor::arange(0..100, Device::Cpu)?);
+/// let x = Tensor::randn(&[100, 4], Device::Cpu)?;
+/// let y = Tensor::arange(0..100, Device::Cpu)?;
 /// let (training, held_out) = Dataset::new([x, y])?.shuffled(1).split(0.2)?;
 /// assert_eq!((training.len(), held_out.len()), (80, 20));
 /// for epoch in 0..3 {
@@ -32,12 +35,13 @@ pub struct Dataset<const N: usize> {
 }
 
 impl<const N: usize> Dataset<N> {
-    /// All rows of `tensors`, in order. Batches are on the tensors' devices.
+    /// Makes a dataset of all the rows of `tensors`, in order. Their first axes must have the same
+    /// size. Each tensor of a batch is on the device of the tensor that it comes from.
     pub fn new(tensors: [Tensor; N]) -> Result<Self> {
         let len = tensors.first().and_then(|x| x.shape().first());
         let aligned = len.is_some() && tensors.iter().all(|x| x.shape().first() == len);
-        require!(aligned, "dataset", "the first axes of {tensors:?} are not of one size");
-        // Once, so that no batch has to copy a whole strided tensor.
+        require!(aligned, "dataset", "the first axes of {tensors:?} do not have the same size");
+        // A strided tensor is copied here, once, so that no batch has to copy all of it.
         let tensors = each(&tensors, |x| x.dense(x.dtype()))?;
         let rows = Tensor::arange(0..tensors[0].shape()[0] as i64, crate::Device::Cpu)?.to_vec()?;
         Ok(Self { tensors, rows })
@@ -53,14 +57,16 @@ impl<const N: usize> Dataset<N> {
         self.rows.is_empty()
     }
 
-    /// The same rows in the order that `seed` gives. For epochs, use a new seed each time.
+    /// Returns the same rows in a random order that depends only on `seed`. Use a new seed for each
+    /// epoch.
     pub fn shuffled(&self, seed: u64) -> Self {
         let mut shuffled = self.clone();
         shuffled.rows.shuffle(&mut rand_chacha::ChaCha8Rng::seed_from_u64(seed));
         shuffled
     }
 
-    /// The first rows, and the last `fraction` of them, rounded to the nearest row.
+    /// Splits off the last `fraction` of the rows, rounded to the nearest row, and returns the
+    /// rest and that part. For a random split, shuffle first.
     pub fn split(&self, fraction: f64) -> Result<(Self, Self)> {
         require!(
             (0.0..=1.0).contains(&fraction),
@@ -73,22 +79,26 @@ impl<const N: usize> Dataset<N> {
         Ok((part(first), part(last)))
     }
 
-    /// One pass over the rows, `size` at a time. The last batch has what is left.
+    /// Iterates once over the rows, `size` at a time. The last batch may be smaller.
     ///
-    /// Among [ranks], each gets `size` rows of its own, and all get as many batches. They share what is left
-    /// evenly, and one that would get no row repeats another's.
+    /// With several [ranks], each rank gets `size` rows of its own, and all get the same number of
+    /// batches. They divide the last rows evenly, and a rank that would get none repeats a row of
+    /// another rank.
     pub fn batches(&self, size: usize) -> impl Iterator<Item = Result<[Tensor; N]>> + use<N> {
-        let (all, rank, count) = (self.clone(), ranks::rank(), ranks::count());
-        let together = size.saturating_mul(count).max(1);
-        (0..all.len()).step_by(together).map(move |start| {
+        let all = self.clone();
+        let rank = ranks::rank();
+        let world_size = ranks::count();
+        let global_size = size.saturating_mul(world_size).max(1);
+        (0..all.len()).step_by(global_size).map(move |start| {
             require!(size > 0, "batches", "the size of a batch cannot be 0");
-            let len = together.min(all.len() - start);
-            let [first, end] = [rank, rank + 1].map(|rank| start + rank * len / count);
+            let len = global_size.min(all.len() - start);
+            let first = start + rank * len / world_size;
+            let end = start + (rank + 1) * len / world_size;
             loading(|| all.select(&all.rows[first..end.max(first + 1)]))
         })
     }
 
-    /// All the rows as one batch, on every rank.
+    /// Returns all the rows as one batch. Every rank gets all of them.
     pub fn tensors(&self) -> Result<[Tensor; N]> {
         self.select(&self.rows)
     }

@@ -13,9 +13,19 @@ use crate::tensor::Context;
 use crate::tensor::observer::{self, Wait};
 
 /// Runs `fetch`, and counts its time as a wait for data in a [run](crate::lab::Run) and a
-/// [profile](crate::lab::profile). A [`Dataset`] and a [`Prefetch`] do so themselves.
+/// [profile](crate::lab::profile). Wrap your own loader in it; a [`Dataset`] and a [`Prefetch`]
+/// already count their time.
+///
+/// ```
+/// use halfstep::{Device, Tensor, data};
+///
+/// let batch = data::loading(|| Tensor::from_slice(&[1f32, 2.0], &[2], Device::Cpu))?;
+/// assert_eq!(batch.len(), 2);
+/// # Ok::<(), halfstep::Error>(())
+/// ```
 pub fn loading<R>(fetch: impl FnOnce() -> R) -> R {
     let context = Context::current();
+    // An enclosing call already counts this time.
     if context.phase == Phase::Data {
         return fetch();
     }

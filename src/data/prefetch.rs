@@ -1,5 +1,6 @@
-//! Batches that background threads prepare, and a GPU copies while it computes.
+//! Loading batches on background threads, and copying them to a GPU while it computes.
 
+use std::mem::take;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, sync_channel};
@@ -13,9 +14,10 @@ use crate::tensor::observer::Wait;
 use crate::tensor::pinned::{InFlight, PinnedTensor};
 use crate::{Device, Error, Result, Tensor};
 
-/// What a loader gives: a tensor, or arrays, vectors and pairs of them.
+/// A batch that a [`Prefetch`] can move to a device. Tensors implement it, and so do arrays, vectors
+/// and pairs of batches. Implement it to load a struct of your own.
 pub trait Batch: Send + 'static {
-    /// Each of its tensors, always in one order.
+    /// Returns all of the batch's tensors, in the same order at every call.
     fn tensors(&mut self) -> Vec<&mut Tensor>;
 }
 
@@ -43,28 +45,40 @@ impl<A: Batch, B: Batch> Batch for (A, B) {
     }
 }
 
-/// A batch, and for each of its tensors that has to move to a GPU, how far that has got.
-type Moving<B, Stage> = Result<(B, Vec<Option<Stage>>)>;
+/// A batch on its way to the device.
+struct Staged<B, T> {
+    batch: B,
+    /// There is one entry for each tensor of the batch, which is `None` if the tensor is on the
+    /// device already. `T` is a [`PinnedTensor`] before the copies start, and [`InFlight`] after.
+    copies: Vec<Option<T>>,
+}
 
-/// It sends each batch with the time that loading it took.
-type Worker<B> = (Receiver<(Moving<B, PinnedTensor>, Duration)>, JoinHandle<()>);
+/// A thread that runs a loader.
+struct Worker<B> {
+    /// The thread sends each batch with the time that loading it took.
+    receiver: Receiver<(Result<Staged<B, PinnedTensor>>, Duration)>,
+    thread: JoinHandle<()>,
+}
 
-/// Pins a batch's tensors that go from the CPU to a GPU, and moves the others to `device`.
-fn stage<B: Batch>(batch: Result<B>, device: Device) -> Moving<B, PinnedTensor> {
-    let one = |x: &mut Tensor| {
+/// Copies the tensors that must go from the CPU to a GPU into pinned memory, and moves the batch's
+/// other tensors to `device` at once.
+fn pin_memory<B: Batch>(mut batch: B, device: Device) -> Result<Staged<B, PinnedTensor>> {
+    let pin = |x: &mut Tensor| {
         if x.device() == Device::Cpu && device != Device::Cpu {
             return PinnedTensor::bound_for(x, device).map(Some);
         }
         *x = x.to_device(device)?;
         Ok(None)
     };
-    let mut batch = batch?;
-    let parked = batch.tensors().into_iter().map(one).collect::<Result<_>>()?;
-    Ok((batch, parked))
+    let copies = batch.tensors().into_iter().map(pin).collect::<Result<_>>()?;
+    Ok(Staged { batch, copies })
 }
 
-/// An iterator over a loader's batches, on a device. Each thread keeps up to two ready. For a GPU it
-/// puts them in pinned memory, from which the next is copied while the present step runs.
+/// An iterator that loads batches on background threads and yields them on a device, as a PyTorch
+/// `DataLoader` does with `num_workers` and `pin_memory`.
+///
+/// Each thread keeps up to two batches ready. For a GPU it puts them in pinned memory, and the next
+/// batch is copied from there while the current step runs.
 ///
 /// ```
 /// use halfstep::data::Prefetch;
@@ -77,29 +91,44 @@ fn stage<B: Batch>(batch: Result<B>, device: Device) -> Moving<B, PinnedTensor> 
 /// # Ok::<(), halfstep::Error>(())
 /// ```
 pub struct Prefetch<B> {
-    /// They take turns.
+    /// The workers supply batches in rotation.
     workers: Vec<Worker<B>>,
+    /// The index of the worker that has the next batch.
     turn: usize,
     device: Device,
-    ahead: Option<Moving<B, InFlight>>,
-    /// The part of the latest wait in which the loader's thread was not loading, but waiting for a core.
+    /// The next batch, whose copies to the GPU have started.
+    ahead: Option<Result<Staged<B, InFlight>>>,
+    /// The part of the latest wait in which the worker was not loading but waiting for a core.
     idle: Duration,
 }
 
 debug_with!([B] Prefetch<B>, device);
 
 impl<B: Batch> Prefetch<B> {
-    /// Runs any loader on one thread, whose random stream follows from this thread's [`seed`](crate::seed).
+    /// Runs any iterator of batches on one background thread. That thread's random stream follows
+    /// from the calling thread's [`seed`](crate::seed).
+    ///
+    /// ```
+    /// use halfstep::data::Prefetch;
+    /// use halfstep::{Device, Tensor};
+    ///
+    /// let loader = (1..=3).map(|rows| Tensor::randn(&[rows, 8], Device::Cpu));
+    /// let batches: Vec<Tensor> = Prefetch::new(loader, Device::Cpu)?.collect::<Result<_, _>>()?;
+    /// assert_eq!(batches[2].shape(), [3, 8]);
+    /// # Ok::<(), halfstep::Error>(())
+    /// ```
     pub fn new(
         loader: impl IntoIterator<Item = Result<B>, IntoIter: Send + 'static>,
         device: Device,
     ) -> Result<Self> {
-        Self::of([loader.into_iter()], device)
+        Self::spawn([loader.into_iter()], device)
     }
 
-    /// Calls `load` with each of `numbers`, on 1 to 256 threads, and gives the batches in order. Each call has
-    /// a random stream that follows from the [`seed`](crate::seed) and its number alone. So the threads change no bit,
-    /// and a resumed run only has to start from its step.
+    /// Calls `load` with each of `numbers`, on 1 to 256 threads, and yields the batches in order.
+    ///
+    /// Each call has a random stream that depends only on the [`seed`](crate::seed), the rank and
+    /// its number. So the number of threads does not change the batches, and a resumed run only has
+    /// to start `numbers` at its step.
     pub fn numbered(
         numbers: Range<u64>,
         threads: usize,
@@ -111,48 +140,56 @@ impl<B: Batch> Prefetch<B> {
             "prefetch",
             "threads must be from 1 to 256, not {threads}"
         );
-        let (load, position) = (Arc::new(load), RngState::current());
-        let share = |first| {
-            let (load, own) = (load.clone(), numbers.clone().skip(first).step_by(threads));
-            own.map(move |number| position.branch(number).replay(|| load(number)))
+        let load = Arc::new(load);
+        let rng = RngState::current();
+        let loader = |worker| {
+            let load = load.clone();
+            let own_numbers = numbers.clone().skip(worker).step_by(threads);
+            own_numbers.map(move |number| rng.branch(number).replay(|| load(number)))
         };
-        Self::of((0..threads).map(share), device)
+        Self::spawn((0..threads).map(loader), device)
     }
 
-    fn of(
+    /// Starts one worker for each of `loaders`.
+    fn spawn(
         loaders: impl IntoIterator<Item: Iterator<Item = Result<B>> + Send + 'static>,
         device: Device,
     ) -> Result<Self> {
-        let position = RngState::current().branch(u64::MAX);
-        let start = |mut loader: _| {
+        let rng = RngState::current().branch(u64::MAX);
+        let start_worker = |mut loader: _| {
             let (sender, receiver) = sync_channel(1);
             let mut send_next = move || {
                 let start = Instant::now();
-                let staged = stage(Iterator::next(&mut loader)?, device);
+                let batch: Result<B> = Iterator::next(&mut loader)?;
+                let staged = batch.and_then(|batch| pin_memory(batch, device));
                 sender.send((staged, start.elapsed())).ok()
             };
-            let work = move || position.replay(|| while send_next().is_some() {});
-            let thread = std::thread::Builder::new().name("halfstep-data".into()).spawn(work);
-            let refused = |error| Error::op("prefetch", format!("no thread: {error}"));
-            Ok((receiver, thread.map_err(refused)?))
+            // The thread ends when its loader does, or when the `Prefetch` is dropped.
+            let thread = std::thread::Builder::new()
+                .name("halfstep-data".into())
+                .spawn(move || rng.replay(|| while send_next().is_some() {}))
+                .map_err(|error| {
+                    Error::op("prefetch", format!("cannot start a thread: {error}"))
+                })?;
+            Ok(Worker { receiver, thread })
         };
-        let workers = loaders.into_iter().map(start).collect::<Result<_>>()?;
+        let workers = loaders.into_iter().map(start_worker).collect::<Result<_>>()?;
         Ok(Self { workers, turn: 0, device, ahead: None, idle: Duration::ZERO })
     }
 
-    /// Takes the next batch from its thread, and starts its copies. A loader's panic is raised here.
-    fn receive(&mut self) -> Option<Moving<B, InFlight>> {
+    /// Takes the next batch from its worker, and starts its copies to the GPU. If the worker has
+    /// panicked, the panic continues here.
+    fn receive(&mut self) -> Option<Result<Staged<B, InFlight>>> {
         let start = Instant::now();
-        let Ok((staged, load_time)) = self.workers.get(self.turn)?.0.recv() else {
-            let ended = std::mem::take(&mut self.workers).swap_remove(self.turn).1;
+        let Ok((staged, load_time)) = self.workers.get(self.turn)?.receiver.recv() else {
+            let ended = take(&mut self.workers).swap_remove(self.turn).thread;
             return ended.join().map_or_else(|panic| std::panic::resume_unwind(panic), |()| None);
         };
         self.idle += start.elapsed().saturating_sub(load_time);
         self.turn = (self.turn + 1) % self.workers.len();
-        Some(staged.and_then(|(batch, parked)| {
-            let fetch =
-                |parked: Option<PinnedTensor>| parked.map(|mut parked| parked.fetch()).transpose();
-            Ok((batch, parked.into_iter().map(fetch).collect::<Result<_>>()?))
+        Some(staged.and_then(|Staged { batch, copies }| {
+            let started = copies.into_iter().map(|copy| copy.map(|mut x| x.fetch()).transpose());
+            Ok(Staged { batch, copies: started.collect::<Result<_>>()? })
         }))
     }
 }
@@ -162,11 +199,11 @@ impl<B: Batch> Iterator for Prefetch<B> {
 
     fn next(&mut self) -> Option<Result<B>> {
         let batch = loading(|| {
-            let moving = self.ahead.take().or_else(|| self.receive())?;
+            let staged = self.ahead.take().or_else(|| self.receive())?;
             if self.device != Device::Cpu {
                 self.ahead = self.receive();
             }
-            Some(moving.and_then(|(mut batch, copies)| {
+            Some(staged.and_then(|Staged { mut batch, copies }| {
                 for (x, copy) in batch.tensors().into_iter().zip(copies) {
                     if let Some(copy) = copy {
                         *x = copy.land()?;
@@ -175,9 +212,8 @@ impl<B: Batch> Iterator for Prefetch<B> {
                 Ok(batch)
             }))
         });
-        // No faster loader could have saved this part of the wait.
-        let idle = std::mem::take(&mut self.idle);
-        Wait::Data.update(|total| *total = total.saturating_sub(idle));
+        // A faster loader would not have shortened the idle time, so it is not a wait for data.
+        Wait::Data.update(|total| *total = total.saturating_sub(take(&mut self.idle)));
         batch
     }
 }
