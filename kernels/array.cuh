@@ -1,10 +1,11 @@
-// Tensors of any dtype for the memory-bound kernels, a pack at a time: four elements, or
-// eight where every tensor has 16 bits, so that an access is 16 bytes.
+// Loads and stores for the memory-bound kernels, on tensors whose dtype is known only at run time.
+// A thread moves one pack at a time. A pack is four adjacent elements, or eight where every tensor
+// has 16 bits, so that one access moves up to 16 bytes.
 //
-// The dtype is a run-time value, so one kernel serves every mix of dtypes, such as an FP32 stream
-// plus a BF16 branch. The price is that a 16-bit load is widened inside its own branch, so a thread
-// waits for it before it asks for the next. A kernel that needs several loads in flight uses
-// packs.cuh.
+// Because the dtype is a run-time value, one kernel serves every mix of dtypes, such as an FP32
+// residual stream plus a BF16 branch. The price is that a 16-bit load is widened inside the branch
+// on its dtype, so a thread waits for each load before it issues the next. A kernel that needs
+// several loads in flight uses packs.cuh instead.
 #pragma once
 
 #include "common.cuh"
@@ -17,10 +18,12 @@ template <class T, int N = PACK> struct alignas(sizeof(T) * N > 16 ? 16 : sizeof
     DEVICE const T& operator[](int i) const { return at[i]; }
 };
 
+// `EACH_OF(i, N)` is an unrolled loop with `i` from 0 to N - 1, and `EACH(i)` is such a loop over
+// the elements of a pack. Unrolling makes indices constant, which keeps arrays in registers.
 #define EACH_OF(i, N) _Pragma("unroll") for (int i = 0; i < N; i++)
 #define EACH(i) EACH_OF(i, PACK)
 
-// Conversions as Rust's `as` does them: a float is clamped on its way to an integer.
+// Converts a number as Rust's `as` does, so a float saturates when it becomes an integer.
 template <class To> struct Convert {
     static DEVICE To from(f32 x) { return narrow<To>(x); }
     static DEVICE To from(i64 x) { return narrow<To>(f32(x)); }
@@ -41,16 +44,17 @@ DEVICE i64 widen(u8 x) { return x; }
 DEVICE i64 widen(i32 x) { return x; }
 DEVICE i64 widen(i64 x) { return x; }
 
-template <int N, class T> DEVICE bool is_whole(const T* p, i64 count, u64 stride) {
+// Returns whether the `count` elements at `p` hold a contiguous, aligned pack of N.
+template <int N, class T> DEVICE bool is_vectorizable(const T* p, i64 count, u64 stride) {
     return count >= N && stride == 1 && u64(p) % alignof(Pack<T, N>) == 0;
 }
 
-// The first `count` elements, at most N, widened to C; the rest are 0. It is one access where they
-// are contiguous and aligned.
+// Loads the first `count` elements, at most N, and converts them to C. The rest of the pack is 0.
+// The load is a single access if the elements are contiguous and aligned.
 template <class C, int N = PACK, class T>
 DEVICE Pack<C, N> load(const T* p, i64 count, u64 stride = 1) {
     Pack<C, N> values;
-    if (is_whole<N>(p, count, stride)) {
+    if (is_vectorizable<N>(p, count, stride)) {
         const Pack<T, N> stored = *reinterpret_cast<const Pack<T, N>*>(p);
         EACH_OF(i, N) values[i] = Convert<C>::from(widen(stored[i]));
     } else {
@@ -59,21 +63,23 @@ DEVICE Pack<C, N> load(const T* p, i64 count, u64 stride = 1) {
     return values;
 }
 
+// Converts the first `count` values, at most N, to T and stores them.
 template <class C, int N, class T>
 DEVICE void store(T* p, const Pack<C, N>& values, i64 count, u64 stride = 1) {
     Pack<T, N> stored;
     EACH_OF(i, N) stored[i] = Convert<T>::from(values[i]);
-    if (is_whole<N>(p, count, stride)) {
+    if (is_vectorizable<N>(p, count, stride)) {
         *reinterpret_cast<Pack<T, N>*>(p) = stored;
     } else {
         EACH_OF(i, N) if (i < count) p[i * stride] = stored[i];
     }
 }
 
-// In the order of `DType` in src/dtype.rs.
+// The order mirrors `DType` in src/base/.
 enum class DType : u64 { U8, I32, I64, F16, BF16, F32 };
 
-// Mirrors `tensor::Array`. Only the kernels that need integers carry the code for them.
+// A pointer with a run-time dtype. It mirrors `Array` in src/tensor/. The code for integer dtypes
+// is compiled only into the kernels that set INTEGERS.
 template <bool INTEGERS> struct ArrayOf {
     void* data;
     DType dtype;
@@ -106,22 +112,23 @@ template <bool INTEGERS> struct ArrayOf {
         visit<N>(at, [&](auto* p) { ::store(p, values, count, stride); });
     }
 };
-using Floats = ArrayOf<false>;
-using Numbers = ArrayOf<true>;
+using FloatArray = ArrayOf<false>;
+using AnyArray = ArrayOf<true>;
 
-// The greater or the lesser of two numbers, or NaN if either is.
-template <class C> DEVICE C greater(C a, C b) { return a >= b || a != a ? a : b; }
-template <class C> DEVICE C lesser(C a, C b) { return a <= b || a != a ? a : b; }
+// These return the maximum and the minimum of two numbers, or NaN if either is NaN.
+template <class C> DEVICE C max_or_nan(C a, C b) { return a >= b || a != a ? a : b; }
+template <class C> DEVICE C min_or_nan(C a, C b) { return a <= b || a != a ? a : b; }
 
-// Ways to fold: what to start from, given any one element, and how to join two.
+// The reduction operators, as in `ReduceOp` in src/tensor/. `init` returns the initial value of an
+// accumulator, given any one of the elements, and `combine` merges two values.
 struct Sum {
-    template <class C> static DEVICE C start(C) { return 0; }
-    template <class C> static DEVICE C join(C a, C b) { return a + b; }
+    template <class C> static DEVICE C init(C) { return 0; }
+    template <class C> static DEVICE C combine(C a, C b) { return a + b; }
 };
 struct Max {
-    template <class C> static DEVICE C start(C any) { return any; }
-    template <class C> static DEVICE C join(C a, C b) { return greater(a, b); }
+    template <class C> static DEVICE C init(C any) { return any; }
+    template <class C> static DEVICE C combine(C a, C b) { return max_or_nan(a, b); }
 };
 struct Min : Max {
-    template <class C> static DEVICE C join(C a, C b) { return lesser(a, b); }
+    template <class C> static DEVICE C combine(C a, C b) { return min_or_nan(a, b); }
 };

@@ -1,58 +1,62 @@
-// out = dropout(softmax(scale·q·kᵀ))·v and its gradients, without ever storing the scores. The
-// method is FlashAttention-2 (Dao, 2023), with a backward pass that needs no atomics.
+// Computes out = dropout(softmax(scale·q·kᵀ))·v and its gradients, without ever storing the scores.
+// The method is FlashAttention-2 (Dao, 2023), with a backward pass that needs no atomics.
 //
-// A block owns a band of rows of one head's scores, and each of its warps 16 or 32 of those rows.
-// It walks along the band, and sums into results that stay in registers:
+// A block owns a band of consecutive rows of one head's score matrix, and each of its warps owns 16
+// or 32 of those rows. The block steps through the columns, and accumulates its results in
+// registers:
 //
-//     kernel     rows      walks over   sums
-//     forward    queries   keys         out
-//     dq         queries   keys         dq
-//     dkv        keys      queries      dk, dv
+//     kernel     rows      columns   results
+//     forward    queries   keys      out
+//     dq         queries   keys      dq
+//     dkv        keys      queries   dk, dv
 //
-// So each result is summed by one warp in one order. The price is that the backward pass computes
-// the scores twice.
+// One warp thus sums each result in a fixed order. The price is that the backward pass computes the
+// scores twice.
 //
-// An `Engine<T, Tiling>` moves operands through shared memory and multiplies them. It is given two
-// `Factors`, of which the first Tiling::OWN have an `own`, and any `more` that its kernel has:
+// An `Engine<T, Tiling>` moves the operands through shared memory and multiplies them, so each
+// engine's file gives the layout of shared memory. It is constructed from two `ScoreInputs` and any
+// further arguments of its kernel (`more`). Inputs 0 are q and k. Inputs 1 are dout and v in the
+// backward pass, and in the forward pass only their v is used. An engine has these methods:
 //
-//     advance(step)                  moves the block to a step; false if this warp skips it
-//     start_scores<I>(scores)        scores = own·otherᵀ of factors I, for the warp's patch
-//     start_add<I>(result, weights)  result += weights·other, for weights made into its `Operand`
+//     advance(step)                  moves the block to a step; returns false if this warp skips it
+//     start_scores<I>(scores)        starts scores = resident·streamedᵀ, for inputs I
+//     start_add<I>(result, weights)  starts result += weights·streamed; `weights` is an `Operand`
 //     finish_scores, finish_adds     wait for the products that were started into their arguments
-//     spare_memory()                 the shared memory behind the engine's own
+//     spare_memory()                 returns the shared memory that follows the engine's own
 //
-// The backward pass starts the products of factors 1 before those of factors 0.
+// The backward pass starts the products of inputs 1 before those of inputs 0.
 #pragma once
 
 #include <cfloat>
 
 #include "attention_statistics.cuh"
 
-// The base of an engine whose products have ended when their `start` returns.
+// The base class of an engine whose products are complete when their `start_*` method returns.
 struct Synchronous {
-    template <class... Sums> DEVICE void finish_scores(Sums&...) const {}
-    template <class... Sums> DEVICE void finish_adds(Sums&...) const {}
+    template <class... All> DEVICE void finish_scores(All&...) const {}
+    template <class... All> DEVICE void finish_adds(All&...) const {}
 };
 
-// A patch that is rounded to T, as the first operand of a product on tensor cores.
-template <class T, class Tiling> struct RoundedPatch {
-    Strip<Side::A, Tiling::WARP_ROWS> strips[Tiling::STEP / 16];
+// A warp's scores for one step, rounded to T to be side A of a product on tensor cores.
+template <class T, class Tiling> struct RoundedScores {
+    WarpOperand<Side::A, Tiling::WARP_ROWS> operands[Tiling::STEP / 16];
 
-    RoundedPatch() = default;
-    DEVICE explicit RoundedPatch(const typename Tiling::Scores& scores) {
+    RoundedScores() = default;
+    DEVICE explicit RoundedScores(const typename Tiling::Scores& scores) {
 #pragma unroll
         for (int i = 0; i < Tiling::STEP / 16; i++) {
-            strips[i] = scores.template strip<T>(16 * i);
+            operands[i] = scores.template as_operand<T>(16 * i);
         }
     }
 };
 
-// Sums the columns of every SUMMED_ROWS rows of a rounded result, as a product with a row of ones.
-// A warpgroup takes its own rows, and each of its warps a quarter of the columns.
+// Sums the columns of every SUMMED_ROWS rows of a rounded result, for the gradient of a bias. The
+// sum is a product with a row of ones, on tensor cores. A warpgroup takes its own rows, and each of
+// its warps takes a quarter of the columns.
 template <class T, class Tiling, class Tile>
 DEVICE void store_column_sums(const Band<Tiling>& band, Tile tile, Matrix<f32> to) {
     const u32 one = narrow_pair<T>(1.0f, 1.0f);
-    const Strip<Side::A, 16> ones = {{{{one, one, one, one}}}};
+    const WarpOperand<Side::A, 16> ones = {{{{one, one, one, one}}}};
     const int first_row = band.warp / 4 * Tiling::ROWS;
     const int end_row = min(first_row + Tiling::ROWS, band.rows() - band.top);
 #pragma unroll 1
@@ -62,7 +66,7 @@ DEVICE void store_column_sums(const Band<Tiling>& band, Tile tile, Matrix<f32> t
             Sums<16, 16> sums;
 #pragma unroll
             for (int depth = 0; depth < SUMMED_ROWS; depth += 16) {
-                sums.add<T>(ones, Strip<Side::B, 16>::read<true>(tile, column, row + depth));
+                sums.add<T>(ones, WarpOperand<Side::B, 16>::read<true>(tile, column, row + depth));
             }
             const Matrix<f32> part = to.from(u32(band.top + row) / SUMMED_ROWS, column);
 #pragma unroll
@@ -75,14 +79,16 @@ DEVICE void store_column_sums(const Band<Tiling>& band, Tile tile, Matrix<f32> t
     }
 }
 
-// Rounds a block's result and stores it, through shared memory so that warps write whole rows.
+// Rounds a block's result and stores it. The result is staged in shared memory, so that warps write
+// whole rows.
 template <class T, class Tiling>
 DEVICE void store(const Band<Tiling>& band, const typename Tiling::Result& result, const Heads& to,
                   const Heads& column_sums = {}) {
-    // The tile goes on for as many rows as the block has.
-    using Tile = SumTile<T, Tiling::ROWS, Tiling::WIDTH>;
+    // A block with several warpgroups uses this tile past its nominal ROWS, for all of its rows.
+    using Tile = AccumulatorTile<T, Tiling::ROWS, Tiling::WIDTH>;
     const Tile tile{shared_memory};
-    await_copies<0>(); // A band with no steps has not waited for its first copies.
+    // A block that had no steps has not yet waited for its first copies.
+    cp_async_wait_and_sync<0>();
     result.write(tile, band.warp_row());
     __syncthreads();
 
@@ -95,7 +101,7 @@ DEVICE void store(const Band<Tiling>& band, const typename Tiling::Result& resul
     for (int row = first_row; row < min(target.rows, Tiling::WARP_ROWS);
          row += WARP / Tile::ROW_CHUNKS) {
         const auto chunk =
-            tile.template run<Tile::CHUNK>(tile.offset(band.warp_row() + row, column));
+            tile.template array_at<Tile::CHUNK>(tile.offset(band.warp_row() + row, column));
         chunk.write(target.from(row, 0).data, target.columns);
     }
     if constexpr (sizeof(T) == 2) {
@@ -106,32 +112,37 @@ DEVICE void store(const Band<Tiling>& band, const typename Tiling::Result& resul
     }
 }
 
-// The softmax is online: a row's weights are taken relative to a reference, which is its largest
-// score when it is set. Once a score passes the reference by more than SLACK, it becomes the new
-// one, and what has been summed shrinks to match. With this slack most steps need no shrinking.
+// The forward pass, with an online softmax. A row's weights are e^(score - reference), where the
+// reference is the row's largest score at the time that it was last set. When a score exceeds the
+// reference by more than RESCALE_THRESHOLD, it becomes the new reference, and the row's sums so far
+// are rescaled to match. The threshold spares most steps that rescaling.
 template <class T, class Tiling, template <class, class> class Engine, class... More>
 DEVICE void forward(const Attention& p, const Schedule& schedule, const More&... more) {
     using Scores = typename Tiling::Scores;
     using Operand = typename Engine<T, Tiling>::Operand;
     constexpr int R = Scores::R;
-    constexpr f32 SLACK = sizeof(T) == 4 ? 0.0f : 2.0f;
+    constexpr f32 RESCALE_THRESHOLD = sizeof(T) == 4 ? 0.0f : 2.0f;
     const Band<Tiling> band(p, schedule);
-    Engine<T, Tiling> engine(band, band.template factors<T>(p.q, p.k),
-                             band.template factors<T>(p.q, p.v), more...);
-    // A positive scale keeps the order of the scores, so it can wait until the exponent is taken.
+    Engine<T, Tiling> engine(band, band.template inputs<T>(p.q, p.k),
+                             band.template inputs<T>(p.q, p.v), more...);
+    // A positive scale keeps the order of the scores, so it is applied only in the exponent. Any
+    // other scale is applied to the scores at once.
     const f32 scale = p.scale > 0.0f ? p.scale : 1.0f;
 
     typename Tiling::Result out;
     f32 reference[R];
-    f32 peak[R], total[R] = {}; // Each lane keeps these for its own columns until the end.
-    typename Band<Tiling>::Set seen = 0;
+    // Each lane keeps the maximum and the total of its own columns. The totals of a row's four
+    // lanes are added only at the end.
+    f32 lane_max[R];
+    f32 total[R] = {};
+    typename Band<Tiling>::ScoreBits seen = 0;
 #pragma unroll
     for (int r = 0; r < R; r++) {
-        reference[r] = -FLT_MAX; // Not -∞, which a masked score would turn into NaN.
-        peak[r] = -INFINITY;
+        reference[r] = -FLT_MAX; // With -∞, a masked score would give NaN.
+        lane_max[r] = -INFINITY;
     }
 
-    band.walk([&](Step step) {
+    band.for_each_step([&](Step step) {
         if (!engine.advance(step)) {
             return;
         }
@@ -140,52 +151,55 @@ DEVICE void forward(const Attention& p, const Schedule& schedule, const More&...
         Scores weights;
         engine.template start_scores<0>(weights);
         engine.finish_scores(weights);
-        if (!band.is_plain(step)) {
+        if (!band.is_fast_path(step)) {
             if (!(p.scale > 0.0f)) {
                 weights.each([&](f32& x, int, int) { x = __fmul_rn(x, p.scale); });
             }
-            band.hide(weights, selection.visible);
+            band.apply_mask(weights, selection.visible);
         }
-        weights.each([&](f32& x, int r, int) { peak[r] = fmaxf(peak[r], x); });
+        weights.each([&](f32& x, int r, int) { lane_max[r] = fmaxf(lane_max[r], x); });
 
         f32 factor[R], offset[R];
-        bool is_unusual = false;
+        bool needs_rescale = false;
 #pragma unroll
         for (int r = 0; r < R; r++) {
             factor[r] = __fmul_rn(scale, LOG2_E);
             offset[r] = __fmul_rn(reference[r], -LOG2_E);
-            is_unusual |= __fmul_rn(peak[r], scale) > reference[r] + SLACK;
-            is_unusual |= is_large<T>(reference[r]);
+            needs_rescale |= __fmul_rn(lane_max[r], scale) > reference[r] + RESCALE_THRESHOLD;
+            needs_rescale |= is_large<T>(reference[r]);
         }
-        if (__any_sync(ALL_LANES, is_unusual)) {
+        if (__any_sync(ALL_LANES, needs_rescale)) {
 #pragma unroll
             for (int r = 0; r < R; r++) {
-                const f32 largest = __fmul_rn(row_max(peak[r]), scale);
-                const f32 raised = largest > reference[r] + SLACK ? largest : reference[r];
-                const f32 shrink = power_of_two((reference[r] - raised) * LOG2_E);
-                reference[r] = raised;
-                offset[r] = __fmul_rn(raised, -LOG2_E);
-                total[r] = __fmul_rn(total[r], shrink);
+                const f32 largest = __fmul_rn(row_max(lane_max[r]), scale);
+                const f32 new_reference =
+                    largest > reference[r] + RESCALE_THRESHOLD ? largest : reference[r];
+                const f32 correction = exp2_approx((reference[r] - new_reference) * LOG2_E);
+                reference[r] = new_reference;
+                offset[r] = __fmul_rn(new_reference, -LOG2_E);
+                total[r] = __fmul_rn(total[r], correction);
 #pragma unroll
                 for (f32& x : out.at[r]) {
-                    x *= shrink;
+                    x *= correction;
                 }
-                if (is_large<T>(raised)) {
+                if (is_large<T>(new_reference)) {
                     factor[r] = LOG2_E;
                     offset[r] = 0.0f;
 #pragma unroll
                     for (f32& x : weights.at[r]) {
-                        x = __fmul_rn(x, scale) - raised;
+                        x = __fmul_rn(x, scale) - new_reference;
                     }
                 }
             }
         }
-        // fmaxf passes over a NaN, but it comes back here, and spreads through the total.
+        // `fmaxf` ignored any NaN among the scores, but here it reaches the total, and so the
+        // output.
         weights.each([&](f32& x, int r, int) {
-            x = power_of_two(fmaf(x, factor[r], offset[r]));
+            x = exp2_approx(fmaf(x, factor[r], offset[r]));
             total[r] += x;
         });
-        // Each side of the branch rounds, or else the side without dropout would copy the weights.
+        // Each branch rounds the weights for itself. If the rounding came after the branches, the
+        // one without dropout would have to copy the weights.
         Operand operand;
         if (p.dropout.threshold) {
             weights.each(
@@ -198,33 +212,36 @@ DEVICE void forward(const Attention& p, const Schedule& schedule, const More&...
         engine.finish_adds(out);
     });
 
-    // A total of 0 does not prove that a row saw nothing. Its scores may have overflowed to -∞, and
-    // then it has to become NaN, for the loss scaler to notice.
-    bool blind[R];
+    // A total of 0 does not prove that a row is fully masked. Its scores may have overflowed to -∞,
+    // and then its output must be NaN, so that the loss scaler notices.
+    bool is_fully_masked[R];
     f32 inverse[R];
 #pragma unroll
     for (int r = 0; r < R; r++) {
-        const f32 largest = fmaxf(row_max(peak[r]) * scale, -FLT_MAX);
-        blind[r] = row_sum(band.has_any(seen, r)) == 0.0f;
+        const f32 largest = fmaxf(row_max(lane_max[r]) * scale, -FLT_MAX);
+        is_fully_masked[r] = row_sum(band.has_any(seen, r)) == 0.0f;
         total[r] = row_sum(total[r]);
         inverse[r] = 1.0f / total[r];
         const int query = band.warp_top() + out.row(r);
         if (query < p.queries && out.column(0) == 0 && band.slice == 0) {
-            band.head.of(p.lse)[query] = blind[r] ? INFINITY : reference[r] + logf(total[r]);
+            band.head.of(p.lse)[query] =
+                is_fully_masked[r] ? INFINITY : reference[r] + logf(total[r]);
             if (p.largest) {
-                band.head.of(p.largest)[query] = blind[r] ? -INFINITY : largest;
+                band.head.of(p.largest)[query] = is_fully_masked[r] ? -INFINITY : largest;
             }
         }
     }
-    out.each([&](f32& x, int r, int) { x = blind[r] ? 0.0f : x * inverse[r]; });
+    out.each([&](f32& x, int r, int) { x = is_fully_masked[r] ? 0.0f : x * inverse[r]; });
     store<T>(band, out, p.out);
 }
 
+// The backward pass, which computes dq, or dk and dv, depending on the Tiling:
+//
 //     w = exp(scale·q·kᵀ - lse)    ds = w ∘ (dropout(dout·vᵀ) - delta)
 //     dq = scale·ds·k              dk = scale·dsᵀ·q              dv = dropout(w)ᵀ·dout
 //
-// By key, the kernel computes wᵀ and dsᵀ directly, so that they too go from one product to the next
-// without leaving their warp.
+// attention_statistics.cuh defines lse and delta. The dkv kernel computes wᵀ and dsᵀ directly, so
+// that in it too they pass from one product to the next without leaving their warp.
 template <class T, class Tiling, template <class, class> class Engine, class... More>
 DEVICE void backward(const Attention& p, const Schedule& schedule, const Gradients& g,
                      const More&... more) {
@@ -232,18 +249,18 @@ DEVICE void backward(const Attention& p, const Schedule& schedule, const Gradien
     using Operand = typename Engine<T, Tiling>::Operand;
     constexpr bool BY_KEY = Tiling::BY_KEY;
     const Band<Tiling> band(p, schedule);
-    Engine<T, Tiling> engine(band, band.template factors<T>(p.q, p.k),
-                             band.template factors<T>(g.out, p.v), more...);
+    Engine<T, Tiling> engine(band, band.template inputs<T>(p.q, p.k),
+                             band.template inputs<T>(g.out, p.v), more...);
     Statistics<T, Tiling> statistics(band, g, engine.spare_memory());
     const f32 factor = __fmul_rn(p.scale, LOG2_E);
 
     typename Tiling::Result dq_or_dk, dv;
-    band.walk([&](Step step) {
+    band.for_each_step([&](Step step) {
         statistics.request(step);
         if (!engine.advance(step)) {
             return;
         }
-        // This comes first, while the scores take no registers.
+        // The masks are computed first, while the scores do not yet occupy registers.
         const auto selection = band.select(step);
         Scores weights, ds;
         engine.template start_scores<1>(ds);
@@ -262,15 +279,15 @@ DEVICE void backward(const Attention& p, const Schedule& schedule, const Gradien
                 weights.at[r][c] = fmaf(weights.at[r][c], factor, offset);
             });
         }
-        if (!band.is_plain(step)) {
-            band.hide(weights, selection.visible);
+        if (!band.is_fast_path(step)) {
+            band.apply_mask(weights, selection.visible);
         }
 
-        // As in the forward pass, each side of the branch on dropout rounds for itself.
+        // Each branch on dropout rounds for itself, so that the one without dropout copies nothing.
         Operand w_operand, ds_operand;
         const auto through_softmax = [&](auto drop) {
             statistics.template each<DELTA>([&](f32 delta, int r, int c) {
-                const f32 weight = power_of_two(weights.at[r][c]);
+                const f32 weight = exp2_approx(weights.at[r][c]);
                 ds.at[r][c] = weight * __fsub_rn(drop(ds.at[r][c], r, c), delta);
                 weights.at[r][c] = drop(weight, r, c);
             });
@@ -302,8 +319,9 @@ DEVICE void backward(const Attention& p, const Schedule& schedule, const Gradien
     }
 }
 
-// The three kernels for one portable engine, type and size of head. The last two arguments are the
-// KiB of tiles that src/ops/attention/cuda.rs launches them with. It adds room for statistics.
+// Defines the three kernels for one portable engine, type and head size. The last two arguments are
+// the KiB of shared memory that the launch in src/ops/attention/ gives to the tiles. The launch
+// adds room for the statistics.
 #define ATTENTION_KERNELS(NAME, Engine, Tiling, T, SIZE, FORWARD_KIB, BACKWARD_KIB)                \
     static_assert(Engine<T, Tiling<Pass::FORWARD, SIZE>>::TILE_BYTES == (FORWARD_KIB) * 1024);     \
     static_assert(Engine<T, Tiling<Pass::DQ, SIZE>>::TILE_BYTES == (BACKWARD_KIB) * 1024);         \

@@ -1,74 +1,81 @@
-// Attention in FP32 multiply-adds: for f32, and for 16-bit heads too wide for attention_mma.cu.
-// attention.cuh has the algorithms and the map from work to blocks and warps. Sums lie in registers
-// as tensor cores would leave them, so that the softmax, masks and dropout are the same code.
+// Attention with FP32 multiply-adds, for f32 and for 16-bit heads that are too wide for
+// attention_mma.cu.
 //
-// Nothing on chip grows with the head. Scores are summed over it WIDTH at a time, and a head wider
-// than that is split among blocks: each computes all the scores and one slice of the result.
+// attention.cuh has the algorithms, and says how the work maps to blocks and warps. The
+// accumulators have the same layout in registers as on tensor cores, so that all engines share the
+// code for the softmax, masks and dropout.
 //
-// Shared memory holds the two swizzled operands of the product at hand. Its copies overlap the
-// arithmetic of the other blocks on the multiprocessor.
+// Registers and shared memory do not grow with the head size. The scores are summed over WIDTH
+// elements of the head at a time. A wider head is split among blocks, each of which computes all
+// the scores and one slice of the result.
 //
-//     own[ROWS][WIDTH] or f32 weights[ROWS][STEP]    other[STEP][WIDTH]    statistics
+// Shared memory holds only the two swizzled operands of the current product. A block waits for
+// their copies, and meanwhile the other blocks on the multiprocessor do arithmetic.
+//
+//     resident[ROWS][WIDTH] or f32 weights[ROWS][STEP]    streamed[STEP][WIDTH]    statistics
 #include "attention.cuh"
 
 template <class T, class Tiling> struct FmaEngine : Synchronous {
-    static constexpr int WIDTH = Tiling::WIDTH, STEP = Tiling::STEP, THREADS = Tiling::THREADS;
+    static constexpr int WIDTH = Tiling::WIDTH;
+    static constexpr int STEP = Tiling::STEP;
+    static constexpr int THREADS = Tiling::THREADS;
     using Scores = typename Tiling::Scores;
     using Result = typename Tiling::Result;
     using Operand = Scores;
-    using Own = SharedTile<T, Tiling::ROWS, WIDTH>;
-    using Weights = SumTile<f32, Tiling::ROWS, STEP>;
-    using Other = SharedTile<T, STEP, WIDTH>;
-    static_assert(Weights::BYTES <= Own::BYTES);
-    static constexpr int TILE_BYTES = Own::BYTES + Other::BYTES;
+    using ResidentTile = SharedTile<T, Tiling::ROWS, WIDTH>;
+    using Weights = AccumulatorTile<f32, Tiling::ROWS, STEP>;
+    using StreamedTile = SharedTile<T, STEP, WIDTH>;
+    static_assert(Weights::BYTES <= ResidentTile::BYTES);
+    static constexpr int TILE_BYTES = ResidentTile::BYTES + StreamedTile::BYTES;
 
     const Band<Tiling>& band;
-    Factors<T> factors[2];
+    ScoreInputs<T> inputs[2];
     Step step;
 
-    DEVICE FmaEngine(const Band<Tiling>& band, Factors<T> first, Factors<T> second)
-        : band(band), factors{first, second} {}
+    DEVICE FmaEngine(const Band<Tiling>& band, ScoreInputs<T> first, ScoreInputs<T> second)
+        : band(band), inputs{first, second} {}
 
     static DEVICE u8* spare_memory() { return shared_memory + TILE_BYTES; }
 
-    // Every product has barriers, so a warp with nothing to see skips only the sums.
+    // Every product contains block-wide barriers, so a warp whose scores are all masked still takes
+    // the step, and skips only the arithmetic.
     DEVICE bool advance(Step next) {
         step = next;
         return true;
     }
 
-    template <int I> DEVICE Other load_other(int first_column) const {
-        const Other tile{shared_memory + Own::BYTES};
-        tile.template load_rolled<THREADS>(factors[I].other_at(step).from(0, first_column));
-        commit_copies();
+    template <int I> DEVICE StreamedTile load_streamed(int first_column) const {
+        const StreamedTile tile{shared_memory + ResidentTile::BYTES};
+        tile.template load_rolled<THREADS>(inputs[I].streamed_at(step).from(0, first_column));
+        cp_async_commit();
         return tile;
     }
 
     template <int I> DEVICE void start_scores(Scores& scores) const {
-        // Elements a read. With 128 columns of both dk and dv in registers, there is no room for
-        // four.
+        // N is the number of elements in one read. With 128 columns of both dk and dv in registers,
+        // there is no room for four.
         constexpr int N = Tiling::BY_KEY && WIDTH == 128 ? 2 : 4;
 #pragma unroll 1
         for (int first = 0; first < band.p.head_size; first += WIDTH) {
             __syncthreads();
-            const Own a{shared_memory};
-            a.template load_rolled<THREADS>(factors[I].own.from(0, first));
-            const Other b = load_other<I>(first);
-            await_copies<0>();
+            const ResidentTile a{shared_memory};
+            a.template load_rolled<THREADS>(inputs[I].resident.from(0, first));
+            const StreamedTile b = load_streamed<I>(first);
+            cp_async_wait_and_sync<0>();
 
-            const int depth = band.is_hidden(step) ? 0 : min(band.p.head_size - first, WIDTH);
+            const int depth = band.is_masked_out(step) ? 0 : min(band.p.head_size - first, WIDTH);
 #pragma unroll 1
             for (int d = 0; d < depth; d += N) {
-                Run<T, N> x[Scores::R];
+                AlignedArray<T, N> x[Scores::R];
 #pragma unroll
                 for (int r = 0; r < Scores::R; r++) {
-                    x[r] =
-                        a.template run<N>(a.offset(band.warp_row() + 8 * r, d, Scores::row(0), 0));
+                    x[r] = a.template array_at<N>(
+                        a.offset(band.warp_row() + 8 * r, d, Scores::row(0), 0));
                 }
 #pragma unroll
                 for (int c = 0; c < Scores::C; c++) {
-                    const Run<T, N> y =
-                        b.template run<N>(b.offset(c / 2 * 8, d, Scores::column(c % 2), 0));
+                    const AlignedArray<T, N> y =
+                        b.template array_at<N>(b.offset(c / 2 * 8, d, Scores::column(c % 2), 0));
 #pragma unroll
                     for (int i = 0; i < N * Scores::R; i++) {
                         f32& sum = scores.at[i / N][c];
@@ -79,28 +86,30 @@ template <class T, class Tiling> struct FmaEngine : Synchronous {
         }
     }
 
-    // A lane needs whole rows of weights but holds quarters, so they pass through shared memory.
+    // A lane needs whole rows of weights but holds only a quarter of each, so the weights pass
+    // through shared memory.
     template <int I> DEVICE void start_add(Result& result, const Scores& weights) const {
         __syncthreads();
-        const Other b = load_other<I>(band.slice);
+        const StreamedTile b = load_streamed<I>(band.slice);
         const Weights a{shared_memory};
         weights.write(a, band.warp_row());
-        await_copies<0>();
+        cp_async_wait_and_sync<0>();
 
-        const int depth = band.is_hidden(step) ? 0 : min(band.columns() - step.column, STEP);
+        const int depth = band.is_masked_out(step) ? 0 : min(band.columns() - step.column, STEP);
 #pragma unroll 1
         for (int d = 0; d < depth; d += 4) {
-            Run<f32, 4> x[Result::R];
+            AlignedArray<f32, 4> x[Result::R];
 #pragma unroll
             for (int r = 0; r < Result::R; r++) {
-                x[r] = a.template run<4>(a.offset(band.warp_row() + 8 * r, d, Result::row(0), 0));
+                x[r] =
+                    a.template array_at<4>(a.offset(band.warp_row() + 8 * r, d, Result::row(0), 0));
             }
 #pragma unroll
             for (int i = 0; i < 4; i++) {
 #pragma unroll
                 for (int c = 0; c < Result::C; c += 2) {
-                    const Run<T, 2> y =
-                        b.template run<2>(b.offset(0, 4 * c, d + i, Result::column(0)));
+                    const AlignedArray<T, 2> y =
+                        b.template array_at<2>(b.offset(0, 4 * c, d + i, Result::column(0)));
 #pragma unroll
                     for (int n = 0; n < 2 * Result::R; n++) {
                         f32& sum = result.at[n / 2][c + n % 2];
@@ -112,7 +121,8 @@ template <class T, class Tiling> struct FmaEngine : Synchronous {
     }
 };
 
-// A warp's result takes at most 64 registers a lane. With dk and dv, 32 rows a warp would spill.
+// A warp's result takes at most 64 registers in each lane. The dkv kernel has two results, so with
+// 32 rows for each warp it would spill.
 template <Pass PASS, int WIDTH>
 using FmaTiling = Tiling<PASS, 0, WIDTH, WIDTH == 64 && PASS != Pass::DKV ? 32 : 16,
                          (PASS == Pass::FORWARD && !(TURING && WIDTH == 128)) ||

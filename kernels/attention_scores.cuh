@@ -1,11 +1,12 @@
-// The arguments of the attention kernels, and a block's share of the matrix of scores: where it
-// lies, which scores count, and which dropout keeps.
+// The arguments of the attention kernels, and a block's part of the score matrix: where it lies,
+// which of its scores are masked, and which weights dropout keeps.
 #pragma once
 
 #include "philox.cuh"
 #include "tiles.cuh"
 
-// The structs below mirror those in src/ops/attention/cuda.rs. Strides count elements.
+// `Heads`, `Attention`, `Schedule` and `Gradients` mirror structs in src/ops/attention/. Strides
+// count elements.
 
 // A tensor [batch, heads, length, head size] whose last stride is 1.
 struct Heads {
@@ -15,33 +16,42 @@ struct Heads {
 
 struct Attention {
     Heads q, k, v, out;
-    Heads mask; // Bytes, nonzero where a query may see a key. May be null.
+    // The mask has a nonzero byte where a query may attend to a key. Its data may be null.
+    Heads mask;
     u64 mask_key_stride;
+    // For each query, the logarithm of its softmax denominator (log-sum-exp).
     f32* lse;
-    f32* largest; // Null, or where the forward pass leaves each query's largest score.
+    // If this is not null, the forward pass writes each query's largest score there.
+    f32* largest;
     Mask dropout;
-    u32 group; // How many query heads share a head of k and v.
+    u32 group; // The number of query heads that share one head of k and v.
     u32 heads;
-    i32 queries, keys, head_size;
-    i32 reach; // Query i sees keys up to i + reach.
+    i32 queries;
+    i32 keys;
+    i32 head_size;
+    i32 reach; // Under the causal mask, query i attends to keys up to i + reach.
     f32 scale;
-    u32 summed_heads; // How many query heads of a group one block adds into its dk and dv.
+    // The number of query heads of a group that one block sums into its dk and dv.
+    u32 summed_heads;
 };
 
-// How one launch shares out its work. None of this changes a result.
+// How one launch divides its work among blocks. These settings do not change any result.
 struct Schedule {
-    u32 bands;          // The blocks that cover the rows of one head.
-    u32 all_heads;      // The heads that have blocks, in the whole batch.
-    u32 heads_together; // This many heads run side by side, with their longest bands first.
-    u32 stages;         // The length of the ring in shared memory, for an engine that has one.
-    u32 overlaps; // Nonzero if Hopper's kernel may start before the one ahead of it has ended.
+    u32 bands;     // The number of bands, and so of blocks, that cover the rows of one head.
+    u32 all_heads; // The number of heads that have blocks, over the whole batch.
+    // The blocks of this many heads run side by side, with the longest bands first.
+    u32 heads_together;
+    u32 stages;   // The number of pipeline stages, which only Hopper's engine reads.
+    u32 overlaps; // This is nonzero under Hopper's programmatic dependent launch.
 };
 
 struct Gradients {
     Heads out, q, k, v;
-    // Null, or for each of q, k and v the FP32 sums of every SUMMED_ROWS rows of its gradient.
+    // If these are not null, they receive the FP32 column sums of every SUMMED_ROWS rows of dq, dk
+    // and dv, from which the host makes the gradient of a bias.
     Heads q_sums, k_sums, v_sums;
-    f32* statistics; // What the dq kernel leaves for the dkv kernel; see attention_statistics.cuh.
+    // The dq kernel writes these for the dkv kernel. attention_statistics.cuh has their layout.
+    f32* statistics;
 };
 
 constexpr int SUMMED_ROWS = 64;
@@ -51,66 +61,77 @@ struct Head {
     const Attention& p;
     u32 sequence, number;
 
-    // This head's matrix in a tensor that has one head for every `group` query heads.
+    // Returns this head's matrix in a tensor that has one head for every `group` query heads.
     template <class T> DEVICE Matrix<T> of(const Heads& t, int length, u32 group = 1) const {
         const u64 offset = sequence * t.batch_stride + number / group * t.head_stride;
         return {static_cast<T*>(t.data) + offset, t.stride, length, p.head_size};
     }
 
-    // This head's place among all heads of the batch.
+    // Returns this head's index among all heads of the batch.
     DEVICE u32 index() const { return sequence * p.heads + number; }
 
-    // This head's part of an array with a number for each query.
+    // Returns this head's part of an array that has one number for each query.
     DEVICE f32* of(f32* numbers) const { return numbers + u64(index()) * u32(p.queries); }
 };
 
-// One step of a block's walk.
+// One iteration of a block's loop over the columns of the scores.
 struct Step {
-    i32 column; // The first column of scores.
-    u32 member; // The query head, counted from the block's first. It is 0 where rows are queries.
+    i32 column; // The first column of scores in the step.
+    // The query head, counted from the block's first. It is nonzero only in the dkv kernel.
+    u32 head_offset;
 };
 
-// Two matrices whose product own·otherᵀ has the shape of a block's scores.
-template <class T> struct Factors {
-    Matrix<const T> own, other;
-    u64 member_stride;
+// Two matrices whose product resident·streamedᵀ has the shape of a block's scores. `resident`
+// starts at the block's own rows, which every step uses. Each step takes new rows of `streamed`.
+template <class T> struct ScoreInputs {
+    Matrix<const T> resident, streamed;
+    u64 head_stride;
 
-    DEVICE Matrix<const T> other_at(Step step) const {
-        Matrix<const T> matrix = other.from(step.column, 0);
-        matrix.data += step.member * member_stride;
+    DEVICE Matrix<const T> streamed_at(Step step) const {
+        Matrix<const T> matrix = streamed.from(step.column, 0);
+        matrix.data += step.head_offset * head_stride;
         return matrix;
     }
 };
 
 enum class Pass { FORWARD, DQ, DKV };
 
-// How a kernel cuts up the scores. A warpgroup of four warps owns ROWS rows, and walks along them
-// STEP columns at a time. Rows are queries and columns keys, or the other way round if BY_KEY.
+// How a kernel tiles the scores. A warpgroup of four warps owns ROWS rows, and goes through them
+// STEP columns at a time. Rows are queries and columns are keys, except in the dkv kernel, where
+// BY_KEY is true and the scores are transposed.
 //
-// The kernel takes heads of up to DEPTH, or of any size if that is 0. A block computes WIDTH
-// columns of the result, so a wider head is sliced among blocks.
+// The kernel takes heads of up to DEPTH elements, or of any size if DEPTH is 0. A block computes
+// WIDTH columns of the result, so a wider head is sliced among several blocks.
 template <Pass KIND, int HEAD_SIZE, int RESULT_WIDTH, int ROWS_PER_WARP, int COLUMNS_PER_STEP>
 struct Tiling {
     static constexpr Pass PASS = KIND;
-    static constexpr int DEPTH = HEAD_SIZE, WIDTH = RESULT_WIDTH, STEP = COLUMNS_PER_STEP;
-    static constexpr int WARP_ROWS = ROWS_PER_WARP, ROWS = 4 * WARP_ROWS, THREADS = 4 * WARP;
+    static constexpr int DEPTH = HEAD_SIZE;
+    static constexpr int WIDTH = RESULT_WIDTH;
+    static constexpr int STEP = COLUMNS_PER_STEP;
+    static constexpr int WARP_ROWS = ROWS_PER_WARP;
+    static constexpr int ROWS = 4 * WARP_ROWS;
+    static constexpr int THREADS = 4 * WARP;
     static constexpr bool BY_KEY = PASS == Pass::DKV;
-    // A head that ends within this size, as 80, 96 and 192 do, can skip a quarter of a product.
-    static constexpr int SHORT = DEPTH == 64 ? DEPTH : DEPTH / 4 * 3;
-    // How many products give scores: q·kᵀ, and in the backward pass dout·vᵀ too.
-    static constexpr int OWN = PASS == Pass::FORWARD ? 1 : 2;
-    // A warp's room in shared memory for the statistics of one step's queries.
+    // A head of at most this size, such as 80, 96 or 192, skips the last quarter of a product.
+    static constexpr int SHORT_DEPTH = DEPTH == 64 ? DEPTH : DEPTH / 4 * 3;
+    // The number of resident tiles, which is the number of products that have the shape of the
+    // scores: q·kᵀ, and in the backward pass also dout·vᵀ.
+    static constexpr int RESIDENT = PASS == Pass::FORWARD ? 1 : 2;
+    // The shared memory that each warp needs for the statistics of one step's queries.
     static constexpr int STATISTICS_BYTES = BY_KEY ? 2 * STEP * sizeof(f32) : 0;
 
     using Scores = Sums<WARP_ROWS, STEP>;
     using Result = Sums<WARP_ROWS, WIDTH>;
 };
 
-// A number on which a warp's lanes agree. The shuffle shows the compiler so, which makes branches
-// on it uniform. The compiler must also keep it, where it would compute it again at every step.
-template <class Number> DEVICE Number uniform(Number x) { return __shfl_sync(ALL_LANES, x, 0); }
+// Returns `x`, on which all lanes of the warp must agree. The shuffle proves that to the compiler,
+// so branches on the result do not diverge. It also makes the compiler keep the value, which it
+// would otherwise recompute in every step.
+template <class Number> DEVICE Number warp_uniform(Number x) {
+    return __shfl_sync(ALL_LANES, x, 0);
+}
 
-// An unsigned integer with room for this many bits.
+// An unsigned integer type with at least BITS bits.
 template <int BITS> struct BitSet {
     using Type = u32;
 };
@@ -118,30 +139,35 @@ template <> struct BitSet<64> {
     using Type = u64;
 };
 
-// A block's rows of scores. A warp's part of one step is a patch. A Set of a lane's scores in a
-// patch has bit r·C + c for Scores::at[r][c].
+// The band of rows of scores that a block owns. A warp's part of the band in one step is called a
+// patch. `ScoreBits` is a set of one lane's scores in a patch, with bit r·C + c for
+// Scores::at[r][c].
 template <class Tiling> struct Band {
     using Scores = typename Tiling::Scores;
-    static constexpr int ROWS = Tiling::ROWS, WARP_ROWS = Tiling::WARP_ROWS, STEP = Tiling::STEP;
-    static constexpr int R = Scores::R, C = Scores::C;
+    static constexpr int ROWS = Tiling::ROWS;
+    static constexpr int WARP_ROWS = Tiling::WARP_ROWS;
+    static constexpr int STEP = Tiling::STEP;
+    static constexpr int R = Scores::R;
+    static constexpr int C = Scores::C;
     static constexpr bool BY_KEY = Tiling::BY_KEY;
-    static constexpr int QUERIES = BY_KEY ? STEP : WARP_ROWS, KEYS = BY_KEY ? WARP_ROWS : STEP;
     static_assert(R * C <= 64);
-    using Set = typename BitSet<R * C>::Type;
+    using ScoreBits = typename BitSet<R * C>::Type;
 
     const Attention& p;
     Head head;      // The block's first query head.
     i32 top;        // The block's first row.
-    i32 warp;       // This warp's number in the block.
-    i32 slice;      // The first column of the result.
-    i32 begin, end; // The columns outside these hold no visible score.
-    // The steps that start in this range of columns are plain for this warp: they hide none of its
-    // scores, there is no dropout, and the scale is positive. One test then spares them all that.
-    i32 plain_begin;
-    u32 plain_count;
+    i32 warp;       // This warp's index in the block.
+    i32 slice;      // The first column of the result that this block computes.
+    i32 begin, end; // All scores outside this range of columns are masked.
+    // This warp takes the fast path in the steps that start in this range of columns. In those
+    // steps, none of its scores is masked, there is no dropout, and the scale is positive, so one
+    // test replaces all of those checks.
+    i32 fast_begin;
+    u32 fast_count;
 
-    // The blocks of a few heads are neighbours, so that they find their tensors in L2. Under a
-    // causal mask the longest bands start first, so that the last blocks to finish are short ones.
+    // Finds the band of this block. The blocks of a few heads are adjacent in the grid, so that
+    // they find their tensors in L2. Under a causal mask the longest bands start first, so that the
+    // last blocks to finish are short ones.
     DEVICE Band(const Attention& p, const Schedule& schedule) : p(p), head{p} {
         constexpr u32 WIDTH = Tiling::WIDTH;
         const u32 slices = WIDTH == Tiling::DEPTH ? 1 : (u32(p.head_size) + WIDTH - 1) / WIDTH;
@@ -157,15 +183,15 @@ template <class Tiling> struct Band {
         head.number = index % p.heads;
         slice = blockIdx.x % slices * WIDTH;
         top = (BY_KEY ? band : schedule.bands - 1 - band) * block_rows;
-        warp = uniform(warp_index());
+        warp = warp_uniform(warp_index());
         begin = BY_KEY ? max(top - p.reach, 0) / STEP * STEP : 0;
-        end = BY_KEY ? p.queries : uniform(min(top + block_rows + p.reach, p.keys));
+        end = BY_KEY ? p.queries : warp_uniform(min(top + block_rows + p.reach, p.keys));
 
-        plain_begin = BY_KEY ? uniform(max(warp_top() + WARP_ROWS - 1 - p.reach, 0)) : 0;
+        fast_begin = BY_KEY ? warp_uniform(max(warp_top() + WARP_ROWS - 1 - p.reach, 0)) : 0;
         const int last = BY_KEY ? p.queries : min(warp_top() + p.reach + 1, p.keys);
-        const bool can_be_plain = !p.mask.data && !p.dropout.threshold && p.scale > 0.0f &&
-                                  warp_top() + WARP_ROWS <= rows();
-        plain_count = uniform(can_be_plain ? max(last - STEP + 1 - plain_begin, 0) : 0);
+        const bool has_fast_path = !p.mask.data && !p.dropout.threshold && p.scale > 0.0f &&
+                                   warp_top() + WARP_ROWS <= rows();
+        fast_count = warp_uniform(has_fast_path ? max(last - STEP + 1 - fast_begin, 0) : 0);
     }
 
     static DEVICE int warps() { return blockDim.x / WARP; }
@@ -174,38 +200,42 @@ template <class Tiling> struct Band {
     DEVICE int warp_row() const { return warp * WARP_ROWS; }
     DEVICE int warp_top() const { return top + warp_row(); }
 
-    // By key, a block walks over the queries of each of its heads in turn.
+    // These methods iterate over the steps. In the dkv kernel, a block goes through the queries of
+    // each of its query heads in turn.
     DEVICE Step first() const { return {begin, 0}; }
     DEVICE bool has(Step step) const {
-        return BY_KEY ? step.member < p.summed_heads : step.column < end;
+        return BY_KEY ? step.head_offset < p.summed_heads : step.column < end;
     }
     DEVICE Step after(Step step) const {
         const bool wraps = BY_KEY && step.column + STEP >= end;
-        return {wraps ? begin : step.column + STEP, step.member + wraps};
+        return {wraps ? begin : step.column + STEP, step.head_offset + wraps};
     }
-    template <class Visit> DEVICE void walk(Visit visit) const {
-        u32 member = 0;
+    template <class Visit> DEVICE void for_each_step(Visit visit) const {
+        u32 head_offset = 0;
         do {
             for (int column = begin; column < end; column += STEP) {
-                visit(Step{column, member});
+                visit(Step{column, head_offset});
             }
-        } while (BY_KEY && ++member < p.summed_heads);
+        } while (BY_KEY && ++head_offset < p.summed_heads);
     }
-    DEVICE Head head_at(Step step) const { return {p, head.sequence, head.number + step.member}; }
+    DEVICE Head head_at(Step step) const {
+        return {p, head.sequence, head.number + step.head_offset};
+    }
 
     template <class T>
-    DEVICE Factors<T> factors(const Heads& of_queries, const Heads& of_keys) const {
+    DEVICE ScoreInputs<T> inputs(const Heads& of_queries, const Heads& of_keys) const {
         const auto queries = head.of<const T>(of_queries, p.queries);
         const auto keys = head.of<const T>(of_keys, p.keys, p.group);
-        const auto own = (BY_KEY ? keys : queries).from(top, 0);
-        return {own, BY_KEY ? queries : keys, of_queries.head_stride};
+        const auto resident = (BY_KEY ? keys : queries).from(top, 0);
+        return {resident, BY_KEY ? queries : keys, of_queries.head_stride};
     }
 
-    static DEVICE bool has(Set set, int r, int c) { return set >> (r * C + c) & 1; }
-    static DEVICE bool has_any(Set set, int r) { return set >> (r * C) & ((1u << C) - 1); }
+    static DEVICE bool has(ScoreBits set, int r, int c) { return set >> (r * C + c) & 1; }
+    static DEVICE bool has_any(ScoreBits set, int r) { return set >> (r * C) & ((1u << C) - 1); }
 
-    // The `count` rows from `row` on see nothing in the steps past this edge: those that start at
-    // it or later, or by key those that start before it.
+    // Returns the causal edge of the `count` rows from `row` on. In a step past the edge, all their
+    // scores are masked. A step is past the edge if it starts at or after it, or with BY_KEY if it
+    // starts before it.
     DEVICE int edge(int row, int count) const {
         if (row >= rows()) {
             return BY_KEY ? end : 0;
@@ -213,21 +243,23 @@ template <class Tiling> struct Band {
         return BY_KEY ? row - p.reach - STEP + 1 : row + count + p.reach;
     }
     static DEVICE bool is_past(Step step, int edge) { return (step.column < edge) == BY_KEY; }
-    DEVICE bool is_hidden(Step step) const { return is_past(step, edge(warp_top(), WARP_ROWS)); }
+    DEVICE bool is_masked_out(Step step) const {
+        return is_past(step, edge(warp_top(), WARP_ROWS));
+    }
 
-    DEVICE bool is_plain(Step step) const { return u32(step.column - plain_begin) < plain_count; }
+    DEVICE bool is_fast_path(Step step) const { return u32(step.column - fast_begin) < fast_count; }
 
-    // The scores of a patch that count, and those that dropout keeps.
+    // The scores of a patch that are not masked, and the weights that dropout keeps.
     struct Selection {
-        Set visible = ~Set(0), kept = ~Set(0);
+        ScoreBits visible = ~ScoreBits(0), kept = ~ScoreBits(0);
     };
 
     DEVICE Selection select(Step step) const {
         Selection selection;
-        if (!is_plain(step)) {
-            selection.visible = within_reach(step.column);
+        if (!is_fast_path(step)) {
+            selection.visible = causal_bits(step.column);
             if (p.mask.data) {
-                selection.visible &= allowed(step);
+                selection.visible &= mask_bits(step);
             }
             if (p.dropout.threshold) {
                 selection.kept = kept(step);
@@ -236,38 +268,40 @@ template <class Tiling> struct Band {
         return selection;
     }
 
-    // Turns the scores that do not count into -∞.
-    static DEVICE void hide(Scores& scores, Set visible) {
-        if (__any_sync(ALL_LANES, visible != ~Set(0))) {
+    // Sets the masked scores to -∞.
+    static DEVICE void apply_mask(Scores& scores, ScoreBits visible) {
+        if (__any_sync(ALL_LANES, visible != ~ScoreBits(0))) {
             scores.each([&](f32& x, int r, int c) { x = has(visible, r, c) ? x : -INFINITY; });
         }
     }
 
-    // The scores that exist and that causality allows: in each row, a range of columns.
-    DEVICE Set within_reach(int first_column) const {
+    // Returns the scores that are inside the matrix and that the causal mask allows. In each row
+    // they form one range of columns.
+    DEVICE ScoreBits causal_bits(int first_column) const {
         const auto before = [&](int column) {
             const int distance = min(max(column - first_column - Scores::column(0), 0), STEP);
             return (1u << (distance / 8 * 2 + min(distance % 8, 2))) - 1;
         };
-        Set set = 0;
+        ScoreBits set = 0;
 #pragma unroll
         for (int r = 0; r < R; r++) {
             const int row = warp_top() + Scores::row(r);
             const u32 range = BY_KEY ? before(p.queries) & ~before(row - p.reach)
                                      : before(min(row + p.reach + 1, p.keys));
-            set |= Set(row < rows() ? range : 0) << (r * C);
+            set |= ScoreBits(row < rows() ? range : 0) << (r * C);
         }
         return set;
     }
 
-    // The scores that the mask allows. Past an edge it rereads the last byte, which saves branches.
-    // This loop and the next gather bits and stay rolled: unrolled over the scores, they would cost
-    // registers even where there is no mask or dropout.
-    DEVICE Set allowed(Step step) const {
+    // Returns the scores that the user's mask allows. Past an edge, it reads the last byte again,
+    // which saves branches. This function and `kept` gather bits in loops that are not fully
+    // unrolled, because unrolled loops would cost registers even in launches without a mask or
+    // dropout.
+    DEVICE ScoreBits mask_bits(Step step) const {
         const u64 row_stride = BY_KEY ? p.mask_key_stride : p.mask.stride;
         const u64 column_stride = BY_KEY ? p.mask.stride : p.mask_key_stride;
         const u8* mask = head_at(step).template of<const u8>(p.mask, 0).data;
-        Set set = 0;
+        ScoreBits set = 0;
 #pragma unroll 1
         for (int r = 0; r < R; r++) {
             const u8* row = mask + u32(min(warp_top() + Scores::row(r), rows() - 1)) * row_stride;
@@ -277,37 +311,40 @@ template <class Tiling> struct Band {
                 const u32 column = min(step.column + Scores::column(c), columns() - 1);
                 bits |= u32(row[column * column_stride] != 0) << c;
             }
-            set |= Set(bits) << (r * C);
+            set |= ScoreBits(bits) << (r * C);
         }
         return set;
     }
 
-    // The weights that dropout keeps. In each aligned 16 × 16 square, one Philox block serves two
-    // queries and two keys, each pair 8 apart. One lane holds all four, whichever way the rows run.
-    DEVICE Set kept(Step step) const {
-        const auto fold = [](u32 i) { return i / 16 * 8 + i % 8; };
-        const auto folded = [](u32 length) { return (length + 15) / 16 * 8; };
-        const u64 first_query = u64(head_at(step).index()) * folded(p.queries);
-        const Mask dropout = p.dropout.now();
-        Set set = 0;
+    // Returns the weights that dropout keeps. In each aligned 16 × 16 square, the four words of one
+    // Philox block serve two queries that are 8 apart and two keys that are 8 apart. One lane holds
+    // all four of those weights, whether or not the scores are transposed.
+    DEVICE ScoreBits kept(Step step) const {
+        const auto pair_index = [](u32 i) { return i / 16 * 8 + i % 8; };
+        const auto pair_count = [](u32 length) { return (length + 15) / 16 * 8; };
+        const u64 first_query = u64(head_at(step).index()) * pair_count(p.queries);
+        const Mask dropout = p.dropout.with_offset();
+        ScoreBits set = 0;
 #pragma unroll 2
         for (u32 n = 0; n < R * C / 4; n++) {
-            const u32 r = n / (C / 2) * 2, c = n % (C / 2) / 2 * 4 + n % 2;
-            const u32 row = fold(warp_top() + Scores::row(r));
-            const u32 column = fold(step.column + Scores::column(c));
+            const u32 r = n / (C / 2) * 2;
+            const u32 c = n % (C / 2) / 2 * 4 + n % 2;
+            const u32 row = pair_index(warp_top() + Scores::row(r));
+            const u32 column = pair_index(step.column + Scores::column(c));
             const u64 query = first_query + (BY_KEY ? column : row);
-            const uint4 words = dropout.words(query * folded(p.keys) + (BY_KEY ? row : column));
+            const uint4 words = dropout.words(query * pair_count(p.keys) + (BY_KEY ? row : column));
             const auto keeps = [&](u32 word) { return u32(word >= p.dropout.threshold); };
-            const u32 right = BY_KEY ? words.z : words.y, below = BY_KEY ? words.y : words.z;
+            const u32 right = BY_KEY ? words.z : words.y;
+            const u32 below = BY_KEY ? words.y : words.z;
             const u32 four =
                 keeps(words.x) | keeps(right) << 2 | keeps(below) << C | keeps(words.w) << (C + 2);
-            set |= Set(four) << (r * C + c);
+            set |= ScoreBits(four) << (r * C + c);
         }
         return set;
     }
 
-    // What dropout multiplies a weight by.
-    DEVICE f32 dropout_factor(Set kept, int r, int c) const {
+    // Returns the factor by which dropout multiplies a weight.
+    DEVICE f32 dropout_factor(ScoreBits kept, int r, int c) const {
         return has(kept, r, c) ? p.dropout.scale : 0.0f;
     }
 };

@@ -1,33 +1,29 @@
-// The two numbers that attention's backward pass needs for each query: `lse`, the logarithm of the
-// softmax's denominator, and `delta`, the dot product of the output and its gradient.
+// The two statistics that attention's backward pass needs for each query. `lse` is the logarithm of
+// the softmax's denominator, and `delta` is the dot product of the output and its gradient.
 //
-// The dq kernel computes delta for its own rows, and turns lse into the `offset` -lse·log₂e of a
-// weight's exponent. It leaves both for the dkv kernel in Gradients::statistics. There a head's
-// queries are padded to a multiple of 64. Every 16 queries have their 16 offsets and then their 16
-// deltas, in an order that puts the four columns of one lane side by side. If one of the 16 has a
-// large lse, all their offsets are NaN.
+// The dq kernel computes delta for its own rows. It also turns lse into an offset, -lse·log₂e,
+// which is added to the base-2 exponent of each weight. It leaves both in `Gradients::statistics`
+// for the dkv kernel.
+//
+// In that buffer, a head's queries are padded to a multiple of 64. Each group of 16 queries has its
+// 16 offsets and then its 16 deltas, in an order that puts the four columns of one lane side by
+// side. If any of the 16 has a large lse (see `is_large`), all their offsets are NaN.
 #pragma once
 
 #include "attention_scores.cuh"
 
-constexpr f32 LOG2_E = 1.44269504088896341f;
-
-// 2ˣ. Subnormal results become 0.
-DEVICE f32 power_of_two(f32 x) {
-    f32 y;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
-    return y;
-}
-
-// A weight is exp(scale·score - reference). One multiply-add gives its exponent in base 2, if both
-// scale and reference were multiplied by log₂e before. That rounding moves the exponent by 2⁻²⁴ of
-// the reference, which a 16-bit weight does not show unless the reference is large. For a large
-// one, and always in FP32, the kernels subtract first, so that the largest score gives exactly 0.
+// Returns whether the weights of a row must be computed by subtracting its reference first.
+//
+// A weight is exp(scale·score - reference). One multiply-add gives its exponent in base 2, if the
+// scale and the reference have both been multiplied by log₂e. Rounding that product moves the
+// exponent by 2⁻²⁴ of the reference, which does not show in a 16-bit weight unless the reference is
+// large. For a large reference, and always in FP32, the kernels subtract first, so that the largest
+// score has an exponent of exactly 0.
 template <class T> DEVICE bool is_large(f32 reference) {
     return sizeof(T) == 4 || fabsf(reference) > 256.0f;
 }
 
-// Combines a number over the four lanes that share a row.
+// Reduces `x` over the four lanes that share a row of accumulators.
 template <class Combine> DEVICE f32 across_row(f32 x, Combine combine) {
     x = combine(x, __shfl_xor_sync(ALL_LANES, x, 1));
     return combine(x, __shfl_xor_sync(ALL_LANES, x, 2));
@@ -47,11 +43,12 @@ DEVICE f32* statistics_of(const Head& head, const Gradients& g) {
     return g.statistics + u64(head.index()) * (2 * padded_queries(head.p));
 }
 
-// The statistics of a warp's patch. `each<S>(visit)` calls visit(statistic, r, c) for each
-// score. If the patch `has_large` lse, it gives each lse in place of its offset.
+// The statistics of a warp's patch of scores. In each step, `request` starts to load them and
+// `receive` finishes. Then `each<S>(visit)` calls visit(statistic, r, c) for each score. If
+// `has_large` is set, `each<OFFSET>` passes the lse itself instead of the offset.
 template <class T, class Tiling, bool BY_KEY = Tiling::BY_KEY> struct Statistics;
 
-// Where rows are queries, their statistics stay in registers for the whole walk.
+// In the dq kernel, rows are queries, so their statistics stay in registers through all the steps.
 template <class T, class Tiling> struct Statistics<T, Tiling, false> {
     using Scores = typename Tiling::Scores;
     static constexpr int R = Scores::R;
@@ -89,11 +86,13 @@ template <class T, class Tiling> struct Statistics<T, Tiling, false> {
         }
     }
 
-    // Adds this lane's share of each row's delta. The four lanes of a row take 16 bytes in turn.
+    // Adds this lane's part of each row's delta. The four lanes of a row take turns, 16 bytes at a
+    // time.
     DEVICE void add_products(Matrix<const T> out, Matrix<const T> dout, const int (&queries)[R]) {
         constexpr int N = 16 / sizeof(T);
-        using Chunk = Run<T, N>;
-        // The rows of dout are always aligned, and those of the output are if it has whole chunks.
+        using Chunk = AlignedArray<T, N>;
+        // The rows of dout are always aligned. The rows of the output are aligned only if their
+        // length is a multiple of 16 bytes.
         if (out.columns % N != 0) {
 #pragma unroll 1
             for (int column = lane_index() % 4; column < out.columns; column += 4) {
@@ -108,8 +107,9 @@ template <class T, class Tiling> struct Statistics<T, Tiling, false> {
         }
 #pragma unroll 1
         for (int first = lane_index() % 4 * N; first < out.columns; first += 8 * N) {
-            // All the loads of a round are in flight together.
-            uint4 x[2 * R] = {}, y[2 * R] = {};
+            // All the loads of an iteration are in flight together.
+            uint4 x[2 * R] = {};
+            uint4 y[2 * R] = {};
 #pragma unroll
             for (int i = 0; i < 2 * R; i++) {
                 const int column = first + i / R * 4 * N;
@@ -143,17 +143,18 @@ template <class T, class Tiling> struct Statistics<T, Tiling, false> {
     }
 };
 
-// Where columns are queries, a warp fetches each step's statistics with one load, ahead of the
-// products that hide its latency, and spreads them to its lanes through shared memory of its own.
+// In the dkv kernel, columns are queries, so each step has new statistics. A warp fetches them with
+// one load, and the step's products hide its latency. The warp then distributes them to its lanes
+// through its own area of shared memory.
 template <class T, class Tiling> struct Statistics<T, Tiling, true> {
     using Scores = typename Tiling::Scores;
     static constexpr int N = 2 * Tiling::STEP / WARP;
-    using Share = Run<f32, N>;
+    using LaneValues = AlignedArray<f32, N>;
 
     const Band<Tiling>& band;
     const Gradients& g;
     f32* const staged;
-    Share share;
+    LaneValues lane_values;
     bool has_large;
 
     DEVICE Statistics(const Band<Tiling>& band, const Gradients& g, u8* memory)
@@ -161,13 +162,14 @@ template <class T, class Tiling> struct Statistics<T, Tiling, true> {
           staged(reinterpret_cast<f32*>(memory + band.warp * Tiling::STATISTICS_BYTES)) {}
 
     DEVICE void request(Step step) {
-        const auto* shares = reinterpret_cast<const Share*>(statistics_of(band.head_at(step), g));
-        share = shares[u32(step.column) / (N / 2) + lane_index()];
+        const auto* all_values =
+            reinterpret_cast<const LaneValues*>(statistics_of(band.head_at(step), g));
+        lane_values = all_values[u32(step.column) / (N / 2) + lane_index()];
     }
 
     DEVICE void receive(Step step) {
-        // A delta of NaN counts too, which only costs time.
-        has_large = __any_sync(ALL_LANES, isnan(share.at[0]));
+        // A delta that is NaN also triggers the slow path, which costs time but changes no result.
+        has_large = __any_sync(ALL_LANES, isnan(lane_values.at[0]));
         if (has_large) {
 #pragma unroll
             for (int i = 0; i < N; i++) {
@@ -175,20 +177,22 @@ template <class T, class Tiling> struct Statistics<T, Tiling, true> {
                 const int query = step.column + place / 32 * 16 + place % 4 / 2 * 8 +
                                   place % 16 / 4 * 2 + place % 2;
                 if (place % 32 < 16) {
-                    share.at[i] = band.head_at(step).of(band.p.lse)[min(query, band.p.queries - 1)];
+                    lane_values.at[i] =
+                        band.head_at(step).of(band.p.lse)[min(query, band.p.queries - 1)];
                 }
             }
         }
         __syncwarp();
-        reinterpret_cast<Share*>(staged)[lane_index()] = share;
+        reinterpret_cast<LaneValues*>(staged)[lane_index()] = lane_values;
         __syncwarp();
     }
 
     template <Statistic S, class Visit> DEVICE void each(Visit visit) const {
-        const auto* fours = reinterpret_cast<const Run<f32, 4>*>(staged) + lane_index() % 4;
+        const auto* fours =
+            reinterpret_cast<const AlignedArray<f32, 4>*>(staged) + lane_index() % 4;
 #pragma unroll
         for (int c = 0; c < Scores::C; c += 4) {
-            const Run<f32, 4> four = fours[2 * c + 4 * S];
+            const AlignedArray<f32, 4> four = fours[2 * c + 4 * S];
 #pragma unroll
             for (int i = 0; i < 4 * Scores::R; i++) {
                 visit(four.at[i % 4], i / 4, c + i % 4);

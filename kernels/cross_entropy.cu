@@ -1,43 +1,45 @@
-// Cross entropy fused with its softmax, in FP32: the loss, its gradient, or both in one launch.
+// Cross entropy fused with its softmax, computed in FP32. One launch gives the loss, its gradient,
+// or both.
 //
-// A block takes one row, and its threads take 16-byte packs of logits in turn. The first pass finds
-// the row's largest logit and the softmax's denominator. The second writes the gradient, which may
-// replace the logits.
+// A block takes one row, and its threads take turns at the 16-byte packs of logits. The first pass
+// finds the row's largest logit and the softmax's denominator Z. The second pass writes the
+// gradient, which may overwrite the logits.
 //
-// Shared memory holds three values for each warp, and then the row's first `held_packs` packs, so
-// that the second pass need not read them from global memory again. How many are held changes no
-// bit of any result.
+// Shared memory holds three values for each warp, and then a cache of the row's first
+// `cached_packs` packs, which the second pass need not read from global memory again. The size of
+// the cache changes no bit of any result.
 #include <cfloat>
 
 #include "packs.cuh"
 
 constexpr int MAX_THREADS = 256;
-// The packs that a thread has in flight.
+// The number of packs that a thread has in flight.
 constexpr int BATCH = 8;
-// The shared memory that comes before the held packs.
+// The bytes of shared memory that come before the cached packs.
 constexpr int WARP_BYTES = 3 * MAX_THREADS / WARP * sizeof(f32);
 static_assert(WARP_BYTES == 96);
 
-// Mirrors `Args` in src/ops/cross_entropy/cuda.rs.
-struct Rows {
+// The kernel's arguments. It mirrors `Args` in src/ops/cross_entropy/.
+struct Args {
     const void* logits;
     u64 stride;
-    const i64* targets; // A negative one is ignored.
+    const i64* targets; // A row with a negative target is ignored.
     float2* stats;      // Each row's largest logit m, and 1/Σe^(logit − m).
     f32* losses;        // If this is null, the first pass is skipped and `stats` is read.
-    f32* counted;       // It gets 1 for each row that counts, and 0 for the others.
+    f32* counted;       // This receives 0 for each ignored row, and 1 for each other row.
     void* gradient;     // If this is null, the second pass is skipped.
     u64 gradient_stride;
-    const f32* share; // The factor of every row's gradient.
+    const f32* grad_scale; // Every row's gradient is multiplied by this number.
     u32 classes;
-    u32 held_packs;
-    f32 kept; // The share of a target that stays with it.
-    f32 even; // The share of a target that each class gets.
+    u32 cached_packs;
+    f32 target_weight; // The probability that label smoothing leaves on the target.
+    f32 smoothing;     // The probability that label smoothing adds to every class.
+    // The coefficient of the penalty (log Z)².
     f32 z_loss;
     u32 padding;
 };
 
-// How a pack of 16 bytes holds logits of type T.
+// Conversions for a pack of 16 bytes that holds N logits of type T.
 template <class T, DType DTYPE> struct Logits {
     using Type = T;
     static constexpr int N = sizeof(uint4) / sizeof(T);
@@ -55,7 +57,8 @@ template <class T, DType DTYPE> struct Logits {
         }
     }
 
-    // The largest logit that is not NaN. Since Ampere, one instruction compares two 16-bit pairs.
+    // Returns the largest logit that is not NaN. From Ampere on, one instruction compares two pairs
+    // of 16-bit numbers.
     static DEVICE f32 largest(const uint4 (&bits)[BATCH]) {
 #if !TURING
         if constexpr (DTYPE == DType::F16)
@@ -63,15 +66,15 @@ template <class T, DType DTYPE> struct Logits {
         if constexpr (DTYPE == DType::BF16)
             return largest_by_pairs<__nv_bfloat162>(bits);
 #endif
-        f32 most = -INFINITY;
-        EACH_OF(j, BATCH) EACH_OF(i, N) most = fmaxf(most, widen(bits[j])[i]);
-        return most;
+        f32 maximum = -INFINITY;
+        EACH_OF(j, BATCH) EACH_OF(i, N) maximum = fmaxf(maximum, widen(bits[j])[i]);
+        return maximum;
     }
 
     template <class Pair> static DEVICE f32 largest_by_pairs(const uint4 (&bits)[BATCH]) {
-        Pair most = bit_cast<Pair>(MINUS_INFINITY);
-        EACH_OF(j, BATCH) EACH(i) most = __hmax2(most, bit_cast<Pack<Pair>>(bits[j])[i]);
-        return fmaxf(::widen(most.x), ::widen(most.y));
+        Pair maximum = bit_cast<Pair>(MINUS_INFINITY);
+        EACH_OF(j, BATCH) EACH(i) maximum = __hmax2(maximum, bit_cast<Pack<Pair>>(bits[j])[i]);
+        return fmaxf(::widen(maximum.x), ::widen(maximum.y));
     }
 
     static DEVICE uint4 narrow(const Pack<f32, N>& x) {
@@ -84,68 +87,65 @@ template <class T, DType DTYPE> struct Logits {
     }
 };
 
-DEVICE f32 exp2_approx(f32 x) {
-    f32 y;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
-    return y;
-}
-
-// The softmax's weights of logits up to `most`: weight(x) / weight(most) is e^(x − most).
+// The unnormalized softmax weights of logits that are at most `maximum`. They are defined so that
+// weight(x) / weight(maximum) is e^(x − maximum).
 //
-// For 16-bit logits a weight is one multiply-add and one `ex2`. Rounding `shift` then changes all
-// weights by one factor, which the division takes out. That factor could overflow if `most` is
-// huge. But any lesser 16-bit number is then so far below it that its weight is 0 in any base, so
-// base 2 serves, which needs no rounding.
+// For 16-bit logits, a weight takes one multiply-add and one `ex2`. The rounding of `shift` changes
+// all weights by one common factor, which the division cancels. That factor could overflow if
+// `maximum` is huge. But then any smaller 16-bit number is so far below it that its weight is 0 in
+// any base, so the code uses base 2, which needs no rounding.
 template <class T> struct Weights {
-    f32 most;
+    f32 maximum;
     f32 scale;
     f32 shift;
 
-    DEVICE explicit Weights(f32 largest) : most(largest) {
-        scale = fabsf(most) < 0x1p20f ? 1.44269504088896341f : 1.0f;
-        shift = __fmul_rn(most, scale);
+    DEVICE explicit Weights(f32 largest) : maximum(largest) {
+        scale = fabsf(maximum) < 0x1p20f ? LOG2_E : 1.0f;
+        shift = __fmul_rn(maximum, scale);
     }
     DEVICE f32 operator()(f32 x) const { return exp2_approx(fmaf(x, scale, -shift)); }
-    // The factor that turns the weights of `before`, whose `most` is no larger, into these.
-    DEVICE f32 since(const Weights& before) const {
-        return most - before.most > 128 ? 0.0f : exp2_approx(before.shift - shift);
+    // Returns the factor that converts weights of `before`, whose maximum is no larger, to this
+    // scale.
+    DEVICE f32 rescale_from(const Weights& before) const {
+        return maximum - before.maximum > 128 ? 0.0f : exp2_approx(before.shift - shift);
     }
 };
 
 template <> struct Weights<f32> {
-    f32 most;
+    f32 maximum;
 
-    DEVICE explicit Weights(f32 largest) : most(largest) {}
-    DEVICE f32 operator()(f32 x) const { return expf(x - most); }
-    DEVICE f32 since(const Weights& before) const { return expf(before.most - most); }
+    DEVICE explicit Weights(f32 largest) : maximum(largest) {}
+    DEVICE f32 operator()(f32 x) const { return expf(x - maximum); }
+    DEVICE f32 rescale_from(const Weights& before) const { return expf(before.maximum - maximum); }
 };
 
-// Gives every lane one warp's `value`, or `otherwise` if the block has no warp of its number.
+// Exchanges one value for each warp through shared memory. Lane w gets the `value` of warp w, or
+// `otherwise` if the block has no such warp.
 DEVICE f32 from_each_warp(f32 value, f32 otherwise, f32* shared) {
-    const u32 lane = threadIdx.x % WARP;
+    const u32 lane = lane_index();
     if (lane == 0)
         shared[threadIdx.x / WARP] = value;
     __syncthreads();
     return lane < blockDim.x / WARP ? shared[lane] : otherwise;
 }
 
-// One row of logits, as a thread sees it. The logits past its last whole pack are its tail, of
-// which a thread has one at most.
+// One row of logits. The logits after its last whole pack are its tail, and each thread takes at
+// most one of them.
 template <class L> struct Row {
     using T = typename L::Type;
-    const Rows& job;
+    const Args& args;
     const T* logits;
-    f32 (*of_warps)[MAX_THREADS / WARP];
-    uint4* held;
+    f32 (*warp_results)[MAX_THREADS / WARP];
+    uint4* cached;
 
-    DEVICE u32 packs() const { return job.classes / L::N; }
+    DEVICE u32 packs() const { return args.classes / L::N; }
     DEVICE u32 tail() const { return packs() * L::N + threadIdx.x; }
 
-    // Writes the row's loss, and returns its statistics. `chosen` is the target's logit.
-    DEVICE float2 write_loss(f32 chosen) const {
-        // Each thread keeps a running maximum, and rescales its sum when that grows. The maximum
-        // starts finite, so that a logit of −∞ never meets −∞.
-        const bool has_tail = tail() < job.classes;
+    // Writes the row's loss, and returns its statistics, as `Args::stats` defines them.
+    DEVICE float2 write_loss(f32 target_logit) const {
+        // Each thread keeps a running maximum, and rescales its sum when the maximum grows. The
+        // maximum starts finite, so that a logit of −∞ never leads to −∞ − (−∞).
+        const bool has_tail = tail() < args.classes;
         const f32 last = has_tail ? widen(logits[tail()]) : -INFINITY;
         Weights<T> weight(fmaxf(last, -FLT_MAX));
         f32 sum = weight(last);
@@ -158,119 +158,129 @@ template <class L> struct Row {
                 constexpr u32 NONE = L::MINUS_INFINITY;
                 bits[j] = {NONE, NONE, NONE, NONE};
                 if (at(j) < packs())
-                    bits[j] = fetch<uint4>(logits, at(j));
+                    bits[j] = load_pack<uint4>(logits, at(j));
             }
             const Weights<T> before = weight;
-            weight = Weights<T>(fmaxf(weight.most, L::largest(bits)));
-            sum = __fmul_rn(sum, weight.since(before));
+            weight = Weights<T>(fmaxf(weight.maximum, L::largest(bits)));
+            sum = __fmul_rn(sum, weight.rescale_from(before));
             EACH_OF(j, BATCH) {
-                if (at(j) < job.held_packs)
-                    held[at(j)] = bits[j];
-                // A sum for each pack keeps the chains of additions short.
+                if (at(j) < args.cached_packs)
+                    cached[at(j)] = bits[j];
+                // Summing each pack separately keeps the chains of dependent additions short.
                 const Pack<f32, L::N> x = L::widen(bits[j]);
-                f32 of_pack = weight(x[0]);
-                EACH_OF(i, L::N - 1) of_pack += weight(x[i + 1]);
-                sum += of_pack;
+                f32 pack_sum = weight(x[0]);
+                EACH_OF(i, L::N - 1) pack_sum += weight(x[i + 1]);
+                sum += pack_sum;
             }
-            if (job.even > 0) {
+            if (args.smoothing > 0) {
                 EACH_OF(j, BATCH) EACH_OF(i, L::N) {
                     total += at(j) < packs() ? L::widen(bits[j])[i] : 0.0f;
                 }
             }
         }
-        const f32 most = warp_max(from_each_warp(warp_max(weight.most), -FLT_MAX, of_warps[0]));
-        sum = __fmul_rn(sum / weight(weight.most), expf(weight.most - most));
-        sum = warp_sum(from_each_warp(warp_sum(sum), 0.0f, of_warps[1]));
-        // Without smoothing, a logit of −∞ elsewhere must not meet its share of 0.
-        f32 spread = 0;
-        if (job.even > 0)
-            spread = job.even * warp_sum(from_each_warp(warp_sum(total), 0.0f, of_warps[2]));
-        const float2 stat = {most, 1.0f / sum};
+        const f32 maximum =
+            warp_max(from_each_warp(warp_max(weight.maximum), -FLT_MAX, warp_results[0]));
+        sum = __fmul_rn(sum / weight(weight.maximum), expf(weight.maximum - maximum));
+        sum = warp_sum(from_each_warp(warp_sum(sum), 0.0f, warp_results[1]));
+        // Without smoothing this term is skipped, because a logit of −∞ times 0 would give NaN.
+        f32 smoothed_sum = 0;
+        if (args.smoothing > 0)
+            smoothed_sum =
+                args.smoothing * warp_sum(from_each_warp(warp_sum(total), 0.0f, warp_results[2]));
+        const float2 stat = {maximum, 1.0f / sum};
         if (threadIdx.x == 0) {
-            const f32 log_z = most + logf(sum);
-            const f32 penalty = job.z_loss > 0 ? job.z_loss * log_z * log_z : 0.0f;
-            job.losses[blockIdx.x] = most - fmaf(job.kept, chosen, spread) + logf(sum) + penalty;
-            job.stats[blockIdx.x] = stat;
+            const f32 log_z = maximum + logf(sum);
+            const f32 penalty = args.z_loss > 0 ? args.z_loss * log_z * log_z : 0.0f;
+            args.losses[blockIdx.x] = maximum -
+                                      fmaf(args.target_weight, target_logit, smoothed_sum) +
+                                      logf(sum) + penalty;
+            args.stats[blockIdx.x] = stat;
         }
         return stat;
     }
 
-    // Writes (softmax·(1 + 2·z_loss·log Z) − smoothed one-hot)·share.
-    DEVICE void write_gradient(T* out, float2 stat, i64 target, f32 chosen) const {
-        if (job.z_loss > 0)
-            stat.y *= 1 + 2 * job.z_loss * (stat.x - logf(stat.y));
+    // Writes the gradient, (softmax·(1 + 2·z_loss·log Z) − smoothed one-hot)·grad_scale.
+    DEVICE void write_gradient(T* out, float2 stat, i64 target, f32 target_logit) const {
+        if (args.z_loss > 0)
+            stat.y *= 1 + 2 * args.z_loss * (stat.x - logf(stat.y));
         const Weights<T> weight(stat.x);
-        const f32 share = *job.share;
-        const f32 factor = stat.y / weight(stat.x) * share;
-        const f32 offset = -job.even * share;
-        if (tail() < job.classes)
+        const f32 grad_scale = *args.grad_scale;
+        const f32 factor = stat.y / weight(stat.x) * grad_scale;
+        const f32 offset = -args.smoothing * grad_scale;
+        if (tail() < args.classes)
             out[tail()] = narrow<T>(fmaf(weight(widen(logits[tail()])), factor, offset));
         const auto write = [&](u32 at, uint4 bits) {
             Pack<f32, L::N> x = L::widen(bits);
             EACH_OF(i, L::N) x[i] = fmaf(weight(x[i]), factor, offset);
-            put(out, at, L::narrow(x));
+            store_pack(out, at, L::narrow(x));
         };
-        // A thread reads back only the packs that it put there itself.
+        // A thread reads only the cached packs that it wrote itself, so no barrier is needed.
         u32 top = threadIdx.x;
 #pragma unroll 2
-        for (; top < job.held_packs; top += blockDim.x) {
-            write(top, held[top]);
+        for (; top < args.cached_packs; top += blockDim.x) {
+            write(top, cached[top]);
         }
 #pragma unroll 1
         for (; top < packs(); top += BATCH * blockDim.x) {
             const auto at = [&](int j) { return top + j * blockDim.x; };
             uint4 bits[BATCH];
-            EACH_OF(j, BATCH) bits[j] = fetch<uint4>(logits, at(j), at(j) < packs());
+            EACH_OF(j, BATCH) bits[j] = load_pack<uint4>(logits, at(j), at(j) < packs());
             EACH_OF(j, BATCH) if (at(j) < packs()) write(at(j), bits[j]);
         }
-        // The loops treated the target as any other class.
+        // The loops treated the target like any other class, so its gradient is overwritten here.
         __syncthreads();
         if (threadIdx.x == 0) {
-            const f32 gradient = fmaf(expf(chosen - stat.x), stat.y, -job.kept) - job.even;
-            out[target] = narrow<T>(gradient * share);
+            const f32 gradient =
+                fmaf(expf(target_logit - stat.x), stat.y, -args.target_weight) - args.smoothing;
+            out[target] = narrow<T>(gradient * grad_scale);
         }
     }
 };
 
-template <class L> DEVICE void cross_entropy(const Rows& job) {
+template <class L> DEVICE void cross_entropy(const Args& args) {
     using T = typename L::Type;
     extern __shared__ uint4 shared[];
-    const auto of_warps = reinterpret_cast<f32(*)[MAX_THREADS / WARP]>(shared);
-    const T* logits = static_cast<const T*>(job.logits) + blockIdx.x * job.stride;
-    const Row<L> row = {job, logits, of_warps, shared + WARP_BYTES / sizeof(uint4)};
-    T* out = static_cast<T*>(job.gradient) + blockIdx.x * job.gradient_stride;
-    const i64 target = job.targets[blockIdx.x];
-    if (job.losses && threadIdx.x == 0)
-        job.counted[blockIdx.x] = target < 0 ? 0.0f : 1.0f;
+    const auto warp_results = reinterpret_cast<f32(*)[MAX_THREADS / WARP]>(shared);
+    const T* logits = static_cast<const T*>(args.logits) + blockIdx.x * args.stride;
+    const Row<L> row = {args, logits, warp_results, shared + WARP_BYTES / sizeof(uint4)};
+    T* out = static_cast<T*>(args.gradient) + blockIdx.x * args.gradient_stride;
+    const i64 target = args.targets[blockIdx.x];
+    if (args.losses && threadIdx.x == 0)
+        args.counted[blockIdx.x] = target < 0 ? 0.0f : 1.0f;
     if (target < 0) {
-        if (job.losses && threadIdx.x == 0) {
-            job.losses[blockIdx.x] = 0;
-            job.stats[blockIdx.x] = {0, 0};
+        if (args.losses && threadIdx.x == 0) {
+            args.losses[blockIdx.x] = 0;
+            args.stats[blockIdx.x] = {0, 0};
         }
-        if (!job.gradient)
+        if (!args.gradient)
             return;
 #pragma unroll 1
         for (u32 at = threadIdx.x; at < row.packs(); at += blockDim.x) {
-            put(out, at, uint4{});
+            store_pack(out, at, uint4{});
         }
-        if (row.tail() < job.classes)
+        if (row.tail() < args.classes)
             out[row.tail()] = narrow<T>(0.0f);
         return;
     }
-    const f32 chosen = threadIdx.x == 0 ? widen(logits[target]) : 0.0f;
-    const float2 stat = job.losses ? row.write_loss(chosen) : job.stats[blockIdx.x];
-    if (job.gradient)
-        row.write_gradient(out, stat, target, chosen);
+    const f32 target_logit = threadIdx.x == 0 ? widen(logits[target]) : 0.0f;
+    const float2 stat = args.losses ? row.write_loss(target_logit) : args.stats[blockIdx.x];
+    if (args.gradient)
+        row.write_gradient(out, stat, target, target_logit);
 }
 
-KERNEL(MAX_THREADS, 2) cross_entropy_f32(Rows job) { cross_entropy<Logits<f32, DType::F32>>(job); }
-KERNEL(MAX_THREADS, 2) cross_entropy_f16(Rows job) { cross_entropy<Logits<f16, DType::F16>>(job); }
-KERNEL(MAX_THREADS, 2) cross_entropy_bf16(Rows job) {
-    cross_entropy<Logits<bf16, DType::BF16>>(job);
+KERNEL(MAX_THREADS, 2) cross_entropy_f32(Args args) {
+    cross_entropy<Logits<f32, DType::F32>>(args);
+}
+KERNEL(MAX_THREADS, 2) cross_entropy_f16(Args args) {
+    cross_entropy<Logits<f16, DType::F16>>(args);
+}
+KERNEL(MAX_THREADS, 2) cross_entropy_bf16(Args args) {
+    cross_entropy<Logits<bf16, DType::BF16>>(args);
 }
 
-// Multiplies `len` contiguous numbers by a factor, in place. If that is 1, it touches nothing.
-KERNEL(MAX_THREADS) rescale(Floats x, u64 len, const f32* factor) {
+// Multiplies `len` contiguous numbers by `*factor` in place, with a grid-stride loop. If the factor
+// is 1, the kernel returns without touching them.
+KERNEL(MAX_THREADS) rescale(FloatArray x, u64 len, const f32* factor) {
     const f32 by = *factor;
     if (by == 1)
         return;

@@ -1,9 +1,11 @@
-// Dropout of a contiguous tensor. A thread takes one pack, and for each four elements the words of
-// the Philox block with their number. No shared memory.
+// Applies dropout to a contiguous tensor.
+//
+// A thread takes one pack of N elements. Element i uses word i % 4 of Philox block i / 4, so the
+// mask does not depend on N. The kernels use no shared memory.
 #include "array.cuh"
 #include "philox.cuh"
 
-template <int N> DEVICE void dropout(Floats x, Floats out, u64 len, const Mask& mask) {
+template <int N> DEVICE void dropout(FloatArray x, FloatArray out, u64 len, const Mask& mask) {
     const u64 at = (u64(blockIdx.x) * blockDim.x + threadIdx.x) * N;
     if (at >= len)
         return;
@@ -16,9 +18,9 @@ template <int N> DEVICE void dropout(Floats x, Floats out, u64 len, const Mask& 
     out.store(at, values, len - at);
 }
 
-KERNEL(256) dropout_4(Floats x, Floats out, u64 len, Mask mask) {
-    dropout<4>(x, out, len, mask.now());
+KERNEL(256) dropout_4(FloatArray x, FloatArray out, u64 len, Mask mask) {
+    dropout<4>(x, out, len, mask.with_offset());
 }
-KERNEL(256) dropout_8(Floats x, Floats out, u64 len, Mask mask) {
-    dropout<8>(x, out, len, mask.now());
+KERNEL(256) dropout_8(FloatArray x, FloatArray out, u64 len, Mask mask) {
+    dropout<8>(x, out, len, mask.with_offset());
 }

@@ -1,41 +1,49 @@
-// Elementwise functions of up to four operands, of any dtypes and strides.
+// Elementwise functions of up to four operands, which may have any dtypes and strides.
 //
 // The host merges axes where it can, and lists them innermost first. A thread takes one pack of
-// neighbours along the innermost axis. No shared memory.
+// adjacent elements along the innermost axis. The kernels use no shared memory.
 #include "activation.cuh"
 #include "array.cuh"
 
 constexpr int MAX_AXES = 8;
 constexpr int THREADS = 256;
-// In place of a dtype: the address holds the number itself.
-constexpr DType NUMBER = DType(255);
+// This dtype marks a scalar operand, whose value is stored in place of the address.
+constexpr DType SCALAR = DType(255);
 
 struct Operand {
-    Numbers array;
+    AnyArray array;
     u64 strides[MAX_AXES];
 };
 
+// The operands, and the shape that the threads iterate over. The launch in src/tensor/map/ mirrors
+// this struct.
 struct Walk {
-    Operand out, inputs[4];
+    Operand out;
+    Operand inputs[4];
     u64 row_length;
-    u32 sizes[MAX_AXES]; // The innermost counts packs.
+    u32 sizes[MAX_AXES]; // The size of the innermost axis is in packs.
     u32 axes;
+    // The total number of packs, and so of threads with work.
     u32 packs;
-    u64 pack; // Eight only if every tensor has 16 bits and an innermost stride of 1.
+    // The number of elements in a pack. It is 8 only if every tensor has 16 bits and an innermost
+    // stride of 1, and otherwise it is 4.
+    u64 pack;
 };
 
-DEVICE void read_number(u64 bits, f32& x) { x = __uint_as_float(u32(bits)); }
-DEVICE void read_number(u64 bits, i64& x) { x = i64(bits); }
+DEVICE void read_scalar(u64 bits, f32& x) { x = __uint_as_float(u32(bits)); }
+DEVICE void read_scalar(u64 bits, i64& x) { x = i64(bits); }
 
+// Loads one pack of each of the N inputs, applies `function` and stores the result.
 template <int WIDTH, class C, int N, class Function>
 DEVICE void apply(const Walk& walk, u64 out_at, const u64 (&at)[N], i64 count, Function function) {
     const auto stride = [](const Operand& x) { return WIDTH == PACK ? x.strides[0] : 1; };
-    Pack<C, WIDTH> x[4] = {}, y;
+    Pack<C, WIDTH> x[4] = {};
+    Pack<C, WIDTH> y;
 #pragma unroll
     for (int k = 0; k < N; k++) {
         const Operand& input = walk.inputs[k];
-        if (input.array.dtype == NUMBER) {
-            EACH_OF(i, WIDTH) read_number(u64(input.array.data), x[k][i]);
+        if (input.array.dtype == SCALAR) {
+            EACH_OF(i, WIDTH) read_scalar(u64(input.array.data), x[k][i]);
         } else {
             x[k] = input.array.template load<C, WIDTH>(at[k], count, stride(input));
         }
@@ -44,11 +52,14 @@ DEVICE void apply(const Walk& walk, u64 out_at, const u64 (&at)[N], i64 count, F
     walk.out.array.store(out_at, y, count, stride(walk.out));
 }
 
+// Finds this thread's offset in each operand, and applies `function` to its pack.
 template <class C, int N, class Function> DEVICE void map(const Walk& walk, Function function) {
     u32 rest = blockIdx.x * THREADS + threadIdx.x;
     if (rest >= walk.packs)
         return;
-    u64 column = 0, out_at = 0, at[N] = {};
+    u64 column = 0;
+    u64 out_at = 0;
+    u64 at[N] = {};
 #pragma unroll
     for (int axis = 0; axis < MAX_AXES; axis++) {
         if (axis == walk.axes)
@@ -71,8 +82,8 @@ template <class C, int N, class Function> DEVICE void map(const Walk& walk, Func
     apply<PACK, C>(walk, out_at, at, count, function);
 }
 
-// The kernel map_NAME, which computes EXPRESSION of its first N operands a, b, c and d in the type
-// C.
+// Defines the kernel map_NAME. It computes EXPRESSION in the type C, from the first N of the
+// operands a, b, c and d.
 #define MAP(NAME, C, N, EXPRESSION)                                                                \
     KERNEL(THREADS) map_##NAME(const Walk walk) {                                                  \
         map<C, N>(walk, [](C a, C b, C c, C d) -> C { return EXPRESSION; });                       \
@@ -82,7 +93,8 @@ DEVICE f32 huber(f32 x, f32 delta) {
     return fabsf(x) <= delta ? 0.5f * x * x : delta * (fabsf(x) - 0.5f * delta);
 }
 
-// x to a power whose magnitude is 0, 0.5, 1, 1.5, 2 or 3. All threads take the same branches.
+// Raises x to an exponent whose magnitude is 0, 0.5, 1, 1.5, 2 or 3. All threads take the same
+// branches.
 DEVICE f32 small_pow(f32 x, f32 exponent) {
     const f32 magnitude = fabsf(exponent);
     f32 power = (magnitude >= 1 ? x : 1) * (magnitude >= 2 ? x : 1) * (magnitude >= 3 ? x : 1);
@@ -91,7 +103,7 @@ DEVICE f32 small_pow(f32 x, f32 exponent) {
     return exponent < 0 ? 1 / power : power;
 }
 
-// A gradient's first operand is the incoming one.
+// In each `_grad` kernel, the operand `a` is the gradient of the output.
 // clang-format off
 MAP(copy, f32, 1, a)
 MAP(if_else, f32, 3, a != 0 ? b : c)
@@ -112,8 +124,8 @@ MAP(base_grad, f32, 3, c == 0 ? 0 : a * c * powf(b, c - 1))
 MAP(exponent_grad, f32, 3, b == 0 ? 0 : a * powf(b, c) * logf(b))
 MAP(small_pow, f32, 2, small_pow(a, b))
 MAP(small_pow_grad, f32, 3, c == 0 ? 0 : a * c * small_pow(b, c - 1))
-MAP(maximum, f32, 2, greater(a, b))
-MAP(minimum, f32, 2, lesser(a, b))
+MAP(maximum, f32, 2, max_or_nan(a, b))
+MAP(minimum, f32, 2, min_or_nan(a, b))
 MAP(unless_less, f32, 3, b < c ? 0 : a)
 MAP(if_less, f32, 3, b < c ? a : 0)
 
@@ -157,12 +169,12 @@ MAP(gelu_tanh, f32, 1, gelu_tanh(a).value)
 MAP(gelu_tanh_grad, f32, 2, a * gelu_tanh(b).slope)
 
 MAP(huber, f32, 2, huber(a, b))
-MAP(huber_grad, f32, 3, a * lesser(greater(b, -c), c))
-MAP(bce, f32, 2, greater(a, 0.0f) - a * b + log1pf(expf(-fabsf(a))))
+MAP(huber_grad, f32, 3, a * min_or_nan(max_or_nan(b, -c), c))
+MAP(bce, f32, 2, max_or_nan(a, 0.0f) - a * b + log1pf(expf(-fabsf(a))))
 MAP(bce_logit_grad, f32, 3, a * (sigmoid(b).value - c))
 MAP(bce_target_grad, f32, 2, -a * b)
 
-// Arithmetic is unsigned, so that overflow wraps.
+// Integer arithmetic is done on unsigned numbers, so that overflow wraps around.
 MAP(copy_i64, i64, 1, a)
 MAP(if_else_i64, i64, 3, a != 0 ? b : c)
 MAP(add_i64, i64, 2, u64(a) + u64(b))

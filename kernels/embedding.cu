@@ -1,19 +1,21 @@
-// Rows of a table by id, and the sum of their gradients. The host has checked the ids.
+// Looks up rows of an embedding table by id, and computes the table's gradient. The host has
+// already checked the ids. A position is an index into the list of ids.
 //
-// In the lookup a warp copies one row, with no shared memory.
+// In the lookup, a warp copies one row, and there is no shared memory.
 //
-// The gradient adds each place's row to its id's row of the table. Atomics would add in a different
-// order each time, so it takes three steps whose order follows from the ids alone:
+// The gradient adds the row at each position to the table's row for that position's id. Atomics
+// would add in a different order on each run. So the gradient is a segmented reduction in three
+// steps, whose order depends only on the ids:
 //
-// 1. Sort the places by id. A block sorts a tile of keys in shared memory, and further launches
+// 1. Sort the positions by id. A block sorts a tile of keys in shared memory, and further launches
 //    merge the sorted lists, WAYS at a time. Equal ids then form a run.
-// 2. Cut the sorted list into segments. A warp sums the runs of one segment, for 32 packs of
-//    columns, and adds each to the table. If the first run began in an earlier segment, its sum is
-//    set aside as that segment's carry.
-// 3. For each run that has carries, a block sums them and adds them to the table. Its warps meet in
-//    shared memory.
+// 2. Cut the sorted list into segments of SEGMENT keys. A warp sums each run of one segment, for 32
+//    packs of columns, and adds the sum to the table. If the first run began in an earlier segment,
+//    its sum is set aside instead, as the segment's carry.
+// 3. For each run that has carries, a block sums them and adds the sum to the table. Shared memory
+//    holds the partial sum of each of its warps.
 //
-// No warp's work grows with how often an id occurs, except for a share of the carries.
+// A frequent id adds to no warp's work, except that there are more carries to sum.
 #include "packs.cuh"
 
 constexpr int WARPS = 8;
@@ -21,16 +23,17 @@ constexpr int THREADS = WARPS * WARP;
 constexpr int TILE = 1024;
 constexpr int WAYS = 8;
 constexpr int SEGMENT = 64;
-// The rows that a warp has in flight.
+// The number of rows that a warp has in flight.
 constexpr int BATCH = 8;
 
 // A warp copies one row.
 template <class C>
-DEVICE void gather(Numbers table, const i64* ids, Numbers out, u32 places, u32 width) {
-    const u32 place = blockIdx.x * WARPS + threadIdx.x / WARP;
-    if (place >= places)
+DEVICE void gather(AnyArray table, const i64* ids, AnyArray out, u32 positions, u32 width) {
+    const u32 position = blockIdx.x * WARPS + warp_index();
+    if (position >= positions)
         return;
-    const u64 from = u64(ids[place]) * width, to = u64(place) * width;
+    const u64 from = u64(ids[position]) * width;
+    const u64 to = u64(position) * width;
     for (u32 column = threadIdx.x % WARP * PACK; column < width; column += WARP * PACK) {
         out.store(to + column, table.load<C>(from + column, width - column), width - column);
     }
@@ -38,21 +41,22 @@ DEVICE void gather(Numbers table, const i64* ids, Numbers out, u32 places, u32 w
 
 #define EMBEDDING(C)                                                                               \
     KERNEL(THREADS)                                                                                \
-    embedding_##C(Numbers table, const i64* ids, Numbers out, u32 places, u32 width) {             \
-        gather<C>(table, ids, out, places, width);                                                 \
+    embedding_##C(AnyArray table, const i64* ids, AnyArray out, u32 positions, u32 width) {        \
+        gather<C>(table, ids, out, positions, width);                                              \
     }
 
 EMBEDDING(f32)
 EMBEDDING(i64)
 
-// A key has an id in its upper half and a place in its lower half. No two keys are equal, so
-// sorting them keeps the places of one id in their order.
+// A sort key has an id in its upper half and a position in its lower half. No two keys are equal,
+// so sorting them keeps the positions of each id in order.
 using Key = u64;
 constexpr Key LAST_KEY = ~0ull;
 
 DEVICE u32 id_of(Key key) { return key >> 32; }
 
-// Fills `tile` with the sorted keys of the `count` places from `first`, by a bitonic network.
+// Fills `tile` with the keys of the `count` positions from `first` on, and sorts them with a
+// bitonic network.
 DEVICE void sort_tile(const i64* ids, u32 first, u32 count, Key (&tile)[TILE]) {
     const u32 size = count < 2 ? 1 : 2u << (31 - __clz(count - 1));
     for (u32 i = threadIdx.x; i < size; i += blockDim.x) {
@@ -76,33 +80,34 @@ DEVICE void sort_tile(const i64* ids, u32 first, u32 count, Key (&tile)[TILE]) {
     }
 }
 
-KERNEL(TILE / 2) embedding_sort(const i64* ids, Key* keys, u32 places) {
+KERNEL(TILE / 2) embedding_sort(const i64* ids, Key* keys, u32 positions) {
     __shared__ Key tile[TILE];
     const u32 first = blockIdx.x * TILE;
-    const u32 count = min(TILE, places - first);
+    const u32 count = min(TILE, positions - first);
     sort_tile(ids, first, count, tile);
     for (u32 i = threadIdx.x; i < count; i += blockDim.x) {
         keys[first + i] = tile[i];
     }
 }
 
-// Merges each WAYS sorted lists of `length` keys, a power of two. A thread takes one key, whose new
-// place is the number of lesser keys in those lists. Its binary searches run side by side.
-KERNEL(THREADS, 4) embedding_merge(const Key* keys, Key* merged, u32 places, u32 length) {
-    const u32 place = blockIdx.x * THREADS + threadIdx.x;
-    if (place >= places)
+// Merges each group of WAYS sorted lists, which have `length` keys each. `length` is a power of
+// two. A thread takes one key, whose new index is the number of smaller keys in the group. The
+// thread's binary searches, one for each list, run side by side.
+KERNEL(THREADS, 4) embedding_merge(const Key* keys, Key* merged, u32 positions, u32 length) {
+    const u32 position = blockIdx.x * THREADS + threadIdx.x;
+    if (position >= positions)
         return;
-    const Key key = keys[place];
-    const u32 first = place & ~(u64(length) * WAYS - 1);
+    const Key key = keys[position];
+    const u32 first = position & ~(u64(length) * WAYS - 1);
     u32 lesser_keys[WAYS] = {};
-    // The steps add up to `length`, since the last one is taken twice.
+    // The steps add up to `length`, because the final step of 1 is taken twice.
 #pragma unroll 1
     for (u32 span = length; span > 0; span /= 2) {
         const u32 step = max(span / 2, 1);
         Key probes[WAYS];
         EACH_OF(way, WAYS) {
             const u64 at = first + u64(way) * length + lesser_keys[way] + step - 1;
-            probes[way] = at < places ? keys[at] : LAST_KEY;
+            probes[way] = at < positions ? keys[at] : LAST_KEY;
         }
         EACH_OF(way, WAYS) lesser_keys[way] += probes[way] < key ? step : 0;
     }
@@ -111,128 +116,133 @@ KERNEL(THREADS, 4) embedding_merge(const Key* keys, Key* merged, u32 places, u32
     merged[rank] = key;
 }
 
-// Mirrors `Scatter` in src/ops/embedding/cuda.rs.
+// The arguments of steps 2 and 3. It mirrors `Scatter` in src/ops/embedding/.
 struct Scatter {
     Key* keys;
-    f32* table;   // The table's gradient, to add to.
-    f32* carries; // [segments, width]
-    u32 places;
-    u32 packs; // The packs in a row.
+    f32* table;   // The table's gradient, to which the kernels add.
+    f32* carries; // The carries, as [segments, width].
+    u32 positions;
+    u32 packs; // The number of packs in a row.
 
-    DEVICE u32 segments() const { return (places + SEGMENT - 1) / SEGMENT; }
-    DEVICE u32 slabs() const { return (packs + WARP - 1) / WARP; }
+    DEVICE u32 segments() const { return (positions + SEGMENT - 1) / SEGMENT; }
+    DEVICE u32 column_groups() const { return (packs + WARP - 1) / WARP; }
 };
 
-// `Bits` is a pack of the gradient, and `Sums` is as many elements in FP32. If the ids fit one
-// tile, every block sorts them for itself, which spares a launch.
-template <class Bits, class Sums>
-DEVICE void sum_segment(const Scatter& job, Floats grad, const i64* ids) {
+// Step 2 of the gradient. `Bits` is a pack of the incoming gradient, and `F32Bits` is a pack of as
+// many FP32 elements. If the ids fit in one tile, every block sorts them for itself, which saves a
+// launch.
+template <class Bits, class F32Bits>
+DEVICE void sum_segment(const Scatter& args, FloatArray grad, const i64* ids) {
     __shared__ Key tile[TILE];
-    const Key* keys = job.keys;
-    if (job.places <= TILE) {
-        sort_tile(ids, 0, job.places, tile);
+    const Key* keys = args.keys;
+    if (args.positions <= TILE) {
+        sort_tile(ids, 0, args.positions, tile);
         keys = tile;
-        for (u32 i = threadIdx.x; blockIdx.x == 0 && i < job.places; i += blockDim.x) {
-            job.keys[i] = tile[i];
+        for (u32 i = threadIdx.x; blockIdx.x == 0 && i < args.positions; i += blockDim.x) {
+            args.keys[i] = tile[i];
         }
     }
-    const u32 warp = blockIdx.x * (blockDim.x / WARP) + threadIdx.x / WARP;
-    const u32 lane = threadIdx.x % WARP;
-    const u32 segment = warp / job.slabs();
-    if (segment >= job.segments())
+    const u32 warp = blockIdx.x * (blockDim.x / WARP) + warp_index();
+    const u32 lane = lane_index();
+    const u32 segment = warp / args.column_groups();
+    if (segment >= args.segments())
         return;
-    const u32 column = warp % job.slabs() * WARP + lane;
+    const u32 column = warp % args.column_groups() * WARP + lane;
     const u32 start = segment * SEGMENT;
-    const u32 end = min(start + SEGMENT, job.places);
+    const u32 end = min(start + SEGMENT, args.positions);
     const u32 carried_id = id_of(start > 0 ? keys[start - 1] : LAST_KEY);
 
-    Unpacked<Sums> sum = {};
+    Unpacked<F32Bits> sum = {};
 #pragma unroll 1
     for (u32 top = start; top < end; top += BATCH) {
-        // One more key than the batch has shows whether its last run ends.
+        // The warp reads one key past the batch, to see whether the batch's last run ends there.
         const Key own_key = lane <= BATCH && top + lane < end ? keys[top + lane] : LAST_KEY;
         u32 id[BATCH + 1];
         EACH_OF(j, BATCH + 1) id[j] = __shfl_sync(ALL_LANES, id_of(own_key), j);
-        const auto inside = [&](int j) { return top + j < end && column < job.packs; };
+        const auto inside = [&](int j) { return top + j < end && column < args.packs; };
         const auto ends_run = [&](int j) { return inside(j) && id[j] != id[j + 1]; };
-        const auto in_table = [&](int j) { return u64(id[j]) * job.packs + column; };
+        const auto in_table = [&](int j) { return u64(id[j]) * args.packs + column; };
         Bits terms[BATCH];
-        Sums before[BATCH];
+        F32Bits before[BATCH];
         EACH_OF(j, BATCH) {
-            const u32 place = __shfl_sync(ALL_LANES, u32(own_key), j);
-            terms[j] = fetch<Bits>(grad.data, u64(place) * job.packs + column, inside(j));
-            before[j] = fetch<Sums>(job.table, in_table(j), ends_run(j) && id[j] != carried_id);
+            const u32 position = __shfl_sync(ALL_LANES, u32(own_key), j);
+            terms[j] = load_pack<Bits>(grad.data, u64(position) * args.packs + column, inside(j));
+            before[j] =
+                load_pack<F32Bits>(args.table, in_table(j), ends_run(j) && id[j] != carried_id);
         }
         EACH_OF(j, BATCH) {
             const Unpacked<Bits> term = unpack(terms[j], grad.dtype);
-            EACH_OF(i, LENGTH<Sums>) sum[i] += term[i];
+            EACH_OF(i, PACK_LENGTH<F32Bits>) sum[i] += term[i];
             if (!ends_run(j))
                 continue;
-            EACH_OF(i, LENGTH<Sums>) sum[i] += unpack(before[j])[i];
+            EACH_OF(i, PACK_LENGTH<F32Bits>) sum[i] += unpack(before[j])[i];
             if (id[j] == carried_id) {
-                put(job.carries, u64(segment) * job.packs + column, pack<Sums>(sum));
+                store_pack(args.carries, u64(segment) * args.packs + column, pack<F32Bits>(sum));
             } else {
-                put(job.table, in_table(j), pack<Sums>(sum));
+                store_pack(args.table, in_table(j), pack<F32Bits>(sum));
             }
             sum = {};
         }
     }
 }
 
-// There is a block for 32 packs of columns of each segment but the first. It works only if that
-// segment has the first carry of a run. Its warps then take the run's carries in turn.
-template <class Sums> DEVICE void join_carries(const Scatter& job) {
-    __shared__ Unpacked<Sums> shared[WARPS][WARP];
-    const u32 warp = threadIdx.x / WARP;
-    const u32 lane = threadIdx.x % WARP;
-    const u32 first = blockIdx.x / job.slabs() + 1;
-    const u32 column = blockIdx.x % job.slabs() * WARP + lane;
-    const u32 id = id_of(job.keys[first * SEGMENT]);
-    const u32 id_before = id_of(job.keys[first * SEGMENT - 1]);
-    const u32 id_long_before = id_of(first > 1 ? job.keys[(first - 1) * SEGMENT - 1] : LAST_KEY);
+// Step 3 of the gradient. There is a block for every 32 packs of columns of every segment but the
+// first. A block returns at once unless its segment has the first carry of a run. Its warps then
+// take turns at the run's carries.
+template <class F32Bits> DEVICE void combine_carries(const Scatter& args) {
+    __shared__ Unpacked<F32Bits> shared[WARPS][WARP];
+    const u32 warp = warp_index();
+    const u32 lane = lane_index();
+    const u32 first = blockIdx.x / args.column_groups() + 1;
+    const u32 column = blockIdx.x % args.column_groups() * WARP + lane;
+    const u32 id = id_of(args.keys[first * SEGMENT]);
+    const u32 id_before = id_of(args.keys[first * SEGMENT - 1]);
+    const u32 id_long_before = id_of(first > 1 ? args.keys[(first - 1) * SEGMENT - 1] : LAST_KEY);
     if (id_before != id || id_long_before == id)
         return;
 
-    Unpacked<Sums> sum = {};
+    Unpacked<F32Bits> sum = {};
     u32 count = WARP;
 #pragma unroll 1
     for (u32 top = first + warp; count == WARP; top += WARPS * WARP) {
         // Each lane looks at one of this warp's next segments.
         const u32 segment = top + lane * WARPS;
-        const bool in_run = segment < job.segments() && id_of(job.keys[segment * SEGMENT]) == id;
+        const bool in_run = segment < args.segments() && id_of(args.keys[segment * SEGMENT]) == id;
         count = __popc(__ballot_sync(ALL_LANES, in_run));
 #pragma unroll 1
         for (u32 done = 0; done < count; done += BATCH) {
-            Sums carries[BATCH];
+            F32Bits carries[BATCH];
             EACH_OF(j, BATCH) {
-                const u64 at = u64(top + (done + j) * WARPS) * job.packs + column;
-                carries[j] = fetch<Sums>(job.carries, at, done + j < count && column < job.packs);
+                const u64 at = u64(top + (done + j) * WARPS) * args.packs + column;
+                carries[j] =
+                    load_pack<F32Bits>(args.carries, at, done + j < count && column < args.packs);
             }
-            EACH_OF(j, BATCH) EACH_OF(i, LENGTH<Sums>) sum[i] += unpack(carries[j])[i];
+            EACH_OF(j, BATCH) EACH_OF(i, PACK_LENGTH<F32Bits>) sum[i] += unpack(carries[j])[i];
         }
     }
     shared[warp][lane] = sum;
     __syncthreads();
-    if (warp > 0 || column >= job.packs)
+    if (warp > 0 || column >= args.packs)
         return;
-    const u64 at = u64(id) * job.packs + column;
-    sum = unpack(fetch<Sums>(job.table, at));
+    const u64 at = u64(id) * args.packs + column;
+    sum = unpack(load_pack<F32Bits>(args.table, at));
     EACH_OF(other, WARPS) {
-        const Unpacked<Sums> part = shared[other][lane];
-        EACH_OF(i, LENGTH<Sums>) sum[i] += part[i];
+        const Unpacked<F32Bits> part = shared[other][lane];
+        EACH_OF(i, PACK_LENGTH<F32Bits>) sum[i] += part[i];
     }
-    put(job.table, at, pack<Sums>(sum));
+    store_pack(args.table, at, pack<F32Bits>(sum));
 }
 
-// The names give the elements in a pack, and the bits of an element of the gradient.
-#define SEGMENTS(NAME, Bits, Sums)                                                                 \
-    KERNEL(THREADS) embedding_grad_##NAME(Scatter job, Floats grad, const i64* ids) {              \
-        sum_segment<Bits, Sums>(job, grad, ids);                                                   \
+// A kernel's name gives the number of elements in a pack, and the bits in an element of the
+// gradient.
+#define SEGMENTS(NAME, Bits, F32Bits)                                                              \
+    KERNEL(THREADS) embedding_grad_##NAME(Scatter args, FloatArray grad, const i64* ids) {         \
+        sum_segment<Bits, F32Bits>(args, grad, ids);                                               \
     }
 
 SEGMENTS(4x32, uint4, uint4)
 SEGMENTS(4x16, uint2, uint4)
 SEGMENTS(1x32, f32, f32)
 
-KERNEL(THREADS, 4) embedding_join_4(Scatter job) { join_carries<uint4>(job); }
-KERNEL(THREADS, 4) embedding_join_1(Scatter job) { join_carries<f32>(job); }
+KERNEL(THREADS, 4) embedding_join_4(Scatter args) { combine_carries<uint4>(args); }
+KERNEL(THREADS, 4) embedding_join_1(Scatter args) { combine_carries<f32>(args); }

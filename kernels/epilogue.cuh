@@ -1,45 +1,54 @@
-// What a portable matmul does with its sums: the bias, then a residual, an activation or a slope,
-// and one rounding.
+// The epilogue of the portable matmuls. It adds the bias to the accumulators, applies the
+// `EpilogueKind`, rounds once and stores the result.
 #pragma once
 
-#include "product.cuh"
+#include "gemm.cuh"
 
-// Finishes ROWS × COLUMNS sums that lie in shared memory, in rows PITCH apart. A thread takes 16
-// bytes of the result in each of several rows, so that warps store whole lines.
+// Runs the epilogue on ROWS × COLUMNS accumulators that are staged in shared memory, in rows that
+// are PITCH floats apart. A thread takes 16 bytes of the result in each of several rows, so that
+// warps store whole cache lines.
 template <class Out, int THREADS, int ROWS, int COLUMNS, int PITCH> struct Epilogue {
-    static constexpr int N = 16 / sizeof(Out), ACROSS = COLUMNS / N, DOWN = THREADS / ACROSS;
-    using Stored = Run<Out, N>;
-    using Four = Run<f32, 4>;
+    // A thread takes N columns. The threads form a grid of DOWN rows and ACROSS columns.
+    static constexpr int N = 16 / sizeof(Out);
+    static constexpr int ACROSS = COLUMNS / N;
+    static constexpr int DOWN = THREADS / ACROSS;
+    using Stored = AlignedArray<Out, N>;
+    using Float4 = AlignedArray<f32, 4>;
 
     Matrix<Out> out, other;
-    const Four* staged;
+    const Float4* staged;
     f32 bias[N];
 
-    DEVICE Epilogue(const Product& p, Place place, const f32* sums) {
-        const int row = threadIdx.x / ACROSS, column = threadIdx.x % ACROSS * N;
-        out = p.out.matrix<Out>(place.batch, p.m, p.n).from(place.row + row, place.column + column);
+    DEVICE Epilogue(const Gemm& p, TileCoord coord, const f32* acc) {
+        const int row = threadIdx.x / ACROSS;
+        const int column = threadIdx.x % ACROSS * N;
+        out = p.out.matrix<Out>(coord.batch, p.m, p.n).from(coord.row + row, coord.column + column);
         other =
-            p.other.matrix<Out>(place.batch, p.m, p.n).from(place.row + row, place.column + column);
-        staged = reinterpret_cast<const Four*>(sums) + (row * PITCH + column) / 4;
+            p.other.matrix<Out>(coord.batch, p.m, p.n).from(coord.row + row, coord.column + column);
+        staged = reinterpret_cast<const Float4*>(acc) + (row * PITCH + column) / 4;
 #pragma unroll
         for (int i = 0; i < N; i++) {
-            bias[i] = p.bias && i < out.columns ? p.bias[place.column + column + i] : 0.0f;
+            bias[i] = p.bias && i < out.columns ? p.bias[coord.column + column + i] : 0.0f;
         }
     }
 
-    DEVICE Run<f32, N> sums(int row) const {
-        // Of eight lanes with 32 bytes each, four read their second half first: all banks, once.
+    // Returns this thread's accumulators in a row, with the bias added.
+    DEVICE AlignedArray<f32, N> acc(int row) const {
+        // With 16-bit results, a lane reads 32 bytes. Four of every eight lanes read their second
+        // half first, so that each access of those eight touches every bank once.
         const int first = N == 8 && threadIdx.x & 4;
-        const Four* from = staged + row * (PITCH / 4);
-        const Four a = from[first], b = N == 8 ? from[first ^ 1] : a;
-        Run<f32, N> sums;
+        const Float4* from = staged + row * (PITCH / 4);
+        const Float4 a = from[first];
+        const Float4 b = N == 8 ? from[first ^ 1] : a;
+        AlignedArray<f32, N> acc;
 #pragma unroll
         for (int i = 0; i < N; i++) {
-            sums.at[i] = (i / 4 == first ? a.at[i % 4] : b.at[i % 4]) + bias[i];
+            acc.at[i] = (i / 4 == first ? a.at[i % 4] : b.at[i % 4]) + bias[i];
         }
-        return sums;
+        return acc;
     }
 
+    // Rounds function(i) for each of this thread's N columns, and stores those inside `to`.
     template <class Function> static DEVICE void write(Matrix<Out> to, int row, Function function) {
         Stored result;
 #pragma unroll
@@ -49,8 +58,8 @@ template <class Out, int THREADS, int ROWS, int COLUMNS, int PITCH> struct Epilo
         result.write(to.from(row, 0).data, row < to.rows ? to.columns : 0);
     }
 
-    // Adds `other`, or multiplies by it. Where the thread's runs are whole, it asks for several
-    // rows of `other` before it uses the first.
+    // Stores the accumulators plus `other`, or times `other`. Away from the edges, a thread issues
+    // the loads of AHEAD rows of `other` before it uses the first.
     DEVICE void with_other(bool adds) const {
         constexpr int AHEAD = 4;
         static_assert(ROWS % (AHEAD * DOWN) == 0);
@@ -76,7 +85,7 @@ template <class Out, int THREADS, int ROWS, int COLUMNS, int PITCH> struct Epilo
             }
 #pragma unroll
             for (int j = 0; j < AHEAD; j++) {
-                const Run<f32, N> x = sums(top + j * DOWN);
+                const AlignedArray<f32, N> x = acc(top + j * DOWN);
                 write(out, top + j * DOWN, [&](int i) {
                     const f32 y = widen(others[j].at[i]);
                     return adds ? x.at[i] + y : x.at[i] * y;
@@ -86,16 +95,17 @@ template <class Out, int THREADS, int ROWS, int COLUMNS, int PITCH> struct Epilo
     }
 
     // Sums the columns of the result that the block has just stored, for the gradient of a bias.
-    DEVICE void sum_columns(const Product& p, Place place) const {
+    DEVICE void sum_columns(const Gemm& p, TileCoord coord) const {
         __syncthreads();
-        const int top = threadIdx.x / ACROSS * SUMMED_ROWS, column = threadIdx.x % ACROSS * N;
+        const int top = threadIdx.x / ACROSS * SUMMED_ROWS;
+        const int column = threadIdx.x % ACROSS * N;
         static_assert(ROWS <= DOWN * SUMMED_ROWS);
         const Matrix<Out> own =
-            p.out.matrix<Out>(0, p.m, p.n).from(place.row + top, place.column + column);
+            p.out.matrix<Out>(0, p.m, p.n).from(coord.row + top, coord.column + column);
         if (top >= ROWS || own.rows <= 0 || own.columns <= 0) {
             return;
         }
-        Four totals[N / 4] = {};
+        Float4 totals[N / 4] = {};
 #pragma unroll 4
         for (int row = 0; row < min(SUMMED_ROWS, own.rows); row++) {
             const Stored x = *reinterpret_cast<const Stored*>(own.from(row, 0).data);
@@ -105,32 +115,34 @@ template <class Out, int THREADS, int ROWS, int COLUMNS, int PITCH> struct Epilo
             }
         }
         f32* to =
-            p.column_sums + u64((place.row + top) / SUMMED_ROWS) * p.n + place.column + column;
+            p.column_sums + u64((coord.row + top) / SUMMED_ROWS) * p.n + coord.column + column;
 #pragma unroll
         for (int i = 0; i < N / 4; i++) {
             store_wide(to + 4 * i, &totals[i]);
         }
     }
 
-    template <class T> DEVICE void run(const Product& p, Place place) const {
-        if (p.then == Then::ADD || p.then == Then::TIMES) {
-            with_other(p.then == Then::ADD);
+    template <class T> DEVICE void run(const Gemm& p, TileCoord coord) const {
+        if (p.epilogue == EpilogueKind::ADD || p.epilogue == EpilogueKind::MULTIPLY) {
+            with_other(p.epilogue == EpilogueKind::ADD);
             if (SAME<T, Out> && p.column_sums) {
-                sum_columns(p, place);
+                sum_columns(p, coord);
             }
             return;
         }
 #pragma unroll 1
         for (int row = 0; row < ROWS; row += DOWN) {
-            Run<f32, N> x = sums(row);
-            // A result that is activated has the factors' type, so the other needs no such code.
-            if (SAME<T, Out> && p.then == Then::ACTIVATE) {
-                Run<f32, N> slopes;
+            AlignedArray<f32, N> x = acc(row);
+            // An activated result always has the operands' type, so the epilogue that writes FP32
+            // from 16-bit operands is compiled without this branch.
+            if (SAME<T, Out> && p.epilogue == EpilogueKind::ACTIVATE) {
+                AlignedArray<f32, N> slopes;
                 visit<Out>(p.activation, [&](auto activation) {
 #pragma unroll
                     for (int i = 0; i < N; i++) {
-                        const Gate both = activation(x.at[i]);
-                        x.at[i] = both.value, slopes.at[i] = both.slope;
+                        const ValueAndSlope both = activation(x.at[i]);
+                        x.at[i] = both.value;
+                        slopes.at[i] = both.slope;
                     }
                 });
                 write(other, row, [&](int i) { return slopes.at[i]; });
@@ -140,12 +152,12 @@ template <class Out, int THREADS, int ROWS, int COLUMNS, int PITCH> struct Epilo
     }
 };
 
-// Runs the epilogue for factors of T, and a result of T or f32.
+// Runs the epilogue for operands of type T. The result has the type T, or f32 if `p` asks for it.
 template <class T, int THREADS, int ROWS, int COLUMNS, int PITCH>
-DEVICE void finish(const Product& p, Place place, const f32* sums) {
+DEVICE void run_epilogue(const Gemm& p, TileCoord coord, const f32* acc) {
     if (SAME<T, f32> || p.out_is_f32) {
-        Epilogue<f32, THREADS, ROWS, COLUMNS, PITCH>(p, place, sums).template run<T>(p, place);
+        Epilogue<f32, THREADS, ROWS, COLUMNS, PITCH>(p, coord, acc).template run<T>(p, coord);
     } else {
-        Epilogue<T, THREADS, ROWS, COLUMNS, PITCH>(p, place, sums).template run<T>(p, place);
+        Epilogue<T, THREADS, ROWS, COLUMNS, PITCH>(p, coord, acc).template run<T>(p, coord);
     }
 }

@@ -1,23 +1,29 @@
-// Attention on Hopper, for f16 and bf16 heads of up to 256. attention.cuh has the algorithms and
-// the map from work to blocks and warps. A head is zero-filled to a DEPTH of 64, 128 or 256.
+// Attention on Hopper, for FP16 and BF16 heads of up to 256 elements. attention.cuh has the
+// algorithms. A head is padded with zeros to a DEPTH of 64, 128 or 256.
 //
-// A warpgroup owns 64 rows, and takes 64 columns a step. It waits for its products twice a step,
-// and meanwhile the other warpgroups of the multiprocessor compute their softmax. The launch
-// chooses how many warpgroups a block has. They share a ring of stages, which warp 0 has the copy
-// engine fill, and each goes at its own pace.
+// A warpgroup owns 64 rows of scores, and takes 64 columns in each step. It waits for its `wgmma`
+// products twice in a step, and meanwhile the other warpgroups on the multiprocessor compute their
+// softmax. The launch chooses the number of warpgroups in a block. They share a ring of stages,
+// which warp 0 fills with TMA, and each goes through it at its own pace.
 //
-//     own[warpgroups][OWN][64][DEPTH]    other[stages][2][64][DEPTH]    barriers    statistics
+// Shared memory holds, in this order:
+//
+//     resident[warpgroups][RESIDENT][64][DEPTH]
+//     streamed[stages][2][64][DEPTH]
+//     the mbarriers
+//     the statistics
 #include "attention.cuh"
 #include "hopper_cluster.cuh"
 
-// The maps of q and dout, and of k and v. Their boxes have 64 rows. This mirrors
-// src/ops/attention/hopper.rs.
+// The TMA descriptors of q and dout (`of_queries`), and of k and v (`of_keys`). Their boxes have 64
+// rows. The launch in src/ops/attention/ mirrors this struct.
 struct Maps {
     TensorMap of_queries[2], of_keys[2];
 };
 
-// True in one lane of a whole warp. The compiler then knows that a single thread starts each copy.
-DEVICE bool is_elected() {
+// Returns true in exactly one lane, and the whole warp must call it. Unlike a test of the lane's
+// index, it tells the compiler that a single thread starts each copy.
+DEVICE bool elect_one() {
     u32 elected;
     asm volatile("{\n.reg .pred p;\nelect.sync _|p, 0xffffffff;\nselp.u32 %0, 1, 0, p;\n}"
                  : "=r"(elected));
@@ -25,34 +31,40 @@ DEVICE bool is_elected() {
 }
 
 template <class T, class Tiling> struct HopperEngine {
-    static constexpr int DEPTH = Tiling::DEPTH, WIDTH = Tiling::WIDTH, OWN = Tiling::OWN;
-    static constexpr int SIDE = 64, BARRIER_BYTES = 128;
+    static constexpr int DEPTH = Tiling::DEPTH;
+    static constexpr int WIDTH = Tiling::WIDTH;
+    static constexpr int RESIDENT = Tiling::RESIDENT;
+    static constexpr int SIDE = 64;
+    static constexpr int BARRIER_BYTES = 128;
     static_assert(Tiling::ROWS == SIDE && Tiling::STEP == SIDE);
     using Scores = typename Tiling::Scores;
     using Result = typename Tiling::Result;
-    using Operand = RoundedPatch<T, Tiling>;
+    using Operand = RoundedScores<T, Tiling>;
     using Tile = SlabTile<SIDE, DEPTH>;
 
     const Band<Tiling>& band;
     const Maps& maps;
     const u32 stages;
     const u32 key_head;
-    // Where this warpgroup's own tiles, the ring and the barriers begin in shared memory.
-    const u32 own, ring, barriers;
-    // This warpgroup skips the steps past this edge.
+    // The addresses in shared memory of this warpgroup's resident tiles, the ring and the
+    // mbarriers.
+    const u32 resident, ring, barriers;
+    // This warpgroup skips the steps past this edge, whose scores are all masked. See `Band::edge`.
     const i32 edge;
-    // The stage that this step reads, and the parity of its lap.
-    u32 stage = 0, parity = 0;
-    // In warp 0, the step to fetch next.
-    Step ahead;
+    // The stage that the current step reads, and a parity that flips when the ring wraps around.
+    u32 stage = 0;
+    u32 parity = 0;
+    // The step whose tiles are loaded next. Only warp 0 keeps this up to date.
+    Step next_fetch;
 
     static DEVICE u32 base() { return shared_address(shared_memory); }
-    DEVICE Tile own_tile(u32 warpgroup, int i) const {
-        return {base() + (warpgroup * OWN + i) * Tile::BYTES};
+    DEVICE Tile resident_tile(u32 warpgroup, int i) const {
+        return {base() + (warpgroup * RESIDENT + i) * Tile::BYTES};
     }
-    DEVICE Tile other_tile(u32 stage, int i) const {
+    DEVICE Tile streamed_tile(u32 stage, int i) const {
         return {ring + (2 * stage + i) * Tile::BYTES};
     }
+    // `full` signals that TMA has filled a stage, and `empty` that all warps have released it.
     DEVICE Barrier full(u32 stage) const { return {barriers + 16 * stage}; }
     DEVICE Barrier empty(u32 stage) const { return {barriers + 16 * stage + 8}; }
     DEVICE u8* spare_memory() const { return shared_memory + (barriers - base()) + BARRIER_BYTES; }
@@ -60,18 +72,19 @@ template <class T, class Tiling> struct HopperEngine {
     DEVICE const TensorMap& map(bool of_keys, int i) const {
         return of_keys ? maps.of_keys[i] : maps.of_queries[i];
     }
-    DEVICE uint2 matrix(bool of_keys, u32 member) const {
-        return {of_keys ? key_head : band.head.number + member, band.head.sequence};
+    DEVICE uint2 matrix(bool of_keys, u32 head_offset) const {
+        return {of_keys ? key_head : band.head.number + head_offset, band.head.sequence};
     }
 
-    DEVICE HopperEngine(const Band<Tiling>& band, Factors<T>, Factors<T>, const Maps& maps,
+    DEVICE HopperEngine(const Band<Tiling>& band, ScoreInputs<T>, ScoreInputs<T>, const Maps& maps,
                         const Schedule& schedule)
         : band(band), maps(maps), stages(schedule.stages),
           key_head(band.head.number / band.p.group),
-          own(uniform(own_tile(band.warp / 4, 0).address)),
-          ring(uniform(own_tile(band.warps() / 4, 0).address)),
-          barriers(uniform(other_tile(stages, 0).address)),
-          edge(uniform(band.edge(band.top + band.warp / 4 * SIDE, SIDE))), ahead(band.first()) {
+          resident(warp_uniform(resident_tile(band.warp / 4, 0).address)),
+          ring(warp_uniform(resident_tile(band.warps() / 4, 0).address)),
+          barriers(warp_uniform(streamed_tile(stages, 0).address)),
+          edge(warp_uniform(band.edge(band.top + band.warp / 4 * SIDE, SIDE))),
+          next_fetch(band.first()) {
         if (threadIdx.x == 0) {
 #pragma unroll 1
             for (u32 i = 0; i < stages; i++) {
@@ -82,7 +95,7 @@ template <class T, class Tiling> struct HopperEngine {
         }
         __syncthreads();
         if (schedule.overlaps) {
-            await_earlier_kernels();
+            grid_dependency_sync();
         }
 #pragma unroll 1
         for (u32 i = 0; i < stages - 1; i++) {
@@ -90,46 +103,46 @@ template <class T, class Tiling> struct HopperEngine {
         }
     }
 
-    // Fetches the step `ahead` into a stage, once its lap of parity `lap` has been read. The first
-    // step brings the block's own tiles with it.
-    DEVICE void fetch(u32 stage, u32 lap, bool is_first) {
-        // A whole warp waits, since a wait by one lane would make the compiler treat all that
-        // follows as divergent.
-        if (band.warp == 0 && band.has(ahead)) {
-            empty(stage).wait(lap);
-            if (is_elected()) {
+    // Loads the tiles of `next_fetch` into a stage, once its `empty` barrier has completed the
+    // phase with `empty_parity`. The first call also loads the block's resident tiles.
+    DEVICE void fetch(u32 stage, u32 empty_parity, bool is_first) {
+        // The whole warp waits, because after a wait by one lane the compiler would treat all the
+        // code that follows as divergent.
+        if (band.warp == 0 && band.has(next_fetch)) {
+            empty(stage).wait(empty_parity);
+            if (elect_one()) {
                 start_copies(stage, is_first ? band.warps() / 4 : 0);
             }
-            ahead = band.after(ahead);
+            next_fetch = band.after(next_fetch);
         }
     }
 
     DEVICE void start_copies(u32 stage, u32 warpgroups) const {
-        full(stage).arrive_expecting((2 + OWN * warpgroups) * Tile::BYTES);
+        full(stage).arrive_expecting((2 + RESIDENT * warpgroups) * Tile::BYTES);
 #pragma unroll 1
         for (u32 w = 0; w < warpgroups; w++) {
 #pragma unroll
-            for (int i = 0; i < OWN; i++) {
-                own_tile(w, i).template load<SIDE>(map(Tiling::BY_KEY, i), band.top + w * SIDE, 0,
-                                                   matrix(Tiling::BY_KEY, 0), full(stage));
+            for (int i = 0; i < RESIDENT; i++) {
+                resident_tile(w, i).template load<SIDE>(map(Tiling::BY_KEY, i), band.top + w * SIDE,
+                                                        0, matrix(Tiling::BY_KEY, 0), full(stage));
             }
         }
 #pragma unroll
         for (int i = 0; i < 2; i++) {
-            other_tile(stage, i).template load<SIDE>(map(!Tiling::BY_KEY, i), ahead.column, 0,
-                                                     matrix(!Tiling::BY_KEY, ahead.member),
-                                                     full(stage));
+            streamed_tile(stage, i).template load<SIDE>(
+                map(!Tiling::BY_KEY, i), next_fetch.column, 0,
+                matrix(!Tiling::BY_KEY, next_fetch.head_offset), full(stage));
         }
     }
 
-    // Fills the stage of the step before this one again.
+    // Refills the stage that the previous step used.
     DEVICE void refill() {
         fetch(stage == 0 ? stages - 1 : stage - 1, stage == 0 ? parity ^ 1 : parity, false);
     }
 
-    // Says that this warp has left the stage, and moves on to the next.
+    // Signals that this warp has finished with the current stage, and moves on to the next.
     DEVICE void release() {
-        if (is_elected()) {
+        if (elect_one()) {
             empty(stage).arrive();
         }
         if (++stage == stages) {
@@ -138,7 +151,7 @@ template <class T, class Tiling> struct HopperEngine {
         }
     }
 
-    // The four warps of a warpgroup multiply together, so they skip a step only together.
+    // The four warps of a warpgroup run each `wgmma` together, so they skip a step only together.
     DEVICE bool advance(Step step) {
         full(stage).wait(parity);
         if (band.is_past(step, edge)) {
@@ -150,11 +163,11 @@ template <class T, class Tiling> struct HopperEngine {
     }
 
     template <int I> DEVICE void start_scores(Scores& scores) const {
-        // The first product overwrites the scores, so they need no zeros.
+        // The first product overwrites the scores, so this tells the compiler not to zero them.
         scores.each([](f32& x, int, int) { asm volatile("" : "=f"(x)); });
-        add_scores<I, 0, Tiling::SHORT>(scores);
-        if (DEPTH > Tiling::SHORT && band.p.head_size > Tiling::SHORT) {
-            add_scores<I, Tiling::SHORT, DEPTH>(scores);
+        add_scores<I, 0, Tiling::SHORT_DEPTH>(scores);
+        if (DEPTH > Tiling::SHORT_DEPTH && band.p.head_size > Tiling::SHORT_DEPTH) {
+            add_scores<I, Tiling::SHORT_DEPTH, DEPTH>(scores);
         }
     }
 
@@ -162,10 +175,10 @@ template <class T, class Tiling> struct HopperEngine {
         begin_products();
 #pragma unroll
         for (int depth = BEGIN; depth < END; depth += 16) {
-            wgmma<T, false, false>(scores.at[0], scores.at[1],
-                                   Tile{own + I * Tile::BYTES}.template operand<false>(0, depth),
-                                   other_tile(stage, I).template operand<false>(0, depth),
-                                   depth > 0);
+            wgmma<T, false, false>(
+                scores.at[0], scores.at[1],
+                Tile{resident + I * Tile::BYTES}.template operand<false>(0, depth),
+                streamed_tile(stage, I).template operand<false>(0, depth), depth > 0);
         }
         commit_products();
     }
@@ -177,13 +190,14 @@ template <class T, class Tiling> struct HopperEngine {
     }
 
     template <int I> DEVICE void start_add(Result& result, Operand weights) const {
-        // One instruction takes at most 128 columns, which are C of a lane's sums in a row.
+        // One `wgmma` covers at most 128 columns here, which is C of a lane's accumulators in each
+        // row.
         constexpr int C = WIDTH == 64 ? 16 : 32;
         using Part = f32[C];
-        const Tile tile{other_tile(stage, I).address + band.slice / 64 * Tile::SLAB_BYTES};
+        const Tile tile{streamed_tile(stage, I).address + band.slice / 64 * Tile::SLAB_BYTES};
 #pragma unroll
-        for (auto& strip : weights.strips) {
-            pin(strip.fragments[0]);
+        for (auto& operand : weights.operands) {
+            pin(operand.fragments[0]);
         }
         pin(result);
         begin_products();
@@ -192,7 +206,7 @@ template <class T, class Tiling> struct HopperEngine {
 #pragma unroll
             for (int c = 0; c < Result::C; c += C) {
                 wgmma<T>(reinterpret_cast<Part&>(result.at[0][c]),
-                         reinterpret_cast<Part&>(result.at[1][c]), weights.strips[i].fragments[0],
+                         reinterpret_cast<Part&>(result.at[1][c]), weights.operands[i].fragments[0],
                          tile.template operand<true>(4 * c, 16 * i), true);
             }
         }
@@ -209,8 +223,9 @@ template <class T, class Tiling> struct HopperEngine {
 template <Pass PASS, int DEPTH>
 using HopperTiling = Tiling<PASS, DEPTH, PASS == Pass::DKV && DEPTH == 256 ? 128 : DEPTH, 16, 64>;
 
-// The last three arguments are the warpgroups that a multiprocessor has registers for, in each
-// pass. src/ops/attention/hopper.rs repeats them.
+// Defines the three kernels for one type and head size. The last three arguments are the numbers of
+// warpgroups that a multiprocessor has registers for, in each kernel. The launch in
+// src/ops/attention/ repeats them.
 #define HOPPER_ATTENTION(T, DEPTH, FORWARD_GROUPS, DQ_GROUPS, DKV_GROUPS)                          \
     KERNEL(FORWARD_GROUPS* WARPGROUP, 1)                                                           \
     hopper_attention_forward_##T##_##DEPTH(const Attention p, const Schedule s,                    \

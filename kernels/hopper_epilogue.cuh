@@ -1,17 +1,18 @@
-// The epilogue of Hopper's matmul. It computes what epilogue.cuh does, to the bit.
+// The epilogue of Hopper's matmul. It gives the same bits as epilogue.cuh.
 //
-// Each warp finishes its own 16 rows of a strip, so that it waits for no other warp. It works a
-// chunk at a time: 16 rows of 128 bytes, in one of its swizzled buffers in shared memory. The copy
-// engine brings in the first chunks of `other` during the tile's products. The warp replaces a
-// chunk with the result, and the copy engine stores that while the warp goes on.
+// Each warp finishes its own 16 rows of each 64-row strip, so it waits for no other warp. It works
+// on one chunk at a time, which is 16 rows of 128 bytes in one of the warp's swizzled buffers in
+// shared memory. TMA loads the first chunks of `other` during the tile's main loop. The warp
+// overwrites a chunk with the result, and TMA stores that while the warp goes on to the next.
 //
-// The copy engine sees a matrix of f32 as one of 16-bit numbers with twice the columns.
+// TMA sees an FP32 matrix as a 16-bit matrix with twice as many columns. So the parameter `scale`
+// is the number of 16-bit columns in an element, which is 1 or 2.
 #pragma once
 
+#include "gemm.cuh"
 #include "hopper_cluster.cuh"
-#include "product.cuh"
 
-// Mirrors `Maps` in src/ops/matmul/hopper.rs.
+// The TMA descriptors of the four tensors. It mirrors `Maps` in src/ops/matmul/.
 struct Maps {
     TensorMap a, b, out, other;
 };
@@ -24,8 +25,8 @@ template <class T> DEVICE float2 widen_pair(u32 pair) {
     }
 }
 
-// The compiler would turn a plain `?:` on two elements into an index, and put their array in
-// memory.
+// Returns `first ? a : b`. Given a plain `?:` on two elements of an array, the compiler would index
+// the array at run time, which moves it from registers to local memory.
 DEVICE f32 choose(bool first, f32 a, f32 b) {
     asm("{\n.reg .pred p;\nsetp.ne.u32 p, %2, 0;\nselp.f32 %0, %0, %1, p;\n}"
         : "+f"(a)
@@ -33,8 +34,8 @@ DEVICE f32 choose(bool first, f32 a, f32 b) {
     return a;
 }
 
-// Calls `use(index)` from one branch for each value in FIRST..END, in which it is a constant.
-// Registers cannot be indexed at run time.
+// Calls `use(index)` with `index` as a compile-time constant, by branching on each value from FIRST
+// to END - 1. This is needed because registers cannot be indexed at run time.
 template <int FIRST, int END, class Use> DEVICE void branch_on(int index, Use use) {
     constexpr int MIDDLE = (FIRST + END) / 2;
     if constexpr (END == FIRST + 1) {
@@ -44,40 +45,47 @@ template <int FIRST, int END, class Use> DEVICE void branch_on(int index, Use us
     }
 }
 
-// A warp has STRIPS parts of 16 × WIDTH sums, which lie 64 rows apart.
+// The epilogue of one warp. The warp has STRIPS tiles of 16 × WIDTH accumulators, which lie 64 rows
+// apart in the result.
 template <class T, int STRIPS, int WIDTH, int BUFFERS> struct HopperEpilogue {
-    using Part = Sums<16, WIDTH>[STRIPS];
+    using Accumulators = Sums<16, WIDTH>[STRIPS];
     using Chunk = SharedTile<f16, 16, 64>;
-    // The sums are finished in pieces of 16 × 64, each of which makes one or two chunks.
+    // The accumulators are processed in pieces of 16 × 64. A piece fills one chunk in 16 bits, and
+    // two in FP32.
     using Piece = Sums<16, 64>;
-    static constexpr int ACROSS = WIDTH / 64, BYTES = BUFFERS * Chunk::BYTES;
+    static constexpr int ACROSS = WIDTH / 64;
+    static constexpr int BYTES = BUFFERS * Chunk::BYTES;
 
-    const Product& p;
+    const Gemm& p;
     const Maps& maps;
-    const bool uses_copy_engine; // If not, the lanes move the chunks themselves.
+    const bool uses_tma; // Without TMA, the lanes move the chunks themselves.
     u8* const buffers;
-    const u32 barriers; // Each buffer has one, which tells when a chunk of `other` has landed.
-    u32 parities = 0;   // Bit i is the parity that the barrier of buffer i will next complete.
-    u32 next = 0;       // This buffer is the next to be written.
+    // The address of the mbarriers, one for each buffer, which signal that a chunk of `other` has
+    // arrived.
+    const u32 barriers;
+    // Bit i is the parity of the next phase that the mbarrier of buffer i will complete.
+    u32 parities = 0;
+    u32 next = 0; // The buffer to write next.
     u32 lane = lane_index();
-    Place corner;
-    float2 bias[ACROSS]; // Of each piece's 64 columns, a lane holds two.
+    TileCoord corner;
+    float2 bias[ACROSS]; // A lane holds the bias for two of each piece's 64 columns.
 
     DEVICE Chunk chunk(u32 buffer) const { return {buffers + buffer * Chunk::BYTES}; }
     DEVICE u32 address(u32 buffer) const { return shared_address(chunk(buffer).base); }
-    DEVICE Barrier landed(u32 buffer) const { return {barriers + 8 * buffer}; }
+    DEVICE Barrier loaded(u32 buffer) const { return {barriers + 8 * buffer}; }
 
-    // Returns the row and the 16-bit column of a chunk, where an element takes `scale` such
-    // columns.
-    DEVICE int2 place_of(int index, int scale) const {
+    // Returns the row (x) and the 16-bit column (y) at which chunk `index` starts in the matrix.
+    DEVICE int2 coord_of(int index, int scale) const {
         const int strip = STRIPS > 1 && index >= ACROSS * scale;
         return {corner.row + 64 * strip,
                 corner.column * scale + (index - strip * ACROSS * scale) * 64};
     }
 
-    // Without the copy engine, each lane moves four runs of 16 bytes. `move` gets a run's offset in
-    // the chunk, its place in the matrix, and how many of its 16-bit numbers are inside.
-    template <class Move> DEVICE void by_lanes(Batch batch, int2 at, int scale, Move move) const {
+    // Moves a chunk without TMA, with four accesses of 16 bytes in each lane. For each access,
+    // `move` gets its offset in the chunk, its address in the matrix, and the number of 16-bit
+    // columns from there to the matrix's edge.
+    template <class Move>
+    DEVICE void move_without_tma(Batch batch, int2 at, int scale, Move move) const {
         const Batch halves = {batch.data, batch.stride * scale, batch.batch_stride * scale};
         const Matrix<f16> matrix = halves.matrix<f16>(corner.batch, p.m, p.n * scale);
 #pragma unroll 1
@@ -88,59 +96,64 @@ template <class T, int STRIPS, int WIDTH, int BUFFERS> struct HopperEpilogue {
         }
     }
 
-    // Starts to bring a chunk of `other` into its buffer, once the warp's stores have left it.
+    // Starts to load a chunk of `other` into its buffer, once the warp's earlier stores have
+    // finished reading that buffer.
     DEVICE void fetch(int index, int scale) const {
         const u32 buffer = index % BUFFERS;
-        const int2 at = place_of(index, scale);
-        if (!uses_copy_engine) {
+        const int2 at = coord_of(index, scale);
+        if (!uses_tma) {
             __syncwarp();
-            by_lanes(p.other, at, scale, [&](u32 offset, const f16* from, int count) {
-                copy_async<16>(address(buffer) + offset, from, 2 * min(max(count, 0), 8));
+            move_without_tma(p.other, at, scale, [&](u32 offset, const f16* from, int count) {
+                cp_async<16>(address(buffer) + offset, from, 2 * min(max(count, 0), 8));
             });
         } else if (lane == 0) {
-            await_stores<0>();
-            landed(buffer).arrive_expecting(Chunk::BYTES);
-            load_box(maps.other, address(buffer), at.x, at.y, corner.batch, landed(buffer));
+            tma_store_wait<0>();
+            loaded(buffer).arrive_expecting(Chunk::BYTES);
+            tma_load(maps.other, address(buffer), at.x, at.y, {corner.batch, 0}, loaded(buffer));
         }
     }
 
-    // Returns the next buffer, once its chunk of `other` has landed or, if the epilogue READS none,
-    // once it is free. The warp still holds UNSENT buffers that it took before.
+    // Returns the next buffer. If the epilogue READS `other`, this waits until the buffer's chunk
+    // has arrived, and otherwise until the buffer is free. UNSENT is the number of buffers that the
+    // warp has already taken but not yet stored.
     template <bool READS, int UNSENT = 0> DEVICE u32 take_buffer() {
         const u32 buffer = next;
         next = (next + 1) % BUFFERS;
-        if (!uses_copy_engine) {
-            commit_copies();
+        if (!uses_tma) {
+            cp_async_commit();
             asm volatile("cp.async.wait_group 0;" ::: "memory");
         } else if (READS) {
-            landed(buffer).wait(parities >> buffer & 1);
+            loaded(buffer).wait(parities >> buffer & 1);
             parities ^= 1 << buffer;
         } else if (lane == 0) {
-            await_stores<BUFFERS - 1 - UNSENT>();
+            tma_store_wait<BUFFERS - 1 - UNSENT>();
         }
         __syncwarp();
         return buffer;
     }
 
     // Stores a buffer that the warp has just written as a chunk of a matrix.
-    DEVICE void send(const TensorMap& map, Batch batch, u32 buffer, int2 at, int scale) const {
+    DEVICE void store_chunk(const TensorMap& map, Batch batch, u32 buffer, int2 at,
+                            int scale) const {
         publish();
         __syncwarp();
-        if (!uses_copy_engine) {
-            by_lanes(batch, at, scale, [&](u32 offset, f16* to, int count) {
-                const Run<f16, 8> run = chunk(buffer).template run<8>(offset);
-                run.write(to, count);
+        if (!uses_tma) {
+            move_without_tma(batch, at, scale, [&](u32 offset, f16* to, int count) {
+                const AlignedArray<f16, 8> values = chunk(buffer).template array_at<8>(offset);
+                values.write(to, count);
             });
         } else if (lane == 0) {
-            store_box(map, address(buffer), at.x, at.y, corner.batch);
+            tma_store(map, address(buffer), at.x, at.y, corner.batch);
         }
     }
 
-    // Asks for all that the tile's epilogue reads. It runs before the tile's products.
-    DEVICE void prepare(Place place) {
-        corner = place;
-        // With the lane read anew for each tile, addresses are not computed once and for all, and
-        // so hold no registers during the products.
+    // Starts to load the bias and the first chunks of `other`. It runs before the tile's main loop,
+    // which hides the latency.
+    DEVICE void prepare(TileCoord coord) {
+        corner = coord;
+        // Reading the lane's index again for each tile stops the compiler from hoisting the
+        // addresses out of the loop over tiles, where they would occupy registers during the main
+        // loop.
         asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
 #pragma unroll
         for (int i = 0; i < ACROSS; i++) {
@@ -148,7 +161,7 @@ template <class T, int STRIPS, int WIDTH, int BUFFERS> struct HopperEpilogue {
             bias[i].x = p.bias && column < p.n ? p.bias[column] : 0.0f;
             bias[i].y = p.bias && column + 1 < p.n ? p.bias[column + 1] : 0.0f;
         }
-        if (p.then == Then::ADD || p.then == Then::TIMES) {
+        if (p.epilogue == EpilogueKind::ADD || p.epilogue == EpilogueKind::MULTIPLY) {
             const int scale = p.out_is_f32 ? 2 : 1;
             next = 0;
 #pragma unroll 1
@@ -159,9 +172,12 @@ template <class T, int STRIPS, int WIDTH, int BUFFERS> struct HopperEpilogue {
         }
     }
 
-    // Counting along the strips, returns the slice of COLUMNS sums of this `index`, with the bias.
-    template <int COLUMNS> DEVICE Sums<16, COLUMNS> biased(const Part& sums, int index) const {
-        constexpr int C = COLUMNS / 4, IN_STRIP = WIDTH / COLUMNS;
+    // Returns slice `index` of the accumulators, with the bias added. The slices are COLUMNS wide,
+    // and are numbered along one strip and then along the next.
+    template <int COLUMNS>
+    DEVICE Sums<16, COLUMNS> with_bias(const Accumulators& acc, int index) const {
+        constexpr int C = COLUMNS / 4;
+        constexpr int IN_STRIP = WIDTH / COLUMNS;
         const int first = index % IN_STRIP * COLUMNS;
         float2 own = bias[0];
 #pragma unroll
@@ -178,55 +194,58 @@ template <class T, int STRIPS, int WIDTH, int BUFFERS> struct HopperEpilogue {
         Sums<16, COLUMNS> x;
         branch_on<0, STRIPS * IN_STRIP>(index, [&](int i) {
             x.each([&](f32& to, int r, int c) {
-                const f32 sum = sums[i / IN_STRIP].at[r][i % IN_STRIP * C + c];
-                // As a plain addition, it would move behind the branches and leave copies in them.
+                const f32 sum = acc[i / IN_STRIP].at[r][i % IN_STRIP * C + c];
+                // The compiler would move a plain addition to after the branches, and leave a
+                // register copy in each branch.
                 asm volatile("add.rn.f32 %0, %1, %2;" : "=f"(to) : "f"(sum), "f"(terms[c]));
             });
         });
         return x;
     }
 
-    // Returns this lane's address for ldmatrix or stmatrix on the 16 columns from `column` on.
+    // Returns this lane's address for `ldmatrix` or `stmatrix` on the 16 columns from `column` on.
     DEVICE u32 fragment_address(u32 buffer, int column) const {
         return address(buffer) + Chunk::offset(0, column, lane % 16, lane / 16 * 8);
     }
 
-    // Combines a piece with the 16-bit chunk of `other` in a buffer.
-    template <Then THEN> DEVICE void combine(Piece& x, u32 buffer) const {
+    // Adds the 16-bit chunk of `other` in a buffer to a piece, or multiplies the piece by it.
+    template <EpilogueKind KIND> DEVICE void combine(Piece& x, u32 buffer) const {
 #pragma unroll
         for (int column = 0; column < 64; column += 16) {
-            const Fragment other = load_fragment<false>(fragment_address(buffer, column));
+            const Fragment other = ldmatrix<false>(fragment_address(buffer, column));
 #pragma unroll
             for (int q = 0; q < 4; q++) {
                 const float2 y = widen_pair<T>(other.quarter[q]);
                 f32* pair = &x.at[q % 2][column / 4 + q / 2 * 2];
-                pair[0] = THEN == Then::ADD ? pair[0] + y.x : pair[0] * y.x;
-                pair[1] = THEN == Then::ADD ? pair[1] + y.y : pair[1] * y.y;
+                pair[0] = KIND == EpilogueKind::ADD ? pair[0] + y.x : pair[0] * y.x;
+                pair[1] = KIND == EpilogueKind::ADD ? pair[1] + y.y : pair[1] * y.y;
             }
         }
         __syncwarp();
     }
 
-    // Rounds sums to T, and writes them to a buffer from `first_column` on.
+    // Rounds accumulators to T, and writes them to a buffer, starting at `first_column`.
     template <int COLUMNS>
     DEVICE void write(const Sums<16, COLUMNS>& x, u32 buffer, int first_column = 0) const {
 #pragma unroll
         for (int column = 0; column < COLUMNS; column += 16) {
-            store_fragment(fragment_address(buffer, first_column + column),
-                           x.template strip<T>(column).fragments[0]);
+            stmatrix(fragment_address(buffer, first_column + column),
+                     x.template as_operand<T>(column).fragments[0]);
         }
     }
 
     // Stores the activation of a piece in `out`, and its slope in `other`.
-    DEVICE void activate(const Part& sums, int piece) {
-        const u32 values = take_buffer<false>(), slopes = take_buffer<false, 1>();
-        // All of a piece at once would take too many registers.
+    DEVICE void activate(const Accumulators& acc, int piece) {
+        const u32 values = take_buffer<false>();
+        const u32 slopes = take_buffer<false, 1>();
+        // Activating a whole piece at once would take too many registers.
 #pragma unroll 1
         for (int half = 0; half < 2; half++) {
-            Sums<16, 32> x = biased<32>(sums, 2 * piece + half), slope;
+            Sums<16, 32> x = with_bias<32>(acc, 2 * piece + half);
+            Sums<16, 32> slope;
             visit<T>(p.activation, [&](auto activation) {
                 x.each([&](f32& value, int r, int c) {
-                    const Gate both = activation(value);
+                    const ValueAndSlope both = activation(value);
                     value = both.value;
                     slope.at[r][c] = both.slope;
                 });
@@ -234,14 +253,15 @@ template <class T, int STRIPS, int WIDTH, int BUFFERS> struct HopperEpilogue {
             write(x, values, 32 * half);
             write(slope, slopes, 32 * half);
         }
-        const int2 at = place_of(piece, 1);
-        send(maps.out, p.out, values, at, 1);
-        send(maps.other, p.other, slopes, at, 1);
+        const int2 at = coord_of(piece, 1);
+        store_chunk(maps.out, p.out, values, at, 1);
+        store_chunk(maps.other, p.other, slopes, at, 1);
     }
 
     // Writes one half of a piece in f32, or adds it to what the buffer holds.
     template <bool ADDS> DEVICE void write_f32(const Piece& x, int half, u32 buffer) const {
-        // Odd rows take their pairs in another order, or four rows would meet in the same banks.
+        // Odd rows write their pairs in another order, which avoids a bank conflict among four
+        // rows.
         const bool swaps = lane / 4 % 2;
 #pragma unroll
         for (int r = 0; r < 2; r++) {
@@ -278,61 +298,64 @@ template <class T, int STRIPS, int WIDTH, int BUFFERS> struct HopperEpilogue {
         }
     }
 
-    // Stores a piece in `out`, after it has been combined with `other` if THEN says so.
-    template <Then THEN, class Out> DEVICE void store(Piece x, int piece) {
+    // Stores a piece in `out`, after combining it with `other` if KIND asks for that.
+    template <EpilogueKind KIND, class Out> DEVICE void store(Piece x, int piece) {
         constexpr int SCALE = sizeof(Out) / 2;
-        constexpr bool READS = THEN != Then::STORE;
+        constexpr bool READS = KIND != EpilogueKind::STORE;
 #pragma unroll
         for (int half = 0; half < SCALE; half++) {
             const int index = piece * SCALE + half;
-            const int2 at = place_of(index, SCALE);
+            const int2 at = coord_of(index, SCALE);
             const u32 buffer = take_buffer<READS>();
             if constexpr (SAME<Out, f32>) {
                 write_f32<READS>(x, half, buffer);
             } else {
                 if constexpr (READS) {
-                    combine<THEN>(x, buffer);
+                    combine<KIND>(x, buffer);
                 }
                 write(x, buffer);
             }
-            if (THEN == Then::TIMES && p.column_sums) {
+            if (KIND == EpilogueKind::MULTIPLY && p.column_sums) {
                 sum_columns(buffer, at);
             }
-            send(maps.out, p.out, buffer, at, SCALE);
+            store_chunk(maps.out, p.out, buffer, at, SCALE);
             if (READS && index + BUFFERS < STRIPS * ACROSS * SCALE) {
                 fetch(index + BUFFERS, SCALE);
             }
         }
     }
 
-    template <Then THEN, class Out> DEVICE void finish_as(const Part& sums) {
+    template <EpilogueKind KIND, class Out> DEVICE void run_as(const Accumulators& acc) {
 #pragma unroll 1
         for (int piece = 0; piece < STRIPS * ACROSS; piece++) {
-            if constexpr (THEN == Then::ACTIVATE) {
-                activate(sums, piece);
+            if constexpr (KIND == EpilogueKind::ACTIVATE) {
+                activate(acc, piece);
             } else {
-                store<THEN, Out>(biased<64>(sums, piece), piece);
+                store<KIND, Out>(with_bias<64>(acc, piece), piece);
             }
         }
     }
 
-    // Each kind of epilogue is compiled apart, so this is the only branch on the kind.
-    DEVICE void finish(const Part& sums) {
-        if (p.then == Then::STORE) {
-            p.out_is_f32 ? finish_as<Then::STORE, f32>(sums) : finish_as<Then::STORE, T>(sums);
-        } else if (p.then == Then::ADD) {
-            p.out_is_f32 ? finish_as<Then::ADD, f32>(sums) : finish_as<Then::ADD, T>(sums);
-        } else if (p.then == Then::ACTIVATE) {
-            finish_as<Then::ACTIVATE, T>(sums);
+    // Runs the epilogue on a tile. Each kind is compiled separately, so this is the only branch on
+    // the kind.
+    DEVICE void run(const Accumulators& acc) {
+        if (p.epilogue == EpilogueKind::STORE) {
+            p.out_is_f32 ? run_as<EpilogueKind::STORE, f32>(acc)
+                         : run_as<EpilogueKind::STORE, T>(acc);
+        } else if (p.epilogue == EpilogueKind::ADD) {
+            p.out_is_f32 ? run_as<EpilogueKind::ADD, f32>(acc) : run_as<EpilogueKind::ADD, T>(acc);
+        } else if (p.epilogue == EpilogueKind::ACTIVATE) {
+            run_as<EpilogueKind::ACTIVATE, T>(acc);
         } else {
-            finish_as<Then::TIMES, T>(sums);
+            run_as<EpilogueKind::MULTIPLY, T>(acc);
         }
     }
 
-    // A block's shared memory must outlive the stores that read it.
+    // Waits for the warp's TMA stores, because a block must not exit while they still read its
+    // shared memory.
     DEVICE void drain() const {
-        if (uses_copy_engine && lane == 0) {
-            await_stores<0>();
+        if (uses_tma && lane == 0) {
+            tma_store_wait<0>();
         }
     }
 };

@@ -1,73 +1,82 @@
-// Matmul on Hopper, for f16 and bf16. It takes each sum in the order that matmul.cuh does.
+// The FP16 and BF16 matmul on Hopper. It sums each element in the same order as matmul.cuh.
 //
-// One block stays on each multiprocessor, and takes tiles of 128 × WIDTH in turn. One thread, the
-// producer, keeps a ring of stages full through the copy engine, also across tiles. Two warpgroups
-// multiply, and then run hopper_epilogue.cuh:
+// The kernel is persistent: one block stays on each multiprocessor, and takes one tile of 128 ×
+// WIDTH after another. Its warps are specialized. One producer thread keeps a ring of stages full
+// with TMA, and runs ahead into the next tile. Two consumer warpgroups multiply with `wgmma`, and
+// then run hopper_epilogue.cuh:
 //
-// - At WIDTH 256 or 192 they share a tile, 64 rows each, which reads the least for each product.
-// - At WIDTH 128 they take turns at whole tiles, so that one's epilogue runs beside the other's
-//   products.
+// - At a WIDTH of 256 or 192 they cooperate on each tile, with 64 rows each. This loads the fewest
+//   bytes for each multiply-add.
+// - At a WIDTH of 128 they alternate between whole tiles (ping-pong), so that the epilogue of one
+//   overlaps the main loop of the other.
 //
-// In a cluster, two blocks take tiles that lie one above the other. These have the same panels of
-// `b`, so each block fetches half of a panel and the copy engine delivers it to both.
+// In a cluster, two blocks take tiles that lie one above the other. These tiles need the same
+// panels of `b`, so each block loads half of a panel, and TMA multicasts it to both.
 //
-// Shared memory:
+// Shared memory holds, in this order:
 //
-//     STAGES of [a: 128 × 64][b: WIDTH × 64]
-//     the epilogue's buffers, for each of 8 warps
-//     barriers
+//     STAGES stages of [a: 128 × 64][b: WIDTH × 64]
+//     the epilogue's buffers, for each of the 8 consumer warps
+//     the mbarriers
 #pragma once
 
 #include "hopper_epilogue.cuh"
 
-// Mirrors `Schedule` in src/ops/matmul/hopper.rs.
+// The settings of one launch. It mirrors `Schedule` in src/ops/matmul/.
 struct Schedule {
-    u32 tiles;   // A cluster's two tiles count as one.
-    u32 cluster; // A cluster has 1 or 2 blocks.
-    // Seen as [outer, depth], a column-major `a` and a row-major `b` are transposed in memory.
+    u32 tiles;   // The number of tiles. The two tiles of a cluster count as one.
+    u32 cluster; // The number of blocks in a cluster, 1 or 2.
+    // With operands seen as [outer, depth], a column-major `a` and a row-major `b` are transposed.
     u32 a_transposed, b_transposed;
-    u32 stores_by_copy_engine;
-    u32 overlaps; // The kernel may have started before the one ahead of it ended.
+    u32 stores_by_tma;
+    u32 overlaps; // This is nonzero under programmatic dependent launch.
 };
 
 template <class T, int WIDTH> struct HopperMatmul {
-    static constexpr int HEIGHT = 128, DEPTH = 64, CONSUMER_WARPS = 8;
-    static constexpr bool TAKES_TURNS = WIDTH == 128;
-    // A warpgroup's part of a tile is so many strips of 64 rows.
-    static constexpr int STRIPS = TAKES_TURNS ? 2 : 1;
-    static constexpr int STAGES = TAKES_TURNS ? 5 : 4, BUFFERS = WIDTH == 256 ? 2 : 4;
+    static constexpr int HEIGHT = 128;
+    static constexpr int DEPTH = 64;
+    static constexpr int CONSUMER_WARPS = 8;
+    static constexpr bool PINGPONG = WIDTH == 128;
+    // A warpgroup's part of a tile is this many strips of 64 rows, which is the height of a
+    // `wgmma`.
+    static constexpr int STRIPS = PINGPONG ? 2 : 1;
+    static constexpr int STAGES = PINGPONG ? 5 : 4;
+    static constexpr int BUFFERS = WIDTH == 256 ? 2 : 4;
 
     template <bool TRANSPOSED, int OUTER>
     using Panel = SlabTile<TRANSPOSED ? DEPTH : OUTER, TRANSPOSED ? OUTER : DEPTH>;
-    using Part = Sums<16, WIDTH>[STRIPS];
+    using Accumulators = Sums<16, WIDTH>[STRIPS];
     using Epilogue = HopperEpilogue<T, STRIPS, WIDTH, BUFFERS>;
 
     static constexpr int A_BYTES = Panel<false, HEIGHT>::BYTES;
     static constexpr int STAGE_BYTES = A_BYTES + Panel<false, WIDTH>::BYTES;
     static constexpr int RING_BYTES = STAGES * STAGE_BYTES;
     static constexpr int BARRIERS = RING_BYTES + CONSUMER_WARPS * Epilogue::BYTES;
-    // src/ops/matmul/hopper.rs launches it with this much.
+    // The launch in src/ops/matmul/ asks for this much shared memory.
     static_assert(BARRIERS + 8 * (2 * STAGES + 2 + CONSUMER_WARPS * BUFFERS) <= 225 * 1024);
 
     const Maps& maps;
-    const Product& p;
+    const Gemm& p;
     const Schedule& schedule;
     const u32 base = shared_address(shared_memory);
     const bool is_paired = schedule.cluster == 2;
     const u32 rank = is_paired ? blockIdx.x % 2 : 0;
 
+    // `full` signals that TMA has filled a stage, and `empty` that the consumers have released it.
+    // `turn` lets a ping-pong warpgroup start its main loop, and `loaded` signals that TMA has
+    // filled one of the epilogue's buffers.
     DEVICE Barrier full(u32 stage) const { return {base + BARRIERS + 8 * stage}; }
     DEVICE Barrier empty(u32 stage) const { return full(STAGES + stage); }
     DEVICE Barrier turn(u32 group) const { return full(2 * STAGES + group); }
-    DEVICE Barrier landed(u32 buffer) const { return full(2 * STAGES + 2 + buffer); }
+    DEVICE Barrier loaded(u32 buffer) const { return full(2 * STAGES + 2 + buffer); }
 
     // Returns the number of the tile that this block takes in a round.
     DEVICE u32 tile(u32 round) const { return (blockIdx.x + round * gridDim.x) >> is_paired; }
 
-    DEVICE Place place_of(u32 round) const {
-        Place place = Place::of(tile(round), HEIGHT * schedule.cluster, WIDTH, p);
-        place.row += rank * HEIGHT;
-        return place;
+    DEVICE TileCoord coord_of(u32 round) const {
+        TileCoord coord = TileCoord::of(tile(round), HEIGHT * schedule.cluster, WIDTH, p);
+        coord.row += rank * HEIGHT;
+        return coord;
     }
 
     DEVICE void run() const {
@@ -82,18 +91,18 @@ template <class T, int WIDTH> struct HopperMatmul {
             turn(1).init(4);
 #pragma unroll
             for (int buffer = 0; buffer < CONSUMER_WARPS * BUFFERS; buffer++) {
-                landed(buffer).init(1);
+                loaded(buffer).init(1);
             }
             publish();
             if (is_paired) {
-                publish_barriers();
+                fence_barrier_init();
             }
         }
-        is_paired ? sync_cluster() : __syncthreads();
+        is_paired ? cluster_sync() : __syncthreads();
         if (schedule.overlaps) {
-            await_earlier_kernels();
+            grid_dependency_sync();
         }
-        // The shuffle shows the compiler that lanes agree.
+        // The shuffle proves to the compiler that all lanes agree, so the branch does not diverge.
         const u32 warp = __shfl_sync(ALL_LANES, warp_index(), 0);
         if (warp >= CONSUMER_WARPS) {
             keep_only_registers<40>();
@@ -106,136 +115,142 @@ template <class T, int WIDTH> struct HopperMatmul {
         }
         // A block must not exit while the other may still arrive at its barriers.
         if (is_paired) {
-            sync_cluster();
+            cluster_sync();
         }
     }
 
-    // Starts the copy of a panel of OUTER × DEPTH, whose corner is at (outer, k). If it is `shared`
-    // with the other block, this one fetches only its half of each slab's rows.
+    // Starts the copy of a panel of OUTER × DEPTH, whose corner is at (outer, k). With `multicast`,
+    // this block loads only its half of each slab's rows, and the other block loads the rest.
     template <int OUTER>
     static DEVICE void load(const TensorMap& map, u32 to, int outer, int k, u32 matrix,
-                            bool transposed, bool shared, u32 rank, Barrier done) {
-        const int skipped = shared ? rank * (transposed ? DEPTH : OUTER) / 2 : 0;
+                            bool transposed, bool multicast, u32 rank, Barrier done) {
+        const int skipped = multicast ? rank * (transposed ? DEPTH : OUTER) / 2 : 0;
         to += skipped * 128;
         if (transposed) {
 #pragma unroll
             for (int right = 0; right < OUTER; right += 64) {
-                load_box(map, to + right * 128, k + skipped, outer + right, matrix, done, shared);
+                tma_load(map, to + right * 128, k + skipped, outer + right, {matrix, 0}, done,
+                         multicast);
             }
         } else {
-            load_box(map, to, outer + skipped, k, matrix, done, shared);
+            tma_load(map, to, outer + skipped, k, {matrix, 0}, done, multicast);
         }
     }
 
+    // The producer's loop, which refills each stage as soon as the consumers have released it.
     DEVICE void produce() const {
-        Cursor<STAGES> at;
+        PipelineState<STAGES> state;
 #pragma unroll 1
         for (u32 round = 0; tile(round) < schedule.tiles; round++) {
-            const Place place = place_of(round);
-            // The map of an operand that the batch shares has one matrix.
-            const u32 of_a = p.a.batch_stride ? place.factors : 0;
-            const u32 of_b = p.b.batch_stride ? place.factors : 0;
+            const TileCoord coord = coord_of(round);
+            // An operand that is broadcast over the batch has only one matrix in its tensor map.
+            const u32 a_batch = p.a.batch_stride ? coord.operand_batch : 0;
+            const u32 b_batch = p.b.batch_stride ? coord.operand_batch : 0;
 #pragma unroll 1
-            for (int k = place.first_k; k < place.first_k + place.depth; k += DEPTH, at.advance()) {
-                const Barrier done = full(at.stage);
-                const u32 stage = base + at.stage * STAGE_BYTES;
-                empty(at.stage).wait(at.parity ^ 1);
+            for (int k = coord.first_k; k < coord.first_k + coord.depth;
+                 k += DEPTH, state.advance()) {
+                const Barrier done = full(state.stage);
+                const u32 stage = base + state.stage * STAGE_BYTES;
+                empty(state.stage).wait(state.parity ^ 1);
                 done.arrive_expecting(STAGE_BYTES);
-                load<HEIGHT>(maps.a, stage, place.row, k, of_a, schedule.a_transposed, false, 0,
+                load<HEIGHT>(maps.a, stage, coord.row, k, a_batch, schedule.a_transposed, false, 0,
                              done);
-                load<WIDTH>(maps.b, stage + A_BYTES, place.column, k, of_b, schedule.b_transposed,
-                            is_paired, rank, done);
+                load<WIDTH>(maps.b, stage + A_BYTES, coord.column, k, b_batch,
+                            schedule.b_transposed, is_paired, rank, done);
             }
         }
     }
 
-    // Tells the producers that this warp has finished with a stage.
+    // Tells the producer of each block in the cluster that this warp has finished with a stage.
     DEVICE void release(u32 stage) const {
         if (lane_index() < schedule.cluster) {
-            is_paired ? arrive_in_block(empty(stage), lane_index()) : empty(stage).arrive();
+            is_paired ? arrive_remote(empty(stage), lane_index()) : empty(stage).arrive();
         }
     }
 
+    // A consumer warp's loop, which multiplies each of its tiles and runs the epilogue on it.
     DEVICE void consume(u32 warp) const {
         const u32 group = warp / 4;
-        Epilogue epilogue = {p, maps, schedule.stores_by_copy_engine != 0,
+        Epilogue epilogue = {p, maps, schedule.stores_by_tma != 0,
                              shared_memory + RING_BYTES + warp * Epilogue::BYTES,
-                             landed(warp * BUFFERS).address};
-        Cursor<STAGES> at;
-        Part sums;
+                             loaded(warp * BUFFERS).address};
+        PipelineState<STAGES> state;
+        Accumulators acc;
 #pragma unroll 1
         for (u32 round = 0; tile(round) < schedule.tiles; round++) {
-            Place place = place_of(round);
-            const u32 steps = (u32(place.depth) + DEPTH - 1) / DEPTH;
-            if (TAKES_TURNS && round % 2 != group) {
-                at.skip(steps);
+            TileCoord coord = coord_of(round);
+            const u32 steps = (u32(coord.depth) + DEPTH - 1) / DEPTH;
+            if (PINGPONG && round % 2 != group) {
+                state.skip(steps);
                 continue;
             }
-            place.row += (TAKES_TURNS ? warp % 4 : warp) * 16;
-            epilogue.prepare(place);
-            // Parity tells only two laps apart, so a warpgroup may not look at the ring out of
-            // turn.
-            if constexpr (TAKES_TURNS) {
+            coord.row += (PINGPONG ? warp % 4 : warp) * 16;
+            epilogue.prepare(coord);
+            // A parity tells only two consecutive passes around the ring apart, so a warpgroup must
+            // not wait on the ring until it is its turn.
+            if constexpr (PINGPONG) {
                 turn(group).wait((round / 2 ^ group ^ 1) % 2);
             }
             if (schedule.a_transposed) {
-                schedule.b_transposed ? multiply<true, true>(sums, at, steps, group)
-                                      : multiply<true, false>(sums, at, steps, group);
+                schedule.b_transposed ? multiply<true, true>(acc, state, steps, group)
+                                      : multiply<true, false>(acc, state, steps, group);
             } else {
-                schedule.b_transposed ? multiply<false, true>(sums, at, steps, group)
-                                      : multiply<false, false>(sums, at, steps, group);
+                schedule.b_transposed ? multiply<false, true>(acc, state, steps, group)
+                                      : multiply<false, false>(acc, state, steps, group);
             }
-            epilogue.finish(sums);
+            epilogue.run(acc);
         }
         epilogue.drain();
     }
 
-    // Sums a warpgroup's part of one tile, over the next `steps` stages of the ring.
+    // Accumulates a warpgroup's part of one tile, over the next `steps` stages of the ring.
     template <bool A_TRANSPOSED, bool B_TRANSPOSED>
-    DEVICE void multiply(Part& sums, Cursor<STAGES>& at, u32 steps, u32 group) const {
-        // In a cluster, the upper bits of an address hold the block's rank. A descriptor's must
-        // not.
-        const u32 ring = base % (256 * 1024), top = TAKES_TURNS ? 0 : 64 * group;
-        u32 before = 0;
+    DEVICE void multiply(Accumulators& acc, PipelineState<STAGES>& state, u32 steps,
+                         u32 group) const {
+        // In a cluster, the upper bits of an address hold the block's rank. They are removed here,
+        // because a `wgmma` descriptor must not contain them.
+        const u32 ring = base % (256 * 1024);
+        const u32 top = PINGPONG ? 0 : 64 * group;
+        u32 previous_stage = 0;
 #pragma unroll 1
-        for (u32 step = 0; step < steps; step++, at.advance()) {
-            const Panel<A_TRANSPOSED, HEIGHT> a = {ring + at.stage * STAGE_BYTES};
+        for (u32 step = 0; step < steps; step++, state.advance()) {
+            const Panel<A_TRANSPOSED, HEIGHT> a = {ring + state.stage * STAGE_BYTES};
             const Panel<B_TRANSPOSED, WIDTH> b = {a.address + A_BYTES};
-            full(at.stage).wait(at.parity);
+            full(state.stage).wait(state.parity);
             begin_products();
 #pragma unroll
             for (int depth = 0; depth < DEPTH; depth += 16) {
 #pragma unroll
                 for (int i = 0; i < STRIPS; i++) {
                     wgmma<T, A_TRANSPOSED, B_TRANSPOSED>(
-                        sums[i].at[0], sums[i].at[1],
+                        acc[i].at[0], acc[i].at[1],
                         a.template operand<A_TRANSPOSED>(top + 64 * i, depth),
                         b.template operand<B_TRANSPOSED>(0, depth), step > 0 || depth > 0);
                 }
             }
             commit_products();
-            // One group stays in flight, so that the tensor cores never run dry.
+            // One group of `wgmma` stays in flight, so that the tensor cores are never idle.
             await_products<1>();
             if (step > 0) {
-                release(before);
+                release(previous_stage);
             }
-            before = at.stage;
+            previous_stage = state.stage;
         }
-        if (TAKES_TURNS && lane_index() == 0) {
+        if (PINGPONG && lane_index() == 0) {
             turn(group ^ 1).arrive();
         }
         await_products<0>();
 #pragma unroll
-        for (auto& strip : sums) {
+        for (auto& strip : acc) {
             pin(strip);
         }
-        release(before);
+        release(previous_stage);
     }
 };
 
 #define HOPPER_MATMUL(TYPE, WIDTH)                                                                 \
     KERNEL(3 * WARPGROUP, 1)                                                                       \
-    hopper_matmul_##TYPE##_##WIDTH(const __grid_constant__ Maps maps, const Product p,             \
+    hopper_matmul_##TYPE##_##WIDTH(const __grid_constant__ Maps maps, const Gemm p,                \
                                    const Schedule schedule) {                                      \
         HopperMatmul<TYPE, WIDTH>{maps, p, schedule}.run();                                        \
     }

@@ -1,4 +1,4 @@
-// Matmul of bf16 on Hopper. hopper_matmul.cuh has the blocks, warps and shared memory.
+// The BF16 matmul on Hopper. hopper_matmul.cuh describes its blocks, warps and shared memory.
 #include "hopper_matmul.cuh"
 
 HOPPER_MATMUL(bf16, 128)

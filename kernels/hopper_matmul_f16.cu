@@ -1,4 +1,4 @@
-// Matmul of f16 on Hopper. hopper_matmul.cuh has the blocks, warps and shared memory.
+// The FP16 matmul on Hopper. hopper_matmul.cuh describes its blocks, warps and shared memory.
 #include "hopper_matmul.cuh"
 
 HOPPER_MATMUL(f16, 128)

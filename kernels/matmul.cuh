@@ -1,26 +1,32 @@
-// out = a·b + bias, for a batch of matrices of any size. Shared by every matmul kernel.
+// The main loop of the portable matmul kernels, which compute out = a·b + bias for a batch of
+// matrices of any size.
 //
-// A block computes one square tile of one result. It walks along k, and keeps a ring of stages in
-// shared memory, each with a panel of `a` and then a panel of `b`:
+// A block computes one square tile of one result, and loops over k. A panel is the part of an
+// operand that one iteration needs: the tile's rows of `a`, or its columns of `b`, for DEPTH values
+// of k. Shared memory is a ring of 2 to 4 pipeline stages, each with a panel of `a` and then one of
+// `b`:
 //
-//     global memory --cp.async--> 2 to 4 panels of DEPTH --> two steps in registers --> sums
+//     global memory --cp.async--> stages in shared memory --> two steps in registers -->
+//     accumulators
 //
-// Each arrow runs ahead of the next, so that arithmetic never waits for memory. A `Core` supplies
-// the layouts and the arithmetic. Every sum is taken by one warp, in the order of k.
+// Each transfer runs ahead of the next one, so that the arithmetic does not wait for memory. A
+// `Core` (matmul_mma.cuh or matmul_f32.cu) supplies the layouts and the arithmetic, and divides a
+// panel into STEPS steps. One warp accumulates each element of the result, in the order of k.
 #pragma once
 
 #include "epilogue.cuh"
 
-// What is left of a block's share of an operand. Seen as [outer, depth], a column-major `a` and a
-// row-major `b` are TRANSPOSED in memory.
+// The part of an operand that a block has yet to load. With operands seen as [outer, depth], a
+// column-major `a` and a row-major `b` are TRANSPOSED in memory.
 template <class T, bool TRANSPOSED> struct Operand {
     Matrix<const T> stored;
 
-    DEVICE Operand(const Batch& batch, Place place, int first, int outer) {
-        const int end = place.first_k + place.depth;
-        stored = TRANSPOSED
-                     ? batch.matrix<const T>(place.factors, end, outer).from(place.first_k, first)
-                     : batch.matrix<const T>(place.factors, outer, end).from(first, place.first_k);
+    DEVICE Operand(const Batch& batch, TileCoord coord, int first, int outer) {
+        const int end = coord.first_k + coord.depth;
+        stored =
+            TRANSPOSED
+                ? batch.matrix<const T>(coord.operand_batch, end, outer).from(coord.first_k, first)
+                : batch.matrix<const T>(coord.operand_batch, outer, end).from(first, coord.first_k);
     }
 
     DEVICE int depth() const { return TRANSPOSED ? stored.rows : stored.columns; }
@@ -29,29 +35,34 @@ template <class T, bool TRANSPOSED> struct Operand {
     }
 };
 
-template <class Core, bool A_TRANSPOSED, bool B_TRANSPOSED> DEVICE void matmul(const Product& p) {
-    constexpr int STEPS = Core::STEPS, PANEL = Core::PANEL_BYTES;
+template <class Core, bool A_TRANSPOSED, bool B_TRANSPOSED> DEVICE void matmul(const Gemm& p) {
+    constexpr int STEPS = Core::STEPS;
+    constexpr int PANEL = Core::PANEL_BYTES;
     static_assert(STEPS % 2 == 0);
     const u32 stages = Core::stages(p);
-    const Place place = Place::of(blockIdx.x, Core::SIZE, Core::SIZE, p);
-    Operand<typename Core::T, A_TRANSPOSED> a(p.a, place, place.row, p.m);
-    Operand<typename Core::T, B_TRANSPOSED> b(p.b, place, place.column, p.n);
+    const TileCoord coord = TileCoord::of(blockIdx.x, Core::SIZE, Core::SIZE, p);
+    Operand<typename Core::T, A_TRANSPOSED> a(p.a, coord, coord.row, p.m);
+    Operand<typename Core::T, B_TRANSPOSED> b(p.b, coord, coord.column, p.n);
 
-    u32 filling = 0, reading = 0; // Byte offsets of stages.
+    // These are the byte offsets of the stage to fill next, and of the stage being read.
+    u32 filling = 0;
+    u32 reading = 0;
     const auto next = [&](u32 stage) {
         return stage == (stages - 1) * 2 * PANEL ? 0 : stage + 2 * PANEL;
     };
     // Waits for the oldest stage that is in flight.
     const auto await_stage = [&] {
-        stages == 4 ? await_copies<2>() : stages == 2 ? await_copies<0>() : await_copies<1>();
+        stages == 4   ? cp_async_wait_and_sync<2>()
+        : stages == 2 ? cp_async_wait_and_sync<0>()
+                      : cp_async_wait_and_sync<1>();
     };
     const auto fetch = [&] {
         if (a.depth() > 0) {
             Core::load(shared_memory + filling, a);
             Core::load(shared_memory + filling + PANEL, b);
         }
-        // Even an empty group, so that a constant number of them is always in flight.
-        commit_copies();
+        // An empty group is committed too, so that the number of groups in flight is constant.
+        cp_async_commit();
         a.skip(Core::DEPTH);
         b.skip(Core::DEPTH);
         filling = next(filling);
@@ -71,15 +82,16 @@ template <class Core, bool A_TRANSPOSED, bool B_TRANSPOSED> DEVICE void matmul(c
     typename Core::Step steps[2];
     steps[0] = read(0);
 #pragma unroll 1
-    for (int left = place.depth; left > 0; left -= Core::DEPTH) {
-        // Into the stage that every warp had read by the last barrier.
+    for (int left = coord.depth; left > 0; left -= Core::DEPTH) {
+        // This refills the stage that every warp had finished reading by the last barrier.
         fetch();
 #pragma unroll
         for (int step = 0; step < STEPS - 1; step++) {
             steps[(step + 1) % 2] = read(step + 1);
             core.add(steps[step % 2]);
         }
-        // The barrier comes a step early, so that the last step hides the next stage's first read.
+        // The barrier comes one step early, so that the arithmetic of the last step hides the
+        // latency of the first read from the next stage.
         await_stage();
         reading = next(reading);
         if (left > Core::DEPTH) {
@@ -87,15 +99,16 @@ template <class Core, bool A_TRANSPOSED, bool B_TRANSPOSED> DEVICE void matmul(c
         }
         core.add(steps[1]);
     }
-    // Nothing has touched shared memory since the last barrier, so the core may reuse it.
-    core.finish(p, place);
+    // Nothing has touched shared memory since the last barrier, so the epilogue may reuse it.
+    core.run_epilogue(p, coord);
 }
 
 #define MATMUL_KERNEL(NAME, A, B, ...)                                                             \
-    KERNEL(__VA_ARGS__::THREADS, __VA_ARGS__::BLOCKS) NAME(const Product p) {                      \
+    KERNEL(__VA_ARGS__::THREADS, __VA_ARGS__::BLOCKS) NAME(const Gemm p) {                         \
         matmul<__VA_ARGS__, A, B>(p);                                                              \
     }
-// Defines NAME_rr, NAME_rc, NAME_cr and NAME_cc, for row- or column-major `a` and `b`.
+// Defines NAME_rr, NAME_rc, NAME_cr and NAME_cc. The two letters say whether `a` and `b` are
+// row-major or column-major.
 #define MATMUL_KERNELS(NAME, ...)                                                                  \
     MATMUL_KERNEL(NAME##_rr, false, true, __VA_ARGS__)                                             \
     MATMUL_KERNEL(NAME##_rc, false, false, __VA_ARGS__)                                            \

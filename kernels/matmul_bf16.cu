@@ -1,4 +1,4 @@
-// Matmul of bf16 on tensor cores. matmul_mma.cuh has the blocks, warps and shared memory.
+// The BF16 matmul on tensor cores. matmul_mma.cuh describes its blocks, warps and shared memory.
 #include "matmul_mma.cuh"
 
 #if !TURING

@@ -1,4 +1,4 @@
-// Matmul of f16 on tensor cores. matmul_mma.cuh has the blocks, warps and shared memory.
+// The FP16 matmul on tensor cores. matmul_mma.cuh describes its blocks, warps and shared memory.
 #include "matmul_mma.cuh"
 
 MATMUL_KERNELS(matmul_f16_128, Large<f16>)

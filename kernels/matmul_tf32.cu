@@ -1,5 +1,5 @@
-// Matmul of f32 on tensor cores, which round each input to TF32's 10 fraction bits.
-// matmul_mma.cuh has the blocks, warps and shared memory.
+// The TF32 matmul on tensor cores, which rounds each FP32 input to 10 fraction bits. matmul_mma.cuh
+// describes its blocks, warps and shared memory.
 #include "matmul_mma.cuh"
 
 #if !TURING

@@ -1,35 +1,43 @@
-// Multiplies a few rows by a weight that is dense or packed, and unpacks a packed weight.
+// `matvec_*` multiplies a few rows of `x` by a weight, as a linear layer does during generation.
+// The weight is dense, or packed (quantized) in 8 or 4 bits. `unpack` dequantizes a packed weight.
 //
-// A block computes up to 16 outputs (x) of up to 32 rows (y), so it reads its part of the weight
-// once for all of them. Its warps take the inputs in turn, 128 at a time, straight from global
-// memory into registers. Lane 4g + t holds outputs 2g and 2g + 1, at inputs 8t to 8t + 7 of every
-// 32. In 16 bits the products run on tensor cores, with the weight as the 16 × 16 factor and eight
-// rows as the other, even when there is only one row. The number of warps depends on the number of
-// inputs alone, so a row's sum has one order however many rows there are.
+// A block computes up to 16 outputs (blockIdx.x) for up to 32 rows (blockIdx.y), so it reads its
+// part of the weight once for all those rows. Its warps take turns along the inputs, 128 at a time,
+// and load them straight from global memory into registers. Lane 4g + t holds the weights of
+// outputs 2g and 2g + 1, at inputs 8t to 8t + 7 of every 32.
 //
-// Shared memory holds each warp's sums, as [warp][tile of eight rows][lane] packs.
+// In 16 bits the products run on tensor cores, with the weight as the 16 × 16 operand and eight
+// rows as the other, even if there is only one row. The number of warps depends only on the number
+// of inputs, so a row is summed in the same order however many rows there are.
+//
+// Shared memory holds each warp's partial sums, as packs indexed by [warp][tile of 8 rows][lane].
 #include "ptx.cuh"
 #include "vector.cuh"
 
-// These are mirrored in src/ops/matvec/cuda.rs.
+// The launch in src/ops/matvec/ mirrors these constants. A warp takes STEPS steps of STEP inputs at
+// a time, and a block takes TILES tiles of TILE_ROWS rows.
 constexpr int STEP = 32;
 constexpr int STEPS = 4;
 constexpr int TILE_ROWS = 8;
 constexpr int TILES = 4;
 constexpr int UNPACK_WARPS = 4;
-template <class T> constexpr int MOST_WARPS = sizeof(T) == 2 ? 16 : 8;
+template <class T> constexpr int MAX_WARPS = sizeof(T) == 2 ? 16 : 8;
 
 // A dense weight is [outputs, inputs] in `rows`, and [inputs, outputs] in `columns`.
 enum class Layout { rows, columns, packed };
 
-// Mirrors `Weight` in src/ops/matvec/cuda.rs. The rows of a dense one are whole, aligned vectors.
+// A dense or packed weight. It mirrors `Weight` in src/ops/matvec/. Each row of a dense weight
+// consists of whole, aligned vectors.
 struct Weight {
     const void* values;
     const f16* scales;
-    u32 stride, bits;
+    // The stride counts elements in a dense weight, and groups in a packed one.
+    u32 stride;
+    u32 bits;
 };
 
-// Eight neighbouring values of a packed weight. A group that shares a scale is one STEP.
+// Eight adjacent quantized values of a packed weight, with their scale. Each group of STEP values
+// shares one scale.
 struct Codes {
     uint2 bytes;
     u32 scale;
@@ -42,13 +50,16 @@ struct Codes {
                 ::load_if<unsigned short>(exists, weight.scales + group)};
     }
 
-    // Gives integers from -128 to 127, which every format holds exactly, and returns their scale.
+    // Decodes the values to integers from -128 to 127, which every float format holds exactly, and
+    // returns their scale.
     DEVICE f32 decode(u32 bits, u32 column, f32 (&integers)[VECTOR]) const {
-        // A code of 4 bits becomes the top of its byte. A group's first half has the low nibbles.
+        // A 4-bit code is moved to the top of its byte, and the scale makes up for that. The low
+        // nibbles hold the first half of a group.
         const u32 shift = bits == 4 && column % STEP < STEP / 2 ? 4 : 0;
         const u32 mask = bits == 4 ? 0xf0f0f0f0u : 0xffffffffu;
         EACH_OF(i, VECTOR) {
-            // A byte in the last place of 2^23 is a float, with no slow conversion instruction.
+            // Putting the byte in the lowest bits of the float 2^23 gives 2^23 + byte, which avoids
+            // a slow conversion instruction.
             const u32 biased = (((i < 4 ? bytes.x : bytes.y) << shift) & mask) ^ 0x80808080u;
             const f32 large = __uint_as_float(__byte_perm(biased, 0x4b000000u, 0x7440 + i % 4));
             integers[i] = large - (8388608.0f + 128.0f);
@@ -57,16 +68,21 @@ struct Codes {
     }
 };
 
-// Mirrors `Problem` there. The rows of `x` are whole, aligned vectors, with zeros past the inputs.
-// The bias and the residual may be null.
+// The arguments other than the weight. It mirrors `Problem` in src/ops/matvec/. Each row of `x`
+// consists of whole, aligned vectors, with zeros past the last input. The bias and the residual may
+// be null.
 struct Problem {
     const void* x;
     const f32* bias;
-    Floats residual, out;
+    FloatArray residual, out;
     u64 x_stride, residual_stride;
-    u32 rows, inputs, outputs, block_outputs;
+    u32 rows;
+    u32 inputs;
+    u32 outputs;
+    u32 block_outputs;
 
-    DEVICE void finish(u32 row, u32 output, f32 sum) const {
+    // Adds the bias and the residual to one sum, and stores it.
+    DEVICE void epilogue(u32 row, u32 output, f32 sum) const {
         Pack<f32> result = {};
         result[0] = bias ? sum + bias[output] : sum;
         if (residual.data)
@@ -75,15 +91,16 @@ struct Problem {
     }
 };
 
-// A lane's share of 128 inputs of the weight, as [step][output].
-template <class T, Layout LAYOUT> struct Share {
+// A lane's part of 128 inputs of the weight, indexed by [step][output].
+template <class T, Layout LAYOUT> struct WeightFragment {
     Vector<T> values[STEPS][2];
-    // A packed weight has these, and its values are the integers. In FP32 they are applied already.
+    // Only a packed weight has scales. In 16 bits, `values` holds its unscaled integers. In FP32,
+    // `values` is scaled already.
     f32 scales[STEPS][2];
 
-    // Loads the share that starts at `output` and `input`, with zeros from the output `end` on.
+    // Loads the fragment that starts at `output` and `input`. Outputs from `end` on become zero.
     // Every load is issued before any is used, so that they are all in flight together.
-    DEVICE Share(Weight weight, u32 output, u32 end, u32 input, u32 inputs) {
+    DEVICE WeightFragment(Weight weight, u32 output, u32 end, u32 input, u32 inputs) {
         const T* dense = static_cast<const T*>(weight.values);
         if constexpr (LAYOUT == Layout::rows) {
             EACH_OF(s, STEPS) EACH_OF(o, 2) {
@@ -113,7 +130,8 @@ template <class T, Layout LAYOUT> struct Share {
         } else {
             Codes codes[STEPS][2];
             EACH_OF(s, STEPS) EACH_OF(o, 2) {
-                // The whole group is loaded, since every lane needs its scale.
+                // The padding at the end of the last group is loaded too, because every lane needs
+                // the group's scale.
                 const u32 k = input + s * STEP;
                 const bool exists = output + o < end && k / STEP * STEP < inputs;
                 codes[s][o] = Codes::load_if(exists, weight, output + o, k);
@@ -132,15 +150,16 @@ template <class T, Layout LAYOUT> struct Share {
         }
     }
 
-    // Adds the products with the first `rows` rows of `x`, and at most eight, to `sums`. Lane
-    // 4g + t has the sums of rows 2t and 2t + 1 for its first output, and then for its second.
+    // Multiplies by the first `rows` rows of `x`, at most eight, and adds the products to `sums`.
+    // Lane 4g + t has the sums of rows 2t and 2t + 1 for its first output, and then those for its
+    // second output.
     DEVICE void multiply(const Problem& p, const T* x, u32 rows, u32 input, Pack<f32>& sums) {
-        const u32 lane = threadIdx.x % WARP;
-        Vector<T> factors[STEPS];
+        const u32 lane = lane_index();
+        Vector<T> x_values[STEPS];
         const auto load_row = [&](u32 row) {
             EACH_OF(s, STEPS) {
                 const u32 k = input + s * STEP;
-                factors[s] =
+                x_values[s] =
                     Vector<T>::load_if(row < rows && k < p.inputs, x + row * p.x_stride + k);
             }
         };
@@ -153,7 +172,7 @@ template <class T, Layout LAYOUT> struct Share {
                     const int i = 2 * half;
                     const Fragment a = {values[s][0][i], values[s][1][i], values[s][0][i + 1],
                                         values[s][1][i + 1]};
-                    const u32 b[2] = {factors[s][i], factors[s][i + 1]};
+                    const u32 b[2] = {x_values[s][i], x_values[s][i + 1]};
                     mma<T>(into.at, into.at + 2, a, b);
                 }
                 if constexpr (LAYOUT == Layout::packed) {
@@ -167,7 +186,7 @@ template <class T, Layout LAYOUT> struct Share {
                 EACH_OF(o, 2) {
                     f32 dot = 0;
                     EACH_OF(s, STEPS) EACH_OF(i, VECTOR) {
-                        dot = fmaf(factors[s].widened(i), values[s][o].widened(i), dot);
+                        dot = fmaf(x_values[s].widened(i), values[s][o].widened(i), dot);
                     }
                     dot += __shfl_xor_sync(ALL_LANES, dot, 1);
                     dot += __shfl_xor_sync(ALL_LANES, dot, 2);
@@ -180,8 +199,8 @@ template <class T, Layout LAYOUT> struct Share {
 
 template <class T, Layout LAYOUT> DEVICE void matvec(const Problem& p, Weight weight) {
     extern __shared__ Pack<f32> shared[];
-    const u32 lane = threadIdx.x % WARP;
-    const u32 warp = threadIdx.x / WARP;
+    const u32 lane = lane_index();
+    const u32 warp = warp_index();
     const u32 warps = blockDim.x / WARP;
     const u32 first_output = blockIdx.x * p.block_outputs;
     const u32 end = min(first_output + p.block_outputs, p.outputs);
@@ -193,15 +212,17 @@ template <class T, Layout LAYOUT> DEVICE void matvec(const Problem& p, Weight we
 #pragma unroll 1
     for (u32 start = warp * STEPS * STEP; start < p.inputs; start += warps * STEPS * STEP) {
         const u32 input = start + lane % 4 * VECTOR;
-        Share<T, LAYOUT> share(weight, first_output + lane / 4 * 2, end, input, p.inputs);
+        WeightFragment<T, LAYOUT> fragment(weight, first_output + lane / 4 * 2, end, input,
+                                           p.inputs);
         EACH_OF(tile, TILES) if (tile == 0 || tile < tiles) {
             const T* x = static_cast<const T*>(p.x) + (first_row + tile * TILE_ROWS) * p.x_stride;
-            share.multiply(p, x, rows - tile * TILE_ROWS, input, sums[tile]);
+            fragment.multiply(p, x, rows - tile * TILE_ROWS, input, sums[tile]);
         }
     }
     EACH_OF(tile, TILES) if (tile < tiles) shared[(warp * tiles + tile) * WARP + lane] = sums[tile];
     __syncthreads();
 
+    // The threads add up the warps' partial sums, in the order of the warps.
     const u32 per_warp = tiles * WARP * PACK;
 #pragma unroll 1
     for (u32 i = threadIdx.x; i < per_warp; i += blockDim.x) {
@@ -215,12 +236,12 @@ template <class T, Layout LAYOUT> DEVICE void matvec(const Problem& p, Weight we
         for (u32 other = 0; other < warps; other++) {
             sum += reinterpret_cast<const f32*>(shared)[other * per_warp + i];
         }
-        p.finish(first_row + row, output, sum);
+        p.epilogue(first_row + row, output, sum);
     }
 }
 
 #define MATVEC(T, LAYOUT)                                                                          \
-    KERNEL(MOST_WARPS<T>* WARP, 1) matvec_##LAYOUT##_##T(Problem p, Weight weight) {               \
+    KERNEL(MAX_WARPS<T>* WARP, 1) matvec_##LAYOUT##_##T(Problem p, Weight weight) {                \
         matvec<T, Layout::LAYOUT>(p, weight);                                                      \
     }
 #define MATVECS(T) MATVEC(T, rows) MATVEC(T, columns) MATVEC(T, packed)
@@ -231,10 +252,10 @@ MATVECS(f16)
 MATVECS(bf16)
 #endif
 
-// A warp unpacks one row, with no shared memory. `sizes` are the rows, the columns and the result's
-// stride.
-KERNEL(UNPACK_WARPS* WARP) unpack(Weight weight, Floats out, uint3 sizes) {
-    const u32 row = blockIdx.x * UNPACK_WARPS + threadIdx.x / WARP;
+// Dequantizes a packed weight. A warp takes one row, and there is no shared memory. `sizes` holds
+// the number of rows, the number of columns and the stride of the result.
+KERNEL(UNPACK_WARPS* WARP) unpack(Weight weight, FloatArray out, uint3 sizes) {
+    const u32 row = blockIdx.x * UNPACK_WARPS + warp_index();
     if (row >= sizes.x)
         return;
     for (u32 column = threadIdx.x % WARP * VECTOR; column < sizes.y; column += WARP * VECTOR) {

@@ -1,58 +1,93 @@
-// An optimizer's step for a whole model in three kernels: the squared norm of the gradients, the
-// decision, and the update by AdamW or SGD. Nothing goes to the host between them.
+// An optimizer step for a whole model, in three kernels. `grad_squares` sums the squares of the
+// gradients. `decide_step` decides on clipping, skipping and the loss scale. `adamw` or `sgd` then
+// updates the weights. The host does not wait for any result between them.
 //
-// Up to 56 tensors travel by value in a table. A block takes one chunk of one tensor, which it
-// finds by bisection. Shared memory holds a partial sum per warp.
+// These are multi-tensor kernels: a table of up to TABLE tensors is passed by value. A block takes
+// CHUNK elements of one tensor, which it finds in the table by binary search. Shared memory holds
+// one partial sum for each warp.
 #include "round.cuh"
 
-constexpr int THREADS = 256, CHUNK = 8192, TABLE = 56, DRAWS = 3;
+constexpr int THREADS = 256;
+constexpr int CHUNK = 8192;
+constexpr int TABLE = 56;
+// Each update takes this many random draws for stochastic rounding.
+constexpr int DRAWS = 3;
 
-// These mirror src/optim/step.rs and src/optim/cuda.rs.
+// The structs below mirror those in src/optim/.
+//
+// `State` stays on the device between steps. `clean_steps` counts the steps since the last overflow
+// or growth of the scale. The fields from `skipped` on describe the latest step: a true, clipped
+// gradient is the stored one ÷ `used_scale` × `factor`.
 struct State {
     f32 loss_scale;
-    u32 clean_steps, updates, skipped;
-    f32 loss, grad_norm, used_scale, factor;
+    u32 clean_steps;
+    u32 updates;
+    u32 skipped;
+    f32 loss;
+    f32 grad_norm;
+    f32 used_scale;
+    f32 factor;
 };
 
 struct Settings {
-    f32 clip, batches;
-    u32 growth_interval; // 0 for a static scale.
-    f32 least_scale, greatest_scale;
+    // The largest gradient norm, or 0 for no clipping.
+    f32 clip;
+    // The summed weights of the micro-batches.
+    f32 batches;
+    // The loss scale doubles after this many clean steps. For a static scale, this is 0.
+    u32 growth_interval;
+    f32 least_scale;
+    f32 greatest_scale;
 };
 
 struct Rule {
+    // The number of moments: 2 for AdamW, and 1 or 0 for SGD with or without momentum.
     u32 moments;
-    f32 betas[2], gaps[2], epsilon; // A gap is 1 − β.
+    f32 betas[2];
+    f32 one_minus_betas[2];
+    f32 epsilon;
 };
 
+// One parameter's tensors, all of which are contiguous.
 struct Entry {
     void* weight;
-    void* copy; // Null if the weight has no 16-bit copy.
+    void* copy; // The weight's 16-bit copy, or null if it has none.
     const f32* grad;
-    void* moments; // All the first, and then all the second.
-    void* carry;   // Null, or what Kahan summation still owes the weight, in its dtype.
+    void* moments; // All the first moments, followed by all the second moments.
+    // The Kahan compensation, in the weight's dtype. It holds the part of earlier updates that
+    // rounding lost. It is null without Kahan summation.
+    void* compensation;
     u64 len;
+    // The index of the first block that works on this tensor.
     u32 first_chunk;
     f32 decay;
+    // The number of updates in which this parameter had no gradient. Adam's bias corrections leave
+    // them out.
     u32 missed;
     u8 weight_dtype, copy_dtype, moments_dtype;
 };
 
 struct Update {
     Rule rule;
-    Rounder weights, moments; // With the draws of update 0.
-    // Null unless the step is audited. By chunk, Σ|δ| and the movement along δ; and by element, δ
-    // and what rounding left of it.
-    float2* totals;
-    f32 *intended, *achieved;
-    u64 first_chunk; // Of this launch, among all of the step.
+    // These round the weights and the moments. Their random streams are those of update 0.
+    Rounder weights;
+    Rounder moments;
+    // These three are null unless the step collects statistics. With δ as the intended update,
+    // `stats` receives each chunk's Σ|δ| and the distance that its weights moved in the direction
+    // of δ. For each element, `intended` receives δ, and `achieved` receives the change that
+    // survived rounding.
+    float2* stats;
+    f32* intended;
+    f32* achieved;
+    // The index of this launch's first chunk among all the chunks of the step.
+    u64 first_chunk;
 };
 
 struct Table {
     Entry entries[TABLE];
     u64 count;
 
-    DEVICE const Entry& of_block() const {
+    DEVICE const Entry& entry_of_block() const {
         u32 low = 0;
         for (u32 step = 32; step > 0; step /= 2) {
             if (low + step < count && entries[low + step].first_chunk <= blockIdx.x)
@@ -62,31 +97,33 @@ struct Table {
     }
 };
 
-// Calls `use` with the offset and the count of each of this thread's packs.
-template <class Use> DEVICE void walk(const Entry& entry, Use use) {
-    const u64 start = u64(blockIdx.x - entry.first_chunk) * CHUNK,
-              end = min(start + CHUNK, entry.len);
+// Calls use(offset, count) for each of this thread's packs, where `count` is the number of elements
+// left in the chunk.
+template <class Use> DEVICE void for_each_pack(const Entry& entry, Use use) {
+    const u64 start = u64(blockIdx.x - entry.first_chunk) * CHUNK;
+    const u64 end = min(start + CHUNK, entry.len);
     for (u64 at = start + threadIdx.x * PACK; at < end; at += THREADS * PACK)
         use(at, i32(end - at));
 }
 
-// Valid in thread 0.
+// Sums `x` over the block. Only the first warp gets the result.
 DEVICE f32 block_sum(f32 x) {
     __shared__ f32 shared[THREADS / WARP];
     x = warp_sum(x);
-    if (threadIdx.x % WARP == 0)
+    if (lane_index() == 0)
         shared[threadIdx.x / WARP] = x;
     __syncthreads();
     return warp_sum(threadIdx.x < THREADS / WARP ? shared[threadIdx.x] : 0.0f);
 }
 
-// Gradients are unscaled before they are squared, so that no scale overflows the squares.
+// Writes each chunk's sum of squared gradients. The gradients are unscaled before they are squared,
+// so that a large loss scale cannot overflow the squares.
 KERNEL(THREADS)
 grad_squares(const __grid_constant__ Table table, const State* state, f32* squares) {
-    const Entry& entry = table.of_block();
+    const Entry& entry = table.entry_of_block();
     const f32 divisor = state->loss_scale;
     f32 sum = 0;
-    walk(entry, [&](u64 at, i32 count) {
+    for_each_pack(entry, [&](u64 at, i32 count) {
         const Pack<f32> grad = load<f32>(entry.grad + at, count);
         EACH(i) sum += (grad[i] / divisor) * (grad[i] / divisor);
     });
@@ -95,7 +132,8 @@ grad_squares(const __grid_constant__ Table table, const State* state, f32* squar
         squares[blockIdx.x] = sum;
 }
 
-// One block. `State::decide` in src/optim/step.rs is the same on the CPU.
+// Computes the gradient norm, decides whether to skip the update, and adjusts the loss scale. It
+// runs as a single block. The CPU does the same in src/optim/.
 KERNEL(THREADS)
 decide_step(State* state, Settings settings, const f32* squares, u32 chunks, const f32* loss) {
     f32 sum = 0;
@@ -122,86 +160,98 @@ decide_step(State* state, Settings settings, const f32* squares, u32 chunks, con
     *state = s;
 }
 
-// `intend` takes an element's weight, true gradient and moments, moves the moments, and gives the
-// update δ. One kernel serves every recipe, audited or not, so that an audit can change no bit.
-template <class Intend>
-DEVICE void update(const Entry& entry, const State& s, const Update& job, Intend intend) {
-    const Floats weights = {entry.weight, DType(entry.weight_dtype)},
-                 copy = {entry.copy, DType(entry.copy_dtype)}, carry = {entry.carry, weights.dtype},
-                 moments = {entry.moments, DType(entry.moments_dtype)};
+// Applies an update rule to this block's chunk. `compute_update(w, g, m, v)` takes an element's
+// weight, true gradient and moments. It updates the moments in place, and returns the update δ. The
+// same kernel serves every precision recipe, with or without statistics, so collecting statistics
+// cannot change any bit.
+template <class ComputeUpdate>
+DEVICE void update(const Entry& entry, const State& s, const Update& args,
+                   ComputeUpdate compute_update) {
+    const FloatArray weights = {entry.weight, DType(entry.weight_dtype)};
+    const FloatArray copy = {entry.copy, DType(entry.copy_dtype)};
+    const FloatArray compensation = {entry.compensation, weights.dtype};
+    const FloatArray moments = {entry.moments, DType(entry.moments_dtype)};
     const u64 draws = u64(DRAWS) * s.updates;
-    f32 asked = 0, gone = 0;
-    walk(entry, [&](u64 at, i32 count) {
-        const u64 place = (job.first_chunk + entry.first_chunk) * CHUNK + at;
-        const i32 of_first = job.rule.moments > 0 ? count : 0,
-                  of_second = job.rule.moments > 1 ? count : 0;
-        const Pack<f32> grad = load<f32>(entry.grad + at, count), w = weights.load(at, count),
-                        owed = carry.load(at, entry.carry ? count : 0);
-        Pack<f32> m = moments.load(at, of_first), v = moments.load(entry.len + at, of_second);
-        Pack<f32> delta, moved, next;
+    f32 intended_total = 0;
+    f32 achieved_total = 0;
+    for_each_pack(entry, [&](u64 at, i32 count) {
+        const u64 index = (args.first_chunk + entry.first_chunk) * CHUNK + at;
+        const i32 m_count = args.rule.moments > 0 ? count : 0;
+        const i32 v_count = args.rule.moments > 1 ? count : 0;
+        const Pack<f32> grad = load<f32>(entry.grad + at, count);
+        const Pack<f32> w = weights.load(at, count);
+        const Pack<f32> old_compensation = compensation.load(at, entry.compensation ? count : 0);
+        Pack<f32> m = moments.load(at, m_count);
+        Pack<f32> v = moments.load(entry.len + at, v_count);
+        Pack<f32> delta, achieved, next;
         EACH(i) {
-            delta[i] = intend(w[i], grad[i] / s.used_scale * s.factor, m[i], v[i]);
-            next[i] = __fadd_rn(w[i], __fadd_rn(delta[i], owed[i]));
+            delta[i] = compute_update(w[i], grad[i] / s.used_scale * s.factor, m[i], v[i]);
+            next[i] = __fadd_rn(w[i], __fadd_rn(delta[i], old_compensation[i]));
         }
-        moments.store(at, job.moments.after(draws).round(m, place), of_first);
-        moments.store(entry.len + at, job.moments.after(draws + 1).round(v, place), of_second);
-        next = job.weights.after(draws).round(next, place);
+        moments.store(at, args.moments.after(draws).round(m, index), m_count);
+        moments.store(entry.len + at, args.moments.after(draws + 1).round(v, index), v_count);
+        next = args.weights.after(draws).round(next, index);
         weights.store(at, next, count);
         if (entry.copy)
             copy.store(at, next, count);
-        EACH(i) moved[i] = next[i] - w[i];
-        if (entry.carry) {
-            Pack<f32> left;
+        EACH(i) achieved[i] = next[i] - w[i];
+        if (entry.compensation) {
+            Pack<f32> new_compensation;
             EACH(i) {
-                left[i] = job.weights.lattice.round(__fadd_rn(delta[i], owed[i]) - moved[i]);
-                moved[i] += left[i] - owed[i];
+                new_compensation[i] = args.weights.format.round(
+                    __fadd_rn(delta[i], old_compensation[i]) - achieved[i]);
+                achieved[i] += new_compensation[i] - old_compensation[i];
             }
-            carry.store(at, left, count);
+            compensation.store(at, new_compensation, count);
         }
-        EACH(i) asked += fabsf(delta[i]), gone += delta[i] < 0 ? -moved[i] : moved[i];
-        if (job.intended) {
-            store(job.intended + place, delta, count);
-            store(job.achieved + place, moved, count);
+        EACH(i) {
+            intended_total += fabsf(delta[i]);
+            achieved_total += delta[i] < 0 ? -achieved[i] : achieved[i];
+        }
+        if (args.intended) {
+            store(args.intended + index, delta, count);
+            store(args.achieved + index, achieved, count);
         }
     });
-    if (!job.totals)
+    if (!args.stats)
         return;
-    asked = block_sum(asked);
+    intended_total = block_sum(intended_total);
     __syncthreads(); // The second sum uses the same shared memory.
-    gone = block_sum(gone);
+    achieved_total = block_sum(achieved_total);
     if (threadIdx.x == 0)
-        job.totals[job.first_chunk + blockIdx.x] = {asked, gone};
+        args.stats[args.first_chunk + blockIdx.x] = {intended_total, achieved_total};
 }
 
 KERNEL(THREADS)
-adamw(const __grid_constant__ Table table, const State* state, const Update job, const f32* rate) {
+adamw(const __grid_constant__ Table table, const State* state, const Update args, const f32* rate) {
     const State s = *state;
     if (s.skipped)
         return;
-    const Entry entry = table.of_block();
-    const Rule& rule = job.rule;
-    // 1 − βⁿ, without the cancellation of forming the power first.
-    const auto correction = [&](f32 gap) {
-        return -expm1f((s.updates - entry.missed) * log1pf(-gap));
+    const Entry entry = table.entry_of_block();
+    const Rule& rule = args.rule;
+    // Returns the bias correction 1 − βⁿ. Computing the power first would cause cancellation.
+    const auto correction = [&](f32 one_minus_beta) {
+        return -expm1f((s.updates - entry.missed) * log1pf(-one_minus_beta));
     };
-    const f32 step = *rate / correction(rule.gaps[0]), second = 1.0f / correction(rule.gaps[1]);
+    const f32 step = *rate / correction(rule.one_minus_betas[0]);
+    const f32 second = 1.0f / correction(rule.one_minus_betas[1]);
     const f32 decay = *rate * entry.decay;
-    update(entry, s, job, [&](f32 w, f32 g, f32& m, f32& v) {
-        m = rule.betas[0] * m + rule.gaps[0] * g;
-        v = rule.betas[1] * v + rule.gaps[1] * g * g;
+    update(entry, s, args, [&](f32 w, f32 g, f32& m, f32& v) {
+        m = rule.betas[0] * m + rule.one_minus_betas[0] * g;
+        v = rule.betas[1] * v + rule.one_minus_betas[1] * g * g;
         return -(decay * w + step * m / (sqrtf(v * second) + rule.epsilon));
     });
 }
 
 KERNEL(THREADS)
-sgd(const __grid_constant__ Table table, const State* state, const Update job, const f32* rate) {
+sgd(const __grid_constant__ Table table, const State* state, const Update args, const f32* rate) {
     const State s = *state;
     if (s.skipped)
         return;
-    const Entry entry = table.of_block();
+    const Entry entry = table.entry_of_block();
     const f32 step = *rate;
-    update(entry, s, job, [&](f32 w, f32 g, f32& m, f32&) {
-        m = job.rule.betas[0] * m + (g + entry.decay * w);
+    update(entry, s, args, [&](f32 w, f32 g, f32& m, f32&) {
+        m = args.rule.betas[0] * m + (g + entry.decay * w);
         return -step * m;
     });
 }

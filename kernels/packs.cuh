@@ -1,7 +1,7 @@
 // Aligned packs of floats, for kernels that keep several loads in flight.
 //
-// A pack is loaded as raw bits and unpacked later, so that a thread can ask for all its packs
-// before it waits for the first. The type of the bits fixes the size of the access at compile time:
+// A pack is loaded as raw bits and unpacked later, so that a thread can issue all its loads before
+// it waits for the first. The type `Bits` fixes the size of the access at compile time:
 //
 //     uint4   four FP32 numbers
 //     uint2   four 16-bit numbers, whose format the tensor's dtype gives when they are unpacked
@@ -11,18 +11,18 @@
 #include "array.cuh"
 
 // The number of elements in a pack.
-template <class Bits> constexpr int LENGTH = sizeof(Bits) == sizeof(f32) ? 1 : PACK;
-template <class Bits> using Unpacked = Pack<f32, LENGTH<Bits>>;
+template <class Bits> constexpr int PACK_LENGTH = sizeof(Bits) == sizeof(f32) ? 1 : PACK;
+template <class Bits> using Unpacked = Pack<f32, PACK_LENGTH<Bits>>;
 
 // Loads pack number `index` of an array. If it is not `wanted`, the result is zeros.
-template <class Bits> DEVICE Bits fetch(const void* data, u64 index, bool wanted = true) {
+template <class Bits> DEVICE Bits load_pack(const void* data, u64 index, bool wanted = true) {
     Bits bits = {};
     if (wanted)
         bits = static_cast<const Bits*>(data)[index];
     return bits;
 }
 
-template <class Bits> DEVICE void put(void* data, u64 index, Bits bits) {
+template <class Bits> DEVICE void store_pack(void* data, u64 index, Bits bits) {
     static_cast<Bits*>(data)[index] = bits;
 }
 
@@ -33,14 +33,14 @@ template <class To, class From> DEVICE To bit_cast(From from) {
     return to;
 }
 
-// Widens the two 16-bit numbers in a word.
+// Widens the two 16-bit numbers in a 32-bit word.
 DEVICE float2 unpack_pair(u32 word, DType dtype) {
     if (dtype == DType::F16)
         return __half22float2(bit_cast<__half2>(word));
     return {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000u)};
 }
 
-// Rounds two numbers to nearest, into the halves of a word.
+// Rounds two numbers to nearest, and puts them in the halves of a 32-bit word.
 DEVICE u32 pack_pair(f32 low, f32 high, DType dtype) {
     if (dtype == DType::F16)
         return bit_cast<u32>(__floats2half2_rn(low, high));

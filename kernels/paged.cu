@@ -1,24 +1,34 @@
-// Stores keys and values in pages of PAGE tokens, and computes the attention of new tokens to them.
-// A page is [layers, 2, PAGE, heads, stride], with the keys before the values. The stride is the
-// head size padded with zeros to a multiple of 8, so that every load is a whole vector.
+// A paged KV cache. These kernels store keys and values in pages of PAGE tokens, and compute the
+// attention of new tokens to them. A page is [layers, 2, PAGE, heads, stride], with the keys before
+// the values. The stride is the head size padded with zeros to a multiple of 8, so that every load
+// is a whole vector.
 //
-// Attention splits a sequence into runs of RUN positions, so that one long sequence fills the GPU.
-// `paged_attention` computes a softmax within each run, and `paged_join` combines the runs. The
-// order of every sum depends only on the token's position, and never on the rest of the batch.
+// As in Flash-Decoding, attention splits a sequence into runs of RUN positions, so that even one
+// long sequence fills the GPU. `paged_attention` computes a softmax within each run, and
+// `paged_join` combines the runs. The order of every sum depends only on the token's position, and
+// never on the rest of the batch. The comment on each kernel gives its blocks, warps and shared
+// memory.
 #include "vector.cuh"
 
-// These are mirrored in src/ops/paged/cuda.rs.
+// These constants are mirrored in src/ops/paged/.
 constexpr int PAGE = 8;
 constexpr int RUN = 64;
-constexpr int MOST_WARPS = 8;
+constexpr int MAX_WARPS = 8;
 constexpr int STORE_THREADS = 128;
 constexpr int JOIN_WARPS = 4;
 
-// Mirrors `Pages` in src/ops/paged/cuda.rs.
+// One layer's view of the cache. It mirrors `Pages` in src/ops/paged/. The argument `token` of its
+// methods is an index among the new tokens of the whole batch.
 struct Pages {
-    // Each sequence has a row with its length, counting the new tokens, and its pages' addresses.
+    // The page table has a row for each sequence. A row holds the sequence's length, including the
+    // new tokens, and then the addresses of its pages.
     const u64* table;
-    u32 table_width, new_tokens, layer, heads, size, stride;
+    u32 table_width;
+    u32 new_tokens;
+    u32 layer;
+    u32 heads;
+    u32 size;
+    u32 stride;
 
     DEVICE const u64* sequence(u32 token) const {
         return table + u64(token / new_tokens) * table_width;
@@ -30,14 +40,15 @@ struct Pages {
         return reinterpret_cast<void*>(sequence(token)[1 + position / PAGE]);
     }
     DEVICE u32 width() const { return heads * stride; }
-    // The offsets of this layer's keys and values in a page.
+    // These return the offsets of this layer's keys and of its values within a page.
     DEVICE u64 keys() const { return u64(layer) * 2 * PAGE * width(); }
     DEVICE u64 values() const { return keys() + u64(PAGE) * width(); }
 };
 
-// A tensor of [tokens, heads, size] whose last axis is contiguous. Mirrors `Heads` there.
+// A tensor [tokens, heads, size] whose last axis is contiguous. It mirrors `Heads` in
+// src/ops/paged/.
 struct Heads {
-    Floats array;
+    FloatArray array;
     u64 token_stride, head_stride;
 
     DEVICE Pack<f32> load(u32 token, u32 head, u32 column, u32 size) const {
@@ -45,20 +56,24 @@ struct Heads {
     }
 };
 
-// The results of the runs, for the tokens from `first_token` on. Mirrors `Runs` there.
+// The partial results of the runs, for the tokens from `first_token` on. It mirrors `Runs` in
+// src/ops/paged/.
 struct Runs {
-    // It is [tokens, query heads, runs, 2 + size]. A run's result is its highest score, the sum of
-    // its weights, and the weighted sum of its values. The weights are e^(score - highest).
+    // `data` is [tokens, query heads, runs, 2 + size]. A run's result is its highest score, the sum
+    // of its weights, and the weighted sum of its values. The weights are e^(score - highest).
     f32* data;
-    u32 first_token, query_heads, runs, size;
+    u32 first_token;
+    u32 query_heads;
+    u32 runs;
+    u32 size;
 
     DEVICE f32* at(u32 token, u32 head, u32 run) const {
         return data + ((u64(token - first_token) * query_heads + head) * runs + run) * (2 + size);
     }
 };
 
-// A thread stores four columns of one new token (block x) and of its keys or its values (block z).
-// It uses no shared memory.
+// Writes the new keys and values into their pages. A thread stores four columns of one token
+// (blockIdx.x), from its keys or from its values (blockIdx.z). There is no shared memory.
 KERNEL(STORE_THREADS) paged_store(Pages pages, DType dtype, Heads k, Heads v) {
     const u32 token = blockIdx.x;
     const u32 column = (blockIdx.y * STORE_THREADS + threadIdx.x) * PACK;
@@ -68,16 +83,16 @@ KERNEL(STORE_THREADS) paged_store(Pages pages, DType dtype, Heads k, Heads v) {
     const Pack<f32> x = from.load(token, column / pages.stride, column % pages.stride, pages.size);
     const u32 position = pages.position(token);
     const u64 part = blockIdx.z == 0 ? pages.keys() : pages.values();
-    const Floats page = {pages.page(token, position), dtype};
+    const FloatArray page = {pages.page(token, position), dtype};
     page.store(part + u64(position % PAGE) * pages.width() + column, x, PACK);
 }
 
-// Eight columns of the keys or the values in one page, as a lane holds them.
-template <class T> struct Patch {
+// Eight columns of the keys or of the values in one page, in the registers of one lane.
+template <class T> struct PageSlice {
     Vector<T> rows[PAGE];
 
     // Loads the first `count` rows, and makes the others zero.
-    DEVICE Patch(const T* from, u32 row_stride, i32 count) {
+    DEVICE PageSlice(const T* from, u32 row_stride, i32 count) {
         EACH_OF(row, PAGE)
         rows[row] = Vector<T>::load_if(row < count, from + u64(row) * row_stride);
     }
@@ -87,8 +102,9 @@ template <class T> struct Patch {
     }
 };
 
-// Adds up the first N numbers of two lanes that are `distance` apart. The lower lane ends with the
-// first half of the sums and the upper lane with the second, which takes half the usual shuffles.
+// Adds the first N numbers of two lanes that are `distance` apart. The lower lane ends with the
+// first half of the sums and the upper lane with the second half. This takes half as many shuffles
+// as giving all the sums to both.
 template <int N> DEVICE void add_and_halve(f32 (&x)[8], u32 distance) {
     const bool is_upper = threadIdx.x & distance;
     EACH_OF(i, N / 2) {
@@ -98,24 +114,25 @@ template <int N> DEVICE void add_and_halve(f32 (&x)[8], u32 distance) {
     }
 }
 
-// What one warp keeps in shared memory for one query head.
+// The shared memory of one warp for one query head.
 struct alignas(16) Scratch {
     f32 query[WARP];
     f32 scores[RUN];
 };
-static_assert(sizeof(Scratch) == 384, "SCRATCH_BYTES in src/ops/paged/cuda.rs");
+static_assert(sizeof(Scratch) == 384, "SCRATCH_BYTES in src/ops/paged/");
 
-// A block takes one run of one new token (x), and up to `together` query heads that share their
-// keys and values (y), which it reads once for all of them. A warp takes 32 columns of the head,
-// and each of its lanes 8 of those columns in one page, so a lane has 16 loads in flight. A head
-// of over 256 columns has a block for every 256 (z), each of which computes the whole scores.
+// Computes attention within each run. A block takes one run of one new token (blockIdx.x), and up
+// to `block_heads` query heads that share their keys and values (blockIdx.y), which it reads once
+// for all of them. A warp takes 32 columns of the head, and each of its lanes takes 8 of those
+// columns in one page, so a lane has 16 loads in flight. A head of more than 256 columns has a
+// block for every 256 (blockIdx.z), and each of those blocks computes all the scores.
 //
-// Shared memory is a `Scratch` for each query head and warp. A warp leaves there its columns' part
-// of the scores, and the weights then replace the first warp's part.
-template <class T> DEVICE void attend(Pages pages, Heads q, Runs out, u32 together, f32 scale) {
+// Shared memory holds a `Scratch` for each query head and warp. Each warp writes there the partial
+// scores from its own columns. The softmax weights then replace the first warp's partial scores.
+template <class T> DEVICE void attend(Pages pages, Heads q, Runs out, u32 block_heads, f32 scale) {
     extern __shared__ Scratch scratch[];
-    const u32 lane = threadIdx.x % WARP;
-    const u32 warp = threadIdx.x / WARP;
+    const u32 lane = lane_index();
+    const u32 warp = warp_index();
     const u32 warps = blockDim.x / WARP;
     const u32 token = out.first_token + blockIdx.x / out.runs;
     const u32 run = blockIdx.x % out.runs;
@@ -125,32 +142,33 @@ template <class T> DEVICE void attend(Pages pages, Heads q, Runs out, u32 togeth
 
     const u32 group = out.query_heads / pages.heads;
     const u32 parts = gridDim.y / pages.heads;
-    const u32 shared_head = blockIdx.y / parts;
-    const u32 skipped = blockIdx.y % parts * together;
-    const u32 first_head = shared_head * group + skipped;
-    const u32 heads = min(together, group - skipped);
+    const u32 kv_head = blockIdx.y / parts;
+    const u32 skipped = blockIdx.y % parts * block_heads;
+    const u32 first_head = kv_head * group + skipped;
+    const u32 heads = min(block_heads, group - skipped);
 
     const u32 first_row = lane / 4 * PAGE;
     const u32 inside = lane % 4 * VECTOR;
     const i32 rows = visible - i32(first_row);
     const T* page = rows > 0 ? static_cast<T*>(pages.page(token, run * RUN + first_row)) : nullptr;
-    const auto patch = [&](u64 part, u32 slab) {
-        const T* from = page + part + shared_head * pages.stride + slab + inside;
-        return Patch<T>(from, pages.width(), slab + inside < pages.stride ? rows : 0);
+    const auto load_slice = [&](u64 part, u32 first_column) {
+        const T* from = page + part + kv_head * pages.stride + first_column + inside;
+        return PageSlice<T>(from, pages.width(), first_column + inside < pages.stride ? rows : 0);
     };
-    const u32 value_slab = (blockIdx.z * warps + warp) * WARP;
-    Patch<T> values = patch(pages.values(), value_slab);
+    const u32 first_value_column = (blockIdx.z * warps + warp) * WARP;
+    PageSlice<T> values = load_slice(pages.values(), first_value_column);
 
+    // First, each warp multiplies the queries by its columns of the keys.
     f32 wide[PAGE][VECTOR];
 #pragma unroll 1
-    for (u32 slab = warp * WARP; slab < pages.size; slab += warps * WARP) {
-        Patch<T> keys = patch(pages.keys(), slab);
+    for (u32 first_column = warp * WARP; first_column < pages.size; first_column += warps * WARP) {
+        PageSlice<T> keys = load_slice(pages.keys(), first_column);
         __syncwarp();
 #pragma unroll 1
         for (u32 head = lane / 8; head < heads; head += WARP / 8) {
             const u32 column = lane % 8 * PACK;
             *reinterpret_cast<Pack<f32>*>(scratch[head * warps + warp].query + column) =
-                q.load(token, first_head + head, slab + column, pages.size);
+                q.load(token, first_head + head, first_column + column, pages.size);
         }
         __syncwarp();
         keys.widen_into(wide);
@@ -165,13 +183,14 @@ template <class T> DEVICE void attend(Pages pages, Heads q, Runs out, u32 togeth
             add_and_halve<8>(dots, 2);
             add_and_halve<4>(dots, 1);
             float2& scores = reinterpret_cast<float2*>(own.scores)[lane];
-            const float2 earlier = slab == warp * WARP ? float2{} : scores;
+            const float2 earlier = first_column == warp * WARP ? float2{} : scores;
             scores = {earlier.x + dots[0], earlier.y + dots[1]};
         }
     }
     __syncthreads();
 
-    // The warps share out the query heads, and a lane has two positions.
+    // Next comes the softmax. The warps take turns at the query heads, and a lane has two
+    // positions.
 #pragma unroll 1
     for (u32 head = warp; head < heads; head += warps) {
         float2 sum = {};
@@ -184,7 +203,7 @@ template <class T> DEVICE void attend(Pages pages, Heads q, Runs out, u32 togeth
         const f32 even = i32(2 * lane) < visible ? sum.x * scale : -INFINITY;
         const f32 odd = i32(2 * lane + 1) < visible ? sum.y * scale : -INFINITY;
         const f32 highest = warp_max(fmaxf(even, odd));
-        // A run whose scores are all -inf weighs nothing.
+        // If all the scores of a run are -inf, its weights must be 0 and not NaN.
         const f32 base = highest == -INFINITY ? 0 : highest;
         const float2 weights = {expf(even - base), expf(odd - base)};
         reinterpret_cast<float2*>(scratch[head * warps].scores)[lane] = weights;
@@ -194,8 +213,9 @@ template <class T> DEVICE void attend(Pages pages, Heads q, Runs out, u32 togeth
     }
     __syncthreads();
 
+    // Finally, each warp sums its columns of the values with those weights.
     values.widen_into(wide);
-    const u32 column = value_slab + inside + lane / 4;
+    const u32 column = first_value_column + inside + lane / 4;
 #pragma unroll 1
     for (u32 head = 0; head < heads; head++) {
         const auto weights =
@@ -211,23 +231,24 @@ template <class T> DEVICE void attend(Pages pages, Heads q, Runs out, u32 togeth
 }
 
 #define ATTENTION(T)                                                                               \
-    KERNEL(MOST_WARPS* WARP, 1)                                                                    \
-    paged_attention_##T(Pages pages, Heads q, Runs out, u32 together, f32 scale) {                 \
-        attend<T>(pages, q, out, together, scale);                                                 \
+    KERNEL(MAX_WARPS* WARP, 1)                                                                     \
+    paged_attention_##T(Pages pages, Heads q, Runs out, u32 block_heads, f32 scale) {              \
+        attend<T>(pages, q, out, block_heads, scale);                                              \
     }
 
 ATTENTION(f16)
 ATTENTION(bf16)
 ATTENTION(f32)
 
-// A block joins the runs of one query head of one token (x), for 32 columns (y). Its warps take the
-// runs in turn, and leave their sums in shared memory, which the first warp adds up.
-KERNEL(JOIN_WARPS* WARP, 8) paged_join(Pages pages, Runs runs, Floats out) {
+// Rescales the runs to their common highest score, and adds them up. A block takes 32 columns
+// (blockIdx.y) of one query head of one token (blockIdx.x). Its warps take turns at the runs, and
+// leave their sums in shared memory, where the first warp adds them up.
+KERNEL(JOIN_WARPS* WARP, 8) paged_join(Pages pages, Runs runs, FloatArray out) {
     // A warp loads this many runs before it uses any.
     constexpr int AHEAD = 8;
     __shared__ float2 parts[JOIN_WARPS][WARP];
-    const u32 lane = threadIdx.x % WARP;
-    const u32 warp = threadIdx.x / WARP;
+    const u32 lane = lane_index();
+    const u32 warp = warp_index();
     const u32 token = runs.first_token + blockIdx.x / runs.query_heads;
     const u32 head = blockIdx.x % runs.query_heads;
     const u32 column = blockIdx.y * WARP + lane;

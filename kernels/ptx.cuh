@@ -1,12 +1,13 @@
-// The PTX instructions that CUDA C++ has no spelling for. Those that Turing lacks have stand-ins.
+// Wrappers for the PTX instructions that CUDA C++ does not expose, with fallbacks for those that
+// Turing lacks.
 #pragma once
 
 #include "common.cuh"
 
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
-// The copy below, through registers. `valid` is even.
-template <int BYTES> DEVICE void copy_now(u32 to, const void* from, u32 valid) {
+// Turing's fallback for `cp_async`, which copies through registers. `valid` must be even.
+template <int BYTES> DEVICE void copy_sync(u32 to, const void* from, u32 valid) {
     void* place = __cvta_shared_to_generic(to);
     if constexpr (BYTES == 4) {
         *static_cast<u32*>(place) = valid ? __ldg(static_cast<const u32*>(from)) : 0;
@@ -21,13 +22,14 @@ template <int BYTES> DEVICE void copy_now(u32 to, const void* from, u32 valid) {
     }
 }
 
-// Starts a copy of 4 or 16 aligned bytes from global to shared memory, bypassing registers. Only
-// the first `valid` bytes are read, and the rest are zero-filled. Copies of 16 bytes skip L1;
-// smaller ones cannot, and want it, since neighbouring copies read the same line.
-template <int BYTES> DEVICE void copy_async(u32 to, const void* from, u32 valid = BYTES) {
+// Starts an asynchronous copy of 4 or 16 aligned bytes from global to shared memory, bypassing
+// registers. Only the first `valid` bytes are read, and the rest are filled with zeros. Copies of
+// 16 bytes skip L1. Smaller copies cannot, and they gain from L1, because adjacent copies read the
+// same cache line.
+template <int BYTES> DEVICE void cp_async(u32 to, const void* from, u32 valid = BYTES) {
     static_assert(BYTES == 4 || BYTES == 16);
     if constexpr (TURING) {
-        copy_now<BYTES>(to, from, valid);
+        copy_sync<BYTES>(to, from, valid);
     } else if constexpr (BYTES == 16) {
         asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
                      :
@@ -41,8 +43,8 @@ template <int BYTES> DEVICE void copy_async(u32 to, const void* from, u32 valid 
     }
 }
 
-// One store of 16 aligned bytes. In C++, the compiler may split it to share code with a narrow
-// path.
+// Stores 16 aligned bytes with one instruction. If this were plain C++, the compiler could split
+// the store to share code with a narrower path.
 DEVICE void store_wide(void* to, const void* from) {
     uint4 x;
     memcpy(&x, from, sizeof(x));
@@ -52,30 +54,32 @@ DEVICE void store_wide(void* to, const void* from) {
                  : "memory");
 }
 
-// Closes a group of this thread's copies. An empty group counts too.
-DEVICE void commit_copies() {
+// Commits this thread's new copies as one group. A group without copies counts as a group too.
+DEVICE void cp_async_commit() {
     if constexpr (!TURING) {
         asm volatile("cp.async.commit_group;" ::: "memory");
     }
 }
 
-// Waits for all but the newest PENDING groups. A thread can wait only for its own copies, so a
-// barrier follows: after it, the block sees everyone's.
-template <int PENDING> DEVICE void await_copies() {
+// Waits for all but the newest PENDING groups of copies. A thread can wait only for its own copies,
+// so a block-wide barrier follows, after which every thread sees all of them.
+template <int PENDING> DEVICE void cp_async_wait_and_sync() {
     if constexpr (!TURING) {
         asm volatile("cp.async.wait_group %0;" : : "n"(PENDING) : "memory");
     }
     __syncthreads();
 }
 
-// A 16×16 block of 16-bit numbers, spread over a warp as four 8×8 quarters. Of each quarter, a lane
-// holds columns 2·(lane % 4) and the next, in row lane / 4.
+// A fragment is a tensor-core operand whose elements are spread over the registers of a warp. This
+// one is a 16×16 matrix of 16-bit numbers, in four 8×8 quarters. Of each quarter, a lane holds row
+// lane / 4, at the columns 2·(lane % 4) and 2·(lane % 4) + 1.
 struct Fragment {
     u32 quarter[4];
 };
 
-// Lanes 8i to 8i + 7 give the addresses of the eight rows of quarter i, each of 16 bytes.
-template <bool TRANSPOSE> DEVICE Fragment load_fragment(u32 row_address) {
+// Loads a fragment from shared memory. Lanes 8i to 8i + 7 pass the addresses of the eight rows of
+// quarter i, each of which is 16 bytes long.
+template <bool TRANSPOSE> DEVICE Fragment ldmatrix(u32 row_address) {
     Fragment f;
     u32* q = f.quarter;
     if constexpr (TRANSPOSE) {
@@ -92,12 +96,14 @@ template <bool TRANSPOSE> DEVICE Fragment load_fragment(u32 row_address) {
     return f;
 }
 
+// `SAME<T, U>` is `std::is_same_v<T, U>`.
 template <class T, class U> constexpr bool SAME = false;
 template <class T> constexpr bool SAME<T, T> = true;
 
-// Adds a·bᵀ to a 16×8 block of FP32 sums, of which a lane holds two in the upper half and two in
-// the lower. The quarters of `a` are upper left, lower left, upper right and lower right; `b` is
-// 8×16, left quarter first. In TF32 they are half as wide, with one number to a register.
+// Adds a·bᵀ to a 16×8 tile of FP32 accumulators, on tensor cores. A lane holds two accumulators in
+// the `upper` eight rows and two in the `lower` eight. The quarters of `a` are upper left, lower
+// left, upper right and lower right. `b` is 8×16, with its left quarter first. In TF32 the quarters
+// are half as wide, with one number in each register.
 template <class T> DEVICE void mma(f32* upper, f32* lower, const Fragment& a, const u32* b) {
 #define MMA(DEPTH, TYPE)                                                                           \
     asm volatile("mma.sync.aligned.m16n8k" DEPTH ".row.col.f32." TYPE "." TYPE ".f32 "             \
@@ -124,13 +130,13 @@ template <class T> DEVICE void mma(f32* upper, f32* lower, const Fragment& a, co
 #undef MMA
 }
 
-// To nearest, ties away from zero. The tensor cores would cut toward zero.
+// Rounds to TF32, to nearest with ties away from zero. Left alone, the tensor cores would truncate.
 DEVICE u32 round_to_tf32(u32 bits) {
     asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
     return bits;
 }
 
-// Rounds two numbers to nearest, into the halves of one register.
+// Rounds two numbers to nearest, and puts them in the halves of one register.
 template <class T> DEVICE u32 narrow_pair(f32 low, f32 high) {
     u32 pair;
     if constexpr (TURING) {
@@ -141,11 +147,4 @@ template <class T> DEVICE u32 narrow_pair(f32 low, f32 high) {
         asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     }
     return pair;
-}
-
-// eˣ for x ≤ 0, with an absolute error of about two roundings of 1. Subnormal results become 0.
-DEVICE f32 exp_weight(f32 x) {
-    f32 y;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x * 1.44269504088896341f));
-    return y;
 }

@@ -1,61 +1,74 @@
-// Rounding a contiguous tensor to a format, and the census of what that rounding does to it.
+// `round_to` rounds a contiguous tensor to a number format. `census` gathers statistics on what
+// that rounding would do: a histogram of exponents, and counts of underflows and overflows.
 //
-// A thread takes a pack at a time. In the census a block takes one chunk, and counts in shared
-// memory. All atomics are on integers, so their order does not matter.
+// In `round_to`, a thread takes one pack, and there is no shared memory. In `census`, a block takes
+// CHUNK elements, and shared memory holds its COUNTS counters. All atomics are on integers, so
+// their order does not affect the result.
 #include "round.cuh"
 
-// These mirror src/tensor/round/mod.rs.
-constexpr int THREADS = 256, CHUNK = 16384;
+// These constants are mirrored in src/tensor/round/.
+constexpr int THREADS = 256;
+constexpr int CHUNK = 16384;
+// The counters up to NOT_FINITE count the nonzero values by their FP32 exponent field. LARGEST is
+// not a count: it holds the bits of the largest finite magnitude.
 enum Count { NOT_FINITE = 255, FLUSHED, SUBNORMAL, OVERFLOWED, LARGEST, COUNTS };
 
-struct Job {
-    Floats x;
+struct Args {
+    FloatArray x;
     u64 len;
     Rounder rounder;
-    const f32* ends[2]; // The least and the greatest of x, or null if the format is not scaled.
+    // These point to the minimum and the maximum of x, or are null if the format is not scaled.
+    const f32* ends[2];
 
-    DEVICE Rounder fitted() const {
+    DEVICE Rounder scaled() const {
         Rounder result = rounder;
         if (ends[0])
-            result.lattice = rounder.lattice.fitted(greater(fabsf(*ends[0]), fabsf(*ends[1])));
+            result.format = rounder.format.scaled(max_or_nan(fabsf(*ends[0]), fabsf(*ends[1])));
         return result;
     }
 };
 
-KERNEL(THREADS) round_to(Job job, Floats out) {
+KERNEL(THREADS) round_to(Args args, FloatArray out) {
     const u64 at = (u64(blockIdx.x) * THREADS + threadIdx.x) * PACK;
-    if (at < job.len)
-        out.store(at, job.fitted().round(job.x.load(at, job.len - at), at), job.len - at);
+    if (at < args.len)
+        out.store(at, args.scaled().round(args.x.load(at, args.len - at), at), args.len - at);
 }
 
-// Adds to `counts`, whose first 256 are of the nonzero values by the exponent field of FP32.
-KERNEL(THREADS) census(Job job, u64* counts) {
+// Adds the tensor's statistics to `counts`, which is indexed by `Count`.
+KERNEL(THREADS) census(Args args, u64* counts) {
     __shared__ u32 shared[COUNTS];
     for (int i = threadIdx.x; i < COUNTS; i += THREADS)
         shared[i] = 0;
     __syncthreads();
 
-    const Rounder rounder = job.fitted();
-    const f32 normal = power_of_two(rounder.lattice.least_exponent);
-    const f32 least_normal = normal > rounder.lattice.highest ? 0 : normal;
-    const u64 start = u64(blockIdx.x) * CHUNK, end = min(start + CHUNK, job.len);
-    u32 flushed = 0, subnormal = 0, overflowed = 0, largest = 0;
+    const Rounder rounder = args.scaled();
+    const f32 normal = power_of_two(rounder.format.least_exponent);
+    const f32 least_normal = normal > rounder.format.highest ? 0 : normal;
+    const u64 start = u64(blockIdx.x) * CHUNK;
+    const u64 end = min(start + CHUNK, args.len);
+    u32 flushed = 0;
+    u32 subnormal = 0;
+    u32 overflowed = 0;
+    u32 largest = 0;
     for (u64 at = start + threadIdx.x * PACK; at < end; at += THREADS * PACK) {
-        const Pack<f32> x = job.x.load(at, end - at), chance = rounder.chances(at);
+        const Pack<f32> x = args.x.load(at, end - at);
+        const Pack<f32> uniform = rounder.uniforms(at);
         EACH(i) {
             if (x[i] != 0)
                 atomicAdd(&shared[exponent_of(x[i]) + 127], 1);
             if (x[i] != 0 && isfinite(x[i])) {
-                const f32 snapped = rounder.lattice.snap(x[i], chance[i]);
-                flushed += snapped == 0;
-                subnormal += snapped != 0 && fabsf(snapped) < least_normal;
-                overflowed += rounder.lattice.is_past(snapped);
+                const f32 unbounded = rounder.format.round_unbounded(x[i], uniform[i]);
+                flushed += unbounded == 0;
+                subnormal += unbounded != 0 && fabsf(unbounded) < least_normal;
+                overflowed += rounder.format.overflows(unbounded);
                 largest = max(largest, __float_as_uint(fabsf(x[i])));
             }
         }
     }
-    flushed = warp_sum(flushed), subnormal = warp_sum(subnormal), overflowed = warp_sum(overflowed);
-    if (threadIdx.x % WARP == 0) {
+    flushed = warp_sum(flushed);
+    subnormal = warp_sum(subnormal);
+    overflowed = warp_sum(overflowed);
+    if (lane_index() == 0) {
         atomicAdd(&shared[FLUSHED], flushed);
         atomicAdd(&shared[SUBNORMAL], subnormal);
         atomicAdd(&shared[OVERFLOWED], overflowed);

@@ -1,34 +1,41 @@
-// Draws the next token of each sequence from its logits, as src/ops/sample/cpu.rs does.
+// Samples the next token of each sequence from its logits, with temperature, top-k and top-p. The
+// CPU follows the same rule in src/ops/sample/.
 //
-// A block takes one row, and walks over it several times, from L2. Nothing is sorted. Top-k, top-p
-// and the draw each ask at which token a running sum passes a target, and each walk narrows the
-// range in which that token lies. The probabilities are fixed-point integers, whose sums do not
-// depend on their order, so atomic additions leave the result deterministic.
+// A block takes one row, and reads it several times, from L2. Nothing is sorted. Top-k, top-p and
+// the random draw each ask for the token at which a running sum passes a target, and each pass over
+// the row narrows the range that holds that token. The probabilities are fixed-point integers,
+// whose sums do not depend on their order, so the result is deterministic despite the atomic
+// additions.
 //
-// Shared memory holds a histogram with one bin for each thread, and a few words for each warp.
+// Shared memory holds a histogram with one bin for each thread, and one word for each warp.
 #include "common.cuh"
 
-constexpr int MOST_THREADS = 1024;
+constexpr int MAX_THREADS = 1024;
 
-// Mirrors `Draw` in src/ops/sample/mod.rs.
+// The sampling settings of one sequence, with its random number `chance` in [0, 1). It mirrors
+// `Draw` in src/ops/sample/.
 struct Draw {
-    double temperature, top_p, chance;
-    u64 top_k, vocabulary;
+    double temperature;
+    double top_p;
+    double chance;
+    u64 top_k;
+    u64 vocabulary;
 };
 
 // The thread at which a running sum over the block passes a target.
 struct Crossing {
     u32 thread;
-    // The sum over the threads before it.
+    // The sum over all the threads before that one.
     u64 before;
 };
 
-__shared__ u32 bins[2][MOST_THREADS];
+// The histogram's 64-bit sums, with their low words in bins[0] and their high words in bins[1].
+__shared__ u32 bins[2][MAX_THREADS];
 __shared__ u64 warp_results[WARP];
 __shared__ Crossing found;
 
-// Each lane gets the sum of `x` over itself and the lanes below.
-DEVICE u64 running_sum(u64 x) {
+// Returns the sum of `x` over this lane and all lower lanes.
+DEVICE u64 inclusive_scan(u64 x) {
 #pragma unroll
     for (u32 distance = 1; distance < WARP; distance *= 2) {
         const u64 below = __shfl_up_sync(ALL_LANES, x, distance);
@@ -37,9 +44,9 @@ DEVICE u64 running_sum(u64 x) {
     return x;
 }
 
-// Gives lane w the number that the last lane of warp w has, or 0 if there is no such warp.
+// Returns, in lane w, the `x` of the last lane of warp w, or 0 if there is no such warp.
 DEVICE u64 exchange(u64 x) {
-    const u32 lane = threadIdx.x % WARP;
+    const u32 lane = lane_index();
     if (lane == WARP - 1)
         warp_results[threadIdx.x / WARP] = x;
     __syncthreads();
@@ -48,7 +55,7 @@ DEVICE u64 exchange(u64 x) {
     return theirs;
 }
 
-DEVICE u64 warp_greatest(u64 x) {
+DEVICE u64 warp_max_u64(u64 x) {
 #pragma unroll
     for (u32 distance = 1; distance < WARP; distance *= 2) {
         x = max(x, __shfl_xor_sync(ALL_LANES, x, distance));
@@ -56,22 +63,23 @@ DEVICE u64 warp_greatest(u64 x) {
     return x;
 }
 
-DEVICE u64 block_greatest(u64 x) { return warp_greatest(exchange(warp_greatest(x))); }
+DEVICE u64 block_max_u64(u64 x) { return warp_max_u64(exchange(warp_max_u64(x))); }
 
-// A number that a running sum is to pass. It may start as a share of the whole sum.
+// The value that a running sum must pass. It is given either as an `amount`, or as a `share` of the
+// whole sum, which the first call of `cross` turns into an amount.
 struct Target {
     u64 amount;
-    // It is negative once `amount` is known.
+    // The share is negative once `amount` is known.
     double share = -1;
-    // Whether the sum only has to reach that share, and not to pass it.
+    // If this is true, the sum only has to reach the share, and need not pass it.
     bool is_reached = false;
 
-    // Gives the thread at which the sum of each thread's `own` passes the target, and leaves as the
-    // target what remains of it there.
+    // Returns the thread at which the running sum of all threads' `own` passes the target. It also
+    // subtracts the sum before that thread from the target, ready for a finer search.
     DEVICE u32 cross(u64 own) {
-        const u64 in_warp = running_sum(own);
+        const u64 in_warp = inclusive_scan(own);
         const u64 theirs = exchange(in_warp);
-        const u64 warps = running_sum(theirs);
+        const u64 warps = inclusive_scan(theirs);
         const u64 through = __shfl_sync(ALL_LANES, warps - theirs, threadIdx.x / WARP) + in_warp;
         const u64 whole = __shfl_sync(ALL_LANES, warps, WARP - 1);
         if (share >= 0) {
@@ -87,37 +95,41 @@ struct Target {
     }
 };
 
-// Maps floats to integers in the same order, and back.
-DEVICE u32 ordered(f32 x) {
+// These map floats to unsigned integers that sort in the same order, and back.
+DEVICE u32 to_sort_key(f32 x) {
     const u32 bits = __float_as_uint(x);
     return bits >> 31 ? ~bits : bits | 1u << 31;
 }
-DEVICE f32 unordered(u32 key) { return __uint_as_float(key >> 31 ? key ^ 1u << 31 : ~key); }
+DEVICE f32 from_sort_key(u32 key) { return __uint_as_float(key >> 31 ? key ^ 1u << 31 : ~key); }
 
 // One sequence's logits.
 struct Row {
     const f32* logits;
-    u32 count, id_bits;
-    f32 half_best, inverse_half_temperature;
+    u32 count;
+    u32 id_bits;
+    f32 half_best;
+    f32 inverse_half_temperature;
 
-    // A likelier token has a greater rank, and so has the first of two equal ones.
+    // Returns a token's rank, which is a unique sort key. A larger logit has a higher rank, and
+    // among equal logits the lower id has the higher rank.
     DEVICE u64 rank(u32 id, f32 logit) const {
-        return u64(ordered(logit)) << id_bits | (count - 1 - id);
+        return u64(to_sort_key(logit)) << id_bits | (count - 1 - id);
     }
     DEVICE u32 id(u64 rank) const { return count - 1 - u32(rank & ((1ull << id_bits) - 1)); }
-    DEVICE f32 logit(u64 rank) const { return unordered(u32(rank >> id_bits)); }
+    DEVICE f32 logit(u64 rank) const { return from_sort_key(u32(rank >> id_bits)); }
 
-    // The likeliest token weighs 2^(63 - id_bits), so no sum overflows. The logits are halved so
-    // that their difference cannot overflow either.
+    // Returns a token's unnormalized probability in fixed point. The likeliest token weighs 2^(63 -
+    // id_bits), so no sum overflows. The logits are halved, so that their difference cannot
+    // overflow either.
     DEVICE u64 weight(f32 logit) const {
         const f32 gap = __fmul_rn(0.5f, logit) - half_best;
         const f32 share = gap >= 0 ? 1 : expf(gap * inverse_half_temperature);
         return __float2ull_rn(share * __uint_as_float((127 + 63 - id_bits) << 23));
     }
 
-    // Calls `use(id, logit)` for every `step`th id from `first` to below `end`. The loads go out
-    // eight at a time.
-    template <class Use> DEVICE void walk(u32 first, u32 end, u32 step, Use use) const {
+    // Calls `use(id, logit)` for the ids first, first + step, and so on, below `end`. It issues
+    // eight loads at a time.
+    template <class Use> DEVICE void for_each_logit(u32 first, u32 end, u32 step, Use use) const {
         constexpr u32 AHEAD = 8;
 #pragma unroll 1
         for (u32 id = first; id < end; id += AHEAD * step) {
@@ -134,19 +146,21 @@ struct Row {
         }
     }
 
-    // Goes through the ranks from `high` down to `low`, and sums the tokens' weights, or counts the
-    // tokens. Gives the rank at which that passes `target`.
+    // Returns the rank at which a running sum passes `target`, going from the rank `high` down to
+    // `low`. The sum is of the tokens' weights, or of their number if `counts` is true. This is a
+    // radix select: each pass builds a histogram of the range, and narrows the range to one bin.
     DEVICE u64 search_by_rank(u64 low, u64 high, bool counts, Target target) const {
         const i32 bin_bits = 31 - __clz(blockDim.x);
         do {
             const u32 shift = max(64 - __clzll(high - low) - bin_bits, 0);
             bins[0][threadIdx.x] = bins[1][threadIdx.x] = 0;
             __syncthreads();
-            walk(threadIdx.x, count, blockDim.x, [&](u32 id, f32 logit) {
+            for_each_logit(threadIdx.x, count, blockDim.x, [&](u32 id, f32 logit) {
                 const u64 depth = high - rank(id, logit);
                 if (depth > high - low)
                     return;
-                // Shared memory has no fast 64-bit addition, so the carry is passed on by hand.
+                // Shared memory has no fast 64-bit atomic addition, so this adds the two words
+                // separately, with a carry.
                 const u64 amount = counts ? 1 : weight(logit);
                 const u32 lower = u32(amount);
                 const u32 carry = atomicAdd(&bins[0][depth >> shift], lower) > ~lower;
@@ -161,10 +175,11 @@ struct Row {
         return high;
     }
 
-    // Sums the weights of the tokens of rank `low` or more, in the order of their ids, and gives
-    // the id at which that passes `target`. Each warp sums a range of ids.
+    // Returns the id at which a running sum passes `target`. The sum is of the weights of the
+    // tokens whose rank is at least `low`, in the order of their ids. In each pass, each warp sums
+    // one range of ids.
     DEVICE u32 search_by_id(u64 low, Target target) const {
-        const u32 lane = threadIdx.x % WARP;
+        const u32 lane = lane_index();
         const u32 warps = blockDim.x / WARP;
         u32 first = 0;
         u32 end = count;
@@ -172,8 +187,9 @@ struct Row {
             const u32 span = (end - first + warps - 1) / warps;
             const u32 start = first + threadIdx.x / WARP * span;
             u64 sum = 0;
-            walk(start + lane, min(start + span, end), WARP,
-                 [&](u32 id, f32 logit) { sum += rank(id, logit) >= low ? weight(logit) : 0; });
+            for_each_logit(start + lane, min(start + span, end), WARP, [&](u32 id, f32 logit) {
+                sum += rank(id, logit) >= low ? weight(logit) : 0;
+            });
             sum = warp_sum(sum);
             first += target.cross(lane == 0 ? sum : 0) / WARP * span;
             end = min(first + span, end);
@@ -182,22 +198,23 @@ struct Row {
     }
 };
 
-// Writes -1 for a row with a logit that is not finite. The block has a power of two of threads, and
-// at least two warps.
-KERNEL(MOST_THREADS, 1) sample(const f32* logits, u32 width, const Draw* draws, i64* ids) {
+// Writes each row's token to `ids`, or -1 if one of the row's logits is not finite. The number of
+// threads in a block must be a power of two, and at least 64.
+KERNEL(MAX_THREADS, 1) sample(const f32* logits, u32 width, const Draw* draws, i64* ids) {
     const Draw draw = draws[blockIdx.x];
     Row row = {logits + u64(blockIdx.x) * width, u32(min(u64(width), draw.vocabulary))};
     row.id_bits = 32 - __clz(row.count);
 
     u64 high = 0;
     u64 low = ~0ull;
-    row.walk(threadIdx.x, row.count, blockDim.x, [&](u32 id, f32 logit) {
+    row.for_each_logit(threadIdx.x, row.count, blockDim.x, [&](u32 id, f32 logit) {
         high = max(high, row.rank(id, logit));
         low = min(low, row.rank(id, logit));
     });
-    high = block_greatest(high);
-    low = ~block_greatest(~low);
-    // NaNs rank beyond the infinities, so any logit that is not finite is at one of the ends.
+    high = block_max_u64(high);
+    low = ~block_max_u64(~low);
+    // NaNs rank beyond the infinities, so if any logit is not finite, then the highest or the
+    // lowest is not.
     const bool is_finite = isfinite(row.logit(high)) && isfinite(row.logit(low));
     i64 id = is_finite ? i64(row.id(high)) : -1;
 

@@ -1,4 +1,6 @@
-// The tuner's random inputs, and its comparison of two results. A thread takes 16 bytes or fewer.
+// Two kernels for the autotuner: one makes random inputs, and one compares two results bit for bit.
+//
+// A thread takes at most 16 bytes. The kernels use no shared memory.
 #include "array.cuh"
 #include "philox.cuh"
 
@@ -7,7 +9,7 @@ constexpr int THREADS = 256;
 DEVICE u64 thread_number() { return u64(blockIdx.x) * THREADS + threadIdx.x; }
 
 // Fills `out` with uniform numbers from −1 to 1.
-KERNEL(THREADS) noise(Floats out, u64 len, u64 seed) {
+KERNEL(THREADS) noise(FloatArray out, u64 len, u64 seed) {
     const u64 at = thread_number() * PACK;
     if (at < len) {
         const uint4 words = philox(seed, 0, thread_number());

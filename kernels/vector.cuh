@@ -1,5 +1,6 @@
-// Loads whose bits stay as they are until they are used. A warp can then have many in flight, where
-// a conversion right after each load would make it wait for that load.
+// Loads of eight elements whose bits stay unconverted until they are used, for the kernels of
+// generation. A warp can then have many loads in flight, whereas a conversion right after each load
+// would make it wait for that load.
 #pragma once
 
 #include "array.cuh"
@@ -7,7 +8,7 @@
 
 constexpr int VECTOR = 8;
 
-// Reads `from` if `exists`, and otherwise gives zeros.
+// Loads from `from` through the read-only cache if `exists`, and otherwise returns zeros.
 template <class V> DEVICE V load_if(bool exists, const void* from) {
     V value = {};
     if (exists)
@@ -15,7 +16,7 @@ template <class V> DEVICE V load_if(bool exists, const void* from) {
     return value;
 }
 
-// Eight neighbouring elements, as they lie in registers.
+// Eight adjacent elements in registers, still in the format that they had in memory.
 template <class T> struct Vector {
     uint4 pieces[sizeof(T) / 2];
 
@@ -27,12 +28,13 @@ template <class T> struct Vector {
         return v;
     }
 
-    // Word `i` is one FP32 element, or two of 16 bits.
+    // Returns the 32-bit word `i`, which holds one FP32 element or two 16-bit elements.
     DEVICE u32& operator[](int i) {
         uint4& piece = pieces[i / 4];
         return i % 4 == 0 ? piece.x : i % 4 == 1 ? piece.y : i % 4 == 2 ? piece.z : piece.w;
     }
 
+    // Returns element `i` in FP32.
     DEVICE f32 widened(int i) {
         if constexpr (sizeof(T) == 4) {
             return __uint_as_float((*this)[i]);
