@@ -154,7 +154,7 @@ template <class T, Layout LAYOUT> struct WeightFragment {
     // Lane 4g + t has the sums of rows 2t and 2t + 1 for its first output, and then those for its
     // second output.
     DEVICE void multiply(const Problem& p, const T* x, u32 rows, u32 input, Pack<f32>& sums) {
-        const u32 lane = lane_index();
+        const u32 lane = threadIdx.x % WARP;
         Vector<T> x_values[STEPS];
         const auto load_row = [&](u32 row) {
             EACH_OF(s, STEPS) {
@@ -199,8 +199,8 @@ template <class T, Layout LAYOUT> struct WeightFragment {
 
 template <class T, Layout LAYOUT> DEVICE void matvec(const Problem& p, Weight weight) {
     extern __shared__ Pack<f32> shared[];
-    const u32 lane = lane_index();
-    const u32 warp = warp_index();
+    const u32 lane = threadIdx.x % WARP;
+    const u32 warp = threadIdx.x / WARP;
     const u32 warps = blockDim.x / WARP;
     const u32 first_output = blockIdx.x * p.block_outputs;
     const u32 end = min(first_output + p.block_outputs, p.outputs);
@@ -255,7 +255,7 @@ MATVECS(bf16)
 // Dequantizes a packed weight. A warp takes one row, and there is no shared memory. `sizes` holds
 // the number of rows, the number of columns and the stride of the result.
 KERNEL(UNPACK_WARPS* WARP) unpack(Weight weight, FloatArray out, uint3 sizes) {
-    const u32 row = blockIdx.x * UNPACK_WARPS + warp_index();
+    const u32 row = blockIdx.x * UNPACK_WARPS + threadIdx.x / WARP;
     if (row >= sizes.x)
         return;
     for (u32 column = threadIdx.x % WARP * VECTOR; column < sizes.y; column += WARP * VECTOR) {
