@@ -63,7 +63,7 @@ DEVICE void store_column_sums(const Band<Tiling>& band, Tile tile, Matrix<f32> t
     for (int row = first_row; row < end_row; row += SUMMED_ROWS) {
 #pragma unroll 1
         for (int column = band.warp % 4 * 16; column < Tiling::WIDTH; column += 64) {
-            Sums<16, 16> sums;
+            Accumulator<16, 16> sums;
 #pragma unroll
             for (int depth = 0; depth < SUMMED_ROWS; depth += 16) {
                 sums.add<T>(ones, WarpOperand<Side::B, 16>::read<true>(tile, column, row + depth));

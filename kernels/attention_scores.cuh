@@ -120,8 +120,8 @@ struct Tiling {
     // The shared memory that each warp needs for the statistics of one step's queries.
     static constexpr int STATISTICS_BYTES = BY_KEY ? 2 * STEP * sizeof(f32) : 0;
 
-    using Scores = Sums<WARP_ROWS, STEP>;
-    using Result = Sums<WARP_ROWS, WIDTH>;
+    using Scores = Accumulator<WARP_ROWS, STEP>;
+    using Result = Accumulator<WARP_ROWS, WIDTH>;
 };
 
 // Returns `x`, on which all lanes of the warp must agree. The shuffle proves that to the compiler,

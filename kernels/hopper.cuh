@@ -13,11 +13,11 @@ constexpr int WARPGROUP = 4 * WARP;
 
 // An mbarrier. It goes through a series of phases. A phase completes when `count` threads have
 // arrived, and all the bytes that they said to expect have been copied.
-struct Barrier {
+struct Mbarrier {
     u32 address;
 
-    // Initializes the barrier. A call of `publish` and a block-wide barrier must follow before any
-    // thread uses it.
+    // Initializes the barrier. A call of `fence_proxy_async` and a block-wide barrier must follow
+    // before any thread uses it.
     DEVICE void init(u32 count) const {
         asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(count)
                      : "memory");
@@ -28,7 +28,7 @@ struct Barrier {
     }
 
     // Arrives, and makes the current phase also wait for `bytes` bytes of TMA copies.
-    DEVICE void arrive_expecting(u32 bytes) const {
+    DEVICE void arrive_expect_tx(u32 bytes) const {
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address),
                      "r"(bytes)
                      : "memory");
@@ -57,7 +57,7 @@ struct Barrier {
 };
 
 // A proxy fence, which makes this thread's writes to shared memory visible to TMA and `wgmma`.
-DEVICE void publish() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // A position in a ring of pipeline stages. The parity flips each time the ring wraps around, as the
 // phase of each stage's mbarrier does.
@@ -81,10 +81,10 @@ template <int STAGES> struct PipelineState {
 // With these, a warpgroup lowers its registers to COUNT for each thread, or waits until it can
 // raise them to COUNT. The code of each role, producer or consumer, must be one branch of the
 // kernel.
-template <int COUNT> DEVICE void keep_only_registers() {
+template <int COUNT> DEVICE void setmaxnreg_dec() {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
-template <int COUNT> DEVICE void claim_registers() {
+template <int COUNT> DEVICE void setmaxnreg_inc() {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 
@@ -98,7 +98,7 @@ struct alignas(128) TensorMap {
 // holds the indices along the two outer axes, and the barrier `done` counts the bytes. With
 // `multicast`, the box arrives at the same offset in both blocks of the cluster, and each block's
 // barrier counts it.
-DEVICE void tma_load(const TensorMap& map, u32 to, int row, int column, uint2 matrix, Barrier done,
+DEVICE void tma_load(const TensorMap& map, u32 to, int row, int column, uint2 matrix, Mbarrier done,
                      bool multicast = false) {
 #define TMA_LOAD "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
 #define OPERANDS                                                                                   \
@@ -130,7 +130,7 @@ template <int ROWS, int COLUMNS> struct SlabTile {
     // calls it. The map's boxes have BOX rows. Elements past an edge become zero, and `done` counts
     // their bytes too.
     template <int BOX>
-    DEVICE void load(const TensorMap& map, int row, int column, uint2 matrix, Barrier done) const {
+    DEVICE void load(const TensorMap& map, int row, int column, uint2 matrix, Mbarrier done) const {
 #pragma unroll
         for (int i = 0; i < COLUMNS / 64 * (ROWS / BOX); i++) {
             tma_load(map, address + i * BOX * 128, row + i % (ROWS / BOX) * BOX,
@@ -214,11 +214,12 @@ DEVICE void wgmma(f32 (&upper)[C], f32 (&lower)[C], const Fragment& a, u64 b, bo
 }
 
 // The compiler does not know that `wgmma` goes on using its registers after it has been issued.
-// `pin` is a compiler fence, which keeps other uses of those registers from moving across it.
-template <int ROWS, int COLUMNS> DEVICE void pin(Sums<ROWS, COLUMNS>& acc) {
+// `fence_registers` is a compiler fence, which keeps other uses of those registers from moving
+// across it.
+template <int ROWS, int COLUMNS> DEVICE void fence_registers(Accumulator<ROWS, COLUMNS>& acc) {
     acc.each([](f32& x, int, int) { asm volatile("" : "+f"(x)::"memory"); });
 }
-DEVICE void pin(Fragment& fragment) {
+DEVICE void fence_registers(Fragment& fragment) {
 #pragma unroll
     for (u32& x : fragment.quarter) {
         asm volatile("" : "+r"(x)::"memory");
@@ -227,10 +228,10 @@ DEVICE void pin(Fragment& fragment) {
 
 // The first of these calls opens a group of `wgmma` instructions, and the second commits it. All
 // the registers that the group uses must be ready before it is opened.
-DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 // Waits for all but the newest PENDING groups of `wgmma` instructions.
-template <int PENDING> DEVICE void await_products() {
+template <int PENDING> DEVICE void wgmma_wait() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }

@@ -65,8 +65,8 @@ template <class T, class Tiling> struct HopperEngine {
         return {ring + (2 * stage + i) * Tile::BYTES};
     }
     // `full` signals that TMA has filled a stage, and `empty` that all warps have released it.
-    DEVICE Barrier full(u32 stage) const { return {barriers + 16 * stage}; }
-    DEVICE Barrier empty(u32 stage) const { return {barriers + 16 * stage + 8}; }
+    DEVICE Mbarrier full(u32 stage) const { return {barriers + 16 * stage}; }
+    DEVICE Mbarrier empty(u32 stage) const { return {barriers + 16 * stage + 8}; }
     DEVICE u8* spare_memory() const { return shared_memory + (barriers - base()) + BARRIER_BYTES; }
 
     DEVICE const TensorMap& map(bool of_keys, int i) const {
@@ -91,7 +91,7 @@ template <class T, class Tiling> struct HopperEngine {
                 full(i).init(1);
                 empty(i).init(band.warps());
             }
-            publish();
+            fence_proxy_async();
         }
         __syncthreads();
         if (schedule.overlaps) {
@@ -118,7 +118,7 @@ template <class T, class Tiling> struct HopperEngine {
     }
 
     DEVICE void start_copies(u32 stage, u32 warpgroups) const {
-        full(stage).arrive_expecting((2 + RESIDENT * warpgroups) * Tile::BYTES);
+        full(stage).arrive_expect_tx((2 + RESIDENT * warpgroups) * Tile::BYTES);
 #pragma unroll 1
         for (u32 w = 0; w < warpgroups; w++) {
 #pragma unroll
@@ -172,7 +172,7 @@ template <class T, class Tiling> struct HopperEngine {
     }
 
     template <int I, int BEGIN, int END> DEVICE void add_scores(Scores& scores) const {
-        begin_products();
+        wgmma_fence();
 #pragma unroll
         for (int depth = BEGIN; depth < END; depth += 16) {
             wgmma<T, false, false>(
@@ -180,13 +180,13 @@ template <class T, class Tiling> struct HopperEngine {
                 Tile{resident + I * Tile::BYTES}.template operand<false>(0, depth),
                 streamed_tile(stage, I).template operand<false>(0, depth), depth > 0);
         }
-        commit_products();
+        wgmma_commit();
     }
 
     template <class... All> DEVICE void finish_scores(All&... scores) {
         refill();
-        await_products<0>();
-        (pin(scores), ...);
+        wgmma_wait<0>();
+        (fence_registers(scores), ...);
     }
 
     template <int I> DEVICE void start_add(Result& result, Operand weights) const {
@@ -197,10 +197,10 @@ template <class T, class Tiling> struct HopperEngine {
         const Tile tile{streamed_tile(stage, I).address + band.slice / 64 * Tile::SLAB_BYTES};
 #pragma unroll
         for (auto& operand : weights.operands) {
-            pin(operand.fragments[0]);
+            fence_registers(operand.fragments[0]);
         }
-        pin(result);
-        begin_products();
+        fence_registers(result);
+        wgmma_fence();
 #pragma unroll
         for (int i = 0; i < SIDE / 16; i++) {
 #pragma unroll
@@ -213,9 +213,9 @@ template <class T, class Tiling> struct HopperEngine {
     }
 
     template <class... All> DEVICE void finish_adds(All&... results) {
-        commit_products();
-        await_products<0>();
-        (pin(results), ...);
+        wgmma_commit();
+        wgmma_wait<0>();
+        (fence_registers(results), ...);
         release();
     }
 };

@@ -9,8 +9,8 @@
 #include "hopper.cuh"
 
 // Starts a TMA copy of a box from shared memory to (row, column) of a matrix. One thread calls it.
-// Elements past an edge are left out. The threads that wrote the box must have called `publish` and
-// then passed a barrier.
+// Elements past an edge are left out. The threads that wrote the box must have called
+// `fence_proxy_async` and then passed a barrier.
 DEVICE void tma_store(const TensorMap& map, u32 from, int row, int column, u32 matrix) {
     asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group "
                  "[%0, {%2, %3, %4, %5}], [%1];\n"
@@ -26,7 +26,7 @@ template <int PENDING> DEVICE void tma_store_wait() {
 }
 
 // Arrives at the mbarrier that has the same offset as `barrier` in block `rank` of the cluster.
-DEVICE void arrive_remote(Barrier barrier, u32 rank) {
+DEVICE void arrive_remote(Mbarrier barrier, u32 rank) {
     asm volatile("{\n.reg .b32 remote;\n"
                  "mapa.shared::cluster.u32 remote, %0, %1;\n"
                  "mbarrier.arrive.shared::cluster.b64 _, [remote];\n}" ::"r"(barrier.address),

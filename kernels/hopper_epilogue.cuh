@@ -48,11 +48,11 @@ template <int FIRST, int END, class Use> DEVICE void branch_on(int index, Use us
 // The epilogue of one warp. The warp has STRIPS tiles of 16 × WIDTH accumulators, which lie 64 rows
 // apart in the result.
 template <class T, int STRIPS, int WIDTH, int BUFFERS> struct HopperEpilogue {
-    using Accumulators = Sums<16, WIDTH>[STRIPS];
+    using Accumulators = Accumulator<16, WIDTH>[STRIPS];
     using Chunk = SharedTile<f16, 16, 64>;
     // The accumulators are processed in pieces of 16 × 64. A piece fills one chunk in 16 bits, and
     // two in FP32.
-    using Piece = Sums<16, 64>;
+    using Piece = Accumulator<16, 64>;
     static constexpr int ACROSS = WIDTH / 64;
     static constexpr int BYTES = BUFFERS * Chunk::BYTES;
 
@@ -72,7 +72,7 @@ template <class T, int STRIPS, int WIDTH, int BUFFERS> struct HopperEpilogue {
 
     DEVICE Chunk chunk(u32 buffer) const { return {buffers + buffer * Chunk::BYTES}; }
     DEVICE u32 address(u32 buffer) const { return shared_address(chunk(buffer).base); }
-    DEVICE Barrier loaded(u32 buffer) const { return {barriers + 8 * buffer}; }
+    DEVICE Mbarrier loaded(u32 buffer) const { return {barriers + 8 * buffer}; }
 
     // Returns the row (x) and the 16-bit column (y) at which chunk `index` starts in the matrix.
     DEVICE int2 coord_of(int index, int scale) const {
@@ -108,7 +108,7 @@ template <class T, int STRIPS, int WIDTH, int BUFFERS> struct HopperEpilogue {
             });
         } else if (lane == 0) {
             tma_store_wait<0>();
-            loaded(buffer).arrive_expecting(Chunk::BYTES);
+            loaded(buffer).arrive_expect_tx(Chunk::BYTES);
             tma_load(maps.other, address(buffer), at.x, at.y, {corner.batch, 0}, loaded(buffer));
         }
     }
@@ -135,7 +135,7 @@ template <class T, int STRIPS, int WIDTH, int BUFFERS> struct HopperEpilogue {
     // Stores a buffer that the warp has just written as a chunk of a matrix.
     DEVICE void store_chunk(const TensorMap& map, Batch batch, u32 buffer, int2 at,
                             int scale) const {
-        publish();
+        fence_proxy_async();
         __syncwarp();
         if (!uses_tma) {
             move_without_tma(batch, at, scale, [&](u32 offset, f16* to, int count) {
@@ -175,7 +175,7 @@ template <class T, int STRIPS, int WIDTH, int BUFFERS> struct HopperEpilogue {
     // Returns slice `index` of the accumulators, with the bias added. The slices are COLUMNS wide,
     // and are numbered along one strip and then along the next.
     template <int COLUMNS>
-    DEVICE Sums<16, COLUMNS> with_bias(const Accumulators& acc, int index) const {
+    DEVICE Accumulator<16, COLUMNS> with_bias(const Accumulators& acc, int index) const {
         constexpr int C = COLUMNS / 4;
         constexpr int IN_STRIP = WIDTH / COLUMNS;
         const int first = index % IN_STRIP * COLUMNS;
@@ -191,7 +191,7 @@ template <class T, int STRIPS, int WIDTH, int BUFFERS> struct HopperEpilogue {
             const int holder = first % 64 / 2 + lane % 4 + c / 2 * 4;
             terms[c] = __shfl_sync(ALL_LANES, c % 2 ? own.y : own.x, holder);
         }
-        Sums<16, COLUMNS> x;
+        Accumulator<16, COLUMNS> x;
         branch_on<0, STRIPS * IN_STRIP>(index, [&](int i) {
             x.each([&](f32& to, int r, int c) {
                 const f32 sum = acc[i / IN_STRIP].at[r][i % IN_STRIP * C + c];
@@ -226,7 +226,7 @@ template <class T, int STRIPS, int WIDTH, int BUFFERS> struct HopperEpilogue {
 
     // Rounds accumulators to T, and writes them to a buffer, starting at `first_column`.
     template <int COLUMNS>
-    DEVICE void write(const Sums<16, COLUMNS>& x, u32 buffer, int first_column = 0) const {
+    DEVICE void write(const Accumulator<16, COLUMNS>& x, u32 buffer, int first_column = 0) const {
 #pragma unroll
         for (int column = 0; column < COLUMNS; column += 16) {
             stmatrix(fragment_address(buffer, first_column + column),
@@ -241,8 +241,8 @@ template <class T, int STRIPS, int WIDTH, int BUFFERS> struct HopperEpilogue {
         // Activating a whole piece at once would take too many registers.
 #pragma unroll 1
         for (int half = 0; half < 2; half++) {
-            Sums<16, 32> x = with_bias<32>(acc, 2 * piece + half);
-            Sums<16, 32> slope;
+            Accumulator<16, 32> x = with_bias<32>(acc, 2 * piece + half);
+            Accumulator<16, 32> slope;
             visit<T>(p.activation, [&](auto activation) {
                 x.each([&](f32& value, int r, int c) {
                     const ValueAndSlope both = activation(value);

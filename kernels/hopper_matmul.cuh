@@ -45,7 +45,7 @@ template <class T, int WIDTH> struct HopperMatmul {
 
     template <bool TRANSPOSED, int OUTER>
     using Panel = SlabTile<TRANSPOSED ? DEPTH : OUTER, TRANSPOSED ? OUTER : DEPTH>;
-    using Accumulators = Sums<16, WIDTH>[STRIPS];
+    using Accumulators = Accumulator<16, WIDTH>[STRIPS];
     using Epilogue = HopperEpilogue<T, STRIPS, WIDTH, BUFFERS>;
 
     static constexpr int A_BYTES = Panel<false, HEIGHT>::BYTES;
@@ -65,10 +65,10 @@ template <class T, int WIDTH> struct HopperMatmul {
     // `full` signals that TMA has filled a stage, and `empty` that the consumers have released it.
     // `turn` lets a ping-pong warpgroup start its main loop, and `loaded` signals that TMA has
     // filled one of the epilogue's buffers.
-    DEVICE Barrier full(u32 stage) const { return {base + BARRIERS + 8 * stage}; }
-    DEVICE Barrier empty(u32 stage) const { return full(STAGES + stage); }
-    DEVICE Barrier turn(u32 group) const { return full(2 * STAGES + group); }
-    DEVICE Barrier loaded(u32 buffer) const { return full(2 * STAGES + 2 + buffer); }
+    DEVICE Mbarrier full(u32 stage) const { return {base + BARRIERS + 8 * stage}; }
+    DEVICE Mbarrier empty(u32 stage) const { return full(STAGES + stage); }
+    DEVICE Mbarrier turn(u32 group) const { return full(2 * STAGES + group); }
+    DEVICE Mbarrier loaded(u32 buffer) const { return full(2 * STAGES + 2 + buffer); }
 
     // Returns the number of the tile that this block takes in a round.
     DEVICE u32 tile(u32 round) const { return (blockIdx.x + round * gridDim.x) >> is_paired; }
@@ -93,7 +93,7 @@ template <class T, int WIDTH> struct HopperMatmul {
             for (int buffer = 0; buffer < CONSUMER_WARPS * BUFFERS; buffer++) {
                 loaded(buffer).init(1);
             }
-            publish();
+            fence_proxy_async();
             if (is_paired) {
                 fence_barrier_init();
             }
@@ -105,12 +105,12 @@ template <class T, int WIDTH> struct HopperMatmul {
         // The shuffle proves to the compiler that all lanes agree, so the branch does not diverge.
         const u32 warp = __shfl_sync(ALL_LANES, warp_index(), 0);
         if (warp >= CONSUMER_WARPS) {
-            keep_only_registers<40>();
+            setmaxnreg_dec<40>();
             if (threadIdx.x == CONSUMER_WARPS * WARP) {
                 produce();
             }
         } else {
-            claim_registers<232>();
+            setmaxnreg_inc<232>();
             consume(warp);
         }
         // A block must not exit while the other may still arrive at its barriers.
@@ -123,7 +123,7 @@ template <class T, int WIDTH> struct HopperMatmul {
     // this block loads only its half of each slab's rows, and the other block loads the rest.
     template <int OUTER>
     static DEVICE void load(const TensorMap& map, u32 to, int outer, int k, u32 matrix,
-                            bool transposed, bool multicast, u32 rank, Barrier done) {
+                            bool transposed, bool multicast, u32 rank, Mbarrier done) {
         const int skipped = multicast ? rank * (transposed ? DEPTH : OUTER) / 2 : 0;
         to += skipped * 128;
         if (transposed) {
@@ -149,10 +149,10 @@ template <class T, int WIDTH> struct HopperMatmul {
 #pragma unroll 1
             for (int k = coord.first_k; k < coord.first_k + coord.depth;
                  k += DEPTH, state.advance()) {
-                const Barrier done = full(state.stage);
+                const Mbarrier done = full(state.stage);
                 const u32 stage = base + state.stage * STAGE_BYTES;
                 empty(state.stage).wait(state.parity ^ 1);
-                done.arrive_expecting(STAGE_BYTES);
+                done.arrive_expect_tx(STAGE_BYTES);
                 load<HEIGHT>(maps.a, stage, coord.row, k, a_batch, schedule.a_transposed, false, 0,
                              done);
                 load<WIDTH>(maps.b, stage + A_BYTES, coord.column, k, b_batch,
@@ -217,7 +217,7 @@ template <class T, int WIDTH> struct HopperMatmul {
             const Panel<A_TRANSPOSED, HEIGHT> a = {ring + state.stage * STAGE_BYTES};
             const Panel<B_TRANSPOSED, WIDTH> b = {a.address + A_BYTES};
             full(state.stage).wait(state.parity);
-            begin_products();
+            wgmma_fence();
 #pragma unroll
             for (int depth = 0; depth < DEPTH; depth += 16) {
 #pragma unroll
@@ -228,9 +228,9 @@ template <class T, int WIDTH> struct HopperMatmul {
                         b.template operand<B_TRANSPOSED>(0, depth), step > 0 || depth > 0);
                 }
             }
-            commit_products();
+            wgmma_commit();
             // One group of `wgmma` stays in flight, so that the tensor cores are never idle.
-            await_products<1>();
+            wgmma_wait<1>();
             if (step > 0) {
                 release(previous_stage);
             }
@@ -239,10 +239,10 @@ template <class T, int WIDTH> struct HopperMatmul {
         if (PINGPONG && lane_index() == 0) {
             turn(group ^ 1).arrive();
         }
-        await_products<0>();
+        wgmma_wait<0>();
 #pragma unroll
         for (auto& strip : acc) {
-            pin(strip);
+            fence_registers(strip);
         }
         release(previous_stage);
     }

@@ -9,21 +9,21 @@ template <class T> DEVICE void repeat(u32 iterations, f32* out) {
         // These bits are small numbers in both formats, so the accumulators do not overflow.
         reinterpret_cast<u32*>(shared_memory)[i] = 0x20002000 + i % 1024;
     }
-    publish();
+    fence_proxy_async();
     __syncthreads();
-    Sums<16, 256> acc;
-    pin(acc);
+    Accumulator<16, 256> acc;
+    fence_registers(acc);
 #pragma unroll 1
     for (; iterations > 0; iterations--) {
-        begin_products();
+        wgmma_fence();
 #pragma unroll
         for (int depth = 0; depth < 64; depth += 16) {
             const u64 operand = tile.operand<false>(0, depth);
             wgmma<T, false, false>(acc.at[0], acc.at[1], operand, operand, true);
         }
-        commit_products();
-        await_products<0>();
-        pin(acc);
+        wgmma_commit();
+        wgmma_wait<0>();
+        fence_registers(acc);
     }
     f32 total = 0;
     acc.each([&](f32 x, int, int) { total += x; });

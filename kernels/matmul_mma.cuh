@@ -43,7 +43,7 @@ template <class Element, int TILE_SIZE, int TILE_DEPTH> struct TensorCore {
         WarpOperand<Side::B, HALF> b;
     };
 
-    Sums<HALF, HALF> acc;
+    Accumulator<HALF, HALF> acc;
 
     static DEVICE u32 stages(const Gemm& p) { return TURING ? 2 : p.stages == 4 ? 4 : 3; }
     static DEVICE int warp_row() { return warp_index() / 2 * HALF; }

@@ -1,6 +1,7 @@
 // Types for a matrix at each level of the memory hierarchy. `Matrix` is in global memory, and
 // `SharedTile` is in shared memory. In a warp's registers, `WarpOperand` holds an input of the
-// tensor cores, and `Sums` holds their accumulators, which are the running FP32 sums of a product.
+// tensor cores, and `Accumulator` holds their accumulators, which are the running FP32 sums of a
+// product.
 #pragma once
 
 #include "ptx.cuh"
@@ -116,8 +117,8 @@ template <class T, int ROWS, int COLUMNS, int SPREAD = 1> struct SharedTile {
     }
 };
 
-// A shared tile for `Sums::write`. In FP32, half a warp writes two chunks in each of four rows, so
-// that tile needs a SPREAD of 2.
+// A shared tile for `Accumulator::write`. In FP32, half a warp writes two chunks in each of four
+// rows, so that tile needs a SPREAD of 2.
 template <class T, int ROWS, int COLUMNS>
 using AccumulatorTile = SharedTile<T, ROWS, COLUMNS, sizeof(T) / 2>;
 
@@ -177,7 +178,7 @@ template <Side SIDE, int OUTER> struct WarpOperand {
 // A ROWS × COLUMNS tile of FP32 accumulators in a warp's registers, in the layout of the tensor
 // cores. A lane holds R × C elements, and its at[r][c] is the element at (row(r), column(c)). Four
 // adjacent lanes therefore share each row.
-template <int ROWS, int COLUMNS> struct Sums {
+template <int ROWS, int COLUMNS> struct Accumulator {
     static constexpr int R = ROWS / 8;
     static constexpr int C = COLUMNS / 4;
 

@@ -22,45 +22,45 @@ enum Mistake {
 template <Mistake MISTAKE> DEVICE void pipeline(const TensorMap& map, f32* out) {
     const u32 base = shared_address(shared_memory);
     const SlabTile<64, 64> a{base}, ones{base + a.BYTES};
-    const Barrier full{base + 2 * a.BYTES}, empty{full.address + 8};
+    const Mbarrier full{base + 2 * a.BYTES}, empty{full.address + 8};
     if (threadIdx.x == 0) {
         full.init(1), empty.init(WARPGROUP);
     }
     if (MISTAKE == FENCE_BEFORE_WRITE) {
-        publish();
+        fence_proxy_async();
     }
     for (int i = threadIdx.x; i < ones.BYTES / 4; i += blockDim.x) {
         reinterpret_cast<u32*>(shared_memory + a.BYTES)[i] = 0x3c003c00;
     }
     if (MISTAKE != NO_PROXY_FENCE && MISTAKE != FENCE_BEFORE_WRITE) {
-        publish();
+        fence_proxy_async();
     }
     __syncthreads();
     if (threadIdx.x >= WARPGROUP) {
-        keep_only_registers<MISTAKE == GREEDY ? 120 : 40>();
+        setmaxnreg_dec<MISTAKE == GREEDY ? 120 : 40>();
         for (int step = 0; step < 3 && threadIdx.x == WARPGROUP; step++) {
             if (MISTAKE != NO_WAIT_FOR_RELEASE) {
                 empty.wait(step % 2 ^ 1);
             } else if (step > 0) {
                 full.wait(step % 2 ^ 1);
             }
-            full.arrive_expecting(a.BYTES + (MISTAKE == TOO_FEW_BYTES    ? -4096
+            full.arrive_expect_tx(a.BYTES + (MISTAKE == TOO_FEW_BYTES    ? -4096
                                              : MISTAKE == TOO_MANY_BYTES ? 16
                                                                          : 0));
             a.load<32>(map, 0, 64 * step, {0, 0}, full);
         }
     } else {
-        claim_registers<216>();
-        Sums<16, 32> sums;
+        setmaxnreg_inc<216>();
+        Accumulator<16, 32> sums;
         f32 early = 0;
 #pragma unroll 1
         for (int step = 0; step < 3; step++) {
             full.wait(MISTAKE == WRONG_PHASE   ? step % 2 ^ 1
                       : MISTAKE == STALE_PHASE ? 0
                                                : step % 2);
-            pin(sums);
+            fence_registers(sums);
             if (MISTAKE != NO_PRODUCT_FENCE) {
-                begin_products();
+                wgmma_fence();
             }
 #pragma unroll
             for (int depth = 0; depth < 64; depth += 16) {
@@ -69,14 +69,14 @@ template <Mistake MISTAKE> DEVICE void pipeline(const TensorMap& map, f32* out) 
                                              ones.operand<false>(0, depth), true);
                 }
             }
-            commit_products();
+            wgmma_commit();
             if (MISTAKE == EARLY_SUMS) {
                 asm volatile("add.f32 %0, %0, %1;" : "+f"(early) : "f"(sums.at[0][0]));
             } else if (MISTAKE == EARLY_RELEASE) {
                 empty.arrive();
             }
-            await_products<0>();
-            pin(sums);
+            wgmma_wait<0>();
+            fence_registers(sums);
             if (MISTAKE != EARLY_RELEASE) {
                 empty.arrive();
             }
@@ -112,21 +112,21 @@ template <class T> DEVICE void products(const f32* a, const f32* b, f32* c) {
         const f32 x = (i < 1024 ? a : b)[blockIdx.x * 1024 + i % 1024];
         *reinterpret_cast<T*>(shared_memory + Tile::offset(i / 16, i % 16)) = narrow<T>(x);
     }
-    publish();
+    fence_proxy_async();
     __syncthreads();
     const SlabTile<128, 64> both{shared_address(shared_memory)};
-    Sums<16, 64> sums;
+    Accumulator<16, 64> sums;
     const auto place = [&](int r, int i) {
         return c + (blockIdx.x * 64 + 16 * warp_index() + sums.row(r)) * 64 + sums.column(i);
     };
     sums.each([&](f32& x, int r, int i) { x = *place(r, i); });
-    pin(sums);
-    begin_products();
+    fence_registers(sums);
+    wgmma_fence();
     wgmma<T, false, false>(sums.at[0], sums.at[1], both.operand<false>(0, 0),
                            both.operand<false>(64, 0), true);
-    commit_products();
-    await_products<0>();
-    pin(sums);
+    wgmma_commit();
+    wgmma_wait<0>();
+    fence_registers(sums);
     sums.each([&](f32& x, int r, int i) { *place(r, i) = x; });
 }
 
