@@ -1,4 +1,8 @@
-//! Language models, which load from and save to Hugging Face folders.
+//! Language models. They load from and save to Hugging Face folders, take LoRA adapters, generate
+//! text with a KV cache, and can be quantized.
+//!
+//! [`Gpt`] and [`Llama`] are built in. A model of your own gets all of this by implementing
+//! [`LanguageModel`].
 //!
 //! ```no_run
 //! use halfstep::Device;
@@ -11,118 +15,146 @@
 //! # Ok::<(), halfstep::Error>(())
 //! ```
 
-mod builder;
-mod config;
-mod export;
-mod folder;
-mod generator;
-mod gpt;
-mod gpt_config;
-mod gptq;
-mod holding;
-mod llama;
-mod llama_config;
-mod pass;
-mod projection;
+mod decoder;
+mod families;
+mod generate;
+mod hf;
 mod quantize;
-mod replay;
-mod sampling;
-mod stored;
 
+use std::ops::Range;
 use std::path::Path;
 
-pub use config::Config;
-pub use generator::{Generator, Token};
-pub use gpt::Gpt;
-pub use gpt_config::GptConfig;
-pub use llama::Llama;
-pub use llama_config::LlamaConfig;
-use pass::{Parts, Pass};
+pub use decoder::builder::Builder;
+pub use decoder::mode::{ForwardMode, Rope};
+pub use decoder::projection::Projection;
+pub use families::Config;
+pub use families::custom::CustomConfig;
+pub use families::gpt2::GptConfig;
+pub use families::llama::LlamaConfig;
+pub use families::model::{Gpt, Llama};
+pub use generate::{Generator, Sampling, Token};
 pub use quantize::quantize;
-pub use sampling::Sampling;
 
 use crate::base::error::require;
 use crate::memory::Savings;
 use crate::nn::Module;
 use crate::{Device, Result, Tensor, ops};
 
-/// How many of its `rows` the output head takes at a time. Each chunk reads and writes the weight's
-/// whole gradient, so it must not be short, but its logits take memory.
+/// Chooses how many of its `rows` the output head takes at a time. A chunk must not be too short, since
+/// each one reads and writes the weight's whole gradient, nor too long, since its logits take memory.
 fn head_chunk(rows: usize, classes: usize, device: Device) -> usize {
     let rows_with = |logits: usize| logits / classes.max(1);
     let least = rows_with(1 << 24).max(128);
     if device == Device::Cpu {
         return (rows / 8).min(4096).max(least).next_multiple_of(128);
     }
-    // A GPU multiplies so fast that the pass over the gradient takes more rows to hide.
+    // A GPU multiplies so fast that it needs more rows to hide the pass over the gradient.
     let least = rows_with(1 << 27).min(2048).max(least);
     let most = rows_with(1 << 29).clamp(4096, 8192);
     let chunks = rows.div_ceil((rows / 8).min(most).max(least).next_multiple_of(128));
     rows.div_ceil(chunks.max(1)).max(1).next_multiple_of(128)
 }
 
-/// A model that predicts each next token. Its parameters have the paths and shapes that
-/// `transformers` uses.
-pub trait LanguageModel: Module + Parts + Send + Sync {
-    /// The settings that the model was made with.
+/// A model that predicts each next token. The parameters of a built-in one have the paths and shapes
+/// that `transformers` uses.
+///
+/// To write your own, make its layers with [`Config::build`], and implement the required methods, which
+/// describe the model's parts. The guide `docs/published.md` has a whole example. Such a model must keep
+/// two rules, so that generating with a cache computes what a full pass does:
+///
+/// - Tokens affect each other only through [`ForwardMode::attend`].
+/// - Positions come only from [`ForwardMode::rotary`] or [`ForwardMode::position_embeddings`].
+pub trait LanguageModel: Module + Send + Sync {
+    /// Returns the settings that the model was made with.
     fn config(&self) -> Config;
 
-    /// Sets which blocks recompute their activations, and which offload them.
-    fn set_savings(&mut self, savings: Savings);
+    /// Returns the token embedding, which [`Builder::table`] made.
+    fn embedding(&self) -> &Projection;
 
-    /// The residual stream after the last block, `[batch, length, width]`, for `ids` of
+    /// Returns the output head, which [`Builder::table`] made. In a tied model, this is the embedding.
+    fn head(&self) -> &Projection;
+
+    /// Returns every linear layer of the block with this index.
+    fn projections(&self, block: usize) -> Vec<&Projection>;
+
+    /// Returns the residual stream before the first block, for `ids` of `[batch, length]`.
+    fn embed(&self, ids: &Tensor, mode: &ForwardMode) -> Result<Tensor>;
+
+    /// Takes the residual stream `x` through the blocks with these `indices`, in order.
+    fn run_blocks(&self, indices: Range<usize>, x: Tensor, mode: &ForwardMode) -> Result<Tensor>;
+
+    /// Applies the norm that comes between the last block and the head.
+    fn final_norm(&self, stream: &Tensor) -> Result<Tensor>;
+
+    /// Returns the settings of the model's rotary embeddings, if it has them. By default it has none.
+    fn rope(&self) -> Option<Rope> {
+        None
+    }
+
+    /// Sets which blocks recompute their activations, and which offload them. By default it does
+    /// nothing. A model that supports this runs each block of a full pass through [`Savings::block`].
+    fn set_savings(&mut self, _savings: Savings) {}
+
+    /// Returns the residual stream after the last block, `[batch, length, width]`, for `ids` of
     /// `[batch, length]`.
     fn stream(&self, ids: &Tensor) -> Result<Tensor> {
         let config = self.config();
-        length(ids, config.context())?;
-        self.blocks(0..config.layers(), self.embed(ids, &Pass::Plain)?, &Pass::Plain)
+        check_ids(ids, config.context())?;
+        self.run_blocks(
+            0..config.layers(),
+            self.embed(ids, &ForwardMode::Full)?,
+            &ForwardMode::Full,
+        )
     }
 
-    /// The logits of each next token, `[…, vocabulary]`, from the residual stream.
+    /// Returns the logits of each next token, `[…, vocabulary]`, from the residual stream.
     fn logits(&self, stream: &Tensor) -> Result<Tensor> {
-        self.tables()[1].apply(&self.normalised(stream)?, None, &Pass::Plain)
+        self.head().forward(&self.final_norm(stream)?, None, &ForwardMode::Full)
     }
 
-    /// The logits of each next token, for `ids` of `[batch, length]`.
+    /// Returns the logits of each next token, for `ids` of `[batch, length]`.
     fn forward(&self, ids: &Tensor) -> Result<Tensor> {
         self.logits(&self.stream(ids)?)
     }
 
-    /// The mean [cross entropy](ops::cross_entropy) of `targets`, which have the shape of `ids`.
-    /// When the logits are many, it takes them a chunk at a time.
+    /// Returns the mean [cross entropy](ops::cross_entropy) of `targets`, which have the shape of `ids`.
+    /// If there are many logits, they are computed a chunk at a time and never all held at once.
     fn loss(&self, ids: &Tensor, targets: &Tensor) -> Result<Tensor> {
         self.loss_by(ops::CrossEntropy::new(), ids, targets)
     }
 
-    /// As [`LanguageModel::loss`], with label smoothing or a z-loss.
+    /// Computes the [loss](LanguageModel::loss) with other settings, such as label smoothing or a z-loss.
     fn loss_by(&self, loss: ops::CrossEntropy, ids: &Tensor, targets: &Tensor) -> Result<Tensor> {
-        let (x, weight) = (self.normalised(&self.stream(ids)?)?, self.tables()[1].weight()?);
+        let x = self.final_norm(&self.stream(ids)?)?;
+        let weight = self.head().weight()?;
         let chunk = head_chunk(ids.len(), weight.shape()[0], ids.device());
         loss.apply_linear(&x, &weight, targets, chunk)
     }
 
-    /// Where the parameters live.
+    /// Returns the device that holds the parameters.
     fn device(&self) -> Device {
         self.parameters().first().map_or(Device::Cpu, |parameter| parameter.stored().device())
     }
 
-    /// Writes `config.json` and `model.safetensors`, which `transformers` loads as they are, unless
-    /// it cannot express the model. The weights are FP32: unpacked, and with any adapters merged in.
+    /// Writes `config.json` and `model.safetensors`, which `transformers` loads as they are if it can
+    /// express the model. The weights are FP32, unpacked, and with any adapters merged in.
     ///
     /// Matrices that were [frozen](Config::freeze_in) in 16 bits are read again from their folder, so
-    /// that they lose no bits. Any that are no longer there are written as they were held.
+    /// that they lose no bits. A matrix that is no longer there is written as it was held.
     fn save(&self, folder: &Path) -> Result<()> {
-        export::dense(self, folder)
+        hf::export::save(self, folder)
     }
 
-    /// Writes the [adapters](Config::set_lora) alone, as `peft` loads them onto the model named `base`.
+    /// Writes only the [adapters](Config::set_lora), for `peft` to load onto the model named `base`.
     fn save_adapters(&self, folder: &Path, base: &str) -> Result<()> {
-        export::adapters(self, folder, base)
+        hf::export::save_adapters(self, folder, base)
     }
 
-    /// The tokens that follow `prompt`, without the end token. A [`Generator`] streams them, for many prompts.
+    /// Returns the tokens that follow `prompt`, without the end token. To stream tokens, or to continue
+    /// many prompts at once, use a [`Generator`].
     fn generate(&self, prompt: &[u32], sampling: &Sampling) -> Result<Vec<u32>> {
-        let (mut generator, mut ids) = (Generator::new(self, 1), Vec::new());
+        let mut generator = Generator::new(self, 1);
+        let mut ids = Vec::new();
         generator.add(prompt, sampling)?;
         while !generator.is_done() {
             let tokens = generator.step()?;
@@ -132,13 +164,13 @@ pub trait LanguageModel: Module + Parts + Send + Sync {
     }
 }
 
-/// The length of the rows of `ids`, which must fit in `context`.
-fn length(ids: &Tensor, context: usize) -> Result<usize> {
+/// Fails unless `ids` is `[batch, length]` and fits in `context`.
+fn check_ids(ids: &Tensor, context: usize) -> Result<()> {
     let fits = ids.rank() == 2 && ids.shape()[1] <= context;
     require!(
         fits,
         "model",
         "ids must be [batch, length] with a length up to {context}, not {ids:?}"
     );
-    Ok(ids.shape()[1])
+    Ok(())
 }

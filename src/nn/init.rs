@@ -1,28 +1,38 @@
-//! Initial weights.
+//! The distributions of initial weights.
 
 use crate::{DType, Device, Parameter, Result, Tensor};
 
-/// How a parameter starts. Random values come from the stream that [`seed`](crate::seed) starts.
+/// The distribution of a parameter's initial values. Random values come from the stream that
+/// [`seed`](crate::seed) starts.
 ///
-/// For a shape of `[outputs, inputs, …]`, the fan-in is `inputs` times the further sizes, and the
-/// fan-out `outputs` times those.
+/// For a shape of `[outputs, inputs, …]`, the fan-in is `inputs` times the remaining sizes, and
+/// the fan-out is `outputs` times the remaining sizes.
+///
+/// ```
+/// use halfstep::Device;
+/// use halfstep::nn::Init;
+///
+/// let weight = Init::Uniform(0.1).parameter(&[4, 8], Device::Cpu)?;
+/// assert!(weight.value().abs()?.max(..)?.item()? <= 0.1);
+/// # Ok::<(), halfstep::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Init {
-    /// This value everywhere.
+    /// Every element has this value.
     Constant(f64),
-    /// Normal, with this deviation.
+    /// A normal distribution with mean 0 and this standard deviation.
     Normal(f64),
-    /// Uniform between minus this and this.
+    /// A uniform distribution from minus this bound to plus this bound.
     Uniform(f64),
-    /// Normal with variance 2/fan-in, for layers before a ReLU.
+    /// A normal distribution with variance 2/fan-in, for layers before a ReLU.
     KaimingNormal,
-    /// Uniform with variance 2/(fan-in + fan-out).
+    /// A uniform distribution with variance 2/(fan-in + fan-out).
     XavierUniform,
 }
 
 impl Init {
-    /// An FP32 tensor of such values.
+    /// Draws an FP32 tensor.
     pub fn tensor(self, shape: &[usize], device: Device) -> Result<Tensor> {
         let further: f64 = shape.iter().skip(2).map(|&size| size as f64).product();
         let fan = |axis: usize| shape.get(axis).map_or(1.0, |&size| size as f64) * further;
@@ -37,7 +47,7 @@ impl Init {
         }
     }
 
-    /// A parameter of such values.
+    /// Draws an FP32 parameter.
     pub fn parameter(self, shape: &[usize], device: Device) -> Result<Parameter> {
         Parameter::new(&self.tensor(shape, device)?)
     }

@@ -5,36 +5,45 @@ use super::{Init, Layer};
 use crate::ops::{self, Affine, Window};
 use crate::{Device, Parameter, Result, Tensor, impl_module};
 
-/// A weight and its bias as PyTorch starts them: uniform within 1/√fan-in.
+/// Draws a weight and its bias as PyTorch does, uniformly within ±1/√fan-in.
 fn weight_and_bias(shape: &[usize], device: Device) -> Result<(Parameter, Option<Parameter>)> {
     let fan_in: f64 = shape[1..].iter().map(|&size| size as f64).product();
     let init = Init::Uniform(fan_in.max(1.0).sqrt().recip());
     Ok((init.parameter(shape, device)?, Some(init.parameter(&shape[..1], device)?)))
 }
 
-/// y = x·Wᵀ + b, from `[…, inputs]` to `[…, outputs]`.
+/// A linear layer, y = x·Wᵀ + b, which maps `[…, inputs]` to `[…, outputs]`.
+///
+/// ```
+/// use halfstep::nn::{Layer, Linear};
+/// use halfstep::{Device, Tensor};
+///
+/// let layer = Linear::new(4, 2, Device::Cpu)?;
+/// assert_eq!(layer.forward(&Tensor::randn(&[8, 4], Device::Cpu)?)?.shape(), [8, 2]);
+/// # Ok::<(), halfstep::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Linear {
-    /// `[outputs, inputs]`.
+    /// The matrix W, of `[outputs, inputs]`.
     pub weight: Parameter,
-    /// `[outputs]`.
+    /// The bias, of `[outputs]`.
     pub bias: Option<Parameter>,
 }
 impl_module!(Linear { weight, bias });
 
 impl Linear {
-    /// A layer with PyTorch's initial values.
+    /// Makes a layer with PyTorch's initial values.
     pub fn new(inputs: usize, outputs: usize, device: Device) -> Result<Self> {
         weight_and_bias(&[outputs, inputs], device).map(|(weight, bias)| Self { weight, bias })
     }
 
-    /// The same layer with no bias.
+    /// Removes the bias.
     pub fn without_bias(self) -> Self {
         Self { bias: None, ..self }
     }
 
-    /// The layer as it is now, to fuse with a residual or an activation.
+    /// Returns the layer's current weights as an op that can be fused with a residual or an activation.
     pub fn affine(&self) -> Affine {
         Affine::new(&self.weight.value(), self.bias.as_ref().map(Parameter::value).as_ref())
     }
@@ -47,12 +56,22 @@ impl Layer for Linear {
 }
 
 /// A [convolution](ops::conv2d) of images of `[batch, channels, height, width]`.
+///
+/// ```
+/// use halfstep::nn::{Conv2d, Layer};
+/// use halfstep::{Device, Tensor};
+///
+/// let layer = Conv2d::new(3, 8, 3, Device::Cpu)?.stride(2).padding(1);
+/// let images = Tensor::randn(&[1, 3, 16, 16], Device::Cpu)?;
+/// assert_eq!(layer.forward(&images)?.shape(), [1, 8, 8, 8]);
+/// # Ok::<(), halfstep::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Conv2d {
-    /// `[outputs, inputs, size, size]`.
+    /// The filters, of `[outputs, inputs, size, size]`.
     pub weight: Parameter,
-    /// `[outputs]`.
+    /// The bias, of `[outputs]`.
     pub bias: Option<Parameter>,
     /// The stride and the padding.
     pub window: Window,
@@ -60,23 +79,23 @@ pub struct Conv2d {
 impl_module!(Conv2d { weight, bias; window });
 
 impl Conv2d {
-    /// A layer with square filters and PyTorch's initial values, at stride 1 with no padding.
+    /// Makes a layer with square filters and PyTorch's initial values, at stride 1 with no padding.
     pub fn new(inputs: usize, outputs: usize, size: usize, device: Device) -> Result<Self> {
         let (weight, bias) = weight_and_bias(&[outputs, inputs, size, size], device)?;
         Ok(Self { weight, bias, window: Window::new(1, 0) })
     }
 
-    /// The same layer at another stride.
+    /// Sets the stride along both axes.
     pub fn stride(self, stride: usize) -> Self {
         Self { window: Window { stride: [stride; 2], ..self.window }, ..self }
     }
 
-    /// The same layer with zeros around its input.
+    /// Pads each side of the input with this many zeros.
     pub fn padding(self, padding: usize) -> Self {
         Self { window: Window { padding: [padding; 2], ..self.window }, ..self }
     }
 
-    /// The same layer with no bias.
+    /// Removes the bias.
     pub fn without_bias(self) -> Self {
         Self { bias: None, ..self }
     }
@@ -84,22 +103,32 @@ impl Conv2d {
 
 impl Layer for Conv2d {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        let (weight, bias) = (self.weight.value(), self.bias.as_ref().map(Parameter::value));
-        ops::conv2d(x, &weight, bias.as_ref(), self.window)
+        let weight = self.weight.value();
+        ops::conv2d(x, &weight, self.bias.as_ref().map(Parameter::value).as_ref(), self.window)
     }
 }
 
-/// A learnt vector for each id: from integers `[…]` to `[…, width]`.
+/// A table with a learned vector for each id. It maps integers of `[…]` to floats of `[…, width]`.
+///
+/// ```
+/// use halfstep::nn::{Embedding, Layer};
+/// use halfstep::{Device, Tensor};
+///
+/// let table = Embedding::new(10, 4, Device::Cpu)?;
+/// let ids = Tensor::from_slice(&[3i64, 9], &[2], Device::Cpu)?;
+/// assert_eq!(table.forward(&ids)?.shape(), [2, 4]);
+/// # Ok::<(), halfstep::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Embedding {
-    /// `[count, width]`.
+    /// The table, of `[count, width]`.
     pub weight: Parameter,
 }
 impl_module!(Embedding { weight });
 
 impl Embedding {
-    /// A table of standard normal values.
+    /// Makes a table of standard normal values.
     pub fn new(count: usize, width: usize, device: Device) -> Result<Self> {
         Ok(Self { weight: Init::Normal(1.0).parameter(&[count, width], device)? })
     }
@@ -111,17 +140,27 @@ impl Layer for Embedding {
     }
 }
 
-/// [`Tensor::dropout`] as a layer.
+/// A layer that applies [`Tensor::dropout`]. It does nothing inside [`eval_mode`](crate::eval_mode).
+///
+/// ```
+/// use halfstep::nn::{Dropout, Layer};
+/// use halfstep::{Device, Tensor, eval_mode};
+///
+/// let x = Tensor::randn(&[8], Device::Cpu)?;
+/// let y = eval_mode(|| Dropout::new(0.5).forward(&x))?;
+/// assert_eq!(y.to_vec::<f32>()?, x.to_vec::<f32>()?);
+/// # Ok::<(), halfstep::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Dropout {
-    /// The share that is dropped.
+    /// The probability that an element is dropped.
     pub rate: f64,
 }
 impl_module!(Dropout { ; rate });
 
 impl Dropout {
-    /// A layer that drops this share in training.
+    /// Makes a layer that drops each element with this probability in training.
     pub fn new(rate: f64) -> Self {
         Self { rate }
     }

@@ -1,4 +1,4 @@
-//! Layers, and the traits that make a model of a struct.
+//! Standard layers, and the [`Module`] and [`Layer`] traits that turn a struct into a model.
 
 mod init;
 mod layers;

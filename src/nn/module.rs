@@ -1,6 +1,6 @@
-//! Naming a model's parameters, and what follows from that: freezing, saving and loading.
+//! The [`Module`] trait, which gives each parameter a path, and so can freeze, save and load them.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 
 use super::weights::{self, Lazy, Weights};
@@ -8,37 +8,50 @@ use crate::base::error::require;
 use crate::tensor::Context;
 use crate::{Buffer, Error, Parameter, Result, Tensor};
 
-/// Anything that holds parameters. [`impl_module!`](crate::impl_module) implements it.
+/// A type that holds parameters, like PyTorch's `nn.Module`. Implement it with
+/// [`impl_module!`](crate::impl_module).
 ///
 /// A parameter's path is the names of the fields that lead to it, joined by dots.
+///
+/// ```
+/// use halfstep::Device;
+/// use halfstep::nn::{Linear, Module};
+///
+/// let layers = vec![Linear::new(4, 8, Device::Cpu)?, Linear::new(8, 2, Device::Cpu)?];
+/// assert_eq!(layers.named_parameters()[2].0, "1.weight");
+/// layers.freeze("0")?;
+/// assert_eq!(layers.parameters().iter().filter(|x| x.is_frozen()).count(), 2);
+/// # Ok::<(), halfstep::Error>(())
+/// ```
 pub trait Module {
     /// Shows `visitor` each field that holds parameters or buffers.
     fn visit(&self, visitor: &mut Visitor);
 
-    /// Every parameter with its path, frozen ones too. A tied one appears once, under its first.
+    /// Returns every parameter with its path, including frozen ones. A tied parameter appears once,
+    /// under its first path.
     fn named_parameters(&self) -> Vec<(String, Parameter)> {
         let distinct = distinct(found(self)).filter(|found| !found.is_buffer);
         distinct.map(|found| (found.path, found.parameter)).collect()
     }
 
-    /// Every parameter, once.
+    /// Returns every parameter once.
     fn parameters(&self) -> Vec<Parameter> {
         self.named_parameters().into_iter().map(|(_, parameter)| parameter).collect()
     }
 
-    /// The parameters at `path` or below it, or all for an empty path. It is an error if there are
-    /// none.
+    /// Returns the parameters at `path` or below it, or all of them if `path` is empty. It is an error
+    /// if there are none.
     fn parameters_at(&self, path: &str) -> Result<Vec<Parameter>> {
         let below = |own: &str| {
             let rest = own.strip_prefix(path);
             path.is_empty() || rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
         };
-        chosen(self, below, &format!("is at the path {path:?}"))
+        select(self, below, &format!("is at the path {path:?}"))
     }
 
-    /// The parameters whose paths contain `text`. It is an error if there are none.
+    /// Returns the parameters whose paths contain `text`. It is an error if there are none.
     fn parameters_matching(&self, text: &str) -> Result<Vec<Parameter>> {
-        chosen(self, |path| path.contains(text), &format!("has {text:?} in its path"))
+        select(self, |path| path.contains(text), &format!("has {text:?} in its path"))
     }
 
     /// [Freezes](Parameter::set_frozen) the parameters [at a path](Module::parameters_at). Buffers
@@ -56,23 +69,28 @@ pub trait Module {
 
     /// Writes the parameters and buffers to a safetensors file, under their paths.
     fn save_weights(&self, file: &Path) -> Result<()> {
-        weights::write(file, all_of(self)?.into_iter().map(|(path, x)| Lazy::parameter(path, &x)))
+        weights::write(
+            file,
+            all_of(self)?.into_iter().map(|(path, x)| Lazy::tensor(path, x.stored())),
+        )
     }
 
-    /// Reads every parameter and buffer from a safetensors file, in any float dtype. If any is
-    /// missing or misshapen, a parameter is not finite, or the file has others, it fails and changes nothing.
+    /// Reads every parameter and buffer from a safetensors file, in any float dtype. It fails and
+    /// changes nothing if a tensor is missing or has the wrong shape, if a parameter is not finite, or if
+    /// the file has other tensors.
     fn load_weights(&self, file: &Path) -> Result<()> {
         load(self, file, true).map(drop)
     }
 
-    /// As [`Module::load_weights`], but missing and unused tensors are listed, not refused.
+    /// Loads weights as [`Module::load_weights`] does, but returns the missing and unused tensors
+    /// and does not fail for them. This is PyTorch's `strict=False`.
     fn load_some_weights(&self, file: &Path) -> Result<Unmatched> {
         load(self, file, false)
     }
 }
 
-/// A module with a forward pass from one tensor to one, which [`Sequential`](super::Sequential)
-/// can hold.
+/// A module whose forward pass takes one tensor and returns one. A [`Sequential`](super::Sequential)
+/// can hold it.
 pub trait Layer: Module {
     /// Runs the layer.
     fn forward(&self, x: &Tensor) -> Result<Tensor>;
@@ -102,6 +120,7 @@ pub trait Layer: Module {
 /// let layer = Linear::new(8, 8, Device::Cpu)?;
 /// let x = Tensor::randn(&[4, 8], Device::Cpu)?;
 /// let y = module_scope(&layer, || &x + layer.forward(&x)?)?;
+/// assert_eq!(y.shape(), [4, 8]);
 /// # Ok::<(), halfstep::Error>(())
 /// ```
 pub fn module_scope<R>(module: &(impl Module + ?Sized), body: impl FnOnce() -> R) -> R {
@@ -110,17 +129,17 @@ pub fn module_scope<R>(module: &(impl Module + ?Sized), body: impl FnOnce() -> R
     Context { module: first.or(context.module), ..context }.enter(body)
 }
 
-/// What a module and a file of weights do not share.
+/// The tensors that only one of a module and a file of weights has.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Unmatched {
-    /// Paths in the module that the file lacks. They keep their values.
+    /// The paths in the module that the file lacks. Those parameters keep their values.
     pub missing: Vec<String>,
-    /// Tensors in the file that the module has no place for.
+    /// The tensors in the file that the module has no place for.
     pub unused: Vec<String>,
 }
 
-/// Every parameter and buffer, once, with a path that no other has.
+/// Returns every parameter and buffer once, with its path. It is an error if two have the same path.
 pub(crate) fn all_of(module: &(impl Module + ?Sized)) -> Result<Vec<(String, Parameter)>> {
     let all: Vec<_> = distinct(found(module)).map(|found| (found.path, found.parameter)).collect();
     let mut paths = HashSet::new();
@@ -130,7 +149,8 @@ pub(crate) fn all_of(module: &(impl Module + ?Sized)) -> Result<Vec<(String, Par
     Ok(all)
 }
 
-fn chosen(
+/// Returns the parameters whose paths are `wanted`. `how` words that condition for the error.
+fn select(
     module: &(impl Module + ?Sized),
     wanted: impl Fn(&str) -> bool,
     how: &str,
@@ -145,57 +165,59 @@ fn chosen(
 
 fn load(module: &(impl Module + ?Sized), file: &Path, strict: bool) -> Result<Unmatched> {
     let mut weights = Weights::open(file, [file.into()], "")?;
-    let (mut read, mut absent) = (Vec::<(Tensor, Parameter)>::new(), Vec::new());
+    let mut read = BTreeMap::<u64, (Tensor, Parameter)>::new();
     // A tied parameter may be stored under any of its paths.
-    for found in found(module) {
-        let (Found { path, parameter, is_buffer }, old) = (&found, found.parameter.value());
-        if !weights.left.contains_key(path) {
-            absent.push(found);
+    for Found { path, parameter, is_buffer } in found(module) {
+        if !weights.left.contains_key(&path) {
             continue;
         }
-        // PyTorch's batch norm has a count beside this, which nothing needs.
+        // PyTorch's batch norm also stores a count of batches, which is not needed here.
         if let Some(layer) = path.strip_suffix("running_mean") {
             weights.left.remove(&format!("{layer}num_batches_tracked"));
         }
-        let take = if *is_buffer { Weights::take_any } else { Weights::take };
-        let value = take(&mut weights, path, old.shape(), old.dtype())?;
-        if let Some((twin, _)) = read.iter().find(|(_, other)| other.id() == parameter.id())
+        let take = if is_buffer { Weights::take_any } else { Weights::take };
+        let old = parameter.value();
+        let value = take(&mut weights, &path, old.shape(), old.dtype())?;
+        if let Some((twin, _)) = read.get(&parameter.id())
             && twin.to_bytes()? != value.to_bytes()?
         {
             let reason = format!("{path} differs from the tensor that it is tied to");
             return Err(Error::file(file, reason));
         }
-        read.push((value, found.parameter));
+        read.insert(parameter.id(), (value, parameter));
     }
-    absent.retain(|found| read.iter().all(|(_, parameter)| parameter.id() != found.parameter.id()));
-    let missing = distinct(absent.into_iter()).map(|found| found.path).collect();
-    let unmatched = Unmatched { missing, unused: weights.left.into_keys().collect() };
-    if strict && unmatched != Unmatched::default() {
-        let Unmatched { missing, unused } = unmatched;
+    let absent = distinct(found(module)).filter(|found| !read.contains_key(&found.parameter.id()));
+    let missing: Vec<_> = absent.map(|found| found.path).collect();
+    let unused: Vec<_> = weights.left.into_keys().collect();
+    if strict && !(missing.is_empty() && unused.is_empty()) {
         let reason = format!("missing tensors: {missing:?}; unused tensors: {unused:?}");
         return Err(Error::file(file, reason));
     }
-    read.iter().try_for_each(|(value, parameter)| parameter.set(value)).map(|()| unmatched)
+    read.values().try_for_each(|(value, parameter)| parameter.set(value))?;
+    Ok(Unmatched { missing, unused })
 }
 
+/// A parameter or a buffer that a [`Visitor`] was shown.
 struct Found {
     path: String,
     parameter: Parameter,
     is_buffer: bool,
 }
 
+/// Visits `module`. A tied parameter comes once for each of its paths.
 fn found(module: &(impl Module + ?Sized)) -> impl Iterator<Item = Found> {
     let mut visitor = Visitor { path: Vec::new(), found: Vec::new() };
     module.visit(&mut visitor);
     visitor.found.into_iter()
 }
 
+/// Keeps only the first path of each tied parameter.
 fn distinct(found: impl Iterator<Item = Found>) -> impl Iterator<Item = Found> {
     let mut seen = HashSet::new();
     found.filter(move |found| seen.insert(found.parameter.id()))
 }
 
-/// Collects what [`Module::visit`] shows it.
+/// Collects the parameters and buffers that [`Module::visit`] shows it, with their paths.
 pub struct Visitor {
     path: Vec<String>,
     found: Vec<Found>,
@@ -217,8 +239,10 @@ impl Visitor {
     }
 }
 
-/// Implements [`Module`](crate::nn::Module) for a struct, from a list of all its fields: those with
-/// parameters, each under its own name or another, and after a semicolon the rest.
+/// Implements [`Module`](crate::nn::Module) for a struct, from a list of all its fields.
+///
+/// First list the fields that hold parameters. `field: "name"` gives a field another name in paths.
+/// Then list the other fields after a semicolon.
 ///
 /// ```
 /// use halfstep::nn::{Linear, Module};
@@ -237,7 +261,7 @@ impl Visitor {
 /// # Ok::<(), halfstep::Error>(())
 /// ```
 ///
-/// A field that is left out does not compile, so none goes untrained or unsaved:
+/// Leaving a field out is a compile error, so no parameter goes untrained or unsaved by mistake:
 ///
 /// ```compile_fail
 /// use halfstep::nn::Linear;
@@ -253,7 +277,8 @@ macro_rules! impl_module {
     ($type:ty { $($field:ident $(: $name:literal)?),* $(,)? $(; $($other:ident),* $(,)?)? }) => {
         impl $crate::nn::Module for $type {
             fn visit(&self, _visitor: &mut $crate::nn::Visitor) {
-                // Never run. Unlike a pattern, a literal makes the compiler name a missing field.
+                // This closure never runs. Unlike a pattern, a struct literal makes the compiler
+                // name a missing field.
                 #[allow(unreachable_code, clippy::diverging_sub_expression)]
                 let _ = || Self { $($field: unreachable!(),)* $($($other: unreachable!(),)*)? };
                 $(_visitor.field([$($name,)? stringify!($field)][0], &self.$field);)*

@@ -1,4 +1,4 @@
-//! Normalising layers. They compute in FP32 or wider, and under autocast give FP32.
+//! Normalization layers. They compute in FP32 or wider, and under autocast they return FP32.
 
 use super::{Init, Layer};
 use crate::base::error::require;
@@ -10,21 +10,30 @@ fn filled(value: f64, width: usize, device: Device) -> Result<Parameter> {
     Init::Constant(value).parameter(&[width], device)
 }
 
-/// [Layer normalisation](ops::layer_norm) of the last axis.
+/// [Layer normalization](ops::layer_norm) of the last axis.
+///
+/// ```
+/// use halfstep::nn::{Layer, LayerNorm};
+/// use halfstep::{Device, Tensor};
+///
+/// let y = LayerNorm::new(8, Device::Cpu)?.forward(&Tensor::randn(&[2, 8], Device::Cpu)?)?;
+/// assert!(y.mean(..)?.item()?.abs() < 1e-5);
+/// # Ok::<(), halfstep::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct LayerNorm {
-    /// `[width]`.
+    /// The scale, of `[width]`.
     pub weight: Parameter,
-    /// `[width]`.
+    /// The shift, of `[width]`.
     pub bias: Parameter,
-    /// What is added to the variance.
+    /// The constant that is added to the variance.
     pub epsilon: f64,
 }
 impl_module!(LayerNorm { weight, bias; epsilon });
 
 impl LayerNorm {
-    /// A layer with weights of 1, a bias of 0 and an epsilon of 1e-5.
+    /// Makes a layer with weights of 1, a bias of 0 and an epsilon of 1e-5.
     pub fn new(width: usize, device: Device) -> Result<Self> {
         Ok(Self {
             weight: filled(1.0, width, device)?,
@@ -33,8 +42,9 @@ impl LayerNorm {
         })
     }
 
-    /// The forward pass, for a result that only feeds matmuls. Under autocast it is rounded at once
-    /// to the precision that they take, which spares a cast in each pass.
+    /// Runs the layer for a result that only matmuls read. Under autocast the result is rounded at once
+    /// to the dtype that they take, which saves a cast in each pass. If any module is
+    /// [kept in FP32](crate::optim::Optimizer::keep_fp32), the result is FP32, since that one may read it.
     pub fn forward_rounded(&self, x: &Tensor) -> Result<Tensor> {
         ops::normalise(&[x, &self.weight.value(), &self.bias.value()], self.epsilon, true)
     }
@@ -46,24 +56,34 @@ impl Layer for LayerNorm {
     }
 }
 
-/// [RMS normalisation](ops::rms_norm) of the last axis.
+/// [RMS normalization](ops::rms_norm) of the last axis.
+///
+/// ```
+/// use halfstep::nn::{Layer, RmsNorm};
+/// use halfstep::{Device, Tensor};
+///
+/// let x = Tensor::from_slice(&[3f32, -3.0], &[1, 2], Device::Cpu)?;
+/// let y = RmsNorm::new(2, Device::Cpu)?.forward(&x)?;
+/// assert!((y.max(..)?.item()? - 1.0).abs() < 1e-5);
+/// # Ok::<(), halfstep::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct RmsNorm {
-    /// `[width]`.
+    /// The scale, of `[width]`.
     pub weight: Parameter,
-    /// What is added to the mean square.
+    /// The constant that is added to the mean square.
     pub epsilon: f64,
 }
 impl_module!(RmsNorm { weight; epsilon });
 
 impl RmsNorm {
-    /// A layer with weights of 1 and an epsilon of 1e-6.
+    /// Makes a layer with weights of 1 and an epsilon of 1e-6.
     pub fn new(width: usize, device: Device) -> Result<Self> {
         Ok(Self { weight: filled(1.0, width, device)?, epsilon: 1e-6 })
     }
 
-    /// As [`LayerNorm::forward_rounded`].
+    /// Runs the layer for a result that only matmuls read, as [`LayerNorm::forward_rounded`] does.
     pub fn forward_rounded(&self, x: &Tensor) -> Result<Tensor> {
         ops::normalise(&[x, &self.weight.value()], self.epsilon, true)
     }
@@ -75,34 +95,45 @@ impl Layer for RmsNorm {
     }
 }
 
-/// Batch normalisation of each channel of `[batch, channels, …]`.
+/// Batch normalization of each channel of `[batch, channels, …]`.
 ///
-/// In training it uses the batch's statistics, and [updates](Buffer::update) its running ones. In
-/// [`eval_mode`](crate::eval_mode) it uses those.
+/// In training it uses the batch's statistics, and [updates](Buffer::update) its running
+/// statistics. In [`eval_mode`](crate::eval_mode) it uses the running statistics.
+///
+/// ```
+/// use halfstep::nn::{BatchNorm, Layer};
+/// use halfstep::{Device, Tensor};
+///
+/// let norm = BatchNorm::new(1, Device::Cpu)?;
+/// norm.forward(&Tensor::from_slice(&[9f32, 11.0], &[2, 1], Device::Cpu)?)?;
+/// assert!((norm.running_mean.value().item()? - 1.0).abs() < 1e-6);
+/// # Ok::<(), halfstep::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct BatchNorm {
-    /// `[channels]`.
+    /// The scale, of `[channels]`.
     pub weight: Parameter,
-    /// `[channels]`.
+    /// The shift, of `[channels]`.
     pub bias: Parameter,
-    /// `[channels]`.
+    /// The running average of the mean, of `[channels]`.
     pub running_mean: Buffer,
-    /// `[channels]`, of the unbiased variance.
+    /// The running average of the unbiased variance, of `[channels]`.
     pub running_var: Buffer,
-    /// How far the running statistics move toward each batch's.
+    /// The share of the way that the running statistics move toward those of each batch.
     pub momentum: f64,
-    /// What is added to the variance.
+    /// The constant that is added to the variance.
     pub epsilon: f64,
 }
 impl_module!(BatchNorm { weight, bias, running_mean, running_var; momentum, epsilon });
 
 impl BatchNorm {
-    /// A layer with weights of 1, a bias of 0, a momentum of 0.1 and an epsilon of 1e-5.
+    /// Makes a layer with weights of 1, a bias of 0, a momentum of 0.1 and an epsilon of 1e-5.
     pub fn new(channels: usize, device: Device) -> Result<Self> {
-        let (weight, bias) = (filled(1.0, channels, device)?, filled(0.0, channels, device)?);
-        let (running_mean, running_var) =
-            (Buffer::new(&bias.value())?, Buffer::new(&weight.value())?);
+        let weight = filled(1.0, channels, device)?;
+        let bias = filled(0.0, channels, device)?;
+        let running_mean = Buffer::new(&bias.value())?;
+        let running_var = Buffer::new(&weight.value())?;
         Ok(Self { weight, bias, running_mean, running_var, momentum: 0.1, epsilon: 1e-5 })
     }
 }
@@ -110,13 +141,15 @@ impl BatchNorm {
 impl Layer for BatchNorm {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         const NAME: &str = "batch_norm";
-        let (weight, channels) = (self.weight.value(), self.weight.value().len());
+        let weight = self.weight.value();
+        let channels = weight.len();
         require!(x.shape().get(1) == Some(&channels), NAME, "{x:?} is not [batch, {channels}, …]");
         let per_channel = |vector: Tensor| vector.reshape(&[1, channels, 1]);
         let fits = x.dtype().is_float() && x.device() == weight.device();
         require!(fits, NAME, "{x:?} is not floats on {}", weight.device());
         let flat = x.reshape(&[x.shape()[0], channels, x.shape()[2..].iter().product()])?;
-        let (weight, bias) = (per_channel(weight)?, per_channel(self.bias.value())?);
+        let weight = per_channel(weight)?;
+        let bias = per_channel(self.bias.value())?;
         if Context::current().eval_mode {
             let scale =
                 (weight / (per_channel(self.running_var.value())? + self.epsilon)?.sqrt()?)?;
@@ -131,13 +164,13 @@ impl Layer for BatchNorm {
             "training needs more than one value per channel, which {x:?} lacks"
         );
         let [y, mean, variance] = ops::batch_norm(&flat, [&weight, &bias], self.epsilon)?;
-        let seen =
-            [(&self.running_mean, mean, 1.0), (&self.running_var, variance, count / (count - 1.0))];
-        for (buffer, seen, correction) in seen {
+        let update = |buffer: &Buffer, batch: Tensor, correction: f64| {
             buffer.update(|old| {
-                (old * (1.0 - self.momentum))? + (seen.flatten(0)? * (self.momentum * correction))?
-            })?;
-        }
+                (old * (1.0 - self.momentum))? + (batch.flatten(0)? * (self.momentum * correction))?
+            })
+        };
+        update(&self.running_mean, mean, 1.0)?;
+        update(&self.running_var, variance, count / (count - 1.0))?;
         y.reshape(x.shape())
     }
 }

@@ -1,12 +1,12 @@
-//! Layers in a row.
+//! A module that runs layers one after another.
 
 use std::sync::Arc;
 
 use super::{Layer, Module, Visitor};
 use crate::{Result, Tensor};
 
-/// Layers and functions that run one after another. Their paths are their places, from 0. Clones
-/// share the layers.
+/// Layers and functions that run one after another. The path of each is its index, from 0.
+/// Clones share the layers.
 ///
 /// ```
 /// use halfstep::nn::{Dropout, Layer, Linear, Sequential};
@@ -25,18 +25,18 @@ use crate::{Result, Tensor};
 pub struct Sequential(Vec<Arc<dyn Layer + Send + Sync>>);
 
 impl Sequential {
-    /// No layers yet.
+    /// Makes an empty sequence.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Adds a layer.
+    /// Appends a layer.
     pub fn then(mut self, layer: impl Layer + Send + Sync + 'static) -> Self {
         self.0.push(Arc::new(layer));
         self
     }
 
-    /// Adds a function. Parameters that it captures are not part of this module.
+    /// Appends a function. Parameters that it captures are not part of this module.
     pub fn map(self, function: impl Fn(&Tensor) -> Result<Tensor> + Send + Sync + 'static) -> Self {
         struct Function<F>(F);
         impl<F> Module for Function<F> {

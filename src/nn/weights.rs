@@ -1,4 +1,4 @@
-//! Weights in safetensors files.
+//! Reading and writing weights in safetensors files.
 
 use std::borrow::Cow;
 use std::cell::OnceCell;
@@ -10,9 +10,10 @@ use memmap2::Mmap;
 use safetensors::tensor::TensorInfo;
 use safetensors::{Dtype, SafeTensors};
 
-use crate::{DType, Device, Error, Parameter, Result, Tensor, disk};
+use crate::{DType, Device, Error, Result, Tensor, disk};
 
-pub(crate) const DTYPES: [(Dtype, DType); 7] = [
+/// Each safetensors dtype that can be read and written, with the matching [`DType`].
+pub const DTYPES: [(Dtype, DType); 7] = [
     (Dtype::U8, DType::U8),
     (Dtype::I32, DType::I32),
     (Dtype::I64, DType::I64),
@@ -22,25 +23,34 @@ pub(crate) const DTYPES: [(Dtype, DType); 7] = [
     (Dtype::F64, DType::F64),
 ];
 
+/// One safetensors file.
 struct Shard {
     path: PathBuf,
     bytes: Box<dyn AsRef<[u8]>>,
-    /// Where the tensors start, after the header.
+    /// The offset at which the tensors' data starts, after the header.
     start: usize,
 }
 
-/// The tensors of one file or several, mapped but not yet read.
-pub(crate) struct Weights {
+/// The tensors of one file or several. The files are mapped, and each tensor is read when it is taken.
+pub struct Weights {
     /// The file or folder that messages name.
     pub source: PathBuf,
     shards: Vec<Shard>,
-    /// Those not yet taken, each with the number of its shard.
+    /// The start of a path that a stored name may leave out, such as `transformer.`.
+    pub prefix: String,
+    /// The tensors that have not been taken yet, each with the index of its shard. Their names
+    /// do not have the prefix.
     pub left: BTreeMap<String, (usize, TensorInfo)>,
 }
 
 impl Weights {
-    fn new(source: &Path) -> Self {
-        Self { source: source.into(), shards: Vec::new(), left: BTreeMap::new() }
+    fn new(source: &Path, prefix: &str) -> Self {
+        Self {
+            source: source.into(),
+            shards: Vec::new(),
+            prefix: prefix.into(),
+            left: BTreeMap::new(),
+        }
     }
 
     /// Opens `files`, and drops `prefix` from the names that have it.
@@ -49,31 +59,38 @@ impl Weights {
         files: impl IntoIterator<Item = PathBuf>,
         prefix: &str,
     ) -> Result<Self> {
-        let mut weights = Self::new(source);
+        let mut weights = Self::new(source, prefix);
         for path in files {
             // SAFETY: the map is only read, while the model loads. As with any mapped file, another
             // process must not shorten it meanwhile.
             let bytes = fs::File::open(&path).and_then(|file| unsafe { Mmap::map(&file) });
             let bytes = bytes.map_err(|error| Error::file(&path, error))?;
-            weights.add(path, Box::new(bytes), prefix)?;
+            weights.add(path, Box::new(bytes))?;
         }
         Ok(weights)
     }
 
-    /// The same for tensors that are in no file.
+    /// Serializes `tensors` in memory, and opens them as if they were a file.
     pub fn in_memory(source: &Path, tensors: Vec<Lazy>, prefix: &str) -> Result<Self> {
-        let (mut weights, failure) = (Self::new(source), OnceCell::new());
-        let views = tensors.into_iter().map(|x| (x.name.clone(), Written(x, &failure)));
+        let mut weights = Self::new(source, prefix);
+        let failure = OnceCell::new();
+        let views =
+            tensors.into_iter().map(|x| (x.name.clone(), Writer { tensor: x, failure: &failure }));
         let bytes = safetensors::serialize(views, None).map_err(|x| Error::file(source, x))?;
         failure.into_inner().map_or(Ok(()), Err)?;
-        weights.add(source.into(), Box::new(bytes), prefix).map(|()| weights)
+        weights.add(source.into(), Box::new(bytes)).map(|()| weights)
     }
 
-    fn add(&mut self, path: PathBuf, bytes: Box<dyn AsRef<[u8]>>, prefix: &str) -> Result<()> {
+    /// Returns the key in `left` of the tensor at `path`.
+    pub fn key<'a>(&self, path: &'a str) -> &'a str {
+        path.strip_prefix(&self.prefix).unwrap_or(path)
+    }
+
+    fn add(&mut self, path: PathBuf, bytes: Box<dyn AsRef<[u8]>>) -> Result<()> {
         let (header, metadata) = SafeTensors::read_metadata((*bytes).as_ref())
             .map_err(|error| Error::file(&path, format!("damaged or cut short: {error}")))?;
         for (name, info) in metadata.tensors() {
-            let name = name.strip_prefix(prefix).unwrap_or(&name);
+            let name = self.key(&name);
             if self.left.insert(name.into(), (self.shards.len(), info.clone())).is_some() {
                 return Err(Error::file(&path, format!("the tensor {name} appears twice")));
             }
@@ -82,25 +99,29 @@ impl Weights {
         Ok(())
     }
 
-    /// Reads a tensor that must have `shape` and finite values, to the CPU in `dtype`.
+    /// Takes the tensor `name` to the CPU in `dtype`. It must have `shape` and finite values.
     pub fn take(&mut self, name: &str, shape: &[usize], dtype: DType) -> Result<Tensor> {
         let tensor = self.take_any(name, shape, dtype)?;
-        let ends = || Ok::<_, Error>([tensor.min(..)?.item()?, tensor.max(..)?.item()?]);
-        if dtype.is_float() && !tensor.is_empty() && !ends()?.iter().all(|x| x.is_finite()) {
+        if dtype.is_float()
+            && !tensor.is_empty()
+            && !(tensor.min(..)?.item()?.is_finite() && tensor.max(..)?.item()?.is_finite())
+        {
+            let name = self.key(name);
             let reason = format!("the tensor {name} holds a value that is not finite in {dtype}");
             return Err(Error::file(&self.source, reason));
         }
         Ok(tensor)
     }
 
-    /// Leaves a tensor that has two names under the first. If it is stored under both, they must agree.
+    /// Lists a tied tensor under `name` alone, whether it is stored as `name`, as `other` or as both.
+    /// If it is stored as both, the two must be equal.
     pub fn tie(&mut self, name: &str, other: &str) -> Result<()> {
+        let name = self.key(name);
         let Some(twin) = self.left.get(other).cloned() else { return Ok(()) };
         let kept = self.left.get(name).cloned();
         if kept.is_some() {
-            let [first, second] =
-                [name, other].map(|name| self.take(name, &twin.1.shape, DType::F32));
-            if first?.ne(second?)?.max(..)?.item()? != 0.0 {
+            let mut take = |name| self.take(name, &twin.1.shape, DType::F32);
+            if take(name)?.ne(take(other)?)?.max(..)?.item()? != 0.0 {
                 let reason = format!("tie_word_embeddings is true, but {name} and {other} differ");
                 return Err(Error::file(&self.source, reason));
             }
@@ -110,8 +131,9 @@ impl Weights {
         Ok(())
     }
 
-    /// As [`Weights::take`], with any values.
+    /// Takes a tensor as [`Weights::take`] does, but allows values that are not finite.
     pub fn take_any(&mut self, name: &str, shape: &[usize], dtype: DType) -> Result<Tensor> {
+        let name = self.key(name);
         let missing = || Error::file(&self.source, format!("the tensor {name} is missing"));
         let (shard, info) = self.left.remove(name).ok_or_else(missing)?;
         let Shard { path, bytes, start } = &self.shards[shard];
@@ -130,8 +152,8 @@ impl Weights {
     }
 }
 
-/// A tensor that is made, or read back from its device, only when its turn comes to be written.
-pub(crate) struct Lazy<'a> {
+/// A tensor that is computed, or read back from its device, only when it is about to be written.
+pub struct Lazy<'a> {
     pub name: String,
     pub dtype: DType,
     pub shape: Vec<usize>,
@@ -139,43 +161,45 @@ pub(crate) struct Lazy<'a> {
 }
 
 impl Lazy<'_> {
-    /// In the dtype that it stands for.
+    /// Wraps `x`. An FP32 weight that is held in 16 bits is written as FP32.
     pub fn tensor(name: String, x: Tensor) -> Self {
-        let (dtype, shape) = (x.nominal_dtype(), x.shape().into());
-        Self { name, dtype, shape, value: Box::new(move || x.dense(dtype)) }
-    }
-
-    pub fn parameter(name: String, x: &Parameter) -> Self {
-        Self::tensor(name, x.stored())
+        let dtype = x.nominal_dtype();
+        Self { name, dtype, shape: x.shape().into(), value: Box::new(move || x.dense(dtype)) }
     }
 }
 
-struct Written<'a>(Lazy<'a>, &'a OnceCell<Error>);
+/// Gives a [`Lazy`] tensor to the safetensors serializer.
+struct Writer<'a> {
+    tensor: Lazy<'a>,
+    /// The first error in computing a tensor, which the serializer's interface has no way to return.
+    failure: &'a OnceCell<Error>,
+}
 
-impl safetensors::View for Written<'_> {
+impl safetensors::View for Writer<'_> {
     fn dtype(&self) -> Dtype {
-        DTYPES.iter().find(|(_, dtype)| *dtype == self.0.dtype).expect("all are listed").0
+        DTYPES.iter().find(|(_, dtype)| *dtype == self.tensor.dtype).expect("all are listed").0
     }
 
     fn shape(&self) -> &[usize] {
-        &self.0.shape
+        &self.tensor.shape
     }
 
     fn data(&self) -> Cow<'_, [u8]> {
-        let bytes = (self.0.value)().and_then(|x| x.to_bytes());
-        bytes.map_err(|error| self.1.set(error)).unwrap_or_default().into()
+        let bytes = (self.tensor.value)().and_then(|x| x.to_bytes());
+        bytes.map_err(|error| self.failure.set(error)).unwrap_or_default().into()
     }
 
     fn data_len(&self) -> usize {
-        self.0.shape.iter().product::<usize>() * self.0.dtype.size()
+        self.tensor.shape.iter().product::<usize>() * self.tensor.dtype.size()
     }
 }
 
-/// Writes a safetensors file, as [`disk::write`] does any other.
-pub(crate) fn write<'a>(path: &Path, tensors: impl IntoIterator<Item = Lazy<'a>>) -> Result<()> {
+/// Writes a safetensors file, with the guarantees of [`disk::write`].
+pub fn write<'a>(path: &Path, tensors: impl IntoIterator<Item = Lazy<'a>>) -> Result<()> {
     disk::write_with(path, |partial| {
         let failure = OnceCell::new();
-        let views = tensors.into_iter().map(|x| (x.name.clone(), Written(x, &failure)));
+        let views =
+            tensors.into_iter().map(|x| (x.name.clone(), Writer { tensor: x, failure: &failure }));
         let metadata = Some([("format".into(), "pt".into())].into());
         safetensors::serialize_to_file(views, metadata, partial)
             .map_err(|error| Error::file(path, error))?;

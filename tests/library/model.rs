@@ -1,5 +1,6 @@
 use std::path::Path;
 
+use halfstep::lab::profile;
 use halfstep::models::{Config, Gpt, GptConfig, LanguageModel, LlamaConfig};
 use halfstep::nn::Module;
 use halfstep::ops::Activation;
@@ -25,8 +26,8 @@ fn load(folder: &Path) -> Result<Model> {
 }
 
 fn saved() -> (Model, tempfile::TempDir) {
-    let (model, folder) =
-        (Config::Gpt(config()).create(Device::Cpu).unwrap(), tempfile::tempdir().unwrap());
+    let model = Config::Gpt(config()).create(Device::Cpu).unwrap();
+    let folder = tempfile::tempdir().unwrap();
     model.save(folder.path()).unwrap();
     (model, folder)
 }
@@ -71,19 +72,29 @@ fn edited_config(key: &str, value: Value) -> Result<Model> {
 #[test]
 fn every_setting_survives_a_save_and_a_load() {
     on_each_device(|device| {
-        let (mut gpt, mut llama) = (config(), LlamaConfig::new(11, 6, 2, 4, 9));
-        (gpt.tied, gpt.intermediate_size, gpt.activation, gpt.epsilon) =
-            (false, Some(5), Activation::Gelu, 0.1);
-        (gpt.scale_by_head_size, gpt.scale_by_layer) = (false, true);
-        (llama.tied, llama.shared_heads, llama.head_size, llama.rotary_base) = (true, 2, 6, 3.0);
-        (llama.attention_bias, llama.mlp_bias, llama.activation, llama.epsilon) =
-            (true, true, Activation::Relu, 0.1);
+        let mut gpt = config();
+        gpt.tied = false;
+        gpt.intermediate_size = Some(5);
+        gpt.activation = Activation::Gelu;
+        gpt.epsilon = 0.1;
+        gpt.scale_by_head_size = false;
+        gpt.scale_by_layer = true;
+        let mut llama = LlamaConfig::new(11, 6, 2, 4, 9);
+        llama.tied = true;
+        llama.shared_heads = 2;
+        llama.head_size = 6;
+        llama.rotary_base = 3.0;
+        llama.attention_bias = true;
+        llama.mlp_bias = true;
+        llama.activation = Activation::Relu;
+        llama.epsilon = 0.1;
         for config in [
             Config::Gpt(gpt),
             Config::Llama(llama),
             Config::Llama(LlamaConfig::new(11, 6, 1, 2, 8)),
         ] {
-            let (model, folder) = (config.create(device)?, tempfile::tempdir().unwrap());
+            let model = config.create(device)?;
+            let folder = tempfile::tempdir().unwrap();
             let count: usize = model.parameters().iter().map(|p| p.value().len()).sum();
             assert_eq!(count as u128, config.parameter_count());
             model.save(folder.path())?;
@@ -124,8 +135,8 @@ fn a_llamas_padding_token_gets_no_gradient_as_an_input() {
     on_each_device(|device| {
         let mut config = LlamaConfig::new(3, 4, 1, 1, 2);
         config.padding_id = Some(-1);
-        let (model, tokens) =
-            (Config::Llama(config).create(device)?, ids(&[0, 2, 1], &[1, 3], device));
+        let model = Config::Llama(config).create(device)?;
+        let tokens = ids(&[0, 2, 1], &[1, 3], device);
         let rows = gradient(&model.loss(&tokens, &tokens)?, &model.parameters()[0].value());
         assert_eq!(
             rows.iter().map(|&x| x == 0.0).collect::<Vec<_>>(),
@@ -177,7 +188,8 @@ fn the_layouts_that_transformers_has_written_all_load() {
     }
 
     let (model, folder) = saved();
-    let (tensors, mut index) = (take_weights(folder.path()), json!({}));
+    let tensors = take_weights(folder.path());
+    let mut index = json!({});
     for (i, shard) in tensors.chunks(10).enumerate() {
         put_weights(&folder.path().join(format!("{i}.safetensors")), shard);
         shard.iter().for_each(|x| index["weight_map"][&x.0] = format!("{i}.safetensors").into());
@@ -231,4 +243,63 @@ fn no_setting_that_changes_the_arithmetic_is_ignored() {
     }
     let model = edited_config("layer_norm_epsilon", json!(0.5)).unwrap();
     assert!(matches!(model.config(), Config::Gpt(config) if config.epsilon == 0.5));
+}
+
+#[test]
+fn a_norm_writes_fp32_only_if_it_or_a_layer_that_reads_it_is_kept() {
+    on_each_device(|device| {
+        let mut gpt = config();
+        gpt.tied = false;
+        let gpt = Config::Gpt(gpt);
+        let llama = Config::Llama(LlamaConfig::new(11, 6, 2, 2, 8));
+        let mut adapted = llama.clone();
+        adapted.set_lora(2);
+        // Each model has five norms: two in each block, and the last one.
+        let cases: [(_, _, &[usize]); 9] = [
+            (&gpt, "h.0.attn.c_proj", &[]),
+            (&gpt, "h.0.ln_2", &[1]),
+            (&gpt, "h.1.attn.c_attn", &[2]),
+            (&gpt, "c_fc", &[1, 3]),
+            (&gpt, "lm_head", &[4]),
+            (&llama, "down_proj", &[]),
+            (&llama, "0.self_attn.v_proj", &[0]),
+            (&llama, "1.mlp.gate_proj", &[3]),
+            (&adapted, "0.mlp.up_proj.lora_A", &[1]),
+        ];
+        for (config, path, want) in cases {
+            let model = config.create(device)?;
+            let norm_bytes = |kept: Vec<Parameter>| {
+                let optimizer = Optimizer::new(model.parameters(), AdamW::new(0.01));
+                let optimizer = optimizer.precision(Precision::FP16).keep_fp32(kept);
+                let forward = || model.forward(&ids(&[1, 2, 3], &[1, 3], device));
+                let (_, launches) = record_launches(|| optimizer.autocast(forward))?;
+                let norms =
+                    launches.iter().filter(|x| ["layer_norm", "rms_norm"].contains(&x.name));
+                Ok::<Vec<_>, halfstep::Error>(norms.map(|launch| launch.bytes).collect())
+            };
+            let rounded = norm_bytes(Vec::new())?;
+            let kept = norm_bytes(model.parameters_matching(path)?)?;
+            let wider: Vec<_> = (0..5).filter(|&i| kept[i] > rounded[i]).collect();
+            assert_eq!(wider, want, "{path}");
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn attention_belongs_to_c_attn_and_a_residual_sum_to_its_branchs_last_layer() -> Result<()> {
+    let mut config = config();
+    config.qk_layernorm = true;
+    config.dropout = 0.1;
+    let model = Gpt::new(&config, Device::Cpu)?;
+    let (_, profile) = profile(&model, || model.stream(&ids(&[1, 2, 3], &[1, 3], Device::Cpu)))?;
+    let launches = |name: &str| {
+        let path = format!("transformer.h.1.{name}");
+        profile.modules.iter().find(|row| row.name == path).unwrap().launches
+    };
+    // Each of these has its matmul, the dropout and the sum.
+    assert_eq!([launches("attn.c_proj"), launches("mlp.c_proj")], [3, 3]);
+    assert_eq!(launches("attn.q_norm"), launches("attn.k_norm"));
+    assert!(launches("attn.c_attn") > launches("mlp.c_fc"));
+    Ok(())
 }

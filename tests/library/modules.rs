@@ -31,7 +31,8 @@ fn all_values(module: &impl Module) -> Vec<Vec<f32>> {
 fn batch_norm_trains_on_the_batch_and_evaluates_on_its_running_statistics() {
     on_each_device(|device| {
         let mut norm = BatchNorm::new(2, device)?;
-        (norm.momentum, norm.epsilon) = (1.0, 0.0);
+        norm.momentum = 1.0;
+        norm.epsilon = 0.0;
         norm.weight.set(&tensor(&[2.0, 1.0], &[2], device))?;
         norm.bias.set(&tensor(&[0.0, 5.0], &[2], device))?;
         let x = tensor(&[1.0, 3.0, 0.0, 0.0, 1.0, 3.0, 4.0, 4.0], &[2, 2, 1, 2], device);
@@ -138,8 +139,9 @@ fn paths_match_whole_names_and_must_match_something() {
 #[test]
 fn weights_and_buffers_load_whole_or_in_part_and_a_failed_load_changes_nothing() {
     on_each_device(|device| {
-        let (folder, saved, x) =
-            (tempfile::tempdir().unwrap(), net(device)?, Tensor::randn(&[6, 3], device)?);
+        let folder = tempfile::tempdir().unwrap();
+        let saved = net(device)?;
+        let x = Tensor::randn(&[6, 3], device)?;
         let file = folder.path().join("net.safetensors");
         saved.body.forward(&x)?;
         saved.save_weights(&file)?;
@@ -217,10 +219,8 @@ fn an_epoch_has_every_row_once_with_its_label() {
 #[test]
 fn recomputation_replays_the_buffers_that_a_closure_read() {
     on_each_device(|device| {
-        let (count, weight) = (
-            halfstep::Buffer::new(&tensor(&[2.0], &[1], device))?,
-            halfstep::Parameter::new(&tensor(&[1.0], &[1], device))?,
-        );
+        let count = halfstep::Buffer::new(&tensor(&[2.0], &[1], device))?;
+        let weight = halfstep::Parameter::new(&tensor(&[1.0], &[1], device))?;
         let layer = move |x: &Tensor| {
             let before = count.value();
             count.update(|old| old + weight.value())?;
@@ -235,8 +235,8 @@ fn recomputation_replays_the_buffers_that_a_closure_read() {
 
 #[test]
 fn gradcheck_runs_layers_and_leaves_their_buffers() {
-    let (linear, norm) =
-        (Linear::new(3, 2, Device::Cpu).unwrap(), BatchNorm::new(2, Device::Cpu).unwrap());
+    let linear = Linear::new(3, 2, Device::Cpu).unwrap();
+    let norm = BatchNorm::new(2, Device::Cpu).unwrap();
     let x = Tensor::randn(&[5, 3], Device::Cpu).unwrap();
     halfstep::gradcheck(&[&x], |x| norm.forward(&linear.forward(&x[0])?)).unwrap();
     assert_eq!(values(&norm.running_mean.value()), [0.0; 2]);
@@ -252,9 +252,10 @@ fn loading_takes_infinite_buffers_and_pytorchs_count_but_no_broken_tie() -> Resu
         }
     }
     let folder = tempfile::tempdir().unwrap();
-    let (file, number) = (folder.path().join("w"), |x| tensor(&[x], &[1], Device::Cpu));
-    let (buffer, parameter) =
-        (|x| halfstep::Buffer::new(&number(x)), |x| halfstep::Parameter::new(&number(x)));
+    let file = folder.path().join("w");
+    let number = |x| tensor(&[x], &[1], Device::Cpu);
+    let buffer = |x| halfstep::Buffer::new(&number(x));
+    let parameter = |x| halfstep::Parameter::new(&number(x));
     Pair(buffer(f32::NEG_INFINITY)?, buffer(7.0)?, ["running_mean", "num_batches_tracked"])
         .save_weights(&file)?;
     let loaded = Pair(buffer(0.0)?, None::<Linear>, ["running_mean", ""]);

@@ -1,15 +1,30 @@
-//! Choosing each next token.
+//! The settings by which each next token is sampled.
+
+use rand::{RngCore, SeedableRng};
+use rand_chacha::ChaCha8Rng;
 
 use crate::Result;
 use crate::base::error::require;
 use crate::ops::Draw;
 
-/// How to continue a prompt.
+/// The settings for continuing a prompt: how tokens are sampled, and when to stop.
+///
+/// ```
+/// use halfstep::Device;
+/// use halfstep::models::{Gpt, GptConfig, LanguageModel, Sampling};
+///
+/// let model = Gpt::new(&GptConfig::new(50, 32, 1, 2, 16), Device::Cpu)?;
+/// let sampling = Sampling::new(6).temperature(0.8).top_k(20).top_p(0.9).seed(7);
+/// let ids = model.generate(&[1, 2], &sampling)?;
+/// assert_eq!(ids.len(), 6);
+/// assert_eq!(model.generate(&[1, 2], &sampling)?, ids);
+/// # Ok::<(), halfstep::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq)]
 #[must_use]
 pub struct Sampling {
     pub(super) max_tokens: usize,
-    pub(super) seed: u64,
+    seed: u64,
     pub(super) ends: Vec<u32>,
     temperature: f64,
     top_k: usize,
@@ -18,7 +33,7 @@ pub struct Sampling {
 }
 
 impl Sampling {
-    /// Draws up to `max_tokens` from the model's own distribution, with the seed 1.
+    /// Samples up to `max_tokens` tokens from the model's own distribution, with the seed 1.
     pub fn new(max_tokens: usize) -> Self {
         Self {
             max_tokens,
@@ -31,22 +46,24 @@ impl Sampling {
         }
     }
 
-    /// Divides the logits by this. At 0 it takes the likeliest token, the first among equals.
+    /// Divides the logits by `temperature`. At 0, the likeliest token is always taken, and a tie goes
+    /// to the lowest id.
     pub fn temperature(self, temperature: f64) -> Self {
         Self { temperature, ..self }
     }
 
-    /// Draws from the `top_k` likeliest only.
+    /// Samples only from the `top_k` likeliest tokens.
     pub fn top_k(self, top_k: usize) -> Self {
         Self { top_k, ..self }
     }
 
-    /// Of those, keeps the fewest that have this share of the probability.
+    /// Samples only from the fewest likeliest tokens whose probabilities add up to `top_p`. This
+    /// applies after [`Sampling::top_k`].
     pub fn top_p(self, top_p: f64) -> Self {
         Self { top_p, ..self }
     }
 
-    /// Each prompt has a stream of its own that starts from this.
+    /// Sets the seed. Each prompt has a random stream of its own that starts from it.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }
     }
@@ -56,7 +73,7 @@ impl Sampling {
         Self { ends: ends.into_iter().collect(), ..self }
     }
 
-    /// Draws only ids below this, for a model that has more than its tokenizer.
+    /// Samples only ids below `vocabulary`, for a model that has more ids than its tokenizer.
     pub fn vocabulary(self, vocabulary: usize) -> Self {
         Self { vocabulary, ..self }
     }
@@ -77,8 +94,12 @@ impl Sampling {
         Ok(())
     }
 
-    /// These settings, with a uniform number in [0, 1) for one token.
-    pub(super) fn draw(&self, chance: f64) -> Draw {
+    /// Returns the sampling kernel's input for the generated token with this `index`. Its uniform number
+    /// in [0, 1) is the top 52 bits of the 64-bit word with that index in the seed's stream.
+    pub(super) fn draw(&self, index: usize) -> Draw {
+        let mut stream = ChaCha8Rng::seed_from_u64(self.seed);
+        stream.set_word_pos(2 * index as u128);
+        let chance = (stream.next_u64() >> 12) as f64 * f64::EPSILON;
         let &Self { temperature, top_k, top_p, vocabulary, .. } = self;
         Draw { temperature, top_p, chance, top_k: top_k as u64, vocabulary: vocabulary as u64 }
     }

@@ -1,9 +1,9 @@
-//! Rounding a matrix to a few bits: to the nearest, or by GPTQ (Frantar and others, 2022).
+//! Rounding a matrix to a few bits, either to the nearest or by GPTQ (Frantar and others, 2022).
 //!
-//! GPTQ rounds one input's column at a time, and lets the columns that are left make up for its error.
+//! GPTQ rounds one column at a time, and adjusts the remaining columns to make up for its error.
 //! With H = XᵀX = L·Lᵀ, a row's errors e change its outputs by ‖e·L‖. Element k of e·L is
-//! e_k·L_kk + Σ_{j>k} e_j·L_jk, so going from the last column to the first, each can be aimed at
-//! making its own element 0. That form (Chee and others, 2023) needs no inverse of H.
+//! e_k·L_kk + Σ_{j>k} e_j·L_jk, so the columns are rounded from the last to the first, and each
+//! is shifted to bring its own element near 0. This form (Chee and others, 2023) needs no inverse of H.
 
 use half::f16;
 use ndarray::{Array2, s};
@@ -15,28 +15,32 @@ use crate::ops::Packed;
 use crate::{Device, Error, Result, Tensor};
 
 const GROUP: usize = Packed::GROUP;
-/// Rows that are rounded side by side, one in each vector lane.
+/// The number of rows that are rounded side by side, one in each vector lane.
 const LANES: usize = 32;
-/// The share of H's mean diagonal that is added to it, so that rare inputs are not trusted too far.
+/// This share of the mean of H's diagonal is added to the diagonal, so that rare inputs are not
+/// trusted too far.
 const DAMPING: f64 = 0.01;
 
-/// What a layer's inputs say about which errors matter.
-pub(super) struct Calibration {
-    /// Each input's energy.
+/// What GPTQ knows of a layer's inputs, which tells it the rounding errors that matter most.
+pub struct Calibration {
+    /// Each input's mean square, relative to the average of all inputs.
     importance: Vec<f32>,
-    /// The inputs from the weakest to the strongest, which is rounded first.
+    /// The indices of the inputs from the weakest to the strongest. The strongest is rounded first.
     order: Vec<usize>,
-    /// Row k has L_jk / L_kk for each j > k, in that order.
+    /// Row k holds L_jk / L_kk for each j > k, where j and k are places in `order`.
     feedback: Vec<Vec<f32>>,
 }
 
 impl Calibration {
-    pub fn of(hessian: &Tensor) -> Result<Self> {
-        let (n, h) = (hessian.shape()[0], hessian.to_vec::<f64>()?);
+    /// Factors the Hessian XᵀX of the inputs X.
+    pub fn new(hessian: &Tensor) -> Result<Self> {
+        let n = hessian.shape()[0];
+        let h = hessian.to_vec::<f64>()?;
         let mean = (0..n).map(|i| h[i * n + i]).sum::<f64>() / n as f64;
         let damping = DAMPING * mean + f64::from(f32::MIN_POSITIVE);
         let mut order: Vec<_> = (0..n).collect();
         order.sort_by(|&a, &b| h[a * n + a].total_cmp(&h[b * n + b]));
+        // This is the Cholesky factorization of H, with its rows and columns in `order`.
         let mut lower = Array2::<f64>::zeros([n, n]);
         for i in 0..n {
             for j in 0..=i {
@@ -59,39 +63,46 @@ impl Calibration {
     }
 }
 
-/// The code nearest to `x`, from −`half` to `half` − 1.
+/// Returns the code from −`half` to `half` − 1 whose multiple of `scale` is nearest to `x`.
 #[inline(always)]
 fn code(x: f32, scale: f32, half: f32) -> f32 {
     if scale == 0.0 { 0.0 } else { (x / scale).round_ties_even().max(-half).min(half - 1.0) }
 }
 
-/// Among scales that put the value of greatest magnitude near the lowest code, the one with the least
-/// weighted error. Its sign lets either end of the group have the extra code.
+/// Chooses a group's scale. It tries scales that map the value of greatest magnitude near the lowest
+/// code, and returns the one with the least weighted error. The scale may be negative, so that the
+/// extra negative code can serve either end of the group.
 #[inline(always)]
 fn best_scale(values: &[f32], importance: &[f32], half: f32) -> f16 {
     let peak = values.iter().fold(0f32, |peak, &x| if x.abs() > peak.abs() { x } else { peak });
-    let mut best = (f32::INFINITY, f16::from_f32_const(-peak / half));
+    let mut best = f16::from_f32_const(-peak / half);
+    let mut least_error = f32::INFINITY;
     for step in -4..=6 {
         let rounded = f16::from_f32_const(-peak / (half + step as f32 / 4.0));
         let scale = rounded.to_f32_const();
         let miss = |x: f32, weight: f32| weight * (x - code(x, scale, half) * scale).powi(2);
         let error = math::fold(values, importance, 0.0, miss, |a, b| a + b);
-        if error < best.0 {
-            best = (error, rounded);
+        if error < least_error {
+            least_error = error;
+            best = rounded;
         }
     }
-    best.1
+    best
 }
 
-/// Rounds up to [`LANES`] rows.
+/// Rounds at most [`LANES`] rows, and writes their `codes` and `scales`.
 #[inline(always)]
 fn round_rows(
     rows: &[f32],
-    (columns, bits): (usize, usize),
+    columns: usize,
+    bits: usize,
     calibration: Option<&Calibration>,
-    (codes, scales): (&mut [u8], &mut [f16]),
+    codes: &mut [u8],
+    scales: &mut [f16],
 ) {
-    let (groups, half) = (columns.div_ceil(GROUP), (1 << (bits - 1)) as f32);
+    let groups = columns.div_ceil(GROUP);
+    let group_bytes = GROUP * bits / 8;
+    let half = (1 << (bits - 1)) as f32;
     for (row, scales) in rows.chunks(columns).zip(scales.chunks_mut(groups)) {
         for (group, values) in row.chunks(GROUP).enumerate() {
             let importance =
@@ -101,35 +112,34 @@ fn round_rows(
     }
     let mut errors = vec![[0f32; LANES]; columns];
     for k in (0..columns).rev() {
-        let (column, mut owed) = (calibration.map_or(k, |x| x.order[k]), [0f32; LANES]);
+        let column = calibration.map_or(k, |x| x.order[k]);
+        // Each row is shifted to make up for the errors of its columns that are rounded already.
+        let mut shift = [0f32; LANES];
         for (errors, &share) in
             errors[k + 1..].iter().zip(calibration.map_or(&[][..], |x| &x.feedback[k]))
         {
-            math::add_times(&mut owed, errors, share);
+            math::add_times(&mut shift, errors, share);
         }
-        let owed = std::hint::black_box(owed);
+        let shift = std::hint::black_box(shift);
         for (lane, row) in rows.chunks(columns).enumerate() {
             let group = lane * groups + column / GROUP;
-            let (scale, inside, bytes) =
-                (scales[group].to_f32_const(), column % GROUP, GROUP * bits / 8);
-            let code = code(row[column] + owed[lane], scale, half);
+            let scale = scales[group].to_f32_const();
+            let inside = column % GROUP;
+            let code = code(row[column] + shift[lane], scale, half);
             errors[k][lane] = row[column] - code * scale;
-            codes[group * bytes + inside % bytes] |=
-                (code as i8 as u8 & u8::MAX >> (8 - bits)) << (inside / bytes * 4);
+            codes[group * group_bytes + inside % group_bytes] |=
+                (code as i8 as u8 & u8::MAX >> (8 - bits)) << (inside / group_bytes * 4);
         }
     }
 }
 
-/// `weight` of `[outputs, inputs]` in `bits`, on the CPU.
-pub(super) fn pack(
-    weight: &Tensor,
-    bits: usize,
-    calibration: Option<&Calibration>,
-) -> Result<Packed> {
-    let ([rows, columns], values) = (weight.dims()?, weight.to_vec::<f32>()?);
+/// Packs a `weight` of `[outputs, inputs]` into `bits` bits, on the CPU.
+pub fn pack(weight: &Tensor, bits: usize, calibration: Option<&Calibration>) -> Result<Packed> {
+    let [rows, columns] = weight.dims()?;
+    let values = weight.to_vec::<f32>()?;
     let shape = [rows, columns.div_ceil(GROUP), GROUP * bits / 8];
-    let (mut codes, mut scales) =
-        (vec![0u8; shape.iter().product()], vec![f16::ZERO; rows * shape[1]]);
+    let mut codes = vec![0u8; shape.iter().product()];
+    let mut scales = vec![f16::ZERO; rows * shape[1]];
     let parts =
         codes.chunks_mut(LANES * shape[1] * shape[2]).zip(scales.chunks_mut(LANES * shape[1]));
     let parts: Vec<_> = values.chunks(LANES * columns).zip(parts.map(Mutex::new)).collect();
@@ -137,7 +147,7 @@ pub(super) fn pack(
         let (codes, scales) = &mut *parts[i].1.lock();
         vectorized(
             #[inline(always)]
-            || round_rows(parts[i].0, (columns, bits), calibration, (codes, scales)),
+            || round_rows(parts[i].0, columns, bits, calibration, codes, scales),
         );
     });
     if !scales.iter().all(|scale| scale.is_finite()) {
@@ -157,12 +167,15 @@ mod tests {
         crate::seed(3);
         let random = |shape: &[usize]| Tensor::randn(shape, Device::Cpu);
         let x = (random(&[500, 10])?.matmul(&random(&[10, 70])?)? + (random(&[500, 70])? * 0.3)?)?;
-        let (weight, calibration) = (random(&[45, 70])?, Calibration::of(&x.t()?.matmul(&x)?)?);
+        let weight = random(&[45, 70])?;
+        let calibration = Calibration::new(&x.t()?.matmul(&x)?)?;
         for bits in [8, 4] {
             let error =
                 |calibration| &weight - pack(&weight, bits, calibration)?.unpack(DType::F32)?;
-            let (plain, calibrated) = (error(None)?, error(Some(&calibration))?);
-            // A group's peak is about 2.4 deviations, and an error's deviation 0.29 of a step.
+            let plain = error(None)?;
+            let calibrated = error(Some(&calibration))?;
+            // A group's peak is about 2.4 standard deviations, and the standard deviation of a
+            // rounding error is 0.29 of a step.
             let step = 2.4 / f64::from(1 << (bits - 1));
             assert!(plain.var(..)?.item()?.sqrt() < 0.3 * step);
             let seen = |error: &Tensor| x.matmul(&error.t()?)?.norm(..)?.item();
@@ -175,10 +188,10 @@ mod tests {
     fn zeros_and_dead_inputs_are_rounded_and_a_huge_weight_is_refused() -> Result<()> {
         let full = |value| Tensor::full(value, &[3, 3], DType::F32, Device::Cpu);
         for value in [0.0, 2.0] {
-            let packed = pack(&full(value)?, 4, Some(&Calibration::of(&full(0.0)?)?))?;
+            let packed = pack(&full(value)?, 4, Some(&Calibration::new(&full(0.0)?)?))?;
             assert_eq!(packed.unpack(DType::F32)?.to_vec::<f64>()?, [value; 9]);
         }
-        assert!(pack(&full(1e9)?, 8, None).is_err() && Calibration::of(&full(f64::NAN)?).is_err());
+        assert!(pack(&full(1e9)?, 8, None).is_err() && Calibration::new(&full(f64::NAN)?).is_err());
         Ok(())
     }
 }

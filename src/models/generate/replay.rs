@@ -1,4 +1,4 @@
-//! A decoding step as one CUDA graph.
+//! Recording a decoding step as a CUDA graph, and replaying it.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -12,22 +12,29 @@ use crate::{DType, Device, Precision, Result, Tensor};
 /// Each input starts at a multiple of this many bytes in the upload.
 const ALIGNMENT: usize = 16;
 
-/// The tokens' ids, their encoded positions, the table of their caches, and their draws.
-pub(super) type Inputs = [Tensor; 4];
+/// The tensors that a graph takes as inputs: the tokens' ids, their encoded positions, the block table
+/// of their caches, and their sampling settings.
+pub type Inputs = [Tensor; 4];
 
-/// Runs decoding steps, and replays a graph for those that are like the ones before. A replay is one
-/// upload of the step's inputs, one launch, and one read-back of the ids.
+/// The work of a step. It takes the inputs on the device, and fills an I64 tensor with an id for each
+/// sequence.
+type Work<'a> = dyn FnOnce(&Inputs, &Tensor) -> Result<()> + 'a;
+
+/// Runs decoding steps, and replays a graph for each step that is like the ones before. A replay is
+/// one upload of the step's inputs, one launch, and one read-back of the ids.
 #[derive(Default)]
-pub(super) struct Replayer {
+pub struct Replayer {
     replay: Option<Replay>,
+    /// The signature of the latest step that was not a replay.
     latest: Option<Signature>,
-    /// How many steps in a row have had the latest signature and were not replays.
+    /// The number of steps in a row that had the latest signature and were not replays.
     streak: u64,
-    /// How many recordings in a row were never replayed. Each doubles the wait for the next.
+    /// The number of recordings in a row that were never replayed. Each one doubles the wait before
+    /// the next recording.
     wasted: u32,
 }
 
-/// All that decides which kernels a step launches, except for where the weights lie.
+/// Everything that decides which kernels a step launches, except for the weights' addresses.
 #[derive(Clone, PartialEq)]
 struct Signature {
     shapes: [Dims; 4],
@@ -37,28 +44,28 @@ struct Signature {
     portable_kernels: bool,
 }
 
+/// A recorded step, with the tensors that its graph reads and writes.
 struct Replay {
     capture: Capture,
     signature: Signature,
-    /// The graph begins by copying its parts of this into `_inputs`.
+    /// The bytes of all the inputs. The graph begins by copying each part of them into `_inputs`.
     upload: Tensor,
     _inputs: Inputs,
     ids: Tensor,
 }
 
-/// One step of some sequences.
-pub(super) struct Step<'a, F> {
-    /// All that changes from one step to the next, on the CPU. A replay does not check its integers
-    /// as the ops would, so the caller makes sure that they are in range.
+/// One decoding step of a batch of sequences.
+pub struct Step<'a> {
+    /// Everything that changes from one step to the next, on the CPU. A replay does not check indices
+    /// as the ops would, so the caller must make sure that they are in range.
     pub inputs: &'a Inputs,
     pub sequences: usize,
     pub cache_dtype: DType,
     pub device: Device,
-    /// Takes the inputs on the device, and fills an I64 tensor with an id for each sequence.
-    pub work: F,
+    pub work: Box<Work<'a>>,
 }
 
-impl<F: FnOnce(&Inputs, &Tensor) -> Result<()>> Step<'_, F> {
+impl Step<'_> {
     /// Runs the step without a graph.
     pub fn run(self) -> Result<Vec<i64>> {
         let (inputs, ids) = self.on_device()?;
@@ -66,12 +73,13 @@ impl<F: FnOnce(&Inputs, &Tensor) -> Result<()>> Step<'_, F> {
         ids.to_vec()
     }
 
+    /// Moves the inputs to the device, and allocates the tensor of the chosen ids there.
     fn on_device(&self) -> Result<(Inputs, Tensor)> {
         let inputs = each(self.inputs, |x| x.moved(self.device))?;
         Ok((inputs, Tensor::empty(&[self.sequences], DType::I64, self.device)?))
     }
 
-    /// The bytes of all the inputs, one after another.
+    /// Joins the bytes of all the inputs for one upload.
     fn bytes(&self) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
         for input in self.inputs {
@@ -81,12 +89,11 @@ impl<F: FnOnce(&Inputs, &Tensor) -> Result<()>> Step<'_, F> {
         Ok(bytes)
     }
 
-    /// Runs the step, and also gives a graph of it if a graph can repeat it.
+    /// Runs the step, and also returns a recording of it if a graph can repeat it.
     fn record(self, gpu: &'static Gpu, signature: Signature) -> Result<(Vec<i64>, Option<Replay>)> {
-        let device = self.device;
         let (inputs, ids) = self.on_device()?;
         let bytes = self.bytes()?;
-        let upload = Tensor::from_slice(&bytes, &[bytes.len()], device)?;
+        let upload = Tensor::from_slice(&bytes, &[bytes.len()], self.device)?;
         let work = || {
             let mut from = upload.address();
             for input in &inputs {
@@ -96,7 +103,7 @@ impl<F: FnOnce(&Inputs, &Tensor) -> Result<()>> Step<'_, F> {
             }
             (self.work)(&inputs, &ids)
         };
-        let ((), capture) = Capture::record(device, 0, work)?;
+        let ((), capture) = Capture::record(self.device, 0, work)?;
         let chosen = ids.to_vec()?;
         let capture = capture.ok().filter(Capture::weights_are_in_place);
         let replay =
@@ -106,11 +113,8 @@ impl<F: FnOnce(&Inputs, &Tensor) -> Result<()>> Step<'_, F> {
 }
 
 impl Replayer {
-    /// Gives the same ids as [`Step::run`].
-    pub fn run(
-        &mut self,
-        step: Step<impl FnOnce(&Inputs, &Tensor) -> Result<()>>,
-    ) -> Result<Vec<i64>> {
+    /// Runs the step, by a graph if there is one for it. The ids are the same as [`Step::run`] gives.
+    pub fn run(&mut self, step: Step) -> Result<Vec<i64>> {
         let context = Context::current();
         let Some(gpu) = step.device.gpu()?.filter(|_| Capture::is_allowed()) else {
             return step.run();

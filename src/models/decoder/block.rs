@@ -1,0 +1,209 @@
+//! One block of the decoder, which is attention and then an MLP, and the norms before them.
+
+use super::spec::{BlockSpec, NormSpec};
+use super::{Builder, ForwardMode, Projection};
+use crate::nn::{Init, Module, Visitor};
+use crate::ops::{self, Activation, Attention, Rotary};
+use crate::tensor::Context;
+use crate::{Parameter, Result, Tensor, impl_module};
+
+/// A layer norm if it has a bias, and otherwise an RMS norm.
+#[derive(Clone, Debug)]
+pub struct Norm {
+    pub path: String,
+    weight: Parameter,
+    bias: Option<Parameter>,
+    epsilon: f64,
+}
+impl_module!(Norm { weight, bias; path, epsilon });
+
+impl Norm {
+    /// Builds the norm. `parent` is the start of its path, with the dot that follows.
+    pub fn new(spec: NormSpec, parent: &str, builder: &mut Builder) -> Result<Self> {
+        let path = format!("{parent}{}", spec.path);
+        let mut vector = |name, value| {
+            builder.parameter(&format!("{path}.{name}"), &[spec.width], Init::Constant(value))
+        };
+        let weight = vector("weight", 1.0)?;
+        let bias = spec.is_layer_norm.then(|| vector("bias", 0.0)).transpose()?;
+        Ok(Self { path, weight, bias, epsilon: spec.epsilon })
+    }
+
+    /// Normalizes `x` for the layers in `readers`. Under autocast the result is rounded to the dtype
+    /// that matmuls take, unless this norm or one of its readers is kept in FP32.
+    pub fn forward<'a>(
+        &self,
+        x: &Tensor,
+        readers: impl IntoIterator<Item = &'a Projection>,
+    ) -> Result<Tensor> {
+        let mut context = Context::current();
+        let needs_fp32 = context.is_kept_in_fp32(self.weight.id())
+            || readers.into_iter().any(|layer| layer.takes_fp32(&context));
+        // The op cannot know its readers, so it writes FP32 whenever any module is kept. Hide the
+        // kept modules from it when none of them matters here.
+        context.kept_in_fp32.take_if(|_| !needs_fp32);
+        let weight = self.weight.value();
+        let bias = self.bias.as_ref().map(Parameter::value);
+        let inputs: Vec<_> = [x, &weight].into_iter().chain(&bias).collect();
+        context.enter(|| ops::normalise(&inputs, self.epsilon, true))
+    }
+}
+
+/// The weights of a block. The fields of [`BlockSpec`] with the same names describe them.
+#[derive(Debug)]
+pub struct Block {
+    spec: BlockSpec,
+    /// The block's place in the model, which selects its layer of the KV cache.
+    index: usize,
+    attention_norm: Norm,
+    qkv: Vec<Projection>,
+    qk_norms: Vec<Norm>,
+    o_proj: Projection,
+    mlp_norm: Norm,
+    gate: Option<Projection>,
+    up: Projection,
+    down: Projection,
+}
+
+impl Block {
+    /// Builds the block. Random weights are drawn in the order of this code.
+    pub fn new(spec: BlockSpec, parent: &str, index: usize, builder: &mut Builder) -> Result<Self> {
+        let path = &format!("{parent}.{index}.");
+        let attention_norm = Norm::new(spec.attention_norm, path, builder)?;
+        let early_norm = spec.creates_norms_first.then(|| Norm::new(spec.mlp_norm, path, builder));
+        let qkv =
+            spec.qkv.iter().map(|&layer| builder.linear(path, layer)).collect::<Result<_>>()?;
+        let qk_norms = spec.qk_norms.iter().map(|&norm| Norm::new(norm, path, builder));
+        Ok(Self {
+            attention_norm,
+            qkv,
+            qk_norms: qk_norms.collect::<Result<_>>()?,
+            o_proj: builder.linear(path, spec.o_proj)?,
+            mlp_norm: early_norm.unwrap_or_else(|| Norm::new(spec.mlp_norm, path, builder))?,
+            gate: spec.gate.map(|layer| builder.linear(path, layer)).transpose()?,
+            up: builder.linear(path, spec.up)?,
+            down: builder.linear(path, spec.down)?,
+            spec,
+            index,
+        })
+    }
+
+    /// The block's linear layers, in the order in which they run.
+    pub fn projections(&self) -> Vec<&Projection> {
+        self.qkv
+            .iter()
+            .chain([&self.o_proj])
+            .chain(&self.gate)
+            .chain([&self.up, &self.down])
+            .collect()
+    }
+
+    /// Takes the residual stream `x`, of `[batch, length, width]`, through the block.
+    pub fn forward(
+        &self,
+        x: &Tensor,
+        rotary: Option<&Rotary>,
+        mode: &ForwardMode,
+    ) -> Result<Tensor> {
+        let normed = self.attention_norm.forward(x, &self.qkv)?;
+        let x = self.add_branch(x, &self.o_proj, |residual| {
+            self.o_proj.forward(&self.attention(&normed, rotary, mode)?, residual, mode)
+        })?;
+        let normed = self.mlp_norm.forward(&x, self.gate.iter().chain([&self.up]))?;
+        self.add_branch(&x, &self.down, |residual| self.mlp(&normed, residual, mode))
+    }
+
+    /// Adds a branch's result to the residual stream `x`. With no dropout between them, the branch is
+    /// given `x` and adds it in its last matmul. Either way, the sum belongs to the branch's `last` layer.
+    fn add_branch(
+        &self,
+        x: &Tensor,
+        last: &Projection,
+        branch: impl FnOnce(Option<&Tensor>) -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        let rate = self.spec.residual_dropout;
+        if rate == 0.0 {
+            return branch(Some(x));
+        }
+        let dropped = branch(None)?.dropout(rate)?;
+        last.scope(|| x + dropped)
+    }
+
+    /// Computes the attention of the normalized stream `x`, up to the output projection. The attention
+    /// op belongs to the projection of the queries, so keeping that layer in FP32 keeps the op too.
+    fn attention(&self, x: &Tensor, rotary: Option<&Rotary>, mode: &ForwardMode) -> Result<Tensor> {
+        let BlockSpec { head_size, score_scale, attention_dropout, o_proj, .. } = self.spec;
+        let rotary = rotary.filter(|_| self.spec.uses_rope);
+        let heads = o_proj.inputs / head_size;
+        let split_heads = |x: Tensor| {
+            let [batch, length, width] = x.dims()?;
+            x.reshape(&[batch, length, width / head_size, head_size])
+        };
+        let mut fused = None;
+        if let [layer] = &self.qkv[..] {
+            let qkv = layer.forward(x, None, mode)?;
+            if self.qk_norms.is_empty() && rotary.is_none() && mode.cache().is_none() {
+                // Nothing comes between the projection and the op, which reads its result as it is.
+                let attention =
+                    Attention::new().causal().scale(score_scale).dropout(attention_dropout);
+                return attention.apply_packed(&qkv, heads);
+            }
+            fused = Some(split_heads(qkv)?);
+        }
+        // The parts 0, 1 and 2 are the queries, the keys and the values.
+        let project = |part: usize| match &fused {
+            Some(qkv) => qkv.narrow(2, part * heads, heads),
+            None => split_heads(self.qkv[part].forward(x, None, mode)?),
+        };
+        let project_and_rotate = |part: usize| {
+            let mut x = project(part)?;
+            if let Some(norm) = self.qk_norms.get(part) {
+                x = norm.forward(&x, &self.qkv[..1])?;
+            }
+            let Some(rotary) = rotary else { return Ok(x) };
+            rotary.apply(&x.transpose(1, 2)?)?.transpose(1, 2)
+        };
+        let q = project_and_rotate(0)?;
+        let k = project_and_rotate(1)?;
+        let v = project(2)?;
+        self.qkv[0].scope(|| mode.attend(self.index, &q, &k, &v, score_scale, attention_dropout))
+    }
+
+    /// Computes the MLP of the normalized stream `x`, plus any `residual`. The activation belongs to
+    /// the layer whose result it takes.
+    fn mlp(&self, x: &Tensor, residual: Option<&Tensor>, mode: &ForwardMode) -> Result<Tensor> {
+        let Self { up, down, .. } = self;
+        let activation = self.spec.activation;
+        let hidden = if let Some(gate) = &self.gate {
+            let gate = gate.forward(x, None, mode)?;
+            let up = up.forward(x, None, mode)?;
+            match activation {
+                Activation::Silu => ops::swiglu(&gate, &up),
+                _ => activation.apply(&gate)? * up,
+            }
+        } else if matches!(mode, ForwardMode::Full) && up.adapter.is_none() {
+            return ops::mlp(x, &up.affine(None)?, activation, &down.affine(residual)?);
+        } else {
+            activation.apply(&up.forward(x, None, mode)?)
+        };
+        down.forward(&hidden?, residual, mode)
+    }
+}
+
+/// Each layer knows its whole path, so the decoder visits a block without giving it a name.
+impl Module for Block {
+    fn visit(&self, visitor: &mut Visitor) {
+        visitor.field(&self.attention_norm.path, &self.attention_norm);
+        for layer in &self.qkv {
+            visitor.field(&layer.path, layer);
+        }
+        for norm in &self.qk_norms {
+            visitor.field(&norm.path, norm);
+        }
+        visitor.field(&self.o_proj.path, &self.o_proj);
+        visitor.field(&self.mlp_norm.path, &self.mlp_norm);
+        for layer in self.gate.iter().chain([&self.up, &self.down]) {
+            visitor.field(&layer.path, layer);
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! The kinds of forward pass, and the two things that differ among them: attention and positions.
+
+use std::cell::RefCell;
+
+use crate::ops::{self, Attention, Paged, Rotary};
+use crate::{Result, Tensor};
+
+/// A function that is given the path and the input of each projection that runs.
+type InputHook<'a> = dyn Fn(&str, &Tensor) -> Result<()> + 'a;
+
+/// What a forward pass of a [`LanguageModel`](crate::models::LanguageModel) is for: training,
+/// calibrating a quantization, or generating with a KV cache.
+///
+/// A model does not need to look at the mode. It hands the mode to each
+/// [`Projection`](crate::models::Projection), and leaves attention and positions to it.
+///
+/// ```
+/// use halfstep::models::ForwardMode;
+/// use halfstep::{Device, Tensor};
+///
+/// // A batch of 3 sequences of 5 tokens, with 2 heads of size 8.
+/// let x = Tensor::randn(&[3, 5, 2, 8], Device::Cpu)?;
+/// assert_eq!(ForwardMode::Full.attend(0, &x, &x, &x, 0.35, 0.0)?.shape(), [3, 5, 16]);
+/// # Ok::<(), halfstep::Error>(())
+/// ```
+#[non_exhaustive]
+pub enum ForwardMode<'a> {
+    /// The pass reads whole sequences with no cache, as in training.
+    Full,
+    /// The pass reads whole sequences, and each projection reports its input for GPTQ.
+    #[doc(hidden)]
+    Calibrate(&'a InputHook<'a>),
+    /// The pass reads one whole prompt, and stores its keys and values in the cache.
+    #[doc(hidden)]
+    Prefill(CacheState<'a>),
+    /// The pass reads the next tokens of some sequences, laid side by side in one row of the batch.
+    /// Every kernel takes each token by itself.
+    #[doc(hidden)]
+    Decode(CacheState<'a>),
+}
+
+debug_with!(['a] ForwardMode<'a>);
+
+/// The KV caches of a pass, and the positions of its tokens.
+#[derive(Debug)]
+pub struct CacheState<'a> {
+    pub paged: RefCell<Paged<'a>>,
+    /// The tables of the model's [`Rope`] at the tokens' positions, or else the positions themselves.
+    /// A CUDA graph replays the pass at other positions, so the pass may learn them only from here.
+    pub positions: &'a Tensor,
+}
+
+/// The settings of a model's rotary position embeddings.
+///
+/// ```
+/// use halfstep::models::{ForwardMode, Rope};
+/// use halfstep::{Device, Tensor};
+///
+/// let stream = Tensor::randn(&[1, 5, 16], Device::Cpu)?;
+/// let rotary = ForwardMode::Full.rotary(Rope::new(8, 10_000.0), &stream)?;
+/// let queries = Tensor::randn(&[1, 2, 5, 8], Device::Cpu)?;
+/// assert_eq!(rotary.apply(&queries)?.shape(), queries.shape());
+/// # Ok::<(), halfstep::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub struct Rope {
+    pub(crate) head_size: usize,
+    pub(crate) base: f64,
+}
+
+impl Rope {
+    /// The settings for heads of an even size. `transformers` calls the base `rope_theta`.
+    pub fn new(head_size: usize, base: f64) -> Self {
+        Self { head_size, base }
+    }
+}
+
+impl<'a> ForwardMode<'a> {
+    pub(super) fn cache(&self) -> Option<&CacheState<'a>> {
+        match self {
+            Self::Prefill(cache) | Self::Decode(cache) => Some(cache),
+            _ => None,
+        }
+    }
+
+    /// Looks up a learned `table` of `[context, width]` at the positions of `ids`, and returns
+    /// `[length, width]`. This is for a model that has no [`rope`](crate::models::LanguageModel::rope).
+    pub fn position_embeddings(&self, table: &Tensor, ids: &Tensor) -> Result<Tensor> {
+        match self.cache() {
+            Some(cache) => ops::embedding(table, cache.positions),
+            None => table.narrow(0, 0, ids.shape()[1]),
+        }
+    }
+
+    /// Returns the rotary embeddings at the positions of `stream`, which is `[batch, length, width]`.
+    /// `rope` must be what the model's [`rope`](crate::models::LanguageModel::rope) returns.
+    pub fn rotary(&self, rope: Rope, stream: &Tensor) -> Result<Rotary> {
+        match self.cache() {
+            Some(cache) => Rotary::from_tensor(cache.positions),
+            None => Rotary::new(0..stream.shape()[1], rope.head_size, rope.base, stream.device()),
+        }
+    }
+
+    /// Computes causal attention for the block with the index `block`, through the KV cache if the
+    /// pass has one. The scores are multiplied by `scale`, which is usually 1/√(head size).
+    ///
+    /// `q`, `k` and `v` are `[batch, length, heads, head size]`, and `k` and `v` may have fewer heads.
+    /// The result is `[batch, length, heads × head size]`.
+    pub fn attend(
+        &self,
+        block: usize,
+        q: &Tensor,
+        k: &Tensor,
+        v: &Tensor,
+        scale: f64,
+        dropout: f64,
+    ) -> Result<Tensor> {
+        if let Some(cache) = self.cache() {
+            let mut paged = cache.paged.borrow_mut();
+            paged.store(block, &k.squeeze(0)?, &v.squeeze(0)?)?;
+            if let Self::Decode(_) = self {
+                return paged.attend(block, &q.squeeze(0)?, scale)?.flatten(1)?.unsqueeze(0);
+            }
+        }
+        let attention = Attention::new().causal().scale(scale).dropout(dropout);
+        let heads =
+            attention.apply(&q.transpose(1, 2)?, &k.transpose(1, 2)?, &v.transpose(1, 2)?)?;
+        heads.transpose(1, 2)?.flatten(2)
+    }
+}

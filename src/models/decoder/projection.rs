@@ -1,0 +1,170 @@
+//! A model's matrices, which are dense or packed, and may have a LoRA adapter.
+
+use super::ForwardMode;
+use super::spec::ProjectionSpec;
+use crate::autograd::Cast;
+use crate::nn::{Module, Visitor};
+use crate::ops::{self, Affine, Packed};
+use crate::tensor::Context;
+use crate::{Buffer, DType, Device, Parameter, Result, Tensor, impl_module};
+
+/// A linear layer or an embedding table of a language model. Unlike [`Linear`](crate::nn::Linear), it
+/// can hold quantized weights and a LoRA adapter. A [`Builder`](crate::models::Builder) makes it, and
+/// clones share their weights.
+///
+/// ```
+/// use halfstep::models::{ForwardMode, Gpt, GptConfig, LanguageModel};
+/// use halfstep::{Device, Tensor};
+///
+/// let model = Gpt::new(&GptConfig::new(50, 32, 1, 2, 16), Device::Cpu)?;
+/// let x = model.embedding().lookup(&Tensor::from_slice(&[7i64, 8], &[1, 2], Device::Cpu)?)?;
+/// assert_eq!(model.head().forward(&x, None, &ForwardMode::Full)?.shape(), [1, 2, 50]);
+/// # Ok::<(), halfstep::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Projection {
+    /// The layer's path in its model, under which its tensors are stored.
+    pub(crate) path: String,
+    pub(crate) matrix: Matrix,
+    pub(crate) spec: ProjectionSpec,
+    pub(crate) bias: Option<Parameter>,
+    pub(crate) adapter: Option<Adapter>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Matrix {
+    Dense(Parameter),
+    Packed(PackedMatrix),
+}
+
+/// The parts of a [`Packed`] matrix, held as buffers so that a module saves them.
+#[derive(Clone, Debug)]
+pub struct PackedMatrix {
+    pub codes: Buffer,
+    pub scales: Buffer,
+    pub inputs: usize,
+}
+impl_module!(PackedMatrix { codes, scales; inputs });
+
+impl PackedMatrix {
+    fn value(&self) -> Result<Packed> {
+        Packed::new(&self.codes.value(), &self.scales.value(), self.inputs)
+    }
+}
+
+/// A LoRA adapter. A layer that has one computes with its matrix + B·A.
+#[derive(Clone, Debug)]
+pub struct Adapter {
+    /// The matrix A, of `[rank, inputs]`.
+    pub a: Parameter,
+    /// The matrix B, of `[outputs, rank]`.
+    pub b: Parameter,
+}
+impl_module!(Adapter { a: "lora_A.weight", b: "lora_B.weight" });
+
+impl Projection {
+    /// Applies the layer to `x` of `[…, inputs]`. A `residual` is added in the same kernel.
+    pub fn forward(
+        &self,
+        x: &Tensor,
+        residual: Option<&Tensor>,
+        mode: &ForwardMode,
+    ) -> Result<Tensor> {
+        if let ForwardMode::Calibrate(hook) = mode {
+            hook(&self.path, x)?;
+        }
+        let is_decoding = matches!(mode, ForwardMode::Decode(_));
+        let run = |affine: Affine, x: &Tensor| affine.row_by_row(is_decoding).apply(x);
+        let Some(Adapter { a, b }) = &self.adapter else { return run(self.affine(residual)?, x) };
+        let low_rank = run(Affine::new(&a.value(), None), x)?;
+        let up = residual.into_iter().fold(Affine::new(&b.value(), None), Affine::plus);
+        let update = run(up, &low_rank)?;
+        run(self.affine(Some(&update))?, x)
+    }
+
+    /// Uses the matrix as an embedding table, and returns its rows at `ids`.
+    pub fn lookup(&self, ids: &Tensor) -> Result<Tensor> {
+        match &self.matrix {
+            Matrix::Dense(_) => ops::embedding(&self.weight()?, ids),
+            Matrix::Packed(packed) => packed.value()?.rows(ids),
+        }
+    }
+
+    /// The layer without its adapter, as one fused op that also adds `residual`.
+    pub(crate) fn affine(&self, residual: Option<&Tensor>) -> Result<Affine> {
+        let bias = self.bias.as_ref().map(Parameter::value);
+        let affine = match &self.matrix {
+            Matrix::Dense(_) => Affine::new(&self.weight()?, bias.as_ref()),
+            Matrix::Packed(packed) => Affine::packed(&packed.value()?, bias.as_ref()),
+        };
+        Ok(residual.into_iter().fold(affine, Affine::plus))
+    }
+
+    /// Runs `body` with its ops counted as part of this layer. This is a
+    /// [`module_scope`](crate::nn::module_scope) that does not allocate.
+    pub(super) fn scope<R>(&self, body: impl FnOnce() -> R) -> R {
+        Context { module: Some(self.module_id()), ..Context::current() }.enter(body)
+    }
+
+    /// The id of the parameter that stands for this layer, which is the one that its matmul reads.
+    fn module_id(&self) -> u64 {
+        match &self.matrix {
+            Matrix::Dense(weight) => weight.id(),
+            Matrix::Packed(packed) => packed.scales.0.id(),
+        }
+    }
+
+    /// Whether a matmul that reads this layer's input is kept in FP32.
+    pub(super) fn takes_fp32(&self, context: &Context) -> bool {
+        context.is_kept_in_fp32(self.module_id())
+            || self.adapter.iter().any(|adapter| context.is_kept_in_fp32(adapter.a.id()))
+    }
+
+    /// Transposes `matrix` if this layer is stored transposed. That converts the stored order to
+    /// `[outputs, inputs]`, and back.
+    pub(crate) fn transposed(&self, matrix: Tensor) -> Result<Tensor> {
+        if self.spec.is_transposed { matrix.t() } else { Ok(matrix) }
+    }
+
+    /// The matrix as `[outputs, inputs]`. A packed one is unpacked to the autocast dtype.
+    pub(crate) fn weight(&self) -> Result<Tensor> {
+        match &self.matrix {
+            Matrix::Dense(weight) => self.transposed(weight.value()),
+            Matrix::Packed(packed) => {
+                packed.value()?.unpack(Context::current().dtype(Cast::Autocast, DType::F32))
+            }
+        }
+    }
+
+    /// The matrix without its adapter, as `[outputs, inputs]` in FP32 on the CPU.
+    pub(crate) fn cpu_weight(&self) -> Result<Tensor> {
+        match &self.matrix {
+            Matrix::Dense(weight) => self.transposed(on_cpu(weight, DType::F32)?),
+            Matrix::Packed(PackedMatrix { codes, scales, inputs }) => {
+                let codes = on_cpu(&codes.0, DType::U8)?;
+                Packed::new(&codes, &on_cpu(&scales.0, DType::F16)?, *inputs)?.unpack(DType::F32)
+            }
+        }
+    }
+
+    /// Adds the adapter's B·A to `weight`, which is `[outputs, inputs]` in FP32 on the CPU.
+    pub(crate) fn merge_adapter(&self, weight: Tensor) -> Result<Tensor> {
+        let Some(Adapter { a, b }) = &self.adapter else { return Ok(weight) };
+        Affine::new(&on_cpu(a, DType::F32)?.t()?, None).plus(&weight).apply(&on_cpu(b, DType::F32)?)
+    }
+}
+
+fn on_cpu(parameter: &Parameter, dtype: DType) -> Result<Tensor> {
+    parameter.stored().moved(Device::Cpu)?.dense(dtype)
+}
+
+impl Module for Projection {
+    fn visit(&self, visitor: &mut Visitor) {
+        match &self.matrix {
+            Matrix::Dense(weight) => visitor.field("weight", weight),
+            Matrix::Packed(packed) => packed.visit(visitor),
+        }
+        visitor.field("bias", &self.bias);
+        self.adapter.visit(visitor);
+    }
+}

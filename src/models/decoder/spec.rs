@@ -1,0 +1,121 @@
+//! The description of a decoder-only transformer, as plain values.
+//!
+//! A family turns its settings into a [`DecoderSpec`], and the decoder is built from that alone. Each
+//! block has its own [`BlockSpec`], so the blocks of one model may differ.
+
+use super::mode::Rope;
+use crate::ops::Activation;
+
+/// The structure of a whole model. Its paths are the ones that `transformers` uses.
+#[derive(Clone, Debug)]
+pub struct DecoderSpec {
+    pub vocabulary: usize,
+    pub context: usize,
+    pub width: usize,
+    /// The start of every path but the head's. Some folders leave it out of their tensors' names.
+    pub prefix: &'static str,
+    pub embedding_path: &'static str,
+    /// Whether the output head shares the token embedding's matrix.
+    pub tied: bool,
+    /// The token whose embedding gets no gradient as an input. A negative id counts from the end.
+    pub padding_id: Option<i32>,
+    /// The path of the learned position embeddings, a parameter of `[context, width]`, if there are any.
+    pub positions_path: Option<&'static str>,
+    /// The rotary embeddings of the blocks that [use them](BlockSpec::uses_rope).
+    pub rope: Option<Rope>,
+    pub embedding_dropout: f64,
+    /// The path of the list of blocks. Block i is at `{blocks_path}.{i}`.
+    pub blocks_path: &'static str,
+    pub blocks: Vec<BlockSpec>,
+    pub final_norm: NormSpec,
+}
+
+/// One pre-norm block: attention and then an MLP, each of which is added to the residual stream.
+/// The paths inside it are relative to the block.
+#[derive(Clone, Debug)]
+pub struct BlockSpec {
+    pub attention_norm: NormSpec,
+    /// The projections of the queries, keys and values. There is one fused projection, or three.
+    pub qkv: Vec<ProjectionSpec>,
+    /// The norms of each head's queries and keys, in that order. It is empty if there are none.
+    pub qk_norms: Vec<NormSpec>,
+    pub head_size: usize,
+    pub uses_rope: bool,
+    /// The factor by which attention scores are multiplied before the softmax.
+    pub score_scale: f64,
+    pub attention_dropout: f64,
+    pub o_proj: ProjectionSpec,
+    pub mlp_norm: NormSpec,
+    /// Whether `mlp_norm` is created before the attention's weights. Ranks fill their gradient buckets
+    /// in the order of creation, so changing this for a family would change the bits of its runs.
+    pub creates_norms_first: bool,
+    /// With a gate, the MLP is `down(activation(gate(x)) * up(x))`. Without one, it is
+    /// `down(activation(up(x)))`.
+    pub gate: Option<ProjectionSpec>,
+    pub up: ProjectionSpec,
+    pub down: ProjectionSpec,
+    pub activation: Activation,
+    /// The dropout rate of each branch's result, before it is added to the residual stream.
+    pub residual_dropout: f64,
+}
+
+/// A layer norm or an RMS norm of the last axis.
+#[derive(Clone, Copy, Debug)]
+pub struct NormSpec {
+    pub path: &'static str,
+    pub width: usize,
+    /// A layer norm subtracts the mean and has a bias. An RMS norm does neither.
+    pub is_layer_norm: bool,
+    pub epsilon: f64,
+}
+
+/// A linear layer.
+#[derive(Clone, Copy, Debug)]
+pub struct ProjectionSpec {
+    pub path: &'static str,
+    pub inputs: usize,
+    pub outputs: usize,
+    pub has_bias: bool,
+    /// Whether the matrix is stored as `[inputs, outputs]`, as GPT-2's are.
+    pub is_transposed: bool,
+    /// The standard deviation of the initial weights.
+    pub init_std: f64,
+}
+
+/// The standard deviation of initial weights, which `transformers` calls `initializer_range`.
+pub const INIT_STD: f64 = 0.02;
+
+impl ProjectionSpec {
+    /// A layer that is stored as PyTorch's `Linear` is, with the usual initial weights.
+    pub fn new(path: &'static str, inputs: usize, outputs: usize, has_bias: bool) -> Self {
+        Self { path, inputs, outputs, has_bias, is_transposed: false, init_std: INIT_STD }
+    }
+
+    /// The shape of the matrix when it is stored dense.
+    pub fn shape(self) -> [usize; 2] {
+        if self.is_transposed { [self.inputs, self.outputs] } else { [self.outputs, self.inputs] }
+    }
+}
+
+impl DecoderSpec {
+    /// Counts the model's parameters, with those of LoRA adapters if there is a `lora_rank`.
+    pub fn parameter_count(&self, lora_rank: Option<usize>) -> u128 {
+        // The sizes may not have been checked yet, so they are capped to keep the sum from overflowing.
+        let area = |rows: usize, columns: usize| (rows as u128 * columns as u128).min(1 << 100);
+        let norm = |norm: &NormSpec| area(1 + usize::from(norm.is_layer_norm), norm.width);
+        let rank = lora_rank.unwrap_or(0);
+        let mut count = area(self.vocabulary, self.width) * if self.tied { 1 } else { 2 };
+        count += area(self.positions_path.map_or(0, |_| self.context), self.width);
+        for block in &self.blocks {
+            let norms = block.qk_norms.iter().chain([&block.attention_norm, &block.mlp_norm]);
+            count += norms.map(norm).sum::<u128>();
+            let others = [&block.o_proj, &block.up, &block.down];
+            for layer in block.qkv.iter().chain(&block.gate).chain(others) {
+                count +=
+                    area(layer.inputs, layer.outputs) + area(layer.has_bias.into(), layer.outputs);
+                count += area(rank, layer.inputs.saturating_add(layer.outputs));
+            }
+        }
+        count + norm(&self.final_norm)
+    }
+}

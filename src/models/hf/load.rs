@@ -1,0 +1,152 @@
+//! Reading a config, and making its model with new weights or with a folder's.
+//!
+//! A checkpoint reads like a Hugging Face folder, if the model's settings were saved with it.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde_json::Value;
+
+use super::format::WeightFormat;
+use super::json::Json;
+use super::{CONFIG, export, open_weights, read_json};
+use crate::checkpoint::Checkpoint;
+use crate::models::families::model::AnyModel;
+use crate::models::{Builder, Config, LanguageModel};
+use crate::nn::weights::Weights;
+use crate::ops::Packed;
+use crate::{Device, Error, Result};
+
+/// A checkpoint stores each key of `config.json` as a setting whose name starts with this.
+const SETTING: &str = "the model's ";
+
+/// Opens the checkpoint in `folder`, or returns `None` if that is a model's own folder.
+fn checkpoint(folder: &Path) -> Result<Option<Checkpoint>> {
+    let is_checkpoint = Checkpoint::is_at(folder) && !folder.join(CONFIG).exists();
+    is_checkpoint.then(|| Checkpoint::open(folder)).transpose()
+}
+
+impl Config {
+    /// Reads `config.json` in a Hugging Face folder, or the [settings](Config::settings) in a
+    /// checkpoint's folder. A missing key gets its default in `transformers`, and a setting that is not
+    /// implemented is refused by name. As in `transformers`, a loaded model has no dropout until you
+    /// [ask for it](Config::use_own_dropout).
+    pub fn read(folder: impl AsRef<Path>) -> Result<Self> {
+        let folder = folder.as_ref();
+        let Some(checkpoint) = checkpoint(folder)? else {
+            let path = folder.join(CONFIG);
+            return Self::from_json(Json(read_json(&path)?))
+                .map_err(|error| Error::file(&path, error));
+        };
+        let entry = |(name, value): (&String, &String)| {
+            Some((name.strip_prefix(SETTING)?.to_owned(), serde_json::from_str(value).ok()?))
+        };
+        let json = Json(checkpoint.settings.iter().filter_map(entry).collect());
+        if json.0.is_empty() {
+            let reason = "this checkpoint was saved without a language model's settings";
+            return Err(Error::file(&checkpoint.path, reason));
+        }
+        let mut config = Self::from_json(json).map_err(|error| Error::file(folder, error))?;
+        // A checkpoint's weights are unpacked as they load.
+        *config.format_mut() = WeightFormat::default();
+        Ok(config)
+    }
+
+    /// Returns these settings as names and values. If you give each to [`Checkpoints::setting`], a
+    /// resumed run must have the same model, and [`Config::read`] and [`Config::load`] accept a
+    /// checkpoint's folder.
+    ///
+    /// [`Checkpoints::setting`]: crate::checkpoint::Checkpoints::setting
+    pub fn settings(&self) -> BTreeMap<String, String> {
+        let Value::Object(json) = self.to_json() else { unreachable!("a config is an object") };
+        json.iter().map(|(key, value)| (format!("{SETTING}{key}"), value.to_string())).collect()
+    }
+
+    /// Makes a model with these settings and new weights.
+    pub fn create(&self, device: Device) -> Result<Box<dyn LanguageModel>> {
+        Ok(Box::new(self.build(None, device, AnyModel::build)?))
+    }
+
+    /// Makes a model with these settings and the weights in `folder`, which may be sharded and in any
+    /// float dtype. Every tensor must be there, and every one that is there must be used.
+    ///
+    /// ```
+    /// use halfstep::Device;
+    /// use halfstep::models::{Config, GptConfig};
+    ///
+    /// # let folder = tempfile::tempdir().unwrap();
+    /// # let folder = folder.path();
+    /// Config::Gpt(GptConfig::new(50, 32, 1, 2, 16)).create(Device::Cpu)?.save(folder)?;
+    /// let model = Config::read(folder)?.load(folder, Device::Cpu)?;
+    /// assert_eq!(model.config().vocabulary(), 50);
+    /// # Ok::<(), halfstep::Error>(())
+    /// ```
+    pub fn load(&self, folder: impl AsRef<Path>, device: Device) -> Result<Box<dyn LanguageModel>> {
+        Ok(Box::new(self.build(Some(folder.as_ref()), device, AnyModel::build)?))
+    }
+
+    /// Makes a model of your own, with the weights in `folder` or else with new ones. To load a
+    /// quantized folder, get the config from [`Config::read`].
+    ///
+    /// `make` gets each layer from the [`Builder`]. It is also given the config for the model's
+    /// [`config`](LanguageModel::config) to return. [`CustomConfig`](crate::models::CustomConfig) has an
+    /// example.
+    pub fn build<M>(
+        &self,
+        folder: Option<&Path>,
+        device: Device,
+        make: impl FnOnce(Self, &mut Builder) -> Result<M>,
+    ) -> Result<M> {
+        self.check()?;
+        let mut config = self.clone();
+        let format = config.format_mut();
+        if format.frozen_dtype.is_some_and(|dtype| dtype.size() == 2) {
+            format.origin = folder.and_then(|folder| std::path::absolute(folder).ok());
+        }
+        let weights = folder.map(|folder| self.open_weights(folder)).transpose()?;
+        config.build_from(weights, device, make)
+    }
+
+    /// Runs `make` with a builder of `weights`, and fails if it leaves a stored tensor unused.
+    fn build_from<M>(
+        self,
+        weights: Option<Weights>,
+        device: Device,
+        make: impl FnOnce(Self, &mut Builder) -> Result<M>,
+    ) -> Result<M> {
+        let mut builder = Builder { weights, format: self.format().clone(), device };
+        let model = make(self, &mut builder)?;
+        if let Some(weights) = builder.weights
+            && let Some(name) = weights.left.keys().next()
+        {
+            let reason = format!("config.json has no place for the tensor {name}");
+            return Err(Error::file(&weights.source, reason));
+        }
+        Ok(model)
+    }
+
+    /// Opens the weights in a model's folder or in a checkpoint. A checkpoint's weights come as the
+    /// model would have saved them: unpacked, and with any adapters merged in.
+    pub(super) fn open_weights(&self, folder: &Path) -> Result<Weights> {
+        let prefix = self.prefix();
+        let Some(checkpoint) = checkpoint(folder)? else { return open_weights(folder, prefix) };
+        let mut weights = checkpoint.weights(prefix)?;
+        weights.prefix = prefix.into();
+        // A checkpoint does not record its format, so the shapes of its tensors have to tell.
+        let least_last_size = |suffix: &str| {
+            let named = weights.left.iter().filter(|(name, _)| name.ends_with(suffix));
+            named.filter_map(|(_, (_, info))| info.shape.last().copied()).min()
+        };
+        let lora_rank = least_last_size(".lora_B.weight");
+        // The tables' codes always have 8 bits, so the narrowest codes are those of the blocks.
+        let bits =
+            least_last_size(".codes").map(|bytes| if bytes == Packed::GROUP { 8 } else { 4 });
+        if lora_rank.is_none() && bits.is_none() {
+            return Ok(weights);
+        }
+        let mut trained = self.clone();
+        *trained.format_mut() = WeightFormat { lora_rank, bits, ..WeightFormat::default() };
+        let model = trained.build_from(Some(weights), Device::Cpu, AnyModel::build)?;
+        Weights::in_memory(folder, export::merged_tensors(&model)?, prefix)
+    }
+}
