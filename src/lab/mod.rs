@@ -1,11 +1,14 @@
-//! Instruments. A [`Run`] shows what low precision did to training, and a [`Sweep`] compares runs.
-//! The rest tell how fast some work is, against FP32 and the hardware, and where its time goes.
+//! Instruments for studying precision and speed.
+//!
+//! A [`Run`] shows what low precision did to training, and a [`Sweep`] compares runs. The functions
+//! [`time`], [`against_fp32`] and [`profile`] tell how fast some work is and where its time goes.
 //!
 //! ```
 //! use halfstep::nn::{Layer, Linear};
 //! use halfstep::{Device, Precision, Tensor, lab};
 //!
-//! let (layer, x) = (Linear::new(64, 64, Device::Cpu)?, Tensor::randn(&[32, 64], Device::Cpu)?);
+//! let layer = Linear::new(64, 64, Device::Cpu)?;
+//! let x = Tensor::randn(&[32, 64], Device::Cpu)?;
 //! let race = lab::against_fp32(Precision::BF16, || layer.forward(&x))?;
 //! println!("{race}");
 //! assert!(race.error < 0.01);
@@ -16,43 +19,32 @@
 //! # Ok::<(), halfstep::Error>(())
 //! ```
 
-mod anomaly;
-mod collector;
-mod comparison;
-mod cublas;
-mod curve;
-mod diagnosis;
-mod files;
-mod finding;
-mod finished;
-mod outcome;
+// Imports go one way: `run` uses `numerics`, `sweep` uses `run`, and `report` reads all three. A run
+// or a sweep only calls `write_report` as it ends. `perf` uses none of the others.
+mod numerics;
 mod paths;
-mod profile;
-mod reading;
-mod replay;
+mod perf;
 mod report;
-mod roofline;
 mod run;
-mod stored;
-mod straggler;
 mod sweep;
-mod tensorboard;
-mod timing;
-mod trace;
-mod verdict;
-mod watcher;
+mod wording;
 
-pub use comparison::{Comparison, Variant};
-pub use cublas::{cublas_matmul, cublas_version};
-pub use files::new_folder;
-pub use finding::{Fault, Finding};
-pub use outcome::Outcome;
-pub use profile::{Peaks, Profile, Row, profile};
-pub use reading::{Histogram, Reading};
-pub use roofline::{Bound, Roofline};
-pub use run::Run;
+pub use numerics::collector::tap;
+pub use numerics::finding::{Fault, Finding};
+pub use numerics::reading::{Histogram, Reading};
+pub use perf::cublas::{cublas_matmul, cublas_version};
+pub use perf::profile::{Peaks, Profile, Row, profile};
+pub use perf::roofline::{Bound, Roofline};
+pub use perf::timing::{Race, Timing, against_fp32, relative_error, time};
+pub use run::{Run, files::new_folder, outcome::Outcome};
+pub use sweep::comparison::{Comparison, Variant};
 pub use sweep::{Sweep, Trial, compare};
-pub use timing::{Race, Timing, against_fp32, relative_error, time};
 
 pub use crate::tensor::kernel_choice::with_portable_kernels;
-pub use collector::tap;
+
+fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
+    let mut values = Vec::from_iter(values);
+    values.sort_by(f64::total_cmp);
+    let middle = values.len().checked_sub(1)?;
+    Some(f64::midpoint(values[middle / 2], values[values.len() / 2]))
+}

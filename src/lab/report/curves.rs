@@ -1,4 +1,4 @@
-//! Metrics over time.
+//! A report's charts of metrics over time.
 
 use std::collections::HashSet;
 use std::error::Error;
@@ -8,62 +8,63 @@ use maud::{Markup, PreEscaped, html};
 use plotters::prelude::*;
 
 use crate::lab::Outcome;
-use crate::lab::curve::Span;
+use crate::lab::run::curve::Span;
+use crate::lab::wording::significant;
 
-/// A curve of more steps is drawn as this many means.
+/// A longer curve is drawn as this many points, each the mean of some steps.
 const POINTS: usize = 300;
 const MOST_CURVES: usize = 24;
 const MOST_CHARTS: usize = 48;
 
-/// Okabe and Ito's, which the colour-blind can tell apart, and some more.
-const COLOURS: [u32; 12] = [
+/// These begin with Okabe and Ito's palette, whose colors color-blind readers can tell apart.
+const COLORS: [u32; 12] = [
     0x0072b2, 0xd55e00, 0x009e73, 0xcc79a7, 0xe69f00, 0x56b4e9, 0x222222, 0x882255, 0x999933,
     0x332288, 0x888888, 0xee3377,
 ];
 
-/// The metrics that have a title, and whether each is a share, whose axis shows 0 to 1% at least.
-const KNOWN: [(&str, &str, bool); 14] = [
-    ("loss", "Loss", false),
-    ("val_loss", "Validation loss", false),
-    ("grad_norm", "Gradient norm", false),
-    ("loss_scale", "Loss scale", false),
-    ("gradient_error", "Gradient error against FP32", true),
-    ("flushed", "Share of gradients flushed to zero", true),
-    ("lost_so_far", "Share of the update lost so far", true),
-    ("attention_logit", "Largest attention logit", false),
-    ("log_z_squared", "Mean log²Z", false),
-    ("lr", "Learning rate", false),
-    ("step_ms", "Milliseconds a step", false),
-    ("data_ms", "Milliseconds of waiting for data", false),
-    ("comm_ms", "Milliseconds of communication that backward did not hide", false),
-    ("wait_ms", "Milliseconds of waiting for the slowest rank", false),
+/// The name and title of each built-in metric. A user's own metrics are drawn after the first four.
+const TITLES: [(&str, &str); 14] = [
+    ("loss", "Loss"),
+    ("val_loss", "Validation loss"),
+    ("grad_norm", "Gradient norm"),
+    ("loss_scale", "Loss scale"),
+    ("gradient_error", "Gradient error against FP32"),
+    ("flushed", "Share of gradients flushed to zero"),
+    ("lost_so_far", "Share of the update lost so far"),
+    ("attention_logit", "Largest attention logit"),
+    ("log_z_squared", "Mean log²Z"),
+    ("lr", "Learning rate"),
+    ("step_ms", "Milliseconds a step"),
+    ("data_ms", "Milliseconds of waiting for data"),
+    ("comm_ms", "Milliseconds of communication that backward did not hide"),
+    ("wait_ms", "Milliseconds of waiting for the slowest rank"),
 ];
 
-/// The steps, the mean, the least and the greatest of some neighbouring points.
-type Bucket = (f64, [f64; 3]);
+/// These metrics are shares. Their axes are linear, and show at least the range from 0 to 1%.
+const SHARES: [&str; 3] = ["gradient_error", "flushed", "lost_so_far"];
 
-fn colour(number: usize) -> RGBColor {
-    let [_, red, green, blue] = COLOURS[number % COLOURS.len()].to_be_bytes();
+fn color(number: usize) -> RGBColor {
+    let [_, red, green, blue] = COLORS[number % COLORS.len()].to_be_bytes();
     RGBColor(red, green, blue)
 }
 
-pub(super) fn of(all: &[&Outcome]) -> Markup {
+/// Draws a chart of each metric, with a curve for each run.
+pub(super) fn charts(all: &[&Outcome]) -> Markup {
     let runs = &all[..all.len().min(MOST_CURVES)];
     let mut seen: HashSet<_> =
-        KNOWN.iter().map(|known| known.0).chain(["skipped", "tokens"]).collect();
+        TITLES.iter().map(|&(name, _)| name).chain(["skipped", "tokens"]).collect();
     let names = runs.iter().flat_map(|run| &run.curves).map(|(name, _)| &**name);
-    let own: Vec<_> =
-        names.filter(|name| seen.insert(name)).map(|name| (name, name, false)).collect();
-    let metrics = KNOWN[..4].iter().chain(&own).chain(&KNOWN[4..]);
+    let own: Vec<_> = names.filter(|name| seen.insert(name)).map(|name| (name, name)).collect();
+    let metrics = TITLES[..4].iter().chain(&own).chain(&TITLES[4..]);
     let metrics: Vec<_> =
-        metrics.filter(|x| runs.iter().any(|run| !run.spans(x.0).is_empty())).collect();
+        metrics.filter(|(name, _)| runs.iter().any(|run| !run.spans(name).is_empty())).collect();
     html! {
         @if all.len() > 1 {
             p.legend {
                 @for (i, run) in runs.iter().enumerate() {
                     span {
-                        i style=(format!("color:#{:06x}", COLOURS[i % COLOURS.len()])) {
-                            @if i < COLOURS.len() { "━━" } @else { "╍╍" }
+                        i style=(format!("color:#{:06x}", COLORS[i % COLORS.len()])) {
+                            @if i < COLORS.len() { "━━" } @else { "╍╍" }
                         }
                         " " (run.name)
                     }
@@ -71,10 +72,10 @@ pub(super) fn of(all: &[&Outcome]) -> Markup {
             }
         }
         div.charts {
-            @for (name, title, is_share) in metrics.iter().take(MOST_CHARTS) {
+            @for (name, title) in metrics.iter().take(MOST_CHARTS) {
                 figure {
                     figcaption { (title) }
-                    @match chart(runs, name, *is_share) {
+                    @match chart(runs, name) {
                         Ok(svg) => (PreEscaped(svg)),
                         Err(why) => p.note { (why) },
                     }
@@ -82,7 +83,7 @@ pub(super) fn of(all: &[&Outcome]) -> Markup {
             }
         }
         p.note {
-            @if all.len() == 1 { "Red lines mark findings, and grey ticks skipped steps. " }
+            @if all.len() == 1 { "Red lines mark findings, and gray ticks mark skipped steps. " }
             "Values that are not finite are left out."
             @if all.len() > runs.len() { " So are the runs after the first " (MOST_CURVES) "." }
             @if metrics.len() > MOST_CHARTS { " So are the metrics after the first " (MOST_CHARTS) "." }
@@ -90,46 +91,41 @@ pub(super) fn of(all: &[&Outcome]) -> Markup {
     }
 }
 
-fn buckets(spans: &[Span]) -> Vec<Bucket> {
-    let joined = spans.chunks(spans.len().div_ceil(POINTS).max(1)).map(Span::joined);
-    joined.map(|span| (span.step as f64, span.values)).collect()
+/// Joins a metric's spans, so that at most [`POINTS`] are left.
+fn points(spans: &[Span]) -> impl Iterator<Item = Span> {
+    spans.chunks(spans.len().div_ceil(POINTS).max(1)).map(Span::joined)
 }
 
-/// Never empty, since an axis must have ticks.
-fn span(values: impl Iterator<Item = f64> + Clone) -> Range<f64> {
-    let [least, most] = [f64::min, f64::max].map(|pick| values.clone().fold(f64::NAN, pick));
+/// Returns a range that holds `values` with a margin. It is never empty, since an axis must have
+/// ticks.
+fn axis_range(values: impl Iterator<Item = f64> + Clone) -> Range<f64> {
+    let least = values.clone().fold(f64::NAN, f64::min);
+    let most = values.fold(f64::NAN, f64::max);
     let is_flat = most - least <= 1e-9 * most.abs().max(1e-30);
     let margin = if is_flat { 0.1 * most.abs().max(1e-3) } else { 0.04 * (most - least) };
     least - margin..most + margin
 }
 
-/// Of five significant digits at most.
-fn tick(x: f64) -> String {
-    let short: f64 = format!("{x:.4e}").parse().unwrap_or(x);
-    match short.abs() {
-        0.0 | 1e-3..1e6 => (short + 0.0).to_string(),
-        _ => format!("{short:e}"),
-    }
-}
-
-fn chart(runs: &[&Outcome], metric: &str, is_share: bool) -> Result<String, Box<dyn Error>> {
+/// Draws one metric of all the runs as SVG.
+fn chart(runs: &[&Outcome], metric: &str) -> Result<String, Box<dyn Error>> {
     let finite = |run: &&Outcome| {
-        let all = buckets(run.spans(metric)).into_iter().filter(|bucket| bucket.1[0].is_finite());
-        all.map(|(step, values)| (step, values.map(|x| x.clamp(-1e100, 1e100)))).collect::<Vec<_>>()
+        let all = points(run.spans(metric)).filter(|x| x.mean.is_finite());
+        all.map(|x| x.map(|y| y.clamp(-1e100, 1e100))).collect::<Vec<_>>()
     };
     let mut curves: Vec<_> = runs.iter().map(finite).collect();
-    let values = || curves.iter().flatten().flat_map(|bucket| bucket.1);
-    let least = values().reduce(f64::min).ok_or("No value is finite.")?;
-    let most = values().fold(least, f64::max);
-    let is_log = !is_share && least > 0.0 && most > 100.0 * least;
+    let least =
+        curves.iter().flatten().map(|x| x.min).reduce(f64::min).ok_or("No value is finite.")?;
+    let is_share = SHARES.contains(&metric);
+    let is_log = !is_share && least > 0.0 && curves.iter().flatten().any(|x| x.max > 100.0 * least);
     if is_log {
-        curves.iter_mut().flatten().for_each(|bucket| bucket.1 = bucket.1.map(f64::log10));
+        curves.iter_mut().flatten().for_each(|x| *x = x.map(f64::log10));
     }
 
-    // One run has a band from the least to the greatest, in which a spike shows however long the run.
-    let drawn = if runs.len() == 1 { 3 } else { 1 };
-    let heights = curves.iter().flatten().flat_map(|bucket| &bucket.1[..drawn]).copied();
-    let heights = span(heights.chain([0.0, 0.01].into_iter().filter(|_| is_share)));
+    // A single run also gets a band from each point's minimum to its maximum, so that a spike shows
+    // however long the run is.
+    let drawn = |x: &Span| if runs.len() == 1 { [x.min, x.max] } else { [x.mean; 2] };
+    let heights = curves.iter().flatten().flat_map(drawn);
+    let heights = axis_range(heights.chain([0.0, 0.01].into_iter().filter(|_| is_share)));
     let extent = heights.end - heights.start;
     let steps = runs.iter().map(|run| run.steps).max().unwrap_or(0).max(1) as f64;
 
@@ -151,36 +147,37 @@ fn chart(runs: &[&Outcome], metric: &str, is_share: bool) -> Result<String, Box<
         .y_labels(if is_log { 6.min(extent as usize + 1) } else { 6 })
         .x_label_formatter(&|step| step.round().to_string())
         .y_label_formatter(&|&y| match y {
-            _ if is_log => tick(10f64.powf(y)),
-            _ if y.abs() < 1e-9 * extent => tick(0.0),
-            _ => tick(y),
+            _ if is_log => significant(10f64.powf(y), 5),
+            _ if y.abs() < 1e-9 * extent => "0".into(),
+            _ => significant(y, 5),
         })
         .draw()?;
     if let ([run], [curve]) = (runs, &curves[..]) {
-        let edge = |i: usize| curve.iter().map(move |(step, values)| (*step, values[i]));
-        let band: Vec<_> = edge(1).chain(edge(2).rev()).collect();
-        chart.draw_series([Polygon::new(band, colour(0).mix(0.25))])?;
-        let upright = |step: f64, share: f64, colour: RGBColor| {
+        let lower = curve.iter().map(|x| (x.step as f64, x.min));
+        let upper = curve.iter().map(|x| (x.step as f64, x.max));
+        let band: Vec<_> = lower.chain(upper.rev()).collect();
+        chart.draw_series([Polygon::new(band, color(0).mix(0.25))])?;
+        let vertical_line = |step: u64, share: f64, color: RGBColor| {
             let top = heights.start + share * extent;
-            PathElement::new([(step, heights.start), (step, top)], colour)
+            PathElement::new([heights.start, top].map(|y| (step as f64, y)), color)
         };
-        let skips = buckets(run.spans("skipped")).into_iter().filter(|bucket| bucket.1[2] > 0.0);
-        chart.draw_series(skips.map(|bucket| upright(bucket.0, 0.04, RGBColor(120, 120, 120))))?;
+        let skips = points(run.spans("skipped")).filter(|x| x.max > 0.0);
+        chart.draw_series(skips.map(|x| vertical_line(x.step, 0.04, RGBColor(120, 120, 120))))?;
         chart.draw_series(
-            run.findings.iter().map(|x| upright(x.step as f64, 1.0, RGBColor(200, 30, 30))),
+            run.findings.iter().map(|x| vertical_line(x.step, 1.0, RGBColor(200, 30, 30))),
         )?;
     }
     for (i, curve) in curves.iter().enumerate() {
-        let (means, pen) =
-            (curve.iter().map(|(step, values)| (*step, values[0])), colour(i).stroke_width(2));
-        if i < COLOURS.len() {
+        let means = curve.iter().map(|x| (x.step as f64, x.mean));
+        let pen = color(i).stroke_width(2);
+        if i < COLORS.len() {
             chart.draw_series(LineSeries::new(means.clone(), pen))?;
         } else {
             let sparse = means.clone().step_by(curve.len().div_ceil(60).max(1));
             chart.draw_series(DashedLineSeries::new(sparse, 8, 5, pen))?;
         }
         if curve.len() <= 20 {
-            chart.draw_series(means.map(|point| Circle::new(point, 3, colour(i).filled())))?;
+            chart.draw_series(means.map(|point| Circle::new(point, 3, color(i).filled())))?;
         }
     }
     area.present()?;

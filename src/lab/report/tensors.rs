@@ -1,31 +1,22 @@
-//! The watcher's part of a report: histograms against each format's range, and maps of modules by steps.
+//! The watcher's part of a report: each tensor's histogram against the range of its format, and
+//! heatmaps of modules by steps.
 
 use std::ops::Range;
 
 use maud::{Markup, html};
 
 use crate::Phase;
-use crate::lab::Reading;
-use crate::lab::outcome::Map;
-use crate::lab::reading::phase_name;
+use crate::lab::numerics::heatmap::{Heatmap, LAYERS};
+use crate::lab::numerics::reading::{Kind, Reading, phase_name};
+use crate::lab::wording::{percent, plural, significant};
 
-/// Of a larger model, the worst are drawn.
+/// If a model has more tensors or modules than this, only the worst are drawn.
 const MOST_TENSORS: usize = 500;
 const MOST_MODULES: usize = 150;
-/// A map's shades begin at these shares.
+/// Each shade of a heatmap begins at one of these shares.
 const SHADES: [f32; 6] = [0.003, 0.01, 0.03, 0.1, 0.3, 0.6];
 
-fn percent(share: f64) -> String {
-    match 100.0 * share {
-        0.0 => "0".into(),
-        x if x.abs() < 0.1 => "<0.1%".into(),
-        x if x.abs() < 10.0 => format!("{x:.1}%"),
-        x if x.abs() < 1e4 => format!("{x:.0}%"),
-        x => format!("{x:.0e}%"),
-    }
-}
-
-/// The `most` items of the greatest `harm`, in their own order.
+/// Returns the `most` items with the greatest `harm`, in their original order.
 fn worst<T>(items: impl Iterator<Item = T>, most: usize, harm: impl Fn(&T) -> f64) -> Vec<T> {
     let mut items: Vec<_> = items.enumerate().collect();
     items.sort_by(|a, b| harm(&b.1).total_cmp(&harm(&a.1)));
@@ -34,7 +25,8 @@ fn worst<T>(items: impl Iterator<Item = T>, most: usize, harm: impl Fn(&T) -> f6
     items.into_iter().map(|item| item.1).collect()
 }
 
-/// Exponents that show all but the thinnest low tails, and the ends of any narrow format.
+/// Returns a range of exponents that shows the limits of any narrow format, and every histogram
+/// except for thin tails at its low end.
 fn axis(readings: &[&Reading]) -> Range<i32> {
     let ends = readings.iter().flat_map(|x| {
         let bins = x.histogram.bins().filter(|bin| bin.1 > x.nonzero / 500).map(|bin| bin.0);
@@ -46,19 +38,21 @@ fn axis(readings: &[&Reading]) -> Range<i32> {
     (least - 3).div_euclid(4) * 4..(most + 7).div_euclid(4) * 4
 }
 
+/// Draws one histogram over the zones in which its format flushes, is subnormal and overflows.
 fn bars(x: &Reading, axis: &Range<i32>) -> Markup {
     let tallest = x.histogram.counts.iter().copied().max().unwrap_or(1) as f64;
-    // By the root, so that a tail shows.
+    // A bar's height is the square root of its count, so that the tails show.
     let height = |count: u64| (20.0 * (count as f64 / tallest).sqrt()).ceil();
     let outline: String =
         x.histogram.bins().map(|bin| format!("V{}h1", 21.0 - height(bin.1))).collect();
     let [least, normal, most] = x.range.map(f32::log2);
-    let (start, end) = (axis.start as f32, axis.end as f32);
+    let start = axis.start as f32;
+    let end = axis.end as f32;
     let zones = [("out", start, least - 1.0), ("thin", least - 1.0, normal), ("out", most, end)];
     html! {
         svg.bars viewBox=(format!("{} 0 {} 21", axis.start, axis.len())) preserveAspectRatio="none" {
-            // An update's size is to be held against its weight's, not against the format's ends.
-            @for (class, from, to) in zones.into_iter().filter(|_| x.lost.is_none()) {
+            // An update gets no zones, because what matters is its size beside its weight.
+            @for (class, from, to) in zones.into_iter().filter(|_| x.kind != Kind::Update) {
                 @if from.max(start) < to.min(end) {
                     rect class=(class) x=(from.max(start)) width=(to.min(end) - from.max(start)) height="21" {}
                 }
@@ -68,6 +62,7 @@ fn bars(x: &Reading, axis: &Range<i32>) -> Markup {
     }
 }
 
+/// Makes a table cell for a share, which is highlighted if it is at least `notable`.
 fn share_cell(share: Option<f64>, notable: f64) -> Markup {
     html! { td.number.bad[share.is_some_and(|x| x >= notable)] { (share.map(percent).unwrap_or_default()) } }
 }
@@ -93,14 +88,14 @@ fn table(readings: &[&Reading], phase: Phase) -> Markup {
                 }
                 @for x in readings {
                     tr {
-                        td { (x.module) }
-                        td { @if !["parameter", "update", "tap"].contains(&x.op) { (x.op) " " } (x.tensor) }
+                        td { (x.module) @if x.is_tied_head { " (output head)" } }
+                        td { (x.label()) }
                         td { (x.format) }
                         td { (bars(x, &axis)) }
                         @if phase == Phase::Optimizer {
-                            (share_cell(Some(x.underflow), if x.lost.is_some() { f64::INFINITY } else { 0.2 }))
+                            (share_cell(Some(x.underflow), if x.kind == Kind::Update { f64::INFINITY } else { 0.2 }))
                             (share_cell(x.lost_so_far, 0.5))
-                            td.number { @if let Some(ratio) = x.update_ratio { (format!("{ratio:.1e}")) } }
+                            td.number { @if let Some(ratio) = x.update_ratio { (significant(ratio, 2)) } }
                         } @else {
                             (share_cell(Some(x.underflow), 0.2))
                             (share_cell(Some(x.subnormal), f64::INFINITY))
@@ -114,68 +109,80 @@ fn table(readings: &[&Reading], phase: Phase) -> Markup {
     }
 }
 
+/// Draws a table of histograms for each phase. The phase with the most harm starts unfolded.
 pub(super) fn histograms(readings: &[Reading]) -> Markup {
     let harm = |x: &&Reading| match x.lost_so_far {
         Some(lost) => lost,
         None => x.underflow + 100.0 * x.overflow + x.error.unwrap_or(0.0),
     };
-    let phases = [Phase::Forward, Phase::Backward, Phase::Optimizer].map(|phase| {
-        let all = readings.iter().filter(|x| x.phase == phase);
-        (phase, all.clone().count(), worst(all, MOST_TENSORS, harm))
-    });
-    let total = |drawn: &[&Reading]| drawn.iter().map(harm).sum::<f64>();
-    let opened = phases.iter().max_by(|a, b| total(&a.2).total_cmp(&total(&b.2))).map(|x| x.0);
+    let phases = [Phase::Forward, Phase::Backward, Phase::Optimizer];
+    let all = |phase| readings.iter().filter(move |x| x.phase == phase);
+    let drawn = |phase| worst(all(phase), MOST_TENSORS, harm);
+    let total = |&phase: &Phase| drawn(phase).iter().map(harm).sum::<f64>();
+    let opened = phases.into_iter().max_by(|a, b| total(a).total_cmp(&total(b)));
     html! {
         p.note {
-            "Magnitudes before rounding at step " (readings[0].step) ", gradients with their loss scale. "
-            span.out { "Red" } " is flushed or overflows; " span.thin { "amber" } " is subnormal."
+            "These are the magnitudes before rounding at step " (readings[0].step) ". Gradients "
+            "include the loss scale. Values in the " span.out { "red" } " zones are flushed or "
+            "overflow, and values in the " span.thin { "amber" } " zone are subnormal."
         }
-        @for (phase, count, drawn) in phases.iter().filter(|x| x.1 > 0) {
-            details open[opened == Some(*phase)] {
-                summary {
-                    (phase_name(*phase)) ": "
-                    @if drawn.len() < *count { "the worst " (drawn.len()) " of " }
-                    (count) " tensors"
+        @for phase in phases {
+            @let count = all(phase).count();
+            @if count > 0 {
+                details open[opened == Some(phase)] {
+                    summary {
+                        (phase_name(phase)) ": "
+                        @if count > MOST_TENSORS { "the worst " (MOST_TENSORS) " of " }
+                        (plural(count, "tensor"))
+                    }
+                    (table(&drawn(phase), phase))
                 }
-                (table(drawn, *phase))
             }
         }
     }
 }
 
-pub(super) fn maps(map: &Map) -> Markup {
-    let cell = |column: usize, row: usize, layer: usize| {
-        map.columns[column].cells.get(row).and_then(|cell| cell[layer])
-    };
-    let (columns, every) = (0..map.columns.len(), map.columns.len().div_ceil(6));
-    let peak = |row, layer| columns.clone().filter_map(|i| cell(i, row, layer)).reduce(f32::max);
-    let shade = |x: f32| format!("s{}", SHADES.partition_point(|&from| from <= x));
-    let layers = Map::LAYERS.iter().enumerate().map(|(layer, title)| {
-        let rows = (0..map.modules.len()).filter_map(|row| Some((row, peak(row, layer)?)));
-        let rows = worst(rows, MOST_MODULES, |row| row.1.into());
-        (layer, title, rows.iter().map(|row| row.1).fold(0.0, f32::max), rows)
-    });
+/// Returns the CSS class that colors a share.
+fn shade(share: f32) -> String {
+    format!("s{}", SHADES.partition_point(|&from| from <= share))
+}
+
+/// Draws the legend, and a table of modules by steps for each layer of the heatmap.
+pub(super) fn heatmaps(heatmap: &Heatmap) -> Markup {
     html! {
         p.note.shades {
-            "The worst of a module's tensors, at the watched steps: "
+            "Each cell shows the worst of a module's tensors at the watched steps: "
             span.s0 { "under 0.3%" }
             @for from in SHADES { span class=(shade(from)) { (percent(from.into())) } }
         }
-        @for (layer, title, most, rows) in layers.filter(|layer| !layer.3.is_empty()) {
+        @for layer in 0..LAYERS.len() { (heatmap_layer(heatmap, layer)) }
+    }
+}
+
+fn heatmap_layer(Heatmap { modules, columns, .. }: &Heatmap, layer: usize) -> Markup {
+    let cells = |row: usize| columns.iter().map(move |column| column.cells.get(row)?[layer]);
+    let peaks =
+        (0..modules.len()).filter_map(|row| Some((row, cells(row).flatten().reduce(f32::max)?)));
+    let rows = worst(peaks, MOST_MODULES, |&(_, peak)| peak.into());
+    let most = rows.iter().map(|&(_, peak)| peak).fold(0.0, f32::max);
+    html! {
+        @if !rows.is_empty() {
             details open[most >= SHADES[0]] {
-                summary { (title) ": up to " (percent(most.into())) }
+                summary { (LAYERS[layer]) ": up to " (percent(most.into())) }
                 table.map {
                     @for (row, _) in rows {
                         tr {
-                            th { (map.modules[row]) }
-                            @for x in columns.clone().map(|i| cell(i, row, layer)) {
+                            th { (modules[row]) }
+                            @for x in cells(row) {
                                 td class=[x.map(shade)] title=[x.map(|x| percent(x.into()))] {}
                             }
                         }
                     }
                     tr.steps {
                         th { "step" }
-                        @for group in map.columns.chunks(every) { td colspan=(group.len()) { (group[0].steps[0]) } }
+                        @for group in columns.chunks(columns.len().div_ceil(6)) {
+                            td colspan=(group.len()) { (group[0].steps[0]) }
+                        }
                     }
                 }
             }

@@ -1,27 +1,40 @@
 //! Running one experiment under several settings and seeds.
 
+pub mod comparison;
+mod finished;
+
 use std::collections::HashSet;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::Instant;
 
-use super::files::{self, REPORT};
-use super::finding::printable;
-use super::run::say;
-use super::{Comparison, Outcome, Run, finished};
+use super::run::files::{self, REPORT};
+use super::wording::{printable, say};
+use super::{Comparison, Outcome, Run};
 use crate::{Error, Precision, Result, ranks};
 
-pub(super) const PRECISION: &str = "precision";
+const PRECISION: &str = "precision";
 const MOST_RUNS: usize = 10_000;
 
-/// A [`Sweep`] over recipes, whose key is `precision`.
+/// Makes a [`Sweep`] that compares recipes. Its one key is `precision`, and you can add more.
+///
+/// ```
+/// use halfstep::{Precision, lab};
+///
+/// let trials = lab::compare([Precision::FP32, Precision::BF16]).seeds(1..=3).trials()?;
+/// assert_eq!(trials.len(), 6);
+/// assert_eq!(trials[3].precision()?, Precision::BF16);
+/// # Ok::<(), halfstep::Error>(())
+/// ```
 pub fn compare(precisions: impl IntoIterator<Item = Precision>) -> Sweep {
     Sweep::new("Precisions compared").set(PRECISION, precisions)
 }
 
-/// One run for each combination of some settings, and for each seed. Each starts from its
-/// [`seed`](crate::seed), and one that fails is a result like any other.
+/// An experiment with one run for each combination of some settings and for each seed.
+///
+/// Each run starts from its own [`seed`](crate::seed). A run that fails is a result like any other,
+/// and does not end the sweep.
 ///
 /// ```
 /// use halfstep::nn::{Layer, Linear, Module};
@@ -67,29 +80,31 @@ pub struct Sweep {
 pub struct Trial {
     /// Each key with its value.
     pub settings: Vec<(String, String)>,
-    /// The random stream has been started from it.
+    /// The seed, from which the random stream has already been started.
     pub seed: u64,
-    /// The run's own, if the sweep has one.
+    /// The run's own folder, if the sweep has a folder.
     pub folder: Option<PathBuf>,
 }
 
 impl Trial {
-    /// The value of a key.
+    /// Parses the value of a key.
     pub fn get<T: FromStr<Err: Display>>(&self, key: &str) -> Result<T> {
         let found = self.settings.iter().find(|(known, _)| known == key);
         let (_, value) =
             found.ok_or_else(|| Error::Setting(format!("the sweep has no key {key:?}")))?;
-        value.parse().map_err(|error| Error::Setting(format!("{key} is {value:?}: {error}")))
+        value.parse().map_err(|error| {
+            Error::Setting(format!("the key {key:?} has the value {value:?}: {error}"))
+        })
     }
 
-    /// The value of the key `precision`.
+    /// Parses the value of the key `precision`.
     pub fn precision(&self) -> Result<Precision> {
         self.get(PRECISION)
     }
 }
 
-/// What a combination is called: its recipe alone, or each `key=value`.
-pub(super) fn label(settings: &[(String, String)]) -> String {
+/// Names a combination by its recipe if that is its only key, or else by each `key=value`.
+fn label(settings: &[(String, String)]) -> String {
     match settings {
         [] => "run".into(),
         [(key, value)] if key == PRECISION => value.clone(),
@@ -100,7 +115,7 @@ pub(super) fn label(settings: &[(String, String)]) -> String {
     }
 }
 
-/// A label as the name of one folder, on any system, that is none of those `taken`.
+/// Turns a label into a folder name that is valid on any system and is not yet `taken`.
 fn folder_name(label: &str, taken: &mut HashSet<String>) -> String {
     let safe = |c: char| if c.is_ascii_alphanumeric() || "=,+-.".contains(c) { c } else { '_' };
     let stem: String = label.chars().map(safe).take(120).collect();
@@ -110,7 +125,7 @@ fn folder_name(label: &str, taken: &mut HashSet<String>) -> String {
 }
 
 impl Sweep {
-    /// With no keys yet, and the seed 1.
+    /// Makes a sweep that has no keys yet, and only the seed 1.
     pub fn new(title: impl Into<String>) -> Self {
         Self {
             title: title.into(),
@@ -125,8 +140,8 @@ impl Sweep {
         }
     }
 
-    /// Adds a key with its values. Runs are measured against the one whose `precision` is `fp32` and
-    /// whose other values are theirs.
+    /// Adds a key with its values. Each run is compared with the run that has the same settings
+    /// except that its `precision` is `fp32`.
     pub fn set(mut self, key: impl Into<String>, values: impl IntoIterator<Item: Display>) -> Self {
         let values = values.into_iter().take(MOST_RUNS + 1).map(|value| value.to_string());
         self.keys.push((key.into(), values.collect()));
@@ -144,17 +159,17 @@ impl Sweep {
         self
     }
 
-    /// As [`Run::watch`].
+    /// Makes each run [watch](Run::watch) one step in `every`.
     pub fn watch(self, every: u64) -> Self {
         Self { watch: every, ..self }
     }
 
-    /// Prints no warnings, and no line as each run begins.
+    /// Stops the sweep from printing warnings, and from printing a line as each run begins.
     pub fn quiet(self) -> Self {
         Self { quiet: true, ..self }
     }
 
-    /// As [`Run::tensorboard`].
+    /// Makes each run write [event files](Run::tensorboard) for TensorBoard.
     pub fn tensorboard(self) -> Self {
         Self { tensorboard: true, ..self }
     }
@@ -165,23 +180,25 @@ impl Sweep {
         Self { folder: Some(folder.as_ref().into()), ..self }
     }
 
-    /// The same in a folder that may hold an earlier try at this sweep. Runs that finished or diverged
-    /// there stay as they are. The others get a [`Run`] that is [resuming](Run::resuming_in) in its folder.
+    /// Writes the sweep's files in a `folder` that may hold an earlier attempt at it. Runs that
+    /// finished or diverged there are not repeated. Each other trial gets a [`Run`] that is
+    /// [resuming](Run::resuming_in) in its folder.
     pub fn resuming_in(self, folder: impl AsRef<Path>) -> Self {
         Self { resumes: true, ..self.in_folder(folder) }
     }
 
     fn check(&self) -> Result<()> {
         let seeds = ("seed".to_owned(), self.seeds.iter().map(u64::to_string).collect());
-        let (mut keys, mut count) = (HashSet::new(), 1usize);
+        let mut keys = HashSet::new();
+        let mut count = 1usize;
         for (key, values) in self.keys.iter().chain([&seeds]) {
             let mut seen = HashSet::new();
             let twice = values.iter().find(|&value| !seen.insert(value));
             count = count.saturating_mul(values.len());
             let reason = match twice {
                 _ if !keys.insert(key) => format!("the key {key:?} is set twice"),
-                Some(value) => format!("{key} has the value {value:?} twice"),
-                None if values.is_empty() => format!("{key} has no values"),
+                Some(value) => format!("the key {key:?} has the value {value:?} twice"),
+                None if values.is_empty() => format!("the key {key:?} has no values"),
                 None if count > MOST_RUNS => format!("a sweep has at most {MOST_RUNS} runs"),
                 None => continue,
             };
@@ -190,7 +207,7 @@ impl Sweep {
         Ok(())
     }
 
-    /// Each choice of one value for every key.
+    /// Returns every way to choose one value for each key.
     fn combinations(&self) -> Vec<Vec<(String, String)>> {
         let mut all = vec![Vec::new()];
         for (key, values) in &self.keys {
@@ -202,11 +219,14 @@ impl Sweep {
         all
     }
 
-    /// The runs, with the last key changing faster than the first and the seed fastest. It fails
-    /// if there are none or over 10,000, if anything is given twice, or if a folder holds a run.
+    /// Lists the runs. The seed changes fastest, then the last key, and the first key slowest.
+    ///
+    /// It fails if there are no runs or more than 10,000, if a key, a value or a seed is given
+    /// twice, or if a folder already holds a run.
     pub fn trials(&self) -> Result<Vec<Trial>> {
         self.check()?;
-        let (mut trials, mut taken) = (Vec::new(), HashSet::from([String::new(), REPORT.into()]));
+        let mut trials = Vec::new();
+        let mut taken = HashSet::from([String::new(), REPORT.into()]);
         let require_free = |folder: &Option<PathBuf>| {
             folder.as_deref().filter(|_| !self.resumes).map_or(Ok(()), files::require_free)
         };
@@ -224,14 +244,17 @@ impl Sweep {
         Ok(trials)
     }
 
-    /// Calls `train` for each of the [trials](Sweep::trials). It builds its model, and takes its steps
-    /// through the [`Run`]. An error that it returns is recorded, and the sweep goes on. The report is
-    /// written as runs finish, so a sweep that is killed leaves one too.
+    /// Calls `train` for each of the [trials](Sweep::trials), and compares their outcomes.
+    ///
+    /// `train` builds a model and takes its steps through the [`Run`]. If it returns an error, that
+    /// is recorded and the sweep goes on. The report is rewritten as runs finish, so a sweep that
+    /// is killed leaves one too.
     pub fn run<E: Display>(
         &self,
         mut train: impl FnMut(&Trial, &mut Run) -> Result<(), E>,
     ) -> Result<Comparison> {
-        let (trials, mut outcomes) = (self.trials()?, Vec::new());
+        let trials = self.trials()?;
+        let mut outcomes = Vec::new();
         let mut report_due = Instant::now();
         for (i, trial) in trials.iter().enumerate() {
             let seed =
@@ -246,20 +269,20 @@ impl Sweep {
                 outcomes.push(outcome);
                 continue;
             }
-            let train = |run: &mut Run| train(trial, run).map_err(|error| format!("{error:#}"));
-            let Some(outcome) = self.run_one(trial, name, train)? else { break };
+
+            let Some(outcome) = self.run_one(trial, name, &mut train)? else { break };
             outcomes.push(outcome);
             if self.folder.is_some() && Instant::now() >= report_due {
                 let start = Instant::now();
                 self.report(&trials, outcomes.clone())?;
-                // So reports take a tenth of the time at most.
+                // This delay keeps reports to a tenth of the sweep's time at most.
                 report_due = start + 10 * start.elapsed();
             }
         }
         self.report(&trials, outcomes)
     }
 
-    /// The outcome of a trial that an earlier try has finished.
+    /// Returns the outcome of a trial, if an earlier attempt at the sweep has finished it.
     fn earlier(&self, trial: &Trial, name: &str) -> Result<Option<Outcome>> {
         let Some(folder) = trial.folder.as_ref().filter(|_| self.resumes) else { return Ok(None) };
         let own = (ranks::rank() == 0).then(|| finished::read(folder, name)).flatten();
@@ -271,12 +294,12 @@ impl Sweep {
         Ok(own.or(Some(Outcome { name: name.into(), steps, loss, error, ..Outcome::default() })))
     }
 
-    /// Gives no outcome if the run was [stopped](Run::stop).
-    fn run_one(
+    /// Runs one trial. It returns `None` if the run was [stopped](Run::stop).
+    fn run_one<E: Display>(
         &self,
         trial: &Trial,
         name: String,
-        train: impl FnOnce(&mut Run) -> Result<(), String>,
+        train: impl FnOnce(&Trial, &mut Run) -> Result<(), E>,
     ) -> Result<Option<Outcome>> {
         let mut run = Run::new(name).watch(self.watch);
         if self.quiet {
@@ -287,8 +310,8 @@ impl Sweep {
             run = if self.resumes { run.resuming_in(folder) } else { run.in_folder(folder) }?;
         }
         crate::seed(trial.seed);
-        let failure = train(&mut run).err();
-        // A failure of one rank alone leaves the ranks out of step, and then no more trials can run.
+        let failure = train(trial, &mut run).err().map(|error| format!("{error:#}"));
+        // If one rank fails alone, the ranks are out of step, and no more trials can run.
         let all = ranks::gather(&(failure.clone(), run.is_stopped));
         let all = all.map_err(|error| failure.map_or(error, |own| Error::op("sweep", own)))?;
         all.iter().filter_map(|(failure, _)| failure.as_ref()).for_each(|x| run.fail(x));
@@ -297,7 +320,8 @@ impl Sweep {
         if all.iter().any(|&(_, is_stopped)| is_stopped) {
             return Ok(None);
         }
-        // Any other failure, such as a full disk, may not come again.
+        // A run that diverged would diverge again. Any other failure, such as a full disk, may not
+        // happen again, so a resumed sweep retries it.
         let is_final = outcome.steps > 0 && (outcome.error.is_none() || has_diverged);
         if let Some(folder) = trial.folder.as_ref().filter(|_| is_final) {
             finished::save(&outcome, folder)?;
@@ -305,9 +329,9 @@ impl Sweep {
         Ok(Some(outcome))
     }
 
-    /// Compares the first of the `trials`, which have these outcomes.
+    /// Compares the runs that have finished so far, and writes the report if there is a folder.
     fn report(&self, trials: &[Trial], outcomes: Vec<Outcome>) -> Result<Comparison> {
-        let comparison = Comparison::new(&self.title, &self.seeds, &self.shown, trials, outcomes);
+        let comparison = Comparison::new(self, trials, outcomes);
         self.folder.iter().try_for_each(|folder| comparison.write_report(folder.join(REPORT)))?;
         Ok(comparison)
     }

@@ -1,16 +1,16 @@
-//! TensorBoard's event files: records of protocol buffers, each with its length and checksums.
+//! TensorBoard's event files. Each record is a protocol buffer with its length and two checksums.
 
 use std::path::Path;
 use std::time::SystemTime;
 
 use prost::Message;
 
-use super::Reading;
-use super::files::Log;
-use super::reading::phase_name;
+use super::log::Log;
 use crate::Result;
+use crate::lab::numerics::reading::{Reading, phase_name};
 
-// The fields that we fill, under their numbers in TensorBoard's `event.proto` and `summary.proto`.
+// These messages have only the fields that a run fills, under the numbers that they have in
+// TensorBoard's `event.proto` and `summary.proto`.
 
 #[derive(Message)]
 struct Event {
@@ -69,7 +69,8 @@ fn now() -> f64 {
 }
 
 impl Events {
-    /// TensorBoard forgets what earlier files have from `first_step` on.
+    /// Starts a new event file in the folder `run`. It tells TensorBoard to forget what earlier
+    /// files hold from `first_step` on.
     pub fn create(run: &Path, first_step: u64) -> Result<Self> {
         let name = format!("events.out.tfevents.{:.6}.halfstep", now());
         let mut events = Self(Log::open(&run.join("tensorboard"), &name, true)?);
@@ -84,42 +85,45 @@ impl Events {
     }
 
     fn write(&mut self, event: Event) -> Result<()> {
-        let checksum = |bytes| crc32c::crc32c(bytes).rotate_right(15).wrapping_add(0xa282_ead8);
+        let checksum = |bytes: &[u8]| {
+            crc32c::crc32c(bytes).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes()
+        };
         let body = Event { wall_time: now(), ..event }.encode_to_vec();
         let length = (body.len() as u64).to_le_bytes();
-        let [of_length, of_body] = [&length[..], &body].map(|x| checksum(x).to_le_bytes());
-        self.0.write(&[&length[..], &of_length, &body, &of_body].concat())
+        self.0.write(&[&length[..], &checksum(&length), &body, &checksum(&body)].concat())
     }
 
-    fn summarise(&mut self, step: u64, values: impl Iterator<Item = Value>) -> Result<()> {
+    fn summarize(&mut self, step: u64, values: impl Iterator<Item = Value>) -> Result<()> {
         let summary = Some(Summary { values: values.collect() });
         self.write(Event { step: step as i64, summary, ..Event::default() })
     }
 
-    pub fn scalars<'a>(
-        &mut self,
-        step: u64,
-        all: impl Iterator<Item = (&'a str, f64)>,
-    ) -> Result<()> {
-        let scalar = |(tag, x): (&str, f64)| Value {
-            tag: tag.into(),
-            scalar: Some(x as f32),
+    pub fn scalars(&mut self, step: u64, metrics: &[(impl ToString, f64)]) -> Result<()> {
+        let values = metrics.iter().map(|(tag, x)| Value {
+            tag: tag.to_string(),
+            scalar: Some(*x as f32),
             histogram: None,
-        };
-        self.summarise(step, all.map(scalar))
+        });
+        self.summarize(step, values)
     }
 
-    /// The histograms, which are of log2 of the magnitudes.
+    /// Writes each reading's histogram. Its axis is the base-2 logarithm of the magnitude.
     pub fn histograms(&mut self, step: u64, readings: &[Reading]) -> Result<()> {
         let value = |x: &Reading| {
             let bins =
                 x.histogram.bins().map(|(exponent, count)| (f64::from(exponent + 1), count as f64));
             let (limits, counts): (Vec<_>, Vec<_>) = bins.unzip();
-            let (min, max, count) = (limits.first()? - 1.0, *limits.last()?, counts.iter().sum());
+
             let tag = format!("{}/{}/{} {}", x.module, phase_name(x.phase), x.op, x.tensor);
-            let histogram = Some(Buckets { min, max, count, limits, counts });
+            let histogram = Some(Buckets {
+                min: limits.first()? - 1.0,
+                max: *limits.last()?,
+                count: counts.iter().sum(),
+                limits,
+                counts,
+            });
             Some(Value { tag, scalar: None, histogram })
         };
-        self.summarise(step, readings.iter().filter_map(value))
+        self.summarize(step, readings.iter().filter_map(value))
     }
 }

@@ -1,22 +1,24 @@
-//! A profile in Chrome's trace event format.
+//! Writing a profile in Chrome's trace event format.
 
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-use super::Profile;
+use crate::lab::Profile;
 use crate::{Result, disk};
 
 impl Profile {
-    /// Writes a trace that <https://ui.perfetto.dev> opens: tracks of phases, modules, kernels and
-    /// waits for data, and the memory of each kind.
+    /// Writes a trace that <https://ui.perfetto.dev> opens. It has tracks for phases, modules,
+    /// kernels and waits for data, and a graph of each kind of memory.
     pub fn write_trace(&self, file: impl AsRef<Path>) -> Result<()> {
-        // Whole nanoseconds, so that neighbours never seem to overlap.
+        // Times are whole nanoseconds, so that neighboring spans never seem to overlap.
         let micros = |time: Duration| time.as_nanos() as f64 / 1e3;
         let span = |track: usize, name: &str, start: Instant, time: Duration, args: Value| {
-            let (ts, dur) = (micros(start - self.start), micros(time));
-            json!({ "ph": "X", "pid": 1, "tid": track, "name": name, "ts": ts, "dur": dur, "args": args })
+            json!({
+                "ph": "X", "pid": 1, "tid": track, "name": name,
+                "ts": micros(start - self.start), "dur": micros(time), "args": args
+            })
         };
         let mut events = Vec::new();
         for (track, name) in (1..).zip(["phase", "module", "kernel", "waiting for data"]) {
@@ -30,7 +32,8 @@ impl Profile {
         for phase in launches.chunk_by(|a, b| a.0.phase == b.0.phase) {
             let modules = phase.chunk_by(|a, b| a.1 == b.1).map(|run| (2, run[0].1.clone(), run));
             for (track, name, run) in modules.chain([(1, phase[0].0.phase.to_string(), phase)]) {
-                let (first, last) = (&run[0].0, &run[run.len() - 1].0);
+                let (first, _) = run[0];
+                let (last, _) = run[run.len() - 1];
                 let time = last.start + last.time - first.start;
                 events.push(span(track, &name, first.start, time, json!({})));
             }
@@ -38,7 +41,8 @@ impl Profile {
         for (launch, module) in launches {
             let args = json!({ "module": module, "flops": launch.flops, "bytes": launch.bytes });
             events.push(span(3, launch.name, launch.start, launch.time, args));
-            let (memory, name) = (launch.memory, format!("bytes on {}", launch.device));
+            let memory = launch.memory;
+            let name = format!("bytes on {}", launch.device);
             let args = json!({
                 "weights": memory.weights,
                 "gradients": memory.gradients,

@@ -1,59 +1,60 @@
 //! The table that a sweep ends with.
 
 use std::collections::BTreeSet;
-use std::path::Path;
+
 use std::{fmt, iter};
 
 use serde::{Serialize, Serializer};
 
-use super::finding::printable;
-use super::run::median;
-use super::sweep::{PRECISION, label};
-use super::{Outcome, Trial, report};
-use crate::{Precision, Result, disk};
+use super::{PRECISION, Sweep, Trial, label};
+use crate::Precision;
+use crate::lab::wording::{figure, printable};
+use crate::lab::{Outcome, median};
 
-/// What a [`Sweep`](super::Sweep) found. It prints as a table.
+/// What a [`Sweep`] found. It prints as a table.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Comparison {
-    /// The sweep's.
+    /// The sweep's title.
     pub title: String,
-    /// Those from which each variant ran.
+    /// The seeds from which each variant ran.
     pub seeds: Vec<u64>,
-    /// In the order in which they ran.
+    /// The variants, in the order in which they ran.
     pub variants: Vec<Variant>,
-    /// How many runs had not finished when the sweep was [stopped](super::Run::stop).
+    /// The number of runs that had not finished when the sweep was
+    /// [stopped](crate::lab::Run::stop).
     pub unfinished: usize,
+    /// The metrics that get a column of their own.
     #[serde(skip)]
-    pub(super) shown: Vec<String>,
+    shown: Vec<String>,
 }
 
-/// One combination of settings. Its figures are medians over the seeds, where a run that failed
-/// counts as infinitely bad.
+/// One combination of settings, with its runs from every seed.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Variant {
-    /// Its recipe, or each `key=value`.
+    /// The variant's recipe if that is the only key, or else each `key=value`.
     pub name: String,
     /// Each key with its value.
     #[serde(serialize_with = "as_map")]
     pub settings: Vec<(String, String)>,
-    /// As [`Outcome::loss`].
+    /// The median of [`Outcome::loss`] over the seeds. A run that failed counts as infinitely bad.
     pub loss: Option<f64>,
-    /// The mean over the seeds of each one's loss, less its loss with the same settings in `fp32`.
-    /// There is none if one of those runs failed.
+    /// How much higher the loss is than with the same settings in `fp32`, as a mean over the seeds.
+    /// It is `None` if any of those runs failed.
     pub from_fp32: Option<f64>,
-    /// The least of those differences and the greatest.
+    /// The smallest and the largest difference from `fp32` of any seed.
     pub from_fp32_range: Option<[f64; 2]>,
-    /// From the least loss of a seed to the greatest. A distance within this may be chance.
+    /// The largest loss of any seed minus the smallest. A difference from `fp32` that is smaller
+    /// than this may be chance.
     pub seed_spread: Option<f64>,
-    /// Of all its runs together.
+    /// The number of skipped steps in all the runs together.
     pub skipped_steps: u64,
-    /// As [`Outcome::step_ms`].
+    /// The median of [`Outcome::step_ms`] over the seeds.
     pub step_ms: Option<f64>,
     /// The greatest [`Outcome::peak_bytes`].
     pub peak_bytes: usize,
-    /// One for each seed.
+    /// The outcome of the run from each seed.
     pub runs: Vec<Outcome>,
 }
 
@@ -68,30 +69,28 @@ fn range(values: &[f64]) -> Option<[f64; 2]> {
 
 impl Variant {
     fn new(settings: &[(String, String)], runs: Vec<Outcome>) -> Self {
-        let all = |figure: fn(&Outcome) -> Option<f64>| {
-            runs.iter().filter_map(figure).collect::<Vec<_>>()
-        };
-        let losses = all(|run| run.loss);
+        let losses: Vec<_> = runs.iter().filter_map(|run| run.loss).collect();
         Self {
             name: label(settings),
             settings: settings.into(),
-            loss: median(all(|run| run.loss.or(Some(f64::INFINITY)))).filter(|x| x.is_finite()),
+            loss: median(runs.iter().map(|run| run.loss.unwrap_or(f64::INFINITY)))
+                .filter(|x| x.is_finite()),
             from_fp32: None,
             from_fp32_range: None,
             seed_spread: range(&losses).filter(|_| losses.len() > 1).map(|[low, high]| high - low),
             skipped_steps: runs.iter().map(|run| run.skipped_steps).sum(),
-            step_ms: median(all(|run| (run.steps > 0).then_some(run.step_ms))),
+            step_ms: median(runs.iter().filter(|run| run.steps > 0).map(|run| run.step_ms)),
             peak_bytes: runs.iter().map(|run| run.peak_bytes).max().unwrap_or(0),
             runs,
         }
     }
 
-    /// The median of [`Outcome::last`].
+    /// Returns the median over the seeds of a metric's [last value](Outcome::last).
     pub fn last(&self, metric: &str) -> Option<f64> {
-        median(self.runs.iter().filter_map(|run| run.last(metric)).collect())
+        median(self.runs.iter().filter_map(|run| run.last(metric)))
     }
 
-    /// Each seed's loss, less that of the same seed in `baseline`.
+    /// Returns each seed's loss minus the loss of the same seed in `baseline`.
     fn differences(&self, baseline: &Self) -> Option<Vec<f64>> {
         self.runs
             .iter()
@@ -100,6 +99,7 @@ impl Variant {
             .collect()
     }
 
+    /// Whether this variant has the same settings as `other`, except that its precision is `fp32`.
     fn is_baseline_of(&self, other: &Self) -> bool {
         let is_fp32 = |(key, value): &(String, String)| {
             key == PRECISION && value.parse().is_ok_and(|x: Precision| x == Precision::FP32)
@@ -109,6 +109,7 @@ impl Variant {
             && pairs.all(|(own, theirs)| own == theirs || is_fp32(own))
     }
 
+    /// Lists the variant's failures and faults, for the table's last column.
     fn verdict(&self) -> String {
         let failed = self.runs.iter().filter(|run| run.loss.is_none()).count();
         let failure = match self.runs.len() {
@@ -123,26 +124,13 @@ impl Variant {
     }
 }
 
-/// Four decimal places, unless that would hide the figure or bury it in digits.
-pub(super) fn figure(x: f64) -> String {
-    match x.abs() {
-        0.0 => "0".into(),
-        1e-3..1e2 => format!("{x:.4}"),
-        1e2..1e6 => format!("{x:.1}"),
-        _ => format!("{x:.2e}"),
-    }
-}
-
 impl Comparison {
-    pub(super) fn new(
-        title: &str,
-        seeds: &[u64],
-        shown: &[String],
-        trials: &[Trial],
-        outcomes: Vec<Outcome>,
-    ) -> Self {
+    /// Compares the first of the `trials`, which ended with these `outcomes`.
+    pub(super) fn new(sweep: &Sweep, trials: &[Trial], outcomes: Vec<Outcome>) -> Self {
+        let Sweep { title, seeds, shown, .. } = sweep.clone();
         let unfinished = trials.len() - outcomes.len();
-        let (mut runs, mut variants) = (trials.iter().zip(outcomes).peekable(), Vec::new());
+        let mut runs = trials.iter().zip(outcomes).peekable();
+        let mut variants = Vec::new();
         while let Some(&(trial, _)) = runs.peek() {
             let own = runs.by_ref().take(seeds.len()).map(|(_, run)| run).collect();
             variants.push(Variant::new(&trial.settings, own));
@@ -154,16 +142,12 @@ impl Comparison {
                 variants[i].from_fp32_range = range(&all);
             }
         }
-        Self { title: title.into(), seeds: seeds.into(), variants, unfinished, shown: shown.into() }
+        Self { title, seeds, variants, unfinished, shown }
     }
 
-    /// Writes the report, which a sweep with a folder has done there already.
-    pub fn write_report(&self, file: impl AsRef<Path>) -> Result<()> {
-        disk::write(file, report::of_comparison(self).into_string())
-    }
-
-    /// The table's head and its rows. The first column and the last are words.
-    pub(super) fn cells(&self) -> Vec<Vec<String>> {
+    /// Returns the table's header and then its rows. The first and the last column hold text, and
+    /// the others hold numbers.
+    pub(crate) fn cells(&self) -> Vec<Vec<String>> {
         let own = ["run", "loss", "from fp32", "seed spread", "skipped", "ms/step", "peak MB"];
         let has_range = self.seeds.len() > 1 && self.variants.iter().any(|x| x.from_fp32.is_some());
         let head = own.into_iter().chain(self.shown.iter().map(String::as_str));
@@ -194,11 +178,17 @@ impl fmt::Display for Comparison {
         let width = |i: usize| rows.iter().map(|row| row[i].chars().count()).max().unwrap_or(0);
         let widths: Vec<_> = (0..rows[0].len()).map(width).collect();
         let line = |row: &Vec<String>| {
-            let cells = row.iter().zip(&widths).enumerate().map(|(i, (cell, &width))| match i {
-                _ if i == 0 || i + 1 == row.len() => format!("{cell:<0$}", width.min(1000)),
-                _ => format!("{cell:>0$}", width.min(1000)),
-            });
-            printable(cells.collect::<Vec<_>>().join("  ").trim_end())
+            let mut line = String::new();
+            for (i, cell) in row.iter().enumerate() {
+                let width = widths[i].min(1000);
+                let is_text = i == 0 || i + 1 == row.len();
+                line += &if is_text {
+                    format!("{cell:<width$}  ")
+                } else {
+                    format!("{cell:>width$}  ")
+                };
+            }
+            printable(line.trim_end())
         };
         f.write_str(&rows.iter().map(line).collect::<Vec<_>>().join("\n"))
     }

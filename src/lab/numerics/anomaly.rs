@@ -6,6 +6,7 @@
 
 use std::collections::HashMap;
 
+use super::tied_head::TiedHead;
 use crate::tensor::Context;
 use crate::tensor::observer::{Detail, Observer, OpBackward, OpForward, observe};
 use crate::{Phase, Result, Tensor};
@@ -17,6 +18,8 @@ pub(super) struct NonFiniteSource {
     pub op: &'static str,
     /// This is [`Phase::Data`] for an input that no op made, and [`Phase::Optimizer`] for a weight.
     pub phase: Phase,
+    /// Whether the op belongs to an output head that shares the weights of `module`.
+    pub is_tied_head: bool,
 }
 
 #[derive(Default)]
@@ -27,42 +30,45 @@ struct AnomalyTracer {
     /// The time is the number of results so far that were not finite.
     time: usize,
     /// The source of the first loss that was not finite.
-    of_loss: Option<NonFiniteSource>,
+    loss_source: Option<NonFiniteSource>,
     /// The source of the first result of a backward pass that was not finite.
-    of_gradient: Option<NonFiniteSource>,
+    gradient_source: Option<NonFiniteSource>,
+    head: TiedHead,
 }
 
 impl NonFiniteSource {
     /// Runs `body`, and finds the source of its first loss or gradient that is not finite.
     pub fn of(body: impl FnOnce() -> Result<()>) -> Result<Option<Self>> {
         let (result, tracer) = observe::<AnomalyTracer, _>(body);
-        result.map(|()| tracer.of_loss.or(tracer.of_gradient))
+        result.map(|()| tracer.loss_source.or(tracer.gradient_source))
     }
 }
 
-/// How badly a tensor fails to be finite.
+/// How badly a tensor fails to be finite, from the mildest case to the worst.
 #[derive(PartialEq, Eq, PartialOrd, Ord, Clone, Copy)]
-enum Harm {
-    /// It has −∞ alone, which may come from a mask.
+enum Severity {
+    /// The tensor has −∞ alone, which may come from a mask.
     NegativeInfinity,
-    /// It has NaN or +∞.
+    /// The tensor has NaN or +∞.
     Worse,
 }
 
-fn harm(x: &Tensor) -> Result<Option<Harm>> {
+/// Returns `None` for a tensor that is finite.
+fn severity(x: &Tensor) -> Result<Option<Severity>> {
     if x.is_empty() || !x.dtype().is_float() {
         return Ok(None);
     }
     let [least, greatest] = x.ends()?;
     let greatest = greatest.item()?;
     if greatest.is_nan() || greatest == f64::INFINITY {
-        return Ok(Some(Harm::Worse));
+        return Ok(Some(Severity::Worse));
     }
-    Ok((!least.item()?.is_finite()).then_some(Harm::NegativeInfinity))
+    Ok((!least.item()?.is_finite()).then_some(Severity::NegativeInfinity))
 }
 
 impl AnomalyTracer {
-    /// If `result` is not finite, blames the source of its worst and latest input, or else the op itself.
+    /// If `result` is not finite, this blames the source of the worst and latest input that is not
+    /// finite. If all the inputs are finite, it blames the op itself.
     fn follow(
         &mut self,
         phase: Phase,
@@ -70,24 +76,29 @@ impl AnomalyTracer {
         inputs: &[&Tensor],
         result: &Tensor,
     ) -> Result<()> {
-        if harm(result)?.is_none() {
+        if severity(result)?.is_none() {
             return Ok(());
         }
-        let own = NonFiniteSource { module: Context::read(|context| context.module), op, phase };
-        let mut suspects = Vec::new();
+        let module = Context::read(|context| context.module);
+        let is_tied_head = self.head.ops.contains(&(module, op));
+        let own = NonFiniteSource { module, op, phase, is_tied_head };
+        let mut candidates = Vec::new();
         for x in inputs {
-            let Some(harm) = harm(x)? else { continue };
+            let Some(severity) = severity(x)? else { continue };
             let untraced = match x.owner() {
-                Some(_) => {
-                    NonFiniteSource { module: x.owner(), op: "update", phase: Phase::Optimizer }
-                }
+                Some(_) => NonFiniteSource {
+                    module: x.owner(),
+                    op: "update",
+                    phase: Phase::Optimizer,
+                    ..own
+                },
                 None if phase == Phase::Forward => NonFiniteSource { phase: Phase::Data, ..own },
                 None => own,
             };
             let (time, source) = self.blame.get(&x.storage_id()).copied().unwrap_or((0, untraced));
-            suspects.push(((harm, time), source));
+            candidates.push(((severity, time), source));
         }
-        let worst = suspects.into_iter().max_by_key(|(rank, _)| *rank);
+        let worst = candidates.into_iter().max_by_key(|(rank, _)| *rank);
         self.time += 1;
         self.blame
             .insert(result.storage_id(), (self.time, worst.map_or(own, |(_, source)| source)));
@@ -95,7 +106,7 @@ impl AnomalyTracer {
     }
 
     fn source(&self, x: &Tensor) -> Result<Option<NonFiniteSource>> {
-        Ok(harm(x)?.and(self.blame.get(&x.storage_id())).map(|(_, source)| *source))
+        Ok(severity(x)?.and(self.blame.get(&x.storage_id())).map(|(_, source)| *source))
     }
 }
 
@@ -105,6 +116,7 @@ impl Observer for AnomalyTracer {
     }
 
     fn on_op(&mut self, op: &OpForward) -> Result<()> {
+        self.head.follow(op);
         self.follow(Phase::Forward, op.name, op.inputs, op.output)
     }
 
@@ -116,13 +128,13 @@ impl Observer for AnomalyTracer {
     }
 
     fn on_loss(&mut self, loss: &Tensor) -> Result<()> {
-        self.of_loss = self.of_loss.or(self.source(loss)?);
+        self.loss_source = self.loss_source.or(self.source(loss)?);
         Ok(())
     }
 
     fn on_gradient(&mut self, _: u64, gradient: &Tensor, is_target: bool) -> Result<()> {
         if is_target {
-            self.of_gradient = self.of_gradient.or(self.source(gradient)?);
+            self.gradient_source = self.gradient_source.or(self.source(gradient)?);
         }
         Ok(())
     }

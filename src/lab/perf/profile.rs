@@ -6,62 +6,63 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
-use super::paths::Paths;
-use super::{Bound, Roofline};
 use crate::device::Memory;
+use crate::lab::{Bound, Roofline, paths::Paths};
 use crate::nn::Module;
 use crate::tensor::record::Record;
 use crate::{Device, Launch, Phase, Result};
 
-/// Tables print this many rows.
+/// Each printed table has at most this many rows.
 const MOST_ROWS: usize = 20;
 
 /// What [`profile`] saw. It prints as tables, and serializes without its trace.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Profile {
-    /// From start to end.
+    /// The time from the start of the work to its end.
     pub seconds: f64,
-    /// Of that, in kernels.
+    /// The time spent in kernels.
     pub kernel_seconds: f64,
-    /// Of that, in [waits for data](crate::data::loading).
+    /// The time spent [waiting for data](crate::data::loading).
     pub data_seconds: f64,
-    /// By kernel, longest first.
+    /// A row for each kernel, with the longest first.
     pub kernels: Vec<Row>,
-    /// By the module whose parameters a kernel's op read, or else the latest op before it.
+    /// A row for each module. A kernel counts for the module that its op [belongs
+    /// to](crate::nn::module_scope), so a tied output head counts for its embedding.
     pub modules: Vec<Row>,
-    /// By phase.
+    /// A row for each phase of the step.
     pub phases: Vec<Row>,
-    /// Bytes on the device.
+    /// The peak memory on the device.
     pub memory: Peaks,
-    /// Of the device on which most of the time went.
+    /// The peak rates of the device on which most of the time was spent.
     pub roofline: Roofline,
     #[serde(skip)]
     pub(super) start: Instant,
-    /// Each with its module.
+    /// Each launch, with the path of its module.
     #[serde(skip)]
     pub(super) launches: Vec<(Launch, String)>,
     #[serde(skip)]
     pub(super) waits: Vec<(Instant, Duration)>,
 }
 
-/// Some kernels together.
+/// The totals for a group of kernel launches.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Row {
-    /// Of the kernel, the module or the phase.
+    /// The name of the kernel, the module or the phase.
     pub name: String,
-    /// How many ran.
+    /// The number of launches.
     pub launches: usize,
-    /// Their time.
+    /// The time that the launches took.
     pub seconds: f64,
-    /// Their operations.
+    /// The number of floating-point operations.
     pub flops: usize,
-    /// The bytes of their inputs and outputs.
+    /// The bytes of the kernels' inputs and outputs.
     pub bytes: usize,
-    /// What would limit them at best.
+    /// The resource that would limit these kernels if they ran at the device's peak rates.
     pub bound: Bound,
-    /// Their least possible time, as a share of their time. Data in a cache can take it past 1.
+    /// The least possible time divided by the measured time. It can exceed 1 if the data was in a
+    /// cache.
     pub roofline: f64,
 }
 
@@ -69,20 +70,35 @@ pub struct Row {
 #[derive(Clone, Copy, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Peaks {
-    /// With their 16-bit copies.
+    /// The bytes of the weights, including their 16-bit copies.
     pub weights: usize,
-    /// Of the weights.
+    /// The bytes of the weights' gradients.
     pub gradients: usize,
-    /// Its moments.
+    /// The bytes of the optimizer's state.
     pub optimizer: usize,
-    /// With their gradients, and data.
+    /// The bytes of the activations, including their gradients and the batches.
     pub activations: usize,
-    /// Less than the sum of the rest, since gradients come as activations go.
+    /// The peak of all kinds together. It is less than the sum of the other peaks, because
+    /// activations are freed as gradients are made.
     pub total: usize,
 }
 
-/// Runs `body`, and sums up the kernels that it launched from this thread. `model` names their
-/// modules. A [`Captured`](crate::optim::Captured) step runs uncaptured meanwhile.
+/// Runs `body`, and sums up the kernels that it launched from this thread. `model` supplies the
+/// modules' names. Inside `body`, a [`Captured`](crate::optim::Captured) step runs without its CUDA
+/// graph.
+///
+/// ```
+/// use halfstep::nn::{Layer, Linear};
+/// use halfstep::{Device, Tensor, lab};
+///
+/// let model = Linear::new(16, 4, Device::Cpu)?.without_bias();
+/// let x = Tensor::randn(&[8, 16], Device::Cpu)?;
+/// let (_, profile) = lab::profile(&model, || model.forward(&x))?;
+/// println!("{profile}");
+/// assert_eq!(profile.kernels[0].name, "matmul");
+/// assert_eq!(profile.kernels[0].flops, 2 * 8 * 16 * 4);
+/// # Ok::<(), halfstep::Error>(())
+/// ```
 pub fn profile<R>(
     model: &(impl Module + ?Sized),
     body: impl FnOnce() -> Result<R>,
@@ -139,7 +155,8 @@ fn rows(launches: &[Launch], roofline: &Roofline, name: impl Fn(&Launch) -> Stri
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     launches.iter().for_each(|launch| groups.entry(name(launch)).or_default().push(launch));
     let row = |(name, group): (String, Vec<&Launch>)| {
-        let (seconds, (least, bound)) = (total(group.clone()), roofline.floor(group.clone()));
+        let seconds = total(group.clone());
+        let (least, bound) = roofline.floor(group.clone());
         let flops = group.iter().map(|launch| launch.flops).sum();
         let bytes = group.iter().map(|launch| launch.bytes).sum();
         Row { name, launches: group.len(), seconds, flops, bytes, bound, roofline: least / seconds }
@@ -151,9 +168,13 @@ fn rows(launches: &[Launch], roofline: &Roofline, name: impl Fn(&Launch) -> Stri
 
 impl fmt::Display for Profile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [all, kernels, data] =
-            [self.seconds, self.kernel_seconds, self.data_seconds].map(|s| s * 1e3);
-        writeln!(f, "{all:.2} ms: {kernels:.2} in kernels, and {data:.2} waiting for data")?;
+        writeln!(
+            f,
+            "{:.2} ms in all: {:.2} ms in kernels, and {:.2} ms waiting for data",
+            self.seconds * 1e3,
+            self.kernel_seconds * 1e3,
+            self.data_seconds * 1e3
+        )?;
         for (title, rows) in
             [("phase", &self.phases), ("kernel", &self.kernels), ("module", &self.modules)]
         {
@@ -165,23 +186,33 @@ impl fmt::Display for Profile {
                 "\n{title:<width$}  launches         ms  share   GFLOP/s     GB/s  roofline  bound"
             )?;
             for row in shown {
-                let [gflops, gbytes] = [row.flops, row.bytes].map(|n| n as f64 / row.seconds / 1e9);
-                let (ms, share) = (row.seconds * 1e3, 100.0 * row.seconds / self.kernel_seconds);
-                write!(f, "{:<width$}  {:>8} {ms:>10.3} {share:>5.1}% ", name(row), row.launches)?;
-                let (roofline, bound) = (100.0 * row.roofline, row.bound);
-                writeln!(f, "{gflops:>9.1} {gbytes:>8.1} {roofline:>8.0}%  {bound}")?;
+                writeln!(
+                    f,
+                    "{:<width$}  {:>8} {:>10.3} {:>5.1}% {:>9.1} {:>8.1} {:>8.0}%  {}",
+                    name(row),
+                    row.launches,
+                    row.seconds * 1e3,
+                    100.0 * row.seconds / self.kernel_seconds,
+                    row.flops as f64 / row.seconds / 1e9,
+                    row.bytes as f64 / row.seconds / 1e9,
+                    100.0 * row.roofline,
+                    row.bound
+                )?;
             }
             if !rest.is_empty() {
                 let ms: f64 = rest.iter().map(|row| row.seconds * 1e3).sum();
                 writeln!(f, "and {} more, in {ms:.3} ms", rest.len())?;
             }
         }
-        let Peaks { weights, gradients, optimizer, activations, total } = self.memory;
-        let [weights, gradients, optimizer, activations, total] =
-            [weights, gradients, optimizer, activations, total].map(|bytes| bytes as f64 / 1e6);
+        let megabytes = |bytes| bytes as f64 / 1e6;
         writeln!(
             f,
-            "\npeak MB: {weights:.1} weights, {gradients:.1} gradients, {optimizer:.1} optimizer, {activations:.1} activations; {total:.1} at once"
+            "\npeak MB: {:.1} weights, {:.1} gradients, {:.1} optimizer, {:.1} activations; {:.1} at once",
+            megabytes(self.memory.weights),
+            megabytes(self.memory.gradients),
+            megabytes(self.memory.optimizer),
+            megabytes(self.memory.activations),
+            megabytes(self.memory.total)
         )?;
         write!(f, "roofline: {}", self.roofline)
     }

@@ -1,21 +1,22 @@
-//! A finished run of a sweep on the disk, which a resumed sweep reads and does not run again.
+//! Storing each finished run of a sweep, so that a resumed sweep can read it and need not repeat
+//! it.
 
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::files::{self, METRICS};
-use super::outcome::{Gauges, Map};
-use super::run::median;
-use super::{Finding, Outcome, Run};
 use crate::checkpoint::contents::to_json;
+use crate::lab::numerics::heatmap::Heatmap;
+use crate::lab::run::{files::METRICS, log::as_written, outcome::WatchedMetrics};
+use crate::lab::{Finding, Outcome, Run, median};
 use crate::{Result, disk};
 
 const OUTCOME: &str = "outcome.json";
-/// The command's file, which has most of the same keys. Older sweeps have no other.
+/// The command writes this file, which has most of the same keys. Sweeps of older releases have no
+/// `outcome.json`.
 const SUMMARY: &str = "summary.json";
 
-/// What the table and the report need beside `metrics.jsonl`.
+/// What a sweep's table and report need from a run, besides its `metrics.jsonl`.
 #[derive(Serialize, Deserialize)]
 struct Finished {
     steps: u64,
@@ -25,10 +26,11 @@ struct Finished {
     findings: Vec<Finding>,
     precision: Option<String>,
     step_ms: Option<f64>,
-    #[serde(default)]
-    map: Map,
-    #[serde(default)]
-    gauges: Gauges,
+    #[serde(default, rename = "map")]
+    heatmap: Heatmap,
+    #[serde(default, rename = "gauges")]
+    watched_metrics: WatchedMetrics,
+    /// Only `summary.json` has this key, and only in newer releases.
     #[serde(skip_serializing)]
     status: Option<String>,
 }
@@ -42,8 +44,8 @@ pub(super) fn save(outcome: &Outcome, folder: &Path) -> Result<()> {
         findings: outcome.findings.clone(),
         precision: outcome.precision.map(|precision| precision.to_string()),
         step_ms: Some(outcome.step_ms),
-        map: outcome.map.clone(),
-        gauges: outcome.gauges(),
+        heatmap: outcome.heatmap.clone(),
+        watched_metrics: outcome.watched_metrics(),
         status: None,
     };
     if disk::is_writable() {
@@ -52,11 +54,10 @@ pub(super) fn save(outcome: &Outcome, folder: &Path) -> Result<()> {
     disk::write(folder.join(OUTCOME), to_json(finished)?.to_string())
 }
 
-/// The outcome of the run in `folder`, if that has finished.
+/// Reads the outcome of the run in `folder`, if that run has finished.
 pub(super) fn read(folder: &Path, name: &str) -> Option<Outcome> {
-    let read = |file| {
-        serde_json::from_slice::<Finished>(&files::as_written(&folder.join(file)).ok()?).ok()
-    };
+    let read =
+        |file| serde_json::from_slice::<Finished>(&as_written(&folder.join(file)).ok()?).ok();
     let is_finished = |summary: &Finished| match &summary.status {
         Some(status) => status == "finished",
         None => summary.error.is_none(),
@@ -72,28 +73,15 @@ pub(super) fn read(folder: &Path, name: &str) -> Option<Outcome> {
         peak_bytes: finished.peak_bytes,
         error: finished.error,
         findings: finished.findings,
-        map: Some(finished.map).filter(Map::is_consistent).unwrap_or_default(),
+        heatmap: Some(finished.heatmap).filter(Heatmap::is_consistent).unwrap_or_default(),
         ..Outcome::default()
     };
-    outcome.record_all(&files::as_written(&folder.join(METRICS)).ok()?, &finished.gauges);
-    let logged = || median(outcome.curve("step_ms").into_iter().map(|(_, ms)| ms).collect());
+    outcome.record_all(&as_written(&folder.join(METRICS)).ok()?, &finished.watched_metrics);
+    let logged = || median(outcome.spans("step_ms").iter().map(|span| span.mean));
     outcome.step_ms = finished.step_ms.or_else(logged).unwrap_or_default();
-    let mut outcome = if finished.step_ms.is_none() && finished.status.is_none() {
-        judged(outcome)
-    } else {
-        outcome
-    };
+    if finished.step_ms.is_none() && finished.status.is_none() {
+        outcome = Run::judge_stored(outcome);
+    }
     outcome.loss = outcome.final_loss();
     Some(outcome)
-}
-
-/// An older run was not judged as it ended, so that is done now, against step 1's loss.
-fn judged(outcome: Outcome) -> Outcome {
-    let mut run = Run::new("");
-    run.diagnosis.first_loss = outcome.curve("loss").first().map(|&(_, loss)| loss);
-    run.outcome = outcome;
-    if let Some(reason) = run.divergence() {
-        run.diverge(&reason);
-    }
-    std::mem::take(&mut run.outcome)
 }

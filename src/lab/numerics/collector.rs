@@ -6,6 +6,8 @@
 
 use std::collections::HashMap;
 
+use super::reading::{Kind, TAP};
+use super::tied_head::TiedHead;
 use crate::tensor::Context;
 use crate::tensor::observer::{
     self, Detail, InputGradient, Observer, OpBackward, OpForward, Site, Statistic,
@@ -14,29 +16,34 @@ use crate::tensor::reduce::sum_to;
 use crate::tensor::round::{Round, RoundingStats};
 use crate::{DType, Phase, Result, Tensor};
 
-/// Readings of [tapped](tap) tensors have this in place of an op's name.
-pub(super) const TAP: &str = "tap";
-
-/// Says which tensor of which module a reading is about.
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub(super) struct Location {
+/// Says which tensor of which module was seen.
+pub(crate) struct Location {
     pub module: Option<u64>,
-    pub phase: Phase,
-    pub op: &'static str,
+    pub kind: Kind,
+    /// The tensor's role in its op, or the name of a tap.
     pub tensor: String,
 }
 
 impl From<Site<'_>> for Location {
     fn from(Site { phase, op, tensor }: Site) -> Self {
-        Self { module: Context::read(|context| context.module), phase, op, tensor: tensor.into() }
+        let tensor = tensor.into();
+        match op {
+            TAP => Self { module: None, kind: Kind::Tap(phase), tensor },
+            _ => Self {
+                module: Context::read(|context| context.module),
+                kind: Kind::Op(phase, op),
+                tensor,
+            },
+        }
     }
 }
 
 /// What was seen in a watched step, in the order of the passes.
 #[derive(Default)]
-pub(super) struct Collector {
+pub(crate) struct Collector {
     pub roundings: Vec<(Location, RoundingStats)>,
     pub statistics: Vec<(Location, Statistic)>,
+    pub head: TiedHead,
     /// The names of tapped tensors, by the id of their node.
     taps: HashMap<u64, Vec<String>>,
 }
@@ -74,10 +81,9 @@ impl Observer for Collector {
         self.taps.entry(node).or_default().push(name.into());
     }
 
-    fn on_op(
-        &mut self,
-        &OpForward { name, operands, output, unrounded, .. }: &OpForward,
-    ) -> Result<()> {
+    fn on_op(&mut self, op: &OpForward) -> Result<()> {
+        self.head.follow(op);
+        let OpForward { name, operands, output, unrounded, .. } = *op;
         let is_view = operands.iter().any(|x| x.shares_storage(output));
         if is_view || output.dtype().wide() != DType::F32 || output.owner().is_some() {
             return Ok(());
@@ -99,7 +105,8 @@ impl Observer for Collector {
         Ok(())
     }
 
-    /// Counts the gradients of activations. Those of weights are read from the optimizer.
+    /// Counts the gradients of activations. The watcher reads the gradients of weights from the
+    /// optimizer.
     fn on_backward(&mut self, op: &OpBackward) -> Result<()> {
         let counted =
             op.inputs.iter().filter(|InputGradient { returned, dtype, is_weight, .. }| {
@@ -124,8 +131,29 @@ impl Observer for Collector {
     }
 }
 
-/// Shows `x` to the watcher under a name of your choice, and its gradient too. It changes nothing,
-/// and does nothing in a step that is not [watched](crate::lab::Run::watch).
+/// Shows `x` and its gradient to the watcher under a name of your choice. It changes no value, and
+/// does nothing in a step that is not [watched](crate::lab::Run::watch).
+///
+/// ```
+/// use halfstep::lab::{Run, tap};
+/// use halfstep::nn::{Layer, Linear, Module};
+/// use halfstep::optim::{Optimizer, Sgd};
+/// use halfstep::{Device, Tensor};
+///
+/// let model = Linear::new(4, 4, Device::Cpu)?;
+/// let x = Tensor::randn(&[8, 4], Device::Cpu)?;
+/// let mut optimizer = Optimizer::new(model.parameters(), Sgd::new(0.1));
+/// let mut run = Run::new("tapped").watch(1);
+/// run.step(&model, &mut optimizer, |optimizer| {
+///     let hidden = model.forward(&x)?.relu()?;
+///     tap("hidden", &hidden)?;
+///     optimizer.backward(&hidden.sum(..)?)?;
+///     optimizer.step()
+/// })?;
+/// let tapped = run.readings().iter().filter(|reading| reading.module == "hidden");
+/// assert!(tapped.map(|reading| &reading.tensor).eq(["value", "gradient"]));
+/// # Ok::<(), halfstep::Error>(())
+/// ```
 pub fn tap(name: &str, x: &Tensor) -> Result<()> {
     if let Some(node) = &x.node {
         observer::notify(|observer| observer.on_tap(node.id, name));

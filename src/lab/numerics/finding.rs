@@ -2,27 +2,28 @@
 
 use std::fmt;
 
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde::{Deserialize, Deserializer, Serialize};
 
-use super::reading::{Reading, phase_name};
+use super::reading::{Reading, phase_name, serialize_phase};
 use crate::Phase;
+use crate::lab::wording::printable;
 
-/// What kind of thing went wrong, from the gravest down.
+/// The kinds of things that can go wrong in a run, with the most serious first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Fault {
-    /// A loss or a gradient was not finite, and no dynamic loss scale mended that.
+    /// A loss or a gradient was not finite, and no dynamic loss scale fixed that.
     NotFinite,
     /// A dynamic loss scale fell below 1.
     ScaleCollapse,
-    /// Values that matter were flushed to zero, and gradients are off for it.
+    /// Values that matter were flushed to zero, which made the gradients wrong.
     Underflow,
-    /// Values were clamped at the end of their format.
+    /// Values were too large for their format, and were clamped.
     Clamping,
     /// Rounding the weights lost most of an update.
     LostUpdates,
-    /// Attention logits have grown far.
+    /// The attention logits have grown very large.
     AttentionLogits,
     /// The output logits have drifted far from 0.
     OutputLogits,
@@ -36,9 +37,9 @@ pub enum Fault {
     NoUpdate,
     /// The optimizer has a precision, but the forward pass ran outside its autocast.
     UnusedPrecision,
-    /// Steps waited long for their batches.
+    /// Steps spent much of their time waiting for batches.
     DataWait,
-    /// Steps waited long for one of the [ranks](crate::ranks).
+    /// Steps spent much of their time waiting for one of the [ranks](crate::ranks).
     Straggler,
     /// All ranks train on the same data.
     SameBatches,
@@ -48,25 +49,25 @@ pub enum Fault {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Finding {
-    /// Its kind.
+    /// The kind of fault.
     pub fault: Fault,
-    /// When it was found.
+    /// The step at which the fault was found.
     pub step: u64,
-    /// Where it arose, as in [`Reading::module`].
+    /// The module in which the fault arose, named as in [`Reading::module`]. You can pass this path
+    /// to [`parameters_matching`](crate::nn::Module::parameters_matching) or to `--keep-fp32`.
     pub module: Option<String>,
-    /// The op there.
+    /// The op in which the fault arose.
     pub op: Option<String>,
-    /// The part of the step.
+    /// The phase of the step in which the fault arose.
     #[serde(serialize_with = "serialize_phase", deserialize_with = "deserialize_phase")]
     pub phase: Option<Phase>,
-    /// What was seen, with the figures.
+    /// A description of what was seen, with the figures.
     pub evidence: String,
-    /// What to change.
+    /// Advice on what to change.
     pub cure: String,
-}
-
-fn serialize_phase<S: Serializer>(phase: &Option<Phase>, to: S) -> Result<S::Ok, S::Error> {
-    phase.map(phase_name).serialize(to)
+    /// Whether the op belongs to an output head that shares the weights of `module`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) is_tied_head: bool,
 }
 
 fn deserialize_phase<'a, D: Deserializer<'a>>(from: D) -> Result<Option<Phase>, D::Error> {
@@ -98,33 +99,43 @@ impl fmt::Display for Fault {
 }
 
 impl Finding {
-    pub(super) fn new(fault: Fault, step: u64, evidence: String, cure: impl Into<String>) -> Self {
-        Self { fault, step, module: None, op: None, phase: None, evidence, cure: cure.into() }
+    /// Makes a finding about no module in particular. Its step is filled in when it is raised.
+    pub(crate) fn new(fault: Fault, evidence: impl Into<String>, cure: &str) -> Self {
+        Self {
+            fault,
+            step: 0,
+            module: None,
+            op: None,
+            phase: None,
+            evidence: evidence.into(),
+            cure: cure.into(),
+            is_tied_head: false,
+        }
     }
 
-    pub(super) fn at(self, module: &str, op: Option<&'static str>, phase: Phase) -> Self {
+    pub(super) fn at(self, module: &str, op: Option<&str>, phase: Phase) -> Self {
         Self { module: Some(module.into()), op: op.map(String::from), phase: Some(phase), ..self }
     }
 
-    pub(super) fn at_reading(self, reading: &Reading) -> Self {
+    pub(super) fn at_reading(mut self, reading: &Reading) -> Self {
+        self.is_tied_head = reading.is_tied_head;
         self.at(&reading.module, Some(reading.op), reading.phase)
     }
 
-    /// Such as `underflow in head (linear, backward)`.
-    pub(super) fn headline(&self) -> String {
-        let module = self.module.as_ref().map(|module| format!(" in {module}")).unwrap_or_default();
-        let mut details: Vec<_> =
-            self.op.clone().into_iter().chain(self.phase.map(phase_name)).collect();
+    /// Says what went wrong and where, as in `underflow in head (linear, backward)`.
+    pub(crate) fn headline(&self) -> String {
+        let Self { fault, module: Some(module), op, phase, .. } = self else {
+            return self.fault.to_string();
+        };
+        let mut details = Vec::from_iter(op.iter().cloned().chain(phase.map(phase_name)));
         details.dedup();
-        let details =
-            if details.is_empty() { "".into() } else { format!(" ({})", details.join(", ")) };
-        format!("{}{module}{details}", self.fault)
+        let details = details.join(", ");
+        if self.is_tied_head {
+            format!("{fault} in the output head ({details}), which shares the weights of {module}")
+        } else {
+            format!("{fault} in {module} ({details})")
+        }
     }
-}
-
-/// Text that cannot drive a terminal, or break a table's line.
-pub(super) fn printable(text: &str) -> String {
-    text.replace(char::is_control, "\u{fffd}")
 }
 
 impl fmt::Display for Finding {

@@ -1,0 +1,7 @@
+//! Measuring speed: timing a closure, profiling its kernels, and finding a device's peak rates.
+
+pub mod cublas;
+pub mod profile;
+pub mod roofline;
+pub mod timing;
+mod trace;

@@ -1,0 +1,74 @@
+//! How the lab writes numbers and names in its warnings, tables and reports.
+
+use std::fmt::Display;
+use std::io::Write;
+
+use crate::disk;
+
+/// Writes a line to stderr, which may be closed. Only rank 0 writes, and a dry run never does.
+pub(super) fn say(line: impl Display) {
+    if disk::is_writable() {
+        _ = writeln!(std::io::stderr(), "{line}");
+    }
+}
+
+/// Replaces control characters, so that a name cannot drive a terminal or break a table's line.
+pub(super) fn printable(text: &str) -> String {
+    text.replace(char::is_control, "\u{fffd}")
+}
+
+/// Writes a count with its noun, as in `1 step` and `2 steps`.
+pub(super) fn plural(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// Writes `x` with at most `digits` significant digits. Only a very large or very small number gets
+/// an exponent.
+pub(super) fn significant(x: f64, digits: usize) -> String {
+    let short: f64 = format!("{x:.*e}", digits - 1).parse().unwrap_or(x);
+    match short.abs() {
+        // Adding 0 turns −0 into 0.
+        0.0 | 1e-3..1e6 => (short + 0.0).to_string(),
+        _ => format!("{short:e}"),
+    }
+}
+
+/// Writes a loss or another metric with four decimal places, so that a column lines up, unless that
+/// would hide the value or bury it in digits.
+pub(super) fn figure(x: f64) -> String {
+    match x.abs() {
+        1e-3..1e2 => format!("{x:.4}"),
+        1e2..1e6 => format!("{x:.1}"),
+        _ => significant(x, 3),
+    }
+}
+
+/// Writes a share as a percentage, or as a multiple such as `188×` if it is above 100%.
+pub(super) fn percent(share: f64) -> String {
+    let x = 100.0 * share;
+    match x.abs() {
+        0.0 => "0%".into(),
+        ..0.1 => "<0.1%".into(),
+        ..10.0 => format!("{x:.1}%"),
+        ..100.5 => format!("{x:.0}%"),
+        _ => significant(share, 3) + "×",
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_very_large_and_very_small_numbers_get_an_exponent() {
+        let written = [3.0, 0.5, 65504.0, -0.0, 3.4e38, 6e-8].map(|x| significant(x, 5));
+        assert_eq!(written, ["3", "0.5", "65504", "0", "3.4e38", "6e-8"]);
+        assert_eq!([0.0, 2.5, 1234.56, 1.234e-7].map(figure), ["0", "2.5000", "1234.6", "1.23e-7"]);
+    }
+
+    #[test]
+    fn a_share_above_the_whole_is_a_multiple() {
+        let written = [0.0, 1e-5, 0.042, 1.0, 1.5, 187.87].map(percent);
+        assert_eq!(written, ["0%", "<0.1%", "4.2%", "100%", "1.5×", "188×"]);
+    }
+}
