@@ -1,4 +1,4 @@
-//! A run that has learnt nothing, or worse, is no success.
+//! A run that has learned nothing, or has made its model worse, must not pass for a success.
 
 use super::resume::checkpoints;
 use super::*;

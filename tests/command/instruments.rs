@@ -1,4 +1,4 @@
-//! `bench` and `profile`, and what the simulator counts of a step.
+//! The commands `bench` and `profile`, and what the simulator counts in a step.
 
 use super::*;
 
@@ -82,7 +82,7 @@ fn profile_counts_each_kind_of_memory_and_keeps_earlier_runs() {
     }
 }
 
-/// What the simulator logs of a command.
+/// Runs a command on the simulator, and returns the lines that the simulator logged.
 pub fn counts(line: &str) -> Vec<Value> {
     let place = Place::new();
     place.write_tokens("tokens.bin", (0..2000).map(|i| i * 7 % 1021));
@@ -106,8 +106,8 @@ fn a_warm_step_is_one_launch_and_one_read_back() {
     );
     let calls: Vec<_> = log.iter().filter_map(|line| line["call"].as_str()).collect();
     let from = calls.iter().position(|&call| call == "graph_launch").unwrap();
-    // Two uploads are the ids and targets of the step after, and one is the rate with the random
-    // stream's place. None comes from pageable memory, which the simulator logs as `upload`.
+    // Two uploads are the next step's ids and targets, and one is the learning rate with the random
+    // stream's offset. None comes from pageable memory, which the simulator logs as `upload`.
     assert!(!calls.contains(&"upload"));
     let step = ["graph_launch", "read_back", "from_pinned", "from_pinned", "from_pinned"];
     let calls: Vec<_> = calls[from..].iter().copied().filter(|&call| call != "pin").collect();
@@ -149,7 +149,8 @@ fn a_gpt2_step_fills_an_h100_with_few_launches_and_bytes() {
              profile --dry-run --json --device cuda --model gpt2 --batch {batch}"
         )));
         let number = |of: &Value, key: &str| of[key].as_f64().unwrap();
-        // That is 12% under the 193.6 GB that the release 9aa2a29 moves at batch 64, by the same count.
+        // The limit is 12% under the 193.6 GB that release 9aa2a29 moves at batch 64, by the same
+        // count.
         assert!(number(&report, "launches") <= 500.0 && number(&report, "bytes") <= 170e9);
         let kernels = report["kernels"].as_array().unwrap();
         let is_large = |x: &&Value| number(x, "flops") > 10e9 || number(x, "bytes") > 50e6;

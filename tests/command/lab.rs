@@ -11,7 +11,8 @@ fn watching_writes_numerics_and_changes_no_bit() {
     for device in devices() {
         let flags =
             format!("--device {device} --precision fp16 --loss-scale 1e-4 --steps 5 --dropout 0.1");
-        let (plain, watched) = (place.train(&flags), place.train(&format!("{flags} --watch 4")));
+        let plain = place.train(&flags);
+        let watched = place.train(&format!("{flags} --watch 4"));
         assert!(plain.bits() == watched.bits() && !plain.0.join("numerics.jsonl").exists());
         let numerics = lines(&watched, "numerics.jsonl");
         let mut seen: Vec<_> =
@@ -27,8 +28,22 @@ fn watching_writes_numerics_and_changes_no_bit() {
                 .any(|x| x["phase"] == "backward" && x["underflow"].as_f64() > Some(0.5))
         );
         assert_eq!(watched.summary()["findings"][0]["fault"], "underflow");
-        assert!(String::from_utf8_lossy(&watched.1.stderr).contains("raise the loss scale"));
+        assert!(said(&watched.1).contains("raise the loss scale"));
     }
+}
+
+#[test]
+fn a_finding_in_a_gpts_tied_head_says_so_and_gives_a_path_to_keep() {
+    let place = Place::new();
+    let flags = "--precision fp16 --loss-scale 1e-6 --steps 1 --watch 1";
+    let run = place.train(flags);
+    let warning = said(&run.1);
+    for words in ["underflow in the output head", "shares the weights of transformer.wte"] {
+        assert!(warning.contains(words), "{warning}");
+    }
+    assert_eq!(run.summary()["findings"][0]["module"], "transformer.wte");
+    let kept = place.train(&format!("{flags} --keep-fp32 transformer.wte"));
+    assert!(!said(&kept.1).contains("output head"), "{}", said(&kept.1));
 }
 
 #[test]
@@ -51,7 +66,7 @@ fn every_recipe_trains_and_repeats_at_any_thread_count() {
 }
 
 #[test]
-fn a_failed_run_names_its_culprit_in_its_report() {
+fn a_failed_run_names_the_source_in_its_report() {
     let place = Place::new();
     let line =
         format!("train {MICRO} --device cpu --precision fp16 --lr 3000 --steps 80 --out run");
@@ -69,7 +84,8 @@ fn a_failed_run_names_its_culprit_in_its_report() {
 
 #[test]
 fn compare_gives_each_recipe_the_run_that_train_would_and_records_a_failure() {
-    let (place, failing) = (Place::new(), "fp16+loss-scale=1e30");
+    let place = Place::new();
+    let failing = "fp16+loss-scale=1e30";
     let flags = format!("--data text.txt --device cpu {MICRO} --steps 60 --dropout 0.1");
     let all = place.run(&format!("compare --precisions fp32,BF16,{failing} --json {flags}"));
     let table: Value = serde_json::from_slice(&all.1.stdout).unwrap();

@@ -1,8 +1,8 @@
-//! Faults planted in a network that is not a GPT.
+//! Faults that are planted in small networks, and what the lab says about them.
 
 use halfstep::lab::{Fault, Finding, Outcome};
-use halfstep::nn::{Layer, LayerNorm, Linear, Module};
-use halfstep::ops::mse_loss;
+use halfstep::nn::{Embedding, Layer, LayerNorm, Linear, Module};
+use halfstep::ops::{cross_entropy, linear, mse_loss};
 use halfstep::optim::{AdamW, Optimizer};
 use halfstep::{Phase, seed};
 
@@ -21,9 +21,10 @@ halfstep::impl_module!(Net { stem, middle, norm, head });
 struct Plan {
     recipe: &'static str,
     kept: Option<&'static str>,
-    /// Of the middle layer's first weights, whose scale the norm after it takes out again.
+    /// The factor on the middle layer's initial weights. The norm after that layer takes it out
+    /// again.
     gain: f64,
-    /// Applied to the stem's output and the step's number.
+    /// The activation after the stem, which also gets the step's number.
     stem: fn(&Tensor, u64) -> Result<Tensor>,
     lr: f64,
     steps: u64,
@@ -32,11 +33,13 @@ struct Plan {
 const HEALTHY: Plan =
     Plan { recipe: "fp16", kept: None, gain: 1.0, stem: |x, _| x.tanh(), lr: 0.02, steps: 12 };
 
-/// The outcome, and the text of its report.
+/// Trains the network, and returns the outcome and the text of its report.
 fn train(plan: Plan, device: Device) -> Result<(Outcome, String)> {
     seed(1);
     let layer = |inputs, outputs| Linear::new(inputs, outputs, device);
-    let (stem, middle, head) = (layer(4, 16)?, layer(16, 16)?, layer(16, 1)?);
+    let stem = layer(4, 16)?;
+    let middle = layer(16, 16)?;
+    let head = layer(16, 1)?;
     middle.weight.set(&(middle.weight.value() * plan.gain)?)?;
     let net = Net { stem, middle, norm: LayerNorm::new(16, device)?, head };
     let mut optimizer = Optimizer::new(net.parameters(), AdamW::new(plan.lr).weight_decay(0.0))
@@ -55,7 +58,8 @@ fn train(plan: Plan, device: Device) -> Result<(Outcome, String)> {
     Ok((run.finish()?, std::fs::read_to_string(folder.path().join("report.html")).unwrap()))
 }
 
-/// Asserts the gravest finding, that the report has it, and that each of `cures` leaves none.
+/// Asserts what the most serious finding is, that the report shows it, and that each of `cures`
+/// leaves no finding.
 #[track_caller]
 fn assert_found(plan: Plan, want: (Fault, &str, Phase), advice: &str, cures: &[Plan]) {
     on_each_device(|device| {
@@ -98,7 +102,7 @@ fn a_layer_that_overflows_fp16_is_named() {
 
 #[test]
 fn gradients_that_underflow_are_named() {
-    // The layers after it get gradients of a usual size.
+    // Only the stem's gradients are tiny. The layers after it get gradients of a usual size.
     let stem = |x: &Tensor, _| x.tanh()?.detach() + (x * 2e-7)?;
     let plan = Plan { recipe: "fp16-unscaled", stem, ..HEALTHY };
     let cures = [Plan { recipe: "fp16", ..plan }, Plan { recipe: "bf16", ..plan }];
@@ -129,7 +133,7 @@ fn a_fault_that_fp32_has_too_is_not_blamed_on_the_format() {
 fn a_static_scale_that_is_too_high_and_a_dynamic_one_that_collapses_are_told_apart() {
     let plan = Plan { recipe: "fp16+loss-scale=1e9", ..HEALTHY };
     assert_found(plan, (Fault::NotFinite, "head", Phase::Backward), "lower the loss scale", &[]);
-    // Only its gradient is large.
+    // The stem's output is of a usual size, and only its gradient is large.
     let stem = |x: &Tensor, _| {
         let steep = (x.to_dtype(DType::F32)? * 1e8)?;
         (&steep - steep.detach())? + x.tanh()?
@@ -159,7 +163,8 @@ fn the_modules_that_a_cure_names_make_the_step_finite() {
         ("keep 0 in", [1e-3, 3e4, 3e1], chain),
         ("keep 2, 1 in", [1e3, 1e3, 1e-4], chain),
         ("keep 0 in", [1e3, 1.0, 1.0], |net, x| {
-            let (large, other) = (net[0].forward(x)?, net[1].forward(x)?);
+            let large = net[0].forward(x)?;
+            let other = net[1].forward(x)?;
             (&large * &large)?.log()? + other
         }),
         ("inside autocast", [1.0; 3], |net, x| {
@@ -174,7 +179,8 @@ fn the_modules_that_a_cure_names_make_the_step_finite() {
             });
             let mut optimizer = Optimizer::new(net.parameters(), AdamW::new(0.0))
                 .precision("fp16-unscaled".parse()?);
-            let (x, mut run) = (tensor(&[1.0], &[1, 1], device), quiet(0));
+            let x = tensor(&[1.0], &[1, 1], device);
+            let mut run = quiet(0);
             step(&mut run, &net, &mut optimizer, || forward(&net, &x)?.sum(..))?;
             let Finding { cure, module, .. } = &run.findings()[0];
             assert!(cure.contains(advice), "{:?}", run.findings());
@@ -212,7 +218,8 @@ fn a_cast_of_the_models_own_does_not_round_in_the_fp32_replay() {
 
 #[test]
 fn a_gradient_that_vanishes_at_a_minimum_is_not_called_inexact() -> Result<()> {
-    let (model, mut run) = (Linear::new(8, 8, Device::Cpu)?, quiet(5));
+    let model = Linear::new(8, 8, Device::Cpu)?;
+    let mut run = quiet(5);
     let mut optimizer = Optimizer::new(model.parameters(), AdamW::new(0.01).weight_decay(0.0))
         .precision("bf16".parse()?);
     for _ in 0..1000 {
@@ -233,4 +240,100 @@ fn gradients_that_too_few_fraction_bits_spoil_are_found() {
     let findings =
         train(Plan { recipe: "e8m0", steps: 30, ..HEALTHY }, Device::Cpu).unwrap().0.findings;
     assert_eq!(findings.iter().map(|x| x.fault).collect::<Vec<_>>(), [Fault::GradientError]);
+}
+
+#[test]
+fn findings_and_reports_write_numbers_as_a_person_would() -> Result<()> {
+    let texts = |plan| {
+        let (outcome, report) = train(plan, Device::Cpu)?;
+        Ok::<_, halfstep::Error>((outcome.findings[0].to_string(), report))
+    };
+    let (finding, report) = texts(Plan { gain: 2e5, steps: 1, ..HEALTHY })?;
+    assert!(finding.contains("overflows fp16, whose largest value is 65504."), "{finding}");
+    assert!(report.contains("1 step, 1 skipped") && !report.contains("1 steps"));
+
+    // In FP32 the terms of the gradient nearly cancel. With `x` flushed to zero, they do not.
+    let w = parameter(&[1.0], &[1, 1], Device::Cpu);
+    let mut optimizer = Optimizer::new([w.clone()], AdamW::new(0.0)).precision("e3m2".parse()?);
+    let mut run = quiet(1);
+    let x = tensor(&[0.01], &[1, 1], Device::Cpu);
+    step(&mut run, &w, &mut optimizer, || {
+        let difference = (linear(&x, &w.value(), None)? - 0.01)?;
+        (difference * w.value())?.sum(..)? - (w.value() * 0.01005)?.sum(..)?
+    })?;
+    let evidence = &run.findings()[0].evidence;
+    assert_eq!(
+        evidence,
+        "100% of the values in its linear input are too small for e3m2, whose smallest positive \
+         value is 0.0625, and compared with FP32, the gradient of (model) is off by 400 times \
+         its size."
+    );
+    Ok(())
+}
+
+#[test]
+fn the_cure_for_underflow_suits_the_kind_of_format() -> Result<()> {
+    // Each of these formats keeps the first input, and flushes the others to zero.
+    let mut inputs = [0.2 / 256.0; 256];
+    inputs[0] = 3.0 / 256.0;
+    let x = tensor(&inputs, &[1, 256], Device::Cpu);
+    for (recipe, advice) in [
+        ("fp32+forward=fixed16.8", "+forward=fixed16.8-stochastic"),
+        ("fp32+forward=e2m1-scaled", "Cure: use more exponent bits."),
+        ("fp32+forward=fp8e4m3", "Cure: scale each tensor"),
+    ] {
+        let w = parameter(&[1.0; 256], &[1, 256], Device::Cpu);
+        let mut optimizer = Optimizer::new([w.clone()], AdamW::new(0.0)).precision(recipe.parse()?);
+        let mut run = quiet(1);
+        step(&mut run, &w, &mut optimizer, || linear(&x, &w.value(), None)?.sum(..))?;
+        let finding = run.findings()[0].to_string();
+        assert!(finding.contains(advice), "{recipe}: {finding}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_tied_output_head_is_told_from_its_embedding() {
+    struct Tied {
+        tokens: Embedding,
+        middle: Linear,
+    }
+    halfstep::impl_module!(Tied { tokens, middle });
+
+    on_each_device(|device| {
+        // `early` scales what leaves the embedding, `late` what enters the head, and `last` the loss.
+        let finding = |early: f64, late: f64, last: f64| {
+            seed(1);
+            let net =
+                Tied { tokens: Embedding::new(8, 8, device)?, middle: Linear::new(8, 8, device)? };
+            let mut optimizer = Optimizer::new(net.parameters(), AdamW::new(0.0))
+                .precision("fp16-unscaled".parse()?);
+            let ids = Tensor::arange(0..8, device)?;
+            let mut run = quiet(1);
+            step(&mut run, &net, &mut optimizer, || {
+                let x = (net.tokens.forward(&ids)? * early)?;
+                let x = (net.middle.forward(&x)?.to_dtype(DType::F32)? * late)?;
+                cross_entropy(&linear(&x, &net.tokens.weight.value(), None)?, &ids)? * last
+            })?;
+            let finding = run.findings()[0].clone();
+            // The path stays one that `keep_fp32` can be given.
+            assert_eq!(finding.module.as_deref(), Some("tokens"), "{finding}");
+            let stored: Finding = serde_json::from_value(serde_json::json!(finding)).unwrap();
+            Ok::<_, halfstep::Error>(stored.to_string())
+        };
+        for (text, want) in [
+            (finding(f64::INFINITY, 1.0, 1.0)?, "a non-finite value in tokens (mul"),
+            (
+                finding(1.0, 1e6, 1.0)?,
+                "in the output head (linear, forward), which shares the weights of tokens.",
+            ),
+            (
+                finding(1.0, 1.0, 1e-9)?,
+                "underflow in the output head (cross_entropy, backward), which",
+            ),
+        ] {
+            assert!(text.contains(want), "{text}");
+        }
+        Ok(())
+    });
 }

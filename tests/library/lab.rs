@@ -29,9 +29,10 @@ fn a_profile_sorts_kernels_by_module_and_phase_and_counts_waits() {
             (matmul.launches, matmul.flops),
             (5, 2 * (2 * 4 * 8 * 16) + 3 * (2 * 4 * 16 * 2))
         );
-        // Two matmuls, the activation both ways, and the bias's sum.
+        // The first layer has two matmuls, its activation in both passes, and the sum for its bias.
         assert_eq!(row(&profile.modules, "0").launches, 5);
-        let (adamw, peaks) = (row(&profile.kernels, "adamw"), profile.roofline);
+        let adamw = row(&profile.kernels, "adamw");
+        let peaks = profile.roofline;
         let moves_longer = adamw.bytes as f64 / peaks.bandwidth > adamw.flops as f64 / peaks.fp32;
         assert_eq!(adamw.bound == lab::Bound::Memory, moves_longer);
         // The simulator interprets arithmetic but copies at full speed, so either may bound it.
@@ -70,9 +71,10 @@ fn a_profile_sorts_kernels_by_module_and_phase_and_counts_waits() {
 #[test]
 fn a_race_gives_the_error_of_the_precision_and_not_of_new_masks() {
     on_each_device(|device| {
-        let (layer, x) = (Linear::new(16, 16, device)?, Tensor::randn(&[16, 16], device)?);
+        let layer = Linear::new(16, 16, device)?;
+        let x = Tensor::randn(&[16, 16], device)?;
         let race = lab::against_fp32(Precision::BF16, || layer.forward(&x)?.dropout(0.5))?;
-        // Three roundings of up to 2⁻⁸ each.
+        // The error comes from three roundings of up to 2⁻⁸ each.
         assert!((1e-4..3.0 / 256.0).contains(&race.error), "{race}");
         assert!(race.timing.runs >= 5 && race.speed_up() > 0.0);
         Ok(())

@@ -1,4 +1,4 @@
-//! What runs and sweeps leave behind. `tests/peers` opens the same in other programs.
+//! The files that runs and sweeps leave behind. `tests/peers` opens them in other programs.
 
 use std::fs::read_to_string;
 
@@ -35,7 +35,8 @@ fn a_run_of_100_000_steps_makes_a_report_under_5_mb() -> Result<()> {
 
 #[test]
 fn names_stay_text_and_in_their_folder() -> Result<()> {
-    let (folder, name) = (tempfile::tempdir().unwrap(), "<script>\x1b\n");
+    let folder = tempfile::tempdir().unwrap();
+    let name = "<script>\x1b\n";
     let sweep =
         Sweep::new(name).set(name, [name, "../../x", "..\\..\\X"]).show(name).watch(1).quiet();
     let table = sweep.in_folder(folder.path().join("all")).run(|_, run| {
@@ -93,5 +94,17 @@ fn a_bad_sweep_is_refused_and_an_earlier_run_is_not_overwritten() -> Result<()> 
     assert!(folder.path().join("report.html").exists());
     assert_refused(Run::new("second").in_folder(&folder), &["already holds a run"]);
     assert_refused(sweep().in_folder(&folder).trials(), &["already holds a run"]);
+    Ok(())
+}
+
+#[test]
+fn a_report_counts_one_of_anything_in_the_singular() -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    let sweep = lab::compare([Precision::FP32]).watch(1).quiet().in_folder(&folder);
+    sweep.run(|_, run| descend(run, Precision::FP32, 0.1, 1).map_or(Ok(()), |()| Err("stop")))?;
+    let report = read_to_string(folder.path().join("report.html")).unwrap();
+    for words in ["1 run from one seed", "failed after 1 step<", "update: 1 tensor<"] {
+        assert!(report.contains(words), "{words}");
+    }
     Ok(())
 }

@@ -8,7 +8,7 @@ use halfstep::{Phase, Precision, record_launches, seed};
 
 use super::*;
 
-/// One step of a run.
+/// Takes one step of `run`, with `loss` as its forward pass.
 pub fn step(
     run: &mut Run,
     model: &impl Module,
@@ -21,6 +21,7 @@ pub fn step(
     })
 }
 
+/// Makes a run that watches one step in `every` and prints no warnings.
 pub fn quiet(every: u64) -> Run {
     let mut run = Run::new("test").watch(every);
     run.on_finding(|_| ());
@@ -58,7 +59,8 @@ fn watching_changes_no_bit_of_a_captured_language_model() {
                 let mut optimizer =
                     Optimizer::new(model.parameters(), AdamW::new(0.01)).precision(recipe.parse()?);
                 let mut captured = Captured::new(|[ids, targets]| model.loss(ids, targets));
-                let (mut run, mut steps) = (quiet(every), Vec::new());
+                let mut run = quiet(every);
+                let mut steps = Vec::new();
                 for _ in 0..7 {
                     let draw = || (Tensor::rand(&[2, 4], Device::Cpu)? * 11)?.to_dtype(DType::I64);
                     let batches = [[draw()?, draw()?], [draw()?, draw()?]];
@@ -97,10 +99,11 @@ fn watching_changes_no_bit_of_a_cnn_or_its_buffers() {
                     .then(Linear::new(8, 3, device)?);
                 let mut optimizer = Optimizer::new(model.parameters(), Sgd::new(0.1).momentum(0.9))
                     .precision(recipe.parse()?);
-                let (mut run, mut seen) = (quiet(every), Vec::new());
+                let mut run = quiet(every);
+                let mut seen = Vec::new();
                 for _ in 0..4 {
-                    let (x, y) =
-                        (Tensor::randn(&[3, 1, 4, 4], device)?, Tensor::arange(0..3, device)?);
+                    let x = Tensor::randn(&[3, 1, 4, 4], device)?;
+                    let y = Tensor::arange(0..3, device)?;
                     let step = step(&mut run, &model, &mut optimizer, || {
                         cross_entropy(&model.forward(&x)?, &y)
                     })?;
@@ -117,7 +120,8 @@ fn watching_changes_no_bit_of_a_cnn_or_its_buffers() {
 #[test]
 fn a_run_that_does_not_watch_launches_nothing_more() {
     on_each_device(|device| {
-        let (model, x) = (Linear::new(4, 4, device)?, Tensor::randn(&[4, 4], device)?);
+        let model = Linear::new(4, 4, device)?;
+        let x = Tensor::randn(&[4, 4], device)?;
         let mut optimizer =
             Optimizer::new(model.parameters(), Sgd::new(0.1)).precision(Precision::BF16);
         let mut plain = |optimizer: &mut Optimizer| {
@@ -142,7 +146,8 @@ fn shares_are_of_the_values_before_a_kernel_rounded_them() {
         model.parameters()[0].set(&tensor(&weights, &[4, 1], device))?;
         let mut optimizer =
             Optimizer::new(model.parameters(), Sgd::new(0.1)).precision(Precision::FP16_UNSCALED);
-        let (x, mut run) = (tensor(&[2f32.powi(-13), 256.0], &[2, 1], device), quiet(1));
+        let x = tensor(&[2f32.powi(-13), 256.0], &[2, 1], device);
+        let mut run = quiet(1);
         step(&mut run, &model, &mut optimizer, || model.forward(&x)?.sum(..))?;
         // The products are 2⁻²⁷, 2⁻¹⁹, 2⁻³, 2⁻⁶, 2², 2¹⁸ and two zeros.
         let output = reading(&run, "0", Phase::Forward, "output");
@@ -161,7 +166,8 @@ fn a_gradient_is_held_against_fp32_and_taps_show_both_passes() {
         model.parameters()[0].set(&tensor(&[2.0], &[1, 1], device))?;
         let mut optimizer =
             Optimizer::new(model.parameters(), Sgd::new(1.0 / 512.0)).precision(Precision::BF16);
-        let (x, mut run) = (tensor(&[257.0], &[1, 1], device), quiet(1));
+        let x = tensor(&[257.0], &[1, 1], device);
+        let mut run = quiet(1);
         step(&mut run, &model, &mut optimizer, || {
             let y = model.forward(&x)?;
             tap("mine", &y)?;
@@ -185,7 +191,8 @@ fn lost_updates_blame_neither_stochastic_rounding_nor_kahan_summation() {
         for (recipe, lost, margin) in
             [("bf16-pure", 1.0, 0.0), ("bf16-kahan", 0.0, 0.0), ("bf16-stochastic", 0.0, 0.1)]
         {
-            let (w, mut run) = (parameter(&[1.5; 1024], &[1024], device), quiet(10));
+            let w = parameter(&[1.5; 1024], &[1024], device);
+            let mut run = quiet(10);
             let mut optimizer =
                 Optimizer::new([w.clone()], Sgd::new(1.0 / 1024.0)).precision(recipe.parse()?);
             for _ in 0..11 {

@@ -184,7 +184,8 @@ impl Reading {
     /// Names the tensor within its module, as in `linear output` or `weight gradient`.
     pub(crate) fn label(&self) -> String {
         match self.kind {
-            Kind::Op(..) | Kind::Moment => format!("{} {}", self.op, self.tensor),
+            Kind::Op(_, op) => format!("{op} {}", self.tensor),
+            Kind::Moment => format!("optimizer state (moment {})", self.tensor),
             _ => self.tensor.clone(),
         }
     }

@@ -70,6 +70,27 @@ fn findings(runs: &[&Outcome], cards: Markup) -> Markup {
     }
 }
 
+/// Makes a section with the histograms and heatmaps of each run, of which the first is unfolded.
+fn details(runs: &[&Outcome]) -> Markup {
+    let mut all = String::new();
+    for run in runs {
+        let section = html! {
+            details.run open[all.is_empty()] {
+                summary { (run.name) }
+                // A run that finished before a resume has no readings in memory.
+                @if all.len() >= DETAIL_BYTES || run.readings.is_empty() {
+                    p.note { "See this run's own report." }
+                } @else {
+                    (tensors::histograms(&run.readings))
+                    (tensors::heatmaps(&run.heatmap))
+                }
+            }
+        };
+        all += &section.0;
+    }
+    PreEscaped(all)
+}
+
 impl Outcome {
     /// Writes the run's report as one HTML file. A run with a folder has already written it there.
     pub fn write_report(&self, file: impl AsRef<Path>) -> Result<()> {
@@ -107,26 +128,9 @@ impl Comparison {
             self.variants.iter().filter_map(|x| x.runs.iter().find(has_trouble).or(x.runs.first()));
         let runs: Vec<_> = chosen.collect();
         let all_cards = html! { @for run in &runs { (cards(run, &format!("{}, ", run.name))) } };
-        let mut details = Vec::new();
-        let mut room = DETAIL_BYTES;
-        let (troubled, healthy): (Vec<&Outcome>, Vec<_>) =
-            runs.iter().partition(|run| has_trouble(run));
-        for run in troubled.into_iter().chain(healthy).filter(|run| !run.heatmap.columns.is_empty())
-        {
-            let detail = match room {
-                // A run that finished before a resume has no readings in memory.
-                _ if room == 0 || run.readings.is_empty() => {
-                    html! { p.note { "See this run's own report." } }
-                }
-                _ => {
-                    html! { (tensors::histograms(&run.readings)) (tensors::heatmaps(&run.heatmap)) }
-                }
-            };
-            room = room.saturating_sub(detail.0.len());
-            details.push(
-                html! { details.run open[details.is_empty()] { summary { (run.name) } (detail) } },
-            );
-        }
+        let mut watched = runs.clone();
+        watched.retain(|run| !run.heatmap.columns.is_empty());
+        watched.sort_by_key(|run| !has_trouble(run));
         let rows = self.cells();
         let lead = match self.seeds.len() {
             1 => {
@@ -141,7 +145,10 @@ impl Comparison {
         };
         let body = html! {
             @if self.unfinished > 0 {
-                p.note { "The sweep has not ended. It has yet to finish " (self.unfinished) " more of its runs." }
+                p.note {
+                    "The sweep has not ended. It has yet to finish " (self.unfinished)
+                    " more of its runs."
+                }
             }
             @if !runs.is_empty() { (findings(&runs, all_cards)) }
             h2 { "Results" }
@@ -153,9 +160,9 @@ impl Comparison {
             }
             h2 { "Over time" }
             (curves::charts(&runs))
-            @if !details.is_empty() {
+            @if !watched.is_empty() {
                 h2 { "Histograms, and modules by steps" }
-                @for detail in details { (detail) }
+                (details(&watched))
             }
         };
         write_page(file.as_ref(), &self.title, &lead, body)

@@ -13,7 +13,7 @@ fn how_far_off(error: &GradientError) -> String {
         share @ ..1.005 => percent(share) + " of",
         multiple => significant(multiple, 3) + " times",
     };
-    format!("the gradient of {} is off by {amount} its size in FP32", error.module)
+    format!("compared with FP32, the gradient of {} is off by {amount} its size", error.module)
 }
 
 /// Begins a sentence about a `share` of the values of a tensor that are too `size` for its format.
@@ -106,10 +106,7 @@ impl Diagnosis {
         };
         self.inexact_steps += 1;
         if self.inexact_steps >= 3 && !self.has(Fault::Underflow) && !self.has(Fault::Clamping) {
-            let evidence = format!(
-                "Gradients have been far from FP32's for three watched steps in a row. Now {}.",
-                how_far_off(error)
-            );
+            let evidence = format!("For the third watched step in a row, {}.", how_far_off(error));
             let cure = format!("use a format with more fraction bits; or {KEEP}.");
             let finding = Finding::new(Fault::GradientError, evidence, &cure);
             self.raise(finding.at(&error.module, None, Phase::Backward));
