@@ -219,12 +219,13 @@ pub(crate) fn notify(mut event: impl FnMut(&mut dyn Observer)) {
 
 impl Wait {
     /// Changes the time that this thread has spent on this kind of wait.
-    pub fn update<R>(self, update: impl FnOnce(&mut Duration) -> R) -> R {
-        OBSERVERS.with_borrow_mut(|all| update(&mut all.waited[self as usize]))
+    pub fn update(self, update: impl FnOnce(&mut Duration)) {
+        // A rank also waits while its process exits, when thread-locals may be gone.
+        _ = OBSERVERS.try_with(|all| update(&mut all.borrow_mut().waited[self as usize]));
     }
 
     /// Returns the time spent on this kind of wait since the last call.
     pub fn take(self) -> Duration {
-        self.update(std::mem::take)
+        OBSERVERS.with_borrow_mut(|all| std::mem::take(&mut all.waited[self as usize]))
     }
 }

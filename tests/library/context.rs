@@ -20,7 +20,7 @@ fn fp16_but_for(kept: Vec<Parameter>) -> Optimizer {
 #[test]
 fn the_order_of_independent_layers_does_not_change_an_ops_precision() {
     on_each_device(|device| {
-        let layers = vec![times(1000.0, device)?, times(1000.0, device)?, times(1.0, device)?];
+        let layers = [times(1000.0, device)?, times(1000.0, device)?, times(1.0, device)?];
         let optimizer = fp16_but_for(layers[..2].parameters());
         let x = tensor(&[1.0], &[1, 1], device);
         for order in [[0, 1, 2], [2, 0, 1], [1, 2, 0]] {
