@@ -1,10 +1,10 @@
-//! Writing files so that a kill, a power cut or a full disk leaves each one whole or absent.
+//! Atomic file writes, so that a kill, a power cut or a full disk never leaves half of a file.
 //!
 //! Everything that halfstep saves goes through here. Among [ranks] only rank 0 writes, and a
 //! [dry run](crate::memory::needs) writes nothing.
 
 use std::fs::{self, File};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use crate::{Error, Result, device, ranks};
 
@@ -13,13 +13,21 @@ pub(crate) fn is_writable() -> bool {
     ranks::rank() == 0 && !device::is_dry()
 }
 
-/// Writes a file, which takes the place of an earlier one only when all of it is on the disk.
+/// Writes a file atomically. It replaces an earlier file only once all of it is on the disk.
+///
+/// ```
+/// # let folder = tempfile::tempdir().unwrap();
+/// let path = folder.path().join("notes.txt");
+/// halfstep::disk::write(&path, "the loss fell")?;
+/// assert_eq!(std::fs::read_to_string(path).unwrap(), "the loss fell");
+/// # Ok::<(), halfstep::Error>(())
+/// ```
 pub fn write(path: impl AsRef<Path>, bytes: impl AsRef<[u8]>) -> Result<()> {
     let path = path.as_ref();
     write_with(path, |partial| fs::write(partial, bytes).map_err(|error| Error::file(path, error)))
 }
 
-/// As [`write`], for a file that `fill` creates at the path that it is given.
+/// Writes a file atomically. `fill` creates it at a temporary path, and it is then renamed to `path`.
 pub(crate) fn write_with(path: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
     if !is_writable() {
         return Ok(());
@@ -28,9 +36,8 @@ pub(crate) fn write_with(path: &Path, fill: impl FnOnce(&Path) -> Result<()>) ->
     if path.metadata().is_ok_and(|kind| !kind.is_file() && !kind.is_dir()) {
         return fill(path);
     }
-    let mut partial = path.as_os_str().to_owned();
-    partial.push(".partial");
-    let partial = PathBuf::from(partial);
+    let mut partial = path.to_owned();
+    partial.as_mut_os_string().push(".partial");
     fill(&partial)
         .and_then(|()| sync(&partial))
         .and_then(|()| fs::rename(&partial, path).map_err(|error| Error::file(path, error)))
@@ -42,7 +49,7 @@ pub(crate) fn write_with(path: &Path, fill: impl FnOnce(&Path) -> Result<()>) ->
 pub fn sync(path: impl AsRef<Path>) -> Result<()> {
     let path = path.as_ref();
     if path.is_dir() {
-        // Some systems cannot sync a folder. They still keep each file whole.
+        // Some systems cannot sync a folder, so errors are ignored. Each file is still whole there.
         _ = File::open(path).and_then(|folder| folder.sync_all());
         return Ok(());
     }

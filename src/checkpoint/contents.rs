@@ -1,4 +1,5 @@
-//! What is in a checkpoint, and how each part gets in and out. `docs/long-runs.md` states the format.
+//! The contents of a checkpoint, and how each part is saved and loaded. `docs/long-runs.md` describes
+//! the format.
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
@@ -14,17 +15,26 @@ use crate::base::random::RngState;
 use crate::nn::{DTYPES, Module, all_of};
 use crate::{DType, Device, Error, Parameter, Result, Tensor, ranks};
 
-/// What the names of the model's tensors start with.
+pub(super) const FORMAT_VERSION: u64 = 1;
+
+/// The prefix of the names of the model's tensors.
 pub(super) const MODEL: &str = "model.";
 
+/// The names and values of settings, which are compared as text.
+pub(crate) type Settings = BTreeMap<String, String>;
+
+/// Everything in a checkpoint except its tensors. This is the inner object of `state.json`.
 #[derive(Serialize, Deserialize)]
 pub(super) struct State {
+    pub format_version: u64,
+    /// The checksum of the file of tensors. It is filled in when that file has been written.
+    pub tensors_crc32c: u32,
     pub step: u64,
-    pub settings: BTreeMap<String, String>,
+    pub settings: Settings,
     pub random: RngState,
+    /// The paths of the frozen parameters.
     pub frozen: BTreeSet<String>,
-    /// If a part saw the run blowing up, the first step whose weights are suspect.
-    #[serde(default)]
+    /// The first step whose weights are suspect, if a part saw the run diverging. The key may be absent.
     pub unhealthy_from: Option<u64>,
     pub parts: Vec<Value>,
 }
@@ -35,12 +45,14 @@ impl State {
     }
 }
 
-/// Changes a part, which can no longer fail.
+/// The second half of loading a part, which changes the part and cannot fail.
 pub type Commit<'a> = Box<dyn FnOnce() + 'a>;
 
 /// The methods of [`Part`](super::Part), which only this crate can name.
 pub trait Stored {
+    /// Returns the part's JSON, and adds any tensors of the part to the writer.
     fn save(&mut self, to: &mut Writer) -> Result<Value>;
+    /// Checks what was saved and prepares to restore it. The part changes only when the result is called.
     fn load(&mut self, saved: Value, from: &Reader) -> Result<Commit<'_>>;
 }
 
@@ -58,8 +70,13 @@ pub(crate) fn from_json<T: DeserializeOwned>(saved: Value) -> Result<T> {
 impl<T: Serialize + DeserializeOwned> Stored for T {
     fn save(&mut self, _: &mut Writer) -> Result<Value> {
         let saved = to_json(&*self)?;
-        // Now, and not when the run has been lost.
-        T::deserialize(&saved).map_err(|error| Error::op("checkpoint", format!("this state would not load again ({error}); JSON has no infinity or NaN, so use an Option")))?;
+        // State that cannot be loaded is refused now, and not later when the run depends on it.
+        T::deserialize(&saved).map_err(|error| {
+            Error::op("checkpoint", format!(
+                "this state would not load again ({error}); JSON has no infinity or NaN, so use \
+                 an Option"
+            ))
+        })?;
         Ok(saved)
     }
 
@@ -68,20 +85,19 @@ impl<T: Serialize + DeserializeOwned> Stored for T {
     }
 }
 
-/// How a setting has changed, if it has.
-fn difference(name: &str, then: Option<&String>, now: Option<&String>) -> Option<String> {
-    let [was, is] = [then, now].map(|value| value.map_or("not set", String::as_str));
-    (was != is).then(|| format!("{name} was {was}, and is now {is}"))
+/// Describes each setting that has changed, in the order of their names.
+fn differences(then: &Settings, now: &Settings) -> Vec<String> {
+    let describe = |name| {
+        let was = then.get(name).map_or("not set", String::as_str);
+        let is = now.get(name).map_or("not set", String::as_str);
+        (was != is).then(|| format!("{name} was {was}, and is now {is}"))
+    };
+    BTreeSet::from_iter(then.keys().chain(now.keys())).into_iter().filter_map(describe).collect()
 }
 
-/// Fails with each setting that differs.
-pub(crate) fn require_same(
-    then: &BTreeMap<String, String>,
-    now: &BTreeMap<String, String>,
-) -> Result<()> {
-    let names: BTreeSet<_> = then.keys().chain(now.keys()).collect();
-    let differs = |name: &String| difference(name, then.get(name), now.get(name));
-    let differences: Vec<_> = names.into_iter().filter_map(differs).collect();
+/// Fails if any setting differs, and names each one that does.
+pub(crate) fn require_same(then: &Settings, now: &Settings) -> Result<()> {
+    let differences = differences(then, now);
     if differences.is_empty() { Ok(()) } else { Err(Error::Mismatch(differences.join("; "))) }
 }
 
@@ -93,8 +109,9 @@ pub struct Snapshot {
 }
 
 pub enum Values {
-    /// The next step may change these.
+    /// The values are still in the tensor, where the next step may change them.
     Live(Tensor),
+    /// The values have been copied to the host.
     Copied(Vec<u8>),
 }
 
@@ -110,12 +127,12 @@ impl Snapshot {
         }
     }
 
-    /// The same in the host's memory, where no later step can change it.
-    pub(crate) fn copied(mut self) -> Result<Self> {
+    /// Copies the values to the host's memory, where no later step can change them.
+    pub(crate) fn copy_to_host(&mut self) -> Result<()> {
         if let Values::Live(x) = &self.values {
             self.values = Values::Copied(x.to_bytes()?);
         }
-        Ok(self)
+        Ok(())
     }
 }
 
@@ -129,7 +146,8 @@ impl View for Snapshot {
     }
 
     fn data(&self) -> Cow<'_, [u8]> {
-        // The file is then too short, which its writer finds.
+        // This method cannot return an error. A failed read leaves the file too short instead, which
+        // `store::write_tensors` detects.
         self.bytes().unwrap_or_default()
     }
 
@@ -138,14 +156,14 @@ impl View for Snapshot {
     }
 }
 
-/// Gathers a checkpoint. Only rank 0 keeps the tensors.
+/// Collects the contents of a checkpoint. Only rank 0 keeps the tensors.
 pub struct Writer {
-    /// Every parameter and buffer, by path.
+    /// Every parameter and buffer of the model, with its path.
     pub(crate) model: Vec<(String, Parameter)>,
     pub(super) tensors: Vec<(String, Snapshot)>,
     /// Files that must be on the disk before the checkpoint is.
     pub(crate) logs: Vec<(PathBuf, File)>,
-    /// How many of the latest steps left weights that a part takes to be blowing up.
+    /// The number of latest steps whose weights some part considers to be diverging.
     pub(crate) unhealthy_steps: u64,
 }
 
@@ -161,11 +179,7 @@ impl Writer {
         Ok(Self { tensors: tensors.collect(), model, logs: Vec::new(), unhealthy_steps: 0 })
     }
 
-    pub(super) fn frozen(&self) -> BTreeSet<String> {
-        self.model.iter().filter(|(_, x)| x.is_frozen()).map(|(path, _)| path.clone()).collect()
-    }
-
-    /// Adds a tensor that belongs to the parameter at `path`, and gives its name.
+    /// Adds a tensor that belongs to the parameter at `path`, and returns its name in the file.
     pub(crate) fn add(&mut self, path: &str, tensor: Snapshot) -> String {
         let name = format!("state.{}.{path}", self.tensors.len());
         if ranks::rank() == 0 {
@@ -190,7 +204,7 @@ impl<'a> Reader<'a> {
         Ok(Self { model: all_of(model)?, tensors })
     }
 
-    /// On the CPU.
+    /// Reads a tensor to the CPU.
     pub(crate) fn tensor(&self, name: &str) -> Result<Tensor> {
         let view = self
             .tensors
@@ -203,28 +217,20 @@ impl<'a> Reader<'a> {
         Tensor::from_bytes(view.data(), dtype.1, view.shape(), Device::Cpu)
     }
 
-    /// Each parameter with its saved value, which is read only as it is asked for.
-    pub(super) fn model(&self) -> Result<impl Iterator<Item = Result<(&Parameter, Tensor)>>> {
-        let shape = |name: &str, shape: &[usize]| (name.to_owned(), format!("{shape:?}"));
+    /// Checks the model's shapes, and returns each parameter with its saved value. A value is read only
+    /// when the iterator reaches it.
+    pub(super) fn weights(&self) -> Result<impl Iterator<Item = Result<(&Parameter, Tensor)>>> {
+        let setting =
+            |path: &str, shape: &[usize]| (format!("the shape of {path}"), format!("{shape:?}"));
         let saved = self
             .tensors
             .iter()
-            .filter_map(|(name, x)| Some(shape(name.strip_prefix(MODEL)?, x.shape())));
-        let saved: BTreeMap<_, _> = saved.collect();
-        let own: BTreeMap<_, _> =
-            self.model.iter().map(|(path, x)| shape(path, x.stored().shape())).collect();
-        let differs = |path: &String| {
-            difference(&format!("the shape of {path}"), saved.get(path), own.get(path))
-        };
-        // One difference is enough to tell, where there may be hundreds.
-        if let Some(first) = saved.keys().chain(own.keys()).find_map(differs) {
-            return Err(Error::Mismatch(first));
+            .filter_map(|(name, x)| Some(setting(name.strip_prefix(MODEL)?, x.shape())));
+        let own = self.model.iter().map(|(path, x)| setting(path, x.stored().shape()));
+        // Only the first difference is reported, because there may be hundreds.
+        if let Some(first) = differences(&saved.collect(), &own.collect()).first() {
+            return Err(Error::Mismatch(first.clone()));
         }
-        let read = |path: &str| self.tensor(&format!("{MODEL}{path}"));
-        Ok(self.model.iter().map(move |(path, x)| Ok((x, read(path)?))))
-    }
-
-    pub(super) fn freeze(&self, frozen: &BTreeSet<String>) {
-        self.model.iter().for_each(|(path, x)| x.set_frozen(frozen.contains(path)));
+        Ok(self.model.iter().map(|(path, x)| Ok((x, self.tensor(&format!("{MODEL}{path}"))?))))
     }
 }

@@ -9,16 +9,29 @@ use crate::nn::weights::Weights;
 use crate::{Error, Result};
 
 /// One checkpoint on the disk. Reading it takes no lock, and changes nothing.
+///
+/// ```
+/// use halfstep::checkpoint::{Checkpoint, Checkpoints};
+/// # let folder = tempfile::tempdir().unwrap();
+/// # let model = halfstep::nn::Linear::new(4, 1, halfstep::Device::Cpu)?;
+///
+/// Checkpoints::open(&folder)?.setting("batch", 8).save_now(100, &model, &mut [])?;
+/// let newest = &Checkpoint::all(&folder)?[0];
+/// assert_eq!(newest.step, 100);
+/// assert_eq!(newest.settings["batch"], "8");
+/// newest.verify()?;
+/// # Ok::<(), halfstep::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Checkpoint {
-    /// Its folder, such as `RUN/checkpoints/step-00000100`.
+    /// The checkpoint's folder, such as `RUN/checkpoints/step-00000100`.
     pub path: PathBuf,
     /// The step after which it was saved.
     pub step: u64,
-    /// What was given to [`Checkpoints::setting`](super::Checkpoints::setting).
+    /// The names and values that were given to [`Checkpoints::setting`](super::Checkpoints::setting).
     pub settings: BTreeMap<String, String>,
-    /// False if the run was blowing up when it was saved.
+    /// Whether the run was training normally, and not diverging, when the checkpoint was saved.
     pub is_healthy: bool,
 }
 
@@ -35,13 +48,14 @@ impl Checkpoint {
     /// Reads the checkpoint in this folder, without its tensors.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let header = store::header(path)?.map_err(|damage| damaged(path, damage))?;
-        Ok(Self::new(path.into(), header.state))
+        let state = store::read_state(path)?.map_err(|damage| damaged(path, damage))?;
+        Ok(Self::new(path.into(), state))
     }
 
-    /// The checkpoints of the run in `folder`, the newest first. Any with a damaged `state.json` is left out.
+    /// Lists the checkpoints of the run in `folder`, the newest first. A checkpoint whose `state.json`
+    /// is damaged is left out.
     pub fn all(folder: impl AsRef<Path>) -> Result<Vec<Self>> {
-        let new = |(step, state)| Self::new(store::place(folder.as_ref(), step), state);
+        let new = |(step, state)| Self::new(store::path_of(folder.as_ref(), step), state);
         Ok(store::states(folder.as_ref())?.into_iter().map(new).collect())
     }
 
@@ -49,12 +63,12 @@ impl Checkpoint {
         Self { path, step: state.step, is_healthy: state.is_healthy(), settings: state.settings }
     }
 
-    /// Reads its tensors through, and fails unless they match their checksum.
+    /// Reads all the tensors, and fails unless they match their checksum.
     pub fn verify(&self) -> Result<()> {
         store::read(&self.path)?.map(drop).map_err(|damage| damaged(&self.path, damage))
     }
 
-    /// The model's tensors, with `prefix` dropped from the paths that have it.
+    /// Returns the model's tensors, with `prefix` removed from the paths that have it.
     pub(crate) fn weights(&self, prefix: &str) -> Result<Weights> {
         self.verify()?;
         let mut weights = Weights::open(&self.path, [self.path.join(TENSORS)], "")?;

@@ -1,4 +1,6 @@
-//! Saving all that a run depends on, so that it can go on to the same bits.
+//! Saving everything that a run depends on, so that a resumed run gives the same bits as an unbroken one.
+//!
+//! This loop starts at step 1 in an empty folder, and otherwise after its newest checkpoint:
 //!
 //! ```
 //! use halfstep::checkpoint::Checkpoints;
@@ -20,6 +22,7 @@
 //!     }
 //! }
 //! checkpoints.wait()?;
+//! assert_eq!(losses.len(), 100);
 //! # Ok::<(), halfstep::Error>(())
 //! ```
 
@@ -28,14 +31,13 @@ mod info;
 mod signals;
 mod store;
 
-use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::thread::JoinHandle;
 
-use contents::{Reader, Snapshot, State, Writer};
+use contents::{Reader, Settings, State, Writer};
 pub use info::Checkpoint;
 use memmap2::Mmap;
 pub use signals::Signals;
@@ -45,23 +47,24 @@ use crate::device::is_dry;
 use crate::nn::Module;
 use crate::{Error, Result, disk, ranks};
 
-/// What a checkpoint holds beside the model: an [`Optimizer`](crate::optim::Optimizer), a
+/// Something that a checkpoint holds beside the model: an [`Optimizer`](crate::optim::Optimizer), a
 /// [`Run`](crate::lab::Run), or any state of your own that `serde` can write as JSON and read again.
 pub trait Part: contents::Stored {}
 
 impl<T: contents::Stored> Part for T {}
 
-/// The checkpoints of one run, in `checkpoints/` of its folder. The newest two are kept, and so are
-/// the newest two from before the run began to blow up, if it did.
+/// The checkpoints of one run, in `checkpoints/` of its folder. The newest two are kept. If the run
+/// diverges, the newest two from before that are kept too. The [module's page](self) has a whole loop.
 ///
-/// Among [ranks], all save and resume together, and only rank 0 touches the folder. The others get what
-/// it saved, at any number of ranks.
+/// With several [ranks], all of them save and resume together, but only rank 0 touches the folder. It
+/// sends the checkpoint to the others, and the number of ranks may differ from that of the saved run.
 #[must_use]
 pub struct Checkpoints {
     folder: PathBuf,
-    settings: BTreeMap<String, String>,
+    settings: Settings,
+    /// The thread that is writing the latest checkpoint.
     writing: Option<JoinHandle<Result<()>>>,
-    /// Whether any that are there now are this run's.
+    /// Whether the folder is free of checkpoints from an earlier run that this one has not resumed.
     is_own: bool,
     /// The step that was last saved or resumed from.
     newest: u64,
@@ -71,28 +74,55 @@ pub struct Checkpoints {
 debug_with!([] Checkpoints, folder, settings);
 
 impl Checkpoints {
-    /// Makes the folder if need be, and keeps other processes out of it until this is dropped.
+    /// Opens a run's folder, and creates it if need be. The folder is locked against other processes
+    /// until the result is dropped.
+    ///
+    /// ```
+    /// use halfstep::checkpoint::Checkpoints;
+    ///
+    /// # let folder = tempfile::tempdir().unwrap();
+    /// let checkpoints = Checkpoints::open(&folder)?.setting("batch", 32);
+    /// assert!(Checkpoints::open(&folder).is_err()); // The folder is locked.
+    /// # Ok::<(), halfstep::Error>(())
+    /// ```
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
         let folder = folder.as_ref().to_owned();
-        let _lock = disk::is_writable().then(|| store::lock(&folder)).transpose()?;
-        if _lock.is_some() {
-            store::recover(&folder);
-        }
+        let _lock = disk::is_writable().then(|| store::lock_and_recover(&folder)).transpose()?;
         let is_own = _lock.is_none() || store::steps(&folder)?.is_empty();
-        Ok(Self { folder, settings: BTreeMap::new(), writing: None, is_own, newest: 0, _lock })
+        Ok(Self { folder, settings: Settings::new(), writing: None, is_own, newest: 0, _lock })
     }
 
-    /// Names something that a resumed run must share, such as the batch size or a checksum of the data.
+    /// Records a setting that a resumed run must share, such as the batch size or a checksum of the data.
     pub fn setting(mut self, name: &str, value: impl Display) -> Self {
         self.settings.insert(name.into(), value.to_string());
         self
     }
 
-    /// Restores the newest whole checkpoint and gives its step, or `None` if there is none: the model's
-    /// parameters and buffers, this thread's random stream, and `parts` in the order in which they were
-    /// saved. A damaged one is reported on stderr, and moved to `damaged/`.
+    /// Restores the newest intact checkpoint and returns its step, or returns `None` if there is none.
+    /// It restores the model's parameters and buffers, this thread's random stream, and `parts`, which
+    /// must be in the order in which they were saved. A damaged checkpoint is reported on stderr and
+    /// moved to `damaged/`.
     ///
-    /// Call it when all is built, just before the first step. If a setting or a shape differs, it fails.
+    /// Call it when everything is built, just before the first step. It fails if a setting or a shape
+    /// differs from the saved one.
+    ///
+    /// ```
+    /// # use halfstep::checkpoint::Checkpoints;
+    /// # use halfstep::nn::{Linear, Module};
+    /// # use halfstep::optim::{AdamW, Optimizer};
+    /// # let folder = tempfile::tempdir().unwrap();
+    /// # let model = Linear::new(4, 1, halfstep::Device::Cpu)?;
+    /// # let mut optimizer = Optimizer::new(model.parameters(), AdamW::new(0.01));
+    /// let mut checkpoints = Checkpoints::open(&folder)?;
+    /// let mut best_loss = 2.5;
+    /// assert_eq!(checkpoints.resume(&model, &mut [&mut optimizer, &mut best_loss])?, None);
+    /// checkpoints.save(10, &model, &mut [&mut optimizer, &mut best_loss])?;
+    ///
+    /// best_loss = 0.0;
+    /// assert_eq!(checkpoints.resume(&model, &mut [&mut optimizer, &mut best_loss])?, Some(10));
+    /// assert_eq!(best_loss, 2.5);
+    /// # Ok::<(), halfstep::Error>(())
+    /// ```
     pub fn resume(
         &mut self,
         model: &(impl Module + ?Sized),
@@ -104,38 +134,33 @@ impl Checkpoints {
         self.wait()?;
         let mut own = None;
         let state = ranks::on_first(|| {
-            let (state, tensors) = self.newest_whole()?.unzip();
+            let (state, tensors) = self.newest_intact()?.unzip();
             own = tensors;
             Ok(state)
         })?;
         let step = state.as_ref().map(|state| state.step);
         if let Some(state) = state {
-            let own = own.as_deref().unwrap_or_default();
-            let received = if ranks::count() > 1 { ranks::broadcast(own)? } else { Vec::new() };
-            let tensors = if ranks::rank() == 0 { own } else { &received };
+            let tensors = &ranks::broadcast(own.as_deref().unwrap_or_default())?;
             self.restore(state, &Reader::new(model, tensors)?, parts)?;
         }
         (self.is_own, self.newest) = (true, step.unwrap_or(0));
         Ok(step)
     }
 
-    fn newest_whole(&self) -> Result<Option<(State, Mmap)>> {
+    /// Reads the newest checkpoint that is not damaged, and sets aside any newer ones.
+    fn newest_intact(&self) -> Result<Option<(State, Mmap)>> {
         for step in store::steps(&self.folder)?.into_iter().rev() {
-            let in_place = |(state, tensors): (State, Mmap)| match state.step == step {
-                true => Ok((state, tensors)),
-                false => Err(format!("it holds step {}", state.step)),
+            let damage = match store::read(&store::path_of(&self.folder, step))? {
+                Ok((state, _)) if state.step != step => format!("it holds step {}", state.step),
+                Ok(intact) => return Ok(Some(intact)),
+                Err(damage) => damage,
             };
-            match store::read(&store::place(&self.folder, step))?.and_then(in_place) {
-                Ok(whole) => return Ok(Some(whole)),
-                Err(damage) => {
-                    let place = store::set_aside(&self.folder, step)?;
-                    _ = writeln!(
-                        std::io::stderr(),
-                        "warning: the checkpoint of step {step} is damaged ({damage}), and is now in {}",
-                        place.display()
-                    );
-                }
-            }
+            let path = store::set_aside(&self.folder, step)?;
+            _ = writeln!(
+                std::io::stderr(),
+                "warning: the checkpoint of step {step} is damaged ({damage}), and is now in {}",
+                path.display()
+            );
         }
         Ok(None)
     }
@@ -143,57 +168,74 @@ impl Checkpoints {
     fn restore(&self, state: State, reader: &Reader, parts: &mut [&mut dyn Part]) -> Result<()> {
         contents::require_same(&state.settings, &self.settings)?;
         if state.parts.len() != parts.len() {
-            let (saved, given) = (state.parts.len(), parts.len());
             return Err(Error::Mismatch(format!(
-                "{saved} parts were saved, and {given} are given"
+                "the number of parts was {}, and is now {}",
+                state.parts.len(),
+                parts.len()
             )));
         }
         // Settings, shapes and parts are checked before anything changes.
-        let weights = reader.model()?;
+        let weights = reader.weights()?;
         let each = parts.iter_mut().zip(state.parts).map(|(part, saved)| part.load(saved, reader));
         each.collect::<Result<Vec<_>>>()?.into_iter().for_each(|commit| commit());
         for weight in weights {
             weight.and_then(|(parameter, value)| parameter.set(&value))?;
         }
-        reader.freeze(&state.frozen);
+        reader.model.iter().for_each(|(path, x)| x.set_frozen(state.frozen.contains(path)));
         state.random.resume();
         Ok(())
     }
 
-    /// Copies everything to the host, between two steps, and leaves a thread to write it. It first waits
-    /// for the save before, and gives that one's error. A step that is older than the last one saved is refused.
+    /// Saves a checkpoint in the background. Call it between two steps. It copies everything to the
+    /// host, and a thread then writes the copy while training goes on.
+    ///
+    /// It first waits for the previous save, and returns that one's error if it failed. A step that is
+    /// older than the last one saved is refused.
+    ///
+    /// ```
+    /// # use halfstep::checkpoint::Checkpoints;
+    /// # use halfstep::nn::{Linear, Module};
+    /// # use halfstep::optim::{AdamW, Optimizer};
+    /// # let folder = tempfile::tempdir().unwrap();
+    /// # let model = Linear::new(4, 1, halfstep::Device::Cpu)?;
+    /// # let mut optimizer = Optimizer::new(model.parameters(), AdamW::new(0.01));
+    /// let mut checkpoints = Checkpoints::open(&folder)?;
+    /// checkpoints.save(100, &model, &mut [&mut optimizer])?;
+    /// checkpoints.wait()?;
+    /// assert!(folder.path().join("checkpoints/step-00000100/state.json").exists());
+    /// # Ok::<(), halfstep::Error>(())
+    /// ```
     pub fn save(
         &mut self,
         step: u64,
         model: &(impl Module + ?Sized),
         parts: &mut [&mut dyn Part],
     ) -> Result<()> {
-        let Some((state, Writer { tensors, logs, .. })) = self.gather(step, model, parts)? else {
-            return Ok(());
-        };
-        let copied = |(name, x): (String, Snapshot)| Ok((name, x.copied()?));
-        let tensors = tensors.into_iter().map(copied).collect::<Result<_>>()?;
+        let Some((state, mut writer)) = self.collect(step, model, parts)? else { return Ok(()) };
+        // The thread gets only copies on the host, and keeps none of the model's tensors alive.
+        writer.model.clear();
+        writer.tensors.iter_mut().try_for_each(|(_, x)| x.copy_to_host())?;
         let folder = self.folder.clone();
-        let thread = std::thread::Builder::new()
-            .spawn(move || store::write(&folder, &state, tensors, &logs));
+        let thread =
+            std::thread::Builder::new().spawn(move || store::write(&folder, state, writer));
         self.writing = Some(thread.map_err(|error| Error::file(&self.folder, error))?);
         Ok(())
     }
 
-    /// As [`save`](Self::save), but the checkpoint is on the disk when this returns. It needs no
-    /// memory for a copy of everything.
+    /// Saves a checkpoint, which is on the disk when this returns. Unlike [`save`](Self::save), it needs
+    /// no memory for a copy of everything.
     pub fn save_now(
         &mut self,
         step: u64,
         model: &(impl Module + ?Sized),
         parts: &mut [&mut dyn Part],
     ) -> Result<()> {
-        let Some((state, writer)) = self.gather(step, model, parts)? else { return Ok(()) };
-        store::write(&self.folder, &state, writer.tensors, &writer.logs)
+        let Some((state, writer)) = self.collect(step, model, parts)? else { return Ok(()) };
+        store::write(&self.folder, state, writer)
     }
 
-    /// Collects a checkpoint's contents, and gives them if this thread is the one to write them.
-    fn gather(
+    /// Collects a checkpoint's contents, and returns them if this rank is the one to write them.
+    fn collect(
         &mut self,
         step: u64,
         model: &(impl Module + ?Sized),
@@ -211,17 +253,21 @@ impl Checkpoints {
         } else if step < self.newest {
             let newest = self.newest;
             return refuse(&format!(
-                "step {step} is older than the checkpoint of step {newest}, which a resume would take; count steps over the whole run"
+                "step {step} is older than the checkpoint of step {newest}, which a resume would \
+                 take; count steps over the whole run"
             ));
         }
         let mut writer = Writer::new(model)?;
         let parts = parts.iter_mut().map(|part| part.save(&mut writer)).collect::<Result<_>>()?;
         self.newest = step;
+        let frozen = writer.model.iter().filter(|(_, x)| x.is_frozen());
         let state = State {
+            format_version: contents::FORMAT_VERSION,
+            tensors_crc32c: 0,
             step,
             settings: self.settings.clone(),
             random: RngState::current(),
-            frozen: writer.frozen(),
+            frozen: frozen.map(|(path, _)| path.clone()).collect(),
             unhealthy_from: writer.unhealthy_steps.checked_sub(1).map(|x| step.saturating_sub(x)),
             parts,
         };
@@ -234,7 +280,8 @@ impl Checkpoints {
         if is_finished { self.wait() } else { Ok(()) }
     }
 
-    /// Waits until the last save is on the disk. Dropping this waits too, but cannot tell you of an error.
+    /// Waits until the last save is on the disk. Dropping `Checkpoints` also waits, but it cannot
+    /// report an error.
     pub fn wait(&mut self) -> Result<()> {
         self.writing.take().map_or(Ok(()), |thread| {
             thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))

@@ -1,4 +1,4 @@
-//! Hearing a request to stop.
+//! Catching the signals that ask a process to stop.
 
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -9,14 +9,28 @@ use signal_hook::low_level;
 
 use crate::{Error, Result, ranks};
 
-/// `timeout` and launchers pass one interrupt on to both a process and its group, within this time.
-const ECHO_MS: u64 = 250;
+/// A SIGINT within this many milliseconds of the first one is a duplicate. The `timeout` command and
+/// MPI launchers pass one interrupt on to both a process and its group.
+const DUPLICATE_MS: u64 = 250;
 
-/// Notes the signals that ask a process to stop, so that a loop can save a checkpoint after its step.
+/// Records the signals that ask a process to stop, so that a loop can save a checkpoint after its step.
 ///
-/// They are SIGINT and SIGTERM. On Unix they are also SIGHUP, which a closed terminal sends, and
+/// The signals are SIGINT and SIGTERM. On Unix they are also SIGHUP, which a closed terminal sends, and
 /// SIGUSR1, SIGUSR2 and SIGXCPU, which schedulers send. Any of those four that was being ignored, as
 /// under `nohup`, stays ignored.
+///
+/// ```
+/// let signals = halfstep::checkpoint::Signals::catch()?;
+/// for step in 1..=3 {
+///     // Train for one step here.
+///     if signals.received().is_some() {
+///         // Save a checkpoint here.
+///         break;
+///     }
+/// }
+/// assert_eq!(signals.received(), None);
+/// # Ok::<(), halfstep::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct Signals(());
 
@@ -40,26 +54,27 @@ fn optional_signals() -> Vec<i32> {
 }
 
 fn install() -> std::io::Result<()> {
-    let (start, first) = (Instant::now(), AtomicU64::new(u64::MAX));
-    let insist = move || {
+    let start = Instant::now();
+    let first = AtomicU64::new(u64::MAX);
+    let exit_if_repeated = move || {
         let now = start.elapsed().as_millis() as u64;
-        if now.saturating_sub(first.fetch_min(now, Relaxed)) >= ECHO_MS {
+        if now.saturating_sub(first.fetch_min(now, Relaxed)) >= DUPLICATE_MS {
             low_level::exit(128 + SIGINT);
         }
     };
     // SAFETY: the handler only reads the clock and an atomic, and calls `_exit`.
-    unsafe { low_level::register(SIGINT, insist) }?;
+    unsafe { low_level::register(SIGINT, exit_if_repeated) }?;
     for signal in [SIGINT, SIGTERM].into_iter().chain(optional_signals()) {
-        let note = move || ranks::SIGNALS[0].store(signal as u8, Relaxed);
+        let record = move || ranks::LOCAL_SIGNAL.store(signal as u8, Relaxed);
         // SAFETY: the handler only writes an atomic.
-        unsafe { low_level::register(signal, note) }?;
+        unsafe { low_level::register(signal, record) }?;
     }
     Ok(())
 }
 
 impl Signals {
-    /// Installs the handlers, for the rest of the process's life. Nothing else in halfstep installs any.
-    /// Another SIGINT, a quarter of a second or more after the first, ends the process at once.
+    /// Installs signal handlers for the rest of the process's life. Nothing else in halfstep installs
+    /// any. A second SIGINT, a quarter of a second or more after the first, ends the process at once.
     pub fn catch() -> Result<Self> {
         static INSTALLED: LazyLock<std::io::Result<()>> = LazyLock::new(install);
         INSTALLED
@@ -68,15 +83,16 @@ impl Signals {
             .map_err(|error| Error::op("signals", error.to_string()))
     }
 
-    /// As [`Signals::received`], but of this process alone, for work that a rank does by itself.
+    /// Returns the number of the last signal that this process itself has caught. Use it in work that
+    /// one rank does alone, and use [`Signals::received`] in a training loop.
     pub fn received_here(&self) -> Option<u8> {
-        Some(ranks::SIGNALS[0].load(Relaxed)).filter(|&signal| signal != 0)
+        Some(ranks::LOCAL_SIGNAL.load(Relaxed)).filter(|&signal| signal != 0)
     }
 
-    /// The number of the last one, if any has come. Among [ranks], it is one that any of them had
-    /// by their latest step, so all stop at the same one.
+    /// Returns the number of the last signal, if one has come. With several [ranks], it is a signal that
+    /// any of them had caught by their latest step, so all ranks stop after the same step.
     pub fn received(&self) -> Option<u8> {
-        Some(ranks::SIGNALS[usize::from(ranks::count() > 1)].load(Relaxed))
-            .filter(|&signal| signal != 0)
+        let last = if ranks::count() > 1 { &ranks::SHARED_SIGNAL } else { &ranks::LOCAL_SIGNAL };
+        Some(last.load(Relaxed)).filter(|&signal| signal != 0)
     }
 }

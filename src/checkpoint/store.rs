@@ -1,5 +1,5 @@
-//! Checkpoints on the disk. One is written beside `checkpoints/` and moved in when it is whole and
-//! synced, so a kill at any moment leaves only whole ones there.
+//! Checkpoints on the disk. Each is written beside `checkpoints/`, and is moved in once it is complete
+//! and synced. A kill at any moment therefore leaves only complete checkpoints there.
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind, Read};
@@ -10,70 +10,69 @@ use safetensors::View;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use super::contents::{Snapshot, State};
+use super::contents::{FORMAT_VERSION, Snapshot, State, Writer};
 use crate::disk::sync;
 use crate::{Error, Result};
 
-const FORMAT_VERSION: u64 = 1;
-/// This many of the newest are kept, and as many of the newest healthy ones.
+/// This many of the newest checkpoints are kept, and so are this many of the newest healthy ones.
 const KEPT: usize = 2;
 const ALL: &str = "checkpoints";
+/// The folder in which a checkpoint is written.
 const PARTIAL: &str = "checkpoint.partial";
-/// Where a checkpoint waits while another of the same step takes its place.
+/// The folder to which a checkpoint moves while another one of the same step replaces it.
 const REPLACED: &str = "checkpoint.replaced";
 pub(super) const STATE: &str = "state.json";
 pub(super) const TENSORS: &str = "tensors.safetensors";
 
-/// The checksum is of the text of the rest.
+/// The outer object of `state.json`. The checksum covers the text of `checkpoint`.
 #[derive(Serialize, Deserialize)]
-struct Sealed {
+struct Checksummed {
     crc32c: u32,
     checkpoint: Box<RawValue>,
 }
 
-#[derive(Serialize, Deserialize)]
-pub(super) struct Header<S> {
-    format_version: u64,
-    tensors_crc32c: u32,
-    #[serde(flatten)]
-    pub state: S,
-}
-
-/// The bytes of `state.json`.
-fn seal(header: &Header<&State>) -> io::Result<Vec<u8>> {
-    let checkpoint = serde_json::value::to_raw_value(header)?;
+/// Writes `state.json`.
+fn write_state(path: &Path, state: &State) -> io::Result<()> {
+    let checkpoint = serde_json::value::to_raw_value(state)?;
     let crc32c = crc32c::crc32c(checkpoint.get().as_bytes());
-    Ok(serde_json::to_vec(&Sealed { crc32c, checkpoint })?)
+    fs::write(path, serde_json::to_vec(&Checksummed { crc32c, checkpoint })?)
 }
 
-/// The text of the header, if it is whole.
-fn unseal(bytes: &[u8]) -> Option<Box<RawValue>> {
-    let Sealed { crc32c, checkpoint } = serde_json::from_slice(bytes).ok()?;
+/// Returns the text of the inner object, if it matches its checksum.
+fn verified_text(bytes: &[u8]) -> Option<Box<RawValue>> {
+    let Checksummed { crc32c, checkpoint } = serde_json::from_slice(bytes).ok()?;
     (crc32c == crc32c::crc32c(checkpoint.get().as_bytes())).then_some(checkpoint)
 }
 
+/// Returns a function that adds `path` to an I/O error.
 fn at(path: &Path) -> impl Fn(io::Error) -> Error {
     move |error| Error::file(path, error)
 }
 
-pub(super) fn place(folder: &Path, step: u64) -> PathBuf {
+/// The folder of the checkpoint of `step`, in the run's `folder`.
+pub(super) fn path_of(folder: &Path, step: u64) -> PathBuf {
     folder.join(ALL).join(format!("step-{step:08}"))
 }
 
-pub(super) fn lock(folder: &Path) -> Result<File> {
+/// Creates the run's folder if need be, and locks it until the returned file is dropped.
+pub(super) fn lock_and_recover(folder: &Path) -> Result<File> {
     let path = folder.join(".lock");
-    let file = fs::create_dir_all(folder)
-        .and_then(|()| File::options().create(true).append(true).open(&path));
-    let file = file.map_err(at(folder))?;
-    match file.try_lock() {
-        Err(TryLockError::WouldBlock) => {
-            Err(Error::file(folder, "another process is writing this run"))
-        }
-        outcome => outcome.map(|()| file).map_err(|error| Error::file(&path, error)),
+    fs::create_dir_all(folder).map_err(at(folder))?;
+    let file = File::options().create(true).append(true).open(&path).map_err(at(folder))?;
+    file.try_lock().map_err(|error| match error {
+        TryLockError::WouldBlock => Error::file(folder, "another process is writing this run"),
+        error => Error::file(&path, error),
+    })?;
+    // If a process was killed while it replaced a checkpoint, the old one is put back. The rename fails,
+    // as it should, if the replacement is in place.
+    let replaced = folder.join(REPLACED);
+    if let Ok(Ok(state)) = read_state(&replaced) {
+        _ = fs::rename(replaced, path_of(folder, state.step));
     }
+    Ok(file)
 }
 
-/// Of those in the folder, in order.
+/// Lists the steps of the run's checkpoints, in ascending order.
 pub(super) fn steps(folder: &Path) -> Result<Vec<u64>> {
     let entries = match fs::read_dir(folder.join(ALL)) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
@@ -83,26 +82,22 @@ pub(super) fn steps(folder: &Path) -> Result<Vec<u64>> {
     };
     let step = |entry: &fs::DirEntry| {
         let step = entry.file_name().to_str()?.strip_prefix("step-")?.parse().ok()?;
-        (place(folder, step) == entry.path()).then_some(step)
+        (path_of(folder, step) == entry.path()).then_some(step)
     };
     let mut steps: Vec<u64> = entries.iter().filter_map(step).collect();
     steps.sort_unstable();
     Ok(steps)
 }
 
-fn map(path: &Path) -> io::Result<Mmap> {
-    // SAFETY: the map is only read, and the lock keeps other runs from writing the file.
-    unsafe { Mmap::map(&File::open(path)?) }
-}
-
-/// Takes a checkpoint out of its place at once, and then deletes it.
+/// Deletes a checkpoint. It is first renamed, so that a kill cannot leave half of it in place.
 fn remove(folder: &Path, step: u64) -> Result<()> {
-    let (old, partial) = (place(folder, step), folder.join("checkpoint.old"));
-    _ = fs::remove_dir_all(&partial);
-    fs::rename(&old, &partial).and_then(|()| fs::remove_dir_all(&partial)).map_err(at(&old))
+    let old = path_of(folder, step);
+    let trash = folder.join("checkpoint.old");
+    _ = fs::remove_dir_all(&trash);
+    fs::rename(&old, &trash).and_then(|()| fs::remove_dir_all(&trash)).map_err(at(&old))
 }
 
-/// Writes the file, and gives its checksum.
+/// Writes the file of tensors, and returns its checksum.
 fn write_tensors(path: &Path, tensors: Vec<(String, Snapshot)>) -> io::Result<u32> {
     let data_len: usize = tensors.iter().map(|(_, x)| x.data_len()).sum();
     safetensors::serialize_to_file(tensors, None, path).map_err(io::Error::other)?;
@@ -116,43 +111,43 @@ fn write_tensors(path: &Path, tensors: Vec<(String, Snapshot)>) -> io::Result<u3
     Ok(checksum.crc32c())
 }
 
-pub(super) fn write(
-    folder: &Path,
-    state: &State,
-    tensors: Vec<(String, Snapshot)>,
-    logs: &[(PathBuf, File)],
-) -> Result<()> {
-    let (partial, whole) = (folder.join(PARTIAL), place(folder, state.step));
+/// Writes a checkpoint and moves it into place, after syncing the writer's logs. It then deletes old checkpoints.
+pub(super) fn write(folder: &Path, mut state: State, writer: Writer) -> Result<()> {
+    let partial = folder.join(PARTIAL);
+    let target = path_of(folder, state.step);
     let fill = || {
         _ = fs::remove_dir_all(&partial);
         fs::create_dir(&partial).map_err(at(&partial))?;
-        let [of_tensors, of_state] = [TENSORS, STATE].map(|name| partial.join(name));
-        let tensors_crc32c = write_tensors(&of_tensors, tensors).map_err(at(&of_tensors))?;
-        let header = Header { format_version: FORMAT_VERSION, tensors_crc32c, state };
-        seal(&header).and_then(|bytes| fs::write(&of_state, bytes)).map_err(at(&of_state))?;
-        logs.iter().try_for_each(|(path, file)| file.sync_data().map_err(at(path)))?;
-        [&of_tensors, &of_state, &partial].into_iter().try_for_each(sync)
+        let tensors_file = partial.join(TENSORS);
+        let state_file = partial.join(STATE);
+        state.tensors_crc32c =
+            write_tensors(&tensors_file, writer.tensors).map_err(at(&tensors_file))?;
+        write_state(&state_file, &state).map_err(at(&state_file))?;
+        writer.logs.iter().try_for_each(|(path, file)| file.sync_data().map_err(at(path)))?;
+        [&tensors_file, &state_file, &partial].into_iter().try_for_each(sync)
     };
     fill().inspect_err(|_| _ = fs::remove_dir_all(&partial))?;
     let replaced = folder.join(REPLACED);
-    if whole.exists() {
+    if target.exists() {
         _ = fs::remove_dir_all(&replaced);
-        fs::rename(&whole, &replaced).map_err(at(&whole))?;
+        fs::rename(&target, &replaced).map_err(at(&target))?;
     }
     fs::create_dir_all(folder.join(ALL))
-        .and_then(|()| fs::rename(&partial, &whole))
-        .map_err(at(&whole))?;
+        .and_then(|()| fs::rename(&partial, &target))
+        .map_err(at(&target))?;
     sync(folder.join(ALL)).and_then(|()| sync(folder))?;
     _ = fs::remove_dir_all(replaced);
     prune(folder)
 }
 
-/// The steps and states of the checkpoints whose `state.json` is whole, the newest first. A step's loss
-/// comes before its update, so it may take a later checkpoint to tell that one is unhealthy.
+/// Returns the step and the state of each checkpoint whose `state.json` is intact, the newest first.
+/// A step's loss is measured before its update, so it may take a later checkpoint to show that an
+/// earlier one is unhealthy.
 pub(super) fn states(folder: &Path) -> Result<Vec<(u64, State)>> {
-    let (mut all, mut from) = (Vec::new(), None);
+    let mut all = Vec::new();
+    let mut from = None;
     for step in steps(folder)?.into_iter().rev() {
-        if let Ok(Header { mut state, .. }) = header(&place(folder, step))? {
+        if let Ok(mut state) = read_state(&path_of(folder, step))? {
             from = from.into_iter().chain(state.unhealthy_from).min();
             state.unhealthy_from = from;
             all.push((step, state));
@@ -161,7 +156,8 @@ pub(super) fn states(folder: &Path) -> Result<Vec<(u64, State)>> {
     Ok(all)
 }
 
-/// Deletes all but the newest checkpoints. Those of a run that blows up push out no healthy one.
+/// Deletes all but the newest checkpoints. The checkpoints of a diverging run never push out the
+/// newest healthy ones.
 fn prune(folder: &Path) -> Result<()> {
     let healthy = states(folder)?.into_iter().filter(|(_, state)| state.is_healthy());
     let healthy: Vec<_> = healthy.map(|(step, _)| step).take(KEPT).collect();
@@ -169,30 +165,24 @@ fn prune(folder: &Path) -> Result<()> {
     older.filter(|step| !healthy.contains(step)).try_for_each(|step| remove(folder, step))
 }
 
-/// Puts a checkpoint back, if a kill came after it had left its place and before its successor got there.
-pub(super) fn recover(folder: &Path) {
-    let replaced = folder.join(REPLACED);
-    if let Ok(Ok(header)) = header(&replaced) {
-        // This fails, as it should, if the successor is there.
-        _ = fs::rename(replaced, place(folder, header.state.step));
-    }
-}
-
-/// The inner error says how a checkpoint is damaged. One that merely cannot be read now is not.
+/// The inner error says how a checkpoint is damaged. The outer error is for a checkpoint that cannot be
+/// read at the moment, which is no reason to set it aside.
 type OrDamaged<T> = Result<Result<T, String>>;
 
+/// Maps a file, or returns `None` if it does not exist.
 fn open(path: &Path) -> Result<Option<Mmap>> {
-    match map(path) {
+    // SAFETY: the map is only read, and the lock keeps other runs from writing the file.
+    match File::open(path).and_then(|file| unsafe { Mmap::map(&file) }) {
         Err(x) if matches!(x.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(None),
         bytes => bytes.map(Some).map_err(at(path)),
     }
 }
 
-/// Reads `state.json` of the checkpoint in the folder `whole`.
-pub(super) fn header(whole: &Path) -> OrDamaged<Header<State>> {
-    let path = whole.join(STATE);
-    let Some(sealed) = open(&path)? else { return Ok(Err(format!("{STATE} is missing"))) };
-    let Some(text) = unseal(&sealed) else {
+/// Reads `state.json` of the checkpoint at `checkpoint`.
+pub(super) fn read_state(checkpoint: &Path) -> OrDamaged<State> {
+    let path = checkpoint.join(STATE);
+    let Some(bytes) = open(&path)? else { return Ok(Err(format!("{STATE} is missing"))) };
+    let Some(text) = verified_text(&bytes) else {
         return Ok(Err(format!("{STATE} is cut short or fails its checksum")));
     };
     let unreadable = |error| Error::file(&path, error);
@@ -202,25 +192,27 @@ pub(super) fn header(whole: &Path) -> OrDamaged<Header<State>> {
         let reason = format!(
             "its format {version} is from a newer halfstep; this one reads {FORMAT_VERSION}"
         );
-        return Err(Error::file(whole, reason));
+        return Err(Error::file(checkpoint, reason));
     }
     serde_json::from_value(any).map(Ok).map_err(unreadable)
 }
 
-/// Reads both files of the checkpoint in the folder `whole`.
-pub(super) fn read(whole: &Path) -> OrDamaged<(State, Mmap)> {
-    let Some(tensors) = open(&whole.join(TENSORS))? else {
+/// Reads both files of the checkpoint at `checkpoint`.
+pub(super) fn read(checkpoint: &Path) -> OrDamaged<(State, Mmap)> {
+    let Some(tensors) = open(&checkpoint.join(TENSORS))? else {
         return Ok(Err(format!("{TENSORS} is missing")));
     };
-    Ok(header(whole)?.and_then(|header| match crc32c::crc32c(&tensors) == header.tensors_crc32c {
-        true => Ok((header.state, tensors)),
-        false => Err(format!("{TENSORS} is cut short or fails its checksum")),
+    Ok(read_state(checkpoint)?.and_then(|state| {
+        match crc32c::crc32c(&tensors) == state.tensors_crc32c {
+            true => Ok((state, tensors)),
+            false => Err(format!("{TENSORS} is cut short or fails its checksum")),
+        }
     }))
 }
 
-/// Moves a damaged checkpoint out of the way, and gives its new place.
+/// Moves a damaged checkpoint out of the way, and returns its new path.
 pub(super) fn set_aside(folder: &Path, step: u64) -> Result<PathBuf> {
-    let old = place(folder, step);
+    let old = path_of(folder, step);
     let free = (1..)
         .map(|n| folder.join(format!("damaged/step-{step:08}-{n}")))
         .find(|path| !path.exists())

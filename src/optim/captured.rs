@@ -1,20 +1,18 @@
 //! A whole training step as one CUDA graph.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
-
-use super::update::Queued;
-use super::{Optimizer, Step};
+use super::update::QueuedStep;
+use super::{Optimizer, Step, hash_of};
 use crate::base::error::require;
 use crate::device::Obstacle;
 use crate::tensor::capture::Capture;
 use crate::tensor::{Context, each};
-use crate::{DType, Device, Result, Tensor};
+use crate::{DType, Device, LossScale, Precision, Result, Tensor};
 
-/// After this many recordings in a row that were never replayed, no more are made.
-const MOST_ATTEMPTS: u32 = 4;
+/// Recording stops after this many graphs in a row were never replayed.
+const MAX_ATTEMPTS: u32 = 4;
 
 /// A training step that a GPU replays as one CUDA graph, which spares the host all its launches.
-/// It gives the same bits as `autocast`, `backward` and `step`, which is what it runs on the CPU.
+/// It gives the same bits as calling `autocast`, `backward` and `step`. On the CPU it just calls those.
 ///
 /// ```
 /// use halfstep::nn::{Layer, Linear, Module};
@@ -28,23 +26,25 @@ const MOST_ATTEMPTS: u32 = 4;
 ///     let x = Tensor::randn(&[8, 4], Device::Cpu)?;
 ///     let y = x.sum(ops::keep(1))?;
 ///     let step = captured.step(&mut optimizer, &[[x, y]])?;
+///     assert!(step.loss.is_finite());
 /// }
 /// # Ok::<(), halfstep::Error>(())
 /// ```
 ///
-/// The second step is recorded, and later ones do not call the closure. So its result must depend
-/// only on its inputs, on parameters and buffers, and on dropout; the borrow checker keeps the rest
-/// from changing, unless it is behind a lock or an atomic. Its ops must run on its own thread.
+/// The second step is recorded, and later steps do not call the closure. The closure's result must
+/// therefore depend only on its inputs, on parameters and buffers, and on dropout. The borrow checker
+/// keeps anything else from changing, unless it is behind a lock or an atomic. The closure must run
+/// its ops on the thread that calls it.
 ///
-/// A step that does not fit the graph, such
-/// as a short last batch or one after a change of settings, runs in the usual way. The graph keeps
-/// the step's working memory until it is dropped.
+/// A step that does not fit the graph runs in the usual way. Examples are a short last batch, and the
+/// first step after a change of settings. The graph keeps the step's working memory until it is dropped.
 #[must_use]
 pub struct Captured<F, const N: usize> {
     loss: F,
     replay: Option<Replay<N>>,
-    /// Of the latest step.
+    /// The [`signature`] of the latest step. A step is recorded when its signature repeats.
     signature: Option<u64>,
+    /// The number of graphs that have been recorded since the last replay.
     attempts: u32,
     obstacle: Option<&'static str>,
     records: bool,
@@ -52,37 +52,38 @@ pub struct Captured<F, const N: usize> {
 
 debug_with!([F, const N: usize] Captured<F, N>, obstacle);
 
-/// A graph, and what must hold for it to run.
+/// A recorded graph, with its input buffers and the conditions under which it may be replayed.
 struct Replay<const N: usize> {
     capture: Capture,
     signature: u64,
-    /// [`Optimizer::places`] as the graph has them.
-    places: u64,
-    queued: Queued,
+    /// The result of [`hash_addresses`] when the graph was recorded.
+    addresses: u64,
+    queued: QueuedStep,
     inputs: Vec<[Tensor; N]>,
-    /// How far the random stream is past the recording, as an I64, and then each group's rate.
-    dials: Tensor,
+    /// The [`scalars`] on the device, where the graph's kernels read them.
+    scalars: Tensor,
 }
 
 impl<F: Fn(&[Tensor; N]) -> Result<Tensor> + Sync, const N: usize> Captured<F, N> {
-    /// The step for a function from a micro-batch to its loss.
+    /// Creates the step from a function that takes a micro-batch of `N` tensors and returns its loss.
     pub fn new(loss: F) -> Self {
         Self { loss, replay: None, signature: None, attempts: 0, obstacle: None, records: true }
     }
 
-    /// Whether to record a graph at all. One holds more memory than a plain step does, and holds it between steps.
+    /// Sets whether to record a graph at all. A graph needs more memory than a plain step does, and
+    /// keeps that memory between steps.
     pub fn graph(self, records: bool) -> Self {
         Self { records, ..self }
     }
 
-    /// Why steps on a GPU are not replayed, once that is known.
+    /// The reason why steps on a GPU are not replayed, once there is one.
     pub fn obstacle(&self) -> Option<&'static str> {
         self.obstacle
     }
 
-    /// Runs both passes for each micro-batch, and updates by their mean gradient. The inputs are
-    /// moved to the optimizer's device; from the CPU, that costs a replay no launch. A step that
-    /// fails leaves no gradients behind.
+    /// Runs forward and backward for each micro-batch, and updates with their mean gradient. The inputs
+    /// are moved to the optimizer's device. In a replay, moving them from the CPU needs no kernel
+    /// launch. A step that fails leaves no gradients behind.
     pub fn step(&mut self, optimizer: &mut Optimizer, batches: &[[Tensor; N]]) -> Result<Step> {
         require!(!batches.is_empty(), "step", "there is no micro-batch");
         let tracked = batches.as_flattened().iter().find(|x| x.node.is_some());
@@ -97,8 +98,8 @@ impl<F: Fn(&[Tensor; N]) -> Result<Tensor> + Sync, const N: usize> Captured<F, N
     fn run(&mut self, optimizer: &mut Optimizer, batches: &[[Tensor; N]]) -> Result<Step> {
         let device = optimizer.device()?;
         let may_replay = self.records && Capture::is_allowed();
-        if optimizer.is_shared() && optimizer.is_idle() {
-            optimizer.team.passes = batches.len() as u32;
+        if optimizer.is_distributed() && optimizer.is_idle() {
+            optimizer.parallel.expect_accumulation_steps(batches.len() as u32);
             self.obstacle = (device != Device::Cpu).then_some("its gradients go to other ranks");
         }
         if device != Device::Cpu && self.obstacle.is_none() && may_replay && optimizer.is_idle() {
@@ -106,7 +107,7 @@ impl<F: Fn(&[Tensor; N]) -> Result<Tensor> + Sync, const N: usize> Captured<F, N
             let repeated = self.signature.replace(signature) == Some(signature);
             match self.replay.take_if(|replay| replay.signature == signature) {
                 Some(replay)
-                    if replay.places == optimizer.places(&replay.queued)
+                    if replay.addresses == hash_addresses(optimizer, &replay.queued)
                         && replay.capture.prepare()? =>
                 {
                     if let Some(step) = self.replay.insert(replay).run(optimizer, batches)? {
@@ -134,44 +135,49 @@ impl<F: Fn(&[Tensor; N]) -> Result<Tensor> + Sync, const N: usize> Captured<F, N
         optimizer.backward(&loss)
     }
 
+    /// Runs a step while recording it, and keeps the graph if it can be replayed.
     fn record(
         &mut self,
         optimizer: &mut Optimizer,
         batches: &[[Tensor; N]],
         signature: u64,
     ) -> Result<Step> {
-        let (device, rates) = (optimizer.device()?, optimizer.rates()?);
+        let device = optimizer.device()?;
+        let rates = optimizer.rates()?;
         let staged = |x: &Tensor| {
             let staged = Tensor::empty(x.shape(), x.dtype(), device)?;
             staged.refill(x).map(|_| staged)
         };
         let inputs = batches.iter().map(|batch| each(batch, staged)).collect::<Result<Vec<_>>>()?;
-        let dials = dials(0, &rates)?.moved(device)?;
+        let scalars = scalars(0, &rates)?.moved(device)?;
         let work = || {
             inputs.iter().try_for_each(|batch| self.backward(optimizer, batch))?;
-            optimizer.queue_step(&dials.narrow(0, 2, rates.len())?)
+            let sums = optimizer.reduce_gradients(&rates)?;
+            optimizer.queue_step(sums, &rates, &scalars.narrow(0, 2, rates.len())?)
         };
-        let (queued, graph) = Capture::record(device, dials.address(), work)?;
+        let (queued, graph) = Capture::record(device, scalars.address(), work)?;
         let step = optimizer.finish_step(&queued, &rates)?;
 
         self.attempts += 1;
         let graph = match graph {
-            _ if optimizer.has_custom_rule() => Err(Obstacle::Lasting("it has a custom rule")),
-            _ if queued.ends_on_host() => {
+            _ if !optimizer.groups.is_fused() => Err(Obstacle::Lasting("it has a custom rule")),
+            // A graph cannot replay the host's part in storing a weight.
+            _ if queued.updates.iter().any(|update| update.new_weight.is_some()) => {
                 Err(Obstacle::Lasting("its weights or moments are scaled"))
             }
-            Ok(capture) if self.attempts > MOST_ATTEMPTS || !capture.weights_are_in_place() => {
+            Ok(capture) if self.attempts > MAX_ATTEMPTS || !capture.weights_are_in_place() => {
                 Err(Obstacle::Unsettled)
             }
             graph => graph,
         };
         match graph {
             Ok(capture) => {
-                let places = optimizer.places(&queued);
-                self.replay = Some(Replay { capture, signature, places, queued, inputs, dials });
+                let addresses = hash_addresses(optimizer, &queued);
+                self.replay =
+                    Some(Replay { capture, signature, addresses, queued, inputs, scalars });
             }
             Err(Obstacle::Lasting(why)) => self.obstacle = Some(why),
-            Err(Obstacle::Unsettled) if self.attempts > MOST_ATTEMPTS => {
+            Err(Obstacle::Unsettled) if self.attempts > MAX_ATTEMPTS => {
                 self.obstacle =
                     Some("its shapes, its seed or the places of its tensors keep changing");
             }
@@ -182,7 +188,8 @@ impl<F: Fn(&[Tensor; N]) -> Result<Tensor> + Sync, const N: usize> Captured<F, N
 }
 
 impl<const N: usize> Replay<N> {
-    /// `None` if an integer is outside what the recorded ops accept.
+    /// Replays the graph on these inputs. Returns `None` if an integer input, such as a token id, is
+    /// outside the range that the recorded ops were checked for.
     fn run(&self, optimizer: &mut Optimizer, batches: &[[Tensor; N]]) -> Result<Option<Step>> {
         optimizer.check()?;
         for (staged, x) in self.inputs.as_flattened().iter().zip(batches.as_flattened()) {
@@ -191,25 +198,42 @@ impl<const N: usize> Replay<N> {
             }
         }
         let rates = optimizer.rates()?;
-        self.dials.refill(&dials(self.capture.take_draws(), &rates)?)?;
+        self.scalars.refill(&scalars(self.capture.take_draws(), &rates)?)?;
         self.capture.graph.launch()?;
         optimizer.finish_step(&self.queued, &rates).map(Some)
     }
 }
 
-fn dials(draws: u64, rates: &[f64]) -> Result<Tensor> {
+/// Packs the numbers that change from one replay to the next. The first two words hold `draws`, which
+/// is how far the random stream has moved since the recording. Each group's learning rate follows.
+fn scalars(draws: u64, rates: &[f64]) -> Result<Tensor> {
     let mut bytes = draws.to_ne_bytes().to_vec();
     bytes.extend(rates.iter().flat_map(|&rate| (rate as f32).to_ne_bytes()));
     Tensor::from_bytes(&bytes, DType::F32, &[2 + rates.len()], Device::Cpu)
 }
 
-/// Of all that reaches a step's kernels by value.
+/// Hashes everything that reaches a step's kernels by value. A graph fits only steps with its signature.
 fn signature<const N: usize>(optimizer: &Optimizer, batches: &[[Tensor; N]]) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    let context = Context::current();
-    optimizer.hash_settings(&mut hasher);
-    (context.eval_mode, context.no_grad, context.portable_kernels, context.module, batches.len())
-        .hash(&mut hasher);
-    batches.as_flattened().iter().for_each(|x| (x.shape(), x.dtype()).hash(&mut hasher));
-    hasher.finish()
+    let Context { eval_mode, no_grad, portable_kernels, module, .. } = Context::current();
+    let Precision { forward, backward, weights, moments, residual, loss_scale } =
+        optimizer.recipe();
+    let Optimizer { groups, clip_norm, rounding_rng, stats_level, .. } = optimizer;
+    hash_of((
+        (eval_mode, no_grad, portable_kernels, module),
+        (forward, backward, weights, moments, residual),
+        loss_scale.map(|mode| mode == LossScale::Dynamic),
+        (groups.hash_settings(), clip_norm.to_bits(), rounding_rng, stats_level),
+        batches.len(),
+        Vec::from_iter(batches.as_flattened().iter().map(|x| (x.shape(), x.dtype()))),
+    ))
+}
+
+/// Hashes the addresses of the state that `queued` writes, and the number of updates that each of its
+/// parameters has missed. A graph fixes these too.
+fn hash_addresses(optimizer: &Optimizer, queued: &QueuedStep) -> u64 {
+    let Optimizer { groups, scaler, .. } = optimizer;
+    let params = queued.updates.iter().map(|update| &groups.params()[update.index]);
+    let addresses = Vec::from_iter(params.clone().flat_map(|x| x.tensors().map(Tensor::address)));
+    let missed = Vec::from_iter(params.map(|x| x.missed_updates(scaler.latest())));
+    hash_of((scaler.state_address(), addresses, missed))
 }

@@ -1,33 +1,43 @@
-//! The gradients of the backward passes since the last step.
+//! Gradient accumulation over the backward passes of one step.
 
-use super::round::Round;
-use crate::autograd::{Node, backward};
+use super::ADD_SCALED;
+use super::parallel::GradReducer;
+use super::param_state::ParamState;
+use crate::autograd::backward;
 use crate::base::error::require;
 use crate::tensor::Role;
-use crate::tensor::map::{Function, function};
 use crate::{DType, Result, Tensor};
 
-pub(super) static ADD_SCALED: Function<3> =
-    function!("add_scaled", |sum, x, factor| sum + x * factor);
-
-/// Weighted FP32 sums over micro-batches. Weights are applied here, not to the loss, so that they
-/// do not move 16-bit gradients within their range.
-pub(super) struct Sums {
-    /// One per parameter, still multiplied by the loss scale.
+/// Weighted FP32 sums over the micro-batches of a step. Dividing by `weight` gives the means.
+#[derive(Default)]
+pub(super) struct GradSums {
+    /// Each parameter's gradient, still multiplied by the loss scale.
     pub gradients: Vec<Option<Tensor>>,
     pub loss: Option<Tensor>,
-    /// The first weight. The others count in this unit, so that one micro-batch costs no pass.
-    pub unit: f64,
-    /// The sum of the weights.
-    pub batches: f64,
-    pub passes: u32,
-    /// The sum over the ranks, once it has begun. It takes the gradients away.
-    pub round: Option<Round>,
-    /// So a watched step keeps them here too, to hold against this rank's replay. Otherwise it is empty.
-    pub watched: Vec<Option<Tensor>>,
+    /// The sum of the micro-batches' weights.
+    pub weight: f64,
+    /// This rank's own gradients, which the lab compares with its replay on this rank. They are kept
+    /// only in a watched step among ranks, and otherwise the list is empty.
+    pub local: Vec<Option<Tensor>>,
 }
 
-fn accumulate(sum: &mut Option<Tensor>, x: &Tensor, factor: f64) -> Result<()> {
+/// The gradients that have accumulated since the last step.
+///
+/// A micro-batch's weight multiplies its gradients and not its loss, so that the weight does not move
+/// 16-bit gradients within their range.
+#[derive(Default)]
+pub(super) struct GradBuffers {
+    sums: GradSums,
+    /// The first nonzero weight. The sums count weights in this unit, so that a step with one
+    /// micro-batch needs no kernel to multiply its gradients.
+    unit: f64,
+    accumulation_steps: u32,
+    /// The sum over the ranks, if a backward pass has begun it. It takes gradients out of `sums`.
+    reducer: Option<GradReducer>,
+}
+
+/// Adds `x` times `factor` to `sum`.
+fn add_to(sum: &mut Option<Tensor>, x: &Tensor, factor: f64) -> Result<()> {
     if sum.is_none() && factor == 1.0 {
         *sum = Some(x.dense(DType::F32)?);
         return Ok(());
@@ -39,23 +49,57 @@ fn accumulate(sum: &mut Option<Tensor>, x: &Tensor, factor: f64) -> Result<()> {
     Ok(())
 }
 
-impl Sums {
-    pub fn new(parameters: usize, is_watched: bool) -> Self {
-        let gradients = vec![None; parameters];
-        let watched = if is_watched { gradients.clone() } else { Vec::new() };
-        Self { gradients, loss: None, unit: 0.0, batches: 0.0, passes: 0, round: None, watched }
+impl GradBuffers {
+    /// Makes empty buffers. `keeps_local` asks for [`GradSums::local`].
+    pub fn new(parameters: usize, keeps_local: bool) -> Self {
+        let mut buffers = Self::default();
+        buffers.resize(parameters);
+        if keeps_local {
+            buffers.sums.local = vec![None; parameters];
+        }
+        buffers
     }
 
-    /// Runs backward from `loss`, times `scale`, to `leaves` alone. With a `round`, each gradient joins it when it is whole.
-    pub fn add(
+    /// Makes room for this many parameters. A group can be added between two backward passes.
+    pub fn resize(&mut self, parameters: usize) {
+        self.sums.gradients.resize(parameters, None);
+    }
+
+    /// The number of backward passes so far.
+    pub fn accumulation_steps(&self) -> u32 {
+        self.accumulation_steps
+    }
+
+    /// The gradients that have not been sent to other ranks.
+    pub fn gradients(&self) -> &[Option<Tensor>] {
+        &self.sums.gradients
+    }
+
+    /// The weighted sum of the losses, under the weights that the user gave.
+    pub fn total_loss(&self) -> Result<f64> {
+        Ok(self.sums.loss.as_ref().map_or(Ok(0.0), Tensor::item)? * self.unit)
+    }
+
+    /// The sum of the weights that the user gave.
+    pub fn total_weight(&self) -> f64 {
+        self.sums.weight * self.unit
+    }
+
+    pub fn into_sums(self) -> GradSums {
+        self.sums
+    }
+
+    /// Runs backward from `loss` times `scale`, and adds the gradients of `params` under `weight`.
+    /// If there is a `reducer`, it gets each gradient as soon as that is complete.
+    pub fn accumulate(
         &mut self,
         loss: &Tensor,
         scale: &Tensor,
         weight: f64,
-        leaves: &[&Node],
-        mut round: Option<Round>,
+        params: &[ParamState],
+        mut reducer: Option<GradReducer>,
     ) -> Result<()> {
-        self.passes += 1;
+        self.accumulation_steps += 1;
         if weight == 0.0 {
             return Ok(());
         } else if self.unit == 0.0 {
@@ -63,23 +107,32 @@ impl Sums {
         }
         let factor = weight / self.unit;
 
+        let GradSums { gradients, local, .. } = &mut self.sums;
+        let leaves = Vec::from_iter(params.iter().map(|param| &*param.parameter.leaf));
         let seed = scale.moved(loss.device())?.copied(loss.dtype())?.reshaped(loss.shape())?;
         let mut reached = false;
-        backward::run(loss, seed, leaves, |i, gradient| {
+        backward::run(loss, seed, &leaves, |i, gradient| {
             reached = true;
-            accumulate(&mut self.gradients[i], &gradient, factor)?;
-            self.gradients[i] = self.gradients[i].take().map(|sum| sum.with_role(Role::Gradient));
-            self.watched.get_mut(i).map_or(Ok(()), |sum| accumulate(sum, &gradient, factor))?;
-            let Some(round) = &mut round else { return Ok(()) };
-            round.is_final[i] = true;
-            round.send(&mut self.gradients, self.unit, false)
+            add_to(&mut gradients[i], &gradient, factor)?;
+            gradients[i] = gradients[i].take().map(|sum| sum.with_role(Role::Gradient));
+            local.get_mut(i).map_or(Ok(()), |sum| add_to(sum, &gradient, factor))?;
+            reducer
+                .as_mut()
+                .map_or(Ok(()), |reducer| reducer.mark_ready(i..=i, gradients, self.unit))
         })?;
         require!(reached, "backward", "the loss depends on none of this optimizer's parameters");
-        if let Some(round) = round {
-            self.round.insert(round).send(&mut self.gradients, self.unit, true)?;
+        if let Some(reducer) = reducer {
+            self.reducer.insert(reducer).mark_ready(.., gradients, self.unit)?;
         }
-        self.batches += factor;
+        self.sums.weight += factor;
         let loss = loss.copied(loss.dtype())?.moved(scale.device())?.reshaped(&[])?;
-        accumulate(&mut self.loss, &loss, factor)
+        add_to(&mut self.sums.loss, &loss, factor)
+    }
+
+    /// Returns a reducer that has sent all its buckets. It is the one that a backward pass began, if
+    /// there is one, and gradients from later passes then stay here. Otherwise it is `fresh`.
+    pub fn flush(&mut self, fresh: GradReducer) -> Result<GradReducer> {
+        let mut reducer = self.reducer.take().unwrap_or(fresh);
+        reducer.mark_ready(.., &mut self.sums.gradients, self.unit).map(|()| reducer)
     }
 }

@@ -1,27 +1,598 @@
 //! The optimizer, with its update rules, loss scaling and learning-rate schedules.
+//!
+//! An [`Optimizer`] does the work of PyTorch's optimizer, `GradScaler`, `clip_grad_norm_`, scheduler
+//! and `DistributedDataParallel` in one step. Its update rule is [`AdamW`], [`Sgd`] or
+//! [one of your own](Rule::custom). [`Captured`] replays a whole step as a CUDA graph.
+//!
+//! ```
+//! use halfstep::optim::{Optimizer, Sgd};
+//! use halfstep::{Device, Parameter, Tensor};
+//!
+//! let w = Parameter::new(&Tensor::from_slice(&[3f32], &[], Device::Cpu)?)?;
+//! let mut optimizer = Optimizer::new([w.clone()], Sgd::new(0.25));
+//! optimizer.backward(&(w.value() * w.value())?)?; // The gradient of w² is 6.
+//! optimizer.step()?;
+//! assert_eq!(w.value().item()?, 1.5);
+//! # Ok::<(), halfstep::Error>(())
+//! ```
+//!
+//! # The path of a step through the source
+//!
+//! `Optimizer`, in this module's `mod.rs`, only calls the stages in order. Its four parts do the work.
+//!
+//! | Stage | Method | File |
+//! |---|---|---|
+//! | 1. Run backward from the scaled loss, and add up the gradients | `GradBuffers::accumulate` | `gradients.rs` |
+//! | 2. Sum the gradients over the ranks, if there are several | `DataParallel::reduce` | `parallel/` |
+//! | 3. Take their norm, and decide whether to skip and how much to clip | `GradScaler::decide` | `scaler.rs` |
+//! | 4. Run the rules that are written as tensor ops | `ParamGroups::run_unfused_rules` | `groups.rs`, `rules/` |
+//! | 5. Update the weights of the other rules, one kernel for each group | `ParamGroups::launch_fused_rules` | `groups.rs`, `fused/` |
+//! | 6. Gather the updated weights, if the optimizer is sharded | `parallel::gather_weights` | `parallel/` |
+//! | 7. Read the decision back to the host | `GradScaler::update` | `scaler.rs` |
+//! | 8. Store the weights that no kernel has written, and collect statistics | `ParamGroups::finish_updates` | `groups.rs`, `update.rs` |
+//!
+//! Stage 1 is [`Optimizer::backward`], and the rest are [`Optimizer::step`]. With fused rules, the
+//! decision of stage 3 stays on the device until stage 7, so a CUDA graph can hold stages 1 to 5.
 
-mod bucket;
 mod captured;
-mod cpu;
-mod cuda;
-mod custom;
+mod fused;
 mod gradients;
-mod optimizer;
-mod round;
-mod rule;
+mod groups;
+mod parallel;
+mod param_state;
+mod rules;
+mod scaler;
 mod schedule;
-mod shard;
-mod slot;
 mod stats;
-mod step;
 mod stored;
-mod team;
 mod update;
 
+use std::collections::HashSet;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
+use std::io::Write;
+use std::sync::Arc;
+
 pub use captured::Captured;
-pub(crate) use optimizer::MOST_SKIPS;
-pub use optimizer::{Optimizer, Step};
-pub use rule::{AdamW, Rule, Sgd, Update};
+use gradients::{GradBuffers, GradSums};
+use groups::ParamGroups;
+use parallel::{DataParallel, GradReducer};
+use rules::not_negative;
+pub use rules::{AdamW, Rule, Sgd, Update};
+use scaler::GradScaler;
+pub(crate) use scaler::MOST_SKIPS;
 pub use schedule::Schedule;
-pub(crate) use stats::{StatsLevel, StepReport, UpdateStats, WeightChange};
-pub(crate) use team::CommStats;
+pub(crate) use stats::{CommStats, StatsLevel, StepReport, UpdateStats, WeightChange};
+use update::QueuedStep;
+
+use crate::autograd::backward::{passes_through, ran_in};
+use crate::base::error::require;
+use crate::checkpoint::contents::Settings;
+use crate::device::is_dry;
+use crate::tensor::Context;
+use crate::tensor::map::{Function, function};
+use crate::tensor::observer::Wait;
+use crate::tensor::random::RoundingRng;
+use crate::{DType, Device, LossScale, Parameter, Phase, Precision, Result, Tensor, ranks};
+
+/// The kernel that weights a gradient, both to accumulate it and to put it in a bucket.
+static ADD_SCALED: Function<3> = function!("add_scaled", |sum, x, factor| sum + x * factor);
+
+/// Returns a hash that is the same for equal values in every process of one build.
+fn hash_of(value: impl Hash) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::new().hash_one(value)
+}
+
+/// What [`Optimizer::step`] did.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Step {
+    /// The weighted mean of the losses given to `backward`.
+    pub loss: f64,
+    /// The norm of all gradients, unscaled and before clipping.
+    pub grad_norm: f64,
+    /// The first group's learning rate, as the schedule gave it.
+    pub lr: f64,
+    /// The loss scale that this step's backward passes used.
+    pub loss_scale: f64,
+    /// Whether a gradient was not finite, so that no weight, moment or schedule moved.
+    pub skipped: bool,
+}
+
+/// An optimizer for groups of parameters, each with its own update [`Rule`]. The groups share one loss
+/// scale, one clip norm and one schedule, and they skip a step together.
+///
+/// Call [`backward`](Self::backward) once per micro-batch, and then [`step`](Self::step). There is no
+/// `zero_grad`, because `step` clears the gradients. A parameter that got no gradient is left alone.
+///
+/// With several [ranks], each parameter takes rank 0's value as it joins a group, and a step uses the
+/// micro-batches of all ranks.
+///
+/// ```
+/// use halfstep::nn::{Layer, Linear, Module};
+/// use halfstep::optim::{AdamW, Optimizer, Schedule, Sgd};
+/// use halfstep::{Device, Precision, Tensor};
+///
+/// let body = Linear::new(4, 8, Device::Cpu)?;
+/// let head = Linear::new(8, 1, Device::Cpu)?;
+/// let mut optimizer = Optimizer::new(head.parameters(), AdamW::new(1e-3))
+///     .group(body.parameters(), Sgd::new(0.01).momentum(0.9))
+///     .schedule(Schedule::cosine(100).warmup(10))
+///     .clip_norm(1.0)
+///     .precision(Precision::BF16);
+/// let x = Tensor::randn(&[16, 4], Device::Cpu)?;
+/// let loss = optimizer.autocast(|| head.forward(&body.forward(&x)?)?.norm(..))?;
+/// optimizer.backward(&loss)?;
+/// assert!(!optimizer.step()?.skipped);
+/// # Ok::<(), halfstep::Error>(())
+/// ```
+#[must_use]
+pub struct Optimizer {
+    groups: ParamGroups,
+    scaler: GradScaler,
+    /// The gradients since the last step. This is `None` until the step's first backward pass.
+    gradients: Option<GradBuffers>,
+    parallel: DataParallel,
+    schedule: Schedule,
+    clip_norm: f64,
+    precision: Precision,
+    /// The random stream from which updates take their stochastic roundings.
+    rounding_rng: RoundingRng,
+    stats_level: StatsLevel,
+    /// The statistics of the latest step, until the lab takes them.
+    report: StepReport,
+    /// Whether the first forward pass ran in the recipe's format, once there has been one.
+    uses_precision: Option<bool>,
+    /// Whether a [`Run`](crate::lab::Run) takes the steps, in which case it gives the warnings.
+    is_observed: bool,
+}
+
+debug_with!([] Optimizer, groups, schedule, clip_norm, precision);
+
+/// Runs part of a step in the optimizer's phase, with no autocast and no autograd.
+fn in_optimizer_phase<R>(work: impl FnOnce() -> R) -> R {
+    Context { phase: Phase::Optimizer, module: None, ..Context::internal() }.enter(work)
+}
+
+impl Optimizer {
+    /// Creates an optimizer with one group, in FP32, at a constant rate and with no clipping.
+    pub fn new(parameters: impl IntoIterator<Item = Parameter>, rule: impl Into<Rule>) -> Self {
+        let empty = Self {
+            groups: ParamGroups::default(),
+            scaler: GradScaler::default(),
+            gradients: None,
+            parallel: DataParallel::new(),
+            schedule: Schedule::constant(),
+            clip_norm: 0.0,
+            precision: Precision::FP32,
+            rounding_rng: RoundingRng::series(),
+            stats_level: StatsLevel::Off,
+            report: StepReport::default(),
+            uses_precision: None,
+            is_observed: false,
+        };
+        empty.group(parameters, rule)
+    }
+
+    /// Adds a group. Groups are numbered from 0. A parameter that is listed twice in one group counts
+    /// once, and a parameter that is in two groups is an error.
+    pub fn group(
+        mut self,
+        parameters: impl IntoIterator<Item = Parameter>,
+        rule: impl Into<Rule>,
+    ) -> Self {
+        let mut seen = HashSet::new();
+        let distinct = Vec::from_iter(parameters.into_iter().filter(|x| seen.insert(x.id())));
+        self.parallel.register(&distinct);
+        self.groups.add(distinct, rule.into());
+        self.gradients.iter_mut().for_each(|buffers| buffers.resize(self.groups.params().len()));
+        self
+    }
+
+    /// Sets the schedule that multiplies every group's learning rate.
+    pub fn schedule(self, schedule: Schedule) -> Self {
+        Self { schedule, ..self }
+    }
+
+    /// Sets a group's base learning rate, which the schedule still multiplies.
+    ///
+    /// ```
+    /// # use halfstep::optim::{Optimizer, Sgd};
+    /// # let w = halfstep::Parameter::new(&halfstep::Tensor::randn(&[], halfstep::Device::Cpu)?)?;
+    /// let mut optimizer = Optimizer::new([w.clone()], Sgd::new(0.1));
+    /// optimizer.set_lr(0, 0.01)?;
+    /// optimizer.backward(&w.value())?;
+    /// assert_eq!(optimizer.step()?.lr, 0.01);
+    /// # Ok::<(), halfstep::Error>(())
+    /// ```
+    pub fn set_lr(&mut self, group: usize, lr: f64) -> Result<()> {
+        self.groups.set_lr(group, lr)
+    }
+
+    /// The size in bytes of the rules' state, such as moments, and of any Kahan compensation.
+    pub fn state_bytes(&self) -> usize {
+        self.groups.params().iter().map(|x| x.state_bytes()).sum()
+    }
+
+    /// Clips the global norm of the unscaled gradients to this value. 0 turns clipping off.
+    pub fn clip_norm(self, clip_norm: f64) -> Self {
+        Self { clip_norm, ..self }
+    }
+
+    /// Sets the recipe, which governs [`autocast`](Self::autocast), the loss scale, and the formats of
+    /// the weights and the moments.
+    ///
+    /// A recipe without master weights rounds the parameters at the first forward pass. In 16 bits
+    /// they then take half the memory, and outside their autocast they still read as FP32.
+    pub fn precision(mut self, precision: Precision) -> Self {
+        self.scaler.set_default(precision.loss_scale);
+        Self { precision, ..self }
+    }
+
+    /// Exempts the modules of these parameters from the recipe. The ops that belong to those modules
+    /// run in FP32, and their weights and moments stay FP32.
+    /// [`Module::parameters_matching`](crate::nn::Module::parameters_matching) finds parameters by path.
+    pub fn keep_fp32(mut self, parameters: impl IntoIterator<Item = Parameter>) -> Self {
+        parameters.into_iter().for_each(|parameter| self.groups.keep_in_fp32(&parameter));
+        self
+    }
+
+    /// Sets whether the optimizer's state is kept in pinned host memory. Each parameter's state is then
+    /// copied to the GPU while the parameter before it is updated. Offloading changes no bit of a
+    /// result, and on the CPU it is an error.
+    pub fn offload(mut self, offloads: bool) -> Self {
+        self.groups.set_offload(offloads);
+        self
+    }
+
+    /// Sets whether each [rank](crate::ranks) keeps and updates only its shard of every parameter's
+    /// state and summed gradient, as in ZeRO. Set it before the first step. It needs AdamW or SGD, and
+    /// weights and moments whose formats are not scaled.
+    pub fn shard(mut self, shards: bool) -> Self {
+        self.parallel.set_sharding(shards);
+        self
+    }
+
+    /// Sets the dtype in which gradients travel between [ranks]: F32, or BF16 for half the bytes.
+    pub fn reduce_dtype(mut self, dtype: DType) -> Self {
+        self.parallel.set_reduce_dtype(dtype);
+        self
+    }
+
+    /// Overrides the recipe's loss scale. Set it before the first forward pass.
+    pub fn loss_scale(mut self, loss_scale: LossScale) -> Self {
+        self.scaler.set_override(loss_scale);
+        self
+    }
+
+    /// Runs a forward pass in this optimizer's precision.
+    ///
+    /// ```
+    /// # use halfstep::nn::{Layer, Linear, Module};
+    /// # use halfstep::optim::{AdamW, Optimizer};
+    /// # use halfstep::{DType, Device, Precision, Tensor};
+    /// let model = Linear::new(4, 2, Device::Cpu)?;
+    /// let optimizer = Optimizer::new(model.parameters(), AdamW::new(0.01)).precision(Precision::FP16);
+    /// let x = Tensor::randn(&[8, 4], Device::Cpu)?;
+    /// assert_eq!(optimizer.autocast(|| model.forward(&x))?.dtype(), DType::F16);
+    /// # Ok::<(), halfstep::Error>(())
+    /// ```
+    pub fn autocast<R>(&self, forward: impl FnOnce() -> R) -> R {
+        // Errors are ignored here, because `backward` meets them again and reports them.
+        let scale = self.adopt().ok().and(self.scaler.mode()).and_then(|_| self.scale().ok());
+        let kept_in_fp32 = self.groups.kept_in_fp32().cloned();
+        Context { loss_scale: scale.map(Arc::new), kept_in_fp32, ..Context::current() }
+            .enter(|| crate::autocast(self.precision, forward))
+    }
+
+    /// Fails if a setting is out of range, or if the last 50 steps were all skipped. `backward`
+    /// checks this itself; call it to find out sooner.
+    pub fn check(&self) -> Result<()> {
+        self.groups.require_same_run()?;
+        self.parallel.check(&self.groups, self.precision)?;
+        self.groups.check()?;
+        not_negative("the clip norm", self.clip_norm)?;
+        self.scaler.check()
+    }
+
+    /// Adds the gradients of `loss` for this optimizer's parameters, and for no others. After
+    /// several calls, `step` uses their mean, so there is no need to divide the loss.
+    ///
+    /// ```
+    /// # use halfstep::optim::{Optimizer, Sgd};
+    /// # let w = halfstep::Parameter::new(&halfstep::Tensor::randn(&[], halfstep::Device::Cpu)?)?;
+    /// let mut optimizer = Optimizer::new([w.clone()], Sgd::new(0.1));
+    /// for slope in [1.0, 3.0] {
+    ///     optimizer.backward(&(w.value() * slope)?)?;
+    /// }
+    /// assert_eq!(optimizer.step()?.grad_norm, 2.0);
+    /// # Ok::<(), halfstep::Error>(())
+    /// ```
+    pub fn backward(&mut self, loss: &Tensor) -> Result<()> {
+        self.backward_weighted(loss, 1.0)
+    }
+
+    /// Runs [`backward`](Self::backward) for one of several micro-batches of unequal size. `step` uses
+    /// the mean under these weights, which are usually the numbers of targets. If a backward pass
+    /// fails, the gradients since the last step are dropped.
+    ///
+    /// ```
+    /// # use halfstep::optim::{Optimizer, Sgd};
+    /// # let w = halfstep::Parameter::new(&halfstep::Tensor::randn(&[], halfstep::Device::Cpu)?)?;
+    /// let mut optimizer = Optimizer::new([w.clone()], Sgd::new(0.1));
+    /// optimizer.backward_weighted(&(w.value() * 1.0)?, 30.0)?; // This loss covers 30 tokens.
+    /// optimizer.backward_weighted(&(w.value() * 5.0)?, 10.0)?;
+    /// assert!((optimizer.step()?.grad_norm - 2.0).abs() < 1e-6);
+    /// # Ok::<(), halfstep::Error>(())
+    /// ```
+    pub fn backward_weighted(&mut self, loss: &Tensor, weight: f64) -> Result<()> {
+        self.check()?;
+        require!(
+            self.is_grads_only() || !Context::current().replaying,
+            "backward",
+            "a step that the lab may replay can use only the optimizer that its closure is given"
+        );
+        self.adopt()?;
+        require!(loss.len() == 1, "backward", "the loss must have one element, not be {loss:?}");
+        require!(weight >= 0.0 && weight.is_finite(), "backward", "the weight cannot be {weight}");
+        require!(
+            self.scaler.mode().is_some() || !passes_through(loss, DType::F16),
+            "backward",
+            "FP16 gradients underflow without loss scaling: give the optimizer \
+             precision(Precision::FP16), or loss_scale(LossScale::Static(1.0)) to go without"
+        );
+        self.warn_of_unused_precision(loss);
+
+        let scale = self.scale()?;
+        let mut buffers = self.gradients.take().map_or_else(|| self.begin_step(), Ok)?;
+        // Among ranks, the step's last backward pass sends each gradient as soon as it is complete.
+        let is_last = self.is_distributed()
+            && buffers.accumulation_steps() + 1 == self.parallel.accumulation_steps();
+        let reducer = is_last
+            .then(|| GradReducer::new(&self.parallel, &self.groups, buffers.gradients()))
+            .transpose()?;
+        buffers.accumulate(loss, &scale, weight, self.groups.params(), reducer)?;
+        self.gradients = Some(buffers);
+        Ok(())
+    }
+
+    /// Makes the empty buffers for a step's first backward pass. Before the very first one, the ranks
+    /// check that they have the same settings, and take rank 0's stream of roundings.
+    fn begin_step(&mut self) -> Result<GradBuffers> {
+        if self.is_distributed() {
+            if self.parallel.must_compare_settings() {
+                self.parallel.compare_settings(&self.groups, self.settings())?;
+                self.rounding_rng = ranks::gather(&self.rounding_rng)?[0];
+            }
+            // Earlier waits for other ranks do not count toward this step.
+            Wait::OtherRanks.take();
+        }
+        let keeps_local = self.is_distributed() && self.stats_level == StatsLevel::Detail;
+        Ok(GradBuffers::new(self.groups.params().len(), keeps_local))
+    }
+
+    /// Warns, once, if no op of the first forward pass ran in the recipe's format.
+    fn warn_of_unused_precision(&mut self, loss: &Tensor) {
+        if self.uses_precision.is_some() || self.is_grads_only() {
+            return;
+        }
+        let Precision { forward, backward, .. } = self.precision;
+        let is_used = forward.is_exact() && backward.is_exact() || ran_in(loss, self.precision);
+        self.uses_precision = Some(is_used);
+        if !is_used && !self.is_observed && ranks::rank() == 0 && !is_dry() {
+            _ = writeln!(
+                std::io::stderr(),
+                "warning: the optimizer's precision is {}, but no op of the forward pass ran in it; \
+                 wrap that pass in optimizer.autocast",
+                self.precision
+            );
+        }
+    }
+
+    /// Unscales and clips the gradients, updates the weights and their 16-bit copies, adjusts the loss
+    /// scale, and clears the gradients. If a gradient is not finite, the update is skipped.
+    ///
+    /// ```
+    /// # use halfstep::optim::{Optimizer, Sgd};
+    /// # use halfstep::Precision;
+    /// # let w = halfstep::Parameter::new(&halfstep::Tensor::randn(&[], halfstep::Device::Cpu)?)?;
+    /// let mut optimizer = Optimizer::new([w.clone()], Sgd::new(0.1)).precision(Precision::FP16);
+    /// optimizer.backward(&(w.value() * f64::INFINITY)?)?;
+    /// let first = optimizer.step()?;
+    /// assert!(first.skipped);
+    ///
+    /// optimizer.backward(&w.value())?;
+    /// assert_eq!(optimizer.step()?.loss_scale, first.loss_scale / 2.0);
+    /// # Ok::<(), halfstep::Error>(())
+    /// ```
+    pub fn step(&mut self) -> Result<Step> {
+        self.check()?;
+        require!(!self.is_idle(), "step", "there are no gradients; call backward before each step");
+        let rates = self.rates()?;
+        let sums = self.reduce_gradients(&rates)?;
+        // There is no loss if every micro-batch had the weight 0.
+        if self.is_grads_only() || sums.loss.is_none() {
+            return self.step_without_update(sums, rates[0]);
+        }
+        let narrowed = Vec::from_iter(rates.iter().map(|&rate| rate as f32));
+        let rates_on_device = Tensor::from_slice(&narrowed, &[rates.len()], self.device()?)?;
+        let queued = self.queue_step(sums, &rates, &rates_on_device)?;
+        self.finish_step(&queued, &rates)
+    }
+
+    /// Each group's learning rate in the next update.
+    fn rates(&self) -> Result<Vec<f64>> {
+        let factor = self.schedule.factor(u64::from(self.scaler.latest().updates) + 1);
+        let rates = Vec::from_iter(self.groups.rules().iter().map(|rule| rule.lr * factor));
+        rates.iter().try_for_each(|&rate| not_negative("the scheduled learning rate", rate))?;
+        Ok(rates)
+    }
+
+    /// Takes the gradients out of their buffers, and sums them over the ranks if there are several.
+    fn reduce_gradients(&mut self, rates: &[f64]) -> Result<GradSums> {
+        let buffers = self.gradients.take().expect("a backward pass came before");
+        if !self.is_distributed() {
+            return Ok(buffers.into_sums());
+        }
+        let (sums, comm) =
+            in_optimizer_phase(|| self.parallel.reduce(buffers, &self.groups, rates))?;
+        self.report.comm = Some(comm);
+        Ok(sums)
+    }
+
+    /// Runs the first half of a step, which queues its kernels. A CUDA graph can record this half, and
+    /// that is why the kernels read their learning rates from `rates_on_device`.
+    fn queue_step(
+        &mut self,
+        sums: GradSums,
+        rates: &[f64],
+        rates_on_device: &Tensor,
+    ) -> Result<QueuedStep> {
+        let Self { groups, scaler, parallel, .. } = self;
+        let GradSums { gradients, loss, weight, local } = sums;
+        let loss = loss.expect("some micro-batch had a weight");
+        in_optimizer_phase(|| {
+            let entries = groups.entries(gradients, scaler);
+            let shards = parallel.shard_weights(groups, &entries)?;
+            // Memory is allocated before anything changes, so that running out of it does no harm.
+            groups.allocate_state(&entries)?;
+            let mut queued = QueuedStep::new(
+                &entries,
+                local,
+                self.stats_level,
+                self.rounding_rng,
+                loss.device(),
+            )?;
+            scaler.decide(&entries, &loss, weight, self.clip_norm, parallel.is_sharded())?;
+            groups
+                .run_unfused_rules(&entries, &mut queued, scaler, rates)
+                .inspect_err(|_| scaler.undo_decision())?;
+            groups.launch_fused_rules(entries, &mut queued, scaler, rates_on_device)?;
+            parallel::gather_weights(groups, shards)?;
+            Ok(queued)
+        })
+    }
+
+    /// Runs the second half of a step, which waits for the device and then works on the host.
+    fn finish_step(&mut self, queued: &QueuedStep, rates: &[f64]) -> Result<Step> {
+        let decision = self.scaler.update()?;
+        self.report.updates = in_optimizer_phase(|| {
+            self.groups.finish_updates(queued, decision, self.parallel.is_sharded())
+        })?;
+        if let Some(comm) = &mut self.report.comm {
+            comm.after = parallel::take_waited_ms();
+        }
+        Ok(Step {
+            loss: decision.loss.into(),
+            grad_norm: decision.grad_norm.into(),
+            lr: rates[0],
+            loss_scale: decision.used_scale.into(),
+            skipped: decision.is_skipped(),
+        })
+    }
+
+    /// Ends a step that changes no weight. A [grads-only](Self::grads_only) optimizer puts its
+    /// gradients in the report.
+    fn step_without_update(&mut self, sums: GradSums, lr: f64) -> Result<Step> {
+        if self.is_grads_only() {
+            require!(
+                self.report.updates.is_none(),
+                "step",
+                "a step that the lab may replay must step only once"
+            );
+            let pairs = self.groups.params().iter().zip(sums.gradients);
+            let stats = pairs.map(|(param, gradient)| UpdateStats::new(&param.parameter, gradient));
+            self.report.updates = Some(stats.collect());
+        }
+        let loss = sums.loss.map_or(Ok(0.0), |sum| sum.item().map(|sum| sum / sums.weight))?;
+        let loss_scale = self.scaler.latest().loss_scale.into();
+        Ok(Step { loss, grad_norm: 0.0, lr, loss_scale, skipped: false })
+    }
+
+    /// The loss scale, as a tensor on the parameters' device.
+    fn scale(&self) -> Result<Tensor> {
+        self.scaler.scale(|| self.groups.require_same_run().and(self.device()))
+    }
+
+    fn is_grads_only(&self) -> bool {
+        self.stats_level == StatsLevel::GradsOnly
+    }
+
+    /// Whether gradients are summed over ranks. The lab replays a step on each rank separately.
+    fn is_distributed(&self) -> bool {
+        ranks::is_joined() && !self.is_grads_only()
+    }
+
+    /// The settings that all ranks, and a resumed run, must share. Checkpoints store these names and
+    /// values and compare them as text, so their wording can never change.
+    fn settings(&self) -> Settings {
+        let own = [
+            ("precision", self.recipe().to_string()),
+            ("clip norm", self.clip_norm.to_string()),
+            ("count of parameters kept in FP32", self.groups.indices_in_fp32().len().to_string()),
+        ];
+        let own = own.map(|(name, value)| (format!("the optimizer's {name}"), value));
+        let rules = self.groups.rules().iter().enumerate().map(|(i, rule)| {
+            let value = format!("{}, decay {}", rule.inner.stored_name(), rule.weight_decay);
+            (format!("the rule of group {i}"), value)
+        });
+        rules.chain(own).collect()
+    }
+}
+
+/// These methods serve the lab, captured steps and checkpoints.
+impl Optimizer {
+    /// Makes the next step collect statistics at `level`, for [`Optimizer::take_report`]. From now on
+    /// the caller, and not the optimizer, warns of a precision that no op uses.
+    pub(crate) fn start_report(&mut self, level: StatsLevel) {
+        self.is_observed = true;
+        self.stats_level = level;
+    }
+
+    /// Returns the statistics of the latest step, and stops collecting them.
+    pub(crate) fn take_report(&mut self) -> StepReport {
+        self.stats_level = StatsLevel::Off;
+        std::mem::take(&mut self.report)
+    }
+
+    /// Whether the forward pass of the first step ran no op in this optimizer's precision.
+    pub(crate) fn precision_is_unused(&self) -> bool {
+        self.uses_precision == Some(false)
+    }
+
+    /// Returns an optimizer of the same parameters that collects gradients and updates nothing. The lab
+    /// replays a step with it. Given a loss scale it has this optimizer's precision, and otherwise FP32.
+    pub(crate) fn grads_only(&self, loss_scale: Option<f64>) -> Self {
+        let groups = self.groups.without_state();
+        Self { groups, stats_level: StatsLevel::GradsOnly, ..Self::new([], Sgd::new(0.0)) }
+            .precision(if loss_scale.is_some() { self.precision } else { Precision::FP32 })
+            .loss_scale(LossScale::Static(loss_scale.unwrap_or(1.0)))
+    }
+
+    /// Converts the parameters to the recipe's weight format, unless that has been done.
+    pub(crate) fn adopt(&self) -> Result<()> {
+        if self.is_grads_only() { Ok(()) } else { self.groups.apply_recipe(self.precision) }
+    }
+
+    pub(crate) fn device(&self) -> Result<Device> {
+        self.groups.device()
+    }
+
+    /// The recipe, with the loss scale that is in use.
+    pub(crate) fn recipe(&self) -> Precision {
+        Precision { loss_scale: self.scaler.mode(), ..self.precision }
+    }
+
+    /// Whether the optimizer is between steps, and so holds no gradients.
+    pub(crate) fn is_idle(&self) -> bool {
+        self.gradients.is_none()
+    }
+
+    pub(crate) fn has_updated(&self) -> bool {
+        self.scaler.latest().updates > 0
+    }
+
+    /// Drops the gradients since the last step. A dry run cannot drop those of a real optimizer.
+    pub(crate) fn drop_gradients(&mut self) {
+        self.gradients.take_if(|_| self.groups.require_same_run().is_ok());
+    }
+}

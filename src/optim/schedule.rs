@@ -2,24 +2,36 @@
 
 use std::sync::Arc;
 
-/// How the learning rate changes. It follows updates, so a skipped step does not advance it.
+/// The factor by which the learning rate is multiplied as training goes on. A schedule counts updates,
+/// so a skipped step does not advance it. Give it to [`Optimizer::schedule`](super::Optimizer::schedule).
+///
+/// ```
+/// use halfstep::optim::Schedule;
+///
+/// let cosine = Schedule::cosine(1000).warmup(100);
+/// assert_eq!(cosine.factor(50), 0.5);
+/// assert_eq!(cosine.factor(1000), 0.1);
+///
+/// let inverse_root = Schedule::custom(|update| 1.0 / (update as f64).sqrt());
+/// assert_eq!(inverse_root.factor(4), 0.5);
+/// ```
 #[derive(Clone)]
 #[must_use]
 pub struct Schedule {
     warmup: u64,
-    /// The share of the full rate, given the update and the length of the warm-up.
+    /// The factor after the warm-up, as a function of the update's number and the warm-up's length.
     curve: Arc<dyn Fn(u64, u64) -> f64 + Send + Sync>,
 }
 
 debug_with!([] Schedule, warmup);
 
 impl Schedule {
-    /// The full rate throughout.
+    /// Keeps the base rate throughout.
     pub fn constant() -> Self {
         Self::custom(|_| 1.0)
     }
 
-    /// A cosine from the full rate down to a tenth at update `updates`, where it stays.
+    /// Follows a cosine from the base rate down to a tenth of it at update `updates`, and stays there.
     pub fn cosine(updates: u64) -> Self {
         let curve = move |update: u64, warmup: u64| {
             let progress = (update - warmup) as f64 / updates.saturating_sub(warmup) as f64;
@@ -28,17 +40,17 @@ impl Schedule {
         Self { warmup: 0, curve: Arc::new(curve) }
     }
 
-    /// The share of the full rate that `factor` gives for each update, counted from 1.
+    /// Multiplies the base rate by what `factor` returns for each update. Updates count from 1.
     pub fn custom(factor: impl Fn(u64) -> f64 + Send + Sync + 'static) -> Self {
         Self { warmup: 0, curve: Arc::new(move |update, _| factor(update)) }
     }
 
-    /// First rises in a straight line, to reach the full rate at update `updates`.
+    /// Adds a linear warm-up, which reaches the base rate at update `updates`.
     pub fn warmup(self, updates: u64) -> Self {
         Self { warmup: updates, ..self }
     }
 
-    /// The share of the full rate at an update, counted from 1.
+    /// Returns the factor of the base rate at an update. Updates count from 1.
     pub fn factor(&self, update: u64) -> f64 {
         if update <= self.warmup {
             return update as f64 / self.warmup.max(1) as f64;
@@ -56,8 +68,8 @@ mod tests {
     #[test]
     fn a_cosine_warms_up_and_falls_to_a_tenth() {
         let schedule = Schedule::cosine(24).warmup(4);
-        for (update, share) in [(1, 0.25), (4, 1.0), (14, 0.55), (24, 0.1), (1000, 0.1)] {
-            assert_relative_eq!(schedule.factor(update), share);
+        for (update, factor) in [(1, 0.25), (4, 1.0), (14, 0.55), (24, 0.1), (1000, 0.1)] {
+            assert_relative_eq!(schedule.factor(update), factor);
         }
         assert_eq!([1, 2, 9].map(|u| Schedule::constant().warmup(2).factor(u)), [0.5, 1.0, 1.0]);
         assert_eq!(Schedule::cosine(2).warmup(2).factor(3), 0.1);

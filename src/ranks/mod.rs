@@ -1,159 +1,202 @@
-//! Training on several processes, which `mpiexec` or `srun` starts. It needs the feature `mpi`.
+//! Data-parallel training on several processes, which `mpiexec` or `srun` starts. Each process is a
+//! *rank*. Running on more than one rank needs the feature `mpi`.
 //!
 //! Begin `main` with [`join`]. From then on each rank has its own GPU and its share of a
 //! [`Dataset`](crate::data::Dataset)'s batches, an [`Optimizer`](crate::optim::Optimizer) averages the
-//! gradients of all ranks, and only rank 0 writes files. Without a launcher there is one rank, and nothing changes.
+//! gradients of all ranks, and only rank 0 writes files. Without a launcher there is one rank, so the
+//! same program also runs alone.
 //!
 //! ```
 //! use halfstep::ranks;
 //!
 //! ranks::join()?;
-//! let correct = ranks::sum(7.0)?;
+//! let correct = ranks::sum(7.0)?; // Each rank has 7 correct answers.
+//! assert_eq!(correct, 7.0 * ranks::count() as f64);
 //! if ranks::rank() == 0 {
-//!     println!("{correct} on {} ranks", ranks::count());
+//!     println!("{correct} answers were correct");
 //! }
 //! # Ok::<(), halfstep::Error>(())
 //! ```
 //!
-//! All ranks must make the same *collective* calls in the same order: [`gather`], [`sum`], [`require_same`],
-//! [`carrier`], making and stepping an optimizer, saving and resuming a checkpoint, a run's
-//! [`baseline`](crate::lab::Run::baseline) and [`verdict`](crate::lab::Run::verdict), and
-//! [`new_folder`](crate::lab::new_folder). If they do not, or if one has ended, the call fails.
+//! All ranks must make the same *collective* calls in the same order. If they do not, or if a rank has
+//! ended, the call fails. These calls are collective:
+//!
+//! - [`gather`], [`sum`], [`require_same`] and [`carrier`];
+//! - making an optimizer, and taking a step with it;
+//! - saving a checkpoint, and resuming from one;
+//! - a run's [`baseline`](crate::lab::Run::baseline) and [`verdict`](crate::lab::Run::verdict), and
+//!   [`new_folder`](crate::lab::new_folder).
 
-mod carrier;
+mod backend;
+mod collective;
 mod launcher;
-mod link;
-#[cfg(feature = "mpi")]
-mod mpi;
-mod nccl;
-mod tensors;
+mod process_group;
+mod thread;
+mod timeout;
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
-pub use carrier::carrier;
-use link::{Call, Link};
+pub(crate) use backend::Collective;
+pub(crate) use collective::{Work, all_gather};
+use launcher::NcclMode;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-pub(crate) use tensors::{Collective, Pending, all_gather};
+use thread::CommThread;
 
-use crate::{Error, Result, device};
+use crate::{Device, Error, Result, device};
 
-static LINK: OnceLock<Link> = OnceLock::new();
+static COMM: OnceLock<CommThread> = OnceLock::new();
 
-/// The signal that this process has caught, and the one that all ranks know of. 0 is none.
-pub(crate) static SIGNALS: [AtomicU8; 2] = [const { AtomicU8::new(0) }; 2];
+/// The number of the last signal that this process has caught, or 0.
+pub(crate) static LOCAL_SIGNAL: AtomicU8 = AtomicU8::new(0);
+/// A signal that some rank had caught by the latest [`gather`], or 0. It is the same on all ranks.
+pub(crate) static SHARED_SIGNAL: AtomicU8 = AtomicU8::new(0);
 
-/// Joins the other ranks, if a launcher started any. Call it before all else; a second call does nothing.
+/// Joins the other ranks, if a launcher started any. Call it before anything else. A second call does
+/// nothing, and the process leaves by itself when it exits.
 ///
-/// It fails in a build without the feature `mpi` that finds itself among several ranks.
+/// It fails if a launcher started several ranks of a build that lacks the feature `mpi`.
 pub fn join() -> Result<()> {
     static JOINING: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
     let _one_at_a_time = JOINING.lock();
-    let Some(open) = launcher::opener()?.filter(|_| !is_joined()) else { return Ok(()) };
-    // A wrong limit is told only after joining, or the others would wait for this rank.
+    let launch = launcher::detect();
+    // If NCCL is required, a single rank sends its gradients to itself, which tests NCCL on one GPU.
+    if is_joined() || launch.is_none() && NcclMode::read()? != NcclMode::Require {
+        return Ok(());
+    }
+    // An invalid timeout is reported only after joining, or else the others would wait for this rank.
     let timeout = launcher::timeout();
-    let link = Link::start(open, *timeout.as_ref().unwrap_or(&launcher::TIMEOUT))?;
-    let place = &LINK.get_or_init(|| link).place;
+    let comm = CommThread::start(launch, *timeout.as_ref().unwrap_or(&launcher::DEFAULT_TIMEOUT))?;
+    let topology = COMM.get_or_init(|| comm).topology;
 
-    crate::base::random::set_rank(place.rank);
-    device::set_place(place.local_rank, place.count);
-    device::set_threads((device::threads() / place.sharing_cores).max(1))?;
-    launcher::at_exit(|| LINK.get().into_iter().for_each(Link::leave));
+    crate::base::random::set_rank(topology.rank);
+    device::set_place(topology.local_rank, topology.count);
+    device::set_threads((device::threads() / topology.sharing_cores).max(1))?;
+    // This also runs after an error or a panic, so a script has no guard to keep.
+    extern "C" fn leave() {
+        COMM.get().map(CommThread::leave);
+    }
+    // SAFETY: `leave` takes no arguments, and a panic in it aborts.
+    unsafe { libc::atexit(leave) };
     timeout.map(drop)
 }
 
-/// This process's number, from 0.
+/// The number of this process among the ranks, counted from 0.
 pub fn rank() -> usize {
-    LINK.get().map_or(0, |link| link.place.rank)
+    COMM.get().map_or(0, |comm| comm.topology.rank)
 }
 
-/// How many ranks there are.
+/// The number of ranks, which PyTorch calls the world size.
 pub fn count() -> usize {
-    LINK.get().map_or(1, |link| link.place.count)
+    COMM.get().map_or(1, |comm| comm.topology.count)
 }
 
-/// How many of them are on this machine.
+/// The number of ranks on this machine.
 pub fn local_count() -> usize {
-    LINK.get().map_or(1, |link| link.place.local_count)
+    COMM.get().map_or(1, |comm| comm.topology.local_count)
 }
 
+/// The name of the machine on which `rank` runs.
 pub(crate) fn host(rank: usize) -> &'static str {
-    LINK.get().and_then(|link| link.hosts.get(rank)).map_or("", String::as_str)
+    COMM.get().and_then(|comm| comm.hosts.get(rank)).map_or("", String::as_str)
 }
 
-/// Whether gradients go through a link, which they can on one rank too.
+/// Whether gradients go through collectives. That can be so on a single rank too.
 pub(crate) fn is_joined() -> bool {
-    LINK.get().is_some()
+    COMM.get().is_some()
 }
 
-/// A dry run tells the other ranks nothing, and takes them to be like this one.
-fn link() -> Option<&'static Link> {
-    LINK.get().filter(|_| !device::is_dry())
+/// The thread that talks to the other ranks. A dry run has none: it tells the others nothing, and
+/// assumes that they are like this rank.
+fn comm() -> Option<&'static CommThread> {
+    COMM.get().filter(|_| !device::is_dry())
 }
 
-/// Every rank's `value`, in the order of the ranks. It goes as JSON, which has no NaN or infinity.
+/// Returns every rank's `value`, in the order of the ranks. The values travel as JSON, which has no
+/// NaN or infinity.
+///
+/// ```
+/// use halfstep::ranks;
+///
+/// let all = ranks::gather(&ranks::rank())?;
+/// assert_eq!(all, Vec::from_iter(0..ranks::count()));
+/// # Ok::<(), halfstep::Error>(())
+/// ```
 pub fn gather<T: Serialize + DeserializeOwned>(value: &T) -> Result<Vec<T>> {
     let failed = |error| Error::op("gather", format!("JSON cannot carry this value: {error}"));
     let own = serde_json::to_vec(value).map_err(failed)?;
-    let mark = crc32c::crc32c(std::any::type_name::<T>().as_bytes()).into();
-    let all = match link() {
+    let tag = crc32c::crc32c(std::any::type_name::<T>().as_bytes()).into();
+    let all = match comm() {
         None => vec![own; count()],
-        Some(link) => {
-            let (all, signal) =
-                link.run(move |world| Ok((world.gather(&own, mark)?, world.signal)))?;
-            SIGNALS[1].store(signal, Relaxed);
-            all
-        }
+        Some(comm) => comm
+            .submit(move |group| {
+                group.gather(&own, tag).inspect(|_| SHARED_SIGNAL.store(group.signal, Relaxed))
+            })
+            .wait()?,
     };
     all.iter().map(|bytes| serde_json::from_slice(bytes).map_err(failed)).collect()
 }
 
-/// The sum of every rank's `value`. All get the same bits.
+/// Returns the sum of every rank's `value`. All ranks get the same bits.
 pub fn sum(value: f64) -> Result<f64> {
     Ok(gather(&value.to_bits())?.into_iter().map(f64::from_bits).sum())
 }
 
-/// Fails on all ranks, and names each difference, unless they give the same values under the same names.
+/// Checks that all ranks give the same values under the same names. If they do not, it fails on all
+/// ranks and names each difference.
+///
+/// ```
+/// halfstep::ranks::require_same([("batch", 32), ("epochs", 10)])?;
+/// # Ok::<(), halfstep::Error>(())
+/// ```
 pub fn require_same(
     settings: impl IntoIterator<Item = (impl ToString, impl ToString)>,
 ) -> Result<()> {
     let own = settings.into_iter().map(|(name, value)| (name.to_string(), value.to_string()));
-    let all = gather(&own.collect::<BTreeMap<_, _>>())?;
+    let all = gather(&BTreeMap::from_iter(own))?;
     let differs = |name: &String| {
         let value = |rank: usize| all[rank].get(name).map_or("not set", String::as_str);
         let rank = (1..all.len()).find(|&rank| value(rank) != value(0))?;
         Some(format!("{name} is {} on rank 0, and {} on rank {rank}", value(0), value(rank)))
     };
-    let names: BTreeSet<_> = all.iter().flat_map(BTreeMap::keys).collect();
-    match &names.into_iter().filter_map(differs).collect::<Vec<_>>()[..] {
+    let names = BTreeSet::from_iter(all.iter().flat_map(BTreeMap::keys));
+    match &Vec::from_iter(names.into_iter().filter_map(differs))[..] {
         [] => Ok(()),
         differences => Err(Error::Ranks(format!("the ranks differ: {}", differences.join("; ")))),
     }
 }
 
-/// Rank 0's bytes, for the other ranks. What they give is ignored, and rank 0 gets none back.
-pub(crate) fn broadcast(bytes: &[u8]) -> Result<Vec<u8>> {
-    // In pieces, so that rank 0 needs no second copy, and no count overflows.
-    const PIECE: usize = 64 << 20;
-    let Some(link) = link() else { return Ok(bytes.into()) };
-    let (len, mut all) = (gather(&bytes.len())?[0], Vec::new());
-    all.reserve_exact(if rank() == 0 { 0 } else { len });
-    for start in (0..len).step_by(PIECE) {
-        let range = start..len.min(start + PIECE);
-        let mut piece = if rank() == 0 { bytes[range].into() } else { vec![0; range.len()] };
-        let piece = link.run(move |world| {
-            world.meet(Call::Broadcast, start as u64, 0)?;
-            world.transport.broadcast(&mut piece);
-            Ok(piece)
-        })?;
-        all.extend(if rank() == 0 { &[][..] } else { &piece });
+/// Names the backend that carries the gradients of `device` between the ranks, such as `MPI` or
+/// `NCCL 2.32.0`. Returns `None` if there are no ranks to carry them to.
+pub fn carrier(device: Device) -> Result<Option<String>> {
+    comm().map(|comm| comm.submit(move |group| group.backend_name(device)).wait()).transpose()
+}
+
+/// Returns rank 0's `bytes` on every rank. The other ranks' `bytes` are ignored.
+pub(crate) fn broadcast(bytes: &[u8]) -> Result<Cow<'_, [u8]>> {
+    // The bytes go in chunks, so that rank 0 needs no second copy of them and no MPI count overflows.
+    const CHUNK: usize = 64 << 20;
+    let mut all = Cow::Borrowed(bytes);
+    let Some(comm) = comm().filter(|_| count() > 1) else { return Ok(all) };
+    let len = gather(&bytes.len())?[0];
+    if rank() > 0 {
+        all = vec![0; len].into();
+    }
+    for start in (0..len).step_by(CHUNK) {
+        let range = start..len.min(start + CHUNK);
+        let chunk = all[range.clone()].into();
+        let chunk = comm.submit(move |group| group.broadcast(chunk, start as u64)).wait()?;
+        if let Cow::Owned(all) = &mut all {
+            all[range].copy_from_slice(&chunk);
+        }
     }
     Ok(all)
 }
 
-/// Runs `work` on rank 0 alone, and gives all ranks its result.
+/// Runs `work` on rank 0 alone, and gives its result or its error to all ranks.
 pub(crate) fn on_first<T: Serialize + DeserializeOwned>(
     work: impl FnOnce() -> Result<T>,
 ) -> Result<T> {
@@ -161,10 +204,10 @@ pub(crate) fn on_first<T: Serialize + DeserializeOwned>(
         return work();
     }
     let own = (rank() == 0).then(work).transpose();
-    let told = gather(&own.as_ref().map(|x| serde_json::json!(x)).map_err(Error::to_string))?;
-    match (own?, told.into_iter().next().expect("there is a rank 0")) {
+    let all = gather(&own.as_ref().map(|x| serde_json::json!(x)).map_err(Error::to_string))?;
+    match (own?, &all[0]) {
         (Some(value), _) => Ok(value),
-        (None, Ok(value)) => serde_json::from_value(value).map_err(Error::ranks),
+        (None, Ok(value)) => T::deserialize(value).map_err(Error::ranks),
         (None, Err(error)) => Err(Error::Ranks(format!("rank 0 failed: {error}"))),
     }
 }

@@ -12,7 +12,7 @@ fn weights(model: &(impl Module + ?Sized)) -> Vec<Vec<f32>> {
     model.parameters().iter().map(|parameter| values(&parameter.value())).collect()
 }
 
-/// One step without capture.
+/// Takes one step without capturing a graph.
 fn plain<const N: usize>(
     optimizer: &mut Optimizer,
     batches: &[[Tensor; N]],
@@ -37,7 +37,8 @@ fn replays_with_new_rates_scales_and_masks_give_the_bits_of_plain_steps() {
             config.set_dropout(0.2);
             let run = |capture: bool| {
                 seed(3);
-                let (mut model, calls) = (config.create(device)?, AtomicUsize::new(0));
+                let mut model = config.create(device)?;
+                let calls = AtomicUsize::new(0);
                 model.set_savings(if recomputed { Savings::RECOMPUTE } else { Savings::NONE });
                 let mut optimizer = Optimizer::new(model.parameters(), AdamW::new(0.01))
                     .schedule(Schedule::cosine(12).warmup(3))
@@ -48,7 +49,8 @@ fn replays_with_new_rates_scales_and_masks_give_the_bits_of_plain_steps() {
                     calls.fetch_add(1, Relaxed);
                     model.loss(ids, targets)? * 40
                 };
-                let (mut captured, mut steps) = (Captured::new(loss), Vec::new());
+                let mut captured = Captured::new(loss);
+                let mut steps = Vec::new();
                 for _ in 0..12 {
                     let draw = || (Tensor::rand(&[2, 4], Device::Cpu)? * 11)?.to_dtype(DType::I64);
                     let batches = [[draw()?, draw()?], [draw()?, draw()?]];
@@ -61,7 +63,8 @@ fn replays_with_new_rates_scales_and_masks_give_the_bits_of_plain_steps() {
                 }
                 Ok::<_, halfstep::Error>((steps, weights(&*model), calls.load(Relaxed)))
             };
-            let ((steps, trained, calls), expected) = (run(true)?, run(false)?);
+            let (steps, trained, calls) = run(true)?;
+            let expected = run(false)?;
             assert!(
                 steps[2].contains("skipped: true") && steps[11].contains("skipped: false"),
                 "{steps:?}"
@@ -90,7 +93,9 @@ fn a_replay_sees_whatever_changed_between_steps() {
                 calls.fetch_add(1, Relaxed);
                 cross_entropy(&model.forward(x)?, y)
             };
-            let (mut captured, mut seen, mut snapshot) = (Captured::new(loss), Vec::new(), None);
+            let mut captured = Captured::new(loss);
+            let mut seen = Vec::new();
+            let mut snapshot = None;
             for number in 0..40 {
                 let first = &model.parameters()[0];
                 match number {
@@ -119,7 +124,8 @@ fn a_replay_sees_whatever_changed_between_steps() {
             assert_eq!(values(&held), then);
             Ok::<_, halfstep::Error>((seen, weights(&model), calls.load(Relaxed)))
         };
-        let ((seen, trained, calls), expected) = (run(true)?, run(false)?);
+        let (seen, trained, calls) = run(true)?;
+        let expected = run(false)?;
         assert_eq!((seen, trained), (expected.0, expected.1));
         assert!(device == Device::Cpu || calls < 20, "{calls} steps were not replays");
         Ok(())
@@ -171,10 +177,9 @@ fn a_replay_never_reads_a_stale_or_freed_16_bit_copy() {
     on_each_device(|device| {
         let run = |capture: bool| {
             seed(1);
-            let (model, teacher) = (
-                Sequential::new().then(Linear::new(8, 8, device)?).then(Linear::new(8, 8, device)?),
-                Linear::new(8, 8, device)?.affine(),
-            );
+            let model =
+                Sequential::new().then(Linear::new(8, 8, device)?).then(Linear::new(8, 8, device)?);
+            let teacher = Linear::new(8, 8, device)?.affine();
             let mut optimizer =
                 Optimizer::new(model.parameters(), AdamW::new(0.05)).precision(Precision::BF16);
             let calls = AtomicUsize::new(0);
@@ -182,10 +187,11 @@ fn a_replay_never_reads_a_stale_or_freed_16_bit_copy() {
                 calls.fetch_add(1, Relaxed);
                 mse_loss(&model.forward(x)?, &teacher.apply(x)?.detach())
             };
-            let (mut captured, batch) = (Captured::new(loss), [[Tensor::randn(&[8, 8], device)?]]);
+            let mut captured = Captured::new(loss);
+            let batch = [[Tensor::randn(&[8, 8], device)?]];
             let mut replayed = Vec::new();
             for number in 0..8 {
-                // Its graph holds the weights' copies through the step that is recorded.
+                // This loss's autograd graph holds the weights' copies through the step that is recorded.
                 let held = optimizer.autocast(|| loss(&batch[0]))?;
                 let held = (number == 1).then_some(held);
                 if number == 6 {
@@ -215,8 +221,8 @@ fn a_step_that_fails_leaves_no_gradient_and_tracked_inputs_are_refused() {
         let model = Linear::new(2, 2, device)?;
         let mut optimizer = Optimizer::new(model.parameters(), AdamW::new(0.1));
         let mut captured = Captured::new(|[x, y]| cross_entropy(&model.forward(x)?, y));
-        let (x, labels) =
-            (Tensor::randn(&[2, 2], device)?, |from| Tensor::arange(from..from + 2, device));
+        let x = Tensor::randn(&[2, 2], device)?;
+        let labels = |from| Tensor::arange(from..from + 2, device);
         assert_refused(
             captured.step(&mut optimizer, &[[x.clone(), labels(0)?], [x.clone(), labels(1)?]]),
             &["target 2"],

@@ -32,7 +32,8 @@ fn two_optimizers_a_custom_rule_and_changes_on_the_way_all_resume() {
             let mut first =
                 Optimizer::new(model[0].parameters(), AdamW::new(0.1)).precision(recipe);
             let mut second = Optimizer::new(model[1].parameters(), averaged);
-            let (mut checkpoints, mut losses) = (Checkpoints::open(folder)?, Vec::<f64>::new());
+            let mut checkpoints = Checkpoints::open(folder)?;
+            let mut losses = Vec::<f64>::new();
             let done = checkpoints.resume(&model, &mut [&mut first, &mut second, &mut losses])?;
             for number in done.unwrap_or(0) + 1..=until {
                 if number == 2 {
@@ -65,9 +66,10 @@ fn two_optimizers_a_custom_rule_and_changes_on_the_way_all_resume() {
 
 #[test]
 fn what_could_not_be_resumed_is_refused() -> Result<()> {
-    let (folder, layer) =
-        (tempfile::tempdir().unwrap(), |width| Linear::new(width, 1, Device::Cpu));
-    let (model, mut checkpoints) = (layer(2)?, Checkpoints::open(&folder)?);
+    let folder = tempfile::tempdir().unwrap();
+    let layer = |width| Linear::new(width, 1, Device::Cpu);
+    let model = layer(2)?;
+    let mut checkpoints = Checkpoints::open(&folder)?;
     let adam = |model: &Linear| Optimizer::new(model.parameters(), AdamW::new(0.1));
     assert_refused(Checkpoints::open(&folder), &["another process"]);
     assert_refused(checkpoints.save(1, &model, &mut [&mut { f64::INFINITY }]), &["infinity"]);
@@ -82,14 +84,19 @@ fn what_could_not_be_resumed_is_refused() -> Result<()> {
     checkpoints.save(1, &model, &mut [&mut optimizer])?;
     drop(checkpoints);
 
-    let (other, wider, mut checkpoints) = (layer(2)?, layer(3)?, Checkpoints::open(&folder)?);
+    let other = layer(2)?;
+    let wider = layer(3)?;
+    let mut checkpoints = Checkpoints::open(&folder)?;
     let before = values(&other.weight.value());
     assert_refused(checkpoints.save(2, &other, &mut []), &["earlier run"]);
     assert_refused(
         checkpoints.resume(&wider, &mut [&mut adam(&wider)]),
         &["weight was [1, 2], and is now [1, 3]"],
     );
-    assert_refused(checkpoints.resume(&other, &mut []), &["1 parts"]);
+    assert_refused(
+        checkpoints.resume(&other, &mut []),
+        &["the number of parts was 1, and is now 0"],
+    );
     assert_refused(checkpoints.resume(&other, &mut [&mut 0u8]), &["not of the kind"]);
     assert_refused(
         checkpoints.resume(&other, &mut [&mut adam(&other).precision(Precision::BF16)]),
@@ -101,14 +108,15 @@ fn what_could_not_be_resumed_is_refused() -> Result<()> {
 
 #[test]
 fn every_flipped_bit_of_a_checkpoint_is_caught() -> Result<()> {
-    let (folder, model) = (tempfile::tempdir().unwrap(), parameter(&[1.0], &[1], Device::Cpu));
+    let folder = tempfile::tempdir().unwrap();
+    let model = parameter(&[1.0], &[1], Device::Cpu);
     let mut checkpoints = Checkpoints::open(&folder)?;
     checkpoints.save(1, &model, &mut [&mut 7]).and_then(|()| checkpoints.wait())?;
-    let [whole, aside] =
-        ["checkpoints/step-00000001", "damaged/step-00000001-1"].map(|x| folder.path().join(x));
+    let whole = folder.path().join("checkpoints/step-00000001");
+    let aside = folder.path().join("damaged/step-00000001-1");
     for file in ["state.json", "tensors.safetensors"].map(|name| whole.join(name)) {
         let bytes = std::fs::read(&file).unwrap();
-        // A bit of each byte.
+        // One bit of each byte is flipped in turn.
         for at in 0..bytes.len() {
             let mut flipped = bytes.clone();
             flipped[at] ^= 1 << (at % 8);
@@ -173,7 +181,8 @@ fn a_loader_runs_ahead_but_not_far_and_its_errors_and_panics_arrive() {
 
 #[test]
 fn a_run_that_waits_for_data_says_so() -> Result<()> {
-    let (w, mut run) = (parameter(&[1.0], &[1], Device::Cpu), quiet(0));
+    let w = parameter(&[1.0], &[1], Device::Cpu);
+    let mut run = quiet(0);
     let mut optimizer = Optimizer::new([w.clone()], AdamW::new(0.0));
     for _ in 0..10 {
         loading(|| std::thread::sleep(Duration::from_millis(310)));
@@ -197,9 +206,11 @@ fn offloading_nests_with_recomputation_and_changes_no_gradient() {
                 |body: &dyn Fn() -> Result<Tensor>| if away { offload(body) } else { body() };
             let mut y = x.clone();
             for _ in 0..4 {
-                let (input, layer) = (y.clone(), layer.clone());
+                let input = y.clone();
+                let layer = layer.clone();
                 y = scope(&|| {
-                    let (layer, inner) = (layer.clone(), scope(&|| input.t()?.tanh()?.t())?);
+                    let layer = layer.clone();
+                    let inner = scope(&|| input.t()?.tanh()?.t())?;
                     recompute(&(&inner * &inner)?, move |x| layer.forward(x)?.gelu())? * &input
                 })?;
             }
@@ -228,7 +239,8 @@ fn a_dry_run_counts_what_no_machine_has_and_touches_nothing_real() {
             all[0].sum(..)?.item().map(drop)
         })?;
         assert!((2 << 40..(2 << 40) + (1 << 30)).contains(&needs.reserved), "{needs}");
-        let (real, mut escaped) = (tensor(&[1.0], &[1], device), None);
+        let real = tensor(&[1.0], &[1], device);
+        let mut escaped = None;
         assert_refused(memory::needs(device, || real.exp().map(drop)), &["dry run"]);
         memory::needs(device, || {
             Tensor::ones(&[1], DType::F32, device).map(|x| escaped = Some(x))

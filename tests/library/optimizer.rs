@@ -3,14 +3,14 @@ use halfstep::{Error, LossScale, Precision, autocast, no_grad, ops};
 
 use super::*;
 
-/// One step in which `w` has the given gradient.
+/// Takes one step in which `w` has the given gradient.
 fn step(optimizer: &mut Optimizer, w: &Parameter, gradient: &[f32]) -> Result<Step> {
     let w = w.value();
     optimizer.backward(&(&w * tensor(gradient, w.shape(), w.device()))?.sum(..)?)?;
     optimizer.step()
 }
 
-/// Plain descent at rate 1.
+/// Makes an optimizer that does plain gradient descent at a learning rate of 1.
 fn descent(w: &Parameter) -> Optimizer {
     Optimizer::new([w.clone()], Sgd::new(1.0))
 }
@@ -109,7 +109,8 @@ fn a_zero_gradient_leaves_an_fp16_weight_alone() {
 #[test]
 fn the_16_bit_copy_follows_every_write() {
     on_each_device(|device| {
-        let (w, x) = (parameter(&[2.0], &[1, 1], device), tensor(&[3.0], &[1, 1], device));
+        let w = parameter(&[2.0], &[1, 1], device);
+        let x = tensor(&[3.0], &[1, 1], device);
         let forward = || autocast(Precision::BF16, || x.matmul(&w.value()));
         assert_eq!(no_grad(forward)?.item()?, 6.0);
         let mut optimizer = Optimizer::new([w.clone()], Sgd::new(0.5));
@@ -162,7 +163,8 @@ fn tied_weights_are_one_parameter() {
 #[test]
 fn two_optimizers_keep_their_gradients_apart() {
     on_each_device(|device| {
-        let (g, d) = (parameter(&[2.0], &[], device), parameter(&[3.0], &[], device));
+        let g = parameter(&[2.0], &[], device);
+        let d = parameter(&[3.0], &[], device);
         let mut for_g = descent(&g).loss_scale(LossScale::Static(1024.0));
         let mut for_d = descent(&d).loss_scale(LossScale::Static(8.0));
         for_g.backward(&(g.value() * d.value())?)?;
@@ -214,7 +216,7 @@ fn casts_of_the_16_bit_copy_follow_an_update_too() {
 fn a_custom_rule_shares_the_scale_the_clip_the_schedule_and_the_skip() {
     on_each_device(|device| {
         let [own, fused] = [(); 2].map(|()| parameter(&[0.0], &[], device));
-        // Descends by the sum of all gradients so far.
+        // This rule descends by the sum of all gradients so far.
         let summing = Rule::custom(10.0, |update| {
             assert_eq!(update.count as usize, update.state.len() + 1);
             update.state.push(update.grad.clone());

@@ -13,7 +13,8 @@ use halfstep::{Phase, Precision, ops, ranks};
 
 use super::*;
 
-/// Runs `body` on `count` ranks, on the CPU and then on simulated GPUs with and without NCCL. It is given a folder that all share.
+/// Runs `body` on `count` ranks, on the CPU and then on simulated GPUs with and without NCCL. It is
+/// given a folder that all ranks share.
 fn on_ranks(count: usize, name: &str, body: impl Fn(Device, PathBuf) -> Result<()>) {
     if let Ok(device) = std::env::var("RANKS_DEVICE") {
         ranks::join().unwrap();
@@ -21,10 +22,11 @@ fn on_ranks(count: usize, name: &str, body: impl Fn(Device, PathBuf) -> Result<(
         return body(device.parse().unwrap(), std::env::current_dir().unwrap()).unwrap();
     }
     on_each_device(|device| {
-        let (kind, gpus) =
-            if device == Device::Cpu { ("cpu", &[1][..]) } else { ("cuda", &[1, count][..]) };
+        let kind = if device == Device::Cpu { "cpu" } else { "cuda" };
+        let gpus: &[usize] = if device == Device::Cpu { &[1] } else { &[1, count] };
         for gpus in gpus {
-            let (folder, mut mpiexec) = (tempfile::tempdir().unwrap(), Command::new("mpiexec"));
+            let folder = tempfile::tempdir().unwrap();
+            let mut mpiexec = Command::new("mpiexec");
             mpiexec.args(["-n", &count.to_string()]).arg(std::env::current_exe().unwrap());
             mpiexec.args(["--exact", &format!("ranks::{name}")]).current_dir(&folder);
             let settings = [
@@ -50,6 +52,7 @@ fn assert_same_on_all(x: &Tensor) {
     assert!(all.iter().all(|bits| *bits == all[0]));
 }
 
+/// Returns this rank's choice.
 fn own<T: Copy>(choices: &[T]) -> T {
     choices[ranks::rank()]
 }
@@ -62,7 +65,8 @@ fn all_skip_when_only_rank_1_overflows() {
             let mut optimizer = Optimizer::new(model.parameters(), AdamW::new(0.1))
                 .precision(Precision::FP16)
                 .shard(shards);
-            let (before, mut run) = (values(&model.parameters()[0].value()), Run::new(""));
+            let before = values(&model.parameters()[0].value());
+            let mut run = Run::new("");
             let mut step = |size: f64| {
                 let x = Tensor::full(size, &[2, 4], DType::F32, device)?;
                 run.step(&model, &mut optimizer, |optimizer| {
@@ -85,10 +89,8 @@ fn all_skip_when_only_rank_1_overflows() {
 #[test]
 fn losses_weigh_by_their_counts_though_a_rank_has_none() {
     on_ranks(3, "losses_weigh_by_their_counts_though_a_rank_has_none", |device, _| {
-        let (labels, rows) = (
-            [[0, 1, 2], [-1, -1, -1], [2, -1, -1]],
-            [1.0, 2.0, -1.0, 0.5, 0.0, 3.0, 2.0, 2.0, 1.0],
-        );
+        let labels = [[0, 1, 2], [-1, -1, -1], [2, -1, -1]];
+        let rows = [1.0, 2.0, -1.0, 0.5, 0.0, 3.0, 2.0, 2.0, 1.0];
         let loss = |w: &Tensor, rank: usize| {
             ops::cross_entropy(
                 &(tensor(&rows, &[3, 3], device) * w)?,
@@ -97,14 +99,15 @@ fn losses_weigh_by_their_counts_though_a_rank_has_none() {
         };
         let start = tensor(&[0.5, -1.0, 2.0], &[3], device).tracked()?;
         let mean = ((loss(&start, 0)? * 0.75)? + (loss(&start, 2)? * 0.25)?)?;
-        let (want, moved) = (mean.item()?, (&start - &mean.gradients(&[&start])?[0])?);
+        let want = mean.item()?;
+        let moved = (&start - &mean.gradients(&[&start])?[0])?;
         for shards in [false, true] {
             let w = Parameter::new(&start)?;
             let mut optimizer = Optimizer::new([w.clone()], Sgd::new(1.0)).shard(shards);
             optimizer
                 .backward_weighted(&loss(&w.value(), ranks::rank())?, own(&[3.0, 0.0, 1.0]))?;
             assert_near(&[optimizer.step()?.loss as f32], &[want as f32]);
-            // And a step in which no rank has any.
+            // In this step, no rank has any target.
             optimizer.backward_weighted(&loss(&w.value(), 1)?, 0.0)?;
             assert_eq!(optimizer.step()?.loss, 0.0);
             assert_near(&values(&w.value()), &values(&moved));
@@ -160,8 +163,10 @@ fn buckets_leave_while_the_last_backward_pass_runs_and_only_then() {
         };
         (0..2).try_for_each(|_| pass(&mut optimizer).map(drop))?;
         optimizer.step()?;
-        let (first, last) = (pass(&mut optimizer)?, pass(&mut optimizer)?);
-        // Only a bucket is zeroed: a fill reads nothing, so its bytes are those of its output.
+        let first = pass(&mut optimizer)?;
+        let last = pass(&mut optimizer)?;
+        // Only a bucket's buffer is filled with zeros. A fill reads nothing, so its bytes are those of
+        // its output.
         let is_bucket =
             |x: &halfstep::Launch| x.name == "copy" && x.bytes == 4 * x.flops && x.flops > 1 << 21;
         assert!(!first.iter().any(is_bucket));
@@ -241,8 +246,8 @@ fn sharding_changes_no_bit_of_a_recipe_or_of_its_resume() {
                     .keep_fp32([model.parameters()[1].clone()])
                     .offload(device != Device::Cpu && name == "broken")
                     .shard(shards);
-                let (mut checkpoints, mut run) =
-                    (Checkpoints::open(folder.join(recipe).join(name))?, Run::new("").watch(1));
+                let mut checkpoints = Checkpoints::open(folder.join(recipe).join(name))?;
+                let mut run = Run::new("").watch(1);
                 for _ in checkpoints.resume(&model, &mut [&mut optimizer])?.unwrap_or(0)..steps {
                     let x = Tensor::randn(&[4, 7], device)?;
                     run.step(&model, &mut optimizer, |optimizer| {
@@ -258,7 +263,8 @@ fn sharding_changes_no_bit_of_a_recipe_or_of_its_resume() {
                     readings.collect::<Vec<_>>(),
                 ))
             };
-            let (plain, sharded) = (train(false, "plain", 4)?, train(true, "sharded", 4)?);
+            let plain = train(false, "plain", 4)?;
+            let sharded = train(true, "sharded", 4)?;
             approx::assert_abs_diff_eq!(plain.0[..], sharded.0[..], epsilon = 1e-3);
             assert!(plain == sharded || !is_exact, "{recipe}: {plain:?} {sharded:?}");
             train(true, "broken", 2)?;
@@ -273,7 +279,8 @@ fn sharding_changes_no_bit_of_a_recipe_or_of_its_resume() {
 #[test]
 fn a_run_names_a_straggler_and_notices_equal_batches() {
     on_ranks(3, "a_run_names_a_straggler_and_notices_equal_batches", |device, folder| {
-        let (model, x) = (Linear::new(2, 2, device)?, Tensor::ones(&[1, 2], DType::F32, device)?);
+        let model = Linear::new(2, 2, device)?;
+        let x = Tensor::ones(&[1, 2], DType::F32, device)?;
         let mut optimizer = Optimizer::new(model.parameters(), Sgd::new(0.01));
         let mut run = Run::new("").in_folder(&folder)?;
         for _ in 0..12 {
@@ -328,8 +335,8 @@ fn ranks_that_differ_or_end_are_named() {
 #[test]
 fn a_sweep_goes_on_after_a_failure_of_all_ranks_and_ends_at_that_of_one() {
     on_ranks(2, "a_sweep_goes_on_after_a_failure_of_all_ranks_and_ends_at_that_of_one", |_, _| {
-        let (sweep, mut started) =
-            (halfstep::lab::Sweep::new("").set("failing", ["all", "one", "none"]), 0);
+        let sweep = halfstep::lab::Sweep::new("").set("failing", ["all", "one", "none"]);
+        let mut started = 0;
         let outcome = sweep.run(|trial, _| {
             started += 1;
             match (&*trial.settings[0].1, ranks::rank()) {

@@ -13,7 +13,7 @@ fn small_updates_are_lost_by_pure_weights_and_kept_by_both_cures() {
         let rules: [fn(f64) -> Rule; 2] =
             [|lr| Sgd::new(lr).into(), |lr| Rule::custom(lr, |x| x.weight - (x.grad * x.lr)?)];
         for rule in rules {
-            // Each update is an eighth of a last place.
+            // Each update is an eighth of the weight's unit in the last place.
             let train = |recipe| {
                 let w = parameter(&[1.5; 512], &[512], device);
                 let mut optimizer =
@@ -39,7 +39,7 @@ fn small_updates_are_lost_by_pure_weights_and_kept_by_both_cures() {
 }
 
 #[test]
-fn narrow_moments_take_half_the_bytes_and_a_skipped_step_moves_no_carry() {
+fn narrow_moments_take_half_the_bytes_and_a_skipped_step_moves_no_compensation() {
     on_each_device(|device| {
         let train = |recipe: &str, slopes: &[f32]| {
             seed(1);
@@ -67,7 +67,8 @@ fn narrow_moments_take_half_the_bytes_and_a_skipped_step_moves_no_carry() {
 #[test]
 fn a_simulated_recipe_rounds_a_matmuls_inputs_and_its_gradient() {
     on_each_device(|device| {
-        let (x, w) = (tensor(&[0.3], &[1, 1], device), parameter(&[1.1], &[1, 1], device));
+        let x = tensor(&[0.3], &[1, 1], device);
+        let w = parameter(&[1.1], &[1, 1], device);
         let y = halfstep::autocast(Precision::FP8, || linear(&x, &w.value(), None))?;
         assert_eq!(values(&y), [0.3125 * 1.125]);
         assert_eq!(gradient(&(y * 0.7)?, &w.value()), [0.75 * 0.3125]);
@@ -134,7 +135,8 @@ fn a_gpt_with_qk_layernorm_loads_again_and_is_not_saved_as_gpt2() {
     on_each_device(|device| {
         let mut config = GptConfig::new(11, 4, 1, 2, 8);
         config.qk_layernorm = true;
-        let (model, folder) = (Gpt::new(&config, device)?, tempfile::tempdir().unwrap());
+        let model = Gpt::new(&config, device)?;
+        let folder = tempfile::tempdir().unwrap();
         model.save(folder.path())?;
         let saved = std::fs::read_to_string(folder.path().join("config.json")).unwrap();
         assert!(!saved.to_lowercase().contains("gpt2"), "{saved}");

@@ -32,9 +32,10 @@ fn steps(folder: &Path) -> Vec<u64> {
     Checkpoint::all(folder).unwrap().iter().map(|checkpoint| checkpoint.step).collect()
 }
 
-/// The faults of a run whose losses are these.
+/// Returns the faults that the lab finds in a run with these losses.
 fn faults(losses: impl IntoIterator<Item = f64>) -> Result<Vec<Fault>> {
-    let (w, mut run) = (parameter(&[0.0], &[1], Device::Cpu), quiet(0));
+    let w = parameter(&[0.0], &[1], Device::Cpu);
+    let mut run = quiet(0);
     let mut optimizer = Optimizer::new([w.clone()], Sgd::new(0.0));
     for loss in losses {
         step(&mut run, &w, &mut optimizer, || w.value().sum(..)? + loss)?;
@@ -59,7 +60,8 @@ fn a_script_that_ends_worse_than_it_began_gets_a_finding_and_a_noisy_one_does_no
 #[test]
 fn a_precision_that_never_ran_is_found() {
     on_each_device(|device| {
-        let (model, x) = (Linear::new(4, 4, device)?, Tensor::randn(&[8, 4], device)?);
+        let model = Linear::new(4, 4, device)?;
+        let x = Tensor::randn(&[8, 4], device)?;
         for (precision, scope, is_found) in [
             (Precision::FP8, None, true),
             (Precision::FP8, Some(Precision::FP32), true),
@@ -105,7 +107,8 @@ fn a_bare_optimizer_warns_once_of_a_precision_that_never_ran() -> Result<()> {
 
 #[test]
 fn a_sweep_gives_the_mean_of_its_paired_differences_and_resumes() -> Result<()> {
-    let (folder, mut calls) = (tempfile::tempdir().unwrap(), 0);
+    let folder = tempfile::tempdir().unwrap();
+    let mut calls = 0;
     let sweep = lab::compare([Precision::FP32, Precision::BF16]).seeds(0..3).quiet();
     let mut train = |sweep: Sweep, stop_at: usize| {
         sweep.run(|trial, run| {
@@ -133,10 +136,13 @@ fn a_sweep_gives_the_mean_of_its_paired_differences_and_resumes() -> Result<()> 
 
 #[test]
 fn a_dry_run_changes_no_file_no_log_and_no_real_model() -> Result<()> {
-    let (place, cpu) = (tempfile::tempdir().unwrap(), Device::Cpu);
-    let (folder, model) = (place.path(), Linear::new(2, 2, cpu)?);
+    let place = tempfile::tempdir().unwrap();
+    let cpu = Device::Cpu;
+    let folder = place.path();
+    let model = Linear::new(2, 2, cpu)?;
     let mut optimizer = Optimizer::new(model.parameters(), AdamW::new(0.1));
-    let (mut checkpoints, mut run) = (Checkpoints::open(folder)?, quiet(1).in_folder(folder)?);
+    let mut checkpoints = Checkpoints::open(folder)?;
+    let mut run = quiet(1).in_folder(folder)?;
     let loss = |model: &Linear| model.weight.value().norm(..);
     step(&mut run, &model, &mut optimizer, || loss(&model))?;
     checkpoints.save_now(1, &model, &mut [&mut optimizer, &mut run])?;
@@ -172,18 +178,20 @@ fn a_dry_run_changes_no_file_no_log_and_no_real_model() -> Result<()> {
 
 #[test]
 fn an_older_step_is_refused_and_a_step_can_be_saved_again() -> Result<()> {
-    let (folder, model) = (tempfile::tempdir().unwrap(), parameter(&[1.0], &[1], Device::Cpu));
+    let folder = tempfile::tempdir().unwrap();
+    let model = parameter(&[1.0], &[1], Device::Cpu);
     let mut checkpoints = Checkpoints::open(&folder)?;
     for (number, mut mark) in [(100, 1), (200, 2), (200, 3)] {
         checkpoints.save(number, &model, &mut [&mut mark])?;
     }
     assert_refused(checkpoints.save(5, &model, &mut [&mut 0]), &["step 5", "step 200"]);
     drop(checkpoints);
-    // As a kill leaves it, between the two moves of a second save.
-    let [place, aside] =
-        ["checkpoints/step-00000200", "checkpoint.replaced"].map(|x| folder.path().join(x));
+    // This is what a kill leaves behind between the two renames of a second save.
+    let place = folder.path().join("checkpoints/step-00000200");
+    let aside = folder.path().join("checkpoint.replaced");
     std::fs::rename(place, aside).unwrap();
-    let (mut checkpoints, mut mark) = (Checkpoints::open(&folder)?, 0);
+    let mut checkpoints = Checkpoints::open(&folder)?;
+    let mut mark = 0;
     assert_eq!((checkpoints.resume(&model, &mut [&mut mark])?, mark), (Some(200), 3));
     assert_refused(checkpoints.save(150, &model, &mut [&mut 0]), &["step 200"]);
     assert_eq!(steps(folder.path()), [200, 100]);
@@ -192,8 +200,10 @@ fn an_older_step_is_refused_and_a_step_can_be_saved_again() -> Result<()> {
 
 #[test]
 fn the_checkpoints_of_a_script_that_blows_up_push_out_no_healthy_one() -> Result<()> {
-    let (folder, w) = (tempfile::tempdir().unwrap(), parameter(&[0.0], &[1], Device::Cpu));
-    let (mut checkpoints, mut run) = (Checkpoints::open(&folder)?, quiet(0));
+    let folder = tempfile::tempdir().unwrap();
+    let w = parameter(&[0.0], &[1], Device::Cpu);
+    let mut checkpoints = Checkpoints::open(&folder)?;
+    let mut run = quiet(0);
     let mut optimizer = Optimizer::new([w.clone()], Sgd::new(0.0));
     for (number, loss) in (1..).zip([2.0, 1.5, 1.0, 50.0, 900.0, f64::NAN, f64::NAN]) {
         step(&mut run, &w, &mut optimizer, || w.value().sum(..)? + loss)?;
@@ -271,7 +281,8 @@ fn resuming_with_other_parameters_kept_in_fp32_is_refused() -> Result<()> {
 
 #[test]
 fn a_slow_loader_is_still_waited_for() -> Result<()> {
-    let (w, mut run) = (parameter(&[1.0], &[1], Device::Cpu), quiet(0));
+    let w = parameter(&[1.0], &[1], Device::Cpu);
+    let mut run = quiet(0);
     let mut optimizer = Optimizer::new([w.clone()], Sgd::new(0.0));
     let load = |_| {
         std::thread::sleep(std::time::Duration::from_millis(50));

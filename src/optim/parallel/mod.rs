@@ -1,0 +1,296 @@
+//! Data parallelism: every rank has all the weights, and the ranks sum their gradients in each step.
+//!
+//! With sharding, a rank receives only its shard of each summed gradient. It updates that shard of the
+//! weight, and the ranks then gather the shards. `docs/distributed.md` describes the whole step.
+
+mod bucket;
+mod reducer;
+pub mod shard;
+
+use std::collections::BTreeMap;
+
+use bucket::Bucket;
+pub(super) use reducer::GradReducer;
+use serde::{Deserialize, Serialize};
+
+use super::fused::Entry;
+use super::gradients::{GradBuffers, GradSums};
+use super::groups::ParamGroups;
+use super::{CommStats, hash_of};
+use crate::base::error::require;
+use crate::device::is_dry;
+use crate::ranks::{self, Collective, Work};
+use crate::tensor::observer::Wait;
+use crate::tensor::{Context, Role, map};
+use crate::{DType, Device, Error, Parameter, Precision, Result, Tensor};
+
+/// An optimizer's communication with the other ranks.
+pub(super) struct DataParallel {
+    /// Whether each rank keeps only its shard of the optimizer's state.
+    shards: bool,
+    reduce_dtype: DType,
+    /// The number of backward passes that a step is expected to have. The last one sends its gradients
+    /// as they are computed. A wrong guess gives the same sum, but starts it late or needs a second round.
+    accumulation_steps: u32,
+    has_compared_settings: bool,
+    /// Why the parameters could not be given rank 0's values. [`Self::check`] reports it.
+    broadcast_error: Option<String>,
+}
+
+/// What a rank tells the others after a round of summing gradients. The floats that must be exact
+/// travel as their bits, because JSON has no NaN or infinity.
+#[derive(Serialize, Deserialize)]
+struct RankStatus {
+    /// The weighted sum of the rank's losses.
+    loss: u64,
+    /// The sum of the weights of its micro-batches.
+    weight: u64,
+    rates: Vec<u64>,
+    accumulation_steps: u32,
+    /// Whether it sent a gradient for each parameter in this round.
+    was_sent: Vec<bool>,
+    /// Whether it still has gradients, from backward passes that came after this round had begun.
+    has_more: bool,
+    blocked_ms: f64,
+}
+
+/// This rank's shards of the weights in one bucket, side by side in one row.
+pub(super) struct WeightShards {
+    bucket: Bucket,
+    row: Tensor,
+}
+
+impl DataParallel {
+    pub fn new() -> Self {
+        Self {
+            shards: false,
+            reduce_dtype: DType::F32,
+            accumulation_steps: 0,
+            has_compared_settings: false,
+            broadcast_error: None,
+        }
+    }
+
+    pub fn set_sharding(&mut self, shards: bool) {
+        self.shards = shards;
+    }
+
+    pub fn set_reduce_dtype(&mut self, dtype: DType) {
+        self.reduce_dtype = dtype;
+    }
+
+    pub fn is_sharded(&self) -> bool {
+        self.shards && ranks::is_joined()
+    }
+
+    /// The number of backward passes that the next step is expected to have.
+    pub fn accumulation_steps(&self) -> u32 {
+        self.accumulation_steps
+    }
+
+    pub fn expect_accumulation_steps(&mut self, steps: u32) {
+        self.accumulation_steps = steps;
+    }
+
+    /// Gives the parameters of a new group rank 0's values. An error waits for [`Self::check`].
+    pub fn register(&mut self, parameters: &[Parameter]) {
+        if self.broadcast_error.is_none() {
+            self.broadcast_error = broadcast_parameters(parameters).err().map(|x| x.to_string());
+        }
+    }
+
+    /// Fails if the parameters could not be broadcast, or if the settings do not fit each other.
+    pub fn check(&self, groups: &ParamGroups, recipe: Precision) -> Result<()> {
+        self.broadcast_error.as_ref().map_or(Ok(()), |why| Err(Error::ranks(why)))?;
+        require!(
+            matches!(self.reduce_dtype, DType::F32 | DType::BF16),
+            "optimizer",
+            "gradients are reduced in f32 or bf16, not in {}",
+            self.reduce_dtype
+        );
+        let needs_whole_tensors = recipe.moments.scaled
+            || recipe.weights.rounding().is_some_and(|x| x.scaled)
+            || groups.rules().iter().any(|rule| rule.inner.needs_whole_tensors());
+        require!(
+            !self.shards || !needs_whole_tensors,
+            "optimizer",
+            "a custom rule, or scaled weights or moments, need whole tensors and so cannot be sharded"
+        );
+        Ok(())
+    }
+
+    pub fn must_compare_settings(&self) -> bool {
+        !self.has_compared_settings && !is_dry()
+    }
+
+    /// Fails unless all ranks would compute the same update from the same gradients. `settings` are
+    /// the optimizer's other settings.
+    pub fn compare_settings(
+        &mut self,
+        groups: &ParamGroups,
+        settings: BTreeMap<String, String>,
+    ) -> Result<()> {
+        let weights = checksums(groups.params().iter().map(|param| &param.parameter))?;
+        let weights = crc32c::crc32c(bytemuck::cast_slice(&weights));
+        let device = match groups.device()? {
+            Device::Cpu => format!("the CPU with {} (see HALFSTEP_SIMD)", Device::Cpu.kernels()?),
+            _ => "a GPU".into(),
+        };
+        let own = [
+            ("the device", device),
+            ("the list of parameters kept in FP32", format!("{:?}", groups.indices_in_fp32())),
+            ("sharding", self.shards.to_string()),
+            ("the dtype of the sums", self.reduce_dtype.to_string()),
+            ("the checksum of the weights", format!("{weights:08x}")),
+        ];
+        ranks::require_same(settings.into_iter().chain(own.map(|(name, x)| (name.into(), x))))?;
+        self.has_compared_settings = true;
+        Ok(())
+    }
+
+    /// Sums the gradients and the losses of all ranks. With sharding, each gradient of the result is
+    /// this rank's shard. It fails if the ranks have different learning `rates`.
+    pub fn reduce(
+        &mut self,
+        mut buffers: GradBuffers,
+        groups: &ParamGroups,
+        rates: &[f64],
+    ) -> Result<(GradSums, CommStats)> {
+        let mut gradients = vec![None::<Tensor>; groups.params().len()];
+        let mut blocked = vec![0.0; ranks::count()];
+        // A second round is needed only if some rank ran more backward passes than expected.
+        let statuses = loop {
+            let mut reducer =
+                buffers.flush(GradReducer::new(self, groups, buffers.gradients())?)?;
+            let mut summed = reducer.finish()?;
+            let statuses = ranks::gather(&RankStatus {
+                loss: buffers.total_loss()?.to_bits(),
+                weight: buffers.total_weight().to_bits(),
+                rates: rates.iter().map(|rate| rate.to_bits()).collect(),
+                accumulation_steps: buffers.accumulation_steps(),
+                was_sent: reducer.was_sent,
+                has_more: buffers.gradients().iter().flatten().any(|x| !x.is_empty()),
+                blocked_ms: take_waited_ms(),
+            })?;
+            blocked.iter_mut().zip(&statuses).for_each(|(sum, x)| *sum += x.blocked_ms);
+            // A parameter for which no rank had a gradient gets none, and so is not updated.
+            summed.retain(|(i, _)| statuses.iter().any(|status| status.was_sent[*i]));
+            for (i, mut sum) in summed {
+                let weight = groups.params()[i].parameter.stored();
+                if !self.shards {
+                    sum = sum.narrow(1, 0, weight.len())?.reshaped(weight.shape())?;
+                }
+                if let Some(earlier) = gradients[i].take() {
+                    sum = (earlier + sum)?;
+                }
+                gradients[i] = Some(sum.with_role(Role::Gradient));
+            }
+            if !statuses.iter().any(|status| status.has_more) {
+                break statuses;
+            }
+        };
+        let first = &statuses[0];
+        if let Some(rank) = statuses.iter().position(|status| status.rates != first.rates) {
+            return Err(Error::Ranks(format!("ranks 0 and {rank} have different learning rates")));
+        }
+        self.accumulation_steps = statuses.iter().map(|x| x.accumulation_steps).fold(0, u32::max);
+        let loss: f64 = statuses.iter().map(|x| f64::from_bits(x.loss)).sum();
+        let weight = statuses.iter().map(|x| f64::from_bits(x.weight)).sum();
+        let is_one_loss = loss != 0.0
+            && loss.is_finite()
+            && statuses.iter().all(|x| x.loss == first.loss && x.weight == first.weight);
+        let on_device = || Tensor::from_slice(&[loss as f32], &[], groups.device()?);
+        let loss = (weight > 0.0).then(on_device).transpose()?;
+        let sums = GradSums { gradients, loss, weight, ..buffers.into_sums() };
+        Ok((sums, CommStats { blocked, after: 0.0, is_one_loss }))
+    }
+
+    /// Copies this rank's shard out of the weight of each entry, and points the parameter's update at
+    /// that copy. Without sharding it does nothing.
+    pub fn shard_weights(
+        &self,
+        groups: &mut ParamGroups,
+        entries: &[Entry],
+    ) -> Result<Vec<WeightShards>> {
+        let indices = entries.iter().filter(|_| self.is_sharded()).map(|entry| entry.index);
+        let mut all = Vec::new();
+        for bucket in Bucket::all(groups.params(), indices, ranks::count()) {
+            let row = Tensor::zeros(&[1, bucket.width()], bucket.dtype, groups.device()?)?;
+            for (index, shard) in bucket.views(&row) {
+                let param = &mut groups.params_mut()[index];
+                let whole = param.parameter.stored();
+                shard::copy_own_shard(&whole.reshaped(&[1, whole.len()])?, &shard)?;
+                param.shard = Some(shard);
+            }
+            all.push(WeightShards { bucket, row });
+        }
+        Ok(all)
+    }
+}
+
+/// Writes every rank's updated shards into the weights and their 16-bit copies. Each bucket is unpacked
+/// while the next one is being gathered.
+pub(super) fn gather_weights(groups: &mut ParamGroups, shards: Vec<WeightShards>) -> Result<()> {
+    groups.params_mut().iter_mut().for_each(|param| param.shard = None);
+    let unpack = |work: Work, bucket: Bucket| {
+        for (index, shards) in bucket.views(&work.wait()?) {
+            let weight = &mut groups.params()[index].parameter.write().tensor;
+            for whole in weight.unshare()?.iter().chain([&*weight]) {
+                shard::zip_with_shards(whole, &shards, |to, from| map::copy(from, to))?;
+            }
+        }
+        Ok(())
+    };
+    let mut in_flight = None;
+    for WeightShards { bucket, row } in shards {
+        let buffer = bucket.zeros(row.dtype(), row.device())?;
+        map::copy(&row, &bucket.own_row(&buffer))?;
+        let work = Collective::AllGather.start(buffer, hash_of(&bucket))?;
+        in_flight.replace((work, bucket)).map_or(Ok(()), |(work, bucket)| unpack(work, bucket))?;
+    }
+    in_flight.map_or(Ok(()), |(work, bucket)| unpack(work, bucket))
+}
+
+/// Returns the milliseconds for which this thread has waited for other ranks since the last call.
+pub(super) fn take_waited_ms() -> f64 {
+    Wait::OtherRanks.take().as_secs_f64() * 1e3
+}
+
+fn checksums<'a>(parameters: impl Iterator<Item = &'a Parameter>) -> Result<Vec<u32>> {
+    parameters.map(|x| Ok(crc32c::crc32c(&x.stored().to_bytes()?))).collect()
+}
+
+/// Gives the parameters rank 0's values on every rank. From here on each rank also has a random stream
+/// of its own, so that the ranks draw different dropout masks.
+fn broadcast_parameters(parameters: &[Parameter]) -> Result<()> {
+    if ranks::count() == 1 || parameters.is_empty() || is_dry() {
+        return Ok(());
+    }
+    Context::update_rng(|rng| rng.per_rank = true);
+    let describe = |x: Tensor| format!("{}{:?}", x.dtype(), x.shape());
+    let shapes = ranks::gather(&Vec::from_iter(parameters.iter().map(|x| describe(x.stored()))))?;
+    // Only the first difference is reported, because there may be hundreds.
+    let longest = shapes.iter().map(Vec::len).fold(0, usize::max);
+    if let Some(i) = (0..longest).find(|&i| shapes.iter().any(|x| x.get(i) != shapes[0].get(i))) {
+        let own = shapes[ranks::rank()].get(i);
+        ranks::require_same(own.map(|shape| (format!("the optimizer's parameter {i}"), shape)))?;
+    }
+    // Ranks that were seeded alike already have the same values, so only those that differ are sent.
+    let checksums = ranks::gather(&checksums(parameters.iter())?)?;
+    for (i, parameter) in parameters.iter().enumerate() {
+        if checksums.iter().any(|of_rank| of_rank[i] != checksums[0][i]) {
+            let own = parameter.stored();
+            let bytes = own.to_bytes()?;
+            let bytes = ranks::broadcast(&bytes)?;
+            if ranks::rank() > 0 {
+                parameter.set(&Tensor::from_bytes(
+                    &bytes,
+                    own.dtype(),
+                    own.shape(),
+                    Device::Cpu,
+                )?)?;
+            }
+        }
+    }
+    Ok(())
+}

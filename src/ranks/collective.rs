@@ -1,0 +1,60 @@
+//! Starting a collective on a tensor, and waiting for it.
+
+use std::sync::Arc;
+
+use super::thread::Reply;
+use super::{Collective, comm, count, rank};
+use crate::base::error::require;
+use crate::device::Event;
+use crate::tensor::map;
+use crate::{Result, Tensor};
+
+/// A collective that is in progress, like PyTorch's `Work`.
+pub(crate) struct Work {
+    tensor: Tensor,
+    /// On a GPU, this event follows the kernels that fill the tensor.
+    filled: Option<Arc<Event>>,
+    reply: Option<Reply<()>>,
+}
+
+impl Collective {
+    /// Starts this collective on `tensor`, which nothing else may use until [`Work::wait`] returns it.
+    /// Each rank's part must be a whole number of 8-byte words. All ranks must give the same `tag`.
+    pub fn start(self, tensor: Tensor, tag: u64) -> Result<Work> {
+        let Some(comm) = comm() else { return Ok(Work { tensor, filled: None, reply: None }) };
+        let words = tensor.len() * tensor.dtype().size() / 8;
+        require!(words <= i32::MAX as usize, "ranks", "{tensor:?} is past MPI's limit of 16 GiB");
+        let filled = tensor.device().gpu()?.map(Event::after_kernels).transpose()?.map(Arc::new);
+        let x = tensor.clone();
+        let event = filled.clone();
+        let reply = comm.submit(move |group| {
+            let ready = event.map_or(Ok(()), |event| event.wait());
+            // The other ranks may not share an error in the middle of a call, so no further call is safe.
+            ready
+                .and_then(|()| group.run(self, &x, tag))
+                .inspect_err(|error| _ = group.failure.get_or_insert(error.to_string()))
+        });
+        Ok(Work { tensor, filled, reply: Some(reply) })
+    }
+}
+
+impl Work {
+    /// Waits until the collective is done, and gives the tensor back.
+    pub fn wait(self) -> Result<Tensor> {
+        // This rank's own kernels are awaited first, so that their time does not count as waiting for
+        // other ranks.
+        self.filled.map_or(Ok(()), |event| event.wait())?;
+        self.reply.map_or(Ok(()), Reply::wait).map(|()| self.tensor)
+    }
+}
+
+/// Returns every rank's `x`, stacked along a new first axis.
+pub(crate) fn all_gather(x: &Tensor) -> Result<Tensor> {
+    let all = Tensor::zeros(&[count(), x.len().next_multiple_of(8)], x.dtype(), x.device())?;
+    let rows = all.view(all.layout.narrow(1, 0, x.len()));
+    map::copy(&x.reshaped(&[1, x.len()])?, &rows.view(rows.layout.narrow(0, rank(), 1)))?;
+    if !x.is_empty() {
+        Collective::AllGather.start(all, x.len() as u64)?.wait()?;
+    }
+    rows.reshaped(&[&[count()], x.shape()].concat())
+}
