@@ -27,7 +27,8 @@ pub fn write(path: impl AsRef<Path>, bytes: impl AsRef<[u8]>) -> Result<()> {
     write_with(path, |partial| fs::write(partial, bytes).map_err(|error| Error::file(path, error)))
 }
 
-/// Writes a file atomically. `fill` creates it at a temporary path, and it is then renamed to `path`.
+/// Writes a file atomically. `fill` creates it at a temporary path, and it is then renamed to
+/// `path`.
 pub(crate) fn write_with(path: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
     if !is_writable() {
         return Ok(());

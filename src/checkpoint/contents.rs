@@ -1,5 +1,5 @@
-//! The contents of a checkpoint, and how each part is saved and loaded. `docs/long-runs.md` describes
-//! the format.
+//! The contents of a checkpoint, and how each part is saved and loaded. `docs/long-runs.md`
+//! describes the format.
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
@@ -34,7 +34,8 @@ pub(super) struct State {
     pub random: RngState,
     /// The paths of the frozen parameters.
     pub frozen: BTreeSet<String>,
-    /// The first step whose weights are suspect, if a part saw the run diverging. The key may be absent.
+    /// The first step whose weights are suspect, if a part saw the run diverging. The key may be
+    /// absent.
     pub unhealthy_from: Option<u64>,
     pub parts: Vec<Value>,
 }
@@ -52,7 +53,8 @@ pub type Commit<'a> = Box<dyn FnOnce() + 'a>;
 pub trait Stored {
     /// Returns the part's JSON, and adds any tensors of the part to the writer.
     fn save(&mut self, to: &mut Writer) -> Result<Value>;
-    /// Checks what was saved and prepares to restore it. The part changes only when the result is called.
+    /// Checks what was saved and prepares to restore it. The part changes only when the result is
+    /// called.
     fn load(&mut self, saved: Value, from: &Reader) -> Result<Commit<'_>>;
 }
 
@@ -146,8 +148,8 @@ impl View for Snapshot {
     }
 
     fn data(&self) -> Cow<'_, [u8]> {
-        // This method cannot return an error. A failed read leaves the file too short instead, which
-        // `store::write_tensors` detects.
+        // This method cannot return an error. A failed read leaves the file too short instead,
+        // which `store::write_tensors` detects.
         self.bytes().unwrap_or_default()
     }
 
@@ -217,8 +219,8 @@ impl<'a> Reader<'a> {
         Tensor::from_bytes(view.data(), dtype.1, view.shape(), Device::Cpu)
     }
 
-    /// Checks the model's shapes, and returns each parameter with its saved value. A value is read only
-    /// when the iterator reaches it.
+    /// Checks the model's shapes, and returns each parameter with its saved value. A value is read
+    /// only when the iterator reaches it.
     pub(super) fn weights(&self) -> Result<impl Iterator<Item = Result<(&Parameter, Tensor)>>> {
         let setting =
             |path: &str, shape: &[usize]| (format!("the shape of {path}"), format!("{shape:?}"));

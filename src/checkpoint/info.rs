@@ -29,7 +29,8 @@ pub struct Checkpoint {
     pub path: PathBuf,
     /// The step after which it was saved.
     pub step: u64,
-    /// The names and values that were given to [`Checkpoints::setting`](super::Checkpoints::setting).
+    /// The names and values that were given to
+    /// [`Checkpoints::setting`](super::Checkpoints::setting).
     pub settings: BTreeMap<String, String>,
     /// Whether the run was training normally, and not diverging, when the checkpoint was saved.
     pub is_healthy: bool,
@@ -52,8 +53,8 @@ impl Checkpoint {
         Ok(Self::new(path.into(), state))
     }
 
-    /// Lists the checkpoints of the run in `folder`, the newest first. A checkpoint whose `state.json`
-    /// is damaged is left out.
+    /// Lists the checkpoints of the run in `folder`, the newest first. A checkpoint whose
+    /// `state.json` is damaged is left out.
     pub fn all(folder: impl AsRef<Path>) -> Result<Vec<Self>> {
         let new = |(step, state)| Self::new(store::path_of(folder.as_ref(), step), state);
         Ok(store::states(folder.as_ref())?.into_iter().map(new).collect())

@@ -1,4 +1,5 @@
-//! Saving everything that a run depends on, so that a resumed run gives the same bits as an unbroken one.
+//! Saving everything that a run depends on, so that a resumed run gives the same bits as an
+//! unbroken one.
 //!
 //! This loop starts at step 1 in an empty folder, and otherwise after its newest checkpoint:
 //!
@@ -48,16 +49,19 @@ use crate::nn::Module;
 use crate::{Error, Result, disk, ranks};
 
 /// Something that a checkpoint holds beside the model: an [`Optimizer`](crate::optim::Optimizer), a
-/// [`Run`](crate::lab::Run), or any state of your own that `serde` can write as JSON and read again.
+/// [`Run`](crate::lab::Run), or any state of your own that `serde` can write as JSON and read
+/// again.
 pub trait Part: contents::Stored {}
 
 impl<T: contents::Stored> Part for T {}
 
 /// The checkpoints of one run, in `checkpoints/` of its folder. The newest two are kept. If the run
-/// diverges, the newest two from before that are kept too. The [module's page](self) has a whole loop.
+/// diverges, the newest two from before that are kept too. The [module's page](self) has a whole
+/// loop.
 ///
-/// With several [ranks], all of them save and resume together, but only rank 0 touches the folder. It
-/// sends the checkpoint to the others, and the number of ranks may differ from that of the saved run.
+/// With several [ranks], all of them save and resume together, but only rank 0 touches the folder.
+/// It sends the checkpoint to the others, and the number of ranks may differ from that of the saved
+/// run.
 #[must_use]
 pub struct Checkpoints {
     folder: PathBuf,
@@ -74,8 +78,8 @@ pub struct Checkpoints {
 debug_with!([] Checkpoints, folder, settings);
 
 impl Checkpoints {
-    /// Opens a run's folder, and creates it if need be. The folder is locked against other processes
-    /// until the result is dropped.
+    /// Opens a run's folder, and creates it if need be. The folder is locked against other
+    /// processes until the result is dropped.
     ///
     /// ```
     /// use halfstep::checkpoint::Checkpoints;
@@ -92,19 +96,20 @@ impl Checkpoints {
         Ok(Self { folder, settings: Settings::new(), writing: None, is_own, newest: 0, _lock })
     }
 
-    /// Records a setting that a resumed run must share, such as the batch size or a checksum of the data.
+    /// Records a setting that a resumed run must share, such as the batch size or a checksum of the
+    /// data.
     pub fn setting(mut self, name: &str, value: impl Display) -> Self {
         self.settings.insert(name.into(), value.to_string());
         self
     }
 
-    /// Restores the newest intact checkpoint and returns its step, or returns `None` if there is none.
-    /// It restores the model's parameters and buffers, this thread's random stream, and `parts`, which
-    /// must be in the order in which they were saved. A damaged checkpoint is reported on stderr and
-    /// moved to `damaged/`.
+    /// Restores the newest intact checkpoint and returns its step, or returns `None` if there is
+    /// none. It restores the model's parameters and buffers, this thread's random stream, and
+    /// `parts`, which must be in the order in which they were saved. A damaged checkpoint is
+    /// reported on stderr and moved to `damaged/`.
     ///
-    /// Call it when everything is built, just before the first step. It fails if a setting or a shape
-    /// differs from the saved one.
+    /// Call it when everything is built, just before the first step. It fails if a setting or a
+    /// shape differs from the saved one.
     ///
     /// ```
     /// # use halfstep::checkpoint::Checkpoints;
@@ -189,8 +194,8 @@ impl Checkpoints {
     /// Saves a checkpoint in the background. Call it between two steps. It copies everything to the
     /// host, and a thread then writes the copy while training goes on.
     ///
-    /// It first waits for the previous save, and returns that one's error if it failed. A step that is
-    /// older than the last one saved is refused.
+    /// It first waits for the previous save, and returns that one's error if it failed. A step that
+    /// is older than the last one saved is refused.
     ///
     /// ```
     /// # use halfstep::checkpoint::Checkpoints;
@@ -222,8 +227,8 @@ impl Checkpoints {
         Ok(())
     }
 
-    /// Saves a checkpoint, which is on the disk when this returns. Unlike [`save`](Self::save), it needs
-    /// no memory for a copy of everything.
+    /// Saves a checkpoint, which is on the disk when this returns. Unlike [`save`](Self::save), it
+    /// needs no memory for a copy of everything.
     pub fn save_now(
         &mut self,
         step: u64,

@@ -9,15 +9,16 @@ use signal_hook::low_level;
 
 use crate::{Error, Result, ranks};
 
-/// A SIGINT within this many milliseconds of the first one is a duplicate. The `timeout` command and
-/// MPI launchers pass one interrupt on to both a process and its group.
+/// A SIGINT within this many milliseconds of the first one is a duplicate. The `timeout` command
+/// and MPI launchers pass one interrupt on to both a process and its group.
 const DUPLICATE_MS: u64 = 250;
 
-/// Records the signals that ask a process to stop, so that a loop can save a checkpoint after its step.
+/// Records the signals that ask a process to stop, so that a loop can save a checkpoint after its
+/// step.
 ///
-/// The signals are SIGINT and SIGTERM. On Unix they are also SIGHUP, which a closed terminal sends, and
-/// SIGUSR1, SIGUSR2 and SIGXCPU, which schedulers send. Any of those four that was being ignored, as
-/// under `nohup`, stays ignored.
+/// The signals are SIGINT and SIGTERM. On Unix they are also SIGHUP, which a closed terminal sends,
+/// and SIGUSR1, SIGUSR2 and SIGXCPU, which schedulers send. Any of those four that was being
+/// ignored, as under `nohup`, stays ignored.
 ///
 /// ```
 /// let signals = halfstep::checkpoint::Signals::catch()?;
@@ -73,8 +74,9 @@ fn install() -> std::io::Result<()> {
 }
 
 impl Signals {
-    /// Installs signal handlers for the rest of the process's life. Nothing else in halfstep installs
-    /// any. A second SIGINT, a quarter of a second or more after the first, ends the process at once.
+    /// Installs signal handlers for the rest of the process's life. Nothing else in halfstep
+    /// installs any. A second SIGINT, a quarter of a second or more after the first, ends the
+    /// process at once.
     pub fn catch() -> Result<Self> {
         static INSTALLED: LazyLock<std::io::Result<()>> = LazyLock::new(install);
         INSTALLED
@@ -83,14 +85,14 @@ impl Signals {
             .map_err(|error| Error::op("signals", error.to_string()))
     }
 
-    /// Returns the number of the last signal that this process itself has caught. Use it in work that
-    /// one rank does alone, and use [`Signals::received`] in a training loop.
+    /// Returns the number of the last signal that this process itself has caught. Use it in work
+    /// that one rank does alone, and use [`Signals::received`] in a training loop.
     pub fn received_here(&self) -> Option<u8> {
         Some(ranks::LOCAL_SIGNAL.load(Relaxed)).filter(|&signal| signal != 0)
     }
 
-    /// Returns the number of the last signal, if one has come. With several [ranks], it is a signal that
-    /// any of them had caught by their latest step, so all ranks stop after the same step.
+    /// Returns the number of the last signal, if one has come. With several [ranks], it is a signal
+    /// that any of them had caught by their latest step, so all ranks stop after the same step.
     pub fn received(&self) -> Option<u8> {
         let last = if ranks::count() > 1 { &ranks::SHARED_SIGNAL } else { &ranks::LOCAL_SIGNAL };
         Some(last.load(Relaxed)).filter(|&signal| signal != 0)

@@ -1,5 +1,5 @@
-//! Checkpoints on the disk. Each is written beside `checkpoints/`, and is moved in once it is complete
-//! and synced. A kill at any moment therefore leaves only complete checkpoints there.
+//! Checkpoints on the disk. Each is written beside `checkpoints/`, and is moved in once it is
+//! complete and synced. A kill at any moment therefore leaves only complete checkpoints there.
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind, Read};
@@ -63,8 +63,8 @@ pub(super) fn lock_and_recover(folder: &Path) -> Result<File> {
         TryLockError::WouldBlock => Error::file(folder, "another process is writing this run"),
         error => Error::file(&path, error),
     })?;
-    // If a process was killed while it replaced a checkpoint, the old one is put back. The rename fails,
-    // as it should, if the replacement is in place.
+    // If a process was killed while it replaced a checkpoint, the old one is put back. The rename
+    // fails, as it should, if the replacement is in place.
     let replaced = folder.join(REPLACED);
     if let Ok(Ok(state)) = read_state(&replaced) {
         _ = fs::rename(replaced, path_of(folder, state.step));
@@ -111,7 +111,8 @@ fn write_tensors(path: &Path, tensors: Vec<(String, Snapshot)>) -> io::Result<u3
     Ok(checksum.crc32c())
 }
 
-/// Writes a checkpoint and moves it into place, after syncing the writer's logs. It then deletes old checkpoints.
+/// Writes a checkpoint and moves it into place, after syncing the writer's logs. It then deletes
+/// old checkpoints.
 pub(super) fn write(folder: &Path, mut state: State, writer: Writer) -> Result<()> {
     let partial = folder.join(PARTIAL);
     let target = path_of(folder, state.step);
@@ -140,9 +141,9 @@ pub(super) fn write(folder: &Path, mut state: State, writer: Writer) -> Result<(
     prune(folder)
 }
 
-/// Returns the step and the state of each checkpoint whose `state.json` is intact, the newest first.
-/// A step's loss is measured before its update, so it may take a later checkpoint to show that an
-/// earlier one is unhealthy.
+/// Returns the step and the state of each checkpoint whose `state.json` is intact, the newest
+/// first. A step's loss is measured before its update, so it may take a later checkpoint to show
+/// that an earlier one is unhealthy.
 pub(super) fn states(folder: &Path) -> Result<Vec<(u64, State)>> {
     let mut all = Vec::new();
     let mut from = None;
@@ -165,8 +166,8 @@ fn prune(folder: &Path) -> Result<()> {
     older.filter(|step| !healthy.contains(step)).try_for_each(|step| remove(folder, step))
 }
 
-/// The inner error says how a checkpoint is damaged. The outer error is for a checkpoint that cannot be
-/// read at the moment, which is no reason to set it aside.
+/// The inner error says how a checkpoint is damaged. The outer error is for a checkpoint that
+/// cannot be read at the moment, which is no reason to set it aside.
 type OrDamaged<T> = Result<Result<T, String>>;
 
 /// Maps a file, or returns `None` if it does not exist.

@@ -11,8 +11,9 @@ use crate::{DType, Device, LossScale, Precision, Result, Tensor};
 /// Recording stops after this many graphs in a row were never replayed.
 const MAX_ATTEMPTS: u32 = 4;
 
-/// A training step that a GPU replays as one CUDA graph, which spares the host all its launches.
-/// It gives the same bits as calling `autocast`, `backward` and `step`. On the CPU it just calls those.
+/// A training step that a GPU replays as one CUDA graph, which spares the host all its launches. It
+/// gives the same bits as calling `autocast`, `backward` and `step`. On the CPU it just calls
+/// those.
 ///
 /// ```
 /// use halfstep::nn::{Layer, Linear, Module};
@@ -32,12 +33,13 @@ const MAX_ATTEMPTS: u32 = 4;
 /// ```
 ///
 /// The second step is recorded, and later steps do not call the closure. The closure's result must
-/// therefore depend only on its inputs, on parameters and buffers, and on dropout. The borrow checker
-/// keeps anything else from changing, unless it is behind a lock or an atomic. The closure must run
-/// its ops on the thread that calls it.
+/// therefore depend only on its inputs, on parameters and buffers, and on dropout. The borrow
+/// checker keeps anything else from changing, unless it is behind a lock or an atomic. The closure
+/// must run its ops on the thread that calls it.
 ///
-/// A step that does not fit the graph runs in the usual way. Examples are a short last batch, and the
-/// first step after a change of settings. The graph keeps the step's working memory until it is dropped.
+/// A step that does not fit the graph runs in the usual way. Examples are a short last batch, and
+/// the first step after a change of settings. The graph keeps the step's working memory until it is
+/// dropped.
 #[must_use]
 pub struct Captured<F, const N: usize> {
     loss: F,
@@ -65,7 +67,8 @@ struct Replay<const N: usize> {
 }
 
 impl<F: Fn(&[Tensor; N]) -> Result<Tensor> + Sync, const N: usize> Captured<F, N> {
-    /// Creates the step from a function that takes a micro-batch of `N` tensors and returns its loss.
+    /// Creates the step from a function that takes a micro-batch of `N` tensors and returns its
+    /// loss.
     pub fn new(loss: F) -> Self {
         Self { loss, replay: None, signature: None, attempts: 0, obstacle: None, records: true }
     }
@@ -81,9 +84,9 @@ impl<F: Fn(&[Tensor; N]) -> Result<Tensor> + Sync, const N: usize> Captured<F, N
         self.obstacle
     }
 
-    /// Runs forward and backward for each micro-batch, and updates with their mean gradient. The inputs
-    /// are moved to the optimizer's device. In a replay, moving them from the CPU needs no kernel
-    /// launch. A step that fails leaves no gradients behind.
+    /// Runs forward and backward for each micro-batch, and updates with their mean gradient. The
+    /// inputs are moved to the optimizer's device. In a replay, moving them from the CPU needs no
+    /// kernel launch. A step that fails leaves no gradients behind.
     pub fn step(&mut self, optimizer: &mut Optimizer, batches: &[[Tensor; N]]) -> Result<Step> {
         require!(!batches.is_empty(), "step", "there is no micro-batch");
         let tracked = batches.as_flattened().iter().find(|x| x.node.is_some());
@@ -122,7 +125,8 @@ impl<F: Fn(&[Tensor; N]) -> Result<Tensor> + Sync, const N: usize> Captured<F, N
                 _ => {}
             }
         }
-        // A graph's inputs are copies that belong to no module, so these must belong to none either.
+        // A graph's inputs are copies that belong to no module, so these must belong to none
+        // either.
         let input = |x: &Tensor| x.moved(device).map(Tensor::without_module);
         for batch in batches {
             self.backward(optimizer, &each(batch, input)?)?;
@@ -188,8 +192,8 @@ impl<F: Fn(&[Tensor; N]) -> Result<Tensor> + Sync, const N: usize> Captured<F, N
 }
 
 impl<const N: usize> Replay<N> {
-    /// Replays the graph on these inputs. Returns `None` if an integer input, such as a token id, is
-    /// outside the range that the recorded ops were checked for.
+    /// Replays the graph on these inputs. Returns `None` if an integer input, such as a token id,
+    /// is outside the range that the recorded ops were checked for.
     fn run(&self, optimizer: &mut Optimizer, batches: &[[Tensor; N]]) -> Result<Option<Step>> {
         optimizer.check()?;
         for (staged, x) in self.inputs.as_flattened().iter().zip(batches.as_flattened()) {
@@ -204,15 +208,17 @@ impl<const N: usize> Replay<N> {
     }
 }
 
-/// Packs the numbers that change from one replay to the next. The first two words hold `draws`, which
-/// is how far the random stream has moved since the recording. Each group's learning rate follows.
+/// Packs the numbers that change from one replay to the next. The first two words hold `draws`,
+/// which is how far the random stream has moved since the recording. Each group's learning rate
+/// follows.
 fn scalars(draws: u64, rates: &[f64]) -> Result<Tensor> {
     let mut bytes = draws.to_ne_bytes().to_vec();
     bytes.extend(rates.iter().flat_map(|&rate| (rate as f32).to_ne_bytes()));
     Tensor::from_bytes(&bytes, DType::F32, &[2 + rates.len()], Device::Cpu)
 }
 
-/// Hashes everything that reaches a step's kernels by value. A graph fits only steps with its signature.
+/// Hashes everything that reaches a step's kernels by value. A graph fits only steps with its
+/// signature.
 fn signature<const N: usize>(optimizer: &Optimizer, batches: &[[Tensor; N]]) -> u64 {
     let Context { eval_mode, no_grad, portable_kernels, module, .. } = Context::current();
     let Precision { forward, backward, weights, moments, residual, loss_scale } =
@@ -228,8 +234,8 @@ fn signature<const N: usize>(optimizer: &Optimizer, batches: &[[Tensor; N]]) -> 
     ))
 }
 
-/// Hashes the addresses of the state that `queued` writes, and the number of updates that each of its
-/// parameters has missed. A graph fixes these too.
+/// Hashes the addresses of the state that `queued` writes, and the number of updates that each of
+/// its parameters has missed. A graph fixes these too.
 fn hash_addresses(optimizer: &Optimizer, queued: &QueuedStep) -> u64 {
     let Optimizer { groups, scaler, .. } = optimizer;
     let params = queued.updates.iter().map(|update| &groups.params()[update.index]);

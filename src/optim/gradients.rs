@@ -16,15 +16,15 @@ pub(super) struct GradSums {
     pub loss: Option<Tensor>,
     /// The sum of the micro-batches' weights.
     pub weight: f64,
-    /// This rank's own gradients, which the lab compares with its replay on this rank. They are kept
-    /// only in a watched step among ranks, and otherwise the list is empty.
+    /// This rank's own gradients, which the lab compares with its replay on this rank. They are
+    /// kept only in a watched step among ranks, and otherwise the list is empty.
     pub local: Vec<Option<Tensor>>,
 }
 
 /// The gradients that have accumulated since the last step.
 ///
-/// A micro-batch's weight multiplies its gradients and not its loss, so that the weight does not move
-/// 16-bit gradients within their range.
+/// A micro-batch's weight multiplies its gradients and not its loss, so that the weight does not
+/// move 16-bit gradients within their range.
 #[derive(Default)]
 pub(super) struct GradBuffers {
     sums: GradSums,
@@ -129,8 +129,8 @@ impl GradBuffers {
         add_to(&mut self.sums.loss, &loss, factor)
     }
 
-    /// Returns a reducer that has sent all its buckets. It is the one that a backward pass began, if
-    /// there is one, and gradients from later passes then stay here. Otherwise it is `fresh`.
+    /// Returns a reducer that has sent all its buckets. It is the one that a backward pass began,
+    /// if there is one, and gradients from later passes then stay here. Otherwise it is `fresh`.
     pub fn flush(&mut self, fresh: GradReducer) -> Result<GradReducer> {
         let mut reducer = self.reducer.take().unwrap_or(fresh);
         reducer.mark_ready(.., &mut self.sums.gradients, self.unit).map(|()| reducer)

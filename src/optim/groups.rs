@@ -155,8 +155,9 @@ impl ParamGroups {
         ))
     }
 
-    /// Makes an entry of the kernels' table for each parameter that has a gradient. The norm reads only
-    /// gradients, so the weight and the moments are placeholders until [`launch_fused`] fills them in.
+    /// Makes an entry of the kernels' table for each parameter that has a gradient. The norm reads
+    /// only gradients, so the weight and the moments are placeholders until [`launch_fused`] fills
+    /// them in.
     pub fn entries(&self, gradients: Vec<Option<Tensor>>, scaler: &GradScaler) -> Vec<Entry> {
         let mut entries = Vec::new();
         for (index, grad) in gradients.into_iter().enumerate() {
@@ -180,8 +181,8 @@ impl ParamGroups {
         entries
     }
 
-    /// Allocates any state that the parameters of `entries` lack. With offloading, that waits for each
-    /// parameter's turn.
+    /// Allocates any state that the parameters of `entries` lack. With offloading, that waits for
+    /// each parameter's turn.
     pub fn allocate_state(&mut self, entries: &[Entry]) -> Result<()> {
         if self.offloads {
             return Ok(());
@@ -242,7 +243,8 @@ impl ParamGroups {
         rates: &Tensor,
     ) -> Result<()> {
         let mut remaining = &mut queued.updates[..];
-        // This holds the latest copies to the host. Dropping them makes later kernels wait for them.
+        // This holds the latest copies to the host. Dropping them makes later kernels wait for
+        // them.
         let mut _outgoing;
         while let Some(&Entry { index, .. }) = entries.first() {
             let group = self.params[index].group;
@@ -289,9 +291,10 @@ impl ParamGroups {
         let mut all_stats = Vec::new();
         for update in &queued.updates {
             let param = &mut self.params[update.index];
-            let change = match decision.is_skipped() {
-                true => None,
-                false => update.commit(param, &queued.stats, rng)?,
+            let change = if decision.is_skipped() {
+                None
+            } else {
+                update.commit(param, &queued.stats, rng)?
             };
             if self.offloads {
                 param.offload()?;

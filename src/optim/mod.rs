@@ -1,7 +1,7 @@
 //! The optimizer, with its update rules, loss scaling and learning-rate schedules.
 //!
-//! An [`Optimizer`] does the work of PyTorch's optimizer, `GradScaler`, `clip_grad_norm_`, scheduler
-//! and `DistributedDataParallel` in one step. Its update rule is [`AdamW`], [`Sgd`] or
+//! An [`Optimizer`] does the work of PyTorch's optimizer, `GradScaler`, `clip_grad_norm_`,
+//! scheduler and `DistributedDataParallel` in one step. Its update rule is [`AdamW`], [`Sgd`] or
 //! [one of your own](Rule::custom). [`Captured`] replays a whole step as a CUDA graph.
 //!
 //! ```
@@ -18,7 +18,8 @@
 //!
 //! # The path of a step through the source
 //!
-//! `Optimizer`, in this module's `mod.rs`, only calls the stages in order. Its four parts do the work.
+//! `Optimizer`, in this module's `mod.rs`, only calls the stages in order. Its four parts do the
+//! work.
 //!
 //! | Stage | Method | File |
 //! |---|---|---|
@@ -98,14 +99,15 @@ pub struct Step {
     pub skipped: bool,
 }
 
-/// An optimizer for groups of parameters, each with its own update [`Rule`]. The groups share one loss
-/// scale, one clip norm and one schedule, and they skip a step together.
+/// An optimizer for groups of parameters, each with its own update [`Rule`]. The groups share one
+/// loss scale, one clip norm and one schedule, and they skip a step together.
 ///
-/// Call [`backward`](Self::backward) once per micro-batch, and then [`step`](Self::step). There is no
-/// `zero_grad`, because `step` clears the gradients. A parameter that got no gradient is left alone.
+/// Call [`backward`](Self::backward) once per micro-batch, and then [`step`](Self::step). There is
+/// no `zero_grad`, because `step` clears the gradients. A parameter that got no gradient is left
+/// alone.
 ///
-/// With several [ranks], each parameter takes rank 0's value as it joins a group, and a step uses the
-/// micro-batches of all ranks.
+/// With several [ranks], each parameter takes rank 0's value as it joins a group, and a step uses
+/// the micro-batches of all ranks.
 ///
 /// ```
 /// use halfstep::nn::{Layer, Linear, Module};
@@ -173,8 +175,8 @@ impl Optimizer {
         empty.group(parameters, rule)
     }
 
-    /// Adds a group. Groups are numbered from 0. A parameter that is listed twice in one group counts
-    /// once, and a parameter that is in two groups is an error.
+    /// Adds a group. Groups are numbered from 0. A parameter that is listed twice in one group
+    /// counts once, and a parameter that is in two groups is an error.
     pub fn group(
         mut self,
         parameters: impl IntoIterator<Item = Parameter>,
@@ -218,8 +220,8 @@ impl Optimizer {
         Self { clip_norm, ..self }
     }
 
-    /// Sets the recipe, which governs [`autocast`](Self::autocast), the loss scale, and the formats of
-    /// the weights and the moments.
+    /// Sets the recipe, which governs [`autocast`](Self::autocast), the loss scale, and the formats
+    /// of the weights and the moments.
     ///
     /// A recipe without master weights rounds the parameters at the first forward pass. In 16 bits
     /// they then take half the memory, and outside their autocast they still read as FP32.
@@ -228,25 +230,26 @@ impl Optimizer {
         Self { precision, ..self }
     }
 
-    /// Exempts the modules of these parameters from the recipe. The ops that belong to those modules
-    /// run in FP32, and their weights and moments stay FP32.
-    /// [`Module::parameters_matching`](crate::nn::Module::parameters_matching) finds parameters by path.
+    /// Exempts the modules of these parameters from the recipe. The ops that belong to those
+    /// modules run in FP32, and their weights and moments stay FP32.
+    /// [`Module::parameters_matching`](crate::nn::Module::parameters_matching) finds parameters by
+    /// path.
     pub fn keep_fp32(mut self, parameters: impl IntoIterator<Item = Parameter>) -> Self {
         parameters.into_iter().for_each(|parameter| self.groups.keep_in_fp32(&parameter));
         self
     }
 
-    /// Sets whether the optimizer's state is kept in pinned host memory. Each parameter's state is then
-    /// copied to the GPU while the parameter before it is updated. Offloading changes no bit of a
-    /// result, and on the CPU it is an error.
+    /// Sets whether the optimizer's state is kept in pinned host memory. Each parameter's state is
+    /// then copied to the GPU while the parameter before it is updated. Offloading changes no bit
+    /// of a result, and on the CPU it is an error.
     pub fn offload(mut self, offloads: bool) -> Self {
         self.groups.set_offload(offloads);
         self
     }
 
     /// Sets whether each [rank](crate::ranks) keeps and updates only its shard of every parameter's
-    /// state and summed gradient, as in ZeRO. Set it before the first step. It needs AdamW or SGD, and
-    /// weights and moments whose formats are not scaled.
+    /// state and summed gradient, as in ZeRO. Set it before the first step. It needs AdamW or SGD,
+    /// and weights and moments whose formats are not scaled.
     pub fn shard(mut self, shards: bool) -> Self {
         self.parallel.set_sharding(shards);
         self
@@ -271,7 +274,8 @@ impl Optimizer {
     /// # use halfstep::optim::{AdamW, Optimizer};
     /// # use halfstep::{DType, Device, Precision, Tensor};
     /// let model = Linear::new(4, 2, Device::Cpu)?;
-    /// let optimizer = Optimizer::new(model.parameters(), AdamW::new(0.01)).precision(Precision::FP16);
+    /// let optimizer =
+    ///     Optimizer::new(model.parameters(), AdamW::new(0.01)).precision(Precision::FP16);
     /// let x = Tensor::randn(&[8, 4], Device::Cpu)?;
     /// assert_eq!(optimizer.autocast(|| model.forward(&x))?.dtype(), DType::F16);
     /// # Ok::<(), halfstep::Error>(())
@@ -311,9 +315,9 @@ impl Optimizer {
         self.backward_weighted(loss, 1.0)
     }
 
-    /// Runs [`backward`](Self::backward) for one of several micro-batches of unequal size. `step` uses
-    /// the mean under these weights, which are usually the numbers of targets. If a backward pass
-    /// fails, the gradients since the last step are dropped.
+    /// Runs [`backward`](Self::backward) for one of several micro-batches of unequal size. `step`
+    /// uses the mean under these weights, which are usually the numbers of targets. If a backward
+    /// pass fails, the gradients since the last step are dropped.
     ///
     /// ```
     /// # use halfstep::optim::{Optimizer, Sgd};
@@ -355,8 +359,8 @@ impl Optimizer {
         Ok(())
     }
 
-    /// Makes the empty buffers for a step's first backward pass. Before the very first one, the ranks
-    /// check that they have the same settings, and take rank 0's stream of roundings.
+    /// Makes the empty buffers for a step's first backward pass. Before the very first one, the
+    /// ranks check that they have the same settings, and take rank 0's stream of roundings.
     fn begin_step(&mut self) -> Result<GradBuffers> {
         if self.is_distributed() {
             if self.parallel.must_compare_settings() {
@@ -388,8 +392,8 @@ impl Optimizer {
         }
     }
 
-    /// Unscales and clips the gradients, updates the weights and their 16-bit copies, adjusts the loss
-    /// scale, and clears the gradients. If a gradient is not finite, the update is skipped.
+    /// Unscales and clips the gradients, updates the weights and their 16-bit copies, adjusts the
+    /// loss scale, and clears the gradients. If a gradient is not finite, the update is skipped.
     ///
     /// ```
     /// # use halfstep::optim::{Optimizer, Sgd};
@@ -439,8 +443,8 @@ impl Optimizer {
         Ok(sums)
     }
 
-    /// Runs the first half of a step, which queues its kernels. A CUDA graph can record this half, and
-    /// that is why the kernels read their learning rates from `rates_on_device`.
+    /// Runs the first half of a step, which queues its kernels. A CUDA graph can record this half,
+    /// and that is why the kernels read their learning rates from `rates_on_device`.
     fn queue_step(
         &mut self,
         sums: GradSums,
@@ -522,8 +526,8 @@ impl Optimizer {
         ranks::is_joined() && !self.is_grads_only()
     }
 
-    /// The settings that all ranks, and a resumed run, must share. Checkpoints store these names and
-    /// values and compare them as text, so their wording can never change.
+    /// The settings that all ranks, and a resumed run, must share. Checkpoints store these names
+    /// and values and compare them as text, so their wording can never change.
     fn settings(&self) -> Settings {
         let own = [
             ("precision", self.recipe().to_string()),
@@ -537,12 +541,11 @@ impl Optimizer {
         });
         rules.chain(own).collect()
     }
-}
 
-/// These methods serve the lab, captured steps and checkpoints.
-impl Optimizer {
-    /// Makes the next step collect statistics at `level`, for [`Optimizer::take_report`]. From now on
-    /// the caller, and not the optimizer, warns of a precision that no op uses.
+    // The remaining methods serve the lab, captured steps and checkpoints.
+
+    /// Makes the next step collect statistics at `level`, for [`Optimizer::take_report`]. From now
+    /// on the caller, and not the optimizer, warns of a precision that no op uses.
     pub(crate) fn start_report(&mut self, level: StatsLevel) {
         self.is_observed = true;
         self.stats_level = level;
@@ -559,8 +562,9 @@ impl Optimizer {
         self.uses_precision == Some(false)
     }
 
-    /// Returns an optimizer of the same parameters that collects gradients and updates nothing. The lab
-    /// replays a step with it. Given a loss scale it has this optimizer's precision, and otherwise FP32.
+    /// Returns an optimizer of the same parameters that collects gradients and updates nothing. The
+    /// lab replays a step with it. Given a loss scale it has this optimizer's precision, and
+    /// otherwise FP32.
     pub(crate) fn grads_only(&self, loss_scale: Option<f64>) -> Self {
         let groups = self.groups.without_state();
         Self { groups, stats_level: StatsLevel::GradsOnly, ..Self::new([], Sgd::new(0.0)) }

@@ -15,15 +15,16 @@ use crate::{DType, Format, Parameter, Precision, Result, Tensor, Weights, ops};
 pub(super) struct ParamState {
     pub parameter: Parameter,
     pub group: usize,
-    /// This rank's shard of the weight as `[1, length]`, during a sharded update. The state then covers
-    /// only the shard.
+    /// This rank's shard of the weight as `[1, length]`, during a sharded update. The state then
+    /// covers only the shard.
     pub shard: Option<Tensor>,
     /// The rule's tensors, from the parameter's first gradient on.
     pub state: Vec<Tensor>,
     /// The Kahan compensation: the part of past updates that rounding has kept out of the weight.
     /// It has the weight's dtype.
     pub compensation: Option<Tensor>,
-    /// The state and the compensation, in that order, while they are offloaded to pinned host memory.
+    /// The state and the compensation, in that order, while they are offloaded to pinned host
+    /// memory.
     pub offloaded: Vec<PinnedTensor>,
     /// Whether the last tensor of `offloaded` is the compensation.
     is_compensation_offloaded: bool,
@@ -56,9 +57,9 @@ impl ParamState {
         Self::new(self.parameter.clone(), self.group)
     }
 
-    /// Converts the parameter to the weight format of `recipe`. The conversion rounds to nearest, so
-    /// that recipes which differ only in their updates start from the same weights. A frozen 16-bit
-    /// parameter, such as the base of a LoRA model, stays as it is.
+    /// Converts the parameter to the weight format of `recipe`. The conversion rounds to nearest,
+    /// so that recipes which differ only in their updates start from the same weights. A frozen
+    /// 16-bit parameter, such as the base of a LoRA model, stays as it is.
     pub fn apply_recipe(&self, recipe: Precision) -> Result<()> {
         let is_base = || self.parameter.is_frozen() && self.parameter.stored().dtype().size() == 2;
         if self.recipe.get() == Some(recipe) || is_base() {
@@ -92,7 +93,8 @@ impl ParamState {
         Roundings { weight: weights.rounding().unwrap_or_else(own), moments }
     }
 
-    /// The number of the optimizer's updates, up to `latest`, in which this parameter had no gradient.
+    /// The number of the optimizer's updates, up to `latest`, in which this parameter had no
+    /// gradient.
     pub fn missed_updates(&self, latest: StepState) -> u32 {
         latest.updates.saturating_sub(self.updates)
     }

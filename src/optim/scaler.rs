@@ -9,12 +9,12 @@ use super::rules::positive;
 use crate::tensor::launch::Kernel;
 use crate::{DType, Device, Error, LossScale, Result, Tensor, ranks};
 
-/// After this many skipped steps in a row, training has failed. A dynamic scale needs fewer skips to
-/// fall from its ceiling to its floor.
+/// After this many skipped steps in a row, training has failed. A dynamic scale needs fewer skips
+/// to fall from its ceiling to its floor.
 pub(crate) const MOST_SKIPS: u32 = 50;
 
-/// The loss scale and the count of updates. Like PyTorch's `GradScaler`, it skips a step whose gradients
-/// are not finite. It also clips, because both decisions follow from one norm.
+/// The loss scale and the count of updates. Like PyTorch's `GradScaler`, it skips a step whose
+/// gradients are not finite. It also clips, because both decisions follow from one norm.
 ///
 /// The kernels keep the current [`StepState`] on the device, and the host reads it once per step.
 #[derive(Default)]
@@ -61,7 +61,8 @@ impl GradScaler {
         }
     }
 
-    /// The state that the latest step left, or the initial state. This does not wait for the device.
+    /// The state that the latest step left, or the initial state. This does not wait for the
+    /// device.
     pub fn latest(&self) -> StepState {
         let loss_scale = self.initial_scale() as f32;
         self.on_host.unwrap_or(StepState { loss_scale, ..Default::default() })
@@ -98,8 +99,8 @@ impl GradScaler {
         !self.latest().loss.is_finite() || self.skips_in_a_row >= MOST_SKIPS
     }
 
-    /// Returns the loss scale as a view of the state on the device. The first call puts the state on
-    /// the device that `device` returns.
+    /// Returns the loss scale as a view of the state on the device. The first call puts the state
+    /// on the device that `device` returns.
     pub fn scale(&self, device: impl FnOnce() -> Result<Device>) -> Result<Tensor> {
         if self.on_device.get().is_none() {
             let words: [f32; size_of::<StepState>() / 4] = bytemuck::cast(self.latest());
@@ -117,8 +118,9 @@ impl GradScaler {
         self.on_device.get().map(Tensor::address)
     }
 
-    /// Queues the kernels that take the gradients' norm, decide whether to skip and how much to clip,
-    /// and adjust the scale. `loss` is a weighted sum, and `weight` is the sum of its weights.
+    /// Queues the kernels that take the gradients' norm, decide whether to skip and how much to
+    /// clip, and adjust the scale. `loss` is a weighted sum, and `weight` is the sum of its
+    /// weights.
     pub fn decide(
         &self,
         entries: &[Entry],
@@ -135,7 +137,8 @@ impl GradScaler {
             || cpu::squares(entries, state, squares),
             |gpu| cuda::squares(gpu, entries, state, squares),
         )?;
-        // If the gradients are shards, every rank sums the squares of all ranks, so that all decide alike.
+        // If the gradients are shards, every rank sums the squares of all ranks, so that all decide
+        // alike.
         let squares =
             if is_sharded { &ranks::all_gather(squares)?.dense(DType::F32)? } else { squares };
         let settings = &StepSettings {

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-/// The factor by which the learning rate is multiplied as training goes on. A schedule counts updates,
-/// so a skipped step does not advance it. Give it to [`Optimizer::schedule`](super::Optimizer::schedule).
+/// The factor by which the learning rate is multiplied as training goes on. A schedule counts
+/// updates, so a skipped step does not advance it. Give it to
+/// [`Optimizer::schedule`](super::Optimizer::schedule).
 ///
 /// ```
 /// use halfstep::optim::Schedule;
@@ -31,7 +32,8 @@ impl Schedule {
         Self::custom(|_| 1.0)
     }
 
-    /// Follows a cosine from the base rate down to a tenth of it at update `updates`, and stays there.
+    /// Follows a cosine from the base rate down to a tenth of it at update `updates`, and stays
+    /// there.
     pub fn cosine(updates: u64) -> Self {
         let curve = move |update: u64, warmup: u64| {
             let progress = (update - warmup) as f64 / updates.saturating_sub(warmup) as f64;

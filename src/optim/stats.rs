@@ -33,7 +33,8 @@ pub(crate) struct CommStats {
     pub blocked: Vec<f64>,
     /// The milliseconds for which this rank waited in the rest of the step.
     pub after: f64,
-    /// Whether every rank had the same loss to the bit, which suggests that they have the same data.
+    /// Whether every rank had the same loss to the bit, which suggests that they have the same
+    /// data.
     pub is_one_loss: bool,
 }
 
@@ -44,9 +45,9 @@ pub(crate) struct UpdateStats {
     pub rounding: Rounding,
     /// Whether Kahan summation makes up for what that rounding loses.
     pub is_carried: bool,
-    /// The first number is how far the rule asked the elements to move, Σ|δ|, and the second is how far
-    /// they went in that direction. The Kahan compensation counts as part of the weight. Both numbers
-    /// are 0 in a skipped step.
+    /// The first number is how far the rule asked the elements to move, Σ|δ|, and the second is how
+    /// far they went in that direction. The Kahan compensation counts as part of the weight. Both
+    /// numbers are 0 in a skipped step.
     pub moved: [f64; 2],
     /// The gradient, summed over this rank's micro-batches and still multiplied by the loss scale.
     pub gradient: Option<Tensor>,
@@ -70,7 +71,8 @@ impl UpdateStats {
     }
 }
 
-/// A weight, the update that its rule asked for, and what was left of that after rounding, all in FP32.
+/// A weight, the update that its rule asked for, and what was left of that after rounding, all in
+/// FP32.
 pub(crate) struct WeightChange {
     pub before: Tensor,
     pub intended: Tensor,

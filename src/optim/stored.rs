@@ -36,7 +36,8 @@ struct SavedOptimizer {
     parameters: Vec<SavedParam>,
 }
 
-/// One parameter's keys. Its tensors are in the checkpoint's other file, under the names given here.
+/// One parameter's keys. Its tensors are in the checkpoint's other file, under the names given
+/// here.
 #[derive(Serialize, Deserialize)]
 struct SavedParam {
     path: String,
@@ -153,10 +154,12 @@ impl Stored for Optimizer {
         require_same(&saved.settings, &self.settings())?;
         let kept = paths_in_fp32(groups, &from.model);
         if let Some(path) = saved.kept.iter().flat_map(|x| x.symmetric_difference(&kept)).next() {
-            return Err(Error::Mismatch(match kept.contains(path) {
-                true => format!("{path} was not kept in FP32, and now is"),
-                false => format!("{path} was kept in FP32, and now is not"),
-            }));
+            let change = if kept.contains(path) {
+                "was not kept in FP32, and now is"
+            } else {
+                "was kept in FP32, and now is not"
+            };
+            return Err(Error::Mismatch(format!("{path} {change}")));
         }
         let own =
             paths(groups, &from.model)?.into_iter().zip(groups.params().iter().map(|x| x.group));
@@ -165,7 +168,8 @@ impl Stored for Optimizer {
                 "an optimizer has other parameters or groups than the one that was saved".into(),
             ));
         }
-        // The recipe is applied before the saved weights arrive, so that they are not rounded again.
+        // The recipe is applied before the saved weights arrive, so that they are not rounded
+        // again.
         self.adopt()?;
         self.device()?;
         let mut params = Vec::new();

@@ -1,5 +1,5 @@
-//! What a step remembers about each parameter between its two halves: the kernels, which a CUDA graph
-//! can replay, and the work on the host that follows them.
+//! What a step remembers about each parameter between its two halves: the kernels, which a CUDA
+//! graph can replay, and the work on the host that follows them.
 
 use std::ops::Range;
 
@@ -25,8 +25,8 @@ pub(super) struct QueuedStep {
 pub(super) struct ParamUpdate {
     pub index: usize,
     chunks: Range<usize>,
-    /// A new value that the host still has to round and store. It is `None` if the fused kernel writes
-    /// the weight in place.
+    /// A new value that the host still has to round and store. It is `None` if the fused kernel
+    /// writes the weight in place.
     pub new_weight: Option<Tensor>,
     /// The state that a rule without a fused kernel has returned.
     pub new_state: Option<Vec<Tensor>>,
@@ -34,7 +34,8 @@ pub(super) struct ParamUpdate {
     gradient: Option<Tensor>,
     /// The weight before an update in place. It is kept only for [`StatsLevel::Detail`].
     old_weight: Option<Tensor>,
-    /// The new moments before the recipe rounds them. They are kept only for [`StatsLevel::Detail`].
+    /// The new moments before the recipe rounds them. They are kept only for
+    /// [`StatsLevel::Detail`].
     unrounded_moments: Option<Tensor>,
 }
 
@@ -140,8 +141,8 @@ impl ParamUpdate {
         param.store_weight(new_weight, rng, stats.totals.is_some())
     }
 
-    /// Returns the statistics of this update. `totals` come from [`StatsBuffers::read_totals`]. In a
-    /// sharded optimizer this is a collective, since the statistics describe the whole parameter.
+    /// Returns the statistics of this update. `totals` come from [`StatsBuffers::read_totals`]. In
+    /// a sharded optimizer this is a collective, since the statistics describe the whole parameter.
     pub fn stats(
         &self,
         param: &ParamState,

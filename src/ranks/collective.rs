@@ -18,8 +18,9 @@ pub(crate) struct Work {
 }
 
 impl Collective {
-    /// Starts this collective on `tensor`, which nothing else may use until [`Work::wait`] returns it.
-    /// Each rank's part must be a whole number of 8-byte words. All ranks must give the same `tag`.
+    /// Starts this collective on `tensor`, which nothing else may use until [`Work::wait`] returns
+    /// it. Each rank's part must be a whole number of 8-byte words. All ranks must give the same
+    /// `tag`.
     pub fn start(self, tensor: Tensor, tag: u64) -> Result<Work> {
         let Some(comm) = comm() else { return Ok(Work { tensor, filled: None, reply: None }) };
         let words = tensor.len() * tensor.dtype().size() / 8;
@@ -29,7 +30,8 @@ impl Collective {
         let event = filled.clone();
         let reply = comm.submit(move |group| {
             let ready = event.map_or(Ok(()), |event| event.wait());
-            // The other ranks may not share an error in the middle of a call, so no further call is safe.
+            // The other ranks may not share an error in the middle of a call, so no further call is
+            // safe.
             ready
                 .and_then(|()| group.run(self, &x, tag))
                 .inspect_err(|error| _ = group.failure.get_or_insert(error.to_string()))
@@ -41,8 +43,8 @@ impl Collective {
 impl Work {
     /// Waits until the collective is done, and gives the tensor back.
     pub fn wait(self) -> Result<Tensor> {
-        // This rank's own kernels are awaited first, so that their time does not count as waiting for
-        // other ranks.
+        // This rank's own kernels are awaited first, so that their time does not count as waiting
+        // for other ranks.
         self.filled.map_or(Ok(()), |event| event.wait())?;
         self.reply.map_or(Ok(()), Reply::wait).map(|()| self.tensor)
     }

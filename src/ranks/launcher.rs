@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use crate::{Error, Result};
 
-/// The variables in which MPICH, Open MPI and `srun` give the number of ranks. `SLURM_NTASKS` is not
-/// among them, because the single process of a batch script has it too.
+/// The variables in which MPICH, Open MPI and `srun` give the number of ranks. `SLURM_NTASKS` is
+/// not among them, because the single process of a batch script has it too.
 const SIZE_VARIABLES: [&str; 3] = ["PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"];
 
 pub(super) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
@@ -23,23 +23,24 @@ pub(super) struct Launch {
     pub size: Option<usize>,
 }
 
-/// Looks for a launcher's variables. A size of 1 may be inherited from an outer launcher, so it does
-/// not hide the variables of another one.
+/// Looks for a launcher's variables. A size of 1 may be inherited from an outer launcher, so it
+/// does not hide the variables of another one.
 pub(super) fn detect() -> Option<Launch> {
     let size = |name| variable(name)?.parse::<usize>().ok();
     let largest = SIZE_VARIABLES.into_iter().rev().max_by_key(|name| size(name))?;
     if size(largest) > Some(1) {
         return Some(Launch { variable: largest, size: size(largest) });
     }
-    // PMI_PORT and PMIX_RANK show a launcher but give no size. Open MPI and `srun` set PMIX_RANK even
-    // for a single rank, so it counts only if neither of them has given a size.
+    // PMI_PORT and PMIX_RANK show a launcher but give no size. Open MPI and `srun` set PMIX_RANK
+    // even for a single rank, so it counts only if neither of them has given a size.
     let has_size = SIZE_VARIABLES[1..].iter().any(|name| size(name).is_some());
     let mut candidates = ["PMI_PORT"].into_iter().chain((!has_size).then_some("PMIX_RANK"));
     Some(Launch { variable: candidates.find(|name| variable(name).is_some())?, size: None })
 }
 
 impl Launch {
-    /// Makes the error of a process that cannot reach the others. `problem` has the reason and the cure.
+    /// Makes the error of a process that cannot reach the others. `problem` has the reason and the
+    /// cure.
     pub fn error(self, problem: &str) -> Error {
         let variable = self.variable;
         let size = self.size.map_or("several".into(), |size| size.to_string());

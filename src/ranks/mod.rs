@@ -2,9 +2,9 @@
 //! *rank*. Running on more than one rank needs the feature `mpi`.
 //!
 //! Begin `main` with [`join`]. From then on each rank has its own GPU and its share of a
-//! [`Dataset`](crate::data::Dataset)'s batches, an [`Optimizer`](crate::optim::Optimizer) averages the
-//! gradients of all ranks, and only rank 0 writes files. Without a launcher there is one rank, so the
-//! same program also runs alone.
+//! [`Dataset`](crate::data::Dataset)'s batches, an [`Optimizer`](crate::optim::Optimizer) averages
+//! the gradients of all ranks, and only rank 0 writes files. Without a launcher there is one rank,
+//! so the same program also runs alone.
 //!
 //! ```
 //! use halfstep::ranks;
@@ -18,8 +18,8 @@
 //! # Ok::<(), halfstep::Error>(())
 //! ```
 //!
-//! All ranks must make the same *collective* calls in the same order. If they do not, or if a rank has
-//! ended, the call fails. These calls are collective:
+//! All ranks must make the same *collective* calls in the same order. If they do not, or if a rank
+//! has ended, the call fails. These calls are collective:
 //!
 //! - [`gather`], [`sum`], [`require_same`] and [`carrier`];
 //! - making an optimizer, and taking a step with it;
@@ -55,19 +55,21 @@ pub(crate) static LOCAL_SIGNAL: AtomicU8 = AtomicU8::new(0);
 /// A signal that some rank had caught by the latest [`gather`], or 0. It is the same on all ranks.
 pub(crate) static SHARED_SIGNAL: AtomicU8 = AtomicU8::new(0);
 
-/// Joins the other ranks, if a launcher started any. Call it before anything else. A second call does
-/// nothing, and the process leaves by itself when it exits.
+/// Joins the other ranks, if a launcher started any. Call it before anything else. A second call
+/// does nothing, and the process leaves by itself when it exits.
 ///
 /// It fails if a launcher started several ranks of a build that lacks the feature `mpi`.
 pub fn join() -> Result<()> {
     static JOINING: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
     let _one_at_a_time = JOINING.lock();
     let launch = launcher::detect();
-    // If NCCL is required, a single rank sends its gradients to itself, which tests NCCL on one GPU.
+    // If NCCL is required, a single rank sends its gradients to itself, which tests NCCL on one
+    // GPU.
     if is_joined() || launch.is_none() && NcclMode::read()? != NcclMode::Require {
         return Ok(());
     }
-    // An invalid timeout is reported only after joining, or else the others would wait for this rank.
+    // An invalid timeout is reported only after joining, or else the others would wait for this
+    // rank.
     let timeout = launcher::timeout();
     let comm = CommThread::start(launch, *timeout.as_ref().unwrap_or(&launcher::DEFAULT_TIMEOUT))?;
     let topology = COMM.get_or_init(|| comm).topology;
@@ -177,7 +179,8 @@ pub fn carrier(device: Device) -> Result<Option<String>> {
 
 /// Returns rank 0's `bytes` on every rank. The other ranks' `bytes` are ignored.
 pub(crate) fn broadcast(bytes: &[u8]) -> Result<Cow<'_, [u8]>> {
-    // The bytes go in chunks, so that rank 0 needs no second copy of them and no MPI count overflows.
+    // The bytes go in chunks, so that rank 0 needs no second copy of them and no MPI count
+    // overflows.
     const CHUNK: usize = 64 << 20;
     let mut all = Cow::Borrowed(bytes);
     let Some(comm) = comm().filter(|_| count() > 1) else { return Ok(all) };

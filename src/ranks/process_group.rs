@@ -1,8 +1,8 @@
 //! The collectives, as the [communication thread](super::thread) runs them.
 //!
-//! Before each collective the ranks exchange a small header that says which call they are making. If a
-//! rank has ended, or is at another place in its program, the call fails with an error that names that
-//! rank. It never hangs, and it never mixes unrelated bytes.
+//! Before each collective the ranks exchange a small header that says which call they are making.
+//! If a rank has ended, or is at another place in its program, the call fails with an error that
+//! names that rank. It never hangs, and it never mixes unrelated bytes.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::atomic::Ordering::Relaxed;
@@ -148,9 +148,9 @@ impl ProcessGroup {
         Ok(bytes)
     }
 
-    /// Waits until all ranks have ended, because a launcher kills the rest as soon as one exits. Any
-    /// call that another rank makes in the meantime fails. Rank 0 may have long work of its own left,
-    /// so there is no time limit until a call has failed.
+    /// Waits until all ranks have ended, because a launcher kills the rest as soon as one exits.
+    /// Any call that another rank makes in the meantime fails. Rank 0 may have long work of its own
+    /// left, so there is no time limit until a call has failed.
     pub fn leave(&mut self) -> Result<()> {
         let mut wait =
             if self.failure.is_some() { Patience::Rendezvous } else { Patience::Forever };
@@ -182,14 +182,14 @@ impl ProcessGroup {
         self.gpus[&x.device()].stream.copy(&mut pinned, x.address(), false)
     }
 
-    /// Runs a collective in place on host memory. MPI only moves the ranks' parts, which takes as many
-    /// bytes as a ring all-reduce does. The parts are added here, in FP32 and in the order of the ranks,
-    /// so that no bit depends on the MPI library, on its algorithms or on the network.
+    /// Runs a collective in place on host memory. MPI only moves the ranks' parts, which takes as
+    /// many bytes as a ring all-reduce does. The parts are added here, in FP32 and in the order of
+    /// the ranks, so that no bit depends on the MPI library, on its algorithms or on the network.
     fn run_on_host(&mut self, collective: Collective, dtype: DType, bytes: &mut [u8]) {
-        let Self { backend, scratch, topology: Topology { rank, count, .. }, .. } = self;
+        let Self { backend, scratch, topology, .. } = self;
         let all: &mut [u64] = cast_slice_mut(bytes);
-        let part = all.len() / *count;
-        let own = *rank * part..(*rank + 1) * part;
+        let part = all.len() / topology.count;
+        let own = topology.rank * part..(topology.rank + 1) * part;
         let needed = if collective == Collective::AllGather { part } else { all.len() };
         scratch.resize(scratch.len().max(needed), 0);
         let scratch = &mut scratch[..needed];
@@ -222,7 +222,8 @@ impl ProcessGroup {
         })
     }
 
-    /// The first call for each device is a collective, in which the ranks agree on whether to use NCCL.
+    /// The first call for each device is a collective, in which the ranks agree on whether to use
+    /// NCCL.
     fn gpu_backend(&mut self, device: Device, gpu: &'static Gpu) -> Result<&GpuBackend> {
         if !self.gpus.contains_key(&device) {
             let new = GpuBackend { stream: CommStream::new(gpu)?, nccl: self.connect_nccl(gpu)? };
@@ -259,7 +260,8 @@ impl ProcessGroup {
     }
 }
 
-/// Reads `parts` as one array of `T` from each rank, adds them in FP32, and writes the sums to `out`.
+/// Reads `parts` as one array of `T` from each rank, adds them in FP32, and writes the sums to
+/// `out`.
 fn add_parts<T: Pod + Into<f32>>(parts: &[u64], out: &mut [u64], round: impl Fn(f32) -> T) {
     // A tile of this many sums stays in the L1 cache.
     const TILE: usize = 1024;

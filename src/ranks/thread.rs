@@ -55,7 +55,8 @@ impl CommThread {
         Ok(Self { topology, hosts, jobs, thread })
     }
 
-    /// Queues a job. Jobs run in order, and whatever a job owns is dropped before its reply arrives.
+    /// Queues a job. Jobs run in order, and whatever a job owns is dropped before its reply
+    /// arrives.
     pub fn submit<T: Send + 'static>(
         &self,
         job: impl FnOnce(&mut ProcessGroup) -> Result<T> + Send + 'static,
@@ -69,7 +70,8 @@ impl CommThread {
     pub fn leave(&self) {
         _ = self.submit(ProcessGroup::leave).wait();
         _ = self.jobs.send(None);
-        // Every rank's work is done, so the process exits even if the backend does not close in time.
+        // Every rank's work is done, so the process exits even if the backend does not close in
+        // time.
         poll(Duration::ZERO, Duration::from_secs(10), || self.thread.is_finished().then_some(()));
     }
 }

@@ -29,8 +29,8 @@ pub(super) fn within<R>(limit: Duration, awaited: &str, call: impl FnOnce() -> R
     })
 }
 
-/// Calls `check` until it returns something, or returns `None` once `limit` has passed. It spins for
-/// the duration `spin`, and then sleeps between the calls.
+/// Calls `check` until it returns something, or returns `None` once `limit` has passed. It spins
+/// for the duration `spin`, and then sleeps between the calls.
 pub(super) fn poll<T>(
     spin: Duration,
     limit: Duration,

@@ -40,8 +40,8 @@ fn each_chunk<const N: usize>(entries: &[Entry], task: impl Fn(Chunk, [&mut [f32
     });
 }
 
-/// Writes each chunk's sum of squared gradients to `out`. The gradients are unscaled before they are
-/// squared, so that no loss scale makes the squares overflow.
+/// Writes each chunk's sum of squared gradients to `out`. The gradients are unscaled before they
+/// are squared, so that no loss scale makes the squares overflow.
 pub fn squares(entries: &[Entry], state: &Tensor, out: &Tensor) {
     let scale = read(state).loss_scale;
     each_chunk(
@@ -148,7 +148,8 @@ fn apply_rule(
             }
         }
         FusedKernel::AdamW => {
-            // The bias corrections are 1 − βⁿ. Forming the power first would lose digits to cancellation.
+            // The bias corrections are 1 − βⁿ. Forming the power first would lose digits to
+            // cancellation.
             let count = (state.updates - chunk.entry.missed_updates) as f32;
             let corrections = one_minus_betas.map(|x| -(count * (-x).ln_1p()).exp_m1());
             let step_size = rate / corrections[0];
@@ -165,7 +166,8 @@ fn apply_rule(
     }
 }
 
-/// Adds `deltas` to `weights` with the recipe's rounding and Kahan summation, and writes the statistics.
+/// Adds `deltas` to `weights` with the recipe's rounding and Kahan summation, and writes the
+/// statistics.
 #[inline(always)]
 fn add_rounded(
     chunk: Chunk,

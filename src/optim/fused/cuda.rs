@@ -57,8 +57,8 @@ fn address_or_null(tensor: &Option<Tensor>) -> u64 {
     tensor.as_ref().map_or(0, Tensor::address)
 }
 
-/// Packs the entries into tables, and calls `launch` with each table, its grid and the number of its
-/// first chunk.
+/// Packs the entries into tables, and calls `launch` with each table, its grid and the number of
+/// its first chunk.
 fn each_table(entries: &[Entry], launch: impl Fn(&Table, Grid, usize) -> Result<()>) -> Result<()> {
     for entries in entries.chunks(TABLE) {
         let chunks = chunks(entries);

@@ -1,7 +1,7 @@
 //! The kernels of a step: the gradients' norm, the decision to skip or clip, and the fused updates.
 //!
-//! The decision stays on the device in a [`StepState`], so the host does not wait between the overflow
-//! check and the update. `kernels/optimizer.cu` mirrors the `repr(C)` types.
+//! The decision stays on the device in a [`StepState`], so the host does not wait between the
+//! overflow check and the update. `kernels/optimizer.cu` mirrors the `repr(C)` types.
 
 pub mod cpu;
 pub mod cuda;
@@ -17,8 +17,9 @@ use crate::tensor::reduce::sum_to;
 use crate::tensor::round::{Round, Rounder};
 use crate::{DType, Device, Result, Rounding, Tensor, ranks};
 
-/// The number of elements in a chunk, which is the work of one CPU task or one CUDA block. Chunks are
-/// numbered through all parameters of a step. The norm sums each chunk first, and then the chunks.
+/// The number of elements in a chunk, which is the work of one CPU task or one CUDA block. Chunks
+/// are numbered through all parameters of a step. The norm sums each chunk first, and then the
+/// chunks.
 pub(super) const CHUNK: usize = 8192;
 
 /// An update takes this many random draws: one for the weights, and one for each moment.
@@ -39,8 +40,8 @@ pub(super) struct StepState {
     pub grad_norm: f32,
     /// The loss scale that the step's backward passes used.
     pub used_scale: f32,
-    /// The clipped mean gradient is the summed gradient ÷ `used_scale` × `factor`. The two numbers stay
-    /// apart, because their quotient could leave the range of FP32.
+    /// The clipped mean gradient is the summed gradient ÷ `used_scale` × `factor`. The two numbers
+    /// stay apart, because their quotient could leave the range of FP32.
     pub factor: f32,
 }
 
@@ -118,15 +119,15 @@ pub(super) struct Roundings {
 }
 
 impl Roundings {
-    /// Whether a format is scaled by its tensor's largest magnitude. A kernel cannot know that while it
-    /// writes the tensor, so it writes FP32, and the host rounds the result afterward.
+    /// Whether a format is scaled by its tensor's largest magnitude. A kernel cannot know that
+    /// while it writes the tensor, so it writes FP32, and the host rounds the result afterward.
     pub fn is_scaled(&self) -> bool {
         self.weight.scaled || self.moments.scaled
     }
 }
 
-/// One parameter in the table of a kernel. Its tensors are contiguous, and nothing else refers to those
-/// that the update writes.
+/// One parameter in the table of a kernel. Its tensors are contiguous, and nothing else refers to
+/// those that the update writes.
 #[derive(Clone)]
 pub(super) struct Entry {
     /// The parameter's index in the optimizer.
@@ -153,7 +154,8 @@ pub(super) fn chunks(entries: &[Entry]) -> Range<usize> {
     entries.first().map_or(0, |x| x.chunks.start)..entries.last().map_or(0, |x| x.chunks.end)
 }
 
-/// The update of some parameters by one fused rule. It does nothing if `state` says to skip the step.
+/// The update of some parameters by one fused rule. It does nothing if `state` says to skip the
+/// step.
 #[derive(Clone, Copy)]
 pub(super) struct FusedUpdate<'a> {
     pub entries: &'a [Entry],
@@ -161,8 +163,8 @@ pub(super) struct FusedUpdate<'a> {
     pub state: &'a Tensor,
     /// The learning rate, as a tensor of one element.
     pub rate: &'a Tensor,
-    /// The random draws of update 0. The kernel advances them by the count of updates in `state`, so
-    /// that each replay of a CUDA graph draws new values.
+    /// The random draws of update 0. The kernel advances them by the count of updates in `state`,
+    /// so that each replay of a CUDA graph draws new values.
     pub rounding_rng: RoundingRng,
     pub stats: &'a StatsBuffers,
 }
@@ -194,8 +196,8 @@ impl FusedUpdate<'_> {
     }
 }
 
-/// The buffers to which the fused kernels write statistics. Those that the step's [`StatsLevel`] does
-/// not ask for are `None`.
+/// The buffers to which the fused kernels write statistics. Those that the step's [`StatsLevel`]
+/// does not ask for are `None`.
 #[derive(Default)]
 pub(super) struct StatsBuffers {
     /// The two sums of [`UpdateStats::moved`](super::UpdateStats::moved), as `[chunks, 2]`.
@@ -219,10 +221,12 @@ impl StatsBuffers {
 
     /// Reads the totals back, if there are any. Those of shards are first summed over the ranks.
     pub fn read_totals(&self, is_sharded: bool) -> Result<Option<Vec<f32>>> {
-        let read = |own: &Tensor| match is_sharded {
-            true => sum_to(&ranks::all_gather(own)?, own.shape(), DType::F32)?.to_vec(),
-            false => own.to_vec(),
+        let Some(own) = &self.totals else { return Ok(None) };
+        let all = if is_sharded {
+            &sum_to(&ranks::all_gather(own)?, own.shape(), DType::F32)?
+        } else {
+            own
         };
-        self.totals.as_ref().map(read).transpose()
+        all.to_vec().map(Some)
     }
 }

@@ -1,7 +1,8 @@
 //! The layout of the buffers in which several parameters' tensors travel between ranks together.
 //!
-//! A bucket's buffer is `[rows, width]`. Each parameter has its own columns, and is cut into one shard
-//! for each row. With sharding there is a row for each rank, and otherwise there is just one row.
+//! A bucket's buffer is `[rows, width]`. Each parameter has its own columns, and is cut into one
+//! shard for each row. With sharding there is a row for each rank, and otherwise there is just one
+//! row.
 
 use std::ops::Range;
 
@@ -9,11 +10,12 @@ use super::shard::{shard_len, slice};
 use crate::optim::param_state::ParamState;
 use crate::{DType, Device, Result, Tensor, ranks};
 
-/// A bucket is full once it has this many elements. Smaller buckets would be sent sooner, and larger
-/// ones would pay the network's latency less often.
+/// A bucket is full once it has this many elements. Smaller buckets would be sent sooner, and
+/// larger ones would pay the network's latency less often.
 const CAPACITY: usize = 1 << 21;
 
-/// The layout of one buffer. The ranks compare its hash, to check that they are sending the same bucket.
+/// The layout of one buffer. The ranks compare its hash, to check that they are sending the same
+/// bucket.
 #[derive(Hash)]
 pub(super) struct Bucket {
     /// The index of each parameter, with its columns.

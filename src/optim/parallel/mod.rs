@@ -1,7 +1,9 @@
-//! Data parallelism: every rank has all the weights, and the ranks sum their gradients in each step.
+//! Data parallelism: every rank has all the weights, and the ranks sum their gradients in each
+//! step.
 //!
-//! With sharding, a rank receives only its shard of each summed gradient. It updates that shard of the
-//! weight, and the ranks then gather the shards. `docs/distributed.md` describes the whole step.
+//! With sharding, a rank receives only its shard of each summed gradient. It updates that shard of
+//! the weight, and the ranks then gather the shards. `docs/distributed.md` describes the whole
+//! step.
 
 mod bucket;
 mod reducer;
@@ -29,8 +31,9 @@ pub(super) struct DataParallel {
     /// Whether each rank keeps only its shard of the optimizer's state.
     shards: bool,
     reduce_dtype: DType,
-    /// The number of backward passes that a step is expected to have. The last one sends its gradients
-    /// as they are computed. A wrong guess gives the same sum, but starts it late or needs a second round.
+    /// The number of backward passes that a step is expected to have. The last one sends its
+    /// gradients as they are computed. A wrong guess gives the same sum, but starts it late or
+    /// needs a second round.
     accumulation_steps: u32,
     has_compared_settings: bool,
     /// Why the parameters could not be given rank 0's values. [`Self::check`] reports it.
@@ -148,8 +151,8 @@ impl DataParallel {
         Ok(())
     }
 
-    /// Sums the gradients and the losses of all ranks. With sharding, each gradient of the result is
-    /// this rank's shard. It fails if the ranks have different learning `rates`.
+    /// Sums the gradients and the losses of all ranks. With sharding, each gradient of the result
+    /// is this rank's shard. It fails if the ranks have different learning `rates`.
     pub fn reduce(
         &mut self,
         mut buffers: GradBuffers,
@@ -205,8 +208,8 @@ impl DataParallel {
         Ok((sums, CommStats { blocked, after: 0.0, is_one_loss }))
     }
 
-    /// Copies this rank's shard out of the weight of each entry, and points the parameter's update at
-    /// that copy. Without sharding it does nothing.
+    /// Copies this rank's shard out of the weight of each entry, and points the parameter's update
+    /// at that copy. Without sharding it does nothing.
     pub fn shard_weights(
         &self,
         groups: &mut ParamGroups,
@@ -228,8 +231,8 @@ impl DataParallel {
     }
 }
 
-/// Writes every rank's updated shards into the weights and their 16-bit copies. Each bucket is unpacked
-/// while the next one is being gathered.
+/// Writes every rank's updated shards into the weights and their 16-bit copies. Each bucket is
+/// unpacked while the next one is being gathered.
 pub(super) fn gather_weights(groups: &mut ParamGroups, shards: Vec<WeightShards>) -> Result<()> {
     groups.params_mut().iter_mut().for_each(|param| param.shard = None);
     let unpack = |work: Work, bucket: Bucket| {
@@ -260,8 +263,8 @@ fn checksums<'a>(parameters: impl Iterator<Item = &'a Parameter>) -> Result<Vec<
     parameters.map(|x| Ok(crc32c::crc32c(&x.stored().to_bytes()?))).collect()
 }
 
-/// Gives the parameters rank 0's values on every rank. From here on each rank also has a random stream
-/// of its own, so that the ranks draw different dropout masks.
+/// Gives the parameters rank 0's values on every rank. From here on each rank also has a random
+/// stream of its own, so that the ranks draw different dropout masks.
 fn broadcast_parameters(parameters: &[Parameter]) -> Result<()> {
     if ranks::count() == 1 || parameters.is_empty() || is_dry() {
         return Ok(());
@@ -275,7 +278,8 @@ fn broadcast_parameters(parameters: &[Parameter]) -> Result<()> {
         let own = shapes[ranks::rank()].get(i);
         ranks::require_same(own.map(|shape| (format!("the optimizer's parameter {i}"), shape)))?;
     }
-    // Ranks that were seeded alike already have the same values, so only those that differ are sent.
+    // Ranks that were seeded alike already have the same values, so only those that differ are
+    // sent.
     let checksums = ranks::gather(&checksums(parameters.iter())?)?;
     for (i, parameter) in parameters.iter().enumerate() {
         if checksums.iter().any(|of_rank| of_rank[i] != checksums[0][i]) {

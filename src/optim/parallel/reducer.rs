@@ -1,4 +1,5 @@
-//! One sum of all gradients over the ranks, which is sent a bucket at a time while backward still runs.
+//! One sum of all gradients over the ranks, which is sent a bucket at a time while backward still
+//! runs.
 
 use std::collections::VecDeque;
 use std::slice::SliceIndex;
@@ -12,12 +13,12 @@ use crate::ranks::{self, Collective, Work};
 use crate::tensor::Role;
 use crate::{DType, Device, Result, Tensor};
 
-/// The number of buckets that may be in flight at once. Backward then waits for the oldest one, which
-/// bounds the memory of their buffers.
+/// The number of buckets that may be in flight at once. Backward then waits for the oldest one,
+/// which bounds the memory of their buffers.
 const MAX_IN_FLIGHT: usize = 2;
 
-/// Sums gradients over the ranks, like the reducer of PyTorch's `DistributedDataParallel`. Every rank
-/// sends the buckets in the same order, with zeros for any gradient that it lacks.
+/// Sums gradients over the ranks, like the reducer of PyTorch's `DistributedDataParallel`. Every
+/// rank sends the buckets in the same order, with zeros for any gradient that it lacks.
 pub struct GradReducer {
     buckets: Vec<Bucket>,
     collective: Collective,
@@ -56,8 +57,8 @@ impl GradReducer {
         })
     }
 
-    /// Notes that the gradients at `indices` are complete, and sends the buckets that are now ready.
-    /// Their gradients are taken out of `gradients`, and multiplied by `factor`.
+    /// Notes that the gradients at `indices` are complete, and sends the buckets that are now
+    /// ready. Their gradients are taken out of `gradients`, and multiplied by `factor`.
     pub fn mark_ready(
         &mut self,
         indices: impl SliceIndex<[bool], Output = [bool]>,
@@ -101,7 +102,11 @@ impl GradReducer {
     /// rank's shard of its summed gradient, as `[1, shard length]`.
     pub fn finish(&mut self) -> Result<Vec<(usize, Tensor)>> {
         self.wait_until(0)?;
-        let summed = std::mem::take(&mut self.summed);
-        Ok(self.buckets.iter().zip(&summed).flat_map(|(bucket, row)| bucket.views(row)).collect())
+        Ok(self
+            .buckets
+            .iter()
+            .zip(&self.summed)
+            .flat_map(|(bucket, row)| bucket.views(row))
+            .collect())
     }
 }

@@ -8,8 +8,8 @@ use std::ops::Range;
 use crate::tensor::map;
 use crate::{Result, Tensor, ranks};
 
-/// The length of each of the `count` shards of `len` elements. It is a multiple of 8, which keeps the
-/// alignment that the kernels' widest loads need.
+/// The length of each of the `count` shards of `len` elements. It is a multiple of 8, which keeps
+/// the alignment that the kernels' widest loads need.
 pub fn shard_len(len: usize, count: usize) -> usize {
     len.div_ceil(count).next_multiple_of(8)
 }
@@ -19,8 +19,9 @@ pub fn slice(x: &Tensor, axis: usize, range: Range<usize>) -> Tensor {
     x.view(x.layout.narrow(axis, range.start, range.len()))
 }
 
-/// Calls `visit` with views of the contiguous tensor `whole`, and with the matching views of `shards`,
-/// which has one shard in each row. The first call has the full rows, and the second has the remainder.
+/// Calls `visit` with views of the contiguous tensor `whole`, and with the matching views of
+/// `shards`, which has one shard in each row. The first call has the full rows, and the second has
+/// the remainder.
 pub fn zip_with_shards(
     whole: &Tensor,
     shards: &Tensor,

@@ -43,8 +43,8 @@ impl AdamW {
         Self { epsilon, ..self }
     }
 
-    /// Sets the weight decay, which is 0.01 by default. Only parameters with two or more axes decay,
-    /// so biases and norms do not.
+    /// Sets the weight decay, which is 0.01 by default. Only parameters with two or more axes
+    /// decay, so biases and norms do not.
     pub fn weight_decay(self, weight_decay: f64) -> Self {
         Self { weight_decay, ..self }
     }
@@ -54,10 +54,6 @@ impl UpdateRule for AdamW {
     fn stored_name(&self) -> String {
         let betas = self.betas.map(|beta| beta as f32);
         format!("2 moments, betas {betas:?}, epsilon {:e}", self.epsilon as f32)
-    }
-
-    fn state_tensors(&self) -> Option<usize> {
-        Some(2)
     }
 
     fn check(&self) -> Result<()> {

@@ -1,7 +1,8 @@
 //! Update rules, one in each file.
 //!
-//! To add a rule, write its settings as a struct, implement [`UpdateRule`] for it, and convert it to a
-//! [`Rule`] with `From`. A rule that is written as tensor ops needs nothing outside its own file.
+//! To add a rule, write its settings as a struct, implement [`UpdateRule`] for it, and convert it
+//! to a [`Rule`] with `From`. A rule that is written as tensor ops needs nothing outside its own
+//! file.
 
 mod adamw;
 mod custom;
@@ -18,15 +19,15 @@ use crate::{Error, Result, Tensor};
 /// What the optimizer needs to know about an update rule. A rule implements either
 /// [`fused`](Self::fused) or [`update`](Self::update).
 pub(super) trait UpdateRule: Send {
-    /// The rule's name and settings as a checkpoint stores them. Resuming compares this text, so the
-    /// wording of a released rule can never change.
+    /// The rule's name and settings as a checkpoint stores them. Resuming compares this text, so
+    /// the wording of a released rule can never change.
     fn stored_name(&self) -> String;
 
     /// The number of state tensors, such as moments, that the rule keeps for each parameter. The
-    /// optimizer allocates them as the rows of one tensor of zeros, `[count, elements]`. `None` means
-    /// that the rule makes its own state.
+    /// optimizer allocates them as the rows of one tensor of zeros, `[count, elements]`. `None`
+    /// means that the rule makes its own state. A fused rule has the tensors that its kernel reads.
     fn state_tensors(&self) -> Option<usize> {
-        None
+        self.fused().map(|rule| rule.args.moments as usize)
     }
 
     /// Whether the rule must see whole matrices, and so cannot update a rank's shard of one. The
@@ -68,8 +69,8 @@ pub struct Update<'a> {
     pub count: u32,
 }
 
-/// An update rule with its learning rate. [`AdamW`] and [`Sgd`] convert into it, and [`Rule::custom`]
-/// makes one from a closure.
+/// An update rule with its learning rate. [`AdamW`] and [`Sgd`] convert into it, and
+/// [`Rule::custom`] makes one from a closure.
 pub struct Rule {
     pub(super) lr: f64,
     pub(super) weight_decay: f64,
@@ -80,9 +81,9 @@ debug_with!([] Rule, lr, weight_decay);
 
 impl Rule {
     /// Makes a rule from a closure that takes an [`Update`] and returns the parameter's new value.
-    /// Loss scaling, skipped steps, clipping and the schedule are still done for you. If the closure
-    /// fails for any parameter, or returns a value that is not finite, the step is an error and
-    /// changes nothing.
+    /// Loss scaling, skipped steps, clipping and the schedule are still done for you. If the
+    /// closure fails for any parameter, or returns a value that is not finite, the step is an error
+    /// and changes nothing.
     ///
     /// This rule descends along the mean of all gradients so far:
     ///

@@ -33,13 +33,14 @@ impl Sgd {
         Self { lr, momentum: 0.0, weight_decay: 0.0 }
     }
 
-    /// Sets the momentum, which is the fraction of the last update's direction that the next one keeps.
+    /// Sets the momentum, which is the fraction of the last update's direction that the next one
+    /// keeps.
     pub fn momentum(self, momentum: f64) -> Self {
         Self { momentum, ..self }
     }
 
-    /// Sets the multiple of a parameter that is added to its gradient. Only parameters with two or more
-    /// axes decay, so biases and norms do not.
+    /// Sets the multiple of a parameter that is added to its gradient. Only parameters with two or
+    /// more axes decay, so biases and norms do not.
     pub fn weight_decay(self, weight_decay: f64) -> Self {
         Self { weight_decay, ..self }
     }
@@ -53,10 +54,6 @@ impl Sgd {
 impl UpdateRule for Sgd {
     fn stored_name(&self) -> String {
         format!("{} moments, betas [{:?}, 0.0], epsilon 0e0", self.buffers(), self.momentum as f32)
-    }
-
-    fn state_tensors(&self) -> Option<usize> {
-        Some(self.buffers() as usize)
     }
 
     fn check(&self) -> Result<()> {

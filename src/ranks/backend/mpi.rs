@@ -69,8 +69,8 @@ impl Mpi {
     }
 }
 
-/// MPICH over UCX's TCP hangs in `MPI_Finalize` if one rank gets through it while another is still in
-/// its last collective. A short sleep lets that rank finish.
+/// MPICH over UCX's TCP hangs in `MPI_Finalize` if one rank gets through it while another is still
+/// in its last collective. A short sleep lets that rank finish.
 impl Drop for Mpi {
     fn drop(&mut self) {
         std::thread::sleep(Duration::from_millis(100));

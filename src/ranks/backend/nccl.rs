@@ -1,5 +1,5 @@
-//! The calls to NCCL. The types come from cudarc, but its loader is not used: that does not look for
-//! `libnccl.so.2`, which is the only name in NVIDIA's wheel and run-time package.
+//! The calls to NCCL. The types come from cudarc, but its loader is not used: that does not look
+//! for `libnccl.so.2`, which is the only name in NVIDIA's wheel and run-time package.
 
 use std::ffi::{CStr, c_char, c_int};
 use std::sync::LazyLock;
@@ -19,8 +19,8 @@ static LIBRARY: LazyLock<Option<Library>> = LazyLock::new(|| {
     ["libnccl.so.2", "libnccl.so"].into_iter().find_map(|name| unsafe { Library::new(name) }.ok())
 });
 
-// The first three arguments of a collective are the address to send from, the address to receive at,
-// and a count of elements.
+// The first three arguments of a collective are the address to send from, the address to receive
+// at, and a count of elements.
 type Reduce = unsafe extern "C" fn(
     u64,
     u64,
@@ -51,7 +51,8 @@ fn check(doing: &str, status: c_int) -> Result<()> {
     if status == 0 {
         return Ok(());
     }
-    // SAFETY: the signature is that of nccl.h, and the function returns a static string for any status.
+    // SAFETY: the signature is that of nccl.h, and the function returns a static string for any
+    // status.
     let text = unsafe {
         let describe = symbol::<extern "C" fn(c_int) -> *const c_char>("ncclGetErrorString")?;
         CStr::from_ptr(describe(status)).to_string_lossy()
@@ -69,7 +70,8 @@ pub fn version() -> Result<String> {
     Ok(format!("{}.{}.{}", number / 10000, number / 100 % 100, number % 100))
 }
 
-/// Makes the id of a new communicator. One rank calls this, and all ranks give the id to [`Nccl::new`].
+/// Makes the id of a new communicator. One rank calls this, and all ranks give the id to
+/// [`Nccl::new`].
 pub fn unique_id() -> Result<Vec<u8>> {
     let mut id = ncclUniqueId { internal: [0; 128] };
     // SAFETY: the signature is that of nccl.h.
@@ -77,8 +79,8 @@ pub fn unique_id() -> Result<Vec<u8>> {
     check("to start", get(&mut id)).map(|()| bytemuck::cast_slice(&id.internal).to_vec())
 }
 
-/// An NCCL communicator. It is never destroyed, because it lasts until the process exits, and CUDA may
-/// have shut down by then.
+/// An NCCL communicator. It is never destroyed, because it lasts until the process exits, and CUDA
+/// may have shut down by then.
 pub struct Nccl {
     comm: ncclComm_t,
     topology: Topology,
@@ -109,8 +111,9 @@ impl Nccl {
             DType::BF16 => ncclDataType_t::ncclBfloat16,
             _ => ncclDataType_t::ncclFloat32,
         };
-        // SAFETY: the signatures are those of nccl.h. This rank's part lies at its rank's offset in the
-        // whole, as NCCL requires of a call in place, and the caller keeps `x` until this returns.
+        // SAFETY: the signatures are those of nccl.h. This rank's part lies at its rank's offset in
+        // the whole, as NCCL requires of a call in place, and the caller keeps `x` until this
+        // returns.
         let status = unsafe {
             let reduce = |call: Symbol<Reduce>, to, count| {
                 call(whole, to, count, dtype, ncclRedOp_t::ncclSum, comm, raw_stream)
@@ -135,7 +138,8 @@ impl Nccl {
             .inspect_err(|_| self.abort())
     }
 
-    /// Fails if a running collective has failed. This is the only place where a network fault shows.
+    /// Fails if a running collective has failed. This is the only place where a network fault
+    /// shows.
     fn check_async_error(&self) -> Result<()> {
         type Get = unsafe extern "C" fn(ncclComm_t, &mut c_int) -> c_int;
         let mut status = 0;
@@ -146,8 +150,8 @@ impl Nccl {
         check("during a collective", status)
     }
 
-    /// Stops the communicator's kernels, which would otherwise wait forever. The process group makes no
-    /// further call after an error.
+    /// Stops the communicator's kernels, which would otherwise wait forever. The process group
+    /// makes no further call after an error.
     fn abort(&self) {
         type Abort = unsafe extern "C" fn(ncclComm_t) -> c_int;
         // SAFETY: the signature is that of nccl.h, and the communicator is live.
