@@ -68,7 +68,8 @@ impl CommThread {
 
     /// Waits until all ranks have ended, and then stops the thread.
     pub fn leave(&self) {
-        _ = self.submit(ProcessGroup::leave).wait();
+        // This runs at exit, when the thread-local to which `Reply::wait` adds its time is gone.
+        _ = self.submit(ProcessGroup::leave).0.recv();
         _ = self.jobs.send(None);
         // Every rank's work is done, so the process exits even if the backend does not close in
         // time.
