@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::op::{Forward, Input, Op, convert};
+use super::op::{Forward, Input, Op};
 use super::saved::Saved;
 use super::{Cast, Node};
 use crate::base::error::require;
 use crate::tensor::Context;
-use crate::tensor::observer::{self, Detail, OpForward, Site};
+use crate::tensor::observer::{self, Detail, OpForward};
 use crate::tensor::round::Round;
-use crate::{DType, Phase, Precision, Result, Tensor};
+use crate::{DType, Result, Tensor};
 
 /// Runs `op` on `tensors`, and adds it to the graph if a gradient can flow through it.
 /// The [module's page](crate::custom) has an example.
@@ -25,30 +25,46 @@ fn apply_boxed(op: Box<dyn Op>, tensors: &[&Tensor]) -> Result<Tensor> {
     require!(together, op.name(), "the inputs are on different devices: {tensors:?}");
     let autocast = Context::read(|context| context.autocast.map(|precision| precision.forward));
     let context = Context::for_op(tensors);
+    let simulated = context.autocast.filter(|precision| precision.is_simulated());
     let inside = Context { autocast: None, no_grad: true, inside_op: true, ..context.clone() };
     inside.enter(|| {
-        let (operands, simulated) = cast_inputs(&*op, tensors, &context)?;
-        let round = simulated.map(|precision| Round::new(precision.backward));
-        let describe = |(tensor, operand): (&&Tensor, &Tensor)| Input {
-            node: tensor.node.clone().filter(|_| !context.no_grad),
-            shape: tensor.layout.shape.clone(),
-            strides: tensor.layout.strides.clone(),
-            dtype: tensor.nominal_dtype(),
-            cast_dtype: operand.dtype(),
-            device: tensor.device(),
-            is_weight: tensor.owner().is_some(),
+        // A simulated precision makes its random draws here: for each input, then for the gradient.
+        let describe = |(i, tensor): (usize, &&Tensor)| {
+            let is_factor = op.cast(i) == Cast::Autocast && tensor.dtype().wide() == DType::F32;
+            Input {
+                node: tensor.node.clone().filter(|_| !context.no_grad),
+                shape: tensor.layout.shape.clone(),
+                strides: tensor.layout.strides.clone(),
+                dtype: tensor.nominal_dtype(),
+                cast_dtype: context.dtype(op.cast(i), tensor.dtype()),
+                round: simulated.filter(|_| is_factor).map(|recipe| Round::new(recipe.forward)),
+                device: tensor.device(),
+                is_weight: tensor.owner().is_some(),
+            }
         };
-        let inputs: Vec<Input> = tensors.iter().zip(&operands).map(describe).collect();
+        let inputs: Vec<Input> = tensors.iter().enumerate().map(describe).collect();
+        let has_factors = inputs.iter().any(|input| input.round.is_some());
+        let round = simulated.filter(|_| has_factors).map(|recipe| Round::new(recipe.backward));
+
+        let mut operands = SmallVec::<[Tensor; 4]>::new();
+        for (input, tensor) in inputs.iter().zip(tensors) {
+            let is_left_to_op = input.round.is_some() && op.quantizes_operands();
+            operands.push(if is_left_to_op {
+                tensor.detach()
+            } else {
+                input.convert(&*op, tensor)?
+            });
+        }
 
         let at_start =
             (!context.inside_op && observer::wanted(Detail::Values)).then(Context::current);
-        let mut forward = Forward::new(&inputs);
+        let mut forward = Forward::new(&*op, &inputs);
         let mut output = op.forward(&operands, &mut forward)?;
         if let Some(at_start) = at_start {
             let unrounded = &|| {
                 Context { widen_outputs: true, ..at_start.clone() }.replay(|| {
                     let wide = operands.iter().map(Tensor::widened).collect::<Result<Vec<_>>>()?;
-                    op.forward(&wide, &mut Forward::new(&inputs))
+                    op.forward(&wide, &mut Forward::new(&*op, &inputs))
                 })
             };
             let event = OpForward {
@@ -65,7 +81,8 @@ fn apply_boxed(op: Box<dyn Op>, tensors: &[&Tensor]) -> Result<Tensor> {
         output.node = None;
         if output.dtype().is_float() && inputs.iter().any(|input| input.node.is_some()) {
             let mut node = Node::new(&context);
-            // A simulated precision rounds the gradient in its own way, so no kernel can do that early.
+            // A simulated precision rounds the gradient in its own way, so no kernel can do that
+            // early.
             if round.is_none() {
                 node.gradient_use = forward.gradient_use;
             }
@@ -78,25 +95,4 @@ fn apply_boxed(op: Box<dyn Op>, tensors: &[&Tensor]) -> Result<Tensor> {
         }
         Ok(output)
     })
-}
-
-/// Converts each input as the op's [cast rule](Op::cast) and the autocast scope say. If that involved
-/// a simulated precision, the precision is returned too.
-fn cast_inputs(
-    op: &dyn Op,
-    tensors: &[&Tensor],
-    context: &Context,
-) -> Result<(SmallVec<[Tensor; 4]>, Option<Precision>)> {
-    let mut operands = SmallVec::new();
-    let mut simulated = None;
-    for (i, tensor) in tensors.iter().enumerate() {
-        let is_factor = op.cast(i) == Cast::Autocast && tensor.dtype().wide() == DType::F32;
-        let precision = context.autocast.filter(|precision| is_factor && precision.is_simulated());
-        let round = precision.map(|precision| Round::new(precision.forward));
-        let role = if tensor.owner().is_some() { "weight" } else { "input" };
-        let site = Site { phase: Phase::Forward, op: op.name(), tensor: role };
-        operands.push(convert(tensor, context.dtype(op.cast(i), tensor.dtype()), round, site)?);
-        simulated = simulated.or(precision);
-    }
-    Ok((operands, simulated))
 }

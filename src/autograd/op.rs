@@ -12,23 +12,59 @@ use crate::tensor::observer::Site;
 use crate::tensor::round::Round;
 use crate::{DType, Device, Error, Phase, Result, Tensor};
 
-/// A differentiable function of tensors, which [`apply`](crate::custom::apply) runs. Both passes run outside the graph
-/// and outside autocast, and may use any other op.
+/// A differentiable function of tensors, like PyTorch's `autograd.Function`.
+///
+/// [`apply`](crate::custom::apply) runs it. Both passes run outside the graph and outside autocast,
+/// and may use any other op. This op leaves its input as it is, and reverses the gradient:
+///
+/// ```
+/// use halfstep::custom::{Backward, Forward, Gradients, Op, apply};
+/// use halfstep::{Device, Result, Tensor};
+///
+/// struct ReverseGradient;
+///
+/// impl Op for ReverseGradient {
+///     fn name(&self) -> &'static str {
+///         "reverse_gradient"
+///     }
+///
+///     fn forward(&self, inputs: &[Tensor], _: &mut Forward) -> Result<Tensor> {
+///         Ok(inputs[0].clone())
+///     }
+///
+///     fn backward(&self, grad: &Tensor, _: &Backward) -> Result<Gradients> {
+///         Ok(vec![Some((-grad)?)])
+///     }
+/// }
+///
+/// let x = Tensor::randn(&[2], Device::Cpu)?.tracked()?;
+/// let loss = apply(ReverseGradient, &[&x])?.sum(..)?;
+/// assert_eq!(loss.gradients(&[&x])?[0].to_vec::<f32>()?, [-1.0, -1.0]);
+/// # Ok::<(), halfstep::Error>(())
+/// ```
 pub trait Op: Send + Sync + 'static {
-    /// What errors call this op.
+    /// The name of this op in errors and reports.
     fn name(&self) -> &'static str;
 
-    /// The dtype in which `forward` takes the input of this number.
+    /// Chooses the dtype in which `forward` takes the input with this index.
     fn cast(&self, _input: usize) -> Cast {
         Cast::Keep
+    }
+
+    /// Whether the op applies a simulated precision to its inputs itself, as matmul does through
+    /// `Forward::factor`. This method is internal: only the library's own ops can call that.
+    #[doc(hidden)]
+    fn quantizes_operands(&self) -> bool {
+        false
     }
 
     /// Computes the result, and saves what `backward` needs in `context`. The inputs are on one
     /// device, and may be strided views.
     fn forward(&self, inputs: &[Tensor], context: &mut Forward) -> Result<Tensor>;
 
-    /// Turns the result's gradient into the inputs'. A gradient may have another float dtype than
-    /// its input, and a shape that the input broadcasts to: the caller sums and rounds it.
+    /// Computes the gradient of each input from `grad`, the gradient of the result. A gradient may
+    /// have another float dtype than its input, and a shape that the input broadcasts to: the
+    /// caller sums and rounds it.
     fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients>;
 }
 
@@ -40,6 +76,8 @@ pub struct Input {
     pub(crate) dtype: DType,
     /// The dtype after the cast.
     pub(super) cast_dtype: DType,
+    /// The rounding that a simulated precision gives this input, with its random draws fixed.
+    pub(super) round: Option<Round>,
     pub(crate) device: Device,
     pub(super) is_weight: bool,
 }
@@ -52,7 +90,7 @@ impl Input {
         &self.shape
     }
 
-    /// The dtype before any cast, which is that of its gradient.
+    /// The dtype before any cast. The input's gradient has this dtype too.
     pub fn dtype(&self) -> DType {
         self.dtype
     }
@@ -62,7 +100,14 @@ impl Input {
         self.node.as_ref().map(|node| node.gradient_use).unwrap_or_default()
     }
 
-    /// Whether an op may give this as the gradient.
+    /// Casts `x`, which is this input of `op`, and rounds it as a simulated precision says.
+    pub(super) fn convert(&self, op: &dyn Op, x: &Tensor) -> Result<Tensor> {
+        let tensor = if self.is_weight { "weight" } else { "input" };
+        let site = Site { phase: Phase::Forward, op: op.name(), tensor };
+        convert(x, self.cast_dtype, self.round, site)
+    }
+
+    /// Whether `gradient` has a shape, a dtype and a device that an op may return for this input.
     pub(super) fn takes(&self, gradient: &Tensor) -> bool {
         let both = shape::broadcast(&self.shape, gradient.shape());
         both.is_some_and(|both| both[..] == *gradient.shape())
@@ -82,8 +127,34 @@ pub(crate) struct GradientUse {
     pub column_sums: bool,
 }
 
-/// An op's means to save tensors for its backward pass. Slots are numbered from 0.
+/// The context in which an op's forward pass saves tensors for its backward pass.
+///
+/// Each call that saves a tensor takes the next slot, and slots are numbered from 0. A product
+/// needs each factor only for the gradient of the other:
+///
+/// ```
+/// # use halfstep::custom::{Backward, Forward, Gradients, Op, apply};
+/// # use halfstep::{Device, Result, Tensor};
+/// # struct Multiply;
+/// # impl Op for Multiply {
+/// # fn name(&self) -> &'static str { "multiply" }
+/// fn forward(&self, inputs: &[Tensor], context: &mut Forward) -> Result<Tensor> {
+///     context.save_for(1, &inputs[0]); // Slot 0 stays empty unless input 1 takes a gradient.
+///     context.save_for(0, &inputs[1]); // This is slot 1.
+///     &inputs[0] * &inputs[1]
+/// }
+/// # fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
+/// #     assert!(context.saved(0).is_err());
+/// #     Ok(vec![Some((grad * context.saved(1)?)?), None])
+/// # }
+/// # }
+/// # let x = Tensor::from_slice(&[2.0f32], &[], Device::Cpu)?.tracked()?;
+/// # let constant = Tensor::from_slice(&[3.0f32], &[], Device::Cpu)?;
+/// # assert_eq!(apply(Multiply, &[&x, &constant])?.gradients(&[&x])?[0].item()?, 3.0);
+/// # Ok::<(), halfstep::Error>(())
+/// ```
 pub struct Forward<'a> {
+    op: &'a dyn Op,
     inputs: &'a [Input],
     pub(super) saved: Vec<Option<SavedTensor>>,
     pub(crate) gradient_use: GradientUse,
@@ -92,11 +163,18 @@ pub struct Forward<'a> {
 debug_with!(['a] Forward<'a>);
 
 impl<'a> Forward<'a> {
-    pub(super) fn new(inputs: &'a [Input]) -> Self {
-        Self { inputs, saved: Vec::new(), gradient_use: GradientUse::default() }
+    pub(super) fn new(op: &'a dyn Op, inputs: &'a [Input]) -> Self {
+        Self { op, inputs, saved: Vec::new(), gradient_use: GradientUse::default() }
     }
 
-    /// Whether the input of this number takes a gradient.
+    /// Rounds `x`, which is the input with this index, if the precision is simulated. An op that
+    /// [quantizes its operands](Op::quantizes_operands) gets such an input as the caller gave it.
+    pub(crate) fn factor(&self, input: usize, x: &Tensor) -> Result<Tensor> {
+        let input = &self.inputs[input];
+        if input.round.is_some() { input.convert(self.op, x) } else { Ok(x.clone()) }
+    }
+
+    /// Whether the input with this index takes a gradient.
     pub fn tracks(&self, input: usize) -> bool {
         self.inputs.get(input).is_some_and(|input| input.node.is_some())
     }
@@ -106,7 +184,7 @@ impl<'a> Forward<'a> {
         self.save_if((0..self.inputs.len()).any(|input| self.tracks(input)), tensor);
     }
 
-    /// Saves `tensor` in the next slot, or leaves that empty if `input` takes no gradient.
+    /// Saves `tensor` in the next slot, or leaves the slot empty if `input` takes no gradient.
     pub fn save_for(&mut self, input: usize, tensor: &Tensor) {
         self.save_if(self.tracks(input), tensor);
     }
@@ -116,7 +194,34 @@ impl<'a> Forward<'a> {
     }
 }
 
-/// What an op's backward pass may read.
+/// The context of an op's backward pass, which has the tensors that its forward pass saved.
+///
+/// This is the backward pass of the product in the example of [`Forward`]. It computes only the
+/// gradients that are wanted, and so reads only the slots that were filled:
+///
+/// ```
+/// # use halfstep::custom::{Backward, Forward, Gradients, Op, apply};
+/// # use halfstep::{Device, Result, Tensor, gradcheck};
+/// # struct Multiply;
+/// # impl Op for Multiply {
+/// # fn name(&self) -> &'static str { "multiply" }
+/// # fn forward(&self, inputs: &[Tensor], context: &mut Forward) -> Result<Tensor> {
+/// #     context.save_for(1, &inputs[0]);
+/// #     context.save_for(0, &inputs[1]);
+/// #     &inputs[0] * &inputs[1]
+/// # }
+/// fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
+///     Ok(vec![
+///         context.gradient(0, |_| grad * context.saved(1)?)?,
+///         context.gradient(1, |_| grad * context.saved(0)?)?,
+///     ])
+/// }
+/// # }
+/// # let x = Tensor::randn(&[3], Device::Cpu)?;
+/// # let y = Tensor::randn(&[3], Device::Cpu)?;
+/// # gradcheck(&[&x, &y], |x| apply(Multiply, &[&x[0], &x[1]]))?;
+/// # Ok::<(), halfstep::Error>(())
+/// ```
 pub struct Backward<'a> {
     pub(crate) inputs: &'a [Input],
     pub(super) wanted: &'a [bool],
@@ -135,8 +240,8 @@ impl Backward<'_> {
         held.ok_or_else(|| Error::op("backward", format!("the op saved nothing in slot {slot}")))
     }
 
-    /// `grad` as a factor of this op's products: in the dtype of its [autocast](Cast::Autocast)
-    /// inputs, and rounded as a simulated precision says.
+    /// Prepares `grad` as a factor of this op's matrix products. The result has the dtype of the
+    /// op's [autocast](Cast::Autocast) inputs, and is rounded as a simulated precision says.
     pub fn factor(&self, grad: &Tensor) -> Result<Tensor> {
         let first = (0..self.inputs.len()).find(|&input| self.op.cast(input) == Cast::Autocast);
         let dtype = first.map_or(grad.dtype(), |input| self.inputs[input].cast_dtype);
@@ -150,8 +255,8 @@ impl Backward<'_> {
         Ok(std::array::from_fn(|slot| all[slot]))
     }
 
-    /// The gradient that `input` has from newer ops, in its own shape and dtype. An op that takes
-    /// it must add it to its own, which its kernel can do on the way.
+    /// Takes the gradient that `input` has accumulated from newer ops, in its own shape and dtype.
+    /// The op must then add it to the gradient that it returns, which its kernel can do for free.
     pub(crate) fn take_earlier(&self, input: usize) -> Option<Tensor> {
         self.earlier[input].take()
     }
@@ -168,12 +273,7 @@ impl Backward<'_> {
 
 /// Converts `x` to `dtype`, through the simulated rounding `round` if there is one, and reports any
 /// rounding to the observers.
-pub(super) fn convert(
-    x: &Tensor,
-    dtype: DType,
-    round: Option<Round>,
-    site: Site,
-) -> Result<Tensor> {
+fn convert(x: &Tensor, dtype: DType, round: Option<Round>, site: Site) -> Result<Tensor> {
     let round = round.filter(|round| !round.rounding.is_exact());
     let narrows = dtype.has_16_bits() && dtype != x.dtype();
     if let Some(round) = round.or(narrows.then(|| Round::to_dtype(dtype))) {

@@ -1,4 +1,5 @@
-//! Batch norm in training, from two elementwise functions and sums. It saves only its input.
+//! Batch norm in training mode, built from two elementwise functions and sums. The only large
+//! tensor that it saves is its input.
 
 use crate::autograd::{self, Backward, Cast, Forward, Gradients, Op};
 use crate::tensor::Context;
@@ -6,18 +7,19 @@ use crate::tensor::map::{Function, function};
 use crate::tensor::reduce::{ReduceOp, reduce};
 use crate::{DType, Result, Tensor};
 
-static CENTRED_PRODUCT: Function<4> = function!("centred_product", |a, b, c, d| (a - b) * (c - d));
-static STANDARDISE: Function<4> =
+static CENTERED_PRODUCT: Function<4> = function!("centred_product", |a, b, c, d| (a - b) * (c - d));
+static STANDARDIZE: Function<4> =
     function!("standardise", |x, mean, scale, bias| (x - mean) * scale + bias);
 
-/// The mean of each channel of `[batch, channels, rest]`, as `[1, channels, 1]`.
+/// Returns the mean of each channel of `[batch, channels, rest]`, as `[1, channels, 1]`.
 fn mean(x: &Tensor) -> Result<Tensor> {
     let count = (x.shape()[0] * x.shape()[2]) as f64;
     reduce(x, ReduceOp::Sum(count), |axis| axis != 1, x.dtype().wide())
 }
 
-/// Normalises each channel of `x`, `[batch, channels, rest]`, by its own mean and variance, and
-/// gives those too. They, `weight` and `bias` are `[1, channels, 1]`.
+/// Normalizes each channel of `x`, which is `[batch, channels, rest]`, by its own mean and
+/// variance. Returns the result, the mean and the variance. Those two, `weight` and `bias` are
+/// `[1, channels, 1]`.
 pub(crate) fn batch_norm(
     x: &Tensor,
     [weight, bias]: [&Tensor; 2],
@@ -25,13 +27,14 @@ pub(crate) fn batch_norm(
 ) -> Result<[Tensor; 3]> {
     let mean_of_x = mean(x)?;
     let squares = [x, &mean_of_x, x, &mean_of_x].map(Into::into);
-    let variance = mean(&CENTRED_PRODUCT.to(x.dtype().wide(), squares)?)?;
+    let variance = mean(&CENTERED_PRODUCT.to(x.dtype().wide(), squares)?)?;
     let scale = (1.0 / (&variance + epsilon)?.sqrt()?)?;
     let op = BatchNorm(Context::unrounded(x.dtype()));
     Ok([autograd::apply(op, &[x, weight, bias, &mean_of_x, &scale])?, mean_of_x, variance])
 }
 
-/// With the result's dtype. The inputs are x, the weight, the bias, the mean and 1/√(variance + ε).
+/// The op of batch norm, which holds the result's dtype. Its inputs are x, the weight, the bias,
+/// the mean and 1/√(variance + ε).
 struct BatchNorm(DType);
 
 impl Op for BatchNorm {
@@ -47,22 +50,28 @@ impl Op for BatchNorm {
         let [x, weight, bias, mean, scale] = inputs else { unreachable!("five inputs") };
         let gain = &(weight * scale)?;
         [x, mean, scale, gain].into_iter().for_each(|tensor| context.save(tensor));
-        STANDARDISE.to(self.0, [x, mean, gain, bias].map(Into::into))
+        STANDARDIZE.to(self.0, [x, mean, gain, bias].map(Into::into))
     }
 
     fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
         let [x, mean_of_x, scale, gain] = context.saved_all()?;
-        let (wide, count) = (x.dtype().wide(), (x.shape()[0] * x.shape()[2]) as f64);
+        let wide = x.dtype().wide();
+        let count = (x.shape()[0] * x.shape()[2]) as f64;
         let products =
-            CENTRED_PRODUCT.to(wide, [x.into(), mean_of_x.into(), grad.into(), 0.0.into()])?;
-        let (shift, tilt) = (&mean(grad)?, &(mean(&products)? * scale)?);
+            CENTERED_PRODUCT.to(wide, [x.into(), mean_of_x.into(), grad.into(), 0.0.into()])?;
+        let mean_grad = &mean(grad)?;
+        let projection = &(mean(&products)? * scale)?;
         drop(products);
         let dx = context.gradient(0, |input| {
-            // The part of the gradient that would only move the mean and the variance.
-            let futile =
-                STANDARDISE.to(wide, [x, mean_of_x, &(tilt * scale)?, shift].map(Into::into))?;
-            STANDARDISE.to(input.dtype, [grad.into(), (&futile).into(), gain.into(), 0.0.into()])
+            // This part of the gradient would only move the mean and the variance, so it is
+            // subtracted.
+            let through_statistics = STANDARDIZE
+                .to(wide, [x, mean_of_x, &(projection * scale)?, mean_grad].map(Into::into))?;
+            STANDARDIZE.to(
+                input.dtype,
+                [grad.into(), (&through_statistics).into(), gain.into(), 0.0.into()],
+            )
         })?;
-        Ok(vec![dx, Some((tilt * count)?), Some((shift * count)?)])
+        Ok(vec![dx, Some((projection * count)?), Some((mean_grad * count)?)])
     }
 }

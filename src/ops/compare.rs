@@ -1,6 +1,6 @@
-//! Comparisons, and choosing by their results.
+//! Comparisons, and the op that selects by their results.
 
-use super::pointwise::{Operand, Sides};
+use super::pointwise::{BinaryArgs, Operand};
 use crate::autograd::{self, Backward, Forward, Gradients, Op};
 use crate::base::error::require;
 use crate::device::math::Number;
@@ -12,61 +12,55 @@ pub(super) fn truth<C: Number>(holds: bool) -> C {
     if holds { C::one() } else { C::zero() }
 }
 
-static LT: Function<2> = function!("lt", |a, b| truth(a < b), integers: truth(a < b));
-static LE: Function<2> = function!("le", |a, b| truth(a <= b), integers: truth(a <= b));
-static GT: Function<2> = function!("gt", |a, b| truth(a > b), integers: truth(a > b));
-static GE: Function<2> = function!("ge", |a, b| truth(a >= b), integers: truth(a >= b));
-static EQ: Function<2> = function!("eq", |a, b| truth(a == b), integers: truth(a == b));
-static NE: Function<2> = function!("ne", |a, b| truth(a != b), integers: truth(a != b));
-
-fn compare(function: &Function<2>, a: impl Into<Operand>, b: impl Into<Operand>) -> Result<Tensor> {
+fn compare(function: &Function<2>, a: &Tensor, b: impl Into<Operand>) -> Result<Tensor> {
     let operands = [a.into(), b.into()];
-    let (sides, tensors) = Sides::of(&operands);
-    let (first, last) = (tensors[0], tensors[tensors.len() - 1]);
+    let (sides, tensors) = BinaryArgs::of(&operands);
+    let other = tensors[tensors.len() - 1];
     require!(
-        first.device() == last.device(),
+        a.device() == other.device(),
         function.name,
         "the inputs are on different devices: {tensors:?}"
     );
-    // Integers meet a float number as floats, which the U8 result would not bring about.
-    let first = if tensors.len() == 1 { &first.cast(sides.dtype)? } else { first };
-    let side = |side| sides.rounded().get(side, |input| Ok([first, last][input]));
+    // An integer tensor is compared with a float as a float. The kernel would not convert it, since
+    // its result is U8.
+    let a = if tensors.len() == 1 { &a.cast(sides.dtype)? } else { a };
+    let side = |side| sides.rounded().get(side, |input| Ok([a, other][input]));
     function.to(DType::U8, [side(0)?, side(1)?])
 }
 
-/// Comparisons give U8, with 1 where they hold. NaN is unequal to everything.
+/// Comparisons return U8, with 1 where they hold. NaN is unequal to everything.
 impl Tensor {
-    /// Where this is less than `other`.
+    /// Tests whether each element is less than `other`.
     pub fn lt(&self, other: impl Into<Operand>) -> Result<Self> {
-        compare(&LT, self, other)
+        compare(&function!("lt", |a, b| truth(a < b), integers: truth(a < b)), self, other)
     }
 
-    /// Where this is at most `other`.
+    /// Tests whether each element is at most `other`.
     pub fn le(&self, other: impl Into<Operand>) -> Result<Self> {
-        compare(&LE, self, other)
+        compare(&function!("le", |a, b| truth(a <= b), integers: truth(a <= b)), self, other)
     }
 
-    /// Where this is greater than `other`.
+    /// Tests whether each element is greater than `other`.
     pub fn gt(&self, other: impl Into<Operand>) -> Result<Self> {
-        compare(&GT, self, other)
+        compare(&function!("gt", |a, b| truth(a > b), integers: truth(a > b)), self, other)
     }
 
-    /// Where this is at least `other`.
+    /// Tests whether each element is at least `other`.
     pub fn ge(&self, other: impl Into<Operand>) -> Result<Self> {
-        compare(&GE, self, other)
+        compare(&function!("ge", |a, b| truth(a >= b), integers: truth(a >= b)), self, other)
     }
 
-    /// Where this equals `other`.
+    /// Tests whether each element equals `other`.
     pub fn eq(&self, other: impl Into<Operand>) -> Result<Self> {
-        compare(&EQ, self, other)
+        compare(&function!("eq", |a, b| truth(a == b), integers: truth(a == b)), self, other)
     }
 
-    /// Where this differs from `other`.
+    /// Tests whether each element differs from `other`.
     pub fn ne(&self, other: impl Into<Operand>) -> Result<Self> {
-        compare(&NE, self, other)
+        compare(&function!("ne", |a, b| truth(a != b), integers: truth(a != b)), self, other)
     }
 
-    /// `yes` where this U8 tensor is not 0, and `no` elsewhere: PyTorch's `where`.
+    /// Returns `yes` where this U8 tensor is not 0, and `no` elsewhere, as PyTorch's `where` does.
     ///
     /// ```
     /// # use halfstep::{Device, Tensor};
@@ -77,14 +71,14 @@ impl Tensor {
     pub fn if_else(&self, yes: impl Into<Operand>, no: impl Into<Operand>) -> Result<Self> {
         require!(self.dtype() == DType::U8, "if_else", "the condition must be u8, not {self:?}");
         let operands = [yes.into(), no.into()];
-        let (sides, mut tensors) = Sides::of(&operands);
+        let (sides, mut tensors) = BinaryArgs::of(&operands);
         tensors.push(self);
         autograd::apply(IfElse(sides), &tensors)
     }
 }
 
-/// The condition is the last input.
-struct IfElse(Sides);
+/// The op of [`Tensor::if_else`]. The condition is its last input.
+struct IfElse(BinaryArgs);
 
 impl Op for IfElse {
     fn name(&self) -> &'static str {
@@ -92,8 +86,8 @@ impl Op for IfElse {
     }
 
     fn forward(&self, inputs: &[Tensor], context: &mut Forward) -> Result<Tensor> {
-        let (condition, side) =
-            (&inputs[inputs.len() - 1], |side| self.0.get(side, |i| Ok(&inputs[i])));
+        let condition = &inputs[inputs.len() - 1];
+        let side = |side| self.0.get(side, |i| Ok(&inputs[i]));
         context.save(condition);
         IF_ELSE.to(self.0.dtype, [condition.into(), side(0)?, side(1)?])
     }

@@ -1,4 +1,4 @@
-//! Picking entries by index. Both ops are an embedding in disguise, and share its kernels.
+//! Ops that pick entries by index. Both are built on the embedding's kernels.
 
 use super::axis;
 use super::embedding::{require_ids, rows};
@@ -7,7 +7,17 @@ use crate::base::shape::{Dims, Layout};
 use crate::{DType, Result, Tensor};
 
 impl Tensor {
-    /// The entries of an axis that the integers `ids`, of one axis, name. They may repeat.
+    /// Picks the entries of an axis that `ids` names. `ids` is a vector of integers, which may
+    /// repeat.
+    ///
+    /// ```
+    /// use halfstep::{Device, Tensor};
+    ///
+    /// let x = Tensor::arange(0..6, Device::Cpu)?.reshape(&[2, 3])?;
+    /// let ids = Tensor::from_slice(&[2i64, 0], &[2], Device::Cpu)?;
+    /// assert_eq!(x.index_select(1, &ids)?.to_vec::<i64>()?, [2, 0, 5, 3]);
+    /// # Ok::<(), halfstep::Error>(())
+    /// ```
     pub fn index_select(&self, along: isize, ids: &Self) -> Result<Self> {
         const NAME: &str = "index_select";
         let count = self.shape()[axis(NAME, self, along)?];
@@ -19,8 +29,9 @@ impl Tensor {
         picked.reshape(&[ids.shape(), rest].concat())?.transpose(0, along)
     }
 
-    /// For each place in `ids`, the element at that place but with its index along an axis replaced
-    /// by the id. `ids` has this tensor's rank, and no other axis longer.
+    /// Picks one element for each element of `ids`, as `torch.gather` does. Along axis 1 of a
+    /// matrix, `out[i][j]` is `self[i][ids[i][j]]`. `ids` has this tensor's rank, and none of its
+    /// other axes may be longer than this tensor's.
     ///
     /// ```
     /// # use halfstep::{Device, Tensor};
@@ -42,13 +53,13 @@ impl Tensor {
         require_ids(NAME, ids, self.shape()[axis])?;
         let strides = Layout::contiguous(self.shape()).strides;
         let stride = |i: usize| Self::full(strides[i] as f64, &[], DType::I64, self.device());
-        let mut places = (ids * stride(axis)?)?;
+        let mut offsets = (ids * stride(axis)?)?;
         for i in others() {
             let mut shape = Dims::from_elem(1, self.rank());
             shape[i] = ids.shape()[i];
             let indices = Self::arange(0..shape[i] as i64, self.device())?.reshape(&shape)?;
-            places = (places + (indices * stride(i)?)?)?;
+            offsets = (offsets + (indices * stride(i)?)?)?;
         }
-        rows(NAME, &self.reshape(&[self.len(), 1])?, &places)?.reshape(ids.shape())
+        rows(NAME, &self.reshape(&[self.len(), 1])?, &offsets)?.reshape(ids.shape())
     }
 }

@@ -1,4 +1,4 @@
-//! Joining tensors, and padding them.
+//! Ops that join tensors or pad them.
 
 use std::borrow::Borrow;
 
@@ -9,11 +9,22 @@ use crate::base::shape::Dims;
 use crate::tensor::map;
 use crate::{DType, Error, Result, Tensor};
 
-/// Joins tensors along an axis that they have. The others must match; dtypes promote.
+/// Joins tensors along an existing axis. Their other axes must match, and their dtypes are
+/// promoted.
+///
+/// ```
+/// use halfstep::{Device, Tensor, ops};
+///
+/// let x = Tensor::arange(0..2, Device::Cpu)?;
+/// let y = Tensor::arange(5..8, Device::Cpu)?;
+/// assert_eq!(ops::cat(&[&x, &y], 0)?.to_vec::<i64>()?, [0, 1, 5, 6, 7]);
+/// # Ok::<(), halfstep::Error>(())
+/// ```
 pub fn cat(tensors: &[impl Borrow<Tensor>], along: isize) -> Result<Tensor> {
     let tensors: Vec<&Tensor> = tensors.iter().map(Borrow::borrow).collect();
     require!(!tensors.is_empty(), "cat", "there are no tensors to join");
-    let (first, axis) = (tensors[0].shape(), axis("cat", tensors[0], along)?);
+    let first = tensors[0].shape();
+    let axis = axis("cat", tensors[0], along)?;
     let fits = |x: &&Tensor| {
         x.rank() == first.len() && (0..x.rank()).all(|i| i == axis || x.shape()[i] == first[i])
     };
@@ -22,6 +33,14 @@ pub fn cat(tensors: &[impl Borrow<Tensor>], along: isize) -> Result<Tensor> {
 }
 
 /// Joins tensors of one shape along a new axis, which is axis `at` of the result.
+///
+/// ```
+/// use halfstep::{Device, Tensor, ops};
+///
+/// let x = Tensor::arange(0..3, Device::Cpu)?;
+/// assert_eq!(ops::stack(&[&x, &x], -1)?.shape(), [3, 2]);
+/// # Ok::<(), halfstep::Error>(())
+/// ```
 pub fn stack(tensors: &[impl Borrow<Tensor>], at: isize) -> Result<Tensor> {
     let tensors: Vec<&Tensor> = tensors.iter().map(Borrow::borrow).collect();
     require!(!tensors.is_empty(), "stack", "there are no tensors to join");
@@ -38,8 +57,8 @@ pub fn stack(tensors: &[impl Borrow<Tensor>], at: isize) -> Result<Tensor> {
 impl Tensor {
     /// Adds `before` and `after` entries of `value` at the two ends of an axis.
     pub fn pad(&self, along: isize, [before, after]: [usize; 2], value: f64) -> Result<Self> {
-        let (axis, filler) =
-            (axis("pad", self, along)?, Self::full(value, &[], self.dtype(), self.device())?);
+        let axis = axis("pad", self, along)?;
+        let filler = Self::full(value, &[], self.dtype(), self.device())?;
         let border = |len| {
             let mut shape = Dims::from_slice(self.shape());
             shape[axis] = len;
@@ -50,6 +69,7 @@ impl Tensor {
     }
 }
 
+/// The op that joins its inputs along the axis that it holds.
 struct Cat(usize);
 
 impl Cat {
@@ -72,8 +92,8 @@ impl Op for Cat {
     }
 
     fn forward(&self, inputs: &[Tensor], _: &mut Forward) -> Result<Tensor> {
-        let (lengths, mut shape) =
-            (inputs.iter().map(|x| x.shape()[self.0]), inputs[0].layout.shape.clone());
+        let lengths = inputs.iter().map(|x| x.shape()[self.0]);
+        let mut shape = inputs[0].layout.shape.clone();
         shape[self.0] = lengths.clone().fold(0, usize::saturating_add);
         let dtype = inputs.iter().map(Tensor::dtype).fold(DType::U8, DType::promote);
         let out = Tensor::empty(&shape, dtype, inputs[0].device())?;

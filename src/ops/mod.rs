@@ -1,8 +1,8 @@
-//! Differentiable functions of several tensors. Those of one are methods of [`Tensor`].
+//! Differentiable functions of several tensors. Functions of one tensor are methods of [`Tensor`].
 
-// A family's `mod.rs` holds its shapes, cast rule and gradient; `cpu.rs` its CPU kernels; and
-// `cuda.rs` the launch of `kernels/<family>.cu`. Families that the tensor layer's map and reduction
-// serve are one file.
+// Each family of ops has a folder. Its `mod.rs` checks shapes and defines the casts and gradients,
+// `cpu.rs` has the CPU kernels, and `cuda.rs` launches `kernels/<family>.cu`. A family that needs
+// only the elementwise and reduction kernels of `tensor/` is a single file.
 mod activation;
 mod arithmetic;
 mod attention;
@@ -50,49 +50,54 @@ use crate::base::shape::Dims;
 use crate::tensor::Context;
 use crate::{Result, Tensor};
 
-const CAST_ONE: &str = "cast with to_dtype, or use autocast, which casts all floats but f64";
+/// The advice that ends an error about inputs of different dtypes.
+const CAST_ADVICE: &str = "cast with to_dtype, or use autocast, which casts all floats but f64";
 
-/// Applies an op of one tensor whose gradient needs nothing saved.
+/// Applies an op that is linear in its one input, so that its backward pass needs nothing saved.
 fn linear_map(
     name: &'static str,
     x: &Tensor,
     forward: impl Fn(&Tensor) -> Result<Tensor> + Send + Sync + 'static,
     backward: impl Fn(&Tensor, &Input) -> Result<Tensor> + Send + Sync + 'static,
 ) -> Result<Tensor> {
-    struct LinearMap<F, B>(&'static str, F, B);
+    struct LinearMap<F, B> {
+        name: &'static str,
+        forward: F,
+        backward: B,
+    }
     impl<F, B> Op for LinearMap<F, B>
     where
         F: Fn(&Tensor) -> Result<Tensor> + Send + Sync + 'static,
         B: Fn(&Tensor, &Input) -> Result<Tensor> + Send + Sync + 'static,
     {
         fn name(&self) -> &'static str {
-            self.0
+            self.name
         }
 
         fn forward(&self, inputs: &[Tensor], _: &mut Forward) -> Result<Tensor> {
-            self.1(&inputs[0])
+            (self.forward)(&inputs[0])
         }
 
         fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
-            Ok(vec![context.gradient(0, |input| self.2(grad, input))?])
+            Ok(vec![context.gradient(0, |input| (self.backward)(grad, input))?])
         }
     }
-    autograd::apply(LinearMap(name, forward, backward), &[x])
+    autograd::apply(LinearMap { name, forward, backward }, &[x])
 }
 
-/// The place of an axis that counts from the end when negative.
+/// Checks an axis of `x` and returns its index. A negative axis counts from the end.
 fn axis(op: &'static str, x: &Tensor, axis: isize) -> Result<usize> {
     let rank = x.rank() as isize;
     require!((-rank..rank).contains(&axis), op, "{x:?} has no axis {axis}");
     Ok(axis.rem_euclid(rank) as usize)
 }
 
-/// The places of axes that must all differ.
+/// Checks several axes of `x`, which must all differ, and returns their indices.
 fn axes(op: &'static str, x: &Tensor, given: &[isize]) -> Result<Dims> {
-    let places: Dims = given.iter().map(|&a| axis(op, x, a)).collect::<Result<_>>()?;
-    let repeats = (0..places.len()).any(|i| places[..i].contains(&places[i]));
+    let indices: Dims = given.iter().map(|&a| axis(op, x, a)).collect::<Result<_>>()?;
+    let repeats = (0..indices.len()).any(|i| indices[..i].contains(&indices[i]));
     require!(!repeats, op, "the axes {given:?} name an axis of {x:?} twice");
-    Ok(places)
+    Ok(indices)
 }
 
 fn require_float(op: &'static str, x: &Tensor) -> Result<()> {
@@ -100,14 +105,14 @@ fn require_float(op: &'static str, x: &Tensor) -> Result<()> {
     Ok(())
 }
 
-/// A tensor with at least one axis as a matrix: the last axis, and all the others together.
+/// Returns the shape of `x` as a matrix: the product of its leading axes, and its last axis.
 fn rows_and_width(op: &'static str, x: &Tensor) -> Result<[usize; 2]> {
     let last = axis(op, x, -1)?;
     Ok([x.shape()[..last].iter().product(), x.shape()[last]])
 }
 
-/// Runs `compute` on `x` in FP32 or wider, and rounds once: to the dtype of `x`, or under autocast
-/// not at all.
+/// Runs `compute` on `x` in FP32 or wider, and rounds the result once to the dtype of `x`. Under
+/// autocast the result is not rounded.
 pub(crate) fn widened(
     op: &'static str,
     x: &Tensor,

@@ -1,5 +1,6 @@
-//! The two ops behind every elementwise function, each driven by a table entry: its value, and how
-//! its gradients are computed. `kernels/elementwise.cu` has the same formulas.
+//! The two ops behind every elementwise function. Each function is a [`Unary`] or a [`Binary`],
+//! which gives the formulas of its value and its gradients. `kernels/elementwise.cu` has the same
+//! formulas.
 
 use smallvec::SmallVec;
 
@@ -9,12 +10,21 @@ use crate::tensor::Context;
 use crate::tensor::map::{Function, Input};
 use crate::{DType, Result, Tensor};
 
-/// A tensor or a number, as the operators and the other elementwise functions take either.
+/// An argument of an operator or of another elementwise function, which is a tensor or a number.
 ///
 /// Tensors broadcast by NumPy's rule. Mixed dtypes give the wider one, and FP16 with BF16 gives
 /// FP32. A number keeps the tensor's dtype, except that integers give FP32 with a float, as they do
 /// in any division or power. U8, which comparisons give, becomes I64 in a subtraction and in
 /// arithmetic with an integer, so that `mask * 2 - 1` does not wrap.
+///
+/// ```
+/// use halfstep::{DType, Device, Tensor};
+///
+/// let x = Tensor::arange(0..3, Device::Cpu)?;
+/// assert_eq!((&x * &x + 1)?.to_vec::<i64>()?, [1, 2, 5]);
+/// assert_eq!((&x / 2)?.dtype(), DType::F32);
+/// # Ok::<(), halfstep::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Operand(Value);
 
@@ -26,7 +36,11 @@ enum Value {
 }
 
 impl Operand {
-    /// Its value, unless it is a tensor.
+    fn tensor(&self) -> Option<&Tensor> {
+        if let Value::Tensor(tensor) = &self.0 { Some(tensor) } else { None }
+    }
+
+    /// The operand's value, unless it is a tensor.
     pub(super) fn number(&self) -> Option<f64> {
         match self.0 {
             Value::Tensor(_) => None,
@@ -54,45 +68,38 @@ operands! {
     usize => |x| Value::Integer(x as f64),
 }
 
-/// Two operands as an op takes them: the numbers are its settings, and the tensors its inputs.
+/// Two operands as an op takes them: a number is stored here, and a tensor becomes an input of the
+/// op. Side 0 is the left operand, and side 1 is the right.
 #[derive(Clone, Copy)]
-pub(super) struct Sides {
+pub(super) struct BinaryArgs {
     numbers: [Option<f64>; 2],
-    /// What the two promote to.
+    /// The dtype that the two operands promote to.
     pub dtype: DType,
 }
 
-impl Sides {
+impl BinaryArgs {
     pub fn of(operands: &[Operand; 2]) -> (Self, SmallVec<[&Tensor; 3]>) {
-        let (mut tensors, mut fractional) = (SmallVec::<[&Tensor; 3]>::new(), false);
-        let numbers = operands.each_ref().map(|operand| match &operand.0 {
-            Value::Tensor(tensor) => {
-                tensors.push(tensor);
-                None
-            }
-            Value::Float(number) => {
-                fractional = true;
-                Some(*number)
-            }
-            Value::Integer(number) => Some(*number),
-        });
+        let numbers = operands.each_ref().map(Operand::number);
+        let tensors: SmallVec<[_; 3]> = operands.iter().filter_map(Operand::tensor).collect();
+        let fractional = operands.iter().any(|operand| matches!(operand.0, Value::Float(_)));
         let dtype = tensors.iter().map(|x| x.dtype()).reduce(DType::promote).unwrap_or(DType::I64);
         let dtype = if fractional && !dtype.is_float() { DType::F32 } else { dtype };
         (Self { numbers, dtype }, tensors)
     }
 
-    /// With the numbers as the dtype holds them.
+    /// Rounds the numbers to the dtype.
     pub fn rounded(self) -> Self {
         let round = |x| if self.dtype.is_float() { self.dtype.nearest(x) } else { x };
         Self { numbers: self.numbers.map(|number| number.map(round)), ..self }
     }
 
-    /// The input that a side is, if it is a tensor.
+    /// The index of a side among the op's inputs, if that side is a tensor.
     pub fn input(&self, side: usize) -> Option<usize> {
         self.numbers[side].is_none().then_some(if self.numbers[0].is_some() { 0 } else { side })
     }
 
-    /// A side's number, or what `tensor` gives for its input.
+    /// Returns a side's number, or else what `tensor` returns for the side's index among the
+    /// inputs.
     pub fn get<'a>(
         &self,
         side: usize,
@@ -105,110 +112,142 @@ impl Sides {
     }
 }
 
-/// What a function makes of its inputs' dtype.
+/// How the dtype of a function's result follows from that of its inputs.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Gives {
+pub(super) enum OutputDType {
     Same,
-    /// I64 in place of U8.
+    /// The result is I64 in place of U8.
     Signed,
-    /// Under autocast, FP32: its range is too wide for 16 bits.
+    /// Under autocast the result is FP32, because its range is too wide for 16 bits.
     Unrounded,
 }
 
-impl Gives {
+impl OutputDType {
     fn dtype(self, dtype: DType) -> DType {
         if self == Self::Unrounded { Context::unrounded(dtype) } else { dtype }
     }
 }
 
-/// What the gradient of a function of one tensor is computed from.
+/// The tensor that a function of one tensor saves, to compute its gradient from.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Reads {
+pub(super) enum Saves {
     Input,
-    /// The next op usually saves this too, so the input need not be kept.
+    /// The next op usually saves the output too, so the input need not be kept.
     Output,
 }
 
-/// A function of one tensor. Its gradient takes the incoming one, and the input or the output.
+/// A function of one tensor.
 pub(super) struct Unary {
     pub value: &'static Function<1>,
-    pub gradient: (&'static Function<2>, Reads),
-    pub gives: Gives,
+    /// Computes the input's gradient from the result's gradient and the saved tensor.
+    pub gradient: &'static Function<2>,
+    pub saves: Saves,
+    pub output: OutputDType,
 }
 
 impl Unary {
+    /// Describes a function that saves its input and keeps its dtype.
+    pub const fn new(value: &'static Function<1>, gradient: &'static Function<2>) -> Self {
+        Self { value, gradient, saves: Saves::Input, output: OutputDType::Same }
+    }
+
+    pub const fn with_output(self, output: OutputDType) -> Self {
+        Self { output, ..self }
+    }
+
     pub fn apply(&'static self, x: &Tensor) -> Result<Tensor> {
         if self.value.i64.is_none() {
             require_float(self.value.name, x)?;
         }
-        autograd::apply((self, self.gives.dtype(x.dtype())), &[x])
+        autograd::apply(UnaryOp { unary: self, dtype: self.output.dtype(x.dtype()) }, &[x])
     }
 }
 
-#[doc(hidden)]
-impl Op for (&'static Unary, DType) {
+struct UnaryOp {
+    unary: &'static Unary,
+    dtype: DType,
+}
+
+impl Op for UnaryOp {
     fn name(&self) -> &'static str {
-        self.0.value.name
+        self.unary.value.name
     }
 
     fn forward(&self, inputs: &[Tensor], context: &mut Forward) -> Result<Tensor> {
-        let out = self.0.value.to(self.1, [(&inputs[0]).into()])?;
-        context.save(if self.0.gradient.1 == Reads::Input { &inputs[0] } else { &out });
+        let out = self.unary.value.to(self.dtype, [(&inputs[0]).into()])?;
+        context.save(if self.unary.saves == Saves::Input { &inputs[0] } else { &out });
         Ok(out)
     }
 
     fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
         let inputs = [grad.into(), context.saved(0)?.into()];
-        Ok(vec![context.gradient(0, |x| self.0.gradient.0.to(x.dtype, inputs))?])
+        Ok(vec![context.gradient(0, |x| self.unary.gradient.to(x.dtype, inputs))?])
     }
 }
 
-/// How the gradient of one side of a [`Binary`] follows from the incoming one.
+/// How the gradient of one side of a [`Binary`] is computed from `grad`, the result's gradient.
 #[derive(Clone, Copy)]
-pub(super) enum Slope {
-    /// It is the same. Also for a side that is always a number.
+pub(super) enum Derivative {
+    /// The gradient is `grad`. This also serves for a side that is always a number.
     One,
-    /// A function of it and this number.
+    /// The gradient is f(`grad`, this number).
     Constant(&'static Function<2>, f64),
-    /// A function of it and the side of this number.
+    /// The gradient is f(`grad`, the side with this index).
     Of(&'static Function<2>, usize),
-    /// A function of it and both sides, in this order.
-    OfBoth(&'static Function<3>, [usize; 2]),
+    /// The gradient is f(`grad`, left, right).
+    OfBoth(&'static Function<3>),
+    /// The gradient is f(`grad`, right, left).
+    OfSwapped(&'static Function<3>),
 }
 
 /// A function of two operands.
 pub(super) struct Binary {
-    pub value: &'static Function<2>,
-    pub slopes: [Slope; 2],
-    pub gives: Gives,
+    value: &'static Function<2>,
+    /// There is an entry for each side.
+    derivatives: [Derivative; 2],
+    output: OutputDType,
 }
 
 impl Binary {
-    /// One of the operands is a tensor.
+    /// Describes a function that keeps the dtype that its operands promote to.
+    pub const fn new(value: &'static Function<2>, left: Derivative, right: Derivative) -> Self {
+        Self { value, derivatives: [left, right], output: OutputDType::Same }
+    }
+
+    pub const fn with_output(self, output: OutputDType) -> Self {
+        Self { output, ..self }
+    }
+
+    /// Applies the function. At least one of the operands must be a tensor.
     pub fn apply(&'static self, a: impl Into<Operand>, b: impl Into<Operand>) -> Result<Tensor> {
         let operands = [a.into(), b.into()];
-        let (mut sides, tensors) = Sides::of(&operands);
+        let (mut sides, tensors) = BinaryArgs::of(&operands);
         let has_no_version = !sides.dtype.is_float() && self.value.i64.is_none();
-        sides.dtype = self.gives.dtype(if has_no_version { DType::F32 } else { sides.dtype });
-        if sides.dtype == DType::U8 && (tensors.len() == 1 || self.gives == Gives::Signed) {
+        sides.dtype = self.output.dtype(if has_no_version { DType::F32 } else { sides.dtype });
+        if sides.dtype == DType::U8 && (tensors.len() == 1 || self.output == OutputDType::Signed) {
             sides.dtype = DType::I64;
         }
-        autograd::apply((self, sides), &tensors)
+        autograd::apply(BinaryOp { binary: self, sides }, &tensors)
     }
 }
 
-#[doc(hidden)]
-impl Op for (&'static Binary, Sides) {
+struct BinaryOp {
+    binary: &'static Binary,
+    sides: BinaryArgs,
+}
+
+impl Op for BinaryOp {
     fn name(&self) -> &'static str {
-        self.0.value.name
+        self.binary.value.name
     }
 
     fn forward(&self, inputs: &[Tensor], context: &mut Forward) -> Result<Tensor> {
-        let (binary, sides) = self;
-        let reads = |of: usize, side: usize| match binary.slopes[of] {
-            Slope::One | Slope::Constant(..) => false,
-            Slope::Of(_, read) => read == side,
-            Slope::OfBoth(..) => true,
+        let Self { binary, sides } = self;
+        // A side is saved only if the gradient of a tracked side reads it.
+        let reads = |of: usize, side: usize| match binary.derivatives[of] {
+            Derivative::One | Derivative::Constant(..) => false,
+            Derivative::Of(_, read) => read == side,
+            Derivative::OfBoth(_) | Derivative::OfSwapped(_) => true,
         };
         let tracked =
             [0, 1].map(|side| sides.input(side).is_some_and(|input| context.tracks(input)));
@@ -224,26 +263,31 @@ impl Op for (&'static Binary, Sides) {
     }
 
     fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
-        let (binary, sides) = self;
+        let Self { binary, sides } = self;
         let side = |side| sides.get(side, |slot| context.saved(slot));
         let gradient = |(slope, input)| {
             context.gradient(input, |x| {
                 // Terms that are still to be summed over a broadcast are not rounded first.
                 let dtype = if x.shape() == grad.shape() { x.dtype } else { x.dtype.wide() };
                 match slope {
-                    Slope::One => Ok(grad.clone()),
-                    Slope::Constant(function, number) => {
+                    Derivative::One => Ok(grad.clone()),
+                    Derivative::Constant(function, number) => {
                         function.to(dtype, [grad.into(), number.into()])
                     }
-                    Slope::Of(function, read) => function.to(dtype, [grad.into(), side(read)?]),
-                    Slope::OfBoth(function, [a, b]) => {
-                        function.to(dtype, [grad.into(), side(a)?, side(b)?])
+                    Derivative::Of(function, read) => {
+                        function.to(dtype, [grad.into(), side(read)?])
+                    }
+                    Derivative::OfBoth(function) => {
+                        function.to(dtype, [grad.into(), side(0)?, side(1)?])
+                    }
+                    Derivative::OfSwapped(function) => {
+                        function.to(dtype, [grad.into(), side(1)?, side(0)?])
                     }
                 }
             })
         };
         (0..2)
-            .filter_map(|side| Some((binary.slopes[side], sides.input(side)?)))
+            .filter_map(|side| Some((binary.derivatives[side], sides.input(side)?)))
             .map(gradient)
             .collect()
     }

@@ -14,8 +14,8 @@ use crate::tensor::map::{Function, function};
 use crate::tensor::reduce::{ReduceOp, reduce};
 use crate::{DType, Result, Tensor};
 
-/// The axes of a reduction: one, several, or `..` for all. The result drops them, unless they come
-/// through [`keep`].
+/// The axes of a reduction: one axis, an array of them, or `..` for all. The result drops these
+/// axes, unless they are wrapped in [`keep`].
 ///
 /// ```
 /// use halfstep::{Device, Tensor, ops::keep};
@@ -28,12 +28,12 @@ use crate::{DType, Result, Tensor};
 /// ```
 #[derive(Clone, Debug)]
 pub struct Axes {
-    /// `None` for all.
+    /// The axes that were listed, or `None` for all.
     listed: Option<Vec<isize>>,
     kept: bool,
 }
 
-/// The same axes, left in the result with size 1: PyTorch's `keepdim`.
+/// Leaves the reduced `axes` in the result with size 1, as PyTorch's `keepdim` does.
 pub fn keep(axes: impl Into<Axes>) -> Axes {
     Axes { kept: true, ..axes.into() }
 }
@@ -62,13 +62,16 @@ impl From<RangeFull> for Axes {
     }
 }
 
-/// Axes, checked against a tensor.
+/// The axes of a reduction after they were checked against a tensor, with the shapes that follow.
 #[derive(Clone)]
 struct Reduction {
+    /// The name of the op.
+    name: &'static str,
     axes: Dims,
-    /// The tensor's shape with 1 for each of them, and with 1 for each of the others.
+    /// The tensor's shape with 1 for each reduced axis.
     kept: Dims,
-    folded: Dims,
+    /// The tensor's shape with 1 for each axis that is not reduced.
+    reduced: Dims,
     result: Dims,
 }
 
@@ -77,53 +80,56 @@ static ATTAINS: Function<2> =
 
 impl Reduction {
     fn new(op: &'static str, x: &Tensor, given: impl Into<Axes>) -> Result<Self> {
-        let (given, all) = (given.into(), || 0..x.rank());
+        let given = given.into();
+        let all = || 0..x.rank();
         let axes =
             given.listed.map_or_else(|| Ok(all().collect()), |listed| axes(op, x, &listed))?;
-        let sizes = |folded| {
+        let sizes = |reduced| {
             all()
-                .map(|i| if axes.contains(&i) == folded { x.shape()[i] } else { 1 })
+                .map(|i| if axes.contains(&i) == reduced { x.shape()[i] } else { 1 })
                 .collect::<Dims>()
         };
-        let (kept, folded) = (sizes(false), sizes(true));
+        let kept = sizes(false);
+        let reduced = sizes(true);
         let result = all().filter(|i| given.kept || !axes.contains(i)).map(|i| kept[i]).collect();
-        Ok(Self { axes, kept, folded, result })
+        Ok(Self { name: op, axes, kept, reduced, result })
     }
 
     fn count(&self) -> usize {
-        self.folded.iter().product()
+        self.reduced.iter().product()
     }
 
-    fn fold(&self, x: &Tensor, fold: ReduceOp, dtype: DType) -> Result<Tensor> {
-        reduce(x, fold, |axis| self.axes.contains(&axis), dtype)
+    fn reduce(&self, x: &Tensor, op: ReduceOp, dtype: DType) -> Result<Tensor> {
+        reduce(x, op, |axis| self.axes.contains(&axis), dtype)
     }
 
-    /// Numbers the places within the folded axes, in row-major order.
-    fn places(&self, x: &Tensor) -> Result<Tensor> {
-        Tensor::arange(0..self.count() as i64, x.device())?.reshaped(&self.folded)
+    /// Numbers the positions within the reduced axes, in row-major order.
+    fn indices(&self, x: &Tensor) -> Result<Tensor> {
+        Tensor::arange(0..self.count() as i64, x.device())?.reshaped(&self.reduced)
     }
 
-    /// The first place at which `x` attains its `extreme`.
+    /// Returns the first index at which `x` equals `extreme`.
     fn first(&self, x: &Tensor, extreme: &Tensor) -> Result<Tensor> {
         let count = i32::try_from(self.count()).unwrap_or(-1);
         require!(count >= 0, "argmax", "{x:?} has more than 2^31 - 1 places to choose from");
         let hits = ATTAINS.to(DType::U8, [x.into(), extreme.into()])?;
-        self.fold(
-            &hits.if_else(self.places(x)?.cast(DType::I32)?, count)?,
+        self.reduce(
+            &hits.if_else(self.indices(x)?.cast(DType::I32)?, count)?,
             ReduceOp::Min,
             DType::I64,
         )
     }
 
-    fn sum(self, name: &'static str, x: &Tensor, divisor: Option<f64>) -> Result<Tensor> {
+    fn sum(self, x: &Tensor, divisor: Option<f64>) -> Result<Tensor> {
         let dtype = match (x.dtype().is_float(), divisor) {
             (true, _) => Context::unrounded(x.dtype()),
             (false, Some(_)) => DType::F32,
             (false, None) => DType::I64,
         };
+        let name = self.name;
         let kept = self.kept.clone();
         let forward = move |x: &Tensor| {
-            self.fold(x, ReduceOp::Sum(divisor.unwrap_or(1.0)), dtype)?.reshaped(&self.result)
+            self.reduce(x, ReduceOp::Sum(divisor.unwrap_or(1.0)), dtype)?.reshaped(&self.result)
         };
         linear_map(name, x, forward, move |grad, x| {
             let share = divisor.map_or_else(|| Ok(grad.clone()), |divisor| grad / divisor)?;
@@ -132,92 +138,126 @@ impl Reduction {
     }
 }
 
-struct Extreme(ReduceOp, Reduction);
+/// The op of `max` and `min`.
+struct MinMax {
+    op: ReduceOp,
+    reduction: Reduction,
+}
 
-impl Op for Extreme {
+impl Op for MinMax {
     fn name(&self) -> &'static str {
-        self.0.name()
+        self.op.name()
     }
 
     fn forward(&self, inputs: &[Tensor], context: &mut Forward) -> Result<Tensor> {
-        let extreme = self.1.fold(&inputs[0], self.0, inputs[0].dtype())?;
+        let x = &inputs[0];
+        let extreme = self.reduction.reduce(x, self.op, x.dtype())?;
         if context.tracks(0) {
-            context.save(&self.1.first(&inputs[0], &extreme)?);
+            context.save(&self.reduction.first(x, &extreme)?);
         }
-        extreme.reshaped(&self.1.result)
+        extreme.reshaped(&self.reduction.result)
     }
 
     fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
-        let chosen = context.saved(0)?.eq(self.1.places(grad)?)?;
-        Ok(vec![Some(chosen.if_else(grad.reshaped(&self.1.kept)?, 0)?)])
+        let chosen = context.saved(0)?.eq(self.reduction.indices(grad)?)?;
+        Ok(vec![Some(chosen.if_else(grad.reshaped(&self.reduction.kept)?, 0)?)])
     }
 }
 
-/// Reductions over [`Axes`]. Those that sum do so in FP32 or wider. They give this tensor's dtype,
-/// or FP32 under autocast.
+/// Reductions over [`Axes`]. Sums are accumulated in FP32 or wider, and the result has this
+/// tensor's dtype, or FP32 under autocast.
 impl Tensor {
-    /// The sum. That of integers is I64.
+    /// Returns the sum. The sum of integers is I64.
+    ///
+    /// ```
+    /// use halfstep::{Device, Tensor};
+    ///
+    /// let x = Tensor::arange(0..6, Device::Cpu)?.reshape(&[2, 3])?;
+    /// assert_eq!(x.sum(0)?.to_vec::<i64>()?, [3, 5, 7]);
+    /// assert_eq!(x.sum(..)?.item()?, 15.0);
+    /// # Ok::<(), halfstep::Error>(())
+    /// ```
     pub fn sum(&self, axes: impl Into<Axes>) -> Result<Self> {
-        Reduction::new("sum", self, axes)?.sum("sum", self, None)
+        Reduction::new("sum", self, axes)?.sum(self, None)
     }
 
-    /// The mean. That of integers is FP32.
+    /// Returns the mean. The mean of integers is FP32.
+    ///
+    /// ```
+    /// use halfstep::{Device, Tensor};
+    ///
+    /// let x = Tensor::arange(0..4, Device::Cpu)?.reshape(&[2, 2])?;
+    /// assert_eq!(x.mean(-1)?.to_vec::<f32>()?, [0.5, 2.5]);
+    /// # Ok::<(), halfstep::Error>(())
+    /// ```
     pub fn mean(&self, axes: impl Into<Axes>) -> Result<Self> {
         let reduction = Reduction::new("mean", self, axes)?;
         let count = reduction.count() as f64;
-        reduction.sum("mean", self, Some(count))
+        reduction.sum(self, Some(count))
     }
 
-    /// The variance, divided by n − 1 as in PyTorch.
+    /// Returns the unbiased variance, which divides by n − 1 as PyTorch's does.
     pub fn var(&self, axes: impl Into<Axes>) -> Result<Self> {
         let axes = axes.into();
         let reduction = Reduction::new("var", self, axes.clone())?;
         let divisor = reduction.count().saturating_sub(1) as f64;
         widened("var", self, |x| {
-            let centred = (x - x.mean(keep(axes))?)?;
-            reduction.sum("var", &(&centred * &centred)?, Some(divisor))
+            let centered = (x - x.mean(keep(axes))?)?;
+            reduction.sum(&(&centered * &centered)?, Some(divisor))
         })
     }
 
-    /// The Euclidean norm.
+    /// Returns the Euclidean norm.
     pub fn norm(&self, axes: impl Into<Axes>) -> Result<Self> {
         let reduction = Reduction::new("norm", self, axes)?;
-        widened("norm", self, |x| NORM_ROOT.apply(&reduction.sum("norm", &(x * x)?, None)?))
+        widened("norm", self, |x| NORM_ROOT.apply(&reduction.sum(&(x * x)?, None)?))
     }
 
-    /// log Σeˣ, without overflow.
+    /// Computes log Σeˣ without overflow.
     pub fn logsumexp(&self, axes: impl Into<Axes>) -> Result<Self> {
         let axes = axes.into();
         let shape = Reduction::new("logsumexp", self, axes.clone())?.result;
         widened("logsumexp", self, |x| {
-            let peak = x.peak(keep(axes.clone()))?;
-            (x - &peak)?.exp()?.sum(axes)?.log()? + peak.reshape(&shape)?
+            let max = x.finite_max(keep(axes.clone()))?;
+            (x - &max)?.exp()?.sum(axes)?.log()? + max.reshape(&shape)?
         })
     }
 
-    /// The greatest element, or NaN if there is one. In a tie, the first gets the gradient.
+    /// Returns the greatest element, or NaN if any element is NaN. In a tie, the first gets the
+    /// gradient.
     pub fn max(&self, axes: impl Into<Axes>) -> Result<Self> {
-        autograd::apply(Extreme(ReduceOp::Max, Reduction::new("max", self, axes)?), &[self])
+        let reduction = Reduction::new("max", self, axes)?;
+        autograd::apply(MinMax { op: ReduceOp::Max, reduction }, &[self])
     }
 
-    /// The least element, or NaN if there is one. In a tie, the first gets the gradient.
+    /// Returns the least element, or NaN if any element is NaN. In a tie, the first gets the
+    /// gradient.
     pub fn min(&self, axes: impl Into<Axes>) -> Result<Self> {
-        autograd::apply(Extreme(ReduceOp::Min, Reduction::new("min", self, axes)?), &[self])
+        let reduction = Reduction::new("min", self, axes)?;
+        autograd::apply(MinMax { op: ReduceOp::Min, reduction }, &[self])
     }
 
-    /// The place of the first greatest element, as I64. Over several axes it counts in row-major
-    /// order.
+    /// Returns the index of the first greatest element, as I64. Over several axes, the index counts
+    /// in row-major order.
+    ///
+    /// ```
+    /// use halfstep::{Device, Tensor};
+    ///
+    /// let logits = Tensor::from_slice(&[0.1f32, 0.7, 0.2, 0.9, 0.0, 0.9], &[2, 3], Device::Cpu)?;
+    /// assert_eq!(logits.argmax(-1)?.to_vec::<i64>()?, [1, 0]);
+    /// # Ok::<(), halfstep::Error>(())
+    /// ```
     pub fn argmax(&self, axes: impl Into<Axes>) -> Result<Self> {
         let reduction = Reduction::new("argmax", self, axes)?;
         let some = reduction.count() > 0 || reduction.kept.contains(&0);
         require!(some, "argmax", "{self:?} has no elements to compare");
         reduction
-            .first(self, &reduction.fold(self, ReduceOp::Max, self.dtype())?)?
+            .first(self, &reduction.reduce(self, ReduceOp::Max, self.dtype())?)?
             .reshaped(&reduction.result)
     }
 
-    /// What to subtract before exponentiating: the maximum, as a finite constant.
-    pub(super) fn peak(&self, axes: Axes) -> Result<Self> {
+    /// Returns the maximum as a finite constant, which is what to subtract before exponentiating.
+    pub(super) fn finite_max(&self, axes: Axes) -> Result<Self> {
         let most = if self.dtype() == DType::F64 { f64::MAX } else { f32::MAX.into() };
         if self.is_empty() {
             self.detach().sum(axes)

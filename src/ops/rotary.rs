@@ -6,28 +6,38 @@ use crate::tensor::each;
 use crate::tensor::map::{Function, function};
 use crate::{DType, Device, Result, Tensor};
 
-static TURN: Function<4> = function!("rotary", |x, cos, partner, sin| x * cos + partner * sin);
+static ROTATE: Function<4> = function!("rotary", |x, cos, partner, sin| x * cos + partner * sin);
 
 /// The angles of rotary embeddings at some positions, to apply to queries and keys.
 ///
-/// As in `transformers`' Llama, element i of a head turns together with element i + size/2, by the
-/// angle position·base^(−2i/size).
+/// As in `transformers`' Llama, element i of a head is rotated together with element i + size/2, by
+/// the angle position·base^(−2i/size).
+///
+/// ```
+/// use halfstep::{Device, Tensor, ops::Rotary};
+///
+/// let q = Tensor::randn(&[4, 3, 8], Device::Cpu)?; // heads, positions, head size
+/// let rotated = Rotary::new(0..3, 8, 10_000.0, Device::Cpu)?.apply(&q)?;
+/// assert!((rotated.norm(..)?.item()? - q.norm(..)?.item()?).abs() < 1e-3);
+/// # Ok::<(), halfstep::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Rotary {
-    /// `[positions, size / 2]`, in F64 on the CPU, unless it was made from its tables.
+    /// The angles are `[positions, size / 2]`, in F64 on the CPU. [`Rotary::from_tensor`] has none.
     angles: Option<Tensor>,
-    /// Their [`tables`] in FP32.
+    /// The [`tables`] of the angles in FP32.
     tables: [Tensor; 3],
 }
 
-/// The cosines, sines and negated sines.
+/// Returns the cosines, the sines and the negated sines of `angles`.
 fn tables(angles: &Tensor, dtype: DType, device: Device) -> Result<[Tensor; 3]> {
-    let (table, sines) = (|x: &Tensor| x.cast(dtype)?.moved(device), angles.sin()?);
+    let table = |x: &Tensor| x.cast(dtype)?.moved(device);
+    let sines = angles.sin()?;
     Ok([table(&angles.cos()?)?, table(&sines)?, table(&(-sines)?)?])
 }
 
 impl Rotary {
-    /// The angles for heads of an even `size`, at `positions`, such as `0..length`.
+    /// Computes the angles for heads of an even `size` at `positions`, such as `0..length`.
     pub fn new(
         positions: impl IntoIterator<Item = usize>,
         size: usize,
@@ -36,8 +46,8 @@ impl Rotary {
     ) -> Result<Self> {
         require!(size.is_multiple_of(2), "rotary", "the head size {size} is odd");
         require!(base > 0.0 && base.is_finite(), "rotary", "the base cannot be {base}");
-        // In F64, since at a far position FP32 would lose most of an angle's fraction.
-        let positions: Vec<f64> = positions.into_iter().map(|place| place as f64).collect();
+        // The angles are in F64, since at a far position FP32 would lose most of their fraction.
+        let positions: Vec<f64> = positions.into_iter().map(|position| position as f64).collect();
         let pairs = Tensor::arange(0..size as i64 / 2, Device::Cpu)?.cast(DType::F64)?;
         let exponents = (pairs / (size / 2) as f64)?;
         let periods = Tensor::full(base, &[], DType::F64, Device::Cpu)?.pow(exponents)?;
@@ -46,7 +56,7 @@ impl Rotary {
         Ok(Self { tables: tables(&angles, DType::F32, device)?, angles: Some(angles) })
     }
 
-    /// Its FP32 tables as one tensor, from which [`Rotary::from_tensor`] makes it again.
+    /// Joins the FP32 tables into one tensor, which [`Rotary::from_tensor`] takes.
     pub(crate) fn to_tensor(&self) -> Result<Tensor> {
         super::cat(&self.tables, 0)
     }
@@ -57,7 +67,7 @@ impl Rotary {
         Ok(Self { tables, angles: None })
     }
 
-    /// Turns `x` of `[…, positions, size]`.
+    /// Rotates `x`, which is `[…, positions, size]`.
     pub fn apply(&self, x: &Tensor) -> Result<Tensor> {
         require_float("rotary", x)?;
         let [cos, sin, minus_sin] = match (x.dtype(), &self.angles) {
@@ -73,19 +83,19 @@ impl Rotary {
             2 * half,
             cos.device()
         );
-        let turn = |sines: [Tensor; 2]| {
+        let rotate = |sines: [Tensor; 2]| {
             let cos = cos.clone();
             move |x: &Tensor| {
                 let out = x.empty_like(x.dtype())?;
                 let part = |x: &Tensor, i: usize| x.narrow(-1, i * half, half);
                 for i in [0, 1] {
                     let inputs = [&part(x, i)?, &cos, &part(x, 1 - i)?, &sines[i]];
-                    TURN.write(inputs.map(Into::into), &part(&out, i)?)?;
+                    ROTATE.write(inputs.map(Into::into), &part(&out, i)?)?;
                 }
                 Ok(out)
             }
         };
-        let back = turn([sin.clone(), minus_sin.clone()]);
-        linear_map("rotary", x, turn([minus_sin, sin]), move |grad, _| back(grad))
+        let back = rotate([sin.clone(), minus_sin.clone()]);
+        linear_map("rotary", x, rotate([minus_sin, sin]), move |grad, _| back(grad))
     }
 }

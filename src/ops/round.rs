@@ -1,4 +1,4 @@
-//! Rounding to a simulated format, as an op.
+//! The op that rounds to a simulated format.
 
 use super::{linear_map, require_float};
 use crate::tensor::Context;

@@ -1,13 +1,22 @@
-//! Ops that rearrange or convert elements. Those that rearrange share memory where strides allow.
+//! Ops that rearrange or convert elements. A rearranged tensor shares its memory where strides
+//! allow.
 
 use super::{axes, axis, linear_map};
 use crate::base::error::require;
 use crate::base::shape::{self, Dims};
-use crate::tensor::{each, map};
+use crate::tensor::{Context, each, map};
 use crate::{DType, Device, Error, Result, Tensor};
 
 impl Tensor {
-    /// The same elements, in row-major order, in another shape.
+    /// Returns the same elements, in row-major order, in another shape.
+    ///
+    /// ```
+    /// use halfstep::{Device, Tensor};
+    ///
+    /// let x = Tensor::arange(0..6, Device::Cpu)?.reshape(&[2, 3])?;
+    /// assert_eq!(x.t()?.reshape(&[6])?.to_vec::<i64>()?, [0, 3, 1, 4, 2, 5]);
+    /// # Ok::<(), halfstep::Error>(())
+    /// ```
     pub fn reshape(&self, shape: &[usize]) -> Result<Self> {
         let fits = shape::count(shape) == Some(self.len());
         require!(fits, "reshape", "{self:?} cannot take the shape {shape:?}");
@@ -37,19 +46,29 @@ impl Tensor {
 
     /// Adds an axis of size 1, which is axis `at` of the result.
     pub fn unsqueeze(&self, at: isize) -> Result<Self> {
-        let (mut shape, rank) = (Dims::from_slice(self.shape()), self.rank() as isize + 1);
+        let mut shape = Dims::from_slice(self.shape());
+        let rank = self.rank() as isize + 1;
         require!((-rank..rank).contains(&at), "unsqueeze", "{self:?} cannot get an axis {at}");
         shape.insert(at.rem_euclid(rank) as usize, 1);
         self.reshape(&shape)
     }
 
-    /// The same values, laid out in row-major order with no gaps. Only a kernel of your own needs this.
+    /// Returns the same values, laid out in row-major order with no gaps. Only a kernel of your own
+    /// needs this.
     pub fn contiguous(&self) -> Result<Self> {
         linear_map("contiguous", self, |x| x.dense(x.dtype()), |grad, _| Ok(grad.clone()))
     }
 
-    /// Reorders the axes: axis `i` of the result is axis `order[i]`. Here and everywhere, a
-    /// negative axis counts from the end.
+    /// Reorders the axes, so that axis `i` of the result is axis `order[i]` of this tensor. As in
+    /// every op, a negative axis counts from the end.
+    ///
+    /// ```
+    /// use halfstep::{Device, Tensor};
+    ///
+    /// let x = Tensor::randn(&[2, 3, 4], Device::Cpu)?;
+    /// assert_eq!(x.permute(&[-1, 0, 1])?.shape(), [4, 2, 3]);
+    /// # Ok::<(), halfstep::Error>(())
+    /// ```
     pub fn permute(&self, order: &[isize]) -> Result<Self> {
         require!(order.len() == self.rank(), "permute", "{order:?} is not an order for {self:?}");
         let order = axes("permute", self, order)?;
@@ -75,7 +94,16 @@ impl Tensor {
         self.transpose(-2, -1)
     }
 
-    /// The `len` entries of an axis from `start` on.
+    /// Returns `len` entries of an axis, from `start` on.
+    ///
+    /// ```
+    /// use halfstep::{Device, Tensor};
+    ///
+    /// let x = Tensor::arange(0..6, Device::Cpu)?.reshape(&[2, 3])?;
+    /// assert_eq!(x.narrow(1, 1, 2)?.to_vec::<i64>()?, [1, 2, 4, 5]); // x[:, 1:3]
+    /// assert_eq!(x.select(0, 1)?.to_vec::<i64>()?, [3, 4, 5]); // x[1]
+    /// # Ok::<(), halfstep::Error>(())
+    /// ```
     pub fn narrow(&self, along: isize, start: usize, len: usize) -> Result<Self> {
         let axis = axis("narrow", self, along)?;
         let fits = start.checked_add(len).is_some_and(|end| end <= self.shape()[axis]);
@@ -95,14 +123,22 @@ impl Tensor {
         )
     }
 
-    /// Entry `index` of an axis, without that axis.
+    /// Returns entry `index` of an axis, and drops that axis.
     pub fn select(&self, along: isize, index: usize) -> Result<Self> {
         let fits = index < self.shape()[axis("select", self, along)?];
         require!(fits, "select", "axis {along} of {self:?} has no entry {index}");
         self.narrow(along, index, 1)?.squeeze(along)
     }
 
-    /// An axis cut into `N` equal parts, as in `let [q, k, v] = x.chunk(-1)?`.
+    /// Cuts an axis into `N` equal parts.
+    ///
+    /// ```
+    /// use halfstep::{Device, Tensor};
+    ///
+    /// let [q, k, v] = Tensor::randn(&[5, 12], Device::Cpu)?.chunk(-1)?;
+    /// assert!([q, k, v].iter().all(|part| part.shape() == [5, 4]));
+    /// # Ok::<(), halfstep::Error>(())
+    /// ```
     pub fn chunk<const N: usize>(&self, along: isize) -> Result<[Self; N]> {
         let len = self.shape()[axis("chunk", self, along)?];
         require!(len.is_multiple_of(N), "chunk", "axis {along} of {self:?} has no {N} equal parts");
@@ -119,23 +155,20 @@ impl Tensor {
         linear_map("broadcast_to", self, move |x| Ok(x.view(layout.clone())), |g, _| Ok(g.clone()))
     }
 
-    /// Converts the elements. Floats round to nearest, and become infinite past the range of
-    /// `dtype`; on the way to an integer they are cut toward zero and clamped.
+    /// Converts the elements to `dtype`. Floats round to nearest, and become infinite past the
+    /// range of `dtype`. A float that becomes an integer is truncated toward zero and clamped.
     pub fn to_dtype(&self, dtype: DType) -> Result<Self> {
-        let mode = crate::tensor::Context::current();
-        let dtype = if mode.fp32_reference && !mode.inside_op && dtype.has_16_bits() {
-            DType::F32
-        } else {
-            dtype
-        };
+        let is_reference = Context::read(|context| context.fp32_reference && !context.inside_op);
+        let dtype = if is_reference && dtype.has_16_bits() { DType::F32 } else { dtype };
         if dtype == self.dtype() {
             return Ok(self.clone());
         }
         linear_map("to_dtype", self, move |x| x.cast(dtype), |grad, _| Ok(grad.clone()))
     }
 
-    /// Rounds a model's residual stream to 16 bits, if the recipe of the [`autocast`](crate::autocast)
-    /// scope [asks for that](crate::Precision::residual). The built-in models call it before each block.
+    /// Rounds a model's residual stream to 16 bits, if the recipe of the
+    /// [`autocast`](crate::autocast) scope [asks for that](crate::Precision::residual). The
+    /// built-in models call it before each block.
     ///
     /// ```
     /// use halfstep::{DType, Device, Tensor, autocast};
@@ -146,7 +179,7 @@ impl Tensor {
     /// # Ok::<(), halfstep::Error>(())
     /// ```
     pub fn to_residual(&self) -> Result<Self> {
-        let recipe = crate::tensor::Context::current().autocast;
+        let recipe = Context::current().autocast;
         match recipe.map(|recipe| recipe.residual_dtype()).transpose()? {
             Some(dtype) if dtype.has_16_bits() && self.dtype() == DType::F32 => {
                 self.to_dtype(dtype)
@@ -155,7 +188,7 @@ impl Tensor {
         }
     }
 
-    /// Copies the elements to `device`. Gradients flow back.
+    /// Copies the elements to `device`. Gradients flow back to this tensor's device.
     pub fn to_device(&self, device: Device) -> Result<Self> {
         let home = self.device();
         linear_map("to_device", self, move |x| x.moved(device), move |grad, _| grad.moved(home))

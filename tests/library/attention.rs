@@ -1,21 +1,23 @@
-//! The paths of the attention kernels that ordinary scores do not take.
+//! Tests the paths of the attention kernels that ordinary scores do not take.
 
 use halfstep::ops::{Attention, linear};
 use halfstep::{record_launches, seed};
 
 use super::*;
 
-/// The output and the three gradients, for the output's gradient `seed`.
+/// Returns the output and the three gradients, given the output's gradient `seed`.
 fn both_passes(attention: &Attention, [q, k, v, seed]: &[Tensor; 4]) -> Result<Vec<Tensor>> {
-    let [q, k, v] = [q.tracked()?, k.tracked()?, v.tracked()?];
+    let q = q.tracked()?;
+    let k = k.tracked()?;
+    let v = v.tracked()?;
     let out = attention.apply(&q, &k, &v)?;
     let mut results = out.gradients_from(seed, &[&q, &k, &v])?;
     results.insert(0, out);
     Ok(results)
 }
 
-/// Holds FP16 on `device` against FP32 on the CPU. Each result may be off by four roundings of its
-/// largest element: those of the weights, the output, the scores' gradient, and its own.
+/// Checks FP16 on `device` against FP32 on the CPU. Each result may be off by four roundings of its
+/// largest element: those of the weights, the output, the scores' gradient, and the result itself.
 fn assert_fp16_follows_fp32(
     attention: &Attention,
     inputs: [Tensor; 4],

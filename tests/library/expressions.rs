@@ -1,4 +1,4 @@
-//! Random expressions, with views and broadcasting.
+//! Tests random expressions with views and broadcasting.
 
 use halfstep::gradcheck;
 use halfstep::ops::{cat, keep};
@@ -7,13 +7,14 @@ use rand_chacha::ChaCha8Rng;
 
 use super::*;
 
-/// Shapes that broadcast with one another.
+/// These shapes broadcast with one another.
 const SHAPES: [&[usize]; 6] = [&[], &[3], &[3, 1], &[3, 3], &[2, 1, 3], &[2, 3, 3]];
 
 /// Grows a list of tensors from `inputs`, each new one from earlier ones, and sums the last three.
-/// Sizes stay 1, 2 or 3 in their places, so that any two tensors broadcast.
+/// Each axis keeps its size or has size 1, so that any two tensors broadcast.
 fn expression(seed: u64, inputs: &[Tensor]) -> Result<Tensor> {
-    let (mut random, mut all) = (ChaCha8Rng::seed_from_u64(seed), inputs.to_vec());
+    let mut random = ChaCha8Rng::seed_from_u64(seed);
+    let mut all = inputs.to_vec();
     for _ in 0..10 {
         let [a, b] =
             [all.len() - 3, 0].map(|from| all[random.random_range(from..all.len())].clone());
@@ -66,7 +67,8 @@ fn gradients_match_finite_differences_and_a_gpu_matches_the_cpu() {
                 let gradients = value.sum(..).unwrap().gradients(&inputs.each_ref()).unwrap();
                 gradients.iter().chain([&value]).flat_map(values).collect::<Vec<_>>()
             });
-            // About twenty ops, forward and backward, each within a few roundings of the largest value.
+            // There are about twenty ops in the two passes, and each is within a few roundings of
+            // the largest value.
             let limit = 100.0 * f32::EPSILON * cpu.iter().fold(1f32, |most, x| most.max(x.abs()));
             assert!(
                 approx::abs_diff_eq!(gpu[..], cpu[..], epsilon = limit),

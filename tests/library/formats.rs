@@ -1,4 +1,6 @@
-use halfstep::{Format, LossScale, Precision, Rounding, Weights, bf16, f16, seed};
+use halfstep::{
+    Format, LossScale, Precision, Rounding, Weights, autocast, bf16, f16, record_launches, seed,
+};
 use rand::{Rng, SeedableRng};
 
 use super::*;
@@ -30,7 +32,8 @@ fn rounding_agrees_with_the_half_crate_on_every_code_and_on_random_bits() {
 fn stochastic_rounding_is_unbiased_and_follows_the_seed() {
     const COUNT: usize = 40_000;
     on_each_device(|device| {
-        // A value with its neighbours: normal, subnormal, below the least, and in fixed point.
+        // Each case is a value with its two neighbors in the format. The values are normal,
+        // subnormal, below the least number, and in fixed point.
         for (format, x, [low, high]) in [
             ("bf16", 1.001, [1.0, 1.0078125]),
             ("fp8e4m3", -0.3, [-0.3125, -0.28125]),
@@ -41,7 +44,8 @@ fn stochastic_rounding_is_unbiased_and_follows_the_seed() {
             let rounding = Rounding::to(format.parse()?).stochastic();
             let draw = || round(&[x; COUNT], rounding, device);
             seed(5);
-            let (first, second) = (draw(), draw());
+            let first = draw();
+            let second = draw();
             assert!(first.iter().all(|&y| y == low || y == high), "{format}");
             let ups = first.iter().filter(|&&y| y == high).count() as f32 / COUNT as f32;
             let chance = (x - low) / (high - low);
@@ -77,6 +81,29 @@ fn each_pass_has_its_own_rule_and_scaling_fits_the_tensor() {
             [f32::INFINITY, 57344.0]
         );
         assert_refused(ids(&[1], &[1], device).round_to(scaled, scaled), &["round_to"]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_simulated_matmul_rounds_each_operand_once_for_its_three_products() {
+    let Precision { forward, backward, .. } = Precision::FP8;
+    on_each_device(|device| {
+        // A matrix on the right makes a linear layer, and a stack makes a batched matmul.
+        for shape in [&[8, 4][..], &[2, 8, 4]] {
+            let x = Tensor::randn(&[2, 3, 8], device)?.tracked()?;
+            let w = Tensor::randn(shape, device)?.tracked()?;
+            let grad = Tensor::randn(&[2, 3, 4], device)?;
+            let products = |y: Tensor| -> Result<Vec<_>> {
+                Ok(y.gradients_from(&grad, &[&x, &w])?.iter().chain([&y]).map(values).collect())
+            };
+            let (got, launches) =
+                record_launches(|| products(autocast(Precision::FP8, || x.matmul(&w))?))?;
+            let rounded = |x: &Tensor| x.round_to(forward, Format::FP32);
+            let y = rounded(&x)?.matmul(&rounded(&w)?)?.round_to(Format::FP32, backward)?;
+            assert_eq!(got, products(y)?, "{shape:?}");
+            assert_eq!(launches.iter().filter(|launch| launch.name == "round_to").count(), 3);
+        }
         Ok(())
     });
 }

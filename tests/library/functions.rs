@@ -1,4 +1,5 @@
-//! The edges of the general ops. Their ordinary values are in the table that `halfstep check` runs.
+//! Tests the edge cases of the general ops. Their ordinary values are in the table that
+//! `halfstep check` runs.
 
 use halfstep::ops::{self, Rotary, Window, keep};
 use halfstep::{Precision, autocast};
@@ -140,10 +141,8 @@ fn autocast_leaves_wide_ranges_in_fp32() {
 #[test]
 fn an_empty_batch_passes_through_images_and_reductions() {
     on_each_device(|device| {
-        let (x, filters) = (
-            Tensor::zeros(&[0, 2, 4, 4], DType::F32, device)?.tracked()?,
-            Tensor::randn(&[3, 2, 3, 3], device)?.tracked()?,
-        );
+        let x = Tensor::zeros(&[0, 2, 4, 4], DType::F32, device)?.tracked()?;
+        let filters = Tensor::randn(&[3, 2, 3, 3], device)?.tracked()?;
         let y = ops::conv2d(&x, &filters, None, Window::new(1, 1))?
             .max_pool2d([2, 2], Window::new(2, 0))?;
         let y = y.upsample_nearest2d(2)?.flatten(1)?.softmax(0)?.max(keep(1))?;
@@ -164,7 +163,7 @@ fn random_tensors_have_their_distributions_on_every_device() {
         let [uniform, normal] = draw(device);
         assert_eq!([values(&uniform), values(&normal)], draw(Device::Cpu).each_ref().map(values));
         assert!(uniform.min(..)?.item()? >= 0.0 && uniform.max(..)?.item()? < 1.0);
-        // Within four standard errors.
+        // The bounds are four standard errors.
         assert!(
             (uniform.mean(..)?.item()? - 0.5).abs() < 0.012
                 && (normal.var(..)?.item()? - 1.0).abs() < 0.057
@@ -198,12 +197,11 @@ fn a_second_derivative_is_refused_by_name() {
 #[test]
 fn wrong_shapes_dtypes_axes_and_indices_are_named() {
     on_each_device(|device| {
-        let (x, column, image) = (
-            Tensor::randn(&[2, 3], device)?,
-            Tensor::randn(&[2, 1], device)?,
-            Tensor::randn(&[1, 2, 3, 3], device)?,
-        );
-        let (integers, window) = (ids(&[0, 3], &[2], device), Window::new(1, 0));
+        let x = Tensor::randn(&[2, 3], device)?;
+        let column = Tensor::randn(&[2, 1], device)?;
+        let image = Tensor::randn(&[1, 2, 3, 3], device)?;
+        let integers = ids(&[0, 3], &[2], device);
+        let window = Window::new(1, 0);
         for loss in [ops::mse_loss, ops::l1_loss, ops::bce_with_logits, |a: &Tensor, b: &Tensor| {
             ops::huber_loss(a, b, 1.0)
         }] {
@@ -259,7 +257,8 @@ fn wrong_shapes_dtypes_axes_and_indices_are_named() {
 fn arithmetic_on_a_comparison_does_not_wrap() {
     on_each_device(|device| {
         let x = tensor(&[-1.0, 1.0], &[2], device);
-        let (above, below) = (x.gt(0)?, x.lt(0)?);
+        let above = x.gt(0)?;
+        let below = x.lt(0)?;
         for signs in
             [((&above * 2)? - 1)?, (&above - &below)?, ((-&below)? + &above)?, (1 - (&below * 2)?)?]
         {

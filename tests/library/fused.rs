@@ -36,11 +36,10 @@ fn a_block_launches_no_elementwise_kernel_in_fp32() {
 
 #[test]
 fn the_chunked_head_holds_one_chunk_of_logits() {
-    let (x, weight) = (
-        Tensor::randn(&[512, 4], Device::Cpu).unwrap(),
-        Tensor::randn(&[1000, 4], Device::Cpu).unwrap(),
-    );
-    let (x, targets) = (x.tracked().unwrap(), Tensor::arange(0..512, Device::Cpu).unwrap());
+    let x = Tensor::randn(&[512, 4], Device::Cpu).unwrap();
+    let weight = Tensor::randn(&[1000, 4], Device::Cpu).unwrap();
+    let x = x.tracked().unwrap();
+    let targets = Tensor::arange(0..512, Device::Cpu).unwrap();
     let both_passes =
         || ops::CrossEntropy::new().apply_linear(&x, &weight, &targets, 32)?.gradients(&[&x]);
     let launches = record_launches(both_passes).unwrap().1;
@@ -55,14 +54,15 @@ fn the_chunked_head_holds_one_chunk_of_logits() {
 fn the_chunked_head_rounds_its_gradient_at_the_loss_scale() {
     on_each_device(|device| {
         seed(2);
-        let (x, targets) = (Tensor::randn(&[9, 8], device)?, Tensor::arange(0..9, device)?);
+        let x = Tensor::randn(&[9, 8], device)?;
+        let targets = Tensor::arange(0..9, device)?;
         let start = Tensor::randn(&[20, 8], device)?;
         let step = |scale: f64, chunk: usize, recomputed: bool| {
             let weight = Parameter::new(&start)?;
             let optimizer =
                 Optimizer::new([weight.clone()], Sgd::new(0.1)).precision(Precision::FP16);
-            let (mut optimizer, targets) =
-                (optimizer.loss_scale(LossScale::Static(scale)), targets.clone());
+            let mut optimizer = optimizer.loss_scale(LossScale::Static(scale));
+            let targets = targets.clone();
             let head = move |x: &Tensor| {
                 ops::CrossEntropy::new().apply_linear(x, &weight.value(), &targets, chunk)
             };
@@ -73,7 +73,8 @@ fn the_chunked_head_rounds_its_gradient_at_the_loss_scale() {
             optimizer.step().inspect(|step| assert_eq!(step.loss, unwatched))
         };
         for scale in [1e-9, 1e-5, 1024.0] {
-            let (chunked, whole) = (step(scale, 4, false)?, step(scale, 9, false)?);
+            let chunked = step(scale, 4, false)?;
+            let whole = step(scale, 9, false)?;
             assert_near(&[chunked.grad_norm as f32], &[whole.grad_norm as f32]);
             assert_eq!(chunked.grad_norm == 0.0, scale == 1e-9);
             assert_eq!(chunked, step(scale, 4, true)?);
@@ -86,10 +87,11 @@ fn the_chunked_head_rounds_its_gradient_at_the_loss_scale() {
 #[test]
 fn tf32_rounds_a_matmuls_inputs_in_both_passes_and_nothing_else() {
     on_each_device(|device| {
-        // Halfway between two TF32 numbers.
-        let (given, rounded) = (1.0 + 2f32.powi(-11), 1.0 + 2f32.powi(-10));
-        let (a, b) =
-            (tensor(&[given], &[1, 1], device), tensor(&[1.0], &[1, 1], device).tracked()?);
+        // This value is halfway between two TF32 numbers.
+        let given = 1.0 + 2f32.powi(-11);
+        let rounded = 1.0 + 2f32.powi(-10);
+        let a = tensor(&[given], &[1, 1], device);
+        let b = tensor(&[1.0], &[1, 1], device).tracked()?;
         let y = autocast(Precision::TF32, || a.matmul(&b))?;
         assert_eq!((y.dtype(), values(&y)), (DType::F32, vec![rounded]));
         assert_eq!(values(&y.gradients(&[&b])?[0]), [rounded]);
@@ -105,8 +107,10 @@ fn tf32_rounds_a_matmuls_inputs_in_both_passes_and_nothing_else() {
 #[test]
 fn what_does_not_fit_a_fused_op_is_named() {
     on_each_device(|device| {
-        let (x, weight) = (Tensor::randn(&[3, 4], device)?, Tensor::randn(&[5, 4], device)?);
-        let (layer, targets) = (Affine::new(&weight, None), Tensor::arange(3..6, device)?);
+        let x = Tensor::randn(&[3, 4], device)?;
+        let weight = Tensor::randn(&[5, 4], device)?;
+        let layer = Affine::new(&weight, None);
+        let targets = Tensor::arange(3..6, device)?;
         assert_refused(layer.clone().plus(&x).apply(&x), &["residual", "[3, 4]", "[3, 5]"]);
         assert_refused(ops::mlp(&x, &layer, Activation::Relu, &layer), &["linear", "[3, 5]"]);
         assert_refused(ops::mlp(&x, &layer.clone().plus(&x), Activation::Relu, &layer), &["mlp"]);
@@ -122,15 +126,13 @@ fn what_does_not_fit_a_fused_op_is_named() {
 #[test]
 fn the_chunked_head_loses_nothing_to_a_scale_that_it_could_not_expect() {
     on_each_device(|device| {
-        let (x, weight) = (
-            Tensor::ones(&[64, 1], DType::F32, device)?,
-            tensor(&[0.0, -15.0], &[2, 1], device).tracked()?,
-        );
+        let x = Tensor::ones(&[64, 1], DType::F32, device)?;
+        let weight = tensor(&[0.0, -15.0], &[2, 1], device).tracked()?;
         let targets = Tensor::zeros(&[64], DType::I64, device)?;
         let loss = autocast(Precision::FP16, || {
             ops::CrossEntropy::new().apply_linear(&x, &weight, &targets, 8)
         })?;
-        // Each row's share of this is far below FP16's least number.
+        // Each row's share of this gradient is far below FP16's least number.
         let gradient = values(&(loss * 65536)?.gradients(&[&weight])?[0])[1];
         assert!((gradient / 65536.0 / (-15f32).exp() - 1.0).abs() < 1.0 / 1024.0, "{gradient}");
         Ok(())
@@ -139,10 +141,8 @@ fn the_chunked_head_loses_nothing_to_a_scale_that_it_could_not_expect() {
 
 #[test]
 fn fp16_inside_a_fused_op_needs_loss_scaling_too() {
-    let (x, weight) = (
-        Tensor::randn(&[4, 3], Device::Cpu).unwrap(),
-        Parameter::new(&Tensor::randn(&[3, 3], Device::Cpu).unwrap()).unwrap(),
-    );
+    let x = Tensor::randn(&[4, 3], Device::Cpu).unwrap();
+    let weight = Parameter::new(&Tensor::randn(&[3, 3], Device::Cpu).unwrap()).unwrap();
     let loss = autocast(Precision::FP16, || {
         Affine::new(&weight.value(), None).plus(&x).apply(&x)?.sum(..)
     });

@@ -38,7 +38,8 @@ fn a_query_that_sees_nothing_gives_zero_and_finite_gradients() {
     on_each_device(|device| {
         for dtype in [DType::F32, DType::F16, DType::BF16] {
             let column = |values| tensor(values, &[1, 1, 2, 1], device).to_dtype(dtype)?.tracked();
-            let (q, v) = (column(&[1.0, 2.0])?, column(&[5.0, 7.0])?);
+            let q = column(&[1.0, 2.0])?;
+            let v = column(&[5.0, 7.0])?;
             let mask = Tensor::from_slice(&[0u8, 0, 0, 1], &[2, 2], device)?;
             let out = Attention::new().mask(&mask).apply(&q, &q, &v)?;
             assert_eq!(values(&out), [0.0, 7.0]);
@@ -53,7 +54,9 @@ fn a_query_that_sees_nothing_gives_zero_and_finite_gradients() {
 #[test]
 fn very_low_scores_after_a_masked_tile_keep_their_weights() {
     on_each_device(|device| {
-        let (mut keys, mut one_hot, mut mask) = ([0.0; 260], [0.0; 260], [0u8; 130]);
+        let mut keys = [0.0; 260];
+        let mut one_hot = [0.0; 260];
+        let mut mask = [0u8; 130];
         (keys[256], keys[258], one_hot[256], one_hot[259]) = (-100001.0, -100000.0, 1.0, 1.0);
         mask[128..].fill(1);
         let attention =
@@ -68,10 +71,8 @@ fn very_low_scores_after_a_masked_tile_keep_their_weights() {
 #[test]
 fn an_overflow_before_attention_shows_in_its_output() {
     on_each_device(|device| {
-        let (q, k) = (
-            half(&[f32::INFINITY], &[1, 1, 1, 1], device),
-            half(&[-1.0, -2.0], &[1, 1, 2, 1], device),
-        );
+        let q = half(&[f32::INFINITY], &[1, 1, 1, 1], device);
+        let k = half(&[-1.0, -2.0], &[1, 1, 2, 1], device);
         assert!(Attention::new().apply(&q, &k, &k)?.item()?.is_nan());
         Ok(())
     });
@@ -115,7 +116,9 @@ fn empty_tensors_pass_through_every_op() {
     on_each_device(|device| {
         let zeros = |shape: &[usize]| Tensor::zeros(shape, DType::F32, device)?.tracked();
         assert_eq!(values(&zeros(&[2, 0])?.matmul(&zeros(&[0, 3])?)?), [0.0; 6]);
-        let (table, vector, none) = (zeros(&[4, 6])?, zeros(&[6])?, ids(&[], &[2, 0], device));
+        let table = zeros(&[4, 6])?;
+        let vector = zeros(&[6])?;
+        let none = ids(&[], &[2, 0], device);
         let x =
             layer_norm(&embedding(&table, &none)?, &vector, &vector, 1e-5)?.gelu()?.dropout(0.5)?;
         let x = Attention::new().causal().apply_packed(&x, 2)?;
@@ -123,7 +126,8 @@ fn empty_tensors_pass_through_every_op() {
         assert_eq!(loss.item()?, 0.0);
         let gradients = loss.gradients(&[&table, &vector])?;
         assert_eq!((values(&gradients[0]), values(&gradients[1])), (vec![0.0; 24], vec![0.0; 6]));
-        let (q, no_keys) = (zeros(&[1, 1, 2, 1])?, zeros(&[1, 1, 0, 1])?);
+        let q = zeros(&[1, 1, 2, 1])?;
+        let no_keys = zeros(&[1, 1, 0, 1])?;
         let out = Attention::new().apply(&q, &no_keys, &no_keys)?;
         assert_eq!((values(&out), gradient(&out, &q)), (vec![0.0; 2], vec![0.0; 2]));
         Ok(())
@@ -197,9 +201,11 @@ fn dropout_keeps_its_share_and_repeats_with_its_seed() {
     on_each_device(|device| {
         let ones = Tensor::ones(&[40_000], DType::F32, device)?;
         seed(5);
-        let (first, second) = (values(&ones.dropout(0.2)?), values(&ones.dropout(0.2)?));
+        let first = values(&ones.dropout(0.2)?);
+        let second = values(&ones.dropout(0.2)?);
         assert!(first.iter().all(|&x| x == 0.0 || x == 1.25));
-        // Within four standard deviations: of a share of 0.2, and of the 0.04 that both drop.
+        // Each count is within four standard deviations of its share: 0.2 for one mask, and 0.04
+        // for the elements that both masks drop.
         assert!(first.iter().filter(|&&x| x == 0.0).count().abs_diff(8000) < 320);
         assert!(
             first.iter().zip(&second).filter(|&(a, b)| a + b == 0.0).count().abs_diff(1600) < 160
@@ -232,7 +238,8 @@ fn attention_drops_each_weight_on_its_own() {
 #[test]
 fn autocast_narrows_matmuls_and_nothing_else() {
     on_each_device(|device| {
-        let (x, vector) = (Tensor::randn(&[4, 4], device)?, Tensor::randn(&[4], device)?);
+        let x = Tensor::randn(&[4, 4], device)?;
+        let vector = Tensor::randn(&[4], device)?;
         autocast(Precision::BF16, || {
             let product = x.matmul(&x)?;
             let island = autocast(Precision::FP32, || product.matmul(&x))?;
@@ -257,8 +264,8 @@ fn autocast_narrows_matmuls_and_nothing_else() {
 #[test]
 fn weight_gradients_are_not_rounded_and_activation_gradients_overflow() {
     on_each_device(|device| {
-        let (x, w) =
-            (tensor(&[256.0, 1.0], &[2, 1], device), parameter(&[1.0], &[1, 1], device).value());
+        let x = tensor(&[256.0, 1.0], &[2, 1], device);
+        let w = parameter(&[1.0], &[1, 1], device).value();
         assert_eq!(gradient(&autocast(Precision::BF16, || x.matmul(&w))?, &w), [257.0]);
         let y = autocast(Precision::FP16, || x.matmul(&w))?.to_dtype(DType::F32)?;
         assert_eq!(gradient(&(y * 1e5)?, &w), [f32::INFINITY]);
@@ -279,7 +286,8 @@ fn ndarray_views_convert_both_ways() {
 #[test]
 fn wrong_inputs_are_errors_that_name_the_op_and_the_values() {
     on_each_device(|device| {
-        let (x, y) = (Tensor::randn(&[2, 3], device)?, Tensor::randn(&[4], device)?);
+        let x = Tensor::randn(&[2, 3], device)?;
+        let y = Tensor::randn(&[4], device)?;
         assert_refused(x.matmul(&x), &["matmul", "f32[2, 3]"]);
         assert_refused(x.matmul(&y), &["matmul", "f32[4]"]);
         assert_refused(x.matmul(&x.t()?.to_dtype(DType::F16)?), &["matmul", "f32", "f16"]);

@@ -1,4 +1,5 @@
-//! The kernels that work on rows: norms, sums of columns, the embedding's gradient and cross entropy.
+//! Tests the kernels that work on rows: norms, column sums, the embedding's gradient and cross
+//! entropy.
 
 use halfstep::nn::{Layer, Linear, Module};
 use halfstep::ops::{self, Affine, CrossEntropy};
@@ -7,12 +8,12 @@ use halfstep::{Precision, autocast, record_launches, seed};
 
 use super::*;
 
-/// Small whole numbers, whose sums are exact in any order.
+/// Makes small whole numbers, whose sums are exact in any order.
 fn whole_numbers(len: usize) -> Vec<f32> {
     (0..len).map(|i| (i * 7 % 11) as f32 - 4.0).collect()
 }
 
-/// Ids that are as skewed as the tokens of a text: the chance of each falls as one over its number.
+/// Makes ids that are as skewed as the tokens of a text: the chance of id n is proportional to 1/n.
 fn skewed_ids(len: usize, count: usize) -> Result<Vec<i64>> {
     seed(3);
     let uniform = values(&Tensor::rand(&[len], Device::Cpu)?);
@@ -79,7 +80,8 @@ fn sums_of_columns_are_exact_at_any_shape() {
             let terms = whole_numbers(outer * len * inner);
             for dtype in [DType::F32, DType::BF16] {
                 let on = |device| tensor(&terms, &shape, device).to_dtype(dtype);
-                let (x, want) = (on(device)?, on(Device::Cpu)?);
+                let x = on(device)?;
+                let want = on(Device::Cpu)?;
                 assert_eq!(values(&x.sum(1)?), values(&want.sum(1)?), "{shape:?}");
                 assert_eq!(values(&x.max(1)?), values(&want.max(1)?), "{shape:?}");
             }
@@ -94,9 +96,12 @@ fn a_norm_rounds_and_sums_the_gradient_for_the_layer_before_it() {
         for (rows, width) in [(9, 136), (3, 1032), (3100, 4)] {
             seed(1);
             let random = |shape: &[usize]| Tensor::randn(shape, device);
-            let (x, weight) = (random(&[rows, 8])?, random(&[width, 8])?.tracked()?);
-            let (bias, stream) = (random(&[width])?.tracked()?, random(&[rows, width])?.tracked()?);
-            let (gain, grad) = (random(&[width])?, random(&[rows, width])?);
+            let x = random(&[rows, 8])?;
+            let weight = random(&[width, 8])?.tracked()?;
+            let bias = random(&[width])?.tracked()?;
+            let stream = random(&[rows, width])?.tracked()?;
+            let gain = random(&[width])?;
+            let grad = random(&[rows, width])?;
             let layer = Affine::new(&weight, Some(&bias)).plus(&stream);
             let y = autocast(Precision::FP16, || ops::rms_norm(&layer.apply(&x)?, &gain, 1e-5))?;
             let (gradients, launches) =
@@ -121,7 +126,8 @@ fn a_norm_rounds_and_sums_the_gradient_for_the_layer_before_it() {
 fn a_norm_gives_a_row_the_same_bits_at_any_place_and_alignment() {
     on_each_device(|device| {
         seed(4);
-        let (numbers, gain) = (Tensor::randn(&[7 * 136], device)?, Tensor::randn(&[136], device)?);
+        let numbers = Tensor::randn(&[7 * 136], device)?;
+        let gain = Tensor::randn(&[136], device)?;
         let norm = |x: &Tensor| ops::layer_norm(x, &gain, &gain, 1e-5).map(|y| values(&y));
         let x = numbers.narrow(0, 1, 6 * 136)?.reshape(&[6, 136])?;
         for (row, want) in norm(&x)?.chunks(136).enumerate() {
@@ -135,7 +141,7 @@ fn a_norm_gives_a_row_the_same_bits_at_any_place_and_alignment() {
 fn cross_entropy_takes_16_bit_logits_of_any_size() {
     on_each_device(|device| {
         for most in [3e38, 2f32.powi(21), 2f32.powi(19), 0.0, -2f32.powi(21), -3e38] {
-            // Two logits tie. A thread meets the lesser ones first.
+            // Two logits tie for the maximum, and a thread reads the lesser logits before them.
             let mut logits = vec![f32::NEG_INFINITY; 16403];
             logits[..2048].fill(-3.3e38);
             (logits[16390], logits[16402]) = (most, most);
@@ -181,8 +187,10 @@ fn the_watcher_sees_the_roundings_around_a_norm_and_a_chunked_head_and_changes_n
     let train = |device, every| {
         seed(6);
         let layer = Linear::new(16, 16, device)?;
-        let (x, head) = (Tensor::randn(&[12, 16], device)?, Tensor::randn(&[21, 16], device)?);
-        let (gain, targets) = (Tensor::randn(&[16], device)?, Tensor::arange(0..12, device)?);
+        let x = Tensor::randn(&[12, 16], device)?;
+        let head = Tensor::randn(&[21, 16], device)?;
+        let gain = Tensor::randn(&[16], device)?;
+        let targets = Tensor::arange(0..12, device)?;
         let mut optimizer =
             Optimizer::new(layer.parameters(), Sgd::new(0.1)).precision(Precision::FP16);
         optimizer = optimizer.loss_scale(halfstep::LossScale::Static(8.0));

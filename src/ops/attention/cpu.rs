@@ -12,19 +12,20 @@ use crate::Tensor;
 use crate::device::math::Real;
 use crate::device::simd::vectorized;
 use crate::device::{parallel, scratch};
-use crate::ops::matmul::tile::{self, Tile};
+use crate::ops::matmul::tile::{self, Output, Tile};
+use crate::ops::matmul::vector::interleave;
 
 const LANES: usize = 16;
 type Lanes<C> = [C; LANES];
 
-/// Queries in a strip, and the stride of its scores.
+/// The number of queries in a strip, which is also the stride of its scores.
 const STRIP: usize = tile::COLUMNS;
 
 /// One head of one sequence.
 struct Head<'a, C> {
     p: &'a Problem<'a>,
     tile: Tile<C>,
-    /// Counts heads through the batch.
+    /// The index of this head among all the heads of the batch.
     number: usize,
     queries: usize,
     keys: usize,
@@ -33,7 +34,7 @@ struct Head<'a, C> {
     stride: usize,
 }
 
-/// Rows that a matrix needs, since a product goes on to the end of a tile.
+/// The number of rows to allocate for a matrix, since a product reads and writes whole tiles.
 fn padded(rows: usize) -> usize {
     rows + tile::ROWS
 }
@@ -41,22 +42,24 @@ fn padded(rows: usize) -> usize {
 impl<'a, C: Real> Head<'a, C> {
     fn each(p: &'a Problem<'a>, task: impl Fn(&Self) + Sync) {
         let &[batch, heads, queries, size] = p.q.shape() else { unreachable!("four axes") };
-        let (keys, stride, tile) =
-            (p.k.shape()[2], size.next_multiple_of(tile::COLUMNS), Tile::best());
+        let keys = p.k.shape()[2];
+        let stride = size.next_multiple_of(tile::COLUMNS);
+        let tile = Tile::for_factors(C::DTYPE);
         parallel(batch * heads, |number| {
             task(&Self { p, tile, number, queries, keys, size, stride })
         });
     }
 
-    /// The room for a matrix with a row per key, for one with a row per query of a strip, and for
-    /// a strip's scores.
+    /// The lengths of three buffers: a matrix with a row per key, a matrix with a row per query of
+    /// a strip, and a strip's scores.
     fn lengths(&self) -> [usize; 3] {
         [padded(self.keys) * self.stride, padded(STRIP) * self.stride, padded(self.keys) * STRIP]
     }
 
-    /// Where row `i` of this head starts in `x`.
+    /// The index in `x` at which row `i` of this head starts.
     fn at(&self, x: &Tensor, i: usize) -> usize {
-        let (heads, strides) = (self.p.q.shape()[1], x.strides());
+        let heads = self.p.q.shape()[1];
+        let strides = x.strides();
         let head = self.number % heads / (heads / x.shape()[1]);
         self.number / heads * strides[0] + head * strides[1] + i * strides[2]
     }
@@ -78,22 +81,23 @@ impl<'a, C: Real> Head<'a, C> {
         rows[strip.len() * self.stride..STRIP * self.stride].fill(C::zero());
         for first in (0..STRIP).step_by(4) {
             let lines = from_fn(|j| &rows[(first + j) * self.stride..][..self.size]);
-            tile::interleave(lines, &mut transposed[first..], STRIP);
+            interleave(lines, &mut transposed[first..], STRIP);
         }
     }
 
-    /// How many keys, from the first, causality lets query `i` see.
+    /// The number of keys, from the first on, that the causal mask lets query `i` see.
     fn seen(&self, i: usize) -> usize {
         if self.p.causal { (i + 1 + self.keys).saturating_sub(self.queries) } else { self.keys }
     }
 
-    /// Each strip's queries, with the keys that its last query sees, or one if that is none.
+    /// Yields each strip's queries, with the number of keys that its last query sees, which is at
+    /// least one.
     fn strips(&self) -> impl Iterator<Item = (Range<usize>, usize)> {
         let ends = (0..self.queries).step_by(STRIP).map(|i| (i, self.queries.min(i + STRIP)));
         ends.map(|(start, end)| (start..end, self.seen(end - 1).max(1)))
     }
 
-    /// `scores` = `of_keys`·`transposed`.
+    /// Computes `scores` = `of_keys`·`transposed`.
     fn scores(
         &self,
         [queries, keys]: [usize; 2],
@@ -101,18 +105,21 @@ impl<'a, C: Real> Head<'a, C> {
         transposed: &[C],
         scores: &mut [C],
     ) {
-        let (a, b) = (self.tile.rows_of(of_keys, self.stride), self.tile.right(transposed, STRIP));
+        let a = self.tile.rows_of(of_keys, self.stride);
+        let b = self.tile.right(transposed, STRIP);
         let shape = [keys, queries.next_multiple_of(LANES), self.size];
-        self.tile.product(shape, a, b, (scores, STRIP), false);
+        self.tile.product(shape, a, b, Output { data: scores, row: STRIP }, false);
     }
 
-    /// `into` = `weights`ᵀ·`of_keys`.
+    /// Computes `into` = `weights`ᵀ·`of_keys`, which sums over the keys.
     fn over_keys(&self, [queries, keys]: [usize; 2], weights: &[C], of_keys: &[C], into: &mut [C]) {
-        let (a, b) = (self.tile.columns_of(weights, STRIP), self.tile.right(of_keys, self.stride));
-        self.tile.product([queries, self.size, keys], a, b, (into, self.stride), false);
+        let a = self.tile.columns_of(weights, STRIP);
+        let b = self.tile.right(of_keys, self.stride);
+        let c = Output { data: into, row: self.stride };
+        self.tile.product([queries, self.size, keys], a, b, c, false);
     }
 
-    /// `into` += `weights`·`of_queries`.
+    /// Computes `into` += `weights`·`of_queries`, which sums over the queries.
     fn over_queries(
         &self,
         [queries, keys]: [usize; 2],
@@ -121,12 +128,14 @@ impl<'a, C: Real> Head<'a, C> {
         into: &mut [C],
     ) {
         weights[keys * STRIP..padded(keys) * STRIP].fill(C::zero());
-        let (a, b) = (self.tile.rows_of(weights, STRIP), self.tile.right(of_queries, self.stride));
-        self.tile.product([keys, self.size, queries], a, b, (into, self.stride), true);
+        let a = self.tile.rows_of(weights, STRIP);
+        let b = self.tile.right(of_queries, self.stride);
+        let c = Output { data: into, row: self.stride };
+        self.tile.product([keys, self.size, queries], a, b, c, true);
     }
 }
 
-/// Sixteen neighbouring queries of a strip.
+/// Sixteen neighboring queries of a strip, which fill one vector.
 struct Group<'a, C> {
     head: &'a Head<'a, C>,
     queries: Range<usize>,
@@ -144,7 +153,7 @@ impl<'a, C: Real> Group<'a, C> {
         })
     }
 
-    /// Their scores, key by key.
+    /// Yields this group's part of `scores`, key by key.
     #[inline(always)]
     fn of<'b>(&self, scores: &'b mut [C]) -> impl Iterator<Item = &'b mut Lanes<C>> + use<'b, C> {
         let column = self.queries.start % STRIP / LANES;
@@ -152,11 +161,11 @@ impl<'a, C: Real> Group<'a, C> {
         rows.map(move |row| &mut row.as_chunks_mut().0[column])
     }
 
-    /// Scales the scores, and sets those that may not be seen to −∞. Returns how many keys each
-    /// query sees.
+    /// Scales the scores, and sets the masked ones to −∞. Returns how many keys each query sees.
     #[inline(always)]
-    fn scale_and_hide(&self, scores: &mut [C]) -> [u32; LANES] {
-        let (head, scale) = (self.head, C::of(self.head.p.scale));
+    fn scale_and_mask(&self, scores: &mut [C]) -> [u32; LANES] {
+        let head = self.head;
+        let scale = C::of(self.head.p.scale);
         let mut seen = from_fn(|lane| head.seen(self.queries.start + lane).min(self.keys) as u32);
         for (j, row) in self.of(scores).enumerate() {
             *row =
@@ -164,20 +173,23 @@ impl<'a, C: Real> Group<'a, C> {
         }
         let Some(mask) = head.p.mask else { return seen };
         for (lane, i) in self.queries.clone().enumerate() {
-            let (host, start, stride) = (mask.host(), head.at(mask, i), mask.strides()[3]);
+            let host = mask.host();
+            let start = head.at(mask, i);
+            let stride = mask.strides()[3];
             for (j, row) in self.of(scores).take(seen[lane] as usize).enumerate() {
                 if host.slice::<u8>(start + j * stride, 1)[0] == 0 {
-                    (row[lane], seen[lane]) = (C::neg_infinity(), seen[lane] - 1);
+                    row[lane] = C::neg_infinity();
+                    seen[lane] -= 1;
                 }
             }
         }
         seen
     }
 
-    /// Fills their part of `into` with dropout's factors. One Philox block serves two keys, so
-    /// this goes on to a multiple of 16 of them.
+    /// Fills this group's part of `into` with dropout's factors. One Philox block serves two keys,
+    /// so the number of keys is rounded up to a multiple of 16.
     #[inline(always)]
-    fn draw(&self, into: &mut [C]) {
+    fn draw_dropout(&self, into: &mut [C]) {
         let Head { p, number, queries, keys, .. } = *self.head;
         let folded = |len: usize| len.div_ceil(16) * 8;
         let first = (number * folded(queries) + self.queries.start / 2) * folded(keys);
@@ -201,21 +213,22 @@ impl<'a, C: Real> Group<'a, C> {
     /// Turns scores into weights, and writes each query's `lse`.
     #[inline(always)]
     fn softmax(&self, scores: &mut [C], lse: &mut [C]) {
-        let seen = self.scale_and_hide(scores);
-        let (mut most, mut sum) = ([C::neg_infinity(); LANES], [C::zero(); LANES]);
+        let seen = self.scale_and_mask(scores);
+        let mut max = [C::neg_infinity(); LANES];
+        let mut sum = [C::zero(); LANES];
         for row in self.of(scores) {
-            most = from_fn(|i| if row[i] > most[i] { row[i] } else { most[i] });
+            max = from_fn(|i| if row[i] > max[i] { row[i] } else { max[i] });
         }
         if let Some(largest) = self.head.p.largest {
             let at = self.head.number * self.head.queries + self.queries.start;
             // SAFETY: each task has its own head.
-            unsafe { largest.host().write(at, &most[..self.queries.len()]) };
+            unsafe { largest.host().write(at, &max[..self.queries.len()]) };
         }
-        // For a query that sees nothing, every power is then 0.
-        let most: Lanes<C> = from_fn(|i| if seen[i] == 0 { C::infinity() } else { most[i] });
+        // For a query that sees no key, subtracting ∞ makes every exponential 0.
+        let max: Lanes<C> = from_fn(|i| if seen[i] == 0 { C::infinity() } else { max[i] });
         for row in self.of(scores) {
             for i in 0..LANES {
-                row[i] = (row[i] - most[i]).exponential();
+                row[i] = (row[i] - max[i]).exponential();
                 sum[i] += row[i];
             }
         }
@@ -224,15 +237,17 @@ impl<'a, C: Real> Group<'a, C> {
         for row in self.of(scores) {
             *row = from_fn(|i| row[i] * inverse[i]);
         }
-        self.queries.clone().enumerate().for_each(|(lane, i)| lse[i] = most[lane] + sum[lane].ln());
+        self.queries.clone().enumerate().for_each(|(lane, i)| lse[i] = max[lane] + sum[lane].ln());
     }
 
-    /// Turns scores into weights, and the weights' gradient into the scores'.
+    /// Turns `scores` into the softmax's weights, and `grads` from the gradient of the weights into
+    /// the gradient of the scores.
     #[inline(always)]
     fn softmax_grad(&self, scores: &mut [C], grads: &mut [C], lse: &[C]) {
-        self.scale_and_hide(scores);
+        self.scale_and_mask(scores);
         let lse: Lanes<C> = from_fn(|i| lse[(self.queries.start + i).min(self.queries.end - 1)]);
-        let (mut mean, scale) = ([C::zero(); LANES], C::of(self.head.p.scale));
+        let mut mean = [C::zero(); LANES];
+        let scale = C::of(self.head.p.scale);
         for (row, grads) in self.of(scores).zip(self.of(grads)) {
             let grads = *grads;
             for i in 0..LANES {
@@ -265,7 +280,7 @@ pub(super) fn forward<C: Real>(p: &Problem) {
                         for group in Group::each(h, &strip, keys) {
                             group.softmax(weights, lse);
                             if p.dropout.threshold != 0 {
-                                group.draw(kept);
+                                group.draw_dropout(kept);
                                 group.multiply(weights, kept);
                             }
                         }
@@ -302,7 +317,7 @@ pub(super) fn backward<C: Real>(p: &Problem, g: &Gradients) {
                     || {
                         for group in Group::each(h, &strip, keys) {
                             if p.dropout.threshold != 0 {
-                                group.draw(kept);
+                                group.draw_dropout(kept);
                                 group.multiply(grads, kept);
                             }
                             group.softmax_grad(weights, grads, lse);

@@ -2,10 +2,12 @@
 
 mod cpu;
 mod cuda;
+mod dispatch;
 mod hopper;
-mod sample;
+mod random_run;
+mod variant;
 
-use super::{CAST_ONE, require_float};
+use super::{CAST_ADVICE, require_float};
 use crate::autograd::{self, Backward, Cast, Forward, Input, Op};
 use crate::base::error::require;
 use crate::tensor::host::with_real;
@@ -17,7 +19,7 @@ use crate::{DType, Device, Result, Tensor};
 
 const NAME: &str = "attention";
 
-/// softmax(Q·Kᵀ·scale)·V, and its settings.
+/// The settings of scaled dot-product attention, which computes softmax(Q·Kᵀ·scale)·V.
 ///
 /// ```
 /// use halfstep::{Device, Tensor, ops::Attention};
@@ -25,6 +27,10 @@ const NAME: &str = "attention";
 /// let x = Tensor::randn(&[2, 4, 16, 8], Device::Cpu)?; // batch, heads, length, head size
 /// let y = Attention::new().causal().dropout(0.1).apply(&x, &x, &x)?;
 /// assert_eq!(y.shape(), x.shape());
+///
+/// // The first query of a causal head sees only the first key, so it gets the first value.
+/// let y = Attention::new().causal().apply(&x, &x, &x)?;
+/// assert!((y - &x)?.select(2, 0)?.abs()?.max(..)?.item()? < 1e-5);
 /// # Ok::<(), halfstep::Error>(())
 /// ```
 #[derive(Clone, Debug, Default)]
@@ -37,7 +43,8 @@ pub struct Attention {
 }
 
 impl Attention {
-    /// Every query sees every key, the scale is 1/√(head size), and there is no dropout.
+    /// Makes the default settings: every query sees every key, the scale is 1/√(head size), and
+    /// there is no dropout.
     pub fn new() -> Self {
         Self::default()
     }
@@ -65,7 +72,7 @@ impl Attention {
 
     /// Attends with `q`, `k` and `v` of `[batch, heads, length, head size]`. The result has the
     /// shape of `q`. `k` and `v` may have fewer heads, each of which then serves a group of
-    /// neighbouring query heads.
+    /// neighboring query heads.
     pub fn apply(&self, q: &Tensor, k: &Tensor, v: &Tensor) -> Result<Tensor> {
         let same = |axis: usize| q.shape()[axis] == k.shape()[axis];
         let fits = q.rank() == 4
@@ -79,9 +86,9 @@ impl Attention {
         self.run(&[q, k, v], q.shape()[3], None)
     }
 
-    /// Self-attention on one projection of `[batch, length, 3 × width]`, which holds the queries,
-    /// keys and values of `heads` heads. The result is `[batch, length, width]`. This spares the
-    /// backward pass from joining three gradients.
+    /// Computes self-attention on one projection of `[batch, length, 3 × width]`, which holds the
+    /// queries, keys and values of `heads` heads. The result is `[batch, length, width]`. This
+    /// spares the backward pass from joining three gradients.
     pub fn apply_packed(&self, qkv: &Tensor, heads: usize) -> Result<Tensor> {
         let fits =
             qkv.rank() == 3 && heads > 0 && qkv.shape()[2].is_multiple_of(heads.saturating_mul(3));
@@ -96,14 +103,21 @@ impl Attention {
         require!(scale.is_finite(), NAME, "the scale cannot be {scale}");
         let on_host = inputs[0].device() == Device::Cpu;
         let dropout = Mask::draw(NAME, self.dropout, on_host)?;
-        let op = Fused { packed, causal: self.causal, masked: self.mask.is_some(), scale, dropout };
+        let op = AttentionOp {
+            packed,
+            causal: self.causal,
+            masked: self.mask.is_some(),
+            scale,
+            dropout,
+        };
         autograd::apply(op, &inputs.iter().copied().chain(&self.mask).collect::<Vec<_>>())
     }
 }
 
-/// The inputs are Q, K and V, or one projection that holds all three; and then the mask.
-struct Fused {
-    /// The number of heads, if the input is such a projection.
+/// The op of attention. Its inputs are Q, K and V, or one packed projection that holds all three.
+/// The mask comes last.
+struct AttentionOp {
+    /// The number of heads, if the input is a packed projection.
     packed: Option<usize>,
     causal: bool,
     masked: bool,
@@ -111,7 +125,8 @@ struct Fused {
     dropout: Mask,
 }
 
-/// What both passes work on. No axis is empty, and the last axis of each tensor is contiguous.
+/// The tensors and settings that the kernels of both passes use. No axis is empty, and the last
+/// axis of each tensor is contiguous.
 ///
 /// Dropout draws element (b, h, i, j) from word 2·(bit 3 of i) + (bit 3 of j) of one Philox block,
 /// whose number comes from the other bits. A tensor-core fragment holds rows and columns 8 apart,
@@ -121,9 +136,10 @@ struct Problem<'a> {
     k: &'a Tensor,
     v: &'a Tensor,
     out: &'a Tensor,
-    /// `[batch, heads, queries]`: log Σ e^score, or +∞ for a query that sees nothing.
+    /// The log-sum-exp of each query's scores, as `[batch, heads, queries]`. It is +∞ for a query
+    /// that sees no key.
     lse: &'a Tensor,
-    /// For the watcher, in the same shape: the largest score, or −∞ for such a query.
+    /// The largest score of each query, or −∞ if it sees no key. Only the watcher asks for this.
     largest: Option<&'a Tensor>,
     mask: Option<&'a Tensor>,
     causal: bool,
@@ -131,27 +147,27 @@ struct Problem<'a> {
     dropout: Mask,
 }
 
-/// The incoming gradient, and those to write. Each head of `k` and `v` takes the sum over one or
-/// more neighbouring query heads of a group. The CPU takes only one.
+/// The gradient of the output, and the gradients to write. Each head of `k` and `v` takes the sum
+/// over one or more neighboring query heads of a group. On the CPU it is always one.
 struct Gradients<'a> {
     out: &'a Tensor,
     q: &'a Tensor,
     k: &'a Tensor,
     v: &'a Tensor,
-    /// On a GPU in 16 bits, FP32 tensors for `q`, `k` and `v`, in which each row takes the sum of
-    /// [`cuda::SUMMED_ROWS`] of theirs.
+    /// On a GPU in 16 bits, these FP32 tensors take partial column sums of `q`, `k` and `v`. Each
+    /// of their rows adds up [`cuda::SUMMED_ROWS`] rows.
     column_sums: Option<&'a [Tensor; 3]>,
 }
 
-/// `[batch, heads, length, head]`, stored with the heads of one position side by side, as the
-/// projections before and after attention have them.
+/// Allocates `[batch, heads, length, head]` with the heads of one position side by side in memory,
+/// as the projections before and after attention have them.
 fn position_major(shape: &[usize], like: &Tensor) -> Result<Tensor> {
     Tensor::empty(&[shape[0], shape[2], shape[1], shape[3]], like.dtype(), like.device())?
         .transpose(1, 2)
 }
 
-impl Fused {
-    /// Q, K and V, or their gradients, as `[batch, heads, length, head]`.
+impl AttentionOp {
+    /// Returns Q, K and V, or their gradients, as `[batch, heads, length, head]`.
     fn split(&self, tensors: &[Tensor]) -> Result<[Tensor; 3]> {
         let Some(heads) = self.packed else {
             return Ok(std::array::from_fn(|i| tensors[i].clone()));
@@ -162,10 +178,11 @@ impl Fused {
         Ok([part(0)?, part(1)?, part(2)?])
     }
 
-    /// The gradient of a packed projection. If the layer that made it has a bias, a GPU also leaves
-    /// the column sums that the bias needs.
+    /// Computes the gradient of a packed projection. If the layer that made it has a bias, a GPU
+    /// also leaves the column sums that the bias needs.
     fn packed_gradient(&self, p: &Problem, dout: &Tensor, qkv: &Input) -> Result<Tensor> {
-        let (dtype, device) = (dout.dtype(), dout.device());
+        let dtype = dout.dtype();
+        let device = dout.device();
         let result = Tensor::empty(&qkv.shape, dtype, device)?;
         let [batch, len, columns] = result.dims()?;
         let wanted = qkv.gradient_use();
@@ -184,19 +201,10 @@ impl Fused {
         p.differentiate(dout, &self.split(std::slice::from_ref(&result))?, column_sums.as_ref())?;
         Ok(result)
     }
-
-    fn problem<'a>(
-        &self,
-        [q, k, v, out, lse]: [&'a Tensor; 5],
-        mask: Option<&'a Tensor>,
-    ) -> Problem<'a> {
-        let Self { causal, scale, dropout, .. } = *self;
-        Problem { q, k, v, out, lse, largest: None, mask, causal, scale, dropout }
-    }
 }
 
 impl Problem<'_> {
-    /// The operations in one of the products over queries, keys and the head.
+    /// The floating-point operations in one matrix product over queries, keys and the head.
     fn product_flops(&self) -> usize {
         self.q.len() * self.k.shape()[2] * if self.causal { 1 } else { 2 }
     }
@@ -218,11 +226,12 @@ impl Problem<'_> {
         Kernel { name: "attention_grad", inputs, outputs: &[q, k, v], flops }.launch_as(
             KernelKind::Attention,
             || with_real!(q.dtype(), cpu::backward(self, &gradients)),
-            |gpu| cuda::backward(gpu, self, &gradients),
+            |gpu| dispatch::backward(gpu, self, &gradients),
         )
     }
 
-    /// The gradients of Q, K and V. What the kernels do not sum over a group of heads is summed here.
+    /// Computes the gradients of Q, K and V. What the kernels do not sum over a group of heads is
+    /// summed here.
     fn separate_gradients(&self, dout: &Tensor) -> Result<[Tensor; 3]> {
         let [batch, shared, keys, size] = self.k.dims()?;
         let is_summed = dout.device() != Device::Cpu && !self.q.is_empty() && !self.k.is_empty();
@@ -243,7 +252,7 @@ impl Problem<'_> {
     }
 }
 
-impl Op for Fused {
+impl Op for AttentionOp {
     fn name(&self) -> &'static str {
         NAME
     }
@@ -256,21 +265,27 @@ impl Op for Fused {
         let [q, k, v] = self.split(inputs)?;
         require_float(NAME, &q)?;
         let alike = q.dtype() == k.dtype() && q.dtype() == v.dtype();
-        require!(alike, NAME, "{q:?}, {k:?} and {v:?} differ in dtype; {CAST_ONE}");
-        let ([batch, heads, queries, _], keys) = (q.dims()?, k.shape()[2]);
+        require!(alike, NAME, "{q:?}, {k:?} and {v:?} differ in dtype; {CAST_ADVICE}");
+        let [batch, heads, queries, _] = q.dims()?;
+        let keys = k.shape()[2];
         let mask = inputs.last().filter(|_| self.masked).map(|mask| {
             let shape = [batch, heads, queries, keys];
             let layout = mask.layout.broadcast_to(&shape).filter(|_| mask.dtype() == DType::U8);
             let reason = || format!("the mask {mask:?} is not u8 that broadcasts to {shape:?}");
             layout.map(|layout| mask.view(layout)).ok_or_else(|| crate::Error::op(NAME, reason()))
         });
-        let (mask, q, k, v) = (mask.transpose()?, &q.aligned()?, &k.aligned()?, &v.aligned()?);
+        let mask = mask.transpose()?;
+        let q = &q.aligned()?;
+        let k = &k.aligned()?;
+        let v = &v.aligned()?;
         let out = position_major(q.shape(), q)?;
         let lse = &Tensor::empty(&[batch, heads, queries], q.dtype().wide(), q.device())?;
         let watched = observer::wanted(Detail::Values) && keys > 0 && !q.is_empty();
         let largest = watched.then(|| lse.empty_like(lse.dtype())).transpose()?;
-        let problem = self.problem([q, k, v, &out, lse], mask.as_ref());
-        let problem = Problem { largest: largest.as_ref(), ..problem };
+        let Self { causal, scale, dropout, .. } = *self;
+        let mask = mask.as_ref();
+        let largest = largest.as_ref();
+        let problem = Problem { q, k, v, out: &out, lse, largest, mask, causal, scale, dropout };
         if keys == 0 {
             map::copy(0.0, &out)?;
         } else {
@@ -278,20 +293,22 @@ impl Op for Fused {
             Kernel { name: NAME, inputs: &[q, k, v], outputs: &[&out], flops }.launch_as(
                 KernelKind::Attention,
                 || with_real!(q.dtype(), cpu::forward(&problem)),
-                |gpu| cuda::forward(gpu, &problem),
+                |gpu| dispatch::forward(gpu, &problem),
             )?;
         }
-        if let Some(largest) = &largest {
+        if let Some(largest) = largest {
             let logit = Statistic::MaxLogit(largest.max(..)?.item()?);
             observer::notify(|observer| observer.on_statistic(NAME, &logit));
         }
-        [q, k, v, &out, lse].into_iter().chain(&mask).for_each(|tensor| context.save(tensor));
+        [q, k, v, &out, lse].into_iter().chain(mask).for_each(|tensor| context.save(tensor));
         Ok(out)
     }
 
     fn backward(&self, grad: &Tensor, context: &Backward) -> Result<autograd::Gradients> {
-        let saved = context.saved_all()?;
-        let problem = self.problem(saved, self.masked.then(|| context.saved(5)).transpose()?);
+        let [q, k, v, out, lse] = context.saved_all()?;
+        let mask = self.masked.then(|| context.saved(5)).transpose()?;
+        let Self { causal, scale, dropout, .. } = *self;
+        let problem = Problem { q, k, v, out, lse, largest: None, mask, causal, scale, dropout };
         let dout = &context.factor(grad)?.aligned()?;
         if self.packed.is_some() {
             return Ok(vec![Some(self.packed_gradient(&problem, dout, &context.inputs[0])?)]);

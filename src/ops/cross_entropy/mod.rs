@@ -15,17 +15,42 @@ use crate::{DType, Device, Error, Result, Tensor};
 
 const NAME: &str = "cross_entropy";
 
-static PER_COUNTED: Function<2> = function!("per_counted", |total, count| total / count.max(1.0));
+static DIVIDE_BY_COUNT: Function<2> =
+    function!("per_counted", |total, count| total / count.max(1.0));
 
-/// The mean of −log softmax(`logits`)\[target\], for `logits` of `[…, classes]` and integer
-/// `targets` of `[…]`.
+/// Computes the mean of −log softmax(`logits`)\[target\], for `logits` of `[…, classes]` and
+/// integer `targets` of `[…]`.
 ///
 /// Negative targets are ignored, and if all are, the loss is 0. The result is FP32, or F64 for F64.
+///
+/// ```
+/// use halfstep::{DType, Device, Tensor, ops};
+///
+/// let logits = Tensor::zeros(&[2, 4], DType::F32, Device::Cpu)?;
+/// let targets = Tensor::from_slice(&[3i64, -1], &[2], Device::Cpu)?; // The second is ignored.
+/// assert!((ops::cross_entropy(&logits, &targets)?.item()? - 4f64.ln()).abs() < 1e-6);
+/// # Ok::<(), halfstep::Error>(())
+/// ```
 pub fn cross_entropy(logits: &Tensor, targets: &Tensor) -> Result<Tensor> {
     CrossEntropy::new().apply(logits, targets)
 }
 
-/// [`cross_entropy`], and its settings.
+/// The settings of a [`cross_entropy`] with label smoothing, a z-loss or a fused output head.
+///
+/// ```
+/// use halfstep::ops::{self, CrossEntropy};
+/// use halfstep::{Device, Tensor};
+///
+/// let x = Tensor::randn(&[6, 8], Device::Cpu)?;
+/// let head = Tensor::randn(&[10, 8], Device::Cpu)?;
+/// let targets = Tensor::arange(0..6, Device::Cpu)?;
+/// let loss = CrossEntropy::new().smoothing(0.1);
+/// let whole = loss.apply(&ops::linear(&x, &head, None)?, &targets)?;
+/// // This holds the logits of only two rows at a time.
+/// let chunked = loss.apply_linear(&x, &head, &targets, 2)?;
+/// assert!((whole.item()? - chunked.item()?).abs() < 1e-4);
+/// # Ok::<(), halfstep::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[must_use]
 pub struct CrossEntropy {
@@ -34,7 +59,7 @@ pub struct CrossEntropy {
 }
 
 impl CrossEntropy {
-    /// With no smoothing and no z-loss.
+    /// Makes a loss with no smoothing and no z-loss.
     pub fn new() -> Self {
         Self::default()
     }
@@ -44,16 +69,16 @@ impl CrossEntropy {
         Self { smoothing, ..self }
     }
 
-    /// Adds this multiple of log²Z to each row's loss, where Z is Σe^logit. It keeps the logits from
-    /// drifting away from 0 together.
+    /// Adds this multiple of log²Z to each row's loss, where Z is Σe^logit. It keeps the logits
+    /// from drifting away from 0 together.
     pub fn z_loss(self, z_loss: f64) -> Self {
         Self { z_loss, ..self }
     }
 
-    /// The loss of `logits`, as [`cross_entropy`] takes them.
+    /// Computes the loss, for `logits` and `targets` as [`cross_entropy`] takes them.
     pub fn apply(self, logits: &Tensor, targets: &Tensor) -> Result<Tensor> {
         self.check()?;
-        autograd::apply(Whole(self), &[logits, targets])
+        autograd::apply(CrossEntropyOp(self), &[logits, targets])
     }
 
     fn check(self) -> Result<()> {
@@ -72,21 +97,21 @@ impl CrossEntropy {
     }
 }
 
-/// The op on logits that all exist at once.
-struct Whole(CrossEntropy);
+/// The op for logits that all exist at once. `head.rs` has the op that makes them in chunks.
+struct CrossEntropyOp(CrossEntropy);
 
-/// What both passes read.
+/// The tensors and settings that the kernels of both passes read.
 #[derive(Clone, Copy)]
-struct Rows<'a> {
-    /// `[rows, classes]`, whose rows may be padded.
+struct Problem<'a> {
+    /// The logits are `[rows, classes]`, and their rows may be padded.
     logits: &'a Tensor,
     targets: &'a Tensor,
-    /// `[rows, 2]`: each row's largest logit m, and 1/Σe^(logit − m).
+    /// This `[rows, 2]` tensor has each row's largest logit m, and 1/Σe^(logit − m).
     stats: &'a Tensor,
     loss: CrossEntropy,
 }
 
-impl Rows<'_> {
+impl Problem<'_> {
     fn rows(&self) -> usize {
         self.logits.shape()[0]
     }
@@ -95,7 +120,7 @@ impl Rows<'_> {
         self.logits.shape()[1]
     }
 
-    /// A place for each row's loss, and for a 1 if the row counts: `[2, rows]`.
+    /// Allocates `[2, rows]`, for each row's loss and for a 1 if the row counts.
     fn empty_terms(&self) -> Result<Tensor> {
         Tensor::empty(&[2, self.rows()], self.stats.dtype(), self.stats.device())
     }
@@ -103,38 +128,53 @@ impl Rows<'_> {
     /// Fills `stats` and [`terms`](Self::empty_terms).
     fn forward(&self, terms: &Tensor) -> Result<()> {
         let &Self { logits, targets, stats, .. } = self;
-        let (name, flops) = (NAME, 4 * logits.len());
-        Kernel { name, inputs: &[logits, targets], outputs: &[terms, stats], flops }.launch(
+        let flops = 4 * logits.len();
+        Kernel { name: NAME, inputs: &[logits, targets], outputs: &[terms, stats], flops }.launch(
             || with_real!(stats.dtype(), cpu::forward(self, terms)),
-            |gpu| cuda::run(gpu, self, Some(terms), None),
+            |gpu| cuda::launch(gpu, self, Some(terms), None, 0),
         )
     }
 
-    /// Writes the gradient of each row's loss, times `share`. `out` has the dtype of the logits.
-    fn backward(&self, share: &Tensor, out: &Tensor) -> Result<()> {
-        let (name, flops) = ("cross_entropy_grad", 4 * out.len());
-        Kernel { name, inputs: &[self.logits], outputs: &[out], flops }.launch(
-            || with_real!(share.dtype(), cpu::backward(self, share, out)),
-            |gpu| cuda::run(gpu, self, None, Some((share, out))),
-        )
+    /// Writes the gradient of each row's loss, times `row_scale`. `out` has the dtype of the
+    /// logits.
+    fn backward(&self, row_scale: &Tensor, out: &Tensor) -> Result<()> {
+        let flops = 4 * out.len();
+        Kernel { name: "cross_entropy_grad", inputs: &[self.logits], outputs: &[out], flops }
+            .launch(
+                || with_real!(row_scale.dtype(), cpu::backward(self, row_scale, out)),
+                |gpu| cuda::launch(gpu, self, None, Some((row_scale, out)), 0),
+            )
     }
 
-    /// Runs both passes, and replaces the logits with their gradient. A GPU takes one launch.
-    fn forward_and_backward(&self, terms: &Tensor, share: &Tensor) -> Result<()> {
+    /// Runs both passes, and replaces the logits with their gradient. A GPU does that in one
+    /// launch.
+    fn forward_and_backward(&self, terms: &Tensor, row_scale: &Tensor) -> Result<()> {
         let &Self { logits, targets, stats, .. } = self;
         if logits.device() == Device::Cpu {
             self.forward(terms)?;
-            return self.backward(share, logits);
+            return self.backward(row_scale, logits);
         }
-        let (inputs, outputs) = (&[logits, targets], &[logits, terms, stats]);
-        Kernel { name: NAME, inputs, outputs, flops: 8 * logits.len() }
-            .launch(|| (), |gpu| cuda::run(gpu, self, Some(terms), Some((share, logits))))
+        let inputs = &[logits, targets];
+        let outputs = &[logits, terms, stats];
+        Kernel { name: NAME, inputs, outputs, flops: 8 * logits.len() }.launch(
+            || (),
+            |gpu| {
+                cuda::launch(
+                    gpu,
+                    self,
+                    Some(terms),
+                    Some((row_scale, logits)),
+                    cuda::held_packs(gpu, self)?,
+                )
+            },
+        )
     }
 
-    /// Tells the watcher of each row's log Z, under the name `op`, once `stats` is filled.
-    fn note_normalisers(&self, op: &'static str) -> Result<()> {
+    /// Reports each row's log Z to the observers, under the name `op`. `stats` must be filled.
+    fn report_log_z(&self, op: &'static str) -> Result<()> {
         if observer::wanted(Detail::Values) {
-            let (stats, targets) = (self.stats.to_vec::<f64>()?, self.targets.to_vec::<i64>()?);
+            let stats = self.stats.to_vec::<f64>()?;
+            let targets = self.targets.to_vec::<i64>()?;
             let counted = stats.chunks(2).zip(targets).filter(|&(_, target)| target >= 0);
             let logs =
                 Statistic::LogZ(counted.map(|(stats, _)| stats[0] - stats[1].ln()).collect());
@@ -144,7 +184,7 @@ impl Rows<'_> {
     }
 }
 
-/// Fails unless there is a target for each row of `x`, and none is past the classes.
+/// Fails unless there is a target for each row of `x`, and each is less than `classes`.
 fn require_targets(op: &'static str, x: &Tensor, targets: &Tensor, classes: usize) -> Result<()> {
     let fits = targets.shape() == &x.shape()[..x.rank() - 1];
     require!(fits, op, "the targets {targets:?} do not fit the rows of {x:?}");
@@ -155,36 +195,37 @@ fn require_targets(op: &'static str, x: &Tensor, targets: &Tensor, classes: usiz
     Err(Error::op(op, format!("target {id}, at place {place}, is past the {classes} classes")))
 }
 
-impl Op for Whole {
+impl Op for CrossEntropyOp {
     fn name(&self) -> &'static str {
         NAME
     }
 
     fn forward(&self, inputs: &[Tensor], context: &mut Forward) -> Result<Tensor> {
-        let (name, logits, targets) = (self.name(), &inputs[0], &inputs[1]);
-        require_float(name, logits)?;
-        let [rows, classes] = rows_and_width(name, logits)?;
-        require_targets(name, logits, targets, classes)?;
-        let (logits, targets) =
-            (&logits.reshaped(&[rows, classes])?.aligned()?, &targets.dense(DType::I64)?);
+        let logits = &inputs[0];
+        let targets = &inputs[1];
+        require_float(NAME, logits)?;
+        let [rows, classes] = rows_and_width(NAME, logits)?;
+        require_targets(NAME, logits, targets, classes)?;
+        let logits = &logits.reshaped(&[rows, classes])?.aligned()?;
+        let targets = &targets.dense(DType::I64)?;
         let stats = &Tensor::empty(&[rows, 2], logits.dtype().wide(), logits.device())?;
-        let job = Rows { logits, targets, stats, loss: self.0 };
-        let terms = job.empty_terms()?;
-        job.forward(&terms)?;
-        job.note_normalisers(NAME)?;
+        let problem = Problem { logits, targets, stats, loss: self.0 };
+        let terms = problem.empty_terms()?;
+        problem.forward(&terms)?;
+        problem.report_log_z(NAME)?;
         let sums = terms.sum(1)?;
-        let (total, count) =
-            (sums.narrow(0, 0, 1)?.reshape(&[])?, sums.narrow(0, 1, 1)?.reshape(&[])?);
+        let total = sums.select(0, 0)?;
+        let count = sums.select(0, 1)?;
         [logits, targets, stats, &count].into_iter().for_each(|tensor| context.save(tensor));
-        PER_COUNTED.like(&total, [(&total).into(), (&count).into()])
+        DIVIDE_BY_COUNT.like(&total, [(&total).into(), (&count).into()])
     }
 
     fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
         let [logits, targets, stats, count] = context.saved_all()?;
         let logits = &logits.aligned()?;
-        let share = &PER_COUNTED.like(count, [grad.into(), count.into()])?;
+        let row_scale = &DIVIDE_BY_COUNT.like(count, [grad.into(), count.into()])?;
         let out = &Tensor::empty_aligned(logits.shape(), logits.dtype(), logits.device())?;
-        Rows { logits, targets, stats, loss: self.0 }.backward(share, out)?;
+        Problem { logits, targets, stats, loss: self.0 }.backward(row_scale, out)?;
         Ok(vec![Some(out.reshaped(&context.inputs[0].shape)?), None])
     }
 }

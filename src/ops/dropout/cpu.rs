@@ -1,14 +1,18 @@
+//! The CPU kernel of dropout.
+
 use crate::Tensor;
 use crate::device::math::Real;
 use crate::device::simd::vectorized;
 use crate::device::{parallel_ranges, scratch};
 use crate::tensor::random::Mask;
 
-/// Elements that are converted and masked together.
+/// The number of elements that are converted and masked together.
 const RUN: usize = 1024;
 
 pub(super) fn masked<C: Real>(x: &Tensor, out: &Tensor, mask: &Mask) {
-    let (len, x, out) = (x.len(), x.host(), out.host());
+    let len = x.len();
+    let x = x.host();
+    let out = out.host();
     parallel_ranges(len.div_ceil(RUN), RUN, |runs| {
         scratch([RUN], |[buffer]: [&mut [C]; 1]| {
             for at in runs.map(|run| run * RUN) {

@@ -1,31 +1,37 @@
+//! The CPU kernels of the embedding.
+
 use crate::Tensor;
 use crate::device::math::{Number, Real};
 use crate::device::{parallel, parallel_ranges, scratch, threads};
 
 pub(super) fn gather<C: Number>(table: &Tensor, ids: &Tensor, out: &Tensor) {
-    let (width, ids) = (table.shape()[1], ids.host().slice::<i64>(0, ids.len()));
-    parallel_ranges(ids.len(), width, |places| {
+    let width = table.shape()[1];
+    let ids = ids.host().slice::<i64>(0, ids.len());
+    parallel_ranges(ids.len(), width, |positions| {
         scratch([width], |[buffer]: [&mut [C]; 1]| {
-            for place in places {
-                let row = table.host().view(ids[place] as usize * width, buffer);
+            for position in positions {
+                let row = table.host().view(ids[position] as usize * width, buffer);
                 // SAFETY: each task has its own rows of the output.
-                unsafe { out.host().write(place * width, row) };
+                unsafe { out.host().write(position * width, row) };
             }
         });
     });
 }
 
-/// Each row of `sums` belongs to one task, which adds to it in the order of the ids.
+/// Adds each row of `grad` to the row of `sums` that its id names. Each row of `sums` belongs to
+/// one task, which adds to it in the order of the ids.
 pub(super) fn scatter<C: Real>(grad: &Tensor, ids: &Tensor, sums: &Tensor) {
-    let (width, ids, tasks) = (sums.shape()[1], ids.host().slice::<i64>(0, ids.len()), threads());
+    let width = sums.shape()[1];
+    let ids = ids.host().slice::<i64>(0, ids.len());
+    let tasks = threads();
     parallel(tasks, |task| {
         scratch([width], |[buffer]: [&mut [C]; 1]| {
-            for (place, &id) in
+            for (position, &id) in
                 ids.iter().enumerate().filter(|&(_, &id)| id as usize % tasks == task)
             {
                 // SAFETY: no other task has this id.
                 let row = unsafe { sums.host().slice_mut::<C>(id as usize * width, width) };
-                let terms = grad.host().view(place * width, buffer);
+                let terms = grad.host().view(position * width, buffer);
                 row.iter_mut().zip(terms).for_each(|(sum, &term)| *sum += term);
             }
         });

@@ -1,8 +1,10 @@
+//! Launches the kernels of `kernels/embedding.cu`.
+
 use crate::device::{Gpu, Grid, index};
 use crate::tensor::launch::Kernel;
 use crate::{DType, Result, Tensor};
 
-// These mirror `kernels/embedding.cu`.
+// These constants mirror `kernels/embedding.cu`.
 const WARPS: usize = 8;
 const THREADS: usize = WARPS * 32;
 const TILE: usize = 1024;
@@ -10,16 +12,21 @@ const WAYS: usize = 8;
 const SEGMENT: usize = 64;
 
 pub(super) fn gather(gpu: &Gpu, table: &Tensor, ids: &Tensor, out: &Tensor) -> Result<()> {
-    let (places, width) = (index(ids.len())?, index(table.shape()[1])?);
+    let count = index(ids.len())?;
+    let width = index(table.shape()[1])?;
     let grid = Grid::over(ids.len(), WARPS, THREADS);
-    let args =
-        [&table.array() as _, &ids.address() as _, &out.array() as _, &places as _, &width as _];
-    gpu.launch("embedding", &format!("embedding_{}", table.dtype().wide()), grid, &args)
+    let name = format!("embedding_{}", table.dtype().wide());
+    gpu.launch(
+        "embedding",
+        &name,
+        grid,
+        &[&table.array(), &ids.address(), &out.array(), &count, &width],
+    )
 }
 
-/// Mirrors `Scatter` in `kernels/embedding.cu`.
+/// This struct mirrors `Scatter` in `kernels/embedding.cu`.
 #[repr(C)]
-#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[derive(Clone, Copy, bytemuck::NoUninit)]
 struct Scatter {
     keys: u64,
     table: u64,
@@ -28,21 +35,22 @@ struct Scatter {
     packs: u32,
 }
 
-/// The launches that add each place's gradient to its id's row of a table, and their tensors.
-/// `kernels/embedding.cu` describes the three steps.
+/// The launches that add the gradient at each position to its id's row of a table, and their
+/// tensors. `kernels/embedding.cu` describes the three steps.
 pub(super) struct Plan {
-    /// The gradient of each place, in a dtype that the kernel for its alignment takes.
+    /// The gradient at each position, in a dtype that the kernel for its alignment takes.
     pub grad: Tensor,
-    /// `[segments, width]`: each segment's sum of a run that began before it.
+    /// A run of equal ids may cross from one segment into the next. This `[segments, width]` tensor
+    /// takes each segment's sum of a run that began before it.
     pub carries: Tensor,
     keys: Tensor,
-    /// The elements that a lane takes of a row.
+    /// The number of elements that one lane takes of a row.
     pack: usize,
     args: Scatter,
 }
 
 impl Plan {
-    /// Takes the first step, which sorts the places by id.
+    /// Runs the first step, which sorts the positions by id.
     pub fn new(grad: &Tensor, ids: &Tensor, table: &Tensor) -> Result<Self> {
         let width = table.shape()[1];
         let is_aligned = width.is_multiple_of(4) && grad.starts_on_pack() && table.starts_on_pack();
@@ -66,6 +74,7 @@ impl Plan {
         (self.args.packs as usize).div_ceil(32)
     }
 
+    /// Runs the second step, which sums the runs of equal ids within each segment.
     pub fn sum_segments(&self, gpu: &Gpu, ids: &Tensor) -> Result<()> {
         let name = format!("embedding_grad_{}x{}", self.pack, 8 * self.grad.dtype().size());
         // Small blocks spread over the GPU, but a block that sorts the ids needs its threads.
@@ -74,6 +83,7 @@ impl Plan {
         gpu.launch("embedding", &name, grid, &[&self.args, &self.grad.array(), &ids.address()])
     }
 
+    /// Runs the third step, which adds the carries to the table.
     pub fn join_carries(&self) -> Result<()> {
         // The first segment has no carry. Each of the others changes one row of the table at most.
         let later = self.carries.shape()[0] - 1;
@@ -86,9 +96,10 @@ impl Plan {
     }
 }
 
-/// Each id with its place, in order. One tile of them is left for the next kernel to fill in.
+/// Returns keys that pair each id with its position, in sorted order. If they fit in one tile, they
+/// are left for the next kernel to fill in.
 fn sorted_keys(ids: &Tensor) -> Result<Tensor> {
-    let places = index(ids.len())?;
+    let count = index(ids.len())?;
     let mut keys = ids.empty_like(DType::I64)?;
     if ids.len() <= TILE {
         return Ok(keys);
@@ -97,17 +108,19 @@ fn sorted_keys(ids: &Tensor) -> Result<Tensor> {
     let grid = Grid::over(ids.len(), TILE, TILE / 2);
     Kernel { name, inputs: &[ids], outputs: &[&keys], flops: 0 }.launch(
         || (),
-        |gpu| gpu.launch("embedding", name, grid, &[&ids.address(), &keys.address(), &places]),
+        |gpu| gpu.launch("embedding", name, grid, &[&ids.address(), &keys.address(), &count]),
     )?;
     let name = "embedding_merge";
     let grid = Grid::over(ids.len(), THREADS, THREADS);
     let mut length = TILE;
     while length < ids.len() {
         let merged = ids.empty_like(DType::I64)?;
-        let (from, to, sorted) = (keys.address(), merged.address(), length as u32);
+        let from = keys.address();
+        let to = merged.address();
+        let sorted = length as u32;
         Kernel { name, inputs: &[&keys], outputs: &[&merged], flops: 0 }.launch(
             || (),
-            |gpu| gpu.launch("embedding", name, grid, &[&from, &to, &places, &sorted]),
+            |gpu| gpu.launch("embedding", name, grid, &[&from, &to, &count, &sorted]),
         )?;
         keys = merged;
         length *= WAYS;

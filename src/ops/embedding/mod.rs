@@ -1,4 +1,4 @@
-//! Looking up rows of a table.
+//! The embedding, which looks up rows of a table.
 
 mod cpu;
 mod cuda;
@@ -11,12 +11,22 @@ use crate::tensor::host::{with_number, with_real};
 use crate::tensor::launch::Kernel;
 use crate::{DType, Device, Error, Result, Tensor};
 
-/// The rows of `table`, `[count, width]`, that the integers `ids` name: `[…ids, width]`.
-/// Under autocast, those of a 16-bit table are FP32.
+/// Looks up the rows of `table`, which is `[count, width]`, that the integers `ids` name. The
+/// result is `[…ids, width]`. Under autocast, the rows of a 16-bit table come out in FP32.
+///
+/// ```
+/// use halfstep::{Device, Tensor, ops};
+///
+/// let table = Tensor::from_slice(&[0.0f32, 0.5, 1.0, 1.5], &[2, 2], Device::Cpu)?;
+/// let ids = Tensor::from_slice(&[1i64, 0], &[2], Device::Cpu)?;
+/// assert_eq!(ops::embedding(&table, &ids)?.to_vec::<f32>()?, [1.0, 1.5, 0.0, 0.5]);
+/// # Ok::<(), halfstep::Error>(())
+/// ```
 pub fn embedding(table: &Tensor, ids: &Tensor) -> Result<Tensor> {
     require!(table.rank() == 2, "embedding", "the table must have two axes, not be {table:?}");
     require_ids("embedding", ids, table.shape()[0])?;
-    autograd::apply(Rows("embedding", Context::unrounded(table.dtype())), &[table, ids])
+    let dtype = Context::unrounded(table.dtype());
+    autograd::apply(Lookup { name: "embedding", dtype }, &[table, ids])
 }
 
 /// Fails unless `ids` are integers from 0 to below `count`.
@@ -26,27 +36,30 @@ pub(super) fn require_ids(op: &'static str, ids: &Tensor, count: usize) -> Resul
     Err(Error::op(op, format!("id {id}, at place {place}, is not among {count} entries")))
 }
 
-/// [`embedding`] for a matrix of any dtype, and ids that are known to be inside it.
-pub(super) fn rows(op: &'static str, table: &Tensor, ids: &Tensor) -> Result<Tensor> {
-    autograd::apply(Rows(op, table.dtype()), &[table, ids])
+/// Does what [`embedding`] does, for a matrix of any dtype and ids that are known to be inside it.
+pub(super) fn rows(name: &'static str, table: &Tensor, ids: &Tensor) -> Result<Tensor> {
+    autograd::apply(Lookup { name, dtype: table.dtype() }, &[table, ids])
 }
 
-/// With its name, and the result's dtype.
-struct Rows(&'static str, DType);
+struct Lookup {
+    name: &'static str,
+    /// The dtype of the result.
+    dtype: DType,
+}
 
-impl Op for Rows {
+impl Op for Lookup {
     fn name(&self) -> &'static str {
-        self.0
+        self.name
     }
 
     fn forward(&self, inputs: &[Tensor], context: &mut Forward) -> Result<Tensor> {
-        let (name, table, ids) = (self.name(), &inputs[0], &inputs[1]);
+        let table = inputs[0].dense(inputs[0].dtype())?;
+        let ids = inputs[1].dense(DType::I64)?;
         let [_, width] = table.dims()?;
-        let (table, ids) = (table.dense(table.dtype())?, ids.dense(DType::I64)?);
         context.save(&ids);
         let shape: Dims = ids.shape().iter().copied().chain([width]).collect();
-        let out = Tensor::empty(&shape, self.1, table.device())?;
-        Kernel { name, inputs: &[&ids, &out], outputs: &[&out], flops: 0 }.launch(
+        let out = Tensor::empty(&shape, self.dtype, table.device())?;
+        Kernel { name: self.name, inputs: &[&ids, &out], outputs: &[&out], flops: 0 }.launch(
             || with_number!(out.dtype(), cpu::gather(&table, &ids, &out)),
             |gpu| cuda::gather(gpu, &table, &ids, &out),
         )?;
@@ -55,9 +68,12 @@ impl Op for Rows {
     }
 
     fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
-        let (table, ids, grad) = (&context.inputs[0], context.saved(0)?, grad.dense(grad.dtype())?);
+        let table = &context.inputs[0];
+        let ids = context.saved(0)?;
+        let grad = grad.dense(grad.dtype())?;
         let wide = table.dtype.wide();
-        // A tied head has left its gradient already, and the few rows that change go into that.
+        // If an output head shares this table, it has left its gradient already. The few rows that
+        // change are then added to that.
         let sums = match (table.dtype == wide).then(|| context.take_earlier(0)) {
             Some(Some(earlier)) => earlier.into_owned()?,
             _ => Tensor::zeros(&table.shape, wide, grad.device())?,

@@ -4,32 +4,37 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::product::{Product, Then, matrix, operand};
-use super::{gradient, require_alike, require_weight};
+use super::product::matrix;
+use super::quantize::Quantized;
+use super::quantize::SumOver::{Columns, Rows};
+use super::{Epilogue, Gemm, gradient, require_same_dtype, require_weight};
 use crate::autograd::{self, Backward, Cast, Forward, GradientUse, Gradients, Op};
 use crate::base::error::require;
 use crate::base::shape::Dims;
 use crate::ops::{Activation, Packed, matvec};
-use crate::{DType, Result, Tensor};
+use crate::{Result, Tensor};
 
 const NAME: &str = "linear";
 
-/// x·weightᵀ + bias + residual, in one kernel that rounds once.
+/// A linear layer's tensors. It computes x·weightᵀ + bias + residual in one kernel that rounds
+/// once.
 ///
 /// ```
 /// use halfstep::ops::{self, Activation};
 /// use halfstep::{Device, Tensor, nn::Linear};
 ///
-/// let (up, down) = (Linear::new(8, 32, Device::Cpu)?, Linear::new(32, 8, Device::Cpu)?);
+/// let up = Linear::new(8, 32, Device::Cpu)?;
+/// let down = Linear::new(32, 8, Device::Cpu)?;
 /// let x = Tensor::randn(&[4, 8], Device::Cpu)?;
-/// // x + down(gelu(up(x))), in two kernels.
+/// // This computes x + down(gelu(up(x))) in two kernels.
 /// let y = ops::mlp(&x, &up.affine(), Activation::Gelu, &down.affine().plus(&x))?;
+/// assert_eq!(y.shape(), [4, 8]);
 /// # Ok::<(), halfstep::Error>(())
 /// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Affine {
-    /// The scales of a packed one, which stand for it in the graph.
+    /// For a packed weight this is its scales, which stand for it in the graph.
     weight: Tensor,
     packed: Option<Packed>,
     bias: Option<Tensor>,
@@ -37,53 +42,67 @@ pub struct Affine {
     row_by_row: bool,
 }
 
-/// x·`weight`ᵀ + `bias`, as [`Affine::new`] takes them.
+/// Computes x·`weight`ᵀ + `bias`, for `x` of `[…, inputs]`, `weight` of `[outputs, inputs]` and
+/// `bias` of `[outputs]`.
+///
+/// ```
+/// use halfstep::{Device, Tensor, ops};
+///
+/// let x = Tensor::from_slice(&[1.0f32, 2.0], &[1, 2], Device::Cpu)?;
+/// let weight = Tensor::from_slice(&[1.0f32, 0.0, 0.0, 1.0, 1.0, 1.0], &[3, 2], Device::Cpu)?;
+/// let bias = Tensor::from_slice(&[0.5f32; 3], &[3], Device::Cpu)?;
+/// assert_eq!(ops::linear(&x, &weight, Some(&bias))?.to_vec::<f32>()?, [1.5, 2.5, 3.5]);
+/// # Ok::<(), halfstep::Error>(())
+/// ```
 pub fn linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
     Affine::new(weight, bias).apply(x)
 }
 
-/// `down` of the activation of `up` of `x`. In both passes the activation is part of a matmul.
+/// Computes down(activation(up(x))). In both passes the activation is fused into a matmul.
+/// [`Affine`] has an example.
 pub fn mlp(x: &Tensor, up: &Affine, activation: Activation, down: &Affine) -> Result<Tensor> {
     require!(up.residual.is_none(), "mlp", "only the second layer can add a residual");
     if up.row_by_row || down.row_by_row {
         return down.apply(&activation.apply(&up.apply(x)?)?);
     }
-    let slopes = Arc::default();
-    let hidden = up.run(x, Place::Before(activation, Arc::clone(&slopes)), None)?;
-    let slopes = slopes.lock().take();
-    down.run(&hidden, Place::After, slopes.as_ref())
+    let derivative = Arc::default();
+    let hidden = up.run(x, Fusion::Activation(activation, Arc::clone(&derivative)), None)?;
+    let derivative = derivative.lock().take();
+    down.run(&hidden, Fusion::ActivationGrad, derivative.as_ref())
 }
 
 impl Affine {
-    /// For a `weight` of `[outputs, inputs]` and a `bias` of `[outputs]`.
+    /// Makes a layer from a `weight` of `[outputs, inputs]` and a `bias` of `[outputs]`.
     pub fn new(weight: &Tensor, bias: Option<&Tensor>) -> Self {
-        let (weight, bias) = (weight.clone(), bias.cloned());
-        Self { weight, packed: None, bias, residual: None, row_by_row: false }
+        let bias = bias.cloned();
+        Self { weight: weight.clone(), packed: None, bias, residual: None, row_by_row: false }
     }
 
-    /// For a packed weight. Each pass unpacks it into the dtype of the input, and keeps no copy.
+    /// Makes a layer from a packed weight. Each pass unpacks the weight into the dtype of the
+    /// input, and keeps no copy.
     pub fn packed(weight: &Packed, bias: Option<&Tensor>) -> Self {
         Self { packed: Some(weight.clone()), ..Self::new(weight.scales(), bias) }
     }
 
-    /// Whether to use the matrix-vector kernel, which is faster for up to about 16 rows on the CPU
-    /// and 32 on a GPU, and reads a packed weight as it is. No bit of a row's result then depends on
-    /// the other rows.
+    /// Sets whether to use the matrix-vector kernel, which is faster for up to about 16 rows on the
+    /// CPU and 32 on a GPU, and reads a packed weight as it is. With it, no bit of a row's result
+    /// depends on the other rows.
     pub fn row_by_row(self, row_by_row: bool) -> Self {
         Self { row_by_row, ..self }
     }
 
-    /// Also adds `residual`, which has the result's shape. The result has the wider of their dtypes.
+    /// Also adds `residual`, which has the result's shape. The result has the wider of their
+    /// dtypes.
     pub fn plus(self, residual: &Tensor) -> Self {
         Self { residual: Some(residual.clone()), ..self }
     }
 
-    /// From `[…, inputs]` to `[…, outputs]`.
+    /// Applies the layer to `x` of `[…, inputs]`, and returns `[…, outputs]`.
     pub fn apply(&self, x: &Tensor) -> Result<Tensor> {
-        self.run(x, Place::Alone, None)
+        self.run(x, Fusion::None, None)
     }
 
-    fn run(&self, x: &Tensor, place: Place, slopes: Option<&Tensor>) -> Result<Tensor> {
+    fn run(&self, x: &Tensor, fusion: Fusion, derivative: Option<&Tensor>) -> Result<Tensor> {
         let Self { weight, packed, bias, residual, row_by_row } = self;
         match packed.as_ref().map(Packed::shape) {
             Some(shape) => require!(
@@ -94,38 +113,37 @@ impl Affine {
             None => require_weight(NAME, x, weight)?,
         }
         let inputs: Vec<_> =
-            [x, weight].into_iter().chain(bias).chain(residual).chain(slopes).collect();
-        let (bias, residual) =
-            (bias.as_ref().map(|_| 2), residual.as_ref().map(|_| 2 + usize::from(bias.is_some())));
-        let (packed, row_by_row) = (packed.clone(), *row_by_row);
-        autograd::apply(Linear { bias, residual, place, packed, row_by_row }, &inputs)
+            [x, weight].into_iter().chain(bias).chain(residual).chain(derivative).collect();
+        let op = Linear {
+            bias: bias.as_ref().map(|_| 2),
+            residual: residual.as_ref().map(|_| 2 + usize::from(bias.is_some())),
+            fusion,
+            packed: packed.clone(),
+            row_by_row: *row_by_row,
+        };
+        autograd::apply(op, &inputs)
     }
 }
 
-/// Where a layer stands to an activation.
-enum Place {
-    Alone,
-    /// Its result is activated, and it leaves the slopes here. It takes its gradient with them
-    /// applied already.
-    Before(Activation, Arc<Mutex<Option<Tensor>>>),
-    /// Its last input is those slopes, which it applies to the gradient of its first.
-    After,
+/// The part of an MLP's activation that a layer computes in its epilogues.
+enum Fusion {
+    None,
+    /// The first layer activates its result, and leaves the activation's derivative in the mutex.
+    /// The gradient that it receives has been multiplied by that derivative already.
+    Activation(Activation, Arc<Mutex<Option<Tensor>>>),
+    /// The second layer takes the derivative as its last input, and multiplies dX by it.
+    ActivationGrad,
 }
 
-/// The inputs are x and the weight, and then those whose numbers these are.
+/// The op of an [`Affine`]. Inputs 0 and 1 are x and the weight.
 struct Linear {
+    /// The index of the bias among the inputs.
     bias: Option<usize>,
+    /// The index of the residual among the inputs.
     residual: Option<usize>,
-    place: Place,
+    fusion: Fusion,
     packed: Option<Packed>,
     row_by_row: bool,
-}
-
-impl Linear {
-    /// A packed weight as the matmul takes it.
-    fn unpacked(&self, dtype: DType) -> Option<Result<Tensor>> {
-        self.packed.as_ref().map(|packed| matrix(&packed.unpack(dtype)?, 1))
-    }
 }
 
 impl Op for Linear {
@@ -142,84 +160,102 @@ impl Op for Linear {
         }
     }
 
+    fn quantizes_operands(&self) -> bool {
+        true
+    }
+
     fn forward(&self, inputs: &[Tensor], context: &mut Forward) -> Result<Tensor> {
-        let (x, weight) = (&inputs[0], &inputs[1]);
-        require_alike(x, if self.packed.is_some() { x } else { weight })?;
-        let (last, outputs, wide) = (x.rank() - 1, weight.shape()[0], x.dtype().wide());
+        let x = &Quantized::input(0, inputs, context)?;
+        let weight = &Quantized::input(1, inputs, context)?;
+        let packed = self.packed.as_ref();
+        require_same_dtype(x, if packed.is_some() { x } else { weight })?;
+        let dtype = x.dtype();
+        let last = x.rank() - 1;
+        let outputs = weight.shape()[0];
         let shape: Dims = x.shape()[..last].iter().copied().chain([outputs]).collect();
-        let bias = self.bias.map(|i| &inputs[i]).map(|bias| {
-            let fits = bias.shape() == [outputs] && bias.dtype() == wide;
-            require!(fits, NAME, "the bias {bias:?} does not fit the weight {weight:?}");
-            bias.dense(wide)
+        let bias = self.bias.map(|i| {
+            let bias = &inputs[i];
+            let fits = bias.shape() == [outputs] && bias.dtype() == dtype.wide();
+            require!(fits, NAME, "the bias {bias:?} does not fit the weight {:?}", inputs[1]);
+            bias.dense(dtype.wide())
         });
-        let residual = self.residual.map(|i| &inputs[i]).map(|residual| {
-            let fits = *residual.shape() == *shape && residual.dtype().wide() == wide;
-            require!(
-                fits,
-                NAME,
-                "the residual {residual:?} does not fit {shape:?} of {}",
-                x.dtype()
-            );
-            matrix(&residual.cast(residual.dtype().promote(x.dtype()))?, last)?.aligned()
+        let residual = self.residual.map(|i| {
+            let residual = &inputs[i];
+            let fits = *residual.shape() == *shape && residual.dtype().wide() == dtype.wide();
+            require!(fits, NAME, "the residual {residual:?} does not fit {shape:?} of {dtype}");
+            matrix(&residual.cast(residual.dtype().promote(dtype))?, last)?.aligned()
         });
-        let (bias, residual) = (bias.transpose()?, residual.transpose()?);
-        let dtype = residual.as_ref().unwrap_or(x).dtype();
-        let is_dense = self.packed.is_none();
+        let bias = bias.transpose()?;
+        let residual = residual.transpose()?;
+        let out_dtype = residual.as_ref().map_or(dtype, Tensor::dtype);
+        let saves_weight = packed.is_none() && context.tracks(0);
         let column_sums = self.bias.is_some_and(|bias| context.tracks(bias));
-        context.gradient_use = GradientUse { dtype: Some(x.dtype()), column_sums };
+        context.gradient_use = GradientUse { dtype: Some(dtype), column_sums };
         if self.row_by_row {
             let x = &matrix(x, last)?;
             context.save_for(1, x);
-            context.save_if(is_dense && context.tracks(0), &matrix(weight, 1)?);
-            let (weight, terms) =
-                ((weight, self.packed.as_ref()), [bias.as_ref(), residual.as_ref()]);
-            return matvec::product(x, weight, terms, dtype)?.reshaped(&shape);
+            context.save_if(saves_weight, &matrix(weight, 1)?);
+            return matvec::multiply(
+                x,
+                weight,
+                packed,
+                bias.as_ref(),
+                residual.as_ref(),
+                out_dtype,
+            )?
+            .reshaped(&shape);
         }
-        let b = &self.unpacked(x.dtype()).unwrap_or_else(|| operand(&matrix(weight, 1)?))?;
-        let a = &operand(&matrix(x, last)?)?;
-        context.save_for(1, a);
-        context.save_if(is_dense && context.tracks(0), b);
-        let after = matches!(self.place, Place::After);
-        context.save_if(after && context.tracks(0), &inputs[inputs.len() - 1]);
+        let weight =
+            packed.map_or_else(|| weight.flattened(), |w| Quantized::unpacked(w, dtype))?;
+        let x = x.flattened()?;
+        context.save_for(1, &x);
+        context.save_if(saves_weight, &weight);
+        let has_derivative = matches!(self.fusion, Fusion::ActivationGrad);
+        context.save_if(has_derivative && context.tracks(0), &inputs[inputs.len() - 1]);
 
-        let then = match &self.place {
-            Place::Before(activation, kept) => {
-                let slopes =
-                    Tensor::empty_aligned(&[1, a.shape()[1], outputs], x.dtype(), x.device())?;
-                // A second run is the watcher's.
-                kept.lock().get_or_insert(slopes.reshaped(&shape)?);
-                Some((*activation, slopes))
-            }
-            _ => None,
+        let derivative;
+        let epilogue = if let Fusion::Activation(activation, shared) = &self.fusion {
+            derivative = Tensor::empty_aligned(&[1, x.shape()[1], outputs], dtype, x.device())?;
+            // The watcher may run this op a second time, which must not replace the first result.
+            shared.lock().get_or_insert(derivative.reshaped(&shape)?);
+            Epilogue::Activate(*activation, &derivative)
+        } else {
+            Epilogue::add(residual.as_ref())
         };
-        let then = then
-            .as_ref()
-            .map_or(Then::add(residual.as_ref()), |(kind, to)| Then::Activate(*kind, to));
-        Product::of(a, &b.t()?).plus(bias.as_ref()).then(then).to(dtype)?.reshaped(&shape)
+        Gemm {
+            bias: bias.as_ref(),
+            epilogue,
+            ..Gemm::new(&x.left(Columns)?, &weight.right(Columns)?)
+        }
+        .run(out_dtype)?
+        .reshaped(&shape)
     }
 
     fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
-        let last = grad.rank() - 1;
-        let rounded = &operand(&matrix(&context.factor(grad)?, last)?)?;
-        let weight = || self.unpacked(rounded.dtype()).unwrap_or_else(|| context.saved(1).cloned());
-        let mut gradients = vec![
-            context.gradient(0, |x| match self.place {
-                Place::After => {
-                    // Either layer may be kept in FP32.
-                    let slopes = context.saved(2)?;
-                    let slopes = slopes.cast(slopes.dtype().promote(rounded.dtype()))?;
-                    let slopes = matrix(&slopes, last)?.aligned()?;
-                    let for_bias = x.gradient_use().column_sums;
-                    Product::of(rounded, &weight()?).times(&slopes, for_bias)?.reshaped(&x.shape)
-                }
-                _ => gradient(rounded, &weight()?, x, context.take_earlier(0)),
-            })?,
-            context.gradient(1, |weight| {
-                gradient(&rounded.t()?, context.saved(0)?, weight, context.take_earlier(1))
-            })?,
-        ];
-        // The caller sums the bias's gradient over its rows.
-        let rows = rounded.column_sums().unwrap_or_else(|| rounded.clone());
+        let g = Quantized::gradient(grad, context)?.flattened()?;
+        let dgrad = context.gradient(0, |x| {
+            let weight = match &self.packed {
+                Some(packed) => Quantized::unpacked(packed, g.dtype()),
+                None => Quantized::saved(1, context),
+            };
+            let a = &g.left(Columns)?;
+            let b = &weight?.right(Rows)?;
+            let Fusion::ActivationGrad = self.fusion else {
+                return gradient(a, b, x, context.take_earlier(0));
+            };
+            // The dtypes differ if only one of the two layers is kept in FP32.
+            let derivative = context.saved(2)?;
+            let derivative = derivative.cast(derivative.dtype().promote(g.dtype()))?;
+            let derivative = matrix(&derivative, grad.rank() - 1)?.aligned()?;
+            Gemm::new(a, b).run_times(&derivative, x.gradient_use().column_sums)?.reshaped(&x.shape)
+        })?;
+        let wgrad = context.gradient(1, |weight| {
+            let x = Quantized::saved(0, context)?;
+            gradient(&g.left(Rows)?, &x.right(Rows)?, weight, context.take_earlier(1))
+        })?;
+        let mut gradients = vec![dgrad, wgrad];
+        // The caller sums these rows to get the bias's gradient.
+        let rows = g.column_sums().unwrap_or_else(|| g.clone());
         gradients.extend(self.bias.map(|_| Some(rows)));
         gradients.extend(self.residual.map(|_| Some(grad.clone())));
         Ok(gradients)

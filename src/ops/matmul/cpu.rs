@@ -1,20 +1,22 @@
 //! The CPU matmul.
 //!
-//! A task takes a block of the output. For each run of the depth it packs its rows of A, which stay
-//! in the second-level cache while one panel of B after another passes through the first. Where
-//! many blocks need the same columns of B, all threads pack those first, a slab at a time.
-//! Otherwise each task packs a strip just before it is used. While a strip is multiplied, all that the
-//! next one needs is fetched, and so is the part of the output that this one goes to.
-//! Every element sums the same runs in the same order, however the blocks fall to threads.
+//! A task computes one block of the output. It cuts k into runs of [`DEPTH`], and packs its rows of
+//! A for each run. They stay in the L2 cache while one panel of B after another passes through L1.
+//!
+//! Where many blocks need the same columns of B, all threads pack those first, a slab at a time.
+//! Otherwise each task packs a strip of B just before it is used. While a strip is multiplied, the
+//! task prefetches all that the next strip needs, and the part of the output that this one goes to.
+//!
+//! Every element sums the same runs in the same order, however the blocks are dealt to threads.
 
 use std::ops::Range;
 
 use parking_lot::Mutex;
 
-use super::ahead::{Ahead, Region};
-use super::pack::{Factor, STRIP, Word};
-use super::product::{Product, Then};
-use super::tile::{self, DEPTH, PACKED_ROW, Right, Tile};
+use super::gemm::{Epilogue, Gemm};
+use super::pack::{STRIP, Unpacked, Word, pieces};
+use super::prefetch::{Prefetcher, Region};
+use super::tile::{self, DEPTH, OperandB, Output, PACKED_ROW, Tile};
 use crate::Tensor;
 use crate::device::math::{self, Real};
 use crate::device::simd::vectorized;
@@ -22,48 +24,55 @@ use crate::device::{parallel, scratch, threads};
 
 /// With at most this many rows, each task packs its own B.
 const FEW_ROWS: usize = 512;
-/// The most rows and columns in a task's block, when it does and when it does not.
+/// The most rows and columns in a block when each task packs its own B.
 const OWN_BLOCK: [usize; 2] = [6 * tile::ROWS, 8 * STRIP];
+/// The most rows and columns in a block when the tasks share a packed B.
 const SHARED_BLOCK: [usize; 2] = [4 * tile::ROWS, 8 * STRIP];
-/// Words of B that stay in a core's cache beside a block.
+/// The number of words of B that fit in a core's cache beside a block.
 const CACHED: usize = 1 << 16;
-/// Elements in a slab of packed B, unless the depth is so great that this would be a sliver.
+/// The number of elements in a slab of packed B. If k is so long that such a slab would be very
+/// narrow, it is one block wide instead.
 const SLAB: usize = 1 << 21;
 
-pub(super) fn pieces(whole: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
-    whole.clone().step_by(size).map(move |start| start..whole.end.min(start + size))
+/// The rows and columns of the output that one task computes.
+struct Block {
+    rows: Range<usize>,
+    columns: Range<usize>,
 }
 
-/// One matrix of the stack.
-struct Job<'a, C> {
-    p: &'a Product<'a>,
+/// The product of matrix `i` of each stack.
+struct MatrixProduct<'a, C> {
+    gemm: &'a Gemm<'a>,
     out: &'a Tensor,
     i: usize,
-    a: Factor<'a>,
-    b: Factor<'a>,
+    a: Unpacked<'a>,
+    b: Unpacked<'a>,
     tile: Tile<C>,
 }
 
-pub(super) fn product<C: Real>(p: &Product, out: &Tensor) {
-    with_tile(p, out, Tile::<C>::for_factors(p.a.dtype()));
+pub(super) fn multiply<C: Real>(gemm: &Gemm, out: &Tensor) {
+    with_tile(gemm, out, Tile::<C>::for_factors(gemm.a.dtype()));
 }
 
-fn with_tile<C: Real>(p: &Product, out: &Tensor, tile: Tile<C>) {
+fn with_tile<C: Real>(gemm: &Gemm, out: &Tensor, tile: Tile<C>) {
     let &[batch, m, n] = out.shape() else { unreachable!("a stack of matrices") };
-    let word = match (tile.pairs, p.tf32) {
+    let word = match (tile.pairs, gemm.tf32) {
         (true, _) => Word::Pair,
         (_, true) => Word::Tf32,
         _ => Word::Element,
     };
-    let columns_of_b = &p.b.view(p.b.layout.permute(&[0, 2, 1]));
-    // With several matrices, each thread takes whole ones, and the inner loops run in place.
+    let columns_of_b = &gemm.b.view(gemm.b.layout.permute(&[0, 2, 1]));
+    // With several matrices, each thread takes whole ones, and the inner `parallel` loops run on
+    // that thread.
     parallel(batch, |i| {
-        let [a, b] = [p.a, columns_of_b].map(|x| Factor::new(x, i, word));
-        let (job, k) = (Job { p, out, i, a, b, tile }, a.words());
+        let a = Unpacked::new(gemm.a, i, word);
+        let b = Unpacked::new(columns_of_b, i, word);
+        let matrix = MatrixProduct { gemm, out, i, a, b, tile };
+        let k = a.words();
         if m <= FEW_ROWS {
-            return job.each_block(OWN_BLOCK, 0..n, None);
+            return matrix.each_block(OWN_BLOCK, 0..n, None);
         }
-        // With one run, no sums wait for the next, and a block may be wide.
+        // If k is a single run, no partial sums are kept for a later run, so a block may be wide.
         let block = [SHARED_BLOCK[0], SHARED_BLOCK[1] * if k <= DEPTH { 8 } else { 1 }];
         for slab in pieces(0..n, (SLAB / k / block[1]).max(1) * block[1]) {
             scratch([slab.len().next_multiple_of(STRIP) * k], |[packed]: [&mut [C]; 1]| {
@@ -73,29 +82,32 @@ fn with_tile<C: Real>(p: &Product, out: &Tensor, tile: Tile<C>) {
                     let (columns, into) = strips.lock().next().expect("one per task");
                     b.pack_right(columns, 0..k, tile.columns, into);
                 });
-                job.each_block(block, slab, Some(packed));
+                matrix.each_block(block, slab, Some(packed));
             });
         }
     });
 }
 
-impl<C: Real> Job<'_, C> {
-    /// Cuts these columns into even blocks: at most `largest`, and enough for the threads.
+impl<C: Real> MatrixProduct<'_, C> {
+    /// Cuts these columns of the output into even blocks, and computes each. The blocks are no
+    /// larger than `largest`, and there are enough of them for the threads.
     fn each_block(&self, largest: [usize; 2], columns: Range<usize>, packed: Option<&[C]>) {
-        let (m, n) = (self.out.shape()[1], columns.len());
-        let (mut down, mut across) = (m.div_ceil(largest[0]), n.div_ceil(largest[1]));
+        let m = self.out.shape()[1];
+        let n = columns.len();
+        let mut down = m.div_ceil(largest[0]);
+        let mut across = n.div_ceil(largest[1]);
         let shape = |down, across| {
             [
                 m.div_ceil(down).next_multiple_of(self.tile.rows),
                 n.div_ceil(across).next_multiple_of(STRIP),
             ]
         };
-        let team = if self.out.shape()[0] > 1 { 1 } else { threads() };
+        let workers = if self.out.shape()[0] > 1 { 1 } else { threads() };
         let tasks = |[height, width]: [usize; 2]| m.div_ceil(height) * n.div_ceil(width);
-        while tasks(shape(down, across)) < 8 * team
-            && !tasks(shape(down, across)).is_multiple_of(team)
+        while tasks(shape(down, across)) < 8 * workers
+            && !tasks(shape(down, across)).is_multiple_of(workers)
         {
-            // Narrow blocks pack A more often, and low ones take B more often.
+            // Narrow blocks pack A more often, and short blocks read B more often.
             match shape(down, across) {
                 [height, width] if width > STRIP && width >= height => across += 1,
                 [height, _] if height > tile::ROWS => down += 1,
@@ -104,31 +116,34 @@ impl<C: Real> Job<'_, C> {
             }
         }
         let [height, width] = shape(down, across);
-        let (down, across) = (m.div_ceil(height), n.div_ceil(width));
-        // A thread's share is whole rows if B fits its cache, as in the kernels before and after.
+        let down = m.div_ceil(height);
+        let across = n.div_ceil(width);
+        // If B fits in a thread's cache, the thread gets whole rows, as it does in the kernels
+        // before and after this one.
         let by_rows = packed.is_some() && n * self.a.words() <= CACHED;
-        let place = |task: usize| {
+        let block_of = |task: usize| {
             let (row, column) =
                 if by_rows { (task / across, task % across) } else { (task % down, task / down) };
-            let (top, left) = (row * height, columns.start + column * width);
-            [top..m.min(top + height), left..columns.end.min(left + width)]
+            let top = row * height;
+            let left = columns.start + column * width;
+            Block { rows: top..m.min(top + height), columns: left..columns.end.min(left + width) }
         };
         let panels = packed.map(|packed| (columns.start, packed));
-        parallel(down * across, |task| self.block(place(task), place(task + 1), panels));
+        parallel(down * across, |task| self.compute(block_of(task), block_of(task + 1), panels));
     }
 
-    /// `next` is the block that this thread is likely to take next. `panels` are those of B from
-    /// some column on, if they are packed.
-    fn block(
-        &self,
-        [rows, columns]: [Range<usize>; 2],
-        next: [Range<usize>; 2],
-        panels: Option<(usize, &[C])>,
-    ) {
+    /// Computes `block`. `next` is the block that this thread is likely to take next. If B is
+    /// packed already, `panels` has the first packed column and the panels from there on.
+    fn compute(&self, block: Block, next: Block, panels: Option<(usize, &[C])>) {
+        let Block { rows, columns } = block;
         let Self { a, b, tile, .. } = self;
-        let (k, width, height) = (a.words(), tile.columns, rows.len().next_multiple_of(tile.rows));
-        // The sums lie strip by strip. With one run, each strip is done before the next.
-        let (strips, per_strip) = (columns.len().div_ceil(STRIP), height * STRIP);
+        let k = a.words();
+        let width = tile.columns;
+        let height = rows.len().next_multiple_of(tile.rows);
+        // The accumulators are stored strip by strip. With a single run, each strip is finished
+        // before the next, so they all use the same memory.
+        let strips = columns.len().div_ceil(STRIP);
+        let per_strip = height * STRIP;
         let lengths =
             [height * PACKED_ROW, STRIP * DEPTH, per_strip * if k > DEPTH { strips } else { 1 }];
         scratch(lengths, |[packed_a, packed_b, sums]: [&mut [C]; 3]| {
@@ -136,18 +151,18 @@ impl<C: Real> Job<'_, C> {
                 let left = a.pack_left(tile, rows.clone(), run.clone(), packed_a);
                 let (next_rows, next_columns, next_run) = match run.end {
                     end if end < k => (&rows, &columns, end..k.min(end + DEPTH)),
-                    _ => (&next[0], &next[1], 0..k.min(DEPTH)),
+                    _ => (&next.rows, &next.columns, 0..k.min(DEPTH)),
                 };
                 for (number, strip) in pieces(columns.clone(), STRIP).enumerate() {
                     let right = match panels {
-                        Some((left, all)) => Right {
+                        Some((left, all)) => OperandB {
                             data: &all[(strip.start - left) * k + run.start * width..],
                             panel: k * width,
                             row: width,
                         },
                         None => {
                             b.pack_right(strip.clone(), run.clone(), width, packed_b);
-                            Right { data: packed_b, panel: run.len() * width, row: width }
+                            OperandB { data: packed_b, panel: run.len() * width, row: width }
                         }
                     };
                     let (start, later) = if strip.end < columns.end {
@@ -157,7 +172,8 @@ impl<C: Real> Job<'_, C> {
                     };
                     let of_b = match panels {
                         None => b.region(&(start..start + STRIP), later),
-                        // Tiles fetch the panel to their right, so only a run's first is missing.
+                        // Each tile prefetches the panel to its right, which leaves only the first
+                        // panel of a run to be prefetched here.
                         Some((left, all)) => {
                             let at = start.saturating_sub(left) * k + later.start * width;
                             let start = all.as_ptr().wrapping_add(at).addr();
@@ -165,20 +181,22 @@ impl<C: Real> Job<'_, C> {
                             Region { start, stride: 0, rows: (number + 1) / strips, len }
                         }
                     };
-                    let ends = [Some(self.out), self.p.then.tensor()]
+                    let ends = [Some(self.out), self.gemm.epilogue.tensor()]
                         .into_iter()
                         .flatten()
                         .filter(|_| run.end == k);
                     let ends =
-                        ends.map(|x| Factor::new(x, self.i, Word::Element).region(&rows, &strip));
+                        ends.map(|x| Unpacked::new(x, self.i, Word::Element).region(&rows, &strip));
                     let of_a = a.region(next_rows, &next_run).part(number, strips);
                     let steps = height / tile.rows * strip.len().div_ceil(width);
-                    let mut ahead = Ahead::new([of_a, of_b].into_iter().chain(ends), steps);
+                    let mut prefetcher =
+                        Prefetcher::new([of_a, of_b].into_iter().chain(ends), steps);
 
                     let sums = &mut sums[if k > DEPTH { number * per_strip } else { 0 }..];
                     let shape = [rows.len(), strip.len(), run.len()];
-                    tile.product_while(shape, left, right, (sums, STRIP), run.start > 0, || {
-                        ahead.step()
+                    let c = Output { data: sums, row: STRIP };
+                    tile.product_with_prefetch(shape, left, right, c, run.start > 0, || {
+                        prefetcher.step()
                     });
                     if run.end == k {
                         self.finish(rows.clone(), strip, sums);
@@ -188,12 +206,13 @@ impl<C: Real> Job<'_, C> {
         });
     }
 
-    /// Takes a strip's sums through the epilogue, and stores them.
+    /// Applies the bias and the epilogue to a strip's accumulators, and stores them.
     fn finish(&self, rows: Range<usize>, strip: Range<usize>, sums: &mut [C]) {
-        let (Self { p, out, i, .. }, len) = (self, strip.len());
-        let bias = p.bias.map_or(&[][..], |bias| bias.host().slice::<C>(strip.start, len));
+        let Self { gemm, out, i, .. } = self;
+        let len = strip.len();
+        let bias = gemm.bias.map_or(&[][..], |bias| bias.host().slice::<C>(strip.start, len));
         let [(out, out_start, out_stride), (other, other_start, other_stride)] =
-            [out, p.then.tensor().unwrap_or(out)]
+            [out, gemm.epilogue.tensor().unwrap_or(out)]
                 .map(|x| (x.host(), i * x.strides()[0] + strip.start, x.strides()[1]));
         let mut buffers = [[C::zero(); STRIP]; 2];
         let [first, second] = buffers.each_mut().map(|buffer| &mut buffer[..len]);
@@ -201,11 +220,12 @@ impl<C: Real> Job<'_, C> {
             #[inline(always)]
             || {
                 for (row, sums) in rows.zip(sums.chunks_mut(STRIP)) {
-                    let (sums, at) = (&mut sums[..len], other_start + row * other_stride);
+                    let sums = &mut sums[..len];
+                    let at = other_start + row * other_stride;
                     math::add(sums, bias);
-                    match p.then {
-                        Then::Add(_) => math::add(sums, other.view(at, second)),
-                        Then::Times(_) => {
+                    match gemm.epilogue {
+                        Epilogue::Add(_) => math::add(sums, other.view(at, second)),
+                        Epilogue::Multiply(_) => {
                             sums.iter_mut().zip(other.view(at, second)).for_each(|(x, &y)| *x *= y)
                         }
                         _ => {}
@@ -216,10 +236,12 @@ impl<C: Real> Job<'_, C> {
                             out_start + row * out_stride,
                             first,
                             #[inline(always)]
-                            |values| match p.then {
-                                Then::Activate(kind, _) => other.fill(at, second, |slopes| {
-                                    kind.with_slope(sums, values, slopes)
-                                }),
+                            |values| match gemm.epilogue {
+                                Epilogue::Activate(kind, _) => {
+                                    other.fill(at, second, |derivatives| {
+                                        kind.with_derivative(sums, values, derivatives)
+                                    })
+                                }
                                 _ => math::copy(sums, values),
                             },
                         );
@@ -236,10 +258,10 @@ mod tests {
     use super::*;
     use crate::{DType, Device};
 
-    /// So packing for the BF16 dot instruction is tested on every processor.
+    /// The emulated tile lets every processor test the packing for the BF16 dot instruction.
     #[test]
     fn pairs_give_the_sums_of_single_elements() -> crate::Result<()> {
-        // Small integers, whose sums are exact in any order.
+        // The values are small integers, whose sums are exact in any order.
         let integers = |shape: [usize; 2], transposed| {
             let x = (Tensor::randn(&[1, shape[0], shape[1]], Device::Cpu)? * 4)?;
             let x = x.to_dtype(DType::I32)?.to_dtype(DType::BF16)?;
@@ -247,9 +269,10 @@ mod tests {
         };
         for [m, k, n] in [[1, 1, 1], [9, 7, 35], [30, 1030, 70], [401, 515, 67]] {
             for order in 0..4 {
-                let (a, b) = (integers([m, k], order < 2)?, integers([k, n], order % 2 == 0)?);
+                let a = integers([m, k], order < 2)?;
+                let b = integers([k, n], order % 2 == 0)?;
                 let out = Tensor::empty(&[1, m, n], DType::F32, Device::Cpu)?;
-                with_tile(&Product::of(&a, &b), &out, Tile::emulated_pairs());
+                with_tile(&Gemm::new(&a, &b), &out, Tile::emulated_pairs());
                 let exact = a.to_dtype(DType::F64)?.matmul(&b.to_dtype(DType::F64)?)?;
                 assert_eq!(out.to_vec::<f64>()?, exact.to_vec::<f64>()?, "{m}, {k}, {n}, {order}");
             }

@@ -1,15 +1,17 @@
-//! Launches `kernels/hopper_matmul_<format>.cu`, after its trial.
+//! Launches `kernels/hopper_matmul_<format>.cu`. Each kernel must first pass a trial against the
+//! portable one.
 
 use bytemuck::NoUninit;
 
-use super::cuda::{Inputs, Job};
+use super::cuda::{Launch, RandomInputs};
+use super::gemm::Epilogue;
 use super::plan::{HEIGHT, Plan, Variant};
-use super::product::{Order, Then};
+use super::product::Order;
 use crate::device::{Gpu, Grid, LaunchOptions, Level, TensorMap, index};
 use crate::tensor::tune::same_bits;
 use crate::{DType, Error, Result, Tensor};
 
-/// Mirrors `Maps` in `kernels/hopper_epilogue.cuh`.
+/// The TMA descriptors of a launch. This struct mirrors `Maps` in `kernels/hopper_epilogue.cuh`.
 #[repr(C)]
 #[derive(Clone, Copy, NoUninit)]
 struct Maps {
@@ -19,7 +21,7 @@ struct Maps {
     other: TensorMap,
 }
 
-/// Mirrors `Schedule` in `kernels/hopper_matmul.cuh`.
+/// This struct mirrors `Schedule` in `kernels/hopper_matmul.cuh`.
 #[repr(C)]
 #[derive(Clone, Copy, NoUninit)]
 struct Schedule {
@@ -31,13 +33,18 @@ struct Schedule {
     overlaps: u32,
 }
 
-/// Whether Hopper's kernels have the code for this job, and would not be mostly padding.
-pub(super) fn takes(job: &Job) -> bool {
-    let has_epilogue = job.out.dtype() != DType::F32 || !matches!(job.product.then, Then::Times(_));
-    job.product.a.dtype().has_16_bits() && has_epilogue && job.plan.m.min(job.plan.n) > HEIGHT / 2
+/// Whether Hopper's kernels have the code for this launch, and their tiles would not be mostly
+/// padding.
+pub(super) fn supports(launch: &Launch) -> bool {
+    let has_epilogue =
+        launch.out.dtype() != DType::F32 || !matches!(launch.gemm.epilogue, Epilogue::Multiply(_));
+    launch.gemm.a.dtype().has_16_bits()
+        && has_epilogue
+        && launch.plan.m.min(launch.plan.n) > HEIGHT / 2
 }
 
-/// Describes a stack of matrices to the copy engine, which sees an FP32 number as two of 16 bits.
+/// Describes a stack of matrices to the copy engine (TMA), which sees an FP32 number as two 16-bit
+/// ones.
 fn map(gpu: &Gpu, x: &Tensor, box_rows: usize) -> Option<TensorMap> {
     let &[batch, rows, columns] = x.shape() else { return None };
     let scale = x.dtype().size() / 2;
@@ -50,36 +57,37 @@ fn map(gpu: &Gpu, x: &Tensor, box_rows: usize) -> Option<TensorMap> {
     TensorMap::new(gpu, box_rows as u32, x.address(), axes)
 }
 
-/// Returns false, with nothing done, if the job has to go to the portable kernels.
-pub(super) fn launch(gpu: &Gpu, job: &Job, variant: Variant) -> Result<bool> {
+/// Runs a Hopper variant. Returns false, with nothing done, if the portable kernels must be used
+/// instead.
+pub(super) fn try_run(gpu: &Gpu, launch: &Launch, variant: Variant) -> Result<bool> {
     let Variant::Hopper { width, cluster, .. } = variant else { return Ok(false) };
-    let name = format!("{} ({}, clusters of {cluster})", name(job, width), job.kind());
-    Ok(gpu.trusts(&name, || trial(gpu, job, variant))?
-        && launch_on(gpu, job, variant, gpu.multiprocessors)?)
+    let name = format!("{} ({}, clusters of {cluster})", name(launch, width), launch.kind());
+    Ok(gpu.trusts(&name, || trial(gpu, launch, variant))?
+        && launch_on(gpu, launch, variant, gpu.multiprocessors)?)
 }
 
-fn name(job: &Job, width: usize) -> String {
-    format!("hopper_matmul_{}_{width}", job.format())
+fn name(launch: &Launch, width: usize) -> String {
+    format!("hopper_matmul_{}_{width}", launch.format())
 }
 
-/// Launches at most `most_blocks` blocks. Returns false if the copy engine cannot take a tensor.
-fn launch_on(gpu: &Gpu, job: &Job, variant: Variant, most_blocks: usize) -> Result<bool> {
+/// Launches at most `max_blocks` blocks. Returns false if the copy engine cannot take a tensor.
+fn launch_on(gpu: &Gpu, launch: &Launch, variant: Variant, max_blocks: usize) -> Result<bool> {
     let Variant::Hopper { width, cluster, band } = variant else { return Ok(false) };
-    // A trial may have lowered the level since the variant was chosen.
+    // A failed trial may have lowered the GPU's feature level since the variant was chosen.
     let cluster = if gpu.level() >= Level::Clusters { cluster } else { 1 };
-    let Job { product, plan, out } = job;
-    let a_transposed = matches!(Order::of(product.a), Order::Columns(_));
-    let b_transposed = matches!(Order::of(product.b), Order::Rows(_));
+    let Launch { gemm, plan, out } = launch;
+    let a_transposed = matches!(Order::of(gemm.a), Order::Columns(_));
+    let b_transposed = matches!(Order::of(gemm.b), Order::Rows(_));
     let (Some(a), Some(b), Some(other), Some(out)) = (
-        map(gpu, product.a, if a_transposed { 64 } else { HEIGHT }),
-        map(gpu, product.b, if b_transposed { 64 } else { width } / cluster),
-        map(gpu, product.then.tensor().unwrap_or(out), 16),
+        map(gpu, gemm.a, if a_transposed { 64 } else { HEIGHT }),
+        map(gpu, gemm.b, if b_transposed { 64 } else { width } / cluster),
+        map(gpu, gemm.epilogue.tensor().unwrap_or(out), 16),
         map(gpu, out, 16),
     ) else {
         return Ok(false);
     };
-    // Unlike a factor, the epilogue's second tensor cannot be one matrix for the whole batch.
-    if plan.batch > 1 && product.then.tensor().is_some_and(|other| other.strides()[0] == 0) {
+    // Unlike an operand, the epilogue's tensor cannot be one matrix that the whole batch shares.
+    if plan.batch > 1 && gemm.epilogue.tensor().is_some_and(|other| other.strides()[0] == 0) {
         return Ok(false);
     }
     let tiles = plan.tiles(Variant::Hopper { width, cluster, band }) / cluster;
@@ -92,27 +100,28 @@ fn launch_on(gpu: &Gpu, job: &Job, variant: Variant, most_blocks: usize) -> Resu
         stores_by_copy_engine: (gpu.level() >= Level::Stores).into(),
         overlaps: options.overlaps.into(),
     };
-    let mut arguments = job.arguments()?;
+    let mut arguments = launch.arguments()?;
     arguments.band = (band / cluster) as u32;
-    let blocks = tiles.min((most_blocks / cluster).max(1)) * cluster;
+    let blocks = tiles.min((max_blocks / cluster).max(1)) * cluster;
     let grid = Grid { blocks: [blocks, 1, 1], threads: 384, shared_bytes: 225 << 10 };
-    let file = format!("hopper_matmul_{}", job.format());
+    let file = format!("hopper_matmul_{}", launch.format());
     let maps = Maps { a, b, out, other };
-    gpu.launch_with(&file, &name(job, width), grid, options, &[&maps, &arguments, &schedule])?;
+    gpu.launch_with(&file, &name(launch, width), grid, options, &[&maps, &arguments, &schedule])?;
     Ok(true)
 }
 
-/// Runs a ragged product of the same kind as `like` on one cluster, so that its ring and its loop
-/// over tiles both wrap. The inputs are random, so the portable kernel's bits come out only if each
-/// sum is taken in the same order.
-fn trial(gpu: &Gpu, like: &Job, variant: Variant) -> Result<bool> {
+/// Checks `variant` against the portable kernel, on a product of the same kind as `like`. The sizes
+/// are ragged and one cluster does all the work, so that its pipeline and its loop over tiles both
+/// wrap around. The inputs are random, so the bits agree only if each sum is taken in the same
+/// order.
+fn trial(gpu: &Gpu, like: &Launch, variant: Variant) -> Result<bool> {
     // Column sums are taken only of rows that need no padding.
-    let n = if like.product.column_sums.is_some() { 264 } else { 267 };
+    let n = if like.gemm.column_sums.is_some() { 264 } else { 267 };
     let part_depth = if like.plan.parts() > 1 { 128 } else { 203 };
-    let inputs = Inputs::like(like, Plan { batch: 1, m: 137, n, k: 203, part_depth, ..like.plan })?;
-    let want =
-        inputs.run(like, |job| job.launch(gpu, Variant::Portable { size: 64, stages: 4 }))?;
-    let got = inputs.run(like, |job| match launch_on(gpu, job, variant, 1)? {
+    let inputs =
+        RandomInputs::like(like, Plan { batch: 1, m: 137, n, k: 203, part_depth, ..like.plan })?;
+    let want = inputs.run(like, |launch| launch.run_portable(gpu, 64, 4))?;
+    let got = inputs.run(like, |launch| match launch_on(gpu, launch, variant, 1)? {
         true => Ok(()),
         false => Err(Error::Cuda("to describe a tensor to the copy engine".into())),
     })?;
@@ -125,7 +134,7 @@ fn trial(gpu: &Gpu, like: &Job, variant: Variant) -> Result<bool> {
 mod tests {
     use std::io::Write;
 
-    use super::super::product::Product;
+    use super::super::gemm::Gemm;
     use super::*;
     use crate::Device;
     use crate::ops::Activation;
@@ -143,28 +152,29 @@ mod tests {
         let mut turn = 0;
         for (width, activation) in [128, 192, 256].into_iter().zip(activations) {
             let epilogues = [
-                (Then::Store, false),
-                (Then::Store, true),
-                (Then::Add(any), false),
-                (Then::Add(any), true),
-                (Then::Times(any), false),
-                (Then::Activate(activation, any), false),
-                (Then::Activate(Activation::Relu, any), false),
+                (Epilogue::Store, false),
+                (Epilogue::Store, true),
+                (Epilogue::Add(any), false),
+                (Epilogue::Add(any), true),
+                (Epilogue::Multiply(any), false),
+                (Epilogue::Activate(activation, any), false),
+                (Epilogue::Activate(Activation::Relu, any), false),
             ];
-            for (then, is_wide) in epilogues {
+            for (epilogue, is_wide) in epilogues {
                 turn += 1;
                 let rows =
                     &Tensor::empty(&[1, 8, 8], [DType::BF16, DType::F16][turn % 3 % 2], device)?;
                 let orders = [rows, &rows.t()?];
-                let plain = Product::of(orders[turn % 2], orders[turn / 2 % 2]).then(then);
-                let is_split = is_wide && matches!(then, Then::Store);
-                let column_sums = matches!(then, Then::Times(_)).then_some(any);
-                let product = Product { column_sums, ..plain.plus((!is_split).then_some(any)) };
+                let plain = Gemm::new(orders[turn % 2], orders[turn / 2 % 2]);
+                let is_split = is_wide && matches!(epilogue, Epilogue::Store);
+                let column_sums = matches!(epilogue, Epilogue::Multiply(_)).then_some(any);
+                let bias = (!is_split).then_some(any);
+                let gemm = Gemm { bias, epilogue, column_sums, ..plain };
                 let plan =
                     Plan { part_depth: if is_split { 4 } else { 8 }, ..Plan::new([1, 8, 8, 8], 2) };
-                let job = Job { product, plan, out: if is_wide { any } else { rows } };
+                let launch = Launch { gemm, plan, out: if is_wide { any } else { rows } };
                 let variant = Variant::Hopper { width, cluster: 1 + turn % 5 % 2, band: 16 };
-                assert!(trial(gpu, &job, variant)?, "{variant:?} on {}", job.kind());
+                assert!(trial(gpu, &launch, variant)?, "{variant:?} on {}", launch.kind());
             }
         }
         Ok(())

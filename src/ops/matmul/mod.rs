@@ -1,33 +1,46 @@
 //! Matrix products.
+//!
+//! This file and `affine.rs` have the ops. They take their operands from `quantize.rs`, and
+//! describe each product as a [`Gemm`]. `dispatch.rs` runs that on `cpu.rs`, `cuda.rs` or
+//! `hopper.rs`.
 
 mod affine;
-mod ahead;
 mod cpu;
 mod cuda;
+mod dispatch;
+mod gemm;
 mod hopper;
 mod pack;
 mod plan;
+mod prefetch;
 pub(crate) mod product;
+mod quantize;
 pub(crate) mod tile;
-mod vector;
-
-pub(super) use vector::Vector;
-#[cfg(target_arch = "x86_64")]
-pub(super) use vector::x86;
+pub(super) mod vector;
 
 pub use affine::{Affine, linear, mlp};
-use product::{Product, Then, operand};
+pub(super) use gemm::{Epilogue, Gemm};
+use quantize::Quantized;
+use quantize::SumOver::{Columns, Rows};
 
-use super::{CAST_ONE, require_float};
+use super::{CAST_ADVICE, require_float};
 use crate::autograd::{self, Backward, Cast, Forward, Gradients, Input, Op};
 use crate::base::error::require;
 use crate::base::shape::{self, Dims};
 use crate::{Error, Result, Tensor};
 
 impl Tensor {
-    /// The product of `[…, m, k]` and `[…, k, n]`, whose leading axes broadcast.
+    /// Multiplies matrices of `[…, m, k]` and `[…, k, n]`, whose leading axes broadcast.
     ///
-    /// Transposed views need no copy. 16-bit inputs accumulate in FP32, and round once.
+    /// Transposed views need no copy. 16-bit inputs accumulate in FP32, and are rounded once.
+    ///
+    /// ```
+    /// use halfstep::{Device, Tensor};
+    ///
+    /// let x = Tensor::from_slice(&[1.0f32, 2.0, 3.0, 4.0], &[2, 2], Device::Cpu)?;
+    /// assert_eq!(x.matmul(&x.t()?)?.to_vec::<f32>()?, [5.0, 11.0, 11.0, 25.0]);
+    /// # Ok::<(), halfstep::Error>(())
+    /// ```
     pub fn matmul(&self, other: &Self) -> Result<Self> {
         let misfit = || Error::op("matmul", format!("cannot multiply {self:?} by {other:?}"));
         let (a_batch, &[m, k]) = self.shape().split_last_chunk().ok_or_else(misfit)?;
@@ -36,13 +49,11 @@ impl Tensor {
         if b_batch.is_empty() {
             return linear(self, &other.t()?, None);
         }
-        let full = |matrix: [usize; 2]| batch.iter().copied().chain(matrix).collect::<Dims>();
-        let stack = |x: &Self, [rows, columns]: [usize; 2]| {
-            let whole = x.broadcast_to(&full([rows, columns]))?;
-            whole.reshape(&[batch.iter().product(), rows, columns])
+        let full = |rows, columns| batch.iter().copied().chain([rows, columns]).collect::<Dims>();
+        let stack = |x: &Self, rows, columns| {
+            x.broadcast_to(&full(rows, columns))?.reshape(&[batch.iter().product(), rows, columns])
         };
-        autograd::apply(Matmul, &[&stack(self, [m, k])?, &stack(other, [k, n])?])?
-            .reshape(&full([m, n]))
+        autograd::apply(Matmul, &[&stack(self, m, k)?, &stack(other, k, n)?])?.reshape(&full(m, n))
     }
 }
 
@@ -53,22 +64,23 @@ pub(super) fn require_weight(op: &'static str, x: &Tensor, weight: &Tensor) -> R
     Ok(())
 }
 
-pub(super) fn require_alike(a: &Tensor, b: &Tensor) -> Result<()> {
+pub(super) fn require_same_dtype(a: &Tensor, b: &Tensor) -> Result<()> {
     require_float("matmul", a)?;
-    let (left, right) = (a.dtype(), b.dtype());
-    require!(left == right, "matmul", "cannot multiply {left} by {right}; {CAST_ONE}");
+    let left = a.dtype();
+    let right = b.dtype();
+    require!(left == right, "matmul", "cannot multiply {left} by {right}; {CAST_ADVICE}");
     Ok(())
 }
 
-/// `a`·`b` + `earlier` as the gradient of `input`. It leaves the accumulator in the input's dtype
-/// and order, so that a transposed weight's is contiguous once the transposition is undone.
+/// Computes `a`·`b` + `earlier` as the gradient of `input`. The kernel writes it in the input's
+/// dtype and order, so a transposed weight's gradient is contiguous once it is transposed back.
 fn gradient(a: &Tensor, b: &Tensor, input: &Input, earlier: Option<Tensor>) -> Result<Tensor> {
     let dtype = if input.dtype == a.dtype() { input.dtype } else { input.dtype.wide() };
     let shape = [a.shape()[0], a.shape()[1], b.shape()[2]];
     let earlier = earlier.map(|x| x.cast(dtype)?.reshaped(&shape)).transpose()?;
     let product = |a, b, earlier: Option<Tensor>| {
         let earlier = earlier.map(|x| x.aligned()).transpose()?;
-        Product::of(a, b).then(Then::add(earlier.as_ref())).to(dtype)
+        Gemm { epilogue: Epilogue::add(earlier.as_ref()), ..Gemm::new(a, b) }.run(dtype)
     };
     let result = match input.strides[..] {
         [.., 1, last] if last != 1 => {
@@ -79,7 +91,7 @@ fn gradient(a: &Tensor, b: &Tensor, input: &Input, earlier: Option<Tensor>) -> R
     result.reshaped(&input.shape)
 }
 
-/// `[batch, m, k]` times `[batch, k, n]`.
+/// The op that multiplies `[batch, m, k]` by `[batch, k, n]`.
 struct Matmul;
 
 impl Op for Matmul {
@@ -91,19 +103,30 @@ impl Op for Matmul {
         Cast::Autocast
     }
 
+    fn quantizes_operands(&self) -> bool {
+        true
+    }
+
     fn forward(&self, inputs: &[Tensor], context: &mut Forward) -> Result<Tensor> {
-        require_alike(&inputs[0], &inputs[1])?;
-        let (a, b) = (&operand(&inputs[0])?, &operand(&inputs[1])?);
-        context.save_for(1, a);
-        context.save_for(0, b);
-        Product::of(a, b).to(a.dtype())
+        let a = Quantized::input(0, inputs, context)?;
+        let b = Quantized::input(1, inputs, context)?;
+        require_same_dtype(&a, &b)?;
+        let a = a.stacked()?;
+        let b = b.stacked()?;
+        context.save_for(1, &a);
+        context.save_for(0, &b);
+        Gemm::new(&a.left(Columns)?, &b.right(Rows)?).run(a.dtype())
     }
 
     fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
-        let grad = &operand(&context.factor(grad)?)?;
+        let grad = Quantized::gradient(grad, context)?.stacked()?;
+        let saved = |slot| Quantized::saved(slot, context);
         Ok(vec![
-            context.gradient(0, |a| gradient(grad, &context.saved(1)?.t()?, a, None))?,
-            context.gradient(1, |b| gradient(&context.saved(0)?.t()?, grad, b, None))?,
+            context.gradient(0, |a| {
+                gradient(&grad.left(Columns)?, &saved(1)?.right(Columns)?, a, None)
+            })?,
+            context
+                .gradient(1, |b| gradient(&saved(0)?.left(Rows)?, &grad.right(Rows)?, b, None))?,
         ])
     }
 }

@@ -1,68 +1,76 @@
-//! Copying parts of a factor into the layouts that the CPU's tiles read in order.
+//! Packing copies parts of an operand into the layouts that the CPU's tiles read sequentially.
 
 use std::ops::Range;
 
 use bytemuck::cast_slice_mut;
 
-use super::ahead::Region;
-use super::cpu::pieces;
+use super::prefetch::Region;
 use super::product::Order;
-use super::tile::{self, DEPTH, Left, PACKED_ROW, Tile};
+use super::tile::{self, DEPTH, OperandA, PACKED_ROW, Tile};
+use super::vector::interleave;
 use crate::Tensor;
 use crate::device::math::Real;
 use crate::device::scratch;
 use crate::device::simd::vectorized;
 use crate::tensor::host::Host;
 
-/// How many rows ahead packing asks for, where nothing has fetched them.
-const AHEAD: usize = 8;
-/// Columns of B that are packed together.
+/// How many rows ahead packing prefetches, where nothing else has prefetched them.
+const PREFETCH_ROWS: usize = 8;
+/// The number of columns of B that are packed together.
 pub(super) const STRIP: usize = 2 * tile::COLUMNS;
 
-/// What a packed word is.
+/// Cuts `whole` into consecutive ranges of `size`, of which the last may be shorter.
+pub(super) fn pieces(whole: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
+    whole.clone().step_by(size).map(move |start| start..whole.end.min(start + size))
+}
+
+/// What one word of a packed operand holds.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Word {
-    /// An element, widened if need be.
+    /// One element, widened to the accumulator's type if need be.
     Element,
-    /// An element, rounded to TF32 as a GPU rounds it.
+    /// One element, rounded to TF32 as a GPU rounds it.
     Tf32,
-    /// Two BF16 neighbours in depth, for the dot instruction.
+    /// Two BF16 elements that are neighbors along k, for the dot instruction.
     Pair,
 }
 
-/// One matrix as lines of words: the rows of A, or the columns of B.
+/// A matrix that is to be packed, seen as lines of words along k. The lines are the rows of A, or
+/// the columns of B.
 #[derive(Clone, Copy)]
-pub(super) struct Factor<'a> {
+pub(super) struct Unpacked<'a> {
     host: Host<'a>,
     address: usize,
     element_bytes: usize,
     start: usize,
-    /// `Rows` if each line is contiguous.
+    /// The order is `Rows` if each line is contiguous.
     order: Order,
-    /// In elements.
+    /// The length of a line, in elements.
     depth: usize,
     word: Word,
 }
 
-impl<'a> Factor<'a> {
-    /// Matrix `i` of a stack of `[batch, lines, depth]`.
+impl<'a> Unpacked<'a> {
+    /// Takes matrix `i` of a stack of `[batch, lines, depth]`.
     pub fn new(x: &'a Tensor, i: usize, word: Word) -> Self {
-        let (start, depth) = (i * x.strides()[0], x.shape()[2]);
-        let (address, element_bytes) = (x.address() as usize, x.dtype().size());
+        let start = i * x.strides()[0];
+        let depth = x.shape()[2];
+        let address = x.address() as usize;
+        let element_bytes = x.dtype().size();
         Self { host: x.host(), address, element_bytes, start, order: Order::of(x), depth, word }
     }
 
-    /// Elements in a word.
+    /// The number of elements in a word.
     fn unit(&self) -> usize {
         if self.word == Word::Pair { 2 } else { 1 }
     }
 
-    /// Words in a line.
+    /// The number of words in a line.
     pub fn words(&self) -> usize {
         self.depth.div_ceil(self.unit())
     }
 
-    /// Where word `p` of `line` starts.
+    /// The index of the first element of word `p` of `line`.
     #[inline(always)]
     fn at(&self, line: usize, p: usize) -> usize {
         match self.order {
@@ -71,7 +79,7 @@ impl<'a> Factor<'a> {
         }
     }
 
-    /// Fills `into` with the words that follow word `p` of `line` in memory.
+    /// Fills `into` with the words that lie in memory from word `p` of `line` on.
     fn read<C: Real>(&self, line: usize, p: usize, into: &mut [C]) {
         if self.word == Word::Pair {
             return self.pair(self.at(line, p), self.depth - 2 * p, cast_slice_mut(into));
@@ -82,7 +90,8 @@ impl<'a> Factor<'a> {
         }
     }
 
-    /// The same, in place if they need no conversion.
+    /// Returns the words that [`read`](Self::read) would, and copies them to `buffer` only if they
+    /// need converting.
     #[inline(always)]
     fn view<'b, C: Real>(&self, line: usize, p: usize, buffer: &'b mut [C]) -> &'b [C]
     where
@@ -95,7 +104,8 @@ impl<'a> Factor<'a> {
         buffer
     }
 
-    /// `left` elements remain in depth. Past them, a pair ends in 0.
+    /// Reads BF16 pairs from the element `at` on. The line has `left` more elements along k, and a
+    /// pair that reaches past them ends in 0.
     fn pair(&self, at: usize, left: usize, pairs: &mut [[u16; 2]]) {
         match self.order {
             Order::Rows(_) => {
@@ -119,14 +129,15 @@ impl<'a> Factor<'a> {
         }
     }
 
-    /// Where some lines lie over a run of the depth.
+    /// The memory that `lines` take over one run of k.
     pub fn region(&self, lines: &Range<usize>, run: &Range<usize>) -> Region {
         let run = run.start * self.unit()..run.end * self.unit();
         let (stride, outer, inner) = match self.order {
             Order::Rows(stride) => (stride, lines, &run),
             Order::Columns(stride) => (stride, &run, lines),
         };
-        let (size, at) = (self.element_bytes, self.start + outer.start * stride + inner.start);
+        let size = self.element_bytes;
+        let at = self.start + outer.start * stride + inner.start;
         Region {
             start: self.address + at * size,
             stride: stride * size,
@@ -135,7 +146,7 @@ impl<'a> Factor<'a> {
         }
     }
 
-    /// Packs at most a strip of B's columns over a run of the depth, as panels of `[run, width]`.
+    /// Packs at most a strip of B's columns over one run of k, as panels of `[run, width]`.
     pub fn pack_right<C: Real>(
         &self,
         columns: Range<usize>,
@@ -145,11 +156,11 @@ impl<'a> Factor<'a> {
     ) {
         let panel = run.len() * width;
         if !columns.len().is_multiple_of(width) {
-            // What the padding holds reaches no result, but stray subnormals would be slow.
+            // The padding reaches no result, but stray subnormals in it would be slow.
             into[columns.len() / width * panel..][..panel].fill(C::zero());
         }
         if let Order::Columns(_) = self.order {
-            return self.spread(columns, run, [width, panel], into);
+            return self.spread(columns, run, width, panel, into);
         }
         scratch([4 * DEPTH], |[buffer]: [&mut [C]; 1]| {
             for four in pieces(0..columns.len(), 4) {
@@ -164,24 +175,25 @@ impl<'a> Factor<'a> {
                             &mut buffers.next().expect("four")[..part.len()],
                         )
                     });
-                    tile::interleave(lines, &mut into[(part.start - run.start) * width..], width);
+                    interleave(lines, &mut into[(part.start - run.start) * width..], width);
                 }
             }
         });
     }
 
-    /// Packs rows of A over a run of the depth. Each order is kept, so that nothing is transposed.
+    /// Packs rows of A over one run of k. They keep their order in memory, so nothing is
+    /// transposed.
     pub fn pack_left<'b, C: Real>(
         &self,
         tile: &Tile<C>,
         rows: Range<usize>,
         run: Range<usize>,
         into: &'b mut [C],
-    ) -> Left<'b, C> {
+    ) -> OperandA<'b, C> {
         if let Order::Columns(_) = self.order {
             let panel = tile.rows * PACKED_ROW;
-            self.spread(rows, run, [tile.rows, panel], into);
-            return Left { data: into, tile: panel, row: 1, depth: tile.rows };
+            self.spread(rows, run, tile.rows, panel, into);
+            return OperandA { data: into, tile: panel, row: 1, depth: tile.rows };
         }
         for (row, into) in rows.zip(into.chunks_mut(PACKED_ROW)) {
             self.read(row, run.start, &mut into[..run.len()]);
@@ -189,15 +201,17 @@ impl<'a> Factor<'a> {
         tile.rows_of(into, PACKED_ROW)
     }
 
-    /// Packs lines that lie side by side, `width` of them to a panel, with panels `panel` apart.
+    /// Packs lines whose elements are interleaved in memory. Each panel takes `width` lines, and
+    /// the panels start `panel` words apart.
     fn spread<C: Real>(
         &self,
         lines: Range<usize>,
         run: Range<usize>,
-        [width, panel]: [usize; 2],
+        width: usize,
+        panel: usize,
         into: &mut [C],
     ) {
-        // With the width a constant, each copy is a few moves rather than a call.
+        // With a constant width, each copy compiles to a few moves rather than a call.
         #[inline(always)]
         fn fixed<C: Real, const WIDTH: usize>(from: &[C], into: &mut [C], panel: usize) {
             let (whole, rest) = from.as_chunks::<WIDTH>();
@@ -215,11 +229,11 @@ impl<'a> Factor<'a> {
                 || {
                     for (i, p) in run.enumerate() {
                         self.host.prefetch(
-                            self.at(lines.start, p + AHEAD),
+                            self.at(lines.start, p + PREFETCH_ROWS),
                             if cold { lines.len() } else { 0 },
                         );
-                        let (from, into) =
-                            (self.view(lines.start, p, buffer), &mut into[i * width..]);
+                        let from = self.view(lines.start, p, buffer);
+                        let into = &mut into[i * width..];
                         match width {
                             4 => fixed::<C, 4>(from, into, panel),
                             6 => fixed::<C, 6>(from, into, panel),
@@ -235,7 +249,7 @@ impl<'a> Factor<'a> {
     }
 }
 
-/// To nearest, with ties away from zero.
+/// Rounds to the nearest TF32 number, with ties away from zero.
 fn round_to_tf32(x: f32) -> f32 {
     if x.is_finite() { f32::from_bits((x.to_bits() + 0x1000) & !0x1fff) } else { x }
 }

@@ -1,13 +1,13 @@
-//! How a product is laid over a GPU: the parts of split-K, and the variants that could run it.
+//! How a product is divided over a GPU: the parts of split-K, and the variants that could run it.
 //!
 //! The parts decide the order of each sum, so they follow from the shape and the number of
 //! multiprocessors alone. Every variant gives the same bits, so the tuner may choose among them.
 //! Both choices start from one rough model of an H100's time, which no GPU has calibrated.
 
-/// One step along k has this depth. A part of split-K is a whole number of steps.
+/// The length of one step along k. A part of split-K is a whole number of steps.
 const STEP: usize = 64;
-/// A shallower part would spend most of its time on filling its ring and storing its sums.
-const LEAST_PART: usize = 256;
+/// A shorter part of k would spend most of its time on filling its pipeline and storing its sums.
+const MIN_PART: usize = 256;
 /// Hopper's tiles have this many rows.
 pub(super) const HEIGHT: usize = 128;
 
@@ -26,7 +26,7 @@ pub(super) struct Plan {
 /// A kernel with its launch parameters.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Variant {
-    /// The portable kernel for square tiles of this size, with a ring of so many stages.
+    /// The portable kernel for square tiles of this size, with a pipeline of so many stages.
     Portable { size: usize, stages: usize },
     /// Hopper's kernel for tiles of this width, in clusters of one or two blocks. Blocks go down
     /// `band` tiles before they move right.
@@ -42,11 +42,12 @@ impl Variant {
         }
     }
 
-    /// Hopper's variants in clusters of up to `most_blocks`, and the portable one for small products.
-    fn on_hopper(most_blocks: usize) -> impl Iterator<Item = Self> {
+    /// Lists Hopper's variants in clusters of up to `max_blocks`, and the portable variant for
+    /// small products.
+    fn on_hopper(max_blocks: usize) -> impl Iterator<Item = Self> {
         let clustered =
             |cluster| [256, 192, 128].map(|width| Self::Hopper { width, cluster, band: 16 });
-        (1..=most_blocks).rev().flat_map(clustered).chain([Self::Portable { size: 64, stages: 4 }])
+        (1..=max_blocks).rev().flat_map(clustered).chain([Self::Portable { size: 64, stages: 4 }])
     }
 }
 
@@ -58,7 +59,7 @@ impl Plan {
             return whole;
         }
         let split = |parts| Self { part_depth: k.div_ceil(parts).next_multiple_of(STEP), ..whole };
-        let plans = (2..=multiprocessors.min(k / LEAST_PART)).map(split);
+        let plans = (2..=multiprocessors.min(k / MIN_PART)).map(split);
         let cost = |plan: &Self| Variant::on_hopper(2).map(|x| plan.cost(x, false)).min();
         [whole].into_iter().chain(plans).min_by_key(cost).unwrap_or(whole)
     }
@@ -67,22 +68,23 @@ impl Plan {
         self.k.div_ceil(self.part_depth)
     }
 
-    /// The number of tiles, with those that only fill up a cluster.
+    /// The number of tiles, including those that only fill up a cluster.
     pub fn tiles(&self, variant: Variant) -> usize {
         let [height, width, cluster] = variant.tile();
         let down = self.m.div_ceil(height).next_multiple_of(cluster);
         self.batch * self.parts() * down * self.n.div_ceil(width)
     }
 
-    /// The variants that are worth timing on Hopper, with the likely fastest first. A `fused`
-    /// epilogue does more than store.
+    /// The variants that are worth timing on Hopper, with the likely fastest first. An epilogue is
+    /// `fused` if it does more than store.
     pub fn hopper_variants(&self, fused: bool, has_clusters: bool) -> Vec<Variant> {
-        let most_blocks = if has_clusters && self.multiprocessors > 1 { 2 } else { 1 };
-        let mut variants: Vec<_> = Variant::on_hopper(most_blocks).collect();
+        let max_blocks = if has_clusters && self.multiprocessors > 1 { 2 } else { 1 };
+        let mut variants: Vec<_> = Variant::on_hopper(max_blocks).collect();
         variants.sort_by_cached_key(|&variant| self.cost(variant, fused));
         let limit = 2 * self.cost(variants[0], fused).1;
         variants.retain(|&variant| self.cost(variant, fused).1 <= limit);
-        // A taller band reads a wide `b` from memory fewer times, and a lower one a deep `a`.
+        // A taller band reads a wide `b` from memory fewer times, and a shorter band does so for an
+        // `a` with a long k.
         let has_many_bands = self.m > 16 * HEIGHT && self.n > 2048;
         for variant in variants.clone().into_iter().take(if has_many_bands { 2 } else { 0 }) {
             if let Variant::Hopper { width, cluster, .. } = variant {
@@ -92,9 +94,11 @@ impl Plan {
         variants
     }
 
-    /// The portable variants, with the built-in choice first. `stages` lists the rings to try.
+    /// The portable variants, with the built-in choice first. `stages` lists the pipeline lengths
+    /// to try.
     pub fn portable_variants(&self, stages: &[usize]) -> Vec<Variant> {
-        // The large tile reads half as much for each product, but must keep half of the GPU busy.
+        // The large tile reads half as many bytes for each multiply-add, but there must be enough
+        // tiles to keep half of the GPU busy.
         let large = self.tiles(Variant::Portable { size: 128, stages: 0 });
         let sizes: &[usize] = match large {
             _ if self.m.min(self.n) <= 64 => &[64],
@@ -106,15 +110,15 @@ impl Plan {
         sizes.iter().flat_map(of_size).collect()
     }
 
-    /// Whether a large product would leave a fifth of the GPU idle, which ranks before all else,
-    /// and then its estimated cycles.
+    /// Returns the key by which variants are ranked. Its first part says whether a large product
+    /// would leave a fifth of the GPU idle, and its second is the estimated number of cycles.
     fn cost(&self, variant: Variant, fused: bool) -> (bool, usize) {
         let [height, width, cluster] = variant.tile();
         let tiles = self.tiles(variant);
         let busy = tiles.min(self.multiprocessors);
         let is_large = self.batch as f64 * self.m as f64 * self.n as f64 * self.k as f64 > 4e9;
-        // A multiprocessor does about 1,700 multiply-adds a cycle. It draws up to 64 bytes a cycle
-        // from L2, and all of them together 4,750.
+        // A multiprocessor does about 1,700 multiply-adds a cycle. It reads up to 64 bytes a cycle
+        // from L2, and all multiprocessors together read up to 4,750.
         let bytes = 2 * STEP * (height + width / cluster);
         let step = (height * width * STEP / 1700).max(bytes / 64).max(bytes * busy / 4750);
         let products = self.part_depth.div_ceil(STEP) * step;
@@ -126,7 +130,8 @@ impl Plan {
             ..=128 => waves * products.max(epilogue) + 2 * epilogue,
             _ => waves * (products + epilogue),
         };
-        // Joining the parts takes a launch, and a trip to memory for each that overlaps others.
+        // Adding up the parts takes a launch, and for each part a trip to memory that overlaps with
+        // the others.
         let sums = self.batch * self.m * self.n;
         let join = if parts > 1 { 5000 + parts * (200 + 4 * sums / 1500) } else { 0 };
         (is_large && 5 * busy < 4 * self.multiprocessors, cycles + join)
@@ -137,7 +142,7 @@ impl Plan {
 mod tests {
     use super::*;
 
-    /// The share of multiprocessors at work, over all waves of the built-in choice.
+    /// The share of multiprocessors that are busy, over all waves of the built-in choice.
     fn fill(plan: &Plan) -> f64 {
         let tiles = plan.tiles(plan.hopper_variants(false, true)[0]);
         tiles as f64 / tiles.next_multiple_of(plan.multiprocessors) as f64
@@ -148,7 +153,7 @@ mod tests {
         for multiprocessors in [108, 114, 132] {
             for [m, n] in [[768, 768], [768, 2304], [768, 3072], [3072, 768]] {
                 let plan = Plan::new([1, m, n, 65536], multiprocessors);
-                // Rounded, since 108 tiles on 114 multiprocessors are 94.7%.
+                // The share is rounded, since 108 tiles on 114 multiprocessors are 94.7%.
                 let percent = (100.0 * fill(&plan)).round();
                 assert!(percent >= 95.0, "{plan:?} fills {percent}%");
             }
@@ -160,7 +165,7 @@ mod tests {
         for shape in [[1, 768, 768, 19700], [1, 512, 768, 50257], [3, 64, 9, 50177]] {
             let plan = Plan::new(shape, 132);
             assert!(plan.parts() > 1 && plan.part_depth.is_multiple_of(STEP), "{plan:?}");
-            // The last is so small that joining more parts would cost more than they save.
+            // The last shape is so small that adding up more parts would cost more than they save.
             let least = if plan.m < HEIGHT { 0.5 } else { 0.8 };
             assert!(fill(&plan) > least, "{plan:?} fills {}", fill(&plan));
         }

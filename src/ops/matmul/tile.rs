@@ -1,79 +1,88 @@
-//! The innermost CPU matmul: a tile of the product that stays in vector registers while the whole
-//! depth streams past. One loop serves every SIMD level.
+//! The microkernel of the CPU matmul. A tile of the product stays in vector registers while the
+//! operands stream past along k. One loop serves every SIMD level.
 
 use std::any::Any;
 use std::hint::black_box;
 
 use super::vector::Vector;
-pub(crate) use super::vector::interleave;
 #[cfg(target_arch = "x86_64")]
 use super::vector::x86;
 use crate::DType;
 use crate::device::math::Real;
 use crate::device::simd;
 
-/// A multiple of every tile's rows.
+/// The number of rows of every tile divides this.
 pub(crate) const ROWS: usize = 24;
-/// A multiple of every tile's columns.
+/// The number of columns of every tile divides this.
 pub(crate) const COLUMNS: usize = 32;
 
-/// The depth of a packed run.
+/// The length of a run, which is the part of k that is packed at once. BLIS calls it `KC`.
 pub(crate) const DEPTH: usize = 256;
-/// The stride of a packed row: a cache line more, so that a tile's rows fall in different sets.
+/// The stride of a packed row. The extra cache line puts a tile's rows in different cache sets.
 pub(crate) const PACKED_ROW: usize = DEPTH + 16;
-/// Steps of the depth in one turn of the loop.
+/// The number of steps along k in one iteration of the loop.
 const UNROLL: usize = 4;
 
-/// The right factor: row p of panel j, which is one tile wide, starts at j·`panel` + p·`row`.
+/// The right operand, in panels that are one tile wide. Row p of panel j starts at j·`panel` +
+/// p·`row`.
 #[derive(Clone, Copy)]
-pub(crate) struct Right<'a, C> {
+pub(crate) struct OperandB<'a, C> {
     pub data: &'a [C],
     pub panel: usize,
     pub row: usize,
 }
 
-/// The left factor: element (i, p) lies at (i ÷ rows)·`tile` + (i mod rows)·`row` + p·`depth`,
-/// for a tile of `rows` rows.
+/// The left operand. If a tile has r rows, element (i, p) lies at (i ÷ r)·`tile` + (i mod r)·`row`
+/// + p·`depth`.
 #[derive(Clone, Copy)]
-pub(crate) struct Left<'a, C> {
+pub(crate) struct OperandA<'a, C> {
     pub data: &'a [C],
     pub tile: usize,
     pub row: usize,
     pub depth: usize,
 }
 
-/// One tile's work, with strides in elements.
-struct Job<C> {
+/// The result of a product. It is row-major, and its rows are `row` elements apart.
+pub(crate) struct Output<'a, C> {
+    pub data: &'a mut [C],
+    pub row: usize,
+}
+
+/// The arguments of the microkernel for one tile. Strides count elements.
+struct TileArgs<C> {
     depth: usize,
     a: *const C,
     a_row: usize,
     a_depth: usize,
     b: *const C,
     b_row: usize,
-    /// Part of the next panel, to fetch meanwhile, and how many bytes of it at each turn of the loop.
-    ahead: (*const u8, usize),
+    /// The part of the next panel of B that this tile prefetches.
+    prefetch: *const u8,
+    /// The bytes by which the prefetch advances in each iteration of the loop.
+    prefetch_step: usize,
     c: *mut C,
     c_row: usize,
     accumulate: bool,
 }
 
+/// A microkernel, with the shape of its tile.
 #[derive(Clone, Copy)]
 pub(crate) struct Tile<C> {
     pub rows: usize,
     pub columns: usize,
-    /// Whether each word of the factors is two BF16 numbers.
+    /// Whether each word of the operands is two BF16 numbers.
     pub pairs: bool,
-    run: unsafe fn(&Job<C>),
+    run: unsafe fn(&TileArgs<C>),
     spin: unsafe fn(usize) -> usize,
 }
 
-/// A tile of `$rows` rows by two vectors, compiled for some target features.
+/// Makes a [`Tile`] of `$rows` rows by two vectors, compiled for the given target features.
 macro_rules! tile {
     ($number:ty, $vector:ty, $rows:literal, $pairs:literal $(, $features:literal)?) => {{
         $(#[target_feature(enable = $features)])?
-        unsafe fn run(job: &Job<$number>) {
-            // SAFETY: the caller's promise, as for `multiply`.
-            unsafe { multiply::<$number, $vector, $rows, 2>(job) }
+        unsafe fn run(args: &TileArgs<$number>) {
+            // SAFETY: the caller promises what `multiply` needs.
+            unsafe { multiply::<$number, $vector, $rows, 2>(args) }
         }
         $(#[target_feature(enable = $features)])?
         unsafe fn turn(turns: usize) -> usize {
@@ -86,12 +95,7 @@ macro_rules! tile {
 }
 
 impl<C: Real> Tile<C> {
-    /// The tile of the SIMD level in use, for factors of `C`.
-    pub fn best() -> Self {
-        Self::for_factors(C::DTYPE)
-    }
-
-    /// The same, for factors that are stored in `dtype`.
+    /// Returns the tile of the SIMD level in use, for operands that are stored in `dtype`.
     #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
     pub fn for_factors(dtype: DType) -> Self {
         let for_f32: Tile<f32> = match simd::level() {
@@ -112,52 +116,55 @@ impl<C: Real> Tile<C> {
         *both.iter().find_map(|tile| tile.downcast_ref()).expect("f32 or f64")
     }
 
-    /// Runs multiply-adds on registers alone, and returns how many operations that was.
+    /// Runs multiply-adds on registers alone, which measures the peak rate. Returns the number of
+    /// floating-point operations.
     pub fn spin(&self, turns: usize) -> usize {
-        // SAFETY: the level is supported.
+        // SAFETY: the tile was chosen for a SIMD level that the processor supports.
         unsafe { (self.spin)(turns) * if self.pairs { 2 } else { 1 } }
     }
 
-    /// A row-major left factor whose rows are `stride` apart.
-    pub fn rows_of<'a>(&self, data: &'a [C], stride: usize) -> Left<'a, C> {
-        Left { data, tile: self.rows * stride, row: stride, depth: 1 }
+    /// Describes a row-major left operand whose rows are `stride` apart.
+    pub fn rows_of<'a>(&self, data: &'a [C], stride: usize) -> OperandA<'a, C> {
+        OperandA { data, tile: self.rows * stride, row: stride, depth: 1 }
     }
 
-    /// The transpose of that.
-    pub fn columns_of<'a>(&self, data: &'a [C], stride: usize) -> Left<'a, C> {
-        Left { data, tile: self.rows, row: 1, depth: stride }
+    /// Describes a column-major left operand whose columns are `stride` apart.
+    pub fn columns_of<'a>(&self, data: &'a [C], stride: usize) -> OperandA<'a, C> {
+        OperandA { data, tile: self.rows, row: 1, depth: stride }
     }
 
-    /// A row-major right factor whose rows are `stride` apart.
-    pub fn right<'a>(&self, data: &'a [C], stride: usize) -> Right<'a, C> {
-        Right { data, panel: self.columns, row: stride }
+    /// Describes a row-major right operand whose rows are `stride` apart.
+    pub fn right<'a>(&self, data: &'a [C], stride: usize) -> OperandB<'a, C> {
+        OperandB { data, panel: self.columns, row: stride }
     }
 
-    /// Sets `c` to `a`·`b`, or adds that to it, for `[m, n, k]` with m and n rounded up to whole
-    /// tiles. `c` is row-major, with its stride.
+    /// Sets `c` to `a`·`b`, or adds that to `c`. The shape is `[m, n, k]`, and m and n are rounded
+    /// up to whole tiles.
     pub fn product(
         &self,
         shape: [usize; 3],
-        a: Left<C>,
-        b: Right<C>,
-        c: (&mut [C], usize),
+        a: OperandA<C>,
+        b: OperandB<C>,
+        c: Output<C>,
         accumulate: bool,
     ) {
-        self.product_while(shape, a, b, c, accumulate, || ());
+        self.product_with_prefetch(shape, a, b, c, accumulate, || ());
     }
 
-    /// As [`Tile::product`]. It calls `fetch` before each tile.
+    /// Does what [`Tile::product`] does, and calls `fetch` before each tile.
     #[inline(always)]
-    pub fn product_while(
+    pub fn product_with_prefetch(
         &self,
         [m, n, k]: [usize; 3],
-        a: Left<C>,
-        b: Right<C>,
-        (c, c_row): (&mut [C], usize),
+        a: OperandA<C>,
+        b: OperandB<C>,
+        c: Output<C>,
         accumulate: bool,
         mut fetch: impl FnMut(),
     ) {
-        let (tiles, n) = (m.div_ceil(self.rows), n.next_multiple_of(self.columns));
+        let Output { data: c, row: c_row } = c;
+        let tiles = m.div_ceil(self.rows);
+        let n = n.next_multiple_of(self.columns);
         assert!(tiles > 0 && k > 0 && n > 0 && n <= c_row);
         assert!((tiles - 1) * a.tile + (self.rows - 1) * a.row + (k - 1) * a.depth < a.data.len());
         assert!((n / self.columns - 1) * b.panel + (k - 1) * b.row + self.columns <= b.data.len());
@@ -167,58 +174,63 @@ impl<C: Real> Tile<C> {
             let next = b.data.as_ptr().wrapping_add((panel + 1) * b.panel).cast::<u8>();
             for tile in 0..tiles {
                 fetch();
-                let job = Job {
+                let args = TileArgs {
                     depth: k,
                     a: a.data[tile * a.tile..].as_ptr(),
                     a_row: a.row,
                     a_depth: a.depth,
                     b: b.data[panel * b.panel..].as_ptr(),
                     b_row: b.row,
-                    ahead: (next.wrapping_add(tile * (k / UNROLL) * per_turn), per_turn),
+                    prefetch: next.wrapping_add(tile * (k / UNROLL) * per_turn),
+                    prefetch_step: per_turn,
                     c: c[tile * self.rows * c_row + column..].as_mut_ptr(),
                     c_row,
                     accumulate,
                 };
-                // SAFETY: the assertions cover the last tile, and the level is supported.
-                unsafe { (self.run)(&job) };
+                // SAFETY: the assertions cover the last tile, and the processor supports the tile's
+                // SIMD level.
+                unsafe { (self.run)(&args) };
             }
         }
     }
 }
 
-/// A tile of `R` rows by `W` vectors. Each step of the depth loads `W` vectors and `R` numbers for
-/// `R`·`W` independent multiply-adds, which hides their latency.
+/// Computes a tile of `R` rows by `W` vectors. Each step along k loads `W` vectors and `R` numbers
+/// for `R`·`W` independent multiply-adds, which hides their latency.
 ///
 /// # Safety
-/// The job's matrices must cover the tile, and the processor must have `V`'s instructions.
+/// The matrices in `args` must cover the tile, and the processor must have `V`'s instructions.
 #[inline(always)]
-unsafe fn multiply<C: Real, V: Vector<C>, const R: usize, const W: usize>(job: &Job<C>) {
+unsafe fn multiply<C: Real, V: Vector<C>, const R: usize, const W: usize>(args: &TileArgs<C>) {
     // With a packed layout's strides as constants, the loop spends no instruction on addresses.
     let width = W * size_of::<V>() / size_of::<C>();
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller promises the matrices and the instructions.
     unsafe {
-        match [job.a_row, job.a_depth, job.b_row] {
+        match [args.a_row, args.a_depth, args.b_row] {
             same if same == [PACKED_ROW, 1, width] => {
-                strided::<C, V, R, W>(job, [PACKED_ROW, 1, width])
+                strided::<C, V, R, W>(args, PACKED_ROW, 1, width)
             }
-            same if same == [1, R, width] => strided::<C, V, R, W>(job, [1, R, width]),
-            other => strided::<C, V, R, W>(job, other),
+            same if same == [1, R, width] => strided::<C, V, R, W>(args, 1, R, width),
+            [a_row, a_depth, b_row] => strided::<C, V, R, W>(args, a_row, a_depth, b_row),
         }
     }
 }
 
 #[inline(always)]
 unsafe fn strided<C: Real, V: Vector<C>, const R: usize, const W: usize>(
-    job: &Job<C>,
-    [a_row, a_depth, b_row]: [usize; 3],
+    args: &TileArgs<C>,
+    a_row: usize,
+    a_depth: usize,
+    b_row: usize,
 ) {
-    // SAFETY: as for `multiply`.
+    // SAFETY: the caller promises what `multiply` needs.
     unsafe {
         let mut sums = [[V::splat(C::zero()); W]; R];
         let mut step = std::convert::identity(
             #[inline(always)]
             |p: usize| {
-                let (a, b) = (job.a.add(p * a_depth), job.b.add(p * b_row).cast::<V>());
+                let a = args.a.add(p * a_depth);
+                let b = args.b.add(p * b_row).cast::<V>();
                 let b: [V; W] = std::array::from_fn(|j| b.add(j).read_unaligned());
                 for (i, sums) in sums.iter_mut().enumerate() {
                     let a = V::splat(*a.add(i * a_row));
@@ -228,24 +240,24 @@ unsafe fn strided<C: Real, V: Vector<C>, const R: usize, const W: usize>(
                 }
             },
         );
-        if job.accumulate {
+        if args.accumulate {
             for i in 0..R {
-                simd::prefetch(job.c.add(i * job.c_row));
+                simd::prefetch(args.c.add(i * args.c_row));
             }
         }
-        for turn in 0..job.depth / UNROLL {
-            simd::prefetch(job.ahead.0.wrapping_add(turn * job.ahead.1));
+        for turn in 0..args.depth / UNROLL {
+            simd::prefetch(args.prefetch.wrapping_add(turn * args.prefetch_step));
             for p in 0..UNROLL {
                 step(turn * UNROLL + p);
             }
         }
-        for p in job.depth / UNROLL * UNROLL..job.depth {
+        for p in args.depth / UNROLL * UNROLL..args.depth {
             step(p);
         }
         for (i, sums) in sums.into_iter().enumerate() {
             for (j, mut sum) in sums.into_iter().enumerate() {
-                let c = job.c.add(i * job.c_row).cast::<V>().add(j);
-                if job.accumulate {
+                let c = args.c.add(i * args.c_row).cast::<V>().add(j);
+                if args.accumulate {
                     sum = sum.plus(c.read_unaligned());
                 }
                 c.write_unaligned(sum);
@@ -254,13 +266,14 @@ unsafe fn strided<C: Real, V: Vector<C>, const R: usize, const W: usize>(
     }
 }
 
-/// Twelve chains cover the latency of two or three units.
+/// Runs twelve independent chains of multiply-adds, which cover the latency of two or three FMA
+/// units.
 ///
 /// # Safety
 /// The processor must have `V`'s instructions.
 #[inline(always)]
 unsafe fn spin<C: Real, V: Vector<C>>(turns: usize) -> usize {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller promises the instructions.
     unsafe {
         let (mut sums, factor) = black_box(([V::splat(C::one()); 12], V::splat(C::of(0.5))));
         for _ in 0..turns {
@@ -272,7 +285,7 @@ unsafe fn spin<C: Real, V: Vector<C>>(turns: usize) -> usize {
 
 #[cfg(test)]
 impl Tile<f32> {
-    /// The dot instruction's tile in plain arithmetic.
+    /// Emulates the tile of the BF16 dot instruction in plain arithmetic.
     pub fn emulated_pairs() -> Self {
         #[derive(Clone, Copy)]
         struct Dot([f32; 16]);

@@ -13,10 +13,11 @@ pub(crate) fn interleave<C: Real>(lines: [&[C]; 4], into: &mut [C], stride: usiz
     }
 }
 
-/// A register of `C`. Its methods are unsafe where the processor may lack their instructions.
+/// A SIMD register of `C`. Its methods are unsafe because the processor may lack their
+/// instructions.
 pub(crate) trait Vector<C>: Copy {
     unsafe fn splat(x: C) -> Self;
-    /// `self` + `a`·`b`.
+    /// Computes `self` + `a`·`b`.
     unsafe fn plus_product(self, a: Self, b: Self) -> Self;
 
     #[inline(always)]
@@ -24,7 +25,7 @@ pub(crate) trait Vector<C>: Copy {
     where
         C: Real,
     {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises the instructions.
         unsafe { self.plus_product(other, Self::splat(C::one())) }
     }
 }
@@ -49,7 +50,8 @@ pub(crate) mod x86 {
 
     use super::{Real, Vector};
 
-    /// Does what it can of [`super::interleave`] in squares of four, and returns how much.
+    /// Does the work of [`super::interleave`] in squares of 4 × 4, and returns how many elements of
+    /// each line that covered.
     pub fn interleave<C: Real>(lines: [&[C]; 4], into: &mut [C], stride: usize) -> usize {
         if C::DTYPE != crate::DType::F32 {
             return 0;
@@ -82,13 +84,13 @@ pub(crate) mod x86 {
                 #[inline(always)]
                 unsafe fn plus_product(self, Self($a): Self, Self($b): Self) -> Self {
                     let $sum = self.0;
-                    // SAFETY: as above.
+                    // SAFETY: the caller promises the instruction.
                     Self(unsafe { $fused })
                 }
 
                 #[inline(always)]
                 unsafe fn plus(self, other: Self) -> Self {
-                    // SAFETY: as above.
+                    // SAFETY: the caller promises the instruction.
                     Self(unsafe { $add(self.0, other.0) })
                 }
             }

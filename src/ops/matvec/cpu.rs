@@ -1,25 +1,27 @@
-//! Each stored value goes from memory to a register, where a few rows of the input meet it. Every sum
-//! has one order, however many rows there are.
+//! The CPU's matrix-vector kernel. Each stored value is read once into a register, and multiplied
+//! there by a few rows of the input. Every sum has the same order, however many rows there are.
 
 use std::ops::Range;
 
 use super::lanes::{BF16, CODES_4, CODES_8, F16, Lanes, PLAIN};
-use super::{Factor, Packed, Problem};
+use super::{Packed, Problem, WeightLayout};
 use crate::device::math::{self, Real};
 use crate::device::simd::{self, Level, vectorized};
 use crate::device::{parallel, parallel_ranges, scratch, threads};
 #[cfg(target_arch = "x86_64")]
-use crate::ops::matmul::x86::{Avx2, Avx512};
+use crate::ops::matmul::vector::x86::{Avx2, Avx512};
 use crate::{DType, Tensor};
 
 const GROUP: usize = Packed::GROUP;
-/// The outputs, and the rows of the input, whose sums are in registers together.
+/// The number of outputs whose sums are in registers together.
 const TOGETHER: usize = 4;
+/// The number of input rows whose sums are in registers together.
 const ROWS: usize = 3;
-/// How far ahead the weight is fetched, in bytes beyond the outputs in hand.
-const AHEAD: usize = 2048;
+/// How many bytes beyond the current outputs the weight is prefetched.
+const PREFETCH_BYTES: usize = 2048;
 
-/// Calls `function::<C, V>` with the type of a dtype's arithmetic and the processor's widest register of it.
+/// Calls `function::<C, V>`, where `C` is the type in which a dtype is computed, and `V` is the
+/// processor's widest register of `C`.
 macro_rules! with_lanes {
     ($dtype:expr, $function:ident($($argument:expr),*)) => {
         match ($dtype, simd::level()) {
@@ -33,47 +35,49 @@ macro_rules! with_lanes {
     };
 }
 
-pub(super) fn product(job: &Problem) {
-    with_lanes!(job.out.dtype(), product_in(job));
+pub(super) fn multiply(problem: &Problem) {
+    with_lanes!(problem.out.dtype(), multiply_in(problem));
 }
 
 pub(super) fn unpack(packed: &Packed, out: &Tensor) {
     with_lanes!(out.dtype(), unpack_in(packed, out));
 }
 
-fn product_in<C: Real, V: Lanes<C>>(job: &Problem) {
-    let (rows, outputs) = (job.x.shape()[0], job.out.shape()[1]);
-    // Long runs suit the prefetcher. No sum's order depends on this.
-    let step = match job.weight {
-        Factor::Columns(_) => outputs.div_ceil(threads()).next_multiple_of(32).min(2048),
+fn multiply_in<C: Real, V: Lanes<C>>(problem: &Problem) {
+    let rows = problem.x.shape()[0];
+    let outputs = problem.out.shape()[1];
+    // Long runs of outputs suit the hardware prefetcher. No sum's order depends on this step.
+    let step = match problem.weight {
+        WeightLayout::Columns(_) => outputs.div_ceil(threads()).next_multiple_of(32).min(2048),
         _ => outputs.div_ceil(3 * threads()).next_multiple_of(16).min(256),
     };
     parallel(outputs.div_ceil(step), |task| {
         let own = task * step..outputs.min((task + 1) * step);
         scratch([rows * step, own.len()], |[sums, terms]: [&mut [C]; 2]| {
-            let multiply = match job.weight {
-                Factor::Columns(_) => by_columns,
-                Factor::Packed(packed) if packed.bits() == 8 => by_rows::<C, V, CODES_8>,
-                Factor::Packed(_) => by_rows::<C, V, CODES_4>,
-                Factor::Rows(weight) => match weight.dtype() {
+            let multiply = match problem.weight {
+                WeightLayout::Columns(_) => by_columns,
+                WeightLayout::Packed(packed) if packed.bits() == 8 => by_rows::<C, V, CODES_8>,
+                WeightLayout::Packed(_) => by_rows::<C, V, CODES_4>,
+                WeightLayout::Rows(weight) => match weight.dtype() {
                     DType::BF16 => by_rows::<C, V, BF16>,
                     DType::F16 => by_rows::<C, V, F16>,
                     _ => by_rows::<C, V, PLAIN>,
                 },
             };
-            multiply(job, own.clone(), sums);
+            multiply(problem, own.clone(), sums);
             for (row, sums) in sums.chunks_exact_mut(step).enumerate() {
-                let (sums, at) = (&mut sums[..own.len()], row * outputs + own.start);
-                job.bias.inspect(|bias| math::add(sums, bias.host().view(own.start, terms)));
-                job.residual.inspect(|x| math::add(sums, x.host().view(at, terms)));
+                let sums = &mut sums[..own.len()];
+                let at = row * outputs + own.start;
+                problem.bias.inspect(|bias| math::add(sums, bias.host().view(own.start, terms)));
+                problem.residual.inspect(|x| math::add(sums, x.host().view(at, terms)));
                 // SAFETY: each task has its own outputs.
-                unsafe { job.out.host().write(at, sums) };
+                unsafe { problem.out.host().write(at, sums) };
             }
         });
     });
 }
 
-/// The bytes of a group.
+/// The number of bytes in a group of values with this storage.
 const fn group_bytes<C>(stored: u8) -> usize {
     match stored {
         PLAIN => GROUP * size_of::<C>(),
@@ -83,21 +87,25 @@ const fn group_bytes<C>(stored: u8) -> usize {
     }
 }
 
+/// Computes the outputs `own` for a weight that has a contiguous row for each output.
 fn by_rows<C: Real, V: Lanes<C>, const STORED: u8>(
-    job: &Problem,
+    problem: &Problem,
     own: Range<usize>,
     sums: &mut [C],
 ) {
-    let (rows, inputs) = (job.x.shape()[0], job.x.shape()[1]);
-    let (values, scales) = job.weight.parts();
+    let rows = problem.x.shape()[0];
+    let inputs = problem.x.shape()[1];
+    let (values, scales) = problem.weight.parts();
     // A packed row is padded to whole groups, and a dense one may have a tail.
     let groups = scales.map_or(inputs / GROUP, |scales| scales.shape()[1]);
-    let (padded, step) = (inputs.max(1).next_multiple_of(GROUP), sums.len() / rows);
-    let (host, stride) = (values.host(), values.strides()[0] * values.dtype().size());
+    let padded = inputs.max(1).next_multiple_of(GROUP);
+    let step = sums.len() / rows;
+    let host = values.host();
+    let stride = values.strides()[0] * values.dtype().size();
     let lengths = [rows * padded, own.len() * groups, inputs.saturating_sub(groups * GROUP)];
     scratch(lengths, |[x, wide_scales, tail]: [&mut [C]; 3]| {
         x.chunks_exact_mut(padded).for_each(|line| line[inputs..].fill(C::zero()));
-        job.x.host().read_rows((0, inputs), [rows, inputs], (x, padded));
+        problem.x.host().read_rows((0, inputs), [rows, inputs], (x, padded));
         scales.inspect(|scales| scales.host().read(own.start * groups, wide_scales));
         // SAFETY: `with_lanes` chose the register, and `dots` gets whole groups.
         unsafe {
@@ -111,13 +119,20 @@ fn by_rows<C: Real, V: Lanes<C>, const STORED: u8>(
                             let line = host.slice::<u8>((own.start + i) * stride, bytes);
                             (line, &wide_scales[i * groups..][..groups])
                         });
-                        // The next task's.
+                        // These scales are prefetched for the next task.
                         if let Some(scales) = scales {
                             scales.host().prefetch((own.end + first) * groups, TOGETHER * groups);
                         }
-                        let ahead = TOGETHER * stride + AHEAD;
-                        let sums = (&mut sums[first..], step);
-                        all_dots::<C, V, STORED>(rows, (x, padded), (lines, ahead), sums);
+                        let ahead = TOGETHER * stride + PREFETCH_BYTES;
+                        all_dots::<C, V, STORED>(
+                            rows,
+                            x,
+                            padded,
+                            lines,
+                            ahead,
+                            &mut sums[first..],
+                            step,
+                        );
                     }
                 },
             );
@@ -131,41 +146,62 @@ fn by_rows<C: Real, V: Lanes<C>, const STORED: u8>(
     });
 }
 
-/// An output's stored groups, and a scale for each, which only packed ones use.
+/// The stored groups of one output, and a scale for each group, which only a packed weight uses.
 type Line<'a, C> = (&'a [u8], &'a [C]);
 
-/// Of every row of `x` with each line: [`ROWS`] at a time, and then the rest one by one.
+/// Takes the dot product of every row of `x` with each line: [`ROWS`] rows at a time, and then the
+/// rest one by one. The rows of `x` are `padded` apart, and those of `sums` are `step` apart.
 #[inline(always)]
 unsafe fn all_dots<C: Real, V: Lanes<C>, const STORED: u8>(
     rows: usize,
-    (x, padded): (&[C], usize),
-    lines: ([Line<C>; TOGETHER], usize),
-    (sums, step): (&mut [C], usize),
+    x: &[C],
+    padded: usize,
+    lines: [Line<C>; TOGETHER],
+    ahead: usize,
+    sums: &mut [C],
+    step: usize,
 ) {
     let whole = rows / ROWS * ROWS;
     // SAFETY: the caller promises the instructions and the lines' lengths.
     unsafe {
         for row in (0..whole).step_by(ROWS) {
-            let (x, sums) = (&x[row * padded..], &mut sums[row * step..]);
-            dots::<C, V, STORED, ROWS>((x, padded), lines, (sums, step));
+            dots::<C, V, STORED, ROWS>(
+                &x[row * padded..],
+                padded,
+                lines,
+                ahead,
+                &mut sums[row * step..],
+                step,
+            );
         }
         for row in whole..rows {
-            let (x, sums) = (&x[row * padded..], &mut sums[row * step..]);
-            dots::<C, V, STORED, 1>((x, padded), lines, (sums, step));
+            dots::<C, V, STORED, 1>(
+                &x[row * padded..],
+                padded,
+                lines,
+                ahead,
+                &mut sums[row * step..],
+                step,
+            );
         }
     }
 }
 
-/// Of `N` rows of `x` with each line.
+/// Takes the dot product of `N` rows of `x` with each line, and prefetches `ahead` bytes further
+/// on.
 #[inline(always)]
 unsafe fn dots<C: Real, V: Lanes<C>, const STORED: u8, const N: usize>(
-    (x, padded): (&[C], usize),
-    (lines, ahead): ([Line<C>; TOGETHER], usize),
-    (sums, step): (&mut [C], usize),
+    x: &[C],
+    padded: usize,
+    lines: [Line<C>; TOGETHER],
+    ahead: usize,
+    sums: &mut [C],
+    step: usize,
 ) {
     let groups = lines[0].1.len();
     assert!((N - 1) * padded + groups * GROUP <= x.len());
-    // SAFETY: the caller promises the instructions and the lines' lengths, and `x` is checked above.
+    // SAFETY: the caller promises the instructions and the lines' lengths, and `x` is checked
+    // above.
     unsafe {
         let mut lanes = [[V::splat(C::zero()); TOGETHER]; N];
         for group in 0..groups {
@@ -193,12 +229,17 @@ unsafe fn dots<C: Real, V: Lanes<C>, const STORED: u8, const N: usize>(
     }
 }
 
-fn by_columns<C: Real>(job: &Problem, own: Range<usize>, sums: &mut [C]) {
-    let (x, (weight, _)) = (job.x, job.weight.parts());
-    let (inputs, step, stride) = (x.shape()[1], sums.len() / x.shape()[0], weight.strides()[0]);
+/// Computes the outputs `own` for a weight that has a contiguous row for each input.
+fn by_columns<C: Real>(problem: &Problem, own: Range<usize>, sums: &mut [C]) {
+    let x = problem.x;
+    let (weight, _) = problem.weight.parts();
+    let inputs = x.shape()[1];
+    let step = sums.len() / x.shape()[0];
+    let stride = weight.strides()[0];
     sums.fill(C::zero());
     scratch([x.len(), own.len()], |[wide_x, line]: [&mut [C]; 2]| {
-        let (x, weight) = (x.host().view(0, wide_x), weight.host());
+        let x = x.host().view(0, wide_x);
+        let weight = weight.host();
         vectorized(
             #[inline(always)]
             || {
@@ -238,7 +279,8 @@ unsafe fn unpack_row<C: Real, V: Lanes<C>>(
 }
 
 fn unpack_in<C: Real, V: Lanes<C>>(packed: &Packed, out: &Tensor) {
-    let ([rows, columns], groups) = (packed.shape(), packed.scales().shape()[1]);
+    let [rows, columns] = packed.shape();
+    let groups = packed.scales().shape()[1];
     let bytes = GROUP * packed.bits() / 8;
     parallel_ranges(rows, columns, |own| {
         scratch([groups * GROUP, groups], |[line, scales]: [&mut [C]; 2]| {

@@ -1,12 +1,14 @@
-use bytemuck::{Pod, Zeroable};
+//! Launches the kernels of `kernels/matvec.cu`.
 
-use super::{Factor, Packed};
+use bytemuck::NoUninit;
+
+use super::{Packed, Problem, WeightLayout};
 use crate::base::error::require;
 use crate::device::{Gpu, Grid, index};
 use crate::tensor::{Array, map};
 use crate::{DType, Result, Tensor};
 
-// These mirror `kernels/matvec.cu`.
+// These constants and structs mirror `kernels/matvec.cu`, where `Args` is `Problem`.
 const VECTOR: usize = 8;
 const WARP_INPUTS: usize = 128;
 const TILE_ROWS: usize = 8;
@@ -15,18 +17,18 @@ const BLOCK_OUTPUTS: usize = 16;
 const UNPACK_WARPS: usize = 4;
 
 #[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
+#[derive(Clone, Copy, NoUninit)]
 struct Weight {
     values: u64,
     scales: u64,
-    /// It counts values, or groups if the weight is packed.
+    /// The stride counts values, or groups if the weight is packed.
     stride: u32,
     bits: u32,
 }
 
 #[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct Problem {
+#[derive(Clone, Copy, NoUninit)]
+struct Args {
     x: u64,
     bias: u64,
     residual: Array,
@@ -39,16 +41,18 @@ struct Problem {
     block_outputs: u32,
 }
 
-fn weight(factor: Factor) -> Result<Weight> {
-    let (values, scales, stride, bits) = match factor {
-        Factor::Rows(x) | Factor::Columns(x) => (x, 0, x.strides()[0], 0),
-        Factor::Packed(x) => (x.codes(), x.scales().address(), x.scales().shape()[1], x.bits()),
-    };
-    Ok(Weight { values: values.address(), scales, stride: index(stride)?, bits: bits as u32 })
+fn weight(layout: WeightLayout) -> Result<Weight> {
+    let (values, scales) = layout.parts();
+    Ok(Weight {
+        values: values.address(),
+        scales: scales.map_or(0, Tensor::address),
+        stride: index(scales.map_or(values.strides()[0], |scales| scales.shape()[1]))?,
+        bits: if let WeightLayout::Packed(x) = layout { x.bits() as u32 } else { 0 },
+    })
 }
 
-/// A matrix as the kernels read it: each row is whole, aligned vectors, with zeros past its end.
-/// The matrices of published models are like that already, and are not copied.
+/// Lays a matrix out as the kernels read it: each row is whole, aligned vectors, with zeros past
+/// its end. The matrices of published models are like that already, and are not copied.
 pub(super) fn operand(gpu: &Gpu, x: &Tensor) -> Result<Tensor> {
     // Turing's tensor cores have no BF16, and FP32 holds its values exactly.
     let dtype = if gpu.is_turing && x.dtype() == DType::BF16 { DType::F32 } else { x.dtype() };
@@ -62,37 +66,39 @@ pub(super) fn operand(gpu: &Gpu, x: &Tensor) -> Result<Tensor> {
     map::copy(x, &padded).map(|()| padded)
 }
 
-pub(super) fn product(gpu: &Gpu, job: &super::Problem) -> Result<()> {
-    let [rows, inputs] = job.x.dims()?;
-    let outputs = job.out.shape()[1];
-    let dtype = job.x.dtype();
-    let (layout, weight_dtype) = match job.weight {
-        Factor::Rows(weight) => ("rows", weight.dtype()),
-        Factor::Columns(weight) => ("columns", weight.dtype()),
-        Factor::Packed(_) => ("packed", dtype),
+pub(super) fn multiply(gpu: &Gpu, problem: &Problem) -> Result<()> {
+    let &Problem { x, bias, residual, out, .. } = problem;
+    let [rows, inputs] = x.dims()?;
+    let outputs = out.shape()[1];
+    let dtype = x.dtype();
+    let (layout, weight_dtype) = match problem.weight {
+        WeightLayout::Rows(weight) => ("rows", weight.dtype()),
+        WeightLayout::Columns(weight) => ("columns", weight.dtype()),
+        WeightLayout::Packed(_) => ("packed", dtype),
     };
-    require!(weight_dtype == dtype, "matvec", "{:?} does not fit a {weight_dtype} weight", job.x);
+    require!(weight_dtype == dtype, "matvec", "{x:?} does not fit a {weight_dtype} weight");
 
-    // Half as many outputs a block give twice the blocks, and change no sum. Each block reads all
-    // of `x`, so that pays only for few rows. In `Columns` it would also waste half of each sector.
+    // Halving the outputs of a block gives twice the blocks, and changes no sum. Each block reads
+    // all of `x`, so that pays only for few rows. With `Columns` it would also waste half of each
+    // memory sector.
     let is_halved = outputs.div_ceil(BLOCK_OUTPUTS) < gpu.multiprocessors
         && rows <= BLOCK_OUTPUTS
-        && !matches!(job.weight, Factor::Columns(_));
+        && !matches!(problem.weight, WeightLayout::Columns(_));
     let block_outputs = if is_halved { BLOCK_OUTPUTS / 2 } else { BLOCK_OUTPUTS };
-    let problem = Problem {
-        x: job.x.address(),
-        bias: job.bias.map_or(0, Tensor::address),
-        residual: job.residual.map(Tensor::array).unwrap_or_default(),
-        out: job.out.array(),
-        x_stride: job.x.strides()[0] as u64,
-        residual_stride: job.residual.map_or(0, |residual| residual.strides()[1] as u64),
+    let args = Args {
+        x: x.address(),
+        bias: bias.map_or(0, Tensor::address),
+        residual: residual.map(Tensor::array).unwrap_or_default(),
+        out: out.array(),
+        x_stride: x.strides()[0] as u64,
+        residual_stride: residual.map_or(0, |residual| residual.strides()[1] as u64),
         rows: index(rows)?,
         inputs: index(inputs)?,
         outputs: index(outputs)?,
         block_outputs: block_outputs as u32,
     };
 
-    // The warps take equal numbers of turns, as nearly as they can.
+    // The inputs are dealt to the warps as evenly as possible.
     let most_warps = if dtype.has_16_bits() { 16 } else { 8 };
     let shares = inputs.div_ceil(WARP_INPUTS).max(1);
     let warps = shares.div_ceil(shares.div_ceil(most_warps));
@@ -103,12 +109,17 @@ pub(super) fn product(gpu: &Gpu, job: &super::Problem) -> Result<()> {
         ..Grid::over(1, 1, warps * 32)
     };
     let name = format!("matvec_{layout}_{dtype}");
-    gpu.launch("matvec", &name, grid, &[&problem, &weight(job.weight)?])
+    gpu.launch("matvec", &name, grid, &[&args, &weight(problem.weight)?])
 }
 
 pub(super) fn unpack(gpu: &Gpu, packed: &Packed, out: &Tensor) -> Result<()> {
     let [rows, columns] = packed.shape();
     let sizes = [index(rows)?, index(columns)?, index(out.strides()[0])?];
     let grid = Grid::over(rows, UNPACK_WARPS, UNPACK_WARPS * 32);
-    gpu.launch("matvec", "unpack", grid, &[&weight(Factor::Packed(packed))?, &out.array(), &sizes])
+    gpu.launch(
+        "matvec",
+        "unpack",
+        grid,
+        &[&weight(WeightLayout::Packed(packed))?, &out.array(), &sizes],
+    )
 }

@@ -1,12 +1,13 @@
-//! Reading a weight's stored values straight into registers, at each SIMD level.
+//! Reads a weight's stored values straight into registers, at each SIMD level.
 
 use half::{bf16, f16};
 
 use super::Packed;
 use crate::device::math::{Number, Real};
-use crate::ops::matmul::Vector;
+use crate::ops::matmul::vector::Vector;
 
-// How values are stored. `PLAIN` is the type of the arithmetic.
+// These constants say how values are stored. `PLAIN` values have the type in which they are
+// computed.
 pub(super) const PLAIN: u8 = 0;
 pub(super) const BF16: u8 = 1;
 pub(super) const F16: u8 = 2;
@@ -15,6 +16,7 @@ pub(super) const CODES_4: u8 = 4;
 
 const HALF: usize = Packed::GROUP / 2;
 
+/// A SIMD register that can load a weight's values from each kind of storage.
 pub(super) trait Lanes<C: Real>: Vector<C> {
     const LANES: usize = size_of::<Self>() / size_of::<C>();
 
@@ -22,13 +24,15 @@ pub(super) trait Lanes<C: Real>: Vector<C> {
     /// calls must be `#[inline(always)]`.
     unsafe fn enabled(body: impl FnOnce());
 
-    /// The values from `first` on of the whole group at `group`, without any scale.
+    /// Loads one register of values, from the index `first` on, out of the whole group at `group`.
+    /// No scale is applied.
     unsafe fn read<const STORED: u8>(group: *const u8, first: usize) -> Self;
 
-    /// The same, times the group's scale if it is packed.
+    /// Loads values as [`read`](Self::read) does, and multiplies them by `scale` if they are
+    /// packed.
     #[inline(always)]
     unsafe fn scaled<const STORED: u8>(group: *const u8, first: usize, scale: *const C) -> Self {
-        // SAFETY: the caller's promises.
+        // SAFETY: the caller promises the instructions, a whole group and its scale.
         unsafe {
             match STORED {
                 CODES_4 => Self::scaled_4(group, first, *scale),
@@ -40,7 +44,7 @@ pub(super) trait Lanes<C: Real>: Vector<C> {
 
     #[inline(always)]
     unsafe fn scaled_4(group: *const u8, first: usize, scale: C) -> Self {
-        // SAFETY: the caller's promises.
+        // SAFETY: the caller promises the instructions and a whole group.
         unsafe { Self::read::<CODES_4>(group, first).times(scale) }
     }
 
@@ -53,7 +57,7 @@ pub(super) trait Lanes<C: Real>: Vector<C> {
     /// The sum of the lanes.
     #[inline(always)]
     unsafe fn total(self) -> C {
-        // SAFETY: a register is its lanes.
+        // SAFETY: a register has the layout of an array of its lanes.
         let lanes = unsafe { std::slice::from_raw_parts((&raw const self).cast(), Self::LANES) };
         lanes.iter().fold(C::zero(), |sum, &x: &C| sum + x)
     }
@@ -68,7 +72,8 @@ impl<C: Real> Lanes<C> for [C; 4] {
     unsafe fn read<const STORED: u8>(group: *const u8, first: usize) -> Self {
         // SAFETY: the caller promises a whole group, and `first` is a multiple of the lanes.
         unsafe {
-            let (halves, bytes) = (group.cast::<[u16; 4]>(), group.cast::<[i8; 4]>());
+            let halves = group.cast::<[u16; 4]>();
+            let bytes = group.cast::<[i8; 4]>();
             let up = if first < HALF { 4 } else { 0 };
             match STORED {
                 PLAIN => *group.cast::<Self>().add(first / 4),
@@ -90,7 +95,7 @@ mod x86 {
     use std::arch::x86_64::*;
 
     use super::*;
-    use crate::ops::matmul::x86::{Avx2, Avx512};
+    use crate::ops::matmul::vector::x86::{Avx2, Avx512};
 
     macro_rules! lanes {
         (
@@ -162,7 +167,8 @@ mod x86 {
         floats: _mm512_loadu_ps, _mm512_castsi512_ps, _mm512_cvtepi32_ps, _mm512_cvtph_ps,
         integers: _mm_loadu_si128, _mm512_cvtepi8_epi32, _mm512_cvtepu16_epi32,
             _mm512_slli_epi32, _mm512_srai_epi32,
-        /// One register holds all sixteen values that a code can stand for.
+        /// One register holds all sixteen values that a code can stand for, so a permutation looks
+        /// them up.
         #[inline(always)]
         unsafe fn scaled_4(group: *const u8, first: usize, scale: f32) -> Self {
             let codes: [f32; 16] = std::array::from_fn(|i| f32::from((i as i8) << 4 >> 4));

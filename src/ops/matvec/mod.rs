@@ -1,4 +1,5 @@
-//! A few rows times a weight that is dense or packed, as in generating text.
+//! Multiplies a few rows by a dense or packed weight, as generating text does. BLAS calls this
+//! GEMV.
 
 mod cpu;
 mod cuda;
@@ -7,21 +8,22 @@ mod packed;
 
 pub use packed::Packed;
 
+use crate::base::error::require;
 use crate::tensor::launch::Kernel;
 use crate::{DType, Result, Tensor};
 
-/// The weight, with the last axis of a dense one contiguous.
+/// How a weight is stored. The last axis of a dense weight is contiguous.
 #[derive(Clone, Copy)]
-enum Factor<'a> {
-    /// `[outputs, inputs]`.
+enum WeightLayout<'a> {
+    /// The tensor is `[outputs, inputs]`.
     Rows(&'a Tensor),
-    /// `[inputs, outputs]`.
+    /// The tensor is `[inputs, outputs]`.
     Columns(&'a Tensor),
     Packed(&'a Packed),
 }
 
-impl<'a> Factor<'a> {
-    /// The values or the codes, and any scales.
+impl<'a> WeightLayout<'a> {
+    /// Returns the values or the codes, and the scales if there are any.
     fn parts(self) -> (&'a Tensor, Option<&'a Tensor>) {
         match self {
             Self::Rows(x) | Self::Columns(x) => (x, None),
@@ -30,25 +32,40 @@ impl<'a> Factor<'a> {
     }
 }
 
-/// `x`·weightᵀ + `bias` + `residual`. On the CPU, all but the weight are contiguous.
-/// On a GPU, `x` and a dense weight are as [`cuda::operand`] gives them, and the residual
-/// has [aligned](Tensor::aligned) rows.
+/// The tensors of `out` = `x`·weightᵀ + `bias` + `residual`. On the CPU, all but the weight are
+/// contiguous. On a GPU, `x` and a dense weight are as [`cuda::operand`] returns them, and the
+/// residual has [aligned](Tensor::aligned) rows.
 struct Problem<'a> {
-    /// `[rows, inputs]`.
+    /// The input is `[rows, inputs]`.
     x: &'a Tensor,
-    weight: Factor<'a>,
+    weight: WeightLayout<'a>,
     bias: Option<&'a Tensor>,
-    /// `[1, rows, outputs]`.
+    /// The residual is `[1, rows, outputs]`.
     residual: Option<&'a Tensor>,
-    /// `[rows, outputs]`.
+    /// The output is `[rows, outputs]`.
     out: &'a Tensor,
 }
 
-/// `x` of `[1, rows, inputs]` times the transpose of `weight`, or of `packed` if that is given, in `dtype`.
-pub(super) fn product(
+impl Packed {
+    /// Returns the matrix's values in `dtype`. FP32 holds them exactly.
+    pub fn unpack(&self, dtype: DType) -> Result<Tensor> {
+        require!(dtype.is_float(), "packed", "it unpacks to floats, not to {dtype}");
+        let out = Tensor::empty_aligned(&self.shape(), dtype, self.codes().device())?;
+        let inputs = &[self.codes(), self.scales()];
+        Kernel { name: "unpack", inputs, outputs: &[&out], flops: out.len() }
+            .launch(|| cpu::unpack(self, &out), |gpu| cuda::unpack(gpu, self, &out))?;
+        Ok(out)
+    }
+}
+
+/// Computes `x`·weightᵀ + `bias` + `residual` in `dtype`, for `x` of `[1, rows, inputs]`. If
+/// `packed` is given, it takes the place of `weight`.
+pub(super) fn multiply(
     x: &Tensor,
-    (weight, packed): (&Tensor, Option<&Packed>),
-    [bias, residual]: [Option<&Tensor>; 2],
+    weight: &Tensor,
+    packed: Option<&Packed>,
+    bias: Option<&Tensor>,
+    residual: Option<&Tensor>,
     dtype: DType,
 ) -> Result<Tensor> {
     let gpu = x.device().gpu()?;
@@ -57,16 +74,19 @@ pub(super) fn product(
     let residual = residual.map(|x| if gpu.is_some() { x.aligned() } else { x.dense(x.dtype()) });
     let residual = residual.transpose()?;
     let out = &Tensor::empty(&[x.shape()[0], weight.shape()[0]], dtype, x.device())?;
-    let (stored, factor): (Tensor, fn(_) -> _) = match (packed, weight.strides()) {
-        (Some(packed), _) => (packed.codes().clone(), Factor::Rows),
-        (_, [_, 1]) => (operand(weight.detach())?, Factor::Rows),
-        (_, [1, _]) => (operand(weight.t()?)?, Factor::Columns),
-        _ => (operand(weight.copied(weight.dtype())?)?, Factor::Rows),
+    let is_transposed = matches!(weight.strides(), [1, stride] if *stride != 1);
+    let stored = &match (packed, weight.strides()) {
+        (Some(packed), _) => packed.codes().clone(),
+        _ if is_transposed => operand(weight.t()?)?,
+        (_, [_, 1]) => operand(weight.detach())?,
+        _ => operand(weight.copied(weight.dtype())?)?,
     };
-    let weight = packed.map_or(factor(&stored), Factor::Packed);
+    let dense =
+        if is_transposed { WeightLayout::Columns(stored) } else { WeightLayout::Rows(stored) };
+    let weight = packed.map_or(dense, WeightLayout::Packed);
     let problem = &Problem { x, weight, bias, residual: residual.as_ref(), out };
     let flops = 2 * out.len() * x.shape()[1];
-    Kernel { name: "matvec", inputs: &[x, &stored], outputs: &[out], flops }
-        .launch(|| cpu::product(problem), |gpu| cuda::product(gpu, problem))?;
+    Kernel { name: "matvec", inputs: &[x, stored], outputs: &[out], flops }
+        .launch(|| cpu::multiply(problem), |gpu| cuda::multiply(gpu, problem))?;
     Ok(out.clone())
 }

@@ -1,16 +1,23 @@
-//! Matrices in 8 or 4 bits.
+//! Weight matrices that are quantized to 8 or 4 bits.
 
-use super::{cpu, cuda};
 use crate::base::error::require;
 use crate::base::shape::Dims;
 use crate::ops::embedding::{require_ids, rows};
-use crate::tensor::launch::Kernel;
 use crate::{DType, Result, Tensor};
 
-const NAME: &str = "packed";
-
-/// A matrix of small signed integers, in which each group of 32 in a row has an FP16 scale. It takes
-/// no gradient. [`Affine::packed`](crate::ops::Affine::packed) multiplies by it.
+/// A matrix of small signed integers, in which each group of 32 in a row has an FP16 scale. It
+/// takes no gradient. [`Affine::packed`](crate::ops::Affine::packed) multiplies by it.
+///
+/// ```
+/// use halfstep::{DType, Device, Tensor, ops::Packed};
+///
+/// // This is one row of three values in 8 bits, padded to a group of 32.
+/// let codes = Tensor::from_slice(&[6u8; 32], &[1, 1, 32], Device::Cpu)?;
+/// let scales = Tensor::full(0.5, &[1, 1], DType::F16, Device::Cpu)?;
+/// let weight = Packed::new(&codes, &scales, 3)?;
+/// assert_eq!(weight.unpack(DType::F32)?.to_vec::<f32>()?, [3.0; 3]);
+/// # Ok::<(), halfstep::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Packed {
     codes: Tensor,
@@ -22,9 +29,9 @@ impl Packed {
     /// How many values share a scale. A row is padded to whole groups.
     pub const GROUP: usize = 32;
 
-    /// A matrix with `scales` of F16 `[rows, groups]` and `codes` of U8 `[rows, groups, 32 or 16]`,
-    /// in two's complement. In 4 bits, byte i of a group has value i in its low half, and value
-    /// i + 16 in its high one.
+    /// Makes a matrix from F16 `scales` of `[rows, groups]` and U8 `codes` of
+    /// `[rows, groups, 32 or 16]`, which are in two's complement. In 4 bits, byte i of a group has
+    /// value i in its low half, and value i + 16 in its high half.
     pub fn new(codes: &Tensor, scales: &Tensor, columns: usize) -> Result<Self> {
         let fits = (codes.dtype(), scales.dtype()) == (DType::U8, DType::F16)
             && codes.device() == scales.device()
@@ -32,7 +39,7 @@ impl Packed {
                 if scales.shape() == [rows, groups] && groups == columns.div_ceil(Self::GROUP));
         require!(
             fits,
-            NAME,
+            "packed",
             "{codes:?} and {scales:?} are not the codes and scales of {columns} columns"
         );
         // A GPU reads eight bytes at a time.
@@ -41,12 +48,12 @@ impl Packed {
         Ok(Self { codes, scales: scales.dense(DType::F16)?, columns })
     }
 
-    /// The rows and the columns.
+    /// The numbers of rows and columns.
     pub fn shape(&self) -> [usize; 2] {
         [self.codes.shape()[0], self.columns]
     }
 
-    /// 8 or 4.
+    /// The number of bits in a code, which is 8 or 4.
     pub fn bits(&self) -> usize {
         8 * self.codes.shape()[2] / Self::GROUP
     }
@@ -59,20 +66,11 @@ impl Packed {
         &self.scales
     }
 
-    /// Its values. FP32 holds them exactly.
-    pub fn unpack(&self, dtype: DType) -> Result<Tensor> {
-        require!(dtype.is_float(), NAME, "it unpacks to floats, not to {dtype}");
-        let out = Tensor::empty_aligned(&self.shape(), dtype, self.codes.device())?;
-        let inputs = &[&self.codes, &self.scales];
-        Kernel { name: "unpack", inputs, outputs: &[&out], flops: out.len() }
-            .launch(|| cpu::unpack(self, &out), |gpu| cuda::unpack(gpu, self, &out))?;
-        Ok(out)
-    }
-
-    /// As [`embedding`](crate::ops::embedding), in FP32. Only those rows are unpacked.
+    /// Looks up rows as [`embedding`](crate::ops::embedding) does, and unpacks only those, to FP32.
     pub fn rows(&self, ids: &Tensor) -> Result<Tensor> {
         require_ids("embedding", ids, self.shape()[0])?;
-        let (flat, [_, groups, bytes]) = (ids.reshaped(&[ids.len()])?, self.codes.dims()?);
+        let flat = ids.reshaped(&[ids.len()])?;
+        let [_, groups, bytes] = self.codes.dims()?;
         let codes = rows("embedding", &self.codes.flatten(1)?, &flat)?;
         let codes = codes.reshaped(&[ids.len(), groups, bytes])?;
         let picked = Self::new(&codes, &rows("embedding", &self.scales, &flat)?, self.columns)?;

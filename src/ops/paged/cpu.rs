@@ -1,42 +1,46 @@
-use super::{BLOCK, Kind, Paged};
+//! The CPU kernels of paged attention.
+
+use super::{BLOCK, CacheSpec, Paged};
 use crate::Tensor;
 use crate::device::simd::vectorized;
 use crate::device::{math, parallel, scratch};
 
 impl Paged<'_> {
-    /// A new token's blocks, and its position.
-    fn place(&self, token: usize) -> (&[Tensor], usize) {
+    /// Returns the blocks of a new token's sequence, and the token's position in that sequence.
+    fn locate(&self, token: usize) -> (&[Tensor], usize) {
         let cache = &self.caches[token / self.new];
         (&cache.blocks, cache.tokens - self.new + token % self.new)
     }
 }
 
-pub(super) fn store(pass: &Paged, layer: usize, both: [&Tensor; 2]) {
-    let width = pass.kind.heads * pass.kind.size;
+pub(super) fn store(paged: &Paged, layer: usize, k: &Tensor, v: &Tensor) {
+    let width = paged.spec.heads * paged.spec.size;
     scratch([width], |[buffer]: [&mut [f32]; 1]| {
-        for token in 0..both[0].shape()[0] {
-            let (blocks, position) = pass.place(token);
-            for (part, x) in both.into_iter().enumerate() {
+        for token in 0..k.shape()[0] {
+            let (blocks, position) = paged.locate(token);
+            for (part, x) in [k, v].into_iter().enumerate() {
                 let at = ((2 * layer + part) * BLOCK + position % BLOCK) * width;
                 let row = x.host().view(token * width, buffer);
-                // SAFETY: only its cache refers to a block, and the caller has that to itself.
+                // SAFETY: only its cache refers to a block, and the caller has borrowed that cache
+                // mutably.
                 unsafe { blocks[position / BLOCK].host().write(at, row) };
             }
         }
     });
 }
 
-/// A task is one query head of one new token.
-pub(super) fn attend(pass: &Paged, layer: usize, q: &Tensor, scale: f32, out: &Tensor) {
-    let (Kind { heads, size, .. }, query_heads) = (pass.kind, q.shape()[1]);
+/// Each task computes one query head of one new token.
+pub(super) fn attend(paged: &Paged, layer: usize, q: &Tensor, scale: f32, out: &Tensor) {
+    let CacheSpec { heads, size, .. } = paged.spec;
+    let query_heads = q.shape()[1];
     parallel(q.len() / size, |task| {
-        let (blocks, position) = pass.place(task / query_heads);
+        let (blocks, position) = paged.locate(task / query_heads);
         let head = task % query_heads / (query_heads / heads);
         let lengths = [size, size, BLOCK * size, position + 1];
         scratch(lengths, |[query, sums, lines, scores]: [&mut [f32]; 4]| {
             let read = |block: usize, part: usize, count: usize, lines: &mut [f32]| {
                 let at = ((2 * layer + part) * BLOCK * heads + head) * size;
-                // The blocks lie far apart, so the processor cannot guess the next.
+                // The blocks lie far apart, so the hardware prefetcher cannot predict the next.
                 if let Some(later) = blocks.get(block + 2).map(Tensor::host) {
                     (0..BLOCK).for_each(|token| later.prefetch(at + token * heads * size, size));
                 }

@@ -1,25 +1,27 @@
-use bytemuck::{Pod, Zeroable};
+//! Launches the kernels of `kernels/paged.cu`.
+
+use bytemuck::NoUninit;
 
 use super::{BLOCK, Paged};
 use crate::device::{Gpu, Grid, index};
 use crate::tensor::Array;
 use crate::{DType, Result, Tensor};
 
-// These mirror `kernels/paged.cu`.
+// These constants, and the structs below, mirror `kernels/paged.cu`.
 pub(super) const VECTOR: usize = 8;
 const RUN: usize = 64;
-const MOST_WARPS: usize = 8;
+const MAX_WARPS: usize = 8;
 const STORE_THREADS: usize = 128;
 const JOIN_WARPS: usize = 4;
 const SCRATCH_BYTES: usize = 384;
 
 /// The most query heads that a block takes. With eight warps they need 48 KiB of shared memory.
-const MOST_HEADS: usize = 16;
-/// The most tokens that a launch takes, which bounds the memory for the results of their runs.
-const MOST_TOKENS: usize = 256;
+const MAX_HEADS: usize = 16;
+/// The most tokens that a launch takes. This bounds the memory for their partial results.
+const MAX_TOKENS: usize = 256;
 
 #[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
+#[derive(Clone, Copy, NoUninit)]
 struct Pages {
     table: u64,
     table_width: u32,
@@ -31,7 +33,7 @@ struct Pages {
 }
 
 #[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
+#[derive(Clone, Copy, NoUninit)]
 struct Heads {
     array: Array,
     token_stride: u64,
@@ -39,7 +41,7 @@ struct Heads {
 }
 
 #[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
+#[derive(Clone, Copy, NoUninit)]
 struct Runs {
     data: u64,
     first_token: u32,
@@ -48,16 +50,17 @@ struct Runs {
     size: u32,
 }
 
-fn pages(pass: &Paged, layer: usize) -> Result<Pages> {
-    index(pass.kind.heads * pass.kind.stride())?;
+fn pages(paged: &Paged, layer: usize) -> Result<Pages> {
+    let Paged { spec, table, new, .. } = paged;
+    index(spec.heads * spec.stride())?;
     Ok(Pages {
-        table: pass.table.address(),
-        table_width: index(pass.table.shape()[1])?,
-        new_tokens: index(pass.new)?,
+        table: table.address(),
+        table_width: index(table.shape()[1])?,
+        new_tokens: index(*new)?,
         layer: index(layer)?,
-        heads: index(pass.kind.heads)?,
-        size: index(pass.kind.size)?,
-        stride: index(pass.kind.stride())?,
+        heads: index(spec.heads)?,
+        size: index(spec.size)?,
+        stride: index(spec.stride())?,
     })
 }
 
@@ -66,19 +69,19 @@ fn heads(x: &Tensor) -> Heads {
     Heads { array: x.array(), token_stride: strides[0] as u64, head_stride: strides[1] as u64 }
 }
 
-pub(super) fn store(gpu: &Gpu, pass: &Paged, layer: usize, [k, v]: [&Tensor; 2]) -> Result<()> {
-    let width = pass.kind.heads * pass.kind.stride();
+pub(super) fn store(gpu: &Gpu, paged: &Paged, layer: usize, k: &Tensor, v: &Tensor) -> Result<()> {
+    let width = paged.spec.heads * paged.spec.stride();
     let blocks = [k.shape()[0], width.div_ceil(4 * STORE_THREADS), 2];
     let grid = Grid { blocks, ..Grid::over(1, 1, STORE_THREADS) };
-    let dtype = pass.kind.dtype as u64;
-    gpu.launch("paged", "paged_store", grid, &[&pages(pass, layer)?, &dtype, &heads(k), &heads(v)])
+    let dtype = paged.spec.dtype as u64;
+    gpu.launch("paged", "paged_store", grid, &[&pages(paged, layer)?, &dtype, &heads(k), &heads(v)])
 }
 
-/// The launches depend on the table's width and not on the sequences' lengths, so a graph of them
-/// stays valid while the sequences grow.
+/// The launches depend on the block table's width and not on the sequences' lengths, so a CUDA
+/// graph of them stays valid while the sequences grow.
 pub(super) fn attend(
     gpu: &Gpu,
-    pass: &Paged,
+    paged: &Paged,
     layer: usize,
     q: &Tensor,
     scale: f32,
@@ -86,18 +89,18 @@ pub(super) fn attend(
 ) -> Result<()> {
     let [tokens, query_heads, size] = q.dims()?;
     index(tokens)?;
-    let pages = pages(pass, layer)?;
-    let run_count = ((pass.table.shape()[1] - 1) * BLOCK).div_ceil(RUN);
-    let shape = [tokens.min(MOST_TOKENS), query_heads, run_count, 2 + size];
+    let pages = pages(paged, layer)?;
+    let run_count = ((paged.table.shape()[1] - 1) * BLOCK).div_ceil(RUN);
+    let shape = [tokens.min(MAX_TOKENS), query_heads, run_count, 2 + size];
     let results = Tensor::empty(&shape, DType::F32, q.device())?;
 
-    let group = query_heads / pass.kind.heads;
-    let together = group.min(MOST_HEADS);
+    let group = query_heads / paged.spec.heads;
+    let together = group.min(MAX_HEADS);
     let slabs = size.div_ceil(32);
-    let warps = slabs.min(MOST_WARPS);
-    let name = format!("paged_attention_{}", pass.kind.dtype);
-    for first_token in (0..tokens).step_by(MOST_TOKENS) {
-        let count = MOST_TOKENS.min(tokens - first_token);
+    let warps = slabs.min(MAX_WARPS);
+    let name = format!("paged_attention_{}", paged.spec.dtype);
+    for first_token in (0..tokens).step_by(MAX_TOKENS) {
+        let count = MAX_TOKENS.min(tokens - first_token);
         let runs = Runs {
             data: results.address(),
             first_token: index(first_token)?,
@@ -105,7 +108,7 @@ pub(super) fn attend(
             runs: index(run_count)?,
             size: index(size)?,
         };
-        let head_blocks = pass.kind.heads * group.div_ceil(together);
+        let head_blocks = paged.spec.heads * group.div_ceil(together);
         let blocks = [count * run_count, head_blocks, slabs.div_ceil(warps)];
         let shared_bytes = together * warps * SCRATCH_BYTES;
         let grid = Grid { blocks, shared_bytes, ..Grid::over(1, 1, warps * 32) };

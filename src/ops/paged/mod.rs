@@ -1,4 +1,4 @@
-//! The keys and values of earlier tokens, in blocks, and attention of new tokens to them.
+//! Paged attention: a KV cache that is stored in blocks, and the attention of new tokens to it.
 
 mod cpu;
 mod cuda;
@@ -9,24 +9,25 @@ use crate::tensor::launch::Kernel;
 use crate::{DType, Device, Result, Tensor};
 
 const NAME: &str = "paged_attention";
-/// Tokens in a block. A sequence leaves under half a block unused, on average.
+/// The number of tokens in a block. On average, a sequence leaves less than half a block unused.
 const BLOCK: usize = 8;
-/// A table has room for at least this many blocks of each sequence, and doubles from there, so
-/// that its shape seldom changes.
-const LEAST_TABLE_BLOCKS: usize = 16;
+/// A block table has room for at least this many blocks of each sequence, and doubles from there,
+/// so that its shape seldom changes.
+const MIN_TABLE_BLOCKS: usize = 16;
 
-/// One sequence's keys and values in every layer. It takes blocks of 8 tokens from the device's
-/// pool as it grows, and gives them back when it is dropped.
+/// The keys and values of one sequence in every layer. The cache takes blocks of 8 tokens from the
+/// device's pool as it grows, and gives them back when it is dropped. [`Paged`] has an example.
 #[derive(Debug)]
 pub struct KvCache {
-    kind: Kind,
-    /// Each is `[layers, 2, BLOCK, heads × stride]`, and nothing else refers to it.
+    spec: CacheSpec,
+    /// Each block is `[layers, 2, BLOCK, heads × stride]`, and nothing else refers to it.
     blocks: Vec<Tensor>,
     tokens: usize,
 }
 
+/// The shape, dtype and device of a cache. `size` is the size of a head.
 #[derive(Clone, Copy, Debug, PartialEq)]
-struct Kind {
+struct CacheSpec {
     layers: usize,
     heads: usize,
     size: usize,
@@ -34,8 +35,9 @@ struct Kind {
     device: Device,
 }
 
-impl Kind {
-    /// The elements from one head of a block to the next. A GPU pads each head to whole vectors.
+impl CacheSpec {
+    /// The number of elements from one head of a block to the next. A GPU pads each head to whole
+    /// vectors.
     fn stride(self) -> usize {
         let multiple = if self.device == Device::Cpu { 1 } else { cuda::VECTOR };
         self.size.div_ceil(multiple).saturating_mul(multiple)
@@ -43,29 +45,36 @@ impl Kind {
 }
 
 impl KvCache {
-    /// An empty one, for so many layers, key and value heads, and elements in a head.
+    /// Makes an empty cache for the given numbers of layers, of key and value heads, and of
+    /// elements in a head.
     pub fn new([layers, heads, size]: [usize; 3], dtype: DType, device: Device) -> Self {
-        Self { kind: Kind { layers, heads, size, dtype, device }, blocks: Vec::new(), tokens: 0 }
+        Self {
+            spec: CacheSpec { layers, heads, size, dtype, device },
+            blocks: Vec::new(),
+            tokens: 0,
+        }
     }
 
-    /// How many it holds.
+    /// The number of tokens in the cache.
     pub fn tokens(&self) -> usize {
         self.tokens
     }
 
-    /// The bytes of its blocks.
+    /// The bytes that the cache's blocks take.
     pub fn bytes(&self) -> usize {
         self.blocks.first().map_or(0, |x| self.blocks.len() * x.len() * x.dtype().size())
     }
 
-    /// Those of them that hold tokens.
+    /// The bytes of the cache's blocks that hold tokens.
     pub(crate) fn used_bytes(&self) -> usize {
         self.bytes() / (self.blocks.len().max(1) * BLOCK) * self.tokens
     }
 }
 
-/// One forward pass of new tokens after those in some caches. Its tensors are
-/// `[tokens, heads, head size]`, with each sequence's new tokens together. No gradient flows through it.
+/// One forward pass of new tokens that follow the tokens in some caches.
+///
+/// Its tensors are `[tokens, heads, head size]`, with each sequence's new tokens together. No
+/// gradient flows through it.
 ///
 /// ```
 /// use halfstep::ops::{KvCache, Paged};
@@ -84,20 +93,23 @@ impl KvCache {
 #[derive(Debug)]
 pub struct Paged<'a> {
     caches: Vec<&'a mut KvCache>,
-    kind: Kind,
+    spec: CacheSpec,
+    /// The number of new tokens in each sequence.
     new: usize,
-    /// For a GPU, a row for each cache: its length, and its blocks' addresses.
+    /// The block table, which a GPU reads. It has a row for each cache, with the cache's length and
+    /// the addresses of its blocks.
     table: Tensor,
 }
 
 impl<'a> Paged<'a> {
-    /// Makes room for `new` more tokens in each cache. If that fails, their lengths stay as they were.
+    /// Makes room for `new` more tokens in each cache. If that fails, their lengths stay as they
+    /// were.
     pub fn new(caches: impl IntoIterator<Item = &'a mut KvCache>, new: usize) -> Result<Self> {
         Self::with_table_on(None, caches, new)
     }
 
-    /// As [`Paged::new`], but the [table](Paged::table) stays on the CPU. The caller uploads it, and
-    /// gives the copy to [`Paged::with_table`] before any other use.
+    /// Does what [`Paged::new`] does, but leaves the [table](Paged::table) on the CPU. The caller
+    /// uploads it, and gives the copy to [`Paged::with_table`] before any other use.
     pub(crate) fn without_upload(
         caches: impl IntoIterator<Item = &'a mut KvCache>,
         new: usize,
@@ -115,7 +127,7 @@ impl<'a> Paged<'a> {
 
     /// The dtype of the keys and values.
     pub(crate) fn dtype(&self) -> DType {
-        self.kind.dtype
+        self.spec.dtype
     }
 
     fn with_table_on(
@@ -126,9 +138,9 @@ impl<'a> Paged<'a> {
         let mut caches: Vec<_> = caches.into_iter().collect();
         require!(!caches.is_empty(), NAME, "there is no cache");
         require!((1..1 << 31).contains(&new), NAME, "a pass cannot add {new} tokens");
-        let kind @ Kind { layers, heads, size, dtype, device } = caches[0].kind;
+        let spec @ CacheSpec { layers, heads, size, dtype, device } = caches[0].spec;
         require!(
-            caches.iter().all(|x| x.kind == kind),
+            caches.iter().all(|x| x.spec == spec),
             NAME,
             "the caches differ in shape, dtype or device"
         );
@@ -136,12 +148,12 @@ impl<'a> Paged<'a> {
         require!(usable, NAME, "a cache cannot be {dtype}[{layers}, {heads}, {size}]");
         for cache in &mut caches {
             while cache.blocks.len() * BLOCK < cache.tokens + new {
-                let shape = [layers, 2, BLOCK, heads.saturating_mul(kind.stride())];
+                let shape = [layers, 2, BLOCK, heads.saturating_mul(spec.stride())];
                 cache.blocks.push(Tensor::empty(&shape, dtype, device)?);
             }
         }
         let longest = caches.iter().map(|cache| cache.blocks.len()).max().unwrap_or(0);
-        let width = 1 + longest.next_power_of_two().max(LEAST_TABLE_BLOCKS);
+        let width = 1 + longest.next_power_of_two().max(MIN_TABLE_BLOCKS);
         let mut table = Vec::new();
         for cache in &caches {
             table.push((cache.tokens + new) as i64);
@@ -151,32 +163,35 @@ impl<'a> Paged<'a> {
         let table =
             Tensor::from_slice(&table, &[caches.len(), width], table_device.unwrap_or(device))?;
         caches.iter_mut().for_each(|cache| cache.tokens += new);
-        Ok(Self { caches, kind, new, table })
+        Ok(Self { caches, spec, new, table })
     }
 
-    /// Each new token's place in its sequence.
+    /// The position of each new token in its sequence.
     pub fn positions(&self) -> Vec<usize> {
         self.caches.iter().flat_map(|cache| cache.tokens - self.new..cache.tokens).collect()
     }
 
-    /// Keeps the new tokens' keys and values of a layer.
+    /// Stores the keys and values of the new tokens for one layer.
     pub fn store(&mut self, layer: usize, k: &Tensor, v: &Tensor) -> Result<()> {
-        let [k, v] = [k, v].map(|x| self.taken(layer, x, |heads| heads == self.kind.heads));
-        let (k, v) = (&k?, &v?);
-        // The blocks get as many bytes as these have.
+        let checked = |x| self.checked(layer, x, |heads| heads == self.spec.heads);
+        let k = &checked(k)?;
+        let v = &checked(v)?;
+        // The inputs stand for the outputs too, since as many bytes are written to the blocks.
         Kernel { name: "paged_store", inputs: &[k, v], outputs: &[k, v], flops: 0 }
-            .launch(|| cpu::store(self, layer, [k, v]), |gpu| cuda::store(gpu, self, layer, [k, v]))
+            .launch(|| cpu::store(self, layer, k, v), |gpu| cuda::store(gpu, self, layer, k, v))
     }
 
-    /// Attends from each new token to all up to itself, once they are stored. Each key and value head
-    /// serves a group of neighbouring query heads. No result depends on the other sequences.
+    /// Attends from each new token to itself and all the tokens before it, which must have been
+    /// stored. Each key and value head serves a group of neighboring query heads. No result depends
+    /// on the other sequences.
     pub fn attend(&self, layer: usize, q: &Tensor, scale: f64) -> Result<Tensor> {
-        let q = &self.taken(layer, q, |heads| heads.is_multiple_of(self.kind.heads))?;
-        let (out, scale) = (q.empty_like(q.dtype())?, scale as f32);
+        let q = &self.checked(layer, q, |heads| heads.is_multiple_of(self.spec.heads))?;
+        let out = q.empty_like(q.dtype())?;
+        let scale = scale as f32;
         let cached: usize = self.caches.iter().map(|cache| cache.tokens).sum();
         let flops = 4 * q.len() / self.caches.len() * cached;
         // This view is never read. It stands for all the keys and values in the count of bytes.
-        let shape = [cached, 2, self.kind.heads, self.kind.size];
+        let shape = [cached, 2, self.spec.heads, self.spec.size];
         let counted = self.caches[0].blocks[0].view(Layout::contiguous(&shape));
         Kernel { name: NAME, inputs: &[q, &counted], outputs: &[&out], flops }.launch(
             || cpu::attend(self, layer, q, scale, &out),
@@ -185,9 +200,11 @@ impl<'a> Paged<'a> {
         Ok(out)
     }
 
-    fn taken(&self, layer: usize, x: &Tensor, fits: impl Fn(usize) -> bool) -> Result<Tensor> {
-        let (Kind { layers, heads, size, device, .. }, tokens) =
-            (self.kind, self.caches.len() * self.new);
+    /// Checks queries, keys or values, whose number of heads must satisfy `fits`, and lays them out
+    /// for the kernels.
+    fn checked(&self, layer: usize, x: &Tensor, fits: impl Fn(usize) -> bool) -> Result<Tensor> {
+        let CacheSpec { layers, heads, size, device, .. } = self.spec;
+        let tokens = self.caches.len() * self.new;
         require!(layer < layers, NAME, "there is no layer {layer} among {layers}");
         require!(x.node.is_none(), NAME, "it has no gradient; run the model inside no_grad");
         let fits =
@@ -197,7 +214,7 @@ impl<'a> Paged<'a> {
             NAME,
             "{x:?} does not fit {tokens} tokens of {heads} heads of {size} on {device}"
         );
-        // A GPU reads a slice of a fused projection where it lies.
+        // A GPU reads a slice of a fused projection in place, without a copy.
         let is_usable = device != Device::Cpu && x.strides()[2] == 1;
         if is_usable { Ok(x.clone()) } else { x.dense(x.dtype()) }
     }

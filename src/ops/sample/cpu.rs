@@ -1,3 +1,5 @@
+//! The CPU kernel of sampling.
+
 use super::Draw;
 use crate::Tensor;
 use crate::device::parallel;
@@ -36,7 +38,8 @@ fn choose(logits: &[f32], draw: &Draw) -> Option<u32> {
     let total = |weighted: &[(u32, f64)]| weighted.iter().map(|x| x.1).sum::<f64>();
     if draw.top_p < 1.0 {
         let total = total(&weighted);
-        // All below this weigh less together than what is cut anyway, so they need no sorting.
+        // The tokens below this weight together weigh less than top-p cuts anyway, so they are
+        // dropped before the sort.
         let least = ((1.0 - draw.top_p) * total / weighted.len() as f64).min(1.0);
         weighted.retain(|x| x.1 >= least);
         weighted.sort_unstable_by(|a, b| likelier(&a.0, &b.0));

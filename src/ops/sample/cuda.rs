@@ -1,14 +1,19 @@
+//! Launches the kernel of `kernels/sample.cu`.
+
 use crate::device::{Gpu, Grid, index};
 use crate::{Result, Tensor};
 
-/// Mirrors `kernels/sample.cu`.
-const MOST_THREADS: usize = 1024;
+/// This constant mirrors `kernels/sample.cu`.
+const MAX_THREADS: usize = 1024;
 
 pub(super) fn sample(gpu: &Gpu, logits: &Tensor, draws: &Tensor, ids: &Tensor) -> Result<()> {
     let width = logits.len() / ids.len();
-    let threads = (width / 8).next_power_of_two().clamp(64, MOST_THREADS);
+    let threads = (width / 8).next_power_of_two().clamp(64, MAX_THREADS);
     let grid = Grid::over(ids.len(), 1, threads);
-    let args =
-        [&logits.address() as _, &index(width)? as _, &draws.address() as _, &ids.address() as _];
-    gpu.launch("sample", "sample", grid, &args)
+    gpu.launch(
+        "sample",
+        "sample",
+        grid,
+        &[&logits.address(), &index(width)?, &draws.address(), &ids.address()],
+    )
 }

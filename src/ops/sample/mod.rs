@@ -1,4 +1,4 @@
-//! Drawing the next token of each sequence from its logits, on the device that has them.
+//! Samples the next token of each sequence from its logits, on the device that has them.
 
 mod cpu;
 mod cuda;
@@ -14,8 +14,9 @@ use crate::{DType, Device, Result, Tensor};
 pub(crate) struct Draw {
     pub temperature: f64,
     pub top_p: f64,
-    /// A uniform number in [0, 1). The token is the first at which the running sum of the
-    /// probabilities passes it: by falling probability under top-p, and otherwise by id.
+    /// A uniform random number in [0, 1). The sampled token is the first at which the cumulative
+    /// probability passes it. Under top-p the tokens are in order of falling probability, and
+    /// otherwise in order of id.
     pub chance: f64,
     pub top_k: u64,
     /// The logits from this id on are ignored.
@@ -23,7 +24,7 @@ pub(crate) struct Draw {
 }
 
 impl Draw {
-    /// `draws` as [`sample`] takes them, on the CPU.
+    /// Packs `draws` into a tensor on the CPU, as [`sample`] takes them.
     pub fn tensor(draws: &[Self]) -> Result<Tensor> {
         let shape = [draws.len(), size_of::<Self>() / DType::I64.size()];
         Tensor::from_slice::<i64>(bytemuck::cast_slice(draws), &shape, Device::Cpu)

@@ -1,3 +1,5 @@
+//! The CPU kernels of convolution and pooling. A plane is one channel of one image.
+
 use std::array::from_fn;
 use std::hint::select_unpredictable;
 
@@ -13,13 +15,13 @@ impl Geometry {
         self.image[1] + 2 * self.window.padding[1]
     }
 
-    /// Where a row of the image starts in a padded plane.
+    /// The index at which row `y` of the image starts in a padded plane.
     fn row(&self, y: usize) -> usize {
         (y + self.window.padding[0]) * self.padded_width() + self.window.padding[1]
     }
 
-    /// Calls `task` for each plane, which is one channel of one image, with its number, room for it
-    /// with its padding, and room for one value of each of its windows.
+    /// Calls `task` for each plane, with the plane's index, a buffer for the plane with its
+    /// padding, and a buffer for one value of each of its windows.
     fn each_plane<C: Real>(&self, task: impl Fn(usize, &mut [C], &mut [C]) + Sync) {
         let padded = (self.image[0] + 2 * self.window.padding[0]) * self.padded_width();
         let windows = self.out[0] * self.out[1];
@@ -31,7 +33,7 @@ impl Geometry {
         });
     }
 
-    /// Reads a plane of `x`, with `outside` around it.
+    /// Reads a plane of `x`, and fills its padding with `outside`.
     fn load<C: Real>(&self, x: &Tensor, plane: usize, outside: C, padded: &mut [C]) {
         let [height, width] = self.image;
         if self.window.padding == [0, 0] {
@@ -42,11 +44,13 @@ impl Geometry {
         x.host().read_rows((plane * height * width, width), self.image, into);
     }
 
-    /// For each place in the window: where its values for a plane start in the columns, and where
-    /// the first of them lies in the padded plane.
+    /// Yields two indices for each tap, which is one position within the window: where the tap's
+    /// values for `plane` start in the columns, and where the first of them lies in the padded
+    /// plane.
     fn taps(&self, plane: usize) -> impl Iterator<Item = (usize, usize)> {
-        let (image, channel, taps) =
-            (plane / self.channels, plane % self.channels, self.size[0] * self.size[1]);
+        let image = plane / self.channels;
+        let channel = plane % self.channels;
+        let taps = self.size[0] * self.size[1];
         (0..taps).map(move |tap| {
             let start = ((channel * taps + tap) * self.batch + image) * self.out[0] * self.out[1];
             (start, tap / self.size[1] * self.padded_width() + tap % self.size[1])
@@ -76,7 +80,8 @@ pub(super) fn unfold<C: Real>(g: &Geometry, x: &Tensor, columns: &Tensor) {
 }
 
 pub(super) fn fold<C: Real>(g: &Geometry, columns: &Tensor, x: &Tensor) {
-    let ([height, width], [down, across]) = (g.image, g.window.stride);
+    let [height, width] = g.image;
+    let [down, across] = g.window.stride;
     g.each_plane::<C>(|plane, padded, values| {
         padded.fill(C::zero());
         for (start, first) in g.taps(plane) {
@@ -94,13 +99,30 @@ pub(super) fn fold<C: Real>(g: &Geometry, columns: &Tensor, x: &Tensor) {
     });
 }
 
-pub(super) fn max_pool<C: Real>(g: &Geometry, x: &Tensor, out: &Tensor, places: &Tensor) {
-    let (width, Window { stride, padding }) = (g.image[1] as i32, g.window);
-    // Of each window: its corner in the padded plane and in the image, and its first real pixel.
+/// The top left corner of a pooling window.
+#[derive(Clone, Copy)]
+struct Corner {
+    /// The corner's index in the padded plane.
+    in_padded: usize,
+    /// The corner's index in the image, which is negative if the corner lies in the top padding.
+    in_image: i32,
+    /// The index in the image of the window's first pixel that is not padding.
+    first_pixel: i32,
+}
+
+pub(super) fn max_pool<C: Real>(g: &Geometry, x: &Tensor, out: &Tensor, indices: &Tensor) {
+    let width = g.image[1] as i32;
+    let Window { stride, padding } = g.window;
     let corner = |window: usize| {
-        let (y, x) = (window / g.out[1] * stride[0], window % g.out[1] * stride[1]);
-        let (top, left) = (y as i32 - padding[0] as i32, x as i32 - padding[1] as i32);
-        (y * g.padded_width() + x, top * width + left, top.max(0) * width + left.max(0))
+        let y = window / g.out[1] * stride[0];
+        let x = window % g.out[1] * stride[1];
+        let top = y as i32 - padding[0] as i32;
+        let left = x as i32 - padding[1] as i32;
+        Corner {
+            in_padded: y * g.padded_width() + x,
+            in_image: top * width + left,
+            first_pixel: top.max(0) * width + left.max(0),
+        }
     };
     let count = g.out[0] * g.out[1];
     let eights: Vec<[_; 8]> =
@@ -108,46 +130,47 @@ pub(super) fn max_pool<C: Real>(g: &Geometry, x: &Tensor, out: &Tensor, places: 
     g.each_plane::<C>(|plane, padded, values| {
         g.load(x, plane, C::neg_infinity(), padded);
         // SAFETY: each task has its own planes.
-        let places = unsafe { places.host().slice_mut::<i32>(plane * count, count) };
+        let indices = unsafe { indices.host().slice_mut::<i32>(plane * count, count) };
         vectorized(
             #[inline(always)]
             || {
-                for ((corners, values), places) in
-                    eights.iter().zip(values.chunks_mut(8)).zip(places.chunks_mut(8))
+                for ((corners, values), indices) in
+                    eights.iter().zip(values.chunks_mut(8)).zip(indices.chunks_mut(8))
                 {
-                    let (mut best, mut place) =
-                        ([C::neg_infinity(); 8], corners.map(|corner| corner.2));
+                    let mut best = [C::neg_infinity(); 8];
+                    let mut index = corners.map(|corner| corner.first_pixel);
                     for y in 0..g.size[0] {
                         for x in 0..g.size[1] {
-                            let (tap, shift) =
-                                (&padded[y * g.padded_width() + x..], y as i32 * width + x as i32);
-                            let seen: [C; 8] = from_fn(|i| tap[corners[i].0]);
+                            let tap = &padded[y * g.padded_width() + x..];
+                            let shift = y as i32 * width + x as i32;
+                            let seen: [C; 8] = from_fn(|i| tap[corners[i].in_padded]);
                             let wins: [bool; 8] = from_fn(|i| {
                                 !is_nan(best[i]) & (is_nan(seen[i]) | (seen[i] > best[i]))
                             });
                             best = from_fn(|i| select_unpredictable(wins[i], seen[i], best[i]));
-                            place = from_fn(|i| {
-                                select_unpredictable(wins[i], corners[i].1 + shift, place[i])
+                            index = from_fn(|i| {
+                                select_unpredictable(wins[i], corners[i].in_image + shift, index[i])
                             });
                         }
                     }
                     values.iter_mut().zip(best).for_each(|(value, best)| *value = best);
-                    places.iter_mut().zip(place).for_each(|(to, place)| *to = place);
+                    indices.iter_mut().zip(index).for_each(|(to, index)| *to = index);
                 }
             },
         );
-        // SAFETY: as above.
+        // SAFETY: each task has its own planes.
         unsafe { out.host().write(plane * count, values) };
     });
 }
 
-pub(super) fn max_pool_grad<C: Real>(g: &Geometry, grad: &Tensor, places: &Tensor, dx: &Tensor) {
+pub(super) fn max_pool_grad<C: Real>(g: &Geometry, grad: &Tensor, indices: &Tensor, dx: &Tensor) {
     g.each_plane::<C>(|plane, sums, buffer| {
-        let (sums, at) = (&mut sums[..g.image[0] * g.image[1]], plane * buffer.len());
+        let sums = &mut sums[..g.image[0] * g.image[1]];
+        let at = plane * buffer.len();
         sums.fill(C::zero());
-        let places = places.host().slice::<i32>(at, buffer.len());
-        for (&place, &term) in places.iter().zip(grad.host().view(at, buffer)) {
-            sums[place as usize] += term;
+        let indices = indices.host().slice::<i32>(at, buffer.len());
+        for (&index, &term) in indices.iter().zip(grad.host().view(at, buffer)) {
+            sums[index as usize] += term;
         }
         // SAFETY: each task has its own planes.
         unsafe { dx.host().write(plane * sums.len(), sums) };

@@ -1,3 +1,5 @@
+//! Launches the kernels of convolution and pooling.
+
 use super::Geometry;
 use crate::device::{Arg, Gpu, Grid, index};
 use crate::{Result, Tensor};
@@ -11,14 +13,15 @@ pub(super) fn run<const N: usize>(
     g: &Geometry,
     tensors: [&Tensor; N],
 ) -> Result<()> {
+    let len = tensors[N - 1].len();
     let pairs = [[g.batch, g.channels], g.image, g.size, g.out, g.window.stride, g.window.padding];
-    // Mirrors `Geometry` there.
-    let mut sizes = [index(tensors[N - 1].len())?; 13];
+    // This array mirrors `Geometry` in `kernels/window.cu`.
+    let mut sizes = [index(len)?; 13];
     for (size, &value) in sizes.iter_mut().zip(pairs.as_flattened()) {
         *size = index(value)?;
     }
     let arrays = tensors.map(Tensor::array);
     let args: Vec<_> =
         [&sizes as &dyn Arg].into_iter().chain(arrays.iter().map(|x| x as _)).collect();
-    gpu.launch("window", name, Grid::over(tensors[N - 1].len(), THREADS, THREADS), &args)
+    gpu.launch("window", name, Grid::over(len, THREADS, THREADS), &args)
 }

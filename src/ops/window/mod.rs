@@ -1,13 +1,15 @@
 //! Ops on images: convolution, pooling and upsampling.
 //!
-//! `unfold` lays every window out as a column, so that a convolution is one matmul and an average
-//! one reduction; `fold` adds columns back onto the image. Max pooling has kernels of its own.
+//! `unfold`, also known as im2col, lays every window out as a column, so that a convolution is one
+//! matmul and an average is one reduction. `fold` adds columns back onto the image. Max pooling has
+//! kernels of its own.
 
 mod cpu;
 mod cuda;
 
-use super::matmul::product::{Product, matrix};
-use super::{CAST_ONE, linear_map, require_float};
+use super::matmul::Gemm;
+use super::matmul::product::matrix;
+use super::{CAST_ADVICE, linear_map, require_float};
 use crate::autograd::{self, Backward, Cast, Forward, Gradients, Op};
 use crate::base::error::require;
 use crate::tensor::host::with_real;
@@ -16,35 +18,38 @@ use crate::tensor::map::ADD;
 use crate::tensor::reduce::{ReduceOp, reduce};
 use crate::{DType, Result, Tensor};
 
-/// How a window moves over an image, as `[vertical, horizontal]`.
+/// The stride and the padding of a convolution or a pooling, each as `[vertical, horizontal]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Window {
-    /// How far it moves at a time.
+    /// The number of pixels by which the window moves at a time.
     pub stride: [usize; 2],
-    /// How far it may reach past each edge.
+    /// The number of pixels by which the window may reach past each edge.
     pub padding: [usize; 2],
 }
 
 impl Window {
-    /// The same stride and padding in both directions.
+    /// Makes a window with the same stride and padding in both directions.
     pub const fn new(stride: usize, padding: usize) -> Self {
         Self::uneven([stride; 2], [padding; 2])
     }
 
-    /// A stride and a padding for each direction.
+    /// Makes a window with a stride and a padding for each direction.
     pub const fn uneven(stride: [usize; 2], padding: [usize; 2]) -> Self {
         Self { stride, padding }
     }
 }
 
-/// An image of `[batch, channels, …image]` and its columns, `[channels, …size, batch, …out]`.
+/// The sizes of a batch of images, `[batch, channels, …image]`, and of its unfolded columns,
+/// `[channels, …size, batch, …out]`.
 #[derive(Clone, Copy)]
 struct Geometry {
     batch: usize,
     channels: usize,
     image: [usize; 2],
+    /// The height and width of the window.
     size: [usize; 2],
+    /// The height and width of the output.
     out: [usize; 2],
     window: Window,
 }
@@ -53,10 +58,12 @@ impl Geometry {
     fn new(op: &'static str, x: &Tensor, size: [usize; 2], window: Window) -> Result<Self> {
         require_float(op, x)?;
         require!(x.rank() == 4, op, "expected [batch, channels, height, width], found {x:?}");
-        let ([batch, channels, height, width], mut out) = (x.dims()?, [0; 2]);
+        let [batch, channels, height, width] = x.dims()?;
+        let mut out = [0; 2];
         let image = [height, width];
         for i in [0, 1] {
-            let (stride, padding) = (window.stride[i], window.padding[i]);
+            let stride = window.stride[i];
+            let padding = window.padding[i];
             let sane =
                 [size[i], stride].iter().all(|n| (1..1 << 24).contains(n)) && padding < 1 << 24;
             require!(
@@ -72,7 +79,8 @@ impl Geometry {
     }
 
     fn of_pooling(op: &'static str, x: &Tensor, size: [usize; 2], window: Window) -> Result<Self> {
-        let (geometry, padding) = (Self::new(op, x, size, window)?, window.padding);
+        let geometry = Self::new(op, x, size, window)?;
+        let padding = window.padding;
         let inside = (0..2).all(|i| padding[i] <= size[i] / 2 && geometry.image[i] > 0);
         require!(
             inside,
@@ -82,14 +90,12 @@ impl Geometry {
         Ok(geometry)
     }
 
-    fn columns(&self) -> [usize; 6] {
-        [self.channels, self.size[0], self.size[1], self.batch, self.out[0], self.out[1]]
-    }
-
-    /// The windows of `x`, with zeros past its edges.
+    /// Copies each window of `x` to a column, with zeros past the image's edges.
     fn unfold(&self, x: &Tensor) -> Result<Tensor> {
-        let (x, columns) =
-            (&x.dense(x.dtype())?, Tensor::empty(&self.columns(), x.dtype(), x.device())?);
+        let x = &x.dense(x.dtype())?;
+        let Self { batch, channels, size, out, .. } = *self;
+        let shape = [channels, size[0], size[1], batch, out[0], out[1]];
+        let columns = Tensor::empty(&shape, x.dtype(), x.device())?;
         Kernel { name: "unfold", inputs: &[x], outputs: &[&columns], flops: 0 }.launch(
             || with_real!(x.dtype(), cpu::unfold(self, x, &columns)),
             |gpu| cuda::run(gpu, "unfold", self, [x, &columns]),
@@ -97,9 +103,10 @@ impl Geometry {
         Ok(columns)
     }
 
-    /// For each pixel, the sum of the entries of `columns` that `unfold` copies it to.
+    /// Gives each pixel the sum of the entries of `columns` that `unfold` would copy it to.
     fn fold(&self, columns: &Tensor, dtype: DType) -> Result<Tensor> {
-        let (columns, [height, width]) = (&columns.dense(columns.dtype())?, self.image);
+        let columns = &columns.dense(columns.dtype())?;
+        let [height, width] = self.image;
         let x =
             Tensor::empty(&[self.batch, self.channels, height, width], dtype, columns.device())?;
         Kernel { name: "fold", inputs: &[columns], outputs: &[&x], flops: columns.len() }.launch(
@@ -110,8 +117,21 @@ impl Geometry {
     }
 }
 
-/// The convolution of `x`, `[batch, inputs, height, width]`, with `weight`, `[outputs, inputs, rows,
-/// columns]`, plus `bias`, `[outputs]`. Padding is zeros. Dtypes are as in [`Tensor::matmul`].
+/// Convolves `x` of `[batch, inputs, height, width]` with `weight` of
+/// `[outputs, inputs, rows, columns]`, and adds `bias` of `[outputs]`. The padding is zeros. Dtypes
+/// are as in [`Tensor::matmul`].
+///
+/// ```
+/// use halfstep::ops::{self, Window};
+/// use halfstep::{DType, Device, Tensor};
+///
+/// let image = Tensor::ones(&[1, 1, 4, 4], DType::F32, Device::Cpu)?;
+/// let filter = Tensor::ones(&[1, 1, 3, 3], DType::F32, Device::Cpu)?;
+/// let y = ops::conv2d(&image, &filter, None, Window::new(2, 1))?; // stride 2, padding 1
+/// assert_eq!(y.shape(), [1, 1, 2, 2]);
+/// assert_eq!(y.to_vec::<f32>()?, [4.0, 6.0, 6.0, 9.0]);
+/// # Ok::<(), halfstep::Error>(())
+/// ```
 pub fn conv2d(
     x: &Tensor,
     weight: &Tensor,
@@ -139,17 +159,20 @@ impl Op for Conv {
     }
 
     fn forward(&self, inputs: &[Tensor], context: &mut Forward) -> Result<Tensor> {
-        let (x, weight, Geometry { batch, out, .. }) = (&inputs[0], &inputs[1], self.0);
+        let x = &inputs[0];
+        let weight = &inputs[1];
+        let Geometry { batch, out, .. } = self.0;
         require!(
             x.dtype() == weight.dtype(),
             self.name(),
-            "{x:?} and {weight:?} differ in dtype; {CAST_ONE}"
+            "{x:?} and {weight:?} differ in dtype; {CAST_ADVICE}"
         );
-        // The columns are several times the size of the image, so backward makes them again.
+        // The columns are several times the size of the image, so they are not saved. The backward
+        // pass unfolds the image again.
         context.save_for(1, x);
         context.save_for(0, weight);
-        let sums = Product::of(&matrix(weight, 1)?, &matrix(&self.0.unfold(x)?, 3)?)
-            .to(x.dtype().wide())?;
+        let sums = Gemm::new(&matrix(weight, 1)?, &matrix(&self.0.unfold(x)?, 3)?)
+            .run(x.dtype().wide())?;
         let sums = sums.reshaped(&[weight.shape()[0], batch, out[0], out[1]])?.transpose(0, 1)?;
         match inputs.get(2) {
             Some(bias) => {
@@ -160,18 +183,18 @@ impl Op for Conv {
     }
 
     fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
-        let (grad, wide) =
-            (matrix(&context.factor(grad)?.transpose(0, 1)?, 1)?, grad.dtype().wide());
+        let wide = grad.dtype().wide();
+        let grad = matrix(&context.factor(grad)?.transpose(0, 1)?, 1)?;
         Ok(vec![
             context.gradient(0, |x| {
                 self.0.fold(
-                    &Product::of(&matrix(context.saved(1)?, 1)?.t()?, &grad).to(wide)?,
+                    &Gemm::new(&matrix(context.saved(1)?, 1)?.t()?, &grad).run(wide)?,
                     x.dtype,
                 )
             })?,
             context.gradient(1, |weight| {
                 let columns = matrix(&self.0.unfold(context.saved(0)?)?, 3)?;
-                Product::of(&grad, &columns.t()?).to(wide)?.reshaped(&weight.shape)
+                Gemm::new(&grad, &columns.t()?).run(wide)?.reshaped(&weight.shape)
             })?,
             context.gradient(2, |_| {
                 reduce(&grad, ReduceOp::Sum(1.0), |axis| axis == 2, wide)?
@@ -189,39 +212,52 @@ impl Op for MaxPool {
     }
 
     fn forward(&self, inputs: &[Tensor], context: &mut Forward) -> Result<Tensor> {
-        let (g, x) = (&self.0, &inputs[0].dense(inputs[0].dtype())?);
+        let g = &self.0;
+        let x = &inputs[0].dense(inputs[0].dtype())?;
         let out = Tensor::empty(&[g.batch, g.channels, g.out[0], g.out[1]], x.dtype(), x.device())?;
-        // Where in its plane each result came from.
-        let places = &out.empty_like(DType::I32)?;
+        // This tensor takes the index of each maximum within its plane.
+        let indices = &out.empty_like(DType::I32)?;
         let flops = out.len() * g.size[0] * g.size[1];
-        Kernel { name: self.name(), inputs: &[x], outputs: &[&out, places], flops }.launch(
-            || with_real!(x.dtype(), cpu::max_pool(g, x, &out, places)),
-            |gpu| cuda::run(gpu, "max_pool", g, [x, places, &out]),
+        Kernel { name: self.name(), inputs: &[x], outputs: &[&out, indices], flops }.launch(
+            || with_real!(x.dtype(), cpu::max_pool(g, x, &out, indices)),
+            |gpu| cuda::run(gpu, "max_pool", g, [x, indices, &out]),
         )?;
-        context.save(places);
+        context.save(indices);
         Ok(out)
     }
 
     fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
-        let (g, grad, places) = (&self.0, &grad.dense(grad.dtype())?, context.saved(0)?);
+        let g = &self.0;
+        let grad = &grad.dense(grad.dtype())?;
+        let indices = context.saved(0)?;
         let dx = Tensor::empty(&context.inputs[0].shape, grad.dtype(), grad.device())?;
-        let (name, flops) = ("max_pool2d_grad", grad.len());
-        Kernel { name, inputs: &[grad, places], outputs: &[&dx], flops }.launch(
-            || with_real!(grad.dtype(), cpu::max_pool_grad(g, grad, places, &dx)),
-            |gpu| cuda::run(gpu, "max_pool_grad", g, [grad, places, &dx]),
-        )?;
+        let flops = grad.len();
+        Kernel { name: "max_pool2d_grad", inputs: &[grad, indices], outputs: &[&dx], flops }
+            .launch(
+                || with_real!(grad.dtype(), cpu::max_pool_grad(g, grad, indices, &dx)),
+                |gpu| cuda::run(gpu, "max_pool_grad", g, [grad, indices, &dx]),
+            )?;
         Ok(vec![Some(dx)])
     }
 }
 
 /// Ops on images of `[batch, channels, height, width]`.
 impl Tensor {
-    /// The greatest element of each window of `size`. In a tie, the first gets the gradient.
+    /// Returns the greatest element of each window of `size`. In a tie, the first gets the
+    /// gradient.
+    ///
+    /// ```
+    /// use halfstep::{Device, Tensor, ops::Window};
+    ///
+    /// let image = Tensor::from_slice(&[1.0f32, 4.0, 3.0, 2.0], &[1, 1, 2, 2], Device::Cpu)?;
+    /// assert_eq!(image.max_pool2d([2, 2], Window::new(2, 0))?.item()?, 4.0);
+    /// # Ok::<(), halfstep::Error>(())
+    /// ```
     pub fn max_pool2d(&self, size: [usize; 2], window: Window) -> Result<Self> {
         autograd::apply(MaxPool(Geometry::of_pooling("max_pool2d", self, size, window)?), &[self])
     }
 
-    /// The mean of each window of `size`. Padding counts as zeros.
+    /// Returns the mean of each window of `size`. The padding counts as zeros.
     pub fn avg_pool2d(&self, size: [usize; 2], window: Window) -> Result<Self> {
         let geometry = Geometry::of_pooling("avg_pool2d", self, size, window)?;
         let fold = move |grad: &Self, x: &autograd::Input| geometry.fold(grad, x.dtype);

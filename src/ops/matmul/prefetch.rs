@@ -1,4 +1,5 @@
-//! Fetching memory during arithmetic. Packing and storing would otherwise wait for every line.
+//! Software prefetching for the CPU matmul. Without it, packing and storing would wait for every
+//! cache line.
 
 use smallvec::SmallVec;
 
@@ -6,7 +7,8 @@ use crate::device::simd::prefetch;
 
 const LINE: usize = 64;
 
-/// Rows of bytes. They are never read, so they need not exist.
+/// A strided range of memory: `rows` rows of `len` bytes. It is never read, so it need not be
+/// mapped.
 #[derive(Clone, Copy)]
 pub(super) struct Region {
     pub start: usize,
@@ -16,23 +18,24 @@ pub(super) struct Region {
 }
 
 impl Region {
-    /// Part `part` of `parts` of the rows.
+    /// Cuts the rows into `parts` even parts, and returns the part with the index `part`.
     pub fn part(self, part: usize, parts: usize) -> Self {
-        let [first, end] = [part, part + 1].map(|part| self.rows * part / parts);
+        let first = self.rows * part / parts;
+        let end = self.rows * (part + 1) / parts;
         Self { start: self.start + first * self.stride, rows: end - first, ..self }
     }
 }
 
-/// Regions to fetch, a few lines at each of a known number of steps.
-pub(super) struct Ahead {
-    /// The last comes first.
+/// Prefetches regions evenly over a known number of steps, a few cache lines at each.
+pub(super) struct Prefetcher {
+    /// The regions that are left. They are taken from the end.
     regions: SmallVec<[Region; 4]>,
-    /// What is left of the present row.
+    /// The addresses that are left of the current row.
     row: std::ops::Range<usize>,
     per_step: usize,
 }
 
-impl Ahead {
+impl Prefetcher {
     pub fn new(regions: impl IntoIterator<Item = Region>, steps: usize) -> Self {
         let regions: SmallVec<[_; 4]> = regions.into_iter().filter(|x| x.rows > 0).collect();
         let lines = regions.iter().map(|x| x.rows * (x.start % LINE + x.len).div_ceil(LINE));
@@ -45,10 +48,12 @@ impl Ahead {
         loop {
             let count = left.min(self.row.len().div_ceil(LINE));
             (0..count).for_each(|i| prefetch((self.row.start + i * LINE) as *const u8));
-            (self.row.start, left) = (self.row.start + count * LINE, left - count);
+            self.row.start += count * LINE;
+            left -= count;
             let Some(region) = self.regions.last_mut().filter(|_| left > 0) else { return };
             self.row = region.start / LINE * LINE..region.start + region.len;
-            (region.start, region.rows) = (region.start + region.stride, region.rows - 1);
+            region.start += region.stride;
+            region.rows -= 1;
             if region.rows == 0 {
                 self.regions.pop();
             }

@@ -1,0 +1,87 @@
+//! The description of one matrix product with its epilogue. `dispatch.rs` runs it.
+
+use crate::ops::Activation;
+use crate::tensor::Context;
+use crate::{DType, Tensor};
+
+/// What is applied to the FP32 accumulators before the result is rounded and stored. The tensor of
+/// an epilogue has the result's shape and dtype, and [aligned](Tensor::aligned) rows.
+#[derive(Clone, Copy)]
+pub(crate) enum Epilogue<'a> {
+    Store,
+    /// Adds the tensor, which may be the result itself.
+    Add(&'a Tensor),
+    /// Applies the activation, and writes the activation's derivative to the tensor.
+    Activate(Activation, &'a Tensor),
+    /// Multiplies by the tensor, element by element.
+    Multiply(&'a Tensor),
+}
+
+impl<'a> Epilogue<'a> {
+    /// Makes the epilogue that adds `tensor`, if there is one.
+    pub fn add(tensor: Option<&'a Tensor>) -> Self {
+        tensor.map_or(Self::Store, Self::Add)
+    }
+
+    pub(super) fn tensor(self) -> Option<&'a Tensor> {
+        match self {
+            Self::Store => None,
+            Self::Add(x) | Self::Activate(_, x) | Self::Multiply(x) => Some(x),
+        }
+    }
+
+    /// Makes an epilogue of this kind on another tensor.
+    pub(super) fn with(self, tensor: &Tensor) -> Epilogue<'_> {
+        match self {
+            Self::Store => Epilogue::Store,
+            Self::Add(_) => Epilogue::Add(tensor),
+            Self::Activate(activation, _) => Epilogue::Activate(activation, tensor),
+            Self::Multiply(_) => Epilogue::Multiply(tensor),
+        }
+    }
+
+    /// The name under which the tuner stores its choices for this epilogue.
+    pub(super) fn name(self) -> String {
+        match self {
+            Self::Store => "store".into(),
+            Self::Add(_) => "add".into(),
+            Self::Activate(activation, _) => format!("{activation:?}"),
+            Self::Multiply(_) => "times".into(),
+        }
+    }
+}
+
+/// A product outside the graph: `a` of `[batch, m, k]` times `b` of `[batch, k, n]`, plus a bias,
+/// and then the epilogue.
+#[derive(Clone, Copy)]
+pub(crate) struct Gemm<'a> {
+    pub a: &'a Tensor,
+    pub b: &'a Tensor,
+    /// The bias is `[n]`, contiguous, and in the dtype of the accumulators.
+    pub bias: Option<&'a Tensor>,
+    pub epilogue: Epilogue<'a>,
+    /// A GPU fills this tensor with partial sums of the result's columns. Only
+    /// [`Epilogue::Multiply`] can do that.
+    pub column_sums: Option<&'a Tensor>,
+    pub tf32: bool,
+}
+
+impl<'a> Gemm<'a> {
+    pub fn new(a: &'a Tensor, b: &'a Tensor) -> Self {
+        let tf32 = Context::current().tf32 && a.dtype() == DType::F32;
+        Self { a, b, bias: None, epilogue: Epilogue::Store, column_sums: None, tf32 }
+    }
+
+    /// Lists the tensors that the epilogue reads, and the tensors that it writes.
+    pub(super) fn epilogue_tensors(&self, out: &'a Tensor) -> (Vec<&'a Tensor>, Vec<&'a Tensor>) {
+        let mut inputs = Vec::new();
+        let mut outputs = vec![out];
+        match self.epilogue {
+            Epilogue::Store => {}
+            Epilogue::Add(x) | Epilogue::Multiply(x) => inputs.push(x),
+            Epilogue::Activate(_, derivative) => outputs.push(derivative),
+        }
+        outputs.extend(self.column_sums);
+        (inputs, outputs)
+    }
+}
