@@ -21,7 +21,7 @@ use crate::{DType, Result, Tensor};
 /// use halfstep::{DType, Device, Tensor};
 ///
 /// let x = Tensor::arange(0..3, Device::Cpu)?;
-/// assert_eq!((&x * &x + 1)?.to_vec::<i64>()?, [1, 2, 5]);
+/// assert_eq!((1 + (&x * &x)?)?.to_vec::<i64>()?, [1, 2, 5]);
 /// assert_eq!((&x / 2)?.dtype(), DType::F32);
 /// # Ok::<(), halfstep::Error>(())
 /// ```
