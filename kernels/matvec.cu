@@ -68,7 +68,7 @@ struct Codes {
     }
 };
 
-// The arguments other than the weight. It mirrors `Problem` in src/ops/matvec/. Each row of `x`
+// The arguments other than the weight. It mirrors `Args` in src/ops/matvec/. Each row of `x`
 // consists of whole, aligned vectors, with zeros past the last input. The bias and the residual may
 // be null.
 struct Problem {

@@ -35,7 +35,7 @@ KERNEL(THREADS) round_to(Args args, FloatArray out) {
 }
 
 // Adds the tensor's statistics to `counts`, which is indexed by `Count`.
-KERNEL(THREADS) census(Args args, u64* counts) {
+KERNEL(THREADS) rounding_stats(Args args, u64* counts) {
     __shared__ u32 shared[COUNTS];
     for (int i = threadIdx.x; i < COUNTS; i += THREADS)
         shared[i] = 0;

@@ -13,8 +13,8 @@
 constexpr int MAX_THREADS = 1024;
 
 // The sampling settings of one sequence, with its random number `chance` in [0, 1). It mirrors
-// `Draw` in src/ops/sample/.
-struct Draw {
+// `SampleParams` in src/ops/sample/.
+struct SampleParams {
     double temperature;
     double top_p;
     double chance;
@@ -200,8 +200,8 @@ struct Row {
 
 // Writes each row's token to `ids`, or -1 if one of the row's logits is not finite. The number of
 // threads in a block must be a power of two, and at least 64.
-KERNEL(MAX_THREADS, 1) sample(const f32* logits, u32 width, const Draw* draws, i64* ids) {
-    const Draw draw = draws[blockIdx.x];
+KERNEL(MAX_THREADS, 1) sample(const f32* logits, u32 width, const SampleParams* draws, i64* ids) {
+    const SampleParams draw = draws[blockIdx.x];
     Row row = {logits + u64(blockIdx.x) * width, u32(min(u64(width), draw.vocabulary))};
     row.id_bits = 32 - __clz(row.count);
 

@@ -78,6 +78,10 @@ impl Format {
         Ok(Self::new(Kind::Ieee, exponent_bits as u8, fraction_bits as u8))
     }
 
+    pub(crate) fn is_fixed_point(self) -> bool {
+        self.kind == Kind::Fixed
+    }
+
     /// Makes the fixed-point format `fixedB.F`: two's complement in 2 to 24 bits, of which
     /// `fraction_bits` come after the point. Values outside its range are clamped.
     pub fn fixed(bits: u32, fraction_bits: u32) -> Result<Self> {
@@ -92,18 +96,18 @@ impl Format {
 
     /// The largest finite value.
     pub fn max(self) -> f32 {
-        self.lattice().max
+        self.params().max
     }
 
     /// The smallest value above 0. For a float format, that is its smallest subnormal.
     pub fn min_positive(self) -> f32 {
-        self.lattice().range()[0]
+        self.params().range()[0]
     }
 
     /// Rounds `x` to this format's nearest value, with ties to even. Infinities and NaN stay as
     /// they are.
     pub fn nearest(self, x: f32) -> f32 {
-        self.lattice().round(x, None)
+        self.params().round(x, None)
     }
 
     /// The dtype that holds this format's values.
@@ -125,7 +129,7 @@ impl Format {
     }
 
     /// The numbers that describe this format to the rounding kernels.
-    pub(crate) fn lattice(self) -> FormatParams {
+    pub(crate) fn params(self) -> FormatParams {
         let upper = i32::from(self.upper_bits);
         let fraction = i32::from(self.fraction_bits);
         let clamps = matches!(self.kind, Kind::Ocp | Kind::Fixed).into();

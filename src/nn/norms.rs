@@ -46,7 +46,7 @@ impl LayerNorm {
     /// to the dtype that they take, which saves a cast in each pass. If any module is
     /// [kept in FP32](crate::optim::Optimizer::keep_fp32), the result is FP32, since that one may read it.
     pub fn forward_rounded(&self, x: &Tensor) -> Result<Tensor> {
-        ops::normalise(&[x, &self.weight.value(), &self.bias.value()], self.epsilon, true)
+        ops::normalize(&[x, &self.weight.value(), &self.bias.value()], self.epsilon, true)
     }
 }
 
@@ -85,7 +85,7 @@ impl RmsNorm {
 
     /// Runs the layer for a result that only matmuls read, as [`LayerNorm::forward_rounded`] does.
     pub fn forward_rounded(&self, x: &Tensor) -> Result<Tensor> {
-        ops::normalise(&[x, &self.weight.value()], self.epsilon, true)
+        ops::normalize(&[x, &self.weight.value()], self.epsilon, true)
     }
 }
 
@@ -163,7 +163,7 @@ impl Layer for BatchNorm {
             NAME,
             "training needs more than one value per channel, which {x:?} lacks"
         );
-        let [y, mean, variance] = ops::batch_norm(&flat, [&weight, &bias], self.epsilon)?;
+        let [y, mean, variance] = ops::batch_norm(&flat, &weight, &bias, self.epsilon)?;
         let update = |buffer: &Buffer, batch: Tensor, correction: f64| {
             buffer.update(|old| {
                 (old * (1.0 - self.momentum))? + (batch.flatten(0)? * (self.momentum * correction))?

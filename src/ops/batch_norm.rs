@@ -7,9 +7,10 @@ use crate::tensor::map::{Function, function};
 use crate::tensor::reduce::{ReduceOp, reduce};
 use crate::{DType, Result, Tensor};
 
-static CENTERED_PRODUCT: Function<4> = function!("centred_product", |a, b, c, d| (a - b) * (c - d));
+static CENTERED_PRODUCT: Function<4> =
+    function!("centered_product", |a, b, c, d| (a - b) * (c - d));
 static STANDARDIZE: Function<4> =
-    function!("standardise", |x, mean, scale, bias| (x - mean) * scale + bias);
+    function!("standardize", |x, mean, scale, bias| (x - mean) * scale + bias);
 
 /// Returns the mean of each channel of `[batch, channels, rest]`, as `[1, channels, 1]`.
 fn mean(x: &Tensor) -> Result<Tensor> {
@@ -22,7 +23,8 @@ fn mean(x: &Tensor) -> Result<Tensor> {
 /// `[1, channels, 1]`.
 pub(crate) fn batch_norm(
     x: &Tensor,
-    [weight, bias]: [&Tensor; 2],
+    weight: &Tensor,
+    bias: &Tensor,
     epsilon: f64,
 ) -> Result<[Tensor; 3]> {
     let mean_of_x = mean(x)?;

@@ -35,13 +35,13 @@ pub use join::{cat, stack};
 pub use loss::{bce_with_logits, huber_loss, l1_loss, mse_loss};
 pub use matmul::{Affine, linear, mlp};
 pub use matvec::Packed;
-pub(crate) use norm::normalise;
+pub(crate) use norm::normalize;
 pub use norm::{layer_norm, rms_norm};
 pub use paged::{KvCache, Paged};
 pub use pointwise::Operand;
 pub use reduce::{Axes, keep};
 pub use rotary::Rotary;
-pub(crate) use sample::{Draw, sample};
+pub(crate) use sample::{SampleParams, sample};
 pub use window::{Window, conv2d};
 
 use crate::autograd::{self, Backward, Forward, Gradients, Input, Op};

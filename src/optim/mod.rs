@@ -60,7 +60,7 @@ use parallel::{DataParallel, GradReducer};
 use rules::not_negative;
 pub use rules::{AdamW, Rule, Sgd, Update};
 use scaler::GradScaler;
-pub(crate) use scaler::MOST_SKIPS;
+pub(crate) use scaler::MAX_SKIPS;
 pub use schedule::Schedule;
 pub(crate) use stats::{CommStats, StatsLevel, StepReport, UpdateStats, WeightChange};
 use update::QueuedStep;
@@ -282,7 +282,8 @@ impl Optimizer {
     /// ```
     pub fn autocast<R>(&self, forward: impl FnOnce() -> R) -> R {
         // Errors are ignored here, because `backward` meets them again and reports them.
-        let scale = self.adopt().ok().and(self.scaler.mode()).and_then(|_| self.scale().ok());
+        let scale =
+            self.apply_recipe().ok().and(self.scaler.mode()).and_then(|_| self.scale().ok());
         let kept_in_fp32 = self.groups.kept_in_fp32().cloned();
         Context { loss_scale: scale.map(Arc::new), kept_in_fp32, ..Context::current() }
             .enter(|| crate::autocast(self.precision, forward))
@@ -335,7 +336,7 @@ impl Optimizer {
             "backward",
             "a step that the lab may replay can use only the optimizer that its closure is given"
         );
-        self.adopt()?;
+        self.apply_recipe()?;
         require!(loss.len() == 1, "backward", "the loss must have one element, not be {loss:?}");
         require!(weight >= 0.0 && weight.is_finite(), "backward", "the weight cannot be {weight}");
         require!(
@@ -573,7 +574,7 @@ impl Optimizer {
     }
 
     /// Converts the parameters to the recipe's weight format, unless that has been done.
-    pub(crate) fn adopt(&self) -> Result<()> {
+    pub(crate) fn apply_recipe(&self) -> Result<()> {
         if self.is_grads_only() { Ok(()) } else { self.groups.apply_recipe(self.precision) }
     }
 

@@ -11,7 +11,7 @@ use crate::{DType, Device, Error, LossScale, Result, Tensor, ranks};
 
 /// After this many skipped steps in a row, training has failed. A dynamic scale needs fewer skips
 /// to fall from its ceiling to its floor.
-pub(crate) const MOST_SKIPS: u32 = 50;
+pub(crate) const MAX_SKIPS: u32 = 50;
 
 /// The loss scale and the count of updates. Like PyTorch's `GradScaler`, it skips a step whose
 /// gradients are not finite. It also clips, because both decisions follow from one norm.
@@ -71,7 +71,7 @@ impl GradScaler {
     /// Fails if the scale is out of range, or if too many steps in a row were skipped.
     pub fn check(&self) -> Result<()> {
         positive("the loss scale", self.initial_scale())?;
-        if self.skips_in_a_row < MOST_SKIPS {
+        if self.skips_in_a_row < MAX_SKIPS {
             return Ok(());
         }
         let StepState { updates, loss_scale, .. } = self.latest();
@@ -89,14 +89,14 @@ impl GradScaler {
             (_, None) => "lower the learning rate, and check the data",
         };
         Err(Error::Diverged(format!(
-            "{MOST_SKIPS} steps in a row had a non-finite gradient, the last at a loss scale of \
+            "{MAX_SKIPS} steps in a row had a non-finite gradient, the last at a loss scale of \
              {loss_scale}: {cure}"
         )))
     }
 
     /// Whether the latest loss was not finite, or too many steps in a row were skipped.
     pub fn has_diverged(&self) -> bool {
-        !self.latest().loss.is_finite() || self.skips_in_a_row >= MOST_SKIPS
+        !self.latest().loss.is_finite() || self.skips_in_a_row >= MAX_SKIPS
     }
 
     /// Returns the loss scale as a view of the state on the device. The first call puts the state

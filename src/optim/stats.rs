@@ -35,7 +35,7 @@ pub(crate) struct CommStats {
     pub after: f64,
     /// Whether every rank had the same loss to the bit, which suggests that they have the same
     /// data.
-    pub is_one_loss: bool,
+    pub losses_are_equal: bool,
 }
 
 /// The statistics of one parameter's update.
@@ -44,7 +44,7 @@ pub(crate) struct UpdateStats {
     /// How the weight is rounded when it is stored.
     pub rounding: Rounding,
     /// Whether Kahan summation makes up for what that rounding loses.
-    pub is_carried: bool,
+    pub is_compensated: bool,
     /// The first number is how far the rule asked the elements to move, Σ|δ|, and the second is how
     /// far they went in that direction. The Kahan compensation counts as part of the weight. Both
     /// numbers are 0 in a skipped step.
@@ -62,7 +62,7 @@ impl UpdateStats {
         Self {
             parameter: parameter.clone(),
             rounding: Format::FP32.into(),
-            is_carried: false,
+            is_compensated: false,
             moved: [0.0; 2],
             gradient,
             change: None,

@@ -170,7 +170,7 @@ impl Stored for Optimizer {
         }
         // The recipe is applied before the saved weights arrive, so that they are not rounded
         // again.
-        self.adopt()?;
+        self.apply_recipe()?;
         self.device()?;
         let mut params = Vec::new();
         for (old, saved) in groups.params().iter().zip(&saved.parameters) {

@@ -165,7 +165,7 @@ impl ParamUpdate {
         let rows = moments.iter().flat_map(|all| (0..all.shape()[0]).map(|i| all.narrow(0, i, 1)));
         Ok(UpdateStats {
             rounding: param.roundings().weight,
-            is_carried: param.has_compensation(),
+            is_compensated: param.has_compensation(),
             moved,
             change,
             moments: rows.map(|row| nearest.stats(&row?)).collect::<Result<_>>()?,

@@ -147,9 +147,11 @@ impl<'a> Host<'a> {
     /// are `stride` apart in `into`.
     pub fn read_rows<C: Number>(
         self,
-        (at, step): (usize, usize),
+        at: usize,
+        step: usize,
         [rows, len]: [usize; 2],
-        (into, stride): (&mut [C], usize),
+        into: &mut [C],
+        stride: usize,
     ) {
         vectorized(
             #[inline(always)]
@@ -175,9 +177,11 @@ impl<'a> Host<'a> {
     /// The rule of [`Host::slice_mut`] must hold for the elements that are written.
     pub unsafe fn write_rows<C: Number>(
         self,
-        (at, step): (usize, usize),
+        at: usize,
+        step: usize,
         [rows, len]: [usize; 2],
-        (from, stride): (&[C], usize),
+        from: &[C],
+        stride: usize,
     ) {
         vectorized(
             #[inline(always)]

@@ -14,7 +14,8 @@ impl TensorMap {
     /// with a swizzle of 128 bytes. `axes` has the size and the stride of the columns, the rows and two
     /// batch axes. The result is `None` if TMA cannot take that layout, as when an axis is broadcast.
     pub fn new(gpu: &Gpu, box_rows: u32, address: u64, axes: [(usize, usize); 4]) -> Option<Self> {
-        let (sizes, mut map) = (axes.map(|(size, _)| size as u64), Self([0; 16]));
+        let sizes = axes.map(|(size, _)| size as u64);
+        let mut map = Self([0; 16]);
         let row = (2 * sizes[0]).next_multiple_of(16);
         // The stride of an axis of one entry is never used, but it is checked.
         let strides = [1, 2, 3].map(|i| if sizes[i] == 1 { row } else { 2 * axes[i].1 as u64 });

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use crate::base::error::require;
 use crate::device::{Gpu, index, is_recording};
-use crate::ops::matmul::product::{Order, matrix, operand};
+use crate::ops::matmul::layout::{Order, matrix, operand};
 use crate::tensor::Context;
 use crate::{DType, Device, Error, Result, Tensor};
 

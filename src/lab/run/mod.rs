@@ -222,7 +222,7 @@ impl Run {
             "a run needs a folder to write TensorBoard's event files; call Run::in_folder"
         );
         optimizer.check()?;
-        optimizer.adopt()?;
+        optimizer.apply_recipe()?;
         let number = self.outcome.steps + 1;
         let context = &Context::current();
         let pool = optimizer.device()?.pool()?;

@@ -4,7 +4,7 @@
 use super::Run;
 use crate::lab::wording::figure;
 use crate::lab::{Fault, Finding, Outcome, median};
-use crate::optim::MOST_SKIPS;
+use crate::optim::MAX_SKIPS;
 use crate::tensor::Context;
 use crate::{Error, Result, ranks};
 
@@ -118,7 +118,7 @@ impl Run {
     /// Returns the reason why the run counts as diverged, if it does.
     pub(super) fn divergence(&self) -> Option<String> {
         if self.has_given_up {
-            return Some(format!("{MOST_SKIPS} steps in a row had a non-finite gradient"));
+            return Some(format!("{MAX_SKIPS} steps in a row had a non-finite gradient"));
         } else if self.has_only_skipped() {
             return Some("every step was skipped for a non-finite gradient".into());
         } else if self.ends_not_finite() {

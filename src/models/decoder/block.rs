@@ -45,7 +45,7 @@ impl Norm {
         let weight = self.weight.value();
         let bias = self.bias.as_ref().map(Parameter::value);
         let inputs: Vec<_> = [x, &weight].into_iter().chain(&bias).collect();
-        context.enter(|| ops::normalise(&inputs, self.epsilon, true))
+        context.enter(|| ops::normalize(&inputs, self.epsilon, true))
     }
 }
 

@@ -13,7 +13,7 @@ use super::decoder::mode::CacheState;
 use super::{Config, ForwardMode, LanguageModel};
 use crate::autograd::Cast;
 use crate::base::error::require;
-use crate::ops::{self, Draw, KvCache, Paged, Rotary};
+use crate::ops::{self, KvCache, Paged, Rotary, SampleParams};
 use crate::tensor::Context;
 use crate::{DType, Device, Error, Result, Tensor, eval_mode, no_grad};
 
@@ -219,7 +219,7 @@ impl<'a, M: LanguageModel + ?Sized> Generator<'a, M> {
         &self,
         ids: &[u32],
         paged: Paged,
-        draws: &[Draw],
+        draws: &[SampleParams],
         may_replay: bool,
     ) -> Result<Vec<u32>> {
         let ids: Vec<i64> = ids.iter().map(|&id| id.into()).collect();
@@ -227,7 +227,7 @@ impl<'a, M: LanguageModel + ?Sized> Generator<'a, M> {
             Tensor::from_slice(&ids, &[1, ids.len()], Device::Cpu)?,
             self.encode_positions(paged.positions())?,
             paged.table().clone(),
-            Draw::tensor(draws)?,
+            SampleParams::tensor(draws)?,
         ];
         let step = Step {
             inputs: &inputs,

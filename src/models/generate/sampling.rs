@@ -5,7 +5,7 @@ use rand_chacha::ChaCha8Rng;
 
 use crate::Result;
 use crate::base::error::require;
-use crate::ops::Draw;
+use crate::ops::SampleParams;
 
 /// The settings for continuing a prompt: how tokens are sampled, and when to stop.
 ///
@@ -96,11 +96,17 @@ impl Sampling {
 
     /// Returns the sampling kernel's input for the generated token with this `index`. Its uniform number
     /// in [0, 1) is the top 52 bits of the 64-bit word with that index in the seed's stream.
-    pub(super) fn draw(&self, index: usize) -> Draw {
+    pub(super) fn draw(&self, index: usize) -> SampleParams {
         let mut stream = ChaCha8Rng::seed_from_u64(self.seed);
         stream.set_word_pos(2 * index as u128);
         let chance = (stream.next_u64() >> 12) as f64 * f64::EPSILON;
         let &Self { temperature, top_k, top_p, vocabulary, .. } = self;
-        Draw { temperature, top_p, chance, top_k: top_k as u64, vocabulary: vocabulary as u64 }
+        SampleParams {
+            temperature,
+            top_p,
+            chance,
+            top_k: top_k as u64,
+            vocabulary: vocabulary as u64,
+        }
     }
 }

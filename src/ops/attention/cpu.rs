@@ -65,14 +65,16 @@ impl<'a, C: Real> Head<'a, C> {
     }
 
     fn load(&self, x: &Tensor, rows: Range<usize>, into: &mut [C]) {
-        let from = (self.at(x, rows.start), x.strides()[2]);
-        x.host().read_rows(from, [rows.len(), self.size], (into, self.stride));
+        let at = self.at(x, rows.start);
+        x.host().read_rows(at, x.strides()[2], [rows.len(), self.size], into, self.stride);
     }
 
     fn store(&self, x: &Tensor, rows: Range<usize>, from: &[C]) {
-        let to = (self.at(x, rows.start), x.strides()[2]);
+        let at = self.at(x, rows.start);
         // SAFETY: each task has its own head of every output.
-        unsafe { x.host().write_rows(to, [rows.len(), self.size], (from, self.stride)) };
+        unsafe {
+            x.host().write_rows(at, x.strides()[2], [rows.len(), self.size], from, self.stride)
+        };
     }
 
     /// Loads a strip's rows of `x`, and their transpose.

@@ -7,7 +7,7 @@
 use super::{CrossEntropy, DIVIDE_BY_COUNT, Problem, cuda, require_targets};
 use crate::autograd::{self, Backward, Cast, Forward, Gradients, Op};
 use crate::base::error::require;
-use crate::ops::matmul::product::{matrix, operand};
+use crate::ops::matmul::layout::{matrix, operand};
 use crate::ops::matmul::{Epilogue, Gemm, require_same_dtype, require_weight};
 use crate::ops::{linear, rows_and_width};
 use crate::tensor::Context;

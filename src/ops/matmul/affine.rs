@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::product::matrix;
+use super::layout::matrix;
 use super::quantize::Quantized;
 use super::quantize::SumOver::{Columns, Rows};
 use super::{Epilogue, Gemm, gradient, require_same_dtype, require_weight};

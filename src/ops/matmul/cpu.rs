@@ -254,7 +254,7 @@ impl<C: Real> MatrixProduct<'_, C> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::product::operand;
+    use super::super::layout::operand;
     use super::*;
     use crate::{DType, Device};
 

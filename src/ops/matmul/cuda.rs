@@ -3,8 +3,8 @@
 use bytemuck::NoUninit;
 
 use super::gemm::{Epilogue, Gemm};
+use super::layout::Order;
 use super::plan::{Plan, Variant};
-use super::product::Order;
 use crate::device::{Gpu, Grid, index};
 use crate::{DType, Result, Tensor};
 

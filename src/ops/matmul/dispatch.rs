@@ -2,8 +2,8 @@
 
 use super::cuda::{self, Launch, RandomInputs};
 use super::gemm::{Epilogue, Gemm};
+use super::layout::operand;
 use super::plan::{Plan, Variant};
-use super::product::operand;
 use super::{cpu, hopper};
 use crate::device::{Gpu, Level};
 use crate::tensor::host::with_real;

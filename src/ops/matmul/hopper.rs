@@ -5,8 +5,8 @@ use bytemuck::NoUninit;
 
 use super::cuda::{Launch, RandomInputs};
 use super::gemm::Epilogue;
+use super::layout::Order;
 use super::plan::{HEIGHT, Plan, Variant};
-use super::product::Order;
 use crate::device::{Gpu, Grid, LaunchOptions, Level, TensorMap, index};
 use crate::tensor::tune::same_bits;
 use crate::{DType, Error, Result, Tensor};

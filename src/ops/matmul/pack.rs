@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use bytemuck::cast_slice_mut;
 
+use super::layout::Order;
 use super::prefetch::Region;
-use super::product::Order;
 use super::tile::{self, DEPTH, OperandA, PACKED_ROW, Tile};
 use super::vector::interleave;
 use crate::Tensor;

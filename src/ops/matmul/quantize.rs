@@ -14,7 +14,7 @@
 
 use std::ops::Deref;
 
-use super::product::{matrix, operand};
+use super::layout::{matrix, operand};
 use crate::autograd::{Backward, Forward};
 use crate::ops::Packed;
 use crate::{DType, Result, Tensor};

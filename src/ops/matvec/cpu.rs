@@ -105,7 +105,7 @@ fn by_rows<C: Real, V: Lanes<C>, const STORED: u8>(
     let lengths = [rows * padded, own.len() * groups, inputs.saturating_sub(groups * GROUP)];
     scratch(lengths, |[x, wide_scales, tail]: [&mut [C]; 3]| {
         x.chunks_exact_mut(padded).for_each(|line| line[inputs..].fill(C::zero()));
-        problem.x.host().read_rows((0, inputs), [rows, inputs], (x, padded));
+        problem.x.host().read_rows(0, inputs, [rows, inputs], x, padded);
         scales.inspect(|scales| scales.host().read(own.start * groups, wide_scales));
         // SAFETY: `with_lanes` chose the register, and `dots` gets whole groups.
         unsafe {

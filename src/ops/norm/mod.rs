@@ -24,7 +24,7 @@ use crate::{DType, Device, Result, Tensor};
 /// # Ok::<(), halfstep::Error>(())
 /// ```
 pub fn layer_norm(x: &Tensor, weight: &Tensor, bias: &Tensor, epsilon: f64) -> Result<Tensor> {
-    normalise(&[x, weight, bias], epsilon, false)
+    normalize(&[x, weight, bias], epsilon, false)
 }
 
 /// Divides the last axis of `x` by its root mean square, then multiplies by `weight`. Dtypes are as
@@ -39,13 +39,13 @@ pub fn layer_norm(x: &Tensor, weight: &Tensor, bias: &Tensor, epsilon: f64) -> R
 /// # Ok::<(), halfstep::Error>(())
 /// ```
 pub fn rms_norm(x: &Tensor, weight: &Tensor, epsilon: f64) -> Result<Tensor> {
-    normalise(&[x, weight], epsilon, false)
+    normalize(&[x, weight], epsilon, false)
 }
 
 /// Computes layer norm if `inputs` is `[x, weight, bias]`, or RMS norm if it is `[x, weight]`.
 /// Under autocast, `rounded` asks for a result in the autocast precision, which spares the next
 /// matmul a cast.
-pub(crate) fn normalise(inputs: &[&Tensor], epsilon: f64, rounded: bool) -> Result<Tensor> {
+pub(crate) fn normalize(inputs: &[&Tensor], epsilon: f64, rounded: bool) -> Result<Tensor> {
     let context = Context::current();
     let dtype = inputs[0].dtype();
     // If any module is kept in FP32, the next matmul may be in it, so the result is not rounded.

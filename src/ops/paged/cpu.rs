@@ -44,7 +44,7 @@ pub(super) fn attend(paged: &Paged, layer: usize, q: &Tensor, scale: f32, out: &
                 if let Some(later) = blocks.get(block + 2).map(Tensor::host) {
                     (0..BLOCK).for_each(|token| later.prefetch(at + token * heads * size, size));
                 }
-                blocks[block].host().read_rows((at, heads * size), [count, size], (lines, size));
+                blocks[block].host().read_rows(at, heads * size, [count, size], lines, size);
             };
             q.host().read(task * size, query);
             sums.fill(0.0);

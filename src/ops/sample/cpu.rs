@@ -1,12 +1,12 @@
 //! The CPU kernel of sampling.
 
-use super::Draw;
+use super::SampleParams;
 use crate::Tensor;
 use crate::device::parallel;
 
 pub(super) fn sample(logits: &Tensor, draws: &Tensor, ids: &Tensor) {
     let width = logits.len() / ids.len();
-    let draws: &[Draw] = bytemuck::cast_slice(draws.host().slice::<i64>(0, draws.len()));
+    let draws: &[SampleParams] = bytemuck::cast_slice(draws.host().slice::<i64>(0, draws.len()));
     parallel(ids.len(), |row| {
         let draw = &draws[row];
         let count = draw.vocabulary.min(width as u64) as usize;
@@ -16,7 +16,7 @@ pub(super) fn sample(logits: &Tensor, draws: &Tensor, ids: &Tensor) {
     });
 }
 
-fn choose(logits: &[f32], draw: &Draw) -> Option<u32> {
+fn choose(logits: &[f32], draw: &SampleParams) -> Option<u32> {
     if !logits.iter().all(|x| x.is_finite()) {
         return None;
     }

@@ -11,7 +11,7 @@ use crate::{DType, Device, Result, Tensor};
 /// The settings and the random number for one token. `kernels/sample.cu` mirrors it.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub(crate) struct Draw {
+pub(crate) struct SampleParams {
     pub temperature: f64,
     pub top_p: f64,
     /// A uniform random number in [0, 1). The sampled token is the first at which the cumulative
@@ -23,7 +23,7 @@ pub(crate) struct Draw {
     pub vocabulary: u64,
 }
 
-impl Draw {
+impl SampleParams {
     /// Packs `draws` into a tensor on the CPU, as [`sample`] takes them.
     pub fn tensor(draws: &[Self]) -> Result<Tensor> {
         let shape = [draws.len(), size_of::<Self>() / DType::I64.size()];
@@ -32,7 +32,7 @@ impl Draw {
 }
 
 /// Fills `ids`, an I64 tensor of `[rows]`, with a token for each row of `logits`, or with −1 if one
-/// of the row's logits is not finite. `draws` has a [`Draw`] for each row.
+/// of the row's logits is not finite. `draws` has a [`SampleParams`] for each row.
 pub(crate) fn sample(logits: &Tensor, draws: &Tensor, ids: &Tensor) -> Result<()> {
     let logits = &logits.dense(DType::F32)?;
     Kernel { name: "sample", inputs: &[logits, draws], outputs: &[ids], flops: logits.len() }

@@ -40,8 +40,8 @@ impl Geometry {
             return x.host().read(plane * height * width, padded);
         }
         padded.fill(outside);
-        let into = (&mut padded[self.row(0)..], self.padded_width());
-        x.host().read_rows((plane * height * width, width), self.image, into);
+        let into = &mut padded[self.row(0)..];
+        x.host().read_rows(plane * height * width, width, self.image, into, self.padded_width());
     }
 
     /// Yields two indices for each tap, which is one position within the window: where the tap's
@@ -93,9 +93,11 @@ pub(super) fn fold<C: Real>(g: &Geometry, columns: &Tensor, x: &Tensor) {
                 }
             }
         }
-        let sums = (&padded[g.row(0)..], g.padded_width());
+        let sums = &padded[g.row(0)..];
         // SAFETY: each task has its own planes.
-        unsafe { x.host().write_rows((plane * height * width, width), g.image, sums) };
+        unsafe {
+            x.host().write_rows(plane * height * width, width, g.image, sums, g.padded_width())
+        };
     });
 }
 

@@ -8,7 +8,7 @@ mod cpu;
 mod cuda;
 
 use super::matmul::Gemm;
-use super::matmul::product::matrix;
+use super::matmul::layout::matrix;
 use super::{CAST_ADVICE, linear_map, require_float};
 use crate::autograd::{self, Backward, Cast, Forward, Gradients, Op};
 use crate::base::error::require;

@@ -201,7 +201,7 @@ fn add_rounded(
         if let Some(stored) = &entry.compensation {
             for i in 0..len {
                 let lost = (deltas[i] + compensation[i]) - achieved[i];
-                let remainder = rounder.lattice.round(lost, None);
+                let remainder = rounder.params.round(lost, None);
                 achieved[i] += remainder - compensation[i];
                 compensation[i] = remainder;
             }

@@ -199,13 +199,13 @@ impl DataParallel {
         self.accumulation_steps = statuses.iter().map(|x| x.accumulation_steps).fold(0, u32::max);
         let loss: f64 = statuses.iter().map(|x| f64::from_bits(x.loss)).sum();
         let weight = statuses.iter().map(|x| f64::from_bits(x.weight)).sum();
-        let is_one_loss = loss != 0.0
+        let losses_are_equal = loss != 0.0
             && loss.is_finite()
             && statuses.iter().all(|x| x.loss == first.loss && x.weight == first.weight);
         let on_device = || Tensor::from_slice(&[loss as f32], &[], groups.device()?);
         let loss = (weight > 0.0).then(on_device).transpose()?;
         let sums = GradSums { gradients, loss, weight, ..buffers.into_sums() };
-        Ok((sums, CommStats { blocked, after: 0.0, is_one_loss }))
+        Ok((sums, CommStats { blocked, after: 0.0, losses_are_equal }))
     }
 
     /// Copies this rank's shard out of the weight of each entry, and points the parameter's update

@@ -59,7 +59,9 @@ pub(super) fn run<C: Number, const N: usize>(map: &Map<N>, function: Loop<C, N>)
     parallel_ranges(map.out.len(), 1, |mut range| {
         scratch([RUN, N * RUN], |[results, buffers]: [&mut [C]; 2]| {
             while !range.is_empty() {
-                let (mut rest, mut out_at, mut at) = (range.start, 0, [0; N]);
+                let mut rest = range.start;
+                let mut out_at = 0;
+                let mut at = [0; N];
                 for axis in &axes {
                     let i = rest % axis.size;
                     rest /= axis.size;

@@ -27,12 +27,12 @@ impl Rounder {
 
     #[inline(always)]
     pub fn round(&self, at: usize, values: &mut [f32]) {
-        let lattice = self.lattice;
+        let params = self.params;
         self.map(
             at,
             values,
             #[inline(always)]
-            |x, chance| lattice.round(x, chance),
+            |x, chance| params.round(x, chance),
         );
     }
 }
@@ -42,7 +42,7 @@ fn each_chunk(job: &Job, task: impl Fn(&Rounder, usize, &mut [f32]) + Sync) {
     let mut rounder = job.rounder;
     if let Some(ends) = &job.ends {
         let [least, greatest] = ends.each_ref().map(|end| end.host().slice::<f32>(0, 1)[0].abs());
-        rounder.lattice = rounder.lattice.fitted(math::greater(least, greatest));
+        rounder.params = rounder.params.fitted(math::greater(least, greatest));
     }
     parallel(job.x.len().div_ceil(CHUNK), |chunk| {
         scratch([CHUNK.min(job.x.len() - chunk * CHUNK)], |[values]| {
@@ -74,21 +74,25 @@ pub(super) fn stats(job: &Job, counts: &Tensor) {
         job,
         #[inline(always)]
         |rounder, at, values| {
-            let lattice = rounder.lattice;
-            let least_normal = rounder.lattice.range()[1];
-            let [mut zeros, mut flushed, mut subnormal, mut overflowed, mut largest] = [0u32; 5];
+            let params = rounder.params;
+            let least_normal = rounder.params.range()[1];
+            let mut zeros = 0;
+            let mut flushed = 0;
+            let mut subnormal = 0;
+            let mut overflowed = 0;
+            let mut largest = 0u32;
             rounder.map(
                 at,
                 values,
                 #[inline(always)]
                 |x, chance| {
-                    let snapped = lattice.snap(x, chance);
+                    let snapped = params.snap(x, chance);
                     let counts = x.is_finite() & (x != 0.0);
                     zeros += u32::from(x == 0.0);
                     flushed += u32::from(counts & (snapped == 0.0));
                     subnormal +=
                         u32::from(counts & (snapped != 0.0) & (snapped.abs() < least_normal));
-                    overflowed += u32::from(counts & lattice.is_past(snapped));
+                    overflowed += u32::from(counts & params.is_past(snapped));
                     largest = largest.max(if counts { x.abs().to_bits() } else { 0 });
                     x
                 },

@@ -29,5 +29,5 @@ pub(super) fn round(gpu: &Gpu, job: &Job, out: &Tensor) -> Result<()> {
 
 pub(super) fn stats(gpu: &Gpu, job: &Job, counts: &Tensor) -> Result<()> {
     let grid = Grid::over(job.x.len(), CHUNK, THREADS);
-    gpu.launch("round", "census", grid, &[&args(job), &counts.address()])
+    gpu.launch("round", "rounding_stats", grid, &[&args(job), &counts.address()])
 }

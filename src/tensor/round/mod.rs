@@ -37,7 +37,7 @@ pub(crate) struct Round {
 #[repr(C)]
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 pub(crate) struct Rounder {
-    pub lattice: FormatParams,
+    pub params: FormatParams,
     stochastic: u32,
     rng: RoundingRng,
 }
@@ -89,7 +89,7 @@ impl Round {
 
     pub fn rounder(self) -> Rounder {
         let Rounding { format, stochastic, .. } = self.rounding;
-        Rounder { lattice: format.lattice(), stochastic: stochastic.into(), rng: self.rng }
+        Rounder { params: format.params(), stochastic: stochastic.into(), rng: self.rng }
     }
 
     fn job(self, x: &Tensor) -> Result<Job> {
@@ -112,7 +112,7 @@ impl Round {
         let job = self.job(x)?;
         let counts = &Tensor::zeros(&[COUNTS], DType::I64, x.device())?;
         if !x.is_empty() {
-            Kernel { name: "census", inputs: &[x], outputs: &[counts], flops: x.len() }
+            Kernel { name: "rounding_stats", inputs: &[x], outputs: &[counts], flops: x.len() }
                 .launch(|| cpu::stats(&job, counts), |gpu| cuda::stats(gpu, &job, counts))?;
         }
         Ok(RoundingStats::new(self.rounding, x.len(), &counts.to_vec()?))

@@ -46,7 +46,7 @@ impl RoundingStats {
 
     /// The format's least magnitude above 0, its least normal one and its greatest, as scaled.
     pub fn range(&self) -> [f32; 3] {
-        let lattice = self.rounding.format.lattice();
-        if self.rounding.scaled { lattice.fitted(self.largest) } else { lattice }.range()
+        let params = self.rounding.format.params();
+        if self.rounding.scaled { params.fitted(self.largest) } else { params }.range()
     }
 }

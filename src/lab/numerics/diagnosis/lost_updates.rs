@@ -36,7 +36,7 @@ impl Diagnosis {
             let is_stuck = if update.rounding.stochastic {
                 // Stochastic rounding loses nothing on average, so its figure is noise.
                 false
-            } else if update.rounding.is_exact() || update.is_carried {
+            } else if update.rounding.is_exact() || update.is_compensated {
                 // Even FP32 and Kahan summation lose the updates of a run that has converged, so
                 // they are blamed only for a matrix that has hardly moved in the whole run.
                 self.updates >= 100 && now.lost() >= 0.9 && update.parameter.stored().rank() > 1
@@ -59,7 +59,7 @@ impl Diagnosis {
         );
         let cure = if update.rounding.is_exact() {
             "raise this module's learning rate, or start its weights smaller."
-        } else if update.is_carried {
+        } else if update.is_compensated {
             &format!("keep master weights in FP32; or {KEEP}.")
         } else {
             &format!(

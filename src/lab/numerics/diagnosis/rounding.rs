@@ -21,12 +21,6 @@ fn out_of_range(x: &Reading, share: f64, size: &str) -> String {
     format!("{} of the values in its {} are too {size} for {}", percent(share), x.label(), x.format)
 }
 
-/// Two's complement is the only format whose negative numbers reach further than its positive ones.
-fn is_fixed_point(format: Format) -> bool {
-    let lowest = format.nearest(f32::MIN);
-    lowest.is_finite() && -lowest > format.max()
-}
-
 impl Diagnosis {
     /// Applies every rule that needs the readings of a watched step.
     pub fn check_readings(&mut self, step: &Step, recipe: Precision, watched: &StepReadings) {
@@ -76,7 +70,7 @@ impl Diagnosis {
             how_far_off(error)
         );
         let Reading { phase, rounding, .. } = x;
-        let cure = if is_fixed_point(rounding.format) {
+        let cure = if rounding.format.is_fixed_point() {
             &format!(
                 "round this pass stochastically (as in +{phase}={rounding}-stochastic), or use more \
                  fraction bits."

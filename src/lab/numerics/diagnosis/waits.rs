@@ -54,7 +54,7 @@ impl Diagnosis {
 
     /// Looks for ranks that train on the same data, and for a rank that holds up the others.
     pub fn check_ranks(&mut self, comm: &CommStats, step_ms: f64) {
-        let is_same = comm.is_one_loss && comm.blocked.len() > 1;
+        let is_same = comm.losses_are_equal && comm.blocked.len() > 1;
         self.same_loss_steps = if is_same { self.same_loss_steps + 1 } else { 0 };
         if self.same_loss_steps == 10 {
             let evidence =
