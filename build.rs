@@ -1,6 +1,7 @@
 //! Compiles `kernels/*.cu` with nvcc, when there is one. See `docs/kernels.md`.
 //!
-//! Writes the fatbins to `$OUT_DIR`, with `kernels.rs`, which embeds them or says why there are none.
+//! It writes the fatbins to `$OUT_DIR`, along with `kernels.rs`, which embeds them or says why
+//! there are none.
 
 use std::collections::BTreeMap;
 use std::error::Error;
@@ -97,13 +98,15 @@ struct Nvcc {
 }
 
 impl Nvcc {
-    /// `$NVCC` if it is set, and otherwise the first usable compiler in the usual places.
+    /// Finds the compiler, which is `$NVCC` if that is set, and otherwise the first usable one in
+    /// the usual places.
     fn find() -> Result<Self, String> {
         if let Some(path) = setting("NVCC") {
             return Self::at(path.into());
         }
         let toolkit = |name| setting(name).map(|root| Path::new(&root).join("bin"));
-        // Lazy, so that a change of PATH causes a rebuild only if the search got that far.
+        // The search is lazy, so that a change of PATH causes a rebuild only if the search got that
+        // far.
         let path = std::iter::once("PATH").filter_map(setting);
         let folders = (["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(toolkit))
             .chain(path.flat_map(|path| env::split_paths(&path).collect::<Vec<_>>()))
@@ -153,8 +156,8 @@ impl Nvcc {
         })
     }
 
-    /// The flags that ask for PTX, and for the machine code that is made from it. The driver
-    /// compiles Ampere's PTX for cards newer than Hopper.
+    /// Returns the flags that ask for PTX and for the machine code that is made from it. For cards
+    /// newer than Hopper, the driver compiles Ampere's PTX.
     fn targets(&self, stem: &str) -> Vec<String> {
         let all: &[_] = if stem.starts_with("hopper_") {
             &[("90a", "sm_90a,")]
@@ -209,7 +212,8 @@ impl Nvcc {
             .output()?;
         let report = String::from_utf8_lossy(&[run.stdout, run.stderr].concat()).into_owned();
         if !run.status.success() {
-            let (nvcc, source) = (self.path.display(), source.display());
+            let nvcc = self.path.display();
+            let source = source.display();
             let cure = "HALFSTEP_CUDA=off builds for the CPU only.";
             return Err(format!("{nvcc} could not compile {source}:\n{report}\n{cure}").into());
         }
@@ -217,7 +221,7 @@ impl Nvcc {
     }
 }
 
-/// Reads "Cuda compilation tools, release 13.0, V13.0.88".
+/// Reads the version from a line such as "Cuda compilation tools, release 13.0, V13.0.88".
 fn parse_version(banner: &str) -> Option<(u32, u32)> {
     let (major, minor) = banner.split_once("release ")?.1.split_once(',')?.0.split_once('.')?;
     Some((major.parse().ok()?, minor.parse().ok()?))
@@ -235,8 +239,8 @@ fn read_with_headers(path: &Path, texts: &mut BTreeMap<PathBuf, String>) {
     }
 }
 
-/// What deserves attention in nvcc's report: use of local memory, warnings, and notes on
-/// performance, among which those numbered C75xx are on `wgmma` and `setmaxnreg`.
+/// Picks out what deserves attention in nvcc's report: use of local memory, warnings, and notes on
+/// performance. The notes numbered C75xx are about `wgmma` and `setmaxnreg`.
 fn notes(report: &str) -> Vec<String> {
     const NO_SPILLS: &str = " stack frame, 0 bytes spill stores, 0 bytes spill loads";
     // CUDA's sine and cosine keep a small array, which only arguments past 10⁵ touch.
@@ -258,7 +262,7 @@ fn notes(report: &str) -> Vec<String> {
     notes
 }
 
-/// The files in a folder, sorted, less hidden ones. None if it is missing.
+/// Lists the files in a folder in sorted order, without hidden ones. A missing folder has no files.
 fn files(folder: &str) -> Vec<PathBuf> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     let shown = entries.filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
@@ -267,7 +271,8 @@ fn files(folder: &str) -> Vec<PathBuf> {
     paths
 }
 
-/// An environment variable that the build depends on. Empty counts as unset.
+/// Reads an environment variable, and tells cargo that the build depends on it. An empty value
+/// counts as unset.
 fn setting(name: &str) -> Option<std::ffi::OsString> {
     println!("cargo::rerun-if-env-changed={name}");
     env::var_os(name).filter(|value| !value.is_empty())

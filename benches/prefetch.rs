@@ -24,9 +24,11 @@ fn main() -> Result<()> {
     let mut optimizer = Optimizer::new(model.parameters(), AdamW::new(1e-3));
     // The time in steps, and the time between them.
     let mut train = |batches: &mut dyn Iterator<Item = Result<Tensor>>| {
-        let (start, mut stepping) = (Instant::now(), Duration::ZERO);
+        let start = Instant::now();
+        let mut stepping = Duration::ZERO;
         for ids in batches {
-            let (ids, start) = (ids?.to_device(device)?, Instant::now());
+            let ids = ids?.to_device(device)?;
+            let start = Instant::now();
             optimizer.backward(&model.loss(&ids, &ids)?)?;
             stepping += optimizer.step().map(|_| start.elapsed())?;
         }
@@ -34,8 +36,8 @@ fn main() -> Result<()> {
     };
     let pause = train(&mut loader(Duration::ZERO))?.0 / (2 * STEPS);
     for _ in 0..3 {
-        let (plain, ahead) =
-            (train(&mut loader(pause))?, train(&mut Prefetch::new(loader(pause), device)?)?);
+        let plain = train(&mut loader(pause))?;
+        let ahead = train(&mut Prefetch::new(loader(pause), device)?)?;
         let hidden = 100.0 * (1.0 - ahead.1.div_duration_f64(plain.1));
         println!(
             "steps and waits: {plain:.2?} plain, {ahead:.2?} prefetched; {hidden:.1}% of the wait is hidden"

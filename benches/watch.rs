@@ -11,7 +11,8 @@ use halfstep::{DType, Device, Result, Tensor};
 const STEPS: usize = 1000;
 
 fn main() -> Result<()> {
-    let (device, config) = (Device::best(), GptConfig::new(65, 64, 4, 4, 128));
+    let device = Device::best();
+    let config = GptConfig::new(65, 64, 4, 4, 128);
     let models = [Gpt::new(&config, device)?, Gpt::new(&config, device)?];
     let mut runs = [(&models[0], 0), (&models[1], 100)].map(|(model, every)| {
         let optimizer = Optimizer::new(model.parameters(), AdamW::new(1e-3));

@@ -3,13 +3,14 @@
 //!     cargo run --release --example char_gpt -- [TEXT_FILE] [--precision P] [--device D]
 
 mod common;
-#[path = "common/text.rs"]
-mod text;
+mod shared {
+    pub mod text;
+}
 
 use halfstep::models::{Gpt, GptConfig, LanguageModel, Sampling};
 use halfstep::nn::Module;
 use halfstep::optim::{AdamW, Optimizer, Schedule};
-use text::{CONTEXT, Text};
+use shared::text::{CONTEXT, Text};
 
 const STEPS: u64 = 2000;
 
@@ -18,7 +19,7 @@ fn main() -> common::Outcome {
     let text = Text::read(path.as_deref())?;
 
     halfstep::seed(1);
-    let model = Gpt::new(&GptConfig::new(text.characters.len(), CONTEXT, 4, 4, 128), device)?;
+    let model = Gpt::new(&GptConfig::new(text.corpus.vocabulary(), CONTEXT, 4, 4, 128), device)?;
     let mut optimizer =
         Optimizer::new(model.parameters(), AdamW::new(1e-3).betas(0.9, 0.99).weight_decay(0.1))
             .schedule(Schedule::cosine(STEPS).warmup(STEPS / 20))
@@ -37,7 +38,7 @@ fn main() -> common::Outcome {
     let loss = optimizer.autocast(|| text.validation_loss(&model))?;
     println!("{precision} on {device}: validation loss {loss:.4}\n");
 
-    let sample = model.generate(&[text.tokens[0] as u32], &Sampling::new(200).temperature(0.8))?;
-    println!("{}", sample.iter().map(|&id| text.characters[id as usize]).collect::<String>());
+    let sample = model.generate(&text.corpus.ids(0..1)?, &Sampling::new(200).temperature(0.8))?;
+    println!("{}", text.corpus.tokenizer_files.load()?.decode(&sample)?);
     Ok(())
 }

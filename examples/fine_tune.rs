@@ -4,14 +4,16 @@
 //!     cargo run --release --example fine_tune -- [--precision P] [--device D]
 
 mod common;
-#[path = "common/digits.rs"]
-mod digits;
+mod shared {
+    pub mod digits;
+}
 
 use halfstep::data::Dataset;
 use halfstep::nn::{Layer, LayerNorm, Linear, Module, Sequential};
 use halfstep::ops::cross_entropy;
 use halfstep::optim::{AdamW, Optimizer, Sgd};
 use halfstep::{Device, Phase, Result, Tensor, record_launches};
+use shared::digits;
 
 #[derive(Clone)]
 struct Classifier {

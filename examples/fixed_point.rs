@@ -5,18 +5,19 @@
 //!     cargo run --release --example fixed_point -- [--device D]
 
 mod common;
-#[path = "common/digits.rs"]
-mod digits;
-#[path = "common/experiment.rs"]
-mod experiment;
+mod shared {
+    pub mod digits;
+    pub mod experiment;
+}
 
-use experiment::Experiment;
 use halfstep::data::Dataset;
 use halfstep::lab::{Run, Sweep};
 use halfstep::nn::{Init, Layer, Linear, Module, Sequential};
 use halfstep::ops::cross_entropy;
 use halfstep::optim::{Optimizer, Sgd};
 use halfstep::{Device, LossScale, Precision, Result, Rounding, Weights};
+use shared::digits;
+use shared::experiment::{self, Experiment};
 
 const BATCH: usize = 100;
 /// Of 14 batches each.

@@ -37,7 +37,8 @@ fn main() -> common::Outcome {
     let centres = (stack(&[&angles.cos()?, &angles.sin()?], 1)? * RADIUS)?;
 
     halfstep::seed(1);
-    let (generator, critic) = (network(NOISE, 2, device)?, network(2, 1, device)?);
+    let generator = network(NOISE, 2, device)?;
+    let critic = network(2, 1, device)?;
     let [mut for_generator, mut for_critic] = [&generator, &critic].map(|side| {
         Optimizer::new(side.parameters(), AdamW::new(1e-3).betas(0.5, 0.999))
             .schedule(Schedule::cosine(STEPS))

@@ -6,8 +6,9 @@
 //! Built with `--features mpi`, it also runs under `mpiexec`.
 
 mod common;
-#[path = "common/digits.rs"]
-mod digits;
+mod shared {
+    pub mod digits;
+}
 
 use std::path::PathBuf;
 
@@ -18,6 +19,7 @@ use halfstep::nn::{BatchNorm, Dropout, Layer, Linear, Module, Sequential};
 use halfstep::ops::cross_entropy;
 use halfstep::optim::{AdamW, Optimizer, Schedule};
 use halfstep::{DType, Device, Tensor};
+use shared::digits;
 
 const STEPS: u64 = 1000;
 const BATCH: usize = 64;

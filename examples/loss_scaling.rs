@@ -4,18 +4,17 @@
 //!     cargo run --release --example loss_scaling -- [TEXT_FILE] [--device D]
 
 mod common;
-#[path = "common/experiment.rs"]
-mod experiment;
-#[path = "common/micro.rs"]
-mod micro;
-#[path = "common/text.rs"]
-mod text;
+mod shared {
+    pub mod experiment;
+    pub mod micro;
+    pub mod text;
+}
 
-use experiment::Experiment;
 use halfstep::lab::Sweep;
 use halfstep::{LossScale, Precision};
-use micro::Micro;
-use text::Text;
+use shared::experiment::{self, Experiment};
+use shared::micro::Micro;
+use shared::text::Text;
 
 fn main() -> common::Outcome {
     let Experiment { device, path } = Experiment::from_flags()?;

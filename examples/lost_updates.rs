@@ -5,35 +5,35 @@
 //!     cargo run --release --example lost_updates -- [TEXT_FILE] [--device D]
 
 mod common;
-#[path = "common/experiment.rs"]
-mod experiment;
-#[path = "common/micro.rs"]
-mod micro;
-#[path = "common/text.rs"]
-mod text;
+mod shared {
+    pub mod experiment;
+    pub mod micro;
+    pub mod text;
+}
 
-use experiment::Experiment;
 use halfstep::data::Dataset;
 use halfstep::lab::{Run, Sweep};
 use halfstep::nn::{Layer, Linear, Module};
 use halfstep::ops::mse_loss;
 use halfstep::optim::{Optimizer, Sgd};
 use halfstep::{DType, Device, Precision, Result, Tensor, no_grad};
-use micro::Micro;
-use text::Text;
+use shared::experiment::{self, Experiment};
+use shared::micro::Micro;
+use shared::text::Text;
 
 const ROWS: usize = 1000;
 const EPOCHS: u64 = 5;
 
 /// The loss that it logs is the mean squared error on all rows, averaged over the last 1,000 steps.
 fn least_squares(recipe: Precision, device: Device, run: &mut Run) -> Result<()> {
-    let (x, truth) =
-        (Tensor::randn(&[ROWS, 10], device)?, (Tensor::rand(&[10, 1], device)? * 100)?);
+    let x = Tensor::randn(&[ROWS, 10], device)?;
+    let truth = (Tensor::rand(&[10, 1], device)? * 100)?;
     let y = (x.matmul(&truth)? + (Tensor::randn(&[ROWS, 1], device)? * 0.5)?)?;
     let model = Linear::new(10, 1, device)?.without_bias();
     model.weight.set(&Tensor::zeros(&[1, 10], DType::F32, device)?)?;
     let mut optimizer = Optimizer::new(model.parameters(), Sgd::new(0.01)).precision(recipe);
-    let (data, mut error) = (Dataset::new([x.clone(), y.clone()])?, 0.0);
+    let data = Dataset::new([x.clone(), y.clone()])?;
+    let mut error = 0.0;
     for epoch in 1..=EPOCHS {
         for batch in data.shuffled(epoch).batches(1) {
             let [row, target] = batch?;

@@ -33,8 +33,10 @@ fn main() -> common::Outcome {
 
     // Inputs and outputs are standardised by the training rows alone.
     let [x, y] = training.tensors()?;
-    let (x_mean, x_spread) = (x.mean(0)?, x.var(0)?.sqrt()?);
-    let (y_mean, y_spread) = (y.mean(0)?, y.var(0)?.sqrt()?);
+    let x_mean = x.mean(0)?;
+    let x_spread = x.var(0)?.sqrt()?;
+    let y_mean = y.mean(0)?;
+    let y_spread = y.var(0)?.sqrt()?;
     halfstep::seed(1);
     let model = Sequential::new()
         .map(move |x| (x - &x_mean)? / &x_spread)

@@ -8,14 +8,16 @@ pub type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
 pub struct Flags {
     pub precision: Precision,
     pub device: Device,
-    /// Data, for the examples that can take some.
+    /// The file or folder of data, for the examples that take one.
     pub path: Option<String>,
 }
 
 pub fn flags() -> Outcome<Flags> {
     const USAGE: &str =
         "the flags are --precision RECIPE, such as bf16, and --device auto|cpu|cuda[:N]";
-    let (mut precision, mut device, mut path) = (None, None, None);
+    let mut precision = None;
+    let mut device = None;
+    let mut path = None;
     let mut words = std::env::args().skip(1);
     while let Some(word) = words.next() {
         let (flag, joined) =

@@ -22,7 +22,8 @@ fn mish(x: &Tensor) -> Result<Tensor> {
 /// Runs a kernel that takes FP32 inputs of one shape, an output like them, and their length.
 fn launch(kernel: &'static str, inputs: &[&Tensor]) -> Result<Tensor> {
     let inputs = inputs.iter().map(|x| x.contiguous()).collect::<Result<Vec<_>>>()?;
-    let (len, like) = (inputs[0].len(), &inputs[0]);
+    let len = inputs[0].len();
+    let like = &inputs[0];
     assert!(inputs.iter().all(|x| x.len() == len && x.dtype() == halfstep::DType::F32));
     let mut out = Tensor::empty(like.shape(), like.dtype(), like.device())?;
     let mut args: Vec<_> = inputs.iter().map(Arg::Input).collect();
@@ -83,7 +84,8 @@ fn main() -> common::Outcome {
         .then(Linear::new(32, 1, device)?);
     let mut optimizer = Optimizer::new(model.parameters(), AdamW::new(0.02)).precision(precision);
     let x = ((Tensor::rand(&[128, 1], device)? - 0.5)? * 6)?;
-    let (y, mut loss) = (x.sin()?, f64::NAN);
+    let y = x.sin()?;
+    let mut loss = f64::NAN;
     for _ in 0..400 {
         let error = optimizer.autocast(|| ops::mse_loss(&model.forward_recomputed(&x)?, &y))?;
         optimizer.backward(&error)?;

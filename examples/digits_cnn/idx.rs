@@ -35,7 +35,8 @@ fn find(folder: &Path, start: &str) -> Outcome<Vec<u8>> {
         .filter(|path| path.is_file() && name(path).starts_with(start))
         .min()
         .ok_or("no such file")?;
-    let (mut file, mut bytes) = (std::fs::File::open(&path)?, Vec::new());
+    let mut file = std::fs::File::open(&path)?;
+    let mut bytes = Vec::new();
     if name(&path).ends_with(".gz") {
         flate2::read::GzDecoder::new(file).read_to_end(&mut bytes)?;
     } else {

@@ -5,7 +5,7 @@
 
 #[path = "../common/mod.rs"]
 mod common;
-#[path = "../common/digits.rs"]
+#[path = "../shared/digits.rs"]
 mod digits;
 mod idx;
 
@@ -32,7 +32,8 @@ fn main() -> common::Outcome {
         None => (digits::digits(device)?, 20),
     };
     let [images, labels] = data.tensors()?;
-    let ([_, _, height, width], classes) = (images.dims()?, labels.max(..)?.item()? as usize + 1);
+    let [_, _, height, width] = images.dims()?;
+    let classes = labels.max(..)?.item()? as usize + 1;
     let (training, held_out) = data.shuffled(0).split(0.2)?;
 
     halfstep::seed(1);
@@ -50,7 +51,8 @@ fn main() -> common::Outcome {
         .precision(precision);
 
     for epoch in 1..=epochs {
-        let (mut total, start) = (0.0, std::time::Instant::now());
+        let mut total = 0.0;
+        let start = std::time::Instant::now();
         for batch in training.shuffled(epoch).batches(BATCH) {
             let [images, labels] = batch?;
             let loss = optimizer.autocast(|| {

@@ -1,1 +1,97 @@
-//! Tokenizers, data files and the Hugging Face hub.
+//! Tokenizers, text data, and published models by name. This module needs the feature `text`.
+//!
+//! - [`Pretrained`] finds a model in a folder or, with the feature `hub`, on the Hugging Face hub.
+//! - [`Tokenizer`] turns text into token ids and back, and [`Completion`] decodes a stream of them.
+//! - [`Reader`] reads text, JSON records and token files as a [`Corpus`].
+//! - [`Batches`] draws training batches from a corpus, and [`Evaluation`] scores a model on one.
+//!
+//! Nothing here prints. A call that may take long reports what it does as [`Event`]s.
+//!
+//! ```
+//! use halfstep::models::{Gpt, GptConfig, LanguageModel};
+//! use halfstep::text::{BatchConfig, Batches, Reader};
+//!
+//! let corpus = Reader::default().read_str("a rhyme", &"hey diddle diddle ".repeat(9))?;
+//! let model = Gpt::new(&GptConfig::new(corpus.vocabulary(), 8, 1, 2, 16), halfstep::Device::Cpu)?;
+//! let batches = Batches::new(corpus, BatchConfig::new(4, 8))?;
+//! let [ids, targets, _] = &batches.step(0)?[0];
+//! assert!(model.loss(ids, targets)?.item()? > 0.0);
+//! # Ok::<(), halfstep::Error>(())
+//! ```
+
+/// Formats a sentence, and hands it to a caller's callback as the given kind of [`Event`].
+macro_rules! report {
+    ($on_event:expr, $kind:ident, $($words:tt)*) => {
+        ($on_event)($crate::text::Event::$kind(&format!($($words)*)))
+    };
+}
+
+mod batches;
+mod characters;
+mod completion;
+mod corpus;
+mod evaluation;
+mod files;
+mod framing;
+#[cfg(feature = "hub")]
+mod hub;
+mod input;
+mod plain;
+mod pretrained;
+mod records;
+mod rows;
+mod token_file;
+mod tokenizer;
+mod tokens;
+mod width;
+
+use std::fmt::Display;
+use std::path::Path;
+
+pub use batches::{BatchConfig, Batches, MicroBatch};
+pub use completion::Completion;
+pub use corpus::{Corpus, Reader};
+pub use evaluation::{Evaluation, Score};
+pub use files::TokenizerFiles;
+pub use plain::read_to_string;
+pub use pretrained::Pretrained;
+pub use tokenizer::{Tokenizer, is_catching_panics};
+
+use crate::{Error, Result};
+
+/// What a slow call reports while it works. To ignore all events, pass `|_| ()` as the callback.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Event<'a> {
+    /// A sentence for the user, about a choice that was made or a wait that has begun.
+    Notice(&'a str),
+    /// A sentence for the user, about a fault that does not stop the call.
+    Warning(&'a str),
+    /// The data with this name is about to be read or tokenized, which may take much memory.
+    Loading(&'a str),
+    /// More of a large file has been downloaded.
+    #[non_exhaustive]
+    Download {
+        /// The bytes that have arrived.
+        received: u64,
+        /// The size of the file.
+        total: u64,
+    },
+}
+
+type OnEvent<'a> = &'a dyn Fn(Event);
+
+/// Runs `work`, and turns its error, with all of its causes, into the error of the named file.
+fn in_file<R>(name: impl AsRef<Path>, work: impl FnOnce() -> anyhow::Result<R>) -> Result<R> {
+    work().map_err(|error| Error::file(name.as_ref(), format!("{error:#}")))
+}
+
+/// Makes the error for text, ids or settings that cannot be used, where no file is to blame.
+fn invalid(reason: impl Display) -> Error {
+    Error::Setting(reason.to_string())
+}
+
+/// Writes a count with its noun, as in "1 token" and "2 tokens".
+fn plural(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}

@@ -1,12 +1,11 @@
-//! An error that names the file, in place of Rust's abort, when data does not fit in memory.
+//! Replaces Rust's abort with an error that names the file, when data does not fit in memory.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::io::Write;
 
-use anyhow::{Context, Result};
 use parking_lot::Mutex;
 
-/// What to say if memory runs out, while a file is being loaded.
+/// The message to print if memory runs out. It is set only while a file is being loaded.
 static MESSAGE: Mutex<Option<String>> = Mutex::new(None);
 
 struct Allocator;
@@ -14,7 +13,8 @@ struct Allocator;
 #[global_allocator]
 static ALLOCATOR: Allocator = Allocator;
 
-/// An allocator cannot unwind, so this ends the process, with the status of bad input.
+/// Ends the process with the status of bad input if an allocation failed while a file was being
+/// loaded. An allocator cannot unwind, so it cannot return an error.
 fn checked(block: *mut u8) -> *mut u8 {
     if block.is_null()
         && let Some(Some(message)) = MESSAGE.try_lock().as_deref()
@@ -48,12 +48,9 @@ unsafe impl GlobalAlloc for Allocator {
     }
 }
 
-/// Runs `work`, whose errors then name the file. So does running out of memory.
-pub fn loading<R>(name: &str, work: impl FnOnce() -> Result<R>) -> Result<R> {
+/// Names the file to blame if memory runs out from now on.
+pub fn blame(file: Option<&str>) {
     let cure = "split it, raise the limit on memory, or give its tokens as a .bin file, which may have any size";
-    let message = format!("error: {name}: it does not fit in memory; {cure}\n");
-    *MESSAGE.lock() = Some(message);
-    let result = work();
-    *MESSAGE.lock() = None;
-    result.with_context(|| name.to_owned())
+    let message = file.map(|name| format!("error: {name}: it does not fit in memory; {cure}\n"));
+    *MESSAGE.lock() = message;
 }

@@ -2,15 +2,14 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use halfstep::models::LanguageModel;
+use halfstep::text::{Evaluation, Score};
 use halfstep::{Precision, autocast};
 use serde_json::json;
 
-use crate::data::{Score, Windows};
-use crate::source::{self, Source};
 use crate::train::size;
-use crate::{Failure, hardware};
+use crate::{Failure, hardware, inputs, streams};
 
 #[derive(clap::Args)]
 pub struct Flags {
@@ -38,41 +37,37 @@ pub struct Flags {
 
 pub fn run(flags: &Flags) -> Result<(), Failure> {
     let prepare = || {
-        let (device, source) = (flags.hardware.open()?, Source::open(&flags.from)?);
-        let context = source::context(flags.context, &source.config)?;
-        let corpus = source.corpus(&flags.data)?;
-        let (rows, warning) =
-            corpus.rows(0..corpus.tokens.len, context).context(corpus.name.clone())?;
-        ensure!(rows.len() > 0, "{}: too short, since a loss needs 2 tokens", corpus.name);
-        warning.inspect(|warning| say!("warning: {warning}"));
-        Ok((source.frozen(flags.precision, device)?, corpus, rows, context))
+        let device = flags.hardware.open()?;
+        let source = inputs::model(&flags.from)?;
+        let context = inputs::context(flags.context, &source.config)?;
+        Ok((device, context, inputs::corpus_for(&source, &flags.data)?, source))
     };
-    let (model, corpus, rows, context) = prepare().map_err(Failure::Input)?;
-    let windows = Windows::new(&corpus.tokens, &rows, flags.batch, usize::MAX);
-    let Score { loss, tokens: counted } =
-        autocast(flags.precision, || score(&*model, &windows)).map_err(Failure::Run)?;
+    let (device, context, corpus, source) = prepare().map_err(Failure::Input)?;
+    let rows = Evaluation::new(&corpus, 0..corpus.tokens(), context, flags.batch)
+        .map_err(Failure::input)?;
+    rows.warning.iter().for_each(|warning| say!("warning: {warning}"));
+    let model = source.load_frozen(flags.precision, device).map_err(Failure::input)?;
+    let Score { loss, tokens, .. } =
+        autocast(flags.precision, || score(&*model, &rows)).map_err(Failure::Run)?;
     let perplexity = loss.exp();
-    if flags.json {
-        let precision = flags.precision.to_string();
-        show!(
-            "{:#}",
-            json!({ "loss": loss, "perplexity": perplexity, "tokens": counted, "context": context, "precision": precision })
-        );
-    } else {
-        show!(
-            "loss        {loss:.4}\nperplexity  {perplexity:.3}\ntokens      {counted}, in windows of {context}"
-        );
-    }
+    let precision = flags.precision.to_string();
+    streams::show_as(
+        flags.json,
+        json!({ "loss": loss, "perplexity": perplexity, "tokens": tokens, "context": context, "precision": precision }),
+        format!(
+            "loss        {loss:.4}\nperplexity  {perplexity:.3}\ntokens      {tokens}, in windows of {context}"
+        ),
+    );
     Ok(())
 }
 
-/// With a progress bar. It fails unless the loss is finite.
-pub fn score(model: &dyn LanguageModel, windows: &Windows) -> Result<Score> {
-    let bar = crate::bar(windows.batches(), "{pos}/{len} batches");
+/// Scores a model while showing a progress bar. It fails unless the loss is finite.
+pub fn score(model: &dyn LanguageModel, rows: &Evaluation) -> Result<Score> {
+    let bar = streams::bar(rows.batches(), "batch {pos}/{len}");
     let show_progress = |done| {
         bar.set_position(done as u64);
         Ok(true)
     };
-    let score = windows.score(model, show_progress)?.filter(|score| score.loss.is_finite());
+    let score = rows.score_while(model, show_progress)?.filter(|score| score.loss.is_finite());
     score.context("the loss is not finite; the model overflows in this precision")
 }

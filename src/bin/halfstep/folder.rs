@@ -1,4 +1,4 @@
-//! A run's folder, which only rank 0 looks at or writes.
+//! A run's folder. Only rank 0 reads or writes it.
 
 use std::fs;
 use std::io::{BufRead, BufReader, Read};
@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use halfstep::checkpoint::Checkpoint;
+use halfstep::text::{TokenizerFiles, read_to_string};
 use halfstep::{disk, ranks};
 use serde_json::Value;
 
-use crate::data::{Files, text};
 use crate::staging::Staging;
 
 /// The version of the layout of the folder and its files.
@@ -20,7 +20,7 @@ pub const CHECKPOINTS: &str = "checkpoints";
 pub const LOCK: &str = ".lock";
 /// The built-in text may change between releases, so a run on it keeps a copy to resume with.
 const TEXT: &str = "built-in.txt";
-/// The tokenizer that goes with the checkpoints.
+/// The folder of the tokenizer that goes with the checkpoints.
 pub const TOKENIZER: &str = "checkpoint-tokenizer";
 pub const MODEL: &str = "model";
 pub const ADAPTER: &str = "adapter";
@@ -37,29 +37,17 @@ impl Folder {
     /// Fails if a new run in `path` would overwrite anything.
     pub fn check_free(path: Option<&Path>) -> Result<()> {
         let Some(path) = path.filter(|_| ranks::rank() == 0) else { return Ok(()) };
-        let names = [
-            METRICS,
-            "numerics.jsonl",
-            SUMMARY,
-            MODEL,
-            ADAPTER,
-            TRACE,
-            REPORT,
-            CHECKPOINTS,
-            TEXT,
-            TOKENIZER,
-        ];
-        let Some(name) = names.iter().find(|name| path.join(name).symlink_metadata().is_ok())
-        else {
-            return Ok(());
-        };
+        let files = [METRICS, "numerics.jsonl", SUMMARY, TRACE, REPORT, TEXT];
+        let mut names = files.iter().chain(&[MODEL, ADAPTER, CHECKPOINTS, TOKENIZER]);
+        let is_taken = |name: &&&str| path.join(name).symlink_metadata().is_ok();
+        let Some(name) = names.find(is_taken) else { return Ok(()) };
         let shown = path.display();
         ensure!(
             !holds_run(path) && !holds_sweep(path),
-            "{shown} already holds a run ({name}); choose another --out, or go on with it by --resume of the command that began it"
+            "{shown} already holds a run ({name}); choose another --out, or add --resume to the command that began it"
         );
         bail!(
-            "{shown} already holds {name}, which is not of a run that can be resumed; choose another --out"
+            "{shown} already holds {name}, which does not belong to a run that can be resumed; choose another --out"
         )
     }
 
@@ -77,7 +65,7 @@ impl Folder {
         Ok(Self { path, made })
     }
 
-    /// Takes back a folder in which no step was logged, if it is empty.
+    /// Removes the folders that a run made, if it logged no step and left them empty.
     pub fn discard(self) {
         if !self.made.is_empty() {
             _ = fs::remove_file(self.path.join(LOCK));
@@ -89,7 +77,7 @@ impl Folder {
         ranks::rank() == 0 && self.path.join(MODEL).exists()
     }
 
-    pub fn summarise(&self, mut summary: Value) -> Result<()> {
+    pub fn write_summary(&self, mut summary: Value) -> Result<()> {
         summary["format_version"] = FORMAT_VERSION.into();
         Ok(disk::write(self.path.join(SUMMARY), format!("{summary:#}\n"))?)
     }
@@ -100,22 +88,23 @@ impl Folder {
             return Ok(());
         }
         let whole = self.path.join(name);
-        // A run that was killed may have left this.
+        // A run that was killed may have left a partial folder behind.
         _ = fs::remove_dir_all(whole.with_extension("partial"));
         let staging = Staging::claim(&whole)?;
         write(&staging.partial).and_then(|()| staging.commit())
     }
 
-    /// Before a checkpoint, saves what it is of no use without: the tokenizer, and any built-in text.
-    pub fn keep_inputs(&self, tokenizer: &Files, text: Option<&str>) -> Result<()> {
+    /// Saves what a checkpoint cannot be used without, which is the tokenizer and any built-in
+    /// text.
+    pub fn keep_inputs(&self, tokenizer: &TokenizerFiles, text: Option<&str>) -> Result<()> {
         text.map_or(Ok(()), |text| disk::write(self.path.join(TEXT), text))?;
-        self.replace(TOKENIZER, |path| tokenizer.save(path))
+        self.replace(TOKENIZER, |path| Ok(tokenizer.save(path)?))
     }
 }
 
-/// The folder's `summary.json`, or null.
+/// Reads the folder's `summary.json`, or returns null if it cannot.
 pub fn read_summary(folder: &Path) -> Value {
-    let text = text::read(&folder.join(SUMMARY), 256).unwrap_or_default();
+    let text = read_to_string(folder.join(SUMMARY), 256).unwrap_or_default();
     serde_json::from_str(&text).unwrap_or_default()
 }
 
@@ -130,7 +119,8 @@ pub fn has_own_metrics(folder: &Path) -> bool {
     is_empty || ["step", "loss_scale", "tokens"].iter().all(|key| first.get(key).is_some())
 }
 
-/// Whether `train` wrote what is in a folder. Names alone do not tell, since other programs use the same ones.
+/// Whether `train` wrote the folder. File names alone do not tell, since other programs use the
+/// same.
 pub fn holds_run(folder: &Path) -> bool {
     let summary = read_summary(folder);
     let is_own = |checkpoint: &Checkpoint| checkpoint.settings.contains_key("--data");
@@ -139,25 +129,18 @@ pub fn holds_run(folder: &Path) -> bool {
         || folder.join(LOCK).exists() && has_own_metrics(folder)
 }
 
-/// Whether `compare` or `sweep` did. One that was killed has only its report.
+/// Whether `compare` or `sweep` wrote the folder. A sweep that was killed has only its report.
 pub fn holds_sweep(folder: &Path) -> bool {
     let has = |name| folder.join(name).exists();
     let is_own =
-        text::read(&folder.join(REPORT), 256).is_ok_and(|x| x.contains("<footer>halfstep "));
+        read_to_string(folder.join(REPORT), 256).is_ok_and(|x| x.contains("<footer>halfstep "));
     is_own && ![METRICS, SUMMARY, MODEL, CHECKPOINTS].into_iter().any(has)
         || read_summary(folder)["variants"].is_array()
 }
 
-/// The built-in text that the run in `folder` began with. A copy counts once a checkpoint has followed it.
+/// Returns the built-in text that the run in `folder` began with, if the run has a checkpoint.
 pub fn kept_text(folder: &Path) -> Result<Option<String>> {
     let path = folder.join(TEXT);
     let is_kept = path.exists() && folder.join(CHECKPOINTS).exists();
-    is_kept.then(|| text::read(&path, 64).with_context(|| path.display().to_string())).transpose()
-}
-
-/// Says which checkpoint of a run that blew up is the last good one, if any is.
-pub fn name_healthy_checkpoint(folder: &Path) {
-    if let Some(good) = Checkpoint::all(folder).unwrap_or_default().iter().find(|x| x.is_healthy) {
-        say!("The last healthy checkpoint is {}", good.path.display());
-    }
+    Ok(is_kept.then(|| read_to_string(path, 64)).transpose()?)
 }

@@ -7,13 +7,13 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
 use halfstep::models::{Generator, Sampling};
+use halfstep::text::{Completion, Tokenizer};
 use halfstep::{Precision, autocast};
 use serde_json::json;
 
-use crate::data::{Tokenizer, text};
-use crate::source::Source;
+use crate::streams::{plural, printable};
 use crate::train::{not_negative, size};
-use crate::{Failure, hardware};
+use crate::{Failure, hardware, inputs};
 
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]
@@ -33,7 +33,8 @@ pub struct Flags {
     /// Draw from this many of the likeliest tokens; 0 for all
     #[arg(long, value_name = "K", default_value_t = 0)]
     top_k: usize,
-    /// Of those, draw from the fewest that have this share of the probability
+    /// Of the tokens that --top-k leaves, draw from the fewest that have this share of the
+    /// probability
     #[arg(long, value_name = "P", default_value_t = 1.0)]
     top_p: f64,
     /// The seed of each prompt's draws
@@ -52,46 +53,21 @@ pub struct Flags {
     hardware: hardware::Flags,
 }
 
-/// A prompt and its continuation so far.
-struct Output {
-    ids: Vec<u32>,
-    prompt_len: usize,
-    /// How many of the ids the text covered before its last piece, and covers now.
-    decoded: [usize; 2],
-    text: String,
-    is_done: bool,
-}
-
-impl Output {
-    /// Extends the text, unless its last character still lacks some of its bytes.
-    fn decode(&mut self, tokenizer: &Tokenizer) -> Result<()> {
-        // A token's text can depend on those before it, as a leading space does.
-        let [start, decoded] = self.decoded;
-        let [before, after] =
-            [decoded, self.ids.len()].map(|end| tokenizer.decode(&self.ids[start..end]));
-        let (before, after) = (before?, after?);
-        if self.is_done || !after.ends_with(char::REPLACEMENT_CHARACTER) {
-            let same = before.chars().zip(after.chars()).take_while(|(a, b)| a == b).count();
-            self.text.extend(after.chars().skip(same));
-            self.decoded = [decoded, self.ids.len()];
-        }
-        Ok(())
-    }
-}
-
-/// Prints continuations in their order, each as soon as those before it have ended.
+/// Prints completions in their order, each as soon as those before it have ended.
 #[derive(Default)]
 struct Printer {
+    /// The number of the completion that is being printed.
     number: usize,
+    /// How many of its bytes have been printed.
     bytes: usize,
 }
 
 impl Printer {
-    fn print(&mut self, outputs: &[Output]) -> std::io::Result<()> {
+    fn print(&mut self, outputs: &[Completion]) -> std::io::Result<()> {
         let mut stdout = std::io::stdout();
-        while let Some(Output { text, is_done, .. }) = outputs.get(self.number) {
+        while let Some(Completion { text, is_done, .. }) = outputs.get(self.number) {
             let new = &text[std::mem::replace(&mut self.bytes, text.len())..];
-            let new = if stdout.is_terminal() { text::printable(new) } else { new.into() };
+            let new = if stdout.is_terminal() { printable(new) } else { new.into() };
             write!(stdout, "{new}")?;
             if !is_done {
                 break;
@@ -105,38 +81,32 @@ impl Printer {
 
 pub fn run(flags: &Flags) -> Result<(), Failure> {
     let prepare = || {
-        let (device, source) = (flags.hardware.open()?, Source::open(&flags.from)?);
+        let device = flags.hardware.open()?;
+        let source = inputs::model(&flags.from)?;
         let precision = flags.precision.unwrap_or(device.default_precision());
-        let (model, files) = (source.frozen(precision, device)?, &source.files);
-        let tokenizer = files.tokenizer()?.with_context(|| {
-            format!("{} has no tokenizer.json, which a prompt needs", source.folder.display())
-        })?;
-        Ok((model, files.ends(&tokenizer), tokenizer, precision))
+        Ok((source.load_frozen(precision, device)?, source.tokenizer()?, precision))
     };
-    let (model, ends, tokenizer, precision) = prepare().map_err(Failure::Input)?;
+    let (model, tokenizer, precision) = prepare().map_err(Failure::Input)?;
     let sampling = Sampling::new(flags.max_tokens)
         .temperature(flags.temperature)
         .top_k(if flags.top_k == 0 { usize::MAX } else { flags.top_k })
         .top_p(flags.top_p)
         .seed(flags.seed)
         .vocabulary(tokenizer.vocabulary())
-        .ends(ends.clone());
-    let (mut generator, context) = (Generator::new(&*model, flags.batch), model.config().context());
+        .ends(tokenizer.ends().to_vec());
+    let mut generator = Generator::new(&*model, flags.batch);
+    let context = model.config().context();
     let queue = |prompt: &String| {
-        let ids = tokenizer.encode_prompt(&prompt.replace("\r\n", "\n"), &ends)?;
+        let ids = tokenizer.encode_prompt(prompt)?;
         ensure!(!ids.is_empty(), "the prompt is empty of tokens");
         let len = ids.len();
         if len > context {
             say!("warning: a prompt has {len} tokens, of which the model sees the last {context}");
         }
         generator.add(&ids, &sampling)?;
-        Ok(Output {
-            ids,
-            prompt_len: len,
-            decoded: [0, len],
-            text: String::new(),
-            is_done: flags.max_tokens == 0,
-        })
+        let mut completion = Completion::new(ids);
+        completion.is_done = flags.max_tokens == 0;
+        Ok(completion)
     };
     let outputs = flags.prompt.iter().map(queue).collect::<Result<_>>().map_err(Failure::Input)?;
     autocast(precision, || stream(generator, outputs, &tokenizer, flags.json)).map_err(Failure::Run)
@@ -144,11 +114,14 @@ pub fn run(flags: &Flags) -> Result<(), Failure> {
 
 fn stream(
     mut generator: Generator,
-    mut outputs: Vec<Output>,
+    mut outputs: Vec<Completion>,
     tokenizer: &Tokenizer,
     as_json: bool,
 ) -> Result<()> {
-    let (start, mut first, mut count, mut printer) = (Instant::now(), None, 0, Printer::default());
+    let start = Instant::now();
+    let mut first = None;
+    let mut count = 0;
+    let mut printer = Printer::default();
     loop {
         match if as_json { Ok(()) } else { printer.print(&outputs) } {
             Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => return Ok(()),
@@ -158,26 +131,27 @@ fn stream(
             break;
         }
         for token in generator.step()? {
-            let output = &mut outputs[token.prompt];
-            output.ids.extend((!token.is_end).then_some(token.id));
-            output.is_done = token.is_last;
-            output.decode(tokenizer)?;
+            outputs[token.prompt].push(token, tokenizer)?;
             count += 1;
         }
         first.get_or_insert(start.elapsed().as_secs_f64());
     }
     let first = first.unwrap_or_default();
-    let (taken, used) = (generator.peak_cache_bytes(), generator.used_cache_bytes());
+    let taken = generator.peak_cache_bytes();
+    let used = generator.used_cache_bytes();
     let rate = (count > 1).then(|| f64::from(count - 1) / (start.elapsed().as_secs_f64() - first));
     let then = rate.map_or(String::new(), |rate| format!(", then {rate:.1} tokens/s"));
     say!(
-        "{count} tokens: the first token after {:.0} ms{then}. The KV cache peaked at {}, {:.1}% unused",
+        "{}: the first token after {:.0} ms{then}. The KV cache peaked at {}, {:.1}% unused",
+        plural(count, "token"),
         1e3 * first,
         ByteSize(taken as u64),
         100.0 * (taken - used) as f64 / taken.max(1) as f64
     );
     if as_json {
-        let each = outputs.iter().map(|x| json!({ "text": x.text, "ids": x.ids[x.prompt_len..], "prompt_ids": x.ids[..x.prompt_len] }));
+        let each = outputs
+            .iter()
+            .map(|x| json!({ "text": x.text, "ids": x.ids(), "prompt_ids": x.prompt() }));
         let report = json!({
             "outputs": each.collect::<Vec<_>>(),
             "first_token_ms": 1e3 * first,

@@ -10,23 +10,18 @@ macro_rules! show {
 
 mod allocator;
 mod bench;
-mod cgroup;
 mod check;
-mod data;
 mod doctor;
 mod eval;
 mod folder;
 mod generate;
 mod hardware;
-#[cfg(feature = "hub")]
-mod hub;
+mod inputs;
 mod plan;
 #[cfg(unix)]
 mod process;
 mod profile;
-mod projection;
 mod quantize;
-mod source;
 mod staging;
 mod streams;
 mod sweep;
@@ -37,7 +32,6 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use halfstep::ranks;
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -53,45 +47,44 @@ struct Cli {
     command: Command,
 }
 
+/// Lists command lines at the end of a subcommand's help.
+fn examples(lines: &str) -> String {
+    let heading = if lines.contains('\n') { "Examples" } else { "Example" };
+    format!("{heading}:\n  halfstep {}", lines.replace('\n', "\n  halfstep "))
+}
+
 #[derive(Subcommand)]
 enum Command {
     /// Train a GPT-2 from scratch, or fine-tune a published GPT-2 or Llama
-    #[command(
-        after_help = "Examples:\n  halfstep train --data input.txt --steps 500 --out runs/first\n  halfstep train --data input.txt --from runs/first/model --lora 8"
-    )]
+    #[command(after_help = examples("train --data input.txt --steps 500 --out runs/first\n\
+        train --data input.txt --from runs/first/model --lora 8"))]
     Train(Box<train::Flags>),
     /// Continue prompts
-    #[command(
-        after_help = "Example:\n  halfstep generate --from runs/first/model --prompt Once --max-tokens 50"
-    )]
+    #[command(after_help = examples("generate --from runs/first/model --prompt Once --max-tokens 50"))]
     Generate(generate::Flags),
     /// Measure a model's loss and perplexity on a file
-    #[command(after_help = "Example:\n  halfstep eval --from runs/first/model --data input.txt")]
+    #[command(after_help = examples("eval --from runs/first/model --data input.txt"))]
     Eval(eval::Flags),
     /// Shrink a model's weights to 8 or 4 bits
-    #[command(
-        after_help = "Example:\n  halfstep quantize --from runs/first/model --bits 4 --data input.txt --out packed"
-    )]
+    #[command(after_help = examples("quantize --from runs/first/model --bits 4 --data input.txt --out packed"))]
     Quantize(quantize::Flags),
     /// Train once in each precision, from the same weights and batches, and compare the runs
-    #[command(
-        after_help = "Example:\n  halfstep compare --precisions fp32,bf16,fp8 --watch 100 --steps 500"
-    )]
+    #[command(after_help = examples("compare --precisions fp32,bf16,fp8 --watch 100 --steps 500"))]
     Compare(Box<sweep::Flags>),
-    /// The same over any settings of train
-    #[command(after_help = "Example:\n  halfstep sweep --set lr=1e-3,1e-2 --seeds 3 --steps 500")]
+    /// Train once for each combination of some settings, and compare the runs
+    #[command(after_help = examples("sweep --set lr=1e-3,1e-2 --seeds 3 --steps 500"))]
     Sweep(Box<sweep::Flags>),
     /// Estimate a run's time, memory and cost from a few of its steps, and name its bottleneck
-    #[command(after_help = "Example:\n  halfstep plan --model small --steps 5000 --price 2.5")]
+    #[command(after_help = examples("plan --model small --steps 5000 --price 2.5"))]
     Plan(Box<plan::Flags>),
     /// Show where the time and the memory of a training step go, and write a trace
-    #[command(after_help = "Example:\n  halfstep profile --model small --precision fp16")]
+    #[command(after_help = examples("profile --model small --precision fp16"))]
     Profile(Box<profile::Flags>),
     /// Time the kernels in each precision, against FP32, the roofline and cuBLAS
-    #[command(after_help = "Example:\n  halfstep bench --only matmul")]
+    #[command(after_help = examples("bench --only matmul"))]
     Bench(bench::Flags),
     /// Check every kernel of this build against a plain F64 reference
-    #[command(after_help = "Example:\n  halfstep check --device cpu")]
+    #[command(after_help = examples("check --device cpu"))]
     Check(check::Flags),
     /// Describe this machine and this build, and say what to fix
     Doctor(doctor::Flags),
@@ -108,25 +101,25 @@ impl Command {
 
 /// Why the command stops early.
 enum Failure {
-    /// Bad usage or input, found before any work.
+    /// The usage or the input is bad, and no work has been done.
     Input(anyhow::Error),
     /// The work itself failed.
     Run(anyhow::Error),
-    /// This signal asked for it, and there is a checkpoint.
+    /// The signal with this number asked the command to stop, and there is a checkpoint.
     Stopped(u8),
 }
 
-/// A bar on a terminal's stderr, which goes when it is dropped. `counter` is in indicatif's notation.
-fn bar(len: usize, counter: &str) -> ProgressBar {
-    let style = ProgressStyle::with_template(&format!("{{wide_bar}} {counter}, {{eta}} left"));
-    ProgressBar::new(len as u64)
-        .with_style(style.expect("a valid template"))
-        .with_finish(ProgressFinish::AndClear)
+impl Failure {
+    fn input(error: halfstep::Error) -> Self {
+        Self::Input(error.into())
+    }
 }
 
-/// The command line, with a `--data` of its own before each file that a shell's pattern has put after the first.
+/// Returns the command line, with a `--data` inserted before each extra file that follows one, as
+/// the files of a shell's pattern do.
 fn arguments() -> Vec<OsString> {
-    let (mut words, mut follows_data) = (Vec::<OsString>::new(), false);
+    let mut words = Vec::<OsString>::new();
+    let mut follows_data = false;
     for word in std::env::args_os() {
         let text = word.to_string_lossy();
         let is_value = words.last().is_some_and(|last| last == "--data");
@@ -140,7 +133,7 @@ fn arguments() -> Vec<OsString> {
     words
 }
 
-/// The command line, with the keys of its TOML file before it, and `last` after it.
+/// Parses the command line, with the keys of its TOML file before its flags and `last` after them.
 fn command(last: &[OsString]) -> anyhow::Result<Command> {
     let parsed = match Cli::try_parse_from(arguments()) {
         Err(error) if ranks::count() > 1 && error.use_stderr() => return Err(train::cause(&error)),
@@ -162,10 +155,11 @@ fn command(last: &[OsString]) -> anyhow::Result<Command> {
     Ok(Cli::try_parse_from(all).map_err(|error| train::cause(&error))?.command)
 }
 
-/// Joins the ranks first, so that none waits for one whose command line is wrong.
+/// Joins the ranks and then parses the command line, so that no rank waits for one whose line is
+/// wrong.
 fn start() -> anyhow::Result<Command> {
     let needs_no_ranks = match Cli::try_parse_from(arguments()) {
-        // It is `--help` or `--version`.
+        // Clap reports `--help` and `--version` as errors that go to stdout.
         Err(error) if !error.use_stderr() => error.exit(),
         parsed => parsed.is_ok_and(|cli| !cli.command.trains()),
     };
@@ -190,6 +184,13 @@ fn start() -> anyhow::Result<Command> {
 fn main() -> ExitCode {
     #[cfg(unix)]
     process::prepare();
+    // The library turns a tokenizer's panic into an error, so such a panic need not be printed.
+    let print = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |x| {
+        if !halfstep::text::is_catching_panics() {
+            print(x)
+        }
+    }));
     let outcome = start().map_err(Failure::Input).and_then(|command| match command {
         Command::Train(flags) => train::run(*flags),
         Command::Generate(flags) => generate::run(&flags),
@@ -215,7 +216,7 @@ fn main() -> ExitCode {
         Err(Failure::Input(error)) => (error, 2),
         Err(Failure::Run(error)) => (error, 1),
     };
-    // Rank 0 tells of what befell all.
+    // Rank 0 alone prints an error that all ranks share.
     match (ranks::rank(), error.downcast_ref()) {
         (0, _) | (_, Some(halfstep::Error::Ranks(_) | halfstep::Error::Diverged(_))) => {
             say!("error: {error:#}")

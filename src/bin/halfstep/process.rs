@@ -1,9 +1,10 @@
-//! The signals and limits that the process inherits on Unix.
+//! Adjusting the signals and the limits that the process inherits on Unix.
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 pub fn prepare() {
-    // A write past the limit on a file's size is then an error like a full disk, and not the end.
+    // With a handler, a write past the limit on a file's size fails as on a full disk, and does not
+    // kill the process.
     _ = signal_hook::flag::register(signal_hook::consts::SIGXFSZ, Default::default());
     // Each token file stays open, and a data set may have thousands.
     let files = getrlimit(Resource::Nofile);
@@ -12,25 +13,26 @@ pub fn prepare() {
     hangup::restore();
 }
 
-/// UCX, which many an MPI links, takes SIGHUP for its debugging as it loads, even under `nohup`.
+/// Many MPIs link UCX, which takes over SIGHUP for debugging as it loads, even under `nohup`. This
+/// module remembers the inherited action, and puts it back.
 #[cfg(all(feature = "mpi", target_os = "linux"))]
 mod hangup {
     use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
     static INHERITED: AtomicUsize = AtomicUsize::new(libc::SIG_DFL);
 
-    /// What is listed in this section runs before any library starts.
+    /// The functions in this section run before any shared library is initialized.
     #[used]
     #[unsafe(link_section = ".preinit_array")]
     static BEFORE_LIBRARIES: extern "C" fn() = remember;
 
     extern "C" fn remember() {
-        // SAFETY: it installs no handler.
+        // SAFETY: ignoring a signal installs no handler.
         INHERITED.store(unsafe { libc::signal(libc::SIGHUP, libc::SIG_IGN) }, Relaxed);
     }
 
     pub fn restore() {
-        // SAFETY: a new process inherits only the default action or none, and so this is no handler.
+        // SAFETY: a process inherits only `SIG_DFL` or `SIG_IGN`, so this installs no handler.
         unsafe { libc::signal(libc::SIGHUP, INHERITED.load(Relaxed)) };
     }
 }

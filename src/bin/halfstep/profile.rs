@@ -1,17 +1,20 @@
 //! `halfstep profile`: where the time and the memory of a training step go.
 
 use anyhow::{Result, ensure};
+use halfstep::check::Machine;
 use halfstep::optim::Captured;
 use halfstep::{CudaLaunch, Device, lab};
 use serde::Serialize;
 use serde_json::json;
 
 use crate::folder::{Folder, TRACE};
+use crate::streams::{plural, show_as};
 use crate::train::{self, Plan, Setup};
 use crate::{Failure, hardware};
 
-/// Steps that fill the pool and make the moments, and the most that are then profiled.
+/// The steps that run first, to fill the pool and create the optimizer's moments.
 const WARM_UP: u32 = 2;
+/// The most steps that are profiled.
 const STEPS: u32 = 5;
 
 #[derive(clap::Args)]
@@ -29,11 +32,12 @@ pub struct Flags {
 }
 
 pub fn run(mut flags: Flags) -> Result<(), Failure> {
-    (flags.train.resume, flags.train.reading.is_estimate) = (false, true);
+    flags.train.resume = false;
+    flags.train.reader.is_estimate = true;
     if flags.dry_run {
         return list(flags).map_err(Failure::Input);
     }
-    hardware::measure(&flags.train.hardware).map_err(Failure::Input)?;
+    hardware::measure_roofline(&flags.train.hardware).map_err(Failure::Input)?;
     let mut setup = Plan::new(flags.train).and_then(Setup::new).map_err(Failure::Input)?;
     let folder = Folder::create(setup.flags.out.clone()).map_err(Failure::Input)?;
     measure(&mut setup, &folder, flags.json).map_err(|error| train::before_any_step(folder, error))
@@ -41,30 +45,23 @@ pub fn run(mut flags: Flags) -> Result<(), Failure> {
 
 fn measure(setup: &mut Setup, folder: &Folder, as_json: bool) -> Result<()> {
     let Setup { flags, model, optimizer, batches, .. } = setup;
-    let mut captured = Captured::new(train::loss(&**model, flags));
-    let mut ahead = batches.from(0..WARM_UP + STEPS, model.device())?;
+    let mut captured = Captured::new(flags.loss(&**model));
+    let mut ahead = batches.prefetch(0..(WARM_UP + STEPS).into(), model.device())?;
     let mut step =
         |_| captured.step(optimizer, &ahead.next().expect("as many as the steps")?).map(drop);
-    // Observed too, so that no graph holds memory.
+    // These steps are recorded too, which keeps a CUDA graph from being made and holding memory.
     halfstep::record_launches(|| (0..WARM_UP).try_for_each(&mut step))?;
     let steps = flags.steps().min(STEPS);
     let ((), profile) = lab::profile(&**model, || (WARM_UP..WARM_UP + steps).try_for_each(step))?;
 
-    let mut report = hardware::description(model.device())?;
-    (report["steps"], report["settings"], report["profile"]) =
-        (json!(steps), json!(flags), json!(profile));
+    let figures = json!({ "steps": steps, "settings": flags, "profile": profile });
+    let report = hardware::described(figures, model.device())?;
     let trace = folder.path.join(TRACE);
     profile.write_trace(&trace)?;
-    folder.summarise(report.clone())?;
-    if as_json {
-        show!("{report:#}");
-    } else {
-        show!(
-            "{}\n{steps} steps in {}, with no CUDA graph\n\n{profile}",
-            hardware::summary(&report),
-            flags.precision()
-        );
-    }
+    folder.write_summary(report.clone())?;
+    let machine = Machine::of(model.device())?;
+    let steps = format!("{} in {}", plural(steps, "step"), flags.precision());
+    show_as(as_json, report, format!("{machine}\n{steps}, with no CUDA graph\n\n{profile}"));
     say!("Open {} at https://ui.perfetto.dev", trace.display());
     Ok(())
 }
@@ -90,28 +87,26 @@ fn list(mut flags: Flags) -> Result<()> {
     }
     let bytes: usize = kernels.iter().map(|kernel| kernel.launch.bytes).sum();
     let flops: usize = kernels.iter().map(|kernel| kernel.launch.flops).sum();
-    let mut report = hardware::description(device)?;
     if flags.json {
-        report["launches"] = json!(kernels.len());
-        report["bytes"] = json!(bytes);
-        report["flops"] = json!(flops);
-        report["kernels"] = json!(kernels);
-        show!("{report:#}");
+        let figures = json!({ "launches": kernels.len(), "bytes": bytes, "flops": flops, "kernels": kernels });
+        show!("{:#}", hardware::described(figures, device)?);
     } else {
-        show!("{}\n\n{}", hardware::summary(&report), table(&kernels));
-        let (gigabytes, gigaflops) = (bytes as f64 / 1e9, flops as f64 / 1e9);
+        show!("{}\n\n{}", Machine::of(device)?, table(&kernels));
+        let gigabytes = bytes as f64 / 1e9;
+        let gigaflops = flops as f64 / 1e9;
         show!("\n{} launches, {gigabytes:.3} GB, {gigaflops:.1} GFLOP", kernels.len());
     }
     Ok(())
 }
 
-/// Launches that are alike share a row, which stands where the first of them came.
+/// Formats the launches as a table. Equal launches share a row, in the place of the first of them.
 fn table(kernels: &[Listed]) -> String {
     let width = kernels.iter().map(|kernel| kernel.launch.name.len()).max().unwrap_or(0);
     let mut rows = Vec::<(String, usize)>::new();
     for Listed { launch, phase, .. } in kernels {
         let CudaLaunch { name, blocks, .. } = launch;
-        let (megabytes, gigaflops) = (launch.bytes as f64 / 1e6, launch.flops as f64 / 1e9);
+        let megabytes = launch.bytes as f64 / 1e6;
+        let gigaflops = launch.flops as f64 / 1e9;
         let text =
             format!("{phase:<9} {name:<width$} {blocks:>8} {megabytes:>10.2} {gigaflops:>11.2}");
         match rows.iter_mut().find(|(known, _)| *known == text) {

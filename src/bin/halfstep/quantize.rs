@@ -6,16 +6,16 @@ use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use halfstep::models::{self, LanguageModel};
+use halfstep::text::{Corpus, Evaluation, TokenizerFiles};
 use halfstep::{Device, Precision, Tensor};
 use serde_json::json;
 
-use crate::data::{Corpus, Files, Windows};
-use crate::source::{self, Source};
 use crate::staging::{self, Staging};
+use crate::streams::{self, plural};
 use crate::train::size;
-use crate::{Failure, eval, hardware};
+use crate::{Failure, eval, hardware, inputs};
 
-/// The last tenth of the data is kept out of the calibration to be scored, up to this many tokens.
+/// The last tenth of the data, up to this many tokens, is scored and not used for calibration.
 const SCORED: usize = 8192;
 
 #[derive(clap::Args)]
@@ -23,7 +23,7 @@ pub struct Flags {
     /// A model's folder, a run's, one of its checkpoints, or a name on the Hugging Face hub
     #[arg(long, value_name = "DIR|HUB_ID")]
     from: PathBuf,
-    /// Of each weight in the blocks. The embedding and the head have 8
+    /// The bits of each weight in the blocks. The embedding and the head always have 8
     #[arg(long, required_unless_present = "unpack")]
     #[arg(value_parser = PossibleValuesParser::new(["8", "4"]).try_map(|bits| bits.parse::<usize>()))]
     bits: Option<usize>,
@@ -51,77 +51,92 @@ pub struct Flags {
 
 pub fn run(flags: &Flags) -> Result<(), Failure> {
     let prepare = || {
-        let (out, name) = (&flags.out, flags.from.display());
-        // The claim comes first, so that no other process can finish between it and the check.
+        let out = &flags.out;
+        let name = flags.from.display();
+        // The folder is claimed before it is checked, so that no other process can fill it in
+        // between.
         let staging = Staging::claim(out);
         let is_free = staging::is_empty(out);
         ensure!(is_free, "{} is not a new or empty folder; choose another --out", out.display());
         let staging = staging?;
-        let (device, source) = (flags.hardware.open()?, Source::open(&flags.from)?);
+        let device = flags.hardware.open()?;
+        let source = inputs::model(&flags.from)?;
         let is_packed = source.config.bits().is_some();
         ensure!(!is_packed || flags.unpack, "{name} is quantized already; start from the original");
         ensure!(is_packed || !flags.unpack, "{name} is not quantized");
-        let context = source::context(flags.context, &source.config)?;
-        let corpus = (!flags.data.is_empty()).then(|| source.corpus(&flags.data)).transpose()?;
+        let context = inputs::context(flags.context, &source.config)?;
+        let corpus = (!flags.data.is_empty())
+            .then(|| inputs::corpus_for(&source, &flags.data))
+            .transpose()?;
         if let Some(corpus) = &corpus {
-            let (name, len) = (&corpus.name, corpus.tokens.len);
-            ensure!(len >= 20, "{name}: too short, with {len} tokens where 20 are needed");
+            let name = &corpus.name;
+            let tokens = plural(corpus.tokens(), "token");
+            ensure!(corpus.tokens() >= 20, "{name}: too short, with {tokens} where 20 are needed");
             ensure!(split(corpus) > 1, "{name}: too short, with one record where two are needed");
         }
-        Ok((source.frozen(Precision::FP32, device)?, source.files, corpus, context, staging))
+        Ok((
+            source.load_frozen(Precision::FP32, device)?,
+            source.tokenizer_files,
+            corpus,
+            context,
+            staging,
+        ))
     };
     let (model, files, corpus, context, staging) = prepare().map_err(Failure::Input)?;
-    convert(flags, model, &files, corpus.as_deref(), context, staging).map_err(Failure::Run)
+    convert(flags, model, &files, corpus.as_ref(), context, staging).map_err(Failure::Run)
 }
 
-/// Where the tokens that are scored begin.
+/// Returns the index at which the tokens that are scored begin.
 fn split(corpus: &Corpus) -> usize {
-    let len = corpus.tokens.len;
-    corpus.border(len - (len / 10).min(SCORED))
+    corpus.split_point(corpus.tokens() - (corpus.tokens() / 10).min(SCORED))
 }
 
-/// The ids of the windows to calibrate on, and the windows to score, if any fit the context.
+/// Returns the ids to calibrate on, and the rows to score if any fit the context.
 fn divide(
     corpus: &Corpus,
-    most_windows: usize,
+    windows: usize,
     context: usize,
-) -> Result<(Tensor, Option<Windows<'_>>)> {
-    let (tokens, split) = (&corpus.tokens, split(corpus));
+) -> Result<(Tensor, Option<Evaluation<'_>>)> {
+    let split = split(corpus);
     let len = context.min(split);
-    let count = most_windows.min(split / len);
+    let count = windows.min(split / len);
+    let windows = plural(count, "window");
+    let tokens = plural(len, "token");
     say!(
-        "Calibrating on {count} windows of {len} tokens, and scoring on the last {}",
-        tokens.len - split
+        "Calibrating on {windows} of {tokens}, and scoring on the last {}",
+        corpus.tokens() - split
     );
-    let rows: Vec<_> = (0..count).map(|i| i * (split / count)).map(|at| at..at + len + 1).collect();
-    let ([ids, _], _) = tokens.tensors(&rows, len, Device::Cpu)?;
-    let scored = corpus.rows(split..tokens.len, context);
-    let scored = scored.inspect_err(|why| say!("warning: there is no score, since {why}")).ok();
-    if let Some((_, Some(warning))) = &scored {
-        say!("warning: of those that are scored, {warning}");
+    let starts: Vec<_> = (0..count).map(|i| i * (split / count)).collect();
+    let [ids, _] = corpus.windows(&starts, len, Device::Cpu)?;
+    let scored = Evaluation::new(corpus, split..corpus.tokens(), context, 4);
+    let scored = scored.inspect_err(|why| say!("warning: there is no score for {why}")).ok();
+    if let Some(warning) = scored.as_ref().and_then(|scored| scored.warning.as_ref()) {
+        say!("warning: in the data that is scored, {warning}");
     }
-    Ok((ids, scored.map(|(rows, _)| Windows::new(tokens, &rows, 4, usize::MAX))))
+    Ok((ids, scored))
 }
 
 fn convert(
     flags: &Flags,
     model: Box<dyn LanguageModel>,
-    files: &Files,
+    files: &TokenizerFiles,
     corpus: Option<&Corpus>,
     context: usize,
     staging: Staging,
 ) -> Result<()> {
-    let (config, device) = (model.config(), model.device());
+    let config = model.config();
+    let device = model.device();
     let divided = corpus.map(|corpus| divide(corpus, flags.windows, context)).transpose()?;
     let (calibration, scored) = divided.unzip();
     let scored = scored.flatten();
     let perplexity = |model: &dyn LanguageModel| {
         scored.as_ref().map(|x| eval::score(model, x).map(|score| score.loss.exp())).transpose()
     };
-    let (before, folder) = (perplexity(&*model)?, &staging.partial);
+    let before = perplexity(&*model)?;
+    let folder = &staging.partial;
     match flags.bits {
         Some(bits) => {
-            let bar = crate::bar(config.layers(), "{pos}/{len} blocks");
+            let bar = streams::bar(config.layers(), "block {pos}/{len}");
             models::quantize(&*model, bits, calibration.as_ref(), folder, |_| bar.inc(1))?
         }
         None => model.save(folder)?,
@@ -129,7 +144,7 @@ fn convert(
     files.save(folder)?;
     staging.commit()?;
     drop(model);
-    let after = perplexity(&*Source::open(&flags.out)?.frozen(Precision::FP32, device)?)?;
+    let after = perplexity(&*inputs::model(&flags.out)?.load_frozen(Precision::FP32, device)?)?;
 
     let bytes =
         flags.out.join("model.safetensors").metadata().context("the weights are gone")?.len();

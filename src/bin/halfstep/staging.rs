@@ -1,4 +1,4 @@
-//! A folder that is filled beside its place, and appears there only when it is whole.
+//! Filling a folder under another name, so that it appears under its own only when it is whole.
 
 use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use halfstep::disk;
 
-/// Dropping it removes what has not been moved into place.
+/// A folder that is being filled. Dropping it before [`Staging::commit`] removes what was written.
 pub struct Staging {
-    /// Where to write.
+    /// The folder to write into.
     pub partial: PathBuf,
     whole: PathBuf,
     is_moved: bool,
@@ -41,7 +41,8 @@ impl Staging {
         Ok(Self { partial, whole, is_moved: false, _lock })
     }
 
-    /// If the folder is there already, each file is replaced, and the user's own stay.
+    /// Moves the folder into place. If it exists already, the new files replace those of the same
+    /// names, and any others stay.
     pub fn commit(mut self) -> Result<()> {
         let Self { partial, whole, .. } = &self;
         let move_in = |file: fs::DirEntry| fs::rename(file.path(), whole.join(file.file_name()));

@@ -1,33 +1,59 @@
 //! Printing, from rank 0 alone and without a panic when a stream is closed.
 
+use std::fmt::Display;
 use std::io::{ErrorKind, Write, stderr, stdout};
 use std::sync::OnceLock;
 
 use anyhow::{Result, bail};
 use halfstep::ranks;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 static LOST: OnceLock<std::io::Error> = OnceLock::new();
 
-/// A line on any rank's stderr. It is one write, since others may be telling theirs.
+/// Prints a line on this rank's stderr. It takes one write, so that ranks' lines do not mix.
 pub fn tell(line: String) {
     _ = stderr().write_all((line + "\n").as_bytes());
 }
 
-/// A line on stderr.
+/// Prints a line on stderr, if this is rank 0.
 pub fn say(line: String) {
     if ranks::rank() == 0 {
         tell(line);
     }
 }
 
-/// A line on stdout. A failure does not stop the work, and [`check`] gives it afterwards.
+/// Prints a line on stdout, if this is rank 0. A failure is kept for [`check`] to return later.
 pub fn show(line: String) {
     if ranks::rank() == 0 {
         _ = writeln!(stdout(), "{line}").map_err(|error| LOST.set(error));
     }
 }
 
-/// Fails if output was lost, unless its reader had gone.
+/// Prints a result on stdout, either as JSON or as a table.
+pub fn show_as(as_json: bool, json: impl serde::Serialize, table: impl Display) {
+    show(if as_json { format!("{:#}", serde_json::json!(json)) } else { table.to_string() })
+}
+
+/// Shows a progress bar on a terminal until it is dropped. `counter` is a template of indicatif.
+pub fn bar(len: usize, counter: &str) -> ProgressBar {
+    let style = ProgressStyle::with_template(&format!("{{wide_bar}} {counter}, {{eta}} left"));
+    ProgressBar::new(len as u64)
+        .with_style(style.expect("a valid template"))
+        .with_finish(ProgressFinish::AndClear)
+}
+
+/// Replaces the control characters that could drive a terminal.
+pub fn printable(text: &str) -> String {
+    text.replace(|c: char| c.is_control() && c != '\n' && c != '\t', "\u{fffd}")
+}
+
+/// Writes a count with its noun, as in "1 token" and "2 tokens".
+pub fn plural(count: impl Display, noun: &str) -> String {
+    let count = count.to_string();
+    format!("{count} {noun}{}", if count == "1" { "" } else { "s" })
+}
+
+/// Fails if output was lost, unless that was because its reader had gone.
 pub fn check() -> Result<()> {
     match LOST.get() {
         Some(error) if error.kind() != ErrorKind::BrokenPipe => bail!("cannot print: {error}"),

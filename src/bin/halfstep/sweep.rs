@@ -9,10 +9,10 @@ use halfstep::{Precision, ranks};
 use serde_json::json;
 
 use crate::folder::{self, Folder, REPORT};
-use crate::train::{self, Earlier, Plan};
-use crate::{Command, Failure};
+use crate::train::{self, Plan, Previous};
+use crate::{Command, Failure, streams};
 
-/// They hold for the whole sweep.
+/// The flags that are the same for all runs of a sweep.
 const FIXED: [&str; 7] =
     ["resume", "checkpoint-every", "out", "watch", "tensorboard", "sample", "threads"];
 
@@ -37,7 +37,8 @@ pub struct Flags {
 }
 
 impl Flags {
-    /// `--precisions` overrides the file's `precision`.
+    /// Returns the keys of the TOML file as flags, but leaves out `precision` if `--precisions` is
+    /// given.
     pub fn words_in_file(&self) -> Result<Vec<OsString>> {
         let mut words = self.train.words_in_file()?;
         words.retain(|word| {
@@ -47,7 +48,7 @@ impl Flags {
     }
 }
 
-/// It keeps its spelling, which names its folder.
+/// Checks the name of a recipe. The name keeps its spelling, because it names the run's folder.
 fn recipe(word: &str) -> halfstep::Result<String> {
     word.parse().map(|_: Precision| word.trim().to_lowercase())
 }
@@ -69,12 +70,12 @@ pub fn run(title: &str, flags: Flags) -> Result<(), Failure> {
     let is_legacy = check(&flags, &trials).map_err(Failure::Input)?;
     let folder =
         train::together(Folder::create(flags.train.out.clone())).map_err(Failure::Input)?;
-    // It saves nothing here, but keeps a second process out.
+    // No checkpoint is saved in the sweep's own folder, but the lock keeps a second process out.
     let lock = Checkpoints::open(&folder.path).map_err(Into::into);
     let _lock = train::together(lock).map_err(Failure::Input)?;
     let signals = Signals::catch().map_err(|error| Failure::Run(error.into()))?;
     let run_one = |trial: &Trial, run: &mut Run| {
-        // Any collective call tells all ranks of a signal that one has had.
+        // Any collective call tells all ranks of a signal that one of them has received.
         ranks::gather(&())?;
         if signals.received().is_some() {
             run.stop();
@@ -103,42 +104,32 @@ fn report(
     let mut runs = table.variants.iter().flat_map(|variant| &variant.runs);
     let has_failed = signal.is_none() && runs.all(|run| run.error.is_some());
     let mut summary = json!(table);
-    summary["status"] = json!(if signal.is_some() {
-        "stopped"
-    } else if has_failed {
-        "failed"
-    } else {
-        "finished"
-    });
+    let status = if has_failed { "failed" } else { signal.map_or("finished", |_| "stopped") };
+    summary["status"] = json!(status);
     summary["error"] = json!(has_failed.then_some("every run failed"));
-    if flags.json {
-        show!("{summary:#}")
-    } else {
-        show!("{table}")
-    }
-    folder.summarise(summary).map_err(Failure::Run)?;
+    streams::show_as(flags.json, &summary, table);
+    folder.write_summary(summary).map_err(Failure::Run)?;
     if flags.train.watch == 0 {
         say!("Add --watch 100 to see what rounding did to each module");
     }
     say!("The report is {}", folder.path.join(REPORT).display());
     if let Some(signal) = signal {
-        say!(
-            "Stopped before the sweep's end. To go on, add --resume --out {}",
-            folder.path.display()
-        );
+        let name = folder.path.display();
+        say!("Stopped before the sweep's end. To go on, add --resume --out {name}");
         return Err(Failure::Stopped(signal));
     }
     if has_failed { Err(Failure::Run(anyhow!("every run failed"))) } else { Ok(()) }
 }
 
-/// The sweep and its runs, whose folders are free.
+/// Builds the sweep and lists its runs. It fails unless their folders are free.
 fn listed(title: &str, flags: &Flags) -> Result<(Sweep, Vec<Trial>)> {
     ensure!(flags.set.len() + flags.precisions.len() > 0, "give --set KEY=A,B,… at least once");
     ensure!(
         flags.precisions.is_empty() || flags.train.precision.is_none(),
         "give --precision or --precisions, not both"
     );
-    let (out, resumes) = (flags.train.out.as_deref(), flags.train.resume);
+    let out = flags.train.out.as_deref();
+    let resumes = flags.train.resume;
     ensure!(!resumes || out.is_some(), "--resume needs --out, the folder of the sweep");
     let first = flags.train.seed;
     let seeds = (0..flags.seeds).map(|i| first.wrapping_add(i.into()));
@@ -151,7 +142,8 @@ fn listed(title: &str, flags: &Flags) -> Result<(Sweep, Vec<Trial>)> {
     for word in &flags.set {
         let (key, values) =
             word.split_once('=').with_context(|| format!("--set {word:?} is not KEY=A,B,…"))?;
-        let (key, values) = (train::Flags::key(key)?, values.split(',').map(str::trim));
+        let key = train::Flags::key(key)?;
+        let values = values.split(',').map(str::trim);
         ensure!(!FIXED.contains(&&*key), "--{key} is the same for all runs, so it cannot be --set");
         ensure!(
             key != "keep-fp32" || flags.train.keep_fp32.is_empty(),
@@ -166,13 +158,14 @@ fn listed(title: &str, flags: &Flags) -> Result<(Sweep, Vec<Trial>)> {
         }
     }
     Folder::check_free(out.filter(|out| !resumes || !folder::holds_sweep(out)))?;
-    // Whether its folders are free is judged here, and not by the library.
+    // `resuming_in` turns off the library's check of the folders, because they are checked below.
     let trials = out.map_or(sweep.clone(), |out| sweep.clone().resuming_in(out)).trials()?;
     for trial in &trials {
         let is_own = |path| folder::holds_run(path) || folder::has_own_metrics(path);
         Folder::check_free(trial.folder.as_deref().filter(|&path| !resumes || !is_own(path)))?;
     }
-    // With one seed a run has its combination's folder, and with several a folder inside that.
+    // With one seed, a run uses its combination's folder. With several, each has a folder inside
+    // that.
     let has_several = trials.iter().any(|trial| trial.seed != trials[0].seed);
     for own in trials.iter().filter_map(|trial| trial.folder.as_deref()).filter(|_| resumes) {
         let is_seed =
@@ -190,8 +183,9 @@ fn listed(title: &str, flags: &Flags) -> Result<(Sweep, Vec<Trial>)> {
     Ok((sweep, trials))
 }
 
-/// Fails unless each run has good settings and data, and the same ones on all ranks and in what is resumed.
-/// It says whether the sweep was begun with the first version of the defaults, which all its runs then keep.
+/// Fails unless each run has good settings and data, which must match on all ranks and match any
+/// run that is resumed. It returns whether the sweep began with the first version of the defaults,
+/// which all of its runs then keep.
 fn check(flags: &Flags, trials: &[Trial]) -> Result<bool> {
     let lists = [
         ("--precisions", flags.precisions.join(",")),
@@ -202,20 +196,20 @@ fn check(flags: &Flags, trials: &[Trial]) -> Result<bool> {
     ranks::require_same(lists)?;
     let mut begun = Vec::new();
     for trial in trials {
-        begun.push(Earlier::read(trial.folder.as_deref().filter(|_| flags.train.resume))?);
+        begun.push(Previous::read(trial.folder.as_deref().filter(|_| flags.train.resume))?);
     }
-    let is_legacy = begun.iter().any(Earlier::is_legacy);
-    for (trial, earlier) in trials.iter().zip(begun) {
-        if trial.seed == trials[0].seed || !earlier.settings.is_empty() {
+    let is_legacy = begun.iter().any(Previous::is_legacy);
+    for (trial, previous) in trials.iter().zip(begun) {
+        if trial.seed == trials[0].seed || !previous.settings.is_empty() {
             let steps = Plan::new(train::together(flags_of(trial, is_legacy))?)?.flags.steps();
-            let taken = earlier.planned.unwrap_or(steps);
+            let taken = previous.planned.unwrap_or(steps);
             ensure!(taken == steps, "cannot resume: --steps was {taken}, and is now {steps}");
         }
     }
     Ok(is_legacy)
 }
 
-/// The command line again, with a trial's settings after it.
+/// Parses the command line again, with a trial's settings added at its end.
 fn flags_of(trial: &Trial, is_legacy: bool) -> Result<train::Flags> {
     let settings = trial.settings.iter().map(|(key, value)| format!("--{key}={value}"));
     let words: Vec<_> =
@@ -228,7 +222,9 @@ fn flags_of(trial: &Trial, is_legacy: bool) -> Result<train::Flags> {
         // The trial's file takes the place of the others, and is not added to them.
         flags.data.drain(..flags.data.len() - 1);
     }
-    (flags.out, flags.sample) = (trial.folder.clone(), Some(0));
-    (flags.is_trial, flags.reading.is_legacy) = (true, is_legacy);
+    flags.out = trial.folder.clone();
+    flags.sample = Some(0);
+    flags.is_trial = true;
+    flags.reader.is_legacy = is_legacy;
     Ok(flags)
 }

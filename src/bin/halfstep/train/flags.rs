@@ -8,13 +8,13 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::builder::BoolishValueParser;
 use clap::{ArgAction, CommandFactory, Parser, ValueEnum};
+use halfstep::text::{Reader, read_to_string};
 use halfstep::{DType, LossScale, Precision};
 use serde::{Serialize, Serializer};
 
-use crate::data::{Reading, text};
 use crate::hardware;
 
-const MOST_TOML_MIB: u64 = 16;
+const MAX_TOML_MIB: u32 = 16;
 pub const STEPS: u32 = 2000;
 
 #[derive(Clone, Parser, Serialize)]
@@ -38,7 +38,7 @@ pub struct Flags {
     /// The width, in place of the preset's
     #[arg(long, value_parser = size, help_heading = "Model")]
     pub width: Option<usize>,
-    /// Normalise each head's queries and keys, which bounds the attention logits
+    /// Normalize each head's queries and keys, which bounds the attention logits
     #[arg(long, help_heading = "Model")]
     pub qk_layernorm: bool,
     /// Start from a GPT-2 or a Llama: a Hugging Face folder, a run, one of its checkpoints, or a name on the hub
@@ -132,7 +132,7 @@ pub struct Flags {
     pub shard: bool,
     /// The format in which gradients go between ranks
     #[arg(long, default_value = "fp32", ignore_case = true, help_heading = "Ranks")]
-    pub reduce_dtype: Wire,
+    pub reduce_dtype: ReduceDtype,
 
     /// Steps between validations; 0 for only at the end [default: a tenth of the steps]
     #[arg(long, help_heading = "Output")]
@@ -161,10 +161,12 @@ pub struct Flags {
     #[serde(skip)]
     pub hardware: hardware::Flags,
 
+    /// How the data is read. [`Plan`](super::Plan) adds the tokenizer.
     #[arg(skip)]
     #[serde(skip)]
-    pub reading: Reading,
-    /// Whether this is a run of a sweep, which has checked its folder, and needs no checkpoint at its end.
+    pub reader: Reader,
+    /// Whether this run is part of a sweep. Its folder has then been checked, and it needs no
+    /// checkpoint at its end.
     #[arg(skip)]
     #[serde(skip)]
     pub is_trial: bool,
@@ -201,18 +203,18 @@ pub enum Recompute {
 
 #[derive(Clone, Copy, PartialEq, Serialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]
-pub enum Wire {
+pub enum ReduceDtype {
     Fp32,
     Bf16,
 }
 
-impl Wire {
+impl ReduceDtype {
     pub fn dtype(self) -> DType {
         if self == Self::Bf16 { DType::BF16 } else { DType::F32 }
     }
 }
 
-/// A flag that a file's key or a sweep can also turn off, as `--flag=false`.
+/// Lets a switch take `=true` or `=false`, so that a file's key or a sweep can also turn it off.
 fn switch(flag: clap::Arg) -> clap::Arg {
     if !matches!(flag.get_action(), ArgAction::SetTrue) {
         return flag;
@@ -231,7 +233,7 @@ pub fn hiding(ids: &[&str]) -> impl Fn(clap::Arg) -> clap::Arg {
     |flag| if ids.contains(&flag.get_id().as_str()) { flag.hide(true) } else { flag }
 }
 
-/// What clap found wrong, without its advice on usage.
+/// Extracts what clap found wrong, without its advice on usage.
 pub fn cause(error: &clap::Error) -> anyhow::Error {
     let message = error.to_string();
     anyhow!("{}", message.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default())
@@ -285,7 +287,7 @@ fn path<S: Serializer>(path: &Option<PathBuf>, to: S) -> Result<S::Ok, S::Error>
     path.as_deref().map(Path::to_string_lossy).serialize(to)
 }
 
-/// One path stands alone, and several make a list.
+/// Serializes one path as a string, and several as a list.
 fn paths<S: Serializer>(paths: &[PathBuf], to: S) -> Result<S::Ok, S::Error> {
     match paths {
         [] | [_] => path(&paths.first().cloned(), to),
@@ -306,32 +308,34 @@ fn scale<S: Serializer>(scale: &Option<LossScale>, to: S) -> Result<S::Ok, S::Er
 }
 
 impl Flags {
-    /// Until the device is known, the default is taken to be BF16.
+    /// Returns the precision. Until the device is known, the default is taken to be BF16.
     pub fn precision(&self) -> Precision {
         self.precision.unwrap_or(Precision::BF16)
     }
 
-    /// Until the data is known, the default is taken to be that of text.
+    /// Returns the number of steps. Until the data is known, the default is the one for plain text.
     pub fn steps(&self) -> u32 {
         self.steps.unwrap_or(STEPS)
     }
 
-    /// Whether a word after a data file names the settings, and not more data.
+    /// Whether a path that follows a data file is the TOML file of settings, and not more data.
     pub fn is_file(path: &Path) -> bool {
         let is_table = |text: String| text.parse().is_ok_and(|x: toml::Table| !x.is_empty());
-        // A shell's pattern gives no pipe, and a pipe cannot be looked into.
+        // A pipe cannot be read twice to find out. It is taken for settings, since no pattern gives
+        // one.
         let has_settings = |kind: std::fs::Metadata| match kind.is_file() {
-            true => text::read(path, 1).is_ok_and(is_table),
+            true => read_to_string(path, 1).is_ok_and(is_table),
             false => !kind.is_dir(),
         };
         path.extension().is_some_and(|end| end.eq_ignore_ascii_case("toml"))
             || path.metadata().is_ok_and(has_settings)
     }
 
-    /// The keys of the TOML file as flags, to go ahead of the command line's.
+    /// Returns the keys of the TOML file as flags, which go before those of the command line.
     pub fn words_in_file(&self) -> Result<Vec<OsString>> {
         let Some(path) = &self.file else { return Ok(Vec::new()) };
-        let mut words = Self::words_of(path).with_context(|| path.display().to_string())?;
+        let text = read_to_string(path, MAX_TOML_MIB)?;
+        let mut words = Self::words_of(&text).with_context(|| path.display().to_string())?;
         // A flag that may repeat would add to the file's values, not replace them.
         for (flag, count) in [("--keep-fp32=", self.keep_fp32.len()), ("--data=", self.data.len())]
         {
@@ -340,9 +344,10 @@ impl Flags {
         Ok(words)
     }
 
-    /// The flag that a key stands for.
+    /// Returns the name of the flag that a key stands for.
     pub fn key(key: &str) -> Result<String> {
-        let (command, flag) = (Self::command(), key.trim().to_lowercase().replace('_', "-"));
+        let command = Self::command();
+        let flag = key.trim().to_lowercase().replace('_', "-");
         let known: Vec<&str> = command.get_arguments().filter_map(|flag| flag.get_long()).collect();
         if !known.contains(&flag.as_str()) {
             let likeness = |name: &str| strsim::jaro_winkler(name, &flag);
@@ -352,8 +357,7 @@ impl Flags {
         Ok(flag)
     }
 
-    fn words_of(path: &Path) -> Result<Vec<OsString>> {
-        let text = text::read(path, MOST_TOML_MIB)?;
+    fn words_of(text: &str) -> Result<Vec<OsString>> {
         let table: toml::Table = text.parse().map_err(|error: toml::de::Error| {
             let before =
                 &text.as_bytes()[..error.span().map_or(0, |span| span.start.min(text.len()))];
@@ -363,7 +367,8 @@ impl Flags {
                 error.message()
             )
         })?;
-        let (mut words, mut seen) = (vec![OsString::from("train")], HashSet::new());
+        let mut words = vec![OsString::from("train")];
+        let mut seen = HashSet::new();
         for (key, value) in &table {
             let flag = Self::key(key)?;
             ensure!(seen.insert(flag.clone()), "the key {flag:?} is given twice");
@@ -381,7 +386,7 @@ impl Flags {
     }
 }
 
-/// A TOML value as a flag would give it.
+/// Writes a TOML value as it would be given to a flag.
 fn word(value: &toml::Value) -> Option<String> {
     match value {
         toml::Value::String(word) => Some(word.clone()),

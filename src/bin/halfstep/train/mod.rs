@@ -1,42 +1,42 @@
-//! `halfstep train`: a run from its folder to what it leaves there.
+//! `halfstep train`. A [`Plan`] checks the flags and the data, a [`Setup`] makes the model and its
+//! optimizer, and a [`Trainer`] takes the steps. This file opens the run's folder and saves the
+//! results.
 
-mod batches;
-mod budget;
-mod earlier;
+mod checkpointer;
+mod disk_space;
 mod flags;
-mod keeper;
+mod memory_planner;
 mod plan;
+mod previous;
 mod progress;
-mod room;
+mod recipe;
 mod setup;
 mod summary;
-mod team;
 mod trainer;
 
 use anyhow::{Context, Result, bail};
-pub use batches::loss;
-pub use budget::Budget;
-pub use earlier::Earlier;
+use checkpointer::Checkpointer;
 pub use flags::{Flags, cause, hiding, not_negative, size};
-use halfstep::checkpoint::Signals;
+use halfstep::checkpoint::{Checkpoint, Signals};
 use halfstep::lab::Run;
 use halfstep::models::{Generator, Sampling};
 use halfstep::{Error, ranks};
-use keeper::Keeper;
+pub use memory_planner::MemoryPlanner;
 pub use plan::Plan;
-pub use progress::quiet_run;
+pub use previous::Previous;
+use progress::Totals;
 use serde_json::Value;
 pub use setup::Setup;
-pub use team::together;
-use trainer::{Totals, Trainer};
+use trainer::Trainer;
 
 use crate::Failure;
-use crate::data::text;
-use crate::folder::{self, ADAPTER, CHECKPOINTS, Folder, MODEL, REPORT, TOKENIZER};
+use crate::folder::{ADAPTER, CHECKPOINTS, Folder, MODEL, REPORT, TOKENIZER};
+use crate::streams::{plural, printable};
 
 const SAMPLE_TEMPERATURE: f64 = 0.8;
 
-/// How a run ended. One that has saved its model still has an error if a checkpoint or the log could not be written.
+/// How a run ended. A run that saved its model can still have an error, from a checkpoint or the
+/// log.
 #[derive(Default)]
 struct Ending {
     has_model: bool,
@@ -55,9 +55,30 @@ impl Ending {
     }
 }
 
+/// Gives all ranks the error of the first rank that has one, so that they stop together and the
+/// error is printed once.
+pub fn together<T>(own: Result<T>) -> Result<T> {
+    let words = own.as_ref().err().map(|error| format!("{error:#}"));
+    let all = match ranks::gather(&words) {
+        Ok(all) => all,
+        Err(error) => return own.and(Err(error.into())),
+    };
+    let failed = all.iter().enumerate().find(|(_, x)| x.is_some() && all.len() > 1);
+    let Some((rank, Some(first))) = failed else { return own };
+    let is_shared = all.iter().all(|other| *other == all[rank]);
+    bail!(Error::Ranks(if is_shared { first.clone() } else { format!("on rank {rank}: {first}") }))
+}
+
+/// Starts a run that writes no files and prints no findings.
+pub fn quiet_run(watch: u64) -> Run {
+    let mut run = Run::new("").watch(watch);
+    run.on_finding(|_| ());
+    run
+}
+
 pub fn run(flags: Flags) -> Result<(), Failure> {
     let plan = Plan::new(flags).map_err(Failure::Input)?;
-    if let Some(steps) = plan.earlier.finished.filter(|&steps| steps >= plan.flags.steps()) {
+    if let Some(steps) = plan.previous.finished.filter(|&steps| steps >= plan.flags.steps()) {
         say!(
             "The run has finished at step {steps}, so nothing is changed. A larger --steps extends it"
         );
@@ -66,118 +87,127 @@ pub fn run(flags: Flags) -> Result<(), Failure> {
     let mut setup = Setup::new(plan).map_err(Failure::Input)?;
     let folder = together(Folder::create(setup.flags.out.clone())).map_err(Failure::Input)?;
     let name = folder.path.display();
-    if let Err(error) = together(room::check(&folder.path, &setup)) {
+    if let Err(error) = together(disk_space::check(&folder.path, &setup)) {
         return Err(before_any_step(folder, error));
     }
     let mut totals = Totals::default();
-    let (mut keeper, mut run) =
+    let (mut checkpointer, mut run) =
         together(open(&mut setup, &folder, &mut totals)).map_err(Failure::Input)?;
-    let ending = record(&mut setup, &mut run, &mut totals, &mut keeper);
+    let ending = record(&mut setup, &mut run, &mut totals, &mut checkpointer);
     let summary = summary::of(&setup, &totals, run.findings(), &ending);
     let reported = run.finish().map(|_| ()).map_err(anyhow::Error::from);
     if totals.steps == 0 {
-        drop(keeper);
+        drop(checkpointer);
         return Err(before_any_step(folder, ending.error.expect("a run takes a step, or fails")));
     }
-    // The summary comes last, since it marks a finished run.
-    let summarised = summary.and_then(|summary| folder.summarise(summary));
+    // The summary is written last, since it marks the run as finished.
+    let summarized = summary.and_then(|summary| folder.write_summary(summary));
     if reported.is_ok() {
         say!("The report is {}", folder.path.join(REPORT).display());
     }
     if !ending.has_model && folder.has_model() {
-        say!("Its model/ is still the one from its earlier end");
+        say!("The run's model/ is still the one that it saved when it last finished");
     }
     match ending {
         Ending { error: Some(error), .. } => {
-            if let Some(Error::Diverged(_)) = error.downcast_ref() {
-                folder::name_healthy_checkpoint(&folder.path);
+            if let Some(Error::Diverged(_)) = error.downcast_ref()
+                && let Some(good) =
+                    Checkpoint::all(&folder.path).into_iter().flatten().find(|x| x.is_healthy)
+            {
+                say!("The last healthy checkpoint is {}", good.path.display());
             }
             return Err(Failure::Run(error));
         }
         Ending { signal: Some(signal), .. } => {
-            say!(
-                "Stopped with a checkpoint of step {}. To go on, add --resume --out {name}",
-                totals.steps
-            );
+            let step = totals.steps;
+            say!("Stopped with a checkpoint of step {step}. To go on, add --resume --out {name}");
             return Err(Failure::Stopped(signal));
         }
-        Ending { .. } => reported.and(summarised).map_err(Failure::Run)?,
+        Ending { .. } => reported.and(summarized).map_err(Failure::Run)?,
     }
     say!("Saved the run in {name}");
-    // The run is whole by now, whatever becomes of the sample.
-    if let Err(error) = sample(&setup, &keeper.signals) {
+    // The run is saved by now, so a failure of the sample is not a failure of the run.
+    if let Err(error) = sample(&setup, &checkpointer.signals) {
         say!("No sample: {error:#}");
     }
-    keeper.signals.received_here().map_or(Ok(()), |signal| Err(Failure::Stopped(signal)))
+    checkpointer.signals.received_here().map_or(Ok(()), |signal| Err(Failure::Stopped(signal)))
 }
 
-/// One run of a sweep, which has made its `run`.
+/// Trains one run of a sweep, and logs it to the `run` that the sweep has made.
 pub fn trial(flags: Flags, run: &mut Run) -> Result<()> {
     let folder = together(Folder::create(flags.out.clone()))?;
-    let (mut setup, mut totals) = (Setup::new(Plan::new(flags)?)?, Totals::default());
-    together(room::check(&folder.path, &setup))?;
-    let mut keeper = together(Keeper::open(&folder, &setup))?;
-    if setup.earlier.has_checkpoint {
-        together(keeper.resume(&mut setup, run, &mut totals))?;
+    let mut setup = Setup::new(Plan::new(flags)?)?;
+    let mut totals = Totals::default();
+    together(disk_space::check(&folder.path, &setup))?;
+    let mut checkpointer = together(Checkpointer::open(&folder, &setup))?;
+    if setup.previous.has_checkpoint {
+        together(checkpointer.resume(&mut setup, run, &mut totals))?;
     }
-    let ending = record(&mut setup, run, &mut totals, &mut keeper);
-    drop(keeper);
-    let summary = || folder.summarise(summary::of(&setup, &totals, run.findings(), &ending)?);
-    let summarised = if totals.steps > 0 { summary() } else { Ok(()) };
-    if ending.has_model && summarised.is_ok() && ranks::rank() == 0 {
-        // A sweep has many runs, and nothing goes on from a finished one.
+    let ending = record(&mut setup, run, &mut totals, &mut checkpointer);
+    drop(checkpointer);
+    let summary = || folder.write_summary(summary::of(&setup, &totals, run.findings(), &ending)?);
+    let summarized = if totals.steps > 0 { summary() } else { Ok(()) };
+    if ending.has_model && summarized.is_ok() && ranks::rank() == 0 {
+        // A sweep has many runs and never extends a finished one, so its checkpoints are deleted.
         for name in [CHECKPOINTS, TOKENIZER] {
             _ = std::fs::remove_dir_all(folder.path.join(name));
         }
     }
-    ending.error.map_or(summarised, Err)
+    ending.error.map_or(summarized, Err)
 }
 
-/// Takes the folder, and with `--resume` goes back to its checkpoint.
+/// Locks the run's folder, and with `--resume` restores its checkpoint.
 fn open<'a>(
     setup: &mut Setup,
     folder: &'a Folder,
     totals: &mut Totals,
-) -> Result<(Keeper<'a>, Run)> {
-    let mut keeper = together(Keeper::open(folder, setup))?;
+) -> Result<(Checkpointer<'a>, Run)> {
+    let mut checkpointer = together(Checkpointer::open(folder, setup))?;
     let run = Run::new(folder.path.display().to_string()).watch(setup.flags.watch);
     let run = if setup.flags.tensorboard { run.tensorboard() } else { run };
     if !setup.flags.resume {
-        return Ok((keeper, run.in_folder(&folder.path)?));
+        return Ok((checkpointer, run.in_folder(&folder.path)?));
     }
     let mut run = run.resuming_in(&folder.path)?;
-    // A run that is refused has not ended, and so is not judged and gets no report.
-    keeper.resume(setup, &mut run, totals).inspect_err(|_| run.stop())?;
-    Ok((keeper, run))
+    // If resuming is refused, stopping the run keeps it from being judged and given a report.
+    checkpointer.resume(setup, &mut run, totals).inspect_err(|_| run.stop())?;
+    Ok((checkpointer, run))
 }
 
 /// Trains, and saves the model of a run that reaches its end without diverging.
-fn record(setup: &mut Setup, run: &mut Run, totals: &mut Totals, keeper: &mut Keeper) -> Ending {
+fn record(
+    setup: &mut Setup,
+    run: &mut Run,
+    totals: &mut Totals,
+    checkpointer: &mut Checkpointer,
+) -> Ending {
     let mut ending = Ending::default();
     let mut all = || {
         summary::announce(setup)?;
-        ending.signal = Trainer::new(setup, run, totals, keeper).train()?;
+        ending.signal = Trainer::new(setup, run, totals, checkpointer).train()?;
         if ranks::count() > 1 {
-            ending.each_rank = team::summary(setup, totals)?;
+            ending.each_rank = summary::each_rank(setup, totals)?;
         }
         if ending.signal.is_some() {
             run.stop();
             return Ok(());
         }
-        let (folder, bytes) = (keeper.folder, setup.model_bytes() + setup.checkpoint_bytes());
-        if run.has_blown_up() && setup.earlier.has_model {
-            _ = Trainer::new(setup, run, totals, keeper).save_checkpoint();
+        let folder = checkpointer.folder;
+        let bytes = setup.model_bytes() + setup.checkpoint_bytes();
+        if run.has_blown_up() && setup.previous.has_model {
+            _ = Trainer::new(setup, run, totals, checkpointer).save_checkpoint();
             bail!(Error::Diverged("it blew up in its last steps; lower the learning rate".into()));
         }
-        // With the checkpoint first, a kill between the two loses nothing. But on a full disk the model matters more.
-        keeper.reserved = None;
-        if !ranks::gather(&room::has_plenty(&folder.path, bytes))?[0] {
+        // Normally the checkpoint is saved before the model, so that a kill between the two loses
+        // nothing. But if the disk is nearly full, the model matters more and goes first.
+        checkpointer.reserved = None;
+        if !ranks::gather(&disk_space::has_plenty(&folder.path, bytes))?[0] {
             together(save_model(setup, folder))?;
             ending.has_model = true;
         }
         let saved = match setup.flags.is_trial {
             true => Ok(()),
-            false => Trainer::new(setup, run, totals, keeper).save_checkpoint(),
+            false => Trainer::new(setup, run, totals, checkpointer).save_checkpoint(),
         };
         if !ending.has_model {
             together(save_model(setup, folder))?;
@@ -188,29 +218,31 @@ fn record(setup: &mut Setup, run: &mut Run, totals: &mut Totals, keeper: &mut Ke
         logged.context("the model is saved, but the log lacks some steps")
     };
     ending.error = all().err();
-    keeper.reserved = None;
+    checkpointer.reserved = None;
     if let Some(error) = ending.error.as_ref().filter(|_| !ending.has_model) {
         run.fail(error);
     }
     if totals.skipped > 0 {
-        say!("Skipped {} of {} steps for non-finite gradients", totals.skipped, totals.steps);
+        let steps = plural(totals.steps, "step");
+        say!("Skipped {} of {steps} for non-finite gradients", totals.skipped);
     }
     ending
 }
 
 fn save_model(Setup { flags, base, model, batches, .. }: &Setup, folder: &Folder) -> Result<()> {
-    // For a name on the hub, that name says more than its place in the cache.
+    // For a model from the hub, the adapter records its id, which says more than its path in the
+    // cache.
     let base = flags.from.as_ref().filter(|from| !from.exists()).or(base.as_ref());
     if let (Some(_), Some(base)) = (flags.lora, base) {
         folder.replace(ADAPTER, |path| Ok(model.save_adapters(path, &base.to_string_lossy())?))?;
     }
     folder.replace(MODEL, |path| {
         model.save(path)?;
-        batches.corpus.files.save(path)
+        Ok(batches.corpus.tokenizer_files.save(path)?)
     })
 }
 
-/// Removes the folder of a run that has nothing to show.
+/// Removes the folder of a run that failed before its first step, and chooses the kind of failure.
 pub fn before_any_step(folder: Folder, error: anyhow::Error) -> Failure {
     folder.discard();
     if matches!(error.downcast_ref(), Some(Error::OutOfMemory { .. })) {
@@ -222,12 +254,14 @@ pub fn before_any_step(folder: Folder, error: anyhow::Error) -> Failure {
 
 fn sample(setup: &Setup, signals: &Signals) -> Result<()> {
     let Setup { flags, model, optimizer, batches, .. } = setup;
-    let (count, corpus) = (flags.sample.unwrap_or_default().into(), &batches.corpus);
-    let Some(tokenizer) = corpus.files.tokenizer()?.filter(|_| count > 0 && ranks::rank() == 0)
-    else {
+    let count = flags.sample.unwrap_or_default().into();
+    let files = &batches.corpus.tokenizer_files;
+    if count == 0 || ranks::rank() > 0 || !files.has_tokenizer() {
         return Ok(());
-    };
-    let (mut ids, mut generator) = (vec![corpus.tokens.first()?], Generator::new(&**model, 1));
+    }
+    let tokenizer = files.load()?;
+    let mut ids = batches.corpus.ids(0..1)?;
+    let mut generator = Generator::new(&**model, 1);
     let sampling = Sampling::new(count).temperature(SAMPLE_TEMPERATURE).seed(flags.seed);
     generator.add(&ids, &sampling.vocabulary(tokenizer.vocabulary()))?;
     while !generator.is_done() && signals.received_here().is_none() {
@@ -235,6 +269,6 @@ fn sample(setup: &Setup, signals: &Signals) -> Result<()> {
     }
     let text = tokenizer.decode(&ids)?;
     say!("A sample:\n");
-    show!("{}", text::printable(&text));
+    show!("{}", printable(&text));
     Ok(())
 }

@@ -1,44 +1,45 @@
-//! A run's settings and data, checked and with every default filled in, before any weight is made.
+//! Checking a run's settings and data, and filling in every default, before any weight is made.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use halfstep::checkpoint::Checkpoint;
 use halfstep::memory::{self, Memory, Savings};
 use halfstep::models::{Config, GptConfig};
 use halfstep::optim::Captured;
+use halfstep::text::{Batches, Corpus, Pretrained};
 use halfstep::{Device, Launch, LossScale, ranks, record_launches};
 use serde_json::json;
 
-use super::batches::Batches;
-use super::budget::Budget;
-use super::earlier::{self, Earlier, Settings};
 use super::flags::{Flags, Preset, STEPS};
-use super::setup::optimizer;
+use super::memory_planner::MemoryPlanner;
+use super::previous::{self, Previous, Settings};
 use super::together;
-use crate::data::Corpus;
 use crate::folder::{self, Folder};
-use crate::source::{self, Source};
+use crate::inputs;
 
-/// How long a published model is tuned on records: this many epochs, but no fewer steps than it takes to learn anything.
+/// By default, a published model is tuned on records for this many epochs.
 const EPOCHS: f64 = 3.0;
-const LEAST_STEPS: u32 = 20;
+/// That default is never fewer steps than this, which it takes to learn anything.
+const MIN_STEPS: u32 = 20;
 
 pub struct Plan {
     pub flags: Flags,
-    /// What the run is made of.
+    /// Everything that defines the run, for comparison among ranks and with a run that is resumed.
     pub settings: Settings,
-    pub earlier: Earlier,
+    pub previous: Previous,
     /// The folder of `--from`.
     pub base: Option<PathBuf>,
     pub config: Config,
-    pub batches: Batches,
+    pub batches: Arc<Batches>,
     pub device: Device,
     pub savings: Savings,
+    /// The memory at the peak of a dry run.
     pub needs: Memory,
 }
 
-/// Of a model folder's weights.
+/// Computes the checksum of the weights in a model's folder.
 fn checksum(folder: &Path) -> std::io::Result<u32> {
     let mut files =
         folder.read_dir()?.map(|file| Ok(file?.path())).collect::<std::io::Result<Vec<_>>>()?;
@@ -52,21 +53,22 @@ fn checksum(folder: &Path) -> std::io::Result<u32> {
 }
 
 impl Plan {
-    /// It fails on all ranks if it does on any, or if they differ.
+    /// Makes the plan. It fails on all ranks if it fails on any, or if the ranks' settings differ.
     pub fn new(mut flags: Flags) -> Result<Self> {
         together(check_flags(&flags))?;
-        let earlier = Earlier::read(flags.out.as_deref().filter(|_| flags.resume))?;
-        flags.reading.is_legacy |= earlier.is_legacy();
-        let mut plan = together(Self::alone(flags, earlier))?;
+        let previous = Previous::read(flags.out.as_deref().filter(|_| flags.resume))?;
+        flags.reader.is_legacy |= previous.is_legacy();
+        let mut plan = together(Self::alone(flags, previous))?;
         plan.settings = together(plan.settings())?;
         let kind = if plan.device == Device::Cpu { "cpu" } else { "cuda" };
         let settings = plan.settings.iter().map(|(name, x)| (&**name, &**x));
         ranks::require_same(settings.chain([("--device", kind)]))?;
-        // It follows from the rest, whose differences are easier to read.
+        // The ranks need not compare this, since it follows from settings whose differences are
+        // clearer.
         let rows = "the global batch (--batch × --accumulate × ranks)";
-        plan.settings.insert(rows.into(), plan.batches.rows().to_string());
-        if plan.earlier.is_binding(&plan.flags) {
-            together(plan.earlier.require_same(&plan.settings))?;
+        plan.settings.insert(rows.into(), plan.batches.global_batch().to_string());
+        if plan.previous.is_binding(&plan.flags) {
+            together(plan.previous.require_same(&plan.settings))?;
         }
         Ok(plan)
     }
@@ -78,9 +80,10 @@ impl Plan {
         memory::needs(*device, || {
             let mut model = config.create(*device)?;
             model.set_savings(*savings);
-            let mut optimizer = optimizer(&*model, flags, *savings)?;
-            let mut captured = Captured::new(super::loss(&*model, flags));
-            // The first step also makes the moments and the 16-bit copies of the weights.
+            let mut optimizer = flags.optimizer(&*model, *savings)?;
+            let mut captured = Captured::new(flags.loss(&*model));
+            // The second step is the one that counts, since the first also creates the moments and
+            // the 16-bit weights.
             for step in 0..2 {
                 let batch = batches.step(step)?;
                 launches = record_launches(|| captured.step(&mut optimizer, &batch))?.1;
@@ -91,7 +94,7 @@ impl Plan {
     }
 
     fn settings(&self) -> Result<Settings> {
-        let mut all = earlier::of_flags(&json!(self.flags));
+        let mut all = previous::of_flags(&json!(self.flags));
         all.extend(self.config.settings());
         all.insert("--layers".into(), self.config.layers().to_string());
         all.insert("--width".into(), self.config.width().to_string());
@@ -102,24 +105,30 @@ impl Plan {
                 || checksum(base).map(|sum| format!("weights with the checksum {sum:08x}"));
             all.insert("--from".into(), if is_run { run_name(from) } else { by_checksum()? });
         }
-        if !self.flags.reading.is_legacy {
-            all.insert(earlier::VERSION.0.into(), earlier::VERSION.1.into());
+        if !self.flags.reader.is_legacy {
+            all.insert(previous::VERSION.into(), "2".into());
         }
         Ok(all)
     }
 
-    fn alone(mut flags: Flags, earlier: Earlier) -> Result<Self> {
+    fn alone(mut flags: Flags, previous: Previous) -> Result<Self> {
         flags.hardware.choose()?;
         let source =
-            flags.from.as_deref().map(|from| open_base(from, &flags, &earlier)).transpose()?;
-        let adapted = source.as_ref().map(|source| pretrained(&flags, source)).transpose()?;
-        let base = source.as_ref().and_then(Source::base);
-        let corpus = match flags.data.is_empty() {
-            true => Corpus::built_in(earlier.text.as_deref(), base),
-            false => Corpus::read(&flags.data, base, flags.reading),
-        }?;
-        let (mut config, batch) = adapted.unwrap_or_else(|| from_scratch(&mut flags, &corpus));
-        if flags.from.is_none() || flags.reading.is_legacy {
+            flags.from.as_deref().map(|from| open_base(from, &flags, &previous)).transpose()?;
+        let mut reader = flags.reader.clone();
+        reader.tokenizer = source.as_ref().map(|source| source.tokenizer_files.clone());
+        let corpus = if flags.data.is_empty() {
+            reader.is_estimate = false;
+            let text = previous.text.as_deref().unwrap_or(inputs::BUILT_IN);
+            reader.read_str("the built-in text", text)?.into()
+        } else {
+            inputs::corpus(reader, &flags.data)?
+        };
+        let mut config = match &source {
+            Some(source) => source.config.clone(),
+            None => from_scratch(&mut flags, &corpus),
+        };
+        if flags.from.is_none() || flags.reader.is_legacy {
             flags.dropout.get_or_insert(0.0);
         }
         match flags.dropout {
@@ -127,11 +136,10 @@ impl Plan {
             None => config.use_own_dropout()?,
         }
         config.check()?;
-        corpus.check_ids(config.vocabulary())?;
-        let batch = *flags.batch.get_or_insert(batch);
-        let context = *flags.context.insert(source::context(flags.context, &config)?);
-        let name = corpus.name.clone();
-        let batches = Batches::new(corpus, batch, context, &flags).context(name)?;
+        corpus.check_vocabulary(config.vocabulary())?;
+        flags.batch.get_or_insert(4);
+        flags.context = Some(inputs::context(flags.context, &config)?);
+        let batches = Arc::new(Batches::new(corpus, flags.batch_config())?);
 
         let device = flags.hardware.open()?;
         if let Some(cap) = flags.memory {
@@ -144,29 +152,42 @@ impl Plan {
             config.freeze_in(precision);
         }
         flags.loss_scale.get_or_insert(precision.loss_scale.unwrap_or(LossScale::Static(1.0)));
-        fill_schedule(&mut flags, &batches, &earlier);
-        let budget = Budget { config: &config, flags: &flags, device, row_len: batches.row_len };
-        let (savings, needs) = budget.settle()?;
-        let (base, settings) = (source.map(|source| source.folder), Settings::new());
-        Ok(Self { flags, settings, earlier, base, config, batches, device, savings, needs })
+        fill_schedule(&mut flags, &batches, &previous);
+        let planner =
+            MemoryPlanner { config: &config, flags: &flags, device, row_len: batches.row_len };
+        let (savings, needs) = planner.plan()?;
+        let base = source.map(|source| source.folder);
+        let settings = Settings::new();
+        Ok(Self { flags, settings, previous, base, config, batches, device, savings, needs })
     }
 }
 
-/// A run goes on and deletes its old checkpoints, so as a base it is known by its name, and not by its weights.
+/// Names a base model that is a run or a checkpoint. Its weights cannot identify it, because a run
+/// goes on and deletes its old checkpoints.
 fn run_name(from: &Path) -> String {
     format!("the run or checkpoint {}", from.components().collect::<PathBuf>().display())
 }
 
-/// If the base of a resumed run was a checkpoint that is gone, the run's own has all that it needs of it.
-fn open_base(from: &Path, flags: &Flags, earlier: &Earlier) -> Result<Source> {
-    let was_run = earlier.has_checkpoint && earlier.settings.get("--from") == Some(&run_name(from));
+/// Opens the model of `--from`. If that was a checkpoint that has since been deleted, a resumed
+/// run's own checkpoint stands in for it.
+fn open_base(from: &Path, flags: &Flags, previous: &Previous) -> Result<Pretrained> {
+    let was_run =
+        previous.has_checkpoint && previous.settings.get("--from") == Some(&run_name(from));
     let own = flags.out.as_ref().filter(|_| was_run && !from.exists());
     let own =
         own.map(Checkpoint::all).transpose()?.into_iter().flatten().find(|x| x.verify().is_ok());
-    Source::open(own.as_ref().map_or(from, |checkpoint| &checkpoint.path))
+    let base = inputs::model(own.as_ref().map_or(from, |checkpoint| &checkpoint.path))?;
+    ensure!(
+        base.config.bits().is_none() || flags.lora.is_some(),
+        "{} is quantized, so only adapters can be trained on it; add --lora 8",
+        base.folder.display()
+    );
+    let width = base.config.width();
+    ensure!(flags.lora <= Some(width), "--lora is past the model's width of {width}");
+    Ok(base)
 }
 
-/// What can be told from the flags and `--out` alone.
+/// Makes the checks that need only the flags and the folder of `--out`.
 fn check_flags(flags: &Flags) -> Result<()> {
     ensure!(!flags.resume || flags.out.is_some(), "--resume needs --out, the folder of the run");
     let resumes = |out: &Path| flags.resume && folder::holds_run(out);
@@ -191,48 +212,38 @@ fn check_flags(flags: &Flags) -> Result<()> {
     Ok(())
 }
 
-/// Fills in the rate, the length of the run, and what follows from that.
-fn fill_schedule(flags: &mut Flags, batches: &Batches, earlier: &Earlier) {
-    let (is_tuning, is_legacy) = (flags.from.is_some(), flags.reading.is_legacy);
-    // Adapters start from nothing, as a new model does.
+/// Fills in the learning rate, the number of steps and the warm-up.
+fn fill_schedule(flags: &mut Flags, batches: &Batches, previous: &Previous) {
+    let is_tuning = flags.from.is_some();
+    let is_legacy = flags.reader.is_legacy;
+    // Adapters start from nothing, so they take the learning rate of a new model.
     let moves_published_weights = is_tuning && (flags.lora.is_none() || is_legacy);
     flags.lr.get_or_insert(if moves_published_weights { 5e-5 } else { 1e-3 });
-    let by_epochs = ((EPOCHS * batches.steps_per_epoch()).ceil() as u32).clamp(LEAST_STEPS, STEPS);
+    let by_epochs = ((EPOCHS * batches.steps_per_epoch()).ceil() as u32).clamp(MIN_STEPS, STEPS);
     let has_epochs = is_tuning && batches.corpus.records > 0 && !is_legacy;
     // Only `--steps` extends a finished run.
-    flags.steps = flags.steps.or(earlier.finished.filter(|_| !flags.is_trial));
+    flags.steps = flags.steps.or(previous.finished.filter(|_| !flags.is_trial));
     let steps = *flags.steps.get_or_insert(if has_epochs { by_epochs } else { STEPS });
     // A run that is made longer keeps its warm-up.
-    let warmup = earlier.number("--warmup").filter(|_| earlier.is_binding(flags));
+    let warmup = previous.number("--warmup").filter(|_| previous.is_binding(flags));
     flags.warmup.get_or_insert(warmup.unwrap_or(steps / 20));
 }
 
-/// The model's settings and the default batch, for a run from scratch.
-fn from_scratch(flags: &mut Flags, corpus: &Corpus) -> (Config, usize) {
-    let (layers, heads, width, context, batch, vocabulary) =
-        match flags.model.get_or_insert(Preset::Tiny) {
-            Preset::Tiny => (4, 4, 128, 64, 12, corpus.vocabulary()),
-            Preset::Small => (6, 6, 384, 256, 8, corpus.vocabulary()),
-            Preset::Gpt2 => (12, 12, 768, 1024, 4, 50257),
-        };
+/// Returns the config of a new model, and fills in the flags that its preset decides.
+fn from_scratch(flags: &mut Flags, corpus: &Corpus) -> Config {
+    let (preset, batch) = match flags.model.get_or_insert(Preset::Tiny) {
+        Preset::Tiny => (GptConfig::new(corpus.vocabulary(), 64, 4, 4, 128), 12),
+        Preset::Small => (GptConfig::new(corpus.vocabulary(), 256, 6, 6, 384), 8),
+        Preset::Gpt2 => (GptConfig::new(50257, 1024, 12, 12, 768), 4),
+    };
+    flags.batch.get_or_insert(batch);
     let mut config = GptConfig::new(
-        vocabulary,
-        *flags.context.get_or_insert(context),
-        *flags.layers.get_or_insert(layers),
-        *flags.heads.get_or_insert(heads),
-        *flags.width.get_or_insert(width),
+        preset.vocabulary,
+        *flags.context.get_or_insert(preset.context),
+        *flags.layers.get_or_insert(preset.layers),
+        *flags.heads.get_or_insert(preset.heads),
+        *flags.width.get_or_insert(preset.width),
     );
     config.qk_layernorm = flags.qk_layernorm;
-    (Config::Gpt(config), batch)
-}
-
-/// The same for a run with `--from`.
-fn pretrained(flags: &Flags, Source { folder, config, .. }: &Source) -> Result<(Config, usize)> {
-    let (name, width) = (folder.display(), config.width());
-    ensure!(
-        config.bits().is_none() || flags.lora.is_some(),
-        "{name} is quantized, so only adapters can be trained on it; add --lora 8"
-    );
-    ensure!(flags.lora <= Some(width), "--lora is past the model's width of {width}");
-    Ok((config.clone(), 4))
+    Config::Gpt(config)
 }

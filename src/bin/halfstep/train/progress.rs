@@ -1,28 +1,42 @@
-//! Progress on stderr: a bar on a terminal, and plain lines otherwise.
+//! A run's totals, and showing them on stderr as a bar on a terminal or else as plain lines.
 
 use std::time::{Duration, Instant};
 
-use halfstep::lab::{Finding, Run};
+use halfstep::lab::Finding;
 use halfstep::optim::Step;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
+use serde::{Deserialize, Serialize};
 
-use super::Totals;
-
-/// The longest silence where there is no bar.
+/// Without a bar, a line is printed at least this often.
 const QUIET: Duration = Duration::from_secs(5);
 
-/// A run that writes no files and prints no findings.
-pub fn quiet_run(watch: u64) -> Run {
-    let mut run = Run::new("").watch(watch);
-    run.on_finding(|_| ());
-    run
+/// The totals of a run so far, which checkpoints store. A loss that is not finite is stored as none.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Totals {
+    pub steps: u32,
+    /// The value of `--steps`.
+    pub planned: Option<u32>,
+    pub skipped: u32,
+    pub tokens: u64,
+    pub seconds: f64,
+    pub loss: Option<f64>,
+    pub val_loss: Option<f64>,
+    pub val_tokens: Option<usize>,
+    /// Whether the latest step's validation is still to be done, as after a signal has cut it short.
+    #[serde(default)]
+    pub owes_validation: bool,
+    pub peak_bytes: usize,
+    pub saved_bytes: usize,
+    /// The first error that kept a step out of the log.
+    #[serde(skip)]
+    pub log_error: Option<halfstep::Error>,
 }
 
 pub struct Progress {
     bar: ProgressBar,
     steps: u32,
     last_line: Instant,
-    /// Of the latest step.
+    /// The loss and the speed of the latest step, in words.
     status: String,
 }
 
@@ -40,7 +54,7 @@ impl Progress {
         Self { bar, steps, last_line: Instant::now(), status: String::new() }
     }
 
-    /// Prints a finding above the bar.
+    /// Returns a callback that prints a finding above the bar.
     pub fn warner(&self) -> impl FnMut(&Finding) + use<> {
         let bar = self.bar.downgrade();
         move |finding| match bar.upgrade() {
@@ -49,19 +63,19 @@ impl Progress {
         }
     }
 
-    /// After a step.
+    /// Shows the step that has just ended.
     pub fn update(&mut self, totals: &Totals, step: &Step) {
         let skipped = if step.skipped { "  (skipped: non-finite gradient)" } else { "" };
         let rate = totals.tokens as f64 / totals.seconds;
         self.status = format!("loss {:.4}  {rate:.0} tokens/s{skipped}", step.loss);
         self.bar.set_position(totals.steps.into());
-        // A validation's line will say all that this one would.
+        // No line is printed before a validation, whose own line says the same and more.
         let is_due = totals.steps == 1 || totals.steps == self.steps;
         self.show(self.status.clone(), is_due && !totals.owes_validation);
     }
 
     pub fn validating(&mut self, done: usize, batches: usize) {
-        self.show(format!("validating: {done} of {batches} batches"), false);
+        self.show(format!("validating: batch {done} of {batches}"), false);
     }
 
     pub fn validated(&mut self, loss: f64) {
@@ -69,7 +83,7 @@ impl Progress {
         self.line(&format!("val_loss {loss:.4}  {}", self.status));
     }
 
-    /// Puts a message on the bar, or without one prints it now and then.
+    /// Puts a message on the bar. Without a bar, it prints the message if a line is due.
     fn show(&mut self, message: String, is_due: bool) {
         if self.bar.is_hidden() && (is_due || self.last_line.elapsed() > QUIET) {
             self.line(&message);

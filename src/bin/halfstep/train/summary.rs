@@ -1,57 +1,52 @@
 //! What a run says before its first step, and its `summary.json`.
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use halfstep::lab::Finding;
-use halfstep::ranks;
+use halfstep::{Error, ranks};
 use serde_json::{Value, json};
 
-use super::{Ending, Setup, Totals, earlier};
+use super::progress::Totals;
+use super::setup::Setup;
+use super::{Ending, previous};
 use crate::hardware;
+use crate::streams::plural;
 
 /// Says what is about to be trained, and how.
 pub fn announce(setup: &Setup) -> Result<()> {
     let Setup { flags, model, batches, savings, carrier, .. } = setup;
-    let (device, config, precision) = (model.device(), model.config(), flags.precision());
-    let of = flags.lora.map(|_| format!("{} of ", setup.learnt())).unwrap_or_default();
+    let device = model.device();
+    let config = model.config();
+    let precision = flags.precision();
+    let of = flags.lora.map(|_| format!("{} of ", setup.trainable())).unwrap_or_default();
     let parameters = config.parameter_count();
     say!(
         "Training {of}{parameters} parameters in {precision} on {device} ({})",
         device.describe()?
     );
     if let Some(carrier) = carrier {
-        let (ranks, rows) = (ranks::count(), batches.rows());
-        say!("Ranks: {ranks}, with {rows} rows a step in all. Gradients go through {carrier}");
-    }
-    let (corpus, steps) = (&batches.corpus, flags.steps());
-    let records = match corpus.records {
-        0 => String::new(),
-        1 => "1 record of ".into(),
-        count => format!("{count} records of "),
-    };
-    let epochs = f64::from(steps) / batches.steps_per_epoch();
-    let places = if epochs < 1.0 { 3 } else { 1 };
-    say!(
-        "The data has {records}{} tokens, and the run takes {epochs:.places$} epochs over it",
-        corpus.tokens.len
-    );
-    batches.warning.as_ref().inspect(|warning| say!("warning: {warning}"));
-    if flags.val_fraction > 0.0 && batches.held_out.len() == 0 {
-        say!("At this --val-fraction, it is too short to keep any for validation");
-    }
-    let held_out = batches.held_out.iter().next().map(|row| corpus.tokens.files_from(row.start));
-    if let Some([first, ..]) = held_out.as_deref() {
+        let rows = plural(batches.global_batch(), "row");
         say!(
-            "warning: none of the data from {first} on is trained on, since the tail is kept for validation; put it earlier, or lower --val-fraction"
+            "Ranks: {}, with {rows} a step in all. Gradients go through {carrier}",
+            ranks::count()
         );
     }
+    let mut data = plural(batches.corpus.tokens(), "token");
+    if batches.corpus.records > 0 {
+        data = format!("{} of {data}", plural(batches.corpus.records, "record"));
+    }
+    let epochs = f64::from(flags.steps()) / batches.steps_per_epoch();
+    let places = if epochs < 1.0 { 3 } else { 1 };
+    say!("The data has {data}, and the run takes {epochs:.places$} epochs over it");
+    batches.warnings.iter().for_each(|warning| say!("warning: {warning}"));
+    if flags.val_fraction > 0.0 && batches.held_out_tokens() == 0 {
+        say!("At this --val-fraction, the data is too short to keep any for validation");
+    }
     if flags.memory.is_some() {
-        let and = if savings.optimizer {
-            format!(", and the optimizer and {} blocks are offloaded", savings.offloaded)
-        } else {
-            String::new()
-        };
-        let (recomputed, layers) = (savings.recomputed, config.layers());
-        say!("To fit --memory, {recomputed} of {layers} blocks are recomputed{and}");
+        let offloads =
+            format!(", and offloads the optimizer and {}", plural(savings.offloaded, "block"));
+        let offloads = if savings.optimizer { &offloads } else { "" };
+        let blocks = plural(config.layers(), "block");
+        say!("To fit --memory, the run recomputes {} of {blocks}{offloads}", savings.recomputed);
     }
     Ok(())
 }
@@ -59,7 +54,7 @@ pub fn announce(setup: &Setup) -> Result<()> {
 pub fn of(setup: &Setup, totals: &Totals, findings: &[Finding], ending: &Ending) -> Result<Value> {
     let device = setup.model.device();
     let memory = device.memory()?;
-    let mut summary = json!({
+    let summary = json!({
         "status": ending.status(),
         "error": ending.error.as_ref().map(|error| format!("{error:#}")),
         "parameters": setup.model.config().parameter_count() as u64,
@@ -81,10 +76,29 @@ pub fn of(setup: &Setup, totals: &Totals, findings: &[Finding], ending: &Ending)
         "carrier": setup.carrier,
         "savings": setup.savings,
         "settings": setup.flags,
-        "fixed_settings": earlier::fixed(&setup.settings),
+        "fixed_settings": previous::fixed(&setup.settings),
     });
-    for (key, value) in hardware::description(device)?.as_object().into_iter().flatten() {
-        summary[key] = value.clone();
+    hardware::described(summary, device)
+}
+
+/// Gathers a record of each rank. It fails if their weights differ, as after a hardware fault.
+pub fn each_rank(Setup { model, optimizer, .. }: &Setup, totals: &Totals) -> Result<Vec<Value>> {
+    let mut checksum = 0;
+    for parameter in model.parameters().iter().filter(|x| !x.is_frozen()) {
+        let values = parameter.value().to_vec::<f32>()?;
+        checksum = crc32c::crc32c_append(checksum, bytemuck::cast_slice(&values));
     }
-    Ok(summary)
+    let all = ranks::gather(&json!({
+        "host": sysinfo::System::host_name(),
+        "device": model.device().to_string(),
+        "threads": halfstep::threads(),
+        "peak_bytes": totals.peak_bytes,
+        "optimizer_bytes": optimizer.state_bytes(),
+        "weights_crc32c": checksum,
+    }))?;
+    let differs = |rank: &Value| rank["weights_crc32c"] != all[0]["weights_crc32c"];
+    if let Some(rank) = all.iter().position(differs) {
+        bail!(Error::Ranks(format!("the weights of ranks 0 and {rank} have drifted apart")));
+    }
+    Ok(all)
 }

@@ -8,35 +8,12 @@ use halfstep::lab::{Fault, Run};
 use halfstep::models::LanguageModel;
 use halfstep::optim::{Captured, Optimizer, Step};
 use halfstep::ranks;
-use serde::{Deserialize, Serialize};
+use halfstep::text::{Batches, MicroBatch, Score};
 
-use super::batches::{Batches, Micro, loss};
-use super::keeper::Keeper;
-use super::progress::Progress;
-use super::{Flags, Setup};
-use crate::data::Score;
-
-/// What the steps so far add up to. A loss that is not finite comes back from a checkpoint as none.
-#[derive(Default, Serialize, Deserialize)]
-pub struct Totals {
-    pub steps: u32,
-    /// What `--steps` was.
-    pub planned: Option<u32>,
-    pub skipped: u32,
-    pub tokens: u64,
-    pub seconds: f64,
-    pub loss: Option<f64>,
-    pub val_loss: Option<f64>,
-    pub val_tokens: Option<usize>,
-    /// Whether the latest step's validation is still to do, as it is when a signal has cut it short.
-    #[serde(default)]
-    pub owes_validation: bool,
-    pub peak_bytes: usize,
-    pub saved_bytes: usize,
-    /// Why a step is first missing from the log.
-    #[serde(skip)]
-    pub log_error: Option<halfstep::Error>,
-}
+use super::checkpointer::Checkpointer;
+use super::flags::Flags;
+use super::progress::{Progress, Totals};
+use super::setup::Setup;
 
 pub struct Trainer<'a, 'k> {
     flags: &'a Flags,
@@ -46,7 +23,7 @@ pub struct Trainer<'a, 'k> {
     has_graph: bool,
     run: &'a mut Run,
     totals: &'a mut Totals,
-    keeper: &'a mut Keeper<'k>,
+    checkpointer: &'a mut Checkpointer<'k>,
 }
 
 impl<'a, 'k> Trainer<'a, 'k> {
@@ -54,37 +31,30 @@ impl<'a, 'k> Trainer<'a, 'k> {
         setup: &'a mut Setup,
         run: &'a mut Run,
         totals: &'a mut Totals,
-        keeper: &'a mut Keeper<'k>,
+        checkpointer: &'a mut Checkpointer<'k>,
     ) -> Self {
         let Setup { flags, model, optimizer, batches, has_graph, .. } = setup;
-        Self {
-            flags,
-            model: &**model,
-            optimizer,
-            batches,
-            has_graph: *has_graph,
-            run,
-            totals,
-            keeper,
-        }
+        let model = &**model;
+        Self { flags, model, optimizer, batches, has_graph: *has_graph, run, totals, checkpointer }
     }
 
-    /// Takes the remaining steps, and fails if the run has diverged. If a signal stops it first, it
-    /// gives that, once a checkpoint is on the disk.
+    /// Takes the remaining steps, and fails if the run has diverged. If a signal stops the run
+    /// first, this saves a checkpoint and returns the signal's number.
     pub fn train(&mut self) -> Result<Option<u8>> {
-        let (steps, device) = (self.flags.steps(), self.model.device());
-        let mut captured = Captured::new(loss(self.model, self.flags)).graph(self.has_graph);
+        let steps = self.flags.steps();
+        let device = self.model.device();
+        let mut captured = Captured::new(self.flags.loss(self.model)).graph(self.has_graph);
         let mut progress = Progress::new(self.totals.steps, steps);
         self.run.on_finding(progress.warner());
-        if !self.batches.corpus.tokens.is_on_disk() {
-            // Any wait is then for a core, on a busy machine.
+        if !self.batches.corpus.is_on_disk() {
+            // With the data in memory, a wait for a batch only means that the machine is busy.
             self.run.ignore(Fault::DataWait);
         }
         if self.totals.steps == 0 {
             self.run.baseline(|| probe(self.flags, self.model, self.optimizer, self.batches))?;
         }
         self.totals.planned = Some(steps);
-        let mut ahead = self.batches.from(self.totals.steps..steps, device)?;
+        let mut ahead = self.batches.prefetch(self.totals.steps.into()..steps.into(), device)?;
         while self.is_unfinished() && self.optimizer.check().is_ok() {
             if !self.totals.owes_validation {
                 let start = Instant::now();
@@ -100,7 +70,7 @@ impl<'a, 'k> Trainer<'a, 'k> {
             self.totals.peak_bytes = self.totals.peak_bytes.max(memory.peak);
             self.totals.saved_bytes = self.totals.saved_bytes.max(memory.peak_saved);
             if let Err(error) = self.run.flush() {
-                // The weights are worth more than their log.
+                // The run goes on, because the weights are worth more than their log.
                 self.totals.log_error.get_or_insert_with(|| {
                     say!("warning: the run goes on, though its log cannot be written: {error}");
                     error
@@ -108,12 +78,17 @@ impl<'a, 'k> Trainer<'a, 'k> {
             }
             if !self.is_unfinished() {
                 break;
-            } else if let Some(signal) = self.keeper.signals.received() {
-                self.keeper.reserved = None;
+            } else if let Some(signal) = self.checkpointer.signals.received() {
+                self.checkpointer.reserved = None;
                 return self.save_checkpoint().map(|()| Some(signal));
             }
-            let Self { flags, model, optimizer, run, totals, keeper, .. } = self;
-            keeper.tend(flags, totals.steps, *model, &mut [*optimizer, *run, *totals])?;
+            let Self { flags, model, optimizer, run, totals, checkpointer, .. } = self;
+            checkpointer.after_step(
+                flags,
+                totals.steps,
+                *model,
+                &mut [*optimizer, *run, *totals],
+            )?;
         }
         if let Some(why) = captured.obstacle() {
             say!("The step did not run as a CUDA graph, since {why}");
@@ -127,12 +102,12 @@ impl<'a, 'k> Trainer<'a, 'k> {
     }
 
     pub fn save_checkpoint(&mut self) -> Result<()> {
-        let Self { model, optimizer, run, totals, keeper, .. } = self;
-        keeper.save_now(totals.steps, *model, &mut [*optimizer, *run, *totals])
+        let Self { model, optimizer, run, totals, checkpointer, .. } = self;
+        checkpointer.save_now(totals.steps, *model, &mut [*optimizer, *run, *totals])
     }
 
-    /// Keeps the steps so far, after an error between two of them. Among ranks it cannot, since the others
-    /// may not have the error.
+    /// Saves a checkpoint after an error between two steps, and returns the error. Among ranks it
+    /// cannot save, since the others may not have the error.
     fn rescue(&mut self, error: halfstep::Error) -> anyhow::Error {
         if ranks::count() == 1 && self.totals.steps > 0 && self.save_checkpoint().is_ok() {
             say!("Saved a checkpoint of step {}", self.totals.steps);
@@ -142,40 +117,38 @@ impl<'a, 'k> Trainer<'a, 'k> {
 
     fn count(&mut self, step: &Step, seconds: f64) -> halfstep::Result<()> {
         let totals = &mut *self.totals;
-        totals.tokens += self.batches.tokens_in(totals.steps);
+        totals.tokens += self.batches.tokens_in(totals.steps.into());
         totals.steps += 1;
         totals.skipped += u32::from(step.skipped);
         totals.seconds += seconds;
         totals.loss = Some(step.loss);
         let every = self.flags.eval_every.unwrap_or_default();
         let is_due = totals.steps == self.flags.steps() || totals.steps.is_multiple_of(every);
-        totals.owes_validation = is_due && self.batches.held_out.len() > 0;
+        totals.owes_validation = is_due && self.batches.held_out_tokens() > 0;
         self.run.log("tokens", totals.tokens as f64)?;
         self.run.log("step_ms", seconds * 1e3)
     }
 
-    /// Takes the validation that is due, if one is. A signal leaves it to a resumed run.
+    /// Runs the validation that is due, if any. If a signal interrupts it, a resumed run does it
+    /// again.
     fn validate(&mut self, progress: &mut Progress) -> halfstep::Result<()> {
         if !self.totals.owes_validation {
             return Ok(());
         }
-        let [earlier, last] = self.batches.validation_limits(self.flags);
-        let windows = self.batches.validation(if self.totals.steps == self.flags.steps() {
-            last
-        } else {
-            earlier
-        });
+        let is_last = self.totals.steps == self.flags.steps();
+        let rows = self.batches.validation(self.flags.validation_tokens(self.batches, is_last));
         let goes_on = |done| {
-            progress.validating(done, windows.batches());
-            // Any collective call tells all ranks of a signal that one has had.
-            ranks::gather(&()).map(|_| self.keeper.signals.received().is_none())
+            progress.validating(done, rows.batches());
+            // Any collective call tells all ranks of a signal that one of them has received.
+            ranks::gather(&()).map(|_| self.checkpointer.signals.received().is_none())
         };
-        let score = self.optimizer.autocast(|| windows.score(self.model, goes_on))?;
-        let Some(Score { loss, tokens }) = score else { return Ok(()) };
+        let score = self.optimizer.autocast(|| rows.score_while(self.model, goes_on))?;
+        let Some(Score { loss, tokens, .. }) = score else { return Ok(()) };
         self.totals.owes_validation = false;
-        // An older run's held-out tokens may all lie in a prompt.
+        // In a legacy run, all the held-out tokens may lie in a prompt.
         if tokens > 0 {
-            (self.totals.val_loss, self.totals.val_tokens) = (Some(loss), Some(tokens));
+            self.totals.val_loss = Some(loss);
+            self.totals.val_tokens = Some(tokens);
             self.run.log("val_loss", loss)?;
             progress.validated(loss);
         }
@@ -187,7 +160,8 @@ impl<'a, 'k> Trainer<'a, 'k> {
         match self.run.verdict(probe) {
             Ok(()) => Ok(()),
             Err(error @ halfstep::Error::Diverged(_)) => {
-                // Its weights can then be looked at. This pushes out no healthy checkpoint.
+                // Save the diverged weights for inspection. This never replaces a healthy
+                // checkpoint.
                 if self.totals.skipped < self.totals.steps {
                     _ = self.save_checkpoint();
                 }
@@ -198,24 +172,25 @@ impl<'a, 'k> Trainer<'a, 'k> {
     }
 }
 
-/// The model's losses on the batches of a few steps in the run's last twentieth. The start and the end
-/// are both scored on those, so that the choice of batches has no part in their difference.
+/// Computes the model's losses on the batches of a few steps in the run's last twentieth. The run
+/// is scored on these at its start and at its end, so that the choice of batches does not affect
+/// the difference.
 fn probe(
     flags: &Flags,
     model: &dyn LanguageModel,
     optimizer: &Optimizer,
     batches: &Batches,
 ) -> halfstep::Result<Vec<f64>> {
-    let of_micro = |micro: &Micro| {
+    let of_micro = |micro: &MicroBatch| {
         let [ids, targets, weight] = micro.each_ref().map(|x| x.to_device(model.device()));
-        let micro = [ids?, targets?, weight?];
-        optimizer.autocast(|| loss(model, flags)(&micro))?.item()
+        optimizer.autocast(|| flags.loss(model)(&[ids?, targets?, weight?]))?.item()
     };
     let of_step = |step| {
         let total = batches.step(step)?.iter().map(of_micro).sum::<halfstep::Result<f64>>()?;
         Ok(total / flags.accumulate as f64)
     };
     let last = flags.steps().div_ceil(20);
-    let (first, count) = (flags.steps() - last, last.min(8));
-    (0..count).map(|i| of_step(first + i * (last / count))).collect()
+    let first = flags.steps() - last;
+    let count = last.min(8);
+    (0..count).map(|i| of_step((first + i * (last / count)).into())).collect()
 }

@@ -1,0 +1,129 @@
+//! `halfstep bench`: each kernel in each precision, against FP32, F64, the roofline and cuBLAS.
+
+use anyhow::{Result, ensure};
+use halfstep::check::Machine;
+use halfstep::check::bench::{Bench, Case, Row};
+use halfstep::{Device, Precision};
+use serde_json::json;
+
+use crate::streams::plural;
+use crate::{Failure, hardware, train};
+
+#[derive(clap::Args)]
+pub struct Flags {
+    /// Only the rows whose kernel and shape contain one of these, such as matmul or "2048 square"
+    #[arg(long, value_name = "TEXT,TEXT", value_delimiter = ',')]
+    only: Vec<String>,
+    /// Your own sizes, such as 4096x768x3072, for the kernels of --only or else for matmul. It may repeat
+    #[arg(long, value_name = "AxBxC", value_parser = sizes, conflicts_with = "quick")]
+    shape: Vec<Shape>,
+    /// What to time beside fp32 [default: bf16,fp16, and on a GPU tf32]
+    #[arg(long, value_delimiter = ',', value_name = "A,B", value_parser = native)]
+    precision: Vec<Precision>,
+    /// Tiny shapes, to try the command out or to run it on the simulator
+    #[arg(long)]
+    quick: bool,
+    /// Print JSON instead of a table
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    hardware: hardware::Flags,
+}
+
+#[derive(Clone)]
+struct Shape(Vec<usize>);
+
+pub fn run(flags: &Flags) -> Result<(), Failure> {
+    let choose = || {
+        let device = flags.hardware.open()?;
+        flags.precision.iter().try_for_each(|&precision| device.require(precision))?;
+        Ok((device, chosen(flags, device)?))
+    };
+    let (device, cases) = choose().map_err(Failure::Input)?;
+    measure(flags, device, &cases).map_err(Failure::Run)
+}
+
+fn measure(flags: &Flags, device: Device, cases: &[Case]) -> Result<()> {
+    let bench = Bench::new(device)?;
+    if let Some(why) = bench.cublas.as_ref().err().filter(|_| device != Device::Cpu) {
+        say!("No baseline. {why}");
+    }
+    let cublas = bench.cublas.as_ref().ok();
+    if !flags.json {
+        let cublas = cublas.map_or(String::new(), |version| format!(", cuBLAS {version}"));
+        show!("{}{cublas}\nroofline: {}\n\n{}", Machine::of(device)?, bench.roofline, Row::HEADING);
+    }
+    let wanted = |precision: &Precision| match flags.precision[..] {
+        [] if device == Device::Cpu => *precision != Precision::TF32,
+        [] => device.require(*precision).is_ok(),
+        _ => flags.precision.contains(precision),
+    };
+    let mut others = vec![Precision::TF32, Precision::BF16, Precision::FP16];
+    others.retain(wanted);
+    let mut rows = Vec::new();
+    let mut failures = Vec::new();
+    for case in cases {
+        bench.measure(case, &others, |row| match row {
+            Ok(row) => {
+                if flags.json {
+                    say!("{row}")
+                } else {
+                    show!("{row}")
+                }
+                rows.push(row);
+            }
+            Err(error) => {
+                say!("FAILED {error}");
+                failures.push(error.to_string());
+            }
+        });
+    }
+    if flags.json {
+        let figures = json!({ "roofline": bench.roofline, "rows": rows, "failures": failures });
+        let mut report = hardware::described(figures, device)?;
+        report["software"]["cublas"] = json!(cublas);
+        show!("{report:#}");
+    }
+    ensure!(failures.is_empty(), "{} of the rows failed", failures.len());
+    Ok(())
+}
+
+/// Returns the cases that `--only` and `--shape` ask for.
+fn chosen(flags: &Flags, device: Device) -> Result<Vec<Case>> {
+    let only: Vec<_> = match (&flags.only[..], &flags.shape[..]) {
+        ([], []) => vec![String::new()],
+        ([], _) => vec!["matmul".into()],
+        (texts, _) => texts.iter().map(|text| text.to_lowercase()).collect(),
+    };
+    let is_wanted = |case: &Case| {
+        only.iter().any(|text| format!("{} {}", case.kernel, case.shape).contains(text))
+    };
+    let choices = format!("The kernels and their shapes are\n  {}", Case::shapes().join("\n  "));
+    let asked = only.join(",");
+    let mut cases = Vec::new();
+    if flags.shape.is_empty() {
+        cases.extend(Case::built_in(device, flags.quick).into_iter().filter(is_wanted));
+        ensure!(!cases.is_empty(), "no row has {asked:?}. {choices}");
+    }
+    for Shape(shape) in &flags.shape {
+        let before = cases.len();
+        cases.extend(Case::with_shape(shape).into_iter().filter(is_wanted));
+        let sizes = plural(shape.len(), "size");
+        ensure!(cases.len() > before, "no row with {asked:?} takes {sizes}. {choices}");
+    }
+    Ok(cases)
+}
+
+fn sizes(text: &str) -> Result<Shape, &'static str> {
+    let sizes = text.split(['x', 'X', '×', ',']).map(train::size).collect::<Result<_, _>>();
+    sizes.map(Shape).map_err(|_| "expected sizes from 1 to 16777216, as in 4096x768x3072")
+}
+
+/// Parses a precision that has kernels of its own.
+fn native(word: &str) -> Result<Precision, &'static str> {
+    let all = [Precision::FP32, Precision::TF32, Precision::BF16, Precision::FP16];
+    word.parse()
+        .ok()
+        .filter(|precision| all.contains(precision))
+        .ok_or("expected fp32, tf32, bf16 or fp16")
+}

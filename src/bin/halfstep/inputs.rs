@@ -1,0 +1,64 @@
+//! Opening the model of `--from` and the files of `--data`, while showing what the library reports.
+
+use std::cell::RefCell;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use halfstep::models::Config;
+use halfstep::text::{Corpus, Event, Pretrained, Reader};
+use parking_lot::Mutex;
+
+use crate::{allocator, streams};
+
+/// The text that `train` uses without `--data`.
+pub const BUILT_IN: &str = include_str!("../../../assets/corpus.txt");
+
+/// Runs `work` with a callback that shows the library's events.
+fn reporting<R>(work: impl FnOnce(&dyn Fn(Event)) -> halfstep::Result<R>) -> Result<R> {
+    let download = RefCell::new(None);
+    let result = work(&|event| match event {
+        Event::Notice(words) => say!("{words}"),
+        Event::Warning(words) => say!("warning: {words}"),
+        Event::Loading(name) => allocator::blame(Some(name)),
+        Event::Download { received, total, .. } => {
+            let mut bar = download.borrow_mut();
+            let start = || streams::bar(total as usize, "{bytes}/{total_bytes}");
+            bar.get_or_insert_with(start).set_position(received);
+            bar.take_if(|_| received >= total);
+        }
+        _ => {}
+    });
+    allocator::blame(None);
+    Ok(result?)
+}
+
+pub fn model(from: &Path) -> Result<Pretrained> {
+    reporting(|on_event| Pretrained::open(from, on_event))
+}
+
+/// Reads data files. The latest corpus is kept, so that the runs of a sweep tokenize it only once.
+pub fn corpus(reader: Reader, paths: &[PathBuf]) -> Result<Arc<Corpus>> {
+    static LATEST: Mutex<Option<(Reader, Vec<PathBuf>, Arc<Corpus>)>> = Mutex::new(None);
+    let mut latest = LATEST.lock();
+    if let Some((.., corpus)) = latest.as_ref().filter(|x| x.0 == reader && x.1 == paths) {
+        return Ok(corpus.clone());
+    }
+    let corpus = reporting(|on_event| reader.read(paths, on_event))?;
+    Ok(latest.insert((reader, paths.into(), corpus.into())).2.clone())
+}
+
+/// Reads data files with a model's tokenizer, and checks that the model has all of their tokens.
+pub fn corpus_for(model: &Pretrained, paths: &[PathBuf]) -> Result<Corpus> {
+    let corpus = reporting(|on_event| model.reader().read(paths, on_event))?;
+    corpus.check_vocabulary(model.config.vocabulary())?;
+    Ok(corpus)
+}
+
+/// Returns the tokens in a window, which are as `given`, or else the model's context up to 256.
+pub fn context(given: Option<usize>, config: &Config) -> Result<usize> {
+    let limit = config.context();
+    let context = given.unwrap_or(limit.min(256));
+    ensure!(context <= limit, "--context {context} is past the model's context of {limit}");
+    Ok(context)
+}

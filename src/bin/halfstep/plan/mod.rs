@@ -1,0 +1,210 @@
+//! `halfstep plan`: the time, the memory and the cost of a run, from a few of its steps.
+
+mod projection;
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use bytesize::ByteSize;
+use halfstep::check::Machine;
+use halfstep::lab::{self, Bound, Profile, Run};
+use halfstep::optim::Captured;
+use halfstep::{Device, Phase};
+use projection::Measured;
+use serde_json::{Value, json};
+
+use crate::streams::plural;
+use crate::train::{self, MemoryPlanner, Plan, Setup, quiet_run};
+use crate::{Failure, hardware};
+
+/// The steps that run first, to fill the pool, create the optimizer's moments and record the graph.
+const WARM_UP: u32 = 2;
+/// After the warm-up, steps are timed for this long. At least three are timed.
+const TIMED: Duration = Duration::from_secs(3);
+
+#[derive(clap::Args)]
+#[command(mut_args = train::hiding(&["sample", "tensorboard", "out", "resume", "checkpoint_every"]))]
+pub struct Flags {
+    /// What the machine costs an hour, in any currency
+    #[arg(long, value_parser = train::not_negative)]
+    price: Option<f64>,
+    /// Print JSON instead of a table
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    projection: projection::Flags,
+    #[command(flatten)]
+    pub train: train::Flags,
+}
+
+pub fn run(mut flags: Flags) -> Result<(), Failure> {
+    hardware::measure_roofline(&flags.train.hardware).map_err(Failure::Input)?;
+    let start = Instant::now();
+    flags.train.out = None;
+    flags.train.resume = false;
+    flags.train.reader.is_estimate = true;
+    let mut setup = Plan::new(flags.train).and_then(Setup::new).map_err(Failure::Input)?;
+    let (mut report, measured) =
+        measure(&mut setup, start.elapsed(), flags.price).map_err(Failure::Run)?;
+    let projection = flags.projection.project(&measured);
+    if flags.json {
+        report["projection"] = json!(projection);
+        show!("{report:#}")
+    } else {
+        let machine = Machine::of(setup.model.device()).map_err(Failure::input)?;
+        show!("{machine}\n\n{}", table(&report));
+        projection.inspect(|rows| show!("\n{}", projection::table(rows)));
+    }
+    Ok(())
+}
+
+fn measure(setup: &mut Setup, starting: Duration, price: Option<f64>) -> Result<(Value, Measured)> {
+    let trainable = setup.trainable() as f64;
+    let Setup { flags, model, optimizer, batches, savings, needs, has_graph, .. } = setup;
+    let device = model.device();
+    let steps = f64::from(flags.steps());
+    let mut captured = Captured::new(flags.loss(&**model)).graph(*has_graph);
+    let mut ahead = batches.prefetch(0..u32::MAX.into(), device)?;
+    let mut step = |run: &mut Run| {
+        let start = Instant::now();
+        let batch = ahead.next().expect("there is no end to them")?;
+        run.step(&**model, optimizer, |optimizer| captured.step(optimizer, &batch))
+            .map(|_| start.elapsed().as_secs_f64())
+    };
+    let warming: f64 = (0..WARM_UP).map(|_| step(&mut quiet_run(0))).sum::<Result<_, _>>()?;
+    let mut run = quiet_run(0);
+    let start = Instant::now();
+    let mut count = 0;
+    while count < 3 || start.elapsed() < TIMED && count < flags.steps() {
+        step(&mut run)?;
+        count += 1;
+    }
+    let each = start.elapsed().as_secs_f64() / f64::from(count);
+    let waits = run.finish()?.curve("data_ms");
+    let waiting = waits.iter().map(|x| x.1).sum::<f64>() / 1e3 / waits.len() as f64;
+    let watching = match flags.watch {
+        0 => 0.0,
+        every => (step(&mut quiet_run(1))? - each).max(0.0) * (steps / every as f64).ceil(),
+    };
+    let peak = device.memory()?.peak.max(if flags.watch > 0 { needs.peak } else { 0 });
+    // A graph would hold its memory beside that of the profiled step.
+    let batch = ahead.next().expect("there is no end to them")?;
+    drop((captured, ahead));
+    let mut plain = Captured::new(flags.loss(&**model));
+    let (_, profile) = lab::profile(&**model, || plain.step(optimizer, &batch))?;
+
+    let [earlier, last] = [false, true].map(|is_last| flags.validation_tokens(batches, is_last));
+    let start = Instant::now();
+    let rows = batches.validation(earlier);
+    let mut timed = 0;
+    let goes_on = |done| {
+        let goes_on = done < 2 || start.elapsed() < TIMED / 3;
+        timed += usize::from(goes_on);
+        Ok(goes_on)
+    };
+    optimizer.autocast(|| rows.score_while(&**model, goes_on))?;
+    let held_out = batches.held_out_tokens() as f64 * batches.corpus.scale;
+    let earlier_count = (flags.steps() - 1).checked_div(flags.eval_every.unwrap_or_default());
+    let validated = f64::from(earlier_count.unwrap_or(0)) * held_out.min(earlier as f64)
+        + held_out.min(last as f64);
+    let validating =
+        start.elapsed().as_secs_f64() / rows.positions(timed).max(1) as f64 * validated;
+    let total = (starting + batches.corpus.time_saved).as_secs_f64()
+        + (warming - f64::from(WARM_UP) * each).max(0.0)
+        + steps * each
+        + watching
+        + validating;
+
+    let (causes, whole) = causes(&profile, device, each, waiting);
+    let config = model.config();
+    let planner = MemoryPlanner { config: &config, flags, device, row_len: batches.row_len };
+
+    let figures = json!({
+        "parameters": config.parameter_count() as u64,
+        "step_ms": 1e3 * each,
+        "tokens_per_s": batches.tokens_per_step() / each,
+        "total_s": total,
+        "validation_s": validating,
+        "cost": price.map(|price| price * total / 3600.0),
+        "peak_bytes": peak,
+        "limit_bytes": device.memory()?.limit,
+        "bottleneck": causes.iter().max_by(|a, b| a.1.total_cmp(&b.1)).map(|cause| cause.0),
+        "shares": Value::from_iter(causes.map(|(cause, seconds)| (cause, seconds / whole))),
+        "largest_batch": planner.largest_batch(*savings)?,
+        "largest_batch_with_savings": planner.largest_batch(planner.max_savings())?,
+        "savings": savings,
+        "settings": flags,
+    });
+
+    let phases = [Phase::Backward, Phase::Recompute].map(|phase| phase.to_string());
+    let backward = profile.phases.iter().filter(|row| phases.contains(&row.name));
+    let measured = Measured {
+        step_s: each,
+        backward_s: backward.map(|row| row.seconds).sum::<f64>() / flags.accumulate as f64,
+        tokens: batches.tokens_per_step(),
+        trainable,
+        reduce_bytes: flags.reduce_dtype.dtype().size() as f64,
+        optimizer_bytes: optimizer.state_bytes(),
+        shards: flags.shard,
+    };
+    Ok((hardware::described(figures, device)?, measured))
+}
+
+/// Returns the seconds of a step that go to each cause, and the seconds of the whole step.
+fn causes(
+    profile: &Profile,
+    device: Device,
+    each: f64,
+    waiting: f64,
+) -> ([(&'static str, f64); 4], f64) {
+    let bound_by = |bound| {
+        let kernels = profile.kernels.iter().filter(|row| row.bound == bound);
+        kernels.fold(0.0, |sum, row| sum + row.seconds)
+    };
+    // On the CPU the profiled step is like any other. On a GPU it runs without a graph, so only the
+    // time of its kernels is meaningful.
+    let whole = match device {
+        Device::Cpu => profile.seconds + waiting,
+        _ => each.max(profile.kernel_seconds + waiting),
+    };
+    let causes = [
+        ("arithmetic", bound_by(Bound::Arithmetic)),
+        ("memory bandwidth", bound_by(Bound::Memory)),
+        ("data", waiting),
+        ("launches", (whole - profile.kernel_seconds - waiting).max(0.0)),
+    ];
+    (causes, whole)
+}
+
+fn table(report: &Value) -> String {
+    let number = |key: &str| report[key].as_f64().unwrap_or_default();
+    let size = |key| ByteSize(number(key) as u64);
+    let time = |key| match number(key) {
+        seconds @ ..120.0 => format!("{seconds:.1} s"),
+        seconds @ ..7200.0 => format!("{:.1} min", seconds / 60.0),
+        seconds => format!("{:.1} h", seconds / 3600.0),
+    };
+    let shares = report["shares"].as_object().into_iter().flatten();
+    let shares: Vec<_> = shares
+        .map(|(cause, x)| format!("{cause} {:.0}%", 100.0 * x.as_f64().unwrap_or_default()))
+        .collect();
+    let savings =
+        if report["device"] == "cpu" { "--recompute all" } else { "--recompute all --offload" };
+    let [step, rate] = ["step_ms", "tokens_per_s"].map(number);
+    let [total, validation] = ["total_s", "validation_s"].map(time);
+    let steps = plural(&report["settings"]["steps"], "step");
+    let bottleneck = report["bottleneck"].as_str();
+    let largest = &report["largest_batch"];
+    let with_savings = &report["largest_batch_with_savings"];
+    let mut lines = vec![
+        format!("step           {step:.2} ms, {rate:.0} tokens/s"),
+        format!("total          {total} for {steps}, of which validation takes {validation}"),
+        format!("peak memory    {} of {}", size("peak_bytes"), size("limit_bytes")),
+        format!("bottleneck     {} ({})", bottleneck.unwrap_or_default(), shares.join(", ")),
+        format!("largest batch  {largest}, or {with_savings} with {savings}"),
+    ];
+    if let Some(cost) = report["cost"].as_f64() {
+        lines.push(format!("cost           {cost:.*}", if cost < 1.0 { 4 } else { 2 }));
+    }
+    lines.join("\n")
+}

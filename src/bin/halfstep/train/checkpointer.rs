@@ -1,0 +1,152 @@
+//! When a run saves checkpoints, and how it resumes from one.
+
+use std::fs::File;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use halfstep::check::Machine;
+use halfstep::checkpoint::{Checkpoints, Part, Signals};
+use halfstep::lab::Run;
+use halfstep::models::LanguageModel;
+use halfstep::ranks;
+use halfstep::text::TokenizerFiles;
+
+use super::flags::{Curve, Flags};
+use super::progress::Totals;
+use super::setup::Setup;
+use super::{disk_space, previous, together};
+use crate::folder::Folder;
+use crate::inputs::BUILT_IN;
+use crate::streams::plural;
+
+const INTERVAL: Duration = Duration::from_secs(600);
+
+pub struct Checkpointer<'a> {
+    pub folder: &'a Folder,
+    pub signals: Signals,
+    /// A file that reserves disk space for the model until the model is saved.
+    pub reserved: Option<File>,
+    checkpoints: Checkpoints,
+    /// The tokenizer and any built-in text, until the first checkpoint has saved them.
+    inputs: Option<(TokenizerFiles, Option<String>)>,
+    /// The approximate size of a checkpoint, in bytes.
+    size: u64,
+    /// The time at which the next checkpoint is due, unless `--checkpoint-every` is given.
+    due: Instant,
+}
+
+impl<'a> Checkpointer<'a> {
+    pub fn open(folder: &'a Folder, setup: &Setup) -> Result<Self> {
+        let Setup { flags, settings, previous, batches, .. } = setup;
+        let mut checkpoints = Checkpoints::open(&folder.path)?;
+        // Whether `--steps` may change is for `resume` to judge, so the old value is given here.
+        // The runs of a sweep store it even at the start, since their length may never change.
+        let known = if previous.has_checkpoint { &previous.settings } else { settings };
+        let steps =
+            known.get_key_value("--steps").filter(|_| previous.has_checkpoint || flags.is_trial);
+        for (name, value) in previous::fixed(settings).iter().chain(steps) {
+            checkpoints = checkpoints.setting(name, value);
+        }
+        let text = flags.data.is_empty().then(|| previous.text.clone().unwrap_or(BUILT_IN.into()));
+        Ok(Self {
+            folder,
+            signals: Signals::catch()?,
+            reserved: disk_space::reserve(&folder.path, setup),
+            checkpoints,
+            inputs: Some((batches.corpus.tokenizer_files.clone(), text)),
+            size: setup.checkpoint_bytes(),
+            // If one rank dies the others do too, without saving. So several ranks save after their
+            // first step.
+            due: Instant::now() + if ranks::count() > 1 { Duration::ZERO } else { INTERVAL },
+        })
+    }
+
+    /// Restores the newest whole checkpoint, if there is one.
+    pub fn resume(&mut self, setup: &mut Setup, run: &mut Run, totals: &mut Totals) -> Result<()> {
+        let Setup { flags, previous, model, optimizer, .. } = setup;
+        let name = self.folder.path.display();
+        let steps = flags.steps();
+        if self.checkpoints.resume(&**model, &mut [optimizer, run, totals])?.is_none() {
+            ensure!(
+                !previous.has_model || flags.is_trial,
+                "{name} has a finished model and no whole checkpoint, and starting over would replace it; choose another --out, or remove its model/"
+            );
+            say!("There is no whole checkpoint in {name}, so the run starts at step 1");
+            return Ok(());
+        }
+        let planned = totals.planned.or(previous.number("--steps")).unwrap_or(steps);
+        let has_finished =
+            previous.finished.is_some() || previous.has_model && totals.steps == planned;
+        let is_extended = has_finished && steps > planned;
+        ensure!(
+            steps == planned || is_extended || flags.schedule == Curve::Constant,
+            "cannot resume: --steps was {planned}, and is now {steps}"
+        );
+        ensure!(
+            totals.steps <= steps,
+            "cannot resume: the run has taken {}, which is past --steps",
+            plural(totals.steps, "step")
+        );
+        say!("Resuming from the checkpoint of step {}", totals.steps);
+        if is_extended && flags.schedule == Curve::Cosine {
+            say!("From here on, the rate follows a cosine over all {steps} steps");
+        }
+        Ok(())
+    }
+
+    /// Saves a checkpoint if one is due. It is called after each step but the last. A failure to
+    /// save does not end the run, because ending it would lose as much as any later mishap could.
+    pub fn after_step(
+        &mut self,
+        flags: &Flags,
+        step: u32,
+        model: &dyn LanguageModel,
+        parts: &mut [&mut dyn Part],
+    ) -> Result<()> {
+        let is_due = match flags.checkpoint_every {
+            Some(every) => step.is_multiple_of(every),
+            None => ranks::gather(&(Instant::now() >= self.due))?[0],
+        };
+        warn(if is_due { self.checkpoints.wait() } else { self.checkpoints.poll() });
+        if is_due {
+            // Writing in the background needs memory for a copy of everything.
+            let has_memory = Machine::free_memory() / 2 > self.size;
+            warn(self.save(step, model, parts, has_memory));
+            self.due = Instant::now() + INTERVAL;
+        }
+        Ok(())
+    }
+
+    /// Saves a checkpoint, and waits until it is on the disk. A failure is returned on all ranks.
+    pub fn save_now(
+        &mut self,
+        step: u32,
+        model: &dyn LanguageModel,
+        parts: &mut [&mut dyn Part],
+    ) -> Result<()> {
+        warn(self.checkpoints.wait());
+        together(self.save(step, model, parts, false))
+    }
+
+    fn save(
+        &mut self,
+        step: u32,
+        model: &dyn LanguageModel,
+        parts: &mut [&mut dyn Part],
+        in_background: bool,
+    ) -> Result<()> {
+        if let Some((tokenizer, text)) = &self.inputs {
+            together(self.folder.keep_inputs(tokenizer, text.as_deref()))?;
+            self.inputs = None;
+        }
+        disk_space::clear_for_checkpoint(&self.folder.path, self.size);
+        let save = if in_background { Checkpoints::save } else { Checkpoints::save_now };
+        Ok(save(&mut self.checkpoints, step.into(), model, parts)?)
+    }
+}
+
+fn warn(saved: Result<(), impl std::fmt::Display>) {
+    if let Err(error) = saved {
+        say!("warning: a checkpoint was not saved, and the run goes on without it: {error:#}");
+    }
+}

@@ -1,0 +1,158 @@
+//! Finding by dry runs how much memory a run needs, and what it must recompute or offload to fit.
+
+use anyhow::{Result, bail, ensure};
+use bytesize::ByteSize;
+use halfstep::memory::{self, Memory, Savings};
+use halfstep::models::Config;
+use halfstep::optim::Captured;
+use halfstep::text::Batches;
+use halfstep::{DType, Device, Tensor, eval_mode, no_grad};
+
+use super::flags::{Flags, Recompute};
+
+pub struct MemoryPlanner<'a> {
+    pub config: &'a Config,
+    pub flags: &'a Flags,
+    pub device: Device,
+    /// The positions in each row.
+    pub row_len: usize,
+}
+
+fn size(bytes: usize) -> ByteSize {
+    ByteSize(bytes as u64)
+}
+
+impl MemoryPlanner<'_> {
+    /// Returns savings that apply to all blocks or to none. Offloading includes the optimizer's
+    /// state.
+    fn savings(&self, recompute: bool, offload: bool) -> Savings {
+        let blocks = |all| if all { self.config.layers() } else { 0 };
+        let mut savings = Savings::NONE;
+        savings.recomputed = blocks(recompute);
+        savings.offloaded = blocks(offload);
+        savings.optimizer = offload;
+        savings
+    }
+
+    /// Returns all the savings that the device supports.
+    pub fn max_savings(&self) -> Savings {
+        self.savings(true, self.device != Device::Cpu)
+    }
+
+    /// Does everything that takes memory in a run: plain steps, watched steps and validation.
+    fn dry_run(&self, savings: Savings, batch: usize) -> halfstep::Result<()> {
+        let Self { config, flags, device, row_len } = *self;
+        let mut model = config.create(device)?;
+        model.set_savings(savings);
+        let mut optimizer = flags.optimizer(&*model, savings)?;
+        let shape = [batch, row_len];
+        let ids = || Tensor::zeros(&shape, DType::I64, device);
+        let weights = usize::from(flags.accumulate * halfstep::ranks::count() > 1);
+        let micro = || Ok([ids()?, ids()?, Tensor::zeros(&[weights], DType::F32, device)?]);
+        // Further micro-batches need memory only for their ids, so one tensor stands in for them.
+        let taken = flags.accumulate.min(2);
+        let each = memory::needs(device, || micro().map(drop))?;
+        let others = (Batches::PREFETCHED + 1) * flags.accumulate - taken;
+        let _others = Tensor::zeros(&[others, each.reserved], DType::U8, device)?;
+        let batches = (0..taken).map(|_| micro()).collect::<halfstep::Result<Vec<_>>>()?;
+        let mut captured = Captured::new(flags.loss(&*model));
+        let mut run = super::quiet_run(flags.watch.min(1));
+        for _ in 0..2 {
+            run.step(&*model, &mut optimizer, |optimizer| captured.step(optimizer, &batches))?;
+        }
+        optimizer
+            .autocast(|| no_grad(|| eval_mode(|| model.loss(&batches[0][0], &batches[0][1]))))
+            .map(drop)
+    }
+
+    pub fn needs(&self, savings: Savings, batch: usize) -> Result<Memory> {
+        Ok(memory::needs(self.device, || self.dry_run(savings, batch))?)
+    }
+
+    /// Finds the largest `--batch` that fits the device's limit, which may be 0.
+    pub fn largest_batch(&self, savings: Savings) -> Result<usize> {
+        let limit = self.device.memory()?.limit;
+        let fits = |batch| self.needs(savings, batch).is_ok_and(|memory| memory.reserved <= limit);
+        let mut good = 0;
+        let mut bad = 1;
+        while bad <= 1 << 24 && fits(bad) {
+            good = bad;
+            bad *= 2;
+        }
+        while bad - good > 1 && good < 1 << 24 {
+            let middle = good.midpoint(bad);
+            *if fits(middle) { &mut good } else { &mut bad } = middle;
+        }
+        Ok(good)
+    }
+
+    /// Finds the `--batch` and `--accumulate` that give the same step in the fewest micro-batches
+    /// that fit.
+    fn split(&self, savings: Savings, limit: usize) -> Result<Option<(usize, usize)>> {
+        let batch = self.flags.batch.unwrap_or(1);
+        let fits = |&(rows, accumulate): &(usize, usize)| {
+            let mut flags = self.flags.clone();
+            flags.accumulate = accumulate;
+            let needs = MemoryPlanner { flags: &flags, ..*self }.needs(savings, rows);
+            needs.is_ok_and(|memory| memory.reserved <= limit)
+        };
+        let smaller = (1..=self.largest_batch(savings)?.min(batch)).rev();
+        let divisors = smaller.filter(|&rows| batch.is_multiple_of(rows));
+        Ok(divisors.map(|rows| (rows, self.flags.accumulate * (batch / rows))).find(fits))
+    }
+
+    /// Chooses the savings to run with, and returns the memory that the run then needs. If the run
+    /// cannot fit, the error suggests flags that would.
+    pub fn plan(&self) -> Result<(Savings, Memory)> {
+        let Self { config, flags, device, .. } = *self;
+        let limit = device.memory()?.limit;
+        let batch = flags.batch.unwrap_or(1);
+        let parameters = config.parameter_count();
+        ensure!(
+            parameters < 1 << 40,
+            "the model is too large for memory: it has {parameters} parameters, and {device} has {}",
+            size(limit)
+        );
+        let asked = self.savings(flags.recompute == Recompute::All, flags.offload);
+        let needs = self.needs(asked, batch)?;
+        if needs.reserved <= limit {
+            return Ok((asked, needs));
+        }
+        let most = self.max_savings();
+        let least = self.needs(most, batch)?;
+        let fit = || memory::fit(device, limit, asked, config.layers(), |x| self.dry_run(x, batch));
+        let fitted = (least.reserved <= limit).then(fit).transpose()?;
+        if let Some(fitted) = fitted.filter(|_| flags.memory.is_some()) {
+            return Ok(fitted);
+        }
+        let all = if most.optimizer { "--recompute all --offload" } else { "--recompute all" };
+        let mut cures = Vec::new();
+        if fitted.is_some() {
+            cures.push(format!("--memory {}KiB", limit / 1024));
+        } else if flags.memory.is_some() {
+            cures.push(format!("--memory {}KiB", least.reserved.div_ceil(1024)));
+        }
+        let first = if flags.memory.is_some() { most } else { asked };
+        for (savings, with) in [(first, String::new()), (most, format!(" {all}"))] {
+            if let Some((rows, accumulate)) = self.split(savings, limit)? {
+                cures.push(format!("--batch {rows} --accumulate {accumulate}{with}"));
+                break;
+            }
+        }
+        let cures = if cures.is_empty() {
+            "Choose a smaller model or --context".into()
+        } else {
+            format!("These would fit: {}", cures.join("; or "))
+        };
+        let (needs, with) = if flags.memory.is_some() {
+            (least, format!("even with {all} "))
+        } else {
+            (needs, String::new())
+        };
+        bail!(
+            "the run is too large for memory: {with}it needs {} on {device}, where the limit is {}. Its tensors take {needs}. {cures}",
+            size(needs.reserved),
+            size(limit)
+        )
+    }
+}

@@ -1,0 +1,67 @@
+//! The optimizer, the loss and the batches that the flags ask for, once their defaults are filled in.
+
+use halfstep::memory::Savings;
+use halfstep::models::LanguageModel;
+use halfstep::ops::CrossEntropy;
+use halfstep::optim::{AdamW, Optimizer, Schedule};
+use halfstep::text::{BatchConfig, Batches, MicroBatch};
+use halfstep::{LossScale, Result, Tensor};
+
+use super::flags::{Curve, Flags, Order};
+
+impl Flags {
+    pub fn optimizer(&self, model: &dyn LanguageModel, savings: Savings) -> Result<Optimizer> {
+        let schedule = match self.schedule {
+            Curve::Cosine => Schedule::cosine(self.steps().into()),
+            Curve::Constant => Schedule::constant(),
+        };
+        let rule = AdamW::new(self.lr.unwrap_or_default())
+            .betas(self.betas.0, self.betas.1)
+            .weight_decay(self.weight_decay);
+        let mut optimizer = Optimizer::new(model.parameters(), rule)
+            .schedule(schedule.warmup(self.warmup.unwrap_or_default().into()))
+            .clip_norm(self.clip)
+            .precision(self.precision())
+            .offload(savings.optimizer)
+            .shard(self.shard)
+            .reduce_dtype(self.reduce_dtype.dtype());
+        if let Some(scale) = self.loss_scale
+            && (scale != LossScale::Static(1.0) || self.precision().loss_scale.is_some())
+        {
+            optimizer = optimizer.loss_scale(scale);
+        }
+        // A sweep needs a value that names no module, which is `none`.
+        let kept = self.keep_fp32.iter().map(|path| path.trim());
+        for path in kept.filter(|path| !["", "none"].contains(path)) {
+            optimizer = optimizer.keep_fp32(model.parameters_matching(path)?);
+        }
+        optimizer.check().map(|()| optimizer)
+    }
+
+    pub fn loss<'a>(
+        &self,
+        model: &'a dyn LanguageModel,
+    ) -> impl Fn(&MicroBatch) -> Result<Tensor> + Sync + use<'a> {
+        let loss = CrossEntropy::new().z_loss(self.z_loss);
+        move |batch| Batches::loss(model, loss, batch)
+    }
+
+    pub fn batch_config(&self) -> BatchConfig {
+        let mut config = BatchConfig::new(self.batch.unwrap_or(1), self.context.unwrap_or(1));
+        config.accumulate = self.accumulate;
+        config.val_fraction = self.val_fraction;
+        config.is_sequential = self.order == Order::Sequential;
+        config.seed = self.seed;
+        config
+    }
+
+    /// Returns the most tokens that a validation reads. By default, all validations together read
+    /// under a sixth as many tokens as a long run trains on, at under half the time for each token.
+    pub fn validation_tokens(&self, batches: &Batches, is_last: bool) -> usize {
+        let tokens = |steps: u32| (f64::from(steps) * batches.tokens_per_step()) as usize;
+        let tenth = tokens(self.steps()) / 10;
+        let last = self.val_tokens.unwrap_or(tenth.max(131_072));
+        let between = tokens(self.eval_every.unwrap_or(u32::MAX)).min(tenth);
+        if is_last { last } else { last.min((between / 16).max(4096)) }
+    }
+}

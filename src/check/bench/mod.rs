@@ -1,0 +1,172 @@
+//! Timing each kernel in each precision, against FP32, the roofline and cuBLAS.
+//!
+//! ```no_run
+//! use halfstep::check::bench::{Bench, Case, Row};
+//! use halfstep::{Device, Precision};
+//!
+//! let bench = Bench::new(Device::best())?;
+//! println!("{}", Row::HEADING);
+//! for case in Case::with_shape(&[512, 768, 3072]) {
+//!     bench.measure(&case, &[Precision::BF16], |row| match row {
+//!         Ok(row) => println!("{row}"),
+//!         Err(error) => eprintln!("{error}"),
+//!     });
+//! }
+//! # Ok::<(), halfstep::Error>(())
+//! ```
+
+mod case;
+mod table;
+
+use std::fmt;
+
+use anyhow::ensure;
+pub use case::{Case, Prepare, Work};
+use serde::Serialize;
+
+use crate::lab::{self, Bound, Roofline, Timing};
+use crate::{Device, Error, Precision, Result, Tensor, autocast, record_launches};
+
+/// The measurement of one [`Case`] in one precision. It prints as a line of a table.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Row {
+    /// The case's kernel.
+    pub kernel: &'static str,
+    /// The case's shape.
+    pub shape: String,
+    /// The name of the precision.
+    pub precision: String,
+    /// How long one run takes.
+    #[serde(flatten)]
+    pub timing: Timing,
+    /// The rate of arithmetic, in TFLOP/s.
+    pub tflops: f64,
+    /// The rate of memory traffic, in GB/s.
+    pub gb_per_s: f64,
+    /// The time in FP32 over this time.
+    pub speed_up: f64,
+    /// The relative error of the result, against F64.
+    pub error: f64,
+    /// Whether arithmetic or memory limits the kernel.
+    pub bound: Bound,
+    /// The least time that the roofline allows, over this time.
+    pub roofline: f64,
+    /// cuBLAS's time over this time, for a matmul on a GPU that has cuBLAS.
+    pub cublas: Option<f64>,
+    /// The portable kernels' time over this time, where Hopper's own kernels ran.
+    pub portable: Option<f64>,
+}
+
+/// A device, with the baselines that its kernels are measured against.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Bench {
+    /// The device's peak rates.
+    pub roofline: Roofline,
+    /// The version of cuBLAS, or the reason why there is none to compare with.
+    pub cublas: Result<i32>,
+    device: Device,
+}
+
+impl Bench {
+    /// Measures the device's roofline, and looks for cuBLAS.
+    pub fn new(device: Device) -> Result<Self> {
+        Ok(Self { cublas: lab::cublas_version(device), roofline: Roofline::of(device)?, device })
+    }
+
+    /// Times a case in FP32 and then in each of `others`, and hands each row to `on_row` as soon as
+    /// it is known. A row that fails does not stop the rest. Only a matmul is timed in TF32.
+    pub fn measure(&self, case: &Case, others: &[Precision], mut on_row: impl FnMut(Result<Row>)) {
+        let failure = |precision: &str, error: anyhow::Error| {
+            Error::op(case.kernel, format!("{}{precision}: {error:#}", case.shape))
+        };
+        let (drawn, exact) = match case.draw().and_then(|x| Ok((x.clone(), case.exact(&x)?))) {
+            Ok(both) => both,
+            Err(error) => return on_row(Err(failure("", error.into()))),
+        };
+        let others = others.iter().filter(|&&x| x != Precision::TF32 || case.is_matmul);
+        let mut fp32_seconds = f64::NAN;
+        for &precision in [Precision::FP32].iter().chain(others) {
+            let row = self.row(case, &drawn, &exact, precision).map(|row| {
+                if precision == Precision::FP32 {
+                    fp32_seconds = row.timing.seconds;
+                }
+                Row { speed_up: fp32_seconds / row.timing.seconds, ..row }
+            });
+            on_row(row.map_err(|error| failure(&format!(" in {precision}"), error)));
+        }
+    }
+
+    /// Measures one row, except for its speed-up. `exact` holds the first entries of the result.
+    fn row(
+        &self,
+        case: &Case,
+        drawn: &[Tensor],
+        exact: &Tensor,
+        precision: Precision,
+    ) -> anyhow::Result<Row> {
+        let error =
+            |result: Tensor| lab::relative_error(&result.narrow(0, 0, exact.shape()[0])?, exact);
+        let inputs = case.place(drawn, precision, self.device)?;
+        let mut caches = Vec::new();
+        let mut prepare = case.prepare(inputs.clone(), precision, &mut caches)?;
+        let error_of_first = error(prepare()?()?)?;
+        let launches = record_launches(prepare()?)?.1;
+        let timing = lab::time(self.device, &mut prepare)?;
+        let (least, bound) = self.roofline.floor(&launches);
+        let has_two = case.has_hopper_kernel
+            && precision.dtype().size() == 2
+            && self.device.kernels()?.starts_with("hopper");
+        let portable =
+            has_two.then(|| lab::with_portable_kernels(|| lab::time(self.device, prepare)));
+        let portable = portable.transpose()?.map(|portable| portable.seconds / timing.seconds);
+        let mut cublas = None;
+        if self.cublas.is_ok() && case.is_matmul {
+            let theirs = || autocast(precision, || lab::cublas_matmul(&inputs[0], &inputs[1]));
+            let wrong = error(theirs()?)?;
+            ensure!(wrong < 0.1, "cuBLAS is off by {wrong}, so it is no baseline");
+            cublas = Some(lab::time(self.device, || Ok(theirs))?.seconds / timing.seconds);
+        }
+        let rate = |amount: usize| amount as f64 / timing.seconds;
+        Ok(Row {
+            kernel: case.kernel,
+            shape: case.shape.clone(),
+            precision: precision.to_string(),
+            timing,
+            tflops: rate(launches.iter().map(|launch| launch.flops).sum()) / 1e12,
+            gb_per_s: rate(launches.iter().map(|launch| launch.bytes).sum()) / 1e9,
+            speed_up: 1.0,
+            error: error_of_first,
+            bound,
+            roofline: least / timing.seconds,
+            cublas,
+            portable,
+        })
+    }
+}
+
+impl Row {
+    /// The heading of a table of rows.
+    pub const HEADING: &str = "kernel             shape                    format          ms  spread              rate  vs fp32    error  roofline  cuBLAS  vs portable";
+}
+
+impl fmt::Display for Row {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { kernel, shape, precision, speed_up, error, .. } = self;
+        let rate = match self.bound {
+            Bound::Arithmetic => format!("{:.3} TFLOP/s", self.tflops),
+            _ => format!("{:.1} GB/s", self.gb_per_s),
+        };
+        let percent = |share: f64| format!("{:.0}%", 100.0 * share);
+        write!(
+            f,
+            "{kernel:<18} {shape:<24} {precision:<6} {:>11.3} {:>7} {rate:>17} {speed_up:>7.2}x {error:>8.1e} {:>9} {:>7} {:>12}",
+            self.timing.seconds * 1e3,
+            percent(self.timing.spread),
+            percent(self.roofline),
+            self.cublas.map_or("-".into(), percent),
+            self.portable.map_or("-".into(), |ratio| format!("{ratio:.2}x")),
+        )
+    }
+}

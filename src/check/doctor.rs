@@ -1,0 +1,238 @@
+//! What this machine and this build can do, and what holds them back.
+
+use std::fmt;
+
+use bytesize::ByteSize;
+use nvml_wrapper::Nvml;
+use nvml_wrapper::bitmasks::device::ThrottleReasons;
+use serde::Serialize;
+use serde_json::{Map, Value};
+
+use super::machine::{self, Machine};
+use super::{cgroup, plural};
+use crate::{Device, Precision};
+
+#[derive(Clone, Debug, Serialize)]
+struct Finding {
+    problem: String,
+    cure: String,
+}
+
+/// Facts about this machine and this build, and each problem that was found with its cure.
+///
+/// It prints as a table, and serializes as `facts` and `findings`.
+///
+/// ```
+/// let checkup = halfstep::check::Checkup::of(halfstep::Device::Cpu);
+/// assert!(checkup.to_string().contains("processor"));
+/// ```
+#[derive(Clone, Debug, Serialize)]
+pub struct Checkup {
+    facts: Map<String, Value>,
+    findings: Vec<Finding>,
+}
+
+impl Checkup {
+    /// Examines the host and, unless `device` is the CPU, that GPU and all the machine's cards.
+    pub fn of(device: Device) -> Self {
+        let mut checkup = Self { facts: Map::new(), findings: Vec::new() };
+        checkup.fact("halfstep", env!("CARGO_PKG_VERSION"));
+        checkup.examine_host();
+        if device != Device::Cpu {
+            // The cards come first, because opening the GPU makes this process one of its users.
+            checkup.examine_cards();
+            checkup.examine_gpu(device);
+        }
+        checkup
+    }
+
+    fn fact(&mut self, name: &str, value: impl ToString) {
+        self.facts.insert(name.into(), value.to_string().into());
+    }
+
+    fn find(&mut self, holds: bool, problem: impl ToString, cure: impl ToString) {
+        self.findings.extend(
+            holds.then(|| Finding { problem: problem.to_string(), cure: cure.to_string() }),
+        );
+    }
+
+    fn examine_host(&mut self) {
+        let system = machine::system();
+        self.fact("processor", machine::processor(&system));
+        let simd = Device::Cpu.kernels();
+        self.fact("simd", simd.as_deref().unwrap_or("unknown"));
+        if let Err(why) = &simd {
+            self.find(true, why, "unset it");
+        }
+        let is_capped = std::env::var_os("HALFSTEP_SIMD").is_some_and(|level| !level.is_empty());
+        self.find(
+            is_capped && simd.as_ref().is_ok_and(|level| level != "avx512"),
+            "HALFSTEP_SIMD caps the CPU's vector instructions",
+            "unset it, unless bits must match another machine's",
+        );
+        self.find(
+            !is_capped
+                && cfg!(target_arch = "x86_64")
+                && simd.is_ok_and(|level| level == "portable"),
+            "this processor lacks AVX2 or FMA, so CPU kernels are slow",
+            "in a virtual machine, pass the host's processor through",
+        );
+
+        let all = system.cpus().len();
+        let allowed = std::thread::available_parallelism().map_or(1, usize::from);
+        let threads = plural(crate::threads(), "thread", "threads");
+        self.fact("cores", format!("{allowed} of {all} allowed; {threads}"));
+        self.find(
+            allowed < all,
+            format!("affinity or a container's quota allows {allowed} of the {all} cores"),
+            "to train faster on the CPU, raise the quota (docker --cpus, Slurm's --cpus-per-task)",
+        );
+        self.find(
+            crate::threads() > allowed,
+            "there are more threads than cores, so they will wait for each other",
+            "leave out --threads",
+        );
+
+        let [free, total] = [Machine::free_memory(), system.total_memory()].map(ByteSize);
+        let cap = cgroup::limit().map(|limit| ByteSize(limit.total)).filter(|&cap| cap < total);
+        self.fact("memory", format!("{free} free of {}", cap.unwrap_or(total)));
+        self.find(
+            cap.is_some(),
+            format!("the container or job allows {} of the machine's {total}", cap.unwrap_or(total)),
+            "raise its limit (docker --memory, sbatch --mem), or train with --memory or --recompute all",
+        );
+        self.find(
+            free < ByteSize::gib(1),
+            format!("only {free} of memory is free"),
+            "close other programs, or train with --memory",
+        );
+        self.find(cfg!(debug_assertions), "this is a debug build", "build with --release");
+        self.find(
+            std::env::var("HALFSTEP_POOL").is_ok_and(|mode| mode == "strict"),
+            "HALFSTEP_POOL=strict allocates every tensor anew, which is slow",
+            "unset it outside tests",
+        );
+    }
+
+    fn examine_gpu(&mut self, device: Device) {
+        let built = crate::nvcc_version();
+        self.fact(
+            "build",
+            built.as_ref().map_or("for the CPU only".into(), |(major, minor)| {
+                format!("CUDA kernels from nvcc {major}.{minor}")
+            }),
+        );
+        let opened = device.describe().and_then(|name| Ok((name, device.memory()?.limit)));
+        let (name, free) = match opened {
+            Ok(opened) => opened,
+            Err(why) => {
+                self.fact("gpu", "none that can be used");
+                let cure = match why {
+                    crate::Error::Setting(_) => "unset it",
+                    _ => cure_for_no_gpu(&why.to_string(), built.is_ok()),
+                };
+                return self.find(true, why, cure);
+            }
+        };
+        self.fact("gpu", format!("{name}; {} free for tensors", ByteSize(free as u64)));
+        if let Err(why) = device.require(Precision::BF16) {
+            self.find(true, why, "fp16 is the default here, with a dynamic loss scale");
+        }
+        let kernels = device.kernels().unwrap_or_default();
+        self.find(
+            name.contains("sm_90,") && kernels != "hopper",
+            format!("HALFSTEP_KERNELS={kernels} leaves out Hopper's fastest kernels"),
+            "unset it, unless they failed their trial",
+        );
+    }
+
+    /// Lists every card, because NVML numbers cards by their place on the bus and also sees those
+    /// that CUDA hides, so its numbers need not match CUDA's.
+    fn examine_cards(&mut self) {
+        let Ok(nvml) = Nvml::init() else {
+            return self.fact(
+                "nvml",
+                "not found, so nothing is known of MIG, PCIe, throttling or other users",
+            );
+        };
+        for (i, card) in (0..nvml.device_count().unwrap_or(0))
+            .filter_map(|i| Some((i, nvml.device_by_index(i).ok()?)))
+        {
+            let is_sliced = card.mig_mode().is_ok_and(|mode| mode.current != 0);
+            self.find(
+                is_sliced,
+                format!("card {i} is in MIG mode, so a process gets only a slice of it"),
+                "ask for a whole GPU, or size the run to the slice with halfstep plan",
+            );
+            let link = [
+                card.current_pcie_link_gen(),
+                card.max_pcie_link_gen(),
+                card.current_pcie_link_width(),
+                card.max_pcie_link_width(),
+            ];
+            let mut facts = vec![if is_sliced { "MIG on" } else { "no MIG" }.to_owned()];
+            if let [Ok(generation), Ok(best), Ok(lanes), Ok(most)] = link {
+                facts.push(format!("PCIe {generation} x{lanes}, of {best} x{most}"));
+                // An idle card drops to a lower generation by design.
+                self.find(lanes < most, format!("card {i} has {lanes} of its {most} PCIe lanes, which slows data and --offload"), "look again under load; if it stays so, move it to a full slot");
+            }
+            if let Ok(reasons) = card.current_throttle_reasons() {
+                let hot = ThrottleReasons::SW_THERMAL_SLOWDOWN
+                    | ThrottleReasons::HW_THERMAL_SLOWDOWN
+                    | ThrottleReasons::HW_SLOWDOWN;
+                let starved =
+                    ThrottleReasons::SW_POWER_CAP | ThrottleReasons::HW_POWER_BRAKE_SLOWDOWN;
+                facts.push(
+                    if reasons.intersects(hot | starved) { "throttled" } else { "not throttled" }
+                        .into(),
+                );
+                self.find(
+                    reasons.intersects(hot),
+                    format!("card {i} is throttled for its heat or its supply"),
+                    "check its cooling and its power cables",
+                );
+                self.find(reasons.intersects(starved), format!("card {i} is throttled by its power limit"), "that is usual under full load; otherwise compare the limit with the default in nvidia-smi -q -d POWER");
+            }
+            if let Ok(others) = card.running_compute_processes_count() {
+                let processes = plural(others as usize, "other process", "other processes");
+                facts.push(processes.clone());
+                self.find(
+                    others > 0,
+                    format!("card {i} shares its time and memory with {processes}"),
+                    "find them with nvidia-smi, or choose another card with --device cuda:N",
+                );
+            }
+            self.fact(&format!("card {i}"), facts.join("; "));
+        }
+    }
+}
+
+fn cure_for_no_gpu(why: &str, has_kernels: bool) -> &'static str {
+    if !has_kernels {
+        "training runs on the CPU. To use an NVIDIA GPU, install nvcc 12 or newer, set NVCC to it, and build again. The machine also needs the GPU's driver"
+    } else if why.contains("no NVIDIA driver") {
+        "training runs on the CPU. If the machine has an NVIDIA GPU, install its driver, or start the container with --gpus all"
+    } else if why.contains("the driver supports") {
+        "update the driver, or set NVCC to an nvcc no newer than it and build again"
+    } else if why.contains("compute capability") {
+        "use a newer GPU, or --device cpu"
+    } else {
+        "check CUDA_VISIBLE_DEVICES and --device, and that nvidia-smi sees the GPU"
+    }
+}
+
+impl fmt::Display for Checkup {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (name, value) in &self.facts {
+            writeln!(f, "{name:<10} {}", value.as_str().unwrap_or_default())?;
+        }
+        let finding =
+            |Finding { problem, cure }: &Finding| format!("\n! {problem}\n  Cure: {cure}");
+        let findings: Vec<_> = self.findings.iter().map(finding).collect();
+        if findings.is_empty() {
+            f.write_str("\nNothing to fix")
+        } else {
+            f.write_str(&findings.join("\n"))
+        }
+    }
+}

@@ -1,0 +1,171 @@
+//! Each op as its plainest formula in F64. These share no code with the kernels.
+
+use std::f64::consts::{FRAC_2_PI, SQRT_2};
+
+use ndarray::{Array1, Array2, ArrayView1, ArrayView2, Axis, Ix2, s};
+
+use super::differentiable::Array;
+use crate::ops::Window;
+
+fn shaped(shape: &[usize], values: impl IntoIterator<Item = f64>) -> Array {
+    Array::from_shape_vec(shape, values.into_iter().collect()).expect("as many values as the shape")
+}
+
+pub fn reshape(x: &Array, shape: &[usize]) -> Array {
+    shaped(shape, x.iter().copied())
+}
+
+pub fn swap_last(x: &Array) -> Array {
+    let mut swapped = x.clone();
+    swapped.swap_axes(x.ndim() - 2, x.ndim() - 1);
+    swapped
+}
+
+pub fn select(x: &Array, axis: usize, ids: &[i64]) -> Array {
+    x.select(Axis(axis), &ids.iter().map(|&id| id as usize).collect::<Vec<_>>())
+}
+
+pub fn gelu(x: f64) -> f64 {
+    0.5 * x * (1.0 + libm::erf(x / SQRT_2))
+}
+
+pub fn gelu_tanh(x: f64) -> f64 {
+    0.5 * x * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh())
+}
+
+/// Sums over `axes`, which must be in ascending order.
+pub fn sum(x: &Array, axes: &[usize]) -> Array {
+    axes.iter().rev().fold(x.clone(), |x, &axis| x.sum_axis(Axis(axis)))
+}
+
+pub fn matmul(a: &Array, b: &Array) -> Array {
+    let (a_batch, &[m, k]) = split(a);
+    let (b_batch, &[_, n]) = split(b);
+    let batch = (Array::zeros(a_batch) + Array::zeros(b_batch)).shape().to_vec();
+    let count = batch.iter().product();
+    let stack = |x: &Array, rows, columns| {
+        let whole =
+            x.broadcast([&batch[..], &[rows, columns]].concat()).expect("shapes that broadcast");
+        shaped(&[count, rows, columns], whole.iter().copied())
+    };
+    let a = stack(a, m, k);
+    let b = stack(b, k, n);
+    let products = a.outer_iter().zip(b.outer_iter()).map(|(a, b)| matrix(a).dot(&matrix(b)));
+    shaped(&[&batch[..], &[m, n]].concat(), products.flatten())
+}
+
+/// Applies a `weight` of shape `[outputs, inputs]`.
+pub fn linear(x: &Array, weight: &Array) -> Array {
+    matmul(x, &swap_last(weight))
+}
+
+fn split(x: &Array) -> (&[usize], &[usize; 2]) {
+    x.shape().split_last_chunk().expect("two axes or more")
+}
+
+fn matrix(x: ndarray::ArrayViewD<'_, f64>) -> ArrayView2<'_, f64> {
+    x.into_dimensionality::<Ix2>().expect("two axes")
+}
+
+pub fn layer_norm(x: &Array, weight: &Array, bias: &Array, epsilon: f64) -> Array {
+    let normal = |row: ArrayView1<f64>| {
+        (&row - row.sum() / row.len() as f64) / (row.var(0.0) + epsilon).sqrt()
+    };
+    shaped(x.shape(), x.rows().into_iter().flat_map(normal)) * weight + bias
+}
+
+pub fn rms_norm(x: &Array, weight: &Array, epsilon: f64) -> Array {
+    let normal = |row: ArrayView1<f64>| &row / (row.dot(&row) / row.len() as f64 + epsilon).sqrt();
+    shaped(x.shape(), x.rows().into_iter().flat_map(normal)) * weight
+}
+
+pub fn cross_entropy(logits: &Array, targets: &[i64], smoothing: f64, z_loss: f64) -> Array {
+    let loss = |(row, &target): (ArrayView1<f64>, &i64)| {
+        let log_z = row.exp().sum().ln();
+        let each = log_z - &row;
+        (1.0 - smoothing) * each[target as usize]
+            + smoothing * each.sum() / each.len() as f64
+            + z_loss * log_z * log_z
+    };
+    let counted = logits.rows().into_iter().zip(targets).filter(|(_, target)| **target >= 0);
+    shaped(&[], [counted.map(loss).collect::<Array1<f64>>().mean().unwrap_or(0.0)])
+}
+
+/// Rotates an `x` of shape `[heads, positions, size]`, whose positions start at `first`.
+pub fn rotary(x: &Array, first: usize, base: f64) -> Array {
+    let half = x.shape()[2] / 2;
+    Array::from_shape_fn(x.shape(), |at| {
+        let pair = at[2] % half;
+        let angle = (first + at[1]) as f64 / base.powf(pair as f64 / half as f64);
+        let [a, b] = [pair, pair + half].map(|i| x[[at[0], at[1], i]]);
+        if at[2] < half {
+            a * angle.cos() - b * angle.sin()
+        } else {
+            b * angle.cos() + a * angle.sin()
+        }
+    })
+}
+
+/// Slides a window over images, and builds an output with `channels` channels. `each` computes one
+/// element from the image's number, the output channel, and the pixels that the window covers. Each
+/// pixel is given as its row and column in the window, and then in the image.
+fn over_windows(
+    x: &Array,
+    channels: usize,
+    size: [usize; 2],
+    window: Window,
+    each: impl Fn(usize, usize, &[[usize; 4]]) -> f64,
+) -> Array {
+    let count =
+        |i: usize| (x.shape()[2 + i] + 2 * window.padding[i] - size[i]) / window.stride[i] + 1;
+    Array::from_shape_fn(&[x.shape()[0], channels, count(0), count(1)][..], |at| {
+        let pixel = |i: usize, tap: usize| {
+            (at[2 + i] * window.stride[i] + tap)
+                .checked_sub(window.padding[i])
+                .filter(|&p| p < x.shape()[2 + i])
+        };
+        let taps = ndarray::indices((size[0], size[1])).into_iter();
+        let inside = taps.filter_map(|(i, j)| Some([i, j, pixel(0, i)?, pixel(1, j)?]));
+        each(at[0], at[1], &inside.collect::<Vec<_>>())
+    })
+}
+
+pub fn conv2d(x: &Array, weight: &Array, bias: Option<&Array>, window: Window) -> Array {
+    over_windows(x, weight.shape()[0], *split(weight).1, window, |n, out, taps| {
+        let term =
+            |c, [i, j, row, column]: [usize; 4]| weight[[out, c, i, j]] * x[[n, c, row, column]];
+        let channel = |c| taps.iter().map(|&tap| term(c, tap)).sum::<f64>();
+        (0..x.shape()[1]).map(channel).sum::<f64>() + bias.map_or(0.0, |bias| bias[[out]])
+    })
+}
+
+pub fn pool(x: &Array, size: [usize; 2], window: Window, fold: impl Fn(&[f64]) -> f64) -> Array {
+    over_windows(x, x.shape()[1], size, window, |n, c, taps| {
+        fold(&taps.iter().map(|&[.., row, column]| x[[n, c, row, column]]).collect::<Vec<_>>())
+    })
+}
+
+/// Computes attention. `sees` says whether a query may see a key, and `factor` is dropout's
+/// multiplier. Both take the index `[batch, head, query, key]`.
+pub fn attention(
+    qkv: &[Array],
+    sees: impl Fn([usize; 4]) -> bool,
+    factor: impl Fn([usize; 4]) -> f64,
+) -> Array {
+    let q = &qkv[0];
+    let mut out = Array::zeros(q.shape());
+    for (b, h) in ndarray::indices((q.shape()[0], q.shape()[1])) {
+        let shared = |x: &Array| h * x.shape()[1] / q.shape()[1];
+        let [q, k, v]: [ArrayView2<f64>; 3] =
+            [0, 1, 2].map(|i| qkv[i].slice(s![b, shared(&qkv[i]), .., ..]));
+        let scores = q.dot(&k.t()) / (q.ncols() as f64).sqrt();
+        let raw = Array2::from_shape_fn(scores.dim(), |(i, j)| {
+            if sees([b, h, i, j]) { scores[[i, j]].exp() } else { 0.0 }
+        });
+        let sums = raw.sum_axis(Axis(1)).mapv(|sum| if sum == 0.0 { 1.0 } else { sum });
+        let weights =
+            Array2::from_shape_fn(raw.dim(), |(i, j)| raw[[i, j]] / sums[i] * factor([b, h, i, j]));
+        out.slice_mut(s![b, h, .., ..]).assign(&weights.dot(&v));
+    }
+    out
+}

@@ -1,0 +1,68 @@
+//! The table of ops. The shapes are odd, and just large enough to take each kernel past one tile,
+//! one chunk or one turn of its pipeline.
+
+mod attention;
+mod decoding;
+mod elementwise;
+mod fused;
+mod layers;
+mod shapes;
+
+use super::differentiable::{Array, Case, SEED};
+use super::{Row, exact, optimizer, reference, rounding};
+use crate::Tensor;
+
+pub fn rows() -> Vec<Row> {
+    let families: [(&str, Vec<Case>); 22] = [
+        ("view", shapes::views()),
+        ("index", shapes::indexing()),
+        ("sum", shapes::sums()),
+        ("reduction", shapes::reductions()),
+        ("arithmetic", elementwise::arithmetic()),
+        ("function", elementwise::functions()),
+        ("activation", elementwise::activations()),
+        ("loss", elementwise::losses()),
+        ("dropout", [&[3, 5][..], &[33, 303]].map(elementwise::dropout).into()),
+        (
+            "embedding",
+            [[5, 3, 7], [11, 131, 300], [2100, 8, 70], [3, 4, 1100]].map(layers::embedding).into(),
+        ),
+        ("norm", layers::norms()),
+        ("cross_entropy", layers::cross_entropies()),
+        ("matmul", layers::matmuls()),
+        ("linear", layers::linears()),
+        ("fused", fused::cases()),
+        ("matvec", decoding::matvecs()),
+        ("packed", decoding::packed()),
+        ("batch_norm", [&[5, 3][..], &[3, 4, 5, 7]].map(layers::batch_norm).into()),
+        ("conv2d", layers::convolutions()),
+        ("pooling", layers::poolings()),
+        ("rotary", [[3, 5, 2], [2, 9, 22]].map(attention::rotary).into()),
+        ("attention", attention::attentions()),
+    ];
+    let rows = families
+        .into_iter()
+        .flat_map(|(op, cases)| cases.into_iter().map(move |case| case.row(op)));
+    rows.chain(decoding::paged_rows())
+        .chain(decoding::sampling_rows())
+        .chain(exact::rows())
+        .chain(optimizer::rows())
+        .chain(rounding::rows())
+        .collect()
+}
+
+/// Runs an op in F64 on the CPU from the usual seed, to read off the factors of its dropout mask.
+/// Every other dtype, device and pass must then use the same mask.
+fn drawn(run: impl FnOnce() -> crate::Result<Tensor>) -> Array {
+    crate::seed(SEED);
+    run().and_then(|factors| factors.to_ndarray()).expect("a small op on the CPU")
+}
+
+/// Makes `len` ids below `count`, unsorted and with repeats.
+fn ids(len: usize, count: usize) -> Vec<i64> {
+    (0..len).map(|i| ((i % 53).pow(2) * 31 + count - 1) % count).map(|id| id as i64).collect()
+}
+
+fn id_tensor(ids: &[i64], shape: &[usize], like: &Tensor) -> crate::Result<Tensor> {
+    Tensor::from_slice(ids, shape, like.device())
+}

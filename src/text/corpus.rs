@@ -1,0 +1,261 @@
+//! Reading data files as tokens.
+
+use std::ops::Range;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::ensure;
+
+use super::characters::Characters;
+use super::framing::Framed;
+use super::input::Input;
+use super::records::Record;
+use super::tokens::{MASKED, Part, Tokens};
+use super::{Event, OnEvent, Tokenizer, TokenizerFiles, in_file, invalid};
+use crate::{Device, Error, Result, Tensor};
+
+/// An estimate tokenizes about this many bytes of text.
+const SAMPLE_BYTES: usize = 2 << 20;
+
+/// Reads text, JSON records and token files as a [`Corpus`].
+///
+/// `Reader::default()` gives each distinct character a token, in sorted order, and
+/// [`Pretrained::reader`](super::Pretrained::reader) uses a model's tokenizer.
+///
+/// ```
+/// let folder = tempfile::tempdir().unwrap();
+/// let path = folder.path().join("sums.jsonl");
+/// std::fs::write(&path, r#"{"prompt": "1+1=", "completion": "2"}"#).unwrap();
+/// let corpus = halfstep::text::Reader::default().read(&[path], |_| ())?;
+/// // A newline ends each record.
+/// assert_eq!((corpus.records, corpus.tokens()), (1, 6));
+/// # Ok::<(), halfstep::Error>(())
+/// ```
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Reader {
+    /// The tokenizer to use. Without one, the tokens of text are its characters.
+    pub tokenizer: Option<TokenizerFiles>,
+    /// Whether to read as the first version of `halfstep train` did, so that its runs can resume.
+    /// Only the last file is read, only `.jsonl` files have records, and those form one stream.
+    pub is_legacy: bool,
+    /// Whether a model's tokenizer may stop after a sample, which is enough to time a step.
+    pub is_estimate: bool,
+}
+
+/// Where the tokens of one record lie, or those of a whole file that has no records.
+pub struct Span {
+    pub range: Range<usize>,
+    pub has_prompt: bool,
+}
+
+/// The tokens of some data files, one file after another. A [`Reader`] makes it.
+///
+/// Text is held in memory, and a `.bin` file is read from the disk as its tokens are needed.
+///
+/// ```
+/// let corpus = halfstep::text::Reader::default().read_str("a word", "banana")?;
+/// assert_eq!(corpus.vocabulary(), 3);
+/// assert_eq!(corpus.ids(0..4)?, [1, 0, 2, 0]);
+/// # Ok::<(), halfstep::Error>(())
+/// ```
+#[derive(Default)]
+pub struct Corpus {
+    /// The name by which messages refer to the data.
+    pub name: String,
+    /// The files of the tokenizer that made the tokens, to save with a model that learns them.
+    pub tokenizer_files: TokenizerFiles,
+    /// The number of JSON records in the data.
+    pub records: usize,
+    /// The size of the data over the size of what was tokenized. It is 1 except in an estimate.
+    pub scale: f64,
+    /// In an estimate, the time that tokenizing the rest of the data would take.
+    pub time_saved: Duration,
+    pub(super) tokens: Tokens,
+    /// Where each record lies, if each is to be scored alone. Otherwise the tokens are one stream.
+    pub(super) spans: Option<Vec<Span>>,
+}
+
+debug_with!([] Corpus, name);
+
+enum Encoder {
+    Characters(Characters),
+    Model(Box<Tokenizer>),
+    /// All the files hold tokens already.
+    None,
+}
+
+impl Reader {
+    /// Reads the files in order. A `.bin` file holds tokens, a `.jsonl`, `.ndjson` or `.json` file
+    /// holds records, and a `.txt` file holds text. Any other file is judged by how it begins.
+    pub fn read(&self, paths: &[impl AsRef<Path>], on_event: impl Fn(Event)) -> Result<Corpus> {
+        let last = paths.len().checked_sub(1).ok_or_else(|| invalid("there is no file to read"))?;
+        let mut inputs = Vec::new();
+        for path in &paths[if self.is_legacy { last } else { 0 }..] {
+            let name = path.as_ref().display().to_string();
+            on_event(Event::Loading(&name));
+            let input = in_file(path, || Input::read(path.as_ref(), self.is_legacy, &on_event))?;
+            inputs.push((name, input));
+        }
+        Corpus::new(inputs, self, &on_event)
+    }
+
+    /// Reads text that is already in memory. Messages refer to it by `name`.
+    pub fn read_str(&self, name: &str, text: &str) -> Result<Corpus> {
+        Corpus::new(vec![(name.into(), Input::Text(text.replace("\r\n", "\n")))], self, &|_| ())
+    }
+}
+
+impl Corpus {
+    fn new(mut inputs: Vec<(String, Input)>, reader: &Reader, on_event: OnEvent) -> Result<Self> {
+        let name = match &inputs[..] {
+            [(only, _)] => only.clone(),
+            all => format!("the {} files from {} on", all.len(), all[0].0),
+        };
+        let tokenizer_files = reader.tokenizer.clone().unwrap_or_default();
+        let mut corpus =
+            Self { name: name.clone(), tokenizer_files, scale: 1.0, ..Self::default() };
+        let token_files = inputs.iter().filter(|(_, x)| matches!(x, Input::Tokens(_))).count();
+        on_event(Event::Loading(&name));
+        let encoder = in_file(&name, || {
+            if token_files == inputs.len() {
+                return Ok(Encoder::None);
+            } else if let Some(files) = &reader.tokenizer {
+                return Ok(Encoder::Model(files.load()?.into()));
+            }
+            ensure!(
+                token_files == 0,
+                "token files and text go together only with the tokenizer that made the tokens; start from its model"
+            );
+            let characters = Characters::of(inputs.iter().flat_map(|(_, input)| input.texts()));
+            corpus.tokenizer_files.use_characters(&characters.all);
+            Ok(Encoder::Characters(characters))
+        })?;
+        if reader.is_estimate && reader.tokenizer.is_some() && token_files == 0 {
+            let bytes: usize = inputs.iter().flat_map(|(_, x)| x.texts()).map(str::len).sum();
+            corpus.scale = (bytes as f64 / SAMPLE_BYTES as f64).max(1.0);
+            inputs.iter_mut().for_each(|(_, input)| input.shorten(corpus.scale.recip()));
+        }
+        let is_one_line = |record: &Record| !record.text.contains('\n');
+        let are_lines =
+            |(_, x): &(_, Input)| matches!(x, Input::Records(all) if all.iter().all(is_one_line));
+        let are_lines = inputs.iter().all(are_lines);
+        let start = Instant::now();
+        let mut spans = Vec::new();
+        let mut last = None;
+        for (name, input) in inputs {
+            on_event(Event::Loading(&name));
+            in_file(&name, || {
+                let part = corpus.encode(input, &encoder, reader.is_legacy, &mut spans)?;
+                ensure!(part.len() > 0, "the file is empty of tokens");
+                if let Part::Marked(ids) = &part {
+                    last = ids.last().copied();
+                }
+                Ok(corpus.tokens.push(&name, part)?)
+            })?;
+        }
+        corpus.time_saved = start.elapsed().mul_f64(corpus.scale - 1.0);
+        // If every newline in the data ends a record, the newline can end generation too.
+        let has_end = matches!(&encoder, Encoder::Model(x) if !x.ends().is_empty());
+        if let Some(newline) = last.filter(|_| are_lines && !has_end) {
+            corpus.tokenizer_files.end_at(newline);
+        }
+        let has_prompts = spans.iter().any(|span| span.has_prompt);
+        corpus.spans = (has_prompts && !reader.is_legacy).then_some(spans);
+        Ok(corpus)
+    }
+
+    /// Tokenizes the next file, and appends the spans of its tokens to `spans`.
+    fn encode(
+        &mut self,
+        input: Input,
+        encoder: &Encoder,
+        is_legacy: bool,
+        spans: &mut Vec<Span>,
+    ) -> Result<Part> {
+        let start = self.tokens.len;
+        let part = match (input, encoder) {
+            (Input::Tokens(file), _) => Part::File(file),
+            (Input::Text(text), Encoder::Characters(all)) => all.encode_in_place(text),
+            (Input::Text(text), Encoder::Model(tokenizer)) => {
+                Part::Marked(tokenizer.encode(&text)?)
+            }
+            (Input::Records(records), _) => {
+                let mut all = Vec::new();
+                let framed = frame(&records, encoder, is_legacy)?;
+                for (record, Framed { ids, prompt_len }) in records.iter().zip(framed) {
+                    let at = start + all.len();
+                    let has_prompt = record.prompt.is_some();
+                    spans.push(Span { range: at..at + ids.len(), has_prompt });
+                    all.extend(ids[..prompt_len].iter().map(|id| id | MASKED));
+                    all.extend(&ids[prompt_len..]);
+                }
+                self.records += records.len();
+                return Ok(Part::Marked(all));
+            }
+            (Input::Text(_), Encoder::None) => unreachable!("text has an encoder"),
+        };
+        spans.push(Span { range: start..start + part.len(), has_prompt: false });
+        Ok(part)
+    }
+
+    /// The number of tokens.
+    pub fn tokens(&self) -> usize {
+        self.tokens.len
+    }
+
+    /// The size of the smallest vocabulary that has all of the corpus's ids.
+    pub fn vocabulary(&self) -> usize {
+        self.tokens.largest as usize + 1
+    }
+
+    /// Whether some of the tokens are read from the disk as they are needed.
+    pub fn is_on_disk(&self) -> bool {
+        self.tokens.is_on_disk()
+    }
+
+    /// Describes the tokens by their count and checksum, so that a resumed run can tell whether its
+    /// data has changed.
+    pub fn fingerprint(&self) -> String {
+        // Checkpoints store this text and compare it, so it must not change by a letter.
+        format!("{} tokens with the checksum {:08x}", self.tokens.len, self.tokens.checksum)
+    }
+
+    /// Reads the ids in a range of tokens. The range is cut short at the end of the corpus.
+    pub fn ids(&self, range: Range<usize>) -> Result<Vec<u32>> {
+        Ok(self.tokens.marked(range)?.iter().map(|id| id & !MASKED).collect())
+    }
+
+    /// Returns the ids and the targets of the windows of `len` tokens that begin at `starts`, each
+    /// as `[starts.len(), len]`. A target is −1 in a prompt, and past the end of the corpus.
+    pub fn windows(&self, starts: &[usize], len: usize, device: Device) -> Result<[Tensor; 2]> {
+        let rows: Vec<_> = starts.iter().map(|&start| start..start + len + 1).collect();
+        Ok(self.tokens.tensors(&rows, len, device)?.0)
+    }
+
+    /// Fails if some token is not in a vocabulary of this size, and names the first such token.
+    pub fn check_vocabulary(&self, size: usize) -> Result<()> {
+        self.tokens.first_past(size)?.map_or(Ok(()), |(name, index, id)| {
+            let reason =
+                format!("token id {id} at index {index} is past the model's vocabulary of {size}");
+            Err(Error::file(name.as_ref(), reason))
+        })
+    }
+}
+
+/// Tokenizes each record, with its start and end tokens.
+fn frame(records: &[Record], encoder: &Encoder, is_legacy: bool) -> Result<Vec<Framed>> {
+    let characters = match encoder {
+        Encoder::Model(tokenizer) => return tokenizer.encode_records(records, is_legacy),
+        Encoder::Characters(characters) => characters,
+        Encoder::None => unreachable!("records have an encoder"),
+    };
+    // The newline is the end token, and so it also stands for an empty prompt.
+    let frame = |record: &Record| {
+        let is_empty = record.prompt.as_deref() == Some("") && !is_legacy;
+        let prompt = if is_empty { "\n" } else { record.prompt() };
+        let ids = characters.encode(&format!("{prompt}{}\n", record.text));
+        Framed { ids, prompt_len: prompt.chars().count() }
+    };
+    Ok(records.iter().map(frame).collect())
+}

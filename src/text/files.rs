@@ -1,0 +1,268 @@
+//! The files that define a model's tokenizer and its end tokens.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use serde_json::{Value, json};
+use tokenizers::AddedToken;
+
+use super::tokenizer::{Tokenizer, guarded};
+use super::width::MAX_IDS;
+use super::{in_file, plain};
+use crate::disk;
+use crate::models::Config;
+
+const MAIN: &str = "tokenizer.json";
+const CONFIG: &str = "tokenizer_config.json";
+const SPECIAL: &str = "special_tokens_map.json";
+const ADDED: &str = "added_tokens.json";
+const VOCABULARY: &str = "vocab.json";
+const MERGES: &str = "merges.txt";
+const GENERATION: &str = "generation_config.json";
+const MAX_MIB: u64 = 256;
+/// The class in `transformers` that uses `tokenizer.json` unchanged.
+const PLAIN_CLASS: &str = "PreTrainedTokenizerFast";
+/// SentencePiece's own file. Halfstep only copies it, for other programs to read.
+const SENTENCEPIECE: &str = "tokenizer.model";
+/// The files that `transformers` reads to encode text and to generate.
+pub const NAMES: [&str; 9] = [
+    MAIN,
+    CONFIG,
+    SPECIAL,
+    ADDED,
+    VOCABULARY,
+    MERGES,
+    SENTENCEPIECE,
+    "chat_template.jinja",
+    GENERATION,
+];
+
+/// The files in a model's folder that define its tokenizer, its chat template and its end tokens.
+///
+/// They are kept as text, so that they can be saved beside a tuned model without being loaded.
+///
+/// ```
+/// let files = halfstep::text::Reader::default().read_str("letters", "abc")?.tokenizer_files;
+/// assert_eq!(files.load()?.vocabulary(), 3);
+/// let folder = tempfile::tempdir().unwrap();
+/// files.save(&folder)?;
+/// assert!(folder.path().join("tokenizer.json").exists());
+/// # Ok::<(), halfstep::Error>(())
+/// ```
+#[derive(Clone, Default, PartialEq)]
+pub struct TokenizerFiles {
+    /// The folder of the model that the files belong to. Errors name it.
+    pub(super) model: PathBuf,
+    texts: BTreeMap<&'static str, String>,
+    sentencepiece: Option<Vec<u8>>,
+    /// The `eos_token_id` of `config.json`.
+    end: Value,
+}
+
+debug_with!([] TokenizerFiles, model);
+
+impl TokenizerFiles {
+    /// Reads the files in `folder`, which belong to a model with this config.
+    pub(super) fn read(folder: &Path, config: &Config) -> crate::Result<Self> {
+        let mut files = Self { end: config.to_json()["eos_token_id"].clone(), ..Self::default() };
+        for name in NAMES.into_iter().filter(|name| folder.join(name).exists()) {
+            let path = folder.join(name);
+            in_file(&path, || files.add(name, &path))?;
+        }
+        Ok(files)
+    }
+
+    fn add(&mut self, name: &'static str, path: &Path) -> Result<()> {
+        let bytes = plain::bytes(path, MAX_MIB)?;
+        if name == SENTENCEPIECE {
+            self.sentencepiece = Some(bytes);
+            return Ok(());
+        }
+        let contents = plain::decode(bytes)?;
+        if name.ends_with(".json") {
+            serde_json::from_str::<serde::de::IgnoredAny>(&contents)?;
+        }
+        self.texts.insert(name, contents);
+        Ok(())
+    }
+
+    /// Writes the files into a folder that exists, in the form that `transformers` loads.
+    pub fn save(&self, folder: impl AsRef<Path>) -> crate::Result<()> {
+        let folder = folder.as_ref();
+        let mut texts = self.texts.clone();
+        if self.has_tokenizer() || texts.contains_key(CONFIG) || self.sentencepiece.is_some() {
+            texts.insert(CONFIG, format!("{:#}\n", self.config_to_save()));
+        }
+        texts.iter().try_for_each(|(name, contents)| disk::write(folder.join(name), contents))?;
+        self.sentencepiece.iter().try_for_each(|x| disk::write(folder.join(SENTENCEPIECE), x))
+    }
+
+    /// Returns the `tokenizer_config.json` to save. It normally keeps its class, so that the
+    /// tokenizer behaves in `transformers` as the base model's does. But version 5 of
+    /// `transformers` rebuilds a tokenizer from its class, and drops any step that the class lacks.
+    /// A tokenizer with such a step gets the plain class instead, with the old class's defaults
+    /// written out.
+    fn config_to_save(&self) -> Value {
+        let mut config = self.json(CONFIG).as_object().cloned().unwrap_or_default();
+        let main = self.json(MAIN);
+        let mut defaults = vec![("model_input_names", json!(["input_ids", "attention_mask"]))];
+        let class = config.get("tokenizer_class").and_then(Value::as_str).unwrap_or_default();
+        let mut specials = Vec::new();
+        let mut is_unusual = false;
+        if class.starts_with("Llama") {
+            defaults.push(("padding_side", "left".into()));
+            specials = vec![("bos_token", "<s>"), ("unk_token", "<unk>")];
+            is_unusual = main["decoder"]["type"] == "ByteLevel";
+        } else if class.starts_with("GPT2") {
+            specials = vec![("bos_token", "<|endoftext|>"), ("unk_token", "<|endoftext|>")];
+            is_unusual = main.is_object() && main["pre_tokenizer"]["type"] != "ByteLevel";
+        }
+        if is_unusual && self.special("eos_token").is_some() {
+            // `transformers` would add a special token that the vocabulary lacks, so none is named.
+            specials.retain(|(key, word)| {
+                self.special(key).is_none() && main["model"]["vocab"].get(word).is_some()
+            });
+            defaults.extend(specials.into_iter().map(|(key, word)| (key, word.into())));
+            config.insert("tokenizer_class".into(), PLAIN_CLASS.into());
+        }
+        for (key, value) in defaults {
+            config.entry(key).or_insert(value);
+        }
+        config.into()
+    }
+
+    fn json(&self, name: &str) -> Value {
+        self.texts.get(name).and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
+    }
+
+    /// Returns the text of a special token, such as `eos_token`.
+    fn special(&self, key: &str) -> Option<String> {
+        [CONFIG, SPECIAL].into_iter().find_map(|name| {
+            let token = &self.json(name)[key];
+            token.get("content").unwrap_or(token).as_str().map(String::from)
+        })
+    }
+
+    /// Lists the tokens that end a text: the tokenizer's own, and then those that the configs name.
+    fn ends(&self, tokenizer: &tokenizers::Tokenizer) -> Vec<u32> {
+        let listed = [&self.json(GENERATION)["eos_token_id"], &self.end]
+            .map(|ids| ids.as_array().cloned().unwrap_or(vec![ids.clone()]));
+        let listed = listed.concat().into_iter().filter_map(|id| id.as_u64()?.try_into().ok());
+        let own = self.special("eos_token").and_then(|word| tokenizer.token_to_id(&word));
+        own.into_iter().chain(listed.filter(|&id| tokenizer.id_to_token(id).is_some())).collect()
+    }
+
+    /// Makes `id` the end token of generation.
+    pub(super) fn end_at(&mut self, id: u32) {
+        let mut config = self.json(GENERATION).as_object().cloned().unwrap_or_default();
+        config.insert("eos_token_id".into(), id.into());
+        self.texts.insert(GENERATION, format!("{:#}\n", Value::from(config)));
+    }
+
+    /// Whether the files define a tokenizer. A model that learned from token files alone has none.
+    pub fn has_tokenizer(&self) -> bool {
+        self.texts.contains_key(MAIN) || self.texts.contains_key(MERGES)
+    }
+
+    /// Builds the tokenizer that the files define.
+    pub fn load(&self) -> crate::Result<Tokenizer> {
+        in_file(&self.model, || guarded(|| self.build())?.context("cannot load its tokenizer"))
+    }
+
+    fn build(&self) -> Result<Tokenizer> {
+        let mut inner = match (self.texts.get(MAIN), self.texts.get(MERGES)) {
+            (Some(json), _) => parse(json).context(MAIN)?,
+            (None, Some(merges)) => self.byte_pairs(merges).context("vocab.json and merges.txt")?,
+            _ => bail!("it has no tokenizer.json, so it can take only .bin tokens, and no text"),
+        };
+        inner.with_padding(None).with_truncation(None).map_err(|error| anyhow!(error))?;
+        let config = self.json(CONFIG);
+        inner.set_encode_special_tokens(config["split_special_tokens"] == true);
+        inner.add_tokens(self.added()?.into_values()).map_err(|error| anyhow!(error))?;
+        let largest = inner.get_vocab(true).into_values().max().unwrap_or(0);
+        ensure!(largest < MAX_IDS, "the token id {largest} is past the limit of 2²⁴");
+        let first = inner.encode("a", false).ok().and_then(|x| x.get_tokens().first().cloned());
+        if let Some((asked, first)) = config["add_prefix_space"].as_bool().zip(first) {
+            ensure!(
+                asked == first.starts_with(['Ġ', '▁']),
+                "add_prefix_space {asked} in {CONFIG} contradicts {MAIN}"
+            );
+        }
+        Ok(Tokenizer::new(self.ends(&inner), inner)?)
+    }
+
+    /// Returns the added tokens that the tokenizer's config lists, by id.
+    fn added(&self) -> Result<BTreeMap<u32, AddedToken>> {
+        let token = |(id, own): (&String, &Value)| {
+            let is = |key: &str| own[key] == true;
+            let token =
+                AddedToken::from(own["content"].as_str().unwrap_or_default(), is("special"))
+                    .lstrip(is("lstrip"))
+                    .rstrip(is("rstrip"))
+                    .single_word(is("single_word"))
+                    .normalized(is("normalized"));
+            Ok((id.parse().context(CONFIG)?, token))
+        };
+        let config = self.json(CONFIG);
+        config["added_tokens_decoder"].as_object().into_iter().flatten().map(token).collect()
+    }
+
+    /// Builds a byte-level BPE tokenizer like GPT-2's from `vocab.json` and `merges.txt`, which is
+    /// how older versions of `transformers` saved it.
+    fn byte_pairs(&self, merges: &str) -> Result<tokenizers::Tokenizer> {
+        let config = self.json(CONFIG);
+        let vocabulary = self.json(VOCABULARY);
+        let mut vocabulary = vocabulary.as_object().cloned().context("there is no vocabulary")?;
+        ensure!(config["add_bos_token"] != true, "add_bos_token in {CONFIG} needs a {MAIN}");
+        let mut added = self.json(ADDED).as_object().cloned().unwrap_or_default();
+        added.extend(self.added()?.into_iter().map(|(id, token)| (token.content, id.into())));
+        let named = ["eos_token", "bos_token", "unk_token"]
+            .map(|key| self.special(key).unwrap_or("<|endoftext|>".into()));
+        vocabulary.extend(added.clone());
+        let whole = named.iter().filter(|&word| vocabulary.contains_key(word)).chain(added.keys());
+        let whole: Vec<_> = whole.map(|word| AddedToken::from(word, true)).collect();
+        let merges: Vec<_> = merges
+            .lines()
+            .filter(|line| !line.is_empty() && !line.starts_with("#version"))
+            .collect();
+        let bytes = json!({ "type": "ByteLevel", "add_prefix_space": config["add_prefix_space"] == true, "trim_offsets": true });
+        let model = json!({ "type": "BPE", "vocab": vocabulary, "merges": merges });
+        let all = json!({ "pre_tokenizer": bytes, "decoder": bytes, "model": model });
+        let mut tokenizer = parse(&all.to_string())?;
+        tokenizer.add_special_tokens(whole).map_err(|error| anyhow!(error))?;
+        Ok(tokenizer)
+    }
+
+    /// Replaces the files with those of a tokenizer whose ids are the indices of these characters.
+    pub(super) fn use_characters(&mut self, characters: &[char]) {
+        let vocabulary: serde_json::Map<_, _> =
+            characters.iter().enumerate().map(|(id, c)| (c.to_string(), id.into())).collect();
+        let main = json!({
+            "version": "1.0",
+            "added_tokens": [],
+            "pre_tokenizer": {
+                "type": "Split",
+                "pattern": { "Regex": "[\\s\\S]" },
+                "behavior": "Isolated",
+                "invert": false,
+            },
+            // The unknown token is not in the vocabulary, so a new character is an error.
+            "model": { "type": "WordLevel", "vocab": vocabulary, "unk_token": "<unk>" },
+            "decoder": { "type": "Fuse" },
+        });
+        // Without its class, `transformers` takes this for GPT-2's tokenizer and drops the spaces.
+        let config = json!({
+            "tokenizer_class": PLAIN_CLASS,
+            "clean_up_tokenization_spaces": false,
+            "model_input_names": ["input_ids", "attention_mask"],
+        });
+        self.texts = [(MAIN, format!("{main:#}\n")), (CONFIG, format!("{config:#}\n"))].into();
+    }
+}
+
+/// Parses a `tokenizer.json` through `FromStr`, because going through serde would compile the whole
+/// parser into this crate again.
+fn parse(json: &str) -> Result<tokenizers::Tokenizer> {
+    json.parse().map_err(|error| anyhow!("{error}"))
+}

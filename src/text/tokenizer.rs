@@ -1,0 +1,191 @@
+//! Turning text into token ids, and back.
+
+use std::ops::Range;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use rayon::prelude::*;
+use rayon::{ThreadPool, ThreadPoolBuildError, ThreadPoolBuilder};
+use tokenizers::{Encoding, Token};
+
+use super::characters::Characters;
+use super::invalid;
+use super::plain::{boundary, line_of};
+use crate::Result;
+
+/// Text is encoded about this many bytes at a time, because encoding takes hundreds of times the
+/// text's size in memory.
+const PIECE: usize = 1 << 16;
+/// Text that is this many bytes away from a token is assumed not to change its id.
+const REACH: usize = 1024;
+
+/// A Hugging Face tokenizer, with the start and end tokens of its model.
+///
+/// It comes from [`Pretrained::tokenizer`](super::Pretrained::tokenizer) or from
+/// [`TokenizerFiles::load`](super::TokenizerFiles::load).
+///
+/// ```
+/// let corpus = halfstep::text::Reader::default().read_str("letters", "abc")?;
+/// let tokenizer = corpus.tokenizer_files.load()?;
+/// assert_eq!(tokenizer.encode("cab")?, [2, 0, 1]);
+/// assert_eq!(tokenizer.decode(&[1, 0])?, "ba");
+/// assert!(tokenizer.encode("dab").is_err());
+/// # Ok::<(), halfstep::Error>(())
+/// ```
+pub struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    /// The token that the tokenizer puts before a text. It is empty if there is none.
+    pub(super) start: Vec<u32>,
+    ends: Vec<u32>,
+}
+
+debug_with!([] Tokenizer, ends);
+
+pub fn in_parallel<T: Sync, R: Send>(
+    items: &[T],
+    work: impl Fn(&T) -> Result<R> + Send + Sync,
+) -> Result<Vec<R>> {
+    static POOL: LazyLock<Result<ThreadPool, ThreadPoolBuildError>> =
+        LazyLock::new(|| ThreadPoolBuilder::new().num_threads(crate::threads()).build());
+    if items.len() < 2 {
+        return items.iter().map(work).collect();
+    }
+    let pool = POOL
+        .as_ref()
+        .map_err(|error| invalid(format!("cannot start the threads that tokenize: {error}")))?;
+    pool.install(|| items.par_iter().map(work).collect())
+}
+
+/// The number of calls of [`guarded`] that are running, on all threads.
+static GUARDS: AtomicUsize = AtomicUsize::new(0);
+
+/// Whether some thread is inside a call of a tokenizer, where a panic is caught.
+///
+/// The `tokenizers` crate panics on some files that contradict themselves. Halfstep returns an
+/// error then, but Rust's default hook still prints the panic. A program's own
+/// [hook](std::panic::set_hook) can stay silent while this is true.
+pub fn is_catching_panics() -> bool {
+    GUARDS.load(Relaxed) > 0
+}
+
+/// Runs a call of the `tokenizers` crate, and turns a panic inside it into an error.
+pub fn guarded<R>(work: impl FnOnce() -> R) -> Result<R> {
+    GUARDS.fetch_add(1, Relaxed);
+    let outcome = panic::catch_unwind(AssertUnwindSafe(work));
+    GUARDS.fetch_sub(1, Relaxed);
+    outcome.map_err(|_| invalid("the tokenizer's files are damaged, or do not belong together"))
+}
+
+impl Tokenizer {
+    pub(super) fn new(ends: Vec<u32>, inner: tokenizers::Tokenizer) -> Result<Self> {
+        // To find the start token, apply the tokenizer's template to an id that no token has.
+        let text = Encoding::from_tokens(vec![Token::new(u32::MAX, String::new(), (0, 0))], 0);
+        let framed = inner.post_process(text, None, true).map_err(invalid)?;
+        let start = framed.get_ids().iter().copied().take_while(|&id| id != u32::MAX).collect();
+        Ok(Self { inner, start, ends })
+    }
+
+    /// The number of tokens. A model may have more logits than this, so pass it to
+    /// [`Sampling::vocabulary`](crate::models::Sampling::vocabulary).
+    pub fn vocabulary(&self) -> usize {
+        self.inner.get_vocab_size(true)
+    }
+
+    /// The tokens that end a text, for [`Sampling::ends`](crate::models::Sampling::ends).
+    pub fn ends(&self) -> &[u32] {
+        &self.ends
+    }
+
+    fn ids(&self, text: &str) -> Result<Vec<u32>> {
+        Ok(guarded(|| self.inner.encode_fast(text, false))?.map_err(invalid)?.get_ids().to_vec())
+    }
+
+    /// Finds a character that has no token. Some tokenizers silently drop such a character, and the
+    /// others fail without naming it.
+    pub(super) fn first_unknown(&self, text: &str) -> Option<char> {
+        let is_known = |c: &char| {
+            self.ids(&c.to_string()).is_ok_and(|ids| !ids.is_empty() || c.is_whitespace())
+        };
+        let find = |text: &str| Characters::of([text]).all.into_iter().find(|c| !is_known(c));
+        find(text)?;
+        // An added token is matched whole, so its characters need no tokens of their own.
+        let added = self.inner.get_added_vocabulary().get_vocab().keys();
+        find(&added.fold(text.to_owned(), |text, word| text.replace(word, "")))
+    }
+
+    /// Returns the ids of `text`, with no start or end token. It fails if a character has no token.
+    /// A long text is encoded in pieces on all [threads](crate::threads).
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        if let Some(c) = self.first_unknown(text) {
+            let line = line_of(c, text);
+            return Err(invalid(format!(
+                "line {line}: the model's tokenizer has no token for {c:?}"
+            )));
+        }
+        self.in_pieces(text)
+    }
+
+    /// Encodes a text piece by piece. Each piece is encoded with the end of the one before it in
+    /// front, because some tokenizers mark the start of whatever they are given.
+    pub(super) fn in_pieces(&self, text: &str) -> Result<Vec<u32>> {
+        let mut pieces = Vec::new();
+        let mut start = 0;
+        while start < text.len() {
+            let end = start + self.cut(&text[start..]);
+            pieces.push(start..end);
+            start = end;
+        }
+        let encode = |&Range { start, end }: &Range<usize>| {
+            let lead = boundary(text, start.saturating_sub(REACH));
+            let known = if lead < start { self.ids(&text[lead..start])?.len() } else { 0 };
+            Ok(self.ids(&text[lead..end])?.into_iter().skip(known).collect::<Vec<_>>())
+        };
+        Ok(in_parallel(&pieces, encode)?.concat())
+    }
+
+    /// Returns where the first piece ends, which is at a space or line break where the text that
+    /// follows changes no id before it.
+    fn cut(&self, text: &str) -> usize {
+        let bytes = text.as_bytes();
+        let is_gap =
+            |at: usize| bytes[at].is_ascii_whitespace() && !bytes[at - 1].is_ascii_whitespace();
+        let harmless = |&at: &usize| {
+            let start = boundary(text, at - REACH);
+            let end = boundary(text, at + REACH);
+            let [whole, left] = [start..end, start..at].map(|part| self.ids(&text[part]).ok());
+            whole.zip(left).is_some_and(|(whole, left)| whole.starts_with(&left))
+        };
+        (PIECE..text.len()).filter(|&at| is_gap(at)).take(64).find(harmless).unwrap_or(text.len())
+    }
+
+    /// Returns the text of some ids, special tokens included.
+    pub fn decode(&self, ids: &[u32]) -> Result<String> {
+        guarded(|| self.inner.decode(ids, false))?.map_err(invalid)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_long_text_is_cut_only_where_that_changes_no_id() {
+        let text = "ab ba\nbab é ".repeat(PIECE / 6);
+        let vocabulary = json!({ "a": 0, "b": 1, " ": 2, "\n": 3, "é": 4, "b ": 5, "ab ": 6 });
+        let model =
+            json!({ "type": "BPE", "vocab": vocabulary, "merges": [["b", " "], ["a", "b "]] });
+        // The second normalizer marks the start of whatever it is given.
+        for normalizer in [json!(null), json!({ "type": "Prepend", "prepend": "a" })] {
+            let tokenizer = Tokenizer::new(
+                Vec::new(),
+                json!({ "normalizer": normalizer, "model": model }).to_string().parse().unwrap(),
+            )
+            .unwrap();
+            assert!(tokenizer.cut(&text) < 2 * PIECE);
+            assert!(tokenizer.encode(&text).unwrap() == tokenizer.ids(&text).unwrap());
+        }
+    }
+}
