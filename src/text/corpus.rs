@@ -12,7 +12,7 @@ use super::input::Input;
 use super::records::Record;
 use super::tokens::{MASKED, Part, Tokens};
 use super::{Event, OnEvent, Tokenizer, TokenizerFiles, in_file, invalid};
-use crate::{Device, Error, Result, Tensor};
+use crate::{Device, Result, Tensor};
 
 /// An estimate tokenizes about this many bytes of text.
 const SAMPLE_BYTES: usize = 2 << 20;
@@ -81,8 +81,6 @@ debug_with!([] Corpus, name);
 enum Encoder {
     Characters(Characters),
     Model(Box<Tokenizer>),
-    /// All the files hold tokens already.
-    None,
 }
 
 impl Reader {
@@ -116,21 +114,20 @@ impl Corpus {
         let mut corpus =
             Self { name: name.clone(), tokenizer_files, scale: 1.0, ..Self::default() };
         let token_files = inputs.iter().filter(|(_, x)| matches!(x, Input::Tokens(_))).count();
+        let has_text = token_files < inputs.len();
         on_event(Event::Loading(&name));
-        let encoder = in_file(&name, || {
-            if token_files == inputs.len() {
-                return Ok(Encoder::None);
-            } else if let Some(files) = &reader.tokenizer {
-                return Ok(Encoder::Model(files.load()?.into()));
-            }
-            ensure!(
-                token_files == 0,
-                "token files and text go together only with the tokenizer that made the tokens; start from its model"
-            );
-            let characters = Characters::of(inputs.iter().flat_map(|(_, input)| input.texts()));
+        let encoder = match reader.tokenizer.as_ref().filter(|_| has_text) {
+            Some(files) => Encoder::Model(files.load()?.into()),
+            None => Encoder::Characters(Characters::of(inputs.iter().flat_map(|x| x.1.texts()))),
+        };
+        if let Encoder::Characters(characters) = &encoder
+            && has_text
+        {
+            corpus.require(token_files == 0, || {
+                "token files and text go together only with the tokenizer that made the tokens; start from its model".into()
+            })?;
             corpus.tokenizer_files.use_characters(&characters.all);
-            Ok(Encoder::Characters(characters))
-        })?;
+        }
         if reader.is_estimate && reader.tokenizer.is_some() && token_files == 0 {
             let bytes: usize = inputs.iter().flat_map(|(_, x)| x.texts()).map(str::len).sum();
             corpus.scale = (bytes as f64 / SAMPLE_BYTES as f64).max(1.0);
@@ -193,7 +190,6 @@ impl Corpus {
                 self.records += records.len();
                 return Ok(Part::Marked(all));
             }
-            (Input::Text(_), Encoder::None) => unreachable!("text has an encoder"),
         };
         spans.push(Span { range: start..start + part.len(), has_prompt: false });
         Ok(part)
@@ -235,11 +231,7 @@ impl Corpus {
 
     /// Fails if some token is not in a vocabulary of this size, and names the first such token.
     pub fn check_vocabulary(&self, size: usize) -> Result<()> {
-        self.tokens.first_past(size)?.map_or(Ok(()), |(name, index, id)| {
-            let reason =
-                format!("token id {id} at index {index} is past the model's vocabulary of {size}");
-            Err(Error::file(name.as_ref(), reason))
-        })
+        self.tokens.check_vocabulary(size)
     }
 }
 
@@ -248,7 +240,6 @@ fn frame(records: &[Record], encoder: &Encoder, is_legacy: bool) -> Result<Vec<F
     let characters = match encoder {
         Encoder::Model(tokenizer) => return tokenizer.encode_records(records, is_legacy),
         Encoder::Characters(characters) => characters,
-        Encoder::None => unreachable!("records have an encoder"),
     };
     // The newline is the end token, and so it also stands for an empty prompt.
     let frame = |record: &Record| {

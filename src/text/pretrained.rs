@@ -41,15 +41,11 @@ impl Pretrained {
     /// `NAME` or `OWNER/NAME` is an id on the hub unless its first part exists as a path. Such a
     /// model is downloaded into the cache that `transformers` uses, which needs the feature `hub`.
     pub fn open(name: impl AsRef<Path>, on_event: impl Fn(Event)) -> Result<Self> {
-        Self::open_dyn(name.as_ref(), &on_event)
-    }
-
-    fn open_dyn(name: &Path, on_event: OnEvent) -> Result<Self> {
-        let folder = find(name, on_event)?;
+        let folder = find(name.as_ref(), &on_event)?;
         let config = Config::read(&folder)?;
         let mut tokenizer_files = match folder.join("config.json").exists() {
             true => TokenizerFiles::read(&folder, &config)?,
-            false => files_of_checkpoint(&Checkpoint::open(&folder)?, &config, on_event)?,
+            false => files_of_checkpoint(&Checkpoint::open(&folder)?, &config, &on_event)?,
         };
         tokenizer_files.model = folder.clone();
         Ok(Self { folder, config, tokenizer_files })
@@ -141,7 +137,7 @@ fn files_of_checkpoint(
     let summary = read_to_string(run.join("summary.json"), 256).unwrap_or_default();
     let settings = &serde_json::from_str::<Value>(&summary).unwrap_or_default()["settings"];
     if let Some(from) = settings["from"].as_str() {
-        return Ok(Pretrained::open_dyn(from.as_ref(), on_event)?.tokenizer_files);
+        return Ok(Pretrained::open(from, on_event)?.tokenizer_files);
     }
     let data = settings["data"].as_str().map_or(run.join("built-in.txt"), PathBuf::from);
     let corpus = Reader { is_legacy: true, ..Reader::default() }.read(&[data], on_event).ok();

@@ -74,7 +74,7 @@ impl Corpus {
                 rows.extend(Rows::Stream { range: own, context }.iter());
             } else if own == span.range {
                 let row = own.start..own.end.min(own.start + context + 1);
-                records = records + 1;
+                records += 1;
                 longest = longest.max(own.len() - 1);
                 if self.tokens.counted(&row)? == 0 {
                     dropped += 1;

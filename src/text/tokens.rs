@@ -102,17 +102,19 @@ impl Tokens {
         self.parts.iter().any(|(.., part)| matches!(part, Part::File(_)))
     }
 
-    /// Finds the first token that a vocabulary lacks, and returns its file, its index and its id.
-    pub fn first_past(&self, vocabulary: usize) -> Result<Option<(&str, usize, u32)>> {
-        for (_, name, part) in self.parts.iter().filter(|_| self.largest as usize >= vocabulary) {
+    pub fn check_vocabulary(&self, size: usize) -> Result<()> {
+        for (_, name, part) in self.parts.iter().filter(|_| self.largest as usize >= size) {
             for piece in pieces(0..part.len()) {
                 let ids = part.read(piece.clone())?.into_iter().map(|id| id & !MASKED);
-                if let Some((at, id)) = piece.zip(ids).find(|&(_, id)| id as usize >= vocabulary) {
-                    return Ok(Some((name, at, id)));
+                if let Some((at, id)) = piece.zip(ids).find(|&(_, id)| id as usize >= size) {
+                    let reason = format!(
+                        "token id {id} at index {at} is past the model's vocabulary of {size}"
+                    );
+                    return Err(crate::Error::file(name.as_ref(), reason));
                 }
             }
         }
-        Ok(None)
+        Ok(())
     }
 
     /// Counts the targets of a row that enter the loss. Every token is one, except the row's first

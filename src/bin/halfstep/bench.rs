@@ -34,12 +34,9 @@ pub struct Flags {
 struct Shape(Vec<usize>);
 
 pub fn run(flags: &Flags) -> Result<(), Failure> {
-    let choose = || {
-        let device = flags.hardware.open()?;
-        flags.precision.iter().try_for_each(|&precision| device.require(precision))?;
-        Ok((device, chosen(flags, device)?))
-    };
-    let (device, cases) = choose().map_err(Failure::Input)?;
+    let device = flags.hardware.open()?;
+    flags.precision.iter().try_for_each(|&precision| device.require(precision))?;
+    let cases = chosen(flags, device)?;
     measure(flags, device, &cases).map_err(Failure::Run)
 }
 

@@ -4,11 +4,12 @@ use std::io::read_to_string;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail};
 use halfstep::check::{self, Outcome};
 use halfstep::{Device, Precision};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 use wait_timeout::ChildExt;
 
 use crate::{Failure, hardware};
@@ -34,11 +35,10 @@ pub struct Flags {
     hardware: hardware::Flags,
 }
 
-#[derive(Serialize, Deserialize)]
+/// The part of a child's JSON report that the parent reads.
+#[derive(Deserialize)]
 struct Report {
-    device: String,
-    hardware: String,
-    ops: Vec<Outcome>,
+    ops: [Outcome; 1],
 }
 
 /// The device that is checked.
@@ -58,9 +58,8 @@ impl Subject {
         Ok(Self { device: device.to_string(), hardware: device.describe()?, limitation })
     }
 
-    /// Describes the device, but opens a GPU only in a child process. If the GPU is in
-    /// exclusive-process mode, a context in this process would keep out the children that check the
-    /// ops.
+    /// Describes the device, but opens a GPU only in a child process. In exclusive-process mode, a
+    /// context in this process would keep out the children that check the ops.
     fn find(flags: &Flags) -> Result<Self> {
         let device = flags.hardware.choose()?;
         if device == Some(Device::Cpu) || flags.only.is_some() {
@@ -103,20 +102,18 @@ fn ask_child<T: DeserializeOwned>(arguments: &[&str], device: &str, seconds: u32
 /// process and a hang never returns.
 fn in_child(op: &str, device: Device, seconds: u32) -> Outcome {
     let report = ask_child::<Report>(&["--only", op], &device.to_string(), seconds);
-    report.and_then(|mut x| x.ops.pop().context("the check gave no outcome")).unwrap_or_else(
-        |error| {
-            let mut lost = Outcome::default();
-            lost.op = op.into();
-            lost.failures.push(format!("{error:#}"));
-            lost
-        },
-    )
+    report.map(|Report { ops: [outcome] }| outcome).unwrap_or_else(|error| {
+        let mut lost = Outcome::default();
+        lost.op = op.into();
+        lost.failures.push(format!("{error:#}"));
+        lost
+    })
 }
 
 pub fn run(flags: &Flags) -> Result<(), Failure> {
     if flags.describe {
         let subject = Subject::open(flags).map_err(|error| format!("{error:#}"));
-        show!("{}", serde_json::json!(subject));
+        show!("{}", json!(subject));
         return Ok(());
     }
     let mut ops = check::ops();
@@ -124,26 +121,22 @@ pub fn run(flags: &Flags) -> Result<(), Failure> {
         show!("{}", ops.join("\n"));
         return Ok(());
     }
-    let mut prepare = || {
-        if let Some(only) = &flags.only {
-            let known = ops.join(", ");
-            ops.retain(|op| op == only);
-            ensure!(!ops.is_empty(), "there is no op {only:?}; choose from {known}");
-        }
-        let subject = Subject::find(flags)?;
-        Ok((subject.device.parse::<Device>()?, subject))
-    };
-    let (device, Subject { hardware, limitation, .. }) = prepare().map_err(Failure::Input)?;
+    if let Some(only) = &flags.only {
+        let unknown = || format!("there is no op {only:?}; choose from {}", ops.join(", "));
+        ops = vec![*ops.iter().find(|op| *op == only).with_context(unknown)?];
+    }
+    let Subject { device, hardware, limitation } = Subject::find(flags)?;
+    let device: Device = device.parse()?;
     if let Some(why) = limitation.filter(|_| flags.only.is_none()) {
         say!("SKIPPED in bf16 and tf32: {why}");
     }
     if !flags.json {
         show!("{device}: {hardware}\n{:<14} cases  error/tolerance", "op");
     }
-    let mut report = Report { device: device.to_string(), hardware, ops: Vec::new() };
+    let mut outcomes = Vec::new();
     for op in ops {
         let outcome = if device == Device::Cpu || flags.only.is_some() {
-            check::op(op, device).map_err(|error| Failure::Run(error.into()))?
+            check::op(op, device)?
         } else {
             in_child(op, device, flags.time_limit)
         };
@@ -152,13 +145,16 @@ pub fn run(flags: &Flags) -> Result<(), Failure> {
             show!("{op:<14} {:>5}  {:>15.2}  {verdict}", outcome.cases, outcome.worst);
             outcome.failures.iter().for_each(|failure| show!("    {failure}"));
         }
-        report.ops.push(outcome);
+        outcomes.push(outcome);
     }
     if flags.json {
-        show!("{:#}", serde_json::json!(report));
+        show!(
+            "{:#}",
+            json!({ "device": device.to_string(), "hardware": hardware, "ops": outcomes })
+        );
     }
     let failed: Vec<_> =
-        report.ops.iter().filter(|op| !op.failures.is_empty()).map(|op| &op.op[..]).collect();
+        outcomes.iter().filter(|op| !op.failures.is_empty()).map(|op| &op.op[..]).collect();
     let error = || Failure::Run(anyhow!("failed on {device}: {}", failed.join(", ")));
     if failed.is_empty() { Ok(()) } else { Err(error()) }
 }

@@ -15,7 +15,7 @@ pub struct Flags {
 }
 
 pub fn run(flags: &Flags) -> Result<(), Failure> {
-    let device = flags.hardware.choose().map_err(Failure::Input)?;
+    let device = flags.hardware.choose()?;
     let checkup = Checkup::of(device.unwrap_or(Device::Cuda(0)));
     crate::streams::show_as(flags.json, &checkup, &checkup);
     Ok(())

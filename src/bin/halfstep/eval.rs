@@ -36,17 +36,13 @@ pub struct Flags {
 }
 
 pub fn run(flags: &Flags) -> Result<(), Failure> {
-    let prepare = || {
-        let device = flags.hardware.open()?;
-        let source = inputs::model(&flags.from)?;
-        let context = inputs::context(flags.context, &source.config)?;
-        Ok((device, context, inputs::corpus_for(&source, &flags.data)?, source))
-    };
-    let (device, context, corpus, source) = prepare().map_err(Failure::Input)?;
-    let rows = Evaluation::new(&corpus, 0..corpus.tokens(), context, flags.batch)
-        .map_err(Failure::input)?;
+    let device = flags.hardware.open()?;
+    let source = inputs::model(&flags.from)?;
+    let context = inputs::context(flags.context, &source.config)?;
+    let corpus = inputs::corpus_for(&source, &flags.data)?;
+    let rows = Evaluation::new(&corpus, 0..corpus.tokens(), context, flags.batch)?;
     rows.warning.iter().for_each(|warning| say!("warning: {warning}"));
-    let model = source.load_frozen(flags.precision, device).map_err(Failure::input)?;
+    let model = source.load_frozen(flags.precision, device)?;
     let Score { loss, tokens, .. } =
         autocast(flags.precision, || score(&*model, &rows)).map_err(Failure::Run)?;
     let perplexity = loss.exp();

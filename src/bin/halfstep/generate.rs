@@ -80,13 +80,11 @@ impl Printer {
 }
 
 pub fn run(flags: &Flags) -> Result<(), Failure> {
-    let prepare = || {
-        let device = flags.hardware.open()?;
-        let source = inputs::model(&flags.from)?;
-        let precision = flags.precision.unwrap_or(device.default_precision());
-        Ok((source.load_frozen(precision, device)?, source.tokenizer()?, precision))
-    };
-    let (model, tokenizer, precision) = prepare().map_err(Failure::Input)?;
+    let device = flags.hardware.open()?;
+    let source = inputs::model(&flags.from)?;
+    let precision = flags.precision.unwrap_or(device.default_precision());
+    let model = source.load_frozen(precision, device)?;
+    let tokenizer = source.tokenizer()?;
     let sampling = Sampling::new(flags.max_tokens)
         .temperature(flags.temperature)
         .top_k(if flags.top_k == 0 { usize::MAX } else { flags.top_k })
@@ -108,7 +106,7 @@ pub fn run(flags: &Flags) -> Result<(), Failure> {
         completion.is_done = flags.max_tokens == 0;
         Ok(completion)
     };
-    let outputs = flags.prompt.iter().map(queue).collect::<Result<_>>().map_err(Failure::Input)?;
+    let outputs = flags.prompt.iter().map(queue).collect::<Result<_>>()?;
     autocast(precision, || stream(generator, outputs, &tokenizer, flags.json)).map_err(Failure::Run)
 }
 

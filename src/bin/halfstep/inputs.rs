@@ -11,9 +11,6 @@ use parking_lot::Mutex;
 
 use crate::{allocator, streams};
 
-/// The text that `train` uses without `--data`.
-pub const BUILT_IN: &str = include_str!("../../../assets/corpus.txt");
-
 /// Runs `work` with a callback that shows the library's events.
 fn reporting<R>(work: impl FnOnce(&dyn Fn(Event)) -> halfstep::Result<R>) -> Result<R> {
     let download = RefCell::new(None);
@@ -39,13 +36,15 @@ pub fn model(from: &Path) -> Result<Pretrained> {
 
 /// Reads data files. The latest corpus is kept, so that the runs of a sweep tokenize it only once.
 pub fn corpus(reader: Reader, paths: &[PathBuf]) -> Result<Arc<Corpus>> {
-    static LATEST: Mutex<Option<(Reader, Vec<PathBuf>, Arc<Corpus>)>> = Mutex::new(None);
+    type Key = (Reader, Vec<PathBuf>);
+    static LATEST: Mutex<Option<(Key, Arc<Corpus>)>> = Mutex::new(None);
+    let key = (reader.clone(), paths.to_vec());
     let mut latest = LATEST.lock();
-    if let Some((.., corpus)) = latest.as_ref().filter(|x| x.0 == reader && x.1 == paths) {
+    if let Some((_, corpus)) = latest.as_ref().filter(|(known, _)| *known == key) {
         return Ok(corpus.clone());
     }
     let corpus = reporting(|on_event| reader.read(paths, on_event))?;
-    Ok(latest.insert((reader, paths.into(), corpus.into())).2.clone())
+    Ok(latest.insert((key, corpus.into())).1.clone())
 }
 
 /// Reads data files with a model's tokenizer, and checks that the model has all of their tokens.

@@ -47,44 +47,45 @@ struct Cli {
     command: Command,
 }
 
-/// Lists command lines at the end of a subcommand's help.
-fn examples(lines: &str) -> String {
-    let heading = if lines.contains('\n') { "Examples" } else { "Example" };
-    format!("{heading}:\n  halfstep {}", lines.replace('\n', "\n  halfstep "))
-}
-
 #[derive(Subcommand)]
 enum Command {
     /// Train a GPT-2 from scratch, or fine-tune a published GPT-2 or Llama
-    #[command(after_help = examples("train --data input.txt --steps 500 --out runs/first\n\
-        train --data input.txt --from runs/first/model --lora 8"))]
+    #[command(
+        after_help = "Examples:\n  halfstep train --data input.txt --steps 500 --out runs/first\n  halfstep train --data input.txt --from runs/first/model --lora 8"
+    )]
     Train(Box<train::Flags>),
     /// Continue prompts
-    #[command(after_help = examples("generate --from runs/first/model --prompt Once --max-tokens 50"))]
+    #[command(
+        after_help = "Example:\n  halfstep generate --from runs/first/model --prompt Once --max-tokens 50"
+    )]
     Generate(generate::Flags),
     /// Measure a model's loss and perplexity on a file
-    #[command(after_help = examples("eval --from runs/first/model --data input.txt"))]
+    #[command(after_help = "Example:\n  halfstep eval --from runs/first/model --data input.txt")]
     Eval(eval::Flags),
     /// Shrink a model's weights to 8 or 4 bits
-    #[command(after_help = examples("quantize --from runs/first/model --bits 4 --data input.txt --out packed"))]
+    #[command(
+        after_help = "Example:\n  halfstep quantize --from runs/first/model --bits 4 --data input.txt --out packed"
+    )]
     Quantize(quantize::Flags),
     /// Train once in each precision, from the same weights and batches, and compare the runs
-    #[command(after_help = examples("compare --precisions fp32,bf16,fp8 --watch 100 --steps 500"))]
+    #[command(
+        after_help = "Example:\n  halfstep compare --precisions fp32,bf16,fp8 --watch 100 --steps 500"
+    )]
     Compare(Box<sweep::Flags>),
     /// Train once for each combination of some settings, and compare the runs
-    #[command(after_help = examples("sweep --set lr=1e-3,1e-2 --seeds 3 --steps 500"))]
+    #[command(after_help = "Example:\n  halfstep sweep --set lr=1e-3,1e-2 --seeds 3 --steps 500")]
     Sweep(Box<sweep::Flags>),
     /// Estimate a run's time, memory and cost from a few of its steps, and name its bottleneck
-    #[command(after_help = examples("plan --model small --steps 5000 --price 2.5"))]
+    #[command(after_help = "Example:\n  halfstep plan --model small --steps 5000 --price 2.5")]
     Plan(Box<plan::Flags>),
     /// Show where the time and the memory of a training step go, and write a trace
-    #[command(after_help = examples("profile --model small --precision fp16"))]
+    #[command(after_help = "Example:\n  halfstep profile --model small --precision fp16")]
     Profile(Box<profile::Flags>),
     /// Time the kernels in each precision, against FP32, the roofline and cuBLAS
-    #[command(after_help = examples("bench --only matmul"))]
+    #[command(after_help = "Example:\n  halfstep bench --only matmul")]
     Bench(bench::Flags),
     /// Check every kernel of this build against a plain F64 reference
-    #[command(after_help = examples("check --device cpu"))]
+    #[command(after_help = "Example:\n  halfstep check --device cpu")]
     Check(check::Flags),
     /// Describe this machine and this build, and say what to fix
     Doctor(doctor::Flags),
@@ -109,8 +110,9 @@ enum Failure {
     Stopped(u8),
 }
 
-impl Failure {
-    fn input(error: halfstep::Error) -> Self {
+/// A plain `?` blames the input, so the work itself must wrap its errors in [`Failure::Run`].
+impl<E: Into<anyhow::Error>> From<E> for Failure {
+    fn from(error: E) -> Self {
         Self::Input(error.into())
     }
 }

@@ -9,7 +9,7 @@ use serde_json::json;
 
 use crate::folder::{Folder, TRACE};
 use crate::streams::{plural, show_as};
-use crate::train::{self, Plan, Setup};
+use crate::train::{self, Plan, TrainState};
 use crate::{Failure, hardware};
 
 /// The steps that run first, to fill the pool and create the optimizer's moments.
@@ -35,16 +35,16 @@ pub fn run(mut flags: Flags) -> Result<(), Failure> {
     flags.train.resume = false;
     flags.train.reader.is_estimate = true;
     if flags.dry_run {
-        return list(flags).map_err(Failure::Input);
+        return Ok(list(flags)?);
     }
-    hardware::measure_roofline(&flags.train.hardware).map_err(Failure::Input)?;
-    let mut setup = Plan::new(flags.train).and_then(Setup::new).map_err(Failure::Input)?;
-    let folder = Folder::create(setup.flags.out.clone()).map_err(Failure::Input)?;
-    measure(&mut setup, &folder, flags.json).map_err(|error| train::before_any_step(folder, error))
+    hardware::measure_roofline(&flags.train.hardware)?;
+    let mut state = TrainState::new(Plan::new(flags.train)?)?;
+    let folder = Folder::create(state.plan.flags.out.clone())?;
+    measure(&mut state, &folder, flags.json).map_err(|error| train::before_any_step(folder, error))
 }
 
-fn measure(setup: &mut Setup, folder: &Folder, as_json: bool) -> Result<()> {
-    let Setup { flags, model, optimizer, batches, .. } = setup;
+fn measure(state: &mut TrainState, folder: &Folder, as_json: bool) -> Result<()> {
+    let TrainState { plan: Plan { flags, batches, .. }, model, optimizer, .. } = state;
     let mut captured = Captured::new(flags.loss(&**model));
     let mut ahead = batches.prefetch(0..(WARM_UP + STEPS).into(), model.device())?;
     let mut step =

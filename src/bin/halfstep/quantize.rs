@@ -6,8 +6,8 @@ use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use halfstep::models::{self, LanguageModel};
-use halfstep::text::{Corpus, Evaluation, TokenizerFiles};
-use halfstep::{Device, Precision, Tensor};
+use halfstep::text::{Corpus, Evaluation, Pretrained};
+use halfstep::{Device, Precision};
 use serde_json::json;
 
 use crate::staging::{self, Staging};
@@ -49,41 +49,41 @@ pub struct Flags {
     hardware: hardware::Flags,
 }
 
+/// Everything that is opened and checked before the work begins.
+struct Job {
+    source: Pretrained,
+    model: Box<dyn LanguageModel>,
+    corpus: Option<Corpus>,
+    context: usize,
+    staging: Staging,
+}
+
 pub fn run(flags: &Flags) -> Result<(), Failure> {
-    let prepare = || {
-        let out = &flags.out;
-        let name = flags.from.display();
-        // The folder is claimed before it is checked, so that no other process can fill it in
-        // between.
-        let staging = Staging::claim(out);
-        let is_free = staging::is_empty(out);
-        ensure!(is_free, "{} is not a new or empty folder; choose another --out", out.display());
-        let staging = staging?;
-        let device = flags.hardware.open()?;
-        let source = inputs::model(&flags.from)?;
-        let is_packed = source.config.bits().is_some();
-        ensure!(!is_packed || flags.unpack, "{name} is quantized already; start from the original");
-        ensure!(is_packed || !flags.unpack, "{name} is not quantized");
-        let context = inputs::context(flags.context, &source.config)?;
-        let corpus = (!flags.data.is_empty())
-            .then(|| inputs::corpus_for(&source, &flags.data))
-            .transpose()?;
-        if let Some(corpus) = &corpus {
-            let name = &corpus.name;
-            let tokens = plural(corpus.tokens(), "token");
-            ensure!(corpus.tokens() >= 20, "{name}: too short, with {tokens} where 20 are needed");
-            ensure!(split(corpus) > 1, "{name}: too short, with one record where two are needed");
-        }
-        Ok((
-            source.load_frozen(Precision::FP32, device)?,
-            source.tokenizer_files,
-            corpus,
-            context,
-            staging,
-        ))
-    };
-    let (model, files, corpus, context, staging) = prepare().map_err(Failure::Input)?;
-    convert(flags, model, &files, corpus.as_ref(), context, staging).map_err(Failure::Run)
+    convert(flags, prepare(flags)?).map_err(Failure::Run)
+}
+
+fn prepare(flags: &Flags) -> Result<Job> {
+    let Flags { from, out, data, .. } = flags;
+    // The folder is claimed before it is checked, so that no other process can fill it in between.
+    let staging = Staging::claim(out);
+    let is_free = staging::is_empty(out);
+    ensure!(is_free, "{} is not a new or empty folder; choose another --out", out.display());
+    let staging = staging?;
+    let device = flags.hardware.open()?;
+    let source = inputs::model(from)?;
+    let name = from.display();
+    let is_packed = source.config.bits().is_some();
+    ensure!(!is_packed || flags.unpack, "{name} is quantized already; start from the original");
+    ensure!(is_packed || !flags.unpack, "{name} is not quantized");
+    let context = inputs::context(flags.context, &source.config)?;
+    let corpus = (!data.is_empty()).then(|| inputs::corpus_for(&source, data)).transpose()?;
+    if let Some(corpus @ Corpus { name, .. }) = &corpus {
+        let tokens = plural(corpus.tokens(), "token");
+        ensure!(corpus.tokens() >= 20, "{name}: too short, with {tokens} where 20 are needed");
+        ensure!(split(corpus) > 1, "{name}: too short, with one record where two are needed");
+    }
+    let model = source.load_frozen(Precision::FP32, device)?;
+    Ok(Job { source, model, corpus, context, staging })
 }
 
 /// Returns the index at which the tokens that are scored begin.
@@ -91,44 +91,25 @@ fn split(corpus: &Corpus) -> usize {
     corpus.split_point(corpus.tokens() - (corpus.tokens() / 10).min(SCORED))
 }
 
-/// Returns the ids to calibrate on, and the rows to score if any fit the context.
-fn divide(
-    corpus: &Corpus,
-    windows: usize,
-    context: usize,
-) -> Result<(Tensor, Option<Evaluation<'_>>)> {
-    let split = split(corpus);
-    let len = context.min(split);
-    let count = windows.min(split / len);
-    let windows = plural(count, "window");
-    let tokens = plural(len, "token");
-    say!(
-        "Calibrating on {windows} of {tokens}, and scoring on the last {}",
-        corpus.tokens() - split
-    );
-    let starts: Vec<_> = (0..count).map(|i| i * (split / count)).collect();
-    let [ids, _] = corpus.windows(&starts, len, Device::Cpu)?;
-    let scored = Evaluation::new(corpus, split..corpus.tokens(), context, 4);
-    let scored = scored.inspect_err(|why| say!("warning: there is no score for {why}")).ok();
-    if let Some(warning) = scored.as_ref().and_then(|scored| scored.warning.as_ref()) {
+fn convert(flags: &Flags, Job { source, model, corpus, context, staging }: Job) -> Result<()> {
+    let device = model.device();
+    let mut calibration = None;
+    let mut scored = None;
+    if let Some(corpus) = &corpus {
+        let split = split(corpus);
+        let len = context.min(split);
+        let count = flags.windows.min(split / len);
+        let windows = format!("{} of {}", plural(count, "window"), plural(len, "token"));
+        say!("Calibrating on {windows}, and scoring on the last {}", corpus.tokens() - split);
+        let starts: Vec<_> = (0..count).map(|i| i * (split / count)).collect();
+        let [ids, _] = corpus.windows(&starts, len, Device::Cpu)?;
+        calibration = Some(ids);
+        let rows = Evaluation::new(corpus, split..corpus.tokens(), context, 4);
+        scored = rows.inspect_err(|why| say!("warning: there is no score for {why}")).ok();
+    }
+    if let Some(Evaluation { warning: Some(warning), .. }) = &scored {
         say!("warning: in the data that is scored, {warning}");
     }
-    Ok((ids, scored))
-}
-
-fn convert(
-    flags: &Flags,
-    model: Box<dyn LanguageModel>,
-    files: &TokenizerFiles,
-    corpus: Option<&Corpus>,
-    context: usize,
-    staging: Staging,
-) -> Result<()> {
-    let config = model.config();
-    let device = model.device();
-    let divided = corpus.map(|corpus| divide(corpus, flags.windows, context)).transpose()?;
-    let (calibration, scored) = divided.unzip();
-    let scored = scored.flatten();
     let perplexity = |model: &dyn LanguageModel| {
         scored.as_ref().map(|x| eval::score(model, x).map(|score| score.loss.exp())).transpose()
     };
@@ -136,19 +117,19 @@ fn convert(
     let folder = &staging.partial;
     match flags.bits {
         Some(bits) => {
-            let bar = streams::bar(config.layers(), "block {pos}/{len}");
+            let bar = streams::bar(source.config.layers(), "block {pos}/{len}");
             models::quantize(&*model, bits, calibration.as_ref(), folder, |_| bar.inc(1))?
         }
         None => model.save(folder)?,
     }
-    files.save(folder)?;
+    source.tokenizer_files.save(folder)?;
     staging.commit()?;
     drop(model);
     let after = perplexity(&*inputs::model(&flags.out)?.load_frozen(Precision::FP32, device)?)?;
 
     let bytes =
         flags.out.join("model.safetensors").metadata().context("the weights are gone")?.len();
-    let full = 4 * config.parameter_count() as u64;
+    let full = 4 * source.config.parameter_count() as u64;
     if flags.json {
         let report = json!({ "bits": flags.bits, "bytes": bytes, "fp32_bytes": full, "perplexity_before": before, "perplexity_after": after });
         show!("{report:#}");

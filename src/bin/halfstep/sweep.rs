@@ -55,7 +55,7 @@ fn recipe(word: &str) -> halfstep::Result<String> {
 
 pub fn compare(mut flags: Flags) -> Result<(), Failure> {
     if flags.precisions.is_empty() {
-        let usual = flags.train.hardware.open().map_err(Failure::Input)?.default_precision();
+        let usual = flags.train.hardware.open()?.default_precision();
         let others =
             flags.train.precision.take().map_or(vec![usual, Precision::FP16], |one| vec![one]);
         flags.precisions =
@@ -66,13 +66,12 @@ pub fn compare(mut flags: Flags) -> Result<(), Failure> {
 }
 
 pub fn run(title: &str, flags: Flags) -> Result<(), Failure> {
-    let (sweep, trials) = train::together(listed(title, &flags)).map_err(Failure::Input)?;
-    let is_legacy = check(&flags, &trials).map_err(Failure::Input)?;
-    let folder =
-        train::together(Folder::create(flags.train.out.clone())).map_err(Failure::Input)?;
+    let (sweep, trials) = train::together(listed(title, &flags))?;
+    let is_legacy = check(&flags, &trials)?;
+    let folder = train::together(Folder::create(flags.train.out.clone()))?;
     // No checkpoint is saved in the sweep's own folder, but the lock keeps a second process out.
     let lock = Checkpoints::open(&folder.path).map_err(Into::into);
-    let _lock = train::together(lock).map_err(Failure::Input)?;
+    let _lock = train::together(lock)?;
     let signals = Signals::catch().map_err(|error| Failure::Run(error.into()))?;
     let run_one = |trial: &Trial, run: &mut Run| {
         // Any collective call tells all ranks of a signal that one of them has received.

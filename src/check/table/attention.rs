@@ -109,8 +109,12 @@ fn packed_attention(heads: usize, size: usize) -> Case {
         let out = reference::attention(&parts, |[_, _, i, j]| j <= i, |_| 1.0);
         reference::reshape(&out.permuted_axes(&[0, 2, 1, 3][..]), &[batch, len, heads * size])
     };
-    let run = move |x: &[Tensor]| Attention::new().causal().apply_packed(&x[0], heads);
-    Case::new("packed", &[&[batch, len, 3 * heads * size]], run, reference)
-        .terms(size + len)
-        .roundings(ATTENTION_ROUNDINGS)
+    Case::new(
+        "packed",
+        &[&[batch, len, 3 * heads * size]],
+        move |x| Attention::new().causal().apply_packed(&x[0], heads),
+        reference,
+    )
+    .terms(size + len)
+    .roundings(ATTENTION_ROUNDINGS)
 }

@@ -70,9 +70,10 @@ pub fn packed() -> Vec<Case> {
                 let packed = pack(x[0].device())?;
                 Affine::packed(&packed, Some(&x[1])).row_by_row(row_by_row).apply(&x[0])
             };
-            let reference = move |x: &[Array]| reference::linear(&x[0], &weight) + &x[1];
             let label = format!("{bits} bits, row by row: {row_by_row}");
-            let case = Case::new(label, &[&[rows, inputs], &[outputs]], run, reference);
+            let case = Case::new(label, &[&[rows, inputs], &[outputs]], run, move |x| {
+                reference::linear(&x[0], &weight) + &x[1]
+            });
             cases.push(case.terms(inputs.max(outputs)));
         }
         let picked = ids(4, outputs);
@@ -81,8 +82,9 @@ pub fn packed() -> Vec<Case> {
             let rows = pack(x[0].device())?.rows(&id_tensor(&picked, &[4], &x[0])?)?;
             &x[0] * rows.to_dtype(x[0].dtype())?
         };
-        let reference = move |x: &[Array]| &x[0] * &want;
-        cases.push(Case::new(format!("rows in {bits} bits"), &[&[4, inputs]], run, reference));
+        cases.push(Case::new(format!("rows in {bits} bits"), &[&[4, inputs]], run, move |x| {
+            &x[0] * &want
+        }));
     }
     cases
 }

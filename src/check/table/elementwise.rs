@@ -101,8 +101,13 @@ pub fn activations() -> Vec<Case> {
 
 pub fn losses() -> Vec<Case> {
     let case = |name, run: Binary, each: fn(f64, f64) -> f64| {
-        let reference = move |x: &[Array]| arr0(pairwise(x, each).sum() / 33.0).into_dyn();
-        Case::new(name, &[&[3, 11], &[3, 11]], move |x| run(&x[0], &x[1]), reference).terms(33)
+        Case::new(
+            name,
+            &[&[3, 11], &[3, 11]],
+            move |x| run(&x[0], &x[1]),
+            move |x| arr0(pairwise(x, each).sum() / 33.0).into_dyn(),
+        )
+        .terms(33)
     };
     vec![
         case("mse", ops::mse_loss, |x, y| (x - y).powi(2)),

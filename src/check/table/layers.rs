@@ -9,10 +9,13 @@ use crate::ops::{self, Window};
 use crate::{Parameter, Tensor};
 
 pub fn embedding([count, width, len]: [usize; 3]) -> Case {
-    let run =
-        move |x: &[Tensor]| ops::embedding(&x[0], &id_tensor(&ids(len, count), &[len], &x[0])?);
-    let reference = move |x: &[Array]| reference::select(&x[0], 0, &ids(len, count));
-    Case::new(format!("{len} ids"), &[&[count, width]], run, reference).terms(len)
+    Case::new(
+        format!("{len} ids"),
+        &[&[count, width]],
+        move |x| ops::embedding(&x[0], &id_tensor(&ids(len, count), &[len], &x[0])?),
+        move |x| reference::select(&x[0], 0, &ids(len, count)),
+    )
+    .terms(len)
 }
 
 pub fn norms() -> Vec<Case> {
@@ -40,8 +43,10 @@ fn rounded_norm([rows, width]: [usize; 2]) -> Case {
         norm.epsilon = 0.01;
         norm.forward_rounded(&x[0])
     };
-    let reference = move |x: &[Array]| reference::layer_norm(&x[0], &weight, &bias, 0.01);
-    Case::new("layer, rounded", &[&[rows, width]], run, reference).terms(width)
+    Case::new("layer, rounded", &[&[rows, width]], run, move |x| {
+        reference::layer_norm(&x[0], &weight, &bias, 0.01)
+    })
+    .terms(width)
 }
 
 fn both_norms(shape: &[usize]) -> [Case; 2] {
@@ -146,9 +151,13 @@ fn linear(shape: &[usize], outputs: usize) -> Case {
         let product = reference::linear(&reference::reshape(&x[0], &[rows, inputs]), &x[1]);
         reference::reshape(&(product + &x[2]), &[&batch[..], &[outputs]].concat())
     };
-    let run = |x: &[Tensor]| ops::linear(&x[0], &x[1], Some(&x[2]));
-    Case::new("", &[shape, &[outputs, inputs], &[outputs]], run, reference)
-        .terms(rows.max(inputs).max(outputs))
+    Case::new(
+        "",
+        &[shape, &[outputs, inputs], &[outputs]],
+        |x| ops::linear(&x[0], &x[1], Some(&x[2])),
+        reference,
+    )
+    .terms(rows.max(inputs).max(outputs))
 }
 
 const UNEVEN: Window = Window::uneven([2, 3], [1, 0]);
@@ -156,10 +165,13 @@ const UNEVEN: Window = Window::uneven([2, 3], [1, 0]);
 pub fn convolutions() -> Vec<Case> {
     let case = |image: [usize; 4], filters: [usize; 4], window: Window, biased: bool| {
         let shapes: [&[usize]; 3] = [&image, &filters, &filters[..1]];
-        let run = move |x: &[Tensor]| ops::conv2d(&x[0], &x[1], x.get(2), window);
-        let reference = move |x: &[Array]| reference::conv2d(&x[0], &x[1], x.get(2), window);
-        Case::new(format!("{window:?}"), &shapes[..2 + usize::from(biased)], run, reference)
-            .terms(image[0] * image[2] * image[3])
+        Case::new(
+            format!("{window:?}"),
+            &shapes[..2 + usize::from(biased)],
+            move |x| ops::conv2d(&x[0], &x[1], x.get(2), window),
+            move |x| reference::conv2d(&x[0], &x[1], x.get(2), window),
+        )
+        .terms(image[0] * image[2] * image[3])
     };
     vec![
         case([2, 3, 7, 9], [5, 3, 3, 3], Window::new(1, 1), true),
@@ -178,16 +190,28 @@ pub fn poolings() -> Vec<Case> {
     let windows = [([2, 2], Window::new(2, 0)), ([3, 2], UNEVEN), ([3, 3], Window::new(1, 1))];
     for (size, window) in windows {
         let largest = |pixels: &[f64]| pixels.iter().copied().fold(f64::MIN, f64::max);
-        let run = move |x: &[Tensor]| x[0].max_pool2d(size, window);
-        let reference = move |x: &[Array]| reference::pool(&x[0], size, window, largest);
-        cases.push(Case::new(format!("max {size:?}"), shape, run, reference).terms(9));
+        cases.push(
+            Case::new(
+                format!("max {size:?}"),
+                shape,
+                move |x| x[0].max_pool2d(size, window),
+                move |x| reference::pool(&x[0], size, window, largest),
+            )
+            .terms(9),
+        );
 
         let mean = move |pixels: &[f64]| pixels.iter().sum::<f64>() / (size[0] * size[1]) as f64;
-        let run = move |x: &[Tensor]| x[0].avg_pool2d(size, window);
-        let reference = move |x: &[Array]| reference::pool(&x[0], size, window, mean);
         // Each window's share of the gradient is rounded before a pixel's shares are summed.
-        cases
-            .push(Case::new(format!("mean {size:?}"), shape, run, reference).terms(9).roundings(1));
+        cases.push(
+            Case::new(
+                format!("mean {size:?}"),
+                shape,
+                move |x| x[0].avg_pool2d(size, window),
+                move |x| reference::pool(&x[0], size, window, mean),
+            )
+            .terms(9)
+            .roundings(1),
+        );
     }
     cases
 }

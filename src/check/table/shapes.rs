@@ -83,8 +83,10 @@ pub fn indexing() -> Vec<Case> {
         let run = move |x: &[Tensor]| {
             x[0].index_select(axis as isize, &id_tensor(&ids(9, count), &[9], &x[0])?)
         };
-        let reference = move |x: &[Array]| reference::select(&x[0], axis, &ids(9, count));
-        Case::new(format!("index_select {axis}"), shape, run, reference).terms(9)
+        Case::new(format!("index_select {axis}"), shape, run, move |x| {
+            reference::select(&x[0], axis, &ids(9, count))
+        })
+        .terms(9)
     };
     let gathered = |axis: usize, count, like: [usize; 3]| {
         let all = move || ids(like.iter().product(), count);
@@ -152,10 +154,12 @@ pub fn reductions() -> Vec<Case> {
     let mut cases = Vec::new();
     for (shape, axis) in [(&[2, 4099][..], 1), (&[259, 5], 0), (&[3, 2, 131], 1)] {
         for (name, run, fold) in ops {
-            let reference =
-                move |x: &[Array]| x[0].map_axis(Axis(axis), |lane| fold(&lane.to_vec()));
-            let run = move |x: &[Tensor]| run(&x[0], axis as isize);
-            let case = Case::new(format!("{name} {axis}"), &[shape], run, reference);
+            let case = Case::new(
+                format!("{name} {axis}"),
+                &[shape],
+                move |x| run(&x[0], axis as isize),
+                move |x| x[0].map_axis(Axis(axis), |lane| fold(&lane.to_vec())),
+            );
             cases.push(case.terms(shape[axis]));
         }
     }

@@ -14,7 +14,7 @@ use projection::Measured;
 use serde_json::{Value, json};
 
 use crate::streams::plural;
-use crate::train::{self, MemoryPlanner, Plan, Setup, quiet_run};
+use crate::train::{self, MemoryPlanner, Plan, TrainState, quiet_run};
 use crate::{Failure, hardware};
 
 /// The steps that run first, to fill the pool, create the optimizer's moments and record the graph.
@@ -38,36 +38,38 @@ pub struct Flags {
 }
 
 pub fn run(mut flags: Flags) -> Result<(), Failure> {
-    hardware::measure_roofline(&flags.train.hardware).map_err(Failure::Input)?;
+    hardware::measure_roofline(&flags.train.hardware)?;
     let start = Instant::now();
     flags.train.out = None;
     flags.train.resume = false;
     flags.train.reader.is_estimate = true;
-    let mut setup = Plan::new(flags.train).and_then(Setup::new).map_err(Failure::Input)?;
+    let mut state = TrainState::new(Plan::new(flags.train)?)?;
     let (mut report, measured) =
-        measure(&mut setup, start.elapsed(), flags.price).map_err(Failure::Run)?;
-    let projection = flags.projection.project(&measured);
+        measure(&mut state, start.elapsed(), flags.price).map_err(Failure::Run)?;
+    let projection = flags.projection.project(&state, &measured);
     if flags.json {
         report["projection"] = json!(projection);
         show!("{report:#}")
     } else {
-        let machine = Machine::of(setup.model.device()).map_err(Failure::input)?;
-        show!("{machine}\n\n{}", table(&report));
+        show!("{}\n\n{}", Machine::of(state.plan.device)?, table(&report));
         projection.inspect(|rows| show!("\n{}", projection::table(rows)));
     }
     Ok(())
 }
 
-fn measure(setup: &mut Setup, starting: Duration, price: Option<f64>) -> Result<(Value, Measured)> {
-    let trainable = setup.trainable() as f64;
-    let Setup { flags, model, optimizer, batches, savings, needs, has_graph, .. } = setup;
-    let device = model.device();
+fn measure(
+    state: &mut TrainState,
+    starting: Duration,
+    price: Option<f64>,
+) -> Result<(Value, Measured)> {
+    let TrainState { plan, model, optimizer, has_graph, .. } = state;
+    let Plan { ref flags, ref config, ref batches, device, savings, needs, .. } = *plan;
     let steps = f64::from(flags.steps());
     let mut captured = Captured::new(flags.loss(&**model)).graph(*has_graph);
     let mut ahead = batches.prefetch(0..u32::MAX.into(), device)?;
     let mut step = |run: &mut Run| {
         let start = Instant::now();
-        let batch = ahead.next().expect("there is no end to them")?;
+        let batch = ahead.next().expect("the batches have no end")?;
         run.step(&**model, optimizer, |optimizer| captured.step(optimizer, &batch))
             .map(|_| start.elapsed().as_secs_f64())
     };
@@ -88,7 +90,7 @@ fn measure(setup: &mut Setup, starting: Duration, price: Option<f64>) -> Result<
     };
     let peak = device.memory()?.peak.max(if flags.watch > 0 { needs.peak } else { 0 });
     // A graph would hold its memory beside that of the profiled step.
-    let batch = ahead.next().expect("there is no end to them")?;
+    let batch = ahead.next().expect("the batches have no end")?;
     drop((captured, ahead));
     let mut plain = Captured::new(flags.loss(&**model));
     let (_, profile) = lab::profile(&**model, || plain.step(optimizer, &batch))?;
@@ -116,9 +118,7 @@ fn measure(setup: &mut Setup, starting: Duration, price: Option<f64>) -> Result<
         + validating;
 
     let (causes, whole) = causes(&profile, device, each, waiting);
-    let config = model.config();
-    let planner = MemoryPlanner { config: &config, flags, device, row_len: batches.row_len };
-
+    let planner = MemoryPlanner { config, flags, device, row_len: batches.row_len };
     let figures = json!({
         "parameters": config.parameter_count() as u64,
         "step_ms": 1e3 * each,
@@ -130,7 +130,7 @@ fn measure(setup: &mut Setup, starting: Duration, price: Option<f64>) -> Result<
         "limit_bytes": device.memory()?.limit,
         "bottleneck": causes.iter().max_by(|a, b| a.1.total_cmp(&b.1)).map(|cause| cause.0),
         "shares": Value::from_iter(causes.map(|(cause, seconds)| (cause, seconds / whole))),
-        "largest_batch": planner.largest_batch(*savings)?,
+        "largest_batch": planner.largest_batch(savings)?,
         "largest_batch_with_savings": planner.largest_batch(planner.max_savings())?,
         "savings": savings,
         "settings": flags,
@@ -138,16 +138,8 @@ fn measure(setup: &mut Setup, starting: Duration, price: Option<f64>) -> Result<
 
     let phases = [Phase::Backward, Phase::Recompute].map(|phase| phase.to_string());
     let backward = profile.phases.iter().filter(|row| phases.contains(&row.name));
-    let measured = Measured {
-        step_s: each,
-        backward_s: backward.map(|row| row.seconds).sum::<f64>() / flags.accumulate as f64,
-        tokens: batches.tokens_per_step(),
-        trainable,
-        reduce_bytes: flags.reduce_dtype.dtype().size() as f64,
-        optimizer_bytes: optimizer.state_bytes(),
-        shards: flags.shard,
-    };
-    Ok((hardware::described(figures, device)?, measured))
+    let backward_s = backward.map(|row| row.seconds).sum::<f64>() / flags.accumulate as f64;
+    Ok((hardware::described(figures, device)?, Measured { step_s: each, backward_s }))
 }
 
 /// Returns the seconds of a step that go to each cause, and the seconds of the whole step.
@@ -178,7 +170,7 @@ fn causes(
 
 fn table(report: &Value) -> String {
     let number = |key: &str| report[key].as_f64().unwrap_or_default();
-    let size = |key| ByteSize(number(key) as u64);
+    let [peak, limit] = ["peak_bytes", "limit_bytes"].map(|key| ByteSize(number(key) as u64));
     let time = |key| match number(key) {
         seconds @ ..120.0 => format!("{seconds:.1} s"),
         seconds @ ..7200.0 => format!("{:.1} min", seconds / 60.0),
@@ -193,18 +185,17 @@ fn table(report: &Value) -> String {
     let [step, rate] = ["step_ms", "tokens_per_s"].map(number);
     let [total, validation] = ["total_s", "validation_s"].map(time);
     let steps = plural(&report["settings"]["steps"], "step");
-    let bottleneck = report["bottleneck"].as_str();
+    let bottleneck = report["bottleneck"].as_str().unwrap_or_default();
     let largest = &report["largest_batch"];
     let with_savings = &report["largest_batch_with_savings"];
-    let mut lines = vec![
-        format!("step           {step:.2} ms, {rate:.0} tokens/s"),
-        format!("total          {total} for {steps}, of which validation takes {validation}"),
-        format!("peak memory    {} of {}", size("peak_bytes"), size("limit_bytes")),
-        format!("bottleneck     {} ({})", bottleneck.unwrap_or_default(), shares.join(", ")),
-        format!("largest batch  {largest}, or {with_savings} with {savings}"),
-    ];
-    if let Some(cost) = report["cost"].as_f64() {
-        lines.push(format!("cost           {cost:.*}", if cost < 1.0 { 4 } else { 2 }));
-    }
-    lines.join("\n")
+    let cost = report["cost"].as_f64();
+    format!(
+        "step           {step:.2} ms, {rate:.0} tokens/s\n\
+         total          {total} for {steps}, of which validation takes {validation}\n\
+         peak memory    {peak} of {limit}\n\
+         bottleneck     {bottleneck} ({})\n\
+         largest batch  {largest}, or {with_savings} with {savings}{}",
+        shares.join(", "),
+        cost.map_or("".into(), |x| format!("\ncost           {x:.*}", if x < 1.0 { 4 } else { 2 }))
+    )
 }

@@ -3,7 +3,7 @@
 use bytesize::ByteSize;
 use serde::Serialize;
 
-use crate::train;
+use crate::train::{self, TrainState};
 
 /// The number of elements in one of the optimizer's gradient buckets.
 const BUCKET: f64 = (1 << 21) as f64;
@@ -40,12 +40,6 @@ pub struct Measured {
     pub step_s: f64,
     /// The time of the last micro-batch's backward pass, during which gradients can be reduced.
     pub backward_s: f64,
-    pub tokens: f64,
-    pub trainable: f64,
-    /// The bytes that one element of a gradient takes between ranks.
-    pub reduce_bytes: f64,
-    pub optimizer_bytes: usize,
-    pub shards: bool,
 }
 
 #[derive(Serialize)]
@@ -62,21 +56,20 @@ pub struct Row {
 
 impl Flags {
     /// Projects the run onto each power of two below `--ranks`, and onto `--ranks` itself.
-    pub fn project(&self, one: &Measured) -> Option<Vec<Row>> {
+    pub fn project(&self, state: &TrainState, one: &Measured) -> Option<Vec<Row>> {
+        let flags = &state.plan.flags;
+        let trainable = state.trainable() as f64;
         let (most, bandwidth) = self.ranks.zip(self.bandwidth)?;
-        let buckets = (one.trainable / BUCKET).ceil().max(1.0);
+        let buckets = (trainable / BUCKET).ceil().max(1.0);
         let row = |ranks: usize| {
             let hops = ranks as f64 - 1.0;
             // This is the time of a reduce-scatter or an all-gather. An all-reduce is one of each.
             let ring = |size: f64| {
-                hops * (one.trainable * size / ranks as f64 / bandwidth
-                    + buckets * self.latency / 1e6)
+                hops * (trainable * size / ranks as f64 / bandwidth + buckets * self.latency / 1e6)
             };
-            let (during, after) = if one.shards {
-                (ring(one.reduce_bytes), ring(4.0))
-            } else {
-                (2.0 * ring(one.reduce_bytes), 0.0)
-            };
+            let reduce_scatter = ring(flags.reduce_dtype.dtype().size() as f64);
+            let during = if flags.shard { reduce_scatter } else { 2.0 * reduce_scatter };
+            let after = if flags.shard { ring(4.0) } else { 0.0 };
             // The first bucket cannot start until backward has filled it, nor the last until
             // backward ends.
             let hidden = during.min(one.backward_s) * (buckets - 1.0) / buckets;
@@ -86,9 +79,10 @@ impl Flags {
                 communication_ms: 1e3 * (during + after),
                 exposed_ms: 1e3 * (during - hidden + after),
                 step_ms: 1e3 * step_s,
-                tokens_per_s: ranks as f64 * one.tokens / step_s,
+                tokens_per_s: ranks as f64 * state.plan.batches.tokens_per_step() / step_s,
                 efficiency: one.step_s / step_s,
-                optimizer_bytes: one.optimizer_bytes / if one.shards { ranks } else { 1 },
+                optimizer_bytes: state.optimizer.state_bytes()
+                    / if flags.shard { ranks } else { 1 },
             }
         };
         let powers = (0..).map(|power| 1 << power).take_while(|&ranks| ranks < most);
@@ -97,21 +91,14 @@ impl Flags {
 }
 
 pub fn table(rows: &[Row]) -> String {
-    let mut lines = vec![
-        "This is a projection, not a measurement: one rank's step, and the cost of a ring all-reduce.".to_owned(),
-        "ranks     step ms  communication ms  not hidden    tokens/s  efficiency  optimizer a rank".to_owned(),
-    ];
-    lines.extend(rows.iter().map(|x| {
+    let heading = "This is a projection, not a measurement: one rank's step, and the cost of a ring all-reduce.\n\
+        ranks     step ms  communication ms  not hidden    tokens/s  efficiency  optimizer a rank";
+    rows.iter().fold(heading.into(), |table, row| {
+        let Row { ranks, step_ms, communication_ms, exposed_ms, tokens_per_s, .. } = row;
         format!(
-            "{:>5}  {:>10.2}  {:>16.2}  {:>10.2}  {:>10.0}  {:>9.0}%  {:>16}",
-            x.ranks,
-            x.step_ms,
-            x.communication_ms,
-            x.exposed_ms,
-            x.tokens_per_s,
-            100.0 * x.efficiency,
-            ByteSize(x.optimizer_bytes as u64).to_string()
+            "{table}\n{ranks:>5}  {step_ms:>10.2}  {communication_ms:>16.2}  {exposed_ms:>10.2}  {tokens_per_s:>10.0}  {:>9.0}%  {:>16}",
+            100.0 * row.efficiency,
+            ByteSize(row.optimizer_bytes as u64).to_string()
         )
-    }));
-    lines.join("\n")
+    })
 }

@@ -5,18 +5,15 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use halfstep::check::Machine;
-use halfstep::checkpoint::{Checkpoints, Part, Signals};
+use halfstep::checkpoint::{Checkpoints, Signals};
 use halfstep::lab::Run;
-use halfstep::models::LanguageModel;
-use halfstep::ranks;
-use halfstep::text::TokenizerFiles;
+use halfstep::{Error, ranks};
 
-use super::flags::{Curve, Flags};
-use super::progress::Totals;
-use super::setup::Setup;
+use super::flags::Curve;
+use super::plan::Plan;
+use super::state::TrainState;
 use super::{disk_space, previous, together};
 use crate::folder::Folder;
-use crate::inputs::BUILT_IN;
 use crate::streams::plural;
 
 const INTERVAL: Duration = Duration::from_secs(600);
@@ -27,17 +24,15 @@ pub struct Checkpointer<'a> {
     /// A file that reserves disk space for the model until the model is saved.
     pub reserved: Option<File>,
     checkpoints: Checkpoints,
-    /// The tokenizer and any built-in text, until the first checkpoint has saved them.
-    inputs: Option<(TokenizerFiles, Option<String>)>,
-    /// The approximate size of a checkpoint, in bytes.
-    size: u64,
+    /// Whether the tokenizer and any built-in text have been saved.
+    has_kept_inputs: bool,
     /// The time at which the next checkpoint is due, unless `--checkpoint-every` is given.
     due: Instant,
 }
 
 impl<'a> Checkpointer<'a> {
-    pub fn open(folder: &'a Folder, setup: &Setup) -> Result<Self> {
-        let Setup { flags, settings, previous, batches, .. } = setup;
+    pub fn open(folder: &'a Folder, state: &TrainState) -> Result<Self> {
+        let Plan { flags, settings, previous, .. } = &state.plan;
         let mut checkpoints = Checkpoints::open(&folder.path)?;
         // Whether `--steps` may change is for `resume` to judge, so the old value is given here.
         // The runs of a sweep store it even at the start, since their length may never change.
@@ -47,23 +42,20 @@ impl<'a> Checkpointer<'a> {
         for (name, value) in previous::fixed(settings).iter().chain(steps) {
             checkpoints = checkpoints.setting(name, value);
         }
-        let text = flags.data.is_empty().then(|| previous.text.clone().unwrap_or(BUILT_IN.into()));
         Ok(Self {
             folder,
             signals: Signals::catch()?,
-            reserved: disk_space::reserve(&folder.path, setup),
+            reserved: disk_space::reserve(&folder.path, state),
             checkpoints,
-            inputs: Some((batches.corpus.tokenizer_files.clone(), text)),
-            size: setup.checkpoint_bytes(),
-            // If one rank dies the others do too, without saving. So several ranks save after their
-            // first step.
+            has_kept_inputs: false,
+            // A rank that dies takes the others with it, so several ranks save their first step.
             due: Instant::now() + if ranks::count() > 1 { Duration::ZERO } else { INTERVAL },
         })
     }
 
     /// Restores the newest whole checkpoint, if there is one.
-    pub fn resume(&mut self, setup: &mut Setup, run: &mut Run, totals: &mut Totals) -> Result<()> {
-        let Setup { flags, previous, model, optimizer, .. } = setup;
+    pub fn resume(&mut self, state: &mut TrainState, run: &mut Run) -> Result<()> {
+        let TrainState { plan: Plan { flags, previous, .. }, model, optimizer, totals, .. } = state;
         let name = self.folder.path.display();
         let steps = flags.steps();
         if self.checkpoints.resume(&**model, &mut [optimizer, run, totals])?.is_none() {
@@ -96,52 +88,48 @@ impl<'a> Checkpointer<'a> {
 
     /// Saves a checkpoint if one is due. It is called after each step but the last. A failure to
     /// save does not end the run, because ending it would lose as much as any later mishap could.
-    pub fn after_step(
-        &mut self,
-        flags: &Flags,
-        step: u32,
-        model: &dyn LanguageModel,
-        parts: &mut [&mut dyn Part],
-    ) -> Result<()> {
-        let is_due = match flags.checkpoint_every {
-            Some(every) => step.is_multiple_of(every),
+    pub fn after_step(&mut self, state: &mut TrainState, run: &mut Run) -> Result<()> {
+        let is_due = match state.plan.flags.checkpoint_every {
+            Some(every) => state.totals.steps.is_multiple_of(every),
             None => ranks::gather(&(Instant::now() >= self.due))?[0],
         };
         warn(if is_due { self.checkpoints.wait() } else { self.checkpoints.poll() });
         if is_due {
             // Writing in the background needs memory for a copy of everything.
-            let has_memory = Machine::free_memory() / 2 > self.size;
-            warn(self.save(step, model, parts, has_memory));
+            let has_memory = Machine::free_memory() / 2 > state.checkpoint_bytes();
+            warn(self.save(state, run, has_memory));
             self.due = Instant::now() + INTERVAL;
         }
         Ok(())
     }
 
     /// Saves a checkpoint, and waits until it is on the disk. A failure is returned on all ranks.
-    pub fn save_now(
-        &mut self,
-        step: u32,
-        model: &dyn LanguageModel,
-        parts: &mut [&mut dyn Part],
-    ) -> Result<()> {
+    pub fn save_now(&mut self, state: &mut TrainState, run: &mut Run) -> Result<()> {
         warn(self.checkpoints.wait());
-        together(self.save(step, model, parts, false))
+        together(self.save(state, run, false))
     }
 
-    fn save(
-        &mut self,
-        step: u32,
-        model: &dyn LanguageModel,
-        parts: &mut [&mut dyn Part],
-        in_background: bool,
-    ) -> Result<()> {
-        if let Some((tokenizer, text)) = &self.inputs {
-            together(self.folder.keep_inputs(tokenizer, text.as_deref()))?;
-            self.inputs = None;
+    /// Saves a checkpoint after an error between two steps, and returns the error. Among ranks it
+    /// cannot save, since the others may not have the error.
+    pub fn rescue(&mut self, state: &mut TrainState, run: &mut Run, error: Error) -> anyhow::Error {
+        if ranks::count() == 1 && state.totals.steps > 0 && self.save_now(state, run).is_ok() {
+            say!("Saved a checkpoint of step {}", state.totals.steps);
         }
-        disk_space::clear_for_checkpoint(&self.folder.path, self.size);
+        error.into()
+    }
+
+    fn save(&mut self, state: &mut TrainState, run: &mut Run, in_background: bool) -> Result<()> {
+        let Plan { flags, previous, batches, .. } = &state.plan;
+        if !self.has_kept_inputs {
+            let text = flags.data.is_empty().then(|| previous.built_in_text());
+            together(self.folder.keep_inputs(&batches.corpus.tokenizer_files, text))?;
+            self.has_kept_inputs = true;
+        }
+        disk_space::clear_for_checkpoint(&self.folder.path, state.checkpoint_bytes());
         let save = if in_background { Checkpoints::save } else { Checkpoints::save_now };
-        Ok(save(&mut self.checkpoints, step.into(), model, parts)?)
+        let TrainState { model, optimizer, totals, .. } = state;
+        let step = totals.steps.into();
+        Ok(save(&mut self.checkpoints, step, &**model, &mut [optimizer, run, totals])?)
     }
 }
 

@@ -8,7 +8,7 @@ use bytesize::ByteSize;
 use halfstep::checkpoint::Checkpoint;
 use halfstep::ranks;
 
-use super::setup::Setup;
+use super::state::TrainState;
 
 /// Returns the bytes that are free in a folder, or `u64::MAX` if that is not known.
 fn free_bytes(folder: &Path) -> u64 {
@@ -37,9 +37,9 @@ const SMALL_FILES_BYTES: u64 = 1 << 20;
 
 /// Reserves disk space for the model, so that checkpoints, the log and other programs cannot use it
 /// up. The space is free again when the file is dropped or the process dies.
-pub fn reserve(folder: &Path, setup: &Setup) -> Option<File> {
+pub fn reserve(folder: &Path, state: &TrainState) -> Option<File> {
     let file = (ranks::rank() == 0).then(|| tempfile::tempfile_in(folder).ok()).flatten()?;
-    let model = setup.model_bytes();
+    let model = state.model_bytes();
     // The log needs some of what is left.
     let bytes = model + SMALL_FILES_BYTES.min(free_bytes(folder).saturating_sub(model) / 2);
     #[cfg(target_os = "linux")]
@@ -70,13 +70,13 @@ pub fn clear_for_checkpoint(folder: &Path, bytes: u64) {
 
 /// Checks the disk before step 1. It fails if the model will not fit, and warns if a checkpoint may
 /// not.
-pub fn check(folder: &Path, setup: &Setup) -> Result<()> {
+pub fn check(folder: &Path, state: &TrainState) -> Result<()> {
     if ranks::rank() > 0 {
         return Ok(());
     }
     let [free, largest] = [free_bytes(folder), max_file_bytes()].map(ByteSize);
     let name = folder.display();
-    let [model, checkpoint] = [setup.model_bytes(), setup.checkpoint_bytes()].map(ByteSize);
+    let [model, checkpoint] = [state.model_bytes(), state.checkpoint_bytes()].map(ByteSize);
     let too_large = format!("too large for the limit of {largest} on a file (ulimit -f)");
     ensure!(
         model <= largest,
@@ -87,7 +87,7 @@ pub fn check(folder: &Path, setup: &Setup) -> Result<()> {
         "there is no room on the disk for the model: it takes {model}, and {name} has {free} of space free"
     );
     // Two checkpoints are kept, and a third is written before the oldest is deleted.
-    let flags = &setup.flags;
+    let flags = &state.plan.flags;
     let planned = flags
         .checkpoint_every
         .map_or(3, |x| flags.steps().checked_div(x).map_or(1, |n| n.clamp(1, 3)));

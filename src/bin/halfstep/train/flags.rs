@@ -172,41 +172,20 @@ pub struct Flags {
     pub is_trial: bool,
 }
 
-#[derive(Clone, Copy, PartialEq, Serialize, ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum Preset {
-    Tiny,
-    Small,
-    Gpt2,
+/// Defines an enum whose variants, in lower case, are the values of a flag and of its JSON key.
+macro_rules! choice {
+    ($name:ident $variants:tt) => {
+        #[derive(Clone, Copy, PartialEq, Serialize, ValueEnum)]
+        #[serde(rename_all = "lowercase")]
+        pub enum $name $variants
+    };
 }
 
-#[derive(Clone, Copy, PartialEq, Serialize, ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum Order {
-    Random,
-    Sequential,
-}
-
-#[derive(Clone, Copy, PartialEq, Serialize, ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum Curve {
-    Cosine,
-    Constant,
-}
-
-#[derive(Clone, Copy, PartialEq, Serialize, ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum Recompute {
-    None,
-    All,
-}
-
-#[derive(Clone, Copy, PartialEq, Serialize, ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum ReduceDtype {
-    Fp32,
-    Bf16,
-}
+choice!(Preset { Tiny, Small, Gpt2 });
+choice!(Order { Random, Sequential });
+choice!(Curve { Cosine, Constant });
+choice!(Recompute { None, All });
+choice!(ReduceDtype { Fp32, Bf16 });
 
 impl ReduceDtype {
     pub fn dtype(self) -> DType {

@@ -1,6 +1,5 @@
-//! `halfstep train`. A [`Plan`] checks the flags and the data, a [`Setup`] makes the model and its
-//! optimizer, and a [`Trainer`] takes the steps. This file opens the run's folder and saves the
-//! results.
+//! `halfstep train`. A [`Plan`] checks the flags and the data, a [`TrainState`] holds the model,
+//! and [`trainer::train`] takes the steps. This file opens the run's folder and saves the results.
 
 mod checkpointer;
 mod disk_space;
@@ -10,7 +9,7 @@ mod plan;
 mod previous;
 mod progress;
 mod recipe;
-mod setup;
+mod state;
 mod summary;
 mod trainer;
 
@@ -24,10 +23,8 @@ use halfstep::{Error, ranks};
 pub use memory_planner::MemoryPlanner;
 pub use plan::Plan;
 pub use previous::Previous;
-use progress::Totals;
 use serde_json::Value;
-pub use setup::Setup;
-use trainer::Trainer;
+pub use state::TrainState;
 
 use crate::Failure;
 use crate::folder::{ADAPTER, CHECKPOINTS, Folder, MODEL, REPORT, TOKENIZER};
@@ -35,24 +32,13 @@ use crate::streams::{plural, printable};
 
 const SAMPLE_TEMPERATURE: f64 = 0.8;
 
-/// How a run ended. A run that saved its model can still have an error, from a checkpoint or the
-/// log.
+/// How a run ended. Even one that saved its model may have an error, from a checkpoint or the log.
 #[derive(Default)]
 struct Ending {
     has_model: bool,
     signal: Option<u8>,
     error: Option<anyhow::Error>,
     each_rank: Vec<Value>,
-}
-
-impl Ending {
-    fn status(&self) -> &'static str {
-        match self {
-            Self { has_model: true, .. } => "finished",
-            Self { error: None, .. } => "stopped",
-            Self { .. } => "failed",
-        }
-    }
 }
 
 /// Gives all ranks the error of the first rank that has one, so that they stop together and the
@@ -77,26 +63,22 @@ pub fn quiet_run(watch: u64) -> Run {
 }
 
 pub fn run(flags: Flags) -> Result<(), Failure> {
-    let plan = Plan::new(flags).map_err(Failure::Input)?;
+    let plan = Plan::new(flags)?;
     if let Some(steps) = plan.previous.finished.filter(|&steps| steps >= plan.flags.steps()) {
-        say!(
-            "The run has finished at step {steps}, so nothing is changed. A larger --steps extends it"
-        );
+        say!("The run has finished at step {steps}, so nothing is changed. More --steps extend it");
         return Ok(());
     }
-    let mut setup = Setup::new(plan).map_err(Failure::Input)?;
-    let folder = together(Folder::create(setup.flags.out.clone())).map_err(Failure::Input)?;
+    let mut state = TrainState::new(plan)?;
+    let folder = together(Folder::create(state.plan.flags.out.clone()))?;
     let name = folder.path.display();
-    if let Err(error) = together(disk_space::check(&folder.path, &setup)) {
+    if let Err(error) = together(disk_space::check(&folder.path, &state)) {
         return Err(before_any_step(folder, error));
     }
-    let mut totals = Totals::default();
-    let (mut checkpointer, mut run) =
-        together(open(&mut setup, &folder, &mut totals)).map_err(Failure::Input)?;
-    let ending = record(&mut setup, &mut run, &mut totals, &mut checkpointer);
-    let summary = summary::of(&setup, &totals, run.findings(), &ending);
-    let reported = run.finish().map(|_| ()).map_err(anyhow::Error::from);
-    if totals.steps == 0 {
+    let (mut checkpointer, mut run) = together(open(&mut state, &folder))?;
+    let ending = record(&mut state, &mut run, &mut checkpointer);
+    let summary = summary::of(&state, run.findings(), &ending);
+    let reported = run.finish().map(drop);
+    if state.totals.steps == 0 {
         drop(checkpointer);
         return Err(before_any_step(folder, ending.error.expect("a run takes a step, or fails")));
     }
@@ -119,15 +101,15 @@ pub fn run(flags: Flags) -> Result<(), Failure> {
             return Err(Failure::Run(error));
         }
         Ending { signal: Some(signal), .. } => {
-            let step = totals.steps;
+            let step = state.totals.steps;
             say!("Stopped with a checkpoint of step {step}. To go on, add --resume --out {name}");
             return Err(Failure::Stopped(signal));
         }
-        Ending { .. } => reported.and(summarized).map_err(Failure::Run)?,
+        Ending { .. } => reported.map_err(Into::into).and(summarized).map_err(Failure::Run)?,
     }
     say!("Saved the run in {name}");
     // The run is saved by now, so a failure of the sample is not a failure of the run.
-    if let Err(error) = sample(&setup, &checkpointer.signals) {
+    if let Err(error) = sample(&state, &checkpointer.signals) {
         say!("No sample: {error:#}");
     }
     checkpointer.signals.received_here().map_or(Ok(()), |signal| Err(Failure::Stopped(signal)))
@@ -136,17 +118,16 @@ pub fn run(flags: Flags) -> Result<(), Failure> {
 /// Trains one run of a sweep, and logs it to the `run` that the sweep has made.
 pub fn trial(flags: Flags, run: &mut Run) -> Result<()> {
     let folder = together(Folder::create(flags.out.clone()))?;
-    let mut setup = Setup::new(Plan::new(flags)?)?;
-    let mut totals = Totals::default();
-    together(disk_space::check(&folder.path, &setup))?;
-    let mut checkpointer = together(Checkpointer::open(&folder, &setup))?;
-    if setup.previous.has_checkpoint {
-        together(checkpointer.resume(&mut setup, run, &mut totals))?;
+    let mut state = TrainState::new(Plan::new(flags)?)?;
+    together(disk_space::check(&folder.path, &state))?;
+    let mut checkpointer = together(Checkpointer::open(&folder, &state))?;
+    if state.plan.previous.has_checkpoint {
+        together(checkpointer.resume(&mut state, run))?;
     }
-    let ending = record(&mut setup, run, &mut totals, &mut checkpointer);
+    let ending = record(&mut state, run, &mut checkpointer);
     drop(checkpointer);
-    let summary = || folder.write_summary(summary::of(&setup, &totals, run.findings(), &ending)?);
-    let summarized = if totals.steps > 0 { summary() } else { Ok(()) };
+    let summary = || folder.write_summary(summary::of(&state, run.findings(), &ending)?);
+    let summarized = if state.totals.steps > 0 { summary() } else { Ok(()) };
     if ending.has_model && summarized.is_ok() && ranks::rank() == 0 {
         // A sweep has many runs and never extends a finished one, so its checkpoints are deleted.
         for name in [CHECKPOINTS, TOKENIZER] {
@@ -157,64 +138,53 @@ pub fn trial(flags: Flags, run: &mut Run) -> Result<()> {
 }
 
 /// Locks the run's folder, and with `--resume` restores its checkpoint.
-fn open<'a>(
-    setup: &mut Setup,
-    folder: &'a Folder,
-    totals: &mut Totals,
-) -> Result<(Checkpointer<'a>, Run)> {
-    let mut checkpointer = together(Checkpointer::open(folder, setup))?;
-    let run = Run::new(folder.path.display().to_string()).watch(setup.flags.watch);
-    let run = if setup.flags.tensorboard { run.tensorboard() } else { run };
-    if !setup.flags.resume {
+fn open<'a>(state: &mut TrainState, folder: &'a Folder) -> Result<(Checkpointer<'a>, Run)> {
+    let mut checkpointer = together(Checkpointer::open(folder, state))?;
+    let run = Run::new(folder.path.display().to_string()).watch(state.plan.flags.watch);
+    let run = if state.plan.flags.tensorboard { run.tensorboard() } else { run };
+    if !state.plan.flags.resume {
         return Ok((checkpointer, run.in_folder(&folder.path)?));
     }
     let mut run = run.resuming_in(&folder.path)?;
     // If resuming is refused, stopping the run keeps it from being judged and given a report.
-    checkpointer.resume(setup, &mut run, totals).inspect_err(|_| run.stop())?;
+    checkpointer.resume(state, &mut run).inspect_err(|_| run.stop())?;
     Ok((checkpointer, run))
 }
 
 /// Trains, and saves the model of a run that reaches its end without diverging.
-fn record(
-    setup: &mut Setup,
-    run: &mut Run,
-    totals: &mut Totals,
-    checkpointer: &mut Checkpointer,
-) -> Ending {
+fn record(state: &mut TrainState, run: &mut Run, checkpointer: &mut Checkpointer) -> Ending {
     let mut ending = Ending::default();
     let mut all = || {
-        summary::announce(setup)?;
-        ending.signal = Trainer::new(setup, run, totals, checkpointer).train()?;
+        summary::announce(state)?;
+        ending.signal = trainer::train(state, run, checkpointer)?;
         if ranks::count() > 1 {
-            ending.each_rank = summary::each_rank(setup, totals)?;
+            ending.each_rank = summary::each_rank(state)?;
         }
         if ending.signal.is_some() {
             run.stop();
             return Ok(());
         }
         let folder = checkpointer.folder;
-        let bytes = setup.model_bytes() + setup.checkpoint_bytes();
-        if run.has_blown_up() && setup.previous.has_model {
-            _ = Trainer::new(setup, run, totals, checkpointer).save_checkpoint();
+        let bytes = state.model_bytes() + state.checkpoint_bytes();
+        if run.has_blown_up() && state.plan.previous.has_model {
+            _ = checkpointer.save_now(state, run);
             bail!(Error::Diverged("it blew up in its last steps; lower the learning rate".into()));
         }
         // Normally the checkpoint is saved before the model, so that a kill between the two loses
         // nothing. But if the disk is nearly full, the model matters more and goes first.
         checkpointer.reserved = None;
         if !ranks::gather(&disk_space::has_plenty(&folder.path, bytes))?[0] {
-            together(save_model(setup, folder))?;
+            together(save_model(state, folder))?;
             ending.has_model = true;
         }
-        let saved = match setup.flags.is_trial {
-            true => Ok(()),
-            false => Trainer::new(setup, run, totals, checkpointer).save_checkpoint(),
-        };
+        let is_trial = state.plan.flags.is_trial;
+        let saved = if is_trial { Ok(()) } else { checkpointer.save_now(state, run) };
         if !ending.has_model {
-            together(save_model(setup, folder))?;
+            together(save_model(state, folder))?;
             ending.has_model = true;
         }
         saved.context("the model is saved, but not the last checkpoint")?;
-        let logged = totals.log_error.take().map_or(Ok(()), Err);
+        let logged = state.totals.log_error.take().map_or(Ok(()), Err);
         logged.context("the model is saved, but the log lacks some steps")
     };
     ending.error = all().err();
@@ -222,16 +192,16 @@ fn record(
     if let Some(error) = ending.error.as_ref().filter(|_| !ending.has_model) {
         run.fail(error);
     }
-    if totals.skipped > 0 {
-        let steps = plural(totals.steps, "step");
-        say!("Skipped {} of {steps} for non-finite gradients", totals.skipped);
+    if state.totals.skipped > 0 {
+        let steps = plural(state.totals.steps, "step");
+        say!("Skipped {} of {steps} for non-finite gradients", state.totals.skipped);
     }
     ending
 }
 
-fn save_model(Setup { flags, base, model, batches, .. }: &Setup, folder: &Folder) -> Result<()> {
-    // For a model from the hub, the adapter records its id, which says more than its path in the
-    // cache.
+fn save_model(TrainState { plan, model, .. }: &TrainState, folder: &Folder) -> Result<()> {
+    let Plan { flags, base, batches, .. } = plan;
+    // The adapter records a model from the hub by its id, and not by its path in the cache.
     let base = flags.from.as_ref().filter(|from| !from.exists()).or(base.as_ref());
     if let (Some(_), Some(base)) = (flags.lora, base) {
         folder.replace(ADAPTER, |path| Ok(model.save_adapters(path, &base.to_string_lossy())?))?;
@@ -252,8 +222,8 @@ pub fn before_any_step(folder: Folder, error: anyhow::Error) -> Failure {
     Failure::Run(error)
 }
 
-fn sample(setup: &Setup, signals: &Signals) -> Result<()> {
-    let Setup { flags, model, optimizer, batches, .. } = setup;
+fn sample(state: &TrainState, signals: &Signals) -> Result<()> {
+    let TrainState { plan: Plan { flags, batches, .. }, model, optimizer, .. } = state;
     let count = flags.sample.unwrap_or_default().into();
     let files = &batches.corpus.tokenizer_files;
     if count == 0 || ranks::rank() > 0 || !files.has_tokenizer() {

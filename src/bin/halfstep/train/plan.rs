@@ -39,19 +39,6 @@ pub struct Plan {
     pub needs: Memory,
 }
 
-/// Computes the checksum of the weights in a model's folder.
-fn checksum(folder: &Path) -> std::io::Result<u32> {
-    let mut files =
-        folder.read_dir()?.map(|file| Ok(file?.path())).collect::<std::io::Result<Vec<_>>>()?;
-    files.retain(|path| path.extension().is_some_and(|end| end == "safetensors"));
-    files.sort();
-    let mut sum = crc32c::Crc32cWriter::new(std::io::sink());
-    for path in files {
-        std::io::copy(&mut std::fs::File::open(path)?, &mut sum)?;
-    }
-    Ok(sum.crc32c())
-}
-
 impl Plan {
     /// Makes the plan. It fails on all ranks if it fails on any, or if the ranks' settings differ.
     pub fn new(mut flags: Flags) -> Result<Self> {
@@ -101,9 +88,7 @@ impl Plan {
         all.insert("--data".into(), self.batches.corpus.fingerprint());
         if let Some((from, base)) = self.flags.from.as_ref().zip(self.base.as_ref()) {
             let is_run = base != from && from.exists() || !base.join("config.json").exists();
-            let by_checksum =
-                || checksum(base).map(|sum| format!("weights with the checksum {sum:08x}"));
-            all.insert("--from".into(), if is_run { run_name(from) } else { by_checksum()? });
+            all.insert("--from".into(), if is_run { run_name(from) } else { fingerprint(base)? });
         }
         if !self.flags.reader.is_legacy {
             all.insert(previous::VERSION.into(), "2".into());
@@ -119,8 +104,7 @@ impl Plan {
         reader.tokenizer = source.as_ref().map(|source| source.tokenizer_files.clone());
         let corpus = if flags.data.is_empty() {
             reader.is_estimate = false;
-            let text = previous.text.as_deref().unwrap_or(inputs::BUILT_IN);
-            reader.read_str("the built-in text", text)?.into()
+            reader.read_str("the built-in text", previous.built_in_text())?.into()
         } else {
             inputs::corpus(reader, &flags.data)?
         };
@@ -160,6 +144,18 @@ impl Plan {
         let settings = Settings::new();
         Ok(Self { flags, settings, previous, base, config, batches, device, savings, needs })
     }
+}
+
+/// Names a base model by the checksum of the weights in its folder.
+fn fingerprint(folder: &Path) -> Result<String> {
+    let mut files = folder.read_dir()?.map(|file| Ok(file?.path())).collect::<Result<Vec<_>>>()?;
+    files.retain(|path| path.extension().is_some_and(|end| end == "safetensors"));
+    files.sort();
+    let mut sum = crc32c::Crc32cWriter::new(std::io::sink());
+    for path in files {
+        std::io::copy(&mut std::fs::File::open(path)?, &mut sum)?;
+    }
+    Ok(format!("weights with the checksum {:08x}", sum.crc32c()))
 }
 
 /// Names a base model that is a run or a checkpoint. Its weights cannot identify it, because a run

@@ -58,7 +58,7 @@ pub struct Previous {
     pub has_model: bool,
     pub has_checkpoint: bool,
     /// The built-in text that the run began with.
-    pub text: Option<String>,
+    text: Option<String>,
 }
 
 impl Previous {
@@ -103,6 +103,11 @@ impl Previous {
     /// model, nothing is lost by starting over with others.
     pub fn is_binding(&self, flags: &Flags) -> bool {
         !self.settings.is_empty() && (self.has_checkpoint || self.has_model || flags.is_trial)
+    }
+
+    /// Returns the text to train on without `--data`, which is the run's own copy if it has one.
+    pub fn built_in_text(&self) -> &str {
+        self.text.as_deref().unwrap_or(include_str!("../../../../assets/corpus.txt"))
     }
 
     pub fn number(&self, name: &str) -> Option<u32> {

@@ -5,19 +5,18 @@ use halfstep::lab::Finding;
 use halfstep::{Error, ranks};
 use serde_json::{Value, json};
 
-use super::progress::Totals;
-use super::setup::Setup;
+use super::plan::Plan;
+use super::state::TrainState;
 use super::{Ending, previous};
 use crate::hardware;
 use crate::streams::plural;
 
 /// Says what is about to be trained, and how.
-pub fn announce(setup: &Setup) -> Result<()> {
-    let Setup { flags, model, batches, savings, carrier, .. } = setup;
-    let device = model.device();
-    let config = model.config();
+pub fn announce(state: &TrainState) -> Result<()> {
+    let TrainState { plan: Plan { flags, config, batches, device, savings, .. }, carrier, .. } =
+        state;
     let precision = flags.precision();
-    let of = flags.lora.map(|_| format!("{} of ", setup.trainable())).unwrap_or_default();
+    let of = flags.lora.map(|_| format!("{} of ", state.trainable())).unwrap_or_default();
     let parameters = config.parameter_count();
     say!(
         "Training {of}{parameters} parameters in {precision} on {device} ({})",
@@ -51,38 +50,38 @@ pub fn announce(setup: &Setup) -> Result<()> {
     Ok(())
 }
 
-pub fn of(setup: &Setup, totals: &Totals, findings: &[Finding], ending: &Ending) -> Result<Value> {
-    let device = setup.model.device();
-    let memory = device.memory()?;
+pub fn of(state: &TrainState, findings: &[Finding], ending: &Ending) -> Result<Value> {
+    let TrainState { plan, totals, .. } = state;
+    let unfinished = if ending.error.is_some() { "failed" } else { "stopped" };
     let summary = json!({
-        "status": ending.status(),
+        "status": if ending.has_model { "finished" } else { unfinished },
         "error": ending.error.as_ref().map(|error| format!("{error:#}")),
-        "parameters": setup.model.config().parameter_count() as u64,
+        "parameters": plan.config.parameter_count() as u64,
         "findings": findings,
         "steps": totals.steps,
         "skipped_steps": totals.skipped,
         "loss": totals.loss,
         "val_loss": totals.val_loss,
         "val_tokens": totals.val_tokens,
-        "records": setup.batches.corpus.records,
-        "epochs": f64::from(totals.steps) / setup.batches.steps_per_epoch(),
+        "records": plan.batches.corpus.records,
+        "epochs": f64::from(totals.steps) / plan.batches.steps_per_epoch(),
         "tokens_per_s": totals.tokens as f64 / totals.seconds,
         "peak_bytes": totals.peak_bytes,
-        "reserved_bytes": memory.reserved,
+        "reserved_bytes": plan.device.memory()?.reserved,
         "saved_bytes": totals.saved_bytes,
-        "optimizer_bytes": setup.optimizer.state_bytes(),
+        "optimizer_bytes": state.optimizer.state_bytes(),
         "ranks": ranks::count(),
         "each_rank": ending.each_rank,
-        "carrier": setup.carrier,
-        "savings": setup.savings,
-        "settings": setup.flags,
-        "fixed_settings": previous::fixed(&setup.settings),
+        "carrier": state.carrier,
+        "savings": plan.savings,
+        "settings": plan.flags,
+        "fixed_settings": previous::fixed(&plan.settings),
     });
-    hardware::described(summary, device)
+    hardware::described(summary, plan.device)
 }
 
 /// Gathers a record of each rank. It fails if their weights differ, as after a hardware fault.
-pub fn each_rank(Setup { model, optimizer, .. }: &Setup, totals: &Totals) -> Result<Vec<Value>> {
+pub fn each_rank(TrainState { model, optimizer, totals, .. }: &TrainState) -> Result<Vec<Value>> {
     let mut checksum = 0;
     for parameter in model.parameters().iter().filter(|x| !x.is_frozen()) {
         let values = parameter.value().to_vec::<f32>()?;

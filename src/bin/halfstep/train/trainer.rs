@@ -1,196 +1,142 @@
-//! The training loop, with its validations, its checkpoints and its end.
+//! The training loop, with its validations, its checkpoints and its verdict.
 
-use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Result;
+use halfstep::checkpoint::Signals;
 use halfstep::lab::{Fault, Run};
-use halfstep::models::LanguageModel;
 use halfstep::optim::{Captured, Optimizer, Step};
-use halfstep::ranks;
-use halfstep::text::{Batches, MicroBatch, Score};
+use halfstep::text::{MicroBatch, Score};
+use halfstep::{Error, ranks};
 
 use super::checkpointer::Checkpointer;
-use super::flags::Flags;
-use super::progress::{Progress, Totals};
-use super::setup::Setup;
+use super::plan::Plan;
+use super::progress::Progress;
+use super::state::TrainState;
 
-pub struct Trainer<'a, 'k> {
-    flags: &'a Flags,
-    model: &'a dyn LanguageModel,
-    optimizer: &'a mut Optimizer,
-    batches: &'a Arc<Batches>,
-    has_graph: bool,
-    run: &'a mut Run,
-    totals: &'a mut Totals,
-    checkpointer: &'a mut Checkpointer<'k>,
-}
-
-impl<'a, 'k> Trainer<'a, 'k> {
-    pub fn new(
-        setup: &'a mut Setup,
-        run: &'a mut Run,
-        totals: &'a mut Totals,
-        checkpointer: &'a mut Checkpointer<'k>,
-    ) -> Self {
-        let Setup { flags, model, optimizer, batches, has_graph, .. } = setup;
-        let model = &**model;
-        Self { flags, model, optimizer, batches, has_graph: *has_graph, run, totals, checkpointer }
+/// Takes the remaining steps, and fails if the run has diverged. If a signal stops the run first,
+/// this saves a checkpoint and returns the signal's number.
+pub fn train(
+    state: &mut TrainState,
+    run: &mut Run,
+    checkpointer: &mut Checkpointer,
+) -> Result<Option<u8>> {
+    let model = state.model.clone();
+    let Plan { flags, batches, device, .. } = &state.plan;
+    let steps = flags.steps();
+    let mut captured = Captured::new(flags.loss(&*model)).graph(state.has_graph);
+    let mut progress = Progress::new(state.totals.steps, steps);
+    run.on_finding(progress.warner());
+    if !batches.corpus.is_on_disk() {
+        // With the data in memory, a wait for a batch only means that the machine is busy.
+        run.ignore(Fault::DataWait);
     }
-
-    /// Takes the remaining steps, and fails if the run has diverged. If a signal stops the run
-    /// first, this saves a checkpoint and returns the signal's number.
-    pub fn train(&mut self) -> Result<Option<u8>> {
-        let steps = self.flags.steps();
-        let device = self.model.device();
-        let mut captured = Captured::new(self.flags.loss(self.model)).graph(self.has_graph);
-        let mut progress = Progress::new(self.totals.steps, steps);
-        self.run.on_finding(progress.warner());
-        if !self.batches.corpus.is_on_disk() {
-            // With the data in memory, a wait for a batch only means that the machine is busy.
-            self.run.ignore(Fault::DataWait);
+    if state.totals.steps == 0 {
+        run.baseline(|| probe(state))?;
+    }
+    state.totals.planned = Some(steps);
+    let mut ahead = batches.prefetch(state.totals.steps.into()..steps.into(), *device)?;
+    let is_unfinished = |x: &TrainState| x.totals.steps < steps || x.totals.owes_validation;
+    while is_unfinished(state) && state.optimizer.check().is_ok() {
+        if !state.totals.owes_validation {
+            let start = Instant::now();
+            let batch = ahead.next().expect("there is a batch for each step");
+            let batch = batch.map_err(|error| checkpointer.rescue(state, run, error))?;
+            let work = |optimizer: &mut Optimizer| captured.step(optimizer, &batch);
+            let step = run.step(&*model, &mut state.optimizer, work)?;
+            count(state, run, &step, start.elapsed().as_secs_f64())?;
+            progress.update(&state.totals, &step);
         }
-        if self.totals.steps == 0 {
-            self.run.baseline(|| probe(self.flags, self.model, self.optimizer, self.batches))?;
+        if state.totals.owes_validation {
+            validate(state, run, &checkpointer.signals, &mut progress)
+                .map_err(|error| checkpointer.rescue(state, run, error))?;
         }
-        self.totals.planned = Some(steps);
-        let mut ahead = self.batches.prefetch(self.totals.steps.into()..steps.into(), device)?;
-        while self.is_unfinished() && self.optimizer.check().is_ok() {
-            if !self.totals.owes_validation {
-                let start = Instant::now();
-                let batch =
-                    ahead.next().expect("as many as the steps").map_err(|x| self.rescue(x))?;
-                let work = |optimizer: &mut Optimizer| captured.step(optimizer, &batch);
-                let step = self.run.step(self.model, self.optimizer, work)?;
-                self.count(&step, start.elapsed().as_secs_f64())?;
-                progress.update(self.totals, &step);
+        let memory = model.device().memory()?;
+        let totals = &mut state.totals;
+        totals.peak_bytes = totals.peak_bytes.max(memory.peak);
+        totals.saved_bytes = totals.saved_bytes.max(memory.peak_saved);
+        if let Some(error) = run.flush().err().filter(|_| totals.log_error.is_none()) {
+            // The weights are worth more than their log.
+            say!("warning: the run goes on, though its log cannot be written: {error}");
+            totals.log_error = Some(error);
+        }
+        if !is_unfinished(state) {
+            break;
+        } else if let Some(signal) = checkpointer.signals.received() {
+            checkpointer.reserved = None;
+            return checkpointer.save_now(state, run).map(|()| Some(signal));
+        }
+        checkpointer.after_step(state, run)?;
+    }
+    captured.obstacle().inspect(|why| say!("The step did not run as a CUDA graph, since {why}"));
+    drop((captured, ahead));
+    match run.verdict(|| probe(state)) {
+        Ok(()) => Ok(None),
+        Err(error @ Error::Diverged(_)) => {
+            // The diverged weights are saved for inspection. They never replace healthy ones.
+            if state.totals.skipped < state.totals.steps {
+                _ = checkpointer.save_now(state, run);
             }
-            self.validate(&mut progress).map_err(|error| self.rescue(error))?;
-            let memory = device.memory()?;
-            self.totals.peak_bytes = self.totals.peak_bytes.max(memory.peak);
-            self.totals.saved_bytes = self.totals.saved_bytes.max(memory.peak_saved);
-            if let Err(error) = self.run.flush() {
-                // The run goes on, because the weights are worth more than their log.
-                self.totals.log_error.get_or_insert_with(|| {
-                    say!("warning: the run goes on, though its log cannot be written: {error}");
-                    error
-                });
-            }
-            if !self.is_unfinished() {
-                break;
-            } else if let Some(signal) = self.checkpointer.signals.received() {
-                self.checkpointer.reserved = None;
-                return self.save_checkpoint().map(|()| Some(signal));
-            }
-            let Self { flags, model, optimizer, run, totals, checkpointer, .. } = self;
-            checkpointer.after_step(
-                flags,
-                totals.steps,
-                *model,
-                &mut [*optimizer, *run, *totals],
-            )?;
+            Err(error.into())
         }
-        if let Some(why) = captured.obstacle() {
-            say!("The step did not run as a CUDA graph, since {why}");
-        }
-        drop((captured, ahead));
-        self.judge().map(|()| None)
-    }
-
-    fn is_unfinished(&self) -> bool {
-        self.totals.steps < self.flags.steps() || self.totals.owes_validation
-    }
-
-    pub fn save_checkpoint(&mut self) -> Result<()> {
-        let Self { model, optimizer, run, totals, checkpointer, .. } = self;
-        checkpointer.save_now(totals.steps, *model, &mut [*optimizer, *run, *totals])
-    }
-
-    /// Saves a checkpoint after an error between two steps, and returns the error. Among ranks it
-    /// cannot save, since the others may not have the error.
-    fn rescue(&mut self, error: halfstep::Error) -> anyhow::Error {
-        if ranks::count() == 1 && self.totals.steps > 0 && self.save_checkpoint().is_ok() {
-            say!("Saved a checkpoint of step {}", self.totals.steps);
-        }
-        error.into()
-    }
-
-    fn count(&mut self, step: &Step, seconds: f64) -> halfstep::Result<()> {
-        let totals = &mut *self.totals;
-        totals.tokens += self.batches.tokens_in(totals.steps.into());
-        totals.steps += 1;
-        totals.skipped += u32::from(step.skipped);
-        totals.seconds += seconds;
-        totals.loss = Some(step.loss);
-        let every = self.flags.eval_every.unwrap_or_default();
-        let is_due = totals.steps == self.flags.steps() || totals.steps.is_multiple_of(every);
-        totals.owes_validation = is_due && self.batches.held_out_tokens() > 0;
-        self.run.log("tokens", totals.tokens as f64)?;
-        self.run.log("step_ms", seconds * 1e3)
-    }
-
-    /// Runs the validation that is due, if any. If a signal interrupts it, a resumed run does it
-    /// again.
-    fn validate(&mut self, progress: &mut Progress) -> halfstep::Result<()> {
-        if !self.totals.owes_validation {
-            return Ok(());
-        }
-        let is_last = self.totals.steps == self.flags.steps();
-        let rows = self.batches.validation(self.flags.validation_tokens(self.batches, is_last));
-        let goes_on = |done| {
-            progress.validating(done, rows.batches());
-            // Any collective call tells all ranks of a signal that one of them has received.
-            ranks::gather(&()).map(|_| self.checkpointer.signals.received().is_none())
-        };
-        let score = self.optimizer.autocast(|| rows.score_while(self.model, goes_on))?;
-        let Some(Score { loss, tokens, .. }) = score else { return Ok(()) };
-        self.totals.owes_validation = false;
-        // In a legacy run, all the held-out tokens may lie in a prompt.
-        if tokens > 0 {
-            self.totals.val_loss = Some(loss);
-            self.totals.val_tokens = Some(tokens);
-            self.run.log("val_loss", loss)?;
-            progress.validated(loss);
-        }
-        Ok(())
-    }
-
-    fn judge(&mut self) -> Result<()> {
-        let probe = || probe(self.flags, self.model, self.optimizer, self.batches);
-        match self.run.verdict(probe) {
-            Ok(()) => Ok(()),
-            Err(error @ halfstep::Error::Diverged(_)) => {
-                // Save the diverged weights for inspection. This never replaces a healthy
-                // checkpoint.
-                if self.totals.skipped < self.totals.steps {
-                    _ = self.save_checkpoint();
-                }
-                Err(error.into())
-            }
-            Err(error) => Err(self.rescue(error)),
-        }
+        Err(error) => Err(checkpointer.rescue(state, run, error)),
     }
 }
 
-/// Computes the model's losses on the batches of a few steps in the run's last twentieth. The run
-/// is scored on these at its start and at its end, so that the choice of batches does not affect
-/// the difference.
-fn probe(
-    flags: &Flags,
-    model: &dyn LanguageModel,
-    optimizer: &Optimizer,
-    batches: &Batches,
-) -> halfstep::Result<Vec<f64>> {
+/// Adds a step to the totals and to the log.
+fn count(state: &mut TrainState, run: &mut Run, step: &Step, seconds: f64) -> halfstep::Result<()> {
+    let TrainState { plan: Plan { flags, batches, .. }, totals, .. } = state;
+    totals.tokens += batches.tokens_in(totals.steps.into());
+    totals.steps += 1;
+    totals.skipped += u32::from(step.skipped);
+    totals.seconds += seconds;
+    totals.loss = Some(step.loss);
+    let every = flags.eval_every.unwrap_or_default();
+    let is_due = totals.steps == flags.steps() || totals.steps.is_multiple_of(every);
+    totals.owes_validation = is_due && batches.held_out_tokens() > 0;
+    run.log("tokens", totals.tokens as f64)?;
+    run.log("step_ms", seconds * 1e3)
+}
+
+/// Measures the validation loss. If a signal interrupts that, a resumed run does it again.
+fn validate(
+    state: &mut TrainState,
+    run: &mut Run,
+    signals: &Signals,
+    progress: &mut Progress,
+) -> halfstep::Result<()> {
+    let TrainState { plan: Plan { flags, batches, .. }, model, optimizer, totals, .. } = state;
+    let rows = batches.validation(flags.validation_tokens(batches, totals.steps == flags.steps()));
+    let goes_on = |done| {
+        progress.validating(done, rows.batches());
+        // Any collective call tells all ranks of a signal that one of them has received.
+        ranks::gather(&()).map(|_| signals.received().is_none())
+    };
+    let score = optimizer.autocast(|| rows.score_while(&**model, goes_on))?;
+    totals.owes_validation = score.is_none();
+    // In a legacy run, all the held-out tokens may lie in a prompt.
+    if let Some(Score { loss, tokens: tokens @ 1.., .. }) = score {
+        totals.val_loss = Some(loss);
+        totals.val_tokens = Some(tokens);
+        run.log("val_loss", loss)?;
+        progress.validated(loss);
+    }
+    Ok(())
+}
+
+/// Computes the losses on the batches of a few steps in the run's last twentieth. The start and the
+/// end of the run are both scored on these, so the choice of batches does not affect the difference.
+fn probe(state: &TrainState) -> halfstep::Result<Vec<f64>> {
+    let TrainState { plan: Plan { flags, batches, .. }, model, optimizer, .. } = state;
     let of_micro = |micro: &MicroBatch| {
         let [ids, targets, weight] = micro.each_ref().map(|x| x.to_device(model.device()));
-        optimizer.autocast(|| flags.loss(model)(&[ids?, targets?, weight?]))?.item()
+        optimizer.autocast(|| flags.loss(&**model)(&[ids?, targets?, weight?]))?.item()
     };
-    let of_step = |step| {
-        let total = batches.step(step)?.iter().map(of_micro).sum::<halfstep::Result<f64>>()?;
-        Ok(total / flags.accumulate as f64)
+    let of_step = |step: u32| {
+        let total: halfstep::Result<f64> = batches.step(step.into())?.iter().map(of_micro).sum();
+        Ok(total? / flags.accumulate as f64)
     };
     let last = flags.steps().div_ceil(20);
-    let first = flags.steps() - last;
     let count = last.min(8);
-    (0..count).map(|i| of_step((first + i * (last / count)).into())).collect()
+    (0..count).map(|i| of_step(flags.steps() - last + i * (last / count))).collect()
 }
