@@ -11,7 +11,7 @@ pub fn requires_gpu() -> bool {
     matches!(env::var("HALFSTEP_CUDA").as_deref(), Ok("require" | "ptx"))
 }
 
-/// The `halfstep` command: the one that `HALFSTEP_COMMAND` names, or else this checkout's.
+/// Returns the path of the command that `HALFSTEP_COMMAND` names, or else of this checkout's.
 pub fn command() -> &'static Path {
     static PATH: LazyLock<PathBuf> = LazyLock::new(|| match env::var_os("HALFSTEP_COMMAND") {
         Some(path) => path.into(),

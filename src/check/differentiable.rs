@@ -6,15 +6,14 @@
 //! results with the CPU's.
 
 use anyhow::{Context, Result, ensure};
-use ndarray::{ArrayD, Axis, Slice};
+use ndarray::{Axis, Slice};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use super::reference::swap_last;
+use super::reference::{Array, swap_last};
 use super::{Row, launch_log};
 use crate::{DType, Device, Precision, Tensor, bf16, f16};
 
-pub type Array = ArrayD<f64>;
 type Run = dyn Fn(&[Tensor]) -> crate::Result<Tensor>;
 type Reference = dyn Fn(&[Array]) -> Array;
 

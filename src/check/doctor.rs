@@ -94,11 +94,11 @@ impl Checkup {
         );
 
         let [free, total] = [Machine::free_memory(), system.total_memory()].map(ByteSize);
-        let cap = cgroup::limit().map(|limit| ByteSize(limit.total)).filter(|&cap| cap < total);
-        self.fact("memory", format!("{free} free of {}", cap.unwrap_or(total)));
+        let cap = cgroup::limit().map_or(total, |limit| total.min(ByteSize(limit.total)));
+        self.fact("memory", format!("{free} free of {cap}"));
         self.find(
-            cap.is_some(),
-            format!("the container or job allows {} of the machine's {total}", cap.unwrap_or(total)),
+            cap < total,
+            format!("the container or job allows {cap} of the machine's {total}"),
             "raise its limit (docker --memory, sbatch --mem), or train with --memory or --recompute all",
         );
         self.find(
@@ -122,18 +122,18 @@ impl Checkup {
                 format!("CUDA kernels from nvcc {major}.{minor}")
             }),
         );
-        let opened = device.describe().and_then(|name| Ok((name, device.memory()?.limit)));
-        let (name, free) = match opened {
-            Ok(opened) => opened,
-            Err(why) => {
-                self.fact("gpu", "none that can be used");
-                let cure = match why {
-                    crate::Error::Setting(_) => "unset it",
-                    _ => cure_for_no_gpu(&why.to_string(), built.is_ok()),
-                };
-                return self.find(true, why, cure);
-            }
-        };
+        let (name, free) =
+            match device.describe().and_then(|name| Ok((name, device.memory()?.limit))) {
+                Ok(opened) => opened,
+                Err(why) => {
+                    self.fact("gpu", "none that can be used");
+                    let cure = match why {
+                        crate::Error::Setting(_) => "unset it",
+                        _ => cure_for_no_gpu(&why.to_string(), built.is_ok()),
+                    };
+                    return self.find(true, why, cure);
+                }
+            };
         self.fact("gpu", format!("{name}; {} free for tensors", ByteSize(free as u64)));
         if let Err(why) = device.require(Precision::BF16) {
             self.find(true, why, "fp16 is the default here, with a dynamic loss scale");
@@ -226,13 +226,11 @@ impl fmt::Display for Checkup {
         for (name, value) in &self.facts {
             writeln!(f, "{name:<10} {}", value.as_str().unwrap_or_default())?;
         }
-        let finding =
-            |Finding { problem, cure }: &Finding| format!("\n! {problem}\n  Cure: {cure}");
-        let findings: Vec<_> = self.findings.iter().map(finding).collect();
-        if findings.is_empty() {
-            f.write_str("\nNothing to fix")
-        } else {
-            f.write_str(&findings.join("\n"))
+        let mut gap = "";
+        for Finding { problem, cure } in &self.findings {
+            write!(f, "{gap}\n! {problem}\n  Cure: {cure}")?;
+            gap = "\n";
         }
+        f.write_str(if self.findings.is_empty() { "\nNothing to fix" } else { "" })
     }
 }

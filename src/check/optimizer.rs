@@ -3,7 +3,8 @@
 use anyhow::{Context, Result, ensure};
 
 use super::Row;
-use super::differentiable::{Array, compare, random, roundoff, seeded};
+use super::differentiable::{compare, random, roundoff, seeded};
+use super::reference::Array;
 use crate::optim::{AdamW, Optimizer, Sgd};
 use crate::{DType, Device, Parameter, Precision, Tensor};
 
@@ -79,13 +80,11 @@ fn check(precision: Precision, device: Device) -> Result<f64> {
         }
         let step = optimizer.step()?;
         let norm = gradients.iter().map(|g| (g * g).sum()).sum::<f64>().sqrt();
-        ensure!(step.skipped != norm.is_finite(), "{step:?} for a norm of {norm}");
+        let is_close = (step.grad_norm / norm - 1.0).abs() < 16.0 * roundoff(DType::F32);
+        let is_right = if norm.is_finite() { is_close && !step.skipped } else { step.skipped };
+        ensure!(is_right, "{step:?} for a norm of {norm}");
         if !step.skipped {
             updates += 1;
-            ensure!(
-                (step.grad_norm / norm - 1.0).abs() < 16.0 * roundoff(DType::F32),
-                "{step:?} for a norm of {norm}"
-            );
             for (i, gradient) in gradients.into_iter().enumerate() {
                 let momentum = (i >= sgd).then_some(if i < plain { BETAS[0] } else { 0.0 });
                 let clipped = gradient * (CLIP / norm).min(1.0);

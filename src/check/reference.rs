@@ -4,8 +4,9 @@ use std::f64::consts::{FRAC_2_PI, SQRT_2};
 
 use ndarray::{Array1, Array2, ArrayView1, ArrayView2, Axis, Ix2, s};
 
-use super::differentiable::Array;
 use crate::ops::Window;
+
+pub type Array = ndarray::ArrayD<f64>;
 
 fn shaped(shape: &[usize], values: impl IntoIterator<Item = f64>) -> Array {
     Array::from_shape_vec(shape, values.into_iter().collect()).expect("as many values as the shape")

@@ -50,7 +50,7 @@ impl BatchConfig {
     }
 
     /// The rows in a step, over all micro-batches and all ranks.
-    fn global_batch(&self) -> usize {
+    pub fn global_batch(&self) -> usize {
         self.batch.saturating_mul(self.accumulate).saturating_mul(ranks::count())
     }
 
@@ -70,22 +70,22 @@ impl BatchConfig {
             split = if len - split < 2 { len } else { split };
             context = context.min((split.saturating_sub(1) / rows).max(1));
         } else {
-            corpus.require(self.val_fraction == 0.0 || len - split >= 2 || split <= context, || {
-                format!(
-                    "too short: a validation fraction of {} keeps {} of {len} tokens, where validation needs 2; raise it, or give 0 for none",
-                    self.val_fraction,
-                    len - split
-                )
-            })?;
+            let fraction = self.val_fraction;
+            let kept = len - split;
+            corpus.require(
+                fraction == 0.0 || kept >= 2 || split <= context,
+                format!("too short: a validation fraction of {fraction} keeps {kept} of {len} tokens, where validation needs 2; raise it, or give 0 for none"),
+            )?;
         }
         let needed = rows as u128 * context as u128 + 1;
-        corpus.require(split as u128 >= needed, || {
-            let unit = if self.is_sequential { "sequential step" } else { "window" };
-            let tokens = plural(split, "training token");
+        let unit = if self.is_sequential { "sequential step" } else { "window" };
+        let tokens = plural(split, "training token");
+        corpus.require(
+            split as u128 >= needed,
             format!(
                 "too short: {tokens}, where one {unit} at a context of {context} needs {needed}"
-            )
-        })?;
+            ),
+        )?;
         Ok([0..split, split..len].map(|range| Rows::Stream { range, context }))
     }
 }
@@ -139,9 +139,7 @@ impl Batches {
         let [training, held_out] = match all {
             Rows::Stream { .. } => config.split_stream(&corpus)?,
             Rows::Listed(mut rows) => {
-                corpus.require(!rows.is_empty(), || {
-                    "too short: no record has a token to learn".into()
-                })?;
+                corpus.require(!rows.is_empty(), "too short: no record has a token to learn")?;
                 let held_out = rows.split_off(config.training_share(rows.len()).max(1));
                 [rows, held_out].map(Rows::Listed)
             }
@@ -168,18 +166,13 @@ impl Batches {
         })
     }
 
-    /// The rows in a step, over all micro-batches and all ranks.
-    pub fn global_batch(&self) -> usize {
-        self.config.global_batch()
-    }
-
     /// The number of steps that make one pass over the training data.
     pub fn steps_per_epoch(&self) -> f64 {
         let rows = match &self.training {
             Rows::Stream { .. } => self.training.targets() as f64 / self.row_len as f64,
             Rows::Listed(rows) => rows.len() as f64,
         };
-        self.corpus.scale * rows / self.global_batch() as f64
+        self.corpus.scale * rows / self.config.global_batch() as f64
     }
 
     /// The tokens in an average step, without padding.
@@ -190,7 +183,7 @@ impl Batches {
     /// The tokens in the step with this number, without padding.
     pub fn tokens_in(&self, step: u64) -> u64 {
         match &self.training {
-            Rows::Stream { .. } => self.global_batch() as u64 * self.row_len as u64,
+            Rows::Stream { .. } => self.config.global_batch() as u64 * self.row_len as u64,
             Rows::Listed(_) => positions(&self.listed_rows(step)) as u64,
         }
     }
@@ -206,7 +199,7 @@ impl Batches {
     /// epochs.
     fn listed_rows(&self, step: u64) -> Vec<Range<usize>> {
         let count = self.training.len() as u64;
-        let rows = self.global_batch() as u64;
+        let rows = self.config.global_batch() as u64;
         let mut shuffled = self.shuffled.lock();
         let row = |number: u64| {
             let epoch = number / count;
@@ -228,7 +221,7 @@ impl Batches {
     /// Returns the rows of a step, for all ranks.
     fn rows_of(&self, step: u64) -> Vec<Range<usize>> {
         let Rows::Stream { range, context } = &self.training else { return self.listed_rows(step) };
-        let rows = self.global_batch();
+        let rows = self.config.global_batch();
         if self.config.is_sequential {
             let steps_per_pass = (range.end - 1) / (rows * context);
             let first = step as usize % steps_per_pass * rows;
@@ -254,14 +247,14 @@ impl Batches {
         let all = rows.chunks(self.config.batch);
         let micro_batches = all.len();
         let len = usize::from(tokens.has_prompts && micro_batches > 1);
-        let weighed = |rows| {
+        let weighted = |rows| {
             let ([ids, targets], counted) = tokens.tensors(rows, self.row_len, Device::Cpu)?;
             let weight = [(counted * micro_batches) as f32 / total.max(1) as f32];
             Ok([ids, targets, Tensor::from_slice(&weight[..len], &[len], Device::Cpu)?])
         };
         all.skip(ranks::rank() * self.config.accumulate)
             .take(self.config.accumulate)
-            .map(weighed)
+            .map(weighted)
             .collect()
     }
 

@@ -123,9 +123,7 @@ impl Corpus {
         if let Encoder::Characters(characters) = &encoder
             && has_text
         {
-            corpus.require(token_files == 0, || {
-                "token files and text go together only with the tokenizer that made the tokens; start from its model".into()
-            })?;
+            corpus.require(token_files == 0, "token files and text go together only with the tokenizer that made the tokens; start from its model")?;
             corpus.tokenizer_files.use_characters(&characters.all);
         }
         if reader.is_estimate && reader.tokenizer.is_some() && token_files == 0 {
@@ -207,7 +205,7 @@ impl Corpus {
 
     /// Whether some of the tokens are read from the disk as they are needed.
     pub fn is_on_disk(&self) -> bool {
-        self.tokens.is_on_disk()
+        self.tokens.parts.iter().any(|(.., part)| matches!(part, Part::File(_)))
     }
 
     /// Describes the tokens by their count and checksum, so that a resumed run can tell whether its

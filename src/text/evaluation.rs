@@ -53,7 +53,7 @@ impl<'a> Evaluation<'a> {
         batch: usize,
     ) -> Result<Self> {
         let (rows, warning) = corpus.rows(range.start..range.end.min(corpus.tokens()), context)?;
-        corpus.require(rows.len() > 0, || "too short, since a loss needs 2 tokens".into())?;
+        corpus.require(rows.len() > 0, "too short, since a loss needs 2 tokens")?;
         Ok(Self { warning, ..Self::sample(corpus, &rows, batch.max(1), usize::MAX) })
     }
 

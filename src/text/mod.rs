@@ -79,6 +79,10 @@ pub enum Event<'a> {
     },
 }
 
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/text.md")]
+struct Guide;
+
 type OnEvent<'a> = &'a dyn Fn(Event);
 
 /// Runs `work`, and turns its error, with all of its causes, into the error of the named file.

@@ -61,7 +61,7 @@ impl Corpus {
         range: Range<usize>,
         context: usize,
     ) -> Result<(Rows, Option<String>)> {
-        self.require(context > 0, || "the context must be at least 1".into())?;
+        self.require(context > 0, "the context must be at least 1")?;
         let Some(spans) = &self.spans else { return Ok((Rows::Stream { range, context }, None)) };
         let mut rows = Vec::new();
         let mut longest = 0;
@@ -91,15 +91,16 @@ impl Corpus {
                 plural(records, "record")
             )
         });
-        self.require(!rows.is_empty() || warning.is_none(), || {
-            warning.clone().unwrap_or_default()
-        })?;
+        self.require(
+            !rows.is_empty() || warning.is_none(),
+            warning.as_deref().unwrap_or_default(),
+        )?;
         Ok((Rows::Listed(rows), warning))
     }
 
     /// Fails with an error that names the data, unless the condition holds.
-    pub(super) fn require(&self, holds: bool, reason: impl FnOnce() -> String) -> Result<()> {
-        if holds { Ok(()) } else { Err(Error::file(self.name.as_ref(), reason())) }
+    pub(super) fn require(&self, holds: bool, reason: impl ToString) -> Result<()> {
+        if holds { Ok(()) } else { Err(Error::file(self.name.as_ref(), reason)) }
     }
 
     /// Returns the nearest index at or before `at` where the corpus can be split without cutting

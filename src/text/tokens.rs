@@ -50,7 +50,7 @@ fn pieces(range: Range<usize>) -> impl Iterator<Item = Range<usize>> {
 #[derive(Default)]
 pub struct Tokens {
     /// The parts in order, each with the index of its first token and the name of its file.
-    parts: Vec<(usize, String, Part)>,
+    pub parts: Vec<(usize, String, Part)>,
     pub len: usize,
     pub largest: u32,
     pub has_prompts: bool,
@@ -96,10 +96,6 @@ impl Tokens {
     /// Returns the name of the first file that begins at this token or later.
     pub fn file_from(&self, index: usize) -> Option<&str> {
         self.parts.iter().find(|(start, ..)| *start >= index).map(|(_, name, _)| &**name)
-    }
-
-    pub fn is_on_disk(&self) -> bool {
-        self.parts.iter().any(|(.., part)| matches!(part, Part::File(_)))
     }
 
     pub fn check_vocabulary(&self, size: usize) -> Result<()> {

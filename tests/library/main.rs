@@ -27,6 +27,8 @@ mod recompute;
 mod report;
 mod rows;
 mod safe_defaults;
+#[cfg(feature = "cli")]
+mod text;
 mod watcher;
 
 use std::io::Write;

@@ -30,8 +30,8 @@ pub struct Flags {
     hardware: hardware::Flags,
 }
 
-#[derive(Clone)]
-struct Shape(Vec<usize>);
+/// The alias keeps clap from treating each size as a value of its own.
+type Shape = Vec<usize>;
 
 pub fn run(flags: &Flags) -> Result<(), Failure> {
     let device = flags.hardware.open()?;
@@ -102,7 +102,7 @@ fn chosen(flags: &Flags, device: Device) -> Result<Vec<Case>> {
         cases.extend(Case::built_in(device, flags.quick).into_iter().filter(is_wanted));
         ensure!(!cases.is_empty(), "no row has {asked:?}. {choices}");
     }
-    for Shape(shape) in &flags.shape {
+    for shape in &flags.shape {
         let before = cases.len();
         cases.extend(Case::with_shape(shape).into_iter().filter(is_wanted));
         let sizes = plural(shape.len(), "size");
@@ -113,7 +113,7 @@ fn chosen(flags: &Flags, device: Device) -> Result<Vec<Case>> {
 
 fn sizes(text: &str) -> Result<Shape, &'static str> {
     let sizes = text.split(['x', 'X', '×', ',']).map(train::size).collect::<Result<_, _>>();
-    sizes.map(Shape).map_err(|_| "expected sizes from 1 to 16777216, as in 4096x768x3072")
+    sizes.map_err(|_| "expected sizes from 1 to 16777216, as in 4096x768x3072")
 }
 
 /// Parses a precision that has kernels of its own.

@@ -59,7 +59,7 @@ pub fn run(flags: &Flags) -> Result<(), Failure> {
 
 /// Scores a model while showing a progress bar. It fails unless the loss is finite.
 pub fn score(model: &dyn LanguageModel, rows: &Evaluation) -> Result<Score> {
-    let bar = streams::bar(rows.batches(), "batch {pos}/{len}");
+    let bar = streams::bar(rows.batches(), "{wide_bar} batch {pos}/{len}, {eta} left");
     let show_progress = |done| {
         bar.set_position(done as u64);
         Ok(true)

@@ -91,7 +91,7 @@ pub fn run(flags: &Flags) -> Result<(), Failure> {
         .top_p(flags.top_p)
         .seed(flags.seed)
         .vocabulary(tokenizer.vocabulary())
-        .ends(tokenizer.ends().to_vec());
+        .ends(tokenizer.ends().to_owned());
     let mut generator = Generator::new(&*model, flags.batch);
     let context = model.config().context();
     let queue = |prompt: &String| {

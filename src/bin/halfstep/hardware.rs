@@ -21,21 +21,21 @@ pub struct Flags {
     threads: Option<usize>,
 }
 
-#[derive(Clone)]
-struct Choice(Option<Device>);
+/// A device, or none for `auto`. The alias keeps clap from treating the flag as optional.
+type Choice = Option<Device>;
 
 fn choice(name: &str) -> Result<Choice, &'static str> {
     if name.eq_ignore_ascii_case("auto") {
-        return Ok(Choice(None));
+        return Ok(None);
     }
-    name.parse().map(Some).map(Choice).map_err(|_| "expected auto, cpu, cuda or cuda:N")
+    name.parse().map(Some).map_err(|_| "expected auto, cpu, cuda or cuda:N")
 }
 
 impl Flags {
     /// Sets the number of threads, and returns the device unless it is `auto`.
     pub fn choose(&self) -> Result<Option<Device>> {
         self.threads.map_or(Ok(()), halfstep::set_threads)?;
-        Ok(self.device.0)
+        Ok(self.device)
     }
 
     /// Opens the device. On the CPU it caps the pool at the memory that is free, because the system

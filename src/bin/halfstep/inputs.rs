@@ -20,7 +20,8 @@ fn reporting<R>(work: impl FnOnce(&dyn Fn(Event)) -> halfstep::Result<R>) -> Res
         Event::Loading(name) => allocator::blame(Some(name)),
         Event::Download { received, total, .. } => {
             let mut bar = download.borrow_mut();
-            let start = || streams::bar(total as usize, "{bytes}/{total_bytes}");
+            let start =
+                || streams::bar(total as usize, "{wide_bar} {bytes}/{total_bytes}, {eta} left");
             bar.get_or_insert_with(start).set_position(received);
             bar.take_if(|_| received >= total);
         }
@@ -48,8 +49,8 @@ pub fn corpus(reader: Reader, paths: &[PathBuf]) -> Result<Arc<Corpus>> {
 }
 
 /// Reads data files with a model's tokenizer, and checks that the model has all of their tokens.
-pub fn corpus_for(model: &Pretrained, paths: &[PathBuf]) -> Result<Corpus> {
-    let corpus = reporting(|on_event| model.reader().read(paths, on_event))?;
+pub fn corpus_for(model: &Pretrained, paths: &[PathBuf]) -> Result<Arc<Corpus>> {
+    let corpus = corpus(model.reader(), paths)?;
     corpus.check_vocabulary(model.config.vocabulary())?;
     Ok(corpus)
 }

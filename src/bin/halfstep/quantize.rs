@@ -1,6 +1,7 @@
 //! `halfstep quantize`: a model in 8 or 4 bits, and what that cost it.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
@@ -53,7 +54,7 @@ pub struct Flags {
 struct Job {
     source: Pretrained,
     model: Box<dyn LanguageModel>,
-    corpus: Option<Corpus>,
+    corpus: Option<Arc<Corpus>>,
     context: usize,
     staging: Staging,
 }
@@ -77,7 +78,7 @@ fn prepare(flags: &Flags) -> Result<Job> {
     ensure!(is_packed || !flags.unpack, "{name} is not quantized");
     let context = inputs::context(flags.context, &source.config)?;
     let corpus = (!data.is_empty()).then(|| inputs::corpus_for(&source, data)).transpose()?;
-    if let Some(corpus @ Corpus { name, .. }) = &corpus {
+    if let Some(corpus @ Corpus { name, .. }) = corpus.as_deref() {
         let tokens = plural(corpus.tokens(), "token");
         ensure!(corpus.tokens() >= 20, "{name}: too short, with {tokens} where 20 are needed");
         ensure!(split(corpus) > 1, "{name}: too short, with one record where two are needed");
@@ -117,7 +118,8 @@ fn convert(flags: &Flags, Job { source, model, corpus, context, staging }: Job) 
     let folder = &staging.partial;
     match flags.bits {
         Some(bits) => {
-            let bar = streams::bar(source.config.layers(), "block {pos}/{len}");
+            let bar =
+                streams::bar(source.config.layers(), "{wide_bar} block {pos}/{len}, {eta} left");
             models::quantize(&*model, bits, calibration.as_ref(), folder, |_| bar.inc(1))?
         }
         None => model.save(folder)?,

@@ -34,11 +34,10 @@ pub fn show_as(as_json: bool, json: impl serde::Serialize, table: impl Display) 
     show(if as_json { format!("{:#}", serde_json::json!(json)) } else { table.to_string() })
 }
 
-/// Shows a progress bar on a terminal until it is dropped. `counter` is a template of indicatif.
-pub fn bar(len: usize, counter: &str) -> ProgressBar {
-    let style = ProgressStyle::with_template(&format!("{{wide_bar}} {counter}, {{eta}} left"));
+/// Shows a progress bar on a terminal until it is dropped. `template` is in indicatif's notation.
+pub fn bar(len: usize, template: &str) -> ProgressBar {
     ProgressBar::new(len as u64)
-        .with_style(style.expect("a valid template"))
+        .with_style(ProgressStyle::with_template(template).expect("a valid template"))
         .with_finish(ProgressFinish::AndClear)
 }
 

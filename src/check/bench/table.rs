@@ -67,20 +67,22 @@ impl Case {
         {
             cases.extend(matmuls(name, &[tokens, inputs * width, outputs * width]));
         }
-        // Training makes the logits in chunks of rows.
-        cases.extend(matmuls("head", &[tokens.min(4096), width, classes]));
-        cases.extend(fused_mlp(&[tokens, width, 4 * width]));
-        cases.extend(attention(&heads));
-        cases.extend(norms(&[rows, width]));
-        cases.extend(activations(&[rows / 4, 4 * width]));
-        cases.extend(cross_entropy(&[rows / 32, classes]));
-        cases.extend(embedding_grad(&[rows.max(256), width, classes]));
-        cases.extend(adamw_step(&[rows, width]));
-
-        // Decoding is also timed at the shapes of a Llama with 8 billion parameters, which fill a GPU.
+        // Training makes the logits in chunks of rows, so the head's case has at most 4096.
         let [_, count, length, size] = heads;
-        cases.extend(decode_linear(&[1, width, 4 * width]));
-        cases.extend(decode_linear(&[1, width, classes]));
+        let standard = [
+            matmuls("head", &[tokens.min(4096), width, classes]),
+            fused_mlp(&[tokens, width, 4 * width]),
+            attention(&heads),
+            norms(&[rows, width]),
+            activations(&[rows / 4, 4 * width]),
+            cross_entropy(&[rows / 32, classes]),
+            embedding_grad(&[rows.max(256), width, classes]),
+            adamw_step(&[rows, width]),
+            decode_linear(&[1, width, 4 * width]),
+            decode_linear(&[1, width, classes]),
+        ];
+        cases.extend(standard.into_iter().flatten());
+        // Decoding is also timed at the shapes of a Llama with 8 billion parameters, which fill a GPU.
         if !quick {
             cases.extend([1, 32].iter().flat_map(|&rows| decode_linear(&[rows, 4096, 14336])));
         }
@@ -122,9 +124,7 @@ fn matmul(label: &str, [m, k, n]: [usize; 3], transposed: [bool; 2]) -> Case {
 /// Makes the three matmuls of a linear layer, for its result and for the gradients of its input and
 /// its weight.
 fn matmuls(layer: &str, shape: &[usize]) -> Vec<Case> {
-    let m = shape[0];
-    let k = shape[1];
-    let n = shape[2];
+    let [m, k, n] = std::array::from_fn(|axis| shape[axis]);
     vec![
         matmul(layer, [m, k, n], [false, true]),
         matmul(&format!("{layer} dx"), [m, n, k], [false, false]),
@@ -181,8 +181,7 @@ fn norms(shape: &[usize]) -> Vec<Case> {
 }
 
 fn activations(shape: &[usize]) -> Vec<Case> {
-    let gelu_tanh: Function = |x| x[0].gelu_tanh();
-    let mut cases = both_passes("gelu_tanh", "gelu_tanh_grad", shape, 1, 0, gelu_tanh);
+    let mut cases = both_passes("gelu_tanh", "gelu_tanh_grad", shape, 1, 0, |x| x[0].gelu_tanh());
     cases.extend(both_passes("silu", "silu_grad", shape, 1, 0, |x| x[0].silu()));
     cases
 }
@@ -212,9 +211,6 @@ fn look_up(x: &[Tensor], id: fn(f64, f64) -> f64) -> Result<Tensor> {
 }
 
 fn embedding_grad(shape: &[usize]) -> Vec<Case> {
-    let ids = shape[0];
-    let width = shape[1];
-    let vocabulary = shape[2];
     // Text follows Zipf's law, and a tokenizer gives its frequent tokens neighbouring ids.
     let kinds: [(&str, Function); 3] = [
         ("uniform", |x| look_up(x, |share, count| share * count)),
@@ -222,7 +218,7 @@ fn embedding_grad(shape: &[usize]) -> Vec<Case> {
         ("equal", |x| look_up(x, |_, _| 0.0)),
     ];
     let row = |(label, function)| {
-        let inputs = vec![Input::shared(&[vocabulary, width]), Input::shared(&[ids, width])];
+        let inputs = vec![Input::shared(&[shape[2], shape[1]]), Input::shared(&shape[..2])];
         labeled(case("embedding_grad", shape, inputs, Kind::Backward(function)), label)
     };
     kinds.map(row).into()

@@ -79,7 +79,7 @@ pub fn packed() -> Vec<Case> {
         let picked = ids(4, outputs);
         let want = reference::select(&values, 0, &picked);
         let run = move |x: &[Tensor]| {
-            let rows = pack(x[0].device())?.rows(&id_tensor(&picked, &[4], &x[0])?)?;
+            let rows = pack(x[0].device())?.rows(&id_tensor(&picked, &x[0])?)?;
             &x[0] * rows.to_dtype(x[0].dtype())?
         };
         cases.push(Case::new(format!("rows in {bits} bits"), &[&[4, inputs]], run, move |x| {

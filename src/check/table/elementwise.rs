@@ -7,26 +7,34 @@ use ndarray::{Zip, arr0};
 use super::{Array, Case, drawn, reference};
 use crate::{DType, Device, Result, Tensor, ops};
 
+/// Makes a case whose formula reads the same on tensors as on the reference's arrays.
+macro_rules! formula {
+    ($label:expr, $shapes:expr, $formula:expr) => {
+        Case::new($label, $shapes, $formula, $formula)
+    };
+}
+
 pub fn arithmetic() -> Vec<Case> {
     let pairs: [[&[usize]; 2]; 4] =
         [[&[], &[]], [&[9, 1031], &[9, 1031]], [&[2, 5, 12], &[12]], [&[3, 1, 5], &[4, 1]]];
     let mut cases = Vec::new();
     for shapes in &pairs {
-        cases.extend([
-            Case::new("+", shapes, |x| &x[0] + &x[1], |x| &x[0] + &x[1]).terms(15),
-            Case::new("-", shapes, |x| &x[0] - &x[1], |x| &x[0] - &x[1]).terms(15),
-            Case::new("*", shapes, |x| &x[0] * &x[1], |x| &x[0] * &x[1]).terms(15),
-            Case::new("/", shapes, |x| &x[0] / &x[1], |x| &x[0] / &x[1]).terms(15),
-        ]);
+        let operators = [
+            formula!("+", shapes, |x| &x[0] + &x[1]),
+            formula!("-", shapes, |x| &x[0] - &x[1]),
+            formula!("*", shapes, |x| &x[0] * &x[1]),
+            formula!("/", shapes, |x| &x[0] / &x[1]),
+        ];
+        cases.extend(operators.map(|case| case.terms(15)));
     }
     let shape: &[&[usize]] = &[&[3, 7]];
     let with_numbers = [
-        Case::new("x + 0.3", shape, |x| &x[0] + 0.3, |x| &x[0] + 0.3),
-        Case::new("0.3 - x", shape, |x| 0.3 - &x[0], |x| 0.3 - &x[0]),
+        formula!("x + 0.3", shape, |x| &x[0] + 0.3),
+        formula!("0.3 - x", shape, |x| 0.3 - &x[0]),
         Case::new("x * 3", shape, |x| &x[0] * 3, |x| &x[0] * 3.0),
         Case::new("x / 3", shape, |x| &x[0] / 3, |x| &x[0] / 3.0),
-        Case::new("3 / x", shape, |x| 3.0 / &x[0], |x| 3.0 / &x[0]),
-        Case::new("-x", shape, |x| -&x[0], |x| -&x[0]),
+        formula!("3 / x", shape, |x| 3.0 / &x[0]),
+        formula!("-x", shape, |x| -&x[0]),
     ];
     cases.into_iter().chain(with_numbers.map(Case::same_bits)).collect()
 }

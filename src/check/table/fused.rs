@@ -35,8 +35,8 @@ fn head([rows, classes, chunk]: [usize; 3], z_loss: f64) -> Case {
     let picked = move || ids(rows + 1, classes).split_off(1);
     let for_run = targets.clone();
     let run = move |x: &[Tensor]| {
-        let stream = (ops::embedding(&x[0], &id_tensor(&picked(), &[rows], &x[0])?)? * 0.125)?;
-        let targets = id_tensor(&for_run, &[rows], &x[0])?;
+        let stream = (ops::embedding(&x[0], &id_tensor(&picked(), &x[0])?)? * 0.125)?;
+        let targets = id_tensor(&for_run, &x[0])?;
         ops::CrossEntropy::new().z_loss(z_loss).apply_linear(&stream, &x[0], &targets, chunk)
     };
     let reference = move |x: &[Array]| {

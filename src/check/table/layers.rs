@@ -12,7 +12,7 @@ pub fn embedding([count, width, len]: [usize; 3]) -> Case {
     Case::new(
         format!("{len} ids"),
         &[&[count, width]],
-        move |x| ops::embedding(&x[0], &id_tensor(&ids(len, count), &[len], &x[0])?),
+        move |x| ops::embedding(&x[0], &id_tensor(&ids(len, count), &x[0])?),
         move |x| reference::select(&x[0], 0, &ids(len, count)),
     )
     .terms(len)
@@ -84,17 +84,14 @@ pub fn batch_norm(shape: &[usize]) -> Case {
 }
 
 pub fn cross_entropies() -> Vec<Case> {
-    let table = [
-        (1, 1, 0.0, 0.0),
-        (9, 65, 0.0, 0.0),
-        (9, 65, 0.1, 0.0),
-        (9, 65, 0.0, 0.1),
-        (3, 2501, 0.0, 0.0),
-        (2, 1030, 0.3, 0.01),
-    ];
-    table
-        .map(|(rows, classes, smoothing, z_loss)| cross_entropy(rows, classes, smoothing, z_loss))
-        .into()
+    vec![
+        cross_entropy(1, 1, 0.0, 0.0),
+        cross_entropy(9, 65, 0.0, 0.0),
+        cross_entropy(9, 65, 0.1, 0.0),
+        cross_entropy(9, 65, 0.0, 0.1),
+        cross_entropy(3, 2501, 0.0, 0.0),
+        cross_entropy(2, 1030, 0.3, 0.01),
+    ]
 }
 
 fn cross_entropy(rows: usize, classes: usize, smoothing: f64, z_loss: f64) -> Case {
@@ -103,7 +100,7 @@ fn cross_entropy(rows: usize, classes: usize, smoothing: f64, z_loss: f64) -> Ca
     let for_run = targets.clone();
     let run = move |x: &[Tensor]| {
         let loss = ops::CrossEntropy::new().smoothing(smoothing).z_loss(z_loss);
-        loss.apply(&x[0], &id_tensor(&for_run, &[rows], &x[0])?)
+        loss.apply(&x[0], &id_tensor(&for_run, &x[0])?)
     };
     Case::new(format!("{smoothing}, {z_loss}"), &[&[rows, classes]], run, move |x| {
         reference::cross_entropy(&x[0], &targets, smoothing, z_loss)

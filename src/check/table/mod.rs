@@ -8,7 +8,8 @@ mod fused;
 mod layers;
 mod shapes;
 
-use super::differentiable::{Array, Case, SEED};
+use super::differentiable::{Case, SEED};
+use super::reference::Array;
 use super::{Row, exact, optimizer, reference, rounding};
 use crate::Tensor;
 
@@ -63,6 +64,7 @@ fn ids(len: usize, count: usize) -> Vec<i64> {
     (0..len).map(|i| ((i % 53).pow(2) * 31 + count - 1) % count).map(|id| id as i64).collect()
 }
 
-fn id_tensor(ids: &[i64], shape: &[usize], like: &Tensor) -> crate::Result<Tensor> {
-    Tensor::from_slice(ids, shape, like.device())
+/// Makes a vector of ids on the device of `like`.
+fn id_tensor(ids: &[i64], like: &Tensor) -> crate::Result<Tensor> {
+    Tensor::from_slice(ids, &[ids.len()], like.device())
 }

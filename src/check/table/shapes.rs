@@ -8,7 +8,6 @@ use crate::ops::{self, keep};
 
 pub fn views() -> Vec<Case> {
     let shape: &[&[usize]] = &[&[2, 3, 10]];
-    let repeated = |x: &Array| x.broadcast(&[5, 3, 6][..]).expect("it broadcasts").to_owned();
     vec![
         Case::new(
             "reshape",
@@ -35,7 +34,7 @@ pub fn views() -> Vec<Case> {
             "broadcast_to",
             &[&[3, 1]],
             |x| x[0].broadcast_to(&[5, 3, 6]),
-            move |x| repeated(&x[0]),
+            |x| &x[0] + Array::zeros(&[5, 3, 6][..]),
         )
         .terms(30),
     ]
@@ -81,7 +80,7 @@ pub fn indexing() -> Vec<Case> {
     };
     let selected = |axis: usize, count| {
         let run = move |x: &[Tensor]| {
-            x[0].index_select(axis as isize, &id_tensor(&ids(9, count), &[9], &x[0])?)
+            x[0].index_select(axis as isize, &id_tensor(&ids(9, count), &x[0])?)
         };
         Case::new(format!("index_select {axis}"), shape, run, move |x| {
             reference::select(&x[0], axis, &ids(9, count))
@@ -90,7 +89,9 @@ pub fn indexing() -> Vec<Case> {
     };
     let gathered = |axis: usize, count, like: [usize; 3]| {
         let all = move || ids(like.iter().product(), count);
-        let run = move |x: &[Tensor]| x[0].gather(axis as isize, &id_tensor(&all(), &like, &x[0])?);
+        let run = move |x: &[Tensor]| {
+            x[0].gather(axis as isize, &id_tensor(&all(), &x[0])?.reshape(&like)?)
+        };
         let reference = move |x: &[Array]| {
             let mut ids = all().into_iter();
             Array::from_shape_fn(&like[..], |mut place| {

@@ -18,7 +18,7 @@ const ATTEMPTS: u32 = 5;
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 /// The hub's rate limit counts requests over five minutes, so a wait longer than this has another
 /// cause, and is an error.
-const LONGEST_PAUSE: Duration = Duration::from_secs(600);
+const MAX_PAUSE_SECONDS: u64 = 600;
 const MAX_REDIRECTS: usize = 10;
 /// Progress is reported for files of at least this many bytes.
 const LARGE_FILE: u64 = 1 << 20;
@@ -50,8 +50,9 @@ pub struct RemoteFile {
 /// Why one attempt failed.
 enum Failure {
     Permanent(Error),
-    /// Another attempt may succeed, after the pause that the server asked for, if it did.
-    Transient(Error, Option<Duration>),
+    /// Another attempt may succeed. The number is the seconds that the server asked to wait, if it
+    /// did.
+    Transient(Error, Option<u64>),
 }
 
 impl From<Error> for Failure {
@@ -257,37 +258,26 @@ impl<'a> Client<'a> {
 /// Waits before the next attempt, or returns the error if no attempt should follow.
 fn pause(failure: Failure, failures: &mut u32, on_event: OnEvent) -> Result<()> {
     *failures += 1;
-    match failure {
-        Failure::Transient(_, None) if *failures < ATTEMPTS => {
-            std::thread::sleep(FIRST_PAUSE * (1 << (*failures - 1)));
-        }
-        Failure::Transient(error, Some(asked)) if *failures < ATTEMPTS => {
-            ensure!(
-                asked <= LONGEST_PAUSE,
-                "{error}, and asks for a wait of {} s",
-                asked.as_secs()
-            );
-            report!(
-                on_event,
-                Notice,
-                "Waiting {} s to try again, as asked: {error}",
-                asked.as_secs()
-            );
-            std::thread::sleep(asked);
-        }
+    let (error, asked) = match failure {
+        Failure::Transient(error, asked) if *failures < ATTEMPTS => (error, asked),
         Failure::Transient(error, _) | Failure::Permanent(error) => bail!(error),
+    };
+    if let Some(seconds) = asked {
+        ensure!(seconds <= MAX_PAUSE_SECONDS, "{error}, and asks for a wait of {seconds} s");
+        report!(on_event, Notice, "Waiting {seconds} s to try again, as asked: {error}");
     }
+    std::thread::sleep(asked.map_or(FIRST_PAUSE * (1 << (*failures - 1)), Duration::from_secs));
     Ok(())
 }
 
 /// Reads `Retry-After: 3`, or the time to the next window in `RateLimit: "api";r=0;t=3`.
-fn asked_pause(headers: &HeaderMap) -> Option<Duration> {
+fn asked_pause(headers: &HeaderMap) -> Option<u64> {
     let window = || {
         let mut fields = header(headers, "ratelimit")?.split([';', ',']);
         fields.find_map(|field| field.trim().strip_prefix("t=")?.parse().ok())
     };
     let seconds = header(headers, "retry-after").and_then(|seconds| seconds.parse().ok());
-    seconds.or_else(window).map(Duration::from_secs)
+    seconds.or_else(window)
 }
 
 fn header<'a>(headers: &'a HeaderMap, key: &str) -> Option<&'a str> {

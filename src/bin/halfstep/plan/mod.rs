@@ -130,8 +130,8 @@ fn measure(
         "limit_bytes": device.memory()?.limit,
         "bottleneck": causes.iter().max_by(|a, b| a.1.total_cmp(&b.1)).map(|cause| cause.0),
         "shares": Value::from_iter(causes.map(|(cause, seconds)| (cause, seconds / whole))),
-        "largest_batch": planner.largest_batch(savings)?,
-        "largest_batch_with_savings": planner.largest_batch(planner.max_savings())?,
+        "largest_batch": planner.largest_batch(savings),
+        "largest_batch_with_savings": planner.largest_batch(planner.max_savings()),
         "savings": savings,
         "settings": flags,
     });

@@ -69,36 +69,38 @@ impl MemoryPlanner<'_> {
         Ok(memory::needs(self.device, || self.dry_run(savings, batch))?)
     }
 
+    fn fits(&self, savings: Savings, batch: usize) -> bool {
+        let limit = self.device.memory().map_or(0, |memory| memory.limit);
+        self.needs(savings, batch).is_ok_and(|memory| memory.reserved <= limit)
+    }
+
     /// Finds the largest `--batch` that fits the device's limit, which may be 0.
-    pub fn largest_batch(&self, savings: Savings) -> Result<usize> {
-        let limit = self.device.memory()?.limit;
-        let fits = |batch| self.needs(savings, batch).is_ok_and(|memory| memory.reserved <= limit);
+    pub fn largest_batch(&self, savings: Savings) -> usize {
         let mut good = 0;
         let mut bad = 1;
-        while bad <= 1 << 24 && fits(bad) {
+        while bad <= 1 << 24 && self.fits(savings, bad) {
             good = bad;
             bad *= 2;
         }
         while bad - good > 1 && good < 1 << 24 {
             let middle = good.midpoint(bad);
-            *if fits(middle) { &mut good } else { &mut bad } = middle;
+            *if self.fits(savings, middle) { &mut good } else { &mut bad } = middle;
         }
-        Ok(good)
+        good
     }
 
     /// Finds the `--batch` and `--accumulate` that give the same step in the fewest micro-batches
     /// that fit.
-    fn split(&self, savings: Savings, limit: usize) -> Result<Option<(usize, usize)>> {
+    fn split(&self, savings: Savings) -> Option<(usize, usize)> {
         let batch = self.flags.batch.unwrap_or(1);
         let fits = |&(rows, accumulate): &(usize, usize)| {
             let mut flags = self.flags.clone();
             flags.accumulate = accumulate;
-            let needs = MemoryPlanner { flags: &flags, ..*self }.needs(savings, rows);
-            needs.is_ok_and(|memory| memory.reserved <= limit)
+            MemoryPlanner { flags: &flags, ..*self }.fits(savings, rows)
         };
-        let smaller = (1..=self.largest_batch(savings)?.min(batch)).rev();
+        let smaller = (1..=self.largest_batch(savings).min(batch)).rev();
         let divisors = smaller.filter(|&rows| batch.is_multiple_of(rows));
-        Ok(divisors.map(|rows| (rows, self.flags.accumulate * (batch / rows))).find(fits))
+        divisors.map(|rows| (rows, self.flags.accumulate * (batch / rows))).find(fits)
     }
 
     /// Chooses the savings to run with, and returns the memory that the run then needs. If the run
@@ -134,7 +136,7 @@ impl MemoryPlanner<'_> {
         }
         let first = if flags.memory.is_some() { most } else { asked };
         for (savings, with) in [(first, String::new()), (most, format!(" {all}"))] {
-            if let Some((rows, accumulate)) = self.split(savings, limit)? {
+            if let Some((rows, accumulate)) = self.split(savings) {
                 cures.push(format!("--batch {rows} --accumulate {accumulate}{with}"));
                 break;
             }

@@ -53,7 +53,7 @@ impl Plan {
         // The ranks need not compare this, since it follows from settings whose differences are
         // clearer.
         let rows = "the global batch (--batch × --accumulate × ranks)";
-        plan.settings.insert(rows.into(), plan.batches.global_batch().to_string());
+        plan.settings.insert(rows.into(), plan.flags.batch_config().global_batch().to_string());
         if plan.previous.is_binding(&plan.flags) {
             together(plan.previous.require_same(&plan.settings))?;
         }

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use halfstep::lab::Finding;
 use halfstep::optim::Step;
-use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
+use indicatif::{ProgressBar, ProgressDrawTarget};
 use serde::{Deserialize, Serialize};
 
 /// Without a bar, a line is printed at least this often.
@@ -42,15 +42,12 @@ pub struct Progress {
 
 impl Progress {
     pub fn new(done: u32, steps: u32) -> Self {
-        let style = ProgressStyle::with_template("{bar:12} {pos}/{len} {eta:>3} {wide_msg}");
-        let bar = ProgressBar::new(steps.into())
-            .with_style(style.expect("a fixed template"))
-            .with_position(done.into());
+        let template = "{bar:12} {pos}/{len} {eta:>3} {wide_msg}";
+        let bar = crate::streams::bar(steps as usize, template).with_position(done.into());
         bar.reset_eta();
         if halfstep::ranks::rank() > 0 {
             bar.set_draw_target(ProgressDrawTarget::hidden());
         }
-        let bar = bar.with_finish(ProgressFinish::AndClear);
         Self { bar, steps, last_line: Instant::now(), status: String::new() }
     }
 

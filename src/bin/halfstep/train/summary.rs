@@ -23,7 +23,7 @@ pub fn announce(state: &TrainState) -> Result<()> {
         device.describe()?
     );
     if let Some(carrier) = carrier {
-        let rows = plural(batches.global_batch(), "row");
+        let rows = plural(flags.batch_config().global_batch(), "row");
         say!(
             "Ranks: {}, with {rows} a step in all. Gradients go through {carrier}",
             ranks::count()
