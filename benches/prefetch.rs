@@ -1,5 +1,6 @@
-//! How much of a slow loader's time prefetching hides. The loader sleeps for half a step, as one does that
-//! waits for a disk. The two ways take turns, so that noise hits both alike.
+//! Measures how much of a slow loader's time prefetching hides. The loader sleeps for half a step,
+//! as if it waited for a disk. The runs with and without prefetching take turns, so that noise
+//! affects both alike.
 
 use std::time::{Duration, Instant};
 

@@ -1,4 +1,5 @@
-//! What `--watch 100` costs `tiny`. Two runs take turns step by step, so that noise hits both alike.
+//! Measures what `--watch 100` costs the `tiny` preset. Two runs take turns step by step, so that
+//! noise affects both alike.
 
 use std::time::{Duration, Instant};
 

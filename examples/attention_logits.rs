@@ -1,6 +1,6 @@
 //! Two instabilities and their cures, after "Small-scale proxies for large-scale Transformer training
 //! instabilities" (Wortsman et al., 2023): at a high rate attention logits grow, unless queries and
-//! keys are normalised, and output logits drift, unless a z-loss holds them.
+//! keys are normalized, and output logits drift, unless a z-loss holds them.
 //!
 //!     cargo run --release --example attention_logits -- [TEXT_FILE] [--device D]
 

@@ -20,7 +20,7 @@ use shared::digits;
 use shared::experiment::{self, Experiment};
 
 const BATCH: usize = 100;
-/// Of 14 batches each.
+/// Each epoch has 14 batches.
 const EPOCHS: u64 = 30;
 
 fn train(

@@ -23,8 +23,9 @@ fn network(inputs: usize, outputs: usize, device: Device) -> Result<Sequential> 
     Ok(layers.then(Linear::new(128, outputs, device)?))
 }
 
-/// How far the critic is from giving all of `points` the label: 1 for real, or 0 for made up.
-/// It sees them blurred, so that a mode which the generator misses still pulls from afar.
+/// Measures how far the critic is from giving all of `points` the label, which is 1 for real and 0
+/// for generated. The critic sees the points with noise added, so that a mode which the generator
+/// misses still attracts it from afar.
 fn judge(critic: &Sequential, points: &Tensor, blur: f64, label: f64) -> Result<Tensor> {
     let noise = (Tensor::randn(points.shape(), points.device())? * blur)?;
     let logits = critic.forward(&(points + noise)?)?;

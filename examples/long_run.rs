@@ -53,7 +53,8 @@ fn main() -> common::Outcome {
     let done = checkpoints.resume(&model, &mut [&mut optimizer, &mut run, &mut best])?.unwrap_or(0);
     let signals = Signals::catch()?;
 
-    // A batch depends on its number alone, so the step is all of the data's position.
+    // A batch depends only on its number, so a resumed run needs no other record of its place in
+    // the data.
     let [images, labels] = training.tensors()?;
     let load = move |_| {
         let rows =

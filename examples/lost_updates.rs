@@ -24,7 +24,8 @@ use shared::text::Text;
 const ROWS: usize = 1000;
 const EPOCHS: u64 = 5;
 
-/// The loss that it logs is the mean squared error on all rows, averaged over the last 1,000 steps.
+/// Fits a linear model. The loss that is logged is the mean squared error on all rows, averaged
+/// over the last 1,000 steps.
 fn least_squares(recipe: Precision, device: Device, run: &mut Run) -> Result<()> {
     let x = Tensor::randn(&[ROWS, 10], device)?;
     let truth = (Tensor::rand(&[10, 1], device)? * 100)?;

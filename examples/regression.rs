@@ -15,7 +15,7 @@ use ndarray::{Array2, s};
 const EPOCHS: u64 = 40;
 const BATCH: usize = 32;
 
-/// A row per patient: the measurements, and then the outcome.
+/// Loads a table with a row for each patient, which has the measurements and then the outcome.
 fn table() -> Array2<f32> {
     let all = smartcore::dataset::diabetes::load_dataset();
     Array2::from_shape_fn((all.num_samples, 11), |(row, column)| match column {
@@ -31,7 +31,7 @@ fn main() -> common::Outcome {
     let y = Tensor::from_ndarray(&table.slice(s![.., 10..]), device)?;
     let (training, held_out) = Dataset::new([x, y])?.shuffled(0).split(0.2)?;
 
-    // Inputs and outputs are standardised by the training rows alone.
+    // Inputs and outputs are standardized by the training rows alone.
     let [x, y] = training.tensors()?;
     let x_mean = x.mean(0)?;
     let x_spread = x.var(0)?.sqrt()?;

@@ -8,7 +8,7 @@ use halfstep::{DType, Device, Tensor};
 
 use crate::common::Outcome;
 
-/// The folder's `train-images…` and `train-labels…`, gzipped or not.
+/// Reads the folder's `train-images…` and `train-labels…` files, which may be gzipped.
 pub fn read(folder: &Path, device: Device) -> Outcome<Dataset<2>> {
     let file = |start: &str, rank| {
         let named = |error| format!("{}: {start}: {error}", folder.display());
@@ -45,7 +45,8 @@ fn find(folder: &Path, start: &str) -> Outcome<Vec<u8>> {
     Ok(bytes)
 }
 
-/// The header is 0, 0, 8 for bytes and the rank, and then each size as a big-endian u32.
+/// Parses an IDX file. Its header has two zeros, an 8 that means bytes, and the rank. Each size
+/// follows as a big-endian u32.
 fn parse(bytes: &[u8], rank: u8, device: Device) -> Outcome<Tensor> {
     let rest =
         bytes.strip_prefix(&[0, 0, 8, rank]).ok_or(format!("not IDX bytes of {rank} axes"))?;

@@ -16,7 +16,7 @@ use halfstep::{Device, Result, Tensor};
 
 const BATCH: usize = 64;
 
-/// Keeps the channels' statistics steady, and halves the image.
+/// Makes a block that normalizes its channels, and halves the height and width of the image.
 fn block(inputs: usize, outputs: usize, device: Device) -> Result<Sequential> {
     Ok(Sequential::new()
         .then(Conv2d::new(inputs, outputs, 3, device)?.padding(1).without_bias())

@@ -154,7 +154,7 @@ fn count_roundings(inputs: &[f32], rounding: Rounding, device: Device) -> Result
     for (exponent, count) in reading.histogram.bins() {
         let within = |x: &&f32| **x != 0.0 && (x.to_bits() >> 23 & 0xff) as i32 - 127 == exponent;
         let want = inputs.iter().filter(within).count() as u64;
-        ensure!(count == want, "it counts {count} values at 2^{exponent}, not {want}");
+        ensure!(count == want, "the histogram's count at 2^{exponent} is {count}, not {want}");
     }
     let shares = [reading.underflow, reading.subnormal, reading.overflow];
     Ok(shares.map(|share| (share * reading.nonzero as f64).round() as usize))

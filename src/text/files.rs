@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 use tokenizers::AddedToken;
 
 use super::tokenizer::{Tokenizer, guarded};
 use super::width::MAX_IDS;
-use super::{in_file, plain};
+use super::{in_file, invalid, plain};
 use crate::disk;
 use crate::models::Config;
 
@@ -174,12 +174,14 @@ impl TokenizerFiles {
         let mut inner = match (self.texts.get(MAIN), self.texts.get(MERGES)) {
             (Some(json), _) => parse(json).context(MAIN)?,
             (None, Some(merges)) => self.byte_pairs(merges).context("vocab.json and merges.txt")?,
-            _ => bail!("it has no tokenizer.json, so it can take only .bin tokens, and no text"),
+            _ => bail!(
+                "there is no tokenizer.json, so the model can take only .bin tokens, and no text"
+            ),
         };
-        inner.with_padding(None).with_truncation(None).map_err(|error| anyhow!(error))?;
+        inner.with_padding(None).with_truncation(None).map_err(invalid)?;
         let config = self.json(CONFIG);
         inner.set_encode_special_tokens(config["split_special_tokens"] == true);
-        inner.add_tokens(self.added()?.into_values()).map_err(|error| anyhow!(error))?;
+        inner.add_tokens(self.added()?.into_values()).map_err(invalid)?;
         let largest = inner.get_vocab(true).into_values().max().unwrap_or(0);
         ensure!(largest < MAX_IDS, "the token id {largest} is past the limit of 2²⁴");
         let first = inner.encode("a", false).ok().and_then(|x| x.get_tokens().first().cloned());
@@ -230,7 +232,7 @@ impl TokenizerFiles {
         let model = json!({ "type": "BPE", "vocab": vocabulary, "merges": merges });
         let all = json!({ "pre_tokenizer": bytes, "decoder": bytes, "model": model });
         let mut tokenizer = parse(&all.to_string())?;
-        tokenizer.add_special_tokens(whole).map_err(|error| anyhow!(error))?;
+        tokenizer.add_special_tokens(whole).map_err(invalid)?;
         Ok(tokenizer)
     }
 
@@ -264,5 +266,5 @@ impl TokenizerFiles {
 /// Parses a `tokenizer.json` through `FromStr`, because going through serde would compile the whole
 /// parser into this crate again.
 fn parse(json: &str) -> Result<tokenizers::Tokenizer> {
-    json.parse().map_err(|error| anyhow!("{error}"))
+    Ok(json.parse().map_err(invalid)?)
 }

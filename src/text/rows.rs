@@ -86,7 +86,7 @@ impl Corpus {
         }
         let warning = (cut + dropped > 0).then(|| {
             format!(
-                "the context of {context} is too short for {} of {}: it cuts the completion of {cut}, and leaves out {dropped} whose prompt alone fills it. The longest needs a context of {longest}",
+                "{} of {} will not fit the context of {context}: {cut} will lose the end of the completion, and {dropped} will be left out, since the prompt alone fills it. The longest needs a context of {longest}",
                 cut + dropped,
                 plural(records, "record")
             )

@@ -56,7 +56,7 @@ fn bad_data_is_refused_with_the_files_name() {
         ("bare16.txt", "NUL"),
         ("odd.bin", "601 bytes"),
         ("records.jsonl", "line 1 is not JSON"),
-        ("miscounted.bin", "301 tokens, but 300"),
+        ("miscounted.bin", "301 tokens, but the file has 300"),
         ("cut.bin", "cut short"),
     ] {
         place.refuses(&format!("train {MICRO} --data {file}"), &[file, cause]);

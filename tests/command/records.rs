@@ -56,14 +56,14 @@ fn records_that_are_too_long_are_counted_and_a_few_short_ones_train() {
         let words =
             said(&place.run(&format!("{command} --device cpu --from base --data some.jsonl")).1);
         assert!(
-            words.contains("warning: 3 of 7 records") && words.contains("2 lose the end"),
+            words.contains("warning: 3 of 7 records") && words.contains("2 will lose the end"),
             "{words}"
         );
     }
     place.records("last.jsonl", [&pairs(4)[..], &long[..1]].concat());
     place.run("quantize --device cpu --from base --bits 8 --data last.jsonl --out packed");
     place.records("none.jsonl", [long[0].clone()]);
-    place.refuses("train --from base --data none.jsonl", &["none.jsonl", "--context 39"]);
+    place.refuses("train --from base --data none.jsonl", &["none.jsonl", "needs a context of 39"]);
 
     for record in [pair("the", " fox"), pair("", "fox"), json!({ "text": "the fox" })] {
         place.records("few.jsonl", vec![record; 2]);
@@ -188,7 +188,7 @@ fn several_files_read_as_one_however_they_are_named() {
     assert!(
         place.train("--data text.txt more.txt").bits() == place.train("--data joined.txt").bits()
     );
-    place.refuses("train --data text.txt a.bin", &["only with --from"]);
+    place.refuses("train --data text.txt a.bin", &["only with the tokenizer that made the tokens"]);
     place.refuses("train --data a.bin absent.bin", &["absent.bin"]);
     place.write("settings", "batchh = 2");
     place.refuses("train --data a.bin settings", &["did you mean"]);

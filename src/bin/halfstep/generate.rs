@@ -33,8 +33,8 @@ pub struct Flags {
     /// Draw from this many of the likeliest tokens; 0 for all
     #[arg(long, value_name = "K", default_value_t = 0)]
     top_k: usize,
-    /// Of the tokens that --top-k leaves, draw from the fewest that have this share of the
-    /// probability
+    /// Draw from the fewest of the likeliest tokens that have this share of the probability. It
+    /// applies after --top-k
     #[arg(long, value_name = "P", default_value_t = 1.0)]
     top_p: f64,
     /// The seed of each prompt's draws

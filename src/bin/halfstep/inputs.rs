@@ -59,6 +59,7 @@ pub fn corpus_for(model: &Pretrained, paths: &[PathBuf]) -> Result<Arc<Corpus>> 
 pub fn context(given: Option<usize>, config: &Config) -> Result<usize> {
     let limit = config.context();
     let context = given.unwrap_or(limit.min(256));
-    ensure!(context <= limit, "--context {context} is past the model's context of {limit}");
+    let positions = streams::plural(limit, "position");
+    ensure!(context <= limit, "--context {context} is past the model's {positions}");
     Ok(context)
 }
