@@ -117,7 +117,7 @@ impl Corpus {
         let has_text = token_files < inputs.len();
         on_event(Event::Loading(&name));
         let encoder = match reader.tokenizer.as_ref().filter(|_| has_text) {
-            Some(files) => Encoder::Model(files.load()?.into()),
+            Some(files) => Encoder::Model(in_file(&name, || Ok(files.load()?))?.into()),
             None => Encoder::Characters(Characters::of(inputs.iter().flat_map(|x| x.1.texts()))),
         };
         if let Encoder::Characters(characters) = &encoder

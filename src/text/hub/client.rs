@@ -11,7 +11,7 @@ use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body, Proxy};
 
 use super::{is_file_name, settings};
-use crate::text::{Event, OnEvent};
+use crate::text::{Event, OnEvent, plural};
 
 /// A request is given up after this many attempts in a row that brought nothing new.
 const ATTEMPTS: u32 = 5;
@@ -159,8 +159,9 @@ impl<'a> Client<'a> {
 
         // A body of another length is something else, such as a proxy's page, and is not kept.
         let wanted = size - start;
-        let other =
-            |length| anyhow!("the server's answer has a length of {length}, in place of {wanted}");
+        let other = |length| {
+            anyhow!("the server sent {} in place of {wanted}", plural(length as usize, "byte"))
+        };
         if let Some(length) = response.body().content_length().filter(|&length| length != wanted) {
             return Err(Failure::Transient(other(length), None));
         }
