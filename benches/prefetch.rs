@@ -1,5 +1,6 @@
-//! How much of a slow loader's time prefetching hides. The loader sleeps for half a step, as one does that
-//! waits for a disk. The two ways take turns, so that noise hits both alike.
+//! Measures how much of a slow loader's time prefetching hides. The loader sleeps for half a step,
+//! as if it waited for a disk. The runs with and without prefetching take turns, so that noise
+//! affects both alike.
 
 use std::time::{Duration, Instant};
 
@@ -24,9 +25,11 @@ fn main() -> Result<()> {
     let mut optimizer = Optimizer::new(model.parameters(), AdamW::new(1e-3));
     // The time in steps, and the time between them.
     let mut train = |batches: &mut dyn Iterator<Item = Result<Tensor>>| {
-        let (start, mut stepping) = (Instant::now(), Duration::ZERO);
+        let start = Instant::now();
+        let mut stepping = Duration::ZERO;
         for ids in batches {
-            let (ids, start) = (ids?.to_device(device)?, Instant::now());
+            let ids = ids?.to_device(device)?;
+            let start = Instant::now();
             optimizer.backward(&model.loss(&ids, &ids)?)?;
             stepping += optimizer.step().map(|_| start.elapsed())?;
         }
@@ -34,8 +37,8 @@ fn main() -> Result<()> {
     };
     let pause = train(&mut loader(Duration::ZERO))?.0 / (2 * STEPS);
     for _ in 0..3 {
-        let (plain, ahead) =
-            (train(&mut loader(pause))?, train(&mut Prefetch::new(loader(pause), device)?)?);
+        let plain = train(&mut loader(pause))?;
+        let ahead = train(&mut Prefetch::new(loader(pause), device)?)?;
         let hidden = 100.0 * (1.0 - ahead.1.div_duration_f64(plain.1));
         println!(
             "steps and waits: {plain:.2?} plain, {ahead:.2?} prefetched; {hidden:.1}% of the wait is hidden"

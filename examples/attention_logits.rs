@@ -1,21 +1,20 @@
 //! Two instabilities and their cures, after "Small-scale proxies for large-scale Transformer training
 //! instabilities" (Wortsman et al., 2023): at a high rate attention logits grow, unless queries and
-//! keys are normalised, and output logits drift, unless a z-loss holds them.
+//! keys are normalized, and output logits drift, unless a z-loss holds them.
 //!
 //!     cargo run --release --example attention_logits -- [TEXT_FILE] [--device D]
 
 mod common;
-#[path = "common/experiment.rs"]
-mod experiment;
-#[path = "common/micro.rs"]
-mod micro;
-#[path = "common/text.rs"]
-mod text;
+mod shared {
+    pub mod experiment;
+    pub mod micro;
+    pub mod text;
+}
 
-use experiment::Experiment;
 use halfstep::lab::Sweep;
-use micro::Micro;
-use text::Text;
+use shared::experiment::{self, Experiment};
+use shared::micro::Micro;
+use shared::text::Text;
 
 fn main() -> common::Outcome {
     let Experiment { device, path } = Experiment::from_flags()?;

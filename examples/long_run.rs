@@ -6,8 +6,9 @@
 //! Built with `--features mpi`, it also runs under `mpiexec`.
 
 mod common;
-#[path = "common/digits.rs"]
-mod digits;
+mod shared {
+    pub mod digits;
+}
 
 use std::path::PathBuf;
 
@@ -18,6 +19,7 @@ use halfstep::nn::{BatchNorm, Dropout, Layer, Linear, Module, Sequential};
 use halfstep::ops::cross_entropy;
 use halfstep::optim::{AdamW, Optimizer, Schedule};
 use halfstep::{DType, Device, Tensor};
+use shared::digits;
 
 const STEPS: u64 = 1000;
 const BATCH: usize = 64;
@@ -51,7 +53,8 @@ fn main() -> common::Outcome {
     let done = checkpoints.resume(&model, &mut [&mut optimizer, &mut run, &mut best])?.unwrap_or(0);
     let signals = Signals::catch()?;
 
-    // A batch depends on its number alone, so the step is all of the data's position.
+    // A batch depends only on its number, so a resumed run needs no other record of its place in
+    // the data.
     let [images, labels] = training.tensors()?;
     let load = move |_| {
         let rows =

@@ -5,7 +5,7 @@
 
 #[path = "../common/mod.rs"]
 mod common;
-#[path = "../common/digits.rs"]
+#[path = "../shared/digits.rs"]
 mod digits;
 mod idx;
 
@@ -16,7 +16,7 @@ use halfstep::{Device, Result, Tensor};
 
 const BATCH: usize = 64;
 
-/// Keeps the channels' statistics steady, and halves the image.
+/// Makes a block that normalizes its channels, and halves the height and width of the image.
 fn block(inputs: usize, outputs: usize, device: Device) -> Result<Sequential> {
     Ok(Sequential::new()
         .then(Conv2d::new(inputs, outputs, 3, device)?.padding(1).without_bias())
@@ -32,7 +32,8 @@ fn main() -> common::Outcome {
         None => (digits::digits(device)?, 20),
     };
     let [images, labels] = data.tensors()?;
-    let ([_, _, height, width], classes) = (images.dims()?, labels.max(..)?.item()? as usize + 1);
+    let [_, _, height, width] = images.dims()?;
+    let classes = labels.max(..)?.item()? as usize + 1;
     let (training, held_out) = data.shuffled(0).split(0.2)?;
 
     halfstep::seed(1);
@@ -50,7 +51,8 @@ fn main() -> common::Outcome {
         .precision(precision);
 
     for epoch in 1..=epochs {
-        let (mut total, start) = (0.0, std::time::Instant::now());
+        let mut total = 0.0;
+        let start = std::time::Instant::now();
         for batch in training.shuffled(epoch).batches(BATCH) {
             let [images, labels] = batch?;
             let loss = optimizer.autocast(|| {

@@ -10,23 +10,18 @@ macro_rules! show {
 
 mod allocator;
 mod bench;
-mod cgroup;
 mod check;
-mod data;
 mod doctor;
 mod eval;
 mod folder;
 mod generate;
 mod hardware;
-#[cfg(feature = "hub")]
-mod hub;
+mod inputs;
 mod plan;
 #[cfg(unix)]
 mod process;
 mod profile;
-mod projection;
 mod quantize;
-mod source;
 mod staging;
 mod streams;
 mod sweep;
@@ -37,7 +32,6 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use halfstep::ranks;
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -78,7 +72,7 @@ enum Command {
         after_help = "Example:\n  halfstep compare --precisions fp32,bf16,fp8 --watch 100 --steps 500"
     )]
     Compare(Box<sweep::Flags>),
-    /// The same over any settings of train
+    /// Train once for each combination of some settings, and compare the runs
     #[command(after_help = "Example:\n  halfstep sweep --set lr=1e-3,1e-2 --seeds 3 --steps 500")]
     Sweep(Box<sweep::Flags>),
     /// Estimate a run's time, memory and cost from a few of its steps, and name its bottleneck
@@ -108,25 +102,26 @@ impl Command {
 
 /// Why the command stops early.
 enum Failure {
-    /// Bad usage or input, found before any work.
+    /// The usage or the input is bad, and no work has been done.
     Input(anyhow::Error),
     /// The work itself failed.
     Run(anyhow::Error),
-    /// This signal asked for it, and there is a checkpoint.
+    /// The signal with this number asked the command to stop, and there is a checkpoint.
     Stopped(u8),
 }
 
-/// A bar on a terminal's stderr, which goes when it is dropped. `counter` is in indicatif's notation.
-fn bar(len: usize, counter: &str) -> ProgressBar {
-    let style = ProgressStyle::with_template(&format!("{{wide_bar}} {counter}, {{eta}} left"));
-    ProgressBar::new(len as u64)
-        .with_style(style.expect("a valid template"))
-        .with_finish(ProgressFinish::AndClear)
+/// A plain `?` blames the input, so the work itself must wrap its errors in [`Failure::Run`].
+impl<E: Into<anyhow::Error>> From<E> for Failure {
+    fn from(error: E) -> Self {
+        Self::Input(error.into())
+    }
 }
 
-/// The command line, with a `--data` of its own before each file that a shell's pattern has put after the first.
+/// Returns the command line, with a `--data` inserted before each extra file that follows one, as
+/// the files of a shell's pattern do.
 fn arguments() -> Vec<OsString> {
-    let (mut words, mut follows_data) = (Vec::<OsString>::new(), false);
+    let mut words = Vec::<OsString>::new();
+    let mut follows_data = false;
     for word in std::env::args_os() {
         let text = word.to_string_lossy();
         let is_value = words.last().is_some_and(|last| last == "--data");
@@ -140,7 +135,7 @@ fn arguments() -> Vec<OsString> {
     words
 }
 
-/// The command line, with the keys of its TOML file before it, and `last` after it.
+/// Parses the command line, with the keys of its TOML file before its flags and `last` after them.
 fn command(last: &[OsString]) -> anyhow::Result<Command> {
     let parsed = match Cli::try_parse_from(arguments()) {
         Err(error) if ranks::count() > 1 && error.use_stderr() => return Err(train::cause(&error)),
@@ -162,10 +157,11 @@ fn command(last: &[OsString]) -> anyhow::Result<Command> {
     Ok(Cli::try_parse_from(all).map_err(|error| train::cause(&error))?.command)
 }
 
-/// Joins the ranks first, so that none waits for one whose command line is wrong.
+/// Joins the ranks and then parses the command line, so that no rank waits for one whose line is
+/// wrong.
 fn start() -> anyhow::Result<Command> {
     let needs_no_ranks = match Cli::try_parse_from(arguments()) {
-        // It is `--help` or `--version`.
+        // Clap reports `--help` and `--version` as errors that go to stdout.
         Err(error) if !error.use_stderr() => error.exit(),
         parsed => parsed.is_ok_and(|cli| !cli.command.trains()),
     };
@@ -190,6 +186,13 @@ fn start() -> anyhow::Result<Command> {
 fn main() -> ExitCode {
     #[cfg(unix)]
     process::prepare();
+    // The library turns a tokenizer's panic into an error, so such a panic need not be printed.
+    let print = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |x| {
+        if !halfstep::text::is_catching_panics() {
+            print(x)
+        }
+    }));
     let outcome = start().map_err(Failure::Input).and_then(|command| match command {
         Command::Train(flags) => train::run(*flags),
         Command::Generate(flags) => generate::run(&flags),
@@ -215,7 +218,7 @@ fn main() -> ExitCode {
         Err(Failure::Input(error)) => (error, 2),
         Err(Failure::Run(error)) => (error, 1),
     };
-    // Rank 0 tells of what befell all.
+    // Rank 0 alone prints an error that all ranks share.
     match (ranks::rank(), error.downcast_ref()) {
         (0, _) | (_, Some(halfstep::Error::Ranks(_) | halfstep::Error::Diverged(_))) => {
             say!("error: {error:#}")
