@@ -7,3 +7,4 @@ pub(crate) mod precision;
 pub(crate) mod random;
 pub(crate) mod scoped;
 pub(crate) mod shape;
+pub(crate) mod words;

@@ -179,6 +179,19 @@ impl Precision {
         )))
     }
 
+    /// Whether this recipe sets a loss scale of its own, as `fp16+loss-scale=256` does.
+    pub fn has_own_loss_scale(self) -> bool {
+        self.loss_scale != self.shortest_name().1.loss_scale
+    }
+
+    /// Returns the shortest name that parses to this recipe, and the recipe that the name starts from.
+    fn shortest_name(self) -> (String, Self) {
+        let format = self.forward.format.to_string();
+        let bases = Self::PRESETS.into_iter().chain(format.parse().map(|base| (&*format, base)));
+        let names = bases.map(|(name, base)| (format!("{name}{}", self.suffixes(base)), base));
+        names.min_by_key(|(name, _)| name.len()).expect("there are presets")
+    }
+
     /// Lists how this recipe differs from `base`, as the `+field=value` suffixes of its name.
     fn suffixes(self, base: Self) -> String {
         let fields = |Self { forward, backward, weights, moments, residual, loss_scale }| {
@@ -219,10 +232,7 @@ impl Precision {
 /// Writes the shortest name that parses to this recipe.
 impl fmt::Display for Precision {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let format = self.forward.format.to_string();
-        let bases = Self::PRESETS.into_iter().chain(format.parse().map(|base| (&*format, base)));
-        let names = bases.map(|(name, base)| format!("{name}{}", self.suffixes(base)));
-        f.pad(&names.min_by_key(String::len).unwrap_or_default())
+        f.pad(&self.shortest_name().0)
     }
 }
 

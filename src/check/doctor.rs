@@ -8,9 +8,11 @@ use nvml_wrapper::bitmasks::device::ThrottleReasons;
 use serde::Serialize;
 use serde_json::{Map, Value};
 
+use super::cgroup;
 use super::machine::{self, Machine};
-use super::{cgroup, plural};
-use crate::{Device, Precision};
+use crate::base::words::plural;
+use crate::device::{Level, simd};
+use crate::{Device, GpuUnavailable, Precision};
 
 #[derive(Clone, Debug, Serialize)]
 struct Finding {
@@ -59,28 +61,28 @@ impl Checkup {
     fn examine_host(&mut self) {
         let system = machine::system();
         self.fact("processor", machine::processor(&system));
-        let simd = Device::Cpu.kernels();
-        self.fact("simd", simd.as_deref().unwrap_or("unknown"));
+        let simd = simd::requested();
+        self.fact("simd", simd.as_ref().map_or("unknown".into(), simd::Level::to_string));
         if let Err(why) = &simd {
             self.find(true, why, "unset it");
         }
         let is_capped = std::env::var_os("HALFSTEP_SIMD").is_some_and(|level| !level.is_empty());
         self.find(
-            is_capped && simd.as_ref().is_ok_and(|level| level != "avx512"),
+            is_capped && simd.as_ref().is_ok_and(|level| *level != simd::Level::Avx512),
             "HALFSTEP_SIMD caps the CPU's vector instructions",
             "unset it, unless bits must match another machine's",
         );
         self.find(
             !is_capped
                 && cfg!(target_arch = "x86_64")
-                && simd.is_ok_and(|level| level == "portable"),
+                && simd.is_ok_and(|level| level == simd::Level::Portable),
             "this processor lacks AVX2 or FMA, so CPU kernels are slow",
             "in a virtual machine, pass the host's processor through",
         );
 
         let all = system.cpus().len();
         let allowed = std::thread::available_parallelism().map_or(1, usize::from);
-        let threads = plural(crate::threads(), "thread", "threads");
+        let threads = plural(crate::threads(), "thread");
         self.fact("cores", format!("{allowed} of {all} allowed; {threads}"));
         self.find(
             allowed < all,
@@ -129,7 +131,7 @@ impl Checkup {
                     self.fact("gpu", "none that can be used");
                     let cure = match why {
                         crate::Error::Setting(_) => "unset it",
-                        _ => cure_for_no_gpu(&why.to_string(), built.is_ok()),
+                        _ => cure_for_no_gpu(device, built.is_ok()),
                     };
                     return self.find(true, why, cure);
                 }
@@ -138,10 +140,10 @@ impl Checkup {
         if let Err(why) = device.require(Precision::BF16) {
             self.find(true, why, "fp16 is the default here, with a dynamic loss scale");
         }
-        let kernels = device.kernels().unwrap_or_default();
+        let Ok(Some(gpu)) = device.gpu() else { return };
         self.find(
-            name.contains("sm_90,") && kernels != "hopper",
-            format!("HALFSTEP_KERNELS={kernels} leaves out Hopper's fastest kernels"),
+            gpu.capability == (9, 0) && gpu.level() != Level::Overlap,
+            format!("HALFSTEP_KERNELS={} leaves out Hopper's fastest kernels", gpu.level()),
             "unset it, unless they failed their trial",
         );
     }
@@ -194,7 +196,8 @@ impl Checkup {
                 self.find(reasons.intersects(starved), format!("card {i} is throttled by its power limit"), "that is usual under full load; otherwise compare the limit with the default in nvidia-smi -q -d POWER");
             }
             if let Ok(others) = card.running_compute_processes_count() {
-                let processes = plural(others as usize, "other process", "other processes");
+                let processes =
+                    format!("{others} other process{}", if others == 1 { "" } else { "es" });
                 facts.push(processes.clone());
                 self.find(
                     others > 0,
@@ -207,17 +210,20 @@ impl Checkup {
     }
 }
 
-fn cure_for_no_gpu(why: &str, has_kernels: bool) -> &'static str {
-    if !has_kernels {
-        "training runs on the CPU. To use an NVIDIA GPU, install nvcc 12 or newer, set NVCC to it, and build again. The machine also needs the GPU's driver"
-    } else if why.contains("no NVIDIA driver") {
-        "training runs on the CPU. If the machine has an NVIDIA GPU, install its driver, or start the container with --gpus all"
-    } else if why.contains("the driver supports") {
-        "update the driver, or set NVCC to an nvcc no newer than it and build again"
-    } else if why.contains("compute capability") {
-        "use a newer GPU, or --device cpu"
-    } else {
-        "check CUDA_VISIBLE_DEVICES and --device, and that nvidia-smi sees the GPU"
+fn cure_for_no_gpu(device: Device, has_kernels: bool) -> &'static str {
+    let ordinal = if let Device::Cuda(ordinal) = device { ordinal } else { 0 };
+    match Device::why_unavailable(ordinal) {
+        _ if !has_kernels => {
+            "training runs on the CPU. To use an NVIDIA GPU, install nvcc 12 or newer, set NVCC to it, and build again. The machine also needs the GPU's driver"
+        }
+        Some(GpuUnavailable::NoDriver) => {
+            "training runs on the CPU. If the machine has an NVIDIA GPU, install its driver, or start the container with --gpus all"
+        }
+        Some(GpuUnavailable::OldDriver) => {
+            "update the driver, or set NVCC to an nvcc no newer than it and build again"
+        }
+        Some(GpuUnavailable::OldCard) => "use a newer GPU, or --device cpu",
+        _ => "check CUDA_VISIBLE_DEVICES and --device, and that nvidia-smi sees the GPU",
     }
 }
 

@@ -6,7 +6,8 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 
-use super::{cgroup, plural};
+use super::cgroup;
+use crate::base::words::plural;
 use crate::{Device, Result};
 
 /// The hardware and the software that a measurement ran on.
@@ -70,7 +71,7 @@ impl fmt::Display for Machine {
             &software["system"],
         ]
         .map(|text| text.as_str().unwrap_or_default());
-        let threads = plural(*threads, "thread", "threads");
+        let threads = plural(*threads, "thread");
         write!(f, "{device}: {model}; {threads} of {processor}\nhalfstep {version} on {os}")
     }
 }

@@ -92,8 +92,3 @@ pub fn op(name: &str, device: Device) -> crate::Result<Outcome> {
     }
     Ok(outcome)
 }
-
-/// Writes a count with the form of its noun that fits, as in "1 thread" and "2 threads".
-fn plural(count: usize, one: &str, many: &str) -> String {
-    format!("{count} {}", if count == 1 { one } else { many })
-}

@@ -17,11 +17,6 @@ pub(super) fn printable(text: &str) -> String {
     text.replace(char::is_control, "\u{fffd}")
 }
 
-/// Writes a count with its noun, as in `1 step` and `2 steps`.
-pub(super) fn plural(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-}
-
 /// Writes `x` with at most `digits` significant digits. Only a very large or very small number gets
 /// an exponent.
 pub(super) fn significant(x: f64, digits: usize) -> String {

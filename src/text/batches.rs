@@ -9,7 +9,8 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use super::rows::{Rows, positions};
-use super::{Corpus, Evaluation, invalid, plural};
+use super::{Corpus, Evaluation, invalid};
+use crate::base::words::plural;
 use crate::data::Prefetch;
 use crate::models::LanguageModel;
 use crate::ops::CrossEntropy;

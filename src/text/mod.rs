@@ -94,8 +94,3 @@ fn in_file<R>(name: impl AsRef<Path>, work: impl FnOnce() -> anyhow::Result<R>) 
 fn invalid(reason: impl Display) -> Error {
     Error::Setting(reason.to_string())
 }
-
-/// Writes a count with its noun, as in "1 token" and "2 tokens".
-fn plural(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-}

@@ -3,7 +3,8 @@
 
 use std::ops::Range;
 
-use super::{Corpus, plural};
+use super::Corpus;
+use crate::base::words::plural;
 use crate::{Error, Result};
 
 /// Counts the positions that a model runs over in these rows, without padding.

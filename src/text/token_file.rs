@@ -10,8 +10,9 @@ use std::time::SystemTime;
 use anyhow::{Result, ensure};
 use parking_lot::Mutex;
 
+use super::OnEvent;
 use super::width::{MAX_IDS, Pairs, ids_in};
-use super::{OnEvent, plural};
+use crate::base::words::plural;
 
 /// The files of llm.c start with 256 i32, which hold a magic number, a version and a token count.
 const HEADER_BYTES: usize = 1024;

@@ -117,7 +117,7 @@ impl Bench {
         let (least, bound) = self.roofline.floor(&launches);
         let has_two = case.has_hopper_kernel
             && precision.dtype().size() == 2
-            && self.device.kernels()?.starts_with("hopper");
+            && self.device.gpu()?.is_some_and(|gpu| gpu.is_hopper());
         let portable =
             has_two.then(|| lab::with_portable_kernels(|| lab::time(self.device, prepare)));
         let portable = portable.transpose()?.map(|portable| portable.seconds / timing.seconds);

@@ -92,6 +92,7 @@ pub(crate) struct Gpu {
     pub description: String,
     pub hopper: level::Hopper,
     pub tuner: tuner::Tuner,
+    pub capability: (i32, i32),
     pub is_turing: bool,
     pub multiprocessors: usize,
     pub shared_bytes_per_multiprocessor: usize,

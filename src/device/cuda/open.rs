@@ -162,6 +162,7 @@ impl Gpu {
             staging: Mutex::default(),
             modules: Mutex::default(),
             hopper: Hopper::new((major, minor), level),
+            capability: (major, minor),
             is_turing: (major, minor) == TURING,
             tuner: Tuner::new(mode, (&name, multiprocessors, version, built::FINGERPRINT)),
             multiprocessors,

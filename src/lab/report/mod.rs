@@ -8,8 +8,9 @@ use std::path::Path;
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-use super::wording::{figure, plural};
+use super::wording::figure;
 use super::{Comparison, Outcome};
+use crate::base::words::plural;
 use crate::{Result, disk};
 
 /// A comparison stops adding its runs' heatmaps and histograms once they take this many bytes.

@@ -6,9 +6,10 @@ use std::ops::Range;
 use maud::{Markup, html};
 
 use crate::Phase;
+use crate::base::words::plural;
 use crate::lab::numerics::heatmap::{Heatmap, LAYERS};
 use crate::lab::numerics::reading::{Kind, Reading, phase_name};
-use crate::lab::wording::{percent, plural, significant};
+use crate::lab::wording::{percent, significant};
 
 /// If a model has more tensors or modules than this, only the worst are drawn.
 const MOST_TENSORS: usize = 500;

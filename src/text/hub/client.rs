@@ -11,7 +11,8 @@ use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body, Proxy};
 
 use super::{is_file_name, settings};
-use crate::text::{Event, OnEvent, plural};
+use crate::base::words::plural;
+use crate::text::{Event, OnEvent};
 
 /// A request is given up after this many attempts in a row that brought nothing new.
 const ATTEMPTS: u32 = 5;

@@ -188,9 +188,8 @@ fn check_flags(flags: &Flags) -> Result<()> {
     ensure!(!flags.resume || flags.out.is_some(), "--resume needs --out, the folder of the run");
     let resumes = |out: &Path| flags.resume && folder::holds_run(out);
     Folder::check_free(flags.out.as_deref().filter(|out| !flags.is_trial && !resumes(out)))?;
-    let has_scale = flags.precision().to_string().contains("loss-scale");
     ensure!(
-        !has_scale || flags.loss_scale.is_none(),
+        !flags.precision().has_own_loss_scale() || flags.loss_scale.is_none(),
         "--loss-scale is given, but {} has its own",
         flags.precision()
     );

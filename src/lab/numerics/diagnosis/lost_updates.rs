@@ -2,9 +2,10 @@
 
 use super::{Diagnosis, KEEP, worst};
 use crate::Phase;
+use crate::base::words::plural;
 use crate::lab::numerics::watcher::{MovementHistory, Movements};
 use crate::lab::paths::Paths;
-use crate::lab::wording::{percent, plural};
+use crate::lab::wording::percent;
 use crate::lab::{Fault, Finding};
 use crate::optim::UpdateStats;
 
