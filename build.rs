@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::error::Error;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
-use std::process::{Command, ExitCode};
+use std::process::{self, Command};
 use std::sync::Mutex;
 use std::{env, fs, thread};
 
@@ -18,13 +18,10 @@ const OLDEST_NVCC: u32 = 12;
 /// The fatbins are left uncompressed, so that the library can read kernel signatures from the PTX.
 const FLAGS: &[&str] = &["-fatbin", "--no-compress", "-std=c++17", "-O3", "-Xptxas=-v"];
 
-fn main() -> ExitCode {
-    match build() {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("{error}");
-            ExitCode::FAILURE
-        }
+fn main() {
+    if let Err(error) = build() {
+        eprintln!("{error}");
+        process::exit(1);
     }
 }
 
@@ -141,8 +138,12 @@ impl Nvcc {
 
     /// Brings every fatbin up to date, and returns nvcc's report on each by file stem.
     fn compile_all(&self, out: &Path) -> Result<BTreeMap<String, String>> {
-        let mut sources = files("kernels");
-        sources.retain(|path| path.extension().is_some_and(|extension| extension == "cu"));
+        // Editors and archivers leave hidden files beside the sources.
+        let is_source = |name: &str| name.ends_with(".cu") && !name.starts_with('.');
+        let entries = fs::read_dir("kernels").into_iter().flatten().flatten();
+        let named = entries.filter(|entry| is_source(&entry.file_name().to_string_lossy()));
+        let mut sources: Vec<_> = named.map(|entry| entry.path()).filter(|x| x.is_file()).collect();
+        sources.sort();
         let jobs = env::var("NUM_JOBS").ok().and_then(|jobs| jobs.parse().ok()).unwrap_or(1);
         let workers = sources.len().min(jobs);
         let queue = Mutex::new(sources.into_iter());
@@ -188,7 +189,7 @@ impl Nvcc {
 
         if !entry.is_dir() {
             // An entry is moved into place when it is whole, since builds may share the cache.
-            let partial = entry.with_extension(std::process::id().to_string());
+            let partial = entry.with_extension(process::id().to_string());
             fs::create_dir_all(&partial)
                 .map_err(|error| format!("cannot cache kernels in {}: {error}", cache.display()))?;
             let compiled = self.run(source, &stem, &partial);
@@ -262,15 +263,6 @@ fn notes(report: &str) -> Vec<String> {
     notes
 }
 
-/// Lists the files in a folder in sorted order, without hidden ones. A missing folder has no files.
-fn files(folder: &str) -> Vec<PathBuf> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    let shown = entries.filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
-    let mut paths: Vec<_> = shown.map(|entry| entry.path()).filter(|path| path.is_file()).collect();
-    paths.sort();
-    paths
-}
-
 /// Reads an environment variable, and tells cargo that the build depends on it. An empty value
 /// counts as unset.
 fn setting(name: &str) -> Option<std::ffi::OsString> {
@@ -280,12 +272,9 @@ fn setting(name: &str) -> Option<std::ffi::OsString> {
 
 fn choice(name: &str, allowed: &[&'static str]) -> Result<Option<&'static str>> {
     let Some(value) = setting(name) else { return Ok(None) };
-    match allowed.iter().find(|&&word| value == word) {
-        Some(word) => Ok(Some(word)),
-        None => {
-            Err(format!("{name} is {value:?}: use {}, or unset it", allowed.join(" or ")).into())
-        }
-    }
+    let word = allowed.iter().find(|&&word| value == word);
+    let refusal = format!("{name} is {value:?}: use {}, or unset it", allowed.join(" or "));
+    Ok(Some(word.ok_or(refusal)?))
 }
 
 fn warn(message: &str) {

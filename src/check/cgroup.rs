@@ -3,7 +3,6 @@
 use std::fs;
 use std::path::Path;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Limit {
     pub total: u64,
     /// The bytes that are left. Cached files count as free, since the system gives their memory up.

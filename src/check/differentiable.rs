@@ -38,9 +38,8 @@ pub fn seeded() -> ChaCha8Rng {
 /// Draws values of either sign with magnitudes from 1/4 to 2. That keeps quotients and their
 /// derivatives in FP16's range.
 pub fn random(shape: &[usize], generator: &mut ChaCha8Rng) -> Array {
-    let mut draw =
-        || generator.random_range(0.25..2.0) * if generator.random() { 1.0 } else { -1.0 };
-    Array::from_shape_simple_fn(shape, &mut draw)
+    let draw = || generator.random_range(0.25..2.0) * if generator.random() { 1.0 } else { -1.0 };
+    Array::from_shape_simple_fn(shape, draw)
 }
 
 /// Returns the largest relative error of one rounding to `dtype`.
@@ -67,12 +66,12 @@ pub fn upload(x: &Array, dtype: DType, device: Device) -> crate::Result<Tensor> 
     Tensor::from_ndarray(x, Device::Cpu)?.to_dtype(dtype)?.to_device(device)
 }
 
-/// Compares two arrays, and returns the largest error as a fraction of its limit. `limit` is given
-/// the wanted value. It fails if any error is past its limit or is NaN.
-pub fn compare(got: &Array, want: &Array, limit: impl Fn(f64) -> f64) -> Result<f64> {
+/// Compares a result with the wanted array, and returns the largest error as a fraction of its limit.
+/// `limit` is given the wanted value. It fails if any error is past its limit or is NaN.
+pub fn compare(got: &Tensor, want: &Array, limit: impl Fn(f64) -> f64) -> Result<f64> {
     ensure!(got.shape() == want.shape(), "the shape is {:?}, not {:?}", got.shape(), want.shape());
     let mut worst = 0f64;
-    for (place, (&got, &want)) in got.iter().zip(want).enumerate() {
+    for (place, (got, &want)) in got.to_vec::<f64>()?.into_iter().zip(want).enumerate() {
         let error = (got - want).abs();
         let limit = limit(want);
         ensure!(error <= limit, "element {place} is {got:e}, not {want:e} ± {limit:.1e}");
@@ -96,7 +95,7 @@ impl View {
         match (self, x.ndim()) {
             (Self::Offset, rank @ 1..) => {
                 let mut shape = x.shape().to_vec();
-                let len = x.shape()[rank - 1];
+                let len = shape[rank - 1];
                 shape[rank - 1] += 3;
                 let mut buffer = Array::from_elem(shape, f64::NAN);
                 buffer.slice_axis_mut(Axis(rank - 1), Slice::from(1..=len)).assign(x);
@@ -125,11 +124,15 @@ impl Case {
         run: impl Fn(&[Tensor]) -> crate::Result<Tensor> + 'static,
         reference: impl Fn(&[Array]) -> Array + 'static,
     ) -> Self {
-        let label = label.to_string();
-        let shapes = shapes.iter().map(|shape| shape.to_vec()).collect();
-        let run = Box::new(run);
-        let reference = Box::new(reference);
-        Self { label, shapes, run, reference, terms: 0, roundings: 0, same_bits: false }
+        Self {
+            label: label.to_string(),
+            shapes: shapes.iter().map(|shape| shape.to_vec()).collect(),
+            run: Box::new(run),
+            reference: Box::new(reference),
+            terms: 0,
+            roundings: 0,
+            same_bits: false,
+        }
     }
 
     /// Sets the length of the longest sum in either pass, which widens the tolerance.
@@ -164,7 +167,7 @@ impl Case {
         device: Device,
     ) -> Result<Vec<Tensor>> {
         let inputs = inputs.iter().map(|x| view.of(x, format.dtype, device)?.tracked());
-        let inputs = inputs.collect::<crate::Result<Vec<_>>>()?;
+        let inputs = inputs.collect::<Result<Vec<_>, _>>()?;
         crate::seed(SEED);
         let value = match format.autocast {
             Some(precision) => crate::autocast(precision, || (self.run)(&inputs))?,
@@ -172,7 +175,7 @@ impl Case {
         };
         launch_log::note(device, "backward");
         let loss = (&value * view.of(weights, value.dtype(), device)?)?.sum(..)?;
-        let gradients = loss.gradients(&inputs.iter().collect::<Vec<_>>())?;
+        let gradients = loss.gradients(&Vec::from_iter(&inputs))?;
         Ok([value].into_iter().chain(gradients).collect())
     }
 
@@ -238,7 +241,7 @@ impl Case {
             };
             let results = evaluate(format, view, device).with_context(|| place(0))?;
             for (i, (got, want)) in results.iter().zip(&wants).enumerate() {
-                let share = compare(&got.to_ndarray()?, want, self.limit(got, want, narrowest));
+                let share = compare(got, want, self.limit(got, want, narrowest));
                 worst = worst.max(share.with_context(|| place(i))?);
                 if i == 0 {
                     launch_log::note(device, "forward passed");
@@ -252,7 +255,7 @@ impl Case {
             for (i, (got, cpu)) in results.iter().zip(on_cpu).enumerate() {
                 ensure!(got.dtype() == cpu.dtype(), "{}: {got:?}, but {cpu:?}", place(i));
                 let limit = self.limit(got, &wants[i], narrowest);
-                compare(&got.to_ndarray()?, &cpu.to_ndarray()?, |want| both * limit(want))
+                compare(got, &cpu.to_ndarray()?, |want| both * limit(want))
                     .with_context(|| format!("{}, against the CPU", place(i)))?;
             }
             launch_log::note(device, "passed");
@@ -270,7 +273,7 @@ impl Case {
         let want = (self.reference)(inputs);
         // The limit is doubled, because the reference has rounding errors too.
         let limit = self.limit(&results[0], &want, DType::F64);
-        let worst = compare(&results[0].to_ndarray()?, &want, |want| 2.0 * limit(want))?;
+        let worst = compare(&results[0], &want, |want| 2.0 * limit(want))?;
         // Each gradient is compared with a central difference along a random direction, which a
         // wrong element anywhere would upset. For each term, the difference's own error is about
         // the square of the step plus the roundoff divided by the step.

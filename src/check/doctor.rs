@@ -53,9 +53,9 @@ impl Checkup {
     }
 
     fn find(&mut self, holds: bool, problem: impl ToString, cure: impl ToString) {
-        self.findings.extend(
-            holds.then(|| Finding { problem: problem.to_string(), cure: cure.to_string() }),
-        );
+        if holds {
+            self.findings.push(Finding { problem: problem.to_string(), cure: cure.to_string() });
+        }
     }
 
     fn examine_host(&mut self) {
@@ -95,7 +95,8 @@ impl Checkup {
             "leave out --threads",
         );
 
-        let [free, total] = [Machine::free_memory(), system.total_memory()].map(ByteSize);
+        let free = ByteSize(Machine::free_memory());
+        let total = ByteSize(system.total_memory());
         let cap = cgroup::limit().map_or(total, |limit| total.min(ByteSize(limit.total)));
         self.fact("memory", format!("{free} free of {cap}"));
         self.find(

@@ -3,7 +3,7 @@
 
 use anyhow::{Result, ensure};
 
-use super::Row;
+use super::{Row, vector};
 use crate::ops::cat;
 use crate::{DType, Device, Precision, Tensor, bf16, f16};
 
@@ -34,10 +34,10 @@ fn cast<T: Copy + std::fmt::Debug>(
 
 fn from_floats(device: Device) -> Result<()> {
     let codes = || 0..=u16::MAX;
-    let (halves, brains): (Vec<_>, Vec<_>) =
-        codes().map(|code| (f16::from_bits(code), bf16::from_bits(code))).unzip();
-    cast(&Tensor::from_slice(&halves, &[halves.len()], device)?, &halves, DType::F32, f64::from)?;
-    cast(&Tensor::from_slice(&brains, &[brains.len()], device)?, &brains, DType::F32, f64::from)?;
+    let halves: Vec<_> = codes().map(f16::from_bits).collect();
+    let brains: Vec<_> = codes().map(bf16::from_bits).collect();
+    cast(&vector(&halves, device)?, &halves, DType::F32, f64::from)?;
+    cast(&vector(&brains, device)?, &brains, DType::F32, f64::from)?;
     // These floats have every exponent, and their low bits are at a tie of each format or on either
     // side of one.
     let tails = [0, 0x0fff, 0x1000, 0x1001, 0x3000, 0x7fff, 0x8000, 0x8001, 0xf000];
@@ -45,7 +45,7 @@ fn from_floats(device: Device) -> Result<()> {
     let floats: Vec<f32> = floats
         .flat_map(|code| tails.map(|tail| f32::from_bits(u32::from(code) << 16 | tail)))
         .collect();
-    let x = Tensor::from_slice(&floats, &[floats.len()], device)?;
+    let x = vector(&floats, device)?;
     cast(&x, &floats, DType::F16, |x| f16::from_f32_const(x).into())?;
     cast(&x, &floats, DType::BF16, |x| bf16::from_f32_const(x).into())?;
     cast(&x, &floats, DType::U8, |x| (x as u8).into())?;
@@ -56,7 +56,7 @@ fn from_floats(device: Device) -> Result<()> {
 const INTEGERS: [i64; 9] = [0, 1, -1, 255, 257, -70_000, (1 << 24) + 1, (1 << 53) + 1, i64::MIN];
 
 fn from_integers(device: Device) -> Result<()> {
-    let x = Tensor::from_slice(&INTEGERS, &[INTEGERS.len()], device)?;
+    let x = vector(&INTEGERS, device)?;
     cast(&x, &INTEGERS, DType::U8, |x| (x as u8).into())?;
     cast(&x, &INTEGERS, DType::I32, |x| (x as i32).into())?;
     cast(&x, &INTEGERS, DType::F16, |x| f16::from_f32(x as f32).into())?;
@@ -117,7 +117,7 @@ fn comparisons(device: Device) -> Result<()> {
         ("!=", |a, b| a.ne(b), f32::ne),
     ];
     for dtype in [DType::F32, DType::BF16, DType::F16] {
-        let x = Tensor::from_slice(&VALUES, &[6], device)?.to_dtype(dtype)?;
+        let x = vector(&VALUES, device)?.to_dtype(dtype)?;
         for (name, run, holds) in table {
             let got = run(&x.unsqueeze(1)?, &x)?;
             let want: Vec<u8> =
@@ -140,13 +140,10 @@ fn comparisons(device: Device) -> Result<()> {
 /// fill before it chooses those tiles.
 fn deep_products(device: Device) -> Result<()> {
     let is_simulated = device.describe()?.contains("simulated");
-    let shapes: &[_] = if device == Device::Cpu || is_simulated {
-        &[[130, 1413, 500]]
-    } else {
-        &[[130, 1413, 500], [4090, 2053, 4090]]
-    };
+    let shapes = [[130, 1413, 500], [4090, 2053, 4090]];
+    let count = if device == Device::Cpu || is_simulated { 1 } else { 2 };
     crate::seed(1);
-    for &[m, k, n] in shapes {
+    for &[m, k, n] in &shapes[..count] {
         let draw = |shape: &[usize]| {
             (Tensor::randn(shape, Device::Cpu)? * 0.5)?.to_dtype(DType::I32)?.to_dtype(DType::F32)
         };

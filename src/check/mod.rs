@@ -30,7 +30,7 @@ pub use doctor::Checkup;
 pub use machine::Machine;
 use serde::{Deserialize, Serialize};
 
-use crate::{Device, Error};
+use crate::{Device, Element, Error, Tensor};
 
 /// One case of an op. Its check returns the largest error, as a fraction of that error's tolerance.
 struct Row {
@@ -47,6 +47,11 @@ impl Row {
     fn exact(op: &'static str, check: impl Fn(Device) -> Result<()> + 'static) -> Self {
         Self::new(op, move |device| check(device).map(|()| 0.0))
     }
+}
+
+/// Makes a tensor of rank 1.
+fn vector(values: &[impl Element], device: Device) -> crate::Result<Tensor> {
+    Tensor::from_slice(values, &[values.len()], device)
 }
 
 /// How the cases of one op turned out.

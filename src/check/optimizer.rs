@@ -3,13 +3,14 @@
 use anyhow::{Context, Result, ensure};
 
 use super::Row;
-use super::differentiable::{compare, random, roundoff, seeded};
+use super::differentiable::{compare, random, rounded, roundoff, seeded, upload};
 use super::reference::Array;
 use crate::optim::{AdamW, Optimizer, Sgd};
 use crate::{DType, Device, Parameter, Precision, Tensor};
 
 const RATE: f64 = 0.1;
-const BETAS: [f64; 2] = [0.9, 0.99];
+const BETA1: f64 = 0.9;
+const BETA2: f64 = 0.99;
 const DECAY: f64 = 0.2;
 const CLIP: f64 = 3.0;
 
@@ -34,17 +35,17 @@ fn update(
         *m = &*m * momentum + g + &*w * decay;
         return w.scaled_add(-RATE, m);
     }
-    *m = &*m * BETAS[0] + &g * (1.0 - BETAS[0]);
-    *v = &*v * BETAS[1] + &g * &g * (1.0 - BETAS[1]);
-    let spread = (&*v / (1.0 - BETAS[1].powi(updates))).sqrt() + 1e-8;
+    *m = &*m * BETA1 + &g * (1.0 - BETA1);
+    *v = &*v * BETA2 + &g * &g * (1.0 - BETA2);
+    let spread = (&*v / (1.0 - BETA2.powi(updates))).sqrt() + 1e-8;
     *w *= 1.0 - RATE * decay;
-    *w -= &(&*m / (1.0 - BETAS[0].powi(updates)) / spread * RATE);
+    *w -= &(&*m / (1.0 - BETA1.powi(updates)) / spread * RATE);
 }
 
 fn check(precision: Precision, device: Device) -> Result<f64> {
     let mut generator = seeded();
-    let mut draw = |shape: &[usize]| random(shape, &mut generator).mapv(|x| f64::from(x as f32));
-    let upload = |x: &Array| Tensor::from_ndarray(&x.mapv(|x| x as f32), device);
+    let mut draw = |shape: &[usize]| rounded(&random(shape, &mut generator), DType::F32);
+    let upload = |x: &Array| upload(x, DType::F32, device);
     // There are more tensors than one launch takes, and one of them spans several chunks.
     let last = [vec![131, 133], vec![2, 3], vec![5], vec![3, 3], vec![7], vec![2, 5]];
     let shapes = (1..66).map(|len| vec![len]).chain(last);
@@ -57,9 +58,9 @@ fn check(precision: Precision, device: Device) -> Result<f64> {
     let sgd = parameters.len() - 4;
     let plain = parameters.len() - 2;
     let descent = Sgd::new(RATE).weight_decay(DECAY);
-    let adam = AdamW::new(RATE).betas(BETAS[0], BETAS[1]).weight_decay(DECAY);
+    let adam = AdamW::new(RATE).betas(BETA1, BETA2).weight_decay(DECAY);
     let mut optimizer = Optimizer::new(parameters[..sgd].to_vec(), adam)
-        .group(parameters[sgd..plain].to_vec(), descent.momentum(BETAS[0]))
+        .group(parameters[sgd..plain].to_vec(), descent.momentum(BETA1))
         .group(parameters[plain..].to_vec(), descent)
         .clip_norm(CLIP)
         .precision(precision);
@@ -86,7 +87,7 @@ fn check(precision: Precision, device: Device) -> Result<f64> {
         if !step.skipped {
             updates += 1;
             for (i, gradient) in gradients.into_iter().enumerate() {
-                let momentum = (i >= sgd).then_some(if i < plain { BETAS[0] } else { 0.0 });
+                let momentum = (i >= sgd).then_some(if i < plain { BETA1 } else { 0.0 });
                 let clipped = gradient * (CLIP / norm).min(1.0);
                 update(&mut weights[i], &mut m[i], &mut v[i], clipped, momentum, updates);
             }
@@ -95,12 +96,11 @@ fn check(precision: Precision, device: Device) -> Result<f64> {
             // Each update rounds a weight of up to 2 three times, and a step of up to 0.1 about ten
             // times.
             let limit = f64::from(updates) * roundoff(DType::F32) * (3.0 * 2.0 + 10.0 * RATE);
-            worst = worst.max(compare(&parameter.value().to_ndarray()?, want, |_| limit)?);
+            worst = worst.max(compare(&parameter.value(), want, |_| limit)?);
             // From the second step on, this cast returns the 16-bit copy that the update wrote.
             let copy = parameter.value().to_dtype(precision.dtype())?;
             let fresh = (parameter.value() * 1.0)?.to_dtype(precision.dtype())?;
-            compare(&copy.to_ndarray()?, &fresh.to_ndarray()?, |_| 0.0)
-                .context("the 16-bit copy")?;
+            compare(&copy, &fresh.to_ndarray()?, |_| 0.0).context("the 16-bit copy")?;
         }
     }
     Ok(worst)

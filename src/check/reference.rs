@@ -2,7 +2,7 @@
 
 use std::f64::consts::{FRAC_2_PI, SQRT_2};
 
-use ndarray::{Array1, Array2, ArrayView1, ArrayView2, Axis, Ix2, s};
+use ndarray::{Array1, Array2, Array3, ArrayView1, ArrayView2, Axis, s};
 
 use crate::ops::Window;
 
@@ -47,11 +47,12 @@ pub fn matmul(a: &Array, b: &Array) -> Array {
     let stack = |x: &Array, rows, columns| {
         let whole =
             x.broadcast([&batch[..], &[rows, columns]].concat()).expect("shapes that broadcast");
-        shaped(&[count, rows, columns], whole.iter().copied())
+        Array3::from_shape_vec([count, rows, columns], whole.iter().copied().collect())
+            .expect("as many values as the shape")
     };
     let a = stack(a, m, k);
     let b = stack(b, k, n);
-    let products = a.outer_iter().zip(b.outer_iter()).map(|(a, b)| matrix(a).dot(&matrix(b)));
+    let products = a.outer_iter().zip(b.outer_iter()).map(|(a, b)| a.dot(&b));
     shaped(&[&batch[..], &[m, n]].concat(), products.flatten())
 }
 
@@ -62,10 +63,6 @@ pub fn linear(x: &Array, weight: &Array) -> Array {
 
 fn split(x: &Array) -> (&[usize], &[usize; 2]) {
     x.shape().split_last_chunk().expect("two axes or more")
-}
-
-fn matrix(x: ndarray::ArrayViewD<'_, f64>) -> ArrayView2<'_, f64> {
-    x.into_dimensionality::<Ix2>().expect("two axes")
 }
 
 pub fn layer_norm(x: &Array, weight: &Array, bias: &Array, epsilon: f64) -> Array {

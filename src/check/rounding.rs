@@ -3,7 +3,7 @@
 
 use anyhow::{Context, Result, ensure};
 
-use super::Row;
+use super::{Row, vector};
 use crate::lab::Run;
 use crate::optim::{Optimizer, Sgd};
 use crate::{DType, Device, Format, Parameter, Precision, Rounding, Tensor};
@@ -104,13 +104,12 @@ fn rounds(definition: Definition, device: Device) -> Result<()> {
     };
     let round = |rounding: Rounding, device| {
         crate::seed(1);
-        let x = Tensor::from_slice(&inputs, &[inputs.len()], device)?;
-        anyhow::Ok(x.round_to(rounding, Format::FP32)?)
+        vector(&inputs, device)?.round_to(rounding, Format::FP32)
     };
     let plain = Rounding::to(format);
-    let [near, either] =
-        [plain, plain.stochastic()].map(|x| anyhow::Ok(round(x, device)?.to_vec()?));
-    for ((&x, near), either) in inputs.iter().zip::<Vec<f32>>(near?).zip::<Vec<f32>>(either?) {
+    let near = round(plain, device)?.to_vec::<f32>()?;
+    let either = round(plain.stochastic(), device)?.to_vec::<f32>()?;
+    for ((&x, near), either) in inputs.iter().zip(near).zip(either) {
         let want = value(x, nearest(x));
         let up = above(&all, x);
         ensure!(near.to_bits() == want.to_bits(), "{x:e} rounds to {near:e}, not {want:e}");
@@ -143,7 +142,7 @@ fn above(all: &[f64], x: f32) -> usize {
 fn count_roundings(inputs: &[f32], rounding: Rounding, device: Device) -> Result<[usize; 3]> {
     let weight = Parameter::new(&Tensor::ones(&[1], DType::F32, device)?)?;
     let mut optimizer = Optimizer::new([weight.clone()], Sgd::new(0.1));
-    let x = Tensor::from_slice(inputs, &[inputs.len()], device)?;
+    let x = vector(inputs, device)?;
     let mut run = quiet_run(1);
     run.step(&weight, &mut optimizer, |optimizer| {
         x.round_to(rounding, Format::FP32)?;

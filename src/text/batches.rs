@@ -151,8 +151,10 @@ impl Batches {
                 training.iter().chain(held_out.iter()).map(|row| row.len() - 1).fold(0, usize::max)
             }
         };
-        let unseen = held_out.iter().next().and_then(|row| corpus.tokens.file_from(row.start));
-        let unseen = unseen.map(|first| {
+        let mut files = corpus.tokens.parts.iter();
+        let unseen =
+            held_out.iter().next().and_then(|row| files.find(|(start, ..)| *start >= row.start));
+        let unseen = unseen.map(|(_, first, _)| {
             format!("none of the data from {first} on is trained on, since the tail is kept for validation; put it earlier, or lower the validation fraction")
         });
         let warnings = warning.into_iter().chain(unseen).collect();

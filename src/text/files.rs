@@ -68,23 +68,21 @@ impl TokenizerFiles {
         let mut files = Self { end: config.to_json()["eos_token_id"].clone(), ..Self::default() };
         for name in NAMES.into_iter().filter(|name| folder.join(name).exists()) {
             let path = folder.join(name);
-            in_file(&path, || files.add(name, &path))?;
+            in_file(&path, || {
+                let bytes = plain::bytes(&path, MAX_MIB)?;
+                if name == SENTENCEPIECE {
+                    files.sentencepiece = Some(bytes);
+                } else {
+                    let contents = plain::decode(bytes)?;
+                    if name.ends_with(".json") {
+                        serde_json::from_str::<serde::de::IgnoredAny>(&contents)?;
+                    }
+                    files.texts.insert(name, contents);
+                }
+                Ok(())
+            })?;
         }
         Ok(files)
-    }
-
-    fn add(&mut self, name: &'static str, path: &Path) -> Result<()> {
-        let bytes = plain::bytes(path, MAX_MIB)?;
-        if name == SENTENCEPIECE {
-            self.sentencepiece = Some(bytes);
-            return Ok(());
-        }
-        let contents = plain::decode(bytes)?;
-        if name.ends_with(".json") {
-            serde_json::from_str::<serde::de::IgnoredAny>(&contents)?;
-        }
-        self.texts.insert(name, contents);
-        Ok(())
     }
 
     /// Writes the files into a folder that exists, in the form that `transformers` loads.

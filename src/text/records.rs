@@ -1,8 +1,8 @@
 //! Reading JSON records, which follow one another as in JSONL, or stand in an array.
 
 use anyhow::{Result, anyhow, bail, ensure};
-use serde_json::Value;
 use serde_json::value::RawValue;
+use serde_json::{Deserializer, Value};
 
 pub struct Record {
     /// The line of the file on which the record begins.
@@ -62,10 +62,6 @@ pub fn are_at_start_of(text: &str) -> bool {
     first.strip_prefix('{').is_some_and(|inside| inside.trim_start().starts_with('"'))
 }
 
-fn first_value(json: &str) -> Option<serde_json::Result<&RawValue>> {
-    serde_json::Deserializer::from_str(json).into_iter().next()
-}
-
 /// Reads all records. Each has a `prompt` and a `completion`, or else a `text`.
 pub fn read(json: &str, is_legacy: bool) -> Result<Vec<Record>> {
     let offset = |part: &str| part.as_ptr().addr() - json.as_ptr().addr();
@@ -81,7 +77,8 @@ pub fn read(json: &str, is_legacy: bool) -> Result<Vec<Record>> {
     loop {
         // A file that was concatenated from several has the byte order mark of each.
         rest = rest.trim_start_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
-        let Some(value) = first_value(rest) else { return Ok(records) };
+        let mut values = Deserializer::from_str(rest).into_iter::<&RawValue>();
+        let Some(value) = values.next() else { return Ok(records) };
         let first_line = line_of(rest);
         let value = value.map_err(|error| not_json(first_line, &error))?;
         let items = serde_json::from_str(value.get()).unwrap_or(vec![value]);

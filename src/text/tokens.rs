@@ -93,11 +93,6 @@ impl Tokens {
         Ok(ids)
     }
 
-    /// Returns the name of the first file that begins at this token or later.
-    pub fn file_from(&self, index: usize) -> Option<&str> {
-        self.parts.iter().find(|(start, ..)| *start >= index).map(|(_, name, _)| &**name)
-    }
-
     pub fn check_vocabulary(&self, size: usize) -> Result<()> {
         for (_, name, part) in self.parts.iter().filter(|_| self.largest as usize >= size) {
             for piece in pieces(0..part.len()) {

@@ -1,6 +1,6 @@
 //! `halfstep bench`: each kernel in each precision, against FP32, F64, the roofline and cuBLAS.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use halfstep::check::Machine;
 use halfstep::check::bench::{Bench, Case, Row};
 use halfstep::{Device, Precision};
@@ -111,16 +111,16 @@ fn chosen(flags: &Flags, device: Device) -> Result<Vec<Case>> {
     Ok(cases)
 }
 
-fn sizes(text: &str) -> Result<Shape, &'static str> {
-    let sizes = text.split(['x', 'X', '×', ',']).map(train::size).collect::<Result<_, _>>();
-    sizes.map_err(|_| "expected sizes from 1 to 16777216, as in 4096x768x3072")
+fn sizes(text: &str) -> Result<Shape> {
+    let sizes = text.split(['x', 'X', '×', ',']).map(train::size).collect::<Result<_>>();
+    sizes.context("expected sizes from 1 to 16777216, as in 4096x768x3072")
 }
 
 /// Parses a precision that has kernels of its own.
-fn native(word: &str) -> Result<Precision, &'static str> {
+fn native(word: &str) -> Result<Precision> {
     let all = [Precision::FP32, Precision::TF32, Precision::BF16, Precision::FP16];
     word.parse()
         .ok()
         .filter(|precision| all.contains(precision))
-        .ok_or("expected fp32, tf32, bf16 or fp16")
+        .context("expected fp32, tf32, bf16 or fp16")
 }

@@ -155,6 +155,8 @@ pub fn run(flags: &Flags) -> Result<(), Failure> {
     }
     let failed: Vec<_> =
         outcomes.iter().filter(|op| !op.failures.is_empty()).map(|op| &op.op[..]).collect();
-    let error = || Failure::Run(anyhow!("failed on {device}: {}", failed.join(", ")));
-    if failed.is_empty() { Ok(()) } else { Err(error()) }
+    if failed.is_empty() {
+        return Ok(());
+    }
+    Err(Failure::Run(anyhow!("failed on {device}: {}", failed.join(", "))))
 }

@@ -17,7 +17,7 @@ const FORMAT_VERSION: u32 = 1;
 pub const METRICS: &str = "metrics.jsonl";
 pub const SUMMARY: &str = "summary.json";
 pub const CHECKPOINTS: &str = "checkpoints";
-pub const LOCK: &str = ".lock";
+const LOCK: &str = ".lock";
 /// The built-in text may change between releases, so a run on it keeps a copy to resume with.
 const TEXT: &str = "built-in.txt";
 /// The folder of the tokenizer that goes with the checkpoints.
@@ -37,10 +37,20 @@ impl Folder {
     /// Fails if a new run in `path` would overwrite anything.
     pub fn check_free(path: Option<&Path>) -> Result<()> {
         let Some(path) = path.filter(|_| ranks::rank() == 0) else { return Ok(()) };
-        let files = [METRICS, "numerics.jsonl", SUMMARY, TRACE, REPORT, TEXT];
-        let mut names = files.iter().chain(&[MODEL, ADAPTER, CHECKPOINTS, TOKENIZER]);
-        let is_taken = |name: &&&str| path.join(name).symlink_metadata().is_ok();
-        let Some(name) = names.find(is_taken) else { return Ok(()) };
+        let names = [
+            METRICS,
+            "numerics.jsonl",
+            SUMMARY,
+            TRACE,
+            REPORT,
+            TEXT,
+            MODEL,
+            ADAPTER,
+            CHECKPOINTS,
+            TOKENIZER,
+        ];
+        let is_taken = |name: &&str| path.join(name).symlink_metadata().is_ok();
+        let Some(name) = names.into_iter().find(is_taken) else { return Ok(()) };
         let shown = path.display();
         ensure!(
             !holds_run(path) && !holds_sweep(path),
@@ -71,10 +81,6 @@ impl Folder {
             _ = fs::remove_file(self.path.join(LOCK));
         }
         _ = self.made.iter().try_for_each(fs::remove_dir);
-    }
-
-    pub fn has_model(&self) -> bool {
-        ranks::rank() == 0 && self.path.join(MODEL).exists()
     }
 
     pub fn write_summary(&self, mut summary: Value) -> Result<()> {
@@ -111,11 +117,12 @@ pub fn read_summary(folder: &Path) -> Value {
 /// Whether the folder's `metrics.jsonl` is empty, or begins with a line that `train` wrote.
 pub fn has_own_metrics(folder: &Path) -> bool {
     let Ok(file) = fs::File::open(folder.join(METRICS)) else { return false };
+    let is_empty = file.metadata().is_ok_and(|file| file.len() == 0);
     let mut line = String::new();
     _ = BufReader::new(file.take(4096)).read_line(&mut line);
     let first: Value =
         serde_json::from_str(line.trim_start_matches('\u{feff}')).unwrap_or_default();
-    let is_empty = fs::metadata(folder.join(METRICS)).is_ok_and(|file| file.len() == 0);
+
     is_empty || ["step", "loss_scale", "tokens"].iter().all(|key| first.get(key).is_some())
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Once;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use halfstep::check::Machine;
 use halfstep::{Device, Error};
 use parking_lot::Mutex;
@@ -24,11 +24,11 @@ pub struct Flags {
 /// A device, or none for `auto`. The alias keeps clap from treating the flag as optional.
 type Choice = Option<Device>;
 
-fn choice(name: &str) -> Result<Choice, &'static str> {
+fn choice(name: &str) -> Result<Choice> {
     if name.eq_ignore_ascii_case("auto") {
         return Ok(None);
     }
-    name.parse().map(Some).map_err(|_| "expected auto, cpu, cuda or cuda:N")
+    name.parse().map(Some).context("expected auto, cpu, cuda or cuda:N")
 }
 
 impl Flags {
@@ -61,13 +61,6 @@ impl Flags {
         }
         Ok(device)
     }
-}
-
-/// Measures the roofline before a model is loaded, so that its buffers do not count against the
-/// memory.
-pub fn measure_roofline(flags: &Flags) -> Result<()> {
-    halfstep::lab::Roofline::of(flags.open()?)?;
-    Ok(())
 }
 
 /// Adds the keys that describe the machine to a JSON report.

@@ -136,9 +136,9 @@ fn arguments() -> Vec<OsString> {
 }
 
 /// Parses the command line, with the keys of its TOML file before its flags and `last` after them.
-fn command(last: &[OsString]) -> anyhow::Result<Command> {
+fn command(last: &[String]) -> anyhow::Result<Command> {
     let parsed = match Cli::try_parse_from(arguments()) {
-        Err(error) if ranks::count() > 1 && error.use_stderr() => return Err(train::cause(&error)),
+        Err(error) if ranks::count() > 1 => return Err(train::cause(error)),
         parsed => parsed.unwrap_or_else(|error| error.exit()),
     };
     let words = match parsed.command {
@@ -149,12 +149,11 @@ fn command(last: &[OsString]) -> anyhow::Result<Command> {
         other => return Ok(other),
     };
     let mut line = arguments();
-    let given = line.split_off(2);
     // After `--`, a flag would be taken for a file.
-    let (flags, rest) =
-        given.split_at(given.iter().position(|word| word == "--").unwrap_or(given.len()));
-    let all = [&line, &words, flags, last, rest].concat();
-    Ok(Cli::try_parse_from(all).map_err(|error| train::cause(&error))?.command)
+    let end = line.iter().position(|word| word == "--").unwrap_or(line.len());
+    line.splice(end..end, last.iter().map(OsString::from));
+    line.splice(2..2, words.iter().map(OsString::from));
+    Ok(Cli::try_parse_from(line).map_err(train::cause)?.command)
 }
 
 /// Joins the ranks and then parses the command line, so that no rank waits for one whose line is

@@ -37,7 +37,8 @@ pub fn run(mut flags: Flags) -> Result<(), Failure> {
     if flags.dry_run {
         return Ok(list(flags)?);
     }
-    hardware::measure_roofline(&flags.train.hardware)?;
+    // The roofline is measured first, so that its buffers do not count against the model's memory.
+    lab::Roofline::of(flags.train.hardware.open()?)?;
     let mut state = TrainState::new(Plan::new(flags.train)?)?;
     let folder = Folder::create(state.plan.flags.out.clone())?;
     measure(&mut state, &folder, flags.json).map_err(|error| train::before_any_step(folder, error))
@@ -78,24 +79,26 @@ struct Listed {
 /// Prints the CUDA launches of one warm step.
 fn list(mut flags: Flags) -> Result<()> {
     flags.train.out = None;
-    let (device, launches) = Plan::new(flags.train)?.launches()?;
+    let plan = Plan::new(flags.train)?;
+    let device = plan.device;
     ensure!(device != Device::Cpu, "--dry-run lists CUDA launches, so it needs --device cuda");
     let mut kernels = Vec::new();
-    for op in launches {
+    for op in plan.launches()? {
         let listed = |launch| Listed { launch, op: op.name, phase: op.phase.to_string() };
         kernels.extend(op.cuda.into_iter().map(listed));
     }
     let bytes: usize = kernels.iter().map(|kernel| kernel.launch.bytes).sum();
     let flops: usize = kernels.iter().map(|kernel| kernel.launch.flops).sum();
-    if flags.json {
-        let figures = json!({ "launches": kernels.len(), "bytes": bytes, "flops": flops, "kernels": kernels });
-        show!("{:#}", hardware::described(figures, device)?);
-    } else {
-        show!("{}\n\n{}", Machine::of(device)?, table(&kernels));
-        let gigabytes = bytes as f64 / 1e9;
-        let gigaflops = flops as f64 / 1e9;
-        show!("\n{} launches, {gigabytes:.3} GB, {gigaflops:.1} GFLOP", kernels.len());
-    }
+    let launches = kernels.len();
+    let figures =
+        json!({ "launches": launches, "bytes": bytes, "flops": flops, "kernels": kernels });
+    let totals = format!(
+        "{launches} launches, {:.3} GB, {:.1} GFLOP",
+        bytes as f64 / 1e9,
+        flops as f64 / 1e9
+    );
+    let text = format!("{}\n\n{}\n\n{totals}", Machine::of(device)?, table(&kernels));
+    show_as(flags.json, hardware::described(figures, device)?, text);
     Ok(())
 }
 

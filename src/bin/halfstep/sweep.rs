@@ -1,7 +1,5 @@
 //! `halfstep compare` and `halfstep sweep`: `train` under several settings.
 
-use std::ffi::OsString;
-
 use anyhow::{Context, Result, anyhow, ensure};
 use halfstep::checkpoint::{Checkpoints, Signals};
 use halfstep::lab::{Comparison, Run, Sweep, Trial};
@@ -39,11 +37,9 @@ pub struct Flags {
 impl Flags {
     /// Returns the keys of the TOML file as flags, but leaves out `precision` if `--precisions` is
     /// given.
-    pub fn words_in_file(&self) -> Result<Vec<OsString>> {
+    pub fn words_in_file(&self) -> Result<Vec<String>> {
         let mut words = self.train.words_in_file()?;
-        words.retain(|word| {
-            self.precisions.is_empty() || !word.to_string_lossy().starts_with("--precision=")
-        });
+        words.retain(|word| self.precisions.is_empty() || !word.starts_with("--precision="));
         Ok(words)
     }
 }
@@ -70,8 +66,7 @@ pub fn run(title: &str, flags: Flags) -> Result<(), Failure> {
     let is_legacy = check(&flags, &trials)?;
     let folder = train::together(Folder::create(flags.train.out.clone()))?;
     // No checkpoint is saved in the sweep's own folder, but the lock keeps a second process out.
-    let lock = Checkpoints::open(&folder.path).map_err(Into::into);
-    let _lock = train::together(lock)?;
+    let _lock = train::together(Checkpoints::open(&folder.path).map_err(Into::into))?;
     let signals = Signals::catch().map_err(|error| Failure::Run(error.into()))?;
     let run_one = |trial: &Trial, run: &mut Run| {
         // Any collective call tells all ranks of a signal that one of them has received.
@@ -102,10 +97,11 @@ fn report(
     let signal = signal.filter(|_| table.unfinished > 0);
     let mut runs = table.variants.iter().flat_map(|variant| &variant.runs);
     let has_failed = signal.is_none() && runs.all(|run| run.error.is_some());
+    let error = has_failed.then_some("every run failed");
     let mut summary = json!(table);
-    let status = if has_failed { "failed" } else { signal.map_or("finished", |_| "stopped") };
-    summary["status"] = json!(status);
-    summary["error"] = json!(has_failed.then_some("every run failed"));
+    summary["status"] =
+        if has_failed { "failed" } else { signal.map_or("finished", |_| "stopped") }.into();
+    summary["error"] = error.into();
     streams::show_as(flags.json, &summary, table);
     folder.write_summary(summary).map_err(Failure::Run)?;
     if flags.train.watch == 0 {
@@ -117,7 +113,7 @@ fn report(
         say!("Stopped before the sweep's end. To go on, add --resume --out {name}");
         return Err(Failure::Stopped(signal));
     }
-    if has_failed { Err(Failure::Run(anyhow!("every run failed"))) } else { Ok(()) }
+    error.map_or(Ok(()), |error| Err(Failure::Run(anyhow!(error))))
 }
 
 /// Builds the sweep and lists its runs. It fails unless their folders are free.
@@ -133,7 +129,9 @@ fn listed(title: &str, flags: &Flags) -> Result<(Sweep, Vec<Trial>)> {
     let first = flags.train.seed;
     let seeds = (0..flags.seeds).map(|i| first.wrapping_add(i.into()));
     let mut sweep = Sweep::new(title).watch(flags.train.watch).seeds(seeds);
-    sweep = if flags.train.tensorboard { sweep.tensorboard() } else { sweep };
+    if flags.train.tensorboard {
+        sweep = sweep.tensorboard();
+    }
     if !flags.precisions.is_empty() {
         sweep = sweep.set("precision", &flags.precisions);
     }
@@ -186,13 +184,12 @@ fn listed(title: &str, flags: &Flags) -> Result<(Sweep, Vec<Trial>)> {
 /// run that is resumed. It returns whether the sweep began with the first version of the defaults,
 /// which all of its runs then keep.
 fn check(flags: &Flags, trials: &[Trial]) -> Result<bool> {
-    let lists = [
+    ranks::require_same([
         ("--precisions", flags.precisions.join(",")),
         ("--set", flags.set.join(" ")),
         ("--seeds", flags.seeds.to_string()),
         ("--resume", flags.train.resume.to_string()),
-    ];
-    ranks::require_same(lists)?;
+    ])?;
     let mut begun = Vec::new();
     for trial in trials {
         begun.push(Previous::read(trial.folder.as_deref().filter(|_| flags.train.resume))?);
@@ -211,8 +208,7 @@ fn check(flags: &Flags, trials: &[Trial]) -> Result<bool> {
 /// Parses the command line again, with a trial's settings added at its end.
 fn flags_of(trial: &Trial, is_legacy: bool) -> Result<train::Flags> {
     let settings = trial.settings.iter().map(|(key, value)| format!("--{key}={value}"));
-    let words: Vec<_> =
-        settings.chain([format!("--seed={}", trial.seed)]).map(OsString::from).collect();
+    let words: Vec<_> = settings.chain([format!("--seed={}", trial.seed)]).collect();
     let (Command::Compare(flags) | Command::Sweep(flags)) = crate::command(&words)? else {
         unreachable!("the subcommand is the same")
     };

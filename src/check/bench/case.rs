@@ -13,7 +13,6 @@ pub type Work<'a> = Box<dyn FnOnce() -> Result<Tensor> + 'a>;
 pub type Prepare<'a> = Box<dyn FnMut() -> Result<Work<'a>> + 'a>;
 pub type Function = fn(&[Tensor]) -> Result<Tensor>;
 
-#[derive(Clone, Copy)]
 pub enum Kind {
     Forward(Function),
     /// The gradient of the function's first input. The last input is the gradient of its result.

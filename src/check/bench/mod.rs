@@ -81,7 +81,7 @@ impl Bench {
         let failure = |precision: &str, error: anyhow::Error| {
             Error::op(case.kernel, format!("{}{precision}: {error:#}", case.shape))
         };
-        let (drawn, exact) = match case.draw().and_then(|x| Ok((x.clone(), case.exact(&x)?))) {
+        let (exact, drawn) = match case.draw().and_then(|x| Ok((case.exact(&x)?, x))) {
             Ok(both) => both,
             Err(error) => return on_row(Err(failure("", error.into()))),
         };
@@ -116,7 +116,7 @@ impl Bench {
         let timing = lab::time(self.device, &mut prepare)?;
         let (least, bound) = self.roofline.floor(&launches);
         let has_two = case.has_hopper_kernel
-            && precision.dtype().size() == 2
+            && precision.dtype().has_16_bits()
             && self.device.gpu()?.is_some_and(|gpu| gpu.is_hopper());
         let portable =
             has_two.then(|| lab::with_portable_kernels(|| lab::time(self.device, prepare)));

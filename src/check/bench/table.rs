@@ -1,6 +1,9 @@
 //! The cases of the benchmark: each kernel at GPT-2's shapes, or at a shape of the caller's.
 
+use std::array::from_fn;
+
 use super::case::{Case, Function, Input, Kind};
+use crate::check::vector;
 use crate::ops::{self, Activation, Affine, Attention};
 use crate::{Device, Result, Tensor};
 
@@ -124,7 +127,7 @@ fn matmul(label: &str, [m, k, n]: [usize; 3], transposed: [bool; 2]) -> Case {
 /// Makes the three matmuls of a linear layer, for its result and for the gradients of its input and
 /// its weight.
 fn matmuls(layer: &str, shape: &[usize]) -> Vec<Case> {
-    let [m, k, n] = std::array::from_fn(|axis| shape[axis]);
+    let [m, k, n] = from_fn(|axis| shape[axis]);
     vec![
         matmul(layer, [m, k, n], [false, true]),
         matmul(&format!("{layer} dx"), [m, n, k], [false, false]),
@@ -133,9 +136,7 @@ fn matmuls(layer: &str, shape: &[usize]) -> Vec<Case> {
 }
 
 fn fused_mlp(shape: &[usize]) -> Vec<Case> {
-    let rows = shape[0];
-    let width = shape[1];
-    let hidden = shape[2];
+    let [rows, width, hidden] = from_fn(|axis| shape[axis]);
     let inputs = vec![
         Input::batched(&[rows, width]),
         Input::shared(&[hidden, width]),
@@ -192,7 +193,7 @@ fn cross_entropy(shape: &[usize]) -> Vec<Case> {
         let logits = x[0].tracked()?;
         let [rows, classes] = logits.dims()?;
         let targets: Vec<i64> = (0..rows).map(|row| (row * 31 % classes) as i64).collect();
-        let targets = Tensor::from_slice(&targets, &[rows], logits.device())?;
+        let targets = vector(&targets, logits.device())?;
         let loss = (ops::cross_entropy(&logits, &targets)? * rows as f64)?;
         Ok(loss.gradients(&[&logits])?.remove(0))
     };
@@ -207,11 +208,11 @@ fn look_up(x: &[Tensor], id: fn(f64, f64) -> f64) -> Result<Tensor> {
     let vocabulary = x[0].shape()[0] as f64;
     let count = x[1].shape()[0];
     let ids: Vec<i64> = (0..count).map(|place| id(spread(place), vocabulary) as i64).collect();
-    ops::embedding(&x[0], &Tensor::from_slice(&ids, &[count], x[0].device())?)
+    ops::embedding(&x[0], &vector(&ids, x[0].device())?)
 }
 
 fn embedding_grad(shape: &[usize]) -> Vec<Case> {
-    // Text follows Zipf's law, and a tokenizer gives its frequent tokens neighbouring ids.
+    // Text follows Zipf's law, and a tokenizer gives its frequent tokens neighboring ids.
     let kinds: [(&str, Function); 3] = [
         ("uniform", |x| look_up(x, |share, count| share * count)),
         ("zipf", |x| look_up(x, |share, count| (count + 1.0).powf(share) - 1.0)),
@@ -235,7 +236,7 @@ fn decode_linear(shape: &[usize]) -> Vec<Case> {
 }
 
 fn decode_attention(shape: &[usize]) -> Vec<Case> {
-    let [batch, heads, shared, length, size] = std::array::from_fn(|axis| shape[axis]);
+    let [batch, heads, shared, length, size] = from_fn(|axis| shape[axis]);
     let cached = Input::batched(&[batch, length, shared, size]);
     let inputs = vec![Input::batched(&[batch, heads, size]), cached.clone(), cached];
     vec![case("decode_attention", shape, inputs, Kind::Paged)]

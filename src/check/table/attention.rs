@@ -2,6 +2,7 @@
 
 use std::cell::LazyCell;
 
+use With::{Causal, Dropout, Groups, Mask};
 use ndarray::Axis;
 
 use super::{Array, Case, drawn, reference};
@@ -15,7 +16,7 @@ pub fn rotary(shape: [usize; 3]) -> Case {
     Case::new("", &[&shape], run, |x| reference::rotary(&x[0], 1000, 500.0))
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Debug, PartialEq)]
 enum With {
     Causal,
     Mask,
@@ -25,7 +26,6 @@ enum With {
 }
 
 pub fn attentions() -> Vec<Case> {
-    use With::{Causal, Dropout, Groups, Mask};
     // The sizes are the batch, the heads, the queries, the keys and the head size.
     let table: [([usize; 5], &[With]); 14] = [
         ([1, 1, 1, 1, 1], &[Causal]),
@@ -54,17 +54,17 @@ const ATTENTION_ROUNDINGS: usize = 3;
 
 fn attention([batch, heads, queries, keys, size]: [usize; 5], with: &'static [With]) -> Case {
     let has = move |feature| with.contains(&feature);
-    let rate = if has(With::Dropout) { 0.25 } else { 0.0 };
+    let rate = if has(Dropout) { 0.25 } else { 0.0 };
     // Query 2 sees nothing, and query 3 nothing in its first tile.
     let allowed = |b: usize, i: usize, j: usize| {
         i != 2 && (i != 3 || j >= 64) && !(b + 3 * i + j).is_multiple_of(5)
     };
     let run = move |x: &[Tensor]| {
         let mut attention = Attention::new().dropout(rate);
-        if has(With::Causal) {
+        if has(Causal) {
             attention = attention.causal();
         }
-        if has(With::Mask) {
+        if has(Mask) {
             let mask = ndarray::Array4::from_shape_fn((batch, 1, queries, keys), |(b, _, i, j)| {
                 u8::from(allowed(b, i, j))
             });
@@ -86,17 +86,16 @@ fn attention([batch, heads, queries, keys, size]: [usize; 5], with: &'static [Wi
     });
     let reference = move |x: &[Array]| {
         let sees = |[b, _, i, j]: [usize; 4]| {
-            (!has(With::Causal) || j + queries <= i + keys)
-                && (!has(With::Mask) || allowed(b, i, j))
+            (!has(Causal) || j + queries <= i + keys) && (!has(Mask) || allowed(b, i, j))
         };
         reference::attention(x, sees, |place| factors[place])
     };
     let q = [batch, heads, queries, size];
-    let kv = [batch, if has(With::Groups) { 2 } else { heads }, keys, size];
+    let kv = [batch, if has(Groups) { 2 } else { heads }, keys, size];
     Case::new(format!("{with:?}"), &[&q, &kv, &kv], run, reference)
         .terms(size + keys.max(queries))
         // The parts of a group's gradient of K and V may be rounded before they are summed.
-        .roundings(ATTENTION_ROUNDINGS + usize::from(has(With::Groups)))
+        .roundings(ATTENTION_ROUNDINGS + usize::from(has(Groups)))
 }
 
 fn packed_attention(heads: usize, size: usize) -> Case {

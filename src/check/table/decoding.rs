@@ -2,7 +2,7 @@
 //! and sampling.
 
 use anyhow::{Result, ensure};
-use ndarray::s;
+use ndarray::{Array2, Array3, Axis, s};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
@@ -13,11 +13,7 @@ use crate::nn::Module;
 use crate::ops::{Affine, KvCache, Packed, Paged};
 use crate::{DType, Device, Tensor};
 
-pub fn matvecs() -> Vec<Case> {
-    [[1, 3, 2], [5, 141, 37], [35, 136, 24], [1, 2056, 3]].map(matvec).into()
-}
-
-fn matvec([rows, inputs, outputs]: [usize; 3]) -> Case {
+pub fn matvec([rows, inputs, outputs]: [usize; 3]) -> Case {
     Case::new(
         "",
         &[&[rows, inputs], &[outputs, inputs], &[outputs], &[rows, outputs]],
@@ -33,7 +29,7 @@ fn matvec([rows, inputs, outputs]: [usize; 3]) -> Case {
 fn matrix(
     bits: usize,
     [rows, columns]: [usize; 2],
-) -> (impl Fn(Device) -> crate::Result<Packed> + Clone, Array) {
+) -> (impl Fn(Device) -> crate::Result<Packed> + Copy, Array) {
     let groups = columns.div_ceil(32);
     let bytes = 4 * bits;
     let half = 1 << (bits - 1);
@@ -43,16 +39,15 @@ fn matrix(
     let scale =
         move |row: usize, group: usize| [1.0, -0.5, 2.0][(row + group) % 3] / f64::from(half);
     let pack = move |device| {
-        let codes = ndarray::Array3::from_shape_fn([rows, groups, bytes], |(row, group, i)| {
+        let codes = Array3::from_shape_fn([rows, groups, bytes], |(row, group, i)| {
             let [low, high] = [i, i + 16].map(|i| code(row, 32 * group + i) as u8);
             if bits == 8 { low } else { low & 15 | high << 4 }
         });
-        let scales =
-            ndarray::Array2::from_shape_fn([rows, groups], |(row, group)| scale(row, group) as f32);
+        let scales = Array2::from_shape_fn([rows, groups], |(row, group)| scale(row, group) as f32);
         let scales = Tensor::from_ndarray(&scales, device)?.to_dtype(DType::F16)?;
         Packed::new(&Tensor::from_ndarray(&codes, device)?, &scales, columns)
     };
-    let values = ndarray::Array2::from_shape_fn([rows, columns], |(row, column)| {
+    let values = Array2::from_shape_fn([rows, columns], |(row, column)| {
         f64::from(code(row, column)) * scale(row, column / 32)
     });
     (pack, values.into_dyn())
@@ -64,7 +59,6 @@ pub fn packed() -> Vec<Case> {
     for (bits, [rows, inputs, outputs]) in table {
         let (pack, values) = matrix(bits, [outputs, inputs]);
         for row_by_row in [true, false] {
-            let pack = pack.clone();
             let weight = values.clone();
             let run = move |x: &[Tensor]| {
                 let packed = pack(x[0].device())?;
@@ -107,18 +101,17 @@ fn paged([heads, shared, size, longest]: [usize; 4], dtype: DType, device: Devic
             let parts = who.clone().map(|i| {
                 each[i].slice(s![0, .., starts[i]..starts[i] + new, ..]).permuted_axes([1, 0, 2])
             });
-            ndarray::concatenate(ndarray::Axis(0), &parts.collect::<Vec<_>>())
-                .expect("alike")
-                .into_dyn()
+            ndarray::concatenate(Axis(0), &Vec::from_iter(parts)).expect("alike").into_dyn()
         };
-        let [q, k, v] =
-            [0, 1, 2].map(|part| upload(&joined(all.each_ref().map(|x| &x[part])), dtype, device));
+        let input =
+            |part: usize| upload(&joined(all.each_ref().map(|qkv| &qkv[part])), dtype, device);
+        let q = input(0)?;
+        let k = input(1)?;
+        let v = input(2)?;
         let mut pass = Paged::new(&mut caches[who.clone()], new)?;
-        let k = k?;
-        let v = v?;
         pass.store(1, &k, &v)?;
         pass.store(0, &v, &k)?;
-        let got = pass.attend(1, &q?, (size as f64).sqrt().recip())?.to_ndarray()?;
+        let got = pass.attend(1, &q, (size as f64).sqrt().recip())?;
         // Values are at most 2, and an attention weight has the error of its score.
         let limit = |want: f64| {
             roundoff(dtype) * want.abs() + 2.0 * roundoff(DType::F32) * (16 + longest + size) as f64
@@ -126,13 +119,6 @@ fn paged([heads, shared, size, longest]: [usize; 4], dtype: DType, device: Devic
         worst = worst.max(compare(&got, &joined(want.each_ref()), limit)?);
     }
     Ok(worst)
-}
-
-pub fn paged_rows() -> impl Iterator<Item = Row> {
-    let row = |shape, dtype| Row::new("paged", move |device| paged(shape, dtype, device));
-    [[1, 1, 1, 270], [6, 2, 10, 66], [3, 3, 64, 21], [18, 1, 8, 7], [2, 1, 161, 13], [2, 1, 264, 9]]
-        .into_iter()
-        .flat_map(move |shape| [DType::F32, DType::BF16, DType::F16].map(|dtype| row(shape, dtype)))
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -205,6 +191,24 @@ fn sampling(vocabulary: usize, device: Device) -> Result<()> {
     Ok(())
 }
 
-pub fn sampling_rows() -> [Row; 2] {
-    [67, 8301].map(|vocabulary| Row::exact("sample", move |device| sampling(vocabulary, device)))
+/// Lists the checks of paged attention and of sampling, which have no gradients.
+pub fn rows() -> Vec<Row> {
+    let mut rows = Vec::new();
+    let shapes = [
+        [1, 1, 1, 270],
+        [6, 2, 10, 66],
+        [3, 3, 64, 21],
+        [18, 1, 8, 7],
+        [2, 1, 161, 13],
+        [2, 1, 264, 9],
+    ];
+    for shape in shapes {
+        for dtype in [DType::F32, DType::BF16, DType::F16] {
+            rows.push(Row::new("paged", move |device| paged(shape, dtype, device)));
+        }
+    }
+    for vocabulary in [67, 8301] {
+        rows.push(Row::exact("sample", move |device| sampling(vocabulary, device)));
+    }
+    rows
 }

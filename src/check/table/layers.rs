@@ -31,20 +31,20 @@ pub fn norms() -> Vec<Case> {
 /// Makes the case of the norm before a block's matmul, which under autocast reads FP32 and writes
 /// 16 bits.
 fn rounded_norm([rows, width]: [usize; 2]) -> Case {
-    // Every format holds these exactly.
-    let [weight, bias] = [3, 5]
-        .map(|period| Array::from_shape_fn(&[width][..], |at| 0.5 + (at[0] % period) as f64 / 4.0));
-    let constants = [weight.clone(), bias.clone()];
+    // This makes the weight and the bias, whose values every format holds exactly.
+    let ramp = move |period: usize| {
+        Array::from_shape_fn(&[width][..], |at| 0.5 + (at[0] % period) as f64 / 4.0)
+    };
     let run = move |x: &[Tensor]| {
-        let parameter = |values| Parameter::new(&upload(values, x[0].dtype(), x[0].device())?);
+        let parameter = |values| Parameter::new(&upload(&values, x[0].dtype(), x[0].device())?);
         let mut norm = LayerNorm::new(width, x[0].device())?;
-        norm.weight = parameter(&constants[0])?;
-        norm.bias = parameter(&constants[1])?;
+        norm.weight = parameter(ramp(3))?;
+        norm.bias = parameter(ramp(5))?;
         norm.epsilon = 0.01;
         norm.forward_rounded(&x[0])
     };
     Case::new("layer, rounded", &[&[rows, width]], run, move |x| {
-        reference::layer_norm(&x[0], &weight, &bias, 0.01)
+        reference::layer_norm(&x[0], &ramp(3), &ramp(5), 0.01)
     })
     .terms(width)
 }

@@ -10,11 +10,11 @@ mod shapes;
 
 use super::differentiable::{Case, SEED};
 use super::reference::Array;
-use super::{Row, exact, optimizer, reference, rounding};
+use super::{Row, exact, optimizer, reference, rounding, vector};
 use crate::Tensor;
 
 pub fn rows() -> Vec<Row> {
-    let families: [(&str, Vec<Case>); 22] = [
+    let families = [
         ("view", shapes::views()),
         ("index", shapes::indexing()),
         ("sum", shapes::sums()),
@@ -33,7 +33,10 @@ pub fn rows() -> Vec<Row> {
         ("matmul", layers::matmuls()),
         ("linear", layers::linears()),
         ("fused", fused::cases()),
-        ("matvec", decoding::matvecs()),
+        (
+            "matvec",
+            [[1, 3, 2], [5, 141, 37], [35, 136, 24], [1, 2056, 3]].map(decoding::matvec).into(),
+        ),
         ("packed", decoding::packed()),
         ("batch_norm", [&[5, 3][..], &[3, 4, 5, 7]].map(layers::batch_norm).into()),
         ("conv2d", layers::convolutions()),
@@ -44,8 +47,7 @@ pub fn rows() -> Vec<Row> {
     let rows = families
         .into_iter()
         .flat_map(|(op, cases)| cases.into_iter().map(move |case| case.row(op)));
-    rows.chain(decoding::paged_rows())
-        .chain(decoding::sampling_rows())
+    rows.chain(decoding::rows())
         .chain(exact::rows())
         .chain(optimizer::rows())
         .chain(rounding::rows())
@@ -61,10 +63,10 @@ fn drawn(run: impl FnOnce() -> crate::Result<Tensor>) -> Array {
 
 /// Makes `len` ids below `count`, unsorted and with repeats.
 fn ids(len: usize, count: usize) -> Vec<i64> {
-    (0..len).map(|i| ((i % 53).pow(2) * 31 + count - 1) % count).map(|id| id as i64).collect()
+    (0..len).map(|i| (((i % 53).pow(2) * 31 + count - 1) % count) as i64).collect()
 }
 
 /// Makes a vector of ids on the device of `like`.
 fn id_tensor(ids: &[i64], like: &Tensor) -> crate::Result<Tensor> {
-    Tensor::from_slice(ids, &[ids.len()], like.device())
+    vector(ids, like.device())
 }

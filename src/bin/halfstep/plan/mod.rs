@@ -38,7 +38,8 @@ pub struct Flags {
 }
 
 pub fn run(mut flags: Flags) -> Result<(), Failure> {
-    hardware::measure_roofline(&flags.train.hardware)?;
+    // The roofline is measured first, so that its buffers do not count against the model's memory.
+    lab::Roofline::of(flags.train.hardware.open()?)?;
     let start = Instant::now();
     flags.train.out = None;
     flags.train.resume = false;
@@ -95,7 +96,8 @@ fn measure(
     let mut plain = Captured::new(flags.loss(&**model));
     let (_, profile) = lab::profile(&**model, || plain.step(optimizer, &batch))?;
 
-    let [earlier, last] = [false, true].map(|is_last| flags.validation_tokens(batches, is_last));
+    let earlier = flags.validation_tokens(batches, false);
+    let last = flags.validation_tokens(batches, true);
     let start = Instant::now();
     let rows = batches.validation(earlier);
     let mut timed = 0;
@@ -117,7 +119,7 @@ fn measure(
         + watching
         + validating;
 
-    let (causes, whole) = causes(&profile, device, each, waiting);
+    let shares = shares(&profile, device, each, waiting);
     let planner = MemoryPlanner { config, flags, device, row_len: batches.row_len };
     let figures = json!({
         "parameters": config.parameter_count() as u64,
@@ -128,8 +130,8 @@ fn measure(
         "cost": price.map(|price| price * total / 3600.0),
         "peak_bytes": peak,
         "limit_bytes": device.memory()?.limit,
-        "bottleneck": causes.iter().max_by(|a, b| a.1.total_cmp(&b.1)).map(|cause| cause.0),
-        "shares": Value::from_iter(causes.map(|(cause, seconds)| (cause, seconds / whole))),
+        "bottleneck": shares.iter().max_by(|a, b| a.1.total_cmp(&b.1)).map(|(cause, _)| cause),
+        "shares": Value::from_iter(shares),
         "largest_batch": planner.largest_batch(savings),
         "largest_batch_with_savings": planner.largest_batch(planner.max_savings()),
         "savings": savings,
@@ -142,13 +144,8 @@ fn measure(
     Ok((hardware::described(figures, device)?, Measured { step_s: each, backward_s }))
 }
 
-/// Returns the seconds of a step that go to each cause, and the seconds of the whole step.
-fn causes(
-    profile: &Profile,
-    device: Device,
-    each: f64,
-    waiting: f64,
-) -> ([(&'static str, f64); 4], f64) {
+/// Returns the share of a step's time that goes to each cause.
+fn shares(profile: &Profile, device: Device, each: f64, waiting: f64) -> [(&'static str, f64); 4] {
     let bound_by = |bound| {
         let kernels = profile.kernels.iter().filter(|row| row.bound == bound);
         kernels.fold(0.0, |sum, row| sum + row.seconds)
@@ -165,7 +162,7 @@ fn causes(
         ("data", waiting),
         ("launches", (whole - profile.kernel_seconds - waiting).max(0.0)),
     ];
-    (causes, whole)
+    causes.map(|(cause, seconds)| (cause, seconds / whole))
 }
 
 fn table(report: &Value) -> String {
@@ -182,8 +179,10 @@ fn table(report: &Value) -> String {
         .collect();
     let savings =
         if report["device"] == "cpu" { "--recompute all" } else { "--recompute all --offload" };
-    let [step, rate] = ["step_ms", "tokens_per_s"].map(number);
-    let [total, validation] = ["total_s", "validation_s"].map(time);
+    let step = number("step_ms");
+    let rate = number("tokens_per_s");
+    let total = time("total_s");
+    let validation = time("validation_s");
     let steps = plural(&report["settings"]["steps"], "step");
     let bottleneck = report["bottleneck"].as_str().unwrap_or_default();
     let largest = &report["largest_batch"];

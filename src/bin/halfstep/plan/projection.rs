@@ -1,5 +1,6 @@
 //! `plan --ranks`: projects a run onto several ranks, from one rank's step and a ring all-reduce.
 
+use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
 use serde::Serialize;
 
@@ -23,15 +24,16 @@ pub struct Flags {
 }
 
 /// Parses a rate as bytes per second. `Gb/s` and `Gbps` count bits, as network cards do.
-fn rate(word: &str) -> Result<f64, &'static str> {
+fn rate(word: &str) -> Result<f64> {
     let word = word.trim();
     let size = ["/s", "/S", "ps"].iter().find_map(|end| word.strip_suffix(end)).unwrap_or(word);
     let bits = size.strip_suffix("bit").or_else(|| size.strip_suffix('b'));
-    if bits.is_some() && !size.ends_with("bit") && !size.contains(char::is_uppercase) {
-        return Err("that could be bits or bytes; write Gbit/s or GB/s");
-    }
+    ensure!(
+        bits.is_none() || size.ends_with("bit") || size.contains(char::is_uppercase),
+        "that could be bits or bytes; write Gbit/s or GB/s"
+    );
     let count = bits.unwrap_or(size).parse().ok().filter(|&ByteSize(count)| count > 0);
-    let count = count.ok_or("expected a rate above 0, such as 25GB/s or 100Gbit/s")?;
+    let count = count.context("expected a rate above 0, such as 25GB/s or 100Gbit/s")?;
     Ok(count.0 as f64 / if bits.is_some() { 8.0 } else { 1.0 })
 }
 

@@ -10,9 +10,7 @@ use halfstep::lab::Run;
 use halfstep::{Error, ranks};
 
 use super::flags::Curve;
-use super::plan::Plan;
-use super::state::TrainState;
-use super::{disk_space, previous, together};
+use super::{Plan, TrainState, disk_space, previous, together};
 use crate::folder::Folder;
 use crate::streams::plural;
 

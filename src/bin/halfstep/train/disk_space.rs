@@ -8,10 +8,10 @@ use bytesize::ByteSize;
 use halfstep::checkpoint::Checkpoint;
 use halfstep::ranks;
 
-use super::state::TrainState;
+use super::TrainState;
 
 /// Returns the bytes that are free in a folder, or `u64::MAX` if that is not known.
-fn free_bytes(folder: &Path) -> u64 {
+pub fn free_bytes(folder: &Path) -> u64 {
     // Some remote file systems report no size, as 0 blocks in all.
     #[cfg(unix)]
     if let Some(disk) = rustix::fs::statvfs(folder).ok().filter(|disk| disk.f_blocks > 0) {
@@ -38,7 +38,10 @@ const SMALL_FILES_BYTES: u64 = 1 << 20;
 /// Reserves disk space for the model, so that checkpoints, the log and other programs cannot use it
 /// up. The space is free again when the file is dropped or the process dies.
 pub fn reserve(folder: &Path, state: &TrainState) -> Option<File> {
-    let file = (ranks::rank() == 0).then(|| tempfile::tempfile_in(folder).ok()).flatten()?;
+    if ranks::rank() > 0 {
+        return None;
+    }
+    let file = tempfile::tempfile_in(folder).ok()?;
     let model = state.model_bytes();
     // The log needs some of what is left.
     let bytes = model + SMALL_FILES_BYTES.min(free_bytes(folder).saturating_sub(model) / 2);
@@ -51,11 +54,6 @@ pub fn reserve(folder: &Path, state: &TrainState) -> Option<File> {
     )
     .ok()?;
     Some(file)
-}
-
-/// Whether the disk has room for twice this many bytes, which allows for an estimate's error.
-pub fn has_plenty(folder: &Path, bytes: u64) -> bool {
-    free_bytes(folder) / 2 > bytes
 }
 
 /// If a new checkpoint of this size would not fit, deletes those older than the newest healthy one.
@@ -74,9 +72,11 @@ pub fn check(folder: &Path, state: &TrainState) -> Result<()> {
     if ranks::rank() > 0 {
         return Ok(());
     }
-    let [free, largest] = [free_bytes(folder), max_file_bytes()].map(ByteSize);
+    let free = ByteSize(free_bytes(folder));
+    let largest = ByteSize(max_file_bytes());
     let name = folder.display();
-    let [model, checkpoint] = [state.model_bytes(), state.checkpoint_bytes()].map(ByteSize);
+    let model = ByteSize(state.model_bytes());
+    let checkpoint = ByteSize(state.checkpoint_bytes());
     let too_large = format!("too large for the limit of {largest} on a file (ulimit -f)");
     ensure!(
         model <= largest,

@@ -1,16 +1,16 @@
 //! The settings of `train`, from its flags and its TOML file.
 
 use std::collections::HashSet;
-use std::ffi::OsString;
-use std::fmt::Display;
+
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::builder::BoolishValueParser;
-use clap::{ArgAction, CommandFactory, Parser, ValueEnum};
+use clap::{Arg, ArgAction, CommandFactory, Parser, ValueEnum};
 use halfstep::text::{Reader, read_to_string};
 use halfstep::{DType, LossScale, Precision};
 use serde::{Serialize, Serializer};
+use toml::Value;
 
 use crate::hardware;
 
@@ -194,7 +194,7 @@ impl ReduceDtype {
 }
 
 /// Lets a switch take `=true` or `=false`, so that a file's key or a sweep can also turn it off.
-fn switch(flag: clap::Arg) -> clap::Arg {
+fn switch(flag: Arg) -> Arg {
     if !matches!(flag.get_action(), ArgAction::SetTrue) {
         return flag;
     }
@@ -208,57 +208,57 @@ fn switch(flag: clap::Arg) -> clap::Arg {
 }
 
 /// Leaves some of `train`'s flags out of another subcommand's help.
-pub fn hiding(ids: &[&str]) -> impl Fn(clap::Arg) -> clap::Arg {
+pub fn hiding(ids: &[&str]) -> impl Fn(Arg) -> Arg {
     |flag| if ids.contains(&flag.get_id().as_str()) { flag.hide(true) } else { flag }
 }
 
 /// Extracts what clap found wrong, without its advice on usage.
-pub fn cause(error: &clap::Error) -> anyhow::Error {
+pub fn cause(error: clap::Error) -> anyhow::Error {
     let message = error.to_string();
     anyhow!("{}", message.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default())
 }
 
-pub fn size(word: &str) -> Result<usize, &'static str> {
+pub fn size(word: &str) -> Result<usize> {
     let size = word.trim().parse().ok().filter(|size| (1..=1 << 24).contains(size));
-    size.ok_or("expected a whole number from 1 to 16777216")
+    size.context("expected a whole number from 1 to 16777216")
 }
 
-fn count_or_all(word: &str) -> Result<usize, &'static str> {
+fn count_or_all(word: &str) -> Result<usize> {
     let all = word.trim().eq_ignore_ascii_case("all").then_some(usize::MAX);
     let count = word.trim().parse().ok().filter(|&count| count > 0);
-    all.or(count).ok_or("expected a whole number above 0, or all")
+    all.or(count).context("expected a whole number above 0, or all")
 }
 
-fn bytes(word: &str) -> Result<usize, &'static str> {
+fn bytes(word: &str) -> Result<usize> {
     let size =
         word.trim().parse().ok().and_then(|bytesize::ByteSize(bytes)| usize::try_from(bytes).ok());
-    size.filter(|&bytes| bytes > 0).ok_or("expected a size above 0, such as 2GiB or 500MB")
+    size.filter(|&bytes| bytes > 0).context("expected a size above 0, such as 2GiB or 500MB")
 }
 
-fn number(word: &str, allowed: impl Fn(f64) -> bool) -> Option<f64> {
+fn number(word: &str, allowed: fn(f64) -> bool) -> Option<f64> {
     word.trim().parse().ok().filter(|&x: &f64| x.is_finite() && allowed(x))
 }
 
-fn positive(word: &str) -> Result<f64, &'static str> {
-    number(word, |x| x > 0.0).ok_or("expected a finite number above 0")
+fn positive(word: &str) -> Result<f64> {
+    number(word, |x| x > 0.0).context("expected a finite number above 0")
 }
 
-pub fn not_negative(word: &str) -> Result<f64, &'static str> {
-    number(word, |x| x >= 0.0).ok_or("expected a finite number, 0 or more")
+pub fn not_negative(word: &str) -> Result<f64> {
+    number(word, |x| x >= 0.0).context("expected a finite number, 0 or more")
 }
 
-fn share(word: &str) -> Result<f64, &'static str> {
+fn share(word: &str) -> Result<f64> {
     number(word, |x| (0.0..1.0).contains(&x))
-        .ok_or("expected a number that is at least 0 and below 1")
+        .context("expected a number that is at least 0 and below 1")
 }
 
-fn betas(words: &str) -> Result<(f64, f64), &'static str> {
+fn betas(words: &str) -> Result<(f64, f64)> {
     let (first, second) =
-        words.split_once([',', ':']).ok_or("expected two numbers, such as 0.9,0.99")?;
+        words.split_once([',', ':']).context("expected two numbers, such as 0.9,0.99")?;
     Ok((share(first)?, share(second)?))
 }
 
-fn name<S: Serializer>(value: &Option<impl Display>, to: S) -> Result<S::Ok, S::Error> {
+fn name<S: Serializer>(value: &Option<Precision>, to: S) -> Result<S::Ok, S::Error> {
     value.as_ref().map(ToString::to_string).serialize(to)
 }
 
@@ -311,14 +311,14 @@ impl Flags {
     }
 
     /// Returns the keys of the TOML file as flags, which go before those of the command line.
-    pub fn words_in_file(&self) -> Result<Vec<OsString>> {
+    pub fn words_in_file(&self) -> Result<Vec<String>> {
         let Some(path) = &self.file else { return Ok(Vec::new()) };
         let text = read_to_string(path, MAX_TOML_MIB)?;
         let mut words = Self::words_of(&text).with_context(|| path.display().to_string())?;
         // A flag that may repeat would add to the file's values, not replace them.
         for (flag, count) in [("--keep-fp32=", self.keep_fp32.len()), ("--data=", self.data.len())]
         {
-            words.retain(|word| count == 0 || !word.to_string_lossy().starts_with(flag));
+            words.retain(|word| count == 0 || !word.starts_with(flag));
         }
         Ok(words)
     }
@@ -327,7 +327,7 @@ impl Flags {
     pub fn key(key: &str) -> Result<String> {
         let command = Self::command();
         let flag = key.trim().to_lowercase().replace('_', "-");
-        let known: Vec<&str> = command.get_arguments().filter_map(|flag| flag.get_long()).collect();
+        let known: Vec<&str> = command.get_arguments().filter_map(Arg::get_long).collect();
         if !known.contains(&flag.as_str()) {
             let likeness = |name: &str| strsim::jaro_winkler(name, &flag);
             let nearest = known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
@@ -336,7 +336,7 @@ impl Flags {
         Ok(flag)
     }
 
-    fn words_of(text: &str) -> Result<Vec<OsString>> {
+    fn words_of(text: &str) -> Result<Vec<String>> {
         let table: toml::Table = text.parse().map_err(|error: toml::de::Error| {
             let before =
                 &text.as_bytes()[..error.span().map_or(0, |span| span.start.min(text.len()))];
@@ -346,7 +346,7 @@ impl Flags {
                 error.message()
             )
         })?;
-        let mut words = vec![OsString::from("train")];
+        let mut words = vec!["train".to_owned()];
         let mut seen = HashSet::new();
         for (key, value) in &table {
             let flag = Self::key(key)?;
@@ -356,25 +356,23 @@ impl Flags {
             ensure!(files.is_none_or(|all| !all.is_empty()), "{key} lists no file");
             for value in files.map_or(std::slice::from_ref(value), Vec::as_slice) {
                 let value = word(value)
-                    .ok_or_else(|| anyhow!("{key} must be a number, a string, true or false"))?;
-                words.push(format!("--{flag}={value}").into());
+                    .with_context(|| format!("{key} must be a number, a string, true or false"))?;
+                words.push(format!("--{flag}={value}"));
             }
         }
-        Self::try_parse_from(&words).map_err(|error| cause(&error))?;
+        Self::try_parse_from(&words).map_err(cause)?;
         Ok(words.split_off(1))
     }
 }
 
 /// Writes a TOML value as it would be given to a flag.
-fn word(value: &toml::Value) -> Option<String> {
+fn word(value: &Value) -> Option<String> {
     match value {
-        toml::Value::String(word) => Some(word.clone()),
-        toml::Value::Integer(number) => Some(number.to_string()),
-        toml::Value::Float(number) => Some(number.to_string()),
-        toml::Value::Boolean(switch) => Some(switch.to_string()),
-        toml::Value::Array(items) => {
-            Some(items.iter().map(word).collect::<Option<Vec<_>>>()?.join(","))
-        }
+        Value::String(word) => Some(word.clone()),
+        Value::Integer(_) | Value::Boolean(_) => Some(value.to_string()),
+        Value::Float(number) => Some(number.to_string()),
+
+        Value::Array(items) => Some(items.iter().map(word).collect::<Option<Vec<_>>>()?.join(",")),
         _ => None,
     }
 }

@@ -65,7 +65,7 @@ impl MemoryPlanner<'_> {
             .map(drop)
     }
 
-    pub fn needs(&self, savings: Savings, batch: usize) -> Result<Memory> {
+    fn needs(&self, savings: Savings, batch: usize) -> Result<Memory> {
         Ok(memory::needs(self.device, || self.dry_run(savings, batch))?)
     }
 
@@ -120,22 +120,23 @@ impl MemoryPlanner<'_> {
         if needs.reserved <= limit {
             return Ok((asked, needs));
         }
+        let is_capped = flags.memory.is_some();
         let most = self.max_savings();
         let least = self.needs(most, batch)?;
         let fit = || memory::fit(device, limit, asked, config.layers(), |x| self.dry_run(x, batch));
         let fitted = (least.reserved <= limit).then(fit).transpose()?;
-        if let Some(fitted) = fitted.filter(|_| flags.memory.is_some()) {
+        if let Some(fitted) = fitted.filter(|_| is_capped) {
             return Ok(fitted);
         }
         let all = if most.optimizer { "--recompute all --offload" } else { "--recompute all" };
         let mut cures = Vec::new();
         if fitted.is_some() {
             cures.push(format!("--memory {}KiB", limit / 1024));
-        } else if flags.memory.is_some() {
+        } else if is_capped {
             cures.push(format!("--memory {}KiB", least.reserved.div_ceil(1024)));
         }
-        let first = if flags.memory.is_some() { most } else { asked };
-        for (savings, with) in [(first, String::new()), (most, format!(" {all}"))] {
+        let first = if is_capped { most } else { asked };
+        for (savings, with) in [(first, ""), (most, &format!(" {all}"))] {
             if let Some((rows, accumulate)) = self.split(savings) {
                 cures.push(format!("--batch {rows} --accumulate {accumulate}{with}"));
                 break;
@@ -146,11 +147,8 @@ impl MemoryPlanner<'_> {
         } else {
             format!("These would fit: {}", cures.join("; or "))
         };
-        let (needs, with) = if flags.memory.is_some() {
-            (least, format!("even with {all} "))
-        } else {
-            (needs, String::new())
-        };
+        let needs = if is_capped { least } else { needs };
+        let with = if is_capped { &format!("even with {all} ") } else { "" };
         bail!(
             "the run is too large for memory: {with}it needs {} on {device}, where the limit is {}. Its tensors take {needs}. {cures}",
             size(needs.reserved),

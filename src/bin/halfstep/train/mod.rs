@@ -87,7 +87,7 @@ pub fn run(flags: Flags) -> Result<(), Failure> {
     if reported.is_ok() {
         say!("The report is {}", folder.path.join(REPORT).display());
     }
-    if !ending.has_model && folder.has_model() {
+    if !ending.has_model && ranks::rank() == 0 && folder.path.join(MODEL).exists() {
         say!("The run's model/ is still the one that it saved when it last finished");
     }
     match ending {
@@ -173,7 +173,9 @@ fn record(state: &mut TrainState, run: &mut Run, checkpointer: &mut Checkpointer
         // Normally the checkpoint is saved before the model, so that a kill between the two loses
         // nothing. But if the disk is nearly full, the model matters more and goes first.
         checkpointer.reserved = None;
-        if !ranks::gather(&disk_space::has_plenty(&folder.path, bytes))?[0] {
+        // Asking for twice the room allows for the error of the estimate.
+        let has_plenty = disk_space::free_bytes(&folder.path) / 2 > bytes;
+        if !ranks::gather(&has_plenty)?[0] {
             together(save_model(state, folder))?;
             ending.has_model = true;
         }

@@ -13,9 +13,9 @@ use halfstep::{Device, Launch, LossScale, ranks, record_launches};
 use serde_json::json;
 
 use super::flags::{Flags, Preset, STEPS};
-use super::memory_planner::MemoryPlanner;
+
 use super::previous::{self, Previous, Settings};
-use super::together;
+use super::{MemoryPlanner, together};
 use crate::folder::{self, Folder};
 use crate::inputs;
 
@@ -61,7 +61,7 @@ impl Plan {
     }
 
     /// Lists the kernels of a warm step by a dry run, which runs none and takes no memory.
-    pub fn launches(&self) -> Result<(Device, Vec<Launch>)> {
+    pub fn launches(&self) -> Result<Vec<Launch>> {
         let Self { flags, config, batches, device, savings, .. } = self;
         let mut launches = Vec::new();
         memory::needs(*device, || {
@@ -77,7 +77,7 @@ impl Plan {
             }
             Ok(())
         })?;
-        Ok((*device, launches))
+        Ok(launches)
     }
 
     fn settings(&self) -> Result<Settings> {

@@ -9,8 +9,7 @@ use halfstep::ranks;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::flags::Flags;
-use super::together;
+use super::{Flags, together};
 use crate::folder::{self, MODEL};
 
 /// A run's settings, by the names that messages use for them.

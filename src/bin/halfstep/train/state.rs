@@ -6,9 +6,8 @@ use anyhow::Result;
 use halfstep::models::LanguageModel;
 use halfstep::optim::Optimizer;
 
-use super::plan::Plan;
 use super::progress::Totals;
-use super::together;
+use super::{Plan, together};
 
 pub struct TrainState {
     pub plan: Plan,

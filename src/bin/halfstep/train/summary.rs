@@ -5,9 +5,7 @@ use halfstep::lab::Finding;
 use halfstep::{Error, ranks};
 use serde_json::{Value, json};
 
-use super::plan::Plan;
-use super::state::TrainState;
-use super::{Ending, previous};
+use super::{Ending, Plan, TrainState, previous};
 use crate::hardware;
 use crate::streams::plural;
 

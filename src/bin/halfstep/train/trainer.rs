@@ -9,10 +9,8 @@ use halfstep::optim::{Captured, Optimizer, Step};
 use halfstep::text::{MicroBatch, Score};
 use halfstep::{Error, ranks};
 
-use super::checkpointer::Checkpointer;
-use super::plan::Plan;
 use super::progress::Progress;
-use super::state::TrainState;
+use super::{Checkpointer, Plan, TrainState};
 
 /// Takes the remaining steps, and fails if the run has diverged. If a signal stops the run first,
 /// this saves a checkpoint and returns the signal's number.
