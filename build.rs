@@ -43,7 +43,8 @@ fn build() -> Result<()> {
             let nvcc = Nvcc::find().map_err(|why| format!("HALFSTEP_CUDA={wish}, but {why}"))?;
             Ok(Nvcc { ptx_only: wish == "ptx", ..nvcc })
         }
-        None => Nvcc::find().inspect_err(|why| warn(&format!("building for the CPU only: {why}"))),
+        None => Nvcc::find()
+            .inspect_err(|why| println!("cargo::warning=building for the CPU only: {why}")),
     };
 
     let mut fatbins = String::new();
@@ -52,7 +53,7 @@ fn build() -> Result<()> {
         let mut clean = true;
         for (stem, report) in nvcc.compile_all(&out)? {
             for note in notes(&report) {
-                warn(&format!("kernels/{stem}.cu: {note}"));
+                println!("cargo::warning=kernels/{stem}.cu: {note}");
                 clean = false;
             }
             fs::read(out.join(format!("{stem}.fatbin")))?.hash(&mut fingerprint);
@@ -63,7 +64,18 @@ fn build() -> Result<()> {
             return Err("HALFSTEP_SPILLS=deny, and the kernels compile with warnings".into());
         }
     }
-    compile_example(nvcc.as_ref().ok(), &out)?;
+
+    // This does for the example what a user's own `build.rs` would: see `docs/custom-ops.md`.
+    let example = Path::new("examples/custom_op/mish.cu");
+    if let Ok(nvcc) = &nvcc
+        && example.exists()
+    {
+        println!("cargo::rerun-if-changed={}", example.display());
+        nvcc.compile(example, &out)?;
+    } else {
+        fs::write(out.join("mish.fatbin"), "")?;
+    }
+
     let version = nvcc.map(|nvcc| nvcc.version);
     let fingerprint = fingerprint.finish();
     let code = format!(
@@ -73,18 +85,6 @@ fn build() -> Result<()> {
          pub(crate) const NVCC: core::result::Result<(u32, u32), &str> = {version:?};\n"
     );
     Ok(fs::write(out.join("kernels.rs"), code)?)
-}
-
-/// Does for `examples/custom_op` what a user's own `build.rs` would: see `docs/custom-ops.md`.
-fn compile_example(nvcc: Option<&Nvcc>, out: &Path) -> Result<()> {
-    let source = Path::new("examples/custom_op/mish.cu");
-    match nvcc.filter(|_| source.exists()) {
-        Some(nvcc) => {
-            println!("cargo::rerun-if-changed={}", source.display());
-            nvcc.compile(source, out).map(drop)
-        }
-        None => Ok(fs::write(out.join("mish.fatbin"), "")?),
-    }
 }
 
 struct Nvcc {
@@ -275,8 +275,4 @@ fn choice(name: &str, allowed: &[&'static str]) -> Result<Option<&'static str>> 
     let word = allowed.iter().find(|&&word| value == word);
     let refusal = format!("{name} is {value:?}: use {}, or unset it", allowed.join(" or "));
     Ok(Some(word.ok_or(refusal)?))
-}
-
-fn warn(message: &str) {
-    println!("cargo::warning={message}");
 }

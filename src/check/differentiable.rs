@@ -53,12 +53,7 @@ pub fn roundoff(dtype: DType) -> f64 {
 }
 
 pub fn rounded(x: &Array, dtype: DType) -> Array {
-    x.mapv(|x| match dtype {
-        DType::F16 => f16::from_f64(x).into(),
-        DType::BF16 => bf16::from_f64(x).into(),
-        DType::F32 => (x as f32).into(),
-        _ => x,
-    })
+    x.mapv(|x| dtype.nearest(x))
 }
 
 /// Makes a tensor from an array. The values are rounded on the CPU, so every device gets the same.
@@ -66,8 +61,8 @@ pub fn upload(x: &Array, dtype: DType, device: Device) -> crate::Result<Tensor> 
     Tensor::from_ndarray(x, Device::Cpu)?.to_dtype(dtype)?.to_device(device)
 }
 
-/// Compares a result with the wanted array, and returns the largest error as a fraction of its limit.
-/// `limit` is given the wanted value. It fails if any error is past its limit or is NaN.
+/// Compares a result with the wanted array, and returns the largest error as a fraction of its
+/// limit. `limit` is given the wanted value. It fails if any error is past its limit or is NaN.
 pub fn compare(got: &Tensor, want: &Array, limit: impl Fn(f64) -> f64) -> Result<f64> {
     ensure!(got.shape() == want.shape(), "the shape is {:?}, not {:?}", got.shape(), want.shape());
     let mut worst = 0f64;

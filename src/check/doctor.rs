@@ -158,9 +158,8 @@ impl Checkup {
                 "not found, so nothing is known of MIG, PCIe, throttling or other users",
             );
         };
-        for (i, card) in (0..nvml.device_count().unwrap_or(0))
-            .filter_map(|i| Some((i, nvml.device_by_index(i).ok()?)))
-        {
+        for i in 0..nvml.device_count().unwrap_or(0) {
+            let Ok(card) = nvml.device_by_index(i) else { continue };
             let is_sliced = card.mig_mode().is_ok_and(|mode| mode.current != 0);
             self.find(
                 is_sliced,

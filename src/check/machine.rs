@@ -25,6 +25,9 @@ pub struct Machine {
     threads: usize,
     hardware: Value,
     software: Value,
+    /// The two lines that it prints as.
+    #[serde(skip)]
+    text: String,
 }
 
 /// Asks the system about its processors and its memory.
@@ -41,11 +44,20 @@ impl Machine {
     /// Describes this machine, with `device` as the one that computes.
     pub fn of(device: Device) -> Result<Self> {
         let os = System::long_os_version().unwrap_or(std::env::consts::OS.into());
+        let model = device.describe()?;
+        let system = system();
+        let processor = processor(&system);
+        let threads = crate::threads();
+        let version = env!("CARGO_PKG_VERSION");
         Ok(Self {
             device: device.to_string(),
-            threads: crate::threads(),
-            hardware: json!({ "device": device.describe()?, "processor": processor(&system()) }),
-            software: json!({ "halfstep": env!("CARGO_PKG_VERSION"), "system": os }),
+            threads,
+            hardware: json!({ "device": model, "processor": processor }),
+            software: json!({ "halfstep": version, "system": os }),
+            text: format!(
+                "{device}: {model}; {} of {processor}\nhalfstep {version} on {os}",
+                plural(threads, "thread")
+            ),
         })
     }
 
@@ -63,15 +75,6 @@ impl Machine {
 
 impl fmt::Display for Machine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { device, threads, hardware, software } = self;
-        let [model, processor, version, os] = [
-            &hardware["device"],
-            &hardware["processor"],
-            &software["halfstep"],
-            &software["system"],
-        ]
-        .map(|text| text.as_str().unwrap_or_default());
-        let threads = plural(*threads, "thread");
-        write!(f, "{device}: {model}; {threads} of {processor}\nhalfstep {version} on {os}")
+        f.write_str(&self.text)
     }
 }

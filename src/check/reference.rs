@@ -23,7 +23,7 @@ pub fn swap_last(x: &Array) -> Array {
 }
 
 pub fn select(x: &Array, axis: usize, ids: &[i64]) -> Array {
-    x.select(Axis(axis), &ids.iter().map(|&id| id as usize).collect::<Vec<_>>())
+    x.select(Axis(axis), &Vec::from_iter(ids.iter().map(|&id| id as usize)))
 }
 
 pub fn gelu(x: f64) -> f64 {
@@ -124,7 +124,7 @@ fn over_windows(
         };
         let taps = ndarray::indices((size[0], size[1])).into_iter();
         let inside = taps.filter_map(|(i, j)| Some([i, j, pixel(0, i)?, pixel(1, j)?]));
-        each(at[0], at[1], &inside.collect::<Vec<_>>())
+        each(at[0], at[1], &Vec::from_iter(inside))
     })
 }
 

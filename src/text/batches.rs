@@ -185,10 +185,7 @@ impl Batches {
 
     /// The tokens in the step with this number, without padding.
     pub fn tokens_in(&self, step: u64) -> u64 {
-        match &self.training {
-            Rows::Stream { .. } => self.config.global_batch() as u64 * self.row_len as u64,
-            Rows::Listed(_) => positions(&self.listed_rows(step)) as u64,
-        }
+        positions(&self.rows_of(step)) as u64
     }
 
     fn random(&self, number: u64) -> ChaCha8Rng {

@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 use anyhow::ensure;
 
 use super::characters::Characters;
-use super::framing::Framed;
 use super::input::Input;
 use super::records::Record;
-use super::tokens::{MASKED, Part, Tokens};
+use super::tokenizer::Framed;
+use super::tokens::{MASKED, Part, Tokens, pieces};
 use super::{Event, OnEvent, Tokenizer, TokenizerFiles, in_file, invalid};
 use crate::{Device, Result, Tensor};
 
@@ -132,9 +132,9 @@ impl Corpus {
             inputs.iter_mut().for_each(|(_, input)| input.shorten(corpus.scale.recip()));
         }
         let is_one_line = |record: &Record| !record.text.contains('\n');
-        let are_lines =
-            |(_, x): &(_, Input)| matches!(x, Input::Records(all) if all.iter().all(is_one_line));
-        let are_lines = inputs.iter().all(are_lines);
+        let are_lines = inputs
+            .iter()
+            .all(|(_, x)| matches!(x, Input::Records(all) if all.iter().all(is_one_line)));
         let start = Instant::now();
         let mut spans = Vec::new();
         let mut last = None;
@@ -229,7 +229,18 @@ impl Corpus {
 
     /// Fails if some token is not in a vocabulary of this size, and names the first such token.
     pub fn check_vocabulary(&self, size: usize) -> Result<()> {
-        self.tokens.check_vocabulary(size)
+        for (_, name, part) in self.tokens.parts.iter().filter(|_| self.vocabulary() > size) {
+            for piece in pieces(0..part.len()) {
+                let ids = part.read(piece.clone())?.into_iter().map(|id| id & !MASKED);
+                if let Some((at, id)) = piece.zip(ids).find(|&(_, id)| id as usize >= size) {
+                    let reason = format!(
+                        "token id {id} at index {at} is past the model's vocabulary of {size}"
+                    );
+                    return Err(crate::Error::file(name.as_ref(), reason));
+                }
+            }
+        }
+        Ok(())
     }
 }
 

@@ -236,8 +236,7 @@ impl TokenizerFiles {
 
     /// Replaces the files with those of a tokenizer whose ids are the indices of these characters.
     pub(super) fn use_characters(&mut self, characters: &[char]) {
-        let vocabulary: serde_json::Map<_, _> =
-            characters.iter().enumerate().map(|(id, c)| (c.to_string(), id.into())).collect();
+        let vocabulary: Value = characters.iter().enumerate().map(|(id, &c)| (c, id)).collect();
         let main = json!({
             "version": "1.0",
             "added_tokens": [],

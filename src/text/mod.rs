@@ -32,7 +32,7 @@ mod completion;
 mod corpus;
 mod evaluation;
 mod files;
-mod framing;
+
 #[cfg(feature = "hub")]
 mod hub;
 mod input;

@@ -30,7 +30,7 @@ impl Part {
         }
     }
 
-    fn read(&self, Range { start, end }: Range<usize>) -> Result<Vec<u32>> {
+    pub fn read(&self, Range { start, end }: Range<usize>) -> Result<Vec<u32>> {
         match self {
             Self::Marked(ids) => Ok(ids[start..end].into()),
             Self::Narrow { bytes, width } => {
@@ -42,7 +42,7 @@ impl Part {
 }
 
 /// Splits a range into pieces that are quick to read and take little memory.
-fn pieces(range: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+pub fn pieces(range: Range<usize>) -> impl Iterator<Item = Range<usize>> {
     const PIECE: usize = 1 << 16;
     range.clone().step_by(PIECE).map(move |start| start..range.end.min(start + PIECE))
 }
@@ -91,21 +91,6 @@ impl Tokens {
             ids.extend(part.read(own)?);
         }
         Ok(ids)
-    }
-
-    pub fn check_vocabulary(&self, size: usize) -> Result<()> {
-        for (_, name, part) in self.parts.iter().filter(|_| self.largest as usize >= size) {
-            for piece in pieces(0..part.len()) {
-                let ids = part.read(piece.clone())?.into_iter().map(|id| id & !MASKED);
-                if let Some((at, id)) = piece.zip(ids).find(|&(_, id)| id as usize >= size) {
-                    let reason = format!(
-                        "token id {id} at index {at} is past the model's vocabulary of {size}"
-                    );
-                    return Err(crate::Error::file(name.as_ref(), reason));
-                }
-            }
-        }
-        Ok(())
     }
 
     /// Counts the targets of a row that enter the loss. Every token is one, except the row's first

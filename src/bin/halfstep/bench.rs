@@ -87,11 +87,10 @@ fn measure(flags: &Flags, device: Device, cases: &[Case]) -> Result<()> {
 
 /// Returns the cases that `--only` and `--shape` ask for.
 fn chosen(flags: &Flags, device: Device) -> Result<Vec<Case>> {
-    let only: Vec<_> = match (&flags.only[..], &flags.shape[..]) {
-        ([], []) => vec![String::new()],
-        ([], _) => vec!["matmul".into()],
-        (texts, _) => texts.iter().map(|text| text.to_lowercase()).collect(),
-    };
+    let mut only: Vec<_> = flags.only.iter().map(|text| text.to_lowercase()).collect();
+    if only.is_empty() {
+        only.push(if flags.shape.is_empty() { "" } else { "matmul" }.into());
+    }
     let is_wanted = |case: &Case| {
         only.iter().any(|text| format!("{} {}", case.kernel, case.shape).contains(text))
     };

@@ -67,7 +67,7 @@ impl Subject {
         }
         let device = device.map_or("auto".into(), |device| device.to_string());
         let found: Result<Self, String> = ask_child(&["--describe"], &device, DESCRIBE_SECONDS)?;
-        let found = found.map_err(|why| anyhow!(why))?;
+        let found = found.map_err(anyhow::Error::msg)?;
         if found.device.parse::<Device>()? == Device::Cpu {
             Device::Cpu.bypass_pool()?;
         }

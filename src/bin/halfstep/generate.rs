@@ -151,7 +151,7 @@ fn stream(
             .iter()
             .map(|x| json!({ "text": x.text, "ids": x.ids(), "prompt_ids": x.prompt() }));
         let report = json!({
-            "outputs": each.collect::<Vec<_>>(),
+            "outputs": Vec::from_iter(each),
             "first_token_ms": 1e3 * first,
             "tokens_per_s": rate,
             "cache_bytes": taken,

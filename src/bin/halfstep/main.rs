@@ -30,8 +30,9 @@ mod train;
 use std::ffi::OsString;
 use std::process::ExitCode;
 
+use anyhow::{Result, ensure};
 use clap::{CommandFactory, Parser, Subcommand};
-use halfstep::ranks;
+use halfstep::{Error, ranks};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -53,7 +54,7 @@ enum Command {
     #[command(
         after_help = "Examples:\n  halfstep train --data input.txt --steps 500 --out runs/first\n  halfstep train --data input.txt --from runs/first/model --lora 8"
     )]
-    Train(Box<train::Flags>),
+    Train(train::Flags),
     /// Continue prompts
     #[command(
         after_help = "Example:\n  halfstep generate --from runs/first/model --prompt Once --max-tokens 50"
@@ -71,16 +72,16 @@ enum Command {
     #[command(
         after_help = "Example:\n  halfstep compare --precisions fp32,bf16,fp8 --watch 100 --steps 500"
     )]
-    Compare(Box<sweep::Flags>),
+    Compare(sweep::Flags),
     /// Train once for each combination of some settings, and compare the runs
     #[command(after_help = "Example:\n  halfstep sweep --set lr=1e-3,1e-2 --seeds 3 --steps 500")]
-    Sweep(Box<sweep::Flags>),
+    Sweep(sweep::Flags),
     /// Estimate a run's time, memory and cost from a few of its steps, and name its bottleneck
     #[command(after_help = "Example:\n  halfstep plan --model small --steps 5000 --price 2.5")]
-    Plan(Box<plan::Flags>),
+    Plan(plan::Flags),
     /// Show where the time and the memory of a training step go, and write a trace
     #[command(after_help = "Example:\n  halfstep profile --model small --precision fp16")]
-    Profile(Box<profile::Flags>),
+    Profile(profile::Flags),
     /// Time the kernels in each precision, against FP32, the roofline and cuBLAS
     #[command(after_help = "Example:\n  halfstep bench --only matmul")]
     Bench(bench::Flags),
@@ -136,7 +137,7 @@ fn arguments() -> Vec<OsString> {
 }
 
 /// Parses the command line, with the keys of its TOML file before its flags and `last` after them.
-fn command(last: &[String]) -> anyhow::Result<Command> {
+fn command(last: &[String]) -> Result<Command> {
     let parsed = match Cli::try_parse_from(arguments()) {
         Err(error) if ranks::count() > 1 => return Err(train::cause(error)),
         parsed => parsed.unwrap_or_else(|error| error.exit()),
@@ -158,7 +159,7 @@ fn command(last: &[String]) -> anyhow::Result<Command> {
 
 /// Joins the ranks and then parses the command line, so that no rank waits for one whose line is
 /// wrong.
-fn start() -> anyhow::Result<Command> {
+fn start() -> Result<Command> {
     let needs_no_ranks = match Cli::try_parse_from(arguments()) {
         // Clap reports `--help` and `--version` as errors that go to stdout.
         Err(error) if !error.use_stderr() => error.exit(),
@@ -175,11 +176,31 @@ fn start() -> anyhow::Result<Command> {
         ("halfstep's version", env!("CARGO_PKG_VERSION")),
     ])?;
     let alone = "only train, compare and sweep run on several ranks; start this without a launcher";
-    if command.trains() || ranks::count() == 1 {
-        Ok(command)
-    } else {
-        Err(halfstep::Error::Ranks(alone.into()).into())
-    }
+    ensure!(command.trains() || ranks::count() == 1, Error::Ranks(alone.into()));
+    Ok(command)
+}
+
+fn run() -> Result<(), Failure> {
+    match start()? {
+        Command::Train(flags) => train::run(flags),
+        Command::Generate(flags) => generate::run(&flags),
+        Command::Eval(flags) => eval::run(&flags),
+        Command::Quantize(flags) => quantize::run(&flags),
+        Command::Compare(flags) => sweep::compare(flags),
+        Command::Sweep(flags) => sweep::run("Settings compared", flags),
+        Command::Profile(flags) => profile::run(flags),
+        Command::Plan(flags) => plan::run(flags),
+        Command::Doctor(flags) => doctor::run(&flags),
+        Command::Bench(flags) => bench::run(&flags),
+        Command::Check(flags) => check::run(&flags),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "halfstep", &mut script);
+            show!("{}", String::from_utf8_lossy(&script));
+            Ok(())
+        }
+    }?;
+    streams::check().map_err(Failure::Run)
 }
 
 fn main() -> ExitCode {
@@ -192,26 +213,7 @@ fn main() -> ExitCode {
             print(x)
         }
     }));
-    let outcome = start().map_err(Failure::Input).and_then(|command| match command {
-        Command::Train(flags) => train::run(*flags),
-        Command::Generate(flags) => generate::run(&flags),
-        Command::Eval(flags) => eval::run(&flags),
-        Command::Quantize(flags) => quantize::run(&flags),
-        Command::Compare(flags) => sweep::compare(*flags),
-        Command::Sweep(flags) => sweep::run("Settings compared", *flags),
-        Command::Profile(flags) => profile::run(*flags),
-        Command::Plan(flags) => plan::run(*flags),
-        Command::Doctor(flags) => doctor::run(&flags),
-        Command::Bench(flags) => bench::run(&flags),
-        Command::Check(flags) => check::run(&flags),
-        Command::Completions { shell } => {
-            let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Cli::command(), "halfstep", &mut script);
-            show!("{}", String::from_utf8_lossy(&script));
-            Ok(())
-        }
-    });
-    let (error, status) = match outcome.and_then(|()| streams::check().map_err(Failure::Run)) {
+    let (error, status) = match run() {
         Ok(()) => return ExitCode::SUCCESS,
         Err(Failure::Stopped(signal)) => return ExitCode::from(128 + signal),
         Err(Failure::Input(error)) => (error, 2),
@@ -219,7 +221,7 @@ fn main() -> ExitCode {
     };
     // Rank 0 alone prints an error that all ranks share.
     match (ranks::rank(), error.downcast_ref()) {
-        (0, _) | (_, Some(halfstep::Error::Ranks(_) | halfstep::Error::Diverged(_))) => {
+        (0, _) | (_, Some(Error::Ranks(_) | Error::Diverged(_))) => {
             say!("error: {error:#}")
         }
         (rank, _) => streams::tell(format!("error: on rank {rank}: {error:#}")),

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, anyhow, ensure};
 use halfstep::checkpoint::{Checkpoints, Signals};
-use halfstep::lab::{Comparison, Run, Sweep, Trial};
+use halfstep::lab::{Run, Sweep, Trial};
 use halfstep::{Precision, ranks};
 use serde_json::json;
 
@@ -84,17 +84,9 @@ pub fn run(title: &str, flags: Flags) -> Result<(), Failure> {
         sweep.in_folder(&folder.path)
     };
     let table = sweep.run(run_one).map_err(|error| Failure::Run(error.into()))?;
-    report(&flags, &table, &folder, signals.received())
-}
 
-/// Prints and saves the table. It fails if the sweep was stopped, or if none of its runs succeeded.
-fn report(
-    flags: &Flags,
-    table: &Comparison,
-    folder: &Folder,
-    signal: Option<u8>,
-) -> Result<(), Failure> {
-    let signal = signal.filter(|_| table.unfinished > 0);
+    // The table is shown and saved even if the sweep was stopped, or if none of its runs succeeded.
+    let signal = signals.received().filter(|_| table.unfinished > 0);
     let mut runs = table.variants.iter().flat_map(|variant| &variant.runs);
     let has_failed = signal.is_none() && runs.all(|run| run.error.is_some());
     let error = has_failed.then_some("every run failed");
@@ -102,7 +94,7 @@ fn report(
     summary["status"] =
         if has_failed { "failed" } else { signal.map_or("finished", |_| "stopped") }.into();
     summary["error"] = error.into();
-    streams::show_as(flags.json, &summary, table);
+    streams::show_as(flags.json, &summary, &table);
     folder.write_summary(summary).map_err(Failure::Run)?;
     if flags.train.watch == 0 {
         say!("Add --watch 100 to see what rounding did to each module");

@@ -52,7 +52,7 @@ pub fn sums() -> Vec<Case> {
     ];
     let cases = table.map(|(shape, axes)| {
         let count: usize = axes.iter().map(|&axis| shape[axis]).product();
-        let signed = move || axes.iter().map(|&axis| axis as isize).collect::<Vec<_>>();
+        let signed = move || Vec::from_iter(axes.iter().map(|&axis| axis as isize));
         [
             Case::new(
                 format!("sum {axes:?}"),

@@ -34,18 +34,16 @@ pub struct Client<'a> {
 }
 
 pub enum Lookup {
-    Found(RemoteFile),
+    Found {
+        commit: String,
+        etag: String,
+        size: u64,
+    },
     /// There is no such file. That is certain if the hub itself said so, and not some server on the
     /// way.
     Absent {
         is_certain: bool,
     },
-}
-
-pub struct RemoteFile {
-    pub commit: String,
-    pub etag: String,
-    pub size: u64,
 }
 
 /// Why one attempt failed.
@@ -93,7 +91,7 @@ impl<'a> Client<'a> {
         loop {
             match self.head(revision, name) {
                 Ok(lookup) => return Ok(lookup),
-                Err(failure) => pause(failure, &mut failures, self.on_event)?,
+                Err(failure) => self.pause(failure, &mut failures)?,
             }
         }
     }
@@ -111,7 +109,7 @@ impl<'a> Client<'a> {
                 furthest = length;
                 failures = 0;
             }
-            pause(failure, &mut failures, self.on_event)
+            self.pause(failure, &mut failures)
                 .with_context(|| format!("the download of {name} was interrupted"))?;
         }
         // After a crash, the cache must not have a blob whose bytes never reached the disk.
@@ -133,11 +131,11 @@ impl<'a> Client<'a> {
         let etag = etag.map(|etag| etag.trim_start_matches("W/").trim_matches('"'));
         let size = header(&headers, "x-linked-size").or(header(own, "content-length"));
         let lacks = |what| format!("the hub's answer for {name} has no valid {what}");
-        Ok(Lookup::Found(RemoteFile {
+        Ok(Lookup::Found {
             commit: commit.filter(|x| is_file_name(x)).with_context(|| lacks("commit"))?.into(),
             etag: etag.filter(|x| is_file_name(x)).with_context(|| lacks("ETag"))?.into(),
             size: size.and_then(|size| size.parse().ok()).with_context(|| lacks("size"))?,
-        }))
+        })
     }
 
     /// Makes one attempt to download the bytes that `file` still lacks.
@@ -169,12 +167,9 @@ impl<'a> Client<'a> {
         let mut body = response.into_body().into_reader().take(wanted + 1);
         let mut buffer = vec![0; 1 << 16];
         let mut received = 0;
-        loop {
-            let count =
-                body.read(&mut buffer).map_err(|why| Failure::Transient(why.into(), None))?;
-            if count == 0 {
-                break;
-            }
+        while let count @ 1.. =
+            body.read(&mut buffer).map_err(|why| Failure::Transient(why.into(), None))?
+        {
             file.write_all(&buffer[..count]).context(CANNOT_WRITE)?;
             received += count as u64;
             if size >= LARGE_FILE {
@@ -255,21 +250,21 @@ impl<'a> Client<'a> {
             _ => Failure::Permanent(error),
         }
     }
-}
 
-/// Waits before the next attempt, or returns the error if no attempt should follow.
-fn pause(failure: Failure, failures: &mut u32, on_event: OnEvent) -> Result<()> {
-    *failures += 1;
-    let (error, asked) = match failure {
-        Failure::Transient(error, asked) if *failures < ATTEMPTS => (error, asked),
-        Failure::Transient(error, _) | Failure::Permanent(error) => bail!(error),
-    };
-    if let Some(seconds) = asked {
-        ensure!(seconds <= MAX_PAUSE_SECONDS, "{error}, and asks for a wait of {seconds} s");
-        report!(on_event, Notice, "Waiting {seconds} s to try again, as asked: {error}");
+    /// Waits before the next attempt, or returns the error if no attempt should follow.
+    fn pause(&self, failure: Failure, failures: &mut u32) -> Result<()> {
+        *failures += 1;
+        let (error, asked) = match failure {
+            Failure::Transient(error, asked) if *failures < ATTEMPTS => (error, asked),
+            Failure::Transient(error, _) | Failure::Permanent(error) => bail!(error),
+        };
+        if let Some(seconds) = asked {
+            ensure!(seconds <= MAX_PAUSE_SECONDS, "{error}, and asks for a wait of {seconds} s");
+            report!(self.on_event, Notice, "Waiting {seconds} s to try again, as asked: {error}");
+        }
+        std::thread::sleep(asked.map_or(FIRST_PAUSE * (1 << (*failures - 1)), Duration::from_secs));
+        Ok(())
     }
-    std::thread::sleep(asked.map_or(FIRST_PAUSE * (1 << (*failures - 1)), Duration::from_secs));
-    Ok(())
 }
 
 /// Reads `Retry-After: 3`, or the time to the next window in `RateLimit: "api";r=0;t=3`.

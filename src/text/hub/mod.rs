@@ -69,18 +69,18 @@ fn from_cache(cache: &Cache) -> Result<Snapshot> {
 /// Fetches what the cache lacks of the newest commit, and then points `refs/main` at that commit.
 fn from_hub(cache: &Cache, id: &str, on_event: OnEvent) -> Result<PathBuf> {
     let client = Client::new(id, on_event)?;
-    let Lookup::Found(config) = client.look_up("main", "config.json")? else {
+    let Lookup::Found { commit, .. } = client.look_up("main", "config.json")? else {
         bail!("there is no such model, or it has no config.json");
     };
-    let commit = config.commit;
+
     let folder = cache.snapshot(&commit);
     gather(&folder, |name| match cache.entry(&commit, name) {
         Entry::Present => Ok(true),
         Entry::Absent => Ok(false),
         Entry::Unknown => match client.look_up(&commit, name)? {
-            Lookup::Found(remote) => {
-                let download = |file: &mut _| client.download(&commit, name, remote.size, file);
-                cache.store(&commit, name, &remote.etag, on_event, download).map(|()| true)
+            Lookup::Found { etag, size, .. } => {
+                let download = |file: &mut _| client.download(&commit, name, size, file);
+                cache.store(&commit, name, &etag, on_event, download).map(|()| true)
             }
             Lookup::Absent { is_certain } => {
                 if is_certain {

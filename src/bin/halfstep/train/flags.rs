@@ -19,7 +19,8 @@ pub const STEPS: u32 = 2000;
 
 #[derive(Clone, Parser, Serialize)]
 #[command(args_override_self = true, allow_negative_numbers = true)]
-#[command(mut_args = switch)]
+// A flag that names no heading of its own goes under this one.
+#[command(next_help_heading = "Training", mut_args = switch)]
 pub struct Flags {
     /// A TOML file whose keys are these flags' names. A flag overrides its key
     #[arg(value_name = "RUN.toml", help_heading = None)]
@@ -80,42 +81,42 @@ pub struct Flags {
     /// The recipe: fp32, tf32, bf16, fp16, fp16-unscaled, fp16-pure, bf16-pure, bf16-stochastic,
     /// bf16-kahan, fp8, eXmY or fixedB.F. Changes may follow, as in bf16+moments=bf16-stochastic
     /// [default: bf16, or fp16 on a GPU without it]
-    #[arg(long, help_heading = "Training")]
+    #[arg(long)]
     #[serde(serialize_with = "name")]
     pub precision: Option<Precision>,
     /// dynamic, or a positive number [default: dynamic for fp16 and fp16-pure, and otherwise 1]
-    #[arg(long, help_heading = "Training")]
+    #[arg(long)]
     #[serde(serialize_with = "scale")]
     pub loss_scale: Option<LossScale>,
     /// Keep the modules whose path contains this in FP32. It may repeat
-    #[arg(long, value_name = "PATH", value_delimiter = ',', help_heading = "Training")]
+    #[arg(long, value_name = "PATH", value_delimiter = ',')]
     pub keep_fp32: Vec<String>,
     /// Add this multiple of log²Z to the training loss, to keep the logits near 0
-    #[arg(long, default_value_t = 0.0, value_parser = share, help_heading = "Training")]
+    #[arg(long, default_value_t = 0.0, value_parser = share)]
     pub z_loss: f64,
     /// Steps, skipped ones included [default: 2000, or with --from on records three epochs]
-    #[arg(long, value_parser = clap::value_parser!(u32).range(1..), help_heading = "Training")]
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
     pub steps: Option<u32>,
     /// The full learning rate [default: 1e-3, or 5e-5 with --from and without --lora]
-    #[arg(long, value_parser = positive, help_heading = "Training")]
+    #[arg(long, value_parser = positive)]
     pub lr: Option<f64>,
     /// What the rate does after the warm-up. The cosine falls to a tenth
-    #[arg(long, default_value = "cosine", ignore_case = true, help_heading = "Training")]
+    #[arg(long, default_value = "cosine", ignore_case = true)]
     pub schedule: Curve,
     /// Updates over which the rate rises [default: a twentieth of the steps]
-    #[arg(long, help_heading = "Training")]
+    #[arg(long)]
     pub warmup: Option<u32>,
     /// AdamW's decay of the first and second moments
-    #[arg(long, value_name = "A,B", default_value = "0.9,0.99", value_parser = betas, help_heading = "Training")]
+    #[arg(long, value_name = "A,B", default_value = "0.9,0.99", value_parser = betas)]
     pub betas: (f64, f64),
     /// The decay of parameters with two or more axes
-    #[arg(long, default_value_t = 0.1, value_parser = not_negative, help_heading = "Training")]
+    #[arg(long, default_value_t = 0.1, value_parser = not_negative)]
     pub weight_decay: f64,
     /// The most that the gradient's norm may be; 0 for no limit
-    #[arg(long, default_value_t = 1.0, value_parser = not_negative, help_heading = "Training")]
+    #[arg(long, default_value_t = 1.0, value_parser = not_negative)]
     pub clip: f64,
     /// The seed of the weights, the batches and dropout
-    #[arg(long, default_value_t = 1, help_heading = "Training")]
+    #[arg(long, default_value_t = 1)]
     pub seed: u64,
     /// Which blocks recompute their activations in the backward pass, to save memory
     #[arg(long, default_value = "none", ignore_case = true, help_heading = "Memory")]
@@ -281,8 +282,7 @@ fn limit<S: Serializer>(limit: &Option<usize>, to: S) -> Result<S::Ok, S::Error>
 fn scale<S: Serializer>(scale: &Option<LossScale>, to: S) -> Result<S::Ok, S::Error> {
     match scale {
         Some(LossScale::Static(factor)) => factor.serialize(to),
-        Some(_) => "dynamic".serialize(to),
-        None => to.serialize_none(),
+        other => other.map(|_| "dynamic").serialize(to),
     }
 }
 

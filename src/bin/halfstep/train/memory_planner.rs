@@ -18,10 +18,6 @@ pub struct MemoryPlanner<'a> {
     pub row_len: usize,
 }
 
-fn size(bytes: usize) -> ByteSize {
-    ByteSize(bytes as u64)
-}
-
 impl MemoryPlanner<'_> {
     /// Returns savings that apply to all blocks or to none. Offloading includes the optimizer's
     /// state.
@@ -113,7 +109,7 @@ impl MemoryPlanner<'_> {
         ensure!(
             parameters < 1 << 40,
             "the model is too large for memory: it has {parameters} parameters, and {device} has {}",
-            size(limit)
+            ByteSize(limit as u64)
         );
         let asked = self.savings(flags.recompute == Recompute::All, flags.offload);
         let needs = self.needs(asked, batch)?;
@@ -151,8 +147,8 @@ impl MemoryPlanner<'_> {
         let with = if is_capped { &format!("even with {all} ") } else { "" };
         bail!(
             "the run is too large for memory: {with}it needs {} on {device}, where the limit is {}. Its tensors take {needs}. {cures}",
-            size(needs.reserved),
-            size(limit)
+            ByteSize(needs.reserved as u64),
+            ByteSize(limit as u64)
         )
     }
 }
