@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::error::Error;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
-use std::process::{Command, ExitCode};
+use std::process::{self, Command};
 use std::sync::Mutex;
 use std::{env, fs, thread};
 
@@ -18,13 +18,10 @@ const OLDEST_NVCC: u32 = 12;
 /// The fatbins are left uncompressed, so that the library can read kernel signatures from the PTX.
 const FLAGS: &[&str] = &["-fatbin", "--no-compress", "-std=c++17", "-O3", "-Xptxas=-v"];
 
-fn main() -> ExitCode {
-    match build() {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("{error}");
-            ExitCode::FAILURE
-        }
+fn main() {
+    if let Err(error) = build() {
+        eprintln!("{error}");
+        process::exit(1);
     }
 }
 
@@ -46,7 +43,8 @@ fn build() -> Result<()> {
             let nvcc = Nvcc::find().map_err(|why| format!("HALFSTEP_CUDA={wish}, but {why}"))?;
             Ok(Nvcc { ptx_only: wish == "ptx", ..nvcc })
         }
-        None => Nvcc::find().inspect_err(|why| warn(&format!("building for the CPU only: {why}"))),
+        None => Nvcc::find()
+            .inspect_err(|why| println!("cargo::warning=building for the CPU only: {why}")),
     };
 
     let mut fatbins = String::new();
@@ -55,7 +53,7 @@ fn build() -> Result<()> {
         let mut clean = true;
         for (stem, report) in nvcc.compile_all(&out)? {
             for note in notes(&report) {
-                warn(&format!("kernels/{stem}.cu: {note}"));
+                println!("cargo::warning=kernels/{stem}.cu: {note}");
                 clean = false;
             }
             fs::read(out.join(format!("{stem}.fatbin")))?.hash(&mut fingerprint);
@@ -66,7 +64,18 @@ fn build() -> Result<()> {
             return Err("HALFSTEP_SPILLS=deny, and the kernels compile with warnings".into());
         }
     }
-    compile_example(nvcc.as_ref().ok(), &out)?;
+
+    // This does for the example what a user's own `build.rs` would: see `docs/custom-ops.md`.
+    let example = Path::new("examples/custom_op/mish.cu");
+    if let Ok(nvcc) = &nvcc
+        && example.exists()
+    {
+        println!("cargo::rerun-if-changed={}", example.display());
+        nvcc.compile(example, &out)?;
+    } else {
+        fs::write(out.join("mish.fatbin"), "")?;
+    }
+
     let version = nvcc.map(|nvcc| nvcc.version);
     let fingerprint = fingerprint.finish();
     let code = format!(
@@ -76,18 +85,6 @@ fn build() -> Result<()> {
          pub(crate) const NVCC: core::result::Result<(u32, u32), &str> = {version:?};\n"
     );
     Ok(fs::write(out.join("kernels.rs"), code)?)
-}
-
-/// Does for `examples/custom_op` what a user's own `build.rs` would: see `docs/custom-ops.md`.
-fn compile_example(nvcc: Option<&Nvcc>, out: &Path) -> Result<()> {
-    let source = Path::new("examples/custom_op/mish.cu");
-    match nvcc.filter(|_| source.exists()) {
-        Some(nvcc) => {
-            println!("cargo::rerun-if-changed={}", source.display());
-            nvcc.compile(source, out).map(drop)
-        }
-        None => Ok(fs::write(out.join("mish.fatbin"), "")?),
-    }
 }
 
 struct Nvcc {
@@ -141,8 +138,12 @@ impl Nvcc {
 
     /// Brings every fatbin up to date, and returns nvcc's report on each by file stem.
     fn compile_all(&self, out: &Path) -> Result<BTreeMap<String, String>> {
-        let mut sources = files("kernels");
-        sources.retain(|path| path.extension().is_some_and(|extension| extension == "cu"));
+        // Editors and archivers leave hidden files beside the sources.
+        let is_source = |name: &str| name.ends_with(".cu") && !name.starts_with('.');
+        let entries = fs::read_dir("kernels").into_iter().flatten().flatten();
+        let named = entries.filter(|entry| is_source(&entry.file_name().to_string_lossy()));
+        let mut sources: Vec<_> = named.map(|entry| entry.path()).filter(|x| x.is_file()).collect();
+        sources.sort();
         let jobs = env::var("NUM_JOBS").ok().and_then(|jobs| jobs.parse().ok()).unwrap_or(1);
         let workers = sources.len().min(jobs);
         let queue = Mutex::new(sources.into_iter());
@@ -188,7 +189,7 @@ impl Nvcc {
 
         if !entry.is_dir() {
             // An entry is moved into place when it is whole, since builds may share the cache.
-            let partial = entry.with_extension(std::process::id().to_string());
+            let partial = entry.with_extension(process::id().to_string());
             fs::create_dir_all(&partial)
                 .map_err(|error| format!("cannot cache kernels in {}: {error}", cache.display()))?;
             let compiled = self.run(source, &stem, &partial);
@@ -262,15 +263,6 @@ fn notes(report: &str) -> Vec<String> {
     notes
 }
 
-/// Lists the files in a folder in sorted order, without hidden ones. A missing folder has no files.
-fn files(folder: &str) -> Vec<PathBuf> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    let shown = entries.filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
-    let mut paths: Vec<_> = shown.map(|entry| entry.path()).filter(|path| path.is_file()).collect();
-    paths.sort();
-    paths
-}
-
 /// Reads an environment variable, and tells cargo that the build depends on it. An empty value
 /// counts as unset.
 fn setting(name: &str) -> Option<std::ffi::OsString> {
@@ -280,14 +272,7 @@ fn setting(name: &str) -> Option<std::ffi::OsString> {
 
 fn choice(name: &str, allowed: &[&'static str]) -> Result<Option<&'static str>> {
     let Some(value) = setting(name) else { return Ok(None) };
-    match allowed.iter().find(|&&word| value == word) {
-        Some(word) => Ok(Some(word)),
-        None => {
-            Err(format!("{name} is {value:?}: use {}, or unset it", allowed.join(" or ")).into())
-        }
-    }
-}
-
-fn warn(message: &str) {
-    println!("cargo::warning={message}");
+    let word = allowed.iter().find(|&&word| value == word);
+    let refusal = format!("{name} is {value:?}: use {}, or unset it", allowed.join(" or "));
+    Ok(Some(word.ok_or(refusal)?))
 }

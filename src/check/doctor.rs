@@ -53,9 +53,9 @@ impl Checkup {
     }
 
     fn find(&mut self, holds: bool, problem: impl ToString, cure: impl ToString) {
-        self.findings.extend(
-            holds.then(|| Finding { problem: problem.to_string(), cure: cure.to_string() }),
-        );
+        if holds {
+            self.findings.push(Finding { problem: problem.to_string(), cure: cure.to_string() });
+        }
     }
 
     fn examine_host(&mut self) {
@@ -95,7 +95,8 @@ impl Checkup {
             "leave out --threads",
         );
 
-        let [free, total] = [Machine::free_memory(), system.total_memory()].map(ByteSize);
+        let free = ByteSize(Machine::free_memory());
+        let total = ByteSize(system.total_memory());
         let cap = cgroup::limit().map_or(total, |limit| total.min(ByteSize(limit.total)));
         self.fact("memory", format!("{free} free of {cap}"));
         self.find(
@@ -157,9 +158,8 @@ impl Checkup {
                 "not found, so nothing is known of MIG, PCIe, throttling or other users",
             );
         };
-        for (i, card) in (0..nvml.device_count().unwrap_or(0))
-            .filter_map(|i| Some((i, nvml.device_by_index(i).ok()?)))
-        {
+        for i in 0..nvml.device_count().unwrap_or(0) {
+            let Ok(card) = nvml.device_by_index(i) else { continue };
             let is_sliced = card.mig_mode().is_ok_and(|mode| mode.current != 0);
             self.find(
                 is_sliced,

@@ -151,8 +151,10 @@ impl Batches {
                 training.iter().chain(held_out.iter()).map(|row| row.len() - 1).fold(0, usize::max)
             }
         };
-        let unseen = held_out.iter().next().and_then(|row| corpus.tokens.file_from(row.start));
-        let unseen = unseen.map(|first| {
+        let mut files = corpus.tokens.parts.iter();
+        let unseen =
+            held_out.iter().next().and_then(|row| files.find(|(start, ..)| *start >= row.start));
+        let unseen = unseen.map(|(_, first, _)| {
             format!("none of the data from {first} on is trained on, since the tail is kept for validation; put it earlier, or lower the validation fraction")
         });
         let warnings = warning.into_iter().chain(unseen).collect();
@@ -183,10 +185,7 @@ impl Batches {
 
     /// The tokens in the step with this number, without padding.
     pub fn tokens_in(&self, step: u64) -> u64 {
-        match &self.training {
-            Rows::Stream { .. } => self.config.global_batch() as u64 * self.row_len as u64,
-            Rows::Listed(_) => positions(&self.listed_rows(step)) as u64,
-        }
+        positions(&self.rows_of(step)) as u64
     }
 
     fn random(&self, number: u64) -> ChaCha8Rng {

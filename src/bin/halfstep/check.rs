@@ -67,7 +67,7 @@ impl Subject {
         }
         let device = device.map_or("auto".into(), |device| device.to_string());
         let found: Result<Self, String> = ask_child(&["--describe"], &device, DESCRIBE_SECONDS)?;
-        let found = found.map_err(|why| anyhow!(why))?;
+        let found = found.map_err(anyhow::Error::msg)?;
         if found.device.parse::<Device>()? == Device::Cpu {
             Device::Cpu.bypass_pool()?;
         }
@@ -155,6 +155,8 @@ pub fn run(flags: &Flags) -> Result<(), Failure> {
     }
     let failed: Vec<_> =
         outcomes.iter().filter(|op| !op.failures.is_empty()).map(|op| &op.op[..]).collect();
-    let error = || Failure::Run(anyhow!("failed on {device}: {}", failed.join(", ")));
-    if failed.is_empty() { Ok(()) } else { Err(error()) }
+    if failed.is_empty() {
+        return Ok(());
+    }
+    Err(Failure::Run(anyhow!("failed on {device}: {}", failed.join(", "))))
 }

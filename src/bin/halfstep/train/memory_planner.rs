@@ -18,10 +18,6 @@ pub struct MemoryPlanner<'a> {
     pub row_len: usize,
 }
 
-fn size(bytes: usize) -> ByteSize {
-    ByteSize(bytes as u64)
-}
-
 impl MemoryPlanner<'_> {
     /// Returns savings that apply to all blocks or to none. Offloading includes the optimizer's
     /// state.
@@ -65,7 +61,7 @@ impl MemoryPlanner<'_> {
             .map(drop)
     }
 
-    pub fn needs(&self, savings: Savings, batch: usize) -> Result<Memory> {
+    fn needs(&self, savings: Savings, batch: usize) -> Result<Memory> {
         Ok(memory::needs(self.device, || self.dry_run(savings, batch))?)
     }
 
@@ -113,29 +109,30 @@ impl MemoryPlanner<'_> {
         ensure!(
             parameters < 1 << 40,
             "the model is too large for memory: it has {parameters} parameters, and {device} has {}",
-            size(limit)
+            ByteSize(limit as u64)
         );
         let asked = self.savings(flags.recompute == Recompute::All, flags.offload);
         let needs = self.needs(asked, batch)?;
         if needs.reserved <= limit {
             return Ok((asked, needs));
         }
+        let is_capped = flags.memory.is_some();
         let most = self.max_savings();
         let least = self.needs(most, batch)?;
         let fit = || memory::fit(device, limit, asked, config.layers(), |x| self.dry_run(x, batch));
         let fitted = (least.reserved <= limit).then(fit).transpose()?;
-        if let Some(fitted) = fitted.filter(|_| flags.memory.is_some()) {
+        if let Some(fitted) = fitted.filter(|_| is_capped) {
             return Ok(fitted);
         }
         let all = if most.optimizer { "--recompute all --offload" } else { "--recompute all" };
         let mut cures = Vec::new();
         if fitted.is_some() {
             cures.push(format!("--memory {}KiB", limit / 1024));
-        } else if flags.memory.is_some() {
+        } else if is_capped {
             cures.push(format!("--memory {}KiB", least.reserved.div_ceil(1024)));
         }
-        let first = if flags.memory.is_some() { most } else { asked };
-        for (savings, with) in [(first, String::new()), (most, format!(" {all}"))] {
+        let first = if is_capped { most } else { asked };
+        for (savings, with) in [(first, ""), (most, &format!(" {all}"))] {
             if let Some((rows, accumulate)) = self.split(savings) {
                 cures.push(format!("--batch {rows} --accumulate {accumulate}{with}"));
                 break;
@@ -146,15 +143,12 @@ impl MemoryPlanner<'_> {
         } else {
             format!("These would fit: {}", cures.join("; or "))
         };
-        let (needs, with) = if flags.memory.is_some() {
-            (least, format!("even with {all} "))
-        } else {
-            (needs, String::new())
-        };
+        let needs = if is_capped { least } else { needs };
+        let with = if is_capped { &format!("even with {all} ") } else { "" };
         bail!(
             "the run is too large for memory: {with}it needs {} on {device}, where the limit is {}. Its tensors take {needs}. {cures}",
-            size(needs.reserved),
-            size(limit)
+            ByteSize(needs.reserved as u64),
+            ByteSize(limit as u64)
         )
     }
 }
