@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use super::{Backward, Forward, Gradients, Node, Op, apply};
+use super::{Backward, Forward, Gradients, Input, Node, Op, apply};
 use crate::base::error::require;
 use crate::tensor::map::ADD;
 use crate::tensor::observer::{self, Detail, InputGradient, OpBackward};
@@ -16,10 +16,10 @@ fn sources(node: &Node) -> impl Iterator<Item = &Node> {
     node.inputs.iter().filter_map(|input| input.node.as_deref())
 }
 
-/// Finds `root` and every node that it depends on, by id.
-fn ancestry(root: &Node) -> BTreeMap<u64, &Node> {
+/// Finds the node of `root` and every node that it depends on, by id.
+fn ancestry(root: &Tensor) -> BTreeMap<u64, &Node> {
     let mut nodes = BTreeMap::new();
-    let mut pending = vec![root];
+    let mut pending = Vec::from_iter(root.node.as_deref());
     while let Some(node) = pending.pop() {
         if nodes.insert(node.id, node).is_none() {
             pending.extend(sources(node));
@@ -30,23 +30,20 @@ fn ancestry(root: &Node) -> BTreeMap<u64, &Node> {
 
 /// Whether a backward pass from `root` could make a gradient in `dtype`.
 pub(crate) fn passes_through(root: &Tensor, dtype: DType) -> bool {
-    let takes = |node: &&Node| {
-        node.inputs.iter().any(|x| x.node.is_some() && [x.dtype, x.cast_dtype].contains(&dtype))
-    };
-    root.dtype() == dtype
-        || root.node.as_ref().is_some_and(|root| ancestry(root).values().any(takes))
+    let takes = |x: &Input| x.node.is_some() && [x.dtype, x.cast_dtype].contains(&dtype);
+    root.dtype() == dtype || ancestry(root).values().any(|node| node.inputs.iter().any(takes))
 }
 
 /// Whether any op that led to `root` ran in `precision`, either under its autocast or on 16-bit
 /// tensors of its dtype.
 pub(crate) fn ran_in(root: &Tensor, precision: Precision) -> bool {
     let is_cast = |node: &&Node| node.op.is_some() && node.autocast == Some(precision.forward);
-    root.node.as_ref().is_some_and(|root| ancestry(root).values().any(is_cast))
+    ancestry(root).values().any(is_cast)
         || precision.dtype().has_16_bits() && passes_through(root, precision.dtype())
 }
 
 /// Finds the nodes on a path from `root` to a target, by id.
-fn between<'a>(root: &'a Node, targets: &HashMap<u64, Vec<usize>>) -> BTreeMap<u64, &'a Node> {
+fn between<'a>(root: &'a Tensor, targets: &HashMap<u64, Vec<usize>>) -> BTreeMap<u64, &'a Node> {
     let mut nodes = ancestry(root);
     let mut kept = HashSet::new();
     nodes.retain(|id, node| {
@@ -84,13 +81,13 @@ pub(crate) fn run(
 ) -> Result<()> {
     observer::try_notify(|observer| observer.on_loss(root))?;
     let untracked = "the loss depends on no parameter or tracked tensor; was it made in no_grad?";
-    let root = root.node.as_deref().ok_or_else(|| Error::op("backward", untracked))?;
+    let root_id = root.node.as_ref().ok_or_else(|| Error::op("backward", untracked))?.id;
     let mut indices = HashMap::<u64, Vec<usize>>::new();
     for (index, target) in targets.iter().enumerate() {
         indices.entry(target.id).or_default().push(index);
     }
     let nodes = between(root, &indices);
-    let mut grads = HashMap::from([(root.id, seed)]);
+    let mut grads = HashMap::from([(root_id, seed)]);
     let context = Context { phase: Phase::Backward, ..Context::internal() };
     for node in in_order(&nodes) {
         let Some(grad) = grads.remove(&node.id) else { continue };
@@ -149,7 +146,7 @@ fn propagate(
         let mut total = sum_to(&returned, &input.shape, input.dtype)?;
         // The gradient is back in `grads` if the op has this input twice.
         if let Some(earlier) = earlier[i].take().or_else(|| grads.remove(&id)) {
-            total = ADD.like(&total, [(&earlier).into(), (&total).into()])?;
+            total = ADD.to(input.dtype, [&earlier, &total])?;
         }
         if let Some((earlier, _)) = &observed {
             reports.push(InputGradient {

@@ -3,9 +3,8 @@
 use rand::{Rng, SeedableRng};
 
 use crate::base::error::require;
-use crate::base::random::RngState;
 use crate::tensor::Context;
-use crate::{DType, Device, Result, Tensor, no_grad};
+use crate::{DType, Device, Result, Tensor};
 
 /// The error of a central difference is about the square of this, plus the roundoff over it.
 const STEP: f64 = 1e-6;
@@ -35,11 +34,8 @@ pub fn gradcheck(inputs: &[&Tensor], function: impl Fn(&[Tensor]) -> Result<Tens
         x => Ok(x),
     };
     let inputs = inputs.iter().map(prepare).collect::<Result<Vec<_>>>()?;
-    let rng = RngState::current();
-    let run = |inputs: &[Tensor]| {
-        Context { gradcheck: true, rng, ..Context::current() }.replay(|| function(inputs))
-    };
-    let output = run(&inputs)?;
+    let context = Context { gradcheck: true, ..Context::current() };
+    let output = context.clone().replay(|| function(&inputs))?;
     require!(output.dtype() == DType::F64, "gradcheck", "F64 inputs must give F64, not {output:?}");
     // The outputs get unequal weights, so that errors in different outputs do not cancel.
     let mut generator = rand_chacha::ChaCha8Rng::seed_from_u64(0);
@@ -55,7 +51,9 @@ pub fn gradcheck(inputs: &[&Tensor], function: impl Fn(&[Tensor]) -> Result<Tens
                 let mut values = values.clone();
                 values[index] += by;
                 inputs[i] = Tensor::from_slice(&values, inputs[i].shape(), Device::Cpu)?;
-                no_grad(|| run(&inputs))?.to_vec::<f64>()
+                Context { no_grad: true, ..context.clone() }
+                    .replay(|| function(&inputs))?
+                    .to_vec::<f64>()
             };
             let changes = moved(STEP)?.into_iter().zip(moved(-STEP)?).map(|(up, down)| up - down);
             let slope = changes.zip(&weights).map(|(change, weight)| change * weight).sum::<f64>()

@@ -3,13 +3,11 @@
 use std::cell::Cell;
 use std::sync::Arc;
 
-use smallvec::SmallVec;
-
 use super::{Cast, Gradients, Node};
 use crate::base::shape::{self, Dims};
-use crate::tensor::SavedTensor;
 use crate::tensor::observer::Site;
 use crate::tensor::round::Round;
+use crate::tensor::{SavedTensor, each};
 use crate::{DType, Device, Error, Phase, Result, Tensor};
 
 /// A differentiable function of tensors, like PyTorch's `autograd.Function`.
@@ -189,6 +187,11 @@ impl<'a> Forward<'a> {
         self.save_if(self.tracks(input), tensor);
     }
 
+    /// Saves `tensors` in the next slots.
+    pub(crate) fn save_all(&mut self, tensors: &[&Tensor]) {
+        tensors.iter().for_each(|tensor| self.save(tensor));
+    }
+
     pub(crate) fn save_if(&mut self, needed: bool, tensor: &Tensor) {
         self.saved.push(needed.then(|| SavedTensor::new(tensor)));
     }
@@ -251,8 +254,7 @@ impl Backward<'_> {
 
     /// The tensors in the first `N` slots.
     pub fn saved_all<const N: usize>(&self) -> Result<[&Tensor; N]> {
-        let all = (0..N).map(|slot| self.saved(slot)).collect::<Result<SmallVec<[_; 8]>>>()?;
-        Ok(std::array::from_fn(|slot| all[slot]))
+        each(&std::array::from_fn(|slot| slot), |&slot| self.saved(slot))
     }
 
     /// Takes the gradient that `input` has accumulated from newer ops, in its own shape and dtype.

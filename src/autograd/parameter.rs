@@ -184,9 +184,9 @@ impl Buffer {
         let old = self.0.current.lock().tensor.clone();
         let new = recompute::unrepeated(|| Context::internal().enter(|| next(&old)))?;
         require!(new.shape() == old.shape(), "update", "{new:?} does not fit the buffer {old:?}");
-        let inputs = [new.cast(old.dtype())?.moved(old.device())?, old];
-        let kept = IF_FINITE.like(&inputs[1], inputs.each_ref().map(Into::into))?;
-        drop((inputs, new));
+        let kept =
+            IF_FINITE.to(old.dtype(), [&new.cast(old.dtype())?.moved(old.device())?, &old])?;
+        drop((old, new));
         // The value is written in place, so that a CUDA graph finds it at the same address.
         let value = &mut self.0.write().tensor;
         value.unshare()?.iter().chain([&*value]).try_for_each(|to| map::copy(&kept, to))

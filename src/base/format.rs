@@ -136,10 +136,9 @@ impl Format {
         if self.kind == Kind::Fixed {
             // Fixed point is evenly spaced, so it rounds as a float whose values are all subnormal.
             let least_exponent = upper - 1;
-            let digits = least_exponent + fraction;
             let min = -power_of_two(least_exponent);
             return FormatParams {
-                digits,
+                digits: least_exponent + fraction,
                 least_exponent,
                 min,
                 max: -min - power_of_two(-fraction),
@@ -324,9 +323,12 @@ impl FormatParams {
             + i32::from(fraction(largest) > fraction(self.max));
         let by =
             by.clamp((-125 - self.least_exponent).min(0), (126 - exponent_of(self.max)).max(0));
-        let min = shift(self.min, by);
-        let max = shift(self.max, by);
-        Self { least_exponent: self.least_exponent + by, min, max, ..self }
+        Self {
+            least_exponent: self.least_exponent + by,
+            min: shift(self.min, by),
+            max: shift(self.max, by),
+            ..self
+        }
     }
 
     /// Returns the smallest magnitude above 0, the smallest normal one, and the largest. Fixed

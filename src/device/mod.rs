@@ -125,7 +125,7 @@ impl Device {
     pub(crate) fn pool(self) -> Result<&'static Pool> {
         match self.gpu()? {
             _ if is_dry() => pool::dry_pool(self)
-                .filter(|pool| pool.device() == self)
+                .filter(|pool| pool.device == self)
                 .ok_or_else(|| Error::Setting(format!("this dry run is not for {self}"))),
             Some(gpu) => Ok(&gpu.pool),
             None => simd::requested().map(|_| &*pool::HOST),

@@ -49,7 +49,7 @@ pub(crate) fn dry_run(device: Device, work: impl FnOnce() -> Result<()> + Send) 
 }
 
 pub(crate) struct Pool {
-    device: Device,
+    pub device: Device,
     /// Whether this pool belongs to a dry run, and so hands out buffers without memory.
     pub is_dry: bool,
     state: Mutex<State>,
@@ -109,10 +109,6 @@ impl Pool {
         let state =
             State { cache: HashMap::new(), memory, bypassed, recent_peak: 0, fullest: memory };
         Self { device, is_dry: false, state: Mutex::new(state) }
-    }
-
-    pub fn device(&self) -> Device {
-        self.device
     }
 
     pub(super) fn memory(&self) -> Memory {

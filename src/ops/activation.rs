@@ -3,7 +3,7 @@
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
 use super::pointwise::Derivative::{Of, OfBoth, One};
-use super::pointwise::{Binary, Saves, Unary};
+use super::pointwise::{Binary, Unary};
 use super::{axis, keep, require_float, widened};
 use crate::device::math::{Real, sigmoid};
 use crate::device::simd::vectorized;
@@ -47,7 +47,7 @@ fn relu<C: Real>(x: C) -> (C, C) {
 }
 
 static RELU: Unary = Unary {
-    saves: Saves::Output,
+    saves_output: true,
     ..Unary::new(
         &function!("relu", |x| if x < 0.0 { 0.0 } else { x }),
         &function!("relu_grad", |grad, y| if y <= 0.0 { 0.0 } else { grad }),

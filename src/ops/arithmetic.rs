@@ -60,12 +60,15 @@ static ABS: Unary = Unary::new(
     &function!("abs", |x| x.abs(), integers: x.wrapping_abs()),
     &function!("abs_grad", |grad, x| only_if(x != 0.0, if x < 0.0 { -grad } else { grad })),
 );
-static EXP: Unary = Unary::new(
-    &function!("exp", |x| x.exponential()),
-    &function!("exp_grad", |grad, x| grad * x.exponential()),
-)
-.with_output(Unrounded);
-static LOG: Unary = Unary::new(&function!("log", |x| x.ln()), &QUOTIENT).with_output(Unrounded);
+static EXP: Unary = Unary {
+    output: Unrounded,
+    ..Unary::new(
+        &function!("exp", |x| x.exponential()),
+        &function!("exp_grad", |grad, x| grad * x.exponential()),
+    )
+};
+static LOG: Unary =
+    Unary { output: Unrounded, ..Unary::new(&function!("log", |x| x.ln()), &QUOTIENT) };
 static SQRT: Unary = Unary::new(&ROOT, &function!("sqrt_grad", |grad, x| grad / (2.0 * x.sqrt())));
 /// This square root has the derivative 0 at 0, so that the norm of zeros has a gradient.
 pub(super) static NORM_ROOT: Unary = Unary::new(

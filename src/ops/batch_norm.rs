@@ -3,7 +3,7 @@
 
 use crate::autograd::{self, Backward, Cast, Forward, Gradients, Op};
 use crate::tensor::Context;
-use crate::tensor::map::{Function, function};
+use crate::tensor::map::{Function, Input, function};
 use crate::tensor::reduce::{ReduceOp, reduce};
 use crate::{DType, Result, Tensor};
 
@@ -28,7 +28,7 @@ pub(crate) fn batch_norm(
     epsilon: f64,
 ) -> Result<[Tensor; 3]> {
     let mean_of_x = mean(x)?;
-    let squares = [x, &mean_of_x, x, &mean_of_x].map(Into::into);
+    let squares = [x, &mean_of_x, x, &mean_of_x];
     let variance = mean(&CENTERED_PRODUCT.to(x.dtype().wide(), squares)?)?;
     let scale = (1.0 / (&variance + epsilon)?.sqrt()?)?;
     let op = BatchNorm(Context::unrounded(x.dtype()));
@@ -51,27 +51,27 @@ impl Op for BatchNorm {
     fn forward(&self, inputs: &[Tensor], context: &mut Forward) -> Result<Tensor> {
         let [x, weight, bias, mean, scale] = inputs else { unreachable!("five inputs") };
         let gain = &(weight * scale)?;
-        [x, mean, scale, gain].into_iter().for_each(|tensor| context.save(tensor));
-        STANDARDIZE.to(self.0, [x, mean, gain, bias].map(Into::into))
+        context.save_all(&[x, mean, scale, gain]);
+        STANDARDIZE.to(self.0, [x, mean, gain, bias])
     }
 
     fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
         let [x, mean_of_x, scale, gain] = context.saved_all()?;
         let wide = x.dtype().wide();
         let count = (x.shape()[0] * x.shape()[2]) as f64;
-        let products =
-            CENTERED_PRODUCT.to(wide, [x.into(), mean_of_x.into(), grad.into(), 0.0.into()])?;
+        let products = CENTERED_PRODUCT
+            .to(wide, [x.into(), mean_of_x.into(), grad.into(), Input::Number(0.0)])?;
         let mean_grad = &mean(grad)?;
         let projection = &(mean(&products)? * scale)?;
         drop(products);
         let dx = context.gradient(0, |input| {
             // This part of the gradient would only move the mean and the variance, so it is
             // subtracted.
-            let through_statistics = STANDARDIZE
-                .to(wide, [x, mean_of_x, &(projection * scale)?, mean_grad].map(Into::into))?;
+            let through_statistics =
+                STANDARDIZE.to(wide, [x, mean_of_x, &(projection * scale)?, mean_grad])?;
             STANDARDIZE.to(
                 input.dtype,
-                [grad.into(), (&through_statistics).into(), gain.into(), 0.0.into()],
+                [grad.into(), (&through_statistics).into(), gain.into(), Input::Number(0.0)],
             )
         })?;
         Ok(vec![dx, Some((projection * count)?), Some((mean_grad * count)?)])

@@ -3,7 +3,7 @@
 use super::axis;
 use super::embedding::{require_ids, rows};
 use crate::base::error::require;
-use crate::base::shape::{Dims, Layout};
+use crate::base::shape::Layout;
 use crate::{DType, Result, Tensor};
 
 impl Tensor {
@@ -55,7 +55,7 @@ impl Tensor {
         let stride = |i: usize| Self::full(strides[i] as f64, &[], DType::I64, self.device());
         let mut offsets = (ids * stride(axis)?)?;
         for i in others() {
-            let mut shape = Dims::from_elem(1, self.rank());
+            let mut shape = vec![1; self.rank()];
             shape[i] = ids.shape()[i];
             let indices = Self::arange(0..shape[i] as i64, self.device())?.reshape(&shape)?;
             offsets = (offsets + (indices * stride(i)?)?)?;

@@ -5,7 +5,6 @@ use std::borrow::Borrow;
 use super::axis;
 use crate::autograd::{self, Backward, Forward, Gradients, Op};
 use crate::base::error::require;
-use crate::base::shape::Dims;
 use crate::tensor::map;
 use crate::{DType, Error, Result, Tensor};
 
@@ -60,7 +59,7 @@ impl Tensor {
         let axis = axis("pad", self, along)?;
         let filler = Self::full(value, &[], self.dtype(), self.device())?;
         let border = |len| {
-            let mut shape = Dims::from_slice(self.shape());
+            let mut shape = self.layout.shape.clone();
             shape[axis] = len;
             let too_large = |_| Error::op("pad", format!("cannot add {len} entries to {self:?}"));
             filler.broadcast_to(&shape).map_err(too_large)
@@ -96,7 +95,7 @@ impl Op for Cat {
         let mut shape = inputs[0].layout.shape.clone();
         shape[self.0] = lengths.clone().fold(0, usize::saturating_add);
         let dtype = inputs.iter().map(Tensor::dtype).fold(DType::U8, DType::promote);
-        let out = Tensor::empty(&shape, dtype, inputs[0].device())?;
+        let out = inputs[0].new_empty(&shape, dtype)?;
         self.parts(&out, lengths).zip(inputs).try_for_each(|(part, x)| map::copy(x, &part))?;
         Ok(out)
     }

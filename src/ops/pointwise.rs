@@ -128,31 +128,21 @@ impl OutputDType {
     }
 }
 
-/// The tensor that a function of one tensor saves, to compute its gradient from.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Saves {
-    Input,
-    /// The next op usually saves the output too, so the input need not be kept.
-    Output,
-}
-
 /// A function of one tensor.
 pub(super) struct Unary {
     pub value: &'static Function<1>,
     /// Computes the input's gradient from the result's gradient and the saved tensor.
     pub gradient: &'static Function<2>,
-    pub saves: Saves,
+    /// Whether the saved tensor is the output, and not the input. The next op usually saves the
+    /// output too, so the input then need not be kept.
+    pub saves_output: bool,
     pub output: OutputDType,
 }
 
 impl Unary {
     /// Describes a function that saves its input and keeps its dtype.
     pub const fn new(value: &'static Function<1>, gradient: &'static Function<2>) -> Self {
-        Self { value, gradient, saves: Saves::Input, output: OutputDType::Same }
-    }
-
-    pub const fn with_output(self, output: OutputDType) -> Self {
-        Self { output, ..self }
+        Self { value, gradient, saves_output: false, output: OutputDType::Same }
     }
 
     pub fn apply(&'static self, x: &Tensor) -> Result<Tensor> {
@@ -174,13 +164,13 @@ impl Op for UnaryOp {
     }
 
     fn forward(&self, inputs: &[Tensor], context: &mut Forward) -> Result<Tensor> {
-        let out = self.unary.value.to(self.dtype, [(&inputs[0]).into()])?;
-        context.save(if self.unary.saves == Saves::Input { &inputs[0] } else { &out });
+        let out = self.unary.value.to(self.dtype, [&inputs[0]])?;
+        context.save(if self.unary.saves_output { &out } else { &inputs[0] });
         Ok(out)
     }
 
     fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
-        let inputs = [grad.into(), context.saved(0)?.into()];
+        let inputs = [grad, context.saved(0)?];
         Ok(vec![context.gradient(0, |x| self.unary.gradient.to(x.dtype, inputs))?])
     }
 }
@@ -272,7 +262,7 @@ impl Op for BinaryOp {
                 match slope {
                     Derivative::One => Ok(grad.clone()),
                     Derivative::Constant(function, number) => {
-                        function.to(dtype, [grad.into(), number.into()])
+                        function.to(dtype, [grad.into(), Input::Number(number)])
                     }
                     Derivative::Of(function, read) => {
                         function.to(dtype, [grad.into(), side(read)?])

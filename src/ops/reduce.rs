@@ -63,7 +63,6 @@ impl From<RangeFull> for Axes {
 }
 
 /// The axes of a reduction after they were checked against a tensor, with the shapes that follow.
-#[derive(Clone)]
 struct Reduction {
     /// The name of the op.
     name: &'static str,
@@ -90,9 +89,8 @@ impl Reduction {
                 .collect::<Dims>()
         };
         let kept = sizes(false);
-        let reduced = sizes(true);
         let result = all().filter(|i| given.kept || !axes.contains(i)).map(|i| kept[i]).collect();
-        Ok(Self { name: op, axes, kept, reduced, result })
+        Ok(Self { name: op, reduced: sizes(true), axes, kept, result })
     }
 
     fn count(&self) -> usize {
@@ -112,7 +110,7 @@ impl Reduction {
     fn first(&self, x: &Tensor, extreme: &Tensor) -> Result<Tensor> {
         let count = i32::try_from(self.count()).unwrap_or(-1);
         require!(count >= 0, "argmax", "{x:?} has more than 2^31 - 1 places to choose from");
-        let hits = ATTAINS.to(DType::U8, [x.into(), extreme.into()])?;
+        let hits = ATTAINS.to(DType::U8, [x, extreme])?;
         self.reduce(
             &hits.if_else(self.indices(x)?.cast(DType::I32)?, count)?,
             ReduceOp::Min,

@@ -5,7 +5,7 @@ use super::{axes, axis, linear_map};
 use crate::base::error::require;
 use crate::base::shape::{self, Dims};
 use crate::tensor::{Context, each, map};
-use crate::{DType, Device, Error, Result, Tensor};
+use crate::{DType, Device, Error, Precision, Result, Tensor};
 
 impl Tensor {
     /// Returns the same elements, in row-major order, in another shape.
@@ -56,7 +56,7 @@ impl Tensor {
     /// Returns the same values, laid out in row-major order with no gaps. Only a kernel of your own
     /// needs this.
     pub fn contiguous(&self) -> Result<Self> {
-        linear_map("contiguous", self, |x| x.dense(x.dtype()), |grad, _| Ok(grad.clone()))
+        linear_map("contiguous", self, Self::to_contiguous, |grad, _| Ok(grad.clone()))
     }
 
     /// Reorders the axes, so that axis `i` of the result is axis `order[i]` of this tensor. As in
@@ -179,8 +179,7 @@ impl Tensor {
     /// # Ok::<(), halfstep::Error>(())
     /// ```
     pub fn to_residual(&self) -> Result<Self> {
-        let recipe = Context::current().autocast;
-        match recipe.map(|recipe| recipe.residual_dtype()).transpose()? {
+        match Context::current().autocast.map(Precision::residual_dtype).transpose()? {
             Some(dtype) if dtype.has_16_bits() && self.dtype() == DType::F32 => {
                 self.to_dtype(dtype)
             }

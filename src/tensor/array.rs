@@ -1,7 +1,7 @@
 //! How the memory-bound CUDA kernels take a tensor.
 
 use super::Tensor;
-use crate::{Device, Result};
+use crate::Result;
 
 /// An address with its dtype, as `kernels/array.cuh` declares it.
 #[repr(C)]
@@ -24,8 +24,8 @@ impl Tensor {
     /// Returns these values contiguous, and on a GPU [starting on a pack](Tensor::starts_on_pack). It
     /// copies only if it must.
     pub(crate) fn in_packs(&self) -> Result<Self> {
-        if self.starts_on_pack() || self.device() == Device::Cpu {
-            self.dense(self.dtype())
+        if self.starts_on_pack() || !self.is_cuda() {
+            self.to_contiguous()
         } else {
             self.copied(self.dtype())
         }

@@ -39,8 +39,7 @@ impl Bounds {
 impl Tensor {
     /// Finds the first of these integers that is outside `range`, and returns its index and value.
     pub(crate) fn first_outside(&self, range: RangeInclusive<i64>) -> Result<Option<(usize, i64)>> {
-        let &least = range.start();
-        let &most = range.end();
+        let (least, most) = range.clone().into_inner();
         if let Some(Bounds { held, accepted }) = &mut *self.storage.bounds.lock()
             && within(*held, [least, most])
         {
@@ -61,9 +60,8 @@ impl Tensor {
         }
     }
 
-    /// Overwrites a graph's contiguous input on a GPU with `new`, of the same shape and dtype,
-    ///
-    /// and returns true. If `new` has an integer that the recorded ops would refuse, it returns false.
+    /// Overwrites a graph's contiguous input on a GPU with `new`, of the same shape and dtype, and
+    /// returns true. If `new` has an integer that the recorded ops would refuse, it returns false.
     pub(crate) fn refill(&self, new: &Self) -> Result<bool> {
         let gpu = self.device().gpu()?.expect("on a GPU");
         let known = *new.storage.bounds.lock();

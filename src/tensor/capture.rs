@@ -8,12 +8,11 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::Tensor;
-use super::context::Context;
 use super::observer::{self, Detail, Observer, observe};
 use super::weight::Weight;
+use super::{Context, Tensor};
 use crate::base::random::RngState;
-use crate::device::{Gpu, Graph, Obstacle, is_dry, is_recording};
+use crate::device::{Graph, Obstacle, is_dry, is_recording};
 use crate::{DType, Device, Result};
 
 /// A CUDA graph, with what it needs in order to be replayed.
@@ -51,8 +50,11 @@ struct Placement {
 
 impl Placement {
     fn of(weight: &Weight) -> Self {
-        let (address, copy) = weight.tensor.places();
-        Self { address, copy, frozen: weight.frozen }
+        Self {
+            address: weight.tensor.address(),
+            copy: weight.tensor.copy_placement(),
+            frozen: weight.frozen,
+        }
     }
 }
 
@@ -87,7 +89,7 @@ impl Capture {
         rng_offset_address: u64,
         work: impl FnOnce() -> Result<R>,
     ) -> Result<(R, Result<Self, Obstacle>)> {
-        let gpu: &Gpu = device.gpu()?.expect("only a GPU records");
+        let gpu = device.gpu()?.expect("only a GPU records");
         let context = Context { rng_offset_address, ..Context::current() };
         let rng = context.rng;
         let (recorded, used) =

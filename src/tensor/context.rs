@@ -51,7 +51,7 @@ pub enum Cast {
 }
 
 /// How this thread runs ops. To change it for a call, write
-/// `Context { training: false, ..Context::current() }.enter(…)`.
+/// `Context { no_grad: true, ..Context::current() }.enter(…)`.
 #[derive(Clone, Default)]
 pub(crate) struct Context {
     /// The precision of the innermost [`autocast`] scope. It is `None` inside an op.

@@ -6,10 +6,9 @@ use ndarray::{ArrayBase, ArrayD, Data, Dimension};
 use rand::Rng;
 
 use super::bounds::Bounds;
-use super::{Tensor, map};
+use super::{Tensor, map, random};
 use crate::base::error::require;
 use crate::base::shape;
-use crate::tensor::random;
 use crate::{DType, Device, Element, Error, Result};
 
 impl Tensor {
@@ -155,6 +154,6 @@ impl Tensor {
     /// Returns the elements in row-major order, in the machine's byte order.
     pub(crate) fn to_bytes(&self) -> Result<Vec<u8>> {
         let mut bytes = vec![0; self.len() * self.dtype().size()];
-        self.dense(self.dtype())?.read(&mut bytes).map(|()| bytes)
+        self.to_contiguous()?.read(&mut bytes).map(|()| bytes)
     }
 }

@@ -8,9 +8,9 @@ use half::{bf16, f16};
 use num_traits::AsPrimitive;
 
 use super::Tensor;
+use crate::DType;
 use crate::device::math::{self, Number};
 use crate::device::simd::{self, vectorized};
-use crate::{DType, Device};
 
 /// A CPU tensor's storage from its first element on. Every access is checked against its end.
 #[derive(Clone, Copy)]
@@ -26,7 +26,7 @@ unsafe impl Sync for Host<'_> {}
 
 impl Tensor {
     pub(crate) fn host(&self) -> Host<'_> {
-        assert!(self.device() == Device::Cpu && !self.is_meta());
+        assert!(!self.is_cuda() && !self.is_meta());
         let bytes = self.storage.buffer.bytes - self.layout.offset * self.dtype().size();
         Host { start: self.address() as *mut u8, bytes, dtype: self.dtype(), tensor: PhantomData }
     }

@@ -15,9 +15,10 @@ pub fn with_portable_kernels<R>(body: impl FnOnce() -> R) -> R {
 impl Device {
     /// Names the hardware and its software: a GPU's name, driver and compiler, or the CPU's SIMD level.
     pub fn describe(self) -> Result<String> {
+        let kernels = self.kernels()?;
         Ok(match self.gpu()? {
-            Some(gpu) => format!("{}, {} kernels", gpu.description, self.kernels()?),
-            None => format!("{} with {} kernels", std::env::consts::ARCH, self.kernels()?),
+            Some(gpu) => format!("{}, {kernels} kernels", gpu.description),
+            None => format!("{} with {kernels} kernels", std::env::consts::ARCH),
         })
     }
 
@@ -37,7 +38,7 @@ impl Gpu {
         if Context::read(|context| context.portable_kernels) {
             Level::Portable
         } else {
-            *self.hopper.level.lock()
+            *self.max_level.lock()
         }
     }
 
@@ -48,7 +49,7 @@ impl Gpu {
 
     /// Runs `body` on a thread of its own, where no profile, graph, random stream or peak of memory sees it.
     pub fn aside<R: Send>(&self, body: impl FnOnce() -> R + Send) -> R {
-        let portable_kernels = Context::read(|context| context.portable_kernels);
+        let portable_kernels = Context::current().portable_kernels;
         self.pool.keeping_peaks(|| {
             on_own_thread(|| Context { portable_kernels, ..Context::default() }.enter(body))
         })
@@ -57,7 +58,7 @@ impl Gpu {
     /// Whether to use the Hopper kernel `name`. The first time, `agrees` holds it against the
     /// portable one. For as long as that fails, the whole GPU goes down a [`Level`].
     pub fn trusts(&self, name: &str, agrees: impl Fn() -> Result<bool> + Sync) -> Result<bool> {
-        let mut proven = self.hopper.proven.lock();
+        let mut proven = self.proven.lock();
         if !self.is_hopper() || is_dry() || proven.contains(name) {
             return Ok(self.is_hopper());
         }
@@ -68,7 +69,7 @@ impl Gpu {
             let Some(why) = self.failure(name, &agrees)? else { break };
             first_failure.get_or_insert(why);
             let lower = self.level().below();
-            *self.hopper.level.lock() = lower;
+            *self.max_level.lock() = lower;
             proven.clear();
         }
         if let Some(why) = first_failure {

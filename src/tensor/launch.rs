@@ -3,9 +3,8 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use super::Tensor;
-use super::context::Context;
 use super::observer::{self, Detail, Launch};
+use super::{Context, Tensor};
 use crate::device::{CudaLaunch, Gpu, Timestamp};
 use crate::{DType, Precision, Result};
 

@@ -97,7 +97,11 @@ impl Tensor {
 
     /// Where the elements live.
     pub fn device(&self) -> Device {
-        self.storage.buffer.pool.device()
+        self.storage.buffer.pool.device
+    }
+
+    pub(crate) fn is_cuda(&self) -> bool {
+        self.device() != Device::Cpu
     }
 
     /// Returns the same values cut off from the graph, so that no gradient flows through them.
@@ -124,6 +128,11 @@ impl Tensor {
         Self { storage: self.storage.clone(), layout, node: None, module: self.module }
     }
 
+    /// Returns all of the storage that this is a view of.
+    pub(crate) fn whole(&self) -> Self {
+        self.view(Layout::contiguous(&[self.storage.len()]))
+    }
+
     /// Makes a tensor with arbitrary contents, for a [kernel](crate::custom::CudaCode::launch) to fill.
     pub fn empty(shape: &[usize], dtype: DType, device: Device) -> Result<Self> {
         let widened = dtype.has_16_bits() && Context::read(|context| context.widen_outputs);
@@ -139,8 +148,13 @@ impl Tensor {
         Ok(Self { storage, layout: Layout::contiguous(shape), node: None, module: None })
     }
 
+    /// Makes an [empty](Tensor::empty) tensor on this tensor's device.
+    pub(crate) fn new_empty(&self, shape: &[usize], dtype: DType) -> Result<Self> {
+        Self::empty(shape, dtype, self.device())
+    }
+
     pub(crate) fn empty_like(&self, dtype: DType) -> Result<Self> {
-        Self::empty(self.shape(), dtype, self.device())
+        self.new_empty(self.shape(), dtype)
     }
 
     /// Makes an empty tensor in which, on a GPU, each row of the last axis starts on a 16-byte boundary.
@@ -169,7 +183,7 @@ impl Tensor {
         }
         let whole = |n: &usize| (n * self.dtype().size()).is_multiple_of(VECTOR_BYTES);
         let on_boundaries = whole(&view.layout.offset) && view.strides()[..last].iter().all(whole);
-        if view.strides()[last] == 1 && (on_boundaries || self.device() == Device::Cpu) {
+        if view.strides()[last] == 1 && (on_boundaries || !self.is_cuda()) {
             return Ok(view);
         }
         let copy = Self::empty_aligned(self.shape(), self.dtype(), self.device())?;
@@ -196,7 +210,7 @@ impl Tensor {
             *size = if stride == 0 { 1 } else { *size };
             span += (*size - 1) * stride;
         }
-        let wide = Self::empty(&[span.next_multiple_of(VECTOR_BYTES)], DType::F32, self.device())?;
+        let wide = self.new_empty(&[span.next_multiple_of(VECTOR_BYTES)], DType::F32)?;
         let from = self.view(Layout { offset: self.layout.offset, ..distinct.clone() });
         map::copy(&from, &wide.view(distinct)).map(|()| wide.view(layout))
     }
@@ -213,10 +227,14 @@ impl Tensor {
     /// Returns these values contiguous and in `dtype`, outside the graph. It copies only if it must.
     pub(crate) fn dense(&self, dtype: DType) -> Result<Self> {
         if self.dtype() == dtype && self.layout.is_contiguous() {
-            let offset = self.layout.offset;
-            return Ok(self.view(Layout { offset, ..Layout::contiguous(self.shape()) }));
+            return self.reshaped(self.shape());
         }
         self.copied(dtype)
+    }
+
+    /// Returns these values [dense](Tensor::dense) in their own dtype.
+    pub(crate) fn to_contiguous(&self) -> Result<Self> {
+        self.dense(self.dtype())
     }
 
     /// Returns these values in another shape, outside the graph. It copies only if it must.
@@ -229,11 +247,11 @@ impl Tensor {
 }
 
 /// Applies `function` to each of `items`, and stops at the first error.
-pub(crate) fn each<T, const N: usize>(
+pub(crate) fn each<T, U: Clone, const N: usize>(
     items: &[T; N],
-    function: impl Fn(&T) -> Result<Tensor>,
-) -> Result<[Tensor; N]> {
-    let results = items.iter().map(function).collect::<Result<Vec<_>>>()?;
+    function: impl Fn(&T) -> Result<U>,
+) -> Result<[U; N]> {
+    let results = items.iter().map(function).collect::<Result<smallvec::SmallVec<[_; 8]>>>()?;
     Ok(std::array::from_fn(|i| results[i].clone()))
 }
 

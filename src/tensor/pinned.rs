@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use super::Tensor;
 use super::bounds::Bounds;
-use crate::base::shape::Layout;
 use crate::device::{Event, Pinned};
 use crate::{DType, Device, Error, Result};
 
@@ -51,7 +50,7 @@ impl PinnedTensor {
 
     /// Starts to copy a GPU's tensor to the host.
     pub fn of(x: &Tensor) -> Result<(Self, InFlight)> {
-        let x = x.dense(x.dtype())?;
+        let x = x.to_contiguous()?;
         let mut pinned = Self::like(&x, x.device())?;
         let event = pinned.host.copy(x.address(), true)?;
         Ok((pinned, InFlight(x, event)))
@@ -59,7 +58,7 @@ impl PinnedTensor {
 
     /// Pins a CPU tensor, so that it can be fetched to `device`.
     pub fn bound_for(x: &Tensor, device: Device) -> Result<Self> {
-        let x = x.dense(x.dtype())?;
+        let x = x.to_contiguous()?;
         let mut pinned = Self::like(&x, device)?;
         let bytes = pinned.host.contents()?;
         x.read(bytes)?;
@@ -81,12 +80,5 @@ impl PinnedTensor {
 
     pub fn len_in_bytes(&self) -> usize {
         self.host.bytes
-    }
-}
-
-impl Tensor {
-    /// Returns all of the storage that this is a view of.
-    pub(crate) fn whole(&self) -> Self {
-        self.view(Layout::contiguous(&[self.storage.len()]))
     }
 }

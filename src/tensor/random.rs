@@ -7,7 +7,7 @@ use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
 use serde::{Deserialize, Serialize};
 
-use super::context::Context;
+use super::{Context, Tensor};
 use crate::Result;
 use crate::base::error::require;
 use crate::base::random::{RngState, philox};
@@ -114,7 +114,7 @@ impl RoundingRng {
 
 /// One draw of a dropout mask. `kernels/philox.cuh` mirrors it.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 pub(crate) struct Mask {
     seed: u64,
     draw: u64,
@@ -127,18 +127,19 @@ pub(crate) struct Mask {
 }
 
 impl Mask {
-    /// Draws a mask that drops the share `rate`. At rate 0, and in eval mode, it takes no draw.
-    pub fn draw(op: &'static str, rate: f64, on_host: bool) -> Result<Self> {
+    /// Draws a mask for `x` that drops the share `rate`. At rate 0, and in eval mode, it takes no draw.
+    pub fn draw(op: &'static str, rate: f64, x: &Tensor) -> Result<Self> {
         require!((0.0..1.0).contains(&rate), op, "the dropout rate {rate} is not in [0, 1)");
-        let rate = if Context::read(|context| context.eval_mode) { 0.0 } else { rate };
+        let context = Context::current();
+        let rate = if context.eval_mode { 0.0 } else { rate };
         let rng = RngState::take((rate > 0.0).into());
-        if on_host && rate > 0.0 {
+        if !x.is_cuda() && rate > 0.0 {
             used_on_host();
         }
         Ok(Self {
             seed: rng.key(),
             draw: rng.offset,
-            offset: Context::read(|context| context.rng_offset_address),
+            offset: context.rng_offset_address,
             threshold: (rate * 2f64.powi(32)) as u32,
             scale: (1.0 - rate).recip() as f32,
         })

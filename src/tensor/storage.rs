@@ -12,7 +12,8 @@ use parking_lot::Mutex;
 
 use super::bounds::Bounds;
 use super::{Context, Tensor, observer};
-use crate::device::{Buffer, Memory};
+use crate::base::error::require;
+use crate::device::{Buffer, Memory, is_dry};
 use crate::{DType, Device, Result};
 
 /// What a storage holds, if it does not hold an activation. The pool counts bytes by role.
@@ -94,9 +95,11 @@ impl Tensor {
 
     /// Fails if a real tensor is used in a dry run, or a dry run's tensor outside it.
     pub(crate) fn require_same_run(&self) -> Result<()> {
-        let rule =
-            "a dry run must make all the tensors that it uses, and they are of no use outside it";
-        crate::base::error::require!(self.is_meta() == crate::device::is_dry(), "memory", "{rule}");
+        require!(
+            self.is_meta() == is_dry(),
+            "memory",
+            "a dry run must make all the tensors that it uses, and they are of no use outside it"
+        );
         Ok(())
     }
 
@@ -165,10 +168,9 @@ impl Tensor {
         (is_whole && self.shape().last() == parts.shape().last()).then(|| parts.clone())
     }
 
-    /// Returns the address of a weight, and the address and dtype of its cached copy.
-    pub(crate) fn places(&self) -> (u64, Option<(u64, DType)>) {
-        let copy = self.storage.copy.lock();
-        (self.address(), copy.as_ref().map(|copy| (copy.address(), copy.dtype())))
+    /// The address and the dtype of a weight's cached copy.
+    pub(super) fn copy_placement(&self) -> Option<(u64, DType)> {
+        self.storage.copy.lock().as_ref().map(|copy| (copy.address(), copy.dtype()))
     }
 
     /// Makes a weight safe to write in place, by moving it to new storage if any other

@@ -34,11 +34,7 @@ where
     Run: Fn(V) -> Result<Vec<Tensor>>,
 {
     let tuner = &gpu.tuner;
-    if variants.len() == 1
-        || tuner.mode == TuneMode::Off
-        || is_dry()
-        || Context::read(|context| context.tuning)
-    {
+    if variants.len() == 1 || tuner.mode == TuneMode::Off || is_dry() || Context::current().tuning {
         return Ok(variants[0]);
     }
     let problem = &format!("{problem} on {} kernels", gpu.level());
@@ -157,10 +153,15 @@ pub(crate) fn same_bits(gpu: &Gpu, want: &[Tensor], got: &[Tensor]) -> Result<bo
     };
     for (want, got) in want.iter().zip(got).filter(|(want, _)| !want.is_empty()) {
         let bytes = want.len() * want.dtype().size();
-        let copies = [dense(want)?, dense(got)?];
-        let [a, b] = copies.each_ref().map(Tensor::address);
+        let want = dense(want)?;
+        let got = dense(got)?;
         let grid = Grid::over(bytes, 16 * THREADS, THREADS);
-        gpu.launch("tune", "compare_bytes", grid, &[&a, &b, &(bytes as u64), &differs.address()])?;
+        gpu.launch(
+            "tune",
+            "compare_bytes",
+            grid,
+            &[&want.address(), &got.address(), &(bytes as u64), &differs.address()],
+        )?;
     }
     got.iter().try_for_each(Tensor::spoil)?;
     Ok(differs.to_bytes()? == [0; 4])

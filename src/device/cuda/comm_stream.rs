@@ -4,8 +4,7 @@
 use cudarc::driver::sys::{self, CUresult};
 use cudarc::driver::{DriverError, result as driver};
 
-use super::{Gpu, Pinned};
-use super::{failed, new_stream};
+use super::{Gpu, Pinned, failed, new_stream};
 use crate::Result;
 
 /// The stream lasts as long as the process.

@@ -5,8 +5,7 @@ use std::time::Instant;
 use cudarc::driver::sys::CUevent_flags as Flags;
 use cudarc::driver::{result as driver, sys};
 
-use super::Gpu;
-use super::failed;
+use super::{Gpu, failed};
 use crate::{Device, Result};
 
 /// A CUDA event, which marks a place in a stream.

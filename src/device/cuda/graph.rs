@@ -11,8 +11,7 @@ use std::ffi::c_void;
 use cudarc::driver::{DriverError, result as driver, sys};
 use smallvec::SmallVec;
 
-use super::{Gpu, Grid};
-use super::{failed, new_stream};
+use super::{Gpu, Grid, failed, new_stream};
 use crate::Result;
 use crate::base::scoped;
 use crate::device::Buffer;
@@ -99,7 +98,7 @@ pub(crate) fn obstruct_recording(why: &'static str) {
 }
 
 impl Recording {
-    pub fn obstruct(&mut self, why: &'static str) {
+    fn obstruct(&mut self, why: &'static str) {
         self.obstacle = Some(Obstacle::Lasting(why));
     }
 

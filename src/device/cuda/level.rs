@@ -1,9 +1,6 @@
 //! The levels of Hopper's instruction set that kernels may use.
 
-use std::collections::HashSet;
 use std::fmt;
-
-use parking_lot::Mutex;
 
 /// How much of Hopper's own instruction set is in use. Each level adds to the one before, and all
 /// that are above `Portable` give the same bits.
@@ -45,19 +42,5 @@ impl fmt::Display for Level {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let names = ["portable", "hopper-basic", "hopper-stores", "hopper-clusters", "hopper"];
         f.pad(names[*self as usize])
-    }
-}
-
-/// What a GPU has learned about its Hopper kernels.
-pub(crate) struct Hopper {
-    pub level: Mutex<Level>,
-    /// The kernels that have passed their trial at the present level.
-    pub proven: Mutex<HashSet<String>>,
-}
-
-impl Hopper {
-    pub fn new(capability: (i32, i32), most: Level) -> Self {
-        let level = if capability == (9, 0) { most } else { Level::Portable };
-        Self { level: level.into(), proven: Mutex::default() }
     }
 }

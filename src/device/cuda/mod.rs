@@ -15,13 +15,13 @@ mod staging;
 mod tensor_map;
 mod tuner;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use cudarc::driver::sys::CUresult;
 use cudarc::driver::{DriverError, result as driver, sys};
 use parking_lot::Mutex;
 
-use self::graph::{Call, recording};
+use self::graph::{Call, obstruct_recording, recording};
 pub use self::listing::CudaLaunch;
 pub(crate) use self::{
     comm_stream::CommStream,
@@ -90,7 +90,10 @@ pub(crate) struct Gpu {
     modules: Mutex<HashMap<usize, launch::Module>>,
     pub pool: Pool,
     pub description: String,
-    pub hopper: level::Hopper,
+    /// The highest level of kernels that has not failed a trial. Only Hopper is above `Portable`.
+    pub max_level: Mutex<Level>,
+    /// The Hopper kernels that have passed their trial at that level.
+    pub proven: Mutex<HashSet<String>>,
     pub tuner: tuner::Tuner,
     pub capability: (i32, i32),
     pub is_turing: bool,
@@ -199,7 +202,7 @@ impl Gpu {
 
     /// Fills `bytes` from `address`, once the queued work is done.
     pub fn download(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
-        recording(|recording| recording.obstruct("it reads a tensor back from the GPU"));
+        obstruct_recording("it reads a tensor back from the GPU");
         self.bind()?;
         // SAFETY: `bytes` stays borrowed until the stream has drained.
         unsafe { driver::memcpy_dtoh_async(bytes, address, self.stream) }

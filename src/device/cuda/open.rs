@@ -8,15 +8,15 @@ use cudarc::driver::sys::{CUdevice_attribute as Attribute, CUresult};
 use cudarc::driver::{DriverError, result as driver, sys};
 use parking_lot::Mutex;
 
-use super::level::{Hopper, Level};
 use super::loader::load_driver;
 use super::tuner::{TuneMode, Tuner};
-use super::{Gpu, built, explain, new_stream};
+use super::{Gpu, Level, built, explain, new_stream};
 use crate::device::pool::{Pool, usable_bytes};
 use crate::{Device, Error, Result};
 
 /// Turing's compute capability is the oldest that the kernels support.
 const TURING: (i32, i32) = (7, 5);
+const HOPPER: (i32, i32) = (9, 0);
 
 /// The reason why a GPU cannot be used, which [`Device::why_unavailable`] gives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -131,7 +131,8 @@ impl Gpu {
         let ask = |what| unsafe { driver::device::get_attribute(device, what) };
         let major = ask(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
         let minor = ask(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
-        if (major, minor) < TURING {
+        let capability = (major, minor);
+        if capability < TURING {
             return Err(Refusal(
                 OldCard,
                 format!(
@@ -161,9 +162,10 @@ impl Gpu {
             pinned: Mutex::default(),
             staging: Mutex::default(),
             modules: Mutex::default(),
-            hopper: Hopper::new((major, minor), level),
-            capability: (major, minor),
-            is_turing: (major, minor) == TURING,
+            max_level: Mutex::new(if capability == HOPPER { level } else { Level::Portable }),
+            proven: Mutex::default(),
+            capability,
+            is_turing: capability == TURING,
             tuner: Tuner::new(mode, (&name, multiprocessors, version, built::FINGERPRINT)),
             multiprocessors,
             shared_bytes_per_multiprocessor: shared as usize,

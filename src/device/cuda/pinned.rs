@@ -7,9 +7,8 @@ use std::sync::Arc;
 
 use cudarc::driver::{result as driver, sys};
 
-use super::failed;
-use super::graph::recording;
-use super::{Event, Gpu, is_dry};
+use super::graph::obstruct_recording;
+use super::{Event, Gpu, failed, is_dry};
 use crate::device::pool::block_size;
 use crate::{Error, Result};
 
@@ -63,7 +62,7 @@ impl Pinned {
     /// Starts a copy from or to the device buffer at `address`, which has as many bytes. That
     /// buffer must not be used or freed until the kernels have been made to wait for the returned event.
     pub fn copy(&mut self, address: u64, to_host: bool) -> Result<Option<Arc<Event>>> {
-        recording(|recording| recording.obstruct("it offloads"));
+        obstruct_recording("it offloads");
         if self.block.address == 0 || self.bytes == 0 {
             return Ok(None);
         }

@@ -6,8 +6,7 @@
 
 use cudarc::driver::result as driver;
 
-use super::failed;
-use super::{Event, Gpu};
+use super::{Event, Gpu, failed};
 use crate::Result;
 
 const SEGMENTS: usize = 4;

@@ -72,8 +72,13 @@ impl Tuner {
         let file = caches.filter(|_| mode == TuneMode::Timed);
         let file = file.map(|caches| caches.join("halfstep").join("tuning").join(name));
         let choices = file.as_deref().and_then(|file| read(file).ok()).unwrap_or_default();
-        let opened = Instant::now();
-        Self { mode, file, opened, spent: Mutex::default(), choices: choices.into() }
+        Self {
+            mode,
+            file,
+            opened: Instant::now(),
+            spent: Mutex::default(),
+            choices: choices.into(),
+        }
     }
 
     /// Returns the name of the variant that was chosen for `problem`, if one was.

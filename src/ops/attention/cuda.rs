@@ -112,7 +112,7 @@ pub(super) fn summed_heads(p: &Problem) -> usize {
 /// Allocates the two numbers that the dq kernel leaves for the dkv kernel, for each query.
 pub(super) fn empty_statistics(q: &Tensor) -> Result<Tensor> {
     let [batch, heads, queries, _] = q.dims()?;
-    Tensor::empty(&[batch, heads, 2 * queries.next_multiple_of(64)], DType::F32, q.device())
+    q.new_empty(&[batch, heads, 2 * queries.next_multiple_of(64)], DType::F32)
 }
 
 /// One kernel with its tensors.

@@ -35,9 +35,8 @@ fn run_tuned(launch: Launch) -> Result<()> {
     let backend = launch.backend();
     let problem = format!("attention {kernel:?} {backend:?} {dtype} {shapes:?} causal={causal}");
     let prepare = || {
-        let summed_heads = launch.summed_heads();
         let mut run =
-            RandomRun::new(shapes[0], shapes[1], summed_heads, causal, dtype, q.device())?;
+            RandomRun::new(shapes[0], shapes[1], launch.summed_heads(), causal, dtype, q.device())?;
         for earlier in [Forward, Dq].into_iter().filter(|&other| other < kernel) {
             run = run.after(gpu, earlier, on_hopper, None)?;
         }

@@ -15,7 +15,7 @@ use crate::tensor::launch::{Kernel, KernelKind};
 use crate::tensor::map;
 use crate::tensor::observer::{self, Detail, Statistic};
 use crate::tensor::random::Mask;
-use crate::{DType, Device, Result, Tensor};
+use crate::{DType, Result, Tensor};
 
 const NAME: &str = "attention";
 
@@ -81,8 +81,12 @@ impl Attention {
             && same(0)
             && q.shape()[1].is_multiple_of(k.shape()[1])
             && same(3);
-        let axes = "[batch, heads, length, head]";
-        require!(fits, NAME, "{q:?}, {k:?} and {v:?} are not queries, keys and values of {axes}");
+        require!(
+            fits,
+            NAME,
+            "{q:?}, {k:?} and {v:?} are not queries, keys and values of \
+             [batch, heads, length, head]"
+        );
         self.run(&[q, k, v], q.shape()[3], None)
     }
 
@@ -101,8 +105,7 @@ impl Attention {
     fn run(&self, inputs: &[&Tensor], head_size: usize, packed: Option<usize>) -> Result<Tensor> {
         let scale = self.scale.unwrap_or((head_size.max(1) as f64).sqrt().recip());
         require!(scale.is_finite(), NAME, "the scale cannot be {scale}");
-        let on_host = inputs[0].device() == Device::Cpu;
-        let dropout = Mask::draw(NAME, self.dropout, on_host)?;
+        let dropout = Mask::draw(NAME, self.dropout, inputs[0])?;
         let op = AttentionOp {
             packed,
             causal: self.causal,
@@ -162,8 +165,7 @@ struct Gradients<'a> {
 /// Allocates `[batch, heads, length, head]` with the heads of one position side by side in memory,
 /// as the projections before and after attention have them.
 fn position_major(shape: &[usize], like: &Tensor) -> Result<Tensor> {
-    Tensor::empty(&[shape[0], shape[2], shape[1], shape[3]], like.dtype(), like.device())?
-        .transpose(1, 2)
+    like.new_empty(&[shape[0], shape[2], shape[1], shape[3]], like.dtype())?.transpose(1, 2)
 }
 
 impl AttentionOp {
@@ -182,19 +184,18 @@ impl AttentionOp {
     /// also leaves the column sums that the bias needs.
     fn packed_gradient(&self, p: &Problem, dout: &Tensor, qkv: &Input) -> Result<Tensor> {
         let dtype = dout.dtype();
-        let device = dout.device();
-        let result = Tensor::empty(&qkv.shape, dtype, device)?;
+        let result = dout.new_empty(&qkv.shape, dtype)?;
         let [batch, len, columns] = result.dims()?;
         let wanted = qkv.gradient_use();
         let has_sums = wanted.column_sums
             && [wanted.dtype, Some(qkv.dtype)] == [Some(dtype); 2]
             && dtype.has_16_bits()
-            && device != Device::Cpu
+            && dout.is_cuda()
             && !result.is_empty();
         let parts = len.div_ceil(cuda::SUMMED_ROWS);
         let mut column_sums = None;
         if has_sums {
-            let sums = Tensor::empty(&[batch, parts, columns], DType::F32, device)?;
+            let sums = dout.new_empty(&[batch, parts, columns], DType::F32)?;
             result.keep_column_sums(&sums.reshaped(&[batch * parts, columns])?);
             column_sums = Some(self.split(&[sums])?);
         }
@@ -234,7 +235,7 @@ impl Problem<'_> {
     /// summed here.
     fn separate_gradients(&self, dout: &Tensor) -> Result<[Tensor; 3]> {
         let [batch, shared, keys, size] = self.k.dims()?;
-        let is_summed = dout.device() != Device::Cpu && !self.q.is_empty() && !self.k.is_empty();
+        let is_summed = dout.is_cuda() && !self.q.is_empty() && !self.k.is_empty();
         let heads = self.q.shape()[1] / if is_summed { cuda::summed_heads(self) } else { 1 };
         let of_keys = || position_major(&[batch, heads, keys, size], dout);
         let results = [position_major(self.q.shape(), dout)?, of_keys()?, of_keys()?];
@@ -279,7 +280,7 @@ impl Op for AttentionOp {
         let k = &k.aligned()?;
         let v = &v.aligned()?;
         let out = position_major(q.shape(), q)?;
-        let lse = &Tensor::empty(&[batch, heads, queries], q.dtype().wide(), q.device())?;
+        let lse = &q.new_empty(&[batch, heads, queries], q.dtype().wide())?;
         let watched = observer::wanted(Detail::Values) && keys > 0 && !q.is_empty();
         let largest = watched.then(|| lse.empty_like(lse.dtype())).transpose()?;
         let Self { causal, scale, dropout, .. } = *self;
@@ -300,7 +301,8 @@ impl Op for AttentionOp {
             let logit = Statistic::MaxLogit(largest.max(..)?.item()?);
             observer::notify(|observer| observer.on_statistic(NAME, &logit));
         }
-        [q, k, v, &out, lse].into_iter().chain(mask).for_each(|tensor| context.save(tensor));
+        context.save_all(&[q, k, v, &out, lse]);
+        context.save_all(mask.as_slice());
         Ok(out)
     }
 

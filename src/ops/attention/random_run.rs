@@ -64,7 +64,7 @@ impl RandomRun {
     fn empty_results(&self, kernel: AttentionKernel) -> Result<Vec<Tensor>> {
         let Self { q, k, .. } = self;
         let [batch, heads, queries, size] = q.dims()?;
-        let wide = |shape: &[usize]| Tensor::empty(shape, DType::F32, q.device());
+        let wide = |shape: &[usize]| q.new_empty(shape, DType::F32);
         let (heads, rows) =
             if kernel == Dkv { (self.gradient_heads, k.shape()[2]) } else { (heads, queries) };
         let result = || position_major(&[batch, heads, rows, size], q);
@@ -107,22 +107,20 @@ impl RandomRun {
         let refused = || Error::Cuda("to describe its tensors to the copy engine".into());
         let maps = on_hopper.then(|| hopper::maps(gpu, problem, dout).ok_or_else(refused));
         let maps = maps.transpose()?;
-        let run = |backward: Option<(&Gradients, &Tensor)>| {
-            let launch = Launch { gpu, kernel, problem, backward, maps: maps.as_ref() };
-            launch.run(variant.unwrap_or_else(|| launch.variants()[0]))
-        };
+        let mut launch = Launch { gpu, kernel, problem, backward: None, maps: maps.as_ref() };
+        let sums;
+        let gradients;
         if let [dq, dq_sums, statistics] = &by_query[..] {
             // The dq kernel does not touch the other gradients, so dq's tensors stand in for them.
             let [dk, dv, dk_sums, dv_sums] = match &by_key[..] {
                 [dk, dv, dk_sums, dv_sums] => [dk, dv, dk_sums, dv_sums],
                 _ => [dq, dq, dq_sums, dq_sums],
             };
-            let sums = [dq_sums, dk_sums, dv_sums].map(Tensor::clone);
-            let column_sums = Some(&sums);
-            run(Some((&Gradients { out: dout, q: dq, k: dk, v: dv, column_sums }, statistics)))?;
-        } else {
-            run(None)?;
+            sums = [dq_sums, dk_sums, dv_sums].map(Tensor::clone);
+            gradients = Gradients { out: dout, q: dq, k: dk, v: dv, column_sums: Some(&sums) };
+            launch.backward = Some((&gradients, statistics));
         }
+        launch.run(variant.unwrap_or_else(|| launch.variants()[0]))?;
         Ok(next)
     }
 }

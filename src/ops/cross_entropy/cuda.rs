@@ -38,9 +38,6 @@ struct Args {
     padding: u32,
 }
 
-/// The scale of every row's gradient, and the tensor that the gradient is written to.
-type Gradient<'a> = (&'a Tensor, &'a Tensor);
-
 /// Chooses how many packs (16-byte vectors) of a row stay in shared memory between the passes. The
 /// rest are read again, mostly from the cache. Holding fewer lets more blocks run at once, and
 /// changes no bit.
@@ -64,7 +61,7 @@ pub(super) fn held_packs(gpu: &Gpu, problem: &Problem) -> Result<usize> {
         let targets = Tensor::zeros(&[rows], DType::I64, device)?;
         let share = Tensor::ones(&[], DType::F32, device)?;
         Ok(move |held_packs| {
-            let stats = Tensor::empty(&[rows, 2], DType::F32, device)?;
+            let stats = logits.new_empty(&[rows, 2], DType::F32)?;
             let problem = Problem { logits: &logits, targets: &targets, stats: &stats, loss };
             let terms = problem.empty_terms()?;
             let out = Tensor::empty_aligned(logits.shape(), dtype, device)?;
@@ -74,13 +71,14 @@ pub(super) fn held_packs(gpu: &Gpu, problem: &Problem) -> Result<usize> {
     })
 }
 
-/// Runs the forward pass if there are `terms`, and then the backward pass if there is a `gradient`.
+/// Runs the forward pass if there are `terms`, and then the backward pass if there is a `gradient`,
+/// which is the scale of every row's gradient with the tensor that the gradient is written to.
 /// Only a launch that runs both has a use for [`held_packs`].
 pub(super) fn launch(
     gpu: &Gpu,
     problem: &Problem,
     terms: Option<&Tensor>,
-    gradient: Option<Gradient>,
+    gradient: Option<(&Tensor, &Tensor)>,
     held_packs: usize,
 ) -> Result<()> {
     let &Problem { logits, targets, stats, loss: CrossEntropy { smoothing, z_loss } } = problem;
@@ -116,10 +114,9 @@ pub(super) fn launch(
 pub(super) fn rescale(x: &Tensor, factor: &Tensor) -> Result<()> {
     let first = &x.reshaped(&[x.len()])?.narrow(0, 0, x.len().min(1))?;
     let grid = Grid::over(x.len().min(1 << 20), 4 * MAX_THREADS, MAX_THREADS);
-    let array = x.array();
     let len = x.len() as u64;
     Kernel { name: "rescale", inputs: &[factor], outputs: &[first], flops: 0 }.launch(
         || (),
-        |gpu| gpu.launch("cross_entropy", "rescale", grid, &[&array, &len, &factor.address()]),
+        |gpu| gpu.launch("cross_entropy", "rescale", grid, &[&x.array(), &len, &factor.address()]),
     )
 }

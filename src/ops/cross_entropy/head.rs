@@ -11,9 +11,10 @@ use crate::ops::matmul::layout::{matrix, operand};
 use crate::ops::matmul::{Epilogue, Gemm, require_same_dtype, require_weight};
 use crate::ops::{linear, rows_and_width};
 use crate::tensor::Context;
+use crate::tensor::map::Input;
 use crate::tensor::observer::{self, Detail, Site};
 use crate::tensor::round::Round;
-use crate::{DType, Device, Phase, Precision, Result, Tensor};
+use crate::{DType, Phase, Precision, Result, Tensor};
 
 const NAME: &str = "linear_cross_entropy";
 /// If no loss scale is known, each row's FP16 gradient, which is at most 1, is multiplied by this
@@ -54,7 +55,7 @@ impl LinearCrossEntropyOp {
     /// Sums `losses`, which is `[1, rows]`. The CPU sums chunk by chunk, and a GPU all at once,
     /// since each launch costs time.
     fn total(&self, losses: &Tensor) -> Result<Tensor> {
-        if losses.device() != Device::Cpu {
+        if losses.is_cuda() {
             return losses.sum(..);
         }
         let rows = losses.len();
@@ -74,9 +75,7 @@ impl Op for LinearCrossEntropyOp {
     }
 
     fn forward(&self, inputs: &[Tensor], context: &mut Forward) -> Result<Tensor> {
-        let x = &inputs[0];
-        let weight = &inputs[1];
-        let targets = &inputs[2];
+        let [x, weight, targets] = inputs else { unreachable!("three inputs") };
         require_same_dtype(x, weight)?;
         let dtype = x.dtype();
         let wide = dtype.wide();
@@ -88,14 +87,10 @@ impl Op for LinearCrossEntropyOp {
         let targets = targets.dense(DType::I64)?.flatten(0)?;
         let count = &targets.ge(0)?.sum(..)?.cast(wide)?;
         let (row_scale, dx_dtype) = match &self.expected {
-            Some(scale) => (
-                DIVIDE_BY_COUNT.like(count, [(&scale.reshaped(&[])?).into(), count.into()])?,
-                dtype,
-            ),
+            Some(scale) => (DIVIDE_BY_COUNT.to(wide, [&scale.reshaped(&[])?, count])?, dtype),
             None if dtype == DType::F16 => (Tensor::full(FP16_ROW_SCALE, &[], wide, device)?, wide),
-            None => (DIVIDE_BY_COUNT.like(count, [1.0.into(), count.into()])?, dtype),
+            None => (DIVIDE_BY_COUNT.to(wide, [Input::Number(1.0), count.into()])?, dtype),
         };
-        let row_scale = &row_scale;
         let wanted = |i: usize, like: &Tensor, dtype| {
             context
                 .tracks(i)
@@ -109,14 +104,14 @@ impl Op for LinearCrossEntropyOp {
         let report = |phase, tensor, dtype, before: &dyn Fn() -> Result<Tensor>| {
             Round::to_dtype(dtype).report(Site { phase, op: NAME, tensor }, before)
         };
-        let terms = Tensor::empty(&[2, rows], wide, device)?;
+        let terms = x.new_empty(&[2, rows], wide)?;
         for start in (0..rows).step_by(self.chunk) {
             let len = self.chunk.min(rows - start);
             let x = &x.narrow(1, start, len)?;
             let targets = &targets.narrow(0, start, len)?;
             let logits = &Gemm::new(x, &weight.t()?).run(dtype)?.aligned()?;
             report(Phase::Forward, "logits", dtype, &|| Gemm::new(x, &weight.t()?).run(wide))?;
-            let stats = &Tensor::empty(&[len, 2], wide, device)?;
+            let stats = &x.new_empty(&[len, 2], wide)?;
             let problem = Problem { logits: &logits.squeeze(0)?, targets, stats, loss: self.loss };
             let terms = &terms.narrow(1, start, len)?;
             if dx.is_some() || dweight.is_some() {
@@ -124,9 +119,9 @@ impl Op for LinearCrossEntropyOp {
                     problem.forward(terms)?;
                     let out = Tensor::empty_aligned(problem.logits.shape(), wide, device)?;
                     let logits = &problem.logits.widened()?;
-                    Problem { logits, ..problem }.backward(row_scale, &out).map(|()| out)
+                    Problem { logits, ..problem }.backward(&row_scale, &out).map(|()| out)
                 })?;
-                problem.forward_and_backward(terms, row_scale)?;
+                problem.forward_and_backward(terms, &row_scale)?;
             } else {
                 problem.forward(terms)?;
             }
@@ -145,17 +140,17 @@ impl Op for LinearCrossEntropyOp {
         for gradient in [dx, dweight] {
             context.save_if(gradient.is_some(), gradient.as_ref().unwrap_or(count));
         }
-        [count, row_scale].into_iter().for_each(|tensor| context.save(tensor));
+        context.save_all(&[count, &row_scale]);
         let total = self.total(&terms.narrow(0, 0, 1)?)?;
-        DIVIDE_BY_COUNT.like(count, [(&total).into(), count.into()])
+        DIVIDE_BY_COUNT.to(wide, [&total, count])
     }
 
     fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
         let count = context.saved(2)?;
         let row_scale = context.saved(3)?;
-        let correction = (DIVIDE_BY_COUNT.like(count, [grad.into(), count.into()])? / row_scale)?;
+        let correction = (DIVIDE_BY_COUNT.to(count.dtype(), [grad, count])? / row_scale)?;
         // The CPU can read the correction without waiting, and skips a pass if it is 1.
-        let as_expected = grad.device() == Device::Cpu && correction.item()? == 1.0;
+        let as_expected = !grad.is_cuda() && correction.item()? == 1.0;
         let corrected = |i| {
             context.gradient(i, |input| {
                 let gradient = context.saved(i)?.reshaped(&input.shape)?;
@@ -165,7 +160,7 @@ impl Op for LinearCrossEntropyOp {
                 // On a GPU the kernel tests the correction, and scales the saved gradient in place.
                 // The watcher has to see the product before it is rounded, so it takes the other
                 // path, which gives the same bits.
-                let in_place = gradient.device() != Device::Cpu
+                let in_place = gradient.is_cuda()
                     && gradient.dtype() == input.dtype
                     && gradient.layout.is_contiguous()
                     && !observer::wanted(Detail::Values);

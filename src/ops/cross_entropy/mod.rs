@@ -11,7 +11,7 @@ use crate::tensor::host::with_real;
 use crate::tensor::launch::Kernel;
 use crate::tensor::map::{Function, function};
 use crate::tensor::observer::{self, Detail, Statistic};
-use crate::{DType, Device, Error, Result, Tensor};
+use crate::{DType, Error, Result, Tensor};
 
 const NAME: &str = "cross_entropy";
 
@@ -101,7 +101,6 @@ impl CrossEntropy {
 struct CrossEntropyOp(CrossEntropy);
 
 /// The tensors and settings that the kernels of both passes read.
-#[derive(Clone, Copy)]
 struct Problem<'a> {
     /// The logits are `[rows, classes]`, and their rows may be padded.
     logits: &'a Tensor,
@@ -122,7 +121,7 @@ impl Problem<'_> {
 
     /// Allocates `[2, rows]`, for each row's loss and for a 1 if the row counts.
     fn empty_terms(&self) -> Result<Tensor> {
-        Tensor::empty(&[2, self.rows()], self.stats.dtype(), self.stats.device())
+        self.stats.new_empty(&[2, self.rows()], self.stats.dtype())
     }
 
     /// Fills `stats` and [`terms`](Self::empty_terms).
@@ -150,13 +149,12 @@ impl Problem<'_> {
     /// launch.
     fn forward_and_backward(&self, terms: &Tensor, row_scale: &Tensor) -> Result<()> {
         let &Self { logits, targets, stats, .. } = self;
-        if logits.device() == Device::Cpu {
+        if !logits.is_cuda() {
             self.forward(terms)?;
             return self.backward(row_scale, logits);
         }
-        let inputs = &[logits, targets];
         let outputs = &[logits, terms, stats];
-        Kernel { name: NAME, inputs, outputs, flops: 8 * logits.len() }.launch(
+        Kernel { name: NAME, inputs: &[logits, targets], outputs, flops: 8 * logits.len() }.launch(
             || (),
             |gpu| {
                 cuda::launch(
@@ -208,7 +206,7 @@ impl Op for CrossEntropyOp {
         require_targets(NAME, logits, targets, classes)?;
         let logits = &logits.reshaped(&[rows, classes])?.aligned()?;
         let targets = &targets.dense(DType::I64)?;
-        let stats = &Tensor::empty(&[rows, 2], logits.dtype().wide(), logits.device())?;
+        let stats = &logits.new_empty(&[rows, 2], logits.dtype().wide())?;
         let problem = Problem { logits, targets, stats, loss: self.0 };
         let terms = problem.empty_terms()?;
         problem.forward(&terms)?;
@@ -216,14 +214,14 @@ impl Op for CrossEntropyOp {
         let sums = terms.sum(1)?;
         let total = sums.select(0, 0)?;
         let count = sums.select(0, 1)?;
-        [logits, targets, stats, &count].into_iter().for_each(|tensor| context.save(tensor));
-        DIVIDE_BY_COUNT.like(&total, [(&total).into(), (&count).into()])
+        context.save_all(&[logits, targets, stats, &count]);
+        DIVIDE_BY_COUNT.to(total.dtype(), [&total, &count])
     }
 
     fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
         let [logits, targets, stats, count] = context.saved_all()?;
         let logits = &logits.aligned()?;
-        let row_scale = &DIVIDE_BY_COUNT.like(count, [grad.into(), count.into()])?;
+        let row_scale = &DIVIDE_BY_COUNT.to(count.dtype(), [grad, count])?;
         let out = &Tensor::empty_aligned(logits.shape(), logits.dtype(), logits.device())?;
         Problem { logits, targets, stats, loss: self.0 }.backward(row_scale, out)?;
         Ok(vec![Some(out.reshaped(&context.inputs[0].shape)?), None])

@@ -8,14 +8,14 @@ use super::{linear_map, require_float};
 use crate::tensor::host::with_real;
 use crate::tensor::launch::Kernel;
 use crate::tensor::random::Mask;
-use crate::{Device, Result, Tensor};
+use crate::{Result, Tensor};
 
 fn masked(x: &Tensor, mask: &Mask) -> Result<Tensor> {
-    let x = x.dense(x.dtype())?;
+    let x = &x.to_contiguous()?;
     let out = x.empty_like(x.dtype())?;
-    Kernel { name: "dropout", inputs: &[&x], outputs: &[&out], flops: x.len() }.launch(
-        || with_real!(x.dtype(), cpu::masked(&x, &out, mask)),
-        |gpu| cuda::masked(gpu, &x, &out, mask),
+    Kernel { name: "dropout", inputs: &[x], outputs: &[&out], flops: x.len() }.launch(
+        || with_real!(x.dtype(), cpu::masked(x, &out, mask)),
+        |gpu| cuda::masked(gpu, x, &out, mask),
     )?;
     Ok(out)
 }
@@ -34,7 +34,7 @@ impl Tensor {
     /// ```
     pub fn dropout(&self, rate: f64) -> Result<Self> {
         require_float("dropout", self)?;
-        let mask = Mask::draw("dropout", rate, self.device() == Device::Cpu)?;
+        let mask = Mask::draw("dropout", rate, self)?;
         if mask.threshold == 0 {
             return Ok(self.clone());
         }

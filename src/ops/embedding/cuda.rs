@@ -57,8 +57,7 @@ impl Plan {
         let pack = if is_aligned { 4 } else { 1 };
         let grad = if is_aligned { grad.clone() } else { grad.dense(DType::F32)? };
         let keys = sorted_keys(ids)?;
-        let carries =
-            Tensor::empty(&[ids.len().div_ceil(SEGMENT), width], DType::F32, ids.device())?;
+        let carries = ids.new_empty(&[ids.len().div_ceil(SEGMENT), width], DType::F32)?;
         let args = Scatter {
             keys: keys.address(),
             table: table.address(),

@@ -5,11 +5,10 @@ mod cuda;
 
 use crate::autograd::{self, Backward, Forward, Gradients, Op};
 use crate::base::error::require;
-use crate::base::shape::Dims;
 use crate::tensor::Context;
 use crate::tensor::host::{with_number, with_real};
 use crate::tensor::launch::Kernel;
-use crate::{DType, Device, Error, Result, Tensor};
+use crate::{DType, Error, Result, Tensor};
 
 /// Looks up the rows of `table`, which is `[count, width]`, that the integers `ids` name. The
 /// result is `[…ids, width]`. Under autocast, the rows of a 16-bit table come out in FP32.
@@ -53,24 +52,22 @@ impl Op for Lookup {
     }
 
     fn forward(&self, inputs: &[Tensor], context: &mut Forward) -> Result<Tensor> {
-        let table = inputs[0].dense(inputs[0].dtype())?;
-        let ids = inputs[1].dense(DType::I64)?;
-        let [_, width] = table.dims()?;
-        context.save(&ids);
-        let shape: Dims = ids.shape().iter().copied().chain([width]).collect();
-        let out = Tensor::empty(&shape, self.dtype, table.device())?;
-        Kernel { name: self.name, inputs: &[&ids, &out], outputs: &[&out], flops: 0 }.launch(
-            || with_number!(out.dtype(), cpu::gather(&table, &ids, &out)),
-            |gpu| cuda::gather(gpu, &table, &ids, &out),
+        let table = &inputs[0].to_contiguous()?;
+        let ids = &inputs[1].dense(DType::I64)?;
+        context.save(ids);
+        let out = table.new_empty(&[ids.shape(), &table.shape()[1..]].concat(), self.dtype)?;
+        Kernel { name: self.name, inputs: &[ids, &out], outputs: &[&out], flops: 0 }.launch(
+            || with_number!(out.dtype(), cpu::gather(table, ids, &out)),
+            |gpu| cuda::gather(gpu, table, ids, &out),
         )?;
-        out.inherit_bounds(&table);
+        out.inherit_bounds(table);
         Ok(out)
     }
 
     fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
         let table = &context.inputs[0];
         let ids = context.saved(0)?;
-        let grad = grad.dense(grad.dtype())?;
+        let grad = grad.to_contiguous()?;
         let wide = table.dtype.wide();
         // If an output head shares this table, it has left its gradient already. The few rows that
         // change are then added to that.
@@ -81,12 +78,11 @@ impl Op for Lookup {
         if grad.is_empty() {
             return Ok(vec![Some(sums), None]);
         }
-        let plan = (grad.device() != Device::Cpu).then(|| cuda::Plan::new(&grad, ids, &sums));
-        let plan = plan.transpose()?;
-        let grad = plan.as_ref().map_or(&grad, |plan| &plan.grad);
+        let plan = grad.is_cuda().then(|| cuda::Plan::new(&grad, ids, &sums)).transpose()?;
+        let plan = plan.as_ref();
+        let grad = plan.map_or(&grad, |plan| &plan.grad);
         let touched = &sums.narrow(0, 0, table.shape[0].min(ids.len()))?;
-        let outputs: &Vec<_> =
-            &[touched].into_iter().chain(plan.iter().map(|x| &x.carries)).collect();
+        let outputs: &Vec<_> = &[touched].into_iter().chain(plan.map(|x| &x.carries)).collect();
         Kernel {
             name: "embedding_grad",
             inputs: &[ids, grad, touched],
@@ -95,9 +91,9 @@ impl Op for Lookup {
         }
         .launch(
             || with_real!(wide, cpu::scatter(grad, ids, &sums)),
-            |gpu| plan.as_ref().map_or(Ok(()), |plan| plan.sum_segments(gpu, ids)),
+            |gpu| plan.map_or(Ok(()), |plan| plan.sum_segments(gpu, ids)),
         )?;
-        plan.as_ref().map_or(Ok(()), cuda::Plan::join_carries)?;
+        plan.map_or(Ok(()), cuda::Plan::join_carries)?;
         Ok(vec![Some(sums), None])
     }
 }

@@ -74,8 +74,13 @@ pub fn mlp(x: &Tensor, up: &Affine, activation: Activation, down: &Affine) -> Re
 impl Affine {
     /// Makes a layer from a `weight` of `[outputs, inputs]` and a `bias` of `[outputs]`.
     pub fn new(weight: &Tensor, bias: Option<&Tensor>) -> Self {
-        let bias = bias.cloned();
-        Self { weight: weight.clone(), packed: None, bias, residual: None, row_by_row: false }
+        Self {
+            weight: weight.clone(),
+            packed: None,
+            bias: bias.cloned(),
+            residual: None,
+            row_by_row: false,
+        }
     }
 
     /// Makes a layer from a packed weight. Each pass unpacks the weight into the dtype of the

@@ -53,7 +53,6 @@ pub(super) struct Arguments {
 }
 
 /// One launch of a matmul kernel. With split-K, `out` has a matrix for each part of each product.
-#[derive(Clone, Copy)]
 pub(super) struct Launch<'a> {
     pub gemm: Gemm<'a>,
     pub plan: Plan,
@@ -179,9 +178,8 @@ impl RandomInputs {
         launch: impl FnOnce(&Launch) -> Result<()>,
     ) -> Result<Vec<Tensor>> {
         let Plan { batch, m, n, .. } = self.plan;
-        let device = like.out.device();
-        let empty =
-            || Tensor::empty_aligned(&[batch * self.plan.parts(), m, n], like.out.dtype(), device);
+        let shape = [batch * self.plan.parts(), m, n];
+        let empty = || Tensor::empty_aligned(&shape, like.out.dtype(), like.out.device());
         let out = empty()?;
         let derivatives =
             matches!(like.gemm.epilogue, Epilogue::Activate(..)).then(empty).transpose()?;
@@ -203,5 +201,5 @@ impl RandomInputs {
 /// Allocates the partial column sums of `out`, which is one matrix.
 pub(super) fn empty_column_sums(out: &Tensor) -> Result<Tensor> {
     let [_, m, n] = out.dims()?;
-    Tensor::empty(&[m.div_ceil(SUMMED_ROWS), n], DType::F32, out.device())
+    out.new_empty(&[m.div_ceil(SUMMED_ROWS), n], DType::F32)
 }

@@ -11,7 +11,7 @@ use crate::tensor::launch::{Kernel, KernelKind};
 use crate::tensor::map::ADD;
 use crate::tensor::reduce::{ReduceOp, reduce};
 use crate::tensor::tune::tuned;
-use crate::{DType, Device, Format, Result, Tensor};
+use crate::{DType, Format, Result, Tensor};
 
 impl<'a> Gemm<'a> {
     /// Computes the result in `dtype`, which is that of the operands or of the accumulators.
@@ -19,12 +19,12 @@ impl<'a> Gemm<'a> {
         let [batch, m, k] = self.a.dims()?;
         let n = self.b.shape()[2];
         // A GPU splits k later, in `write`.
-        let parts = if self.a.device() == Device::Cpu { cpu_parts([m, n, k]) } else { 1 };
+        let parts = if self.a.is_cuda() { 1 } else { cpu_parts([m, n, k]) };
         match self.epilogue {
             _ if batch != 1 || parts == 1 || self.bias.is_some() => {}
             Epilogue::Store => return self.split_k(parts, dtype),
             Epilogue::Add(x) => {
-                return ADD.to(dtype, [x.into(), (&self.split_k(parts, dtype.wide())?).into()]);
+                return ADD.to(dtype, [x, &self.split_k(parts, dtype.wide())?]);
             }
             _ => {}
         }
@@ -36,7 +36,7 @@ impl<'a> Gemm<'a> {
     /// needs the column sums of that, a GPU [leaves them](Tensor::keep_column_sums) with it.
     pub fn run_times(self, derivative: &'a Tensor, needs_column_sums: bool) -> Result<Tensor> {
         let dtype = derivative.dtype();
-        let can_sum = derivative.device() != Device::Cpu
+        let can_sum = derivative.is_cuda()
             && dtype == self.a.dtype()
             && derivative.shape()[2].is_multiple_of(8);
         let sums = (needs_column_sums && can_sum)
@@ -59,7 +59,15 @@ impl<'a> Gemm<'a> {
         }
         let gemm = Gemm { a: &operand(self.a)?, b: &operand(self.b)?, ..self };
         let flops = 2 * out.len() * k;
-        let (mut inputs, outputs) = gemm.epilogue_tensors(out);
+        let mut inputs = Vec::new();
+        let mut outputs = vec![out];
+        match gemm.epilogue {
+            Epilogue::Store => {}
+            Epilogue::Add(x) | Epilogue::Multiply(x) => inputs.push(x),
+            Epilogue::Activate(_, derivative) => outputs.push(derivative),
+        }
+        outputs.extend(gemm.column_sums);
+
         let gpu = out.device().gpu()?.filter(|_| !out.is_empty());
         if let Some(gpu) = gpu {
             gpu.require(if gemm.tf32 { Format::TF32 } else { Format::of(gemm.a.dtype()) })?;

@@ -71,17 +71,4 @@ impl<'a> Gemm<'a> {
         let tf32 = Context::current().tf32 && a.dtype() == DType::F32;
         Self { a, b, bias: None, epilogue: Epilogue::Store, column_sums: None, tf32 }
     }
-
-    /// Lists the tensors that the epilogue reads, and the tensors that it writes.
-    pub(super) fn epilogue_tensors(&self, out: &'a Tensor) -> (Vec<&'a Tensor>, Vec<&'a Tensor>) {
-        let mut inputs = Vec::new();
-        let mut outputs = vec![out];
-        match self.epilogue {
-            Epilogue::Store => {}
-            Epilogue::Add(x) | Epilogue::Multiply(x) => inputs.push(x),
-            Epilogue::Activate(_, derivative) => outputs.push(derivative),
-        }
-        outputs.extend(self.column_sums);
-        (inputs, outputs)
-    }
 }

@@ -4,7 +4,7 @@ use crate::{Result, Tensor};
 
 /// Whether a matrix is row-major or column-major, with the stride of its rows or of its columns.
 /// BLAS calls that stride the leading dimension.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 pub(crate) enum Order {
     Rows(usize),
     Columns(usize),

@@ -26,7 +26,7 @@ use quantize::SumOver::{Columns, Rows};
 use super::{CAST_ADVICE, require_float};
 use crate::autograd::{self, Backward, Cast, Forward, Gradients, Input, Op};
 use crate::base::error::require;
-use crate::base::shape::{self, Dims};
+use crate::base::shape;
 use crate::{Error, Result, Tensor};
 
 impl Tensor {
@@ -49,7 +49,7 @@ impl Tensor {
         if b_batch.is_empty() {
             return linear(self, &other.t()?, None);
         }
-        let full = |rows, columns| batch.iter().copied().chain([rows, columns]).collect::<Dims>();
+        let full = |rows, columns| [&batch[..], &[rows, columns]].concat();
         let stack = |x: &Self, rows, columns| {
             x.broadcast_to(&full(rows, columns))?.reshape(&[batch.iter().product(), rows, columns])
         };

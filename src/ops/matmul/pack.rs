@@ -53,11 +53,15 @@ pub(super) struct Unpacked<'a> {
 impl<'a> Unpacked<'a> {
     /// Takes matrix `i` of a stack of `[batch, lines, depth]`.
     pub fn new(x: &'a Tensor, i: usize, word: Word) -> Self {
-        let start = i * x.strides()[0];
-        let depth = x.shape()[2];
-        let address = x.address() as usize;
-        let element_bytes = x.dtype().size();
-        Self { host: x.host(), address, element_bytes, start, order: Order::of(x), depth, word }
+        Self {
+            host: x.host(),
+            address: x.address() as usize,
+            element_bytes: x.dtype().size(),
+            start: i * x.strides()[0],
+            order: Order::of(x),
+            depth: x.shape()[2],
+            word,
+        }
     }
 
     /// The number of elements in a word.

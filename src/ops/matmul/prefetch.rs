@@ -9,7 +9,6 @@ const LINE: usize = 64;
 
 /// A strided range of memory: `rows` rows of `len` bytes. It is never read, so it need not be
 /// mapped.
-#[derive(Clone, Copy)]
 pub(super) struct Region {
     pub start: usize,
     pub stride: usize,

@@ -106,7 +106,7 @@ pub(super) fn multiply(gpu: &Gpu, problem: &Problem) -> Result<()> {
     let grid = Grid {
         blocks: [outputs.div_ceil(block_outputs), rows.div_ceil(BLOCK_ROWS), 1],
         shared_bytes: warps * block_rows * BLOCK_OUTPUTS * size_of::<f32>(),
-        ..Grid::over(1, 1, warps * 32)
+        threads: warps * 32,
     };
     let name = format!("matvec_{layout}_{dtype}");
     gpu.launch("matvec", &name, grid, &[&args, &weight(problem.weight)?])

@@ -70,10 +70,11 @@ pub(super) fn multiply(
 ) -> Result<Tensor> {
     let gpu = x.device().gpu()?;
     let operand = |x: Tensor| gpu.map_or_else(|| Ok(x.clone()), |gpu| cuda::operand(gpu, &x));
-    let x = &operand(x.dense(x.dtype())?.reshaped(&x.shape()[1..])?)?;
-    let residual = residual.map(|x| if gpu.is_some() { x.aligned() } else { x.dense(x.dtype()) });
-    let residual = residual.transpose()?;
-    let out = &Tensor::empty(&[x.shape()[0], weight.shape()[0]], dtype, x.device())?;
+    let x = &operand(x.to_contiguous()?.reshaped(&x.shape()[1..])?)?;
+    let residual = residual
+        .map(|x| if gpu.is_some() { x.aligned() } else { x.to_contiguous() })
+        .transpose()?;
+    let out = &x.new_empty(&[x.shape()[0], weight.shape()[0]], dtype)?;
     let is_transposed = matches!(weight.strides(), [1, stride] if *stride != 1);
     let stored = &match (packed, weight.strides()) {
         (Some(packed), _) => packed.codes().clone(),

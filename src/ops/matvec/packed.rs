@@ -1,7 +1,6 @@
 //! Weight matrices that are quantized to 8 or 4 bits.
 
 use crate::base::error::require;
-use crate::base::shape::Dims;
 use crate::ops::embedding::{require_ids, rows};
 use crate::{DType, Result, Tensor};
 
@@ -74,7 +73,6 @@ impl Packed {
         let codes = rows("embedding", &self.codes.flatten(1)?, &flat)?;
         let codes = codes.reshaped(&[ids.len(), groups, bytes])?;
         let picked = Self::new(&codes, &rows("embedding", &self.scales, &flat)?, self.columns)?;
-        let shape: Dims = ids.shape().iter().copied().chain([self.columns]).collect();
-        picked.unpack(DType::F32)?.reshaped(&shape)
+        picked.unpack(DType::F32)?.reshaped(&[ids.shape(), &[self.columns]].concat())
     }
 }

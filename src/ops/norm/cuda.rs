@@ -1,7 +1,7 @@
 //! Launches the kernels of `kernels/norm.cu`.
 
 use super::{GradTensors, Problem};
-use crate::device::{Gpu, Grid, index};
+use crate::device::{Arg, Gpu, Grid, index};
 use crate::tensor::Array;
 use crate::tensor::tune::tuned;
 use crate::{DType, Result, Tensor};
@@ -36,76 +36,64 @@ struct GradArgs {
     sums: u64,
 }
 
-/// Names a kernel that holds its rows in registers.
-#[derive(Clone, Copy)]
-struct InRegisters {
-    x_bits: usize,
-    out_bits: usize,
-    /// The number of packs of a row that one thread holds.
-    packs_each: usize,
-}
-
 /// The choice of a kernel and of its blocks. The order of every sum follows from the plan, so it
 /// depends on shapes and dtypes alone.
 #[derive(Clone, Copy)]
 pub(super) struct Plan {
-    /// Without this, the kernel streams each row from memory.
-    held: Option<InRegisters>,
+    /// Whether the kernel holds its rows in registers, and so can also write the rounded gradient
+    /// and its column sums. Otherwise it streams each row from memory.
+    pub holds_rows: bool,
+    /// The dtype of the output, or of its gradient.
+    out: DType,
+    /// The number of packs of a row that one thread holds.
+    packs_each: usize,
     threads: usize,
     /// The number of rows that a block takes.
     pub chunk: usize,
 }
 
 impl Plan {
-    fn new(width: usize, x: DType, out: DType) -> Self {
+    fn new(problem: &Problem, out: DType) -> Self {
+        let Problem { x, width, .. } = problem;
         let packs = width.div_ceil(PACK);
-        let fits = width.is_multiple_of(PACK) && packs <= 4 * 512 && x.size() >= out.size();
+        let holds_rows =
+            width.is_multiple_of(PACK) && packs <= 4 * 512 && x.dtype().size() >= out.size();
         let packs_each = if packs <= 256 { 1 } else { 4 };
-        Self {
-            held: fits.then_some(InRegisters {
-                x_bits: 8 * x.size(),
-                out_bits: 8 * out.size(),
-                packs_each,
-            }),
-            threads: packs.div_ceil(packs_each).next_multiple_of(32).clamp(32, 1024),
-            chunk: if fits { 4 / packs_each } else { 1 },
-        }
+        let threads = packs.div_ceil(packs_each).next_multiple_of(32).clamp(32, 1024);
+        let chunk = if holds_rows { 4 / packs_each } else { 1 };
+        Self { holds_rows, out, packs_each, threads, chunk }
     }
 
     pub fn backward(problem: &Problem, grad: &Tensor, earlier: Option<&Tensor>) -> Self {
-        let plan = Self::new(problem.width, problem.x.dtype(), grad.dtype());
-        let held = plan.held.filter(|_| earlier.is_none_or(|sum| sum.dtype() == problem.x.dtype()));
+        let plan = Self::new(problem, grad.dtype());
+        let holds_rows =
+            plan.holds_rows && earlier.is_none_or(|sum| sum.dtype() == problem.x.dtype());
         // Each block leaves partial sums, so there are only as many blocks as a large GPU runs at
         // once.
-        let all_threads =
-            if held.is_some_and(|held| held.packs_each == 4) { 64 << 10 } else { 96 << 10 };
+        let all_threads = if holds_rows && plan.packs_each == 4 { 64 << 10 } else { 96 << 10 };
         let chunk = problem.rows.div_ceil(all_threads / plan.threads).next_multiple_of(2).max(2);
-        Self { held, chunk, ..plan }
+        Self { holds_rows, chunk, ..plan }
     }
 
-    /// Whether the kernel can also write the rounded gradient and its column sums.
-    pub fn holds_rows(self) -> bool {
-        self.held.is_some()
-    }
-
-    /// Returns the name of the kernel of `family`, its grid, and its first argument.
-    fn launch(self, family: &str, problem: &Problem) -> Result<(String, Grid, Args)> {
-        let name = match self.held {
-            Some(InRegisters { x_bits, out_bits, packs_each }) => {
-                format!("{family}_{x_bits}_{out_bits}_{packs_each}")
-            }
-            None => format!("{family}_streamed"),
+    /// Launches the kernel of `family`. Its arguments are those of the problem, and then `rest`.
+    fn launch(self, gpu: &Gpu, family: &str, problem: &Problem, rest: &[&dyn Arg]) -> Result<()> {
+        let &Problem { x, weight, stats, rows, width, centered } = problem;
+        let name = if self.holds_rows {
+            format!("{family}_{}_{}_{}", 8 * x.dtype().size(), 8 * self.out.size(), self.packs_each)
+        } else {
+            format!("{family}_streamed")
         };
         let args = Args {
-            x: problem.x.array(),
-            weight: problem.weight.address(),
-            stats: problem.stats.address(),
-            rows: index(problem.rows)?,
-            width: index(problem.width)?,
+            x: x.array(),
+            weight: weight.address(),
+            stats: stats.address(),
+            rows: index(rows)?,
+            width: index(width)?,
             chunk: index(self.chunk)?,
-            centered: problem.centered.into(),
+            centered: centered.into(),
         };
-        Ok((name, Grid::over(problem.rows, self.chunk, self.threads), args))
+        let grid = Grid::over(rows, self.chunk, self.threads);
+        gpu.launch("norm", &name, grid, &[&[&args as &dyn Arg], rest].concat())
     }
 }
 
@@ -119,11 +107,15 @@ pub(super) fn forward(
     let x_dtype = problem.x.dtype();
     let dtype = out.dtype();
     let device = out.device();
-    let plan = Plan::new(problem.width, x_dtype, dtype);
+    let plan = Plan::new(problem, dtype);
     let run = |chunk, problem: &Problem, bias: Option<&Tensor>, out: &Tensor| {
-        let (name, grid, args) = Plan { chunk, ..plan }.launch("norm", problem)?;
         let bias = bias.map_or(0, Tensor::address);
-        gpu.launch("norm", &name, grid, &[&args, &bias, &(epsilon as f32), &out.array()])
+        Plan { chunk, ..plan }.launch(
+            gpu,
+            "norm",
+            problem,
+            &[&bias, &(epsilon as f32), &out.array()],
+        )
     };
     if out.len() < MIN_TUNED {
         return run(plan.chunk, problem, bias, out);
@@ -138,7 +130,7 @@ pub(super) fn forward(
         let weight = Tensor::noise(&[width], DType::F32, device, 2)?;
         Ok(move |chunk| {
             let out = x.empty_like(dtype)?;
-            let stats = Tensor::empty(&[rows, 2], DType::F32, device)?;
+            let stats = x.new_empty(&[rows, 2], DType::F32)?;
             let problem = Problem { x: &x, weight: &weight, stats: &stats, rows, width, centered };
             run(chunk, &problem, Some(&weight), &out)?;
             Ok(vec![out, stats])
@@ -149,7 +141,6 @@ pub(super) fn forward(
 
 pub(super) fn backward(gpu: &Gpu, problem: &Problem, tensors: &GradTensors) -> Result<()> {
     let &GradTensors { grad, earlier, dx, rounded, partial } = tensors;
-    let (name, grid, args) = Plan::backward(problem, grad, earlier).launch("norm_grad", problem)?;
     let gradients = GradArgs {
         grad: grad.array(),
         earlier: earlier.map(Tensor::array).unwrap_or_default(),
@@ -158,5 +149,5 @@ pub(super) fn backward(gpu: &Gpu, problem: &Problem, tensors: &GradTensors) -> R
         partial: partial.address(),
         sums: partial.shape()[1] as u64,
     };
-    gpu.launch("norm", &name, grid, &[&args, &gradients])
+    Plan::backward(problem, grad, earlier).launch(gpu, "norm_grad", problem, &[&gradients])
 }

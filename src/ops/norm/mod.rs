@@ -9,7 +9,7 @@ use crate::base::error::require;
 use crate::tensor::Context;
 use crate::tensor::host::with_real;
 use crate::tensor::launch::Kernel;
-use crate::{DType, Device, Result, Tensor};
+use crate::{DType, Result, Tensor};
 
 /// Gives the last axis of `x` mean 0 and variance 1, then multiplies by `weight` and adds `bias`.
 /// It computes in FP32 or wider. The result has the dtype of `x`, or FP32 under autocast.
@@ -62,7 +62,6 @@ struct Norm {
 }
 
 /// The tensors that the kernels of both passes read. All are laid out [in packs](Tensor::in_packs).
-#[derive(Clone, Copy)]
 struct Problem<'a> {
     x: &'a Tensor,
     weight: &'a Tensor,
@@ -114,13 +113,13 @@ impl Op for Norm {
         let bias = inputs.get(2).map(Tensor::in_packs).transpose()?;
         let bias = bias.as_ref();
         let out = x.empty_like(self.dtype)?;
-        let stats = &Tensor::empty(&[rows, 2], wide, x.device())?;
+        let stats = &x.new_empty(&[rows, 2], wide)?;
         let problem = Problem { x, weight, stats, rows, width, centered: self.centered };
         Kernel { name, inputs: &[x, weight], outputs: &[&out], flops: 8 * x.len() }.launch(
             || with_real!(wide, cpu::forward(&problem, bias, epsilon, &out)),
             |gpu| cuda::forward(gpu, &problem, bias, epsilon, &out),
         )?;
-        [x, weight, stats].into_iter().for_each(|tensor| context.save(tensor));
+        context.save_all(&[x, weight, stats]);
         Ok(out)
     }
 
@@ -136,10 +135,9 @@ impl Op for Norm {
 
         // The linear layer that made x will round dx, and sum its columns for a bias. A kernel that
         // holds dx in registers does both on the way.
-        let plan =
-            (x.device() != Device::Cpu).then(|| cuda::Plan::backward(&problem, grad, earlier));
+        let plan = x.is_cuda().then(|| cuda::Plan::backward(&problem, grad, earlier));
         let next = context.inputs[0].gradient_use();
-        let next_dtype = next.dtype.filter(|_| plan.is_some_and(cuda::Plan::holds_rows));
+        let next_dtype = next.dtype.filter(|_| plan.is_some_and(|plan| plan.holds_rows));
         let narrower = next_dtype.filter(|dtype| dtype.has_16_bits() && x.dtype() == DType::F32);
         let rounded = narrower.map(|dtype| x.empty_like(dtype)).transpose()?;
         // When the watcher runs this op a second time, every new tensor is widened to FP32.
@@ -149,7 +147,7 @@ impl Op for Norm {
 
         let chunks = rows.div_ceil(plan.map_or(cpu::CHUNK, |plan| plan.chunk));
         let sums = 2 + usize::from(sums_columns);
-        let partial = &Tensor::empty(&[chunks, sums, width], wide, x.device())?;
+        let partial = &x.new_empty(&[chunks, sums, width], wide)?;
         let tensors = GradTensors { grad, earlier, dx: &dx, rounded, partial };
         let inputs: &Vec<_> = &[grad, x].into_iter().chain(earlier).collect();
         let outputs: &Vec<_> = &[&dx, partial].into_iter().chain(rounded).collect();

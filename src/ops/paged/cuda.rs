@@ -72,7 +72,7 @@ fn heads(x: &Tensor) -> Heads {
 pub(super) fn store(gpu: &Gpu, paged: &Paged, layer: usize, k: &Tensor, v: &Tensor) -> Result<()> {
     let width = paged.spec.heads * paged.spec.stride();
     let blocks = [k.shape()[0], width.div_ceil(4 * STORE_THREADS), 2];
-    let grid = Grid { blocks, ..Grid::over(1, 1, STORE_THREADS) };
+    let grid = Grid { blocks, threads: STORE_THREADS, shared_bytes: 0 };
     let dtype = paged.spec.dtype as u64;
     gpu.launch("paged", "paged_store", grid, &[&pages(paged, layer)?, &dtype, &heads(k), &heads(v)])
 }
@@ -92,7 +92,7 @@ pub(super) fn attend(
     let pages = pages(paged, layer)?;
     let run_count = ((paged.table.shape()[1] - 1) * BLOCK).div_ceil(RUN);
     let shape = [tokens.min(MAX_TOKENS), query_heads, run_count, 2 + size];
-    let results = Tensor::empty(&shape, DType::F32, q.device())?;
+    let results = q.new_empty(&shape, DType::F32)?;
 
     let group = query_heads / paged.spec.heads;
     let together = group.min(MAX_HEADS);
@@ -111,11 +111,11 @@ pub(super) fn attend(
         let head_blocks = paged.spec.heads * group.div_ceil(together);
         let blocks = [count * run_count, head_blocks, slabs.div_ceil(warps)];
         let shared_bytes = together * warps * SCRATCH_BYTES;
-        let grid = Grid { blocks, shared_bytes, ..Grid::over(1, 1, warps * 32) };
+        let grid = Grid { blocks, shared_bytes, threads: warps * 32 };
         gpu.launch("paged", &name, grid, &[&pages, &heads(q), &runs, &index(together)?, &scale])?;
 
         let blocks = [count * query_heads, slabs, 1];
-        let grid = Grid { blocks, ..Grid::over(1, 1, JOIN_WARPS * 32) };
+        let grid = Grid { blocks, threads: JOIN_WARPS * 32, shared_bytes: 0 };
         gpu.launch("paged", "paged_join", grid, &[&pages, &runs, &out.array()])?;
     }
     Ok(())

@@ -215,7 +215,7 @@ impl<'a> Paged<'a> {
             "{x:?} does not fit {tokens} tokens of {heads} heads of {size} on {device}"
         );
         // A GPU reads a slice of a fused projection in place, without a copy.
-        let is_usable = device != Device::Cpu && x.strides()[2] == 1;
-        if is_usable { Ok(x.clone()) } else { x.dense(x.dtype()) }
+        let is_usable = x.is_cuda() && x.strides()[2] == 1;
+        if is_usable { Ok(x.clone()) } else { x.to_contiguous() }
     }
 }

@@ -92,10 +92,10 @@ impl Geometry {
 
     /// Copies each window of `x` to a column, with zeros past the image's edges.
     fn unfold(&self, x: &Tensor) -> Result<Tensor> {
-        let x = &x.dense(x.dtype())?;
+        let x = &x.to_contiguous()?;
         let Self { batch, channels, size, out, .. } = *self;
         let shape = [channels, size[0], size[1], batch, out[0], out[1]];
-        let columns = Tensor::empty(&shape, x.dtype(), x.device())?;
+        let columns = x.new_empty(&shape, x.dtype())?;
         Kernel { name: "unfold", inputs: &[x], outputs: &[&columns], flops: 0 }.launch(
             || with_real!(x.dtype(), cpu::unfold(self, x, &columns)),
             |gpu| cuda::run(gpu, "unfold", self, [x, &columns]),
@@ -105,10 +105,9 @@ impl Geometry {
 
     /// Gives each pixel the sum of the entries of `columns` that `unfold` would copy it to.
     fn fold(&self, columns: &Tensor, dtype: DType) -> Result<Tensor> {
-        let columns = &columns.dense(columns.dtype())?;
+        let columns = &columns.to_contiguous()?;
         let [height, width] = self.image;
-        let x =
-            Tensor::empty(&[self.batch, self.channels, height, width], dtype, columns.device())?;
+        let x = columns.new_empty(&[self.batch, self.channels, height, width], dtype)?;
         Kernel { name: "fold", inputs: &[columns], outputs: &[&x], flops: columns.len() }.launch(
             || with_real!(dtype, cpu::fold(self, columns, &x)),
             |gpu| cuda::run(gpu, "fold", self, [columns, &x]),
@@ -175,9 +174,7 @@ impl Op for Conv {
             .run(x.dtype().wide())?;
         let sums = sums.reshaped(&[weight.shape()[0], batch, out[0], out[1]])?.transpose(0, 1)?;
         match inputs.get(2) {
-            Some(bias) => {
-                ADD.to(x.dtype(), [(&sums).into(), (&bias.reshaped(&[bias.len(), 1, 1])?).into()])
-            }
+            Some(bias) => ADD.to(x.dtype(), [&sums, &bias.reshaped(&[bias.len(), 1, 1])?]),
             None => sums.copied(x.dtype()),
         }
     }
@@ -213,8 +210,8 @@ impl Op for MaxPool {
 
     fn forward(&self, inputs: &[Tensor], context: &mut Forward) -> Result<Tensor> {
         let g = &self.0;
-        let x = &inputs[0].dense(inputs[0].dtype())?;
-        let out = Tensor::empty(&[g.batch, g.channels, g.out[0], g.out[1]], x.dtype(), x.device())?;
+        let x = &inputs[0].to_contiguous()?;
+        let out = x.new_empty(&[g.batch, g.channels, g.out[0], g.out[1]], x.dtype())?;
         // This tensor takes the index of each maximum within its plane.
         let indices = &out.empty_like(DType::I32)?;
         let flops = out.len() * g.size[0] * g.size[1];
@@ -228,9 +225,9 @@ impl Op for MaxPool {
 
     fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
         let g = &self.0;
-        let grad = &grad.dense(grad.dtype())?;
+        let grad = &grad.to_contiguous()?;
         let indices = context.saved(0)?;
-        let dx = Tensor::empty(&context.inputs[0].shape, grad.dtype(), grad.device())?;
+        let dx = grad.new_empty(&context.inputs[0].shape, grad.dtype())?;
         let flops = grad.len();
         Kernel { name: "max_pool2d_grad", inputs: &[grad, indices], outputs: &[&dx], flops }
             .launch(

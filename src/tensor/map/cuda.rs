@@ -47,10 +47,13 @@ pub(super) fn run<const N: usize>(
     let narrow = |(x, stride): (&Tensor, usize)| x.pack() == 8 && stride == 1;
     let pack = if tensors.chain([(map.out, map.axes[0].out)]).all(narrow) { 8 } else { 4 };
     let packs = map.out.len() / row_length * row_length.div_ceil(pack);
-    let row_length = row_length as u64;
-    let axes = axes as u32;
-    let packs = index(packs)?;
-    let mut walk = Walk { row_length, axes, packs, pack: pack as u64, ..Zeroable::zeroed() };
+    let mut walk = Walk {
+        row_length: row_length as u64,
+        axes: axes as u32,
+        packs: index(packs)?,
+        pack: pack as u64,
+        ..Zeroable::zeroed()
+    };
     walk.out.array = map.out.array();
     for (operand, input) in walk.inputs.iter_mut().zip(map.inputs) {
         operand.array = match input {
@@ -67,5 +70,5 @@ pub(super) fn run<const N: usize>(
         }
     }
     let kernel = format!("map_{name}{}", if integers { "_i64" } else { "" });
-    gpu.launch("elementwise", &kernel, Grid::over(packs as usize, THREADS, THREADS), &[&walk])
+    gpu.launch("elementwise", &kernel, Grid::over(packs, THREADS, THREADS), &[&walk])
 }

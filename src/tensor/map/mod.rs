@@ -11,7 +11,7 @@ use crate::base::shape::{self, Dims};
 use crate::{DType, Error, Result};
 
 /// An input of an elementwise function.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 pub(crate) enum Input<'a> {
     Tensor(&'a Tensor),
     Number(f64),
@@ -31,10 +31,7 @@ impl From<f64> for Input<'_> {
 
 impl<'a> Input<'a> {
     fn tensor(self) -> Option<&'a Tensor> {
-        match self {
-            Self::Tensor(tensor) => Some(tensor),
-            Self::Number(_) => None,
-        }
+        if let Self::Tensor(tensor) = self { Some(tensor) } else { None }
     }
 }
 
@@ -99,21 +96,16 @@ struct Map<'a, const N: usize> {
 }
 
 impl<const N: usize> Function<N> {
-    /// Computes a new tensor with the shape and dtype of `like`.
-    pub fn like(&self, like: &Tensor, inputs: [Input; N]) -> Result<Tensor> {
-        let out = like.empty_like(like.dtype())?;
-        self.write(inputs, &out).map(|()| out)
-    }
-
     /// Computes a new tensor of `dtype`, in the shape that the inputs broadcast to. At least one input
     /// must be a tensor.
-    pub fn to(&self, dtype: DType, inputs: [Input; N]) -> Result<Tensor> {
+    pub fn to<'a>(&self, dtype: DType, inputs: [impl Into<Input<'a>>; N]) -> Result<Tensor> {
+        let inputs = inputs.map(Into::into);
         let tensors: SmallVec<[&Tensor; 4]> = inputs.iter().filter_map(|x| x.tensor()).collect();
         let shape =
             tensors.iter().try_fold(Dims::new(), |shape, x| shape::broadcast(&shape, x.shape()));
         let shape =
             shape.ok_or_else(|| Error::op(self.name, format!("{tensors:?} do not broadcast")))?;
-        let out = Tensor::empty(&shape, dtype, tensors[0].device())?;
+        let out = tensors[0].new_empty(&shape, dtype)?;
         self.write(inputs, &out).map(|()| out)
     }
 

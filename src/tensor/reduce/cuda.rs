@@ -45,9 +45,12 @@ pub(super) fn run(gpu: &Gpu, pass: &Pass) -> Result<()> {
     ];
     let len = pass.len as u64;
     let divisor = pass.divisor as f32;
-    let x = pass.x.array();
-    let out = pass.out.array();
-    gpu.launch("reduce", &kernel, grid, &[&x, &out, &sizes, &len, &divisor])
+    gpu.launch(
+        "reduce",
+        &kernel,
+        grid,
+        &[&pass.x.array(), &pass.out.array(), &sizes, &len, &divisor],
+    )
 }
 
 #[cfg(test)]

@@ -10,8 +10,8 @@ use super::host::with_number;
 use super::launch::Kernel;
 use super::{Tensor, map};
 use crate::base::error::require;
-use crate::base::shape::{Dims, Layout};
-use crate::{DType, Device, Result};
+use crate::base::shape::Dims;
+use crate::{DType, Result};
 
 /// How elements are combined.
 #[derive(Clone, Copy)]
@@ -30,10 +30,6 @@ impl ReduceOp {
             Self::Max => "max",
             Self::Min => "min",
         }
-    }
-
-    fn divisor(self) -> f64 {
-        if let Self::Sum(divisor) = self { divisor } else { 1.0 }
     }
 }
 
@@ -59,10 +55,10 @@ pub(crate) fn reduce(
     dtype: DType,
 ) -> Result<Tensor> {
     let name = op.name();
-    let divisor = op.divisor();
+    let divisor = if let ReduceOp::Sum(divisor) = op { divisor } else { 1.0 };
     let size = |axis: usize| x.shape()[axis];
     let shape: Dims = (0..x.rank()).map(|axis| if summed(axis) { 1 } else { size(axis) }).collect();
-    let result = Tensor::empty(&shape, dtype, x.device())?;
+    let result = x.new_empty(&shape, dtype)?;
     if x.is_empty() {
         require!(
             matches!(op, ReduceOp::Sum(_)) || result.is_empty(),
@@ -93,12 +89,12 @@ pub(crate) fn reduce(
     let mut len = x.len() / result.len();
     let inner = result.len() / outer;
     // A GPU shares a chunk among many threads, so its chunks can be long.
-    let chunk = if inner == 1 || x.device() != Device::Cpu { 4096 } else { 256 };
+    let chunk = if inner == 1 || x.is_cuda() { 4096 } else { 256 };
     loop {
         let chunks = len.div_ceil(chunk);
         let (out, divisor) = match chunks {
             1 => (result.detach(), divisor),
-            _ => (Tensor::empty(&[outer, chunks, inner], dtype.wide(), x.device())?, 1.0),
+            _ => (x.new_empty(&[outer, chunks, inner], dtype.wide())?, 1.0),
         };
         let pass = Pass { x: &partial, out: &out, outer, len, inner, chunk, chunks, op, divisor };
         Kernel { name, inputs: &[&partial], outputs: &[&out], flops: partial.len() }
@@ -111,7 +107,8 @@ pub(crate) fn reduce(
     }
 }
 
-/// Reduces the last axis, and leaves any division for later.
+/// Reduces the last axis, and leaves any division for later. This function is not generic, so that
+/// `reduce` is not instantiated without end.
 fn reduce_rows(x: &Tensor, op: ReduceOp, dtype: DType) -> Result<Tensor> {
     let undivided = if let ReduceOp::Sum(_) = op { ReduceOp::Sum(1.0) } else { op };
     reduce(x, undivided, |axis| axis + 1 == x.rank(), dtype)
@@ -123,7 +120,6 @@ pub(crate) fn sum_to(x: &Tensor, shape: &[usize], dtype: DType) -> Result<Tensor
         return x.cast(dtype)?.reshaped(shape);
     }
     let added = x.rank() - shape.len();
-    let total =
-        reduce(x, ReduceOp::Sum(1.0), |axis| axis < added || shape[axis - added] == 1, dtype)?;
-    Ok(total.view(Layout::contiguous(shape)))
+    reduce(x, ReduceOp::Sum(1.0), |axis| axis < added || shape[axis - added] == 1, dtype)?
+        .reshaped(shape)
 }

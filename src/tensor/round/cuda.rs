@@ -9,7 +9,7 @@ use crate::{Result, Tensor};
 const THREADS: usize = 256;
 
 #[repr(C)]
-#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[derive(Clone, Copy, bytemuck::NoUninit)]
 struct Args {
     x: Array,
     len: u64,

@@ -9,16 +9,16 @@ pub(crate) use stats::RoundingStats;
 use super::Tensor;
 use super::launch::Kernel;
 use super::observer::{self, Site};
+use super::random::RoundingRng;
 use super::reduce::{ReduceOp, reduce};
 use crate::base::format::FormatParams;
-use crate::tensor::random::RoundingRng;
 use crate::{DType, Format, Result, Rounding};
 
 // These mirror `kernels/round.cu`.
 /// The number of elements in one CPU task or CUDA block.
 const CHUNK: usize = 16384;
 /// The statistics kernel writes a count for each exponent field of FP32, of which this is the last.
-/// The constants below are the inrngs of its other results.
+/// The constants below are the indices of its other results.
 const NOT_FINITE: usize = 255;
 const FLUSHED: usize = 256;
 const SUBNORMAL: usize = 257;
