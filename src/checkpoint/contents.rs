@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::base::random::RngState;
-use crate::nn::{DTYPES, Module, all_of};
+use crate::nn::{Module, all_of, weights::DTYPES};
 use crate::{DType, Device, Error, Parameter, Result, Tensor, ranks};
 
 pub(super) const FORMAT_VERSION: u64 = 1;

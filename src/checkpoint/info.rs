@@ -73,11 +73,12 @@ impl Checkpoint {
     pub(crate) fn weights(&self, prefix: &str) -> Result<Weights> {
         self.verify()?;
         let mut weights = Weights::open(&self.path, [self.path.join(TENSORS)], "")?;
-        let renamed = |(name, tensor): (String, _)| {
-            let path = name.strip_prefix(MODEL)?;
-            Some((path.strip_prefix(prefix).unwrap_or(path).to_owned(), tensor))
-        };
-        weights.left = std::mem::take(&mut weights.left).into_iter().filter_map(renamed).collect();
+        weights.prefix = prefix.into();
+        for (name, tensor) in std::mem::take(&mut weights.left) {
+            if let Some(path) = name.strip_prefix(MODEL) {
+                weights.left.insert(weights.key(path).into(), tensor);
+            }
+        }
         Ok(weights)
     }
 }

@@ -148,7 +148,8 @@ impl Checkpoints {
             let tensors = &ranks::broadcast(own.as_deref().unwrap_or_default())?;
             self.restore(state, &Reader::new(model, tensors)?, parts)?;
         }
-        (self.is_own, self.newest) = (true, step.unwrap_or(0));
+        self.is_own = true;
+        self.newest = step.unwrap_or(0);
         Ok(step)
     }
 

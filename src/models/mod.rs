@@ -142,7 +142,9 @@ pub trait LanguageModel: Module + Send + Sync {
     /// Matrices that were [frozen](Config::freeze_in) in 16 bits are read again from their folder, so
     /// that they lose no bits. A matrix that is no longer there is written as it was held.
     fn save(&self, folder: &Path) -> Result<()> {
-        hf::export::save(self, folder)
+        let mut config = self.config();
+        *config.format_mut() = Default::default();
+        hf::write_model(folder, &config.to_json(), hf::export::merged_tensors(self)?)
     }
 
     /// Writes only the [adapters](Config::set_lora), for `peft` to load onto the model named `base`.

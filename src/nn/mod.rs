@@ -13,4 +13,3 @@ pub(crate) use module::all_of;
 pub use module::{Layer, Module, Unmatched, Visitor, module_scope};
 pub use norms::{BatchNorm, LayerNorm, RmsNorm};
 pub use sequential::Sequential;
-pub(crate) use weights::DTYPES;

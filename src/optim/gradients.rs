@@ -109,6 +109,7 @@ impl GradBuffers {
 
         let GradSums { gradients, local, .. } = &mut self.sums;
         let leaves = Vec::from_iter(params.iter().map(|param| &*param.parameter.leaf));
+        // Scaling the loss is the same as starting backward from the scale in place of 1.
         let seed = scale.moved(loss.device())?.copied(loss.dtype())?.reshaped(loss.shape())?;
         let mut reached = false;
         backward::run(loss, seed, &leaves, |i, gradient| {

@@ -32,6 +32,10 @@
 //! | 7. Read the decision back to the host | `GradScaler::update` | `scaler.rs` |
 //! | 8. Store the weights that no kernel has written, and collect statistics | `ParamGroups::finish_updates` | `groups.rs`, `update.rs` |
 //!
+//! A parameter has no `.grad` as in PyTorch: `autograd::backward::run` hands each gradient to a
+//! closure in `accumulate`. The arithmetic of AdamW and SGD is `apply_rule` in `fused/cpu.rs`, and
+//! `kernels/optimizer.cu` on a GPU. A *recipe* is a [`Precision`], and *the lab* is [`crate::lab`].
+//!
 //! Stage 1 is [`Optimizer::backward`], and the rest are [`Optimizer::step`]. With fused rules, the
 //! decision of stage 3 stays on the device until stage 7, so a CUDA graph can hold stages 1 to 5.
 
@@ -139,6 +143,7 @@ pub struct Optimizer {
     precision: Precision,
     /// The random stream from which updates take their stochastic roundings.
     rounding_rng: RoundingRng,
+    /// How much the next step reports to the lab. It is `Off` in ordinary training.
     stats_level: StatsLevel,
     /// The statistics of the latest step, until the lab takes them.
     report: StepReport,
@@ -414,12 +419,12 @@ impl Optimizer {
         require!(!self.is_idle(), "step", "there are no gradients; call backward before each step");
         let rates = self.rates()?;
         let sums = self.reduce_gradients(&rates)?;
-        // There is no loss if every micro-batch had the weight 0.
+        // The lab's replays update nothing, and there is no loss if every micro-batch had the weight 0.
         if self.is_grads_only() || sums.loss.is_none() {
             return self.step_without_update(sums, rates[0]);
         }
-        let narrowed = Vec::from_iter(rates.iter().map(|&rate| rate as f32));
-        let rates_on_device = Tensor::from_slice(&narrowed, &[rates.len()], self.device()?)?;
+        let in_fp32 = Vec::from_iter(rates.iter().map(|&rate| rate as f32));
+        let rates_on_device = Tensor::from_slice(&in_fp32, &[rates.len()], self.device()?)?;
         let queued = self.queue_step(sums, &rates, &rates_on_device)?;
         self.finish_step(&queued, &rates)
     }
@@ -518,6 +523,7 @@ impl Optimizer {
         self.scaler.scale(|| self.groups.require_same_run().and(self.device()))
     }
 
+    /// Whether this is the [stand-in](Self::grads_only) with which the lab replays a step.
     fn is_grads_only(&self) -> bool {
         self.stats_level == StatsLevel::GradsOnly
     }

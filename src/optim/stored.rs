@@ -6,7 +6,6 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::Optimizer;
-use super::groups::ParamGroups;
 use super::parallel::shard::{gather_shards, own_shard};
 use super::param_state::ParamState;
 use super::scaler::SavedScaler;
@@ -48,20 +47,6 @@ struct SavedParam {
     compensation: Option<String>,
 }
 
-/// Returns the path that each of the optimizer's parameters has in the model.
-fn paths(groups: &ParamGroups, model: &[(String, Parameter)]) -> Result<Vec<String>> {
-    let path = |ParamState { parameter, .. }: &ParamState| {
-        let why = || format!("an optimizer has {parameter:?}, which is not in the model");
-        let found = model.iter().rfind(|(_, x)| x.id() == parameter.id());
-        found.map(|(path, _)| path.clone()).ok_or_else(|| Error::op("checkpoint", why()))
-    };
-    groups.params().iter().map(path).collect()
-}
-
-fn paths_in_fp32(groups: &ParamGroups, model: &[(String, Parameter)]) -> BTreeSet<String> {
-    model.iter().filter(|(_, x)| groups.is_kept_in_fp32(x)).map(|(path, _)| path.clone()).collect()
-}
-
 /// Adds a parameter's state to the checkpoint. Shards are gathered into whole tensors, so that any
 /// number of ranks can read them.
 fn save_param(
@@ -88,39 +73,60 @@ fn save_param(
     Ok(SavedParam { path, group: param.group, updates: param.updates, state, compensation })
 }
 
-/// Returns the parameter of `old` with its saved state, or with this rank's shard of that state.
-fn load_param(
-    groups: &ParamGroups,
-    old: &ParamState,
-    saved: &SavedParam,
-    is_sharded: bool,
-    from: &Reader,
-) -> Result<ParamState> {
-    let state = saved.state.iter().map(|name| from.tensor(name)).collect::<Result<Vec<_>>>()?;
-    let compensation = saved.compensation.as_ref().map(|name| from.tensor(name)).transpose()?;
-    let weight = old.parameter.stored();
-    let len = weight.len();
-    let fits = groups.rules()[old.group].inner.state_tensors().is_none_or(|count| {
-        state.len() <= 1 && state.iter().all(|x| x.shape() == [count, len] && x.dtype().is_float())
-    });
-    // An empty parameter is never updated, so it has no state. It could not be sharded either.
-    let is_stray = len == 0 && (!state.is_empty() || compensation.is_some());
-    if !fits || is_stray || compensation.as_ref().is_some_and(|x| x.len() != len) {
-        return Err(Error::Mismatch(format!("the state of {} does not fit it", saved.path)));
+impl Optimizer {
+    /// Returns the path that each of the optimizer's parameters has in the model.
+    fn paths(&self, model: &[(String, Parameter)]) -> Result<Vec<String>> {
+        let path = |ParamState { parameter, .. }: &ParamState| {
+            let why = || format!("an optimizer has {parameter:?}, which is not in the model");
+            let found = model.iter().rfind(|(_, x)| x.id() == parameter.id());
+            found.map(|(path, _)| path.clone()).ok_or_else(|| Error::op("checkpoint", why()))
+        };
+        self.groups.params().iter().map(path).collect()
     }
-    let restore = |x: &Tensor, shape: &[usize]| {
-        let own = if is_sharded { own_shard(x, len) } else { x.reshaped(shape) };
-        Ok(own?.moved(weight.device())?.with_role(Role::Optimizer))
-    };
-    let mut param = old.emptied();
-    param.updates = saved.updates;
-    param.recipe = old.recipe.clone();
-    param.state = state.iter().map(|x| restore(x, x.shape())).collect::<Result<_>>()?;
-    param.compensation = compensation.map(|x| restore(&x, weight.shape())).transpose()?;
-    if groups.offloads() {
-        param.offload()?;
+
+    fn paths_in_fp32(&self, model: &[(String, Parameter)]) -> BTreeSet<String> {
+        model
+            .iter()
+            .filter(|(_, x)| self.groups.is_kept_in_fp32(x))
+            .map(|(path, _)| path.clone())
+            .collect()
     }
-    Ok(param)
+
+    /// Returns the parameter of `old` with its saved state, or with this rank's shard of that state.
+    fn load_param(
+        &self,
+        old: &ParamState,
+        saved: &SavedParam,
+        from: &Reader,
+    ) -> Result<ParamState> {
+        let state = saved.state.iter().map(|name| from.tensor(name)).collect::<Result<Vec<_>>>()?;
+        let compensation = saved.compensation.as_ref().map(|name| from.tensor(name)).transpose()?;
+        let weight = old.parameter.stored();
+        let len = weight.len();
+        let fits = self.groups.rules()[old.group].inner.state_tensors().is_none_or(|count| {
+            state.len() <= 1
+                && state.iter().all(|x| x.shape() == [count, len] && x.dtype().is_float())
+        });
+        // An empty parameter is never updated, so it has no state. It could not be sharded either.
+        let is_stray = len == 0 && (!state.is_empty() || compensation.is_some());
+        if !fits || is_stray || compensation.as_ref().is_some_and(|x| x.len() != len) {
+            return Err(Error::Mismatch(format!("the state of {} does not fit it", saved.path)));
+        }
+        let restore = |x: &Tensor, shape: &[usize]| {
+            let own =
+                if self.parallel.is_sharded() { own_shard(x, len) } else { x.reshaped(shape) };
+            Ok(own?.moved(weight.device())?.with_role(Role::Optimizer))
+        };
+        let mut param = old.emptied();
+        param.updates = saved.updates;
+        param.recipe = old.recipe.clone();
+        param.state = state.iter().map(|x| restore(x, x.shape())).collect::<Result<_>>()?;
+        param.compensation = compensation.map(|x| restore(&x, weight.shape())).transpose()?;
+        if self.groups.offloads() {
+            param.offload()?;
+        }
+        Ok(param)
+    }
 }
 
 impl Stored for Optimizer {
@@ -131,9 +137,7 @@ impl Stored for Optimizer {
             "save between steps: this optimizer holds gradients"
         );
         let mut parameters = Vec::new();
-        for (path, param) in
-            paths(&self.groups, &to.model)?.into_iter().zip(self.groups.params_mut())
-        {
+        for (path, param) in self.paths(&to.model)?.into_iter().zip(self.groups.params_mut()) {
             parameters.push(save_param(param, path, self.parallel.is_sharded(), to)?);
         }
         to.unhealthy_steps = to.unhealthy_steps.max(self.scaler.has_diverged().into());
@@ -143,16 +147,16 @@ impl Stored for Optimizer {
             scaler: self.scaler.save(),
             rounding_rng: self.rounding_rng,
             accumulation_steps: self.parallel.accumulation_steps(),
-            kept: Some(paths_in_fp32(&self.groups, &to.model)),
+            kept: Some(self.paths_in_fp32(&to.model)),
             parameters,
         })
     }
 
     fn load(&mut self, saved: Value, from: &Reader) -> Result<Commit<'_>> {
         let saved: SavedOptimizer = from_json(saved)?;
-        let groups = &self.groups;
+        let old_params = self.groups.params();
         require_same(&saved.settings, &self.settings())?;
-        let kept = paths_in_fp32(groups, &from.model);
+        let kept = self.paths_in_fp32(&from.model);
         if let Some(path) = saved.kept.iter().flat_map(|x| x.symmetric_difference(&kept)).next() {
             let change = if kept.contains(path) {
                 "was not kept in FP32, and now is"
@@ -161,8 +165,7 @@ impl Stored for Optimizer {
             };
             return Err(Error::Mismatch(format!("{path} {change}")));
         }
-        let own =
-            paths(groups, &from.model)?.into_iter().zip(groups.params().iter().map(|x| x.group));
+        let own = self.paths(&from.model)?.into_iter().zip(old_params.iter().map(|x| x.group));
         if !own.eq(saved.parameters.iter().map(|x| (x.path.clone(), x.group))) {
             return Err(Error::Mismatch(
                 "an optimizer has other parameters or groups than the one that was saved".into(),
@@ -173,8 +176,8 @@ impl Stored for Optimizer {
         self.apply_recipe()?;
         self.device()?;
         let mut params = Vec::new();
-        for (old, saved) in groups.params().iter().zip(&saved.parameters) {
-            params.push(load_param(groups, old, saved, self.parallel.is_sharded(), from)?);
+        for (old, saved) in old_params.iter().zip(&saved.parameters) {
+            params.push(self.load_param(old, saved, from)?);
         }
         Ok(Box::new(move || {
             self.groups.restore(params, saved.rates);

@@ -87,6 +87,7 @@ pub(super) fn launch_fused(
             update.old_weight = is_detailed.then(|| param.weight_in_fp32()).transpose()?;
             let mut lock = param.parameter.write();
             if param.shard.is_none() {
+                // The kernel writes in place, so a weight that some tensor still shares is copied.
                 entry.copy = lock.tensor.unshare()?;
             }
             entry.weight = param.shard.as_ref().unwrap_or(&lock.tensor).clone();

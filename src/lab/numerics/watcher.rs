@@ -1,7 +1,6 @@
 //! Turning what was seen in a watched step into readings, and following how far weights move.
 
 use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 
 use serde::{Deserialize, Serialize, Serializer};
 
@@ -150,15 +149,13 @@ impl WatchedStep<'_> {
     /// micro-batches, gets one reading.
     fn read_ops(&self) -> Vec<Reading> {
         let key = |x: &Location| (self.paths.module(x.module), x.kind, x.tensor.clone());
-        let mut indices = HashMap::<_, usize>::new();
+        let mut indices = HashMap::new();
         let mut merged = Vec::<(_, RoundingStats)>::new();
         for (location, stats) in &self.collector.roundings {
-            match indices.entry((key(location), stats.rounding)) {
-                Entry::Occupied(index) => merged[*index.get()].1.add(stats),
-                Entry::Vacant(index) => {
-                    index.insert(merged.len());
-                    merged.push((location, stats.clone()));
-                }
+            let index = *indices.entry((key(location), stats.rounding)).or_insert(merged.len());
+            match merged.get_mut(index) {
+                Some((_, sum)) => sum.add(stats),
+                None => merged.push((location, stats.clone())),
             }
         }
         let mut readings = Vec::new();

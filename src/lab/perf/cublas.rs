@@ -1,7 +1,6 @@
 //! NVIDIA's matmul, as a baseline for ours. Training never uses it.
 
 use std::collections::BTreeMap;
-use std::collections::btree_map::Entry;
 use std::ffi::{c_int, c_void};
 use std::sync::LazyLock;
 
@@ -9,7 +8,7 @@ use libloading::{Library, Symbol};
 use parking_lot::Mutex;
 
 use crate::base::error::require;
-use crate::device::{Gpu, index, is_recording};
+use crate::device::{index, is_recording};
 use crate::ops::matmul::layout::{Order, matrix, operand};
 use crate::tensor::Context;
 use crate::{DType, Device, Error, Result, Tensor};
@@ -54,21 +53,21 @@ fn handle(device: Device) -> Result<Handle> {
     static HANDLES: Mutex<BTreeMap<usize, usize>> = Mutex::new(BTreeMap::new());
     let gpu = device.gpu()?.ok_or_else(|| Error::op("cublas", "it runs on GPUs only"))?;
     gpu.bind()?;
-    Ok(match HANDLES.lock().entry(std::ptr::from_ref::<Gpu>(gpu).addr()) {
-        Entry::Occupied(known) => *known.get() as Handle,
-        Entry::Vacant(place) => {
-            type SetStream = unsafe extern "C" fn(Handle, *mut c_void) -> c_int;
-            let mut handle = std::ptr::null_mut();
-            // SAFETY: these are the documented signatures, and the stream is never destroyed.
-            unsafe {
-                call::<unsafe extern "C" fn(&mut Handle) -> c_int>("cublasCreate_v2", |f| {
-                    f(&mut handle)
-                })?;
-                call::<SetStream>("cublasSetStream_v2", |f| f(handle, gpu.stream.cast()))?;
-            }
-            *place.insert(handle as usize) as Handle
-        }
-    })
+    let key = std::ptr::from_ref(gpu).addr();
+    let mut handles = HANDLES.lock();
+    if let Some(&known) = handles.get(&key) {
+        return Ok(known as Handle);
+    }
+    type Create = unsafe extern "C" fn(&mut Handle) -> c_int;
+    type SetStream = unsafe extern "C" fn(Handle, *mut c_void) -> c_int;
+    let mut handle = std::ptr::null_mut();
+    // SAFETY: these are the documented signatures, and the stream is never destroyed.
+    unsafe {
+        call::<Create>("cublasCreate_v2", |f| f(&mut handle))?;
+        call::<SetStream>("cublasSetStream_v2", |f| f(handle, gpu.stream.cast()))?;
+    }
+    handles.insert(key, handle as usize);
+    Ok(handle)
 }
 
 /// Returns cuBLAS's version, such as 130100 for 13.1. It fails if cuBLAS cannot run on this device.

@@ -4,4 +4,3 @@ pub mod cublas;
 pub mod profile;
 pub mod roofline;
 pub mod timing;
-mod trace;

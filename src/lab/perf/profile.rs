@@ -2,15 +2,17 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
+use serde_json::{Value, json};
 
 use crate::device::Memory;
 use crate::lab::{Bound, Roofline, paths::Paths};
 use crate::nn::Module;
 use crate::tensor::record::Record;
-use crate::{Device, Launch, Phase, Result};
+use crate::{Device, Launch, Phase, Result, disk};
 
 /// Each printed table has at most this many rows.
 const MOST_ROWS: usize = 20;
@@ -37,12 +39,12 @@ pub struct Profile {
     /// The peak rates of the device on which most of the time was spent.
     pub roofline: Roofline,
     #[serde(skip)]
-    pub(super) start: Instant,
+    start: Instant,
     /// Each launch, with the path of its module.
     #[serde(skip)]
-    pub(super) launches: Vec<(Launch, String)>,
+    launches: Vec<(Launch, String)>,
     #[serde(skip)]
-    pub(super) waits: Vec<(Instant, Duration)>,
+    waits: Vec<(Instant, Duration)>,
 }
 
 /// The totals for a group of kernel launches.
@@ -164,6 +166,57 @@ fn rows(launches: &[Launch], roofline: &Roofline, name: impl Fn(&Launch) -> Stri
     let mut rows: Vec<_> = groups.into_iter().map(row).collect();
     rows.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
     rows
+}
+
+impl Profile {
+    /// Writes a trace in Chrome's format, which <https://ui.perfetto.dev> opens. It has tracks for
+    /// phases, modules, kernels and waits for data, and a graph of each kind of memory.
+    pub fn write_trace(&self, file: impl AsRef<Path>) -> Result<()> {
+        // Times are whole nanoseconds, so that neighboring spans never seem to overlap.
+        let micros = |time: Duration| time.as_nanos() as f64 / 1e3;
+        let span = |track: usize, name: &str, start: Instant, time: Duration, args: Value| {
+            json!({
+                "ph": "X", "pid": 1, "tid": track, "name": name,
+                "ts": micros(start - self.start), "dur": micros(time), "args": args
+            })
+        };
+        let mut events = Vec::new();
+        for (track, name) in (1..).zip(["phase", "module", "kernel", "waiting for data"]) {
+            let args = json!({ "name": name });
+            events.push(
+                json!({ "ph": "M", "pid": 1, "tid": track, "name": "thread_name", "args": args }),
+            );
+        }
+        let mut launches: Vec<_> = self.launches.iter().collect();
+        launches.sort_by_key(|(launch, _)| launch.start);
+        for phase in launches.chunk_by(|a, b| a.0.phase == b.0.phase) {
+            let modules = phase.chunk_by(|a, b| a.1 == b.1).map(|run| (2, run[0].1.clone(), run));
+            for (track, name, run) in modules.chain([(1, phase[0].0.phase.to_string(), phase)]) {
+                let (first, _) = run[0];
+                let (last, _) = run[run.len() - 1];
+                let time = last.start + last.time - first.start;
+                events.push(span(track, &name, first.start, time, json!({})));
+            }
+        }
+        for (launch, module) in launches {
+            let args = json!({ "module": module, "flops": launch.flops, "bytes": launch.bytes });
+            events.push(span(3, launch.name, launch.start, launch.time, args));
+            let memory = launch.memory;
+            let name = format!("bytes on {}", launch.device);
+            let args = json!({
+                "weights": memory.weights,
+                "gradients": memory.gradients,
+                "optimizer": memory.optimizer,
+                "activations": memory.activations(),
+            });
+            let ts = micros(launch.start - self.start);
+            events.push(json!({ "ph": "C", "pid": 1, "name": name, "ts": ts, "args": args }));
+        }
+        for &(start, time) in &self.waits {
+            events.push(span(4, "data", start, time, json!({})));
+        }
+        disk::write(file, json!({ "traceEvents": events }).to_string())
+    }
 }
 
 impl fmt::Display for Profile {

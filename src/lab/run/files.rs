@@ -169,10 +169,6 @@ impl Files {
         Ok(lengths)
     }
 
-    pub fn metrics_up_to(&self, len: u64) -> Result<Vec<u8>> {
-        lines_up_to(&self.folder.join(METRICS), len)
-    }
-
     /// Removes the empty log of a run that wrote nothing, so that its folder can be used again.
     pub fn discard(self) {
         if let [Some(Log { path, file }), _] = self.logs {

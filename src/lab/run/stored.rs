@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::Run;
-use super::files::METRICS_LOG;
+use super::files::{METRICS, METRICS_LOG};
+use super::log::lines_up_to;
 use super::outcome::WatchedMetrics;
 use crate::checkpoint::contents::{Commit, Reader, Stored, Writer, from_json, to_json};
 use crate::lab::numerics::{diagnosis::Diagnosis, heatmap::Heatmap, watcher::MovementHistory};
@@ -56,7 +57,7 @@ impl Stored for Run {
             return Err(Error::Mismatch("the run's heatmap of modules by steps is damaged".into()));
         }
         let lines = match &self.files {
-            Some(files) => files.metrics_up_to(saved.lengths[METRICS_LOG])?,
+            Some(files) => lines_up_to(&files.folder.join(METRICS), saved.lengths[METRICS_LOG])?,
             None => Vec::new(),
         };
         let movements = from

@@ -1,7 +1,6 @@
 //! The table that a sweep ends with.
 
 use std::collections::BTreeSet;
-
 use std::{fmt, iter};
 
 use serde::{Serialize, Serializer};
@@ -68,7 +67,7 @@ fn range(values: &[f64]) -> Option<[f64; 2]> {
 }
 
 impl Variant {
-    fn new(settings: &[(String, String)], runs: Vec<Outcome>) -> Self {
+    fn new(settings: &[(String, String)], runs: &[Outcome]) -> Self {
         let losses: Vec<_> = runs.iter().filter_map(|run| run.loss).collect();
         Self {
             name: label(settings),
@@ -81,7 +80,7 @@ impl Variant {
             skipped_steps: runs.iter().map(|run| run.skipped_steps).sum(),
             step_ms: median(runs.iter().filter(|run| run.steps > 0).map(|run| run.step_ms)),
             peak_bytes: runs.iter().map(|run| run.peak_bytes).max().unwrap_or(0),
-            runs,
+            runs: runs.into(),
         }
     }
 
@@ -126,15 +125,12 @@ impl Variant {
 
 impl Comparison {
     /// Compares the first of the `trials`, which ended with these `outcomes`.
-    pub(super) fn new(sweep: &Sweep, trials: &[Trial], outcomes: Vec<Outcome>) -> Self {
+    pub(super) fn new(sweep: &Sweep, trials: &[Trial], outcomes: &[Outcome]) -> Self {
         let Sweep { title, seeds, shown, .. } = sweep.clone();
         let unfinished = trials.len() - outcomes.len();
-        let mut runs = trials.iter().zip(outcomes).peekable();
-        let mut variants = Vec::new();
-        while let Some(&(trial, _)) = runs.peek() {
-            let own = runs.by_ref().take(seeds.len()).map(|(_, run)| run).collect();
-            variants.push(Variant::new(&trial.settings, own));
-        }
+        let groups = trials.chunks(seeds.len()).zip(outcomes.chunks(seeds.len()));
+        let mut variants: Vec<_> =
+            groups.map(|(trials, runs)| Variant::new(&trials[0].settings, runs)).collect();
         for i in 0..variants.len() {
             let baseline = variants.iter().find(|x| x.is_baseline_of(&variants[i]));
             if let Some(all) = baseline.and_then(|baseline| variants[i].differences(baseline)) {

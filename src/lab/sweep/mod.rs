@@ -274,12 +274,12 @@ impl Sweep {
             outcomes.push(outcome);
             if self.folder.is_some() && Instant::now() >= report_due {
                 let start = Instant::now();
-                self.report(&trials, outcomes.clone())?;
+                self.report(&trials, &outcomes)?;
                 // This delay keeps reports to a tenth of the sweep's time at most.
                 report_due = start + 10 * start.elapsed();
             }
         }
-        self.report(&trials, outcomes)
+        self.report(&trials, &outcomes)
     }
 
     /// Returns the outcome of a trial, if an earlier attempt at the sweep has finished it.
@@ -305,7 +305,9 @@ impl Sweep {
         if self.quiet {
             run.on_finding(|_| ());
         }
-        run = if self.tensorboard { run.tensorboard() } else { run };
+        if self.tensorboard {
+            run = run.tensorboard();
+        }
         if let Some(folder) = &trial.folder {
             run = if self.resumes { run.resuming_in(folder) } else { run.in_folder(folder) }?;
         }
@@ -330,7 +332,7 @@ impl Sweep {
     }
 
     /// Compares the runs that have finished so far, and writes the report if there is a folder.
-    fn report(&self, trials: &[Trial], outcomes: Vec<Outcome>) -> Result<Comparison> {
+    fn report(&self, trials: &[Trial], outcomes: &[Outcome]) -> Result<Comparison> {
         let comparison = Comparison::new(self, trials, outcomes);
         self.folder.iter().try_for_each(|folder| comparison.write_report(folder.join(REPORT)))?;
         Ok(comparison)

@@ -117,11 +117,6 @@ impl Config {
         for_any!(self, config => Ok(config.spec()), Custom(_) => Err(Error::Setting(reason.into())))
     }
 
-    /// The start of every path but the head's. Some folders leave it out of their tensors' names.
-    pub(super) fn prefix(&self) -> &'static str {
-        self.spec().map_or("", |spec| spec.prefix)
-    }
-
     /// The shape of the KV cache, as [`KvCache::new`](crate::ops::KvCache::new) takes it.
     pub(super) fn cache_shape(&self) -> [usize; 3] {
         match self {

@@ -7,7 +7,7 @@ use std::rc::Rc;
 
 use serde_json::json;
 
-use super::{ADAPTER_CONFIG, write_json, write_model};
+use super::{ADAPTER_CONFIG, write_json};
 use crate::models::LanguageModel;
 use crate::models::decoder::projection::{Matrix, Projection};
 use crate::nn::all_of;
@@ -61,7 +61,7 @@ pub fn merged_tensors(model: &(impl LanguageModel + ?Sized)) -> Result<Vec<Lazy<
     let config = model.config();
     let origin = config.format().origin.as_ref().and_then(|path| config.open_weights(path).ok());
     let origin = Rc::new(RefCell::new(origin));
-    let mut tensors: Vec<Lazy> = other_tensors(model)?;
+    let mut tensors = other_tensors(model)?;
     for layer in all_projections(model) {
         let name = format!("{}.weight", layer.path);
         let origin = origin.clone();
@@ -74,13 +74,6 @@ pub fn merged_tensors(model: &(impl LanguageModel + ?Sized)) -> Result<Vec<Lazy<
         tensors.push(Lazy { name, dtype: DType::F32, shape: layer.spec.shape().into(), value });
     }
     Ok(tensors)
-}
-
-/// Implements [`LanguageModel::save`].
-pub fn save(model: &(impl LanguageModel + ?Sized), folder: &Path) -> Result<()> {
-    let mut config = model.config();
-    *config.format_mut() = Default::default();
-    write_model(folder, &config.to_json(), merged_tensors(model)?)
 }
 
 /// Implements [`LanguageModel::save_adapters`].

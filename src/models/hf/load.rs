@@ -128,10 +128,9 @@ impl Config {
     /// Opens the weights in a model's folder or in a checkpoint. A checkpoint's weights come as the
     /// model would have saved them: unpacked, and with any adapters merged in.
     pub(super) fn open_weights(&self, folder: &Path) -> Result<Weights> {
-        let prefix = self.prefix();
+        let prefix = self.spec().map_or("", |spec| spec.prefix);
         let Some(checkpoint) = checkpoint(folder)? else { return open_weights(folder, prefix) };
-        let mut weights = checkpoint.weights(prefix)?;
-        weights.prefix = prefix.into();
+        let weights = checkpoint.weights(prefix)?;
         // A checkpoint does not record its format, so the shapes of its tensors have to tell.
         let least_last_size = |suffix: &str| {
             let named = weights.left.iter().filter(|(name, _)| name.ends_with(suffix));

@@ -9,10 +9,11 @@ use half::f16;
 use ndarray::{Array2, s};
 use parking_lot::Mutex;
 
+use crate::base::error::require;
 use crate::device::simd::vectorized;
 use crate::device::{math, parallel};
 use crate::ops::Packed;
-use crate::{Device, Error, Result, Tensor};
+use crate::{Device, Result, Tensor};
 
 const GROUP: usize = Packed::GROUP;
 /// The number of rows that are rounded side by side, one in each vector lane.
@@ -48,12 +49,11 @@ impl Calibration {
                     - lower.slice(s![i, ..j]).dot(&lower.slice(s![j, ..j]));
                 lower[[i, j]] = if i == j { (rest + damping).sqrt() } else { rest / lower[[j, j]] };
             }
-            if !lower[[i, i]].is_normal() {
-                return Err(Error::op(
-                    "quantize",
-                    "the model's activations are not finite on this data",
-                ));
-            }
+            require!(
+                lower[[i, i]].is_normal(),
+                "quantize",
+                "the model's activations are not finite on this data"
+            );
         }
         let column =
             |k: usize| (k + 1..n).map(|j| (lower[[j, k]] / lower[[k, k]]) as f32).collect();
@@ -150,9 +150,11 @@ pub fn pack(weight: &Tensor, bits: usize, calibration: Option<&Calibration>) -> 
             || round_rows(parts[i].0, columns, bits, calibration, codes, scales),
         );
     });
-    if !scales.iter().all(|scale| scale.is_finite()) {
-        return Err(Error::op("quantize", "a weight is too large for a 16-bit scale"));
-    }
+    require!(
+        scales.iter().all(|scale| scale.is_finite()),
+        "quantize",
+        "a weight is too large for a 16-bit scale"
+    );
     let scales = Tensor::from_slice(&scales, &shape[..2], Device::Cpu)?;
     Packed::new(&Tensor::from_slice(&codes, &shape, Device::Cpu)?, &scales, columns)
 }

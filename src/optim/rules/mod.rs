@@ -1,11 +1,10 @@
-//! Update rules, one in each file.
+//! Update rules. Each built-in rule has a file of its own.
 //!
 //! To add a rule, write its settings as a struct, implement [`UpdateRule`] for it, and convert it
 //! to a [`Rule`] with `From`. A rule that is written as tensor ops needs nothing outside its own
 //! file.
 
 mod adamw;
-mod custom;
 mod sgd;
 
 use std::ops::Range;
@@ -49,6 +48,17 @@ pub(super) trait UpdateRule: Send {
     /// Returns a parameter's new value. This is called only for a rule that has no fused kernel.
     fn update(&self, _: Update) -> Result<Tensor> {
         unreachable!("the fused kernel runs this rule")
+    }
+}
+
+/// A [custom rule](Rule::custom) is a closure. It makes its own state, and gets whole tensors.
+impl<F: Fn(Update) -> Result<Tensor> + Send> UpdateRule for F {
+    fn stored_name(&self) -> String {
+        "custom".into()
+    }
+
+    fn update(&self, update: Update) -> Result<Tensor> {
+        self(update)
     }
 }
 

@@ -3,7 +3,7 @@
 use super::{Diagnosis, KEEP, worst};
 use crate::Phase;
 use crate::base::words::plural;
-use crate::lab::numerics::watcher::{MovementHistory, Movements};
+use crate::lab::numerics::watcher::Movements;
 use crate::lab::paths::Paths;
 use crate::lab::wording::percent;
 use crate::lab::{Fault, Finding};
@@ -31,16 +31,17 @@ impl Diagnosis {
         }
         let mut stuck = Vec::new();
         for update in updates {
-            let MovementHistory { now, at_last_check, .. } =
-                movements.entry(update.parameter.id()).or_default();
-            let recent = now.since(at_last_check);
+            let history = movements.entry(update.parameter.id()).or_default();
+            let recent = history.now.since(&mut history.at_last_check);
             let is_stuck = if update.rounding.stochastic {
                 // Stochastic rounding loses nothing on average, so its figure is noise.
                 false
             } else if update.rounding.is_exact() || update.is_compensated {
                 // Even FP32 and Kahan summation lose the updates of a run that has converged, so
                 // they are blamed only for a matrix that has hardly moved in the whole run.
-                self.updates >= 100 && now.lost() >= 0.9 && update.parameter.stored().rank() > 1
+                self.updates >= 100
+                    && history.now.lost() >= 0.9
+                    && update.parameter.stored().rank() > 1
             } else {
                 recent.lost() >= 0.5
             };
