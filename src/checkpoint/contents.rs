@@ -21,7 +21,7 @@ pub(super) const FORMAT_VERSION: u64 = 1;
 pub(super) const MODEL: &str = "model.";
 
 /// The names and values of settings, which are compared as text.
-pub(crate) type Settings = BTreeMap<String, String>;
+pub type Settings = BTreeMap<String, String>;
 
 /// Everything in a checkpoint except its tensors. This is the inner object of `state.json`.
 #[derive(Serialize, Deserialize)]
@@ -58,12 +58,12 @@ pub trait Stored {
     fn load(&mut self, saved: Value, from: &Reader) -> Result<Commit<'_>>;
 }
 
-pub(crate) fn to_json(state: impl Serialize) -> Result<Value> {
+pub fn to_json(state: impl Serialize) -> Result<Value> {
     serde_json::to_value(state)
         .map_err(|error| Error::op("checkpoint", format!("JSON cannot hold this state: {error}")))
 }
 
-pub(crate) fn from_json<T: DeserializeOwned>(saved: Value) -> Result<T> {
+pub fn from_json<T: DeserializeOwned>(saved: Value) -> Result<T> {
     serde_json::from_value(saved).map_err(|error| {
         Error::Mismatch(format!("a part is not of the kind that was saved there: {error}"))
     })
@@ -98,7 +98,7 @@ fn differences(then: &Settings, now: &Settings) -> Vec<String> {
 }
 
 /// Fails if any setting differs, and names each one that does.
-pub(crate) fn require_same(then: &Settings, now: &Settings) -> Result<()> {
+pub fn require_same(then: &Settings, now: &Settings) -> Result<()> {
     let differences = differences(then, now);
     if differences.is_empty() { Ok(()) } else { Err(Error::Mismatch(differences.join("; "))) }
 }

@@ -21,8 +21,8 @@ const ALL: &str = "checkpoints";
 const PARTIAL: &str = "checkpoint.partial";
 /// The folder to which a checkpoint moves while another one of the same step replaces it.
 const REPLACED: &str = "checkpoint.replaced";
-pub(super) const STATE: &str = "state.json";
-pub(super) const TENSORS: &str = "tensors.safetensors";
+pub const STATE: &str = "state.json";
+pub const TENSORS: &str = "tensors.safetensors";
 
 /// The outer object of `state.json`. The checksum covers the text of `checkpoint`.
 #[derive(Serialize, Deserialize)]
@@ -50,12 +50,12 @@ fn at(path: &Path) -> impl Fn(io::Error) -> Error {
 }
 
 /// The folder of the checkpoint of `step`, in the run's `folder`.
-pub(super) fn path_of(folder: &Path, step: u64) -> PathBuf {
+pub fn path_of(folder: &Path, step: u64) -> PathBuf {
     folder.join(ALL).join(format!("step-{step:08}"))
 }
 
 /// Creates the run's folder if need be, and locks it until the returned file is dropped.
-pub(super) fn lock_and_recover(folder: &Path) -> Result<File> {
+pub fn lock_and_recover(folder: &Path) -> Result<File> {
     let path = folder.join(".lock");
     fs::create_dir_all(folder).map_err(at(folder))?;
     let file = File::options().create(true).append(true).open(&path).map_err(at(folder))?;
@@ -73,7 +73,7 @@ pub(super) fn lock_and_recover(folder: &Path) -> Result<File> {
 }
 
 /// Lists the steps of the run's checkpoints, in ascending order.
-pub(super) fn steps(folder: &Path) -> Result<Vec<u64>> {
+pub fn steps(folder: &Path) -> Result<Vec<u64>> {
     let entries = match fs::read_dir(folder.join(ALL)) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
         entries => entries
@@ -113,7 +113,7 @@ fn write_tensors(path: &Path, tensors: Vec<(String, Snapshot)>) -> io::Result<u3
 
 /// Writes a checkpoint and moves it into place, after syncing the writer's logs. It then deletes
 /// old checkpoints.
-pub(super) fn write(folder: &Path, mut state: State, writer: Writer) -> Result<()> {
+pub fn write(folder: &Path, mut state: State, writer: Writer) -> Result<()> {
     let partial = folder.join(PARTIAL);
     let target = path_of(folder, state.step);
     let fill = || {
@@ -144,7 +144,7 @@ pub(super) fn write(folder: &Path, mut state: State, writer: Writer) -> Result<(
 /// Returns the step and the state of each checkpoint whose `state.json` is intact, the newest
 /// first. A step's loss is measured before its update, so it may take a later checkpoint to show
 /// that an earlier one is unhealthy.
-pub(super) fn states(folder: &Path) -> Result<Vec<(u64, State)>> {
+pub fn states(folder: &Path) -> Result<Vec<(u64, State)>> {
     let mut all = Vec::new();
     let mut from = None;
     for step in steps(folder)?.into_iter().rev() {
@@ -180,7 +180,7 @@ fn open(path: &Path) -> Result<Option<Mmap>> {
 }
 
 /// Reads `state.json` of the checkpoint at `checkpoint`.
-pub(super) fn read_state(checkpoint: &Path) -> OrDamaged<State> {
+pub fn read_state(checkpoint: &Path) -> OrDamaged<State> {
     let path = checkpoint.join(STATE);
     let Some(bytes) = open(&path)? else { return Ok(Err(format!("{STATE} is missing"))) };
     let Some(text) = verified_text(&bytes) else {
@@ -199,7 +199,7 @@ pub(super) fn read_state(checkpoint: &Path) -> OrDamaged<State> {
 }
 
 /// Reads both files of the checkpoint at `checkpoint`.
-pub(super) fn read(checkpoint: &Path) -> OrDamaged<(State, Mmap)> {
+pub fn read(checkpoint: &Path) -> OrDamaged<(State, Mmap)> {
     let Some(tensors) = open(&checkpoint.join(TENSORS))? else {
         return Ok(Err(format!("{TENSORS} is missing")));
     };
@@ -212,7 +212,7 @@ pub(super) fn read(checkpoint: &Path) -> OrDamaged<(State, Mmap)> {
 }
 
 /// Moves a damaged checkpoint out of the way, and returns its new path.
-pub(super) fn set_aside(folder: &Path, step: u64) -> Result<PathBuf> {
+pub fn set_aside(folder: &Path, step: u64) -> Result<PathBuf> {
     let old = path_of(folder, step);
     let free = (1..)
         .map(|n| folder.join(format!("damaged/step-{step:08}-{n}")))

@@ -6,7 +6,7 @@ use crate::Parameter;
 use crate::nn::Module;
 
 /// A model's parameters and their paths, by id. A tied parameter has only its first path.
-pub(super) struct Paths(BTreeMap<u64, (String, Parameter)>);
+pub struct Paths(BTreeMap<u64, (String, Parameter)>);
 
 impl Paths {
     pub fn of(model: &(impl Module + ?Sized)) -> Self {

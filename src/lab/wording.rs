@@ -6,20 +6,20 @@ use std::io::Write;
 use crate::disk;
 
 /// Writes a line to stderr, which may be closed. Only rank 0 writes, and a dry run never does.
-pub(super) fn say(line: impl Display) {
+pub fn say(line: impl Display) {
     if disk::is_writable() {
         _ = writeln!(std::io::stderr(), "{line}");
     }
 }
 
 /// Replaces control characters, so that a name cannot drive a terminal or break a table's line.
-pub(super) fn printable(text: &str) -> String {
+pub fn printable(text: &str) -> String {
     text.replace(char::is_control, "\u{fffd}")
 }
 
 /// Writes `x` with at most `digits` significant digits. Only a very large or very small number gets
 /// an exponent.
-pub(super) fn significant(x: f64, digits: usize) -> String {
+pub fn significant(x: f64, digits: usize) -> String {
     let short: f64 = format!("{x:.*e}", digits - 1).parse().unwrap_or(x);
     match short.abs() {
         // Adding 0 turns −0 into 0.
@@ -30,7 +30,7 @@ pub(super) fn significant(x: f64, digits: usize) -> String {
 
 /// Writes a loss or another metric with four decimal places, so that a column lines up, unless that
 /// would hide the value or bury it in digits.
-pub(super) fn figure(x: f64) -> String {
+pub fn figure(x: f64) -> String {
     match x.abs() {
         1e-3..1e2 => format!("{x:.4}"),
         1e2..1e6 => format!("{x:.1}"),
@@ -39,7 +39,7 @@ pub(super) fn figure(x: f64) -> String {
 }
 
 /// Writes a share as a percentage, or as a multiple such as `188×` if it is above 100%.
-pub(super) fn percent(share: f64) -> String {
+pub fn percent(share: f64) -> String {
     let x = 100.0 * share;
     match x.abs() {
         0.0 => "0%".into(),

@@ -140,7 +140,7 @@ pub struct Unmatched {
 }
 
 /// Returns every parameter and buffer once, with its path. It is an error if two have the same path.
-pub(crate) fn all_of(module: &(impl Module + ?Sized)) -> Result<Vec<(String, Parameter)>> {
+pub fn all_of(module: &(impl Module + ?Sized)) -> Result<Vec<(String, Parameter)>> {
     let all: Vec<_> = distinct(found(module)).map(|found| (found.path, found.parameter)).collect();
     let mut paths = HashSet::new();
     for (path, _) in &all {

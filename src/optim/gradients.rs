@@ -10,7 +10,7 @@ use crate::{DType, Result, Tensor};
 
 /// Weighted FP32 sums over the micro-batches of a step. Dividing by `weight` gives the means.
 #[derive(Default)]
-pub(super) struct GradSums {
+pub struct GradSums {
     /// Each parameter's gradient, still multiplied by the loss scale.
     pub gradients: Vec<Option<Tensor>>,
     pub loss: Option<Tensor>,
@@ -26,7 +26,7 @@ pub(super) struct GradSums {
 /// A micro-batch's weight multiplies its gradients and not its loss, so that the weight does not
 /// move 16-bit gradients within their range.
 #[derive(Default)]
-pub(super) struct GradBuffers {
+pub struct GradBuffers {
     sums: GradSums,
     /// The first nonzero weight. The sums count weights in this unit, so that a step with one
     /// micro-batch needs no kernel to multiply its gradients.

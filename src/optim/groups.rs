@@ -18,7 +18,7 @@ use crate::{DType, Device, Format, Parameter, Precision, Result, Tensor};
 ///
 /// Throughout `optim`, a parameter's *index* is its position in [`Self::params`].
 #[derive(Default)]
-pub(super) struct ParamGroups {
+pub struct ParamGroups {
     /// The parameters of all groups, in the order of the groups.
     params: Vec<ParamState>,
     rules: Vec<Rule>,

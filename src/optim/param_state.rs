@@ -12,7 +12,7 @@ use crate::tensor::round::Round;
 use crate::{DType, Format, Parameter, Precision, Result, Tensor, Weights, ops};
 
 /// A parameter, with all that the optimizer keeps for it.
-pub(super) struct ParamState {
+pub struct ParamState {
     pub parameter: Parameter,
     pub group: usize,
     /// This rank's shard of the weight as `[1, length]`, during a sharded update. The state then

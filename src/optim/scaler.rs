@@ -11,14 +11,14 @@ use crate::{DType, Device, Error, LossScale, Result, Tensor, ranks};
 
 /// After this many skipped steps in a row, training has failed. A dynamic scale needs fewer skips
 /// to fall from its ceiling to its floor.
-pub(crate) const MAX_SKIPS: u32 = 50;
+pub const MAX_SKIPS: u32 = 50;
 
 /// The loss scale and the count of updates. Like PyTorch's `GradScaler`, it skips a step whose
 /// gradients are not finite. It also clips, because both decisions follow from one norm.
 ///
 /// The kernels keep the current [`StepState`] on the device, and the host reads it once per step.
 #[derive(Default)]
-pub(super) struct GradScaler {
+pub struct GradScaler {
     /// The loss scale that the recipe asks for.
     default: Option<LossScale>,
     /// The loss scale that the user has set, which takes precedence.
@@ -32,7 +32,7 @@ pub(super) struct GradScaler {
 
 /// The scaler's keys in a checkpoint.
 #[derive(Serialize, Deserialize)]
-pub(super) struct SavedScaler {
+pub struct SavedScaler {
     /// The format stores the loss scale, the steps since it changed and the updates as one array.
     /// It is `None` before the first step.
     counts: Option<(f32, u32, u32)>,

@@ -6,7 +6,7 @@ use crate::{Format, Parameter, Result, Rounding, Tensor};
 
 /// How many statistics a step collects.
 #[derive(Clone, Copy, PartialEq, Hash)]
-pub(crate) enum StatsLevel {
+pub enum StatsLevel {
     Off,
     /// The step reports [`UpdateStats::moved`], which the update's kernel sums as it goes.
     Totals,
@@ -18,7 +18,7 @@ pub(crate) enum StatsLevel {
 
 /// The statistics of an optimizer's latest step.
 #[derive(Default)]
-pub(crate) struct StepReport {
+pub struct StepReport {
     /// There is an entry for each updated parameter, if a step was taken with statistics on.
     pub updates: Option<Vec<UpdateStats>>,
     /// How long the ranks waited for each other, if there are several.
@@ -27,7 +27,7 @@ pub(crate) struct StepReport {
 
 /// The communication between the ranks in one step.
 #[derive(Default)]
-pub(crate) struct CommStats {
+pub struct CommStats {
     /// The milliseconds for which each rank waited for the summed gradients. The slowest rank waits
     /// for no other, so its figure is the cost of communication alone.
     pub blocked: Vec<f64>,
@@ -39,7 +39,7 @@ pub(crate) struct CommStats {
 }
 
 /// The statistics of one parameter's update.
-pub(crate) struct UpdateStats {
+pub struct UpdateStats {
     pub parameter: Parameter,
     /// How the weight is rounded when it is stored.
     pub rounding: Rounding,
@@ -73,7 +73,7 @@ impl UpdateStats {
 
 /// A weight, the update that its rule asked for, and what was left of that after rounding, all in
 /// FP32.
-pub(crate) struct WeightChange {
+pub struct WeightChange {
     pub before: Tensor,
     pub intended: Tensor,
     pub achieved: Tensor,

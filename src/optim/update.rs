@@ -13,7 +13,7 @@ use crate::tensor::round::Round;
 use crate::{DType, Device, Result, Tensor};
 
 /// A step whose kernels are queued on the device.
-pub(super) struct QueuedStep {
+pub struct QueuedStep {
     /// There is an update for each parameter that has a gradient.
     pub updates: Vec<ParamUpdate>,
     pub stats: StatsBuffers,
@@ -22,7 +22,7 @@ pub(super) struct QueuedStep {
 
 /// One parameter's part in a [`QueuedStep`].
 #[derive(Default)]
-pub(super) struct ParamUpdate {
+pub struct ParamUpdate {
     pub index: usize,
     chunks: Range<usize>,
     /// A new value that the host still has to round and store. It is `None` if the fused kernel
@@ -61,7 +61,7 @@ impl QueuedStep {
 
 /// Adds each parameter's weight and state to the entries of `launch`, which so far hold only
 /// gradients, and runs it. `updates` are in the order of those entries.
-pub(super) fn launch_fused(
+pub fn launch_fused(
     launch: FusedUpdate,
     params: &[ParamState],
     updates: &mut [ParamUpdate],

@@ -10,7 +10,7 @@ use crate::tensor::map;
 use crate::{Result, Tensor};
 
 /// A collective that is in progress, like PyTorch's `Work`.
-pub(crate) struct Work {
+pub struct Work {
     tensor: Tensor,
     /// On a GPU, this event follows the kernels that fill the tensor.
     filled: Option<Arc<Event>>,
@@ -51,7 +51,7 @@ impl Work {
 }
 
 /// Returns every rank's `x`, stacked along a new first axis.
-pub(crate) fn all_gather(x: &Tensor) -> Result<Tensor> {
+pub fn all_gather(x: &Tensor) -> Result<Tensor> {
     let all = Tensor::zeros(&[count(), x.len().next_multiple_of(8)], x.dtype(), x.device())?;
     let rows = all.view(all.layout.narrow(1, 0, x.len()));
     map::copy(&x.reshaped(&[1, x.len()])?, &rows.view(rows.layout.narrow(0, rank(), 1)))?;

@@ -8,7 +8,7 @@ use crate::{Error, Result};
 /// not among them, because the single process of a batch script has it too.
 const SIZE_VARIABLES: [&str; 3] = ["PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"];
 
-pub(super) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
+pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
 fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().map(|value| value.trim().to_lowercase()).filter(|x| !x.is_empty())
@@ -16,7 +16,7 @@ fn variable(name: &str) -> Option<String> {
 
 /// The evidence that a launcher started this process as one of several.
 #[derive(Clone, Copy)]
-pub(super) struct Launch {
+pub struct Launch {
     /// The environment variable that shows it.
     variable: &'static str,
     /// The number of ranks, if that variable gives it.
@@ -25,7 +25,7 @@ pub(super) struct Launch {
 
 /// Looks for a launcher's variables. A size of 1 may be inherited from an outer launcher, so it
 /// does not hide the variables of another one.
-pub(super) fn detect() -> Option<Launch> {
+pub fn detect() -> Option<Launch> {
     let size = |name| variable(name)?.parse::<usize>().ok();
     let largest = SIZE_VARIABLES.into_iter().rev().max_by_key(|name| size(name))?;
     if size(largest) > Some(1) {
@@ -53,7 +53,7 @@ impl Launch {
 
 /// The setting `HALFSTEP_NCCL`.
 #[derive(PartialEq)]
-pub(super) enum NcclMode {
+pub enum NcclMode {
     IfAvailable,
     Require,
     Off,
@@ -73,7 +73,7 @@ impl NcclMode {
 }
 
 /// Reads `HALFSTEP_TIMEOUT`, which is how long a rank waits for the others.
-pub(super) fn timeout() -> Result<Duration> {
+pub fn timeout() -> Result<Duration> {
     let Some(text) = variable("HALFSTEP_TIMEOUT") else { return Ok(DEFAULT_TIMEOUT) };
     let seconds = text.parse().ok().filter(|&seconds| seconds > 0.0);
     seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).ok_or_else(|| {

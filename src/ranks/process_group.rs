@@ -58,7 +58,7 @@ struct GpuBackend {
 }
 
 /// This process's connection to all ranks.
-pub(super) struct ProcessGroup {
+pub struct ProcessGroup {
     backend: Box<dyn Backend>,
     pub topology: Topology,
     timeout: Duration,

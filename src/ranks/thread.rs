@@ -14,7 +14,7 @@ use crate::{Error, Result};
 type Job = Box<dyn FnOnce(&mut ProcessGroup) + Send>;
 
 /// A handle to the thread that owns the [`ProcessGroup`].
-pub(super) struct CommThread {
+pub struct CommThread {
     pub topology: Topology,
     /// The name of each rank's machine.
     pub hosts: Vec<String>,
@@ -24,7 +24,7 @@ pub(super) struct CommThread {
 }
 
 /// The future result of a job.
-pub(super) struct Reply<T>(Receiver<Result<T>>);
+pub struct Reply<T>(Receiver<Result<T>>);
 
 impl<T> Reply<T> {
     /// Blocks until the job is done. The time counts as waiting for other ranks.

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 /// Ends this process, which makes the launcher end the others. A collective cannot be cancelled, so
 /// there is nothing else to do.
-pub(super) fn give_up(limit: Duration, awaited: &str) -> ! {
+pub fn give_up(limit: Duration, awaited: &str) -> ! {
     let message = format!(
         "error: a rank has waited {limit:?} for {awaited}, so one is dead or stuck; if it is only \
          slow, raise HALFSTEP_TIMEOUT\n"
@@ -17,7 +17,7 @@ pub(super) fn give_up(limit: Duration, awaited: &str) -> ! {
 }
 
 /// Runs a call that blocks until all ranks have made it, and [gives up](give_up) after `limit`.
-pub(super) fn within<R>(limit: Duration, awaited: &str, call: impl FnOnce() -> R) -> R {
+pub fn within<R>(limit: Duration, awaited: &str, call: impl FnOnce() -> R) -> R {
     thread::scope(|scope| {
         let (_running, done) = channel::<()>();
         scope.spawn(move || {
@@ -31,11 +31,7 @@ pub(super) fn within<R>(limit: Duration, awaited: &str, call: impl FnOnce() -> R
 
 /// Calls `check` until it returns something, or returns `None` once `limit` has passed. It spins
 /// for the duration `spin`, and then sleeps between the calls.
-pub(super) fn poll<T>(
-    spin: Duration,
-    limit: Duration,
-    mut check: impl FnMut() -> Option<T>,
-) -> Option<T> {
+pub fn poll<T>(spin: Duration, limit: Duration, mut check: impl FnMut() -> Option<T>) -> Option<T> {
     let start = Instant::now();
     loop {
         match (check(), start.elapsed()) {

@@ -13,7 +13,7 @@ use crate::{Phase, Result, Tensor};
 
 /// The place where a value first was not finite.
 #[derive(Clone, Copy)]
-pub(super) struct NonFiniteSource {
+pub struct NonFiniteSource {
     pub module: Option<u64>,
     pub op: &'static str,
     /// This is [`Phase::Data`] for an input that no op made, and [`Phase::Optimizer`] for a weight.

@@ -17,7 +17,7 @@ use crate::tensor::round::{Round, RoundingStats};
 use crate::{DType, Phase, Result, Tensor};
 
 /// Says which tensor of which module was seen.
-pub(crate) struct Location {
+pub struct Location {
     pub module: Option<u64>,
     pub kind: Kind,
     /// The tensor's role in its op, or the name of a tap.
@@ -40,7 +40,7 @@ impl From<Site<'_>> for Location {
 
 /// What was seen in a watched step, in the order of the passes.
 #[derive(Default)]
-pub(crate) struct Collector {
+pub struct Collector {
     pub roundings: Vec<(Location, RoundingStats)>,
     pub statistics: Vec<(Location, Statistic)>,
     pub head: TiedHead,

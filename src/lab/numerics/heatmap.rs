@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::watcher::StepReadings;
 
 /// The title of each layer of the heatmap. A layer is one figure, drawn as a table of its own.
-pub(crate) const LAYERS: [&str; 4] =
+pub const LAYERS: [&str; 4] =
     ["Gradient error against FP32", "Flushed to zero", "Overflowed", "Update lost so far"];
 const GRADIENT_ERROR: usize = 0;
 const FLUSHED: usize = 1;
@@ -19,7 +19,7 @@ const MOST_COLUMNS: usize = 48;
 /// The worst value of each layer, with a row for each module and a column for some watched steps.
 /// As a run grows, neighboring columns merge.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Heatmap {
+pub struct Heatmap {
     /// The module of each row, in the order of the forward pass.
     pub modules: Vec<String>,
     rows: BTreeMap<String, usize>,
@@ -29,7 +29,7 @@ pub(crate) struct Heatmap {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Column {
+pub struct Column {
     /// The column's first step and its last.
     pub steps: [u64; 2],
     #[serde(rename = "sights")]

@@ -10,7 +10,7 @@ pub(super) const TAP: &str = "tap";
 
 /// What a reading is a reading of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Kind {
+pub enum Kind {
     /// An input, an output or a gradient of the op with this name.
     Op(Phase, &'static str),
     /// A tensor that the user has tapped, or its gradient.
@@ -116,7 +116,7 @@ impl Histogram {
 }
 
 /// Returns the name that a phase has in files and reports.
-pub(crate) fn phase_name(phase: Phase) -> String {
+pub fn phase_name(phase: Phase) -> String {
     if phase == Phase::Optimizer { "update".into() } else { phase.to_string() }
 }
 

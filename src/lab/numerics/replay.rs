@@ -8,14 +8,14 @@ use crate::tensor::Context;
 use crate::{Parameter, Result};
 
 /// The user's closure, which takes one whole training step.
-pub(crate) type Work<'a> = dyn FnMut(&mut Optimizer) -> Result<Step> + 'a;
+pub type Work<'a> = dyn FnMut(&mut Optimizer) -> Result<Step> + 'a;
 
 /// After this many replays, the search for a cure settles for more modules than it needs.
 const MOST_TRIES: usize = 40;
 
 /// A step that can be run again with the same random draws, and with an optimizer that collects
 /// gradients without updating the weights.
-pub(crate) struct Replay<'a, 'w> {
+pub struct Replay<'a, 'w> {
     pub optimizer: &'a Optimizer,
     /// The context in which the step began.
     pub context: &'a Context,

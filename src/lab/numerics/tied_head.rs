@@ -11,7 +11,7 @@ use crate::tensor::observer::OpForward;
 /// Follows a forward pass, and notes the ops of a tied head. The head begins where an embedding's
 /// table meets an activation, and it ends at the next op that reads a parameter.
 #[derive(Default)]
-pub(crate) struct TiedHead {
+pub struct TiedHead {
     /// The modules in which ids have been looked up.
     embeddings: HashSet<Option<u64>>,
     is_running: bool,

@@ -13,12 +13,12 @@ use crate::tensor::round::{Round, RoundingStats};
 use crate::{DType, Format, Phase, Result, Tensor};
 
 /// The names of the [metrics](StepReadings::metrics) that only a watched step has.
-pub(crate) const WATCHED_METRICS: [&str; 5] =
+pub const WATCHED_METRICS: [&str; 5] =
     ["flushed", "attention_logit", "log_z_squared", "gradient_error", "lost_so_far"];
 
 /// How far some updates asked a parameter's elements to move, and how far they went in that direction.
 #[derive(Clone, Copy, Default, Deserialize)]
-pub(crate) struct Movement {
+pub struct Movement {
     pub intended: f64,
     achieved: f64,
 }
@@ -49,7 +49,7 @@ impl Movement {
 
 /// A parameter's total movement, now and at two earlier times.
 #[derive(Clone, Copy, Default, Deserialize)]
-pub(crate) struct MovementHistory {
+pub struct MovementHistory {
     pub now: Movement,
     at_last_reading: Movement,
     /// The total when the diagnosis last looked for lost updates.
@@ -66,7 +66,7 @@ impl Serialize for MovementHistory {
 
 /// How far the gradients of a module's parameters are from their values in the FP32 replay.
 #[derive(Default)]
-pub(crate) struct GradientError {
+pub struct GradientError {
     pub module: String,
     pub squared_distance: f64,
     squared_norm: f64,
@@ -85,7 +85,7 @@ impl GradientError {
 }
 
 /// A step that has just run under watch, with all that was recorded about it.
-pub(crate) struct WatchedStep<'a> {
+pub struct WatchedStep<'a> {
     pub number: u64,
     pub step: &'a Step,
     pub paths: Paths,
@@ -97,7 +97,7 @@ pub(crate) struct WatchedStep<'a> {
 
 /// What a watched step showed.
 #[derive(Default)]
-pub(crate) struct StepReadings {
+pub struct StepReadings {
     /// The readings of the forward pass come first, then the backward pass, and then the update.
     pub readings: Vec<Reading>,
     pub errors: Vec<GradientError>,
@@ -116,7 +116,7 @@ impl StepReadings {
 }
 
 /// The part of the watcher that outlasts a step: how far each parameter has moved, by id.
-pub(crate) type Movements = HashMap<u64, MovementHistory>;
+pub type Movements = HashMap<u64, MovementHistory>;
 
 fn squared_norm(x: &Tensor) -> Result<f64> {
     // The values are first scaled to about 1, because the squares of a tiny gradient would underflow.

@@ -49,7 +49,7 @@ fn color(number: usize) -> RGBColor {
 }
 
 /// Draws a chart of each metric, with a curve for each run.
-pub(super) fn charts(all: &[&Outcome]) -> Markup {
+pub fn charts(all: &[&Outcome]) -> Markup {
     let runs = &all[..all.len().min(MOST_CURVES)];
     let mut seen: HashSet<_> =
         TITLES.iter().map(|&(name, _)| name).chain(["skipped", "tokens"]).collect();

@@ -111,7 +111,7 @@ fn table(readings: &[&Reading], phase: Phase) -> Markup {
 }
 
 /// Draws a table of histograms for each phase. The phase with the most harm starts unfolded.
-pub(super) fn histograms(readings: &[Reading]) -> Markup {
+pub fn histograms(readings: &[Reading]) -> Markup {
     let harm = |x: &&Reading| match x.lost_so_far {
         Some(lost) => lost,
         None => x.underflow + 100.0 * x.overflow + x.error.unwrap_or(0.0),
@@ -149,7 +149,7 @@ fn shade(share: f32) -> String {
 }
 
 /// Draws the legend, and a table of modules by steps for each layer of the heatmap.
-pub(super) fn heatmaps(heatmap: &Heatmap) -> Markup {
+pub fn heatmaps(heatmap: &Heatmap) -> Markup {
     html! {
         p.note.shades {
             "Each cell shows the worst of a module's tensors at the watched steps: "

@@ -4,7 +4,7 @@ const MOST_SPANS: usize = 2048;
 
 /// A summary of a metric over some neighboring steps.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Span {
+pub struct Span {
     /// The last of the steps.
     pub step: u64,
     count: u64,
@@ -43,7 +43,7 @@ impl Span {
 /// A metric's values by step. When the curve is full, neighboring spans merge. The last span always
 /// holds the latest value alone.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Curve {
+pub struct Curve {
     pub spans: Vec<Span>,
     merges: u32,
 }

@@ -12,8 +12,8 @@ use super::tensorboard::Events;
 use crate::device::is_dry;
 use crate::{Error, Result, ranks};
 
-pub(crate) const REPORT: &str = "report.html";
-pub(crate) const METRICS: &str = "metrics.jsonl";
+pub const REPORT: &str = "report.html";
+pub const METRICS: &str = "metrics.jsonl";
 const LOGS: [&str; 2] = [METRICS, "numerics.jsonl"];
 pub(super) const METRICS_LOG: usize = 0;
 pub(super) const NUMERICS_LOG: usize = 1;
@@ -43,7 +43,7 @@ fn make_next(parent: &Path) -> Result<String> {
 }
 
 /// Fails if `folder` has any file of a run.
-pub(crate) fn require_free(folder: &Path) -> Result<()> {
+pub fn require_free(folder: &Path) -> Result<()> {
     match LOGS.iter().chain([&REPORT]).find(|x| folder.join(x).symlink_metadata().is_ok()) {
         Some(name) if ranks::rank() == 0 => {
             Err(Error::file(folder, format!("it already holds a run ({name})")))

@@ -42,7 +42,7 @@ impl Log {
 /// Reads a log as the run wrote it, without the byte order mark and the carriage returns that an
 /// editor may have added. That matters because a checkpoint records a log's length in bytes. A log
 /// that does not exist reads as empty.
-pub(crate) fn as_written(path: &Path) -> Result<Vec<u8>> {
+pub fn as_written(path: &Path) -> Result<Vec<u8>> {
     let bytes = match fs::read(path) {
         Err(error) if error.kind() != ErrorKind::NotFound => return Err(Error::file(path, error)),
         bytes => bytes.unwrap_or_default(),

@@ -104,4 +104,4 @@ impl Outcome {
 
 /// The name, step and value of each metric that a watched step gave. These are not in
 /// `metrics.jsonl`, so they are stored with the run.
-pub(crate) type WatchedMetrics = Vec<(String, u64, Option<f64>)>;
+pub type WatchedMetrics = Vec<(String, u64, Option<f64>)>;

@@ -62,7 +62,7 @@ struct Buckets {
     counts: Vec<f64>,
 }
 
-pub(super) struct Events(Log);
+pub struct Events(Log);
 
 fn now() -> f64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()

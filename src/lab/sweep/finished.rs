@@ -35,7 +35,7 @@ struct Finished {
     status: Option<String>,
 }
 
-pub(super) fn save(outcome: &Outcome, folder: &Path) -> Result<()> {
+pub fn save(outcome: &Outcome, folder: &Path) -> Result<()> {
     let finished = Finished {
         steps: outcome.steps,
         skipped_steps: outcome.skipped_steps,
@@ -55,7 +55,7 @@ pub(super) fn save(outcome: &Outcome, folder: &Path) -> Result<()> {
 }
 
 /// Reads the outcome of the run in `folder`, if that run has finished.
-pub(super) fn read(folder: &Path, name: &str) -> Option<Outcome> {
+pub fn read(folder: &Path, name: &str) -> Option<Outcome> {
     let read =
         |file| serde_json::from_slice::<Finished>(&as_written(&folder.join(file)).ok()?).ok();
     let is_finished = |summary: &Finished| match &summary.status {

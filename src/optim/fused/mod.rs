@@ -20,15 +20,15 @@ use crate::{DType, Device, Result, Rounding, Tensor, ranks};
 /// The number of elements in a chunk, which is the work of one CPU task or one CUDA block. Chunks
 /// are numbered through all parameters of a step. The norm sums each chunk first, and then the
 /// chunks.
-pub(super) const CHUNK: usize = 8192;
+pub const CHUNK: usize = 8192;
 
 /// An update takes this many random draws: one for the weights, and one for each moment.
-pub(super) const DRAWS: u64 = 3;
+pub const DRAWS: u64 = 3;
 
 /// The optimizer's state on the device, with its decision about the latest step.
 #[repr(C)]
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
-pub(super) struct StepState {
+pub struct StepState {
     pub loss_scale: f32,
     /// The number of steps since one was skipped or the scale grew.
     pub clean_steps: u32,
@@ -48,7 +48,7 @@ pub(super) struct StepState {
 /// The arguments of the kernel that decides on a step.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub(super) struct StepSettings {
+pub struct StepSettings {
     pub clip_norm: f32,
     /// The sum of the micro-batches' weights.
     pub total_weight: f32,
@@ -87,13 +87,13 @@ impl StepState {
 
 /// A rule's fused kernel, with its arguments.
 #[derive(Clone, Copy)]
-pub(super) struct FusedRule {
+pub struct FusedRule {
     pub kernel: FusedKernel,
     pub args: RuleArgs,
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum FusedKernel {
+pub enum FusedKernel {
     AdamW,
     Sgd,
     SgdMomentum,
@@ -102,7 +102,7 @@ pub(super) enum FusedKernel {
 /// The settings of a rule, as its kernel takes them.
 #[repr(C)]
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
-pub(super) struct RuleArgs {
+pub struct RuleArgs {
     /// The number of rows of [`Entry::moments`] that the kernel loads and stores.
     pub moments: u32,
     pub betas: [f32; 2],
@@ -113,7 +113,7 @@ pub(super) struct RuleArgs {
 
 /// How an update rounds what it stores.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) struct Roundings {
+pub struct Roundings {
     pub weight: Rounding,
     pub moments: Rounding,
 }
@@ -129,7 +129,7 @@ impl Roundings {
 /// One parameter in the table of a kernel. Its tensors are contiguous, and nothing else refers to
 /// those that the update writes.
 #[derive(Clone)]
-pub(super) struct Entry {
+pub struct Entry {
     /// The parameter's index in the optimizer.
     pub index: usize,
     /// The numbers of the parameter's chunks.
@@ -150,14 +150,14 @@ pub(super) struct Entry {
 }
 
 /// The numbers of all chunks of consecutive entries.
-pub(super) fn chunks(entries: &[Entry]) -> Range<usize> {
+pub fn chunks(entries: &[Entry]) -> Range<usize> {
     entries.first().map_or(0, |x| x.chunks.start)..entries.last().map_or(0, |x| x.chunks.end)
 }
 
 /// The update of some parameters by one fused rule. It does nothing if `state` says to skip the
 /// step.
 #[derive(Clone, Copy)]
-pub(super) struct FusedUpdate<'a> {
+pub struct FusedUpdate<'a> {
     pub entries: &'a [Entry],
     pub rule: FusedRule,
     pub state: &'a Tensor,
@@ -199,7 +199,7 @@ impl FusedUpdate<'_> {
 /// The buffers to which the fused kernels write statistics. Those that the step's [`StatsLevel`]
 /// does not ask for are `None`.
 #[derive(Default)]
-pub(super) struct StatsBuffers {
+pub struct StatsBuffers {
     /// The two sums of [`UpdateStats::moved`](super::UpdateStats::moved), as `[chunks, 2]`.
     pub totals: Option<Tensor>,
     /// The update that the rule asked for, as `[chunks × CHUNK]`.

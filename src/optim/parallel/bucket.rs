@@ -17,7 +17,7 @@ const CAPACITY: usize = 1 << 21;
 /// The layout of one buffer. The ranks compare its hash, to check that they are sending the same
 /// bucket.
 #[derive(Hash)]
-pub(super) struct Bucket {
+pub struct Bucket {
     /// The index of each parameter, with its columns.
     pub members: Vec<(usize, Range<usize>)>,
     rows: usize,

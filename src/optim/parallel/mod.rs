@@ -27,7 +27,7 @@ use crate::tensor::{Context, Role, map};
 use crate::{DType, Device, Error, Parameter, Precision, Result, Tensor};
 
 /// An optimizer's communication with the other ranks.
-pub(super) struct DataParallel {
+pub struct DataParallel {
     /// Whether each rank keeps only its shard of the optimizer's state.
     shards: bool,
     reduce_dtype: DType,
@@ -58,7 +58,7 @@ struct RankStatus {
 }
 
 /// This rank's shards of the weights in one bucket, side by side in one row.
-pub(super) struct WeightShards {
+pub struct WeightShards {
     bucket: Bucket,
     row: Tensor,
 }
@@ -233,7 +233,7 @@ impl DataParallel {
 
 /// Writes every rank's updated shards into the weights and their 16-bit copies. Each bucket is
 /// unpacked while the next one is being gathered.
-pub(super) fn gather_weights(groups: &mut ParamGroups, shards: Vec<WeightShards>) -> Result<()> {
+pub fn gather_weights(groups: &mut ParamGroups, shards: Vec<WeightShards>) -> Result<()> {
     groups.params_mut().iter_mut().for_each(|param| param.shard = None);
     let unpack = |work: Work, bucket: Bucket| {
         for (index, shards) in bucket.views(&work.wait()?) {
@@ -255,7 +255,7 @@ pub(super) fn gather_weights(groups: &mut ParamGroups, shards: Vec<WeightShards>
 }
 
 /// Returns the milliseconds for which this thread has waited for other ranks since the last call.
-pub(super) fn take_waited_ms() -> f64 {
+pub fn take_waited_ms() -> f64 {
     Wait::OtherRanks.take().as_secs_f64() * 1e3
 }
 

@@ -17,7 +17,7 @@ use crate::{Error, Result, Tensor};
 
 /// What the optimizer needs to know about an update rule. A rule implements either
 /// [`fused`](Self::fused) or [`update`](Self::update).
-pub(super) trait UpdateRule: Send {
+pub trait UpdateRule: Send {
     /// The rule's name and settings as a checkpoint stores them. Resuming compares this text, so
     /// the wording of a released rule can never change.
     fn stored_name(&self) -> String;
@@ -132,12 +132,12 @@ impl Rule {
 }
 
 /// Fails unless a setting is 0 or more, and finite in FP32.
-pub(super) fn not_negative(name: &str, value: f64) -> Result<()> {
+pub fn not_negative(name: &str, value: f64) -> Result<()> {
     within(name, value, 0.0..f32::MAX.into(), "0 or more, and finite in FP32")
 }
 
 /// Fails unless a setting is a positive, normal number in FP32.
-pub(super) fn positive(name: &str, value: f64) -> Result<()> {
+pub fn positive(name: &str, value: f64) -> Result<()> {
     within(name, value, f32::MIN_POSITIVE.into()..f32::MAX.into(), "positive and finite in FP32")
 }
 

@@ -15,7 +15,7 @@ use crate::Result;
 /// A collective on a tensor. Each works in place, on a contiguous tensor that is cut into one equal
 /// part for each rank. The sums take FP32 or BF16.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Collective {
+pub enum Collective {
     /// Every part becomes its sum over the ranks.
     AllReduce,
     /// Only this rank's own part becomes its sum over the ranks.
@@ -26,7 +26,7 @@ pub(crate) enum Collective {
 
 /// This process's position among the ranks.
 #[derive(Clone, Copy)]
-pub(super) struct Topology {
+pub struct Topology {
     pub rank: usize,
     pub count: usize,
     /// This rank's number among the ranks on its machine.
@@ -38,7 +38,7 @@ pub(super) struct Topology {
 
 /// How a rank waits in a call.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Patience {
+pub enum Patience {
     /// All ranks have reached the call, so this one spins to keep the data moving.
     Transfer,
     /// The others may be long in coming, so this rank soon sleeps and leaves the core to compute.
@@ -49,7 +49,7 @@ pub(super) enum Patience {
 
 /// Collectives on host memory. A call that exceeds the time limit ends the whole job. The default
 /// methods are those of a single rank, which exchanges data only with itself.
-pub(super) trait Backend {
+pub trait Backend {
     fn topology(&self) -> Topology {
         Topology { rank: 0, count: 1, local_rank: 0, local_count: 1, sharing_cores: 1 }
     }
@@ -78,7 +78,7 @@ struct SingleRank;
 impl Backend for SingleRank {}
 
 /// Connects to the ranks of `launch`. Without a launch, this process is the only rank.
-pub(super) fn open(launch: Option<Launch>, timeout: Duration) -> Result<Box<dyn Backend>> {
+pub fn open(launch: Option<Launch>, timeout: Duration) -> Result<Box<dyn Backend>> {
     launch.map_or(Ok(Box::new(SingleRank)), |launch| open_mpi(launch, timeout))
 }
 

@@ -28,7 +28,7 @@ fn hash_of_cores() -> u32 {
     crc32c::crc32c(line.unwrap_or_default().as_bytes())
 }
 
-pub(super) fn open(launch: Launch, timeout: Duration) -> Result<Box<dyn Backend>> {
+pub fn open(launch: Launch, timeout: Duration) -> Result<Box<dyn Backend>> {
     let (_universe, _) = mpi::initialize_with_threading(Threading::Funneled)
         .ok_or_else(|| Error::ranks("this program has initialized MPI itself"))?;
     let world = _universe.world();

@@ -21,7 +21,7 @@ const SCALE_TENSORS: &str = "scale each tensor into the format's range, as the r
 
 /// A run's findings, and what the rules remember between steps. Checkpoints store it.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub(crate) struct Diagnosis {
+pub struct Diagnosis {
     /// The findings in the order in which they were raised. There is at most one for each fault.
     pub findings: Vec<Finding>,
     pub first_loss: Option<f64>,

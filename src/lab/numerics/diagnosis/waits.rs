@@ -28,7 +28,7 @@ impl WaitWindow {
 
 /// Finds the slowest rank, which is the one that waited least. Returns that rank, its own wait, and
 /// how much longer the other ranks waited on average.
-pub(crate) fn slowest(waited_ms: &[f64]) -> (usize, f64, f64) {
+pub fn slowest(waited_ms: &[f64]) -> (usize, f64, f64) {
     let least = waited_ms.iter().copied().enumerate().min_by(|a, b| a.1.total_cmp(&b.1));
     let (rank, least) = least.unwrap_or_default();
     let others = waited_ms.len().saturating_sub(1).max(1);
