@@ -1,7 +1,6 @@
 //! Turning what was seen in a watched step into readings, and following how far weights move.
 
 use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 
 use serde::{Deserialize, Serialize, Serializer};
 
@@ -14,12 +13,12 @@ use crate::tensor::round::{Round, RoundingStats};
 use crate::{DType, Format, Phase, Result, Tensor};
 
 /// The names of the [metrics](StepReadings::metrics) that only a watched step has.
-pub(crate) const WATCHED_METRICS: [&str; 5] =
+pub const WATCHED_METRICS: [&str; 5] =
     ["flushed", "attention_logit", "log_z_squared", "gradient_error", "lost_so_far"];
 
 /// How far some updates asked a parameter's elements to move, and how far they went in that direction.
 #[derive(Clone, Copy, Default, Deserialize)]
-pub(crate) struct Movement {
+pub struct Movement {
     pub intended: f64,
     achieved: f64,
 }
@@ -50,7 +49,7 @@ impl Movement {
 
 /// A parameter's total movement, now and at two earlier times.
 #[derive(Clone, Copy, Default, Deserialize)]
-pub(crate) struct MovementHistory {
+pub struct MovementHistory {
     pub now: Movement,
     at_last_reading: Movement,
     /// The total when the diagnosis last looked for lost updates.
@@ -67,7 +66,7 @@ impl Serialize for MovementHistory {
 
 /// How far the gradients of a module's parameters are from their values in the FP32 replay.
 #[derive(Default)]
-pub(crate) struct GradientError {
+pub struct GradientError {
     pub module: String,
     pub squared_distance: f64,
     squared_norm: f64,
@@ -86,7 +85,7 @@ impl GradientError {
 }
 
 /// A step that has just run under watch, with all that was recorded about it.
-pub(crate) struct WatchedStep<'a> {
+pub struct WatchedStep<'a> {
     pub number: u64,
     pub step: &'a Step,
     pub paths: Paths,
@@ -98,7 +97,7 @@ pub(crate) struct WatchedStep<'a> {
 
 /// What a watched step showed.
 #[derive(Default)]
-pub(crate) struct StepReadings {
+pub struct StepReadings {
     /// The readings of the forward pass come first, then the backward pass, and then the update.
     pub readings: Vec<Reading>,
     pub errors: Vec<GradientError>,
@@ -117,7 +116,7 @@ impl StepReadings {
 }
 
 /// The part of the watcher that outlasts a step: how far each parameter has moved, by id.
-pub(crate) type Movements = HashMap<u64, MovementHistory>;
+pub type Movements = HashMap<u64, MovementHistory>;
 
 fn squared_norm(x: &Tensor) -> Result<f64> {
     // The values are first scaled to about 1, because the squares of a tiny gradient would underflow.
@@ -150,15 +149,13 @@ impl WatchedStep<'_> {
     /// micro-batches, gets one reading.
     fn read_ops(&self) -> Vec<Reading> {
         let key = |x: &Location| (self.paths.module(x.module), x.kind, x.tensor.clone());
-        let mut indices = HashMap::<_, usize>::new();
+        let mut indices = HashMap::new();
         let mut merged = Vec::<(_, RoundingStats)>::new();
         for (location, stats) in &self.collector.roundings {
-            match indices.entry((key(location), stats.rounding)) {
-                Entry::Occupied(index) => merged[*index.get()].1.add(stats),
-                Entry::Vacant(index) => {
-                    index.insert(merged.len());
-                    merged.push((location, stats.clone()));
-                }
+            let index = *indices.entry((key(location), stats.rounding)).or_insert(merged.len());
+            match merged.get_mut(index) {
+                Some((_, sum)) => sum.add(stats),
+                None => merged.push((location, stats.clone())),
             }
         }
         let mut readings = Vec::new();

@@ -1,11 +1,10 @@
-//! Update rules, one in each file.
+//! Update rules. Each built-in rule has a file of its own.
 //!
 //! To add a rule, write its settings as a struct, implement [`UpdateRule`] for it, and convert it
 //! to a [`Rule`] with `From`. A rule that is written as tensor ops needs nothing outside its own
 //! file.
 
 mod adamw;
-mod custom;
 mod sgd;
 
 use std::ops::Range;
@@ -18,7 +17,7 @@ use crate::{Error, Result, Tensor};
 
 /// What the optimizer needs to know about an update rule. A rule implements either
 /// [`fused`](Self::fused) or [`update`](Self::update).
-pub(super) trait UpdateRule: Send {
+pub trait UpdateRule: Send {
     /// The rule's name and settings as a checkpoint stores them. Resuming compares this text, so
     /// the wording of a released rule can never change.
     fn stored_name(&self) -> String;
@@ -49,6 +48,17 @@ pub(super) trait UpdateRule: Send {
     /// Returns a parameter's new value. This is called only for a rule that has no fused kernel.
     fn update(&self, _: Update) -> Result<Tensor> {
         unreachable!("the fused kernel runs this rule")
+    }
+}
+
+/// A [custom rule](Rule::custom) is a closure. It makes its own state, and gets whole tensors.
+impl<F: Fn(Update) -> Result<Tensor> + Send> UpdateRule for F {
+    fn stored_name(&self) -> String {
+        "custom".into()
+    }
+
+    fn update(&self, update: Update) -> Result<Tensor> {
+        self(update)
     }
 }
 
@@ -122,12 +132,12 @@ impl Rule {
 }
 
 /// Fails unless a setting is 0 or more, and finite in FP32.
-pub(super) fn not_negative(name: &str, value: f64) -> Result<()> {
+pub fn not_negative(name: &str, value: f64) -> Result<()> {
     within(name, value, 0.0..f32::MAX.into(), "0 or more, and finite in FP32")
 }
 
 /// Fails unless a setting is a positive, normal number in FP32.
-pub(super) fn positive(name: &str, value: f64) -> Result<()> {
+pub fn positive(name: &str, value: f64) -> Result<()> {
     within(name, value, f32::MIN_POSITIVE.into()..f32::MAX.into(), "positive and finite in FP32")
 }
 
