@@ -3,12 +3,13 @@
 use std::cell::Cell;
 use std::collections::{BTreeMap, HashMap, HashSet};
 
+use super::observed::Observed;
 use super::{Backward, Forward, Gradients, Input, Node, Op, apply};
 use crate::base::error::require;
 use crate::tensor::map::ADD;
-use crate::tensor::observer::{self, Detail, InputGradient, OpBackward};
+use crate::tensor::observer::{self, Detail};
 use crate::tensor::reduce::sum_to;
-use crate::tensor::{Context, Role, SavedTensor};
+use crate::tensor::{Context, Role};
 use crate::{DType, Error, Phase, Precision, Result, Tensor};
 
 /// The nodes of a node's inputs.
@@ -116,6 +117,8 @@ fn propagate(
     let wanted: Vec<_> = ids.iter().map(Option::is_some).collect();
     let Some(op) = node.op.as_deref().filter(|_| wanted.contains(&true)) else { return Ok(()) };
     let saved = node.saved.lock().take(op.name())?;
+    // An input may already have a gradient from newer ops. The op may take that out of its cell and
+    // add to it in its own kernel. If the op leaves it there, it is added below.
     let earlier: Vec<_> = ids.iter().map(|id| grads.remove(id.as_ref()?)).collect();
     let earlier_for_observers = observer::wanted(Detail::Values).then(|| earlier.clone());
     let earlier: Vec<_> = earlier.into_iter().map(Cell::new).collect();
@@ -129,9 +132,13 @@ fn propagate(
     };
     let mut results = op.backward(&grad, &context)?.into_iter();
     // Unless an observer needs them, the gradient and the saved tensors are freed here.
-    let observed = earlier_for_observers.zip(Some((grad, saved)));
+    let mut observed = earlier_for_observers.map(move |earlier| Observed {
+        grad,
+        saved,
+        earlier,
+        inputs: Vec::new(),
+    });
 
-    let mut reports = Vec::new();
     for (i, input) in node.inputs.iter().enumerate() {
         let result = results.next().flatten();
         let Some(id) = ids[i] else { continue };
@@ -143,45 +150,19 @@ fn propagate(
             input.shape,
             input.device
         );
+        // If the op broadcast this input, its gradient is summed back to the input's shape.
         let mut total = sum_to(&returned, &input.shape, input.dtype)?;
         // The gradient is back in `grads` if the op has this input twice.
         if let Some(earlier) = earlier[i].take().or_else(|| grads.remove(&id)) {
             total = ADD.to(input.dtype, [&earlier, &total])?;
         }
-        if let Some((earlier, _)) = &observed {
-            reports.push(InputGradient {
-                index: i,
-                dtype: input.dtype,
-                is_weight: input.is_weight,
-                earlier: earlier[i].clone(),
-                returned,
-                total: total.clone(),
-            });
+        if let Some(observed) = &mut observed {
+            observed.add(i, input, returned, total.clone());
         }
         let is_parameter = input.is_weight && nodes[&id].op.is_none();
         grads.insert(id, if is_parameter { total.with_role(Role::Gradient) } else { total });
     }
-
-    let Some((earlier, (grad, saved))) = observed else { return Ok(()) };
-    let unrounded = &|indices: &[usize]| {
-        Context { widen_outputs: true, ..Context::current() }.replay(|| {
-            let widened = |x: Option<&Tensor>| x.map(Tensor::widened).transpose();
-            let saved =
-                saved.iter().map(|x| Ok(widened(x.as_deref())?.as_ref().map(SavedTensor::new)));
-            let earlier = earlier.iter().map(|x| Ok(widened(x.as_ref())?.into()));
-            let context = Backward {
-                inputs: &node.inputs,
-                wanted: &(0..ids.len()).map(|i| indices.contains(&i)).collect::<Vec<_>>(),
-                saved: &saved.collect::<Result<Vec<_>>>()?,
-                earlier: &earlier.collect::<Result<Vec<_>>>()?,
-                op,
-                round: node.round,
-            };
-            op.backward(&grad.widened()?, &context)
-        })
-    };
-    let event = OpBackward { name: op.name(), grad: &grad, inputs: &reports, unrounded };
-    observer::try_notify(|observer| observer.on_backward(&event))
+    observed.map_or(Ok(()), |observed| observed.report(node, op))
 }
 
 impl Tensor {

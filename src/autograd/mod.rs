@@ -7,6 +7,7 @@
 mod apply;
 pub(crate) mod backward;
 mod gradcheck;
+mod observed;
 mod offload;
 mod offloaded;
 mod op;
