@@ -40,6 +40,9 @@ mod built {
     include!(concat!(env!("OUT_DIR"), "/kernels.rs"));
 }
 
+/// Turing's compute capability is the oldest that the kernels support.
+const TURING: (i32, i32) = (7, 5);
+
 /// A kernel's argument, passed by value.
 pub(crate) trait Arg {
     fn bytes(&self) -> &[u8];
@@ -96,7 +99,6 @@ pub(crate) struct Gpu {
     pub proven: Mutex<HashSet<String>>,
     pub tuner: tuner::Tuner,
     pub capability: (i32, i32),
-    pub is_turing: bool,
     pub multiprocessors: usize,
     pub shared_bytes_per_multiprocessor: usize,
     pub cache_bytes: usize,
@@ -124,9 +126,13 @@ fn new_stream() -> Result<sys::CUstream, DriverError> {
 }
 
 impl Gpu {
+    pub fn is_turing(&self) -> bool {
+        self.capability == TURING
+    }
+
     /// Fails if this GPU's matmuls and attention cannot multiply in `format`.
     pub fn require(&self, format: Format) -> Result<()> {
-        if self.is_turing && [Format::BF16, Format::TF32].contains(&format) {
+        if self.is_turing() && [Format::BF16, Format::TF32].contains(&format) {
             let name = self.description.split(',').next().unwrap_or_default();
             return Err(Error::Setting(format!(
                 "{name} cannot multiply in {format}, which takes an Ampere GPU or newer; \

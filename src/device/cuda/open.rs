@@ -10,12 +10,10 @@ use parking_lot::Mutex;
 
 use super::loader::load_driver;
 use super::tuner::{TuneMode, Tuner};
-use super::{Gpu, Level, built, explain, new_stream};
+use super::{Gpu, Level, TURING, built, explain, new_stream};
 use crate::device::pool::{Pool, usable_bytes};
 use crate::{Device, Error, Result};
 
-/// Turing's compute capability is the oldest that the kernels support.
-const TURING: (i32, i32) = (7, 5);
 const HOPPER: (i32, i32) = (9, 0);
 
 /// The reason why a GPU cannot be used, which [`Device::why_unavailable`] gives.
@@ -165,7 +163,6 @@ impl Gpu {
             max_level: Mutex::new(if capability == HOPPER { level } else { Level::Portable }),
             proven: Mutex::default(),
             capability,
-            is_turing: capability == TURING,
             tuner: Tuner::new(mode, (&name, multiprocessors, version, built::FINGERPRINT)),
             multiprocessors,
             shared_bytes_per_multiprocessor: shared as usize,

@@ -139,7 +139,7 @@ impl Launch<'_> {
     fn warpgroup_rows(&self) -> usize {
         let has_room = match self.backend() {
             Fma => self.kernel != Dkv,
-            Mma => self.kernel != Dkv || !self.gpu.is_turing,
+            Mma => self.kernel != Dkv || !self.gpu.is_turing(),
             Hopper => false,
         };
         if has_room && self.size() == 64 { 128 } else { 64 }
@@ -197,10 +197,10 @@ impl Launch<'_> {
             (Mma, ..) => ("attention_mma", [48, 48, 48]),
         };
         let kib = match self.kernel {
-            Forward => tiles[usize::from(self.gpu.is_turing)],
+            Forward => tiles[usize::from(self.gpu.is_turing())],
             Dq => tiles[2],
             // The statistics of a step's queries follow the tiles.
-            Dkv => tiles[2] + 1 + usize::from(self.gpu.is_turing),
+            Dkv => tiles[2] + 1 + usize::from(self.gpu.is_turing()),
         };
         (file, kib << 10)
     }

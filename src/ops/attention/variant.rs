@@ -32,7 +32,7 @@ pub(super) struct Variant {
 impl Backend {
     /// Chooses between the two backends that every GPU has.
     pub fn portable(gpu: &Gpu, p: &Problem) -> Self {
-        let widest = if gpu.is_turing { 128 } else { 256 };
+        let widest = if gpu.is_turing() { 128 } else { 256 };
         if p.q.dtype().has_16_bits() && p.q.shape()[3] <= widest { Self::Mma } else { Self::Fma }
     }
 

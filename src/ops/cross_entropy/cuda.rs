@@ -43,7 +43,7 @@ struct Args {
 /// changes no bit.
 pub(super) fn held_packs(gpu: &Gpu, problem: &Problem) -> Result<usize> {
     // Every card after Turing gives a block 99 KiB, which holds a row of GPT-2's logits in 16 bits.
-    let shared_bytes = if gpu.is_turing { 64 << 10 } else { 99 << 10 };
+    let shared_bytes = if gpu.is_turing() { 64 << 10 } else { 99 << 10 };
     let packs = problem.classes() / problem.logits.pack();
     let max = packs.min((shared_bytes - WARP_BYTES) / PACK_BYTES);
     if problem.logits.len() < MIN_TUNED {

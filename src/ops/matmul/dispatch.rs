@@ -141,7 +141,7 @@ impl Launch<'_> {
         }
         // Two blocks should fit on a multiprocessor, and the driver keeps 1 KiB for each.
         self.plan.portable_variants(match gpu.shared_bytes_per_multiprocessor >> 10 {
-            _ if gpu.is_turing || !self.uses_tensor_cores() => &[2],
+            _ if gpu.is_turing() || !self.uses_tensor_cores() => &[2],
             130.. => &[4, 3],
             _ => &[3, 4],
         })

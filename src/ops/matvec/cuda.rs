@@ -55,7 +55,7 @@ fn weight(layout: WeightLayout) -> Result<Weight> {
 /// its end. The matrices of published models are like that already, and are not copied.
 pub(super) fn operand(gpu: &Gpu, x: &Tensor) -> Result<Tensor> {
     // Turing's tensor cores have no BF16, and FP32 holds its values exactly.
-    let dtype = if gpu.is_turing && x.dtype() == DType::BF16 { DType::F32 } else { x.dtype() };
+    let dtype = if gpu.is_turing() && x.dtype() == DType::BF16 { DType::F32 } else { x.dtype() };
     let [rows, len] = x.dims()?;
     let is_whole = len.is_multiple_of(VECTOR) && x.strides()[0].is_multiple_of(VECTOR);
     if dtype == x.dtype() && is_whole && x.address().is_multiple_of(16) {
