@@ -21,13 +21,17 @@ struct FormatParams {
     // If this is nonzero, a value out of range saturates. Otherwise it becomes infinite.
     u32 clamps;
 
+    // Returns the least e for which the format, times 2ᵉ, holds the magnitude `largest`.
+    DEVICE i32 exponent_to_hold(f32 largest) const {
+        return exponent_of(largest) - exponent_of(highest) +
+               (__float_as_uint(largest) << 9 > __float_as_uint(highest) << 9);
+    }
+
     // Returns the format scaled by the smallest power of two at which it holds `largest`, as far as
     // the range of FP32 allows.
     DEVICE FormatParams scaled(f32 largest) const {
-        const i32 top = exponent_of(highest);
-        i32 by = exponent_of(largest) - top +
-                 (__float_as_uint(largest) << 9 > __float_as_uint(highest) << 9);
-        by = min(max(by, min(-125 - least_exponent, 0)), max(126 - top, 0));
+        const i32 by = min(max(exponent_to_hold(largest), min(-125 - least_exponent, 0)),
+                           max(126 - exponent_of(highest), 0));
         return {digits, least_exponent + by, times_power_of_two(lowest, by),
                 times_power_of_two(highest, by), clamps};
     }

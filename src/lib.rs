@@ -72,8 +72,10 @@ struct Guides;
 pub use autograd::{Buffer, Parameter, gradcheck, offload, recompute};
 pub use base::dtype::{DType, Element};
 pub use base::error::{Error, Result};
-pub use base::format::{Format, Rounding};
-pub use base::precision::{LossScale, Precision, Weights};
+pub use base::format::Format;
+pub use base::precision::{Accumulator, LossScale, MomentBits, Part, Precision, Weights};
+pub use base::rounding::Rounding;
+pub use base::scaling::{Group, Scale, Scaling};
 pub use device::{CudaLaunch, Device, GpuUnavailable, nvcc_version, set_threads, threads};
 #[doc(no_inline)]
 pub use half::{bf16, f16};

@@ -8,7 +8,8 @@ use crate::{DType, Error, Result};
 /// A number format, which is the set of values that a number can be rounded to.
 ///
 /// FP32, FP16 and BF16 are also [dtypes](DType). The values of every other format are held in FP32
-/// tensors. A format parses from its name, such as `bf16`, `fp8e4m3`, `e3m2` or `fixed16.8`.
+/// tensors. A format parses from its name, such as `bf16`, `fp4e2m1`, `e3m2`, `int8` or
+/// `fixed16.8`.
 ///
 /// ```
 /// use halfstep::Format;
@@ -21,8 +22,8 @@ use crate::{DType, Error, Result};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Format {
     kind: Kind,
-    /// The number of exponent bits. In fixed point it is the number of integer bits, including
-    /// the sign.
+    /// The number of exponent bits. For fixed point and integers it is the number of integer bits,
+    /// including the sign.
     upper_bits: u8,
     fraction_bits: u8,
 }
@@ -33,10 +34,12 @@ enum Kind {
     Ieee,
     /// A float that follows IEEE's rules, and that matmul kernels round to by themselves.
     Tf32,
-    /// One of the Open Compute Project's 8-bit floats, which saturate at their largest value.
+    /// A float like the Open Compute Project's, which saturates at its largest value.
     Ocp,
     /// A fixed-point format, which saturates at both ends.
     Fixed,
+    /// The whole numbers of a range that is symmetric about 0. They saturate at both ends.
+    Integer,
 }
 
 impl Format {
@@ -52,14 +55,23 @@ impl Format {
     pub const FP8_E4M3: Self = Self::new(Kind::Ocp, 4, 3);
     /// The Open Compute Project's E5M2, which clamps larger magnitudes to 57,344.
     pub const FP8_E5M2: Self = Self::new(Kind::Ocp, 5, 2);
+    /// The Open Compute Project's FP6 E2M3, which clamps larger magnitudes to 7.5.
+    pub const FP6_E2M3: Self = Self::new(Kind::Ocp, 2, 3);
+    /// The Open Compute Project's FP6 E3M2, which clamps larger magnitudes to 28.
+    pub const FP6_E3M2: Self = Self::new(Kind::Ocp, 3, 2);
+    /// The Open Compute Project's FP4 E2M1, which clamps larger magnitudes to 6.
+    pub const FP4_E2M1: Self = Self::new(Kind::Ocp, 2, 1);
+    /// The integers from −127 to 127.
+    pub const INT8: Self = Self::new(Kind::Integer, 8, 0);
+    /// The three values −1, 0 and 1.
+    pub const TERNARY: Self = Self::new(Kind::Integer, 2, 0);
 
-    const NAMED: [(&str, Self); 6] = [
+    const NAMED: [(&str, Self); 5] = [
         ("fp32", Self::FP32),
         ("tf32", Self::TF32),
         ("bf16", Self::BF16),
         ("fp16", Self::FP16),
-        ("fp8e4m3", Self::FP8_E4M3),
-        ("fp8e5m2", Self::FP8_E5M2),
+        ("ternary", Self::TERNARY),
     ];
 
     const fn new(kind: Kind, upper_bits: u8, fraction_bits: u8) -> Self {
@@ -78,8 +90,47 @@ impl Format {
         Ok(Self::new(Kind::Ieee, exponent_bits as u8, fraction_bits as u8))
     }
 
+    /// Makes the float format `fpNeXmY` of N = 1 + X + Y bits, with 1 to 7 exponent bits and 0 to
+    /// 16 fraction bits. As in the Open Compute Project's FP6 and FP4, every encoding is a finite
+    /// number, and larger magnitudes are clamped. `fp8e4m3` and `fp8e5m2` are OCP's FP8, which
+    /// spend some encodings on NaN and infinity.
+    pub fn finite(exponent_bits: u32, fraction_bits: u32) -> Result<Self> {
+        if !(1..=7).contains(&exponent_bits) || fraction_bits > 16 {
+            return Err(Error::Setting(format!(
+                "a finite float has 1 to 7 exponent bits and 0 to 16 fraction bits, not \
+                 {exponent_bits} and {fraction_bits}"
+            )));
+        }
+        Ok(Self::new(Kind::Ocp, exponent_bits as u8, fraction_bits as u8))
+    }
+
+    /// Makes the format `intN` of 2 to 24 bits, whose range is symmetric: `int4` goes from −7 to 7.
+    pub fn integer(bits: u32) -> Result<Self> {
+        if !(2..=24).contains(&bits) {
+            return Err(Error::Setting(format!(
+                "int{bits} is not a valid format: an integer has 2 to 24 bits"
+            )));
+        }
+        Ok(Self::new(Kind::Integer, bits as u8, 0))
+    }
+
+    /// Whether this format's values are evenly spaced, as integers and fixed point are.
     pub(crate) fn is_fixed_point(self) -> bool {
-        self.kind == Kind::Fixed
+        matches!(self.kind, Kind::Fixed | Kind::Integer)
+    }
+
+    pub(crate) fn is_integer(self) -> bool {
+        self.kind == Kind::Integer
+    }
+
+    /// Whether this is a float that clamps, as those of [`Format::finite`] do.
+    pub(crate) fn is_finite_float(self) -> bool {
+        self.kind == Kind::Ocp
+    }
+
+    /// The number of bits that a value would take in memory, without any scale.
+    pub fn bits(self) -> u32 {
+        u32::from(self.upper_bits + self.fraction_bits) + u32::from(!self.is_fixed_point())
     }
 
     /// Makes the fixed-point format `fixedB.F`: two's complement in 2 to 24 bits, of which
@@ -132,26 +183,27 @@ impl Format {
     pub(crate) fn params(self) -> FormatParams {
         let upper = i32::from(self.upper_bits);
         let fraction = i32::from(self.fraction_bits);
-        let clamps = matches!(self.kind, Kind::Ocp | Kind::Fixed).into();
-        if self.kind == Kind::Fixed {
+        let clamps = (!matches!(self.kind, Kind::Ieee | Kind::Tf32)).into();
+        if self.is_fixed_point() {
             // Fixed point is evenly spaced, so it rounds as a float whose values are all subnormal.
             let least_exponent = upper - 1;
-            let min = -power_of_two(least_exponent);
+            let max = power_of_two(least_exponent) - power_of_two(-fraction);
             return FormatParams {
                 digits: least_exponent + fraction,
                 least_exponent,
-                min,
-                max: -min - power_of_two(-fraction),
+                min: if self.is_integer() { -max } else { -power_of_two(least_exponent) },
+                max,
                 clamps,
             };
         }
         let bias = (1 << (upper - 1)) - 1;
-        // OCP's E4M3 reaches further than IEEE's rules allow, because it spends the encodings of
-        // infinity, and of all NaNs but one, on ordinary numbers.
+        // IEEE's rules reserve the top exponent for infinity and NaN, and so does E5M2. OCP's E4M3
+        // reserves only the last encoding of that exponent, and its smaller floats reserve none.
+        let reserves_top = !self.is_finite_float() || self == Self::FP8_E5M2;
         let max = if self == Self::FP8_E4M3 {
             448.0
         } else {
-            (2.0 - power_of_two(-fraction)) * power_of_two(bias)
+            (2.0 - power_of_two(-fraction)) * power_of_two(bias + i32::from(!reserves_top))
         };
         FormatParams { digits: fraction, least_exponent: 1 - bias, min: -max, max, clamps }
     }
@@ -160,13 +212,14 @@ impl Format {
 impl fmt::Display for Format {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { kind, upper_bits, fraction_bits } = *self;
-        match Self::NAMED.iter().find(|(_, format)| format == self) {
-            Some((name, _)) => f.pad(name),
-            None if kind == Kind::Fixed => {
-                f.pad(&format!("fixed{}.{fraction_bits}", upper_bits + fraction_bits))
-            }
-            None => f.pad(&format!("e{upper_bits}m{fraction_bits}")),
-        }
+        let bits = self.bits();
+        f.pad(&match (Self::NAMED.iter().find(|(_, format)| format == self), kind) {
+            (Some((name, _)), _) => name.to_string(),
+            (None, Kind::Fixed) => format!("fixed{bits}.{fraction_bits}"),
+            (None, Kind::Integer) => format!("int{bits}"),
+            (None, Kind::Ocp) => format!("fp{bits}e{upper_bits}m{fraction_bits}"),
+            (None, _) => format!("e{upper_bits}m{fraction_bits}"),
+        })
     }
 }
 
@@ -175,7 +228,9 @@ impl FromStr for Format {
 
     fn from_str(name: &str) -> Result<Self> {
         let word = name.trim().to_lowercase();
-        let numbers = |prefix, between| {
+        // The name of a finite float starts with its size, such as the `fp4` of `fp4e2m1`.
+        let size = word.split_once('e').map_or("", |(size, _)| size);
+        let numbers = |prefix: &str, between| {
             let (first, second) = word.strip_prefix(prefix)?.split_once(between)?;
             first.parse().ok().zip(second.parse().ok())
         };
@@ -185,98 +240,24 @@ impl FromStr for Format {
             Self::float(exponent, fraction)
         } else if let Some((bits, fraction)) = numbers("fixed", '.') {
             Self::fixed(bits, fraction)
+        } else if let Some(bits) = word.strip_prefix("int").and_then(|bits| bits.parse().ok()) {
+            Self::integer(bits)
+        } else if let Some((exponent, fraction)) = numbers(&format!("{size}e"), 'm')
+            && size.starts_with("fp")
+        {
+            let format = Self::finite(exponent, fraction)?;
+            if format.to_string() != word {
+                let bits = format.bits();
+                return Err(Error::Setting(format!("{word} has {bits} bits, so write {format}")));
+            }
+            Ok(format)
         } else {
             let known = Self::NAMED.map(|(name, _)| name).join(", ");
             Err(Error::Setting(format!(
-                "the format {name:?} is not one of {known}, eXmY or fixedB.F"
+                "the format {name:?} is not one of {known}, fp8e4m3, fp8e5m2, fp6e2m3, fp6e3m2, \
+                 fp4e2m1, fpNeXmY, eXmY, intN or fixedB.F"
             )))
         }
-    }
-}
-
-/// How a tensor is rounded to a [`Format`].
-///
-/// A `Format` converts into the plain rounding, which is to nearest and without scaling. A rounding
-/// parses from a format's name, which `-stochastic` and `-scaled` may follow.
-///
-/// ```
-/// use halfstep::{Device, Format, Rounding, Tensor};
-///
-/// let scaled = Rounding::to(Format::FP8_E4M3).scaled();
-/// assert_eq!(scaled, "fp8e4m3-scaled".parse()?);
-///
-/// // E4M3 ends at 448, so it can only hold 1,024 if it is scaled.
-/// let x = Tensor::from_slice(&[1024f32], &[1], Device::Cpu)?;
-/// assert_eq!(x.round_to(Format::FP8_E4M3, Format::FP32)?.item()?, 448.0);
-/// assert_eq!(x.round_to(scaled, Format::FP32)?.item()?, 1024.0);
-/// # Ok::<(), halfstep::Error>(())
-/// ```
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub struct Rounding {
-    /// The format to round to.
-    pub format: Format,
-    /// Whether a value rounds up or down at random, with probabilities that make the result
-    /// unbiased. The draws follow from the [`seed`](crate::seed), and are the same on every device.
-    pub stochastic: bool,
-    /// Whether the format is first scaled by the smallest power of two that lets it hold the
-    /// tensor's largest magnitude.
-    pub scaled: bool,
-}
-
-impl Rounding {
-    /// Rounds to the nearest value of `format`, without scaling.
-    pub const fn to(format: Format) -> Self {
-        Self { format, stochastic: false, scaled: false }
-    }
-
-    /// Makes this rounding stochastic.
-    pub const fn stochastic(self) -> Self {
-        Self { stochastic: true, ..self }
-    }
-
-    /// Makes this rounding scale its format to fit each tensor.
-    pub const fn scaled(self) -> Self {
-        Self { scaled: true, ..self }
-    }
-
-    /// The dtype that holds the rounded values. Scaled values may be out of range of 16 bits.
-    pub(crate) fn dtype(self) -> DType {
-        if self.scaled { DType::F32 } else { self.format.dtype() }
-    }
-
-    /// Whether this rounding leaves every FP32 value as it is.
-    pub(crate) fn is_exact(self) -> bool {
-        self.format == Format::FP32
-    }
-}
-
-impl From<Format> for Rounding {
-    fn from(format: Format) -> Self {
-        Self::to(format)
-    }
-}
-
-/// Writes the format's name, followed by `-stochastic` and `-scaled` where they apply.
-impl fmt::Display for Rounding {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let stochastic = if self.stochastic { "-stochastic" } else { "" };
-        let scaled = if self.scaled { "-scaled" } else { "" };
-        f.pad(&format!("{}{stochastic}{scaled}", self.format))
-    }
-}
-
-impl FromStr for Rounding {
-    type Err = Error;
-
-    fn from_str(name: &str) -> Result<Self> {
-        let mut words = name.split('-');
-        let plain = Self::to(words.next().unwrap_or_default().parse()?);
-        words.try_fold(plain, |rounding, word| match word.trim().to_lowercase().as_str() {
-            "stochastic" => Ok(rounding.stochastic()),
-            "scaled" => Ok(rounding.scaled()),
-            _ => Err(Error::Setting(format!("in {name:?}, {word:?} is not stochastic or scaled"))),
-        })
     }
 }
 
@@ -290,8 +271,8 @@ pub(crate) struct FormatParams {
     digits: i32,
     /// The exponent of the smallest normal value. Below that value, the spacing stays constant.
     least_exponent: i32,
-    min: f32,
-    max: f32,
+    pub min: f32,
+    pub max: f32,
     /// This is 1 if a value outside `min..=max` is clamped, and 0 if it becomes infinite.
     clamps: u32,
 }
@@ -304,25 +285,31 @@ fn power_of_two(n: i32) -> f32 {
 
 /// The unbiased exponent of `x`.
 #[inline(always)]
-fn exponent_of(x: f32) -> i32 {
+pub(super) fn exponent_of(x: f32) -> i32 {
     (x.to_bits() >> 23 & 0xff) as i32 - 127
 }
 
 /// Computes x·2ⁿ in two exact steps, since 2ⁿ itself may be outside FP32's range.
 #[inline(always)]
-fn shift(x: f32, n: i32) -> f32 {
+pub(super) fn shift(x: f32, n: i32) -> f32 {
     x * power_of_two(n >> 1) * power_of_two(n - (n >> 1))
 }
 
 impl FormatParams {
+    /// The least e for which the format, times 2ᵉ, holds the magnitude `largest`.
+    #[inline(always)]
+    pub(super) fn exponent_to_hold(&self, largest: f32) -> i32 {
+        let fraction = |x: f32| x.to_bits() << 9;
+        exponent_of(largest) - exponent_of(self.max)
+            + i32::from(fraction(largest) > fraction(self.max))
+    }
+
     /// Scales the format by the smallest power of two that lets it hold the magnitude `largest`.
     /// The scale is limited so that the format stays within FP32's range.
     pub fn fitted(self, largest: f32) -> Self {
-        let fraction = |x: f32| x.to_bits() << 9;
-        let by = exponent_of(largest) - exponent_of(self.max)
-            + i32::from(fraction(largest) > fraction(self.max));
-        let by =
-            by.clamp((-125 - self.least_exponent).min(0), (126 - exponent_of(self.max)).max(0));
+        let by = self
+            .exponent_to_hold(largest)
+            .clamp((-125 - self.least_exponent).min(0), (126 - exponent_of(self.max)).max(0));
         Self {
             least_exponent: self.least_exponent + by,
             min: shift(self.min, by),

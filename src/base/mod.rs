@@ -5,6 +5,8 @@ pub(crate) mod error;
 pub(crate) mod format;
 pub(crate) mod precision;
 pub(crate) mod random;
+pub(crate) mod rounding;
+pub(crate) mod scaling;
 pub(crate) mod scoped;
 pub(crate) mod shape;
 pub(crate) mod words;

@@ -6,7 +6,7 @@ use crate::base::error::require;
 use crate::device::Obstacle;
 use crate::tensor::capture::Capture;
 use crate::tensor::{Context, each};
-use crate::{DType, Device, LossScale, Precision, Result, Tensor};
+use crate::{DType, Device, Result, Tensor};
 
 /// Recording stops after this many graphs in a row were never replayed.
 const MAX_ATTEMPTS: u32 = 4;
@@ -221,13 +221,10 @@ fn scalars(draws: u64, rates: &[f64]) -> Result<Tensor> {
 /// signature.
 fn signature<const N: usize>(optimizer: &Optimizer, batches: &[[Tensor; N]]) -> u64 {
     let Context { eval_mode, no_grad, portable_kernels, module, .. } = Context::current();
-    let Precision { forward, backward, weights, moments, residual, loss_scale } =
-        optimizer.recipe();
     let Optimizer { groups, clip_norm, rounding_rng, stats_level, .. } = optimizer;
     hash_of((
         (eval_mode, no_grad, portable_kernels, module),
-        (forward, backward, weights, moments, residual),
-        loss_scale.map(|mode| mode == LossScale::Dynamic),
+        optimizer.recipe().hash_key(),
         (groups.hash_settings(), clip_norm.to_bits(), rounding_rng, stats_level),
         batches.len(),
         Vec::from_iter(batches.as_flattened().iter().map(|x| (x.shape(), x.dtype()))),
