@@ -114,6 +114,19 @@ impl Format {
         Ok(Self::new(Kind::Integer, bits as u8, 0))
     }
 
+    /// Returns the format of the same kind and size that has `bits` more in its exponent or its
+    /// integer part, if there is one.
+    pub(crate) fn resplit(self, bits: i32) -> Option<Self> {
+        let upper = u32::from(self.upper_bits).checked_add_signed(bits)?;
+        let fraction = u32::from(self.fraction_bits).checked_add_signed(-bits)?;
+        match self.kind {
+            Kind::Ieee => Self::float(upper, fraction).ok(),
+            Kind::Ocp => Self::finite(upper, fraction).ok(),
+            Kind::Fixed => Self::fixed(self.bits(), fraction).ok(),
+            Kind::Tf32 | Kind::Integer => None,
+        }
+    }
+
     /// Whether this format's values are evenly spaced, as integers and fixed point are.
     pub(crate) fn is_fixed_point(self) -> bool {
         matches!(self.kind, Kind::Fixed | Kind::Integer)

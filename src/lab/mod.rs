@@ -1,6 +1,7 @@
 //! Instruments for studying precision and speed.
 //!
-//! A [`Run`] shows what low precision did to training, and a [`Sweep`] compares runs. The functions
+//! A [`Run`] shows what low precision did to training, and a [`Sweep`] compares runs.
+//! [`diagnose`] finds what a recipe harms, and tests cures for it. The functions
 //! [`time`], [`against_fp32`] and [`profile`] tell how fast some work is and where its time goes.
 //!
 //! ```
@@ -20,7 +21,9 @@
 //! ```
 
 // Imports go one way: `run` uses `numerics`, `sweep` uses `run`, and `report` reads all three. A run
-// or a sweep only calls `write_report` as it ends. `perf` uses none of the others.
+// or a sweep only calls `write_report` as it ends. `diagnose` uses `sweep`, and `perf` uses none of
+// the others.
+mod diagnose;
 mod numerics;
 mod paths;
 mod perf;
@@ -29,6 +32,8 @@ mod run;
 mod sweep;
 mod wording;
 
+pub use diagnose::results::{Cure, DiagnosisReport, ModuleHarm, PassHarm, Verdict};
+pub use diagnose::{Diagnoser, diagnose};
 pub use numerics::collector::tap;
 pub use numerics::finding::{Fault, Finding};
 pub use numerics::reading::{Histogram, Reading};

@@ -1,23 +1,41 @@
 //! The names of a model's modules, which the core knows only by the ids of their parameters.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use crate::Parameter;
-use crate::nn::Module;
+use crate::nn::{Module, all_paths};
 
 /// A model's parameters and their paths, by id. A tied parameter has only its first path.
-pub struct Paths(BTreeMap<u64, (String, Parameter)>);
+pub struct Paths {
+    parameters: BTreeMap<u64, (String, Parameter)>,
+    /// For the path of a module with a tied parameter, this has its other path if that names a head.
+    heads: HashMap<String, String>,
+}
 
 impl Paths {
     pub fn of(model: &(impl Module + ?Sized)) -> Self {
         let named = model.named_parameters().into_iter();
-        Self(named.map(|(path, parameter)| (parameter.id(), (path, parameter))).collect())
+        let parameters = named.map(|(path, parameter)| (parameter.id(), (path, parameter)));
+        let mut paths = Self { parameters: parameters.collect(), heads: HashMap::new() };
+        for (path, id) in all_paths(model) {
+            let other = path.rsplit_once('.').map_or(&*path, |(module, _)| module);
+            if other.contains("head") && !paths.module(Some(id)).contains("head") {
+                paths.heads.insert(paths.module(Some(id)).into(), other.into());
+            }
+        }
+        paths
+    }
+
+    /// Returns the name by which a user knows the module at `path`. For an embedding that is tied to
+    /// the output head, that is the head's path, since the head has the products.
+    pub fn name<'a>(&'a self, path: &'a str) -> &'a str {
+        self.heads.get(path).map_or(path, String::as_str)
     }
 
     /// Returns the path of a parameter's module, and the parameter's name in that module. A
     /// parameter that is a field of the model itself counts as a module.
     pub fn split(&self, id: Option<u64>) -> (&str, &str) {
-        match id.and_then(|id| self.0.get(&id)).map(|(path, _)| path.as_str()) {
+        match id.and_then(|id| self.parameters.get(&id)).map(|(path, _)| path.as_str()) {
             Some("") => ("(model)", "weight"),
             Some(path) => path.rsplit_once('.').unwrap_or((path, "weight")),
             None => ("(other)", "weight"),
@@ -31,13 +49,14 @@ impl Paths {
     /// Returns the paths of the modules, in the order in which their parameters were made.
     pub fn modules(&self) -> Vec<&str> {
         let mut seen = HashSet::new();
-        let all = self.0.keys().map(|&id| self.module(Some(id)));
+        let all = self.parameters.keys().map(|&id| self.module(Some(id)));
         all.filter(|&module| seen.insert(module)).collect()
     }
 
-    /// Returns the parameters that belong to any of `modules`.
+    /// Returns the parameters that belong to any of `modules`, which are paths or names.
     pub fn parameters(&self, modules: &[&str]) -> Vec<Parameter> {
-        let chosen = self.0.iter().filter(|&(&id, _)| modules.contains(&self.module(Some(id))));
+        let is_chosen = |path| modules.contains(&path) || modules.contains(&self.name(path));
+        let chosen = self.parameters.iter().filter(|&(&id, _)| is_chosen(self.module(Some(id))));
         chosen.map(|(_, (_, parameter))| parameter.clone()).collect()
     }
 }

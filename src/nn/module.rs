@@ -149,6 +149,11 @@ pub fn all_of(module: &(impl Module + ?Sized)) -> Result<Vec<(String, Parameter)
     Ok(all)
 }
 
+/// Returns the path and the id of every parameter. A tied parameter comes once for each of its paths.
+pub fn all_paths(module: &(impl Module + ?Sized)) -> impl Iterator<Item = (String, u64)> {
+    found(module).map(|found| (found.path, found.parameter.id()))
+}
+
 /// Returns the parameters whose paths are `wanted`. `how` words that condition for the error.
 fn select(
     module: &(impl Module + ?Sized),

@@ -598,6 +598,10 @@ impl Optimizer {
         self.gradients.is_none()
     }
 
+    pub(crate) fn keeps_in_fp32(&self, parameter: &Parameter) -> bool {
+        self.groups.is_kept_in_fp32(parameter)
+    }
+
     pub(crate) fn has_updated(&self) -> bool {
         self.scaler.latest().updates > 0
     }

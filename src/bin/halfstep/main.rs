@@ -11,6 +11,7 @@ macro_rules! show {
 mod allocator;
 mod bench;
 mod check;
+mod diagnose;
 mod doctor;
 mod eval;
 mod folder;
@@ -76,6 +77,9 @@ enum Command {
     /// Train once for each combination of some settings, and compare the runs
     #[command(after_help = "Example:\n  halfstep sweep --set lr=1e-3,1e-2 --seeds 3 --steps 500")]
     Sweep(sweep::Flags),
+    /// Find which modules and passes a precision harms, and test cures for it in paired runs
+    #[command(after_help = "Example:\n  halfstep diagnose --precision e4m3 --steps 300")]
+    Diagnose(diagnose::Flags),
     /// Estimate a run's time, memory and cost from a few of its steps, and name its bottleneck
     #[command(after_help = "Example:\n  halfstep plan --model small --steps 5000 --price 2.5")]
     Plan(plan::Flags),
@@ -145,6 +149,7 @@ fn command(last: &[String]) -> Result<Command> {
     let words = match parsed.command {
         Command::Train(flags) => flags.words_in_file()?,
         Command::Profile(flags) => flags.train.words_in_file()?,
+        Command::Diagnose(flags) => flags.train.words_in_file()?,
         Command::Plan(flags) => flags.train.words_in_file()?,
         Command::Compare(flags) | Command::Sweep(flags) => flags.words_in_file()?,
         other => return Ok(other),
@@ -188,6 +193,7 @@ fn run() -> Result<(), Failure> {
         Command::Quantize(flags) => quantize::run(&flags),
         Command::Compare(flags) => sweep::compare(flags),
         Command::Sweep(flags) => sweep::run("Settings compared", flags),
+        Command::Diagnose(flags) => diagnose::run(flags),
         Command::Profile(flags) => profile::run(flags),
         Command::Plan(flags) => plan::run(flags),
         Command::Doctor(flags) => doctor::run(&flags),

@@ -68,6 +68,10 @@ pub struct Finding {
     /// Whether the op belongs to an output head that shares the weights of `module`.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) is_tied_head: bool,
+    /// The share of the gradient's error that went when `module` alone was kept in FP32, if replays
+    /// have found that no other module's is greater.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub harm: Option<f64>,
 }
 
 fn deserialize_phase<'a, D: Deserializer<'a>>(from: D) -> Result<Option<Phase>, D::Error> {
@@ -110,6 +114,7 @@ impl Finding {
             evidence: evidence.into(),
             cure: cure.into(),
             is_tied_head: false,
+            harm: None,
         }
     }
 

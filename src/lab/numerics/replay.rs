@@ -5,7 +5,7 @@ use crate::base::error::require;
 use crate::lab::paths::Paths;
 use crate::optim::{Optimizer, Step, UpdateStats};
 use crate::tensor::Context;
-use crate::{Parameter, Result};
+use crate::{Parameter, Precision, Result};
 
 /// The user's closure, which takes one whole training step.
 pub type Work<'a> = dyn FnMut(&mut Optimizer) -> Result<Step> + 'a;
@@ -30,6 +30,8 @@ pub(super) struct AnomalyReport {
     pub source_in_fp32: Option<NonFiniteSource>,
     /// The modules that make the step finite if they are kept in FP32. It is empty if no modules do.
     pub to_keep: Vec<String>,
+    /// The number of replays that all of this took.
+    pub replays: u64,
 }
 
 impl Replay<'_, '_> {
@@ -40,7 +42,19 @@ impl Replay<'_, '_> {
         loss_scale: Option<f64>,
         kept: &[Parameter],
     ) -> Result<(f64, Vec<UpdateStats>)> {
-        let mut grads_only = self.optimizer.grads_only(loss_scale).keep_fp32(kept.iter().cloned());
+        let recipe = loss_scale.map_or(Precision::FP32, |_| self.optimizer.recipe());
+        self.run_in(recipe, loss_scale, kept)
+    }
+
+    /// Does what [`Replay::run`] does, with `recipe` in place of the optimizer's precision.
+    pub fn run_in(
+        &mut self,
+        recipe: Precision,
+        loss_scale: Option<f64>,
+        kept: &[Parameter],
+    ) -> Result<(f64, Vec<UpdateStats>)> {
+        let grads_only = self.optimizer.grads_only(loss_scale).precision(recipe);
+        let mut grads_only = grads_only.keep_fp32(kept.iter().cloned());
         let context = Context {
             replaying: true,
             fp32_reference: loss_scale.is_none(),
@@ -61,11 +75,14 @@ impl Replay<'_, '_> {
         let mut trace = |scale| NonFiniteSource::of(|| self.run(scale, &[]).map(drop));
         let source = trace(Some(loss_scale))?;
         let source_in_fp32 = trace(None)?;
+        let mut replays = 2;
         let to_keep = match source.filter(|_| source_in_fp32.is_none()) {
-            Some(source) => self.modules_to_keep(loss_scale, paths, paths.module(source.module))?,
+            Some(source) => {
+                self.modules_to_keep(loss_scale, paths, paths.module(source.module), &mut replays)?
+            }
             None => Vec::new(),
         };
-        Ok(AnomalyReport { source, source_in_fp32, to_keep })
+        Ok(AnomalyReport { source, source_in_fp32, to_keep, replays })
     }
 
     /// Finds a few modules that make the step finite when they are kept in FP32.
@@ -78,10 +95,12 @@ impl Replay<'_, '_> {
         loss_scale: f64,
         paths: &Paths,
         source: &str,
+        replays: &mut u64,
     ) -> Result<Vec<String>> {
         let mut kept = paths.modules();
         kept.sort_by_key(|&module| module == source);
         let mut cures = |modules: &[&str]| -> Result<bool> {
+            *replays += 1;
             let (loss, updates) = self.run(Some(loss_scale), &paths.parameters(modules))?;
             let mut is_finite = loss.is_finite();
             for gradient in updates.iter().flat_map(|x| &x.gradient) {

@@ -118,7 +118,7 @@ impl StepReadings {
 /// The part of the watcher that outlasts a step: how far each parameter has moved, by id.
 pub type Movements = HashMap<u64, MovementHistory>;
 
-fn squared_norm(x: &Tensor) -> Result<f64> {
+pub(super) fn squared_norm(x: &Tensor) -> Result<f64> {
     // The values are first scaled to about 1, because the squares of a tiny gradient would underflow.
     let [least, greatest] = x.ends()?;
     let unit = least.item()?.abs().max(greatest.item()?.abs()).max(f32::MIN_POSITIVE.into());

@@ -16,6 +16,8 @@ use serde_json::{Map, Value};
 
 use super::numerics::collector::Collector;
 use super::numerics::diagnosis::{Diagnosis, waits::slowest};
+use super::numerics::examination::Examination;
+use super::numerics::harm::ErrorMeter;
 use super::numerics::replay::{Replay, Work};
 use super::numerics::watcher::{Movements, StepReadings, WatchedStep};
 use super::{Fault, Finding, Outcome, Reading, median, paths::Paths, wording::say};
@@ -82,6 +84,8 @@ pub struct Run {
     pub(super) is_stopped: bool,
     /// Whether this run was made inside a dry run.
     is_dry: bool,
+    /// What [`diagnose`](super::diagnose) wants of this run, if it is one of its trials.
+    pub(super) examination: Option<Examination>,
 }
 
 debug_with!([] Run, watch, tensorboard);
@@ -235,6 +239,9 @@ impl Run {
         let exact =
             is_watched.then(|| Replay { optimizer, context, work }.run(None, &[])).transpose()?;
         optimizer.start_report(match self.watch {
+            _ if self.examination.as_ref().is_some_and(|x| x.needs_updates(number)) => {
+                StatsLevel::Detail
+            }
             0 => StatsLevel::Off,
             _ if is_watched => StatsLevel::Detail,
             _ => StatsLevel::Totals,
@@ -294,8 +301,16 @@ impl Run {
             if self.findings().is_empty() || self.outcome.readings.is_empty() {
                 self.outcome.readings.clone_from(&watched.readings);
             }
-            self.diagnosis.check_readings(&step, optimizer.recipe(), &watched);
+            let paths = &paths();
+            let mut rank = || {
+                let replay = Replay { optimizer, context, work: &mut *work };
+                ErrorMeter::new(replay, paths, step.loss_scale).ok()??.rank().ok()
+            };
+            self.diagnosis.check_readings(&step, optimizer.recipe(), &watched, paths, &mut rank);
             self.record_readings(number, watched)?;
+        }
+        if let Some(examination) = &mut self.examination {
+            examination.after_step(&step, updates, Replay { optimizer, context, work }, paths)?;
         }
         self.has_given_up = matches!(health, Err(Error::Diverged(_)));
         if self.has_given_up

@@ -297,6 +297,11 @@ impl Flags {
         self.steps.unwrap_or(STEPS)
     }
 
+    /// Whether some settings come from a TOML file.
+    pub fn has_file(&self) -> bool {
+        self.file.is_some()
+    }
+
     /// Whether a path that follows a data file is the TOML file of settings, and not more data.
     pub fn is_file(path: &Path) -> bool {
         let is_table = |text: String| text.parse().is_ok_and(|x: toml::Table| !x.is_empty());

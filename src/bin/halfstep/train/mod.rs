@@ -25,6 +25,7 @@ pub use plan::Plan;
 pub use previous::Previous;
 use serde_json::Value;
 pub use state::TrainState;
+pub use trainer::rehearse;
 
 use crate::Failure;
 use crate::folder::{ADAPTER, CHECKPOINTS, Folder, MODEL, REPORT, TOKENIZER};

@@ -81,6 +81,28 @@ pub fn train(
     }
 }
 
+/// Takes the same steps as [`train`], to the bit, but prints nothing and saves nothing.
+pub fn rehearse(state: &mut TrainState, run: &mut Run) -> Result<()> {
+    let model = state.model.clone();
+    let Plan { flags, batches, device, .. } = &state.plan;
+    let mut captured = Captured::new(flags.loss(&*model)).graph(state.has_graph);
+    run.baseline(|| probe(state))?;
+    for batch in batches.prefetch(0..flags.steps().into(), *device)? {
+        if state.optimizer.check().is_err() {
+            break;
+        }
+        let batch = batch?;
+        let step = run.step(&*model, &mut state.optimizer, |x| captured.step(x, &batch))?;
+        count(state, run, &step, 0.0)?;
+        // Even the earlier validations are needed, since they draw stochastic roundings.
+        if state.totals.owes_validation {
+            score(state, run, |_, _| Ok(true))?;
+        }
+    }
+    drop(captured);
+    Ok(run.verdict(|| probe(state))?)
+}
+
 /// Adds a step to the totals and to the log.
 fn count(state: &mut TrainState, run: &mut Run, step: &Step, seconds: f64) -> halfstep::Result<()> {
     let TrainState { plan: Plan { flags, batches, .. }, totals, .. } = state;
@@ -103,23 +125,34 @@ fn validate(
     signals: &Signals,
     progress: &mut Progress,
 ) -> halfstep::Result<()> {
-    let TrainState { plan: Plan { flags, batches, .. }, model, optimizer, totals, .. } = state;
-    let rows = batches.validation(flags.validation_tokens(batches, totals.steps == flags.steps()));
-    let goes_on = |done| {
-        progress.validating(done, rows.batches());
+    let goes_on = |done, batches| {
+        progress.validating(done, batches);
         // Any collective call tells all ranks of a signal that one of them has received.
         ranks::gather(&()).map(|_| signals.received().is_none())
     };
-    let score = optimizer.autocast(|| rows.score_while(&**model, goes_on))?;
-    totals.owes_validation = score.is_none();
-    // In a legacy run, all the held-out tokens may lie in a prompt.
-    if let Some(Score { loss, tokens: tokens @ 1.., .. }) = score {
-        totals.val_loss = Some(loss);
-        totals.val_tokens = Some(tokens);
-        run.log("val_loss", loss)?;
+    if let Some(loss) = score(state, run, goes_on)? {
         progress.validated(loss);
     }
     Ok(())
+}
+
+/// Scores the held-out tokens and logs their loss, unless `goes_on` says to stop. That is called with
+/// the number of batches that are done, and the number of all.
+fn score(
+    state: &mut TrainState,
+    run: &mut Run,
+    mut goes_on: impl FnMut(usize, usize) -> halfstep::Result<bool>,
+) -> halfstep::Result<Option<f64>> {
+    let TrainState { plan: Plan { flags, batches, .. }, model, optimizer, totals, .. } = state;
+    let rows = batches.validation(flags.validation_tokens(batches, totals.steps == flags.steps()));
+    let goes_on = |done| goes_on(done, rows.batches());
+    let score = optimizer.autocast(|| rows.score_while(&**model, goes_on))?;
+    totals.owes_validation = score.is_none();
+    // In a legacy run, all the held-out tokens may lie in a prompt.
+    let Some(Score { loss, tokens: tokens @ 1.., .. }) = score else { return Ok(None) };
+    totals.val_loss = Some(loss);
+    totals.val_tokens = Some(tokens);
+    run.log("val_loss", loss).map(|()| Some(loss))
 }
 
 /// Computes the losses on the batches of a few steps in the run's last twentieth. The start and the

@@ -68,11 +68,20 @@ impl Diagnosis {
         self.ignored.contains(&fault) || self.findings.iter().any(|x| x.fault == fault)
     }
 
-    /// Records a finding at the latest step, unless its fault is known or ignored.
-    pub fn raise(&mut self, finding: Finding) {
-        if !self.has(finding.fault) {
-            self.findings.push(Finding { step: self.step, ..finding });
+    /// Records a finding at the latest step, unless its fault is known or ignored. If the fault is
+    /// one of training itself, its cure gets a note that says what has not been tested.
+    pub fn raise(&mut self, mut finding: Finding) {
+        if self.has(finding.fault) {
+            return;
         }
+        if finding.fault <= Fault::NoUpdate {
+            finding.cure += match finding.module.is_some() && finding.harm.is_none() {
+                true => " This module has not been tested as the cause, nor this advice in a run",
+                false => " This advice has not been tested in a run",
+            };
+            finding.cure += "; halfstep diagnose measures what the precision harms, and tries cures.";
+        }
+        self.findings.push(Finding { step: self.step, ..finding });
     }
 
     /// Takes back the findings that are about the end of the run, because the run goes on.

@@ -64,7 +64,7 @@ fn explain(
         false => "check the initial weights and the data.",
     };
     let (mut source, source_in_fp32, to_keep) = match report {
-        Ok(AnomalyReport { source: Some(source), source_in_fp32, to_keep }) => {
+        Ok(AnomalyReport { source: Some(source), source_in_fp32, to_keep, .. }) => {
             (source, source_in_fp32, to_keep)
         }
         Ok(_) => {
