@@ -15,14 +15,14 @@ fn every_example_in_the_help_runs() {
     let mut count = 0;
     for subcommand in [
         "", "train", "generate", "eval", "quantize", "compare", "sweep", "plan", "profile",
-        "bench", "check",
+        "diagnose", "bench", "check",
     ] {
         let help = printed(place.run(&format!("{subcommand} --help")).1);
         for line in help.lines().filter_map(|line| line.strip_prefix("  halfstep ")) {
             // Later flags win, and make each one small.
             let smaller = match line.split(' ').next().unwrap() {
                 "train" if line.contains("--from") => "--steps 1 --sample 0",
-                "train" | "compare" | "sweep" | "plan" | "profile" => MICRO,
+                "train" | "compare" | "sweep" | "plan" | "profile" | "diagnose" => MICRO,
                 "bench" | "check" => "--help",
                 _ => "",
             };
@@ -30,7 +30,7 @@ fn every_example_in_the_help_runs() {
             count += 1;
         }
     }
-    assert_eq!(count, 14);
+    assert_eq!(count, 15);
 }
 
 #[test]

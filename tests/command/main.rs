@@ -4,6 +4,7 @@ mod check;
 mod data;
 mod dead_runs;
 mod decoding;
+mod diagnose;
 #[cfg(target_os = "linux")]
 mod driver;
 mod fuzz;

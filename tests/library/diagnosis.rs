@@ -279,7 +279,7 @@ fn the_cure_for_underflow_suits_the_kind_of_format() -> Result<()> {
     let x = tensor(&inputs, &[1, 256], Device::Cpu);
     for (recipe, advice) in [
         ("fp32+forward=fixed16.8", "+forward=fixed16.8-stochastic"),
-        ("fp32+forward=e2m1-scaled", "Cure: use more exponent bits."),
+        ("fp32+forward=e2m1-scaled", "Cure: round this pass stochastically"),
         ("fp32+forward=fp8e4m3", "Cure: scale each tensor"),
     ] {
         let w = parameter(&[1.0; 256], &[1, 256], Device::Cpu);

@@ -8,6 +8,7 @@ mod context;
 mod custom;
 mod decoding;
 mod device;
+mod diagnose;
 mod diagnosis;
 mod expressions;
 mod formats;
