@@ -1,9 +1,9 @@
-// `round_to` rounds a contiguous tensor to a number format. `census` gathers statistics on what
-// that rounding would do: a histogram of exponents, and counts of underflows and overflows.
+// `round_to` rounds a contiguous tensor to a number format. `rounding_stats` gathers statistics on
+// what that rounding would do: a histogram of exponents, and counts of underflows and overflows.
 //
-// In `round_to`, a thread takes one pack, and there is no shared memory. In `census`, a block takes
-// CHUNK elements, and shared memory holds its COUNTS counters. All atomics are on integers, so
-// their order does not affect the result.
+// In `round_to`, a thread takes one pack, and there is no shared memory. In `rounding_stats`, a
+// block takes CHUNK elements, and shared memory holds its COUNTS counters. All atomics are on
+// integers, so their order does not affect the result.
 #include "round.cuh"
 
 // These constants are mirrored in src/tensor/round/.
@@ -17,11 +17,12 @@ struct Args {
     FloatArray x;
     u64 len;
     Rounder rounder;
+    const u64* draw_offset;
     // These point to the minimum and the maximum of x, or are null if the format is not scaled.
     const f32* ends[2];
 
     DEVICE Rounder scaled() const {
-        Rounder result = rounder;
+        Rounder result = rounder.with_offset(draw_offset);
         if (ends[0])
             result.format = rounder.format.scaled(max_or_nan(fabsf(*ends[0]), fabsf(*ends[1])));
         return result;

@@ -73,6 +73,10 @@ struct Rounder {
         return {format, stochastic, {rng.seed, rng.draw + draws}};
     }
 
+    // In a CUDA graph, `offset` points to the number of draws that each replay adds. Otherwise it
+    // is null.
+    DEVICE Rounder with_offset(const u64* offset) const { return after(offset ? *offset : 0); }
+
     // Returns the random numbers for the pack that starts at element `at`, or -1 for each element
     // if the rounding is to nearest.
     DEVICE Pack<f32> uniforms(u64 at) const {

@@ -47,3 +47,10 @@ struct ScaleParams {
         return {multiplier, 1 / multiplier};
     }
 };
+
+// Scales `x`, rounds it to `format` and scales it back. A value past the format's range is clamped,
+// but NaN and the infinities stay as they are.
+DEVICE f32 round_scaled(const FormatParams& format, f32 x, Factors factors, f32 uniform) {
+    const f32 clamped = fminf(fmaxf(x * factors.multiplier, format.lowest), format.highest);
+    return isfinite(x) ? format.round_unbounded(clamped, uniform) * factors.scale : x;
+}

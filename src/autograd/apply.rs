@@ -10,8 +10,8 @@ use super::{Cast, Node};
 use crate::base::error::require;
 use crate::tensor::Context;
 use crate::tensor::observer::{self, Detail, OpForward};
-use crate::tensor::round::Round;
-use crate::{DType, Result, Tensor};
+use crate::tensor::round::{Factor, Round};
+use crate::{DType, Precision, Result, Tensor};
 
 /// Runs `op` on `tensors`, and adds it to the graph if a gradient can flow through it.
 /// The [module's page](crate::custom) has an example.
@@ -25,26 +25,31 @@ fn apply_boxed(op: Box<dyn Op>, tensors: &[&Tensor]) -> Result<Tensor> {
     require!(together, op.name(), "the inputs are on different devices: {tensors:?}");
     let autocast = Context::read(|context| context.autocast.map(|precision| precision.forward));
     let context = Context::for_op(tensors);
-    let simulated = context.autocast.filter(|precision| precision.is_simulated());
+    let autocast_recipe = context.autocast.filter(|recipe| recipe.is_simulated());
+    let factors = autocast_recipe.map(|_| factors_of(&*op, tensors)).unwrap_or_default();
+    let recipe = autocast_recipe.filter(|_| factors.iter().any(Option::is_some));
+    recipe.map_or(Ok(()), Precision::check)?;
     let inside = Context { autocast: None, no_grad: true, inside_op: true, ..context.clone() };
     inside.enter(|| {
         // A simulated precision makes its random draws here: for each input, then for the gradient.
         let describe = |(i, tensor): (usize, &&Tensor)| {
-            let is_factor = op.cast(i) == Cast::Autocast && tensor.dtype().wide() == DType::F32;
+            let round =
+                recipe.and_then(|recipe| Some(Round::of_factor(factors[i]?, recipe, &context)));
+            let cast = if round.is_some() { Cast::Widen } else { op.cast(i) };
             Input {
                 node: tensor.node.clone().filter(|_| !context.no_grad),
                 shape: tensor.layout.shape.clone(),
                 strides: tensor.layout.strides.clone(),
                 dtype: tensor.nominal_dtype(),
-                cast_dtype: context.dtype(op.cast(i), tensor.dtype()),
-                round: simulated.filter(|_| is_factor).map(|recipe| Round::new(recipe.forward)),
+                cast_dtype: context.dtype(cast, tensor.dtype()),
+                round,
                 device: tensor.device(),
                 is_weight: tensor.owner().is_some(),
             }
         };
         let inputs: Vec<Input> = tensors.iter().enumerate().map(describe).collect();
-        let has_factors = inputs.iter().any(|input| input.round.is_some());
-        let round = simulated.filter(|_| has_factors).map(|recipe| Round::new(recipe.backward));
+        let simulated =
+            recipe.map(|recipe| Box::new((recipe, Round::of_factor(Factor::G, recipe, &context))));
 
         let mut operands = SmallVec::<[Tensor; 4]>::new();
         for (input, tensor) in inputs.iter().zip(tensors) {
@@ -58,13 +63,13 @@ fn apply_boxed(op: Box<dyn Op>, tensors: &[&Tensor]) -> Result<Tensor> {
 
         let at_start =
             (!context.inside_op && observer::wanted(Detail::Values)).then(Context::current);
-        let mut forward = Forward::new(&*op, &inputs);
+        let mut forward = Forward::new(&*op, &inputs, recipe);
         let mut output = op.forward(&operands, &mut forward)?;
         if let Some(at_start) = at_start {
             let unrounded = &|| {
                 Context { widen_outputs: true, ..at_start.clone() }.replay(|| {
                     let wide = operands.iter().map(Tensor::widened).collect::<Result<Vec<_>>>()?;
-                    op.forward(&wide, &mut Forward::new(&*op, &inputs))
+                    op.forward(&wide, &mut Forward::new(&*op, &inputs, recipe))
                 })
             };
             let event = OpForward {
@@ -83,11 +88,11 @@ fn apply_boxed(op: Box<dyn Op>, tensors: &[&Tensor]) -> Result<Tensor> {
             let mut node = Node::new(&context);
             // A simulated precision rounds the gradient in its own way, so no kernel can do that
             // early.
-            if round.is_none() {
+            if simulated.is_none() {
                 node.gradient_use = forward.gradient_use;
             }
             node.saved = Saved::new(op.name(), forward.saved).into();
-            node.round = round;
+            node.simulated = simulated;
             node.autocast = autocast;
             node.inputs = inputs;
             node.op = Some(op);
@@ -95,4 +100,15 @@ fn apply_boxed(op: Box<dyn Op>, tensors: &[&Tensor]) -> Result<Tensor> {
         }
         Ok(output)
     })
+}
+
+/// Says which inputs of `op` are the X or the W of its products. W is the factor that is a parameter.
+/// In a matmul that has none, it is the second factor.
+fn factors_of(op: &dyn Op, tensors: &[&Tensor]) -> Vec<Option<Factor>> {
+    let is_factor =
+        |i: usize| op.cast(i) == Cast::Autocast && tensors[i].dtype().wide() == DType::F32;
+    let is_parameter = |i: usize| is_factor(i) && tensors[i].owner().is_some();
+    let second_is_w = op.quantizes_operands() && !(0..tensors.len()).any(is_parameter);
+    let factor = |i| if is_parameter(i) || i == 1 && second_is_w { Factor::W } else { Factor::X };
+    (0..tensors.len()).map(|i| is_factor(i).then(|| factor(i))).collect()
 }

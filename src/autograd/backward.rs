@@ -128,7 +128,8 @@ fn propagate(
         saved: &saved,
         earlier: &earlier,
         op,
-        round: node.round,
+        recipe: node.simulated.as_ref().map(|x| x.0),
+        round: node.simulated.as_ref().map(|x| &x.1),
     };
     let mut results = op.backward(&grad, &context)?.into_iter();
     // Unless an observer needs them, the gradient and the saved tensors are freed here.

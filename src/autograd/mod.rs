@@ -34,7 +34,7 @@ use crate::tensor::Context;
 pub use crate::tensor::context::Cast;
 pub use crate::tensor::observer::Gradients;
 use crate::tensor::round::Round;
-use crate::{Result, Rounding, Tensor};
+use crate::{Precision, Result, Rounding, Tensor};
 
 /// An op that ran, or else a leaf, which is a parameter or a tracked tensor.
 pub(crate) struct Node {
@@ -43,8 +43,8 @@ pub(crate) struct Node {
     op: Option<Box<dyn Op>>,
     inputs: Vec<Input>,
     saved: Mutex<Saved>,
-    /// A simulated precision rounds the gradient that reaches a matmul in this way.
-    round: Option<Round>,
+    /// The recipe of an op whose factors a simulated precision rounds, and how it rounds the gradient.
+    simulated: Option<Box<(Precision, Round)>>,
     gradient_use: GradientUse,
     /// The module that the op belongs to, in both of its passes.
     module: Option<u64>,
@@ -63,7 +63,7 @@ impl Node {
             op: None,
             inputs: Vec::new(),
             saved: Mutex::default(),
-            round: None,
+            simulated: None,
             gradient_use: GradientUse::default(),
             module: context.module,
             tf32: context.tf32,

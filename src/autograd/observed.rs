@@ -39,7 +39,8 @@ impl Observed {
                     saved: &saved.collect::<Result<Vec<_>>>()?,
                     earlier: &earlier.collect::<Result<Vec<_>>>()?,
                     op,
-                    round: node.round,
+                    recipe: node.simulated.as_ref().map(|x| x.0),
+                    round: node.simulated.as_ref().map(|x| &x.1),
                 };
                 op.backward(&grad.widened()?, &context)
             })

@@ -8,7 +8,7 @@ use crate::base::shape::{self, Dims};
 use crate::tensor::observer::Site;
 use crate::tensor::round::Round;
 use crate::tensor::{SavedTensor, each};
-use crate::{DType, Device, Error, Phase, Result, Tensor};
+use crate::{DType, Device, Error, Phase, Precision, Result, Tensor};
 
 /// A differentiable function of tensors, like PyTorch's `autograd.Function`.
 ///
@@ -75,7 +75,7 @@ pub struct Input {
     /// The dtype after the cast.
     pub(super) cast_dtype: DType,
     /// The rounding that a simulated precision gives this input, with its random draws fixed.
-    pub(super) round: Option<Round>,
+    pub(crate) round: Option<Round>,
     pub(crate) device: Device,
     pub(super) is_weight: bool,
 }
@@ -100,9 +100,13 @@ impl Input {
 
     /// Casts `x`, which is this input of `op`, and rounds it as a simulated precision says.
     pub(super) fn convert(&self, op: &dyn Op, x: &Tensor) -> Result<Tensor> {
+        convert(x, self.cast_dtype, self.round.as_ref(), self.site(op))
+    }
+
+    /// The name under which observers see this input of `op` being rounded.
+    fn site(&self, op: &dyn Op) -> Site<'static> {
         let tensor = if self.is_weight { "weight" } else { "input" };
-        let site = Site { phase: Phase::Forward, op: op.name(), tensor };
-        convert(x, self.cast_dtype, self.round, site)
+        Site { phase: Phase::Forward, op: op.name(), tensor }
     }
 
     /// Whether `gradient` has a shape, a dtype and a device that an op may return for this input.
@@ -153,7 +157,9 @@ pub(crate) struct GradientUse {
 /// ```
 pub struct Forward<'a> {
     op: &'a dyn Op,
-    inputs: &'a [Input],
+    pub(crate) inputs: &'a [Input],
+    /// The recipe, if it is a simulated one that rounds this op's factors.
+    pub(crate) recipe: Option<Precision>,
     pub(super) saved: Vec<Option<SavedTensor>>,
     pub(crate) gradient_use: GradientUse,
 }
@@ -161,8 +167,8 @@ pub struct Forward<'a> {
 debug_with!(['a] Forward<'a>);
 
 impl<'a> Forward<'a> {
-    pub(super) fn new(op: &'a dyn Op, inputs: &'a [Input]) -> Self {
-        Self { op, inputs, saved: Vec::new(), gradient_use: GradientUse::default() }
+    pub(super) fn new(op: &'a dyn Op, inputs: &'a [Input], recipe: Option<Precision>) -> Self {
+        Self { op, inputs, recipe, saved: Vec::new(), gradient_use: GradientUse::default() }
     }
 
     /// Rounds `x`, which is the input with this index, if the precision is simulated. An op that
@@ -170,6 +176,17 @@ impl<'a> Forward<'a> {
     pub(crate) fn factor(&self, input: usize, x: &Tensor) -> Result<Tensor> {
         let input = &self.inputs[input];
         if input.round.is_some() { input.convert(self.op, x) } else { Ok(x.clone()) }
+    }
+
+    /// The name under which observers see the input with this index being rounded.
+    pub(crate) fn site(&self, input: usize) -> Site<'static> {
+        self.inputs[input].site(self.op)
+    }
+
+    /// The dtype in which to return a product that was computed in `dtype`. A simulated precision
+    /// computes in FP32, and returns its wide format.
+    pub(crate) fn result_dtype(&self, dtype: DType) -> DType {
+        self.recipe.map_or(dtype, Precision::dtype)
     }
 
     /// Whether the input with this index takes a gradient.
@@ -231,7 +248,10 @@ pub struct Backward<'a> {
     pub(super) saved: &'a [Option<SavedTensor>],
     pub(super) earlier: &'a [Cell<Option<Tensor>>],
     pub(super) op: &'a dyn Op,
-    pub(super) round: Option<Round>,
+    /// The recipe, if it is a simulated one that rounds this op's factors.
+    pub(crate) recipe: Option<Precision>,
+    /// The rounding that a simulated precision gives the gradient.
+    pub(crate) round: Option<&'a Round>,
 }
 
 debug_with!(['a] Backward<'a>, inputs);
@@ -248,8 +268,12 @@ impl Backward<'_> {
     pub fn factor(&self, grad: &Tensor) -> Result<Tensor> {
         let first = (0..self.inputs.len()).find(|&input| self.op.cast(input) == Cast::Autocast);
         let dtype = first.map_or(grad.dtype(), |input| self.inputs[input].cast_dtype);
-        let site = Site { phase: Phase::Backward, op: self.op.name(), tensor: "output gradient" };
-        convert(grad, dtype, self.round, site)
+        convert(grad, dtype, self.round, self.site())
+    }
+
+    /// The name under which observers see the gradient being rounded.
+    pub(crate) fn site(&self) -> Site<'static> {
+        Site { phase: Phase::Backward, op: self.op.name(), tensor: "output gradient" }
     }
 
     /// The tensors in the first `N` slots.
@@ -275,10 +299,10 @@ impl Backward<'_> {
 
 /// Converts `x` to `dtype`, through the simulated rounding `round` if there is one, and reports any
 /// rounding to the observers.
-fn convert(x: &Tensor, dtype: DType, round: Option<Round>, site: Site) -> Result<Tensor> {
+fn convert(x: &Tensor, dtype: DType, round: Option<&Round>, site: Site) -> Result<Tensor> {
     let round = round.filter(|round| !round.rounding.is_exact());
     let narrows = dtype.has_16_bits() && dtype != x.dtype();
-    if let Some(round) = round.or(narrows.then(|| Round::to_dtype(dtype))) {
+    if let Some(round) = round.or(narrows.then(|| Round::to_dtype(dtype)).as_ref()) {
         round.report(site, || Ok(x.clone()))?;
     }
     round.map_or_else(|| x.cast(dtype), |round| round.apply(x, dtype))

@@ -357,4 +357,12 @@ impl FormatParams {
         let rounded = if self.is_past(snapped) { end } else { snapped };
         if x.is_finite() { rounded } else { x }
     }
+
+    /// Scales `x`, rounds it and scales it back. A value past the format's range is clamped, but
+    /// infinities and NaN stay as they are.
+    #[inline(always)]
+    pub fn round_scaled(&self, x: f32, [multiplier, scale]: [f32; 2], chance: Option<f32>) -> f32 {
+        let rounded = self.snap((x * multiplier).max(self.min).min(self.max), chance) * scale;
+        if x.is_finite() { rounded } else { x }
+    }
 }

@@ -33,6 +33,11 @@ impl RngState {
         self.seed ^ rank.wrapping_mul(0x9E37_79B9_7F4A_7C15)
     }
 
+    /// The number of draws, and of stochastic roundings, that were taken since `earlier`.
+    pub fn since(self, earlier: Self) -> [u64; 2] {
+        [self.offset.wrapping_sub(earlier.offset), self.roundings.wrapping_sub(earlier.roundings)]
+    }
+
     /// Starts an independent stream, which depends only on this one's seed, the rank and `number`.
     pub fn branch(self, number: u64) -> Self {
         let [low, high, ..] = philox(Self { per_rank: true, ..self }.key(), u64::MAX, number);

@@ -167,6 +167,7 @@ impl Rounding {
             ("fp32", _) => scale(Scale::Float),
             ("delayed", _) => scale(Scale::Delayed),
             ("mean", _) => scale(Scale::Mean),
+            ("noeps", _) => self.scaled_by(Scaling { epsilon: None, ..scaling }),
             (_, "eps") => self.scaled_by(scaling.epsilon(digits.parse().ok()?)),
             _ if word.starts_with("fp") => scale(Scale::TwoLevel(word.parse().ok()?)),
             // A word such as `e5m2` moves the bits of a finite float, and keeps their number.
@@ -200,7 +201,7 @@ impl Rounding {
                     Scale::Mean => "mean".into(),
                     Scale::TwoLevel(format) => format.to_string(),
                 });
-                words.extend(epsilon.map(|digits| format!("eps{digits}")));
+                words.push(epsilon.map_or("noeps".into(), |digits| format!("eps{digits}")));
             }
         }
         // Only the words that change something are kept.
@@ -255,7 +256,7 @@ impl FromStr for Rounding {
                 Error::Setting(format!(
                     "in {name:?}, {word:?} is not stochastic, scaled, unscaled, a group (tensor, \
                      row, blockN, tileN), a scale (pow2, floor, fp32, delayed, mean, fpNeXmY), epsN, \
-                     or another eXmY of as many bits"
+                     noeps, or another eXmY of as many bits"
                 ))
             })
         })?;

@@ -79,8 +79,20 @@ impl Device {
 
     /// Fails, and says why, if this device cannot run a recipe. A Turing GPU has no BF16 and no TF32.
     pub fn require(self, precision: Precision) -> Result<()> {
-        let gpu = self.gpu()?.filter(|_| !precision.is_simulated());
-        gpu.map_or(Ok(()), |gpu| gpu.require(precision.forward.format))
+        precision.check()?;
+        let Some(gpu) = self.gpu()? else { return Ok(()) };
+        if !precision.is_simulated() {
+            gpu.require(precision.forward.format)?;
+        }
+        gpu.require(precision.wide).map_err(|error| {
+            Error::Setting(format!("{error} as the wide format, as in {precision}+wide=fp32"))
+        })
+    }
+
+    /// Whether this device emulates the recipe's products, by rounding their factors and multiplying
+    /// in FP32. Such a run shows what the recipe does to the loss, but not its speed or its memory.
+    pub fn simulates(self, precision: Precision) -> bool {
+        precision.is_simulated()
     }
 
     /// Returns BF16 if this device can multiply in it, and otherwise FP16.

@@ -43,6 +43,17 @@ pub struct Weights {
     pub left: BTreeMap<String, (usize, TensorInfo)>,
 }
 
+/// Maps a file into memory, to be read.
+pub fn map_file(path: &Path) -> Result<Mmap> {
+    if path.is_dir() {
+        return Err(Error::file(path, "this is a folder, not a safetensors file"));
+    }
+    // SAFETY: the map is only read, while its tensors load. As with any mapped file, another process
+    // must not shorten it meanwhile.
+    let bytes = fs::File::open(path).and_then(|file| unsafe { Mmap::map(&file) });
+    bytes.map_err(|error| Error::file(path, error))
+}
+
 impl Weights {
     fn new(source: &Path, prefix: &str) -> Self {
         Self {
@@ -61,10 +72,7 @@ impl Weights {
     ) -> Result<Self> {
         let mut weights = Self::new(source, prefix);
         for path in files {
-            // SAFETY: the map is only read, while the model loads. As with any mapped file, another
-            // process must not shorten it meanwhile.
-            let bytes = fs::File::open(&path).and_then(|file| unsafe { Mmap::map(&file) });
-            let bytes = bytes.map_err(|error| Error::file(&path, error))?;
+            let bytes = map_file(&path)?;
             weights.add(path, Box::new(bytes))?;
         }
         Ok(weights)

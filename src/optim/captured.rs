@@ -153,11 +153,11 @@ impl<F: Fn(&[Tensor; N]) -> Result<Tensor> + Sync, const N: usize> Captured<F, N
             staged.refill(x).map(|_| staged)
         };
         let inputs = batches.iter().map(|batch| each(batch, staged)).collect::<Result<Vec<_>>>()?;
-        let scalars = scalars(0, &rates)?.moved(device)?;
+        let scalars = scalars([0; 2], &rates)?.moved(device)?;
         let work = || {
             inputs.iter().try_for_each(|batch| self.backward(optimizer, batch))?;
             let sums = optimizer.reduce_gradients(&rates)?;
-            optimizer.queue_step(sums, &rates, &scalars.narrow(0, 2, rates.len())?)
+            optimizer.queue_step(sums, &rates, &scalars.narrow(0, 4, rates.len())?)
         };
         let (queued, graph) = Capture::record(device, scalars.address(), work)?;
         let step = optimizer.finish_step(&queued, &rates)?;
@@ -208,13 +208,13 @@ impl<const N: usize> Replay<N> {
     }
 }
 
-/// Packs the numbers that change from one replay to the next. The first two words hold `draws`,
+/// Packs the numbers that change from one replay to the next. The first four words hold `draws`,
 /// which is how far the random stream has moved since the recording. Each group's learning rate
 /// follows.
-fn scalars(draws: u64, rates: &[f64]) -> Result<Tensor> {
-    let mut bytes = draws.to_ne_bytes().to_vec();
+fn scalars(draws: [u64; 2], rates: &[f64]) -> Result<Tensor> {
+    let mut bytes = bytemuck::bytes_of(&draws).to_vec();
     bytes.extend(rates.iter().flat_map(|&rate| (rate as f32).to_ne_bytes()));
-    Tensor::from_bytes(&bytes, DType::F32, &[2 + rates.len()], Device::Cpu)
+    Tensor::from_bytes(&bytes, DType::F32, &[4 + rates.len()], Device::Cpu)
 }
 
 /// Hashes everything that reaches a step's kernels by value. A graph fits only steps with its
@@ -238,5 +238,6 @@ fn hash_addresses(optimizer: &Optimizer, queued: &QueuedStep) -> u64 {
     let params = queued.updates.iter().map(|update| &groups.params()[update.index]);
     let addresses = Vec::from_iter(params.clone().flat_map(|x| x.tensors().map(Tensor::address)));
     let missed = Vec::from_iter(params.map(|x| x.missed_updates(scaler.latest())));
-    hash_of((scaler.state_address(), addresses, missed))
+    let amax_history = optimizer.amax_history.get().map(|history| history.state.address());
+    hash_of((scaler.state_address(), amax_history, addresses, missed))
 }

@@ -40,6 +40,7 @@
 //! decision of stage 3 stays on the device until stage 7, so a CUDA graph can hold stages 1 to 5.
 
 mod captured;
+mod delayed;
 mod fused;
 mod gradients;
 mod groups;
@@ -55,7 +56,7 @@ mod update;
 use std::collections::HashSet;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::io::Write;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 pub use captured::Captured;
 use gradients::{GradBuffers, GradSums};
@@ -77,6 +78,7 @@ use crate::tensor::Context;
 use crate::tensor::map::{Function, function};
 use crate::tensor::observer::Wait;
 use crate::tensor::random::RoundingRng;
+use crate::tensor::round::history::AmaxHistory;
 use crate::{DType, Device, LossScale, Parameter, Phase, Precision, Result, Tensor, ranks};
 
 /// The kernel that weights a gradient, both to accumulate it and to put it in a bucket.
@@ -143,6 +145,8 @@ pub struct Optimizer {
     precision: Precision,
     /// The random stream from which updates take their stochastic roundings.
     rounding_rng: RoundingRng,
+    /// The state of delayed scaling, from the first forward pass of a recipe that has it.
+    amax_history: OnceLock<Arc<AmaxHistory>>,
     /// How much the next step reports to the lab. It is `Off` in ordinary training.
     stats_level: StatsLevel,
     /// The statistics of the latest step, until the lab takes them.
@@ -172,6 +176,7 @@ impl Optimizer {
             clip_norm: 0.0,
             precision: Precision::FP32,
             rounding_rng: RoundingRng::series(),
+            amax_history: OnceLock::new(),
             stats_level: StatsLevel::Off,
             report: StepReport::default(),
             uses_precision: None,
@@ -191,6 +196,7 @@ impl Optimizer {
         let distinct = Vec::from_iter(parameters.into_iter().filter(|x| seen.insert(x.id())));
         self.parallel.register(&distinct);
         self.groups.add(distinct, rule.into());
+        self.amax_history.take();
         self.gradients.iter_mut().for_each(|buffers| buffers.resize(self.groups.params().len()));
         self
     }
@@ -232,6 +238,9 @@ impl Optimizer {
     /// they then take half the memory, and outside their autocast they still read as FP32.
     pub fn precision(mut self, precision: Precision) -> Self {
         self.scaler.set_default(precision.loss_scale);
+        if precision != self.precision && !self.is_grads_only() {
+            self.amax_history.take();
+        }
         Self { precision, ..self }
     }
 
@@ -290,8 +299,14 @@ impl Optimizer {
         let scale =
             self.apply_recipe().ok().and(self.scaler.mode()).and_then(|_| self.scale().ok());
         let kept_in_fp32 = self.groups.kept_in_fp32().cloned();
-        Context { loss_scale: scale.map(Arc::new), kept_in_fp32, ..Context::current() }
-            .enter(|| crate::autocast(self.precision, forward))
+        let amax_history = self.amax_history().ok().flatten().cloned();
+        Context {
+            loss_scale: scale.map(Arc::new),
+            kept_in_fp32,
+            amax_history,
+            ..Context::current()
+        }
+        .enter(|| crate::autocast(self.precision, forward))
     }
 
     /// Fails if a setting is out of range, or if the last 50 steps were all skipped. `backward`
@@ -300,6 +315,7 @@ impl Optimizer {
         self.groups.require_same_run()?;
         self.parallel.check(&self.groups, self.precision)?;
         self.groups.check()?;
+        self.precision.check()?;
         not_negative("the clip norm", self.clip_norm)?;
         self.scaler.check()
     }
@@ -342,6 +358,7 @@ impl Optimizer {
             "a step that the lab may replay can use only the optimizer that its closure is given"
         );
         self.apply_recipe()?;
+        self.amax_history()?;
         require!(loss.len() == 1, "backward", "the loss must have one element, not be {loss:?}");
         require!(weight >= 0.0 && weight.is_finite(), "backward", "the weight cannot be {weight}");
         require!(
@@ -457,6 +474,7 @@ impl Optimizer {
         rates: &[f64],
         rates_on_device: &Tensor,
     ) -> Result<QueuedStep> {
+        in_optimizer_phase(|| self.advance_amax_history())?;
         let Self { groups, scaler, parallel, .. } = self;
         let GradSums { gradients, loss, weight, local } = sums;
         let loss = loss.expect("some micro-batch had a weight");
@@ -574,9 +592,15 @@ impl Optimizer {
     /// otherwise FP32.
     pub(crate) fn grads_only(&self, loss_scale: Option<f64>) -> Self {
         let groups = self.groups.without_state();
-        Self { groups, stats_level: StatsLevel::GradsOnly, ..Self::new([], Sgd::new(0.0)) }
-            .precision(if loss_scale.is_some() { self.precision } else { Precision::FP32 })
-            .loss_scale(LossScale::Static(loss_scale.unwrap_or(1.0)))
+        let amax_history = self.amax_history.clone();
+        Self {
+            groups,
+            amax_history,
+            stats_level: StatsLevel::GradsOnly,
+            ..Self::new([], Sgd::new(0.0))
+        }
+        .precision(if loss_scale.is_some() { self.precision } else { Precision::FP32 })
+        .loss_scale(LossScale::Static(loss_scale.unwrap_or(1.0)))
     }
 
     /// Converts the parameters to the recipe's weight format, unless that has been done.

@@ -1,6 +1,7 @@
 //! How an optimizer is saved in a checkpoint. `docs/long-runs.md` lists the keys.
 
 use std::collections::BTreeSet;
+use std::sync::{Arc, OnceLock};
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -15,7 +16,8 @@ use crate::checkpoint::contents::{
 };
 use crate::tensor::Role;
 use crate::tensor::random::RoundingRng;
-use crate::{Device, Error, Parameter, Result, Tensor};
+use crate::tensor::round::history::AmaxHistory;
+use crate::{DType, Device, Error, Parameter, Result, Tensor};
 
 #[derive(Serialize, Deserialize)]
 struct SavedOptimizer {
@@ -32,6 +34,9 @@ struct SavedOptimizer {
     /// The paths of the parameters that stay in FP32. Older checkpoints have only their count, in
     /// `settings`.
     kept: Option<BTreeSet<String>>,
+    /// The name of the tensor that holds the state of delayed scaling, if the recipe has that.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    amax_history: Option<String>,
     parameters: Vec<SavedParam>,
 }
 
@@ -92,6 +97,19 @@ impl Optimizer {
             .collect()
     }
 
+    /// Returns the saved state of delayed scaling, if the recipe has that.
+    fn load_amax_history(&self, name: Option<&str>, from: &Reader) -> Result<Option<AmaxHistory>> {
+        let Some(own) = self.amax_history()? else { return Ok(None) };
+        let saved = name.map(|name| from.tensor(name)).transpose()?;
+        let fits = |x: &Tensor| x.shape() == own.state.shape() && x.dtype() == DType::F32;
+        let misfit = || Error::Mismatch("the amax history is missing or does not fit".into());
+        let state = saved.filter(fits).ok_or_else(misfit)?.moved(own.state.device())?;
+        Ok(Some(AmaxHistory {
+            places: own.places.clone(),
+            state: state.with_role(Role::Optimizer),
+        }))
+    }
+
     /// Returns the parameter of `old` with its saved state, or with this rank's shard of that state.
     fn load_param(
         &self,
@@ -140,6 +158,9 @@ impl Stored for Optimizer {
         for (path, param) in self.paths(&to.model)?.into_iter().zip(self.groups.params_mut()) {
             parameters.push(save_param(param, path, self.parallel.is_sharded(), to)?);
         }
+        // The state is copied, since the next step writes it in place while the file is written.
+        let amax_history = self.amax_history()?.map(|x| x.state.copied(DType::F32)).transpose()?;
+        let amax_history = amax_history.map(|x| to.add("amax_history", Snapshot::of(&x)));
         to.unhealthy_steps = to.unhealthy_steps.max(self.scaler.has_diverged().into());
         to_json(SavedOptimizer {
             settings: self.settings(),
@@ -148,6 +169,7 @@ impl Stored for Optimizer {
             rounding_rng: self.rounding_rng,
             accumulation_steps: self.parallel.accumulation_steps(),
             kept: Some(self.paths_in_fp32(&to.model)),
+            amax_history,
             parameters,
         })
     }
@@ -179,7 +201,9 @@ impl Stored for Optimizer {
         for (old, saved) in old_params.iter().zip(&saved.parameters) {
             params.push(self.load_param(old, saved, from)?);
         }
+        let amax_history = self.load_amax_history(saved.amax_history.as_deref(), from)?;
         Ok(Box::new(move || {
+            self.amax_history = amax_history.map_or_else(OnceLock::new, |x| Arc::new(x).into());
             self.groups.restore(params, saved.rates);
             self.scaler.restore(saved.scaler);
             self.parallel.expect_accumulation_steps(saved.accumulation_steps);

@@ -21,8 +21,8 @@ pub(crate) struct Capture {
     used: UsedWeights,
     /// The random state at the start of the recorded work.
     rng: RngState,
-    /// The number of random draws that the work took.
-    draws: u64,
+    /// The number of random draws that the work took, and the number of stochastic roundings.
+    draws: [u64; 2],
 }
 
 /// The observer that notes which weights the recorded work uses.
@@ -98,7 +98,7 @@ impl Capture {
         if used.by_id.values().any(|used| used.cell.lock().tensor.device() != device) {
             return Ok((result, Err(Obstacle::Lasting("it has weights on another device"))));
         }
-        let draws = RngState::current().offset.wrapping_sub(rng.offset);
+        let draws = RngState::current().since(rng);
         Ok((result, graph.map(|graph| Self { graph, used, rng, draws })))
     }
 
@@ -110,7 +110,7 @@ impl Capture {
     /// Gets the weights that the graph writes ready for that, and says whether it can be replayed.
     pub fn prepare(&self) -> Result<bool> {
         // The seed reaches kernels by value.
-        if self.draws > 0 && self.rng.seed != RngState::current().seed {
+        if self.draws != [0; 2] && self.rng.seed != RngState::current().seed {
             return Ok(false);
         }
         for used in self.used.by_id.values().filter(|used| used.is_written) {
@@ -121,9 +121,14 @@ impl Capture {
         Ok(self.weights_are_in_place())
     }
 
-    /// Moves the random stream past the draws of one replay, and returns the number that the replay
-    /// must add to the recorded offsets.
-    pub fn take_draws(&self) -> u64 {
-        RngState::take(self.draws).offset.wrapping_sub(self.rng.offset)
+    /// Moves the random stream past the draws of one replay, and returns the two numbers that the
+    /// replay must add to the recorded draws and roundings.
+    pub fn take_draws(&self) -> [u64; 2] {
+        Context::update_rng(|rng| {
+            let moved = rng.since(self.rng);
+            rng.offset += self.draws[0];
+            rng.roundings += self.draws[1];
+            moved
+        })
     }
 }

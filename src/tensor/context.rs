@@ -9,9 +9,10 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::Tensor;
+use super::round::history::AmaxHistory;
 use crate::base::random::RngState;
 use crate::base::scoped::{self, OnDrop};
-use crate::{DType, Format, Precision};
+use crate::{DType, Format, Part, Precision};
 
 /// The part of a training step in which a kernel runs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -62,6 +63,8 @@ pub(crate) struct Context {
     pub kept_in_fp32: Option<Arc<HashSet<u64>>>,
     /// The loss scale that the optimizer will most likely use as the gradient of the loss.
     pub loss_scale: Option<Arc<Tensor>>,
+    /// The past amax of each matrix's tensors, if the optimizer's recipe has delayed scales.
+    pub amax_history: Option<Arc<AmaxHistory>>,
     /// Whether ops stay out of the graph, as they do inside [`no_grad`].
     pub no_grad: bool,
     /// Whether layers behave as in a trained model, as they do inside [`eval_mode`].
@@ -85,8 +88,9 @@ pub(crate) struct Context {
     /// Whether the tuner is timing kernels, which must then not be tuned in turn.
     pub tuning: bool,
     pub rng: RngState,
-    /// While a CUDA graph is recorded, this is the device address of a number that kernels add to
-    /// their random offsets, so that each replay draws new values. Otherwise it is 0.
+    /// While a CUDA graph is recorded, this is the device address of two numbers, so that each replay
+    /// draws new values. Dropout adds the first to its draw, and stochastic rounding the second.
+    /// Otherwise the address is 0.
     pub rng_offset_address: u64,
 }
 
@@ -200,6 +204,29 @@ pub fn autocast<R>(precision: Precision, body: impl FnOnce() -> R) -> R {
     let context = Context::current();
     let precision = if context.fp32_reference { Precision::FP32 } else { precision };
     context.with_autocast(precision).enter(body)
+}
+
+impl Part {
+    /// Runs `body` as this part of a model. Under an autocast whose recipe keeps that part wide,
+    /// `body` runs in the [wide format](Precision::wide). Otherwise nothing changes.
+    ///
+    /// ```
+    /// use halfstep::nn::{Layer, Linear};
+    /// use halfstep::{Device, Part, Precision, Tensor, autocast};
+    ///
+    /// let head = Linear::new(32, 10, Device::Cpu)?;
+    /// let x = Tensor::randn(&[4, 32], Device::Cpu)?;
+    /// let logits = autocast(Precision::NVFP4, || Part::Head.run(|| head.forward(&x)))?;
+    /// let in_bf16 = autocast(Precision::BF16, || head.forward(&x))?;
+    /// assert_eq!(logits.to_vec::<f32>()?, in_bf16.to_vec::<f32>()?);
+    /// # Ok::<(), halfstep::Error>(())
+    /// ```
+    pub fn run<R>(self, body: impl FnOnce() -> R) -> R {
+        match Context::read(|context| context.autocast.as_ref()?.widened(self)) {
+            Some(wide) => autocast(wide, body),
+            None => body(),
+        }
+    }
 }
 
 /// Runs `body` without building a graph, so that nothing is saved for a backward pass.

@@ -32,8 +32,8 @@ pub fn seed(seed: u64) {
 
 /// Spoils a CUDA graph that is being recorded, since a replay would not repeat what the host does
 /// with the stream.
-fn used_on_host() {
-    obstruct_recording("it draws random numbers on the host, or rounds activations stochastically");
+pub(super) fn used_on_host() {
+    obstruct_recording("it draws random numbers on the host");
 }
 
 impl RngState {
@@ -80,7 +80,6 @@ pub(crate) struct RoundingRng {
 impl RoundingRng {
     /// Takes the thread's next rounding draw. Its number is far past that of any dropout mask.
     pub fn take() -> Self {
-        used_on_host();
         Context::update_rng(|rng| {
             rng.roundings += 1;
             Self { seed: rng.key(), draw: (1 << 62) + rng.roundings }

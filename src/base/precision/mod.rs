@@ -199,7 +199,7 @@ impl Precision {
     }
 
     const fn fp8_by_tensor(scale: Scale) -> Self {
-        let scaling = Scaling::new(Group::Tensor, scale);
+        let scaling = Scaling { epsilon: None, ..Scaling::new(Group::Tensor, scale) };
         Self {
             backward: Rounding::to(Format::FP8_E5M2).scaled_by(scaling),
             ..Self::narrow(Rounding::to(Format::FP8_E4M3).scaled_by(scaling))
@@ -239,7 +239,9 @@ impl Precision {
     /// emulate that.
     pub fn is_simulated(self) -> bool {
         let native = [Format::FP32, Format::TF32, Format::BF16, Format::FP16].map(Rounding::to);
-        self.roundings() != [self.forward; 3] || !native.contains(&self.forward) || self.hadamard > 0
+        self.roundings() != [self.forward; 3]
+            || !native.contains(&self.forward)
+            || self.hadamard > 0
     }
 
     /// The dtype of a matmul's output, and of its inputs before any simulated rounding.
@@ -247,8 +249,8 @@ impl Precision {
         if self.is_simulated() { self.wide.dtype() } else { self.forward.dtype() }
     }
 
-    /// The recipe in which `part` of a model runs.
-    pub(crate) fn of_part(self, part: Part) -> Self {
+    /// The recipe in which `part` of a model runs, if that part stays wide.
+    pub(crate) fn widened(&self, part: Part) -> Option<Self> {
         let is_wide = match part {
             Part::Attention => self.wide_attention,
             Part::Head => self.wide_head,
@@ -257,7 +259,7 @@ impl Precision {
                 self.wide_layers > 0 && index >= count.saturating_sub(wide.max(1))
             }
         };
-        if is_wide { Self::mixed(self.wide) } else { self }
+        is_wide.then(|| Self::mixed(self.wide))
     }
 
     /// The dtype of the residual stream. This fails if the kernels cannot keep the stream in the

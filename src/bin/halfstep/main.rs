@@ -22,6 +22,7 @@ mod plan;
 mod process;
 mod profile;
 mod quantize;
+mod round;
 mod staging;
 mod streams;
 mod sweep;
@@ -68,6 +69,11 @@ enum Command {
         after_help = "Example:\n  halfstep quantize --from runs/first/model --bits 4 --data input.txt --out packed"
     )]
     Quantize(quantize::Flags),
+    /// Round each tensor of a safetensors file to a number format, and print its error
+    #[command(
+        after_help = "Example:\n  halfstep round runs/first/model/model.safetensors --format nvfp4 --out rounded.safetensors"
+    )]
+    Round(round::Flags),
     /// Train once in each precision, from the same weights and batches, and compare the runs
     #[command(
         after_help = "Example:\n  halfstep compare --precisions fp32,bf16,fp8 --watch 100 --steps 500"
@@ -186,6 +192,7 @@ fn run() -> Result<(), Failure> {
         Command::Generate(flags) => generate::run(&flags),
         Command::Eval(flags) => eval::run(&flags),
         Command::Quantize(flags) => quantize::run(&flags),
+        Command::Round(flags) => round::run(&flags),
         Command::Compare(flags) => sweep::compare(flags),
         Command::Sweep(flags) => sweep::run("Settings compared", flags),
         Command::Profile(flags) => profile::run(flags),

@@ -1,5 +1,8 @@
 //! The source of a model's parameters, which is either random values or a folder.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
 use super::projection::{Adapter, Matrix, PackedMatrix, Projection};
 use super::spec::ProjectionSpec;
 use crate::models::hf::format::WeightFormat;
@@ -20,6 +23,8 @@ pub struct Builder {
     pub(crate) weights: Option<Weights>,
     pub(crate) format: WeightFormat,
     pub(crate) device: Device,
+    /// The number of linear layers so far. Each layer shares it, and so learns the final count.
+    pub(crate) layers: Arc<AtomicUsize>,
 }
 
 debug_with!([] Builder, device);
@@ -105,7 +110,7 @@ impl Builder {
                 dtype,
             )?)
         };
-        Ok(Projection { path: path.into(), matrix, spec, bias: None, adapter: None })
+        Ok(Projection { path: path.into(), matrix, spec, bias: None, adapter: None, place: None })
     }
 
     /// Makes a linear layer of a block, with its bias and its adapter. Its path is `parent` followed by
@@ -114,6 +119,7 @@ impl Builder {
         let path = &format!("{parent}{}", spec.path);
         let ProjectionSpec { inputs, outputs, .. } = spec;
         let mut layer = self.matrix(path, spec, self.format.bits)?;
+        layer.place = Some((self.layers.fetch_add(1, Relaxed), self.layers.clone()));
         let zeros = Init::Constant(0.0);
         if spec.has_bias {
             layer.bias = Some(self.parameter(&format!("{path}.bias"), &[outputs], zeros)?);

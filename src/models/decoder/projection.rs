@@ -1,12 +1,15 @@
 //! A model's matrices, which are dense or packed, and may have a LoRA adapter.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
 use super::ForwardMode;
 use super::spec::ProjectionSpec;
 use crate::autograd::Cast;
 use crate::nn::{Module, Visitor};
 use crate::ops::{self, Affine, Packed};
 use crate::tensor::Context;
-use crate::{Buffer, DType, Device, Parameter, Result, Tensor, impl_module};
+use crate::{Buffer, DType, Device, Parameter, Part, Result, Tensor, impl_module};
 
 /// A linear layer or an embedding table of a language model. Unlike [`Linear`](crate::nn::Linear), it
 /// can hold quantized weights and a LoRA adapter. A [`Builder`](crate::models::Builder) makes it, and
@@ -29,6 +32,8 @@ pub struct Projection {
     pub(crate) spec: ProjectionSpec,
     pub(crate) bias: Option<Parameter>,
     pub(crate) adapter: Option<Adapter>,
+    /// A linear layer's index among those of its model, and their number. A table has neither.
+    pub(crate) place: Option<(usize, Arc<AtomicUsize>)>,
 }
 
 #[derive(Clone, Debug)]
@@ -74,7 +79,8 @@ impl Projection {
             hook(&self.path, x)?;
         }
         let is_decoding = matches!(mode, ForwardMode::Decode(_));
-        let run = |affine: Affine, x: &Tensor| affine.row_by_row(is_decoding).apply(x);
+        let run =
+            |affine: Affine, x: &Tensor| affine.part(self.part()).row_by_row(is_decoding).apply(x);
         let Some(Adapter { a, b }) = &self.adapter else { return run(self.affine(residual)?, x) };
         let low_rank = run(Affine::new(&a.value(), None), x)?;
         let up = residual.into_iter().fold(Affine::new(&b.value(), None), Affine::plus);
@@ -97,7 +103,15 @@ impl Projection {
             Matrix::Dense(_) => Affine::new(&self.weight()?, bias.as_ref()),
             Matrix::Packed(packed) => Affine::packed(&packed.value()?, bias.as_ref()),
         };
-        Ok(residual.into_iter().fold(affine, Affine::plus))
+        Ok(residual.into_iter().fold(affine.part(self.part()), Affine::plus))
+    }
+
+    /// Which part of its model this layer is. A table that multiplies is the head.
+    fn part(&self) -> Part {
+        match &self.place {
+            Some((index, count)) => Part::Layer { index: *index, count: count.load(Relaxed) },
+            None => Part::Head,
+        }
     }
 
     /// Runs `body` with its ops counted as part of this layer. This is a

@@ -114,7 +114,8 @@ impl Config {
         device: Device,
         make: impl FnOnce(Self, &mut Builder) -> Result<M>,
     ) -> Result<M> {
-        let mut builder = Builder { weights, format: self.format().clone(), device };
+        let mut builder =
+            Builder { weights, format: self.format().clone(), device, layers: Default::default() };
         let model = make(self, &mut builder)?;
         if let Some(weights) = builder.weights
             && let Some(name) = weights.left.keys().next()

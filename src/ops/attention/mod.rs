@@ -113,7 +113,8 @@ impl Attention {
             scale,
             dropout,
         };
-        autograd::apply(op, &inputs.iter().copied().chain(&self.mask).collect::<Vec<_>>())
+        let inputs = Vec::from_iter(inputs.iter().copied().chain(&self.mask));
+        crate::Part::Attention.run(|| autograd::apply(op, &inputs))
     }
 }
 

@@ -14,7 +14,7 @@ use crate::tensor::Context;
 use crate::tensor::map::Input;
 use crate::tensor::observer::{self, Detail, Site};
 use crate::tensor::round::Round;
-use crate::{DType, Phase, Precision, Result, Tensor};
+use crate::{DType, Part, Phase, Precision, Result, Tensor};
 
 const NAME: &str = "linear_cross_entropy";
 /// If no loss scale is known, each row's FP16 gradient, which is at most 1, is multiplied by this
@@ -23,8 +23,9 @@ const FP16_ROW_SCALE: f64 = 16384.0;
 
 impl CrossEntropy {
     /// Computes the loss of the logits x·`weight`ᵀ, for `x` of `[…, width]` and `weight` of
-    /// `[classes, width]`. The logits of at most `chunk` rows exist at once, and none are saved. A
-    /// simulated precision computes them all at once, since it scales whole tensors.
+    /// `[classes, width]`. The logits of at most `chunk` rows exist at once, and none are saved. It runs
+    /// as a model's [head](Part::Head). A recipe that simulates the head computes all the logits at
+    /// once, since its scales may span them.
     pub fn apply_linear(
         self,
         x: &Tensor,
@@ -34,13 +35,17 @@ impl CrossEntropy {
     ) -> Result<Tensor> {
         require_weight(NAME, x, weight)?;
         require!(chunk > 0, NAME, "a chunk cannot have 0 rows");
-        let simulated = Context::current().autocast.is_some_and(Precision::is_simulated);
-        if rows_and_width(NAME, x)?[0] <= chunk || simulated {
-            return self.apply(&linear(x, weight, None)?, targets);
-        }
-        self.check()?;
-        let expected = Context::current().loss_scale.filter(|scale| scale.device() == x.device());
-        autograd::apply(LinearCrossEntropyOp { loss: self, chunk, expected }, &[x, weight, targets])
+        Part::Head.run(|| {
+            let Context { autocast, loss_scale, .. } = Context::current();
+            if rows_and_width(NAME, x)?[0] <= chunk || autocast.is_some_and(Precision::is_simulated)
+            {
+                return self.apply(&linear(x, weight, None)?, targets);
+            }
+            self.check()?;
+            let expected = loss_scale.filter(|scale| scale.device() == x.device());
+            let op = LinearCrossEntropyOp { loss: self, chunk, expected };
+            autograd::apply(op, &[x, weight, targets])
+        })
     }
 }
 

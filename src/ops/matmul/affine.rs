@@ -5,14 +5,14 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::layout::matrix;
-use super::quantize::Quantized;
 use super::quantize::SumOver::{Columns, Rows};
-use super::{Epilogue, Gemm, gradient, require_same_dtype, require_weight};
+use super::quantize::{Quantized, flattened};
+use super::{Epilogue, Gemm, gradient, require_weight};
 use crate::autograd::{self, Backward, Cast, Forward, GradientUse, Gradients, Op};
 use crate::base::error::require;
 use crate::base::shape::Dims;
 use crate::ops::{Activation, Packed, matvec};
-use crate::{Result, Tensor};
+use crate::{Part, Result, Tensor};
 
 const NAME: &str = "linear";
 
@@ -40,6 +40,7 @@ pub struct Affine {
     bias: Option<Tensor>,
     residual: Option<Tensor>,
     row_by_row: bool,
+    part: Option<Part>,
 }
 
 /// Computes x·`weight`ᵀ + `bias`, for `x` of `[…, inputs]`, `weight` of `[outputs, inputs]` and
@@ -80,6 +81,7 @@ impl Affine {
             bias: bias.cloned(),
             residual: None,
             row_by_row: false,
+            part: None,
         }
     }
 
@@ -96,6 +98,11 @@ impl Affine {
         Self { row_by_row, ..self }
     }
 
+    /// Makes the layer [run as](Part::run) this part of a model, so that a recipe can keep it wide.
+    pub fn part(self, part: Part) -> Self {
+        Self { part: Some(part), ..self }
+    }
+
     /// Also adds `residual`, which has the result's shape. The result has the wider of their
     /// dtypes.
     pub fn plus(self, residual: &Tensor) -> Self {
@@ -108,7 +115,7 @@ impl Affine {
     }
 
     fn run(&self, x: &Tensor, fusion: Fusion, derivative: Option<&Tensor>) -> Result<Tensor> {
-        let Self { weight, packed, bias, residual, row_by_row } = self;
+        let Self { weight, packed, bias, residual, row_by_row, part } = self;
         match packed.as_ref().map(Packed::shape) {
             Some(shape) => require!(
                 x.shape().last() == shape.last() && x.dtype().is_float(),
@@ -126,7 +133,10 @@ impl Affine {
             packed: packed.clone(),
             row_by_row: *row_by_row,
         };
-        autograd::apply(op, &inputs)
+        match part {
+            Some(part) => part.run(|| autograd::apply(op, &inputs)),
+            None => autograd::apply(op, &inputs),
+        }
     }
 }
 
@@ -170,14 +180,21 @@ impl Op for Linear {
     }
 
     fn forward(&self, inputs: &[Tensor], context: &mut Forward) -> Result<Tensor> {
-        let x = &Quantized::input(0, inputs, context)?;
-        let weight = &Quantized::input(1, inputs, context)?;
         let packed = self.packed.as_ref();
-        require_same_dtype(x, if packed.is_some() { x } else { weight })?;
+        let last = inputs[0].rank() - 1;
+        // The matrix-vector kernel lays its operands out in its own way.
+        let arrange =
+            |x: &Tensor| if self.row_by_row { matrix(x, x.rank() - 1) } else { flattened(x) };
+        let x = Quantized::input(0, inputs, context, Columns, arrange)?;
         let dtype = x.dtype();
-        let last = x.rank() - 1;
-        let outputs = weight.shape()[0];
-        let shape: Dims = x.shape()[..last].iter().copied().chain([outputs]).collect();
+        let weight = match packed {
+            Some(_) if self.row_by_row => None,
+            Some(packed) => Some(Quantized::unpacked(packed, dtype)?),
+            None => Some(Quantized::input(1, inputs, context, Columns, arrange)?),
+        };
+        x.require_same_dtype(weight.as_ref().unwrap_or(&x))?;
+        let outputs = inputs[1].shape()[0];
+        let shape: Dims = inputs[0].shape()[..last].iter().copied().chain([outputs]).collect();
         let bias = self.bias.map(|i| {
             let bias = &inputs[i];
             let fits = bias.shape() == [outputs] && bias.dtype() == dtype.wide();
@@ -193,28 +210,22 @@ impl Op for Linear {
         let bias = bias.transpose()?;
         let residual = residual.transpose()?;
         let out_dtype = residual.as_ref().map_or(dtype, Tensor::dtype);
-        let saves_weight = packed.is_none() && context.tracks(0);
+        let result_dtype = context.result_dtype(dtype);
+        let result_dtype =
+            self.residual.map_or(result_dtype, |i| inputs[i].dtype().promote(result_dtype));
         let column_sums = self.bias.is_some_and(|bias| context.tracks(bias));
         context.gradient_use = GradientUse { dtype: Some(dtype), column_sums };
-        if self.row_by_row {
-            let x = &matrix(x, last)?;
-            context.save_for(1, x);
-            context.save_if(saves_weight, &matrix(weight, 1)?);
-            return matvec::multiply(
-                x,
-                weight,
-                packed,
-                bias.as_ref(),
-                residual.as_ref(),
-                out_dtype,
-            )?
-            .reshaped(&shape);
-        }
-        let weight =
-            packed.map_or_else(|| weight.flattened(), |w| Quantized::unpacked(w, dtype))?;
-        let x = x.flattened()?;
-        context.save_for(1, &x);
-        context.save_if(saves_weight, &weight);
+        context.save_for(1, &x.values);
+        context
+            .save_if(packed.is_none() && context.tracks(0), &weight.as_ref().unwrap_or(&x).values);
+        let x = &x.left(Columns)?;
+        let weight = weight.map(|weight| weight.left(Columns)).transpose()?;
+        let Some(weight) = weight.as_ref().filter(|_| !self.row_by_row) else {
+            let weight = weight.map_or_else(|| Ok(inputs[1].clone()), |x| x.squeeze(0))?;
+            let product =
+                matvec::multiply(x, &weight, packed, bias.as_ref(), residual.as_ref(), out_dtype)?;
+            return product.cast(result_dtype)?.reshaped(&shape);
+        };
         let has_derivative = matches!(self.fusion, Fusion::ActivationGrad);
         context.save_if(has_derivative && context.tracks(0), &inputs[inputs.len() - 1]);
 
@@ -227,21 +238,18 @@ impl Op for Linear {
         } else {
             Epilogue::add(residual.as_ref())
         };
-        Gemm {
-            bias: bias.as_ref(),
-            epilogue,
-            ..Gemm::new(&x.left(Columns)?, &weight.right(Columns)?)
-        }
-        .run(out_dtype)?
-        .reshaped(&shape)
+        Gemm { bias: bias.as_ref(), epilogue, ..Gemm::new(x, &weight.t()?) }
+            .run(out_dtype)?
+            .cast(result_dtype)?
+            .reshaped(&shape)
     }
 
     fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
-        let g = Quantized::gradient(grad, context)?.flattened()?;
+        let g = Quantized::gradient(grad, context, flattened)?;
         let dgrad = context.gradient(0, |x| {
             let weight = match &self.packed {
                 Some(packed) => Quantized::unpacked(packed, g.dtype()),
-                None => Quantized::saved(1, context),
+                None => Quantized::saved(1, 1, context, Columns),
             };
             let a = &g.left(Columns)?;
             let b = &weight?.right(Rows)?;
@@ -255,13 +263,15 @@ impl Op for Linear {
             Gemm::new(a, b).run_times(&derivative, x.gradient_use().column_sums)?.reshaped(&x.shape)
         })?;
         let wgrad = context.gradient(1, |weight| {
-            let x = Quantized::saved(0, context)?;
-            gradient(&g.left(Rows)?, &x.right(Rows)?, weight, context.take_earlier(1))
+            let x = Quantized::saved(0, 0, context, Columns)?.mixed()?;
+            gradient(&g.mixed()?.left(Rows)?, &x.right(Rows)?, weight, context.take_earlier(1))
         })?;
         let mut gradients = vec![dgrad, wgrad];
-        // The caller sums these rows to get the bias's gradient.
-        let rows = g.column_sums().unwrap_or_else(|| g.clone());
-        gradients.extend(self.bias.map(|_| Some(rows)));
+        if self.bias.is_some() {
+            // The caller sums these rows to get the bias's gradient.
+            let rows = g.for_bias(grad, context, flattened)?;
+            gradients.push(Some(rows.column_sums().unwrap_or(rows)));
+        }
         gradients.extend(self.residual.map(|_| Some(grad.clone())));
         Ok(gradients)
     }

@@ -18,16 +18,17 @@ mod quantize;
 pub(crate) mod tile;
 pub(super) mod vector;
 
+use SumOver::{Columns, Rows};
 pub use affine::{Affine, linear, mlp};
 pub(super) use gemm::{Epilogue, Gemm};
-use quantize::Quantized;
-use quantize::SumOver::{Columns, Rows};
+use layout::operand;
+pub(super) use quantize::{Quantized, SumOver};
 
 use super::{CAST_ADVICE, require_float};
 use crate::autograd::{self, Backward, Cast, Forward, Gradients, Input, Op};
 use crate::base::error::require;
 use crate::base::shape;
-use crate::{Error, Result, Tensor};
+use crate::{Error, Part, Result, Tensor};
 
 impl Tensor {
     /// Multiplies matrices of `[…, m, k]` and `[…, k, n]`, whose leading axes broadcast.
@@ -53,7 +54,10 @@ impl Tensor {
         let stack = |x: &Self, rows, columns| {
             x.broadcast_to(&full(rows, columns))?.reshape(&[batch.iter().product(), rows, columns])
         };
-        autograd::apply(Matmul, &[&stack(self, m, k)?, &stack(other, k, n)?])?.reshape(&full(m, n))
+        let product = || autograd::apply(Matmul, &[&stack(self, m, k)?, &stack(other, k, n)?]);
+        // A stack of products between activations is what attention is when it is written by hand.
+        let is_attention = self.owner().is_none() && other.owner().is_none();
+        if is_attention { Part::Attention.run(product) } else { product() }?.reshape(&full(m, n))
     }
 }
 
@@ -108,25 +112,26 @@ impl Op for Matmul {
     }
 
     fn forward(&self, inputs: &[Tensor], context: &mut Forward) -> Result<Tensor> {
-        let a = Quantized::input(0, inputs, context)?;
-        let b = Quantized::input(1, inputs, context)?;
-        require_same_dtype(&a, &b)?;
-        let a = a.stacked()?;
-        let b = b.stacked()?;
-        context.save_for(1, &a);
-        context.save_for(0, &b);
-        Gemm::new(&a.left(Columns)?, &b.right(Rows)?).run(a.dtype())
+        let a = Quantized::input(0, inputs, context, Columns, operand)?;
+        let b = Quantized::input(1, inputs, context, Rows, operand)?;
+        a.require_same_dtype(&b)?;
+        context.save_for(1, &a.values);
+        context.save_for(0, &b.values);
+        let product = Gemm::new(&a.left(Columns)?, &b.right(Rows)?).run(a.dtype())?;
+        product.cast(context.result_dtype(a.dtype()))
     }
 
     fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
-        let grad = Quantized::gradient(grad, context)?.stacked()?;
-        let saved = |slot| Quantized::saved(slot, context);
+        let g = Quantized::gradient(grad, context, operand)?;
         Ok(vec![
             context.gradient(0, |a| {
-                gradient(&grad.left(Columns)?, &saved(1)?.right(Columns)?, a, None)
+                let b = Quantized::saved(1, 1, context, Rows)?;
+                gradient(&g.left(Columns)?, &b.right(Columns)?, a, None)
             })?,
-            context
-                .gradient(1, |b| gradient(&saved(0)?.left(Rows)?, &grad.right(Rows)?, b, None))?,
+            context.gradient(1, |b| {
+                let a = Quantized::saved(0, 0, context, Columns)?;
+                gradient(&a.mixed()?.left(Rows)?, &g.mixed()?.right(Rows)?, b, None)
+            })?,
         ])
     }
 }

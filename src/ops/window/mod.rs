@@ -7,8 +7,9 @@
 mod cpu;
 mod cuda;
 
-use super::matmul::Gemm;
+use super::matmul::SumOver::{Columns, Rows};
 use super::matmul::layout::matrix;
+use super::matmul::{Gemm, Quantized};
 use super::{CAST_ADVICE, linear_map, require_float};
 use crate::autograd::{self, Backward, Cast, Forward, Gradients, Op};
 use crate::base::error::require;
@@ -157,47 +158,65 @@ impl Op for Conv {
         if input < 2 { Cast::Autocast } else { Cast::Keep }
     }
 
+    fn quantizes_operands(&self) -> bool {
+        true
+    }
+
+    /// A convolution is a linear layer whose X has a row for each window of the image.
     fn forward(&self, inputs: &[Tensor], context: &mut Forward) -> Result<Tensor> {
-        let x = &inputs[0];
-        let weight = &inputs[1];
         let Geometry { batch, out, .. } = self.0;
+        let x = Quantized::input(0, inputs, context, Columns, |x| self.windows(x))?;
+        let weight = Quantized::input(1, inputs, context, Columns, |x| matrix(x, 1))?;
         require!(
             x.dtype() == weight.dtype(),
             self.name(),
-            "{x:?} and {weight:?} differ in dtype; {CAST_ADVICE}"
+            "{:?} and {:?} differ in dtype; {CAST_ADVICE}",
+            inputs[0],
+            inputs[1]
         );
-        // The columns are several times the size of the image, so they are not saved. The backward
+        // The windows are several times the size of the image, so they are not saved. The backward
         // pass unfolds the image again.
-        context.save_for(1, x);
-        context.save_for(0, weight);
-        let sums = Gemm::new(&matrix(weight, 1)?, &matrix(&self.0.unfold(x)?, 3)?)
-            .run(x.dtype().wide())?;
-        let sums = sums.reshaped(&[weight.shape()[0], batch, out[0], out[1]])?.transpose(0, 1)?;
+        context.save_for(1, &inputs[0]);
+        context.save_for(0, &weight.values);
+        let sums = Gemm::new(&weight.left(Columns)?, &x.right(Columns)?).run(x.dtype().wide())?;
+        let sums =
+            sums.reshaped(&[inputs[1].shape()[0], batch, out[0], out[1]])?.transpose(0, 1)?;
+        let dtype = context.result_dtype(x.dtype());
         match inputs.get(2) {
-            Some(bias) => ADD.to(x.dtype(), [&sums, &bias.reshaped(&[bias.len(), 1, 1])?]),
-            None => sums.copied(x.dtype()),
+            Some(bias) => ADD.to(dtype, [&sums, &bias.reshaped(&[bias.len(), 1, 1])?]),
+            None => sums.copied(dtype),
         }
     }
 
     fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
         let wide = grad.dtype().wide();
-        let grad = matrix(&context.factor(grad)?.transpose(0, 1)?, 1)?;
+        let by_window = |grad: &Tensor| matrix(&grad.transpose(0, 1)?, 1)?.t();
+        let g = Quantized::gradient(grad, context, by_window)?;
         Ok(vec![
             context.gradient(0, |x| {
-                self.0.fold(
-                    &Gemm::new(&matrix(context.saved(1)?, 1)?.t()?, &grad).run(wide)?,
-                    x.dtype,
-                )
+                let weight = Quantized::saved(1, 1, context, Columns)?;
+                let windows = Gemm::new(&weight.left(Rows)?, &g.right(Columns)?).run(wide)?;
+                self.0.fold(&windows, x.dtype)
             })?,
             context.gradient(1, |weight| {
-                let columns = matrix(&self.0.unfold(context.saved(0)?)?, 3)?;
-                Gemm::new(&grad, &columns.t()?).run(wide)?.reshaped(&weight.shape)
+                let x = Quantized::again(0, context.saved(0)?, context, |x| self.windows(x))?;
+                Gemm::new(&g.mixed()?.left(Rows)?, &x.mixed()?.right(Rows)?)
+                    .run(wide)?
+                    .reshaped(&weight.shape)
             })?,
-            context.gradient(2, |_| {
-                reduce(&grad, ReduceOp::Sum(1.0), |axis| axis == 2, wide)?
-                    .reshaped(&grad.shape()[1..2])
+            context.gradient(2, |bias| {
+                let by_channel = g.for_bias(grad, context, by_window)?.t()?;
+                reduce(&by_channel, ReduceOp::Sum(1.0), |axis| axis == 2, wide)?
+                    .reshaped(&bias.shape)
             })?,
         ])
+    }
+}
+
+impl Conv {
+    /// Unfolds the image `x` to a stack of one matrix, with a row for each window.
+    fn windows(&self, x: &Tensor) -> Result<Tensor> {
+        matrix(&self.0.unfold(x)?, 3)?.t()
     }
 }
 

@@ -14,12 +14,13 @@ struct Args {
     x: Array,
     len: u64,
     rounder: Rounder,
+    draw_offset: u64,
     ends: [u64; 2],
 }
 
-fn args(Job { x, rounder, ends }: &Job) -> Args {
+fn args(Job { x, rounder, draw_offset, ends }: &Job) -> Args {
     let ends = ends.as_ref().map_or([0; 2], |ends| ends.each_ref().map(Tensor::address));
-    Args { x: x.array(), len: x.len() as u64, rounder: *rounder, ends }
+    Args { x: x.array(), len: x.len() as u64, rounder: *rounder, draw_offset: *draw_offset, ends }
 }
 
 pub(super) fn round(gpu: &Gpu, job: &Job, out: &Tensor) -> Result<()> {

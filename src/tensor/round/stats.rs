@@ -3,7 +3,8 @@
 use super::{FLUSHED, LARGEST, NOT_FINITE, OVERFLOWED, SUBNORMAL};
 use crate::Rounding;
 
-/// The values of a tensor before rounding, counted by what the rounding made of them.
+/// The values of a tensor before rounding, counted by what the rounding made of them. If the format
+/// has groups, the values are counted after their group's scaling.
 #[derive(Clone, Debug)]
 pub(crate) struct RoundingStats {
     pub rounding: Rounding,
@@ -47,6 +48,7 @@ impl RoundingStats {
     /// The format's least magnitude above 0, its least normal one and its greatest, as scaled.
     pub fn range(&self) -> [f32; 3] {
         let params = self.rounding.format.params();
-        if self.rounding.scaled { params.fitted(self.largest) } else { params }.range()
+        let is_fitted = self.rounding.scaled && self.rounding.groups().is_none();
+        if is_fitted { params.fitted(self.largest) } else { params }.range()
     }
 }
