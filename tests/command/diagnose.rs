@@ -66,10 +66,14 @@ fn the_tied_head_comes_first_in_the_ranking_and_in_the_finding() {
     assert_eq!(place.runs(), 0);
     let text = place.run(&format!("diagnose {line} --out saved")).1.stdout;
     assert!(String::from_utf8(text).unwrap().contains("lm_head (the output head"));
-    let again: Value = serde_json::from_slice(&Run(place.path("saved"), place.halfstep("-V")).read("summary.json")).unwrap();
+    let again: Value = serde_json::from_slice(
+        &Run(place.path("saved"), place.halfstep("-V")).read("summary.json"),
+    )
+    .unwrap();
     assert!(["modules", "passes", "cures"].iter().all(|key| again[key] == first[key]));
 
-    let [plain, watched] = ["", "--watch 5"].map(|x| place.run(&format!("train {line} --steps 12 {x}")));
+    let [plain, watched] =
+        ["", "--watch 5"].map(|x| place.run(&format!("train {line} --steps 12 {x}")));
     assert!(plain.bits() == watched.bits());
     let finding = &watched.summary()["findings"][0];
     assert!(finding["is_tied_head"] == true && finding["harm"].is_number(), "{finding}");
@@ -83,7 +87,10 @@ fn there_is_nothing_to_cure_in_16_bits() {
     let place = Place::new();
     for recipe in ["bf16", "fp16", "bf16 --lr 0.05", "fp16 --lr 0.05", "fp16 --steps 5"] {
         let report = place.json(&format!("diagnose {SMALL} --precision {recipe}"));
-        assert!(report["cures"] == serde_json::json!([]) && report["verdict"] != "harmed", "{report:#}");
+        assert!(
+            report["cures"] == serde_json::json!([]) && report["verdict"] != "harmed",
+            "{report:#}"
+        );
         assert!(report["modules"][0]["harm"].is_number());
     }
 }

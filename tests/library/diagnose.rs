@@ -109,7 +109,10 @@ fn a_closure_that_ignores_its_trial_is_refused() -> Result<()> {
         })
     };
     assert_refused(with(|optimizer, _| optimizer), &["trial.precision()"]);
-    assert_refused(with(|x, recipe| x.precision(recipe).loss_scale(LossScale::Dynamic)), &["loss scale"]);
+    assert_refused(
+        with(|x, recipe| x.precision(recipe).loss_scale(LossScale::Dynamic)),
+        &["loss scale"],
+    );
     assert_refused(with(Optimizer::precision), &["middle", "trial.kept"]);
     assert_refused(diagnoser.run(|_, _| Ok::<_, String>(())), &["no step"]);
     assert_refused(diagnoser.run(|_, _| Err("there is no data")), &["FP32", "there is no data"]);

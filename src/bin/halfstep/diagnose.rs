@@ -35,7 +35,8 @@ pub fn run(Flags { json, train: given }: Flags) -> Result<(), Failure> {
     let train = |trial: &Trial, run: &mut Run| {
         let kept = trial.settings.iter().filter(|(key, _)| key == "keep-fp32");
         let kept = Vec::from_iter(kept.map(|(_, module)| module.clone()));
-        let Command::Diagnose(mut flags) = crate::command(&words(trial.precision()?, &kept))? else {
+        let Command::Diagnose(mut flags) = crate::command(&words(trial.precision()?, &kept))?
+        else {
             unreachable!("the subcommand is the same")
         };
         flags.train.out = None;
@@ -74,7 +75,8 @@ fn words(
     let mut words = Vec::new();
     let mut add = |flag: &str, value: String| words.extend([flag.into(), value]);
     // `--loss-scale` is refused beside a recipe that names a scale, so this is `cured` without one.
-    let scales = [cured.loss_scale, named.loss_scale, None, Some(UNSCALED), Some(LossScale::Dynamic)];
+    let scales =
+        [cured.loss_scale, named.loss_scale, None, Some(UNSCALED), Some(LossScale::Dynamic)];
     let mut variants = scales.into_iter().map(|scale| {
         let mut variant = cured;
         variant.loss_scale = scale;

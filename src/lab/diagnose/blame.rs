@@ -65,7 +65,9 @@ impl Shares {
         let exact_state = Precision { weights: Weights::Master, ..exact_moments };
         let state = match are_accurate {
             true => 1.0,
-            false => trials.run_short("Training with exact weights and moments", exact_state, gap)?,
+            false => {
+                trials.run_short("Training with exact weights and moments", exact_state, gap)?
+            }
         };
         let moments = match (rounds_weights(recipe), rounds_moments(recipe)) {
             (_, false) => 0.0,

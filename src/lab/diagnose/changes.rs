@@ -133,7 +133,8 @@ impl Remedy {
 
     /// The names of the modules that this keeps in FP32.
     pub fn kept(&self) -> Vec<String> {
-        let lists = self.0.iter().map(|x| if let Change::Keep(names) = x { &names[..] } else { &[] });
+        let lists =
+            self.0.iter().map(|x| if let Change::Keep(names) = x { &names[..] } else { &[] });
         lists.flatten().cloned().collect()
     }
 

@@ -10,13 +10,15 @@ pub fn wide_flops(sizes: &Sizes, recipe: Precision, remedy: &Remedy) -> f64 {
     let cured = remedy.recipe(recipe);
     // In a model that marks its parts, the last linear layer is the head.
     let count = sizes.products.iter().filter(|(_, is_attention, _)| !is_attention).count();
-    let mut layers = (0..count.saturating_sub(1)).map(|index| Part::Layer { index, count: count - 1 });
+    let mut layers =
+        (0..count.saturating_sub(1)).map(|index| Part::Layer { index, count: count - 1 });
     let mut wide = 0;
     let mut total = 0;
     for (path, is_attention, flops) in &sizes.products {
-        let part = if *is_attention { Part::Attention } else { layers.next().unwrap_or(Part::Head) };
+        let part =
+            if *is_attention { Part::Attention } else { layers.next().unwrap_or(Part::Head) };
         let is_kept = sizes.modules.iter().any(|x| x.path == *path && kept.contains(&x.name));
-        let is_wide = |recipe: Precision| recipe.of_part(part) != recipe;
+        let is_wide = |recipe: Precision| recipe.widened(part).is_some();
         wide += if (is_kept || is_wide(cured)) && !is_wide(recipe) { *flops } else { 0 };
         total += flops;
     }
@@ -41,7 +43,8 @@ pub fn extra_bytes(sizes: &Sizes, recipe: Precision, remedy: &Remedy) -> i64 {
     };
     let kept = remedy.kept();
     let extra = sizes.modules.iter().map(|module| {
-        let cured = if kept.contains(&module.name) { Precision::FP32 } else { remedy.recipe(recipe) };
+        let cured =
+            if kept.contains(&module.name) { Precision::FP32 } else { remedy.recipe(recipe) };
         module.values as f64 * (bits(cured) - bits(recipe))
     });
     (extra.sum::<f64>() / 8.0).round() as i64

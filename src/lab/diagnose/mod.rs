@@ -94,9 +94,14 @@ impl Diagnoser {
         &self,
         mut train: impl FnMut(&Trial, &mut Run) -> Result<(), E>,
     ) -> Result<DiagnosisReport> {
-        require!(ranks::count() == 1, "diagnose", "it runs on one rank; start it without a launcher");
+        require!(
+            ranks::count() == 1,
+            "diagnose",
+            "it runs on one rank; start it without a launcher"
+        );
         self.precision.check()?;
-        let train = &mut |trial: &Trial, run: &mut Run| train(trial, run).map_err(|x| format!("{x:#}"));
+        let train =
+            &mut |trial: &Trial, run: &mut Run| train(trial, run).map_err(|x| format!("{x:#}"));
         examine(self.precision, &mut Trials { train, seed: self.seed, quiet: self.quiet, spent: 0 })
     }
 }
@@ -125,9 +130,10 @@ fn examine(recipe: Precision, trials: &mut Trials) -> Result<DiagnosisReport> {
         return Err(failed("FP32", exact.error));
     }
     let sizes = &exact.seen.sizes.unwrap_or_default();
-    let examined = trials.run(&format!("Training in {recipe}"), recipe, Vec::new(), |examination| {
-        examination.probes = Some(plan_probes(recipe, sizes, steps));
-    })?;
+    let examined =
+        trials.run(&format!("Training in {recipe}"), recipe, Vec::new(), |examination| {
+            examination.probes = Some(plan_probes(recipe, sizes, steps));
+        })?;
     if examined.seen.losses.is_empty() {
         return Err(failed(&recipe.to_string(), examined.error));
     }
@@ -140,7 +146,8 @@ fn examine(recipe: Precision, trials: &mut Trials) -> Result<DiagnosisReport> {
         error: examined.error,
         fp32_loss: exact.loss,
         fp32_error: exact.error,
-        gradient_error: (!errors.is_empty()).then(|| errors.iter().sum::<f64>() / errors.len() as f64),
+        gradient_error: (!errors.is_empty())
+            .then(|| errors.iter().sum::<f64>() / errors.len() as f64),
         modules: Shares::OF_GRADIENT.modules(sizes, probes),
         passes: Shares::OF_GRADIENT.passes(recipe, probes),
         cures: Vec::new(),
@@ -150,7 +157,8 @@ fn examine(recipe: Precision, trials: &mut Trials) -> Result<DiagnosisReport> {
 
     if let Some(exact_loss) = exact.loss {
         let gap = &Gap::new((&exact.seen.losses, exact_loss), (&examined.seen.losses, report.loss));
-        let error = report.gradient_error.filter(|_| !probes.has_overflowed).unwrap_or(f64::INFINITY);
+        let error =
+            report.gradient_error.filter(|_| !probes.has_overflowed).unwrap_or(f64::INFINITY);
         let noise = measure_noise(trials, &report, gap, error)?;
         report.verdict = match gap.size() {
             _ if report.loss.is_none() => Verdict::Harmed,
@@ -179,7 +187,12 @@ fn examine(recipe: Precision, trials: &mut Trials) -> Result<DiagnosisReport> {
 ///
 /// Training can amplify any small difference, so that two sound runs end apart. If the gap could be
 /// of that kind, a control run with roundings that are too fine to do harm shows how far.
-fn measure_noise(trials: &mut Trials, report: &DiagnosisReport, gap: &Gap, error: f64) -> Result<f64> {
+fn measure_noise(
+    trials: &mut Trials,
+    report: &DiagnosisReport,
+    gap: &Gap,
+    error: f64,
+) -> Result<f64> {
     if report.loss.is_none() || gap.size() <= gap.tolerance() || error >= DOUBTFUL {
         return Ok(0.0);
     } else if error < ACCURATE && !blame::rounds_state(report.precision) {
@@ -188,6 +201,7 @@ fn measure_noise(trials: &mut Trials, report: &DiagnosisReport, gap: &Gap, error
         return Ok(0.0);
     }
     let control = Precision::unscaled(Format::float(8, 9)?);
-    let ending = trials.run("Training a control, to measure chance", control, Vec::new(), |_| ())?;
+    let ending =
+        trials.run("Training a control, to measure chance", control, Vec::new(), |_| ())?;
     Ok(3.0 * gap.straying(&ending.seen.losses, ending.loss))
 }

@@ -161,7 +161,10 @@ impl DiagnosisReport {
             lines.push(format!("{}    {}", " ".repeat(figures.len()), cure.flags.join(" ")));
         }
         if !self.rejected.is_empty() {
-            lines.extend(["".into(), format!("These did too little: {}.", self.rejected.join("; "))]);
+            lines.extend([
+                "".into(),
+                format!("These did too little: {}.", self.rejected.join("; ")),
+            ]);
         }
         lines
     }

@@ -64,13 +64,15 @@ impl<'a> Search<'a> {
                 self.propose(remedy, harm * (1.0 - wide));
             }
         }
-        let overflowing = self.sizes.modules.iter().filter(|x| probes.overflowing.contains(&x.path));
+        let overflowing =
+            self.sizes.modules.iter().filter(|x| probes.overflowing.contains(&x.path));
         let remedy = keep(overflowing.map(|x| x.name.clone()).collect());
         if !probes.overflowing.is_empty() {
             let wide = wide_flops(self.sizes, recipe, &remedy);
             self.propose(remedy, 1.0 - wide);
         }
-        for (remedy, (_, left)) in changes::of_products(recipe).into_iter().zip(&probes.candidates) {
+        for (remedy, (_, left)) in changes::of_products(recipe).into_iter().zip(&probes.candidates)
+        {
             let removed = 1.0 - left / probes.lasting_error;
             // Of two remedies that promise the same, the one with fewer changes goes first.
             let discount = 0.95f64.powi(remedy.0.len() as i32 - 1);
@@ -78,8 +80,10 @@ impl<'a> Search<'a> {
             self.propose(remedy, shares.products * removed * discount * (1.0 - wide));
         }
         // No replay can test the remedies for stored values, so they go in the order of their lists.
-        let stored =
-            [(changes::of_weights(recipe), shares.weights), (changes::of_moments(recipe), shares.moments)];
+        let stored = [
+            (changes::of_weights(recipe), shares.weights),
+            (changes::of_moments(recipe), shares.moments),
+        ];
         for (remedies, share) in stored {
             for (place, remedy) in (0..).zip(remedies) {
                 self.propose(remedy, share.max(0.05) * 0.9f64.powi(place));
@@ -127,7 +131,8 @@ impl<'a> Search<'a> {
             let is_cheap = wide_flops(self.sizes, self.recipe, &joined)
                 <= MOST_WIDE.max(wide_flops(self.sizes, self.recipe, best));
             let is_valid = joined.recipe(self.recipe).check().is_ok();
-            (is_new && is_cheap && is_valid && !best.overlaps(&other.remedy)).then_some(other.promise)
+            (is_new && is_cheap && is_valid && !best.overlaps(&other.remedy))
+                .then_some(other.promise)
         })?;
         let remedy = best.and(&self.candidates[partner].remedy);
         self.candidates.push(Candidate { remedy, promise: 0.0, is_tried: false });
@@ -136,7 +141,13 @@ impl<'a> Search<'a> {
 
     /// Tries candidates in runs of `steps` steps. An improvement of less than `noise` does not count.
     /// It stops at the `wanted` number of cures, if one of those is enough.
-    pub fn run(&mut self, trials: &mut Trials, steps: u64, noise: f64, wanted: usize) -> Result<()> {
+    pub fn run(
+        &mut self,
+        trials: &mut Trials,
+        steps: u64,
+        noise: f64,
+        wanted: usize,
+    ) -> Result<()> {
         while self.best() < ENOUGH || self.cures.len() < wanted {
             let runs_left = (BUDGET * steps).saturating_sub(trials.spent) / steps;
             let tried = self.cures.len() + self.rejected.len();

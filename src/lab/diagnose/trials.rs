@@ -71,7 +71,8 @@ impl Trials<'_> {
         crate::seed(self.seed);
         let result = (self.train)(&Trial { settings, seed: self.seed, folder: None }, &mut run);
         let seen = run.examination.take().filter(|_| !run.is_stopped);
-        let seen = seen.ok_or_else(|| Error::op("diagnose", "a run was stopped, or was replaced"))?;
+        let seen =
+            seen.ok_or_else(|| Error::op("diagnose", "a run was stopped, or was replaced"))?;
         seen.misuse.iter().try_for_each(|why| Err(Error::op("diagnose", why)))?;
         self.spent += seen.losses.len() as u64 + seen.probes.as_ref().map_or(0, |x| x.replays);
         match result {

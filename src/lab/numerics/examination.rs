@@ -140,7 +140,9 @@ impl Examination {
         let kept = paths.parameters(&Vec::from_iter(self.kept.iter().map(String::as_str)));
         (!kept.iter().all(|parameter| optimizer.keeps_in_fp32(parameter))).then(|| {
             let kept = self.kept.join(", ");
-            format!("the trial keeps {kept} in FP32; give keep_fp32 the result of trial.kept(&model)")
+            format!(
+                "the trial keeps {kept} in FP32; give keep_fp32 the result of trial.kept(&model)"
+            )
         })
     }
 }

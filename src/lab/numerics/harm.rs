@@ -56,7 +56,8 @@ impl Ranking {
 
     /// Lists each module with the share of the error that it causes, from the greatest share down.
     pub fn harms(&self) -> Vec<(&str, f64)> {
-        let mut harms = Vec::from_iter(self.left.iter().map(|(x, left)| (&**x, self.removed(*left))));
+        let mut harms =
+            Vec::from_iter(self.left.iter().map(|(x, left)| (&**x, self.removed(*left))));
         harms.sort_by(|a, b| b.1.total_cmp(&a.1));
         harms
     }

@@ -79,7 +79,8 @@ impl Diagnosis {
                 true => " This module has not been tested as the cause, nor this advice in a run",
                 false => " This advice has not been tested in a run",
             };
-            finding.cure += "; halfstep diagnose measures what the precision harms, and tries cures.";
+            finding.cure +=
+                "; halfstep diagnose measures what the precision harms, and tries cures.";
         }
         self.findings.push(Finding { step: self.step, ..finding });
     }

@@ -145,7 +145,11 @@ impl Diagnosis {
         {
             // A replay has no update, so it says nothing of weights or moments that are clamped.
             let is_stored = x.phase == Phase::Optimizer;
-            let x = if is_stored { x } else { worst_in(culprit(), readings, 0.01, clamped).unwrap_or(x) };
+            let x = if is_stored {
+                x
+            } else {
+                worst_in(culprit(), readings, 0.01, clamped).unwrap_or(x)
+            };
             let evidence = out_of_range(x, x.overflow, "large") + ".";
             let cure = match x.rounding.is_delayed() {
                 true => "leave a margin (as in +margin=2), or use current scaling.".into(),
@@ -165,7 +169,8 @@ impl Diagnosis {
             let own = own.filter(|x| culprit().is_some_and(|culprit| culprit.path == x.module));
             // The evidence is the earliest tensor that loses much, because later tensors only receive
             // its zeros.
-            let mut eligible = readings.iter().filter(|x| own.is_none_or(|own| own.module == x.module));
+            let mut eligible =
+                readings.iter().filter(|x| own.is_none_or(|own| own.module == x.module));
             let x = eligible.find(|x| flushed(x) >= 0.2).copied().or(own).unwrap_or(greatest);
             let evidence = format!(
                 "{}, whose smallest positive value is {}, and {}.",
@@ -212,7 +217,8 @@ impl Diagnosis {
         // Ternary weights make another model than FP32's, so their gradients are meant to differ.
         let is_by_design = scale_of(recipe.weight_rounding()) == Some(Scale::Mean);
         let known = [Fault::Underflow, Fault::Clamping, Fault::GradientError];
-        if self.inexact_steps < 3 || is_by_design || known.into_iter().any(|fault| self.has(fault)) {
+        if self.inexact_steps < 3 || is_by_design || known.into_iter().any(|fault| self.has(fault))
+        {
             return None;
         }
         let evidence = format!("For the third watched step in a row, {}.", how_far_off(error));
