@@ -17,7 +17,7 @@ fn cured(place: &Place, fault: &str) -> Value {
     let report = place.json(&format!("diagnose {SMALL} {fault}"));
     let best = &report["cures"][0];
     assert!(best["recovered"].as_f64() >= Some(0.7), "{fault}: {report:#}");
-    assert!(report["work"].as_f64().unwrap() <= 7.0 && best["wide_flops"].as_f64() < Some(1.0));
+    assert!(report["work"].as_f64().unwrap() <= 8.0 && best["wide_flops"].as_f64() < Some(1.0));
     let run = place.run(&format!("train {SMALL} {fault} {}", flags(best)));
     assert_eq!(run.summary()["val_loss"], best["loss"], "{fault} {}", flags(best));
     report

@@ -59,7 +59,7 @@ fn the_module_with_outliers_comes_first_and_is_cured() -> Result<()> {
     let report = diagnose("fp32+forward=int8-tensor", between)?;
     assert!(report.modules[0].module == "middle" && report.modules[0].harm > 0.7, "{report}");
     assert_eq!(report.passes[0].pass, "forward-inputs");
-    assert!(report.cures[0].recovered > 0.7 && report.work <= 7.0, "{report}");
+    assert!(report.cures[0].recovered > 0.7 && report.work <= 8.0, "{report}");
 
     // `middle` has 32 × 32 of the 2,048 weights, and a run of one's own gives the cure's loss.
     let kept = report.cures.iter().find(|cure| cure.keep_fp32 == ["middle"]).expect("it is tried");

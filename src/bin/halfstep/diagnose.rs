@@ -76,7 +76,7 @@ fn words(
     let mut add = |flag: &str, value: String| words.extend([flag.into(), value]);
     // `--loss-scale` is refused beside a recipe that names a scale, so this is `cured` without one.
     let scales =
-        [cured.loss_scale, named.loss_scale, None, Some(UNSCALED), Some(LossScale::Dynamic)];
+        [named.loss_scale, cured.loss_scale, None, Some(UNSCALED), Some(LossScale::Dynamic)];
     let mut variants = scales.into_iter().map(|scale| {
         let mut variant = cured;
         variant.loss_scale = scale;

@@ -1,8 +1,8 @@
-//! What a cure costs in wide arithmetic and in stored bytes.
+//! What a cure costs in wide arithmetic, in scales and in stored bytes.
 
 use super::changes::Remedy;
 use crate::lab::numerics::examination::Sizes;
-use crate::{MomentBits, Part, Precision, Weights};
+use crate::{Group, MomentBits, Part, Precision, Rounding, Scale, Weights};
 
 /// Returns the share of the products' floating-point operations that `remedy` makes wide.
 pub fn wide_flops(sizes: &Sizes, recipe: Precision, remedy: &Remedy) -> f64 {
@@ -23,6 +23,28 @@ pub fn wide_flops(sizes: &Sizes, recipe: Precision, remedy: &Remedy) -> f64 {
         total += flops;
     }
     wide as f64 / total.max(1) as f64
+}
+
+/// Returns the bits that the scales of blocks add to each value of a product's factors, when `cured`
+/// replaces `recipe`. It is the mean over X, W and G.
+pub fn extra_bits(recipe: Precision, cured: Precision) -> f64 {
+    let of_one = |rounding: Rounding| {
+        let scaling = rounding.groups()?;
+        let bits = match scaling.scale {
+            Scale::PowerOfTwo | Scale::Floor => 8,
+            Scale::TwoLevel(format) => format.bits(),
+            Scale::Float | Scale::Delayed | Scale::Mean => 32,
+        };
+        match scaling.group {
+            Group::Block(size) => Some(f64::from(bits) / size as f64),
+            Group::Tile(size) => Some(f64::from(bits) / (size as f64).powi(2)),
+            Group::Tensor | Group::Row => None,
+        }
+    };
+    let total = |recipe: Precision| {
+        recipe.roundings().map(|x| of_one(x).unwrap_or(0.0)).iter().sum::<f64>()
+    };
+    (total(cured) - total(recipe)) / 3.0
 }
 
 /// Returns the bytes that `remedy` adds to the weights and the optimizer's state. A simulated format

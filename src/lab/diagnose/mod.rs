@@ -85,7 +85,7 @@ impl Diagnoser {
     ///
     /// `train` builds a model, gives its optimizer [`Trial::precision`] and [`Trial::kept`], and takes
     /// its steps through the [`Run`]. It must return the error of a step, because that is how a trial
-    /// is cut short. All trials together take at most seven times the steps of one whole run, unless
+    /// is cut short. All trials together take at most eight times the steps of one whole run, unless
     /// a run has fewer steps than about twice the number of modules.
     ///
     /// A run that diverges is a result like any other. This fails if the run in FP32 returns any other

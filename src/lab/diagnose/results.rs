@@ -100,6 +100,8 @@ pub struct Cure {
     pub recovered: f64,
     /// The share of the floating-point operations in products that the change makes wide.
     pub wide_flops: f64,
+    /// The bits that the scales of blocks add to each value of a product's factors, on average.
+    pub extra_bits: f64,
     /// The bytes that the change adds to the weights and the optimizer's state.
     pub extra_bytes: i64,
 }
@@ -149,14 +151,19 @@ impl DiagnosisReport {
         lines.extend(["".into(), " harm  pass".into()]);
         lines.extend(self.passes.iter().map(|x| format!("{:>5}  {}", percent(x.harm), x.pass)));
         if !self.cures.is_empty() {
-            lines.extend(["".into(), "     loss  recovered  wide FLOPs  extra MB  cure".into()]);
+            lines.extend([
+                "".into(),
+                "     loss  recovered  wide FLOPs  extra bits  extra MB  cure".into(),
+            ]);
         }
         for cure in &self.cures {
             let loss = figure(cure.loss);
             let recovered = format!("{:.0}%", 100.0 * cure.recovered);
             let wide = percent(cure.wide_flops);
+            let bits = cure.extra_bits;
             let megabytes = cure.extra_bytes as f64 / 1e6;
-            let figures = format!("{loss:>9}  {recovered:>9}  {wide:>10}  {megabytes:>8.2}");
+            let figures =
+                format!("{loss:>9}  {recovered:>9}  {wide:>10}  {bits:>10.2}  {megabytes:>8.2}");
             lines.push(format!("{figures}  {}:", cure.change));
             lines.push(format!("{}    {}", " ".repeat(figures.len()), cure.flags.join(" ")));
         }

@@ -2,16 +2,16 @@
 
 use super::blame::Shares;
 use super::changes::{self, Change, Remedy};
-use super::cost::{extra_bytes, wide_flops};
+use super::cost::{extra_bits, extra_bytes, wide_flops};
 use super::gap::Gap;
 use super::results::{Cure, ModuleHarm};
 use super::trials::Trials;
 use crate::lab::numerics::examination::{Probes, Sizes};
-use crate::{Precision, Result};
+use crate::{LossScale, Precision, Result};
 
 /// A diagnosis starts no run that would take its steps past this many times those of one run. That
 /// leaves room under ten times the examined run's time, though a cure's steps may be slower.
-const BUDGET: u64 = 7;
+const BUDGET: u64 = 8;
 /// A change must close this share of the gap to be a cure.
 const LEAST_RECOVERED: f64 = 0.1;
 /// A cure that closes this share of the gap needs no other change beside it.
@@ -74,8 +74,9 @@ impl<'a> Search<'a> {
         for (remedy, (_, left)) in changes::of_products(recipe).into_iter().zip(&probes.candidates)
         {
             let removed = 1.0 - left / probes.lasting_error;
-            // Of two remedies that promise the same, the one with fewer changes goes first.
-            let discount = 0.95f64.powi(remedy.0.len() as i32 - 1);
+            // Of two remedies that promise the same, the simpler or the sturdier goes first.
+            let is_static = matches!(remedy.0[0], Change::LossScale(LossScale::Static(_)));
+            let discount = if is_static || remedy.0.len() > 1 { 0.95 } else { 1.0 };
             let wide = wide_flops(self.sizes, recipe, &remedy);
             self.propose(remedy, shares.products * removed * discount * (1.0 - wide));
         }
@@ -155,7 +156,7 @@ impl<'a> Search<'a> {
             if runs_left == 0 && tried > 0 {
                 break;
             }
-            let wants_pair = self.best() < ENOUGH && !self.cures.is_empty() && runs_left == 1;
+            let wants_pair = self.best() < ENOUGH && !self.cures.is_empty() && runs_left <= 2;
             let pair = wants_pair.then(|| self.next_pair()).flatten();
             let single = pair.or_else(|| self.next_single());
             let last = || (self.best() < ENOUGH).then(|| self.next_pair()).flatten();
@@ -196,6 +197,7 @@ impl<'a> Search<'a> {
             loss,
             recovered,
             wide_flops: wide_flops(sizes, recipe, remedy),
+            extra_bits: extra_bits(recipe, precision),
             extra_bytes: extra_bytes(sizes, recipe, remedy),
         });
         self.cures.sort_by(|a, b| a.loss.total_cmp(&b.loss));
