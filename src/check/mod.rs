@@ -23,6 +23,7 @@ mod machine;
 mod optimizer;
 mod reference;
 mod rounding;
+mod scaled;
 mod table;
 
 use anyhow::Result;

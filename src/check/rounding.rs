@@ -22,11 +22,15 @@ struct Definition {
     saturates: bool,
 }
 
-const FORMATS: [Definition; 8] = [
+const FORMATS: [Definition; 12] = [
     Definition { name: "fp16", exponent: 5, fraction: 10, reserved: 1024, saturates: false },
     Definition { name: "bf16", exponent: 8, fraction: 7, reserved: 128, saturates: false },
     Definition { name: "fp8e4m3", exponent: 4, fraction: 3, reserved: 1, saturates: true },
     Definition { name: "fp8e5m2", exponent: 5, fraction: 2, reserved: 4, saturates: true },
+    Definition { name: "fp6e2m3", exponent: 2, fraction: 3, reserved: 0, saturates: true },
+    Definition { name: "fp6e3m2", exponent: 3, fraction: 2, reserved: 0, saturates: true },
+    Definition { name: "fp4e2m1", exponent: 2, fraction: 1, reserved: 0, saturates: true },
+    Definition { name: "fp5e1m3", exponent: 1, fraction: 3, reserved: 0, saturates: true },
     Definition { name: "e4m3", exponent: 4, fraction: 3, reserved: 8, saturates: false },
     Definition { name: "e2m1", exponent: 2, fraction: 1, reserved: 2, saturates: false },
     Definition { name: "e6m9", exponent: 6, fraction: 9, reserved: 512, saturates: false },

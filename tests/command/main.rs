@@ -23,6 +23,7 @@ mod records;
 mod refusals;
 mod released;
 mod resume;
+mod round;
 #[cfg(unix)]
 mod stopping;
 mod training;

@@ -27,6 +27,7 @@ mod recompute;
 mod report;
 mod rows;
 mod safe_defaults;
+mod scaled;
 #[cfg(feature = "cli")]
 mod text;
 mod watcher;

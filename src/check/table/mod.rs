@@ -51,6 +51,7 @@ pub fn rows() -> Vec<Row> {
         .chain(exact::rows())
         .chain(optimizer::rows())
         .chain(rounding::rows())
+        .chain(super::scaled::rows())
         .collect()
 }
 

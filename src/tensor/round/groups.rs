@@ -191,7 +191,7 @@ impl Scaled {
             (None, Scale::Mean) => {
                 let Groups { matrices, rows, columns, height, width } = groups;
                 let magnitudes = ABS.to(DType::F32, [&x])?.reshaped(&[matrices, rows, columns])?;
-                let mean = ReduceOp::Sum(((height * width) as f64).recip());
+                let mean = ReduceOp::Sum((height * width) as f64);
                 reduce(&magnitudes, mean, |axis| [1, height, width][axis] > 1, DType::F32)?
             }
             (None, _) => groups.amax(&x)?,
