@@ -62,6 +62,7 @@ pub mod text;
 #[doc = include_str!("../docs/scripts.md")]
 #[doc = include_str!("../docs/custom-ops.md")]
 #[doc = include_str!("../docs/precision.md")]
+#[doc = include_str!("../docs/formats.md")]
 #[doc = include_str!("../docs/instruments.md")]
 #[doc = include_str!("../docs/lab.md")]
 #[doc = include_str!("../docs/long-runs.md")]

@@ -262,7 +262,7 @@ fn a_convolution_rounds_as_the_linear_layer_on_its_windows_does() {
             let x = Tensor::randn(&[2, 40, 5, 5], device)?.tracked()?;
             let weight = Tensor::randn(&[36, 40, 1, 1], device)?.tracked()?;
             let g = Tensor::randn(&[2, 36, 5, 5], device)?;
-            let convolved = autocast(recipe, || ops::conv2d(&x, &weight, None, Window::new()))?;
+            let convolved = autocast(recipe, || ops::conv2d(&x, &weight, None, Window::new(1, 0)))?;
             let by_pixel = autocast(recipe, || {
                 ops::linear(&x.permute(&[0, 2, 3, 1])?, &weight.reshape(&[36, 40])?, None)?
                     .permute(&[0, 3, 1, 2])
