@@ -8,7 +8,7 @@ use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors, View};
 use serde::Serialize;
 
-use crate::nn::weights::{DTYPES, map_file};
+use crate::nn::weights::{DTYPES, map_file, write_error};
 use crate::tensor::round::Round;
 use crate::{DType, Device, Error, Result, Rounding, Tensor, disk};
 
@@ -67,7 +67,7 @@ pub fn round_file(
         disk::write_with(out, |partial| {
             let views = entries.iter().map(|entry| (&entry.name, entry));
             safetensors::serialize_to_file(views, header.metadata().clone(), partial)
-                .map_err(|error| Error::file(out, error))?;
+                .map_err(|error| write_error(out, error))?;
             let failed = entries.iter().find_map(|entry| entry.outcome.get()?.as_ref().err());
             failed.map_or(Ok(()), |error| Err(Error::file(out, error)))
         })?;

@@ -46,7 +46,7 @@ impl LayerNorm {
     /// to the dtype that they take, which saves a cast in each pass. If any module is
     /// [kept in FP32](crate::optim::Optimizer::keep_fp32), the result is FP32, since that one may read it.
     pub fn forward_rounded(&self, x: &Tensor) -> Result<Tensor> {
-        ops::normalize(&[x, &self.weight.value(), &self.bias.value()], self.epsilon, true)
+        ops::normalize(&[x, &self.weight.value(), &self.bias.value()], self.epsilon, none_is_kept())
     }
 }
 
@@ -85,7 +85,7 @@ impl RmsNorm {
 
     /// Runs the layer for a result that only matmuls read, as [`LayerNorm::forward_rounded`] does.
     pub fn forward_rounded(&self, x: &Tensor) -> Result<Tensor> {
-        ops::normalize(&[x, &self.weight.value()], self.epsilon, true)
+        ops::normalize(&[x, &self.weight.value()], self.epsilon, none_is_kept())
     }
 }
 
@@ -150,7 +150,7 @@ impl Layer for BatchNorm {
         let flat = x.reshape(&[x.shape()[0], channels, x.shape()[2..].iter().product()])?;
         let weight = per_channel(weight)?;
         let bias = per_channel(self.bias.value())?;
-        if Context::current().eval_mode {
+        if Context::read(|context| context.eval_mode) {
             let scale =
                 (weight / (per_channel(self.running_var.value())? + self.epsilon)?.sqrt()?)?;
             let mean = per_channel(self.running_mean.value())?;
@@ -173,4 +173,10 @@ impl Layer for BatchNorm {
         update(&self.running_var, variance, count / (count - 1.0))?;
         y.reshape(x.shape())
     }
+}
+
+/// Whether no module is kept in FP32. A norm does not know which layers read its result, so only then
+/// may it round that.
+fn none_is_kept() -> bool {
+    Context::read(|context| context.kept_in_fp32.is_none())
 }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use memmap2::Mmap;
 use safetensors::tensor::TensorInfo;
-use safetensors::{Dtype, SafeTensors};
+use safetensors::{Dtype, SafeTensorError, SafeTensors};
 
 use crate::{DType, Device, Error, Result, Tensor, disk};
 
@@ -210,7 +210,15 @@ pub fn write<'a>(path: &Path, tensors: impl IntoIterator<Item = Lazy<'a>>) -> Re
             tensors.into_iter().map(|x| (x.name.clone(), Writer { tensor: x, failure: &failure }));
         let metadata = Some([("format".into(), "pt".into())].into());
         safetensors::serialize_to_file(views, metadata, partial)
-            .map_err(|error| Error::file(path, error))?;
+            .map_err(|error| write_error(path, error))?;
         failure.into_inner().map_or(Ok(()), Err)
     })
+}
+
+/// Says why the safetensors file at `path` could not be written.
+pub fn write_error(path: &Path, error: SafeTensorError) -> Error {
+    match error {
+        SafeTensorError::IoError(error) => Error::file(path, error),
+        other => Error::file(path, other),
+    }
 }

@@ -26,7 +26,7 @@ impl Tensor {
     ) -> Result<Self> {
         const NAME: &str = "round_to";
         require_float(NAME, self)?;
-        let exact = Context::current().fp32_reference;
+        let exact = Context::read(|context| context.fp32_reference);
         let pass = |round: Round, phase, tensor| {
             move |x: &Self| {
                 if exact || round.rounding.is_exact() {

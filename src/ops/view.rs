@@ -179,7 +179,10 @@ impl Tensor {
     /// # Ok::<(), halfstep::Error>(())
     /// ```
     pub fn to_residual(&self) -> Result<Self> {
-        match Context::current().autocast.map(Precision::residual_dtype).transpose()? {
+        match Context::read(|context| context.autocast)
+            .map(Precision::residual_dtype)
+            .transpose()?
+        {
             Some(dtype) if dtype.has_16_bits() && self.dtype() == DType::F32 => {
                 self.to_dtype(dtype)
             }

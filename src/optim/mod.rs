@@ -353,7 +353,7 @@ impl Optimizer {
     pub fn backward_weighted(&mut self, loss: &Tensor, weight: f64) -> Result<()> {
         self.check()?;
         require!(
-            self.is_grads_only() || !Context::current().replaying,
+            self.is_grads_only() || !Context::read(|context| context.replaying),
             "backward",
             "a step that the lab may replay can use only the optimizer that its closure is given"
         );

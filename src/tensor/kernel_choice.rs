@@ -49,7 +49,7 @@ impl Gpu {
 
     /// Runs `body` on a thread of its own, where no profile, graph, random stream or peak of memory sees it.
     pub fn aside<R: Send>(&self, body: impl FnOnce() -> R + Send) -> R {
-        let portable_kernels = Context::current().portable_kernels;
+        let portable_kernels = Context::read(|context| context.portable_kernels);
         self.pool.keeping_peaks(|| {
             on_own_thread(|| Context { portable_kernels, ..Context::default() }.enter(body))
         })

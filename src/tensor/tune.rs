@@ -34,7 +34,11 @@ where
     Run: Fn(V) -> Result<Vec<Tensor>>,
 {
     let tuner = &gpu.tuner;
-    if variants.len() == 1 || tuner.mode == TuneMode::Off || is_dry() || Context::current().tuning {
+    if variants.len() == 1
+        || tuner.mode == TuneMode::Off
+        || is_dry()
+        || Context::read(|context| context.tuning)
+    {
         return Ok(variants[0]);
     }
     let problem = &format!("{problem} on {} kernels", gpu.level());

@@ -185,7 +185,10 @@ impl Batches {
 
     /// The tokens in the step with this number, without padding.
     pub fn tokens_in(&self, step: u64) -> u64 {
-        positions(&self.rows_of(step)) as u64
+        match &self.training {
+            Rows::Stream { context, .. } => (self.config.global_batch() * context) as u64,
+            _ => positions(&self.listed_rows(step)) as u64,
+        }
     }
 
     fn random(&self, number: u64) -> ChaCha8Rng {

@@ -69,7 +69,7 @@ fn a_name_is_written_as_it_is_read() -> Result<()> {
         "mxfp6-e3m2-floor",
         "nvfp4-stochastic",
         "nvfp4-tile16",
-        "fp8-tensor-e5m2",
+        "fp8e5m2-tensor",
         "fp8-delayed",
         "int8",
         "int4-block32",
@@ -225,7 +225,7 @@ fn wide_parts_run_as_bf16_has_them_and_each_can_be_changed_alone() -> Result<()>
     for change in ["head=narrow", "attention=narrow", "wide-layers=90%"] {
         assert_ne!(logits(&format!("nvfp4+wide-layers=100%+{change}")), logits("bf16"), "{change}");
     }
-    assert_ne!(logits("bf16+attention=wide"), logits("bf16"));
+    assert_ne!(logits("fp8+attention=wide"), logits("fp8"));
 
     // Of eight linear layers, 15% is the last one.
     let x = Tensor::randn(&[4, 128], Device::Cpu)?;

@@ -56,6 +56,7 @@ const FIELDS: [Field; 17] = [
         get: |recipe| recipe.forward.to_string(),
         set: |recipe, value| value.parse().map(|x| recipe.set_forward(x, x)),
     },
+    field!("backward", backward, str::parse),
     Field {
         name: "forward-inputs",
         get: |recipe| recipe.forward.to_string(),
@@ -66,7 +67,6 @@ const FIELDS: [Field; 17] = [
         get: |recipe| recipe.weight_rounding().to_string(),
         set: |recipe, value| value.parse().map(|x| recipe.set_forward(recipe.forward, x)),
     },
-    field!("backward", backward, str::parse),
     field!("requantize", requantize, |word| either(word, ["true", "false"])),
     field!("hadamard", hadamard, whole_number),
     field!("wide", wide, str::parse),

@@ -36,16 +36,13 @@ impl Norm {
         x: &Tensor,
         readers: impl IntoIterator<Item = &'a Projection>,
     ) -> Result<Tensor> {
-        let mut context = Context::current();
+        let context = Context::current();
         let needs_fp32 = context.is_kept_in_fp32(self.weight.id())
             || readers.into_iter().any(|layer| layer.takes_fp32(&context));
-        // The op cannot know its readers, so it writes FP32 whenever any module is kept. Hide the
-        // kept modules from it when none of them matters here.
-        context.kept_in_fp32.take_if(|_| !needs_fp32);
         let weight = self.weight.value();
         let bias = self.bias.as_ref().map(Parameter::value);
         let inputs: Vec<_> = [x, &weight].into_iter().chain(&bias).collect();
-        context.enter(|| ops::normalize(&inputs, self.epsilon, true))
+        ops::normalize(&inputs, self.epsilon, !needs_fp32)
     }
 }
 

@@ -183,7 +183,9 @@ impl Config {
     /// Freezes the model, and holds its matrices only in the dtype that `precision` multiplies in, which
     /// has 16 bits for BF16 and FP16. Run the model under that [`autocast`](crate::autocast).
     pub fn freeze_in(&mut self, precision: Precision) {
-        self.format_mut().frozen_dtype = Some(precision.dtype());
+        // A recipe that rounds its factors itself takes them unrounded, as it does in training.
+        let dtype = if precision.is_simulated() { crate::DType::F32 } else { precision.dtype() };
+        self.format_mut().frozen_dtype = Some(dtype);
     }
 
     /// Gives each linear layer of the blocks a low-rank adapter (LoRA), and freezes everything else.

@@ -68,7 +68,7 @@ pub(crate) struct Gemm<'a> {
 
 impl<'a> Gemm<'a> {
     pub fn new(a: &'a Tensor, b: &'a Tensor) -> Self {
-        let tf32 = Context::current().tf32 && a.dtype() == DType::F32;
+        let tf32 = Context::read(|context| context.tf32) && a.dtype() == DType::F32;
         Self { a, b, bias: None, epilogue: Epilogue::Store, column_sums: None, tf32 }
     }
 }

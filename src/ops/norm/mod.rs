@@ -48,8 +48,6 @@ pub fn rms_norm(x: &Tensor, weight: &Tensor, epsilon: f64) -> Result<Tensor> {
 pub(crate) fn normalize(inputs: &[&Tensor], epsilon: f64, rounded: bool) -> Result<Tensor> {
     let context = Context::current();
     let dtype = inputs[0].dtype();
-    // If any module is kept in FP32, the next matmul may be in it, so the result is not rounded.
-    let rounded = rounded && context.kept_in_fp32.is_none();
     let dtype =
         if rounded { context.dtype(Cast::Autocast, dtype) } else { Context::unrounded(dtype) };
     autograd::apply(Norm { centered: inputs.len() == 3, epsilon, dtype }, inputs)

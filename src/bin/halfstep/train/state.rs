@@ -58,7 +58,9 @@ impl TrainState {
     pub fn checkpoint_bytes(&self) -> u64 {
         let Plan { flags, config, .. } = &self.plan;
         let trainable = self.trainable() as u64;
-        let bits = config.bits().unwrap_or(8 * flags.precision().dtype().size());
+        let recipe = flags.precision();
+        let bytes = if recipe.is_simulated() { 4 } else { recipe.dtype().size() };
+        let bits = config.bits().unwrap_or(8 * bytes);
         12 * trainable
             + (config.parameter_count() as u64).saturating_sub(trainable) * bits as u64 / 8
     }
