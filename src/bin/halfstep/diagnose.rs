@@ -40,6 +40,7 @@ pub fn run(Flags { json, train: given }: Flags) -> Result<(), Failure> {
             unreachable!("the subcommand is the same")
         };
         flags.train.out = None;
+        flags.train.seed = trial.seed;
         train::rehearse(&mut TrainState::new(Plan::new(flags.train)?)?, run)
     };
     let mut report = match lab::diagnose(recipe).seed(flags.seed).run(train) {

@@ -1,10 +1,11 @@
 //! Finding what a recipe harms, and testing cures for it.
 //!
 //! A diagnosis trains in FP32 and in the recipe, and measures a few steps of the second run by
-//! replays. If there is a `gap` between their losses, `blame` divides it among the passes and the
-//! modules, and `search` tries the `changes` that the replays favour.
+//! replays. If there is a `gap` between their losses that `chance` does not explain, `blame` divides
+//! it among the passes and the modules, and `search` tries the `changes` that the replays favour.
 
 mod blame;
+mod chance;
 mod changes;
 mod cost;
 mod gap;
@@ -17,18 +18,12 @@ use std::fmt::Display;
 use super::numerics::examination::{Probes, Sizes};
 use super::{Run, Trial};
 use crate::base::error::require;
-use crate::{Error, Format, Precision, Result, ranks};
+use crate::{Error, Precision, Result, ranks};
 use blame::Shares;
 use gap::Gap;
 use results::{DiagnosisReport, Verdict};
 use search::Search;
 use trials::Trials;
-
-/// Gradients whose relative error is below this explain no gap. BF16's is about a hundredth.
-const ACCURATE: f64 = 0.04;
-/// A gap is checked against chance if it is under this share of the gain, and so is the gradient's
-/// relative error.
-const DOUBTFUL: f64 = 0.25;
 
 /// Makes a [`Diagnoser`], which finds what `precision` harms in your training and tests cures.
 ///
@@ -138,7 +133,6 @@ fn examine(recipe: Precision, trials: &mut Trials) -> Result<DiagnosisReport> {
         return Err(failed(&recipe.to_string(), examined.error));
     }
     let probes = &examined.seen.probes.unwrap_or_default();
-    let errors = &probes.errors;
     let mut report = DiagnosisReport {
         precision: recipe,
         verdict: Verdict::FailsInFp32,
@@ -146,8 +140,7 @@ fn examine(recipe: Precision, trials: &mut Trials) -> Result<DiagnosisReport> {
         error: examined.error,
         fp32_loss: exact.loss,
         fp32_error: exact.error,
-        gradient_error: (!errors.is_empty())
-            .then(|| errors.iter().sum::<f64>() / errors.len() as f64),
+        gradient_error: probes.mean_error(),
         modules: Shares::OF_GRADIENT.modules(sizes, probes),
         passes: Shares::OF_GRADIENT.passes(recipe, probes),
         cures: Vec::new(),
@@ -157,9 +150,8 @@ fn examine(recipe: Precision, trials: &mut Trials) -> Result<DiagnosisReport> {
 
     if let Some(exact_loss) = exact.loss {
         let gap = &Gap::new((&exact.seen.losses, exact_loss), (&examined.seen.losses, report.loss));
-        let error =
-            report.gradient_error.filter(|_| !probes.has_overflowed).unwrap_or(f64::INFINITY);
-        let noise = measure_noise(trials, &report, gap, error)?;
+        let is_in_question = report.loss.is_some() && gap.size() > gap.tolerance();
+        let noise = if is_in_question { chance::noise(trials, recipe, gap, probes)? } else { 0.0 };
         report.verdict = match gap.size() {
             _ if report.loss.is_none() => Verdict::Harmed,
             size if size <= gap.tolerance() => Verdict::Sound,
@@ -167,7 +159,7 @@ fn examine(recipe: Precision, trials: &mut Trials) -> Result<DiagnosisReport> {
             _ => Verdict::Harmed,
         };
         if report.verdict == Verdict::Harmed {
-            let shares = Shares::measure(trials, recipe, gap, error < ACCURATE)?;
+            let shares = Shares::measure(trials, recipe, gap, probes.are_accurate())?;
             report.modules = shares.modules(sizes, probes);
             report.passes = shares.passes(recipe, probes);
             let mut search = Search::new(recipe, sizes, gap);
@@ -181,27 +173,4 @@ fn examine(recipe: Precision, trials: &mut Trials) -> Result<DiagnosisReport> {
     }
     report.work = trials.spent as f64 / steps as f64;
     Ok(report)
-}
-
-/// Returns the largest gap that chance explains, given the gradient's relative `error`.
-///
-/// Training can amplify any small difference, so that two sound runs end apart. If the gap could be
-/// of that kind, a control run with roundings that are too fine to do harm shows how far.
-fn measure_noise(
-    trials: &mut Trials,
-    report: &DiagnosisReport,
-    gap: &Gap,
-    error: f64,
-) -> Result<f64> {
-    if report.loss.is_none() || gap.size() <= gap.tolerance() || error >= DOUBTFUL {
-        return Ok(0.0);
-    } else if error < ACCURATE && !blame::rounds_state(report.precision) {
-        return Ok(f64::INFINITY);
-    } else if blame::rounds_state(report.precision) && gap.size() >= DOUBTFUL * gap.gain() {
-        return Ok(0.0);
-    }
-    let control = Precision::unscaled(Format::float(8, 9)?);
-    let ending =
-        trials.run("Training a control, to measure chance", control, Vec::new(), |_| ())?;
-    Ok(3.0 * gap.straying(&ending.seen.losses, ending.loss))
 }

@@ -11,6 +11,9 @@ use crate::optim::{Step, UpdateStats};
 use crate::tensor::observer::observe;
 use crate::{Error, LossScale, Precision, Result};
 
+/// A relative error of the gradient that does no harm. BF16's is about a hundredth.
+const ACCURATE: f64 = 0.04;
+
 /// Says whether a run should end now, given the losses of its steps so far.
 pub type StopRule = Box<dyn Fn(&[f64]) -> bool + Send>;
 
@@ -73,7 +76,7 @@ pub struct Probes {
     /// For each module, how many values of its moments were flushed or clamped.
     pub lost_moments: HashMap<String, f64>,
     /// Whether a step overflowed, and not merely because a dynamic loss scale was finding its level.
-    pub has_overflowed: bool,
+    has_overflowed: bool,
     pub replays: u64,
     /// The gradient's error at each probe.
     probed_errors: Vec<f64>,
@@ -174,6 +177,17 @@ impl Sizes {
 }
 
 impl Probes {
+    /// The gradient's error, averaged over the checks.
+    pub fn mean_error(&self) -> Option<f64> {
+        (!self.errors.is_empty())
+            .then(|| self.errors.iter().sum::<f64>() / self.errors.len() as f64)
+    }
+
+    /// Whether the gradients were too near FP32's to explain a gap in the loss.
+    pub fn are_accurate(&self) -> bool {
+        !self.has_overflowed && self.mean_error().is_some_and(|error| error < ACCURATE)
+    }
+
     fn after_step(
         &mut self,
         number: u64,
@@ -205,7 +219,7 @@ impl Probes {
 
         // The first checks are probes, and one probe is saved for a fault that appears later.
         let done = self.probed_errors.len();
-        let is_news = error > 0.05 && self.probed_errors.iter().all(|&x| error > 2.0 * x);
+        let is_news = error > ACCURATE && self.probed_errors.iter().all(|&x| error > 2.0 * x);
         if done == 0 || done + 1 < self.allowed || is_news && done < self.allowed {
             self.probed_errors.push(error);
             self.probe(&mut meter)?;

@@ -10,7 +10,7 @@ use crate::lab::paths::Paths;
 use crate::lab::wording::{percent, significant};
 use crate::lab::{Fault, Finding, Reading};
 use crate::optim::Step;
-use crate::{Format, LossScale, Phase, Precision, Rounding, Scale};
+use crate::{Format, Group, LossScale, Phase, Precision, Rounding, Scale};
 
 /// A model of more modules than this is not ranked, since each module takes a replay.
 const MOST_RANKED: usize = 400;
@@ -53,6 +53,11 @@ fn scale_of(rounding: Rounding) -> Option<Scale> {
     rounding.groups().map(|scaling| scaling.scale)
 }
 
+/// Whether a rounding has a scale for each block or tile, as the published 4-bit formats do.
+fn has_blocks(rounding: Rounding) -> bool {
+    rounding.groups().is_some_and(|x| matches!(x.group, Group::Block(_) | Group::Tile(_)))
+}
+
 /// Finds the worst tensor that passes `threshold`. One in the `culprit` goes before any other.
 fn worst_in<'a>(
     culprit: Option<&Culprit>,
@@ -75,13 +80,15 @@ fn clamped(x: &Reading) -> f64 {
 
 /// The share of a tensor's summed magnitude that was flushed to zero, where that is a fault.
 fn flushed(x: &Reading) -> f64 {
+    // Four bits in blocks flush several percent of an activation in a run that trains well.
+    let has_blocks = has_blocks(x.rounding);
     match scale_of(x.rounding) {
         // Stochastic rounding flushes nothing on average.
         _ if x.phase == Phase::Optimizer || x.rounding.stochastic => 0.0,
         // The mean rule makes small values zero by design, and a delayed scale is 1 at first.
         Some(Scale::Mean) => 0.0,
         Some(Scale::Delayed) if x.step == 1 => 0.0,
-        _ => x.flushed_magnitude(),
+        _ => Some(x.flushed_magnitude()).filter(|&x| !has_blocks || x >= 0.25).unwrap_or(0.0),
     }
 }
 
@@ -209,7 +216,9 @@ impl Diagnosis {
         self.max_grad_norm = self.max_grad_norm.max(grad_norm);
         let large =
             errors.iter().filter(|x| x.squared_distance.sqrt() >= 0.05 * self.max_grad_norm);
-        let Some((_, error)) = worst(large, 0.5, |x| x.relative()) else {
+        // With four bits in blocks, gradients that are half noise still train well.
+        let limit = if recipe.roundings().into_iter().any(has_blocks) { 1.0 } else { 0.5 };
+        let Some((_, error)) = worst(large, limit, |x| x.relative()) else {
             self.inexact_steps = 0;
             return None;
         };
