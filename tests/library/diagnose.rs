@@ -29,7 +29,9 @@ fn train(
         run.step(&net, &mut optimizer, |optimizer| {
             let loss = optimizer.autocast(|| {
                 let hidden = net.middle.forward(&between(&net.stem.forward(&x)?)?)?;
-                mse_loss(&net.last.forward(&hidden.to_dtype(DType::F32)?.tanh()?)?, &x)
+                let y = net.last.forward(&hidden.to_dtype(DType::F32)?.tanh()?)?;
+                // The first token has no target, as an attention sink has none.
+                mse_loss(&y.narrow(0, 1, 31)?, &x.narrow(0, 1, 31)?)
             })?;
             optimizer.backward(&loss)?;
             optimizer.step()
@@ -46,7 +48,7 @@ fn diagnose(recipe: &str, between: impl Fn(&Tensor) -> Result<Tensor>) -> Result
     lab::diagnose(recipe.parse()?).quiet().run(|trial, run| train(run, &between, as_asked(trial)))
 }
 
-/// Multiplies one token's activations by `factor`.
+/// Multiplies the first token's activations by `factor`.
 fn with_outliers(x: &Tensor, factor: f32) -> Result<Tensor> {
     let mut gains = [1.0; 32];
     gains[0] = factor;

@@ -266,7 +266,8 @@ fn findings_and_reports_write_numbers_as_a_person_would() -> Result<()> {
         evidence,
         "100% of the values in its linear input are too small for e3m2, whose smallest positive \
          value is 0.0625, and compared with FP32, the gradient of (model) is off by 400 times \
-         its size."
+         its size. Keeping (model) in FP32 removes 100% of the gradient's error, the most of any \
+         module."
     );
     Ok(())
 }
