@@ -32,7 +32,8 @@ fn each_planted_fault_is_put_in_its_pass_and_cured() {
         ("--precision bf16+weights=e5m3", "weights", "weights="),
         ("--precision bf16+moments=fp8e4m3", "moments", "moments="),
         ("--precision fp8+backward=fp8e4m3 --loss-scale 2^-4", "backward", "--"),
-        ("--precision fp32+forward=fixed8.8", "", ""),
+        ("--precision fp32+forward=fixed8.8", "forward", "forward=fixed8."),
+        ("--precision fixed12.4+weights=fixed12.6", "", "weights=fixed12.6-"),
     ] {
         let report = cured(&place, fault);
         assert!(report["passes"][0]["pass"].as_str().unwrap().starts_with(pass), "{report:#}");

@@ -157,7 +157,9 @@ impl Remedy {
 
     /// Whether this changes how the weights or the moments are stored.
     pub fn is_stored(&self) -> bool {
-        self.0.iter().any(|x| matches!(x, Change::Weights(_) | Change::Moments(_)))
+        self.0
+            .iter()
+            .any(|x| matches!(x, Change::Weights(_) | Change::Moments(_) | Change::PackMoments))
     }
 
     pub fn and(&self, other: &Self) -> Self {
@@ -215,6 +217,8 @@ pub fn of_weights(recipe: Precision) -> Vec<Remedy> {
     let nearest = Rounding { stochastic: false, ..own };
     let mut all = vec![Weights::Kahan(nearest), Weights::Pure(own.stochastic())];
     if !is_native(nearest) {
+        // In few bits, Kahan summation's compensation is itself lost to rounding.
+        all.reverse();
         let scaled = if own.scaled { nearest } else { nearest.scaled() };
         all.extend([Weights::Kahan(scaled), Weights::Kahan(scaled.stochastic())]);
         all.push(Weights::Pure(in_blocks(own).stochastic()));

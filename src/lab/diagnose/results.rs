@@ -134,7 +134,10 @@ impl DiagnosisReport {
     fn lines(&self) -> Vec<String> {
         let mut lines = vec![self.headline()];
         if let Some(error) = self.gradient_error {
-            lines.push(format!("A module's gradient is typically {} off FP32's.", percent(error)));
+            lines.push(format!(
+                "A module's gradient is typically off FP32's by {:.1}% of its size.",
+                100.0 * error
+            ));
         }
         // Harm is a share of the damage, so it would only alarm where there is no damage to speak of.
         if self.verdict != Verdict::Harmed {

@@ -80,12 +80,24 @@ impl<'a> Search<'a> {
             let wide = wide_flops(self.sizes, recipe, &remedy);
             self.propose(remedy, shares.products * removed * discount * (1.0 - wide));
         }
-        // No replay can test the remedies for stored values, so they go in the order of their lists.
-        let stored = [
-            (changes::of_weights(recipe), shares.weights),
-            (changes::of_moments(recipe), shares.moments),
-        ];
-        for (remedies, share) in stored {
+        self.propose_for_state(shares);
+    }
+
+    /// Lists the remedies for the stored weights and moments. No replay can test those, so they go in
+    /// the order of their lists.
+    fn propose_for_state(&mut self, shares: &Shares) {
+        let weights = changes::of_weights(self.recipe);
+        let moments = changes::of_moments(self.recipe);
+        // One fault can hide another, so that no cure helps alone. Hence one candidate treats all.
+        let products =
+            self.highest(|x| (x.remedy.kept().is_empty() && x.promise >= 0.1).then_some(x.promise));
+        let products = products.map(|index| &self.candidates[index].remedy);
+        let firsts =
+            Vec::from_iter([products, weights.first(), moments.first()].into_iter().flatten());
+        if firsts.len() > 1 {
+            self.propose(firsts.into_iter().fold(Remedy::default(), |all, x| all.and(x)), 1.0);
+        }
+        for (remedies, share) in [(weights, shares.weights), (moments, shares.moments)] {
             for (place, remedy) in (0..).zip(remedies) {
                 self.propose(remedy, share.max(0.05) * 0.9f64.powi(place));
             }
