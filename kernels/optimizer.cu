@@ -1,11 +1,12 @@
 // An optimizer step for a whole model, in three kernels. `grad_squares` sums the squares of the
 // gradients. `decide_step` decides on clipping, skipping and the loss scale. `adamw` or `sgd` then
-// updates the weights. The host does not wait for any result between them.
+// updates the weights. The host does not wait for any result between them. For moments in 8 or 4
+// bits, `adamw_packed` and `sgd_packed` take the place of those two.
 //
 // These are multi-tensor kernels: a table of up to TABLE tensors is passed by value. A block takes
 // CHUNK elements of one tensor, which it finds in the table by binary search. Shared memory holds
-// one partial sum for each warp.
-#include "round.cuh"
+// one partial sum for each warp, and in the packed kernels a `PackingMemory`.
+#include "moments.cuh"
 
 constexpr int THREADS = 256;
 constexpr int CHUNK = 8192;
@@ -53,7 +54,7 @@ struct Entry {
     void* weight;
     void* copy; // The weight's 16-bit copy, or null if it has none.
     const f32* grad;
-    void* moments; // All the first moments, followed by all the second moments.
+    void* moments; // These are `PackedMoments` if their dtype is U8, and otherwise `FloatMoments`.
     // The Kahan compensation, in the weight's dtype. It holds the part of earlier updates that
     // rounding lost. It is null without Kahan summation.
     void* compensation;
@@ -98,11 +99,13 @@ struct Table {
 };
 
 // Calls use(offset, count) for each of this thread's packs, where `count` is the number of elements
-// left in the chunk.
-template <class Use> DEVICE void for_each_pack(const Entry& entry, Use use) {
+// left in the chunk. With TOGETHER, all threads make the same number of calls, so `use` may have a
+// barrier, and `count` may be 0 or less.
+template <bool TOGETHER = false, class Use> DEVICE void for_each_pack(const Entry& entry, Use use) {
     const u64 start = u64(blockIdx.x - entry.first_chunk) * CHUNK;
     const u64 end = min(start + CHUNK, entry.len);
-    for (u64 at = start + threadIdx.x * PACK; at < end; at += THREADS * PACK)
+    const u64 stop = TOGETHER ? end + threadIdx.x * PACK : end;
+    for (u64 at = start + threadIdx.x * PACK; at < stop; at += THREADS * PACK)
         use(at, i32(end - at));
 }
 
@@ -162,34 +165,37 @@ decide_step(State* state, Settings settings, const f32* squares, u32 chunks, con
 
 // Applies an update rule to this block's chunk. `compute_update(w, g, m, v)` takes an element's
 // weight, true gradient and moments. It updates the moments in place, and returns the update δ. The
-// same kernel serves every precision recipe, with or without statistics, so collecting statistics
-// cannot change any bit.
-template <class ComputeUpdate>
-DEVICE void update(const Entry& entry, const State& s, const Update& args,
+// same kernel serves a recipe with and without statistics, so collecting them cannot change any
+// bit.
+template <class Moments, class ComputeUpdate>
+DEVICE void update(const Entry& entry, const State& s, const Update& args, const Moments& moments,
                    ComputeUpdate compute_update) {
     const FloatArray weights = {entry.weight, DType(entry.weight_dtype)};
     const FloatArray copy = {entry.copy, DType(entry.copy_dtype)};
     const FloatArray compensation = {entry.compensation, weights.dtype};
-    const FloatArray moments = {entry.moments, DType(entry.moments_dtype)};
     const u64 draws = u64(DRAWS) * s.updates;
     f32 intended_total = 0;
     f32 achieved_total = 0;
-    for_each_pack(entry, [&](u64 at, i32 count) {
+    for_each_pack<Moments::IS_PACKED>(entry, [&](u64 at, i32 count) {
         const u64 index = (args.first_chunk + entry.first_chunk) * CHUNK + at;
         const i32 m_count = args.rule.moments > 0 ? count : 0;
         const i32 v_count = args.rule.moments > 1 ? count : 0;
         const Pack<f32> grad = load<f32>(entry.grad + at, count);
         const Pack<f32> w = weights.load(at, count);
         const Pack<f32> old_compensation = compensation.load(at, entry.compensation ? count : 0);
-        Pack<f32> m = moments.load(at, m_count);
-        Pack<f32> v = moments.load(entry.len + at, v_count);
+        Pack<f32> m = moments.load(0, at, m_count);
+        Pack<f32> v = moments.load(1, at, v_count);
         Pack<f32> delta, achieved, next;
         EACH(i) {
-            delta[i] = compute_update(w[i], grad[i] / s.used_scale * s.factor, m[i], v[i]);
+            const f32 g = moments.times(grad[i] / s.used_scale, s.factor);
+            delta[i] = compute_update(w[i], g, m[i], v[i]);
             next[i] = __fadd_rn(w[i], __fadd_rn(delta[i], old_compensation[i]));
         }
-        moments.store(at, args.moments.after(draws).round(m, index), m_count);
-        moments.store(entry.len + at, args.moments.after(draws + 1).round(v, index), v_count);
+        const auto rounded = [&](const Pack<f32>& x, u64 draw) {
+            return Moments::IS_PACKED ? x : args.moments.after(draws + draw).round(x, index);
+        };
+        moments.store(0, at, rounded(m, 0), m_count);
+        moments.store(1, at, rounded(v, 1), v_count);
         next = args.weights.after(draws).round(next, index);
         weights.store(at, next, count);
         if (entry.copy)
@@ -222,25 +228,44 @@ DEVICE void update(const Entry& entry, const State& s, const Update& args,
         args.stats[args.first_chunk + blockIdx.x] = {intended_total, achieved_total};
 }
 
+template <class Moments>
+DEVICE void apply_adamw(const Entry& entry, const State& s, const Update& args, f32 rate,
+                        const Moments& moments) {
+    const Rule& rule = args.rule;
+    // Returns the bias correction 1 − βⁿ. Computing the power first would cause cancellation.
+    const auto correction = [&](f32 one_minus_beta) {
+        return -expm1f((s.updates - entry.missed) * log1pf(-one_minus_beta));
+    };
+    const f32 step = rate / correction(rule.one_minus_betas[0]);
+    const f32 second = 1.0f / correction(rule.one_minus_betas[1]);
+    const f32 decay = rate * entry.decay;
+    update(entry, s, args, moments, [&](f32 w, f32 g, f32& m, f32& v) {
+        m = moments.times(rule.betas[0], m) + moments.times(rule.one_minus_betas[0], g);
+        v = moments.times(rule.betas[1], v) + moments.times(rule.one_minus_betas[1] * g, g);
+        return -(decay * w + step * m / (sqrtf(v * second) + rule.epsilon));
+    });
+}
+
+template <class Moments>
+DEVICE void apply_sgd(const Entry& entry, const State& s, const Update& args, f32 rate,
+                      const Moments& moments) {
+    update(entry, s, args, moments, [&](f32 w, f32 g, f32& m, f32&) {
+        m = moments.times(args.rule.betas[0], m) + (g + moments.times(entry.decay, w));
+        return -rate * m;
+    });
+}
+
+DEVICE FloatMoments float_moments(const Entry& entry) {
+    return {{entry.moments, DType(entry.moments_dtype)}, entry.len};
+}
+
 KERNEL(THREADS)
 adamw(const __grid_constant__ Table table, const State* state, const Update args, const f32* rate) {
     const State s = *state;
     if (s.skipped)
         return;
     const Entry entry = table.entry_of_block();
-    const Rule& rule = args.rule;
-    // Returns the bias correction 1 − βⁿ. Computing the power first would cause cancellation.
-    const auto correction = [&](f32 one_minus_beta) {
-        return -expm1f((s.updates - entry.missed) * log1pf(-one_minus_beta));
-    };
-    const f32 step = *rate / correction(rule.one_minus_betas[0]);
-    const f32 second = 1.0f / correction(rule.one_minus_betas[1]);
-    const f32 decay = *rate * entry.decay;
-    update(entry, s, args, [&](f32 w, f32 g, f32& m, f32& v) {
-        m = rule.betas[0] * m + rule.one_minus_betas[0] * g;
-        v = rule.betas[1] * v + rule.one_minus_betas[1] * g * g;
-        return -(decay * w + step * m / (sqrtf(v * second) + rule.epsilon));
-    });
+    apply_adamw(entry, s, args, *rate, float_moments(entry));
 }
 
 KERNEL(THREADS)
@@ -249,9 +274,49 @@ sgd(const __grid_constant__ Table table, const State* state, const Update args, 
     if (s.skipped)
         return;
     const Entry entry = table.entry_of_block();
-    const f32 step = *rate;
-    update(entry, s, args, [&](f32 w, f32 g, f32& m, f32&) {
-        m = args.rule.betas[0] * m + (g + entry.decay * w);
-        return -step * m;
-    });
+    apply_sgd(entry, s, args, *rate, float_moments(entry));
+}
+
+// Calls apply(entry, state, moments) for this block's chunk, unless the step is skipped. Tensors
+// that are too small to pack share the launch. Unless `counts` is null, it receives each packed
+// chunk's `PackingMemory::counts`.
+template <class Apply>
+DEVICE void with_packing(const Table& table, const State* state, const Update& args, u32 bits,
+                         u32* counts, Apply apply) {
+    __shared__ PackingMemory<CHUNK> shared;
+    const State s = *state;
+    if (s.skipped)
+        return;
+    const Entry entry = table.entry_of_block();
+    if (DType(entry.moments_dtype) != DType::U8)
+        return apply(entry, s, float_moments(entry));
+    shared.prepare(bits);
+    u8* data = static_cast<u8*>(entry.moments);
+    const bool is_counting = counts != nullptr;
+    apply(entry, s,
+          PackedMoments<CHUNK>{data, entry.len, args.rule.moments, bits, is_counting, shared});
+    if (!is_counting)
+        return;
+    __syncthreads();
+    counts += (args.first_chunk + blockIdx.x) * 2 * COUNTS;
+    for (u32 i = threadIdx.x; i < 2 * COUNTS; i += THREADS)
+        counts[i] = shared.counts[i / COUNTS][i % COUNTS];
+}
+
+KERNEL(THREADS)
+adamw_packed(const __grid_constant__ Table table, const State* state, const Update args,
+             const f32* rate, u32 bits, u32* counts) {
+    const auto apply = [&](const Entry& entry, const State& s, const auto& moments) {
+        apply_adamw(entry, s, args, *rate, moments);
+    };
+    with_packing(table, state, args, bits, counts, apply);
+}
+
+KERNEL(THREADS)
+sgd_packed(const __grid_constant__ Table table, const State* state, const Update args,
+           const f32* rate, u32 bits, u32* counts) {
+    const auto apply = [&](const Entry& entry, const State& s, const auto& moments) {
+        apply_sgd(entry, s, args, *rate, moments);
+    };
+    with_packing(table, state, args, bits, counts, apply);
 }

@@ -12,7 +12,7 @@ use super::{Rule, Sgd, Update, UpdateStats, hash_of};
 use crate::base::error::require;
 use crate::tensor::Role;
 use crate::tensor::pinned::require_gpu;
-use crate::{DType, Device, Format, Parameter, Precision, Result, Tensor};
+use crate::{DType, Device, Error, Format, Parameter, Precision, Result, Tensor};
 
 /// The parameters of an optimizer, with their state and with each group's rule.
 ///
@@ -111,8 +111,14 @@ impl ParamGroups {
     }
 
     /// Fails if a rule's setting is out of range, or if the parameters cannot be updated together.
-    pub fn check(&self) -> Result<()> {
+    pub fn check(&self, recipe: Precision) -> Result<()> {
         self.rules.iter().try_for_each(Rule::check)?;
+        if let Some(bits) = recipe.moment_bits.filter(|_| !self.is_fused()) {
+            return Err(Error::Setting(format!(
+                "moments={bits} packs the moments of AdamW and SGD, but a custom rule keeps its own \
+                 state; leave that out of the recipe, or give the rule an optimizer of its own"
+            )));
+        }
         let mut seen = HashSet::new();
         let mut device = None;
         for ParamState { parameter, .. } in &self.params {
@@ -130,10 +136,22 @@ impl ParamGroups {
 
     /// Converts each parameter to the weight format of `recipe`, or to FP32 if it is exempt.
     pub fn apply_recipe(&self, recipe: Precision) -> Result<()> {
-        self.params.iter().try_for_each(|param| {
-            let is_kept = self.is_kept_in_fp32(&param.parameter);
-            param.apply_recipe(if is_kept { Precision::FP32 } else { recipe })
-        })
+        self.params.iter().try_for_each(|param| param.apply_recipe(self.recipe_of(param, recipe)))
+    }
+
+    fn recipe_of(&self, param: &ParamState, recipe: Precision) -> Precision {
+        if self.is_kept_in_fp32(&param.parameter) { Precision::FP32 } else { recipe }
+    }
+
+    /// The bytes of the whole moments that `recipe` gives the parameters that are not frozen.
+    pub fn moment_bytes(&self, recipe: Precision) -> usize {
+        let bytes = |param: &ParamState| {
+            let count = self.rules[param.group].inner.state_tensors().unwrap_or(0);
+            let len = param.parameter.stored().len();
+            let (shape, dtype) = param.state_layout(self.recipe_of(param, recipe), count, len);
+            shape.iter().product::<usize>() * dtype.size()
+        };
+        self.params.iter().filter(|param| !param.parameter.is_frozen()).map(bytes).sum()
     }
 
     /// Whether every group's rule has a fused kernel.
@@ -168,6 +186,8 @@ impl ParamGroups {
             entries.push(Entry {
                 index,
                 chunks: start..start + grad.len().div_ceil(CHUNK),
+                len: grad.len(),
+                packing: param.packing(),
                 weight: grad.clone(),
                 copy: None,
                 moments: grad.clone(),
@@ -300,7 +320,7 @@ impl ParamGroups {
                 param.offload()?;
             }
             if let Some(totals) = &totals {
-                all_stats.push(update.stats(param, change, totals, is_sharded)?);
+                all_stats.push(update.stats(param, change, &queued.stats, totals, is_sharded)?);
             }
         }
         Ok(totals.map(|_| all_stats))

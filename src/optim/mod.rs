@@ -220,6 +220,25 @@ impl Optimizer {
         self.groups.params().iter().map(|x| x.state_bytes()).sum()
     }
 
+    /// The size in bytes of the moments of AdamW and SGD, once every parameter that is not frozen
+    /// has been updated. Unlike [`state_bytes`](Self::state_bytes), it is known before the first
+    /// step, and covers the shards of all ranks, as a checkpoint does.
+    ///
+    /// ```
+    /// # use halfstep::optim::{AdamW, Optimizer};
+    /// # use halfstep::{Device, Parameter, Tensor};
+    /// let w = Parameter::new(&Tensor::randn(&[64, 64], Device::Cpu)?)?;
+    /// let optimizer = Optimizer::new([w], AdamW::new(0.01));
+    /// assert_eq!(optimizer.moment_bytes(), 2 * 4096 * 4);
+    /// // Each block of 256 values also has a scale of 4 bytes.
+    /// let optimizer = optimizer.precision("bf16+moments=8bit".parse()?);
+    /// assert_eq!(optimizer.moment_bytes(), 2 * (4096 + 16 * 4));
+    /// # Ok::<(), halfstep::Error>(())
+    /// ```
+    pub fn moment_bytes(&self) -> usize {
+        self.groups.moment_bytes(self.precision)
+    }
+
     /// Clips the global norm of the unscaled gradients to this value. 0 turns clipping off.
     pub fn clip_norm(self, clip_norm: f64) -> Self {
         Self { clip_norm, ..self }
@@ -299,7 +318,7 @@ impl Optimizer {
     pub fn check(&self) -> Result<()> {
         self.groups.require_same_run()?;
         self.parallel.check(&self.groups, self.precision)?;
-        self.groups.check()?;
+        self.groups.check(self.precision)?;
         not_negative("the clip norm", self.clip_norm)?;
         self.scaler.check()
     }

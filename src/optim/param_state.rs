@@ -9,7 +9,7 @@ use crate::tensor::Role;
 use crate::tensor::pinned::{InFlight, PinnedTensor};
 use crate::tensor::random::RoundingRng;
 use crate::tensor::round::Round;
-use crate::{DType, Format, Parameter, Precision, Result, Tensor, Weights, ops};
+use crate::{DType, Format, MomentBits, Parameter, Precision, Result, Tensor, Weights, ops};
 
 /// A parameter, with all that the optimizer keeps for it.
 pub struct ParamState {
@@ -65,6 +65,12 @@ impl ParamState {
         if self.recipe.get() == Some(recipe) || is_base() {
             return Ok(());
         }
+        require!(
+            self.state.is_empty() && self.offloaded.is_empty() || self.packing() == self.packing_in(recipe),
+            "optimizer",
+            "the moments of {:?} cannot be packed in another way after its first update",
+            self.parameter
+        );
         let rounding = recipe.weights.rounding().unwrap_or(Format::FP32.into());
         if rounding.dtype() == DType::F32 && !rounding.is_exact() {
             let nearest = Round::nearest(rounding);
@@ -91,6 +97,34 @@ impl ParamState {
         let own = || Format::of(self.parameter.stored().dtype()).into();
         let Precision { weights, moments, .. } = self.recipe();
         Roundings { weight: weights.rounding().unwrap_or_else(own), moments }
+    }
+
+    /// The size to which the moments are packed, if they are.
+    pub fn packing(&self) -> Option<MomentBits> {
+        self.packing_in(self.recipe.get()?)
+    }
+
+    fn packing_in(&self, recipe: Precision) -> Option<MomentBits> {
+        recipe.packing(self.parameter.stored().len())
+    }
+
+    /// The shape and the dtype in which `recipe` keeps `count` moments for `len` of this
+    /// parameter's elements.
+    pub fn state_layout(&self, recipe: Precision, count: usize, len: usize) -> (Vec<usize>, DType) {
+        let Precision { weights, moments, .. } = recipe;
+        let roundings = Roundings { weight: weights.rounding().unwrap_or(moments), moments };
+        match self.packing_in(recipe) {
+            Some(bits) => (bits.shape(count, len).into(), DType::U8),
+            None if roundings.is_scaled() => (vec![count, len], DType::F32),
+            None => (vec![count, len], moments.dtype()),
+        }
+    }
+
+    /// The length of each of the `count` shards of the parameter. It is a multiple of 8, which keeps
+    /// the alignment that the kernels' widest loads need, and it cuts no block of packed moments.
+    pub fn shard_len(&self, count: usize) -> usize {
+        let unit = self.packing().map_or(8, MomentBits::block);
+        self.parameter.stored().len().div_ceil(count).next_multiple_of(unit)
     }
 
     /// The number of the optimizer's updates, up to `latest`, in which this parameter had no
@@ -151,13 +185,11 @@ impl ParamState {
             Tensor::zeros(shape, dtype, weight.device()).map(|x| x.with_role(Role::Optimizer))
         };
         if let Some(count) = rules[self.group].inner.state_tensors() {
+            let (shape, dtype) = self.state_layout(self.recipe(), count, weight.len());
             if self.state.is_empty() {
-                let roundings = self.roundings();
-                let dtype =
-                    if roundings.is_scaled() { DType::F32 } else { roundings.moments.dtype() };
-                self.state.push(zeros(&[count, weight.len()], dtype)?);
+                self.state.push(zeros(&shape, dtype)?);
             }
-            let fits = self.state[0].shape()[1] == weight.len();
+            let fits = self.state[0].shape() == shape;
             require!(fits, "step", "sharding cannot change after the first step");
         }
         let is_kahan = matches!(self.recipe().weights, Weights::Kahan(_));
@@ -170,6 +202,9 @@ impl ParamState {
 
     /// Rounds the moments that a fused kernel has left in FP32, because the recipe is scaled.
     pub fn round_moments(&mut self, rng: RoundingRng) -> Result<()> {
+        if self.packing().is_some() {
+            return Ok(());
+        }
         let moments = &self.state[0];
         let round_row = |i: usize| {
             let round = Round::with(self.recipe().moments, rng.after(1 + i as u64));

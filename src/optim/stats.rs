@@ -2,7 +2,7 @@
 
 use super::parallel::shard::gather_shards;
 use crate::tensor::round::RoundingStats;
-use crate::{Format, Parameter, Result, Rounding, Tensor};
+use crate::{Format, MomentBits, Parameter, Result, Rounding, Tensor};
 
 /// How many statistics a step collects.
 #[derive(Clone, Copy, PartialEq, Hash)]
@@ -52,8 +52,10 @@ pub struct UpdateStats {
     /// The gradient, summed over this rank's micro-batches and still multiplied by the loss scale.
     pub gradient: Option<Tensor>,
     pub change: Option<WeightChange>,
-    /// What rounding did to each moment, if the recipe rounds the moments.
+    /// What rounding did to each moment, if the recipe rounds or packs the moments.
     pub moments: Vec<RoundingStats>,
+    /// The size to which the moments are packed, if they are.
+    pub packing: Option<MomentBits>,
 }
 
 impl UpdateStats {
@@ -67,6 +69,7 @@ impl UpdateStats {
             gradient,
             change: None,
             moments: Vec::new(),
+            packing: None,
         }
     }
 }

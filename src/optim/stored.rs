@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::Optimizer;
-use super::parallel::shard::{gather_shards, own_shard};
+use super::parallel::shard::{gather_blocks, gather_shards, own_blocks, own_shard};
 use super::param_state::ParamState;
 use super::scaler::SavedScaler;
 use crate::base::error::require;
@@ -15,7 +15,7 @@ use crate::checkpoint::contents::{
 };
 use crate::tensor::Role;
 use crate::tensor::random::RoundingRng;
-use crate::{Device, Error, Parameter, Result, Tensor};
+use crate::{DType, Device, Error, Parameter, Result, Tensor, ranks};
 
 #[derive(Serialize, Deserialize)]
 struct SavedOptimizer {
@@ -56,10 +56,15 @@ fn save_param(
     to: &mut Writer,
 ) -> Result<SavedParam> {
     let len = param.parameter.stored().len();
+    let packing = param.packing();
+    let width = param.shard_len(ranks::count());
     let mut add = |mut x: Snapshot| {
         if is_sharded {
             let shard = Tensor::from_bytes(&x.bytes()?, x.dtype, &x.shape, Device::Cpu)?;
-            x = Snapshot::of(&gather_shards(&shard, len)?);
+            x = Snapshot::of(&match packing.filter(|_| x.dtype == DType::U8) {
+                Some(bits) => gather_blocks(&shard, len.div_ceil(bits.block()))?,
+                None => gather_shards(&shard.reshaped(&[shard.len() / width, width])?, len)?,
+            });
             x.copy_to_host()?;
         }
         Ok(to.add(&path, x))
@@ -104,8 +109,11 @@ impl Optimizer {
         let weight = old.parameter.stored();
         let len = weight.len();
         let fits = self.groups.rules()[old.group].inner.state_tensors().is_none_or(|count| {
-            state.len() <= 1
-                && state.iter().all(|x| x.shape() == [count, len] && x.dtype().is_float())
+            let fits = |x: &Tensor| match old.packing() {
+                Some(bits) => x.shape() == bits.shape(count, len) && x.dtype() == DType::U8,
+                None => x.shape() == [count, len] && x.dtype().is_float(),
+            };
+            state.len() <= 1 && state.iter().all(fits)
         });
         // An empty parameter is never updated, so it has no state. It could not be sharded either.
         let is_stray = len == 0 && (!state.is_empty() || compensation.is_some());
@@ -113,8 +121,12 @@ impl Optimizer {
             return Err(Error::Mismatch(format!("the state of {} does not fit it", saved.path)));
         }
         let restore = |x: &Tensor, shape: &[usize]| {
-            let own =
-                if self.parallel.is_sharded() { own_shard(x, len) } else { x.reshaped(shape) };
+            let width = old.shard_len(ranks::count());
+            let own = match old.packing() {
+                _ if !self.parallel.is_sharded() => x.reshaped(shape),
+                Some(bits) if x.dtype() == DType::U8 => own_blocks(x, width / bits.block()),
+                _ => own_shard(x, len, width),
+            };
             Ok(own?.moved(weight.device())?.with_role(Role::Optimizer))
         };
         let mut param = old.emptied();

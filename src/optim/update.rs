@@ -3,14 +3,15 @@
 
 use std::ops::Range;
 
-use super::fused::{self, CHUNK, Entry, FusedUpdate, StatsBuffers};
-use super::parallel::shard::gather_shards;
+use super::fused::packing::{self, COUNTS};
+use super::fused::{CHUNK, Entry, FusedUpdate, StatsBuffers};
+use super::parallel::shard::{gather_shards, own_range, slice};
 use super::param_state::ParamState;
 use super::{StatsLevel, UpdateStats, WeightChange};
 use crate::base::error::require;
 use crate::tensor::random::RoundingRng;
-use crate::tensor::round::Round;
-use crate::{DType, Device, Result, Tensor};
+use crate::tensor::round::{Round, RoundingStats};
+use crate::{DType, Device, Result, Tensor, ranks};
 
 /// A step whose kernels are queued on the device.
 pub struct QueuedStep {
@@ -37,6 +38,8 @@ pub struct ParamUpdate {
     /// The new moments before the recipe rounds them. They are kept only for
     /// [`StatsLevel::Detail`].
     unrounded_moments: Option<Tensor>,
+    /// The number of moments that the kernel has packed.
+    packed_moments: usize,
 }
 
 impl QueuedStep {
@@ -54,7 +57,7 @@ impl QueuedStep {
             let chunks = entry.chunks.clone();
             ParamUpdate { index: entry.index, chunks, gradient, ..Default::default() }
         };
-        let stats = StatsBuffers::new(level, fused::chunks(entries).len(), device)?;
+        let stats = StatsBuffers::new(level, entries, device)?;
         Ok(Self { updates: entries.iter().map(update).collect(), stats, rounding_rng })
     }
 }
@@ -75,8 +78,13 @@ pub fn launch_fused(
         let param = &params[entry.index];
         let roundings = param.roundings();
         let mut entry = Entry { moments: param.state[0].clone(), ..entry.clone() };
-        // To show the moments before they are rounded, the kernel also updates copies in FP32.
-        if is_detailed && !roundings.moments.is_exact() {
+        if entry.packing.is_some() {
+            update.packed_moments = launch.rule.args.moments as usize;
+            if param.shard.is_some() {
+                entry.len = own_range(param.parameter.stored().len(), entry.len).len();
+            }
+        } else if is_detailed && !roundings.moments.is_exact() {
+            // To show the moments before they are rounded, the kernel also updates copies in FP32.
             let moments =
                 update.unrounded_moments.insert(entry.moments.copied(DType::F32)?).clone();
             fp32_copies.push([Entry { moments, weight: param.weight_in_fp32()?, ..entry.clone() }]);
@@ -148,6 +156,7 @@ impl ParamUpdate {
         &self,
         param: &ParamState,
         mut change: Option<WeightChange>,
+        buffers: &StatsBuffers,
         totals: &[f32],
         is_sharded: bool,
     ) -> Result<UpdateStats> {
@@ -164,13 +173,32 @@ impl ParamUpdate {
         };
         let nearest = Round::nearest(param.roundings().moments);
         let rows = moments.iter().flat_map(|all| (0..all.shape()[0]).map(|i| all.narrow(0, i, 1)));
+        let moments = match buffers.packing.as_ref().filter(|_| self.packed_moments > 0) {
+            Some(counts) => self.packing_stats(param, counts, is_sharded)?,
+            None => rows.map(|row| nearest.stats(&row?)).collect::<Result<_>>()?,
+        };
         Ok(UpdateStats {
             rounding: param.roundings().weight,
             is_compensated: param.has_compensation(),
             moved,
             change,
-            moments: rows.map(|row| nearest.stats(&row?)).collect::<Result<_>>()?,
+            moments,
+            packing: param.packing(),
             ..UpdateStats::new(&param.parameter, self.gradient.clone())
         })
+    }
+
+    /// Returns what packing did to each moment, from the `counts` of all chunks of the step.
+    fn packing_stats(
+        &self,
+        param: &ParamState,
+        counts: &Tensor,
+        is_sharded: bool,
+    ) -> Result<Vec<RoundingStats>> {
+        let own = slice(counts, 0, self.chunks.clone());
+        let counts = if is_sharded { ranks::all_gather(&own)? } else { own }.to_vec::<i32>()?;
+        let len = param.parameter.stored().len();
+        let of_moment = |i| packing::stats(counts.chunks(COUNTS).skip(i).step_by(2), len);
+        Ok((0..self.packed_moments).map(of_moment).collect())
     }
 }

@@ -17,6 +17,7 @@ mod lab;
 mod long_runs;
 mod model;
 mod modules;
+mod moments;
 mod ops;
 mod optimizer;
 mod published;

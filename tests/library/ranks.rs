@@ -277,6 +277,51 @@ fn sharding_changes_no_bit_of_a_recipe_or_of_its_resume() {
 }
 
 #[test]
+fn shards_of_packed_moments_hold_the_blocks_of_the_whole() {
+    on_ranks(3, "shards_of_packed_moments_hold_the_blocks_of_the_whole", |device, folder| {
+        for recipe in ["fp32+moments=4bit", "fp16+weights=fp16-kahan+moments=8bit"] {
+            let train = |shards: bool, name: &str, steps: u64| {
+                halfstep::seed(1);
+                let model = moments::weights(device)?;
+                let mut optimizer = moments::optimizer(&model, recipe)?
+                    .offload(device != Device::Cpu && name == "changed")
+                    .shard(shards);
+                let folder = folder.join(recipe).join(name);
+                let mut checkpoints = Checkpoints::open(&folder)?;
+                let mut run = Run::new("").watch(1);
+                for step in checkpoints.resume(&model, &mut [&mut optimizer])?.unwrap_or(0)..steps {
+                    // Only one rank's gradient is not 0, so the order of the sum does not matter.
+                    let size = f64::from(step as usize % 3 == ranks::rank());
+                    let slopes = (moments::slopes(step, device)? * size)?;
+                    run.step(&model, &mut optimizer, |optimizer| {
+                        optimizer.backward(&moments::loss(&model, &slopes)?)?;
+                        optimizer.step()
+                    })?;
+                }
+                checkpoints.save_now(steps, &model, &mut [&mut optimizer])?;
+                ranks::sum(0.0)?;
+                let readings = run.readings().iter().filter(|x| x.op == "moment");
+                let readings = Vec::from_iter(readings.map(|x| (x.nonzero, x.underflow, x.largest)));
+                Ok::<_, halfstep::Error>((
+                    moments::saved(&folder, steps),
+                    readings,
+                    optimizer.state_bytes(),
+                ))
+            };
+            let plain = train(false, "plain", 3)?;
+            let sharded = train(true, "sharded", 3)?;
+            assert!(sharded.0 == plain.0 && !plain.1.is_empty(), "{recipe}");
+            assert_eq!(sharded.1, plain.1, "{recipe}");
+            assert!(sharded.2 < plain.2 * 2 / 5);
+            train(true, "changed", 1)?;
+            train(false, "changed", 2)?;
+            assert!(train(true, "changed", 3)?.0 == plain.0, "{recipe}");
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn a_run_names_a_straggler_and_notices_equal_batches() {
     on_ranks(3, "a_run_names_a_straggler_and_notices_equal_batches", |device, folder| {
         let model = Linear::new(2, 2, device)?;

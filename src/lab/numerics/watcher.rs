@@ -252,7 +252,13 @@ impl WatchedStep<'_> {
             });
             for (i, moment) in (1..).zip(&update.moments) {
                 let tensor = format!("{i} of {name}");
-                out.readings.push(Reading::new(self.number, module, Kind::Moment, &tensor, moment));
+                let mut reading = Reading::new(self.number, module, Kind::Moment, &tensor, moment);
+                if let Some(bits) = update.packing {
+                    let least = bits.least(i - 1, moment.largest);
+                    reading.format = bits.to_string();
+                    reading.range = [least, least, moment.largest];
+                }
+                out.readings.push(reading);
             }
             whole.add(now.intended, now.achieved);
         }

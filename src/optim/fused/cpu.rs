@@ -1,5 +1,6 @@
 //! The optimizer's kernels on the CPU. Each task takes one chunk of one parameter.
 
+use super::packing::{COUNTS, Codebook};
 use super::{
     CHUNK, DRAWS, Entry, FusedKernel, FusedRule, FusedUpdate, RuleArgs, StatsBuffers, StepSettings,
     StepState, chunks,
@@ -7,7 +8,7 @@ use super::{
 use crate::device::simd::vectorized;
 use crate::device::{math, parallel, scratch};
 use crate::tensor::round::Rounder;
-use crate::{DType, Tensor};
+use crate::{DType, MomentBits, Tensor};
 
 #[derive(Clone, Copy)]
 struct Chunk<'a> {
@@ -30,7 +31,7 @@ fn each_chunk<const N: usize>(entries: &[Entry], task: impl Fn(Chunk, [&mut [f32
         let number = chunks.start + i;
         let entry = &entries[entries.partition_point(|entry| entry.chunks.end <= number)];
         let offset = (number - entry.chunks.start) * CHUNK;
-        let grad = entry.grad.host().slice(offset, CHUNK.min(entry.grad.len() - offset));
+        let grad = entry.grad.host().slice(offset, CHUNK.min(entry.len.saturating_sub(offset)));
         scratch([grad.len(); N], |buffers| {
             vectorized(
                 #[inline(always)]
@@ -90,6 +91,8 @@ pub fn update(launch: &FusedUpdate) {
                 if in_place {
                     // SAFETY: each task has its own chunk of a tensor that nothing else refers to.
                     *moment = unsafe { stored.slice_mut(start, grad.len()) };
+                } else if let Some(bits) = entry.packing {
+                    unpack(chunk, bits, i, moment);
                 } else {
                     stored.read(start, moment);
                 }
@@ -97,6 +100,10 @@ pub fn update(launch: &FusedUpdate) {
             entry.weight.host().read(offset, weights);
             apply_rule(rule, chunk, state, rate, weights, &mut moments, deltas);
             for (i, moment) in moments.iter_mut().enumerate().take(count) {
+                if let Some(bits) = entry.packing {
+                    pack(chunk, bits, i, moment, stats);
+                    continue;
+                }
                 if !entry.roundings.moments.is_exact() {
                     moments_rounder.after(i as u64).round(number * CHUNK, moment);
                 }
@@ -117,6 +124,39 @@ pub fn update(launch: &FusedUpdate) {
             }
         },
     );
+}
+
+/// Returns where each of the chunk's records of moment number `moment` starts, with its length.
+fn records(chunk: Chunk, bits: MomentBits, moment: usize) -> impl Iterator<Item = (usize, usize)> {
+    let [first, count, len] = bits.shape(chunk.entry.moments.shape()[1], chunk.offset);
+    (first..).map(move |block| ((block * count + moment) * len, len))
+}
+
+/// Fills `values` with the chunk's part of a packed moment.
+#[inline(always)]
+fn unpack(chunk: Chunk, bits: MomentBits, moment: usize, values: &mut [f32]) {
+    let table = Codebook::of(bits, moment);
+    let stored = chunk.entry.moments.host();
+    for (block, (start, len)) in values.chunks_mut(bits.block()).zip(records(chunk, bits, moment)) {
+        table.unpack(stored.slice(start, len), block);
+    }
+}
+
+/// Stores `values` as the chunk's part of a packed moment, and counts them if `stats` asks for it.
+#[inline(always)]
+fn pack(chunk: Chunk, bits: MomentBits, moment: usize, values: &[f32], stats: &StatsBuffers) {
+    let table = Codebook::of(bits, moment);
+    let stored = chunk.entry.moments.host();
+    for (block, (start, len)) in values.chunks(bits.block()).zip(records(chunk, bits, moment)) {
+        // SAFETY: a chunk is whole blocks, so each task has its own records.
+        let record = unsafe { stored.slice_mut(start, len) };
+        table.pack(block, record);
+        if let Some(counts) = &stats.packing {
+            let row = 2 * chunk.number + moment;
+            // SAFETY: each task has its own rows of the counts.
+            table.count(block, record, unsafe { counts.host().slice_mut(row * COUNTS, COUNTS) });
+        }
+    }
 }
 
 /// Updates the moments, and fills `deltas` with the change of the weights that the rule asks for.

@@ -71,7 +71,7 @@ fn each_table(entries: &[Entry], launch: impl Fn(&Table, Grid, usize) -> Result<
                 grad: entry.grad.address(),
                 moments: entry.moments.address(),
                 compensation: address_or_null(&entry.compensation),
-                len: entry.weight.len() as u64,
+                len: entry.len as u64,
                 first_chunk: index(entry.chunks.start - chunks.start)?,
                 decay: entry.decay,
                 missed_updates: entry.missed_updates,
@@ -120,6 +120,13 @@ pub fn update(gpu: &Gpu, kernel: &str, launch: &FusedUpdate) -> Result<()> {
             achieved: address_or_null(&stats.achieved),
             first_chunk: first_chunk as u64,
         };
-        gpu.launch("optimizer", kernel, grid, &[table, &state.address(), &args, &rate.address()])
+        let state = state.address();
+        let rate = rate.address();
+        let Some(packing) = launch.packing() else {
+            return gpu.launch("optimizer", kernel, grid, &[table, &state, &args, &rate]);
+        };
+        let bits = packing.bits() as u32;
+        let counts = address_or_null(&stats.packing);
+        gpu.launch("optimizer", kernel, grid, &[table, &state, &args, &rate, &bits, &counts])
     })
 }

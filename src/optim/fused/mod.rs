@@ -5,6 +5,7 @@
 
 pub mod cpu;
 pub mod cuda;
+pub mod packing;
 
 use std::ops::Range;
 
@@ -15,7 +16,7 @@ use crate::tensor::launch::Kernel;
 use crate::tensor::random::RoundingRng;
 use crate::tensor::reduce::sum_to;
 use crate::tensor::round::{Round, Rounder};
-use crate::{DType, Device, Result, Rounding, Tensor, ranks};
+use crate::{DType, Device, MomentBits, Result, Rounding, Tensor, ranks};
 
 /// The number of elements in a chunk, which is the work of one CPU task or one CUDA block. Chunks
 /// are numbered through all parameters of a step. The norm sums each chunk first, and then the
@@ -103,7 +104,7 @@ pub enum FusedKernel {
 #[repr(C)]
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 pub struct RuleArgs {
-    /// The number of rows of [`Entry::moments`] that the kernel loads and stores.
+    /// The number of [`Entry::moments`] that the kernel loads and stores.
     pub moments: u32,
     pub betas: [f32; 2],
     /// These are computed in F64, because the subtraction would lose digits in FP32.
@@ -134,12 +135,17 @@ pub struct Entry {
     pub index: usize,
     /// The numbers of the parameter's chunks.
     pub chunks: Range<usize>,
+    /// The number of elements to update. This leaves out the padding of a shard whose moments are
+    /// packed, so that its blocks are those of the whole tensor.
+    pub len: usize,
     pub grad: Tensor,
     pub weight: Tensor,
     /// The weight's 16-bit copy, if it has one.
     pub copy: Option<Tensor>,
-    /// The moments, as `[moments, elements]`.
+    /// The moments, as `[moments, elements]` unless they are [packed](packing).
     pub moments: Tensor,
+    /// The size to which the moments are packed, if they are. They then have no other rounding.
+    pub packing: Option<MomentBits>,
     /// The Kahan compensation, if the recipe has one.
     pub compensation: Option<Tensor>,
     /// Neither of these formats may be scaled.
@@ -175,11 +181,16 @@ impl FusedUpdate<'_> {
         Round::with(rounding, self.rounding_rng.after(draw)).rounder()
     }
 
+    /// The size to which the moments of some entries are packed. An optimizer has only one size.
+    fn packing(&self) -> Option<MomentBits> {
+        self.entries.iter().find_map(|entry| entry.packing)
+    }
+
     /// Launches the kernel once for each run of entries that have the same roundings.
     pub fn run(self) -> Result<()> {
-        let (name, flops_per_element) = match self.rule.kernel {
-            FusedKernel::AdamW => ("adamw", 15),
-            FusedKernel::Sgd | FusedKernel::SgdMomentum => ("sgd", 8),
+        let (plain, packed, flops_per_element) = match self.rule.kernel {
+            FusedKernel::AdamW => ("adamw", "adamw_packed", 15),
+            FusedKernel::Sgd | FusedKernel::SgdMomentum => ("sgd", "sgd_packed", 8),
         };
         for entries in self.entries.chunk_by(|a, b| a.roundings == b.roundings) {
             let updated = entries
@@ -189,6 +200,7 @@ impl FusedUpdate<'_> {
             let outputs = &Vec::from_iter(updated.chain(entries.iter().flat_map(|x| &x.copy)));
             let flops = entries.iter().map(|entry| flops_per_element * entry.grad.len()).sum();
             let launch = &Self { entries, ..self };
+            let name = if launch.packing().is_some() { packed } else { plain };
             Kernel { name, inputs, outputs, flops }
                 .launch(|| cpu::update(launch), |gpu| cuda::update(gpu, name, launch))?;
         }
@@ -206,16 +218,22 @@ pub struct StatsBuffers {
     pub intended: Option<Tensor>,
     /// What was left of that update after rounding, in the same layout.
     pub achieved: Option<Tensor>,
+    /// What packing did to each moment, as `[chunks, 2, COUNTS]`, if any entry is packed.
+    pub packing: Option<Tensor>,
 }
 
 impl StatsBuffers {
-    pub fn new(level: StatsLevel, chunks: usize, device: Device) -> Result<Self> {
+    pub fn new(level: StatsLevel, entries: &[Entry], device: Device) -> Result<Self> {
+        let chunks = chunks(entries).len();
+        let has_packing = entries.iter().any(|entry| entry.packing.is_some());
+        let counts = || Tensor::zeros(&[chunks, 2, packing::COUNTS], DType::I32, device);
         let per_chunk = || Tensor::zeros(&[chunks, 2], DType::F32, device);
         let per_element = || Tensor::empty(&[chunks * CHUNK], DType::F32, device);
         Ok(Self {
             totals: (level != StatsLevel::Off).then(per_chunk).transpose()?,
             intended: (level == StatsLevel::Detail).then(per_element).transpose()?,
             achieved: (level == StatsLevel::Detail).then(per_element).transpose()?,
+            packing: (level == StatsLevel::Detail && has_packing).then(counts).transpose()?,
         })
     }
 

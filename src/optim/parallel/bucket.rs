@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use super::shard::{shard_len, slice};
+use super::shard::slice;
 use crate::optim::param_state::ParamState;
 use crate::{DType, Device, Result, Tensor, ranks};
 
@@ -45,7 +45,7 @@ impl Bucket {
                 all.push(Self { members: Vec::new(), rows, dtype });
             }
             let last = all.last_mut().expect("there is a bucket with room");
-            last.members.push((index, last.end()..last.end() + shard_len(weight.len(), rows)));
+            last.members.push((index, last.end()..last.end() + params[index].shard_len(rows)));
         }
         all
     }

@@ -8,10 +8,9 @@ use std::ops::Range;
 use crate::tensor::map;
 use crate::{Result, Tensor, ranks};
 
-/// The length of each of the `count` shards of `len` elements. It is a multiple of 8, which keeps
-/// the alignment that the kernels' widest loads need.
-pub fn shard_len(len: usize, count: usize) -> usize {
-    len.div_ceil(count).next_multiple_of(8)
+/// The range that this rank has of `len` elements, when each shard has room for `width`.
+pub fn own_range(len: usize, width: usize) -> Range<usize> {
+    len.min(ranks::rank() * width)..len.min((ranks::rank() + 1) * width)
 }
 
 /// Returns a view of a range along one axis, without going through autograd.
@@ -44,26 +43,37 @@ pub fn zip_with_shards(
 
 /// Copies this rank's shard of each row of `whole` into that row of `shard`, which must hold zeros.
 pub fn copy_own_shard(whole: &Tensor, shard: &Tensor) -> Result<()> {
-    let len = whole.shape()[1];
-    let width = shard.shape()[1];
-    let own = len.min(ranks::rank() * width)..len.min((ranks::rank() + 1) * width);
+    let own = own_range(whole.shape()[1], shard.shape()[1]);
     map::copy(&slice(whole, 1, own.clone()), &slice(shard, 1, 0..own.len()))
 }
 
-/// Reads `whole` as rows of `len` elements, and returns this rank's shard of each row.
-pub fn own_shard(whole: &Tensor, len: usize) -> Result<Tensor> {
+/// Reads `whole` as rows of `len` elements, and returns this rank's shard of each row, of `width`.
+pub fn own_shard(whole: &Tensor, len: usize, width: usize) -> Result<Tensor> {
     let rows = whole.len() / len;
-    let shape = [rows, shard_len(len, ranks::count())];
-    let shard = Tensor::zeros(&shape, whole.dtype(), whole.device())?;
+    let shard = Tensor::zeros(&[rows, width], whole.dtype(), whole.device())?;
     copy_own_shard(&whole.reshaped(&[rows, len])?, &shard).map(|()| shard)
 }
 
 /// Undoes [`own_shard`]: gathers every rank's shard into `[rows, len]`. This is a collective.
 pub fn gather_shards(shard: &Tensor, len: usize) -> Result<Tensor> {
-    let width = shard_len(len, ranks::count());
-    let rows = shard.len() / width;
-    let all = ranks::all_gather(&shard.reshaped(&[rows, width])?)?;
+    let [rows, width] = shard.dims()?;
+    let all = ranks::all_gather(shard)?;
     let padded =
         all.view(all.layout.permute(&[1, 0, 2])).reshaped(&[rows, ranks::count() * width])?;
     slice(&padded, 1, 0..len).dense(shard.dtype())
+}
+
+/// Returns this rank's shard of packed moments, which has room for `blocks` of their blocks.
+pub fn own_blocks(whole: &Tensor, blocks: usize) -> Result<Tensor> {
+    let [_, count, record] = whole.dims()?;
+    let shard = Tensor::zeros(&[blocks, count, record], whole.dtype(), whole.device())?;
+    let own = own_range(whole.shape()[0], blocks);
+    map::copy(&slice(whole, 0, own.clone()), &slice(&shard, 0, 0..own.len())).map(|()| shard)
+}
+
+/// Undoes [`own_blocks`] for moments that have `blocks` blocks in all. This is a collective.
+pub fn gather_blocks(shard: &Tensor, blocks: usize) -> Result<Tensor> {
+    let [each, count, record] = shard.dims()?;
+    let padded = ranks::all_gather(shard)?.reshaped(&[ranks::count() * each, count, record])?;
+    slice(&padded, 0, 0..blocks).dense(shard.dtype())
 }

@@ -53,13 +53,14 @@ impl TrainState {
         4 * self.plan.config.parameter_count() as u64
     }
 
-    /// Estimates the size of a checkpoint, which has each trainable parameter in FP32 with its two
+    /// Estimates the size of a checkpoint, which has each trainable parameter in FP32 with its
     /// moments, and the frozen ones in the format that they are held in.
     pub fn checkpoint_bytes(&self) -> u64 {
         let Plan { flags, config, .. } = &self.plan;
         let trainable = self.trainable() as u64;
         let bits = config.bits().unwrap_or(8 * flags.precision().dtype().size());
-        12 * trainable
+        4 * trainable
+            + self.optimizer.moment_bytes() as u64
             + (config.parameter_count() as u64).saturating_sub(trainable) * bits as u64 / 8
     }
 }
