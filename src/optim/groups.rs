@@ -187,7 +187,7 @@ impl ParamGroups {
                 index,
                 chunks: start..start + grad.len().div_ceil(CHUNK),
                 len: grad.len(),
-                packing: param.packing(),
+                packing: param.packing.get(),
                 weight: grad.clone(),
                 copy: None,
                 moments: grad.clone(),

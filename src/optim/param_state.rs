@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 
+use super::fused::packing::MIN_PACKED_LEN;
 use super::fused::{Roundings, StepState};
 use super::{Rule, WeightChange};
 use crate::base::error::require;
@@ -34,6 +35,8 @@ pub struct ParamState {
     pub updates: u32,
     /// The recipe to which the parameter has been converted, if any.
     pub recipe: Cell<Option<Precision>>,
+    /// The size to which the moments are packed, if they are.
+    pub packing: Cell<Option<MomentBits>>,
 }
 
 impl ParamState {
@@ -49,6 +52,7 @@ impl ParamState {
             incoming: Vec::new(),
             updates: 0,
             recipe: Cell::new(None),
+            packing: Cell::new(None),
         }
     }
 
@@ -61,16 +65,18 @@ impl ParamState {
     /// so that recipes which differ only in their updates start from the same weights. A frozen
     /// 16-bit parameter, such as the base of a LoRA model, stays as it is.
     pub fn apply_recipe(&self, recipe: Precision) -> Result<()> {
-        let is_base = || self.parameter.is_frozen() && self.parameter.stored().dtype().size() == 2;
-        if self.recipe.get() == Some(recipe) || is_base() {
-            return Ok(());
-        }
+        let packing = self.packing_in(recipe);
         require!(
-            self.state.is_empty() && self.offloaded.is_empty() || self.packing() == self.packing_in(recipe),
+            self.state.is_empty() && self.offloaded.is_empty() || self.packing.get() == packing,
             "optimizer",
             "the moments of {:?} cannot be packed in another way after its first update",
             self.parameter
         );
+        self.packing.set(packing);
+        let is_base = || self.parameter.is_frozen() && self.parameter.stored().dtype().size() == 2;
+        if self.recipe.get() == Some(recipe) || is_base() {
+            return Ok(());
+        }
         let rounding = recipe.weights.rounding().unwrap_or(Format::FP32.into());
         if rounding.dtype() == DType::F32 && !rounding.is_exact() {
             let nearest = Round::nearest(rounding);
@@ -99,13 +105,8 @@ impl ParamState {
         Roundings { weight: weights.rounding().unwrap_or_else(own), moments }
     }
 
-    /// The size to which the moments are packed, if they are.
-    pub fn packing(&self) -> Option<MomentBits> {
-        self.packing_in(self.recipe.get()?)
-    }
-
     fn packing_in(&self, recipe: Precision) -> Option<MomentBits> {
-        recipe.packing(self.parameter.stored().len())
+        recipe.moment_bits.filter(|_| self.parameter.stored().len() >= MIN_PACKED_LEN)
     }
 
     /// The shape and the dtype in which `recipe` keeps `count` moments for `len` of this
@@ -123,7 +124,7 @@ impl ParamState {
     /// The length of each of the `count` shards of the parameter. It is a multiple of 8, which keeps
     /// the alignment that the kernels' widest loads need, and it cuts no block of packed moments.
     pub fn shard_len(&self, count: usize) -> usize {
-        let unit = self.packing().map_or(8, MomentBits::block);
+        let unit = self.packing.get().map_or(8, MomentBits::block);
         self.parameter.stored().len().div_ceil(count).next_multiple_of(unit)
     }
 
@@ -202,7 +203,7 @@ impl ParamState {
 
     /// Rounds the moments that a fused kernel has left in FP32, because the recipe is scaled.
     pub fn round_moments(&mut self, rng: RoundingRng) -> Result<()> {
-        if self.packing().is_some() {
+        if self.packing.get().is_some() {
             return Ok(());
         }
         let moments = &self.state[0];

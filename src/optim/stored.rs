@@ -56,7 +56,7 @@ fn save_param(
     to: &mut Writer,
 ) -> Result<SavedParam> {
     let len = param.parameter.stored().len();
-    let packing = param.packing();
+    let packing = param.packing.get();
     let width = param.shard_len(ranks::count());
     let mut add = |mut x: Snapshot| {
         if is_sharded {
@@ -109,7 +109,7 @@ impl Optimizer {
         let weight = old.parameter.stored();
         let len = weight.len();
         let fits = self.groups.rules()[old.group].inner.state_tensors().is_none_or(|count| {
-            let fits = |x: &Tensor| match old.packing() {
+            let fits = |x: &Tensor| match old.packing.get() {
                 Some(bits) => x.shape() == bits.shape(count, len) && x.dtype() == DType::U8,
                 None => x.shape() == [count, len] && x.dtype().is_float(),
             };
@@ -122,7 +122,7 @@ impl Optimizer {
         }
         let restore = |x: &Tensor, shape: &[usize]| {
             let width = old.shard_len(ranks::count());
-            let own = match old.packing() {
+            let own = match old.packing.get() {
                 _ if !self.parallel.is_sharded() => x.reshaped(shape),
                 Some(bits) if x.dtype() == DType::U8 => own_blocks(x, width / bits.block()),
                 _ => own_shard(x, len, width),
@@ -132,6 +132,7 @@ impl Optimizer {
         let mut param = old.emptied();
         param.updates = saved.updates;
         param.recipe = old.recipe.clone();
+        param.packing = old.packing.clone();
         param.state = state.iter().map(|x| restore(x, x.shape())).collect::<Result<_>>()?;
         param.compensation = compensation.map(|x| restore(&x, weight.shape())).transpose()?;
         if self.groups.offloads() {

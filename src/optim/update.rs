@@ -183,7 +183,7 @@ impl ParamUpdate {
             moved,
             change,
             moments,
-            packing: param.packing(),
+            packing: param.packing.get(),
             ..UpdateStats::new(&param.parameter, self.gradient.clone())
         })
     }

@@ -16,6 +16,7 @@ mod lab;
 #[cfg(target_os = "linux")]
 mod limits;
 mod memory;
+mod moments;
 mod published;
 #[cfg(feature = "mpi")]
 mod ranks;

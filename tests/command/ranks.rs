@@ -214,6 +214,17 @@ fn a_checkpoint_resumes_at_any_rank_count_that_keeps_the_global_batch() {
 }
 
 #[test]
+fn packed_moments_resume_on_another_number_of_ranks() {
+    let place = Place::new();
+    let recipe = "--schedule constant --warmup 2 --eval-every 3 --width 40 --precision fp32+moments=8bit";
+    let alone = place.train(&format!("{RUN} {recipe} --batch 6 --steps 9"));
+    let flags = |more: &str| format!("{recipe} --resume --out out {more}");
+    place.on_ranks(3, &flags("--batch 2 --steps 3 --shard"));
+    place.on_ranks(2, &flags("--batch 3 --steps 6 --shard"));
+    assert_follows(&place.on_ranks(1, &flags("--batch 6 --steps 9")), &alone, 2e-4);
+}
+
+#[test]
 fn a_signal_to_one_rank_checkpoints_all_and_they_go_on_to_the_same_bits() {
     let (place, flags) =
         (Place::new(), "--steps 400 --precision fp16 --dropout 0.1 --shard --eval-every 0");

@@ -10,10 +10,10 @@
 use std::sync::OnceLock;
 
 use crate::tensor::round::RoundingStats;
-use crate::{Format, MomentBits, Precision};
+use crate::{Format, MomentBits};
 
 /// The moments of a smaller tensor are not packed.
-const MIN_PACKED_LEN: usize = 4096;
+pub const MIN_PACKED_LEN: usize = 4096;
 /// A block's scale is at least this, so that a block of zeros can be divided by it.
 const MIN_SCALE: f32 = 1e-12;
 const SCALE_BYTES: usize = size_of::<f32>();
@@ -25,13 +25,6 @@ const NOT_FINITE: usize = 255;
 const FLUSHED: usize = 256;
 const LARGEST: usize = 257;
 pub const COUNTS: usize = 258;
-
-impl Precision {
-    /// The size to which the moments of a parameter of `len` elements are packed, if they are.
-    pub(in crate::optim) fn packing(self, len: usize) -> Option<MomentBits> {
-        self.moment_bits.filter(|_| len >= MIN_PACKED_LEN)
-    }
-}
 
 impl MomentBits {
     pub(in crate::optim) fn bits(self) -> usize {
