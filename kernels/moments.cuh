@@ -61,7 +61,7 @@ template <int N> struct PackingMemory {
     // The bits of the largest magnitude among each 128 values. No slot is used twice, so one
     // barrier is enough for two warps to share theirs.
     u32 largest[2][N / WARP_VALUES];
-    // For the lab: the values other than 0 by their exponent field, the number of them that were
+    // For the lab: the scaled values other than 0 by their exponent field, the number that were
     // flushed to 0, and the bits of the largest finite magnitude.
     u32 counts[2][COUNTS];
 
@@ -150,7 +150,7 @@ template <int N> struct PackedMoments {
         return __uint_as_float(largest);
     }
 
-    // Counts a value that was packed to `stored`.
+    // Counts a scaled value, whose nearest entry is `stored`.
     DEVICE void tally(int moment, f32 value, f32 stored) const {
         const u32 magnitude = __float_as_uint(value) & 0x7fffffff;
         if (magnitude == 0)
@@ -180,7 +180,7 @@ template <int N> struct PackedMoments {
             const u32 code = node[i] - (1 << bits);
             word |= code << (i * bits);
             if (is_counting)
-                tally(moment, values[i], times(shared.entries[moment][code], scale));
+                tally(moment, scaled[i], shared.entries[moment][code]);
         }
         if (in_block(at) == 0)
             *reinterpret_cast<f32*>(record(moment, at)) = scale;

@@ -157,7 +157,8 @@ fn check_packed(bits: MomentBits, device: Device) -> Result<f64> {
             .group(parameters[sgd..].to_vec(), Sgd::new(RATE).momentum(BETA1))
             .precision(Precision { moment_bits: Some(bits), ..Precision::FP32 });
     // Elements differ in size by enough to reach every entry, and the first block has only zeros.
-    let mut size = |i| if i < 256 { 0.0 } else { 10f32.powf(-8.0 * generator.random::<f32>().powi(3)) };
+    let mut size =
+        |i| if i < 256 { 0.0 } else { 10f32.powf(-8.0 * generator.random::<f32>().powi(3)) };
     let sizes = lengths.map(|len| Vec::from_iter((0..len).map(&mut size)));
     let mut updates = 0;
     let mut worst = 0f64;

@@ -13,9 +13,10 @@ fn packed_moments_shrink_the_state_and_the_checkpoint_on_any_number_of_threads()
     let in_fp32 = train("fp32", 1);
     // The block's four matrices are all that is large enough to pack.
     let packed = 2 * 12 * 64 * 64;
-    for (recipe, bytes) in
-        [("fp32+moments=8bit", packed + packed / 64), ("fp32+moments=4bit", packed / 2 + packed / 32)]
-    {
+    for (recipe, bytes) in [
+        ("fp32+moments=8bit", packed + packed / 64),
+        ("fp32+moments=4bit", packed / 2 + packed / 32),
+    ] {
         let run = train(recipe, 1);
         let saving = 4 * packed - bytes;
         assert_eq!(state_bytes(&run), state_bytes(&in_fp32) - saving);

@@ -216,7 +216,8 @@ fn a_checkpoint_resumes_at_any_rank_count_that_keeps_the_global_batch() {
 #[test]
 fn packed_moments_resume_on_another_number_of_ranks() {
     let place = Place::new();
-    let recipe = "--schedule constant --warmup 2 --eval-every 3 --width 40 --precision fp32+moments=8bit";
+    let recipe =
+        "--schedule constant --warmup 2 --eval-every 3 --width 40 --precision fp32+moments=8bit";
     let alone = place.train(&format!("{RUN} {recipe} --batch 6 --steps 9"));
     let flags = |more: &str| format!("{recipe} --resume --out out {more}");
     place.on_ranks(3, &flags("--batch 2 --steps 3 --shard"));

@@ -181,7 +181,7 @@ fn the_watcher_counts_what_packing_flushes() {
         let moments = run.readings().iter().filter(|x| x.op == "moment");
         assert_eq!(
             Vec::from_iter(moments.map(|x| (&*x.format, x.nonzero, x.underflow, x.largest))),
-            [("4bit", 3280, 0.25, 4.0), ("4bit", 3280, 0.0, 16.0)]
+            [("4bit", 3280, 0.25, 1.0), ("4bit", 3280, 0.0, 1.0)]
         );
         Ok(())
     });
@@ -203,6 +203,9 @@ fn a_custom_rule_and_a_change_of_size_are_refused() -> Result<()> {
     checkpoints.save_now(1, &model, &mut [&mut packed])?;
     let mut smaller = optimizer(&model, "fp32+moments=4bit")?;
     assert_refused(checkpoints.resume(&model, &mut [&mut smaller]), &["8bit", "4bit"]);
-    assert_refused(packed.precision(Precision::FP32).backward(&loss()?), &["packed in another way"]);
+    assert_refused(
+        packed.precision(Precision::FP32).backward(&loss()?),
+        &["packed in another way"],
+    );
     Ok(())
 }

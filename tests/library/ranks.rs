@@ -301,7 +301,9 @@ fn shards_of_packed_moments_hold_the_blocks_of_the_whole() {
                 checkpoints.save_now(steps, &model, &mut [&mut optimizer])?;
                 ranks::sum(0.0)?;
                 let readings = run.readings().iter().filter(|x| x.op == "moment");
-                let readings = Vec::from_iter(readings.map(|x| (x.nonzero, x.underflow, x.largest)));
+                let readings = Vec::from_iter(
+                    readings.map(|x| (x.nonzero, x.underflow, x.histogram.counts.clone())),
+                );
                 Ok::<_, halfstep::Error>((
                     moments::saved(&folder, steps),
                     readings,

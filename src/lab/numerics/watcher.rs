@@ -254,9 +254,9 @@ impl WatchedStep<'_> {
                 let tensor = format!("{i} of {name}");
                 let mut reading = Reading::new(self.number, module, Kind::Moment, &tensor, moment);
                 if let Some(bits) = update.packing {
-                    let least = bits.least(i - 1, moment.largest);
+                    let least = bits.least(i - 1);
                     reading.format = bits.to_string();
-                    reading.range = [least, least, moment.largest];
+                    reading.range = [least, least, 1.0];
                 }
                 out.readings.push(reading);
             }

@@ -149,12 +149,11 @@ fn pack(chunk: Chunk, bits: MomentBits, moment: usize, values: &[f32], stats: &S
     let stored = chunk.entry.moments.host();
     for (block, (start, len)) in values.chunks(bits.block()).zip(records(chunk, bits, moment)) {
         // SAFETY: a chunk is whole blocks, so each task has its own records.
-        let record = unsafe { stored.slice_mut(start, len) };
-        table.pack(block, record);
+        table.pack(block, unsafe { stored.slice_mut(start, len) });
         if let Some(counts) = &stats.packing {
             let row = 2 * chunk.number + moment;
             // SAFETY: each task has its own rows of the counts.
-            table.count(block, record, unsafe { counts.host().slice_mut(row * COUNTS, COUNTS) });
+            table.count(block, unsafe { counts.host().slice_mut(row * COUNTS, COUNTS) });
         }
     }
 }

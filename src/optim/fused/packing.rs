@@ -19,8 +19,8 @@ const MIN_SCALE: f32 = 1e-12;
 const SCALE_BYTES: usize = size_of::<f32>();
 const MAX_BLOCK: usize = 256;
 
-/// For the lab, a kernel counts the values that it packs by their exponent field. This is the last
-/// field, and the constants below are the indices of the kernel's other results.
+/// For the lab, a kernel counts the values that it packs, after their scaling, by their exponent
+/// field. This is the last field, and the constants below are the indices of its other results.
 const NOT_FINITE: usize = 255;
 const FLUSHED: usize = 256;
 const LARGEST: usize = 257;
@@ -47,11 +47,11 @@ impl MomentBits {
         [len.div_ceil(self.block()), count, SCALE_BYTES + self.block() * self.bits() / 8]
     }
 
-    /// The least magnitude above 0 that moment number `moment` can have in a block with this scale.
-    /// Moments are numbered from 0.
-    pub(crate) fn least(self, moment: usize, scale: f32) -> f32 {
+    /// The least magnitude above 0 that moment number `moment` can have, as a fraction of its
+    /// block's scale. Moments are numbered from 0.
+    pub(crate) fn least(self, moment: usize) -> f32 {
         let entries = Codebook::of(self, moment).entries.iter();
-        scale * entries.filter(|&&x| x > 0.0).fold(1.0, |least, &x| x.min(least))
+        entries.filter(|&&x| x > 0.0).fold(1.0, |least, &x| x.min(least))
     }
 }
 
@@ -67,6 +67,14 @@ fn by_decades(k: u32, width: u32) -> f32 {
             (2 * n + 18 * (k - n) + 9) as f32 / (20 * n * 10u32.pow(width - 1 - log)) as f32
         }
     }
+}
+
+/// Returns the scale of a block, which is not finite if one of its values is not.
+#[inline(always)]
+fn scale_of(values: &[f32]) -> f32 {
+    // Magnitudes have the order of their bits, in which a NaN is above all others.
+    let magnitudes = values.iter().map(|x| x.abs().to_bits());
+    f32::from_bits(magnitudes.fold(MIN_SCALE.to_bits(), u32::max))
 }
 
 /// The table of one moment, which packs and unpacks its blocks.
@@ -143,12 +151,10 @@ impl Codebook {
         }
     }
 
-    /// Writes the record of a block. A value that is not finite makes the scale so too.
+    /// Writes the record of a block.
     #[inline(always)]
     pub fn pack(&self, values: &[f32], record: &mut [u8]) {
-        // Magnitudes have the order of their bits, in which a NaN is above all others.
-        let magnitudes = values.iter().map(|x| x.abs().to_bits());
-        let scale = f32::from_bits(magnitudes.fold(MIN_SCALE.to_bits(), u32::max));
+        let scale = scale_of(values);
         let mut scaled = [0.0; MAX_BLOCK];
         scaled.iter_mut().zip(values).for_each(|(out, x)| *out = x / scale);
         let (head, codes) = record.split_at_mut(SCALE_BYTES);
@@ -165,14 +171,13 @@ impl Codebook {
         }
     }
 
-    /// Adds to the [`COUNTS`] numbers of `counts` what packing `values` into `record` did to them.
-    pub fn count(&self, values: &[f32], record: &[u8], counts: &mut [i32]) {
-        let mut stored = [0.0; MAX_BLOCK];
-        self.unpack(record, &mut stored);
-        for (x, stored) in values.iter().zip(stored).filter(|(x, _)| **x != 0.0) {
+    /// Adds to the [`COUNTS`] numbers of `counts` what packing does to a block's `values`.
+    pub fn count(&self, values: &[f32], counts: &mut [i32]) {
+        let scale = scale_of(values);
+        for x in values.iter().map(|x| x / scale).filter(|&x| x != 0.0) {
             let magnitude = x.abs().to_bits() as i32;
             counts[magnitude as usize >> 23] += 1;
-            counts[FLUSHED] += i32::from(stored == 0.0);
+            counts[FLUSHED] += i32::from(self.entries[usize::from(self.encode(x))] == 0.0);
             if x.is_finite() {
                 counts[LARGEST] = counts[LARGEST].max(magnitude);
             }
