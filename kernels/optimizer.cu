@@ -11,6 +11,9 @@
 constexpr int THREADS = 256;
 constexpr int CHUNK = 8192;
 constexpr int TABLE = 56;
+// This many blocks of a packed kernel fit on a multiprocessor, so that some run while others wait
+// at a barrier. Without the bound, ptxas takes 128 registers and still spills.
+constexpr int PACKED_BLOCKS = 3;
 // Each update takes this many random draws for stochastic rounding.
 constexpr int DRAWS = 3;
 
@@ -303,7 +306,7 @@ DEVICE void with_packing(const Table& table, const State* state, const Update& a
         counts[i] = shared.counts[i / COUNTS][i % COUNTS];
 }
 
-KERNEL(THREADS)
+KERNEL(THREADS, PACKED_BLOCKS)
 adamw_packed(const __grid_constant__ Table table, const State* state, const Update args,
              const f32* rate, u32 bits, u32* counts) {
     const auto apply = [&](const Entry& entry, const State& s, const auto& moments) {
@@ -312,7 +315,7 @@ adamw_packed(const __grid_constant__ Table table, const State* state, const Upda
     with_packing(table, state, args, bits, counts, apply);
 }
 
-KERNEL(THREADS)
+KERNEL(THREADS, PACKED_BLOCKS)
 sgd_packed(const __grid_constant__ Table table, const State* state, const Update args,
            const f32* rate, u32 bits, u32* counts) {
     const auto apply = [&](const Entry& entry, const State& s, const auto& moments) {

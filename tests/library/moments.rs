@@ -4,10 +4,10 @@ use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use halfstep::checkpoint::Checkpoints;
-use halfstep::lab::Run;
 use halfstep::optim::{AdamW, Captured, Optimizer, Rule, Sgd};
 use halfstep::{LossScale, Precision, memory, seed};
 
+use super::watcher::quiet;
 use super::*;
 
 /// The first is two chunks with a ragged block, and the second is too small to pack.
@@ -67,7 +67,7 @@ fn train(recipe: &str, way: Way, device: Device) -> Result<Vec<(String, Vec<u8>)
         let model = weights(device)?;
         let mut optimizer = optimizer(&model, recipe)?.offload(way == Way::Offloaded);
         let mut checkpoints = Checkpoints::open(folder.path())?;
-        let mut run = Run::new("").watch(u64::from(way == Way::Watched));
+        let mut run = quiet(1);
         let calls = AtomicUsize::new(0);
         let mut captured = Captured::new(|[slopes]| {
             calls.fetch_add(1, Relaxed);
@@ -173,7 +173,7 @@ fn the_watcher_counts_what_packing_flushes() {
         let mut optimizer = Optimizer::new(model.clone(), AdamW::new(0.1).betas(0.5, 0.75))
             .precision("fp32+moments=4bit".parse()?);
         let slopes = tensor(&[-8.0, 0.0, 1e-3, 2.0, 1.0].repeat(820), &[4100], device);
-        let mut run = Run::new("").watch(1);
+        let mut run = quiet(1);
         run.step(&model, &mut optimizer, |optimizer| {
             optimizer.backward(&(model[0].value() * &slopes)?.sum(..)?)?;
             optimizer.step()
