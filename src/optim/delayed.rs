@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::Optimizer;
-use crate::tensor::map;
 use crate::tensor::round::history::AmaxHistory;
+use crate::tensor::{Role, map};
 use crate::{Result, Tensor, ranks};
 
 impl Optimizer {
@@ -16,7 +16,8 @@ impl Optimizer {
             self.precision.check()?;
             let parameters = self.groups.params().iter().map(|x| &x.parameter);
             let ids = parameters.filter(|x| x.stored().rank() > 1).map(|x| x.id());
-            let history = AmaxHistory::new(ids, self.precision, self.device()?)?;
+            let mut history = AmaxHistory::new(ids, self.precision, self.device()?)?;
+            history.state = history.state.with_role(Role::Optimizer);
             _ = self.amax_history.set(Arc::new(history));
         }
         Ok(self.amax_history.get())

@@ -69,8 +69,8 @@ pub struct Precision {
     pub weights: Weights,
     /// How AdamW's moments and SGD's momentum are rounded between steps.
     pub moments: Rounding,
-    /// The size to which the moments are packed between steps, if they are. `moments` then applies
-    /// only to tensors that are too small to pack.
+    /// The size to which the moments are packed between steps, if they are. `moments` must then be
+    /// FP32, in which the moments of a tensor that is too small to pack stay.
     pub moment_bits: Option<MomentBits>,
     /// The format of a model's residual stream. It is FP32, or else the 16-bit format of both
     /// passes, which moves fewer bytes. A model applies it by calling
@@ -303,6 +303,10 @@ impl Precision {
             (
                 self.requantize || self.hadamard == 0,
                 "a Hadamard transform needs requantize=true, since X is rounded after it",
+            ),
+            (
+                self.moment_bits.is_none() || self.moments == Format::FP32.into(),
+                "the moments are packed, so the field `moments` must be FP32",
             ),
             (self.wide_layers <= 100, "wide-layers is a percentage, up to 100"),
             ((1..=65536).contains(&self.amax_history), "amax-history must be 1 to 65536 steps"),

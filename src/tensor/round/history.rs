@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 
-use crate::tensor::Role;
 use crate::{Device, Precision, Result, Tensor};
 
 /// The amax of the X, the W and the G of each matrix, in the latest steps. Kernels write it in place
@@ -31,7 +30,7 @@ impl AmaxHistory {
         let shape = [1 + recipe.amax_history, places.len(), 3];
         let mut values = recipe.roundings().map(|x| x.format.max()).repeat(places.len());
         values.resize(shape.iter().product(), 0.0);
-        let state = Tensor::from_slice(&values, &shape, device)?.with_role(Role::Optimizer);
+        let state = Tensor::from_slice(&values, &shape, device)?;
         Ok(Self { places, state })
     }
 
