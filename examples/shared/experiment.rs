@@ -22,14 +22,15 @@ impl Experiment {
     }
 }
 
-/// Runs a sweep in a new folder under `runs/NAME`, and prints its table.
-pub fn show(
+/// Runs a sweep in a new folder under `runs/NAME`, and prints its table. Whatever `train` returns
+/// is dropped.
+pub fn show<T>(
     name: &str,
     sweep: Sweep,
-    train: impl FnMut(&Trial, &mut Run) -> halfstep::Result<()>,
+    mut train: impl FnMut(&Trial, &mut Run) -> halfstep::Result<T>,
 ) -> Outcome {
     let folder = lab::new_folder(PathBuf::from("runs").join(name))?;
-    let table = sweep.in_folder(&folder).run(train)?;
+    let table = sweep.in_folder(&folder).run(|trial, run| train(trial, run).map(drop))?;
     println!("\n{}\n{table}\nThe report is {}", table.title, folder.join("report.html").display());
     Ok(())
 }

@@ -32,7 +32,13 @@ impl Micro {
         }
     }
 
-    pub fn train(&self, text: &Text, device: Device, run: &mut Run) -> Result<()> {
+    /// Trains a new model, and returns it.
+    pub fn train(&self, text: &Text, device: Device, run: &mut Run) -> Result<Gpt> {
+        run.describe("model", "GPT-2 with 2 layers, 2 heads and a width of 64")?;
+        run.describe("data", &text.corpus.name)?;
+        run.describe("batch", text.batch_size)?;
+        run.describe("context", CONTEXT)?;
+        run.describe("schedule", "cosine")?;
         let mut config = GptConfig::new(text.corpus.vocabulary(), CONTEXT, 2, 2, 64);
         config.qk_layernorm = self.qk_layernorm;
         let model = Gpt::new(&config, device)?;
@@ -50,6 +56,7 @@ impl Micro {
                 optimizer.step()
             })?;
         }
-        run.log("val_loss", optimizer.autocast(|| text.validation_loss(&model))?)
+        run.log("val_loss", optimizer.autocast(|| text.validation_loss(&model))?)?;
+        Ok(model)
     }
 }

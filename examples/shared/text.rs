@@ -5,10 +5,13 @@ use halfstep::text::{Corpus, Reader};
 use halfstep::{Device, Result, Tensor, no_grad};
 
 pub const CONTEXT: usize = 64;
-const BATCH: usize = 12;
 
 pub struct Text {
     pub corpus: Corpus,
+    /// The number of windows in a batch.
+    pub batch_size: usize,
+    /// Validation reads one window in this many.
+    pub validation_stride: usize,
     /// The index at which the last tenth begins. That tenth is kept for validation.
     split: usize,
 }
@@ -24,22 +27,23 @@ impl Text {
         if corpus.tokens() <= 10 * CONTEXT {
             return Err(format!("{} needs more than {} tokens", corpus.name, 10 * CONTEXT).into());
         }
-        Ok(Self { split: corpus.tokens() * 9 / 10, corpus })
+        Ok(Self { batch_size: 12, validation_stride: 1, split: corpus.tokens() * 9 / 10, corpus })
     }
 
     /// Draws the ids and targets of a batch from halfstep's own random stream, so a seed fixes them.
     pub fn batch(&self, device: Device) -> Result<[Tensor; 2]> {
-        let places = Tensor::rand(&[BATCH], Device::Cpu)?.to_vec::<f64>()?;
+        let places = Tensor::rand(&[self.batch_size], Device::Cpu)?.to_vec::<f64>()?;
         let start = |place: f64| (place * (self.split - CONTEXT) as f64) as usize;
         self.corpus.windows(&Vec::from_iter(places.into_iter().map(start)), CONTEXT, device)
     }
 
     /// Computes the mean loss over the whole windows in the last tenth.
     pub fn validation_loss(&self, model: &impl LanguageModel) -> Result<f64> {
-        let starts: Vec<usize> =
-            (self.split..self.corpus.tokens() - CONTEXT).step_by(CONTEXT).collect();
+        let starts: Vec<usize> = (self.split..self.corpus.tokens() - CONTEXT)
+            .step_by(CONTEXT * self.validation_stride)
+            .collect();
         let mut total = 0.0;
-        for starts in starts.chunks(BATCH) {
+        for starts in starts.chunks(self.batch_size) {
             let [ids, targets] = self.corpus.windows(starts, CONTEXT, model.device())?;
             total += no_grad(|| model.loss(&ids, &targets))?.item()? * starts.len() as f64;
         }

@@ -35,6 +35,13 @@ impl Paths {
         all.filter(|&module| seen.insert(module)).collect()
     }
 
+    /// Counts the values in all the parameters, and in those that are not frozen.
+    pub fn sizes(&self) -> [usize; 2] {
+        let all = || self.0.values().map(|(_, parameter)| parameter);
+        let size = |parameter: &Parameter| parameter.value().len();
+        [all().map(size).sum(), all().filter(|x| !x.is_frozen()).map(size).sum()]
+    }
+
     /// Returns the parameters that belong to any of `modules`.
     pub fn parameters(&self, modules: &[&str]) -> Vec<Parameter> {
         let chosen = self.0.iter().filter(|&(&id, _)| modules.contains(&self.module(Some(id))));

@@ -1,5 +1,6 @@
 //! How the lab writes numbers and names in its warnings, tables and reports.
 
+use std::collections::HashSet;
 use std::fmt::Display;
 use std::io::Write;
 
@@ -12,9 +13,29 @@ pub fn say(line: impl Display) {
     }
 }
 
-/// Replaces control characters, so that a name cannot drive a terminal or break a table's line.
+/// Replaces control characters, so that a name cannot drive a terminal or break a table's line. It
+/// also replaces the two other characters that an SVG file may not hold.
 pub fn printable(text: &str) -> String {
-    text.replace(char::is_control, "\u{fffd}")
+    text.replace(|c: char| c.is_control() || matches!(c, '\u{fffe}' | '\u{ffff}'), "\u{fffd}")
+}
+
+/// Makes a text printable, and drops its middle if it has over `most` characters.
+pub fn elided(text: &str, most: usize) -> String {
+    let all: Vec<char> = printable(text).chars().collect();
+    if all.len() <= most {
+        return all.into_iter().collect();
+    }
+    let head = most / 2;
+    all[..head].iter().chain(&['…']).chain(&all[all.len() + head + 1 - most..]).collect()
+}
+
+/// Turns a label into a file name that is valid on any system and is not yet `taken`.
+pub fn file_name(label: &str, taken: &mut HashSet<String>) -> String {
+    let safe = |c: char| if c.is_ascii_alphanumeric() || "=,+-.".contains(c) { c } else { '_' };
+    let stem: String = label.chars().map(safe).take(120).collect();
+    let stem = stem.trim_end_matches('.');
+    let mut names = (1..).map(|n| if n == 1 { stem.to_owned() } else { format!("{stem}~{n}") });
+    names.find(|name| taken.insert(name.to_lowercase())).unwrap_or_default()
 }
 
 /// Writes `x` with at most `digits` significant digits. Only a very large or very small number gets

@@ -40,6 +40,7 @@
 //! decision of stage 3 stays on the device until stage 7, so a CUDA graph can hold stages 1 to 5.
 
 mod captured;
+mod described;
 mod fused;
 mod gradients;
 mod groups;

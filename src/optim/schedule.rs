@@ -19,7 +19,7 @@ use std::sync::Arc;
 #[derive(Clone)]
 #[must_use]
 pub struct Schedule {
-    warmup: u64,
+    pub(super) warmup: u64,
     /// The factor after the warm-up, as a function of the update's number and the warm-up's length.
     curve: Arc<dyn Fn(u64, u64) -> f64 + Send + Sync>,
 }

@@ -22,6 +22,7 @@ mod ranks;
 mod records;
 mod refusals;
 mod released;
+mod report;
 mod resume;
 #[cfg(unix)]
 mod stopping;

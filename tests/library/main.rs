@@ -25,6 +25,7 @@ mod ranks;
 mod recipes;
 mod recompute;
 mod report;
+mod report_files;
 mod rows;
 mod safe_defaults;
 #[cfg(feature = "cli")]

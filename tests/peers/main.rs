@@ -108,6 +108,8 @@ fn chromium_shows_the_reports() -> Result<()> {
         lab::Sweep::new("<script>").set("precision", ["fp32", "e4m3", "fp16+loss-scale=1e30"]);
     let sweep = sweep.watch(20).quiet().in_folder(folder.path().join("comparison"));
     sweep.run(|trial, run| train(trial.precision()?, run))?;
+    lab::Comparison::read([folder.path().join("comparison")])?
+        .export(folder.path().join("redrawn"))?;
     python("reports.py", folder.path());
     Ok(())
 }

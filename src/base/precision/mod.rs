@@ -239,7 +239,9 @@ impl Precision {
     /// emulate that.
     pub fn is_simulated(self) -> bool {
         let native = [Format::FP32, Format::TF32, Format::BF16, Format::FP16].map(Rounding::to);
-        self.roundings() != [self.forward; 3] || !native.contains(&self.forward) || self.hadamard > 0
+        self.roundings() != [self.forward; 3]
+            || !native.contains(&self.forward)
+            || self.hadamard > 0
     }
 
     /// The dtype of a matmul's output, and of its inputs before any simulated rounding.

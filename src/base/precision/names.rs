@@ -181,7 +181,8 @@ impl Precision {
 
     /// Reads the part of a name before the first `+`.
     fn base(word: &str) -> Result<Self> {
-        if let Some((_, preset)) = PRESETS.iter().find(|(name, _)| *name == word.replace('_', "-")) {
+        if let Some((_, preset)) = PRESETS.iter().find(|(name, _)| *name == word.replace('_', "-"))
+        {
             return Ok(*preset);
         }
         let rounding: Rounding = word.parse().map_err(|error| {

@@ -40,6 +40,8 @@ impl Folder {
         let names = [
             METRICS,
             "numerics.jsonl",
+            "outcome.json",
+            "sweep.json",
             SUMMARY,
             TRACE,
             REPORT,

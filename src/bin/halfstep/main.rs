@@ -22,6 +22,7 @@ mod plan;
 mod process;
 mod profile;
 mod quantize;
+mod report;
 mod staging;
 mod streams;
 mod sweep;
@@ -76,6 +77,9 @@ enum Command {
     /// Train once for each combination of some settings, and compare the runs
     #[command(after_help = "Example:\n  halfstep sweep --set lr=1e-3,1e-2 --seeds 3 --steps 500")]
     Sweep(sweep::Flags),
+    /// Redraw the report of a finished run, or join several, with figures as SVG and numbers as CSV
+    #[command(after_help = "Example:\n  halfstep report runs/0001 runs/0002 --out joined")]
+    Report(report::Flags),
     /// Estimate a run's time, memory and cost from a few of its steps, and name its bottleneck
     #[command(after_help = "Example:\n  halfstep plan --model small --steps 5000 --price 2.5")]
     Plan(plan::Flags),
@@ -188,6 +192,7 @@ fn run() -> Result<(), Failure> {
         Command::Quantize(flags) => quantize::run(&flags),
         Command::Compare(flags) => sweep::compare(flags),
         Command::Sweep(flags) => sweep::run("Settings compared", flags),
+        Command::Report(flags) => report::run(&flags),
         Command::Profile(flags) => profile::run(flags),
         Command::Plan(flags) => plan::run(flags),
         Command::Doctor(flags) => doctor::run(&flags),

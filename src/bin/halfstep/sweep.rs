@@ -94,6 +94,7 @@ pub fn run(title: &str, flags: Flags) -> Result<(), Failure> {
     summary["status"] =
         if has_failed { "failed" } else { signal.map_or("finished", |_| "stopped") }.into();
     summary["error"] = error.into();
+    summary["simulated"] = table.variants.iter().any(|variant| variant.simulated).into();
     streams::show_as(flags.json, &summary, &table);
     folder.write_summary(summary).map_err(Failure::Run)?;
     if flags.train.watch == 0 {

@@ -93,7 +93,7 @@ pub struct Reading {
     #[serde(skip)]
     pub(crate) rounding: Rounding,
     /// Whether the op belongs to an output head that shares the weights of `module`.
-    #[serde(skip)]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(crate) is_tied_head: bool,
 }
 

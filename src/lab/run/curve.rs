@@ -7,13 +7,18 @@ const MOST_SPANS: usize = 2048;
 pub struct Span {
     /// The last of the steps.
     pub step: u64,
-    count: u64,
+    /// The number of values.
+    pub count: u64,
     pub mean: f64,
     pub min: f64,
     pub max: f64,
 }
 
 impl Span {
+    pub fn of(step: u64, value: f64) -> Self {
+        Self { step, count: 1, mean: value, min: value, max: value }
+    }
+
     /// Joins one or more spans. Those that are not finite are left out of the figures, unless no
     /// span is finite.
     pub fn joined(spans: &[Self]) -> Self {
@@ -63,7 +68,7 @@ impl Curve {
                 self.merges += 1;
             }
         }
-        self.spans.push(Span { step, count: 1, mean: value, min: value, max: value });
+        self.spans.push(Span::of(step, value));
     }
 }
 

@@ -14,7 +14,9 @@ use crate::{Error, Result, ranks};
 
 pub const REPORT: &str = "report.html";
 pub const METRICS: &str = "metrics.jsonl";
-const LOGS: [&str; 2] = [METRICS, "numerics.jsonl"];
+pub const NUMERICS: &str = "numerics.jsonl";
+pub const OUTCOME: &str = "outcome.json";
+const LOGS: [&str; 2] = [METRICS, NUMERICS];
 pub(super) const METRICS_LOG: usize = 0;
 pub(super) const NUMERICS_LOG: usize = 1;
 
@@ -44,7 +46,8 @@ fn make_next(parent: &Path) -> Result<String> {
 
 /// Fails if `folder` has any file of a run.
 pub fn require_free(folder: &Path) -> Result<()> {
-    match LOGS.iter().chain([&REPORT]).find(|x| folder.join(x).symlink_metadata().is_ok()) {
+    match LOGS.iter().chain([&REPORT, &OUTCOME]).find(|x| folder.join(x).symlink_metadata().is_ok())
+    {
         Some(name) if ranks::rank() == 0 => {
             Err(Error::file(folder, format!("it already holds a run ({name})")))
         }
@@ -104,9 +107,10 @@ impl Files {
     /// Cuts the logs of a resumed run back to its checkpoint, unless that has been done.
     pub fn touch(&mut self) -> Result<()> {
         let Some(lengths) = self.cut else { return Ok(()) };
-        // Any report here describes an earlier stop. If this run is killed, that report must not be
-        // mistaken for its own.
+        // Any report or outcome here describes an earlier stop. If this run is killed, they must not
+        // be mistaken for its own.
         _ = fs::remove_file(self.folder.join(REPORT));
+        _ = fs::remove_file(self.folder.join(OUTCOME));
         for (i, len) in lengths.into_iter().enumerate() {
             let path = self.folder.join(LOGS[i]);
             if path.exists() {

@@ -2,9 +2,12 @@
 
 pub mod curve;
 pub mod files;
-pub mod log;
+pub mod finished;
+mod log;
 pub mod outcome;
+pub mod setup;
 mod stored;
+pub mod tensor_row;
 mod tensorboard;
 mod verdict;
 
@@ -12,6 +15,7 @@ use std::fmt::Display;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use serde::Serialize;
 use serde_json::{Map, Value};
 
 use super::numerics::collector::Collector;
@@ -20,14 +24,17 @@ use super::numerics::replay::{Replay, Work};
 use super::numerics::watcher::{Movements, StepReadings, WatchedStep};
 use super::{Fault, Finding, Outcome, Reading, median, paths::Paths, wording::say};
 use crate::base::error::require;
+use crate::base::random::RngState;
+use crate::checkpoint::contents::{from_json, to_json};
 use crate::device::is_dry;
 use crate::nn::Module;
 use crate::optim::{Optimizer, StatsLevel, Step};
 use crate::tensor::Context;
 use crate::tensor::observer::{Wait, observe};
-use crate::{Error, Result, disk};
+use crate::{Error, Result, disk, ranks};
 use curve::Curve;
 use files::{Files, METRICS_LOG, NUMERICS_LOG, REPORT};
+use finished::Status;
 
 /// Follows the steps of your training loop.
 ///
@@ -76,7 +83,7 @@ pub struct Run {
     watched_cost: Cost,
     /// Whether the optimizer has skipped too many steps in a row to go on.
     has_given_up: bool,
-    pub(super) has_diverged: bool,
+    has_diverged: bool,
     /// The loss of the last weights, as [`Run::verdict`] measured it.
     closing_loss: Option<f64>,
     pub(super) is_stopped: bool,
@@ -117,8 +124,8 @@ impl Run {
         self
     }
 
-    /// Writes `metrics.jsonl`, `numerics.jsonl` and at the end `report.html` in `folder`, which must
-    /// not hold an earlier run. [`new_folder`](super::new_folder) makes one.
+    /// Writes `metrics.jsonl`, `numerics.jsonl` and at the end `report.html` and `outcome.json` in
+    /// `folder`, which must not hold an earlier run. [`new_folder`](super::new_folder) makes one.
     pub fn in_folder(self, folder: impl AsRef<Path>) -> Result<Self> {
         self.open(folder.as_ref(), false)
     }
@@ -144,6 +151,51 @@ impl Run {
     pub fn tensorboard(mut self) -> Self {
         self.tensorboard = true;
         self
+    }
+
+    /// Adds a fact to the report, such as what the `"model"` or the `"data"` is.
+    ///
+    /// The run finds out the model's size, the optimizer's settings, the seed and the device by
+    /// itself, and a fact of the same name takes the place of any of those. Runs that differ in a
+    /// fact of yours are not paired when they are [read back](super::Comparison::read).
+    ///
+    /// ```
+    /// let mut run = halfstep::lab::Run::new("digits");
+    /// run.describe("data", "MNIST, without augmentation")?;
+    /// run.describe("batch", 64)?;
+    /// # Ok::<(), halfstep::Error>(())
+    /// ```
+    pub fn describe(&mut self, name: &str, value: impl Serialize) -> Result<()> {
+        let value = serde_json::to_value(value)
+            .map_err(|error| Error::op("describe", format!("cannot state {name:?}: {error}")))?;
+        if !self.is_outside_dry_run() {
+            self.outcome.setup.set(name, value);
+        }
+        Ok(())
+    }
+
+    /// Records the facts that the run can find out by itself, as it meets a recipe.
+    fn describe_step(&mut self, paths: &Paths, optimizer: &Optimizer) -> Result<()> {
+        let device = optimizer.device()?;
+        let recipe = optimizer.recipe();
+        let random = RngState::current();
+        let [parameters, trainable] = paths.sizes();
+        let Outcome { setup, simulated, steps, .. } = &mut self.outcome;
+        *simulated |= device.simulates(recipe);
+        setup.fill("parameters", parameters);
+        if trainable < parameters {
+            setup.fill("trainable", trainable);
+        }
+        setup.fill("precision", recipe.to_string());
+        optimizer.describe().into_iter().for_each(|(name, value)| setup.fill(name, value));
+        setup.fill("seed", random.seed);
+        if *steps == 0 {
+            setup.fill("draws_before_step_1", random.offset);
+        }
+        setup.fill("ranks", ranks::count());
+        setup.fill("device", device.to_string());
+        setup.fill("hardware", device.describe()?);
+        Ok(())
     }
 
     /// Stops looking for one kind of fault. For example, a rising loss is no fault in a GAN.
@@ -223,6 +275,9 @@ impl Run {
         );
         optimizer.check()?;
         optimizer.apply_recipe()?;
+        if self.outcome.precision != Some(optimizer.recipe()) {
+            self.describe_step(&paths(), optimizer)?;
+        }
         let number = self.outcome.steps + 1;
         let context = &Context::current();
         let pool = optimizer.device()?.pool()?;
@@ -291,8 +346,8 @@ impl Run {
                 WatchedStep { number, step: &step, paths: paths(), collector, updates, exact };
             let watched = Context::internal().enter(|| watched.read(&mut self.movements))?;
             // The report draws the latest watched step, until one has led to a finding.
-            if self.findings().is_empty() || self.outcome.readings.is_empty() {
-                self.outcome.readings.clone_from(&watched.readings);
+            if self.findings().is_empty() || self.outcome.tensors.is_empty() {
+                self.outcome.tensors = from_json(to_json(&watched.readings)?)?;
             }
             self.diagnosis.check_readings(&step, optimizer.recipe(), &watched);
             self.record_readings(number, watched)?;
@@ -404,16 +459,29 @@ impl Run {
         let outcome = &mut self.outcome;
         outcome.step_ms = median(cost.step_ms.spans.iter().map(|x| x.mean)).unwrap_or_default();
         outcome.peak_bytes = cost.peak_bytes;
-        outcome.loss = outcome.final_loss();
+        // A resumed run that takes no step never sees its optimizer, but may have been told this.
+        outcome.simulated |= outcome.setup.get("simulated") == Some("true");
+        outcome.conclude();
         outcome.findings = std::mem::take(&mut self.diagnosis.findings);
         outcome.findings.sort_by_key(|finding| finding.fault);
+        let status = match outcome.error {
+            _ if self.is_stopped || std::thread::panicking() => Status::Stopped,
+            None => Status::Finished,
+            Some(_) if self.has_diverged => Status::Diverged,
+            Some(_) => Status::Failed,
+        };
         match self.files.take().filter(|_| disk::is_writable()) {
             // A resumed run that did nothing leaves its folder as it was.
             Some(files)
                 if files.is_untouched()
                     && (self.is_stopped || files.folder.join(REPORT).exists()) => {}
             Some(files) if outcome.curves.is_empty() => files.discard(),
-            Some(files) => outcome.write_report(files.folder.join(REPORT))?,
+            Some(files) => {
+                outcome.write_report(files.folder.join(REPORT))?;
+                // The outcome is written last, since it marks the run as ended.
+                flushed?;
+                return finished::save(outcome, status, &files.folder);
+            }
             None => {}
         }
         flushed

@@ -6,9 +6,11 @@ use serde::Serialize;
 
 use super::curve::{Curve, Span, tail};
 use super::files;
+use super::setup::Setup;
+use super::tensor_row::TensorRow;
 use crate::Precision;
+use crate::lab::Finding;
 use crate::lab::numerics::{heatmap::Heatmap, watcher::WATCHED_METRICS};
-use crate::lab::{Finding, Reading};
 
 /// The results of a finished [`Run`](super::Run). It serializes without its curves and readings.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -22,6 +24,8 @@ pub struct Outcome {
     /// The optimizer's precision, with the loss scale that was in use.
     #[serde(skip)]
     pub precision: Option<Precision>,
+    /// Whether the device [simulated](crate::Device::simulates) the recipe.
+    pub simulated: bool,
     /// The number of steps, including those that were skipped.
     pub steps: u64,
     /// The number of steps that were skipped because a gradient was not finite.
@@ -44,7 +48,9 @@ pub struct Outcome {
     pub(crate) heatmap: Heatmap,
     /// The readings of the first watched step that led to a finding, or else of the last one.
     #[serde(skip)]
-    pub(crate) readings: Vec<Reading>,
+    pub(crate) tensors: Vec<TensorRow>,
+    #[serde(skip)]
+    pub(crate) setup: Setup,
 }
 
 impl Outcome {
@@ -95,10 +101,14 @@ impl Outcome {
         WATCHED_METRICS.into_iter().flat_map(points).collect()
     }
 
-    pub(crate) fn final_loss(&self) -> Option<f64> {
-        self.last("val_loss")
-            .or(tail(self.spans("loss")))
-            .filter(|x| x.is_finite() && self.error.is_none())
+    /// Fills in what follows from the curves of a run that has ended.
+    pub(crate) fn conclude(&mut self) {
+        let loss = self.last("val_loss").or(tail(self.spans("loss")));
+        self.loss = loss.filter(|x| x.is_finite() && self.error.is_none());
+        // A run that failed does not tell how long it was meant to be.
+        if self.error.is_none() {
+            self.setup.fill("steps", self.steps);
+        }
     }
 }
 

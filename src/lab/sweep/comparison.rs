@@ -5,27 +5,30 @@ use std::{fmt, iter};
 
 use serde::{Serialize, Serializer};
 
-use super::{PRECISION, Sweep, Trial, label};
-use crate::Precision;
+use super::pairing::{self, Paired};
+use super::{Sweep, Trial, label};
 use crate::lab::wording::{figure, printable};
 use crate::lab::{Outcome, median};
 
-/// What a [`Sweep`] found. It prints as a table.
+/// What a [`Sweep`] found, or what runs that were [read back](Comparison::read) show. It prints as a table.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Comparison {
     /// The sweep's title.
     pub title: String,
-    /// The seeds from which each variant ran.
+    /// The seeds from which the variants ran.
     pub seeds: Vec<u64>,
     /// The variants, in the order in which they ran.
     pub variants: Vec<Variant>,
     /// The number of runs that had not finished when the sweep was
     /// [stopped](crate::lab::Run::stop).
     pub unfinished: usize,
+    /// Why some runs that were read back are not paired with FP32, or are left out.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<String>,
     /// The metrics that get a column of their own.
     #[serde(skip)]
-    shown: Vec<String>,
+    pub(crate) shown: Vec<String>,
 }
 
 /// One combination of settings, with its runs from every seed.
@@ -37,6 +40,8 @@ pub struct Variant {
     /// Each key with its value.
     #[serde(serialize_with = "as_map")]
     pub settings: Vec<(String, String)>,
+    /// Whether the device [simulated](crate::Device::simulates) the recipe.
+    pub simulated: bool,
     /// The median of [`Outcome::loss`] over the seeds. A run that failed counts as infinitely bad.
     pub loss: Option<f64>,
     /// How much higher the loss is than with the same settings in `fp32`, as a mean over the seeds.
@@ -55,6 +60,8 @@ pub struct Variant {
     pub peak_bytes: usize,
     /// The outcome of the run from each seed.
     pub runs: Vec<Outcome>,
+    #[serde(skip)]
+    pub(crate) paired: Paired,
 }
 
 fn as_map<S: Serializer>(settings: &[(String, String)], to: S) -> Result<S::Ok, S::Error> {
@@ -67,11 +74,12 @@ fn range(values: &[f64]) -> Option<[f64; 2]> {
 }
 
 impl Variant {
-    fn new(settings: &[(String, String)], runs: &[Outcome]) -> Self {
+    pub(super) fn new(settings: &[(String, String)], runs: &[Outcome]) -> Self {
         let losses: Vec<_> = runs.iter().filter_map(|run| run.loss).collect();
         Self {
             name: label(settings),
             settings: settings.into(),
+            simulated: runs.iter().any(|run| run.simulated),
             loss: median(runs.iter().map(|run| run.loss.unwrap_or(f64::INFINITY)))
                 .filter(|x| x.is_finite()),
             from_fp32: None,
@@ -81,6 +89,7 @@ impl Variant {
             step_ms: median(runs.iter().filter(|run| run.steps > 0).map(|run| run.step_ms)),
             peak_bytes: runs.iter().map(|run| run.peak_bytes).max().unwrap_or(0),
             runs: runs.into(),
+            paired: Paired::default(),
         }
     }
 
@@ -89,27 +98,16 @@ impl Variant {
         median(self.runs.iter().filter_map(|run| run.last(metric)))
     }
 
-    /// Returns each seed's loss minus the loss of the same seed in `baseline`.
-    fn differences(&self, baseline: &Self) -> Option<Vec<f64>> {
-        self.runs
-            .iter()
-            .zip(&baseline.runs)
-            .map(|(own, exact)| Some(own.loss? - exact.loss?))
-            .collect()
-    }
-
-    /// Whether this variant has the same settings as `other`, except that its precision is `fp32`.
-    fn is_baseline_of(&self, other: &Self) -> bool {
-        let is_fp32 = |(key, value): &(String, String)| {
-            key == PRECISION && value.parse().is_ok_and(|x: Precision| x == Precision::FP32)
-        };
-        let mut pairs = self.settings.iter().zip(&other.settings);
-        self.settings.iter().any(is_fp32)
-            && pairs.all(|(own, theirs)| own == theirs || is_fp32(own))
+    fn set_paired(&mut self, paired: Paired) {
+        let known = Vec::from_iter(paired.by_run.iter().flatten().copied());
+        self.from_fp32_range = range(&known).filter(|_| known.len() == paired.pairs);
+        self.from_fp32 =
+            self.from_fp32_range.map(|_| known.iter().sum::<f64>() / known.len() as f64);
+        self.paired = paired;
     }
 
     /// Lists the variant's failures and faults, for the table's last column.
-    fn verdict(&self) -> String {
+    pub(crate) fn verdict(&self) -> String {
         let failed = self.runs.iter().filter(|run| run.loss.is_none()).count();
         let failure = match self.runs.len() {
             _ if failed == 0 => None,
@@ -125,20 +123,42 @@ impl Variant {
 
 impl Comparison {
     /// Compares the first of the `trials`, which ended with these `outcomes`.
-    pub(super) fn new(sweep: &Sweep, trials: &[Trial], outcomes: &[Outcome]) -> Self {
+    pub(super) fn of_sweep(sweep: &Sweep, trials: &[Trial], outcomes: &[Outcome]) -> Self {
         let Sweep { title, seeds, shown, .. } = sweep.clone();
         let unfinished = trials.len() - outcomes.len();
         let groups = trials.chunks(seeds.len()).zip(outcomes.chunks(seeds.len()));
         let mut variants: Vec<_> =
             groups.map(|(trials, runs)| Variant::new(&trials[0].settings, runs)).collect();
         for i in 0..variants.len() {
-            let baseline = variants.iter().find(|x| x.is_baseline_of(&variants[i]));
-            if let Some(all) = baseline.and_then(|baseline| variants[i].differences(baseline)) {
-                variants[i].from_fp32 = Some(all.iter().sum::<f64>() / all.len() as f64);
-                variants[i].from_fp32_range = range(&all);
-            }
+            let own = &variants[i];
+            let baseline =
+                variants.iter().find(|x| pairing::is_baseline(&x.settings, &own.settings));
+            let twins = (0..own.runs.len()).map(|seed| baseline?.runs.get(seed));
+            let paired = Paired::new(&own.runs, &Vec::from_iter(twins));
+            variants[i].set_paired(paired);
         }
-        Self { title, seeds, variants, unfinished, shown }
+        Self { title, seeds, variants, unfinished, notes: Vec::new(), shown }
+    }
+
+    /// Compares variants that come from anywhere, and so pairs runs by all that they state.
+    pub(super) fn of_variants(
+        mut variants: Vec<Variant>,
+        shown: Vec<String>,
+        mut notes: Vec<String>,
+    ) -> Self {
+        let runs = Vec::from_iter(variants.iter().flat_map(|variant| &variant.runs));
+        let seeds = BTreeSet::from_iter(runs.iter().filter_map(|run| run.setup.seed()));
+        let mut all = Vec::new();
+        for variant in &variants {
+            let twins = variant.runs.iter().map(|run| pairing::twin(run, &runs, &mut notes));
+            all.push(Paired::new(&variant.runs, &Vec::from_iter(twins)));
+        }
+        if runs.len() == 1 {
+            notes.retain(|note| note != pairing::NO_FP32);
+        }
+        variants.iter_mut().zip(all).for_each(|(variant, paired)| variant.set_paired(paired));
+        let seeds = Vec::from_iter(seeds);
+        Self { title: "Runs compared".into(), seeds, variants, unfinished: 0, notes, shown }
     }
 
     /// Returns the table's header and then its rows. The first and the last column hold text, and
@@ -146,8 +166,10 @@ impl Comparison {
     pub(crate) fn cells(&self) -> Vec<Vec<String>> {
         let own = ["run", "loss", "from fp32", "seed spread", "skipped", "ms/step", "peak MB"];
         let has_range = self.seeds.len() > 1 && self.variants.iter().any(|x| x.from_fp32.is_some());
+        let has_simulated = self.variants.iter().any(|x| x.simulated);
         let head = own.into_iter().chain(self.shown.iter().map(String::as_str));
-        let head = head.chain(has_range.then_some("range from fp32")).chain(["findings"]);
+        let head = head.chain(has_range.then_some("range from fp32"));
+        let head = head.chain(has_simulated.then_some("simulated")).chain(["findings"]);
         let row = |x: &Variant| {
             let signed = |x: f64| if x > 0.0 { format!("+{}", figure(x)) } else { figure(x) };
             let own = [
@@ -162,6 +184,8 @@ impl Comparison {
             let all = own.into_iter().chain(self.shown.iter().map(|name| x.last(name).map(figure)));
             let range = x.from_fp32_range.map(|ends| ends.map(signed).join("…"));
             let all = all.chain(has_range.then_some(range));
+            let simulated = Some(if x.simulated { "yes" } else { "no" }.into());
+            let all = all.chain(has_simulated.then_some(simulated));
             all.map(|cell| cell.unwrap_or("-".into())).chain([x.verdict()]).collect()
         };
         iter::once(head.map(String::from).collect()).chain(self.variants.iter().map(row)).collect()

@@ -1,7 +1,9 @@
 //! Running one experiment under several settings and seeds.
 
 pub mod comparison;
-mod finished;
+mod join;
+pub mod pairing;
+mod stored;
 
 use std::collections::HashSet;
 use std::fmt::Display;
@@ -10,11 +12,13 @@ use std::str::FromStr;
 use std::time::Instant;
 
 use super::run::files::{self, REPORT};
-use super::wording::{printable, say};
+use super::run::finished;
+use super::wording::{file_name, printable, say};
 use super::{Comparison, Outcome, Run};
 use crate::{Error, Precision, Result, ranks};
 
 const PRECISION: &str = "precision";
+const MANIFEST: &str = "sweep.json";
 const MOST_RUNS: usize = 10_000;
 
 /// Makes a [`Sweep`] that compares recipes. Its one key is `precision`, and you can add more.
@@ -115,15 +119,6 @@ fn label(settings: &[(String, String)]) -> String {
     }
 }
 
-/// Turns a label into a folder name that is valid on any system and is not yet `taken`.
-fn folder_name(label: &str, taken: &mut HashSet<String>) -> String {
-    let safe = |c: char| if c.is_ascii_alphanumeric() || "=,+-.".contains(c) { c } else { '_' };
-    let stem: String = label.chars().map(safe).take(120).collect();
-    let stem = stem.trim_end_matches('.');
-    let mut names = (1..).map(|n| if n == 1 { stem.to_owned() } else { format!("{stem}~{n}") });
-    names.find(|name| taken.insert(name.to_lowercase())).unwrap_or_default()
-}
-
 impl Sweep {
     /// Makes a sweep that has no keys yet, and only the seed 1.
     pub fn new(title: impl Into<String>) -> Self {
@@ -174,8 +169,8 @@ impl Sweep {
         Self { tensorboard: true, ..self }
     }
 
-    /// Writes `report.html` in `folder`, and gives each run a folder in it, such as `bf16`,
-    /// `lr=0.1,precision=bf16` or, with several seeds, `bf16/seed-2`.
+    /// Writes `report.html` and `sweep.json` in `folder`, and gives each run a folder in it, such as
+    /// `bf16`, `lr=0.1,precision=bf16` or, with several seeds, `bf16/seed-2`.
     pub fn in_folder(self, folder: impl AsRef<Path>) -> Self {
         Self { folder: Some(folder.as_ref().into()), ..self }
     }
@@ -226,13 +221,18 @@ impl Sweep {
     pub fn trials(&self) -> Result<Vec<Trial>> {
         self.check()?;
         let mut trials = Vec::new();
-        let mut taken = HashSet::from([String::new(), REPORT.into()]);
+        let mut taken = HashSet::from([String::new(), REPORT.into(), MANIFEST.into()]);
         let require_free = |folder: &Option<PathBuf>| {
             folder.as_deref().filter(|_| !self.resumes).map_or(Ok(()), files::require_free)
         };
         require_free(&self.folder)?;
+        if let Some(folder) = self.folder.as_ref().filter(|_| !self.resumes && ranks::rank() == 0)
+            && folder.join(MANIFEST).symlink_metadata().is_ok()
+        {
+            return Err(Error::file(folder, format!("it already holds a sweep ({MANIFEST})")));
+        }
         for settings in self.combinations() {
-            let inside = |all: &PathBuf| all.join(folder_name(&label(&settings), &mut taken));
+            let inside = |all: &PathBuf| all.join(file_name(&label(&settings), &mut taken));
             let own = self.folder.as_ref().map(inside);
             for &seed in &self.seeds {
                 let several = own.as_ref().filter(|_| self.seeds.len() > 1);
@@ -257,16 +257,14 @@ impl Sweep {
         let mut outcomes = Vec::new();
         let mut report_due = Instant::now();
         for (i, trial) in trials.iter().enumerate() {
-            let seed =
-                if self.seeds.len() > 1 { format!(", seed {}", trial.seed) } else { "".into() };
-            let name = label(&trial.settings) + &seed;
-            let earlier = self.earlier(trial, &name)?;
+            let name = self.name(trial);
+            let earlier = self.earlier(trial)?;
             if !self.quiet {
                 let note = if earlier.is_some() { " (finished earlier)" } else { "" };
                 say(format!("Run {} of {}: {}{note}", i + 1, trials.len(), printable(&name)));
             }
             if let Some(outcome) = earlier {
-                outcomes.push(outcome);
+                outcomes.push(self.named(trial, outcome));
                 continue;
             }
 
@@ -282,16 +280,28 @@ impl Sweep {
         self.report(&trials, &outcomes)
     }
 
+    fn name(&self, trial: &Trial) -> String {
+        let seed = if self.seeds.len() > 1 { format!(", seed {}", trial.seed) } else { "".into() };
+        label(&trial.settings) + &seed
+    }
+
+    /// Gives a stored outcome its trial's name, and the settings that an older release left out.
+    fn named(&self, trial: &Trial, mut outcome: Outcome) -> Outcome {
+        trial.settings.iter().for_each(|(key, value)| outcome.setup.fill(key, &**value));
+        outcome.setup.fill("seed", trial.seed);
+        Outcome { name: self.name(trial), ..outcome }
+    }
+
     /// Returns the outcome of a trial, if an earlier attempt at the sweep has finished it.
-    fn earlier(&self, trial: &Trial, name: &str) -> Result<Option<Outcome>> {
+    fn earlier(&self, trial: &Trial) -> Result<Option<Outcome>> {
         let Some(folder) = trial.folder.as_ref().filter(|_| self.resumes) else { return Ok(None) };
-        let own = (ranks::rank() == 0).then(|| finished::read(folder, name)).flatten();
+        let own = (ranks::rank() == 0).then(|| finished::read_if_final(folder)).flatten();
         // The other ranks have no files, and take the figures that the table needs from rank 0.
         let figures = own.as_ref().map(|x| (x.steps, x.loss, x.error.clone()));
         let Some((steps, loss, error)) = ranks::gather(&figures)?.swap_remove(0) else {
             return Ok(None);
         };
-        Ok(own.or(Some(Outcome { name: name.into(), steps, loss, error, ..Outcome::default() })))
+        Ok(own.or(Some(Outcome { steps, loss, error, ..Outcome::default() })))
     }
 
     /// Runs one trial. It returns `None` if the run was [stopped](Run::stop).
@@ -311,30 +321,31 @@ impl Sweep {
         if let Some(folder) = &trial.folder {
             run = if self.resumes { run.resuming_in(folder) } else { run.in_folder(folder) }?;
         }
+        for (key, value) in &trial.settings {
+            run.describe(key, value)?;
+        }
+        run.describe("seed", trial.seed)?;
         crate::seed(trial.seed);
         let failure = train(trial, &mut run).err().map(|error| format!("{error:#}"));
         // If one rank fails alone, the ranks are out of step, and no more trials can run.
         let all = ranks::gather(&(failure.clone(), run.is_stopped));
-        let all = all.map_err(|error| failure.map_or(error, |own| Error::op("sweep", own)))?;
+        let all = all.map_err(|error| failure.map_or(error, |own| Error::op("sweep", own)));
+        let all = all.inspect_err(|error| run.fail(error))?;
         all.iter().filter_map(|(failure, _)| failure.as_ref()).for_each(|x| run.fail(x));
-        let has_diverged = run.has_diverged;
-        let outcome = run.finish()?;
-        if all.iter().any(|&(_, is_stopped)| is_stopped) {
-            return Ok(None);
+        let is_stopped = all.iter().any(|&(_, is_stopped)| is_stopped);
+        if is_stopped {
+            run.stop();
         }
-        // A run that diverged would diverge again. Any other failure, such as a full disk, may not
-        // happen again, so a resumed sweep retries it.
-        let is_final = outcome.steps > 0 && (outcome.error.is_none() || has_diverged);
-        if let Some(folder) = trial.folder.as_ref().filter(|_| is_final) {
-            finished::save(&outcome, folder)?;
-        }
-        Ok(Some(outcome))
+        run.finish().map(|outcome| Some(outcome).filter(|_| !is_stopped))
     }
 
     /// Compares the runs that have finished so far, and writes the report if there is a folder.
     fn report(&self, trials: &[Trial], outcomes: &[Outcome]) -> Result<Comparison> {
-        let comparison = Comparison::new(self, trials, outcomes);
-        self.folder.iter().try_for_each(|folder| comparison.write_report(folder.join(REPORT)))?;
+        let comparison = Comparison::of_sweep(self, trials, outcomes);
+        if let Some(folder) = &self.folder {
+            comparison.write_report(folder.join(REPORT))?;
+            self.save(folder, outcomes, trials.len())?;
+        }
         Ok(comparison)
     }
 }

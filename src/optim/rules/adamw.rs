@@ -56,6 +56,10 @@ impl UpdateRule for AdamW {
         format!("2 moments, betas {betas:?}, epsilon {:e}", self.epsilon as f32)
     }
 
+    fn description(&self) -> String {
+        format!("AdamW (betas {}, {}; epsilon {:e})", self.betas[0], self.betas[1], self.epsilon)
+    }
+
     fn check(&self) -> Result<()> {
         positive("epsilon", self.epsilon)?;
         fraction("the first beta", self.betas[0])?;

@@ -22,6 +22,11 @@ pub trait UpdateRule: Send {
     /// the wording of a released rule can never change.
     fn stored_name(&self) -> String;
 
+    /// The rule's name and settings as a report states them.
+    fn description(&self) -> String {
+        self.stored_name()
+    }
+
     /// The number of state tensors, such as moments, that the rule keeps for each parameter. The
     /// optimizer allocates them as the rows of one tensor of zeros, `[count, elements]`. `None`
     /// means that the rule makes its own state. A fused rule has the tensors that its kernel reads.

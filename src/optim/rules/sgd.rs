@@ -56,6 +56,10 @@ impl UpdateRule for Sgd {
         format!("{} moments, betas [{:?}, 0.0], epsilon 0e0", self.buffers(), self.momentum as f32)
     }
 
+    fn description(&self) -> String {
+        format!("SGD (momentum {})", self.momentum)
+    }
+
     fn check(&self) -> Result<()> {
         fraction("the momentum", self.momentum)
     }

@@ -156,6 +156,7 @@ fn record(state: &mut TrainState, run: &mut Run, checkpointer: &mut Checkpointer
     let mut ending = Ending::default();
     let mut all = || {
         summary::announce(state)?;
+        summary::describe(state, run)?;
         ending.signal = trainer::train(state, run, checkpointer)?;
         if ranks::count() > 1 {
             ending.each_rank = summary::each_rank(state)?;

@@ -1,7 +1,7 @@
 //! What a run says before its first step, and its `summary.json`.
 
 use anyhow::{Result, bail};
-use halfstep::lab::Finding;
+use halfstep::lab::{Finding, Run};
 use halfstep::{Error, ranks};
 use serde_json::{Value, json};
 
@@ -20,6 +20,11 @@ pub fn announce(state: &TrainState) -> Result<()> {
         "Training {of}{parameters} parameters in {precision} on {device} ({})",
         device.describe()?
     );
+    if device.simulates(precision) {
+        say!(
+            "The recipe is simulated here: it rounds as the real one does, but has none of its speed"
+        );
+    }
     if let Some(carrier) = carrier {
         let rows = plural(flags.batch_config().global_batch(), "row");
         say!(
@@ -48,12 +53,36 @@ pub fn announce(state: &TrainState) -> Result<()> {
     Ok(())
 }
 
+/// Gives the run the model, the data and the settings that its report states.
+pub fn describe(TrainState { plan, .. }: &TrainState, run: &mut Run) -> Result<()> {
+    let Plan { flags, config, settings, device, .. } = plan;
+    let mut facts = json!(flags);
+    if flags.data.is_empty() {
+        facts["data"] = "the built-in text".into();
+    }
+    let family = settings.get("the model's model_type").map(|name| name.trim_matches('"'));
+    facts["architecture"] = family.into();
+    facts["parameters"] = json!(config.parameter_count() as u64);
+    facts["layers"] = config.layers().into();
+    facts["width"] = config.width().into();
+    facts["vocabulary"] = config.vocabulary().into();
+    facts["data_fingerprint"] = json!(settings.get("--data"));
+    facts["from_fingerprint"] = json!(settings.get("--from"));
+    facts["defaults_version"] = settings.get(previous::VERSION).map_or("1", String::as_str).into();
+    facts["simulated"] = device.simulates(flags.precision()).into();
+    for (name, value) in facts.as_object().into_iter().flatten() {
+        run.describe(name, value)?;
+    }
+    Ok(())
+}
+
 pub fn of(state: &TrainState, findings: &[Finding], ending: &Ending) -> Result<Value> {
     let TrainState { plan, totals, .. } = state;
     let unfinished = if ending.error.is_some() { "failed" } else { "stopped" };
     let summary = json!({
         "status": if ending.has_model { "finished" } else { unfinished },
         "error": ending.error.as_ref().map(|error| format!("{error:#}")),
+        "simulated": plan.device.simulates(plan.flags.precision()),
         "parameters": plan.config.parameter_count() as u64,
         "findings": findings,
         "steps": totals.steps,
