@@ -3,10 +3,10 @@
 use std::fs::{self, read_to_string};
 use std::path::{Path, PathBuf};
 
-use halfstep::Precision;
 use halfstep::lab::{self, Comparison, Outcome, Run, Sweep};
 use halfstep::nn::{Layer, Linear, Module};
 use halfstep::optim::{Optimizer, Sgd};
+use halfstep::{Error, Precision};
 
 use super::*;
 
