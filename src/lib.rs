@@ -64,6 +64,7 @@ pub mod text;
 #[doc = include_str!("../docs/precision.md")]
 #[doc = include_str!("../docs/instruments.md")]
 #[doc = include_str!("../docs/lab.md")]
+#[doc = include_str!("../docs/reports.md")]
 #[doc = include_str!("../docs/long-runs.md")]
 #[doc = include_str!("../docs/published.md")]
 #[doc = include_str!("../docs/distributed.md")]

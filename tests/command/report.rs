@@ -67,6 +67,10 @@ fn separate_runs_join_into_the_table_that_compare_gives() {
     for key in ["name", "loss", "from_fp32", "from_fp32_range", "seed_spread"] {
         assert_eq!(got["variants"][1][key], want["variants"][1][key], "{key}");
     }
+    // This folder holds both sweeps and both runs, so each of the four runs is there twice.
+    let whole = place.json("report .");
+    assert_eq!(whole["variants"][1]["from_fp32"], want["variants"][1]["from_fp32"]);
+    assert_eq!(whole["notes"].as_array().unwrap().len(), 4);
 }
 
 #[test]

@@ -188,7 +188,7 @@ pub fn dots(rows: &[Row], axis: Axis) -> Drawn {
     let values = rows.iter().flat_map(|row| &row.values).map(|&value| bounded(value));
     let widths = axis_range(values.chain((axis != Axis::Any).then_some(0.0)));
     let count = rows.len() as f64;
-    let height = 36 * rows.len() as u32 + 40;
+    let height = 38 * rows.len() as u32 + 40;
     let mut svg = String::new();
     let area = SVGBackend::with_string(&mut svg, (WIDTH, height)).into_drawing_area();
     let mut chart = ChartBuilder::on(&area)
@@ -212,14 +212,15 @@ pub fn dots(rows: &[Row], axis: Axis) -> Drawn {
     }
     for (i, Row { pen, name, values }) in rows.iter().enumerate() {
         let top = count - i as f64;
-        let y = top - 0.72;
+        let y = top - 0.7;
         let each: Vec<_> = values.iter().map(|&value| Span::of(0, bounded(value))).collect();
         let Span { mean, min, max, .. } = Span::joined(&each);
         let color = pen.color();
         chart.draw_series([Text::new(elided(name, 56), (widths.start, top - 0.1), FONT)])?;
         chart.draw_series([
+            PathElement::new([(widths.start, top), (widths.end, top)], GRID.stroke_width(1)),
             PathElement::new([(min, y), (max, y)], color.mix(0.3).stroke_width(8)),
-            PathElement::new([(mean, y - 0.22), (mean, y + 0.22)], color.stroke_width(2)),
+            PathElement::new([(mean, y - 0.2), (mean, y + 0.2)], color.stroke_width(2)),
         ])?;
         chart.draw_series(each.iter().map(|x| Circle::new((x.mean, y), 4, color.filled())))?;
     }

@@ -165,7 +165,7 @@ impl Comparison {
     /// the others hold numbers.
     pub(crate) fn cells(&self) -> Vec<Vec<String>> {
         let own = ["run", "loss", "from fp32", "seed spread", "skipped", "ms/step", "peak MB"];
-        let has_range = self.seeds.len() > 1 && self.variants.iter().any(|x| x.from_fp32.is_some());
+        let has_range = self.variants.iter().any(|x| x.from_fp32.is_some() && x.paired.pairs > 1);
         let has_simulated = self.variants.iter().any(|x| x.simulated);
         let head = own.into_iter().chain(self.shown.iter().map(String::as_str));
         let head = head.chain(has_range.then_some("range from fp32"));
@@ -182,7 +182,8 @@ impl Comparison {
                 Some(format!("{:.2}", x.peak_bytes as f64 / 1e6)),
             ];
             let all = own.into_iter().chain(self.shown.iter().map(|name| x.last(name).map(figure)));
-            let range = x.from_fp32_range.map(|ends| ends.map(signed).join("…"));
+            let range = x.from_fp32_range.filter(|_| x.paired.pairs > 1);
+            let range = range.map(|ends| ends.map(signed).join("…"));
             let all = all.chain(has_range.then_some(range));
             let simulated = Some(if x.simulated { "yes" } else { "no" }.into());
             let all = all.chain(has_simulated.then_some(simulated));

@@ -66,7 +66,12 @@ impl Comparison {
                 shown.extend(sweep.shown);
                 found.extend(sweep.variants);
             } else {
-                found.extend(read_runs_inside(folder)?);
+                let inside = read_runs_inside(folder)?;
+                if inside.is_empty() {
+                    let reason = "it holds no run of train, compare, sweep or a script";
+                    return Err(Error::file(folder, reason));
+                }
+                found.extend(inside);
             }
         }
         if found.is_empty() {
@@ -130,8 +135,9 @@ fn name_apart(mut groups: Vec<Variant>) -> Vec<Variant> {
         let shares_name = |all: &[Variant], j: usize| all[i].settings == all[j].settings;
         while let Some(other) = (i + 1..groups.len()).find(|&j| shares_name(&groups, j)) {
             let [a, b] = [i, other].map(|j| &groups[j].runs[0].setup);
-            let key = a.distinctions(b).into_iter().find(|&key| a.get(key) != b.get(key));
-            let key = key.map(String::from);
+            let is_new = |key: &&str| groups[i].settings.iter().all(|(known, _)| known != key);
+            let mut keys = a.distinctions(b).into_iter().filter(is_new);
+            let key = keys.find(|&key| a.get(key) != b.get(key)).map(String::from);
             for j in Vec::from_iter((i..groups.len()).filter(|&j| shares_name(&groups, j))) {
                 let run = &groups[j].runs[0];
                 let setting = match &key {

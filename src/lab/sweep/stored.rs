@@ -9,7 +9,7 @@ use super::comparison::Variant;
 use super::{Comparison, MANIFEST, PRECISION, Sweep};
 use crate::base::words::plural;
 use crate::lab::Outcome;
-use crate::lab::run::files::{METRICS, OUTCOME};
+use crate::lab::run::files::{METRICS, OUTCOME, REPORT};
 use crate::lab::run::finished::{self, SUMMARY, read_json};
 use crate::{Error, Precision, Result};
 
@@ -100,7 +100,7 @@ fn settings_of(folder: &Path) -> Vec<(String, String)> {
 }
 
 /// Reads the runs in a folder that has no `sweep.json`, such as a sweep of an older release. Each
-/// becomes a variant of its own.
+/// becomes a variant of its own. The folder may also hold whole sweeps, as `runs` does.
 pub fn read_runs_inside(folder: &Path) -> Result<Vec<Variant>> {
     let summary = read_json(&folder.join(SUMMARY))?;
     require_finished(folder, summary["unfinished"].as_u64().unwrap_or(0) as usize)?;
@@ -109,6 +109,13 @@ pub fn read_runs_inside(folder: &Path) -> Result<Vec<Variant>> {
     inside.sort_by_key(|own| listed.iter().position(|variant| variant["name"] == name_of(own)));
     let mut variants = Vec::new();
     for own in inside {
+        if own.join(MANIFEST).exists() {
+            variants.extend(read_sweep(&own)?.variants);
+            continue;
+        } else if own.join(REPORT).exists() && !holds_run(&own) && !own.is_symlink() {
+            variants.extend(read_runs_inside(&own)?);
+            continue;
+        }
         let settings = settings_of(&own);
         let seeds = subfolders(&own)?.into_iter().filter(|run| seed_of(run).is_some());
         let runs = [own.clone()].into_iter().chain(seeds);
@@ -121,11 +128,9 @@ pub fn read_runs_inside(folder: &Path) -> Result<Vec<Variant>> {
     }
     let runs = listed.iter().filter_map(|variant| variant["runs"].as_array()).flatten();
     let expected = runs.filter(|run| run["steps"] != 0).count();
-    match variants.len() {
-        0 => Err(Error::file(folder, "it holds no run of train, compare, sweep or a script")),
-        found if found < expected => {
-            Err(Error::file(folder, format!("it has only {found} of the sweep's {expected} runs")))
-        }
-        _ => Ok(variants),
+    if variants.len() < expected {
+        let reason = format!("it has only {} of the sweep's {expected} runs", variants.len());
+        return Err(Error::file(folder, reason));
     }
+    Ok(variants)
 }
