@@ -112,7 +112,7 @@ impl Reference {
 fn main() -> common::Outcome {
     let Experiment { device, path } = Experiment::from_flags()?;
     let mut text = Text::read(path.as_deref())?;
-    text.batch_size = 2;
+    text.batch_size = 4;
     text.validation_stride = 16;
     let sweep = Sweep::new("MXFP8, MXFP4, and NVFP4 with each ingredient taken away");
     let sweep = sweep.set("precision", RECIPES).seeds(1..=3);
@@ -121,7 +121,7 @@ fn main() -> common::Outcome {
     let mut references = HashMap::new();
     experiment::show("four_bits", sweep, |trial, run| {
         let recipe = trial.precision()?;
-        let micro = Micro { steps: STEPS, lr: 3e-3, ..Micro::new(recipe) };
+        let micro = Micro { steps: STEPS, ..Micro::new(recipe) };
         let model = micro.train(&text, device, run)?;
         if recipe == Precision::FP32 {
             let batches = (0..BATCHES).map(|_| text.batch(device)).collect::<Result<Vec<_>>>()?;

@@ -24,6 +24,7 @@ mod refusals;
 mod released;
 mod report;
 mod resume;
+mod round;
 #[cfg(unix)]
 mod stopping;
 mod training;

@@ -28,6 +28,7 @@ mod report;
 mod report_files;
 mod rows;
 mod safe_defaults;
+mod scaled;
 #[cfg(feature = "cli")]
 mod text;
 mod watcher;

@@ -253,7 +253,7 @@ impl Figures {
             }
             div.charts {
                 @for Figure { title, drawing, .. } in &self.all {
-                    figure.tall[drawing.height > 400] { figcaption { (title) } (PreEscaped(&drawing.svg)) }
+                    figure.tall[drawing.height > 350] { figcaption { (title) } (PreEscaped(&drawing.svg)) }
                 }
             }
             @if !self.left_out.is_empty() {

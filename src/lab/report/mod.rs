@@ -199,7 +199,13 @@ impl Comparison {
             div.wide {
                 table.results {
                     tr { @for cell in &rows[0] { th { (cell) } } }
-                    @for row in &rows[1..] { tr { @for cell in row { td { (cell) } } } }
+                    @for row in &rows[1..] {
+                        tr {
+                            // A long name wraps between its parts.
+                            td { @for part in row[0].split_inclusive(['+', ',']) { span { (part) } } }
+                            @for cell in &row[1..] { td { (cell) } }
+                        }
+                    }
                 }
             }
             p.note { @if any_simulated { (SIMULATED) } @else { "Every recipe ran in its native formats." } }

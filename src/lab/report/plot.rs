@@ -12,6 +12,8 @@ use crate::lab::wording::{elided, significant};
 pub const WIDTH: u32 = 520;
 /// A longer curve is drawn as this many points, each the mean of some steps.
 const POINTS: usize = 300;
+/// More bands than this would hide one another, so a chart of more curves has none.
+const MOST_BANDS: usize = 6;
 
 /// These begin with Okabe and Ito's palette, whose colors color-blind readers can tell apart.
 const COLORS: [u32; 12] = [
@@ -102,7 +104,7 @@ pub fn curves(all: &[(Pen, &[Span])], steps: u64, axis: Axis, marked: Option<&Ou
 
     // A single run's band goes from each point's minimum to its maximum, so that a spike shows
     // however long the run is.
-    let has_bands = marked.is_some() || axis == Axis::Difference;
+    let has_bands = marked.is_some() || axis == Axis::Difference && all.len() <= MOST_BANDS;
     let drawn = |x: &Span| if has_bands { [x.min, x.max] } else { [x.mean; 2] };
     let always: &[f64] = match axis {
         Axis::Any => &[],

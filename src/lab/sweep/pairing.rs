@@ -10,7 +10,7 @@ use crate::lab::wording::printable;
 pub const PAIRED_METRICS: [&str; 2] = ["loss", "val_loss"];
 pub const NO_FP32: &str = "No run is in fp32, so no run is paired with one.";
 /// A longer difference is averaged down to this many points at most.
-const MOST_POINTS: u64 = 150;
+const MOST_POINTS: u64 = 80;
 
 /// How a variant's runs differ from their twins.
 #[derive(Clone, Debug, Default)]
