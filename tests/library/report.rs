@@ -55,7 +55,7 @@ fn names_stay_text_and_in_their_folder() -> Result<()> {
         let report = read_to_string(folder.join("report.html")).unwrap();
         assert!(report.contains("&lt;script&gt;") && !report.contains("<script"));
     }
-    assert_eq!(all.read_dir().unwrap().count(), 4);
+    assert_eq!(all.read_dir().unwrap().count(), 5);
     Ok(())
 }
 
