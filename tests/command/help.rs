@@ -14,8 +14,8 @@ fn every_example_in_the_help_runs() {
     place.write("input.txt", TEXT.repeat(40) + "Once");
     let mut count = 0;
     for subcommand in [
-        "", "train", "generate", "eval", "quantize", "compare", "sweep", "plan", "profile",
-        "bench", "check",
+        "", "train", "generate", "eval", "quantize", "compare", "sweep", "report", "plan",
+        "profile", "bench", "check",
     ] {
         let help = printed(place.run(&format!("{subcommand} --help")).1);
         for line in help.lines().filter_map(|line| line.strip_prefix("  halfstep ")) {
@@ -30,7 +30,7 @@ fn every_example_in_the_help_runs() {
             count += 1;
         }
     }
-    assert_eq!(count, 14);
+    assert_eq!(count, 15);
 }
 
 #[test]
