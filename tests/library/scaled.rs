@@ -100,6 +100,10 @@ fn a_name_is_written_as_it_is_read() -> Result<()> {
         "fp8-block+accumulator=h100-unpromoted",
         "bf16+moments=8bit",
         "mxfp8+wide=fp32",
+        "mxfp8+forward=mxfp8-floor+backward=mxfp8-floor",
+        "fp8-row+forward=fp8-row+backward=fp8-row",
+        "mxfp8+forward=e3m2-row+backward=e3m2-row",
+        "fp8+forward=e2m1-scaled+backward=e2m1-scaled",
         "int8+requantize=false",
     ];
     for name in PRESETS.into_iter().chain(recipes) {

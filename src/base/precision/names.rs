@@ -8,7 +8,7 @@ use std::str::FromStr;
 use super::{MomentBits, Precision};
 use crate::{Error, Result, Rounding};
 
-const PRESETS: [(&str, Precision); 20] = [
+const GENERAL: [(&str, Precision); 10] = [
     ("fp32", Precision::FP32),
     ("tf32", Precision::TF32),
     ("bf16", Precision::BF16),
@@ -19,11 +19,15 @@ const PRESETS: [(&str, Precision); 20] = [
     ("bf16-stochastic", Precision::BF16_STOCHASTIC),
     ("bf16-kahan", Precision::BF16_KAHAN),
     ("fp8", Precision::FP8),
+];
+
+/// The published recipes. Of those that are equally near to a recipe, the first one names it.
+const PUBLISHED: [(&str, Precision); 10] = [
+    ("mxfp8", Precision::MXFP8),
     ("fp8-tensor", Precision::FP8_TENSOR),
     ("fp8-delayed", Precision::FP8_DELAYED),
     ("fp8-row", Precision::FP8_ROW),
     ("fp8-block", Precision::FP8_BLOCK),
-    ("mxfp8", Precision::MXFP8),
     ("mxfp6", Precision::MXFP6),
     ("mxfp4", Precision::MXFP4),
     ("nvfp4", Precision::NVFP4),
@@ -134,7 +138,7 @@ fn percentage(word: &str) -> Result<u32> {
 impl Precision {
     /// Whether this recipe sets a loss scale of its own, as `fp16+loss-scale=256` does.
     pub fn has_own_loss_scale(self) -> bool {
-        self.loss_scale != self.shortest_name().1.loss_scale
+        self.loss_scale != self.name().1.loss_scale
     }
 
     fn set_forward(&mut self, inputs: Rounding, weights: Rounding) {
@@ -142,12 +146,24 @@ impl Precision {
         self.forward_weights = (weights != inputs).then_some(weights);
     }
 
-    /// Returns the shortest name that parses to this recipe, and the recipe that the name starts from.
-    fn shortest_name(self) -> (String, Self) {
+    /// Returns this recipe's name, and the recipe that the name starts from. That is a published
+    /// recipe if one needs fewer changes, and otherwise whatever gives the shortest name.
+    fn name(self) -> (String, Self) {
+        let named = |(name, base): (&str, Self)| (format!("{name}{}", self.suffixes(base)), base);
+        let changes = |(name, _): &(String, Self)| name.matches('+').count();
         let format = self.forward.format.to_string();
-        let bases = PRESETS.into_iter().chain(Self::base(&format).map(|base| (&*format, base)));
-        let names = bases.map(|(name, base)| (format!("{name}{}", self.suffixes(base)), base));
-        names.min_by_key(|(name, _)| name.len()).expect("there are presets")
+        let plain = Self::base(&format).ok().filter(|_| !self.forward.format.is_integer());
+        let general = GENERAL.into_iter().chain(plain.map(|base| (&*format, base))).map(named);
+        let shortest = general.min_by_key(|(name, _)| name.len());
+        // A variation of a published format is named after that format's own recipe.
+        let forward = self.forward.to_string();
+        let mut published = PUBLISHED;
+        published.sort_by_key(|(name, _)| !forward.starts_with(name));
+        shortest
+            .into_iter()
+            .chain(published.map(named))
+            .min_by_key(changes)
+            .expect("there are presets")
     }
 
     /// Lists the `+field=value` suffixes that turn `base` into this recipe.
@@ -181,12 +197,13 @@ impl Precision {
 
     /// Reads the part of a name before the first `+`.
     fn base(word: &str) -> Result<Self> {
-        if let Some((_, preset)) = PRESETS.iter().find(|(name, _)| *name == word.replace('_', "-"))
+        let presets = [GENERAL, PUBLISHED].concat();
+        if let Some((_, preset)) = presets.iter().find(|(name, _)| *name == word.replace('_', "-"))
         {
             return Ok(*preset);
         }
         let rounding: Rounding = word.parse().map_err(|error| {
-            let known = PRESETS.map(|(name, _)| name).join(", ");
+            let known = Vec::from_iter(presets.iter().map(|(name, _)| *name)).join(", ");
             Error::Setting(format!("{word:?} is not a preset ({known}), and {error}"))
         })?;
         let format = rounding.format;
@@ -206,10 +223,10 @@ impl Precision {
     }
 }
 
-/// Writes the shortest name that parses to this recipe.
+/// Writes a name that parses to this recipe.
 impl fmt::Display for Precision {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&self.shortest_name().0)
+        f.pad(&self.name().0)
     }
 }
 
