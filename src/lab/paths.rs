@@ -53,6 +53,13 @@ impl Paths {
         all.filter(|&module| seen.insert(module)).collect()
     }
 
+    /// Counts the values in all the parameters, and in those that are not frozen.
+    pub fn sizes(&self) -> [usize; 2] {
+        let all = || self.parameters.values().map(|(_, parameter)| parameter);
+        let size = |parameter: &Parameter| parameter.value().len();
+        [all().map(size).sum(), all().filter(|x| !x.is_frozen()).map(size).sum()]
+    }
+
     /// Returns the parameters that belong to any of `modules`, which are paths or names.
     pub fn parameters(&self, modules: &[&str]) -> Vec<Parameter> {
         let is_chosen = |path| modules.contains(&path) || modules.contains(&self.name(path));

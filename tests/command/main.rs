@@ -24,6 +24,7 @@ mod ranks;
 mod records;
 mod refusals;
 mod released;
+mod report;
 mod resume;
 mod round;
 #[cfg(unix)]

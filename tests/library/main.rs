@@ -27,6 +27,7 @@ mod ranks;
 mod recipes;
 mod recompute;
 mod report;
+mod report_files;
 mod rows;
 mod safe_defaults;
 mod scaled;

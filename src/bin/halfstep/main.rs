@@ -23,6 +23,7 @@ mod plan;
 mod process;
 mod profile;
 mod quantize;
+mod report;
 mod round;
 mod staging;
 mod streams;
@@ -83,6 +84,9 @@ enum Command {
     /// Train once for each combination of some settings, and compare the runs
     #[command(after_help = "Example:\n  halfstep sweep --set lr=1e-3,1e-2 --seeds 3 --steps 500")]
     Sweep(sweep::Flags),
+    /// Redraw the report of a finished run, or join several, with figures as SVG and numbers as CSV
+    #[command(after_help = "Example:\n  halfstep report runs/0001 runs/0002 --out joined")]
+    Report(report::Flags),
     /// Find which modules and passes a precision harms, and test cures for it in paired runs
     #[command(after_help = "Example:\n  halfstep diagnose --precision e4m3 --steps 300")]
     Diagnose(diagnose::Flags),
@@ -200,6 +204,7 @@ fn run() -> Result<(), Failure> {
         Command::Round(flags) => round::run(&flags),
         Command::Compare(flags) => sweep::compare(flags),
         Command::Sweep(flags) => sweep::run("Settings compared", flags),
+        Command::Report(flags) => report::run(&flags),
         Command::Diagnose(flags) => diagnose::run(flags),
         Command::Profile(flags) => profile::run(flags),
         Command::Plan(flags) => plan::run(flags),
