@@ -1,7 +1,7 @@
 //! Instruments for studying precision and speed.
 //!
 //! A [`Run`] shows what low precision did to training, and a [`Sweep`] compares runs.
-//! [`diagnose`] finds what a recipe harms, and tests cures for it. The functions
+//! [`diagnose()`] finds what a recipe harms, and tests cures for it. The functions
 //! [`time`], [`against_fp32`] and [`profile`] tell how fast some work is and where its time goes.
 //!
 //! ```

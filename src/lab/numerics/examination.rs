@@ -1,4 +1,4 @@
-//! What [`diagnose`](crate::lab::diagnose) does inside a run, after each of its steps.
+//! What [`diagnose`](crate::lab::diagnose()) does inside a run, after each of its steps.
 
 use std::collections::HashMap;
 

@@ -1,6 +1,6 @@
 //! Measuring how far a step's gradients are from FP32's, and how much of that each module causes.
 //!
-//! Findings and [`diagnose`](crate::lab::diagnose) both rank modules with the code in this file.
+//! Findings and [`diagnose`](crate::lab::diagnose()) both rank modules with the code in this file.
 
 use std::collections::HashMap;
 

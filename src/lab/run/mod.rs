@@ -85,13 +85,13 @@ pub struct Run {
     watched_cost: Cost,
     /// Whether the optimizer has skipped too many steps in a row to go on.
     has_given_up: bool,
-    has_diverged: bool,
+    pub(super) has_diverged: bool,
     /// The loss of the last weights, as [`Run::verdict`] measured it.
     closing_loss: Option<f64>,
     pub(super) is_stopped: bool,
     /// Whether this run was made inside a dry run.
     is_dry: bool,
-    /// What [`diagnose`](super::diagnose) wants of this run, if it is one of its trials.
+    /// What [`diagnose`](super::diagnose()) wants of this run, if it is one of its trials.
     pub(super) examination: Option<Examination>,
 }
 
