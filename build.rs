@@ -162,6 +162,10 @@ impl Nvcc {
     fn targets(&self, stem: &str) -> Vec<String> {
         let all: &[_] = if stem.starts_with("hopper_") {
             &[("90a", "sm_90a,")]
+        } else if stem.starts_with("ada_") {
+            &[("89", "sm_89,")]
+        } else if stem.starts_with("fp8_") {
+            &[("89", "sm_89,"), ("90", "sm_90,")]
         } else {
             &[("75", "sm_75,"), ("80", "sm_80,sm_90,")]
         };

@@ -351,6 +351,14 @@ template <class T, int STRIPS, int WIDTH, int BUFFERS> struct HopperEpilogue {
         }
     }
 
+    // Waits until the warp's TMA stores have reached global memory.
+    DEVICE void flush() const {
+        if (uses_tma && lane == 0) {
+            asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+        }
+        __syncwarp();
+    }
+
     // Waits for the warp's TMA stores, because a block must not exit while they still read its
     // shared memory.
     DEVICE void drain() const {

@@ -1,4 +1,5 @@
-// The FP16 and BF16 matmul on Hopper. It sums each element in the same order as matmul.cuh.
+// The matmul on Hopper. In FP16 and BF16 it sums each element in the same order as matmul.cuh.
+// hopper_matmul_fp8.cu brings a main loop of its own.
 //
 // The kernel is persistent: one block stays on each multiprocessor, and takes one tile of 128 ×
 // WIDTH after another. Its warps are specialized. One producer thread keeps a ring of stages full
@@ -15,7 +16,7 @@
 //
 // Shared memory holds, in this order:
 //
-//     STAGES stages of [a: 128 × 64][b: WIDTH × 64]
+//     STAGES stages of [a: 128 rows][b: WIDTH rows], each 128 bytes deep
 //     the epilogue's buffers, for each of the 8 consumer warps
 //     the mbarriers
 #pragma once
@@ -32,28 +33,28 @@ struct Schedule {
     u32 overlaps; // This is nonzero under programmatic dependent launch.
 };
 
-template <class T, int WIDTH> struct HopperMatmul {
+// T is the type of a 16-bit result. `MainLoop` multiplies the operands in the ring.
+template <class T, int WIDTH, class MainLoop> struct HopperMatmul {
     static constexpr int HEIGHT = 128;
-    static constexpr int DEPTH = 64;
+    static constexpr int DEPTH = MainLoop::DEPTH;
     static constexpr int CONSUMER_WARPS = 8;
-    static constexpr bool PINGPONG = WIDTH == 128;
+    static constexpr bool PINGPONG = MainLoop::PINGPONG;
     // A warpgroup's part of a tile is this many strips of 64 rows, which is the height of a
     // `wgmma`.
     static constexpr int STRIPS = PINGPONG ? 2 : 1;
-    static constexpr int STAGES = PINGPONG ? 5 : 4;
+    static constexpr int STAGES = WIDTH == 128 ? 5 : 4;
     static constexpr int BUFFERS = WIDTH == 256 ? 2 : 4;
 
-    template <bool TRANSPOSED, int OUTER>
-    using Panel = SlabTile<TRANSPOSED ? DEPTH : OUTER, TRANSPOSED ? OUTER : DEPTH>;
     using Accumulators = Accumulator<16, WIDTH>[STRIPS];
     using Epilogue = HopperEpilogue<T, STRIPS, WIDTH, BUFFERS>;
 
-    static constexpr int A_BYTES = Panel<false, HEIGHT>::BYTES;
-    static constexpr int STAGE_BYTES = A_BYTES + Panel<false, WIDTH>::BYTES;
+    static constexpr int A_BYTES = HEIGHT * 128;
+    static constexpr int STAGE_BYTES = A_BYTES + WIDTH * 128;
     static constexpr int RING_BYTES = STAGES * STAGE_BYTES;
     static constexpr int BARRIERS = RING_BYTES + CONSUMER_WARPS * Epilogue::BYTES;
+    static constexpr int SPARE = BARRIERS + 8 * (2 * STAGES + 2 + CONSUMER_WARPS * BUFFERS);
     // The launch in src/ops/matmul/ asks for this much shared memory.
-    static_assert(BARRIERS + 8 * (2 * STAGES + 2 + CONSUMER_WARPS * BUFFERS) <= 225 * 1024);
+    static_assert(SPARE <= 226 * 1024);
 
     const Maps& maps;
     const Gemm& p;
@@ -70,6 +71,10 @@ template <class T, int WIDTH> struct HopperMatmul {
     DEVICE Mbarrier turn(u32 group) const { return full(2 * STAGES + group); }
     DEVICE Mbarrier loaded(u32 buffer) const { return full(2 * STAGES + 2 + buffer); }
 
+    // Returns the offset of a stage. In a cluster, the upper bits of an address hold the block's
+    // rank. They are removed here, because a `wgmma` descriptor must not contain them.
+    DEVICE u32 operands(u32 stage) const { return base % (256 * 1024) + stage * STAGE_BYTES; }
+
     // Returns the number of the tile that this block takes in a round.
     DEVICE u32 tile(u32 round) const { return (blockIdx.x + round * gridDim.x) >> is_paired; }
 
@@ -79,7 +84,7 @@ template <class T, int WIDTH> struct HopperMatmul {
         return coord;
     }
 
-    DEVICE void run() const {
+    DEVICE void run(const MainLoop& loop) const {
         if (threadIdx.x == 0) {
 #pragma unroll
             for (int stage = 0; stage < STAGES; stage++) {
@@ -111,7 +116,7 @@ template <class T, int WIDTH> struct HopperMatmul {
             }
         } else {
             setmaxnreg_inc<232>();
-            consume(warp);
+            consume(loop, warp);
         }
         // A block must not exit while the other may still arrive at its barriers.
         if (is_paired) {
@@ -169,7 +174,7 @@ template <class T, int WIDTH> struct HopperMatmul {
     }
 
     // A consumer warp's loop, which multiplies each of its tiles and runs the epilogue on it.
-    DEVICE void consume(u32 warp) const {
+    DEVICE void consume(const MainLoop& loop, u32 warp) const {
         const u32 group = warp / 4;
         Epilogue epilogue = {p, maps, schedule.stores_by_tma != 0,
                              shared_memory + RING_BYTES + warp * Epilogue::BYTES,
@@ -191,37 +196,54 @@ template <class T, int WIDTH> struct HopperMatmul {
             if constexpr (PINGPONG) {
                 turn(group).wait((round / 2 ^ group ^ 1) % 2);
             }
-            if (schedule.a_transposed) {
-                schedule.b_transposed ? multiply<true, true>(acc, state, steps, group)
-                                      : multiply<true, false>(acc, state, steps, group);
-            } else {
-                schedule.b_transposed ? multiply<false, true>(acc, state, steps, group)
-                                      : multiply<false, false>(acc, state, steps, group);
-            }
+            loop.multiply(*this, acc, state, coord, steps, group);
             epilogue.run(acc);
+            loop.finish(*this, epilogue);
         }
         epilogue.drain();
     }
+};
+
+// The main loop for FP16 and BF16.
+template <class T, int WIDTH> struct MainLoop16 {
+    using Kernel = HopperMatmul<T, WIDTH, MainLoop16>;
+    static constexpr int DEPTH = 64;
+    static constexpr bool PINGPONG = WIDTH == 128;
+
+    template <bool TRANSPOSED, int OUTER>
+    using Panel = SlabTile<TRANSPOSED ? DEPTH : OUTER, TRANSPOSED ? OUTER : DEPTH>;
 
     // Accumulates a warpgroup's part of one tile, over the next `steps` stages of the ring.
-    template <bool A_TRANSPOSED, bool B_TRANSPOSED>
-    DEVICE void multiply(Accumulators& acc, PipelineState<STAGES>& state, u32 steps,
-                         u32 group) const {
-        // In a cluster, the upper bits of an address hold the block's rank. They are removed here,
-        // because a `wgmma` descriptor must not contain them.
-        const u32 ring = base % (256 * 1024);
+    template <class Accumulators, class State>
+    DEVICE void multiply(const Kernel& kernel, Accumulators& acc, State& state, TileCoord,
+                         u32 steps, u32 group) const {
+        if (kernel.schedule.a_transposed) {
+            kernel.schedule.b_transposed ? sum<true, true>(kernel, acc, state, steps, group)
+                                         : sum<true, false>(kernel, acc, state, steps, group);
+        } else {
+            kernel.schedule.b_transposed ? sum<false, true>(kernel, acc, state, steps, group)
+                                         : sum<false, false>(kernel, acc, state, steps, group);
+        }
+    }
+
+    // Nothing follows the epilogue.
+    template <class Epilogue> DEVICE void finish(const Kernel&, const Epilogue&) const {}
+
+    template <bool A_TRANSPOSED, bool B_TRANSPOSED, class Accumulators, class State>
+    static DEVICE void sum(const Kernel& kernel, Accumulators& acc, State& state, u32 steps,
+                           u32 group) {
         const u32 top = PINGPONG ? 0 : 64 * group;
         u32 previous_stage = 0;
 #pragma unroll 1
         for (u32 step = 0; step < steps; step++, state.advance()) {
-            const Panel<A_TRANSPOSED, HEIGHT> a = {ring + state.stage * STAGE_BYTES};
-            const Panel<B_TRANSPOSED, WIDTH> b = {a.address + A_BYTES};
-            full(state.stage).wait(state.parity);
+            const Panel<A_TRANSPOSED, Kernel::HEIGHT> a = {kernel.operands(state.stage)};
+            const Panel<B_TRANSPOSED, WIDTH> b = {a.address + a.BYTES};
+            kernel.full(state.stage).wait(state.parity);
             wgmma_fence();
 #pragma unroll
             for (int depth = 0; depth < DEPTH; depth += 16) {
 #pragma unroll
-                for (int i = 0; i < STRIPS; i++) {
+                for (int i = 0; i < Kernel::STRIPS; i++) {
                     wgmma<T, A_TRANSPOSED, B_TRANSPOSED>(
                         acc[i].at[0], acc[i].at[1],
                         a.template operand<A_TRANSPOSED>(top + 64 * i, depth),
@@ -232,19 +254,19 @@ template <class T, int WIDTH> struct HopperMatmul {
             // One group of `wgmma` stays in flight, so that the tensor cores are never idle.
             wgmma_wait<1>();
             if (step > 0) {
-                release(previous_stage);
+                kernel.release(previous_stage);
             }
             previous_stage = state.stage;
         }
         if (PINGPONG && lane_index() == 0) {
-            turn(group ^ 1).arrive();
+            kernel.turn(group ^ 1).arrive();
         }
         wgmma_wait<0>();
 #pragma unroll
         for (auto& strip : acc) {
             fence_registers(strip);
         }
-        release(previous_stage);
+        kernel.release(previous_stage);
     }
 };
 
@@ -252,5 +274,5 @@ template <class T, int WIDTH> struct HopperMatmul {
     KERNEL(3 * WARPGROUP, 1)                                                                       \
     hopper_matmul_##TYPE##_##WIDTH(const __grid_constant__ Maps maps, const Gemm p,                \
                                    const Schedule schedule) {                                      \
-        HopperMatmul<TYPE, WIDTH>{maps, p, schedule}.run();                                        \
+        MainLoop16<TYPE, WIDTH>::Kernel{maps, p, schedule}.run({});                                        \
     }

@@ -10,8 +10,7 @@
 //     accumulators
 //
 // Each transfer runs ahead of the next one, so that the arithmetic does not wait for memory. A
-// `Core` (matmul_mma.cuh or matmul_f32.cu) supplies the layouts and the arithmetic, and divides a
-// panel into STEPS steps. One warp accumulates each element of the result, in the order of k.
+// `Core` (matmul_mma.cuh, matmul_f32.cu or ada_matmul_fp8.cu) supplies the layouts and the arithmetic, and divides a panel into STEPS steps. One warp accumulates each element of the result, in the order of k.
 #pragma once
 
 #include "epilogue.cuh"
@@ -35,7 +34,11 @@ template <class T, bool TRANSPOSED> struct Operand {
     }
 };
 
-template <class Core, bool A_TRANSPOSED, bool B_TRANSPOSED> DEVICE void matmul(const Gemm& p) {
+// Any further arguments go to the core.
+template <class Core, bool A_TRANSPOSED, bool B_TRANSPOSED, class... More>
+DEVICE void matmul(const Gemm& p, const More&... more) {
+    // An FP8 core scales the sums of each panel.
+    constexpr bool SCALES = sizeof(typename Core::T) == 1;
     constexpr int STEPS = Core::STEPS;
     constexpr int PANEL = Core::PANEL_BYTES;
     static_assert(STEPS % 2 == 0);
@@ -78,13 +81,16 @@ template <class Core, bool A_TRANSPOSED, bool B_TRANSPOSED> DEVICE void matmul(c
     }
     await_stage();
 
-    Core core;
+    Core core{more...};
     typename Core::Step steps[2];
     steps[0] = read(0);
 #pragma unroll 1
     for (int left = coord.depth; left > 0; left -= Core::DEPTH) {
         // This refills the stage that every warp had finished reading by the last barrier.
         fetch();
+        if constexpr (SCALES) {
+            core.start_panel(coord, coord.first_k + coord.depth - left);
+        }
 #pragma unroll
         for (int step = 0; step < STEPS - 1; step++) {
             steps[(step + 1) % 2] = read(step + 1);
@@ -98,6 +104,9 @@ template <class Core, bool A_TRANSPOSED, bool B_TRANSPOSED> DEVICE void matmul(c
             steps[0] = read(0);
         }
         core.add(steps[1]);
+        if constexpr (SCALES) {
+            core.end_panel();
+        }
     }
     // Nothing has touched shared memory since the last barrier, so the epilogue may reuse it.
     core.run_epilogue(p, coord);

@@ -55,7 +55,7 @@ impl Gpu {
             "v100" => ("Tesla V100", 70, 80, 16, 96, 6, Rule::A100),
             "t4" => ("Tesla T4", 75, 40, 16, 64, 4, Rule::A100),
             "a100" => ("NVIDIA A100", 80, 108, 40, 163, 40, Rule::A100),
-            "rtx4090" => ("NVIDIA GeForce RTX 4090", 89, 128, 24, 99, 72, Rule::A100),
+            "rtx4090" => ("NVIDIA GeForce RTX 4090", 89, 128, 24, 99, 72, Rule::ADA),
             "h100" => ("NVIDIA H100", 90, 132, 80, 227, 50, Rule::H100),
             "rtx5090" => ("NVIDIA GeForce RTX 5090", 120, 170, 32, 99, 96, Rule::H100),
             _ => {

@@ -12,6 +12,7 @@ mod driver;
 mod error;
 mod exec;
 mod format;
+mod fp8;
 mod gpu;
 mod image;
 mod log;

@@ -50,6 +50,7 @@ impl Log {
                     ("bytes_moved", &counts.bytes_moved),
                     ("most_loads", &counts.most_loads),
                     ("wgmma", &counts.wgmma),
+                    ("fp8_products", &counts.fp8_products),
                     ("tma_copies", &counts.tma_copies),
                     ("tma_bytes_read", &counts.tma_bytes_read),
                     ("barrier_phases", &counts.barrier_phases),

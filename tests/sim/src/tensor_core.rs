@@ -14,11 +14,14 @@ pub struct Rule {
     /// Of each aligned term.
     fraction_bits: i32,
     steps_per_block: usize,
+    /// The products in a block of an FP8 `mma`, on a card whose results were recorded.
+    pub(crate) fp8_block: Option<usize>,
 }
 
 impl Rule {
-    pub const A100: Rule = Rule { fraction_bits: 24, steps_per_block: 1 };
-    pub const H100: Rule = Rule { fraction_bits: 25, steps_per_block: 2 };
+    pub const A100: Rule = Rule { fraction_bits: 24, steps_per_block: 1, fp8_block: None };
+    pub const ADA: Rule = Rule { fp8_block: Some(16), ..Rule::A100 };
+    pub const H100: Rule = Rule { fraction_bits: 25, steps_per_block: 2, fp8_block: None };
 }
 
 /// C (16×8) += A·B. The sum has one or two steps of 8 products; with TF32, four of each are zero.

@@ -129,7 +129,7 @@ fn host_calls_are_listed_in_order_and_kernels_as_they_run() {
     let kernel = concat!(
         r#"{"kernel":"test","blocks":2,"shared_requests":0,"bank_conflicts":0,"conflict_lines":[],"#,
         r#""global_requests":2,"sectors":2,"bytes_asked":8,"bytes_wide":0,"bytes_moved":64,"#,
-        r#""most_loads":0,"wgmma":0,"tma_copies":0,"tma_bytes_read":0,"barrier_phases":0}"#
+        r#""most_loads":0,"wgmma":0,"fp8_products":0,"tma_copies":0,"tma_bytes_read":0,"barrier_phases":0}"#
     );
     let expected = [
         r#"{"call":"allocate","bytes":12}"#,

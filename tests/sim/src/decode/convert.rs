@@ -7,9 +7,16 @@ use super::decoder::{Decoded, Decoder};
 use super::float::Style;
 use crate::exec::Action;
 use crate::format::{Format, Rounding, canonical, widen_f16};
+use crate::fp8::Fp8;
 use crate::ptx::{Operand, Type};
 
 pub fn decode(d: &mut Decoder) -> Decoded<Action> {
+    if let Some(format) = d.modifier(|name| Fp8::named(name.strip_suffix("x2")?)) {
+        for required in ["rn", "satfinite", "f32"] {
+            d.require(&[required])?;
+        }
+        return d.map2(move |a, b| u16::from_be_bytes([format.encode(a), format.encode(b)]));
+    }
     let (to, from) = (d.ty()?, d.ty()?);
     let whole = d.modifier(|name| Rounding::named(name.strip_suffix('i')?));
     match (Format::of(to), Format::of(from), whole) {

@@ -1,15 +1,16 @@
 //! `ldmatrix`, `stmatrix` and `mma`: how matrices are spread over the registers of a warp.
 //!
 //! A register holds 8 rows, each in four consecutive lanes. With two 16-bit values a lane, its
-//! bytes are a row-major 8×8 matrix; with TF32, an 8×4 one. B is held transposed.
+//! bytes are a row-major 8×8 matrix; with TF32, an 8×4 one; with FP8, an 8×16 one. B is held transposed.
 
 use bytemuck::{cast, cast_ref};
 
 use super::decoder::{Decoded, Decoder};
 use super::float::Style;
 use super::memory::{read, write};
-use crate::exec::{ALL_LANES, Access, Action, Op, Reg, Registers, Row, WARP, action, each_lane};
+use crate::exec::{ALL_LANES, Access, Action, Context, Op, Reg, Registers, Row, WARP, action, each_lane};
 use crate::format::{Format, canonical, widen_f16};
+use crate::fp8::{self, Fp8};
 use crate::ptx::Type;
 use crate::tensor_core::{Rule, Tile};
 
@@ -108,9 +109,12 @@ pub struct Factors<'a> {
 }
 
 pub fn multiply(d: &mut Decoder, rule: Rule) -> Decoded<Op> {
-    let shape = d.require(&["m16n8k4", "m16n8k8", "m16n8k16"])?;
+    let shape = d.require(&["m16n8k4", "m16n8k8", "m16n8k16", "m16n8k32"])?;
     if [d.require(&["row", "col"])?, d.require(&["row", "col"])?] != ["row", "col"] {
         return Err(d.unknown());
+    }
+    if shape == "m16n8k32" {
+        return multiply_fp8(d, rule);
     }
     let (format, accumulators) = match [d.ty()?, d.ty()?, d.ty()?, d.ty()?] {
         [Type::F32, Type::F16, Type::F16, Type::F32] => (Format::F16, 4),
@@ -139,6 +143,74 @@ pub fn multiply(d: &mut Decoder, rule: Rule) -> Decoded<Op> {
         },
     );
     whole_warp(d, action)
+}
+
+/// Takes the types of an FP8 product, and returns those of A and B. Its sums must be `f32`.
+pub fn fp8_types(d: &mut Decoder) -> Decoded<[Fp8; 2]> {
+    d.require(&["f32"])?;
+    let mut next = || d.modifier(Fp8::named).ok_or_else(|| d.unknown());
+    Ok([next()?, next()?])
+}
+
+fn multiply_fp8(d: &mut Decoder, rule: Rule) -> Decoded<Op> {
+    let formats = fp8_types(d)?;
+    d.require(&["f32"])?;
+    let block = rule.fp8_block.ok_or("an FP8 mma is simulated only on Ada")?;
+    let (results, a) = (fragment(d, 4, true)?, fragment(d, 4, false)?);
+    let (b, c) = (fragment(d, 2, false)?, fragment(d, 4, false)?);
+    let action = action(
+        #[inline(always)]
+        move |cx| {
+            let a = fp8_operand(formats[0], &[0, 1, 2, 3].map(|i| *cx.registers.row(a[i])));
+            let b = fp8_operand(formats[1], &[0, 1].map(|i| *cx.registers.row(b[i])));
+            add_fp8(&a, &b, block, cx, &c, &results);
+            Ok(())
+        },
+    );
+    whole_warp(d, action)
+}
+
+/// Decodes the four registers of A, which go down and then across, or the two of B.
+#[inline(always)]
+pub fn fp8_operand<const N: usize>(format: Fp8, registers: &[Row]) -> fp8::Operand<N> {
+    fp8::Operand::new(
+        format,
+        #[inline(always)]
+        |outer, k| {
+            let register = &registers[k / 16 * (N / 8) + outer / 8];
+            cast_ref::<_, [[u8; 16]; 8]>(register)[outer % 8][k % 16]
+        },
+    )
+}
+
+/// Sets `results` to an FP8 product plus `addends`, of which there are four registers or none.
+#[inline(always)]
+pub fn add_fp8(
+    a: &fp8::Operand<16>,
+    b: &fp8::Operand<8>,
+    block: usize,
+    cx: &mut Context,
+    addends: &[Reg],
+    results: &[Reg],
+) {
+    cx.counter.iter_mut().for_each(|counter| counter.counts.fp8_products += 16 * 8 * 32);
+    let registers = &mut cx.registers;
+    let place = |index: usize, lane: usize| (lane % 4 * 2 + index % 2, index / 2 * 8 + lane / 4);
+    let mut c = [[0f32; 16]; 8];
+    for (index, &reg) in addends.iter().enumerate() {
+        for (lane, &bits) in registers.row(reg).iter().enumerate() {
+            let (column, row) = place(index, lane);
+            c[column][row] = f32::from_bits(bits);
+        }
+    }
+    fp8::accumulate(a, b, &mut c, block);
+    for (index, &reg) in results.iter().enumerate() {
+        let sums = each_lane(|lane| {
+            let (column, row) = place(index, lane);
+            c[column][row].to_bits()
+        });
+        registers.set_row(reg, &sums);
+    }
 }
 
 impl Factors<'_> {

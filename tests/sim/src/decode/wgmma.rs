@@ -3,9 +3,10 @@
 use bytemuck::cast_mut;
 
 use super::decoder::{Decoded, Decoder};
-use super::matrix::{Factors, fragment, transposed, whole_warp};
+use super::matrix::{Factors, add_fp8, fp8_operand, fp8_types, fragment, transposed, whole_warp};
 use crate::exec::{Action, Context, Fault, Op, Reg, Row, WARP, action};
 use crate::format::Format;
+use crate::fp8::Fp8;
 use crate::ptx::{Operand, Type};
 use crate::tensor_core::Rule;
 use crate::tensor_map::swizzled;
@@ -69,8 +70,15 @@ impl Descriptor {
     }
 }
 
+/// The formats of A and B.
+#[derive(Clone, Copy)]
+enum Inputs {
+    Wide(Format),
+    Fp8([Fp8; 2]),
+}
+
 struct Wgmma {
-    format: Format,
+    inputs: Inputs,
     rule: Rule,
     /// For each 8 columns, four registers of `f32` or two of `f16` pairs.
     sums: Vec<Vec<Reg>>,
@@ -111,14 +119,18 @@ pub fn decode(d: &mut Decoder, rule: Rule, is_wrong: bool) -> Decoded<Op> {
 
 impl Wgmma {
     fn decode(d: &mut Decoder, rule: Rule) -> Decoded<Wgmma> {
-        let columns =
-            d.modifier(|shape| shape.strip_prefix("m64n")?.strip_suffix("k16")?.parse().ok());
-        let columns: usize =
-            columns.filter(|n| n % 8 == 0 && (8..=256).contains(n)).ok_or_else(|| d.unknown())?;
-        let (format, each) = match [d.ty()?, d.ty()?, d.ty()?] {
-            [Type::F32, Type::F16, Type::F16] => (Format::F16, 4),
-            [Type::F16, Type::F16, Type::F16] => (Format::F16, 2),
-            [Type::F32, Type::Bf16, Type::Bf16] => (Format::Bf16, 4),
+        let shape = d.modifier(|shape| shape.strip_prefix("m64n")?.split_once('k'));
+        let (columns, depth) = shape.ok_or_else(|| d.unknown())?;
+        let columns = columns.parse().ok().filter(|n| n % 8 == 0 && (8..=256).contains(n));
+        let columns: usize = columns.ok_or_else(|| d.unknown())?;
+        let (inputs, each) = match depth {
+            "32" => (Inputs::Fp8(fp8_types(d)?), 4),
+            "16" => match [d.ty()?, d.ty()?, d.ty()?] {
+                [Type::F32, Type::F16, Type::F16] => (Inputs::Wide(Format::F16), 4),
+                [Type::F16, Type::F16, Type::F16] => (Inputs::Wide(Format::F16), 2),
+                [Type::F32, Type::Bf16, Type::Bf16] => (Inputs::Wide(Format::Bf16), 4),
+                _ => return Err(d.unknown()),
+            },
             _ => return Err(d.unknown()),
         };
         let sums = fragment(d, columns / 8 * each, true)?.chunks(each).map(Vec::from).collect();
@@ -127,14 +139,17 @@ impl Wgmma {
             _ => Ok(d.source(64)?),
         };
         let (b, adds, signs) = (d.source(64)?, d.source(1)?, [d.integer()?, d.integer()?]);
-        let mut described =
-            |descriptor| Ok::<_, String>(Described { descriptor, transposed: d.integer()? != 0 });
+        // Only 16-bit operands can be transposed, so FP8 has no such flags.
+        let mut described = |descriptor| {
+            let transposed = matches!(inputs, Inputs::Wide(_)) && d.integer()? != 0;
+            Ok::<_, String>(Described { descriptor, transposed })
+        };
         let a = match a {
             Ok(descriptor) => Ok(described(descriptor)?),
             Err(registers) => Err(registers),
         };
         let (b, tracked) = (described(b)?, d.layout.tracked_in(d.statement));
-        Ok(Wgmma { format, rule, sums, a, b, adds, negates: signs[0] != signs[1], tracked })
+        Ok(Wgmma { inputs, rule, sums, a, b, adds, negates: signs[0] != signs[1], tracked })
     }
 
     #[inline(always)]
@@ -151,14 +166,29 @@ impl Wgmma {
                 Err(registers) => *cx.registers.row(registers[quarter]),
             };
             if self.negates {
-                *row = row.map(|pair| pair ^ 0x8000_8000);
+                let is_wide = matches!(self.inputs, Inputs::Wide(_));
+                *row = row.map(|word| word ^ if is_wide { 0x8000_8000 } else { 0x8080_8080 });
             }
         }
         let (from, adds) = (self.b.read(cx)?, cx.registers.row(self.adds)[0] != 0);
+        let decoded = match self.inputs {
+            Inputs::Fp8([format, _]) => Some(fp8_operand(format, &a)),
+            Inputs::Wide(_) => None,
+        };
         for (outer, sums) in self.sums.iter().enumerate() {
             let b = [from.matrix(cx, outer, 0)?, from.matrix(cx, outer, 1)?];
-            let factors = Factors { format: self.format, rule: self.rule, a: &a, b: &b };
-            factors.add(&mut cx.registers, if adds { sums } else { &[] }, sums);
+            let addends = if adds { &sums[..] } else { &[] };
+            match (self.inputs, &decoded) {
+                (Inputs::Wide(format), _) => {
+                    let factors = Factors { format, rule: self.rule, a: &a, b: &b };
+                    factors.add(&mut cx.registers, addends, sums);
+                }
+                // An H100 sums all 32 products as one block.
+                (Inputs::Fp8([_, format]), Some(a)) => {
+                    add_fp8(a, &fp8_operand(format, &b), 32, cx, addends, sums);
+                }
+                (Inputs::Fp8(_), None) => unreachable!("A was decoded"),
+            }
         }
         Ok(())
     }

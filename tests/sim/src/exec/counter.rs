@@ -27,6 +27,7 @@ pub struct Counts {
     pub bytes_moved: u64,
     pub most_loads: u64,
     pub wgmma: u64,
+    pub fp8_products: u64,
     pub tma_copies: u64,
     pub tma_bytes_read: u64,
     pub barrier_phases: u64,
@@ -45,6 +46,7 @@ impl Counts {
         self.bytes_moved += other.bytes_moved;
         self.most_loads = self.most_loads.max(other.most_loads);
         self.wgmma += other.wgmma;
+        self.fp8_products += other.fp8_products;
         self.tma_copies += other.tma_copies;
         self.tma_bytes_read += other.tma_bytes_read;
         self.barrier_phases = self.barrier_phases.max(other.barrier_phases);
