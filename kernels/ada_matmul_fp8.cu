@@ -59,7 +59,7 @@ template <class Types, bool COLUMN_BLOCKS> struct Fp8Core {
 
     DEVICE void start_panel(TileCoord coord, int k) {
         partial = {};
-        scales.load(p, coord.row + warp_row(), coord.column + warp_column(), k / DEPTH);
+        scales.load(p, coord.row + warp_row(), coord.column + warp_column(), k / DEPTH, lane_index());
     }
 
     DEVICE void add(const Step& step) {
@@ -74,7 +74,7 @@ template <class Types, bool COLUMN_BLOCKS> struct Fp8Core {
     // Stages the totals in shared memory. The rest of the epilogue is the same for all formats, so
     // the kernel runs it.
     DEVICE void run_epilogue(const Gemm&, TileCoord coord) {
-        scale_columns(p, total, coord.column + warp_column());
+        scale_columns(p, total, coord.column + warp_column(), lane_index());
         f32* staged = reinterpret_cast<f32*>(shared_memory);
         total.each([&](f32 sum, int r, int c) {
             if (c % 2 == 0) {

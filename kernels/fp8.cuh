@@ -41,54 +41,59 @@ struct Fp8Gemm {
     DEVICE bool has_column_scales() const { return b.row_stride && !b.block_stride; }
 };
 
-// The scales of one block of the depth, for a lane's part of a warp's ROWS × COLUMNS sums. Those
-// lie within one tile of 128 × 128. Unless COLUMN_BLOCKS, all the columns share a scale.
+// The scales of one block of the depth, for a lane's part of a warp's ROWS × COLUMNS sums, whose
+// rows lie in one tile of 128. Unless COLUMN_BLOCKS, each 128 columns share a scale.
 template <int ROWS, int COLUMNS, bool COLUMN_BLOCKS> struct BlockScales {
-    using Partial = Accumulator<ROWS, COLUMNS>;
+    using Total = Accumulator<ROWS, COLUMNS>;
+    static constexpr int TILES = (COLUMNS + FP8_BLOCK - 1) / FP8_BLOCK;
+    static_assert(TILES == 1 || !COLUMN_BLOCKS);
 
-    f32 a[Partial::R];
-    f32 b[COLUMN_BLOCKS ? Partial::C : 1];
+    f32 a[Total::R];
+    f32 b[COLUMN_BLOCKS ? Total::C : TILES];
 
     // Starts to load the scales of the sums whose corner is at (row, column).
-    DEVICE void load(const Fp8Gemm& p, int row, int column, u32 block) {
-        const f32* rows = p.a.at(row + Partial::row(0), block);
+    DEVICE void load(const Fp8Gemm& p, int row, int column, u32 block, u32 lane) {
+        const f32* rows = p.a.at(row + lane / 4, block);
 #pragma unroll
-        for (int r = 0; r < Partial::R; r++) {
+        for (int r = 0; r < Total::R; r++) {
             a[r] = rows[8 * r * p.a.row_stride];
         }
         if constexpr (COLUMN_BLOCKS) {
-            const f32* columns = p.b.at(column + Partial::column(0), block);
+            const f32* columns = p.b.at(column + lane % 4 * 2, block);
 #pragma unroll
-            for (int c = 0; c < Partial::C; c += 2) {
+            for (int c = 0; c < Total::C; c += 2) {
                 const float2 pair = reinterpret_cast<const float2&>(columns[4 * c]);
                 b[c] = pair.x;
                 b[c + 1] = pair.y;
             }
         } else {
-            b[0] = p.b.row_stride ? 1.0f : *p.b.at(column, block);
+#pragma unroll
+            for (int i = 0; i < TILES; i++) {
+                b[i] = p.b.row_stride ? 1.0f : *p.b.at((u32(column) / FP8_BLOCK + i) * FP8_BLOCK, block);
+            }
         }
     }
 
-    // Scales `partial`, and adds it to `total` from `first_column` on.
-    template <class Total>
-    DEVICE void promote(Partial& partial, Total& total, int first_column = 0) const {
+    // Scales `partial`, and adds it to tile number `tile` of `total`.
+    template <class Partial>
+    DEVICE void promote(Partial& partial, Total& total, int tile = 0) const {
         partial.each([&](f32 sum, int r, int c) {
-            f32& to = total.at[r][first_column / 4 + c];
-            to = fmaf(sum, __fmul_rn(a[r], b[COLUMN_BLOCKS ? c : 0]), to);
+            f32& to = total.at[r][tile * FP8_BLOCK / 4 + c];
+            to = fmaf(sum, __fmul_rn(a[r], b[COLUMN_BLOCKS ? c : tile]), to);
         });
     }
 };
 
 // Multiplies a warp's totals, which start at `column`, by the scale of each column if there is one.
 template <int ROWS, int COLUMNS>
-DEVICE void scale_columns(const Fp8Gemm& p, Accumulator<ROWS, COLUMNS>& total, int column) {
+DEVICE void scale_columns(const Fp8Gemm& p, Accumulator<ROWS, COLUMNS>& total, int column, u32 lane) {
     if (!p.has_column_scales()) {
         return;
     }
 #pragma unroll
     for (int c = 0; c < total.C; c += 2) {
         const int tile = 4 * c / FP8_BLOCK * FP8_BLOCK;
-        const f32* columns = p.b.at(column + tile + total.column(0), 0);
+        const f32* columns = p.b.at(column + tile + lane % 4 * 2, 0);
         const float2 pair = reinterpret_cast<const float2&>(columns[4 * c - tile]);
 #pragma unroll
         for (int r = 0; r < total.R; r++) {

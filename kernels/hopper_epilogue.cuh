@@ -34,6 +34,14 @@ DEVICE f32 choose(bool first, f32 a, f32 b) {
     return a;
 }
 
+// Reading the lane's index again for each tile stops the compiler from hoisting addresses out of
+// the loop over tiles, where they would occupy registers all the time.
+DEVICE u32 fresh_lane_index() {
+    u32 lane;
+    asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+    return lane;
+}
+
 // Calls `use(index)` with `index` as a compile-time constant, by branching on each value from FIRST
 // to END - 1. This is needed because registers cannot be indexed at run time.
 template <int FIRST, int END, class Use> DEVICE void branch_on(int index, Use use) {
@@ -147,19 +155,22 @@ template <class T, int STRIPS, int WIDTH, int BUFFERS> struct HopperEpilogue {
         }
     }
 
-    // Starts to load the bias and the first chunks of `other`. It runs before the tile's main loop,
-    // which hides the latency.
-    DEVICE void prepare(TileCoord coord) {
-        corner = coord;
-        // Reading the lane's index again for each tile stops the compiler from hoisting the
-        // addresses out of the loop over tiles, where they would occupy registers during the main
-        // loop.
-        asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+    DEVICE void load_bias() {
 #pragma unroll
         for (int i = 0; i < ACROSS; i++) {
             const int column = corner.column + 64 * i + 2 * lane;
             bias[i].x = p.bias && column < p.n ? p.bias[column] : 0.0f;
             bias[i].y = p.bias && column + 1 < p.n ? p.bias[column + 1] : 0.0f;
+        }
+    }
+
+    // Starts to load the first chunks of `other`, and the bias if asked to. It runs before the
+    // tile's main loop, which hides the latency.
+    DEVICE void prepare(TileCoord coord, bool with_bias) {
+        corner = coord;
+        lane = fresh_lane_index();
+        if (with_bias) {
+            load_bias();
         }
         if (p.epilogue == EpilogueKind::ADD || p.epilogue == EpilogueKind::MULTIPLY) {
             const int scale = p.out_is_f32 ? 2 : 1;

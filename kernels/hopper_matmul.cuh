@@ -190,13 +190,16 @@ template <class T, int WIDTH, class MainLoop> struct HopperMatmul {
                 continue;
             }
             coord.row += (PINGPONG ? warp % 4 : warp) * 16;
-            epilogue.prepare(coord);
+            epilogue.prepare(coord, MainLoop::BIAS_FIRST);
             // A parity tells only two consecutive passes around the ring apart, so a warpgroup must
             // not wait on the ring until it is its turn.
             if constexpr (PINGPONG) {
                 turn(group).wait((round / 2 ^ group ^ 1) % 2);
             }
             loop.multiply(*this, acc, state, coord, steps, group);
+            if constexpr (!MainLoop::BIAS_FIRST) {
+                epilogue.load_bias();
+            }
             epilogue.run(acc);
             loop.finish(*this, epilogue);
         }
@@ -209,6 +212,7 @@ template <class T, int WIDTH> struct MainLoop16 {
     using Kernel = HopperMatmul<T, WIDTH, MainLoop16>;
     static constexpr int DEPTH = 64;
     static constexpr bool PINGPONG = WIDTH == 128;
+    static constexpr bool BIAS_FIRST = true;
 
     template <bool TRANSPOSED, int OUTER>
     using Panel = SlabTile<TRANSPOSED ? DEPTH : OUTER, TRANSPOSED ? OUTER : DEPTH>;

@@ -27,6 +27,8 @@ template <int WIDTH> struct Fp8MainLoop {
     using Kernel = HopperMatmul<bf16, WIDTH, Fp8MainLoop>;
     static constexpr int DEPTH = FP8_BLOCK;
     static constexpr bool PINGPONG = false;
+    // The wide tile has no registers in which the bias could wait during the main loop.
+    static constexpr bool BIAS_FIRST = WIDTH == 128;
     static constexpr int HALVES = WIDTH / FP8_BLOCK;
 
     const Fp8Gemm& p;
@@ -37,31 +39,33 @@ template <int WIDTH> struct Fp8MainLoop {
     DEVICE void multiply(const Kernel& kernel, Accumulator<16, WIDTH> (&acc)[1], State& state,
                          TileCoord coord, u32 steps, u32 group) const {
         acc[0] = {};
+        const u32 lane = fresh_lane_index();
         visit_formats(p, [&](auto formats) {
             // Only the narrow tile has the registers for a scale in each column.
             if (HALVES == 1 && p.has_column_blocks()) {
-                sum<HALVES == 1>(formats, kernel, acc[0], state, coord, steps, group);
+                sum<HALVES == 1>(formats, kernel, acc[0], state, coord, steps, group, lane);
             } else {
-                sum<false>(formats, kernel, acc[0], state, coord, steps, group);
+                sum<false>(formats, kernel, acc[0], state, coord, steps, group, lane);
             }
         });
-        scale_columns(p, acc[0], coord.column);
+        scale_columns(p, acc[0], coord.column, lane);
     }
 
     template <bool COLUMN_BLOCKS, class Types, class State>
     DEVICE void sum(Types formats, const Kernel& kernel, Accumulator<16, WIDTH>& total, State& state,
-                    TileCoord coord, u32 steps, u32 group) const {
-        using Scaling = BlockScales<16, FP8_BLOCK, COLUMN_BLOCKS>;
+                    TileCoord coord, u32 steps, u32 group, u32 lane) const {
+        using Scaling = BlockScales<16, WIDTH, COLUMN_BLOCKS>;
         const u32 end = u32(coord.first_k) / DEPTH + steps;
         Accumulator<16, FP8_BLOCK> partial;
-        // The scales are loaded one group of `wgmma` ahead of their use.
+        // The scales are loaded one block ahead of their use.
         Scaling upcoming;
-        upcoming.load(p, coord.row, coord.column, end - steps);
+        upcoming.load(p, coord.row, coord.column, end - steps, lane);
 #pragma unroll 1
         for (u32 block = end - steps; block < end; block++, state.advance()) {
             // Descriptors count columns of 16 bits.
-            const SlabTile<Kernel::HEIGHT, 64> a = {kernel.operands(state.stage)};
-            const SlabTile<WIDTH, 64> b = {a.address + a.BYTES};
+            const u32 stage = kernel.operands(state.stage);
+            const SlabTile<64, 64> a = {stage + group * a.BYTES};
+            const SlabTile<WIDTH, 64> b = {stage + Kernel::A_BYTES};
             kernel.full(state.stage).wait(state.parity);
 #pragma unroll
             for (int half = 0; half < HALVES; half++) {
@@ -71,19 +75,20 @@ template <int WIDTH> struct Fp8MainLoop {
 #pragma unroll
                 for (int depth = 0; depth < 64; depth += 16) {
                     wgmma(formats, partial.at[0], partial.at[1],
-                          a.template operand<false>(64 * group, depth),
+                          a.template operand<false>(0, depth),
                           b.template operand<false>(FP8_BLOCK * half, depth), depth > 0);
                 }
                 wgmma_commit();
                 const Scaling scales = upcoming;
-                upcoming.load(p, coord.row, coord.column + FP8_BLOCK * ((half + 1) % HALVES),
-                              min(block + is_last, end - 1));
+                if (is_last) {
+                    upcoming.load(p, coord.row, coord.column, min(block + 1, end - 1), lane);
+                }
                 wgmma_wait<0>();
                 fence_registers(partial);
                 if (is_last) {
                     kernel.release(state.stage);
                 }
-                scales.promote(partial, total, FP8_BLOCK * half);
+                scales.promote(partial, total, half);
             }
         }
     }
