@@ -86,11 +86,7 @@ fn apply_boxed(op: Box<dyn Op>, tensors: &[&Tensor]) -> Result<Tensor> {
         output.node = None;
         if output.dtype().is_float() && inputs.iter().any(|input| input.node.is_some()) {
             let mut node = Node::new(&context);
-            // A simulated precision rounds the gradient in its own way, so no kernel can do that
-            // early.
-            if simulated.is_none() {
-                node.gradient_use = forward.gradient_use;
-            }
+            node.gradient_use = forward.gradient_use;
             node.saved = Saved::new(op.name(), forward.saved).into();
             node.simulated = simulated;
             node.autocast = autocast;

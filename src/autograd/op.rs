@@ -98,6 +98,11 @@ impl Input {
         self.node.as_ref().map(|node| node.gradient_use).unwrap_or_default()
     }
 
+    /// How the op that made this input will round its gradient, under a simulated precision.
+    pub(crate) fn gradient_round(&self) -> Option<&Round> {
+        Some(&self.node.as_ref()?.simulated.as_ref()?.1)
+    }
+
     /// Casts `x`, which is this input of `op`, and rounds it as a simulated precision says.
     pub(super) fn convert(&self, op: &dyn Op, x: &Tensor) -> Result<Tensor> {
         convert(x, self.cast_dtype, self.round.as_ref(), self.site(op))
@@ -127,6 +132,8 @@ pub(crate) struct GradientUse {
     pub dtype: Option<DType>,
     /// The rounded gradient will be summed over all axes but the last, for a bias.
     pub column_sums: bool,
+    /// Whether a GPU will quantize the gradient to FP8 by rows, and whether by columns.
+    pub fp8_orders: [bool; 2],
 }
 
 /// The context in which an op's forward pass saves tensors for its backward pass.
@@ -287,13 +294,18 @@ impl Backward<'_> {
         self.earlier[input].take()
     }
 
+    /// Whether the op has this input and its gradient is wanted.
+    pub(crate) fn wants(&self, input: usize) -> bool {
+        self.wanted.get(input) == Some(&true)
+    }
+
     /// Computes the gradient of `input`, if the op has that input and its gradient is wanted.
     pub fn gradient(
         &self,
         input: usize,
         compute: impl FnOnce(&Input) -> Result<Tensor>,
     ) -> Result<Option<Tensor>> {
-        (self.wanted.get(input) == Some(&true)).then(|| compute(&self.inputs[input])).transpose()
+        self.wants(input).then(|| compute(&self.inputs[input])).transpose()
     }
 }
 

@@ -23,7 +23,7 @@ pub use cuda::{CudaLaunch, Grid};
 pub use memory::Memory;
 pub(crate) use pool::{Pool, dry_run, is_dry};
 
-use crate::{Error, Precision, Result};
+use crate::{Accumulator, Error, Precision, Result};
 
 /// Device memory that returns to its pool when dropped.
 pub(crate) struct Buffer {
@@ -81,18 +81,18 @@ impl Device {
     pub fn require(self, precision: Precision) -> Result<()> {
         precision.check()?;
         let Some(gpu) = self.gpu()? else { return Ok(()) };
+        if precision.accumulator != Accumulator::Native {
+            return Err(Error::Setting(format!(
+                "only the CPU can simulate the accumulator of {precision}; a GPU sums in its own \
+                 way, so use the device cpu or leave the accumulator out"
+            )));
+        }
         if !precision.is_simulated() {
             gpu.require(precision.forward.format)?;
         }
         gpu.require(precision.wide).map_err(|error| {
             Error::Setting(format!("{error} as the wide format, as in {precision}+wide=fp32"))
         })
-    }
-
-    /// Whether this device emulates the recipe's products, by rounding their factors and multiplying
-    /// in FP32. Such a run shows what the recipe does to the loss, but not its speed or its memory.
-    pub fn simulates(self, precision: Precision) -> bool {
-        precision.is_simulated()
     }
 
     /// Returns BF16 if this device can multiply in it, and otherwise FP16.

@@ -60,8 +60,11 @@ impl Placement {
 
 impl Observer for UsedWeights {
     fn on_weight(&mut self, cell: &Arc<Mutex<Weight>>, weight: &Weight, is_written: bool) {
-        let new =
-            || UsedWeight { cell: cell.clone(), placement: Placement::of(weight), is_written };
+        let new = || {
+            // Each replay must quantize the weight as it is then.
+            weight.tensor.take_codes();
+            UsedWeight { cell: cell.clone(), placement: Placement::of(weight), is_written }
+        };
         self.by_id.entry(weight.tensor.owner()).or_insert_with(new).is_written |= is_written;
     }
 
@@ -92,9 +95,13 @@ impl Capture {
         let gpu = device.gpu()?.expect("only a GPU records");
         let context = Context { rng_offset_address, ..Context::current() };
         let rng = context.rng;
-        let (recorded, used) =
-            observe::<UsedWeights, _>(|| context.enter(|| Graph::record(gpu, work)));
-        let (result, graph) = recorded?;
+        let observed = || {
+            let (result, used) = observe::<UsedWeights, _>(work);
+            // The graph owns the memory of the FP8 codes that the work made.
+            used.by_id.values().for_each(|used| drop(used.cell.lock().tensor.take_codes()));
+            Ok((result?, used))
+        };
+        let ((result, used), graph) = context.enter(|| Graph::record(gpu, observed))?;
         if used.by_id.values().any(|used| used.cell.lock().tensor.device() != device) {
             return Ok((result, Err(Obstacle::Lasting("it has weights on another device"))));
         }

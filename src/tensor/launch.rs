@@ -84,6 +84,7 @@ impl Kernel<'_> {
             cuda,
             precision: match self.inputs.first().map(|x| x.dtype()) {
                 _ if kind == KernelKind::Other => Precision::FP32,
+                Some(DType::U8) => Precision::FP8,
                 Some(DType::F16) => Precision::FP16,
                 Some(DType::BF16) => Precision::BF16,
                 _ if context.tf32 && kind == KernelKind::Matmul => Precision::TF32,

@@ -4,6 +4,7 @@
 //! write storage that they alone refer to. So whatever is derived from the contents, such as a
 //! weight's 16-bit copy, is kept here and cannot go stale.
 
+use std::any::Any;
 use std::ops::Deref;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -46,6 +47,8 @@ pub(super) struct Storage {
     copy: Mutex<Option<Tensor>>,
     /// The partial sums that [`Tensor::keep_column_sums`] was given.
     column_sums: OnceLock<Tensor>,
+    /// What [`Tensor::keep_codes`] was given.
+    codes: Mutex<Option<Box<dyn Any + Send>>>,
     /// The number of [`SavedTensor`]s that refer to this storage.
     holds: AtomicUsize,
 }
@@ -60,6 +63,7 @@ impl Storage {
             role: OnceLock::new(),
             copy: None.into(),
             column_sums: OnceLock::new(),
+            codes: None.into(),
             holds: 0.into(),
         })
     }
@@ -168,6 +172,16 @@ impl Tensor {
         (is_whole && self.shape().last() == parts.shape().last()).then(|| parts.clone())
     }
 
+    /// Keeps these values in FP8, or what a kernel has measured for that, until they are taken or the
+    /// storage is written. Only the FP8 matmul knows their type.
+    pub(crate) fn keep_codes(&self, codes: Box<dyn Any + Send>) {
+        *self.storage.codes.lock() = Some(codes);
+    }
+
+    pub(crate) fn take_codes(&self) -> Option<Box<dyn Any + Send>> {
+        self.storage.codes.lock().take()
+    }
+
     /// The address and the dtype of a weight's cached copy.
     pub(super) fn copy_placement(&self) -> Option<(u64, DType)> {
         self.storage.copy.lock().as_ref().map(|copy| (copy.address(), copy.dtype()))
@@ -181,6 +195,7 @@ impl Tensor {
             *self = self.copied(self.dtype())?.with_role(role);
             return Ok(None);
         };
+        storage.codes = None.into();
         let kept = storage.copy.get_mut();
         kept.take_if(|copy| {
             !copy.dtype().has_16_bits() || Arc::get_mut(&mut copy.storage).is_none()
@@ -196,6 +211,7 @@ impl Tensor {
         let Some(storage) = Arc::get_mut(&mut self.storage) else { return false };
         storage.bounds = None.into();
         storage.copy = None.into();
+        storage.codes = None.into();
         storage.column_sums.take();
         self.node = None;
         true

@@ -244,6 +244,19 @@ impl Precision {
             || self.hadamard > 0
     }
 
+    /// Whether the products of a linear layer are of a kind that FP8 tensor cores can multiply.
+    pub(crate) fn is_fp8(self) -> bool {
+        let fits = |rounding: &Rounding| {
+            let Scaling { group, scale, .. } = rounding.scaling;
+            let groups = [Group::Tensor, Group::Row, Group::Block(128), Group::Tile(128)];
+            let scales = [Scale::PowerOfTwo, Scale::Floor, Scale::Float, Scale::Delayed];
+            [Format::FP8_E4M3, Format::FP8_E5M2].contains(&rounding.format)
+                && !rounding.stochastic
+                && (!rounding.scaled || groups.contains(&group) && scales.contains(&scale))
+        };
+        self.roundings().iter().all(fits) && self.requantize && self.hadamard == 0
+    }
+
     /// The dtype of a matmul's output, and of its inputs before any simulated rounding.
     pub fn dtype(self) -> DType {
         if self.is_simulated() { self.wide.dtype() } else { self.forward.dtype() }
@@ -306,6 +319,11 @@ impl Precision {
             ),
             (self.wide_layers <= 100, "wide-layers is a percentage, up to 100"),
             ((1..=65536).contains(&self.amax_history), "amax-history must be 1 to 65536 steps"),
+            (
+                self.accumulator == Accumulator::Native || self.is_fp8(),
+                "an accumulator needs a recipe that FP8 tensor cores can run, such as fp8-tensor: \
+                 E4M3 or E5M2 rounded to nearest, scaled by tensor, row, block128 or tile128",
+            ),
             (self.margin <= 32, "margin must be 0 to 32"),
             (
                 !stored.into_iter().any(Rounding::is_delayed),

@@ -130,6 +130,11 @@ impl Gpu {
         self.capability == TURING
     }
 
+    /// Whether this is an Ada GPU, and the compiler was new enough to build its FP8 kernels.
+    pub fn has_ada_fp8(&self) -> bool {
+        self.capability == (8, 9) && built::NVCC.is_ok_and(|version| version >= (12, 4))
+    }
+
     /// Fails if this GPU's matmuls and attention cannot multiply in `format`.
     pub fn require(&self, format: Format) -> Result<()> {
         if self.is_turing() && [Format::BF16, Format::TF32].contains(&format) {

@@ -178,6 +178,8 @@ impl Roofline {
                 Precision::TF32 => self.tf32,
                 Precision::BF16 => self.bf16,
                 Precision::FP16 => self.fp16,
+                // FP8 tensor cores have twice the rate of 16 bits.
+                Precision::FP8 => 2.0 * self.bf16,
                 _ => self.fp32,
             };
             let to_move = launch.bytes as f64 / self.bandwidth;

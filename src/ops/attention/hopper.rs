@@ -13,7 +13,7 @@ pub(super) type Maps = [TensorMap; 4];
 pub(super) fn maps(gpu: &Gpu, p: &Problem, dout: &Tensor) -> Option<Maps> {
     let map = |x: &Tensor| {
         let axes = [3, 2, 1, 0].map(|axis| (x.shape()[axis], x.strides()[axis]));
-        TensorMap::new(gpu, 64, x.address(), axes)
+        TensorMap::new(gpu, 2, 64, x.address(), axes)
     };
     Some([map(p.q)?, map(dout)?, map(p.k)?, map(p.v)?])
 }

@@ -1,9 +1,11 @@
 //! Linear layers, with the bias, an activation or a residual in the matmul's epilogue.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
+use super::fp8::linear as fp8;
+use super::fp8::quantizer::Request;
 use super::layout::matrix;
 use super::quantize::SumOver::{Columns, Rows};
 use super::quantize::{Quantized, flattened};
@@ -12,7 +14,7 @@ use crate::autograd::{self, Backward, Cast, Forward, GradientUse, Gradients, Op}
 use crate::base::error::require;
 use crate::base::shape::Dims;
 use crate::ops::{Activation, Packed, matvec};
-use crate::{Part, Result, Tensor};
+use crate::{DType, Part, Result, Tensor};
 
 const NAME: &str = "linear";
 
@@ -67,7 +69,8 @@ pub fn mlp(x: &Tensor, up: &Affine, activation: Activation, down: &Affine) -> Re
         return down.apply(&activation.apply(&up.apply(x)?)?);
     }
     let derivative = Arc::default();
-    let hidden = up.run(x, Fusion::Activation(activation, Arc::clone(&derivative)), None)?;
+    let next = down.as_part(|| fp8::input_request(&down.weight))?.map(Box::new);
+    let hidden = up.run(x, Fusion::Activation(activation, Arc::clone(&derivative), next), None)?;
     let derivative = derivative.lock().take();
     down.run(&hidden, Fusion::ActivationGrad, derivative.as_ref())
 }
@@ -115,7 +118,7 @@ impl Affine {
     }
 
     fn run(&self, x: &Tensor, fusion: Fusion, derivative: Option<&Tensor>) -> Result<Tensor> {
-        let Self { weight, packed, bias, residual, row_by_row, part } = self;
+        let Self { weight, packed, bias, residual, row_by_row, .. } = self;
         match packed.as_ref().map(Packed::shape) {
             Some(shape) => require!(
                 x.shape().last() == shape.last() && x.dtype().is_float(),
@@ -132,10 +135,16 @@ impl Affine {
             fusion,
             packed: packed.clone(),
             row_by_row: *row_by_row,
+            is_fp8: OnceLock::new(),
         };
-        match part {
-            Some(part) => part.run(|| autograd::apply(op, &inputs)),
-            None => autograd::apply(op, &inputs),
+        self.as_part(|| autograd::apply(op, &inputs))
+    }
+
+    /// Runs `body` in the precision that this layer's part of the model has.
+    fn as_part<R>(&self, body: impl FnOnce() -> R) -> R {
+        match self.part {
+            Some(part) => part.run(body),
+            None => body(),
         }
     }
 }
@@ -144,8 +153,9 @@ impl Affine {
 enum Fusion {
     None,
     /// The first layer activates its result, and leaves the activation's derivative in the mutex.
-    /// The gradient that it receives has been multiplied by that derivative already.
-    Activation(Activation, Arc<Mutex<Option<Tensor>>>),
+    /// The gradient that it receives has been multiplied by that derivative already. In FP8, it
+    /// also starts on the second layer's request to quantize that result.
+    Activation(Activation, Arc<Mutex<Option<Tensor>>>, Option<Box<Request>>),
     /// The second layer takes the derivative as its last input, and multiplies dX by it.
     ActivationGrad,
 }
@@ -159,6 +169,97 @@ struct Linear {
     fusion: Fusion,
     packed: Option<Packed>,
     row_by_row: bool,
+    /// Whether the forward pass multiplied in FP8, which decides what it saved.
+    is_fp8: OnceLock<bool>,
+}
+
+fn result_shape(inputs: &[Tensor]) -> Dims {
+    let leading = &inputs[0].shape()[..inputs[0].rank() - 1];
+    leading.iter().copied().chain([inputs[1].shape()[0]]).collect()
+}
+
+impl Linear {
+    /// Checks the bias and the residual, and lays them out for a product in `dtype`.
+    fn addends(&self, inputs: &[Tensor], dtype: DType) -> Result<[Option<Tensor>; 2]> {
+        let shape = result_shape(inputs);
+        let last = shape.len() - 1;
+        let outputs = shape[last];
+        let bias = self.bias.map(|i| {
+            let bias = &inputs[i];
+            let fits = bias.shape() == [outputs] && bias.dtype() == dtype.wide();
+            require!(fits, NAME, "the bias {bias:?} does not fit the weight {:?}", inputs[1]);
+            bias.dense(dtype.wide())
+        });
+        let residual = self.residual.map(|i| {
+            let residual = &inputs[i];
+            let fits = *residual.shape() == *shape && residual.dtype().wide() == dtype.wide();
+            require!(fits, NAME, "the residual {residual:?} does not fit {shape:?} of {dtype}");
+            matrix(&residual.cast(residual.dtype().promote(dtype))?, last)?.aligned()
+        });
+        Ok([bias.transpose()?, residual.transpose()?])
+    }
+
+    fn gradient_use(&self, dtype: DType, context: &Forward) -> GradientUse {
+        let column_sums = self.bias.is_some_and(|bias| context.tracks(bias));
+        GradientUse { dtype: Some(dtype), column_sums, fp8_orders: [false; 2] }
+    }
+
+    /// Saves the derivative that the second layer of an MLP takes, after the factors.
+    fn save_derivative(&self, inputs: &[Tensor], context: &mut Forward) {
+        let has_derivative = matches!(self.fusion, Fusion::ActivationGrad);
+        context.save_if(has_derivative && context.tracks(0), &inputs[inputs.len() - 1]);
+    }
+
+    /// Allocates the derivative that the first layer of an MLP writes, and shares it.
+    fn empty_derivative(&self, inputs: &[Tensor], dtype: DType) -> Result<Option<Tensor>> {
+        let Fusion::Activation(_, shared, _) = &self.fusion else { return Ok(None) };
+        let shape = result_shape(inputs);
+        let (leading, outputs) = shape.split_at(shape.len() - 1);
+        let sizes = [1, leading.iter().product(), outputs[0]];
+        let derivative = Tensor::empty_aligned(&sizes, dtype, inputs[0].device())?;
+        // The watcher may run this op a second time, which must not replace the first result.
+        shared.lock().get_or_insert(derivative.reshaped(&shape)?);
+        Ok(Some(derivative))
+    }
+
+    /// Makes the forward epilogue, whose `tensor` is the derivative or the residual.
+    fn epilogue<'a>(&self, tensor: Option<&'a Tensor>) -> Epilogue<'a> {
+        match (&self.fusion, tensor) {
+            (Fusion::Activation(activation, ..), Some(x)) => Epilogue::Activate(*activation, x),
+            _ => Epilogue::add(tensor),
+        }
+    }
+
+    /// Runs the forward pass in FP8. The result is in `wide`, unless the residual is wider.
+    fn forward_in_fp8(&self, inputs: &[Tensor], wide: DType, context: &mut Forward) -> Result<Tensor> {
+        let [bias, residual] = self.addends(inputs, wide)?;
+        let dtype = residual.as_ref().map_or(wide, Tensor::dtype);
+        let fp8_orders = [0, 1].map(|input| context.tracks(input) && inputs[0].is_cuda());
+        context.gradient_use = GradientUse { fp8_orders, ..self.gradient_use(dtype, context) };
+        let derivative = self.empty_derivative(inputs, dtype)?;
+        let epilogue = self.epilogue(derivative.as_ref().or(residual.as_ref()));
+        let next = if let Fusion::Activation(.., next) = &self.fusion { next.as_deref() } else { None };
+        let product = fp8::forward(inputs, bias.as_ref(), epilogue, dtype, next, context)?;
+        self.save_derivative(inputs, context);
+        product.reshaped(&result_shape(inputs))
+    }
+
+    /// Appends the gradients of the bias and the residual. `rows` makes the matrix whose rows add
+    /// up to the first, and the caller sums them.
+    fn with_addends(
+        &self,
+        factors: [Option<Tensor>; 2],
+        grad: &Tensor,
+        rows: impl FnOnce() -> Result<Tensor>,
+    ) -> Result<Gradients> {
+        let mut gradients = Vec::from(factors);
+        if self.bias.is_some() {
+            let rows = rows()?;
+            gradients.push(Some(rows.column_sums().unwrap_or(rows)));
+        }
+        gradients.extend(self.residual.map(|_| Some(grad.clone())));
+        Ok(gradients)
+    }
 }
 
 impl Op for Linear {
@@ -181,7 +282,12 @@ impl Op for Linear {
 
     fn forward(&self, inputs: &[Tensor], context: &mut Forward) -> Result<Tensor> {
         let packed = self.packed.as_ref();
-        let last = inputs[0].rank() - 1;
+        if let Some(recipe) = context.recipe.filter(|_| packed.is_none() && !self.row_by_row) {
+            let applies = fp8::applies(recipe, &inputs[0], &inputs[1])?;
+            if *self.is_fp8.get_or_init(|| applies) {
+                return self.forward_in_fp8(inputs, recipe.dtype(), context);
+            }
+        }
         // The matrix-vector kernel lays its operands out in its own way.
         let arrange =
             |x: &Tensor| if self.row_by_row { matrix(x, x.rank() - 1) } else { flattened(x) };
@@ -193,28 +299,16 @@ impl Op for Linear {
             None => Some(Quantized::input(1, inputs, context, Columns, arrange)?),
         };
         x.require_same_dtype(weight.as_ref().unwrap_or(&x))?;
-        let outputs = inputs[1].shape()[0];
-        let shape: Dims = inputs[0].shape()[..last].iter().copied().chain([outputs]).collect();
-        let bias = self.bias.map(|i| {
-            let bias = &inputs[i];
-            let fits = bias.shape() == [outputs] && bias.dtype() == dtype.wide();
-            require!(fits, NAME, "the bias {bias:?} does not fit the weight {:?}", inputs[1]);
-            bias.dense(dtype.wide())
-        });
-        let residual = self.residual.map(|i| {
-            let residual = &inputs[i];
-            let fits = *residual.shape() == *shape && residual.dtype().wide() == dtype.wide();
-            require!(fits, NAME, "the residual {residual:?} does not fit {shape:?} of {dtype}");
-            matrix(&residual.cast(residual.dtype().promote(dtype))?, last)?.aligned()
-        });
-        let bias = bias.transpose()?;
-        let residual = residual.transpose()?;
+        let shape = result_shape(inputs);
+        let [bias, residual] = self.addends(inputs, dtype)?;
         let out_dtype = residual.as_ref().map_or(dtype, Tensor::dtype);
         let result_dtype = context.result_dtype(dtype);
         let result_dtype =
             self.residual.map_or(result_dtype, |i| inputs[i].dtype().promote(result_dtype));
-        let column_sums = self.bias.is_some_and(|bias| context.tracks(bias));
-        context.gradient_use = GradientUse { dtype: Some(dtype), column_sums };
+        // A simulated precision rounds the gradient in its own way, so no kernel can do that early.
+        if context.recipe.is_none() {
+            context.gradient_use = self.gradient_use(dtype, context);
+        }
         context.save_for(1, &x.values);
         context
             .save_if(packed.is_none() && context.tracks(0), &weight.as_ref().unwrap_or(&x).values);
@@ -226,18 +320,9 @@ impl Op for Linear {
                 matvec::multiply(x, &weight, packed, bias.as_ref(), residual.as_ref(), out_dtype)?;
             return product.cast(result_dtype)?.reshaped(&shape);
         };
-        let has_derivative = matches!(self.fusion, Fusion::ActivationGrad);
-        context.save_if(has_derivative && context.tracks(0), &inputs[inputs.len() - 1]);
-
-        let derivative;
-        let epilogue = if let Fusion::Activation(activation, shared) = &self.fusion {
-            derivative = Tensor::empty_aligned(&[1, x.shape()[1], outputs], dtype, x.device())?;
-            // The watcher may run this op a second time, which must not replace the first result.
-            shared.lock().get_or_insert(derivative.reshaped(&shape)?);
-            Epilogue::Activate(*activation, &derivative)
-        } else {
-            Epilogue::add(residual.as_ref())
-        };
+        self.save_derivative(inputs, context);
+        let derivative = self.empty_derivative(inputs, dtype)?;
+        let epilogue = self.epilogue(derivative.as_ref().or(residual.as_ref()));
         Gemm { bias: bias.as_ref(), epilogue, ..Gemm::new(x, &weight.t()?) }
             .run(out_dtype)?
             .cast(result_dtype)?
@@ -245,6 +330,11 @@ impl Op for Linear {
     }
 
     fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
+        if self.is_fp8.get() == Some(&true) {
+            let has_derivative = matches!(self.fusion, Fusion::ActivationGrad);
+            let factors = fp8::backward(grad, has_derivative, context)?;
+            return self.with_addends(factors, grad, || flattened(grad));
+        }
         let g = Quantized::gradient(grad, context, flattened)?;
         let dgrad = context.gradient(0, |x| {
             let weight = match &self.packed {
@@ -266,13 +356,6 @@ impl Op for Linear {
             let x = Quantized::saved(0, 0, context, Columns)?.mixed()?;
             gradient(&g.mixed()?.left(Rows)?, &x.right(Rows)?, weight, context.take_earlier(1))
         })?;
-        let mut gradients = vec![dgrad, wgrad];
-        if self.bias.is_some() {
-            // The caller sums these rows to get the bias's gradient.
-            let rows = g.for_bias(grad, context, flattened)?;
-            gradients.push(Some(rows.column_sums().unwrap_or(rows)));
-        }
-        gradients.extend(self.residual.map(|_| Some(grad.clone())));
-        Ok(gradients)
+        self.with_addends([dgrad, wgrad], grad, || g.for_bias(grad, context, flattened))
     }
 }

@@ -199,16 +199,16 @@ impl<C: Real> MatrixProduct<'_, C> {
                         prefetcher.step()
                     });
                     if run.end == k {
-                        self.finish(rows.clone(), strip, sums);
+                        finish(self.gemm, self.out, self.i, rows.clone(), strip, sums);
                     }
                 }
             }
         });
     }
+}
 
-    /// Applies the bias and the epilogue to a strip's accumulators, and stores them.
-    fn finish(&self, rows: Range<usize>, strip: Range<usize>, sums: &mut [C]) {
-        let Self { gemm, out, i, .. } = self;
+    /// Applies the bias and the epilogue to a strip's accumulators, and stores them in matrix `i`.
+    pub(super) fn finish<C: Real>(gemm: &Gemm, out: &Tensor, i: usize, rows: Range<usize>, strip: Range<usize>, sums: &mut [C]) {
         let len = strip.len();
         let bias = gemm.bias.map_or(&[][..], |bias| bias.host().slice::<C>(strip.start, len));
         let [(out, out_start, out_stride), (other, other_start, other_stride)] =
@@ -250,7 +250,6 @@ impl<C: Real> MatrixProduct<'_, C> {
             },
         );
     }
-}
 
 #[cfg(test)]
 mod tests {

@@ -2,10 +2,13 @@
 
 use bytemuck::NoUninit;
 
-use super::gemm::{Epilogue, Gemm};
+use super::fp8::Fp8;
+use super::fp8::quantizer::Request;
+use super::gemm::{Epilogue, Fp8Factors, Gemm};
 use super::layout::Order;
 use super::plan::{Plan, Variant};
 use crate::device::{Gpu, Grid, index};
+use crate::tensor::round::Round;
 use crate::{DType, Result, Tensor};
 
 /// The number of rows that one row of partial column sums adds up. It mirrors `SUMMED_ROWS` in
@@ -94,6 +97,9 @@ impl Launch<'_> {
 
     /// The format of the operands, as the kernels' files name it.
     pub fn format(&self) -> String {
+        if self.gemm.fp8.is_some() {
+            return "fp8".into();
+        }
         format!("{}{}", if self.gemm.tf32 { "t" } else { "" }, self.gemm.a.dtype())
     }
 
@@ -106,7 +112,11 @@ impl Launch<'_> {
     /// Names the code path that this launch takes, whatever its sizes: the orders and the epilogue.
     pub fn kind(&self) -> String {
         let sums = if self.gemm.column_sums.is_some() { " with column sums" } else { "" };
-        format!("{}, {} in {}{sums}", self.orders(), self.gemm.epilogue.name(), self.out.dtype())
+        let operands = match self.gemm.fp8 {
+            Some(Fp8Factors { a, b, .. }) => format!("{} by {}", a.rounding, b.rounding),
+            None => self.orders(),
+        };
+        format!("{operands}, {} in {}{sums}", self.gemm.epilogue.name(), self.out.dtype())
     }
 
     /// Runs the portable kernel for square tiles of `size`, with a pipeline of `stages`.
@@ -132,7 +142,8 @@ impl Launch<'_> {
         arguments.parts = 1;
         // The tile and the threads mirror `kernels/matmul_join.cu`.
         let grid = Grid::over(batch * m.div_ceil(16) * n.div_ceil(128), 1, 64);
-        let name = format!("matmul_join_{}", self.gemm.a.dtype());
+        let dtype = if self.gemm.fp8.is_some() { self.out.dtype() } else { self.gemm.a.dtype() };
+        let name = format!("matmul_join_{dtype}");
         gpu.launch("matmul_join", &name, grid, &[&arguments])
     }
 }
@@ -142,6 +153,7 @@ pub(super) struct RandomInputs {
     plan: Plan,
     a: Tensor,
     b: Tensor,
+    fp8: Option<[Fp8; 2]>,
     bias: Tensor,
     other: Option<Tensor>,
 }
@@ -162,10 +174,22 @@ impl RandomInputs {
             Order::Columns(_) => matrices(columns, rows, like.dtype(), seed)?.t(),
         };
         let reads_other = matches!(like.gemm.epilogue, Epilogue::Add(_) | Epilogue::Multiply(_));
+        let quantized = |like: &Fp8, rows, seed| {
+            let request = Request { round: Round::new(like.rounding), orders: [true, false] };
+            let [codes, _] = request.quantize(&matrices(rows, k, DType::BF16, seed)?, false)?;
+            Result::Ok(codes.expect("it was asked for"))
+        };
+        let fp8 = like.gemm.fp8.map(|x| Result::Ok([quantized(x.a, m, 1)?, quantized(x.b, n, 2)?]));
+        let fp8 = fp8.transpose()?;
+        let [a, b] = match &fp8 {
+            Some([a, b]) => [a.codes.clone(), b.codes.t()?],
+            None => [operand(like.gemm.a, m, k, 1)?, operand(like.gemm.b, k, n, 2)?],
+        };
         Ok(Self {
             plan,
-            a: operand(like.gemm.a, m, k, 1)?,
-            b: operand(like.gemm.b, k, n, 2)?,
+            a,
+            b,
+            fp8,
             bias: Tensor::noise(&[n], DType::F32, device, 3)?,
             other: reads_other.then(|| matrices(m, n, like.out.dtype(), 4)).transpose()?,
         })
@@ -192,6 +216,8 @@ impl RandomInputs {
             epilogue: like.gemm.epilogue.with(other),
             column_sums: column_sums.as_ref(),
             tf32: like.gemm.tf32,
+            fp8: (like.gemm.fp8.zip(self.fp8.as_ref()))
+                .map(|(like, [a, b])| Fp8Factors { a, b, next: None, ..like }),
         };
         launch(&Launch { gemm, plan: self.plan, out: &out })?;
         Ok([out].into_iter().chain(derivatives).chain(column_sums).collect())

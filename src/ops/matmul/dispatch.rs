@@ -1,10 +1,10 @@
 //! Runs a [`Gemm`] on its device. This file decides on split-K, and asks the tuner for a kernel.
 
 use super::cuda::{self, Launch, RandomInputs};
-use super::gemm::{Epilogue, Gemm};
+use super::gemm::{Epilogue, Fp8Factors, Gemm};
 use super::layout::operand;
 use super::plan::{Plan, Variant};
-use super::{cpu, hopper};
+use super::{cpu, fp8, hopper};
 use crate::device::{Gpu, Level};
 use crate::tensor::host::with_real;
 use crate::tensor::launch::{Kernel, KernelKind};
@@ -19,7 +19,7 @@ impl<'a> Gemm<'a> {
         let [batch, m, k] = self.a.dims()?;
         let n = self.b.shape()[2];
         // A GPU splits k later, in `write`.
-        let parts = if self.a.is_cuda() { 1 } else { cpu_parts([m, n, k]) };
+        let parts = if self.a.is_cuda() || self.fp8.is_some() { 1 } else { cpu_parts([m, n, k]) };
         match self.epilogue {
             _ if batch != 1 || parts == 1 || self.bias.is_some() => {}
             Epilogue::Store => return self.split_k(parts, dtype),
@@ -37,7 +37,7 @@ impl<'a> Gemm<'a> {
     pub fn run_times(self, derivative: &'a Tensor, needs_column_sums: bool) -> Result<Tensor> {
         let dtype = derivative.dtype();
         let can_sum = derivative.is_cuda()
-            && dtype == self.a.dtype()
+            && dtype == self.dtype()
             && derivative.shape()[2].is_multiple_of(8);
         let sums = (needs_column_sums && can_sum)
             .then(|| cuda::empty_column_sums(derivative))
@@ -70,15 +70,24 @@ impl<'a> Gemm<'a> {
 
         let gpu = out.device().gpu()?.filter(|_| !out.is_empty());
         if let Some(gpu) = gpu {
-            gpu.require(if gemm.tf32 { Format::TF32 } else { Format::of(gemm.a.dtype()) })?;
+            gpu.require(if gemm.tf32 { Format::TF32 } else { Format::of(gemm.dtype()) })?;
         }
         // Only a GPU has a plan.
-        let plan = gpu.map(|gpu| Plan::new([batch, m, n, k], gpu.multiprocessors));
-        let Some(plan) = plan.filter(|plan| plan.parts() > 1) else {
+        let plan = gpu.map(|gpu| match gemm.fp8 {
+            Some(factors) => factors.plan(gpu, [m, n, k]),
+            None => Plan::new([batch, m, n, k], gpu.multiprocessors),
+        });
+        let next = gemm.fp8.and_then(|factors| factors.next);
+        let has_epilogue = gemm.fp8.is_none() || fp8::cuda::has_epilogue(gemm.epilogue, out);
+        let Some(plan) = plan.filter(|plan| plan.parts() > 1 || !has_epilogue) else {
             inputs.splice(..0, [gemm.a, gemm.b]);
+            outputs.extend(next.into_iter().flat_map(|pass| pass.outputs()));
             return Kernel { name: "matmul", inputs: &inputs, outputs: &outputs, flops }.launch_as(
                 KernelKind::Matmul,
-                || with_real!(out.dtype(), cpu::multiply(&gemm, out)),
+                || match gemm.fp8 {
+                    Some(factors) => fp8::cpu::multiply(&gemm, factors, out),
+                    None => with_real!(out.dtype(), cpu::multiply(&gemm, out)),
+                },
                 |gpu| plan.map_or(Ok(()), |plan| Launch { gemm, plan, out }.run_tuned(gpu)),
             );
         };
@@ -86,7 +95,8 @@ impl<'a> Gemm<'a> {
         // With split-K, one kernel writes the sums of each part, and a second adds them up.
         let parts =
             &Tensor::empty_aligned(&[batch * plan.parts(), m, n], DType::F32, out.device())?;
-        let plain = Gemm { bias: None, epilogue: Epilogue::Store, column_sums: None, ..gemm };
+        let fp8 = gemm.fp8.map(|factors| Fp8Factors { next: None, ..factors });
+        let plain = Gemm { bias: None, epilogue: Epilogue::Store, column_sums: None, fp8, ..gemm };
         Kernel { name: "matmul", inputs: &[gemm.a, gemm.b], outputs: &[parts], flops }.launch_as(
             KernelKind::Matmul,
             || (),
@@ -94,7 +104,8 @@ impl<'a> Gemm<'a> {
         )?;
         inputs.push(parts);
         Kernel { name: "sum", inputs: &inputs, outputs: &outputs, flops: parts.len() }
-            .launch(|| (), |gpu| Launch { gemm, plan, out }.reduce_parts(gpu, parts))
+            .launch(|| (), |gpu| Launch { gemm, plan, out }.reduce_parts(gpu, parts))?;
+        next.map_or(Ok(()), |pass| pass.clone().run(out).map(drop))
     }
 
     /// Runs split-K on the CPU: it multiplies equal parts of k as a batch, and sums them in order.
@@ -135,6 +146,9 @@ impl Launch<'_> {
     }
 
     fn variants(&self, gpu: &Gpu) -> Vec<Variant> {
+        if self.gemm.fp8.is_some() {
+            return fp8::cuda::variants(gpu, self);
+        }
         if gpu.is_hopper() && hopper::supports(self) {
             let fused = !matches!(self.gemm.epilogue, Epilogue::Store);
             return self.plan.hopper_variants(fused, gpu.level() >= Level::Clusters);
@@ -149,6 +163,9 @@ impl Launch<'_> {
 
     /// Runs `variant`, or a portable kernel if it is Hopper's and cannot take these tensors.
     fn run(&self, gpu: &Gpu, variant: Variant) -> Result<()> {
+        if let Some(factors) = self.gemm.fp8 {
+            return fp8::cuda::run(gpu, self, factors, variant, gpu.multiprocessors);
+        }
         match variant {
             Variant::Portable { size, stages } => self.run_portable(gpu, size, stages),
             _ if hopper::try_run(gpu, self, variant)? => Ok(()),

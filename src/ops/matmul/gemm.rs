@@ -1,8 +1,10 @@
 //! The description of one matrix product with its epilogue. `dispatch.rs` runs it.
 
+use super::fp8::Fp8;
+use super::fp8::quantizer::Pass;
 use crate::ops::Activation;
 use crate::tensor::Context;
-use crate::{DType, Tensor};
+use crate::{Accumulator, DType, Result, Tensor};
 
 /// What is applied to the FP32 accumulators before the result is rounded and stored. The tensor of
 /// an epilogue has the result's shape and dtype, and [aligned](Tensor::aligned) rows.
@@ -64,11 +66,36 @@ pub(crate) struct Gemm<'a> {
     /// [`Epilogue::Multiply`] can do that.
     pub column_sums: Option<&'a Tensor>,
     pub tf32: bool,
+    /// In an FP8 product, `a` and `b` are the codes of these factors.
+    pub fp8: Option<Fp8Factors<'a>>,
+}
+
+/// The factors of the FP8 product `a`·`b`ᵀ.
+#[derive(Clone, Copy)]
+pub(crate) struct Fp8Factors<'a> {
+    pub a: &'a Fp8,
+    pub b: &'a Fp8,
+    /// The tensor cores that the CPU is to simulate.
+    pub accumulator: Accumulator,
+    /// A GPU also runs this pass over the result, which must then be BF16.
+    pub next: Option<&'a Pass>,
+}
+
+impl Fp8Factors<'_> {
+    /// Calls `run` with the plain product of these factors.
+    pub fn with_gemm<R>(self, run: impl FnOnce(Gemm) -> Result<R>) -> Result<R> {
+        run(Gemm { fp8: Some(self), ..Gemm::new(&self.a.codes, &self.b.codes.t()?) })
+    }
 }
 
 impl<'a> Gemm<'a> {
     pub fn new(a: &'a Tensor, b: &'a Tensor) -> Self {
         let tf32 = Context::current().tf32 && a.dtype() == DType::F32;
-        Self { a, b, bias: None, epilogue: Epilogue::Store, column_sums: None, tf32 }
+        Self { a, b, bias: None, epilogue: Epilogue::Store, column_sums: None, tf32, fp8: None }
+    }
+
+    /// The dtype of a result that is not left in that of the accumulators.
+    pub fn dtype(&self) -> DType {
+        if self.fp8.is_some() { DType::BF16 } else { self.a.dtype() }
     }
 }

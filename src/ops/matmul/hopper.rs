@@ -7,7 +7,7 @@ use super::cuda::{Launch, RandomInputs};
 use super::gemm::Epilogue;
 use super::layout::Order;
 use super::plan::{HEIGHT, Plan, Variant};
-use crate::device::{Gpu, Grid, LaunchOptions, Level, TensorMap, index};
+use crate::device::{Arg, Gpu, Grid, LaunchOptions, Level, TensorMap, index};
 use crate::tensor::tune::same_bits;
 use crate::{DType, Error, Result, Tensor};
 
@@ -47,14 +47,14 @@ pub(super) fn supports(launch: &Launch) -> bool {
 /// ones.
 fn map(gpu: &Gpu, x: &Tensor, box_rows: usize) -> Option<TensorMap> {
     let &[batch, rows, columns] = x.shape() else { return None };
-    let scale = x.dtype().size() / 2;
+    let scale = x.dtype().size().div_ceil(2);
     let (inner, outer) = match Order::of(x) {
         Order::Rows(stride) => (columns, (rows, scale * stride)),
         Order::Columns(stride) => (rows, (columns, scale * stride)),
     };
     let step = scale * x.strides()[0];
     let axes = [(scale * inner, 1), outer, (if step == 0 { 1 } else { batch }, step), (1, 0)];
-    TensorMap::new(gpu, box_rows as u32, x.address(), axes)
+    TensorMap::new(gpu, x.dtype().size() / scale, box_rows as u32, x.address(), axes)
 }
 
 /// Runs a Hopper variant. Returns false, with nothing done, if the portable kernels must be used
@@ -63,15 +63,16 @@ pub(super) fn try_run(gpu: &Gpu, launch: &Launch, variant: Variant) -> Result<bo
     let Variant::Hopper { width, cluster, .. } = variant else { return Ok(false) };
     let name = format!("{} ({}, clusters of {cluster})", name(launch, width), launch.kind());
     Ok(gpu.trusts(&name, || trial(gpu, launch, variant))?
-        && launch_on(gpu, launch, variant, gpu.multiprocessors)?)
+        && launch_on(gpu, launch, variant, gpu.multiprocessors, &[])?)
 }
 
 fn name(launch: &Launch, width: usize) -> String {
     format!("hopper_matmul_{}_{width}", launch.format())
 }
 
-/// Launches at most `max_blocks` blocks. Returns false if the copy engine cannot take a tensor.
-fn launch_on(gpu: &Gpu, launch: &Launch, variant: Variant, max_blocks: usize) -> Result<bool> {
+/// Launches at most `max_blocks` blocks, with `more` arguments after the usual ones. Returns false if
+/// the copy engine cannot take a tensor.
+pub(super) fn launch_on(gpu: &Gpu, launch: &Launch, variant: Variant, max_blocks: usize, more: &[&dyn Arg]) -> Result<bool> {
     let Variant::Hopper { width, cluster, band } = variant else { return Ok(false) };
     // A failed trial may have lowered the GPU's feature level since the variant was chosen.
     let cluster = if gpu.level() >= Level::Clusters { cluster } else { 1 };
@@ -103,10 +104,11 @@ fn launch_on(gpu: &Gpu, launch: &Launch, variant: Variant, max_blocks: usize) ->
     let mut arguments = launch.arguments()?;
     arguments.band = (band / cluster) as u32;
     let blocks = tiles.min((max_blocks / cluster).max(1)) * cluster;
-    let grid = Grid { blocks: [blocks, 1, 1], threads: 384, shared_bytes: 225 << 10 };
+    let grid = Grid { blocks: [blocks, 1, 1], threads: 384, shared_bytes: 226 << 10 };
     let file = format!("hopper_matmul_{}", launch.format());
     let maps = Maps { a, b, out, other };
-    gpu.launch_with(&file, &name(launch, width), grid, options, &[&maps, &arguments, &schedule])?;
+    let all = [&[&maps as &dyn Arg, &arguments, &schedule], more].concat();
+    gpu.launch_with(&file, &name(launch, width), grid, options, &all)?;
     Ok(true)
 }
 
@@ -121,7 +123,7 @@ fn trial(gpu: &Gpu, like: &Launch, variant: Variant) -> Result<bool> {
     let inputs =
         RandomInputs::like(like, Plan { batch: 1, m: 137, n, k: 203, part_depth, ..like.plan })?;
     let want = inputs.run(like, |launch| launch.run_portable(gpu, 64, 4))?;
-    let got = inputs.run(like, |launch| match launch_on(gpu, launch, variant, 1)? {
+    let got = inputs.run(like, |launch| match launch_on(gpu, launch, variant, 1, &[])? {
         true => Ok(()),
         false => Err(Error::Cuda("to describe a tensor to the copy engine".into())),
     })?;

@@ -2,12 +2,13 @@
 //!
 //! This file and `affine.rs` have the ops. They take their operands from `quantize.rs`, and
 //! describe each product as a [`Gemm`]. `dispatch.rs` runs that on `cpu.rs`, `cuda.rs` or
-//! `hopper.rs`.
+//! `hopper.rs`. `fp8/` has the linear layers that really multiply in FP8.
 
 mod affine;
 mod cpu;
 mod cuda;
 mod dispatch;
+pub(crate) mod fp8;
 mod gemm;
 mod hopper;
 pub(crate) mod layout;
@@ -20,6 +21,7 @@ pub(super) mod vector;
 
 use SumOver::{Columns, Rows};
 pub use affine::{Affine, linear, mlp};
+pub(crate) use gemm::Fp8Factors;
 pub(super) use gemm::{Epilogue, Gemm};
 use layout::operand;
 pub(super) use quantize::{Quantized, SumOver};
@@ -79,18 +81,26 @@ pub(super) fn require_same_dtype(a: &Tensor, b: &Tensor) -> Result<()> {
 /// Computes `a`·`b` + `earlier` as the gradient of `input`. The kernel writes it in the input's
 /// dtype and order, so a transposed weight's gradient is contiguous once it is transposed back.
 fn gradient(a: &Tensor, b: &Tensor, input: &Input, earlier: Option<Tensor>) -> Result<Tensor> {
-    let dtype = if input.dtype == a.dtype() { input.dtype } else { input.dtype.wide() };
+    gradient_of(Gemm::new(a, b), input, earlier)
+}
+
+/// Does what [`gradient`] does, for the product `gemm`.
+fn gradient_of(gemm: Gemm, input: &Input, earlier: Option<Tensor>) -> Result<Tensor> {
+    let Gemm { a, b, fp8, .. } = gemm;
+    let dtype = if input.dtype == gemm.dtype() { input.dtype } else { input.dtype.wide() };
     let shape = [a.shape()[0], a.shape()[1], b.shape()[2]];
     let earlier = earlier.map(|x| x.cast(dtype)?.reshaped(&shape)).transpose()?;
-    let product = |a, b, earlier: Option<Tensor>| {
+    let product = |gemm: Gemm, earlier: Option<Tensor>| {
         let earlier = earlier.map(|x| x.aligned()).transpose()?;
-        Gemm { epilogue: Epilogue::add(earlier.as_ref()), ..Gemm::new(a, b) }.run(dtype)
+        Gemm { epilogue: Epilogue::add(earlier.as_ref()), ..gemm }.run(dtype)
     };
     let result = match input.strides[..] {
         [.., 1, last] if last != 1 => {
-            product(&b.t()?, &a.t()?, earlier.map(|x| x.t()).transpose()?)?.t()?
+            let fp8 = fp8.map(|x| Fp8Factors { a: x.b, b: x.a, ..x });
+            let transposed = Gemm { a: &b.t()?, b: &a.t()?, fp8, ..gemm };
+            product(transposed, earlier.map(|x| x.t()).transpose()?)?.t()?
         }
-        _ => product(a, b, earlier)?,
+        _ => product(gemm, earlier)?,
     };
     result.reshaped(&input.shape)
 }

@@ -4,7 +4,7 @@
 //! multiprocessors alone. Every variant gives the same bits, so the tuner may choose among them.
 //! Both choices start from one rough model of an H100's time, which no GPU has calibrated.
 
-/// The length of one step along k. A part of split-K is a whole number of steps.
+/// The length of one step along k in 16 bits. A part of split-K is a whole number of steps.
 const STEP: usize = 64;
 /// A shorter part of k would spend most of its time on filling its pipeline and storing its sums.
 const MIN_PART: usize = 256;
@@ -21,6 +21,8 @@ pub(super) struct Plan {
     /// Split-K cuts k into parts of this depth, of which the last may be shorter.
     pub part_depth: usize,
     pub multiprocessors: usize,
+    /// If the operands are in FP8, this is the widest tile that can take their scales.
+    pub fp8_width: Option<usize>,
 }
 
 /// A kernel with its launch parameters.
@@ -54,14 +56,37 @@ impl Variant {
 impl Plan {
     /// Chooses the parts for a product of `[batch, m, k]` and `[batch, k, n]`.
     pub fn new([batch, m, n, k]: [usize; 4], multiprocessors: usize) -> Self {
-        let whole = Self { batch, m, n, k, part_depth: k, multiprocessors };
+        Self { batch, m, n, k, part_depth: k, multiprocessors, fp8_width: None }.split()
+    }
+
+    /// Chooses the parts for one product in FP8, whose tiles are at most `width` wide.
+    pub fn for_fp8([m, n, k]: [usize; 3], width: usize, multiprocessors: usize) -> Self {
+        Self { batch: 1, m, n, k, part_depth: k, multiprocessors, fp8_width: Some(width) }.split()
+    }
+
+    fn split(self) -> Self {
+        let Self { batch, m, n, k, multiprocessors, .. } = self;
         if batch * m * n >= 8 * multiprocessors * HEIGHT * 256 {
-            return whole;
+            return self;
         }
-        let split = |parts| Self { part_depth: k.div_ceil(parts).next_multiple_of(STEP), ..whole };
-        let plans = (2..=multiprocessors.min(k / MIN_PART)).map(split);
-        let cost = |plan: &Self| Variant::on_hopper(2).map(|x| plan.cost(x, false)).min();
-        [whole].into_iter().chain(plans).min_by_key(cost).unwrap_or(whole)
+        let step = self.step();
+        let split = |parts| Self { part_depth: k.div_ceil(parts).next_multiple_of(step), ..self };
+        let plans = (2..=multiprocessors.min(k / (MIN_PART * step / STEP))).map(split);
+        let cost = |plan: &Self| plan.on_hopper(2).map(|x| plan.cost(x, false)).min();
+        [self].into_iter().chain(plans).min_by_key(cost).unwrap_or(self)
+    }
+
+    /// The length of a step along k. In FP8 a step is twice as long, for the same bytes and time.
+    fn step(&self) -> usize {
+        if self.fp8_width.is_some() { 2 * STEP } else { STEP }
+    }
+
+    /// Lists those of [Hopper's variants](Variant::on_hopper) that exist for these operands.
+    fn on_hopper(&self, max_blocks: usize) -> impl Iterator<Item = Variant> {
+        Variant::on_hopper(max_blocks).filter(|variant| {
+            let [_, width, _] = variant.tile();
+            self.fp8_width.is_none_or(|widest| width == 128 || width == widest)
+        })
     }
 
     pub fn parts(&self) -> usize {
@@ -79,7 +104,7 @@ impl Plan {
     /// `fused` if it does more than store.
     pub fn hopper_variants(&self, fused: bool, has_clusters: bool) -> Vec<Variant> {
         let max_blocks = if has_clusters && self.multiprocessors > 1 { 2 } else { 1 };
-        let mut variants: Vec<_> = Variant::on_hopper(max_blocks).collect();
+        let mut variants: Vec<_> = self.on_hopper(max_blocks).collect();
         variants.sort_by_cached_key(|&variant| self.cost(variant, fused));
         let limit = 2 * self.cost(variants[0], fused).1;
         variants.retain(|&variant| self.cost(variant, fused).1 <= limit);
@@ -121,13 +146,13 @@ impl Plan {
         // from L2, and all multiprocessors together read up to 4,750.
         let bytes = 2 * STEP * (height + width / cluster);
         let step = (height * width * STEP / 1700).max(bytes / 64).max(bytes * busy / 4750);
-        let products = self.part_depth.div_ceil(STEP) * step;
+        let products = self.part_depth.div_ceil(self.step()) * step;
         let parts = self.parts();
         let epilogue = height * width / if fused && parts == 1 { 6 } else { 16 };
         let waves = tiles.div_ceil(self.multiprocessors);
-        // Only in the wider tiles do the tensor cores wait for the epilogue.
+        // Only in the wider tiles, and in FP8, do the tensor cores wait for the epilogue.
         let cycles = match width {
-            ..=128 => waves * products.max(epilogue) + 2 * epilogue,
+            ..=128 if self.fp8_width.is_none() => waves * products.max(epilogue) + 2 * epilogue,
             _ => waves * (products + epilogue),
         };
         // Adding up the parts takes a launch, and for each part a trip to memory that overlaps with

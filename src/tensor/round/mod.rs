@@ -7,8 +7,7 @@ mod hadamard;
 pub(crate) mod history;
 mod stats;
 
-use groups::Scaled;
-pub(crate) use groups::SumOver;
+pub(crate) use groups::{Scaled, SumOver};
 pub(crate) use hadamard::hadamard;
 use history::Delayed;
 pub(crate) use stats::RoundingStats;
@@ -51,7 +50,7 @@ pub(crate) struct Round {
     /// Otherwise it is 0.
     draw_offset: u64,
     /// The amax history of this tensor, if its scale is delayed and an optimizer keeps one.
-    delayed: Option<Box<Delayed>>,
+    pub delayed: Option<Box<Delayed>>,
 }
 
 /// A [`Round`] in the form that kernels take, before any scaling.

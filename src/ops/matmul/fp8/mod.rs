@@ -1,0 +1,87 @@
+//! Products in FP8, for the tensor cores of Hopper and Ada and for the CPU's simulation of them.
+//!
+//! `quantizer.rs` makes [`Fp8`] matrices, `cuda.rs` and `cpu.rs` multiply two of them, and
+//! `linear.rs` has the three products of a linear layer. `docs/kernels/fp8.md` describes them all.
+
+pub(super) mod cpu;
+pub(super) mod cuda;
+pub(super) mod linear;
+pub(crate) mod quantizer;
+
+use crate::device::index;
+use crate::{DType, Device, Format, Group, Result, Rounding, Tensor};
+
+/// The number of products after which a short sum is added to an FP32 one. It is also the size of a
+/// block or a tile that shares a scale. It mirrors `FP8_BLOCK` in `kernels/fp8.cuh`.
+pub(super) const BLOCK: usize = 128;
+
+/// A matrix of one byte for each value, with its scales. A product sums along its rows.
+#[derive(Clone)]
+pub(crate) struct Fp8 {
+    /// This tensor is `[1, outer, depth]` in U8, with aligned rows.
+    pub codes: Tensor,
+    /// These FP32 numbers are laid out as [`Fp8::layout`] says.
+    pub scales: Tensor,
+    pub rounding: Rounding,
+}
+
+/// Where each scale of a matrix is. It mirrors `Scales` in `kernels/fp8.cuh`.
+#[repr(C)]
+#[derive(Clone, Copy, Default, bytemuck::NoUninit)]
+struct Scales {
+    address: u64,
+    last_tile: u32,
+    tile_stride: u32,
+    row_stride: u32,
+    block_stride: u32,
+}
+
+impl Scales {
+    /// The index of the scale of a row, in block number `block` of its depth.
+    fn index(&self, row: usize, block: usize) -> usize {
+        row / BLOCK * self.tile_stride as usize
+            + row % BLOCK * self.row_stride as usize
+            + block * self.block_stride as usize
+    }
+}
+
+/// The values that share a scale. An unscaled format has the scale 1 for the whole tensor.
+fn group(rounding: Rounding) -> Group {
+    rounding.groups().map_or(Group::Tensor, |scaling| scaling.group)
+}
+
+impl Fp8 {
+    fn empty([outer, depth]: [usize; 2], rounding: Rounding, device: Device) -> Result<Self> {
+        let tiles = outer.div_ceil(BLOCK);
+        let count = match group(rounding) {
+            Group::Tensor => 1,
+            Group::Row => tiles * BLOCK,
+            Group::Block(_) => tiles * BLOCK * depth.div_ceil(BLOCK),
+            Group::Tile(_) => tiles * depth.div_ceil(BLOCK),
+        };
+        index(count.max(outer).max(depth))?;
+        Ok(Self {
+            codes: Tensor::empty_aligned(&[1, outer, depth], DType::U8, device)?,
+            scales: Tensor::empty(&[count], DType::F32, device)?,
+            rounding,
+        })
+    }
+
+    /// Describes the scales. Those of one block of the depth lie together, in whole tiles of rows.
+    fn layout(&self) -> Scales {
+        let tiles = self.codes.shape()[1].div_ceil(BLOCK) as u32;
+        let rows = BLOCK as u32;
+        let [tile_stride, row_stride, block_stride] = match group(self.rounding) {
+            Group::Tensor => [0, 0, 0],
+            Group::Row => [rows, 1, 0],
+            Group::Block(_) => [rows, 1, tiles * rows],
+            Group::Tile(_) => [1, 0, tiles],
+        };
+        let address = self.scales.address();
+        Scales { address, last_tile: tiles - 1, tile_stride, row_stride, block_stride }
+    }
+
+    pub fn is_e5m2(&self) -> bool {
+        self.rounding.format == Format::FP8_E5M2
+    }
+}
