@@ -1,5 +1,5 @@
-// The FP8 matmul on Ada's tensor cores, with BF16 or FP32 results. matmul.cuh has the main loop, and
-// fp8.cuh the arithmetic.
+// The FP8 matmul on Ada's tensor cores, with BF16 or FP32 results. matmul.cuh has the main loop,
+// and fp8.cuh the arithmetic.
 //
 // A block of eight warps computes a tile of 128 × 128. A warp takes 64 × 32 of it, since it holds
 // two sets of accumulators. Shared memory holds three stages of two swizzled panels, each of which
@@ -59,7 +59,8 @@ template <class Types, bool COLUMN_BLOCKS> struct Fp8Core {
 
     DEVICE void start_panel(TileCoord coord, int k) {
         partial = {};
-        scales.load(p, coord.row + warp_row(), coord.column + warp_column(), k / DEPTH, lane_index());
+        scales.load(p, coord.row + warp_row(), coord.column + warp_column(), k / DEPTH,
+                    lane_index());
     }
 
     DEVICE void add(const Step& step) {
@@ -95,8 +96,8 @@ ada_matmul_fp8(const Gemm p, const Fp8Gemm fp8, const __grid_constant__ Quantize
     });
     __syncthreads();
     const TileCoord coord = TileCoord::of(blockIdx.x, 128, 128, p);
-    run_epilogue<bf16, QUANTIZER_THREADS, 128, 128, 128 + 8>(
-        p, coord, reinterpret_cast<f32*>(shared_memory));
+    run_epilogue<bf16, QUANTIZER_THREADS, 128, 128, 128 + 8>(p, coord,
+                                                             reinterpret_cast<f32*>(shared_memory));
     if (next.has_work()) {
         quantize_tile(next, p.out.matrix<const bf16>(0, p.m, p.n), coord.row, coord.column,
                       reinterpret_cast<u32*>(shared_memory));

@@ -8,8 +8,7 @@
 #include "tiles.cuh"
 
 // nvcc has Ada's FP8 instructions from version 12.4 on. An older one compiles no kernels for Ada.
-#define HAS_FP8                                                                                    \
-    (__CUDA_ARCH__ >= 900 || __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1204)
+#define HAS_FP8 (__CUDA_ARCH__ >= 900 || __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1204)
 
 // The depth of a partial sum, which is also the size of a block or a tile that shares a scale.
 constexpr int FP8_BLOCK = 128;
@@ -69,7 +68,8 @@ template <int ROWS, int COLUMNS, bool COLUMN_BLOCKS> struct BlockScales {
         } else {
 #pragma unroll
             for (int i = 0; i < TILES; i++) {
-                b[i] = p.b.row_stride ? 1.0f : *p.b.at((u32(column) / FP8_BLOCK + i) * FP8_BLOCK, block);
+                b[i] = p.b.row_stride ? 1.0f
+                                      : *p.b.at((u32(column) / FP8_BLOCK + i) * FP8_BLOCK, block);
             }
         }
     }
@@ -86,7 +86,8 @@ template <int ROWS, int COLUMNS, bool COLUMN_BLOCKS> struct BlockScales {
 
 // Multiplies a warp's totals, which start at `column`, by the scale of each column if there is one.
 template <int ROWS, int COLUMNS>
-DEVICE void scale_columns(const Fp8Gemm& p, Accumulator<ROWS, COLUMNS>& total, int column, u32 lane) {
+DEVICE void scale_columns(const Fp8Gemm& p, Accumulator<ROWS, COLUMNS>& total, int column,
+                          u32 lane) {
     if (!p.has_column_scales()) {
         return;
     }

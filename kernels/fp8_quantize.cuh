@@ -166,7 +166,8 @@ struct QuantizedTile {
         const Matrix<u8> own =
             BY_COLUMNS
                 ? Matrix<u8>{codes.data, codes.stride, columns, rows}.from(left + column, top + row)
-                : Matrix<u8>{codes.data, codes.stride, rows, columns}.from(top + row, left + column);
+                : Matrix<u8>{codes.data, codes.stride, rows, columns}.from(top + row,
+                                                                           left + column);
         if (!codes.data || own.columns <= 0) {
             return;
         }

@@ -88,8 +88,8 @@ template <int COUNT> DEVICE void setmaxnreg_inc() {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 
-// A TMA descriptor of an 8-bit or 16-bit tensor with four axes, which `TensorMap` in src/device/ encodes. It
-// must stay in a __grid_constant__ parameter.
+// A TMA descriptor of an 8-bit or 16-bit tensor with four axes, which `TensorMap` in src/device/
+// encodes. It must stay in a __grid_constant__ parameter.
 struct alignas(128) TensorMap {
     u64 opaque[16];
 };

@@ -278,5 +278,5 @@ template <class T, int WIDTH> struct MainLoop16 {
     KERNEL(3 * WARPGROUP, 1)                                                                       \
     hopper_matmul_##TYPE##_##WIDTH(const __grid_constant__ Maps maps, const Gemm p,                \
                                    const Schedule schedule) {                                      \
-        MainLoop16<TYPE, WIDTH>::Kernel{maps, p, schedule}.run({});                                        \
+        MainLoop16<TYPE, WIDTH>::Kernel{maps, p, schedule}.run({});                                \
     }

@@ -1,5 +1,6 @@
-// The FP8 matmul on Hopper, with BF16 or FP32 results. hopper_matmul.cuh describes its blocks, warps
-// and shared memory, and fp8.cuh its arithmetic. A stage is 128 bytes deep, which is one block.
+// The FP8 matmul on Hopper, with BF16 or FP32 results. hopper_matmul.cuh describes its blocks,
+// warps and shared memory, and fp8.cuh its arithmetic. A stage is 128 bytes deep, which is one
+// block.
 //
 // The two warpgroups always cooperate on a tile. For each 128 of its columns, a warpgroup runs four
 // `wgmma` into a second set of accumulators, waits for them, and promotes them. Meanwhile the
@@ -52,8 +53,8 @@ template <int WIDTH> struct Fp8MainLoop {
     }
 
     template <bool COLUMN_BLOCKS, class Types, class State>
-    DEVICE void sum(Types formats, const Kernel& kernel, Accumulator<16, WIDTH>& total, State& state,
-                    TileCoord coord, u32 steps, u32 group, u32 lane) const {
+    DEVICE void sum(Types formats, const Kernel& kernel, Accumulator<16, WIDTH>& total,
+                    State& state, TileCoord coord, u32 steps, u32 group, u32 lane) const {
         using Scaling = BlockScales<16, WIDTH, COLUMN_BLOCKS>;
         const u32 end = u32(coord.first_k) / DEPTH + steps;
         Accumulator<16, FP8_BLOCK> partial;

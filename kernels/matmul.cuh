@@ -10,7 +10,9 @@
 //     accumulators
 //
 // Each transfer runs ahead of the next one, so that the arithmetic does not wait for memory. A
-// `Core` (matmul_mma.cuh, matmul_f32.cu or ada_matmul_fp8.cu) supplies the layouts and the arithmetic, and divides a panel into STEPS steps. One warp accumulates each element of the result, in the order of k.
+// `Core` (matmul_mma.cuh, matmul_f32.cu or ada_matmul_fp8.cu) supplies the layouts and the
+// arithmetic, and divides a panel into STEPS steps. One warp accumulates each element of the
+// result, in the order of k.
 #pragma once
 
 #include "epilogue.cuh"

@@ -23,6 +23,9 @@ def targets(bundle: Bundle, stages: list[Stage]) -> list[dict[str, Any]]:
         our_ms, their_ms = (figures.get(name, {}).get("step_ms") for name in (ours, theirs))
         return their_ms / our_ms if our_ms and their_ms else None
 
+    def best_recipe(stage: str, figure: str) -> float | None:
+        return max(figures.get(stage, {}).get(figure, {}).values(), default=None)
+
     matmuls = figures.get("bench-matmul", {})
     rows = [row for row in matmuls.get("rows", []) if row["precision"] == "bf16" and row["cublas"]]
     square = [row["cublas"] for row in rows if row["shape"] == "8192x8192x8192 square"]
@@ -38,6 +41,8 @@ def targets(bundle: Bundle, stages: list[Stage]) -> list[dict[str, Any]]:
         ("Matmul at GPT-2's worst shape, times cuBLAS", 0.95, min(layers, default=None)),
         ("Attention, times PyTorch's", 1.3, speed_up("attention", "attention-torch")),
         ("A tiny step, times torch.compile", 5.0, speed_up("tiny", "tiny-torch-compile")),
+        ("FP8 at 8192^3, best recipe, TFLOP/s", 1300, best_recipe("fp8-matmul", "tflops")),
+        ("FP8 at width 2048, best recipe, times BF16", 1.3, best_recipe("fp8-step", "speed_up")),
     ]
     applies = "H100" in bundle.hardware.get("gpu", "")
     return [

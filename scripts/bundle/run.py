@@ -35,6 +35,8 @@ STAGES: list[tuple[str, int, Callable[[Stage], None]]] = [
     ("attention-torch", 30, timings.torch_attention),
     ("cublas", 20, checks.cublas),
     ("bench-matmul", 150, timings.matmuls),
+    ("fp8-matmul", 60, timings.fp8_matmuls),
+    ("fp8-step", 150, timings.fp8_steps),
     ("tiny", 30, partial(timings.step, "tiny")),
     ("tiny-torch-compile", 120, partial(timings.torch_step, "tiny", ["--compile"])),
     ("profile", 40, timings.profile),

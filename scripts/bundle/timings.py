@@ -22,6 +22,9 @@ MODELS = {
     "tiny": "--model tiny --steps 300",
     "small": "--model small --steps 100",
 }
+# FP8 is held against BF16 on this model, whose layers are wide enough to gain from it.
+WIDE = "--model gpt2 --layers 8 --heads 16 --width 2048 --batch 16 --steps 12"
+FP8_RECIPES = ("fp8-tensor", "fp8-delayed", "fp8-row", "fp8-block")
 # This stands in for every model on the simulator. It is just large enough for Hopper's matmul.
 MICRO = "--model tiny --layers 1 --heads 2 --width 128 --context 120 --batch 1 --steps 3"
 
@@ -131,6 +134,36 @@ def matmuls(stage: Stage) -> None:
     bench_rows(stage, "square,qkv" if stage.bundle.simulated else "matmul")
     if stage.figures["cublas_version"] is None:
         stage.warnings.append("SKIPPED against cuBLAS, which does not load")
+
+
+def require_fp8(stage: Stage) -> None:
+    command = [stage.bundle.halfstep, "bench", "--device", "cuda", "--precision", "fp8-tensor"]
+    # No row has this name, so a GPU with FP8 is refused too, but for another reason.
+    done = stage.attempt([*command, "--only", "no such row"])
+    if "no row has" not in done.stderr:
+        raise Verdict("skipped", "it needs the FP8 kernels of a Hopper or Ada GPU")
+
+
+def fp8_matmuls(stage: Stage) -> None:
+    require_fp8(stage)
+    shape = "32x32x32" if stage.bundle.simulated else "8192x8192x8192"
+    bench(stage, ["--shape", shape, "--precision", "fp8-tensor,fp8-row,fp8-block"])
+    forward = [row for row in stage.figures["rows"] if row["shape"] == shape and row["bf16"]]
+    rates = stage.figures["tflops"] = {row["precision"]: row["tflops"] for row in forward}
+    stage.summary = ", ".join(f"{name} {rate:,.0f} TFLOP/s" for name, rate in rates.items())
+
+
+def fp8_steps(stage: Stage) -> None:
+    """Times a step of a wide model in BF16 and in each FP8 recipe."""
+    require_fp8(stage)
+    flags = [*flags_of(stage, "gpt2"), "--val-fraction", "0"]
+    flags += ["--steps", "1"] if stage.bundle.simulated else WIDE.split()
+    runs = stage.figures["runs"] = {"bf16": train(stage, flags)}
+    gains = stage.figures["speed_up"] = {}
+    for recipe in FP8_RECIPES:
+        runs[recipe] = train(stage, [*flags, "--precision", recipe])
+        gains[recipe] = runs[recipe]["tokens_per_s"] / runs["bf16"]["tokens_per_s"]
+    stage.summary = ", ".join(f"{recipe} {gain:.2f} times BF16" for recipe, gain in gains.items())
 
 
 def memory_bound(stage: Stage) -> None:

@@ -18,6 +18,7 @@ mod cgroup;
 mod differentiable;
 mod doctor;
 mod exact;
+mod fp8;
 mod launch_log;
 mod machine;
 mod optimizer;

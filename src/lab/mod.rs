@@ -34,6 +34,8 @@ pub use numerics::collector::tap;
 pub use numerics::finding::{Fault, Finding};
 pub use numerics::reading::{Histogram, Reading};
 pub use perf::cublas::{cublas_matmul, cublas_version};
+#[cfg(feature = "check")]
+pub(crate) use perf::cublas_lt::cublas_fp8_matmul;
 pub use perf::profile::{Peaks, Profile, Row, profile};
 pub use perf::roofline::{Bound, Roofline};
 pub use perf::timing::{Race, Timing, against_fp32, relative_error, time};

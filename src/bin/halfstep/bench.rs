@@ -1,6 +1,6 @@
 //! `halfstep bench`: each kernel in each precision, against FP32, F64, the roofline and cuBLAS.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use halfstep::check::Machine;
 use halfstep::check::bench::{Bench, Case, Row};
 use halfstep::{Device, Precision};
@@ -17,7 +17,7 @@ pub struct Flags {
     /// Your own sizes, such as 4096x768x3072, for the kernels of --only or else for matmul. It may repeat
     #[arg(long, value_name = "AxBxC", value_parser = sizes, conflicts_with = "quick")]
     shape: Vec<Shape>,
-    /// What to time beside fp32 [default: bf16,fp16, and on a GPU tf32]
+    /// What to time beside fp32 [default: bf16,fp16, on a GPU tf32, and on Hopper and Ada fp8-tensor,fp8-block]
     #[arg(long, value_delimiter = ',', value_name = "A,B", value_parser = native)]
     precision: Vec<Precision>,
     /// Tiny shapes, to try the command out or to run it on the simulator
@@ -30,12 +30,30 @@ pub struct Flags {
     hardware: hardware::Flags,
 }
 
+/// The precisions that have kernels of their own, in the order of their rows.
+const NATIVE: [Precision; 8] = [
+    Precision::FP32,
+    Precision::TF32,
+    Precision::BF16,
+    Precision::FP16,
+    Precision::FP8_TENSOR,
+    Precision::FP8_DELAYED,
+    Precision::FP8_ROW,
+    Precision::FP8_BLOCK,
+];
+
 /// The alias keeps clap from treating each size as a value of its own.
 type Shape = Vec<usize>;
 
 pub fn run(flags: &Flags) -> Result<(), Failure> {
     let device = flags.hardware.open()?;
     flags.precision.iter().try_for_each(|&precision| device.require(precision))?;
+    if let Some(recipe) = flags.precision.iter().find(|&&recipe| device.simulates(recipe)) {
+        let hardware = device.describe()?;
+        let why =
+            anyhow!("only a Hopper or Ada GPU has kernels for {recipe}, and this is {hardware}");
+        return Err(why.into());
+    }
     let cases = chosen(flags, device)?;
     measure(flags, device, &cases).map_err(Failure::Run)
 }
@@ -51,12 +69,15 @@ fn measure(flags: &Flags, device: Device, cases: &[Case]) -> Result<()> {
         show!("{}{cublas}\nroofline: {}\n\n{}", Machine::of(device)?, bench.roofline, Row::HEADING);
     }
     let wanted = |precision: &Precision| match flags.precision[..] {
+        [] if precision.is_simulated() => {
+            [Precision::FP8_TENSOR, Precision::FP8_BLOCK].contains(precision)
+                && !device.simulates(*precision)
+        }
         [] if device == Device::Cpu => *precision != Precision::TF32,
         [] => device.require(*precision).is_ok(),
         _ => flags.precision.contains(precision),
     };
-    let mut others = vec![Precision::TF32, Precision::BF16, Precision::FP16];
-    others.retain(wanted);
+    let others = Vec::from_iter(NATIVE[1..].iter().copied().filter(wanted));
     let mut rows = Vec::new();
     let mut failures = Vec::new();
     for case in cases {
@@ -117,9 +138,8 @@ fn sizes(text: &str) -> Result<Shape> {
 
 /// Parses a precision that has kernels of its own.
 fn native(word: &str) -> Result<Precision> {
-    let all = [Precision::FP32, Precision::TF32, Precision::BF16, Precision::FP16];
     word.parse()
         .ok()
-        .filter(|precision| all.contains(precision))
-        .context("expected fp32, tf32, bf16 or fp16")
+        .filter(|precision| NATIVE.contains(precision))
+        .context("expected fp32, tf32, bf16, fp16, fp8-tensor, fp8-delayed, fp8-row or fp8-block")
 }

@@ -10,7 +10,7 @@ mod shapes;
 
 use super::differentiable::{Case, SEED};
 use super::reference::Array;
-use super::{Row, exact, optimizer, reference, rounding, vector};
+use super::{Row, exact, fp8, optimizer, reference, rounding, vector};
 use crate::Tensor;
 
 pub fn rows() -> Vec<Row> {
@@ -49,6 +49,7 @@ pub fn rows() -> Vec<Row> {
         .flat_map(|(op, cases)| cases.into_iter().map(move |case| case.row(op)));
     rows.chain(decoding::rows())
         .chain(exact::rows())
+        .chain(fp8::rows())
         .chain(optimizer::rows())
         .chain(rounding::rows())
         .collect()

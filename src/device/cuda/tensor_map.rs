@@ -13,13 +13,20 @@ impl TensorMap {
     /// Describes matrices with contiguous, aligned rows, whose elements have 1 or 2 `bytes`. They are copied
     /// in swizzled boxes that are 128 bytes wide. `axes` has the size and the stride of the columns, the rows and two
     /// batch axes. The result is `None` if TMA cannot take that layout, as when an axis is broadcast.
-    pub fn new(gpu: &Gpu, bytes: usize, box_rows: u32, address: u64, axes: [(usize, usize); 4]) -> Option<Self> {
+    pub fn new(
+        gpu: &Gpu,
+        bytes: usize,
+        box_rows: u32,
+        address: u64,
+        axes: [(usize, usize); 4],
+    ) -> Option<Self> {
         let sizes = axes.map(|(size, _)| size as u64);
         let mut map = Self([0; 16]);
         let element = bytes as u64;
         let row = (element * sizes[0]).next_multiple_of(16);
         // The stride of an axis of one entry is never used, but it is checked.
-        let strides = [1, 2, 3].map(|i| if sizes[i] == 1 { row } else { element * axes[i].1 as u64 });
+        let strides =
+            [1, 2, 3].map(|i| if sizes[i] == 1 { row } else { element * axes[i].1 as u64 });
         let fits = sizes.iter().all(|&size| size < 1 << 30)
             && strides.iter().all(|stride| (element * sizes[0]..1 << 40).contains(stride));
         // The tensors of a dry run have no address that the driver could describe.
@@ -32,9 +39,9 @@ impl TensorMap {
             sys::cuTensorMapEncodeTiled(
                 (&raw mut map).cast(),
                 match bytes {
- 1 => sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT8,
- _ => sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
- },
+                    1 => sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT8,
+                    _ => sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                },
                 4,
                 address as *mut _,
                 sizes.as_ptr(),

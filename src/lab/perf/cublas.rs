@@ -26,7 +26,7 @@ static LIBRARY: LazyLock<Option<Library>> = LazyLock::new(|| {
     names.into_iter().find_map(|name| unsafe { Library::new(name) }.ok())
 });
 
-type Handle = *mut c_void;
+pub(super) type Handle = *mut c_void;
 /// The signature of `cublasGemmEx`. Each matrix is passed as an address, a type and a leading
 /// dimension.
 #[rustfmt::skip]
@@ -37,7 +37,7 @@ type GemmEx = unsafe extern "C" fn(
 
 /// # Safety
 /// `F` must be the signature of the function `name`.
-unsafe fn call<F>(name: &str, with: impl FnOnce(Symbol<F>) -> c_int) -> Result<()> {
+pub(super) unsafe fn call<F>(name: &str, with: impl FnOnce(Symbol<F>) -> c_int) -> Result<()> {
     let library =
         LIBRARY.as_ref().ok_or_else(|| Error::op("cublas", "libcublas could not be loaded"))?;
     // SAFETY: the caller promises that `F` is the function's signature.
@@ -49,7 +49,7 @@ unsafe fn call<F>(name: &str, with: impl FnOnce(Symbol<F>) -> c_int) -> Result<(
 }
 
 /// Returns the device's cuBLAS handle, which is made on first use and works on halfstep's stream.
-fn handle(device: Device) -> Result<Handle> {
+pub(super) fn handle(device: Device) -> Result<Handle> {
     static HANDLES: Mutex<BTreeMap<usize, usize>> = Mutex::new(BTreeMap::new());
     let gpu = device.gpu()?.ok_or_else(|| Error::op("cublas", "it runs on GPUs only"))?;
     gpu.bind()?;

@@ -231,14 +231,20 @@ impl Linear {
     }
 
     /// Runs the forward pass in FP8. The result is in `wide`, unless the residual is wider.
-    fn forward_in_fp8(&self, inputs: &[Tensor], wide: DType, context: &mut Forward) -> Result<Tensor> {
+    fn forward_in_fp8(
+        &self,
+        inputs: &[Tensor],
+        wide: DType,
+        context: &mut Forward,
+    ) -> Result<Tensor> {
         let [bias, residual] = self.addends(inputs, wide)?;
         let dtype = residual.as_ref().map_or(wide, Tensor::dtype);
         let fp8_orders = [0, 1].map(|input| context.tracks(input) && inputs[0].is_cuda());
         context.gradient_use = GradientUse { fp8_orders, ..self.gradient_use(dtype, context) };
         let derivative = self.empty_derivative(inputs, dtype)?;
         let epilogue = self.epilogue(derivative.as_ref().or(residual.as_ref()));
-        let next = if let Fusion::Activation(.., next) = &self.fusion { next.as_deref() } else { None };
+        let next =
+            if let Fusion::Activation(.., next) = &self.fusion { next.as_deref() } else { None };
         let product = fp8::forward(inputs, bias.as_ref(), epilogue, dtype, next, context)?;
         self.save_derivative(inputs, context);
         product.reshaped(&result_shape(inputs))

@@ -207,49 +207,54 @@ impl<C: Real> MatrixProduct<'_, C> {
     }
 }
 
-    /// Applies the bias and the epilogue to a strip's accumulators, and stores them in matrix `i`.
-    pub(super) fn finish<C: Real>(gemm: &Gemm, out: &Tensor, i: usize, rows: Range<usize>, strip: Range<usize>, sums: &mut [C]) {
-        let len = strip.len();
-        let bias = gemm.bias.map_or(&[][..], |bias| bias.host().slice::<C>(strip.start, len));
-        let [(out, out_start, out_stride), (other, other_start, other_stride)] =
-            [out, gemm.epilogue.tensor().unwrap_or(out)]
-                .map(|x| (x.host(), i * x.strides()[0] + strip.start, x.strides()[1]));
-        let mut buffers = [[C::zero(); STRIP]; 2];
-        let [first, second] = buffers.each_mut().map(|buffer| &mut buffer[..len]);
-        vectorized(
-            #[inline(always)]
-            || {
-                for (row, sums) in rows.zip(sums.chunks_mut(STRIP)) {
-                    let sums = &mut sums[..len];
-                    let at = other_start + row * other_stride;
-                    math::add(sums, bias);
-                    match gemm.epilogue {
-                        Epilogue::Add(_) => math::add(sums, other.view(at, second)),
-                        Epilogue::Multiply(_) => {
-                            sums.iter_mut().zip(other.view(at, second)).for_each(|(x, &y)| *x *= y)
-                        }
-                        _ => {}
+/// Applies the bias and the epilogue to a strip's accumulators, and stores them in matrix `i`.
+pub(super) fn finish<C: Real>(
+    gemm: &Gemm,
+    out: &Tensor,
+    i: usize,
+    rows: Range<usize>,
+    strip: Range<usize>,
+    sums: &mut [C],
+) {
+    let len = strip.len();
+    let bias = gemm.bias.map_or(&[][..], |bias| bias.host().slice::<C>(strip.start, len));
+    let [(out, out_start, out_stride), (other, other_start, other_stride)] =
+        [out, gemm.epilogue.tensor().unwrap_or(out)]
+            .map(|x| (x.host(), i * x.strides()[0] + strip.start, x.strides()[1]));
+    let mut buffers = [[C::zero(); STRIP]; 2];
+    let [first, second] = buffers.each_mut().map(|buffer| &mut buffer[..len]);
+    vectorized(
+        #[inline(always)]
+        || {
+            for (row, sums) in rows.zip(sums.chunks_mut(STRIP)) {
+                let sums = &mut sums[..len];
+                let at = other_start + row * other_stride;
+                math::add(sums, bias);
+                match gemm.epilogue {
+                    Epilogue::Add(_) => math::add(sums, other.view(at, second)),
+                    Epilogue::Multiply(_) => {
+                        sums.iter_mut().zip(other.view(at, second)).for_each(|(x, &y)| *x *= y)
                     }
-                    // SAFETY: each task has its own block of each output.
-                    unsafe {
-                        out.fill(
-                            out_start + row * out_stride,
-                            first,
-                            #[inline(always)]
-                            |values| match gemm.epilogue {
-                                Epilogue::Activate(kind, _) => {
-                                    other.fill(at, second, |derivatives| {
-                                        kind.with_derivative(sums, values, derivatives)
-                                    })
-                                }
-                                _ => math::copy(sums, values),
-                            },
-                        );
-                    }
+                    _ => {}
                 }
-            },
-        );
-    }
+                // SAFETY: each task has its own block of each output.
+                unsafe {
+                    out.fill(
+                        out_start + row * out_stride,
+                        first,
+                        #[inline(always)]
+                        |values| match gemm.epilogue {
+                            Epilogue::Activate(kind, _) => other.fill(at, second, |derivatives| {
+                                kind.with_derivative(sums, values, derivatives)
+                            }),
+                            _ => math::copy(sums, values),
+                        },
+                    );
+                }
+            }
+        },
+    );
+}
 
 #[cfg(test)]
 mod tests {

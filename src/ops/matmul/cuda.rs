@@ -175,9 +175,7 @@ impl RandomInputs {
         };
         let reads_other = matches!(like.gemm.epilogue, Epilogue::Add(_) | Epilogue::Multiply(_));
         let quantized = |like: &Fp8, rows, seed| {
-            let request = Request { round: Round::new(like.rounding), orders: [true, false] };
-            let [codes, _] = request.quantize(&matrices(rows, k, DType::BF16, seed)?, false)?;
-            Result::Ok(codes.expect("it was asked for"))
+            Request::by_rows(Round::new(like.rounding), &matrices(rows, k, DType::BF16, seed)?)
         };
         let fp8 = like.gemm.fp8.map(|x| Result::Ok([quantized(x.a, m, 1)?, quantized(x.b, n, 2)?]));
         let fp8 = fp8.transpose()?;
@@ -216,8 +214,12 @@ impl RandomInputs {
             epilogue: like.gemm.epilogue.with(other),
             column_sums: column_sums.as_ref(),
             tf32: like.gemm.tf32,
-            fp8: (like.gemm.fp8.zip(self.fp8.as_ref()))
-                .map(|(like, [a, b])| Fp8Factors { a, b, next: None, ..like }),
+            fp8: (like.gemm.fp8.zip(self.fp8.as_ref())).map(|(like, [a, b])| Fp8Factors {
+                a,
+                b,
+                next: None,
+                ..like
+            }),
         };
         launch(&Launch { gemm, plan: self.plan, out: &out })?;
         Ok([out].into_iter().chain(derivatives).chain(column_sums).collect())

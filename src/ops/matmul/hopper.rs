@@ -72,7 +72,13 @@ fn name(launch: &Launch, width: usize) -> String {
 
 /// Launches at most `max_blocks` blocks, with `more` arguments after the usual ones. Returns false if
 /// the copy engine cannot take a tensor.
-pub(super) fn launch_on(gpu: &Gpu, launch: &Launch, variant: Variant, max_blocks: usize, more: &[&dyn Arg]) -> Result<bool> {
+pub(super) fn launch_on(
+    gpu: &Gpu,
+    launch: &Launch,
+    variant: Variant,
+    max_blocks: usize,
+    more: &[&dyn Arg],
+) -> Result<bool> {
     let Variant::Hopper { width, cluster, band } = variant else { return Ok(false) };
     // A failed trial may have lowered the GPU's feature level since the variant was chosen.
     let cluster = if gpu.level() >= Level::Clusters { cluster } else { 1 };

@@ -7,8 +7,7 @@
 use super::super::cpu::finish;
 use super::super::gemm::{Fp8Factors, Gemm};
 use super::super::pack::STRIP;
-use super::quantizer::magnitudes;
-use super::{BLOCK, Fp8, group};
+use super::{BLOCK, Fp8, group, magnitudes};
 use crate::device::simd::vectorized;
 use crate::device::{parallel, scratch};
 use crate::{Accumulator, Group, Tensor};
@@ -32,7 +31,10 @@ fn decoded(x: &Fp8) -> [[f32; 2]; 256] {
     std::array::from_fn(|code| {
         let magnitude = magnitudes[code % 128];
         let power = f32::from_bits(magnitude.max(least_normal).to_bits() & EXPONENT);
-        [if code < 128 { magnitude } else { -magnitude }, if magnitude == 0.0 { 0.0 } else { power }]
+        [
+            if code < 128 { magnitude } else { -magnitude },
+            if magnitude == 0.0 { 0.0 } else { power },
+        ]
     })
 }
 
@@ -40,7 +42,6 @@ fn decoded(x: &Fp8) -> [[f32; 2]; 256] {
 /// each entry of `a`.
 #[inline(always)]
 fn add_run(sums: &mut Strip, a: impl Iterator<Item = [f32; 2]> + Clone, b: &[[Strip; 2]]) {
-
     let mut largest = sums.map(|sum| f32::from_bits(sum.to_bits() & EXPONENT).max(FLOOR));
     for ([_, power], [_, powers]) in a.clone().zip(b) {
         for (largest, other) in largest.iter_mut().zip(powers) {
@@ -107,7 +108,8 @@ pub(in super::super) fn multiply(gemm: &Gemm, factors: Fp8Factors, out: &Tensor)
                                 add_run(&mut sums, values, packed);
                             }
                             let of_row = a_scales[a_layout.index(row, block)];
-                            let of_columns = if scales_last { [1.0; STRIP] } else { b_scale(block) };
+                            let of_columns =
+                                if scales_last { [1.0; STRIP] } else { b_scale(block) };
                             for j in 0..STRIP {
                                 totals[j] = sums[j].mul_add(of_row * of_columns[j], totals[j]);
                             }

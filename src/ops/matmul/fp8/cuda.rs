@@ -85,8 +85,10 @@ pub(in super::super) fn run(
     max_blocks: usize,
 ) -> Result<()> {
     let both = [factors.a, factors.b];
-    let fp8 =
-        Fp8Arguments { scales: both.map(|x| x.layout()), is_e5m2: both.map(|x| x.is_e5m2().into()) };
+    let fp8 = Fp8Arguments {
+        scales: both.map(|x| x.layout()),
+        is_e5m2: both.map(|x| x.is_e5m2().into()),
+    };
     let next = Pass::arguments(factors.next);
     if variant == ADA {
         // The kernel asserts this size as it compiles.
@@ -112,9 +114,9 @@ fn trial(device: Device, gpu: &Gpu) -> Result<bool> {
         Tensor::from_slice(&values, &[1, rows, k], device)?.cast(DType::BF16)?.aligned()
     };
     let quantized = |x: &Tensor, format, group| {
-        let round = Round::new(Rounding::to(format).scaled_by(Scaling::new(group, Scale::PowerOfTwo)));
-        let [codes, _] = Request { round, orders: [true, false] }.quantize(x, false)?;
-        Ok::<_, Error>(codes.expect("it was asked for"))
+        let round =
+            Round::new(Rounding::to(format).scaled_by(Scaling::new(group, Scale::PowerOfTwo)));
+        Request::by_rows(round, x)
     };
     let x = integers(m)?;
     let y = integers(n)?;
@@ -129,7 +131,8 @@ fn trial(device: Device, gpu: &Gpu) -> Result<bool> {
         let factors = Fp8Factors { a, b, accumulator: Accumulator::Native, next: None };
         let out = empty()?;
         let variant = Variant::Hopper { width, cluster: 2, band: 16 };
-        factors.with_gemm(|gemm| run(gpu, &Launch { gemm, plan, out: &out }, factors, variant, 1))?;
+        factors
+            .with_gemm(|gemm| run(gpu, &Launch { gemm, plan, out: &out }, factors, variant, 1))?;
         same &= same_bits(gpu, std::slice::from_ref(&want), &[out])?;
     }
     // The next trial may be given the same memory, and must not find the right answer there.

@@ -11,7 +11,7 @@ use super::Fp8;
 use super::quantizer::{Pass, Request};
 use crate::autograd::{Backward, Forward, Input};
 use crate::tensor::Context;
-use crate::tensor::round::Round;
+use crate::tensor::round::{Factor, Round};
 use crate::{Accumulator, DType, Device, Precision, Result, Tensor};
 
 /// The number of slots that [`forward`] fills.
@@ -36,7 +36,7 @@ pub(in super::super) fn input_request(weight: &Tensor) -> Result<Option<Request>
     let recipe = context.autocast.filter(|_| weight.owner().is_some() && !weight.is_empty());
     let Some(recipe) = recipe else { return Ok(None) };
     let orders = [true, weight.node.is_some() && !context.no_grad];
-    let request = || Request { round: Round::of_factor(0, recipe, &context), orders };
+    let request = || Request { round: Round::of_factor(Factor::X, recipe, &context), orders };
     Ok(weight.device().runs_in_fp8(recipe)?.then(request))
 }
 

@@ -27,7 +27,7 @@ pub(crate) struct Fp8 {
 
 /// Where each scale of a matrix is. It mirrors `Scales` in `kernels/fp8.cuh`.
 #[repr(C)]
-#[derive(Clone, Copy, Default, bytemuck::NoUninit)]
+#[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
 struct Scales {
     address: u64,
     last_tile: u32,
@@ -48,6 +48,17 @@ impl Scales {
 /// The values that share a scale. An unscaled format has the scale 1 for the whole tensor.
 fn group(rounding: Rounding) -> Group {
     rounding.groups().map_or(Group::Tensor, |scaling| scaling.group)
+}
+
+/// Lists the magnitude of each code from 0 to 127. Those that are not finite are NaN.
+fn magnitudes(format: Format) -> [f32; 128] {
+    let (fraction_bits, bias) = if format == Format::FP8_E5M2 { (2, 15) } else { (3, 7) };
+    std::array::from_fn(|code| {
+        let binade = (code >> fraction_bits).max(1);
+        let steps = code - ((binade - 1) << fraction_bits);
+        let magnitude = steps as f32 * 2f32.powi(binade as i32 - bias - fraction_bits);
+        if magnitude <= format.max() { magnitude } else { f32::NAN }
+    })
 }
 
 impl Fp8 {
@@ -79,6 +90,20 @@ impl Fp8 {
         };
         let address = self.scales.address();
         Scales { address, last_tile: tiles - 1, tile_stride, row_stride, block_stride }
+    }
+
+    /// Reads each code times its scale, row by row.
+    #[cfg(feature = "check")]
+    pub fn values(&self) -> Result<Vec<f32>> {
+        let depth = self.codes.shape()[2];
+        let layout = self.layout();
+        let magnitudes = magnitudes(self.rounding.format);
+        let scales = self.scales.to_vec::<f32>()?;
+        let value = |(i, code): (usize, u8)| {
+            let scale = scales[layout.index(i / depth, i % depth / BLOCK)];
+            magnitudes[usize::from(code % 128)] * if code < 128 { scale } else { -scale }
+        };
+        Ok(self.codes.to_vec::<u8>()?.into_iter().enumerate().map(value).collect())
     }
 
     pub fn is_e5m2(&self) -> bool {

@@ -6,7 +6,7 @@
 
 use bytemuck::NoUninit;
 
-use super::{BLOCK, Fp8, Scales, group};
+use super::{BLOCK, Fp8, Scales, group, magnitudes};
 use crate::base::scaling::ScaleParams;
 use crate::base::shape::Dims;
 use crate::device::{Grid, index, parallel};
@@ -47,7 +47,7 @@ struct Kept {
 
 /// This struct mirrors `Codes` in `kernels/fp8_quantize.cuh`.
 #[repr(C)]
-#[derive(Clone, Copy, Default, NoUninit)]
+#[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
 struct Codes {
     address: u64,
     stride: u64,
@@ -112,6 +112,12 @@ impl Request {
         Ok(pass.orders)
     }
 
+    /// Quantizes such an `x` only for a product that sums along its rows.
+    pub fn by_rows(round: Round, x: &Tensor) -> Result<Fp8> {
+        let [codes, _] = Self { round, orders: [true, false] }.quantize(x, false)?;
+        Ok(codes.expect("it was asked for"))
+    }
+
     /// Takes the pass that was left with `x`, if it serves this request.
     fn kept_with(&self, x: &Tensor, keeps: bool) -> Option<Pass> {
         if x.owner().is_some() && !keeps {
@@ -120,7 +126,8 @@ impl Request {
         let Kept { view, pass } = *x.take_codes()?.downcast().ok()?;
         let has_orders = self.orders.iter().zip(&pass.orders).all(|(&x, y)| !x || y.is_some());
         let past = self.round.delayed.as_ref().map(|delayed| delayed.past.address());
-        let has_scale = past == pass.given.as_ref().filter(|_| pass.is_delayed()).map(Tensor::address);
+        let has_scale =
+            past == pass.given.as_ref().filter(|_| pass.is_delayed()).map(Tensor::address);
         let fits = view == view_of(x) && pass.rounding == self.round.rounding && has_scale;
         (fits && (has_orders || pass.only_measures())).then_some(pass)
     }
@@ -135,7 +142,9 @@ impl Request {
         let (given, measured) = match (&self.round.delayed, group(rounding)) {
             (Some(delayed), _) => (Some(delayed.past.clone()), delayed.seen.clone()),
             (None, Group::Tensor) => return measuring(1),
-            (None, Group::Row) => return measuring(shape.map(|x| x.next_multiple_of(BLOCK)).iter().sum()),
+            (None, Group::Row) => {
+                return measuring(shape.map(|x| x.next_multiple_of(BLOCK)).iter().sum());
+            }
             (None, _) => (None, None),
         };
         Ok(Pass { rounding, given, measured, orders: self.empty_orders(shape, device)? })
@@ -212,17 +221,6 @@ impl Pass {
     }
 }
 
-/// Lists the magnitude of each code from 0 to 127. Those that are not finite are NaN.
-pub(super) fn magnitudes(format: Format) -> [f32; 128] {
-    let (fraction_bits, bias) = if format == Format::FP8_E5M2 { (2, 15) } else { (3, 7) };
-    std::array::from_fn(|code| {
-        let binade = (code >> fraction_bits).max(1);
-        let steps = code - ((binade - 1) << fraction_bits);
-        let magnitude = steps as f32 * 2f32.powi(binade as i32 - bias - fraction_bits);
-        if magnitude <= format.max() { magnitude } else { f32::NAN }
-    })
-}
-
 /// Quantizes `x` with groups along its rows, from the scales that a simulated rounding takes.
 fn quantize_on_cpu(round: &Round, x: &Tensor) -> Result<Fp8> {
     let rounding = round.rounding;
@@ -264,7 +262,9 @@ fn quantize_on_cpu(round: &Round, x: &Tensor) -> Result<Fp8> {
             // SAFETY: each task has its own row of the codes.
             let codes = unsafe { out.codes.host().slice_mut::<u8>(row * depth, depth) };
             let values = x.host().slice::<f32>(row * depth, depth);
-            for (block, (codes, values)) in codes.chunks_mut(BLOCK).zip(values.chunks(BLOCK)).enumerate() {
+            for (block, (codes, values)) in
+                codes.chunks_mut(BLOCK).zip(values.chunks(BLOCK)).enumerate()
+            {
                 let [multiplier, _] = factors(row, block);
                 codes.iter_mut().zip(values).for_each(|(code, &x)| *code = encode(x, multiplier));
             }

@@ -8,7 +8,9 @@ use bytemuck::{cast, cast_ref};
 use super::decoder::{Decoded, Decoder};
 use super::float::Style;
 use super::memory::{read, write};
-use crate::exec::{ALL_LANES, Access, Action, Context, Op, Reg, Registers, Row, WARP, action, each_lane};
+use crate::exec::{
+    ALL_LANES, Access, Action, Context, Op, Reg, Registers, Row, WARP, action, each_lane,
+};
 use crate::format::{Format, canonical, widen_f16};
 use crate::fp8::{self, Fp8};
 use crate::ptx::Type;

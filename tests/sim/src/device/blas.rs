@@ -3,6 +3,7 @@
 use super::{Device, Stream, Work, invalid_handle};
 use crate::exec::Global;
 use crate::format::{Format, Rounding};
+use crate::fp8::Fp8;
 use crate::{Result, Status};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -13,6 +14,8 @@ pub struct Blas(usize);
 pub struct Matrix {
     pub address: u64,
     pub format: Format,
+    /// If the elements are FP8 codes instead: their format, and the address of their scale or 0.
+    pub fp8: Option<(Fp8, u64)>,
     pub rows: usize,
     pub columns: usize,
     /// Whether memory holds the transpose.
@@ -33,7 +36,13 @@ pub struct Gemm {
 
 impl Matrix {
     fn width(&self) -> usize {
-        if self.format == Format::F32 { 4 } else { 2 }
+        if self.fp8.is_some() {
+            1
+        } else if self.format == Format::F32 {
+            4
+        } else {
+            2
+        }
     }
 
     /// The bytes from its first element to its last.
@@ -59,6 +68,17 @@ impl Matrix {
     }
 
     fn read(&self, global: &mut Global) -> Result<Vec<f32>> {
+        if let Some((format, scale)) = self.fp8 {
+            let scale = match scale {
+                0 => 1.0,
+                address => bytemuck::pod_read_unaligned(global.slice(address, 4)?),
+            };
+            let codes = self.bytes(global)?;
+            return Ok(self
+                .offsets()
+                .map(|at| format.table()[usize::from(codes[at])].0 * scale)
+                .collect());
+        }
         let bytes = self.bytes(global)?;
         let bits =
             |at| bytes[at..][..self.width()].iter().rfold(0, |x, &byte| x << 8 | u64::from(byte));
@@ -110,8 +130,9 @@ impl Device {
         Ok(())
     }
 
-    pub(crate) fn gemm(&mut self, blas: Blas, gemm: Gemm) -> Result<()> {
-        let stream = *self.blas.get(&blas).ok_or_else(invalid_handle)?;
+    /// Queues a product on `stream`, or else on the handle's own.
+    pub(crate) fn gemm(&mut self, blas: Blas, stream: Option<Stream>, gemm: Gemm) -> Result<()> {
+        let stream = stream.unwrap_or(*self.blas.get(&blas).ok_or_else(invalid_handle)?);
         for matrix in [&gemm.a, &gemm.b, &gemm.c] {
             matrix.bytes(&mut self.global)?;
         }

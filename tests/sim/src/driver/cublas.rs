@@ -8,7 +8,7 @@ use crate::{Result, Status, Stream};
 
 /// A `cublasStatus_t`.
 #[repr(u32)]
-enum BlasStatus {
+pub(super) enum BlasStatus {
     Success = 0,
     NotInitialized = 1,
     InvalidValue = 7,
@@ -16,7 +16,7 @@ enum BlasStatus {
     NotSupported = 15,
 }
 
-fn translate(status: Status) -> BlasStatus {
+pub(super) fn translate(status: Status) -> BlasStatus {
     match status {
         Status::Success => BlasStatus::Success,
         Status::NotInitialized | Status::InvalidContext | Status::InvalidHandle => {
@@ -66,7 +66,7 @@ fn matrix(address: u64, ty: u32, op: u32, sizes: [i32; 3]) -> Result<Matrix> {
     let [Ok(rows), Ok(columns), Ok(leading)] = sizes.map(usize::try_from) else {
         return Err(Status::InvalidValue.because(format!("a negative size among {sizes:?}")));
     };
-    Ok(Matrix { address, format, rows, columns, transposed: op == 1, leading })
+    Ok(Matrix { address, format, fp8: None, rows, columns, transposed: op == 1, leading })
 }
 
 #[unsafe(no_mangle)]
@@ -111,6 +111,6 @@ extern "C" fn cublasGemmEx(
         let (Some(&alpha), Some(&beta)) = (alpha, beta) else {
             return Err(Status::InvalidValue.because("a null pointer for alpha or beta"));
         };
-        device.gemm(blas, Gemm { a, b, c, alpha, beta, tf32 })
+        device.gemm(blas, None, Gemm { a, b, c, alpha, beta, tf32 })
     }))
 }

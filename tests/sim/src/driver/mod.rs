@@ -5,6 +5,7 @@
 #![allow(non_snake_case)]
 
 mod cublas;
+mod cublas_lt;
 mod event;
 mod graph;
 mod launch;
