@@ -17,6 +17,9 @@ struct Args {
     FloatArray x;
     const f32* weight;
     float2* stats; // Each row's mean, and its rstd, which is 1/√(variance + ε).
+    // If this is not null, an `in_registers` kernel raises it to the bits of the largest magnitude
+    // in its output or in dx, from which FP8 takes that tensor's scale.
+    u32* amax;
     u32 rows;
     u32 width;
     u32 chunk;    // The number of rows that a block takes.
@@ -88,12 +91,28 @@ DEVICE f32 input_gradient(f32 weighted, f32 normal, f32 mean_weighted, f32 mean_
 // Returns the index within a row of this thread's pack number `p`.
 DEVICE u32 own_pack(int p) { return threadIdx.x + p * blockDim.x; }
 
+// Raises `largest` to the bits of the magnitudes in a pack, which sort as integers with NaN last.
+DEVICE void raise(u32& largest, Pack<f32> x) {
+    EACH(i) largest = max(largest, __float_as_uint(x[i]) & 0x7fffffffu);
+}
+
+// Raises `args.amax` to each thread's `largest`. Most warps find it high enough already.
+DEVICE void raise_amax(const Args& args, u32 largest) {
+#pragma unroll
+    for (int distance = WARP / 2; distance > 0; distance /= 2) {
+        largest = max(largest, __shfl_xor_sync(ALL_LANES, largest, distance));
+    }
+    if (lane_index() == 0 && largest > *static_cast<volatile u32*>(args.amax))
+        atomicMax(args.amax, largest);
+}
+
 // X and Y are the `Bits` (see packs.cuh) of a pack of the input and of the output.
 template <class X, class Y, int PACKS, int ROWS>
 DEVICE void forward_in_registers(const Args& args, const f32* bias, f32 epsilon, FloatArray out) {
     const u32 packs = args.width / PACK;
     const u32 end = args.end_row();
     BlockSum<ROWS> block_sum;
+    u32 largest = 0;
     Pack<f32> w[PACKS];
     Pack<f32> b[PACKS];
     EACH_OF(p, PACKS) {
@@ -133,10 +152,17 @@ DEVICE void forward_in_registers(const Args& args, const f32* bias, f32 epsilon,
             EACH_OF(p, PACKS) {
                 Pack<f32> y;
                 EACH(i) y[i] = fmaf(x[r][p][i] * rstd, w[p][i], b[p][i]);
-                if (inside(r, p))
+                if (inside(r, p)) {
                     store_pack(out.data, at(r, p), pack<Y>(y, out.dtype));
+                    raise(largest, y);
+                }
             }
         }
+    }
+    if (args.amax) {
+        // Rounding keeps the order of magnitudes, so only the largest needs it.
+        const Pack<f32> rounded = unpack(pack<Y>({__uint_as_float(largest)}, out.dtype), out.dtype);
+        raise_amax(args, __float_as_uint(rounded[0]));
     }
 }
 
@@ -146,6 +172,7 @@ DEVICE void backward_in_registers(const Args& args, const GradArgs& grads) {
     const u32 end = args.end_row();
     const f32 per_column = 1.0f / args.width;
     BlockSum<2 * ROWS> block_sum;
+    u32 largest = 0;
     Pack<f32> dweight[PACKS] = {};
     Pack<f32> dbias[PACKS] = {};
     Pack<f32> column_sums[PACKS] = {};
@@ -200,6 +227,7 @@ DEVICE void backward_in_registers(const Args& args, const GradArgs& grads) {
             const X stored = pack<X>(dx, args.x.dtype);
             store_pack(grads.dx.data, at(r, p), stored);
             dx = unpack(stored, args.x.dtype);
+            raise(largest, dx);
             if (sizeof(X) == sizeof(uint4) && grads.rounded.data) {
                 const uint2 rounded = pack<uint2>(dx, grads.rounded.dtype);
                 store_pack(grads.rounded.data, at(r, p), rounded);
@@ -208,6 +236,8 @@ DEVICE void backward_in_registers(const Args& args, const GradArgs& grads) {
             EACH(i) column_sums[p][i] += dx[i];
         }
     }
+    if (args.amax)
+        raise_amax(args, largest);
     EACH_OF(p, PACKS) {
         if (own_pack(p) >= packs)
             continue;

@@ -141,7 +141,7 @@ def cublas(stage: Stage) -> None:
 def large_tests(stage: Stage) -> None:
     if stage.bundle.simulated or stage.bundle.precision != "bf16":
         raise Verdict("skipped", "they need a real GPU with bf16")
-    run_tests(stage, ["--ignored"])
+    run_tests(stage, ["--ignored", "--skip", "recorded"])
 
 
 def replay(stage: Stage) -> None:

@@ -6,6 +6,7 @@ mod dead_runs;
 mod decoding;
 #[cfg(target_os = "linux")]
 mod driver;
+mod fp8;
 mod fuzz;
 mod generations;
 mod help;

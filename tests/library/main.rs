@@ -11,6 +11,7 @@ mod device;
 mod diagnosis;
 mod expressions;
 mod formats;
+mod fp8;
 mod functions;
 mod fused;
 mod lab;

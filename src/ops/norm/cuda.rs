@@ -18,6 +18,7 @@ struct Args {
     x: Array,
     weight: u64,
     stats: u64,
+    amax: u64,
     rows: u32,
     width: u32,
     chunk: u32,
@@ -53,7 +54,7 @@ pub(super) struct Plan {
 }
 
 impl Plan {
-    fn new(problem: &Problem, out: DType) -> Self {
+    pub fn new(problem: &Problem, out: DType) -> Self {
         let Problem { x, width, .. } = problem;
         let packs = width.div_ceil(PACK);
         let holds_rows =
@@ -77,7 +78,7 @@ impl Plan {
 
     /// Launches the kernel of `family`. Its arguments are those of the problem, and then `rest`.
     fn launch(self, gpu: &Gpu, family: &str, problem: &Problem, rest: &[&dyn Arg]) -> Result<()> {
-        let &Problem { x, weight, stats, rows, width, centered } = problem;
+        let &Problem { x, weight, stats, amax, rows, width, centered } = problem;
         let name = if self.holds_rows {
             format!("{family}_{}_{}_{}", 8 * x.dtype().size(), 8 * self.out.size(), self.packs_each)
         } else {
@@ -87,6 +88,7 @@ impl Plan {
             x: x.array(),
             weight: weight.address(),
             stats: stats.address(),
+            amax: amax.map_or(0, Tensor::address),
             rows: index(rows)?,
             width: index(width)?,
             chunk: index(self.chunk)?,
@@ -131,7 +133,15 @@ pub(super) fn forward(
         Ok(move |chunk| {
             let out = x.empty_like(dtype)?;
             let stats = x.new_empty(&[rows, 2], DType::F32)?;
-            let problem = Problem { x: &x, weight: &weight, stats: &stats, rows, width, centered };
+            let problem = Problem {
+                x: &x,
+                weight: &weight,
+                stats: &stats,
+                amax: None,
+                rows,
+                width,
+                centered,
+            };
             run(chunk, &problem, Some(&weight), &out)?;
             Ok(vec![out, stats])
         })

@@ -3,13 +3,14 @@
 mod cpu;
 mod cuda;
 
+use super::matmul::fp8::quantizer::Pass;
 use super::{require_float, rows_and_width};
 use crate::autograd::{self, Backward, Cast, Forward, Gradients, Op};
 use crate::base::error::require;
 use crate::tensor::Context;
 use crate::tensor::host::with_real;
 use crate::tensor::launch::Kernel;
-use crate::{DType, Result, Tensor};
+use crate::{DType, Result, Rounding, Tensor};
 
 /// Gives the last axis of `x` mean 0 and variance 1, then multiplies by `weight` and adds `bias`.
 /// It computes in FP32 or wider. The result has the dtype of `x`, or FP32 under autocast.
@@ -52,13 +53,24 @@ pub(crate) fn normalize(inputs: &[&Tensor], epsilon: f64, rounded: bool) -> Resu
     let rounded = rounded && context.kept_in_fp32.is_none();
     let dtype =
         if rounded { context.dtype(Cast::Autocast, dtype) } else { Context::unrounded(dtype) };
-    autograd::apply(Norm { centered: inputs.len() == 3, epsilon, dtype }, inputs)
+    let fp8 = match context.autocast.filter(|_| rounded) {
+        Some(recipe) if inputs[0].device().runs_in_fp8(recipe)? => Some(recipe.forward),
+        _ => None,
+    };
+    autograd::apply(Norm { centered: inputs.len() == 3, epsilon, dtype, fp8 }, inputs)
 }
 
 struct Norm {
     centered: bool,
     epsilon: f64,
     dtype: DType,
+    /// How a GPU will quantize the result for the next matmul, if it will.
+    fp8: Option<Rounding>,
+}
+
+/// Prepares to measure a result of the kernel, if FP8 will need that result's amax.
+fn amax_pass(rounding: Option<Rounding>, x: &Tensor) -> Result<Option<Pass>> {
+    rounding.map_or(Ok(None), |rounding| Pass::for_amax(rounding, x.device()))
 }
 
 /// The tensors that the kernels of both passes read. All are laid out [in packs](Tensor::in_packs).
@@ -67,6 +79,8 @@ struct Problem<'a> {
     weight: &'a Tensor,
     /// This `[rows, 2]` tensor has each row's mean, and 1/√(variance + ε).
     stats: &'a Tensor,
+    /// A GPU's kernel that holds its rows raises this to the largest magnitude in its result.
+    amax: Option<&'a Tensor>,
     rows: usize,
     width: usize,
     /// Whether the mean is subtracted, as it is in layer norm.
@@ -114,11 +128,18 @@ impl Op for Norm {
         let bias = bias.as_ref();
         let out = x.empty_like(self.dtype)?;
         let stats = &x.new_empty(&[rows, 2], wide)?;
-        let problem = Problem { x, weight, stats, rows, width, centered: self.centered };
+        let problem =
+            Problem { x, weight, stats, amax: None, rows, width, centered: self.centered };
+        let fp8 = self.fp8.filter(|_| cuda::Plan::new(&problem, out.dtype()).holds_rows);
+        let pass = amax_pass(fp8, x)?;
+        let problem = Problem { amax: pass.as_ref().and_then(|x| x.measured.as_ref()), ..problem };
         Kernel { name, inputs: &[x, weight], outputs: &[&out], flops: 8 * x.len() }.launch(
             || with_real!(wide, cpu::forward(&problem, bias, epsilon, &out)),
             |gpu| cuda::forward(gpu, &problem, bias, epsilon, &out),
         )?;
+        if let Some(pass) = pass {
+            pass.keep(&out.reshaped(&[1, rows, width])?);
+        }
         context.save_all(&[x, weight, stats]);
         Ok(out)
     }
@@ -127,7 +148,8 @@ impl Op for Norm {
         let [x, weight, stats] = context.saved_all()?;
         let [rows, width] = rows_and_width(self.name(), x)?;
         let wide = stats.dtype();
-        let problem = Problem { x, weight, stats, rows, width, centered: self.centered };
+        let problem =
+            Problem { x, weight, stats, amax: None, rows, width, centered: self.centered };
         let grad = &grad.in_packs()?;
         let earlier = context.take_earlier(0).map(|sum| sum.in_packs()).transpose()?;
         let earlier = earlier.as_ref();
@@ -144,6 +166,10 @@ impl Op for Norm {
         let rounded = rounded.as_ref().filter(|rounded| rounded.dtype().has_16_bits());
         let last = rounded.unwrap_or(&dx);
         let sums_columns = next.column_sums && next_dtype == Some(last.dtype());
+        let is_quantized = next_dtype.is_some() && next.fp8_orders != [false; 2];
+        let round = context.inputs[0].gradient_round().filter(|_| is_quantized);
+        let pass = amax_pass(round.map(|round| round.rounding), x)?;
+        let problem = Problem { amax: pass.as_ref().and_then(|x| x.measured.as_ref()), ..problem };
 
         let chunks = rows.div_ceil(plan.map_or(cpu::CHUNK, |plan| plan.chunk));
         let sums = 2 + usize::from(sums_columns);
@@ -159,6 +185,9 @@ impl Op for Norm {
         let totals = partial.sum(0)?;
         if sums_columns {
             last.keep_column_sums(&totals.narrow(0, 2, 1)?);
+        }
+        if let Some(pass) = pass {
+            pass.keep(&dx.reshaped(&[1, rows, width])?);
         }
         if let Some(rounded) = rounded {
             dx.keep_copy(rounded);

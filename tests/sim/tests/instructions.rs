@@ -231,3 +231,13 @@ fn stmatrix_gives_each_row_the_registers_of_four_lanes() {
     assert_eq!(stored("x2.trans", "m0, m1", 1), pairs(|l| 64 + l % 4 * 16 + l / 4, 8));
     assert_eq!(stored("x1", "m0", 1), [0xffff_ffff; 32]);
 }
+
+#[test]
+fn conversions_to_fp8_clamp_and_put_the_first_number_high() {
+    check(
+        "cvt.rn.satfinite.e4m3x2.f32 h, 0f3F800000, 0fC0000000 => 38c0
+        cvt.rn.satfinite.e5m2x2.f32 h, 0f3F800000, 0f80000000 => 3c80
+        cvt.rn.satfinite.e4m3x2.f32 h, 0f7F800000, 0f7FC00000 => 7e7f
+        cvt.rn.satfinite.e5m2x2.f32 h, 0fFF800000, 0f37800000 => fb01",
+    );
+}

@@ -4,6 +4,7 @@ mod common;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::LazyLock;
 
 use bytemuck::bytes_of;
 use common::Rig;
@@ -14,12 +15,15 @@ fn folder(variable: &str) -> PathBuf {
     std::env::var_os(variable).unwrap_or_else(|| panic!("{variable} is not set")).into()
 }
 
-fn with_cutlass(name: &str) -> Vec<u8> {
+fn with_cutlass(name: &str, flags: &[&str]) -> Vec<u8> {
     let source = folder("HALFSTEP_CUTLASS").join("cutlass_library/source");
     let [core, tools, tutorial] = ["include", "tools/util/include", "examples/cute/tutorial"]
         .map(|path| format!("-I{}", source.join(path).display()));
-    common::compile(name, &["--expt-relaxed-constexpr", &core, &tools, &tutorial])
-        .expect("NVCC is not set")
+    common::compile(
+        name,
+        &[&["--expt-relaxed-constexpr", &core, &tools, &tutorial], flags].concat(),
+    )
+    .expect("NVCC is not set")
 }
 
 /// A line is `a… | b… | c | d`, each value the hex bits of an `f32`.
@@ -63,7 +67,7 @@ fn mma_gives_every_result_recorded_on_real_gpus() {
 #[test]
 #[ignore = "needs NVCC, and the nvidia-cutlass 4.2 wheel installed in $HALFSTEP_CUTLASS"]
 fn the_cutlass_tutorial_multiplies_matrices() {
-    let mut rig = Rig::new(&with_cutlass("cutlass"));
+    let mut rig = Rig::new(&with_cutlass("cutlass", &[]));
     let names = rig.device.kernel_names(rig.module).unwrap();
     let name = names.iter().find(|name| name.contains("SM80_16x8x16")).unwrap();
 
@@ -131,7 +135,7 @@ fn wgmma_gives_every_16_bit_result_recorded_on_an_h100() {
 #[test]
 #[ignore = "needs NVCC, and the nvidia-cutlass 4.2 wheel installed in $HALFSTEP_CUTLASS"]
 fn the_cutlass_hopper_tutorial_multiplies_matrices() {
-    let mut rig = Rig::h100(&with_cutlass("cutlass_hopper"));
+    let mut rig = Rig::h100(&with_cutlass("cutlass_hopper", &[]));
     let mut names = rig.device.kernel_names(rig.module).unwrap();
     names.retain(|name| name.contains("gemm_device"));
     assert_eq!(names.len(), 10);
@@ -185,6 +189,72 @@ fn the_cutlass_hopper_tutorial_multiplies_matrices() {
             let dot: i32 =
                 (0..k).map(|p| i32::from(of(&a, m, at % m, p) * of(&b, n, at / m, p))).sum();
             assert_eq!(got.to_f32(), (2 * i32::from(c[at]) - dot) as f32, "element {at} of {name}");
+        }
+    }
+}
+
+/// Each card with FP8: its name, that of its recorded files, and the sizes of a block's product.
+const FP8_CARDS: [(&str, &str, [usize; 3]); 2] =
+    [("h100", "h100", [64, 64, 128]), ("rtx4090", "ada", [16, 8, 32])];
+
+/// Runs a kernel of `cutlass_hopper_fp8.cu` on as many tiles as `c` holds.
+fn fp8_products(card: &str, kernel: &str, [a, b, c]: [&[f32]; 3]) -> Vec<f32> {
+    static FATBIN: LazyLock<Vec<u8>> = LazyLock::new(|| {
+        with_cutlass("cutlass_hopper_fp8", &["-gencode=arch=compute_89,code=[sm_89,compute_89]"])
+    });
+    let mut rig = Rig::on(Gpu::named(card).unwrap(), &FATBIN).unwrap();
+    let (tile, threads) = if card == "h100" { (64 * 64, 128) } else { (16 * 8, 32) };
+    let shape = Shape { shared: 16 << 10, ..common::shape(c.len() as u32 / tile, threads) };
+    let [a, b, d] = [a, b, c].map(|values| rig.upload(values));
+    rig.run(kernel, shape, &[&a, &b, &d]).unwrap_or_else(|error| panic!("{error}"));
+    rig.download(d, c.len())
+}
+
+#[test]
+#[ignore = "needs NVCC, $HALFSTEP_CUTLASS, and recorded results in $HALFSTEP_SHARED/data/tensor_core"]
+fn fp8_gives_every_result_recorded_on_hopper_and_ada() {
+    let data = folder("HALFSTEP_SHARED").join("data/tensor_core");
+    for (card, file, [m, n, k]) in FP8_CARDS {
+        for format in ["e4m3", "e5m2"] {
+            let text = std::fs::read_to_string(data.join(format!("{file}_{format}.txt"))).unwrap();
+            let records: Vec<_> = text.lines().map(record).collect();
+            assert!(records.len() >= 1000);
+            // The records lie on the diagonals of the tiles.
+            let row_of = |index: usize| index / n * m + index % n;
+            let tiles = records.len().div_ceil(n);
+            let [mut a, mut b, mut c] = [m * k, n * k, m * n].map(|len| vec![0f32; tiles * len]);
+            for (index, [row, column, addend, _]) in records.iter().enumerate() {
+                a[row_of(index) * k..][..32].copy_from_slice(row);
+                b[index * k..][..32].copy_from_slice(column);
+                c[row_of(index) * n + index % n] = addend[0];
+            }
+            let d = fp8_products(card, &format!("{format}_{format}").to_uppercase(), [&a, &b, &c]);
+            for (index, [.., recorded]) in records.iter().enumerate() {
+                let got = d[row_of(index) * n + index % n];
+                assert_eq!(got.to_bits(), recorded[0].to_bits(), "{file}_{format}:{}", index + 1);
+            }
+        }
+    }
+}
+
+/// Small integers keep all sums exact, and 9 is one that only E4M3 holds.
+#[test]
+#[ignore = "needs NVCC, and the nvidia-cutlass 4.2 wheel installed in $HALFSTEP_CUTLASS"]
+fn cute_multiplies_fp8_matrices_of_each_pair_of_formats() {
+    let mut random = fastrand::Rng::with_seed(1);
+    for (card, _, [m, n, k]) in FP8_CARDS {
+        for kernel in ["E4M3_E4M3", "E4M3_E5M2", "E5M2_E4M3", "E5M2_E5M2"] {
+            let mut draw = |len, has_nine| {
+                let most = if has_nine { 9 } else { 8 };
+                Vec::from_iter((0..len).map(|_| f32::from(random.i8(-most..=most))))
+            };
+            let a = draw(m * k, kernel.starts_with("E4M3"));
+            let b = draw(n * k, kernel.ends_with("E4M3"));
+            let c = draw(m * n, true);
+            for (at, got) in fp8_products(card, kernel, [&a, &b, &c]).into_iter().enumerate() {
+                let dot: f32 = (0..k).map(|p| a[at / n * k + p] * b[at % n * k + p]).sum();
+                assert_eq!(got, dot + c[at], "element {at} of {kernel} on {card}");
+            }
         }
     }
 }

@@ -53,7 +53,10 @@ fn with_next(
     let next = next.filter(|_| dtype == DType::BF16 && !Context::read(|x| x.widen_outputs));
     let pass = next.map(|request| request.first_pass(shape, device)).transpose()?;
     let result = product(pass.as_ref())?;
-    pass.map_or(Ok(()), |pass| pass.keep(&result)).and(Ok(result))
+    if let Some(pass) = pass {
+        pass.keep(&result);
+    }
+    Ok(result)
 }
 
 fn round_of(input: &Input) -> &Round {

@@ -8,7 +8,6 @@ use bytemuck::NoUninit;
 
 use super::{BLOCK, Fp8, Scales, group, magnitudes};
 use crate::base::scaling::ScaleParams;
-use crate::base::shape::Dims;
 use crate::device::{Grid, index, parallel};
 use crate::tensor::Role;
 use crate::tensor::launch::Kernel;
@@ -40,8 +39,8 @@ pub(crate) struct Pass {
 
 /// A finished pass, in the storage of its matrix.
 struct Kept {
-    /// The address, the shape and the strides of the matrix.
-    view: (u64, Dims, Dims),
+    /// The result of [`view_of`] for the matrix.
+    view: (u64, [usize; 3]),
     pass: Pass,
 }
 
@@ -75,8 +74,10 @@ struct Matrix {
     sizes: [u32; 2],
 }
 
-fn view_of(x: &Tensor) -> (u64, Dims, Dims) {
-    (x.address(), x.layout.shape.clone(), x.layout.strides.clone())
+/// Tells the row-major matrices in one storage apart, by their address, their sizes and their stride.
+fn view_of(x: &Tensor) -> (u64, [usize; 3]) {
+    let [rows, columns] = [1, 2].map(|axis| x.shape()[axis]);
+    (x.address(), [rows, columns, if rows > 1 { x.strides()[1] } else { 0 }])
 }
 
 impl Request {
@@ -107,7 +108,7 @@ impl Request {
             for Fp8 { codes, scales, .. } in pass.orders.iter().flatten() {
                 _ = [codes, scales].map(|x| x.clone().with_role(Role::Weight(id)));
             }
-            pass.clone().keep(x)?;
+            pass.clone().keep(x);
         }
         Ok(pass.orders)
     }
@@ -135,10 +136,7 @@ impl Request {
     /// Prepares the first pass over a matrix of this shape, which for some scalings is the only one.
     pub fn first_pass(&self, shape: [usize; 2], device: Device) -> Result<Pass> {
         let rounding = self.round.rounding;
-        let measuring = |count| {
-            let measured = Some(Tensor::zeros(&[count], DType::F32, device)?);
-            Ok(Pass { rounding, given: None, measured, orders: [None, None] })
-        };
+        let measuring = |count| Pass::measuring(rounding, count, device);
         let (given, measured) = match (&self.round.delayed, group(rounding)) {
             (Some(delayed), _) => (Some(delayed.past.clone()), delayed.seen.clone()),
             (None, Group::Tensor) => return measuring(1),
@@ -159,6 +157,18 @@ impl Request {
 }
 
 impl Pass {
+    fn measuring(rounding: Rounding, count: usize, device: Device) -> Result<Self> {
+        let measured = Some(Tensor::zeros(&[count], DType::F32, device)?);
+        Ok(Self { rounding, given: None, measured, orders: [None, None] })
+    }
+
+    /// Prepares the first pass for `rounding`, if all that it does is to find the tensor's amax. A
+    /// kernel with any layout can run that pass.
+    pub fn for_amax(rounding: Rounding, device: Device) -> Result<Option<Self>> {
+        let is_one_amax = group(rounding) == Group::Tensor && !rounding.is_delayed();
+        is_one_amax.then(|| Self::measuring(rounding, 1, device)).transpose()
+    }
+
     pub fn only_measures(&self) -> bool {
         self.orders.iter().all(Option::is_none)
     }
@@ -169,9 +179,8 @@ impl Pass {
     }
 
     /// Leaves this pass with `x`, over which it has run, for the next [`Request::quantize`].
-    pub fn keep(self, x: &Tensor) -> Result<()> {
-        x.keep_codes(Box::new(Kept { view: view_of(&x.aligned()?), pass: self }));
-        Ok(())
+    pub fn keep(self, x: &Tensor) {
+        x.keep_codes(Box::new(Kept { view: view_of(x), pass: self }));
     }
 
     /// The tensors that this pass writes.
