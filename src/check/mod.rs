@@ -24,6 +24,7 @@ mod machine;
 mod optimizer;
 mod reference;
 mod rounding;
+mod scaled;
 mod table;
 
 use anyhow::Result;

@@ -174,7 +174,7 @@ fn backward_holds_one_byte_for_each_input_and_a_changed_weight_is_quantized_agai
 
 #[test]
 fn the_amax_that_a_norm_leaves_is_the_one_that_a_pass_would_find() -> Result<()> {
-    use halfstep::nn::{Layer, LayerNorm, Linear, Module};
+    use halfstep::nn::{Layer, LayerNorm, Linear};
     let Some(gpu) = fp8_gpu() else { return Ok(()) };
     halfstep::seed(1);
     let layers = [Linear::new(24, 24, gpu)?, Linear::new(24, 24, gpu)?];

@@ -52,6 +52,7 @@ pub fn rows() -> Vec<Row> {
         .chain(fp8::rows())
         .chain(optimizer::rows())
         .chain(rounding::rows())
+        .chain(super::scaled::rows())
         .collect()
 }
 
