@@ -44,7 +44,7 @@ fn real_fp8_runs_fp8_instructions_and_follows_the_cpus_simulation() {
             assert!(kernels.iter().all(|(name, _)| !name.starts_with("round")));
             assert!(counted(&place).iter().any(|line| line["call"] == "graph_launch"));
             // The two differ in where they round to BF16, which the loss averages over its tokens.
-            for (key, tolerance) in [("loss", 2f64.powi(-8)), ("grad_norm", 2f64.powi(-4))] {
+            for (key, tolerance) in [("loss", 2f64.powi(-11)), ("grad_norm", 2f64.powi(-7))] {
                 let pairs = Vec::from_iter(run.column(key).into_iter().zip(simulated.column(key)));
                 let follows = pairs.iter().all(|(x, y)| (x / y - 1.0).abs() < tolerance);
                 assert!(pairs.len() == 5 && follows, "{key} of {recipe} on {card}: {pairs:?}");
@@ -119,6 +119,7 @@ fn a_weight_is_quantized_once_a_step_and_an_mlp_quantizes_in_its_epilogues() {
     // need no kernel of their own.
     assert_eq!(quantizers("--precision fp8-block"), 4 + 6);
     assert_eq!(quantizers("--precision fp8-delayed --accumulate 3"), 4 + 3 * 6);
+    assert_eq!(quantizers("--precision fp8-block --recompute all"), 4 + 6 + 3);
     // Current scaling reads each tensor twice, unless its amax comes from a norm or an epilogue.
     assert_eq!(quantizers("--precision fp8-tensor"), 2 * 12 - 6);
 }

@@ -78,7 +78,7 @@ pub(in super::super) fn forward(
         round.report(context.site(index), || Ok(values.clone()))?;
         let is_saved = context.tracks(1 - index);
         // A weight that is being trained keeps its codes for the step's other micro-batches.
-        let keeps = context.tracks(index) && !Context::read(|context| context.replaying);
+        let keeps = context.tracks(index);
         let [now, later] = Request { round, orders: [true, is_saved] }.quantize(&values, keeps)?;
         let now = now.expect("it was asked for");
         let Fp8 { codes, scales, .. } = later.as_ref().unwrap_or(&now);

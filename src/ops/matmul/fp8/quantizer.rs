@@ -9,9 +9,9 @@ use bytemuck::NoUninit;
 use super::{BLOCK, Fp8, Scales, group, magnitudes};
 use crate::base::scaling::ScaleParams;
 use crate::device::{Grid, index, parallel};
-use crate::tensor::Role;
 use crate::tensor::launch::Kernel;
 use crate::tensor::round::{Round, Scaled, SumOver};
+use crate::tensor::{Context, Role};
 use crate::{DType, Device, Format, Group, Result, Rounding, Tensor};
 
 /// The codes of a matrix for a product that sums over its columns, and for one that sums over its
@@ -30,6 +30,8 @@ pub(crate) struct Request {
 #[derive(Clone)]
 pub(crate) struct Pass {
     rounding: Rounding,
+    /// The address of the past amax, if the scale is delayed.
+    past: Option<u64>,
     /// The amax of the tensor or of each row, if it is known before this pass.
     given: Option<Tensor>,
     /// This pass raises each of these to its group's amax.
@@ -96,7 +98,10 @@ impl Request {
             return Ok([first, second]);
         }
         let [_, rows, columns] = x.dims()?;
-        let mut pass = match self.kept_with(x, keeps) {
+        let kept = self.kept_with(x, keeps);
+        // An extra pass records no amax, so a later one must not take its codes.
+        let keeps = keeps && (kept.is_some() || !Context::read(|context| context.replaying));
+        let mut pass = match kept {
             Some(pass) => pass,
             None => self.first_pass([rows, columns], x.device())?.run(x)?,
         };
@@ -126,11 +131,13 @@ impl Request {
         }
         let Kept { view, pass } = *x.take_codes()?.downcast().ok()?;
         let has_orders = self.orders.iter().zip(&pass.orders).all(|(&x, y)| !x || y.is_some());
-        let past = self.round.delayed.as_ref().map(|delayed| delayed.past.address());
-        let has_scale =
-            past == pass.given.as_ref().filter(|_| pass.is_delayed()).map(Tensor::address);
-        let fits = view == view_of(x) && pass.rounding == self.round.rounding && has_scale;
+        let fits =
+            (view, pass.rounding, pass.past) == (view_of(x), self.round.rounding, self.past());
         (fits && (has_orders || pass.only_measures())).then_some(pass)
+    }
+
+    fn past(&self) -> Option<u64> {
+        self.round.delayed.as_ref().map(|delayed| delayed.past.address())
     }
 
     /// Prepares the first pass over a matrix of this shape, which for some scalings is the only one.
@@ -145,7 +152,13 @@ impl Request {
             }
             (None, _) => (None, None),
         };
-        Ok(Pass { rounding, given, measured, orders: self.empty_orders(shape, device)? })
+        Ok(Pass {
+            rounding,
+            past: self.past(),
+            given,
+            measured,
+            orders: self.empty_orders(shape, device)?,
+        })
     }
 
     fn empty_orders(&self, [rows, columns]: [usize; 2], device: Device) -> Result<Orders> {
@@ -159,7 +172,7 @@ impl Request {
 impl Pass {
     fn measuring(rounding: Rounding, count: usize, device: Device) -> Result<Self> {
         let measured = Some(Tensor::zeros(&[count], DType::F32, device)?);
-        Ok(Self { rounding, given: None, measured, orders: [None, None] })
+        Ok(Self { rounding, past: None, given: None, measured, orders: [None, None] })
     }
 
     /// Prepares the first pass for `rounding`, if all that it does is to find the tensor's amax. A
@@ -171,11 +184,6 @@ impl Pass {
 
     pub fn only_measures(&self) -> bool {
         self.orders.iter().all(Option::is_none)
-    }
-
-    /// Whether the given amax is that of earlier steps, which an optimizer owns.
-    fn is_delayed(&self) -> bool {
-        self.given.as_ref().is_some_and(|given| matches!(given.role(), Some(Role::Optimizer)))
     }
 
     /// Leaves this pass with `x`, over which it has run, for the next [`Request::quantize`].
