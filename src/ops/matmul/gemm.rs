@@ -90,7 +90,7 @@ impl Fp8Factors<'_> {
 
 impl<'a> Gemm<'a> {
     pub fn new(a: &'a Tensor, b: &'a Tensor) -> Self {
-        let tf32 = Context::current().tf32 && a.dtype() == DType::F32;
+        let tf32 = Context::read(|context| context.tf32) && a.dtype() == DType::F32;
         Self { a, b, bias: None, epilogue: Epilogue::Store, column_sums: None, tf32, fp8: None }
     }
 
