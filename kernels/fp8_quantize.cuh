@@ -100,6 +100,10 @@ struct QuantizedTile {
         }
     }
 
+    // Returns the word of a line. In every other run of 32 lines, the two halves of each 8 trade
+    // places, so that eight lanes can read their multipliers without a bank conflict.
+    DEVICE u32& word(u32 line) const { return shared[line ^ line / 32 % 2 * 4]; }
+
     DEVICE bool has_lines() const { return q.group == q.ROW || q.group == q.BLOCK; }
 
     // Leaves the amax of each line, or else that of the tile, in shared memory.
@@ -117,10 +121,15 @@ struct QuantizedTile {
             halve_maxima<8>(of_rows, lane, 4);
             halve_maxima<4>(of_rows, lane, 2);
             halve_maxima<2>(of_rows, lane, 1);
-            atomicMax(&shared[row + lane % 8], of_rows[0]);
+            atomicMax(&word(row + lane % 8), of_rows[0]);
             halve_maxima<8>(of_columns, lane, 16);
             halve_maxima<4>(of_columns, lane, 8);
-            EACH_OF(i, 2) atomicMax(&shared[FP8_BLOCK + column + lane / 8 * 2 + i], of_columns[i]);
+            // Half of the lanes take their two columns in the other order, to use every bank.
+            EACH_OF(i, 2) {
+                const int own = i ^ lane / 4 % 2;
+                atomicMax(&word(FP8_BLOCK + column + lane / 8 * 2 + own),
+                          own ? of_columns[1] : of_columns[0]);
+            }
         } else {
             EACH_OF(r, 8) of_rows[0] = max(of_rows[0], of_rows[r]);
             const u32 amax = __reduce_max_sync(ALL_LANES, of_rows[0]);
@@ -139,7 +148,7 @@ struct QuantizedTile {
         const u32 block = (is_column ? top : left) / FP8_BLOCK;
         const u32 padded_rows = (u32(rows) + FP8_BLOCK - 1) / FP8_BLOCK * FP8_BLOCK;
         const u32 place = q.group == q.ROW ? is_column * padded_rows + line : 0;
-        const u32* own = &shared[has_lines() ? thread : QUANTIZER_THREADS];
+        const u32* own = has_lines() ? &word(thread) : &shared[QUANTIZER_THREADS];
         if (q.measured && (has_lines() || thread == 0)) {
             atomicMax(q.measured + place, *own);
         }
@@ -148,7 +157,7 @@ struct QuantizedTile {
         }
         const f32 amax = __uint_as_float(q.given ? q.given[place] : *own);
         const Factors factors = q.params.factors(amax, amax);
-        shared[thread] = __float_as_uint(factors.multiplier);
+        word(thread) = __float_as_uint(factors.multiplier);
         const Codes& codes = q.orders[is_column];
         const Scales& scales = codes.scales;
         // Of the threads that share a scale, the first one writes it.
@@ -171,13 +180,15 @@ struct QuantizedTile {
         if (!codes.data || own.columns <= 0) {
             return;
         }
-        const Pack<f32, 8> multipliers =
-            *reinterpret_cast<Pack<f32, 8>*>(&shared[BY_COLUMNS ? FP8_BLOCK + column : row]);
+        const u32 first = BY_COLUMNS ? FP8_BLOCK + column : row;
+        const Pack<f32> multipliers[2] = {reinterpret_cast<Pack<f32>&>(word(first)),
+                                          reinterpret_cast<Pack<f32>&>(word(first + 4))};
         EACH_OF(line, 8) {
             Pack<f32> halves[2];
             EACH_OF(i, 8) halves[i / 4][i % 4] = BY_COLUMNS ? x[i][line] : x[line][i];
-            const uint2 bytes = {encode<E5M2>(halves[0], multipliers[line]),
-                                 encode<E5M2>(halves[1], multipliers[line])};
+            const f32 multiplier = multipliers[line / 4][line % 4];
+            const uint2 bytes = {encode<E5M2>(halves[0], multiplier),
+                                 encode<E5M2>(halves[1], multiplier)};
             if (line < own.rows) {
                 *reinterpret_cast<uint2*>(own.from(line, 0).data) = bytes;
             }

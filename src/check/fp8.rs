@@ -11,10 +11,10 @@ use crate::tensor::round::{Round, SumOver};
 use crate::{Accumulator, DType, Device, Format, Parameter, Precision, Rounding, Tensor, autocast};
 
 /// Each has a recipe, and the tokens, the inputs and the outputs of a layer. Between them they have
-/// every format and scaling on both sides, both tiles, ragged edges, and split-K.
+/// every format and scaling on both sides, ragged edges, and split-K.
 const CASES: [(&str, [usize; 3]); 7] = [
     ("fp8-tensor", [137, 141, 267]),
-    ("fp8-row", [135, 264, 131]),
+    ("fp8-row", [135, 250, 504]),
     ("fp8-block", [259, 133, 264]),
     ("fp8-block", [2200, 9, 17]),
     ("fp8-row", [1, 1, 1]),

@@ -27,7 +27,6 @@ fn real_fp8_runs_fp8_instructions_and_follows_the_cpus_simulation() {
         let flags = format!("--precision {recipe} --steps 5");
         let cpu = Place::new();
         let simulated = cpu.train(&format!("{flags} --val-fraction 0"));
-        assert_eq!(simulated.summary()["simulated"], true);
         for card in CARDS {
             let place = Place::new();
             let run = train(
@@ -35,7 +34,6 @@ fn real_fp8_runs_fp8_instructions_and_follows_the_cpus_simulation() {
                 &format!("HALFSTEP_SIM_GPU={card} HALFSTEP_SIM_COUNTS=counts"),
                 &flags,
             );
-            assert_eq!(run.summary()["simulated"], false);
             assert!(!said(&run.1).contains("warning"), "{}", said(&run.1));
             // Each of the layer's four matrices has three products in each step, and nothing is
             // rounded in the way of a simulation.
@@ -58,11 +56,14 @@ fn the_fp8_kernels_pass_their_check_with_no_bank_conflict() {
     if !has_simulator() {
         return;
     }
+    // The tuner's random choices bring in both of Hopper's tiles.
     for (card, names) in [("h100", 2), ("rtx4090", 1)] {
         let place = Place::new();
-        place.run(&format!(
-            "HALFSTEP_SIM_GPU={card} HALFSTEP_SIM_COUNTS=counts check --device cuda --only fp8"
+        let run = place.run(&format!(
+            "HALFSTEP_SIM_GPU={card} HALFSTEP_SIM_COUNTS=counts HALFSTEP_TUNE=random:1 \
+             check --device cuda --only fp8"
         ));
+        assert!(!said(&run.1).contains("warning"), "{}", said(&run.1));
         let mut log = counted(&place);
         log.retain(|line| line["fp8_products"].as_u64() > Some(0));
         assert_eq!(log.iter().find(|line| line["bank_conflicts"] != 0), None);
@@ -125,7 +126,7 @@ fn a_weight_is_quantized_once_a_step_and_an_mlp_quantizes_in_its_epilogues() {
 }
 
 #[test]
-fn other_cards_and_a_failed_trial_simulate_and_say_so() {
+fn other_cards_and_a_failed_trial_simulate() {
     if !has_simulator() {
         return;
     }
@@ -139,9 +140,26 @@ fn other_cards_and_a_failed_trial_simulate_and_say_so() {
         let place = Place::new();
         let flags = format!("--precision {recipe} --steps 1");
         let run = train(&place, &format!("{settings} HALFSTEP_SIM_COUNTS=counts"), &flags);
-        assert_eq!(run.summary()["simulated"], true, "{settings}");
         assert_eq!(said(&run.1).matches("did not pass its trial").count(), warnings);
         assert!(kernels(&place).iter().any(|(name, _)| name.starts_with("round")));
+    }
+}
+
+#[test]
+fn the_summary_says_whether_fp8_was_real() {
+    if !has_simulator() {
+        return;
+    }
+    for (settings, recipe, simulated) in [
+        ("HALFSTEP_SIM_GPU=h100", "fp8-row", false),
+        ("HALFSTEP_SIM_GPU=rtx4090", "fp8-block", false),
+        ("HALFSTEP_SIM_GPU=rtx4090", "fp8-block+attention=narrow", true),
+        ("HALFSTEP_SIM_GPU=h100 HALFSTEP_SIM_WRONG=matmul_fp8", "fp8-row", true),
+        ("HALFSTEP_SIM_GPU=a100", "fp8-tensor", true),
+    ] {
+        let place = Place::new();
+        let run = train(&place, settings, &format!("--precision {recipe} --steps 1"));
+        assert_eq!(run.summary()["simulated"], simulated, "{recipe} with {settings}");
     }
 }
 
