@@ -39,20 +39,22 @@ fn products(
     Ok([y.gradients_from(&grad, &[&x, &weight])?, vec![y]].concat())
 }
 
-/// The figures are those of the H100's rule on 4,096 products in E4M3.
+/// The figures are those of the H100's rule on 4,096 products in E4M3, scaled per tensor.
 #[test]
 fn promotion_cures_the_error_of_a_long_short_sum() -> Result<()> {
     halfstep::seed(1);
     let shape = [48, 4096];
     let normal = || Tensor::randn(&shape, Device::Cpu);
     let uniform = || Tensor::rand(&shape, Device::Cpu);
-    for (inputs, percents) in
+    for ([x, weight], percents) in
         [([normal()?, normal()?], [0.13, 0.013]), ([uniform()?, uniform()?], [7.5, 0.055])]
     {
-        let [x, weight] = inputs.map(|x| x.round_to(Format::FP8_E4M3, Format::FP32).unwrap());
-        let exact = x.to_dtype(DType::F64)?.matmul(&weight.to_dtype(DType::F64)?.t()?)?;
+        let rounded = |x: &Tensor| {
+            x.round_to(Precision::FP8_TENSOR.forward, Format::FP32)?.to_dtype(DType::F64)
+        };
+        let exact = rounded(&x)?.matmul(&rounded(&weight)?.t()?)?;
         for (name, percent) in ["h100-unpromoted", "h100"].into_iter().zip(percents) {
-            let recipe: Precision = format!("fp8e4m3+accumulator={name}").parse()?;
+            let recipe: Precision = format!("fp8-tensor+wide=fp32+accumulator={name}").parse()?;
             let got = autocast(recipe, || ops::linear(&x, &weight, None))?;
             let error = 100.0 * relative_error(&got, &exact)?;
             assert!(
