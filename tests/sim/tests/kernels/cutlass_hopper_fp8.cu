@@ -7,7 +7,7 @@ using namespace cute;
 using E4M3 = float_e4m3_t;
 using E5M2 = float_e5m2_t;
 
-template <class Tile> __device__ void fill(Tile tile, const float* from) {
+template <class Tile> __device__ void convert_into(Tile tile, const float* from) {
     using T = typename Tile::value_type;
     const int depth = size<1>(tile);
     for (int i = 2 * threadIdx.x; i < size(tile); i += 2 * blockDim.x) {
@@ -21,7 +21,7 @@ template <class Tile> __device__ void fill(Tile tile, const float* from) {
 }
 
 template <class A, class B, class Atom>
-__device__ void product(const float* a, const float* b, float* c) {
+__device__ void multiply_tiles(const float* a, const float* b, float* c) {
     extern __shared__ __align__(1024) char memory[];
 #if __CUDA_ARCH__ == 900
     const auto shape = Shape<_64, _64>{};
@@ -34,8 +34,8 @@ __device__ void product(const float* a, const float* b, float* c) {
 #endif
     Tensor a_tile = make_tensor(make_smem_ptr<A>(memory), a_layout);
     Tensor b_tile = make_tensor(make_smem_ptr<B>(memory + 8192), b_layout);
-    fill(a_tile, a);
-    fill(b_tile, b);
+    convert_into(a_tile, a);
+    convert_into(b_tile, b);
     const auto mma = make_tiled_mma(Atom{});
     const auto own = mma.get_slice(threadIdx.x);
     Tensor whole = make_tensor(make_gmem_ptr(c + blockIdx.x * size(shape)), shape, LayoutRight{});
@@ -69,7 +69,7 @@ __device__ void product(const float* a, const float* b, float* c) {
 #endif
 #define PRODUCT(A, B)                                                                              \
     extern "C" __global__ void A##_##B(const float* a, const float* b, float* c) {                 \
-        product<A, B, ATOM(A, B)>(a, b, c);                                                        \
+        multiply_tiles<A, B, ATOM(A, B)>(a, b, c);                                                 \
     }
 PRODUCT(E4M3, E4M3)
 PRODUCT(E4M3, E5M2)
