@@ -157,7 +157,7 @@ def fp8_steps(stage: Stage) -> None:
     """Times a step of a wide model in BF16 and in each FP8 recipe."""
     require_fp8(stage)
     flags = [*flags_of(stage, "gpt2"), "--val-fraction", "0"]
-    flags += ["--steps", "1"] if stage.bundle.simulated else WIDE.split()
+    flags += ("--width 32 --context 16 --steps 2" if stage.bundle.simulated else WIDE).split()
     runs = stage.figures["runs"] = {"bf16": train(stage, flags)}
     gains = stage.figures["speed_up"] = {}
     for recipe in FP8_RECIPES:
