@@ -76,12 +76,12 @@ template <class Types, bool COLUMN_BLOCKS> struct Fp8Core {
     // the kernel runs it.
     DEVICE void run_epilogue(const Gemm&, TileCoord coord) {
         scale_columns(p, total, coord.column + warp_column(), lane_index());
-        f32* staged = reinterpret_cast<f32*>(shared_memory);
+        using Staged = AlignedArray<f32, 2>[(SIZE + 8) / 2];
+        Staged* staged = reinterpret_cast<Staged*>(shared_memory) + warp_row();
         total.each([&](f32 sum, int r, int c) {
             if (c % 2 == 0) {
-                const int row = warp_row() + total.row(r);
-                f32& to = staged[row * (SIZE + 8) + warp_column() + total.column(c)];
-                reinterpret_cast<float2&>(to) = make_float2(sum, total.at[r][c + 1]);
+                staged[total.row(r)][(warp_column() + total.column(c)) / 2] = {sum,
+                                                                               total.at[r][c + 1]};
             }
         });
     }
