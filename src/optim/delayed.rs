@@ -26,6 +26,8 @@ impl Optimizer {
     /// Computes the next step's scales from the history, and starts a new row of it.
     pub(super) fn advance_amax_history(&self) -> Result<()> {
         let Some(history) = self.amax_history.get() else { return Ok(()) };
+        // A weight that this step did not write may still have FP8 codes at the old scale.
+        self.groups.params().iter().for_each(|x| drop(x.parameter.stored().take_codes()));
         let steps = history.state.shape()[0] - 1;
         let rows = |start, len| history.state.narrow(0, start, len);
         let in_use = rows(0, 1)?;
