@@ -41,6 +41,7 @@
 
 mod captured;
 mod delayed;
+mod described;
 mod fused;
 mod gradients;
 mod groups;
