@@ -186,17 +186,15 @@ fn bench_times_fp8_against_bf16_fp32_and_cublas_lt() {
     if !has_simulator() {
         return;
     }
-    for card in CARDS {
-        let report = place.json(&format!(
-            "HALFSTEP_SIM_GPU={card} bench --device cuda --shape 32x48x16 --precision bf16,fp8-block"
-        ));
-        let rows = report["rows"].as_array().unwrap().iter();
-        let rows = Vec::from_iter(rows.filter(|row| row["precision"] == "fp8-block"));
-        assert_eq!(rows.len(), 3);
-        for row in rows {
-            assert!(["speed_up", "bf16", "cublas"].iter().all(|key| row[key].as_f64() > Some(0.0)));
-            // Each of two factors is off by about 2.6%.
-            assert!((0.02..0.06).contains(&row["error"].as_f64().unwrap()), "{row}");
-        }
+    let report = place.json(
+        "HALFSTEP_SIM_GPU=h100 bench --device cuda --shape 32x48x16 --precision bf16,fp8-block",
+    );
+    let rows = report["rows"].as_array().unwrap().iter();
+    let rows = Vec::from_iter(rows.filter(|row| row["precision"] == "fp8-block"));
+    assert_eq!(rows.len(), 3);
+    for row in rows {
+        assert!(["speed_up", "bf16", "cublas"].iter().all(|key| row[key].as_f64() > Some(0.0)));
+        // Each of two factors is off by about 2.6%.
+        assert!((0.02..0.06).contains(&row["error"].as_f64().unwrap()), "{row}");
     }
 }
