@@ -7,6 +7,7 @@ mod decoding;
 mod diagnose;
 #[cfg(target_os = "linux")]
 mod driver;
+mod fp8;
 mod fuzz;
 mod generations;
 mod help;

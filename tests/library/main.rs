@@ -12,6 +12,7 @@ mod diagnose;
 mod diagnosis;
 mod expressions;
 mod formats;
+mod fp8;
 mod functions;
 mod fused;
 mod lab;
