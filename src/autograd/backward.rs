@@ -43,6 +43,13 @@ pub(crate) fn ran_in(root: &Tensor, precision: Precision) -> bool {
         || precision.dtype().has_16_bits() && passes_through(root, precision.dtype())
 }
 
+/// Whether any op that led to `root` emulated a format, and did not multiply on FP8 tensor cores.
+pub(crate) fn was_emulated(root: &Tensor) -> bool {
+    let is_emulated =
+        |node: &&Node| node.simulated.is_some() && node.gradient_use.fp8_orders == [false; 2];
+    ancestry(root).values().any(is_emulated)
+}
+
 /// Finds the nodes on a path from `root` to a target, by id.
 fn between<'a>(root: &'a Tensor, targets: &HashMap<u64, Vec<usize>>) -> BTreeMap<u64, &'a Node> {
     let mut nodes = ancestry(root);

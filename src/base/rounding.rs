@@ -254,7 +254,7 @@ impl FromStr for Rounding {
         let rounding = rest.iter().try_fold(base, |rounding, word| {
             rounding.with_word(word).ok_or_else(|| {
                 Error::Setting(format!(
-                    "in {name:?}, {word:?} is not stochastic, scaled, unscaled, a group (tensor, \
+                    "in {name:?}, {word:?} is not stochastic or scaled, nor unscaled, a group (tensor, \
                      row, blockN, tileN), a scale (pow2, floor, fp32, delayed, mean, fpNeXmY), epsN, \
                      noeps, or another eXmY of as many bits"
                 ))

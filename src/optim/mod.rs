@@ -18,7 +18,7 @@
 //!
 //! # The path of a step through the source
 //!
-//! `Optimizer`, in this module's `mod.rs`, only calls the stages in order. Its four parts do the
+//! `Optimizer`, in this module's `mod.rs` and `stages.rs`, only calls the stages in order. Its four parts do the
 //! work.
 //!
 //! | Stage | Method | File |
@@ -42,6 +42,7 @@
 mod captured;
 mod delayed;
 mod described;
+mod for_lab;
 mod fused;
 mod gradients;
 mod groups;
@@ -50,6 +51,7 @@ mod param_state;
 mod rules;
 mod scaler;
 mod schedule;
+mod stages;
 mod stats;
 mod stored;
 mod update;
@@ -60,7 +62,7 @@ use std::io::Write;
 use std::sync::{Arc, OnceLock};
 
 pub use captured::Captured;
-use gradients::{GradBuffers, GradSums};
+use gradients::GradBuffers;
 use groups::ParamGroups;
 use parallel::{DataParallel, GradReducer};
 use rules::not_negative;
@@ -69,9 +71,8 @@ use scaler::GradScaler;
 pub(crate) use scaler::MAX_SKIPS;
 pub use schedule::Schedule;
 pub(crate) use stats::{CommStats, StatsLevel, StepReport, UpdateStats, WeightChange};
-use update::QueuedStep;
 
-use crate::autograd::backward::{passes_through, ran_in};
+use crate::autograd::backward::{passes_through, ran_in, was_emulated};
 use crate::base::error::require;
 use crate::checkpoint::contents::Settings;
 use crate::device::is_dry;
@@ -154,6 +155,8 @@ pub struct Optimizer {
     report: StepReport,
     /// Whether the first forward pass ran in the recipe's format, once there has been one.
     uses_precision: Option<bool>,
+    /// Whether the first forward pass emulated a format in any of its products.
+    emulates: bool,
     /// Whether a [`Run`](crate::lab::Run) takes the steps, in which case it gives the warnings.
     is_observed: bool,
 }
@@ -181,6 +184,7 @@ impl Optimizer {
             stats_level: StatsLevel::Off,
             report: StepReport::default(),
             uses_precision: None,
+            emulates: false,
             is_observed: false,
         };
         empty.group(parameters, rule)
@@ -387,7 +391,7 @@ impl Optimizer {
             "FP16 gradients underflow without loss scaling: give the optimizer \
              precision(Precision::FP16), or loss_scale(LossScale::Static(1.0)) to go without"
         );
-        self.warn_of_unused_precision(loss);
+        self.inspect_first_pass(loss);
 
         let scale = self.scale()?;
         let mut buffers = self.gradients.take().map_or_else(|| self.begin_step(), Ok)?;
@@ -417,14 +421,15 @@ impl Optimizer {
         Ok(GradBuffers::new(self.groups.params().len(), keeps_local))
     }
 
-    /// Warns, once, if no op of the first forward pass ran in the recipe's format.
-    fn warn_of_unused_precision(&mut self, loss: &Tensor) {
+    /// Notes how the first forward pass ran, and warns if none of its ops ran in the recipe's format.
+    fn inspect_first_pass(&mut self, loss: &Tensor) {
         if self.uses_precision.is_some() || self.is_grads_only() {
             return;
         }
         let Precision { forward, backward, .. } = self.precision;
         let is_used = forward.is_exact() && backward.is_exact() || ran_in(loss, self.precision);
         self.uses_precision = Some(is_used);
+        self.emulates = was_emulated(loss);
         if !is_used && !self.is_observed && ranks::rank() == 0 && !is_dry() {
             _ = writeln!(
                 std::io::stderr(),
@@ -466,96 +471,6 @@ impl Optimizer {
         self.finish_step(&queued, &rates)
     }
 
-    /// Each group's learning rate in the next update.
-    fn rates(&self) -> Result<Vec<f64>> {
-        let factor = self.schedule.factor(u64::from(self.scaler.latest().updates) + 1);
-        let rates = Vec::from_iter(self.groups.rules().iter().map(|rule| rule.lr * factor));
-        rates.iter().try_for_each(|&rate| not_negative("the scheduled learning rate", rate))?;
-        Ok(rates)
-    }
-
-    /// Takes the gradients out of their buffers, and sums them over the ranks if there are several.
-    fn reduce_gradients(&mut self, rates: &[f64]) -> Result<GradSums> {
-        let buffers = self.gradients.take().expect("a backward pass came before");
-        if !self.is_distributed() {
-            return Ok(buffers.into_sums());
-        }
-        let (sums, comm) =
-            in_optimizer_phase(|| self.parallel.reduce(buffers, &self.groups, rates))?;
-        self.report.comm = Some(comm);
-        Ok(sums)
-    }
-
-    /// Runs the first half of a step, which queues its kernels. A CUDA graph can record this half,
-    /// and that is why the kernels read their learning rates from `rates_on_device`.
-    fn queue_step(
-        &mut self,
-        sums: GradSums,
-        rates: &[f64],
-        rates_on_device: &Tensor,
-    ) -> Result<QueuedStep> {
-        in_optimizer_phase(|| self.advance_amax_history())?;
-        let Self { groups, scaler, parallel, .. } = self;
-        let GradSums { gradients, loss, weight, local } = sums;
-        let loss = loss.expect("some micro-batch had a weight");
-        in_optimizer_phase(|| {
-            let entries = groups.entries(gradients, scaler);
-            let shards = parallel.shard_weights(groups, &entries)?;
-            // Memory is allocated before anything changes, so that running out of it does no harm.
-            groups.allocate_state(&entries)?;
-            let mut queued = QueuedStep::new(
-                &entries,
-                local,
-                self.stats_level,
-                self.rounding_rng,
-                loss.device(),
-            )?;
-            scaler.decide(&entries, &loss, weight, self.clip_norm, parallel.is_sharded())?;
-            groups
-                .run_unfused_rules(&entries, &mut queued, scaler, rates)
-                .inspect_err(|_| scaler.undo_decision())?;
-            groups.launch_fused_rules(entries, &mut queued, scaler, rates_on_device)?;
-            parallel::gather_weights(groups, shards)?;
-            Ok(queued)
-        })
-    }
-
-    /// Runs the second half of a step, which waits for the device and then works on the host.
-    fn finish_step(&mut self, queued: &QueuedStep, rates: &[f64]) -> Result<Step> {
-        let decision = self.scaler.update()?;
-        self.report.updates = in_optimizer_phase(|| {
-            self.groups.finish_updates(queued, decision, self.parallel.is_sharded())
-        })?;
-        if let Some(comm) = &mut self.report.comm {
-            comm.after = parallel::take_waited_ms();
-        }
-        Ok(Step {
-            loss: decision.loss.into(),
-            grad_norm: decision.grad_norm.into(),
-            lr: rates[0],
-            loss_scale: decision.used_scale.into(),
-            skipped: decision.is_skipped(),
-        })
-    }
-
-    /// Ends a step that changes no weight. A [grads-only](Self::grads_only) optimizer puts its
-    /// gradients in the report.
-    fn step_without_update(&mut self, sums: GradSums, lr: f64) -> Result<Step> {
-        if self.is_grads_only() {
-            require!(
-                self.report.updates.is_none(),
-                "step",
-                "a step that the lab may replay must step only once"
-            );
-            let pairs = self.groups.params().iter().zip(sums.gradients);
-            let stats = pairs.map(|(param, gradient)| UpdateStats::new(&param.parameter, gradient));
-            self.report.updates = Some(stats.collect());
-        }
-        let loss = sums.loss.map_or(Ok(0.0), |sum| sum.item().map(|sum| sum / sums.weight))?;
-        let loss_scale = self.scaler.latest().loss_scale.into();
-        Ok(Step { loss, grad_norm: 0.0, lr, loss_scale, skipped: false })
-    }
-
     /// The loss scale, as a tensor on the parameters' device.
     fn scale(&self) -> Result<Tensor> {
         self.scaler.scale(|| self.groups.require_same_run().and(self.device()))
@@ -585,42 +500,6 @@ impl Optimizer {
             (format!("the rule of group {i}"), value)
         });
         rules.chain(own).collect()
-    }
-
-    // The remaining methods serve the lab, captured steps and checkpoints.
-
-    /// Makes the next step collect statistics at `level`, for [`Optimizer::take_report`]. From now
-    /// on the caller, and not the optimizer, warns of a precision that no op uses.
-    pub(crate) fn start_report(&mut self, level: StatsLevel) {
-        self.is_observed = true;
-        self.stats_level = level;
-    }
-
-    /// Returns the statistics of the latest step, and stops collecting them.
-    pub(crate) fn take_report(&mut self) -> StepReport {
-        self.stats_level = StatsLevel::Off;
-        std::mem::take(&mut self.report)
-    }
-
-    /// Whether the forward pass of the first step ran no op in this optimizer's precision.
-    pub(crate) fn precision_is_unused(&self) -> bool {
-        self.uses_precision == Some(false)
-    }
-
-    /// Returns an optimizer of the same parameters that collects gradients and updates nothing. The
-    /// lab replays a step with it. Given a loss scale it has this optimizer's precision, and
-    /// otherwise FP32.
-    pub(crate) fn grads_only(&self, loss_scale: Option<f64>) -> Self {
-        let groups = self.groups.without_state();
-        let amax_history = self.amax_history.clone();
-        Self {
-            groups,
-            amax_history,
-            stats_level: StatsLevel::GradsOnly,
-            ..Self::new([], Sgd::new(0.0))
-        }
-        .precision(if loss_scale.is_some() { self.precision } else { Precision::FP32 })
-        .loss_scale(LossScale::Static(loss_scale.unwrap_or(1.0)))
     }
 
     /// Converts the parameters to the recipe's weight format, unless that has been done.

@@ -198,3 +198,41 @@ fn bench_times_fp8_against_bf16_fp32_and_cublas_lt() {
         assert!((0.02..0.06).contains(&row["error"].as_f64().unwrap()), "{row}");
     }
 }
+
+#[test]
+fn real_fp8_resumes_with_the_same_bits() {
+    if !has_simulator() {
+        return;
+    }
+    let place = Place::new();
+    for card in CARDS {
+        let settings = format!("HALFSTEP_SIM_GPU={card}");
+        let flags = "--precision fp8-delayed --schedule constant --warmup 0 --checkpoint-every 3";
+        let whole = train(&place, &settings, &format!("{flags} --steps 6"));
+        train(&place, &settings, &format!("{flags} --steps 3 --out {card}"));
+        let resumed = train(&place, &settings, &format!("{flags} --steps 6 --out {card} --resume"));
+        assert!(Run(place.path(card), resumed.1).bits().1 == whole.bits().1, "{card}");
+    }
+}
+
+#[test]
+fn a_packed_model_is_simulated_even_on_fp8_tensor_cores() {
+    if !has_simulator() {
+        return;
+    }
+    let place = Place::new();
+    place.train("--out base");
+    place.run("quantize --device cpu --from base --bits 8 --out packed");
+    let tuned = place.run(
+        "HALFSTEP_SIM_GPU=h100 train --device cuda --from packed --lora 2 --data text.txt \
+         --precision fp8-row --steps 1 --batch 2 --val-fraction 0 --sample 0",
+    );
+    assert_eq!(tuned.summary()["simulated"], true);
+}
+
+#[test]
+fn a_short_accumulator_can_be_diagnosed() {
+    let flags = "--data text.txt --device cpu --precision fp8-tensor+accumulator=h100-unpromoted";
+    let report = Place::new().json(&format!("diagnose {MICRO} {flags}"));
+    assert!(!report["modules"].as_array().unwrap().is_empty());
+}

@@ -336,8 +336,13 @@ fn a_comparison_runs_on_ranks_and_other_subcommands_refuse_to() {
 #[test]
 fn delayed_scales_and_stochastic_gradients_resume_on_ranks_with_the_same_bits() {
     let place = Place::new();
-    for (out, recipe) in [("delayed", "fp8-delayed"), ("stochastic", "nvfp4")] {
-        let flags = format!("--precision {recipe} --schedule constant --warmup 0 --shard");
+    let mut cases =
+        vec![("delayed", "--precision fp8-delayed"), ("stochastic", "--precision nvfp4")];
+    if has_simulator() {
+        cases.push(("real", "HALFSTEP_SIM_GPU=h100 --precision fp8-delayed --device cuda"));
+    }
+    for (out, recipe) in cases {
+        let flags = format!("{recipe} --schedule constant --warmup 0 --shard");
         let whole = place.on_ranks(2, &flags);
         let flags = format!("{flags} --checkpoint-every 3 --out {out}");
         place.on_ranks(2, &format!("{flags} --steps 3"));

@@ -198,3 +198,32 @@ fn the_amax_that_a_norm_leaves_is_the_one_that_a_pass_would_find() -> Result<()>
     assert!(fused == apart && (fewer, more) == (1, 2), "{fewer} and {more} passes");
     Ok(())
 }
+
+#[test]
+fn a_run_with_a_convolution_is_simulated_on_fp8_tensor_cores_too() -> Result<()> {
+    let Some(gpu) = fp8_gpu() else { return Ok(()) };
+    let x = Tensor::randn(&[2, 4, 4, 4], gpu)?;
+    for convolves in [false, true] {
+        let shape: &[usize] = if convolves { &[4, 4, 1, 1] } else { &[4, 4] };
+        let weight = Parameter::new(&Tensor::randn(shape, gpu)?)?;
+        let mut optimizer =
+            halfstep::optim::Optimizer::new([weight.clone()], halfstep::optim::Sgd::new(0.1))
+                .precision(Precision::FP8_ROW);
+        let mut run = halfstep::lab::Run::new("");
+        run.step(&weight, &mut optimizer, |optimizer| {
+            let y = optimizer.autocast(|| match convolves {
+                true => halfstep::ops::conv2d(
+                    &x,
+                    &weight.value(),
+                    None,
+                    halfstep::ops::Window::new(1, 0),
+                ),
+                false => halfstep::ops::linear(&x, &weight.value(), None),
+            })?;
+            optimizer.backward(&y.mean(..)?)?;
+            optimizer.step()
+        })?;
+        assert_eq!(run.finish()?.simulated, convolves);
+    }
+    Ok(())
+}

@@ -37,7 +37,10 @@ pub fn rounds_state(recipe: Precision) -> bool {
 pub fn ablations(recipe: Precision) -> Vec<(&'static str, Precision)> {
     // A recipe whose passes differ is simulated, and then has no 16-bit residual stream.
     let residual = if recipe.is_simulated() { recipe.residual } else { Format::FP32 };
-    let base = Precision { forward_weights: Some(recipe.weight_rounding()), residual, ..recipe };
+    // FP8 tensor cores cannot take an exact factor, so their short sums go with it.
+    let accumulator = crate::Accumulator::Native;
+    let forward_weights = Some(recipe.weight_rounding());
+    let base = Precision { forward_weights, residual, accumulator, ..recipe };
     let all = [
         ("forward-inputs", Precision { forward: EXACT, ..base }),
         ("forward-weights", Precision { forward_weights: Some(EXACT), ..base }),

@@ -306,6 +306,7 @@ impl Run {
         } else {
             (work(optimizer), Collector::default())
         };
+        self.outcome.simulated |= optimizer.emulates();
         let report = optimizer.take_report();
         let updates = &report.updates.unwrap_or_default();
         let step = step.inspect_err(|_| optimizer.drop_gradients())?;

@@ -40,6 +40,12 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// Whether the recipe's products are emulated. Those of a packed model are on every device.
+    pub fn is_simulated(&self) -> bool {
+        let recipe = self.flags.precision();
+        self.device.simulates(recipe) || recipe.is_simulated() && self.config.bits().is_some()
+    }
+
     /// Makes the plan. It fails on all ranks if it fails on any, or if the ranks' settings differ.
     pub fn new(mut flags: Flags) -> Result<Self> {
         together(check_flags(&flags))?;

@@ -20,7 +20,7 @@ pub fn announce(state: &TrainState) -> Result<()> {
         "Training {of}{parameters} parameters in {precision} on {device} ({})",
         device.describe()?
     );
-    if device.simulates(precision) {
+    if state.plan.is_simulated() {
         say!(
             "The recipe is simulated here: it rounds as the real one does, but has none of its speed"
         );
@@ -55,7 +55,7 @@ pub fn announce(state: &TrainState) -> Result<()> {
 
 /// Gives the run the model, the data and the settings that its report states.
 pub fn describe(TrainState { plan, .. }: &TrainState, run: &mut Run) -> Result<()> {
-    let Plan { flags, config, settings, device, .. } = plan;
+    let Plan { flags, config, settings, .. } = plan;
     let mut facts = json!(flags);
     if flags.data.is_empty() {
         facts["data"] = "the built-in text".into();
@@ -69,7 +69,7 @@ pub fn describe(TrainState { plan, .. }: &TrainState, run: &mut Run) -> Result<(
     facts["data_fingerprint"] = json!(settings.get("--data"));
     facts["from_fingerprint"] = json!(settings.get("--from"));
     facts["defaults_version"] = settings.get(previous::VERSION).map_or("1", String::as_str).into();
-    facts["simulated"] = device.simulates(flags.precision()).into();
+    facts["simulated"] = plan.is_simulated().into();
     for (name, value) in facts.as_object().into_iter().flatten() {
         run.describe(name, value)?;
     }
@@ -82,7 +82,7 @@ pub fn of(state: &TrainState, findings: &[Finding], ending: &Ending) -> Result<V
     let summary = json!({
         "status": if ending.has_model { "finished" } else { unfinished },
         "error": ending.error.as_ref().map(|error| format!("{error:#}")),
-        "simulated": plan.device.simulates(plan.flags.precision()),
+        "simulated": plan.is_simulated(),
         "parameters": plan.config.parameter_count() as u64,
         "findings": findings,
         "steps": totals.steps,
