@@ -217,7 +217,7 @@ fn a_script_needs_only_to_join() {
         model.save_weights(&folder.join(format!("{}.safetensors", ranks::rank())))?;
         run.finish()?;
         assert_eq!(ranks::sum(1.0)?, 3.0);
-        assert!(folder.ends_with("0001") && folder.read_dir().unwrap().count() == 3);
+        assert!(folder.ends_with("0001") && folder.read_dir().unwrap().count() == 4);
         assert_eq!(
             std::fs::read_to_string(folder.join("metrics.jsonl")).unwrap().lines().count(),
             3
