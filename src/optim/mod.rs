@@ -62,6 +62,7 @@ use std::io::Write;
 use std::sync::{Arc, OnceLock};
 
 pub use captured::Captured;
+pub(crate) use fused::packing::MIN_PACKED_LEN;
 use gradients::GradBuffers;
 use groups::ParamGroups;
 use parallel::{DataParallel, GradReducer};
@@ -388,8 +389,9 @@ impl Optimizer {
         require!(
             self.scaler.mode().is_some() || !passes_through(loss, DType::F16),
             "backward",
-            "FP16 gradients underflow without loss scaling: give the optimizer \
-             precision(Precision::FP16), or loss_scale(LossScale::Static(1.0)) to go without"
+            "FP16 gradients underflow without loss scaling: add +loss-scale=dynamic to the recipe, \
+             or give the optimizer precision(Precision::FP16), or \
+             loss_scale(LossScale::Static(1.0)) to go without"
         );
         self.inspect_first_pass(loss);
 

@@ -33,6 +33,7 @@ fn each_planted_fault_is_put_in_its_pass_and_cured() {
         ("--precision bf16+moments=fp8e4m3", "moments", "moments="),
         ("--precision fp8+backward=fp8e4m3 --loss-scale 2^-4", "backward", "--"),
         ("--precision fp32+forward=fixed8.8", "forward", "forward=fixed8."),
+        ("--precision fp8-delayed+margin=20", "", "--precision fp8-"),
         ("--precision fixed12.4+weights=fixed12.6", "", "weights=fixed12.6-"),
     ] {
         let report = cured(&place, fault);
@@ -137,4 +138,13 @@ fn healthy_runs_of_the_published_recipes_raise_no_finding() {
         let run = place.run(&format!("train {SMALL} --steps 30 --watch 5 --precision {recipe}"));
         assert_eq!(run.summary()["findings"], serde_json::json!([]), "{recipe}");
     }
+}
+
+#[test]
+fn a_report_passes_over_a_diagnosis_among_the_runs() {
+    let place = Place::new();
+    place.train("");
+    place.run(&format!("diagnose {MICRO} --device cpu --data text.txt --out runs/diagnosis"));
+    assert_eq!(place.json("report runs")["variants"].as_array().unwrap().len(), 1);
+    place.refuses("report runs/diagnosis", &["holds no run"]);
 }

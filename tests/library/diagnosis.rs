@@ -266,8 +266,8 @@ fn findings_and_reports_write_numbers_as_a_person_would() -> Result<()> {
         evidence,
         "100% of the values in its linear input are too small for e3m2, whose smallest positive \
          value is 0.0625, and compared with FP32, the gradient of (model) is off by 400 times \
-         its size. Keeping (model) in FP32 removes 100% of the gradient's error, the most of any \
-         module."
+         its size. In this step, keeping (model) in FP32 removes 100% of the gradient's error, the \
+         most of any module. What keeping it does to a whole run has not been tested."
     );
     Ok(())
 }
@@ -280,7 +280,8 @@ fn the_cure_for_underflow_suits_the_kind_of_format() -> Result<()> {
     let x = tensor(&inputs, &[1, 256], Device::Cpu);
     for (recipe, advice) in [
         ("fp32+forward=fixed16.8", "+forward=fixed16.8-stochastic"),
-        ("fp32+forward=e2m1-scaled", "Cure: round this pass stochastically"),
+        ("fp32+forward-inputs=fixed16.8", "+forward-inputs=fixed16.8-stochastic"),
+        ("fp32+forward=e2m1-scaled", "Cure: scale smaller groups"),
         ("fp32+forward=fp8e4m3", "Cure: scale each tensor"),
     ] {
         let w = parameter(&[1.0; 256], &[1, 256], Device::Cpu);

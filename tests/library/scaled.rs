@@ -157,6 +157,8 @@ fn zeros_stay_zeros_and_any_shape_rounds() {
             let extremes = rounded(&tensor(&[1e-44, 0.0, 1e38, 1.0], &[2, 2], device), name);
             assert!(values(&extremes).iter().all(|x| x.is_finite()), "{name}");
         }
+        let huge = rounded(&tensor(&[5e37; 64], &[64], device), "ternary");
+        assert!(values(&huge).iter().all(|x| (x / 5e37 - 1.0).abs() < 1e-5));
         // A tile ends with its matrix.
         let stack = tensor(&[1.0, 1e-20], &[2, 1, 1], device);
         assert!(values(&rounded(&stack, "mxfp4-tile32"))[1] > 0.0);

@@ -257,6 +257,12 @@ impl Precision {
         self.roundings().iter().all(fits) && self.requantize && self.hadamard == 0
     }
 
+    /// Whether the weights or the moments are rounded to a format that FP32 numbers have to hold.
+    pub(crate) fn emulates_storage(self) -> bool {
+        let is_held = |x: Rounding| !x.is_exact() && x.dtype() == DType::F32;
+        is_held(self.moments) || self.weights.rounding().is_some_and(is_held)
+    }
+
     /// The dtype of a matmul's output, and of its inputs before any simulated rounding.
     pub fn dtype(self) -> DType {
         if self.is_simulated() { self.wide.dtype() } else { self.forward.dtype() }

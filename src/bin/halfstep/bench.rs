@@ -48,7 +48,8 @@ type Shape = Vec<usize>;
 pub fn run(flags: &Flags) -> Result<(), Failure> {
     let device = flags.hardware.open()?;
     flags.precision.iter().try_for_each(|&precision| device.require(precision))?;
-    if let Some(recipe) = flags.precision.iter().find(|&&recipe| device.simulates(recipe)) {
+    if let Some(recipe) = flags.precision.iter().find(|&&x| x.is_simulated() && device.simulates(x))
+    {
         let hardware = device.describe()?;
         let why =
             anyhow!("only a Hopper or Ada GPU has kernels for {recipe}, and this is {hardware}");

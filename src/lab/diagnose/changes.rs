@@ -28,6 +28,8 @@ pub enum Change {
     ScaleBlocks(Passes),
     /// Replaces a scale that clamps with one that holds the largest value.
     RoundScaleUp,
+    /// Takes away the margin of delayed scales.
+    NoMargin,
     Stochastic(Passes),
     /// Moves this many bits from the fraction to the exponent or the integer part, or back.
     Split(Passes, i32),
@@ -71,10 +73,11 @@ fn without_clamping(rounding: Rounding) -> Rounding {
 }
 
 impl Passes {
-    /// Changes each simulated rounding of these passes.
+    /// Changes each simulated rounding of these passes, unless it is as wide as BF16.
     fn map(self, recipe: &mut Precision, change: impl Fn(Rounding) -> Rounding) {
         let is_simulated = recipe.is_simulated();
-        let change = |x: Rounding| if !is_simulated || x.is_exact() { x } else { change(x) };
+        let is_wide = |x: Rounding| x.is_exact() || is_native(x) && x.format != Format::FP16;
+        let change = |x: Rounding| if !is_simulated || is_wide(x) { x } else { change(x) };
         if self != Self::Backward {
             let weights = change(recipe.weight_rounding());
             recipe.forward = change(recipe.forward);
@@ -95,6 +98,7 @@ impl Change {
             Self::ScaleTensors => Passes::Both.map(recipe, scaled),
             Self::ScaleBlocks(passes) => passes.map(recipe, in_blocks),
             Self::RoundScaleUp => Passes::Both.map(recipe, without_clamping),
+            Self::NoMargin => recipe.margin = 0,
             Self::Stochastic(passes) => passes.map(recipe, Rounding::stochastic),
             Self::Split(passes, bits) => passes.map(recipe, |x| {
                 let format = x.format.resplit(bits).filter(|_| !is_native(x));
@@ -162,6 +166,20 @@ impl Remedy {
             .any(|x| matches!(x, Change::Weights(_) | Change::Moments(_) | Change::PackMoments))
     }
 
+    /// What to expect of this remedy at the least, whatever the replays say. They measure the
+    /// gradient at the harmed run's own weights, which can hide what a better fit does over a run.
+    pub fn least_promise(&self, recipe: Precision) -> f64 {
+        match (&self.0[..], recipe.loss_scale) {
+            ([Change::NoMargin], _) => 0.5,
+            // A dynamic scale may overflow in a replay, since it has had no steps to come down.
+            ([Change::LossScale(LossScale::Dynamic)], Some(LossScale::Static(65536.0..))) => 0.9,
+            ([Change::ScaleBlocks(Passes::Both)], _) => 0.016,
+            ([Change::ScaleBlocks(Passes::Forward)], _) => 0.015,
+            ([Change::ScaleBlocks(_) | Change::RoundScaleUp, ..], _) => 0.01,
+            _ => 0.0,
+        }
+    }
+
     pub fn and(&self, other: &Self) -> Self {
         Self([&self.0[..], &other.0].concat())
     }
@@ -194,7 +212,7 @@ pub fn of_products(recipe: Precision) -> Vec<Remedy> {
     }
     let mut pairs = Vec::new();
     if recipe.is_simulated() {
-        singles.extend([ScaleTensors, RoundScaleUp, PromoteSums, Hadamard]);
+        singles.extend([ScaleTensors, NoMargin, RoundScaleUp, PromoteSums, Hadamard]);
         singles.extend([Backward, Forward, Both].map(Stochastic));
         singles.extend([Backward, Forward, Both].map(ScaleBlocks));
         singles.extend([WideHead, WideAttention, WideLayers]);
@@ -221,7 +239,7 @@ pub fn of_weights(recipe: Precision) -> Vec<Remedy> {
         all.reverse();
         let scaled = if own.scaled { nearest } else { nearest.scaled() };
         all.extend([Weights::Kahan(scaled), Weights::Kahan(scaled.stochastic())]);
-        all.push(Weights::Pure(in_blocks(own).stochastic()));
+        all.insert(1, Weights::Pure(in_blocks(own).stochastic()));
     }
     distinct(recipe, all.into_iter().map(|x| vec![Change::Weights(x)]).collect())
 }
@@ -262,6 +280,7 @@ impl fmt::Display for Change {
             Self::ScaleTensors => write!(f, "scale each tensor"),
             Self::ScaleBlocks(passes) => write!(f, "scale {passes} in small blocks"),
             Self::RoundScaleUp => write!(f, "use scales that hold the largest value"),
+            Self::NoMargin => write!(f, "leave no margin in the delayed scales"),
             Self::Stochastic(passes) => write!(f, "round {passes} stochastically"),
             Self::Split(passes, 1..) => write!(f, "trade precision for range in {passes}"),
             Self::Split(passes, _) => write!(f, "trade range for precision in {passes}"),

@@ -2,6 +2,7 @@
 
 use super::changes::Remedy;
 use crate::lab::numerics::examination::Sizes;
+use crate::optim::MIN_PACKED_LEN;
 use crate::{Group, MomentBits, Part, Precision, Rounding, Scale, Weights};
 
 /// Returns the share of the products' floating-point operations that `remedy` makes wide.
@@ -50,13 +51,13 @@ pub fn extra_bits(recipe: Precision, cured: Precision) -> f64 {
 /// Returns the bytes that `remedy` adds to the weights and the optimizer's state. A simulated format
 /// counts with its own size, and not with that of the FP32 numbers that hold it.
 pub fn extra_bytes(sizes: &Sizes, recipe: Precision, remedy: &Remedy) -> i64 {
-    let bits = |recipe: Precision| {
+    let bits = |recipe: Precision, values: usize| {
         let weight = match recipe.weights {
             Weights::Master => 32,
             Weights::Pure(rounding) => rounding.format.bits(),
             Weights::Kahan(rounding) => 2 * rounding.format.bits(),
         };
-        let moment = match recipe.moment_bits {
+        let moment = match recipe.moment_bits.filter(|_| values >= MIN_PACKED_LEN) {
             Some(MomentBits::Eight) => 8,
             Some(MomentBits::Four) => 4,
             None => recipe.moments.format.bits(),
@@ -67,7 +68,7 @@ pub fn extra_bytes(sizes: &Sizes, recipe: Precision, remedy: &Remedy) -> i64 {
     let extra = sizes.modules.iter().map(|module| {
         let cured =
             if kept.contains(&module.name) { Precision::FP32 } else { remedy.recipe(recipe) };
-        module.values as f64 * (bits(cured) - bits(recipe))
+        module.values as f64 * (bits(cured, module.values) - bits(recipe, module.values))
     });
     (extra.sum::<f64>() / 8.0).round() as i64
 }

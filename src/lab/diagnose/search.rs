@@ -16,6 +16,8 @@ const BUDGET: u64 = 8;
 const LEAST_RECOVERED: f64 = 0.1;
 /// A cure that closes this share of the gap needs no other change beside it.
 const ENOUGH: f64 = 0.9;
+/// A candidate of less promise than this is tried only while no cure is enough.
+const PROMISING: f64 = 0.02;
 /// Keeping several modules may make at most this share of the products wide.
 const MOST_WIDE: f64 = 0.5;
 
@@ -45,8 +47,11 @@ impl<'a> Search<'a> {
 
     fn propose(&mut self, remedy: Remedy, promise: f64) {
         let is_known = self.candidates.iter().any(|x| x.remedy == remedy);
+        let least = remedy.least_promise(self.recipe);
         // Widening the whole recipe is no cure.
-        if promise >= 0.02 && !is_known && wide_flops(self.sizes, self.recipe, &remedy) < 1.0 {
+        let is_narrow = wide_flops(self.sizes, self.recipe, &remedy) < 1.0;
+        if (promise >= PROMISING || least > 0.0) && !is_known && is_narrow {
+            let promise = promise.max(least);
             self.candidates.push(Candidate { remedy, promise, is_tried: false });
         }
     }
@@ -126,7 +131,8 @@ impl<'a> Search<'a> {
                 _ => 1.0,
             };
             let novelty = tried.map(factor).fold(1.0, f64::min);
-            (!candidate.is_tried).then_some(candidate.promise * novelty)
+            let is_wanted = candidate.promise >= PROMISING || self.best() < ENOUGH;
+            (is_wanted && !candidate.is_tried).then_some(candidate.promise * novelty)
         })
     }
 

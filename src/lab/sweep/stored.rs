@@ -69,7 +69,9 @@ pub fn read_sweep(folder: &Path) -> Result<Comparison> {
 
 /// Whether a folder has the files of a single run, which may be unfinished or damaged.
 pub fn holds_run(folder: &Path) -> bool {
-    let has_summary = || read_json(&folder.join(SUMMARY)).is_ok_and(|x| x["settings"].is_object());
+    // A diagnosis has a summary with settings too, but no run.
+    let is_of_run = |x: serde_json::Value| x["settings"].is_object() && x.get("cures").is_none();
+    let has_summary = || read_json(&folder.join(SUMMARY)).is_ok_and(is_of_run);
     folder.join(METRICS).exists() || folder.join(OUTCOME).exists() || has_summary()
 }
 

@@ -9,7 +9,7 @@ use crate::base::scaling::ScaleParams;
 use crate::device::simd::vectorized;
 use crate::device::{Grid, parallel, scratch};
 use crate::tensor::launch::Kernel;
-use crate::tensor::map::{Function, function};
+use crate::tensor::map::{Function, Input, function};
 use crate::tensor::reduce::{ReduceOp, reduce};
 use crate::tensor::{Array, Tensor};
 use crate::{DType, Group, Result, Scale, Scaling};
@@ -23,6 +23,9 @@ const RUN: usize = 16;
 const TASK: [usize; 2] = [32, 2048];
 
 static ABS: Function<1> = function!("abs", |x| x.abs());
+static PRODUCT: Function<2> = function!("mul", |a, b| a * b);
+/// Magnitudes are multiplied by this before they are summed for a mean, so that the sum is finite.
+const HEADROOM: f64 = 1.0 / (1u64 << 32) as f64;
 
 /// The axis of a matrix that a product sums over, and so the one along which groups run.
 #[derive(Clone, Copy, PartialEq)]
@@ -191,7 +194,9 @@ impl Scaled {
             (None, Scale::Mean) => {
                 let Groups { matrices, rows, columns, height, width } = groups;
                 let magnitudes = ABS.to(DType::F32, [&x])?.reshaped(&[matrices, rows, columns])?;
-                let mean = ReduceOp::Sum((height * width) as f64);
+                let magnitudes =
+                    PRODUCT.to(DType::F32, [(&magnitudes).into(), Input::Number(HEADROOM)])?;
+                let mean = ReduceOp::Sum((height * width) as f64 * HEADROOM);
                 reduce(&magnitudes, mean, |axis| [1, height, width][axis] > 1, DType::F32)?
             }
             (None, _) => groups.amax(&x)?,

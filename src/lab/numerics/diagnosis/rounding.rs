@@ -40,7 +40,8 @@ impl Culprit {
         }
         finding.is_tied_head = readings.iter().any(|x| x.module == self.path && x.is_tied_head);
         finding.evidence += &format!(
-            " Keeping {} in FP32 removes {} of the gradient's error, the most of any module.",
+            " In this step, keeping {} in FP32 removes {} of the gradient's error, the most of any \
+             module. What keeping it does to a whole run has not been tested.",
             self.name,
             percent(self.harm)
         );
@@ -95,14 +96,27 @@ fn flushed(x: &Reading) -> f64 {
 /// Gives the advice for a tensor `x` that lost too much to underflow.
 fn underflow_cure(recipe: Precision, x: &Reading) -> String {
     let Reading { phase, rounding, .. } = x;
-    let stochastic =
-        format!("round this pass stochastically (as in +{phase}={})", rounding.stochastic());
-    if rounding.scaled {
-        format!("{stochastic}; scale smaller groups of values; or {KEEP}.")
+    let part = match phase {
+        Phase::Backward => "backward",
+        _ if recipe.forward == recipe.weight_rounding() => "forward",
+        _ if *rounding == recipe.forward => "forward-inputs",
+        _ => "forward-weights",
+    };
+    let stochastic = |x: Rounding| format!("stochastically (as in +{part}={})", x.stochastic());
+    if rounding.is_delayed() && recipe.margin > 0 {
+        "lower the margin, or use current scaling.".into()
+    } else if rounding.scaled && *phase == Phase::Backward {
+        let stochastic = stochastic(*rounding);
+        format!("round this pass {stochastic}; scale smaller groups of values; or {KEEP}.")
+    } else if rounding.scaled {
+        // Noise in the forward pass tends to cost more than the values that it saves.
+        format!("scale smaller groups of values; or {KEEP}.")
     } else if rounding.format.is_fixed_point() {
-        format!("{stochastic}, or use more fraction bits.")
+        format!("round this pass {}, or use more fraction bits.", stochastic(*rounding))
+    } else if *phase == Phase::Backward && rounding.format.bits() < 8 {
+        format!("scale each tensor, and round this pass {}.", stochastic(rounding.scaled()))
     } else if recipe.is_simulated() || rounding.format != Format::FP16 {
-        format!("{SCALE_TENSORS}; or {stochastic}.")
+        format!("{SCALE_TENSORS}.")
     } else if *phase == Phase::Backward && recipe.loss_scale != Some(LossScale::Dynamic) {
         "raise the loss scale, or make it dynamic (--loss-scale dynamic); or use bf16.".into()
     } else {

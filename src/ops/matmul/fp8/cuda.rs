@@ -26,20 +26,23 @@ struct Fp8Arguments {
 }
 
 impl Device {
-    /// Whether this device emulates any of the recipe's products, by rounding their factors and
-    /// multiplying in FP32. Such a run shows what the recipe does to the loss, but not its speed or
-    /// its memory. Hopper and Ada GPUs do not emulate the linear layers of the four `fp8-` presets.
+    /// Whether this device emulates any of the recipe's formats with FP32 numbers, in its products,
+    /// its weights or its moments. Such a run shows what the recipe does to the loss, but not its
+    /// speed or its memory. Hopper and Ada GPUs do not emulate the four `fp8-` presets.
     ///
     /// ```
     /// use halfstep::{Device, Precision};
     ///
     /// assert!(Device::Cpu.simulates(Precision::FP8_BLOCK));
     /// assert!(!Device::Cpu.simulates(Precision::BF16));
+    /// assert!(Device::Cpu.simulates("bf16+weights=fp8e4m3".parse()?));
+    /// assert!(!Device::Cpu.simulates("bf16-kahan+moments=4bit".parse()?));
+    /// # Ok::<(), halfstep::Error>(())
     /// ```
     pub fn simulates(self, precision: Precision) -> bool {
         // A GPU that does not open fails at its first use, with the reason.
         let is_real = || precision.wide_attention && self.runs_in_fp8(precision).unwrap_or(false);
-        precision.is_simulated() && !is_real()
+        precision.is_simulated() && !is_real() || precision.emulates_storage()
     }
 
     /// Whether this device runs the recipe's linear layers on FP8 tensor cores.
