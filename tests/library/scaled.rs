@@ -100,6 +100,7 @@ fn a_name_is_written_as_it_is_read() -> Result<()> {
         "fp8-block+accumulator=h100-unpromoted",
         "bf16+moments=8bit",
         "mxfp8+wide=fp32",
+        "bf16+forward-inputs=int8",
         "mxfp8+forward=mxfp8-floor+backward=mxfp8-floor",
         "fp8-row+forward=fp8-row+backward=fp8-row",
         "mxfp8+forward=e3m2-row+backward=e3m2-row",

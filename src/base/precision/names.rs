@@ -168,8 +168,7 @@ impl Precision {
 
     /// Lists the `+field=value` suffixes that turn `base` into this recipe.
     fn suffixes(self, mut base: Self) -> String {
-        let keeps_weights =
-            base.forward_weights.is_some() && base.forward_weights == self.forward_weights;
+        let keeps_weights = self.forward_weights == Some(base.weight_rounding());
         let mut suffixes = String::new();
         for Field { name, get, set } in FIELDS {
             let value = get(&self);

@@ -172,7 +172,7 @@ impl Remedy {
         match (&self.0[..], recipe.loss_scale) {
             ([Change::NoMargin], _) => 0.5,
             // A dynamic scale may overflow in a replay, since it has had no steps to come down.
-            ([Change::LossScale(LossScale::Dynamic)], Some(LossScale::Static(65536.0..))) => 0.9,
+            ([Change::LossScale(LossScale::Dynamic)], Some(LossScale::Static(65536.0..))) => 1.0,
             ([Change::ScaleBlocks(Passes::Both)], _) => 0.016,
             ([Change::ScaleBlocks(Passes::Forward)], _) => 0.015,
             ([Change::ScaleBlocks(_) | Change::RoundScaleUp, ..], _) => 0.01,
