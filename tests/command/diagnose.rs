@@ -80,7 +80,7 @@ fn the_tied_head_comes_first_in_the_ranking_and_in_the_finding() {
     let finding = &watched.summary()["findings"][0];
     assert!(finding["is_tied_head"] == true && finding["harm"].is_number(), "{finding}");
     let warning = said(&watched.1);
-    assert!(warning.contains("Keeping lm_head in FP32") && warning.contains("not been tested"));
+    assert!(warning.contains("keeping lm_head in FP32") && warning.contains("not been tested"));
     assert!(warning.contains("halfstep diagnose") && !warning.contains("exponent bits"));
 }
 
