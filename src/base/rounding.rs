@@ -103,6 +103,16 @@ impl Rounding {
         (self.scaled && self.scaling != Scaling::PLAIN).then_some(self.scaling)
     }
 
+    /// The values that share a scale. An unscaled format has the scale 1 for the whole tensor.
+    pub(crate) fn group(self) -> Group {
+        self.groups().map_or(Group::Tensor, |scaling| scaling.group)
+    }
+
+    /// Whether kernels compute in this rounding on every device that has its format.
+    pub(crate) fn is_native(self) -> bool {
+        [Format::FP32, Format::TF32, Format::BF16, Format::FP16].map(Self::to).contains(&self)
+    }
+
     pub(crate) fn is_delayed(self) -> bool {
         self.scaled && self.scaling.scale == Scale::Delayed
     }

@@ -56,7 +56,7 @@ impl Paths {
     /// Counts the values in all the parameters, and in those that are not frozen.
     pub fn sizes(&self) -> [usize; 2] {
         let all = || self.parameters.values().map(|(_, parameter)| parameter);
-        let size = |parameter: &Parameter| parameter.value().len();
+        let size = |parameter: &Parameter| parameter.stored().len();
         [all().map(size).sum(), all().filter(|x| !x.is_frozen()).map(size).sum()]
     }
 

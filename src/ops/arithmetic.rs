@@ -5,10 +5,9 @@ use super::pointwise::OutputDType::{Signed, Unrounded};
 use super::pointwise::{Binary, Operand, Unary};
 use crate::base::error::require;
 use crate::device::math::{Real, greater, lesser, only_if, small_pow};
-use crate::tensor::map::{self, Function, function};
+use crate::tensor::map::{self, Function, PRODUCT, function};
 use crate::{Result, Tensor};
 
-static PRODUCT: Function<2> = function!("mul", |a, b| a * b, integers: a.wrapping_mul(b));
 static QUOTIENT: Function<2> = function!("div", |a, b| a / b);
 static ROOT: Function<1> = function!("sqrt", |x| x.sqrt());
 static UNLESS_LESS: Function<3> =

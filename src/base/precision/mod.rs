@@ -238,10 +238,7 @@ impl Precision {
     /// throughout. [`Device::simulates`](crate::Device::simulates) says whether a device has to
     /// emulate that.
     pub fn is_simulated(self) -> bool {
-        let native = [Format::FP32, Format::TF32, Format::BF16, Format::FP16].map(Rounding::to);
-        self.roundings() != [self.forward; 3]
-            || !native.contains(&self.forward)
-            || self.hadamard > 0
+        self.roundings() != [self.forward; 3] || !self.forward.is_native() || self.hadamard > 0
     }
 
     /// Whether the products of a linear layer are of a kind that FP8 tensor cores can multiply.

@@ -48,11 +48,6 @@ pub enum Change {
 #[derive(Clone, Default, PartialEq)]
 pub struct Remedy(pub Vec<Change>);
 
-/// Whether kernels compute in this rounding. Changing it would turn a real recipe into a simulated one.
-fn is_native(rounding: Rounding) -> bool {
-    [Format::FP32, Format::TF32, Format::BF16, Format::FP16].map(Rounding::to).contains(&rounding)
-}
-
 fn in_blocks(rounding: Rounding) -> Rounding {
     match rounding.groups().map(|scaling| scaling.group) {
         Some(Group::Block(..=BLOCK)) => rounding,
@@ -76,7 +71,7 @@ impl Passes {
     /// Changes each simulated rounding of these passes, unless it is as wide as BF16.
     fn map(self, recipe: &mut Precision, change: impl Fn(Rounding) -> Rounding) {
         let is_simulated = recipe.is_simulated();
-        let is_wide = |x: Rounding| x.is_exact() || is_native(x) && x.format != Format::FP16;
+        let is_wide = |x: Rounding| x.is_exact() || x.is_native() && x.format != Format::FP16;
         let change = |x: Rounding| if !is_simulated || is_wide(x) { x } else { change(x) };
         if self != Self::Backward {
             let weights = change(recipe.weight_rounding());
@@ -101,7 +96,7 @@ impl Change {
             Self::NoMargin => recipe.margin = 0,
             Self::Stochastic(passes) => passes.map(recipe, Rounding::stochastic),
             Self::Split(passes, bits) => passes.map(recipe, |x| {
-                let format = x.format.resplit(bits).filter(|_| !is_native(x));
+                let format = x.format.resplit(bits).filter(|_| !x.is_native());
                 Rounding { format: format.unwrap_or(x.format), ..x }
             }),
             Self::Hadamard => recipe.hadamard = recipe.hadamard.max(16),
@@ -234,7 +229,7 @@ pub fn of_weights(recipe: Precision) -> Vec<Remedy> {
     let Some(own) = recipe.weights.rounding().filter(|x| !x.is_exact()) else { return Vec::new() };
     let nearest = Rounding { stochastic: false, ..own };
     let mut all = vec![Weights::Kahan(nearest), Weights::Pure(own.stochastic())];
-    if !is_native(nearest) {
+    if !nearest.is_native() {
         // In few bits, Kahan summation's compensation is itself lost to rounding.
         all.reverse();
         let scaled = if own.scaled { nearest } else { nearest.scaled() };

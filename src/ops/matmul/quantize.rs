@@ -48,7 +48,7 @@ impl Pending {
 
     /// Whether both products take the same rounded values.
     fn serves_both(&self) -> bool {
-        let group = self.round.rounding.groups().map_or(Group::Tensor, |scaling| scaling.group);
+        let group = self.round.rounding.group();
         !self.recipe.requantize || matches!(group, Group::Tensor | Group::Tile(_))
     }
 

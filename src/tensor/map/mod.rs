@@ -72,6 +72,8 @@ pub(crate) static IF_ELSE: Function<3> = function!(
     integers: if c != 0 { a } else { b }
 );
 pub(crate) static ADD: Function<2> = function!("add", |a, b| a + b, integers: a.wrapping_add(b));
+pub(crate) static PRODUCT: Function<2> =
+    function!("mul", |a, b| a * b, integers: a.wrapping_mul(b));
 
 /// Writes `from`, broadcast and converted, into the view `to`.
 pub(crate) fn copy<'a>(from: impl Into<Input<'a>>, to: &Tensor) -> Result<()> {

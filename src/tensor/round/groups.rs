@@ -9,7 +9,7 @@ use crate::base::scaling::ScaleParams;
 use crate::device::simd::vectorized;
 use crate::device::{Grid, parallel, scratch};
 use crate::tensor::launch::Kernel;
-use crate::tensor::map::{Function, Input, function};
+use crate::tensor::map::{Function, Input, PRODUCT, function};
 use crate::tensor::reduce::{ReduceOp, reduce};
 use crate::tensor::{Array, Tensor};
 use crate::{DType, Group, Result, Scale, Scaling};
@@ -23,7 +23,6 @@ const RUN: usize = 16;
 const TASK: [usize; 2] = [32, 2048];
 
 static ABS: Function<1> = function!("abs", |x| x.abs());
-static PRODUCT: Function<2> = function!("mul", |a, b| a * b);
 /// Magnitudes are multiplied by this before they are summed for a mean, so that the sum is finite.
 const HEADROOM: f64 = 1.0 / (1u64 << 32) as f64;
 

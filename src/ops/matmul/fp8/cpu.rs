@@ -7,7 +7,7 @@
 use super::super::cpu::finish;
 use super::super::gemm::{Fp8Factors, Gemm};
 use super::super::pack::STRIP;
-use super::{BLOCK, Fp8, group, magnitudes};
+use super::{BLOCK, Fp8, magnitudes};
 use crate::device::simd::vectorized;
 use crate::device::{parallel, scratch};
 use crate::{Accumulator, Group, Tensor};
@@ -75,7 +75,7 @@ pub(in super::super) fn multiply(gemm: &Gemm, factors: Fp8Factors, out: &Tensor)
     let [a_layout, b_layout] = [a, b].map(Fp8::layout);
     let has_blocks = a_layout.block_stride + b_layout.block_stride > 0;
     let span = if promoted || has_blocks { BLOCK } else { k };
-    let scales_last = group(b.rounding) == Group::Row;
+    let scales_last = b.rounding.group() == Group::Row;
     let [a_table, b_table] = [a, b].map(decoded);
     let [a_codes, b_codes] = [a, b].map(|x| x.codes.host().slice::<u8>(0, x.codes.len()));
     let [a_scales, b_scales] = [a, b].map(|x| x.scales.host().slice::<f32>(0, x.scales.len()));

@@ -6,8 +6,8 @@ use super::super::cuda::Launch;
 use super::super::gemm::{Epilogue, Fp8Factors, Gemm};
 use super::super::hopper;
 use super::super::plan::{Plan, Variant};
+use super::Scales;
 use super::quantizer::{Pass, Request};
-use super::{Scales, group};
 use crate::device::{Gpu, Grid, Level};
 use crate::tensor::round::Round;
 use crate::tensor::tune::same_bits;
@@ -57,7 +57,7 @@ impl Device {
 impl Fp8Factors<'_> {
     pub(in super::super) fn plan(&self, gpu: &Gpu, shape: [usize; 3]) -> Plan {
         // Only the narrow tile has the registers for a scale in each column of each block.
-        let is_narrow = gpu.has_ada_fp8() || matches!(group(self.b.rounding), Group::Block(_));
+        let is_narrow = gpu.has_ada_fp8() || matches!(self.b.rounding.group(), Group::Block(_));
         Plan::for_fp8(shape, if is_narrow { 128 } else { 256 }, gpu.multiprocessors)
     }
 }

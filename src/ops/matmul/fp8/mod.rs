@@ -45,11 +45,6 @@ impl Scales {
     }
 }
 
-/// The values that share a scale. An unscaled format has the scale 1 for the whole tensor.
-fn group(rounding: Rounding) -> Group {
-    rounding.groups().map_or(Group::Tensor, |scaling| scaling.group)
-}
-
 /// Lists the magnitude of each code from 0 to 127. Those that are not finite are NaN.
 fn magnitudes(format: Format) -> [f32; 128] {
     let (fraction_bits, bias) = if format == Format::FP8_E5M2 { (2, 15) } else { (3, 7) };
@@ -64,7 +59,7 @@ fn magnitudes(format: Format) -> [f32; 128] {
 impl Fp8 {
     fn empty([outer, depth]: [usize; 2], rounding: Rounding, device: Device) -> Result<Self> {
         let tiles = outer.div_ceil(BLOCK);
-        let count = match group(rounding) {
+        let count = match rounding.group() {
             Group::Tensor => 1,
             Group::Row => tiles * BLOCK,
             Group::Block(_) => tiles * BLOCK * depth.div_ceil(BLOCK),
@@ -82,7 +77,7 @@ impl Fp8 {
     fn layout(&self) -> Scales {
         let tiles = self.codes.shape()[1].div_ceil(BLOCK) as u32;
         let rows = BLOCK as u32;
-        let [tile_stride, row_stride, block_stride] = match group(self.rounding) {
+        let [tile_stride, row_stride, block_stride] = match self.rounding.group() {
             Group::Tensor => [0, 0, 0],
             Group::Row => [rows, 1, 0],
             Group::Block(_) => [rows, 1, tiles * rows],

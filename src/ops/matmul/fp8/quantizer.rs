@@ -6,7 +6,7 @@
 
 use bytemuck::NoUninit;
 
-use super::{BLOCK, Fp8, Scales, group, magnitudes};
+use super::{BLOCK, Fp8, Scales, magnitudes};
 use crate::base::scaling::ScaleParams;
 use crate::device::{Grid, index, parallel};
 use crate::tensor::launch::Kernel;
@@ -144,7 +144,7 @@ impl Request {
     pub fn first_pass(&self, shape: [usize; 2], device: Device) -> Result<Pass> {
         let rounding = self.round.rounding;
         let measuring = |count| Pass::measuring(rounding, count, device);
-        let (given, measured) = match (&self.round.delayed, group(rounding)) {
+        let (given, measured) = match (&self.round.delayed, rounding.group()) {
             (Some(delayed), _) => (Some(delayed.past.clone()), delayed.seen.clone()),
             (None, Group::Tensor) => return measuring(1),
             (None, Group::Row) => {
@@ -178,7 +178,7 @@ impl Pass {
     /// Prepares the first pass for `rounding`, if all that it does is to find the tensor's amax. A
     /// kernel with any layout can run that pass.
     pub fn for_amax(rounding: Rounding, device: Device) -> Result<Option<Self>> {
-        let is_one_amax = group(rounding) == Group::Tensor && !rounding.is_delayed();
+        let is_one_amax = rounding.group() == Group::Tensor && !rounding.is_delayed();
         is_one_amax.then(|| Self::measuring(rounding, 1, device)).transpose()
     }
 
@@ -208,7 +208,7 @@ impl Pass {
             orders: [0, 1].map(|order| codes(order).unwrap_or_default()),
             given: pass.and_then(|pass| pass.given.as_ref()).map_or(0, Tensor::address),
             measured: pass.and_then(|pass| pass.measured.as_ref()).map_or(0, Tensor::address),
-            group: match group(rounding) {
+            group: match rounding.group() {
                 Group::Tensor => 0,
                 Group::Row => 1,
                 Group::Block(_) => 2,
@@ -250,7 +250,7 @@ fn quantize_on_cpu(round: &Round, x: &Tensor) -> Result<Fp8> {
     let blocks = depth.div_ceil(BLOCK);
     let factors = |row: usize, block: usize| {
         let Some(Scaled { sizes, params, .. }) = &scaled else { return [1.0; 2] };
-        let at = match group(rounding) {
+        let at = match rounding.group() {
             Group::Tensor => 0,
             Group::Row => row,
             Group::Block(_) => row * blocks + block,
