@@ -116,6 +116,7 @@ impl CudaCode {
         for arg in args {
             values.push(Bytes(match arg {
                 Arg::Input(tensor) => {
+                    tensor.require_unrecorded()?;
                     inputs.push(&**tensor);
                     tensor.address().to_ne_bytes().into()
                 }

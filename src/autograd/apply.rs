@@ -5,7 +5,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::op::{Forward, Input, Op};
-use super::saved::Saved;
+use super::saved::{Origin, Saved};
 use super::{Cast, Node};
 use crate::base::error::require;
 use crate::tensor::Context;
@@ -87,6 +87,10 @@ fn apply_boxed(op: Box<dyn Op>, tensors: &[&Tensor]) -> Result<Tensor> {
         if output.dtype().is_float() && inputs.iter().any(|input| input.node.is_some()) {
             let mut node = Node::new(&context);
             node.gradient_use = forward.gradient_use;
+            for (slot, &address) in forward.saved.iter().zip(&forward.addresses) {
+                let origin = slot.as_ref().map(|x| Origin::of(x, address, &operands, &output));
+                node.origins.push(origin.unwrap_or(Origin::Other));
+            }
             node.saved = Saved::new(op.name(), forward.saved).into();
             node.simulated = simulated;
             node.autocast = autocast;

@@ -18,7 +18,8 @@ const TOLERANCE: f64 = 1e-6;
 /// so the function may run layers; buffers do not change.
 ///
 /// The function runs twice for each element, so keep them small. Every run has the same random
-/// stream, so dropout may be in it.
+/// stream, so dropout may be in it. To check second derivatives, let it return a
+/// [derivative](Tensor::derivative).
 ///
 /// ```
 /// use halfstep::{Device, Tensor, gradcheck};
@@ -50,10 +51,9 @@ pub fn gradcheck(inputs: &[&Tensor], function: impl Fn(&[Tensor]) -> Result<Tens
                 let mut inputs = inputs.clone();
                 let mut values = values.clone();
                 values[index] += by;
-                inputs[i] = Tensor::from_slice(&values, inputs[i].shape(), Device::Cpu)?;
-                Context { no_grad: true, ..context.clone() }
-                    .replay(|| function(&inputs))?
-                    .to_vec::<f64>()
+                inputs[i] =
+                    Tensor::from_slice(&values, inputs[i].shape(), Device::Cpu)?.tracked()?;
+                context.clone().replay(|| function(&inputs))?.to_vec::<f64>()
             };
             let changes = moved(STEP)?.into_iter().zip(moved(-STEP)?).map(|(up, down)| up - down);
             let slope = changes.zip(&weights).map(|(change, weight)| change * weight).sum::<f64>()

@@ -3,6 +3,7 @@
 //! [`apply`] runs an op and adds a [`Node`] for it, and [`backward::run`] walks the nodes from the
 //! newest to the oldest. A node points to the nodes of its inputs and not to their tensors. So a
 //! tensor lives on only if an op saved it, and only until backward has used it.
+//! `second_order.rs` has the backward pass that is itself recorded.
 
 mod apply;
 pub(crate) mod backward;
@@ -12,8 +13,10 @@ mod offload;
 mod offloaded;
 mod op;
 mod parameter;
+mod reading;
 mod recompute;
 mod saved;
+mod second_order;
 
 use std::cell::RefCell;
 use std::sync::Arc;
@@ -26,8 +29,11 @@ pub(crate) use op::GradientUse;
 pub use op::{Backward, Forward, Input, Op};
 pub use parameter::{Buffer, Parameter};
 use parking_lot::Mutex;
+use reading::Reading;
+pub(crate) use reading::require_trainable;
 pub use recompute::recompute;
-use saved::Saved;
+use saved::{Origin, Saved};
+use smallvec::SmallVec;
 
 use crate::base::error::require;
 use crate::tensor::Context;
@@ -38,11 +44,16 @@ use crate::{Precision, Result, Rounding, Tensor};
 
 /// An op that ran, or else a leaf, which is a parameter or a tracked tensor.
 pub(crate) struct Node {
-    /// Ids grow with time, so a node's id is greater than those of its inputs.
+    /// Ids grow with time, so a node's id is greater than those of its inputs. All the leaves of one
+    /// parameter have the same id.
     pub id: u64,
     op: Option<Box<dyn Op>>,
     inputs: Vec<Input>,
     saved: Mutex<Saved>,
+    /// Where each saved tensor came from.
+    origins: SmallVec<[Origin; 4]>,
+    /// In a parameter's leaf, this says how its value was read.
+    reading: Option<Reading>,
     /// The recipe of an op whose factors a simulated precision rounds, and how it rounds the gradient.
     simulated: Option<Box<(Precision, Round)>>,
     gradient_use: GradientUse,
@@ -62,7 +73,9 @@ impl Node {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             op: None,
             inputs: Vec::new(),
-            saved: Mutex::default(),
+            saved: Mutex::new(Saved::Here(Vec::new())),
+            origins: SmallVec::new(),
+            reading: None,
             simulated: None,
             gradient_use: GradientUse::default(),
             module: context.module,

@@ -37,6 +37,7 @@ impl Observed {
                     inputs: &node.inputs,
                     wanted: &Vec::from_iter((0..node.inputs.len()).map(|i| indices.contains(&i))),
                     saved: &saved.collect::<Result<Vec<_>>>()?,
+                    tied: None,
                     earlier: &earlier.collect::<Result<Vec<_>>>()?,
                     op,
                     recipe: node.simulated.as_ref().map(|x| x.0),

@@ -3,7 +3,10 @@
 use std::cell::Cell;
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::{Cast, Gradients, Node};
+use crate::base::error::require;
 use crate::base::shape::{self, Dims};
 use crate::tensor::observer::Site;
 use crate::tensor::round::Round;
@@ -64,9 +67,20 @@ pub trait Op: Send + Sync + 'static {
     /// have another float dtype than its input, and a shape that the input broadcasts to: the
     /// caller sums and rounds it.
     fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients>;
+
+    /// Computes the same gradients for [`Tensor::gradients_with_graph`], with ops that are recorded
+    /// in the graph. `grad` and the saved tensors are then FP32 or wider.
+    ///
+    /// By default this calls `backward`. That is right if `backward` uses only tensor ops, on saved
+    /// inputs and the saved result; otherwise a second derivative is an error. An op with its own
+    /// kernels can give its [composed form](Backward::composed) here.
+    fn differentiable_backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
+        self.backward(grad, context)
+    }
 }
 
 /// What the graph knows of an op's input.
+#[derive(Clone)]
 pub struct Input {
     pub(super) node: Option<Arc<Node>>,
     pub(crate) shape: Dims,
@@ -93,6 +107,11 @@ impl Input {
         self.dtype
     }
 
+    /// Whether gradients flow through this input.
+    pub(crate) fn is_tracked(&self) -> bool {
+        self.node.is_some()
+    }
+
     /// What the op that made this input will derive from its gradient.
     pub(crate) fn gradient_use(&self) -> GradientUse {
         self.node.as_ref().map(|node| node.gradient_use).unwrap_or_default()
@@ -114,12 +133,26 @@ impl Input {
         Site { phase: Phase::Forward, op: op.name(), tensor }
     }
 
-    /// Whether `gradient` has a shape, a dtype and a device that an op may return for this input.
-    pub(super) fn takes(&self, gradient: &Tensor) -> bool {
+    /// Returns what `op` gave as this input's gradient, unless that is missing or does not fit.
+    pub(super) fn accept(&self, op: &dyn Op, gradient: Option<Tensor>) -> Result<Tensor> {
+        let gradient = gradient.ok_or_else(|| Error::op(op.name(), "a gradient is missing"))?;
         let both = shape::broadcast(&self.shape, gradient.shape());
-        both.is_some_and(|both| both[..] == *gradient.shape())
+        let fits = both.is_some_and(|both| both[..] == *gradient.shape())
             && gradient.dtype().is_float()
-            && gradient.device() == self.device
+            && gradient.device() == self.device;
+        require!(
+            fits,
+            op.name(),
+            "the gradient {gradient:?} does not fit an input of {:?} on {}",
+            self.shape,
+            self.device
+        );
+        Ok(gradient)
+    }
+
+    /// Describes a tensor of this shape in FP32 or wider, outside the graph.
+    pub(crate) fn widened(&self) -> Self {
+        Self { node: None, dtype: self.dtype.wide(), ..self.clone() }
     }
 }
 
@@ -168,6 +201,8 @@ pub struct Forward<'a> {
     /// The recipe, if it is a simulated one that rounds this op's factors.
     pub(crate) recipe: Option<Precision>,
     pub(super) saved: Vec<Option<SavedTensor>>,
+    /// The address of the `Tensor` that the op passed for each slot.
+    pub(super) addresses: SmallVec<[usize; 6]>,
     pub(crate) gradient_use: GradientUse,
 }
 
@@ -175,7 +210,8 @@ debug_with!(['a] Forward<'a>);
 
 impl<'a> Forward<'a> {
     pub(super) fn new(op: &'a dyn Op, inputs: &'a [Input], recipe: Option<Precision>) -> Self {
-        Self { op, inputs, recipe, saved: Vec::new(), gradient_use: GradientUse::default() }
+        let gradient_use = GradientUse::default();
+        Self { op, inputs, recipe, saved: Vec::new(), addresses: SmallVec::new(), gradient_use }
     }
 
     /// Rounds `x`, which is the input with this index, if the precision is simulated. An op that
@@ -198,7 +234,7 @@ impl<'a> Forward<'a> {
 
     /// Whether the input with this index takes a gradient.
     pub fn tracks(&self, input: usize) -> bool {
-        self.inputs.get(input).is_some_and(|input| input.node.is_some())
+        self.inputs.get(input).is_some_and(Input::is_tracked)
     }
 
     /// Saves `tensor` in the next slot.
@@ -218,6 +254,7 @@ impl<'a> Forward<'a> {
 
     pub(crate) fn save_if(&mut self, needed: bool, tensor: &Tensor) {
         self.saved.push(needed.then(|| SavedTensor::new(tensor)));
+        self.addresses.push(std::ptr::from_ref(tensor).addr());
     }
 }
 
@@ -253,6 +290,8 @@ pub struct Backward<'a> {
     pub(crate) inputs: &'a [Input],
     pub(super) wanted: &'a [bool],
     pub(super) saved: &'a [Option<SavedTensor>],
+    /// In a pass that is recorded, these are the saved tensors as parts of the graph.
+    pub(super) tied: Option<&'a [Option<Tensor>]>,
     pub(super) earlier: &'a [Cell<Option<Tensor>>],
     pub(super) op: &'a dyn Op,
     /// The recipe, if it is a simulated one that rounds this op's factors.
@@ -266,13 +305,19 @@ debug_with!(['a] Backward<'a>, inputs);
 impl Backward<'_> {
     /// The tensor that the forward pass saved in a slot.
     pub fn saved(&self, slot: usize) -> Result<&Tensor> {
-        let held = self.saved.get(slot).and_then(Option::as_deref);
+        let held = match self.tied {
+            Some(tied) => tied.get(slot).and_then(Option::as_ref),
+            None => self.saved.get(slot).and_then(Option::as_deref),
+        };
         held.ok_or_else(|| Error::op("backward", format!("the op saved nothing in slot {slot}")))
     }
 
     /// Prepares `grad` as a factor of this op's matrix products. The result has the dtype of the
     /// op's [autocast](Cast::Autocast) inputs, and is rounded as a simulated precision says.
     pub fn factor(&self, grad: &Tensor) -> Result<Tensor> {
+        if self.tied.is_some() {
+            return Ok(grad.clone());
+        }
         let first = (0..self.inputs.len()).find(|&input| self.op.cast(input) == Cast::Autocast);
         let dtype = first.map_or(grad.dtype(), |input| self.inputs[input].cast_dtype);
         convert(grad, dtype, self.round, self.site())
@@ -291,7 +336,7 @@ impl Backward<'_> {
     /// Takes the gradient that `input` has accumulated from newer ops, in its own shape and dtype.
     /// The op must then add it to the gradient that it returns, which its kernel can do for free.
     pub(crate) fn take_earlier(&self, input: usize) -> Option<Tensor> {
-        self.earlier[input].take()
+        self.earlier.get(input)?.take()
     }
 
     /// Whether the op has this input and its gradient is wanted.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::{Node, recompute};
+use super::{Node, Reading, recompute};
 use crate::base::error::require;
 use crate::tensor::map::{self, Function, function};
 use crate::tensor::weight::Weight;
@@ -43,17 +43,36 @@ impl Parameter {
         let leaf = Node::leaf();
         let role = if is_narrowed { Role::Narrowed } else { Role::Weight };
         let tensor = value.with_role(role(leaf.id));
-        Self { leaf, current: Arc::new(Weight { tensor, version: 0, frozen: false }.into()) }
+        let weight = Weight { tensor, version: 0, frozen: false, has_optimizer: false };
+        Self { leaf, current: Arc::new(weight.into()) }
     }
 
-    /// Returns the present value, through which gradients flow to this parameter.
+    /// Returns the present value, through which gradients flow to this parameter. Call it in each
+    /// forward pass: an optimizer refuses a loss that was computed from an older value.
     pub fn value(&self) -> Tensor {
         let current = self.current.lock();
         recompute::must_repeat(current.version);
         let mut value = self.read(&current);
         value.node = (!current.frozen && !Context::read(|context| context.gradcheck))
-            .then(|| self.leaf.clone());
+            .then(|| self.new_leaf(current.version));
         value
+    }
+
+    /// Makes a leaf of this parameter that remembers how its value was read.
+    fn new_leaf(&self, version: u64) -> Arc<Node> {
+        Context::read(|context| {
+            let weight = Arc::downgrade(&self.current);
+            let mut leaf = Node::new(context);
+            leaf.id = self.id();
+            leaf.module = self.leaf.module;
+            leaf.reading = Some(Reading { weight, version, is_in_closure: context.in_closure });
+            Arc::new(leaf)
+        })
+    }
+
+    /// Notes that an optimizer has this parameter.
+    pub(crate) fn join_optimizer(&self) {
+        self.current.lock().has_optimizer = true;
     }
 
     fn read(&self, current: &Weight) -> Tensor {

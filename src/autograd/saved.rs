@@ -10,6 +10,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use super::offloaded::{OffloadedActivations, Slots};
+use crate::tensor::SavedTensor;
 use crate::{Error, Result, Tensor};
 
 /// What one op saved. The numbers count the ops of a segment or of an offloaded scope.
@@ -20,6 +21,35 @@ pub(super) enum Saved {
     Offloaded(Arc<Mutex<OffloadedActivations>>, usize),
     #[default]
     Freed,
+}
+
+/// What a saved tensor is to its op, which a second derivative must know.
+#[derive(Clone, Copy)]
+pub(super) enum Origin {
+    Input(usize),
+    Output,
+    Other,
+}
+
+impl Origin {
+    /// Finds the origin of `saved`, for which the op passed a tensor at `address`. The address tells
+    /// apart inputs that have the same values, such as x and `x.detach()`.
+    pub fn of(saved: &Tensor, address: usize, operands: &[Tensor], output: &Tensor) -> Self {
+        if let Some(i) = operands.iter().position(|x| std::ptr::from_ref(x).addr() == address) {
+            return Self::Input(i);
+        }
+        let is_same = |x: &Tensor| {
+            x.shares_storage(saved)
+                && (x.address(), x.shape(), x.strides())
+                    == (saved.address(), saved.shape(), saved.strides())
+        };
+        let mut same = (0..operands.len()).filter(|&i| is_same(&operands[i]));
+        match (same.next(), same.next()) {
+            (Some(i), None) => Self::Input(i),
+            (None, _) if is_same(output) => Self::Output,
+            _ => Self::Other,
+        }
+    }
 }
 
 /// The ops of one call to [`recompute`](crate::recompute).
@@ -85,6 +115,13 @@ impl Saved {
             }
             (None, None) => Self::Here(slots),
         })
+    }
+
+    /// Does what [`Saved::take`] does, and keeps the tensors for another backward pass.
+    pub fn share(&mut self, op: &'static str) -> Result<Slots> {
+        let slots = self.take(op)?;
+        *self = Self::Here(slots.iter().map(|x| x.as_deref().map(SavedTensor::new)).collect());
+        Ok(slots)
     }
 
     /// Hands the tensors to the backward pass, after recomputing or fetching them if need be.

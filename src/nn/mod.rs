@@ -11,5 +11,5 @@ pub use init::Init;
 pub use layers::{Conv2d, Dropout, Embedding, Linear};
 pub use module::{Layer, Module, Unmatched, Visitor, module_scope};
 pub(crate) use module::{all_of, all_paths};
-pub use norms::{BatchNorm, LayerNorm, RmsNorm};
+pub use norms::{BatchNorm, GroupNorm, LayerNorm, RmsNorm};
 pub use sequential::Sequential;

@@ -46,13 +46,54 @@ impl LayerNorm {
     /// to the dtype that they take, which saves a cast in each pass. If any module is
     /// [kept in FP32](crate::optim::Optimizer::keep_fp32), the result is FP32, since that one may read it.
     pub fn forward_rounded(&self, x: &Tensor) -> Result<Tensor> {
-        ops::normalize(&[x, &self.weight.value(), &self.bias.value()], self.epsilon, none_is_kept())
+        let rounded = none_is_kept(&self.weight);
+        ops::normalize(&[x, &self.weight.value(), &self.bias.value()], self.epsilon, rounded)
     }
 }
 
 impl Layer for LayerNorm {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         ops::layer_norm(x, &self.weight.value(), &self.bias.value(), self.epsilon)
+    }
+}
+
+/// [Group normalization](ops::group_norm) of `[batch, channels, …]`. With a group for each channel it is
+/// instance normalization.
+///
+/// ```
+/// use halfstep::nn::{GroupNorm, Layer};
+/// use halfstep::{Device, Tensor};
+///
+/// let y = GroupNorm::new(2, 8, Device::Cpu)?.forward(&Tensor::randn(&[1, 8, 4, 4], Device::Cpu)?)?;
+/// assert!(y.narrow(1, 0, 4)?.mean(..)?.item()?.abs() < 1e-5);
+/// # Ok::<(), halfstep::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct GroupNorm {
+    /// The scale, of `[channels]`.
+    pub weight: Parameter,
+    /// The shift, of `[channels]`.
+    pub bias: Parameter,
+    /// The number of groups, which divides the number of channels.
+    pub groups: usize,
+    /// The constant that is added to the variance.
+    pub epsilon: f64,
+}
+impl_module!(GroupNorm { weight, bias; groups, epsilon });
+
+impl GroupNorm {
+    /// Makes a layer with weights of 1, a bias of 0 and an epsilon of 1e-5.
+    pub fn new(groups: usize, channels: usize, device: Device) -> Result<Self> {
+        ops::require_groups(groups, channels)?;
+        let LayerNorm { weight, bias, epsilon } = LayerNorm::new(channels, device)?;
+        Ok(Self { weight, bias, groups, epsilon })
+    }
+}
+
+impl Layer for GroupNorm {
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        ops::group_norm(x, self.groups, &self.weight.value(), &self.bias.value(), self.epsilon)
     }
 }
 
@@ -85,7 +126,7 @@ impl RmsNorm {
 
     /// Runs the layer for a result that only matmuls read, as [`LayerNorm::forward_rounded`] does.
     pub fn forward_rounded(&self, x: &Tensor) -> Result<Tensor> {
-        ops::normalize(&[x, &self.weight.value()], self.epsilon, none_is_kept())
+        ops::normalize(&[x, &self.weight.value()], self.epsilon, none_is_kept(&self.weight))
     }
 }
 
@@ -177,6 +218,6 @@ impl Layer for BatchNorm {
 
 /// Whether no module is kept in FP32. A norm does not know which layers read its result, so only then
 /// may it round that.
-fn none_is_kept() -> bool {
-    Context::read(|context| context.kept_in_fp32.is_none())
+fn none_is_kept(weight: &Parameter) -> bool {
+    !Context::read(|context| context.keeps_any_beside(weight.id()))
 }

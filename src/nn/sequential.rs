@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::{Layer, Module, Visitor};
+use crate::tensor::Context;
 use crate::{Result, Tensor};
 
 /// Layers and functions that run one after another. The path of each is its index, from 0.
@@ -36,7 +37,8 @@ impl Sequential {
         self
     }
 
-    /// Appends a function. Parameters that it captures are not part of this module.
+    /// Appends a function. Parameters that it captures are not part of this module, so they are
+    /// not saved with it. A backward pass fails unless they are frozen or in an optimizer.
     pub fn map(self, function: impl Fn(&Tensor) -> Result<Tensor> + Send + Sync + 'static) -> Self {
         struct Function<F>(F);
         impl<F> Module for Function<F> {
@@ -44,7 +46,7 @@ impl Sequential {
         }
         impl<F: Fn(&Tensor) -> Result<Tensor>> Layer for Function<F> {
             fn forward(&self, x: &Tensor) -> Result<Tensor> {
-                self.0(x)
+                Context { in_closure: true, ..Context::current() }.enter(|| self.0(x))
             }
         }
         self.then(Function(function))

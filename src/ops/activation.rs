@@ -46,9 +46,29 @@ fn relu<C: Real>(x: C) -> (C, C) {
     if x <= C::zero() { (C::zero(), C::zero()) } else { (x, C::one()) }
 }
 
+/// Returns the first two derivatives of the sigmoid.
+fn sigmoid_derivatives(x: &Tensor) -> Result<[Tensor; 2]> {
+    let gate = x.sigmoid()?;
+    let complement = (-x)?.sigmoid()?;
+    let slope = (&gate * &complement)?;
+    let curvature = (&slope * (complement - gate))?;
+    Ok([slope, curvature])
+}
+
+/// Computes the second derivative of x·sigmoid(w), where w = 2·√(2/π)·(x + 0.044715·x³).
+fn gelu_tanh_curvature(x: &Tensor) -> Result<Tensor> {
+    // As in `gelu_tanh`, x is capped where the curvature has long been 0.
+    let x = &x.clamp(-40, 40)?;
+    let linear = 2.0 * ROOT_2_OVER_PI;
+    let quadratic = ((x * x)? * (linear * CUBIC))?;
+    let [slope, curvature] = sigmoid_derivatives(&(x * (&quadratic + linear))?)?;
+    let inner = ((&quadratic * 3)? + linear)?;
+    slope * ((quadratic * 12)? + 2.0 * linear) + (curvature * x * inner.pow(2)?)?
+}
+
 static RELU: Unary = Unary {
     saves_output: true,
-    ..Unary::new(
+    ..Unary::piecewise_linear(
         &function!("relu", |x| if x < 0.0 { 0.0 } else { x }),
         &function!("relu_grad", |grad, y| if y <= 0.0 { 0.0 } else { grad }),
     )
@@ -56,36 +76,50 @@ static RELU: Unary = Unary {
 static TANH: Unary = Unary::new(
     &function!("tanh", |x| x.hyperbolic_tangent()),
     &function!("tanh_grad", |grad, x| grad * 4.0 * sigmoid(2.0 * x).1),
+    |x| TANH.apply_gradient(&(x.tanh()? * -2)?, x),
 );
 static SIGMOID: Unary = Unary::new(
     &function!("sigmoid", |x| sigmoid(x).0),
     &function!("sigmoid_grad", |grad, x| grad * sigmoid(x).1),
+    |x| sigmoid_derivatives(x).map(|[_, curvature]| curvature),
 );
 static SILU: Unary = Unary::new(
     &function!("silu", |x| silu(x).0),
     &function!("silu_grad", |grad, x| grad * silu(x).1),
+    |x| sigmoid_derivatives(x).and_then(|[slope, curvature]| slope * 2 + (curvature * x)?),
 );
 static GELU: Unary = Unary::new(
     &function!("gelu", |x| gelu(x).0),
     &function!("gelu_grad", |grad, x| grad * gelu(x).1),
+    |x| {
+        let square = x.clamp(-40, 40)?.pow(2)?;
+        ((&square * -0.5)?.exp()? * (ROOT_2_OVER_PI / 2.0))? * (2 - square)
+    },
 );
 static GELU_TANH: Unary = Unary::new(
     &function!("gelu_tanh", |x| gelu_tanh(x).0),
     &function!("gelu_tanh_grad", |grad, x| grad * gelu_tanh(x).1),
+    gelu_tanh_curvature,
 );
 static LEAKY_RELU: Binary = Binary::new(
     &function!("leaky_relu", |x, slope| if x > 0.0 { x } else { x * slope }),
-    OfBoth(&function!("leaky_relu_grad", |grad, x, slope| if x > 0.0 {
-        grad
-    } else {
-        grad * slope
-    })),
+    OfBoth(
+        &function!("leaky_relu_grad", |grad, x, slope| if x > 0.0 { grad } else { grad * slope }),
+        |grad, x, slope| x.gt(0)?.if_else(grad, (grad * slope)?),
+    ),
     One,
 );
 static SWIGLU: Binary = Binary::new(
     &function!("swiglu", |gate, up| gate * sigmoid(gate).0 * up),
-    OfBoth(&function!("swiglu_gate_grad", |grad, gate, up| grad * up * silu(gate).1)),
-    Of(&function!("swiglu_up_grad", |grad, gate| grad * (gate * sigmoid(gate).0)), 0),
+    OfBoth(
+        &function!("swiglu_gate_grad", |grad, gate, up| grad * up * silu(gate).1),
+        |grad, gate, up| SILU.apply_gradient(&(grad * up)?, gate),
+    ),
+    Of(
+        0,
+        &function!("swiglu_up_grad", |grad, gate| grad * (gate * sigmoid(gate).0)),
+        |grad, gate| grad * gate.silu(),
+    ),
 );
 
 /// An activation that [`mlp`](super::mlp) can fuse.
@@ -106,13 +140,22 @@ pub enum Activation {
 impl Activation {
     /// Applies the activation to `x`.
     pub fn apply(self, x: &Tensor) -> Result<Tensor> {
+        self.unary().apply(x)
+    }
+
+    /// Multiplies `grad` by the activation's derivative at `x`. ReLU's formula is written for its
+    /// output, and holds for its input too.
+    pub(super) fn apply_gradient(self, grad: &Tensor, x: &Tensor) -> Result<Tensor> {
+        self.unary().apply_gradient(grad, x)
+    }
+
+    fn unary(self) -> &'static Unary {
         match self {
             Self::GeluTanh => &GELU_TANH,
             Self::Gelu => &GELU,
             Self::Silu => &SILU,
             Self::Relu => &RELU,
         }
-        .apply(x)
     }
 
     /// Writes the value and the derivative at each element of `x`.

@@ -1,6 +1,6 @@
 //! The arithmetic operators and the elementary functions.
 
-use super::pointwise::Derivative::{Constant, Of, OfBoth, OfSwapped, One};
+use super::pointwise::Derivative::{MinusOne, Of, OfBoth, OfSwapped, One};
 use super::pointwise::OutputDType::{Signed, Unrounded};
 use super::pointwise::{Binary, Operand, Unary};
 use crate::base::error::require;
@@ -15,47 +15,77 @@ static UNLESS_LESS: Function<3> =
 static IF_LESS: Function<3> = function!("if_less", |grad, a, b| only_if(a < b, grad));
 
 static ADD: Binary = Binary::new(&map::ADD, One, One);
-static SUB: Binary = Binary::new(
-    &function!("sub", |a, b| a - b, integers: a.wrapping_sub(b)),
-    One,
-    Constant(&PRODUCT, -1.0),
-)
-.with_output(Signed);
-static MUL: Binary = Binary::new(&PRODUCT, Of(&PRODUCT, 1), Of(&PRODUCT, 0));
+static SUB: Binary =
+    Binary::new(&function!("sub", |a, b| a - b, integers: a.wrapping_sub(b)), One, MinusOne)
+        .with_output(Signed);
+static MUL: Binary =
+    Binary::new(&PRODUCT, Of(1, &PRODUCT, |grad, b| grad * b), Of(0, &PRODUCT, |grad, a| grad * a));
 static DIV: Binary = Binary::new(
     &QUOTIENT,
-    Of(&QUOTIENT, 1),
-    OfBoth(&function!("divisor_grad", |grad, a, b| -grad * (a / b / b))),
+    Of(1, &QUOTIENT, |grad, b| grad / b),
+    OfBoth(&function!("divisor_grad", |grad, a, b| -grad * (a / b / b)), |grad, a, b| {
+        (-grad)? * (a / b / b)
+    }),
 );
 static POW: Binary = Binary::new(
     &function!("pow", |a, b| a.powf(b)),
-    OfBoth(&function!("base_grad", |grad, a, b| only_if(b != 0.0, grad * b * a.powf(b - 1.0)))),
-    OfBoth(&function!("exponent_grad", |grad, a, b| only_if(a != 0.0, grad * a.powf(b) * a.ln()))),
+    OfBoth(
+        &function!("base_grad", |grad, a, b| only_if(b != 0.0, grad * b * a.powf(b - 1.0))),
+        base_grad,
+    ),
+    OfBoth(
+        &function!("exponent_grad", |grad, a, b| only_if(a != 0.0, grad * a.powf(b) * a.ln())),
+        |grad, a, b| {
+            let base = a.ne(0)?.if_else(a, 1)?;
+            grad * base.pow(b)? * base.log()?
+        },
+    ),
 )
 .with_output(Unrounded);
 /// These exponents need no `powf`. PyTorch treats the same ones specially.
 const SMALL_EXPONENTS: [f64; 8] = [-2.0, -1.0, -0.5, 0.0, 0.5, 1.0, 2.0, 3.0];
 static SMALL_POW: Binary = Binary::new(
     &function!("small_pow", |a, b| small_pow(a, b)),
-    OfBoth(&function!("small_pow_grad", |grad, a, b| only_if(
-        b != 0.0,
-        grad * b * small_pow(a, b - 1.0)
-    ))),
+    OfBoth(
+        &function!("small_pow_grad", |grad, a, b| only_if(
+            b != 0.0,
+            grad * b * small_pow(a, b - 1.0)
+        )),
+        base_grad,
+    ),
     One,
 )
 .with_output(Unrounded);
 static MAXIMUM: Binary = Binary::new(
     &function!("maximum", |a, b| greater(a, b), integers: a.max(b)),
-    OfBoth(&UNLESS_LESS),
-    OfBoth(&IF_LESS),
+    OfBoth(&UNLESS_LESS, unless_less),
+    OfBoth(&IF_LESS, if_less),
 );
 static MINIMUM: Binary = Binary::new(
     &function!("minimum", |a, b| lesser(a, b), integers: a.min(b)),
-    OfSwapped(&UNLESS_LESS),
-    OfSwapped(&IF_LESS),
+    OfSwapped(&UNLESS_LESS, unless_less),
+    OfSwapped(&IF_LESS, if_less),
 );
 
-static ABS: Unary = Unary::new(
+/// Computes grad·b·aᵇ⁻¹, which is 0 for 0⁰.
+fn base_grad(grad: &Tensor, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+    let exponent = (a.ne(0)? + b.ne(0)?)?.if_else((b - 1)?, 0)?;
+    grad * b * a.pow(exponent)?
+}
+
+fn unless_less(grad: &Tensor, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+    a.lt(b)?.if_else(0, grad)
+}
+
+fn if_less(grad: &Tensor, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+    a.lt(b)?.if_else(grad, 0)
+}
+
+fn root_curvature(x: &Tensor) -> Result<Tensor> {
+    -0.25 / (x * x.sqrt()?)?
+}
+
+static ABS: Unary = Unary::piecewise_linear(
     &function!("abs", |x| x.abs(), integers: x.wrapping_abs()),
     &function!("abs_grad", |grad, x| only_if(x != 0.0, if x < 0.0 { -grad } else { grad })),
 );
@@ -64,20 +94,31 @@ static EXP: Unary = Unary {
     ..Unary::new(
         &function!("exp", |x| x.exponential()),
         &function!("exp_grad", |grad, x| grad * x.exponential()),
+        Tensor::exp,
     )
 };
-static LOG: Unary =
-    Unary { output: Unrounded, ..Unary::new(&function!("log", |x| x.ln()), &QUOTIENT) };
-static SQRT: Unary = Unary::new(&ROOT, &function!("sqrt_grad", |grad, x| grad / (2.0 * x.sqrt())));
+static LOG: Unary = Unary {
+    output: Unrounded,
+    ..Unary::new(&function!("log", |x| x.ln()), &QUOTIENT, |x| -1 / x / x)
+};
+static SQRT: Unary =
+    Unary::new(&ROOT, &function!("sqrt_grad", |grad, x| grad / (2.0 * x.sqrt())), root_curvature);
 /// This square root has the derivative 0 at 0, so that the norm of zeros has a gradient.
 pub(super) static NORM_ROOT: Unary = Unary::new(
     &ROOT,
     &function!("norm_grad", |grad, x| only_if(x != 0.0, grad / (2.0 * x.sqrt()))),
+    |x| x.ne(0)?.if_else(root_curvature(&x.ne(0)?.if_else(x, 1)?)?, 0),
 );
-static SIN: Unary =
-    Unary::new(&function!("sin", |x| x.sin()), &function!("sin_grad", |grad, x| grad * x.cos()));
-static COS: Unary =
-    Unary::new(&function!("cos", |x| x.cos()), &function!("cos_grad", |grad, x| -grad * x.sin()));
+static SIN: Unary = Unary::new(
+    &function!("sin", |x| x.sin()),
+    &function!("sin_grad", |grad, x| grad * x.cos()),
+    |x| x.sin()? * -1,
+);
+static COS: Unary = Unary::new(
+    &function!("cos", |x| x.cos()),
+    &function!("cos_grad", |grad, x| -grad * x.sin()),
+    |x| x.cos()? * -1,
+);
 
 /// Elementwise functions. The operators `+`, `-`, `*` and `/` take an [`Operand`] too, and return a
 /// [`Result`]. If one side is a tensor, the other may be such a `Result`, as in `(&a * &b + &c)?`.

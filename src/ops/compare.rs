@@ -4,7 +4,7 @@ use super::pointwise::{BinaryArgs, Operand};
 use crate::autograd::{self, Backward, Forward, Gradients, Op};
 use crate::base::error::require;
 use crate::device::math::Number;
-use crate::tensor::map::{Function, IF_ELSE, Input, function};
+use crate::tensor::map::{Function, IF_ELSE, function};
 use crate::{DType, Result, Tensor};
 
 #[inline(always)]
@@ -93,11 +93,10 @@ impl Op for IfElse {
     }
 
     fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
-        let condition = Input::Tensor(context.saved(0)?);
-        let masked = [[condition, grad.into(), 0.0.into()], [condition, 0.0.into(), grad.into()]];
-        let tensors = (0..2).filter_map(|side| Some((self.0.input(side)?, masked[side])));
-        tensors
-            .map(|(input, masked)| context.gradient(input, |_| IF_ELSE.to(grad.dtype(), masked)))
-            .collect()
+        let condition = context.saved(0)?;
+        let masked =
+            |side| if side == 0 { condition.if_else(grad, 0) } else { condition.if_else(0, grad) };
+        let tensors = (0..2).filter_map(|side| Some((self.0.input(side)?, side)));
+        tensors.map(|(input, side)| context.gradient(input, |_| masked(side))).collect()
     }
 }

@@ -73,15 +73,12 @@ struct Cat(usize);
 
 impl Cat {
     /// Cuts `whole` into consecutive parts of these lengths.
-    fn parts(
-        &self,
-        whole: &Tensor,
-        lengths: impl Iterator<Item = usize>,
-    ) -> impl Iterator<Item = Tensor> {
-        lengths.scan(0, |end, len| {
+    fn parts(&self, whole: &Tensor, lengths: impl Iterator<Item = usize>) -> Result<Vec<Tensor>> {
+        let parts = lengths.scan(0, |end, len| {
             *end += len;
-            Some(whole.view(whole.layout.narrow(self.0, *end - len, len)))
-        })
+            Some(whole.narrow(self.0 as isize, *end - len, len))
+        });
+        parts.collect()
     }
 }
 
@@ -96,11 +93,15 @@ impl Op for Cat {
         shape[self.0] = lengths.clone().fold(0, usize::saturating_add);
         let dtype = inputs.iter().map(Tensor::dtype).fold(DType::U8, DType::promote);
         let out = inputs[0].new_empty(&shape, dtype)?;
-        self.parts(&out, lengths).zip(inputs).try_for_each(|(part, x)| map::copy(x, &part))?;
+        inputs
+            .iter()
+            .zip(self.parts(&out, lengths)?)
+            .try_for_each(|(x, part)| map::copy(x, &part))?;
         Ok(out)
     }
 
     fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
-        Ok(self.parts(grad, context.inputs.iter().map(|x| x.shape[self.0])).map(Some).collect())
+        let lengths = context.inputs.iter().map(|x| x.shape[self.0]);
+        Ok(self.parts(grad, lengths)?.into_iter().map(Some).collect())
     }
 }

@@ -15,13 +15,18 @@ static HUBER: Binary = Binary::new(
     } else {
         delta * (x.abs() - 0.5 * delta)
     }),
-    OfBoth(&function!("huber_grad", |grad, x, delta| grad * lesser(greater(x, -delta), delta))),
+    OfBoth(
+        &function!("huber_grad", |grad, x, delta| grad * lesser(greater(x, -delta), delta)),
+        |grad, x, delta| grad * x.maximum((-delta)?)?.minimum(delta),
+    ),
     One,
 );
 static BCE: Binary = Binary::new(
     &function!("bce", |x, y| greater(x, 0.0) - x * y + (-x.abs()).exponential().ln_1p()),
-    OfBoth(&function!("bce_logit_grad", |grad, x, y| grad * (sigmoid(x).0 - y))),
-    Of(&function!("bce_target_grad", |grad, x| -grad * x), 0),
+    OfBoth(&function!("bce_logit_grad", |grad, x, y| grad * (sigmoid(x).0 - y)), |grad, x, y| {
+        grad * (x.sigmoid()? - y)
+    }),
+    Of(0, &function!("bce_target_grad", |grad, x| -grad * x), |grad, x| -grad * x),
 );
 
 /// Returns the mean of the `terms` that are computed from the widened prediction. The shapes do not

@@ -20,11 +20,14 @@ mod norm;
 mod paged;
 mod pointwise;
 mod reduce;
+mod resize;
 mod rotary;
 mod round;
 mod sample;
 mod view;
 mod window;
+
+use std::sync::Arc;
 
 pub use activation::{Activation, swiglu};
 pub use attention::Attention;
@@ -35,8 +38,8 @@ pub use join::{cat, stack};
 pub use loss::{bce_with_logits, huber_loss, l1_loss, mse_loss};
 pub use matmul::{Affine, linear, mlp};
 pub use matvec::Packed;
-pub(crate) use norm::normalize;
-pub use norm::{layer_norm, rms_norm};
+pub use norm::{group_norm, layer_norm, rms_norm};
+pub(crate) use norm::{normalize, require_groups};
 pub use paged::{KvCache, Paged};
 pub use pointwise::Operand;
 pub use reduce::{Axes, keep};
@@ -48,41 +51,57 @@ use crate::autograd::{self, Backward, Forward, Gradients, Input, Op};
 use crate::base::error::require;
 use crate::base::shape::Dims;
 use crate::tensor::Context;
+use crate::tensor::reduce::sum_to;
 use crate::{Result, Tensor};
 
 /// The advice that ends an error about inputs of different dtypes.
 const CAST_ADVICE: &str = "cast with to_dtype, or use autocast, which casts all floats but f64";
 
 /// Applies an op that is linear in its one input, so that its backward pass needs nothing saved.
+/// A second derivative calls `forward` on other tensors of the same shape, with any strides.
 fn linear_map(
     name: &'static str,
     x: &Tensor,
     forward: impl Fn(&Tensor) -> Result<Tensor> + Send + Sync + 'static,
     backward: impl Fn(&Tensor, &Input) -> Result<Tensor> + Send + Sync + 'static,
 ) -> Result<Tensor> {
-    struct LinearMap<F, B> {
-        name: &'static str,
-        forward: F,
-        backward: B,
-    }
-    impl<F, B> Op for LinearMap<F, B>
-    where
-        F: Fn(&Tensor) -> Result<Tensor> + Send + Sync + 'static,
-        B: Fn(&Tensor, &Input) -> Result<Tensor> + Send + Sync + 'static,
-    {
-        fn name(&self) -> &'static str {
-            self.name
-        }
+    autograd::apply(
+        LinearMap { name, forward: Arc::new(forward), backward: Arc::new(backward) },
+        &[x],
+    )
+}
 
-        fn forward(&self, inputs: &[Tensor], _: &mut Forward) -> Result<Tensor> {
-            (self.forward)(&inputs[0])
-        }
+type Map = dyn Fn(&Tensor) -> Result<Tensor> + Send + Sync;
+type Transpose = dyn Fn(&Tensor, &Input) -> Result<Tensor> + Send + Sync;
 
-        fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
-            Ok(vec![context.gradient(0, |input| (self.backward)(grad, input))?])
-        }
+struct LinearMap {
+    name: &'static str,
+    forward: Arc<Map>,
+    backward: Arc<Transpose>,
+}
+
+impl Op for LinearMap {
+    fn name(&self) -> &'static str {
+        self.name
     }
-    autograd::apply(LinearMap { name, forward, backward }, &[x])
+
+    fn forward(&self, inputs: &[Tensor], _: &mut Forward) -> Result<Tensor> {
+        (self.forward)(&inputs[0])
+    }
+
+    fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
+        Ok(vec![context.gradient(0, |input| (self.backward)(grad, input))?])
+    }
+
+    /// The backward pass is a linear map too, and its own backward pass is the forward one.
+    fn differentiable_backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
+        let input = context.inputs[0].widened();
+        let forward = self.forward.clone();
+        let backward = self.backward.clone();
+        let transpose =
+            move |grad: &Tensor| sum_to(&backward(grad, &input)?, &input.shape, input.dtype);
+        Ok(vec![Some(linear_map(self.name, grad, transpose, move |x, _| forward(x))?)])
+    }
 }
 
 /// Checks an axis of `x` and returns its index. A negative axis counts from the end.

@@ -1,13 +1,13 @@
 //! The two ops behind every elementwise function. Each function is a [`Unary`] or a [`Binary`],
 //! which gives the formulas of its value and its gradients. `kernels/elementwise.cu` has the same
-//! formulas.
+//! formulas. Second derivatives have no kernels, and are closures of tensor ops.
 
 use smallvec::SmallVec;
 
 use super::require_float;
 use crate::autograd::{self, Backward, Forward, Gradients, Op};
 use crate::tensor::Context;
-use crate::tensor::map::{Function, Input};
+use crate::tensor::map::{Function, Input, PRODUCT};
 use crate::{DType, Result, Tensor};
 
 /// An argument of an operator or of another elementwise function, which is a tensor or a number.
@@ -137,12 +137,32 @@ pub(super) struct Unary {
     /// output too, so the input then need not be kept.
     pub saves_output: bool,
     pub output: OutputDType,
+    /// Computes the second derivative from the input. A piecewise linear function has none.
+    pub curvature: Option<fn(&Tensor) -> Result<Tensor>>,
 }
 
 impl Unary {
-    /// Describes a function that saves its input and keeps its dtype.
-    pub const fn new(value: &'static Function<1>, gradient: &'static Function<2>) -> Self {
-        Self { value, gradient, saves_output: false, output: OutputDType::Same }
+    /// Describes a piecewise linear function that saves its input and keeps its dtype.
+    pub const fn piecewise_linear(
+        value: &'static Function<1>,
+        gradient: &'static Function<2>,
+    ) -> Self {
+        Self { value, gradient, saves_output: false, output: OutputDType::Same, curvature: None }
+    }
+
+    /// Describes any other function that saves its input and keeps its dtype.
+    pub const fn new(
+        value: &'static Function<1>,
+        gradient: &'static Function<2>,
+        curvature: fn(&Tensor) -> Result<Tensor>,
+    ) -> Self {
+        Self { curvature: Some(curvature), ..Self::piecewise_linear(value, gradient) }
+    }
+
+    /// Computes the input's gradient from `grad` and the `saved` tensor, within the graph.
+    pub fn apply_gradient(&'static self, grad: &Tensor, saved: &Tensor) -> Result<Tensor> {
+        let saved = if self.curvature.is_some() { saved.clone() } else { saved.detach() };
+        autograd::apply(UnaryGradient(self), &[grad, &saved])
     }
 
     pub fn apply(&'static self, x: &Tensor) -> Result<Tensor> {
@@ -173,21 +193,52 @@ impl Op for UnaryOp {
         let inputs = [grad, context.saved(0)?];
         Ok(vec![context.gradient(0, |x| self.unary.gradient.to(x.dtype, inputs))?])
     }
+
+    fn differentiable_backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
+        Ok(vec![Some(self.unary.apply_gradient(grad, context.saved(0)?)?)])
+    }
+}
+
+/// The op of [`Unary::apply_gradient`], which computes grad·f′(x) from the inputs grad and x.
+struct UnaryGradient(&'static Unary);
+
+impl Op for UnaryGradient {
+    fn name(&self) -> &'static str {
+        self.0.gradient.name
+    }
+
+    fn forward(&self, inputs: &[Tensor], context: &mut Forward) -> Result<Tensor> {
+        context.save_for(1, &inputs[0]);
+        context.save(&inputs[1]);
+        self.0.gradient.to(inputs[0].dtype(), [&inputs[0], &inputs[1]])
+    }
+
+    fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
+        let x = context.saved(1)?;
+        let of_x = |curvature: fn(&Tensor) -> Result<Tensor>| {
+            context.gradient(1, |_| grad * context.saved(0)? * curvature(x)?)
+        };
+        Ok(vec![
+            context.gradient(0, |_| self.0.apply_gradient(grad, x))?,
+            self.0.curvature.map_or(Ok(None), of_x)?,
+        ])
+    }
 }
 
 /// How the gradient of one side of a [`Binary`] is computed from `grad`, the result's gradient.
+/// Each f is given twice: as a kernel, and as tensor ops for second derivatives.
 #[derive(Clone, Copy)]
 pub(super) enum Derivative {
     /// The gradient is `grad`. This also serves for a side that is always a number.
     One,
-    /// The gradient is f(`grad`, this number).
-    Constant(&'static Function<2>, f64),
+    /// The gradient is −`grad`.
+    MinusOne,
     /// The gradient is f(`grad`, the side with this index).
-    Of(&'static Function<2>, usize),
+    Of(usize, &'static Function<2>, fn(&Tensor, &Tensor) -> Result<Tensor>),
     /// The gradient is f(`grad`, left, right).
-    OfBoth(&'static Function<3>),
+    OfBoth(&'static Function<3>, fn(&Tensor, &Tensor, &Tensor) -> Result<Tensor>),
     /// The gradient is f(`grad`, right, left).
-    OfSwapped(&'static Function<3>),
+    OfSwapped(&'static Function<3>, fn(&Tensor, &Tensor, &Tensor) -> Result<Tensor>),
 }
 
 /// A function of two operands.
@@ -235,9 +286,9 @@ impl Op for BinaryOp {
         let Self { binary, sides } = self;
         // A side is saved only if the gradient of a tracked side reads it.
         let reads = |of: usize, side: usize| match binary.derivatives[of] {
-            Derivative::One | Derivative::Constant(..) => false,
-            Derivative::Of(_, read) => read == side,
-            Derivative::OfBoth(_) | Derivative::OfSwapped(_) => true,
+            Derivative::One | Derivative::MinusOne => false,
+            Derivative::Of(read, ..) => read == side,
+            Derivative::OfBoth(..) | Derivative::OfSwapped(..) => true,
         };
         let tracked =
             [0, 1].map(|side| sides.input(side).is_some_and(|input| context.tracks(input)));
@@ -253,32 +304,46 @@ impl Op for BinaryOp {
     }
 
     fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
-        let Self { binary, sides } = self;
-        let side = |side| sides.get(side, |slot| context.saved(slot));
-        let gradient = |(slope, input)| {
-            context.gradient(input, |x| {
-                // Terms that are still to be summed over a broadcast are not rounded first.
-                let dtype = if x.shape() == grad.shape() { x.dtype } else { x.dtype.wide() };
-                match slope {
-                    Derivative::One => Ok(grad.clone()),
-                    Derivative::Constant(function, number) => {
-                        function.to(dtype, [grad.into(), Input::Number(number)])
-                    }
-                    Derivative::Of(function, read) => {
-                        function.to(dtype, [grad.into(), side(read)?])
-                    }
-                    Derivative::OfBoth(function) => {
-                        function.to(dtype, [grad.into(), side(0)?, side(1)?])
-                    }
-                    Derivative::OfSwapped(function) => {
-                        function.to(dtype, [grad.into(), side(1)?, side(0)?])
-                    }
-                }
-            })
+        let side = |side| self.sides.get(side, |slot| context.saved(slot));
+        self.gradients(context, |derivative, x| {
+            // Terms that are still to be summed over a broadcast are not rounded first.
+            let dtype = if x.shape() == grad.shape() { x.dtype } else { x.dtype.wide() };
+            match derivative {
+                Derivative::One => Ok(grad.clone()),
+                Derivative::MinusOne => PRODUCT.to(dtype, [grad.into(), Input::Number(-1.0)]),
+                Derivative::Of(read, f, _) => f.to(dtype, [grad.into(), side(read)?]),
+                Derivative::OfBoth(f, _) => f.to(dtype, [grad.into(), side(0)?, side(1)?]),
+                Derivative::OfSwapped(f, _) => f.to(dtype, [grad.into(), side(1)?, side(0)?]),
+            }
+        })
+    }
+
+    fn differentiable_backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
+        let side = |side| match self.sides.get(side, |slot| context.saved(slot))? {
+            Input::Tensor(x) => Ok(x.clone()),
+            Input::Number(number) => Tensor::full(number, &[], grad.dtype(), grad.device()),
         };
-        (0..2)
-            .filter_map(|side| Some((binary.derivatives[side], sides.input(side)?)))
-            .map(gradient)
-            .collect()
+        self.gradients(context, |derivative, _| match derivative {
+            Derivative::One => Ok(grad.clone()),
+            Derivative::MinusOne => -grad,
+            Derivative::Of(read, _, f) => f(grad, &side(read)?),
+            Derivative::OfBoth(_, f) => f(grad, &side(0)?, &side(1)?),
+            Derivative::OfSwapped(_, f) => f(grad, &side(1)?, &side(0)?),
+        })
+    }
+}
+
+impl BinaryOp {
+    /// Calls `compute` for each side whose gradient is wanted.
+    fn gradients(
+        &self,
+        context: &Backward,
+        compute: impl Fn(Derivative, &autograd::Input) -> Result<Tensor>,
+    ) -> Result<Gradients> {
+        let tensors = (0..2).filter_map(|side| Some((side, self.sides.input(side)?)));
+        let gradient = |(side, input): (usize, usize)| {
+            context.gradient(input, |x| compute(self.binary.derivatives[side], x))
+        };
+        tensors.map(gradient).collect()
     }
 }

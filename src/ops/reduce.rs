@@ -158,7 +158,7 @@ impl Op for MinMax {
 
     fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
         let chosen = context.saved(0)?.eq(self.reduction.indices(grad)?)?;
-        Ok(vec![Some(chosen.if_else(grad.reshaped(&self.reduction.kept)?, 0)?)])
+        Ok(vec![Some(chosen.if_else(grad.reshape(&self.reduction.kept)?, 0)?)])
     }
 }
 

@@ -150,9 +150,12 @@ impl Tensor {
         if shape == self.shape() {
             return Ok(self.clone());
         }
-        let misfit = || Error::op("broadcast_to", format!("{self:?} cannot fill {shape:?}"));
-        let layout = shape::count(shape).and(self.layout.broadcast_to(shape)).ok_or_else(misfit)?;
-        linear_map("broadcast_to", self, move |x| Ok(x.view(layout.clone())), |g, _| Ok(g.clone()))
+        let shape = Dims::from_slice(shape);
+        let repeat = move |x: &Self| {
+            let misfit = || Error::op("broadcast_to", format!("{x:?} cannot fill {shape:?}"));
+            Ok(x.view(shape::count(&shape).and(x.layout.broadcast_to(&shape)).ok_or_else(misfit)?))
+        };
+        linear_map("broadcast_to", self, repeat, |grad, _| Ok(grad.clone()))
     }
 
     /// Converts the elements to `dtype`. Floats round to nearest, and become infinite past the

@@ -226,7 +226,7 @@ fn signature<const N: usize>(optimizer: &Optimizer, batches: &[[Tensor; N]]) -> 
         (eval_mode, no_grad, portable_kernels, module),
         optimizer.recipe().hash_key(),
         (groups.hash_settings(), clip_norm.to_bits(), rounding_rng, stats_level),
-        batches.len(),
+        (batches.len(), optimizer.sums_losses),
         Vec::from_iter(batches.as_flattened().iter().map(|x| (x.shape(), x.dtype()))),
     ))
 }

@@ -31,6 +31,7 @@ impl Optimizer {
         Self {
             groups,
             amax_history,
+            sums_losses: self.sums_losses,
             stats_level: StatsLevel::GradsOnly,
             ..Self::new([], Sgd::new(0.0))
         }

@@ -32,6 +32,8 @@ pub struct GradBuffers {
     /// micro-batch needs no kernel to multiply its gradients.
     unit: f64,
     accumulation_steps: u32,
+    /// Whether the passes count as one micro-batch of weight 1, so that nothing divides their sum.
+    sums_losses: bool,
     /// The sum over the ranks, if a backward pass has begun it. It takes gradients out of `sums`.
     reducer: Option<GradReducer>,
 }
@@ -51,8 +53,8 @@ fn add_to(sum: &mut Option<Tensor>, x: &Tensor, factor: f64) -> Result<()> {
 
 impl GradBuffers {
     /// Makes empty buffers. `keeps_local` asks for [`GradSums::local`].
-    pub fn new(parameters: usize, keeps_local: bool) -> Self {
-        let mut buffers = Self::default();
+    pub fn new(parameters: usize, keeps_local: bool, sums_losses: bool) -> Self {
+        let mut buffers = Self { sums_losses, ..Self::default() };
         buffers.resize(parameters);
         if keeps_local {
             buffers.sums.local = vec![None; parameters];
@@ -125,7 +127,8 @@ impl GradBuffers {
         if let Some(reducer) = reducer {
             self.reducer.insert(reducer).mark_ready(.., gradients, self.unit)?;
         }
-        self.sums.weight += factor;
+        self.sums.weight =
+            if self.sums_losses { self.unit.recip() } else { self.sums.weight + factor };
         let loss = loss.copied(loss.dtype())?.moved(scale.device())?.reshaped(&[])?;
         add_to(&mut self.sums.loss, &loss, factor)
     }

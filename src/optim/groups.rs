@@ -10,8 +10,8 @@ use super::scaler::GradScaler;
 use super::update::{QueuedStep, launch_fused};
 use super::{Rule, Sgd, Update, UpdateStats, hash_of};
 use crate::base::error::require;
-use crate::tensor::Role;
 use crate::tensor::pinned::require_gpu;
+use crate::tensor::{Role, kept};
 use crate::{DType, Device, Error, Format, Parameter, Precision, Result, Tensor};
 
 /// The parameters of an optimizer, with their state and with each group's rule.
@@ -32,6 +32,7 @@ debug_with!([] ParamGroups, rules);
 
 impl ParamGroups {
     pub fn add(&mut self, parameters: Vec<Parameter>, rule: Rule) {
+        parameters.iter().for_each(Parameter::join_optimizer);
         self.params.extend(parameters.into_iter().map(|x| ParamState::new(x, self.rules.len())));
         self.rules.push(rule);
     }
@@ -77,6 +78,11 @@ impl ParamGroups {
 
     pub fn keep_in_fp32(&mut self, parameter: &Parameter) {
         Arc::make_mut(self.kept_in_fp32.get_or_insert_default()).insert(parameter.id());
+    }
+
+    /// Makes autocast scopes that are not this optimizer's keep the same modules in FP32.
+    pub fn announce_kept(&self) {
+        kept::announce(self.params.iter().map(|x| x.parameter.id()), self.kept_in_fp32.as_deref());
     }
 
     pub fn kept_in_fp32(&self) -> Option<&Arc<HashSet<u64>>> {

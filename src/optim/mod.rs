@@ -74,6 +74,7 @@ pub use schedule::Schedule;
 pub(crate) use stats::{CommStats, StatsLevel, StepReport, UpdateStats, WeightChange};
 
 use crate::autograd::backward::{passes_through, ran_in, was_emulated};
+use crate::autograd::require_trainable;
 use crate::base::error::require;
 use crate::checkpoint::contents::Settings;
 use crate::device::is_dry;
@@ -96,7 +97,7 @@ fn hash_of(value: impl Hash) -> u64 {
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Step {
-    /// The weighted mean of the losses given to `backward`.
+    /// The weighted mean of the losses given to `backward`, or [their sum](Optimizer::sum_losses).
     pub loss: f64,
     /// The norm of all gradients, unscaled and before clipping.
     pub grad_norm: f64,
@@ -145,6 +146,8 @@ pub struct Optimizer {
     parallel: DataParallel,
     schedule: Schedule,
     clip_norm: f64,
+    /// Whether a step uses the sum of its backward passes, and not their mean.
+    sums_losses: bool,
     precision: Precision,
     /// The random stream from which updates take their stochastic roundings.
     rounding_rng: RoundingRng,
@@ -179,6 +182,7 @@ impl Optimizer {
             parallel: DataParallel::new(),
             schedule: Schedule::constant(),
             clip_norm: 0.0,
+            sums_losses: false,
             precision: Precision::FP32,
             rounding_rng: RoundingRng::series(),
             amax_history: OnceLock::new(),
@@ -202,6 +206,7 @@ impl Optimizer {
         let distinct = Vec::from_iter(parameters.into_iter().filter(|x| seen.insert(x.id())));
         self.parallel.register(&distinct);
         self.groups.add(distinct, rule.into());
+        self.announce_kept();
         self.amax_history.take();
         self.gradients.iter_mut().for_each(|buffers| buffers.resize(self.groups.params().len()));
         self
@@ -256,6 +261,23 @@ impl Optimizer {
         Self { clip_norm, ..self }
     }
 
+    /// Sets whether a step uses the sum of the losses that `backward` was given, as PyTorch does, and
+    /// not their mean. [Ranks](crate::ranks) are averaged either way.
+    ///
+    /// ```
+    /// # use halfstep::optim::{Optimizer, Sgd};
+    /// # let w = halfstep::Parameter::new(&halfstep::Tensor::randn(&[], halfstep::Device::Cpu)?)?;
+    /// let mut optimizer = Optimizer::new([w.clone()], Sgd::new(0.1)).sum_losses(true);
+    /// for slope in [1.0, 3.0] {
+    ///     optimizer.backward(&(w.value() * slope)?)?;
+    /// }
+    /// assert_eq!(optimizer.step()?.grad_norm, 4.0);
+    /// # Ok::<(), halfstep::Error>(())
+    /// ```
+    pub fn sum_losses(self, sums_losses: bool) -> Self {
+        Self { sums_losses, ..self }
+    }
+
     /// Sets the recipe, which governs [`autocast`](Self::autocast), the loss scale, and the formats
     /// of the weights and the moments.
     ///
@@ -270,12 +292,21 @@ impl Optimizer {
     }
 
     /// Exempts the modules of these parameters from the recipe. The ops that belong to those
-    /// modules run in FP32, and their weights and moments stay FP32.
+    /// modules run in FP32 under any autocast, and their weights and moments stay FP32.
     /// [`Module::parameters_matching`](crate::nn::Module::parameters_matching) finds parameters by
     /// path.
     pub fn keep_fp32(mut self, parameters: impl IntoIterator<Item = Parameter>) -> Self {
         parameters.into_iter().for_each(|parameter| self.groups.keep_in_fp32(&parameter));
+        self.announce_kept();
         self
+    }
+
+    /// Of several optimizers of one model, the latest to be set up or used says what stays in FP32.
+    /// The lab's stand-in has no say.
+    fn announce_kept(&self) {
+        if !self.is_grads_only() {
+            self.groups.announce_kept();
+        }
     }
 
     /// Sets whether the optimizer's state is kept in pinned host memory. Each parameter's state is
@@ -323,6 +354,7 @@ impl Optimizer {
         // Errors are ignored here, because `backward` meets them again and reports them.
         let scale =
             self.apply_recipe().ok().and(self.scaler.mode()).and_then(|_| self.scale().ok());
+        self.announce_kept();
         let kept_in_fp32 = self.groups.kept_in_fp32().cloned();
         let amax_history = self.amax_history().ok().flatten().cloned();
         Context {
@@ -346,7 +378,8 @@ impl Optimizer {
     }
 
     /// Adds the gradients of `loss` for this optimizer's parameters, and for no others. After
-    /// several calls, `step` uses their mean, so there is no need to divide the loss.
+    /// several calls, `step` uses their mean, so there is no need to divide the loss. For their
+    /// sum, see [`sum_losses`](Self::sum_losses).
     ///
     /// ```
     /// # use halfstep::optim::{Optimizer, Sgd};
@@ -382,6 +415,10 @@ impl Optimizer {
             "backward",
             "a step that the lab may replay can use only the optimizer that its closure is given"
         );
+        if !self.is_grads_only() {
+            let params = self.groups.params();
+            require_trainable(loss, |id| params.iter().any(|x| x.parameter.id() == id))?;
+        }
         self.apply_recipe()?;
         self.amax_history()?;
         require!(loss.len() == 1, "backward", "the loss must have one element, not be {loss:?}");
@@ -420,7 +457,7 @@ impl Optimizer {
             Wait::OtherRanks.take();
         }
         let keeps_local = self.is_distributed() && self.stats_level == StatsLevel::Detail;
-        Ok(GradBuffers::new(self.groups.params().len(), keeps_local))
+        Ok(GradBuffers::new(self.groups.params().len(), keeps_local, self.sums_losses))
     }
 
     /// Notes how the first forward pass ran, and warns if none of its ops ran in the recipe's format.
@@ -501,7 +538,8 @@ impl Optimizer {
             let value = format!("{}, decay {}", rule.inner.stored_name(), rule.weight_decay);
             (format!("the rule of group {i}"), value)
         });
-        rules.chain(own).collect()
+        let summing = ("the optimizer's reduction of losses".to_owned(), "sum".to_owned());
+        rules.chain(own).chain(self.sums_losses.then_some(summing)).collect()
     }
 
     /// Converts the parameters to the recipe's weight format, unless that has been done.

@@ -35,9 +35,14 @@ impl Schedule {
     /// Follows a cosine from the base rate down to a tenth of it at update `updates`, and stays
     /// there.
     pub fn cosine(updates: u64) -> Self {
+        Self::cosine_to(updates, 0.1)
+    }
+
+    /// Follows a cosine down to `floor` times the base rate. PyTorch's schedules end at 0.
+    pub fn cosine_to(updates: u64, floor: f64) -> Self {
         let curve = move |update: u64, warmup: u64| {
             let progress = (update - warmup) as f64 / updates.saturating_sub(warmup) as f64;
-            0.1 + 0.45 * (1.0 + (std::f64::consts::PI * progress.min(1.0)).cos())
+            floor + (1.0 - floor) / 2.0 * (1.0 + (std::f64::consts::PI * progress.min(1.0)).cos())
         };
         Self { warmup: 0, curve: Arc::new(curve) }
     }
@@ -75,5 +80,6 @@ mod tests {
         }
         assert_eq!([1, 2, 9].map(|u| Schedule::constant().warmup(2).factor(u)), [0.5, 1.0, 1.0]);
         assert_eq!(Schedule::cosine(2).warmup(2).factor(3), 0.1);
+        assert_eq!([5, 10].map(|u| Schedule::cosine_to(10, 0.0).factor(u)), [0.5, 0.0]);
     }
 }

@@ -8,8 +8,8 @@ use std::collections::HashSet;
 use std::fmt;
 use std::sync::Arc;
 
-use super::Tensor;
 use super::round::history::AmaxHistory;
+use super::{Tensor, kept};
 use crate::base::random::RngState;
 use crate::base::scoped::{self, OnDrop};
 use crate::{DType, Format, Part, Precision};
@@ -85,6 +85,10 @@ pub(crate) struct Context {
     pub widen_outputs: bool,
     /// Whether ops are called by another op or by the optimizer, and not by the user's model.
     pub inside_op: bool,
+    /// The name of the op whose backward pass is being recorded, for a second derivative.
+    pub differentiating: Option<&'static str>,
+    /// Whether this is inside a closure of `Sequential::map`, whose parameters no module lists.
+    pub in_closure: bool,
     /// Whether the tuner is timing kernels, which must then not be tuned in turn.
     pub tuning: bool,
     pub rng: RngState,
@@ -153,6 +157,12 @@ impl Context {
     /// Whether the module of the parameter with this id stays in FP32.
     pub fn is_kept_in_fp32(&self, parameter: u64) -> bool {
         self.kept_in_fp32.as_ref().is_some_and(|kept| kept.contains(&parameter))
+            || kept::status(parameter) == Some(true)
+    }
+
+    /// Whether any module stays in FP32 in the model that has the parameter with this id.
+    pub fn keeps_any_beside(&self, parameter: u64) -> bool {
+        self.kept_in_fp32.is_some() || kept::status(parameter).is_some()
     }
 
     /// The context of an op on `inputs`. The op belongs to the module of the parameter that it reads,
@@ -163,8 +173,8 @@ impl Context {
         let of_parameter = inputs.iter().find_map(|x| x.owner());
         context.module =
             of_parameter.or(context.module).or_else(|| inputs.iter().find_map(|x| x.module));
-        let is_kept = context.module.is_some_and(|id| context.is_kept_in_fp32(id));
-        if is_kept && context.autocast.is_some() {
+        let is_kept = |id| context.is_kept_in_fp32(id);
+        if context.autocast.is_some() && context.module.is_some_and(is_kept) {
             return context.with_autocast(Precision::FP32);
         }
         context
@@ -192,6 +202,7 @@ impl Context {
 ///
 /// Scopes nest, so `autocast(Precision::FP32, …)` makes an FP32 island in a 16-bit model. For
 /// training, use [`Optimizer::autocast`](crate::optim::Optimizer::autocast), which also scales the loss.
+/// Modules that an optimizer [keeps in FP32](crate::optim::Optimizer::keep_fp32) stay so in either.
 ///
 /// ```
 /// use halfstep::{DType, Device, Precision, Tensor, autocast};

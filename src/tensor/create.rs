@@ -91,6 +91,7 @@ impl Tensor {
 
     /// Returns the elements in row-major order, converted to `T` if they are of another type.
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        self.require_unrecorded()?;
         let source = if T::DTYPE == DType::F64 { self.moved(Device::Cpu)? } else { self.detach() };
         let dense = source.dense(T::DTYPE)?;
         let mut values = vec![T::zeroed(); self.len()];

@@ -8,6 +8,7 @@ pub(crate) mod capture;
 pub(crate) mod context;
 mod create;
 pub(crate) mod host;
+pub(crate) mod kept;
 pub(crate) mod kernel_choice;
 pub(crate) mod launch;
 pub(crate) mod map;
@@ -107,6 +108,16 @@ impl Tensor {
     /// Returns the same values cut off from the graph, so that no gradient flows through them.
     pub fn detach(&self) -> Self {
         self.view(self.layout.clone())
+    }
+
+    /// Fails if code that bypasses the graph is about to read this tensor while a backward pass is
+    /// recorded, since a second derivative would silently leave out that part.
+    pub(crate) fn require_unrecorded(&self) -> Result<()> {
+        let op = Context::read(|context| context.differentiating.filter(|_| !context.inside_op));
+        let Some(op) = op.filter(|_| self.node.is_some()) else { return Ok(()) };
+        let reason = "its backward pass reads a tensor's elements itself, so it has no second \
+                      derivative; implement differentiable_backward with tensor ops";
+        Err(Error::op(op, reason))
     }
 
     pub(crate) fn without_module(self) -> Self {

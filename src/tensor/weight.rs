@@ -8,4 +8,6 @@ pub(crate) struct Weight {
     /// This counts the writes, so that recomputation notices a weight that has changed.
     pub version: u64,
     pub frozen: bool,
+    /// Whether the parameter has joined an optimizer.
+    pub has_optimizer: bool,
 }

@@ -187,10 +187,10 @@ fn tensors_print_readably() {
 }
 
 #[test]
-fn a_second_derivative_is_refused_by_name() {
+fn a_second_derivative_of_plain_gradients_names_the_cure() {
     let x = tensor(&[3.0], &[], Device::Cpu).tracked().unwrap();
     let slope = x.pow(3).unwrap().gradients(&[&x]).unwrap().remove(0);
-    assert_refused((&slope + &x).unwrap().gradients(&[&x]), &["second derivative"]);
+    assert_refused((&slope + &x).unwrap().gradients(&[&x]), &["gradients_with_graph"]);
     assert_eq!(gradient(&(slope.detach() * &x).unwrap(), &x), [27.0]);
 }
 

@@ -22,6 +22,7 @@ mod modules;
 mod moments;
 mod ops;
 mod optimizer;
+mod ported;
 mod published;
 #[cfg(feature = "mpi")]
 mod ranks;
@@ -32,6 +33,7 @@ mod report_files;
 mod rows;
 mod safe_defaults;
 mod scaled;
+mod second_order;
 #[cfg(feature = "cli")]
 mod text;
 mod watcher;

@@ -5,6 +5,7 @@ mod attention;
 mod decoding;
 mod elementwise;
 mod fused;
+mod images;
 mod layers;
 mod shapes;
 
@@ -29,6 +30,8 @@ pub fn rows() -> Vec<Row> {
             [[5, 3, 7], [11, 131, 300], [2100, 8, 70], [3, 4, 1100]].map(layers::embedding).into(),
         ),
         ("norm", layers::norms()),
+        ("group_norm", [([2, 6, 5], 3), ([1, 4, 33], 1)].map(images::group_norm).into()),
+        ("resize", images::resizings()),
         ("cross_entropy", layers::cross_entropies()),
         ("matmul", layers::matmuls()),
         ("linear", layers::linears()),

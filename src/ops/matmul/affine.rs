@@ -13,8 +13,8 @@ use super::{Epilogue, Gemm, gradient, require_weight};
 use crate::autograd::{self, Backward, Cast, Forward, GradientUse, Gradients, Op};
 use crate::base::error::require;
 use crate::base::shape::Dims;
-use crate::ops::{Activation, Packed, matvec};
-use crate::{DType, Part, Result, Tensor};
+use crate::ops::{Activation, Packed, matvec, rows_and_width};
+use crate::{DType, Error, Part, Result, Tensor};
 
 const NAME: &str = "linear";
 
@@ -68,11 +68,18 @@ pub fn mlp(x: &Tensor, up: &Affine, activation: Activation, down: &Affine) -> Re
     if up.row_by_row || down.row_by_row {
         return down.apply(&activation.apply(&up.apply(x)?)?);
     }
-    let derivative = Arc::default();
+    let shared = Arc::<Mutex<Hidden>>::default();
     let next = down.as_part(|| fp8::input_request(&down.weight))?.map(Box::new);
-    let hidden = up.run(x, Fusion::Activation(activation, Arc::clone(&derivative), next), None)?;
-    let derivative = derivative.lock().take();
-    down.run(&hidden, Fusion::ActivationGrad, derivative.as_ref())
+    let hidden = up.run(x, Fusion::Activation(activation, shared.clone(), next), None)?;
+    let Hidden { derivative, input } = std::mem::take(&mut *shared.lock());
+    let tensors = [input.as_ref(), Some(&up.weight), up.bias.as_ref()];
+    let first = FirstLayer {
+        activation,
+        packed: up.packed.clone(),
+        has_bias: up.bias.is_some(),
+        tensors: Mutex::new(tensors.into_iter().map_while(|x| x.map(Tensor::detach)).collect()),
+    };
+    down.run(&hidden, Fusion::ActivationGrad(Box::new(first)), derivative.as_ref())
 }
 
 impl Affine {
@@ -155,9 +162,43 @@ enum Fusion {
     /// The first layer activates its result, and leaves the activation's derivative in the mutex.
     /// The gradient that it receives has been multiplied by that derivative already. In FP8, it
     /// also starts on the second layer's request to quantize that result.
-    Activation(Activation, Arc<Mutex<Option<Tensor>>>, Option<Box<Request>>),
+    Activation(Activation, Arc<Mutex<Hidden>>, Option<Box<Request>>),
     /// The second layer takes the derivative as its last input, and multiplies dX by it.
-    ActivationGrad,
+    ActivationGrad(Box<FirstLayer>),
+}
+
+/// What the first layer of an MLP leaves for the second.
+#[derive(Default)]
+struct Hidden {
+    derivative: Option<Tensor>,
+    /// The first layer's input, as it multiplied it. There is none in FP8.
+    input: Option<Tensor>,
+}
+
+/// What the second layer of an MLP needs for a second derivative, which runs the first layer again.
+struct FirstLayer {
+    activation: Activation,
+    packed: Option<Packed>,
+    has_bias: bool,
+    /// Its input, its weight and any bias. The forward pass moves them to the slots from 3 on.
+    tensors: Mutex<Vec<Tensor>>,
+}
+
+impl FirstLayer {
+    /// Computes the values that the activation took.
+    fn preactivation(&self, context: &Backward) -> Result<Tensor> {
+        let saved = |slot| context.saved(slot).map(Tensor::detach).map_err(|_| no_fp8_curvature());
+        let bias = self.has_bias.then(|| saved(5)).transpose()?;
+        let layer =
+            Affine { packed: self.packed.clone(), ..Affine::new(&saved(4)?, bias.as_ref()) };
+        layer.apply(&saved(3)?)
+    }
+}
+
+fn no_fp8_curvature() -> Error {
+    let reason = "a layer that multiplied on FP8 tensor cores has no second derivative; run it under \
+                  autocast(Precision::BF16, …), or name it in keep_fp32";
+    Error::op(NAME, reason)
 }
 
 /// The op of an [`Affine`]. Inputs 0 and 1 are x and the weight.
@@ -206,8 +247,22 @@ impl Linear {
 
     /// Saves the derivative that the second layer of an MLP takes, after the factors.
     fn save_derivative(&self, inputs: &[Tensor], context: &mut Forward) {
-        let has_derivative = matches!(self.fusion, Fusion::ActivationGrad);
+        let has_derivative = matches!(self.fusion, Fusion::ActivationGrad(_));
         context.save_if(has_derivative && context.tracks(0), &inputs[inputs.len() - 1]);
+    }
+
+    /// Passes the first layer of an MLP on to the second, which saves it. Unless the first weight is
+    /// frozen, its own op has saved the same tensors, so that takes no memory.
+    fn save_first_layer(&self, x: &Tensor, context: &mut Forward) {
+        match &self.fusion {
+            Fusion::None => {}
+            Fusion::Activation(_, shared, _) => _ = shared.lock().input.get_or_insert(x.clone()),
+            Fusion::ActivationGrad(first) => {
+                std::mem::take(&mut *first.tensors.lock())
+                    .iter()
+                    .for_each(|x| context.save_for(0, x));
+            }
+        }
     }
 
     /// Allocates the derivative that the first layer of an MLP writes, and shares it.
@@ -218,7 +273,7 @@ impl Linear {
         let sizes = [1, leading.iter().product(), outputs[0]];
         let derivative = Tensor::empty_aligned(&sizes, dtype, inputs[0].device())?;
         // The watcher may run this op a second time, which must not replace the first result.
-        shared.lock().get_or_insert(derivative.reshaped(&shape)?);
+        shared.lock().derivative.get_or_insert(derivative.reshaped(&shape)?);
         Ok(Some(derivative))
     }
 
@@ -247,6 +302,9 @@ impl Linear {
             if let Fusion::Activation(.., next) = &self.fusion { next.as_deref() } else { None };
         let product = fp8::forward(inputs, bias.as_ref(), epilogue, dtype, next, context)?;
         self.save_derivative(inputs, context);
+        if let Fusion::ActivationGrad(first) = &self.fusion {
+            first.tensors.lock().clear();
+        }
         product.reshaped(&result_shape(inputs))
     }
 
@@ -318,6 +376,7 @@ impl Op for Linear {
         context.save_for(1, &x.values);
         context
             .save_if(packed.is_none() && context.tracks(0), &weight.as_ref().unwrap_or(&x).values);
+        let saved_x = &x.values;
         let x = &x.left(Columns)?;
         let weight = weight.map(|weight| weight.left(Columns)).transpose()?;
         let Some(weight) = weight.as_ref().filter(|_| !self.row_by_row) else {
@@ -327,6 +386,7 @@ impl Op for Linear {
             return product.cast(result_dtype)?.reshaped(&shape);
         };
         self.save_derivative(inputs, context);
+        self.save_first_layer(saved_x, context);
         let derivative = self.empty_derivative(inputs, dtype)?;
         let epilogue = self.epilogue(derivative.as_ref().or(residual.as_ref()));
         Gemm { bias: bias.as_ref(), epilogue, ..Gemm::new(x, &weight.t()?) }
@@ -337,7 +397,7 @@ impl Op for Linear {
 
     fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
         if self.is_fp8.get() == Some(&true) {
-            let has_derivative = matches!(self.fusion, Fusion::ActivationGrad);
+            let has_derivative = matches!(self.fusion, Fusion::ActivationGrad(_));
             let factors = fp8::backward(grad, has_derivative, context)?;
             return self.with_addends(factors, grad, || flattened(grad));
         }
@@ -349,7 +409,7 @@ impl Op for Linear {
             };
             let a = &g.left(Columns)?;
             let b = &weight?.right(Rows)?;
-            let Fusion::ActivationGrad = self.fusion else {
+            let Fusion::ActivationGrad(_) = self.fusion else {
                 return gradient(a, b, x, context.take_earlier(0));
             };
             // The dtypes differ if only one of the two layers is kept in FP32.
@@ -363,5 +423,36 @@ impl Op for Linear {
             gradient(&g.mixed()?.left(Rows)?, &x.right(Rows)?, weight, context.take_earlier(1))
         })?;
         self.with_addends([dgrad, wgrad], grad, || g.for_bias(grad, context, flattened))
+    }
+
+    fn differentiable_backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
+        if self.is_fp8.get() == Some(&true) {
+            return Err(no_fp8_curvature());
+        }
+        let rows = |x: &Tensor| x.reshape(&rows_and_width(NAME, x)?);
+        let input = |i| context.input(i, context.saved(i)?);
+        // The node of an MLP's hidden tensor takes the gradient from before the activation, so it
+        // stands for the values from there.
+        let before = match &self.fusion {
+            Fusion::ActivationGrad(first) if context.inputs[0].is_tracked() => {
+                Some((first.activation, context.input(0, &first.preactivation(context)?)?))
+            }
+            _ => None,
+        };
+        let dgrad = context.gradient(0, |_| {
+            let weight =
+                self.packed.as_ref().map_or_else(|| input(1), |x| x.unpack(grad.dtype()))?;
+            let dx = linear(grad, &weight.t()?, None)?.to_dtype(grad.dtype())?;
+            before
+                .as_ref()
+                .map_or(Ok(dx.clone()), |(activation, x)| activation.apply_gradient(&dx, x))
+        })?;
+        let wgrad = context.gradient(1, |_| {
+            let x =
+                before.as_ref().map_or_else(|| input(0), |(activation, x)| activation.apply(x))?;
+            rows(grad)?.t()?.matmul(&rows(&x)?)
+        })?;
+        let addends = self.bias.iter().chain(&self.residual).map(|_| Some(grad.clone()));
+        Ok([dgrad, wgrad].into_iter().chain(addends).collect())
     }
 }

@@ -144,4 +144,12 @@ impl Op for Matmul {
             })?,
         ])
     }
+
+    fn differentiable_backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
+        let transposed = |i| context.input(i, context.saved(i)?)?.t();
+        Ok(vec![
+            context.gradient(0, |_| grad.matmul(&transposed(1)?))?,
+            context.gradient(1, |_| transposed(0)?.matmul(grad))?,
+        ])
+    }
 }

@@ -1,10 +1,11 @@
-//! Layer norm and RMS norm. RMS norm is layer norm without the mean and the bias.
+//! Layer norm and RMS norm. RMS norm is layer norm without the mean and the bias, and group norm
+//! is a layer norm of each group.
 
 mod cpu;
 mod cuda;
 
 use super::matmul::fp8::quantizer::Pass;
-use super::{require_float, rows_and_width};
+use super::{keep, require_float, rows_and_width, widened};
 use crate::autograd::{self, Backward, Cast, Forward, Gradients, Op};
 use crate::base::error::require;
 use crate::tensor::Context;
@@ -43,6 +44,39 @@ pub fn rms_norm(x: &Tensor, weight: &Tensor, epsilon: f64) -> Result<Tensor> {
     normalize(&[x, weight], epsilon, false)
 }
 
+/// Gives each of `groups` groups of channels of `x`, which is `[batch, channels, …]`, mean 0 and
+/// variance 1. Then it multiplies by `weight` and adds `bias`, both of `[channels]`. Dtypes are as in
+/// [`layer_norm`].
+pub fn group_norm(
+    x: &Tensor,
+    groups: usize,
+    weight: &Tensor,
+    bias: &Tensor,
+    epsilon: f64,
+) -> Result<Tensor> {
+    const NAME: &str = "group_norm";
+    let channels = weight.len();
+    let fits = x.shape().get(1..2) == Some(weight.shape()) && bias.shape() == weight.shape();
+    require!(fits, NAME, "{x:?} is not [batch, channels, …] for {weight:?} and {bias:?}");
+    require_groups(groups, channels)?;
+    let batch = x.shape()[0];
+    let rest = x.shape()[2..].iter().product::<usize>();
+    let width = channels / groups * rest;
+    widened(NAME, x, |x| {
+        let filled = |value| Tensor::full(value, &[width], x.dtype(), x.device());
+        let rows = x.reshape(&[batch, groups, width])?;
+        let standard = layer_norm(&rows, &filled(1.0)?, &filled(0.0)?, epsilon)?;
+        let scaled = (standard.reshape(&[batch, channels, rest])? * weight.unsqueeze(1))?;
+        (scaled + bias.unsqueeze(1))?.reshape(x.shape())
+    })
+}
+
+pub(crate) fn require_groups(groups: usize, channels: usize) -> Result<()> {
+    let divides = groups > 0 && channels.is_multiple_of(groups);
+    require!(divides, "group_norm", "{groups} groups do not divide {channels} channels");
+    Ok(())
+}
+
 /// Computes layer norm if `inputs` is `[x, weight, bias]`, or RMS norm if it is `[x, weight]`.
 /// Under autocast, `rounded` asks for a result in the autocast precision, which spares the next
 /// matmul a cast.
@@ -56,6 +90,13 @@ pub(crate) fn normalize(inputs: &[&Tensor], epsilon: f64, rounded: bool) -> Resu
         _ => None,
     };
     autograd::apply(Norm { centered: inputs.len() == 3, epsilon, dtype, fp8 }, inputs)
+}
+
+/// Divides the last axis of `x` by its root mean square, from other ops. If `is_centered`, the mean is
+/// subtracted first.
+fn standardized(x: &Tensor, is_centered: bool, epsilon: f64) -> Result<Tensor> {
+    let x = if is_centered { (x - x.mean(keep(-1))?)? } else { x.clone() };
+    &x / ((&x * &x)?.mean(keep(-1))? + epsilon)?.sqrt()?
 }
 
 struct Norm {
@@ -191,5 +232,13 @@ impl Op for Norm {
             dx.keep_copy(rounded);
         }
         Ok(vec![Some(dx), Some(totals.narrow(0, 0, 1)?), Some(totals.narrow(0, 1, 1)?)])
+    }
+
+    fn differentiable_backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
+        let [x, weight] = context.saved_all()?;
+        context.composed(grad, &[Some(x), Some(weight), None], |inputs| {
+            let scaled = standardized(&inputs[0], self.centered, self.epsilon)? * &inputs[1];
+            if self.centered { scaled + &inputs[2] } else { scaled }
+        })
     }
 }
