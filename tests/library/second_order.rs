@@ -181,7 +181,7 @@ fn a_rounding_passes_a_second_derivative_straight_through() -> Result<()> {
 fn a_layer_that_multiplied_in_fp8_is_refused_by_name() -> Result<()> {
     let layer = Linear::new(16, 16, Device::Cpu)?;
     let x = Tensor::randn(&[16, 16], Device::Cpu)?.tracked()?;
-    let y = autocast("fp8-tensor+accumulator=hopper".parse()?, || layer.forward(&x))?;
+    let y = autocast("fp8-tensor+accumulator=h100".parse()?, || layer.forward(&x))?;
     assert_refused(y.derivative(&x), &["FP8", "keep_fp32"]);
     Ok(())
 }
