@@ -173,6 +173,10 @@ MAP(huber_grad, f32, 3, a * min_or_nan(max_or_nan(b, -c), c))
 MAP(bce, f32, 2, max_or_nan(a, 0.0f) - a * b + log1pf(expf(-fabsf(a))))
 MAP(bce_logit_grad, f32, 3, a * (sigmoid(b).value - c))
 MAP(bce_target_grad, f32, 2, -a * b)
+MAP(softplus, f32, 1, max_or_nan(a, 0.0f) + log1pf(expf(-fabsf(a))))
+MAP(softplus_grad, f32, 2, a * sigmoid(b).value)
+MAP(floor, f32, 1, floorf(a))
+MAP(lerp, f32, 3, c < 0.5f ? fmaf(c, b - a, a) : fmaf(c - 1, b - a, b))
 
 // Integer arithmetic is done on unsigned numbers, so that overflow wraps around.
 MAP(copy_i64, i64, 1, a)
@@ -190,4 +194,5 @@ MAP(ge_i64, i64, 2, a >= b)
 MAP(eq_i64, i64, 2, a == b)
 MAP(ne_i64, i64, 2, a != b)
 MAP(attains_i64, i64, 2, a == b)
+MAP(coordinate_i64, i64, 3, u64(a) / u64(b) % u64(c))
 // clang-format on

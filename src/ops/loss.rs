@@ -1,5 +1,5 @@
-//! Losses that compare a prediction with a target of the same shape. Each gives the mean over all
-//! elements, in FP32 or wider.
+//! Losses that compare a prediction with a target of the same shape. They are computed in FP32 or
+//! wider.
 
 use super::pointwise::Binary;
 use super::pointwise::Derivative::{Of, OfBoth, One};
@@ -24,23 +24,173 @@ static BCE: Binary = Binary::new(
     Of(&function!("bce_target_grad", |grad, x| -grad * x), 0),
 );
 
-/// Returns the mean of the `terms` that are computed from the widened prediction. The shapes do not
-/// broadcast, because that is nearly always a mistake here, as in `[n, 1]` against `[n]`.
-fn mean(
-    op: &'static str,
-    prediction: &Tensor,
-    target: &Tensor,
-    terms: impl FnOnce(Tensor) -> Result<Tensor>,
-) -> Result<Tensor> {
-    require_float(op, prediction)?;
-    let alike = prediction.shape() == target.shape() && prediction.device() == target.device();
-    require!(
-        alike,
-        op,
-        "the prediction {prediction:?} and the target {target:?} differ in shape or device"
-    );
-    let terms = terms(prediction.to_dtype(prediction.dtype().wide())?)?;
-    if terms.is_empty() { terms.sum(..) } else { terms.mean(..) }
+/// What a [`Loss`] or a [`CrossEntropy`](super::CrossEntropy) does with its terms, as `reduction=`
+/// says in PyTorch.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Reduction {
+    /// The result is the mean of the terms, or 0 if there are none.
+    #[default]
+    Mean,
+    /// The result is the sum of the terms.
+    Sum,
+    /// The result is the sum of the terms divided by the size of their first axis.
+    BatchMean,
+    /// The result is the terms themselves.
+    None,
+}
+
+impl Reduction {
+    pub(super) fn apply(self, terms: Tensor) -> Result<Tensor> {
+        match self {
+            Self::None => Ok(terms),
+            Self::Mean if !terms.is_empty() => terms.mean(..),
+            Self::Mean | Self::Sum => terms.sum(..),
+            Self::BatchMean => {
+                terms.sum(..)? / terms.shape().first().map_or(1, |&size| size.max(1))
+            }
+        }
+    }
+}
+
+/// A loss with a term for each element, and the [`Reduction`] of those terms. It is like PyTorch's
+/// `nn.MSELoss` and its kin, while [`mse_loss`] and the other functions have the default reduction.
+///
+/// ```
+/// use halfstep::ops::{Loss, Reduction};
+/// use halfstep::{Device, Tensor};
+///
+/// let prediction = Tensor::from_slice(&[1.0f32, 5.0], &[2], Device::Cpu)?;
+/// let target = Tensor::from_slice(&[1.0f32, 2.0], &[2], Device::Cpu)?;
+/// let terms = Loss::mse().reduction(Reduction::None).apply(&prediction, &target)?;
+/// assert_eq!(terms.to_vec::<f32>()?, [0.0, 9.0]);
+/// # Ok::<(), halfstep::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Loss {
+    kind: Kind,
+    reduction: Reduction,
+}
+
+#[derive(Clone, Debug)]
+enum Kind {
+    Mse,
+    L1,
+    Huber { delta: f64 },
+    Bce { pos_weight: Option<Tensor> },
+    KlDiv { log_target: bool },
+}
+
+impl Loss {
+    fn mean_of(kind: Kind) -> Self {
+        Self { kind, reduction: Reduction::Mean }
+    }
+
+    /// Makes the loss of [`mse_loss`].
+    pub fn mse() -> Self {
+        Self::mean_of(Kind::Mse)
+    }
+
+    /// Makes the loss of [`l1_loss`].
+    pub fn l1() -> Self {
+        Self::mean_of(Kind::L1)
+    }
+
+    /// Makes the loss of [`huber_loss`].
+    pub fn huber(delta: f64) -> Self {
+        Self::mean_of(Kind::Huber { delta })
+    }
+
+    /// Makes the loss of [`bce_with_logits`].
+    pub fn bce_with_logits() -> Self {
+        Self::mean_of(Kind::Bce { pos_weight: None })
+    }
+
+    /// Makes the loss of [`bce_with_logits`], with the part for a positive target multiplied by
+    /// `pos_weight`. That broadcasts to the logits, so a vector has a weight for each class.
+    pub fn bce_with_pos_weight(pos_weight: &Tensor) -> Self {
+        Self::mean_of(Kind::Bce { pos_weight: Some(pos_weight.clone()) })
+    }
+
+    /// Makes the loss of [`kl_div`], whose reduction is [`Reduction::BatchMean`].
+    pub fn kl_div() -> Self {
+        Self { kind: Kind::KlDiv { log_target: false }, reduction: Reduction::BatchMean }
+    }
+
+    /// Makes the loss of [`kl_div`] for a target of log-probabilities, as `log_target=True` does.
+    pub fn kl_div_log_target() -> Self {
+        Self { kind: Kind::KlDiv { log_target: true }, ..Self::kl_div() }
+    }
+
+    /// Sets what is done with the terms.
+    pub fn reduction(self, reduction: Reduction) -> Self {
+        Self { reduction, ..self }
+    }
+
+    /// Computes the loss, in FP32 or wider. The shapes do not broadcast, because that is nearly
+    /// always a mistake here, as in `[n, 1]` against `[n]`.
+    pub fn apply(&self, prediction: &Tensor, target: &Tensor) -> Result<Tensor> {
+        let op = self.kind.name();
+        require_float(op, prediction)?;
+        let alike = prediction.shape() == target.shape() && prediction.device() == target.device();
+        require!(
+            alike,
+            op,
+            "the prediction {prediction:?} and the target {target:?} differ in shape or device"
+        );
+        let prediction = prediction.to_dtype(prediction.dtype().wide())?;
+        self.reduction.apply(self.kind.terms(prediction, target)?)
+    }
+}
+
+impl Kind {
+    fn name(&self) -> &'static str {
+        match self {
+            Self::Mse => "mse_loss",
+            Self::L1 => "l1_loss",
+            Self::Huber { .. } => "huber_loss",
+            Self::Bce { .. } => "bce_with_logits",
+            Self::KlDiv { .. } => "kl_div",
+        }
+    }
+
+    /// Computes each element's term from the widened prediction `x`.
+    fn terms(&self, x: Tensor, target: &Tensor) -> Result<Tensor> {
+        let wide_target = || target.to_dtype(target.dtype().promote(x.dtype()));
+        match *self {
+            Self::Mse => (x - target).and_then(|error| &error * &error),
+            Self::L1 => (x - target)?.abs(),
+            Self::Huber { delta } => {
+                require!(delta > 0.0, self.name(), "delta must be positive, not {delta}");
+                HUBER.apply((x - target)?, delta)
+            }
+            Self::Bce { pos_weight: None } => BCE.apply(x, target),
+            Self::Bce { pos_weight: Some(ref weight) } => {
+                let fits = weight.layout.broadcast_to(x.shape()).is_some();
+                require!(
+                    fits && weight.device() == x.device(),
+                    self.name(),
+                    "the pos_weight {weight:?} does not fit the logits {x:?}"
+                );
+                let target = wide_target()?;
+                let positive = (&target * weight * (-&x)?.softplus()?)?;
+                positive + (1.0 - target) * x.softplus()?
+            }
+            Self::KlDiv { log_target: true } => {
+                let logs = wide_target()?;
+                let target = logs.exp()?;
+                let is_absent = target.eq(0)?;
+                target * is_absent.if_else(0, (logs - x)?)?
+            }
+            Self::KlDiv { log_target: false } => {
+                let target = wide_target()?;
+                let is_absent = target.eq(0)?;
+                let logs = is_absent.if_else(1, &target)?.log()?;
+                target * is_absent.if_else(0, (logs - x)?)?
+            }
+        }
+    }
 }
 
 /// Computes the mean squared error. The shapes must be equal, and the result is FP32 or wider.
@@ -54,23 +204,32 @@ fn mean(
 /// # Ok::<(), halfstep::Error>(())
 /// ```
 pub fn mse_loss(prediction: &Tensor, target: &Tensor) -> Result<Tensor> {
-    mean("mse_loss", prediction, target, |x| (x - target).and_then(|error| &error * &error))
+    Loss::mse().apply(prediction, target)
 }
 
 /// Computes the mean absolute error, with shapes and dtypes as in [`mse_loss`].
 pub fn l1_loss(prediction: &Tensor, target: &Tensor) -> Result<Tensor> {
-    mean("l1_loss", prediction, target, |x| (x - target)?.abs())
+    Loss::l1().apply(prediction, target)
 }
 
 /// Computes the mean Huber loss, which is half the squared error up to `delta` and linear beyond
 /// that. Shapes and dtypes are as in [`mse_loss`].
 pub fn huber_loss(prediction: &Tensor, target: &Tensor, delta: f64) -> Result<Tensor> {
-    require!(delta > 0.0, "huber_loss", "delta must be positive, not {delta}");
-    mean("huber_loss", prediction, target, |x| HUBER.apply((x - target)?, delta))
+    Loss::huber(delta).apply(prediction, target)
 }
 
 /// Computes the mean binary cross entropy of sigmoid(`logits`) against targets from 0 to 1, with
 /// shapes and dtypes as in [`mse_loss`].
 pub fn bce_with_logits(logits: &Tensor, target: &Tensor) -> Result<Tensor> {
-    mean("bce_with_logits", logits, target, |x| BCE.apply(x, target))
+    Loss::bce_with_logits().apply(logits, target)
+}
+
+/// Computes the Kullback–Leibler divergence Σ `target`·(log `target` − `log_probabilities`), divided
+/// by the size of the first axis. A target of 0 adds nothing. Shapes and dtypes are as in
+/// [`mse_loss`].
+///
+/// This is PyTorch's `reduction="batchmean"`. Its default, the mean over all elements, is smaller
+/// than the divergence by a factor of the number of classes; [`Loss::kl_div`] can give that too.
+pub fn kl_div(log_probabilities: &Tensor, target: &Tensor) -> Result<Tensor> {
+    Loss::kl_div().apply(log_probabilities, target)
 }

@@ -7,23 +7,38 @@ use crate::base::shape::{self, Dims};
 use crate::tensor::{Context, each, map};
 use crate::{DType, Device, Error, Precision, Result, Tensor};
 
+/// The size of the one axis that [`Tensor::reshape`] works out by itself, as −1 is in PyTorch.
+pub const INFER: usize = usize::MAX;
+
+/// Replaces an [`INFER`] in `shape` so that it has `len` elements. It returns `None` unless exactly
+/// one shape does.
+fn inferred(shape: &[usize], len: usize) -> Option<Dims> {
+    let mut shape = Dims::from_slice(shape);
+    if let Some(open) = shape.iter().position(|&size| size == INFER) {
+        shape[open] = 1;
+        shape[open] = len.checked_div(shape::count(&shape)?)?;
+    }
+    (shape::count(&shape)? == len).then_some(shape)
+}
+
 impl Tensor {
-    /// Returns the same elements, in row-major order, in another shape.
+    /// Returns the same elements, in row-major order, in another shape. One size may be [`INFER`].
     ///
     /// ```
-    /// use halfstep::{Device, Tensor};
+    /// use halfstep::{Device, Tensor, ops::INFER};
     ///
-    /// let x = Tensor::arange(0..6, Device::Cpu)?.reshape(&[2, 3])?;
+    /// let x = Tensor::arange(0..6, Device::Cpu)?.reshape(&[INFER, 3])?;
     /// assert_eq!(x.t()?.reshape(&[6])?.to_vec::<i64>()?, [0, 3, 1, 4, 2, 5]);
     /// # Ok::<(), halfstep::Error>(())
     /// ```
     pub fn reshape(&self, shape: &[usize]) -> Result<Self> {
-        let fits = shape::count(shape) == Some(self.len());
-        require!(fits, "reshape", "{self:?} cannot take the shape {shape:?}");
-        if shape == self.shape() {
+        let shape = inferred(shape, self.len()).ok_or_else(|| {
+            let shape = format!("{shape:?}").replace(&INFER.to_string(), "INFER");
+            Error::op("reshape", format!("{self:?} cannot take the shape {shape}"))
+        })?;
+        if *shape == *self.shape() {
             return Ok(self.clone());
         }
-        let shape = Dims::from_slice(shape);
         linear_map("reshape", self, move |x| x.reshaped(&shape), |grad, x| grad.reshaped(&x.shape))
     }
 

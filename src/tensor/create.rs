@@ -56,6 +56,38 @@ impl Tensor {
         Self::generate(&[len], device, || range.next().unwrap_or_default())
     }
 
+    /// Makes `steps` evenly spaced FP32 values, of which the first is `start` and the last is `end`.
+    ///
+    /// ```
+    /// # use halfstep::{Device, Tensor};
+    /// assert_eq!(Tensor::linspace(-1.0, 1.0, 3, Device::Cpu)?.to_vec::<f32>()?, [-1.0, 0.0, 1.0]);
+    /// # Ok::<(), halfstep::Error>(())
+    /// ```
+    pub fn linspace(start: f64, end: f64, steps: usize, device: Device) -> Result<Self> {
+        let is_finite = (start as f32).is_finite() && (end as f32).is_finite();
+        require!(is_finite, "linspace", "the ends {start} and {end} must be finite in f32");
+        let gaps = steps.saturating_sub(1).max(1) as f64;
+        let shares = (0..steps).map(|i| i as f64 / gaps);
+        let mut values = shares.map(|share| (start * (1.0 - share) + end * share) as f32);
+        Self::generate(&[steps], device, || values.next().unwrap_or_default())
+    }
+
+    /// Makes zeros with this tensor's shape, dtype and device.
+    pub fn zeros_like(&self) -> Result<Self> {
+        Self::zeros(self.shape(), self.dtype(), self.device())
+    }
+
+    /// Makes ones with this tensor's shape, dtype and device.
+    pub fn ones_like(&self) -> Result<Self> {
+        Self::ones(self.shape(), self.dtype(), self.device())
+    }
+
+    /// Draws as [`Tensor::randn`] does, with the shape, dtype and device of this tensor of floats.
+    pub fn randn_like(&self) -> Result<Self> {
+        require!(self.dtype().is_float(), "randn_like", "expected floats, found {self:?}");
+        Self::randn(self.shape(), self.device())?.cast(self.dtype())
+    }
+
     /// Draws FP32 values from the standard normal distribution, using the stream that
     /// [`seed`](crate::seed) starts. They are the same on every device.
     pub fn randn(shape: &[usize], device: Device) -> Result<Self> {

@@ -28,7 +28,7 @@ fn for_rows<C: Real>(problem: &Problem, each: impl Fn(usize, Option<usize>, &mut
 }
 
 pub(super) fn forward<C: Real>(problem: &Problem, terms: &Tensor) {
-    let CrossEntropy { smoothing, z_loss } = problem.loss;
+    let CrossEntropy { smoothing, z_loss, .. } = problem.loss;
     for_rows::<C>(
         problem,
         #[inline(always)]
@@ -63,7 +63,7 @@ pub(super) fn forward<C: Real>(problem: &Problem, terms: &Tensor) {
 }
 
 pub(super) fn backward<C: Real>(problem: &Problem, row_scale: &Tensor, out: &Tensor) {
-    let CrossEntropy { smoothing, z_loss } = problem.loss;
+    let CrossEntropy { smoothing, z_loss, .. } = problem.loss;
     let row_scale = row_scale.host().slice::<C>(0, 1)[0];
     let stats = problem.stats.host().slice::<C>(0, 2 * problem.rows());
     for_rows::<C>(

@@ -81,7 +81,7 @@ pub(super) fn launch(
     gradient: Option<(&Tensor, &Tensor)>,
     held_packs: usize,
 ) -> Result<()> {
-    let &Problem { logits, targets, stats, loss: CrossEntropy { smoothing, z_loss } } = problem;
+    let &Problem { logits, targets, stats, loss: CrossEntropy { smoothing, z_loss, .. } } = problem;
     let (share, out) = gradient.unzip();
     let args = Args {
         logits: logits.address(),

@@ -25,7 +25,7 @@ impl CrossEntropy {
     /// Computes the loss of the logits x·`weight`ᵀ, for `x` of `[…, width]` and `weight` of
     /// `[classes, width]`. The logits of at most `chunk` rows exist at once, and none are saved. It runs
     /// as a model's [head](Part::Head). A recipe that simulates the head computes all the logits at
-    /// once, since its scales may span them.
+    /// once, since its scales may span them. So do soft targets, and any reduction but the mean.
     pub fn apply_linear(
         self,
         x: &Tensor,
@@ -35,11 +35,17 @@ impl CrossEntropy {
     ) -> Result<Tensor> {
         require_weight(NAME, x, weight)?;
         require!(chunk > 0, NAME, "a chunk cannot have 0 rows");
+        let last = x.rank() as isize - 1;
+        require!(
+            self.class_axis.is_none_or(|axis| axis == -1 || axis == last),
+            NAME,
+            "a head puts the classes on the last axis, so class_axis cannot name another"
+        );
         Part::Head.run(|| {
             let Context { autocast, loss_scale, .. } = Context::current();
-            if rows_and_width(NAME, x)?[0] <= chunk || autocast.is_some_and(Precision::is_simulated)
-            {
-                return self.apply(&linear(x, weight, None)?, targets);
+            let is_chunked = rows_and_width(NAME, x)?[0] > chunk && self.is_fused(targets);
+            if !is_chunked || autocast.is_some_and(Precision::is_simulated) {
+                return self.class_axis(-1).apply(&linear(x, weight, None)?, targets);
             }
             self.check()?;
             let expected = loss_scale.filter(|scale| scale.device() == x.device());

@@ -1,10 +1,13 @@
 //! Cross entropy, fused with its softmax, so that no probabilities are stored.
 
+mod classes;
+mod composed;
 mod cpu;
 mod cuda;
 mod head;
 
-use super::{require_float, rows_and_width};
+use self::classes::classes_last;
+use super::{Reduction, require_float, rows_and_width};
 use crate::autograd::{self, Backward, Forward, Gradients, Op};
 use crate::base::error::require;
 use crate::tensor::host::with_real;
@@ -22,6 +25,10 @@ static DIVIDE_BY_COUNT: Function<2> =
 /// integer `targets` of `[…]`.
 ///
 /// Negative targets are ignored, and if all are, the loss is 0. The result is FP32, or F64 for F64.
+/// Targets that are floats in the shape of the logits are soft: they give each class's probability.
+///
+/// PyTorch has the classes on axis 1. Logits that look laid out in that way are an error, which
+/// [`CrossEntropy::class_axis`] cures.
 ///
 /// ```
 /// use halfstep::{DType, Device, Tensor, ops};
@@ -35,7 +42,21 @@ pub fn cross_entropy(logits: &Tensor, targets: &Tensor) -> Result<Tensor> {
     CrossEntropy::new().apply(logits, targets)
 }
 
-/// The settings of a [`cross_entropy`] with label smoothing, a z-loss or a fused output head.
+/// Computes the mean of −`log_probabilities`\[target\], which is [`cross_entropy`] without its
+/// softmax. For the result of [`Tensor::log_softmax`] the two agree, so [`CrossEntropy`] has the
+/// other settings.
+pub fn nll_loss(log_probabilities: &Tensor, targets: &Tensor) -> Result<Tensor> {
+    let loss = CrossEntropy::new();
+    let [logs, targets] = loss.checked("nll_loss", log_probabilities, targets)?;
+    require_known_classes("nll_loss", &logs, &targets)?;
+    loss.of_log_probabilities(&logs.to_dtype(logs.dtype().wide())?, &targets, None, None)
+}
+
+/// The settings of a [`cross_entropy`]: label smoothing, a z-loss, the classes' axis and the
+/// reduction. It can also weigh the classes, or fuse an output head.
+///
+/// The unweighted mean for integer targets is fused with its softmax. The other forms are composed
+/// of ops, and keep the probabilities in memory.
 ///
 /// ```
 /// use halfstep::ops::{self, CrossEntropy};
@@ -56,6 +77,8 @@ pub fn cross_entropy(logits: &Tensor, targets: &Tensor) -> Result<Tensor> {
 pub struct CrossEntropy {
     smoothing: f64,
     z_loss: f64,
+    class_axis: Option<isize>,
+    reduction: Reduction,
 }
 
 impl CrossEntropy {
@@ -75,14 +98,75 @@ impl CrossEntropy {
         Self { z_loss, ..self }
     }
 
+    /// Names the axis of the logits that has the classes, in place of the last. PyTorch's is 1, as in
+    /// logits of `[batch, classes, height, width]` for targets of `[batch, height, width]`.
+    pub fn class_axis(self, axis: isize) -> Self {
+        Self { class_axis: Some(axis), ..self }
+    }
+
+    /// Sets what is done with the losses of the rows. [`Reduction::None`] gives them in the shape of
+    /// the logits without their classes, with 0 for an ignored target.
+    pub fn reduction(self, reduction: Reduction) -> Self {
+        Self { reduction, ..self }
+    }
+
     /// Computes the loss, for `logits` and `targets` as [`cross_entropy`] takes them.
     pub fn apply(self, logits: &Tensor, targets: &Tensor) -> Result<Tensor> {
+        let [logits, targets] = &self.checked(NAME, logits, targets)?;
+        if self.is_fused(targets) {
+            return autograd::apply(CrossEntropyOp(self), &[logits, targets]);
+        }
+        require_known_classes(NAME, logits, targets)?;
+        self.composed(logits, targets, None)
+    }
+
+    /// Computes the loss with a vector of `weights`, one for each class. As in PyTorch, the mean
+    /// divides by the sum of the targets' weights, or by the number of rows if the targets are soft.
+    ///
+    /// ```
+    /// use halfstep::ops::{CrossEntropy, Reduction};
+    /// use halfstep::{DType, Device, Tensor};
+    ///
+    /// let logits = Tensor::zeros(&[2, 2], DType::F32, Device::Cpu)?;
+    /// let targets = Tensor::arange(0..2, Device::Cpu)?;
+    /// let weights = Tensor::from_slice(&[1.0f32, 3.0], &[2], Device::Cpu)?;
+    /// let loss = CrossEntropy::new().reduction(Reduction::Sum);
+    /// let total = loss.apply_weighted(&logits, &targets, &weights)?;
+    /// assert!((total.item()? - 4.0 * 2f64.ln()).abs() < 1e-6);
+    /// # Ok::<(), halfstep::Error>(())
+    /// ```
+    pub fn apply_weighted(
+        self,
+        logits: &Tensor,
+        targets: &Tensor,
+        weights: &Tensor,
+    ) -> Result<Tensor> {
+        let [logits, targets] = &self.checked(NAME, logits, targets)?;
+        let classes = rows_and_width(NAME, logits)?[1];
+        require!(
+            weights.shape() == [classes] && weights.device() == logits.device(),
+            NAME,
+            "the weights {weights:?} are not one for each of {classes} classes on {}",
+            logits.device()
+        );
+        require_known_classes(NAME, logits, targets)?;
+        self.composed(logits, targets, Some(weights))
+    }
+
+    /// Whether the kernels of this folder can compute the loss.
+    fn is_fused(self, targets: &Tensor) -> bool {
+        self.reduction == Reduction::Mean && !targets.dtype().is_float()
+    }
+
+    /// Checks the settings and the shapes, and returns both tensors with the classes last.
+    fn checked(self, op: &'static str, logits: &Tensor, targets: &Tensor) -> Result<[Tensor; 2]> {
         self.check()?;
-        autograd::apply(CrossEntropyOp(self), &[logits, targets])
+        require_float(op, logits)?;
+        classes_last(op, logits, targets, self.class_axis)
     }
 
     fn check(self) -> Result<()> {
-        let Self { smoothing, z_loss } = self;
+        let Self { smoothing, z_loss, .. } = self;
         require!(
             (0.0..=1.0).contains(&smoothing),
             NAME,
@@ -193,6 +277,14 @@ fn require_targets(op: &'static str, x: &Tensor, targets: &Tensor, classes: usiz
     Err(Error::op(op, format!("target {id}, at place {place}, is past the {classes} classes")))
 }
 
+/// Fails unless the targets are soft, or each names a class on the last axis of `logits`.
+fn require_known_classes(op: &'static str, logits: &Tensor, targets: &Tensor) -> Result<()> {
+    if targets.dtype().is_float() {
+        return Ok(());
+    }
+    require_targets(op, logits, targets, rows_and_width(op, logits)?[1])
+}
+
 impl Op for CrossEntropyOp {
     fn name(&self) -> &'static str {
         NAME
@@ -201,7 +293,6 @@ impl Op for CrossEntropyOp {
     fn forward(&self, inputs: &[Tensor], context: &mut Forward) -> Result<Tensor> {
         let logits = &inputs[0];
         let targets = &inputs[1];
-        require_float(NAME, logits)?;
         let [rows, classes] = rows_and_width(NAME, logits)?;
         require_targets(NAME, logits, targets, classes)?;
         let logits = &logits.reshaped(&[rows, classes])?.aligned()?;
