@@ -1,7 +1,7 @@
 // Looks up rows of an embedding table by id, and computes the table's gradient. The host has
 // already checked the ids. A position is an index into the list of ids.
 //
-// In the lookup, a warp copies one row, and there is no shared memory.
+// In the lookup, a warp copies one row, or several narrow ones, and there is no shared memory.
 //
 // The gradient adds the row at each position to the table's row for that position's id. Atomics
 // would add in a different order on each run. So the gradient is a segmented reduction in three
@@ -16,68 +16,52 @@
 //    holds the partial sum of each of its warps.
 //
 // A frequent id adds to no warp's work, except that there are more carries to sum.
+//
+// The same steps serve `index_add` and `scatter_add`. Integers give one result in any order, so the
+// two kernels on integers at the end of this file use atomics, with a thread for each element.
 #include "packs.cuh"
+#include "sort.cuh"
 
 constexpr int WARPS = 8;
 constexpr int THREADS = WARPS * WARP;
-constexpr int TILE = 1024;
-constexpr int WAYS = 8;
 constexpr int SEGMENT = 64;
 // The number of rows that a warp has in flight.
 constexpr int BATCH = 8;
 
-// A warp copies one row.
+// A group of `lanes` lanes, which is a power of two, copies one row.
 template <class C>
-DEVICE void gather(AnyArray table, const i64* ids, AnyArray out, u32 positions, u32 width) {
-    const u32 position = blockIdx.x * WARPS + warp_index();
+DEVICE void gather(AnyArray table, const i64* ids, AnyArray out, u32 positions, u32 width,
+                   u32 lanes) {
+    const u32 position = blockIdx.x * (THREADS / lanes) + threadIdx.x / lanes;
     if (position >= positions)
         return;
     const u64 from = u64(ids[position]) * width;
     const u64 to = u64(position) * width;
-    for (u32 column = threadIdx.x % WARP * PACK; column < width; column += WARP * PACK) {
+    for (u32 column = threadIdx.x % lanes * PACK; column < width; column += lanes * PACK) {
         out.store(to + column, table.load<C>(from + column, width - column), width - column);
     }
 }
 
 #define EMBEDDING(C)                                                                               \
     KERNEL(THREADS)                                                                                \
-    embedding_##C(AnyArray table, const i64* ids, AnyArray out, u32 positions, u32 width) {        \
-        gather<C>(table, ids, out, positions, width);                                              \
+    embedding_##C(AnyArray table, const i64* ids, AnyArray out, u32 positions, u32 width,          \
+                  u32 lanes) {                                                                     \
+        gather<C>(table, ids, out, positions, width, lanes);                                       \
     }
 
 EMBEDDING(f32)
 EMBEDDING(i64)
 
-// A sort key has an id in its upper half and a position in its lower half. No two keys are equal,
-// so sorting them keeps the positions of each id in order.
-using Key = u64;
-constexpr Key LAST_KEY = ~0ull;
-
+// The word of a sort key is an id.
 DEVICE u32 id_of(Key key) { return key >> 32; }
 
-// Fills `tile` with the keys of the `count` positions from `first` on, and sorts them with a
-// bitonic network.
+// Fills `tile` with the keys of the `count` positions from `first` on, and sorts them.
 DEVICE void sort_tile(const i64* ids, u32 first, u32 count, Key (&tile)[TILE]) {
     const u32 size = count < 2 ? 1 : 2u << (31 - __clz(count - 1));
     for (u32 i = threadIdx.x; i < size; i += blockDim.x) {
         tile[i] = i < count ? Key(ids[first + i]) << 32 | (first + i) : LAST_KEY;
     }
-    __syncthreads();
-    for (u32 span = 2; span <= size; span *= 2) {
-        for (u32 distance = span / 2; distance > 0; distance /= 2) {
-#pragma unroll 1
-            for (u32 pair = threadIdx.x; pair < size / 2; pair += blockDim.x) {
-                const u32 low = 2 * pair - (pair & (distance - 1));
-                const Key a = tile[low];
-                const Key b = tile[low + distance];
-                if ((a > b) == ((low & span) == 0)) {
-                    tile[low] = b;
-                    tile[low + distance] = a;
-                }
-            }
-            __syncthreads();
-        }
-    }
+    sort_lists(tile, size, size);
 }
 
 KERNEL(TILE / 2) embedding_sort(const i64* ids, Key* keys, u32 positions) {
@@ -90,30 +74,11 @@ KERNEL(TILE / 2) embedding_sort(const i64* ids, Key* keys, u32 positions) {
     }
 }
 
-// Merges each group of WAYS sorted lists, which have `length` keys each. `length` is a power of
-// two. A thread takes one key, whose new index is the number of smaller keys in the group. The
-// thread's binary searches, one for each list, run side by side.
+// Merges each group of WAYS sorted lists, which have `length` keys each. A thread takes one key.
 KERNEL(THREADS, 4) embedding_merge(const Key* keys, Key* merged, u32 positions, u32 length) {
     const u32 position = blockIdx.x * THREADS + threadIdx.x;
-    if (position >= positions)
-        return;
-    const Key key = keys[position];
-    const u32 first = position & ~(u64(length) * WAYS - 1);
-    u32 lesser_keys[WAYS] = {};
-    // The steps add up to `length`, because the final step of 1 is taken twice.
-#pragma unroll 1
-    for (u32 span = length; span > 0; span /= 2) {
-        const u32 step = max(span / 2, 1);
-        Key probes[WAYS];
-        EACH_OF(way, WAYS) {
-            const u64 at = first + u64(way) * length + lesser_keys[way] + step - 1;
-            probes[way] = at < positions ? keys[at] : LAST_KEY;
-        }
-        EACH_OF(way, WAYS) lesser_keys[way] += probes[way] < key ? step : 0;
-    }
-    u32 rank = first;
-    EACH_OF(way, WAYS) rank += lesser_keys[way];
-    merged[rank] = key;
+    if (position < positions)
+        merged[merged_index(keys, positions, length, position)] = keys[position];
 }
 
 // The arguments of steps 2 and 3. It mirrors `Scatter` in src/ops/embedding/.
@@ -246,3 +211,19 @@ SEGMENTS(1x32, f32, f32)
 
 KERNEL(THREADS, 4) embedding_join_4(Scatter args) { combine_carries<uint4>(args); }
 KERNEL(THREADS, 4) embedding_join_1(Scatter args) { combine_carries<f32>(args); }
+
+// Adds each row of `terms`, which has `count` elements in all, to its id's row of `table`.
+KERNEL(THREADS)
+embedding_add_i64(const u64* terms, const i64* ids, u64* table, u32 count, u32 width) {
+    const u32 at = blockIdx.x * THREADS + threadIdx.x;
+    if (at < count)
+        atomicAdd(table + ids[at / width] * width + at % width, terms[at]);
+}
+
+// Finds the last position of each id, counting from 1. `last` starts as zeros.
+KERNEL(THREADS) last_positions(const i64* ids, u64* last, u32 positions) {
+    const u32 position = blockIdx.x * THREADS + threadIdx.x;
+    // A position that its neighbour follows with the same id cannot be the last.
+    if (position < positions && (position + 1 == positions || ids[position + 1] != ids[position]))
+        atomicMax(last + ids[position], u64(position) + 1);
+}

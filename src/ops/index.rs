@@ -1,7 +1,7 @@
-//! Ops that pick entries by index. Both are built on the embedding's kernels.
+//! Ops that pick entries by index. They are built on the embedding's kernels.
 
-use super::axis;
 use super::embedding::{require_ids, rows};
+use super::{axis, linear_map};
 use crate::base::error::require;
 use crate::base::shape::Layout;
 use crate::{DType, Result, Tensor};
@@ -20,13 +20,13 @@ impl Tensor {
     /// ```
     pub fn index_select(&self, along: isize, ids: &Self) -> Result<Self> {
         const NAME: &str = "index_select";
-        let count = self.shape()[axis(NAME, self, along)?];
+        let axis = axis(NAME, self, along)?;
         require!(ids.rank() == 1, NAME, "the ids must have one axis, not be {ids:?}");
-        require_ids(NAME, ids, count)?;
-        let leading = self.transpose(0, along)?;
-        let rest = &leading.shape()[1..];
-        let picked = rows(NAME, &leading.reshape(&[count, rest.iter().product()])?, ids)?;
-        picked.reshape(&[ids.shape(), rest].concat())?.transpose(0, along)
+        require_ids(NAME, ids, self.shape()[axis])?;
+        let mut shape = self.shape().to_vec();
+        shape[axis] = shape[0];
+        shape[0] = ids.len();
+        rows(NAME, &leading_rows(self, along)?, ids)?.reshape(&shape)?.transpose(0, along)
     }
 
     /// Picks one element for each element of `ids`, as `torch.gather` does. Along axis 1 of a
@@ -41,25 +41,50 @@ impl Tensor {
     /// # Ok::<(), halfstep::Error>(())
     /// ```
     pub fn gather(&self, along: isize, ids: &Self) -> Result<Self> {
-        const NAME: &str = "gather";
-        let axis = axis(NAME, self, along)?;
-        let others = || (0..self.rank()).filter(|&i| i != axis);
-        let fits = ids.rank() == self.rank() && others().all(|i| ids.shape()[i] <= self.shape()[i]);
-        require!(
-            fits && ids.device() == self.device(),
-            NAME,
-            "the ids {ids:?} do not fit {self:?} along axis {along}"
-        );
-        require_ids(NAME, ids, self.shape()[axis])?;
-        let strides = Layout::contiguous(self.shape()).strides;
-        let stride = |i: usize| Self::full(strides[i] as f64, &[], DType::I64, self.device());
-        let mut offsets = (ids * stride(axis)?)?;
-        for i in others() {
-            let mut shape = vec![1; self.rank()];
-            shape[i] = ids.shape()[i];
-            let indices = Self::arange(0..shape[i] as i64, self.device())?.reshape(&shape)?;
-            offsets = (offsets + (indices * stride(i)?)?)?;
-        }
-        rows(NAME, &self.reshape(&[self.len(), 1])?, &offsets)?.reshape(ids.shape())
+        let offsets = offsets("gather", self, along, ids)?;
+        rows("gather", &self.reshape(&[self.len(), 1])?, &offsets)?.reshape(ids.shape())
     }
+
+    /// Reverses the order of an axis.
+    pub fn flip(&self, along: isize) -> Result<Self> {
+        let len = self.shape()[axis("flip", self, along)?] as i64;
+        if self.is_empty() {
+            return Ok(self.clone());
+        }
+        let flipped = move |x: &Self| {
+            let ids = Vec::from_iter((0..len).rev());
+            x.index_select(along, &Self::from_slice(&ids, &[ids.len()], x.device())?)
+        };
+        linear_map("flip", self, flipped, move |grad, _| flipped(grad))
+    }
+}
+
+/// Returns `x` as a matrix with a row for each entry of an axis, which it swaps with the first.
+pub(super) fn leading_rows(x: &Tensor, along: isize) -> Result<Tensor> {
+    let leading = x.transpose(0, along)?;
+    leading.reshape(&[leading.shape()[0], leading.shape()[1..].iter().product()])
+}
+
+/// Checks ids as [`Tensor::gather`] takes them, and returns the row-major offsets in `x` that they
+/// name.
+pub(super) fn offsets(op: &'static str, x: &Tensor, along: isize, ids: &Tensor) -> Result<Tensor> {
+    let axis = axis(op, x, along)?;
+    let others = || (0..x.rank()).filter(|&i| i != axis);
+    let fits = ids.rank() == x.rank() && others().all(|i| ids.shape()[i] <= x.shape()[i]);
+    require!(
+        fits && ids.device() == x.device(),
+        op,
+        "the ids {ids:?} do not fit {x:?} along axis {along}"
+    );
+    require_ids(op, ids, x.shape()[axis])?;
+    let strides = Layout::contiguous(x.shape()).strides;
+    let stride = |i: usize| Tensor::full(strides[i] as f64, &[], DType::I64, x.device());
+    let mut offsets = (ids * stride(axis)?)?;
+    for i in others() {
+        let mut shape = vec![1; x.rank()];
+        shape[i] = ids.shape()[i];
+        let indices = Tensor::arange(0..shape[i] as i64, x.device())?.reshape(&shape)?;
+        offsets = (offsets + (indices * stride(i)?)?)?;
+    }
+    Ok(offsets)
 }

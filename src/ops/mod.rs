@@ -16,6 +16,7 @@ mod index;
 mod join;
 mod lerp;
 mod loss;
+mod mask;
 pub(crate) mod matmul;
 mod matvec;
 mod norm;
@@ -25,6 +26,9 @@ mod reduce;
 mod rotary;
 mod round;
 mod sample;
+mod scan;
+mod scatter;
+mod sort;
 mod view;
 mod window;
 

@@ -118,6 +118,14 @@ impl Reduction {
         )
     }
 
+    /// Returns the index of the first maximum or minimum, in the shape of the result.
+    fn index_of(&self, x: &Tensor, op: ReduceOp) -> Result<Tensor> {
+        let some = self.count() > 0 || self.kept.contains(&0);
+        require!(some, self.name, "{x:?} has no elements to compare");
+        let first = self.first(x, &self.reduce(x, op, x.dtype())?)?;
+        first.known_below(self.count()).reshaped(&self.result)
+    }
+
     fn sum(self, x: &Tensor, divisor: Option<f64>) -> Result<Tensor> {
         let dtype = match (x.dtype().is_float(), divisor) {
             (true, _) => Context::unrounded(x.dtype()),
@@ -246,12 +254,17 @@ impl Tensor {
     /// # Ok::<(), halfstep::Error>(())
     /// ```
     pub fn argmax(&self, axes: impl Into<Axes>) -> Result<Self> {
-        let reduction = Reduction::new("argmax", self, axes)?;
-        let some = reduction.count() > 0 || reduction.kept.contains(&0);
-        require!(some, "argmax", "{self:?} has no elements to compare");
-        reduction
-            .first(self, &reduction.reduce(self, ReduceOp::Max, self.dtype())?)?
-            .reshaped(&reduction.result)
+        Reduction::new("argmax", self, axes)?.index_of(self, ReduceOp::Max)
+    }
+
+    /// Does what [`Tensor::argmax`] does, for the first least element.
+    pub fn argmin(&self, axes: impl Into<Axes>) -> Result<Self> {
+        Reduction::new("argmin", self, axes)?.index_of(self, ReduceOp::Min)
+    }
+
+    /// Sums a mask, for the op named `op`.
+    pub(super) fn count(&self, op: &'static str, axes: impl Into<Axes>) -> Result<Self> {
+        Reduction::new(op, self, axes)?.sum(self, None)
     }
 
     /// Returns the maximum as a finite constant, which is what to subtract before exponentiating.

@@ -170,6 +170,26 @@ impl Tensor {
         linear_map("broadcast_to", self, move |x| Ok(x.view(layout.clone())), |g, _| Ok(g.clone()))
     }
 
+    /// Lays copies of this tensor side by side, `counts[i]` of them along axis `i`. If there are more
+    /// counts than axes, the first counts add axes.
+    ///
+    /// ```
+    /// # use halfstep::{Device, Tensor};
+    /// let x = Tensor::arange(0..2, Device::Cpu)?;
+    /// assert_eq!(x.repeat(&[2])?.to_vec::<i64>()?, [0, 1, 0, 1]);
+    /// assert_eq!(x.repeat(&[3, 1])?.shape(), [3, 2]);
+    /// # Ok::<(), halfstep::Error>(())
+    /// ```
+    pub fn repeat(&self, counts: &[usize]) -> Result<Self> {
+        require!(counts.len() >= self.rank(), "repeat", "{counts:?} lacks an axis of {self:?}");
+        let sizes = [&vec![1; counts.len() - self.rank()], self.shape()].concat();
+        let single: Dims = sizes.iter().flat_map(|&size| [1, size]).collect();
+        let copies: Dims = counts.iter().zip(&sizes).flat_map(|(&n, &size)| [n, size]).collect();
+        require!(shape::count(&copies).is_some(), "repeat", "{counts:?} copies are too many");
+        let merged: Dims = copies.chunks(2).map(|pair| pair[0] * pair[1]).collect();
+        self.reshape(&single)?.broadcast_to(&copies)?.reshape(&merged)
+    }
+
     /// Converts the elements to `dtype`. Floats round to nearest, and become infinite past the
     /// range of `dtype`. A float that becomes an integer is truncated toward zero and clamped.
     pub fn to_dtype(&self, dtype: DType) -> Result<Self> {

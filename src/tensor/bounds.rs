@@ -13,7 +13,11 @@ pub(super) struct Bounds {
     /// The range that all the ops which checked this tensor accept. New values for a graph's input
     /// must be inside it, since a replay does not check them again.
     accepted: [i64; 2],
+    /// Whether `held` follows from shapes alone, and so holds in every replay of a graph too.
+    is_fixed: bool,
 }
+
+const ANY: [i64; 2] = [i64::MIN, i64::MAX];
 
 fn within(inner: [i64; 2], outer: [i64; 2]) -> bool {
     outer[0] <= inner[0] && inner[1] <= outer[1]
@@ -32,7 +36,7 @@ impl Bounds {
             DType::I64 => ends::<i64>(bytes),
             _ => return None,
         };
-        Some(Self { held, accepted: [i64::MIN, i64::MAX] })
+        Some(Self { held, accepted: ANY, is_fixed: false })
     }
 }
 
@@ -40,7 +44,7 @@ impl Tensor {
     /// Finds the first of these integers that is outside `range`, and returns its index and value.
     pub(crate) fn first_outside(&self, range: RangeInclusive<i64>) -> Result<Option<(usize, i64)>> {
         let (least, most) = range.clone().into_inner();
-        if let Some(Bounds { held, accepted }) = &mut *self.storage.bounds.lock()
+        if let Some(Bounds { held, accepted, .. }) = &mut *self.storage.bounds.lock()
             && within(*held, [least, most])
         {
             *accepted = [accepted[0].max(least), accepted[1].min(most)];
@@ -52,12 +56,20 @@ impl Tensor {
         Ok(self.to_vec::<i64>()?.into_iter().enumerate().find(|(_, id)| !range.contains(id)))
     }
 
-    /// Notes that each of these integers is one of `source`'s. A graph's inputs change, so nothing
-    /// is noted while one is recorded.
+    /// Notes that the op which made this storage writes only indices from 0 to below `count`,
+    /// whatever its inputs hold.
+    pub(crate) fn known_below(self, count: usize) -> Self {
+        let held = [0, count as i64 - 1];
+        *self.storage.bounds.lock() = Some(Bounds { held, accepted: ANY, is_fixed: true });
+        self
+    }
+
+    /// Notes that each of these integers is one of `source`'s. A graph's inputs change, so only
+    /// fixed bounds are noted while one is recorded.
     pub(crate) fn inherit_bounds(&self, source: &Self) {
-        if !crate::device::is_recording() {
-            *self.storage.bounds.lock() = *source.storage.bounds.lock();
-        }
+        let known = *source.storage.bounds.lock();
+        *self.storage.bounds.lock() =
+            known.filter(|bounds| bounds.is_fixed || !crate::device::is_recording());
     }
 
     /// Overwrites a graph's contiguous input on a GPU with `new`, of the same shape and dtype, and
@@ -70,7 +82,7 @@ impl Tensor {
             (unknown || new.device() != self.device()).then(|| new.to_bytes()).transpose()?;
         if let Some(new) = bytes.as_ref().map_or(known, |bytes| Bounds::of(bytes, new.dtype())) {
             let mut own = self.storage.bounds.lock();
-            let own = own.get_or_insert(Bounds { accepted: [i64::MIN, i64::MAX], ..new });
+            let own = own.get_or_insert(Bounds { accepted: ANY, is_fixed: false, ..new });
             if !within(new.held, own.accepted) {
                 return Ok(false);
             }

@@ -229,7 +229,11 @@ impl Tensor {
         if self.dtype() == dtype && self.layout.is_contiguous() {
             return self.reshaped(self.shape());
         }
-        self.copied(dtype)
+        let copy = self.copied(dtype)?;
+        if dtype == self.dtype() {
+            copy.inherit_bounds(self);
+        }
+        Ok(copy)
     }
 
     /// Returns these values [dense](Tensor::dense) in their own dtype.
@@ -241,7 +245,7 @@ impl Tensor {
     pub(crate) fn reshaped(&self, shape: &[usize]) -> Result<Self> {
         match self.layout.reshape(shape) {
             Some(layout) => Ok(self.view(layout)),
-            None => Ok(self.copied(self.dtype())?.view(Layout::contiguous(shape))),
+            None => Ok(self.to_contiguous()?.view(Layout::contiguous(shape))),
         }
     }
 }

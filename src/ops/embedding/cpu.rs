@@ -1,7 +1,7 @@
 //! The CPU kernels of the embedding.
 
 use crate::Tensor;
-use crate::device::math::{Number, Real};
+use crate::device::math::Number;
 use crate::device::{parallel, parallel_ranges, scratch, threads};
 
 pub(super) fn gather<C: Number>(table: &Tensor, ids: &Tensor, out: &Tensor) {
@@ -20,7 +20,7 @@ pub(super) fn gather<C: Number>(table: &Tensor, ids: &Tensor, out: &Tensor) {
 
 /// Adds each row of `grad` to the row of `sums` that its id names. Each row of `sums` belongs to
 /// one task, which adds to it in the order of the ids.
-pub(super) fn scatter<C: Real>(grad: &Tensor, ids: &Tensor, sums: &Tensor) {
+pub(super) fn scatter<C: Number>(grad: &Tensor, ids: &Tensor, sums: &Tensor) {
     let width = sums.shape()[1];
     let ids = ids.host().slice::<i64>(0, ids.len());
     let tasks = threads();
@@ -32,8 +32,16 @@ pub(super) fn scatter<C: Real>(grad: &Tensor, ids: &Tensor, sums: &Tensor) {
                 // SAFETY: no other task has this id.
                 let row = unsafe { sums.host().slice_mut::<C>(id as usize * width, width) };
                 let terms = grad.host().view(position * width, buffer);
-                row.iter_mut().zip(terms).for_each(|(sum, &term)| *sum += term);
+                row.iter_mut().zip(terms).for_each(|(sum, &term)| *sum = sum.plus(term));
             }
         });
     });
+}
+
+pub(super) fn last_positions(ids: &Tensor, last: &Tensor) {
+    // SAFETY: the output is new, and only this thread writes it.
+    let last = unsafe { last.host().slice_mut::<i64>(0, last.len()) };
+    for (&id, position) in ids.host().slice::<i64>(0, ids.len()).iter().zip(1..) {
+        last[id as usize] = position;
+    }
 }

@@ -1,10 +1,11 @@
 //! Launches the kernels of `kernels/embedding.cu`.
 
+use crate::base::error::require;
 use crate::device::{Gpu, Grid, index};
 use crate::tensor::launch::Kernel;
 use crate::{DType, Result, Tensor};
 
-// These constants mirror `kernels/embedding.cu`.
+// These constants mirror `kernels/embedding.cu` and its headers.
 const WARPS: usize = 8;
 const THREADS: usize = WARPS * 32;
 const TILE: usize = 1024;
@@ -14,14 +15,32 @@ const SEGMENT: usize = 64;
 pub(super) fn gather(gpu: &Gpu, table: &Tensor, ids: &Tensor, out: &Tensor) -> Result<()> {
     let count = index(ids.len())?;
     let width = index(table.shape()[1])?;
-    let grid = Grid::over(ids.len(), WARPS, THREADS);
+    let lanes = width.div_ceil(4).min(32).next_power_of_two();
+    let grid = Grid::over(ids.len(), THREADS / lanes as usize, THREADS);
     let name = format!("embedding_{}", table.dtype().wide());
     gpu.launch(
         "embedding",
         &name,
         grid,
-        &[&table.array(), &ids.address(), &out.array(), &count, &width],
+        &[&table.array(), &ids.address(), &out.array(), &count, &width, &lanes],
     )
+}
+
+pub(super) fn add_integers(gpu: &Gpu, terms: &Tensor, ids: &Tensor, sums: &Tensor) -> Result<()> {
+    let count = index(terms.len())?;
+    let width = index(sums.shape()[1])?;
+    gpu.launch(
+        "embedding",
+        "embedding_add_i64",
+        Grid::over(terms.len(), THREADS, THREADS),
+        &[&terms.address(), &ids.address(), &sums.address(), &count, &width],
+    )
+}
+
+pub(super) fn last_positions(gpu: &Gpu, ids: &Tensor, last: &Tensor) -> Result<()> {
+    let grid = Grid::over(ids.len(), THREADS, THREADS);
+    let count = index(ids.len())?;
+    gpu.launch("embedding", "last_positions", grid, &[&ids.address(), &last.address(), &count])
 }
 
 /// This struct mirrors `Scatter` in `kernels/embedding.cu`.
@@ -52,7 +71,10 @@ pub(super) struct Plan {
 impl Plan {
     /// Runs the first step, which sorts the positions by id.
     pub fn new(grad: &Tensor, ids: &Tensor, table: &Tensor) -> Result<Self> {
-        let width = table.shape()[1];
+        let [count, width] = table.dims()?;
+        // A sort key has 32 bits for the id, and the greatest id marks the end of the keys.
+        let fits = u32::try_from(count).is_ok();
+        require!(fits, "cuda", "cannot add to {count} entries by index; the limit is 2^32 - 1");
         let is_aligned = width.is_multiple_of(4) && grad.starts_on_pack() && table.starts_on_pack();
         let pack = if is_aligned { 4 } else { 1 };
         let grad = if is_aligned { grad.clone() } else { grad.dense(DType::F32)? };

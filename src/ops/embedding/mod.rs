@@ -1,4 +1,4 @@
-//! The embedding, which looks up rows of a table.
+//! The embedding, which looks up rows of a table, and its transpose, which adds to them.
 
 mod cpu;
 mod cuda;
@@ -6,7 +6,7 @@ mod cuda;
 use crate::autograd::{self, Backward, Forward, Gradients, Op};
 use crate::base::error::require;
 use crate::tensor::Context;
-use crate::tensor::host::{with_number, with_real};
+use crate::tensor::host::with_number;
 use crate::tensor::launch::Kernel;
 use crate::{DType, Error, Result, Tensor};
 
@@ -75,25 +75,81 @@ impl Op for Lookup {
             Some(Some(earlier)) => earlier.into_owned()?,
             _ => Tensor::zeros(&table.shape, wide, grad.device())?,
         };
-        if grad.is_empty() {
-            return Ok(vec![Some(sums), None]);
-        }
-        let plan = grad.is_cuda().then(|| cuda::Plan::new(&grad, ids, &sums)).transpose()?;
-        let plan = plan.as_ref();
-        let grad = plan.map_or(&grad, |plan| &plan.grad);
-        let touched = &sums.narrow(0, 0, table.shape[0].min(ids.len()))?;
-        let outputs: &Vec<_> = &[touched].into_iter().chain(plan.map(|x| &x.carries)).collect();
-        Kernel {
-            name: "embedding_grad",
-            inputs: &[ids, grad, touched],
-            outputs,
-            flops: grad.len(),
-        }
-        .launch(
-            || with_real!(wide, cpu::scatter(grad, ids, &sums)),
-            |gpu| plan.map_or(Ok(()), |plan| plan.sum_segments(gpu, ids)),
-        )?;
-        plan.map_or(Ok(()), cuda::Plan::join_carries)?;
+        accumulate("embedding_grad", &sums, ids, &grad)?;
         Ok(vec![Some(sums), None])
     }
+}
+
+/// Returns the matrix `table` with each row of `terms` added to the row that its id names. `ids` is
+/// a vector that is known to be inside the table.
+pub(super) fn add_rows(
+    name: &'static str,
+    table: &Tensor,
+    ids: &Tensor,
+    terms: &Tensor,
+) -> Result<Tensor> {
+    autograd::apply(AddRows { name }, &[table, ids, terms])
+}
+
+struct AddRows {
+    name: &'static str,
+}
+
+impl Op for AddRows {
+    fn name(&self) -> &'static str {
+        self.name
+    }
+
+    fn forward(&self, inputs: &[Tensor], context: &mut Forward) -> Result<Tensor> {
+        let [table, ids, terms] = inputs else { unreachable!("three inputs") };
+        let dtype = table.dtype().promote(terms.dtype());
+        let ids = &ids.dense(DType::I64)?;
+        context.save_for(2, ids);
+        let terms =
+            terms.dense(if terms.dtype().is_float() { terms.dtype() } else { dtype.wide() })?;
+        let sums = table.copied(dtype.wide())?;
+        accumulate(self.name, &sums, ids, &terms)?;
+        sums.cast(dtype)
+    }
+
+    fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
+        let terms = context.gradient(2, |_| rows(self.name, grad, context.saved(0)?))?;
+        Ok(vec![context.gradient(0, |_| Ok(grad.clone()))?, None, terms])
+    }
+}
+
+/// Adds each row of `terms` to the row of `sums` that its id names, in place. All are contiguous.
+/// Either `sums` has FP32 or F64 and `terms` has floats, or both have I64.
+fn accumulate(name: &'static str, sums: &Tensor, ids: &Tensor, terms: &Tensor) -> Result<()> {
+    if terms.is_empty() {
+        return Ok(());
+    }
+    let is_sorted = terms.is_cuda() && sums.dtype().is_float();
+    let plan = is_sorted.then(|| cuda::Plan::new(terms, ids, sums)).transpose()?;
+    let plan = plan.as_ref();
+    let terms = plan.map_or(terms, |plan| &plan.grad);
+    let touched = &sums.narrow(0, 0, sums.shape()[0].min(ids.len()))?;
+    let outputs: &Vec<_> = &[touched].into_iter().chain(plan.map(|x| &x.carries)).collect();
+    Kernel { name, inputs: &[ids, terms, touched], outputs, flops: terms.len() }.launch(
+        || with_number!(sums.dtype(), cpu::scatter(terms, ids, sums)),
+        |gpu| match plan {
+            Some(plan) => plan.sum_segments(gpu, ids),
+            None => cuda::add_integers(gpu, terms, ids, sums),
+        },
+    )?;
+    plan.map_or(Ok(()), cuda::Plan::join_carries)
+}
+
+/// Returns, for each id below `count`, the last position at which `ids` has it. Positions count from
+/// 1 in row-major order, and 0 means none. The ids must be known to be below `count`.
+pub(super) fn last_positions(ids: &Tensor, count: usize) -> Result<Tensor> {
+    let ids = &ids.dense(DType::I64)?;
+    let last = Tensor::zeros(&[count], DType::I64, ids.device())?;
+    if !ids.is_empty() {
+        Kernel { name: "last_positions", inputs: &[ids], outputs: &[&last], flops: 0 }.launch(
+            || cpu::last_positions(ids, &last),
+            |gpu| cuda::last_positions(gpu, ids, &last),
+        )?;
+    }
+    Ok(last)
 }
