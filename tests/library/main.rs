@@ -8,6 +8,8 @@ mod context;
 mod custom;
 mod decoding;
 mod device;
+#[path = "../devices.rs"]
+mod devices;
 mod diagnose;
 mod diagnosis;
 mod expressions;
@@ -15,8 +17,10 @@ mod formats;
 mod fp8;
 mod functions;
 mod fused;
+mod indexing;
 mod lab;
 mod long_runs;
+mod losses;
 mod model;
 mod modules;
 mod moments;
@@ -36,28 +40,8 @@ mod scaled;
 mod text;
 mod watcher;
 
-use std::io::Write;
-
+use devices::on_each_device;
 use halfstep::{DType, Device, Parameter, Result, Tensor};
-
-/// Runs `test` on each device. Without a GPU it says so, or fails if one is required.
-fn on_each_device(test: impl Fn(Device) -> Result<()>) {
-    test(Device::Cpu).expect("on the CPU");
-    match Device::cuda(0) {
-        Ok(gpu) => match test(gpu) {
-            // Turing lacks two formats.
-            Err(why) if why.to_string().contains("cannot multiply in") => {
-                drop(writeln!(std::io::stderr(), "SKIPPED in part on the GPU: {why}"))
-            }
-            outcome => outcome.expect("on the GPU"),
-        },
-        Err(why) if halfstep_tests::requires_gpu() => {
-            panic!("{why}")
-        }
-        // Straight to the stream, since the harness hides what a passing test prints.
-        Err(why) => drop(writeln!(std::io::stderr(), "SKIPPED on the GPU: {why}")),
-    }
-}
 
 fn tensor(values: &[f32], shape: &[usize], device: Device) -> Tensor {
     Tensor::from_slice(values, shape, device).unwrap()

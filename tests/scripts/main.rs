@@ -1,5 +1,8 @@
 //! Training scripts as a user would write them, with the public API alone.
 
 mod autoencoder;
+#[path = "../devices.rs"]
+mod devices;
+mod mixture_of_experts;
 mod recurrent;
 mod vision_transformer;

@@ -2,10 +2,12 @@
 //! one chunk or one turn of its pipeline.
 
 mod attention;
+mod composed;
 mod decoding;
 mod elementwise;
 mod fused;
 mod layers;
+mod ordering;
 mod shapes;
 
 use super::differentiable::{Case, SEED};
@@ -48,6 +50,8 @@ pub fn rows() -> Vec<Row> {
         .into_iter()
         .flat_map(|(op, cases)| cases.into_iter().map(move |case| case.row(op)));
     rows.chain(decoding::rows())
+        .chain(ordering::rows())
+        .chain(composed::rows())
         .chain(exact::rows())
         .chain(fp8::rows())
         .chain(optimizer::rows())
