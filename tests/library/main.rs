@@ -26,6 +26,7 @@ mod modules;
 mod moments;
 mod ops;
 mod optimizer;
+mod ported;
 mod published;
 #[cfg(feature = "mpi")]
 mod ranks;
@@ -36,6 +37,7 @@ mod report_files;
 mod rows;
 mod safe_defaults;
 mod scaled;
+mod second_order;
 #[cfg(feature = "cli")]
 mod text;
 mod watcher;

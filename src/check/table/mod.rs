@@ -6,6 +6,7 @@ mod composed;
 mod decoding;
 mod elementwise;
 mod fused;
+mod images;
 mod layers;
 mod ordering;
 mod shapes;
@@ -31,6 +32,8 @@ pub fn rows() -> Vec<Row> {
             [[5, 3, 7], [11, 131, 300], [2100, 8, 70], [3, 4, 1100]].map(layers::embedding).into(),
         ),
         ("norm", layers::norms()),
+        ("group_norm", [([2, 6, 5], 3), ([1, 4, 33], 1)].map(images::group_norm).into()),
+        ("resize", images::resizings()),
         ("cross_entropy", layers::cross_entropies()),
         ("matmul", layers::matmuls()),
         ("linear", layers::linears()),
