@@ -12,6 +12,7 @@ static SOFTPLUS: Unary = Unary {
     ..Unary::new(
         &function!("softplus", |x| greater(x, 0.0) + (-x.abs()).exponential().ln_1p()),
         &function!("softplus_grad", |grad, x| grad * sigmoid(x).0),
+        |x| x.sigmoid()? * (-x)?.sigmoid()?,
     )
 };
 

@@ -39,29 +39,6 @@ struct Lerp {
     dtype: DType,
 }
 
-impl Lerp {
-    /// Computes the gradients. `input` gives the value of an input, in FP32 or wider.
-    fn gradients(
-        &self,
-        grad: &Tensor,
-        context: &Backward,
-        input: impl Fn(usize) -> Result<Tensor>,
-    ) -> Result<Gradients> {
-        let grad = &grad.to_dtype(grad.dtype().wide())?;
-        Ok(match self.weight {
-            Some(weight) => vec![
-                context.gradient(0, |_| grad * (1.0 - weight))?,
-                context.gradient(1, |_| grad * weight)?,
-            ],
-            None => vec![
-                context.gradient(0, |_| grad * (1.0 - input(2)?))?,
-                context.gradient(1, |_| grad * input(2)?)?,
-                context.gradient(2, |_| grad * (input(1)? - input(0)?))?,
-            ],
-        })
-    }
-}
-
 impl Op for Lerp {
     fn name(&self) -> &'static str {
         LERP.name
@@ -78,6 +55,18 @@ impl Op for Lerp {
     }
 
     fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
-        self.gradients(grad, context, |i| context.saved(i)?.cast(self.dtype.wide()))
+        let input = |i| context.saved(i)?.to_dtype(self.dtype.wide());
+        let grad = &grad.to_dtype(grad.dtype().wide())?;
+        Ok(match self.weight {
+            Some(weight) => vec![
+                context.gradient(0, |_| grad * (1.0 - weight))?,
+                context.gradient(1, |_| grad * weight)?,
+            ],
+            None => vec![
+                context.gradient(0, |_| grad * (1.0 - input(2)?))?,
+                context.gradient(1, |_| grad * input(2)?)?,
+                context.gradient(2, |_| grad * (input(1)? - input(0)?))?,
+            ],
+        })
     }
 }

@@ -42,7 +42,10 @@ fn a_language_model_may_have_as_many_positions_as_classes_unless_it_transposes_t
         assert_refused(cross_entropy(&logits.t()?, &targets), &["class_axis(1)"]);
         let ported = CrossEntropy::new().class_axis(1).apply(&logits.t()?, &targets)?;
         assert_eq!(values(&ported), values(&loss));
-        assert_near(&values(&cross_entropy(&logits, &targets.one_hot(4)?.to_dtype(DType::F32)?)?), &values(&loss));
+        assert_near(
+            &values(&cross_entropy(&logits, &targets.one_hot(4)?.to_dtype(DType::F32)?)?),
+            &values(&loss),
+        );
         Ok(())
     });
 }
@@ -58,7 +61,10 @@ fn weighted_means_divide_as_pytorchs_do() {
         assert_near(&values(&hard), &[1.0643]);
         let soft = loss.apply_weighted(&logits, &logits.flip(1)?.softmax(1)?, &weights)?;
         assert_near(&values(&soft), &[1.3911]);
-        assert_near(&values(&ops::kl_div(&logits.log_softmax(1)?, &logits.flip(1)?.softmax(1)?)?), &[0.9048]);
+        assert_near(
+            &values(&ops::kl_div(&logits.log_softmax(1)?, &logits.flip(1)?.softmax(1)?)?),
+            &[0.9048],
+        );
         Ok(())
     });
 }

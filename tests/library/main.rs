@@ -42,6 +42,8 @@ mod second_order;
 mod text;
 mod watcher;
 
+use std::io::Write;
+
 use devices::on_each_device;
 use halfstep::{DType, Device, Parameter, Result, Tensor};
 

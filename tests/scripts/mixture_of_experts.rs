@@ -34,7 +34,8 @@ impl Mixture {
         for (number, expert) in self.experts.iter().enumerate() {
             let [tokens, slots] = chosen.eq(number)?.nonzero_tuple()?;
             let gate = gates.index_select(0, &tokens)?.gather(1, &slots.unsqueeze(1)?)?;
-            y = y.index_add(0, &tokens, &(gate * expert.forward(&x.index_select(0, &tokens)?)?)?)?;
+            y =
+                y.index_add(0, &tokens, &(gate * expert.forward(&x.index_select(0, &tokens)?)?)?)?;
         }
         let shares = chosen.one_hot(EXPERTS)?.mean([0, 1])?;
         let balance = ((&shares * probabilities.mean(0)?)?.sum(..)? * EXPERTS)?;

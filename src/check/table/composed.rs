@@ -130,9 +130,8 @@ fn cross_entropies() -> Vec<Case> {
     const TARGETS: [i64; 6] = [4, -100, 0, 2, 2, 1];
     const WEIGHTS: [f32; CLASSES] = [0.5, 2.0, 1.25, 3.0, 0.0];
     let targets = |like: &Tensor| id_tensor(&TARGETS, like)?.reshape(&[2, 3]);
-    let one_hot = || {
-        Array::from_shape_fn(SHAPE, |at| f64::from(TARGETS[at[0] * 3 + at[2]] == at[1] as i64))
-    };
+    let one_hot =
+        || Array::from_shape_fn(SHAPE, |at| f64::from(TARGETS[at[0] * 3 + at[2]] == at[1] as i64));
     let case = |is_soft: bool, is_weighted: bool, smoothing: f64, z_loss: f64, reduction| {
         let loss = CrossEntropy::new().class_axis(1).reduction(reduction);
         let loss = loss.smoothing(smoothing).z_loss(z_loss);

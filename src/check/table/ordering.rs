@@ -168,7 +168,7 @@ fn exact_scans(device: Device) -> Result<()> {
             Vec::from_iter(values.chunks(shape[1]).flat_map(scan))
         };
         expect("cumsum", x.cumsum(1), dtype.wide(), &running(0, |sum, x| sum + x))?;
-        let signs = (1 - &x * 2)?;
+        let signs = (1 - (&x * 2)?)?;
         expect("cumprod", signs.cumprod(1), dtype.wide(), &running(1, |a, x| a * (1 - 2 * x)))?;
     }
     Ok(())

@@ -152,6 +152,8 @@ impl Op for LinearCrossEntropyOp {
             context.save_if(gradient.is_some(), gradient.as_ref().unwrap_or(count));
         }
         context.save_all(&[count, &row_scale]);
+        // Only a second derivative reads these.
+        context.save_all(&[&inputs[0], &inputs[1], &targets]);
         let total = self.total(&terms.narrow(0, 0, 1)?)?;
         DIVIDE_BY_COUNT.to(wide, [&total, count])
     }
@@ -183,5 +185,12 @@ impl Op for LinearCrossEntropyOp {
             })
         };
         Ok(vec![corrected(0)?, corrected(1)?, None])
+    }
+
+    fn differentiable_backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
+        let values = [context.saved(4)?, context.saved(5)?, context.saved(6)?].map(Some);
+        context.composed(grad, &values, |inputs| {
+            self.loss.composed(&linear(&inputs[0], &inputs[1], None)?, &inputs[2], None)
+        })
     }
 }

@@ -317,4 +317,9 @@ impl Op for CrossEntropyOp {
         Problem { logits, targets, stats, loss: self.0 }.backward(row_scale, out)?;
         Ok(vec![Some(out.reshaped(&context.inputs[0].shape)?), None])
     }
+
+    fn differentiable_backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
+        let values = context.saved_all::<2>()?.map(Some);
+        context.composed(grad, &values, |inputs| self.0.composed(&inputs[0], &inputs[1], None))
+    }
 }

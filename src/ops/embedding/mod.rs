@@ -78,6 +78,14 @@ impl Op for Lookup {
         accumulate("embedding_grad", &sums, ids, &grad)?;
         Ok(vec![Some(sums), None])
     }
+
+    fn differentiable_backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
+        let shape = context.inputs[0].shape();
+        let ids = context.saved(0)?;
+        let zeros = Tensor::zeros(shape, grad.dtype(), grad.device())?;
+        let terms = grad.reshape(&[ids.len(), shape[1]])?;
+        Ok(vec![Some(add_rows(self.name, &zeros, &ids.reshape(&[ids.len()])?, &terms)?), None])
+    }
 }
 
 /// Returns the matrix `table` with each row of `terms` added to the row that its id names. `ids` is

@@ -119,6 +119,6 @@ impl Op for Cumprod {
 
     fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
         let x = context.saved(0)?;
-        Ok(vec![Some(self.gradient(grad, &x.cast(x.dtype().wide())?)?)])
+        Ok(vec![Some(self.gradient(grad, &x.to_dtype(x.dtype().wide())?)?)])
     }
 }
