@@ -11,12 +11,18 @@ use crate::base::error::require;
 use crate::tensor::Context;
 use crate::tensor::observer::{self, Detail, OpForward};
 use crate::tensor::round::{Factor, Round};
-use crate::{DType, Precision, Result, Tensor};
+use crate::{DType, Error, Precision, Result, Tensor};
 
 /// Runs `op` on `tensors`, and adds it to the graph if a gradient can flow through it.
 /// The [module's page](crate::custom) has an example.
 pub fn apply(op: impl Op, tensors: &[&Tensor]) -> Result<Tensor> {
-    apply_boxed(Box::new(op), tensors)
+    apply_boxed(Box::new(op), tensors).map_err(|error| with_weights(error, tensors))
+}
+
+/// Makes an op's error name the parameters among its inputs.
+#[cold]
+fn with_weights(error: Error, tensors: &[&Tensor]) -> Error {
+    tensors.iter().fold(error, |error, tensor| tensor.blame(error))
 }
 
 /// This function is not generic, so that it is compiled once for all ops.

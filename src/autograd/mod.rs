@@ -13,6 +13,7 @@ mod offloaded;
 mod op;
 mod parameter;
 mod recompute;
+pub(crate) mod redirect;
 mod saved;
 
 use std::cell::RefCell;

@@ -13,6 +13,7 @@ use crate::tensor::{Context, Role, observer};
 use crate::{DType, Device, Result, Tensor};
 
 /// A trainable tensor. Clones are the same parameter, which is how weights are tied.
+/// [`deep_copy`](crate::nn::Module::deep_copy) makes an independent one.
 ///
 /// An update never changes a tensor that [`Parameter::value`] gave out earlier.
 ///
@@ -24,7 +25,6 @@ use crate::{DType, Device, Result, Tensor};
 /// assert_eq!(loss.gradients(&[&weight.value()])?[0].item()?, 6.0);
 /// # Ok::<(), halfstep::Error>(())
 /// ```
-#[derive(Clone)]
 pub struct Parameter {
     pub(crate) leaf: Arc<Node>,
     current: Arc<Mutex<Weight>>,
@@ -48,6 +48,9 @@ impl Parameter {
 
     /// Returns the present value, through which gradients flow to this parameter.
     pub fn value(&self) -> Tensor {
+        if let Some(target) = self.target() {
+            return target.value();
+        }
         let current = self.current.lock();
         recompute::must_repeat(current.version);
         let mut value = self.read(&current);
@@ -72,7 +75,7 @@ impl Parameter {
 
     /// Returns the value in the dtype in which it is stored, outside the graph.
     pub(crate) fn stored(&self) -> Tensor {
-        self.current.lock().tensor.detach()
+        self.target().as_ref().unwrap_or(self).current.lock().tensor.detach()
     }
 
     /// Stores an FP32 parameter in `dtype` from now on. It still reads as FP32, except under an
@@ -88,6 +91,9 @@ impl Parameter {
 
     /// Replaces the value with one of the same shape, converted to this parameter's dtype and device.
     pub fn set(&self, value: &Tensor) -> Result<()> {
+        if let Some(target) = self.target() {
+            return target.set(value);
+        }
         self.stored().require_same_run()?;
         let old = &mut self.write().tensor;
         require!(
@@ -102,12 +108,15 @@ impl Parameter {
 
     /// Whether gradients stop short of this parameter.
     pub fn is_frozen(&self) -> bool {
-        self.current.lock().frozen
+        self.target().as_ref().unwrap_or(self).current.lock().frozen
     }
 
     /// Freezes or thaws this parameter for later forward passes. A frozen one gets no gradient, so
     /// no optimizer moves it, decays it or keeps moments for it.
     pub fn set_frozen(&self, frozen: bool) {
+        if let Some(target) = self.target() {
+            return target.set_frozen(frozen);
+        }
         let mut current = self.current.lock();
         // A dry run changes no real model.
         if current.tensor.require_same_run().is_ok() {
@@ -125,13 +134,18 @@ impl Parameter {
 
     /// Clones of a parameter have the same id, and no other parameter has it.
     pub(crate) fn id(&self) -> u64 {
-        self.leaf.id
+        self.target().as_ref().unwrap_or(self).leaf.id
+    }
+
+    /// Returns a clone of this very parameter, even if it is redirected.
+    pub(super) fn handle(&self) -> Self {
+        Self { leaf: self.leaf.clone(), current: self.current.clone() }
     }
 }
 
 impl fmt::Debug for Parameter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Parameter({:?})", self.current.lock().tensor)
+        write!(f, "Parameter({:?})", self.stored())
     }
 }
 
@@ -165,7 +179,9 @@ impl Buffer {
 
     /// Returns the present value.
     pub fn value(&self) -> Tensor {
-        let now = self.0.read(&self.0.current.lock());
+        let target = self.0.target();
+        let own = target.as_ref().unwrap_or(&self.0);
+        let now = own.read(&own.current.lock());
         recompute::as_first_read(now)
     }
 
@@ -180,6 +196,8 @@ impl Buffer {
     pub fn update(&self, next: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<()> {
         if Context::read(|context| context.replaying || context.gradcheck) {
             return Ok(());
+        } else if let Some(target) = self.0.target() {
+            return Self(target).update(next);
         }
         let old = self.0.current.lock().tensor.clone();
         let new = recompute::unrepeated(|| Context::internal().enter(|| next(&old)))?;

@@ -60,6 +60,9 @@ pub enum Error {
         /// What went wrong.
         reason: String,
     },
+    /// Your own code has used `?` on a call of `std::io` or `std::fs`. [`Error::file`] also names the file.
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
     /// A checkpoint does not match the run that tries to resume from it, in a setting, a shape or
     /// a part.
     #[error("cannot resume: {0}")]
@@ -92,11 +95,11 @@ impl Error {
     /// cannot read or write.
     ///
     /// ```
-    /// let error = halfstep::Error::file("rows.csv".as_ref(), "line 3 has no label");
+    /// let error = halfstep::Error::file("rows.csv", "line 3 has no label");
     /// assert_eq!(error.to_string(), "rows.csv: line 3 has no label");
     /// ```
-    pub fn file(path: &Path, reason: impl ToString) -> Self {
-        Self::File { path: path.to_owned(), reason: reason.to_string() }
+    pub fn file(path: impl AsRef<Path>, reason: impl ToString) -> Self {
+        Self::File { path: path.as_ref().into(), reason: reason.to_string() }
     }
 }
 

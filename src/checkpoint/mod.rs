@@ -28,6 +28,7 @@
 //! ```
 
 pub(crate) mod contents;
+mod ema;
 mod info;
 mod signals;
 mod store;
@@ -49,8 +50,8 @@ use crate::nn::Module;
 use crate::{Error, Result, disk, ranks};
 
 /// Something that a checkpoint holds beside the model: an [`Optimizer`](crate::optim::Optimizer), a
-/// [`Run`](crate::lab::Run), or any state of your own that `serde` can write as JSON and read
-/// again.
+/// [`Run`](crate::lab::Run), an [`Ema`](crate::nn::Ema), or any state of your own that `serde` can
+/// write as JSON and read again.
 pub trait Part: contents::Stored {}
 
 impl<T: contents::Stored> Part for T {}

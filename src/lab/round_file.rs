@@ -8,7 +8,7 @@ use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors, View};
 use serde::Serialize;
 
-use crate::nn::weights::{DTYPES, map_file, write_error};
+use crate::nn::weights::{DTYPES, map_file, read_header, write_error};
 use crate::tensor::round::Round;
 use crate::{DType, Device, Error, Result, Rounding, Tensor, disk};
 
@@ -51,9 +51,8 @@ pub fn round_file(
     {
         return Err(Error::file(path, "the rounded values would replace the original ones"));
     }
-    let damaged = |error| Error::file(path, format!("not safetensors, or cut short: {error}"));
-    let (_, header) = SafeTensors::read_metadata(&bytes).map_err(damaged)?;
-    let mut stored = SafeTensors::deserialize(&bytes).map_err(damaged)?.tensors();
+    let (_, header) = read_header(path, &bytes)?;
+    let mut stored = SafeTensors::deserialize(&bytes).map_err(|x| Error::file(path, x))?.tensors();
     stored.sort_by(|a, b| a.0.cmp(&b.0));
     let entry = |(name, stored)| Entry {
         name,

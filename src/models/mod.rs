@@ -11,7 +11,7 @@
 //! let mut config = Config::read("SmolLM2-135M")?;
 //! config.set_dropout(0.1);
 //! let model = config.load("SmolLM2-135M", Device::best())?;
-//! model.save("copy".as_ref())?;
+//! model.save("copy")?;
 //! # Ok::<(), halfstep::Error>(())
 //! ```
 
@@ -19,6 +19,7 @@ mod decoder;
 mod families;
 mod generate;
 mod hf;
+mod inherent;
 mod quantize;
 
 use std::ops::Range;
@@ -129,6 +130,12 @@ pub trait LanguageModel: Module + Send + Sync {
         let weight = self.head().weight()?;
         let chunk = head_chunk(ids.len(), weight.shape()[0], ids.device());
         loss.apply_linear(&x, &weight, targets, chunk)
+    }
+
+    /// Returns a clone of a built-in model, so that one in a box can be [copied](Module::deep_copy).
+    #[doc(hidden)]
+    fn boxed_clone(&self) -> Option<Box<dyn LanguageModel>> {
+        None
     }
 
     /// Returns the device that holds the parameters.

@@ -1,5 +1,7 @@
 //! Standard layers, and the [`Module`] and [`Layer`] traits that turn a struct into a model.
 
+mod ema;
+pub(crate) mod foreign;
 mod init;
 mod layers;
 mod module;
@@ -7,9 +9,10 @@ mod norms;
 mod sequential;
 pub(crate) mod weights;
 
+pub use ema::Ema;
 pub use init::Init;
 pub use layers::{Conv2d, Dropout, Embedding, Linear};
-pub use module::{Layer, Module, Unmatched, Visitor, module_scope};
-pub(crate) use module::{all_of, all_paths};
+pub use module::{Layer, Module, StateDict, Unmatched, Visitor, module_scope};
+pub(crate) use module::{TryClone, all_of, all_paths};
 pub use norms::{BatchNorm, LayerNorm, RmsNorm};
 pub use sequential::Sequential;

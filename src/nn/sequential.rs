@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
+use super::module::{all_paths, name_parameters, with_repeats};
 use super::{Layer, Module, Visitor};
+use crate::autograd::redirect::{Targets, is_redirecting, redirected, undirected};
 use crate::{Result, Tensor};
 
 /// Layers and functions that run one after another. The path of each is its index, from 0.
-/// Clones share the layers.
+/// Clones share the layers' weights, and a [deep copy](Module::deep_copy) has its own.
 ///
 /// ```
 /// use halfstep::nn::{Dropout, Layer, Linear, Sequential};
@@ -22,7 +24,13 @@ use crate::{Result, Tensor};
 /// ```
 #[derive(Clone, Default)]
 #[must_use]
-pub struct Sequential(Vec<Arc<dyn Layer + Send + Sync>>);
+pub struct Sequential(Vec<Entry>);
+
+/// A layer need not be `Clone`. So a deep copy shares it, and redirects its parameters to copies.
+struct Entry {
+    layer: Arc<dyn Layer + Send + Sync>,
+    copies: Option<Targets>,
+}
 
 impl Sequential {
     /// Makes an empty sequence.
@@ -32,7 +40,8 @@ impl Sequential {
 
     /// Appends a layer.
     pub fn then(mut self, layer: impl Layer + Send + Sync + 'static) -> Self {
-        self.0.push(Arc::new(layer));
+        self.0.push(Entry { layer: Arc::new(layer), copies: None });
+        name_parameters(&self);
         self
     }
 
@@ -59,12 +68,46 @@ impl std::fmt::Debug for Sequential {
 
 impl Module for Sequential {
     fn visit(&self, visitor: &mut Visitor) {
-        self.0.iter().enumerate().for_each(|(i, layer)| visitor.field(&i.to_string(), &**layer));
+        self.0.visit(visitor);
     }
 }
 
 impl Layer for Sequential {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        self.0.iter().try_fold(x.clone(), |x, layer| layer.forward(&x))
+        self.0.forward(x)
+    }
+}
+
+impl Entry {
+    fn with_own_parameters<R>(&self, body: impl FnOnce() -> R) -> R {
+        match &self.copies {
+            Some(copies) => redirected(copies, body),
+            None => body(),
+        }
+    }
+}
+
+/// A clone keeps the parameters that the layer has at that moment, which in a deep copy are new ones.
+impl Clone for Entry {
+    fn clone(&self) -> Self {
+        let layer = self.layer.clone();
+        if !is_redirecting() {
+            return Self { layer, copies: self.copies.clone() };
+        }
+        let originals = undirected(|| Vec::from_iter(all_paths(&layer).map(|(_, id)| id)));
+        let copies = originals.into_iter().zip(with_repeats(self)).collect();
+        Self { layer, copies: Some(Arc::new(copies)) }
+    }
+}
+
+impl Module for Entry {
+    fn visit(&self, visitor: &mut Visitor) {
+        self.with_own_parameters(|| self.layer.visit(visitor));
+    }
+}
+
+impl Layer for Entry {
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        self.with_own_parameters(|| self.layer.forward(x))
     }
 }

@@ -6,10 +6,13 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use half::f16;
 use memmap2::Mmap;
-use safetensors::tensor::TensorInfo;
+use safetensors::tensor::{Metadata, TensorInfo, TensorView};
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 
+use super::foreign;
+use crate::base::words::{first_few, printable};
 use crate::{DType, Device, Error, Result, Tensor, disk};
 
 /// Each safetensors dtype that can be read and written, with the matching [`DType`].
@@ -23,10 +26,12 @@ pub const DTYPES: [(Dtype, DType); 7] = [
     (Dtype::F64, DType::F64),
 ];
 
+type Bytes = Box<dyn AsRef<[u8]> + Send + Sync>;
+
 /// One safetensors file.
 struct Shard {
     path: PathBuf,
-    bytes: Box<dyn AsRef<[u8]>>,
+    bytes: Bytes,
     /// The offset at which the tensors' data starts, after the header.
     start: usize,
 }
@@ -46,7 +51,7 @@ pub struct Weights {
 /// Maps a file into memory, to be read.
 pub fn map_file(path: &Path) -> Result<Mmap> {
     if path.is_dir() {
-        return Err(Error::file(path, "this is a folder, not a safetensors file"));
+        return Err(Error::file(path, foreign::describe_folder(path)));
     }
     // SAFETY: the map is only read, while its tensors load. As with any mapped file, another process
     // must not shorten it meanwhile.
@@ -54,8 +59,17 @@ pub fn map_file(path: &Path) -> Result<Mmap> {
     bytes.map_err(|error| Error::file(path, error))
 }
 
+/// Reads the header of the safetensors file at `path`, and returns its length too.
+pub fn read_header(path: &Path, bytes: &[u8]) -> Result<(usize, Metadata)> {
+    SafeTensors::read_metadata(bytes).map_err(|error| {
+        let error = printable(&error.to_string());
+        let damaged = || format!("not safetensors, or damaged or cut short: {error}");
+        Error::file(path, foreign::describe_file(path, bytes).unwrap_or_else(damaged))
+    })
+}
+
 impl Weights {
-    fn new(source: &Path, prefix: &str) -> Self {
+    pub fn new(source: &Path, prefix: &str) -> Self {
         Self {
             source: source.into(),
             shards: Vec::new(),
@@ -94,13 +108,15 @@ impl Weights {
         path.strip_prefix(&self.prefix).unwrap_or(path)
     }
 
-    fn add(&mut self, path: PathBuf, bytes: Box<dyn AsRef<[u8]>>) -> Result<()> {
-        let (header, metadata) = SafeTensors::read_metadata((*bytes).as_ref())
-            .map_err(|error| Error::file(&path, format!("damaged or cut short: {error}")))?;
+    fn add(&mut self, path: PathBuf, bytes: Bytes) -> Result<()> {
+        let (header, metadata) = read_header(&path, (*bytes).as_ref())?;
         for (name, info) in metadata.tensors() {
             let name = self.key(&name);
             if self.left.insert(name.into(), (self.shards.len(), info.clone())).is_some() {
-                return Err(Error::file(&path, format!("the tensor {name} appears twice")));
+                return Err(Error::file(
+                    &path,
+                    format!("the tensor {} appears twice", printable(name)),
+                ));
             }
         }
         self.shards.push(Shard { path, bytes, start: size_of::<u64>() + header });
@@ -109,16 +125,24 @@ impl Weights {
 
     /// Takes the tensor `name` to the CPU in `dtype`. It must have `shape` and finite values.
     pub fn take(&mut self, name: &str, shape: &[usize], dtype: DType) -> Result<Tensor> {
-        let tensor = self.take_any(name, shape, dtype)?;
+        let name = self.key(name);
+        let tensor = self.fitted(name, shape, dtype)?;
+        self.require_finite(name, &tensor)?;
+        self.left.remove(name);
+        Ok(tensor)
+    }
+
+    /// Fails if `tensor`, which was read under `name`, holds an infinity or a NaN.
+    pub fn require_finite(&self, name: &str, tensor: &Tensor) -> Result<()> {
+        let dtype = tensor.dtype();
         if dtype.is_float()
             && !tensor.is_empty()
             && !(tensor.min(..)?.item()?.is_finite() && tensor.max(..)?.item()?.is_finite())
         {
-            let name = self.key(name);
             let reason = format!("the tensor {name} holds a value that is not finite in {dtype}");
             return Err(Error::file(&self.source, reason));
         }
-        Ok(tensor)
+        Ok(())
     }
 
     /// Lists a tied tensor under `name` alone, whether it is stored as `name`, as `other` or as both.
@@ -139,25 +163,101 @@ impl Weights {
         Ok(())
     }
 
-    /// Takes a tensor as [`Weights::take`] does, but allows values that are not finite.
-    pub fn take_any(&mut self, name: &str, shape: &[usize], dtype: DType) -> Result<Tensor> {
-        let name = self.key(name);
-        let missing = || Error::file(&self.source, format!("the tensor {name} is missing"));
-        let (shard, info) = self.left.remove(name).ok_or_else(missing)?;
-        let Shard { path, bytes, start } = &self.shards[shard];
+    /// Returns the file, the description and the bytes of the tensor with this key.
+    fn find(&self, name: &str) -> Result<(&Path, &TensorInfo, &[u8])> {
+        let Some((shard, info)) = self.left.get(name) else {
+            let others = first_few(&Vec::from_iter(self.left.keys()));
+            let reason = format!("the tensor {name} is missing; the others are {others}");
+            return Err(Error::file(&self.source, reason));
+        };
+        let Shard { path, bytes, start } = &self.shards[*shard];
+        Ok((
+            path,
+            info,
+            &(**bytes).as_ref()[start + info.data_offsets.0..start + info.data_offsets.1],
+        ))
+    }
+
+    /// Reads the tensor with this key to the CPU in `dtype`. It must have `shape`.
+    pub fn fitted(&self, name: &str, shape: &[usize], dtype: DType) -> Result<Tensor> {
+        let (path, info, _) = self.find(name)?;
         let wrong = |reason: String| Err(Error::file(path, format!("the tensor {name} {reason}")));
-        let Some(&(_, stored)) = DTYPES.iter().find(|(name, own)| {
-            *name == info.dtype && (*own == dtype || own.is_float() && dtype.is_float())
-        }) else {
+        let converts = |own: DType| own == dtype || own.is_float() && dtype.is_float();
+        if !DTYPES.iter().any(|&(stored, own)| stored == info.dtype && converts(own)) {
             let wanted = if dtype.is_float() { "F16, BF16, F32 or F64" } else { "U8" };
             return wrong(format!("is {}, not {wanted}", info.dtype));
-        };
-        if info.shape != shape {
-            return wrong(format!("has the shape {:?}, but the model has {shape:?}", info.shape));
+        } else if info.shape != shape {
+            let stored = printable(&format!("{:?}", info.shape));
+            return wrong(format!("has the shape {stored}, but the model has {shape:?}"));
         }
-        let data = &(**bytes).as_ref()[start + info.data_offsets.0..start + info.data_offsets.1];
-        Tensor::from_bytes(data, stored, shape, Device::Cpu)?.dense(dtype)
+        self.read(name)?.dense(dtype)
     }
+
+    /// Reads the tensor with this key to the CPU, in its own dtype or else in one that holds its values.
+    pub fn read(&self, name: &str) -> Result<Tensor> {
+        let (path, TensorInfo { dtype, shape, .. }, data) = self.find(name)?;
+        if let Some(&(_, own)) = DTYPES.iter().find(|(stored, _)| stored == dtype) {
+            return Tensor::from_bytes(data, own, shape, Device::Cpu);
+        }
+        let wrong = |reason: &str| Error::file(path, format!("the tensor {name} {reason}"));
+        let floats = |decode: fn(u8) -> f32| {
+            Tensor::from_slice(&Vec::from_iter(data.iter().map(|&x| decode(x))), shape, Device::Cpu)
+        };
+        let integers = |is_signed: bool| {
+            let widen = |bytes: &[u8]| {
+                let is_negative = is_signed && bytes[bytes.len() - 1] >= 0x80;
+                let mut wide = [if is_negative { 0xff } else { 0 }; 16];
+                wide[..bytes.len()].copy_from_slice(bytes);
+                i64::try_from(i128::from_le_bytes(wide)).ok()
+            };
+            let values: Option<Vec<_>> = data.chunks(dtype.bitsize() / 8).map(widen).collect();
+            let values = values.ok_or_else(|| wrong("holds a value that is too large for I64"))?;
+            Tensor::from_slice(&values, shape, Device::Cpu)
+        };
+        match dtype {
+            Dtype::BOOL => Tensor::from_bytes(data, DType::U8, shape, Device::Cpu),
+            Dtype::I8 | Dtype::I16 => integers(true),
+            Dtype::U16 | Dtype::U32 | Dtype::U64 => integers(false),
+            // E5M2 is the high byte of FP16.
+            Dtype::F8_E5M2 => floats(|code| f16::from_bits(u16::from(code) << 8).to_f32()),
+            // E4M3's fields fit in FP16's, whose exponent has a bias that is greater by 8.
+            Dtype::F8_E4M3 => floats(|code| match u16::from(code) {
+                code if code & 0x7f == 0x7f => f32::NAN,
+                code => 256.0 * f16::from_bits((code & 0x80) << 8 | (code & 0x7f) << 7).to_f32(),
+            }),
+            Dtype::F8_E8M0 => floats(|code| match code {
+                0xff => f32::NAN,
+                _ => libm::ldexpf(1.0, i32::from(code) - 127),
+            }),
+            _ => Err(wrong(&format!("is {dtype}, which cannot be read"))),
+        }
+    }
+
+    /// Adds a copy of `tensor` under this key.
+    pub fn insert(&mut self, name: &str, tensor: &Tensor) -> Result<()> {
+        let bytes = tensor.dense(tensor.nominal_dtype())?.to_bytes()?;
+        let dtype = stored_dtype(tensor.nominal_dtype());
+        let info =
+            TensorInfo { dtype, shape: tensor.shape().into(), data_offsets: (0, bytes.len()) };
+        self.left.insert(name.into(), (self.shards.len(), info));
+        self.shards.push(Shard { path: self.source.clone(), bytes: Box::new(bytes), start: 0 });
+        Ok(())
+    }
+
+    /// Writes the tensors that are left to one file, with the bytes that they have.
+    pub fn save(&self, path: &Path) -> Result<()> {
+        let mut views = Vec::new();
+        for name in self.left.keys() {
+            let (_, info, data) = self.find(name)?;
+            let view = TensorView::new(info.dtype, info.shape.clone(), data);
+            views.push((name.clone(), view.map_err(|error| write_error(path, error))?));
+        }
+        disk::write_with(path, |partial| serialize(views, path, partial))
+    }
+}
+
+fn stored_dtype(dtype: DType) -> Dtype {
+    DTYPES.iter().find(|(_, own)| *own == dtype).expect("all are listed").0
 }
 
 /// A tensor that is computed, or read back from its device, only when it is about to be written.
@@ -185,7 +285,7 @@ struct Writer<'a> {
 
 impl safetensors::View for Writer<'_> {
     fn dtype(&self) -> Dtype {
-        DTYPES.iter().find(|(_, dtype)| *dtype == self.tensor.dtype).expect("all are listed").0
+        stored_dtype(self.tensor.dtype)
     }
 
     fn shape(&self) -> &[usize] {
@@ -208,11 +308,23 @@ pub fn write<'a>(path: &Path, tensors: impl IntoIterator<Item = Lazy<'a>>) -> Re
         let failure = OnceCell::new();
         let views =
             tensors.into_iter().map(|x| (x.name.clone(), Writer { tensor: x, failure: &failure }));
-        let metadata = Some([("format".into(), "pt".into())].into());
-        safetensors::serialize_to_file(views, metadata, partial)
-            .map_err(|error| write_error(path, error))?;
+        serialize(views.collect(), path, partial)?;
         failure.into_inner().map_or(Ok(()), Err)
     })
+}
+
+/// Writes `views` to `partial`, which will become the file at `path`.
+fn serialize(
+    views: Vec<(String, impl safetensors::View)>,
+    path: &Path,
+    partial: &Path,
+) -> Result<()> {
+    if views.iter().any(|(name, _)| name == "__metadata__") {
+        return Err(Error::file(path, "safetensors keeps the name __metadata__ for itself"));
+    }
+    let metadata = Some([("format".into(), "pt".into())].into());
+    safetensors::serialize_to_file(views, metadata, partial)
+        .map_err(|error| write_error(path, error))
 }
 
 /// Says why the safetensors file at `path` could not be written.

@@ -27,7 +27,12 @@ pub fn cat(tensors: &[impl Borrow<Tensor>], along: isize) -> Result<Tensor> {
     let fits = |x: &&Tensor| {
         x.rank() == first.len() && (0..x.rank()).all(|i| i == axis || x.shape()[i] == first[i])
     };
-    require!(tensors.iter().all(fits), "cat", "{tensors:?} differ outside axis {along}");
+    if let Some(odd) = tensors.iter().find(|x| !fits(x)) {
+        return Err(Error::op(
+            "cat",
+            format!("{:?} differ outside axis {along}", [tensors[0], odd]),
+        ));
+    }
     autograd::apply(Cat(axis), &tensors)
 }
 
@@ -43,11 +48,9 @@ pub fn cat(tensors: &[impl Borrow<Tensor>], along: isize) -> Result<Tensor> {
 pub fn stack(tensors: &[impl Borrow<Tensor>], at: isize) -> Result<Tensor> {
     let tensors: Vec<&Tensor> = tensors.iter().map(Borrow::borrow).collect();
     require!(!tensors.is_empty(), "stack", "there are no tensors to join");
-    require!(
-        tensors.iter().all(|x| x.shape() == tensors[0].shape()),
-        "stack",
-        "{tensors:?} differ in shape"
-    );
+    if let Some(odd) = tensors.iter().find(|x| x.shape() != tensors[0].shape()) {
+        return Err(Error::op("stack", format!("{:?} differ in shape", [tensors[0], odd])));
+    }
     let rank = tensors[0].rank() as isize + 1;
     require!((-rank..rank).contains(&at), "stack", "a stack of {:?} has no axis {at}", tensors[0]);
     cat(&tensors.iter().map(|x| x.unsqueeze(at)).collect::<Result<Vec<_>>>()?, at)

@@ -46,6 +46,7 @@ mod for_lab;
 mod fused;
 mod gradients;
 mod groups;
+mod moved;
 mod parallel;
 mod param_state;
 mod rules;
@@ -321,6 +322,9 @@ impl Optimizer {
     /// ```
     pub fn autocast<R>(&self, forward: impl FnOnce() -> R) -> R {
         // Errors are ignored here, because `backward` meets them again and reports them.
+        if self.require_unmoved().is_err() {
+            return crate::autocast(self.precision, forward);
+        }
         let scale =
             self.apply_recipe().ok().and(self.scaler.mode()).and_then(|_| self.scale().ok());
         let kept_in_fp32 = self.groups.kept_in_fp32().cloned();
@@ -338,6 +342,7 @@ impl Optimizer {
     /// checks this itself; call it to find out sooner.
     pub fn check(&self) -> Result<()> {
         self.groups.require_same_run()?;
+        self.require_unmoved()?;
         self.parallel.check(&self.groups, self.precision)?;
         self.groups.check(self.precision)?;
         self.precision.check()?;

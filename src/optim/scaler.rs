@@ -114,6 +114,10 @@ impl GradScaler {
         self.on_device.get().expect("a backward pass has asked for the scale")
     }
 
+    pub fn state_if_made(&self) -> Option<&Tensor> {
+        self.on_device.get()
+    }
+
     pub fn state_address(&self) -> Option<u64> {
         self.on_device.get().map(Tensor::address)
     }

@@ -46,6 +46,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use thread::CommThread;
 
+use crate::base::words::printable;
 use crate::{Device, Error, Result, device};
 
 static COMM: OnceLock<CommThread> = OnceLock::new();
@@ -162,7 +163,8 @@ pub fn require_same(
     let differs = |name: &String| {
         let value = |rank: usize| all[rank].get(name).map_or("not set", String::as_str);
         let rank = (1..all.len()).find(|&rank| value(rank) != value(0))?;
-        Some(format!("{name} is {} on rank 0, and {} on rank {rank}", value(0), value(rank)))
+        let [first, other] = [0, rank].map(|rank| printable(value(rank)));
+        Some(format!("{name} is {first} on rank 0, and {other} on rank {rank}"))
     };
     let names = BTreeSet::from_iter(all.iter().flat_map(BTreeMap::keys));
     match &Vec::from_iter(names.into_iter().filter_map(differs))[..] {

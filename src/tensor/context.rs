@@ -3,6 +3,7 @@
 //! All the ambient state that can change a result is in this one struct. Code that runs a pass a
 //! second time, as recomputation and the lab do, saves the context and [replays](Context::replay) it.
 
+use std::any::Any;
 use std::cell::RefCell;
 use std::collections::HashSet;
 use std::fmt;
@@ -65,6 +66,8 @@ pub(crate) struct Context {
     pub loss_scale: Option<Arc<Tensor>>,
     /// The past amax of each matrix's tensors, if the optimizer's recipe has delayed scales.
     pub amax_history: Option<Arc<AmaxHistory>>,
+    /// The parameters that stand for others. Only `autograd::redirect` knows the type.
+    pub redirects: Option<Arc<dyn Any + Send + Sync>>,
     /// Whether ops stay out of the graph, as they do inside [`no_grad`].
     pub no_grad: bool,
     /// Whether layers behave as in a trained model, as they do inside [`eval_mode`].

@@ -12,6 +12,7 @@ pub(crate) mod kernel_choice;
 pub(crate) mod launch;
 pub(crate) mod map;
 pub(crate) mod observer;
+pub(crate) mod paths;
 pub(crate) mod pinned;
 pub(crate) mod random;
 pub(crate) mod record;
@@ -255,10 +256,12 @@ pub(crate) fn each<T, U: Clone, const N: usize>(
     Ok(std::array::from_fn(|i| results[i].clone()))
 }
 
-/// Shows the dtype, shape and device, as error messages give them: `f32[2, 3] on cpu`.
+/// Shows the dtype, shape and device, as error messages give them: `f32[2, 3] on cpu`. For the value
+/// of a parameter that its model has listed or loaded, the parameter's path follows in brackets.
 impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{:?} on {}", self.dtype(), self.shape(), self.device())
+        write!(f, "{}{:?} on {}", self.dtype(), self.shape(), self.device())?;
+        self.path().map_or(Ok(()), |path| write!(f, " ({path})"))
     }
 }
 

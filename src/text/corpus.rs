@@ -236,7 +236,7 @@ impl Corpus {
                     let reason = format!(
                         "token id {id} at index {at} is past the model's vocabulary of {size}"
                     );
-                    return Err(crate::Error::file(name.as_ref(), reason));
+                    return Err(crate::Error::file(name, reason));
                 }
             }
         }

@@ -84,6 +84,7 @@ fn find(from: &Path, on_event: OnEvent) -> Result<PathBuf> {
         #[cfg(not(feature = "hub"))]
         return refuse("there is no such model folder, and this build lacks the feature `hub`");
     }
+    crate::nn::foreign::refuse_file(from)?;
     if !from.is_dir() {
         return refuse("there is no such model folder");
     } else if from.join("config.json").exists() || Checkpoint::is_at(from) {

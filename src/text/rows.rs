@@ -101,7 +101,7 @@ impl Corpus {
 
     /// Fails with an error that names the data, unless the condition holds.
     pub(super) fn require(&self, holds: bool, reason: impl ToString) -> Result<()> {
-        if holds { Ok(()) } else { Err(Error::file(self.name.as_ref(), reason)) }
+        if holds { Ok(()) } else { Err(Error::file(&self.name, reason)) }
     }
 
     /// Returns the nearest index at or before `at` where the corpus can be split without cutting

@@ -179,11 +179,7 @@ fn a_llama_trains_from_a_folder_and_recomputation_changes_no_bit() {
     use halfstep::models::{Config, LlamaConfig};
     let (place, mut config) = (Place::new(), LlamaConfig::new(23, 16, 2, 4, 24));
     config.shared_heads = 2;
-    Config::Llama(config)
-        .create(halfstep::Device::Cpu)
-        .unwrap()
-        .save(&place.path("llama"))
-        .unwrap();
+    Config::Llama(config).create(halfstep::Device::Cpu).unwrap().save(place.path("llama")).unwrap();
     place.write("llama/merges.txt", "kept");
     place.write_tokens("tokens.bin", (0..300).map(|i| i * 7 % 23));
     for device in devices() {

@@ -183,7 +183,7 @@ fn the_amax_that_a_norm_leaves_is_the_one_that_a_pass_would_find() -> Result<()>
     let norm = LayerNorm::new(24, gpu)?;
     let x = Tensor::randn(&[37, 24], gpu)?;
     // Multiplying by 1 makes a new tensor, with which nothing was left, in each pass.
-    let results = |between: fn(Tensor) -> Result<Tensor>| {
+    let results = |between: fn(Tensor) -> Result<Tensor>| -> Result<_> {
         let x = x.tracked()?;
         let y = autocast(Precision::FP8_TENSOR, || {
             let stream = between(layers[0].affine().plus(&x).apply(&x)?)?;

@@ -47,7 +47,7 @@ impl Norm {
 }
 
 /// The weights of a block. The fields of [`BlockSpec`] with the same names describe them.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Block {
     spec: BlockSpec,
     /// The block's place in the model, which selects its layer of the KV cache.

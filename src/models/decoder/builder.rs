@@ -9,6 +9,7 @@ use crate::models::hf::format::WeightFormat;
 use crate::nn::Init;
 use crate::nn::weights::Weights;
 use crate::ops::Packed;
+use crate::tensor::paths;
 use crate::{Buffer, DType, Device, Error, Parameter, Result, Tensor};
 
 /// Makes the layers of a model, inside [`Config::build`](crate::models::Config::build).
@@ -74,6 +75,7 @@ impl Builder {
         };
         let parameter = Parameter::owning(value, dtype != DType::F32);
         parameter.set_frozen(self.format.is_frozen());
+        paths::remember(parameter.id(), path);
         Ok(parameter)
     }
 

@@ -24,7 +24,7 @@ use crate::{Parameter, Result, Tensor};
 const HEAD_PATH: &str = "lm_head";
 
 /// The weights of a decoder-only transformer, and its forward pass. Clones share the weights.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub struct Decoder {
     /// The model's structure. Its `blocks` have moved into the blocks themselves.
     pub spec: DecoderSpec,
@@ -94,6 +94,21 @@ impl Decoder {
             }?;
         }
         Ok(x)
+    }
+}
+
+/// The blocks are cloned too, and not only their `Arc`s, so that a deep copy reaches their parameters.
+impl Clone for Decoder {
+    fn clone(&self) -> Self {
+        Self {
+            spec: self.spec.clone(),
+            embedding: self.embedding.clone(),
+            positions: self.positions.clone(),
+            blocks: self.blocks.iter().map(|block| Arc::new(Block::clone(block))).collect(),
+            final_norm: self.final_norm.clone(),
+            head: self.head.clone(),
+            savings: self.savings,
+        }
     }
 }
 

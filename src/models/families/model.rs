@@ -64,6 +64,10 @@ macro_rules! decoder_model {
                 self.decoder.final_norm.forward(stream, [self.head()])
             }
 
+            fn boxed_clone(&self) -> Option<Box<dyn LanguageModel>> {
+                Some(Box::new(self.clone()))
+            }
+
             fn set_savings(&mut self, savings: Savings) {
                 self.decoder.savings = savings;
             }

@@ -1,6 +1,5 @@
 //! Writing a model as `transformers` loads it, and its adapters as `peft` does.
 
-use std::cell::RefCell;
 use std::collections::{BTreeSet, HashSet};
 use std::path::Path;
 use std::rc::Rc;
@@ -43,12 +42,15 @@ pub fn other_tensors(model: &(impl LanguageModel + ?Sized)) -> Result<Vec<Lazy<'
 
 /// Returns the layer's matrix as `[outputs, inputs]`, in FP32 on the CPU. A matrix that was rounded
 /// to 16 bits gets its other bits back from `origin`, if the tensor there still rounds to it.
-fn unrounded(layer: &Projection, origin: Option<&mut Weights>) -> Result<Tensor> {
+fn unrounded(layer: &Projection, origin: Option<&Weights>) -> Result<Tensor> {
     if let Some(origin) = origin
         && let Matrix::Dense(weight) = &layer.matrix
         && let rounded = weight.stored()
-        && let Ok(exact) =
-            origin.take_any(&format!("{}.weight", layer.path), rounded.shape(), DType::F32)
+        && let Ok(exact) = origin.fitted(
+            origin.key(&format!("{}.weight", layer.path)),
+            rounded.shape(),
+            DType::F32,
+        )
         && exact.cast(rounded.dtype())?.to_bytes()? == rounded.to_bytes()?
     {
         return layer.transposed(exact);
@@ -60,14 +62,14 @@ fn unrounded(layer: &Projection, origin: Option<&mut Weights>) -> Result<Tensor>
 pub fn merged_tensors(model: &(impl LanguageModel + ?Sized)) -> Result<Vec<Lazy<'_>>> {
     let config = model.config();
     let origin = config.format().origin.as_ref().and_then(|path| config.open_weights(path).ok());
-    let origin = Rc::new(RefCell::new(origin));
+    let origin = Rc::new(origin);
     let mut tensors = other_tensors(model)?;
     for layer in all_projections(model) {
         let name = format!("{}.weight", layer.path);
         let origin = origin.clone();
         let value = Box::new(move || {
             Context::internal().enter(|| {
-                let weight = unrounded(layer, origin.borrow_mut().as_mut())?;
+                let weight = unrounded(layer, Option::as_ref(&origin))?;
                 layer.transposed(layer.merge_adapter(weight)?)
             })
         });

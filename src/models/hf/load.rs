@@ -10,9 +10,11 @@ use serde_json::Value;
 use super::format::WeightFormat;
 use super::json::Json;
 use super::{CONFIG, export, open_weights, read_json};
+use crate::base::words::printable;
 use crate::checkpoint::Checkpoint;
 use crate::models::families::model::AnyModel;
 use crate::models::{Builder, Config, LanguageModel};
+use crate::nn::foreign;
 use crate::nn::weights::Weights;
 use crate::ops::Packed;
 use crate::{Device, Error, Result};
@@ -22,6 +24,7 @@ const SETTING: &str = "the model's ";
 
 /// Opens the checkpoint in `folder`, or returns `None` if that is a model's own folder.
 fn checkpoint(folder: &Path) -> Result<Option<Checkpoint>> {
+    foreign::refuse_file(folder)?;
     let is_checkpoint = Checkpoint::is_at(folder) && !folder.join(CONFIG).exists();
     is_checkpoint.then(|| Checkpoint::open(folder)).transpose()
 }
@@ -120,7 +123,7 @@ impl Config {
         if let Some(weights) = builder.weights
             && let Some(name) = weights.left.keys().next()
         {
-            let reason = format!("config.json has no place for the tensor {name}");
+            let reason = format!("config.json has no place for the tensor {}", printable(name));
             return Err(Error::file(&weights.source, reason));
         }
         Ok(model)

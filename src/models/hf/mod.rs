@@ -13,6 +13,7 @@ use std::path::Path;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use crate::nn::foreign;
 use crate::nn::weights::{self, Lazy, Weights};
 use crate::{Error, Result, disk};
 
@@ -75,9 +76,12 @@ fn open_weights(folder: &Path, prefix: &str) -> Result<Weights> {
     } else if has(INDEX) {
         read_json::<Index>(&index)?.weight_map.into_values().collect()
     } else if has("pytorch_model.bin") || has("pytorch_model.bin.index.json") {
-        return refuse(format!("the weights are a pickle; save them as {WEIGHTS}"));
+        return refuse(format!(
+            "the weights are a pickle; convert them to {WEIGHTS} in Python, with from_pretrained \
+             and then save_pretrained of transformers"
+        ));
     } else {
-        return refuse(format!("there is no {WEIGHTS}"));
+        return refuse(format!("there is no {WEIGHTS}{}", foreign::other_weights(folder)));
     };
     for name in &names {
         if Path::new(name).file_name() != Some(name.as_ref()) {

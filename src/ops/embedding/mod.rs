@@ -23,7 +23,7 @@ use crate::{DType, Error, Result, Tensor};
 /// ```
 pub fn embedding(table: &Tensor, ids: &Tensor) -> Result<Tensor> {
     require!(table.rank() == 2, "embedding", "the table must have two axes, not be {table:?}");
-    require_ids("embedding", ids, table.shape()[0])?;
+    require_ids("embedding", ids, table.shape()[0]).map_err(|error| table.blame(error))?;
     let dtype = Context::unrounded(table.dtype());
     autograd::apply(Lookup { name: "embedding", dtype }, &[table, ids])
 }

@@ -177,7 +177,8 @@ impl RandomInputs {
         let quantized = |like: &Fp8, rows, seed| {
             Request::by_rows(Round::new(like.rounding), &matrices(rows, k, DType::BF16, seed)?)
         };
-        let fp8 = like.gemm.fp8.map(|x| Result::Ok([quantized(x.a, m, 1)?, quantized(x.b, n, 2)?]));
+        let fp8 =
+            like.gemm.fp8.map(|x| Result::<_>::Ok([quantized(x.a, m, 1)?, quantized(x.b, n, 2)?]));
         let fp8 = fp8.transpose()?;
         let [a, b] = match &fp8 {
             Some([a, b]) => [a.codes.clone(), b.codes.t()?],

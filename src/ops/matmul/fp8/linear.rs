@@ -72,7 +72,7 @@ pub(in super::super) fn forward(
     next: Option<&Request>,
     context: &mut Forward,
 ) -> Result<Tensor> {
-    let mut quantized = |index: usize| {
+    let mut quantized = |index: usize| -> Result<_> {
         let round = round_of(&context.inputs[index]).clone();
         let values = flattened(&inputs[index])?;
         round.report(context.site(index), || Ok(values.clone()))?;
@@ -114,7 +114,7 @@ pub(in super::super) fn backward(
     let g = Request { round: round.clone(), orders }.quantize(&values, false)?;
     let g = |order: usize| g[order].as_ref().expect("it was asked for");
     let saved = |index: usize| {
-        Result::Ok(Fp8 {
+        Result::<_>::Ok(Fp8 {
             codes: context.saved(2 * index)?.clone(),
             scales: context.saved(2 * index + 1)?.clone(),
             rounding: round_of(&context.inputs[index]).rounding,

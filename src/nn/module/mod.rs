@@ -1,12 +1,21 @@
 //! The [`Module`] trait, which gives each parameter a path, and so can freeze, save and load them.
 
-use std::collections::{BTreeMap, HashSet};
-use std::path::Path;
+mod copy;
+mod impl_module;
+mod state_dict;
 
-use super::weights::{self, Lazy, Weights};
+use std::collections::HashSet;
+use std::path::Path;
+use std::sync::Arc;
+
+pub use copy::TryClone;
+pub use state_dict::{StateDict, Unmatched};
+
+use super::weights::{self, Lazy};
 use crate::base::error::require;
-use crate::tensor::Context;
-use crate::{Buffer, Error, Parameter, Result, Tensor};
+use crate::base::words::first_few;
+use crate::tensor::{Context, paths};
+use crate::{Buffer, Device, Error, Parameter, Result, Tensor};
 
 /// A type that holds parameters, like PyTorch's `nn.Module`. Implement it with
 /// [`impl_module!`](crate::impl_module).
@@ -30,8 +39,11 @@ pub trait Module {
     /// Returns every parameter with its path, including frozen ones. A tied parameter appears once,
     /// under its first path.
     fn named_parameters(&self) -> Vec<(String, Parameter)> {
-        let distinct = distinct(found(self)).filter(|found| !found.is_buffer);
-        distinct.map(|found| (found.path, found.parameter)).collect()
+        let distinct = distinct(found(self)).inspect(Found::remember_path);
+        distinct
+            .filter(|found| !found.is_buffer)
+            .map(|found| (found.path, found.parameter))
+            .collect()
     }
 
     /// Returns every parameter once.
@@ -39,14 +51,21 @@ pub trait Module {
         self.named_parameters().into_iter().map(|(_, parameter)| parameter).collect()
     }
 
+    /// Returns every buffer once, with its path.
+    fn named_buffers(&self) -> Vec<(String, Buffer)> {
+        let buffers = distinct(found(self).filter(|found| found.is_buffer));
+        buffers.map(|found| (found.path, Buffer(found.parameter))).collect()
+    }
+
+    /// Returns every buffer once.
+    fn buffers(&self) -> Vec<Buffer> {
+        self.named_buffers().into_iter().map(|(_, buffer)| buffer).collect()
+    }
+
     /// Returns the parameters at `path` or below it, or all of them if `path` is empty. It is an error
     /// if there are none.
     fn parameters_at(&self, path: &str) -> Result<Vec<Parameter>> {
-        let below = |own: &str| {
-            let rest = own.strip_prefix(path);
-            path.is_empty() || rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
-        };
-        select(self, below, &format!("is at the path {path:?}"))
+        select(self, |own| is_at(own, path), &format!("is at the path {path:?}"))
     }
 
     /// Returns the parameters whose paths contain `text`. It is an error if there are none.
@@ -67,30 +86,63 @@ pub trait Module {
             .map(|all| all.iter().for_each(|parameter| parameter.set_frozen(false)))
     }
 
-    /// Writes the parameters and buffers to a safetensors file, under their paths.
-    fn save_weights(&self, file: &Path) -> Result<()> {
-        weights::write(
-            file,
-            all_of(self)?.into_iter().map(|(path, x)| Lazy::tensor(path, x.stored())),
-        )
+    /// Returns a copy with parameters and buffers of its own, where `clone` would share them. The
+    /// module must be `Clone`. Weights that are tied stay tied within the copy, and frozen ones stay frozen.
+    ///
+    /// ```
+    /// use halfstep::nn::{Linear, Module};
+    ///
+    /// let model = Linear::new(4, 2, halfstep::Device::Cpu)?;
+    /// let reference = model.deep_copy()?;
+    /// reference.freeze("")?;
+    /// assert!(!model.weight.is_frozen());
+    /// # Ok::<(), halfstep::Error>(())
+    /// ```
+    fn deep_copy(&self) -> Result<Self>
+    where
+        Self: TryClone,
+    {
+        copy::deep_copy(self)
     }
 
-    /// Reads every parameter and buffer from a safetensors file, in any float dtype. It fails and
-    /// changes nothing if a tensor is missing or has the wrong shape, if a parameter is not finite, or if
-    /// the file has other tensors.
-    fn load_weights(&self, file: &Path) -> Result<()> {
-        load(self, file, true).map(drop)
+    /// Moves the parameters and buffers to `device`, in place, or fails and moves none. Make optimizers
+    /// afterwards: one that has already run refuses to go on.
+    fn to_device(&self, device: Device) -> Result<()> {
+        copy::to_device(self, device)
+    }
+
+    /// Writes the parameters and buffers to a safetensors file, under their paths.
+    ///
+    /// On a `&dyn Module`, call the methods that take a file as `(&module).save_weights(file)`.
+    fn save_weights(&self, file: impl AsRef<Path>) -> Result<()>
+    where
+        Self: Sized,
+    {
+        let tensors = all_of(self)?.into_iter().map(|(path, x)| Lazy::tensor(path, x.stored()));
+        weights::write(file.as_ref(), tensors)
+    }
+
+    /// Reads every parameter and buffer from a safetensors file, as [`StateDict::load`] does. Use a
+    /// [`StateDict`] to rename or skip tensors.
+    fn load_weights(&self, file: impl AsRef<Path>) -> Result<()>
+    where
+        Self: Sized,
+    {
+        StateDict::open(file)?.load(self).map(drop)
     }
 
     /// Loads weights as [`Module::load_weights`] does, but returns the missing and unused tensors
-    /// and does not fail for them. This is PyTorch's `strict=False`.
-    fn load_some_weights(&self, file: &Path) -> Result<Unmatched> {
-        load(self, file, false)
+    /// and does not fail for them, unless no tensor matches. This is PyTorch's `strict=False`.
+    fn load_some_weights(&self, file: impl AsRef<Path>) -> Result<Unmatched>
+    where
+        Self: Sized,
+    {
+        StateDict::open(file)?.load_some(self)
     }
 }
 
 /// A module whose forward pass takes one tensor and returns one. A [`Sequential`](super::Sequential)
-/// can hold it.
+/// can hold it. A `Vec` or an array of layers is a layer too, which runs them in turn.
 pub trait Layer: Module {
     /// Runs the layer.
     fn forward(&self, x: &Tensor) -> Result<Tensor>;
@@ -129,14 +181,31 @@ pub fn module_scope<R>(module: &(impl Module + ?Sized), body: impl FnOnce() -> R
     Context { module: first.or(context.module), ..context }.enter(body)
 }
 
-/// The tensors that only one of a module and a file of weights has.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Unmatched {
-    /// The paths in the module that the file lacks. Those parameters keep their values.
-    pub missing: Vec<String>,
-    /// The tensors in the file that the module has no place for.
-    pub unused: Vec<String>,
+/// Gives each parameter and buffer the path by which errors name it.
+pub fn name_parameters(module: &(impl Module + ?Sized)) {
+    distinct(found(module)).for_each(|found| found.remember_path());
+}
+
+/// Adds to an op's `error` that it arose in the layer with this `index` in `list`, unless it already
+/// names something in that layer.
+fn in_layer(mut error: Error, list: &(impl Module + ?Sized), index: usize) -> Error {
+    let own_path = |found: Found| {
+        let path = found.parameter.stored().path()?;
+        path.strip_suffix(&found.path).map(String::from)
+    };
+    if let Error::Op { reason, .. } = &mut error {
+        let path = format!("{}{index}", found(list).find_map(own_path).unwrap_or_default());
+        if ![format!("({path}."), format!("in layer {path}.")].iter().any(|x| reason.contains(x)) {
+            reason.push_str(&format!(", in layer {path}"));
+        }
+    }
+    error
+}
+
+/// Whether `path` is `parent` or lies below it. Every path lies below the empty one.
+fn is_at(path: &str, parent: &str) -> bool {
+    let rest = path.strip_prefix(parent);
+    parent.is_empty() || rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
 }
 
 /// Returns every parameter and buffer once, with its path. It is an error if two have the same path.
@@ -154,52 +223,24 @@ pub fn all_paths(module: &(impl Module + ?Sized)) -> impl Iterator<Item = (Strin
     found(module).map(|found| (found.path, found.parameter.id()))
 }
 
+/// Returns the parameters and buffers in the order of [`all_paths`].
+pub fn with_repeats(module: &(impl Module + ?Sized)) -> impl Iterator<Item = Parameter> {
+    found(module).map(|found| found.parameter)
+}
+
 /// Returns the parameters whose paths are `wanted`. `how` words that condition for the error.
 fn select(
     module: &(impl Module + ?Sized),
     wanted: impl Fn(&str) -> bool,
     how: &str,
 ) -> Result<Vec<Parameter>> {
+    name_parameters(module);
     let all = || found(module).filter(|found| !found.is_buffer);
     let matching = distinct(all().filter(|found| wanted(&found.path)));
     let matching: Vec<_> = matching.map(|found| found.parameter).collect();
-    let some = || all().take(4).map(|found| found.path).collect::<Vec<_>>();
-    require!(!matching.is_empty(), "module", "no parameter {how}; paths begin {:?}", some());
+    let some = || first_few(&Vec::from_iter(all().map(|found| found.path)));
+    require!(!matching.is_empty(), "module", "no parameter {how}; the paths are {}", some());
     Ok(matching)
-}
-
-fn load(module: &(impl Module + ?Sized), file: &Path, strict: bool) -> Result<Unmatched> {
-    let mut weights = Weights::open(file, [file.into()], "")?;
-    let mut read = BTreeMap::<u64, (Tensor, Parameter)>::new();
-    // A tied parameter may be stored under any of its paths.
-    for Found { path, parameter, is_buffer } in found(module) {
-        if !weights.left.contains_key(&path) {
-            continue;
-        }
-        // PyTorch's batch norm also stores a count of batches, which is not needed here.
-        if let Some(layer) = path.strip_suffix("running_mean") {
-            weights.left.remove(&format!("{layer}num_batches_tracked"));
-        }
-        let take = if is_buffer { Weights::take_any } else { Weights::take };
-        let old = parameter.value();
-        let value = take(&mut weights, &path, old.shape(), old.dtype())?;
-        if let Some((twin, _)) = read.get(&parameter.id())
-            && twin.to_bytes()? != value.to_bytes()?
-        {
-            let reason = format!("{path} differs from the tensor that it is tied to");
-            return Err(Error::file(file, reason));
-        }
-        read.insert(parameter.id(), (value, parameter));
-    }
-    let absent = distinct(found(module)).filter(|found| !read.contains_key(&found.parameter.id()));
-    let missing: Vec<_> = absent.map(|found| found.path).collect();
-    let unused: Vec<_> = weights.left.into_keys().collect();
-    if strict && !(missing.is_empty() && unused.is_empty()) {
-        let reason = format!("missing tensors: {missing:?}; unused tensors: {unused:?}");
-        return Err(Error::file(file, reason));
-    }
-    read.values().try_for_each(|(value, parameter)| parameter.set(value))?;
-    Ok(Unmatched { missing, unused })
 }
 
 /// A parameter or a buffer that a [`Visitor`] was shown.
@@ -207,6 +248,12 @@ struct Found {
     path: String,
     parameter: Parameter,
     is_buffer: bool,
+}
+
+impl Found {
+    fn remember_path(&self) {
+        paths::remember(self.parameter.id(), &self.path);
+    }
 }
 
 /// Visits `module`. A tied parameter comes once for each of its paths.
@@ -244,54 +291,6 @@ impl Visitor {
     }
 }
 
-/// Implements [`Module`](crate::nn::Module) for a struct, from a list of all its fields.
-///
-/// First list the fields that hold parameters. `field: "name"` gives a field another name in paths.
-/// Then list the other fields after a semicolon.
-///
-/// ```
-/// use halfstep::nn::{Linear, Module};
-///
-/// struct Mlp {
-///     hidden: Vec<Linear>,
-///     head: Linear,
-///     dropout: f64,
-/// }
-/// halfstep::impl_module!(Mlp { hidden, head: "classifier"; dropout });
-///
-/// let layer = || Linear::new(2, 2, halfstep::Device::Cpu);
-/// let mlp = Mlp { hidden: vec![layer()?], head: layer()?, dropout: 0.1 };
-/// let paths: Vec<_> = mlp.named_parameters().into_iter().map(|(path, _)| path).collect();
-/// assert_eq!(paths, ["hidden.0.weight", "hidden.0.bias", "classifier.weight", "classifier.bias"]);
-/// # Ok::<(), halfstep::Error>(())
-/// ```
-///
-/// Leaving a field out is a compile error, so no parameter goes untrained or unsaved by mistake:
-///
-/// ```compile_fail
-/// use halfstep::nn::Linear;
-///
-/// struct Pair {
-///     first: Linear,
-///     second: Linear,
-/// }
-/// halfstep::impl_module!(Pair { first });
-/// ```
-#[macro_export]
-macro_rules! impl_module {
-    ($type:ty { $($field:ident $(: $name:literal)?),* $(,)? $(; $($other:ident),* $(,)?)? }) => {
-        impl $crate::nn::Module for $type {
-            fn visit(&self, _visitor: &mut $crate::nn::Visitor) {
-                // This closure never runs. Unlike a pattern, a struct literal makes the compiler
-                // name a missing field.
-                #[allow(unreachable_code, clippy::diverging_sub_expression)]
-                let _ = || Self { $($field: unreachable!(),)* $($($other: unreachable!(),)*)? };
-                $(_visitor.field([$($name,)? stringify!($field)][0], &self.$field);)*
-            }
-        }
-    };
-}
-
 impl Module for Parameter {
     fn visit(&self, visitor: &mut Visitor) {
         visitor.leaf(self, false);
@@ -310,11 +309,17 @@ impl<M: Module> Module for Option<M> {
     }
 }
 
-impl<M: Module + ?Sized> Module for Box<M> {
-    fn visit(&self, visitor: &mut Visitor) {
-        (**self).visit(visitor);
-    }
+/// Makes each of these pointers to a module `M` a module too.
+macro_rules! impl_for_pointers {
+    ($($pointer:ty),*) => {$(
+        impl<M: Module + ?Sized> Module for $pointer {
+            fn visit(&self, visitor: &mut Visitor) {
+                (**self).visit(visitor);
+            }
+        }
+    )*};
 }
+impl_for_pointers!(&M, Box<M>, Arc<M>);
 
 impl<L: Layer + ?Sized> Layer for Box<L> {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
@@ -337,5 +342,25 @@ impl<M: Module, const N: usize> Module for [M; N] {
 impl<M: Module> Module for Vec<M> {
     fn visit(&self, visitor: &mut Visitor) {
         self[..].visit(visitor);
+    }
+}
+
+impl<L: Layer> Layer for [L] {
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        self.iter().enumerate().try_fold(x.clone(), |x, (i, layer)| {
+            layer.forward(&x).map_err(|error| in_layer(error, self, i))
+        })
+    }
+}
+
+impl<L: Layer, const N: usize> Layer for [L; N] {
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        self[..].forward(x)
+    }
+}
+
+impl<L: Layer> Layer for Vec<L> {
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        self[..].forward(x)
     }
 }

@@ -1,0 +1,65 @@
+//! Copying a module, and moving it to another device.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use super::{Module, distinct, found};
+use crate::autograd::redirect::{Targets, redirected};
+use crate::base::error::require;
+use crate::base::words::first_few;
+use crate::tensor::Context;
+use crate::{Device, Result};
+
+/// A type that is `Clone`, or a boxed language model, which can be cloned only if it is built in.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` must be `Clone` to be copied",
+    note = "add `#[derive(Clone)]` to the struct"
+)]
+pub trait TryClone: Sized {
+    /// Returns a clone, which shares the parameters.
+    fn try_clone(&self) -> Result<Self>;
+}
+
+#[diagnostic::do_not_recommend]
+impl<T: Clone> TryClone for T {
+    fn try_clone(&self) -> Result<Self> {
+        Ok(self.clone())
+    }
+}
+
+/// Implements [`Module::deep_copy`].
+pub(super) fn deep_copy<M: Module + TryClone>(module: &M) -> Result<M> {
+    let mut originals = Vec::from_iter(distinct(found(module)).map(|found| found.parameter));
+    // The copies get their ids in the originals' order, which reports and gradient buckets follow.
+    originals.sort_by_key(|original| original.id());
+    let copies = originals.iter().map(|original| Ok((original.id(), original.duplicate()?)));
+    let copies = Context::internal().enter(|| copies.collect::<Result<HashMap<_, _>>>())?;
+    let copies: Targets = Arc::new(copies);
+    let copy = redirected(&copies, || module.try_clone())?;
+
+    let is_original: HashSet<_> = copies.keys().collect();
+    let shared = distinct(found(&copy)).filter(|found| is_original.contains(&found.parameter.id()));
+    let shared = Vec::from_iter(shared.map(|found| found.path));
+    require!(
+        shared.is_empty(),
+        "deep_copy",
+        "the copy would share {} with the original; hold that module by value or in a Box, and not \
+         by a reference, an Arc or an Rc",
+        first_few(&shared)
+    );
+    Ok(copy)
+}
+
+/// Implements [`Module::to_device`].
+pub(super) fn to_device(module: &(impl Module + ?Sized), device: Device) -> Result<()> {
+    // Every tensor is copied before any is replaced, so that a failure leaves the module as it was.
+    let mut moved = Vec::new();
+    for found in distinct(found(module)) {
+        let value = found.parameter.stored();
+        if value.device() != device {
+            moved.push((found.parameter, value.moved(device)?));
+        }
+    }
+    moved.into_iter().for_each(|(parameter, value)| parameter.replace(value));
+    Ok(())
+}
