@@ -24,7 +24,7 @@ fn main() -> Result<()> {
     let model = Gpt::new(&GptConfig::new(65, 64, 4, 4, 128), device)?;
     let mut optimizer = Optimizer::new(model.parameters(), AdamW::new(1e-3));
     // The time in steps, and the time between them.
-    let mut train = |batches: &mut dyn Iterator<Item = Result<Tensor>>| {
+    let mut train = |batches: &mut dyn Iterator<Item = Result<Tensor>>| -> Result<_> {
         let start = Instant::now();
         let mut stepping = Duration::ZERO;
         for ids in batches {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::module::{all_paths, name_parameters, with_repeats};
 use super::{Layer, Module, Visitor};
 use crate::autograd::redirect::{Targets, is_redirecting, redirected, undirected};
+use crate::tensor::Context;
 use crate::{Result, Tensor};
 
 /// Layers and functions that run one after another. The path of each is its index, from 0.
@@ -45,7 +46,8 @@ impl Sequential {
         self
     }
 
-    /// Appends a function. Parameters that it captures are not part of this module.
+    /// Appends a function. Parameters that it captures are not part of this module, so they are
+    /// not saved with it. A backward pass fails unless they are frozen or in an optimizer.
     pub fn map(self, function: impl Fn(&Tensor) -> Result<Tensor> + Send + Sync + 'static) -> Self {
         struct Function<F>(F);
         impl<F> Module for Function<F> {
@@ -53,7 +55,7 @@ impl Sequential {
         }
         impl<F: Fn(&Tensor) -> Result<Tensor>> Layer for Function<F> {
             fn forward(&self, x: &Tensor) -> Result<Tensor> {
-                self.0(x)
+                Context { in_closure: true, ..Context::current() }.enter(|| self.0(x))
             }
         }
         self.then(Function(function))

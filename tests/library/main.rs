@@ -24,6 +24,7 @@ mod modules;
 mod moments;
 mod ops;
 mod optimizer;
+mod ported;
 mod published;
 #[cfg(feature = "mpi")]
 mod ranks;
@@ -34,6 +35,7 @@ mod report_files;
 mod rows;
 mod safe_defaults;
 mod scaled;
+mod second_order;
 mod state_dict;
 #[cfg(feature = "cli")]
 mod text;
