@@ -4,5 +4,6 @@ mod autoencoder;
 #[path = "../devices.rs"]
 mod devices;
 mod mixture_of_experts;
+mod preferences;
 mod recurrent;
 mod vision_transformer;
