@@ -65,7 +65,11 @@ debug_with!([] TokenizerFiles, model);
 impl TokenizerFiles {
     /// Reads the files in `folder`, which belong to a model with this config.
     pub(super) fn read(folder: &Path, config: &Config) -> crate::Result<Self> {
-        let mut files = Self { end: config.to_json()["eos_token_id"].clone(), ..Self::default() };
+        Ok(Self { end: config.to_json()["eos_token_id"].clone(), ..Self::in_folder(folder)? })
+    }
+
+    fn in_folder(folder: &Path) -> crate::Result<Self> {
+        let mut files = Self::default();
         for name in NAMES.into_iter().filter(|name| folder.join(name).exists()) {
             let path = folder.join(name);
             in_file(&path, || {
@@ -189,7 +193,14 @@ impl TokenizerFiles {
                 "add_prefix_space {asked} in {CONFIG} contradicts {MAIN}"
             );
         }
-        Ok(Tokenizer::new(self.ends(&inner), inner)?)
+        Ok(Tokenizer::new(self.ends(&inner), self.padding(&inner), inner)?)
+    }
+
+    /// Chooses the token that pads a batch. Some configs leave its usual spelling to their class.
+    fn padding(&self, tokenizer: &tokenizers::Tokenizer) -> Option<u32> {
+        let named = self.special("pad_token");
+        let mut words = named.as_deref().into_iter().chain(["[PAD]", "<pad>"]);
+        words.find_map(|word| tokenizer.token_to_id(word))
     }
 
     /// Returns the added tokens that the tokenizer's config lists, by id.
@@ -257,6 +268,21 @@ impl TokenizerFiles {
             "model_input_names": ["input_ids", "attention_mask"],
         });
         self.texts = [(MAIN, format!("{main:#}\n")), (CONFIG, format!("{config:#}\n"))].into();
+    }
+}
+
+impl Tokenizer {
+    /// Loads the tokenizer in the Hugging Face folder of a model of any architecture.
+    /// [`Tokenizer::encode_batch`] has an example.
+    pub fn open(folder: impl AsRef<Path>) -> crate::Result<Self> {
+        let folder = folder.as_ref();
+        let files = TokenizerFiles { model: folder.into(), ..TokenizerFiles::in_folder(folder)? };
+        in_file(folder, || {
+            ensure!(folder.is_dir(), "there is no such folder");
+            ensure!(files.has_tokenizer(), "it has no {MAIN}");
+            Ok(())
+        })?;
+        files.load()
     }
 }
 

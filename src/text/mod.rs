@@ -34,7 +34,7 @@ mod evaluation;
 mod files;
 
 #[cfg(feature = "hub")]
-mod hub;
+pub mod hub;
 mod input;
 mod plain;
 mod pretrained;
@@ -88,6 +88,15 @@ type OnEvent<'a> = &'a dyn Fn(Event);
 /// Runs `work`, and turns its error, with all of its causes, into the error of the named file.
 fn in_file<R>(name: impl AsRef<Path>, work: impl FnOnce() -> anyhow::Result<R>) -> Result<R> {
     work().map_err(|error| Error::file(name.as_ref(), format!("{error:#}")))
+}
+
+/// Whether a name has the form of an id on the hub, which is NAME or OWNER/NAME.
+fn is_repository_id(id: &str) -> bool {
+    let is_word = |word: &str| {
+        word.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
+            && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+    };
+    id.split('/').count() <= 2 && id.split('/').all(is_word)
 }
 
 /// Makes the error for text, ids or settings that cannot be used, where no file is to blame.

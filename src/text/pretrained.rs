@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use super::{Event, OnEvent, Reader, Tokenizer, TokenizerFiles, read_to_string};
+use super::{Event, OnEvent, Reader, Tokenizer, TokenizerFiles, is_repository_id, read_to_string};
 use crate::checkpoint::Checkpoint;
 use crate::models::{Config, LanguageModel};
 use crate::{Device, Error, Precision, Result};
@@ -80,7 +80,11 @@ fn find(from: &Path, on_event: OnEvent) -> Result<PathBuf> {
     let refuse = |reason: &str| Err(Error::file(from, reason));
     if is_hub_id(from) {
         #[cfg(feature = "hub")]
-        return super::hub::fetch(&from.to_string_lossy(), on_event);
+        return super::hub::fetch_checked(
+            &from.to_string_lossy(),
+            &|folder| Config::read(folder).map(drop),
+            on_event,
+        );
         #[cfg(not(feature = "hub"))]
         return refuse("there is no such model folder, and this build lacks the feature `hub`");
     }
@@ -147,11 +151,6 @@ fn files_of_checkpoint(
 
 /// Whether a name has the form NAME or OWNER/NAME, and its first part is not a path that exists.
 fn is_hub_id(name: &Path) -> bool {
-    let is_word = |word: &str| {
-        word.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
-            && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-    };
     let id = name.to_string_lossy();
-    let words: Vec<_> = id.split('/').collect();
-    words.len() <= 2 && words.iter().all(|word| is_word(word)) && !Path::new(words[0]).exists()
+    is_repository_id(&id) && id.split('/').next().is_some_and(|first| !Path::new(first).exists())
 }

@@ -7,13 +7,13 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use rayon::prelude::*;
 use rayon::{ThreadPool, ThreadPoolBuildError, ThreadPoolBuilder};
-use tokenizers::{Encoding, Token};
+use tokenizers::{Encoding, PostProcessor, Token, TruncationDirection};
 
 use super::characters::Characters;
 use super::invalid;
 use super::plain::{boundary, line_of};
 use super::records::Record;
-use crate::Result;
+use crate::{Device, Result, Tensor};
 
 /// Text is encoded about this many bytes at a time, because encoding takes hundreds of times the
 /// text's size in memory.
@@ -23,7 +23,7 @@ const REACH: usize = 1024;
 
 /// A Hugging Face tokenizer, with the start and end tokens of its model.
 ///
-/// It comes from [`Pretrained::tokenizer`](super::Pretrained::tokenizer) or from
+/// It comes from [`Tokenizer::open`], [`Pretrained::tokenizer`](super::Pretrained::tokenizer) or
 /// [`TokenizerFiles::load`](super::TokenizerFiles::load).
 ///
 /// ```
@@ -39,6 +39,8 @@ pub struct Tokenizer {
     /// The token that the tokenizer puts before a text. It is empty if there is none.
     start: Vec<u32>,
     ends: Vec<u32>,
+    /// The token that fills the short rows of a batch.
+    padding: u32,
 }
 
 debug_with!([] Tokenizer, ends);
@@ -86,12 +88,17 @@ pub fn guarded<R>(work: impl FnOnce() -> R) -> Result<R> {
 }
 
 impl Tokenizer {
-    pub(super) fn new(ends: Vec<u32>, inner: tokenizers::Tokenizer) -> Result<Self> {
+    pub(super) fn new(
+        ends: Vec<u32>,
+        padding: Option<u32>,
+        inner: tokenizers::Tokenizer,
+    ) -> Result<Self> {
         // To find the start token, apply the tokenizer's template to an id that no token has.
         let text = Encoding::from_tokens(vec![Token::new(u32::MAX, String::new(), (0, 0))], 0);
         let framed = inner.post_process(text, None, true).map_err(invalid)?;
         let start = framed.get_ids().iter().copied().take_while(|&id| id != u32::MAX).collect();
-        Ok(Self { inner, start, ends })
+        let padding = padding.or(ends.first().copied()).unwrap_or(0);
+        Ok(Self { inner, start, ends, padding })
     }
 
     /// The number of tokens. A model may have more logits than this, so pass it to
@@ -132,6 +139,60 @@ impl Tokenizer {
             )));
         }
         self.in_pieces(text)
+    }
+
+    /// Encodes `texts` as one batch, and returns its ids and its mask, both I64 of `[texts, length]`.
+    /// The mask is 1 at real tokens and 0 at padding.
+    ///
+    /// Each row has the tokenizer's special tokens, such as BERT's `[CLS]` and `[SEP]`, and its text is
+    /// cut so that the row fits in `max_length`. Rows are padded on the right to the longest of them,
+    /// with the padding token, or else with the end token.
+    ///
+    /// ```
+    /// use halfstep::Device;
+    /// use halfstep::text::{Reader, Tokenizer};
+    ///
+    /// let folder = tempfile::tempdir().unwrap();
+    /// Reader::default().read_str("letters", "abc")?.tokenizer_files.save(&folder)?;
+    /// let [ids, mask] = Tokenizer::open(&folder)?.encode_batch(&["cbac", "b"], 3, Device::Cpu)?;
+    /// assert_eq!(ids.to_vec::<i64>()?, [2, 1, 0, 1, 0, 0]);
+    /// assert_eq!(mask.to_vec::<i64>()?, [1, 1, 1, 1, 0, 0]);
+    /// # Ok::<(), halfstep::Error>(())
+    /// ```
+    pub fn encode_batch(
+        &self,
+        texts: &[impl AsRef<str>],
+        max_length: usize,
+        device: Device,
+    ) -> Result<[Tensor; 2]> {
+        let special = self.inner.get_post_processor().map_or(0, |x| x.added_tokens(false));
+        if max_length <= special {
+            return Err(invalid(format!(
+                "a length of {max_length} leaves no room for text beside {special} special tokens"
+            )));
+        }
+        let texts: Vec<&str> = texts.iter().map(AsRef::as_ref).collect();
+        let rows = in_parallel(&texts, |text| self.row(text, max_length - special))?;
+        let length = rows.iter().map(Vec::len).max().unwrap_or(0);
+        let mut ids = Vec::new();
+        let mut mask = Vec::new();
+        for row in &rows {
+            ids.extend((0..length).map(|i| i64::from(*row.get(i).unwrap_or(&self.padding))));
+            mask.extend((0..length).map(|i| i64::from(i < row.len())));
+        }
+        let tensor = |values: &[i64]| Tensor::from_slice(values, &[rows.len(), length], device);
+        Ok([tensor(&ids)?, tensor(&mask)?])
+    }
+
+    /// Returns the first `limit` ids of `text`, with the tokenizer's special tokens around them.
+    fn row(&self, text: &str, limit: usize) -> Result<Vec<u32>> {
+        let encode = || {
+            let mut encoding = self.inner.encode_fast(text, false)?;
+            encoding.truncate(limit, 0, TruncationDirection::Right);
+            encoding.take_overflowing();
+            self.inner.post_process(encoding, None, true)
+        };
+        Ok(guarded(encode)?.map_err(invalid)?.get_ids().to_vec())
     }
 
     /// Encodes a text piece by piece. Each piece is encoded with the end of the one before it in
@@ -271,6 +332,7 @@ mod tests {
         for normalizer in [json!(null), json!({ "type": "Prepend", "prepend": "a" })] {
             let tokenizer = Tokenizer::new(
                 Vec::new(),
+                None,
                 json!({ "normalizer": normalizer, "model": model }).to_string().parse().unwrap(),
             )
             .unwrap();

@@ -1,4 +1,5 @@
-//! Fetching a model from the Hugging Face hub into the cache that `transformers` uses.
+//! Fetching a model from the Hugging Face hub into the cache that `transformers` uses. This module
+//! needs the feature `hub`.
 
 mod cache;
 mod client;
@@ -13,18 +14,41 @@ use cache::{Cache, Entry};
 use client::{Client, Lookup};
 
 use super::files::NAMES;
-use super::{OnEvent, in_file};
-use crate::models::Config;
+use super::{Event, OnEvent, in_file, is_repository_id};
 
-/// Returns the model's folder in the cache. If the cache has all of it, the network is not used.
-pub fn fetch(id: &str, on_event: OnEvent) -> crate::Result<PathBuf> {
-    let guess = "it is no folder here, so it was taken for a model on the hub";
-    in_file(id, || resolve(id, on_event).context(guess))
+/// Downloads the config, the tokenizer and the safetensors weights of a model of any architecture, and
+/// returns their folder in the cache. If the cache has all of them, the network is not used. A folder
+/// that exists is returned as it is.
+///
+/// ```no_run
+/// let folder = halfstep::text::hub::fetch("timm/resnet18.a1_in1k", |_| ())?;
+/// assert!(folder.join("model.safetensors").exists());
+/// # Ok::<(), halfstep::Error>(())
+/// ```
+pub fn fetch(id: &str, on_event: impl Fn(Event)) -> crate::Result<PathBuf> {
+    if Path::new(id).is_dir() {
+        return Ok(id.into());
+    }
+    fetch_checked(id, &|_| Ok(()), &on_event)
 }
 
-fn resolve(id: &str, on_event: OnEvent) -> Result<PathBuf> {
+/// A test of a folder that has only its `config.json` so far.
+type CheckConfig<'a> = &'a dyn Fn(&Path) -> crate::Result<()>;
+
+/// Fetches a model if its config passes `check`, so that nothing large is downloaded in vain.
+pub(super) fn fetch_checked(
+    id: &str,
+    check: CheckConfig,
+    on_event: OnEvent,
+) -> crate::Result<PathBuf> {
+    let guess = "it is no folder here, so it was taken for a model on the hub";
+    in_file(id, || resolve(id, check, on_event).context(guess))
+}
+
+fn resolve(id: &str, check: CheckConfig, on_event: OnEvent) -> Result<PathBuf> {
+    ensure!(is_repository_id(id), "an id there has the form NAME or OWNER/NAME");
     let cache = Cache::new(&settings::cache()?, id);
-    let cached = from_cache(&cache);
+    let cached = from_cache(&cache, check);
     if let Ok(Snapshot { folder, is_whole: true }) = cached {
         return Ok(folder);
     }
@@ -32,7 +56,7 @@ fn resolve(id: &str, on_event: OnEvent) -> Result<PathBuf> {
         let lacking = || format!("{variable} is set, and the hub's cache lacks it");
         return Ok(cached.with_context(lacking)?.folder);
     }
-    from_hub(&cache, id, on_event).or_else(|error| match cached {
+    from_hub(&cache, id, check, on_event).or_else(|error| match cached {
         Ok(snapshot) => {
             report!(
                 on_event,
@@ -52,11 +76,11 @@ struct Snapshot {
     is_whole: bool,
 }
 
-fn from_cache(cache: &Cache) -> Result<Snapshot> {
+fn from_cache(cache: &Cache, check: CheckConfig) -> Result<Snapshot> {
     let commit = cache.main().context("there is no config.json")?;
     let folder = cache.snapshot(&commit);
     let mut is_whole = true;
-    gather(&folder, |name| {
+    gather(&folder, check, |name| {
         let entry = cache.entry(&commit, name);
         // A sharded model is whole even if nothing is known of the single file of weights, because
         // Python's client does not always ask for that file.
@@ -67,14 +91,14 @@ fn from_cache(cache: &Cache) -> Result<Snapshot> {
 }
 
 /// Fetches what the cache lacks of the newest commit, and then points `refs/main` at that commit.
-fn from_hub(cache: &Cache, id: &str, on_event: OnEvent) -> Result<PathBuf> {
+fn from_hub(cache: &Cache, id: &str, check: CheckConfig, on_event: OnEvent) -> Result<PathBuf> {
     let client = Client::new(id, on_event)?;
     let Lookup::Found { commit, .. } = client.look_up("main", "config.json")? else {
         bail!("there is no such model, or it has no config.json");
     };
 
     let folder = cache.snapshot(&commit);
-    gather(&folder, |name| match cache.entry(&commit, name) {
+    gather(&folder, check, |name| match cache.entry(&commit, name) {
         Entry::Present => Ok(true),
         Entry::Absent => Ok(false),
         Entry::Unknown => match client.look_up(&commit, name)? {
@@ -99,10 +123,13 @@ const INDEX: &str = "model.safetensors.index.json";
 
 /// Calls `obtain` with the name of each file that the model needs. It must answer whether the file
 /// is now in `folder`.
-fn gather(folder: &Path, mut obtain: impl FnMut(&str) -> Result<bool>) -> Result<()> {
+fn gather(
+    folder: &Path,
+    check: CheckConfig,
+    mut obtain: impl FnMut(&str) -> Result<bool>,
+) -> Result<()> {
     ensure!(obtain("config.json")?, "there is no config.json");
-    // The config is checked first, so that nothing large is fetched for a model that cannot run.
-    Config::read(folder)?;
+    check(folder)?;
     // Loading refuses a model that has an adapter beside it, so the adapter's config is fetched
     // too.
     for name in NAMES.into_iter().chain(["adapter_config.json"]) {
