@@ -143,11 +143,11 @@ pub fn pool(x: &Array, size: [usize; 2], window: Window, fold: impl Fn(&[f64]) -
     })
 }
 
-/// Computes attention. `sees` says whether a query may see a key, and `factor` is dropout's
-/// multiplier. Both take the index `[batch, head, query, key]`.
+/// Computes attention. `offset` is added to a score, or is `None` if the query may not see the key, and
+/// `factor` is dropout's multiplier. Both take the index `[batch, head, query, key]`.
 pub fn attention(
     qkv: &[Array],
-    sees: impl Fn([usize; 4]) -> bool,
+    offset: impl Fn([usize; 4]) -> Option<f64>,
     factor: impl Fn([usize; 4]) -> f64,
 ) -> Array {
     let q = &qkv[0];
@@ -158,7 +158,7 @@ pub fn attention(
             [0, 1, 2].map(|i| qkv[i].slice(s![b, shared(&qkv[i]), .., ..]));
         let scores = q.dot(&k.t()) / (q.ncols() as f64).sqrt();
         let raw = Array2::from_shape_fn(scores.dim(), |(i, j)| {
-            if sees([b, h, i, j]) { scores[[i, j]].exp() } else { 0.0 }
+            offset([b, h, i, j]).map_or(0.0, |offset| (scores[[i, j]] + offset).exp())
         });
         let sums = raw.sum_axis(Axis(1)).mapv(|sum| if sum == 0.0 { 1.0 } else { sum });
         let weights =

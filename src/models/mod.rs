@@ -26,6 +26,7 @@ use std::path::Path;
 
 pub use decoder::builder::Builder;
 pub use decoder::mode::{ForwardMode, Rope};
+pub use decoder::padding::Padding;
 pub use decoder::projection::Projection;
 pub use families::Config;
 pub use families::custom::CustomConfig;
@@ -60,7 +61,7 @@ fn head_chunk(rows: usize, classes: usize, device: Device) -> usize {
 ///
 /// To write your own, make its layers with [`Config::build`], and implement the required methods, which
 /// describe the model's parts. The guide `docs/published.md` has a whole example. Such a model must keep
-/// two rules, so that generating with a cache computes what a full pass does:
+/// two rules, so that generating with a cache, and a padded batch, compute what a full pass does:
 ///
 /// - Tokens affect each other only through [`ForwardMode::attend`].
 /// - Positions come only from [`ForwardMode::rotary`] or [`ForwardMode::position_embeddings`].
@@ -125,10 +126,49 @@ pub trait LanguageModel: Module + Send + Sync {
 
     /// Computes the [loss](LanguageModel::loss) with other settings, such as label smoothing or a z-loss.
     fn loss_by(&self, loss: ops::CrossEntropy, ids: &Tensor, targets: &Tensor) -> Result<Tensor> {
-        let x = self.final_norm(&self.stream(ids)?)?;
-        let weight = self.head().weight()?;
-        let chunk = head_chunk(ids.len(), weight.shape()[0], ids.device());
-        loss.apply_linear(&x, &weight, targets, chunk)
+        loss_of(self, loss, &self.stream(ids)?, targets)
+    }
+
+    /// Returns the [stream](LanguageModel::stream) of a padded batch. `mask` has the shape of `ids`, with
+    /// the integer 1 at real tokens and 0 at padding, which may be on either side. Each real token gets
+    /// what it would in its sequence alone. The values at padding mean nothing.
+    fn stream_padded(&self, ids: &Tensor, mask: &Tensor) -> Result<Tensor> {
+        padded_stream(self, ids, mask).map(|(stream, _)| stream)
+    }
+
+    /// Returns the logits of a [padded batch](LanguageModel::stream_padded).
+    ///
+    /// ```
+    /// use halfstep::models::{Gpt, GptConfig, LanguageModel};
+    /// use halfstep::{Device, Tensor};
+    ///
+    /// let model = Gpt::new(&GptConfig::new(50, 32, 2, 2, 16), Device::Cpu)?;
+    /// let ids = Tensor::from_slice(&[0i64, 7, 8], &[1, 3], Device::Cpu)?;
+    /// let logits = model.forward_padded(&ids, &ids.ne(0)?)?.narrow(1, 1, 2)?;
+    /// let alone = model.forward(&ids.narrow(1, 1, 2)?)?;
+    /// assert!((logits - alone)?.abs()?.max(..)?.item()? < 1e-5);
+    /// # Ok::<(), halfstep::Error>(())
+    /// ```
+    fn forward_padded(&self, ids: &Tensor, mask: &Tensor) -> Result<Tensor> {
+        self.logits(&self.stream_padded(ids, mask)?)
+    }
+
+    /// Returns the [loss](LanguageModel::loss) of a [padded batch](LanguageModel::stream_padded). It ignores
+    /// the targets where `mask` is 0. Make the target of a sequence's last token negative if none follows it.
+    fn loss_padded(&self, ids: &Tensor, mask: &Tensor, targets: &Tensor) -> Result<Tensor> {
+        self.loss_padded_by(ops::CrossEntropy::new(), ids, mask, targets)
+    }
+
+    /// Computes the [loss of a padded batch](LanguageModel::loss_padded) with other settings.
+    fn loss_padded_by(
+        &self,
+        loss: ops::CrossEntropy,
+        ids: &Tensor,
+        mask: &Tensor,
+        targets: &Tensor,
+    ) -> Result<Tensor> {
+        let (stream, padding) = padded_stream(self, ids, mask)?;
+        loss_of(self, loss, &stream, &padding.ignore_in(targets)?)
     }
 
     /// Returns the device that holds the parameters.
@@ -164,6 +204,33 @@ pub trait LanguageModel: Module + Send + Sync {
         }
         Ok(ids)
     }
+}
+
+/// Takes a padded batch through all of a model's blocks.
+fn padded_stream(
+    model: &(impl LanguageModel + ?Sized),
+    ids: &Tensor,
+    mask: &Tensor,
+) -> Result<(Tensor, Padding)> {
+    let config = model.config();
+    check_ids(ids, config.context())?;
+    let padding = Padding::new(mask, ids)?;
+    let mode = &ForwardMode::Padded(&padding);
+    let stream = model.run_blocks(0..config.layers(), model.embed(ids, mode)?, mode)?;
+    Ok((stream, padding))
+}
+
+/// Computes the loss of the residual stream after a model's last block.
+fn loss_of(
+    model: &(impl LanguageModel + ?Sized),
+    loss: ops::CrossEntropy,
+    stream: &Tensor,
+    targets: &Tensor,
+) -> Result<Tensor> {
+    let x = model.final_norm(stream)?;
+    let weight = model.head().weight()?;
+    let rows = x.shape().iter().rev().skip(1).product();
+    loss.apply_linear(&x, &weight, targets, head_chunk(rows, weight.shape()[0], x.device()))
 }
 
 /// Fails unless `ids` is `[batch, length]` and fits in `context`.

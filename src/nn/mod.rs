@@ -5,6 +5,7 @@ mod layers;
 mod module;
 mod norms;
 mod sequential;
+mod transformer;
 pub(crate) mod weights;
 
 pub use init::Init;
@@ -13,3 +14,4 @@ pub use module::{Layer, Module, Unmatched, Visitor, module_scope};
 pub(crate) use module::{all_of, all_paths};
 pub use norms::{BatchNorm, GroupNorm, LayerNorm, RmsNorm};
 pub use sequential::Sequential;
+pub use transformer::{MultiheadAttention, TransformerEncoderLayer};

@@ -31,6 +31,7 @@ use std::sync::Arc;
 
 pub use activation::{Activation, swiglu};
 pub use attention::Attention;
+pub(crate) use attention::real_tokens;
 pub(crate) use batch_norm::batch_norm;
 pub use cross_entropy::{CrossEntropy, cross_entropy};
 pub use embedding::embedding;

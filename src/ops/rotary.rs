@@ -56,6 +56,15 @@ impl Rotary {
         Ok(Self { tables: tables(&angles, DType::F32, device)?, angles: Some(angles) })
     }
 
+    /// Picks the angles at `places` of `[batch, length]`, so that each sequence has its own positions.
+    /// The result applies to `[batch, heads, length, size]`.
+    pub(crate) fn pick(&self, places: &Tensor) -> Result<Self> {
+        let pick = |table: &Tensor| super::embedding(table, places)?.unsqueeze(1);
+        // Only F64 reads the angles, and a GPU has no F64.
+        let angles = self.angles.as_ref().filter(|_| !places.is_cuda()).map(pick).transpose()?;
+        Ok(Self { tables: each(&self.tables, pick)?, angles })
+    }
+
     /// Joins the FP32 tables into one tensor, which [`Rotary::from_tensor`] takes.
     pub(crate) fn to_tensor(&self) -> Result<Tensor> {
         super::cat(&self.tables, 0)
@@ -74,7 +83,16 @@ impl Rotary {
             (DType::F64, Some(angles)) => tables(angles, DType::F64, self.tables[0].device())?,
             _ => self.tables.clone(),
         };
-        let [positions, half] = cos.dims()?;
+        let (leading, &[positions, half]) =
+            cos.shape().split_last_chunk().expect("two axes or four");
+        if let [batch, _] = *leading {
+            let fits = x.rank() == 4 && x.shape()[0] == batch;
+            require!(
+                fits,
+                "rotary",
+                "{x:?} is not [batch, heads, length, size] for a padded batch of {batch}"
+            );
+        }
         let fits = x.shape().ends_with(&[positions, 2 * half]) && x.device() == cos.device();
         require!(
             fits,

@@ -52,6 +52,11 @@ impl Tensor {
         Ok(self.to_vec::<i64>()?.into_iter().enumerate().find(|(_, id)| !range.contains(id)))
     }
 
+    /// Notes the least and the greatest value that these integers can have, whatever they came from.
+    pub(crate) fn note_bounds(&self, held: [i64; 2]) {
+        *self.storage.bounds.lock() = Some(Bounds { held, accepted: [i64::MIN, i64::MAX] });
+    }
+
     /// Notes that each of these integers is one of `source`'s. A graph's inputs change, so nothing
     /// is noted while one is recorded.
     pub(crate) fn inherit_bounds(&self, source: &Self) {

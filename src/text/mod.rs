@@ -79,7 +79,7 @@ pub enum Event<'a> {
     },
 }
 
-#[cfg(doctest)]
+#[cfg(all(doctest, feature = "hub"))]
 #[doc = include_str!("../../docs/text.md")]
 struct Guide;
 

@@ -2,6 +2,7 @@
 //! Many tests restate a fault that another framework shipped.
 
 mod attention;
+mod attention_layers;
 mod autograd;
 mod captured;
 mod context;
@@ -22,6 +23,7 @@ mod modules;
 mod moments;
 mod ops;
 mod optimizer;
+mod padding;
 mod ported;
 mod published;
 #[cfg(feature = "mpi")]

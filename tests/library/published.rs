@@ -16,7 +16,7 @@ type Model = Box<dyn LanguageModel>;
 
 const CONTEXT: usize = 24;
 
-fn configs() -> [Config; 3] {
+pub fn configs() -> [Config; 3] {
     let gpt = GptConfig::new(37, CONTEXT, 2, 2, 24);
     let mut normed = gpt.clone();
     normed.qk_layernorm = true;
@@ -39,7 +39,7 @@ fn build(config: &Config, folder: Option<&Path>, device: Device) -> Result<Model
 }
 
 /// Makes a model with weights so large that each token depends on all before it.
-fn lively(config: &Config, device: Device) -> Result<Model> {
+pub fn lively(config: &Config, device: Device) -> Result<Model> {
     halfstep::seed(5);
     let model = build(config, None, device)?;
     for parameter in model.parameters() {
@@ -269,7 +269,7 @@ fn calibration_and_more_bits_each_bring_a_packed_model_closer() -> Result<()> {
 }
 
 /// A model that no built-in family expresses. As in GPT-J, attention and the MLP read one norm.
-struct Parallel {
+pub struct Parallel {
     config: Config,
     tokens: Projection,
     blocks: Vec<ParallelBlock>,
@@ -289,7 +289,7 @@ halfstep::impl_module!(ParallelBlock { gain, qkv, out, up, down });
 const HEAD_SIZE: usize = 8;
 
 impl Parallel {
-    fn config() -> Config {
+    pub fn config() -> Config {
         Config::Custom(CustomConfig::new(37, CONTEXT, 2, 3, 3 * HEAD_SIZE))
     }
 

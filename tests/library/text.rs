@@ -124,3 +124,29 @@ fn bad_input_is_an_error_that_names_it() -> Result<()> {
     assert_refused(batches(TEXT, BatchConfig::new(1, 0)), &["context"]);
     Ok(())
 }
+
+#[test]
+fn a_batch_has_special_tokens_padding_and_a_mask_and_is_cut_to_fit() -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    assert_refused(halfstep::text::Tokenizer::open(&folder), &["no tokenizer.json"]);
+    let vocabulary = serde_json::json!({
+        "[UNK]": 0, "[CLS]": 1, "[SEP]": 2, "[PAD]": 3, "play": 4, "##ing": 5, "go": 6,
+    });
+    let file = serde_json::json!({
+        "pre_tokenizer": { "type": "BertPreTokenizer" },
+        "post_processor": { "type": "BertProcessing", "cls": ["[CLS]", 1], "sep": ["[SEP]", 2] },
+        "model": {
+            "type": "WordPiece", "vocab": vocabulary, "unk_token": "[UNK]",
+            "continuing_subword_prefix": "##", "max_input_chars_per_word": 100,
+        },
+    });
+    std::fs::write(folder.path().join("tokenizer.json"), file.to_string()).unwrap();
+    let tokenizer = halfstep::text::Tokenizer::open(&folder)?;
+    let [ids, mask] = tokenizer.encode_batch(&["playing going", "stop", ""], 5, Device::Cpu)?;
+    assert_eq!(ids.to_vec::<i64>()?, [[1, 4, 5, 6, 2], [1, 0, 2, 3, 3], [1, 2, 3, 3, 3]].concat());
+    assert_eq!(mask.to_vec::<i64>()?, [[1, 1, 1, 1, 1], [1, 1, 1, 0, 0], [1, 1, 0, 0, 0]].concat());
+    assert_eq!(tokenizer.encode_batch(&["go"], usize::MAX, Device::Cpu)?[0].shape(), [1, 3]);
+    assert_eq!(tokenizer.encode_batch(&[""; 0], 5, Device::Cpu)?[0].shape(), [0, 0]);
+    assert_refused(tokenizer.encode_batch(&["go"], 2, Device::Cpu), &["2 special tokens"]);
+    Ok(())
+}

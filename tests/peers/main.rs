@@ -1,6 +1,8 @@
 //! Our results in other people's programs. They need Chromium and the Python packages that `.ci/run`
 //! fetches, so they run only with `--ignored`.
 
+mod attention;
+
 use std::io::Write;
 use std::path::Path;
 use std::process::Command;

@@ -2,8 +2,10 @@
 //! Without its positions it could only guess, since attention ignores order.
 
 use halfstep::data::Dataset;
-use halfstep::nn::{Conv2d, Init, Layer, LayerNorm, Linear, Module, Sequential};
-use halfstep::ops::{self, Activation, Attention};
+use halfstep::nn::{
+    Conv2d, Init, Layer, LayerNorm, Linear, Module, Sequential, TransformerEncoderLayer,
+};
+use halfstep::ops::{self, Activation};
 use halfstep::optim::{AdamW, Optimizer, Schedule};
 use halfstep::{Device, Parameter, Precision, Result, Tensor, no_grad};
 
@@ -29,24 +31,6 @@ impl Layer for Tokens {
     }
 }
 
-struct Block {
-    norms: [LayerNorm; 2],
-    qkv: Linear,
-    out: Linear,
-    up: Linear,
-    down: Linear,
-}
-halfstep::impl_module!(Block { norms, qkv, out, up, down });
-
-impl Layer for Block {
-    fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        let qkv = self.qkv.forward(&self.norms[0].forward(x)?)?;
-        let x = (x + self.out.forward(&Attention::new().apply_packed(&qkv, HEADS)?)?)?;
-        let (up, down) = (self.up.affine(), self.down.affine().plus(&x));
-        ops::mlp(&self.norms[1].forward(&x)?, &up, Activation::Gelu, &down)
-    }
-}
-
 fn vision_transformer(depth: usize) -> Result<Sequential> {
     let mut model = Sequential::new().then(Tokens {
         patches: Conv2d::new(1, WIDTH, PATCH, CPU)?.stride(PATCH),
@@ -54,13 +38,8 @@ fn vision_transformer(depth: usize) -> Result<Sequential> {
         positions: Init::Normal(0.5).parameter(&[1 + PATCHES, WIDTH], CPU)?,
     });
     for _ in 0..depth {
-        model = model.then(Block {
-            norms: [LayerNorm::new(WIDTH, CPU)?, LayerNorm::new(WIDTH, CPU)?],
-            qkv: Linear::new(WIDTH, 3 * WIDTH, CPU)?,
-            out: Linear::new(WIDTH, WIDTH, CPU)?,
-            up: Linear::new(WIDTH, 2 * WIDTH, CPU)?,
-            down: Linear::new(2 * WIDTH, WIDTH, CPU)?,
-        });
+        let block = TransformerEncoderLayer::new(WIDTH, HEADS, 2 * WIDTH, CPU)?;
+        model = model.then(block.norm_first().activation(Activation::Gelu).dropout(0.0));
     }
     let class_token = model.map(|x| x.select(1, 0));
     Ok(class_token.then(LayerNorm::new(WIDTH, CPU)?).then(Linear::new(WIDTH, PATCHES, CPU)?))

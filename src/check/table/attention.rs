@@ -50,7 +50,26 @@ pub fn attentions() -> Vec<Case> {
 
 /// On tensor cores, three values are rounded to 16 bits on the way to a gradient of Q or K: the
 /// softmax's weights, the output, and the gradient of the scores.
-const ATTENTION_ROUNDINGS: usize = 3;
+pub const ATTENTION_ROUNDINGS: usize = 3;
+
+/// Reads off the factors that the fused op's dropout gives each weight, when they are first needed.
+pub fn dropout_factors(
+    [batch, heads, queries, keys]: [usize; 4],
+    rate: f64,
+) -> LazyCell<Array, impl FnOnce() -> Array> {
+    // With equal scores and the identity matrix as values, the output is the dropout mask divided
+    // by the number of keys.
+    LazyCell::new(move || {
+        drawn(|| {
+            let zeros = |len| Tensor::zeros(&[batch, heads, len, keys], DType::F64, Device::Cpu);
+            let identity = Tensor::from_ndarray(&ndarray::Array2::<f64>::eye(keys), Device::Cpu)?;
+            let q = zeros(queries)?;
+            let k = zeros(keys)?;
+            let v = (zeros(keys)? + identity)?;
+            Attention::new().dropout(rate).apply(&q, &k, &v)? * keys as f64
+        })
+    })
+}
 
 fn attention([batch, heads, queries, keys, size]: [usize; 5], with: &'static [With]) -> Case {
     let has = move |feature| with.contains(&feature);
@@ -72,23 +91,12 @@ fn attention([batch, heads, queries, keys, size]: [usize; 5], with: &'static [Wi
         }
         attention.apply(&x[0], &x[1], &x[2])
     };
-    // With equal scores and the identity matrix as values, the output is the dropout mask divided
-    // by the number of keys.
-    let factors = LazyCell::new(move || {
-        drawn(|| {
-            let zeros = |len| Tensor::zeros(&[batch, heads, len, keys], DType::F64, Device::Cpu);
-            let identity = Tensor::from_ndarray(&ndarray::Array2::<f64>::eye(keys), Device::Cpu)?;
-            let q = zeros(queries)?;
-            let k = zeros(keys)?;
-            let v = (zeros(keys)? + identity)?;
-            Attention::new().dropout(rate).apply(&q, &k, &v)? * keys as f64
-        })
-    });
+    let factors = dropout_factors([batch, heads, queries, keys], rate);
     let reference = move |x: &[Array]| {
         let sees = |[b, _, i, j]: [usize; 4]| {
             (!has(Causal) || j + queries <= i + keys) && (!has(Mask) || allowed(b, i, j))
         };
-        reference::attention(x, sees, |place| factors[place])
+        reference::attention(x, |place| sees(place).then_some(0.0), |place| factors[place])
     };
     let q = [batch, heads, queries, size];
     let kv = [batch, if has(Groups) { 2 } else { heads }, keys, size];
@@ -105,7 +113,7 @@ fn packed_attention(heads: usize, size: usize) -> Case {
         let split = reference::reshape(&x[0], &[batch, len, 3, heads, size])
             .permuted_axes(&[2, 0, 3, 1, 4][..]);
         let parts = [0, 1, 2].map(|i| split.index_axis(Axis(0), i).to_owned());
-        let out = reference::attention(&parts, |[_, _, i, j]| j <= i, |_| 1.0);
+        let out = reference::attention(&parts, |[_, _, i, j]| (j <= i).then_some(0.0), |_| 1.0);
         reference::reshape(&out.permuted_axes(&[0, 2, 1, 3][..]), &[batch, len, heads * size])
     };
     Case::new(

@@ -92,7 +92,9 @@ fn paged([heads, shared, size, longest]: [usize; 4], dtype: DType, device: Devic
         [heads, shared, shared]
             .map(|count| rounded(&random(&[1, count, len, size], &mut generator), dtype))
     });
-    let want = all.each_ref().map(|qkv| reference::attention(qkv, |[.., i, j]| j <= i, |_| 1.0));
+    let want = all
+        .each_ref()
+        .map(|qkv| reference::attention(qkv, |[.., i, j]| (j <= i).then_some(0.0), |_| 1.0));
     let mut caches = lengths.map(|_| KvCache::new([2, shared, size], dtype, device));
     let mut worst = 0f64;
     for (who, new) in [(0..1, longest - 4), (1..2, 1), (0..2, 3), (0..2, 1)] {

@@ -2,6 +2,7 @@
 //! one chunk or one turn of its pipeline.
 
 mod attention;
+mod attention_bias;
 mod decoding;
 mod elementwise;
 mod fused;
@@ -46,6 +47,7 @@ pub fn rows() -> Vec<Row> {
         ("pooling", layers::poolings()),
         ("rotary", [[3, 5, 2], [2, 9, 22]].map(attention::rotary).into()),
         ("attention", attention::attentions()),
+        ("attention", attention_bias::cases()),
     ];
     let rows = families
         .into_iter()

@@ -3,7 +3,7 @@
 use super::spec::{BlockSpec, NormSpec};
 use super::{Builder, ForwardMode, Projection};
 use crate::nn::{Init, Module, Visitor};
-use crate::ops::{self, Activation, Attention, Rotary};
+use crate::ops::{self, Activation, Rotary};
 use crate::tensor::Context;
 use crate::{Parameter, Result, Tensor, impl_module};
 
@@ -141,9 +141,7 @@ impl Block {
             let qkv = layer.forward(x, None, mode)?;
             if self.qk_norms.is_empty() && rotary.is_none() && mode.cache().is_none() {
                 // Nothing comes between the projection and the op, which reads its result as it is.
-                let attention =
-                    Attention::new().causal().scale(score_scale).dropout(attention_dropout);
-                return attention.apply_packed(&qkv, heads);
+                return mode.attention(score_scale, attention_dropout).apply_packed(&qkv, heads);
             }
             fused = Some(split_heads(qkv)?);
         }
@@ -178,7 +176,7 @@ impl Block {
                 Activation::Silu => ops::swiglu(&gate, &up),
                 _ => activation.apply(&gate)? * up,
             }
-        } else if matches!(mode, ForwardMode::Full) && up.adapter.is_none() {
+        } else if mode.trains() && up.adapter.is_none() {
             return ops::mlp(x, &up.affine(None)?, activation, &down.affine(residual)?);
         } else {
             activation.apply(&up.forward(x, None, mode)?)

@@ -4,6 +4,7 @@
 mod block;
 pub mod builder;
 pub mod mode;
+pub mod padding;
 pub mod projection;
 pub mod spec;
 
@@ -86,11 +87,14 @@ impl Decoder {
             let block = self.blocks[index].clone();
             let rotary = rotary.clone();
             let input = x.to_residual()?;
-            x = match mode {
-                ForwardMode::Full => self.savings.block(index, &input, move |x| {
-                    block.forward(x, rotary.as_ref(), &ForwardMode::Full)
-                }),
-                _ => block.forward(&input, rotary.as_ref(), mode),
+            x = if mode.trains() {
+                let padding = mode.padding().cloned();
+                self.savings.block(index, &input, move |x| {
+                    let mode = padding.as_ref().map_or(ForwardMode::Full, ForwardMode::Padded);
+                    block.forward(x, rotary.as_ref(), &mode)
+                })
+            } else {
+                block.forward(&input, rotary.as_ref(), mode)
             }?;
         }
         Ok(x)

@@ -2,14 +2,15 @@
 
 use std::cell::RefCell;
 
+use super::padding::Padding;
 use crate::ops::{self, Attention, Paged, Rotary};
 use crate::{Result, Tensor};
 
 /// A function that is given the path and the input of each projection that runs.
 type InputHook<'a> = dyn Fn(&str, &Tensor) -> Result<()> + 'a;
 
-/// What a forward pass of a [`LanguageModel`](crate::models::LanguageModel) is for: training,
-/// calibrating a quantization, or generating with a KV cache.
+/// What a forward pass of a [`LanguageModel`](crate::models::LanguageModel) is for: training, with or
+/// without padding, calibrating a quantization, or generating with a KV cache.
 ///
 /// A model does not need to look at the mode. It hands the mode to each
 /// [`Projection`](crate::models::Projection), and leaves attention and positions to it.
@@ -27,6 +28,9 @@ type InputHook<'a> = dyn Fn(&str, &Tensor) -> Result<()> + 'a;
 pub enum ForwardMode<'a> {
     /// The pass reads whole sequences with no cache, as in training.
     Full,
+    /// The pass reads whole sequences of different lengths. Attention hides their padding, and positions
+    /// count only real tokens.
+    Padded(&'a Padding),
     /// The pass reads whole sequences, and each projection reports its input for GPTQ.
     #[doc(hidden)]
     Calibrate(&'a InputHook<'a>),
@@ -83,21 +87,43 @@ impl<'a> ForwardMode<'a> {
         }
     }
 
+    /// Returns the padding of the batch, if it has any.
+    pub fn padding(&self) -> Option<&'a Padding> {
+        if let Self::Padded(padding) = self { Some(padding) } else { None }
+    }
+
+    /// Whether the pass may train, which it does with no cache and no calibration.
+    pub(super) fn trains(&self) -> bool {
+        matches!(self, Self::Full | Self::Padded(_))
+    }
+
+    /// Returns the settings of attention among the tokens of this pass.
+    pub(super) fn attention(&self, scale: f64, dropout: f64) -> Attention {
+        let causal = Attention::new().causal().scale(scale).dropout(dropout);
+        self.padding().into_iter().fold(causal, |causal, padding| causal.key_padding(&padding.real))
+    }
+
     /// Looks up a learned `table` of `[context, width]` at the positions of `ids`, and returns
-    /// `[length, width]`. This is for a model that has no [`rope`](crate::models::LanguageModel::rope).
+    /// `[length, width]`, or `[batch, length, width]` for a padded batch. This is for a model that has
+    /// no [`rope`](crate::models::LanguageModel::rope).
     pub fn position_embeddings(&self, table: &Tensor, ids: &Tensor) -> Result<Tensor> {
-        match self.cache() {
-            Some(cache) => ops::embedding(table, cache.positions),
-            None => table.narrow(0, 0, ids.shape()[1]),
+        match self {
+            Self::Prefill(cache) | Self::Decode(cache) => ops::embedding(table, cache.positions),
+            Self::Padded(padding) => ops::embedding(table, &padding.positions),
+            _ => table.narrow(0, 0, ids.shape()[1]),
         }
     }
 
     /// Returns the rotary embeddings at the positions of `stream`, which is `[batch, length, width]`.
-    /// `rope` must be what the model's [`rope`](crate::models::LanguageModel::rope) returns.
+    /// `rope` must be what the model's [`rope`](crate::models::LanguageModel::rope) returns. The result
+    /// applies to `[batch, heads, length, head size]`.
     pub fn rotary(&self, rope: Rope, stream: &Tensor) -> Result<Rotary> {
-        match self.cache() {
-            Some(cache) => Rotary::from_tensor(cache.positions),
-            None => Rotary::new(0..stream.shape()[1], rope.head_size, rope.base, stream.device()),
+        let in_order =
+            || Rotary::new(0..stream.shape()[1], rope.head_size, rope.base, stream.device());
+        match self {
+            Self::Prefill(cache) | Self::Decode(cache) => Rotary::from_tensor(cache.positions),
+            Self::Padded(padding) => in_order()?.pick(&padding.positions),
+            _ => in_order(),
         }
     }
 
@@ -122,7 +148,7 @@ impl<'a> ForwardMode<'a> {
                 return paged.attend(block, &q.squeeze(0)?, scale)?.flatten(1)?.unsqueeze(0);
             }
         }
-        let attention = Attention::new().causal().scale(scale).dropout(dropout);
+        let attention = self.attention(scale, dropout);
         let heads =
             attention.apply(&q.transpose(1, 2)?, &k.transpose(1, 2)?, &v.transpose(1, 2)?)?;
         heads.transpose(1, 2)?.flatten(2)

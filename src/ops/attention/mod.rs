@@ -1,11 +1,16 @@
 //! Scaled dot-product attention, fused so that the matrix of scores is never stored.
+//! Only a bias and second derivatives need the form in `composed.rs`, which stores it.
 
+mod composed;
 mod cpu;
 mod cuda;
 mod dispatch;
 mod hopper;
+mod masks;
 mod random_run;
 mod variant;
+
+pub(crate) use masks::real_tokens;
 
 use super::{CAST_ADVICE, require_float};
 use crate::autograd::{self, Backward, Cast, Forward, Input, Op};
@@ -38,6 +43,8 @@ const NAME: &str = "attention";
 pub struct Attention {
     causal: bool,
     mask: Option<Tensor>,
+    key_padding: Option<Tensor>,
+    bias: Option<Tensor>,
     scale: Option<f64>,
     dropout: f64,
 }
@@ -56,8 +63,46 @@ impl Attention {
 
     /// Hides keys where `mask` is 0. It is U8, and broadcasts to `[batch, heads, queries, keys]`.
     /// A query that sees no key gives zeros.
+    ///
+    /// A mask of two or three axes is an error if its first axis has the size of the batch, since it
+    /// could be read in two ways. One of four axes is always clear.
     pub fn mask(self, mask: &Tensor) -> Self {
         Self { mask: Some(mask.clone()), ..self }
+    }
+
+    /// Hides padding from every query. `mask` is `[batch, keys]` in any integer dtype, with 1 for a real
+    /// token and 0 for padding, as a tokenizer gives it. A key must pass the other masks too.
+    ///
+    /// ```
+    /// use halfstep::{Device, Tensor, ops::Attention};
+    ///
+    /// let x = Tensor::from_slice(&[5.0f32, 7.0], &[1, 1, 2, 1], Device::Cpu)?;
+    /// let mask = Tensor::from_slice(&[1i64, 0], &[1, 2], Device::Cpu)?;
+    /// let y = Attention::new().key_padding(&mask).apply(&x, &x, &x)?;
+    /// assert_eq!(y.to_vec::<f32>()?, [5.0, 5.0]);
+    /// # Ok::<(), halfstep::Error>(())
+    /// ```
+    pub fn key_padding(self, mask: &Tensor) -> Self {
+        Self { key_padding: Some(mask.clone()), ..self }
+    }
+
+    /// Adds `bias` to the scaled scores, as ALiBi and T5 do. It holds floats, broadcasts as a
+    /// [mask](Attention::mask) does, and takes a gradient. A bias of −∞ hides its key.
+    ///
+    /// With a bias, attention is not fused: it stores the scores of `[batch, heads, queries, keys]` in
+    /// FP32, and is slower. So prefer a mask for what only hides keys.
+    ///
+    /// ```
+    /// use halfstep::{Device, Tensor, ops::Attention};
+    ///
+    /// let x = Tensor::randn(&[4, 2, 8, 16], Device::Cpu)?;
+    /// let slopes = Tensor::from_slice(&[0.5f32, 0.25], &[1, 2, 1, 1], Device::Cpu)?;
+    /// let alibi = (slopes * Tensor::arange(0..8, Device::Cpu)?)?;
+    /// assert_eq!(Attention::new().causal().bias(&alibi).apply(&x, &x, &x)?.shape(), x.shape());
+    /// # Ok::<(), halfstep::Error>(())
+    /// ```
+    pub fn bias(self, bias: &Tensor) -> Self {
+        Self { bias: Some(bias.clone()), ..self }
     }
 
     /// Multiplies the scores by `scale`.
@@ -68,6 +113,11 @@ impl Attention {
     /// Applies [dropout](Tensor::dropout) to the softmax's weights.
     pub fn dropout(self, rate: f64) -> Self {
         Self { dropout: rate, ..self }
+    }
+
+    /// Returns these settings, with this dropout `rate` if they have none.
+    pub(crate) fn or_dropout(&self, rate: f64) -> Self {
+        self.clone().dropout(if self.dropout == 0.0 { rate } else { self.dropout })
     }
 
     /// Attends with `q`, `k` and `v` of `[batch, heads, length, head size]`. The result has the
@@ -87,7 +137,7 @@ impl Attention {
             "{q:?}, {k:?} and {v:?} are not queries, keys and values of \
              [batch, heads, length, head]"
         );
-        self.run(&[q, k, v], q.shape()[3], None)
+        self.run(&[q, k, v], q.dims()?, k.shape()[2], None)
     }
 
     /// Computes self-attention on one projection of `[batch, length, 3 × width]`, which holds the
@@ -99,23 +149,51 @@ impl Attention {
         require!(fits, NAME, "{qkv:?} does not hold queries, keys and values of {heads} heads");
         let [batch, len, three_widths] = qkv.dims()?;
         let width = three_widths / 3;
-        self.run(&[qkv], width / heads, Some(heads))?.transpose(1, 2)?.reshape(&[batch, len, width])
+        let out = self.run(&[qkv], [batch, heads, len, width / heads], len, Some(heads))?;
+        out.transpose(1, 2)?.reshape(&[batch, len, width])
     }
 
-    fn run(&self, inputs: &[&Tensor], head_size: usize, packed: Option<usize>) -> Result<Tensor> {
+    fn run(
+        &self,
+        inputs: &[&Tensor],
+        [batch, heads, queries, head_size]: [usize; 4],
+        keys: usize,
+        packed: Option<usize>,
+    ) -> Result<Tensor> {
         let scale = self.scale.unwrap_or((head_size.max(1) as f64).sqrt().recip());
         require!(scale.is_finite(), NAME, "the scale cannot be {scale}");
+        let scores = [batch, heads, queries, keys];
+        let all = Vec::from_iter(
+            inputs.iter().copied().chain(&self.mask).chain(&self.key_padding).chain(&self.bias),
+        );
+        let together = all.iter().all(|x| x.device() == all[0].device());
+        require!(together, NAME, "the inputs are on different devices: {all:?}");
+        let mask = self.joined_mask(scores)?;
+        if let Some(bias) = &self.bias {
+            let is_float = bias.dtype().is_float();
+            require!(
+                is_float,
+                NAME,
+                "the bias {bias:?} is not floats; a mask of u8 goes to `mask`"
+            );
+            masks::require_fit("bias", bias, scores)?;
+        }
         let dropout = Mask::draw(NAME, self.dropout, inputs[0])?;
-        let op = AttentionOp {
-            packed,
-            causal: self.causal,
-            masked: self.mask.is_some(),
-            scale,
-            dropout,
-        };
-        let inputs = Vec::from_iter(inputs.iter().copied().chain(&self.mask));
-        crate::Part::Attention.run(|| autograd::apply(op, &inputs))
+        let op =
+            AttentionOp { packed, causal: self.causal, masked: mask.is_some(), scale, dropout };
+        crate::Part::Attention.run(|| match &self.bias {
+            Some(bias) => op.with_bias(inputs, mask.as_ref(), bias),
+            None => autograd::apply(op, &Vec::from_iter(inputs.iter().copied().chain(&mask))),
+        })
     }
+}
+
+/// Fails unless Q, K and V are floats of one dtype.
+fn require_alike([q, k, v]: &[Tensor; 3]) -> Result<()> {
+    require_float(NAME, q)?;
+    let alike = q.dtype() == k.dtype() && q.dtype() == v.dtype();
+    require!(alike, NAME, "{q:?}, {k:?} and {v:?} differ in dtype; {CAST_ADVICE}");
+    Ok(())
 }
 
 /// The op of attention. Its inputs are Q, K and V, or one packed projection that holds all three.
@@ -176,7 +254,7 @@ impl AttentionOp {
             return Ok(std::array::from_fn(|i| tensors[i].clone()));
         };
         let [batch, len, three_widths] = tensors[0].dims()?;
-        let all = tensors[0].reshaped(&[batch, len, 3 * heads, three_widths / 3 / heads])?;
+        let all = tensors[0].reshape(&[batch, len, 3 * heads, three_widths / 3 / heads])?;
         let part = |i: usize| all.transpose(1, 2)?.narrow(1, i * heads, heads);
         Ok([part(0)?, part(1)?, part(2)?])
     }
@@ -264,19 +342,14 @@ impl Op for AttentionOp {
     }
 
     fn forward(&self, inputs: &[Tensor], context: &mut Forward) -> Result<Tensor> {
-        let [q, k, v] = self.split(inputs)?;
-        require_float(NAME, &q)?;
-        let alike = q.dtype() == k.dtype() && q.dtype() == v.dtype();
-        require!(alike, NAME, "{q:?}, {k:?} and {v:?} differ in dtype; {CAST_ADVICE}");
+        let qkv = self.split(inputs)?;
+        require_alike(&qkv)?;
+        let [q, k, v] = qkv;
         let [batch, heads, queries, _] = q.dims()?;
         let keys = k.shape()[2];
-        let mask = inputs.last().filter(|_| self.masked).map(|mask| {
-            let shape = [batch, heads, queries, keys];
-            let layout = mask.layout.broadcast_to(&shape).filter(|_| mask.dtype() == DType::U8);
-            let reason = || format!("the mask {mask:?} is not u8 that broadcasts to {shape:?}");
-            layout.map(|layout| mask.view(layout)).ok_or_else(|| crate::Error::op(NAME, reason()))
-        });
-        let mask = mask.transpose()?;
+        let mask = inputs.last().filter(|_| self.masked);
+        let mask =
+            mask.map(|mask| mask.broadcast_to(&[batch, heads, queries, keys])).transpose()?;
         let q = &q.aligned()?;
         let k = &k.aligned()?;
         let v = &v.aligned()?;
@@ -317,5 +390,13 @@ impl Op for AttentionOp {
             return Ok(vec![Some(self.packed_gradient(&problem, dout, &context.inputs[0])?)]);
         }
         Ok(problem.separate_gradients(dout)?.map(Some).into())
+    }
+
+    fn differentiable_backward(
+        &self,
+        grad: &Tensor,
+        context: &Backward,
+    ) -> Result<autograd::Gradients> {
+        self.composed_backward(grad, context)
     }
 }

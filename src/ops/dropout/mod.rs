@@ -10,7 +10,7 @@ use crate::tensor::launch::Kernel;
 use crate::tensor::random::Mask;
 use crate::{Result, Tensor};
 
-fn masked(x: &Tensor, mask: &Mask) -> Result<Tensor> {
+pub(super) fn masked(x: &Tensor, mask: &Mask) -> Result<Tensor> {
     let x = &x.to_contiguous()?;
     let out = x.empty_like(x.dtype())?;
     Kernel { name: "dropout", inputs: &[x], outputs: &[&out], flops: x.len() }.launch(
