@@ -150,3 +150,16 @@ fn a_batch_has_special_tokens_padding_and_a_mask_and_is_cut_to_fit() -> Result<(
     assert_refused(tokenizer.encode_batch(&["go"], 2, Device::Cpu), &["2 special tokens"]);
     Ok(())
 }
+
+#[cfg(feature = "hub")]
+#[test]
+fn fetching_takes_a_folder_as_it_is_and_refuses_what_is_no_id() -> Result<()> {
+    use halfstep::text::hub::fetch;
+
+    let folder = tempfile::tempdir().unwrap();
+    assert_eq!(fetch(folder.path().to_str().unwrap(), |_| ())?, folder.path());
+    for id in ["", "a/b/c", "../absent", "a b"] {
+        assert_refused(fetch(id, |_| ()), &["OWNER/NAME"]);
+    }
+    Ok(())
+}
