@@ -168,7 +168,7 @@ pub trait LanguageModel: Module + Send + Sync {
         targets: &Tensor,
     ) -> Result<Tensor> {
         let (stream, padding) = padded_stream(self, ids, mask)?;
-        loss_of(self, loss, &stream, &padding.ignore_in(targets)?)
+        loss_of(self, loss, &stream, &padding.ignore_in(targets, self.config().vocabulary())?)
     }
 
     /// Returns the device that holds the parameters.

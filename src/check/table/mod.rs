@@ -3,11 +3,13 @@
 
 mod attention;
 mod attention_bias;
+mod composed;
 mod decoding;
 mod elementwise;
 mod fused;
 mod images;
 mod layers;
+mod ordering;
 mod shapes;
 
 use super::differentiable::{Case, SEED};
@@ -53,6 +55,8 @@ pub fn rows() -> Vec<Row> {
         .into_iter()
         .flat_map(|(op, cases)| cases.into_iter().map(move |case| case.row(op)));
     rows.chain(decoding::rows())
+        .chain(ordering::rows())
+        .chain(composed::rows())
         .chain(exact::rows())
         .chain(fp8::rows())
         .chain(optimizer::rows())

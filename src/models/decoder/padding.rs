@@ -27,11 +27,6 @@ pub struct Padding {
     pub(crate) positions: Tensor,
 }
 
-#[allow(non_snake_case)]
-fn TEMP(x: &Tensor) -> Result<Tensor> {
-    let n = Tensor::arange(0..x.shape()[1] as i64, x.device())?;
-    (x.unsqueeze(1)? * n.unsqueeze(1)?.ge(&n)?)?.sum(2)
-}
 impl Padding {
     /// Reads the `mask` of `ids`, which are `[batch, length]`.
     pub(crate) fn new(mask: &Tensor, ids: &Tensor) -> Result<Self> {
@@ -39,20 +34,19 @@ impl Padding {
         let real = real_tokens("model", mask, [batch, length])?;
         let together = mask.device() == ids.device();
         require!(together, "model", "the mask {mask:?} is not on the device of the ids {ids:?}");
-        let counts = TEMP(&real.ne(0)?.to_dtype(DType::I64)?)?;
-        let positions = real.if_else((counts - 1)?, 0)?;
-        positions.note_bounds([0, length as i64 - 1]);
+        let counts = real.ne(0)?.to_dtype(DType::I64)?.cumsum(1)?;
+        let positions = real.if_else((counts - 1)?, 0)?.known_below(length);
         Ok(Self { real, positions })
     }
 
-    /// Returns `targets` with an ignored one at each padded place.
-    pub(crate) fn ignore_in(&self, targets: &Tensor) -> Result<Tensor> {
+    /// Returns `targets`, which should be below `classes`, with an ignored one at each padded place.
+    pub(crate) fn ignore_in(&self, targets: &Tensor, classes: usize) -> Result<Tensor> {
         let fits = targets.shape() == self.real.shape() && !targets.dtype().is_float();
         require!(fits, "model", "the targets {targets:?} are not integers in the shape of the ids");
-        let targets = targets.to_dtype(DType::I64)?;
-        let kept = self.real.if_else(&targets, -100)?;
-        // The loss accepts every negative target, so the bounds of the others decide its check.
-        kept.inherit_bounds(&targets);
-        Ok(kept)
+        let kept = self.real.if_else(targets.to_dtype(DType::I64)?, -100)?;
+        // The host knows the bounds of the given targets, so the loss need not wait for a GPU to check these.
+        let valid = i64::MIN..=classes as i64 - 1;
+        let is_valid = targets.first_outside(valid.clone())?.is_none();
+        Ok(if is_valid { kept.known_within(valid) } else { kept })
     }
 }

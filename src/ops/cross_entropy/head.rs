@@ -25,7 +25,7 @@ impl CrossEntropy {
     /// Computes the loss of the logits x·`weight`ᵀ, for `x` of `[…, width]` and `weight` of
     /// `[classes, width]`. The logits of at most `chunk` rows exist at once, and none are saved. It runs
     /// as a model's [head](Part::Head). A recipe that simulates the head computes all the logits at
-    /// once, since its scales may span them.
+    /// once, since its scales may span them. So do soft targets, and any reduction but the mean.
     pub fn apply_linear(
         self,
         x: &Tensor,
@@ -35,11 +35,17 @@ impl CrossEntropy {
     ) -> Result<Tensor> {
         require_weight(NAME, x, weight)?;
         require!(chunk > 0, NAME, "a chunk cannot have 0 rows");
+        let last = x.rank() as isize - 1;
+        require!(
+            self.class_axis.is_none_or(|axis| axis == -1 || axis == last),
+            NAME,
+            "a head puts the classes on the last axis, so class_axis cannot name another"
+        );
         Part::Head.run(|| {
             let Context { autocast, loss_scale, .. } = Context::current();
-            if rows_and_width(NAME, x)?[0] <= chunk || autocast.is_some_and(Precision::is_simulated)
-            {
-                return self.apply(&linear(x, weight, None)?, targets);
+            let is_chunked = rows_and_width(NAME, x)?[0] > chunk && self.is_fused(targets);
+            if !is_chunked || autocast.is_some_and(Precision::is_simulated) {
+                return self.class_axis(-1).apply(&linear(x, weight, None)?, targets);
             }
             self.check()?;
             let expected = loss_scale.filter(|scale| scale.device() == x.device());
@@ -146,6 +152,8 @@ impl Op for LinearCrossEntropyOp {
             context.save_if(gradient.is_some(), gradient.as_ref().unwrap_or(count));
         }
         context.save_all(&[count, &row_scale]);
+        // Only a second derivative reads these.
+        context.save_all(&[&inputs[0], &inputs[1], &targets]);
         let total = self.total(&terms.narrow(0, 0, 1)?)?;
         DIVIDE_BY_COUNT.to(wide, [&total, count])
     }
@@ -177,5 +185,12 @@ impl Op for LinearCrossEntropyOp {
             })
         };
         Ok(vec![corrected(0)?, corrected(1)?, None])
+    }
+
+    fn differentiable_backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
+        let values = [context.saved(4)?, context.saved(5)?, context.saved(6)?].map(Some);
+        context.composed(grad, &values, |inputs| {
+            self.loss.composed(&linear(&inputs[0], &inputs[1], None)?, &inputs[2], None)
+        })
     }
 }
