@@ -1,7 +1,10 @@
 //! Padded batches in the language models.
 
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
 use halfstep::memory::Savings;
 use halfstep::models::{Config, LanguageModel};
+use halfstep::optim::{AdamW, Captured, Optimizer};
 use halfstep::{Precision, autocast, ops};
 
 use super::published::{Parallel, configs, lively};
@@ -89,6 +92,30 @@ fn recomputing_a_padded_batch_changes_no_bit() {
             };
             let (plain, _) = run(Savings::NONE)?;
             assert_eq!(run(Savings::RECOMPUTE)?, (plain, true));
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_captured_step_is_replayed_with_each_batchs_own_padding() {
+    on_each_device(|device| {
+        let [ids, mask, targets] = batch(device);
+        for config in [&configs()[0], &configs()[2]] {
+            let model = lively(config, device)?;
+            let mut optimizer = Optimizer::new(model.parameters(), AdamW::new(0.0));
+            let calls = AtomicUsize::new(0);
+            let mut captured = Captured::new(|[ids, mask, targets]: &[Tensor; 3]| {
+                calls.fetch_add(1, Relaxed);
+                model.loss_padded(ids, mask, targets)
+            });
+            for row in 0..PLACES.len() {
+                let batch = [&ids, &mask, &targets].map(|x| x.narrow(0, row, 1).unwrap());
+                let step = captured.step(&mut optimizer, &[batch])?;
+                let alone = model.loss(&real(&ids, row)?, &real(&targets, row)?)?;
+                approx::assert_abs_diff_eq!(step.loss, alone.item()?, epsilon = 1e-4);
+            }
+            assert_eq!(calls.load(Relaxed), if device == Device::Cpu { 4 } else { 2 });
         }
         Ok(())
     });

@@ -5,10 +5,9 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use halfstep::models::Config;
-use halfstep::nn::{Module, MultiheadAttention, TransformerEncoderLayer};
+use halfstep::nn::{Module, MultiheadAttention, StateDict, TransformerEncoderLayer};
 use halfstep::ops::{Activation, Attention};
 use halfstep::{Device, Result, Tensor, eval_mode};
-use safetensors::{Dtype, SafeTensors};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -36,18 +35,11 @@ struct Case {
 
 impl Case {
     fn read(folder: &Path) -> Result<Self> {
-        let read = |name| std::fs::read(folder.join(name)).unwrap();
-        let mut tensors = BTreeMap::new();
-        for (name, x) in SafeTensors::deserialize(&read("results.safetensors")).unwrap().tensors() {
-            let tensor = match x.dtype() {
-                Dtype::I64 => {
-                    Tensor::from_slice::<i64>(bytemuck::cast_slice(x.data()), x.shape(), CPU)
-                }
-                _ => Tensor::from_slice::<f32>(bytemuck::cast_slice(x.data()), x.shape(), CPU),
-            };
-            tensors.insert(name, tensor?);
-        }
-        let settings = serde_json::from_slice(&read("settings.json")).unwrap();
+        let results = StateDict::open(folder.join("results.safetensors"))?;
+        let read = |name: String| results.get(&name).map(|tensor| (name, tensor));
+        let tensors = results.names().into_iter().map(read).collect::<Result<_>>()?;
+        let settings =
+            serde_json::from_slice(&std::fs::read(folder.join("settings.json"))?).unwrap();
         Ok(Self { weights: folder.join("weights.safetensors"), settings, tensors })
     }
 
