@@ -7,6 +7,7 @@ mod layers;
 mod module;
 mod norms;
 mod sequential;
+mod transformer;
 pub(crate) mod weights;
 
 pub use ema::Ema;
@@ -16,3 +17,4 @@ pub use module::{Layer, Module, StateDict, Unmatched, Visitor, module_scope};
 pub(crate) use module::{TryClone, all_of, all_paths};
 pub use norms::{BatchNorm, GroupNorm, LayerNorm, RmsNorm};
 pub use sequential::Sequential;
+pub use transformer::{MultiheadAttention, TransformerEncoderLayer};

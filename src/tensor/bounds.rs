@@ -59,7 +59,12 @@ impl Tensor {
     /// Notes that the op which made this storage writes only indices from 0 to below `count`,
     /// whatever its inputs hold.
     pub(crate) fn known_below(self, count: usize) -> Self {
-        let held = [0, count as i64 - 1];
+        self.known_within(0..=count as i64 - 1)
+    }
+
+    /// Notes that the op which made this storage writes only integers in `range`.
+    pub(crate) fn known_within(self, range: RangeInclusive<i64>) -> Self {
+        let held = [*range.start(), *range.end()];
         *self.storage.bounds.lock() = Some(Bounds { held, accepted: ANY, is_fixed: true });
         self
     }
