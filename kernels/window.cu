@@ -22,6 +22,7 @@ struct Geometry {
     Pair out;
     Pair stride;
     Pair padding;
+    Pair dilation;
     // The number of elements that the kernel writes.
     u32 written;
 };
@@ -44,8 +45,8 @@ KERNEL(THREADS) unfold(Geometry g, FloatArray image, FloatArray columns) {
     const i32 j = pop_index(rest, g.size.x);
     const i32 i = pop_index(rest, g.size.y);
     const i32 channel = rest;
-    const i32 y = out_y * g.stride.y + i - g.padding.y;
-    const i32 x = out_x * g.stride.x + j - g.padding.x;
+    const i32 y = out_y * g.stride.y + i * g.dilation.y - g.padding.y;
+    const i32 x = out_x * g.stride.x + j * g.dilation.x - g.padding.x;
     Pack<f32> value = {};
     if (y >= 0 && y < g.image.y && x >= 0 && x < g.image.x) {
         value = image.load(((u64(n) * g.channels + channel) * g.image.y + y) * g.image.x + x, 1);
@@ -60,11 +61,15 @@ template <class Visit> DEVICE void each_window(const Geometry& g, u32 at, Visit 
     const i32 x = pop_index(at, g.image.x) + g.padding.x;
     const i32 y = pop_index(at, g.image.y) + g.padding.y;
     const i32 channel = pop_index(at, g.channels);
-    for (i32 i = y % g.stride.y; i < g.size.y && i <= y; i += g.stride.y) {
-        for (i32 j = x % g.stride.x; j < g.size.x && j <= x; j += g.stride.x) {
-            const i32 out_y = (y - i) / g.stride.y;
-            const i32 out_x = (x - j) / g.stride.x;
-            if (out_y < g.out.y && out_x < g.out.x)
+    // Without dilation, the taps that lie on a pixel are a stride apart, so the others are skipped.
+    const Pair step = {g.dilation.y == 1 ? g.stride.y : 1, g.dilation.x == 1 ? g.stride.x : 1};
+    for (i32 i = y % step.y; i < g.size.y && i * g.dilation.y <= y; i += step.y) {
+        for (i32 j = x % step.x; j < g.size.x && j * g.dilation.x <= x; j += step.x) {
+            const Pair corner = {y - i * g.dilation.y, x - j * g.dilation.x};
+            const i32 out_y = corner.y / g.stride.y;
+            const i32 out_x = corner.x / g.stride.x;
+            const bool is_window = out_y * g.stride.y == corner.y && out_x * g.stride.x == corner.x;
+            if (is_window && out_y < g.out.y && out_x < g.out.x)
                 visit(u64(channel), u64(at), i * g.size.x + j, out_y * g.out.x + out_x);
         }
     }

@@ -1,9 +1,9 @@
-//! The CPU kernels of convolution and pooling. A plane is one channel of one image.
+//! The CPU kernels of unfolding and pooling. A plane is one channel of one image.
 
 use std::array::from_fn;
 use std::hint::select_unpredictable;
 
-use super::{Geometry, Window};
+use super::Geometry;
 use crate::Tensor;
 use crate::device::math::{Real, is_nan};
 use crate::device::simd::vectorized;
@@ -12,18 +12,18 @@ use crate::device::{parallel_ranges, scratch};
 impl Geometry {
     /// The width of a plane with its padding.
     fn padded_width(&self) -> usize {
-        self.image[1] + 2 * self.window.padding[1]
+        self.image[1] + 2 * self.padding[1]
     }
 
     /// The index at which row `y` of the image starts in a padded plane.
     fn row(&self, y: usize) -> usize {
-        (y + self.window.padding[0]) * self.padded_width() + self.window.padding[1]
+        (y + self.padding[0]) * self.padded_width() + self.padding[1]
     }
 
     /// Calls `task` for each plane, with the plane's index, a buffer for the plane with its
     /// padding, and a buffer for one value of each of its windows.
     fn each_plane<C: Real>(&self, task: impl Fn(usize, &mut [C], &mut [C]) + Sync) {
-        let padded = (self.image[0] + 2 * self.window.padding[0]) * self.padded_width();
+        let padded = (self.image[0] + 2 * self.padding[0]) * self.padded_width();
         let windows = self.out[0] * self.out[1];
         let size = windows * self.size[0] * self.size[1];
         parallel_ranges(self.batch * self.channels, size, |planes| {
@@ -36,7 +36,7 @@ impl Geometry {
     /// Reads a plane of `x`, and fills its padding with `outside`.
     fn load<C: Real>(&self, x: &Tensor, plane: usize, outside: C, padded: &mut [C]) {
         let [height, width] = self.image;
-        if self.window.padding == [0, 0] {
+        if self.padding == [0, 0] {
             return x.host().read(plane * height * width, padded);
         }
         padded.fill(outside);
@@ -47,22 +47,23 @@ impl Geometry {
     /// Yields two indices for each tap, which is one position within the window: where the tap's
     /// values for `plane` start in the columns, and where the first of them lies in the padded
     /// plane.
-    fn taps(&self, plane: usize) -> impl Iterator<Item = (usize, usize)> {
+    fn tap_starts(&self, plane: usize) -> impl Iterator<Item = (usize, usize)> {
         let image = plane / self.channels;
         let channel = plane % self.channels;
-        let taps = self.size[0] * self.size[1];
+        let taps = self.taps();
         (0..taps).map(move |tap| {
             let start = ((channel * taps + tap) * self.batch + image) * self.out[0] * self.out[1];
-            (start, tap / self.size[1] * self.padded_width() + tap % self.size[1])
+            let y = tap / self.size[1] * self.dilation[0];
+            (start, y * self.padded_width() + tap % self.size[1] * self.dilation[1])
         })
     }
 }
 
 pub(super) fn unfold<C: Real>(g: &Geometry, x: &Tensor, columns: &Tensor) {
-    let [down, across] = g.window.stride;
+    let [down, across] = g.stride;
     g.each_plane::<C>(|plane, padded, values| {
         g.load(x, plane, C::zero(), padded);
-        for (start, first) in g.taps(plane) {
+        for (start, first) in g.tap_starts(plane) {
             for (into, from) in
                 values.chunks_mut(g.out[1]).zip(padded[first..].chunks(down * g.padded_width()))
             {
@@ -81,10 +82,10 @@ pub(super) fn unfold<C: Real>(g: &Geometry, x: &Tensor, columns: &Tensor) {
 
 pub(super) fn fold<C: Real>(g: &Geometry, columns: &Tensor, x: &Tensor) {
     let [height, width] = g.image;
-    let [down, across] = g.window.stride;
+    let [down, across] = g.stride;
     g.each_plane::<C>(|plane, padded, values| {
         padded.fill(C::zero());
-        for (start, first) in g.taps(plane) {
+        for (start, first) in g.tap_starts(plane) {
             let rows = columns.host().view(start, values).chunks(g.out[1]);
             for (from, sums) in rows.zip(padded[first..].chunks_mut(down * g.padded_width())) {
                 match across {
@@ -114,7 +115,7 @@ struct Corner {
 
 pub(super) fn max_pool<C: Real>(g: &Geometry, x: &Tensor, out: &Tensor, indices: &Tensor) {
     let width = g.image[1] as i32;
-    let Window { stride, padding } = g.window;
+    let Geometry { stride, padding, .. } = *g;
     let corner = |window: usize| {
         let y = window / g.out[1] * stride[0];
         let x = window % g.out[1] * stride[1];

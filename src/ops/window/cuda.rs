@@ -1,4 +1,4 @@
-//! Launches the kernels of convolution and pooling.
+//! Launches the kernels of unfolding and pooling.
 
 use super::Geometry;
 use crate::device::{Arg, Gpu, Grid, index};
@@ -14,9 +14,9 @@ pub(super) fn run<const N: usize>(
     tensors: [&Tensor; N],
 ) -> Result<()> {
     let len = tensors[N - 1].len();
-    let pairs = [[g.batch, g.channels], g.image, g.size, g.out, g.window.stride, g.window.padding];
+    let pairs = [[g.batch, g.channels], g.image, g.size, g.out, g.stride, g.padding, g.dilation];
     // This array mirrors `Geometry` in `kernels/window.cu`.
-    let mut sizes = [index(len)?; 13];
+    let mut sizes = [index(len)?; 15];
     for (size, &value) in sizes.iter_mut().zip(pairs.as_flattened()) {
         *size = index(value)?;
     }

@@ -1,25 +1,20 @@
-//! Ops on images: convolution, pooling and upsampling.
+//! The sliding windows of images, with pooling and upsampling.
 //!
-//! `unfold`, also known as im2col, lays every window out as a column, so that a convolution is one
-//! matmul and an average is one reduction. `fold` adds columns back onto the image. Max pooling has
-//! kernels of its own.
+//! `unfold`, also known as im2col, lays every window out as a column, so that an average is one
+//! reduction. `fold` adds columns back onto the image. Max pooling has kernels of its own.
 
 mod cpu;
 mod cuda;
 
-use super::matmul::SumOver::{Columns, Rows};
-use super::matmul::layout::matrix;
-use super::matmul::{Gemm, Quantized};
-use super::{CAST_ADVICE, linear_map, require_float};
-use crate::autograd::{self, Backward, Cast, Forward, Gradients, Op};
+use super::{linear_map, require_float};
+use crate::autograd::{self, Backward, Forward, Gradients, Op};
 use crate::base::error::require;
 use crate::tensor::host::with_real;
 use crate::tensor::launch::Kernel;
-use crate::tensor::map::ADD;
-use crate::tensor::reduce::{ReduceOp, reduce};
 use crate::{DType, Result, Tensor};
 
-/// The stride and the padding of a convolution or a pooling, each as `[vertical, horizontal]`.
+/// The settings of a convolution or a pooling. Each pair is `[vertical, horizontal]`. An op refuses
+/// a setting that it has no use for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Window {
@@ -27,6 +22,12 @@ pub struct Window {
     pub stride: [usize; 2],
     /// The number of pixels by which the window may reach past each edge.
     pub padding: [usize; 2],
+    /// The distance between the pixels that a convolution's window covers.
+    pub dilation: [usize; 2],
+    /// The number of groups into which a convolution cuts its inputs and its outputs.
+    pub groups: usize,
+    /// The number of pixels that a transposed convolution adds at the bottom and at the right.
+    pub output_padding: [usize; 2],
 }
 
 impl Window {
@@ -37,51 +38,91 @@ impl Window {
 
     /// Makes a window with a stride and a padding for each direction.
     pub const fn uneven(stride: [usize; 2], padding: [usize; 2]) -> Self {
-        Self { stride, padding }
+        Self { stride, padding, dilation: [1; 2], groups: 1, output_padding: [0; 2] }
+    }
+
+    /// Spreads a convolution's window over pixels that are this far apart.
+    #[must_use]
+    pub const fn dilation(self, dilation: [usize; 2]) -> Self {
+        Self { dilation, ..self }
+    }
+
+    /// Connects each group of a convolution's outputs to one group of its inputs alone. With a
+    /// group for each input, the convolution is depthwise.
+    #[must_use]
+    pub const fn groups(self, groups: usize) -> Self {
+        Self { groups, ..self }
+    }
+
+    /// Enlarges the result of a transposed convolution. With a stride, images of several sizes
+    /// convolve to the same size, and this chooses among them.
+    #[must_use]
+    pub const fn output_padding(self, output_padding: [usize; 2]) -> Self {
+        Self { output_padding, ..self }
     }
 }
 
-/// The sizes of a batch of images, `[batch, channels, …image]`, and of its unfolded columns,
-/// `[channels, …size, batch, …out]`.
-#[derive(Clone, Copy)]
-struct Geometry {
-    batch: usize,
-    channels: usize,
-    image: [usize; 2],
-    /// The height and width of the window.
-    size: [usize; 2],
-    /// The height and width of the output.
-    out: [usize; 2],
-    window: Window,
+/// The sizes of a window's passage over a batch of images, `[batch, channels, …image]`. Its result
+/// is `[batch, outputs, …out]`, and its unfolded columns are `[channels, …size, batch, …out]`.
+///
+/// Tap `t` of window `o` lies on pixel `o`·`stride` + `t`·`dilation` − `padding` of each axis.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Geometry {
+    pub batch: usize,
+    /// The number of channels of the image, in all groups.
+    pub channels: usize,
+    /// The number of channels of the result, in all groups.
+    pub outputs: usize,
+    pub groups: usize,
+    pub image: [usize; 2],
+    /// The number of taps of the window, down and across.
+    pub size: [usize; 2],
+    /// The height and width of the result.
+    pub out: [usize; 2],
+    pub stride: [usize; 2],
+    pub padding: [usize; 2],
+    pub dilation: [usize; 2],
 }
 
 impl Geometry {
-    fn new(op: &'static str, x: &Tensor, size: [usize; 2], window: Window) -> Result<Self> {
-        require_float(op, x)?;
-        require!(x.rank() == 4, op, "expected [batch, channels, height, width], found {x:?}");
-        let [batch, channels, height, width] = x.dims()?;
-        let mut out = [0; 2];
+    /// Passes a window over images of `shape`, with as many outputs as channels. Errors name `x`.
+    pub fn new(
+        op: &'static str,
+        x: &Tensor,
+        shape: [usize; 4],
+        size: [usize; 2],
+        window: Window,
+    ) -> Result<Self> {
+        let Window { stride, padding, dilation, groups, .. } = window;
+        let [batch, channels, height, width] = shape;
         let image = [height, width];
+        let mut out = [0; 2];
         for i in [0, 1] {
-            let stride = window.stride[i];
-            let padding = window.padding[i];
-            let sane =
-                [size[i], stride].iter().all(|n| (1..1 << 24).contains(n)) && padding < 1 << 24;
+            let sane = [size[i], stride[i], dilation[i]].iter().all(|n| (1..1 << 24).contains(n))
+                && padding[i] < 1 << 24;
             require!(
-                sane && size[i] <= image[i] + 2 * padding,
+                sane && (size[i] - 1) * dilation[i] < image[i] + 2 * padding[i],
                 op,
                 "a size of {size:?} with {window:?} does not fit {x:?}"
             );
-            out[i] = (image[i] + 2 * padding - size[i]) / stride + 1;
+            out[i] = (image[i] + 2 * padding[i] - (size[i] - 1) * dilation[i] - 1) / stride[i] + 1;
         }
-        let plane = (height + 2 * window.padding[0]).saturating_mul(width + 2 * window.padding[1]);
+        let plane = (height + 2 * padding[0]).saturating_mul(width + 2 * padding[1]);
         require!(plane < 1 << 28, op, "a plane of {x:?} with {window:?} has more than 2^28 pixels");
-        Ok(Self { batch, channels, image, size, out, window })
+        let outputs = channels;
+        Ok(Self { batch, channels, outputs, groups, image, size, out, stride, padding, dilation })
     }
 
     fn of_pooling(op: &'static str, x: &Tensor, size: [usize; 2], window: Window) -> Result<Self> {
-        let geometry = Self::new(op, x, size, window)?;
-        let padding = window.padding;
+        let Window { stride, padding, .. } = window;
+        require_float(op, x)?;
+        require!(x.rank() == 4, op, "expected [batch, channels, height, width], found {x:?}");
+        require!(
+            window == Window::uneven(stride, padding),
+            op,
+            "pooling takes only a stride and a padding, not {window:?}"
+        );
+        let geometry = Self::new(op, x, x.dims()?, size, window)?;
         let inside = (0..2).all(|i| padding[i] <= size[i] / 2 && geometry.image[i] > 0);
         require!(
             inside,
@@ -91,8 +132,23 @@ impl Geometry {
         Ok(geometry)
     }
 
+    /// The shape of the images.
+    pub fn image_shape(&self) -> [usize; 4] {
+        [self.batch, self.channels, self.image[0], self.image[1]]
+    }
+
+    /// The shape of the result.
+    pub fn out_shape(&self) -> [usize; 4] {
+        [self.batch, self.outputs, self.out[0], self.out[1]]
+    }
+
+    /// The number of taps of the window.
+    pub fn taps(&self) -> usize {
+        self.size[0] * self.size[1]
+    }
+
     /// Copies each window of `x` to a column, with zeros past the image's edges.
-    fn unfold(&self, x: &Tensor) -> Result<Tensor> {
+    pub fn unfold(&self, x: &Tensor) -> Result<Tensor> {
         let x = &x.to_contiguous()?;
         let Self { batch, channels, size, out, .. } = *self;
         let shape = [channels, size[0], size[1], batch, out[0], out[1]];
@@ -105,118 +161,14 @@ impl Geometry {
     }
 
     /// Gives each pixel the sum of the entries of `columns` that `unfold` would copy it to.
-    fn fold(&self, columns: &Tensor, dtype: DType) -> Result<Tensor> {
+    pub fn fold(&self, columns: &Tensor, dtype: DType) -> Result<Tensor> {
         let columns = &columns.to_contiguous()?;
-        let [height, width] = self.image;
-        let x = columns.new_empty(&[self.batch, self.channels, height, width], dtype)?;
+        let x = columns.new_empty(&self.image_shape(), dtype)?;
         Kernel { name: "fold", inputs: &[columns], outputs: &[&x], flops: columns.len() }.launch(
             || with_real!(dtype, cpu::fold(self, columns, &x)),
             |gpu| cuda::run(gpu, "fold", self, [columns, &x]),
         )?;
         Ok(x)
-    }
-}
-
-/// Convolves `x` of `[batch, inputs, height, width]` with `weight` of
-/// `[outputs, inputs, rows, columns]`, and adds `bias` of `[outputs]`. The padding is zeros. Dtypes
-/// are as in [`Tensor::matmul`].
-///
-/// ```
-/// use halfstep::ops::{self, Window};
-/// use halfstep::{DType, Device, Tensor};
-///
-/// let image = Tensor::ones(&[1, 1, 4, 4], DType::F32, Device::Cpu)?;
-/// let filter = Tensor::ones(&[1, 1, 3, 3], DType::F32, Device::Cpu)?;
-/// let y = ops::conv2d(&image, &filter, None, Window::new(2, 1))?; // stride 2, padding 1
-/// assert_eq!(y.shape(), [1, 1, 2, 2]);
-/// assert_eq!(y.to_vec::<f32>()?, [4.0, 6.0, 6.0, 9.0]);
-/// # Ok::<(), halfstep::Error>(())
-/// ```
-pub fn conv2d(
-    x: &Tensor,
-    weight: &Tensor,
-    bias: Option<&Tensor>,
-    window: Window,
-) -> Result<Tensor> {
-    let fits = weight.rank() == 4 && x.shape().get(1) == Some(&weight.shape()[1]);
-    require!(fits, "conv2d", "the input {x:?} does not fit the weight {weight:?}");
-    let [outputs, _, rows, columns] = weight.dims()?;
-    let fits = bias.is_none_or(|bias| bias.shape() == [outputs] && bias.dtype().is_float());
-    require!(fits, "conv2d", "the bias {bias:?} does not fit the weight {weight:?}");
-    let op = Conv(Geometry::new("conv2d", x, [rows, columns], window)?);
-    autograd::apply(op, &[x, weight].into_iter().chain(bias).collect::<Vec<_>>())
-}
-
-struct Conv(Geometry);
-
-impl Op for Conv {
-    fn name(&self) -> &'static str {
-        "conv2d"
-    }
-
-    fn cast(&self, input: usize) -> Cast {
-        if input < 2 { Cast::Autocast } else { Cast::Keep }
-    }
-
-    fn quantizes_operands(&self) -> bool {
-        true
-    }
-
-    /// A convolution is a linear layer whose X has a row for each window of the image.
-    fn forward(&self, inputs: &[Tensor], context: &mut Forward) -> Result<Tensor> {
-        let Geometry { batch, out, .. } = self.0;
-        let x = Quantized::input(0, inputs, context, Columns, |x| self.windows(x))?;
-        let weight = Quantized::input(1, inputs, context, Columns, |x| matrix(x, 1))?;
-        require!(
-            x.dtype() == weight.dtype(),
-            self.name(),
-            "{:?} and {:?} differ in dtype; {CAST_ADVICE}",
-            inputs[0],
-            inputs[1]
-        );
-        // The windows are several times the size of the image, so they are not saved. The backward
-        // pass unfolds the image again.
-        context.save_for(1, &inputs[0]);
-        context.save_for(0, &weight.values);
-        let sums = Gemm::new(&weight.left(Columns)?, &x.right(Columns)?).run(x.dtype().wide())?;
-        let sums =
-            sums.reshaped(&[inputs[1].shape()[0], batch, out[0], out[1]])?.transpose(0, 1)?;
-        let dtype = context.result_dtype(x.dtype());
-        match inputs.get(2) {
-            Some(bias) => ADD.to(dtype, [&sums, &bias.reshaped(&[bias.len(), 1, 1])?]),
-            None => sums.copied(dtype),
-        }
-    }
-
-    fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
-        let wide = grad.dtype().wide();
-        let by_window = |grad: &Tensor| matrix(&grad.transpose(0, 1)?, 1)?.t();
-        let g = Quantized::gradient(grad, context, by_window)?;
-        Ok(vec![
-            context.gradient(0, |x| {
-                let weight = Quantized::saved(1, 1, context, Columns)?;
-                let windows = Gemm::new(&weight.left(Rows)?, &g.right(Columns)?).run(wide)?;
-                self.0.fold(&windows, x.dtype)
-            })?,
-            context.gradient(1, |weight| {
-                let x = Quantized::again(0, context.saved(0)?, context, |x| self.windows(x))?;
-                Gemm::new(&g.mixed()?.left(Rows)?, &x.mixed()?.right(Rows)?)
-                    .run(wide)?
-                    .reshaped(&weight.shape)
-            })?,
-            context.gradient(2, |bias| {
-                let by_channel = g.for_bias(grad, context, by_window)?.t()?;
-                reduce(&by_channel, ReduceOp::Sum(1.0), |axis| axis == 2, wide)?
-                    .reshaped(&bias.shape)
-            })?,
-        ])
-    }
-}
-
-impl Conv {
-    /// Unfolds the image `x` to a stack of one matrix, with a row for each window.
-    fn windows(&self, x: &Tensor) -> Result<Tensor> {
-        matrix(&self.0.unfold(x)?, 3)?.t()
     }
 }
 
@@ -230,10 +182,10 @@ impl Op for MaxPool {
     fn forward(&self, inputs: &[Tensor], context: &mut Forward) -> Result<Tensor> {
         let g = &self.0;
         let x = &inputs[0].to_contiguous()?;
-        let out = x.new_empty(&[g.batch, g.channels, g.out[0], g.out[1]], x.dtype())?;
+        let out = x.new_empty(&g.out_shape(), x.dtype())?;
         // This tensor takes the index of each maximum within its plane.
         let indices = &out.empty_like(DType::I32)?;
-        let flops = out.len() * g.size[0] * g.size[1];
+        let flops = out.len() * g.taps();
         Kernel { name: self.name(), inputs: &[x], outputs: &[&out, indices], flops }.launch(
             || with_real!(x.dtype(), cpu::max_pool(g, x, &out, indices)),
             |gpu| cuda::run(gpu, "max_pool", g, [x, indices, &out]),

@@ -1,0 +1,72 @@
+//! A convolution as a linear layer whose X has a row for each window of the image. Each group has a
+//! matrix of its own in a stack.
+
+use super::{Geometry, plus_bias};
+use crate::ops::matmul::Gemm;
+use crate::tensor::map::ADD;
+use crate::{DType, Result, Tensor};
+
+impl Geometry {
+    /// The number of elements of one window, in one group.
+    fn depth(&self) -> usize {
+        self.channels / self.groups * self.taps()
+    }
+
+    /// The number of windows in the batch.
+    fn windows(&self) -> usize {
+        self.batch * self.out[0] * self.out[1]
+    }
+
+    /// Unfolds images to matrices with a row for each window.
+    pub(super) fn image_matrix(&self, x: &Tensor) -> Result<Tensor> {
+        self.unfold(x)?.reshaped(&[self.groups, self.depth(), self.windows()])?.t()
+    }
+
+    /// Arranges the weight as matrices with a row for each output.
+    pub(super) fn weight_matrix(&self, weight: &Tensor) -> Result<Tensor> {
+        weight.reshaped(&[self.groups, self.outputs / self.groups, self.depth()])
+    }
+
+    /// Arranges the result, or its gradient, as matrices with a row for each window.
+    pub(super) fn out_matrix(&self, y: &Tensor) -> Result<Tensor> {
+        let shape = [self.groups, self.outputs / self.groups, self.windows()];
+        y.transpose(0, 1)?.reshaped(&shape)?.t()
+    }
+
+    /// Views matrices with a column for each window as the result.
+    pub(super) fn out_from(&self, columns: &Tensor) -> Result<Tensor> {
+        columns.reshaped(&[self.outputs, self.batch, self.out[0], self.out[1]])?.transpose(0, 1)
+    }
+}
+
+pub(super) fn forward(
+    g: &Geometry,
+    x: &Tensor,
+    weight: &Tensor,
+    bias: Option<&Tensor>,
+    dtype: DType,
+) -> Result<Tensor> {
+    let sums = Gemm::new(&g.weight_matrix(weight)?, &g.image_matrix(x)?.t()?).run(dtype.wide())?;
+    plus_bias(&g.out_from(&sums)?, bias, dtype)
+}
+
+pub(super) fn dgrad(
+    g: &Geometry,
+    grad: &Tensor,
+    weight: &Tensor,
+    earlier: Option<&Tensor>,
+    dtype: DType,
+) -> Result<Tensor> {
+    let wide = dtype.wide();
+    let columns = Gemm::new(&g.weight_matrix(weight)?.t()?, &g.out_matrix(grad)?.t()?).run(wide)?;
+    match earlier {
+        Some(earlier) => ADD.to(dtype, [&g.fold(&columns, wide)?, earlier]),
+        None => g.fold(&columns, dtype),
+    }
+}
+
+pub(super) fn wgrad(g: &Geometry, grad: &Tensor, x: &Tensor, dtype: DType) -> Result<Tensor> {
+    Gemm::new(&g.out_matrix(grad)?.t()?, &g.image_matrix(x)?)
+        .run(dtype)?
+        .reshaped(&g.weight_shape())
+}
