@@ -2,14 +2,18 @@
 //! Clones share their parameters.
 
 use super::{Init, Layer};
-use crate::ops::{self, Affine, Window};
+use crate::ops::{self, Affine};
 use crate::{Device, Parameter, Result, Tensor, impl_module};
 
 /// Draws a weight and its bias as PyTorch does, uniformly within ±1/√fan-in.
-fn weight_and_bias(shape: &[usize], device: Device) -> Result<(Parameter, Option<Parameter>)> {
+pub(super) fn weight_and_bias(
+    shape: &[usize],
+    outputs: usize,
+    device: Device,
+) -> Result<(Parameter, Option<Parameter>)> {
     let fan_in: f64 = shape[1..].iter().map(|&size| size as f64).product();
     let init = Init::Uniform(fan_in.max(1.0).sqrt().recip());
-    Ok((init.parameter(shape, device)?, Some(init.parameter(&shape[..1], device)?)))
+    Ok((init.parameter(shape, device)?, Some(init.parameter(&[outputs], device)?)))
 }
 
 /// A linear layer, y = x·Wᵀ + b, which maps `[…, inputs]` to `[…, outputs]`.
@@ -35,7 +39,8 @@ impl_module!(Linear { weight, bias });
 impl Linear {
     /// Makes a layer with PyTorch's initial values.
     pub fn new(inputs: usize, outputs: usize, device: Device) -> Result<Self> {
-        weight_and_bias(&[outputs, inputs], device).map(|(weight, bias)| Self { weight, bias })
+        weight_and_bias(&[outputs, inputs], outputs, device)
+            .map(|(weight, bias)| Self { weight, bias })
     }
 
     /// Removes the bias.
@@ -52,59 +57,6 @@ impl Linear {
 impl Layer for Linear {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         self.affine().apply(x)
-    }
-}
-
-/// A [convolution](ops::conv2d) of images of `[batch, channels, height, width]`.
-///
-/// ```
-/// use halfstep::nn::{Conv2d, Layer};
-/// use halfstep::{Device, Tensor};
-///
-/// let layer = Conv2d::new(3, 8, 3, Device::Cpu)?.stride(2).padding(1);
-/// let images = Tensor::randn(&[1, 3, 16, 16], Device::Cpu)?;
-/// assert_eq!(layer.forward(&images)?.shape(), [1, 8, 8, 8]);
-/// # Ok::<(), halfstep::Error>(())
-/// ```
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Conv2d {
-    /// The filters, of `[outputs, inputs, size, size]`.
-    pub weight: Parameter,
-    /// The bias, of `[outputs]`.
-    pub bias: Option<Parameter>,
-    /// The stride and the padding.
-    pub window: Window,
-}
-impl_module!(Conv2d { weight, bias; window });
-
-impl Conv2d {
-    /// Makes a layer with square filters and PyTorch's initial values, at stride 1 with no padding.
-    pub fn new(inputs: usize, outputs: usize, size: usize, device: Device) -> Result<Self> {
-        let (weight, bias) = weight_and_bias(&[outputs, inputs, size, size], device)?;
-        Ok(Self { weight, bias, window: Window::new(1, 0) })
-    }
-
-    /// Sets the stride along both axes.
-    pub fn stride(self, stride: usize) -> Self {
-        Self { window: Window { stride: [stride; 2], ..self.window }, ..self }
-    }
-
-    /// Pads each side of the input with this many zeros.
-    pub fn padding(self, padding: usize) -> Self {
-        Self { window: Window { padding: [padding; 2], ..self.window }, ..self }
-    }
-
-    /// Removes the bias.
-    pub fn without_bias(self) -> Self {
-        Self { bias: None, ..self }
-    }
-}
-
-impl Layer for Conv2d {
-    fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        let weight = self.weight.value();
-        ops::conv2d(x, &weight, self.bias.as_ref().map(Parameter::value).as_ref(), self.window)
     }
 }
 

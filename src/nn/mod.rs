@@ -1,5 +1,6 @@
 //! Standard layers, and the [`Module`] and [`Layer`] traits that turn a struct into a model.
 
+mod conv;
 mod init;
 mod layers;
 mod module;
@@ -7,8 +8,9 @@ mod norms;
 mod sequential;
 pub(crate) mod weights;
 
+pub use conv::{Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d, Sides};
 pub use init::Init;
-pub use layers::{Conv2d, Dropout, Embedding, Linear};
+pub use layers::{Dropout, Embedding, Linear};
 pub use module::{Layer, Module, Unmatched, Visitor, module_scope};
 pub(crate) use module::{all_of, all_paths};
 pub use norms::{BatchNorm, LayerNorm, RmsNorm};

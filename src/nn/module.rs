@@ -54,8 +54,9 @@ pub trait Module {
         select(self, |path| path.contains(text), &format!("has {text:?} in its path"))
     }
 
-    /// [Freezes](Parameter::set_frozen) the parameters [at a path](Module::parameters_at). Buffers
-    /// there still change, unless that part runs in [`eval_mode`](crate::eval_mode).
+    /// [Freezes](Parameter::set_frozen) the parameters [at a path](Module::parameters_at). A frozen
+    /// [`BatchNorm`](super::BatchNorm) uses its running statistics and keeps them. Dropout and your own
+    /// buffers go on as before, unless that part runs in [`eval_mode`](crate::eval_mode).
     fn freeze(&self, path: &str) -> Result<()> {
         self.parameters_at(path)
             .map(|all| all.iter().for_each(|parameter| parameter.set_frozen(true)))

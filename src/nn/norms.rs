@@ -98,7 +98,8 @@ impl Layer for RmsNorm {
 /// Batch normalization of each channel of `[batch, channels, …]`.
 ///
 /// In training it uses the batch's statistics, and [updates](Buffer::update) its running
-/// statistics. In [`eval_mode`](crate::eval_mode) it uses the running statistics.
+/// statistics. In [`eval_mode`](crate::eval_mode) it uses the running statistics, and so does a
+/// layer whose weight and bias are both [frozen](super::Module::freeze).
 ///
 /// ```
 /// use halfstep::nn::{BatchNorm, Layer};
@@ -150,7 +151,8 @@ impl Layer for BatchNorm {
         let flat = x.reshape(&[x.shape()[0], channels, x.shape()[2..].iter().product()])?;
         let weight = per_channel(weight)?;
         let bias = per_channel(self.bias.value())?;
-        if Context::read(|context| context.eval_mode) {
+        let is_frozen = self.weight.is_frozen() && self.bias.is_frozen();
+        if is_frozen || Context::read(|context| context.eval_mode) {
             let scale =
                 (weight / (per_channel(self.running_var.value())? + self.epsilon)?.sqrt()?)?;
             let mean = per_channel(self.running_mean.value())?;

@@ -16,7 +16,9 @@
 
 mod cpu;
 mod cuda;
+mod microkernel;
 mod op;
+mod sweep;
 mod unfolded;
 
 pub use op::{conv_transpose1d, conv_transpose2d, conv1d, conv2d};

@@ -12,7 +12,7 @@ pub(crate) mod fp8;
 mod gemm;
 mod hopper;
 pub(crate) mod layout;
-mod pack;
+pub(super) mod pack;
 mod plan;
 mod prefetch;
 mod quantize;

@@ -20,7 +20,7 @@ const PREFETCH_ROWS: usize = 8;
 pub(super) const STRIP: usize = 2 * tile::COLUMNS;
 
 /// Cuts `whole` into consecutive ranges of `size`, of which the last may be shorter.
-pub(super) fn pieces(whole: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
+pub(crate) fn pieces(whole: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
     whole.clone().step_by(size).map(move |start| start..whole.end.min(start + size))
 }
 
@@ -254,6 +254,6 @@ impl<'a> Unpacked<'a> {
 }
 
 /// Rounds to the nearest TF32 number, with ties away from zero.
-fn round_to_tf32(x: f32) -> f32 {
+pub(crate) fn round_to_tf32(x: f32) -> f32 {
     if x.is_finite() { f32::from_bits((x.to_bits() + 0x1000) & !0x1fff) } else { x }
 }

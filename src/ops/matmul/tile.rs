@@ -42,6 +42,24 @@ pub(crate) struct OperandA<'a, C> {
     pub depth: usize,
 }
 
+/// A left operand that is read where it lies, as the windows of a convolution are. Element (i, p) is
+/// at `rows[i]` + `columns[p]`.
+#[derive(Clone, Copy)]
+pub(crate) struct Gathered<'a, C> {
+    pub data: &'a [C],
+    pub rows: &'a [usize],
+    pub columns: &'a [usize],
+    /// The greatest of `rows` plus the greatest of `columns`.
+    last: usize,
+}
+
+impl<'a, C> Gathered<'a, C> {
+    pub fn new(data: &'a [C], rows: &'a [usize], columns: &'a [usize]) -> Self {
+        let greatest = |offsets: &[usize]| offsets.iter().copied().fold(0, usize::max);
+        Self { data, rows, columns, last: greatest(rows) + greatest(columns) }
+    }
+}
+
 /// The result of a product. It is row-major, and its rows are `row` elements apart.
 pub(crate) struct Output<'a, C> {
     pub data: &'a mut [C],
@@ -73,6 +91,7 @@ pub(crate) struct Tile<C> {
     /// Whether each word of the operands is two BF16 numbers.
     pub pairs: bool,
     run: unsafe fn(&TileArgs<C>),
+    gather: unsafe fn(&TileArgs<C>, &[usize], &[usize]),
     spin: unsafe fn(usize) -> usize,
 }
 
@@ -85,12 +104,17 @@ macro_rules! tile {
             unsafe { multiply::<$number, $vector, $rows, 2>(args) }
         }
         $(#[target_feature(enable = $features)])?
+        unsafe fn gather(args: &TileArgs<$number>, rows: &[usize], columns: &[usize]) {
+            // SAFETY: the caller promises what `gathered` needs.
+            unsafe { gathered::<$number, $vector, $rows, 2>(args, rows, columns) }
+        }
+        $(#[target_feature(enable = $features)])?
         unsafe fn turn(turns: usize) -> usize {
             // SAFETY: the caller promises the instructions.
             unsafe { spin::<$number, $vector>(turns) }
         }
         let columns = 2 * size_of::<$vector>() / size_of::<$number>();
-        Tile { rows: $rows, columns, pairs: $pairs, run, spin: turn }
+        Tile { rows: $rows, columns, pairs: $pairs, run, gather, spin: turn }
     }};
 }
 
@@ -193,6 +217,35 @@ impl<C: Real> Tile<C> {
             }
         }
     }
+
+    /// Adds `a`·`b` to `c`. Both `b` and `c` are one panel wide, and `c` has whole tiles. The panel
+    /// that follows `b` in memory is prefetched.
+    pub fn add_gathered_product(&self, a: Gathered<C>, b: &[C], c: &mut [C]) {
+        let k = a.columns.len();
+        let tiles = a.rows.len().div_ceil(self.rows);
+        assert!(a.last < a.data.len() && k * self.columns <= b.len());
+        assert!(tiles * self.rows * self.columns <= c.len());
+        let per_turn = (UNROLL * self.columns * size_of::<C>()).div_ceil(tiles);
+        let next = b.as_ptr_range().end.cast::<u8>();
+        for (tile, rows) in a.rows.chunks(self.rows).enumerate() {
+            let args = TileArgs {
+                depth: k,
+                a: a.data.as_ptr(),
+                a_row: 0,
+                a_depth: 0,
+                b: b.as_ptr(),
+                b_row: self.columns,
+                prefetch: next.wrapping_add(tile * (k / UNROLL) * per_turn),
+                prefetch_step: per_turn,
+                c: c[tile * self.rows * self.columns..].as_mut_ptr(),
+                c_row: self.columns,
+                accumulate: true,
+            };
+            // SAFETY: the assertions cover every tile, and the processor supports the tile's SIMD
+            // level.
+            unsafe { (self.gather)(&args, rows, a.columns) };
+        }
+    }
 }
 
 /// Computes a tile of `R` rows by `W` vectors. Each step along k loads `W` vectors and `R` numbers
@@ -225,15 +278,58 @@ unsafe fn strided<C: Real, V: Vector<C>, const R: usize, const W: usize>(
 ) {
     // SAFETY: the caller promises what `multiply` needs.
     unsafe {
+        sum_products::<C, V, R, W>(
+            args,
+            b_row,
+            #[inline(always)]
+            |i, p| *args.a.add(p * a_depth).add(i * a_row),
+        );
+    }
+}
+
+/// Does what [`multiply`] does, where element (i, p) of A is at `rows[i]` + `columns[p]`. The last of
+/// `rows` stands for any that the tile has beyond them.
+///
+/// # Safety
+/// As for [`multiply`], and there must be a column for each step along k.
+#[inline(always)]
+unsafe fn gathered<C: Real, V: Vector<C>, const R: usize, const W: usize>(
+    args: &TileArgs<C>,
+    rows: &[usize],
+    columns: &[usize],
+) {
+    // The pointers are hidden from the compiler, which would otherwise keep their common base and
+    // spend an addition on each element.
+    let rows: [*const C; R] =
+        black_box(std::array::from_fn(|i| args.a.wrapping_add(rows[i.min(rows.len() - 1)])));
+    // SAFETY: the caller promises the matrices and the instructions.
+    unsafe {
+        sum_products::<C, V, R, W>(
+            args,
+            W * size_of::<V>() / size_of::<C>(),
+            #[inline(always)]
+            |i, p| *rows[i].add(*columns.get_unchecked(p)),
+        );
+    }
+}
+
+/// The loop of a tile, where `a` reads element (i, p) of A.
+#[inline(always)]
+unsafe fn sum_products<C: Real, V: Vector<C>, const R: usize, const W: usize>(
+    args: &TileArgs<C>,
+    b_row: usize,
+    a: impl Fn(usize, usize) -> C,
+) {
+    // SAFETY: the caller promises what `multiply` needs.
+    unsafe {
         let mut sums = [[V::splat(C::zero()); W]; R];
         let mut step = std::convert::identity(
             #[inline(always)]
             |p: usize| {
-                let a = args.a.add(p * a_depth);
                 let b = args.b.add(p * b_row).cast::<V>();
                 let b: [V; W] = std::array::from_fn(|j| b.add(j).read_unaligned());
                 for (i, sums) in sums.iter_mut().enumerate() {
-                    let a = V::splat(*a.add(i * a_row));
+                    let a = V::splat(a(i, p));
                     for (sum, b) in sums.iter_mut().zip(b) {
                         *sum = sum.plus_product(a, b);
                     }
