@@ -90,6 +90,19 @@ def cnn(args: argparse.Namespace) -> Result:
     return Result(float(re.findall(r"([\d.]+) ms a step", output)[-1]), peak)
 
 
+def built_bench(name: str) -> str:
+    """Builds a benchmark of this folder, and returns its executable."""
+    build = ["cargo", "bench", "--no-run", "--message-format", "json", "--bench", name]
+    output, _ = run([*build, "--manifest-path", str(HERE.parent / "Cargo.toml")])
+    built = [json.loads(line) for line in output.splitlines()]
+    return next(x["executable"] for x in built if x.get("target", {}).get("kind") == ["bench"])
+
+
+def resnet(executable: str, side: int) -> Result:
+    output, peak = run([executable, str(side)])
+    return Result(json.loads(output)["step_ms"], peak)
+
+
 def attention(args: argparse.Namespace, precision: str) -> Result:
     flags = ["--only", "attention", "--json", "--precision", precision, "--device", args.device]
     rows = json.loads(run([args.halfstep, "bench", *flags])[0])["rows"]
@@ -118,7 +131,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", choices=WORK, default="cpu")
     parser.add_argument("--halfstep", default=str(HERE.parent / "target/release/halfstep"))
-    parser.add_argument("--only", choices=["tiny", "small", "gpt2", "attention", "cnn"])
+    parser.add_argument("--only", choices=["tiny", "small", "gpt2", "attention", "cnn", "resnet"])
     parser.add_argument("--fashion", help="Fashion-MNIST's folder, to time the CNN on the CPU")
     parser.add_argument("--rounds", type=int, choices=range(1, 10), default=3)
     args = parser.parse_args()
@@ -153,6 +166,15 @@ def main() -> int:
             "torch fp32": partial(pytorch, "torch_cnn.py", ""),
         }
         whole &= race("cnn", sides, args.rounds)
+    if args.device == "cpu" and args.only in (None, "resnet"):
+        executable = built_bench("resnet")
+        for side in (224, 64):
+            sides = {
+                "halfstep fp32": partial(resnet, executable, side),
+                "torch fp32": partial(pytorch, "torch_resnet.py", f"{side} contiguous_format"),
+                "torch channels-last": partial(pytorch, "torch_resnet.py", f"{side} channels_last"),
+            }
+            whole &= race(f"resnet{side}", sides, args.rounds)
     return 0 if whole else 1
 
 

@@ -114,11 +114,12 @@ fn over_windows(
     window: Window,
     each: impl Fn(usize, usize, &[[usize; 4]]) -> f64,
 ) -> Array {
+    let extent = |i: usize| (size[i] - 1) * window.dilation[i] + 1;
     let count =
-        |i: usize| (x.shape()[2 + i] + 2 * window.padding[i] - size[i]) / window.stride[i] + 1;
+        |i: usize| (x.shape()[2 + i] + 2 * window.padding[i] - extent(i)) / window.stride[i] + 1;
     Array::from_shape_fn(&[x.shape()[0], channels, count(0), count(1)][..], |at| {
         let pixel = |i: usize, tap: usize| {
-            (at[2 + i] * window.stride[i] + tap)
+            (at[2 + i] * window.stride[i] + tap * window.dilation[i])
                 .checked_sub(window.padding[i])
                 .filter(|&p| p < x.shape()[2 + i])
         };
@@ -129,12 +130,34 @@ fn over_windows(
 }
 
 pub fn conv2d(x: &Array, weight: &Array, bias: Option<&Array>, window: Window) -> Array {
-    over_windows(x, weight.shape()[0], *split(weight).1, window, |n, out, taps| {
-        let term =
-            |c, [i, j, row, column]: [usize; 4]| weight[[out, c, i, j]] * x[[n, c, row, column]];
+    let [outputs, inputs] = [weight.shape()[0], weight.shape()[1]];
+    over_windows(x, outputs, *split(weight).1, window, |n, out, taps| {
+        let first = out / (outputs / window.groups) * inputs;
+        let term = |c, [i, j, row, column]: [usize; 4]| {
+            weight[[out, c, i, j]] * x[[n, first + c, row, column]]
+        };
         let channel = |c| taps.iter().map(|&tap| term(c, tap)).sum::<f64>();
-        (0..x.shape()[1]).map(channel).sum::<f64>() + bias.map_or(0.0, |bias| bias[[out]])
+        (0..inputs).map(channel).sum::<f64>() + bias.map_or(0.0, |bias| bias[[out]])
     })
+}
+
+/// Adds each pixel's copy of its filters to the result, and crops the padding off that.
+pub fn conv_transpose2d(x: &Array, weight: &Array, bias: Option<&Array>, window: Window) -> Array {
+    let place = |i: usize, pixel, tap| pixel * window.stride[i] + tap * window.dilation[i];
+    let side = |i: usize| {
+        place(i, x.shape()[2 + i] - 1, weight.shape()[2 + i] - 1) + 1 + window.output_padding[i]
+    };
+    let [inputs, outputs] = [weight.shape()[0] / window.groups, weight.shape()[1]];
+    let shape = [x.shape()[0], window.groups * outputs, side(0), side(1)];
+    let mut y = Array::from_shape_fn(&shape[..], |at| bias.map_or(0.0, |bias| bias[[at[1]]]));
+    for (at, pixel) in x.indexed_iter() {
+        for (tap, factor) in weight.index_axis(Axis(0), at[1]).indexed_iter() {
+            let out = at[1] / inputs * outputs + tap[0];
+            y[[at[0], out, place(0, at[2], tap[1]), place(1, at[3], tap[2])]] += pixel * factor;
+        }
+    }
+    let [rows, columns] = [0, 1].map(|i| window.padding[i]..side(i) - window.padding[i]);
+    y.slice(s![.., .., rows, columns]).to_owned().into_dyn()
 }
 
 pub fn pool(x: &Array, size: [usize; 2], window: Window, fold: impl Fn(&[f64]) -> f64) -> Array {

@@ -6,6 +6,7 @@ mod attention_layers;
 mod autograd;
 mod captured;
 mod context;
+mod convolutions;
 mod custom;
 mod decoding;
 mod device;

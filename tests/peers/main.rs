@@ -2,6 +2,8 @@
 //! fetches, so they run only with `--ignored`.
 
 mod attention;
+#[cfg(feature = "hub")]
+mod resnet;
 
 use std::io::Write;
 use std::path::Path;

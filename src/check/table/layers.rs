@@ -159,24 +159,6 @@ fn linear(shape: &[usize], outputs: usize) -> Case {
 
 const UNEVEN: Window = Window::uneven([2, 3], [1, 0]);
 
-pub fn convolutions() -> Vec<Case> {
-    let case = |image: [usize; 4], filters: [usize; 4], window: Window, biased: bool| {
-        let shapes: [&[usize]; 3] = [&image, &filters, &filters[..1]];
-        Case::new(
-            format!("{window:?}"),
-            &shapes[..2 + usize::from(biased)],
-            move |x| ops::conv2d(&x[0], &x[1], x.get(2), window),
-            move |x| reference::conv2d(&x[0], &x[1], x.get(2), window),
-        )
-        .terms(image[0] * image[2] * image[3])
-    };
-    vec![
-        case([2, 3, 7, 9], [5, 3, 3, 3], Window::new(1, 1), true),
-        case([3, 2, 8, 11], [4, 2, 3, 2], UNEVEN, false),
-        case([1, 9, 5, 5], [3, 9, 1, 1], Window::new(2, 2), true),
-    ]
-}
-
 pub fn poolings() -> Vec<Case> {
     let shape: &[&[usize]] = &[&[2, 3, 7, 9]];
     let doubled = |x: &[Array]| {

@@ -3,6 +3,7 @@
 
 mod attention;
 mod attention_bias;
+mod convolutions;
 mod decoding;
 mod elementwise;
 mod fused;
@@ -43,7 +44,10 @@ pub fn rows() -> Vec<Row> {
         ),
         ("packed", decoding::packed()),
         ("batch_norm", [&[5, 3][..], &[3, 4, 5, 7]].map(layers::batch_norm).into()),
-        ("conv2d", layers::convolutions()),
+        ("conv1d", convolutions::sequences()),
+        ("conv2d", convolutions::images()),
+        ("conv_transpose1d", convolutions::transposed_sequences()),
+        ("conv_transpose2d", convolutions::transposed_images()),
         ("pooling", layers::poolings()),
         ("rotary", [[3, 5, 2], [2, 9, 22]].map(attention::rotary).into()),
         ("attention", attention::attentions()),

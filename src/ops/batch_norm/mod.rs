@@ -5,6 +5,7 @@
 
 mod cpu;
 
+use super::keep;
 use crate::autograd::{self, Backward, Cast, Forward, Gradients, Op};
 use crate::tensor::Context;
 use crate::tensor::host::with_real;
@@ -67,13 +68,16 @@ pub(crate) fn batch_norm(
 ) -> Result<[Tensor; 3]> {
     let [mean_of_x, variance] = statistics(x)?;
     let scale = (1.0 / (&variance + epsilon)?.sqrt()?)?;
-    let op = BatchNorm(Context::unrounded(x.dtype()));
+    let op = BatchNorm { epsilon, dtype: Context::unrounded(x.dtype()) };
     Ok([autograd::apply(op, &[x, weight, bias, &mean_of_x, &scale])?, mean_of_x, variance])
 }
 
-/// The op of batch norm, which holds the result's dtype. Its inputs are x, the weight, the bias,
-/// the mean and 1/√(variance + ε).
-struct BatchNorm(DType);
+/// The op of batch norm. Its inputs are x, the weight, the bias, the mean and 1/√(variance + ε).
+struct BatchNorm {
+    epsilon: f64,
+    /// The dtype of the result.
+    dtype: DType,
+}
 
 impl Op for BatchNorm {
     fn name(&self) -> &'static str {
@@ -87,12 +91,12 @@ impl Op for BatchNorm {
     fn forward(&self, inputs: &[Tensor], context: &mut Forward) -> Result<Tensor> {
         let [x, weight, bias, mean, scale] = inputs else { unreachable!("five inputs") };
         let gain = &(weight * scale)?;
-        context.save_all(&[x, mean, scale, gain]);
+        context.save_all(&[x, mean, scale, gain, weight]);
         if !is_fused(x) {
-            return STANDARDIZE.to(self.0, [x, mean, gain, bias]);
+            return STANDARDIZE.to(self.dtype, [x, mean, gain, bias]);
         }
         let x = &x.to_contiguous()?;
-        let out = x.empty_like(self.0)?;
+        let out = x.empty_like(self.dtype)?;
         launch(self.name(), &[x], &[&out], || {
             with_real!(x.dtype(), cpu::standardize(x, [mean, gain, bias], &out));
         })?;
@@ -104,6 +108,15 @@ impl Op for BatchNorm {
         let gradients = if is_fused(grad) { fused_gradients } else { composed_gradients };
         let (dx, [projection, mean_grad]) = gradients(grad, context)?;
         Ok(vec![dx, Some((projection * count)?), Some((mean_grad * count)?)])
+    }
+
+    fn differentiable_backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
+        let [x, .., weight] = context.saved_all::<5>()?;
+        context.composed(grad, &[Some(x), Some(weight), None], |inputs| {
+            let centered = (&inputs[0] - inputs[0].mean(keep([0, 2]))?)?;
+            let variance = (&centered * &centered)?.mean(keep([0, 2]))?;
+            (centered * (&inputs[1] / (variance + self.epsilon)?.sqrt()?)?)? + &inputs[2]
+        })
     }
 }
 

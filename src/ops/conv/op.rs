@@ -246,6 +246,69 @@ impl Op for Conv {
             })?,
         ])
     }
+
+    fn differentiable_backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
+        let &Self { name, geometry, transposed } = self;
+        Ok(vec![
+            context.gradient(0, |_| {
+                // A simulated precision saved the weight as `weight_matrix` arranges it.
+                let saved = context.saved(1)?.detach();
+                let saved = if transposed && saved.rank() == 3 { saved.t()? } else { saved };
+                let op = Self { name, geometry, transposed: !transposed };
+                autograd::apply(op, &[grad, &context.input(1, &saved)?])
+            })?,
+            context.gradient(1, |_| {
+                let x = &context.input(0, context.saved(0)?)?;
+                let factors = if transposed { [x, grad] } else { [grad, x] };
+                autograd::apply(WeightGradient(geometry), &factors)
+            })?,
+            context.gradient(2, |_| grad.sum([0, 2, 3]))?,
+        ])
+    }
+}
+
+/// The gradient of a convolution's weight, as an op on the result's gradient and the images. With
+/// [`Conv`] and its transpose, it gives derivatives of every order.
+struct WeightGradient(Geometry);
+
+impl WeightGradient {
+    /// Computes both gradients from `grad`, which has the weight's shape, and from the op's inputs.
+    fn gradients(
+        &self,
+        grad: &Tensor,
+        context: &Backward,
+        input: impl Fn(usize) -> Result<Tensor>,
+    ) -> Result<Gradients> {
+        let conv = |transposed| Conv { name: self.name(), geometry: self.0, transposed };
+        Ok(vec![
+            context.gradient(0, |_| autograd::apply(conv(false), &[&input(1)?, grad]))?,
+            context.gradient(1, |_| autograd::apply(conv(true), &[&input(0)?, grad]))?,
+        ])
+    }
+}
+
+impl Op for WeightGradient {
+    fn name(&self) -> &'static str {
+        "conv_wgrad"
+    }
+
+    fn cast(&self, _input: usize) -> Cast {
+        Cast::Autocast
+    }
+
+    fn forward(&self, inputs: &[Tensor], context: &mut Forward) -> Result<Tensor> {
+        context.save_for(1, &inputs[0]);
+        context.save_for(0, &inputs[1]);
+        wgrad(&self.0, &inputs[0], &inputs[1], inputs[0].dtype().wide())
+    }
+
+    fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
+        self.gradients(&context.factor(grad)?, context, |i| context.saved(i).cloned())
+    }
+
+    fn differentiable_backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
+        self.gradients(grad, context, |i| context.input(i, context.saved(i)?))
+    }
 }
 
 /// The passes under a simulated precision, which are those of a linear layer on matrices.

@@ -207,6 +207,12 @@ impl Op for MaxPool {
             )?;
         Ok(vec![Some(dx)])
     }
+
+    fn differentiable_backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
+        let indices = context.saved(0)?.flatten(2)?;
+        let maxima = |x: &[Tensor]| x[0].flatten(2)?.gather(2, &indices)?.reshape(grad.shape());
+        context.composed(grad, &[None], maxima)
+    }
 }
 
 /// Ops on images of `[batch, channels, height, width]`.
