@@ -6,6 +6,7 @@ mod attention_layers;
 mod autograd;
 mod captured;
 mod context;
+mod convolutions;
 mod copies;
 mod custom;
 mod decoding;

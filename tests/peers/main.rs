@@ -2,6 +2,12 @@
 //! fetches, so they run only with `--ignored`.
 
 mod attention;
+#[cfg(feature = "hub")]
+mod resnet;
+
+#[path = "../devices.rs"]
+mod devices;
+mod random_ops;
 
 use std::io::Write;
 use std::path::Path;

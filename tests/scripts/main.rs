@@ -3,6 +3,7 @@
 mod autoencoder;
 #[path = "../devices.rs"]
 mod devices;
+mod gradient_penalty;
 mod mixture_of_experts;
 mod preferences;
 mod recurrent;
