@@ -63,6 +63,11 @@ impl Op for Mish {
         let slope = (&gate + ((x * (1.0 - gate.pow(2)?)?)? * x.sigmoid()?)?)?;
         Ok(vec![Some((grad * slope)?)])
     }
+
+    /// Second derivatives cannot pass through the kernels, so they use this composed form.
+    fn differentiable_backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
+        context.composed(grad, &[Some(context.saved(0)?)], |x| &x[0] * gate(&x[0])?)
+    }
 }
 
 fn main() -> common::Outcome {

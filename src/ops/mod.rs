@@ -56,7 +56,6 @@ pub use rotary::Rotary;
 pub(crate) use sample::{SampleParams, sample};
 pub use view::INFER;
 pub use window::Window;
-pub use window::{Window, conv2d};
 
 use crate::autograd::{self, Backward, Forward, Gradients, Input, Op};
 use crate::base::error::require;
