@@ -5,11 +5,14 @@ Each case has a PyTorch expression of the inputs a, b, c and d, and our value, g
 
 import json
 import sys
+import warnings
 
 import torch
 
 # Ours are in FP32, and no sum is longer than a few thousand terms.
 TOLERANCE = 2e-5
+
+warnings.filterwarnings("ignore", "reduction: 'mean' divides")
 
 
 def tensor(stored):
@@ -32,7 +35,9 @@ def results(case):
     if not value.is_floating_point() or not floats:
         return [value]
     first = gradients(value.sin().sum(), floats)
-    second = gradients(sum((x * y.detach()).sum() for x, y in zip(first, floats, strict=True)), floats)
+    second = gradients(
+        sum((x * y.detach()).sum() for x, y in zip(first, floats, strict=True)), floats
+    )
     return [value, *first, *first, *second]
 
 
@@ -50,7 +55,9 @@ for case in cases:
             error = torch.cat([(got - want).abs().flatten(), torch.zeros(1)]).max() / largest
         if not error <= TOLERANCE:
             shapes = [x["shape"] for x in case["inputs"]]
-            failures.append(f"{case['expression']} of {shapes} on {case['device']}, result {number}: {error:.1e}")
+            failures.append(
+                f"{case['expression']} of {shapes} on {case['device']}, result {number}: {error:.1e}"
+            )
         worst = max(worst, error)
 print(f"{len(cases)} cases, largest error {worst:.1e}", *failures[:40], sep="\n", file=sys.stderr)
 sys.exit(bool(failures) or not cases)

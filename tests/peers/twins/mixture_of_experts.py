@@ -13,7 +13,8 @@ class Mixture(nn.Module):
     def __init__(self):
         super().__init__()
         self.experts = nn.ModuleList(
-            nn.Sequential(nn.Linear(WIDTH, 16), nn.GELU(), nn.Linear(16, WIDTH)) for _ in range(EXPERTS)
+            nn.Sequential(nn.Linear(WIDTH, 16), nn.GELU(), nn.Linear(16, WIDTH))
+            for _ in range(EXPERTS)
         )
         self.router = nn.Linear(WIDTH, EXPERTS)
 
