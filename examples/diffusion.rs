@@ -4,7 +4,6 @@
 //!     cargo run --release --example diffusion -- [--precision P] [--device D]
 
 mod common;
-#[allow(dead_code)]
 #[path = "shared/digits.rs"]
 mod digits;
 
@@ -93,9 +92,8 @@ fn main() -> common::Outcome {
             let signal = signals.index_select(0, &levels)?;
             let noise = Tensor::randn(images.shape(), device)?;
             let noisy = (((images * 2)? - 1)? * signal.sqrt() + ((1 - signal)?.sqrt()? * &noise)?)?;
-            let error =
-                optimizer.autocast(|| ops::mse_loss(&model.forward(&noisy, &levels)?, &noise));
-            optimizer.backward(&error?)?;
+            let predicted = optimizer.autocast(|| model.forward(&noisy, &levels))?;
+            optimizer.backward(&ops::mse_loss(&predicted, &noise)?)?;
             loss = optimizer.step()?.loss;
             average.update(&model)?;
         }
@@ -115,15 +113,11 @@ fn main() -> common::Outcome {
     let drawn = ((x + 1)? / 2)?.clamp(0, 1)?;
     for row in 0..8 {
         let pixels = drawn.narrow(0, 0, 10)?.select(2, row)?.to_vec::<f32>()?;
-        println!(
-            "{}",
-            String::from_iter(pixels.iter().map(|x| [' ', '.', 'o', '#'][(x * 3.9) as usize]))
-        );
+        let shades = pixels.iter().map(|x| [' ', '.', 'o', '#'][(x * 3.9) as usize]);
+        println!("{}", String::from_iter(shades));
     }
     let [[real, _], [unseen, _]] = [training.tensors()?, held_out.tensors()?];
     let ratio = distance(&drawn, &real)? / distance(&unseen, &real)?;
-    println!(
-        "{precision} on {device}, distance from the data over that of real digits: {ratio:.2}"
-    );
+    println!("{precision} on {device}, distance from the data (unseen digits have 1): {ratio:.2}");
     Ok(())
 }

@@ -14,6 +14,7 @@ pub fn digits(device: Device) -> Result<Dataset<2>> {
 
 /// Computes the percentage of images that `model` labels correctly. Among ranks, each scores its
 /// share.
+#[allow(dead_code)]
 pub fn accuracy(model: &impl Layer, data: &Dataset<2>) -> Result<f64> {
     let mut right = 0.0;
     let mut seen = 0.0;

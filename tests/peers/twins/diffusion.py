@@ -82,4 +82,4 @@ drawn = ((x + 1) / 2).clamp(0, 1)
 for row in range(8):
     print("".join(" .o#"[int(x * 3.9)] for x in drawn[:10, 0, row].flatten()))
 ratio = distance(drawn, real) / distance(unseen, real)
-print(f"on {device}, distance from the data over that of real digits: {ratio:.2f}")
+print(f"on {device}, distance from the data (unseen digits have 1): {ratio:.2f}")
