@@ -61,16 +61,15 @@ fn a_mixture_of_experts_fits_each_cluster_and_spreads_its_load() {
         for _ in 0..150 {
             let (x, y) = batch(64)?;
             let [prediction, balance, _] = model.forward(&x)?;
-            optimizer.backward(&(ops::mse_loss(&prediction, &y)? + balance * 0.1)?)?;
+            optimizer.backward(&(ops::mse_loss(&prediction, &y)? + balance * 0.3)?)?;
             optimizer.step()?;
         }
 
         let (x, y) = batch(512)?;
         let [prediction, _, shares] = no_grad(|| model.forward(&x))?;
         let error = (ops::mse_loss(&prediction, &y)? / y.var(..)?)?.item()?;
-        eprintln!("TMP {error} {shares}");
-        assert!(error < 0.2, "{error} of the variance is left");
-        assert!(shares.min(..)?.item()? > 0.15, "the experts' shares are {shares}");
+        assert!(error < 0.15, "{error} of the variance is left");
+        assert!(shares.min(..)?.item()? > 0.2, "the experts' shares are {shares}");
         Ok(())
     });
 }

@@ -49,7 +49,7 @@ def main(device):
     for _ in range(150):
         x, y = batch(64)
         prediction, balance, _ = model(x)
-        (functional.mse_loss(prediction, y) + balance * 0.1).backward()
+        (functional.mse_loss(prediction, y) + balance * 0.3).backward()
         optimizer.step()
         optimizer.zero_grad()
 
@@ -57,9 +57,8 @@ def main(device):
     with torch.no_grad():
         prediction, _, shares = model(x)
     error = (functional.mse_loss(prediction, y) / y.var()).item()
-    print("TMP", error, shares)
-    assert error < 0.2, f"{error} of the variance is left"
-    assert shares.min() > 0.15, f"the experts' shares are {shares}"
+    assert error < 0.15, f"{error} of the variance is left"
+    assert shares.min() > 0.2, f"the experts' shares are {shares}"
 
 
 if __name__ == "__main__":
