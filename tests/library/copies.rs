@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use halfstep::checkpoint::Checkpoints;
-use halfstep::models::{self, Config, Gpt, GptConfig, LanguageModel, LlamaConfig};
+use halfstep::models::{self, Config, Gpt, GptConfig, LlamaConfig};
 use halfstep::nn::{BatchNorm, Ema, Layer, Linear, Module, Sequential};
 use halfstep::optim::{AdamW, Optimizer};
 use halfstep::{Buffer, Precision, eval_mode, no_grad};

@@ -69,14 +69,14 @@ fn a_language_models_hessian_times_a_vector_matches_finite_differences() {
         let flat = |all: Vec<Tensor>| {
             ops::cat(&Vec::from_iter(all.iter().map(|x| x.flatten(0).unwrap())), 0)
         };
-        let gradient_at = |by: f64| {
+        let gradient_at = |by: f64| -> Result<_> {
             for ((parameter, start), way) in all.iter().zip(&start).zip(&ways) {
                 parameter.set(&(start + way * by)?)?;
             }
             let now = Vec::from_iter(all.iter().map(Parameter::value));
             let gradients =
                 model.loss(&tokens, &tokens)?.gradients_with_graph(&Vec::from_iter(&now))?;
-            Result::Ok((flat(gradients)?, now))
+            Ok((flat(gradients)?, now))
         };
         let want = ((gradient_at(1e-4)?.0 - gradient_at(-1e-4)?.0)? / 2e-4)?;
         let (gradient, now) = gradient_at(0.0)?;
@@ -90,7 +90,7 @@ fn a_language_models_hessian_times_a_vector_matches_finite_differences() {
 #[test]
 fn a_penalty_has_the_same_bits_under_recomputation_and_offloading() {
     on_each_device(|device| {
-        let run = |mode: &str| {
+        let run = |mode: &str| -> Result<_> {
             let model = critic(device)?;
             let x = Tensor::randn(&[8, 4], device)?.tracked()?;
             let scores = match mode {
@@ -112,7 +112,7 @@ fn a_penalty_has_the_same_bits_under_recomputation_and_offloading() {
 #[test]
 fn a_tiny_slope_survives_fp16_and_its_penalty_is_scaled_once() {
     on_each_device(|device| {
-        let gradient_norm = |precision: Precision| {
+        let gradient_norm = |precision: Precision| -> Result<_> {
             let model = critic(device)?;
             let x = Tensor::randn(&[8, 4], device)?.tracked()?;
             let mut optimizer =
@@ -142,7 +142,7 @@ fn a_tiny_slope_survives_fp16_and_its_penalty_is_scaled_once() {
 #[test]
 fn watching_or_capturing_a_step_with_a_penalty_changes_no_bit() {
     on_each_device(|device| {
-        let run = |mode: &str| {
+        let run = |mode: &str| -> Result<_> {
             let model = critic(device)?;
             let mut optimizer =
                 Optimizer::new(model.parameters(), AdamW::new(0.01)).precision(Precision::FP16);
