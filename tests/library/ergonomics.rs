@@ -63,6 +63,7 @@ fn generic_structs_are_modules() -> Result<()> {
     let stack = Stack { layers: [Linear::new(1, 1, Cpu)?.without_bias()], shared: &shared };
     let wrap = Wrap { inner: stack, after: |x| vec![x], kind: PhantomData::<Vec<u8>> };
     assert_eq!(paths(&wrap), "inner.h.0.weight inner.shared");
+    assert_eq!((wrap.after)(1), [1]);
     assert_eq!(paths(&Concrete { inner: shared.clone() }), "inner");
     Ok(())
 }

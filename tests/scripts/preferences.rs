@@ -23,7 +23,8 @@ fn pairs(count: usize) -> Result<[Tensor; 2]> {
 fn log_probability(model: &Gpt, ids: &Tensor) -> Result<Tensor> {
     let logits = model.forward(ids)?.narrow(1, PROMPT - 1, ANSWER)?;
     let per_token = CrossEntropy::new().reduction(Reduction::None);
-    -per_token.apply(&logits, &ids.narrow(1, PROMPT, ANSWER)?)?.sum(1)?
+    let losses = per_token.apply(&logits, &ids.narrow(1, PROMPT, ANSWER)?)?;
+    (-losses)?.sum(1)
 }
 
 /// Returns by how much the reward of each chosen answer exceeds that of the rejected one.
