@@ -2,9 +2,11 @@
 //! Many tests restate a fault that another framework shipped.
 
 mod attention;
+mod attention_layers;
 mod autograd;
 mod captured;
 mod context;
+mod convolutions;
 mod copies;
 mod custom;
 mod decoding;
@@ -28,6 +30,7 @@ mod modules;
 mod moments;
 mod ops;
 mod optimizer;
+mod padding;
 mod ported;
 mod published;
 #[cfg(feature = "mpi")]
