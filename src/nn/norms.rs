@@ -182,6 +182,12 @@ impl BatchNorm {
 
 impl Layer for BatchNorm {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        self.normalize(x).map_err(|error| self.weight.stored().blame(error))
+    }
+}
+
+impl BatchNorm {
+    fn normalize(&self, x: &Tensor) -> Result<Tensor> {
         const NAME: &str = "batch_norm";
         let weight = self.weight.value();
         let channels = weight.len();

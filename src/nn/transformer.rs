@@ -5,7 +5,7 @@ use super::{Init, Layer, LayerNorm, Linear, module_scope};
 use crate::base::error::require;
 use crate::ops::{self, Activation, Affine, Attention};
 use crate::tensor::Context;
-use crate::{Device, Parameter, Result, Tensor, impl_module};
+use crate::{Device, Error, Parameter, Result, Tensor, impl_module};
 
 const NAME: &str = "multihead_attention";
 
@@ -94,7 +94,8 @@ impl MultiheadAttention {
                 .transpose(1, 2)
         };
         let attention = attention.or_dropout(self.dropout);
-        let heads = attention.apply(&project(0, query)?, &project(1, key)?, &project(2, value)?)?;
+        let heads = attention.apply(&project(0, query)?, &project(1, key)?, &project(2, value)?);
+        let heads = heads.map_err(|error| self.blame(error))?;
         self.out_proj.forward(&heads.transpose(1, 2)?.flatten(2)?)
     }
 
@@ -103,14 +104,26 @@ impl MultiheadAttention {
         self.dims_of(x)?;
         let bias = self.in_proj_bias.as_ref().map(Parameter::value);
         let qkv = ops::linear(x, &self.in_proj_weight.value(), bias.as_ref())?;
-        attention.or_dropout(self.dropout).apply_packed(&qkv, self.heads)
+        attention
+            .or_dropout(self.dropout)
+            .apply_packed(&qkv, self.heads)
+            .map_err(|error| self.blame(error))
     }
 
     fn dims_of(&self, x: &Tensor) -> Result<[usize; 3]> {
         let width = self.in_proj_weight.stored().shape().last().copied().unwrap_or(0);
         let fits = x.rank() == 3 && x.shape()[2] == width;
-        require!(fits, NAME, "{x:?} is not [batch, length, {width}]");
+        if !fits {
+            return Err(
+                self.blame(Error::op(NAME, format!("{x:?} is not [batch, length, {width}]")))
+            );
+        }
         x.dims()
+    }
+
+    /// Makes an error name this layer.
+    fn blame(&self, error: Error) -> Error {
+        self.in_proj_weight.stored().blame(error)
     }
 }
 

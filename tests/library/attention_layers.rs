@@ -115,7 +115,7 @@ fn cross_attention_to_its_own_input_is_self_attention() {
         layer.in_proj_bias.as_ref().unwrap().set(&Tensor::randn(&[36], device)?)?;
         let x = Tensor::randn(&[2, 5, 12], device)?;
         let causal = Attention::new().causal();
-        let run = |pass: &dyn Fn() -> Result<Tensor>| {
+        let run = |pass: &dyn Fn() -> Result<Tensor>| -> Result<_> {
             seed(3);
             let y = pass()?;
             Result::Ok([values(&y), gradient(&y, &layer.in_proj_weight.value())].concat())

@@ -5,7 +5,10 @@ use std::marker::PhantomData;
 
 use halfstep::Device::Cpu;
 use halfstep::models::{Config, Gpt, GptConfig, LanguageModel};
-use halfstep::nn::{BatchNorm, Conv2d, Embedding, Layer, LayerNorm, Linear, Module, Sequential};
+use halfstep::nn::{
+    BatchNorm, Conv1d, Conv2d, Embedding, GroupNorm, Layer, LayerNorm, Linear, Module, Sequential,
+    TransformerEncoderLayer,
+};
 use halfstep::{Error, impl_module, ops};
 
 use super::*;
@@ -89,9 +92,12 @@ fn an_error_names_the_module_that_it_arose_in() {
     impl_module!(Net { blocks });
 
     on_each_device(|device| {
-        let layers: [(Box<dyn Layer>, &str); 6] = [
+        let layers: [(Box<dyn Layer>, &str); 9] = [
             (Box::new(Linear::new(3, 3, device)?), "linear"),
             (Box::new(Conv2d::new(3, 3, 1, device)?), "conv2d"),
+            (Box::new(Conv1d::new(2, 2, 1, device)?), "conv1d"),
+            (Box::new(GroupNorm::new(1, 3, device)?), "group_norm"),
+            (Box::new(TransformerEncoderLayer::new(4, 2, 4, device)?), "multihead_attention"),
             (Box::new(LayerNorm::new(3, device)?), "layer_norm"),
             (Box::new(BatchNorm::new(3, device)?), "batch_norm"),
             (Box::new(Embedding::new(3, 3, device)?), "embedding"),

@@ -79,7 +79,7 @@ fn recomputing_a_padded_batch_changes_no_bit() {
         for mut config in configs() {
             config.set_dropout(0.1);
             let mut model = lively(&config, device)?;
-            let mut run = |savings| {
+            let mut run = |savings| -> Result<_> {
                 model.set_savings(savings);
                 halfstep::seed(3);
                 let loss =

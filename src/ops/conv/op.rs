@@ -97,7 +97,7 @@ impl Kind {
         window: Window,
     ) -> Result<Tensor> {
         let Self { name, axes, transposed } = self;
-        let geometry = self.geometry(x, weight, window)?;
+        let geometry = self.geometry(x, weight, window).map_err(|error| weight.blame(error))?;
         let outputs = if transposed { geometry.channels } else { geometry.outputs };
         let fits = bias.is_none_or(|bias| bias.shape() == [outputs] && bias.dtype().is_float());
         require!(fits, name, "the bias {bias:?} does not fit the weight {weight:?}");

@@ -24,13 +24,17 @@ def log_probability(model, ids):
 
 
 def margins(policy, reference, pair):
-    chosen, rejected = (log_probability(policy, ids) - log_probability(reference, ids) for ids in pair)
+    chosen, rejected = (
+        log_probability(policy, ids) - log_probability(reference, ids) for ids in pair
+    )
     return (chosen - rejected) * BETA
 
 
 def main():
     torch.manual_seed(1)
-    config = GPT2Config(vocab_size=WORDS, n_positions=PROMPT + ANSWER, n_layer=1, n_head=2, n_embd=16)
+    config = GPT2Config(
+        vocab_size=WORDS, n_positions=PROMPT + ANSWER, n_layer=1, n_head=2, n_embd=16
+    )
     policy = GPT2LMHeadModel(config).eval()  # This turns GPT-2's dropout off.
     reference = copy.deepcopy(policy).requires_grad_(False)
     held_out = pairs(64)
