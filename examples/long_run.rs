@@ -87,7 +87,7 @@ fn main() -> common::Outcome {
         }
     }
     checkpoints.wait()?;
-    model.save_weights(&folder.join("weights.safetensors"))?;
+    model.save_weights(folder.join("weights.safetensors"))?;
     run.finish()?;
     println!("The run is in {}. Best accuracy: {best:.2}%", folder.display());
     Ok(())
