@@ -19,16 +19,18 @@ template <class Out, int THREADS, int ROWS, int COLUMNS, int PITCH> struct Epilo
     const Float4* staged;
     f32 bias[N];
 
-    DEVICE Epilogue(const Gemm& p, TileCoord coord, const f32* acc) {
+    template <class Problem> DEVICE Epilogue(const Problem& p, TileCoord coord, const f32* acc) {
         const int row = threadIdx.x / ACROSS;
         const int column = threadIdx.x % ACROSS * N;
-        out = p.out.matrix<Out>(coord.batch, p.m, p.n).from(coord.row + row, coord.column + column);
-        other =
-            p.other.matrix<Out>(coord.batch, p.m, p.n).from(coord.row + row, coord.column + column);
+        const auto own = [&](const Batch& all) {
+            return all.matrix<Out>(coord.batch, p.m, p.n).from(coord.row + row, coord.column + column);
+        };
+        out = own(p.out);
+        other = own(p.other);
         staged = reinterpret_cast<const Float4*>(acc) + (row * PITCH + column) / 4;
 #pragma unroll
         for (int i = 0; i < N; i++) {
-            bias[i] = p.bias && i < out.columns ? p.bias[coord.column + column + i] : 0.0f;
+            bias[i] = p.bias && i < out.columns ? p.bias_of(coord.batch)[coord.column + column + i] : 0.0f;
         }
     }
 
@@ -122,9 +124,9 @@ template <class Out, int THREADS, int ROWS, int COLUMNS, int PITCH> struct Epilo
         }
     }
 
-    template <class T> DEVICE void run(const Gemm& p, TileCoord coord) const {
-        if (p.epilogue == EpilogueKind::ADD || p.epilogue == EpilogueKind::MULTIPLY) {
-            with_other(p.epilogue == EpilogueKind::ADD);
+    template <class T, class Problem> DEVICE void run(const Problem& p, TileCoord coord) const {
+        if (p.epilogue_kind() == EpilogueKind::ADD || p.epilogue_kind() == EpilogueKind::MULTIPLY) {
+            with_other(p.epilogue_kind() == EpilogueKind::ADD);
             if (SAME<T, Out> && p.column_sums) {
                 sum_columns(p, coord);
             }
@@ -135,7 +137,7 @@ template <class Out, int THREADS, int ROWS, int COLUMNS, int PITCH> struct Epilo
             AlignedArray<f32, N> x = acc(row);
             // An activated result always has the operands' type, so the epilogue that writes FP32
             // from 16-bit operands is compiled without this branch.
-            if (SAME<T, Out> && p.epilogue == EpilogueKind::ACTIVATE) {
+            if (SAME<T, Out> && p.epilogue_kind() == EpilogueKind::ACTIVATE) {
                 AlignedArray<f32, N> slopes;
                 visit<Out>(p.activation, [&](auto activation) {
 #pragma unroll
@@ -147,14 +149,16 @@ template <class Out, int THREADS, int ROWS, int COLUMNS, int PITCH> struct Epilo
                 });
                 write(other, row, [&](int i) { return slopes.at[i]; });
             }
-            write(out, row, [&](int i) { return x.at[i]; });
+            Matrix<Out> to = out;
+            to.data += p.rows_skipped(coord.row + threadIdx.x / ACROSS + row) * out.stride;
+            write(to, row, [&](int i) { return x.at[i]; });
         }
     }
 };
 
 // Runs the epilogue for operands of type T. The result has the type T, or f32 if `p` asks for it.
-template <class T, int THREADS, int ROWS, int COLUMNS, int PITCH>
-DEVICE void run_epilogue(const Gemm& p, TileCoord coord, const f32* acc) {
+template <class T, int THREADS, int ROWS, int COLUMNS, int PITCH, class Problem>
+DEVICE void run_epilogue(const Problem& p, TileCoord coord, const f32* acc) {
     if (SAME<T, f32> || p.out_is_f32) {
         Epilogue<f32, THREADS, ROWS, COLUMNS, PITCH>(p, coord, acc).template run<T>(p, coord);
     } else {

@@ -52,6 +52,12 @@ struct Gemm {
     // Consecutive blocks go down this many rows of tiles before they move to the next column.
     u32 band;
     u32 stages; // The number of pipeline stages in the kernels of matmul_mma.cuh.
+
+    // The epilogues call these functions, which a `Convolution` (conv.cuh) replaces. The last one
+    // returns the number of rows by which a row of the result is moved down in `out`.
+    DEVICE EpilogueKind epilogue_kind() const { return epilogue; }
+    DEVICE const f32* bias_of(u32) const { return bias; }
+    DEVICE u32 rows_skipped(int) const { return 0; }
 };
 
 // The coordinates of an output tile, and the range of k that its block sums over.

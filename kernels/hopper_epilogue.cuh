@@ -55,7 +55,7 @@ template <int FIRST, int END, class Use> DEVICE void branch_on(int index, Use us
 
 // The epilogue of one warp. The warp has STRIPS tiles of 16 × WIDTH accumulators, which lie 64 rows
 // apart in the result.
-template <class T, int STRIPS, int WIDTH, int BUFFERS> struct HopperEpilogue {
+template <class T, int STRIPS, int WIDTH, int BUFFERS, class Problem> struct HopperEpilogue {
     using Accumulators = Accumulator<16, WIDTH>[STRIPS];
     using Chunk = SharedTile<f16, 16, 64>;
     // The accumulators are processed in pieces of 16 × 64. A piece fills one chunk in 16 bits, and
@@ -64,7 +64,7 @@ template <class T, int STRIPS, int WIDTH, int BUFFERS> struct HopperEpilogue {
     static constexpr int ACROSS = WIDTH / 64;
     static constexpr int BYTES = BUFFERS * Chunk::BYTES;
 
-    const Gemm& p;
+    const Problem& p;
     const Maps& maps;
     const bool uses_tma; // Without TMA, the lanes move the chunks themselves.
     u8* const buffers;
@@ -100,7 +100,8 @@ template <class T, int STRIPS, int WIDTH, int BUFFERS> struct HopperEpilogue {
         for (int row = lane / 8; row < 16; row += 4) {
             const int column = lane % 8 * 8;
             const Matrix<f16> rest = matrix.from(at.x + row, at.y + column);
-            move(Chunk::offset(row, column), rest.data, rest.rows > 0 ? rest.columns : 0);
+            f16* data = rest.data + p.rows_skipped(at.x + row) * rest.stride;
+            move(Chunk::offset(row, column), data, rest.rows > 0 ? rest.columns : 0);
         }
     }
 
@@ -159,8 +160,8 @@ template <class T, int STRIPS, int WIDTH, int BUFFERS> struct HopperEpilogue {
 #pragma unroll
         for (int i = 0; i < ACROSS; i++) {
             const int column = corner.column + 64 * i + 2 * lane;
-            bias[i].x = p.bias && column < p.n ? p.bias[column] : 0.0f;
-            bias[i].y = p.bias && column + 1 < p.n ? p.bias[column + 1] : 0.0f;
+            bias[i].x = p.bias && column < p.n ? p.bias_of(corner.batch)[column] : 0.0f;
+            bias[i].y = p.bias && column + 1 < p.n ? p.bias_of(corner.batch)[column + 1] : 0.0f;
         }
     }
 
@@ -172,7 +173,7 @@ template <class T, int STRIPS, int WIDTH, int BUFFERS> struct HopperEpilogue {
         if (with_bias) {
             load_bias();
         }
-        if (p.epilogue == EpilogueKind::ADD || p.epilogue == EpilogueKind::MULTIPLY) {
+        if (p.epilogue_kind() == EpilogueKind::ADD || p.epilogue_kind() == EpilogueKind::MULTIPLY) {
             const int scale = p.out_is_f32 ? 2 : 1;
             next = 0;
 #pragma unroll 1
@@ -350,12 +351,12 @@ template <class T, int STRIPS, int WIDTH, int BUFFERS> struct HopperEpilogue {
     // Runs the epilogue on a tile. Each kind is compiled separately, so this is the only branch on
     // the kind.
     DEVICE void run(const Accumulators& acc) {
-        if (p.epilogue == EpilogueKind::STORE) {
+        if (p.epilogue_kind() == EpilogueKind::STORE) {
             p.out_is_f32 ? run_as<EpilogueKind::STORE, f32>(acc)
                          : run_as<EpilogueKind::STORE, T>(acc);
-        } else if (p.epilogue == EpilogueKind::ADD) {
+        } else if (p.epilogue_kind() == EpilogueKind::ADD) {
             p.out_is_f32 ? run_as<EpilogueKind::ADD, f32>(acc) : run_as<EpilogueKind::ADD, T>(acc);
-        } else if (p.epilogue == EpilogueKind::ACTIVATE) {
+        } else if (p.epilogue_kind() == EpilogueKind::ACTIVATE) {
             run_as<EpilogueKind::ACTIVATE, T>(acc);
         } else {
             run_as<EpilogueKind::MULTIPLY, T>(acc);

@@ -8,7 +8,7 @@
 //
 // - At a WIDTH of 256 or 192 they cooperate on each tile, with 64 rows each. This loads the fewest
 //   bytes for each multiply-add.
-// - At a WIDTH of 128 they alternate between whole tiles (ping-pong), so that the epilogue of one
+// - At a WIDTH of 128 or 64 they alternate between whole tiles (ping-pong), so that the epilogue of one
 //   overlaps the main loop of the other.
 //
 // In a cluster, two blocks take tiles that lie one above the other. These tiles need the same
@@ -33,8 +33,9 @@ struct Schedule {
     u32 overlaps; // This is nonzero under programmatic dependent launch.
 };
 
-// T is the type of a 16-bit result. `MainLoop` multiplies the operands in the ring.
-template <class T, int WIDTH, class MainLoop> struct HopperMatmul {
+// T is the type of a 16-bit result. `MainLoop` multiplies the operands in the ring. The problem is
+// a `Gemm`, or the `Convolution` of hopper_conv.cuh.
+template <class T, int WIDTH, class MainLoop, class Problem = Gemm> struct HopperMatmul {
     static constexpr int HEIGHT = 128;
     static constexpr int DEPTH = MainLoop::DEPTH;
     static constexpr int CONSUMER_WARPS = 8;
@@ -42,11 +43,11 @@ template <class T, int WIDTH, class MainLoop> struct HopperMatmul {
     // A warpgroup's part of a tile is this many strips of 64 rows, which is the height of a
     // `wgmma`.
     static constexpr int STRIPS = PINGPONG ? 2 : 1;
-    static constexpr int STAGES = WIDTH == 128 ? 5 : 4;
+    static constexpr int STAGES = WIDTH == 64 ? 6 : WIDTH == 128 ? 5 : 4;
     static constexpr int BUFFERS = WIDTH == 256 ? 2 : 4;
 
     using Accumulators = Accumulator<16, WIDTH>[STRIPS];
-    using Epilogue = HopperEpilogue<T, STRIPS, WIDTH, BUFFERS>;
+    using Epilogue = HopperEpilogue<T, STRIPS, WIDTH, BUFFERS, Problem>;
 
     static constexpr int A_BYTES = HEIGHT * 128;
     static constexpr int STAGE_BYTES = A_BYTES + WIDTH * 128;
@@ -57,7 +58,7 @@ template <class T, int WIDTH, class MainLoop> struct HopperMatmul {
     static_assert(SPARE <= 226 * 1024);
 
     const Maps& maps;
-    const Gemm& p;
+    const Problem& p;
     const Schedule& schedule;
     const u32 base = shared_address(shared_memory);
     const bool is_paired = schedule.cluster == 2;
@@ -158,8 +159,12 @@ template <class T, int WIDTH, class MainLoop> struct HopperMatmul {
                 const u32 stage = base + state.stage * STAGE_BYTES;
                 empty(state.stage).wait(state.parity ^ 1);
                 done.arrive_expect_tx(STAGE_BYTES);
-                load<HEIGHT>(maps.a, stage, coord.row, k, a_batch, schedule.a_transposed, false, 0,
-                             done);
+                if constexpr (SAME<Problem, Gemm>) {
+                    load<HEIGHT>(maps.a, stage, coord.row, k, a_batch, schedule.a_transposed, false,
+                                 0, done);
+                } else {
+                    load_windows(p, maps.a, stage, coord, k, schedule.a_transposed, done);
+                }
                 load<WIDTH>(maps.b, stage + A_BYTES, coord.column, k, b_batch,
                             schedule.b_transposed, is_paired, rank, done);
             }
@@ -208,10 +213,10 @@ template <class T, int WIDTH, class MainLoop> struct HopperMatmul {
 };
 
 // The main loop for FP16 and BF16.
-template <class T, int WIDTH> struct MainLoop16 {
-    using Kernel = HopperMatmul<T, WIDTH, MainLoop16>;
+template <class T, int WIDTH, class Problem = Gemm> struct MainLoop16 {
+    using Kernel = HopperMatmul<T, WIDTH, MainLoop16, Problem>;
     static constexpr int DEPTH = 64;
-    static constexpr bool PINGPONG = WIDTH == 128;
+    static constexpr bool PINGPONG = WIDTH <= 128;
     static constexpr bool BIAS_FIRST = true;
 
     template <bool TRANSPOSED, int OUTER>
@@ -221,7 +226,11 @@ template <class T, int WIDTH> struct MainLoop16 {
     template <class Accumulators, class State>
     DEVICE void multiply(const Kernel& kernel, Accumulators& acc, State& state, TileCoord,
                          u32 steps, u32 group) const {
-        if (kernel.schedule.a_transposed) {
+        if constexpr (!SAME<Problem, Gemm>) {
+            // In a convolution, either both operands are transposed or neither is.
+            kernel.schedule.a_transposed ? sum<true, true>(kernel, acc, state, steps, group)
+                                         : sum<false, false>(kernel, acc, state, steps, group);
+        } else if (kernel.schedule.a_transposed) {
             kernel.schedule.b_transposed ? sum<true, true>(kernel, acc, state, steps, group)
                                          : sum<true, false>(kernel, acc, state, steps, group);
         } else {

@@ -10,7 +10,7 @@
 //     accumulators
 //
 // Each transfer runs ahead of the next one, so that the arithmetic does not wait for memory. A
-// `Core` (matmul_mma.cuh, matmul_f32.cu or ada_matmul_fp8.cu) supplies the layouts and the
+// `Core` (matmul_mma.cuh, matmul_fma.cuh or ada_matmul_fp8.cu) supplies the layouts and the
 // arithmetic, and divides a panel into STEPS steps. One warp accumulates each element of the
 // result, in the order of k.
 #pragma once
@@ -31,14 +31,21 @@ template <class T, bool TRANSPOSED> struct Operand {
     }
 
     DEVICE int depth() const { return TRANSPOSED ? stored.rows : stored.columns; }
+    template <class Core> DEVICE void load(u8* panel) const { Core::load(panel, *this); }
     DEVICE void skip(int depth) {
         stored = TRANSPOSED ? stored.from(depth, 0) : stored.from(0, depth);
     }
 };
 
-// Any further arguments go to the core.
-template <class Core, bool A_TRANSPOSED, bool B_TRANSPOSED, class... More>
-DEVICE void matmul(const Gemm& p, const More&... more) {
+// Returns the block's part of `a`. conv_gather.cuh has the same function for a convolution.
+template <class T, bool TRANSPOSED>
+DEVICE Operand<T, TRANSPOSED> left_operand(const Gemm& p, TileCoord coord) {
+    return {p.a, coord, coord.row, p.m};
+}
+
+// The problem is a `Gemm` or a `Convolution`. Any further arguments go to the core.
+template <class Core, bool A_TRANSPOSED, bool B_TRANSPOSED, class Problem, class... More>
+DEVICE void matmul(const Problem& p, const More&... more) {
     // An FP8 core scales the sums of each panel.
     constexpr bool SCALES = sizeof(typename Core::T) == 1;
     constexpr int STEPS = Core::STEPS;
@@ -46,7 +53,7 @@ DEVICE void matmul(const Gemm& p, const More&... more) {
     static_assert(STEPS % 2 == 0);
     const u32 stages = Core::stages(p);
     const TileCoord coord = TileCoord::of(blockIdx.x, Core::SIZE, Core::SIZE, p);
-    Operand<typename Core::T, A_TRANSPOSED> a(p.a, coord, coord.row, p.m);
+    auto a = left_operand<typename Core::T, A_TRANSPOSED>(p, coord);
     Operand<typename Core::T, B_TRANSPOSED> b(p.b, coord, coord.column, p.n);
 
     // These are the byte offsets of the stage to fill next, and of the stage being read.
@@ -63,8 +70,8 @@ DEVICE void matmul(const Gemm& p, const More&... more) {
     };
     const auto fetch = [&] {
         if (a.depth() > 0) {
-            Core::load(shared_memory + filling, a);
-            Core::load(shared_memory + filling + PANEL, b);
+            a.template load<Core>(shared_memory + filling);
+            b.template load<Core>(shared_memory + filling + PANEL);
         }
         // An empty group is committed too, so that the number of groups in flight is constant.
         cp_async_commit();

@@ -49,6 +49,14 @@ template <class Element, int TILE_SIZE, int TILE_DEPTH> struct TensorCore {
     static DEVICE int warp_row() { return warp_index() / 2 * HALF; }
     static DEVICE int warp_column() { return warp_index() % 2 * HALF; }
 
+    template <bool TRANSPOSED> struct Copy {
+        static constexpr int WIDTH = Panel<TRANSPOSED>::CHUNK;
+        static constexpr int ACROSS = Panel<TRANSPOSED>::ROW_CHUNKS;
+        static DEVICE u32 offset(int row, int column) {
+            return Panel<TRANSPOSED>::offset(row, column);
+        }
+    };
+
     template <bool TRANSPOSED> static DEVICE void load(u8* panel, Operand<T, TRANSPOSED> operand) {
         Panel<TRANSPOSED>{panel}.template load<THREADS>(operand.stored);
     }
@@ -70,7 +78,7 @@ template <class Element, int TILE_SIZE, int TILE_DEPTH> struct TensorCore {
 
     // A lane's accumulators are scattered pairs. They are staged in shared memory, so that the
     // warps can store whole rows in the epilogue.
-    DEVICE void run_epilogue(const Gemm& p, TileCoord coord) {
+    template <class Problem> DEVICE void run_epilogue(const Problem& p, TileCoord coord) {
         Staged* staged = reinterpret_cast<Staged*>(shared_memory);
 #pragma unroll 1
         for (int top = 0; top < SIZE; top += STAGED_ROWS, coord.row += STAGED_ROWS) {

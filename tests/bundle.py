@@ -69,6 +69,8 @@ class Bundle(unittest.TestCase):
         self.assertTrue(all(row["cublas"] > 0 for row in rows))
         self.assertEqual(len(stages["fp8-matmul"]["figures"]["tflops"]), 3)
         self.assertEqual(len(stages["fp8-step"]["figures"]["speed_up"]), 4)
+        self.assertEqual(len(stages["conv"]["figures"]["rows"]), 6)
+        self.assertIn("needs PyTorch", stages["conv-torch"]["summary"])
 
     def test_each_target_gets_its_own_figure(self) -> None:
         shapes = {"4096x4096x4096 square": 0.5, "8192x8192x8192 square": 1.01}
@@ -83,13 +85,15 @@ class Bundle(unittest.TestCase):
             "tiny": {"step_ms": 0.5},
             "fp8-matmul": {"tflops": {"fp8-tensor": 1350, "fp8-block": 1200}},
             "fp8-step": {"speed_up": {"fp8-tensor": 1.1, "fp8-block": 1.2}},
+            "conv": {"step_ms": 10},
+            "conv-torch": {"step_ms": 7.5},
         }
         stages = [SimpleNamespace(name=name, figures=x) for name, x in figures.items()]
         card = SimpleNamespace(hardware={"gpu": "NVIDIA H100 80GB HBM3"}, simulated=False)
         targets = importlib.import_module("results").targets(card, stages)
-        measured = [524_288, 1, 1.01, 0.94, 1.5, None, 1350, 1.2]
+        measured = [524_288, 1, 1.01, 0.94, 1.5, None, 1350, 1.2, 0.75]
         self.assertEqual([x["measured"] for x in targets], measured)
-        met = [True, False, True, False, True, None, True, False]
+        met = [True, False, True, False, True, None, True, False, True]
         self.assertEqual([x["met"] for x in targets], met)
 
     def test_a_failure_is_blamed_on_the_kernels_that_explain_it(self) -> None:

@@ -43,6 +43,7 @@ def targets(bundle: Bundle, stages: list[Stage]) -> list[dict[str, Any]]:
         ("A tiny step, times torch.compile", 5.0, speed_up("tiny", "tiny-torch-compile")),
         ("FP8 at 8192^3, best recipe, TFLOP/s", 1300, best_recipe("fp8-matmul", "tflops")),
         ("FP8 at width 2048, best recipe, times BF16", 1.3, best_recipe("fp8-step", "speed_up")),
+        ("ResNet-50's convolutions, times cuDNN", 0.7, speed_up("conv", "conv-torch")),
     ]
     applies = "H100" in bundle.hardware.get("gpu", "")
     return [

@@ -35,6 +35,8 @@ STAGES: list[tuple[str, int, Callable[[Stage], None]]] = [
     ("attention-torch", 30, timings.torch_attention),
     ("cublas", 20, checks.cublas),
     ("bench-matmul", 150, timings.matmuls),
+    ("conv", 150, timings.convolutions),
+    ("conv-torch", 90, timings.torch_convolutions),
     ("fp8-matmul", 60, timings.fp8_matmuls),
     ("fp8-step", 150, timings.fp8_steps),
     ("tiny", 30, partial(timings.step, "tiny")),

@@ -57,6 +57,8 @@ class Bundle:
         self.precision = "bf16"
         # The stage `check` names these, and no timing may launch them.
         self.failed_kernels: list[str] = []
+        # The stage `conv` leaves the seconds of its rows here, for PyTorch to time the same rows.
+        self.convolutions: dict[str, float] = {}
 
         # PyTorch's wheels bring a cuBLAS and an NCCL.
         found = [file for root in sys.path for file in Path(root).glob("nvidia/*/lib/lib*.so*")]

@@ -189,6 +189,35 @@ def attention(stage: Stage) -> None:
             stage.summary = f"{1e3 * sum(passes):.3f} ms, forward with backward"
 
 
+def resnet_ms(seconds: dict[str, float]) -> float:
+    """The time of ResNet-50's convolutions. A row's name ends in the number of its layers."""
+    return 1e3 * sum(time * int(name.split("*")[1]) for name, time in seconds.items())
+
+
+def convolutions(stage: Stage) -> None:
+    """Times the three products of each of ResNet-50's convolutions."""
+    bench_rows(stage, "conv2d")
+    rows = [row for row in stage.figures["rows"] if row["precision"] == stage.bundle.precision]
+    seconds = {f"{row['kernel']} {row['shape']}": row["seconds"] for row in rows}
+    stage.bundle.convolutions = seconds
+    stage.figures["step_ms"] = resnet_ms(seconds)
+    stage.summary = f"{stage.figures['step_ms']:.2f} ms for all layers, forward with backward"
+
+
+def torch_convolutions(stage: Stage) -> None:
+    """Times the same products in cuDNN, and gives halfstep's speed in each as a share of cuDNN's."""
+    ours = stage.bundle.convolutions
+    if not ours:
+        raise Verdict("skipped", "it needs the rows of the stage conv")
+    theirs = pytorch(stage, "torch_conv.py", ["cuda", stage.bundle.precision, *ours])
+    shares = {name: theirs["seconds"][name] / time for name, time in ours.items()}
+    stage.figures |= theirs | {"step_ms": resnet_ms(theirs["seconds"]), "shares": shares}
+    overall = stage.figures["step_ms"] / resnet_ms(ours)
+    worst = min(shares, key=shares.__getitem__)
+    stage.summary = f"{stage.figures['step_ms']:.2f} ms; halfstep has {overall:.0%} of that speed"
+    stage.summary += f", and {shares[worst]:.0%} in {worst}"
+
+
 def profile(stage: Stage) -> None:
     """Times each kernel of a GPT-2 step. The trace goes with the logs."""
     command = [stage.bundle.halfstep, "profile", "--json", "--device", "cuda"]

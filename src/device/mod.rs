@@ -17,7 +17,7 @@ use cuda::open::own_ordinal;
 pub(crate) use cuda::open::set_place;
 pub use cuda::open::{GpuUnavailable, nvcc_version};
 pub(crate) use cuda::{
-    Arg, CommStream, Event, Gpu, Level, Pinned, TensorMap, Timestamp, TuneMode, index,
+    Arg, CommStream, Event, Gpu, Im2col, Level, Pinned, TensorMap, Timestamp, TuneMode, index,
 };
 pub use cuda::{CudaLaunch, Grid};
 pub use memory::Memory;

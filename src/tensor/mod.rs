@@ -18,6 +18,7 @@ pub(crate) mod record;
 pub(crate) mod reduce;
 pub(crate) mod round;
 mod storage;
+mod transpose;
 pub(crate) mod tune;
 pub(crate) mod weight;
 

@@ -28,12 +28,14 @@ pub struct Input {
     pub shape: Vec<usize>,
     pub transposed: bool,
     pub batched: bool,
+    /// If the input is contiguous, with no padding, these are its axes from the outermost in memory.
+    pub order: Option<[usize; 4]>,
 }
 
 impl Input {
     /// Makes an input whose entry i, along the first axis, affects only entry i of the result.
     pub fn batched(shape: &[usize]) -> Self {
-        Self { shape: shape.into(), transposed: false, batched: true }
+        Self { shape: shape.into(), transposed: false, batched: true, order: None }
     }
 
     /// Makes an input that every entry of the result may depend on.
@@ -100,6 +102,12 @@ impl Case {
             let wide = x.rank() == 1 || matches!(self.kind, Kind::Optimizer);
             let x = if input.transposed { x.t()? } else { x.clone() };
             let x = x.to_dtype(if wide { DType::F32 } else { precision.dtype() })?;
+            if let Some(order) = input.order {
+                let stored = x.view(x.layout.permute(&order)).to_contiguous()?.to_device(device)?;
+                let mut back = [0, 1, 2, 3];
+                back.sort_by_key(|&place| order[place]);
+                return Ok(stored.view(stored.layout.permute(&back)));
+            }
             let len = x.shape()[x.rank() - 1];
             let unit = if len >= 1024 && len % 8 != 0 { 64 } else { 8 };
             let padded =

@@ -16,6 +16,7 @@
 //! ```
 
 mod case;
+mod conv;
 mod fp8;
 mod table;
 

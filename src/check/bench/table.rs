@@ -53,8 +53,8 @@ impl Case {
         FAMILIES.map(describe).into()
     }
 
-    /// Returns the standard cases. For a GPU their shapes are those of GPT-2 at batch 64. With
-    /// `quick` they are small enough for the simulator.
+    /// Returns the standard cases. For a GPU their shapes are those of GPT-2 and ResNet-50 at
+    /// batch 64. With `quick` they are small enough for the simulator.
     pub fn built_in(device: Device, quick: bool) -> Vec<Self> {
         let (squares, tokens, rows, batch): (&[usize], _, _, _) = match device {
             _ if quick => (&[72], 32, 32, 1),
@@ -94,11 +94,12 @@ impl Case {
             cases.extend(decode_attention(&[32, count, count, length, size]));
             cases.extend(decode_attention(&[1, 32, 8, 8192, 128]));
         }
+        cases.extend(super::conv::cases(device, quick));
         cases
     }
 }
 
-fn case(kernel: &'static str, shape: &[usize], inputs: Vec<Input>, kind: Kind) -> Case {
+pub(super) fn case(kernel: &'static str, shape: &[usize], inputs: Vec<Input>, kind: Kind) -> Case {
     let sizes: Vec<_> = shape.iter().map(usize::to_string).collect();
     Case {
         kernel,
@@ -111,7 +112,7 @@ fn case(kernel: &'static str, shape: &[usize], inputs: Vec<Input>, kind: Kind) -
 }
 
 /// Appends a label to a case's shape.
-fn labeled(case: Case, label: &str) -> Case {
+pub(super) fn labeled(case: Case, label: &str) -> Case {
     Case { shape: format!("{} {}", case.shape, label.trim()).trim().into(), ..case }
 }
 

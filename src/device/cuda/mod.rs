@@ -28,7 +28,7 @@ pub(crate) use self::{
     event::{Event, Timestamp},
     level::Level,
     pinned::Pinned,
-    tensor_map::TensorMap,
+    tensor_map::{Im2col, TensorMap},
     tuner::TuneMode,
 };
 use super::{Pool, is_dry};

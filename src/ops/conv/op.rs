@@ -1,5 +1,6 @@
 //! The ops of convolution, with their checks and gradients.
 
+use super::cuda::lay_out;
 use super::{Geometry, dgrad, forward, plus_bias, wgrad};
 use crate::autograd::{self, Backward, Cast, Forward, Gradients, Op};
 use crate::base::error::require;
@@ -210,6 +211,7 @@ impl Op for Conv {
         let dtype = x.dtype();
         let is_same = dtype == weight.dtype();
         require!(is_same, self.name, "{x:?} and {weight:?} differ in dtype; {CAST_ADVICE}");
+        let x = &lay_out(&self.geometry, x)?;
         context.save_for(1, x);
         context.save_for(0, weight);
         let bias = inputs.get(2).map(|bias| bias.dense(dtype.wide())).transpose()?;
@@ -225,7 +227,7 @@ impl Op for Conv {
             return self.simulated_backward(grad, context);
         }
         let g = &self.geometry;
-        let grad = &context.factor(grad)?;
+        let grad = &lay_out(g, &context.factor(grad)?)?;
         let wide = grad.dtype().wide();
         Ok(vec![
             context.gradient(0, |x| {

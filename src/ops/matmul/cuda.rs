@@ -7,7 +7,8 @@ use super::fp8::quantizer::Request;
 use super::gemm::{Epilogue, Fp8Factors, Gemm};
 use super::layout::Order;
 use super::plan::{Plan, Variant};
-use crate::device::{Gpu, Grid, index};
+use super::windows::{self, Windows};
+use crate::device::{Arg, Gpu, Grid, index};
 use crate::tensor::round::Round;
 use crate::{DType, Result, Tensor};
 
@@ -55,6 +56,11 @@ pub(super) struct Arguments {
     stages: u32,
 }
 
+/// This struct mirrors `Convolution` in `kernels/conv.cuh`.
+#[repr(C)]
+#[derive(Clone, Copy, NoUninit)]
+struct Convolution(Arguments, windows::Arguments);
+
 /// One launch of a matmul kernel. With split-K, `out` has a matrix for each part of each product.
 pub(super) struct Launch<'a> {
     pub gemm: Gemm<'a>,
@@ -90,6 +96,19 @@ impl Launch<'_> {
         })
     }
 
+    /// Returns the problem as a kernel takes it, which is `arguments` with any windows.
+    pub fn problem(&self, arguments: Arguments) -> Result<Box<dyn Arg>> {
+        Ok(match &self.gemm.windows {
+            Some(windows) => Box::new(Convolution(arguments, windows.arguments()?)),
+            None => Box::new(arguments),
+        })
+    }
+
+    /// Whether the rows of the result are scattered, so that TMA cannot store them.
+    pub fn scatters(&self) -> bool {
+        self.gemm.windows.is_some_and(|windows| windows.pitch.is_some())
+    }
+
     /// Whether the operands are in TF32 or 16 bits. Plain FP32 uses the FMA units instead.
     pub fn uses_tensor_cores(&self) -> bool {
         self.gemm.tf32 || self.gemm.a.dtype() != DType::F32
@@ -116,7 +135,8 @@ impl Launch<'_> {
             Some(Fp8Factors { a, b, .. }) => format!("{} by {}", a.rounding, b.rounding),
             None => self.orders(),
         };
-        format!("{operands}, {} in {}{sums}", self.gemm.epilogue.name(), self.out.dtype())
+        let epilogue = if self.scatters() { "scatter".into() } else { self.gemm.epilogue.name() };
+        format!("{operands}, {epilogue} in {}{sums}", self.out.dtype())
     }
 
     /// Runs the portable kernel for square tiles of `size`, with a pipeline of `stages`.
@@ -129,9 +149,9 @@ impl Launch<'_> {
         };
         let tiles = self.plan.tiles(Variant::Portable { size, stages });
         let grid = Grid { blocks: [tiles, 1, 1], threads, shared_bytes };
-        let file = format!("matmul_{}", self.format());
-        let arguments = Arguments { stages: stages as u32, ..self.arguments()? };
-        gpu.launch(&file, &format!("{file}_{size}_{}", self.orders()), grid, &[&arguments])
+        let file = format!("{}_{}", self.gemm.family(), self.format());
+        let problem = self.problem(Arguments { stages: stages as u32, ..self.arguments()? })?;
+        gpu.launch(&file, &format!("{file}_{size}_{}", self.orders()), grid, &[&*problem])
     }
 
     /// Adds up the `parts` of split-K, and applies the bias and the epilogue to the totals.
@@ -154,13 +174,15 @@ pub(super) struct RandomInputs {
     a: Tensor,
     b: Tensor,
     fp8: Option<[Fp8; 2]>,
+    windows: Option<Windows>,
     bias: Tensor,
     other: Option<Tensor>,
 }
 
 impl RandomInputs {
-    /// Makes inputs of the sizes in `plan`, with the dtypes and orders that `like` has.
-    pub fn like(like: &Launch, plan: Plan) -> Result<Self> {
+    /// Makes inputs of the sizes in `plan`, with the dtypes and orders that `like` has. A
+    /// convolution needs `windows` of those sizes too.
+    pub fn like(like: &Launch, plan: Plan, windows: Option<Windows>) -> Result<Self> {
         let Plan { batch, m, n, k, .. } = plan;
         let device = like.out.device();
         // The padding at the end of each row is random too, so a kernel that reads it gives a wrong
@@ -179,16 +201,23 @@ impl RandomInputs {
         };
         let fp8 = like.gemm.fp8.map(|x| Result::Ok([quantized(x.a, m, 1)?, quantized(x.b, n, 2)?]));
         let fp8 = fp8.transpose()?;
-        let [a, b] = match &fp8 {
-            Some([a, b]) => [a.codes.clone(), b.codes.t()?],
-            None => [operand(like.gemm.a, m, k, 1)?, operand(like.gemm.b, k, n, 2)?],
+        let pixels = |windows: &Windows| {
+            let shape = [windows.pixels(), batch, windows.channels];
+            let pixels = Tensor::noise(&shape, like.gemm.a.dtype(), device, 1)?.transpose(0, 1)?;
+            if windows.is_transposed { pixels.t() } else { Ok(pixels) }
+        };
+        let [a, b] = match (&fp8, &windows) {
+            (Some([a, b]), _) => [a.codes.clone(), b.codes.t()?],
+            (_, Some(windows)) => [pixels(windows)?, operand(like.gemm.b, k, n, 2)?],
+            _ => [operand(like.gemm.a, m, k, 1)?, operand(like.gemm.b, k, n, 2)?],
         };
         Ok(Self {
             plan,
             a,
             b,
             fp8,
-            bias: Tensor::noise(&[n], DType::F32, device, 3)?,
+            windows: windows.map(Windows::with_dense_result),
+            bias: Tensor::noise(&[batch * n], DType::F32, device, 3)?,
             other: reads_other.then(|| matrices(m, n, like.out.dtype(), 4)).transpose()?,
         })
     }
@@ -214,6 +243,7 @@ impl RandomInputs {
             epilogue: like.gemm.epilogue.with(other),
             column_sums: column_sums.as_ref(),
             tf32: like.gemm.tf32,
+            windows: self.windows,
             fp8: (like.gemm.fp8.zip(self.fp8.as_ref())).map(|(like, [a, b])| Fp8Factors {
                 a,
                 b,

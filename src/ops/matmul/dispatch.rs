@@ -50,8 +50,8 @@ impl<'a> Gemm<'a> {
 
     /// Writes the result to `out`, which has aligned rows.
     pub fn write(self, out: &Tensor) -> Result<()> {
-        let [batch, m, k] = self.a.dims()?;
-        let n = self.b.shape()[2];
+        let [batch, m, n] = out.dims()?;
+        let k = self.b.shape()[1];
         if k == 0 {
             let zeros = |shape: &[usize]| Tensor::zeros(shape, self.a.dtype(), out.device());
             return Gemm { a: &zeros(&[batch, m, 1])?, b: &zeros(&[batch, 1, n])?, ..self }
@@ -73,16 +73,22 @@ impl<'a> Gemm<'a> {
             gpu.require(if gemm.tf32 { Format::TF32 } else { Format::of(gemm.dtype()) })?;
         }
         // Only a GPU has a plan.
-        let plan = gpu.map(|gpu| match gemm.fp8 {
-            Some(factors) => factors.plan(gpu, [m, n, k]),
-            None => Plan::new([batch, m, n, k], gpu.multiprocessors),
+        let plan = gpu.map(|gpu| match (gemm.fp8, gemm.windows) {
+            (Some(factors), _) => factors.plan(gpu, [m, n, k]),
+            (_, Some(windows)) => {
+                // The kernel that adds up parts knows neither scattered rows nor a group's bias.
+                let may_split = windows.pitch.is_none() && (batch == 1 || gemm.bias.is_none());
+                Plan::for_convolution([batch, m, n, k], may_split, gpu.multiprocessors)
+            }
+            _ => Plan::new([batch, m, n, k], gpu.multiprocessors),
         });
+        let name = gemm.family();
         let next = gemm.fp8.and_then(|factors| factors.next);
         let has_epilogue = gemm.fp8.is_none() || fp8::cuda::has_epilogue(gemm.epilogue, out);
         let Some(plan) = plan.filter(|plan| plan.parts() > 1 || !has_epilogue) else {
             inputs.splice(..0, [gemm.a, gemm.b]);
             outputs.extend(next.into_iter().flat_map(|pass| pass.outputs()));
-            return Kernel { name: "matmul", inputs: &inputs, outputs: &outputs, flops }.launch_as(
+            return Kernel { name, inputs: &inputs, outputs: &outputs, flops }.launch_as(
                 KernelKind::Matmul,
                 || match gemm.fp8 {
                     Some(factors) => fp8::cpu::multiply(&gemm, factors, out),
@@ -97,7 +103,7 @@ impl<'a> Gemm<'a> {
             &Tensor::empty_aligned(&[batch * plan.parts(), m, n], DType::F32, out.device())?;
         let fp8 = gemm.fp8.map(|factors| Fp8Factors { next: None, ..factors });
         let plain = Gemm { bias: None, epilogue: Epilogue::Store, column_sums: None, fp8, ..gemm };
-        Kernel { name: "matmul", inputs: &[gemm.a, gemm.b], outputs: &[parts], flops }.launch_as(
+        Kernel { name, inputs: &[gemm.a, gemm.b], outputs: &[parts], flops }.launch_as(
             KernelKind::Matmul,
             || (),
             |gpu| Launch { gemm: plain, plan, out: parts }.run_tuned(gpu),
@@ -137,9 +143,10 @@ impl Launch<'_> {
     /// Runs the variant that the tuner chooses.
     fn run_tuned(&self, gpu: &Gpu) -> Result<()> {
         let Plan { batch, m, n, k, .. } = self.plan;
-        let problem = format!("matmul {} {batch}x{m}x{n}x{k} {}", self.format(), self.kind());
+        let family = self.gemm.family();
+        let problem = format!("{family} {} {batch}x{m}x{n}x{k} {}", self.format(), self.kind());
         let variant = tuned(gpu, &problem, &self.variants(gpu), || {
-            let inputs = RandomInputs::like(self, self.plan)?;
+            let inputs = RandomInputs::like(self, self.plan, self.gemm.windows)?;
             Ok(move |variant| inputs.run(self, |launch| launch.run(gpu, variant)))
         })?;
         self.run(gpu, variant)

@@ -2,6 +2,7 @@
 
 use super::fp8::Fp8;
 use super::fp8::quantizer::Pass;
+use super::windows::Windows;
 use crate::ops::Activation;
 use crate::tensor::Context;
 use crate::{Accumulator, DType, Result, Tensor};
@@ -68,6 +69,9 @@ pub(crate) struct Gemm<'a> {
     pub tf32: bool,
     /// In an FP8 product, `a` and `b` are the codes of these factors.
     pub fp8: Option<Fp8Factors<'a>>,
+    /// In a convolution on a GPU, `a` holds the pixels of these windows, which are the left operand.
+    /// The bias then has `n` elements for each matrix, and the epilogue can only store.
+    pub windows: Option<Windows>,
 }
 
 /// The factors of the FP8 product `a`·`b`ᵀ.
@@ -91,7 +95,12 @@ impl Fp8Factors<'_> {
 impl<'a> Gemm<'a> {
     pub fn new(a: &'a Tensor, b: &'a Tensor) -> Self {
         let tf32 = Context::read(|context| context.tf32) && a.dtype() == DType::F32;
-        Self { a, b, bias: None, epilogue: Epilogue::Store, column_sums: None, tf32, fp8: None }
+        Self { a, b, bias: None, epilogue: Epilogue::Store, column_sums: None, tf32, fp8: None, windows: None }
+    }
+
+    /// The word with which the names of this product's kernels begin.
+    pub(super) fn family(&self) -> &'static str {
+        if self.windows.is_some() { "conv" } else { "matmul" }
     }
 
     /// The dtype of a result that is not left in that of the accumulators.

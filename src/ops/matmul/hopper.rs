@@ -1,5 +1,5 @@
-//! Launches `kernels/hopper_matmul_<format>.cu`. Each kernel must first pass a trial against the
-//! portable one.
+//! Launches `kernels/hopper_matmul_<format>.cu` and `hopper_conv_<format>.cu`. Each kernel must
+//! first pass a trial against the portable one.
 
 use bytemuck::NoUninit;
 
@@ -38,9 +38,11 @@ struct Schedule {
 pub(super) fn supports(launch: &Launch) -> bool {
     let has_epilogue =
         launch.out.dtype() != DType::F32 || !matches!(launch.gemm.epilogue, Epilogue::Multiply(_));
-    launch.gemm.a.dtype().has_16_bits()
-        && has_epilogue
-        && launch.plan.m.min(launch.plan.n) > HEIGHT / 2
+    let fits = match launch.gemm.windows {
+        Some(windows) => windows.im2col().is_some(),
+        None => launch.plan.n > HEIGHT / 2,
+    };
+    launch.gemm.a.dtype().has_16_bits() && has_epilogue && fits && launch.plan.m > HEIGHT / 2
 }
 
 /// Describes a stack of matrices to the copy engine (TMA), which sees an FP32 number as two 16-bit
@@ -66,8 +68,12 @@ pub(super) fn try_run(gpu: &Gpu, launch: &Launch, variant: Variant) -> Result<bo
         && launch_on(gpu, launch, variant, gpu.multiprocessors, &[])?)
 }
 
+fn file(launch: &Launch) -> String {
+    format!("hopper_{}_{}", launch.gemm.family(), launch.format())
+}
+
 fn name(launch: &Launch, width: usize) -> String {
-    format!("hopper_matmul_{}_{width}", launch.format())
+    format!("{}_{width}", file(launch))
 }
 
 /// Launches at most `max_blocks` blocks, with `more` arguments after the usual ones. Returns false if
@@ -85,8 +91,9 @@ pub(super) fn launch_on(
     let Launch { gemm, plan, out } = launch;
     let a_transposed = matches!(Order::of(gemm.a), Order::Columns(_));
     let b_transposed = matches!(Order::of(gemm.b), Order::Rows(_));
+    let a_rows = if a_transposed { 64 } else { HEIGHT };
     let (Some(a), Some(b), Some(other), Some(out)) = (
-        map(gpu, gemm.a, if a_transposed { 64 } else { HEIGHT }),
+        gemm.windows.map_or_else(|| map(gpu, gemm.a, a_rows), |x| x.map(gpu, gemm.a, a_rows)),
         map(gpu, gemm.b, if b_transposed { 64 } else { width } / cluster),
         map(gpu, gemm.epilogue.tensor().unwrap_or(out), 16),
         map(gpu, out, 16),
@@ -104,17 +111,17 @@ pub(super) fn launch_on(
         cluster: cluster as u32,
         a_transposed: a_transposed.into(),
         b_transposed: b_transposed.into(),
-        stores_by_copy_engine: (gpu.level() >= Level::Stores).into(),
+        stores_by_copy_engine: (gpu.level() >= Level::Stores && !launch.scatters()).into(),
         overlaps: options.overlaps.into(),
     };
     let mut arguments = launch.arguments()?;
     arguments.band = (band / cluster) as u32;
     let blocks = tiles.min((max_blocks / cluster).max(1)) * cluster;
     let grid = Grid { blocks: [blocks, 1, 1], threads: 384, shared_bytes: 226 << 10 };
-    let file = format!("hopper_matmul_{}", launch.format());
+    let problem = launch.problem(arguments)?;
     let maps = Maps { a, b, out, other };
-    let all = [&[&maps as &dyn Arg, &arguments, &schedule], more].concat();
-    gpu.launch_with(&file, &name(launch, width), grid, options, &all)?;
+    let all = [&[&maps as &dyn Arg, &*problem, &schedule], more].concat();
+    gpu.launch_with(&file(launch), &name(launch, width), grid, options, &all)?;
     Ok(true)
 }
 
@@ -125,9 +132,11 @@ pub(super) fn launch_on(
 fn trial(gpu: &Gpu, like: &Launch, variant: Variant) -> Result<bool> {
     // Column sums are taken only of rows that need no padding.
     let n = if like.gemm.column_sums.is_some() { 264 } else { 267 };
-    let part_depth = if like.plan.parts() > 1 { 128 } else { 203 };
-    let inputs =
-        RandomInputs::like(like, Plan { batch: 1, m: 137, n, k: 203, part_depth, ..like.plan })?;
+    let windows = like.gemm.windows.map(|windows| windows.for_trial());
+    let [m, k] = windows.map_or([137, 203], |windows| windows.shape());
+    let part_depth = if like.plan.parts() > 1 { 128 } else { k };
+    let plan = Plan { batch: 1, m, n, k, part_depth, ..like.plan };
+    let inputs = RandomInputs::like(like, plan, windows)?;
     let want = inputs.run(like, |launch| launch.run_portable(gpu, 64, 4))?;
     let got = inputs.run(like, |launch| match launch_on(gpu, launch, variant, 1, &[])? {
         true => Ok(()),

@@ -2,11 +2,13 @@
 //!
 //! This file and `affine.rs` have the ops. They take their operands from `quantize.rs`, and
 //! describe each product as a [`Gemm`]. `dispatch.rs` runs that on `cpu.rs`, `cuda.rs` or
-//! `hopper.rs`. `fp8/` has the linear layers that really multiply in FP8.
+//! `hopper.rs`. `fp8/` has the linear layers that really multiply in FP8. On a GPU, a convolution
+//! is a `Gemm` too, whose left operand is the [`Windows`] of images.
 
 mod affine;
 mod cpu;
 mod cuda;
+mod direct;
 mod dispatch;
 pub(crate) mod fp8;
 mod gemm;
@@ -18,6 +20,7 @@ mod prefetch;
 mod quantize;
 pub(crate) mod tile;
 pub(super) mod vector;
+mod windows;
 
 use SumOver::{Columns, Rows};
 pub use affine::{Affine, linear, mlp};
@@ -25,6 +28,7 @@ pub(crate) use gemm::Fp8Factors;
 pub(super) use gemm::{Epilogue, Gemm};
 use layout::operand;
 pub(super) use quantize::{Quantized, SumOver};
+pub(super) use windows::Windows;
 
 use super::{CAST_ADVICE, require_float};
 use crate::autograd::{self, Backward, Cast, Forward, Gradients, Input, Op};

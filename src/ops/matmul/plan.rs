@@ -23,6 +23,8 @@ pub(super) struct Plan {
     pub multiprocessors: usize,
     /// If the operands are in FP8, this is the widest tile that can take their scales.
     pub fp8_width: Option<usize>,
+    /// Whether the kernels are a convolution's, which have narrower tiles on Hopper.
+    pub is_convolution: bool,
 }
 
 /// A kernel with its launch parameters.
@@ -48,20 +50,31 @@ impl Variant {
     /// small products.
     fn on_hopper(max_blocks: usize) -> impl Iterator<Item = Self> {
         let clustered =
-            |cluster| [256, 192, 128].map(|width| Self::Hopper { width, cluster, band: 16 });
+            |cluster| [256, 192, 128, 64].map(|width| Self::Hopper { width, cluster, band: 16 });
         (1..=max_blocks).rev().flat_map(clustered).chain([Self::Portable { size: 64, stages: 4 }])
     }
 }
 
 impl Plan {
     /// Chooses the parts for a product of `[batch, m, k]` and `[batch, k, n]`.
-    pub fn new([batch, m, n, k]: [usize; 4], multiprocessors: usize) -> Self {
-        Self { batch, m, n, k, part_depth: k, multiprocessors, fp8_width: None }.split()
+    pub fn new(sizes: [usize; 4], multiprocessors: usize) -> Self {
+        Self::unsplit(sizes, multiprocessors).split()
+    }
+
+    /// Makes the plan that has one part.
+    pub fn unsplit([batch, m, n, k]: [usize; 4], multiprocessors: usize) -> Self {
+        Self { batch, m, n, k, part_depth: k, multiprocessors, fp8_width: None, is_convolution: false }
+    }
+
+    /// Chooses the parts for a convolution. It has one part unless it `may_split`.
+    pub fn for_convolution(sizes: [usize; 4], may_split: bool, multiprocessors: usize) -> Self {
+        let plan = Self { is_convolution: true, ..Self::unsplit(sizes, multiprocessors) };
+        if may_split { plan.split() } else { plan }
     }
 
     /// Chooses the parts for one product in FP8, whose tiles are at most `width` wide.
     pub fn for_fp8([m, n, k]: [usize; 3], width: usize, multiprocessors: usize) -> Self {
-        Self { batch: 1, m, n, k, part_depth: k, multiprocessors, fp8_width: Some(width) }.split()
+        Self { fp8_width: Some(width), ..Self::unsplit([1, m, n, k], multiprocessors) }.split()
     }
 
     fn split(self) -> Self {
@@ -85,7 +98,9 @@ impl Plan {
     fn on_hopper(&self, max_blocks: usize) -> impl Iterator<Item = Variant> {
         Variant::on_hopper(max_blocks).filter(|variant| {
             let [_, width, _] = variant.tile();
-            self.fp8_width.is_none_or(|widest| width == 128 || width == widest)
+            let missing = if self.is_convolution { 192 } else { 64 };
+            !matches!(*variant, Variant::Hopper { width, .. } if width == missing)
+                && self.fp8_width.is_none_or(|widest| width == 128 || width == widest)
         })
     }
 

@@ -8,6 +8,8 @@ use crate::ptx::{Operand, Space};
 struct Place {
     map: Reg,
     corner: Vec<Reg>,
+    /// The operand `{x, y}` of im2col mode, which follows the mbarrier.
+    tap: Option<[Reg; 2]>,
 }
 
 impl Place {
@@ -19,7 +21,7 @@ impl Place {
             return Err(format!("expected {rank} coordinates"));
         }
         let corner = corner.iter().map(|x| d.source_in(x, 32)).collect::<Decoded<_>>()?;
-        Ok(Place { map: d.source_in(map, 64)?, corner })
+        Ok(Place { map: d.source_in(map, 64)?, corner, tap: None })
     }
 
     /// Starts a copy for each active lane, whose box lies at its one of `tiles`.
@@ -33,7 +35,8 @@ impl Place {
             let corner: Vec<i64> =
                 self.corner.iter().map(|&x| (cx.registers.row(x)[lane] as i32).into()).collect();
             let map = cx.registers.read(self.map)(lane);
-            start(cx, &BoxCopy { lane, map, corner: &corner, tile: tiles[lane] })
+            let tap = self.tap.map(|tap| tap.map(|x| (cx.registers.row(x)[lane] as u16).into()));
+            start(cx, &BoxCopy { lane, map, corner: &corner, tap, tile: tiles[lane] })
         })
     }
 }
@@ -78,8 +81,14 @@ fn copy(d: &mut Decoder) -> Decoded<Action> {
 fn load(d: &mut Decoder, rank: usize) -> Decoded<Action> {
     let may_be_remote = d.require(&["shared::cluster", "shared::cta"])? == "shared::cluster";
     let tile = d.address(Space::Shared)?;
-    let place = Place::decode(d, rank)?;
+    let mut place = Place::decode(d, rank)?;
     let barrier = d.address(Space::Shared)?;
+    if d.flag("im2col") {
+        let ([x, y], 4) = (d.list()?, rank) else {
+            return Err("im2col mode is simulated for 4 axes, which take two offsets".into());
+        };
+        place.tap = Some([d.source_in(x, 16)?, d.source_in(y, 16)?]);
+    }
     let mask = (may_be_remote && d.flag("multicast::cluster")).then(|| d.source(16)).transpose()?;
     Ok(Box::new(move |cx| {
         let barriers = barrier.read(&cx.registers);

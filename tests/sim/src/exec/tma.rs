@@ -19,6 +19,8 @@ pub struct BoxCopy<'a> {
     /// The generic address of the tensor map.
     pub map: u64,
     pub corner: &'a [i64],
+    /// In im2col mode, the offsets along the width and the height from each window's corner.
+    pub tap: Option<[i64; 2]>,
     /// The address of the box in shared memory.
     pub tile: u64,
 }
@@ -45,7 +47,7 @@ impl BoxCopy<'_> {
 
 impl Context<'_> {
     fn tensor_map(&mut self, copy: &BoxCopy) -> Result<TensorMap, Box<Fault>> {
-        let BoxCopy { lane, map, corner, tile } = *copy;
+        let BoxCopy { lane, map, corner, tap, tile } = *copy;
         let offset = map.wrapping_sub(window(Space::Param)) as usize;
         let bytes = self.parameters.as_mut_slice().get(offset..).and_then(|rest| rest.get(..128));
         let map = bytes
@@ -56,7 +58,10 @@ impl Context<'_> {
                 self.fault("no tensor map of this rank in a __grid_constant__ parameter that is aligned to 128 bytes")
             );
         };
-        if !tile.is_multiple_of(8 * map.swizzle) || (corner[0] * map.strides[0] as i64) % 16 != 0 {
+        if map.is_im2col() != tap.is_some() {
+            return Err(self.fault("the tensor map and the copy differ in mode: tiled or im2col"));
+        }
+        if !tile.is_multiple_of(8 * u64::from(map.swizzle)) || (corner[0] * map.strides[0] as i64) % 16 != 0 {
             let problem = format!("misaligned: a TMA copy between {corner:?} and {tile:#x}");
             return Err(Fault::new(Status::MisalignedAddress, lane, problem));
         }
@@ -72,9 +77,15 @@ impl Context<'_> {
         bytes: &mut [u8],
         access: Access,
     ) -> Result<(), Box<Fault>> {
-        let (corner, region) = (copy.full_corner(), &mut { Region::EMPTY });
-        for (row, line) in bytes.chunks_mut(map.row_bytes()).enumerate() {
-            let Some((offset, address, len)) = map.row(corner, row) else { continue };
+        let region = &mut { Region::EMPTY };
+        let Some(rows) = map.rows(copy.full_corner(), copy.tap) else {
+            return Err(self.fault(format!(
+                "an im2col copy from {:?} starts outside its bounding box, or has an offset past 255",
+                copy.corner
+            )));
+        };
+        for (start, line) in rows.into_iter().zip(bytes.chunks_mut(map.row_bytes())) {
+            let Some((offset, address, len)) = map.row(start) else { continue };
             let global = self.locate_global(region, copy.lane, address, len)?;
             let own = line[offset..][..len].as_mut_ptr();
             let (from, to) = if access == Access::Read { (global, own) } else { (own, global) };
