@@ -2,6 +2,7 @@
 //! Many tests restate a fault that another framework shipped.
 
 mod attention;
+mod attention_layers;
 mod autograd;
 mod captured;
 mod context;
@@ -22,6 +23,8 @@ mod modules;
 mod moments;
 mod ops;
 mod optimizer;
+mod padding;
+mod ported;
 mod published;
 #[cfg(feature = "mpi")]
 mod ranks;
@@ -32,6 +35,7 @@ mod report_files;
 mod rows;
 mod safe_defaults;
 mod scaled;
+mod second_order;
 #[cfg(feature = "cli")]
 mod text;
 mod watcher;

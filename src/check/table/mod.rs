@@ -2,9 +2,11 @@
 //! one chunk or one turn of its pipeline.
 
 mod attention;
+mod attention_bias;
 mod decoding;
 mod elementwise;
 mod fused;
+mod images;
 mod layers;
 mod shapes;
 
@@ -29,6 +31,8 @@ pub fn rows() -> Vec<Row> {
             [[5, 3, 7], [11, 131, 300], [2100, 8, 70], [3, 4, 1100]].map(layers::embedding).into(),
         ),
         ("norm", layers::norms()),
+        ("group_norm", [([2, 6, 5], 3), ([1, 4, 33], 1)].map(images::group_norm).into()),
+        ("resize", images::resizings()),
         ("cross_entropy", layers::cross_entropies()),
         ("matmul", layers::matmuls()),
         ("linear", layers::linears()),
@@ -43,6 +47,7 @@ pub fn rows() -> Vec<Row> {
         ("pooling", layers::poolings()),
         ("rotary", [[3, 5, 2], [2, 9, 22]].map(attention::rotary).into()),
         ("attention", attention::attentions()),
+        ("attention", attention_bias::cases()),
     ];
     let rows = families
         .into_iter()

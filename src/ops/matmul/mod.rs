@@ -14,7 +14,7 @@ pub(crate) mod fp8;
 mod gemm;
 mod hopper;
 pub(crate) mod layout;
-mod pack;
+pub(super) mod pack;
 mod plan;
 mod prefetch;
 mod quantize;
@@ -146,6 +146,14 @@ impl Op for Matmul {
                 let a = Quantized::saved(0, 0, context, Columns)?;
                 gradient(&a.mixed()?.left(Rows)?, &g.mixed()?.right(Rows)?, b, None)
             })?,
+        ])
+    }
+
+    fn differentiable_backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
+        let transposed = |i| context.input(i, context.saved(i)?)?.t();
+        Ok(vec![
+            context.gradient(0, |_| grad.matmul(&transposed(1)?))?,
+            context.gradient(1, |_| transposed(0)?.matmul(grad))?,
         ])
     }
 }
