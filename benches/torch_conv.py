@@ -4,12 +4,13 @@
 
 A shape is the batch, the input's channels and side, the output's channels, the window's side and
 the stride. All tensors have their channels last, and cuDNN chooses its kernels by timing them.
-Prints one JSON line with the seconds of each row, the best mean of several runs.
+Prints one JSON line with the seconds of each row, the median of runs with a cold cache.
 """
 
 import json
+import statistics
 import sys
-import time
+import timeit
 from collections.abc import Callable
 
 import torch
@@ -37,22 +38,20 @@ def product(row: str, device: str, dtype: torch.dtype) -> Callable[[], object]:
 
 def seconds(work: Callable[[], object], device: str) -> float:
     work()
-    repeats = 1 if device == "cpu" else 20
-    if device != "cpu":
-        # A graph keeps Python's own time out of the shortest kernels.
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            for _ in range(repeats):
-                work()
-        work = graph.replay
+    if device == "cpu":
+        return statistics.median(timeit.repeat(work, number=1, repeat=3))
+    # Filling this empties the cache, and lasts long enough to hide Python's time for the launch.
+    evictor = torch.empty(1 << 30, dtype=torch.uint8, device=device)
     times = []
-    for _ in range(5):
-        start = time.perf_counter()
+    for _ in range(21):
+        before, after = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        evictor.zero_()
+        before.record()
         work()
-        if device != "cpu":
-            torch.cuda.synchronize()
-        times.append((time.perf_counter() - start) / repeats)
-    return min(times)
+        after.record()
+        after.synchronize()
+        times.append(before.elapsed_time(after) / 1e3)
+    return float(statistics.median(times))
 
 
 def main(device: str, precision: str, *rows: str) -> None:

@@ -63,6 +63,30 @@ impl Layout {
         span.is_some() || self.len() == 0
     }
 
+    /// The row-major layout of `shape` with its channels, which are axis 1, moved to the end.
+    pub fn channels_last(shape: &[usize]) -> Self {
+        let order = Self::channels_last_order(shape.len());
+        let stored = Self::contiguous(&order.iter().map(|&axis| shape[axis]).collect::<Dims>());
+        let mut strides = stored.strides;
+        strides[1..].rotate_right(1);
+        Self { shape: shape.into(), strides, offset: 0 }
+    }
+
+    /// The axes of [that layout](Layout::channels_last), from the outermost in memory.
+    pub fn channels_last_order(rank: usize) -> Dims {
+        [0].into_iter().chain(2..rank).chain([1]).collect()
+    }
+
+    /// Whether these are sequences or images with their [channels last](Layout::channels_last), and
+    /// that differs from row-major.
+    pub fn has_channels_last(&self) -> bool {
+        let rank = self.shape.len();
+        matches!(rank, 3 | 4)
+            && self.strides[1] == 1
+            && !self.is_contiguous()
+            && self.permute(&Self::channels_last_order(rank)).is_contiguous()
+    }
+
     pub fn permute(&self, axes: &[usize]) -> Self {
         let pick = |dims: &Dims| axes.iter().map(|&axis| dims[axis]).collect();
         Self { shape: pick(&self.shape), strides: pick(&self.strides), offset: self.offset }

@@ -165,6 +165,17 @@ impl Tensor {
         Self::empty(shape, dtype, self.device())
     }
 
+    /// Makes empty images on this tensor's device, with their channels last in memory.
+    pub(crate) fn new_channels_last(&self, shape: &[usize], dtype: DType) -> Result<Self> {
+        Ok(self.new_empty(shape, dtype)?.view(Layout::channels_last(shape)))
+    }
+
+    /// Whether this has the layout that a GPU's convolutions read and write. Elementwise functions
+    /// and reductions follow it, so that their accesses coalesce and the next convolution needs no copy.
+    pub(crate) fn is_channels_last(&self) -> bool {
+        self.is_cuda() && self.layout.has_channels_last()
+    }
+
     pub(crate) fn empty_like(&self, dtype: DType) -> Result<Self> {
         self.new_empty(self.shape(), dtype)
     }
@@ -204,6 +215,9 @@ impl Tensor {
 
     /// Makes a contiguous copy in `dtype`, outside the graph.
     pub(crate) fn copied(&self, dtype: DType) -> Result<Self> {
+        if self.rank() == 4 && self.is_channels_last() && self.dtype().is_float() && dtype.is_float() {
+            return self.dense_by_tiles(2, 1, dtype);
+        }
         let copy = self.empty_like(dtype)?;
         map::copy(self, &copy).map(|()| copy)
     }

@@ -12,7 +12,7 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 
 use super::bounds::Bounds;
-use super::{Context, Tensor, observer};
+use super::{Context, Tensor, map, observer};
 use crate::base::error::require;
 use crate::device::{Buffer, Memory, is_dry};
 use crate::{DType, Device, Result};
@@ -129,7 +129,7 @@ impl Tensor {
     pub(crate) fn cast(&self, dtype: DType) -> Result<Self> {
         let id = match self.owner() {
             _ if dtype == self.dtype() => return Ok(self.detach()),
-            None => return self.kept_copy(dtype).map_or_else(|| self.copied(dtype), Ok),
+            None => return self.kept_copy(dtype).map_or_else(|| map::converted(self, dtype), Ok),
             Some(id) => id,
         };
         let mut kept = self.storage.copy.lock();

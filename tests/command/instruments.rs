@@ -33,7 +33,7 @@ fn bench_rows_have_errors_that_their_formats_explain() {
         }
         assert!(device == "cpu" || !has_simulator() || report["software"]["cublas"].is_number());
     }
-    Place::new().refuses("bench --only conv", &["conv", "matmul"]);
+    Place::new().refuses("bench --only fourier", &["fourier", "matmul"]);
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! The `halfstep` command, run as a user runs it.
 
 mod check;
+mod conv;
 mod data;
 mod dead_runs;
 mod decoding;

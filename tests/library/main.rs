@@ -16,6 +16,8 @@ mod formats;
 mod fp8;
 mod functions;
 mod fused;
+#[cfg(feature = "cli")]
+mod gpu_conv;
 mod lab;
 mod long_runs;
 mod model;

@@ -14,10 +14,6 @@ use crate::ops::matmul::{Epilogue, Gemm, Windows};
 use crate::tensor::map::{self, ADD};
 use crate::{DType, Result, Tensor};
 
-/// The order in memory of the axes of images that have their channels last, and its inverse.
-const CHANNELS_LAST: [usize; 4] = [0, 2, 3, 1];
-const CHANNELS_FIRST: [usize; 4] = [0, 3, 1, 2];
-
 fn permuted(x: &Tensor, axes: &[usize]) -> Tensor {
     x.view(x.layout.permute(axes))
 }
@@ -103,19 +99,13 @@ fn as_matrices(x: &Tensor) -> Result<Tensor> {
     viewed_as(x, [x.len() / (groups * channels), groups, channels]).transpose(0, 1)
 }
 
-/// Allocates images of `shape` with their channels last.
-fn empty_images(shape: [usize; 4], dtype: DType, like: &Tensor) -> Result<Tensor> {
-    let dense = like.new_empty(&CHANNELS_LAST.map(|axis| shape[axis]), dtype)?;
-    Ok(permuted(&dense, &CHANNELS_FIRST))
-}
-
 /// Gives images that two products will read the layout that both need, so that they are copied once.
 /// Images whose channels need padding are left as they are.
 pub(super) fn lay_out(g: &Geometry, x: &Tensor) -> Result<Tensor> {
     if !x.is_cuda() || x.is_empty() || !(x.shape()[1] / g.groups).is_multiple_of(g.unit(x)) {
         return Ok(x.detach());
     }
-    Ok(permuted(&permuted(x, &CHANNELS_LAST).dense_by_tiles(3, 1, x.dtype())?, &CHANNELS_FIRST))
+    Ok(permuted(&permuted(x, &[0, 2, 3, 1]).dense_by_tiles(3, 1, x.dtype())?, &[0, 3, 1, 2]))
 }
 
 pub(super) fn forward(
@@ -127,7 +117,7 @@ pub(super) fn forward(
 ) -> Result<Tensor> {
     let pixels = g.pixels(x)?;
     let filters = g.filters(&g.grouped(weight)?)?;
-    let y = empty_images(g.out_shape(), dtype, x)?;
+    let y = x.new_channels_last(&g.out_shape(), dtype)?;
     let gemm = Gemm { bias, ..Gemm::new(&pixels, &filters) };
     g.multiply(gemm, g.windows_of(&pixels), &as_matrices(&g.by_group(&y)?)?)?;
     Ok(y)
@@ -192,7 +182,7 @@ pub(super) fn dgrad(
 ) -> Result<Tensor> {
     let pixels = g.pixels(grad)?;
     let weight = permuted(&g.grouped(weight)?, &[0, 2, 1, 3, 4]);
-    let dx = empty_images(g.image_shape(), dtype, grad)?;
+    let dx = grad.new_channels_last(&g.image_shape(), dtype)?;
     let matrices = as_matrices(&g.by_group(&dx)?)?;
     let phases = [0, 1].map(|axis| Phase::all(g, axis));
     if (0..2).any(|axis| phases[axis].len() < g.stride[axis].min(g.image[axis])) {
@@ -225,10 +215,7 @@ pub(super) fn dgrad(
         let gemm = Gemm { epilogue: Epilogue::add(added.as_ref()), ..Gemm::new(&pixels, &filters) };
         g.multiply(gemm, windows, &out)?;
     }
-    let Some(earlier) = earlier else { return Ok(dx) };
-    let sum = empty_images(g.image_shape(), dtype, grad)?;
-    let [dx, earlier, out] = [&dx, &earlier, &sum].map(|x| permuted(x, &CHANNELS_LAST));
-    ADD.write([(&dx).into(), (&earlier).into()], &out).map(|()| sum)
+    earlier.map_or(Ok(dx.clone()), |earlier| ADD.to(dtype, [&dx, &earlier]))
 }
 
 pub(super) fn wgrad(g: &Geometry, grad: &Tensor, x: &Tensor, dtype: DType) -> Result<Tensor> {

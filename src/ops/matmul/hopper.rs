@@ -151,10 +151,53 @@ fn trial(gpu: &Gpu, like: &Launch, variant: Variant) -> Result<bool> {
 mod tests {
     use std::io::Write;
 
-    use super::super::gemm::Gemm;
+    use super::super::{Gemm, Windows};
     use super::*;
     use crate::Device;
     use crate::ops::Activation;
+
+    #[test]
+    fn every_tile_of_a_convolution_gives_the_same_bits() -> Result<()> {
+        let device = Device::Cuda(0);
+        let Some(gpu) = device.gpu().ok().flatten().filter(|gpu| gpu.is_hopper()) else {
+            _ = writeln!(std::io::stderr(), "SKIPPED on Hopper's convolution: there is no such GPU");
+            return Ok(());
+        };
+        let wide = &Tensor::empty(&[1, 8, 8], DType::F32, device)?;
+        let any = Windows {
+            batch: 1,
+            image: [1; 2],
+            channels: 8,
+            count: [1; 2],
+            size: [1; 2],
+            stride: [1; 2],
+            dilation: [1; 2],
+            first_corner: [0; 2],
+            is_flipped: false,
+            is_transposed: false,
+            pitch: None,
+        };
+        let dgrad = Windows { is_flipped: true, pitch: Some([1; 3]), ..any };
+        let wgrad = Windows { is_transposed: true, ..any };
+        let mut turn = 0;
+        for width in [64, 128, 256] {
+            for windows in [any, dgrad, wgrad] {
+                turn += 1;
+                let dtype = [DType::BF16, DType::F16][turn / 2 % 2];
+                let rows = &Tensor::empty(&[1, 8, 8], dtype, device)?;
+                let columns = &rows.t()?;
+                let (gemm, out, part_depth) = match windows.is_transposed {
+                    true => (Gemm::new(columns, rows), wide, 4),
+                    false => (Gemm { bias: Some(wide), ..Gemm::new(rows, columns) }, rows, 8),
+                };
+                let plan = Plan { part_depth, ..Plan::for_convolution([1, 8, 8, 8], false, 2) };
+                let launch = Launch { gemm: Gemm { windows: Some(windows), ..gemm }, plan, out };
+                let variant = Variant::Hopper { width, cluster: 1 + turn % 2, band: 16 };
+                assert!(trial(gpu, &launch, variant)?, "{variant:?} on {}", launch.kind());
+            }
+        }
+        Ok(())
+    }
 
     #[test]
     fn every_tile_and_epilogue_gives_the_portable_bits() -> Result<()> {

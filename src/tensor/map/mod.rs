@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::Tensor;
 use super::launch::Kernel;
-use crate::base::shape::{self, Dims};
+use crate::base::shape::{self, Dims, Layout};
 use crate::{DType, Error, Result};
 
 /// An input of an elementwise function.
@@ -80,6 +80,11 @@ pub(crate) fn copy<'a>(from: impl Into<Input<'a>>, to: &Tensor) -> Result<()> {
     COPY.write([from.into()], to)
 }
 
+/// Converts `x` to a new tensor of `dtype`.
+pub(crate) fn converted(x: &Tensor, dtype: DType) -> Result<Tensor> {
+    COPY.to(dtype, [x])
+}
+
 /// An axis of the walk over the output: its size, and the stride of the output and each input.
 #[derive(Clone, Copy)]
 struct Axis<const N: usize> {
@@ -99,7 +104,8 @@ struct Map<'a, const N: usize> {
 
 impl<const N: usize> Function<N> {
     /// Computes a new tensor of `dtype`, in the shape that the inputs broadcast to. At least one input
-    /// must be a tensor.
+    /// must be a tensor. The result is contiguous, unless an input of its shape has its
+    /// [channels last](Tensor::is_channels_last).
     pub fn to<'a>(&self, dtype: DType, inputs: [impl Into<Input<'a>>; N]) -> Result<Tensor> {
         let inputs = inputs.map(Into::into);
         let tensors: SmallVec<[&Tensor; 4]> = inputs.iter().filter_map(|x| x.tensor()).collect();
@@ -107,7 +113,11 @@ impl<const N: usize> Function<N> {
             tensors.iter().try_fold(Dims::new(), |shape, x| shape::broadcast(&shape, x.shape()));
         let shape =
             shape.ok_or_else(|| Error::op(self.name, format!("{tensors:?} do not broadcast")))?;
-        let out = tensors[0].new_empty(&shape, dtype)?;
+        let out = if tensors.iter().any(|x| x.is_channels_last() && *x.shape() == *shape) {
+            tensors[0].new_channels_last(&shape, dtype)?
+        } else {
+            tensors[0].new_empty(&shape, dtype)?
+        };
         self.write(inputs, &out).map(|()| out)
     }
 
@@ -121,7 +131,11 @@ impl<const N: usize> Function<N> {
             }
         }
         let mut axes = SmallVec::<[Axis<N>; 5]>::new();
-        for (i, &size) in out.shape().iter().enumerate().rev().filter(|&(_, &size)| size != 1) {
+        let order = match out.is_channels_last() {
+            true => Layout::channels_last_order(out.rank()),
+            false => (0..out.rank()).collect(),
+        };
+        for (i, size) in order.iter().rev().map(|&i| (i, out.shape()[i])).filter(|&(_, size)| size != 1) {
             let axis =
                 Axis { size, out: out.strides()[i], inputs: strides.each_ref().map(|s| s[i]) };
             match axes.last_mut() {

@@ -10,7 +10,7 @@ use super::host::with_number;
 use super::launch::Kernel;
 use super::{Tensor, map};
 use crate::base::error::require;
-use crate::base::shape::Dims;
+use crate::base::shape::{Dims, Layout};
 use crate::{DType, Result};
 
 /// How elements are combined.
@@ -58,6 +58,12 @@ pub(crate) fn reduce(
     let divisor = if let ReduceOp::Sum(divisor) = op { divisor } else { 1.0 };
     let size = |axis: usize| x.shape()[axis];
     let shape: Dims = (0..x.rank()).map(|axis| if summed(axis) { 1 } else { size(axis) }).collect();
+    if x.is_channels_last() {
+        let order = Layout::channels_last_order(x.rank());
+        let is_summed: Vec<_> = order.iter().map(|&axis| summed(axis)).collect();
+        let stored = reduce_marked(&x.view(x.layout.permute(&order)), op, &is_summed, dtype)?;
+        return stored.view(Layout::channels_last(&shape)).to_contiguous();
+    }
     let result = x.new_empty(&shape, dtype)?;
     if x.is_empty() {
         require!(
@@ -112,6 +118,11 @@ pub(crate) fn reduce(
 fn reduce_rows(x: &Tensor, op: ReduceOp, dtype: DType) -> Result<Tensor> {
     let undivided = if let ReduceOp::Sum(_) = op { ReduceOp::Sum(1.0) } else { op };
     reduce(x, undivided, |axis| axis + 1 == x.rank(), dtype)
+}
+
+/// Reduces the axes that are marked as `summed`. Like `reduce_rows`, this function is not generic.
+fn reduce_marked(x: &Tensor, op: ReduceOp, summed: &[bool], dtype: DType) -> Result<Tensor> {
+    reduce(x, op, |axis| summed[axis], dtype)
 }
 
 /// Undoes a broadcast from `shape` by summing, and gives the result in `dtype`.

@@ -123,3 +123,30 @@ fn without_machine_code_the_launch_bounds_give_the_registers_to_trade() {
     run(232).unwrap();
     assert_fails(run(240), Status::LaunchTimeout, &["registers that no warp gives up"]);
 }
+
+/// Copies a tap of eight windows from two images of 3 × 4, in which pixel (n, y, x) holds the digits
+/// n + 1, y and x. The corners are at y = -1 and 0, and at x = -1 and 1.
+fn im2col(fatbin: &[u8], first: [i32; 3], [y, x]: [i32; 2]) -> Result<Vec<f32>> {
+    let mut rig = Rig::on(Gpu::named("h100")?, fatbin)?;
+    let digits = |at: usize| f16::from((100 * (at / 12 + 1) + 10 * (at / 4 % 3) + at % 4) as u8);
+    let images: Vec<_> = (0..24 * 64).map(|at| digits(at / 64)).collect();
+    let (images, out) = (u64::from_ne_bytes(rig.upload(&images)), rig.upload(&[f16::ZERO; 8]));
+    let map = TensorMap::new(2, images, &[64, 4, 3, 2], &[128, 512, 1536], &[64, 1, 1, 1], 128)?
+        .into_im2col([[-1, -1], [-1, -2]], [2, 1], 8)?;
+    let tap = [y, x, 0];
+    let arguments =
+        [bytemuck::bytes_of(&map), &out, bytemuck::bytes_of(&first), bytemuck::bytes_of(&tap)];
+    rig.run("im2col", Shape { shared: 1032, ..shape(1, 1) }, &arguments)?;
+    Ok(rig.download::<f16>(out, 8).into_iter().map(f32::from).collect())
+}
+
+#[test]
+fn an_im2col_copy_crosses_rows_and_images_and_reads_zeros_in_the_padding() {
+    let fatbin = or_skip!(HOPPER);
+    let copy = |first, tap| im2col(fatbin, first, tap);
+    let want = [102.0, 110.0, 112.0, 200.0, 202.0, 210.0, 212.0, 0.0];
+    assert_eq!(copy([0, -1, 1], [1, 1]).unwrap(), want);
+    assert_eq!(copy([0, -1, -1], [0, 0]).unwrap(), [0.0, 0.0, 0.0, 101.0, 0.0, 0.0, 0.0, 201.0]);
+    assert!(copy([0, 1, 1], [0, 0]).unwrap_err().report.contains("bounding box"));
+    assert!(copy([0, 0, 1], [0, 256]).unwrap_err().report.contains("past 255"));
+}

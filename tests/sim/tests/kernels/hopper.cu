@@ -1,5 +1,5 @@
 // Kernels on the product's own wrappers for Hopper.
-#include "../../../../kernels/hopper.cuh"
+#include "../../../../kernels/hopper_conv.cuh"
 
 enum Mistake {
     NONE,
@@ -132,3 +132,16 @@ template <class T> DEVICE void products(const f32* a, const f32* b, f32* c) {
 
 KERNEL(WARPGROUP) products_fp16(const f32* a, const f32* b, f32* c) { products<f16>(a, b, c); }
 KERNEL(WARPGROUP) products_bf16(const f32* a, const f32* b, f32* c) { products<bf16>(a, b, c); }
+
+// Copies a tap of eight windows in im2col mode, and returns the first channel of each.
+KERNEL(1) im2col(const __grid_constant__ TensorMap map, f16* out, Corner first, Tap tap) {
+    const Mbarrier done{shared_address(shared_memory) + 1024};
+    done.init(1);
+    fence_proxy_async();
+    done.arrive_expect_tx(1024);
+    tma_load_im2col(map, shared_address(shared_memory), first, tap, done);
+    done.wait(0);
+    for (int row = 0; row < 8; row++) {
+        out[row] = reinterpret_cast<f16&>(shared_memory[SharedTile<f16, 8, 64>::offset(row, 0)]);
+    }
+}
