@@ -169,7 +169,7 @@ pub trait LanguageModel: Module + Send + Sync {
         targets: &Tensor,
     ) -> Result<Tensor> {
         let (stream, padding) = padded_stream(self, ids, mask)?;
-        loss_of(self, loss, &stream, &padding.ignore_in(targets)?)
+        loss_of(self, loss, &stream, &padding.ignore_in(targets, self.config().vocabulary())?)
     }
 
     /// Returns a clone of a built-in model, so that one in a box can be [copied](Module::deep_copy).

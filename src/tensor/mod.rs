@@ -216,7 +216,11 @@ impl Tensor {
 
     /// Makes a contiguous copy in `dtype`, outside the graph.
     pub(crate) fn copied(&self, dtype: DType) -> Result<Self> {
-        if self.rank() == 4 && self.is_channels_last() && self.dtype().is_float() && dtype.is_float() {
+        if self.rank() == 4
+            && self.is_channels_last()
+            && self.dtype().is_float()
+            && dtype.is_float()
+        {
             return self.dense_by_tiles(2, 1, dtype);
         }
         let copy = self.empty_like(dtype)?;
@@ -256,7 +260,11 @@ impl Tensor {
         if self.dtype() == dtype && self.layout.is_contiguous() {
             return self.reshaped(self.shape());
         }
-        self.copied(dtype)
+        let copy = self.copied(dtype)?;
+        if dtype == self.dtype() {
+            copy.inherit_bounds(self);
+        }
+        Ok(copy)
     }
 
     /// Returns these values [dense](Tensor::dense) in their own dtype.
@@ -268,7 +276,7 @@ impl Tensor {
     pub(crate) fn reshaped(&self, shape: &[usize]) -> Result<Self> {
         match self.layout.reshape(shape) {
             Some(layout) => Ok(self.view(layout)),
-            None => Ok(self.copied(self.dtype())?.view(Layout::contiguous(shape))),
+            None => Ok(self.to_contiguous()?.view(Layout::contiguous(shape))),
         }
     }
 }

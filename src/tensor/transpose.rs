@@ -43,11 +43,17 @@ impl Tensor {
     ///
     /// The first `row_axes` axes should be those that are innermost in memory. There can be one to
     /// four of them, and as many others.
-    pub(crate) fn dense_by_tiles(&self, row_axes: usize, unit: usize, dtype: DType) -> Result<Self> {
+    pub(crate) fn dense_by_tiles(
+        &self,
+        row_axes: usize,
+        unit: usize,
+        dtype: DType,
+    ) -> Result<Self> {
         let last = self.rank() - 1;
         let mut shape = Dims::from_slice(self.shape());
         shape[last] = shape[last].next_multiple_of(unit);
-        let is_dense = self.layout.is_contiguous() && self.layout.offset.is_multiple_of(self.pack());
+        let is_dense =
+            self.layout.is_contiguous() && self.layout.offset.is_multiple_of(self.pack());
         if is_dense && self.dtype() == dtype && *shape == *self.shape() {
             return self.reshaped(&shape);
         }
@@ -55,7 +61,8 @@ impl Tensor {
         let (row_strides, column_strides) = self.strides().split_at(row_axes);
         let rows = Axes::new(&shape[..row_axes], row_strides, shape[row_axes - 1])?;
         let columns = Axes::new(&shape[row_axes..], column_strides, self.shape()[last])?;
-        let tiles = (rows.count as usize).div_ceil(ROWS) * (columns.count as usize).div_ceil(COLUMNS);
+        let tiles =
+            (rows.count as usize).div_ceil(ROWS) * (columns.count as usize).div_ceil(COLUMNS);
         let grid = Grid::over(tiles, 1, ROWS);
         Kernel { name: "transpose", inputs: &[self], outputs: &[&copy], flops: 0 }.launch(
             || (),

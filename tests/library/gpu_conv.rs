@@ -4,7 +4,7 @@ use std::io::Write;
 use std::sync::Mutex;
 
 use halfstep::check::bench::Case;
-use halfstep::nn::{self, Module};
+use halfstep::nn::{self, Layer, Module};
 use halfstep::ops::{self, Window};
 use halfstep::{Launch, Precision, autocast, memory, record_launches};
 use rand::seq::IndexedRandom;
@@ -23,6 +23,31 @@ fn integers(shape: &[usize], generator: &mut ChaCha8Rng) -> Tensor {
     tensor(&Vec::from_iter((0..shape.iter().product()).map(draw)), shape, Device::Cpu)
 }
 
+/// Compares a convolution of integers and its gradients with the CPU's. `shapes` are those of the
+/// images and of the weight.
+fn assert_exact(
+    gpu: Device,
+    shapes: [[usize; 4]; 2],
+    window: Window,
+    precision: Precision,
+) -> Result<()> {
+    let generator = &mut ChaCha8Rng::seed_from_u64(2);
+    let [x, weight] = shapes.map(|shape| integers(&shape, generator));
+    let bias = integers(&shapes[1][..1], generator);
+    let grad = integers(ops::conv2d(&x, &weight, None, window)?.shape(), generator);
+    let results = |device| -> Result<Vec<_>> {
+        let moved = |x: &Tensor| x.to_device(device)?.to_dtype(precision.dtype())?.tracked();
+        let [x, weight, bias] = [moved(&x)?, moved(&weight)?, moved(&bias)?];
+        let y = autocast(precision, || ops::conv2d(&x, &weight, Some(&bias), window))?;
+        // The second use of x gives the convolution an earlier gradient to add.
+        let loss = ((&y * moved(&grad)?)?.sum(..)? + (&x * &x)?.sum(..)?)?;
+        let gradients = loss.gradients(&[&x, &weight, &bias])?;
+        Ok([y].iter().chain(&gradients).map(values).collect())
+    };
+    assert!(results(gpu)? == results(Device::Cpu)?, "{shapes:?} with {window:?} in {precision}");
+    Ok(())
+}
+
 #[test]
 fn random_settings_give_the_cpus_exact_results() {
     on_the_gpu(|gpu| {
@@ -39,22 +64,23 @@ fn random_settings_give_the_cpus_exact_results() {
             let [height, width] = [0, 1].map(|i| (size[i] - 1) * dilation[i] + spare[i]);
             let [inputs, outputs] = [(); 2].map(|()| *[1, 3, 8, 12, 64].choose(generator).unwrap());
             let window = Window::uneven(stride, padding).dilation(dilation).groups(groups);
-            let x = integers(&[batch, groups * inputs, height, width], generator);
-            let weight = integers(&[groups * outputs, inputs, size[0], size[1]], generator);
-            let bias = integers(&[groups * outputs], generator);
-            let grad = integers(ops::conv2d(&x, &weight, None, window)?.shape(), generator);
-            let results = |device, dtype| -> Result<Vec<_>> {
-                let moved = |x: &Tensor| x.to_device(device)?.to_dtype(dtype)?.tracked();
-                let [x, weight, bias] = [moved(&x)?, moved(&weight)?, moved(&bias)?];
-                let y = ops::conv2d(&x, &weight, Some(&bias), window)?;
-                // The second use of x gives the convolution an earlier gradient to add.
-                let loss = ((&y * moved(&grad)?)?.sum(..)? + (&x * &x)?.sum(..)?)?;
-                let gradients = loss.gradients(&[&x, &weight, &bias])?;
-                Ok([y].iter().chain(&gradients).map(values).collect())
-            };
-            let dtype = if turn % 5 < 2 { DType::F32 } else { DType::F16 };
-            let is_same = results(gpu, dtype)? == results(Device::Cpu, DType::F32)?;
-            assert!(is_same, "{x:?} with {weight:?} and {window:?} in {dtype}");
+            let image = [batch, groups * inputs, height, width];
+            let filters = [groups * outputs, inputs, size[0], size[1]];
+            let precision = if turn % 5 < 2 { Precision::FP32 } else { Precision::FP16 };
+            assert_exact(gpu, [image, filters], window, precision)?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn the_large_portable_tiles_give_the_cpus_exact_results() {
+    on_the_gpu(|gpu| {
+        for precision in [Precision::FP32, Precision::FP16, Precision::BF16, Precision::TF32] {
+            // The first result has 64 large tiles, and so has the second weight's gradient.
+            for shapes in [[[1, 1, 91, 91], [65, 1, 1, 2]], [[1, 8, 33, 34], [65, 8, 32, 32]]] {
+                assert_exact(gpu, shapes, Window::new(1, 0), precision)?;
+            }
         }
         Ok(())
     });
@@ -86,7 +112,20 @@ fn resnet_50_moves_little_more_than_its_tensors_and_multiplies_on_tensor_cores()
             let bytes: usize = launches.iter().map(|launch| launch.bytes).sum();
             least += layers * 2 * (tensors + inputs * outputs * size * size);
             moved += layers * bytes;
-            if std::env::var("SHOW").is_ok() { eprintln!("{} {} {:.1} {:.1} {:?}", case.kernel, case.shape, bytes as f64 / 1e6, 2e-6 * (tensors + inputs * outputs * size * size) as f64, launches.iter().flat_map(|l| &l.cuda).map(|k| format!("{}/{}", k.name, k.blocks)).collect::<Vec<_>>()); }
+            if std::env::var("SHOW").is_ok() {
+                eprintln!(
+                    "{} {} {:.1} {:.1} {:?}",
+                    case.kernel,
+                    case.shape,
+                    bytes as f64 / 1e6,
+                    2e-6 * (tensors + inputs * outputs * size * size) as f64,
+                    launches
+                        .iter()
+                        .flat_map(|l| &l.cuda)
+                        .map(|k| format!("{}/{}", k.name, k.blocks))
+                        .collect::<Vec<_>>()
+                );
+            }
             let products = launches.iter().filter(|x| matches!(x.name, "conv" | "matmul"));
             let flops: usize = products.clone().map(|launch| launch.flops).sum();
             // A stride adds no products with zeros. Only the first layer's channels are padded.

@@ -5,6 +5,10 @@ mod attention;
 #[cfg(feature = "hub")]
 mod resnet;
 
+#[path = "../devices.rs"]
+mod devices;
+mod random_ops;
+
 use std::io::Write;
 use std::path::Path;
 use std::process::Command;

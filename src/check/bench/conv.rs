@@ -70,7 +70,8 @@ fn products<const STRIDE: usize>(batch: usize, layer: [usize; 6], device: Device
     };
     let forward = |x: &[Tensor]| convolve::<STRIDE>(&x[0], &x[1]);
     let of_weight = |x: &[Tensor]| convolve::<STRIDE>(&x[1], &x[0])?.transpose(0, 1);
-    let mut cases = vec![product("conv2d", vec![x.clone(), shared(&weight)], Kind::Forward(forward))];
+    let mut cases =
+        vec![product("conv2d", vec![x.clone(), shared(&weight)], Kind::Forward(forward))];
     // The network's own input takes no gradient.
     if inputs > 3 {
         let tensors = vec![x.clone(), shared(&weight), grad];

@@ -3,12 +3,15 @@
 
 mod attention;
 mod attention_bias;
+mod composed;
+mod conv_tiles;
 mod convolutions;
 mod decoding;
 mod elementwise;
 mod fused;
 mod images;
 mod layers;
+mod ordering;
 mod shapes;
 
 use super::differentiable::{Case, SEED};
@@ -46,6 +49,7 @@ pub fn rows() -> Vec<Row> {
         ("batch_norm", [&[5, 3][..], &[3, 4, 5, 7]].map(layers::batch_norm).into()),
         ("conv1d", convolutions::sequences()),
         ("conv2d", convolutions::images()),
+        ("conv_tiles", conv_tiles::cases()),
         ("conv_transpose1d", convolutions::transposed_sequences()),
         ("conv_transpose2d", convolutions::transposed_images()),
         ("pooling", layers::poolings()),
@@ -57,6 +61,8 @@ pub fn rows() -> Vec<Row> {
         .into_iter()
         .flat_map(|(op, cases)| cases.into_iter().map(move |case| case.row(op)));
     rows.chain(decoding::rows())
+        .chain(ordering::rows())
+        .chain(composed::rows())
         .chain(exact::rows())
         .chain(fp8::rows())
         .chain(optimizer::rows())

@@ -226,7 +226,9 @@ pub(super) fn wgrad(g: &Geometry, grad: &Tensor, x: &Tensor, dtype: DType) -> Re
     let windows = Windows { is_transposed: true, ..g.windows_of(&pixels) };
     if g.is_matmul(&windows) {
         // With its operands swapped, this plain matmul gives the weight's own layout.
-        return Gemm::new(&grads.t()?, &pixels.narrow(2, 0, channels)?).run(dtype)?.reshaped(&shape);
+        return Gemm::new(&grads.t()?, &pixels.narrow(2, 0, channels)?)
+            .run(dtype)?
+            .reshaped(&shape);
     }
     let sums = x.new_empty(&[rows, columns, windows.channels, g.groups, outputs], dtype.wide())?;
     g.multiply(Gemm::new(&pixels.t()?, &grads), windows, &as_matrices(&sums)?)?;

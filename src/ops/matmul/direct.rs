@@ -28,7 +28,8 @@ impl Gemm<'_> {
         let parts = if is_transposed { WANTED_THREADS.div_ceil(out.len()) } else { 1 };
         let part_depth = k.div_ceil(parts.min(u16::MAX.into())).max(MIN_PART);
         let parts = k.div_ceil(part_depth);
-        let partial = (parts > 1).then(|| out.new_empty(&[parts * m, groups, n], out.dtype().wide()));
+        let partial =
+            (parts > 1).then(|| out.new_empty(&[parts * m, groups, n], out.dtype().wide()));
         let partial = partial.map(|x| x?.transpose(0, 1)).transpose()?;
         let sums = partial.as_ref().unwrap_or(out);
         let flops = 2 * out.len() * k;
@@ -37,7 +38,7 @@ impl Gemm<'_> {
             |gpu| {
                 let plan = Plan::unsplit([groups, m, n, k], gpu.multiprocessors);
                 let gemm = Gemm { windows: Some(windows), ..self };
- let launch = Launch { gemm, plan: Plan { part_depth, ..plan }, out: sums };
+                let launch = Launch { gemm, plan: Plan { part_depth, ..plan }, out: sums };
                 let blocks = (index(out.len())? as usize).div_ceil(THREADS);
                 let grid = Grid { blocks: [blocks, parts, 1], threads: THREADS, shared_bytes: 0 };
                 let orders = if is_transposed { "cr" } else { "rc" };

@@ -160,7 +160,10 @@ mod tests {
     fn every_tile_of_a_convolution_gives_the_same_bits() -> Result<()> {
         let device = Device::Cuda(0);
         let Some(gpu) = device.gpu().ok().flatten().filter(|gpu| gpu.is_hopper()) else {
-            _ = writeln!(std::io::stderr(), "SKIPPED on Hopper's convolution: there is no such GPU");
+            _ = writeln!(
+                std::io::stderr(),
+                "SKIPPED on Hopper's convolution: there is no such GPU"
+            );
             return Ok(());
         };
         let wide = &Tensor::empty(&[1, 8, 8], DType::F32, device)?;

@@ -63,7 +63,16 @@ impl Plan {
 
     /// Makes the plan that has one part.
     pub fn unsplit([batch, m, n, k]: [usize; 4], multiprocessors: usize) -> Self {
-        Self { batch, m, n, k, part_depth: k, multiprocessors, fp8_width: None, is_convolution: false }
+        Self {
+            batch,
+            m,
+            n,
+            k,
+            part_depth: k,
+            multiprocessors,
+            fp8_width: None,
+            is_convolution: false,
+        }
     }
 
     /// Chooses the parts for a convolution. It has one part unless it `may_split`.

@@ -128,8 +128,8 @@ impl Windows {
 
     /// Returns the path of TMA over the windows, if it is within TMA's limits.
     pub(super) fn im2col(&self) -> Option<Im2col> {
-        let last_corner = [0, 1]
-            .map(|i| self.first_corner[i] + ((self.count[i] - 1) * self.stride[i]) as isize);
+        let last_corner =
+            [0, 1].map(|i| self.first_corner[i] + ((self.count[i] - 1) * self.stride[i]) as isize);
         let reach = [0, 1].map(|i| (self.size[i] - 1) * self.dilation[i]);
         Im2col::new(self.image, [self.first_corner, last_corner], self.stride, reach)
             .filter(|_| self.channels.is_multiple_of(64))

@@ -135,7 +135,9 @@ impl<const N: usize> Function<N> {
             true => Layout::channels_last_order(out.rank()),
             false => (0..out.rank()).collect(),
         };
-        for (i, size) in order.iter().rev().map(|&i| (i, out.shape()[i])).filter(|&(_, size)| size != 1) {
+        for (i, size) in
+            order.iter().rev().map(|&i| (i, out.shape()[i])).filter(|&(_, size)| size != 1)
+        {
             let axis =
                 Axis { size, out: out.strides()[i], inputs: strides.each_ref().map(|s| s[i]) };
             match axes.last_mut() {

@@ -42,10 +42,11 @@ impl Request {
             if device.gpu().arch < 90 {
                 return Err(Status::NotSupported.because("tensor maps need compute capability 9.0"));
             } else if device.gpu().wrong.as_deref() == Some(call) {
-                return Err(
-                    Status::InvalidValue.because("refused a tensor map, as HALFSTEP_SIM_WRONG asks")
-                );
-            } else if map.is_null() || !map.addr().is_multiple_of(ALIGNMENT) || !(1..=5).contains(&rank)
+                return Err(Status::InvalidValue
+                    .because("refused a tensor map, as HALFSTEP_SIM_WRONG asks"));
+            } else if map.is_null()
+                || !map.addr().is_multiple_of(ALIGNMENT)
+                || !(1..=5).contains(&rank)
             {
                 return Err(Status::InvalidValue
                     .because("a tensor map is aligned to 128 bytes, and has a rank of 1 to 5"));

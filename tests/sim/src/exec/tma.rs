@@ -61,7 +61,9 @@ impl Context<'_> {
         if map.is_im2col() != tap.is_some() {
             return Err(self.fault("the tensor map and the copy differ in mode: tiled or im2col"));
         }
-        if !tile.is_multiple_of(8 * u64::from(map.swizzle)) || (corner[0] * map.strides[0] as i64) % 16 != 0 {
+        if !tile.is_multiple_of(8 * u64::from(map.swizzle))
+            || (corner[0] * map.strides[0] as i64) % 16 != 0
+        {
             let problem = format!("misaligned: a TMA copy between {corner:?} and {tile:#x}");
             return Err(Fault::new(Status::MisalignedAddress, lane, problem));
         }
