@@ -11,7 +11,7 @@ use halfstep::nn::{Conv2d, ConvTranspose2d, Ema, Embedding, GroupNorm, Layer, Mo
 use halfstep::optim::{AdamW, Optimizer};
 use halfstep::{DType, Device, Result, Tensor, no_grad, ops};
 
-const EPOCHS: u64 = 60;
+const EPOCHS: u64 = 120;
 const LEVELS: usize = 100;
 const WIDTH: usize = 32;
 

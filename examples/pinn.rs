@@ -11,7 +11,7 @@ use halfstep::nn::{Layer, Linear, Module, Sequential};
 use halfstep::optim::{AdamW, Optimizer, Schedule};
 use halfstep::{Result, Tensor, no_grad, ops};
 
-const STEPS: u64 = 4000;
+const STEPS: u64 = 10_000;
 const BATCH: usize = 256;
 
 fn exact(x: &Tensor, y: &Tensor) -> Result<Tensor> {
@@ -43,7 +43,7 @@ fn main() -> common::Outcome {
         })?;
         optimizer.backward(&loss)?;
         let step = optimizer.step()?;
-        if number % 500 == 0 {
+        if number % 1000 == 0 {
             println!("step {number}: loss {:.5}", step.loss);
         }
     }

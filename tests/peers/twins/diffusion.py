@@ -6,7 +6,7 @@ from sklearn.datasets import load_digits
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
-EPOCHS = 60
+EPOCHS = 120
 LEVELS = 100
 WIDTH = 32
 

@@ -5,7 +5,7 @@ from math import pi
 import torch
 from torch import nn
 
-STEPS = 4000
+STEPS = 10_000
 BATCH = 256
 
 
@@ -44,7 +44,7 @@ for number in range(1, STEPS + 1):
     loss.backward()
     optimizer.step()
     schedule.step()
-    if number % 500 == 0:
+    if number % 1000 == 0:
         print(f"step {number}: loss {loss.item():.5f}")
 
 x, y = torch.rand(10_000, 2, device=device).chunk(2, 1)
