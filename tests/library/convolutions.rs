@@ -171,7 +171,7 @@ fn settings_that_do_not_fit_are_refused() -> Result<()> {
     let sequence = &ones(&[1, 4, 5]);
     let filters = &ones(&[4, 4, 3, 3]);
     let plain = Window::new(1, 0);
-    let conv = |weight, window| ops::conv2d(image, weight, None, window);
+    let conv = |weight: &Tensor, window| ops::conv2d(image, weight, None, window);
     for groups in [0, 2, usize::MAX] {
         assert_refused(conv(filters, plain.groups(groups)), &["conv2d", "[4, 4, 3, 3]", "groups"]);
     }

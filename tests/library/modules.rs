@@ -157,7 +157,7 @@ fn weights_and_buffers_load_whole_or_in_part_and_a_failed_load_changes_nothing()
         let before = all_values(&other);
         assert_refused(other.load_weights(&file), &["net.safetensors", "tied", "body_too.weight"]);
         assert_refused(misshapen.load_some_weights(&file), &["head.weight", "[2, 4]", "[3, 4]"]);
-        assert_refused(other.load_weights(&folder.path().join("nothing")), &["nothing"]);
+        assert_refused(other.load_weights(folder.path().join("nothing")), &["nothing"]);
         assert_eq!(all_values(&other), before);
         let mismatch = other.load_some_weights(&file)?;
         assert_eq!(

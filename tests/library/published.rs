@@ -386,7 +386,7 @@ fn a_users_own_model_generates_takes_adapters_and_is_quantized() {
         assert_eq!(Config::read(&from)?, Parallel::config());
         let tuned = adapted(&from, device)?;
         assert_eq!(tuned.parameters_matching("lora_")?.len(), 2 * 4 * 2);
-        tuned.save_adapters(&folder.path().join("adapter"), "from")?;
+        tuned.save_adapters(folder.path().join("adapter"), "from")?;
         tuned.save(&merged)?;
         let [ids, targets] = batch(1, device);
         let loss = |model: &Model| no_grad(|| model.loss(&ids, &targets))?.item();

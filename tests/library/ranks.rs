@@ -214,7 +214,7 @@ fn a_script_needs_only_to_join() {
             })?;
         }
         assert_same_on_all(&model.parameters()[0].value());
-        model.save_weights(&folder.join(format!("{}.safetensors", ranks::rank())))?;
+        model.save_weights(folder.join(format!("{}.safetensors", ranks::rank())))?;
         run.finish()?;
         assert_eq!(ranks::sum(1.0)?, 3.0);
         assert!(folder.ends_with("0001") && folder.read_dir().unwrap().count() == 4);

@@ -146,7 +146,7 @@ fn a_dry_run_changes_no_file_no_log_and_no_real_model() -> Result<()> {
     let loss = |model: &Linear| model.weight.value().norm(..);
     step(&mut run, &model, &mut optimizer, || loss(&model))?;
     checkpoints.save_now(1, &model, &mut [&mut optimizer, &mut run])?;
-    model.save_weights(&folder.join("weights"))?;
+    model.save_weights(folder.join("weights"))?;
     let before = (files(folder), weights(&model));
 
     memory::needs(cpu, || {
@@ -161,11 +161,11 @@ fn a_dry_run_changes_no_file_no_log_and_no_real_model() -> Result<()> {
             Checkpoints::open(folder.join("other"))?.save(number, &own, &mut [])?;
         }
         inner.finish()?.write_report(folder.join("report.html"))?;
-        own.save_weights(&folder.join("weights"))?;
-        Config::Gpt(GptConfig::new(4, 4, 1, 1, 4)).create(cpu)?.save(&folder.join("gpt"))?;
+        own.save_weights(folder.join("weights"))?;
+        Config::Gpt(GptConfig::new(4, 4, 1, 1, 4)).create(cpu)?.save(folder.join("gpt"))?;
         model.freeze("weight")?;
         assert_refused(model.weight.set(&own.weight.value()), &["dry run"]);
-        assert_refused(model.load_weights(&folder.join("weights")), &["dry run"]);
+        assert_refused(model.load_weights(folder.join("weights")), &["dry run"]);
         assert_refused(optimizer.set_lr(0, 9.0), &["dry run"]);
         assert_refused(optimizer.backward(&loss(&own)?), &["dry run"]);
         Ok(())
