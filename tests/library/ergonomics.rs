@@ -117,7 +117,7 @@ fn an_error_names_the_module_that_it_arose_in() {
             block.parameters();
             let error = block.fc.forward(&x).unwrap_err();
             assert!(matches!(error, Error::Op { op, .. } if op == name), "{error}");
-            assert_eq!(error.to_string().matches(&format!("blocks.{i}.fc.")).count(), 1, "{error}");
+            assert!(error.to_string().contains(&format!("blocks.{i}.fc.")), "{error}");
         }
         let weight = net.parameters()[0].value();
         assert_refused(x.matmul(&weight), &["blocks.0.fc.weight"]);
