@@ -5,14 +5,20 @@
 //! as in a `Sequential`, is shared instead, and always runs in such a scope.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
-use super::Parameter;
+use super::{Node, Parameter};
 use crate::tensor::{Context, Role};
 use crate::{Result, Tensor};
 
-/// The target of each redirected parameter, by that parameter's id.
-pub(crate) type Targets = Arc<HashMap<u64, Parameter>>;
+/// The redirect of each redirected parameter, by that parameter's id.
+pub(crate) type Targets = Arc<HashMap<u64, Redirect>>;
+
+pub(crate) struct Redirect {
+    /// The redirected parameter's leaf, which tells whether that parameter still exists.
+    from: Weak<Node>,
+    to: Parameter,
+}
 
 /// A scope, as the [`Context`] holds it.
 struct Scope {
@@ -29,13 +35,44 @@ pub(crate) fn redirected<R>(targets: &Targets, body: impl FnOnce() -> R) -> R {
     context.enter(body)
 }
 
-/// Runs `body` outside every scope.
-pub(crate) fn undirected<R>(body: impl FnOnce() -> R) -> R {
-    Context { redirects: None, ..Context::current() }.enter(body)
+/// Returns the redirects of all present scopes as those of one, or `None` outside any scope.
+pub(crate) fn current() -> Option<Targets> {
+    let scope = Context::read(|context| context.redirects.clone())?.downcast::<Scope>().ok()?;
+    if scope.outer.is_none() {
+        return Some(scope.targets.clone());
+    }
+    let all = scope.and_outer().flat_map(|scope| scope.targets.iter());
+    // Without the filter, a copy of a copy would list the parameters of every generation before it.
+    let live = all.filter(|(_, redirect)| redirect.from.strong_count() > 0);
+    let joined = live.filter_map(|(&id, redirect)| {
+        Some((id, Redirect { from: redirect.from.clone(), to: scope.follow(id)?.handle() }))
+    });
+    Some(Arc::new(joined.collect()))
 }
 
-pub(crate) fn is_redirecting() -> bool {
-    Context::read(|context| context.redirects.is_some())
+/// Makes an independent copy of each of `originals`, and returns the redirects to those copies.
+pub(crate) fn to_copies(mut originals: Vec<Parameter>) -> Result<Targets> {
+    // The copies get their ids in the originals' order, which reports and gradient buckets follow.
+    originals.sort_by_key(Parameter::id);
+    let redirects = originals.iter().map(|original| {
+        let redirect = Redirect { from: Arc::downgrade(&original.leaf), to: original.duplicate()? };
+        Ok((original.id(), redirect))
+    });
+    Context::internal().enter(|| redirects.collect::<Result<_>>()).map(Arc::new)
+}
+
+impl Scope {
+    fn and_outer(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |scope| scope.outer.as_deref())
+    }
+
+    /// Follows the parameter with this id through this scope and those around it.
+    fn follow(&self, id: u64) -> Option<&Parameter> {
+        self.and_outer().fold(None, |so_far: Option<&Parameter>, scope| {
+            let next = scope.targets.get(&so_far.map_or(id, |target| target.leaf.id));
+            next.map(|redirect| &redirect.to).or(so_far)
+        })
+    }
 }
 
 impl Clone for Parameter {
@@ -48,19 +85,13 @@ impl Parameter {
     /// Returns the parameter that this one stands for, if it is redirected.
     pub(super) fn target(&self) -> Option<Self> {
         Context::read(|context| {
-            let innermost = context.redirects.as_ref()?.downcast_ref::<Scope>();
-            let scopes = std::iter::successors(innermost, |scope| scope.outer.as_deref());
-            let follow = |so_far: &'_ Self, scope: &Scope| {
-                scope.targets.get(&so_far.leaf.id).map(Self::handle)
-            };
-            scopes.fold(None, |target, scope| {
-                follow(target.as_ref().unwrap_or(self), scope).or(target)
-            })
+            let scope = context.redirects.as_ref()?.downcast_ref::<Scope>()?;
+            scope.follow(self.leaf.id).map(Self::handle)
         })
     }
 
     /// Makes an independent parameter with this one's value, storage format and freezing.
-    pub(crate) fn duplicate(&self) -> Result<Self> {
+    fn duplicate(&self) -> Result<Self> {
         let stored = self.stored();
         let is_narrowed = matches!(stored.role(), Some(Role::Narrowed(_)));
         let copy = Self::owning(stored.copied(stored.dtype())?, is_narrowed);

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use super::module::{all_paths, name_parameters, with_repeats};
+use super::module::name_parameters;
 use super::{Layer, Module, Visitor};
-use crate::autograd::redirect::{Targets, is_redirecting, redirected, undirected};
+use crate::autograd::redirect::{self, Targets, redirected};
 use crate::tensor::Context;
 use crate::{Result, Tensor};
 
@@ -92,13 +92,7 @@ impl Entry {
 /// A clone keeps the parameters that the layer has at that moment, which in a deep copy are new ones.
 impl Clone for Entry {
     fn clone(&self) -> Self {
-        let layer = self.layer.clone();
-        if !is_redirecting() {
-            return Self { layer, copies: self.copies.clone() };
-        }
-        let originals = undirected(|| Vec::from_iter(all_paths(&layer).map(|(_, id)| id)));
-        let copies = originals.into_iter().zip(with_repeats(self)).collect();
-        Self { layer, copies: Some(Arc::new(copies)) }
+        Self { layer: self.layer.clone(), copies: self.with_own_parameters(redirect::current) }
     }
 }
 

@@ -114,6 +114,18 @@ fn a_layer_that_is_appended_to_a_copy_is_not_redirected() -> Result<()> {
 }
 
 #[test]
+fn a_weight_that_is_tied_through_a_closure_is_the_copys_own() -> Result<()> {
+    let layer = Linear::new(4, 4, Device::Cpu)?;
+    let tied = layer.weight.clone();
+    let model = Sequential::new().then(layer.clone()).map(move |x| x.matmul(&tied.value()));
+    let before = values(&model.forward(&batch(Device::Cpu))?);
+    let copy = model.deep_copy()?.deep_copy()?.deep_copy()?;
+    layer.weight.set(&(layer.weight.value() * 2)?)?;
+    assert_eq!(values(&copy.forward(&batch(Device::Cpu))?), before);
+    Ok(())
+}
+
+#[test]
 fn a_copy_that_would_share_a_parameter_is_refused() -> Result<()> {
     #[derive(Clone)]
     struct Shares {

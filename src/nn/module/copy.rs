@@ -1,13 +1,9 @@
 //! Copying a module, and moving it to another device.
 
-use std::collections::{HashMap, HashSet};
-use std::sync::Arc;
-
 use super::{Module, distinct, found};
-use crate::autograd::redirect::{Targets, redirected};
+use crate::autograd::redirect::{redirected, to_copies};
 use crate::base::error::require;
 use crate::base::words::first_few;
-use crate::tensor::Context;
 use crate::{Device, Result};
 
 /// A type that is `Clone`, or a boxed language model, which can be cloned only if it is built in.
@@ -29,16 +25,10 @@ impl<T: Clone> TryClone for T {
 
 /// Implements [`Module::deep_copy`].
 pub(super) fn deep_copy<M: Module + TryClone>(module: &M) -> Result<M> {
-    let mut originals = Vec::from_iter(distinct(found(module)).map(|found| found.parameter));
-    // The copies get their ids in the originals' order, which reports and gradient buckets follow.
-    originals.sort_by_key(|original| original.id());
-    let copies = originals.iter().map(|original| Ok((original.id(), original.duplicate()?)));
-    let copies = Context::internal().enter(|| copies.collect::<Result<HashMap<_, _>>>())?;
-    let copies: Targets = Arc::new(copies);
+    let copies = to_copies(distinct(found(module)).map(|found| found.parameter).collect())?;
     let copy = redirected(&copies, || module.try_clone())?;
 
-    let is_original: HashSet<_> = copies.keys().collect();
-    let shared = distinct(found(&copy)).filter(|found| is_original.contains(&found.parameter.id()));
+    let shared = distinct(found(&copy)).filter(|found| copies.contains_key(&found.parameter.id()));
     let shared = Vec::from_iter(shared.map(|found| found.path));
     require!(
         shared.is_empty(),

@@ -224,11 +224,6 @@ pub fn all_paths(module: &(impl Module + ?Sized)) -> impl Iterator<Item = (Strin
     found(module).map(|found| (found.path, found.parameter.id()))
 }
 
-/// Returns the parameters and buffers in the order of [`all_paths`].
-pub fn with_repeats(module: &(impl Module + ?Sized)) -> impl Iterator<Item = Parameter> {
-    found(module).map(|found| found.parameter)
-}
-
 /// Returns the parameters whose paths are `wanted`. `how` words that condition for the error.
 fn select(
     module: &(impl Module + ?Sized),
