@@ -21,6 +21,8 @@ mod formats;
 mod fp8;
 mod functions;
 mod fused;
+#[cfg(feature = "cli")]
+mod gpu_conv;
 mod indexing;
 mod lab;
 mod long_runs;

@@ -4,6 +4,7 @@
 mod attention;
 mod attention_bias;
 mod composed;
+mod conv_tiles;
 mod convolutions;
 mod decoding;
 mod elementwise;
@@ -48,6 +49,7 @@ pub fn rows() -> Vec<Row> {
         ("batch_norm", [&[5, 3][..], &[3, 4, 5, 7]].map(layers::batch_norm).into()),
         ("conv1d", convolutions::sequences()),
         ("conv2d", convolutions::images()),
+        ("conv_tiles", conv_tiles::cases()),
         ("conv_transpose1d", convolutions::transposed_sequences()),
         ("conv_transpose2d", convolutions::transposed_images()),
         ("pooling", layers::poolings()),
