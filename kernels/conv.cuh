@@ -14,7 +14,8 @@
 struct Divisor {
     u32 value, multiplier, shift;
 
-    // Removes the innermost axis, of this length, from a flat index, and returns the index along it.
+    // Removes the innermost axis, of this length, from a flat index, and returns the index along
+    // it.
     DEVICE i32 pop(u32& flat) const {
         const u32 quotient = (__umulhi(flat, multiplier) + flat) >> shift;
         const u32 index = flat - quotient * value;

@@ -23,14 +23,16 @@ template <class Out, int THREADS, int ROWS, int COLUMNS, int PITCH> struct Epilo
         const int row = threadIdx.x / ACROSS;
         const int column = threadIdx.x % ACROSS * N;
         const auto own = [&](const Batch& all) {
-            return all.matrix<Out>(coord.batch, p.m, p.n).from(coord.row + row, coord.column + column);
+            return all.matrix<Out>(coord.batch, p.m, p.n)
+                .from(coord.row + row, coord.column + column);
         };
         out = own(p.out);
         other = own(p.other);
         staged = reinterpret_cast<const Float4*>(acc) + (row * PITCH + column) / 4;
 #pragma unroll
         for (int i = 0; i < N; i++) {
-            bias[i] = p.bias && i < out.columns ? p.bias_of(coord.batch)[coord.column + column + i] : 0.0f;
+            bias[i] = p.bias && i < out.columns ? p.bias_of(coord.batch)[coord.column + column + i]
+                                                : 0.0f;
         }
     }
 

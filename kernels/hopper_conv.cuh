@@ -12,12 +12,13 @@
 // Starts a TMA copy of a tap of the windows from `first` on. One thread calls it.
 DEVICE void tma_load_im2col(const TensorMap& map, u32 to, Corner first, Tap tap, Mbarrier done) {
     using u16 = unsigned short;
-    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
-                 " [%0], [%1, {%2, %3, %4, %5}], [%6], {%7, %8};"
-                 :
-                 : "r"(to), "l"(&map), "r"(tap.channel), "r"(first.x), "r"(first.y),
-                   "r"(first.image), "r"(done.address), "h"(u16(tap.x)), "h"(u16(tap.y))
-                 : "memory");
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%2, %3, %4, %5}], [%6], {%7, %8};"
+        :
+        : "r"(to), "l"(&map), "r"(tap.channel), "r"(first.x), "r"(first.y), "r"(first.image),
+          "r"(done.address), "h"(u16(tap.x)), "h"(u16(tap.y))
+        : "memory");
 }
 
 // Starts the copy of a tile's panel of `a`. That is 128 windows of 64 columns, or if `transposed`

@@ -8,7 +8,8 @@
 //
 // - At a WIDTH of 256 or 192 they cooperate on each tile, with 64 rows each. This loads the fewest
 //   bytes for each multiply-add.
-// - At a WIDTH of 128 or 64 they alternate between whole tiles (ping-pong), so that the epilogue of one
+// - At a WIDTH of 128 or 64 they alternate between whole tiles (ping-pong), so that the epilogue of
+// one
 //   overlaps the main loop of the other.
 //
 // In a cluster, two blocks take tiles that lie one above the other. These tiles need the same

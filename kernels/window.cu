@@ -1,4 +1,4 @@
-// Kernels on the sliding windows of images, for convolution and pooling.
+// Kernels on the sliding windows of images, for pooling and for simulated convolutions.
 //
 // `unfold` (im2col) turns an image [batch, channels, height, width] into a matrix with a column for
 // each window: [channels, window rows, window columns, batch, out height, out width]. `fold`

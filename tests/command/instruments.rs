@@ -16,7 +16,7 @@ fn bench_rows_have_errors_that_their_formats_explain() {
             "bench --quick --json --precision tf32,bf16 --only {only} --device {device}"
         )));
         let rows = report["rows"].as_array().unwrap();
-        assert_eq!(rows.len(), if device == "cpu" { 16 * 3 + 19 * 2 } else { 9 });
+        assert_eq!(rows.len(), if device == "cpu" { 16 * 3 + 22 * 2 } else { 9 });
         for row in rows {
             let number = |key: &str| row[key].as_f64().unwrap();
             let roundoff = match (row["kernel"].as_str(), row["precision"].as_str()) {

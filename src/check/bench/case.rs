@@ -70,6 +70,23 @@ pub struct Case {
 
 debug_with!([] Case, kernel, shape);
 
+pub(super) fn case(kernel: &'static str, shape: &[usize], inputs: Vec<Input>, kind: Kind) -> Case {
+    let sizes: Vec<_> = shape.iter().map(usize::to_string).collect();
+    Case {
+        kernel,
+        shape: sizes.join("x"),
+        inputs,
+        kind,
+        is_matmul: false,
+        has_hopper_kernel: false,
+    }
+}
+
+/// Appends a label to a case's shape.
+pub(super) fn labeled(case: Case, label: &str) -> Case {
+    Case { shape: format!("{} {}", case.shape, label.trim()).trim().into(), ..case }
+}
+
 const RATE: f64 = 0.01;
 
 impl Case {

@@ -1,7 +1,6 @@
 //! The benchmark's convolutions, which are those of ResNet-50.
 
-use super::case::{Case, Input, Kind};
-use super::table::{case, labeled};
+use super::case::{Case, Input, Kind, case, labeled};
 use crate::ops::{self, Window};
 use crate::{Device, Result, Tensor};
 

@@ -2,7 +2,7 @@
 
 use std::array::from_fn;
 
-use super::case::{Case, Function, Input, Kind};
+use super::case::{Case, Function, Input, Kind, case, labeled};
 use crate::check::vector;
 use crate::ops::{self, Activation, Affine, Attention};
 use crate::{Device, Result, Tensor};
@@ -97,23 +97,6 @@ impl Case {
         cases.extend(super::conv::cases(device, quick));
         cases
     }
-}
-
-pub(super) fn case(kernel: &'static str, shape: &[usize], inputs: Vec<Input>, kind: Kind) -> Case {
-    let sizes: Vec<_> = shape.iter().map(usize::to_string).collect();
-    Case {
-        kernel,
-        shape: sizes.join("x"),
-        inputs,
-        kind,
-        is_matmul: false,
-        has_hopper_kernel: false,
-    }
-}
-
-/// Appends a label to a case's shape.
-pub(super) fn labeled(case: Case, label: &str) -> Case {
-    Case { shape: format!("{} {}", case.shape, label.trim()).trim().into(), ..case }
 }
 
 fn matmul(label: &str, [m, k, n]: [usize; 3], transposed: [bool; 2]) -> Case {
