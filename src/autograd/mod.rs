@@ -15,6 +15,7 @@ mod op;
 mod parameter;
 mod reading;
 mod recompute;
+pub(crate) mod redirect;
 mod saved;
 mod second_order;
 

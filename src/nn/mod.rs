@@ -1,15 +1,22 @@
 //! Standard layers, and the [`Module`] and [`Layer`] traits that turn a struct into a model.
 
+mod conv;
+mod ema;
+pub(crate) mod foreign;
 mod init;
 mod layers;
 mod module;
 mod norms;
 mod sequential;
+mod transformer;
 pub(crate) mod weights;
 
+pub use conv::{Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d, Sides};
+pub use ema::Ema;
 pub use init::Init;
-pub use layers::{Conv2d, Dropout, Embedding, Linear};
-pub use module::{Layer, Module, Unmatched, Visitor, module_scope};
-pub(crate) use module::{all_of, all_paths};
+pub use layers::{Dropout, Embedding, Linear};
+pub use module::{Layer, Module, StateDict, Unmatched, Visitor, module_scope};
+pub(crate) use module::{TryClone, all_of, all_paths};
 pub use norms::{BatchNorm, GroupNorm, LayerNorm, RmsNorm};
 pub use sequential::Sequential;
+pub use transformer::{MultiheadAttention, TransformerEncoderLayer};

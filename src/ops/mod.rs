@@ -8,6 +8,7 @@ mod arithmetic;
 mod attention;
 mod batch_norm;
 mod compare;
+mod conv;
 mod cross_entropy;
 mod dropout;
 mod elementary;
@@ -37,7 +38,9 @@ use std::sync::Arc;
 
 pub use activation::{Activation, swiglu};
 pub use attention::Attention;
+pub(crate) use attention::real_tokens;
 pub(crate) use batch_norm::batch_norm;
+pub use conv::{conv_transpose1d, conv_transpose2d, conv1d, conv2d};
 pub use cross_entropy::{CrossEntropy, cross_entropy, nll_loss};
 pub use embedding::embedding;
 pub use join::{cat, stack};
@@ -52,7 +55,7 @@ pub use reduce::{Axes, keep};
 pub use rotary::Rotary;
 pub(crate) use sample::{SampleParams, sample};
 pub use view::INFER;
-pub use window::{Window, conv2d};
+pub use window::Window;
 
 use crate::autograd::{self, Backward, Forward, Gradients, Input, Op};
 use crate::base::error::require;

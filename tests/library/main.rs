@@ -2,9 +2,12 @@
 //! Many tests restate a fault that another framework shipped.
 
 mod attention;
+mod attention_layers;
 mod autograd;
 mod captured;
 mod context;
+mod convolutions;
+mod copies;
 mod custom;
 mod decoding;
 mod device;
@@ -12,6 +15,7 @@ mod device;
 mod devices;
 mod diagnose;
 mod diagnosis;
+mod ergonomics;
 mod expressions;
 mod formats;
 mod fp8;
@@ -26,6 +30,7 @@ mod modules;
 mod moments;
 mod ops;
 mod optimizer;
+mod padding;
 mod ported;
 mod published;
 #[cfg(feature = "mpi")]
@@ -38,6 +43,7 @@ mod rows;
 mod safe_defaults;
 mod scaled;
 mod second_order;
+mod state_dict;
 #[cfg(feature = "cli")]
 mod text;
 mod watcher;

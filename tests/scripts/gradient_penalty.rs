@@ -31,18 +31,20 @@ fn slopes(critic: &Sequential, fake: &Tensor) -> Result<Tensor> {
 fn a_wgan_gp_in_fp16_learns_a_gaussian_and_keeps_its_critics_slope_near_one() -> Result<()> {
     halfstep::seed(1);
     let [generator, critic] = [network(2)?, network(1)?];
-    let [mut for_generator, mut for_critic] = [(&generator, 1), (&critic, 5)].map(|(side, turns)| {
-        Optimizer::new(side.parameters(), AdamW::new(2e-3).betas(0.0, 0.9))
-            .schedule(Schedule::cosine_to(turns * STEPS, 0.0))
-            .precision(Precision::FP16)
-    });
+    let [mut for_generator, mut for_critic] =
+        [(&generator, 1), (&critic, 5)].map(|(side, turns)| {
+            Optimizer::new(side.parameters(), AdamW::new(2e-3).betas(0.0, 0.9))
+                .schedule(Schedule::cosine_to(turns * STEPS, 0.0))
+                .precision(Precision::FP16)
+        });
     let generate = |count| generator.forward(&Tensor::randn(&[count, 2], CPU)?);
 
     for _ in 0..STEPS {
         for _ in 0..5 {
             let fake = no_grad(|| generate(BATCH))?;
             let loss = for_critic.autocast(|| {
-                let distance = (critic.forward(&real(BATCH)?)? - critic.forward(&fake))?.mean(..)?;
+                let distance =
+                    (critic.forward(&real(BATCH)?)? - critic.forward(&fake))?.mean(..)?;
                 (slopes(&critic, &fake)? - 1)?.pow(2)?.mean(..)? * 0.1 - distance
             })?;
             for_critic.backward(&loss)?;

@@ -4,6 +4,7 @@
 mod block;
 pub mod builder;
 pub mod mode;
+pub mod padding;
 pub mod projection;
 pub mod spec;
 
@@ -24,7 +25,7 @@ use crate::{Parameter, Result, Tensor};
 const HEAD_PATH: &str = "lm_head";
 
 /// The weights of a decoder-only transformer, and its forward pass. Clones share the weights.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub struct Decoder {
     /// The model's structure. Its `blocks` have moved into the blocks themselves.
     pub spec: DecoderSpec,
@@ -86,14 +87,32 @@ impl Decoder {
             let block = self.blocks[index].clone();
             let rotary = rotary.clone();
             let input = x.to_residual()?;
-            x = match mode {
-                ForwardMode::Full => self.savings.block(index, &input, move |x| {
-                    block.forward(x, rotary.as_ref(), &ForwardMode::Full)
-                }),
-                _ => block.forward(&input, rotary.as_ref(), mode),
+            x = if mode.trains() {
+                let padding = mode.padding().cloned();
+                self.savings.block(index, &input, move |x| {
+                    let mode = padding.as_ref().map_or(ForwardMode::Full, ForwardMode::Padded);
+                    block.forward(x, rotary.as_ref(), &mode)
+                })
+            } else {
+                block.forward(&input, rotary.as_ref(), mode)
             }?;
         }
         Ok(x)
+    }
+}
+
+/// The blocks are cloned too, and not only their `Arc`s, so that a deep copy reaches their parameters.
+impl Clone for Decoder {
+    fn clone(&self) -> Self {
+        Self {
+            spec: self.spec.clone(),
+            embedding: self.embedding.clone(),
+            positions: self.positions.clone(),
+            blocks: self.blocks.iter().map(|block| Arc::new(Block::clone(block))).collect(),
+            final_norm: self.final_norm.clone(),
+            head: self.head.clone(),
+            savings: self.savings,
+        }
     }
 }
 
