@@ -78,7 +78,7 @@ fn the_large_portable_tiles_give_the_cpus_exact_results() {
     on_the_gpu(|gpu| {
         for precision in [Precision::FP32, Precision::FP16, Precision::BF16, Precision::TF32] {
             // The first result has 64 large tiles, and so has the second weight's gradient.
-            for shapes in [[[1, 1, 91, 91], [65, 1, 1, 2]], [[1, 8, 33, 34], [65, 8, 32, 32]]] {
+            for shapes in [[[1, 1, 90, 91], [65, 1, 1, 2]], [[1, 4040, 1, 3], [65, 4040, 1, 2]]] {
                 assert_exact(gpu, shapes, Window::new(1, 0), precision)?;
             }
         }
@@ -112,20 +112,6 @@ fn resnet_50_moves_little_more_than_its_tensors_and_multiplies_on_tensor_cores()
             let bytes: usize = launches.iter().map(|launch| launch.bytes).sum();
             least += layers * 2 * (tensors + inputs * outputs * size * size);
             moved += layers * bytes;
-            if std::env::var("SHOW").is_ok() {
-                eprintln!(
-                    "{} {} {:.1} {:.1} {:?}",
-                    case.kernel,
-                    case.shape,
-                    bytes as f64 / 1e6,
-                    2e-6 * (tensors + inputs * outputs * size * size) as f64,
-                    launches
-                        .iter()
-                        .flat_map(|l| &l.cuda)
-                        .map(|k| format!("{}/{}", k.name, k.blocks))
-                        .collect::<Vec<_>>()
-                );
-            }
             let products = launches.iter().filter(|x| matches!(x.name, "conv" | "matmul"));
             let flops: usize = products.clone().map(|launch| launch.flops).sum();
             // A stride adds no products with zeros. Only the first layer's channels are padded.
@@ -144,7 +130,7 @@ fn images_keep_their_layout_from_one_convolution_to_the_next() {
     on_the_gpu(|gpu| {
         let shape = [8, 64, 32, 32];
         let launches = dry_launches(gpu, || {
-            let conv = || Result::Ok(nn::Conv2d::new(64, 64, 3, gpu)?.padding(1));
+            let conv = || -> Result<_> { Ok(nn::Conv2d::new(64, 64, 3, gpu)?.padding(1)) };
             let [first, second, third] = [conv()?, conv()?, conv()?];
             let norm = nn::BatchNorm::new(64, gpu)?;
             let x = Tensor::randn(&shape, gpu)?;

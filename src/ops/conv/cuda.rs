@@ -79,9 +79,14 @@ impl Geometry {
         }
     }
 
-    /// Whether a product of these windows is a plain matmul, as that of a 1 × 1 convolution is.
-    fn is_matmul(&self, windows: &Windows) -> bool {
-        self.groups == 1 && windows.are_the_pixels()
+    /// Whether to run a product of `channels` into `results` as a plain matmul, as a 1 × 1
+    /// convolution allows. For few results it is not, because only Hopper's convolution has a tile
+    /// that narrow.
+    fn is_matmul(&self, channels: usize, results: usize) -> bool {
+        let is_pointwise = [self.size, self.stride] == [[1; 2]; 2]
+            && self.padding == [0; 2]
+            && self.out == self.image;
+        self.groups == 1 && is_pointwise && (results > 64 || !channels.is_multiple_of(64))
     }
 
     /// Multiplies the `windows` of the left operand of `gemm` by its right operand.
@@ -89,7 +94,7 @@ impl Geometry {
         if self.is_direct() {
             return gemm.write_directly(windows, out);
         }
-        Gemm { windows: (!self.is_matmul(&windows)).then_some(windows), ..gemm }.write(out)
+        Gemm { windows: Some(windows), ..gemm }.write(out)
     }
 }
 
@@ -119,7 +124,12 @@ pub(super) fn forward(
     let filters = g.filters(&g.grouped(weight)?)?;
     let y = x.new_channels_last(&g.out_shape(), dtype)?;
     let gemm = Gemm { bias, ..Gemm::new(&pixels, &filters) };
-    g.multiply(gemm, g.windows_of(&pixels), &as_matrices(&g.by_group(&y)?)?)?;
+    let out = as_matrices(&g.by_group(&y)?)?;
+    if g.is_matmul(g.channels, g.outputs) {
+        gemm.write(&out)?;
+    } else {
+        g.multiply(gemm, g.windows_of(&pixels), &out)?;
+    }
     Ok(y)
 }
 
@@ -181,9 +191,16 @@ pub(super) fn dgrad(
     dtype: DType,
 ) -> Result<Tensor> {
     let pixels = g.pixels(grad)?;
-    let weight = permuted(&g.grouped(weight)?, &[0, 2, 1, 3, 4]);
     let dx = grad.new_channels_last(&g.image_shape(), dtype)?;
     let matrices = as_matrices(&g.by_group(&dx)?)?;
+    if g.is_matmul(g.outputs, g.channels) {
+        let earlier = earlier.map(|x| g.pixels(x)?.narrow(2, 0, g.channels)).transpose()?;
+        let grads = pixels.narrow(2, 0, g.outputs)?;
+        let weight = weight.reshaped(&[1, g.outputs, g.channels])?;
+        let epilogue = Epilogue::add(earlier.as_ref());
+        return Gemm { epilogue, ..Gemm::new(&grads, &weight) }.write(&matrices).map(|()| dx);
+    }
+    let weight = permuted(&g.grouped(weight)?, &[0, 2, 1, 3, 4]);
     let phases = [0, 1].map(|axis| Phase::all(g, axis));
     if (0..2).any(|axis| phases[axis].len() < g.stride[axis].min(g.image[axis])) {
         map::copy(0.0, &dx.whole())?;
@@ -191,7 +208,6 @@ pub(super) fn dgrad(
     let [height, width] = g.image;
     let pitch = [height * width, g.stride[0] * width, g.stride[1]];
     let pairs = phases[0].iter().flat_map(|&y| phases[1].iter().map(move |&x| [y, x]));
-    let mut earlier = earlier.map(|x| lay_out(g, x)).transpose()?;
     for pair @ [y, x] in pairs {
         let windows = Windows {
             batch: g.batch,
@@ -209,13 +225,9 @@ pub(super) fn dgrad(
         let filters = g.filters(&weight.view(x.taps_of(&y.taps_of(&weight.layout, 3), 4)))?;
         let first = y.first_pixel * width + x.first_pixel;
         let out = matrices.view(matrices.layout.narrow(1, first, windows.rows()));
-        // A plain matmul can add the earlier gradient in its epilogue.
-        let added = earlier.take_if(|_| g.is_matmul(&windows));
-        let added = added.map(|x| g.pixels(&x)?.narrow(2, 0, g.channels)).transpose()?;
-        let gemm = Gemm { epilogue: Epilogue::add(added.as_ref()), ..Gemm::new(&pixels, &filters) };
-        g.multiply(gemm, windows, &out)?;
+        g.multiply(Gemm::new(&pixels, &filters), windows, &out)?;
     }
-    earlier.map_or(Ok(dx.clone()), |earlier| ADD.to(dtype, [&dx, &earlier]))
+    earlier.map_or(Ok(dx.clone()), |earlier| ADD.to(dtype, [&dx, earlier]))
 }
 
 pub(super) fn wgrad(g: &Geometry, grad: &Tensor, x: &Tensor, dtype: DType) -> Result<Tensor> {
@@ -224,7 +236,7 @@ pub(super) fn wgrad(g: &Geometry, grad: &Tensor, x: &Tensor, dtype: DType) -> Re
     let pixels = g.pixels(x)?;
     let grads = g.pixels(grad)?.narrow(2, 0, outputs)?;
     let windows = Windows { is_transposed: true, ..g.windows_of(&pixels) };
-    if g.is_matmul(&windows) {
+    if g.is_matmul(channels, outputs.min(channels)) {
         // With its operands swapped, this plain matmul gives the weight's own layout.
         return Gemm::new(&grads.t()?, &pixels.narrow(2, 0, channels)?)
             .run(dtype)?

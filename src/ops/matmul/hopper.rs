@@ -39,10 +39,10 @@ pub(super) fn supports(launch: &Launch) -> bool {
     let has_epilogue =
         launch.out.dtype() != DType::F32 || !matches!(launch.gemm.epilogue, Epilogue::Multiply(_));
     let fits = match launch.gemm.windows {
-        Some(windows) => windows.im2col().is_some(),
-        None => launch.plan.n > HEIGHT / 2,
+        Some(windows) => windows.im2col().is_some() && launch.plan.m >= HEIGHT / 2,
+        None => launch.plan.m.min(launch.plan.n) > HEIGHT / 2,
     };
-    launch.gemm.a.dtype().has_16_bits() && has_epilogue && fits && launch.plan.m > HEIGHT / 2
+    launch.gemm.a.dtype().has_16_bits() && has_epilogue && fits
 }
 
 /// Describes a stack of matrices to the copy engine (TMA), which sees an FP32 number as two 16-bit

@@ -78,14 +78,6 @@ impl Windows {
         self.batch * self.image[0] * self.image[1]
     }
 
-    /// Whether each window is one pixel, so that this matrix is the matrix of pixels itself.
-    pub fn are_the_pixels(&self) -> bool {
-        [self.size, self.stride] == [[1; 2]; 2]
-            && self.first_corner == [0; 2]
-            && self.count == self.image
-            && self.pitch.is_none()
-    }
-
     /// Returns small windows on the same code path, for the trial of a Hopper kernel. They differ
     /// between the two directions in everything that TMA is told.
     pub(super) fn for_trial(&self) -> Self {
