@@ -33,6 +33,26 @@ fn hopper_convolves_with_wgmma_and_no_kernel_has_a_bank_conflict() {
 }
 
 #[test]
+fn the_check_reaches_hoppers_kernels() {
+    if !has_simulator() {
+        return;
+    }
+    let place = Place::new();
+    place.run(
+        "HALFSTEP_SIM_GPU=h100 HALFSTEP_SIM_COUNTS=counts check --device cuda --only conv_tiles",
+    );
+    let log = instruments::counted(&place);
+    for kernel in ["hopper_conv_bf16_64", "hopper_conv_f16_64", "conv_tf32_64_cr", "transpose"] {
+        let runs =
+            Vec::from_iter(log.iter().filter(|x| x["kernel"] == kernel && x["call"].is_null()));
+        assert!(
+            !runs.is_empty() && runs.iter().all(|line| line["bank_conflicts"] == 0),
+            "{kernel}"
+        );
+    }
+}
+
+#[test]
 fn a_convolution_that_fails_its_trial_gives_way_to_the_portable_one() {
     if !has_simulator() {
         return;

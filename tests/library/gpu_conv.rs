@@ -60,9 +60,13 @@ fn random_settings_give_the_cpus_exact_results() {
             let [size, stride, padding] =
                 if turn % 6 == 0 { [[1; 2], [1; 2], [0; 2]] } else { [size, stride, padding] };
             let [batch, groups] = pair(1..3);
-            let spare = pair(1..9);
+            // Hopper's kernels take only 64 channels and many windows.
+            let is_large = turn % 5 == 4;
+            let windows = pair(if is_large { 10..16 } else { 1..5 });
+            let spare = [0, 1].map(|i| windows[i] * stride[i] - turn % stride[i]);
             let [height, width] = [0, 1].map(|i| (size[i] - 1) * dilation[i] + spare[i]);
-            let [inputs, outputs] = [(); 2].map(|()| *[1, 3, 8, 12, 64].choose(generator).unwrap());
+            let widths: &[usize] = if is_large { &[8, 64, 64] } else { &[1, 3, 8, 12, 64] };
+            let [inputs, outputs] = [(); 2].map(|()| *widths.choose(generator).unwrap());
             let window = Window::uneven(stride, padding).dilation(dilation).groups(groups);
             let image = [batch, groups * inputs, height, width];
             let filters = [groups * outputs, inputs, size[0], size[1]];

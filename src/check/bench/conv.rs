@@ -35,7 +35,7 @@ const RESNET_50: [[usize; 6]; 23] = [
 /// Returns the cases of every layer for a GPU, and of the most common 3 × 3 layer for the CPU.
 pub(super) fn cases(device: Device, quick: bool) -> Vec<Case> {
     let (batch, layers): (_, &[_]) = match device {
-        _ if quick => (1, &[[64, 9, 8, 2, 1, 1]]),
+        _ if quick => (1, &[[64, 13, 8, 2, 1, 1]]),
         Device::Cpu => (8, &[[256, 14, 256, 3, 1, 5]]),
         _ => (64, &RESNET_50),
     };

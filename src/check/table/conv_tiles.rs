@@ -16,11 +16,11 @@ pub fn cases() -> Vec<Case> {
     };
     vec![
         // With 64 channels on both sides, Hopper's kernels take all three products.
-        case([2, 64, 6, 11], [64, 64, 2, 1], Window::uneven([1, 1], [1, 0])),
+        case([2, 64, 10, 11], [64, 64, 2, 2], Window::uneven([1, 1], [1, 0])),
         // The image's gradient has two phases, of which each scatters its rows.
-        case([2, 8, 9, 9], [64, 8, 2, 2], Window::uneven([2, 1], [1, 0])),
+        case([2, 8, 19, 11], [64, 8, 2, 3], Window::uneven([2, 1], [1, 0])),
         // Each group has a bias of its own.
-        case([1, 128, 9, 9], [16, 64, 1, 2], Window::new(1, 0).groups(2)),
+        case([1, 128, 10, 13], [16, 64, 2, 3], Window::new(1, 0).groups(2)),
         // The channels are padded, and the weight's gradient is split along k.
         case([2, 3, 29, 31], [2, 3, 2, 2], Window::new(1, 1)),
         // All three products are plain matmuls.
