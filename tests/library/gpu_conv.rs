@@ -144,7 +144,7 @@ fn images_keep_their_layout_from_one_convolution_to_the_next() {
     on_the_gpu(|gpu| {
         let shape = [8, 64, 32, 32];
         let launches = dry_launches(gpu, || {
-            let conv = || Result::Ok(nn::Conv2d::new(64, 64, 3, gpu)?.padding(1));
+            let conv = || nn::Conv2d::new(64, 64, 3, gpu).map(|layer| layer.padding(1));
             let [first, second, third] = [conv()?, conv()?, conv()?];
             let norm = nn::BatchNorm::new(64, gpu)?;
             let x = Tensor::randn(&shape, gpu)?;

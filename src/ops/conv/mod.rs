@@ -2,7 +2,7 @@
 //!
 //! `op.rs` has the ops, which are made of the three products in this file. Those run outside the
 //! graph, on `cpu.rs` or `cuda.rs`. A simulated precision rounds the rows of the unfolded matrix,
-//! so it takes the matmuls of `unfolded.rs` instead.
+//! so it multiplies the matrices of `unfolded.rs` instead.
 //!
 //! | Product | Result | Shape |
 //! |---|---|---|

@@ -1,10 +1,8 @@
 //! A convolution as a linear layer whose X has a row for each window of the image. Each group has a
-//! matrix of its own in a stack.
+//! matrix of its own in a stack. Only a simulated precision needs these matrices.
 
-use super::{Geometry, plus_bias};
-use crate::ops::matmul::Gemm;
-use crate::tensor::map::ADD;
-use crate::{DType, Result, Tensor};
+use super::Geometry;
+use crate::{Result, Tensor};
 
 impl Geometry {
     /// The number of elements of one window, in one group.
@@ -37,36 +35,4 @@ impl Geometry {
     pub(super) fn out_from(&self, columns: &Tensor) -> Result<Tensor> {
         columns.reshaped(&[self.outputs, self.batch, self.out[0], self.out[1]])?.transpose(0, 1)
     }
-}
-
-pub(super) fn forward(
-    g: &Geometry,
-    x: &Tensor,
-    weight: &Tensor,
-    bias: Option<&Tensor>,
-    dtype: DType,
-) -> Result<Tensor> {
-    let sums = Gemm::new(&g.weight_matrix(weight)?, &g.image_matrix(x)?.t()?).run(dtype.wide())?;
-    plus_bias(&g.out_from(&sums)?, bias, dtype)
-}
-
-pub(super) fn dgrad(
-    g: &Geometry,
-    grad: &Tensor,
-    weight: &Tensor,
-    earlier: Option<&Tensor>,
-    dtype: DType,
-) -> Result<Tensor> {
-    let wide = dtype.wide();
-    let columns = Gemm::new(&g.weight_matrix(weight)?.t()?, &g.out_matrix(grad)?.t()?).run(wide)?;
-    match earlier {
-        Some(earlier) => ADD.to(dtype, [&g.fold(&columns, wide)?, earlier]),
-        None => g.fold(&columns, dtype),
-    }
-}
-
-pub(super) fn wgrad(g: &Geometry, grad: &Tensor, x: &Tensor, dtype: DType) -> Result<Tensor> {
-    Gemm::new(&g.out_matrix(grad)?.t()?, &g.image_matrix(x)?)
-        .run(dtype)?
-        .reshaped(&g.weight_shape())
 }
