@@ -1,5 +1,5 @@
 //! A convolution as a linear layer whose X has a row for each window of the image. Each group has a
-//! matrix of its own in a stack.
+//! matrix of its own in a stack. Only a simulated precision needs these matrices.
 
 use super::Geometry;
 use crate::{Result, Tensor};
