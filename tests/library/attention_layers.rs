@@ -118,7 +118,7 @@ fn cross_attention_to_its_own_input_is_self_attention() {
         let run = |pass: &dyn Fn() -> Result<Tensor>| -> Result<_> {
             seed(3);
             let y = pass()?;
-            Result::Ok([values(&y), gradient(&y, &layer.in_proj_weight.value())].concat())
+            Ok([values(&y), gradient(&y, &layer.in_proj_weight.value())].concat())
         };
         let own = run(&|| layer.forward_with(&x, &causal))?;
         assert_near(&run(&|| layer.attend(&x, &x, &x, &causal))?, &own);

@@ -85,10 +85,7 @@ fn recomputing_a_padded_batch_changes_no_bit() {
                 let loss =
                     || autocast(Precision::FP16, || model.loss_padded(&ids, &mask, &targets));
                 let (gradients, launches) = halfstep::record_launches(|| gradients(&*model, loss))?;
-                Result::Ok((
-                    gradients,
-                    launches.iter().any(|x| x.phase == halfstep::Phase::Recompute),
-                ))
+                Ok((gradients, launches.iter().any(|x| x.phase == halfstep::Phase::Recompute)))
             };
             let (plain, _) = run(Savings::NONE)?;
             assert_eq!(run(Savings::RECOMPUTE)?, (plain, true));
