@@ -99,9 +99,9 @@ fn frozen_weights_keep_their_bits_and_cost_no_moments_and_no_gradient_launch() {
             let loss = optimizer.autocast(|| model.forward(&x)?.sum(..))?;
             let launches = record_launches(|| optimizer.backward(&loss))?.1;
             optimizer.step()?;
-            let matmuls = launches
-                .iter()
-                .filter(|launch| (launch.name, launch.phase) == ("matmul", Phase::Backward));
+            let is_product = |name: &str| name == "matmul" || name.starts_with("conv");
+            let matmuls =
+                launches.iter().filter(|x| is_product(x.name) && x.phase == Phase::Backward);
             Ok::<_, halfstep::Error>((matmuls.count(), optimizer.state_bytes() / 8))
         };
         assert_eq!(step()?, (5, 4 + 9 + 4));
