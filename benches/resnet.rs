@@ -22,7 +22,7 @@ fn main() -> Result<()> {
     let mut numbers = std::env::args().filter_map(|word| word.parse().ok());
     let side = numbers.next().unwrap_or(224);
     numbers.next().map_or(Ok(()), halfstep::set_threads)?;
-    let model = resnet::ResNet::new(1000, Device::Cpu)?;
+    let model = resnet::resnet18(1000, Device::Cpu)?;
     let mut optimizer = Optimizer::new(model.parameters(), Sgd::new(0.01).momentum(0.9));
     let images = Tensor::randn(&[BATCH, 3, side, side], Device::Cpu)?;
     let labels = (Tensor::rand(&[BATCH], Device::Cpu)? * 999)?.to_dtype(DType::I64)?;

@@ -21,7 +21,7 @@ TWIN = Path(__file__).resolve().parent.parent / "tests/peers/twins/resnet.py"
 
 def main() -> None:
     side, layout = int(sys.argv[1]), getattr(torch, sys.argv[2])
-    model = runpy.run_path(str(TWIN))["ResNet"](1000).to(memory_format=layout)
+    model = runpy.run_path(str(TWIN))["resnet18"](1000).to(memory_format=layout)
     optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9, fused=True)
     images = torch.randn(BATCH, 3, side, side).to(memory_format=layout)
     labels = torch.randint(1000, (BATCH,))

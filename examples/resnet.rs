@@ -15,7 +15,7 @@ use halfstep::ops::cross_entropy;
 use halfstep::optim::{AdamW, Optimizer, Schedule};
 use halfstep::text::hub;
 use shared::digits;
-use shared::resnet::ResNet;
+use shared::resnet::resnet18;
 
 const STEPS: usize = 150;
 const SIDE: usize = 64;
@@ -29,7 +29,7 @@ fn main() -> common::Outcome {
     let (training, held_out) = Dataset::new([images, labels])?.shuffled(0).split(0.2)?;
 
     halfstep::seed(1);
-    let model = ResNet::new(10, device)?;
+    let model = resnet18(10, device)?;
     let folder = hub::fetch("timm/resnet18.a1_in1k", |_| ())?;
     StateDict::open(folder.join("model.safetensors"))?.skip("fc").load(&model)?;
     let mut optimizer = Optimizer::new(model.parameters(), AdamW::new(1e-3))

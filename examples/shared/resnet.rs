@@ -42,41 +42,19 @@ impl Layer for Block {
     }
 }
 
-pub struct ResNet {
-    conv1: Conv2d,
-    bn1: BatchNorm,
-    layer1: Sequential,
-    layer2: Sequential,
-    layer3: Sequential,
-    layer4: Sequential,
-    fc: Linear,
-}
-halfstep::impl_module!(ResNet { conv1, bn1, layer1, layer2, layer3, layer4, fc });
-
-impl ResNet {
-    pub fn new(classes: usize, device: Device) -> Result<Self> {
-        let stage = |inputs, outputs, stride| -> Result<Sequential> {
-            let first = Sequential::new().then(Block::new(inputs, outputs, stride, device)?);
-            Ok(first.then(Block::new(outputs, outputs, 1, device)?))
-        };
-        Ok(Self {
-            conv1: conv(3, 64, 7, device)?.stride(2),
-            bn1: BatchNorm::new(64, device)?,
-            layer1: stage(64, 64, 1)?,
-            layer2: stage(64, 128, 2)?,
-            layer3: stage(128, 256, 2)?,
-            layer4: stage(256, 512, 2)?,
-            fc: Linear::new(512, classes, device)?,
-        })
-    }
-}
-
-impl Layer for ResNet {
-    fn forward(&self, images: &Tensor) -> Result<Tensor> {
-        let x = self.bn1.forward(&self.conv1.forward(images)?)?.relu()?;
-        let x = x.max_pool2d([3, 3], Window::new(2, 1))?;
-        let x = self.layer2.forward(&self.layer1.forward(&x)?)?;
-        let x = self.layer4.forward(&self.layer3.forward(&x)?)?;
-        self.fc.forward(&x.mean([2, 3])?)
-    }
+pub fn resnet18(classes: usize, device: Device) -> Result<Sequential> {
+    let stage = |inputs, outputs, stride| -> Result<Sequential> {
+        let first = Sequential::new().then(Block::new(inputs, outputs, stride, device)?);
+        Ok(first.then(Block::new(outputs, outputs, 1, device)?))
+    };
+    Ok(Sequential::new()
+        .named("conv1", conv(3, 64, 7, device)?.stride(2))
+        .named("bn1", BatchNorm::new(64, device)?)
+        .map(|x| x.relu()?.max_pool2d([3, 3], Window::new(2, 1)))
+        .named("layer1", stage(64, 64, 1)?)
+        .named("layer2", stage(64, 128, 2)?)
+        .named("layer3", stage(128, 256, 2)?)
+        .named("layer4", stage(256, 512, 2)?)
+        .map(|x| x.mean([2, 3]))
+        .named("fc", Linear::new(512, classes, device)?))
 }

@@ -8,7 +8,8 @@ use crate::autograd::redirect::{self, Targets, redirected};
 use crate::tensor::Context;
 use crate::{Result, Tensor};
 
-/// Layers and functions that run one after another. The path of each is its index, from 0.
+/// Layers and functions that run one after another. The path of each is its index, from 0,
+/// unless it is [named](Sequential::named).
 /// Clones share the layers' weights, and a [deep copy](Module::deep_copy) has its own.
 ///
 /// ```
@@ -29,6 +30,7 @@ pub struct Sequential(Vec<Entry>);
 
 /// A layer need not be `Clone`. So a deep copy shares it, and redirects its parameters to copies.
 struct Entry {
+    name: String,
     layer: Arc<dyn Layer + Send + Sync>,
     copies: Option<Targets>,
 }
@@ -40,8 +42,22 @@ impl Sequential {
     }
 
     /// Appends a layer.
-    pub fn then(mut self, layer: impl Layer + Send + Sync + 'static) -> Self {
-        self.0.push(Entry { layer: Arc::new(layer), copies: None });
+    pub fn then(self, layer: impl Layer + Send + Sync + 'static) -> Self {
+        let index = self.0.len().to_string();
+        self.named(&index, layer)
+    }
+
+    /// Appends a layer whose path is `name`, as PyTorch's `add_module` does.
+    ///
+    /// ```
+    /// use halfstep::nn::{Linear, Module, Sequential};
+    ///
+    /// let model = Sequential::new().named("head", Linear::new(4, 2, halfstep::Device::Cpu)?);
+    /// assert_eq!(model.named_parameters()[0].0, "head.weight");
+    /// # Ok::<(), halfstep::Error>(())
+    /// ```
+    pub fn named(mut self, name: &str, layer: impl Layer + Send + Sync + 'static) -> Self {
+        self.0.push(Entry { name: name.to_owned(), layer: Arc::new(layer), copies: None });
         name_parameters(&self);
         self
     }
@@ -70,7 +86,7 @@ impl std::fmt::Debug for Sequential {
 
 impl Module for Sequential {
     fn visit(&self, visitor: &mut Visitor) {
-        self.0.visit(visitor);
+        self.0.iter().for_each(|entry| visitor.field(&entry.name, entry));
     }
 }
 
@@ -92,7 +108,8 @@ impl Entry {
 /// A clone keeps the parameters that the layer has at that moment, which in a deep copy are new ones.
 impl Clone for Entry {
     fn clone(&self) -> Self {
-        Self { layer: self.layer.clone(), copies: self.with_own_parameters(redirect::current) }
+        let copies = self.with_own_parameters(redirect::current);
+        Self { name: self.name.clone(), layer: self.layer.clone(), copies }
     }
 }
 

@@ -29,7 +29,7 @@ fn the_example_resnet_gives_pytorchs_logits() -> Result<()> {
     );
     let theirs = StateDict::open(results)?;
 
-    let model = model::ResNet::new(1000, Device::Cpu)?;
+    let model = model::resnet18(1000, Device::Cpu)?;
     model.load_weights(&weights)?;
     let images = theirs.get("images")?;
     let evaluated = no_grad(|| eval_mode(|| model.forward(&images)))?;

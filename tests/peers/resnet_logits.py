@@ -7,11 +7,11 @@ import sys
 
 import torch
 from safetensors.torch import load_file, save_file
-from twins.resnet import ResNet
+from twins.resnet import resnet18
 
 weights, results = sys.argv[1:]
 torch.manual_seed(1)
-model = ResNet(1000)
+model = resnet18(1000)
 model.load_state_dict(load_file(weights))
 images = torch.randn(3, 3, 224, 200)
 with torch.no_grad():

@@ -1,5 +1,6 @@
 """examples/resnet.rs in PyTorch. A peer test and a benchmark import its model."""
 
+from collections import OrderedDict
 from itertools import chain, islice, repeat
 
 import torch
@@ -33,26 +34,24 @@ class Block(nn.Module):
         return self.bn2(self.conv2(hidden)).add_(self.downsample(x)).relu_()
 
 
-class ResNet(nn.Module):
-    def __init__(self, classes):
-        super().__init__()
+def resnet18(classes):
+    def stage(inputs, outputs, stride):
+        return nn.Sequential(Block(inputs, outputs, stride), Block(outputs, outputs, 1))
 
-        def stage(inputs, outputs, stride):
-            return nn.Sequential(Block(inputs, outputs, stride), Block(outputs, outputs, 1))
-
-        self.conv1 = conv(3, 64, 7, 2)
-        self.bn1 = nn.BatchNorm2d(64)
-        self.layer1 = stage(64, 64, 1)
-        self.layer2 = stage(64, 128, 2)
-        self.layer3 = stage(128, 256, 2)
-        self.layer4 = stage(256, 512, 2)
-        self.fc = nn.Linear(512, classes)
-
-    def forward(self, images):
-        x = self.bn1(self.conv1(images)).relu_()
-        x = F.max_pool2d(x, 3, 2, 1)
-        x = self.layer4(self.layer3(self.layer2(self.layer1(x))))
-        return self.fc(x.mean([2, 3]))
+    layers = OrderedDict(
+        conv1=conv(3, 64, 7, 2),
+        bn1=nn.BatchNorm2d(64),
+        relu=nn.ReLU(inplace=True),
+        maxpool=nn.MaxPool2d(3, 2, 1),
+        layer1=stage(64, 64, 1),
+        layer2=stage(64, 128, 2),
+        layer3=stage(128, 256, 2),
+        layer4=stage(256, 512, 2),
+        avgpool=nn.AdaptiveAvgPool2d(1),
+        flatten=nn.Flatten(),
+        fc=nn.Linear(512, classes),
+    )
+    return nn.Sequential(layers)
 
 
 def main():
@@ -68,7 +67,7 @@ def main():
         TensorDataset(images.expand(-1, 3, -1, -1), labels), [0.8, 0.2]
     )
 
-    model = ResNet(10).to(device)
+    model = resnet18(10).to(device)
     weights = load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
     model.load_state_dict({k: v for k, v in weights.items() if not k.startswith("fc.")}, False)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
