@@ -43,7 +43,13 @@ impl Parameter {
         let leaf = Node::leaf();
         let role = if is_narrowed { Role::Narrowed } else { Role::Weight };
         let tensor = value.with_role(role(leaf.id));
-        let weight = Weight { tensor, version: 0, frozen: false, has_optimizer: false };
+        let weight = Weight {
+            tensor,
+            version: 0,
+            frozen: false,
+            optimizers: Vec::new(),
+            is_unlisted: false,
+        };
         Self { leaf, current: Arc::new(weight.into()) }
     }
 
@@ -51,8 +57,13 @@ impl Parameter {
     /// forward pass: an optimizer refuses a loss that was computed from an older value.
     pub fn value(&self) -> Tensor {
         if let Some(target) = self.target() {
-            return target.value();
+            return target.own_value();
         }
+        self.note_undirected_read();
+        self.own_value()
+    }
+
+    fn own_value(&self) -> Tensor {
         let current = self.current.lock();
         recompute::must_repeat(current.version);
         let mut value = self.read(&current);
@@ -73,9 +84,16 @@ impl Parameter {
         })
     }
 
-    /// Notes that an optimizer has this parameter.
-    pub(crate) fn join_optimizer(&self) {
-        self.current.lock().has_optimizer = true;
+    /// Notes that this parameter is in the optimizer that owns `token`.
+    pub(crate) fn join_optimizer(&self, token: &Arc<()>) {
+        let optimizers = &mut self.current.lock().optimizers;
+        optimizers.retain(|optimizer| optimizer.strong_count() > 0);
+        optimizers.push(Arc::downgrade(token));
+    }
+
+    /// Notes that a module holds this parameter without listing it.
+    pub(crate) fn mark_unlisted(&self) {
+        self.current.lock().is_unlisted = true;
     }
 
     fn read(&self, current: &Weight) -> Tensor {

@@ -19,13 +19,14 @@ pub(super) struct Reading {
 }
 
 /// Fails if `loss` depends on an old value of a parameter that is being trained, or on a parameter that
-/// a closure hides from every optimizer. `is_trained` tells the former by their ids.
+/// a module hides from every optimizer. `is_trained` tells the former by their ids.
 pub(crate) fn require_trainable(loss: &Tensor, is_trained: impl Fn(u64) -> bool) -> Result<()> {
     let nodes = ancestry(loss, 0);
     for leaf in nodes.values().flat_map(|node| sources(node)).chain(&loss.node) {
         let Some(reading) = &leaf.reading else { continue };
         let Some(weight) = reading.weight.upgrade() else { continue };
-        let Weight { tensor, version, frozen, has_optimizer } = &*weight.lock();
+        let Weight { tensor, version, frozen, optimizers, is_unlisted } = &*weight.lock();
+        let is_settled = *frozen || optimizers.iter().any(|optimizer| optimizer.strong_count() > 0);
         require!(
             *version == reading.version || !is_trained(leaf.id),
             "backward",
@@ -33,10 +34,16 @@ pub(crate) fn require_trainable(loss: &Tensor, is_trained: impl Fn(u64) -> bool)
              value() in each forward pass, or detach a value that is meant to stay fixed"
         );
         require!(
-            !reading.is_in_closure || *has_optimizer || *frozen,
+            !reading.is_in_closure || is_settled,
             "backward",
             "a closure of Sequential::map uses the parameter {tensor:?}, which no optimizer \
              trains; add its layer with Sequential::then, or freeze it if it is meant to stay fixed"
+        );
+        require!(
+            !*is_unlisted || is_settled,
+            "backward",
+            "no optimizer trains the parameter {tensor:?}, since impl_module! has its field after the \
+             semicolon; move the field before it, or freeze it if it is meant to stay fixed"
         );
     }
     Ok(())

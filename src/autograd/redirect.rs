@@ -5,11 +5,11 @@
 //! as in a `Sequential`, is shared instead, and always runs in such a scope.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use super::{Node, Parameter};
-use crate::tensor::{Context, Role};
-use crate::{Result, Tensor};
+use crate::tensor::{Context, Role, kept};
+use crate::{Error, Result, Tensor};
 
 /// The redirect of each redirected parameter, by that parameter's id.
 pub(crate) type Targets = Arc<HashMap<u64, Redirect>>;
@@ -25,13 +25,16 @@ struct Scope {
     targets: Targets,
     /// The scope around this one, which may redirect the targets in turn.
     outer: Option<Arc<Scope>>,
+    /// A trainable parameter that a closure has read in this scope, though it has no copy.
+    shared: OnceLock<Parameter>,
 }
 
 /// Runs `body` with these parameters redirected.
 pub(crate) fn redirected<R>(targets: &Targets, body: impl FnOnce() -> R) -> R {
     let mut context = Context::current();
     let outer = context.redirects.take().and_then(|scope| scope.downcast().ok());
-    context.redirects = Some(Arc::new(Scope { targets: targets.clone(), outer }));
+    context.redirects =
+        Some(Arc::new(Scope { targets: targets.clone(), outer, shared: OnceLock::new() }));
     context.enter(body)
 }
 
@@ -50,6 +53,19 @@ pub(crate) fn current() -> Option<Targets> {
     Some(Arc::new(joined.collect()))
 }
 
+/// Fails if a closure of a copied `Sequential` has just read a parameter that the copy shares with its
+/// original, and so would follow.
+pub(crate) fn require_unshared() -> Result<()> {
+    let scope = Context::read(|context| context.redirects.clone());
+    let scope = scope.as_ref().and_then(|scope| scope.downcast_ref::<Scope>());
+    let Some(shared) = scope.and_then(|scope| scope.shared.get()) else { return Ok(()) };
+    let reason = format!(
+        "a closure of Sequential::map uses {shared:?}, which this copy shares with its original; add \
+         its layer with Sequential::then, or freeze it if it is meant to be shared"
+    );
+    Err(Error::op("deep_copy", reason))
+}
+
 /// Makes an independent copy of each of `originals`, and returns the redirects to those copies.
 pub(crate) fn to_copies(mut originals: Vec<Parameter>) -> Result<Targets> {
     // The copies get their ids in the originals' order, which reports and gradient buckets follow.
@@ -64,6 +80,12 @@ pub(crate) fn to_copies(mut originals: Vec<Parameter>) -> Result<Targets> {
 impl Scope {
     fn and_outer(&self) -> impl Iterator<Item = &Self> {
         std::iter::successors(Some(self), |scope| scope.outer.as_deref())
+    }
+
+    /// Whether `parameter` is one of the copies, as the clone of a redirected one is.
+    fn leads_to(&self, parameter: &Parameter) -> bool {
+        let mut redirects = self.and_outer().flat_map(|scope| scope.targets.values());
+        redirects.any(|redirect| redirect.to.leaf.id == parameter.leaf.id)
     }
 
     /// Follows the parameter with this id through this scope and those around it.
@@ -90,12 +112,26 @@ impl Parameter {
         })
     }
 
+    /// Notes that this parameter was read as itself, for [`require_unshared`].
+    pub(super) fn note_undirected_read(&self) {
+        Context::read(|context| {
+            let scope = context.redirects.as_ref().filter(|_| context.in_closure);
+            if let Some(scope) = scope.and_then(|scope| scope.downcast_ref::<Scope>())
+                && !self.is_frozen()
+                && !scope.leads_to(self)
+            {
+                _ = scope.shared.set(self.handle());
+            }
+        });
+    }
+
     /// Makes an independent parameter with this one's value, storage format and freezing.
     fn duplicate(&self) -> Result<Self> {
         let stored = self.stored();
         let is_narrowed = matches!(stored.role(), Some(Role::Narrowed(_)));
         let copy = Self::owning(stored.copied(stored.dtype())?, is_narrowed);
         copy.set_frozen(self.is_frozen());
+        kept::inherit(self.id(), copy.id());
         Ok(copy)
     }
 

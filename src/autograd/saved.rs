@@ -143,7 +143,7 @@ impl Saved {
                 op,
                 "an earlier backward pass freed what this op saved; detach what is carried from \
                  step to step, run the forward pass again, or run backward once: add the losses, \
-                 and give one optimizer several groups",
+                 and give one optimizer several groups; gradients_with_graph frees nothing",
             )),
         }
     }

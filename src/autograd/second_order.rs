@@ -11,9 +11,9 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use super::backward::{between, input_ids, nodes_of, root_of};
+use super::backward::{ancestry, between, input_ids, nodes_of, root_of};
 use super::saved::{Origin, SAVING};
-use super::{Backward, Cast, Forward, Gradients, Input, Node, Op};
+use super::{Backward, Cast, Forward, Gradients, Input, Node, Op, apply};
 use crate::base::error::require;
 use crate::tensor::Context;
 use crate::{DType, Error, Precision, Result, Tensor};
@@ -21,6 +21,9 @@ use crate::{DType, Error, Precision, Result, Tensor};
 impl Tensor {
     /// Does what [`Tensor::gradients`] does, and makes the gradients part of the graph, so that a loss
     /// can depend on them. PyTorch calls this `create_graph=True`. The graph is not freed.
+    ///
+    /// The gradients are FP32 or wider. It is an error if this tensor was not computed from an input,
+    /// unless it holds derivatives already: one that does not vary with an input has zeros for it.
     ///
     /// ```
     /// use halfstep::{Device, Tensor};
@@ -40,11 +43,10 @@ impl Tensor {
         let seed = Tensor::ones(self.shape(), self.dtype().wide(), self.device())?;
         let gradients = run(self, seed, &nodes_of(inputs)?)?;
         let finish = |(gradient, x): (Option<Tensor>, &&Tensor)| {
-            let zeros = || Tensor::zeros(x.shape(), x.dtype(), x.device());
-            let gradient =
-                gradient.map_or_else(zeros, |x_grad| x_grad.to_dtype(x.nominal_dtype()))?;
+            let gradient = gradient.map_or_else(|| unreached(self, x), Ok)?;
             // A gradient that is constant has derivatives too, which are zero.
-            if gradient.node.is_some() { Ok(gradient) } else { gradient.tracked() }
+            let gradient = if gradient.node.is_some() { gradient } else { gradient.tracked()? };
+            apply(Tie::Derivative, &[&gradient])
         };
         let context = Context { no_grad: false, ..Context::current() };
         context.enter(|| gradients.into_iter().zip(inputs).map(finish).collect())
@@ -66,6 +68,19 @@ impl Tensor {
         let context = Context { no_grad: false, ..Context::current() };
         Ok(context.enter(|| self.sum(..))?.gradients_with_graph(&[x])?.remove(0))
     }
+}
+
+/// Returns the gradient of `root` with respect to a tensor `x` that the backward pass did not reach.
+fn unreached(root: &Tensor, x: &Tensor) -> Result<Tensor> {
+    let is_derivative =
+        |node: &&Arc<Node>| node.op.as_ref().is_some_and(|op| op.name() == Tie::Derivative.name());
+    require!(
+        ancestry(root, 0).values().any(is_derivative),
+        "derivative",
+        "the result was not computed from {x:?}; track or slice that tensor before the forward pass, \
+         and give that very tensor to the model"
+    );
+    Tensor::zeros(x.shape(), x.dtype().wide(), x.device())
 }
 
 /// Passes `seed`, the gradient of `root`, back to `targets`, in the order of a plain backward pass.
@@ -173,17 +188,19 @@ fn tied(tie: Tie, inputs: &[Input], values: &Tensor) -> Result<Tensor> {
     Ok(result)
 }
 
-/// The op of a node that links a saved tensor to the graph.
+/// The op of a node that links a tensor to the graph, and computes nothing.
 enum Tie {
     /// The tensor has the values of the node's one input.
     Input,
     /// The op with this name computed the tensor from the node's inputs, in a way that is not known.
     Unknown(&'static str),
+    /// The tensor is the node's one input, marked as a result of [`Tensor::gradients_with_graph`].
+    Derivative,
 }
 
 impl Op for Tie {
     fn name(&self) -> &'static str {
-        "saved"
+        if let Self::Derivative = self { "derivative" } else { "saved" }
     }
 
     fn forward(&self, inputs: &[Tensor], _: &mut Forward) -> Result<Tensor> {

@@ -16,6 +16,8 @@ pub use ema::Ema;
 pub use init::Init;
 pub use layers::{Dropout, Embedding, Linear};
 pub use module::{Layer, Module, StateDict, Unmatched, Visitor, module_scope};
+#[doc(hidden)]
+pub use module::{NoModule, Unlisted};
 pub(crate) use module::{TryClone, all_of, all_paths};
 pub use norms::{BatchNorm, GroupNorm, LayerNorm, RmsNorm};
 pub use sequential::Sequential;

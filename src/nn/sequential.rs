@@ -63,7 +63,7 @@ impl Sequential {
     }
 
     /// Appends a function. Parameters that it captures are not part of this module, so they are
-    /// not saved with it. A backward pass fails unless they are frozen or in an optimizer.
+    /// not saved or copied with it. A backward pass fails unless they are frozen or in an optimizer.
     pub fn map(self, function: impl Fn(&Tensor) -> Result<Tensor> + Send + Sync + 'static) -> Self {
         struct Function<F>(F);
         impl<F> Module for Function<F> {
@@ -71,7 +71,8 @@ impl Sequential {
         }
         impl<F: Fn(&Tensor) -> Result<Tensor>> Layer for Function<F> {
             fn forward(&self, x: &Tensor) -> Result<Tensor> {
-                Context { in_closure: true, ..Context::current() }.enter(|| self.0(x))
+                let y = Context { in_closure: true, ..Context::current() }.enter(|| self.0(x))?;
+                crate::autograd::redirect::require_unshared().map(|()| y)
             }
         }
         self.then(Function(function))

@@ -3,8 +3,9 @@
 use std::borrow::Cow;
 use std::cell::OnceCell;
 use std::collections::BTreeMap;
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+use std::{fs, io};
 
 use half::f16;
 use memmap2::Mmap;
@@ -34,6 +35,14 @@ struct Shard {
     bytes: Bytes,
     /// The offset at which the tensors' data starts, after the header.
     start: usize,
+    /// The file that `bytes` maps, with its length and its time of change when it was opened.
+    mapped: Option<(fs::File, Stamp)>,
+}
+
+type Stamp = (u64, Option<SystemTime>);
+
+fn stamp(file: &fs::File) -> io::Result<Stamp> {
+    file.metadata().map(|metadata| (metadata.len(), metadata.modified().ok()))
 }
 
 /// The tensors of one file or several. The files are mapped, and each tensor is read when it is taken.
@@ -87,7 +96,9 @@ impl Weights {
         let mut weights = Self::new(source, prefix);
         for path in files {
             let bytes = map_file(&path)?;
-            weights.add(path, Box::new(bytes))?;
+            let mapped = fs::File::open(&path).and_then(|file| stamp(&file).map(|x| (file, x)));
+            let mapped = mapped.map_err(|error| Error::file(&path, error))?;
+            weights.add(path, Box::new(bytes), Some(mapped))?;
         }
         Ok(weights)
     }
@@ -100,7 +111,7 @@ impl Weights {
             tensors.into_iter().map(|x| (x.name.clone(), Writer { tensor: x, failure: &failure }));
         let bytes = safetensors::serialize(views, None).map_err(|x| Error::file(source, x))?;
         failure.into_inner().map_or(Ok(()), Err)?;
-        weights.add(source.into(), Box::new(bytes)).map(|()| weights)
+        weights.add(source.into(), Box::new(bytes), None).map(|()| weights)
     }
 
     /// Returns the key in `left` of the tensor at `path`.
@@ -108,7 +119,12 @@ impl Weights {
         path.strip_prefix(&self.prefix).unwrap_or(path)
     }
 
-    fn add(&mut self, path: PathBuf, bytes: Bytes) -> Result<()> {
+    fn add(
+        &mut self,
+        path: PathBuf,
+        bytes: Bytes,
+        mapped: Option<(fs::File, Stamp)>,
+    ) -> Result<()> {
         let (header, metadata) = read_header(&path, (*bytes).as_ref())?;
         for (name, info) in metadata.tensors() {
             let name = self.key(&name);
@@ -119,7 +135,7 @@ impl Weights {
                 ));
             }
         }
-        self.shards.push(Shard { path, bytes, start: size_of::<u64>() + header });
+        self.shards.push(Shard { path, bytes, start: size_of::<u64>() + header, mapped });
         Ok(())
     }
 
@@ -170,7 +186,11 @@ impl Weights {
             let reason = format!("the tensor {name} is missing; the others are {others}");
             return Err(Error::file(&self.source, reason));
         };
-        let Shard { path, bytes, start } = &self.shards[*shard];
+        let Shard { path, bytes, start, mapped } = &self.shards[*shard];
+        // Reading the map of a file that has become shorter would kill the process.
+        if mapped.as_ref().is_some_and(|(file, opened)| stamp(file).ok() != Some(*opened)) {
+            return Err(Error::file(path, "it was overwritten after it was opened"));
+        }
         Ok((
             path,
             info,
@@ -240,7 +260,12 @@ impl Weights {
         let info =
             TensorInfo { dtype, shape: tensor.shape().into(), data_offsets: (0, bytes.len()) };
         self.left.insert(name.into(), (self.shards.len(), info));
-        self.shards.push(Shard { path: self.source.clone(), bytes: Box::new(bytes), start: 0 });
+        self.shards.push(Shard {
+            path: self.source.clone(),
+            bytes: Box::new(bytes),
+            start: 0,
+            mapped: None,
+        });
         Ok(())
     }
 

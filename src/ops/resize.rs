@@ -31,9 +31,8 @@ impl Tensor {
                 pixels(x, (0..new).map(|i| (position(i) as usize + offset).min(old - 1)), &[new])
             };
             let shares = Vec::from_iter((0..new).map(|i| position(i).fract()));
-            let left = pick(0)?;
-            let step = (pick(1)? - &left)?;
-            left + step * constants(&shares, x)?
+            let shares = constants(&shares, x)?;
+            pick(0)? * (1 - &shares) + (pick(1)? * shares)?
         })
     }
 

@@ -26,13 +26,15 @@ pub struct ParamGroups {
     kept_in_fp32: Option<Arc<HashSet<u64>>>,
     /// Whether state stays in pinned host memory between updates.
     offloads: bool,
+    /// By this token the parameters know whether their optimizer still exists.
+    token: Arc<()>,
 }
 
 debug_with!([] ParamGroups, rules);
 
 impl ParamGroups {
     pub fn add(&mut self, parameters: Vec<Parameter>, rule: Rule) {
-        parameters.iter().for_each(Parameter::join_optimizer);
+        parameters.iter().for_each(|parameter| parameter.join_optimizer(&self.token));
         self.params.extend(parameters.into_iter().map(|x| ParamState::new(x, self.rules.len())));
         self.rules.push(rule);
     }
@@ -44,6 +46,7 @@ impl ParamGroups {
             rules: self.rules.iter().map(|rule| Sgd::new(rule.lr).into()).collect(),
             kept_in_fp32: self.kept_in_fp32.clone(),
             offloads: false,
+            token: self.token.clone(),
         }
     }
 

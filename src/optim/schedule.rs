@@ -35,13 +35,19 @@ impl Schedule {
     /// Follows a cosine from the base rate down to a tenth of it at update `updates`, and stays
     /// there.
     pub fn cosine(updates: u64) -> Self {
-        Self::cosine_to(updates, 0.1)
+        Self::falling(updates, 0.1, 0)
     }
 
-    /// Follows a cosine down to `floor` times the base rate. PyTorch's schedules end at 0.
+    /// Follows a cosine down to `floor` times the base rate, as PyTorch's `CosineAnnealingLR` does: the
+    /// first update after any warm-up has the base rate, and the floor comes just after update `updates`.
     pub fn cosine_to(updates: u64, floor: f64) -> Self {
+        Self::falling(updates, floor, 1)
+    }
+
+    /// Makes a cosine that reaches `floor` at update `updates + lag`.
+    fn falling(updates: u64, floor: f64, lag: u64) -> Self {
         let curve = move |update: u64, warmup: u64| {
-            let progress = (update - warmup) as f64 / updates.saturating_sub(warmup) as f64;
+            let progress = (update - warmup - lag) as f64 / updates.saturating_sub(warmup) as f64;
             floor + (1.0 - floor) / 2.0 * (1.0 + (std::f64::consts::PI * progress.min(1.0)).cos())
         };
         Self { warmup: 0, curve: Arc::new(curve) }
@@ -80,6 +86,6 @@ mod tests {
         }
         assert_eq!([1, 2, 9].map(|u| Schedule::constant().warmup(2).factor(u)), [0.5, 1.0, 1.0]);
         assert_eq!(Schedule::cosine(2).warmup(2).factor(3), 0.1);
-        assert_eq!([5, 10].map(|u| Schedule::cosine_to(10, 0.0).factor(u)), [0.5, 0.0]);
+        assert_eq!([1, 6, 11].map(|u| Schedule::cosine_to(10, 0.0).factor(u)), [1.0, 0.5, 0.0]);
     }
 }

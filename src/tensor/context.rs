@@ -253,7 +253,10 @@ impl Part {
 /// # Ok::<(), halfstep::Error>(())
 /// ```
 pub fn no_grad<R>(body: impl FnOnce() -> R) -> R {
-    Context { no_grad: true, ..Context::current() }.enter(body)
+    let context = Context::current();
+    // An op may wrap its backward pass in this, which must not hide that pass from a second derivative.
+    let is_recorded = context.differentiating.is_some() && !context.inside_op;
+    Context { no_grad: !is_recorded, ..context }.enter(body)
 }
 
 /// Runs `body` as a trained model runs: dropout does nothing, and batch norm uses its running

@@ -26,3 +26,10 @@ pub(crate) fn announce(parameters: impl Iterator<Item = u64>, kept: Option<&Hash
 pub(crate) fn status(parameter: u64) -> Option<bool> {
     KEPT.read().get(&parameter).copied()
 }
+
+/// Gives the copy of a parameter the status of its original.
+pub(crate) fn inherit(original: u64, copy: u64) {
+    if let Some(is_kept) = status(original) {
+        KEPT.write().insert(copy, is_kept);
+    }
+}

@@ -1,6 +1,7 @@
 //! Habits from PyTorch that would make a script silently train something else.
 
-use halfstep::nn::{GroupNorm, Layer, LayerNorm, Linear, Module, Sequential};
+use halfstep::nn::{GroupNorm, Layer, LayerNorm, Linear, Module, Sequential, StateDict};
+use halfstep::ops::Attention;
 use halfstep::optim::{Optimizer, Sgd};
 use halfstep::{Precision, autocast};
 
@@ -60,6 +61,67 @@ fn a_layer_in_a_closure_must_be_frozen_or_in_an_optimizer() -> Result<()> {
     optimizer.backward(&loss()?)?;
     optimizer.step()?;
     assert_ne!(values(&hidden.weight.value()), before);
+
+    // A copy would follow that layer, and an optimizer that is gone trains nothing.
+    let x = tensor(&[1.0, 2.0], &[1, 2], CPU);
+    assert_refused(model.deep_copy()?.forward(&x), &["shares with its original"]);
+    drop(optimizer);
+    let mut optimizer = Optimizer::new(model.parameters(), Sgd::new(0.1));
+    assert_refused(optimizer.backward(&loss()?), &["Sequential::map"]);
+    hidden.freeze("")?;
+    assert_eq!(values(&model.deep_copy()?.forward(&x)?), values(&model.forward(&x)?));
+    Ok(())
+}
+
+#[test]
+fn a_layer_after_the_semicolon_must_be_frozen_or_in_an_optimizer() -> Result<()> {
+    struct Pair {
+        first: Linear,
+        second: Vec<Linear>,
+        scale: f64,
+    }
+    halfstep::impl_module!(Pair { first; second, scale });
+    let pair =
+        Pair { first: Linear::new(2, 2, CPU)?, second: vec![Linear::new(2, 1, CPU)?], scale: 2.0 };
+    let x = tensor(&[1.0, 2.0], &[1, 2], CPU);
+    let loss = || pair.second.forward(&pair.first.forward(&x)?)? * pair.scale;
+    let mut optimizer = Optimizer::new(pair.parameters(), Sgd::new(0.1));
+    assert_refused(optimizer.backward(&loss()?), &["after the semicolon"]);
+    pair.second.freeze("")?;
+    optimizer.backward(&loss()?)
+}
+
+#[test]
+fn masks_and_biases_that_are_given_twice_both_count() -> Result<()> {
+    let zeros = Tensor::zeros(&[1, 1, 4, 1], DType::F32, CPU)?;
+    let v = tensor(&[1.0, 2.0, 4.0, 8.0], &[1, 1, 4, 1], CPU);
+    let mean =
+        |attention: Attention| Result::<_>::Ok(values(&attention.apply(&zeros, &zeros, &v)?)[0]);
+    let [a, b] = [[0, 1, 1, 1], [1, 1, 1, 0]].map(|x| ids(&x, &[1, 4], CPU));
+    assert_near(&[mean(Attention::new().key_padding(&a).key_padding(&b))?], &[3.0]);
+    assert_near(&[mean(Attention::new().mask(&a.ne(0)?).mask(&b.ne(0)?))?], &[3.0]);
+    let bias = |x: &Tensor| x.ne(0)?.if_else(0.0, f64::NEG_INFINITY);
+    assert_near(&[mean(Attention::new().bias(&bias(&a)?).bias(&bias(&b)?))?], &[3.0]);
+    let tokens = ids(&[1, 5, 2, 0], &[1, 4], CPU);
+    assert_refused(mean(Attention::new().key_padding(&tokens)), &["0 and 1", "5 at place 1"]);
+    Ok(())
+}
+
+#[test]
+fn soft_targets_of_three_axes_need_their_class_axis() -> Result<()> {
+    let logits = Tensor::randn(&[2, 3, 5], CPU)?;
+    assert_refused(halfstep::ops::cross_entropy(&logits, &logits.softmax(1)?), &["class_axis(1)"]);
+    Ok(())
+}
+
+#[test]
+fn a_file_that_is_overwritten_while_it_is_open_is_an_error() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let file = folder.path().join("weights.safetensors");
+    Linear::new(64, 64, CPU)?.save_weights(&file)?;
+    let weights = StateDict::open(&file)?;
+    std::fs::write(&file, "")?;
+    assert_refused(weights.get("weight"), &["overwritten"]);
     Ok(())
 }
 
@@ -77,6 +139,8 @@ fn a_module_that_is_kept_in_fp32_stays_so_under_every_autocast() -> Result<()> {
     let keeping = keeping.keep_fp32(head.parameters());
     let kept = ([DType::BF16, DType::F32, DType::BF16], [DType::F32, DType::BF16]);
     assert_eq!(autocast(Precision::BF16, dtypes), kept);
+    let copy = head.deep_copy()?;
+    assert_eq!(autocast(Precision::BF16, || copy.forward(&x))?.dtype(), DType::F32);
     let rival = Optimizer::new(other.parameters(), Sgd::new(0.1)).precision(Precision::BF16);
     assert_eq!(rival.autocast(dtypes), kept);
 

@@ -41,6 +41,26 @@ fn derivatives_of_any_order_end_in_zeros() {
 }
 
 #[test]
+fn a_derivative_by_a_tensor_that_the_pass_never_saw_is_refused() -> Result<()> {
+    let x = tensor(&[1.0, 2.0], &[2], Device::Cpu).tracked()?;
+    let y = x.exp()?;
+    for stranger in [x.narrow(0, 0, 1)?, x.tracked()?] {
+        assert_refused(y.derivative(&stranger), &["not computed from", "before the forward pass"]);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_derivative_by_an_fp16_activation_is_fp32() -> Result<()> {
+    let hidden = half(&[1.0], &[1], Device::Cpu).tracked()?;
+    for factor in [1e-9, 1e6] {
+        let y = (hidden.to_dtype(DType::F32)? * factor)?;
+        assert_eq!(values(&y.derivative(&hidden)?), [factor as f32]);
+    }
+    Ok(())
+}
+
+#[test]
 fn third_derivatives_match_finite_differences() -> Result<()> {
     let x = Tensor::randn(&[2, 4], Device::Cpu)?;
     let model = critic(Device::Cpu)?;
@@ -210,7 +230,7 @@ impl Op for Scaled {
     fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
         let [_, b, result, power] = context.saved_all()?;
         let power = match self {
-            Self::FromSaved => b.exp()?,
+            Self::FromSaved => halfstep::no_grad(|| b.exp())?,
             Self::FromIntermediate => power.clone(),
             _ => Tensor::from_ndarray(&b.to_ndarray::<f64>()?.exp(), b.device())?,
         };

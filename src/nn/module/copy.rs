@@ -1,6 +1,6 @@
 //! Copying a module, and moving it to another device.
 
-use super::{Module, distinct, found};
+use super::{Module, distinct, found, name_parameters};
 use crate::autograd::redirect::{redirected, to_copies};
 use crate::base::error::require;
 use crate::base::words::first_few;
@@ -37,6 +37,7 @@ pub(super) fn deep_copy<M: Module + TryClone>(module: &M) -> Result<M> {
          by a reference, an Arc or an Rc",
         first_few(&shared)
     );
+    name_parameters(&copy);
     Ok(copy)
 }
 

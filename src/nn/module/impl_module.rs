@@ -1,9 +1,32 @@
 //! The macro that makes a struct a module.
 
+use super::{Module, found};
+
+/// A field that [`impl_module!`] lists after the semicolon. Its method `note` is the inherent one if the
+/// field is a module after all, and otherwise that of [`NoModule`].
+#[doc(hidden)]
+#[derive(Debug)]
+pub struct Unlisted<'a, T: ?Sized>(pub &'a T);
+
+impl<M: Module + ?Sized> Unlisted<'_, M> {
+    /// Lets a backward pass refuse the field's parameters if nothing trains them.
+    pub fn note(&self) {
+        found(self.0).for_each(|found| found.parameter.mark_unlisted());
+    }
+}
+
+#[doc(hidden)]
+pub trait NoModule {
+    fn note(&self) {}
+}
+
+impl<T: ?Sized> NoModule for Unlisted<'_, T> {}
+
 /// Implements [`Module`](crate::nn::Module) for a struct, from a list of all its fields.
 ///
 /// First list the fields that hold parameters. `field: "name"` gives a field another name in paths.
-/// Then list the other fields after a semicolon.
+/// Then list the other fields after a semicolon. If one of those has parameters, a backward pass fails
+/// unless they are frozen or in an optimizer.
 ///
 /// ```
 /// use halfstep::nn::{Linear, Module};
@@ -76,6 +99,9 @@ macro_rules! impl_module {
                 #[allow(unreachable_code, clippy::diverging_sub_expression)]
                 let _ = || Self { $($field: unreachable!(),)* $($($other: unreachable!(),)*)? };
                 $(_visitor.field([$($name,)? stringify!($field)][0], &self.$field);)*
+                #[allow(unused_imports)]
+                use $crate::nn::NoModule as _;
+                $($($crate::nn::Unlisted(&self.$other).note();)*)?
             }
         }
     };

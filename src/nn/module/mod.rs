@@ -9,6 +9,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 pub use copy::TryClone;
+pub use impl_module::{NoModule, Unlisted};
 pub use state_dict::{StateDict, Unmatched};
 
 use super::weights::{self, Lazy};

@@ -2,15 +2,15 @@
 
 use super::{Attention, NAME};
 use crate::base::error::require;
-use crate::{DType, Result, Tensor};
+use crate::{DType, Error, Result, Tensor};
 
 /// The shape of the scores, which is `[batch, heads, queries, keys]`.
 type Scores = [usize; 4];
 
 impl Attention {
-    /// Returns the mask and the key padding as one U8 tensor that broadcasts to the `scores`.
+    /// Returns all the masks and key paddings as one U8 tensor that broadcasts to the `scores`.
     pub(super) fn joined_mask(&self, scores: Scores) -> Result<Option<Tensor>> {
-        if let Some(mask) = &self.mask {
+        for mask in &self.masks {
             require!(
                 !mask.dtype().is_float(),
                 NAME,
@@ -25,10 +25,24 @@ impl Attention {
             );
             require_fit("mask", mask, scores)?;
         }
-        let Some(padding) = &self.key_padding else { return Ok(self.mask.clone()) };
         let [batch, _, _, keys] = scores;
-        let real = real_tokens(NAME, padding, [batch, keys])?.reshape(&[batch, 1, 1, keys])?;
-        self.mask.iter().try_fold(real, |real, mask| real.minimum(mask)).map(Some)
+        let real = |x| real_tokens(NAME, x, [batch, keys])?.reshape(&[batch, 1, 1, keys]);
+        let all = self.key_paddings.iter().map(real).chain(self.masks.iter().cloned().map(Ok));
+        all.reduce(|joined, mask| joined?.minimum(mask?)).transpose()
+    }
+
+    /// Returns the sum of the biases, which broadcasts to the `scores`.
+    pub(super) fn joined_bias(&self, scores: Scores) -> Result<Option<Tensor>> {
+        for bias in &self.biases {
+            let is_float = bias.dtype().is_float();
+            require!(
+                is_float,
+                NAME,
+                "the bias {bias:?} is not floats; a mask of u8 goes to `mask`"
+            );
+            require_fit("bias", bias, scores)?;
+        }
+        self.biases.iter().cloned().map(Ok).reduce(|sum, bias| sum? + bias).transpose()
     }
 }
 
@@ -39,11 +53,19 @@ pub(crate) fn real_tokens(op: &'static str, mask: &Tensor, shape: [usize; 2]) ->
         op,
         "the padding mask {mask:?} is not integers of {shape:?}, with 1 for each real token"
     );
-    if mask.dtype() == DType::U8 { Ok(mask.clone()) } else { mask.ne(0) }
+    if mask.dtype() == DType::U8 {
+        return Ok(mask.clone());
+    }
+    // Other values most likely mean that ids or targets were given in the mask's place.
+    let Some((place, value)) = mask.first_outside(0..=1)? else { return mask.ne(0) };
+    Err(Error::op(
+        op,
+        format!("a padding mask holds 0 and 1, but this has {value} at place {place}"),
+    ))
 }
 
 /// Fails unless `x` broadcasts to the `scores`, and its first axis cannot be meant as the batch.
-pub(super) fn require_fit(what: &str, x: &Tensor, scores: Scores) -> Result<()> {
+fn require_fit(what: &str, x: &Tensor, scores: Scores) -> Result<()> {
     const PADDING: &str = "a padding mask of [batch, keys] goes to `key_padding`";
     require!(
         x.layout.broadcast_to(&scores).is_some(),

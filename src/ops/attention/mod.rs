@@ -42,9 +42,9 @@ const NAME: &str = "attention";
 #[must_use]
 pub struct Attention {
     causal: bool,
-    mask: Option<Tensor>,
-    key_padding: Option<Tensor>,
-    bias: Option<Tensor>,
+    masks: Vec<Tensor>,
+    key_paddings: Vec<Tensor>,
+    biases: Vec<Tensor>,
     scale: Option<f64>,
     dropout: f64,
 }
@@ -66,8 +66,9 @@ impl Attention {
     ///
     /// A mask of two or three axes is an error if its first axis has the size of the batch, since it
     /// could be read in two ways. One of four axes is always clear.
-    pub fn mask(self, mask: &Tensor) -> Self {
-        Self { mask: Some(mask.clone()), ..self }
+    pub fn mask(mut self, mask: &Tensor) -> Self {
+        self.masks.push(mask.clone());
+        self
     }
 
     /// Hides padding from every query. `mask` is `[batch, keys]` in any integer dtype, with 1 for a real
@@ -82,8 +83,9 @@ impl Attention {
     /// assert_eq!(y.to_vec::<f32>()?, [5.0, 5.0]);
     /// # Ok::<(), halfstep::Error>(())
     /// ```
-    pub fn key_padding(self, mask: &Tensor) -> Self {
-        Self { key_padding: Some(mask.clone()), ..self }
+    pub fn key_padding(mut self, mask: &Tensor) -> Self {
+        self.key_paddings.push(mask.clone());
+        self
     }
 
     /// Adds `bias` to the scaled scores, as ALiBi and T5 do. It holds floats, broadcasts as a
@@ -101,8 +103,9 @@ impl Attention {
     /// assert_eq!(Attention::new().causal().bias(&alibi).apply(&x, &x, &x)?.shape(), x.shape());
     /// # Ok::<(), halfstep::Error>(())
     /// ```
-    pub fn bias(self, bias: &Tensor) -> Self {
-        Self { bias: Some(bias.clone()), ..self }
+    pub fn bias(mut self, bias: &Tensor) -> Self {
+        self.biases.push(bias.clone());
+        self
     }
 
     /// Multiplies the scores by `scale`.
@@ -164,24 +167,16 @@ impl Attention {
         require!(scale.is_finite(), NAME, "the scale cannot be {scale}");
         let scores = [batch, heads, queries, keys];
         let all = Vec::from_iter(
-            inputs.iter().copied().chain(&self.mask).chain(&self.key_padding).chain(&self.bias),
+            inputs.iter().copied().chain(&self.masks).chain(&self.key_paddings).chain(&self.biases),
         );
         let together = all.iter().all(|x| x.device() == all[0].device());
         require!(together, NAME, "the inputs are on different devices: {all:?}");
         let mask = self.joined_mask(scores)?;
-        if let Some(bias) = &self.bias {
-            let is_float = bias.dtype().is_float();
-            require!(
-                is_float,
-                NAME,
-                "the bias {bias:?} is not floats; a mask of u8 goes to `mask`"
-            );
-            masks::require_fit("bias", bias, scores)?;
-        }
+        let bias = self.joined_bias(scores)?;
         let dropout = Mask::draw(NAME, self.dropout, inputs[0])?;
         let op =
             AttentionOp { packed, causal: self.causal, masked: mask.is_some(), scale, dropout };
-        crate::Part::Attention.run(|| match &self.bias {
+        crate::Part::Attention.run(|| match &bias {
             Some(bias) => op.with_bias(inputs, mask.as_ref(), bias),
             None => autograd::apply(op, &Vec::from_iter(inputs.iter().copied().chain(&mask))),
         })

@@ -27,11 +27,11 @@ pub(super) fn classes_last(
             "the targets {targets:?} fit {logits:?} only if the classes are on axis 1, and not on \
              the last: use CrossEntropy::new().class_axis(1)"
         );
-        // A language model's [batch, length, classes] may be square, so three axes are refused only
-        // if the classes look moved to axis 1 by a transposition.
+        // A language model's [batch, length, classes] may be square, so for its ids three axes are refused
+        // only if the classes look moved to axis 1 by a transposition.
         let is_transposed = logits.strides()[1] == 1 && logits.strides()[last] > 1;
         let is_suspect =
-            last > 2 || is_transposed && logits.shape()[1].min(logits.shape()[last]) > 1;
+            last > 2 || is_soft || is_transposed && logits.shape()[1].min(logits.shape()[last]) > 1;
         let is_moot = logits.shape()[1] == 1 && logits.shape()[last] == 1;
         require!(
             !is_suspect || is_moot,
