@@ -94,8 +94,8 @@ def built_bench(name: str) -> str:
     """Builds a benchmark of this folder, and returns its executable."""
     build = ["cargo", "bench", "--no-run", "--message-format", "json", "--bench", name]
     output, _ = run([*build, "--manifest-path", str(HERE.parent / "Cargo.toml")])
-    built = [json.loads(line) for line in output.splitlines()]
-    return next(x["executable"] for x in built if x.get("target", {}).get("kind") == ["bench"])
+    built = [x for x in map(json.loads, output.splitlines()) if x.get("executable")]
+    return next(x["executable"] for x in built if x["target"]["name"] == name)
 
 
 def resnet(executable: str, side: int) -> Result:
