@@ -42,10 +42,9 @@ fn a_language_model_may_have_as_many_positions_as_classes_unless_it_transposes_t
         assert_refused(cross_entropy(&logits.t()?, &targets), &["class_axis(1)"]);
         let ported = CrossEntropy::new().class_axis(1).apply(&logits.t()?, &targets)?;
         assert_eq!(values(&ported), values(&loss));
-        assert_near(
-            &values(&cross_entropy(&logits, &targets.one_hot(4)?.to_dtype(DType::F32)?)?),
-            &values(&loss),
-        );
+        let soft = targets.one_hot(4)?.to_dtype(DType::F32)?;
+        let last = CrossEntropy::new().class_axis(-1);
+        assert_near(&values(&last.apply(&logits, &soft)?), &values(&loss));
         Ok(())
     });
 }
