@@ -1,6 +1,6 @@
 //! Matrix products.
 //!
-//! This file and `affine.rs` have the ops. They take their operands from `quantize.rs`, and
+//! This file and `linear_op.rs` have the ops. They take their operands from `quantize.rs`, and
 //! describe each product as a [`Gemm`]. `dispatch.rs` runs that on `cpu.rs`, `cuda.rs` or
 //! `hopper.rs`. `fp8/` has the linear layers that really multiply in FP8. On a GPU, a convolution
 //! is a `Gemm` too, whose left operand is the [`Windows`] of images.
@@ -14,6 +14,7 @@ pub(crate) mod fp8;
 mod gemm;
 mod hopper;
 pub(crate) mod layout;
+mod linear_op;
 pub(super) mod pack;
 mod plan;
 mod prefetch;
