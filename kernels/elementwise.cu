@@ -194,5 +194,5 @@ MAP(ge_i64, i64, 2, a >= b)
 MAP(eq_i64, i64, 2, a == b)
 MAP(ne_i64, i64, 2, a != b)
 MAP(attains_i64, i64, 2, a == b)
-MAP(coordinate_i64, i64, 3, u64(a) / u64(b) % u64(c))
+MAP(coordinate_i64, i64, 3, u32(a) / u32(b) % u32(c))
 // clang-format on

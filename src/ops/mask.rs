@@ -122,6 +122,12 @@ impl Tensor {
 
     /// Returns the row-major offsets of the elements that are not 0.
     fn nonzero_offsets(&self) -> Result<Self> {
+        // A GPU divides the offsets in 32 bits.
+        require!(
+            u32::try_from(self.len()).is_ok(),
+            "nonzero",
+            "{self:?} has 2^32 elements or more"
+        );
         let hits = self.ne(0)?.reshape(&[self.len()])?;
         let count = hits.sum(..)?.item()? as usize;
         // Of all the elements that have i hits before them, the last is hit number i.
