@@ -30,7 +30,7 @@ fn padding(batch: usize, keys: usize, like: &Tensor) -> crate::Result<Tensor> {
 }
 
 /// The sizes are the batch, the heads, the queries, the keys and the head size. With `is_masked`, the
-/// attention is causal and has dropout and padding, and the bias hides the last key with −∞.
+/// attention is causal and has dropout and padding, and a second bias hides the last key with −∞.
 fn biased(sizes: [usize; 5], shared: usize, bias: &[usize], is_masked: bool) -> Case {
     let [batch, heads, queries, keys, size] = sizes;
     let scores = [batch, heads, queries, keys];
@@ -39,7 +39,7 @@ fn biased(sizes: [usize; 5], shared: usize, bias: &[usize], is_masked: bool) -> 
         let mut attention = Attention::new().bias(&x[3]);
         if is_masked {
             let is_last = Tensor::arange(0..keys as i64, x[0].device())?.eq(keys as f64 - 1.0)?;
-            let bias = is_last.if_else(f64::NEG_INFINITY, &x[3])?;
+            let bias = is_last.if_else(f64::NEG_INFINITY, 0.0)?;
             attention = attention.bias(&bias).causal().key_padding(&padding(batch, keys, &x[0])?);
         }
         attention.dropout(rate).apply(&x[0], &x[1], &x[2])
