@@ -28,6 +28,7 @@ macro_rules! report {
 
 mod batches;
 mod characters;
+mod chat;
 mod completion;
 mod corpus;
 mod evaluation;
@@ -49,6 +50,7 @@ use std::fmt::Display;
 use std::path::Path;
 
 pub use batches::{BatchConfig, Batches, MicroBatch};
+pub use chat::Conversation;
 pub use completion::Completion;
 pub use corpus::{Corpus, Reader};
 pub use evaluation::{Evaluation, Score};
