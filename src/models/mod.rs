@@ -1,7 +1,7 @@
 //! Language models. They load from and save to Hugging Face folders, take LoRA adapters, generate
 //! text with a KV cache, and can be quantized.
 //!
-//! [`Gpt`] and [`Llama`] are built in. A model of your own gets all of this by implementing
+//! [`Gpt`] and [`Llama`] are built in, and [`Config`] also loads Mistral, Qwen, SmolLM3 and Gemma. A model of your own gets all of this by implementing
 //! [`LanguageModel`].
 //!
 //! ```no_run
@@ -26,9 +26,10 @@ use std::ops::Range;
 use std::path::Path;
 
 pub use decoder::builder::Builder;
-pub use decoder::mode::{ForwardMode, Rope};
+pub use decoder::mode::ForwardMode;
 pub use decoder::padding::Padding;
 pub use decoder::projection::Projection;
+pub use decoder::rope::Rope;
 pub use families::Config;
 pub use families::custom::CustomConfig;
 pub use families::gpt2::GptConfig;
@@ -93,6 +94,11 @@ pub trait LanguageModel: Module + Send + Sync {
         None
     }
 
+    /// Returns the cap c by which each logit x becomes c·tanh(x/c), if there is one. By default there is none.
+    fn logit_cap(&self) -> Option<f64> {
+        None
+    }
+
     /// Sets which blocks recompute their activations, and which offload them. By default it does
     /// nothing. A model that supports this runs each block of a full pass through [`Savings::block`].
     fn set_savings(&mut self, _savings: Savings) {}
@@ -111,7 +117,8 @@ pub trait LanguageModel: Module + Send + Sync {
 
     /// Returns the logits of each next token, `[…, vocabulary]`, from the residual stream.
     fn logits(&self, stream: &Tensor) -> Result<Tensor> {
-        self.head().forward(&self.final_norm(stream)?, None, &ForwardMode::Full)
+        let logits = self.head().forward(&self.final_norm(stream)?, None, &ForwardMode::Full)?;
+        capped(logits, self.logit_cap())
     }
 
     /// Returns the logits of each next token, for `ids` of `[batch, length]`.
@@ -234,10 +241,19 @@ fn loss_of(
     stream: &Tensor,
     targets: &Tensor,
 ) -> Result<Tensor> {
+    if model.logit_cap().is_some() {
+        return loss.class_axis(-1).apply(&model.logits(stream)?, targets);
+    }
     let x = model.final_norm(stream)?;
     let weight = model.head().weight()?;
     let rows = x.shape().iter().rev().skip(1).product();
     loss.apply_linear(&x, &weight, targets, head_chunk(rows, weight.shape()[0], x.device()))
+}
+
+/// Applies a model's [cap](LanguageModel::logit_cap) to its logits, in FP32 or wider.
+fn capped(logits: Tensor, cap: Option<f64>) -> Result<Tensor> {
+    let Some(cap) = cap else { return Ok(logits) };
+    (logits.to_dtype(logits.dtype().wide())? / cap)?.tanh()? * cap
 }
 
 /// Fails unless `ids` is `[batch, length]` and fits in `context`.

@@ -47,7 +47,7 @@ impl LayerNorm {
     /// [kept in FP32](crate::optim::Optimizer::keep_fp32), the result is FP32, since that one may read it.
     pub fn forward_rounded(&self, x: &Tensor) -> Result<Tensor> {
         let rounded = none_is_kept(&self.weight);
-        ops::normalize(&[x, &self.weight.value(), &self.bias.value()], self.epsilon, rounded)
+        ops::normalize(&[x, &self.weight.value(), &self.bias.value()], self.epsilon, 0.0, rounded)
     }
 }
 
@@ -126,7 +126,7 @@ impl RmsNorm {
 
     /// Runs the layer for a result that only matmuls read, as [`LayerNorm::forward_rounded`] does.
     pub fn forward_rounded(&self, x: &Tensor) -> Result<Tensor> {
-        ops::normalize(&[x, &self.weight.value()], self.epsilon, none_is_kept(&self.weight))
+        ops::normalize(&[x, &self.weight.value()], self.epsilon, 0.0, none_is_kept(&self.weight))
     }
 }
 

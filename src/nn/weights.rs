@@ -14,6 +14,7 @@ use safetensors::{Dtype, SafeTensorError, SafeTensors};
 
 use super::foreign;
 use crate::base::words::{first_few, printable};
+use crate::tensor::Context;
 use crate::{DType, Device, Error, Result, Tensor, disk};
 
 /// Each safetensors dtype that can be read and written, with the matching [`DType`].
@@ -55,7 +56,11 @@ pub struct Weights {
     /// The tensors that have not been taken yet, each with the index of its shard. Their names
     /// do not have the prefix.
     pub left: BTreeMap<String, (usize, TensorInfo)>,
+    /// For each key whose tensor is stored as codes, the function that turns those into its values.
+    pub decoders: BTreeMap<String, Box<Decoder>>,
 }
+
+type Decoder = dyn Fn(&Tensor) -> Result<Tensor> + Send + Sync;
 
 /// Maps a file into memory, to be read.
 pub fn map_file(path: &Path) -> Result<Mmap> {
@@ -84,6 +89,7 @@ impl Weights {
             shards: Vec::new(),
             prefix: prefix.into(),
             left: BTreeMap::new(),
+            decoders: BTreeMap::new(),
         }
     }
 
@@ -203,14 +209,20 @@ impl Weights {
         let (path, info, _) = self.find(name)?;
         let wrong = |reason: String| Err(Error::file(path, format!("the tensor {name} {reason}")));
         let converts = |own: DType| own == dtype || own.is_float() && dtype.is_float();
-        if !DTYPES.iter().any(|&(stored, own)| stored == info.dtype && converts(own)) {
-            let wanted = if dtype.is_float() { "F16, BF16, F32 or F64" } else { "U8" };
+        let is_fp8 = matches!(info.dtype, Dtype::F8_E4M3 | Dtype::F8_E5M2) && dtype.is_float();
+        if !is_fp8 && !DTYPES.iter().any(|&(stored, own)| stored == info.dtype && converts(own)) {
+            let wanted = if dtype.is_float() { "F8, F16, BF16, F32 or F64" } else { "U8" };
             return wrong(format!("is {}, not {wanted}", info.dtype));
         } else if info.shape != shape {
             let stored = printable(&format!("{:?}", info.shape));
             return wrong(format!("has the shape {stored}, but the model has {shape:?}"));
         }
-        self.read(name)?.dense(dtype)
+        let stored = self.read(name)?;
+        let Some(decode) = self.decoders.get(name) else { return stored.dense(dtype) };
+        match Context::internal().enter(|| decode(&stored.dense(DType::F32)?)) {
+            Ok(values) => values.dense(dtype),
+            Err(error) => wrong(format!("cannot be read: {error}")),
+        }
     }
 
     /// Reads the tensor with this key to the CPU, in its own dtype or else in one that holds its values.

@@ -23,18 +23,14 @@ static ROTATE: Function<4> = function!("rotary", |x, cos, partner, sin| x * cos 
 /// ```
 #[derive(Clone, Debug)]
 pub struct Rotary {
-    /// The angles are `[positions, size / 2]`, in F64 on the CPU. [`Rotary::from_tensor`] has none.
-    angles: Option<Tensor>,
-    /// The [`tables`] of the angles in FP32.
-    tables: [Tensor; 3],
+    /// The tables in F64 on the CPU, for F64 inputs. [`Rotary::from_tensor`] has none.
+    exact: Option<Tables>,
+    /// The same tables in FP32 on the device.
+    tables: Tables,
 }
 
-/// Returns the cosines, the sines and the negated sines of `angles`.
-fn tables(angles: &Tensor, dtype: DType, device: Device) -> Result<[Tensor; 3]> {
-    let table = |x: &Tensor| x.cast(dtype)?.moved(device);
-    let sines = angles.sin()?;
-    Ok([table(&angles.cos()?)?, table(&sines)?, table(&(-sines)?)?])
-}
+/// The cosines, the sines and the negated sines, each of `[positions, size / 2]`.
+type Tables = [Tensor; 3];
 
 impl Rotary {
     /// Computes the angles for heads of an even `size` at `positions`, such as `0..length`.
@@ -44,25 +40,55 @@ impl Rotary {
         base: f64,
         device: Device,
     ) -> Result<Self> {
+        let periods = Self::periods(size, base)?;
+        Self::with_periods(positions, &periods, &vec![1.0; periods.len()], device)
+    }
+
+    /// Returns the number of positions in which each pair of a head turns by one radian.
+    pub(crate) fn periods(size: usize, base: f64) -> Result<Vec<f64>> {
         require!(size.is_multiple_of(2), "rotary", "the head size {size} is odd");
         require!(base > 0.0 && base.is_finite(), "rotary", "the base cannot be {base}");
+        let pairs = size / 2;
+        Ok((0..pairs).map(|pair| libm::pow(base, pair as f64 / pairs as f64)).collect())
+    }
+
+    /// Computes the angles of pairs with these `periods`, whose results are multiplied by `gains`.
+    pub(crate) fn with_periods(
+        positions: impl IntoIterator<Item = usize>,
+        periods: &[f64],
+        gains: &[f64],
+        device: Device,
+    ) -> Result<Self> {
         // The angles are in F64, since at a far position FP32 would lose most of their fraction.
+        let vector = |values: &[f64]| Tensor::from_slice(values, &[values.len()], Device::Cpu);
         let positions: Vec<f64> = positions.into_iter().map(|position| position as f64).collect();
-        let pairs = Tensor::arange(0..size as i64 / 2, Device::Cpu)?.cast(DType::F64)?;
-        let exponents = (pairs / (size / 2) as f64)?;
-        let periods = Tensor::full(base, &[], DType::F64, Device::Cpu)?.pow(exponents)?;
-        let angles =
-            (Tensor::from_slice(&positions, &[positions.len(), 1], Device::Cpu)? / periods)?;
-        Ok(Self { tables: tables(&angles, DType::F32, device)?, angles: Some(angles) })
+        let angles = (vector(&positions)?.unsqueeze(1)? / vector(periods)?)?;
+        let mut waves = [angles.cos()?, angles.sin()?];
+        if gains.iter().any(|&gain| gain != 1.0) {
+            waves = each(&waves, |wave| wave * vector(gains)?)?;
+        }
+        let [cosines, sines] = waves;
+        let exact = [cosines, sines.clone(), (-sines)?];
+        let tables = each(&exact, |table| table.cast(DType::F32)?.moved(device))?;
+        // A GPU has no F64.
+        Ok(Self { tables, exact: (device == Device::Cpu).then_some(exact) })
+    }
+
+    /// Applies `change` to every table.
+    fn map(&self, change: impl Fn(&Tensor) -> Result<Tensor>) -> Result<Self> {
+        let exact = self.exact.as_ref().map(|exact| each(exact, &change)).transpose()?;
+        Ok(Self { tables: each(&self.tables, &change)?, exact })
+    }
+
+    /// Picks one head's angles, from tables that have those of several heads of `size` side by side.
+    pub(crate) fn part(&self, index: usize, size: usize) -> Result<Self> {
+        self.map(|table| table.narrow(-1, index * size / 2, size / 2))
     }
 
     /// Picks the angles at `places` of `[batch, length]`, so that each sequence has its own positions.
     /// The result applies to `[batch, heads, length, size]`.
     pub(crate) fn pick(&self, places: &Tensor) -> Result<Self> {
-        let pick = |table: &Tensor| super::embedding(table, places)?.unsqueeze(1);
-        // Only F64 reads the angles, and a GPU has no F64.
-        let angles = self.angles.as_ref().filter(|_| !places.is_cuda()).map(pick).transpose()?;
-        Ok(Self { tables: each(&self.tables, pick)?, angles })
+        self.map(|table| super::embedding(table, places)?.unsqueeze(1))
     }
 
     /// Joins the FP32 tables into one tensor, which [`Rotary::from_tensor`] takes.
@@ -73,14 +99,14 @@ impl Rotary {
     pub(crate) fn from_tensor(joined: &Tensor) -> Result<Self> {
         let positions = joined.shape()[0] / 3;
         let tables = each(&[0, 1, 2], |i| joined.narrow(0, i * positions, positions))?;
-        Ok(Self { tables, angles: None })
+        Ok(Self { tables, exact: None })
     }
 
     /// Rotates `x`, which is `[…, positions, size]`.
     pub fn apply(&self, x: &Tensor) -> Result<Tensor> {
         require_float("rotary", x)?;
-        let [cos, sin, minus_sin] = match (x.dtype(), &self.angles) {
-            (DType::F64, Some(angles)) => tables(angles, DType::F64, self.tables[0].device())?,
+        let [cos, sin, minus_sin] = match (x.dtype(), &self.exact) {
+            (DType::F64, Some(exact)) => exact.clone(),
             _ => self.tables.clone(),
         };
         let (leading, &[positions, half]) =

@@ -1,50 +1,10 @@
-//! One block of the decoder, which is attention and then an MLP, and the norms before them.
+//! One block of the decoder, which is attention and then an MLP.
 
 use super::spec::{BlockSpec, NormSpec};
-use super::{Builder, ForwardMode, Projection};
-use crate::nn::{Init, Module, Visitor};
+use super::{Builder, ForwardMode, Norm, Projection};
+use crate::nn::{Module, Visitor};
 use crate::ops::{self, Activation, Rotary};
-use crate::tensor::Context;
-use crate::{Parameter, Result, Tensor, impl_module};
-
-/// A layer norm if it has a bias, and otherwise an RMS norm.
-#[derive(Clone, Debug)]
-pub struct Norm {
-    pub path: String,
-    weight: Parameter,
-    bias: Option<Parameter>,
-    epsilon: f64,
-}
-impl_module!(Norm { weight, bias; path, epsilon });
-
-impl Norm {
-    /// Builds the norm. `parent` is the start of its path, with the dot that follows.
-    pub fn new(spec: NormSpec, parent: &str, builder: &mut Builder) -> Result<Self> {
-        let path = format!("{parent}{}", spec.path);
-        let mut vector = |name, value| {
-            builder.parameter(&format!("{path}.{name}"), &[spec.width], Init::Constant(value))
-        };
-        let weight = vector("weight", 1.0)?;
-        let bias = spec.is_layer_norm.then(|| vector("bias", 0.0)).transpose()?;
-        Ok(Self { path, weight, bias, epsilon: spec.epsilon })
-    }
-
-    /// Normalizes `x` for the layers in `readers`. Under autocast the result is rounded to the dtype
-    /// that matmuls take, unless this norm or one of its readers is kept in FP32.
-    pub fn forward<'a>(
-        &self,
-        x: &Tensor,
-        readers: impl IntoIterator<Item = &'a Projection>,
-    ) -> Result<Tensor> {
-        let context = Context::current();
-        let needs_fp32 = context.is_kept_in_fp32(self.weight.id())
-            || readers.into_iter().any(|layer| layer.takes_fp32(&context));
-        let weight = self.weight.value();
-        let bias = self.bias.as_ref().map(Parameter::value);
-        let inputs: Vec<_> = [x, &weight].into_iter().chain(&bias).collect();
-        ops::normalize(&inputs, self.epsilon, !needs_fp32)
-    }
-}
+use crate::{Result, Tensor};
 
 /// The weights of a block. The fields of [`BlockSpec`] with the same names describe them.
 #[derive(Clone, Debug)]
@@ -57,6 +17,7 @@ pub struct Block {
     qk_norms: Vec<Norm>,
     o_proj: Projection,
     mlp_norm: Norm,
+    branch_norms: Vec<Norm>,
     gate: Option<Projection>,
     up: Projection,
     down: Projection,
@@ -70,13 +31,16 @@ impl Block {
         let early_norm = spec.creates_norms_first.then(|| Norm::new(spec.mlp_norm, path, builder));
         let qkv =
             spec.qkv.iter().map(|&layer| builder.linear(path, layer)).collect::<Result<_>>()?;
-        let qk_norms = spec.qk_norms.iter().map(|&norm| Norm::new(norm, path, builder));
+        let norms = |specs: &[NormSpec], builder: &mut Builder| -> Result<Vec<_>> {
+            specs.iter().map(|&norm| Norm::new(norm, path, builder)).collect()
+        };
         Ok(Self {
             attention_norm,
             qkv,
-            qk_norms: qk_norms.collect::<Result<_>>()?,
+            qk_norms: norms(&spec.qk_norms, builder)?,
             o_proj: builder.linear(path, spec.o_proj)?,
             mlp_norm: early_norm.unwrap_or_else(|| Norm::new(spec.mlp_norm, path, builder))?,
+            branch_norms: norms(&spec.branch_norms, builder)?,
             gate: spec.gate.map(|layer| builder.linear(path, layer)).transpose()?,
             up: builder.linear(path, spec.up)?,
             down: builder.linear(path, spec.down)?,
@@ -103,26 +67,33 @@ impl Block {
         mode: &ForwardMode,
     ) -> Result<Tensor> {
         let normed = self.attention_norm.forward(x, &self.qkv)?;
-        let x = self.add_branch(x, &self.o_proj, |residual| {
+        let x = self.add_branch(x, &self.o_proj, self.branch_norms.first(), |residual| {
             self.o_proj.forward(&self.attention(&normed, rotary, mode)?, residual, mode)
         })?;
         let normed = self.mlp_norm.forward(&x, self.gate.iter().chain([&self.up]))?;
-        self.add_branch(&x, &self.down, |residual| self.mlp(&normed, residual, mode))
+        self.add_branch(&x, &self.down, self.branch_norms.last(), |residual| {
+            self.mlp(&normed, residual, mode)
+        })
     }
 
-    /// Adds a branch's result to the residual stream `x`. With no dropout between them, the branch is
+    /// Adds a branch's result to the residual stream `x`. With no norm or dropout between them, the branch is
     /// given `x` and adds it in its last matmul. Either way, the sum belongs to the branch's `last` layer.
     fn add_branch(
         &self,
         x: &Tensor,
         last: &Projection,
+        norm: Option<&Norm>,
         branch: impl FnOnce(Option<&Tensor>) -> Result<Tensor>,
     ) -> Result<Tensor> {
         let rate = self.spec.residual_dropout;
-        if rate == 0.0 {
+        if rate == 0.0 && norm.is_none() {
             return branch(Some(x));
         }
-        let dropped = branch(None)?.dropout(rate)?;
+        let mut result = branch(None)?;
+        if let Some(norm) = norm {
+            result = norm.unrounded(&result)?;
+        }
+        let dropped = result.dropout(rate)?;
         last.scope(|| x + dropped)
     }
 
@@ -130,7 +101,8 @@ impl Block {
     /// op belongs to the projection of the queries, so keeping that layer in FP32 keeps the op too.
     fn attention(&self, x: &Tensor, rotary: Option<&Rotary>, mode: &ForwardMode) -> Result<Tensor> {
         let BlockSpec { head_size, score_scale, attention_dropout, o_proj, .. } = self.spec;
-        let rotary = rotary.filter(|_| self.spec.uses_rope);
+        let rotary = rotary.zip(self.spec.rope).map(|(all, index)| all.part(index, head_size));
+        let rotary = rotary.transpose()?;
         let heads = o_proj.inputs / head_size;
         let split_heads = |x: Tensor| {
             let [batch, length, width] = x.dims()?;
@@ -155,7 +127,7 @@ impl Block {
             if let Some(norm) = self.qk_norms.get(part) {
                 x = norm.forward(&x, &self.qkv[..1])?;
             }
-            let Some(rotary) = rotary else { return Ok(x) };
+            let Some(rotary) = &rotary else { return Ok(x) };
             rotary.apply(&x.transpose(1, 2)?)?.transpose(1, 2)
         };
         let q = project_and_rotate(0)?;
@@ -196,7 +168,9 @@ impl Module for Block {
             visitor.field(&norm.path, norm);
         }
         visitor.field(&self.o_proj.path, &self.o_proj);
-        visitor.field(&self.mlp_norm.path, &self.mlp_norm);
+        for norm in [&self.mlp_norm].into_iter().chain(&self.branch_norms) {
+            visitor.field(&norm.path, norm);
+        }
         for layer in self.gate.iter().chain([&self.up, &self.down]) {
             visitor.field(&layer.path, layer);
         }

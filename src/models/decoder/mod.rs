@@ -4,16 +4,19 @@
 mod block;
 pub mod builder;
 pub mod mode;
+mod norm;
 pub mod padding;
 pub mod projection;
+pub mod rope;
 pub mod spec;
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use block::{Block, Norm};
+use block::Block;
 use builder::Builder;
 use mode::ForwardMode;
+use norm::Norm;
 use projection::Projection;
 use spec::{DecoderSpec, INIT_STD};
 
@@ -68,6 +71,9 @@ impl Decoder {
         if let Some(id) = self.spec.padding_id {
             let is_padding = ids.eq(id.rem_euclid(self.spec.vocabulary as i32))?.unsqueeze(-1)?;
             x = is_padding.if_else(x.detach(), x)?;
+        }
+        if self.spec.embedding_scale != 1.0 {
+            x = self.embedding.scope(|| x.to_residual()? * self.spec.embedding_scale)?;
         }
         if let Some(table) = positions {
             x = (x + mode.position_embeddings(&table, ids)?)?;

@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 
 use super::padding::Padding;
+use super::rope::Rope;
 use crate::ops::{self, Attention, Paged, Rotary};
 use crate::{Result, Tensor};
 
@@ -54,31 +55,6 @@ pub struct CacheState<'a> {
     pub positions: &'a Tensor,
 }
 
-/// The settings of a model's rotary position embeddings.
-///
-/// ```
-/// use halfstep::models::{ForwardMode, Rope};
-/// use halfstep::{Device, Tensor};
-///
-/// let stream = Tensor::randn(&[1, 5, 16], Device::Cpu)?;
-/// let rotary = ForwardMode::Full.rotary(Rope::new(8, 10_000.0), &stream)?;
-/// let queries = Tensor::randn(&[1, 2, 5, 8], Device::Cpu)?;
-/// assert_eq!(rotary.apply(&queries)?.shape(), queries.shape());
-/// # Ok::<(), halfstep::Error>(())
-/// ```
-#[derive(Clone, Copy, Debug)]
-pub struct Rope {
-    pub(crate) head_size: usize,
-    pub(crate) base: f64,
-}
-
-impl Rope {
-    /// The settings for heads of an even size. `transformers` calls the base `rope_theta`.
-    pub fn new(head_size: usize, base: f64) -> Self {
-        Self { head_size, base }
-    }
-}
-
 impl<'a> ForwardMode<'a> {
     pub(super) fn cache(&self) -> Option<&CacheState<'a>> {
         match self {
@@ -118,8 +94,7 @@ impl<'a> ForwardMode<'a> {
     /// `rope` must be what the model's [`rope`](crate::models::LanguageModel::rope) returns. The result
     /// applies to `[batch, heads, length, head size]`.
     pub fn rotary(&self, rope: Rope, stream: &Tensor) -> Result<Rotary> {
-        let in_order =
-            || Rotary::new(0..stream.shape()[1], rope.head_size, rope.base, stream.device());
+        let in_order = || rope.at(0..stream.shape()[1], stream.device());
         match self {
             Self::Prefill(cache) | Self::Decode(cache) => Rotary::from_tensor(cache.positions),
             Self::Padded(padding) => in_order()?.pick(&padding.positions),

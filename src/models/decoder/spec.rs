@@ -3,7 +3,7 @@
 //! A family turns its settings into a [`DecoderSpec`], and the decoder is built from that alone. Each
 //! block has its own [`BlockSpec`], so the blocks of one model may differ.
 
-use super::mode::Rope;
+use super::rope::Rope;
 use crate::ops::Activation;
 
 /// The structure of a whole model. Its paths are the ones that `transformers` uses.
@@ -19,9 +19,13 @@ pub struct DecoderSpec {
     pub tied: bool,
     /// The token whose embedding gets no gradient as an input. A negative id counts from the end.
     pub padding_id: Option<i32>,
+    /// The factor by which looked-up embeddings are multiplied.
+    pub embedding_scale: f64,
+    /// With a cap c, each logit x becomes c·tanh(x/c).
+    pub logit_cap: Option<f64>,
     /// The path of the learned position embeddings, a parameter of `[context, width]`, if there are any.
     pub positions_path: Option<&'static str>,
-    /// The rotary embeddings of the blocks that [use them](BlockSpec::uses_rope).
+    /// The rotary embeddings of the blocks that [use them](BlockSpec::rope).
     pub rope: Option<Rope>,
     pub embedding_dropout: f64,
     /// The path of the list of blocks. Block i is at `{blocks_path}.{i}`.
@@ -40,12 +44,17 @@ pub struct BlockSpec {
     /// The norms of each head's queries and keys, in that order. It is empty if there are none.
     pub qk_norms: Vec<NormSpec>,
     pub head_size: usize,
-    pub uses_rope: bool,
+    /// Which frequencies of the model's [`Rope`] the block uses: 0 for the global ones, and 1 for the local.
+    pub rope: Option<usize>,
+    /// The most keys that a query sees, its own among them.
+    pub window: Option<usize>,
     /// The factor by which attention scores are multiplied before the softmax.
     pub score_scale: f64,
     pub attention_dropout: f64,
     pub o_proj: ProjectionSpec,
     pub mlp_norm: NormSpec,
+    /// The norms of attention's result and of the MLP's, in that order. It is empty if there are none.
+    pub branch_norms: Vec<NormSpec>,
     /// Whether `mlp_norm` is created before the attention's weights. Ranks fill their gradient buckets
     /// in the order of creation, so changing this for a family would change the bits of its runs.
     pub creates_norms_first: bool,
@@ -59,13 +68,29 @@ pub struct BlockSpec {
     pub residual_dropout: f64,
 }
 
-/// A layer norm or an RMS norm of the last axis.
+impl BlockSpec {
+    /// Normalizes each head's queries and keys as the block normalizes its input.
+    pub fn add_qk_norms(&mut self) {
+        let norm = |path| NormSpec { path, width: self.head_size, ..self.attention_norm };
+        self.qk_norms = vec![norm("self_attn.q_norm"), norm("self_attn.k_norm")];
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum NormKind {
+    /// A layer norm subtracts the mean and has a bias. An RMS norm does neither.
+    Layer,
+    Rms,
+    /// An RMS norm that multiplies by 1 + its weight, as Gemma's do.
+    ZeroCenteredRms,
+}
+
+/// A norm of the last axis.
 #[derive(Clone, Copy, Debug)]
 pub struct NormSpec {
     pub path: &'static str,
     pub width: usize,
-    /// A layer norm subtracts the mean and has a bias. An RMS norm does neither.
-    pub is_layer_norm: bool,
+    pub kind: NormKind,
     pub epsilon: f64,
 }
 
@@ -102,13 +127,14 @@ impl DecoderSpec {
     pub fn parameter_count(&self, lora_rank: Option<usize>) -> u128 {
         // The sizes may not have been checked yet, so they are capped to keep the sum from overflowing.
         let area = |rows: usize, columns: usize| (rows as u128 * columns as u128).min(1 << 100);
-        let norm = |norm: &NormSpec| area(1 + usize::from(norm.is_layer_norm), norm.width);
+        let norm =
+            |norm: &NormSpec| area(1 + usize::from(norm.kind == NormKind::Layer), norm.width);
         let rank = lora_rank.unwrap_or(0);
         let mut count = area(self.vocabulary, self.width) * if self.tied { 1 } else { 2 };
         count += area(self.positions_path.map_or(0, |_| self.context), self.width);
         for block in &self.blocks {
             let norms = block.qk_norms.iter().chain([&block.attention_norm, &block.mlp_norm]);
-            count += norms.map(norm).sum::<u128>();
+            count += norms.chain(&block.branch_norms).map(norm).sum::<u128>();
             let others = [&block.o_proj, &block.up, &block.down];
             for layer in block.qkv.iter().chain(&block.gate).chain(others) {
                 count +=

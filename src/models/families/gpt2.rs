@@ -166,7 +166,7 @@ impl GptConfig {
         let head_size = width / self.heads.max(1);
         let mlp_width = self.intermediate_size.unwrap_or(width.saturating_mul(4));
         let residual_std = INIT_STD / (2.0 * self.layers as f64).sqrt();
-        let norm = |path, width| NormSpec { path, width, is_layer_norm: true, epsilon };
+        let norm = |path, width| NormSpec { path, width, kind: NormKind::Layer, epsilon };
         let linear = |path, inputs, outputs, init_std| ProjectionSpec {
             path,
             inputs,
@@ -184,11 +184,13 @@ impl GptConfig {
                 qkv: vec![linear("attn.c_attn", width, width.saturating_mul(3), INIT_STD)],
                 qk_norms: if self.qk_layernorm { qk_norms } else { Vec::new() },
                 head_size,
-                uses_rope: false,
+                rope: None,
+                window: None,
                 score_scale: 1.0 / ((by_head as f64).sqrt() * by_layer as f64),
                 attention_dropout: self.rate("attn_pdrop"),
                 o_proj: linear("attn.c_proj", width, width, residual_std),
                 mlp_norm: norm("ln_2", width),
+                branch_norms: Vec::new(),
                 creates_norms_first: false,
                 gate: None,
                 up: linear("mlp.c_fc", width, mlp_width, INIT_STD),
@@ -205,6 +207,8 @@ impl GptConfig {
             embedding_path: "transformer.wte",
             tied,
             padding_id: None,
+            embedding_scale: 1.0,
+            logit_cap: None,
             positions_path: Some("transformer.wpe.weight"),
             rope: None,
             embedding_dropout: self.rate("embd_pdrop"),

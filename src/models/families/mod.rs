@@ -1,21 +1,30 @@
 //! The model families, and [`Config`], which holds the settings of any of them.
 //!
 //! A family is one file. It reads and writes its `config.json`, checks its settings, and describes
-//! its layers and their names as a [`DecoderSpec`]. No code outside this folder depends on the family.
+//! its layers and their names as a [`DecoderSpec`]. A relative of Llama says only how it differs, as a
+//! [`Family`]. No code outside this folder depends on the family.
 
 pub mod custom;
+mod gemma3;
 pub mod gpt2;
 pub mod llama;
+mod mistral;
 pub mod model;
+mod qwen;
+mod relatives;
+mod rope_keys;
+mod smollm3;
 
 use custom::CustomConfig;
 use gpt2::GptConfig;
 use llama::LlamaConfig;
+use relatives::Family;
 use serde_json::{Value, json};
 
 use super::decoder::spec::DecoderSpec;
 use super::hf::format::WeightFormat;
 use super::hf::json::Json;
+use super::hf::storage::Storage;
 use crate::{Error, Precision, Result};
 
 /// The limit on any one size, which keeps products of sizes from overflowing.
@@ -40,7 +49,8 @@ const MAX_LAYERS: usize = 10_000;
 pub enum Config {
     /// The settings of a [`Gpt`](super::Gpt).
     Gpt(GptConfig),
-    /// The settings of a [`Llama`](super::Llama).
+    /// The settings of a [`Llama`](super::Llama), or of a relative such as Qwen or Gemma.
+    /// [`Config::model_type`] tells which.
     Llama(LlamaConfig),
     /// The sizes of a model of your own.
     Custom(CustomConfig),
@@ -95,17 +105,16 @@ impl Config {
     pub(super) fn from_json(mut json: Json) -> Result<Self> {
         json.require("is_causal", json!(true))?;
         json.require("pruned_heads", json!({}))?;
+        json.require("per_layer_config", json!({}))?;
+        Storage::take_from(&mut json)?;
         let format = WeightFormat::take_from(&mut json)?;
         let mut config = match json.get("model_type", String::from("gpt2"))?.as_str() {
             "gpt2" | gpt2::OWN_TYPE => Self::Gpt(GptConfig::from_json(json)?),
-            "llama" => Self::Llama(LlamaConfig::from_json(json)?),
             "halfstep_custom" => Self::Custom(
                 serde_json::from_value(json.0.into())
                     .map_err(|error| Error::Setting(error.to_string()))?,
             ),
-            other => {
-                return Err(Error::Setting(format!("model_type {other:?} is not gpt2 or llama")));
-            }
+            other => Self::Llama(LlamaConfig::from_json(Family::named(other)?, json)?),
         };
         *config.format_mut() = format;
         config.check().map(|()| config)
@@ -114,7 +123,11 @@ impl Config {
     /// Describes the layers of a built-in family.
     pub(super) fn spec(&self) -> Result<DecoderSpec> {
         let reason = "a custom model can only be made by Config::build, from its own folder";
-        for_any!(self, config => Ok(config.spec()), Custom(_) => Err(Error::Setting(reason.into())))
+        match self {
+            Self::Gpt(config) => Ok(config.spec()),
+            Self::Llama(config) => config.spec(),
+            Self::Custom(_) => Err(Error::Setting(reason.into())),
+        }
     }
 
     /// The shape of the KV cache, as [`KvCache::new`](crate::ops::KvCache::new) takes it.
@@ -138,6 +151,15 @@ impl Config {
     pub fn check(&self) -> Result<()> {
         check_count("adapters' rank", self.format().lora_rank.unwrap_or(1), MAX_SIZE)?;
         for_any!(self, config => config.check(), Custom(_) => Ok(()))
+    }
+
+    /// The family's name in `transformers`, such as `gpt2`, `llama` or `qwen3`.
+    pub fn model_type(&self) -> &'static str {
+        match self {
+            Self::Gpt(_) => "gpt2",
+            Self::Llama(config) => config.family.model_type,
+            Self::Custom(_) => "halfstep_custom",
+        }
     }
 
     /// The number of token ids.

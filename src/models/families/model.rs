@@ -52,6 +52,10 @@ macro_rules! decoder_model {
                 self.decoder.spec.rope
             }
 
+            fn logit_cap(&self) -> Option<f64> {
+                self.decoder.spec.logit_cap
+            }
+
             fn embed(&self, ids: &Tensor, mode: &ForwardMode) -> Result<Tensor> {
                 self.decoder.embed(ids, mode)
             }

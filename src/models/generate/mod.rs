@@ -10,10 +10,10 @@ use replay::{Replayer, Step};
 pub use sampling::Sampling;
 
 use super::decoder::mode::CacheState;
-use super::{Config, ForwardMode, LanguageModel};
+use super::{Config, ForwardMode, LanguageModel, capped};
 use crate::autograd::Cast;
 use crate::base::error::require;
-use crate::ops::{self, KvCache, Paged, Rotary, SampleParams};
+use crate::ops::{self, KvCache, Paged, SampleParams};
 use crate::tensor::Context;
 use crate::{DType, Device, Error, Result, Tensor, eval_mode, no_grad};
 
@@ -247,7 +247,7 @@ impl<'a, M: LanguageModel + ?Sized> Generator<'a, M> {
     /// Makes the [`CacheState::positions`] of tokens at these positions, on the CPU.
     fn encode_positions(&self, positions: Vec<usize>) -> Result<Tensor> {
         if let Some(rope) = self.model.rope() {
-            return Rotary::new(positions, rope.head_size, rope.base, Device::Cpu)?.to_tensor();
+            return rope.at(positions, Device::Cpu)?.to_tensor();
         }
         let positions: Vec<_> = positions.iter().map(|&position| position as i64).collect();
         Tensor::from_slice(&positions, &[positions.len()], Device::Cpu)
@@ -265,6 +265,6 @@ impl<'a, M: LanguageModel + ?Sized> Generator<'a, M> {
         let zeros = Tensor::zeros(&[config.vocabulary()], DType::F32, *device)?;
         let zeros = zeros.broadcast_to(&[1, sequences, zeros.len()])?;
         // The head has one row for each sequence, so it always takes the decoding kernel.
-        model.head().affine(Some(&zeros))?.row_by_row(true).apply(&x)
+        capped(model.head().affine(Some(&zeros))?.row_by_row(true).apply(&x)?, model.logit_cap())
     }
 }

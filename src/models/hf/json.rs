@@ -1,5 +1,7 @@
 //! Reading the keys of a `config.json` as `transformers` does.
 
+use std::num::NonZero;
+
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
@@ -48,6 +50,21 @@ impl Json {
     pub fn rate(&self, key: &str, default: f64) -> Result<f64> {
         let rate = self.get(key, default)?;
         if (0.0..1.0).contains(&rate) { Ok(rate) } else { Err(unsupported(key, &rate.into())) }
+    }
+
+    /// Reads a number that must be above 0, or returns `None` if the key is missing or null.
+    pub fn positive(&self, key: &str) -> Result<Option<f64>> {
+        match self.get(key, None)? {
+            Some(number) if !(number > 0.0 && number < f64::from(f32::MAX)) => {
+                Err(unsupported(key, &self.0[key]))
+            }
+            number => Ok(number),
+        }
+    }
+
+    /// Reads a number of layers after which something repeats, which cannot be 0.
+    pub fn interval(&self, key: &str, default: usize) -> Result<usize> {
+        Ok(self.get(key, NonZero::new(default).unwrap_or(NonZero::<usize>::MIN))?.get())
     }
 
     /// Reads an activation by its name. `default` is the name to use if the key is missing.

@@ -4,6 +4,7 @@ pub mod export;
 pub mod format;
 pub mod json;
 mod load;
+pub mod storage;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -12,6 +13,7 @@ use std::path::Path;
 
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use storage::Storage;
 
 use crate::nn::foreign;
 use crate::nn::weights::{self, Lazy, Weights};
@@ -66,14 +68,19 @@ fn open_weights(folder: &Path, prefix: &str) -> Result<Weights> {
     }
     let has = |name: &str| folder.join(name).exists();
     let refuse = |reason| Err(Error::file(folder, reason));
-    let index = folder.join(INDEX);
+    let config = if has(CONFIG) { read_json(&folder.join(CONFIG))? } else { Default::default() };
+    let storage = Storage::take_from(&mut json::Json(config))?;
+    // A folder that was saved from such a model may have the key, and yet the usual file.
+    let named = storage.file.as_deref().filter(|&name| has(name) || !has(WEIGHTS));
+    let file = named.unwrap_or(if has(WEIGHTS) { WEIGHTS } else { INDEX });
+    let index = folder.join(file);
     let names: BTreeSet<String> = if has(ADAPTER_CONFIG) {
         return refuse(format!(
             "there is a peft adapter beside the weights ({ADAPTER_CONFIG}), which would be ignored; merge it with peft's merge_and_unload, or move it away"
         ));
-    } else if has(WEIGHTS) {
-        [WEIGHTS.into()].into()
-    } else if has(INDEX) {
+    } else if !file.ends_with(".json") {
+        [file.into()].into()
+    } else if has(file) || named.is_some() {
         read_json::<Index>(&index)?.weight_map.into_values().collect()
     } else if has("pytorch_model.bin") || has("pytorch_model.bin.index.json") {
         return refuse(format!(
@@ -83,7 +90,7 @@ fn open_weights(folder: &Path, prefix: &str) -> Result<Weights> {
     } else {
         return refuse(format!("there is no {WEIGHTS}{}", foreign::other_weights(folder)));
     };
-    for name in &names {
+    for name in names.iter().filter(|&name| name != file) {
         if Path::new(name).file_name() != Some(name.as_ref()) {
             return Err(Error::file(
                 &index,
@@ -95,5 +102,5 @@ fn open_weights(folder: &Path, prefix: &str) -> Result<Weights> {
     // Older folders also hold each block's causal mask or rotary frequencies, which are not weights.
     let constants = [".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq"];
     weights.left.retain(|name, _| !constants.iter().any(|end| name.ends_with(end)));
-    Ok(weights)
+    storage.apply(&mut weights).map(|()| weights)
 }

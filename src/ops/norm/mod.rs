@@ -26,7 +26,7 @@ use crate::{DType, Result, Rounding, Tensor};
 /// # Ok::<(), halfstep::Error>(())
 /// ```
 pub fn layer_norm(x: &Tensor, weight: &Tensor, bias: &Tensor, epsilon: f64) -> Result<Tensor> {
-    normalize(&[x, weight, bias], epsilon, false)
+    normalize(&[x, weight, bias], epsilon, 0.0, false)
 }
 
 /// Divides the last axis of `x` by its root mean square, then multiplies by `weight`. Dtypes are as
@@ -41,7 +41,7 @@ pub fn layer_norm(x: &Tensor, weight: &Tensor, bias: &Tensor, epsilon: f64) -> R
 /// # Ok::<(), halfstep::Error>(())
 /// ```
 pub fn rms_norm(x: &Tensor, weight: &Tensor, epsilon: f64) -> Result<Tensor> {
-    normalize(&[x, weight], epsilon, false)
+    normalize(&[x, weight], epsilon, 0.0, false)
 }
 
 /// Gives each of `groups` groups of channels of `x`, which is `[batch, channels, …]`, mean 0 and
@@ -78,9 +78,14 @@ pub(crate) fn require_groups(groups: usize, channels: usize) -> Result<()> {
 }
 
 /// Computes layer norm if `inputs` is `[x, weight, bias]`, or RMS norm if it is `[x, weight]`.
-/// Under autocast, `rounded` asks for a result in the autocast precision, which spares the next
+/// `offset` is added to the weight. Under autocast, `rounded` asks for a result in the autocast precision, which spares the next
 /// matmul a cast.
-pub(crate) fn normalize(inputs: &[&Tensor], epsilon: f64, rounded: bool) -> Result<Tensor> {
+pub(crate) fn normalize(
+    inputs: &[&Tensor],
+    epsilon: f64,
+    offset: f64,
+    rounded: bool,
+) -> Result<Tensor> {
     let context = Context::current();
     let dtype = inputs[0].dtype();
     let dtype =
@@ -89,7 +94,7 @@ pub(crate) fn normalize(inputs: &[&Tensor], epsilon: f64, rounded: bool) -> Resu
         Some(recipe) if inputs[0].device().runs_in_fp8(recipe)? => Some(recipe.forward),
         _ => None,
     };
-    autograd::apply(Norm { centered: inputs.len() == 3, epsilon, dtype, fp8 }, inputs)
+    autograd::apply(Norm { centered: inputs.len() == 3, epsilon, offset, dtype, fp8 }, inputs)
 }
 
 /// Divides the last axis of `x` by its root mean square, from other ops. If `is_centered`, the mean is
@@ -102,6 +107,7 @@ fn standardized(x: &Tensor, is_centered: bool, epsilon: f64) -> Result<Tensor> {
 struct Norm {
     centered: bool,
     epsilon: f64,
+    offset: f64,
     dtype: DType,
     /// How a GPU will quantize the result for the next matmul, if it will.
     fp8: Option<Rounding>,
@@ -162,7 +168,10 @@ impl Op for Norm {
         }
         require!(epsilon >= 0.0 && epsilon.is_finite(), name, "epsilon cannot be {epsilon}");
         let x = &x.in_packs()?;
-        let weight = &inputs[1].in_packs()?;
+        // The backward passes see only this sum, whose derivative by the weight is 1.
+        let weight =
+            if self.offset == 0.0 { inputs[1].clone() } else { (&inputs[1] + self.offset)? };
+        let weight = &weight.in_packs()?;
         let bias = inputs.get(2).map(Tensor::in_packs).transpose()?;
         let bias = bias.as_ref();
         let out = x.empty_like(self.dtype)?;
