@@ -49,7 +49,7 @@ impl Rotary {
         require!(size.is_multiple_of(2), "rotary", "the head size {size} is odd");
         require!(base > 0.0 && base.is_finite(), "rotary", "the base cannot be {base}");
         let pairs = size / 2;
-        Ok((0..pairs).map(|pair| libm::pow(base, pair as f64 / pairs as f64)).collect())
+        Ok((0..pairs).map(|pair| base.powf(pair as f64 / pairs as f64)).collect())
     }
 
     /// Computes the angles of pairs with these `periods`, whose results are multiplied by `gains`.

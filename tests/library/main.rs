@@ -17,6 +17,7 @@ mod diagnose;
 mod diagnosis;
 mod ergonomics;
 mod expressions;
+mod families;
 mod formats;
 mod fp8;
 mod functions;

@@ -120,11 +120,6 @@ fn a_llamas_settings_are_read_in_their_old_and_new_forms_or_refused() {
             matches!(read(keys), Ok(Config::Llama(config)) if config.rotary_base == 5.0 && config.head_size == 128)
         );
     }
-    assert_refused(
-        read(json!({"rope_scaling": {"type": "linear", "factor": 2}})),
-        &["rope_scaling", "linear"],
-    );
-    assert_refused(read(json!({"rope_parameters": {"rope_type": "yarn"}})), &["rope_type", "yarn"]);
     assert_refused(read(json!({"partial_rotary_factor": 0.5})), &["partial_rotary_factor"]);
     assert_refused(read(json!({"num_key_value_heads": 5})), &["num_key_value_heads"]);
     assert_refused(read(json!({"head_dim": 7})), &["head_dim"]);

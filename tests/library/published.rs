@@ -49,7 +49,7 @@ pub fn lively(config: &Config, device: Device) -> Result<Model> {
     Ok(model)
 }
 
-fn prompt(len: usize) -> Vec<u32> {
+pub fn prompt(len: usize) -> Vec<u32> {
     (0..len).map(|i| ((i * i + 7 * len) % 37) as u32).collect()
 }
 
@@ -69,7 +69,7 @@ fn load(folder: &Path, device: Device, change: impl Fn(&mut Config)) -> Result<M
 }
 
 /// Generates greedily, with a whole pass for each token.
-fn uncached(model: &Model, prompt: &[u32], count: usize) -> Result<Vec<u32>> {
+pub fn uncached(model: &Model, prompt: &[u32], count: usize) -> Result<Vec<u32>> {
     let mut all: Vec<i64> = prompt.iter().map(|&id| id.into()).collect();
     for _ in 0..count {
         let window = &all[all.len().saturating_sub(CONTEXT)..];
@@ -79,7 +79,7 @@ fn uncached(model: &Model, prompt: &[u32], count: usize) -> Result<Vec<u32>> {
     Ok(all[prompt.len()..].iter().map(|&id| id as u32).collect())
 }
 
-fn greedy(count: usize) -> Sampling {
+pub fn greedy(count: usize) -> Sampling {
     Sampling::new(count).temperature(0.0)
 }
 

@@ -32,6 +32,12 @@ fn transformers_and_peft_give_our_losses_and_text() {
 }
 
 #[test]
+#[ignore = "needs transformers and peft"]
+fn every_familys_settings_mean_what_they_do_in_transformers() {
+    python("families.py", halfstep_tests::command());
+}
+
+#[test]
 #[ignore = "needs transformers"]
 fn a_tuned_models_tokenizer_behaves_as_its_bases_does() {
     python("tuned_tokenizers.py", halfstep_tests::command());

@@ -57,7 +57,9 @@ pub fn write_model(folder: &Path, config: &Value, tensors: Vec<Lazy>) -> Result<
     create(folder)?;
     // The weights come first, so that a full disk leaves an earlier model with its own config.
     weights::write(&folder.join(WEIGHTS), tensors)?;
-    write_json(folder, CONFIG, config)
+    let mut config = config.clone();
+    config.as_object_mut().map(|keys| keys.shift_remove(storage::FILE));
+    write_json(folder, CONFIG, &config)
 }
 
 /// Opens a folder's weights, and drops `prefix` from the names that have it.

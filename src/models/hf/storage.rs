@@ -1,5 +1,5 @@
 //! The keys of a `config.json` that say how a folder stores its weights. They describe that one folder,
-//! so a [`Config`](crate::models::Config) does not keep them.
+//! so a folder that is saved from it does not have them.
 
 use std::path::{Component, Path};
 
@@ -10,7 +10,7 @@ use crate::nn::weights::Weights;
 use crate::{DType, Error, Result, Tensor};
 
 const QUANTIZATION: &str = "quantization_config";
-const FILE: &str = "transformers_weights";
+pub const FILE: &str = "transformers_weights";
 /// The name of a matrix's scales is the matrix's name followed by this.
 const SCALES: &str = "_scale_inv";
 
@@ -23,10 +23,9 @@ pub struct Storage {
 }
 
 impl Storage {
-    /// Takes the keys out of `json`. A `quantization_config` stays unless its method is `fp8`.
+    /// Reads the keys, and removes a `quantization_config` whose method is `fp8` from `json`.
     pub fn take_from(json: &mut Json) -> Result<Self> {
         let file: Option<String> = json.get(FILE, None)?;
-        json.0.shift_remove(FILE);
         if let Some(name) = &file {
             let is_inside = |part| matches!(part, Component::Normal(_) | Component::CurDir);
             let is_known =
