@@ -1,8 +1,9 @@
 //! A backward pass that builds a graph of its own, so that gradients can be differentiated again.
 //!
-//! The forward pass needs no preparation, and keeps nothing more for this. The tensors that an op
-//! saved are outside the graph, so this pass first *ties* them to the nodes that they came from. It
-//! then calls [`Op::differentiable_backward`], whose ops are recorded like those of a forward pass.
+//! The forward pass needs no preparation, though a few fused ops save their inputs for this alone. The
+//! tensors that an op saved are outside the graph, so this pass first *ties* them to the nodes that they
+//! came from. It then calls [`Op::differentiable_backward`], whose ops are recorded like those of a
+//! forward pass.
 //!
 //! Gradients are FP32 throughout this pass, since no loss scale protects them yet. Only the products
 //! of an op that ran in BF16 are computed in BF16 again. The loss scale applies to the later, plain
