@@ -41,6 +41,9 @@ pub struct Reader {
     pub is_legacy: bool,
     /// Whether a model's tokenizer may stop after a sample, which is enough to time a step.
     pub is_estimate: bool,
+    /// Whether a prompt is taken as it is. By default it is a user's turn, and its completion is the
+    /// assistant's, if the tokenizer has a chat template.
+    pub is_raw: bool,
 }
 
 /// Where the tokens of one record lie, or those of a whole file that has no records.

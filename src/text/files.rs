@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use tokenizers::AddedToken;
 
+use super::chat::ChatTemplate;
 use super::tokenizer::{Tokenizer, guarded};
 use super::width::MAX_IDS;
 use super::{in_file, invalid, plain};
@@ -20,23 +21,17 @@ const ADDED: &str = "added_tokens.json";
 const VOCABULARY: &str = "vocab.json";
 const MERGES: &str = "merges.txt";
 const GENERATION: &str = "generation_config.json";
+const TEMPLATE: &str = "chat_template.jinja";
+/// The key of `tokenizer_config.json` for what a model's tuning should be remembered by.
+const OWN: &str = "halfstep";
 const MAX_MIB: u64 = 256;
 /// The class in `transformers` that uses `tokenizer.json` unchanged.
 const PLAIN_CLASS: &str = "PreTrainedTokenizerFast";
 /// SentencePiece's own file. Halfstep only copies it, for other programs to read.
 const SENTENCEPIECE: &str = "tokenizer.model";
 /// The files that `transformers` reads to encode text and to generate.
-pub const NAMES: [&str; 9] = [
-    MAIN,
-    CONFIG,
-    SPECIAL,
-    ADDED,
-    VOCABULARY,
-    MERGES,
-    SENTENCEPIECE,
-    "chat_template.jinja",
-    GENERATION,
-];
+pub const NAMES: [&str; 9] =
+    [MAIN, CONFIG, SPECIAL, ADDED, VOCABULARY, MERGES, SENTENCEPIECE, TEMPLATE, GENERATION];
 
 /// The files in a model's folder that define its tokenizer, its chat template and its end tokens.
 ///
@@ -157,9 +152,90 @@ impl TokenizerFiles {
 
     /// Makes `id` the end token of generation.
     pub(super) fn end_at(&mut self, id: u32) {
-        let mut config = self.json(GENERATION).as_object().cloned().unwrap_or_default();
-        config.insert("eos_token_id".into(), id.into());
-        self.texts.insert(GENERATION, format!("{:#}\n", Value::from(config)));
+        self.edit(GENERATION, |config| _ = config.insert("eos_token_id".into(), id.into()));
+    }
+
+    /// Adds `id` to the end tokens of generation, so that other programs stop there too.
+    pub(super) fn also_end_at(&mut self, id: u32) {
+        let listed = self.json(GENERATION).get("eos_token_id").unwrap_or(&self.end).clone();
+        let mut ids = listed.as_array().cloned().unwrap_or(vec![listed]);
+        if !ids.contains(&id.into()) {
+            ids.retain(Value::is_u64);
+            ids.push(id.into());
+            self.edit(GENERATION, |config| _ = config.insert("eos_token_id".into(), ids.into()));
+        }
+    }
+
+    /// Changes the object in a JSON file, which is created if it is missing.
+    fn edit(&mut self, name: &'static str, change: impl FnOnce(&mut Map<String, Value>)) {
+        let mut object = self.json(name).as_object().cloned().unwrap_or_default();
+        change(&mut object);
+        self.texts.insert(name, format!("{:#}\n", Value::from(object)));
+    }
+
+    /// Whether the files have a chat template, even if it is broken.
+    pub fn has_chat_template(&self) -> bool {
+        self.template_entry().is_some()
+    }
+
+    fn template_entry(&self) -> Option<Value> {
+        let own_file = self.texts.get(TEMPLATE).map(|source| source.as_str().into());
+        let entry = own_file.or_else(|| self.json(CONFIG).get("chat_template").cloned());
+        entry.filter(|entry| !entry.is_null() && entry != "")
+    }
+
+    /// Replaces the chat template. [`ChatTemplate`] has an example.
+    pub fn set_chat_template(&mut self, source: &str) {
+        self.edit(CONFIG, |config| _ = config.shift_remove("chat_template"));
+        self.texts.insert(TEMPLATE, source.into());
+    }
+
+    /// Sets a variable of the chat template, such as `enable_thinking`. The variable `now`, as in
+    /// `"2025-12-31"`, is the date that `strftime_now` gives. Variables are saved with the files.
+    pub fn set_chat_variable(&mut self, name: &str, value: impl Into<Value>) {
+        let known = self.json(CONFIG)[OWN]["chat_variables"].as_object().cloned();
+        let mut variables = known.unwrap_or_default();
+        variables.insert(name.into(), value.into());
+        self.remember("chat_variables", variables.into());
+    }
+
+    /// Whether the model was last tuned on prompts that bypassed its chat template.
+    pub fn was_tuned_raw(&self) -> bool {
+        self.json(CONFIG)[OWN]["raw"] == true
+    }
+
+    pub(super) fn set_tuned_raw(&mut self, is_raw: bool) {
+        if is_raw != self.was_tuned_raw() {
+            self.remember("raw", is_raw.into());
+        }
+    }
+
+    fn remember(&mut self, key: &str, value: Value) {
+        let mut own = self.json(CONFIG)[OWN].as_object().cloned().unwrap_or_default();
+        own.insert(key.into(), value);
+        self.edit(CONFIG, |config| _ = config.insert(OWN.into(), own.into()));
+    }
+
+    /// Returns the variables of the chat template, which are the special tokens and the user's own.
+    fn chat_variables(&self, tokenizer: &Tokenizer) -> Map<String, Value> {
+        let config = self.json(CONFIG);
+        let mut variables = Map::new();
+        // Some configs leave these two to their class.
+        for (key, ids) in [("bos_token", &tokenizer.start[..]), ("eos_token", tokenizer.ends())] {
+            let id = ids.first().filter(|_| config.get(key).is_none());
+            let word = id.and_then(|&id| tokenizer.inner.id_to_token(id));
+            variables.extend(word.map(|word| (key.into(), word.into())));
+        }
+        for listed in [&self.json(SPECIAL), &config["extra_special_tokens"], &config] {
+            for (key, token) in listed.as_object().into_iter().flatten() {
+                let word = token.get("content").unwrap_or(token);
+                if key.ends_with("_token") && word.is_string() {
+                    variables.insert(key.clone(), word.clone());
+                }
+            }
+        }
+        variables.extend(config[OWN]["chat_variables"].as_object().cloned().unwrap_or_default());
+        variables
     }
 
     /// Whether the files define a tokenizer. A model that learned from token files alone has none.
@@ -193,7 +269,10 @@ impl TokenizerFiles {
                 "add_prefix_space {asked} in {CONFIG} contradicts {MAIN}"
             );
         }
-        Ok(Tokenizer::new(self.ends(&inner), self.padding(&inner), inner)?)
+        let mut tokenizer = Tokenizer::new(self.ends(&inner), self.padding(&inner), inner)?;
+        let template = |entry| ChatTemplate::new(&entry, self.chat_variables(&tokenizer));
+        tokenizer.template = self.template_entry().map(template);
+        Ok(tokenizer)
     }
 
     /// Chooses the token that pads a batch. Some configs leave its usual spelling to their class.

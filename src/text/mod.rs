@@ -2,6 +2,7 @@
 //!
 //! - [`Pretrained`] finds a model in a folder or, with the feature `hub`, on the Hugging Face hub.
 //! - [`Tokenizer`] turns text into token ids and back, and [`Completion`] decodes a stream of them.
+//! - [`ChatTemplate`] renders a [`Conversation`], and [`Chat`] holds one with a model.
 //! - [`Reader`] reads text, JSON records and token files as a [`Corpus`].
 //! - [`Batches`] draws training batches from a corpus, and [`Evaluation`] scores a model on one.
 //!
@@ -50,7 +51,7 @@ use std::fmt::Display;
 use std::path::Path;
 
 pub use batches::{BatchConfig, Batches, MicroBatch};
-pub use chat::Conversation;
+pub use chat::{Chat, ChatTemplate, Conversation, EncodedConversation};
 pub use completion::Completion;
 pub use corpus::{Corpus, Reader};
 pub use evaluation::{Evaluation, Score};

@@ -10,6 +10,7 @@ use rayon::{ThreadPool, ThreadPoolBuildError, ThreadPoolBuilder};
 use tokenizers::{Encoding, PostProcessor, Token, TruncationDirection};
 
 use super::characters::Characters;
+use super::chat::ChatTemplate;
 use super::invalid;
 use super::plain::{boundary, line_of};
 use super::records::Record;
@@ -35,12 +36,13 @@ const REACH: usize = 1024;
 /// # Ok::<(), halfstep::Error>(())
 /// ```
 pub struct Tokenizer {
-    inner: tokenizers::Tokenizer,
+    pub(super) inner: tokenizers::Tokenizer,
     /// The token that the tokenizer puts before a text. It is empty if there is none.
-    start: Vec<u32>,
+    pub(super) start: Vec<u32>,
     ends: Vec<u32>,
     /// The token that fills the short rows of a batch.
     padding: u32,
+    pub(super) template: Option<ChatTemplate>,
 }
 
 debug_with!([] Tokenizer, ends);
@@ -52,7 +54,7 @@ pub struct Framed {
     pub prompt_len: usize,
 }
 
-fn in_parallel<T: Sync, R: Send>(
+pub fn in_parallel<T: Sync, R: Send>(
     items: &[T],
     work: impl Fn(&T) -> Result<R> + Send + Sync,
 ) -> Result<Vec<R>> {
@@ -98,7 +100,7 @@ impl Tokenizer {
         let framed = inner.post_process(text, None, true).map_err(invalid)?;
         let start = framed.get_ids().iter().copied().take_while(|&id| id != u32::MAX).collect();
         let padding = padding.or(ends.first().copied()).unwrap_or(0);
-        Ok(Self { inner, start, ends, padding })
+        Ok(Self { inner, start, ends, padding, template: None })
     }
 
     /// The number of tokens. A model may have more logits than this, so pass it to
@@ -112,13 +114,13 @@ impl Tokenizer {
         &self.ends
     }
 
-    fn ids(&self, text: &str) -> Result<Vec<u32>> {
+    pub(super) fn ids(&self, text: &str) -> Result<Vec<u32>> {
         Ok(guarded(|| self.inner.encode_fast(text, false))?.map_err(invalid)?.get_ids().to_vec())
     }
 
     /// Finds a character that has no token. Some tokenizers silently drop such a character, and the
     /// others fail without naming it.
-    fn first_unknown(&self, text: &str) -> Option<char> {
+    pub(super) fn first_unknown(&self, text: &str) -> Option<char> {
         let is_known = |c: &char| {
             self.ids(&c.to_string()).is_ok_and(|ids| !ids.is_empty() || c.is_whitespace())
         };

@@ -1,5 +1,8 @@
 //! The `halfstep` command, run as a user runs it.
 
+mod chat;
+#[path = "../chats.rs"]
+mod chats;
 mod check;
 mod conv;
 mod data;

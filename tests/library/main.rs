@@ -5,6 +5,11 @@ mod attention;
 mod attention_layers;
 mod autograd;
 mod captured;
+#[cfg(feature = "cli")]
+mod chat;
+#[cfg(feature = "cli")]
+#[path = "../chats.rs"]
+mod chats;
 mod context;
 mod convolutions;
 mod copies;

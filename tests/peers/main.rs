@@ -2,6 +2,9 @@
 //! fetches, so they run only with `--ignored`.
 
 mod attention;
+mod chat;
+#[path = "../chats.rs"]
+mod chats;
 #[cfg(feature = "hub")]
 mod resnet;
 

@@ -1,19 +1,18 @@
 //! `halfstep generate`: continuing prompts.
 
-use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use bytesize::ByteSize;
-use halfstep::models::{Generator, Sampling};
-use halfstep::text::{Completion, Tokenizer};
-use halfstep::{Precision, autocast};
+use halfstep::autocast;
+use halfstep::models::Generator;
+use halfstep::text::{Completion, Conversation, Tokenizer, TokenizerFiles};
 use serde_json::json;
 
-use crate::streams::{plural, printable};
-use crate::train::{not_negative, size};
-use crate::{Failure, hardware, inputs};
+use crate::streams::{self, plural};
+use crate::train::size;
+use crate::{Failure, hardware, inputs, prompts, sampling};
 
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]
@@ -21,34 +20,20 @@ pub struct Flags {
     /// A model's folder, a run's, one of its checkpoints, or a name on the Hugging Face hub
     #[arg(long, value_name = "DIR|HUB_ID")]
     from: PathBuf,
-    /// The text to continue. It may repeat, and the continuations come in that order
+    /// The text to continue, or with a chat template a user's turn. It may repeat, and the outputs
+    /// come in that order
     #[arg(long, value_name = "TEXT", required = true, allow_hyphen_values = true)]
     prompt: Vec<String>,
-    /// The most tokens to add to each
-    #[arg(long, value_name = "N", default_value_t = 100)]
-    max_tokens: usize,
-    /// What the logits are divided by; 0 takes the likeliest token
-    #[arg(long, value_name = "T", default_value_t = 0.8, value_parser = not_negative)]
-    temperature: f64,
-    /// Draw from this many of the likeliest tokens; 0 for all
-    #[arg(long, value_name = "K", default_value_t = 0)]
-    top_k: usize,
-    /// Draw from the fewest of the likeliest tokens that have this share of the probability. It
-    /// applies after --top-k
-    #[arg(long, value_name = "P", default_value_t = 1.0)]
-    top_p: f64,
-    /// The seed of each prompt's draws
-    #[arg(long, default_value_t = 1)]
-    seed: u64,
+    #[command(flatten)]
+    sampling: sampling::Flags,
     /// Prompts that run at once
     #[arg(long, default_value_t = 16, value_parser = size)]
     batch: usize,
-    /// The format to multiply in [default: bf16, or fp16 on a GPU without it]
-    #[arg(long)]
-    precision: Option<Precision>,
     /// Print JSON with the texts, their ids and the figures, when all have ended
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    prompts: prompts::Flags,
     #[command(flatten)]
     hardware: hardware::Flags,
 }
@@ -64,38 +49,33 @@ struct Printer {
 
 impl Printer {
     fn print(&mut self, outputs: &[Completion]) -> std::io::Result<()> {
-        let mut stdout = std::io::stdout();
         while let Some(Completion { text, is_done, .. }) = outputs.get(self.number) {
-            let new = &text[std::mem::replace(&mut self.bytes, text.len())..];
-            let new = if stdout.is_terminal() { printable(new) } else { new.into() };
-            write!(stdout, "{new}")?;
+            streams::stream(&text[std::mem::replace(&mut self.bytes, text.len())..])?;
             if !is_done {
                 break;
             }
-            writeln!(stdout)?;
+            streams::stream("\n")?;
             *self = Self { number: self.number + 1, bytes: 0 };
         }
-        stdout.flush()
+        Ok(())
     }
 }
 
 pub fn run(flags: &Flags) -> Result<(), Failure> {
     let device = flags.hardware.open()?;
-    let source = inputs::model(&flags.from)?;
-    let precision = flags.precision.unwrap_or(device.default_precision());
-    let model = source.load_frozen(precision, device)?;
+    let mut source = inputs::model(&flags.from)?;
+    flags.prompts.template.apply(&mut source.tokenizer_files)?;
     let tokenizer = source.tokenizer()?;
-    let sampling = Sampling::new(flags.max_tokens)
-        .temperature(flags.temperature)
-        .top_k(if flags.top_k == 0 { usize::MAX } else { flags.top_k })
-        .top_p(flags.top_p)
-        .seed(flags.seed)
-        .vocabulary(tokenizer.vocabulary())
-        .ends(tokenizer.ends().to_owned());
+    let is_chat = tokenizer.template().is_some() && !flags.prompts.raw;
+    let prompts = encode(&flags.prompt, &tokenizer, is_chat.then_some(&source.tokenizer_files))?;
+    let precision = flags.sampling.precision.unwrap_or(device.default_precision());
+    let model = source.load_frozen(precision, device)?;
+    let end_of_turn = is_chat.then(|| tokenizer.end_of_turn()).flatten();
+    let ends = tokenizer.ends().iter().copied().chain(end_of_turn);
+    let sampling = flags.sampling.settings().vocabulary(tokenizer.vocabulary()).ends(ends);
     let mut generator = Generator::new(&*model, flags.batch);
     let context = model.config().context();
-    let queue = |prompt: &String| {
-        let ids = tokenizer.encode_prompt(prompt)?;
+    let queue = |ids: Vec<u32>| {
         ensure!(!ids.is_empty(), "the prompt is empty of tokens");
         let len = ids.len();
         if len > context {
@@ -103,11 +83,40 @@ pub fn run(flags: &Flags) -> Result<(), Failure> {
         }
         generator.add(&ids, &sampling)?;
         let mut completion = Completion::new(ids);
-        completion.is_done = flags.max_tokens == 0;
+        completion.is_done = flags.sampling.max_tokens == 0;
         Ok(completion)
     };
-    let outputs = flags.prompt.iter().map(queue).collect::<Result<_>>()?;
+    let outputs = prompts.into_iter().map(queue).collect::<Result<_>>()?;
     autocast(precision, || stream(generator, outputs, &tokenizer, flags.json)).map_err(Failure::Run)
+}
+
+/// Encodes the prompts. With the files of a chat template, each is a user's turn, unless it is in
+/// that form already.
+fn encode(
+    prompts: &[String],
+    tokenizer: &Tokenizer,
+    chat: Option<&TokenizerFiles>,
+) -> Result<Vec<Vec<u32>>> {
+    let is_turn = |prompt: &&String| chat.is_some() && !tokenizer.is_formatted(prompt);
+    let encode = |prompt: &String| {
+        if !is_turn(&prompt) {
+            return Ok(tokenizer.encode_prompt(prompt)?);
+        }
+        let mut conversation = Conversation::default();
+        conversation.push("user", &prompt.replace("\r\n", "\n"));
+        let cure = |why| anyhow!("{why}; --raw takes a prompt as it is, without the template");
+        tokenizer.encode_chat_prompt(&conversation).map_err(cure)
+    };
+    let all = prompts.iter().map(encode).collect::<Result<_>>()?;
+    let turns = prompts.iter().filter(is_turn).count();
+    if let Some(files) = chat.filter(|_| turns > 0) {
+        say!("The model has a chat template, so a prompt is a user's turn. --raw turns that off");
+        prompts::remark(files, "add --raw to ask as it was taught");
+    }
+    if chat.is_some() && turns < prompts.len() {
+        say!("A prompt that already holds the chat template's special tokens is taken as it is");
+    }
+    Ok(all)
 }
 
 fn stream(

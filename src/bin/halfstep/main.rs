@@ -10,6 +10,7 @@ macro_rules! show {
 
 mod allocator;
 mod bench;
+mod chat;
 mod check;
 mod diagnose;
 mod doctor;
@@ -22,9 +23,11 @@ mod plan;
 #[cfg(unix)]
 mod process;
 mod profile;
+mod prompts;
 mod quantize;
 mod report;
 mod round;
+mod sampling;
 mod staging;
 mod streams;
 mod sweep;
@@ -63,6 +66,11 @@ enum Command {
         after_help = "Example:\n  halfstep generate --from runs/first/model --prompt Once --max-tokens 50"
     )]
     Generate(generate::Flags),
+    /// Talk to a model that has a chat template, on the terminal or with a turn for each line of stdin
+    #[command(
+        after_help = "Examples:\n  halfstep chat --from HuggingFaceTB/SmolLM2-135M-Instruct\n  halfstep chat --from runs/first --no-history < questions.txt"
+    )]
+    Chat(chat::Flags),
     /// Measure a model's loss and perplexity on a file
     #[command(after_help = "Example:\n  halfstep eval --from runs/first/model --data input.txt")]
     Eval(eval::Flags),
@@ -199,6 +207,7 @@ fn run() -> Result<(), Failure> {
     match start()? {
         Command::Train(flags) => train::run(flags),
         Command::Generate(flags) => generate::run(&flags),
+        Command::Chat(flags) => chat::run(&flags),
         Command::Eval(flags) => eval::run(&flags),
         Command::Quantize(flags) => quantize::run(&flags),
         Command::Round(flags) => round::run(&flags),

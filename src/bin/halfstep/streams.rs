@@ -1,7 +1,7 @@
 //! Printing, from rank 0 alone and without a panic when a stream is closed.
 
 use std::fmt::Display;
-use std::io::{ErrorKind, Write, stderr, stdout};
+use std::io::{ErrorKind, IsTerminal, Write, stderr, stdout};
 use std::sync::OnceLock;
 
 use anyhow::{Result, bail};
@@ -27,6 +27,14 @@ pub fn show(line: String) {
     if ranks::rank() == 0 {
         _ = writeln!(stdout(), "{line}").map_err(|error| LOST.set(error));
     }
+}
+
+/// Prints a piece of a model's text on stdout at once. A terminal gets none of its control characters.
+pub fn stream(text: &str) -> std::io::Result<()> {
+    let mut stdout = stdout();
+    let text = if stdout.is_terminal() { printable(text) } else { text.into() };
+    stdout.write_all(text.as_bytes())?;
+    stdout.flush()
 }
 
 /// Prints a result on stdout, either as JSON or as a table.

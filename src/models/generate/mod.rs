@@ -60,6 +60,10 @@ pub struct Generator<'a, M: ?Sized = dyn LanguageModel> {
     running: Vec<Sequence>,
     /// The size of the caches when they were largest.
     peak: CacheBytes,
+    /// Whether a prompt may take over the cache of the last one that ended.
+    reuses_caches: bool,
+    /// That cache, with the ids whose keys and values it holds.
+    spare: Option<(Vec<u32>, KvCache)>,
     /// The mutex makes the generator `Sync`, which a CUDA graph is not.
     replayer: Mutex<Replayer>,
 }
@@ -96,6 +100,7 @@ struct Sequence {
     generated: usize,
     is_done: bool,
     /// The keys and values of all the ids but the last, or `None` if the ids must be read again.
+    /// An inherited cache has fewer of them, until the first step.
     cache: Option<KvCache>,
 }
 
@@ -111,8 +116,39 @@ impl<'a, M: LanguageModel + ?Sized> Generator<'a, M> {
             waiting: VecDeque::new(),
             running: Vec::new(),
             peak: CacheBytes::default(),
+            reuses_caches: false,
+            spare: None,
             replayer: Mutex::default(),
         }
+    }
+
+    /// Lets a prompt that begins as the last one did, like the next turn of a chat, take over its
+    /// cache. The last bits of its logits then depend on that prompt.
+    #[cfg(feature = "text")]
+    pub(crate) fn reusing_caches(self) -> Self {
+        Self { reuses_caches: true, ..self }
+    }
+
+    /// Drops the prompts that have not ended.
+    #[cfg(feature = "text")]
+    pub(crate) fn cancel(&mut self) {
+        self.waiting.clear();
+        self.running.clear();
+    }
+
+    /// Gives a new sequence the part of the spare cache that holds its first tokens. The rest of them
+    /// take the decoding kernels, which are slower on many tokens, so that rest must be short.
+    fn inherit(&mut self, mut sequence: Sequence) -> Sequence {
+        if let Some((ids, mut cache)) = self.spare.take() {
+            let before_last = &sequence.ids[..sequence.ids.len() - 1];
+            let shared = ids.iter().zip(before_last).take_while(|(a, b)| a == b).count();
+            let new = sequence.ids.len() - shared;
+            if new <= shared / 2 && sequence.ids.len() <= self.config.context() {
+                cache.truncate(shared);
+                sequence.cache = Some(cache);
+            }
+        }
+        sequence
     }
 
     /// Queues a prompt, and returns its number, counted from 0. Prompts can be added between steps.
@@ -161,6 +197,7 @@ impl<'a, M: LanguageModel + ?Sized> Generator<'a, M> {
     pub fn step(&mut self) -> Result<Vec<Token>> {
         let joining = if self.running.len() < self.batch { self.waiting.pop_front() } else { None };
         let first = if joining.is_some() { self.running.len() } else { 0 };
+        let joining = joining.map(|sequence| self.inherit(sequence));
         self.running.extend(joining);
         let mut running = std::mem::take(&mut self.running);
         let chosen = no_grad(|| eval_mode(|| self.choose(&mut running[first..])));
@@ -185,12 +222,22 @@ impl<'a, M: LanguageModel + ?Sized> Generator<'a, M> {
             Token { prompt: x.number, id, is_end, is_last: x.is_done }
         });
         let tokens = tokens.collect();
-        self.running.retain(|x| !x.is_done);
+        for Sequence { mut ids, cache, .. } in self.running.extract_if(.., |x| x.is_done) {
+            ids.pop();
+            self.spare = cache.filter(|_| self.reuses_caches).map(|cache| (ids, cache));
+        }
         Ok(tokens)
     }
 
     /// Chooses the next id of each of the `sequences`.
     fn choose(&self, sequences: &mut [Sequence]) -> Result<Vec<u32>> {
+        // A sequence that has just inherited a cache reads the rest of its prompt.
+        if let [Sequence { generated: 0, ids, sampling, cache: Some(cache), .. }] = sequences {
+            let rest = &ids[cache.tokens()..];
+            let paged = Paged::without_upload([cache], rest.len())?;
+            return self.next_ids(rest, paged, &[sampling.draw(0)], false);
+        }
+
         // The sequences that have a cache take their step together.
         let cached = sequences.iter().filter(|x| x.cache.is_some());
         let ids: Vec<_> = cached.clone().flat_map(|x| x.ids.last().copied()).collect();
@@ -257,7 +304,13 @@ impl<'a, M: LanguageModel + ?Sized> Generator<'a, M> {
     fn logits(&self, ids: &Tensor, cache: CacheState, sequences: usize) -> Result<Tensor> {
         let Self { model, config, device, .. } = self;
         let is_short = ids.len() / sequences <= SHORT_PROMPT;
-        let mode = if is_short { ForwardMode::Decode(cache) } else { ForwardMode::Prefill(cache) };
+        // Prefill attends only among the new tokens.
+        let is_first = cache.paged.borrow().positions()[0] == 0;
+        let mode = if is_short || !is_first {
+            ForwardMode::Decode(cache)
+        } else {
+            ForwardMode::Prefill(cache)
+        };
         let x = model.run_blocks(0..config.layers(), model.embed(ids, &mode)?, &mode)?;
         let x = model.final_norm(&x.narrow(1, ids.len() - sequences, sequences)?)?;
         // Adding the logits to FP32 zeros keeps them from being rounded. GPT-2's logits are near −100,

@@ -23,7 +23,7 @@ use crate::ops::SampleParams;
 #[derive(Clone, Debug, PartialEq)]
 #[must_use]
 pub struct Sampling {
-    pub(super) max_tokens: usize,
+    pub(crate) max_tokens: usize,
     seed: u64,
     pub(super) ends: Vec<u32>,
     temperature: f64,
@@ -78,7 +78,7 @@ impl Sampling {
         Self { vocabulary, ..self }
     }
 
-    pub(super) fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         let &Self { temperature, top_k, top_p, vocabulary, .. } = self;
         require!(
             temperature >= 0.0 && temperature.is_finite(),

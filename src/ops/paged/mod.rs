@@ -60,6 +60,12 @@ impl KvCache {
         self.tokens
     }
 
+    /// Forgets all but the first `tokens` tokens.
+    pub(crate) fn truncate(&mut self, tokens: usize) {
+        self.tokens = self.tokens.min(tokens);
+        self.blocks.truncate(self.tokens.div_ceil(BLOCK));
+    }
+
     /// The bytes that the cache's blocks take.
     pub fn bytes(&self) -> usize {
         self.blocks.first().map_or(0, |x| self.blocks.len() * x.len() * x.dtype().size())

@@ -32,4 +32,18 @@ impl Conversation {
     pub fn push(&mut self, role: &str, content: &str) {
         self.messages.push(json!({ "role": role, "content": content }));
     }
+
+    /// Returns the size of the messages and the tools as JSON.
+    pub(super) fn bytes(&self) -> u64 {
+        self.messages.iter().chain(&self.tools).map(|json| json.to_string().len() as u64).sum()
+    }
+
+    /// Refuses what no template can render.
+    pub(super) fn check(&self) -> Result<(), String> {
+        match self.messages.iter().position(|message| !message["role"].is_string()) {
+            Some(index) => Err(format!("message {} is not an object with a role", index + 1)),
+            None if self.messages.is_empty() => Err("there are no messages".into()),
+            None => Ok(()),
+        }
+    }
 }

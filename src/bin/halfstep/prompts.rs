@@ -1,0 +1,92 @@
+//! The flags that choose the chat template, and that say whether prompts go through it.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use halfstep::text::{Reader, TokenizerFiles, read_to_string};
+use serde::Serialize;
+use serde_json::Value;
+
+const MAX_TEMPLATE_MIB: u32 = 1;
+
+#[derive(Clone, clap::Args, Serialize)]
+#[group(id = "template")]
+pub struct TemplateFlags {
+    /// A Jinja chat template to use in place of the model's. A tuned model keeps it
+    #[arg(long, value_name = "FILE", help_heading = "Chat")]
+    #[serde(skip)]
+    chat_template: Option<PathBuf>,
+    /// Set a variable of the chat template, as in enable_thinking=false, or its date, as in
+    /// now=2025-12-31. It may repeat, and a tuned model keeps it
+    #[arg(long, value_name = "NAME=VALUE", value_parser = variable, help_heading = "Chat")]
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    chat_var: Vec<(String, Value)>,
+}
+
+#[derive(Clone, clap::Args, Serialize)]
+#[group(id = "prompts")]
+pub struct Flags {
+    /// Take each prompt as it is, and not as a user's turn in the model's chat template
+    #[arg(long, help_heading = "Chat")]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub raw: bool,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub template: TemplateFlags,
+}
+
+/// Parses NAME=VALUE, where the value is JSON, one of Python's constants, or else a string.
+fn variable(word: &str) -> Result<(String, Value)> {
+    let is_name = |x: &str| !x.is_empty() && x.chars().all(|c| c.is_alphanumeric() || c == '_');
+    let (name, value) = word
+        .split_once('=')
+        .filter(|(name, _)| is_name(name))
+        .context("expected a name and a value, such as enable_thinking=false")?;
+    let value = match value {
+        "True" => true.into(),
+        "False" => false.into(),
+        "None" => Value::Null,
+        _ => serde_json::from_str(value).unwrap_or_else(|_| value.into()),
+    };
+    Ok((name.into(), value))
+}
+
+impl TemplateFlags {
+    /// Gives the template and its variables to a model's tokenizer files.
+    pub fn apply(&self, files: &mut TokenizerFiles) -> Result<()> {
+        if let Some(path) = &self.chat_template {
+            let source = read_to_string(path, MAX_TEMPLATE_MIB)?;
+            let name = path.display();
+            ensure!(source.contains("{{"), "{name} is not a Jinja template, since it has no {{{{");
+            files.set_chat_template(&source);
+        }
+        ensure!(
+            self.chat_var.is_empty() || files.has_chat_template(),
+            "--chat-var needs a chat template, and the model has none"
+        );
+        self.chat_var.iter().for_each(|(name, value)| files.set_chat_variable(name, value.clone()));
+        Ok(())
+    }
+}
+
+impl Flags {
+    /// Sets up a reader that already has its tokenizer, if it is to have one.
+    pub fn apply(&self, reader: &mut Reader) -> Result<()> {
+        reader.is_raw |= self.raw;
+        let TemplateFlags { chat_template, chat_var } = &self.template;
+        ensure!(
+            reader.tokenizer.is_some() || chat_template.is_none() && chat_var.is_empty(),
+            "a chat template needs a model's tokenizer; add --from or --tokenizer"
+        );
+        reader.tokenizer.iter_mut().try_for_each(|files| self.template.apply(files))
+    }
+}
+
+/// Says what the user should know before a model's prompts go through its chat template.
+pub fn remark(files: &TokenizerFiles, cure_for_raw: &str) {
+    if files.was_tuned_raw() {
+        say!(
+            "warning: the model was tuned with --raw, on prompts without its chat template; {cure_for_raw}"
+        );
+    }
+}
