@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use halfstep::models::{Gpt, GptConfig, LanguageModel};
+use halfstep::models::{Gpt, GptConfig};
 use serde_json::{Value, json};
 
 /// The special tokens, whose ids follow those of the 256 bytes.
