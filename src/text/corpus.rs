@@ -8,16 +8,16 @@ use anyhow::ensure;
 
 use super::characters::Characters;
 use super::input::Input;
-use super::records::Record;
+use super::records::{Content, Record, Shapes};
 use super::tokenizer::Framed;
 use super::tokens::{MASKED, Part, Tokens, pieces};
-use super::{Event, OnEvent, Tokenizer, TokenizerFiles, in_file, invalid};
+use super::{Columns, Event, OnEvent, Tokenizer, TokenizerFiles, folder, in_file, invalid};
 use crate::{Device, Result, Tensor};
 
 /// An estimate tokenizes about this many bytes of text.
 const SAMPLE_BYTES: usize = 2 << 20;
 
-/// Reads text, JSON records and token files as a [`Corpus`].
+/// Reads text, records and token files as a [`Corpus`].
 ///
 /// `Reader::default()` gives each distinct character a token, in sorted order, and
 /// [`Pretrained::reader`](super::Pretrained::reader) uses a model's tokenizer.
@@ -36,6 +36,8 @@ const SAMPLE_BYTES: usize = 2 << 20;
 pub struct Reader {
     /// The tokenizer to use. Without one, the tokens of text are its characters.
     pub tokenizer: Option<TokenizerFiles>,
+    /// The columns that hold the parts of a record, where they do not have the usual names.
+    pub columns: Columns,
     /// Whether to read as the first version of `halfstep train` did, so that its runs can resume.
     /// Only the last file is read, only `.jsonl` files have records, and those form one stream.
     pub is_legacy: bool,
@@ -51,7 +53,7 @@ pub struct Span {
 
 /// The tokens of some data files, one file after another. A [`Reader`] makes it.
 ///
-/// Text is held in memory, and a `.bin` file is read from the disk as its tokens are needed.
+/// Text is held in memory, and a token file is read from the disk as its tokens are needed.
 ///
 /// ```
 /// let corpus = halfstep::text::Reader::default().read_str("a word", "banana")?;
@@ -65,7 +67,7 @@ pub struct Corpus {
     pub name: String,
     /// The files of the tokenizer that made the tokens, to save with a model that learns them.
     pub tokenizer_files: TokenizerFiles,
-    /// The number of JSON records in the data.
+    /// The number of records in the data.
     pub records: usize,
     /// The size of the data over the size of what was tokenized. It is 1 except in an estimate.
     pub scale: f64,
@@ -84,18 +86,38 @@ enum Encoder {
 }
 
 impl Reader {
-    /// Reads the files in order. A `.bin` file holds tokens, a `.jsonl`, `.ndjson` or `.json` file
-    /// holds records, and a `.txt` file holds text. Any other file is judged by how it begins.
+    /// Reads files and folders in order. A `.bin` or `.npy` file holds tokens, a `.txt` file holds
+    /// text, and JSON, CSV, TSV and Parquet files hold records. Text and records may be compressed
+    /// with gzip or zstd. A file with another extension is judged by how it begins.
     pub fn read(&self, paths: &[impl AsRef<Path>], on_event: impl Fn(Event)) -> Result<Corpus> {
         let last = paths.len().checked_sub(1).ok_or_else(|| invalid("there is no file to read"))?;
+        let mut files = Vec::new();
+        for path in paths[if self.is_legacy { last } else { 0 }..].iter().map(AsRef::as_ref) {
+            match path.is_dir() {
+                true => files.extend(in_file(path, || folder::files(path, &on_event))?),
+                false => files.push(path.to_owned()),
+            }
+        }
+        let is_chat = self.is_chat();
+        let shapes = Shapes { columns: &self.columns, is_chat, is_legacy: self.is_legacy };
         let mut inputs = Vec::new();
-        for path in &paths[if self.is_legacy { last } else { 0 }..] {
-            let name = path.as_ref().display().to_string();
+        for path in &files {
+            let name = path.display().to_string();
             on_event(Event::Loading(&name));
-            let input = in_file(path, || Input::read(path.as_ref(), self.is_legacy, &on_event))?;
-            inputs.push((name, input));
+            inputs.push((name, in_file(path, || Input::read(path, shapes, &on_event))?));
+        }
+        let has_records = inputs.iter().any(|(_, input)| matches!(input, Input::Records(_)));
+        if !has_records && self.columns != Columns::default() {
+            let reason =
+                "--columns is given, but this is not a file of records, such as .csv or .jsonl";
+            return Err(crate::Error::file(&files[0], reason));
         }
         Corpus::new(inputs, self, &on_event)
+    }
+
+    /// Whether records go through the tokenizer's chat template.
+    fn is_chat(&self) -> bool {
+        !self.is_legacy && self.tokenizer.as_ref().is_some_and(TokenizerFiles::has_template)
     }
 
     /// Reads text that is already in memory. Messages refer to it by `name`.
@@ -131,7 +153,7 @@ impl Corpus {
             corpus.scale = (bytes as f64 / SAMPLE_BYTES as f64).max(1.0);
             inputs.iter_mut().for_each(|(_, input)| input.shorten(corpus.scale.recip()));
         }
-        let is_one_line = |record: &Record| !record.text.contains('\n');
+        let is_one_line = |record: &Record| !record.text().contains('\n');
         let are_lines = inputs
             .iter()
             .all(|(_, x)| matches!(x, Input::Records(all) if all.iter().all(is_one_line)));
@@ -180,7 +202,7 @@ impl Corpus {
                 let framed = frame(&records, encoder, is_legacy)?;
                 for (record, Framed { ids, prompt_len }) in records.iter().zip(framed) {
                     let at = start + all.len();
-                    let has_prompt = record.prompt.is_some();
+                    let has_prompt = !matches!(record.content, Content::Text(_));
                     spans.push(Span { range: at..at + ids.len(), has_prompt });
                     all.extend(ids[..prompt_len].iter().map(|id| id | MASKED));
                     all.extend(&ids[prompt_len..]);
@@ -246,15 +268,20 @@ impl Corpus {
 
 /// Tokenizes each record, with its start and end tokens.
 fn frame(records: &[Record], encoder: &Encoder, is_legacy: bool) -> Result<Vec<Framed>> {
+    if let Some(Record { place, .. }) =
+        records.iter().find(|x| matches!(x.content, Content::Chat(_)))
+    {
+        return Err(invalid(format!("{place} has turns, which need a model with a chat template")));
+    }
     let characters = match encoder {
         Encoder::Model(tokenizer) => return tokenizer.encode_records(records, is_legacy),
         Encoder::Characters(characters) => characters,
     };
     // The newline is the end token, and so it also stands for an empty prompt.
     let frame = |record: &Record| {
-        let is_empty = record.prompt.as_deref() == Some("") && !is_legacy;
-        let prompt = if is_empty { "\n" } else { record.prompt() };
-        let ids = characters.encode(&format!("{prompt}{}\n", record.text));
+        let is_empty = record.prompt() == Some("") && !is_legacy;
+        let prompt = if is_empty { "\n" } else { record.prompt().unwrap_or_default() };
+        let ids = characters.encode(&format!("{prompt}{}\n", record.text()));
         Framed { ids, prompt_len: prompt.chars().count() }
     };
     Ok(records.iter().map(frame).collect())

@@ -167,6 +167,12 @@ impl TokenizerFiles {
         self.texts.contains_key(MAIN) || self.texts.contains_key(MERGES)
     }
 
+    /// Whether the files have a chat template.
+    pub(super) fn has_template(&self) -> bool {
+        self.texts.contains_key("chat_template.jinja")
+            || !self.json(CONFIG)["chat_template"].is_null()
+    }
+
     /// Builds the tokenizer that the files define.
     pub fn load(&self) -> crate::Result<Tokenizer> {
         in_file(&self.model, || guarded(|| self.build())?.context("cannot load its tokenizer"))

@@ -6,33 +6,88 @@ use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
 
-use super::records::{self, Record};
+#[cfg(feature = "containers")]
+use super::containers::{compressed, npy, parquet};
+use super::records::{Record, Shapes, json, table};
 use super::token_file::TokenFile;
 use super::{OnEvent, plain};
 
 /// The largest file of text or records. Those are held in memory, whereas a token file is only read
 /// as it is needed.
-const MAX_TEXT_MIB: u64 = 4096;
+pub const MAX_TEXT_MIB: u64 = 4096;
 
-const TO_RECORDS: &str =
-    "convert it to JSONL, with \"text\", or \"prompt\" and \"completion\", in each record";
+/// The extensions of data files. In a folder, only files with these are read.
+pub const EXTENSIONS: [&str; 9] =
+    ["txt", "jsonl", "ndjson", "json", "csv", "tsv", "parquet", "bin", "npy"];
 
-/// The kinds of file that are refused. Each has a description, its extensions, the bytes that it
-/// begins with, and advice on converting it.
-const REFUSED: [(&str, &[&str], &[u8], &str); 7] = [
+/// A kind of file that is not text.
+#[derive(Clone, Copy, PartialEq)]
+enum Binary {
+    Gzip,
+    Zstd,
+    Parquet,
+    Npy,
+    /// A kind that is not read, with advice on converting it.
+    Refused(&'static str),
+}
+
+const UNPACK: Binary = Binary::Refused("unpack it first");
+
+/// Each kind has a description, its extensions, and the bytes that it begins with.
+const BINARIES: [(Binary, &str, &[&str], &[u8]); 10] = [
+    (Binary::Gzip, "compressed with gzip", &["gz", "gzip"], b"\x1f\x8b\x08"),
+    (Binary::Zstd, "compressed with zstd", &["zst", "zstd"], b"\x28\xb5\x2f\xfd"),
+    (Binary::Parquet, "a Parquet table", &["parquet"], b"PAR1\x15"),
+    (Binary::Npy, "a NumPy array", &["npy"], b"\x93NUMPY"),
     (
-        "a NumPy array",
-        &["npy"],
-        b"\x93NUMPY",
-        "write its tokens with .astype('uint32').tofile('tokens.bin')",
+        Binary::Refused("save it as CSV"),
+        "a spreadsheet",
+        &["xlsx", "xls", "ods"],
+        b"\xd0\xcf\x11\xe0",
     ),
-    ("a zip archive", &["zip", "npz", "xlsx"], b"PK\x03\x04", "unpack it, or export its contents"),
-    ("compressed with gzip", &["gz"], b"\x1f\x8b\x08", "unpack it first"),
-    ("compressed with zstd", &["zst"], b"\x28\xb5\x2f\xfd", "unpack it first"),
-    ("a Parquet table", &["parquet"], b"PAR1\x15", TO_RECORDS),
-    ("an Arrow table", &["arrow"], b"ARROW1\0", TO_RECORDS),
-    ("a CSV or TSV table", &["csv", "tsv"], b"", TO_RECORDS),
+    (UNPACK, "a zip archive", &["zip", "npz"], b"PK\x03\x04"),
+    (UNPACK, "a tar archive", &["tar", "tgz"], b""),
+    (UNPACK, "compressed with xz", &["xz"], b"\xfd7zXZ\0"),
+    (UNPACK, "compressed with bzip2", &["bz2"], b"BZh91AY&"),
+    (Binary::Refused("save it as Parquet or JSONL"), "an Arrow table", &["arrow"], b"ARROW1\0"),
 ];
+
+/// Finds the kind of a file that is not text, by its first bytes or else by its extension. It fails
+/// if that kind is not read.
+fn binary(extension: &str, head: &[u8]) -> Result<Option<Binary>> {
+    let by_name = BINARIES.iter().find(|(_, _, extensions, _)| extensions.contains(&extension));
+    let by_head = BINARIES.iter().find(|(.., magic)| !magic.is_empty() && head.starts_with(magic));
+    // A spreadsheet is a zip archive too, and its name tells more.
+    let refused = by_name.filter(|(kind, ..)| matches!(kind, Binary::Refused(_)));
+    let Some(&(kind, description, ..)) = refused.or(by_head).or(by_name) else { return Ok(None) };
+    if let Binary::Refused(advice) = kind {
+        bail!("it is {description}, which halfstep does not read; {advice}");
+    }
+    ensure!(
+        cfg!(feature = "containers"),
+        "it is {description}, which needs a build with the feature `containers`"
+    );
+    Ok(Some(kind))
+}
+
+/// What a file's name says about it, in lower case.
+pub struct Name {
+    /// The extension of the contents, which comes before that of gzip or zstd.
+    pub extension: String,
+    /// The last extension.
+    outer: String,
+}
+
+impl Name {
+    pub fn of(path: &Path) -> Self {
+        let last =
+            |path: &Path| path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
+        let outer = last(path);
+        let is_compressed = BINARIES[..2].iter().any(|x| x.2.contains(&outer.as_str()));
+        let extension = if is_compressed { last(&path.with_extension("")) } else { outer.clone() };
+        Self { extension, outer }
+    }
+}
 
 pub enum Input {
     Tokens(TokenFile),
@@ -40,64 +95,78 @@ pub enum Input {
     Records(Vec<Record>),
 }
 
-fn refuse_other_kinds(extension: &str, head: &[u8]) -> Result<()> {
-    for (kind, extensions, magic, cure) in REFUSED {
-        if extensions.contains(&extension) || !magic.is_empty() && head.starts_with(magic) {
-            bail!("it is {kind}, which halfstep does not read; {cure}");
-        }
-    }
-    Ok(())
-}
-
-/// Whether the text looks like CSV: its first line names columns, and the next has as many.
-fn is_table(text: &str) -> bool {
-    let mut lines = text.lines().map(|line| line.split([',', ';', '\t']));
-    let (Some(header), Some(row)) = (lines.next(), lines.next()) else { return false };
-    let names: Vec<_> = header.take(1000).map(|name| name.trim_matches('"')).collect();
-    // Prose has a space after its commas.
-    let is_name = |name: &&str| {
-        name.starts_with(char::is_alphabetic)
-            && name.len() < 40
-            && name.chars().all(|c| c.is_alphanumeric() || "_-. ".contains(c))
-    };
-    names == ["text"]
-        || names.len() > 1 && names.iter().all(is_name) && row.take(1000).count() >= names.len()
-}
-
 impl Input {
     /// Reads a file. [`Reader`](super::Reader) says what `is_legacy` changes.
-    pub fn read(path: &Path, is_legacy: bool, on_event: OnEvent) -> Result<Self> {
-        let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
+    pub fn read(path: &Path, shapes: Shapes, on_event: OnEvent) -> Result<Self> {
+        let Name { extension, outer } = Name::of(path);
         let is_stream = path.metadata().is_ok_and(|kind| !kind.is_file() && !kind.is_dir());
         ensure!(
             !is_stream || crate::ranks::count() == 1,
             "each rank reads the data, so it must be a file and not a pipe"
         );
-        if !is_legacy && !is_stream {
-            let mut head = Vec::new();
+        let mut head = Vec::new();
+        let mut kind = None;
+        if !shapes.is_legacy && !is_stream {
             File::open(path)?.take(8).read_to_end(&mut head)?;
-            refuse_other_kinds(&extension, &head)?;
+            kind = binary(&outer, &head)?;
         }
-        if extension == "bin" {
-            ensure!(!is_stream, "a token file must be a regular file");
-            return TokenFile::open(path, is_legacy, on_event).map(Self::Tokens);
+        match kind {
+            #[cfg(feature = "containers")]
+            Some(Binary::Parquet) => return parquet::read(path, shapes).map(Self::Records),
+            #[cfg(feature = "containers")]
+            Some(Binary::Npy) => return npy::open(path).map(Self::Tokens),
+            None if outer == "bin" && !is_stream => {
+                return TokenFile::open(path, shapes.is_legacy, on_event).map(Self::Tokens);
+            }
+            _ => {}
         }
+        let in_place = "a token file or a Parquet table is read in place, so it must be a regular file that is not compressed";
+        ensure!(extension != "bin", in_place);
         let bytes = plain::bytes(path, MAX_TEXT_MIB)?;
-        if !is_legacy {
-            refuse_other_kinds(&extension, &bytes)?;
+        if shapes.is_legacy {
+            let text = plain::decode(bytes)?;
+            let has_records = outer == "jsonl";
+            return Ok(if has_records {
+                Self::Records(json::read(&text, shapes)?)
+            } else {
+                Self::Text(text)
+            });
         }
-        let text = plain::decode(bytes)?;
-        let has_records = match extension.as_str() {
-            "jsonl" => true,
-            _ if is_legacy => false,
-            "json" | "ndjson" => true,
-            "txt" => false,
-            _ if records::are_at_start_of(&text) => true,
-            _ if is_table(&text) => refuse_other_kinds("csv", &[]).map(|()| false)?,
-            _ => false,
+        let bytes = match binary(&outer, &bytes)? {
+            #[cfg(feature = "containers")]
+            Some(Binary::Gzip) => compressed::gzip(&{ bytes })?,
+            #[cfg(feature = "containers")]
+            Some(Binary::Zstd) => compressed::zstd(&{ bytes })?,
+            _ => bytes,
         };
-        Ok(if has_records {
-            Self::Records(records::read(&text, is_legacy)?)
+        match binary(&extension, &bytes)? {
+            Some(Binary::Gzip | Binary::Zstd) => bail!("it is compressed twice; unpack it once"),
+            Some(_) => bail!(in_place),
+            None => Self::parse(&path.display().to_string(), &extension, bytes, shapes, on_event),
+        }
+    }
+
+    /// Reads the bytes of a text file as what its extension or else its beginning says it is.
+    fn parse(
+        name: &str,
+        extension: &str,
+        bytes: Vec<u8>,
+        shapes: Shapes,
+        on_event: OnEvent,
+    ) -> Result<Self> {
+        let is_json = ["jsonl", "ndjson", "json"].contains(&extension);
+        let is_table = ["csv", "tsv"].contains(&extension);
+        let text = match is_json || is_table {
+            true => plain::decode_saved(name, bytes, on_event)?,
+            false => plain::decode(bytes)?,
+        };
+        // With --columns, the user has said that there are columns.
+        let has_columns = *shapes.columns != super::Columns::default();
+        let is_unknown = !is_json && !is_table && extension != "txt";
+        Ok(if is_json || is_unknown && json::are_at_start_of(&text) {
+            Self::Records(json::read(&text, shapes)?)
+        } else if is_table || is_unknown && (has_columns || table::is_at_start_of(&text)) {
+            Self::Records(table::read(name, &text, extension == "tsv", shapes, on_event)?)
         } else {
             Self::Text(text)
         })
@@ -108,7 +177,7 @@ impl Input {
         match self {
             Self::Tokens(_) => Vec::new(),
             Self::Text(text) => vec![text],
-            Self::Records(all) => all.iter().flat_map(|x| [x.prompt(), &x.text, "\n"]).collect(),
+            Self::Records(all) => all.iter().flat_map(|x| x.texts().chain(["\n"])).collect(),
         }
     }
 

@@ -2,7 +2,7 @@
 //!
 //! - [`Pretrained`] finds a model in a folder or, with the feature `hub`, on the Hugging Face hub.
 //! - [`Tokenizer`] turns text into token ids and back, and [`Completion`] decodes a stream of them.
-//! - [`Reader`] reads text, JSON records and token files as a [`Corpus`].
+//! - [`Reader`] reads text, records and token files as a [`Corpus`].
 //! - [`Batches`] draws training batches from a corpus, and [`Evaluation`] scores a model on one.
 //!
 //! Nothing here prints. A call that may take long reports what it does as [`Event`]s.
@@ -30,9 +30,12 @@ mod batches;
 mod characters;
 mod chat;
 mod completion;
+#[cfg(feature = "containers")]
+mod containers;
 mod corpus;
 mod evaluation;
 mod files;
+mod folder;
 
 #[cfg(feature = "hub")]
 pub mod hub;
@@ -57,6 +60,7 @@ pub use evaluation::{Evaluation, Score};
 pub use files::TokenizerFiles;
 pub use plain::read_to_string;
 pub use pretrained::Pretrained;
+pub use records::Columns;
 pub use tokenizer::{Tokenizer, is_catching_panics};
 
 use crate::{Error, Result};

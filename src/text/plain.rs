@@ -7,6 +7,8 @@ use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
 
+use super::OnEvent;
+
 /// Reads a text file, or a pipe, of at most `max_mib` MiB. The text must be in UTF-8, or in the
 /// encoding that its byte order mark names. CRLF is read as LF.
 ///
@@ -57,6 +59,38 @@ pub fn decode(mut bytes: Vec<u8>) -> Result<String> {
     }
     bytes.truncate(kept);
     Ok(String::from_utf8(bytes)?)
+}
+
+/// Decodes a file of records, which a spreadsheet or a shell on Windows may also have saved as
+/// UTF-16 without a byte order mark, or in Windows-1252.
+pub fn decode_saved(name: &str, mut bytes: Vec<u8>, on_event: OnEvent) -> Result<String> {
+    match bytes[..] {
+        [1..0x80, 0, _, 0, ..] => drop(bytes.splice(..0, *b"\xff\xfe")),
+        [0, 1..0x80, 0, ..] => drop(bytes.splice(..0, *b"\xfe\xff")),
+        _ if is_western(&bytes) => {
+            let text = encoding_rs::WINDOWS_1252.decode_without_bom_handling(&bytes).0;
+            let first = text.chars().find(|c| !c.is_ascii()).unwrap_or_default();
+            let line = line_of(first, &text);
+            report!(
+                on_event,
+                Warning,
+                "{name} is not UTF-8, and is read as Windows-1252, by which line {line} has {first:?}"
+            );
+            bytes = text.into_owned().into_bytes();
+        }
+        _ => {}
+    }
+    decode(bytes)
+}
+
+/// Whether bytes that are not UTF-8 look like Windows-1252. Damaged UTF-8 has some whole characters
+/// beyond ASCII, and text in another script has long runs of high bytes.
+fn is_western(bytes: &[u8]) -> bool {
+    let is_unused = |byte| [0, 0x81, 0x8d, 0x8f, 0x90, 0x9d, 0xff].contains(byte);
+    !bytes.is_ascii()
+        && bytes.utf8_chunks().all(|chunk| chunk.valid().is_ascii())
+        && !bytes.iter().any(is_unused)
+        && bytes.split(u8::is_ascii).all(|run| run.len() < 5)
 }
 
 /// Returns the number of the first line that contains `character`.

@@ -1,5 +1,5 @@
-//! Reading a `.bin` file of tokens. Rows are read as they are needed, so the file may have any
-//! size.
+//! Reading a `.bin` or `.npy` file of tokens. Rows are read as they are needed, so the file may
+//! have any size.
 
 use std::fs::{File, Metadata};
 use std::io;
@@ -7,10 +7,11 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use parking_lot::Mutex;
 
 use super::OnEvent;
+use super::tokens::pieces;
 use super::width::{MAX_IDS, Pairs, ids_in};
 use crate::base::words::plural;
 
@@ -20,13 +21,42 @@ const HEADER_BYTES: usize = 1024;
 const HEADERS: [(i32, i32, usize); 2] = [(20240520, 1, 2), (20240801, 7, 4)];
 const PIECE: usize = 1 << 18;
 
+/// How a file stores each token.
+#[derive(Clone, Copy)]
+pub struct Integers {
+    /// The bytes that one token takes.
+    pub width: usize,
+    pub is_signed: bool,
+    pub is_big_endian: bool,
+}
+
+impl Integers {
+    /// Reads ids. One that is negative or does not fit in 32 bits becomes at least 2³¹.
+    fn ids(self, bytes: &[u8]) -> Vec<u32> {
+        let Self { width, is_signed, is_big_endian } = self;
+        if !is_big_endian && (width == 4 || width < 4 && !is_signed) {
+            return ids_in(bytes, width).collect();
+        }
+        let id = |bytes: &[u8]| {
+            let push = |high: u64, &byte: &u8| high << 8 | u64::from(byte);
+            let id = if is_big_endian {
+                bytes.iter().fold(0, push)
+            } else {
+                bytes.iter().rfold(0, push)
+            };
+            let is_negative = is_signed && id >> (8 * width - 1) == 1;
+            u32::try_from(id).ok().filter(|_| !is_negative).unwrap_or(u32::MAX)
+        };
+        bytes.chunks_exact(width).map(id).collect()
+    }
+}
+
 pub struct TokenFile {
     path: PathBuf,
     file: File,
     /// The offset of the first token, in bytes.
     start: usize,
-    /// The bytes that one token takes. Tokens are little-endian.
-    width: usize,
+    integers: Integers,
     pub len: usize,
     pub largest: u32,
     pub checksum: u32,
@@ -109,12 +139,11 @@ fn width_in_header(file: &File, size: usize) -> Result<Option<usize>> {
 }
 
 impl TokenFile {
-    /// Opens the file, and reads it through once for its checksum. With `is_legacy`, a file with no
-    /// header is taken to hold u16, whatever it looks like.
+    /// Opens a `.bin` file. With `is_legacy`, a file with no header is taken to hold u16, whatever
+    /// it looks like.
     pub fn open(path: &Path, is_legacy: bool, on_event: OnEvent) -> Result<Self> {
         let file = File::open(path)?;
-        let stamp = stamp(file.metadata()?);
-        let size = usize::try_from(stamp.size)?;
+        let size = usize::try_from(file.metadata()?.len())?;
         ensure!(
             size.is_multiple_of(2),
             "its size of {} is odd, but a token takes 2",
@@ -131,18 +160,34 @@ impl TokenFile {
             "its tokens have 32 bits, but its {size} bytes end inside one"
         );
         let start = header.map_or(0, |_| HEADER_BYTES);
+        Self::at(path, file, start, Integers { width, is_signed: false, is_big_endian: false })
+    }
+
+    /// Takes the tokens from the byte `start` to the end of a file, and reads them through once for
+    /// their checksum.
+    pub fn at(path: &Path, file: File, start: usize, integers: Integers) -> Result<Self> {
+        let stamp = stamp(file.metadata()?);
         let path = path.into();
-        let len = (size - start) / width;
+        let len = usize::try_from(stamp.size)?.saturating_sub(start) / integers.width;
         let stamp = stamp.into();
-        let mut tokens = Self { path, file, start, width, len, largest: 0, checksum: 0, stamp };
+        let mut tokens = Self { path, file, start, integers, len, largest: 0, checksum: 0, stamp };
         (tokens.largest, tokens.checksum) = tokens.scan()?;
         let largest = tokens.largest;
+        if integers.is_signed || integers.width > 4 {
+            for piece in pieces(0..len).filter(|_| largest >= MAX_IDS) {
+                let ids = integers.ids(&tokens.bytes(piece.clone())?);
+                if let Some((at, _)) = piece.zip(ids).find(|&(_, id)| id >= MAX_IDS) {
+                    bail!("the token id at index {at} is negative, or past the limit of 2²⁴");
+                }
+            }
+        }
         ensure!(largest < MAX_IDS, "the token id {largest} is past the limit of 2²⁴");
         Ok(tokens)
     }
 
     fn bytes(&self, tokens: Range<usize>) -> io::Result<Vec<u8>> {
-        let [start, end] = [tokens.start, tokens.end].map(|at| self.start + at * self.width);
+        let [start, end] =
+            [tokens.start, tokens.end].map(|at| self.start + at * self.integers.width);
         read_at(&self.file, start..end)
     }
 
@@ -150,10 +195,10 @@ impl TokenFile {
     fn scan(&self) -> io::Result<(u32, u32)> {
         let mut largest = 0;
         let mut checksum = 0;
-        for start in (0..self.len).step_by(PIECE / self.width) {
-            let bytes = self.bytes(start..self.len.min(start + PIECE / self.width))?;
+        for piece in pieces(0..self.len) {
+            let bytes = self.bytes(piece)?;
             checksum = crc32c::crc32c_append(checksum, &bytes);
-            largest = ids_in(&bytes, self.width).fold(largest, u32::max);
+            largest = self.integers.ids(&bytes).into_iter().fold(largest, u32::max);
         }
         Ok((largest, checksum))
     }
@@ -167,7 +212,7 @@ impl TokenFile {
             let bytes = self.bytes(range.clone());
             let now = stamp(self.file.metadata().map_err(failed)?);
             if now == known {
-                return Ok(ids_in(&bytes.map_err(failed)?, self.width).collect());
+                return Ok(self.integers.ids(&bytes.map_err(failed)?));
             }
             // The stamp also changes when the file is only touched or renamed, so check the
             // contents.

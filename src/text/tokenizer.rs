@@ -286,13 +286,11 @@ impl Tokenizer {
         records: &[Record],
         is_legacy: bool,
     ) -> Result<Vec<Framed>> {
-        let all = records.iter().flat_map(|x| [x.prompt(), &x.text]);
+        let all = records.iter().flat_map(Record::texts);
         if let Some(c) = self.first_unknown(&all.collect::<String>()) {
-            let record = records.iter().find(|x| x.prompt().contains(c) || x.text.contains(c));
-            let line = record.map_or(0, |x| x.line);
-            return Err(invalid(format!(
-                "line {line}: the model's tokenizer has no token for {c:?}"
-            )));
+            let record = records.iter().find(|x| x.texts().any(|text| text.contains(c)));
+            let place = record.unwrap_or(&records[0]).place;
+            return Err(invalid(format!("{place}: the model's tokenizer has no token for {c:?}")));
         }
         let newline = || self.in_pieces("\n").ok().filter(|ids| !ids.is_empty());
         let end = self.ends.first().map(|&id| vec![id]).or_else(newline).ok_or_else(|| {
@@ -300,12 +298,12 @@ impl Tokenizer {
         })?;
         in_parallel(records, |record| {
             let Framed { ids, prompt_len } =
-                self.joined(record.prompt(), &record.text, is_legacy)?;
+                self.joined(record.prompt().unwrap_or_default(), record.text(), is_legacy)?;
             if is_legacy {
                 return Ok(Framed { ids: [ids, end.clone()].concat(), prompt_len });
             }
             let mut lead = self.lead(&ids);
-            let has_prompt = record.prompt.is_some();
+            let has_prompt = record.prompt().is_some();
             if has_prompt && prompt_len == 0 && self.start.is_empty() {
                 lead = &end;
             }
