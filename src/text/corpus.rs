@@ -43,6 +43,9 @@ pub struct Reader {
     pub is_legacy: bool,
     /// Whether a model's tokenizer may stop after a sample, which is enough to time a step.
     pub is_estimate: bool,
+    /// Whether a prompt is taken as it is. By default it is a user's turn, and its completion is the
+    /// assistant's, if the tokenizer has a chat template.
+    pub is_raw: bool,
 }
 
 /// Where the tokens of one record lie, or those of a whole file that has no records.
@@ -117,7 +120,8 @@ impl Reader {
 
     /// Whether records go through the tokenizer's chat template.
     fn is_chat(&self) -> bool {
-        !self.is_legacy && self.tokenizer.as_ref().is_some_and(TokenizerFiles::has_template)
+        let has_template = self.tokenizer.as_ref().is_some_and(TokenizerFiles::has_chat_template);
+        has_template && !self.is_raw && !self.is_legacy
     }
 
     /// Reads text that is already in memory. Messages refer to it by `name`.

@@ -5,6 +5,11 @@ mod attention;
 mod attention_layers;
 mod autograd;
 mod captured;
+#[cfg(feature = "cli")]
+mod chat;
+#[cfg(feature = "cli")]
+#[path = "../chats.rs"]
+mod chats;
 mod context;
 mod convolutions;
 mod copies;
@@ -17,6 +22,7 @@ mod diagnose;
 mod diagnosis;
 mod ergonomics;
 mod expressions;
+mod families;
 mod formats;
 mod fp8;
 mod functions;

@@ -2,6 +2,9 @@
 //! fetches, so they run only with `--ignored`.
 
 mod attention;
+mod chat;
+#[path = "../chats.rs"]
+mod chats;
 #[cfg(feature = "hub")]
 mod resnet;
 
@@ -29,6 +32,12 @@ fn python(script: &str, path: &Path) {
 #[ignore = "needs transformers and peft"]
 fn transformers_and_peft_give_our_losses_and_text() {
     python("folders.py", halfstep_tests::command());
+}
+
+#[test]
+#[ignore = "needs transformers and peft"]
+fn every_familys_settings_mean_what_they_do_in_transformers() {
+    python("families.py", halfstep_tests::command());
 }
 
 #[test]
