@@ -116,6 +116,14 @@ impl Device {
         self.pool().map(|pool| pool.limit(bytes))
     }
 
+    /// Sets whether a tensor may take a cached block of up to twice its size. Turn it on if shapes
+    /// change from step to step, as those of packed records do: the pool otherwise caches a step's
+    /// worth of blocks for each shape. Tensors may then need twice their size under a
+    /// [limit](Device::limit_memory).
+    pub fn share_blocks(self, shares: bool) -> Result<()> {
+        self.pool().map(|pool| pool.share(shares))
+    }
+
     /// Gives each later tensor an allocation of its own exact size, filled with NaN, so that
     /// overruns and unwritten elements show. `HALFSTEP_POOL=strict` does so from the start.
     pub fn bypass_pool(self) -> Result<()> {

@@ -11,7 +11,7 @@ use std::sync::LazyLock;
 
 use parking_lot::Mutex;
 
-use super::cuda::graph::recording;
+use super::cuda::graph::{is_recording, recording};
 use super::{Buffer, Device, Memory, on_own_thread};
 use crate::{Error, Result};
 
@@ -61,6 +61,8 @@ struct State {
     memory: Memory,
     /// Whether each buffer gets an allocation of its own. See [`Device::bypass_pool`].
     bypassed: bool,
+    /// Whether a buffer may take a larger block. See [`Device::share_blocks`].
+    shares: bool,
     recent_peak: usize,
     /// In a dry run, these are the counts at the moment when the most bytes were reserved.
     fullest: Memory,
@@ -107,7 +109,7 @@ impl Pool {
         let bypassed = std::env::var("HALFSTEP_POOL").is_ok_and(|mode| mode == "strict");
         let memory = Memory { limit, ..Memory::default() };
         let state =
-            State { cache: HashMap::new(), memory, bypassed, recent_peak: 0, fullest: memory };
+            State { cache: HashMap::new(), memory, bypassed, shares: false, recent_peak: 0, fullest: memory };
         Self { device, is_dry: false, state: Mutex::new(state) }
     }
 
@@ -150,6 +152,10 @@ impl Pool {
         self.empty_cache(&mut state);
     }
 
+    pub(super) fn share(&self, shares: bool) {
+        self.state.lock().shares = shares;
+    }
+
     /// Counts bytes into, or out of, one of the kinds of live bytes.
     pub fn count(&self, kind: fn(&mut Memory) -> &mut usize, change: isize) {
         let memory = &mut self.state.lock().memory;
@@ -161,10 +167,14 @@ impl Pool {
     /// freed, the cache, and the system, and makes room by giving back the first two.
     pub fn allocate(&'static self, bytes: usize) -> Result<Buffer> {
         let mut state = self.state.lock();
-        let block = if state.bypassed { bytes.max(1) } else { block_size(bytes) };
+        let mut block = if state.bypassed { bytes.max(1) } else { block_size(bytes) };
         let on_gpu = self.device != Device::Cpu;
         let spare = (on_gpu && !state.bypassed).then(|| recording(|graph| graph.reuse(block)));
         let spare = spare.flatten().flatten().map(|spare| ManuallyDrop::new(spare).address);
+        // A graph keeps its blocks, and reuses those that it has freed by their exact size.
+        if state.shares && !state.bypassed && !is_recording() {
+            block = self.shared_block(&mut state, block);
+        }
         let mut address = spare.or_else(|| state.cache.get_mut(&block)?.pop());
         if address.is_none() {
             address = self.reserve(&mut state, block)?;
@@ -198,6 +208,21 @@ impl Pool {
             recording(|graph| graph.allocated(address));
         }
         Ok(Buffer { pool: self, address, bytes, block })
+    }
+
+    /// Returns the size of the smallest cached block that is from once to twice as large as `block`.
+    /// If there is none, a new block will take the place of a smaller one, which this frees.
+    fn shared_block(&self, state: &mut State, block: usize) -> usize {
+        let cached = || state.cache.iter().filter(|(_, all)| !all.is_empty()).map(|(&size, _)| size);
+        if let Some(larger) = cached().filter(|&size| size >= block && size / 2 <= block).min() {
+            return larger;
+        }
+        if let Some(smaller) = cached().filter(|size| (block / 2..block).contains(size)).max()
+            && let Some(address) = state.cache.get_mut(&smaller).and_then(Vec::pop)
+        {
+            self.release(&mut state.memory, address, smaller);
+        }
+        block
     }
 
     /// The bytes that a block takes from the system.
@@ -289,6 +314,20 @@ mod tests {
         assert_eq!(again.address, address);
         let memory = pool.memory();
         assert_eq!((memory.live, memory.peak, memory.reserved), (1000, 1010, 1024 + 256));
+    }
+
+    #[test]
+    fn shared_blocks_keep_the_cache_small_while_sizes_change() {
+        let reserved_after = |shares| {
+            let pool = pool(usize::MAX);
+            pool.share(shares);
+            for kib in (40..=64).chain((33..64).rev()) {
+                drop([pool.allocate(kib << 10).unwrap(), pool.allocate(kib << 10).unwrap()]);
+            }
+            pool.memory().reserved
+        };
+        assert_eq!(reserved_after(true), 2 * (64 << 10));
+        assert!(reserved_after(false) > 20 * (64 << 10));
     }
 
     #[test]

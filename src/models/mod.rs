@@ -250,6 +250,26 @@ fn loss_of(
     loss.apply_linear(&x, &weight, targets, head_chunk(rows, weight.shape()[0], x.device()))
 }
 
+/// Computes the loss at some `places` of a residual stream of `[1, length, width]`. The other places
+/// never reach the head, which is much of a small model's work.
+#[cfg(feature = "text")]
+pub(crate) fn loss_at(
+    model: &dyn LanguageModel,
+    loss: ops::CrossEntropy,
+    stream: &Tensor,
+    places: &Tensor,
+    targets: &Tensor,
+) -> Result<Tensor> {
+    let stream = stream.squeeze(0)?.index_select(0, places)?;
+    if model.logit_cap().is_some() {
+        return loss_of(model, loss, &stream, targets);
+    }
+    // The chunk does not depend on the number of places, so fewer of them never take more memory.
+    let weight = model.head().weight()?;
+    let chunk = head_chunk(4096, weight.shape()[0], stream.device());
+    loss.apply_in_chunks(&model.final_norm(&stream)?, &weight, targets, chunk, 0)
+}
+
 /// Applies a model's [cap](LanguageModel::logit_cap) to its logits, in FP32 or wider.
 fn capped(logits: Tensor, cap: Option<f64>) -> Result<Tensor> {
     let Some(cap) = cap else { return Ok(logits) };

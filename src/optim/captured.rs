@@ -1,5 +1,7 @@
 //! A whole training step as one CUDA graph.
 
+use std::collections::VecDeque;
+
 use super::update::QueuedStep;
 use super::{Optimizer, Step, hash_of};
 use crate::base::error::require;
@@ -8,8 +10,8 @@ use crate::tensor::capture::Capture;
 use crate::tensor::{Context, each};
 use crate::{DType, Device, Result, Tensor};
 
-/// Recording stops after this many graphs in a row were never replayed.
-const MAX_ATTEMPTS: u32 = 4;
+/// Recording stops after this many graphs in a row were never replayed, or more if several are kept.
+const MAX_ATTEMPTS: usize = 4;
 
 /// A training step that a GPU replays as one CUDA graph, which spares the host all its launches. It
 /// gives the same bits as calling `autocast`, `backward` and `step`. On the CPU it just calls
@@ -43,13 +45,14 @@ const MAX_ATTEMPTS: u32 = 4;
 #[must_use]
 pub struct Captured<F, const N: usize> {
     loss: F,
-    replay: Option<Replay<N>>,
-    /// The [`signature`] of the latest step. A step is recorded when its signature repeats.
-    signature: Option<u64>,
+    replays: Vec<Replay<N>>,
+    /// The most graphs that are kept at once.
+    most: usize,
+    /// The [`signature`]s of the latest steps. A step is recorded when its signature repeats.
+    recent: VecDeque<u64>,
     /// The number of graphs that have been recorded since the last replay.
-    attempts: u32,
+    attempts: usize,
     obstacle: Option<&'static str>,
-    records: bool,
 }
 
 debug_with!([F, const N: usize] Captured<F, N>, obstacle);
@@ -70,13 +73,20 @@ impl<F: Fn(&[Tensor; N]) -> Result<Tensor> + Sync, const N: usize> Captured<F, N
     /// Creates the step from a function that takes a micro-batch of `N` tensors and returns its
     /// loss.
     pub fn new(loss: F) -> Self {
-        Self { loss, replay: None, signature: None, attempts: 0, obstacle: None, records: true }
+        let recent = VecDeque::new();
+        Self { loss, replays: Vec::new(), most: 1, recent, attempts: 0, obstacle: None }
     }
 
     /// Sets whether to record a graph at all. A graph needs more memory than a plain step does, and
     /// keeps that memory between steps.
     pub fn graph(self, records: bool) -> Self {
-        Self { records, ..self }
+        self.graphs(records.into())
+    }
+
+    /// Sets how many graphs may be kept, for steps that come in several shapes. Each keeps a step's
+    /// working memory. Once there are `most` of them, a step of another shape runs in the usual way.
+    pub fn graphs(self, most: usize) -> Self {
+        Self { most, ..self }
     }
 
     /// The reason why steps on a GPU are not replayed, once there is one.
@@ -100,26 +110,34 @@ impl<F: Fn(&[Tensor; N]) -> Result<Tensor> + Sync, const N: usize> Captured<F, N
 
     fn run(&mut self, optimizer: &mut Optimizer, batches: &[[Tensor; N]]) -> Result<Step> {
         let device = optimizer.device()?;
-        let may_replay = self.records && Capture::is_allowed();
+        let may_replay = self.most > 0 && Capture::is_allowed();
         if optimizer.is_distributed() && optimizer.is_idle() {
             optimizer.parallel.expect_accumulation_steps(batches.len() as u32);
             self.obstacle = (device != Device::Cpu).then_some("its gradients go to other ranks");
         }
         if device != Device::Cpu && self.obstacle.is_none() && may_replay && optimizer.is_idle() {
             let signature = signature(optimizer, batches);
-            let repeated = self.signature.replace(signature) == Some(signature);
-            match self.replay.take_if(|replay| replay.signature == signature) {
+            let repeated = self.recent.contains(&signature);
+            self.recent.push_front(signature);
+            self.recent.truncate(self.most);
+            let known = self.replays.iter().position(|replay| replay.signature == signature);
+            // A single graph follows the latest shape. Several would only take turns at being recorded.
+            let has_room = self.most == 1 || self.replays.len() < self.most || known.is_some();
+            match known.map(|index| self.replays.swap_remove(index)) {
                 Some(replay)
                     if replay.addresses == hash_addresses(optimizer, &replay.queued)
                         && replay.capture.prepare()? =>
                 {
-                    if let Some(step) = self.replay.insert(replay).run(optimizer, batches)? {
+                    let step = replay.run(optimizer, batches);
+                    self.replays.push(replay);
+                    if let Some(step) = step? {
                         self.attempts = 0;
                         return Ok(step);
                     }
                 }
-                stale if repeated => {
-                    drop((stale, self.replay.take()));
+                stale if repeated && has_room => {
+                    drop(stale);
+                    self.replays.truncate(self.most - 1);
                     return self.record(optimizer, batches, signature);
                 }
                 _ => {}
@@ -163,13 +181,14 @@ impl<F: Fn(&[Tensor; N]) -> Result<Tensor> + Sync, const N: usize> Captured<F, N
         let step = optimizer.finish_step(&queued, &rates)?;
 
         self.attempts += 1;
+        let gives_up = self.attempts >= MAX_ATTEMPTS.saturating_add(self.most);
         let graph = match graph {
             _ if !optimizer.groups.is_fused() => Err(Obstacle::Lasting("it has a custom rule")),
             // A graph cannot replay the host's part in storing a weight.
             _ if queued.updates.iter().any(|update| update.new_weight.is_some()) => {
                 Err(Obstacle::Lasting("its weights or moments are scaled"))
             }
-            Ok(capture) if self.attempts > MAX_ATTEMPTS || !capture.weights_are_in_place() => {
+            Ok(capture) if gives_up || !capture.weights_are_in_place() => {
                 Err(Obstacle::Unsettled)
             }
             graph => graph,
@@ -177,15 +196,17 @@ impl<F: Fn(&[Tensor; N]) -> Result<Tensor> + Sync, const N: usize> Captured<F, N
         match graph {
             Ok(capture) => {
                 let addresses = hash_addresses(optimizer, &queued);
-                self.replay =
-                    Some(Replay { capture, signature, addresses, queued, inputs, scalars });
+                self.replays.push(Replay { capture, signature, addresses, queued, inputs, scalars });
             }
             Err(Obstacle::Lasting(why)) => self.obstacle = Some(why),
-            Err(Obstacle::Unsettled) if self.attempts > MAX_ATTEMPTS => {
+            Err(Obstacle::Unsettled) if gives_up => {
                 self.obstacle =
                     Some("its shapes, its seed or the places of its tensors keep changing");
             }
             Err(Obstacle::Unsettled) => {}
+        }
+        if self.obstacle.is_some() {
+            self.replays.clear();
         }
         Ok(step)
     }

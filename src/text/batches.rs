@@ -8,16 +8,19 @@ use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
+use super::packing::{self, PackedBatch, row_length};
 use super::rows::{Rows, positions};
 use super::{Corpus, Evaluation, invalid};
 use crate::base::words::plural;
 use crate::data::Prefetch;
 use crate::models::LanguageModel;
 use crate::ops::CrossEntropy;
-use crate::{Device, Result, Tensor, ranks};
+use crate::{DType, Device, Result, Tensor, ranks};
 
 /// The number of threads that load batches. Cutting rows is quick, so they mostly wait for a disk.
 const THREADS: usize = 2;
+/// The search for the longest packed row draws at most this many records.
+const MOST_DRAWS: u64 = 1 << 22;
 
 /// The ids, the targets and the weight of one micro-batch, as [`Captured`](crate::optim::Captured)
 /// takes them. Ids and targets are `[batch, row_len]`, and a target of −1 does not count.
@@ -110,7 +113,9 @@ impl BatchConfig {
 pub struct Batches {
     /// The corpus that the rows come from.
     pub corpus: Arc<Corpus>,
-    /// The positions in each row of a step, with any padding.
+    /// The corpus of the held-out rows. It is `corpus`, unless there is one [for validation](Self::with_validation).
+    pub held_out_corpus: Arc<Corpus>,
+    /// The positions in each row of a [`MicroBatch`], with any padding.
     pub row_len: usize,
     /// Sentences for the user, about records that are too long and files that are never trained on.
     pub warnings: Vec<String>,
@@ -159,6 +164,7 @@ impl Batches {
         });
         let warnings = warning.into_iter().chain(unseen).collect();
         Ok(Self {
+            held_out_corpus: corpus.clone(),
             corpus,
             row_len,
             warnings,
@@ -167,6 +173,27 @@ impl Batches {
             held_out,
             shuffled: Mutex::default(),
         })
+    }
+
+    /// Trains on all of `corpus`, whatever `config.val_fraction` is, and validates on all of
+    /// `held_out`. One tokenizer must have made both, as in [`Reader::read_pair`](super::Reader::read_pair).
+    pub fn with_validation(
+        corpus: impl Into<Arc<Corpus>>,
+        held_out: impl Into<Arc<Corpus>>,
+        config: BatchConfig,
+    ) -> Result<Self> {
+        let mut batches = Self::new(corpus, BatchConfig { val_fraction: 0.0, ..config })?;
+        let corpus: Arc<Corpus> = held_out.into();
+        let (rows, warning) = corpus.rows(0..corpus.tokens(), config.context)?;
+        corpus.require(rows.len() > 0, "too short, since a loss needs 2 tokens")?;
+        batches.warnings.extend(warning.map(|warning| format!("in {}, {warning}", corpus.name)));
+        Ok(Self { held_out_corpus: corpus, held_out: rows, ..batches })
+    }
+
+    /// Whether [`packed_step`](Self::packed_step) lays records end to end, as it does if some have
+    /// a prompt or turns. Otherwise the tokens are one stream.
+    pub fn is_packed(&self) -> bool {
+        matches!(self.training, Rows::Listed(_))
     }
 
     /// The number of steps that make one pass over the training data.
@@ -191,6 +218,28 @@ impl Batches {
         }
     }
 
+    /// The positions of padding in the [packed step](Self::packed_step) with this number, on all ranks.
+    pub fn padding_in(&self, step: u64, device: Device) -> u64 {
+        let rows = if self.is_packed() { self.listed_rows(step) } else { Vec::new() };
+        let tokens = rows.chunks(self.config.batch).map(positions);
+        tokens.map(|tokens| (row_length(tokens, device) - tokens) as u64).sum()
+    }
+
+    /// Returns the shape of the largest ids in the first `steps` [packed steps](Self::packed_step), if
+    /// their micro-batches had `batch` rows. Memory that is enough for it is enough for every step.
+    pub fn largest_shape(&self, batch: usize, steps: u64, device: Device) -> [usize; 2] {
+        if !self.is_packed() {
+            return [batch, self.row_len];
+        }
+        let draws = steps.saturating_mul(self.config.global_batch().max(batch) as u64);
+        let tokens = if draws > MOST_DRAWS {
+            batch * self.row_len
+        } else {
+            self.drawn(0..draws).chunks(batch.max(1)).map(positions).fold(0, usize::max)
+        };
+        [1, row_length(tokens, device)]
+    }
+
     fn random(&self, number: u64) -> ChaCha8Rng {
         let mut random = ChaCha8Rng::seed_from_u64(self.config.seed);
         // Random ops take their streams from 0 up, so these count down from the top.
@@ -198,11 +247,15 @@ impl Batches {
         random
     }
 
-    /// Returns a step's listed rows. Each row comes once in an epoch, and a step may straddle two
-    /// epochs.
+    /// Returns a step's listed rows. A step may straddle two epochs.
     fn listed_rows(&self, step: u64) -> Vec<Range<usize>> {
-        let count = self.training.len() as u64;
         let rows = self.config.global_batch() as u64;
+        self.drawn(step * rows..(step + 1) * rows)
+    }
+
+    /// Returns the listed rows at these places of the whole run. Each row comes once in an epoch.
+    fn drawn(&self, numbers: Range<u64>) -> Vec<Range<usize>> {
+        let count = self.training.len() as u64;
         let mut shuffled = self.shuffled.lock();
         let row = |number: u64| {
             let epoch = number / count;
@@ -218,7 +271,7 @@ impl Batches {
             });
             self.training.get(order[place])
         };
-        (step * rows..(step + 1) * rows).map(row).collect()
+        numbers.map(row).collect()
     }
 
     /// Returns the rows of a step, for all ranks.
@@ -242,8 +295,38 @@ impl Batches {
         (0..rows).map(row).collect()
     }
 
-    /// Returns this rank's micro-batches of a step, on the CPU. Steps count from 0.
+    /// Returns this rank's micro-batches of a step, on the CPU. Steps count from 0. Each record has
+    /// a row of its own, with padding, which [`packed_step`](Self::packed_step) saves.
     pub fn step(&self, step: u64) -> Result<Vec<MicroBatch>> {
+        let padded = |rows: &[_]| self.corpus.tokens.tensors(rows, self.row_len, Device::Cpu);
+        let all = self.weighted(step, padded)?.into_iter();
+        Ok(all.map(|([ids, targets], weight)| [ids, targets, weight]).collect())
+    }
+
+    /// Returns the micro-batches of [`step`](Self::step), each with its records end to end in one row.
+    /// They are on the CPU, in the lengths that suit `device`: on a GPU, under a tenth of a row is padding.
+    pub fn packed_step(&self, step: u64, device: Device) -> Result<Vec<PackedBatch>> {
+        if !self.is_packed() {
+            let empty = Tensor::zeros(&[0], DType::I64, Device::Cpu)?;
+            let widen = |[ids, targets, weight]: MicroBatch| {
+                [ids, empty.clone(), empty.clone(), targets, weight]
+            };
+            return Ok(self.step(step)?.into_iter().map(widen).collect());
+        }
+        let all = self.weighted(step, |rows| packing::pack(&self.corpus.tokens, rows, device))?;
+        let join = |([ids, positions, places, targets], weight): ([Tensor; 4], _)| {
+            [ids, positions, places, targets, weight]
+        };
+        Ok(all.into_iter().map(join).collect())
+    }
+
+    /// Returns what `tensors` makes of each of this rank's micro-batches, with that one's weight.
+    /// `tensors` also counts the targets that enter the loss.
+    fn weighted<T>(
+        &self,
+        step: u64,
+        tensors: impl Fn(&[Range<usize>]) -> Result<(T, usize)>,
+    ) -> Result<Vec<(T, Tensor)>> {
         let rows = self.rows_of(step);
         let tokens = &self.corpus.tokens;
         let total = rows.iter().map(|row| tokens.counted(row)).sum::<Result<usize>>()?;
@@ -251,9 +334,9 @@ impl Batches {
         let micro_batches = all.len();
         let len = usize::from(tokens.has_prompts && micro_batches > 1);
         let weighted = |rows| {
-            let ([ids, targets], counted) = tokens.tensors(rows, self.row_len, Device::Cpu)?;
+            let (tensors, counted) = tensors(rows)?;
             let weight = [(counted * micro_batches) as f32 / total.max(1) as f32];
-            Ok([ids, targets, Tensor::from_slice(&weight[..len], &[len], Device::Cpu)?])
+            Ok((tensors, Tensor::from_slice(&weight[..len], &[len], Device::Cpu)?))
         };
         all.skip(ranks::rank() * self.config.accumulate)
             .take(self.config.accumulate)
@@ -271,6 +354,16 @@ impl Batches {
         Prefetch::numbered(steps, THREADS, device, move |step| all.step(step))
     }
 
+    /// Loads [packed steps](Self::packed_step) as [`prefetch`](Self::prefetch) loads the others.
+    pub fn prefetch_packed(
+        self: &Arc<Self>,
+        steps: Range<u64>,
+        device: Device,
+    ) -> Result<Prefetch<Vec<PackedBatch>>> {
+        let all = self.clone();
+        Prefetch::numbered(steps, THREADS, device, move |step| all.packed_step(step, device))
+    }
+
     /// Computes a micro-batch's loss, weighted so that the mean over a step's micro-batches is the
     /// mean over all of the step's targets.
     pub fn loss(
@@ -279,8 +372,21 @@ impl Batches {
         batch: &MicroBatch,
     ) -> Result<Tensor> {
         let [ids, targets, weight] = batch;
-        let mean = model.loss_by(loss, ids, targets)?;
-        if weight.is_empty() { Ok(mean) } else { mean * weight.reshape(&[])? }
+        with_weight(model.loss_by(loss, ids, targets)?, weight)
+    }
+
+    /// Computes the [loss](Self::loss) of a packed micro-batch. Only the targets that count get logits.
+    pub fn packed_loss(
+        model: &dyn LanguageModel,
+        loss: CrossEntropy,
+        batch: &PackedBatch,
+    ) -> Result<Tensor> {
+        let [ids, positions, places, targets, weight] = batch;
+        let mean = match positions.is_empty() {
+            true => model.loss_by(loss, ids, targets)?,
+            false => packing::loss(model, loss, [ids, positions, places, targets])?,
+        };
+        with_weight(mean, weight)
     }
 
     /// The number of positions that are held out for validation.
@@ -290,6 +396,24 @@ impl Batches {
 
     /// Returns held-out rows with up to `max_tokens` positions, spread evenly over all of them.
     pub fn validation(&self, max_tokens: usize) -> Evaluation<'_> {
-        Evaluation::sample(&self.corpus, &self.held_out, self.config.batch, max_tokens.max(1))
+        let Self { held_out_corpus, held_out, config, .. } = self;
+        Evaluation::sample(held_out_corpus, held_out, config.batch, max_tokens.max(1))
     }
+
+    /// Returns the shape of the largest ids in any [validation](Self::validation) of a built-in
+    /// model, if it took `batch` rows at once. It has no positions if nothing is held out.
+    pub fn largest_held_out_shape(&self, batch: usize, device: Device) -> [usize; 2] {
+        let rows = batch.min(self.held_out.len());
+        let Rows::Listed(all) = &self.held_out else {
+            return [rows, self.held_out.iter().next().map_or(0, |row| row.len() - 1)];
+        };
+        let mut lengths = Vec::from_iter(all.iter().map(|row| row.len() - 1));
+        lengths.sort_unstable();
+        [1, row_length(lengths.iter().rev().take(rows).sum(), device)]
+    }
+}
+
+/// Applies the weight of a micro-batch, if it has one, to its mean loss.
+fn with_weight(mean: Tensor, weight: &Tensor) -> Result<Tensor> {
+    if weight.is_empty() { Ok(mean) } else { mean * weight.reshape(&[])? }
 }

@@ -3,14 +3,16 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use super::Corpus;
 use super::rows::{Rows, positions};
-use crate::models::LanguageModel;
-use crate::{Result, eval_mode, no_grad, ranks};
+use super::{Corpus, packing};
+use crate::models::{Config, LanguageModel};
+use crate::ops::CrossEntropy;
+use crate::{Result, Tensor, eval_mode, no_grad, ranks};
 
 /// A fixed set of rows on which to measure a model's loss.
 ///
-/// The rows are windows that do not overlap, or else whole records if those have prompts.
+/// The rows are windows that do not overlap, or else whole records if those have prompts. A built-in
+/// model takes a batch of records [packed](super::PackedBatch) into one row.
 ///
 /// ```
 /// use halfstep::models::{Gpt, GptConfig};
@@ -31,6 +33,8 @@ pub struct Evaluation<'a> {
     /// The rows, longest first, so that a batch needs little padding.
     rows: Vec<Range<usize>>,
     batch: usize,
+    /// Whether the rows are records, which differ in length.
+    are_records: bool,
 }
 
 /// The result of an [`Evaluation`].
@@ -75,7 +79,7 @@ impl<'a> Evaluation<'a> {
             only.end = only.start + 1 + max_tokens.min(only.len() - 1);
         }
         rows.sort_by_key(|row| Reverse(row.len()));
-        Self { warning: None, corpus, rows, batch }
+        Self { warning: None, corpus, rows, batch, are_records: matches!(all, Rows::Listed(_)) }
     }
 
     /// The number of batches.
@@ -108,14 +112,28 @@ impl<'a> Evaluation<'a> {
             if !goes_on(done)? {
                 return Ok(None);
             } else if let Some(rows) = self.rows.chunks(self.batch).nth(done + ranks::rank()) {
-                // Rounding the length up leaves a GPU few shapes to tune its kernels for.
-                let len = (rows[0].len() - 1).next_multiple_of(32).min(self.rows[0].len() - 1);
-                let ([ids, next], count) = self.corpus.tokens.tensors(rows, len, model.device())?;
-                total += no_grad(|| eval_mode(|| model.loss(&ids, &next)))?.item()? * count as f64;
+                let (loss, count) = no_grad(|| eval_mode(|| self.loss_of(model, rows)))?;
+                total += loss.item()? * count as f64;
                 targets += count;
             }
         }
         let tokens = ranks::gather(&targets)?.into_iter().sum();
         Ok(Some(Score { loss: ranks::sum(total)? / tokens as f64, tokens }))
+    }
+
+    /// Returns the mean loss of one batch, and the number of its targets.
+    fn loss_of(&self, model: &dyn LanguageModel, rows: &[Range<usize>]) -> Result<(Tensor, usize)> {
+        let tokens = &self.corpus.tokens;
+        let device = model.device();
+        // A user's model may mix tokens in ways of its own, which packing would not keep apart.
+        if self.are_records && !matches!(model.config(), Config::Custom(_)) {
+            let (packed, count) = packing::pack(tokens, rows, device)?;
+            let packed = crate::tensor::each(&packed, |x| x.to_device(device))?;
+            return Ok((packing::loss(model, CrossEntropy::new(), packed.each_ref())?, count));
+        }
+        // Rounding the length up leaves a GPU few shapes to tune its kernels for.
+        let len = (rows[0].len() - 1).next_multiple_of(32).min(self.rows[0].len() - 1);
+        let ([ids, next], count) = tokens.tensors(rows, len, device)?;
+        Ok((model.loss(&ids, &next)?, count))
     }
 }

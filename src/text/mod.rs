@@ -36,6 +36,7 @@ mod files;
 #[cfg(feature = "hub")]
 pub mod hub;
 mod input;
+mod packing;
 mod plain;
 mod pretrained;
 mod records;
@@ -53,6 +54,7 @@ pub use completion::Completion;
 pub use corpus::{Corpus, Reader};
 pub use evaluation::{Evaluation, Score};
 pub use files::TokenizerFiles;
+pub use packing::PackedBatch;
 pub use plain::read_to_string;
 pub use pretrained::Pretrained;
 pub use tokenizer::{Tokenizer, is_catching_panics};

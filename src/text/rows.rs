@@ -104,6 +104,12 @@ impl Corpus {
         if holds { Ok(()) } else { Err(Error::file(&self.name, reason)) }
     }
 
+    /// Whether some records have a prompt or turns, so that each record is scored alone. Otherwise
+    /// the tokens are one stream.
+    pub fn has_prompts(&self) -> bool {
+        self.spans.is_some()
+    }
+
     /// Returns the nearest index at or before `at` where the corpus can be split without cutting
     /// a record that has a prompt.
     pub fn split_point(&self, at: usize) -> usize {

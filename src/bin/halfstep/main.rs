@@ -132,18 +132,21 @@ impl<E: Into<anyhow::Error>> From<E> for Failure {
     }
 }
 
-/// Returns the command line, with a `--data` inserted before each extra file that follows one, as
-/// the files of a shell's pattern do.
+/// Returns the command line, with a flag such as `--data` repeated before each extra file that
+/// follows it, as the files of a shell's pattern do.
 fn arguments() -> Vec<OsString> {
     let mut words = Vec::<OsString>::new();
-    let mut follows_data = false;
+    // The flag whose files the latest words were.
+    let mut list = None;
     for word in std::env::args_os() {
         let text = word.to_string_lossy();
-        let is_value = words.last().is_some_and(|last| last == "--data");
-        let is_more = follows_data && !text.starts_with('-');
-        follows_data = is_value || is_more || text.starts_with("--data=");
-        if is_more && !train::Flags::is_file(word.as_ref()) {
-            words.push("--data".into());
+        let is_value = list.as_ref().is_some_and(|flag| words.last() == Some(flag));
+        if !is_value && text.starts_with('-') {
+            let flag = text.split('=').next().unwrap_or_default();
+            let is_list = flag.strip_prefix("--").is_some_and(|x| train::FILE_LISTS.contains(&x));
+            list = is_list.then(|| OsString::from(flag));
+        } else if !is_value && list.is_some() && !train::Flags::is_file(word.as_ref()) {
+            words.extend(list.clone());
         }
         words.push(word);
     }

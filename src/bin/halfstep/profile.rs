@@ -47,7 +47,7 @@ pub fn run(mut flags: Flags) -> Result<(), Failure> {
 fn measure(state: &mut TrainState, folder: &Folder, as_json: bool) -> Result<()> {
     let TrainState { plan: Plan { flags, batches, .. }, model, optimizer, .. } = state;
     let mut captured = Captured::new(flags.loss(&**model));
-    let mut ahead = batches.prefetch(0..(WARM_UP + STEPS).into(), model.device())?;
+    let mut ahead = batches.prefetch_packed(0..(WARM_UP + STEPS).into(), model.device())?;
     let mut step =
         |_| captured.step(optimizer, &ahead.next().expect("as many as the steps")?).map(drop);
     // These steps are recorded too, which keeps a CUDA graph from being made and holding memory.

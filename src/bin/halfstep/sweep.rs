@@ -63,7 +63,7 @@ pub fn compare(mut flags: Flags) -> Result<(), Failure> {
 
 pub fn run(title: &str, flags: Flags) -> Result<(), Failure> {
     let (sweep, trials) = train::together(listed(title, &flags))?;
-    let is_legacy = check(&flags, &trials)?;
+    let begun = check(&flags, &trials)?;
     let folder = train::together(Folder::create(flags.train.out.clone()))?;
     // No checkpoint is saved in the sweep's own folder, but the lock keeps a second process out.
     let _lock = train::together(Checkpoints::open(&folder.path).map_err(Into::into))?;
@@ -75,7 +75,7 @@ pub fn run(title: &str, flags: Flags) -> Result<(), Failure> {
             run.stop();
             return Ok(());
         }
-        train::trial(flags_of(trial, is_legacy)?, run)
+        train::trial(flags_of(trial, &begun)?, run)
             .inspect_err(|error| say!("failed: {error:#}"))
     };
     let sweep = if flags.train.resume {
@@ -174,9 +174,8 @@ fn listed(title: &str, flags: &Flags) -> Result<(Sweep, Vec<Trial>)> {
 }
 
 /// Fails unless each run has good settings and data, which must match on all ranks and match any
-/// run that is resumed. It returns whether the sweep began with the first version of the defaults,
-/// which all of its runs then keep.
-fn check(flags: &Flags, trials: &[Trial]) -> Result<bool> {
+/// run that is resumed. It returns what each run has left in its folder.
+fn check(flags: &Flags, trials: &[Trial]) -> Result<Vec<Previous>> {
     ranks::require_same([
         ("--precisions", flags.precisions.join(",")),
         ("--set", flags.set.join(" ")),
@@ -187,32 +186,35 @@ fn check(flags: &Flags, trials: &[Trial]) -> Result<bool> {
     for trial in trials {
         begun.push(Previous::read(trial.folder.as_deref().filter(|_| flags.train.resume))?);
     }
-    let is_legacy = begun.iter().any(Previous::is_legacy);
-    for (trial, previous) in trials.iter().zip(begun) {
+    for (trial, previous) in trials.iter().zip(&begun) {
         if trial.seed == trials[0].seed || !previous.settings.is_empty() {
-            let steps = Plan::new(train::together(flags_of(trial, is_legacy))?)?.flags.steps();
+            let steps = Plan::new(train::together(flags_of(trial, &begun))?)?.flags.steps();
             let taken = previous.planned.unwrap_or(steps);
             ensure!(taken == steps, "cannot resume: --steps was {taken}, and is now {steps}");
         }
     }
-    Ok(is_legacy)
+    Ok(begun)
 }
 
-/// Parses the command line again, with a trial's settings added at its end.
-fn flags_of(trial: &Trial, is_legacy: bool) -> Result<train::Flags> {
+/// Parses the command line again, with a trial's settings added at its end. All runs keep the
+/// defaults of those that have `begun`.
+fn flags_of(trial: &Trial, begun: &[Previous]) -> Result<train::Flags> {
     let settings = trial.settings.iter().map(|(key, value)| format!("--{key}={value}"));
     let words: Vec<_> = settings.chain([format!("--seed={}", trial.seed)]).collect();
     let (Command::Compare(flags) | Command::Sweep(flags)) = crate::command(&words)? else {
         unreachable!("the subcommand is the same")
     };
     let mut flags = flags.train;
-    if trial.settings.iter().any(|(key, _)| key == "data") {
-        // The trial's file takes the place of the others, and is not added to them.
-        flags.data.drain(..flags.data.len() - 1);
+    for (name, files) in [("data", &mut flags.data), ("val-data", &mut flags.val_data)] {
+        if trial.settings.iter().any(|(key, _)| key == name) {
+            // The trial's file takes the place of the others, and is not added to them.
+            files.drain(..files.len() - 1);
+        }
     }
     flags.out = trial.folder.clone();
     flags.sample = Some(0);
     flags.is_trial = true;
-    flags.reader.is_legacy = is_legacy;
+    flags.reader.is_legacy = begun.iter().any(Previous::is_legacy);
+    flags.has_old_tuning = begun.iter().any(Previous::has_old_tuning);
     Ok(flags)
 }

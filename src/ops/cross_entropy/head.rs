@@ -33,6 +33,19 @@ impl CrossEntropy {
         targets: &Tensor,
         chunk: usize,
     ) -> Result<Tensor> {
+        self.apply_in_chunks(x, weight, targets, chunk, chunk)
+    }
+
+    /// Does what [`apply_linear`](Self::apply_linear) does, but saves the logits of up to `unfused`
+    /// rows, as a linear layer and a loss do.
+    pub(crate) fn apply_in_chunks(
+        self,
+        x: &Tensor,
+        weight: &Tensor,
+        targets: &Tensor,
+        chunk: usize,
+        unfused: usize,
+    ) -> Result<Tensor> {
         require_weight(NAME, x, weight)?;
         require!(chunk > 0, NAME, "a chunk cannot have 0 rows");
         let last = x.rank() as isize - 1;
@@ -43,7 +56,7 @@ impl CrossEntropy {
         );
         Part::Head.run(|| {
             let Context { autocast, loss_scale, .. } = Context::current();
-            let is_chunked = rows_and_width(NAME, x)?[0] > chunk && self.is_fused(targets);
+            let is_chunked = rows_and_width(NAME, x)?[0] > unfused && self.is_fused(targets);
             if !is_chunked || autocast.is_some_and(Precision::is_simulated) {
                 return self.class_axis(-1).apply(&linear(x, weight, None)?, targets);
             }

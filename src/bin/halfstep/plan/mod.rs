@@ -63,11 +63,11 @@ fn measure(
     starting: Duration,
     price: Option<f64>,
 ) -> Result<(Value, Measured)> {
-    let TrainState { plan, model, optimizer, has_graph, .. } = state;
+    let TrainState { plan, model, optimizer, graphs, .. } = state;
     let Plan { ref flags, ref config, ref batches, device, savings, needs, .. } = *plan;
     let steps = f64::from(flags.steps());
-    let mut captured = Captured::new(flags.loss(&**model)).graph(*has_graph);
-    let mut ahead = batches.prefetch(0..u32::MAX.into(), device)?;
+    let mut captured = Captured::new(flags.loss(&**model)).graphs(*graphs);
+    let mut ahead = batches.prefetch_packed(0..u32::MAX.into(), device)?;
     let mut step = |run: &mut Run| {
         let start = Instant::now();
         let batch = ahead.next().expect("the batches have no end")?;
@@ -82,14 +82,18 @@ fn measure(
         step(&mut run)?;
         count += 1;
     }
-    let each = start.elapsed().as_secs_f64() / f64::from(count);
+    // Packed steps differ in their tokens, so the timed ones are scaled to an average one.
+    let tokens: u64 = (WARM_UP..WARM_UP + count).map(|step| batches.tokens_in(step.into())).sum();
+    let each = start.elapsed().as_secs_f64() * batches.tokens_per_step() / tokens as f64;
     let waits = run.finish()?.curve("data_ms");
     let waiting = waits.iter().map(|x| x.1).sum::<f64>() / 1e3 / waits.len() as f64;
     let watching = match flags.watch {
         0 => 0.0,
         every => (step(&mut quiet_run(1))? - each).max(0.0) * (steps / every as f64).ceil(),
     };
-    let peak = device.memory()?.peak.max(if flags.watch > 0 { needs.peak } else { 0 });
+    // The steps that ran may not include the fullest one.
+    let may_grow = flags.watch > 0 || batches.is_packed();
+    let peak = device.memory()?.peak.max(if may_grow { needs.peak } else { 0 });
     // A graph would hold its memory beside that of the profiled step.
     let batch = ahead.next().expect("the batches have no end")?;
     drop((captured, ahead));
@@ -107,9 +111,10 @@ fn measure(
         Ok(goes_on)
     };
     optimizer.autocast(|| rows.score_while(&**model, goes_on))?;
-    let held_out = batches.held_out_tokens() as f64 * batches.corpus.scale;
+    let held_out = batches.held_out_tokens() as f64 * batches.held_out_corpus.scale;
+    // A run that validates between its steps also does so before the first.
     let earlier_count = (flags.steps() - 1).checked_div(flags.eval_every.unwrap_or_default());
-    let validated = f64::from(earlier_count.unwrap_or(0)) * held_out.min(earlier as f64)
+    let validated = f64::from(earlier_count.map_or(0, |count| count + 1)) * held_out.min(earlier as f64)
         + held_out.min(last as f64);
     let validating =
         start.elapsed().as_secs_f64() / rows.positions(timed).max(1) as f64 * validated;
@@ -120,7 +125,7 @@ fn measure(
         + validating;
 
     let shares = shares(&profile, device, each, waiting);
-    let planner = MemoryPlanner { config, flags, device, row_len: batches.row_len };
+    let planner = MemoryPlanner { config, flags, device, batches };
     let figures = json!({
         "parameters": config.parameter_count() as u64,
         "step_ms": 1e3 * each,

@@ -5,10 +5,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use halfstep::check::Machine;
-use halfstep::checkpoint::{Checkpoints, Signals};
+use halfstep::checkpoint::{Checkpoints, Part, Signals};
 use halfstep::lab::Run;
 use halfstep::{Error, ranks};
 
+use super::best::BestWeights;
 use super::flags::Curve;
 use super::{Plan, TrainState, disk_space, previous, together};
 use crate::folder::Folder;
@@ -53,10 +54,12 @@ impl<'a> Checkpointer<'a> {
 
     /// Restores the newest whole checkpoint, if there is one.
     pub fn resume(&mut self, state: &mut TrainState, run: &mut Run) -> Result<()> {
-        let TrainState { plan: Plan { flags, previous, .. }, model, optimizer, totals, .. } = state;
+        let TrainState { plan: Plan { flags, previous, .. }, model, optimizer, totals, best, .. } = state;
         let name = self.folder.path.display();
         let steps = flags.steps();
-        if self.checkpoints.resume(&**model, &mut [optimizer, run, totals])?.is_none() {
+        let mut parts: Vec<&mut dyn Part> = vec![optimizer, run, totals];
+        parts.extend(best.as_mut().map(BestWeights::part));
+        if self.checkpoints.resume(&**model, &mut parts)?.is_none() {
             ensure!(
                 !previous.has_model || flags.is_trial,
                 "{name} has a finished model and no whole checkpoint, and starting over would replace it; choose another --out, or remove its model/"
@@ -125,9 +128,11 @@ impl<'a> Checkpointer<'a> {
         }
         disk_space::clear_for_checkpoint(&self.folder.path, state.checkpoint_bytes());
         let save = if in_background { Checkpoints::save } else { Checkpoints::save_now };
-        let TrainState { model, optimizer, totals, .. } = state;
+        let TrainState { model, optimizer, totals, best, .. } = state;
         let step = totals.steps.into();
-        Ok(save(&mut self.checkpoints, step, &**model, &mut [optimizer, run, totals])?)
+        let mut parts: Vec<&mut dyn Part> = vec![optimizer, run, totals];
+        parts.extend(best.as_mut().map(BestWeights::part));
+        Ok(save(&mut self.checkpoints, step, &**model, &mut parts)?)
     }
 }
 

@@ -1,6 +1,6 @@
 //! The settings of `train`, from its flags and its TOML file.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
 use std::path::{Path, PathBuf};
 
@@ -16,6 +16,8 @@ use crate::hardware;
 
 const MAX_TOML_MIB: u32 = 16;
 pub const STEPS: u32 = 2000;
+/// The flags that take a list of files. Each may repeat, and a shell's pattern may follow it.
+pub const FILE_LISTS: [&str; 2] = ["data", "val-data"];
 
 #[derive(Clone, Parser, Serialize)]
 #[command(args_override_self = true, allow_negative_numbers = true)]
@@ -42,6 +44,10 @@ pub struct Flags {
     /// Normalize each head's queries and keys, which bounds the attention logits
     #[arg(long, help_heading = "Model")]
     pub qk_layernorm: bool,
+    /// The tokenizer of a model from scratch: a folder, a tokenizer.json, or a name on the hub [default: the data's characters]
+    #[arg(long, value_name = "DIR|FILE|HUB_ID", help_heading = "Model")]
+    #[serde(serialize_with = "path", skip_serializing_if = "Option::is_none")]
+    pub tokenizer: Option<PathBuf>,
     /// Start from a GPT-2 or a Llama: a Hugging Face folder, a run, one of its checkpoints, or a name on the hub
     #[arg(long, value_name = "DIR|HUB_ID", help_heading = "Model")]
     #[serde(serialize_with = "path")]
@@ -50,6 +56,14 @@ pub struct Flags {
     #[arg(long, value_name = "RANK", value_parser = size, help_heading = "Model")]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub lora: Option<usize>,
+    /// Scale each adapter's update by this over the rank [default: 32 on records with prompts or turns, and otherwise the rank]
+    #[arg(long, value_name = "ALPHA", value_parser = positive, help_heading = "Model")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lora_alpha: Option<f64>,
+    /// The layers that get adapters, by the ends of their paths, as in q_proj,v_proj [default: all linear layers of the blocks]
+    #[arg(long, value_name = "NAME,…", value_parser = names, help_heading = "Model")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lora_targets: Option<BTreeSet<String>>,
     /// The dropout rate [default: 0, or with --from the model's own rates]
     #[arg(long, value_parser = share, help_heading = "Model")]
     pub dropout: Option<f64>,
@@ -58,9 +72,13 @@ pub struct Flags {
     #[arg(long, value_name = "FILE", help_heading = "Data")]
     #[serde(serialize_with = "paths")]
     pub data: Vec<PathBuf>,
-    /// The share at the end that is kept for validation; 0 for none
-    #[arg(long, default_value_t = 0.1, value_parser = share, help_heading = "Data")]
-    pub val_fraction: f64,
+    /// Data to validate on, in place of --val-fraction. It may repeat
+    #[arg(long, value_name = "FILE", help_heading = "Data")]
+    #[serde(serialize_with = "paths", skip_serializing_if = "Vec::is_empty")]
+    pub val_data: Vec<PathBuf>,
+    /// The share at the end that is kept for validation; 0 for none [default: 0.1]
+    #[arg(long, value_parser = share, help_heading = "Data")]
+    pub val_fraction: Option<f64>,
     /// The most held-out tokens that the last validation reads [default: 131072, or a tenth of the tokens trained if that is more]
     #[arg(long, value_name = "N|all", value_parser = count_or_all, help_heading = "Data")]
     #[serde(serialize_with = "limit")]
@@ -71,7 +89,7 @@ pub struct Flags {
     /// Rows per micro-batch, on each rank [default: the preset's, or 4 with --from]
     #[arg(long, value_parser = size, help_heading = "Data")]
     pub batch: Option<usize>,
-    /// Tokens per row [default: the preset's, or with --from the model's up to 256]
+    /// Tokens per row [default: the preset's, or with --from the model's up to 256, or up to 1024 on records with prompts or turns]
     #[arg(long, value_parser = size, help_heading = "Data")]
     pub context: Option<usize>,
     /// Micro-batches per step
@@ -94,9 +112,13 @@ pub struct Flags {
     /// Add this multiple of log²Z to the training loss, to keep the logits near 0
     #[arg(long, default_value_t = 0.0, value_parser = share)]
     pub z_loss: f64,
-    /// Steps, skipped ones included [default: 2000, or with --from on records three epochs]
+    /// Steps, skipped ones included [default: 2000, or with --from on records three epochs, and more for adapters on few records]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
     pub steps: Option<u32>,
+    /// Passes over the training data, in place of --steps
+    #[arg(long, value_name = "N", value_parser = positive)]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub epochs: Option<f64>,
     /// The full learning rate [default: 1e-3, or 5e-5 with --from and without --lora]
     #[arg(long, value_parser = positive)]
     pub lr: Option<f64>,
@@ -138,6 +160,14 @@ pub struct Flags {
     /// Steps between validations; 0 for only at the end [default: a tenth of the steps]
     #[arg(long, help_heading = "Output")]
     pub eval_every: Option<u32>,
+    /// Save the weights of the step with the lowest validation loss, in place of the last step's
+    #[arg(long, help_heading = "Output")]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub keep_best: bool,
+    /// The format of the weights in model/ [default: fp32]
+    #[arg(long, ignore_case = true, help_heading = "Output")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub save_dtype: Option<SaveDtype>,
     /// Steps between checkpoints; 0 for only at the end [default: every ten minutes]
     #[arg(long, value_name = "N", help_heading = "Output")]
     pub checkpoint_every: Option<u32>,
@@ -171,6 +201,10 @@ pub struct Flags {
     #[arg(skip)]
     #[serde(skip)]
     pub is_trial: bool,
+    /// Whether the run, or its sweep, began to tune a model under the second version of the defaults.
+    #[arg(skip)]
+    #[serde(skip)]
+    pub has_old_tuning: bool,
 }
 
 /// Defines an enum whose variants, in lower case, are the values of a flag and of its JSON key.
@@ -187,6 +221,7 @@ choice!(Order { Random, Sequential });
 choice!(Curve { Cosine, Constant });
 choice!(Recompute { None, All });
 choice!(ReduceDtype { Fp32, Bf16 });
+choice!(SaveDtype { Fp32, Bf16, Fp16 });
 
 impl ReduceDtype {
     pub fn dtype(self) -> DType {
@@ -253,6 +288,13 @@ fn share(word: &str) -> Result<f64> {
         .context("expected a number that is at least 0 and below 1")
 }
 
+/// Parses a list of layers' names. A sweep's `--set` has to part them with colons.
+fn names(words: &str) -> Result<BTreeSet<String>> {
+    let names = BTreeSet::from_iter(words.split([',', ':']).map(|name| name.trim().to_owned()));
+    ensure!(!names.contains(""), "expected names with commas between them, such as q_proj,v_proj");
+    Ok(names)
+}
+
 fn betas(words: &str) -> Result<(f64, f64)> {
     let (first, second) =
         words.split_once([',', ':']).context("expected two numbers, such as 0.9,0.99")?;
@@ -297,6 +339,15 @@ impl Flags {
         self.steps.unwrap_or(STEPS)
     }
 
+    /// Returns the dtype of the weights in `model/`.
+    pub fn save_dtype(&self) -> DType {
+        match self.save_dtype {
+            Some(SaveDtype::Bf16) => DType::BF16,
+            Some(SaveDtype::Fp16) => DType::F16,
+            Some(SaveDtype::Fp32) | None => DType::F32,
+        }
+    }
+
     /// Whether some settings come from a TOML file.
     pub fn has_file(&self) -> bool {
         self.file.is_some()
@@ -320,10 +371,18 @@ impl Flags {
         let Some(path) = &self.file else { return Ok(Vec::new()) };
         let text = read_to_string(path, MAX_TOML_MIB)?;
         let mut words = Self::words_of(&text).with_context(|| path.display().to_string())?;
-        // A flag that may repeat would add to the file's values, not replace them.
-        for (flag, count) in [("--keep-fp32=", self.keep_fp32.len()), ("--data=", self.data.len())]
-        {
-            words.retain(|word| count == 0 || !word.starts_with(flag));
+        // A flag that may repeat would add to the file's values, not replace them. And a flag
+        // overrides the key that it stands in place of.
+        let overridden = [
+            ("--keep-fp32=", !self.keep_fp32.is_empty()),
+            ("--data=", !self.data.is_empty()),
+            ("--val-data=", !self.val_data.is_empty() || self.val_fraction.is_some()),
+            ("--val-fraction=", !self.val_data.is_empty()),
+            ("--steps=", self.epochs.is_some()),
+            ("--epochs=", self.steps.is_some()),
+        ];
+        for (flag, is_overridden) in overridden {
+            words.retain(|word| !is_overridden || !word.starts_with(flag));
         }
         Ok(words)
     }
@@ -357,7 +416,7 @@ impl Flags {
             let flag = Self::key(key)?;
             ensure!(seen.insert(flag.clone()), "the key {flag:?} is given twice");
             // A file's name may have a comma, so each gets its own flag.
-            let files = value.as_array().filter(|_| flag == "data");
+            let files = value.as_array().filter(|_| FILE_LISTS.contains(&&*flag));
             ensure!(files.is_none_or(|all| !all.is_empty()), "{key} lists no file");
             for value in files.map_or(std::slice::from_ref(value), Vec::as_slice) {
                 let value = word(value)

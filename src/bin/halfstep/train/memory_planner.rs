@@ -5,17 +5,17 @@ use bytesize::ByteSize;
 use halfstep::memory::{self, Memory, Savings};
 use halfstep::models::Config;
 use halfstep::optim::Captured;
-use halfstep::text::Batches;
+use halfstep::text::{Batches, PackedBatch};
 use halfstep::{DType, Device, Tensor, eval_mode, no_grad};
 
+use super::best::BestWeights;
 use super::flags::{Flags, Recompute};
 
 pub struct MemoryPlanner<'a> {
     pub config: &'a Config,
     pub flags: &'a Flags,
     pub device: Device,
-    /// The positions in each row.
-    pub row_len: usize,
+    pub batches: &'a Batches,
 }
 
 impl MemoryPlanner<'_> {
@@ -37,28 +37,40 @@ impl MemoryPlanner<'_> {
 
     /// Does everything that takes memory in a run: plain steps, watched steps and validation.
     fn dry_run(&self, savings: Savings, batch: usize) -> halfstep::Result<()> {
-        let Self { config, flags, device, row_len } = *self;
+        let Self { config, flags, device, batches } = *self;
         let mut model = config.create(device)?;
         model.set_savings(savings);
         let mut optimizer = flags.optimizer(&*model, savings)?;
-        let shape = [batch, row_len];
-        let ids = || Tensor::zeros(&shape, DType::I64, device);
-        let weights = usize::from(flags.accumulate * halfstep::ranks::count() > 1);
-        let micro = || Ok([ids()?, ids()?, Tensor::zeros(&[weights], DType::F32, device)?]);
+        let _best = flags.keep_best.then(|| BestWeights::new(&*model)).transpose()?;
+        let shape = batches.largest_shape(batch, flags.steps().into(), device);
+        let micro = || self.zeros(shape, batches.is_packed());
         // Further micro-batches need memory only for their ids, so one tensor stands in for them.
         let taken = flags.accumulate.min(2);
         let each = memory::needs(device, || micro().map(drop))?;
         let others = (Batches::PREFETCHED + 1) * flags.accumulate - taken;
         let _others = Tensor::zeros(&[others, each.reserved], DType::U8, device)?;
-        let batches = (0..taken).map(|_| micro()).collect::<halfstep::Result<Vec<_>>>()?;
+        let step = (0..taken).map(|_| micro()).collect::<halfstep::Result<Vec<_>>>()?;
         let mut captured = Captured::new(flags.loss(&*model));
         let mut run = super::quiet_run(flags.watch.min(1));
         for _ in 0..2 {
-            run.step(&*model, &mut optimizer, |optimizer| captured.step(optimizer, &batches))?;
+            run.step(&*model, &mut optimizer, |optimizer| captured.step(optimizer, &step))?;
         }
-        optimizer
-            .autocast(|| no_grad(|| eval_mode(|| model.loss(&batches[0][0], &batches[0][1]))))
-            .map(drop)
+        // Validation takes the shapes of the steps, unless it has records or a file of its own.
+        let held_out = batches.largest_held_out_shape(batch, device);
+        let is_larger = held_out.iter().product::<usize>() > shape.iter().product();
+        let own = is_larger.then(|| self.zeros(held_out, held_out[0] == 1)).transpose()?;
+        let validate = || flags.loss(&*model)(own.as_ref().unwrap_or(&step[0]));
+        optimizer.autocast(|| no_grad(|| eval_mode(validate))).map(drop)
+    }
+
+    /// Makes a micro-batch whose ids have this shape, and in which every target counts.
+    fn zeros(&self, shape: [usize; 2], is_packed: bool) -> halfstep::Result<PackedBatch> {
+        let integers = |shape: &[usize]| Tensor::zeros(shape, DType::I64, self.device);
+        let weights = usize::from(self.flags.accumulate * halfstep::ranks::count() > 1);
+        let weight = Tensor::zeros(&[weights], DType::F32, self.device)?;
+        let [positions, places, targets]: [&[usize]; 3] =
+            if is_packed { [&shape, &shape[1..], &shape[1..]] } else { [&[0], &[0], &shape] };
+        Ok([integers(&shape)?, integers(positions)?, integers(places)?, integers(targets)?, weight])
     }
 
     fn needs(&self, savings: Savings, batch: usize) -> Result<Memory> {

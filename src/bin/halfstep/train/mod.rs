@@ -1,7 +1,9 @@
 //! `halfstep train`. A [`Plan`] checks the flags and the data, a [`TrainState`] holds the model,
 //! and [`trainer::train`] takes the steps. This file opens the run's folder and saves the results.
 
+mod best;
 mod checkpointer;
+mod defaults;
 mod disk_space;
 mod flags;
 mod memory_planner;
@@ -15,7 +17,7 @@ mod trainer;
 
 use anyhow::{Context, Result, bail};
 use checkpointer::Checkpointer;
-pub use flags::{Flags, cause, hiding, not_negative, size};
+pub use flags::{FILE_LISTS, Flags, cause, hiding, not_negative, size};
 use halfstep::checkpoint::{Checkpoint, Signals};
 use halfstep::lab::Run;
 use halfstep::models::{Generator, Sampling};
@@ -66,7 +68,7 @@ pub fn quiet_run(watch: u64) -> Run {
 pub fn run(flags: Flags) -> Result<(), Failure> {
     let plan = Plan::new(flags)?;
     if let Some(steps) = plan.previous.finished.filter(|&steps| steps >= plan.flags.steps()) {
-        say!("The run has finished at step {steps}, so nothing is changed. More --steps extend it");
+        say!("The run has finished at step {steps}, so nothing is changed. More --steps or --epochs extend it");
         return Ok(());
     }
     let mut state = TrainState::new(plan)?;
@@ -109,8 +111,9 @@ pub fn run(flags: Flags) -> Result<(), Failure> {
         Ending { .. } => reported.map_err(Into::into).and(summarized).map_err(Failure::Run)?,
     }
     say!("Saved the run in {name}");
+    summary::announce_best(&state);
     // The run is saved by now, so a failure of the sample is not a failure of the run.
-    if let Err(error) = sample(&state, &checkpointer.signals) {
+    if let Err(error) = state.swap_best().and_then(|()| sample(&state, &checkpointer.signals)) {
         say!("No sample: {error:#}");
     }
     checkpointer.signals.received_here().map_or(Ok(()), |signal| Err(Failure::Stopped(signal)))
@@ -203,7 +206,14 @@ fn record(state: &mut TrainState, run: &mut Run, checkpointer: &mut Checkpointer
     ending
 }
 
-fn save_model(TrainState { plan, model, .. }: &TrainState, folder: &Folder) -> Result<()> {
+/// Saves the weights of the last step or the best, and leaves the model with those of the last.
+fn save_model(state: &TrainState, folder: &Folder) -> Result<()> {
+    state.swap_best()?;
+    let written = write_model(state, folder);
+    state.swap_best().and(written)
+}
+
+fn write_model(TrainState { plan, model, .. }: &TrainState, folder: &Folder) -> Result<()> {
     let Plan { flags, base, batches, .. } = plan;
     // The adapter records a model from the hub by its id, and not by its path in the cache.
     let base = flags.from.as_ref().filter(|from| !from.exists()).or(base.as_ref());
@@ -211,7 +221,7 @@ fn save_model(TrainState { plan, model, .. }: &TrainState, folder: &Folder) -> R
         folder.replace(ADAPTER, |path| Ok(model.save_adapters(path, &base.to_string_lossy())?))?;
     }
     folder.replace(MODEL, |path| {
-        model.save(path)?;
+        model.save_as(path, flags.save_dtype())?;
         Ok(batches.corpus.tokenizer_files.save(path)?)
     })
 }

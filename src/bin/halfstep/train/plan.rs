@@ -8,21 +8,18 @@ use halfstep::checkpoint::Checkpoint;
 use halfstep::memory::{self, Memory, Savings};
 use halfstep::models::{Config, GptConfig};
 use halfstep::optim::Captured;
-use halfstep::text::{Batches, Corpus, Pretrained};
+use halfstep::text::{Batches, Pretrained, TokenizerFiles};
 use halfstep::{Device, Launch, LossScale, ranks, record_launches};
 use serde_json::json;
 
-use super::flags::{Flags, Preset, STEPS};
-
+use super::flags::{Flags, Preset};
 use super::previous::{self, Previous, Settings};
 use super::{MemoryPlanner, together};
 use crate::folder::{self, Folder};
 use crate::inputs;
 
-/// By default, a published model is tuned on records for this many epochs.
-const EPOCHS: f64 = 3.0;
-/// That default is never fewer steps than this, which it takes to learn anything.
-const MIN_STEPS: u32 = 20;
+/// Without `--val-data`, this share of the data is held out by default.
+const VAL_FRACTION: f64 = 0.1;
 
 pub struct Plan {
     pub flags: Flags,
@@ -51,6 +48,7 @@ impl Plan {
         together(check_flags(&flags))?;
         let previous = Previous::read(flags.out.as_deref().filter(|_| flags.resume))?;
         flags.reader.is_legacy |= previous.is_legacy();
+        flags.has_old_tuning |= previous.has_old_tuning();
         let mut plan = together(Self::alone(flags, previous))?;
         plan.settings = together(plan.settings())?;
         let kind = if plan.device == Device::Cpu { "cpu" } else { "cuda" };
@@ -78,7 +76,7 @@ impl Plan {
             // The second step is the one that counts, since the first also creates the moments and
             // the 16-bit weights.
             for step in 0..2 {
-                let batch = batches.step(step)?;
+                let batch = batches.packed_step(step, *device)?;
                 launches = record_launches(|| captured.step(&mut optimizer, &batch))?.1;
             }
             Ok(())
@@ -92,12 +90,21 @@ impl Plan {
         all.insert("--layers".into(), self.config.layers().to_string());
         all.insert("--width".into(), self.config.width().to_string());
         all.insert("--data".into(), self.batches.corpus.fingerprint());
+        if !self.flags.val_data.is_empty() {
+            all.insert("--val-data".into(), self.batches.held_out_corpus.fingerprint());
+        }
+        if self.flags.keep_best {
+            let tokens = self.flags.validation_tokens(&self.batches, true);
+            let tokens = tokens.min(self.batches.held_out_tokens());
+            all.insert("--val-tokens, which --keep-best compares,".into(), tokens.to_string());
+        }
         if let Some((from, base)) = self.flags.from.as_ref().zip(self.base.as_ref()) {
             let is_run = base != from && from.exists() || !base.join("config.json").exists();
             all.insert("--from".into(), if is_run { run_name(from) } else { fingerprint(base)? });
         }
         if !self.flags.reader.is_legacy {
-            all.insert(previous::VERSION.into(), "2".into());
+            let is_new = self.flags.from.is_some() && !self.flags.has_old_tuning;
+            all.insert(previous::VERSION.into(), if is_new { "3" } else { "2" }.into());
         }
         Ok(all)
     }
@@ -107,16 +114,25 @@ impl Plan {
         let source =
             flags.from.as_deref().map(|from| open_base(from, &flags, &previous)).transpose()?;
         let mut reader = flags.reader.clone();
-        reader.tokenizer = source.as_ref().map(|source| source.tokenizer_files.clone());
-        let corpus = if flags.data.is_empty() {
+        let chosen = flags.tokenizer.as_deref().map(inputs::tokenizer).transpose()?;
+        let vocabulary = chosen.as_ref().map(TokenizerFiles::load).transpose()?.map(|x| x.vocabulary());
+        reader.tokenizer = source.as_ref().map(|source| source.tokenizer_files.clone()).or(chosen);
+        let (corpus, held_out) = if flags.data.is_empty() {
             reader.is_estimate = false;
-            reader.read_str("the built-in text", previous.built_in_text())?.into()
+            (reader.read_str("the built-in text", previous.built_in_text())?.into(), None)
+        } else if flags.val_data.is_empty() {
+            (inputs::corpus(reader, &flags.data)?, None)
         } else {
-            inputs::corpus(reader, &flags.data)?
+            let [corpus, held_out] = inputs::pair(reader, &flags.data, &flags.val_data)?;
+            (corpus, Some(held_out))
         };
+        let both = || [&corpus].into_iter().chain(&held_out);
         let mut config = match &source {
             Some(source) => source.config.clone(),
-            None => from_scratch(&mut flags, &corpus),
+            None => {
+                let in_data = both().map(|corpus| corpus.vocabulary()).fold(0, usize::max);
+                from_scratch(&mut flags, vocabulary, in_data)
+            }
         };
         if flags.from.is_none() || flags.reader.is_legacy {
             flags.dropout.get_or_insert(0.0);
@@ -126,10 +142,19 @@ impl Plan {
             None => config.use_own_dropout()?,
         }
         config.check()?;
-        corpus.check_vocabulary(config.vocabulary())?;
+        both().try_for_each(|corpus| corpus.check_vocabulary(config.vocabulary()))?;
         flags.batch.get_or_insert(4);
-        flags.context = Some(inputs::context(flags.context, &config)?);
-        let batches = Arc::new(Batches::new(corpus, flags.batch_config())?);
+        flags.fill_context(&config, &corpus)?;
+        flags.fill_alpha(&corpus);
+        flags.val_fraction.get_or_insert(if held_out.is_some() { 0.0 } else { VAL_FRACTION });
+        let batches = Arc::new(match held_out {
+            Some(held_out) => Batches::with_validation(corpus, held_out, flags.batch_config())?,
+            None => Batches::new(corpus, flags.batch_config())?,
+        });
+        ensure!(
+            !flags.keep_best || batches.held_out_tokens() > 0,
+            "--keep-best needs data to validate on; give --val-data, or raise --val-fraction"
+        );
 
         let device = flags.hardware.open()?;
         if let Some(cap) = flags.memory {
@@ -139,12 +164,16 @@ impl Plan {
         device.require(precision)?;
         if let Some(rank) = flags.lora {
             config.set_lora(rank);
+            flags.lora_alpha.inspect(|&alpha| config.set_lora_alpha(alpha));
+            if let Some(targets) = &flags.lora_targets {
+                config.set_lora_targets(&Vec::from_iter(targets));
+            }
             config.freeze_in(precision);
         }
         flags.loss_scale.get_or_insert(precision.loss_scale.unwrap_or(LossScale::Static(1.0)));
-        fill_schedule(&mut flags, &batches, &previous);
+        flags.fill_schedule(&batches, &previous)?;
         let planner =
-            MemoryPlanner { config: &config, flags: &flags, device, row_len: batches.row_len };
+            MemoryPlanner { config: &config, flags: &flags, device, batches: &batches };
         let (savings, needs) = planner.plan()?;
         let base = source.map(|source| source.folder);
         let settings = Settings::new();
@@ -203,6 +232,17 @@ fn check_flags(flags: &Flags) -> Result<()> {
         flags.lora.is_none() || flags.from.is_some(),
         "--lora needs --from, the model to adapt"
     );
+    ensure!(flags.steps.is_none() || flags.epochs.is_none(), "give --steps or --epochs, not both");
+    let has_val_data = !flags.val_data.is_empty();
+    ensure!(
+        !has_val_data || flags.val_fraction.is_none(),
+        "give --val-fraction or --val-data, not both"
+    );
+    ensure!(!has_val_data || !flags.data.is_empty(), "--val-data needs --data, the data to train on");
+    ensure!(
+        flags.tokenizer.is_none() || flags.from.is_none(),
+        "--tokenizer is for a model from scratch, and the model of --from has its own"
+    );
     let reshaped = flags.model.is_some()
         || flags.qk_layernorm
         || flags.layers.or(flags.heads).or(flags.width).is_some();
@@ -213,33 +253,17 @@ fn check_flags(flags: &Flags) -> Result<()> {
     Ok(())
 }
 
-/// Fills in the learning rate, the number of steps and the warm-up.
-fn fill_schedule(flags: &mut Flags, batches: &Batches, previous: &Previous) {
-    let is_tuning = flags.from.is_some();
-    let is_legacy = flags.reader.is_legacy;
-    // Adapters start from nothing, so they take the learning rate of a new model.
-    let moves_published_weights = is_tuning && (flags.lora.is_none() || is_legacy);
-    flags.lr.get_or_insert(if moves_published_weights { 5e-5 } else { 1e-3 });
-    let by_epochs = ((EPOCHS * batches.steps_per_epoch()).ceil() as u32).clamp(MIN_STEPS, STEPS);
-    let has_epochs = is_tuning && batches.corpus.records > 0 && !is_legacy;
-    // Only `--steps` extends a finished run.
-    flags.steps = flags.steps.or(previous.finished.filter(|_| !flags.is_trial));
-    let steps = *flags.steps.get_or_insert(if has_epochs { by_epochs } else { STEPS });
-    // A run that is made longer keeps its warm-up.
-    let warmup = previous.number("--warmup").filter(|_| previous.is_binding(flags));
-    flags.warmup.get_or_insert(warmup.unwrap_or(steps / 20));
-}
-
-/// Returns the config of a new model, and fills in the flags that its preset decides.
-fn from_scratch(flags: &mut Flags, corpus: &Corpus) -> Config {
+/// Returns the config of a new model, and fills in the flags that its preset decides. Its vocabulary
+/// is that of the `chosen` tokenizer, or else the preset's or the one `in_data`.
+fn from_scratch(flags: &mut Flags, chosen: Option<usize>, in_data: usize) -> Config {
     let (preset, batch) = match flags.model.get_or_insert(Preset::Tiny) {
-        Preset::Tiny => (GptConfig::new(corpus.vocabulary(), 64, 4, 4, 128), 12),
-        Preset::Small => (GptConfig::new(corpus.vocabulary(), 256, 6, 6, 384), 8),
+        Preset::Tiny => (GptConfig::new(in_data, 64, 4, 4, 128), 12),
+        Preset::Small => (GptConfig::new(in_data, 256, 6, 6, 384), 8),
         Preset::Gpt2 => (GptConfig::new(50257, 1024, 12, 12, 768), 4),
     };
     flags.batch.get_or_insert(batch);
     let mut config = GptConfig::new(
-        preset.vocabulary,
+        chosen.unwrap_or(preset.vocabulary),
         *flags.context.get_or_insert(preset.context),
         *flags.layers.get_or_insert(preset.layers),
         *flags.heads.get_or_insert(preset.heads),

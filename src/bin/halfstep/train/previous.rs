@@ -16,13 +16,13 @@ use crate::folder::{self, MODEL};
 pub type Settings = BTreeMap<String, String>;
 
 /// The name of a setting that every run has, unless it began with the first version of the
-/// defaults.
+/// defaults. The third version changed only how a model of `--from` is tuned, so other runs have the second.
 pub const VERSION: &str = "the version of the defaults";
 
 /// The flags that are not compared, because ranks may differ in them or another setting covers
 /// them.
-const UNCOMPARED: &str =
-    "tensorboard sample recompute offload memory data from model layers heads width qk_layernorm";
+const UNCOMPARED: &str = "tensorboard sample recompute offload memory data from model layers heads \
+    width qk_layernorm tokenizer val_data epochs save_dtype";
 
 /// The settings that a resumed run may change. Whether `--steps` may is decided by the
 /// checkpointer.
@@ -96,6 +96,11 @@ impl Previous {
     /// Whether the run was begun with the first version of the defaults, which it then keeps.
     pub fn is_legacy(&self) -> bool {
         !self.settings.is_empty() && !self.settings.contains_key(VERSION)
+    }
+
+    /// Whether the run was begun on a model of `--from` with the second version of the defaults.
+    pub fn has_old_tuning(&self) -> bool {
+        self.settings.contains_key("--from") && self.number(VERSION) == Some(2)
     }
 
     /// Whether the new run must have the same settings. If the folder has no checkpoint and no

@@ -18,10 +18,17 @@ pub struct Totals {
     pub planned: Option<u32>,
     pub skipped: u32,
     pub tokens: u64,
+    /// The positions that the steps ran over beside those tokens.
+    #[serde(default)]
+    pub padding: u64,
     pub seconds: f64,
     pub loss: Option<f64>,
     pub val_loss: Option<f64>,
     pub val_tokens: Option<usize>,
+    /// The validation loss before step 1.
+    pub initial_val_loss: Option<f64>,
+    /// With `--keep-best`, the step with the lowest validation loss so far, and that loss.
+    pub best: Option<(u32, f64)>,
     /// Whether the latest step's validation is still to be done, as after a signal has cut it short.
     #[serde(default)]
     pub owes_validation: bool,

@@ -4,10 +4,13 @@ use halfstep::memory::Savings;
 use halfstep::models::LanguageModel;
 use halfstep::ops::CrossEntropy;
 use halfstep::optim::{AdamW, Optimizer, Schedule};
-use halfstep::text::{BatchConfig, Batches, MicroBatch};
+use halfstep::text::{BatchConfig, Batches, PackedBatch};
 use halfstep::{LossScale, Result, Tensor};
 
 use super::flags::{Curve, Flags, Order};
+
+/// With `--keep-best`, every validation reads at most this many tokens by default.
+const COMPARED_TOKENS: usize = 32_768;
 
 impl Flags {
     pub fn optimizer(&self, model: &dyn LanguageModel, savings: Savings) -> Result<Optimizer> {
@@ -41,15 +44,15 @@ impl Flags {
     pub fn loss<'a>(
         &self,
         model: &'a dyn LanguageModel,
-    ) -> impl Fn(&MicroBatch) -> Result<Tensor> + Sync + use<'a> {
+    ) -> impl Fn(&PackedBatch) -> Result<Tensor> + Sync + use<'a> {
         let loss = CrossEntropy::new().z_loss(self.z_loss);
-        move |batch| Batches::loss(model, loss, batch)
+        move |batch| Batches::packed_loss(model, loss, batch)
     }
 
     pub fn batch_config(&self) -> BatchConfig {
         let mut config = BatchConfig::new(self.batch.unwrap_or(1), self.context.unwrap_or(1));
         config.accumulate = self.accumulate;
-        config.val_fraction = self.val_fraction;
+        config.val_fraction = self.val_fraction.unwrap_or_default();
         config.is_sequential = self.order == Order::Sequential;
         config.seed = self.seed;
         config
@@ -58,6 +61,10 @@ impl Flags {
     /// Returns the most tokens that a validation reads. By default, all validations together read
     /// under a sixth as many tokens as a long run trains on, at under half the time for each token.
     pub fn validation_tokens(&self, batches: &Batches, is_last: bool) -> usize {
+        if self.keep_best {
+            // Losses can be compared only on the same tokens, even after the run is made longer.
+            return self.val_tokens.unwrap_or(COMPARED_TOKENS);
+        }
         let tokens = |steps: u32| (f64::from(steps) * batches.tokens_per_step()) as usize;
         let tenth = tokens(self.steps()) / 10;
         let last = self.val_tokens.unwrap_or(tenth.max(131_072));

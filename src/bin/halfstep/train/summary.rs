@@ -40,7 +40,7 @@ pub fn announce(state: &TrainState) -> Result<()> {
     let places = if epochs < 1.0 { 3 } else { 1 };
     say!("The data has {data}, and the run takes {epochs:.places$} epochs over it");
     batches.warnings.iter().for_each(|warning| say!("warning: {warning}"));
-    if flags.val_fraction > 0.0 && batches.held_out_tokens() == 0 {
+    if flags.val_fraction > Some(0.0) && batches.held_out_tokens() == 0 {
         say!("At this --val-fraction, the data is too short to keep any for validation");
     }
     if flags.memory.is_some() {
@@ -51,6 +51,15 @@ pub fn announce(state: &TrainState) -> Result<()> {
         say!("To fit --memory, the run recomputes {} of {blocks}{offloads}", savings.recomputed);
     }
     Ok(())
+}
+
+/// Says which step `--keep-best` has kept.
+pub fn announce_best(TrainState { totals, .. }: &TrainState) {
+    let Some((step, loss)) = totals.best else { return };
+    say!("The saved model is that of step {step}, whose val_loss of {loss:.4} was the lowest");
+    if let Some(initial) = totals.initial_val_loss.filter(|&initial| initial < loss) {
+        say!("warning: the val_loss was lower still before step 1, at {initial:.4}");
+    }
 }
 
 /// Gives the run the model, the data and the settings that its report states.
@@ -90,6 +99,10 @@ pub fn of(state: &TrainState, findings: &[Finding], ending: &Ending) -> Result<V
         "loss": totals.loss,
         "val_loss": totals.val_loss,
         "val_tokens": totals.val_tokens,
+        "initial_val_loss": totals.initial_val_loss,
+        "best_val_loss": totals.best.map(|(_, loss)| loss),
+        "model_step": ending.has_model.then(|| state.model_step()),
+        "real_token_share": totals.tokens as f64 / (totals.tokens + totals.padding) as f64,
         "records": plan.batches.corpus.records,
         "epochs": f64::from(totals.steps) / plan.batches.steps_per_epoch(),
         "tokens_per_s": totals.tokens as f64 / totals.seconds,
