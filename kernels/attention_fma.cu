@@ -30,10 +30,13 @@ template <class T, class Tiling> struct FmaEngine : Synchronous {
 
     const Band<Tiling>& band;
     ScoreInputs<T> inputs[2];
+    // This warp does arithmetic only in these steps.
+    const Steps needed;
     Step step;
 
     DEVICE FmaEngine(const Band<Tiling>& band, ScoreInputs<T> first, ScoreInputs<T> second)
-        : band(band), inputs{first, second} {}
+        : band(band), inputs{first, second},
+          needed(band.needed_by(band.warp_top(), Tiling::WARP_ROWS)) {}
 
     static DEVICE u8* spare_memory() { return shared_memory + TILE_BYTES; }
 
@@ -63,7 +66,7 @@ template <class T, class Tiling> struct FmaEngine : Synchronous {
             const StreamedTile b = load_streamed<I>(first);
             cp_async_wait_and_sync<0>();
 
-            const int depth = band.is_masked_out(step) ? 0 : min(band.p.head_size - first, WIDTH);
+            const int depth = needed.has(step) ? min(band.p.head_size - first, WIDTH) : 0;
 #pragma unroll 1
             for (int d = 0; d < depth; d += N) {
                 AlignedArray<T, N> x[Scores::R];
@@ -95,7 +98,7 @@ template <class T, class Tiling> struct FmaEngine : Synchronous {
         weights.write(a, band.warp_row());
         cp_async_wait_and_sync<0>();
 
-        const int depth = band.is_masked_out(step) ? 0 : min(band.columns() - step.column, STEP);
+        const int depth = needed.has(step) ? min(band.columns() - step.column, STEP) : 0;
 #pragma unroll 1
         for (int d = 0; d < depth; d += 4) {
             AlignedArray<f32, 4> x[Result::R];

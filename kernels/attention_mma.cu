@@ -34,6 +34,8 @@ template <class T, class Tiling> struct TensorEngine : Synchronous {
 
     const Band<Tiling>& band;
     ScoreInputs<T> inputs[2];
+    // With two stages, this warp skips the other steps.
+    Steps needed;
     Step next;
     u32 stage = STAGES - 1;
 
@@ -55,6 +57,7 @@ template <class T, class Tiling> struct TensorEngine : Synchronous {
         fetch<EARLY>(band.first(), 0);
         if constexpr (STAGES == 2) {
             fetch<LATE>(band.first(), 0);
+            needed = band.needed_by(band.warp_top(), WARP_ROWS);
         }
     }
 
@@ -78,7 +81,7 @@ template <class T, class Tiling> struct TensorEngine : Synchronous {
         fetch<EARLY>(next, stage);
         fetch<LATE>(next, stage);
         stage ^= 1;
-        return !band.is_masked_out(step);
+        return needed.has(step);
     }
 
     template <int I> DEVICE void start_scores(Scores& scores) const {

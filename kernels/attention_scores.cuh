@@ -23,6 +23,9 @@ struct Attention {
     f32* lse;
     // If this is not null, the forward pass writes each query's largest score there.
     f32* largest;
+    // If this is not null, sequences are packed into each row. It is [batch, 2, length], and holds
+    // for each token the start of its sequence, and then the end.
+    const i32* bounds;
     Mask dropout;
     u32 group; // The number of query heads that share one head of k and v.
     u32 heads;
@@ -33,6 +36,8 @@ struct Attention {
     f32 scale;
     // The number of query heads of a group that one block sums into its dk and dv.
     u32 summed_heads;
+    i32 window;    // The most keys that a query attends to. With no window it is queries + keys.
+    u32 is_banded; // This is nonzero if there is a window or there are bounds.
 };
 
 // How one launch divides its work among blocks. These settings do not change any result.
@@ -79,6 +84,14 @@ struct Step {
     i32 column; // The first column of scores in the step.
     // The query head, counted from the block's first. It is nonzero only in the dkv kernel.
     u32 head_offset;
+};
+
+// The steps that start in a range of columns.
+struct Steps {
+    i32 begin;
+    u32 count;
+
+    DEVICE bool has(Step step) const { return u32(step.column - begin) < count; }
 };
 
 // Two matrices whose product resident·streamedᵀ has the shape of a block's scores. `resident`
@@ -159,11 +172,9 @@ template <class Tiling> struct Band {
     i32 warp;       // This warp's index in the block.
     i32 slice;      // The first column of the result that this block computes.
     i32 begin, end; // All scores outside this range of columns are masked.
-    // This warp takes the fast path in the steps that start in this range of columns. In those
-    // steps, none of its scores is masked, there is no dropout, and the scale is positive, so one
-    // test replaces all of those checks.
-    i32 fast_begin;
-    u32 fast_count;
+    // This warp takes the fast path in these steps. In them, none of its scores is masked, there is
+    // no dropout, and the scale is positive, so one test replaces all of those checks.
+    Steps fast;
 
     // Finds the band of this block. The blocks of a few heads are adjacent in the grid, so that
     // they find their tensors in L2. Under a causal mask the longest bands start first, so that the
@@ -184,14 +195,16 @@ template <class Tiling> struct Band {
         slice = blockIdx.x % slices * WIDTH;
         top = (BY_KEY ? band : schedule.bands - 1 - band) * block_rows;
         warp = warp_uniform(warp_index());
-        begin = BY_KEY ? max(top - p.reach, 0) / STEP * STEP : 0;
-        end = BY_KEY ? p.queries : warp_uniform(min(top + block_rows + p.reach, p.keys));
+        begin = warp_uniform(first_column(top) / STEP * STEP);
+        end = end_column(top + block_rows - 1);
+        // A window may hide a block's keys from every query. The block still takes one step for
+        // each head, because the engines fetch the first step of a head without looking.
+        end = warp_uniform(BY_KEY ? max(end, begin + 1) : end);
 
-        fast_begin = BY_KEY ? warp_uniform(max(warp_top() + WARP_ROWS - 1 - p.reach, 0)) : 0;
-        const int last = BY_KEY ? p.queries : min(warp_top() + p.reach + 1, p.keys);
-        const bool has_fast_path = !p.mask.data && !p.dropout.threshold && p.scale > 0.0f &&
-                                   warp_top() + WARP_ROWS <= rows();
-        fast_count = warp_uniform(has_fast_path ? max(last - STEP + 1 - fast_begin, 0) : 0);
+        const int last_row = warp_top() + WARP_ROWS - 1;
+        const bool has_fast_path =
+            !p.mask.data && !p.dropout.threshold && p.scale > 0.0f && last_row < rows();
+        fast = steps(first_column(last_row), end_column(warp_top()) - STEP + 1, has_fast_path);
     }
 
     static DEVICE int warps() { return blockDim.x / WARP; }
@@ -199,6 +212,28 @@ template <class Tiling> struct Band {
     DEVICE int columns() const { return BY_KEY ? p.queries : p.keys; }
     DEVICE int warp_row() const { return warp * WARP_ROWS; }
     DEVICE int warp_top() const { return top + warp_row(); }
+
+    // These return the range of columns that the causal mask, the window and the packing leave to a
+    // row. Neither end decreases from one row to the next. Rows past the last count as the last.
+    DEVICE int first_column(int row) const {
+        row = min(row, rows() - 1);
+        return BY_KEY ? max(row - p.reach, 0) : max(row + p.reach + 1 - p.window, bound(row, 0));
+    }
+    DEVICE int end_column(int row) const {
+        row = min(row, rows() - 1);
+        return BY_KEY ? min(row - p.reach + p.window, bound(row, p.queries))
+                      : min(row + p.reach + 1, p.keys);
+    }
+
+    // Returns the start of a row's sequence, or with BY_KEY its end. If sequences are not packed,
+    // it returns `otherwise`.
+    DEVICE int bound(int row, int otherwise) const {
+        return p.bounds ? p.bounds[u64(2 * head.sequence + BY_KEY) * u32(p.keys) + row] : otherwise;
+    }
+
+    static DEVICE Steps steps(int begin, int end, bool are_any) {
+        return {warp_uniform(begin), u32(warp_uniform(are_any ? max(end - begin, 0) : 0))};
+    }
 
     // These methods iterate over the steps. In the dkv kernel, a block goes through the queries of
     // each of its query heads in turn.
@@ -233,21 +268,13 @@ template <class Tiling> struct Band {
     static DEVICE bool has(ScoreBits set, int r, int c) { return set >> (r * C + c) & 1; }
     static DEVICE bool has_any(ScoreBits set, int r) { return set >> (r * C) & ((1u << C) - 1); }
 
-    // Returns the causal edge of the `count` rows from `row` on. In a step past the edge, all their
-    // scores are masked. A step is past the edge if it starts at or after it, or with BY_KEY if it
-    // starts before it.
-    DEVICE int edge(int row, int count) const {
-        if (row >= rows()) {
-            return BY_KEY ? end : 0;
-        }
-        return BY_KEY ? row - p.reach - STEP + 1 : row + count + p.reach;
-    }
-    static DEVICE bool is_past(Step step, int edge) { return (step.column < edge) == BY_KEY; }
-    DEVICE bool is_masked_out(Step step) const {
-        return is_past(step, edge(warp_top(), WARP_ROWS));
+    // Returns the steps in which any of the `count` rows from `row` on has a score within its range
+    // of columns. In the other steps, all their scores are masked.
+    DEVICE Steps needed_by(int row, int count) const {
+        return steps(first_column(row) - STEP + 1, end_column(row + count - 1), row < rows());
     }
 
-    DEVICE bool is_fast_path(Step step) const { return u32(step.column - fast_begin) < fast_count; }
+    DEVICE bool is_fast_path(Step step) const { return fast.has(step); }
 
     // The scores of a patch that are not masked, and the weights that dropout keeps.
     struct Selection {
@@ -257,7 +284,10 @@ template <class Tiling> struct Band {
     DEVICE Selection select(Step step) const {
         Selection selection;
         if (!is_fast_path(step)) {
-            selection.visible = causal_bits(step.column);
+            selection.visible = causal_bits(step);
+            if (p.is_banded) {
+                selection.visible &= band_bits(step);
+            }
             if (p.mask.data) {
                 selection.visible &= mask_bits(step);
             }
@@ -275,13 +305,17 @@ template <class Tiling> struct Band {
         }
     }
 
+    // Returns a bit for each of a lane's scores in one row, which is set if it lies before
+    // `column`.
+    static DEVICE u32 bits_before(Step step, int column) {
+        const int distance = min(max(column - step.column - Scores::column(0), 0), STEP);
+        return (1u << (distance / 8 * 2 + min(distance % 8, 2))) - 1;
+    }
+
     // Returns the scores that are inside the matrix and that the causal mask allows. In each row
     // they form one range of columns.
-    DEVICE ScoreBits causal_bits(int first_column) const {
-        const auto before = [&](int column) {
-            const int distance = min(max(column - first_column - Scores::column(0), 0), STEP);
-            return (1u << (distance / 8 * 2 + min(distance % 8, 2))) - 1;
-        };
+    DEVICE ScoreBits causal_bits(Step step) const {
+        const auto before = [&](int column) { return bits_before(step, column); };
         ScoreBits set = 0;
 #pragma unroll
         for (int r = 0; r < R; r++) {
@@ -289,6 +323,20 @@ template <class Tiling> struct Band {
             const u32 range = BY_KEY ? before(p.queries) & ~before(row - p.reach)
                                      : before(min(row + p.reach + 1, p.keys));
             set |= ScoreBits(row < rows() ? range : 0) << (r * C);
+        }
+        return set;
+    }
+
+    // Returns the scores that the window and the packing allow. They cut off the end of each row's
+    // range that the causal mask does not.
+    DEVICE ScoreBits band_bits(Step step) const {
+        ScoreBits set = 0;
+#pragma unroll 1
+        for (int r = 0; r < R; r++) {
+            const int row = warp_top() + Scores::row(r);
+            const u32 bits = BY_KEY ? bits_before(step, end_column(row))
+                                    : bits_before(step, first_column(row)) ^ ((1u << C) - 1);
+            set |= ScoreBits(bits) << (r * C);
         }
         return set;
     }

@@ -49,8 +49,8 @@ template <class T, class Tiling> struct HopperEngine {
     // The addresses in shared memory of this warpgroup's resident tiles, the ring and the
     // mbarriers.
     const u32 resident, ring, barriers;
-    // This warpgroup skips the steps past this edge, whose scores are all masked. See `Band::edge`.
-    const i32 edge;
+    // This warpgroup skips the other steps, in which its scores are all masked.
+    const Steps needed;
     // The stage that the current step reads, and a parity that flips when the ring wraps around.
     u32 stage = 0;
     u32 parity = 0;
@@ -83,8 +83,7 @@ template <class T, class Tiling> struct HopperEngine {
           resident(warp_uniform(resident_tile(band.warp / 4, 0).address)),
           ring(warp_uniform(resident_tile(band.warps() / 4, 0).address)),
           barriers(warp_uniform(streamed_tile(stages, 0).address)),
-          edge(warp_uniform(band.edge(band.top + band.warp / 4 * SIDE, SIDE))),
-          next_fetch(band.first()) {
+          needed(band.needed_by(band.top + band.warp / 4 * SIDE, SIDE)), next_fetch(band.first()) {
         if (threadIdx.x == 0) {
 #pragma unroll 1
             for (u32 i = 0; i < stages; i++) {
@@ -154,7 +153,7 @@ template <class T, class Tiling> struct HopperEngine {
     // The four warps of a warpgroup run each `wgmma` together, so they skip a step only together.
     DEVICE bool advance(Step step) {
         full(stage).wait(parity);
-        if (band.is_past(step, edge)) {
+        if (!needed.has(step)) {
             refill();
             release();
             return false;

@@ -6,8 +6,9 @@
 // As in Flash-Decoding, attention splits a sequence into runs of RUN positions, so that even one
 // long sequence fills the GPU. `paged_attention` computes a softmax within each run, and
 // `paged_join` combines the runs. The order of every sum depends only on the token's position, and
-// never on the rest of the batch. The comment on each kernel gives its blocks, warps and shared
-// memory.
+// never on the rest of the batch. Under a sliding window, a token has only the runs that its window
+// touches, and reads no page that lies wholly before the window. The comment on each kernel gives
+// its blocks, warps and shared memory.
 #include "vector.cuh"
 
 // These constants are mirrored in src/ops/paged/.
@@ -29,12 +30,17 @@ struct Pages {
     u32 heads;
     u32 size;
     u32 stride;
+    u64 window; // The most positions that a token attends to, its own among them.
 
     DEVICE const u64* sequence(u32 token) const {
         return table + u64(token / new_tokens) * table_width;
     }
     DEVICE u32 position(u32 token) const {
         return u32(sequence(token)[0]) - new_tokens + token % new_tokens;
+    }
+    // Returns the first position that the token at `position` attends to.
+    DEVICE u32 first_seen(u32 position) const {
+        return position < window ? 0 : position + 1 - u32(window);
     }
     DEVICE void* page(u32 token, u32 position) const {
         return reinterpret_cast<void*>(sequence(token)[1 + position / PAGE]);
@@ -61,6 +67,7 @@ struct Heads {
 struct Runs {
     // `data` is [tokens, query heads, runs, 2 + size]. A run's result is its highest score, the sum
     // of its weights, and the weighted sum of its values. The weights are e^(score - highest).
+    // Runs are counted from the first that a token attends to.
     f32* data;
     u32 first_token;
     u32 query_heads;
@@ -136,7 +143,12 @@ template <class T> DEVICE void attend(Pages pages, Heads q, Runs out, u32 block_
     const u32 warps = blockDim.x / WARP;
     const u32 token = out.first_token + blockIdx.x / out.runs;
     const u32 run = blockIdx.x % out.runs;
-    const i32 visible = i32(pages.position(token) + 1 - run * RUN);
+    const u32 position = pages.position(token);
+    const u32 first_seen = pages.first_seen(position);
+    const u32 start = (first_seen / RUN + run) * RUN;
+    // The token attends to the positions of the run from `hidden` on, and below `visible`.
+    const i32 hidden = i32(first_seen - start);
+    const i32 visible = i32(position + 1 - start);
     if (visible <= 0)
         return;
 
@@ -149,8 +161,8 @@ template <class T> DEVICE void attend(Pages pages, Heads q, Runs out, u32 block_
 
     const u32 first_row = lane / 4 * PAGE;
     const u32 inside = lane % 4 * VECTOR;
-    const i32 rows = visible - i32(first_row);
-    const T* page = rows > 0 ? static_cast<T*>(pages.page(token, run * RUN + first_row)) : nullptr;
+    const i32 rows = i32(first_row) + PAGE > hidden ? visible - i32(first_row) : 0;
+    const T* page = rows > 0 ? static_cast<T*>(pages.page(token, start + first_row)) : nullptr;
     const auto load_slice = [&](u64 part, u32 first_column) {
         const T* from = page + part + kv_head * pages.stride + first_column + inside;
         return PageSlice<T>(from, pages.width(), first_column + inside < pages.stride ? rows : 0);
@@ -200,8 +212,9 @@ template <class T> DEVICE void attend(Pages pages, Heads q, Runs out, u32 block_
                 reinterpret_cast<float2*>(scratch[head * warps + other].scores)[lane];
             sum = {sum.x + part.x, sum.y + part.y};
         }
-        const f32 even = i32(2 * lane) < visible ? sum.x * scale : -INFINITY;
-        const f32 odd = i32(2 * lane + 1) < visible ? sum.y * scale : -INFINITY;
+        const auto sees = [&](i32 i) { return hidden <= i && i < visible; };
+        const f32 even = sees(2 * lane) ? sum.x * scale : -INFINITY;
+        const f32 odd = sees(2 * lane + 1) ? sum.y * scale : -INFINITY;
         const f32 highest = warp_max(fmaxf(even, odd));
         // If all the scores of a run are -inf, its weights must be 0 and not NaN.
         const f32 base = highest == -INFINITY ? 0 : highest;
@@ -252,7 +265,8 @@ KERNEL(JOIN_WARPS* WARP, 8) paged_join(Pages pages, Runs runs, FloatArray out) {
     const u32 token = runs.first_token + blockIdx.x / runs.query_heads;
     const u32 head = blockIdx.x % runs.query_heads;
     const u32 column = blockIdx.y * WARP + lane;
-    const u32 count = pages.position(token) / RUN + 1;
+    const u32 position = pages.position(token);
+    const u32 count = position / RUN - pages.first_seen(position) / RUN + 1;
 
     f32 highest = -INFINITY;
 #pragma unroll 2

@@ -63,9 +63,9 @@ fn head_chunk(rows: usize, classes: usize, device: Device) -> usize {
 ///
 /// To write your own, make its layers with [`Config::build`], and implement the required methods, which
 /// describe the model's parts. The guide `docs/published.md` has a whole example. Such a model must keep
-/// two rules, so that generating with a cache, and a padded batch, compute what a full pass does:
+/// two rules, so that generating with a cache, and a padded or packed batch, compute what a full pass does:
 ///
-/// - Tokens affect each other only through [`ForwardMode::attend`].
+/// - Tokens affect each other only through [`ForwardMode::attend`] or [`ForwardMode::attend_within`].
 /// - Positions come only from [`ForwardMode::rotary`] or [`ForwardMode::position_embeddings`].
 pub trait LanguageModel: Module + Send + Sync {
     /// Returns the settings that the model was made with.
@@ -179,6 +179,44 @@ pub trait LanguageModel: Module + Send + Sync {
         loss_of(self, loss, &stream, &padding.ignore_in(targets, self.config().vocabulary())?)
     }
 
+    /// Returns the [stream](LanguageModel::stream) of a packed batch, whose rows hold sequences end to end.
+    /// `positions` has the shape of `ids`, with each token's place in its own sequence. Each sequence gets
+    /// what it would alone, at the cost that it has alone. A row may be longer than the model's context,
+    /// as long as no sequence is.
+    ///
+    /// ```
+    /// use halfstep::models::{Gpt, GptConfig, LanguageModel};
+    /// use halfstep::{Device, Tensor};
+    ///
+    /// let model = Gpt::new(&GptConfig::new(50, 32, 2, 2, 16), Device::Cpu)?;
+    /// let ids = Tensor::from_slice(&[4i64, 5, 6, 7, 8], &[1, 5], Device::Cpu)?;
+    /// let positions = Tensor::from_slice(&[0i64, 1, 2, 0, 1], &[1, 5], Device::Cpu)?;
+    /// let second = model.stream_packed(&ids, &positions)?.narrow(1, 3, 2)?;
+    /// let alone = model.stream(&ids.narrow(1, 3, 2)?)?;
+    /// assert!((second - alone)?.abs()?.max(..)?.item()? < 1e-5);
+    /// # Ok::<(), halfstep::Error>(())
+    /// ```
+    fn stream_packed(&self, ids: &Tensor, positions: &Tensor) -> Result<Tensor> {
+        stream_with(self, ids, &Padding::packed(positions, ids, self.config().context())?)
+    }
+
+    /// Returns the [loss](LanguageModel::loss) of a [packed batch](LanguageModel::stream_packed). Make the
+    /// target of a sequence's last token negative if none follows it.
+    fn loss_packed(&self, ids: &Tensor, positions: &Tensor, targets: &Tensor) -> Result<Tensor> {
+        self.loss_packed_by(ops::CrossEntropy::new(), ids, positions, targets)
+    }
+
+    /// Computes the [loss of a packed batch](LanguageModel::loss_packed) with other settings.
+    fn loss_packed_by(
+        &self,
+        loss: ops::CrossEntropy,
+        ids: &Tensor,
+        positions: &Tensor,
+        targets: &Tensor,
+    ) -> Result<Tensor> {
+        loss_of(self, loss, &self.stream_packed(ids, positions)?, targets)
+    }
+
     /// Returns a clone of a built-in model, so that one in a box can be [copied](Module::deep_copy).
     #[doc(hidden)]
     fn boxed_clone(&self) -> Option<Box<dyn LanguageModel>> {
@@ -226,12 +264,19 @@ fn padded_stream(
     ids: &Tensor,
     mask: &Tensor,
 ) -> Result<(Tensor, Padding)> {
-    let config = model.config();
-    check_ids(ids, config.context())?;
+    check_ids(ids, model.config().context())?;
     let padding = Padding::new(mask, ids)?;
-    let mode = &ForwardMode::Padded(&padding);
-    let stream = model.run_blocks(0..config.layers(), model.embed(ids, mode)?, mode)?;
-    Ok((stream, padding))
+    Ok((stream_with(model, ids, &padding)?, padding))
+}
+
+/// Takes a batch whose sequences lie as `padding` says through all of a model's blocks.
+fn stream_with(
+    model: &(impl LanguageModel + ?Sized),
+    ids: &Tensor,
+    padding: &Padding,
+) -> Result<Tensor> {
+    let mode = &ForwardMode::Padded(padding);
+    model.run_blocks(0..model.config().layers(), model.embed(ids, mode)?, mode)
 }
 
 /// Computes the loss of the residual stream after a model's last block.

@@ -38,7 +38,7 @@ use std::sync::Arc;
 
 pub use activation::{Activation, swiglu};
 pub use attention::Attention;
-pub(crate) use attention::real_tokens;
+pub(crate) use attention::{Sequences, real_tokens};
 pub(crate) use batch_norm::batch_norm;
 pub use conv::{conv_transpose1d, conv_transpose2d, conv1d, conv2d};
 pub use cross_entropy::{CrossEntropy, cross_entropy, nll_loss};

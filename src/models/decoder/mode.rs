@@ -11,7 +11,7 @@ use crate::{Result, Tensor};
 type InputHook<'a> = dyn Fn(&str, &Tensor) -> Result<()> + 'a;
 
 /// What a forward pass of a [`LanguageModel`](crate::models::LanguageModel) is for: training, with or
-/// without padding, calibrating a quantization, or generating with a KV cache.
+/// without padding or packing, calibrating a quantization, or generating with a KV cache.
 ///
 /// A model does not need to look at the mode. It hands the mode to each
 /// [`Projection`](crate::models::Projection), and leaves attention and positions to it.
@@ -29,8 +29,8 @@ type InputHook<'a> = dyn Fn(&str, &Tensor) -> Result<()> + 'a;
 pub enum ForwardMode<'a> {
     /// The pass reads whole sequences with no cache, as in training.
     Full,
-    /// The pass reads whole sequences of different lengths. Attention hides their padding, and positions
-    /// count only real tokens.
+    /// The pass reads whole sequences of different lengths, which are either padded or packed end to end.
+    /// Attention and positions are those of each sequence alone.
     Padded(&'a Padding),
     /// The pass reads whole sequences, and each projection reports its input for GPTQ.
     #[doc(hidden)]
@@ -63,7 +63,7 @@ impl<'a> ForwardMode<'a> {
         }
     }
 
-    /// Returns the padding of the batch, if it has any.
+    /// Returns where the sequences of the batch lie, if it is padded or packed.
     pub fn padding(&self) -> Option<&'a Padding> {
         if let Self::Padded(padding) = self { Some(padding) } else { None }
     }
@@ -76,11 +76,11 @@ impl<'a> ForwardMode<'a> {
     /// Returns the settings of attention among the tokens of this pass.
     pub(super) fn attention(&self, scale: f64, dropout: f64) -> Attention {
         let causal = Attention::new().causal().scale(scale).dropout(dropout);
-        self.padding().into_iter().fold(causal, |causal, padding| causal.key_padding(&padding.real))
+        self.padding().into_iter().fold(causal, |causal, padding| padding.confine(causal))
     }
 
     /// Looks up a learned `table` of `[context, width]` at the positions of `ids`, and returns
-    /// `[length, width]`, or `[batch, length, width]` for a padded batch. This is for a model that has
+    /// `[length, width]`, or `[batch, length, width]` for a padded or packed batch. This is for a model that has
     /// no [`rope`](crate::models::LanguageModel::rope).
     pub fn position_embeddings(&self, table: &Tensor, ids: &Tensor) -> Result<Tensor> {
         match self {
@@ -116,14 +116,31 @@ impl<'a> ForwardMode<'a> {
         scale: f64,
         dropout: f64,
     ) -> Result<Tensor> {
+        self.attend_within(None, block, q, k, v, scale, dropout)
+    }
+
+    /// Does what [`attend`](ForwardMode::attend) does, but with a sliding `window` each token sees only
+    /// that many tokens, itself among them. Padding counts towards the window, as in `transformers`.
+    #[allow(clippy::too_many_arguments)]
+    pub fn attend_within(
+        &self,
+        window: Option<usize>,
+        block: usize,
+        q: &Tensor,
+        k: &Tensor,
+        v: &Tensor,
+        scale: f64,
+        dropout: f64,
+    ) -> Result<Tensor> {
         if let Some(cache) = self.cache() {
             let mut paged = cache.paged.borrow_mut();
             paged.store(block, &k.squeeze(0)?, &v.squeeze(0)?)?;
             if let Self::Decode(_) = self {
-                return paged.attend(block, &q.squeeze(0)?, scale)?.flatten(1)?.unsqueeze(0);
+                let heads = paged.attend_within(window, block, &q.squeeze(0)?, scale)?;
+                return heads.flatten(1)?.unsqueeze(0);
             }
         }
-        let attention = self.attention(scale, dropout);
+        let attention = window.into_iter().fold(self.attention(scale, dropout), Attention::window);
         let heads =
             attention.apply(&q.transpose(1, 2)?, &k.transpose(1, 2)?, &v.transpose(1, 2)?)?;
         heads.transpose(1, 2)?.flatten(2)

@@ -84,11 +84,7 @@ impl AttentionOp {
         let scaled = (q * self.scale)?.reshape(&[batch, shared, rows, size])?;
         let mut scores = scaled.matmul(&k.t()?)?.reshape(&shape)?;
         let mut masks = Vec::from_iter(mask.cloned());
-        if self.causal {
-            let device = q.device();
-            let last_seen = Tensor::arange(keys as i64 - queries as i64..keys as i64, device)?;
-            masks.push(last_seen.unsqueeze(1)?.ge(Tensor::arange(0..keys as i64, device)?)?);
-        }
+        masks.extend(self.reach.masks(queries, keys, q.device())?);
         if let Some(bias) = bias {
             scores = (scores + bias)?;
             masks.push(bias.ne(f64::NEG_INFINITY)?);

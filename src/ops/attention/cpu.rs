@@ -1,5 +1,7 @@
-//! Attention on the CPU. A task takes one head, and works through it a strip of queries at a time.
-//! Only one strip's scores exist at once, and they stay in the cache between the products.
+//! Attention on the CPU. A task takes one head of one sequence, whether that is a whole row or is
+//! packed with others. It works through a strip of queries at a time, against only the keys that the
+//! strip can see. Only one strip's scores exist at once, and they stay in the cache between the
+//! products.
 //!
 //! The scores have a row per key and a column per query. A vector then holds 16 queries, and the
 //! softmax never sums across one.
@@ -7,7 +9,7 @@
 use std::array::from_fn;
 use std::ops::Range;
 
-use super::{Gradients, Problem};
+use super::{Gradients, Problem, Sequence};
 use crate::Tensor;
 use crate::device::math::Real;
 use crate::device::simd::vectorized;
@@ -27,6 +29,8 @@ struct Head<'a, C> {
     tile: Tile<C>,
     /// The index of this head among all the heads of the batch.
     number: usize,
+    /// The place in its row at which the sequence starts. Queries and keys are counted from there.
+    start: usize,
     queries: usize,
     keys: usize,
     size: usize,
@@ -40,20 +44,33 @@ fn padded(rows: usize) -> usize {
 }
 
 impl<'a, C: Real> Head<'a, C> {
-    fn each(p: &'a Problem<'a>, task: impl Fn(&Self) + Sync) {
+    fn each(p: &'a Problem<'a>, sequences: Option<&[Sequence]>, task: impl Fn(&Self) + Sync) {
         let &[batch, heads, queries, size] = p.q.shape() else { unreachable!("four axes") };
         let keys = p.k.shape()[2];
         let stride = size.next_multiple_of(tile::COLUMNS);
         let tile = Tile::for_factors(C::DTYPE);
-        parallel(batch * heads, |number| {
-            task(&Self { p, tile, number, queries, keys, size, stride })
+        let whole = |number| Self { p, tile, number, start: 0, queries, keys, size, stride };
+        let Some(sequences) = sequences else {
+            return parallel(batch * heads, |number| task(&whole(number)));
+        };
+        // Neighboring tasks take different sequences, so that each thread's share is a similar mix.
+        parallel(sequences.len() * heads, |i| {
+            let (row, tokens) = &sequences[i % sequences.len()];
+            let head = whole(row * heads + i / sequences.len());
+            task(&Self { start: tokens.start, queries: tokens.len(), keys: tokens.len(), ..head });
         });
     }
 
     /// The lengths of three buffers: a matrix with a row per key, a matrix with a row per query of
     /// a strip, and a strip's scores.
     fn lengths(&self) -> [usize; 3] {
-        [padded(self.keys) * self.stride, padded(STRIP) * self.stride, padded(self.keys) * STRIP]
+        let of_strip = self.p.reach.window.map_or(self.keys, |keys| self.keys.min(keys + STRIP));
+        [padded(self.keys) * self.stride, padded(STRIP) * self.stride, padded(of_strip) * STRIP]
+    }
+
+    /// The index of this head's first query in a tensor that has one number for each query.
+    fn first_query(&self) -> usize {
+        self.number * self.p.q.shape()[2] + self.start
     }
 
     /// The index in `x` at which row `i` of this head starts.
@@ -61,7 +78,7 @@ impl<'a, C: Real> Head<'a, C> {
         let heads = self.p.q.shape()[1];
         let strides = x.strides();
         let head = self.number % heads / (heads / x.shape()[1]);
-        self.number / heads * strides[0] + head * strides[1] + i * strides[2]
+        self.number / heads * strides[0] + head * strides[1] + (self.start + i) * strides[2]
     }
 
     fn load(&self, x: &Tensor, rows: Range<usize>, into: &mut [C]) {
@@ -71,7 +88,7 @@ impl<'a, C: Real> Head<'a, C> {
 
     fn store(&self, x: &Tensor, rows: Range<usize>, from: &[C]) {
         let at = self.at(x, rows.start);
-        // SAFETY: each task has its own head of every output.
+        // SAFETY: each task has its own part of every output.
         unsafe {
             x.host().write_rows(at, x.strides()[2], [rows.len(), self.size], from, self.stride)
         };
@@ -87,16 +104,22 @@ impl<'a, C: Real> Head<'a, C> {
         }
     }
 
-    /// The number of keys, from the first on, that the causal mask lets query `i` see.
-    fn seen(&self, i: usize) -> usize {
-        if self.p.causal { (i + 1 + self.keys).saturating_sub(self.queries) } else { self.keys }
+    /// The keys that the causal mask and the window let query `i` see.
+    #[inline(always)]
+    fn seen(&self, i: usize) -> Range<usize> {
+        if !self.p.reach.causal {
+            return 0..self.keys;
+        }
+        let end = (i + 1 + self.keys).saturating_sub(self.queries);
+        self.p.reach.window.map_or(0, |keys| end.saturating_sub(keys))..end
     }
 
-    /// Yields each strip's queries, with the number of keys that its last query sees, which is at
-    /// least one.
-    fn strips(&self) -> impl Iterator<Item = (Range<usize>, usize)> {
-        let ends = (0..self.queries).step_by(STRIP).map(|i| (i, self.queries.min(i + STRIP)));
-        ends.map(|(start, end)| (start..end, self.seen(end - 1).max(1)))
+    /// Yields each strip's queries, with the keys that they see, of which there is at least one.
+    fn strips(&self) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
+        (0..self.queries).step_by(STRIP).map(|start| {
+            let end = self.queries.min(start + STRIP);
+            (start..end, self.seen(start).start..self.seen(end - 1).end.max(1))
+        })
     }
 
     /// Computes `scores` = `of_keys`·`transposed`.
@@ -141,17 +164,23 @@ impl<'a, C: Real> Head<'a, C> {
 struct Group<'a, C> {
     head: &'a Head<'a, C>,
     queries: Range<usize>,
-    keys: usize,
+    /// The keys of the strip, each of which has a row of scores.
+    keys: Range<usize>,
 }
 
 impl<'a, C: Real> Group<'a, C> {
     #[inline(always)]
-    fn each(head: &'a Head<C>, strip: &Range<usize>, keys: usize) -> impl Iterator<Item = Self> {
+    fn each(
+        head: &'a Head<C>,
+        strip: &Range<usize>,
+        keys: &Range<usize>,
+    ) -> impl Iterator<Item = Self> {
         let end = strip.end;
+        let keys = keys.clone();
         strip.clone().step_by(LANES).map(move |i| Self {
             head,
             queries: i..end.min(i + LANES),
-            keys,
+            keys: keys.clone(),
         })
     }
 
@@ -159,7 +188,7 @@ impl<'a, C: Real> Group<'a, C> {
     #[inline(always)]
     fn of<'b>(&self, scores: &'b mut [C]) -> impl Iterator<Item = &'b mut Lanes<C>> + use<'b, C> {
         let column = self.queries.start % STRIP / LANES;
-        let rows = scores.as_chunks_mut::<STRIP>().0[..self.keys].iter_mut();
+        let rows = scores.as_chunks_mut::<STRIP>().0[..self.keys.len()].iter_mut();
         rows.map(move |row| &mut row.as_chunks_mut().0[column])
     }
 
@@ -168,17 +197,25 @@ impl<'a, C: Real> Group<'a, C> {
     fn scale_and_mask(&self, scores: &mut [C]) -> [u32; LANES] {
         let head = self.head;
         let scale = C::of(self.head.p.scale);
-        let mut seen = from_fn(|lane| head.seen(self.queries.start + lane).min(self.keys) as u32);
+        // Each query sees `seen` rows of the scores, from row `first` on.
+        let mut first = [0; LANES];
+        let mut seen = [0; LANES];
+        for lane in 0..LANES {
+            let keys = head.seen(self.queries.start + lane);
+            first[lane] = (keys.start - self.keys.start) as u32;
+            seen[lane] = keys.end.min(self.keys.end).saturating_sub(keys.start) as u32;
+        }
         for (j, row) in self.of(scores).enumerate() {
-            *row =
-                from_fn(|i| if (j as u32) < seen[i] { row[i] * scale } else { C::neg_infinity() });
+            let sees = |i: usize| (j as u32).wrapping_sub(first[i]) < seen[i];
+            *row = from_fn(|i| if sees(i) { row[i] * scale } else { C::neg_infinity() });
         }
         let Some(mask) = head.p.mask else { return seen };
         for (lane, i) in self.queries.clone().enumerate() {
             let host = mask.host();
-            let start = head.at(mask, i);
             let stride = mask.strides()[3];
-            for (j, row) in self.of(scores).take(seen[lane] as usize).enumerate() {
+            let start = head.at(mask, i) + (head.start + self.keys.start) * stride;
+            let rows = self.of(scores).enumerate().skip(first[lane] as usize);
+            for (j, row) in rows.take(seen[lane] as usize) {
                 if host.slice::<u8>(start + j * stride, 1)[0] == 0 {
                     row[lane] = C::neg_infinity();
                     seen[lane] -= 1;
@@ -188,19 +225,34 @@ impl<'a, C: Real> Group<'a, C> {
         seen
     }
 
-    /// Fills this group's part of `into` with dropout's factors. One Philox block serves two keys,
-    /// so the number of keys is rounded up to a multiple of 16.
+    /// Fills this group's part of `into` with dropout's factors. They are drawn in squares of 16
+    /// that are aligned in the whole row, so a packed sequence's group may straddle two of them.
     #[inline(always)]
     fn draw_dropout(&self, into: &mut [C]) {
-        let Head { p, number, queries, keys, .. } = *self.head;
+        let Head { p, number, start, .. } = *self.head;
         let folded = |len: usize| len.div_ceil(16) * 8;
-        let first = (number * folded(queries) + self.queries.start / 2) * folded(keys);
-        for block in 0..folded(self.keys) {
-            let words = p.dropout.factors((first + block) as u64, folded(keys) as u64);
-            for half in 0..2 {
+        let [all_queries, all_keys] = [p.q, p.k].map(|x| folded(x.shape()[2]));
+        let query = start + self.queries.start;
+        let keys = start + self.keys.start..start + self.keys.end;
+        let first = (number * all_queries + query / 16 * 8) * all_keys;
+        let shift = query % 16;
+        for block in keys.start / 16 * 8..folded(keys.end) {
+            // One Philox block serves two keys that are 8 apart.
+            let mut factors = [[C::zero(); 2 * LANES]; 2];
+            for square in 0..(shift + LANES).div_ceil(16) {
+                let counter = first + square * 8 * all_keys + block;
+                let words = p.dropout.factors(counter as u64, all_keys as u64);
+                for (half, factors) in factors.iter_mut().enumerate() {
+                    factors.as_chunks_mut::<LANES>().0[square] =
+                        from_fn(|i| C::of(words[i / 8 * 2 + half][i % 8]));
+                }
+            }
+            for (half, factors) in factors.iter().enumerate() {
                 let key = block / 8 * 16 + block % 8 + 8 * half;
-                let factors: Lanes<C> = from_fn(|i| C::of(words[i / 8 * 2 + half][i % 8]));
-                into[key * STRIP + self.queries.start % STRIP..][..LANES].copy_from_slice(&factors);
+                if keys.contains(&key) {
+                    let at = (key - keys.start) * STRIP + self.queries.start % STRIP;
+                    into[at..][..LANES].copy_from_slice(&factors[shift..][..LANES]);
+                }
             }
         }
     }
@@ -222,8 +274,8 @@ impl<'a, C: Real> Group<'a, C> {
             max = from_fn(|i| if row[i] > max[i] { row[i] } else { max[i] });
         }
         if let Some(largest) = self.head.p.largest {
-            let at = self.head.number * self.head.queries + self.queries.start;
-            // SAFETY: each task has its own head.
+            let at = self.head.first_query() + self.queries.start;
+            // SAFETY: each task has its own head of its own sequence.
             unsafe { largest.host().write(at, &max[..self.queries.len()]) };
         }
         // For a query that sees no key, subtracting ∞ makes every exponential 0.
@@ -263,23 +315,24 @@ impl<'a, C: Real> Group<'a, C> {
     }
 }
 
-pub(super) fn forward<C: Real>(p: &Problem) {
-    Head::<C>::each(p, |h| {
+pub(super) fn forward<C: Real>(p: &Problem, sequences: Option<&[Sequence]>) {
+    Head::<C>::each(p, sequences, |h| {
         let [per_key, per_query, scores] = h.lengths();
         let lengths = [per_key, per_key, per_query, per_query, scores, scores];
         scratch(lengths, |[k, v, rows, transposed, weights, kept]| {
             h.load(p.k, 0..h.keys, k);
             h.load(p.v, 0..h.keys, v);
-            // SAFETY: each task has its own head.
-            let lse = unsafe { p.lse.host().slice_mut::<C>(h.number * h.queries, h.queries) };
+            // SAFETY: each task has its own head of its own sequence.
+            let lse = unsafe { p.lse.host().slice_mut::<C>(h.first_query(), h.queries) };
             for (strip, keys) in h.strips() {
-                let shape = [strip.len(), keys];
+                let shape = [strip.len(), keys.len()];
+                let first = keys.start * h.stride;
                 h.load_strip(p.q, &strip, rows, transposed);
-                h.scores(shape, k, transposed, weights);
+                h.scores(shape, &k[first..], transposed, weights);
                 vectorized(
                     #[inline(always)]
                     || {
-                        for group in Group::each(h, &strip, keys) {
+                        for group in Group::each(h, &strip, &keys) {
                             group.softmax(weights, lse);
                             if p.dropout.threshold != 0 {
                                 group.draw_dropout(kept);
@@ -288,16 +341,16 @@ pub(super) fn forward<C: Real>(p: &Problem) {
                         }
                     },
                 );
-                h.over_keys(shape, weights, v, rows);
+                h.over_keys(shape, weights, &v[first..], rows);
                 h.store(p.out, strip, rows);
             }
         });
     });
 }
 
-pub(super) fn backward<C: Real>(p: &Problem, g: &Gradients) {
-    Head::<C>::each(p, |h| {
-        let lse = p.lse.host().slice::<C>(h.number * h.queries, h.queries);
+pub(super) fn backward<C: Real>(p: &Problem, sequences: Option<&[Sequence]>, g: &Gradients) {
+    Head::<C>::each(p, sequences, |h| {
+        let lse = p.lse.host().slice::<C>(h.first_query(), h.queries);
         let [per_key, per_query, scores] = h.lengths();
         let lengths = [
             per_key, per_key, per_key, per_key, per_query, per_query, per_query, scores, scores,
@@ -309,15 +362,16 @@ pub(super) fn backward<C: Real>(p: &Problem, g: &Gradients) {
             dk.fill(C::zero());
             dv.fill(C::zero());
             for (strip, keys) in h.strips() {
-                let shape = [strip.len(), keys];
+                let shape = [strip.len(), keys.len()];
+                let first = keys.start * h.stride;
                 h.load_strip(p.q, &strip, q, transposed);
-                h.scores(shape, k, transposed, weights);
+                h.scores(shape, &k[first..], transposed, weights);
                 h.load_strip(g.out, &strip, dout, transposed);
-                h.scores(shape, v, transposed, grads);
+                h.scores(shape, &v[first..], transposed, grads);
                 vectorized(
                     #[inline(always)]
                     || {
-                        for group in Group::each(h, &strip, keys) {
+                        for group in Group::each(h, &strip, &keys) {
                             if p.dropout.threshold != 0 {
                                 group.draw_dropout(kept);
                                 group.multiply(grads, kept);
@@ -329,9 +383,9 @@ pub(super) fn backward<C: Real>(p: &Problem, g: &Gradients) {
                         }
                     },
                 );
-                h.over_queries(shape, weights, dout, dv);
-                h.over_queries(shape, grads, q, dk);
-                h.over_keys(shape, grads, k, q);
+                h.over_queries(shape, weights, dout, &mut dv[first..]);
+                h.over_queries(shape, grads, q, &mut dk[first..]);
+                h.over_keys(shape, grads, &k[first..], q);
                 h.store(g.q, strip, q);
             }
             h.store(g.k, 0..h.keys, dk);

@@ -6,7 +6,7 @@ use super::hopper::{self, Maps};
 use super::variant::AttentionKernel::{self, Dkv, Dq, Forward};
 use super::variant::Backend::{self, Fma, Hopper, Mma};
 use super::variant::Variant;
-use super::{Gradients, Problem};
+use super::{Gradients, Problem, Reach};
 use crate::base::error::require;
 use crate::device::{Arg, Gpu, Grid, LaunchOptions, Level, index};
 use crate::tensor::random::Mask;
@@ -38,6 +38,7 @@ struct Arguments {
     mask_key_stride: u64,
     lse: u64,
     largest: u64,
+    bounds: u64,
     dropout: Mask,
     group: u32,
     heads: u32,
@@ -47,6 +48,8 @@ struct Arguments {
     reach: i32,
     scale: f32,
     summed_heads: u32,
+    window: u32,
+    is_banded: u32,
 }
 
 #[repr(C)]
@@ -79,21 +82,25 @@ impl Arguments {
         let [_, key_heads, keys, _] = p.k.dims()?;
         let longest = queries.max(keys);
         require!(longest <= MAX_LENGTH, "attention", "a length of {longest}; a GPU takes 2^29");
+        let Reach { causal, window, ref sequences } = *p.reach;
         Ok(Self {
             tensors: [p.q, p.k, p.v, p.out].map(Heads::of),
             mask: p.mask.map_or(Heads::zeroed(), Heads::of),
             mask_key_stride: p.mask.map_or(0, |mask| mask.strides()[3] as u64),
             lse: p.lse.address(),
             largest: p.largest.map_or(0, Tensor::address),
+            bounds: sequences.as_ref().map_or(0, |sequences| sequences.bounds.address()),
             dropout: p.dropout,
             group: index(heads / key_heads)?,
             heads: index(heads)?,
             queries: queries as u32,
             keys: keys as u32,
             head_size: index(head_size)?,
-            reach: keys as i32 - if p.causal { queries as i32 } else { 0 },
+            reach: keys as i32 - if causal { queries as i32 } else { 0 },
             scale: p.scale as f32,
             summed_heads: index(summed_heads)?,
+            window: window.unwrap_or(queries + keys) as u32,
+            is_banded: (window.is_some() || sequences.is_some()).into(),
         })
     }
 }
@@ -215,7 +222,10 @@ impl Launch<'_> {
         let blocks = heads * bands * p.q.shape()[3].div_ceil(width);
 
         let arguments = Arguments::of(p, self.summed_heads())?;
-        let overlaps = self.maps.is_some() && self.gpu.level() >= Level::Overlap;
+        // A block reads the bounds of its sequences before it would wait for the previous kernel.
+        let overlaps = self.maps.is_some()
+            && self.gpu.level() >= Level::Overlap
+            && p.reach.sequences.is_none();
         let schedule = Schedule {
             bands: index(bands)?,
             all_heads: index(heads)?,

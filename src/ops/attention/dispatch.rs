@@ -6,7 +6,7 @@ use super::hopper::{self, Maps};
 use super::random_run::RandomRun;
 use super::variant::AttentionKernel::{Dkv, Dq, Forward};
 use super::variant::Backend;
-use super::{Gradients, Problem};
+use super::{Gradients, Problem, Reach};
 use crate::device::Gpu;
 use crate::tensor::tune::tuned;
 use crate::{DType, Device, Format, Result, Tensor};
@@ -28,15 +28,23 @@ pub(super) fn backward(gpu: &Gpu, problem: &Problem, gradients: &Gradients) -> R
 
 /// Runs the variant that the tuner finds fastest on random tensors of the launch's shapes.
 fn run_tuned(launch: Launch) -> Result<()> {
-    let Launch { gpu, kernel, problem: &Problem { q, k, causal, .. }, .. } = launch;
+    let Launch { gpu, kernel, problem: &Problem { q, k, reach, .. }, .. } = launch;
+    // The work of packed rows depends on their sequences, and each batch has another length.
+    if reach.sequences.is_some() {
+        return launch.run(launch.variants()[0]);
+    }
     let on_hopper = launch.maps.is_some();
     let shapes = [q.dims()?, k.dims()?];
     let dtype = q.dtype();
     let backend = launch.backend();
-    let problem = format!("attention {kernel:?} {backend:?} {dtype} {shapes:?} causal={causal}");
+    let causal = reach.causal;
+    let window = reach.window.map_or_else(String::new, |keys| format!(" window={keys}"));
+    let problem =
+        format!("attention {kernel:?} {backend:?} {dtype} {shapes:?} causal={causal}{window}");
     let prepare = || {
+        let summed = launch.summed_heads();
         let mut run =
-            RandomRun::new(shapes[0], shapes[1], launch.summed_heads(), causal, dtype, q.device())?;
+            RandomRun::new(shapes[0], shapes[1], summed, reach.clone(), dtype, q.device())?;
         for earlier in [Forward, Dq].into_iter().filter(|&other| other < kernel) {
             run = run.after(gpu, earlier, on_hopper, None)?;
         }
@@ -63,7 +71,8 @@ fn maps_if_trusted(gpu: &Gpu, p: &Problem, dout: &Tensor) -> Result<Option<Maps>
 /// around, and make warpgroups skip steps.
 fn trial(gpu: &Gpu, size: usize, dtype: DType, device: Device) -> Result<bool> {
     let head = size - 8;
-    let inputs = RandomRun::new([2, 2, 136, head], [2, 1, 264, head], 2, true, dtype, device)?;
+    let causal = Reach { causal: true, ..Reach::default() };
+    let inputs = RandomRun::new([2, 2, 136, head], [2, 1, 264, head], 2, causal, dtype, device)?;
     let results = |on_hopper| {
         let mut run = inputs.clone();
         let mut results = Vec::new();

@@ -8,13 +8,19 @@ mod dispatch;
 mod hopper;
 mod masks;
 mod random_run;
+mod reach;
+mod sequences;
 mod variant;
 
 pub(crate) use masks::real_tokens;
+use reach::{Packing, Reach};
+use sequences::Sequence;
+pub(crate) use sequences::Sequences;
 
 use super::{CAST_ADVICE, require_float};
 use crate::autograd::{self, Backward, Cast, Forward, Input, Op};
 use crate::base::error::require;
+use crate::device::Gpu;
 use crate::tensor::host::with_real;
 use crate::tensor::launch::{Kernel, KernelKind};
 use crate::tensor::map;
@@ -42,6 +48,8 @@ const NAME: &str = "attention";
 #[must_use]
 pub struct Attention {
     causal: bool,
+    window: Option<usize>,
+    packing: Option<Packing>,
     masks: Vec<Tensor>,
     key_paddings: Vec<Tensor>,
     biases: Vec<Tensor>,
@@ -59,6 +67,48 @@ impl Attention {
     /// Hides later keys from each query. If the lengths differ, their ends line up.
     pub fn causal(self) -> Self {
         Self { causal: true, ..self }
+    }
+
+    /// Makes attention [causal](Attention::causal) within a sliding window: a query sees at most `keys`
+    /// keys, its own among them. Hidden keys and padding count towards that number. The work then grows
+    /// with the length and not with its square.
+    ///
+    /// ```
+    /// use halfstep::{DType, Device, Tensor, ops::Attention};
+    ///
+    /// let equal = Tensor::zeros(&[1, 1, 4, 1], DType::F32, Device::Cpu)?;
+    /// let v = Tensor::from_slice(&[1.0f32, 3.0, 5.0, 7.0], &[1, 1, 4, 1], Device::Cpu)?;
+    /// let y = Attention::new().window(2).apply(&equal, &equal, &v)?;
+    /// assert_eq!(y.to_vec::<f32>()?, [1.0, 2.0, 4.0, 6.0]);
+    /// # Ok::<(), halfstep::Error>(())
+    /// ```
+    pub fn window(self, keys: usize) -> Self {
+        Self { window: Some(keys), ..self.causal() }
+    }
+
+    /// Makes attention [causal](Attention::causal) within each of several sequences that lie end to end
+    /// in a row. A row then costs what its sequences would cost apart.
+    ///
+    /// `positions` are integers of `[batch, length]`, each token's place in its own sequence. A new
+    /// sequence starts wherever a position is not one more than the one before it, as in `transformers`.
+    ///
+    /// ```
+    /// use halfstep::{DType, Device, Tensor, ops::Attention};
+    ///
+    /// let equal = Tensor::zeros(&[1, 1, 4, 1], DType::F32, Device::Cpu)?;
+    /// let v = Tensor::from_slice(&[1.0f32, 3.0, 5.0, 7.0], &[1, 1, 4, 1], Device::Cpu)?;
+    /// let positions = Tensor::from_slice(&[0i64, 1, 0, 1], &[1, 4], Device::Cpu)?;
+    /// let y = Attention::new().packed(&positions).apply(&equal, &equal, &v)?;
+    /// assert_eq!(y.to_vec::<f32>()?, [1.0, 2.0, 5.0, 6.0]);
+    /// # Ok::<(), halfstep::Error>(())
+    /// ```
+    pub fn packed(self, positions: &Tensor) -> Self {
+        Self { packing: Some(Packing::Positions(positions.clone())), ..self.causal() }
+    }
+
+    /// Does what [`Attention::packed`] does, with sequences that have been found already.
+    pub(crate) fn within(self, sequences: &Sequences) -> Self {
+        Self { packing: Some(Packing::Found(sequences.clone())), ..self.causal() }
     }
 
     /// Hides keys where `mask` is 0. It is U8, and broadcasts to `[batch, heads, queries, keys]`.
@@ -166,16 +216,16 @@ impl Attention {
         let scale = self.scale.unwrap_or((head_size.max(1) as f64).sqrt().recip());
         require!(scale.is_finite(), NAME, "the scale cannot be {scale}");
         let scores = [batch, heads, queries, keys];
-        let all = Vec::from_iter(
-            inputs.iter().copied().chain(&self.masks).chain(&self.key_paddings).chain(&self.biases),
-        );
+        let settings = self.masks.iter().chain(&self.key_paddings).chain(&self.biases);
+        let packing = self.packing.as_ref().map(Packing::tensor);
+        let all = Vec::from_iter(inputs.iter().copied().chain(settings).chain(packing));
         let together = all.iter().all(|x| x.device() == all[0].device());
         require!(together, NAME, "the inputs are on different devices: {all:?}");
         let mask = self.joined_mask(scores)?;
         let bias = self.joined_bias(scores)?;
+        let reach = self.reach(scores)?;
         let dropout = Mask::draw(NAME, self.dropout, inputs[0])?;
-        let op =
-            AttentionOp { packed, causal: self.causal, masked: mask.is_some(), scale, dropout };
+        let op = AttentionOp { packed, reach, masked: mask.is_some(), scale, dropout };
         crate::Part::Attention.run(|| match &bias {
             Some(bias) => op.with_bias(inputs, mask.as_ref(), bias),
             None => autograd::apply(op, &Vec::from_iter(inputs.iter().copied().chain(&mask))),
@@ -196,7 +246,7 @@ fn require_alike([q, k, v]: &[Tensor; 3]) -> Result<()> {
 struct AttentionOp {
     /// The number of heads, if the input is a packed projection.
     packed: Option<usize>,
-    causal: bool,
+    reach: Reach,
     masked: bool,
     scale: f64,
     dropout: Mask,
@@ -219,7 +269,7 @@ struct Problem<'a> {
     /// The largest score of each query, or −∞ if it sees no key. Only the watcher asks for this.
     largest: Option<&'a Tensor>,
     mask: Option<&'a Tensor>,
-    causal: bool,
+    reach: &'a Reach,
     scale: f64,
     dropout: Mask,
 }
@@ -280,8 +330,22 @@ impl AttentionOp {
 
 impl Problem<'_> {
     /// The floating-point operations in one matrix product over queries, keys and the head.
-    fn product_flops(&self) -> usize {
-        self.q.len() * self.k.shape()[2] * if self.causal { 1 } else { 2 }
+    fn product_flops(&self) -> Result<usize> {
+        let [batch, heads, queries, size] = self.q.dims()?;
+        Ok(heads * size * self.reach.doubled_area([batch, queries, self.k.shape()[2]])?)
+    }
+
+    /// Launches one pass. The CPU's version is given the sequences of packed rows.
+    fn launch(
+        &self,
+        kernel: Kernel,
+        cpu: impl FnOnce(Option<&[Sequence]>),
+        cuda: impl FnOnce(&Gpu) -> Result<()>,
+    ) -> Result<()> {
+        let on_cpu = |x: &&Sequences| !x.bounds.is_cuda() && !x.bounds.is_meta();
+        let listed = self.reach.sequences.as_ref().filter(on_cpu).map(Sequences::list);
+        let listed = listed.transpose()?;
+        kernel.launch_as(KernelKind::Attention, || cpu(listed), cuda)
     }
 
     /// Writes the gradients of Q, K and V.
@@ -297,10 +361,10 @@ impl Problem<'_> {
         let [q, k, v] = results;
         let gradients = Gradients { out: dout, q, k, v, column_sums };
         let inputs = &[self.q, self.k, self.v, self.out, dout];
-        let flops = 5 * self.product_flops();
-        Kernel { name: "attention_grad", inputs, outputs: &[q, k, v], flops }.launch_as(
-            KernelKind::Attention,
-            || with_real!(q.dtype(), cpu::backward(self, &gradients)),
+        let flops = 5 * self.product_flops()?;
+        self.launch(
+            Kernel { name: "attention_grad", inputs, outputs: &[q, k, v], flops },
+            |sequences| with_real!(q.dtype(), cpu::backward(self, sequences, &gradients)),
             |gpu| dispatch::backward(gpu, self, &gradients),
         )
     }
@@ -352,17 +416,17 @@ impl Op for AttentionOp {
         let lse = &q.new_empty(&[batch, heads, queries], q.dtype().wide())?;
         let watched = observer::wanted(Detail::Values) && keys > 0 && !q.is_empty();
         let largest = watched.then(|| lse.empty_like(lse.dtype())).transpose()?;
-        let Self { causal, scale, dropout, .. } = *self;
+        let Self { ref reach, scale, dropout, .. } = *self;
         let mask = mask.as_ref();
         let largest = largest.as_ref();
-        let problem = Problem { q, k, v, out: &out, lse, largest, mask, causal, scale, dropout };
+        let problem = Problem { q, k, v, out: &out, lse, largest, mask, reach, scale, dropout };
         if keys == 0 {
             map::copy(0.0, &out)?;
         } else {
-            let flops = 2 * problem.product_flops();
-            Kernel { name: NAME, inputs: &[q, k, v], outputs: &[&out], flops }.launch_as(
-                KernelKind::Attention,
-                || with_real!(q.dtype(), cpu::forward(&problem)),
+            let flops = 2 * problem.product_flops()?;
+            problem.launch(
+                Kernel { name: NAME, inputs: &[q, k, v], outputs: &[&out], flops },
+                |sequences| with_real!(q.dtype(), cpu::forward(&problem, sequences)),
                 |gpu| dispatch::forward(gpu, &problem),
             )?;
         }
@@ -378,8 +442,8 @@ impl Op for AttentionOp {
     fn backward(&self, grad: &Tensor, context: &Backward) -> Result<autograd::Gradients> {
         let [q, k, v, out, lse] = context.saved_all()?;
         let mask = self.masked.then(|| context.saved(5)).transpose()?;
-        let Self { causal, scale, dropout, .. } = *self;
-        let problem = Problem { q, k, v, out, lse, largest: None, mask, causal, scale, dropout };
+        let Self { ref reach, scale, dropout, .. } = *self;
+        let problem = Problem { q, k, v, out, lse, largest: None, mask, reach, scale, dropout };
         let dout = &context.factor(grad)?.aligned()?;
         if self.packed.is_some() {
             return Ok(vec![Some(self.packed_gradient(&problem, dout, &context.inputs[0])?)]);

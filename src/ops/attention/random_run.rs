@@ -3,7 +3,7 @@
 use super::cuda::{self, Launch};
 use super::variant::AttentionKernel::{self, Dkv, Dq, Forward};
 use super::variant::Variant;
-use super::{Gradients, Problem, hopper, position_major};
+use super::{Gradients, Problem, Reach, hopper, position_major};
 use crate::device::Gpu;
 use crate::{DType, Device, Error, Result, Tensor};
 
@@ -16,7 +16,7 @@ pub(super) struct RandomRun {
     dout: Tensor,
     /// The number of heads in the gradients of K and V.
     gradient_heads: usize,
-    causal: bool,
+    reach: Reach,
     /// What each [`AttentionKernel`] has written, as `empty_results` lists it.
     written: [Vec<Tensor>; 3],
 }
@@ -26,7 +26,7 @@ impl RandomRun {
         q_shape: [usize; 4],
         k_shape: [usize; 4],
         summed_heads: usize,
-        causal: bool,
+        reach: Reach,
         dtype: DType,
         device: Device,
     ) -> Result<Self> {
@@ -41,7 +41,7 @@ impl RandomRun {
             v: noise(k_shape, 2)?,
             dout: noise(q_shape, 3)?,
             gradient_heads: q_shape[1] / summed_heads,
-            causal,
+            reach,
             written: Default::default(),
         })
     }
@@ -98,7 +98,7 @@ impl RandomRun {
             lse: &forward[1],
             largest: None,
             mask: None,
-            causal: self.causal,
+            reach: &self.reach,
             scale: 0.25,
             dropout: bytemuck::Zeroable::zeroed(),
         };

@@ -30,13 +30,24 @@ pub(super) fn store(paged: &Paged, layer: usize, k: &Tensor, v: &Tensor) {
 }
 
 /// Each task computes one query head of one new token.
-pub(super) fn attend(paged: &Paged, layer: usize, q: &Tensor, scale: f32, out: &Tensor) {
+pub(super) fn attend(
+    paged: &Paged,
+    layer: usize,
+    window: usize,
+    q: &Tensor,
+    scale: f32,
+    out: &Tensor,
+) {
     let CacheSpec { heads, size, .. } = paged.spec;
     let query_heads = q.shape()[1];
     parallel(q.len() / size, |task| {
         let (blocks, position) = paged.locate(task / query_heads);
         let head = task % query_heads / (query_heads / heads);
-        let lengths = [size, size, BLOCK * size, position + 1];
+        // The blocks before the window are left out. The first that remains may start with hidden tokens.
+        let first = (position + 1).saturating_sub(window);
+        let blocks = &blocks[first / BLOCK..];
+        let hidden = first % BLOCK;
+        let lengths = [size, size, BLOCK * size, hidden + position + 1 - first];
         scratch(lengths, |[query, sums, lines, scores]: [&mut [f32]; 4]| {
             let read = |block: usize, part: usize, count: usize, lines: &mut [f32]| {
                 let at = ((2 * layer + part) * BLOCK * heads + head) * size;
@@ -57,6 +68,7 @@ pub(super) fn attend(paged: &Paged, layer: usize, q: &Tensor, scale: f32, out: &
                             *score = math::dot(query, key) * scale;
                         }
                     }
+                    scores[..hidden].fill(f32::NEG_INFINITY);
                     math::exponentiate(scores, math::max(scores));
                     for (block, weights) in scores.chunks(BLOCK).enumerate() {
                         read(block, 1, weights.len(), lines);

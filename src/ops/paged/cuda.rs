@@ -30,6 +30,7 @@ struct Pages {
     heads: u32,
     size: u32,
     stride: u32,
+    window: u64,
 }
 
 #[repr(C)]
@@ -50,7 +51,7 @@ struct Runs {
     size: u32,
 }
 
-fn pages(paged: &Paged, layer: usize) -> Result<Pages> {
+fn pages(paged: &Paged, layer: usize, window: usize) -> Result<Pages> {
     let Paged { spec, table, new, .. } = paged;
     index(spec.heads * spec.stride())?;
     Ok(Pages {
@@ -61,6 +62,7 @@ fn pages(paged: &Paged, layer: usize) -> Result<Pages> {
         heads: index(spec.heads)?,
         size: index(spec.size)?,
         stride: index(spec.stride())?,
+        window: window as u64,
     })
 }
 
@@ -74,7 +76,8 @@ pub(super) fn store(gpu: &Gpu, paged: &Paged, layer: usize, k: &Tensor, v: &Tens
     let blocks = [k.shape()[0], width.div_ceil(4 * STORE_THREADS), 2];
     let grid = Grid { blocks, threads: STORE_THREADS, shared_bytes: 0 };
     let dtype = paged.spec.dtype as u64;
-    gpu.launch("paged", "paged_store", grid, &[&pages(paged, layer)?, &dtype, &heads(k), &heads(v)])
+    let pages = pages(paged, layer, usize::MAX)?;
+    gpu.launch("paged", "paged_store", grid, &[&pages, &dtype, &heads(k), &heads(v)])
 }
 
 /// The launches depend on the block table's width and not on the sequences' lengths, so a CUDA
@@ -83,14 +86,16 @@ pub(super) fn attend(
     gpu: &Gpu,
     paged: &Paged,
     layer: usize,
+    window: usize,
     q: &Tensor,
     scale: f32,
     out: &Tensor,
 ) -> Result<()> {
     let [tokens, query_heads, size] = q.dims()?;
     index(tokens)?;
-    let pages = pages(paged, layer)?;
-    let run_count = ((paged.table.shape()[1] - 1) * BLOCK).div_ceil(RUN);
+    let pages = pages(paged, layer, window)?;
+    let runs_of_table = ((paged.table.shape()[1] - 1) * BLOCK).div_ceil(RUN);
+    let run_count = runs_of_table.min((window - 1).div_ceil(RUN) + 1);
     let shape = [tokens.min(MAX_TOKENS), query_heads, run_count, 2 + size];
     let results = q.new_empty(&shape, DType::F32)?;
 

@@ -185,17 +185,31 @@ impl<'a> Paged<'a> {
     /// stored. Each key and value head serves a group of neighboring query heads. No result depends
     /// on the other sequences.
     pub fn attend(&self, layer: usize, q: &Tensor, scale: f64) -> Result<Tensor> {
+        self.attend_within(None, layer, q, scale)
+    }
+
+    /// Does what [`Paged::attend`] does, but with a `window` each token sees only that many tokens,
+    /// itself among them. The blocks before its window are not read.
+    pub fn attend_within(
+        &self,
+        window: Option<usize>,
+        layer: usize,
+        q: &Tensor,
+        scale: f64,
+    ) -> Result<Tensor> {
+        let window = window.unwrap_or(usize::MAX);
+        require!(window > 0, NAME, "a window must hold at least 1 key");
         let q = &self.checked(layer, q, |heads| heads.is_multiple_of(self.spec.heads))?;
         let out = q.empty_like(q.dtype())?;
         let scale = scale as f32;
-        let cached: usize = self.caches.iter().map(|cache| cache.tokens).sum();
+        let cached: usize = self.caches.iter().map(|cache| cache.tokens.min(window)).sum();
         let flops = 4 * q.len() / self.caches.len() * cached;
         // This view is never read. It stands for all the keys and values in the count of bytes.
         let shape = [cached, 2, self.spec.heads, self.spec.size];
         let counted = self.caches[0].blocks[0].view(Layout::contiguous(&shape));
         Kernel { name: NAME, inputs: &[q, &counted], outputs: &[&out], flops }.launch(
-            || cpu::attend(self, layer, q, scale, &out),
-            |gpu| cuda::attend(gpu, self, layer, q, scale, &out),
+            || cpu::attend(self, layer, window, q, scale, &out),
+            |gpu| cuda::attend(gpu, self, layer, window, q, scale, &out),
         )?;
         Ok(out)
     }
