@@ -100,7 +100,7 @@ impl Block {
     /// Computes the attention of the normalized stream `x`, up to the output projection. The attention
     /// op belongs to the projection of the queries, so keeping that layer in FP32 keeps the op too.
     fn attention(&self, x: &Tensor, rotary: Option<&Rotary>, mode: &ForwardMode) -> Result<Tensor> {
-        let BlockSpec { head_size, score_scale, attention_dropout, o_proj, .. } = self.spec;
+        let BlockSpec { head_size, score_scale, attention_dropout, o_proj, window, .. } = self.spec;
         let rotary = rotary.zip(self.spec.rope).map(|(all, index)| all.part(index, head_size));
         let rotary = rotary.transpose()?;
         let heads = o_proj.inputs / head_size;
@@ -111,7 +111,8 @@ impl Block {
         let mut fused = None;
         if let [layer] = &self.qkv[..] {
             let qkv = layer.forward(x, None, mode)?;
-            if self.qk_norms.is_empty() && rotary.is_none() && mode.cache().is_none() {
+            let is_plain = self.qk_norms.is_empty() && rotary.is_none() && window.is_none();
+            if is_plain && mode.cache().is_none() {
                 // Nothing comes between the projection and the op, which reads its result as it is.
                 return mode.attention(score_scale, attention_dropout).apply_packed(&qkv, heads);
             }
@@ -133,7 +134,9 @@ impl Block {
         let q = project_and_rotate(0)?;
         let k = project_and_rotate(1)?;
         let v = project(2)?;
-        self.qkv[0].scope(|| mode.attend(self.index, &q, &k, &v, score_scale, attention_dropout))
+        self.qkv[0].scope(|| {
+            mode.attend_within(window, self.index, &q, &k, &v, score_scale, attention_dropout)
+        })
     }
 
     /// Computes the MLP of the normalized stream `x`, plus any `residual`. The activation belongs to
