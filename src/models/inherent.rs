@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::{Gpt, LanguageModel, Llama};
 use crate::nn::TryClone;
-use crate::{Error, Result};
+use crate::{DType, Error, Result};
 
 /// Defines methods that take a folder as a string too. A call finds them before the trait's own.
 macro_rules! savers {
@@ -12,6 +12,11 @@ macro_rules! savers {
         /// Does what [`LanguageModel::save`] does, with the folder as a string or a path.
         pub fn save($self: $receiver, folder: impl AsRef<Path>) -> Result<()> {
             LanguageModel::save($model, folder.as_ref())
+        }
+
+        /// Does what [`LanguageModel::save_as`] does, with the folder as a string or a path.
+        pub fn save_as($self: $receiver, folder: impl AsRef<Path>, dtype: DType) -> Result<()> {
+            LanguageModel::save_as($model, folder.as_ref(), dtype)
         }
 
         /// Does what [`LanguageModel::save_adapters`] does, with the folder as a string or a path.

@@ -15,10 +15,10 @@
 //! # Ok::<(), halfstep::Error>(())
 //! ```
 
-mod decoder;
+pub(crate) mod decoder;
 mod families;
 mod generate;
-mod hf;
+pub(crate) mod hf;
 mod inherent;
 mod quantize;
 
@@ -41,7 +41,7 @@ pub use quantize::quantize;
 use crate::base::error::require;
 use crate::memory::Savings;
 use crate::nn::Module;
-use crate::{Device, Result, Tensor, ops};
+use crate::{DType, Device, Result, Tensor, ops};
 
 /// Chooses how many of its `rows` the output head takes at a time. A chunk must not be too short, since
 /// each one reads and writes the weight's whole gradient, nor too long, since its logits take memory.
@@ -196,12 +196,17 @@ pub trait LanguageModel: Module + Send + Sync {
     /// Matrices that were [frozen](Config::freeze_in) in 16 bits are read again from their folder, so
     /// that they lose no bits. A matrix that is no longer there is written as it was held.
     fn save(&self, folder: &Path) -> Result<()> {
-        let mut config = self.config();
-        *config.format_mut() = Default::default();
-        hf::write_model(folder, &config.to_json(), hf::export::merged_tensors(self)?)
+        self.save_as(folder, DType::F32)
+    }
+
+    /// [Saves](LanguageModel::save) the model with its weights in F32, BF16 or F16. If a weight is too
+    /// large for F16, it fails and writes nothing.
+    fn save_as(&self, folder: &Path, dtype: DType) -> Result<()> {
+        hf::export::save(self, folder, dtype)
     }
 
     /// Writes only the [adapters](Config::set_lora), for `peft` to load onto the model named `base`.
+    /// That is a folder, best by its absolute path, or an id on the hub with any `@REVISION`.
     fn save_adapters(&self, folder: &Path, base: &str) -> Result<()> {
         hf::export::save_adapters(self, folder, base)
     }

@@ -155,6 +155,19 @@ impl TokenizerFiles {
         own.into_iter().chain(listed.filter(|&id| tokenizer.id_to_token(id).is_some())).collect()
     }
 
+    /// Prefers the files that an adapter has in its `folder`. The base's tokenizer stays only if the
+    /// adapter has none, and its chat template only if the adapter has no tokenizer's config.
+    pub(super) fn override_with(&mut self, own: Self, folder: &Path) {
+        if own.has_tokenizer() {
+            self.texts.retain(|&name, _| name == GENERATION);
+            self.sentencepiece = own.sentencepiece.clone();
+            self.model = folder.into();
+        } else if own.texts.contains_key(CONFIG) {
+            self.texts.remove("chat_template.jinja");
+        }
+        self.texts.extend(own.texts);
+    }
+
     /// Makes `id` the end token of generation.
     pub(super) fn end_at(&mut self, id: u32) {
         let mut config = self.json(GENERATION).as_object().cloned().unwrap_or_default();

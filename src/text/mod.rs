@@ -26,6 +26,7 @@ macro_rules! report {
     };
 }
 
+mod adapter;
 mod batches;
 mod characters;
 mod completion;
@@ -90,13 +91,22 @@ fn in_file<R>(name: impl AsRef<Path>, work: impl FnOnce() -> anyhow::Result<R>) 
     work().map_err(|error| Error::file(name.as_ref(), format!("{error:#}")))
 }
 
-/// Whether a name has the form of an id on the hub, which is NAME or OWNER/NAME.
-fn is_repository_id(id: &str) -> bool {
+/// Splits an id on the hub, which is NAME or OWNER/NAME with an optional @REVISION, into the
+/// repository and the revision. It returns `None` for a name of any other form.
+fn split_hub_id(id: &str) -> Option<(&str, &str)> {
     let is_word = |word: &str| {
         word.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
             && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
     };
-    id.split('/').count() <= 2 && id.split('/').all(is_word)
+    let (repository, revision) = id.split_once('@').unwrap_or((id, "main"));
+    let is_id = repository.split('/').count() <= 2 && repository.split('/').all(is_word);
+    // A revision becomes a path in the cache. These are most of git's rules for a reference's name.
+    let is_part = |part: &str| {
+        !part.is_empty()
+            && !part.starts_with('.')
+            && !part.contains(|c: char| c.is_control() || " ~^:?*[\\".contains(c))
+    };
+    (is_id && revision.split('/').all(is_part)).then_some((repository, revision))
 }
 
 /// Makes the error for text, ids or settings that cannot be used, where no file is to blame.

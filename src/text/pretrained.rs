@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use super::{Event, OnEvent, Reader, Tokenizer, TokenizerFiles, is_repository_id, read_to_string};
+use super::adapter::AdapterFolder;
+use super::{Event, OnEvent, Reader, Tokenizer, TokenizerFiles, read_to_string, split_hub_id};
 use crate::checkpoint::Checkpoint;
 use crate::models::{Config, LanguageModel};
 use crate::{Device, Error, Precision, Result};
@@ -26,29 +27,67 @@ use crate::{Device, Error, Precision, Result};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Pretrained {
-    /// The Hugging Face folder or the checkpoint that holds the weights.
+    /// The Hugging Face folder or the checkpoint that holds the weights. For an adapter, it is the base's.
     pub folder: PathBuf,
     /// The model's settings. To train the model, call [`Config::load`] with `folder`.
     pub config: Config,
     /// The files to save beside a tuned copy of the model.
     pub tokenizer_files: TokenizerFiles,
+    /// The folder of the adapter, if one was opened. `config` then has its LoRA settings, and loads
+    /// the model with that adapter, so that training goes on with it.
+    pub adapter: Option<PathBuf>,
+    /// The name by which an adapter finds the weights in `folder` from any working directory, for
+    /// [`LanguageModel::save_adapters`]. It is their id on the hub, or else their absolute path.
+    pub base_name: String,
 }
 
 impl Pretrained {
-    /// Opens a Hugging Face folder, a checkpoint, the folder of a run of `halfstep train`, or a
-    /// model on the hub. A run stands for its `model/`, or else for its newest whole checkpoint.
+    /// Opens a Hugging Face folder, a checkpoint, the folder of a run of `halfstep train`, a LoRA
+    /// adapter's folder, or a model or an adapter on the hub. A run stands for its `model/`, or else for its newest whole checkpoint.
     ///
-    /// `NAME` or `OWNER/NAME` is an id on the hub unless its first part exists as a path. Such a
-    /// model is downloaded into the cache that `transformers` uses, which needs the feature `hub`.
+    /// `NAME` or `OWNER/NAME` is an id on the hub unless its first part exists as a path. A branch, a
+    /// tag or a commit may follow as `@REVISION`. Such a model is downloaded into the cache that `transformers` uses, which needs the feature `hub`.
     pub fn open(name: impl AsRef<Path>, on_event: impl Fn(Event)) -> Result<Self> {
-        let folder = find(name.as_ref(), &on_event)?;
+        let name = name.as_ref();
+        let folder = find(name, &on_event)?;
+        if AdapterFolder::is_at(&folder) {
+            return Self::of_adapter(folder, &on_event);
+        }
+        Self::of_model(name, folder, &on_event)
+    }
+
+    /// Opens the adapter in `folder` with its base. The adapter's own tokenizer comes first.
+    fn of_adapter(folder: PathBuf, on_event: OnEvent) -> Result<Self> {
+        let adapter = AdapterFolder::open(&folder)?;
+        let in_base = |error| {
+            let key = "base_model_name_or_path in adapter_config.json";
+            Error::file(&folder, format!("its base, the {key}, cannot be opened: {error}"))
+        };
+        let base_folder = find(&adapter.base, on_event).map_err(in_base)?;
+        if AdapterFolder::is_at(&base_folder) {
+            return Err(in_base(Error::file(&adapter.base, "it is an adapter too")));
+        }
+        let mut model = Self::of_model(&adapter.base, base_folder, on_event).map_err(in_base)?;
+        adapter.attach_to(&mut model.config);
+        let own = TokenizerFiles::read(&folder, &model.config)?;
+        model.tokenizer_files.override_with(own, &folder);
+        Ok(Self { adapter: Some(folder), ..model })
+    }
+
+    /// Opens the whole model in `folder`, which was found by `name`.
+    fn of_model(name: &Path, folder: PathBuf, on_event: OnEvent) -> Result<Self> {
         let config = Config::read(&folder)?;
         let mut tokenizer_files = match folder.join("config.json").exists() {
             true => TokenizerFiles::read(&folder, &config)?,
-            false => files_of_checkpoint(&Checkpoint::open(&folder)?, &config, &on_event)?,
+            false => files_of_checkpoint(&Checkpoint::open(&folder)?, &config, on_event)?,
         };
         tokenizer_files.model = folder.clone();
-        Ok(Self { folder, config, tokenizer_files })
+        let base_name = match is_hub_id(name) {
+            true => name.into(),
+            false => folder.canonicalize().map_err(|error| Error::file(&folder, error))?,
+        };
+        let base_name = base_name.to_string_lossy().into();
+        Ok(Self { folder, config, tokenizer_files, adapter: None, base_name })
     }
 
     /// Loads the model's tokenizer.
@@ -62,7 +101,8 @@ impl Pretrained {
     }
 
     /// Loads the model for inference, with its weights frozen and held in `precision`. Run it under
-    /// [`autocast`](crate::autocast) in the same precision.
+    /// [`autocast`](crate::autocast) in the same precision. An adapter is merged into the weights,
+    /// unless those are quantized.
     pub fn load_frozen(
         &self,
         precision: Precision,
@@ -71,6 +111,7 @@ impl Pretrained {
         device.require(precision)?;
         let mut config = self.config.clone();
         config.freeze_in(precision);
+        config.format_mut().lora.is_merged = self.adapter.is_some() && config.bits().is_none();
         config.load(&self.folder, device)
     }
 }
@@ -91,7 +132,10 @@ fn find(from: &Path, on_event: OnEvent) -> Result<PathBuf> {
     crate::nn::foreign::refuse_file(from)?;
     if !from.is_dir() {
         return refuse("there is no such model folder");
-    } else if from.join("config.json").exists() || Checkpoint::is_at(from) {
+    } else if from.join("config.json").exists()
+        || Checkpoint::is_at(from)
+        || AdapterFolder::is_at(from)
+    {
         return Ok(from.into());
     } else if from.join("model").is_dir() {
         return Ok(from.join("model"));
@@ -113,11 +157,7 @@ fn find(from: &Path, on_event: OnEvent) -> Result<PathBuf> {
     let merged = from.with_file_name("model");
     let hint =
         if merged.is_dir() { format!("; did you mean {}?", merged.display()) } else { "".into() };
-    let fault = match from.join("adapter_config.json").exists() {
-        true => "it holds a peft adapter (adapter_config.json), and not a whole model",
-        false => "it has no config.json, no model/ and no whole checkpoint",
-    };
-    refuse(&format!("{fault}{hint}"))
+    refuse(&format!("it has no config.json, no model/ and no whole checkpoint{hint}"))
 }
 
 /// Reads the tokenizer from the checkpoint's run, since a checkpoint has none of its own.
@@ -150,8 +190,9 @@ fn files_of_checkpoint(
     Ok(same.map(|corpus| corpus.tokenizer_files).unwrap_or_default())
 }
 
-/// Whether a name has the form NAME or OWNER/NAME, and its first part is not a path that exists.
+/// Whether a name has the form of an id on the hub, and its first part is not a path that exists.
 fn is_hub_id(name: &Path) -> bool {
     let id = name.to_string_lossy();
-    is_repository_id(&id) && id.split('/').next().is_some_and(|first| !Path::new(first).exists())
+    split_hub_id(&id).is_some()
+        && id.split('/').next().is_some_and(|first| !Path::new(first).exists())
 }

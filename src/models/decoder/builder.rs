@@ -5,32 +5,67 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::projection::{Adapter, Matrix, PackedMatrix, Projection};
 use super::spec::ProjectionSpec;
+use crate::base::words::printable;
+use crate::models::hf::ADAPTER_PREFIX;
 use crate::models::hf::format::WeightFormat;
 use crate::nn::Init;
 use crate::nn::weights::Weights;
 use crate::ops::Packed;
-use crate::tensor::paths;
+use crate::tensor::{Context, paths};
 use crate::{Buffer, DType, Device, Error, Parameter, Result, Tensor};
 
 /// Makes the layers of a model, inside [`Config::build`](crate::models::Config::build).
 ///
 /// The same code builds a new model and loads a saved one, so a missing weight is an error and is
-/// never drawn at random. The builder also applies the config's LoRA rank, its freezing and its
+/// never drawn at random. The builder also applies the config's LoRA settings, its freezing and its
 /// quantization. Each `path` must be the layer's path in the model's [`Module`](crate::nn::Module).
 ///
 /// [`CustomConfig`](crate::models::CustomConfig) has an example.
 pub struct Builder {
     /// The stored tensors that have not been used yet, or `None` for a new model.
     pub(crate) weights: Option<Weights>,
+    /// The same for the tensors of an adapter's folder, if the config came from one.
+    adapters: Option<Weights>,
     pub(crate) format: WeightFormat,
     pub(crate) device: Device,
     /// The number of linear layers so far. Each layer shares it, and so learns the final count.
     pub(crate) layers: Arc<AtomicUsize>,
+    /// The paths of those layers.
+    paths: Vec<String>,
 }
 
 debug_with!([] Builder, device);
 
 impl Builder {
+    /// Makes a builder that takes its values from `weights`, or else draws them.
+    pub(crate) fn new(
+        weights: Option<Weights>,
+        format: &WeightFormat,
+        device: Device,
+    ) -> Result<Self> {
+        let file = format.lora.file.as_ref().filter(|_| weights.is_some());
+        let adapters = file.map(|file| Weights::open(file, [file.clone()], ADAPTER_PREFIX));
+        Ok(Self {
+            weights,
+            adapters: adapters.transpose()?,
+            format: format.clone(),
+            device,
+            layers: Arc::default(),
+            paths: Vec::new(),
+        })
+    }
+
+    /// Fails if a stored tensor has not been used, or if a LoRA target has matched no layer.
+    pub(crate) fn finish(self) -> Result<()> {
+        for weights in self.weights.iter().chain(&self.adapters) {
+            if let Some(name) = weights.left.keys().next() {
+                let reason = format!("config.json has no place for the tensor {}", printable(name));
+                return Err(Error::file(&weights.source, reason));
+            }
+        }
+        self.format.lora_rank.map_or(Ok(()), |_| self.format.lora.check(&self.paths))
+    }
+
     /// Makes a linear layer of a block. It gets an adapter under LoRA, and is packed in a quantized
     /// model. New weights are normal with a standard deviation of 0.02, and a new bias is 0.
     pub fn projection(
@@ -73,10 +108,16 @@ impl Builder {
             Some(value) => value,
             None => init.tensor(shape, self.device)?.dense(dtype)?,
         };
-        let parameter = Parameter::owning(value, dtype != DType::F32);
+        Ok(self.holding(path, value))
+    }
+
+    /// Makes the FP32 parameter that is held as `value`.
+    fn holding(&self, path: &str, value: Tensor) -> Parameter {
+        let is_rounded = value.dtype() != DType::F32;
+        let parameter = Parameter::owning(value, is_rounded);
         parameter.set_frozen(self.format.is_frozen());
         paths::remember(parameter.id(), path);
-        Ok(parameter)
+        parameter
     }
 
     /// Loads one part of a packed matrix. Only a dry run can do without the stored values.
@@ -117,34 +158,76 @@ impl Builder {
 
     /// Makes a linear layer of a block, with its bias and its adapter. Its path is `parent` followed by
     /// the path in `spec`.
-    pub(super) fn linear(&mut self, parent: &str, spec: ProjectionSpec) -> Result<Projection> {
+    pub(crate) fn linear(&mut self, parent: &str, spec: ProjectionSpec) -> Result<Projection> {
         let path = &format!("{parent}{}", spec.path);
-        let ProjectionSpec { inputs, outputs, .. } = spec;
-        let mut layer = self.matrix(path, spec, self.format.bits)?;
+        let mut layer = match self.format.adapter(path) {
+            Some((rank, scale)) if self.format.lora.is_merged => {
+                self.merged(path, spec, rank, scale)?
+            }
+            _ => self.matrix(path, spec, self.format.bits)?,
+        };
         layer.place = Some((self.layers.fetch_add(1, Relaxed), self.layers.clone()));
-        let zeros = Init::Constant(0.0);
+        self.paths.push(path.clone());
         if spec.has_bias {
-            layer.bias = Some(self.parameter(&format!("{path}.bias"), &[outputs], zeros)?);
+            let zeros = Init::Constant(0.0);
+            layer.bias = Some(self.parameter(&format!("{path}.bias"), &[spec.outputs], zeros)?);
         }
-        if let Some(rank) = self.format.lora_rank {
-            // These are `peft`'s initial values. Since B is 0, a new adapter changes nothing.
-            let uniform = Init::Uniform((inputs as f64).sqrt().recip());
-            layer.adapter = Some(Adapter {
-                a: self.adapter(&format!("{path}.lora_A.weight"), &[rank, inputs], uniform)?,
-                b: self.adapter(&format!("{path}.lora_B.weight"), &[outputs, rank], zeros)?,
-            });
+        if let Some((rank, scale)) = self.format.adapter(path)
+            && !self.format.lora.is_merged
+        {
+            layer.adapter = Some(self.adapter(path, spec, rank, scale)?);
         }
         Ok(layer)
     }
 
-    /// Makes one matrix of an adapter. It may be missing from the weights, since only a checkpoint has
-    /// adapters.
-    fn adapter(&mut self, path: &str, shape: &[usize], init: Init) -> Result<Parameter> {
-        if let Some(weights) = &mut self.weights
-            && weights.left.contains_key(weights.key(path))
-        {
-            return Parameter::new(&weights.take(path, shape, DType::F32)?.moved(self.device)?);
+    /// Makes a dense projection whose stored adapter is added to the matrix before that is rounded.
+    fn merged(
+        &mut self,
+        path: &str,
+        spec: ProjectionSpec,
+        rank: usize,
+        scale: f64,
+    ) -> Result<Projection> {
+        let dtype = self.format.frozen_dtype.replace(DType::F32);
+        let exact = self.matrix(path, spec, None);
+        self.format.frozen_dtype = dtype;
+        let exact = exact?;
+        let adapter = self.adapter(path, spec, rank, scale)?;
+        let sum = Context::internal().enter(|| {
+            let sum = exact.transposed(adapter.merge_into(&exact.cpu_weight()?)?)?;
+            sum.dense(dtype.unwrap_or(DType::F32))?.moved(self.device)
+        })?;
+        let matrix = Matrix::Dense(self.holding(&format!("{path}.weight"), sum));
+        Ok(Projection { matrix, ..exact })
+    }
+
+    fn adapter(
+        &mut self,
+        path: &str,
+        spec: ProjectionSpec,
+        rank: usize,
+        scale: f64,
+    ) -> Result<Adapter> {
+        // These are `peft`'s initial values. Since B is 0, a new adapter changes nothing.
+        let uniform = Init::Uniform((spec.inputs as f64).sqrt().recip());
+        let zeros = Init::Constant(0.0);
+        Ok(Adapter {
+            a: self.factor(&format!("{path}.lora_A.weight"), &[rank, spec.inputs], uniform)?,
+            b: self.factor(&format!("{path}.lora_B.weight"), &[spec.outputs, rank], zeros)?,
+            scale,
+            dropout: self.format.lora.dropout,
+        })
+    }
+
+    /// Makes one matrix of an adapter. It is new unless it comes from an adapter's folder or from a
+    /// checkpoint.
+    fn factor(&mut self, path: &str, shape: &[usize], init: Init) -> Result<Parameter> {
+        let checkpoint = self.weights.as_mut().filter(|x| x.left.contains_key(x.key(path)));
+        match self.adapters.as_mut().or(checkpoint) {
+            Some(stored) => {
+                Parameter::new(&stored.take(path, shape, DType::F32)?.moved(self.device)?)
+            }
+            None => init.parameter(shape, self.device),
         }
-        init.parameter(shape, self.device)
     }
 }

@@ -3,6 +3,7 @@
 
 mod block;
 pub mod builder;
+pub mod lora;
 pub mod mode;
 mod norm;
 pub mod padding;

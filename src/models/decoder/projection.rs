@@ -57,15 +57,26 @@ impl PackedMatrix {
     }
 }
 
-/// A LoRA adapter. A layer that has one computes with its matrix + B·A.
+/// A LoRA adapter. A layer that has one computes with its matrix + scale·B·A.
 #[derive(Clone, Debug)]
 pub struct Adapter {
     /// The matrix A, of `[rank, inputs]`.
     pub a: Parameter,
     /// The matrix B, of `[outputs, rank]`.
     pub b: Parameter,
+    pub scale: f64,
+    /// The dropout rate of the adapter's input.
+    pub dropout: f64,
 }
-impl_module!(Adapter { a: "lora_A.weight", b: "lora_B.weight" });
+impl_module!(Adapter { a: "lora_A.weight", b: "lora_B.weight"; scale, dropout });
+
+impl Adapter {
+    /// Adds scale·B·A to `weight`, which is `[outputs, inputs]` in FP32 on the CPU.
+    pub fn merge_into(&self, weight: &Tensor) -> Result<Tensor> {
+        let scaled = (on_cpu(&self.b, DType::F32)? * self.scale)?;
+        Affine::new(&on_cpu(&self.a, DType::F32)?.t()?, None).plus(weight).apply(&scaled)
+    }
+}
 
 impl Projection {
     /// Applies the layer to `x` of `[…, inputs]`. A `residual` is added in the same kernel.
@@ -81,8 +92,13 @@ impl Projection {
         let is_decoding = matches!(mode, ForwardMode::Decode(_));
         let run =
             |affine: Affine, x: &Tensor| affine.part(self.part()).row_by_row(is_decoding).apply(x);
-        let Some(Adapter { a, b }) = &self.adapter else { return run(self.affine(residual)?, x) };
-        let low_rank = run(Affine::new(&a.value(), None), x)?;
+        let Some(Adapter { a, b, scale, dropout }) = &self.adapter else {
+            return run(self.affine(residual)?, x);
+        };
+        let mut low_rank = run(Affine::new(&a.value(), None), &x.dropout(*dropout)?)?;
+        if *scale != 1.0 {
+            low_rank = (low_rank * *scale)?;
+        }
         let up = residual.into_iter().fold(Affine::new(&b.value(), None), Affine::plus);
         let update = run(up, &low_rank)?;
         run(self.affine(Some(&update))?, x)
@@ -161,10 +177,9 @@ impl Projection {
         }
     }
 
-    /// Adds the adapter's B·A to `weight`, which is `[outputs, inputs]` in FP32 on the CPU.
+    /// Adds any adapter's update to `weight`, which is `[outputs, inputs]` in FP32 on the CPU.
     pub(crate) fn merge_adapter(&self, weight: Tensor) -> Result<Tensor> {
-        let Some(Adapter { a, b }) = &self.adapter else { return Ok(weight) };
-        Affine::new(&on_cpu(a, DType::F32)?.t()?, None).plus(&weight).apply(&on_cpu(b, DType::F32)?)
+        self.adapter.iter().try_fold(weight, |weight, adapter| adapter.merge_into(&weight))
     }
 }
 

@@ -4,6 +4,7 @@
 //! block has its own [`BlockSpec`], so the blocks of one model may differ.
 
 use super::rope::Rope;
+use crate::models::hf::format::WeightFormat;
 use crate::ops::Activation;
 
 /// The structure of a whole model. Its paths are the ones that `transformers` uses.
@@ -123,22 +124,23 @@ impl ProjectionSpec {
 }
 
 impl DecoderSpec {
-    /// Counts the model's parameters, with those of LoRA adapters if there is a `lora_rank`.
-    pub fn parameter_count(&self, lora_rank: Option<usize>) -> u128 {
+    /// Counts the model's parameters, with those of the LoRA adapters that `format` asks for.
+    pub fn parameter_count(&self, format: &WeightFormat) -> u128 {
         // The sizes may not have been checked yet, so they are capped to keep the sum from overflowing.
         let area = |rows: usize, columns: usize| (rows as u128 * columns as u128).min(1 << 100);
         let norm =
             |norm: &NormSpec| area(1 + usize::from(norm.kind == NormKind::Layer), norm.width);
-        let rank = lora_rank.unwrap_or(0);
         let mut count = area(self.vocabulary, self.width) * if self.tied { 1 } else { 2 };
         count += area(self.positions_path.map_or(0, |_| self.context), self.width);
-        for block in &self.blocks {
+        for (index, block) in self.blocks.iter().enumerate() {
             let norms = block.qk_norms.iter().chain([&block.attention_norm, &block.mlp_norm]);
             count += norms.chain(&block.branch_norms).map(norm).sum::<u128>();
             let others = [&block.o_proj, &block.up, &block.down];
             for layer in block.qkv.iter().chain(&block.gate).chain(others) {
                 count +=
                     area(layer.inputs, layer.outputs) + area(layer.has_bias.into(), layer.outputs);
+                let path = format!("{}.{index}.{}", self.blocks_path, layer.path);
+                let rank = format.adapter(&path).map_or(0, |(rank, _)| rank);
                 count += area(rank, layer.inputs.saturating_add(layer.outputs));
             }
         }

@@ -220,7 +220,7 @@ impl GptConfig {
 
     /// The number of weights in the model, with those of any adapters.
     pub fn parameter_count(&self) -> u128 {
-        self.spec().parameter_count(self.extras.format.lora_rank)
+        self.spec().parameter_count(&self.extras.format)
     }
 
     /// Fails if no model can have these settings. Each size must be from 1 to 2²⁴.

@@ -139,11 +139,11 @@ impl Config {
         }
     }
 
-    pub(super) fn format(&self) -> &WeightFormat {
+    pub(crate) fn format(&self) -> &WeightFormat {
         for_any!(self, config => &config.extras.format)
     }
 
-    pub(super) fn format_mut(&mut self) -> &mut WeightFormat {
+    pub(crate) fn format_mut(&mut self) -> &mut WeightFormat {
         for_any!(self, config => &mut config.extras.format)
     }
 
@@ -185,7 +185,7 @@ impl Config {
     /// The number of weights in the model, with frozen ones and adapters. It is 0 for a custom model,
     /// whose layers the config does not describe.
     pub fn parameter_count(&self) -> u128 {
-        self.spec().map_or(0, |spec| spec.parameter_count(self.format().lora_rank))
+        self.spec().map_or(0, |spec| spec.parameter_count(self.format()))
     }
 
     /// Sets every dropout rate that the family has. A custom config has none.
@@ -199,6 +199,8 @@ impl Config {
     /// Turns on the dropout rates of the folder that this config was read from, as `model.train()` does
     /// in `transformers`. The model must then be scored inside [`eval_mode`](crate::eval_mode).
     pub fn use_own_dropout(&mut self) -> Result<()> {
+        let lora = &mut self.format_mut().lora;
+        lora.dropout = lora.json.rate("lora_dropout", 0.0)?;
         for_any!(self, config => config.use_own_dropout(), Custom(_) => Ok(()))
     }
 
@@ -211,7 +213,8 @@ impl Config {
     }
 
     /// Gives each linear layer of the blocks a low-rank adapter (LoRA), and freezes everything else.
-    /// Such a layer computes with W + B·A, where B starts at 0.
+    /// Such a layer computes with W + B·A, where B starts at 0. [`Config::set_lora_alpha`] scales the
+    /// update, and [`Config::set_lora_targets`] chooses the layers.
     ///
     /// ```
     /// use halfstep::Device;

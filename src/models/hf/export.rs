@@ -6,8 +6,9 @@ use std::rc::Rc;
 
 use serde_json::json;
 
-use super::{ADAPTER_CONFIG, write_json};
+use super::{ADAPTER_CONFIG, ADAPTER_PREFIX, ADAPTER_WEIGHTS, create, write_json, write_model};
 use crate::models::LanguageModel;
+use crate::models::decoder::lora::Lora;
 use crate::models::decoder::projection::{Matrix, Projection};
 use crate::nn::all_of;
 use crate::nn::weights::{self, Lazy, Weights};
@@ -78,6 +79,49 @@ pub fn merged_tensors(model: &(impl LanguageModel + ?Sized)) -> Result<Vec<Lazy<
     Ok(tensors)
 }
 
+/// Makes a float tensor be written in a 16-bit `dtype`. That fails if a value is too large for it.
+fn narrowed(tensor: Lazy<'_>, dtype: DType) -> Lazy<'_> {
+    if !tensor.dtype.is_float() {
+        return tensor;
+    }
+    let name = tensor.name.clone();
+    let value = Box::new(move || {
+        Context::internal().enter(|| {
+            let exact = (tensor.value)()?;
+            let rounded = exact.dense(dtype)?;
+            if !rounded.is_empty() && !rounded.abs()?.max(..)?.item()?.is_finite() {
+                let largest = exact.abs()?.max(..)?.item()?;
+                let reason = format!(
+                    "{name} has a value of size {largest:e}, which is not finite in {dtype}; save in BF16 or FP32"
+                );
+                return Err(Error::op("save", reason));
+            }
+            Ok(rounded)
+        })
+    });
+    Lazy { name: tensor.name, dtype, shape: tensor.shape, value }
+}
+
+/// Implements [`LanguageModel::save_as`].
+pub fn save(model: &(impl LanguageModel + ?Sized), folder: &Path, dtype: DType) -> Result<()> {
+    let mut config = model.config();
+    *config.format_mut() = Default::default();
+    let mut json = config.to_json();
+    let mut tensors = merged_tensors(model)?;
+    if dtype != DType::F32 {
+        json["dtype"] = match dtype {
+            DType::BF16 => "bfloat16".into(),
+            DType::F16 => "float16".into(),
+            _ => {
+                let reason = format!("a model is saved in F32, BF16 or F16, and not in {dtype}");
+                return Err(Error::op("save", reason));
+            }
+        };
+        tensors = tensors.into_iter().map(|tensor| narrowed(tensor, dtype)).collect();
+    }
+    write_model(folder, &json, tensors)
+}
+
 /// Implements [`LanguageModel::save_adapters`].
 pub fn save_adapters(
     model: &(impl LanguageModel + ?Sized),
@@ -87,27 +131,35 @@ pub fn save_adapters(
     let mut layers = all_projections(model);
     layers.retain(|layer| layer.adapter.is_some());
     let first = layers.first().ok_or_else(|| Error::op("save", "the model has no adapters"))?;
-    let rank = model.config().format().lora_rank;
+    let config = model.config();
+    let Lora { json: file, targets, .. } = &config.format().lora;
     let names: BTreeSet<_> = layers.iter().filter_map(|x| x.path.rsplit('.').next()).collect();
-    let config = json!({
+    let mut keys = json!({
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base,
-        "r": rank,
-        "lora_alpha": rank,
         "lora_dropout": 0.0,
         "bias": "none",
         "fan_in_fan_out": first.spec.is_transposed,
-        "target_modules": names,
+        "target_modules": targets.as_ref().map_or(json!(names), |targets| json!(targets)),
         "inference_mode": true,
     });
-    write_json(folder, ADAPTER_CONFIG, &config)?;
+    file.0.iter().for_each(|(key, value)| keys[key] = value.clone());
+    // `peft` has a key of its own for the base's revision on the hub.
+    let at_revision = base.split_once('@').filter(|_| !Path::new(base).exists());
+    keys["base_model_name_or_path"] = at_revision.map_or(base, |(id, _)| id).into();
+    keys["revision"] = at_revision.map(|(_, revision)| revision).into();
+    keys["r"] = config.lora_rank().into();
+    let alpha = config.lora_alpha().unwrap_or_default();
+    keys["lora_alpha"] =
+        if alpha == f64::from(alpha as u32) { json!(alpha as u32) } else { json!(alpha) };
+    create(folder)?;
     let mut tensors = Vec::new();
     for layer in layers {
         for (name, x) in all_of(&layer.adapter)? {
             tensors
-                .push(Lazy::tensor(format!("base_model.model.{}.{name}", layer.path), x.stored()));
+                .push(Lazy::tensor(format!("{ADAPTER_PREFIX}{}.{name}", layer.path), x.stored()));
         }
     }
-    weights::write(&folder.join("adapter_model.safetensors"), tensors)
+    weights::write(&folder.join(ADAPTER_WEIGHTS), tensors)?;
+    write_json(folder, ADAPTER_CONFIG, &keys)
 }

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use serde_json::{Value, json};
 
 use super::json::Json;
+use crate::models::decoder::lora::Lora;
 use crate::ops::Packed;
 use crate::{DType, Error, Result};
 
@@ -23,6 +24,7 @@ pub struct WeightFormat {
     pub frozen_dtype: Option<DType>,
     /// The rank of the LoRA adapters, if there are any.
     pub lora_rank: Option<usize>,
+    pub lora: Lora,
     /// The folder that has the matrices as they were before they were rounded to 16 bits.
     pub origin: Option<PathBuf>,
 }
@@ -34,6 +36,11 @@ impl WeightFormat {
     /// Whether every parameter but the adapters is frozen.
     pub fn is_frozen(&self) -> bool {
         self.frozen_dtype.is_some() || self.lora_rank.is_some() || self.bits.is_some()
+    }
+
+    /// Returns the rank and the scale of the adapter of the linear layer at `path`, if it has one.
+    pub fn adapter(&self, path: &str) -> Option<(usize, f64)> {
+        self.lora.of_layer(path, self.lora_rank?)
     }
 
     /// The format of a model whose blocks are packed in `bits`.

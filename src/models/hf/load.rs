@@ -5,13 +5,13 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use serde_json::Value;
+use serde_json::{Map, Value, json};
 
 use super::format::WeightFormat;
 use super::json::Json;
 use super::{CONFIG, export, open_weights, read_json};
-use crate::base::words::printable;
 use crate::checkpoint::Checkpoint;
+use crate::models::decoder::lora::Lora;
 use crate::models::families::model::AnyModel;
 use crate::models::{Builder, Config, LanguageModel};
 use crate::nn::foreign;
@@ -21,6 +21,16 @@ use crate::{Device, Error, Result};
 
 /// A checkpoint stores each key of `config.json` as a setting whose name starts with this.
 const SETTING: &str = "the model's ";
+/// The same for each setting of the adapters that is not the default.
+const LORA_SETTING: &str = "the adapters' ";
+
+/// Returns the settings of `checkpoint` whose names start with `prefix`, by the rest of their names.
+fn settings_in(checkpoint: &Checkpoint, prefix: &str) -> Map<String, Value> {
+    let entry = |(name, value): (&String, &String)| {
+        Some((name.strip_prefix(prefix)?.to_owned(), serde_json::from_str(value).ok()?))
+    };
+    checkpoint.settings.iter().filter_map(entry).collect()
+}
 
 /// Opens the checkpoint in `folder`, or returns `None` if that is a model's own folder.
 fn checkpoint(folder: &Path) -> Result<Option<Checkpoint>> {
@@ -41,10 +51,7 @@ impl Config {
             return Self::from_json(Json(read_json(&path)?))
                 .map_err(|error| Error::file(&path, error));
         };
-        let entry = |(name, value): (&String, &String)| {
-            Some((name.strip_prefix(SETTING)?.to_owned(), serde_json::from_str(value).ok()?))
-        };
-        let json = Json(checkpoint.settings.iter().filter_map(entry).collect());
+        let json = Json(settings_in(&checkpoint, SETTING));
         if json.0.is_empty() {
             let reason = "this checkpoint was saved without a language model's settings";
             return Err(Error::file(&checkpoint.path, reason));
@@ -62,7 +69,13 @@ impl Config {
     /// [`Checkpoints::setting`]: crate::checkpoint::Checkpoints::setting
     pub fn settings(&self) -> BTreeMap<String, String> {
         let Value::Object(json) = self.to_json() else { unreachable!("a config is an object") };
-        json.iter().map(|(key, value)| (format!("{SETTING}{key}"), value.to_string())).collect()
+        let own = json.iter().map(|(key, value)| (format!("{SETTING}{key}"), value.to_string()));
+        // Defaults are left out, so that a checkpoint from before they could be set still matches.
+        let mut lora = self.format().lora.clone();
+        lora.alpha.take_if(|alpha| self.lora_rank().is_some_and(|rank| rank as f64 == *alpha));
+        let [lora, usual] = [json!(self.lora_rank().map(|_| lora)), json!(Lora::default())];
+        let lora = lora.as_object().into_iter().flatten().filter(|&(key, x)| *x != usual[key]);
+        own.chain(lora.map(|(key, x)| (format!("{LORA_SETTING}{key}"), x.to_string()))).collect()
     }
 
     /// Makes a model with these settings and new weights.
@@ -112,26 +125,24 @@ impl Config {
 
     /// Runs `make` with a builder of `weights`, and fails if it leaves a stored tensor unused.
     fn build_from<M>(
-        self,
+        mut self,
         weights: Option<Weights>,
         device: Device,
         make: impl FnOnce(Self, &mut Builder) -> Result<M>,
     ) -> Result<M> {
-        let mut builder =
-            Builder { weights, format: self.format().clone(), device, layers: Default::default() };
-        let model = make(self, &mut builder)?;
-        if let Some(weights) = builder.weights
-            && let Some(name) = weights.left.keys().next()
-        {
-            let reason = format!("config.json has no place for the tensor {}", printable(name));
-            return Err(Error::file(&weights.source, reason));
+        let mut builder = Builder::new(weights, self.format(), device)?;
+        if builder.format.lora.is_merged {
+            let format = self.format_mut();
+            format.lora_rank = None;
+            format.lora = Lora::default();
         }
-        Ok(model)
+        let model = make(self, &mut builder)?;
+        builder.finish().map(|()| model)
     }
 
     /// Opens the weights in a model's folder or in a checkpoint. A checkpoint's weights come as the
     /// model would have saved them: unpacked, and with any adapters merged in.
-    pub(super) fn open_weights(&self, folder: &Path) -> Result<Weights> {
+    pub(crate) fn open_weights(&self, folder: &Path) -> Result<Weights> {
         let prefix = self.spec().map_or("", |spec| spec.prefix);
         let Some(checkpoint) = checkpoint(folder)? else { return open_weights(folder, prefix) };
         let weights = checkpoint.weights(prefix)?;
@@ -147,8 +158,10 @@ impl Config {
         if lora_rank.is_none() && bits.is_none() {
             return Ok(weights);
         }
+        let lora = serde_json::from_value(settings_in(&checkpoint, LORA_SETTING).into());
+        let lora = lora.map_err(|error| Error::file(folder, error))?;
         let mut trained = self.clone();
-        *trained.format_mut() = WeightFormat { lora_rank, bits, ..WeightFormat::default() };
+        *trained.format_mut() = WeightFormat { lora_rank, lora, bits, ..WeightFormat::default() };
         let model = trained.build_from(Some(weights), Device::Cpu, AnyModel::build)?;
         Weights::in_memory(folder, export::merged_tensors(&model)?, prefix)
     }

@@ -20,7 +20,10 @@ use crate::nn::weights::{self, Lazy, Weights};
 use crate::{Error, Result, disk};
 
 const CONFIG: &str = "config.json";
-const ADAPTER_CONFIG: &str = "adapter_config.json";
+pub const ADAPTER_CONFIG: &str = "adapter_config.json";
+pub const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
+/// What `peft` puts before the path of each tensor of an adapter.
+pub const ADAPTER_PREFIX: &str = "base_model.model.";
 const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 /// The limit on the size of a config or an index.

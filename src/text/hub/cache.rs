@@ -4,7 +4,7 @@
 //! models--OWNER--NAME/blobs/ETAG               a file's contents
 //! models--OWNER--NAME/snapshots/COMMIT/FILE    a link to the blob
 //! models--OWNER--NAME/.no_exist/COMMIT/FILE    an empty file: the commit has no such file
-//! models--OWNER--NAME/refs/main                the commit that was fetched last
+//! models--OWNER--NAME/refs/REVISION            the commit of a branch or tag, as last fetched
 //! .locks/models--OWNER--NAME/ETAG.lock         held while the blob is downloaded
 //! ```
 
@@ -36,22 +36,27 @@ impl Cache {
         Self { folder: root.join(&name), locks: root.join(".locks").join(name) }
     }
 
-    /// Returns the commit that `main` pointed to when the model was fetched.
-    pub fn main(&self) -> Option<String> {
-        Some(fs::read_to_string(self.folder.join("refs/main")).ok()?.trim().into())
+    /// Returns the commit that a revision pointed to when it was fetched. A whole hash is its own commit.
+    pub fn commit(&self, revision: &str) -> Option<String> {
+        if revision.len() == 40 && revision.bytes().all(|x| matches!(x, b'0'..=b'9' | b'a'..=b'f'))
+        {
+            return Some(revision.into());
+        }
+        Some(fs::read_to_string(self.folder.join("refs").join(revision)).ok()?.trim().into())
     }
 
-    pub fn set_main(&self, commit: &str) -> Result<()> {
-        if self.main().as_deref() == Some(commit) {
+    pub fn set_commit(&self, revision: &str, commit: &str) -> Result<()> {
+        if self.commit(revision).as_deref() == Some(commit) {
             return Ok(());
         }
-        let refs = self.folder.join("refs");
+        let path = self.folder.join("refs").join(revision);
+        let refs = path.parent().unwrap_or(&self.folder);
         let write = || -> io::Result<()> {
-            let mut file = temporary(&refs)?;
+            let mut file = temporary(refs)?;
             file.write_all(commit.as_bytes())?;
-            Ok(file.persist(refs.join("main")).map(drop)?)
+            Ok(file.persist(&path).map(drop)?)
         };
-        write().with_context(|| cannot_write(&refs))
+        write().with_context(|| cannot_write(refs))
     }
 
     pub fn snapshot(&self, commit: &str) -> PathBuf {
@@ -71,8 +76,8 @@ impl Cache {
     /// Records that a commit has no such file. If that fails, it only costs a request on the next
     /// run.
     pub fn mark_absent(&self, commit: &str, name: &str) {
-        let folder = self.folder.join(".no_exist").join(commit);
-        _ = fs::create_dir_all(&folder).and_then(|()| File::create(folder.join(name)));
+        let path = self.folder.join(".no_exist").join(commit).join(name);
+        _ = path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| File::create(&path));
     }
 
     /// Puts a file into a snapshot. If its blob is not there yet, `download` is called with a file
@@ -150,11 +155,12 @@ fn temporary(folder: &Path) -> io::Result<NamedTempFile> {
 
 /// Makes `snapshot/name` a link to a blob, or a copy of it where there are no symbolic links.
 fn link(blob: &Path, snapshot: &Path, name: &str) -> io::Result<()> {
-    fs::create_dir_all(snapshot)?;
     let path = snapshot.join(name);
+    fs::create_dir_all(path.parent().unwrap_or(snapshot))?;
     #[cfg(unix)]
     {
-        let relative = Path::new("../../blobs").join(blob.file_name().unwrap_or_default());
+        let up = "../".repeat(1 + name.split('/').count());
+        let relative = Path::new(&up).join("blobs").join(blob.file_name().unwrap_or_default());
         // This fails if the link exists already, and that link now leads to the blob.
         _ = std::os::unix::fs::symlink(relative, &path);
     }

@@ -193,7 +193,8 @@ impl<'a> Client<'a> {
         name: &str,
         start: u64,
     ) -> Result<(Response<Body>, HeaderMap), Failure> {
-        let mut address = format!("{}/resolve/{revision}/{name}", self.model);
+        let name_in_address = Vec::from_iter(name.split('/').map(escaped)).join("/");
+        let mut address = format!("{}/resolve/{}/{name_in_address}", self.model, escaped(revision));
         let mut headers = HeaderMap::new();
         for _ in 0..MAX_REDIRECTS {
             let uri = address.parse().with_context(|| format!("{address:?} is no web address"))?;
@@ -235,6 +236,9 @@ impl<'a> Client<'a> {
         let status = response.status();
         let headers = response.headers();
         let meaning = match (status.as_u16(), &self.token) {
+            _ if header(headers, "x-error-code") == Some("RevisionNotFound") => {
+                "the model has no such branch, tag or commit".into()
+            }
             (401 | 403 | 404, None) => {
                 "there is no such model, or it is private or gated and needs HF_TOKEN".into()
             }
@@ -265,6 +269,15 @@ impl<'a> Client<'a> {
         std::thread::sleep(asked.map_or(FIRST_PAUSE * (1 << (*failures - 1)), Duration::from_secs));
         Ok(())
     }
+}
+
+/// Percent-encodes one segment of an address's path.
+fn escaped(segment: &str) -> String {
+    let escape = |byte: u8| match byte.is_ascii_alphanumeric() || b"-._~".contains(&byte) {
+        true => char::from(byte).into(),
+        false => format!("%{byte:02X}"),
+    };
+    segment.bytes().map(escape).collect()
 }
 
 /// Reads `Retry-After: 3`, or the time to the next window in `RateLimit: "api";r=0;t=3`.

@@ -12,13 +12,17 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use cache::{Cache, Entry};
 use client::{Client, Lookup};
+use serde_json::Value;
 
 use super::files::NAMES;
-use super::{Event, OnEvent, in_file, is_repository_id};
+use super::{Event, OnEvent, in_file, split_hub_id};
+use crate::models::hf::json::Json;
+use crate::models::hf::storage::Storage;
+use crate::models::hf::{ADAPTER_CONFIG, ADAPTER_WEIGHTS};
 
 /// Downloads the config, the tokenizer and the safetensors weights of a model of any architecture, and
 /// returns their folder in the cache. If the cache has all of them, the network is not used. A folder
-/// that exists is returned as it is.
+/// that exists is returned as it is. `id` may end in `@REVISION`, which is a branch, a tag or a commit.
 ///
 /// ```no_run
 /// let folder = halfstep::text::hub::fetch("timm/resnet18.a1_in1k", |_| ())?;
@@ -46,9 +50,10 @@ pub(super) fn fetch_checked(
 }
 
 fn resolve(id: &str, check: CheckConfig, on_event: OnEvent) -> Result<PathBuf> {
-    ensure!(is_repository_id(id), "an id there has the form NAME or OWNER/NAME");
-    let cache = Cache::new(&settings::cache()?, id);
-    let cached = from_cache(&cache, check);
+    let form = "an id there has the form NAME or OWNER/NAME, with an optional @REVISION";
+    let (repository, revision) = split_hub_id(id).context(form)?;
+    let cache = Cache::new(&settings::cache()?, repository);
+    let cached = from_cache(&cache, revision, check);
     if let Ok(Snapshot { folder, is_whole: true }) = cached {
         return Ok(folder);
     }
@@ -56,7 +61,7 @@ fn resolve(id: &str, check: CheckConfig, on_event: OnEvent) -> Result<PathBuf> {
         let lacking = || format!("{variable} is set, and the hub's cache lacks it");
         return Ok(cached.with_context(lacking)?.folder);
     }
-    from_hub(&cache, id, check, on_event).or_else(|error| match cached {
+    from_hub(&cache, repository, revision, check, on_event).or_else(|error| match cached {
         Ok(snapshot) => {
             report!(
                 on_event,
@@ -76,8 +81,8 @@ struct Snapshot {
     is_whole: bool,
 }
 
-fn from_cache(cache: &Cache, check: CheckConfig) -> Result<Snapshot> {
-    let commit = cache.main().context("there is no config.json")?;
+fn from_cache(cache: &Cache, revision: &str, check: CheckConfig) -> Result<Snapshot> {
+    let commit = cache.commit(revision).context("there is no config.json")?;
     let folder = cache.snapshot(&commit);
     let mut is_whole = true;
     gather(&folder, check, |name| {
@@ -90,10 +95,20 @@ fn from_cache(cache: &Cache, check: CheckConfig) -> Result<Snapshot> {
     Ok(Snapshot { folder, is_whole })
 }
 
-/// Fetches what the cache lacks of the newest commit, and then points `refs/main` at that commit.
-fn from_hub(cache: &Cache, id: &str, check: CheckConfig, on_event: OnEvent) -> Result<PathBuf> {
+/// Fetches what the cache lacks of the revision's commit, and then points the revision at that commit.
+fn from_hub(
+    cache: &Cache,
+    id: &str,
+    revision: &str,
+    check: CheckConfig,
+    on_event: OnEvent,
+) -> Result<PathBuf> {
     let client = Client::new(id, on_event)?;
-    let Lookup::Found { commit, .. } = client.look_up("main", "config.json")? else {
+    let config = match client.look_up(revision, "config.json")? {
+        Lookup::Absent { .. } => client.look_up(revision, ADAPTER_CONFIG)?,
+        found => found,
+    };
+    let Lookup::Found { commit, .. } = config else {
         bail!("there is no such model, or it has no config.json");
     };
 
@@ -114,7 +129,7 @@ fn from_hub(cache: &Cache, id: &str, check: CheckConfig, on_event: OnEvent) -> R
             }
         },
     })?;
-    cache.set_main(&commit)?;
+    cache.set_commit(revision, &commit)?;
     Ok(folder)
 }
 
@@ -128,19 +143,42 @@ fn gather(
     check: CheckConfig,
     mut obtain: impl FnMut(&str) -> Result<bool>,
 ) -> Result<()> {
-    ensure!(obtain("config.json")?, "there is no config.json");
-    check(folder)?;
-    // Loading refuses a model that has an adapter beside it, so the adapter's config is fetched
-    // too.
-    for name in NAMES.into_iter().chain(["adapter_config.json"]) {
+    let has_config = obtain("config.json")?;
+    if has_config {
+        check(folder)?;
+    }
+    let has_adapter = obtain(ADAPTER_CONFIG)?;
+    ensure!(has_config || has_adapter, "there is no config.json");
+    for name in NAMES {
         obtain(name)?;
     }
-    if obtain(WEIGHTS)? {
+    let pickle = "it has no weights in safetensors, and a pickle is never read";
+    let read = |name: &str| -> Result<Value> {
+        let bytes = fs::read(folder.join(name))?;
+        let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
+        serde_json::from_str(&text).with_context(|| format!("its {name} is damaged"))
+    };
+    if !has_config {
+        ensure!(obtain(ADAPTER_WEIGHTS)?, pickle);
         return Ok(());
     }
-    ensure!(obtain(INDEX)?, "it has no weights in safetensors, and a pickle is never read");
-    let index: serde_json::Value = serde_json::from_slice(&fs::read(folder.join(INDEX))?)
-        .with_context(|| format!("its {INDEX} is damaged"))?;
+    let config = read("config.json")?.as_object().cloned().unwrap_or_default();
+    let named = Storage::take_from(&mut Json(config))?.file;
+    let mut found = None;
+    let named = named.as_deref().map(|name| name.trim_start_matches("./"));
+    for name in named.into_iter().chain([WEIGHTS, INDEX]) {
+        if obtain(name)? {
+            found = Some(name);
+            break;
+        }
+    }
+    let index = match found {
+        Some(name) if name.ends_with(".json") => read(name)?,
+        Some(_) => return Ok(()),
+        // Some adapters come with a copy of their base's config.
+        None if has_adapter && obtain(ADAPTER_WEIGHTS)? => return Ok(()),
+        None => bail!(pickle),
+    };
     let places = index["weight_map"].as_object().into_iter().flatten();
     let shards: BTreeSet<_> = places.filter_map(|(_, shard)| shard.as_str()).collect();
     for shard in shards {

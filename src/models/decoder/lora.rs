@@ -1,0 +1,126 @@
+//! The settings of LoRA adapters: which layers have one, and how much each one weighs.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::base::words::printable;
+use crate::models::Config;
+use crate::models::hf::json::Json;
+use crate::{Error, Result};
+
+/// The target that stands for every linear layer of the blocks, as in `peft`.
+const ALL_LINEAR: &str = "all-linear";
+
+/// Everything about a model's adapters but their rank. A checkpoint stores the serialized fields.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Lora {
+    /// The update B·A is multiplied by alpha over the rank. `None` stands for the rank.
+    pub alpha: Option<f64>,
+    /// Whether alpha is divided by the rank's square root instead.
+    pub rslora: bool,
+    /// The ends of the paths of the layers that have an adapter. `None` stands for all layers.
+    pub targets: Option<BTreeSet<String>>,
+    /// Each layer's rank and alpha by its path, if they differ among the layers.
+    pub by_layer: Option<BTreeMap<String, (usize, f64)>>,
+    /// The dropout rate of the adapters' inputs.
+    #[serde(skip)]
+    pub dropout: f64,
+    /// The `adapter_config.json` that was read, which is saved again with the adapters.
+    #[serde(skip)]
+    pub json: Json,
+    /// The file that has the adapters' values, unless they are new.
+    #[serde(skip)]
+    pub file: Option<PathBuf>,
+    /// Whether the adapters in `file` are added to the matrices as they load, and then dropped.
+    #[serde(skip)]
+    pub is_merged: bool,
+}
+
+/// Returns `path`, and each end of it that follows a dot. These are the targets that match it.
+pub fn endings(path: &str) -> impl Iterator<Item = &str> {
+    [path].into_iter().chain(path.match_indices('.').map(|(dot, _)| &path[dot + 1..]))
+}
+
+impl Lora {
+    /// Returns the rank and the scale of the adapter of the layer at `path`, if that layer has one.
+    /// `rank` is the model's.
+    pub fn of_layer(&self, path: &str, rank: usize) -> Option<(usize, f64)> {
+        if self.targets.as_ref().is_some_and(|all| !endings(path).any(|end| all.contains(end))) {
+            return None;
+        }
+        let own = self.by_layer.as_ref().and_then(|all| all.get(path).copied());
+        let (rank, alpha) = own.unwrap_or((rank, self.alpha.unwrap_or(rank as f64)));
+        let divisor = if self.rslora { (rank as f64).sqrt() } else { rank as f64 };
+        Some((rank, alpha / divisor))
+    }
+
+    /// Fails unless alpha is usable, and each target matches one of the linear layers at `paths`.
+    pub fn check(&self, paths: &[String]) -> Result<()> {
+        if let Some(alpha) = self.alpha.filter(|&alpha| !(alpha > 0.0 && alpha < f32::MAX.into())) {
+            return Err(Error::Setting(format!("LoRA's alpha must be positive, not {alpha}")));
+        }
+        let Some(targets) = &self.targets else { return Ok(()) };
+        let known: BTreeSet<_> = paths.iter().flat_map(|path| endings(path)).collect();
+        let fault = match targets.iter().find(|target| !known.contains(target.as_str())) {
+            Some(target) => format!("LoRA's target \"{}\" matches no layer", printable(target)),
+            None if targets.is_empty() => "LoRA has no targets".into(),
+            None => return Ok(()),
+        };
+        let names: BTreeSet<_> = paths.iter().filter_map(|path| endings(path).last()).collect();
+        let names = Vec::from_iter(names).join(", ");
+        Err(Error::Setting(format!(
+            "{fault}; the linear layers of the blocks are {names}, and {ALL_LINEAR} names them all"
+        )))
+    }
+}
+
+impl Config {
+    /// The rank of the LoRA adapters, if the model has any.
+    pub fn lora_rank(&self) -> Option<usize> {
+        self.format().lora_rank
+    }
+
+    /// The alpha of the LoRA adapters, if the model has any.
+    pub fn lora_alpha(&self) -> Option<f64> {
+        self.lora_rank().map(|rank| self.format().lora.alpha.unwrap_or(rank as f64))
+    }
+
+    /// Makes the layers that have [adapters](Config::set_lora) compute with W + (alpha / rank)·B·A.
+    /// By default alpha equals the rank.
+    pub fn set_lora_alpha(&mut self, alpha: f64) {
+        let lora = &mut self.format_mut().lora;
+        lora.alpha = Some(alpha);
+        lora.by_layer.iter_mut().flatten().for_each(|(_, own)| own.1 = alpha);
+        lora.json.0.shift_remove("alpha_pattern");
+    }
+
+    /// Gives [adapters](Config::set_lora) only to the layers that `targets` name. As in `peft`, a
+    /// target is a layer's path, or an end of it that follows a dot, and `all-linear` stands for
+    /// every linear layer of the blocks. Making the model fails if a target matches no such layer.
+    ///
+    /// ```
+    /// use halfstep::Device;
+    /// use halfstep::models::{Config, LlamaConfig};
+    /// use halfstep::nn::Module;
+    ///
+    /// let mut config = Config::Llama(LlamaConfig::new(50, 32, 1, 2, 16));
+    /// config.set_lora(4);
+    /// config.set_lora_alpha(16.0);
+    /// config.set_lora_targets(&["q_proj", "self_attn.v_proj"]);
+    /// assert_eq!(config.create(Device::Cpu)?.parameters_matching("lora_A")?.len(), 2);
+    /// # Ok::<(), halfstep::Error>(())
+    /// ```
+    pub fn set_lora_targets(&mut self, targets: &[impl AsRef<str>]) {
+        let targets: BTreeSet<String> = targets.iter().map(|x| x.as_ref().into()).collect();
+        let is_all =
+            targets.len() == 1 && targets.iter().all(|x| x.eq_ignore_ascii_case(ALL_LINEAR));
+        let lora = &mut self.format_mut().lora;
+        lora.targets = (!is_all).then_some(targets);
+        for key in ["target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"] {
+            lora.json.0.shift_remove(key);
+        }
+    }
+}
