@@ -150,6 +150,19 @@ impl TokenizerFiles {
         own.into_iter().chain(listed.filter(|&id| tokenizer.id_to_token(id).is_some())).collect()
     }
 
+    /// Prefers the files that an adapter has in its `folder`. The base's tokenizer stays only if the
+    /// adapter has none, and its chat template only if the adapter has no tokenizer's config.
+    pub(super) fn override_with(&mut self, own: Self, folder: &Path) {
+        if own.has_tokenizer() {
+            self.texts.retain(|&name, _| name == GENERATION);
+            self.sentencepiece = own.sentencepiece.clone();
+            self.model = folder.into();
+        } else if own.texts.contains_key(CONFIG) {
+            self.texts.remove("chat_template.jinja");
+        }
+        self.texts.extend(own.texts);
+    }
+
     /// Makes `id` the end token of generation.
     pub(super) fn end_at(&mut self, id: u32) {
         self.edit(GENERATION, |config| _ = config.insert("eos_token_id".into(), id.into()));
