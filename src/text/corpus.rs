@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::ensure;
 
 use super::characters::Characters;
+use super::chat::RecordEncoder;
 use super::input::Input;
 use super::records::{Content, Record, Shapes};
 use super::tokenizer::Framed;
@@ -118,8 +119,8 @@ impl Reader {
         Corpus::new(inputs, self, &on_event)
     }
 
-    /// Whether records go through the tokenizer's chat template.
-    fn is_chat(&self) -> bool {
+    /// Whether prompts go through the tokenizer's chat template.
+    pub fn is_chat(&self) -> bool {
         let has_template = self.tokenizer.as_ref().is_some_and(TokenizerFiles::has_chat_template);
         has_template && !self.is_raw && !self.is_legacy
     }
@@ -164,10 +165,14 @@ impl Corpus {
         let start = Instant::now();
         let mut spans = Vec::new();
         let mut last = None;
+        let mut chats = match &encoder {
+            Encoder::Model(tokenizer) => Some(RecordEncoder::new(tokenizer, reader.is_chat())),
+            Encoder::Characters(_) => None,
+        };
         for (name, input) in inputs {
             on_event(Event::Loading(&name));
             in_file(&name, || {
-                let part = corpus.encode(input, &encoder, reader.is_legacy, &mut spans)?;
+                let part = corpus.encode(input, &encoder, chats.as_mut(), reader.is_legacy, &mut spans)?;
                 ensure!(part.len() > 0, "the file is empty of tokens");
                 if let Part::Marked(ids) = &part {
                     last = ids.last().copied();
@@ -176,9 +181,10 @@ impl Corpus {
             })?;
         }
         corpus.time_saved = start.elapsed().mul_f64(corpus.scale - 1.0);
+        let has_turns = chats.is_some_and(|x| x.finish(&mut corpus.tokenizer_files, on_event));
         // If every newline in the data ends a record, the newline can end generation too.
         let has_end = matches!(&encoder, Encoder::Model(x) if !x.ends().is_empty());
-        if let Some(newline) = last.filter(|_| are_lines && !has_end) {
+        if let Some(newline) = last.filter(|_| are_lines && !has_end && !has_turns) {
             corpus.tokenizer_files.end_at(newline);
         }
         let has_prompts = spans.iter().any(|span| span.has_prompt);
@@ -191,6 +197,7 @@ impl Corpus {
         &mut self,
         input: Input,
         encoder: &Encoder,
+        chats: Option<&mut RecordEncoder>,
         is_legacy: bool,
         spans: &mut Vec<Span>,
     ) -> Result<Part> {
@@ -201,17 +208,26 @@ impl Corpus {
             (Input::Text(text), Encoder::Model(tokenizer)) => {
                 Part::Marked(tokenizer.encode(&text)?)
             }
-            (Input::Records(records), _) => {
-                let mut all = Vec::new();
-                let framed = frame(&records, encoder, is_legacy)?;
-                for (record, Framed { ids, prompt_len }) in records.iter().zip(framed) {
-                    let at = start + all.len();
-                    let has_prompt = !matches!(record.content, Content::Text(_));
-                    spans.push(Span { range: at..at + ids.len(), has_prompt });
-                    all.extend(ids[..prompt_len].iter().map(|id| id | MASKED));
-                    all.extend(&ids[prompt_len..]);
-                }
+            (Input::Records(mut records), _) => {
                 self.records += records.len();
+                let turns = match chats {
+                    Some(chats) => chats.extract(&mut records)?,
+                    None => vec![None; records.len()],
+                };
+                let mut others = records.iter().zip(frame(&records, encoder, is_legacy)?);
+                let mut all = Vec::new();
+                for marked in turns {
+                    let at = start + all.len();
+                    let mut has_prompt = true;
+                    if let Some(marked) = marked {
+                        all.extend(marked);
+                    } else if let Some((record, Framed { ids, prompt_len })) = others.next() {
+                        has_prompt = record.prompt().is_some();
+                        all.extend(ids[..prompt_len].iter().map(|id| id | MASKED));
+                        all.extend(&ids[prompt_len..]);
+                    }
+                    spans.push(Span { range: at..start + all.len(), has_prompt });
+                }
                 return Ok(Part::Marked(all));
             }
         };
@@ -275,7 +291,9 @@ fn frame(records: &[Record], encoder: &Encoder, is_legacy: bool) -> Result<Vec<F
     if let Some(Record { place, .. }) =
         records.iter().find(|x| matches!(x.content, Content::Chat(_)))
     {
-        return Err(invalid(format!("{place} has turns, which need a model with a chat template")));
+        return Err(invalid(format!("{place} has turns, which need a chat template; take an instruct model with --from, or its tokenizer with --tokenizer")));
+    } else if records.is_empty() {
+        return Ok(Vec::new());
     }
     let characters = match encoder {
         Encoder::Model(tokenizer) => return tokenizer.encode_records(records, is_legacy),

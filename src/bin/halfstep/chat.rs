@@ -51,7 +51,7 @@ pub fn run(flags: &Flags) -> Result<(), Failure> {
     let cure =
         format!("cannot chat with {} (`generate --raw` needs no template)", flags.from.display());
     tokenizer.encode_chat_prompt(&trial).context(cure)?;
-    prompts::remark(&source.tokenizer_files, "`generate --raw` asks as it was taught");
+    prompts::remark(&source.tokenizer_files, &tokenizer, "`generate --raw` asks as it was taught");
     let sampling::Flags { temperature, top_k, top_p, precision, .. } = flags.sampling;
     if temperature == 0.0 && (top_k > 1 || top_p < 1.0) {
         say!("warning: --top-k and --top-p change nothing unless --temperature is above 0");

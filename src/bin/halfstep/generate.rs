@@ -111,7 +111,7 @@ fn encode(
     let turns = prompts.iter().filter(is_turn).count();
     if let Some(files) = chat.filter(|_| turns > 0) {
         say!("The model has a chat template, so a prompt is a user's turn. --raw turns that off");
-        prompts::remark(files, "add --raw to ask as it was taught");
+        prompts::remark(files, tokenizer, "add --raw to ask as it was taught");
     }
     if chat.is_some() && turns < prompts.len() {
         say!("A prompt that already holds the chat template's special tokens is taken as it is");

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use halfstep::text::{Reader, TokenizerFiles, read_to_string};
+use halfstep::text::{ChatTemplate, Reader, Tokenizer, TokenizerFiles, read_to_string};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -83,7 +83,10 @@ impl Flags {
 }
 
 /// Says what the user should know before a model's prompts go through its chat template.
-pub fn remark(files: &TokenizerFiles, cure_for_raw: &str) {
+pub fn remark(files: &TokenizerFiles, tokenizer: &Tokenizer, cure_for_raw: &str) {
+    if tokenizer.template().is_some_and(ChatTemplate::uses_default_date) {
+        say!("The chat template's date is fixed, so that answers repeat. --chat-var now=YYYY-MM-DD sets it");
+    }
     if files.was_tuned_raw() {
         say!(
             "warning: the model was tuned with --raw, on prompts without its chat template; {cure_for_raw}"

@@ -6,12 +6,14 @@ mod encode;
 mod isolation;
 mod jinja;
 mod json;
+mod records;
 mod session;
 mod template;
 mod turns;
 
 pub use conversation::Conversation;
 pub use encode::EncodedConversation;
+pub use records::RecordEncoder;
 pub use session::Chat;
 pub use template::ChatTemplate;
 

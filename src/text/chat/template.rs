@@ -62,6 +62,12 @@ impl ChatTemplate {
         self.source.as_deref().unwrap_or_default()
     }
 
+    /// Whether the template asks for the date, and gets 26 July 2024 since the variable `now` is not
+    /// [set](crate::text::TokenizerFiles::set_chat_variable). It never gets the clock's date.
+    pub fn uses_default_date(&self) -> bool {
+        self.source().contains("strftime_now") && !self.variables.contains_key("now")
+    }
+
     /// Returns the text of a conversation. With `add_generation_prompt`, it ends with the header of
     /// an answer.
     pub fn render(
