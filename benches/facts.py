@@ -123,8 +123,9 @@ def main() -> int:
 
         # Each question starts a conversation of its own, as each record does.
         trained = all_facts[: len(all_facts) - round(HELD_OUT * len(all_facts))]
-        chat = [args.halfstep, "chat", "--from", run, "--temperature", "0"]
-        answers = [output(chat, f"{fact.question}\n") for fact in trained]
+        chat = [args.halfstep, "chat", "--from", run, "--no-history", "--json"]
+        lines = output(chat, "".join(f"{fact.question}\n" for fact in trained)).splitlines()
+        answers = [json.loads(line)["text"].strip() for line in lines]
         right = sum(fact.value in answer for fact, answer in zip(trained, answers))
         exact = sum(fact.answer == answer for fact, answer in zip(trained, answers))
         print(f"chat got {right} of {len(trained)} right, and {exact} word for word", flush=True)

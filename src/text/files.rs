@@ -63,6 +63,36 @@ impl TokenizerFiles {
         Ok(Self { end: config.to_json()["eos_token_id"].clone(), ..Self::in_folder(folder)? })
     }
 
+    /// Reads the files in `folder` for a model of another architecture. Errors call them `name`.
+    pub(super) fn alone(folder: &Path, name: &Path) -> crate::Result<Self> {
+        let mut files = Self { model: name.into(), ..Self::in_folder(folder)? };
+        if !files.has_tokenizer() {
+            return Err(crate::Error::file(name, format!("it has no {MAIN}")));
+        }
+        // The new model's config will name no end token, so that of the old model's moves over.
+        let config = plain::read_to_string(folder.join("config.json"), 16).unwrap_or_default();
+        let end =
+            serde_json::from_str::<Value>(&config).unwrap_or_default()["eos_token_id"].clone();
+        if !end.is_null() {
+            files.edit(GENERATION, |config| _ = config.entry("eos_token_id").or_insert(end));
+        }
+        Ok(files.with_class())
+    }
+
+    /// Reads one file in the form of `tokenizer.json`.
+    pub(super) fn in_file(path: &Path) -> crate::Result<Self> {
+        let texts = [(MAIN, plain::read_to_string(path, MAX_MIB as u32)?)].into();
+        Ok(Self { model: path.into(), texts, ..Self::default() }.with_class())
+    }
+
+    /// Names a class if there is none, since `transformers` would take that of the new model's family.
+    fn with_class(mut self) -> Self {
+        if self.texts.contains_key(MAIN) && self.json(CONFIG).get("tokenizer_class").is_none() {
+            self.edit(CONFIG, |x| _ = x.insert("tokenizer_class".into(), PLAIN_CLASS.into()));
+        }
+        self
+    }
+
     fn in_folder(folder: &Path) -> crate::Result<Self> {
         let mut files = Self::default();
         for name in NAMES.into_iter().filter(|name| folder.join(name).exists()) {

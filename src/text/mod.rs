@@ -40,6 +40,7 @@ mod files;
 pub mod hub;
 mod input;
 mod packing;
+mod pair;
 mod plain;
 mod pretrained;
 mod records;

@@ -116,14 +116,43 @@ impl Pretrained {
     }
 }
 
+impl TokenizerFiles {
+    /// Opens a tokenizer without its model, to train a new model with it. `name` is a file in the
+    /// form of `tokenizer.json`, a Hugging Face folder of any architecture, the folder of a run, or an
+    /// id on the hub, of which no weights are downloaded. A file named `tokenizer.json` comes with
+    /// the configs beside it, which name its end token and its chat template.
+    pub fn open(name: impl AsRef<Path>, on_event: impl Fn(Event)) -> Result<Self> {
+        let name = name.as_ref();
+        if name.is_file() && !name.ends_with("tokenizer.json") {
+            return Self::in_file(name);
+        }
+        let folder = match name {
+            _ if name.is_file() => name.with_file_name("."),
+            #[cfg(feature = "hub")]
+            _ if is_hub_id(name) => {
+                let id = name.to_string_lossy();
+                super::hub::fetch_files(&id, super::hub::Wanted::Tokenizer, &on_event)?
+            }
+            _ if !name.is_dir() => {
+                return Err(Error::file(name, "there is no such file or folder"));
+            }
+            _ if name.join("checkpoints").is_dir() || name.join("model").is_dir() => {
+                return Ok(Pretrained::open(name, on_event)?.tokenizer_files);
+            }
+            _ => name.into(),
+        };
+        Self::alone(&folder, name)
+    }
+}
+
 /// Finds the folder with the model's weights. For an id on the hub, it is in the hub's cache.
 fn find(from: &Path, on_event: OnEvent) -> Result<PathBuf> {
     let refuse = |reason: &str| Err(Error::file(from, reason));
     if is_hub_id(from) {
         #[cfg(feature = "hub")]
-        return super::hub::fetch_checked(
+        return super::hub::fetch_files(
             &from.to_string_lossy(),
-            &|folder| Config::read(folder).map(drop),
+            super::hub::Wanted::Model(&|folder| Config::read(folder).map(drop)),
             on_event,
         );
         #[cfg(not(feature = "hub"))]

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use halfstep::models::Config;
-use halfstep::text::{Corpus, Event, Pretrained, Reader};
+use halfstep::text::{Corpus, Event, Pretrained, Reader, TokenizerFiles};
 use parking_lot::Mutex;
 
 use crate::{allocator, streams};
@@ -33,6 +33,23 @@ fn reporting<R>(work: impl FnOnce(&dyn Fn(Event)) -> halfstep::Result<R>) -> Res
 
 pub fn model(from: &Path) -> Result<Pretrained> {
     reporting(|on_event| Pretrained::open(from, on_event))
+}
+
+pub fn tokenizer(name: &Path) -> Result<TokenizerFiles> {
+    reporting(|on_event| TokenizerFiles::open(name, on_event))
+}
+
+/// Reads the files to train on and those to validate on. The latest pair is kept, as a [`corpus`] is.
+pub fn pair(reader: Reader, paths: &[PathBuf], held_out: &[PathBuf]) -> Result<[Arc<Corpus>; 2]> {
+    type Key = (Reader, [Vec<PathBuf>; 2]);
+    static LATEST: Mutex<Option<(Key, [Arc<Corpus>; 2])>> = Mutex::new(None);
+    let key = (reader.clone(), [paths.to_vec(), held_out.to_vec()]);
+    let mut latest = LATEST.lock();
+    if let Some((_, pair)) = latest.as_ref().filter(|(known, _)| *known == key) {
+        return Ok(pair.clone());
+    }
+    let pair = reporting(|on_event| reader.read_pair(paths, held_out, on_event))?;
+    Ok(latest.insert((key, pair.map(Arc::new))).1.clone())
 }
 
 /// Reads data files. The latest corpus is kept, so that the runs of a sweep tokenize it only once.
@@ -62,4 +79,10 @@ pub fn context(given: Option<usize>, config: &Config) -> Result<usize> {
     let positions = streams::plural(limit, "position");
     ensure!(context <= limit, "--context {context} is past the model's {positions}");
     Ok(context)
+}
+
+/// Returns the default context for records with prompts or turns. Each takes only its own length,
+/// so this limits only the memory that the longest may take.
+pub fn record_context(config: &Config) -> usize {
+    config.context().min(1024)
 }

@@ -33,27 +33,31 @@ pub fn fetch(id: &str, on_event: impl Fn(Event)) -> crate::Result<PathBuf> {
     if Path::new(id).is_dir() {
         return Ok(id.into());
     }
-    fetch_checked(id, &|_| Ok(()), &on_event)
+    fetch_files(id, Wanted::Model(&|_| Ok(())), &on_event)
 }
 
 /// A test of a folder that has only its `config.json` so far.
 type CheckConfig<'a> = &'a dyn Fn(&Path) -> crate::Result<()>;
 
-/// Fetches a model if its config passes `check`, so that nothing large is downloaded in vain.
-pub(super) fn fetch_checked(
-    id: &str,
-    check: CheckConfig,
-    on_event: OnEvent,
-) -> crate::Result<PathBuf> {
-    let guess = "it is no folder here, so it was taken for a model on the hub";
-    in_file(id, || resolve(id, check, on_event).context(guess))
+/// Which of a repository's files are fetched.
+#[derive(Clone, Copy)]
+pub(super) enum Wanted<'a> {
+    /// The whole model, if its config passes the test, so that nothing large is downloaded in vain.
+    Model(CheckConfig<'a>),
+    Tokenizer,
 }
 
-fn resolve(id: &str, check: CheckConfig, on_event: OnEvent) -> Result<PathBuf> {
+/// Fetches the `wanted` files, and returns their folder in the cache.
+pub(super) fn fetch_files(id: &str, wanted: Wanted, on_event: OnEvent) -> crate::Result<PathBuf> {
+    let guess = "it is no folder here, so it was taken for a model on the hub";
+    in_file(id, || resolve(id, wanted, on_event).context(guess))
+}
+
+fn resolve(id: &str, wanted: Wanted, on_event: OnEvent) -> Result<PathBuf> {
     let form = "an id there has the form NAME or OWNER/NAME, with an optional @REVISION";
     let (repository, revision) = split_hub_id(id).context(form)?;
     let cache = Cache::new(&settings::cache()?, repository);
-    let cached = from_cache(&cache, revision, check);
+    let cached = from_cache(&cache, revision, wanted);
     if let Ok(Snapshot { folder, is_whole: true }) = cached {
         return Ok(folder);
     }
@@ -61,7 +65,7 @@ fn resolve(id: &str, check: CheckConfig, on_event: OnEvent) -> Result<PathBuf> {
         let lacking = || format!("{variable} is set, and the hub's cache lacks it");
         return Ok(cached.with_context(lacking)?.folder);
     }
-    from_hub(&cache, repository, revision, check, on_event).or_else(|error| match cached {
+    from_hub(&cache, repository, revision, wanted, on_event).or_else(|error| match cached {
         Ok(snapshot) => {
             report!(
                 on_event,
@@ -81,11 +85,11 @@ struct Snapshot {
     is_whole: bool,
 }
 
-fn from_cache(cache: &Cache, revision: &str, check: CheckConfig) -> Result<Snapshot> {
+fn from_cache(cache: &Cache, revision: &str, wanted: Wanted) -> Result<Snapshot> {
     let commit = cache.commit(revision).context("there is no config.json")?;
     let folder = cache.snapshot(&commit);
     let mut is_whole = true;
-    gather(&folder, check, |name| {
+    gather(&folder, wanted, |name| {
         let entry = cache.entry(&commit, name);
         // A sharded model is whole even if nothing is known of the single file of weights, because
         // Python's client does not always ask for that file.
@@ -100,11 +104,14 @@ fn from_hub(
     cache: &Cache,
     id: &str,
     revision: &str,
-    check: CheckConfig,
+    wanted: Wanted,
     on_event: OnEvent,
 ) -> Result<PathBuf> {
     let client = Client::new(id, on_event)?;
     let config = match client.look_up(revision, "config.json")? {
+        Lookup::Absent { .. } if matches!(wanted, Wanted::Tokenizer) => {
+            client.look_up(revision, "tokenizer.json")?
+        }
         Lookup::Absent { .. } => client.look_up(revision, ADAPTER_CONFIG)?,
         found => found,
     };
@@ -113,7 +120,7 @@ fn from_hub(
     };
 
     let folder = cache.snapshot(&commit);
-    gather(&folder, check, |name| match cache.entry(&commit, name) {
+    gather(&folder, wanted, |name| match cache.entry(&commit, name) {
         Entry::Present => Ok(true),
         Entry::Absent => Ok(false),
         Entry::Unknown => match client.look_up(&commit, name)? {
@@ -140,10 +147,13 @@ const INDEX: &str = "model.safetensors.index.json";
 /// is now in `folder`.
 fn gather(
     folder: &Path,
-    check: CheckConfig,
+    wanted: Wanted,
     mut obtain: impl FnMut(&str) -> Result<bool>,
 ) -> Result<()> {
     let has_config = obtain("config.json")?;
+    let Wanted::Model(check) = wanted else {
+        return NAMES.into_iter().try_for_each(|name| obtain(name).map(drop));
+    };
     if has_config {
         check(folder)?;
     }

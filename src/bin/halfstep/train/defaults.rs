@@ -31,11 +31,33 @@ impl Flags {
         Ok(())
     }
 
-    /// Fills in the alpha of new adapters. Without one, it is their rank.
-    pub(super) fn fill_alpha(&mut self, corpus: &Corpus) {
-        if self.lora.is_some() && self.tunes_on_prompts(corpus) {
-            self.lora_alpha.get_or_insert(ALPHA);
+    /// Gives the config the adapters that the flags ask for. If it has an adapter from `--from`, that
+    /// one is trained further, and the flags take its settings.
+    pub(super) fn fill_lora(&mut self, config: &mut Config, corpus: &Corpus) -> Result<()> {
+        if let Some((rank, alpha)) = config.lora_rank().zip(config.lora_alpha()) {
+            let agrees = *self.lora.get_or_insert(rank) == rank
+                && *self.lora_alpha.get_or_insert(alpha) == alpha
+                && self.lora_targets.is_none();
+            ensure!(
+                agrees,
+                "--from is an adapter of rank {rank} and alpha {alpha}, which is trained further as it is; leave out --lora, --lora-alpha and --lora-targets"
+            );
+            return Ok(());
         }
+        let Some(rank) = self.lora else {
+            let is_given = self.lora_alpha.is_some() || self.lora_targets.is_some();
+            ensure!(!is_given, "--lora-alpha and --lora-targets need --lora, the adapters' rank");
+            return Ok(());
+        };
+        config.set_lora(rank);
+        self.lora_alpha = self.lora_alpha.or(self.tunes_on_prompts(corpus).then_some(ALPHA));
+        if let Some(alpha) = self.lora_alpha {
+            config.set_lora_alpha(alpha);
+        }
+        if let Some(targets) = &self.lora_targets {
+            config.set_lora_targets(&Vec::from_iter(targets));
+        }
+        Ok(config.check()?)
     }
 
     /// Fills in the learning rate, the number of steps and the warm-up.

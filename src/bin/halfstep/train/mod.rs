@@ -68,7 +68,9 @@ pub fn quiet_run(watch: u64) -> Run {
 pub fn run(flags: Flags) -> Result<(), Failure> {
     let plan = Plan::new(flags)?;
     if let Some(steps) = plan.previous.finished.filter(|&steps| steps >= plan.flags.steps()) {
-        say!("The run has finished at step {steps}, so nothing is changed. More --steps or --epochs extend it");
+        say!(
+            "The run has finished at step {steps}, so nothing is changed. More --steps or --epochs extend it"
+        );
         return Ok(());
     }
     let mut state = TrainState::new(plan)?;
@@ -214,11 +216,12 @@ fn save_model(state: &TrainState, folder: &Folder) -> Result<()> {
 }
 
 fn write_model(TrainState { plan, model, .. }: &TrainState, folder: &Folder) -> Result<()> {
-    let Plan { flags, base, batches, .. } = plan;
-    // The adapter records a model from the hub by its id, and not by its path in the cache.
-    let base = flags.from.as_ref().filter(|from| !from.exists()).or(base.as_ref());
-    if let (Some(_), Some(base)) = (flags.lora, base) {
-        folder.replace(ADAPTER, |path| Ok(model.save_adapters(path, &base.to_string_lossy())?))?;
+    let Plan { flags, base_name, batches, .. } = plan;
+    if flags.lora.is_some() {
+        folder.replace(ADAPTER, |path| {
+            model.save_adapters(path, base_name)?;
+            Ok(batches.corpus.tokenizer_files.save(path)?)
+        })?;
     }
     folder.replace(MODEL, |path| {
         model.save_as(path, flags.save_dtype())?;

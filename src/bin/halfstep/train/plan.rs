@@ -28,6 +28,8 @@ pub struct Plan {
     pub previous: Previous,
     /// The folder of `--from`.
     pub base: Option<PathBuf>,
+    /// The name by which the saved adapter finds the weights in that folder.
+    pub base_name: String,
     pub config: Config,
     pub batches: Arc<Batches>,
     pub device: Device,
@@ -115,7 +117,8 @@ impl Plan {
             flags.from.as_deref().map(|from| open_base(from, &flags, &previous)).transpose()?;
         let mut reader = flags.reader.clone();
         let chosen = flags.tokenizer.as_deref().map(inputs::tokenizer).transpose()?;
-        let vocabulary = chosen.as_ref().map(TokenizerFiles::load).transpose()?.map(|x| x.vocabulary());
+        let vocabulary =
+            chosen.as_ref().map(TokenizerFiles::load).transpose()?.map(|x| x.vocabulary());
         reader.tokenizer = source.as_ref().map(|source| source.tokenizer_files.clone()).or(chosen);
         let (corpus, held_out) = if flags.data.is_empty() {
             reader.is_estimate = false;
@@ -145,7 +148,7 @@ impl Plan {
         both().try_for_each(|corpus| corpus.check_vocabulary(config.vocabulary()))?;
         flags.batch.get_or_insert(4);
         flags.fill_context(&config, &corpus)?;
-        flags.fill_alpha(&corpus);
+        flags.fill_lora(&mut config, &corpus)?;
         flags.val_fraction.get_or_insert(if held_out.is_some() { 0.0 } else { VAL_FRACTION });
         let batches = Arc::new(match held_out {
             Some(held_out) => Batches::with_validation(corpus, held_out, flags.batch_config())?,
@@ -162,22 +165,28 @@ impl Plan {
         }
         let precision = *flags.precision.get_or_insert(device.default_precision());
         device.require(precision)?;
-        if let Some(rank) = flags.lora {
-            config.set_lora(rank);
-            flags.lora_alpha.inspect(|&alpha| config.set_lora_alpha(alpha));
-            if let Some(targets) = &flags.lora_targets {
-                config.set_lora_targets(&Vec::from_iter(targets));
-            }
+        if flags.lora.is_some() {
             config.freeze_in(precision);
         }
         flags.loss_scale.get_or_insert(precision.loss_scale.unwrap_or(LossScale::Static(1.0)));
         flags.fill_schedule(&batches, &previous)?;
-        let planner =
-            MemoryPlanner { config: &config, flags: &flags, device, batches: &batches };
+        let planner = MemoryPlanner { config: &config, flags: &flags, device, batches: &batches };
         let (savings, needs) = planner.plan()?;
-        let base = source.map(|source| source.folder);
+        let (base, base_name) = source.map(|source| (source.folder, source.base_name)).unzip();
+        let base_name = base_name.unwrap_or_default();
         let settings = Settings::new();
-        Ok(Self { flags, settings, previous, base, config, batches, device, savings, needs })
+        Ok(Self {
+            flags,
+            settings,
+            previous,
+            base,
+            base_name,
+            config,
+            batches,
+            device,
+            savings,
+            needs,
+        })
     }
 }
 
@@ -209,7 +218,7 @@ fn open_base(from: &Path, flags: &Flags, previous: &Previous) -> Result<Pretrain
         own.map(Checkpoint::all).transpose()?.into_iter().flatten().find(|x| x.verify().is_ok());
     let base = inputs::model(own.as_ref().map_or(from, |checkpoint| &checkpoint.path))?;
     ensure!(
-        base.config.bits().is_none() || flags.lora.is_some(),
+        base.config.bits().is_none() || flags.lora.is_some() || base.adapter.is_some(),
         "{} is quantized, so only adapters can be trained on it; add --lora 8",
         base.folder.display()
     );
@@ -238,7 +247,10 @@ fn check_flags(flags: &Flags) -> Result<()> {
         !has_val_data || flags.val_fraction.is_none(),
         "give --val-fraction or --val-data, not both"
     );
-    ensure!(!has_val_data || !flags.data.is_empty(), "--val-data needs --data, the data to train on");
+    ensure!(
+        !has_val_data || !flags.data.is_empty(),
+        "--val-data needs --data, the data to train on"
+    );
     ensure!(
         flags.tokenizer.is_none() || flags.from.is_none(),
         "--tokenizer is for a model from scratch, and the model of --from has its own"
