@@ -43,6 +43,7 @@ mod folder;
 pub mod hub;
 mod input;
 mod packing;
+mod pair;
 mod plain;
 mod pretrained;
 mod records;
