@@ -120,7 +120,7 @@ impl Reader {
     }
 
     /// Whether prompts go through the tokenizer's chat template.
-    pub fn is_chat(&self) -> bool {
+    fn is_chat(&self) -> bool {
         let has_template = self.tokenizer.as_ref().is_some_and(TokenizerFiles::has_chat_template);
         has_template && !self.is_raw && !self.is_legacy
     }

@@ -56,7 +56,7 @@ mod width;
 use std::fmt::Display;
 use std::path::Path;
 
-pub use batches::{BatchConfig, Batches, MicroBatch};
+pub use batches::{BatchConfig, Batches, Example, MicroBatch};
 pub use chat::{Chat, ChatTemplate, Conversation, EncodedConversation};
 pub use completion::Completion;
 pub use corpus::{Corpus, Reader};

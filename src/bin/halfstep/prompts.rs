@@ -70,9 +70,8 @@ impl TemplateFlags {
 }
 
 impl Flags {
-    /// Sets up a reader that already has its tokenizer, if it is to have one.
+    /// Gives the template and its variables to a reader's tokenizer.
     pub fn apply(&self, reader: &mut Reader) -> Result<()> {
-        reader.is_raw |= self.raw;
         let TemplateFlags { chat_template, chat_var } = &self.template;
         ensure!(
             reader.tokenizer.is_some() || chat_template.is_none() && chat_var.is_empty(),

@@ -12,7 +12,7 @@ use halfstep::{DType, LossScale, Precision};
 use serde::{Serialize, Serializer};
 use toml::Value;
 
-use crate::hardware;
+use crate::{hardware, prompts};
 
 const MAX_TOML_MIB: u32 = 16;
 pub const STEPS: u32 = 2000;
@@ -180,13 +180,17 @@ pub struct Flags {
     /// Also write event files for TensorBoard
     #[arg(long, help_heading = "Output")]
     pub tensorboard: bool,
-    /// Tokens of text to generate at the end [default: 200, or 40 past 10 million parameters]
+    /// Tokens of text to generate at the end, in answer to a held-out prompt if the data has prompts [default: 200, or 40 past 10 million parameters]
     #[arg(long, help_heading = "Output")]
     pub sample: Option<u16>,
     /// The run's folder, which must not hold an earlier run [default: a new one under runs/]
     #[arg(long, value_name = "DIR", help_heading = "Output")]
     #[serde(skip)]
     pub out: Option<PathBuf>,
+
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub prompts: prompts::Flags,
 
     #[command(flatten)]
     #[serde(skip)]
@@ -416,7 +420,7 @@ impl Flags {
             let flag = Self::key(key)?;
             ensure!(seen.insert(flag.clone()), "the key {flag:?} is given twice");
             // A file's name may have a comma, so each gets its own flag.
-            let files = value.as_array().filter(|_| FILE_LISTS.contains(&&*flag));
+            let files = value.as_array().filter(|_| FILE_LISTS.contains(&&*flag) || flag == "chat-var");
             ensure!(files.is_none_or(|all| !all.is_empty()), "{key} lists no file");
             for value in files.map_or(std::slice::from_ref(value), Vec::as_slice) {
                 let value = word(value)

@@ -11,6 +11,7 @@ mod plan;
 mod previous;
 mod progress;
 mod recipe;
+mod sample;
 mod state;
 mod summary;
 mod trainer;
@@ -18,9 +19,8 @@ mod trainer;
 use anyhow::{Context, Result, bail};
 use checkpointer::Checkpointer;
 pub use flags::{FILE_LISTS, Flags, cause, hiding, not_negative, size};
-use halfstep::checkpoint::{Checkpoint, Signals};
+use halfstep::checkpoint::Checkpoint;
 use halfstep::lab::Run;
-use halfstep::models::{Generator, Sampling};
 use halfstep::{Error, ranks};
 pub use memory_planner::MemoryPlanner;
 pub use plan::Plan;
@@ -31,9 +31,7 @@ pub use trainer::rehearse;
 
 use crate::Failure;
 use crate::folder::{ADAPTER, CHECKPOINTS, Folder, MODEL, REPORT, TOKENIZER};
-use crate::streams::{plural, printable};
-
-const SAMPLE_TEMPERATURE: f64 = 0.8;
+use crate::streams::plural;
 
 /// How a run ended. Even one that saved its model may have an error, from a checkpoint or the log.
 #[derive(Default)]
@@ -115,7 +113,7 @@ pub fn run(flags: Flags) -> Result<(), Failure> {
     say!("Saved the run in {name}");
     summary::announce_best(&state);
     // The run is saved by now, so a failure of the sample is not a failure of the run.
-    if let Err(error) = state.swap_best().and_then(|()| sample(&state, &checkpointer.signals)) {
+    if let Err(error) = state.swap_best().and_then(|()| sample::print(&state, &checkpointer.signals)) {
         say!("No sample: {error:#}");
     }
     checkpointer.signals.received_here().map_or(Ok(()), |signal| Err(Failure::Stopped(signal)))
@@ -237,25 +235,4 @@ pub fn before_any_step(folder: Folder, error: anyhow::Error) -> Failure {
         return Failure::Input(error.context(cure));
     }
     Failure::Run(error)
-}
-
-fn sample(state: &TrainState, signals: &Signals) -> Result<()> {
-    let TrainState { plan: Plan { flags, batches, .. }, model, optimizer, .. } = state;
-    let count = flags.sample.unwrap_or_default().into();
-    let files = &batches.corpus.tokenizer_files;
-    if count == 0 || ranks::rank() > 0 || !files.has_tokenizer() {
-        return Ok(());
-    }
-    let tokenizer = files.load()?;
-    let mut ids = batches.corpus.ids(0..1)?;
-    let mut generator = Generator::new(&**model, 1);
-    let sampling = Sampling::new(count).temperature(SAMPLE_TEMPERATURE).seed(flags.seed);
-    generator.add(&ids, &sampling.vocabulary(tokenizer.vocabulary()))?;
-    while !generator.is_done() && signals.received_here().is_none() {
-        ids.extend(optimizer.autocast(|| generator.step())?.iter().map(|token| token.id));
-    }
-    let text = tokenizer.decode(&ids)?;
-    say!("A sample:\n");
-    show!("{}", printable(&text));
-    Ok(())
 }

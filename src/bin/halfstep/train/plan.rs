@@ -8,7 +8,7 @@ use halfstep::checkpoint::Checkpoint;
 use halfstep::memory::{self, Memory, Savings};
 use halfstep::models::{Config, GptConfig};
 use halfstep::optim::Captured;
-use halfstep::text::{Batches, Pretrained, TokenizerFiles};
+use halfstep::text::{Batches, Pretrained, Reader, TokenizerFiles};
 use halfstep::{Device, Launch, LossScale, ranks, record_launches};
 use serde_json::json;
 
@@ -51,6 +51,7 @@ impl Plan {
         let previous = Previous::read(flags.out.as_deref().filter(|_| flags.resume))?;
         flags.reader.is_legacy |= previous.is_legacy();
         flags.has_old_tuning |= previous.has_old_tuning();
+        flags.reader.is_raw |= flags.prompts.raw || previous.was_raw(&flags);
         let mut plan = together(Self::alone(flags, previous))?;
         plan.settings = together(plan.settings())?;
         let kind = if plan.device == Device::Cpu { "cpu" } else { "cuda" };
@@ -104,7 +105,11 @@ impl Plan {
             let is_run = base != from && from.exists() || !base.join("config.json").exists();
             all.insert("--from".into(), if is_run { run_name(from) } else { fingerprint(base)? });
         }
-        if !self.flags.reader.is_legacy {
+        let Reader { is_legacy, is_raw, .. } = self.flags.reader;
+        if self.batches.corpus.tokenizer_files.has_chat_template() && !is_raw && !is_legacy {
+            all.insert(previous::TURNS.into(), "a user's turn".into());
+        }
+        if !is_legacy {
             let is_new = self.flags.from.is_some() && !self.flags.has_old_tuning;
             all.insert(previous::VERSION.into(), if is_new { "3" } else { "2" }.into());
         }
@@ -120,6 +125,7 @@ impl Plan {
         let vocabulary =
             chosen.as_ref().map(TokenizerFiles::load).transpose()?.map(|x| x.vocabulary());
         reader.tokenizer = source.as_ref().map(|source| source.tokenizer_files.clone()).or(chosen);
+        flags.prompts.apply(&mut reader)?;
         let (corpus, held_out) = if flags.data.is_empty() {
             reader.is_estimate = false;
             (reader.read_str("the built-in text", previous.built_in_text())?.into(), None)

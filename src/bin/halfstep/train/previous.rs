@@ -19,10 +19,13 @@ pub type Settings = BTreeMap<String, String>;
 /// defaults. The third version changed only how a model of `--from` is tuned, so other runs have the second.
 pub const VERSION: &str = "the version of the defaults";
 
+/// The name of a setting that a run has only if its prompts go through a chat template.
+pub const TURNS: &str = "the form of prompts (--raw)";
+
 /// The flags that are not compared, because ranks may differ in them or another setting covers
 /// them.
 const UNCOMPARED: &str = "tensorboard sample recompute offload memory data from model layers heads \
-    width qk_layernorm tokenizer val_data epochs save_dtype lora_alpha lora_targets";
+    width qk_layernorm tokenizer val_data epochs save_dtype lora_alpha lora_targets raw chat_var";
 
 /// The settings that a resumed run may change. Whether `--steps` may is decided by the
 /// checkpointer.
@@ -101,6 +104,11 @@ impl Previous {
     /// Whether the run was begun on a model of `--from` with the second version of the defaults.
     pub fn has_old_tuning(&self) -> bool {
         self.settings.contains_key("--from") && self.number(VERSION) == Some(2)
+    }
+
+    /// Whether the run took its prompts as they are, as every run of an earlier release did.
+    pub fn was_raw(&self, flags: &Flags) -> bool {
+        flags.has_old_tuning || self.is_binding(flags) && !self.settings.contains_key(TURNS)
     }
 
     /// Whether the new run must have the same settings. If the folder has no checkpoint and no
