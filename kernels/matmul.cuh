@@ -43,16 +43,16 @@ DEVICE Operand<T, TRANSPOSED> left_operand(const Gemm& p, TileCoord coord) {
     return {p.a, coord, coord.row, p.m};
 }
 
-// The problem is a `Gemm` or a `Convolution`. Any further arguments go to the core.
+// Computes one tile. The problem is a `Gemm`, a `Convolution` or a `GroupedGemm`. Any further
+// arguments go to the core.
 template <class Core, bool A_TRANSPOSED, bool B_TRANSPOSED, class Problem, class... More>
-DEVICE void matmul(const Problem& p, const More&... more) {
+DEVICE void matmul_tile(const Problem& p, const TileCoord coord, const More&... more) {
     // An FP8 core scales the sums of each panel.
     constexpr bool SCALES = sizeof(typename Core::T) == 1;
     constexpr int STEPS = Core::STEPS;
     constexpr int PANEL = Core::PANEL_BYTES;
     static_assert(STEPS % 2 == 0);
     const u32 stages = Core::stages(p);
-    const TileCoord coord = TileCoord::of(blockIdx.x, Core::SIZE, Core::SIZE, p);
     auto a = left_operand<typename Core::T, A_TRANSPOSED>(p, coord);
     Operand<typename Core::T, B_TRANSPOSED> b(p.b, coord, coord.column, p.n);
 
@@ -92,7 +92,9 @@ DEVICE void matmul(const Problem& p, const More&... more) {
 
     Core core{more...};
     typename Core::Step steps[2];
-    steps[0] = read(0);
+    if (!Problem::MAY_BE_EMPTY || coord.depth > 0) {
+        steps[0] = read(0);
+    }
 #pragma unroll 1
     for (int left = coord.depth; left > 0; left -= Core::DEPTH) {
         // This refills the stage that every warp had finished reading by the last barrier.
@@ -119,6 +121,13 @@ DEVICE void matmul(const Problem& p, const More&... more) {
     }
     // Nothing has touched shared memory since the last barrier, so the epilogue may reuse it.
     core.run_epilogue(p, coord);
+}
+
+// Computes the tile with this block's number.
+template <class Core, bool A_TRANSPOSED, bool B_TRANSPOSED, class Problem, class... More>
+DEVICE void matmul(const Problem& p, const More&... more) {
+    const TileCoord coord = TileCoord::of(blockIdx.x, Core::SIZE, Core::SIZE, p);
+    matmul_tile<Core, A_TRANSPOSED, B_TRANSPOSED>(p, coord, more...);
 }
 
 #define MATMUL_KERNEL(NAME, A, B, ...)                                                             \

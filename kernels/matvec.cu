@@ -10,6 +10,8 @@
 // rows as the other, even if there is only one row. The number of warps depends only on the number
 // of inputs, so a row is summed in the same order however many rows there are.
 //
+// With a stack of experts' weights, a block takes one row, and the matrix that this row has chosen.
+//
 // Shared memory holds each warp's partial sums, as packs indexed by [warp][tile of 8 rows][lane].
 #include "ptx.cuh"
 #include "vector.cuh"
@@ -69,11 +71,12 @@ struct Codes {
 };
 
 // The arguments other than the weight. It mirrors `Args` in src/ops/matvec/. Each row of `x`
-// consists of whole, aligned vectors, with zeros past the last input. The bias and the residual may
-// be null.
+// consists of whole, aligned vectors, with zeros past the last input. The bias, the residual and
+// `chosen` may be null.
 struct Problem {
     const void* x;
     const f32* bias;
+    const i64* chosen; // The index of each row's matrix, if the weight is a stack of matrices.
     FloatArray residual, out;
     u64 x_stride, residual_stride;
     u32 rows;
@@ -204,15 +207,18 @@ template <class T, Layout LAYOUT> DEVICE void matvec(const Problem& p, Weight we
     const u32 warps = blockDim.x / WARP;
     const u32 first_output = blockIdx.x * p.block_outputs;
     const u32 end = min(first_output + p.block_outputs, p.outputs);
-    const u32 first_row = blockIdx.y * TILES * TILE_ROWS;
-    const u32 rows = min(p.rows - first_row, TILES * TILE_ROWS);
+    const u32 block_rows = p.chosen ? 1 : TILES * TILE_ROWS;
+    const u32 first_row = blockIdx.y * block_rows;
+    const u32 rows = min(p.rows - first_row, block_rows);
+    // The matrices of a stack follow each other as rows of one weight.
+    const u32 skipped = LAYOUT != Layout::columns && p.chosen ? p.chosen[first_row] * p.outputs : 0;
     const u32 tiles = (rows + TILE_ROWS - 1) / TILE_ROWS;
 
     Pack<f32> sums[TILES] = {};
 #pragma unroll 1
     for (u32 start = warp * STEPS * STEP; start < p.inputs; start += warps * STEPS * STEP) {
         const u32 input = start + lane % 4 * VECTOR;
-        WeightFragment<T, LAYOUT> fragment(weight, first_output + lane / 4 * 2, end, input,
+        WeightFragment<T, LAYOUT> fragment(weight, skipped + first_output + lane / 4 * 2, skipped + end, input,
                                            p.inputs);
         EACH_OF(tile, TILES) if (tile == 0 || tile < tiles) {
             const T* x = static_cast<const T*>(p.x) + (first_row + tile * TILE_ROWS) * p.x_stride;

@@ -46,6 +46,7 @@ pub use embedding::embedding;
 pub use join::{cat, stack};
 pub use loss::{Loss, Reduction, bce_with_logits, huber_loss, kl_div, l1_loss, mse_loss};
 pub use matmul::{Affine, linear, mlp};
+pub(crate) use matmul::{Groups, Stack, grouped_linear};
 pub use matvec::Packed;
 pub use norm::{group_norm, layer_norm, rms_norm};
 pub(crate) use norm::{normalize, require_groups};

@@ -26,7 +26,7 @@ pub fn matvec([rows, inputs, outputs]: [usize; 3]) -> Case {
 
 /// Returns a function that makes a packed matrix on a device, and the matrix's values. Every code
 /// occurs, and the scales are powers of two, so that each format holds the values exactly.
-fn matrix(
+pub fn matrix(
     bits: usize,
     [rows, columns]: [usize; 2],
 ) -> (impl Fn(Device) -> crate::Result<Packed> + Copy, Array) {

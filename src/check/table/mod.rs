@@ -9,6 +9,7 @@ mod convolutions;
 mod decoding;
 mod elementwise;
 mod fused;
+mod grouped;
 mod images;
 mod layers;
 mod ordering;
@@ -40,6 +41,7 @@ pub fn rows() -> Vec<Row> {
         ("cross_entropy", layers::cross_entropies()),
         ("matmul", layers::matmuls()),
         ("linear", layers::linears()),
+        ("grouped_linear", grouped::cases()),
         ("fused", fused::cases()),
         (
             "matvec",
@@ -61,6 +63,7 @@ pub fn rows() -> Vec<Row> {
         .into_iter()
         .flat_map(|(op, cases)| cases.into_iter().map(move |case| case.row(op)));
     rows.chain(decoding::rows())
+        .chain(grouped::rows())
         .chain(ordering::rows())
         .chain(composed::rows())
         .chain(exact::rows())

@@ -54,6 +54,40 @@ pub(super) fn multiply<C: Real>(gemm: &Gemm, out: &Tensor) {
     with_tile(gemm, out, Tile::<C>::for_factors(gemm.a.dtype()));
 }
 
+/// Runs a grouped matmul, whose groups end at `ends`. If they divide k, `out` has a matrix for each
+/// group. Otherwise they divide m, and `gemm.b` has a matrix for each.
+pub(super) fn multiply_groups<C: Real>(gemm: &Gemm, ends: &Tensor, divides_k: bool, out: &Tensor) {
+    let ends = ends.host().slice::<i64>(0, ends.len());
+    let multiply_group = |group: usize| {
+        let start = group.checked_sub(1).map_or(0, |before| ends[before] as usize);
+        let len = ends[group] as usize - start;
+        let own_matrix = |x: &Tensor| x.view(x.layout.narrow(0, group, 1));
+        let own_range = |x: &Tensor, axis| x.view(x.layout.narrow(axis, start, len));
+        let own_result = |x: &Tensor| if divides_k { own_matrix(x) } else { own_range(x, 1) };
+        let a = &own_range(gemm.a, if divides_k { 2 } else { 1 });
+        let b = &if divides_k { own_range(gemm.b, 1) } else { own_matrix(gemm.b) };
+        let addend = gemm.epilogue.tensor().map(own_result);
+        let gemm = &Gemm { a, b, epilogue: Epilogue::add(addend.as_ref()), ..*gemm };
+        let out = &own_result(out);
+        if len > 0 {
+            return multiply::<C>(gemm, out);
+        }
+        // The sums of an empty group are zero.
+        let rows = 0..out.shape()[1];
+        for strip in pieces(0..out.shape()[2], STRIP) {
+            finish(gemm, out, 0, rows.clone(), strip, &mut vec![C::zero(); rows.len() * STRIP]);
+        }
+    };
+    // A thread takes whole groups, unless one of them has so many rows that the others would wait.
+    let starts = [0].iter().chain(ends);
+    let largest = ends.iter().zip(starts).map(|(end, start)| end - start).max();
+    if largest.map(|rows| rows * 4 * threads() as i64) <= ends.last().copied() {
+        parallel(ends.len(), multiply_group);
+    } else {
+        (0..ends.len()).for_each(multiply_group);
+    }
+}
+
 fn with_tile<C: Real>(gemm: &Gemm, out: &Tensor, tile: Tile<C>) {
     let &[batch, m, n] = out.shape() else { unreachable!("a stack of matrices") };
     let word = match (tile.pairs, gemm.tf32) {

@@ -10,7 +10,7 @@ use super::plan::{Plan, Variant};
 use super::windows::{self, Windows};
 use crate::device::{Arg, Gpu, Grid, index};
 use crate::tensor::round::Round;
-use crate::{DType, Result, Tensor};
+use crate::{DType, Format, Result, Tensor};
 
 /// The number of rows that one row of partial column sums adds up. It mirrors `SUMMED_ROWS` in
 /// `kernels/gemm.cuh`.
@@ -60,6 +60,15 @@ pub(super) struct Arguments {
 #[repr(C)]
 #[derive(Clone, Copy, NoUninit)]
 struct Convolution(Arguments, windows::Arguments);
+
+/// This struct mirrors `GroupedGemm` in `kernels/grouped.cuh`.
+#[repr(C)]
+#[derive(Clone, Copy, NoUninit)]
+struct GroupedArguments {
+    gemm: Arguments,
+    ends: u64,
+    groups: u64,
+}
 
 /// One launch of a matmul kernel. With split-K, `out` has a matrix for each part of each product.
 pub(super) struct Launch<'a> {
@@ -139,8 +148,25 @@ impl Launch<'_> {
         format!("{operands}, {epilogue} in {}{sums}", self.out.dtype())
     }
 
+    /// The lengths of pipeline that suit the portable kernels on `gpu`, with the likely best first.
+    pub fn stages(&self, gpu: &Gpu) -> &'static [usize] {
+        // Two blocks should fit on a multiprocessor, and the driver keeps 1 KiB for each.
+        match gpu.shared_bytes_per_multiprocessor >> 10 {
+            _ if gpu.is_turing() || !self.uses_tensor_cores() => &[2],
+            130.. => &[4, 3],
+            _ => &[3, 4],
+        }
+    }
+
     /// Runs the portable kernel for square tiles of `size`, with a pipeline of `stages`.
     pub fn run_portable(&self, gpu: &Gpu, size: usize, stages: usize) -> Result<()> {
+        let grid = self.portable_grid(size, stages);
+        let file = format!("{}_{}", self.gemm.family(), self.format());
+        let problem = self.problem(Arguments { stages: stages as u32, ..self.arguments()? })?;
+        gpu.launch(&file, &format!("{file}_{size}_{}", self.orders()), grid, &[&*problem])
+    }
+
+    fn portable_grid(&self, size: usize, stages: usize) -> Grid {
         // The kernels assert these sizes as they compile. The FP32 kernels ignore `stages`.
         let (threads, shared_bytes) = match size {
             _ if self.uses_tensor_cores() => (128, stages * (16 << 10)),
@@ -148,10 +174,7 @@ impl Launch<'_> {
             _ => (256, 34 << 10),
         };
         let tiles = self.plan.tiles(Variant::Portable { size, stages });
-        let grid = Grid { blocks: [tiles, 1, 1], threads, shared_bytes };
-        let file = format!("{}_{}", self.gemm.family(), self.format());
-        let problem = self.problem(Arguments { stages: stages as u32, ..self.arguments()? })?;
-        gpu.launch(&file, &format!("{file}_{size}_{}", self.orders()), grid, &[&*problem])
+        Grid { blocks: [tiles, 1, 1], threads, shared_bytes }
     }
 
     /// Adds up the `parts` of split-K, and applies the bias and the epilogue to the totals.
@@ -166,6 +189,41 @@ impl Launch<'_> {
         let name = format!("matmul_join_{dtype}");
         gpu.launch("matmul_join", &name, grid, &[&arguments])
     }
+}
+
+/// Launches the kernel of `kernels/grouped.cuh` for operands of these `orders`. The groups, which end
+/// at `ends`, divide k if `a` is column-major, and otherwise they divide m.
+pub(super) fn multiply_groups(
+    gpu: &Gpu,
+    gemm: Gemm,
+    ends: &Tensor,
+    orders: &str,
+    out: &Tensor,
+) -> Result<()> {
+    gpu.require(if gemm.tf32 { Format::TF32 } else { Format::of(gemm.dtype()) })?;
+    let [batch, m, n] = out.dims()?;
+    let groups = ends.len();
+    let divides_k = orders.starts_with('c');
+    let plan = Plan::unsplit([batch, m, n, gemm.b.shape()[1].max(1)], gpu.multiprocessors);
+    let launch = Launch { gemm, plan, out };
+    // The large tile is faster if the average group fills it. Both tiles give the same bits.
+    let rows = if divides_k { m } else { m / groups };
+    let size = if gemm.dtype().has_16_bits() && rows.min(n) >= 128 { 128 } else { 64 };
+    let stages = launch.stages(gpu)[0];
+    let mut grid = launch.portable_grid(size, stages);
+    if !divides_k {
+        grid.blocks[0] = (m / size + groups) * n.div_ceil(size);
+    }
+    // An operand with one matrix serves every group.
+    let shared = |x: &Tensor| {
+        let batch = Batch::of(x);
+        if x.shape()[0] == 1 { Batch { batch_stride: 0, ..batch } } else { batch }
+    };
+    let stages = stages as u32;
+    let gemm = Arguments { a: shared(gemm.a), b: shared(gemm.b), stages, ..launch.arguments()? };
+    let arguments = GroupedArguments { gemm, ends: ends.address(), groups: groups as u64 };
+    let file = if launch.uses_tensor_cores() { "grouped_mma" } else { "grouped_fma" };
+    gpu.launch(file, &format!("grouped_{}_{size}_{orders}", launch.format()), grid, &[&arguments])
 }
 
 /// Random inputs for a launch, on which variants are compared and timed.

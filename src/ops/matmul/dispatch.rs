@@ -160,12 +160,7 @@ impl Launch<'_> {
             let fused = !matches!(self.gemm.epilogue, Epilogue::Store);
             return self.plan.hopper_variants(fused, gpu.level() >= Level::Clusters);
         }
-        // Two blocks should fit on a multiprocessor, and the driver keeps 1 KiB for each.
-        self.plan.portable_variants(match gpu.shared_bytes_per_multiprocessor >> 10 {
-            _ if gpu.is_turing() || !self.uses_tensor_cores() => &[2],
-            130.. => &[4, 3],
-            _ => &[3, 4],
-        })
+        self.plan.portable_variants(self.stages(gpu))
     }
 
     /// Runs `variant`, or a portable kernel if it is Hopper's and cannot take these tensors.

@@ -3,7 +3,8 @@
 //! This file and `linear_op.rs` have the ops. They take their operands from `quantize.rs`, and
 //! describe each product as a [`Gemm`]. `dispatch.rs` runs that on `cpu.rs`, `cuda.rs` or
 //! `hopper.rs`. `fp8/` has the linear layers that really multiply in FP8. On a GPU, a convolution
-//! is a `Gemm` too, whose left operand is the [`Windows`] of images.
+//! is a `Gemm` too, whose left operand is the [`Windows`] of images. `grouped.rs` has the op of a
+//! mixture's experts.
 
 mod affine;
 mod cpu;
@@ -12,6 +13,7 @@ mod direct;
 mod dispatch;
 pub(crate) mod fp8;
 mod gemm;
+mod grouped;
 mod hopper;
 pub(crate) mod layout;
 mod linear_op;
@@ -27,6 +29,7 @@ use SumOver::{Columns, Rows};
 pub use affine::{Affine, linear, mlp};
 pub(crate) use gemm::Fp8Factors;
 pub(super) use gemm::{Epilogue, Gemm};
+pub(crate) use grouped::{Groups, Stack, grouped_linear};
 use layout::operand;
 pub(super) use quantize::{Quantized, SumOver};
 pub(super) use windows::Windows;

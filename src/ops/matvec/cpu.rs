@@ -44,15 +44,22 @@ pub(super) fn unpack(packed: &Packed, out: &Tensor) {
 }
 
 fn multiply_in<C: Real, V: Lanes<C>>(problem: &Problem) {
-    let rows = problem.x.shape()[0];
+    let all_rows = problem.x.shape()[0];
     let outputs = problem.out.shape()[1];
+    // A task takes all the rows, unless each has chosen a matrix of its own.
+    let chosen = problem.chosen.map(|ids| ids.host().slice::<i64>(0, all_rows));
+    let rows = if chosen.is_some() { 1 } else { all_rows };
     // Long runs of outputs suit the hardware prefetcher. No sum's order depends on this step.
     let step = match problem.weight {
         WeightLayout::Columns(_) => outputs.div_ceil(threads()).next_multiple_of(32).min(2048),
         _ => outputs.div_ceil(3 * threads()).next_multiple_of(16).min(256),
     };
-    parallel(outputs.div_ceil(step), |task| {
-        let own = task * step..outputs.min((task + 1) * step);
+    let runs = outputs.div_ceil(step);
+    parallel(all_rows / rows * runs, |task| {
+        let first_row = task / runs;
+        let own = task % runs * step..outputs.min((task % runs + 1) * step);
+        let skipped = chosen.map_or(0, |ids| ids[first_row] as usize * outputs);
+        let x = &problem.x.view(problem.x.layout.narrow(0, first_row, rows));
         scratch([rows * step, own.len()], |[sums, terms]: [&mut [C]; 2]| {
             let multiply = match problem.weight {
                 WeightLayout::Columns(_) => by_columns,
@@ -64,10 +71,10 @@ fn multiply_in<C: Real, V: Lanes<C>>(problem: &Problem) {
                     _ => by_rows::<C, V, PLAIN>,
                 },
             };
-            multiply(problem, own.clone(), sums);
+            multiply(&Problem { x, ..*problem }, skipped + own.start..skipped + own.end, sums);
             for (row, sums) in sums.chunks_exact_mut(step).enumerate() {
                 let sums = &mut sums[..own.len()];
-                let at = row * outputs + own.start;
+                let at = (first_row + row) * outputs + own.start;
                 problem.bias.inspect(|bias| math::add(sums, bias.host().view(own.start, terms)));
                 problem.residual.inspect(|x| math::add(sums, x.host().view(at, terms)));
                 // SAFETY: each task has its own outputs.

@@ -31,6 +31,7 @@ struct Weight {
 struct Args {
     x: u64,
     bias: u64,
+    chosen: u64,
     residual: Array,
     out: Array,
     x_stride: u64,
@@ -67,7 +68,7 @@ pub(super) fn operand(gpu: &Gpu, x: &Tensor) -> Result<Tensor> {
 }
 
 pub(super) fn multiply(gpu: &Gpu, problem: &Problem) -> Result<()> {
-    let &Problem { x, bias, residual, out, .. } = problem;
+    let &Problem { x, bias, residual, chosen, out, .. } = problem;
     let [rows, inputs] = x.dims()?;
     let outputs = out.shape()[1];
     let dtype = x.dtype();
@@ -83,11 +84,13 @@ pub(super) fn multiply(gpu: &Gpu, problem: &Problem) -> Result<()> {
     // memory sector.
     let is_halved = outputs.div_ceil(BLOCK_OUTPUTS) < gpu.multiprocessors
         && rows <= BLOCK_OUTPUTS
+        && chosen.is_none()
         && !matches!(problem.weight, WeightLayout::Columns(_));
     let block_outputs = if is_halved { BLOCK_OUTPUTS / 2 } else { BLOCK_OUTPUTS };
     let args = Args {
         x: x.address(),
         bias: bias.map_or(0, Tensor::address),
+        chosen: chosen.map_or(0, Tensor::address),
         residual: residual.map(Tensor::array).unwrap_or_default(),
         out: out.array(),
         x_stride: x.strides()[0] as u64,
@@ -102,9 +105,10 @@ pub(super) fn multiply(gpu: &Gpu, problem: &Problem) -> Result<()> {
     let most_warps = if dtype.has_16_bits() { 16 } else { 8 };
     let shares = inputs.div_ceil(WARP_INPUTS).max(1);
     let warps = shares.div_ceil(shares.div_ceil(most_warps));
-    let block_rows = rows.min(BLOCK_ROWS).next_multiple_of(TILE_ROWS);
+    let most_rows = if chosen.is_some() { 1 } else { BLOCK_ROWS };
+    let block_rows = rows.min(most_rows).next_multiple_of(TILE_ROWS);
     let grid = Grid {
-        blocks: [outputs.div_ceil(block_outputs), rows.div_ceil(BLOCK_ROWS), 1],
+        blocks: [outputs.div_ceil(block_outputs), rows.div_ceil(most_rows), 1],
         shared_bytes: warps * block_rows * BLOCK_OUTPUTS * size_of::<f32>(),
         threads: warps * 32,
     };

@@ -8,6 +8,7 @@ mod packed;
 
 pub use packed::Packed;
 
+use super::rows_and_width;
 use crate::base::error::require;
 use crate::tensor::launch::Kernel;
 use crate::{DType, Result, Tensor};
@@ -42,6 +43,8 @@ struct Problem<'a> {
     bias: Option<&'a Tensor>,
     /// The residual is `[1, rows, outputs]`.
     residual: Option<&'a Tensor>,
+    /// If the weight's rows are those of a stack of matrices, this has the index of each row's matrix.
+    chosen: Option<&'a Tensor>,
     /// The output is `[rows, outputs]`.
     out: &'a Tensor,
 }
@@ -68,13 +71,42 @@ pub(super) fn multiply(
     residual: Option<&Tensor>,
     dtype: DType,
 ) -> Result<Tensor> {
+    let out = x.new_empty(&[x.shape()[1], weight.shape()[0]], dtype)?;
+    write(x, weight, packed, [bias, residual, None], &out).map(|()| out)
+}
+
+/// Does what [`multiply`] does with a stack of matrices of `outputs` rows, of which each row of `x`
+/// takes the one that `chosen` names. A dense `weight` is `[matrices, outputs, inputs]`.
+pub(super) fn multiply_chosen(
+    x: &Tensor,
+    weight: &Tensor,
+    packed: Option<&Packed>,
+    outputs: usize,
+    chosen: &Tensor,
+    residual: Option<&Tensor>,
+) -> Result<Tensor> {
+    let out = x.new_empty(&[chosen.len(), outputs], x.dtype())?;
+    let chosen = chosen.dense(DType::I64)?;
+    let residual = residual.map(|residual| residual.unsqueeze(0)).transpose()?;
+    let shape = rows_and_width("matvec", weight)?;
+    let rows = weight.to_contiguous()?.reshaped(&shape)?;
+    write(x, &rows, packed, [None, residual.as_ref(), Some(&chosen)], &out).map(|()| out)
+}
+
+/// Lays the tensors of a [`Problem`] out for the kernels, and runs it.
+fn write(
+    x: &Tensor,
+    weight: &Tensor,
+    packed: Option<&Packed>,
+    [bias, residual, chosen]: [Option<&Tensor>; 3],
+    out: &Tensor,
+) -> Result<()> {
     let gpu = x.device().gpu()?;
     let operand = |x: Tensor| gpu.map_or_else(|| Ok(x.clone()), |gpu| cuda::operand(gpu, &x));
     let x = &operand(x.to_contiguous()?.reshaped(&x.shape()[1..])?)?;
     let residual = residual
         .map(|x| if gpu.is_some() { x.aligned() } else { x.to_contiguous() })
         .transpose()?;
-    let out = &x.new_empty(&[x.shape()[0], weight.shape()[0]], dtype)?;
     let is_transposed = matches!(weight.strides(), [1, stride] if *stride != 1);
     let stored = &match (packed, weight.strides()) {
         (Some(packed), _) => packed.codes().clone(),
@@ -85,9 +117,13 @@ pub(super) fn multiply(
     let dense =
         if is_transposed { WeightLayout::Columns(stored) } else { WeightLayout::Rows(stored) };
     let weight = packed.map_or(dense, WeightLayout::Packed);
-    let problem = &Problem { x, weight, bias, residual: residual.as_ref(), out };
+    let problem = &Problem { x, weight, bias, residual: residual.as_ref(), chosen, out };
     let flops = 2 * out.len() * x.shape()[1];
-    Kernel { name: "matvec", inputs: &[x, stored], outputs: &[out], flops }
-        .launch(|| cpu::multiply(problem), |gpu| cuda::multiply(gpu, problem))?;
-    Ok(out.clone())
+    // Of a stack, each row reads only one matrix.
+    let read = &match chosen {
+        Some(_) => stored.narrow(0, 0, out.len().min(stored.shape()[0]))?,
+        None => stored.clone(),
+    };
+    Kernel { name: "matvec", inputs: &[x, read], outputs: &[out], flops }
+        .launch(|| cpu::multiply(problem), |gpu| cuda::multiply(gpu, problem))
 }
