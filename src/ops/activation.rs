@@ -143,6 +143,14 @@ impl Activation {
         self.unary().apply(x)
     }
 
+    /// Computes activation(`gate`)·`up`, as a gated MLP does.
+    pub(crate) fn gate(self, gate: &Tensor, up: &Tensor) -> Result<Tensor> {
+        match self {
+            Self::Silu => swiglu(gate, up),
+            _ => self.apply(gate)? * up,
+        }
+    }
+
     /// Multiplies `grad` by the activation's derivative at `x`. ReLU's formula is written for its
     /// output, and holds for its input too.
     pub(super) fn apply_gradient(self, grad: &Tensor, x: &Tensor) -> Result<Tensor> {

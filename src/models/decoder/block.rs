@@ -1,9 +1,10 @@
 //! One block of the decoder, which is attention and then an MLP.
 
+use super::experts::Router;
 use super::spec::{BlockSpec, NormSpec};
 use super::{Builder, ForwardMode, Norm, Projection};
 use crate::nn::{Module, Visitor};
-use crate::ops::{self, Activation, Rotary};
+use crate::ops::{self, Rotary};
 use crate::{Result, Tensor};
 
 /// The weights of a block. The fields of [`BlockSpec`] with the same names describe them.
@@ -18,6 +19,7 @@ pub struct Block {
     o_proj: Projection,
     mlp_norm: Norm,
     branch_norms: Vec<Norm>,
+    router: Option<Router>,
     gate: Option<Projection>,
     up: Projection,
     down: Projection,
@@ -41,6 +43,7 @@ impl Block {
             o_proj: builder.linear(path, spec.o_proj)?,
             mlp_norm: early_norm.unwrap_or_else(|| Norm::new(spec.mlp_norm, path, builder))?,
             branch_norms: norms(&spec.branch_norms, builder)?,
+            router: spec.router.map(|router| Router::new(router, path, builder)).transpose()?,
             gate: spec.gate.map(|layer| builder.linear(path, layer)).transpose()?,
             up: builder.linear(path, spec.up)?,
             down: builder.linear(path, spec.down)?,
@@ -54,9 +57,14 @@ impl Block {
         self.qkv
             .iter()
             .chain([&self.o_proj])
-            .chain(&self.gate)
-            .chain([&self.up, &self.down])
+            .chain(self.mlp_readers())
+            .chain([&self.down])
             .collect()
+    }
+
+    /// The layers that read the MLP's input.
+    fn mlp_readers(&self) -> impl Iterator<Item = &Projection> {
+        self.router.iter().map(|router| &router.layer).chain(&self.gate).chain([&self.up])
     }
 
     /// Takes the residual stream `x`, of `[batch, length, width]`, through the block.
@@ -70,7 +78,7 @@ impl Block {
         let x = self.add_branch(x, &self.o_proj, self.branch_norms.first(), |residual| {
             self.o_proj.forward(&self.attention(&normed, rotary, mode)?, residual, mode)
         })?;
-        let normed = self.mlp_norm.forward(&x, self.gate.iter().chain([&self.up]))?;
+        let normed = self.mlp_norm.forward(&x, self.mlp_readers())?;
         self.add_branch(&x, &self.down, self.branch_norms.last(), |residual| {
             self.mlp(&normed, residual, mode)
         })
@@ -142,12 +150,10 @@ impl Block {
         let Self { up, down, .. } = self;
         let activation = self.spec.activation;
         let hidden = if let Some(gate) = &self.gate {
-            let gate = gate.forward(x, None, mode)?;
-            let up = up.forward(x, None, mode)?;
-            match activation {
-                Activation::Silu => ops::swiglu(&gate, &up),
-                _ => activation.apply(&gate)? * up,
+            if let Some(router) = &self.router {
+                return router.mix([gate, up, down], activation, x, residual, mode);
             }
+            activation.gate(&gate.forward(x, None, mode)?, &up.forward(x, None, mode)?)
         } else if mode.trains() && up.adapter.is_none() {
             return ops::mlp(x, &up.affine(None)?, activation, &down.affine(residual)?);
         } else {
@@ -171,7 +177,7 @@ impl Module for Block {
         for norm in [&self.mlp_norm].into_iter().chain(&self.branch_norms) {
             visitor.field(&norm.path, norm);
         }
-        for layer in self.gate.iter().chain([&self.up, &self.down]) {
+        for layer in self.mlp_readers().chain([&self.down]) {
             visitor.field(&layer.path, layer);
         }
     }

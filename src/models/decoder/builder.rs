@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::projection::{Adapter, Matrix, PackedMatrix, Projection};
-use super::spec::ProjectionSpec;
+use super::spec::{ProjectionKind, ProjectionSpec};
 use crate::models::hf::format::WeightFormat;
+use crate::models::hf::stacks;
 use crate::nn::Init;
 use crate::nn::weights::Weights;
 use crate::ops::Packed;
@@ -58,7 +59,7 @@ impl Builder {
     /// Reads a stored tensor onto the device, or returns `None` if the model is new.
     fn load(&mut self, path: &str, shape: &[usize], dtype: DType) -> Result<Option<Tensor>> {
         let Some(weights) = &mut self.weights else { return Ok(None) };
-        weights.take(path, shape, dtype)?.moved(self.device).map(Some)
+        stacks::take(weights, path, shape, dtype)?.moved(self.device).map(Some)
     }
 
     /// Makes an FP32 parameter that is held in `dtype`.
@@ -98,7 +99,8 @@ impl Builder {
     ) -> Result<Projection> {
         let ProjectionSpec { inputs, outputs, .. } = spec;
         let matrix = if let Some(bits) = bits {
-            let shape = [outputs, inputs.div_ceil(Packed::GROUP), Packed::GROUP * bits / 8];
+            let rows = spec.matrices() * outputs;
+            let shape = [rows, inputs.div_ceil(Packed::GROUP), Packed::GROUP * bits / 8];
             let codes = self.buffer(&format!("{path}.codes"), &shape, DType::U8)?;
             let scales = self.buffer(&format!("{path}.scales"), &shape[..2], DType::F16)?;
             Matrix::Packed(PackedMatrix { codes, scales, inputs })
@@ -120,18 +122,27 @@ impl Builder {
     pub(super) fn linear(&mut self, parent: &str, spec: ProjectionSpec) -> Result<Projection> {
         let path = &format!("{parent}{}", spec.path);
         let ProjectionSpec { inputs, outputs, .. } = spec;
-        let mut layer = self.matrix(path, spec, self.format.bits)?;
+        let is_router = spec.kind == ProjectionKind::Router;
+        let mut layer = self.matrix(path, spec, self.format.bits.filter(|_| !is_router))?;
         layer.place = Some((self.layers.fetch_add(1, Relaxed), self.layers.clone()));
         let zeros = Init::Constant(0.0);
         if spec.has_bias {
             layer.bias = Some(self.parameter(&format!("{path}.bias"), &[outputs], zeros)?);
         }
-        if let Some(rank) = self.format.lora_rank {
+        if let Some(rank) = self.format.lora_rank.filter(|_| !is_router) {
             // These are `peft`'s initial values. Since B is 0, a new adapter changes nothing.
             let uniform = Init::Uniform((inputs as f64).sqrt().recip());
             layer.adapter = Some(Adapter {
-                a: self.adapter(&format!("{path}.lora_A.weight"), &[rank, inputs], uniform)?,
-                b: self.adapter(&format!("{path}.lora_B.weight"), &[outputs, rank], zeros)?,
+                a: self.adapter(
+                    &format!("{path}.lora_A.weight"),
+                    &spec.stacked([rank, inputs]),
+                    uniform,
+                )?,
+                b: self.adapter(
+                    &format!("{path}.lora_B.weight"),
+                    &spec.stacked([outputs, rank]),
+                    zeros,
+                )?,
             });
         }
         Ok(layer)

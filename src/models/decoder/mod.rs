@@ -3,6 +3,7 @@
 
 mod block;
 pub mod builder;
+mod experts;
 pub mod mode;
 mod norm;
 pub mod padding;

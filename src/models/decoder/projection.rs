@@ -7,13 +7,16 @@ use super::ForwardMode;
 use super::spec::ProjectionSpec;
 use crate::autograd::Cast;
 use crate::nn::{Module, Visitor};
-use crate::ops::{self, Affine, Packed};
+use crate::ops::{self, Affine, INFER, Packed};
 use crate::tensor::Context;
 use crate::{Buffer, DType, Device, Parameter, Part, Result, Tensor, impl_module};
 
 /// A linear layer or an embedding table of a language model. Unlike [`Linear`](crate::nn::Linear), it
 /// can hold quantized weights and a LoRA adapter. A [`Builder`](crate::models::Builder) makes it, and
 /// clones share their weights.
+///
+/// In a mixture of experts, one projection holds the matrices of all a block's experts, as a stack of
+/// `[experts, outputs, inputs]`. Only its model can apply such a projection.
 ///
 /// ```
 /// use halfstep::models::{ForwardMode, Gpt, GptConfig, LanguageModel};
@@ -52,7 +55,7 @@ pub struct PackedMatrix {
 impl_module!(PackedMatrix { codes, scales; inputs });
 
 impl PackedMatrix {
-    fn value(&self) -> Result<Packed> {
+    pub(super) fn value(&self) -> Result<Packed> {
         Packed::new(&self.codes.value(), &self.scales.value(), self.inputs)
     }
 }
@@ -107,7 +110,7 @@ impl Projection {
     }
 
     /// Which part of its model this layer is. A table that multiplies is the head.
-    fn part(&self) -> Part {
+    pub(super) fn part(&self) -> Part {
         match &self.place {
             Some((index, count)) => Part::Layer { index: *index, count: count.load(Relaxed) },
             None => Part::Head,
@@ -150,10 +153,13 @@ impl Projection {
         }
     }
 
-    /// The matrix without its adapter, as `[outputs, inputs]` in FP32 on the CPU.
+    /// The matrix without its adapter, as `[outputs, inputs]` in FP32 on the CPU. A stack of experts
+    /// comes as one matrix, with each expert's rows after those of the one before.
     pub(crate) fn cpu_weight(&self) -> Result<Tensor> {
         match &self.matrix {
-            Matrix::Dense(weight) => self.transposed(on_cpu(weight, DType::F32)?),
+            Matrix::Dense(weight) => {
+                self.transposed(on_cpu(weight, DType::F32)?)?.reshape(&[INFER, self.spec.inputs])
+            }
             Matrix::Packed(PackedMatrix { codes, scales, inputs }) => {
                 let codes = on_cpu(&codes.0, DType::U8)?;
                 Packed::new(&codes, &on_cpu(&scales.0, DType::F16)?, *inputs)?.unpack(DType::F32)
@@ -164,6 +170,10 @@ impl Projection {
     /// Adds the adapter's B·A to `weight`, which is `[outputs, inputs]` in FP32 on the CPU.
     pub(crate) fn merge_adapter(&self, weight: Tensor) -> Result<Tensor> {
         let Some(Adapter { a, b }) = &self.adapter else { return Ok(weight) };
+        if self.spec.experts().is_some() {
+            let update = on_cpu(b, DType::F32)?.matmul(&on_cpu(a, DType::F32)?)?;
+            return update.reshape(weight.shape())? + weight;
+        }
         Affine::new(&on_cpu(a, DType::F32)?.t()?, None).plus(&weight).apply(&on_cpu(b, DType::F32)?)
     }
 }

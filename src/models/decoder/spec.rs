@@ -58,6 +58,8 @@ pub struct BlockSpec {
     /// Whether `mlp_norm` is created before the attention's weights. Ranks fill their gradient buckets
     /// in the order of creation, so changing this for a family would change the bits of its runs.
     pub creates_norms_first: bool,
+    /// With a router, the MLP is a mixture of experts, and its three projections are their stacks.
+    pub router: Option<RouterSpec>,
     /// With a gate, the MLP is `down(activation(gate(x)) * up(x))`. Without one, it is
     /// `down(activation(up(x)))`.
     pub gate: Option<ProjectionSpec>,
@@ -94,10 +96,32 @@ pub struct NormSpec {
     pub epsilon: f64,
 }
 
+/// The router of a mixture of experts.
+#[derive(Clone, Copy, Debug)]
+pub struct RouterSpec {
+    /// The layer that scores the experts, with an output for each.
+    pub layer: ProjectionSpec,
+    /// The number of experts that each token goes to.
+    pub chosen: usize,
+    /// Whether the chosen experts' probabilities are divided by their sum.
+    pub normalizes: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ProjectionKind {
+    Plain,
+    /// A router is tiny, and a small error in it changes a token's experts. So it is never packed.
+    Router,
+    /// The layer has a stack of matrices, with one for each of so many experts. Packed, they are the
+    /// consecutive rows of one matrix.
+    Experts(usize),
+}
+
 /// A linear layer.
 #[derive(Clone, Copy, Debug)]
 pub struct ProjectionSpec {
     pub path: &'static str,
+    pub kind: ProjectionKind,
     pub inputs: usize,
     pub outputs: usize,
     pub has_bias: bool,
@@ -113,12 +137,29 @@ pub const INIT_STD: f64 = 0.02;
 impl ProjectionSpec {
     /// A layer that is stored as PyTorch's `Linear` is, with the usual initial weights.
     pub fn new(path: &'static str, inputs: usize, outputs: usize, has_bias: bool) -> Self {
-        Self { path, inputs, outputs, has_bias, is_transposed: false, init_std: INIT_STD }
+        let kind = ProjectionKind::Plain;
+        Self { path, kind, inputs, outputs, has_bias, is_transposed: false, init_std: INIT_STD }
     }
 
     /// The shape of the matrix when it is stored dense.
-    pub fn shape(self) -> [usize; 2] {
-        if self.is_transposed { [self.inputs, self.outputs] } else { [self.outputs, self.inputs] }
+    pub fn shape(self) -> Vec<usize> {
+        let Self { inputs, outputs, .. } = self;
+        self.stacked(if self.is_transposed { [inputs, outputs] } else { [outputs, inputs] })
+    }
+
+    /// The number of experts, if the layer is their stack.
+    pub fn experts(self) -> Option<usize> {
+        if let ProjectionKind::Experts(count) = self.kind { Some(count) } else { None }
+    }
+
+    /// The number of matrices in the layer, which is 1 unless it is a stack.
+    pub fn matrices(self) -> usize {
+        self.experts().unwrap_or(1)
+    }
+
+    /// The shape of a tensor that has a `matrix` of this shape for each of the layer's matrices.
+    pub fn stacked(self, matrix: [usize; 2]) -> Vec<usize> {
+        self.experts().into_iter().chain(matrix).collect()
     }
 }
 
@@ -137,10 +178,12 @@ impl DecoderSpec {
             count += norms.chain(&block.branch_norms).map(norm).sum::<u128>();
             let others = [&block.o_proj, &block.up, &block.down];
             for layer in block.qkv.iter().chain(&block.gate).chain(others) {
-                count +=
+                let mut each =
                     area(layer.inputs, layer.outputs) + area(layer.has_bias.into(), layer.outputs);
-                count += area(rank, layer.inputs.saturating_add(layer.outputs));
+                each += area(rank, layer.inputs.saturating_add(layer.outputs));
+                count += (each * layer.matrices() as u128).min(1 << 102);
             }
+            count += block.router.map_or(0, |x| area(x.layer.inputs, x.layer.outputs));
         }
         count + norm(&self.final_norm)
     }

@@ -168,6 +168,7 @@ impl GptConfig {
         let residual_std = INIT_STD / (2.0 * self.layers as f64).sqrt();
         let norm = |path, width| NormSpec { path, width, kind: NormKind::Layer, epsilon };
         let linear = |path, inputs, outputs, init_std| ProjectionSpec {
+            kind: ProjectionKind::Plain,
             path,
             inputs,
             outputs,
@@ -192,6 +193,7 @@ impl GptConfig {
                 mlp_norm: norm("ln_2", width),
                 branch_norms: Vec::new(),
                 creates_norms_first: false,
+                router: None,
                 gate: None,
                 up: linear("mlp.c_fc", width, mlp_width, INIT_STD),
                 down: linear("mlp.c_proj", mlp_width, width, residual_std),

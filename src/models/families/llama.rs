@@ -225,6 +225,7 @@ impl LlamaConfig {
             mlp_norm: norm("post_attention_layernorm"),
             branch_norms: Vec::new(),
             creates_norms_first: true,
+            router: None,
             gate: Some(linear("mlp.gate_proj", width, intermediate_size, mlp_bias)),
             up: linear("mlp.up_proj", width, intermediate_size, mlp_bias),
             down: linear("mlp.down_proj", intermediate_size, width, mlp_bias),

@@ -11,6 +11,7 @@ pub mod llama;
 mod mistral;
 pub mod model;
 mod qwen;
+mod qwen3_moe;
 mod relatives;
 mod rope_keys;
 mod smollm3;

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::{ensure, gemma3, llama, mistral, qwen, smollm3};
+use super::{ensure, gemma3, llama, mistral, qwen, qwen3_moe, smollm3};
 use crate::models::decoder::spec::DecoderSpec;
 use crate::models::hf::json::Json;
 use crate::{Error, Result};
@@ -33,6 +33,7 @@ static FAMILIES: &[&Family] = &[
     &mistral::MISTRAL,
     &qwen::QWEN2,
     &qwen::QWEN3,
+    &qwen3_moe::QWEN3_MOE,
     &smollm3::SMOLLM3,
     &gemma3::GEMMA3,
 ];

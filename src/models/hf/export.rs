@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use serde_json::json;
 
-use super::{ADAPTER_CONFIG, write_json};
+use super::{ADAPTER_CONFIG, stacks, write_json};
 use crate::models::LanguageModel;
 use crate::models::decoder::projection::{Matrix, Projection};
 use crate::nn::all_of;
@@ -46,11 +46,8 @@ fn unrounded(layer: &Projection, origin: Option<&Weights>) -> Result<Tensor> {
     if let Some(origin) = origin
         && let Matrix::Dense(weight) = &layer.matrix
         && let rounded = weight.stored()
-        && let Ok(exact) = origin.fitted(
-            origin.key(&format!("{}.weight", layer.path)),
-            rounded.shape(),
-            DType::F32,
-        )
+        && let Ok(exact) =
+            stacks::read(origin, &format!("{}.weight", layer.path), rounded.shape(), DType::F32)
         && exact.cast(rounded.dtype())?.to_bytes()? == rounded.to_bytes()?
     {
         return layer.transposed(exact);
@@ -73,7 +70,12 @@ pub fn merged_tensors(model: &(impl LanguageModel + ?Sized)) -> Result<Vec<Lazy<
                 layer.transposed(layer.merge_adapter(weight)?)
             })
         });
-        tensors.push(Lazy { name, dtype: DType::F32, shape: layer.spec.shape().into(), value });
+        tensors.extend(stacks::split(Lazy {
+            name,
+            dtype: DType::F32,
+            shape: layer.spec.shape(),
+            value,
+        }));
     }
     Ok(tensors)
 }
@@ -105,8 +107,8 @@ pub fn save_adapters(
     let mut tensors = Vec::new();
     for layer in layers {
         for (name, x) in all_of(&layer.adapter)? {
-            tensors
-                .push(Lazy::tensor(format!("base_model.model.{}.{name}", layer.path), x.stored()));
+            let name = format!("base_model.model.{}.{name}", layer.path);
+            tensors.extend(stacks::split(Lazy::tensor(name, x.stored())));
         }
     }
     weights::write(&folder.join("adapter_model.safetensors"), tensors)

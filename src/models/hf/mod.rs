@@ -4,6 +4,7 @@ pub mod export;
 pub mod format;
 pub mod json;
 mod load;
+pub mod stacks;
 pub mod storage;
 
 use std::collections::{BTreeMap, BTreeSet};

@@ -34,11 +34,16 @@ pub struct Calibration {
 
 impl Calibration {
     /// Factors the Hessian XᵀX of the inputs X.
-    pub fn new(hessian: &Tensor) -> Result<Self> {
+    ///
+    /// An expert may have seen only a few tokens, whose number it gives. GPTQ would then push its errors
+    /// into every direction that those miss. So they are joined by as many imagined tokens as there
+    /// are inputs, which point in all directions alike.
+    pub fn new(hessian: &Tensor, expert_tokens: Option<usize>) -> Result<Self> {
         let n = hessian.shape()[0];
         let h = hessian.to_vec::<f64>()?;
         let mean = (0..n).map(|i| h[i * n + i]).sum::<f64>() / n as f64;
-        let damping = DAMPING * mean + f64::from(f32::MIN_POSITIVE);
+        let imagined = expert_tokens.map_or(0.0, |tokens| n as f64 / tokens as f64);
+        let damping = (DAMPING + imagined) * mean + f64::from(f32::MIN_POSITIVE);
         let mut order: Vec<_> = (0..n).collect();
         order.sort_by(|&a, &b| h[a * n + a].total_cmp(&h[b * n + b]));
         // This is the Cholesky factorization of H, with its rows and columns in `order`.
@@ -170,7 +175,7 @@ mod tests {
         let random = |shape: &[usize]| Tensor::randn(shape, Device::Cpu);
         let x = (random(&[500, 10])?.matmul(&random(&[10, 70])?)? + (random(&[500, 70])? * 0.3)?)?;
         let weight = random(&[45, 70])?;
-        let calibration = Calibration::new(&x.t()?.matmul(&x)?)?;
+        let calibration = Calibration::new(&x.t()?.matmul(&x)?, None)?;
         for bits in [8, 4] {
             let error =
                 |calibration| &weight - pack(&weight, bits, calibration)?.unpack(DType::F32)?;
@@ -187,13 +192,35 @@ mod tests {
     }
 
     #[test]
+    fn an_expert_with_few_tokens_is_hardly_worse_on_new_tokens_than_plain_rounding() -> Result<()> {
+        crate::seed(3);
+        let weight = Tensor::randn(&[64, 96], Device::Cpu)?;
+        // New tokens point in all directions, so they see the whole error.
+        let error = |calibration: Option<&Calibration>| {
+            (&weight - pack(&weight, 4, calibration)?.unpack(DType::F32)?)?.norm(..)?.item()
+        };
+        let plain = error(None)?;
+        for tokens in [1, 5, 30, 100] {
+            let x = Tensor::randn(&[tokens, 96], Device::Cpu)?;
+            let hessian = x.t()?.matmul(&x)?;
+            let expert = error(Some(&Calibration::new(&hessian, Some(tokens))?))?;
+            let trusting = error(Some(&Calibration::new(&hessian, None)?))?;
+            assert!(expert < 1.1 * plain && expert < trusting, "{expert}, {trusting}, {plain}");
+        }
+        Ok(())
+    }
+
+    #[test]
     fn zeros_and_dead_inputs_are_rounded_and_a_huge_weight_is_refused() -> Result<()> {
         let full = |value| Tensor::full(value, &[3, 3], DType::F32, Device::Cpu);
         for value in [0.0, 2.0] {
-            let packed = pack(&full(value)?, 4, Some(&Calibration::new(&full(0.0)?)?))?;
+            let packed = pack(&full(value)?, 4, Some(&Calibration::new(&full(0.0)?, None)?))?;
             assert_eq!(packed.unpack(DType::F32)?.to_vec::<f64>()?, [value; 9]);
         }
-        assert!(pack(&full(1e9)?, 8, None).is_err() && Calibration::new(&full(f64::NAN)?).is_err());
+        assert!(
+            pack(&full(1e9)?, 8, None).is_err()
+                && Calibration::new(&full(f64::NAN)?, None).is_err()
+        );
         Ok(())
     }
 }

@@ -9,12 +9,14 @@ use std::path::Path;
 use gptq::Calibration;
 
 use super::decoder::projection::Matrix;
+use super::decoder::spec::ProjectionKind;
 use super::hf::format::WeightFormat;
+use super::hf::stacks::expert_name;
 use super::hf::{export, write_model};
 use super::{ForwardMode, LanguageModel, Projection, check_ids};
 use crate::base::error::require;
 use crate::nn::weights::Lazy;
-use crate::ops::Packed;
+use crate::ops::{self, Packed};
 use crate::{DType, Precision, Result, Tensor, autocast, eval_mode, no_grad};
 
 /// About this many tokens of the calibration data go through a block at once.
@@ -22,6 +24,7 @@ const TOKENS_AT_ONCE: usize = 2048;
 
 /// Writes a folder in which the blocks' matrices have `bits` bits, 8 or 4, and the embedding and the
 /// head have 8. A model that is [loaded](super::Config::load) from it computes from the packed weights.
+/// The routers of a mixture of experts stay in FP32.
 ///
 /// Without `calibration`, weights are rounded to the nearest. With ids of `[windows, length]` they are
 /// rounded by GPTQ, which keeps each layer's outputs on those ids close to what they were. `progress` is
@@ -58,6 +61,7 @@ pub fn quantize(
             tensors.push(Lazy::tensor(format!("{}.{name}", layer.path), x.clone()));
         }
     };
+    let mut routers = Vec::new();
     let work = || {
         for table in export::tables(model) {
             keep(table, gptq::pack(&table.cpu_weight()?, WeightFormat::TABLE_BITS, None)?);
@@ -71,7 +75,10 @@ pub fn quantize(
             for x in &streams {
                 run(x, &ForwardMode::Calibrate(&|path, x| hessians.borrow_mut().add(path, x)))?;
             }
-            let layers = model.projections(block);
+            let mut layers = model.projections(block);
+            for router in layers.extract_if(.., |x| x.spec.kind == ProjectionKind::Router) {
+                routers.push(Lazy::tensor(format!("{}.weight", router.path), router.cpu_weight()?));
+            }
             let packed = hessians.take().pack(&layers, bits)?;
             // The next block is calibrated on what this one will give it once it is quantized.
             with_weights(&layers, &packed, || {
@@ -86,6 +93,7 @@ pub fn quantize(
         Ok::<_, crate::Error>(())
     };
     no_grad(|| eval_mode(|| autocast(Precision::FP32, work)))?;
+    tensors.extend(routers);
     write_model(folder.as_ref(), &config.to_json(), tensors)
 }
 
@@ -105,8 +113,9 @@ fn embed_batches(model: &dyn LanguageModel, ids: &Tensor) -> Result<Vec<Tensor>>
 /// another, as the query, key and value projections do, share one Hessian.
 #[derive(Default)]
 struct Hessians {
-    /// The Hessian of each distinct input, under the path of the first layer that reads it.
-    sums: HashMap<String, Tensor>,
+    /// The Hessian of each distinct input and its number of tokens, under the path of the first layer
+    /// that reads it. Each expert has a path of its own.
+    sums: HashMap<String, (Tensor, usize)>,
     /// For each layer's path, the key of its Hessian in `sums`.
     keys: HashMap<String, String>,
     latest_input: Option<Tensor>,
@@ -121,25 +130,43 @@ impl Hessians {
             let width = x.shape()[x.rank() - 1];
             let x = x.reshape(&[x.len() / width, width])?;
             let mut sum = x.t()?.matmul(&x)?;
-            if let Some(earlier) = self.sums.get(path) {
+            let mut tokens = x.shape()[0];
+            if let Some((earlier, earlier_tokens)) = self.sums.get(path) {
                 sum = (earlier + sum)?;
+                tokens += earlier_tokens;
             }
-            self.sums.insert(path.into(), sum);
+            self.sums.insert(path.into(), (sum, tokens));
             self.latest_key = path.into();
         }
         self.keys.insert(path.into(), self.latest_key.clone());
         Ok(())
     }
 
-    /// Packs each layer by GPTQ. A layer that saw no input is rounded to the nearest.
+    /// Packs each layer by GPTQ. A layer or an expert that saw no input is rounded to the nearest.
     fn pack(&self, layers: &[&Projection], bits: usize) -> Result<Vec<Packed>> {
         let mut calibrations = HashMap::new();
-        for (key, sum) in &self.sums {
-            calibrations.insert(key, Calibration::new(sum)?);
-        }
+        let mut pack_matrix = |path: &str, weight: &Tensor, is_expert: bool| {
+            let Some(key) = self.keys.get(path) else { return gptq::pack(weight, bits, None) };
+            if !calibrations.contains_key(key) {
+                let (sum, tokens) = &self.sums[key];
+                calibrations.insert(key, Calibration::new(sum, is_expert.then_some(*tokens))?);
+            }
+            gptq::pack(weight, bits, calibrations.get(key))
+        };
         let pack = |layer: &&Projection| {
-            let calibration = self.keys.get(&*layer.path).map(|key| &calibrations[key]);
-            gptq::pack(&layer.cpu_weight()?, bits, calibration)
+            let weight = layer.cpu_weight()?;
+            let Some(experts) = layer.spec.experts() else {
+                return pack_matrix(&layer.path, &weight, false);
+            };
+            let rows = layer.spec.outputs;
+            let pack_expert = |expert| {
+                let own = weight.narrow(0, expert * rows, rows)?;
+                pack_matrix(&expert_name(&layer.path, expert), &own, true)
+            };
+            let each = (0..experts).map(pack_expert).collect::<Result<Vec<_>>>()?;
+            let codes = ops::cat(&Vec::from_iter(each.iter().map(Packed::codes)), 0)?;
+            let scales = ops::cat(&Vec::from_iter(each.iter().map(Packed::scales)), 0)?;
+            Packed::new(&codes, &scales, layer.spec.inputs)
         };
         layers.iter().map(pack).collect()
     }
@@ -155,7 +182,7 @@ fn with_weights(
     let swapped = layers.iter().zip(packed).try_for_each(|(layer, packed)| {
         let Matrix::Dense(weight) = &layer.matrix else { return Ok(()) };
         before.push((weight, weight.stored()));
-        weight.set(&layer.transposed(packed.unpack(DType::F32)?)?)
+        weight.set(&layer.transposed(packed.unpack(DType::F32)?)?.reshape(&layer.spec.shape())?)
     });
     let outcome = swapped.and_then(|()| body());
     before.into_iter().for_each(|(weight, value)| weight.write().tensor = value);

@@ -102,11 +102,12 @@ impl Product {
             Self::WeightGradient => "cr",
         };
         let inputs = &Vec::from_iter([a, b, ends].into_iter().chain(&addend));
-        Kernel { name: "grouped_matmul", inputs, outputs: &[out], flops: 2 * m * n * k }.launch_as(
-            KernelKind::Matmul,
-            || with_real!(dtype, cpu::multiply_groups(&gemm, ends, divides_k, out)),
-            |gpu| cuda::multiply_groups(gpu, gemm, ends, orders, out),
-        )?;
+        Kernel { name: "grouped_matmul", inputs, outputs: &[out], flops: 2 * m * n * k }
+            .launch_as(
+                KernelKind::Matmul,
+                || with_real!(dtype, cpu::multiply_groups(&gemm, ends, divides_k, out)),
+                |gpu| cuda::multiply_groups(gpu, gemm, ends, orders, out),
+            )?;
         Ok(out.clone())
     }
 }
@@ -172,7 +173,8 @@ impl Op for GroupedLinear {
             let packed = self.packed.as_ref();
             matvec::multiply_chosen(x, weight, packed, self.shape[1], &inputs[2], residual)?
         } else {
-            let weight = &dense.map(Ok).or_else(|| self.unpacked(dtype)).expect("dense or packed")?;
+            let weight =
+                &dense.map(Ok).or_else(|| self.unpacked(dtype)).expect("dense or packed")?;
             Product::Forward.run([x, weight], &inputs[2], residual, dtype)?.squeeze(0)?
         };
         product.cast(context.result_dtype(dtype))
