@@ -16,6 +16,7 @@ mod devices;
 mod diagnose;
 mod diagnosis;
 mod ergonomics;
+mod experts;
 mod expressions;
 mod families;
 mod formats;

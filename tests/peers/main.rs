@@ -38,6 +38,12 @@ fn every_familys_settings_mean_what_they_do_in_transformers() {
 }
 
 #[test]
+#[ignore = "needs transformers and peft"]
+fn experts_and_their_adapters_mean_what_they_do_in_transformers() {
+    python("experts.py", halfstep_tests::command());
+}
+
+#[test]
 #[ignore = "needs transformers"]
 fn a_tuned_models_tokenizer_behaves_as_its_bases_does() {
     python("tuned_tokenizers.py", halfstep_tests::command());
