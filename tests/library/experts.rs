@@ -172,7 +172,9 @@ fn no_bit_of_a_prompts_stream_depends_on_the_other_prompts() {
         let model = Noting(lively(&mixture(json!({}))?, device)?, Mutex::default());
         let streams = |lengths: &[usize]| {
             let mut generator = Generator::new(&model, lengths.len());
-            lengths.iter().try_for_each(|&len| generator.add(&prompt(len), &greedy(3)).map(drop))?;
+            lengths
+                .iter()
+                .try_for_each(|&len| generator.add(&prompt(len), &greedy(3)).map(drop))?;
             while !generator.is_done() {
                 generator.step()?;
             }

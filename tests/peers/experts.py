@@ -132,8 +132,8 @@ adapt("lora", bases["all"])
 adapt("lora-mixed", base, "--lora-alpha", 6)
 adapt("lora-attention", base, "--lora-targets", "q_proj,v_proj")
 adapt("lora-down", base, "--lora-targets", "down_proj")
-adapt("lora-router", base, "--lora-targets", "gate,gate_proj,up_proj")
-adapt("lora-all", base, "--lora-targets", "all-linear")
+adapt("lora-up", base, "--lora-targets", "gate_proj,up_proj")
+adapt("lora-router", base, "--lora-targets", "gate")
 train("half", "--from", base, "--lora", 2, "--lora-targets", "up_proj", refusal="gate_proj")
 
 # The adapter that peft makes for attention alone is read, and its own form for experts is refused.

@@ -128,8 +128,9 @@ impl Projection {
         let run = |x: &Tensor, stack: Stack, residual: Option<&Tensor>| {
             self.part().run(|| ops::grouped_linear(x, &stack, groups, residual))
         };
-        let update = |Adapter { a, b }: &Adapter| {
-            run(&run(x, Stack::Dense(a.value()), None)?, Stack::Dense(b.value()), None)
+        let update = |adapter: &Adapter| {
+            let low_rank = adapter.low_rank(x, |a, x| run(x, Stack::Dense(a), None))?;
+            run(&low_rank, Stack::Dense(adapter.b.value()), None)
         };
         let stack = match &self.matrix {
             Matrix::Dense(weight) => Stack::Dense(weight.value()),

@@ -60,15 +60,41 @@ impl PackedMatrix {
     }
 }
 
-/// A LoRA adapter. A layer that has one computes with its matrix + B·A.
+/// A LoRA adapter. A layer that has one computes with its matrix + scale·B·A.
 #[derive(Clone, Debug)]
 pub struct Adapter {
     /// The matrix A, of `[rank, inputs]`.
     pub a: Parameter,
     /// The matrix B, of `[outputs, rank]`.
     pub b: Parameter,
+    pub scale: f64,
+    /// The dropout rate of the adapter's input.
+    pub dropout: f64,
 }
-impl_module!(Adapter { a: "lora_A.weight", b: "lora_B.weight" });
+impl_module!(Adapter { a: "lora_A.weight", b: "lora_B.weight"; scale, dropout });
+
+impl Adapter {
+    /// Adds scale·B·A to `weight`, which is `[outputs, inputs]` in FP32 on the CPU.
+    pub fn merge_into(&self, weight: &Tensor) -> Result<Tensor> {
+        let scaled = (on_cpu(&self.b, DType::F32)? * self.scale)?;
+        let a = on_cpu(&self.a, DType::F32)?;
+        // Each expert of a stack has an A and a B of its own.
+        if a.rank() == 3 {
+            return scaled.matmul(&a)?.reshape(weight.shape())? + weight;
+        }
+        Affine::new(&a.t()?, None).plus(weight).apply(&scaled)
+    }
+
+    /// Computes scale·A·x, where `multiply` applies a matrix to its input.
+    pub(super) fn low_rank(
+        &self,
+        x: &Tensor,
+        multiply: impl FnOnce(Tensor, &Tensor) -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        let product = multiply(self.a.value(), &x.dropout(self.dropout)?)?;
+        if self.scale == 1.0 { Ok(product) } else { product * self.scale }
+    }
+}
 
 impl Projection {
     /// Applies the layer to `x` of `[…, inputs]`. A `residual` is added in the same kernel.
@@ -84,9 +110,9 @@ impl Projection {
         let is_decoding = matches!(mode, ForwardMode::Decode(_));
         let run =
             |affine: Affine, x: &Tensor| affine.part(self.part()).row_by_row(is_decoding).apply(x);
-        let Some(Adapter { a, b }) = &self.adapter else { return run(self.affine(residual)?, x) };
-        let low_rank = run(Affine::new(&a.value(), None), x)?;
-        let up = residual.into_iter().fold(Affine::new(&b.value(), None), Affine::plus);
+        let Some(adapter) = &self.adapter else { return run(self.affine(residual)?, x) };
+        let low_rank = adapter.low_rank(x, |a, x| run(Affine::new(&a, None), x))?;
+        let up = residual.into_iter().fold(Affine::new(&adapter.b.value(), None), Affine::plus);
         let update = run(up, &low_rank)?;
         run(self.affine(Some(&update))?, x)
     }
@@ -167,14 +193,9 @@ impl Projection {
         }
     }
 
-    /// Adds the adapter's B·A to `weight`, which is `[outputs, inputs]` in FP32 on the CPU.
+    /// Adds any adapter's update to `weight`, which is `[outputs, inputs]` in FP32 on the CPU.
     pub(crate) fn merge_adapter(&self, weight: Tensor) -> Result<Tensor> {
-        let Some(Adapter { a, b }) = &self.adapter else { return Ok(weight) };
-        if self.spec.experts().is_some() {
-            let update = on_cpu(b, DType::F32)?.matmul(&on_cpu(a, DType::F32)?)?;
-            return update.reshape(weight.shape())? + weight;
-        }
-        Affine::new(&on_cpu(a, DType::F32)?.t()?, None).plus(&weight).apply(&on_cpu(b, DType::F32)?)
+        self.adapter.iter().try_fold(weight, |weight, adapter| adapter.merge_into(&weight))
     }
 }
 

@@ -17,6 +17,18 @@ pub fn expert_name(stack: &str, expert: usize) -> String {
     stack.replacen(EXPERTS, &format!("{EXPERTS}{expert}."), 1)
 }
 
+/// Undoes [`expert_name`], and leaves any other name as it is.
+#[cfg(feature = "text")]
+pub fn stack_name(name: &str) -> String {
+    let parts = name.split_once(EXPERTS).and_then(|(parent, x)| Some((parent, x.split_once('.')?)));
+    match parts {
+        Some((parent, (expert, own))) if expert.parse::<usize>().is_ok() => {
+            format!("{parent}{EXPERTS}{own}")
+        }
+        _ => name.into(),
+    }
+}
+
 /// How a folder stores a tensor.
 enum Stored {
     AsItIs,
