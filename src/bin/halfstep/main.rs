@@ -10,6 +10,7 @@ macro_rules! show {
 
 mod allocator;
 mod bench;
+mod chat;
 mod check;
 mod diagnose;
 mod doctor;
@@ -22,9 +23,11 @@ mod plan;
 #[cfg(unix)]
 mod process;
 mod profile;
+mod prompts;
 mod quantize;
 mod report;
 mod round;
+mod sampling;
 mod staging;
 mod streams;
 mod sweep;
@@ -63,6 +66,11 @@ enum Command {
         after_help = "Example:\n  halfstep generate --from runs/first/model --prompt Once --max-tokens 50"
     )]
     Generate(generate::Flags),
+    /// Talk to a model that has a chat template, on the terminal or with a turn for each line of stdin
+    #[command(
+        after_help = "Examples:\n  halfstep chat --from HuggingFaceTB/SmolLM2-135M-Instruct\n  halfstep chat --from runs/first --no-history < questions.txt"
+    )]
+    Chat(chat::Flags),
     /// Measure a model's loss and perplexity on a file
     #[command(after_help = "Example:\n  halfstep eval --from runs/first/model --data input.txt")]
     Eval(eval::Flags),
@@ -132,18 +140,21 @@ impl<E: Into<anyhow::Error>> From<E> for Failure {
     }
 }
 
-/// Returns the command line, with a `--data` inserted before each extra file that follows one, as
-/// the files of a shell's pattern do.
+/// Returns the command line, with a flag such as `--data` repeated before each extra file that
+/// follows it, as the files of a shell's pattern do.
 fn arguments() -> Vec<OsString> {
     let mut words = Vec::<OsString>::new();
-    let mut follows_data = false;
+    // The flag whose files the latest words were.
+    let mut list = None;
     for word in std::env::args_os() {
         let text = word.to_string_lossy();
-        let is_value = words.last().is_some_and(|last| last == "--data");
-        let is_more = follows_data && !text.starts_with('-');
-        follows_data = is_value || is_more || text.starts_with("--data=");
-        if is_more && !train::Flags::is_file(word.as_ref()) {
-            words.push("--data".into());
+        let is_value = list.as_ref().is_some_and(|flag| words.last() == Some(flag));
+        if !is_value && text.starts_with('-') {
+            let flag = text.split('=').next().unwrap_or_default();
+            let is_list = flag.strip_prefix("--").is_some_and(|x| train::FILE_LISTS.contains(&x));
+            list = is_list.then(|| OsString::from(flag));
+        } else if !is_value && list.is_some() && !train::Flags::is_file(word.as_ref()) {
+            words.extend(list.clone());
         }
         words.push(word);
     }
@@ -199,6 +210,7 @@ fn run() -> Result<(), Failure> {
     match start()? {
         Command::Train(flags) => train::run(flags),
         Command::Generate(flags) => generate::run(&flags),
+        Command::Chat(flags) => chat::run(&flags),
         Command::Eval(flags) => eval::run(&flags),
         Command::Quantize(flags) => quantize::run(&flags),
         Command::Round(flags) => round::run(&flags),
