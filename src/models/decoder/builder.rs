@@ -4,10 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::projection::{Adapter, Matrix, PackedMatrix, Projection};
-use super::spec::ProjectionSpec;
+use super::spec::{ProjectionKind, ProjectionSpec};
 use crate::base::words::printable;
 use crate::models::hf::ADAPTER_PREFIX;
 use crate::models::hf::format::WeightFormat;
+use crate::models::hf::stacks;
 use crate::nn::Init;
 use crate::nn::weights::Weights;
 use crate::ops::Packed;
@@ -93,7 +94,7 @@ impl Builder {
     /// Reads a stored tensor onto the device, or returns `None` if the model is new.
     fn load(&mut self, path: &str, shape: &[usize], dtype: DType) -> Result<Option<Tensor>> {
         let Some(weights) = &mut self.weights else { return Ok(None) };
-        weights.take(path, shape, dtype)?.moved(self.device).map(Some)
+        stacks::take(weights, path, shape, dtype)?.moved(self.device).map(Some)
     }
 
     /// Makes an FP32 parameter that is held in `dtype`.
@@ -139,7 +140,8 @@ impl Builder {
     ) -> Result<Projection> {
         let ProjectionSpec { inputs, outputs, .. } = spec;
         let matrix = if let Some(bits) = bits {
-            let shape = [outputs, inputs.div_ceil(Packed::GROUP), Packed::GROUP * bits / 8];
+            let rows = spec.matrices() * outputs;
+            let shape = [rows, inputs.div_ceil(Packed::GROUP), Packed::GROUP * bits / 8];
             let codes = self.buffer(&format!("{path}.codes"), &shape, DType::U8)?;
             let scales = self.buffer(&format!("{path}.scales"), &shape[..2], DType::F16)?;
             Matrix::Packed(PackedMatrix { codes, scales, inputs })
@@ -164,6 +166,7 @@ impl Builder {
             Some((rank, scale)) if self.format.lora.is_merged => {
                 self.merged(path, spec, rank, scale)?
             }
+            _ if spec.kind == ProjectionKind::Router => self.matrix(path, spec, None)?,
             _ => self.matrix(path, spec, self.format.bits)?,
         };
         layer.place = Some((self.layers.fetch_add(1, Relaxed), self.layers.clone()));
@@ -195,7 +198,7 @@ impl Builder {
         let adapter = self.adapter(path, spec, rank, scale)?;
         let sum = Context::internal().enter(|| {
             let sum = exact.transposed(adapter.merge_into(&exact.cpu_weight()?)?)?;
-            sum.dense(dtype.unwrap_or(DType::F32))?.moved(self.device)
+            sum.reshape(&spec.shape())?.dense(dtype.unwrap_or(DType::F32))?.moved(self.device)
         })?;
         let matrix = Matrix::Dense(self.holding(&format!("{path}.weight"), sum));
         Ok(Projection { matrix, ..exact })
@@ -212,8 +215,16 @@ impl Builder {
         let uniform = Init::Uniform((spec.inputs as f64).sqrt().recip());
         let zeros = Init::Constant(0.0);
         Ok(Adapter {
-            a: self.factor(&format!("{path}.lora_A.weight"), &[rank, spec.inputs], uniform)?,
-            b: self.factor(&format!("{path}.lora_B.weight"), &[spec.outputs, rank], zeros)?,
+            a: self.factor(
+                &format!("{path}.lora_A.weight"),
+                &spec.stacked([rank, spec.inputs]),
+                uniform,
+            )?,
+            b: self.factor(
+                &format!("{path}.lora_B.weight"),
+                &spec.stacked([spec.outputs, rank]),
+                zeros,
+            )?,
             scale,
             dropout: self.format.lora.dropout,
         })
@@ -225,7 +236,7 @@ impl Builder {
         let checkpoint = self.weights.as_mut().filter(|x| x.left.contains_key(x.key(path)));
         match self.adapters.as_mut().or(checkpoint) {
             Some(stored) => {
-                Parameter::new(&stored.take(path, shape, DType::F32)?.moved(self.device)?)
+                Parameter::new(&stacks::take(stored, path, shape, DType::F32)?.moved(self.device)?)
             }
             None => init.parameter(shape, self.device),
         }

@@ -6,7 +6,9 @@ use std::rc::Rc;
 
 use serde_json::json;
 
-use super::{ADAPTER_CONFIG, ADAPTER_PREFIX, ADAPTER_WEIGHTS, create, write_json, write_model};
+use super::{
+    ADAPTER_CONFIG, ADAPTER_PREFIX, ADAPTER_WEIGHTS, create, stacks, write_json, write_model,
+};
 use crate::models::LanguageModel;
 use crate::models::decoder::lora::Lora;
 use crate::models::decoder::projection::{Matrix, Projection};
@@ -47,11 +49,8 @@ fn unrounded(layer: &Projection, origin: Option<&Weights>) -> Result<Tensor> {
     if let Some(origin) = origin
         && let Matrix::Dense(weight) = &layer.matrix
         && let rounded = weight.stored()
-        && let Ok(exact) = origin.fitted(
-            origin.key(&format!("{}.weight", layer.path)),
-            rounded.shape(),
-            DType::F32,
-        )
+        && let Ok(exact) =
+            stacks::read(origin, &format!("{}.weight", layer.path), rounded.shape(), DType::F32)
         && exact.cast(rounded.dtype())?.to_bytes()? == rounded.to_bytes()?
     {
         return layer.transposed(exact);
@@ -74,7 +73,12 @@ pub fn merged_tensors(model: &(impl LanguageModel + ?Sized)) -> Result<Vec<Lazy<
                 layer.transposed(layer.merge_adapter(weight)?)
             })
         });
-        tensors.push(Lazy { name, dtype: DType::F32, shape: layer.spec.shape().into(), value });
+        tensors.extend(stacks::split(Lazy {
+            name,
+            dtype: DType::F32,
+            shape: layer.spec.shape(),
+            value,
+        }));
     }
     Ok(tensors)
 }
@@ -156,8 +160,8 @@ pub fn save_adapters(
     let mut tensors = Vec::new();
     for layer in layers {
         for (name, x) in all_of(&layer.adapter)? {
-            tensors
-                .push(Lazy::tensor(format!("{ADAPTER_PREFIX}{}.{name}", layer.path), x.stored()));
+            let name = format!("{ADAPTER_PREFIX}{}.{name}", layer.path);
+            tensors.extend(stacks::split(Lazy::tensor(name, x.stored())));
         }
     }
     weights::write(&folder.join(ADAPTER_WEIGHTS), tensors)?;
