@@ -294,12 +294,12 @@ fn convert<A: Copy, B>(from: &[A], into: &mut [B], each: impl Fn(A) -> B) {
 
 // The `half` crate's BF16 conversions branch, which keeps loops over them from vectorizing.
 #[inline(always)]
-fn widen_bf16(x: bf16) -> f32 {
+pub(crate) fn widen_bf16(x: bf16) -> f32 {
     f32::from_bits(u32::from(x.to_bits()) << 16)
 }
 
 #[inline(always)]
-fn round_bf16(x: f32) -> bf16 {
+pub(crate) fn round_bf16(x: f32) -> bf16 {
     let rounded = x.to_bits().wrapping_add(0x7fff + (x.to_bits() >> 16 & 1)) >> 16;
     bf16::from_bits(if x.is_nan() { 0x7fc0 } else { rounded as u16 })
 }

@@ -36,6 +36,7 @@ mod round;
 mod stopping;
 mod training;
 mod tuner;
+mod tuning;
 
 use std::collections::BTreeMap;
 use std::io::Write;

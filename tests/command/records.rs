@@ -86,8 +86,9 @@ fn adapters_get_a_rate_and_a_length_that_suit_their_records() {
     place.records("sixty.jsonl", pairs(60));
     let run = place.run("train --device cpu --from base --lora 8 --data sixty.jsonl --sample 0");
     let (summary, words) = (run.summary(), said(&run.1));
-    assert!(summary["steps"] == 41 && summary["settings"]["lr"] == 1e-3, "{summary}");
-    assert!(["60 records", " tokens", "3.0 epochs"].iter().all(|x| words.contains(x)), "{words}");
+    assert!(summary["steps"] == 200 && summary["settings"]["lr"] == 1e-3, "{summary}");
+    assert_eq!(summary["settings"]["lora_alpha"], 32.0);
+    assert!(["60 records", " tokens", "14.8 epochs"].iter().all(|x| words.contains(x)), "{words}");
     let [before, after] =
         ["base", run.0.to_str().unwrap()].map(|from| place.loss(from, "sixty.jsonl"));
     assert!(after < before - 0.5, "from {before} to {after}");

@@ -39,6 +39,8 @@ mod modules;
 mod moments;
 mod ops;
 mod optimizer;
+#[cfg(feature = "cli")]
+mod packing;
 mod padding;
 mod ported;
 mod published;

@@ -11,16 +11,18 @@
 
 use std::ops::Range;
 
+use half::bf16;
 use parking_lot::Mutex;
 
 use super::gemm::{Epilogue, Gemm};
 use super::pack::{STRIP, Unpacked, Word, pieces};
 use super::prefetch::{Prefetcher, Region};
 use super::tile::{self, DEPTH, OperandB, Output, PACKED_ROW, Tile};
-use crate::Tensor;
 use crate::device::math::{self, Real};
 use crate::device::simd::vectorized;
 use crate::device::{parallel, scratch, threads};
+use crate::tensor::host::{round_bf16, widen_bf16};
+use crate::{DType, Tensor};
 
 /// With at most this many rows, each task packs its own B.
 const FEW_ROWS: usize = 512;
@@ -252,6 +254,10 @@ pub(super) fn finish<C: Real>(
 ) {
     let len = strip.len();
     let bias = gemm.bias.map_or(&[][..], |bias| bias.host().slice::<C>(strip.start, len));
+    // A thin product, such as an adapter's, spends most of its time here, so BF16 is converted in line.
+    let is_plain = matches!(gemm.epilogue, Epilogue::Store | Epilogue::Add(_));
+    let is_plain_bf16 = is_plain
+        && gemm.epilogue.tensor().into_iter().chain([out]).all(|x| x.dtype() == DType::BF16);
     let [(out, out_start, out_stride), (other, other_start, other_stride)] =
         [out, gemm.epilogue.tensor().unwrap_or(out)]
             .map(|x| (x.host(), i * x.strides()[0] + strip.start, x.strides()[1]));
@@ -264,6 +270,17 @@ pub(super) fn finish<C: Real>(
                 let sums = &mut sums[..len];
                 let at = other_start + row * other_stride;
                 math::add(sums, bias);
+                if is_plain_bf16 {
+                    if let Epilogue::Add(_) = gemm.epilogue {
+                        let terms = other.slice::<bf16>(at, len);
+                        sums.iter_mut().zip(terms).for_each(|(x, &y)| *x += C::of(widen_bf16(y)));
+                    }
+                    // SAFETY: each task has its own block of the output.
+                    let values =
+                        unsafe { out.slice_mut::<bf16>(out_start + row * out_stride, len) };
+                    values.iter_mut().zip(sums).for_each(|(x, y)| *x = round_bf16(f32::of(*y)));
+                    continue;
+                }
                 match gemm.epilogue {
                     Epilogue::Add(_) => math::add(sums, other.view(at, second)),
                     Epilogue::Multiply(_) => {

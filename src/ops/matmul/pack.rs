@@ -3,16 +3,17 @@
 use std::ops::Range;
 
 use bytemuck::cast_slice_mut;
+use half::bf16;
 
 use super::layout::Order;
 use super::prefetch::Region;
 use super::tile::{self, DEPTH, OperandA, PACKED_ROW, Tile};
-use super::vector::interleave;
-use crate::Tensor;
+use super::vector::{interleave, interleave_bf16};
 use crate::device::math::Real;
 use crate::device::scratch;
 use crate::device::simd::vectorized;
-use crate::tensor::host::Host;
+use crate::tensor::host::{Host, widen_bf16};
+use crate::{DType, Tensor};
 
 /// How many rows ahead packing prefetches, where nothing else has prefetched them.
 const PREFETCH_ROWS: usize = 8;
@@ -48,6 +49,8 @@ pub(super) struct Unpacked<'a> {
     /// The length of a line, in elements.
     depth: usize,
     word: Word,
+    /// Whether each word is one widened BF16 element. Packing widens those as it moves them.
+    widens_bf16: bool,
 }
 
 impl<'a> Unpacked<'a> {
@@ -61,6 +64,7 @@ impl<'a> Unpacked<'a> {
             order: Order::of(x),
             depth: x.shape()[2],
             word,
+            widens_bf16: word == Word::Element && x.dtype() == DType::BF16,
         }
     }
 
@@ -166,6 +170,15 @@ impl<'a> Unpacked<'a> {
         if let Order::Columns(_) = self.order {
             return self.spread(columns, run, width, panel, into);
         }
+        if self.widens_bf16 {
+            for four in pieces(0..columns.len(), 4) {
+                let into = &mut into[four.start / width * panel + four.start % width..];
+                let column = |j: usize| columns.start + (four.start + j).min(four.end - 1);
+                let line = |j| self.host.slice(self.at(column(j), run.start), run.len());
+                interleave_bf16(std::array::from_fn(line), into, width);
+            }
+            return;
+        }
         scratch([4 * DEPTH], |[buffer]: [&mut [C]; 1]| {
             for four in pieces(0..columns.len(), 4) {
                 let into = &mut into[four.start / width * panel + four.start % width..];
@@ -215,17 +228,6 @@ impl<'a> Unpacked<'a> {
         panel: usize,
         into: &mut [C],
     ) {
-        // With a constant width, each copy compiles to a few moves rather than a call.
-        #[inline(always)]
-        fn fixed<C: Real, const WIDTH: usize>(from: &[C], into: &mut [C], panel: usize) {
-            let (whole, rest) = from.as_chunks::<WIDTH>();
-            for (i, part) in whole.iter().enumerate() {
-                into[i * panel..][..WIDTH].copy_from_slice(part);
-            }
-            for (i, &x) in rest.iter().enumerate() {
-                into[whole.len() * panel + i] = x;
-            }
-        }
         let cold = run.len() > DEPTH;
         scratch([lines.len()], |[buffer]: [&mut [C]; 1]| {
             vectorized(
@@ -236,20 +238,55 @@ impl<'a> Unpacked<'a> {
                             self.at(lines.start, p + PREFETCH_ROWS),
                             if cold { lines.len() } else { 0 },
                         );
-                        let from = self.view(lines.start, p, buffer);
                         let into = &mut into[i * width..];
-                        match width {
-                            4 => fixed::<C, 4>(from, into, panel),
-                            6 => fixed::<C, 6>(from, into, panel),
-                            8 => fixed::<C, 8>(from, into, panel),
-                            16 => fixed::<C, 16>(from, into, panel),
-                            32 => fixed::<C, 32>(from, into, panel),
-                            _ => unreachable!("no tile has a side of {width}"),
+                        if self.widens_bf16 {
+                            let from =
+                                self.host.slice::<bf16>(self.at(lines.start, p), lines.len());
+                            deal(from, into, width, panel, |x| C::of(widen_bf16(x)));
+                        } else {
+                            deal(self.view(lines.start, p, buffer), into, width, panel, |x| x);
                         }
                     }
                 },
             );
         });
+    }
+}
+
+/// Converts `from`, and deals it out in groups of `width` that start `panel` words apart.
+#[inline(always)]
+fn deal<T: Copy, C>(
+    from: &[T],
+    into: &mut [C],
+    width: usize,
+    panel: usize,
+    convert: impl Fn(T) -> C,
+) {
+    // With a constant width, each copy compiles to a few moves rather than a call.
+    #[inline(always)]
+    fn fixed<T: Copy, C, const WIDTH: usize>(
+        from: &[T],
+        into: &mut [C],
+        panel: usize,
+        convert: impl Fn(T) -> C,
+    ) {
+        let (whole, rest) = from.as_chunks::<WIDTH>();
+        for (i, &part) in whole.iter().enumerate() {
+            for (into, x) in into[i * panel..][..WIDTH].iter_mut().zip(&part) {
+                *into = convert(*x);
+            }
+        }
+        for (i, &x) in rest.iter().enumerate() {
+            into[whole.len() * panel + i] = convert(x);
+        }
+    }
+    match width {
+        4 => fixed::<T, C, 4>(from, into, panel, convert),
+        6 => fixed::<T, C, 6>(from, into, panel, convert),
+        8 => fixed::<T, C, 8>(from, into, panel, convert),
+        16 => fixed::<T, C, 16>(from, into, panel, convert),
+        32 => fixed::<T, C, 32>(from, into, panel, convert),
+        _ => unreachable!("no tile has a side of {width}"),
     }
 }
 

@@ -1,6 +1,9 @@
 //! The vector instructions that the CPU's matrix products need, for each SIMD level.
 
+use half::bf16;
+
 use crate::device::math::Real;
+use crate::tensor::host::widen_bf16;
 
 /// Transposes four lines of equal length: element p of line j goes to `into[p·stride + j]`.
 pub(crate) fn interleave<C: Real>(lines: [&[C]; 4], into: &mut [C], stride: usize) {
@@ -10,6 +13,17 @@ pub(crate) fn interleave<C: Real>(lines: [&[C]; 4], into: &mut [C], stride: usiz
     let done = 0;
     for p in done..lines[0].len() {
         into[p * stride..][..4].copy_from_slice(&lines.map(|line| line[p]));
+    }
+}
+
+/// Does what [`interleave`] does, and widens the elements on the way.
+pub(super) fn interleave_bf16<C: Real>(lines: [&[bf16]; 4], into: &mut [C], stride: usize) {
+    #[cfg(target_arch = "x86_64")]
+    let done = x86::interleave_bf16(lines, into, stride);
+    #[cfg(not(target_arch = "x86_64"))]
+    let done = 0;
+    for p in done..lines[0].len() {
+        into[p * stride..][..4].copy_from_slice(&lines.map(|line| C::of(widen_bf16(line[p]))));
     }
 }
 
@@ -48,7 +62,7 @@ pub(crate) mod x86 {
 
     use bytemuck::{cast, cast_slice, cast_slice_mut};
 
-    use super::{Real, Vector};
+    use super::{Real, Vector, bf16};
 
     /// Does the work of [`super::interleave`] in squares of 4 × 4, and returns how many elements of
     /// each line that covered.
@@ -67,6 +81,39 @@ pub(crate) mod x86 {
             }
         }
         4 * lines[0].len()
+    }
+
+    /// Does the work of [`super::interleave_bf16`] for eight elements of each line at a time, and
+    /// returns how many that covered. Neighbors move together as one word, which halves the shuffles.
+    pub(super) fn interleave_bf16<C: Real>(
+        lines: [&[bf16]; 4],
+        into: &mut [C],
+        stride: usize,
+    ) -> usize {
+        if C::DTYPE != crate::DType::F32 {
+            return 0;
+        }
+        let count = lines[0].len() / 8;
+        let lines = lines.map(|line| &line.as_chunks::<8>().0[..count]);
+        let into = cast_slice_mut::<C, f32>(into);
+        for square in 0..count {
+            let [mut a, mut b, mut c, mut d] = lines.map(|line| cast(line[square]));
+            // SAFETY: every x86-64 processor has SSE.
+            unsafe { _MM_TRANSPOSE4_PS(&mut a, &mut b, &mut c, &mut d) };
+            let into = &mut into[8 * square * stride..][..7 * stride + 4];
+            for (pair, words) in [a, b, c, d].into_iter().enumerate() {
+                // SAFETY: every x86-64 processor has SSE2.
+                let rows = unsafe {
+                    let words = _mm_castps_si128(words);
+                    [_mm_slli_epi32(words, 16), _mm_and_si128(words, _mm_set1_epi32(-1 << 16))]
+                };
+                for (half, row) in rows.into_iter().enumerate() {
+                    into[(2 * pair + half) * stride..][..4]
+                        .copy_from_slice(&cast::<_, [f32; 4]>(row));
+                }
+            }
+        }
+        8 * count
     }
 
     macro_rules! vector {

@@ -112,6 +112,18 @@ fn a_model_is_cached_as_python_caches_it_and_then_needs_no_network() {
 }
 
 #[test]
+fn a_tokenizer_is_fetched_without_the_weights_of_its_model() {
+    let scene = Scene::new();
+    let train = format!("train --device cpu {MICRO} --data text.txt --tokenizer");
+    let line = scene.line("", "micro").replace(EVAL, &train);
+    let want = scene.place.run(&format!("{train} served/micro")).bits();
+    assert!(scene.place.run(&line).bits() == want);
+    assert!(!scene.hub.requests().iter().any(mock::Request::is_for_weights));
+    // The cache is not taken to have the whole model.
+    scene.fetch("");
+}
+
+#[test]
 fn a_cache_that_python_filled_in_part_is_completed() {
     let scene = Scene::new();
     scene.place.write("served/micro/generation_config.json", "{}");
