@@ -97,7 +97,8 @@ fn an_instruct_model_matches_its_recorded_chats() -> Result<()> {
             from,
         ]);
         let output = command.output().unwrap();
-        serde_json::from_slice(&output.stdout).expect(&String::from_utf8_lossy(&output.stderr))
+        let words = String::from_utf8_lossy(&output.stderr);
+        serde_json::from_slice(&output.stdout).expect(&words)
     };
     let check_loss = |data: &Path, want: &Value| {
         let report = run(&["eval", "--data", data.to_str().unwrap()]);

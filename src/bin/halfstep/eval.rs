@@ -9,7 +9,7 @@ use halfstep::{Precision, autocast};
 use serde_json::json;
 
 use crate::train::size;
-use crate::{Failure, hardware, inputs, streams};
+use crate::{Failure, hardware, inputs, prompts, streams};
 
 #[derive(clap::Args)]
 pub struct Flags {
@@ -32,6 +32,8 @@ pub struct Flags {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
+    prompts: prompts::Flags,
+    #[command(flatten)]
     hardware: hardware::Flags,
 }
 
@@ -39,7 +41,7 @@ pub fn run(flags: &Flags) -> Result<(), Failure> {
     let device = flags.hardware.open()?;
     let source = inputs::model(&flags.from)?;
     let context = inputs::context(flags.context, &source.config)?;
-    let corpus = inputs::corpus_for(&source, &flags.data)?;
+    let corpus = inputs::corpus_for(&source, &flags.data, &flags.prompts)?;
     let rows = Evaluation::new(&corpus, 0..corpus.tokens(), context, flags.batch)?;
     rows.warning.iter().for_each(|warning| say!("warning: {warning}"));
     let model = source.load_frozen(flags.precision, device)?;

@@ -9,7 +9,7 @@ use halfstep::models::Config;
 use halfstep::text::{Corpus, Event, Pretrained, Reader, TokenizerFiles};
 use parking_lot::Mutex;
 
-use crate::{allocator, streams};
+use crate::{allocator, prompts, streams};
 
 /// Runs `work` with a callback that shows the library's events.
 fn reporting<R>(work: impl FnOnce(&dyn Fn(Event)) -> halfstep::Result<R>) -> Result<R> {
@@ -66,8 +66,15 @@ pub fn corpus(reader: Reader, paths: &[PathBuf]) -> Result<Arc<Corpus>> {
 }
 
 /// Reads data files with a model's tokenizer, and checks that the model has all of their tokens.
-pub fn corpus_for(model: &Pretrained, paths: &[PathBuf]) -> Result<Arc<Corpus>> {
-    let corpus = corpus(model.reader(), paths)?;
+pub fn corpus_for(
+    model: &Pretrained,
+    paths: &[PathBuf],
+    prompts: &prompts::Flags,
+) -> Result<Arc<Corpus>> {
+    let mut reader = model.reader();
+    reader.is_raw = prompts.raw;
+    prompts.apply(&mut reader)?;
+    let corpus = corpus(reader, paths)?;
     corpus.check_vocabulary(model.config.vocabulary())?;
     Ok(corpus)
 }

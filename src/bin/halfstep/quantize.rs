@@ -14,7 +14,7 @@ use serde_json::json;
 use crate::staging::{self, Staging};
 use crate::streams::{self, plural};
 use crate::train::size;
-use crate::{Failure, eval, hardware, inputs};
+use crate::{Failure, eval, hardware, inputs, prompts};
 
 /// The last tenth of the data, up to this many tokens, is scored and not used for calibration.
 const SCORED: usize = 8192;
@@ -47,6 +47,8 @@ pub struct Flags {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
+    prompts: prompts::Flags,
+    #[command(flatten)]
     hardware: hardware::Flags,
 }
 
@@ -77,7 +79,9 @@ fn prepare(flags: &Flags) -> Result<Job> {
     ensure!(!is_packed || flags.unpack, "{name} is quantized already; start from the original");
     ensure!(is_packed || !flags.unpack, "{name} is not quantized");
     let context = inputs::context(flags.context, &source.config)?;
-    let corpus = (!data.is_empty()).then(|| inputs::corpus_for(&source, data)).transpose()?;
+    let corpus = (!data.is_empty())
+        .then(|| inputs::corpus_for(&source, data, &flags.prompts))
+        .transpose()?;
     if let Some(corpus @ Corpus { name, .. }) = corpus.as_deref() {
         let tokens = plural(corpus.tokens(), "token");
         ensure!(corpus.tokens() >= 20, "{name}: too short, with {tokens} where 20 are needed");
