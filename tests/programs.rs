@@ -1,6 +1,9 @@
 //! What the test programs share. Cargo does not build one package's programs for another package's
 //! tests, so the tests ask for the command and the examples here, and never meet a stale one.
 
+#[cfg(feature = "containers")]
+pub mod containers;
+
 use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;

@@ -34,6 +34,7 @@ mod completion;
 #[cfg(feature = "containers")]
 mod containers;
 mod corpus;
+mod cuts;
 mod evaluation;
 mod files;
 mod folder;

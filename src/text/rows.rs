@@ -107,7 +107,8 @@ impl Corpus {
     /// Returns the nearest index at or before `at` where the corpus can be split without cutting
     /// a record that has a prompt.
     pub fn split_point(&self, at: usize) -> usize {
-        let inside = self.spans.iter().flatten().find(|x| x.has_prompt && x.range.contains(&at));
-        inside.map_or(at, |span| span.range.start)
+        let spans = self.spans.as_deref().unwrap_or_default();
+        let inside = spans.get(spans.partition_point(|span| span.range.end <= at));
+        inside.filter(|span| span.has_prompt).map_or(at, |span| span.range.start)
     }
 }

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{LazyLock, OnceLock};
 
 use rayon::prelude::*;
 use rayon::{ThreadPool, ThreadPoolBuildError, ThreadPoolBuilder};
@@ -11,6 +11,7 @@ use tokenizers::{Encoding, PostProcessor, Token, TruncationDirection};
 
 use super::characters::Characters;
 use super::chat::ChatTemplate;
+use super::cuts::Cuts;
 use super::invalid;
 use super::plain::{boundary, line_of};
 use super::records::Record;
@@ -19,7 +20,8 @@ use crate::{Device, Result, Tensor};
 /// Text is encoded about this many bytes at a time, because encoding takes hundreds of times the
 /// text's size in memory.
 const PIECE: usize = 1 << 16;
-/// Text that is this many bytes away from a token is assumed not to change its id.
+/// Where [`Cuts`] proves nothing, text that is this many bytes away from a token is assumed not to
+/// change its id.
 const REACH: usize = 1024;
 
 /// A Hugging Face tokenizer, with the start and end tokens of its model.
@@ -40,6 +42,8 @@ pub struct Tokenizer {
     /// The token that the tokenizer puts before a text. It is empty if there is none.
     pub(super) start: Vec<u32>,
     ends: Vec<u32>,
+    /// What proves a cut safe. It is worked out for the first text that is long enough to cut.
+    cuts: OnceLock<Option<Cuts>>,
     /// The token that fills the short rows of a batch.
     padding: u32,
     pub(super) template: Option<ChatTemplate>,
@@ -100,7 +104,7 @@ impl Tokenizer {
         let framed = inner.post_process(text, None, true).map_err(invalid)?;
         let start = framed.get_ids().iter().copied().take_while(|&id| id != u32::MAX).collect();
         let padding = padding.or(ends.first().copied()).unwrap_or(0);
-        Ok(Self { inner, start, ends, padding, template: None })
+        Ok(Self { inner, start, ends, cuts: OnceLock::new(), padding, template: None })
     }
 
     /// The number of tokens. A model may have more logits than this, so pass it to
@@ -215,9 +219,17 @@ impl Tokenizer {
         Ok(in_parallel(&pieces, encode)?.concat())
     }
 
-    /// Returns where the first piece ends, which is at a space or line break where the text that
-    /// follows changes no id before it.
+    /// Returns where the first piece ends, which is where the text that follows changes no id
+    /// before it. Without a proof of that, spaces and line breaks are tried.
     fn cut(&self, text: &str) -> usize {
+        if text.len() <= PIECE {
+            return text.len();
+        }
+        if let Some(cuts) = self.cuts.get_or_init(|| Cuts::of(&self.inner)) {
+            let mut places = (PIECE..text.len()).filter(|&at| text.is_char_boundary(at));
+            let is_safe = |&at: &usize| cuts.is_between(&self.inner, &text[..at], &text[at..]);
+            return places.find(is_safe).unwrap_or(text.len());
+        }
         let bytes = text.as_bytes();
         let is_gap =
             |at: usize| bytes[at].is_ascii_whitespace() && !bytes[at - 1].is_ascii_whitespace();

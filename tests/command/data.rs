@@ -143,8 +143,8 @@ fn records_read_as_their_texts_however_the_file_was_saved() {
     }
     for (seventh, cause) in [
         (&lines[6][..20], "not JSON"),
-        (r#"{"Text": "a"}"#, "Text"),
-        (r#"{"text": 1}"#, "not a string"),
+        (r#"{"body": "a"}"#, "--columns text=body"),
+        (r#"{"text": [1]}"#, "not a string"),
         ("[1]", "not a record"),
     ] {
         place.write("bad.jsonl", [&lines[..6], &[seventh.into()], &lines[7..]].concat().join("\n"));
@@ -164,4 +164,27 @@ fn records_read_as_their_texts_however_the_file_was_saved() {
     std::fs::write(model.join("tokenizer_config.json"), r#"{"eos_token": {"content": "w"}}"#)
         .unwrap();
     assert!(tuned("records.JSONL") == tuned("ended.txt"));
+}
+
+#[test]
+fn every_command_that_reads_data_takes_other_columns_and_a_folder() {
+    let place = Place::new();
+    let texts = Vec::from_iter((0..30).map(|i| format!("record {i}")));
+    place.records("plain.jsonl", texts.iter().map(|text| serde_json::json!({ "text": text })));
+    std::fs::create_dir(place.path("set")).unwrap();
+    for (name, texts) in [("set/9.csv", &texts[..10]), ("set/10.csv", &texts[10..])] {
+        place.write(name, format!("body,id\n{},1\n", texts.join(",1\n")));
+    }
+    let (want, named) = (place.train("--data plain.jsonl").bits(), "set --columns text=body");
+    assert!(place.train(&format!("--data {named}")).bits() == want);
+    let model = "runs/0001/model";
+    assert_eq!(place.loss(model, named), place.loss(model, "plain.jsonl"));
+    for (out, data) in [("a", named), ("b", "plain.jsonl")] {
+        place.run(&format!(
+            "quantize --device cpu --from {model} --bits 8 --data {data} --out {out}"
+        ));
+    }
+    assert!(contents(&place.path("a")).into_values().eq(contents(&place.path("b")).into_values()));
+    place.refuses("train --data set", &["9.csv", "line 2", "--columns text=body"]);
+    place.refuses("train --columns text=body", &["--columns needs --data"]);
 }

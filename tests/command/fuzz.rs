@@ -123,6 +123,61 @@ fn token_files_and_records() {
     });
 }
 
+#[test]
+fn tables_and_shapes_of_record() {
+    let place = Place::new();
+    let table =
+        "sep=;\r\nid;Prompt;completion\r\n".to_owned() + &"1;\"th\"\"é\r\n\";fox\r\n".repeat(20);
+    let turns = json!([{ "from": "human", "value": "a" }, { "role": "assistant", "content": [{ "type": "text", "text": "b" }] }]);
+    let records = json!([
+        { "instruction": "a", "input": "b", "output": "c", "history": [] },
+        { "text": "the fox", "conversations": turns },
+    ]);
+    fuzz(&place, |random| {
+        let mut records = if random.random() {
+            records.clone()
+        } else {
+            json!([{ "prompt": turns, "completion": turns }])
+        };
+        let change = mutate_json(&mut records, random);
+        let mut bytes = table.clone().into_bytes();
+        mutate_bytes(&mut bytes, random);
+        place.write("a.json", records.to_string());
+        place.write("b.csv", bytes);
+        let name = ["a.json", "b.csv"].choose(random).unwrap();
+        (
+            format!("train {MICRO} --steps 1 --device cpu --out out --data {name}"),
+            format!("{name} {change}"),
+        )
+    });
+}
+
+#[test]
+#[cfg(feature = "containers")]
+fn containers() {
+    use halfstep_tests::containers::{Compression, gzip, npy, parquet, zstd};
+    let place = Place::new();
+    let lines = "{\"prompt\": \"thé\", \"completion\": \"fox\"}\n".repeat(20);
+    let table = |codec| parquet(["prompt", "completion"], &[["thé", "fox"]; 3], codec);
+    let all = [
+        ("a.jsonl.gz", gzip(lines.as_bytes())),
+        ("b.jsonl.zst", zstd(lines.as_bytes())),
+        ("c.npy", npy("<i2", &[100], &Vec::from_iter(0..100i16))),
+        ("d.parquet", table(Compression::UNCOMPRESSED)),
+        ("e.parquet", table(Compression::SNAPPY)),
+    ];
+    fuzz(&place, |random| {
+        let (name, mut bytes) = all.choose(random).unwrap().clone();
+        // Most changes of length are caught at once, so half of the cases change one byte alone.
+        match random.random() {
+            true => mutate_bytes(&mut bytes, random),
+            false => *bytes.choose_mut(random).unwrap() = random.random(),
+        }
+        place.write(name, bytes);
+        (format!("train {MICRO} --steps 1 --device cpu --out out --data {name}"), name.to_string())
+    });
+}
+
 /// The checksums are made right again, so that the readers behind them are reached.
 #[test]
 fn checkpoints() {

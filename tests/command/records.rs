@@ -113,12 +113,9 @@ fn records_are_read_from_any_json_and_other_kinds_are_refused_by_name() {
         place.write(name, saved);
         assert!(train(name) == want, "{name}");
     }
-    let table = "prompt,completion\r\nthe,fox\r\n".repeat(50);
     let both = json!({ "text": "a", "prompt": "b", "completion": "c" });
     for (name, saved, cause) in [
-        ("f.csv", table.as_bytes(), "CSV"),
-        ("table", table.as_bytes(), "CSV"),
-        ("other-columns", b"question,answer\nWhy?,\"So, so\"\n", "CSV"),
+        ("other-columns", &b"question,answer\nWhy?,\"So, so\"\n"[..], "--columns prompt=question"),
         ("damaged", lines.replacen('}', "", 1).as_bytes(), "line 1 is not JSON"),
         ("g.npy", b"\x93NUMPY\x01\0", "NumPy"),
         ("numpy.bin", b"\x93NUMPY\x01\0", "NumPy"),
@@ -136,7 +133,7 @@ fn records_are_read_from_any_json_and_other_kinds_are_refused_by_name() {
             place.shell(&format!("cat {file} | \"$0\" train {MICRO} --device cpu --context 24 --data /dev/stdin --out {file}.run"))
         };
         assert!(Run(place.path("c.json.run"), piped("c.json")).bits() == want);
-        assert!(said(&piped("f.csv")).contains("CSV"));
+        assert!(said(&piped("other-columns")).contains("--columns"));
     }
 }
 

@@ -45,6 +45,8 @@ mod published;
 mod ranks;
 mod recipes;
 mod recompute;
+#[cfg(feature = "cli")]
+mod records;
 mod report;
 mod report_files;
 mod rows;

@@ -46,6 +46,13 @@ fn a_tuned_models_tokenizer_behaves_as_its_bases_does() {
     python("tuned_tokenizers.py", halfstep_tests::command());
 }
 
+#[test]
+#[cfg(feature = "containers")]
+#[ignore = "needs pyarrow and pandas"]
+fn the_files_of_pyarrow_pandas_and_numpy_are_read() {
+    python("data_files.py", halfstep_tests::command());
+}
+
 /// The expected losses are those of `transformers`, on each record alone.
 #[test]
 #[ignore = "needs distilgpt2 from the hub"]

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use halfstep::models::LanguageModel;
-use halfstep::text::{Evaluation, Score};
+use halfstep::text::{Columns, Evaluation, Score};
 use halfstep::{Precision, autocast};
 use serde_json::json;
 
@@ -16,9 +16,12 @@ pub struct Flags {
     /// A model's folder, a run's, one of its checkpoints, or a name on the Hugging Face hub
     #[arg(long, value_name = "DIR|HUB_ID")]
     from: PathBuf,
-    /// Text, records in JSON, or tokens in a .bin file. Several files are read in order
+    /// Text, records in JSON, CSV or Parquet, or tokens in .bin or .npy. Several files, or a folder's, are read in order
     #[arg(long, value_name = "FILE", required = true)]
     data: Vec<PathBuf>,
+    /// The columns that hold a record's parts, as in prompt=question,completion=answer or text=body
+    #[arg(long, value_name = "PART=COLUMN,…")]
+    columns: Option<Columns>,
     /// Tokens per window [default: the model's, up to 256]
     #[arg(long, value_parser = size)]
     context: Option<usize>,
@@ -39,7 +42,7 @@ pub fn run(flags: &Flags) -> Result<(), Failure> {
     let device = flags.hardware.open()?;
     let source = inputs::model(&flags.from)?;
     let context = inputs::context(flags.context, &source.config)?;
-    let corpus = inputs::corpus_for(&source, &flags.data)?;
+    let corpus = inputs::corpus_for(&source, &flags.data, &flags.columns)?;
     let rows = Evaluation::new(&corpus, 0..corpus.tokens(), context, flags.batch)?;
     rows.warning.iter().for_each(|warning| say!("warning: {warning}"));
     let model = source.load_frozen(flags.precision, device)?;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use halfstep::models::Config;
-use halfstep::text::{Corpus, Event, Pretrained, Reader};
+use halfstep::text::{Columns, Corpus, Event, Pretrained, Reader};
 use parking_lot::Mutex;
 
 use crate::{allocator, streams};
@@ -49,8 +49,14 @@ pub fn corpus(reader: Reader, paths: &[PathBuf]) -> Result<Arc<Corpus>> {
 }
 
 /// Reads data files with a model's tokenizer, and checks that the model has all of their tokens.
-pub fn corpus_for(model: &Pretrained, paths: &[PathBuf]) -> Result<Arc<Corpus>> {
-    let corpus = corpus(model.reader(), paths)?;
+pub fn corpus_for(
+    model: &Pretrained,
+    paths: &[PathBuf],
+    columns: &Option<Columns>,
+) -> Result<Arc<Corpus>> {
+    let mut reader = model.reader();
+    reader.columns = columns.clone().unwrap_or_default();
+    let corpus = corpus(reader, paths)?;
     corpus.check_vocabulary(model.config.vocabulary())?;
     Ok(corpus)
 }

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use halfstep::models::{self, LanguageModel};
-use halfstep::text::{Corpus, Evaluation, Pretrained};
+use halfstep::text::{Columns, Corpus, Evaluation, Pretrained};
 use halfstep::{Device, Precision};
 use serde_json::json;
 
@@ -34,6 +34,9 @@ pub struct Flags {
     /// Text, records or tokens to calibrate on, by GPTQ. Without it, weights are rounded to the nearest
     #[arg(long, value_name = "FILE")]
     data: Vec<PathBuf>,
+    /// The columns that hold a record's parts, as in prompt=question,completion=answer or text=body
+    #[arg(long, value_name = "PART=COLUMN,…", requires = "data")]
+    columns: Option<Columns>,
     /// Tokens per window [default: the model's, up to 256]
     #[arg(long, value_parser = size)]
     context: Option<usize>,
@@ -77,7 +80,9 @@ fn prepare(flags: &Flags) -> Result<Job> {
     ensure!(!is_packed || flags.unpack, "{name} is quantized already; start from the original");
     ensure!(is_packed || !flags.unpack, "{name} is not quantized");
     let context = inputs::context(flags.context, &source.config)?;
-    let corpus = (!data.is_empty()).then(|| inputs::corpus_for(&source, data)).transpose()?;
+    let corpus = (!data.is_empty())
+        .then(|| inputs::corpus_for(&source, data, &flags.columns))
+        .transpose()?;
     if let Some(corpus @ Corpus { name, .. }) = corpus.as_deref() {
         let tokens = plural(corpus.tokens(), "token");
         ensure!(corpus.tokens() >= 20, "{name}: too short, with {tokens} where 20 are needed");

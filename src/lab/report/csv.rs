@@ -2,10 +2,24 @@
 
 use std::fmt::Display;
 
+use csv::{QuoteStyle, WriterBuilder};
+
 use crate::lab::numerics::heatmap::LAYERS;
 use crate::lab::sweep::pairing::PAIRED_METRICS;
 use crate::lab::wording::printable;
 use crate::lab::{Comparison, Outcome};
+
+/// Writes one record, without its line break. The crate quotes all cells of a writer by one rule,
+/// whereas these files quote text and nothing else, so each cell of text is first written alone.
+fn record(cells: impl IntoIterator<Item = String>, quotes: QuoteStyle) -> String {
+    let mut bytes = Vec::new();
+    let mut writer =
+        WriterBuilder::new().quote_style(quotes).buffer_capacity(256).from_writer(&mut bytes);
+    writer.write_record(cells).expect("writing one record to memory cannot fail");
+    drop(writer);
+    bytes.pop();
+    String::from_utf8_lossy(&bytes).into()
+}
 
 /// Writes a cell of text. A spreadsheet would run text that starts as a formula does, so that gets
 /// an apostrophe first, unless it is a plain number.
@@ -13,7 +27,8 @@ fn text(text: &str) -> String {
     let text = printable(text);
     let is_number = text.parse().is_ok_and(f64::is_finite);
     let is_formula = text.trim_start().starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠']);
-    format!("\"{}{}\"", if is_formula && !is_number { "'" } else { "" }, text.replace('"', "\"\""))
+    let guard = if is_formula && !is_number { "'" } else { "" };
+    record([format!("{guard}{text}")], QuoteStyle::Always)
 }
 
 /// Writes a number with all its digits, or an empty cell if it is absent or not finite.
@@ -33,7 +48,7 @@ impl Table {
     }
 
     fn add(&mut self, cells: &[&dyn Display]) {
-        self.lines.push(Vec::from_iter(cells.iter().map(ToString::to_string)).join(","));
+        self.lines.push(record(cells.iter().map(ToString::to_string), QuoteStyle::Never));
     }
 }
 

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::builder::BoolishValueParser;
 use clap::{Arg, ArgAction, CommandFactory, Parser, ValueEnum};
-use halfstep::text::{Reader, read_to_string};
+use halfstep::text::{Columns, Reader, read_to_string};
 use halfstep::{DType, LossScale, Precision};
 use serde::{Serialize, Serializer};
 use toml::Value;
@@ -54,7 +54,7 @@ pub struct Flags {
     #[arg(long, value_parser = share, help_heading = "Model")]
     pub dropout: Option<f64>,
 
-    /// Text, records with a "text" or a "prompt" and a "completion" in JSON, or tokens in a .bin file. Several files are read in order [default: a built-in text]
+    /// Text, records in JSON, CSV or Parquet, or tokens in .bin or .npy. Several files, or a folder's, are read in order [default: a built-in text]
     #[arg(long, value_name = "FILE", help_heading = "Data")]
     #[serde(serialize_with = "paths")]
     pub data: Vec<PathBuf>,
@@ -65,6 +65,10 @@ pub struct Flags {
     #[arg(long, value_name = "N|all", value_parser = count_or_all, help_heading = "Data")]
     #[serde(serialize_with = "limit")]
     pub val_tokens: Option<usize>,
+    /// The columns that hold a record's parts, as in prompt=question,completion=answer or text=body
+    #[arg(long, value_name = "PART=COLUMN,…", help_heading = "Data")]
+    #[serde(serialize_with = "name", skip_serializing_if = "Option::is_none")]
+    pub columns: Option<Columns>,
     /// Where each row starts
     #[arg(long, default_value = "random", ignore_case = true, help_heading = "Data")]
     pub order: Order,
@@ -259,7 +263,7 @@ fn betas(words: &str) -> Result<(f64, f64)> {
     Ok((share(first)?, share(second)?))
 }
 
-fn name<S: Serializer>(value: &Option<Precision>, to: S) -> Result<S::Ok, S::Error> {
+fn name<S: Serializer>(value: &Option<impl ToString>, to: S) -> Result<S::Ok, S::Error> {
     value.as_ref().map(ToString::to_string).serialize(to)
 }
 

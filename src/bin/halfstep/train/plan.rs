@@ -107,6 +107,7 @@ impl Plan {
         let source =
             flags.from.as_deref().map(|from| open_base(from, &flags, &previous)).transpose()?;
         let mut reader = flags.reader.clone();
+        reader.columns = flags.columns.clone().unwrap_or_default();
         reader.tokenizer = source.as_ref().map(|source| source.tokenizer_files.clone());
         let corpus = if flags.data.is_empty() {
             reader.is_estimate = false;
@@ -203,6 +204,7 @@ fn check_flags(flags: &Flags) -> Result<()> {
         flags.lora.is_none() || flags.from.is_some(),
         "--lora needs --from, the model to adapt"
     );
+    ensure!(flags.columns.is_none() || !flags.data.is_empty(), "--columns needs --data");
     let reshaped = flags.model.is_some()
         || flags.qk_layernorm
         || flags.layers.or(flags.heads).or(flags.width).is_some();

@@ -21,8 +21,7 @@ pub const VERSION: &str = "the version of the defaults";
 
 /// The flags that are not compared, because ranks may differ in them or another setting covers
 /// them.
-const UNCOMPARED: &str =
-    "tensorboard sample recompute offload memory data from model layers heads width qk_layernorm";
+const UNCOMPARED: &str = "tensorboard sample recompute offload memory data columns from model layers heads width qk_layernorm";
 
 /// The settings that a resumed run may change. Whether `--steps` may is decided by the
 /// checkpointer.
