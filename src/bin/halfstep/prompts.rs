@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use halfstep::text::{Reader, TokenizerFiles, read_to_string};
+use halfstep::text::{ChatTemplate, Reader, Tokenizer, TokenizerFiles, read_to_string};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -70,9 +70,8 @@ impl TemplateFlags {
 }
 
 impl Flags {
-    /// Sets up a reader that already has its tokenizer, if it is to have one.
+    /// Gives the template and its variables to a reader's tokenizer.
     pub fn apply(&self, reader: &mut Reader) -> Result<()> {
-        reader.is_raw |= self.raw;
         let TemplateFlags { chat_template, chat_var } = &self.template;
         ensure!(
             reader.tokenizer.is_some() || chat_template.is_none() && chat_var.is_empty(),
@@ -83,7 +82,10 @@ impl Flags {
 }
 
 /// Says what the user should know before a model's prompts go through its chat template.
-pub fn remark(files: &TokenizerFiles, cure_for_raw: &str) {
+pub fn remark(files: &TokenizerFiles, tokenizer: &Tokenizer, cure_for_raw: &str) {
+    if tokenizer.template().is_some_and(ChatTemplate::uses_default_date) {
+        say!("The chat template's date is fixed, so that answers repeat. --chat-var now=YYYY-MM-DD sets it");
+    }
     if files.was_tuned_raw() {
         say!(
             "warning: the model was tuned with --raw, on prompts without its chat template; {cure_for_raw}"

@@ -1,7 +1,9 @@
 //! `halfstep train`. A [`Plan`] checks the flags and the data, a [`TrainState`] holds the model,
 //! and [`trainer::train`] takes the steps. This file opens the run's folder and saves the results.
 
+mod best;
 mod checkpointer;
+mod defaults;
 mod disk_space;
 mod flags;
 mod memory_planner;
@@ -9,16 +11,16 @@ mod plan;
 mod previous;
 mod progress;
 mod recipe;
+mod sample;
 mod state;
 mod summary;
 mod trainer;
 
 use anyhow::{Context, Result, bail};
 use checkpointer::Checkpointer;
-pub use flags::{Flags, cause, hiding, not_negative, size};
-use halfstep::checkpoint::{Checkpoint, Signals};
+pub use flags::{FILE_LISTS, Flags, cause, hiding, not_negative, size};
+use halfstep::checkpoint::Checkpoint;
 use halfstep::lab::Run;
-use halfstep::models::{Generator, Sampling};
 use halfstep::{Error, ranks};
 pub use memory_planner::MemoryPlanner;
 pub use plan::Plan;
@@ -29,9 +31,7 @@ pub use trainer::rehearse;
 
 use crate::Failure;
 use crate::folder::{ADAPTER, CHECKPOINTS, Folder, MODEL, REPORT, TOKENIZER};
-use crate::streams::{plural, printable};
-
-const SAMPLE_TEMPERATURE: f64 = 0.8;
+use crate::streams::plural;
 
 /// How a run ended. Even one that saved its model may have an error, from a checkpoint or the log.
 #[derive(Default)]
@@ -66,7 +66,9 @@ pub fn quiet_run(watch: u64) -> Run {
 pub fn run(flags: Flags) -> Result<(), Failure> {
     let plan = Plan::new(flags)?;
     if let Some(steps) = plan.previous.finished.filter(|&steps| steps >= plan.flags.steps()) {
-        say!("The run has finished at step {steps}, so nothing is changed. More --steps extend it");
+        say!(
+            "The run has finished at step {steps}, so nothing is changed. More --steps or --epochs extend it"
+        );
         return Ok(());
     }
     let mut state = TrainState::new(plan)?;
@@ -109,8 +111,9 @@ pub fn run(flags: Flags) -> Result<(), Failure> {
         Ending { .. } => reported.map_err(Into::into).and(summarized).map_err(Failure::Run)?,
     }
     say!("Saved the run in {name}");
+    summary::announce_best(&state);
     // The run is saved by now, so a failure of the sample is not a failure of the run.
-    if let Err(error) = sample(&state, &checkpointer.signals) {
+    if let Err(error) = state.swap_best().and_then(|()| sample::print(&state, &checkpointer.signals)) {
         say!("No sample: {error:#}");
     }
     checkpointer.signals.received_here().map_or(Ok(()), |signal| Err(Failure::Stopped(signal)))
@@ -203,15 +206,23 @@ fn record(state: &mut TrainState, run: &mut Run, checkpointer: &mut Checkpointer
     ending
 }
 
-fn save_model(TrainState { plan, model, .. }: &TrainState, folder: &Folder) -> Result<()> {
-    let Plan { flags, base, batches, .. } = plan;
-    // The adapter records a model from the hub by its id, and not by its path in the cache.
-    let base = flags.from.as_ref().filter(|from| !from.exists()).or(base.as_ref());
-    if let (Some(_), Some(base)) = (flags.lora, base) {
-        folder.replace(ADAPTER, |path| Ok(model.save_adapters(path, &base.to_string_lossy())?))?;
+/// Saves the weights of the last step or the best, and leaves the model with those of the last.
+fn save_model(state: &TrainState, folder: &Folder) -> Result<()> {
+    state.swap_best()?;
+    let written = write_model(state, folder);
+    state.swap_best().and(written)
+}
+
+fn write_model(TrainState { plan, model, .. }: &TrainState, folder: &Folder) -> Result<()> {
+    let Plan { flags, base_name, batches, .. } = plan;
+    if flags.lora.is_some() {
+        folder.replace(ADAPTER, |path| {
+            model.save_adapters(path, base_name)?;
+            Ok(batches.corpus.tokenizer_files.save(path)?)
+        })?;
     }
     folder.replace(MODEL, |path| {
-        model.save(path)?;
+        model.save_as(path, flags.save_dtype())?;
         Ok(batches.corpus.tokenizer_files.save(path)?)
     })
 }
@@ -224,25 +235,4 @@ pub fn before_any_step(folder: Folder, error: anyhow::Error) -> Failure {
         return Failure::Input(error.context(cure));
     }
     Failure::Run(error)
-}
-
-fn sample(state: &TrainState, signals: &Signals) -> Result<()> {
-    let TrainState { plan: Plan { flags, batches, .. }, model, optimizer, .. } = state;
-    let count = flags.sample.unwrap_or_default().into();
-    let files = &batches.corpus.tokenizer_files;
-    if count == 0 || ranks::rank() > 0 || !files.has_tokenizer() {
-        return Ok(());
-    }
-    let tokenizer = files.load()?;
-    let mut ids = batches.corpus.ids(0..1)?;
-    let mut generator = Generator::new(&**model, 1);
-    let sampling = Sampling::new(count).temperature(SAMPLE_TEMPERATURE).seed(flags.seed);
-    generator.add(&ids, &sampling.vocabulary(tokenizer.vocabulary()))?;
-    while !generator.is_done() && signals.received_here().is_none() {
-        ids.extend(optimizer.autocast(|| generator.step())?.iter().map(|token| token.id));
-    }
-    let text = tokenizer.decode(&ids)?;
-    say!("A sample:\n");
-    show!("{}", printable(&text));
-    Ok(())
 }
