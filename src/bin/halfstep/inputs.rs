@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use halfstep::models::Config;
-use halfstep::text::{Corpus, Event, Pretrained, Reader, TokenizerFiles};
+use halfstep::text::{Columns, Corpus, Event, Pretrained, Reader, TokenizerFiles};
 use parking_lot::Mutex;
 
 use crate::{allocator, prompts, streams};
@@ -69,9 +69,11 @@ pub fn corpus(reader: Reader, paths: &[PathBuf]) -> Result<Arc<Corpus>> {
 pub fn corpus_for(
     model: &Pretrained,
     paths: &[PathBuf],
+    columns: &Option<Columns>,
     prompts: &prompts::Flags,
 ) -> Result<Arc<Corpus>> {
     let mut reader = model.reader();
+    reader.columns = columns.clone().unwrap_or_default();
     reader.is_raw = prompts.raw;
     prompts.apply(&mut reader)?;
     let corpus = corpus(reader, paths)?;
