@@ -13,6 +13,7 @@ use crate::base::words::printable;
 use crate::models::Config;
 use crate::models::decoder::lora::{Lora, endings};
 use crate::models::hf::json::Json;
+use crate::models::hf::stacks::stack_name;
 use crate::models::hf::{ADAPTER_CONFIG, ADAPTER_PREFIX, ADAPTER_WEIGHTS};
 use crate::nn::weights::Weights;
 
@@ -172,7 +173,15 @@ impl AdapterFolder {
             let ranks = ranks.context("rank_pattern")?.into_iter().map(|rank| rank.ceil() as usize);
             let alphas = by_pattern(settings.alpha_pattern.as_ref(), &paths, alpha);
             let pairs = ranks.zip(alphas.context("alpha_pattern")?);
-            let by_layer: BTreeMap<_, _> = paths.iter().cloned().zip(pairs).collect();
+            // The experts of a block are one layer here.
+            let mut by_layer = BTreeMap::new();
+            for (path, pair) in paths.iter().map(|path| stack_name(path)).zip(pairs) {
+                ensure!(
+                    *by_layer.entry(path).or_insert(pair) == pair,
+                    "rank_pattern and alpha_pattern must treat all the experts of a block alike"
+                );
+            }
+            let paths = by_layer.keys().cloned().collect();
             let lora = Lora {
                 alpha: Some(alpha),
                 rslora: settings.use_rslora == Some(true),

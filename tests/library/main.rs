@@ -21,6 +21,7 @@ mod devices;
 mod diagnose;
 mod diagnosis;
 mod ergonomics;
+mod experts;
 mod expressions;
 mod families;
 mod formats;

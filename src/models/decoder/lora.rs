@@ -63,6 +63,15 @@ impl Lora {
             return Err(Error::Setting(format!("LoRA's alpha must be positive, not {alpha}")));
         }
         let Some(targets) = &self.targets else { return Ok(()) };
+        let is_target = |path: &str| endings(path).any(|end| targets.contains(end));
+        for block in paths.iter().filter_map(|path| path.strip_suffix(".experts.gate_proj")) {
+            let [gate, up] = ["gate", "up"].map(|name| format!("{block}.experts.{name}_proj"));
+            if is_target(&gate) != is_target(&up) {
+                let reason = "LoRA's targets must have both the experts' gate_proj and their up_proj, \
+                              or neither, since peft adapts the two as one matrix";
+                return Err(Error::Setting(reason.into()));
+            }
+        }
         let known: BTreeSet<_> = paths.iter().flat_map(|path| endings(path)).collect();
         let fault = match targets.iter().find(|target| !known.contains(target.as_str())) {
             Some(target) => format!("LoRA's target \"{}\" matches no layer", printable(target)),

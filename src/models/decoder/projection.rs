@@ -7,13 +7,16 @@ use super::ForwardMode;
 use super::spec::ProjectionSpec;
 use crate::autograd::Cast;
 use crate::nn::{Module, Visitor};
-use crate::ops::{self, Affine, Packed};
+use crate::ops::{self, Affine, INFER, Packed};
 use crate::tensor::Context;
 use crate::{Buffer, DType, Device, Parameter, Part, Result, Tensor, impl_module};
 
 /// A linear layer or an embedding table of a language model. Unlike [`Linear`](crate::nn::Linear), it
 /// can hold quantized weights and a LoRA adapter. A [`Builder`](crate::models::Builder) makes it, and
 /// clones share their weights.
+///
+/// In a mixture of experts, one projection holds the matrices of all a block's experts, as a stack of
+/// `[experts, outputs, inputs]`. Only its model can apply such a projection.
 ///
 /// ```
 /// use halfstep::models::{ForwardMode, Gpt, GptConfig, LanguageModel};
@@ -52,7 +55,7 @@ pub struct PackedMatrix {
 impl_module!(PackedMatrix { codes, scales; inputs });
 
 impl PackedMatrix {
-    fn value(&self) -> Result<Packed> {
+    pub(super) fn value(&self) -> Result<Packed> {
         Packed::new(&self.codes.value(), &self.scales.value(), self.inputs)
     }
 }
@@ -74,7 +77,22 @@ impl Adapter {
     /// Adds scale·B·A to `weight`, which is `[outputs, inputs]` in FP32 on the CPU.
     pub fn merge_into(&self, weight: &Tensor) -> Result<Tensor> {
         let scaled = (on_cpu(&self.b, DType::F32)? * self.scale)?;
-        Affine::new(&on_cpu(&self.a, DType::F32)?.t()?, None).plus(weight).apply(&scaled)
+        let a = on_cpu(&self.a, DType::F32)?;
+        // Each expert of a stack has an A and a B of its own.
+        if a.rank() == 3 {
+            return scaled.matmul(&a)?.reshape(weight.shape())? + weight;
+        }
+        Affine::new(&a.t()?, None).plus(weight).apply(&scaled)
+    }
+
+    /// Computes scale·A·x, where `multiply` applies a matrix to its input.
+    pub(super) fn low_rank(
+        &self,
+        x: &Tensor,
+        multiply: impl FnOnce(Tensor, &Tensor) -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        let product = multiply(self.a.value(), &x.dropout(self.dropout)?)?;
+        if self.scale == 1.0 { Ok(product) } else { product * self.scale }
     }
 }
 
@@ -92,14 +110,9 @@ impl Projection {
         let is_decoding = matches!(mode, ForwardMode::Decode(_));
         let run =
             |affine: Affine, x: &Tensor| affine.part(self.part()).row_by_row(is_decoding).apply(x);
-        let Some(Adapter { a, b, scale, dropout }) = &self.adapter else {
-            return run(self.affine(residual)?, x);
-        };
-        let mut low_rank = run(Affine::new(&a.value(), None), &x.dropout(*dropout)?)?;
-        if *scale != 1.0 {
-            low_rank = (low_rank * *scale)?;
-        }
-        let up = residual.into_iter().fold(Affine::new(&b.value(), None), Affine::plus);
+        let Some(adapter) = &self.adapter else { return run(self.affine(residual)?, x) };
+        let low_rank = adapter.low_rank(x, |a, x| run(Affine::new(&a, None), x))?;
+        let up = residual.into_iter().fold(Affine::new(&adapter.b.value(), None), Affine::plus);
         let update = run(up, &low_rank)?;
         run(self.affine(Some(&update))?, x)
     }
@@ -123,7 +136,7 @@ impl Projection {
     }
 
     /// Which part of its model this layer is. A table that multiplies is the head.
-    fn part(&self) -> Part {
+    pub(super) fn part(&self) -> Part {
         match &self.place {
             Some((index, count)) => Part::Layer { index: *index, count: count.load(Relaxed) },
             None => Part::Head,
@@ -166,10 +179,13 @@ impl Projection {
         }
     }
 
-    /// The matrix without its adapter, as `[outputs, inputs]` in FP32 on the CPU.
+    /// The matrix without its adapter, as `[outputs, inputs]` in FP32 on the CPU. A stack of experts
+    /// comes as one matrix, with each expert's rows after those of the one before.
     pub(crate) fn cpu_weight(&self) -> Result<Tensor> {
         match &self.matrix {
-            Matrix::Dense(weight) => self.transposed(on_cpu(weight, DType::F32)?),
+            Matrix::Dense(weight) => {
+                self.transposed(on_cpu(weight, DType::F32)?)?.reshape(&[INFER, self.spec.inputs])
+            }
             Matrix::Packed(PackedMatrix { codes, scales, inputs }) => {
                 let codes = on_cpu(&codes.0, DType::U8)?;
                 Packed::new(&codes, &on_cpu(&scales.0, DType::F16)?, *inputs)?.unpack(DType::F32)
