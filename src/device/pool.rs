@@ -108,8 +108,14 @@ impl Pool {
     pub(super) fn new(device: Device, limit: usize) -> Self {
         let bypassed = std::env::var("HALFSTEP_POOL").is_ok_and(|mode| mode == "strict");
         let memory = Memory { limit, ..Memory::default() };
-        let state =
-            State { cache: HashMap::new(), memory, bypassed, shares: false, recent_peak: 0, fullest: memory };
+        let state = State {
+            cache: HashMap::new(),
+            memory,
+            bypassed,
+            shares: false,
+            recent_peak: 0,
+            fullest: memory,
+        };
         Self { device, is_dry: false, state: Mutex::new(state) }
     }
 
@@ -213,7 +219,8 @@ impl Pool {
     /// Returns the size of the smallest cached block that is from once to twice as large as `block`.
     /// If there is none, a new block will take the place of a smaller one, which this frees.
     fn shared_block(&self, state: &mut State, block: usize) -> usize {
-        let cached = || state.cache.iter().filter(|(_, all)| !all.is_empty()).map(|(&size, _)| size);
+        let cached =
+            || state.cache.iter().filter(|(_, all)| !all.is_empty()).map(|(&size, _)| size);
         if let Some(larger) = cached().filter(|&size| size >= block && size / 2 <= block).min() {
             return larger;
         }

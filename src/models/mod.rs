@@ -20,7 +20,7 @@ mod families;
 mod generate;
 pub(crate) mod hf;
 mod inherent;
-mod quantize;
+pub(crate) mod quantize;
 
 use std::ops::Range;
 use std::path::Path;

@@ -188,15 +188,20 @@ impl<F: Fn(&[Tensor; N]) -> Result<Tensor> + Sync, const N: usize> Captured<F, N
             _ if queued.updates.iter().any(|update| update.new_weight.is_some()) => {
                 Err(Obstacle::Lasting("its weights or moments are scaled"))
             }
-            Ok(capture) if gives_up || !capture.weights_are_in_place() => {
-                Err(Obstacle::Unsettled)
-            }
+            Ok(capture) if gives_up || !capture.weights_are_in_place() => Err(Obstacle::Unsettled),
             graph => graph,
         };
         match graph {
             Ok(capture) => {
                 let addresses = hash_addresses(optimizer, &queued);
-                self.replays.push(Replay { capture, signature, addresses, queued, inputs, scalars });
+                self.replays.push(Replay {
+                    capture,
+                    signature,
+                    addresses,
+                    queued,
+                    inputs,
+                    scalars,
+                });
             }
             Err(Obstacle::Lasting(why)) => self.obstacle = Some(why),
             Err(Obstacle::Unsettled) if gives_up => {

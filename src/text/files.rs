@@ -134,7 +134,7 @@ impl TokenizerFiles {
     }
 
     /// Returns the text of a special token, such as `eos_token`.
-    fn special(&self, key: &str) -> Option<String> {
+    pub(super) fn special(&self, key: &str) -> Option<String> {
         [CONFIG, SPECIAL].into_iter().find_map(|name| {
             let token = &self.json(name)[key];
             token.get("content").unwrap_or(token).as_str().map(String::from)

@@ -35,6 +35,7 @@ mod completion;
 mod corpus;
 mod evaluation;
 mod files;
+mod gguf;
 
 #[cfg(feature = "hub")]
 pub mod hub;
@@ -58,6 +59,7 @@ pub use completion::Completion;
 pub use corpus::{Corpus, Reader};
 pub use evaluation::{Evaluation, Score};
 pub use files::TokenizerFiles;
+pub use gguf::Gguf;
 pub use packing::PackedBatch;
 pub use plain::read_to_string;
 pub use pretrained::Pretrained;

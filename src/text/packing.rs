@@ -34,7 +34,11 @@ pub fn row_length(tokens: usize, device: Device) -> usize {
 
 /// Returns the first four tensors of a [`PackedBatch`], on the CPU and in the sizes that suit
 /// `device`, and how many of the targets enter the loss.
-pub fn pack(tokens: &Tokens, rows: &[Range<usize>], device: Device) -> Result<([Tensor; 4], usize)> {
+pub fn pack(
+    tokens: &Tokens,
+    rows: &[Range<usize>],
+    device: Device,
+) -> Result<([Tensor; 4], usize)> {
     let mut ids = Vec::new();
     let mut in_record = Vec::new();
     let mut places = Vec::new();

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use crate::{allocator, streams};
 
 /// Runs `work` with a callback that shows the library's events.
-fn reporting<R>(work: impl FnOnce(&dyn Fn(Event)) -> halfstep::Result<R>) -> Result<R> {
+pub fn reporting<R>(work: impl FnOnce(&dyn Fn(Event)) -> halfstep::Result<R>) -> Result<R> {
     let download = RefCell::new(None);
     let result = work(&|event| match event {
         Event::Notice(words) => say!("{words}"),

@@ -15,6 +15,7 @@ mod check;
 mod diagnose;
 mod doctor;
 mod eval;
+mod export;
 mod folder;
 mod generate;
 mod hardware;
@@ -79,6 +80,11 @@ enum Command {
         after_help = "Example:\n  halfstep quantize --from runs/first/model --bits 4 --data input.txt --out packed"
     )]
     Quantize(quantize::Flags),
+    /// Write a model as a GGUF file, for llama.cpp and Ollama
+    #[command(
+        after_help = "Example:\n  halfstep export --from runs/first/model --out first.gguf --bits 8"
+    )]
+    Export(export::Flags),
     /// Round each tensor of a safetensors file to a number format, and print its error
     #[command(
         after_help = "Example:\n  halfstep round runs/first/model/model.safetensors --format nvfp4 --out rounded.safetensors"
@@ -213,6 +219,7 @@ fn run() -> Result<(), Failure> {
         Command::Chat(flags) => chat::run(&flags),
         Command::Eval(flags) => eval::run(&flags),
         Command::Quantize(flags) => quantize::run(&flags),
+        Command::Export(flags) => export::run(&flags),
         Command::Round(flags) => round::run(&flags),
         Command::Compare(flags) => sweep::compare(flags),
         Command::Sweep(flags) => sweep::run("Settings compared", flags),

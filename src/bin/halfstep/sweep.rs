@@ -75,8 +75,7 @@ pub fn run(title: &str, flags: Flags) -> Result<(), Failure> {
             run.stop();
             return Ok(());
         }
-        train::trial(flags_of(trial, &begun)?, run)
-            .inspect_err(|error| say!("failed: {error:#}"))
+        train::trial(flags_of(trial, &begun)?, run).inspect_err(|error| say!("failed: {error:#}"))
     };
     let sweep = if flags.train.resume {
         sweep.resuming_in(&folder.path)

@@ -27,7 +27,7 @@ use crate::nn::{Init, Module, Visitor};
 use crate::{Parameter, Result, Tensor};
 
 /// The path of the output head in every family.
-const HEAD_PATH: &str = "lm_head";
+pub const HEAD_PATH: &str = "lm_head";
 
 /// The weights of a decoder-only transformer, and its forward pass. Clones share the weights.
 #[derive(Debug)]

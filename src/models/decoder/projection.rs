@@ -55,7 +55,7 @@ pub struct PackedMatrix {
 impl_module!(PackedMatrix { codes, scales; inputs });
 
 impl PackedMatrix {
-    pub(super) fn value(&self) -> Result<Packed> {
+    pub fn value(&self) -> Result<Packed> {
         Packed::new(&self.codes.value(), &self.scales.value(), self.inputs)
     }
 }

@@ -122,7 +122,7 @@ impl Config {
     }
 
     /// Describes the layers of a built-in family.
-    pub(super) fn spec(&self) -> Result<DecoderSpec> {
+    pub(crate) fn spec(&self) -> Result<DecoderSpec> {
         let reason = "a custom model can only be made by Config::build, from its own folder";
         match self {
             Self::Gpt(config) => Ok(config.spec()),
@@ -132,7 +132,7 @@ impl Config {
     }
 
     /// The shape of the KV cache, as [`KvCache::new`](crate::ops::KvCache::new) takes it.
-    pub(super) fn cache_shape(&self) -> [usize; 3] {
+    pub(crate) fn cache_shape(&self) -> [usize; 3] {
         match self {
             Self::Gpt(config) => [config.layers, config.heads, config.width / config.heads],
             Self::Llama(config) => [config.layers, config.shared_heads, config.head_size],

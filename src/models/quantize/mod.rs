@@ -1,6 +1,6 @@
 //! Quantizing a whole model, one block at a time.
 
-mod gptq;
+pub mod gptq;
 
 use std::cell::RefCell;
 use std::collections::HashMap;

@@ -35,9 +35,9 @@ pub struct ChatTemplate {
     /// The template, or the reason why the model's files give none that can be used.
     source: Outcome<String>,
     /// The template for conversations with tools, if the model has one of its own for them.
-    tool_use: Option<String>,
+    pub(in crate::text) tool_use: Option<String>,
     /// The special tokens, and what the user has set.
-    variables: Map<String, Value>,
+    pub(in crate::text) variables: Map<String, Value>,
     example: OnceLock<[String; 2]>,
 }
 

@@ -114,7 +114,8 @@ fn measure(
     let held_out = batches.held_out_tokens() as f64 * batches.held_out_corpus.scale;
     // A run that validates between its steps also does so before the first.
     let earlier_count = (flags.steps() - 1).checked_div(flags.eval_every.unwrap_or_default());
-    let validated = f64::from(earlier_count.map_or(0, |count| count + 1)) * held_out.min(earlier as f64)
+    let validated = f64::from(earlier_count.map_or(0, |count| count + 1))
+        * held_out.min(earlier as f64)
         + held_out.min(last as f64);
     let validating =
         start.elapsed().as_secs_f64() / rows.positions(timed).max(1) as f64 * validated;

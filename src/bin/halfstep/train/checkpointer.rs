@@ -54,7 +54,9 @@ impl<'a> Checkpointer<'a> {
 
     /// Restores the newest whole checkpoint, if there is one.
     pub fn resume(&mut self, state: &mut TrainState, run: &mut Run) -> Result<()> {
-        let TrainState { plan: Plan { flags, previous, .. }, model, optimizer, totals, best, .. } = state;
+        let TrainState {
+            plan: Plan { flags, previous, .. }, model, optimizer, totals, best, ..
+        } = state;
         let name = self.folder.path.display();
         let steps = flags.steps();
         let mut parts: Vec<&mut dyn Part> = vec![optimizer, run, totals];

@@ -68,7 +68,9 @@ pub fn quiet_run(watch: u64) -> Run {
 pub fn run(flags: Flags) -> Result<(), Failure> {
     let plan = Plan::new(flags)?;
     if let Some(steps) = plan.previous.finished.filter(|&steps| steps >= plan.flags.steps()) {
-        say!("The run has finished at step {steps}, so nothing is changed. More --steps or --epochs extend it");
+        say!(
+            "The run has finished at step {steps}, so nothing is changed. More --steps or --epochs extend it"
+        );
         return Ok(());
     }
     let mut state = TrainState::new(plan)?;

@@ -115,7 +115,8 @@ impl Plan {
             flags.from.as_deref().map(|from| open_base(from, &flags, &previous)).transpose()?;
         let mut reader = flags.reader.clone();
         let chosen = flags.tokenizer.as_deref().map(inputs::tokenizer).transpose()?;
-        let vocabulary = chosen.as_ref().map(TokenizerFiles::load).transpose()?.map(|x| x.vocabulary());
+        let vocabulary =
+            chosen.as_ref().map(TokenizerFiles::load).transpose()?.map(|x| x.vocabulary());
         reader.tokenizer = source.as_ref().map(|source| source.tokenizer_files.clone()).or(chosen);
         let (corpus, held_out) = if flags.data.is_empty() {
             reader.is_estimate = false;
@@ -172,8 +173,7 @@ impl Plan {
         }
         flags.loss_scale.get_or_insert(precision.loss_scale.unwrap_or(LossScale::Static(1.0)));
         flags.fill_schedule(&batches, &previous)?;
-        let planner =
-            MemoryPlanner { config: &config, flags: &flags, device, batches: &batches };
+        let planner = MemoryPlanner { config: &config, flags: &flags, device, batches: &batches };
         let (savings, needs) = planner.plan()?;
         let base = source.map(|source| source.folder);
         let settings = Settings::new();
@@ -238,7 +238,10 @@ fn check_flags(flags: &Flags) -> Result<()> {
         !has_val_data || flags.val_fraction.is_none(),
         "give --val-fraction or --val-data, not both"
     );
-    ensure!(!has_val_data || !flags.data.is_empty(), "--val-data needs --data, the data to train on");
+    ensure!(
+        !has_val_data || !flags.data.is_empty(),
+        "--val-data needs --data, the data to train on"
+    );
     ensure!(
         flags.tokenizer.is_none() || flags.from.is_none(),
         "--tokenizer is for a model from scratch, and the model of --from has its own"

@@ -205,7 +205,8 @@ fn score(
 fn probe(state: &TrainState) -> halfstep::Result<Vec<f64>> {
     let TrainState { plan: Plan { flags, batches, device, .. }, model, optimizer, .. } = state;
     let of_micro = |micro: &PackedBatch| {
-        let [ids, positions, places, targets, weight] = micro.each_ref().map(|x| x.to_device(*device));
+        let [ids, positions, places, targets, weight] =
+            micro.each_ref().map(|x| x.to_device(*device));
         let micro = [ids?, positions?, places?, targets?, weight?];
         optimizer.autocast(|| flags.loss(&**model)(&micro))?.item()
     };
