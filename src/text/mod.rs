@@ -3,7 +3,7 @@
 //! - [`Pretrained`] finds a model in a folder or, with the feature `hub`, on the Hugging Face hub.
 //! - [`Tokenizer`] turns text into token ids and back, and [`Completion`] decodes a stream of them.
 //! - [`ChatTemplate`] renders a [`Conversation`], and [`Chat`] holds one with a model.
-//! - [`Reader`] reads text, JSON records and token files as a [`Corpus`].
+//! - [`Reader`] reads text, records and token files as a [`Corpus`].
 //! - [`Batches`] draws training batches from a corpus, and [`Evaluation`] scores a model on one.
 //!
 //! Nothing here prints. A call that may take long reports what it does as [`Event`]s.
@@ -32,9 +32,12 @@ mod batches;
 mod characters;
 mod chat;
 mod completion;
+#[cfg(feature = "containers")]
+mod containers;
 mod corpus;
 mod evaluation;
 mod files;
+mod folder;
 mod gguf;
 
 #[cfg(feature = "hub")]
@@ -63,6 +66,7 @@ pub use gguf::Gguf;
 pub use packing::PackedBatch;
 pub use plain::read_to_string;
 pub use pretrained::Pretrained;
+pub use records::Columns;
 pub use tokenizer::{Tokenizer, is_catching_panics};
 
 use crate::{Error, Result};

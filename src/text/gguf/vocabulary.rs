@@ -279,7 +279,11 @@ fn describe_template(
     variables.retain(|name, _| !name.ends_with("_token") && name != "now");
     if !variables.is_empty() {
         let variables = Value::from(variables);
-        report!(on_event, Notice, "A GGUF file has no place for the template's variables, so give llama.cpp --chat-template-kwargs with {variables}");
+        report!(
+            on_event,
+            Notice,
+            "A GGUF file has no place for the template's variables, so give llama.cpp --chat-template-kwargs with {variables}"
+        );
     }
     if files.was_tuned_raw() {
         report!(
