@@ -44,6 +44,7 @@ mod gguf;
 pub mod hub;
 mod input;
 mod packing;
+mod pair;
 mod plain;
 mod pretrained;
 mod records;
@@ -56,7 +57,7 @@ mod width;
 use std::fmt::Display;
 use std::path::Path;
 
-pub use batches::{BatchConfig, Batches, MicroBatch};
+pub use batches::{BatchConfig, Batches, Example, MicroBatch};
 pub use chat::{Chat, ChatTemplate, Conversation, EncodedConversation};
 pub use completion::Completion;
 pub use corpus::{Corpus, Reader};

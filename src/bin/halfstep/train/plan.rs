@@ -8,7 +8,7 @@ use halfstep::checkpoint::Checkpoint;
 use halfstep::memory::{self, Memory, Savings};
 use halfstep::models::{Config, GptConfig};
 use halfstep::optim::Captured;
-use halfstep::text::{Batches, Pretrained, TokenizerFiles};
+use halfstep::text::{Batches, Pretrained, Reader, TokenizerFiles};
 use halfstep::{Device, Launch, LossScale, ranks, record_launches};
 use serde_json::json;
 
@@ -28,6 +28,8 @@ pub struct Plan {
     pub previous: Previous,
     /// The folder of `--from`.
     pub base: Option<PathBuf>,
+    /// The name by which the saved adapter finds the weights in that folder.
+    pub base_name: String,
     pub config: Config,
     pub batches: Arc<Batches>,
     pub device: Device,
@@ -49,6 +51,7 @@ impl Plan {
         let previous = Previous::read(flags.out.as_deref().filter(|_| flags.resume))?;
         flags.reader.is_legacy |= previous.is_legacy();
         flags.has_old_tuning |= previous.has_old_tuning();
+        flags.reader.is_raw |= flags.prompts.raw || previous.was_raw(&flags);
         let mut plan = together(Self::alone(flags, previous))?;
         plan.settings = together(plan.settings())?;
         let kind = if plan.device == Device::Cpu { "cpu" } else { "cuda" };
@@ -102,7 +105,11 @@ impl Plan {
             let is_run = base != from && from.exists() || !base.join("config.json").exists();
             all.insert("--from".into(), if is_run { run_name(from) } else { fingerprint(base)? });
         }
-        if !self.flags.reader.is_legacy {
+        let Reader { is_legacy, is_raw, .. } = self.flags.reader;
+        if self.batches.corpus.tokenizer_files.has_chat_template() && !is_raw && !is_legacy {
+            all.insert(previous::TURNS.into(), "a user's turn".into());
+        }
+        if !is_legacy {
             let is_new = self.flags.from.is_some() && !self.flags.has_old_tuning;
             all.insert(previous::VERSION.into(), if is_new { "3" } else { "2" }.into());
         }
@@ -118,6 +125,7 @@ impl Plan {
         let vocabulary =
             chosen.as_ref().map(TokenizerFiles::load).transpose()?.map(|x| x.vocabulary());
         reader.tokenizer = source.as_ref().map(|source| source.tokenizer_files.clone()).or(chosen);
+        flags.prompts.apply(&mut reader)?;
         let (corpus, held_out) = if flags.data.is_empty() {
             reader.is_estimate = false;
             (reader.read_str("the built-in text", previous.built_in_text())?.into(), None)
@@ -146,7 +154,7 @@ impl Plan {
         both().try_for_each(|corpus| corpus.check_vocabulary(config.vocabulary()))?;
         flags.batch.get_or_insert(4);
         flags.fill_context(&config, &corpus)?;
-        flags.fill_alpha(&corpus);
+        flags.fill_lora(&mut config, &corpus)?;
         flags.val_fraction.get_or_insert(if held_out.is_some() { 0.0 } else { VAL_FRACTION });
         let batches = Arc::new(match held_out {
             Some(held_out) => Batches::with_validation(corpus, held_out, flags.batch_config())?,
@@ -163,21 +171,28 @@ impl Plan {
         }
         let precision = *flags.precision.get_or_insert(device.default_precision());
         device.require(precision)?;
-        if let Some(rank) = flags.lora {
-            config.set_lora(rank);
-            flags.lora_alpha.inspect(|&alpha| config.set_lora_alpha(alpha));
-            if let Some(targets) = &flags.lora_targets {
-                config.set_lora_targets(&Vec::from_iter(targets));
-            }
+        if flags.lora.is_some() {
             config.freeze_in(precision);
         }
         flags.loss_scale.get_or_insert(precision.loss_scale.unwrap_or(LossScale::Static(1.0)));
         flags.fill_schedule(&batches, &previous)?;
         let planner = MemoryPlanner { config: &config, flags: &flags, device, batches: &batches };
         let (savings, needs) = planner.plan()?;
-        let base = source.map(|source| source.folder);
+        let (base, base_name) = source.map(|source| (source.folder, source.base_name)).unzip();
+        let base_name = base_name.unwrap_or_default();
         let settings = Settings::new();
-        Ok(Self { flags, settings, previous, base, config, batches, device, savings, needs })
+        Ok(Self {
+            flags,
+            settings,
+            previous,
+            base,
+            base_name,
+            config,
+            batches,
+            device,
+            savings,
+            needs,
+        })
     }
 }
 
@@ -209,7 +224,7 @@ fn open_base(from: &Path, flags: &Flags, previous: &Previous) -> Result<Pretrain
         own.map(Checkpoint::all).transpose()?.into_iter().flatten().find(|x| x.verify().is_ok());
     let base = inputs::model(own.as_ref().map_or(from, |checkpoint| &checkpoint.path))?;
     ensure!(
-        base.config.bits().is_none() || flags.lora.is_some(),
+        base.config.bits().is_none() || flags.lora.is_some() || base.adapter.is_some(),
         "{} is quantized, so only adapters can be trained on it; add --lora 8",
         base.folder.display()
     );
