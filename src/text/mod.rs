@@ -39,6 +39,7 @@ mod cuts;
 mod evaluation;
 mod files;
 mod folder;
+mod gguf;
 
 #[cfg(feature = "hub")]
 pub mod hub;
@@ -63,6 +64,7 @@ pub use completion::Completion;
 pub use corpus::{Corpus, Reader};
 pub use evaluation::{Evaluation, Score};
 pub use files::TokenizerFiles;
+pub use gguf::Gguf;
 pub use packing::PackedBatch;
 pub use plain::read_to_string;
 pub use pretrained::Pretrained;

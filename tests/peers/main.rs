@@ -5,6 +5,7 @@ mod attention;
 mod chat;
 #[path = "../chats.rs"]
 mod chats;
+mod export;
 #[cfg(feature = "hub")]
 mod resnet;
 
