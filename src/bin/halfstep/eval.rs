@@ -22,7 +22,7 @@ pub struct Flags {
     /// The columns that hold a record's parts, as in prompt=question,completion=answer or text=body
     #[arg(long, value_name = "PART=COLUMN,…")]
     columns: Option<Columns>,
-    /// Tokens per window [default: the model's, up to 256]
+    /// Tokens per window [default: the model's, up to 256, or up to 1024 on records with prompts or turns]
     #[arg(long, value_parser = size)]
     context: Option<usize>,
     /// Windows at once
@@ -43,8 +43,9 @@ pub struct Flags {
 pub fn run(flags: &Flags) -> Result<(), Failure> {
     let device = flags.hardware.open()?;
     let source = inputs::model(&flags.from)?;
-    let context = inputs::context(flags.context, &source.config)?;
     let corpus = inputs::corpus_for(&source, &flags.data, &flags.columns, &flags.prompts)?;
+    let for_records = corpus.has_prompts().then(|| inputs::record_context(&source.config));
+    let context = inputs::context(flags.context.or(for_records), &source.config)?;
     let rows = Evaluation::new(&corpus, 0..corpus.tokens(), context, flags.batch)?;
     rows.warning.iter().for_each(|warning| say!("warning: {warning}"));
     let model = source.load_frozen(flags.precision, device)?;
