@@ -53,7 +53,7 @@ def main() -> None:
     model = get_peft_model(base, adapters).to(args.device).train()
     forward = torch.compile(model, dynamic=True) if args.compile else model
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(trainable, 1e-3, (0.9, 0.99), weight_decay=0.1, fused=True)
+    optimizer = torch.optim.AdamW(trainable, 2e-3, (0.9, 0.99), weight_decay=0.1, fused=True)
 
     times, losses = [], []
     for step in range(args.steps):

@@ -86,7 +86,7 @@ fn adapters_get_a_rate_and_a_length_that_suit_their_records() {
     place.records("sixty.jsonl", pairs(60));
     let run = place.run("train --device cpu --from base --lora 8 --data sixty.jsonl --sample 0");
     let (summary, words) = (run.summary(), said(&run.1));
-    assert!(summary["steps"] == 200 && summary["settings"]["lr"] == 1e-3, "{summary}");
+    assert!(summary["steps"] == 200 && summary["settings"]["lr"] == 2e-3, "{summary}");
     assert_eq!(summary["settings"]["lora_alpha"], 32.0);
     assert!(["60 records", " tokens", "14.8 epochs"].iter().all(|x| words.contains(x)), "{words}");
     let [before, after] =

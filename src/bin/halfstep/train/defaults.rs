@@ -16,6 +16,8 @@ const MIN_STEPS: u32 = 20;
 const ADAPTER_STEPS: u32 = 200;
 /// They get no more epochs than this for those steps, since more would teach them nothing new.
 const ADAPTER_EPOCHS: f64 = 15.0;
+/// Up to this width, adapters on few records take twice the usual rate, since their run is short.
+const SMALL_WIDTH: usize = 1024;
 /// With one alpha for all ranks, the same learning rate suits them all.
 const ALPHA: f64 = 32.0;
 
@@ -60,12 +62,23 @@ impl Flags {
         Ok(config.check()?)
     }
 
-    /// Fills in the learning rate, the number of steps and the warm-up.
-    pub(super) fn fill_schedule(&mut self, batches: &Batches, previous: &Previous) -> Result<()> {
-        // Adapters start from nothing, so they take the learning rate of a new model.
+    pub(super) fn fill_rate(&mut self, config: &Config, batches: &Batches) {
         let moves_published_weights =
             self.from.is_some() && (self.lora.is_none() || self.reader.is_legacy);
-        self.lr.get_or_insert(if moves_published_weights { 5e-5 } else { 1e-3 });
+        let has_few_records = self.tunes_on_prompts(&batches.corpus)
+            && EPOCHS * batches.steps_per_epoch() < ADAPTER_STEPS.into();
+        self.lr.get_or_insert(if moves_published_weights {
+            5e-5
+        } else if has_few_records && config.width() <= SMALL_WIDTH {
+            2e-3
+        } else {
+            // Adapters start from nothing, so they take the learning rate of a new model.
+            1e-3
+        });
+    }
+
+    /// Fills in the number of steps and the warm-up.
+    pub(super) fn fill_length(&mut self, batches: &Batches, previous: &Previous) -> Result<()> {
         if let Some(epochs) = self.epochs {
             // The margin keeps the division's rounding from adding a step to a whole number.
             let steps = (epochs * batches.steps_per_epoch() * (1.0 - 1e-12)).ceil().max(1.0);

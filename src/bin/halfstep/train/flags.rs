@@ -123,7 +123,7 @@ pub struct Flags {
     #[arg(long, value_name = "N", value_parser = positive)]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub epochs: Option<f64>,
-    /// The full learning rate [default: 1e-3, or 5e-5 with --from and without --lora]
+    /// The full learning rate [default: 1e-3, or 5e-5 with --from and without --lora, or 2e-3 for a small model's adapters on few records]
     #[arg(long, value_parser = positive)]
     pub lr: Option<f64>,
     /// What the rate does after the warm-up. The cosine falls to a tenth

@@ -176,7 +176,8 @@ impl Plan {
             config.freeze_in(precision);
         }
         flags.loss_scale.get_or_insert(precision.loss_scale.unwrap_or(LossScale::Static(1.0)));
-        flags.fill_schedule(&batches, &previous)?;
+        flags.fill_rate(&config, &batches);
+        flags.fill_length(&batches, &previous)?;
         let planner = MemoryPlanner { config: &config, flags: &flags, device, batches: &batches };
         let (savings, needs) = planner.plan()?;
         let (base, base_name) = source.map(|source| (source.folder, source.base_name)).unzip();
