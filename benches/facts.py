@@ -90,7 +90,7 @@ def output(command: list[str], stdin: str = "") -> str:
 
 
 def ask_llama(folder: Path, file: Path, question: str) -> str:
-    flags = "--jinja --single-turn --temp 0 -n 100 --no-display-prompt".split()
+    flags = ["--jinja", "--single-turn", "--temp", "0", "-n", "100", "--no-display-prompt"]
     answer = output([str(folder / "llama-completion"), "-m", str(file), *flags, "-p", question])
     return answer.removesuffix("[end of text]").strip()
 

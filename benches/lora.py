@@ -34,7 +34,7 @@ def write_records(path: Path, count: int) -> None:
 
 def halfstep(program: str, flags: list[str], first_losses: list[float]) -> Result:
     with tempfile.TemporaryDirectory() as name:
-        fixed = "--lora 8 --order sequential --val-fraction 0 --sample 0".split()
+        fixed = ["--lora", "8", "--order", "sequential", "--val-fraction", "0", "--sample", "0"]
         _, peak = run([program, "train", *fixed, *flags, "--out", name])
         lines = (Path(name) / "metrics.jsonl").read_text().splitlines()
         summary = json.loads((Path(name) / "summary.json").read_text())
