@@ -1,6 +1,6 @@
 //! The relatives of Llama. tests/peers/families.py holds their arithmetic against `transformers`.
 
-use halfstep::models::{Config, LanguageModel};
+use halfstep::models::Config;
 use halfstep::nn::Module;
 use halfstep::no_grad;
 use serde_json::{Value, json};

@@ -24,7 +24,7 @@ data = root / "data.txt"
 data.write_text("the quick brown fox jumps over the lazy dog, and naps. " * 5)
 
 SIZES = {
-    "vocab_size": 32,
+    "vocab_size": len(set(data.read_text())),
     "hidden_size": 32,
     "intermediate_size": 48,
     "num_hidden_layers": 4,

@@ -45,15 +45,16 @@ impl RopeKeys {
         }
         let base = scaling.get("rope_theta", base)?;
         scaling.0.shift_remove("rope_theta");
-        if kind(&scaling)? == "default" {
-            scaling.0.clear();
+        match kind(&scaling)?.as_str() {
+            "default" => scaling.0.clear(),
+            other => drop(scaling.0.shift_insert(0, "rope_type".into(), other.into())),
         }
         Ok(Self { base, scaling })
     }
 
     /// The object as version 5 writes it.
     pub fn parameters(&self) -> Value {
-        let mut all = json!({ "rope_theta": self.base, "rope_type": kind(&self.scaling).ok() });
+        let mut all = json!({ "rope_theta": self.base, "rope_type": "default" });
         self.scaling.0.iter().for_each(|(key, value)| all[key] = value.clone());
         all
     }
