@@ -420,7 +420,8 @@ impl Batches {
 
     /// Returns the first held-out record that has a prompt, or else the first such record in training.
     pub fn example(&self) -> Result<Option<Example>> {
-        let parts = [(&self.held_out_corpus, &self.held_out, true), (&self.corpus, &self.training, false)];
+        let parts =
+            [(&self.held_out_corpus, &self.held_out, true), (&self.corpus, &self.training, false)];
         for (corpus, rows, is_held_out) in parts.into_iter().filter(|x| x.0.has_prompts()) {
             for row in rows.iter() {
                 let marked = corpus.tokens.marked(row)?;

@@ -172,7 +172,8 @@ impl Corpus {
         for (name, input) in inputs {
             on_event(Event::Loading(&name));
             in_file(&name, || {
-                let part = corpus.encode(input, &encoder, chats.as_mut(), reader.is_legacy, &mut spans)?;
+                let part =
+                    corpus.encode(input, &encoder, chats.as_mut(), reader.is_legacy, &mut spans)?;
                 ensure!(part.len() > 0, "the file is empty of tokens");
                 if let Part::Marked(ids) = &part {
                     last = ids.last().copied();
@@ -291,7 +292,9 @@ fn frame(records: &[Record], encoder: &Encoder, is_legacy: bool) -> Result<Vec<F
     if let Some(Record { place, .. }) =
         records.iter().find(|x| matches!(x.content, Content::Chat(_)))
     {
-        return Err(invalid(format!("{place} has turns, which need a chat template; take an instruct model with --from, or its tokenizer with --tokenizer")));
+        return Err(invalid(format!(
+            "{place} has turns, which need a chat template; take an instruct model with --from, or its tokenizer with --tokenizer"
+        )));
     } else if records.is_empty() {
         return Ok(Vec::new());
     }

@@ -15,7 +15,7 @@ fn every_example_in_the_help_runs() {
     let mut count = 0;
     for subcommand in [
         "", "train", "generate", "eval", "quantize", "compare", "sweep", "report", "plan",
-        "profile", "diagnose", "bench", "check",
+        "profile", "diagnose", "bench", "check", "export",
     ] {
         let help = printed(place.run(&format!("{subcommand} --help")).1);
         for line in help.lines().filter_map(|line| line.strip_prefix("  halfstep ")) {
@@ -30,7 +30,7 @@ fn every_example_in_the_help_runs() {
             count += 1;
         }
     }
-    assert_eq!(count, 16);
+    assert_eq!(count, 17);
 }
 
 #[test]

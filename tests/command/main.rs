@@ -1,5 +1,6 @@
 //! The `halfstep` command, run as a user runs it.
 
+mod adapters;
 mod chat;
 #[path = "../chats.rs"]
 mod chats;
@@ -11,6 +12,7 @@ mod decoding;
 mod diagnose;
 #[cfg(target_os = "linux")]
 mod driver;
+mod export;
 mod fp8;
 mod fuzz;
 mod generations;

@@ -312,10 +312,6 @@ fn an_adapter_is_never_ignored() {
     place.run(
         "train --device cpu --from base --data text.txt --lora 2 --steps 1 --sample 0 --out tuned",
     );
-    place.refuses(
-        "eval --from tuned/adapter --data text.txt",
-        &["peft adapter", "did you mean tuned/model"],
-    );
     for name in ["adapter_config.json", "adapter_model.safetensors"] {
         fs::copy(place.path("tuned/adapter").join(name), place.path("base/model").join(name))
             .unwrap();

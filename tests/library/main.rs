@@ -50,6 +50,7 @@ mod report;
 mod report_files;
 mod rows;
 mod safe_defaults;
+mod saving;
 mod scaled;
 mod second_order;
 mod state_dict;

@@ -84,7 +84,9 @@ impl Flags {
 /// Says what the user should know before a model's prompts go through its chat template.
 pub fn remark(files: &TokenizerFiles, tokenizer: &Tokenizer, cure_for_raw: &str) {
     if tokenizer.template().is_some_and(ChatTemplate::uses_default_date) {
-        say!("The chat template's date is fixed, so that answers repeat. --chat-var now=YYYY-MM-DD sets it");
+        say!(
+            "The chat template's date is fixed, so that answers repeat. --chat-var now=YYYY-MM-DD sets it"
+        );
     }
     if files.was_tuned_raw() {
         say!(

@@ -51,7 +51,8 @@ impl<'a> RecordEncoder<'a> {
                     let mut conversation = Conversation::default();
                     conversation.push("user", &prompt);
                     // The template adds the end token, and one is enough.
-                    conversation.push("assistant", completion.strip_suffix(&end).unwrap_or(&completion));
+                    conversation
+                        .push("assistant", completion.strip_suffix(&end).unwrap_or(&completion));
                     conversations.push(conversation);
                     let cure = "; --raw takes a prompt as it is, without the template";
                     origins.push((index, place, cure));
@@ -84,16 +85,30 @@ impl<'a> RecordEncoder<'a> {
     /// Returns whether any went through the template.
     pub fn finish(self, files: &mut TokenizerFiles, on_event: OnEvent) -> bool {
         let Self { tokenizer, wraps_prompts, encoded, wrapped, plain, differing } = self;
-        let Some(template) = tokenizer.template().filter(|_| encoded + plain > 0) else { return false };
+        let Some(template) = tokenizer.template().filter(|_| encoded + plain > 0) else {
+            return false;
+        };
         if wrapped > 0 {
-            report!(on_event, Notice, "The model has a chat template, so a prompt is a user's turn. --raw turns that off");
+            report!(
+                on_event,
+                Notice,
+                "The model has a chat template, so a prompt is a user's turn. --raw turns that off"
+            );
         }
         if plain > 0 && wraps_prompts {
             let records = plural(plain, "record");
-            report!(on_event, Notice, "In {records}, the prompt already holds the chat template's special tokens, and is taken as it is");
+            report!(
+                on_event,
+                Notice,
+                "In {records}, the prompt already holds the chat template's special tokens, and is taken as it is"
+            );
         }
         if wrapped > 0 && files.was_tuned_raw() {
-            report!(on_event, Warning, "the model was tuned with --raw, on prompts without its chat template; add --raw to read these as it was taught");
+            report!(
+                on_event,
+                Warning,
+                "the model was tuned with --raw, on prompts without its chat template; add --raw to read these as it was taught"
+            );
         }
         files.set_tuned_raw(encoded == 0 && !wraps_prompts);
         if encoded == 0 {
@@ -101,14 +116,26 @@ impl<'a> RecordEncoder<'a> {
         }
         if differing > 0 {
             let records = plural(differing, "record");
-            report!(on_event, Warning, "in {records}, the chat template writes another text before the last answer than it does to ask for one, so the model learns from prompts that it will not get");
+            report!(
+                on_event,
+                Warning,
+                "in {records}, the chat template writes another text before the last answer than it does to ask for one, so the model learns from prompts that it will not get"
+            );
         }
         if template.uses_default_date() {
-            report!(on_event, Notice, "The chat template's date is fixed, so that runs repeat. --chat-var now=YYYY-MM-DD sets it");
+            report!(
+                on_event,
+                Notice,
+                "The chat template's date is fixed, so that runs repeat. --chat-var now=YYYY-MM-DD sets it"
+            );
         }
         match tokenizer.end_of_turn() {
             Some(id) => files.also_end_at(id),
-            None => report!(on_event, Warning, "the chat template ends an answer with none of the tokenizer's special tokens, so generation cannot tell where it ends; a template can write eos_token there"),
+            None => report!(
+                on_event,
+                Warning,
+                "the chat template ends an answer with none of the tokenizer's special tokens, so generation cannot tell where it ends; a template can write eos_token there"
+            ),
         }
         true
     }

@@ -1,6 +1,7 @@
 //! `--from HUB_ID`, against a stand-in for the hub.
 
 mod mock;
+mod revisions;
 
 use std::fs;
 use std::net::TcpListener;

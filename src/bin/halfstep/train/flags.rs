@@ -420,7 +420,8 @@ impl Flags {
             let flag = Self::key(key)?;
             ensure!(seen.insert(flag.clone()), "the key {flag:?} is given twice");
             // A file's name may have a comma, so each gets its own flag.
-            let files = value.as_array().filter(|_| FILE_LISTS.contains(&&*flag) || flag == "chat-var");
+            let files =
+                value.as_array().filter(|_| FILE_LISTS.contains(&&*flag) || flag == "chat-var");
             ensure!(files.is_none_or(|all| !all.is_empty()), "{key} lists no file");
             for value in files.map_or(std::slice::from_ref(value), Vec::as_slice) {
                 let value = word(value)

@@ -113,7 +113,9 @@ pub fn run(flags: Flags) -> Result<(), Failure> {
     say!("Saved the run in {name}");
     summary::announce_best(&state);
     // The run is saved by now, so a failure of the sample is not a failure of the run.
-    if let Err(error) = state.swap_best().and_then(|()| sample::print(&state, &checkpointer.signals)) {
+    if let Err(error) =
+        state.swap_best().and_then(|()| sample::print(&state, &checkpointer.signals))
+    {
         say!("No sample: {error:#}");
     }
     checkpointer.signals.received_here().map_or(Ok(()), |signal| Err(Failure::Stopped(signal)))

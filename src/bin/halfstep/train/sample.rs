@@ -48,7 +48,8 @@ pub fn print(state: &TrainState, signals: &Signals) -> Result<()> {
     let answer = answer.split(|id| ends.contains(id)).next().unwrap_or_default();
     let [prompt, answer] = [tokenizer.decode(&prompt)?, tokenizer.decode(answer)?];
     let cut = prompt.char_indices().nth_back(SHOWN).map(|(at, _)| format!("…{}", &prompt[at..]));
-    let kind = if is_held_out { "held-out prompt" } else { "training prompt, since none is held out" };
+    let kind =
+        if is_held_out { "held-out prompt" } else { "training prompt, since none is held out" };
     say!("A sample, from a {kind}:\n{}", printable(cut.unwrap_or(prompt).trim_end()));
     let cut = answer.char_indices().nth(SHOWN).map(|(at, _)| format!("{}…", &answer[..at]));
     say!("\nThe data's answer is:\n{}", printable(&cut.unwrap_or(answer)));
