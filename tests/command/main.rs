@@ -38,6 +38,7 @@ mod round;
 mod stopping;
 mod training;
 mod tuner;
+mod tuning;
 
 use std::collections::BTreeMap;
 use std::io::Write;

@@ -39,6 +39,8 @@ mod modules;
 mod moments;
 mod ops;
 mod optimizer;
+#[cfg(feature = "cli")]
+mod packing;
 mod padding;
 mod ported;
 mod published;
@@ -46,6 +48,8 @@ mod published;
 mod ranks;
 mod recipes;
 mod recompute;
+#[cfg(feature = "cli")]
+mod records;
 mod report;
 mod report_files;
 mod rows;

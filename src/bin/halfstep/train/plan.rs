@@ -121,6 +121,7 @@ impl Plan {
         let source =
             flags.from.as_deref().map(|from| open_base(from, &flags, &previous)).transpose()?;
         let mut reader = flags.reader.clone();
+        reader.columns = flags.columns.clone().unwrap_or_default();
         let chosen = flags.tokenizer.as_deref().map(inputs::tokenizer).transpose()?;
         let vocabulary =
             chosen.as_ref().map(TokenizerFiles::load).transpose()?.map(|x| x.vocabulary());
@@ -261,6 +262,7 @@ fn check_flags(flags: &Flags) -> Result<()> {
         flags.tokenizer.is_none() || flags.from.is_none(),
         "--tokenizer is for a model from scratch, and the model of --from has its own"
     );
+    ensure!(flags.columns.is_none() || !flags.data.is_empty(), "--columns needs --data");
     let reshaped = flags.model.is_some()
         || flags.qk_layernorm
         || flags.layers.or(flags.heads).or(flags.width).is_some();

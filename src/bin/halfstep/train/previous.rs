@@ -25,7 +25,8 @@ pub const TURNS: &str = "the form of prompts (--raw)";
 /// The flags that are not compared, because ranks may differ in them or another setting covers
 /// them.
 const UNCOMPARED: &str = "tensorboard sample recompute offload memory data from model layers heads \
-    width qk_layernorm tokenizer val_data epochs save_dtype lora_alpha lora_targets raw chat_var";
+    width qk_layernorm tokenizer val_data epochs save_dtype lora_alpha lora_targets raw chat_var \
+    columns";
 
 /// The settings that a resumed run may change. Whether `--steps` may is decided by the
 /// checkpointer.
