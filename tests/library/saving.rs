@@ -28,7 +28,7 @@ fn an_adapter_counts_alpha_over_its_rank_and_only_in_its_targets() {
 
         let up = |folder: &std::path::Path| {
             let stored = StateDict::open(folder.join("model.safetensors"))?;
-            stored.get("model.layers.1.mlp.up_proj.weight", device)
+            stored.get("model.layers.1.mlp.up_proj.weight")?.to_device(device)
         };
         let update = (b.value().matmul(&a.value())? * 2.5)?;
         assert!(((up(&tuned)? - up(&base)?)? - update)?.abs()?.max(..)?.item()? < 1e-5);
@@ -59,7 +59,7 @@ fn a_model_is_saved_in_16_bits_unless_a_weight_would_become_infinite() -> Result
     for (dtype, name) in [(DType::F16, "\"float16\""), (DType::BF16, "\"bfloat16\"")] {
         model.save_as(&folder, dtype)?;
         assert!(std::fs::read_to_string(folder.path().join("config.json"))?.contains(name));
-        let stored = StateDict::open(&file)?.get("lm_head.weight", Device::Cpu)?;
+        let stored = StateDict::open(&file)?.get("lm_head.weight")?;
         assert_eq!(stored.dtype(), dtype);
         assert_eq!(stored.to_vec::<f32>()?, head.value().to_dtype(dtype)?.to_vec::<f32>()?);
     }

@@ -25,6 +25,10 @@ use crate::ops::Packed;
 use crate::tensor::Context;
 use crate::{Device, Error, Result, disk};
 
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/export.md")]
+struct Guide;
+
 /// The export of a model to a GGUF file, which llama.cpp and Ollama load. [`Gguf::new`] makes every
 /// check that needs no weights, and [`Gguf::write`] then holds one tensor in memory at a time.
 ///
