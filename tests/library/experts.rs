@@ -117,7 +117,7 @@ fn a_dry_run_counts_the_memory_of_a_real_one() -> Result<()> {
         step(&model, &mut optimizer, &tokens(8, Device::Cpu))
     })?;
     // A weight, its gradient and its two moments take 16 bytes.
-    let share = needs.total.peak as f64 / (16 * config.parameter_count()) as f64;
+    let share = needs.peak as f64 / (16 * config.parameter_count()) as f64;
     assert!((1.0..1.01).contains(&share), "{share}");
     Ok(())
 }

@@ -139,14 +139,15 @@ impl Builder {
         bits: Option<usize>,
     ) -> Result<Projection> {
         let ProjectionSpec { inputs, outputs, .. } = spec;
-        let matrix = if let Some(bits) = bits {
+        let may_round = spec.kind != ProjectionKind::Router;
+        let matrix = if let Some(bits) = bits.filter(|_| may_round) {
             let rows = spec.matrices() * outputs;
             let shape = [rows, inputs.div_ceil(Packed::GROUP), Packed::GROUP * bits / 8];
             let codes = self.buffer(&format!("{path}.codes"), &shape, DType::U8)?;
             let scales = self.buffer(&format!("{path}.scales"), &shape[..2], DType::F16)?;
             Matrix::Packed(PackedMatrix { codes, scales, inputs })
         } else {
-            let dtype = self.format.frozen_dtype.unwrap_or(DType::F32);
+            let dtype = self.format.frozen_dtype.filter(|_| may_round).unwrap_or(DType::F32);
             let name = format!("{path}.weight");
             Matrix::Dense(self.parameter_in(
                 &name,
@@ -166,7 +167,6 @@ impl Builder {
             Some((rank, scale)) if self.format.lora.is_merged => {
                 self.merged(path, spec, rank, scale)?
             }
-            _ if spec.kind == ProjectionKind::Router => self.matrix(path, spec, None)?,
             _ => self.matrix(path, spec, self.format.bits)?,
         };
         layer.place = Some((self.layers.fetch_add(1, Relaxed), self.layers.clone()));
@@ -196,6 +196,7 @@ impl Builder {
         self.format.frozen_dtype = dtype;
         let exact = exact?;
         let adapter = self.adapter(path, spec, rank, scale)?;
+        let dtype = dtype.filter(|_| spec.kind != ProjectionKind::Router);
         let sum = Context::internal().enter(|| {
             let sum = exact.transposed(adapter.merge_into(&exact.cpu_weight()?)?)?;
             sum.reshape(&spec.shape())?.dense(dtype.unwrap_or(DType::F32))?.moved(self.device)

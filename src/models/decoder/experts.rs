@@ -7,9 +7,11 @@
 use super::projection::{Adapter, Matrix};
 use super::spec::RouterSpec;
 use super::{Builder, ForwardMode, Projection};
+use crate::autograd::Cast;
 use crate::models::hf::stacks::expert_name;
 use crate::ops::{self, Activation, Groups, Stack};
-use crate::{DType, Result, Tensor};
+use crate::tensor::Context;
+use crate::{DType, Precision, Result, Tensor, autocast};
 
 /// The layer that chooses each token's experts.
 #[derive(Clone, Debug)]
@@ -41,6 +43,10 @@ impl Router {
         let x = as_rows(x)?;
         let routes = self.route(&x, mode)?;
 
+        // The router took `x` in FP32. It is rounded for the experts before its rows are repeated.
+        let context = Context::current();
+        let is_kept = gate.takes_fp32(&context) || up.takes_fp32(&context);
+        let x = if is_kept { x } else { x.to_dtype(context.dtype(Cast::Autocast, x.dtype()))? };
         let x = x.index_select(0, &routes.tokens)?;
         routes.report_inputs(&[gate, up], &x, mode)?;
         let gated = gate.forward_grouped(&x, &routes.groups)?;
@@ -66,9 +72,7 @@ impl Router {
         let RouterSpec { layer, chosen, normalizes } = self.spec;
         let count = x.shape()[0];
         let device = x.device();
-        // Adding the logits to FP32 zeros keeps them from being rounded. In 16 bits, many would tie.
-        let zeros = Tensor::zeros(&[count, layer.outputs], x.dtype().wide(), device)?;
-        let logits = self.layer.forward(x, Some(&zeros), mode)?;
+        let logits = autocast(Precision::FP32, || self.layer.forward(x, None, mode))?;
         let [weights, experts] = if normalizes {
             // The softmax of the best logits is their share of the softmax of all, divided by its sum.
             let [best, experts] = logits.topk(chosen, 1)?;

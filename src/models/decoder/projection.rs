@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::ForwardMode;
-use super::spec::ProjectionSpec;
+use super::spec::{ProjectionKind, ProjectionSpec};
 use crate::autograd::Cast;
 use crate::nn::{Module, Visitor};
 use crate::ops::{self, Affine, INFER, Packed};
@@ -159,7 +159,8 @@ impl Projection {
 
     /// Whether a matmul that reads this layer's input is kept in FP32.
     pub(super) fn takes_fp32(&self, context: &Context) -> bool {
-        context.is_kept_in_fp32(self.module_id())
+        self.spec.kind == ProjectionKind::Router
+            || context.is_kept_in_fp32(self.module_id())
             || self.adapter.iter().any(|adapter| context.is_kept_in_fp32(adapter.a.id()))
     }
 

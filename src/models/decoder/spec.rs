@@ -111,7 +111,8 @@ pub struct RouterSpec {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum ProjectionKind {
     Plain,
-    /// A router is tiny, and a small error in it changes a token's experts. So it is never packed.
+    /// A router is tiny, and a small error in it changes a token's experts. So it is never packed,
+    /// and it computes in FP32 in every precision.
     Router,
     /// The layer has a stack of matrices, with one for each of so many experts. Packed, they are the
     /// consecutive rows of one matrix.

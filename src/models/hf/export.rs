@@ -14,6 +14,7 @@ use crate::models::decoder::lora::Lora;
 use crate::models::decoder::projection::{Matrix, Projection};
 use crate::nn::all_of;
 use crate::nn::weights::{self, Lazy, Weights};
+use crate::ops::INFER;
 use crate::tensor::Context;
 use crate::{DType, Error, Result, Tensor};
 
@@ -53,7 +54,7 @@ fn unrounded(layer: &Projection, origin: Option<&Weights>) -> Result<Tensor> {
             stacks::read(origin, &format!("{}.weight", layer.path), rounded.shape(), DType::F32)
         && exact.cast(rounded.dtype())?.to_bytes()? == rounded.to_bytes()?
     {
-        return layer.transposed(exact);
+        return layer.transposed(exact)?.reshape(&[INFER, layer.spec.inputs]);
     }
     layer.cpu_weight()
 }
