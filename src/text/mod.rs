@@ -2,7 +2,8 @@
 //!
 //! - [`Pretrained`] finds a model in a folder or, with the feature `hub`, on the Hugging Face hub.
 //! - [`Tokenizer`] turns text into token ids and back, and [`Completion`] decodes a stream of them.
-//! - [`Reader`] reads text, JSON records and token files as a [`Corpus`].
+//! - [`ChatTemplate`] renders a [`Conversation`], and [`Chat`] holds one with a model.
+//! - [`Reader`] reads text, records and token files as a [`Corpus`].
 //! - [`Batches`] draws training batches from a corpus, and [`Evaluation`] scores a model on one.
 //!
 //! Nothing here prints. A call that may take long reports what it does as [`Event`]s.
@@ -29,14 +30,22 @@ macro_rules! report {
 mod adapter;
 mod batches;
 mod characters;
+mod chat;
 mod completion;
+#[cfg(feature = "containers")]
+mod containers;
 mod corpus;
+mod cuts;
 mod evaluation;
 mod files;
+mod folder;
+mod gguf;
 
 #[cfg(feature = "hub")]
 pub mod hub;
 mod input;
+mod packing;
+mod pair;
 mod plain;
 mod pretrained;
 mod records;
@@ -49,13 +58,17 @@ mod width;
 use std::fmt::Display;
 use std::path::Path;
 
-pub use batches::{BatchConfig, Batches, MicroBatch};
+pub use batches::{BatchConfig, Batches, Example, MicroBatch};
+pub use chat::{Chat, ChatTemplate, Conversation, EncodedConversation};
 pub use completion::Completion;
 pub use corpus::{Corpus, Reader};
 pub use evaluation::{Evaluation, Score};
 pub use files::TokenizerFiles;
+pub use gguf::Gguf;
+pub use packing::PackedBatch;
 pub use plain::read_to_string;
 pub use pretrained::Pretrained;
+pub use records::Columns;
 pub use tokenizer::{Tokenizer, is_catching_panics};
 
 use crate::{Error, Result};

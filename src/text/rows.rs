@@ -104,10 +104,17 @@ impl Corpus {
         if holds { Ok(()) } else { Err(Error::file(&self.name, reason)) }
     }
 
+    /// Whether some records have a prompt or turns, so that each record is scored alone. Otherwise
+    /// the tokens are one stream.
+    pub fn has_prompts(&self) -> bool {
+        self.spans.is_some()
+    }
+
     /// Returns the nearest index at or before `at` where the corpus can be split without cutting
     /// a record that has a prompt.
     pub fn split_point(&self, at: usize) -> usize {
-        let inside = self.spans.iter().flatten().find(|x| x.has_prompt && x.range.contains(&at));
-        inside.map_or(at, |span| span.range.start)
+        let spans = self.spans.as_deref().unwrap_or_default();
+        let inside = spans.get(spans.partition_point(|span| span.range.end <= at));
+        inside.filter(|span| span.has_prompt).map_or(at, |span| span.range.start)
     }
 }

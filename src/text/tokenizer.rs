@@ -2,14 +2,16 @@
 
 use std::ops::Range;
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{LazyLock, OnceLock};
 
 use rayon::prelude::*;
 use rayon::{ThreadPool, ThreadPoolBuildError, ThreadPoolBuilder};
 use tokenizers::{Encoding, PostProcessor, Token, TruncationDirection};
 
 use super::characters::Characters;
+use super::chat::ChatTemplate;
+use super::cuts::Cuts;
 use super::invalid;
 use super::plain::{boundary, line_of};
 use super::records::Record;
@@ -18,7 +20,8 @@ use crate::{Device, Result, Tensor};
 /// Text is encoded about this many bytes at a time, because encoding takes hundreds of times the
 /// text's size in memory.
 const PIECE: usize = 1 << 16;
-/// Text that is this many bytes away from a token is assumed not to change its id.
+/// Where [`Cuts`] proves nothing, text that is this many bytes away from a token is assumed not to
+/// change its id.
 const REACH: usize = 1024;
 
 /// A Hugging Face tokenizer, with the start and end tokens of its model.
@@ -35,12 +38,15 @@ const REACH: usize = 1024;
 /// # Ok::<(), halfstep::Error>(())
 /// ```
 pub struct Tokenizer {
-    inner: tokenizers::Tokenizer,
+    pub(super) inner: tokenizers::Tokenizer,
     /// The token that the tokenizer puts before a text. It is empty if there is none.
-    start: Vec<u32>,
+    pub(super) start: Vec<u32>,
     ends: Vec<u32>,
+    /// What proves a cut safe. It is worked out for the first text that is long enough to cut.
+    cuts: OnceLock<Option<Cuts>>,
     /// The token that fills the short rows of a batch.
     padding: u32,
+    pub(super) template: Option<ChatTemplate>,
 }
 
 debug_with!([] Tokenizer, ends);
@@ -52,7 +58,7 @@ pub struct Framed {
     pub prompt_len: usize,
 }
 
-fn in_parallel<T: Sync, R: Send>(
+pub fn in_parallel<T: Sync, R: Send>(
     items: &[T],
     work: impl Fn(&T) -> Result<R> + Send + Sync,
 ) -> Result<Vec<R>> {
@@ -98,7 +104,7 @@ impl Tokenizer {
         let framed = inner.post_process(text, None, true).map_err(invalid)?;
         let start = framed.get_ids().iter().copied().take_while(|&id| id != u32::MAX).collect();
         let padding = padding.or(ends.first().copied()).unwrap_or(0);
-        Ok(Self { inner, start, ends, padding })
+        Ok(Self { inner, start, ends, cuts: OnceLock::new(), padding, template: None })
     }
 
     /// The number of tokens. A model may have more logits than this, so pass it to
@@ -112,13 +118,13 @@ impl Tokenizer {
         &self.ends
     }
 
-    fn ids(&self, text: &str) -> Result<Vec<u32>> {
+    pub(super) fn ids(&self, text: &str) -> Result<Vec<u32>> {
         Ok(guarded(|| self.inner.encode_fast(text, false))?.map_err(invalid)?.get_ids().to_vec())
     }
 
     /// Finds a character that has no token. Some tokenizers silently drop such a character, and the
     /// others fail without naming it.
-    fn first_unknown(&self, text: &str) -> Option<char> {
+    pub(super) fn first_unknown(&self, text: &str) -> Option<char> {
         let is_known = |c: &char| {
             self.ids(&c.to_string()).is_ok_and(|ids| !ids.is_empty() || c.is_whitespace())
         };
@@ -213,9 +219,17 @@ impl Tokenizer {
         Ok(in_parallel(&pieces, encode)?.concat())
     }
 
-    /// Returns where the first piece ends, which is at a space or line break where the text that
-    /// follows changes no id before it.
+    /// Returns where the first piece ends, which is where the text that follows changes no id
+    /// before it. Without a proof of that, spaces and line breaks are tried.
     fn cut(&self, text: &str) -> usize {
+        if text.len() <= PIECE {
+            return text.len();
+        }
+        if let Some(cuts) = self.cuts.get_or_init(|| Cuts::of(&self.inner)) {
+            let mut places = (PIECE..text.len()).filter(|&at| text.is_char_boundary(at));
+            let is_safe = |&at: &usize| cuts.is_between(&self.inner, &text[..at], &text[at..]);
+            return places.find(is_safe).unwrap_or(text.len());
+        }
         let bytes = text.as_bytes();
         let is_gap =
             |at: usize| bytes[at].is_ascii_whitespace() && !bytes[at - 1].is_ascii_whitespace();
@@ -286,13 +300,11 @@ impl Tokenizer {
         records: &[Record],
         is_legacy: bool,
     ) -> Result<Vec<Framed>> {
-        let all = records.iter().flat_map(|x| [x.prompt(), &x.text]);
+        let all = records.iter().flat_map(Record::texts);
         if let Some(c) = self.first_unknown(&all.collect::<String>()) {
-            let record = records.iter().find(|x| x.prompt().contains(c) || x.text.contains(c));
-            let line = record.map_or(0, |x| x.line);
-            return Err(invalid(format!(
-                "line {line}: the model's tokenizer has no token for {c:?}"
-            )));
+            let record = records.iter().find(|x| x.texts().any(|text| text.contains(c)));
+            let place = record.unwrap_or(&records[0]).place;
+            return Err(invalid(format!("{place}: the model's tokenizer has no token for {c:?}")));
         }
         let newline = || self.in_pieces("\n").ok().filter(|ids| !ids.is_empty());
         let end = self.ends.first().map(|&id| vec![id]).or_else(newline).ok_or_else(|| {
@@ -300,12 +312,12 @@ impl Tokenizer {
         })?;
         in_parallel(records, |record| {
             let Framed { ids, prompt_len } =
-                self.joined(record.prompt(), &record.text, is_legacy)?;
+                self.joined(record.prompt().unwrap_or_default(), record.text(), is_legacy)?;
             if is_legacy {
                 return Ok(Framed { ids: [ids, end.clone()].concat(), prompt_len });
             }
             let mut lead = self.lead(&ids);
-            let has_prompt = record.prompt.is_some();
+            let has_prompt = record.prompt().is_some();
             if has_prompt && prompt_len == 0 && self.start.is_empty() {
                 lead = &end;
             }

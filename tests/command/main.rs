@@ -1,5 +1,9 @@
 //! The `halfstep` command, run as a user runs it.
 
+mod adapters;
+mod chat;
+#[path = "../chats.rs"]
+mod chats;
 mod check;
 mod conv;
 mod data;
@@ -8,6 +12,7 @@ mod decoding;
 mod diagnose;
 #[cfg(target_os = "linux")]
 mod driver;
+mod export;
 mod fp8;
 mod fuzz;
 mod generations;
@@ -33,6 +38,7 @@ mod round;
 mod stopping;
 mod training;
 mod tuner;
+mod tuning;
 
 use std::collections::BTreeMap;
 use std::io::Write;

@@ -86,8 +86,9 @@ fn adapters_get_a_rate_and_a_length_that_suit_their_records() {
     place.records("sixty.jsonl", pairs(60));
     let run = place.run("train --device cpu --from base --lora 8 --data sixty.jsonl --sample 0");
     let (summary, words) = (run.summary(), said(&run.1));
-    assert!(summary["steps"] == 41 && summary["settings"]["lr"] == 1e-3, "{summary}");
-    assert!(["60 records", " tokens", "3.0 epochs"].iter().all(|x| words.contains(x)), "{words}");
+    assert!(summary["steps"] == 200 && summary["settings"]["lr"] == 1e-3, "{summary}");
+    assert_eq!(summary["settings"]["lora_alpha"], 32.0);
+    assert!(["60 records", " tokens", "14.8 epochs"].iter().all(|x| words.contains(x)), "{words}");
     let [before, after] =
         ["base", run.0.to_str().unwrap()].map(|from| place.loss(from, "sixty.jsonl"));
     assert!(after < before - 0.5, "from {before} to {after}");
@@ -113,12 +114,9 @@ fn records_are_read_from_any_json_and_other_kinds_are_refused_by_name() {
         place.write(name, saved);
         assert!(train(name) == want, "{name}");
     }
-    let table = "prompt,completion\r\nthe,fox\r\n".repeat(50);
     let both = json!({ "text": "a", "prompt": "b", "completion": "c" });
     for (name, saved, cause) in [
-        ("f.csv", table.as_bytes(), "CSV"),
-        ("table", table.as_bytes(), "CSV"),
-        ("other-columns", b"question,answer\nWhy?,\"So, so\"\n", "CSV"),
+        ("other-columns", &b"question,answer\nWhy?,\"So, so\"\n"[..], "--columns prompt=question"),
         ("damaged", lines.replacen('}', "", 1).as_bytes(), "line 1 is not JSON"),
         ("g.npy", b"\x93NUMPY\x01\0", "NumPy"),
         ("numpy.bin", b"\x93NUMPY\x01\0", "NumPy"),
@@ -136,7 +134,7 @@ fn records_are_read_from_any_json_and_other_kinds_are_refused_by_name() {
             place.shell(&format!("cat {file} | \"$0\" train {MICRO} --device cpu --context 24 --data /dev/stdin --out {file}.run"))
         };
         assert!(Run(place.path("c.json.run"), piped("c.json")).bits() == want);
-        assert!(said(&piped("f.csv")).contains("CSV"));
+        assert!(said(&piped("other-columns")).contains("--columns"));
     }
 }
 
@@ -311,10 +309,6 @@ fn an_adapter_is_never_ignored() {
     place.train("--out base");
     place.run(
         "train --device cpu --from base --data text.txt --lora 2 --steps 1 --sample 0 --out tuned",
-    );
-    place.refuses(
-        "eval --from tuned/adapter --data text.txt",
-        &["peft adapter", "did you mean tuned/model"],
     );
     for name in ["adapter_config.json", "adapter_model.safetensors"] {
         fs::copy(place.path("tuned/adapter").join(name), place.path("base/model").join(name))

@@ -5,6 +5,11 @@ mod attention;
 mod attention_layers;
 mod autograd;
 mod captured;
+#[cfg(feature = "cli")]
+mod chat;
+#[cfg(feature = "cli")]
+#[path = "../chats.rs"]
+mod chats;
 mod context;
 mod convolutions;
 mod copies;
@@ -34,6 +39,8 @@ mod modules;
 mod moments;
 mod ops;
 mod optimizer;
+#[cfg(feature = "cli")]
+mod packing;
 mod padding;
 mod ported;
 mod published;
@@ -41,10 +48,13 @@ mod published;
 mod ranks;
 mod recipes;
 mod recompute;
+#[cfg(feature = "cli")]
+mod records;
 mod report;
 mod report_files;
 mod rows;
 mod safe_defaults;
+mod saving;
 mod scaled;
 mod second_order;
 mod state_dict;

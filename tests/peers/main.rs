@@ -2,6 +2,10 @@
 //! fetches, so they run only with `--ignored`.
 
 mod attention;
+mod chat;
+#[path = "../chats.rs"]
+mod chats;
+mod export;
 #[cfg(feature = "hub")]
 mod resnet;
 
@@ -47,6 +51,13 @@ fn experts_and_their_adapters_mean_what_they_do_in_transformers() {
 #[ignore = "needs transformers"]
 fn a_tuned_models_tokenizer_behaves_as_its_bases_does() {
     python("tuned_tokenizers.py", halfstep_tests::command());
+}
+
+#[test]
+#[cfg(feature = "containers")]
+#[ignore = "needs pyarrow and pandas"]
+fn the_files_of_pyarrow_pandas_and_numpy_are_read() {
+    python("data_files.py", halfstep_tests::command());
 }
 
 /// The expected losses are those of `transformers`, on each record alone.

@@ -6,13 +6,13 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use halfstep::models::Config;
-use halfstep::text::{Corpus, Event, Pretrained, Reader};
+use halfstep::text::{Columns, Corpus, Event, Pretrained, Reader, TokenizerFiles};
 use parking_lot::Mutex;
 
-use crate::{allocator, streams};
+use crate::{allocator, prompts, streams};
 
 /// Runs `work` with a callback that shows the library's events.
-fn reporting<R>(work: impl FnOnce(&dyn Fn(Event)) -> halfstep::Result<R>) -> Result<R> {
+pub fn reporting<R>(work: impl FnOnce(&dyn Fn(Event)) -> halfstep::Result<R>) -> Result<R> {
     let download = RefCell::new(None);
     let result = work(&|event| match event {
         Event::Notice(words) => say!("{words}"),
@@ -35,6 +35,23 @@ pub fn model(from: &Path) -> Result<Pretrained> {
     reporting(|on_event| Pretrained::open(from, on_event))
 }
 
+pub fn tokenizer(name: &Path) -> Result<TokenizerFiles> {
+    reporting(|on_event| TokenizerFiles::open(name, on_event))
+}
+
+/// Reads the files to train on and those to validate on. The latest pair is kept, as a [`corpus`] is.
+pub fn pair(reader: Reader, paths: &[PathBuf], held_out: &[PathBuf]) -> Result<[Arc<Corpus>; 2]> {
+    type Key = (Reader, [Vec<PathBuf>; 2]);
+    static LATEST: Mutex<Option<(Key, [Arc<Corpus>; 2])>> = Mutex::new(None);
+    let key = (reader.clone(), [paths.to_vec(), held_out.to_vec()]);
+    let mut latest = LATEST.lock();
+    if let Some((_, pair)) = latest.as_ref().filter(|(known, _)| *known == key) {
+        return Ok(pair.clone());
+    }
+    let pair = reporting(|on_event| reader.read_pair(paths, held_out, on_event))?;
+    Ok(latest.insert((key, pair.map(Arc::new))).1.clone())
+}
+
 /// Reads data files. The latest corpus is kept, so that the runs of a sweep tokenize it only once.
 pub fn corpus(reader: Reader, paths: &[PathBuf]) -> Result<Arc<Corpus>> {
     type Key = (Reader, Vec<PathBuf>);
@@ -49,8 +66,17 @@ pub fn corpus(reader: Reader, paths: &[PathBuf]) -> Result<Arc<Corpus>> {
 }
 
 /// Reads data files with a model's tokenizer, and checks that the model has all of their tokens.
-pub fn corpus_for(model: &Pretrained, paths: &[PathBuf]) -> Result<Arc<Corpus>> {
-    let corpus = corpus(model.reader(), paths)?;
+pub fn corpus_for(
+    model: &Pretrained,
+    paths: &[PathBuf],
+    columns: &Option<Columns>,
+    prompts: &prompts::Flags,
+) -> Result<Arc<Corpus>> {
+    let mut reader = model.reader();
+    reader.columns = columns.clone().unwrap_or_default();
+    reader.is_raw = prompts.raw;
+    prompts.apply(&mut reader)?;
+    let corpus = corpus(reader, paths)?;
     corpus.check_vocabulary(model.config.vocabulary())?;
     Ok(corpus)
 }
@@ -62,4 +88,10 @@ pub fn context(given: Option<usize>, config: &Config) -> Result<usize> {
     let positions = streams::plural(limit, "position");
     ensure!(context <= limit, "--context {context} is past the model's {positions}");
     Ok(context)
+}
+
+/// Returns the default context for records with prompts or turns. Each takes only its own length,
+/// so this limits only the memory that the longest may take.
+pub fn record_context(config: &Config) -> usize {
+    config.context().min(1024)
 }
