@@ -218,8 +218,8 @@ template <class T, Layout LAYOUT> DEVICE void matvec(const Problem& p, Weight we
 #pragma unroll 1
     for (u32 start = warp * STEPS * STEP; start < p.inputs; start += warps * STEPS * STEP) {
         const u32 input = start + lane % 4 * VECTOR;
-        WeightFragment<T, LAYOUT> fragment(weight, skipped + first_output + lane / 4 * 2, skipped + end, input,
-                                           p.inputs);
+        WeightFragment<T, LAYOUT> fragment(weight, skipped + first_output + lane / 4 * 2,
+                                           skipped + end, input, p.inputs);
         EACH_OF(tile, TILES) if (tile == 0 || tile < tiles) {
             const T* x = static_cast<const T*>(p.x) + (first_row + tile * TILE_ROWS) * p.x_stride;
             fragment.multiply(p, x, rows - tile * TILE_ROWS, input, sums[tile]);

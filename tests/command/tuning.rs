@@ -15,7 +15,8 @@ const TUNE: &str = "train --device cpu --precision fp32 --sample 0";
 const OVERFITS: &str = "--data text.txt --val-data other.txt --lr 0.02 --eval-every 4 --steps 40";
 
 fn pairs(count: usize) -> impl Iterator<Item = Value> {
-    (0..count).map(|i| json!({ "prompt": TEXT[i % 7..8 + i % 5], "completion": TEXT[10..12 + i % 9] }))
+    (0..count)
+        .map(|i| json!({ "prompt": TEXT[i % 7..8 + i % 5], "completion": TEXT[10..12 + i % 9] }))
 }
 
 fn with_other_text() -> Place {
@@ -164,7 +165,8 @@ fn an_adapter_has_its_alpha_and_targets_and_can_be_trained_further() {
     let lora = "--lora 2 --lora-alpha 6 --lora-targets c_attn,c_fc";
     place.run(&format!("{TUNE} {data} --from base {lora} --out first"));
     let further = place.run(&format!("{TUNE} {data} --from first/adapter"));
-    let config: Value = serde_json::from_slice(&further.read("adapter/adapter_config.json")).unwrap();
+    let config: Value =
+        serde_json::from_slice(&further.read("adapter/adapter_config.json")).unwrap();
     assert!(config["r"] == 2 && config["lora_alpha"] == 6, "{config}");
     assert_eq!(config["target_modules"], json!(["c_attn", "c_fc"]));
     let summary = further.summary();
@@ -263,7 +265,9 @@ fn a_run_of_the_last_release_keeps_its_length_and_its_alpha() {
         fs::remove_dir_all(place.path("lora")).ok();
         for (path, bytes) in contents(&fixture) {
             let copy = place.0.path().join(path.strip_prefix(&fixture).unwrap());
-            fs::create_dir_all(copy.parent().unwrap()).and_then(|()| fs::write(copy, bytes)).unwrap();
+            fs::create_dir_all(copy.parent().unwrap())
+                .and_then(|()| fs::write(copy, bytes))
+                .unwrap();
         }
     }
     let flags = "--batch 2 --from base/model --lora 2 --dropout 0 --data records.jsonl";

@@ -109,7 +109,7 @@ fn replays_with_new_routes_and_recomputation_give_the_bits_of_plain_steps() {
 }
 
 #[test]
-fn a_dry_run_counts_the_memory_of_a_real_one() -> Result<()> {
+fn a_dry_run_counts_the_memory_of_every_expert() -> Result<()> {
     let config = mixture(json!({ "num_experts": 1000, "moe_intermediate_size": 100_000 }))?;
     let needs = memory::needs(Device::Cpu, || {
         let model = config.create(Device::Cpu)?;
@@ -210,14 +210,26 @@ fn packed_and_adapted_experts_generate_and_save_what_they_compute() {
         let dense = lively(&config, device)?;
         let [folder, saved] = [(); 2].map(|()| tempfile::tempdir().unwrap());
         // One token reaches only three of the five experts.
-        let cases = [(8, None, 0.02), (8, Some(1), 0.02), (4, Some(24), 0.4)];
-        for (bits, calibration, most) in cases {
+        for (bits, calibration) in [(8, None), (8, Some(1)), (4, Some(24))] {
             let calibration = calibration.map(|len| tokens(len, device));
             quantize(&*dense, bits, calibration.as_ref(), &folder, |_| ())?;
             let packed = Config::read(&folder)?.load(&folder, device)?;
-            assert!((1e-4..most).contains(&distance(&packed, &dense)?), "{bits} bits");
-            let router = |model: &Model| model.parameters_matching("mlp.gate.weight").unwrap();
-            assert_eq!(values(&router(&packed)[0].value()), values(&router(&dense)[0].value()));
+            packed.save(&saved)?;
+            let unpacked = Config::read(&saved)?.load(&saved, device)?;
+            assert!(distance(&packed, &unpacked)? < 1e-5);
+            let errors = |path| -> Result<_> {
+                let [got, want] = [&unpacked, &dense].map(|x| x.parameters_matching(path).unwrap());
+                let want = want[0].value().flatten(1)?;
+                let error = (got[0].value().flatten(1)? - &want)?;
+                (error.norm(1)? / want.norm(1)?)?.to_vec::<f64>()
+            };
+            assert_eq!(errors("mlp.gate.weight")?, [0.0; 5]);
+            // A group's peak is at most about 2.4 standard deviations, and a rounding error's standard
+            // deviation is 0.29 of a step.
+            let most = 0.29 * 2.4 / f64::from(1 << (bits - 1));
+            for path in ["experts.gate_proj", "experts.up_proj", "experts.down_proj"] {
+                assert!(errors(path)?.iter().all(|&x| x > 0.0 && x < most), "{:?}", errors(path));
+            }
         }
         let tuned = adapted(Config::read(&folder)?, folder.path(), device)?;
         for model in [dense, tuned] {
@@ -256,7 +268,7 @@ fn a_simulated_recipe_rounds_the_experts_factors_or_is_refused() -> Result<()> {
         Result::<_>::Ok(loss.gradients(&[&stack])?.remove(0))
     };
     let exact = gradient("fp32")?;
-    for recipe in ["fp8", "fp8-rowwise", "mxfp8"] {
+    for recipe in ["fp8", "fp8-row", "mxfp8"] {
         let error = ((gradient(recipe)? - &exact)?.norm(..)? / exact.norm(..)?)?.item()?;
         assert!((0.02..0.5).contains(&error), "{recipe}: {error}");
     }

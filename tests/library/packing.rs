@@ -19,7 +19,9 @@ fn records(count: usize) -> Result<Arc<Corpus>> {
     let letters = "abcdefg".repeat(4);
     let record = |i: usize| match i {
         2 => serde_json::json!({ "text": letters[..9] }),
-        _ => serde_json::json!({ "prompt": letters[..i * 5 % 11], "completion": letters[3..4 + i * 7 % 12] }),
+        _ => {
+            serde_json::json!({ "prompt": letters[..i * 5 % 11], "completion": letters[3..4 + i * 7 % 12] })
+        }
     };
     let folder = tempfile::tempdir()?;
     let path = folder.path().join("records.jsonl");
@@ -101,7 +103,8 @@ fn steps_of_several_shapes_each_get_a_graph_and_keep_their_bits() -> Result<()> 
             let mut captured = Captured::new(loss).graphs(graphs);
             let mut losses = Vec::new();
             for step in 0..12 {
-                losses.push(captured.step(&mut optimizer, &batches.packed_step(step, device)?)?.loss);
+                losses
+                    .push(captured.step(&mut optimizer, &batches.packed_step(step, device)?)?.loss);
             }
             Ok::<_, halfstep::Error>((losses, calls.load(Relaxed)))
         };

@@ -18,7 +18,7 @@ use super::gemm::{Epilogue, Gemm};
 use super::pack::{STRIP, Unpacked, Word, pieces};
 use super::prefetch::{Prefetcher, Region};
 use super::tile::{self, DEPTH, OperandB, Output, PACKED_ROW, Tile};
-use crate::device::math::{self, Real};
+use crate::device::math::{self, Number, Real};
 use crate::device::simd::vectorized;
 use crate::device::{parallel, scratch, threads};
 use crate::tensor::host::{round_bf16, widen_bf16};
