@@ -81,7 +81,7 @@ fn by_pattern(
 ) -> Result<Vec<f64>> {
     let mut rules = Vec::new();
     for (pattern, value) in patterns.into_iter().flatten() {
-        let number = value.as_f64().filter(|&number| number > 0.0);
+        let number = value.as_f64().filter(|&number| number > 0.0 && number < 1e7);
         let number = number.with_context(|| format!("{pattern:?} has the value {value}"))?;
         rules.push((whole_match(&format!(r"(.*\.)?({pattern})"))?, number));
     }

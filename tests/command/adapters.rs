@@ -25,7 +25,7 @@ fn an_adapter_and_its_checkpoint_act_as_the_merged_model_does() {
     let generate = |from| place.run(&format!("generate --device cpu --prompt the --from {from}")).1;
     place.run("quantize --device cpu --bits 4 --from tuned/model --out merged");
     let packed = fs::read(place.path("merged/model.safetensors")).unwrap();
-    for from in ["tuned/adapter", "tuned/checkpoints/step-4"] {
+    for from in ["tuned/adapter", "tuned/checkpoints/step-00000004"] {
         assert_eq!(place.loss(from, "text.txt"), merged);
         assert_eq!(generate(from).stdout, generate("tuned/model").stdout);
         place.run(&format!("quantize --device cpu --bits 4 --from {from} --out packed"));

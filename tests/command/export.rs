@@ -84,8 +84,7 @@ fn a_quantized_model_keeps_its_integers() -> halfstep::Result<()> {
         assert_eq!(encoding(&file, "blk.0.ffn_up.weight"), kind);
         assert_eq!(encoding(&file, "token_embd.weight"), Q8_0);
         let stored = StateDict::open(place.path(&format!("calibrated{bits}/model.safetensors")))?;
-        let part =
-            |name: &str| stored.get(&format!("transformer.h.0.mlp.c_fc.{name}"));
+        let part = |name: &str| stored.get(&format!("transformer.h.0.mlp.c_fc.{name}"));
         let codes = part("codes")?.to_vec::<u8>()?;
         let mut blocks = Vec::new();
         for (scale, codes) in part("scales")?.to_vec::<f32>()?.iter().zip(codes.chunks(4 * bits)) {
@@ -118,7 +117,7 @@ fn an_adapter_and_a_checkpoint_export_as_their_merged_model_does() {
     let merged = place.export("--from tuned/model");
     assert!(merged != place.export("--from run"));
     assert!(merged == place.export("--from tuned/adapter"));
-    assert!(merged == place.export("--from tuned/checkpoints/step-2"));
+    assert!(merged == place.export("--from tuned/checkpoints/step-00000002"));
 }
 
 #[test]
@@ -175,8 +174,13 @@ fn a_model_that_llama_cpp_would_compute_differently_is_refused_by_the_settings_n
         ("smollm3", json!({ "no_rope_layer_interval": 2 }), "no_rope_layer_interval"),
         ("smollm3", json!({ "mlp_bias": true }), "mlp_bias"),
         ("gemma3_text", json!({ "layer_types": [local, global, global, local] }), "layer_types"),
-        ("gemma3_text", json!({ "rope_parameters": scaled_local }), "sliding_attention"),
+        (
+            "gemma3_text",
+            json!({ "rope_parameters": scaled_local, "sliding_window_pattern": 2 }),
+            "scales the sliding_attention",
+        ),
         ("gemma3_text", json!({ "hidden_activation": "silu" }), "hidden_activation"),
+        ("gemma3_text", json!({}), "sliding_window_pattern"),
     ] {
         config["model_type"] = kind.into();
         config["num_hidden_layers"] = 4.into();

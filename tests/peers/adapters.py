@@ -60,7 +60,7 @@ def adapt(name, base, **settings):
     model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", r=4, **settings))
     for path, weight in model.named_parameters():
         if "lora_B" in path:
-            weight.data.normal_(std=0.1)
+            weight.data.normal_(std=0.3)
     model.save_pretrained(root / name)
     return model
 
@@ -68,8 +68,8 @@ def adapt(name, base, **settings):
 for kind in ["gpt2", "llama"]:
     sizes = {"vocab_size": 50, "hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 2}
     own = {"intermediate_size": 48} if kind == "llama" else {}
+    own |= {"bos_token_id": None, "eos_token_id": None}
     config = AutoConfig.for_model(kind, initializer_range=0.2, **sizes, **own)
-    config.bos_token_id = config.eos_token_id = None
     AutoModelForCausalLM.from_config(config).save_pretrained(root / kind)
 
 patterns = {"rank_pattern": {"v_proj": 2}, "alpha_pattern": {r"layers\.1\..*_proj": 3}}
@@ -92,14 +92,14 @@ for name, base, settings in [
     assert after == before, {key: (x, after[key]) for key, x in before.items() if after[key] != x}
     back = AutoPeftModelForCausalLM.from_pretrained(tuned / "adapter")
     assert their_loss(back) < their_loss(theirs) - 0.01
-    for part in ["adapter", "model", "checkpoints/step-3"]:
+    for part in ["adapter", "model", "checkpoints/step-00000003"]:
         compare(f"{name}, tuned, from its {part}", tuned / part, back)
 
 flags = ["--lora", 2, "--lora-alpha", 5.5, "--lora-targets", "attn.c_proj,c_fc"]
 ours = train("ours", root / "gpt2", *flags)
 back = AutoPeftModelForCausalLM.from_pretrained(ours / "adapter")
 assert sum("lora_A" in path for path, _ in back.named_parameters()) == 4
-for part in ["adapter", "model", "checkpoints/step-3"]:
+for part in ["adapter", "model", "checkpoints/step-00000003"]:
     compare(f"ours, from its {part}", ours / part, back)
 
 for key, value in [

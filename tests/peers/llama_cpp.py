@@ -220,7 +220,6 @@ def logits():
         "smollm3_yarn": ("smollm3", {"rope_parameters": yarn, "tie_word_embeddings": False}),
         "gemma3_yarn": gemma(2, yarn),
         "gemma3_global": gemma(1, rope("default")),
-        "gemma3_local": gemma(9, rope("default")),
         "gemma3_62_layers": gemma(6, rope("default"), layers=62, head_dim=8),
     }
     tokenizer = byte_level()
@@ -268,7 +267,7 @@ def tokenizers():
         assert exported.ends() == set(map(tokenizer.token_to_id, ends)), name
         print(f"{name}: the same ids, text and end tokens")
 
-    text = "".join(TEXTS) + "\\ ▁"
+    text = "".join(TEXTS).replace("\r", "") + "\\ ▁"
     (root / "letters.txt").write_text(text)
     sizes = ["--layers", 1, "--width", 32, "--context", 16, "--steps", 1, "--sample", 0]
     halfstep("train", "--data", root / "letters.txt", "--out", root / "letters", *sizes)

@@ -67,10 +67,10 @@ impl Architecture {
     }
 
     /// Returns the n for which every nth block of a Gemma is global, and the others are local.
+    /// llama.cpp crashes if there is no global block.
     fn window_pattern(&self) -> Option<usize> {
         let blocks = &self.spec.blocks;
-        let first_global = blocks.iter().position(|block| block.window.is_none());
-        let period = first_global.unwrap_or(blocks.len()) + 1;
+        let period = blocks.iter().position(|block| block.window.is_none())? + 1;
         let mut numbered = (1..).zip(blocks);
         numbered.all(|(n, block)| block.window.is_none() == (n % period == 0)).then_some(period)
     }
@@ -87,7 +87,7 @@ impl Architecture {
         }
         ensure!(
             name != "gemma3" || self.window_pattern().is_some(),
-            "the full_attention layers in layer_types are not evenly spaced"
+            "layer_types or sliding_window_pattern must give full_attention layers, evenly spaced"
         );
         let Some(Rope { global, local, .. }) = spec.rope else { return Ok(()) };
         let has_local_blocks = spec.blocks.iter().any(|block| block.rope == Some(1));

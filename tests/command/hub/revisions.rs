@@ -14,7 +14,7 @@ fn a_branch_a_tag_or_a_commit_is_fetched_and_cached_as_python_caches_it() {
         [("v1.0", "v1.0", "2"), ("refs/pr/1", "refs%2Fpr%2F1", "3"), (&hash, &hash, "4")]
     {
         // Each commit has other weights.
-        let run = scene.place.train(&format!("--seed {digit} --out run{digit}"));
+        let run = scene.place.train(&format!("--seed {digit}"));
         scene.place.write("served/micro/model.safetensors", run.read("model/model.safetensors"));
         scene.hub.move_main(&digit.repeat(40));
         scene.hub.requests();
