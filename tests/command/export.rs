@@ -121,6 +121,18 @@ fn an_adapter_and_a_checkpoint_export_as_their_merged_model_does() {
 }
 
 #[test]
+fn the_chat_template_is_stored_and_its_own_system_turn_is_named_for_ollama() {
+    let place = trained();
+    let template = "{% if messages[0].role != 'system' %}the fox. {% endif %}\
+                    {% for message in messages %}{{ message.content }}. {% endfor %}";
+    place.write("run/model/chat_template.jinja", template);
+    let words = said(&place.run("export --from run --out out.gguf").1);
+    assert!(words.contains("SYSTEM \"the fox\""), "{words}");
+    let file = fs::read(place.path("out.gguf")).unwrap();
+    assert!(file.windows(template.len()).any(|x| x == template.as_bytes()));
+}
+
+#[test]
 fn no_other_file_is_replaced_and_a_failure_keeps_the_earlier_export() {
     let place = trained();
     let earlier = place.export("--from run");

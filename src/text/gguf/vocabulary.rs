@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::container::Keys;
 use super::splitting::{Prefix, Procedure, SPACE};
-use crate::text::chat::Conversation;
+use crate::text::chat::{ChatTemplate, Conversation};
 use crate::text::tokenizer::guarded;
 use crate::text::{OnEvent, Tokenizer, TokenizerFiles, invalid};
 
@@ -263,6 +263,21 @@ fn describe_ends(
     Ok(())
 }
 
+/// Returns the system turn that `template` inserts into a conversation that has none.
+fn default_system_turn(template: &ChatTemplate) -> Option<String> {
+    const MARK: &str = "halfstep-system-turn";
+    let render = |system: Option<&str>| {
+        let mut conversation = Conversation::default();
+        system.into_iter().for_each(|text| conversation.push("system", text));
+        conversation.push("user", "Hello");
+        template.render(&conversation, true).ok()
+    };
+    let marked = render(Some(MARK))?;
+    let (before, after) = marked.split_once(MARK)?;
+    Some(render(None)?.strip_prefix(before)?.strip_suffix(after)?.into())
+}
+
+/// Adds the chat template, and tells the user what a program that loads the file would miss.
 fn describe_template(
     files: &TokenizerFiles,
     tokenizer: &Tokenizer,
@@ -274,6 +289,13 @@ fn describe_template(
     if let Some(source) = &template.tool_use {
         keys.add("tokenizer.chat_templates", vec!["tool_use"]);
         keys.add("tokenizer.chat_template.tool_use", source.as_str());
+    }
+    if let Some(text) = default_system_turn(template).filter(|text| !text.is_empty()) {
+        report!(
+            on_event,
+            Notice,
+            "Ollama leaves out the template's system turn, unless the Modelfile has SYSTEM {text:?}"
+        );
     }
     let mut variables = template.variables.clone();
     variables.retain(|name, _| !name.ends_with("_token") && name != "now");
