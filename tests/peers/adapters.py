@@ -51,6 +51,8 @@ def compare(name, ours, model):
 
 def train(name, source, *flags):
     fixed = ["--context", 32, "--batch", 1, "--steps", 3, "--val-fraction", 0, "--lr", 0.01]
+    # In 16 bits, a checkpoint would hold the base's matrices rounded.
+    fixed += ["--precision", "fp32"]
     halfstep("train", "--from", source, "--data", data, "--out", root / name, *fixed, *flags)
     return root / name
 

@@ -21,7 +21,9 @@ struct llama_model *open_model(const char *path) {
 // Writes the logits of each of the `count` positions. The cache is FP32, so that it adds no error.
 int compute_logits(struct llama_model *model, const int *ids, int count, float *logits) {
     struct llama_context_params params = llama_context_default_params();
-    params.n_ctx = params.n_batch = params.n_ubatch = 256;
+    params.n_ctx = params.n_batch = 256;
+    // Larger batches would go to BLAS in FP32, and not to the kernels that generation uses.
+    params.n_ubatch = 16;
     params.n_threads = params.n_threads_batch = 1;
     params.type_k = params.type_v = GGML_TYPE_F32;
     params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
