@@ -89,7 +89,8 @@ for name, base, settings in [
 
     tuned = train(f"{name}-tuned", root / name)
     before, after = (
-        json.loads((x / "adapter_config.json").read_text()) for x in [root / name, tuned / "adapter"]
+        json.loads((x / "adapter_config.json").read_text())
+        for x in [root / name, tuned / "adapter"]
     )
     assert after == before, {key: (x, after[key]) for key, x in before.items() if after[key] != x}
     back = AutoPeftModelForCausalLM.from_pretrained(tuned / "adapter")

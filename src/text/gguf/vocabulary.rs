@@ -51,6 +51,13 @@ pub fn describe(
             keys.add("tokenizer.ggml.model", "gpt2");
             keys.add("tokenizer.ggml.pre", rule);
             keys.add("tokenizer.ggml.merges", Vec::from_iter(merges.iter().map(String::as_str)));
+            if rule == "tekken" {
+                report!(
+                    on_event,
+                    Warning,
+                    "llama.cpp may split words with combining marks, as in Hindi or Thai, differently from this tokenizer"
+                );
+            }
             if composes {
                 report!(
                     on_event,
