@@ -24,7 +24,7 @@ ids.numpy().astype(np.uint16).tofile(data)
 
 def run(*words):
     command = [sys.argv[1], *map(str, words), "--device", "cpu", "--threads", "1"]
-    return subprocess.run(command, capture_output=True, text=True)
+    return subprocess.run(command, check=False, capture_output=True, text=True)
 
 
 def halfstep(*words):

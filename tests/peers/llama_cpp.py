@@ -45,7 +45,7 @@ TEXTS = [
 
 def halfstep(*words, stdin=None):
     command = [sys.argv[1], *map(str, words), "--device", "cpu", "--threads", "1"]
-    done = subprocess.run(command, capture_output=True, text=True, input=stdin)
+    done = subprocess.run(command, check=False, capture_output=True, text=True, input=stdin)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
