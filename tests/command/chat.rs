@@ -126,6 +126,33 @@ fn a_record_that_the_template_refuses_is_named() {
 }
 
 #[test]
+fn a_template_that_loses_part_of_a_record_is_warned_of() {
+    let system = json!({ "role": "system", "content": "S" });
+    let call = json!({ "role": "assistant", "tool_calls": [{ "function": { "name": "f", "arguments": {} } }] });
+    for (source, messages, words) in [
+        (
+            template("mistral"),
+            [vec![system], turns(&["a", "b"])].concat(),
+            "prompts that it will not get",
+        ),
+        (template("smollm3"), [turns(&["a"]), vec![call]].concat(), "an empty answer"),
+        (
+            "{% for m in messages %}{{ m.content }}{% endfor %}".into(),
+            turns(&["a", "b"]),
+            "where it ends",
+        ),
+    ] {
+        let place = place(source);
+        place.records("one.jsonl", [json!({ "messages": messages })]);
+        let warnings = said(&place.run("eval --device cpu --from base --data one.jsonl").1);
+        assert!(
+            warnings.contains(words) && warnings.matches("warning:").count() == 1,
+            "{warnings}"
+        );
+    }
+}
+
+#[test]
 fn a_run_on_plain_prompts_resumes_on_them_and_its_model_says_so() {
     let place = place(template("qwen2"));
     let line = format!("{TRAIN} --from base --data pairs.jsonl --schedule constant --warmup 0");

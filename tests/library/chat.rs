@@ -72,6 +72,13 @@ fn earlier_turns_count_without_their_thinking() {
 }
 
 #[test]
+fn earlier_answers_may_end_with_another_token_than_the_last() {
+    let source = "{% for m in messages %}{{ m.content }}{{ '</s>' if loop.last and loop.index is even else '<|im_end|>' }}{% endfor %}";
+    let conversation = Conversation::new(turns(&["a", "b", "c", "d"]));
+    assert_eq!(counted(&tokenizer(source), &conversation), ["b<|im_end|>", "d</s>"]);
+}
+
+#[test]
 fn calls_of_tools_count_and_their_results_do_not() {
     let function = json!({ "name": "add", "arguments": { "b": 2, "a": "<é>" } });
     let mut messages = turns(&["Sum?", "3", "Thanks", "Bye"]);

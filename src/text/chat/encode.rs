@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::turns::Turns;
+use super::turns::{Closing, Turns};
 use super::{ChatTemplate, Conversation};
 use crate::Result;
 use crate::text::tokenizer::{guarded, in_parallel};
@@ -21,6 +21,8 @@ pub struct EncodedConversation {
     pub counted: Vec<bool>,
     /// Whether the last answer follows another text than the model gets when it is asked for it.
     pub(in crate::text) differs_from_prompt: bool,
+    /// Whether the template wrote nothing for an answer that is not empty.
+    pub(in crate::text) drops_answer: bool,
 }
 
 impl Tokenizer {
@@ -109,7 +111,9 @@ impl Tokenizer {
             Ok(template) => template,
             Err(error) => return vec![Err(error)],
         };
-        let closing = self.closing().map_or("", |(_, text)| text);
+        let tokens = self.formatting_tokens();
+        let closing =
+            Closing { last: self.closing().map_or("", |(_, text)| text), tokens: &tokens };
         let mut rendered = template.run(conversations, |x, own| Turns::find(x, own, closing));
         let mut all = Vec::new();
         while all.len() < conversations.len() {
@@ -150,6 +154,7 @@ impl Tokenizer {
         // Nothing comes before the first token to predict it from.
         counted.iter_mut().take(1).for_each(|first| *first = false);
         let ids = encoding.get_ids().to_vec();
-        Ok(EncodedConversation { ids, counted, differs_from_prompt: turns.differs_from_prompt })
+        let Turns { differs_from_prompt, drops_answer, .. } = *turns;
+        Ok(EncodedConversation { ids, counted, differs_from_prompt, drops_answer })
     }
 }

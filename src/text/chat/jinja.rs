@@ -71,7 +71,7 @@ fn describe(error: Error) -> String {
     let words = match (error.kind(), error.detail()) {
         (ErrorKind::OutOfFuel, _) => "it takes too much time or memory".into(),
         (ErrorKind::InvalidOperation, Some(detail)) => detail.into(),
-        (kind, Some(detail)) => format!("{kind}: {detail}"),
+        (kind, Some(detail)) => format!("{kind}, {detail}"),
         (kind, None) => kind.to_string(),
     };
     let words = words.chars().take(MAX_COMPLAINT).map(|c| if c.is_control() { ' ' } else { c });

@@ -22,11 +22,21 @@ pub struct RecordEncoder<'a> {
     plain: usize,
     /// The number of records whose last answer follows another text than a prompt for it would.
     differing: usize,
+    /// The number of records with an answer for which the template wrote nothing.
+    emptied: usize,
 }
 
 impl<'a> RecordEncoder<'a> {
     pub fn new(tokenizer: &'a Tokenizer, wraps_prompts: bool) -> Self {
-        Self { tokenizer, wraps_prompts, encoded: 0, wrapped: 0, plain: 0, differing: 0 }
+        Self {
+            tokenizer,
+            wraps_prompts,
+            encoded: 0,
+            wrapped: 0,
+            plain: 0,
+            differing: 0,
+            emptied: 0,
+        }
     }
 
     /// Removes the records that go through the template. For each of the original records, it returns
@@ -75,6 +85,7 @@ impl<'a> RecordEncoder<'a> {
             }
             self.encoded += 1;
             self.differing += usize::from(tokens.differs_from_prompt);
+            self.emptied += usize::from(tokens.drops_answer);
             let mark = |(id, counts)| if counts { id } else { id | MASKED };
             all[index] = Some(tokens.ids.into_iter().zip(tokens.counted).map(mark).collect());
         }
@@ -84,7 +95,7 @@ impl<'a> RecordEncoder<'a> {
     /// Tells the user how the records were read, and notes it in the files that a tuned model gets.
     /// Returns whether any went through the template.
     pub fn finish(self, files: &mut TokenizerFiles, on_event: OnEvent) -> bool {
-        let Self { tokenizer, wraps_prompts, encoded, wrapped, plain, differing } = self;
+        let Self { tokenizer, wraps_prompts, encoded, wrapped, plain, differing, emptied } = self;
         let Some(template) = tokenizer.template().filter(|_| encoded + plain > 0) else {
             return false;
         };
@@ -120,6 +131,14 @@ impl<'a> RecordEncoder<'a> {
                 on_event,
                 Warning,
                 "in {records}, the chat template writes another text before the last answer than it does to ask for one, so the model learns from prompts that it will not get"
+            );
+        }
+        if emptied > 0 {
+            let records = plural(emptied, "record");
+            report!(
+                on_event,
+                Warning,
+                "in {records}, the chat template leaves out an answer's content or its tool calls, so the model learns an empty answer there"
             );
         }
         if template.uses_default_date() {

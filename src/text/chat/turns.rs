@@ -21,7 +21,22 @@ pub struct Turns {
     pub counted: Vec<Range<usize>>,
     /// Whether the last turn that counts follows another text than the model gets as a prompt.
     pub differs_from_prompt: bool,
+    /// Whether the template wrote nothing for a turn that has content or calls a tool.
+    pub drops_answer: bool,
 }
+
+/// What a template writes after an answer.
+#[derive(Clone, Copy)]
+pub struct Closing<'a> {
+    /// The text after the last answer, up to and including its end token. It is empty if there is none.
+    pub last: &'a str,
+    /// The special tokens, any of which may end an earlier answer instead.
+    pub tokens: &'a [&'a str],
+}
+
+/// An answer's content may change only this many bytes before it, as it does those of an empty
+/// `<think>` block. Beyond that, the difference would take in earlier turns.
+const MAX_LEAD: usize = 32;
 
 /// Returns a word that is not in `text`, and that a template's filters will leave as it is.
 pub fn marker(text: &str) -> String {
@@ -30,21 +45,29 @@ pub fn marker(text: &str) -> String {
 }
 
 impl Turns {
-    /// Renders a conversation. `closing` is what the template writes after an answer, up to and
-    /// including the end token, or nothing if it has none.
-    pub fn find(renderer: &Renderer, conversation: &Conversation, closing: &str) -> Outcome<Self> {
+    /// Renders a conversation, and finds the turns that count.
+    pub fn find(
+        renderer: &Renderer,
+        conversation: &Conversation,
+        closing: Closing,
+    ) -> Outcome<Self> {
         let text = renderer.render(&renderer.messages, false)?;
-        let mut turns = Self { text, counted: Vec::new(), differs_from_prompt: false };
+        let mut turns =
+            Self { text, counted: Vec::new(), differs_from_prompt: false, drops_answer: false };
         let messages = conversation.messages.iter().enumerate().skip(conversation.first_counted);
         for (index, message) in messages.filter(|(_, x)| x["role"] == "assistant") {
             let turn = turns.locate(renderer, index, message, closing);
             let turn = turn.filter(|turn| turns.end() <= turn.start && turn.start <= turn.end);
-            turns.counted.push(turn.ok_or_else(|| {
+            let turn = turn.ok_or_else(|| {
                 format!(
                     "the text of the earlier turns is not a prefix of the whole, and the assistant's message {} cannot be found in it",
                     index + 1
                 )
-            })?);
+            })?;
+            let has_text = message["content"].as_str().is_some_and(|text| !text.trim().is_empty());
+            let is_empty = turns.text[turn.clone()].trim() == closing.last.trim();
+            turns.drops_answer |= is_empty && (has_text || calls_tools(message));
+            turns.counted.push(turn);
         }
         Ok(turns)
     }
@@ -59,7 +82,7 @@ impl Turns {
         renderer: &Renderer,
         index: usize,
         message: &Value,
-        closing: &str,
+        closing: Closing,
     ) -> Option<Range<usize>> {
         let render = |count, asks| renderer.render(&renderer.messages[..count], asks).ok();
         let prompt = render(index, true).unwrap_or_default();
@@ -69,10 +92,10 @@ impl Turns {
         if let Some(start) = start
             && let Some(turn) = so_far.get(start..).filter(|_| self.text.starts_with(&so_far))
         {
-            return Some(start..start + through(turn, closing).len());
+            return Some(start..start + through(turn, closing.last).len());
         }
-        let found = match message["tool_calls"].as_array().is_some_and(|all| !all.is_empty()) {
-            true => self.search(&prompt, &so_far, closing)?,
+        let found = match calls_tools(message) {
+            true => self.search(&prompt, &so_far, closing.last)?,
             false => self.compare(renderer, index, message, closing)?,
         };
         Some(start.unwrap_or(found.start)..found.end)
@@ -85,7 +108,7 @@ impl Turns {
         renderer: &Renderer,
         index: usize,
         message: &Value,
-        closing: &str,
+        closing: Closing,
     ) -> Option<Range<usize>> {
         let marker = marker(&self.text);
         let mut marked = message.clone();
@@ -98,9 +121,12 @@ impl Turns {
         messages[index] = jinja::message(&marked);
         let other = renderer.render(&messages, false).ok()?;
         let (before, after) = other.split_once(&marker)?;
-        let end = self.text.strip_suffix(after.strip_prefix(closing).unwrap_or(after))?.len();
+        let mut ends = [closing.last].into_iter().chain(closing.tokens.iter().copied());
+        let later = ends.find_map(|end| after.strip_prefix(end)).unwrap_or(after);
+        let end = self.text.strip_suffix(later)?.len();
         let same = before.chars().zip(self.text.chars()).take_while(|(a, b)| a == b);
-        Some(same.map(|(c, _)| c.len_utf8()).sum()..end)
+        let start = same.map(|(c, _)| c.len_utf8()).sum();
+        (before.len() <= start + MAX_LEAD).then_some(start..end)
     }
 
     /// Finds a turn with tool calls, which a marker cannot replace, by searching for what the
@@ -113,6 +139,10 @@ impl Turns {
         let start = self.end() + rest.find(kept).filter(|_| kept.len() > closing.len())?;
         Some(start..start + kept.len())
     }
+}
+
+fn calls_tools(message: &Value) -> bool {
+    message["tool_calls"].as_array().is_some_and(|calls| !calls.is_empty())
 }
 
 /// Cuts off what follows the last `closing` of a turn, or else the white space at its end.
