@@ -247,9 +247,18 @@ impl TokenizerFiles {
         self.json(CONFIG)[OWN]["raw"] == true
     }
 
-    pub(super) fn set_tuned_raw(&mut self, is_raw: bool) {
+    /// Whether the model was last tuned on conversations that each had only one turn of the user's.
+    pub fn was_tuned_on_single_turns(&self) -> bool {
+        self.json(CONFIG)[OWN]["single_turns"] == true
+    }
+
+    /// Notes how the records of a tuning were read.
+    pub(super) fn set_tuning(&mut self, is_raw: bool, has_single_turns: bool) {
         if is_raw != self.was_tuned_raw() {
             self.remember("raw", is_raw.into());
+        }
+        if has_single_turns != self.was_tuned_on_single_turns() {
+            self.remember("single_turns", has_single_turns.into());
         }
     }
 

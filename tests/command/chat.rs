@@ -175,6 +175,21 @@ fn a_run_on_plain_prompts_resumes_on_them_and_its_model_says_so() {
 
 #[test]
 #[cfg(unix)]
+fn piped_lines_stand_alone_only_for_a_model_that_learned_single_turns() {
+    let place = place(template("qwen2"));
+    place.records("long.jsonl", [json!({ "messages": turns(&["a", "b", "c", "d"]) })]);
+    place.run(&format!("{TRAIN} --from base --data pairs.jsonl"));
+    place.run(&format!("{TRAIN} --from runs/0001 --data long.jsonl"));
+    for (flags, has_history) in [("0001", false), ("0001 --history", true), ("0002", true)] {
+        let chat = format!("$0 chat --device cpu --json --max-tokens 1 --from runs/{flags}");
+        let output = place.shell(&format!("printf 'a?\\nb?' | {chat} | tail -n 1"));
+        let last = serde_json::from_slice(&output.stdout).unwrap();
+        assert_eq!(prompt_of(&place, &last).contains("a?"), has_history, "{flags}");
+    }
+}
+
+#[test]
+#[cfg(unix)]
 fn each_line_of_stdin_is_a_turn() {
     let place = place(template("qwen2"));
     place.write("lines.txt", "\u{feff}a?\r\n\r\n  \nb?\nc?");

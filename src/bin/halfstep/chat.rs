@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use halfstep::models::LanguageModel;
-use halfstep::text::{Chat, Completion, Conversation, Tokenizer};
+use halfstep::text::{Chat, Completion, Conversation, Tokenizer, TokenizerFiles};
 use halfstep::{Error, autocast};
 use serde_json::json;
 
@@ -26,9 +26,12 @@ pub struct Flags {
     /// The system message that the conversation begins with
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     system: Option<String>,
-    /// Answer each line alone, without the turns before it
+    /// Answer each line alone. It is the default for piped lines if the model was tuned on single turns
     #[arg(long)]
     no_history: bool,
+    /// Answer each line after the turns before it, which is the default otherwise
+    #[arg(long, conflicts_with = "no_history")]
+    history: bool,
     #[command(flatten)]
     sampling: sampling::Flags,
     /// Print a line of JSON for each answer, with its text and its ids
@@ -58,10 +61,26 @@ pub fn run(flags: &Flags) -> Result<(), Failure> {
     }
     let precision = precision.unwrap_or(device.default_precision());
     let model = source.load_frozen(precision, device)?;
-    autocast(precision, || converse(flags, &*model, &tokenizer))
+    let has_history = flags.choose_history(&source.tokenizer_files);
+    autocast(precision, || converse(flags, &*model, &tokenizer, has_history))
 }
 
 impl Flags {
+    /// Decides whether a line follows the turns before it, and says so unless a flag has decided.
+    /// A small model that learned single turns gives worse answers to a list of them with history.
+    fn choose_history(&self, files: &TokenizerFiles) -> bool {
+        if self.history || self.no_history || io::stdin().is_terminal() {
+            return !self.no_history;
+        } else if files.was_tuned_on_single_turns() {
+            say!(
+                "The model was tuned on single turns, so each line is answered alone. --history makes them one conversation"
+            );
+            return false;
+        }
+        say!("Each line is a turn of one conversation. --no-history answers each alone");
+        true
+    }
+
     /// Returns the conversation before the user's first turn.
     fn opening(&self) -> Conversation {
         let mut conversation = Conversation::default();
@@ -74,6 +93,7 @@ fn converse(
     flags: &Flags,
     model: &dyn LanguageModel,
     tokenizer: &Tokenizer,
+    has_history: bool,
 ) -> Result<(), Failure> {
     let start = || -> Result<Chat> {
         let mut chat = Chat::new(model, tokenizer, flags.sampling.settings())?;
@@ -82,12 +102,8 @@ fn converse(
     };
     let mut chat = start()?;
     let is_typed = io::stdin().is_terminal();
-    match (is_typed, flags.no_history) {
-        (true, _) => say!("Type a message and Enter. /clear starts again, and Ctrl-D ends"),
-        (false, false) => {
-            say!("Each line is a turn of one conversation. --no-history answers each alone")
-        }
-        (false, true) => {}
+    if is_typed {
+        say!("Type a message and Enter. /clear starts again, and Ctrl-D ends");
     }
     for number in 1.. {
         if is_typed {
@@ -97,7 +113,7 @@ fn converse(
             break;
         };
         let is_clear = is_typed && line.trim() == "/clear";
-        if is_clear || flags.no_history {
+        if is_clear || !has_history {
             chat = start()?;
         }
         if is_clear || line.trim().is_empty() {

@@ -68,7 +68,7 @@ enum Command {
     Generate(generate::Flags),
     /// Talk to a model that has a chat template, on the terminal or with a turn for each line of stdin
     #[command(
-        after_help = "Examples:\n  halfstep chat --from HuggingFaceTB/SmolLM2-135M-Instruct\n  halfstep chat --from runs/first --no-history < questions.txt"
+        after_help = "Examples:\n  halfstep chat --from HuggingFaceTB/SmolLM2-135M-Instruct\n  halfstep chat --from runs/first < questions.txt"
     )]
     Chat(chat::Flags),
     /// Measure a model's loss and perplexity on a file

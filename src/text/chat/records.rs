@@ -24,6 +24,8 @@ pub struct RecordEncoder<'a> {
     differing: usize,
     /// The number of records with an answer for which the template wrote nothing.
     emptied: usize,
+    /// Whether some record has several turns of the user's.
+    has_history: bool,
 }
 
 impl<'a> RecordEncoder<'a> {
@@ -36,6 +38,7 @@ impl<'a> RecordEncoder<'a> {
             plain: 0,
             differing: 0,
             emptied: 0,
+            has_history: false,
         }
     }
 
@@ -52,6 +55,8 @@ impl<'a> RecordEncoder<'a> {
         for (index, Record { place, content }) in take(records).into_iter().enumerate() {
             match content {
                 Content::Chat(conversation) => {
+                    let questions = conversation.messages.iter().filter(|x| x["role"] == "user");
+                    self.has_history |= questions.count() > 1;
                     conversations.push(conversation);
                     origins.push((index, place, ""));
                 }
@@ -95,7 +100,16 @@ impl<'a> RecordEncoder<'a> {
     /// Tells the user how the records were read, and notes it in the files that a tuned model gets.
     /// Returns whether any went through the template.
     pub fn finish(self, files: &mut TokenizerFiles, on_event: OnEvent) -> bool {
-        let Self { tokenizer, wraps_prompts, encoded, wrapped, plain, differing, emptied } = self;
+        let Self {
+            tokenizer,
+            wraps_prompts,
+            encoded,
+            wrapped,
+            plain,
+            differing,
+            emptied,
+            has_history,
+        } = self;
         let Some(template) = tokenizer.template().filter(|_| encoded + plain > 0) else {
             return false;
         };
@@ -121,7 +135,7 @@ impl<'a> RecordEncoder<'a> {
                 "the model was tuned with --raw, on prompts without its chat template; add --raw to read these as it was taught"
             );
         }
-        files.set_tuned_raw(encoded == 0 && !wraps_prompts);
+        files.set_tuning(encoded == 0 && !wraps_prompts, encoded > 0 && !has_history);
         if encoded == 0 {
             return false;
         }
