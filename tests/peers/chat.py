@@ -13,7 +13,10 @@ cases = json.loads((Path(sys.argv[1]) / "cases.json").read_text())
 assert cases
 with patch("transformers.utils.chat_template_utils.datetime") as clock:
     clock.now.return_value = datetime(2024, 7, 26)
-    tokenizers = {folder: AutoTokenizer.from_pretrained(folder) for folder in {case["folder"] for case in cases}}
+    tokenizers = {
+        folder: AutoTokenizer.from_pretrained(folder)
+        for folder in {case["folder"] for case in cases}
+    }
     for case in cases:
         apply = tokenizers[case["folder"]].apply_chat_template
         try:
