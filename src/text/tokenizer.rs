@@ -76,9 +76,9 @@ pub fn in_parallel<T: Sync, R: Send>(
 /// The number of calls of [`guarded`] that are running, on all threads.
 static GUARDS: AtomicUsize = AtomicUsize::new(0);
 
-/// Whether some thread is inside a call of a tokenizer, where a panic is caught.
+/// Whether some thread is inside a tokenizer or a file's reader, where a panic is caught.
 ///
-/// The `tokenizers` crate panics on some files that contradict themselves. Halfstep returns an
+/// The `tokenizers` and `parquet` crates panic on some files that contradict themselves. Halfstep returns an
 /// error then, but Rust's default hook still prints the panic. A program's own
 /// [hook](std::panic::set_hook) can stay silent while this is true.
 pub fn is_catching_panics() -> bool {
