@@ -22,6 +22,10 @@ from pathlib import Path
 
 VOCABULARY = 4000
 TINY = "--device cpu --threads 1 --steps 1 --batch 1 --sample 0 --val-fraction 0 --context 128"
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)
 LATIN = "etaoinshrdlucmfwyp"
 HAN = "".join(map(chr, range(0x4E00, 0x4E00 + 3000)))
 
@@ -83,26 +87,35 @@ def measure(commands: list[str], folder: Path, records: int, megabytes: int) -> 
     (folder / "run/model").rename(folder / "model")
     # A child's peak counts its parent's, so the tokenizer is trained in a process of its own.
     subprocess.run([sys.executable, __file__, "--tokenizer", folder / "model/tokenizer.json"], check=True)
+    (folder / "chat.jinja").write_text(TEMPLATE)
     latin = Language(LATIN, 8, " ")
     han = Language(HAN, 2, "")
     (folder / "few.txt").write_text(latin.sentence(300))
     idle = [train(command, folder / "few.txt", "--from model") for command in commands]
 
-    def show(label: str, data: Path) -> None:
+    def show(label: str, data: Path, flags: str = "") -> None:
         size = data.stat().st_size
-        for command, (idle_seconds, idle_bytes) in zip(commands, idle):
-            seconds, peak = train(command, data, "--from model")
+        for command, (idle_seconds, idle_bytes) in zip(commands, idle, strict=True):
+            if flags and "--chat-template" not in subprocess.check_output([command, "help", "train"], text=True):
+                continue
+            seconds, peak = train(command, data, f"--from model {flags}")
             print(
                 f"{label:34} {size / 1e6:6.1f} MB {seconds - idle_seconds:7.2f} s"
                 f" {(peak - idle_bytes) / size:6.1f} times its size in memory  {command}",
                 flush=True,
             )
 
-    for count in [records, 10 * records]:
-        with (folder / "pairs.jsonl").open("w") as file:
-            for _ in range(count):
-                print(json.dumps({"prompt": latin.sentence(), "completion": " " + latin.sentence()}), file=file)
-        show(f"{count} prompts and completions", folder / "pairs.jsonl")
+    def pair() -> object:
+        return {"prompt": latin.sentence(), "completion": " " + latin.sentence()}
+
+    def chat() -> object:
+        return {"messages": [{"role": role, "content": latin.sentence()} for role in ["user", "assistant"]]}
+
+    for label, record, flags in [("prompts and completions", pair, ""), ("conversations", chat, "--chat-template chat.jinja")]:
+        for count in [records, 10 * records]:
+            with (folder / "records.jsonl").open("w") as file:
+                file.writelines(json.dumps(record()) + "\n" for _ in range(count))
+            show(f"{count} {label}", folder / "records.jsonl", flags)
     for label, language, end in [("text with spaces", latin, ".\n"), ("text without spaces or lines", han, "。")]:
         with (folder / "text.txt").open("wb") as text:
             while text.tell() < megabytes * 1e6:

@@ -335,6 +335,24 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_text_without_white_space_is_cut_for_a_tokenizer_like_llama_2s() {
+        let tokens = ["▁", "日", "本", "日本", "▁日本"].map(String::from).into_iter();
+        let bytes = (0..=u8::MAX).map(|byte| format!("<{byte:#04X}>"));
+        let vocabulary = serde_json::Value::from_iter(tokens.chain(bytes).zip(0..));
+        let merges = json!([["日", "本"], ["▁", "日本"]]);
+        let parts = json!({
+            "pre_tokenizer": { "type": "Metaspace", "replacement": "▁", "split": false },
+            "model": { "type": "BPE", "vocab": vocabulary, "merges": merges, "byte_fallback": true },
+        });
+        let tokenizer = Tokenizer::new(Vec::new(), None, parts.to_string().parse().unwrap()).unwrap();
+        let text = &format!("a{}", "語日本".repeat(PIECE / 4));
+        // The first character boundary from `PIECE` on lies inside 日本, and is passed over.
+        assert!(text[boundary(text, PIECE)..].starts_with('本'));
+        assert_eq!(tokenizer.cut(text), boundary(text, PIECE) + '本'.len_utf8());
+        assert!(tokenizer.encode(text).unwrap() == tokenizer.ids(text).unwrap());
+    }
+
+    #[test]
     fn a_long_text_is_cut_only_where_that_changes_no_id() {
         let text = "ab ba\nbab é ".repeat(PIECE / 6);
         let vocabulary = json!({ "a": 0, "b": 1, " ": 2, "\n": 3, "é": 4, "b ": 5, "ab ": 6 });

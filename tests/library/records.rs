@@ -88,6 +88,8 @@ fn tables_and_json_read_as_clean_files_do_however_they_were_saved() -> Result<()
     }
     assert!(hear(&Reader::default(), "a.csv", western(&plain))?.1.contains("Windows-1252"));
     assert_eq!(read("a.csv", "text\nSo, so; so\n\"a\nb\"")?.0, "So, so; so\na\nb\n");
+    assert_eq!(read("a.csv", "prompt, completion\na,  b")?.0, "a b\n");
+    assert_refused(read("a.csv", "prompt, completion\na, \"b\""), &["line 2 has a space"]);
     assert_eq!(read("a.csv", ",text\n0,pandas\n1,index")?.0, "pandas\nindex\n");
     assert_eq!(read("a.tsv", "id\ttext\n1\t\"No\" he said\n")?.0, "\"No\" he said\n");
     assert_eq!(read("a.csv", "text,prompt,completion\na,,\n,b,c\n,,d")?.0, "a\nbc\n\nd\n");
@@ -325,6 +327,17 @@ mod containers {
         assert_eq!(read("a.parquet", &damaged)?, want);
         assert_refused(seen(&naming("text=id")?, "a.parquet", &damaged), &["damaged", "record 1"]);
         Ok(())
+    }
+
+    #[test]
+    fn a_parquet_schema_of_any_depth_is_refused_without_overflowing_the_stack() {
+        // This is a footer in Thrift's compact form, whose schema has 2¹⁷ + 2 elements: the root, the
+        // groups with one child each, and a column.
+        let groups = b"\x35\0\x18\0\x15\x02\0".repeat(1 << 17);
+        let start = b"\x15\x02\x19\xfc\x82\x80\x08\x48\x01r\x15\x02\0";
+        let footer = [&start[..], &groups, b"\x15\x0c\x25\0\x18\x01a\0\x16\0\x19\x0c\0"].concat();
+        let file = [b"PAR1", &footer[..], &(footer.len() as u32).to_le_bytes(), b"PAR1"].concat();
+        assert_refused(read("a.parquet", file), &["nested past the limit of 64"]);
     }
 
     #[test]

@@ -1,7 +1,9 @@
 //! Reading records from a Parquet file. Only the columns that a record may use are decoded.
 
 use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
 use std::path::Path;
+use std::thread;
 
 use anyhow::{Context, Result, bail, ensure};
 use parquet::basic::Compression;
@@ -15,14 +17,34 @@ use crate::text::records::{Place, Record, Row, Shapes};
 
 /// The most levels of lists and structs in a column, as Parquet counts them.
 const MAX_DEPTH: usize = 64;
+const MAX_FOOTER_MIB: usize = 32;
+/// A level of a schema takes at least 7 bytes of the footer, and some hundreds of the stack.
+const STACK_PER_BYTE: usize = 128;
 /// What a value is taken to need in memory, beside its text.
 const VALUE_BYTES: u64 = 16;
 
 pub fn read(path: &Path, shapes: Shapes) -> Result<Vec<Record>> {
-    let file = File::open(path)?;
+    let mut file = File::open(path)?;
+    let mut tail = [0; 8];
+    _ = file.seek(SeekFrom::End(-8)).and_then(|_| file.read_exact(&mut tail));
+    let [a, b, c, d, b'P', b'A', b'R', b'1'] = tail else {
+        bail!("it is not a whole Parquet file, since it does not end as one does")
+    };
+    let footer = u32::from_le_bytes([a, b, c, d]) as usize;
+    ensure!(footer <= MAX_FOOTER_MIB << 20, "its footer is damaged, or past the limit of {MAX_FOOTER_MIB} MiB");
+    // The crate parses a schema by recursion with no limit. A stack that grows with the footer has
+    // room for any schema in it, and takes memory only as far as it is used.
+    let stack = (2 << 20) + STACK_PER_BYTE * footer;
+    thread::scope(|scope| {
+        let reading = thread::Builder::new().stack_size(stack).spawn_scoped(scope, || records(file, shapes))?;
+        reading.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+}
+
+fn records(file: File, shapes: Shapes) -> Result<Vec<Record>> {
     let limit = unpacked_limit(file.metadata()?.len());
     let reader = catching(|| SerializedFileReader::new(file))
-        .context("it is not a whole Parquet file, or its footer is damaged")?;
+        .context("its Parquet footer is damaged")?;
     check_columns(&reader, shapes, limit)?;
 
     let schema = reader.metadata().file_metadata().schema();
@@ -66,13 +88,18 @@ pub fn read(path: &Path, shapes: Shapes) -> Result<Vec<Record>> {
     Ok(records)
 }
 
-/// Checks the codec, the depth and the size of the columns that will be decoded.
+/// Checks the depth of the schema, and the codec and the size of the columns that will be decoded.
 fn check_columns(reader: &impl FileReader, shapes: Shapes, limit: u64) -> Result<()> {
+    let mut level = vec![reader.metadata().file_metadata().schema()];
+    for _ in 0..=MAX_DEPTH {
+        let groups = level.into_iter().filter(|field| field.is_group());
+        level = groups.flat_map(Type::get_fields).map(AsRef::as_ref).collect();
+    }
+    ensure!(level.is_empty(), "a column is nested past the limit of {MAX_DEPTH}");
     let mut bytes = 0u64;
     for chunk in reader.metadata().row_groups().iter().flat_map(|group| group.columns()) {
         let path = chunk.column_path().parts();
         let Some(name) = path.first().filter(|name| shapes.columns.may_use(name)) else { continue };
-        ensure!(path.len() <= MAX_DEPTH, "its {name:?} is nested past the limit of {MAX_DEPTH}");
         let refused = match chunk.compression() {
             Compression::BROTLI(_) => Some("Brotli"),
             Compression::LZ4 | Compression::LZ4_RAW => Some("LZ4"),

@@ -167,6 +167,9 @@ pub fn read(
         ensure!(!names[..at].contains(name), "line {} names {name:?} twice", header.number);
     }
     let width = names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
+    // A header that was typed with a space after each separator says that the rows are too.
+    let is_spaced = header.source.contains(&format!("{} ", char::from(table.separator)))
+        && header.filled().skip(1).all(|name| name.starts_with(' '));
     let mut records = Vec::new();
     for line in lines {
         let place = Place::Line(line.number);
@@ -181,7 +184,15 @@ pub fn read(
         if line.source.trim_end() == header.source.trim_end() && width > 1 {
             continue;
         }
-        let count = line.cells.len();
+        let mut cells = Vec::from_iter(&line.cells);
+        for cell in cells.iter_mut().skip(1).filter(|_| is_spaced) {
+            ensure!(
+                !cell.starts_with(" \""),
+                "{place} has a space before a cell's quote, which makes the quote part of the text; remove the spaces after the separators"
+            );
+            *cell = cell.strip_prefix(' ').unwrap_or(cell);
+        }
+        let count = cells.len();
         let has_extra = line.cells.iter().skip(width).any(|cell| !cell.trim().is_empty());
         ensure!(
             !has_extra,
@@ -192,7 +203,7 @@ pub fn read(
         if let Some(name) = lacking {
             bail!("{place} ends before its {name:?}, with {count} of {width} cells");
         }
-        let cells = names.iter().zip(&line.cells).filter(|(name, _)| !name.is_empty());
+        let cells = names.iter().zip(cells).filter(|(name, _)| !name.is_empty());
         let row: Row = cells.map(|(name, cell)| (name.clone(), cell.into())).collect();
         records.push(shapes.read(place, &row, true)?);
     }
