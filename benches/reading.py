@@ -45,7 +45,7 @@ class Language:
 
 
 def write_tokenizer(path: Path) -> None:
-    from tokenizers import Tokenizer, models, pre_tokenizers, trainers  # type: ignore
+    from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
@@ -77,7 +77,9 @@ def train(command: str, data: Path, flags: str) -> tuple[float, int]:
         said.seek(0)
         if status:
             sys.exit(said.read())
-    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
 
 
 def measure(commands: list[str], folder: Path, records: int, megabytes: int) -> None:
@@ -86,7 +88,9 @@ def measure(commands: list[str], folder: Path, records: int, megabytes: int) -> 
     train(commands[0], tokens, "--layers 1 --heads 1 --width 8")
     (folder / "run/model").rename(folder / "model")
     # A child's peak counts its parent's, so the tokenizer is trained in a process of its own.
-    subprocess.run([sys.executable, __file__, "--tokenizer", folder / "model/tokenizer.json"], check=True)
+    subprocess.run(
+        [sys.executable, __file__, "--tokenizer", folder / "model/tokenizer.json"], check=True
+    )
     (folder / "chat.jinja").write_text(TEMPLATE)
     latin = Language(LATIN, 8, " ")
     han = Language(HAN, 2, "")
@@ -96,7 +100,9 @@ def measure(commands: list[str], folder: Path, records: int, megabytes: int) -> 
     def show(label: str, data: Path, flags: str = "") -> None:
         size = data.stat().st_size
         for command, (idle_seconds, idle_bytes) in zip(commands, idle, strict=True):
-            if flags and "--chat-template" not in subprocess.check_output([command, "help", "train"], text=True):
+            if flags and "--chat-template" not in subprocess.check_output(
+                [command, "help", "train"], text=True
+            ):
                 continue
             seconds, peak = train(command, data, f"--from model {flags}")
             print(
@@ -109,14 +115,24 @@ def measure(commands: list[str], folder: Path, records: int, megabytes: int) -> 
         return {"prompt": latin.sentence(), "completion": " " + latin.sentence()}
 
     def chat() -> object:
-        return {"messages": [{"role": role, "content": latin.sentence()} for role in ["user", "assistant"]]}
+        return {
+            "messages": [
+                {"role": role, "content": latin.sentence()} for role in ["user", "assistant"]
+            ]
+        }
 
-    for label, record, flags in [("prompts and completions", pair, ""), ("conversations", chat, "--chat-template chat.jinja")]:
+    for label, record, flags in [
+        ("prompts and completions", pair, ""),
+        ("conversations", chat, "--chat-template chat.jinja"),
+    ]:
         for count in [records, 10 * records]:
             with (folder / "records.jsonl").open("w") as file:
                 file.writelines(json.dumps(record()) + "\n" for _ in range(count))
             show(f"{count} {label}", folder / "records.jsonl", flags)
-    for label, language, end in [("text with spaces", latin, ".\n"), ("text without spaces or lines", han, "。")]:
+    for label, language, end in [
+        ("text with spaces", latin, ".\n"),
+        ("text without spaces or lines", han, "。"),
+    ]:
         with (folder / "text.txt").open("wb") as text:
             while text.tell() < megabytes * 1e6:
                 text.write((language.sentence() + end).encode())
@@ -124,7 +140,9 @@ def measure(commands: list[str], folder: Path, records: int, megabytes: int) -> 
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("commands", nargs="*", default=["halfstep"], help="the builds to compare")
     parser.add_argument("--records", type=int, default=20_000, help="the size of the smaller set")
     parser.add_argument("--megabytes", type=int, default=20, help="the size of each text")

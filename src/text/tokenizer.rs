@@ -344,7 +344,8 @@ mod tests {
             "pre_tokenizer": { "type": "Metaspace", "replacement": "▁", "split": false },
             "model": { "type": "BPE", "vocab": vocabulary, "merges": merges, "byte_fallback": true },
         });
-        let tokenizer = Tokenizer::new(Vec::new(), None, parts.to_string().parse().unwrap()).unwrap();
+        let tokenizer =
+            Tokenizer::new(Vec::new(), None, parts.to_string().parse().unwrap()).unwrap();
         let text = &format!("a{}", "語日本".repeat(PIECE / 4));
         // The first character boundary from `PIECE` on lies inside 日本, and is passed over.
         assert!(text[boundary(text, PIECE)..].starts_with('本'));

@@ -38,7 +38,10 @@ def score(name):
 
 def refused(name, *words):
     done = halfstep(f"eval --from run/model --data {name}")
-    assert done.returncode == 2 and all(word in done.stderr for word in [name, *words]), (name, done.stderr)
+    assert done.returncode == 2 and all(word in done.stderr for word in [name, *words]), (
+        name,
+        done.stderr,
+    )
 
 
 def score_of(records):
@@ -51,7 +54,9 @@ def turn(role, content):
 
 
 def call(**arguments):
-    return turn("assistant", "") | {"tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
+    return turn("assistant", "") | {
+        "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]
+    }
 
 
 (folder / "letters.txt").write_text((string.printable + "é") * 9, encoding="utf-8")
@@ -80,11 +85,16 @@ assert score("lines.jsonl.zst") == want
 
 chats = [
     {"messages": [turn("user", "é?"), turn("assistant", "Yes.")], "tools": None},
-    {"messages": [turn("user", "Add."), call(x=1), turn("tool", "2"), turn("assistant", "2")], "tools": [{"name": "f"}]},
+    {
+        "messages": [turn("user", "Add."), call(x=1), turn("tool", "2"), turn("assistant", "2")],
+        "tools": [{"name": "f"}],
+    },
     {"messages": [turn("system", "Be brief."), turn("user", "Go."), call(y=[0.5])], "tools": []},
 ]
 want = score_of(chats)
-table = pa.Table.from_pylist([chat | {"image": {"bytes": b"\xff\xd8", "path": None}} for chat in chats])
+table = pa.Table.from_pylist(
+    [chat | {"image": {"bytes": b"\xff\xd8", "path": None}} for chat in chats]
+)
 for index, options in enumerate(
     [
         {"compression": "snappy"},

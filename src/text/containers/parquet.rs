@@ -31,20 +31,25 @@ pub fn read(path: &Path, shapes: Shapes) -> Result<Vec<Record>> {
         bail!("it is not a whole Parquet file, since it does not end as one does")
     };
     let footer = u32::from_le_bytes([a, b, c, d]) as usize;
-    ensure!(footer <= MAX_FOOTER_MIB << 20, "its footer is damaged, or past the limit of {MAX_FOOTER_MIB} MiB");
+    ensure!(
+        footer <= MAX_FOOTER_MIB << 20,
+        "its footer is damaged, or past the limit of {MAX_FOOTER_MIB} MiB"
+    );
     // The crate parses a schema by recursion with no limit. A stack that grows with the footer has
     // room for any schema in it, and takes memory only as far as it is used.
     let stack = (2 << 20) + STACK_PER_BYTE * footer;
     thread::scope(|scope| {
-        let reading = thread::Builder::new().stack_size(stack).spawn_scoped(scope, || records(file, shapes))?;
+        let reading = thread::Builder::new()
+            .stack_size(stack)
+            .spawn_scoped(scope, || records(file, shapes))?;
         reading.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })
 }
 
 fn records(file: File, shapes: Shapes) -> Result<Vec<Record>> {
     let limit = unpacked_limit(file.metadata()?.len());
-    let reader = catching(|| SerializedFileReader::new(file))
-        .context("its Parquet footer is damaged")?;
+    let reader =
+        catching(|| SerializedFileReader::new(file)).context("its Parquet footer is damaged")?;
     check_columns(&reader, shapes, limit)?;
 
     let schema = reader.metadata().file_metadata().schema();
