@@ -11,7 +11,6 @@ use anyhow::{Result, bail, ensure};
 use parking_lot::Mutex;
 
 use super::OnEvent;
-use super::tokens::pieces;
 use super::width::{MAX_IDS, Pairs, ids_in};
 use crate::base::words::plural;
 
@@ -174,7 +173,7 @@ impl TokenFile {
         (tokens.largest, tokens.checksum) = tokens.scan()?;
         let largest = tokens.largest;
         if integers.is_signed || integers.width > 4 {
-            for piece in pieces(0..len).filter(|_| largest >= MAX_IDS) {
+            for piece in tokens.pieces().filter(|_| largest >= MAX_IDS) {
                 let ids = integers.ids(&tokens.bytes(piece.clone())?);
                 if let Some((at, _)) = piece.zip(ids).find(|&(_, id)| id >= MAX_IDS) {
                     bail!("the token id at index {at} is negative, or past the limit of 2²⁴");
@@ -183,6 +182,12 @@ impl TokenFile {
         }
         ensure!(largest < MAX_IDS, "the token id {largest} is past the limit of 2²⁴");
         Ok(tokens)
+    }
+
+    /// Splits the tokens into ranges that take [`PIECE`] bytes each.
+    fn pieces(&self) -> impl Iterator<Item = Range<usize>> {
+        let step = PIECE / self.integers.width;
+        (0..self.len).step_by(step).map(move |start| start..self.len.min(start + step))
     }
 
     fn bytes(&self, tokens: Range<usize>) -> io::Result<Vec<u8>> {
@@ -195,7 +200,7 @@ impl TokenFile {
     fn scan(&self) -> io::Result<(u32, u32)> {
         let mut largest = 0;
         let mut checksum = 0;
-        for piece in pieces(0..self.len) {
+        for piece in self.pieces() {
             let bytes = self.bytes(piece)?;
             checksum = crc32c::crc32c_append(checksum, &bytes);
             largest = self.integers.ids(&bytes).into_iter().fold(largest, u32::max);
