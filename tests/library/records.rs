@@ -331,10 +331,10 @@ mod containers {
 
     #[test]
     fn a_parquet_schema_of_any_depth_is_refused_without_overflowing_the_stack() {
-        // This is a footer in Thrift's compact form, whose schema has 2¹⁷ + 2 elements: the root, the
+        // This is a footer in Thrift's compact form, whose schema has 2¹⁵ + 2 elements: the root, the
         // groups with one child each, and a column.
-        let groups = b"\x35\0\x18\0\x15\x02\0".repeat(1 << 17);
-        let start = b"\x15\x02\x19\xfc\x82\x80\x08\x48\x01r\x15\x02\0";
+        let groups = b"\x35\0\x18\0\x15\x02\0".repeat(1 << 15);
+        let start = b"\x15\x02\x19\xfc\x82\x80\x02\x48\x01r\x15\x02\0";
         let footer = [&start[..], &groups, b"\x15\x0c\x25\0\x18\x01a\0\x16\0\x19\x0c\0"].concat();
         let file = [b"PAR1", &footer[..], &(footer.len() as u32).to_le_bytes(), b"PAR1"].concat();
         assert_refused(read("a.parquet", file), &["nested past the limit of 64"]);

@@ -18,8 +18,8 @@ use crate::text::records::{Place, Record, Row, Shapes};
 /// The most levels of lists and structs in a column, as Parquet counts them.
 const MAX_DEPTH: usize = 64;
 const MAX_FOOTER_MIB: usize = 32;
-/// A level of a schema takes at least 7 bytes of the footer, and some hundreds of the stack.
-const STACK_PER_BYTE: usize = 128;
+/// A level of a schema takes at least 5 bytes of the footer, and about 1,120 of the stack.
+const STACK_PER_BYTE: usize = 256;
 /// What a value is taken to need in memory, beside its text.
 const VALUE_BYTES: u64 = 16;
 
