@@ -76,9 +76,9 @@ pub fn in_parallel<T: Sync, R: Send>(
 /// The number of calls of [`guarded`] that are running, on all threads.
 static GUARDS: AtomicUsize = AtomicUsize::new(0);
 
-/// Whether some thread is inside a call of a tokenizer, where a panic is caught.
+/// Whether some thread is inside a tokenizer or a file's reader, where a panic is caught.
 ///
-/// The `tokenizers` crate panics on some files that contradict themselves. Halfstep returns an
+/// The `tokenizers` and `parquet` crates panic on some files that contradict themselves. Halfstep returns an
 /// error then, but Rust's default hook still prints the panic. A program's own
 /// [hook](std::panic::set_hook) can stay silent while this is true.
 pub fn is_catching_panics() -> bool {
@@ -333,6 +333,25 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn a_text_without_white_space_is_cut_for_a_tokenizer_like_llama_2s() {
+        let tokens = ["▁", "日", "本", "日本", "▁日本"].map(String::from).into_iter();
+        let bytes = (0..=u8::MAX).map(|byte| format!("<{byte:#04X}>"));
+        let vocabulary = serde_json::Value::from_iter(tokens.chain(bytes).zip(0..));
+        let merges = json!([["日", "本"], ["▁", "日本"]]);
+        let parts = json!({
+            "pre_tokenizer": { "type": "Metaspace", "replacement": "▁", "split": false },
+            "model": { "type": "BPE", "vocab": vocabulary, "merges": merges, "byte_fallback": true },
+        });
+        let tokenizer =
+            Tokenizer::new(Vec::new(), None, parts.to_string().parse().unwrap()).unwrap();
+        let text = &format!("a{}", "語日本".repeat(PIECE / 4));
+        // The first character boundary from `PIECE` on lies inside 日本, and is passed over.
+        assert!(text[boundary(text, PIECE)..].starts_with('本'));
+        assert_eq!(tokenizer.cut(text), boundary(text, PIECE) + '本'.len_utf8());
+        assert!(tokenizer.encode(text).unwrap() == tokenizer.ids(text).unwrap());
+    }
 
     #[test]
     fn a_long_text_is_cut_only_where_that_changes_no_id() {
