@@ -36,6 +36,9 @@ template <class T, class Tiling> struct HopperEngine {
     static constexpr int RESIDENT = Tiling::RESIDENT;
     static constexpr int SIDE = 64;
     static constexpr int BARRIER_BYTES = 128;
+    // The widest dkv kernel has no registers left for skipping steps. It needs none, because its
+    // block is one warpgroup, which needs all of the block's steps.
+    static constexpr bool SKIPS = !(Tiling::BY_KEY && DEPTH == 256);
     static_assert(Tiling::ROWS == SIDE && Tiling::STEP == SIDE);
     using Scores = typename Tiling::Scores;
     using Result = typename Tiling::Result;
@@ -83,7 +86,8 @@ template <class T, class Tiling> struct HopperEngine {
           resident(warp_uniform(resident_tile(band.warp / 4, 0).address)),
           ring(warp_uniform(resident_tile(band.warps() / 4, 0).address)),
           barriers(warp_uniform(streamed_tile(stages, 0).address)),
-          needed(band.needed_by(band.top + band.warp / 4 * SIDE, SIDE)), next_fetch(band.first()) {
+          needed(SKIPS ? band.needed_by(band.top + band.warp / 4 * SIDE, SIDE) : Steps{}),
+          next_fetch(band.first()) {
         if (threadIdx.x == 0) {
 #pragma unroll 1
             for (u32 i = 0; i < stages; i++) {
@@ -153,7 +157,7 @@ template <class T, class Tiling> struct HopperEngine {
     // The four warps of a warpgroup run each `wgmma` together, so they skip a step only together.
     DEVICE bool advance(Step step) {
         full(stage).wait(parity);
-        if (!needed.has(step)) {
+        if (SKIPS && !needed.has(step)) {
             refill();
             release();
             return false;

@@ -6,7 +6,7 @@ use halfstep::{record_launches, seed};
 use super::*;
 
 /// Returns the output and the three gradients, given the output's gradient `seed`.
-fn both_passes(attention: &Attention, [q, k, v, seed]: &[Tensor; 4]) -> Result<Vec<Tensor>> {
+pub fn both_passes(attention: &Attention, [q, k, v, seed]: &[Tensor; 4]) -> Result<Vec<Tensor>> {
     let q = q.tracked()?;
     let k = k.tracked()?;
     let v = v.tracked()?;

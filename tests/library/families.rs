@@ -21,7 +21,7 @@ fn folder_with(model_type: &str, keys: Value) -> tempfile::TempDir {
     folder
 }
 
-fn read(model_type: &str, keys: Value) -> Result<Config> {
+pub fn read(model_type: &str, keys: Value) -> Result<Config> {
     Config::read(folder_with(model_type, keys))
 }
 

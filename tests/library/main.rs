@@ -33,6 +33,7 @@ mod modules;
 mod moments;
 mod ops;
 mod optimizer;
+mod packing;
 mod padding;
 mod ported;
 mod published;

@@ -34,7 +34,7 @@ fn real(x: &Tensor, row: usize) -> Result<Tensor> {
     x.narrow(0, row, 1)?.index_select(1, &ids(PLACES[row], &[PLACES[row].len()], x.device()))
 }
 
-fn gradients(model: &dyn LanguageModel, loss: impl Fn() -> Result<Tensor>) -> Result<Vec<f32>> {
+pub fn gradients(model: &dyn LanguageModel, loss: impl Fn() -> Result<Tensor>) -> Result<Vec<f32>> {
     let weights: Vec<_> = model.parameters().iter().map(Parameter::value).collect();
     Ok(loss()?.gradients(&Vec::from_iter(&weights))?.iter().flat_map(values).collect())
 }

@@ -1,6 +1,6 @@
 """Records what PyTorch and `transformers` compute, for `attention.rs` to compare with.
 
-    python attention.py layers|decoders OUT
+    python attention.py layers|bands|decoders|packed OUT
     python attention.py bert OUT MODEL TEXT...
 
 Each case is a folder in OUT with its weights, its settings, and its inputs and results.
@@ -89,23 +89,70 @@ def layers():
     record("new", nn.TransformerEncoderLayer(256, 4, 1024).state_dict())
 
 
-def decoders():
+def packed_positions(batch, length):
+    """Cuts each row into sequences at random, and numbers the tokens of each."""
+    starts = torch.rand(batch, length) < random.choice([0.02, 0.1, 0.5])
+    return torch.arange(length) - (starts * torch.arange(length)).cummax(1).values
+
+
+def bands():
+    for number in range(40):
+        batch, shared, group = (random.randint(1, 3) for _ in range(3))
+        length, size = random.randint(1, 200), random.choice([3, 16, 128, 256])
+        settings = {"window": random.randint(1, length + 1), "packed": number % 2 == 0}
+        heads = {"q": shared * group, "k": shared, "v": shared}
+        inputs = {name: torch.randn(batch, count, length, size) for name, count in heads.items()}
+        for x in inputs.values():
+            x.requires_grad_()
+        positions = packed_positions(batch, length)
+        distance = torch.arange(length)[:, None] - torch.arange(length)
+        sees = (distance >= 0) & (distance < settings["window"])
+        if settings["packed"]:
+            sees = sees & (distance <= positions[:, None, :, None])
+        y = nn.functional.scaled_dot_product_attention(*inputs.values(), sees, enable_gqa=True)
+        seed = torch.randn_like(y)
+        results = inputs | gradients((y * seed).sum(), inputs)
+        record(str(number), results | {"positions": positions, "seed": seed, "y": y}, **settings)
+
+
+def small_decoders():
+    """Yields models that are saved in the folder of their name."""
     import transformers as hf
 
     gpt = hf.GPT2Config(vocab_size=41, n_positions=16, n_embd=24, n_layer=2, n_head=3)
     sizes = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 2}
-    llama = hf.LlamaConfig(vocab_size=41, num_attention_heads=4, num_key_value_heads=2, **sizes)
-    for name, config in [("gpt", gpt), ("llama", llama)]:
+    sizes |= {"vocab_size": 41, "num_attention_heads": 4, "num_key_value_heads": 2}
+    mistral = hf.MistralConfig(sliding_window=3, **sizes)
+    for name, config in [("gpt", gpt), ("llama", hf.LlamaConfig(**sizes)), ("mistral", mistral)]:
         model = shaken(hf.AutoModelForCausalLM.from_config(config)).eval()
         model.save_pretrained(Path(sys.argv[2]) / name)
+        yield name, model
+
+
+def decoders():
+    for name, model in small_decoders():
         ids = torch.randint(41, (4, 9))
         spans = torch.tensor([[0, 9], [5, 9], [0, 3], [2, 6]])
         mask = ((spans[:, :1] <= torch.arange(9)) & (torch.arange(9) < spans[:, 1:])).long()
+        mask[0, 4] = 0
         positions = (mask.cumsum(1) - 1).clamp(min=0)
         logits = model(ids, attention_mask=mask, position_ids=positions).logits
         targets = torch.randint(41, (4, 9))
         loss = nn.functional.cross_entropy(logits[mask == 1], targets[mask == 1])
         results = {"ids": ids, "mask": mask, "targets": targets, "logits": logits, "loss": loss}
+        record(name, results | gradients(loss, dict(model.named_parameters())))
+
+
+def packed():
+    for name, model in small_decoders():
+        rows = [[7, 16, 1, 6], [2, 12, 16]]
+        positions = torch.stack([torch.cat([torch.arange(n) for n in row]) for row in rows])
+        ids, targets = torch.randint(41, (2, *positions.shape))
+        alone = [model(x[None]).logits[0] for x in ids.flatten().split(rows[0] + rows[1])]
+        logits = torch.cat(alone).unflatten(0, ids.shape)
+        loss = nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
+        results = {"ids": ids, "positions": positions, "targets": targets}
+        results |= {"logits": logits, "loss": loss}
         record(name, results | gradients(loss, dict(model.named_parameters())))
 
 
@@ -125,4 +172,4 @@ def bert():
 random.seed(1)
 torch.manual_seed(1)
 torch.set_num_threads(1)
-{"layers": layers, "decoders": decoders, "bert": bert}[sys.argv[1]]()
+{case.__name__: case for case in [layers, bands, decoders, packed, bert]}[sys.argv[1]]()

@@ -1,4 +1,4 @@
-//! Attention layers and padded batches, against what `attention.py` records.
+//! Attention, its layers, and padded and packed batches, against what `attention.py` records.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -17,6 +17,7 @@ use tempfile::TempDir;
 mod bert;
 
 const CPU: Device = Device::Cpu;
+const DECODERS: [&str; 3] = ["gpt", "llama", "mistral"];
 
 fn record(what: &str, arguments: &[&str]) -> TempDir {
     let folder = tempfile::tempdir().unwrap();
@@ -131,7 +132,7 @@ fn the_attention_layers_load_pytorchs_weights_and_give_its_values_and_gradients(
 #[ignore = "needs transformers"]
 fn padded_batches_give_the_logits_loss_and_gradients_of_transformers() -> Result<()> {
     let recorded = record("decoders", &[]);
-    for name in ["gpt", "llama"] {
+    for name in DECODERS {
         let folder = recorded.path().join(name);
         let case = Case::read(&folder)?;
         let [ids, mask, targets] = ["ids", "mask", "targets"].map(|name| &case.tensors[name]);
@@ -140,6 +141,46 @@ fn padded_batches_give_the_logits_loss_and_gradients_of_transformers() -> Result
         let logits = eval_mode(|| model.forward_padded(ids, mask))?;
         case.assert_near(name, &real(&logits)?, &real(&case.tensors["logits"])?)?;
         let loss = eval_mode(|| model.loss_padded(ids, mask, targets))?;
+        case.assert_near(name, &loss, &case.tensors["loss"])?;
+        case.assert_gradients(&loss, &values_of(&*model))?;
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs PyTorch"]
+fn windows_and_packed_rows_give_the_values_and_gradients_of_pytorchs_masks() -> Result<()> {
+    let folder = record("bands", &[]);
+    for number in 0..40 {
+        let case = Case::read(&folder.path().join(number.to_string()))?;
+        let tracked = |name: &str| Ok((name.to_owned(), case.tensors[name].tracked()?));
+        let inputs =
+            ["q", "k", "v"].map(tracked).into_iter().collect::<Result<BTreeMap<_, _>>>()?;
+        let mut attention =
+            Attention::new().window(case.settings["window"].as_u64().unwrap() as usize);
+        if case.settings["packed"] == true {
+            attention = attention.packed(&case.tensors["positions"]);
+        }
+        let y = attention.apply(&inputs["q"], &inputs["k"], &inputs["v"])?;
+        case.assert_near("y", &y, &case.tensors["y"])?;
+        case.assert_gradients(&(y * &case.tensors["seed"])?.sum(..)?, &inputs)?;
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs transformers"]
+fn packed_rows_give_what_transformers_gives_each_sequence_alone() -> Result<()> {
+    let recorded = record("packed", &[]);
+    for name in DECODERS {
+        let folder = recorded.path().join(name);
+        let case = Case::read(&folder)?;
+        let [ids, positions, targets] =
+            ["ids", "positions", "targets"].map(|name| &case.tensors[name]);
+        let model = Config::read(&folder)?.load(&folder, CPU)?;
+        let logits = eval_mode(|| model.logits(&model.stream_packed(ids, positions)?))?;
+        case.assert_near(name, &logits, &case.tensors["logits"])?;
+        let loss = eval_mode(|| model.loss_packed(ids, positions, targets))?;
         case.assert_near(name, &loss, &case.tensors["loss"])?;
         case.assert_gradients(&loss, &values_of(&*model))?;
     }

@@ -85,16 +85,22 @@ pub fn packed() -> Vec<Case> {
 
 /// Checks paged attention in the second of two layers. Two sequences of different lengths are
 /// started one after the other, and then grow together by three tokens and by one.
-fn paged([heads, shared, size, longest]: [usize; 4], dtype: DType, device: Device) -> Result<f64> {
+fn paged(
+    [heads, shared, size, longest]: [usize; 4],
+    window: Option<usize>,
+    dtype: DType,
+    device: Device,
+) -> Result<f64> {
     let lengths = [longest, 5];
     let mut generator = seeded();
     let all = lengths.map(|len| {
         [heads, shared, shared]
             .map(|count| rounded(&random(&[1, count, len, size], &mut generator), dtype))
     });
+    let sees = |i, j| j <= i && window.is_none_or(|window| i - j < window);
     let want = all
         .each_ref()
-        .map(|qkv| reference::attention(qkv, |[.., i, j]| (j <= i).then_some(0.0), |_| 1.0));
+        .map(|qkv| reference::attention(qkv, |[.., i, j]| sees(i, j).then_some(0.0), |_| 1.0));
     let mut caches = lengths.map(|_| KvCache::new([2, shared, size], dtype, device));
     let mut worst = 0f64;
     for (who, new) in [(0..1, longest - 4), (1..2, 1), (0..2, 3), (0..2, 1)] {
@@ -113,7 +119,7 @@ fn paged([heads, shared, size, longest]: [usize; 4], dtype: DType, device: Devic
         let mut pass = Paged::new(&mut caches[who.clone()], new)?;
         pass.store(1, &k, &v)?;
         pass.store(0, &v, &k)?;
-        let got = pass.attend(1, &q, (size as f64).sqrt().recip())?;
+        let got = pass.attend_within(window, 1, &q, (size as f64).sqrt().recip())?;
         // Values are at most 2, and an attention weight has the error of its score.
         let limit = |want: f64| {
             roundoff(dtype) * want.abs() + 2.0 * roundoff(DType::F32) * (16 + longest + size) as f64
@@ -204,9 +210,13 @@ pub fn rows() -> Vec<Row> {
         [2, 1, 161, 13],
         [2, 1, 264, 9],
     ];
-    for shape in shapes {
+    // These windows start inside a block and inside a run. The second touches three runs.
+    let windows =
+        [([2, 1, 6, 70], 1), ([2, 2, 4, 205], 67), ([2, 1, 128, 21], 9), ([4, 1, 256, 14], 5)];
+    let windows = windows.map(|(shape, window)| (shape, Some(window)));
+    for (shape, window) in shapes.map(|shape| (shape, None)).into_iter().chain(windows) {
         for dtype in [DType::F32, DType::BF16, DType::F16] {
-            rows.push(Row::new("paged", move |device| paged(shape, dtype, device)));
+            rows.push(Row::new("paged", move |device| paged(shape, window, dtype, device)));
         }
     }
     for vocabulary in [67, 8301] {

@@ -3,6 +3,7 @@
 
 mod attention;
 mod attention_bias;
+mod attention_reach;
 mod composed;
 mod conv_tiles;
 mod convolutions;
@@ -56,6 +57,8 @@ pub fn rows() -> Vec<Row> {
         ("rotary", [[3, 5, 2], [2, 9, 22]].map(attention::rotary).into()),
         ("attention", attention::attentions()),
         ("attention", attention_bias::cases()),
+        ("attention_window", attention_reach::windows()),
+        ("attention_packed", attention_reach::packed()),
     ];
     let rows = families
         .into_iter()
