@@ -34,8 +34,6 @@ template <class T, class Tiling> struct TensorEngine : Synchronous {
 
     const Band<Tiling>& band;
     ScoreInputs<T> inputs[2];
-    // With two stages, this warp skips the other steps.
-    Steps needed;
     Step next;
     u32 stage = STAGES - 1;
 
@@ -57,7 +55,6 @@ template <class T, class Tiling> struct TensorEngine : Synchronous {
         fetch<EARLY>(band.first(), 0);
         if constexpr (STAGES == 2) {
             fetch<LATE>(band.first(), 0);
-            needed = band.needed_by(band.warp_top(), WARP_ROWS);
         }
     }
 
@@ -81,7 +78,9 @@ template <class T, class Tiling> struct TensorEngine : Synchronous {
         fetch<EARLY>(next, stage);
         fetch<LATE>(next, stage);
         stage ^= 1;
-        return needed.has(step);
+        // The range of needed steps is found again each time, since no registers are left to hold
+        // it.
+        return band.is_fast_path(step) || band.needed_by(band.warp_top(), WARP_ROWS).has(step);
     }
 
     template <int I> DEVICE void start_scores(Scores& scores) const {
