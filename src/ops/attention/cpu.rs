@@ -197,18 +197,21 @@ impl<'a, C: Real> Group<'a, C> {
     fn scale_and_mask(&self, scores: &mut [C]) -> [u32; LANES] {
         let head = self.head;
         let scale = C::of(self.head.p.scale);
-        // Each query sees `seen` rows of the scores, from row `first` on.
-        let mut first = [0; LANES];
-        let mut seen = [0; LANES];
-        for lane in 0..LANES {
+        let rows_seen = |lane: usize| {
             let keys = head.seen(self.queries.start + lane);
-            first[lane] = (keys.start - self.keys.start) as u32;
-            seen[lane] = keys.end.min(self.keys.end).saturating_sub(keys.start) as u32;
-        }
+            [keys.start, keys.end].map(|key| (key.min(self.keys.end) - self.keys.start) as u32)
+        };
+        let first: [u32; LANES] = from_fn(|lane| rows_seen(lane)[0]);
+        let end: [u32; LANES] = from_fn(|lane| rows_seen(lane)[1]);
         for (j, row) in self.of(scores).enumerate() {
-            let sees = |i: usize| (j as u32).wrapping_sub(first[i]) < seen[i];
-            *row = from_fn(|i| if sees(i) { row[i] * scale } else { C::neg_infinity() });
+            *row =
+                from_fn(|i| if (j as u32) < end[i] { row[i] * scale } else { C::neg_infinity() });
         }
+        // A window hides only the first few rows, and the most of them from the last query.
+        for (j, row) in self.of(scores).take(first[LANES - 1] as usize).enumerate() {
+            *row = from_fn(|i| if (j as u32) < first[i] { C::neg_infinity() } else { row[i] });
+        }
+        let mut seen = from_fn(|lane| end[lane] - first[lane]);
         let Some(mask) = head.p.mask else { return seen };
         for (lane, i) in self.queries.clone().enumerate() {
             let host = mask.host();
