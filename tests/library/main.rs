@@ -40,6 +40,7 @@ mod moments;
 mod ops;
 mod optimizer;
 #[cfg(feature = "cli")]
+mod packed_records;
 mod packing;
 mod padding;
 mod ported;

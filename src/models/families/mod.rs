@@ -4,6 +4,7 @@
 //! its layers and their names as a [`DecoderSpec`]. A relative of Llama says only how it differs, as a
 //! [`Family`]. No code outside this folder depends on the family.
 
+mod adapters;
 pub mod custom;
 mod gemma3;
 pub mod gpt2;
