@@ -53,9 +53,6 @@ struct Gemm {
     u32 band;
     u32 stages; // The number of pipeline stages in the kernels of matmul_mma.cuh.
 
-    // Whether a tile may have nothing to sum, as that of an empty group in grouped.cuh has.
-    static constexpr bool MAY_BE_EMPTY = false;
-
     // The epilogues call these functions, which a `Convolution` (conv.cuh) replaces. The last one
     // returns the number of rows by which a row of the result is moved down in `out`.
     DEVICE EpilogueKind epilogue_kind() const { return epilogue; }

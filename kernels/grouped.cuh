@@ -12,18 +12,25 @@
 
 #include "matmul.cuh"
 
-// This struct mirrors `GroupedArguments` in src/ops/matmul/. The epilogue can only store or add.
+// This struct mirrors `GroupedArguments` in src/ops/matmul/.
 struct GroupedGemm : Gemm {
     const i64* ends; // Each group's last row plus 1.
     u64 groups;
 
-    static constexpr bool MAY_BE_EMPTY = true;
-
     DEVICE i32 start(u32 group) const { return group == 0 ? 0 : i32(ends[group - 1]); }
+};
+
+// One block's part of the problem. The epilogue can only store or add.
+struct GroupedTile : Gemm {
+    TileCoord coord;
+
     DEVICE EpilogueKind epilogue_kind() const {
         return epilogue == EpilogueKind::ADD ? EpilogueKind::ADD : EpilogueKind::STORE;
     }
 };
+
+DEVICE TileCoord own_tile(const GroupedTile& p, u32) { return p.coord; }
+DEVICE bool has_depth(const GroupedTile& p) { return p.coord.depth > 0; }
 
 // Multiplies each group of the rows of `a` by its own matrix of `b`. Consecutive blocks go along a
 // row of tiles, so the blocks that run together share a few groups' weights in L2.
@@ -45,16 +52,16 @@ template <class Core, bool B_TRANSPOSED> DEVICE void grouped_rows(GroupedGemm p)
     p.m = p.ends[group];
     if (row < p.m) {
         const i32 column = blockIdx.x % across * SIZE;
-        matmul_tile<Core, false, B_TRANSPOSED>(p, {0, row, column, group, 0, p.k});
+        matmul<Core, false, B_TRANSPOSED>(GroupedTile{p, {0, row, column, group, 0, p.k}});
     }
 }
 
 // Multiplies the transposed rows of each group in `a` by the same rows of `b`.
 template <class Core> DEVICE void grouped_depth(const GroupedGemm& p) {
-    TileCoord coord = TileCoord::of(blockIdx.x, Core::SIZE, Core::SIZE, p);
+    TileCoord coord = own_tile(p, Core::SIZE);
     coord.first_k = p.start(coord.batch);
     coord.depth = i32(p.ends[coord.batch]) - coord.first_k;
-    matmul_tile<Core, true, true>(p, coord);
+    matmul<Core, true, true>(GroupedTile{p, coord});
 }
 
 #define GROUPED_KERNEL(NAME, CALL, CORE)                                                           \

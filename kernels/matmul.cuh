@@ -43,16 +43,24 @@ DEVICE Operand<T, TRANSPOSED> left_operand(const Gemm& p, TileCoord coord) {
     return {p.a, coord, coord.row, p.m};
 }
 
-// Computes one tile. The problem is a `Gemm`, a `Convolution` or a `GroupedGemm`. Any further
-// arguments go to the core.
+// These return the block's tile, and whether that has anything to sum. grouped.cuh has the same
+// functions for a `GroupedTile`.
+DEVICE TileCoord own_tile(const Gemm& p, u32 size) {
+    return TileCoord::of(blockIdx.x, size, size, p);
+}
+DEVICE bool has_depth(const Gemm&) { return true; }
+
+// The problem is a `Gemm`, a `Convolution` or a `GroupedTile`. Any further arguments go to the
+// core.
 template <class Core, bool A_TRANSPOSED, bool B_TRANSPOSED, class Problem, class... More>
-DEVICE void matmul_tile(const Problem& p, const TileCoord coord, const More&... more) {
+DEVICE void matmul(const Problem& p, const More&... more) {
     // An FP8 core scales the sums of each panel.
     constexpr bool SCALES = sizeof(typename Core::T) == 1;
     constexpr int STEPS = Core::STEPS;
     constexpr int PANEL = Core::PANEL_BYTES;
     static_assert(STEPS % 2 == 0);
     const u32 stages = Core::stages(p);
+    const TileCoord coord = own_tile(p, Core::SIZE);
     auto a = left_operand<typename Core::T, A_TRANSPOSED>(p, coord);
     Operand<typename Core::T, B_TRANSPOSED> b(p.b, coord, coord.column, p.n);
 
@@ -92,7 +100,7 @@ DEVICE void matmul_tile(const Problem& p, const TileCoord coord, const More&... 
 
     Core core{more...};
     typename Core::Step steps[2];
-    if (!Problem::MAY_BE_EMPTY || coord.depth > 0) {
+    if (has_depth(p)) {
         steps[0] = read(0);
     }
 #pragma unroll 1
@@ -121,13 +129,6 @@ DEVICE void matmul_tile(const Problem& p, const TileCoord coord, const More&... 
     }
     // Nothing has touched shared memory since the last barrier, so the epilogue may reuse it.
     core.run_epilogue(p, coord);
-}
-
-// Computes the tile with this block's number.
-template <class Core, bool A_TRANSPOSED, bool B_TRANSPOSED, class Problem, class... More>
-DEVICE void matmul(const Problem& p, const More&... more) {
-    const TileCoord coord = TileCoord::of(blockIdx.x, Core::SIZE, Core::SIZE, p);
-    matmul_tile<Core, A_TRANSPOSED, B_TRANSPOSED>(p, coord, more...);
 }
 
 #define MATMUL_KERNEL(NAME, A, B, ...)                                                             \

@@ -10,7 +10,8 @@
 // rows as the other, even if there is only one row. The number of warps depends only on the number
 // of inputs, so a row is summed in the same order however many rows there are.
 //
-// With a stack of experts' weights, a block takes one row, and the matrix that this row has chosen.
+// In `matvec_stack_*`, the weight is a stack of experts' matrices. A block then takes one row, and
+// the matrix that this row has chosen.
 //
 // Shared memory holds each warp's partial sums, as packs indexed by [warp][tile of 8 rows][lane].
 #include "ptx.cuh"
@@ -200,18 +201,19 @@ template <class T, Layout LAYOUT> struct WeightFragment {
     }
 };
 
-template <class T, Layout LAYOUT> DEVICE void matvec(const Problem& p, Weight weight) {
+template <class T, Layout LAYOUT, bool IS_STACK>
+DEVICE void matvec(const Problem& p, Weight weight) {
     extern __shared__ Pack<f32> shared[];
     const u32 lane = threadIdx.x % WARP;
     const u32 warp = threadIdx.x / WARP;
     const u32 warps = blockDim.x / WARP;
     const u32 first_output = blockIdx.x * p.block_outputs;
     const u32 end = min(first_output + p.block_outputs, p.outputs);
-    const u32 block_rows = p.chosen ? 1 : TILES * TILE_ROWS;
-    const u32 first_row = blockIdx.y * block_rows;
-    const u32 rows = min(p.rows - first_row, block_rows);
+    constexpr u32 BLOCK_ROWS = IS_STACK ? 1 : TILES * TILE_ROWS;
+    const u32 first_row = blockIdx.y * BLOCK_ROWS;
+    const u32 rows = IS_STACK ? 1 : min(p.rows - first_row, BLOCK_ROWS);
     // The matrices of a stack follow each other as rows of one weight.
-    const u32 skipped = LAYOUT != Layout::columns && p.chosen ? p.chosen[first_row] * p.outputs : 0;
+    const u32 skipped = IS_STACK ? p.chosen[first_row] * p.outputs : 0;
     const u32 tiles = (rows + TILE_ROWS - 1) / TILE_ROWS;
 
     Pack<f32> sums[TILES] = {};
@@ -246,11 +248,16 @@ template <class T, Layout LAYOUT> DEVICE void matvec(const Problem& p, Weight we
     }
 }
 
-#define MATVEC(T, LAYOUT)                                                                          \
-    KERNEL(MAX_WARPS<T>* WARP, 1) matvec_##LAYOUT##_##T(Problem p, Weight weight) {                \
-        matvec<T, Layout::LAYOUT>(p, weight);                                                      \
+#define MATVEC(NAME, T, LAYOUT, IS_STACK)                                                          \
+    KERNEL(MAX_WARPS<T>* WARP, 1) NAME##_##LAYOUT##_##T(Problem p, Weight weight) {                \
+        matvec<T, Layout::LAYOUT, IS_STACK>(p, weight);                                            \
     }
-#define MATVECS(T) MATVEC(T, rows) MATVEC(T, columns) MATVEC(T, packed)
+#define MATVECS(T)                                                                                 \
+    MATVEC(matvec, T, rows, false)                                                                 \
+    MATVEC(matvec, T, columns, false)                                                              \
+    MATVEC(matvec, T, packed, false)                                                               \
+    MATVEC(matvec_stack, T, rows, true)                                                            \
+    MATVEC(matvec_stack, T, packed, true)
 
 MATVECS(f32)
 MATVECS(f16)

@@ -112,7 +112,8 @@ pub(super) fn multiply(gpu: &Gpu, problem: &Problem) -> Result<()> {
         shared_bytes: warps * block_rows * BLOCK_OUTPUTS * size_of::<f32>(),
         threads: warps * 32,
     };
-    let name = format!("matvec_{layout}_{dtype}");
+    let family = if chosen.is_some() { "matvec_stack" } else { "matvec" };
+    let name = format!("{family}_{layout}_{dtype}");
     gpu.launch("matvec", &name, grid, &[&args, &weight(problem.weight)?])
 }
 
