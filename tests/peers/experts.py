@@ -116,7 +116,8 @@ def adapt(name, base, *flags):
     run = train(name, "--from", base, *TUNING, "--lora", 2, *flags)
     adapted = PeftModel.from_pretrained(load(base), run / "adapter")
     logits = [x(ids[None, :CONTEXT]).logits for x in [adapted, load(run / "model"), load(base)]]
-    assert (logits[0] - logits[1]).abs().max() < 1e-4 < 0.01 < (logits[0] - logits[2]).abs().max()
+    assert (logits[0] - logits[1]).abs().max() < 1e-4
+    assert (logits[0] - logits[2]).abs().max() > 0.01
     compare(f"{name}, in peft", run / "adapter", adapted)
 
 
