@@ -84,8 +84,7 @@ fn a_quantized_model_keeps_its_integers() -> halfstep::Result<()> {
         assert_eq!(encoding(&file, "blk.0.ffn_up.weight"), kind);
         assert_eq!(encoding(&file, "token_embd.weight"), Q8_0);
         let stored = StateDict::open(place.path(&format!("calibrated{bits}/model.safetensors")))?;
-        let part =
-            |name: &str| stored.get(&format!("transformer.h.0.mlp.c_fc.{name}"));
+        let part = |name: &str| stored.get(&format!("transformer.h.0.mlp.c_fc.{name}"));
         let codes = part("codes")?.to_vec::<u8>()?;
         let mut blocks = Vec::new();
         for (scale, codes) in part("scales")?.to_vec::<f32>()?.iter().zip(codes.chunks(4 * bits)) {

@@ -122,16 +122,16 @@ fn a_dry_run_counts_the_memory_of_every_expert() -> Result<()> {
     Ok(())
 }
 
-/// A model that notes the residual streams from which it computes logits.
-struct Noting(Model, Mutex<Vec<Vec<f32>>>);
+/// A model that shows a function each residual stream from which it computes logits.
+struct Showing<F>(Model, F);
 
-impl Module for Noting {
+impl<F> Module for Showing<F> {
     fn visit(&self, visitor: &mut Visitor) {
         self.0.visit(visitor);
     }
 }
 
-impl LanguageModel for Noting {
+impl<F: Fn(&Tensor) + Send + Sync> LanguageModel for Showing<F> {
     fn config(&self) -> Config {
         self.0.config()
     }
@@ -161,7 +161,7 @@ impl LanguageModel for Noting {
     }
 
     fn final_norm(&self, stream: &Tensor) -> Result<Tensor> {
-        self.1.lock().unwrap().extend(values(stream).chunks(16).map(Vec::from));
+        (self.1)(stream);
         self.0.final_norm(stream)
     }
 }
@@ -169,7 +169,9 @@ impl LanguageModel for Noting {
 #[test]
 fn no_bit_of_a_prompts_stream_depends_on_the_other_prompts() {
     on_each_device(|device| {
-        let model = Noting(lively(&mixture(json!({}))?, device)?, Mutex::default());
+        let seen = Mutex::new(Vec::new());
+        let note = |x: &Tensor| seen.lock().unwrap().extend(values(x).chunks(16).map(Vec::from));
+        let model = Showing(lively(&mixture(json!({}))?, device)?, note);
         let streams = |lengths: &[usize]| {
             let mut generator = Generator::new(&model, lengths.len());
             lengths
@@ -178,11 +180,23 @@ fn no_bit_of_a_prompts_stream_depends_on_the_other_prompts() {
             while !generator.is_done() {
                 generator.step()?;
             }
-            Result::<_>::Ok(std::mem::take(&mut *model.1.lock().unwrap()))
+            Result::<_>::Ok(std::mem::take(&mut *seen.lock().unwrap()))
         };
         let together = streams(&[3, 18, 1, 2, 4, 5, 6])?;
         let alone = [streams(&[18])?, streams(&[5])?].concat();
         assert!(alone.len() == 6 && alone.iter().all(|stream| together.contains(stream)));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_gpu_replays_decoding_steps_whichever_experts_they_choose() {
+    on_each_device(|device| {
+        let passes = AtomicUsize::new(0);
+        let count = |_: &Tensor| _ = passes.fetch_add(1, Relaxed);
+        let model = Showing(lively(&mixture(json!({}))?, device)?, count);
+        assert_eq!(model.generate(&prompt(2), &greedy(10))?, uncached(&model.0, &prompt(2), 10)?);
+        assert_eq!(passes.load(Relaxed), if device == Device::Cpu { 10 } else { 3 });
         Ok(())
     });
 }
