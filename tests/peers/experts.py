@@ -25,7 +25,6 @@ data.write_text("the quick brown fox jumps over the lazy dog, and naps. " * 5)
 
 SIZES = {
     "model_type": "qwen3_moe",
-    "vocab_size": 32,
     "hidden_size": 32,
     "intermediate_size": 48,
     "moe_intermediate_size": 20,
@@ -67,7 +66,9 @@ def load(folder):
 
 
 letters = train("letters", "--layers", 1, "--width", 8, "--heads", 1, "--steps", 1) / "model"
-ids = torch.tensor(AutoTokenizer.from_pretrained(letters).encode(data.read_text()))
+tokenizer = AutoTokenizer.from_pretrained(letters)
+ids = torch.tensor(tokenizer.encode(data.read_text()))
+SIZES["vocab_size"] = len(tokenizer)
 
 
 def make(name, keys, **saving):
@@ -133,9 +134,9 @@ adapt("lora", bases["all"])
 adapt("lora-mixed", base, "--lora-alpha", 6)
 adapt("lora-attention", base, "--lora-targets", "q_proj,v_proj")
 adapt("lora-down", base, "--lora-targets", "down_proj")
-adapt("lora-up", base, "--lora-targets", "gate_proj,up_proj")
 adapt("lora-router", base, "--lora-targets", "gate")
-train("half", "--from", base, "--lora", 2, "--lora-targets", "up_proj", refusal="gate_proj")
+for targets in ["up_proj,down_proj", "gate_proj,up_proj"]:
+    train(targets, "--from", base, "--lora", 2, "--lora-targets", targets, refusal="peft loads no")
 
 # The adapter that peft makes for attention alone is read, and its own form for experts is refused.
 for name, targets in {"attention": ["q_proj"], "experts": ["down_proj"]}.items():

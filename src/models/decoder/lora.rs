@@ -65,10 +65,10 @@ impl Lora {
         let Some(targets) = &self.targets else { return Ok(()) };
         let is_target = |path: &str| endings(path).any(|end| targets.contains(end));
         for block in paths.iter().filter_map(|path| path.strip_suffix(".experts.gate_proj")) {
-            let [gate, up] = ["gate", "up"].map(|name| format!("{block}.experts.{name}_proj"));
-            if is_target(&gate) != is_target(&up) {
-                let reason = "LoRA's targets must have both the experts' gate_proj and their up_proj, \
-                              or neither, since peft adapts the two as one matrix";
+            let has = |name| is_target(&format!("{block}.experts.{name}_proj"));
+            if has("gate") != has("up") || has("up") && !has("down") {
+                let reason = "of the experts' layers, LoRA's targets must have down_proj alone, or \
+                              gate_proj, up_proj and down_proj, since peft loads no other adapter";
                 return Err(Error::Setting(reason.into()));
             }
         }
