@@ -34,6 +34,24 @@ const MAX_SIZE: usize = 1 << 24;
 /// The limit on the number of blocks, since even a dry run takes time for each.
 const MAX_LAYERS: usize = 10_000;
 
+/// The families whose settings are a [`LlamaConfig`].
+static FAMILIES: &[&Family] = &[
+    &llama::LLAMA,
+    &mistral::MISTRAL,
+    &qwen::QWEN2,
+    &qwen::QWEN3,
+    &qwen3_moe::QWEN3_MOE,
+    &smollm3::SMOLLM3,
+    &gemma3::GEMMA3,
+];
+
+fn family_named(model_type: &str) -> Result<&'static Family> {
+    FAMILIES.iter().copied().find(|family| family.model_type == model_type).ok_or_else(|| {
+        let names = Vec::from_iter(FAMILIES.iter().map(|family| family.model_type)).join(", ");
+        Error::Setting(format!("model_type {model_type:?} is not one of gpt2, {names}"))
+    })
+}
+
 /// The settings of a model of any family. They also say how the model holds its weights: frozen,
 /// quantized, or with LoRA adapters.
 ///
@@ -116,7 +134,7 @@ impl Config {
                 serde_json::from_value(json.0.into())
                     .map_err(|error| Error::Setting(error.to_string()))?,
             ),
-            other => Self::Llama(LlamaConfig::from_json(Family::named(other)?, json)?),
+            other => Self::Llama(LlamaConfig::from_json(family_named(other)?, json)?),
         };
         *config.format_mut() = format;
         config.check().map(|()| config)

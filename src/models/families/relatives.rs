@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::{ensure, gemma3, llama, mistral, qwen, qwen3_moe, smollm3};
+use super::ensure;
 use crate::models::decoder::spec::DecoderSpec;
 use crate::models::hf::json::Json;
 use crate::{Error, Result};
@@ -25,25 +25,6 @@ pub struct Family {
 impl PartialEq for Family {
     fn eq(&self, other: &Self) -> bool {
         self.model_type == other.model_type
-    }
-}
-
-static FAMILIES: &[&Family] = &[
-    &llama::LLAMA,
-    &mistral::MISTRAL,
-    &qwen::QWEN2,
-    &qwen::QWEN3,
-    &qwen3_moe::QWEN3_MOE,
-    &smollm3::SMOLLM3,
-    &gemma3::GEMMA3,
-];
-
-impl Family {
-    pub fn named(model_type: &str) -> Result<&'static Self> {
-        FAMILIES.iter().copied().find(|family| family.model_type == model_type).ok_or_else(|| {
-            let names = Vec::from_iter(FAMILIES.iter().map(|family| family.model_type)).join(", ");
-            Error::Setting(format!("model_type {model_type:?} is not one of gpt2, {names}"))
-        })
     }
 }
 
