@@ -126,6 +126,33 @@ fn a_record_that_the_template_refuses_is_named() {
 }
 
 #[test]
+fn a_template_that_loses_part_of_a_record_is_warned_of() {
+    let system = json!({ "role": "system", "content": "S" });
+    let call = json!({ "role": "assistant", "tool_calls": [{ "function": { "name": "f", "arguments": {} } }] });
+    for (source, messages, words) in [
+        (
+            template("mistral"),
+            [vec![system], turns(&["a", "b"])].concat(),
+            "prompts that it will not get",
+        ),
+        (template("smollm3"), [turns(&["a"]), vec![call]].concat(), "an empty answer"),
+        (
+            "{% for m in messages %}{{ m.content }}{% endfor %}".into(),
+            turns(&["a", "b"]),
+            "where it ends",
+        ),
+    ] {
+        let place = place(source);
+        place.records("one.jsonl", [json!({ "messages": messages })]);
+        let warnings = said(&place.run("eval --device cpu --from base --data one.jsonl").1);
+        assert!(
+            warnings.contains(words) && warnings.matches("warning:").count() == 1,
+            "{warnings}"
+        );
+    }
+}
+
+#[test]
 fn a_run_on_plain_prompts_resumes_on_them_and_its_model_says_so() {
     let place = place(template("qwen2"));
     let line = format!("{TRAIN} --from base --data pairs.jsonl --schedule constant --warmup 0");
@@ -144,6 +171,21 @@ fn a_run_on_plain_prompts_resumes_on_them_and_its_model_says_so() {
         &["cannot resume", "prompts"],
     );
     place.run(&format!("{line} --steps 4 --resume --out runs/0003"));
+}
+
+#[test]
+#[cfg(unix)]
+fn piped_lines_stand_alone_only_for_a_model_that_learned_single_turns() {
+    let place = place(template("qwen2"));
+    place.records("long.jsonl", [json!({ "messages": turns(&["a", "b", "c", "d"]) })]);
+    place.run(&format!("{TRAIN} --from base --data pairs.jsonl"));
+    place.run(&format!("{TRAIN} --from runs/0001 --data long.jsonl"));
+    for (flags, has_history) in [("0001", false), ("0001 --history", true), ("0002", true)] {
+        let chat = format!("$0 chat --device cpu --json --max-tokens 1 --from runs/{flags}");
+        let output = place.shell(&format!("printf 'a?\\nb?' | {chat} | tail -n 1"));
+        let last = serde_json::from_slice(&output.stdout).unwrap();
+        assert_eq!(prompt_of(&place, &last).contains("a?"), has_history, "{flags}");
+    }
 }
 
 #[test]

@@ -40,6 +40,7 @@ mod moments;
 mod ops;
 mod optimizer;
 #[cfg(feature = "cli")]
+mod packed_records;
 mod packing;
 mod padding;
 mod ported;
@@ -54,6 +55,7 @@ mod report;
 mod report_files;
 mod rows;
 mod safe_defaults;
+mod saving;
 mod scaled;
 mod second_order;
 mod state_dict;

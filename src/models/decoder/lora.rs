@@ -6,12 +6,11 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use crate::base::words::printable;
-use crate::models::Config;
 use crate::models::hf::json::Json;
 use crate::{Error, Result};
 
 /// The target that stands for every linear layer of the blocks, as in `peft`.
-const ALL_LINEAR: &str = "all-linear";
+pub const ALL_LINEAR: &str = "all-linear";
 
 /// Everything about a model's adapters but their rank. A checkpoint stores the serialized fields.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -65,10 +64,10 @@ impl Lora {
         let Some(targets) = &self.targets else { return Ok(()) };
         let is_target = |path: &str| endings(path).any(|end| targets.contains(end));
         for block in paths.iter().filter_map(|path| path.strip_suffix(".experts.gate_proj")) {
-            let [gate, up] = ["gate", "up"].map(|name| format!("{block}.experts.{name}_proj"));
-            if is_target(&gate) != is_target(&up) {
-                let reason = "LoRA's targets must have both the experts' gate_proj and their up_proj, \
-                              or neither, since peft adapts the two as one matrix";
+            let has = |name| is_target(&format!("{block}.experts.{name}_proj"));
+            if has("gate") != has("up") || has("up") && !has("down") {
+                let reason = "of the experts' layers, LoRA's targets must have down_proj alone, or \
+                              gate_proj, up_proj and down_proj, since peft loads no other adapter";
                 return Err(Error::Setting(reason.into()));
             }
         }
@@ -83,53 +82,5 @@ impl Lora {
         Err(Error::Setting(format!(
             "{fault}; the linear layers of the blocks are {names}, and {ALL_LINEAR} names them all"
         )))
-    }
-}
-
-impl Config {
-    /// The rank of the LoRA adapters, if the model has any.
-    pub fn lora_rank(&self) -> Option<usize> {
-        self.format().lora_rank
-    }
-
-    /// The alpha of the LoRA adapters, if the model has any.
-    pub fn lora_alpha(&self) -> Option<f64> {
-        self.lora_rank().map(|rank| self.format().lora.alpha.unwrap_or(rank as f64))
-    }
-
-    /// Makes the layers that have [adapters](Config::set_lora) compute with W + (alpha / rank)·B·A.
-    /// By default alpha equals the rank.
-    pub fn set_lora_alpha(&mut self, alpha: f64) {
-        let lora = &mut self.format_mut().lora;
-        lora.alpha = Some(alpha);
-        lora.by_layer.iter_mut().flatten().for_each(|(_, own)| own.1 = alpha);
-        lora.json.0.shift_remove("alpha_pattern");
-    }
-
-    /// Gives [adapters](Config::set_lora) only to the layers that `targets` name. As in `peft`, a
-    /// target is a layer's path, or an end of it that follows a dot, and `all-linear` stands for
-    /// every linear layer of the blocks. Making the model fails if a target matches no such layer.
-    ///
-    /// ```
-    /// use halfstep::Device;
-    /// use halfstep::models::{Config, LlamaConfig};
-    /// use halfstep::nn::Module;
-    ///
-    /// let mut config = Config::Llama(LlamaConfig::new(50, 32, 1, 2, 16));
-    /// config.set_lora(4);
-    /// config.set_lora_alpha(16.0);
-    /// config.set_lora_targets(&["q_proj", "self_attn.v_proj"]);
-    /// assert_eq!(config.create(Device::Cpu)?.parameters_matching("lora_A")?.len(), 2);
-    /// # Ok::<(), halfstep::Error>(())
-    /// ```
-    pub fn set_lora_targets(&mut self, targets: &[impl AsRef<str>]) {
-        let targets: BTreeSet<String> = targets.iter().map(|x| x.as_ref().into()).collect();
-        let is_all =
-            targets.len() == 1 && targets.iter().all(|x| x.eq_ignore_ascii_case(ALL_LINEAR));
-        let lora = &mut self.format_mut().lora;
-        lora.targets = (!is_all).then_some(targets);
-        for key in ["target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"] {
-            lora.json.0.shift_remove(key);
-        }
     }
 }
