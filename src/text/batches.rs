@@ -10,8 +10,7 @@ use rand_chacha::ChaCha8Rng;
 
 use super::packing::{self, PackedBatch, row_length};
 use super::rows::{Rows, positions};
-use super::tokens::MASKED;
-use super::{Corpus, Evaluation, invalid};
+use super::{Corpus, Evaluation, Example, invalid};
 use crate::base::words::plural;
 use crate::data::Prefetch;
 use crate::models::LanguageModel;
@@ -29,29 +28,6 @@ const MOST_DRAWS: u64 = 1 << 22;
 /// The weight is an empty tensor unless a step has several micro-batches of records with prompts,
 /// which differ in their numbers of targets. [`Batches::loss`] applies it.
 pub type MicroBatch = [Tensor; 3];
-
-/// A record on which to try a model, from [`Batches::example`].
-///
-/// ```
-/// use halfstep::text::{BatchConfig, Batches, Reader};
-///
-/// let folder = tempfile::tempdir()?;
-/// let path = folder.path().join("pair.jsonl");
-/// std::fs::write(&path, r#"{"prompt": "a", "completion": "b"}"#)?;
-/// let batches = Batches::new(Reader::default().read(&[path], |_| ())?, BatchConfig::new(1, 8))?;
-/// assert_eq!(batches.example()?.unwrap().prompt, [1]);
-/// # Ok::<(), halfstep::Error>(())
-/// ```
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Example {
-    /// The ids before the first token that counts in the loss.
-    pub prompt: Vec<u32>,
-    /// The ids of the completion or of the assistant's first turn, with any end token.
-    pub answer: Vec<u32>,
-    /// Whether the record is kept out of training.
-    pub is_held_out: bool,
-}
 
 /// How [`Batches`] splits a corpus and draws rows from it.
 #[derive(Clone, Copy, Debug)]
@@ -420,19 +396,10 @@ impl Batches {
 
     /// Returns the first held-out record that has a prompt, or else the first such record in training.
     pub fn example(&self) -> Result<Option<Example>> {
-        let parts =
-            [(&self.held_out_corpus, &self.held_out, true), (&self.corpus, &self.training, false)];
-        for (corpus, rows, is_held_out) in parts.into_iter().filter(|x| x.0.has_prompts()) {
-            for row in rows.iter() {
-                let marked = corpus.tokens.marked(row)?;
-                let prompt = Vec::from_iter(marked.iter().map_while(|id| id.checked_sub(MASKED)));
-                let answer = marked[prompt.len()..].iter().copied().take_while(|&id| id < MASKED);
-                if !prompt.is_empty() {
-                    return Ok(Some(Example { answer: answer.collect(), prompt, is_held_out }));
-                }
-            }
+        match Example::first(&self.held_out_corpus, &self.held_out, true)? {
+            None => Example::first(&self.corpus, &self.training, false),
+            found => Ok(found),
         }
-        Ok(None)
     }
 
     /// Returns held-out rows with up to `max_tokens` positions, spread evenly over all of them.

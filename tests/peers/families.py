@@ -4,27 +4,13 @@ python families.py HALFSTEP
 """
 
 import json
-import shutil
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
 
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, logging
-
-logging.set_verbosity_error()
-logging.disable_progress_bar()
-CONTEXT, PROMPT = 40, "the quick brown fox jumps over"
-scratch = tempfile.TemporaryDirectory()
-root = Path(scratch.name)
-data = root / "data.txt"
-data.write_text("the quick brown fox jumps over the lazy dog, and naps. " * 5)
+from small_models import compare, data, halfstep, load, make, train
 
 SIZES = {
-    "vocab_size": len(set(data.read_text())),
     "hidden_size": 32,
     "intermediate_size": 48,
     "num_hidden_layers": 4,
@@ -93,78 +79,18 @@ CASES = {
 }
 
 
-def halfstep(*words):
-    command = [sys.argv[1], *map(str, words), "--device", "cpu"]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
-
-
-def train(out, *flags):
-    fixed = ["--data", data, "--context", CONTEXT, "--batch", 2, "--val-fraction", 0]
-    halfstep("train", *fixed, "--sample", 0, "--out", out, *flags)
-    return out / "model"
-
-
-def load(folder):
-    model, found = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True
-    )
-    assert not any(found.values()), found
-    return model.eval()
-
-
-letters = train(root / "letters", "--layers", 1, "--width", 8, "--heads", 1, "--steps", 1)
-tokenizer = AutoTokenizer.from_pretrained(letters)
-ids = torch.tensor(tokenizer.encode(data.read_text()))
-
-
-def make(folder, keys):
-    """Saves a model whose weights are so large that every setting moves its loss."""
-    folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(keys))
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
-    for parameter in model.parameters():
-        parameter.data += 0.25 * torch.randn_like(parameter)
-    model.save_pretrained(folder)
-    (folder / "config.json").write_text(json.dumps(keys))
-    for name in ["tokenizer.json", "tokenizer_config.json"]:
-        shutil.copy(letters / name, folder)
-    return folder
-
-
-@torch.no_grad()
-def compare(name, ours, model):
-    windows = zip(ids[:-1].split(CONTEXT), ids[1:].split(CONTEXT))
-    total = sum(
-        torch.nn.functional.cross_entropy(model(x[None]).logits[0], y, reduction="sum").item()
-        for x, y in windows
-    )
-    flags = ["--from", ours, "--precision", "fp32", "--json"]
-    loss = json.loads(halfstep("eval", *flags, "--data", data, "--context", CONTEXT))["loss"]
-    error = abs(total / (len(ids) - 1) - loss)
-    print(f"{name}: the loss is {loss:.4f}, off by {error:.1e}")
-    assert error < 2e-5
-
-    greedy = ["--prompt", PROMPT, "--max-tokens", 20, "--temperature", 0]
-    output = json.loads(halfstep("generate", *flags, *greedy))["outputs"][0]
-    whole = torch.tensor([output["prompt_ids"] + output["ids"]])
-    assert model(whole).logits[0, -21:-1].argmax(-1).tolist() == output["ids"], name
-    return loss
+TUNING = ["--steps", 8, "--lr", 0.01, "--warmup", 0]
 
 
 def tune(name, base, before, keys):
-    out = base.with_name(f"{base.name}-full")
-    tuned = train(out, "--from", base, "--steps", 8, "--lr", 0.01, "--warmup", 0)
+    tuned = train(f"{base.name}-full", "--from", base, *TUNING) / "model"
     assert compare(f"{name}, tuned", tuned, load(tuned)) < before - 0.05
     saved = json.loads((tuned / "config.json").read_text())
     assert all(saved[key] == value for key, value in keys.items()), saved
 
-    out = base.with_name(f"{base.name}-lora")
-    merged = train(out, "--from", base, "--steps", 8, "--lr", 0.01, "--warmup", 0, "--lora", 2)
+    out = train(f"{base.name}-lora", "--from", base, *TUNING, "--lora", 2)
     adapted = PeftModel.from_pretrained(load(base), out / "adapter")
-    assert compare(f"{name}, in peft", merged, adapted) < before - 0.05
+    assert compare(f"{name}, in peft", out / "model", adapted) < before - 0.05
 
     packed, unpacked = (base.with_name(f"{base.name}-{end}") for end in ["packed", "unpacked"])
     halfstep("quantize", "--from", base, "--bits", 4, "--data", data, "--out", packed)
@@ -175,10 +101,10 @@ def tune(name, base, before, keys):
 for family, cases in CASES.items():
     for number, case in enumerate(cases):
         name, keys = f"{family} {number}", {"model_type": family, **SIZES, **case}
-        base = make(root / f"{family}-{number}", keys)
+        base = make(f"{family}-{number}", keys)
         before = compare(name, base, load(base))
         # What halfstep writes must mean what the folder meant.
-        copy = train(root / f"{family}-{number}-copy", "--from", base, "--steps", 1, "--lr", 1e-12)
+        copy = train(f"{base.name}-copy", "--from", base, "--steps", 1, "--lr", 1e-12) / "model"
         assert abs(compare(f"{name}, saved", copy, load(copy)) - before) < 1e-5
         if number == 0:
             tune(name, base, before, keys)
@@ -187,13 +113,16 @@ QWEN3 = {"model_type": "qwen3", **SIZES, "head_dim": 16}
 
 
 def stored_otherwise(name, keys, change, file="model.safetensors"):
-    folder = make(root / name, QWEN3)
+    folder = make(name, QWEN3)
     weights = load_file(folder / "model.safetensors")
     change(weights)
     save_file(weights, folder / file, {"format": "pt"})
-    (folder / "config.json").write_text(json.dumps(QWEN3 | keys))
+    config = folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | keys))
     before = compare(name, folder, load(folder))
-    tuned = train(root / f"{name}-lora", "--from", folder, "--steps", 1, "--lora", 1, "--lr", 1e-9)
+    tuned = (
+        train(f"{name}-lora", "--from", folder, "--steps", 1, "--lora", 1, "--lr", 1e-9) / "model"
+    )
     assert abs(compare(f"{name}, saved", tuned, load(tuned)) - before) < 1e-5
 
 
