@@ -6,7 +6,7 @@ python experts.py HALFSTEP
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
-from small_models import compare, data, halfstep, load, make, root, train
+from small_models import CONTEXT, compare, data, halfstep, ids, load, make, root, train
 
 SIZES = {
     "model_type": "qwen3_moe",
