@@ -1,7 +1,8 @@
 //! Reading data files as tokens.
 
+use std::collections::HashSet;
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::ensure;
@@ -9,7 +10,7 @@ use anyhow::ensure;
 use super::characters::Characters;
 use super::chat::RecordEncoder;
 use super::input::Input;
-use super::records::{Content, Record, Shapes};
+use super::records::{Content, Record, Shapes, warn_of_slips};
 use super::tokenizer::Framed;
 use super::tokens::{MASKED, Part, Tokens, pieces};
 use super::{Columns, Event, OnEvent, Tokenizer, TokenizerFiles, folder, in_file, invalid};
@@ -94,21 +95,39 @@ impl Reader {
     /// text, and JSON, CSV, TSV and Parquet files hold records. Text and records may be compressed
     /// with gzip or zstd. A file with another extension is judged by how it begins.
     pub fn read(&self, paths: &[impl AsRef<Path>], on_event: impl Fn(Event)) -> Result<Corpus> {
+        self.read_files(&self.files(paths, &HashSet::new(), &on_event)?, &on_event)
+    }
+
+    /// Lists the files that `paths` stand for. A folder does not stand for the `excluded` ones.
+    pub(super) fn files(
+        &self,
+        paths: &[impl AsRef<Path>],
+        excluded: &HashSet<PathBuf>,
+        on_event: OnEvent,
+    ) -> Result<Vec<PathBuf>> {
         let last = paths.len().checked_sub(1).ok_or_else(|| invalid("there is no file to read"))?;
         let mut files = Vec::new();
         for path in paths[if self.is_legacy { last } else { 0 }..].iter().map(AsRef::as_ref) {
             match path.is_dir() {
-                true => files.extend(in_file(path, || folder::files(path, &on_event))?),
+                true => files.extend(in_file(path, || folder::files(path, excluded, on_event))?),
                 false => files.push(path.to_owned()),
             }
         }
+        Ok(files)
+    }
+
+    pub(super) fn read_files(&self, files: &[PathBuf], on_event: OnEvent) -> Result<Corpus> {
         let is_chat = self.is_chat();
         let shapes = Shapes { columns: &self.columns, is_chat, is_legacy: self.is_legacy };
         let mut inputs = Vec::new();
-        for path in &files {
+        for path in files {
             let name = path.display().to_string();
             on_event(Event::Loading(&name));
-            inputs.push((name, in_file(path, || Input::read(path, shapes, &on_event))?));
+            let input = in_file(path, || Input::read(path, shapes, on_event))?;
+            if let Input::Records(all) = &input {
+                warn_of_slips(&name, all, on_event);
+            }
+            inputs.push((name, input));
         }
         let has_records = inputs.iter().any(|(_, input)| matches!(input, Input::Records(_)));
         if !has_records && self.columns != Columns::default() {
@@ -116,7 +135,7 @@ impl Reader {
                 "--columns is given, but this is not a file of records, such as .csv or .jsonl";
             return Err(crate::Error::file(&files[0], reason));
         }
-        Corpus::new(inputs, self, &on_event)
+        Corpus::new(inputs, self, on_event)
     }
 
     /// Whether prompts go through the tokenizer's chat template.

@@ -252,8 +252,21 @@ impl TokenizerFiles {
         self.json(CONFIG)[OWN]["single_turns"] == true
     }
 
+    /// The system message that every conversation of the model's last tuning began with, if they shared one.
+    pub fn tuned_system_message(&self) -> Option<String> {
+        self.json(CONFIG)[OWN]["system"].as_str().map(String::from)
+    }
+
     /// Notes how the records of a tuning were read.
-    pub(super) fn set_tuning(&mut self, is_raw: bool, has_single_turns: bool) {
+    pub(super) fn set_tuning(
+        &mut self,
+        is_raw: bool,
+        has_single_turns: bool,
+        system: Option<String>,
+    ) {
+        if system != self.tuned_system_message() {
+            self.remember("system", system.into());
+        }
         if is_raw != self.was_tuned_raw() {
             self.remember("raw", is_raw.into());
         }

@@ -1,5 +1,6 @@
 //! Finding the data files in a folder, and their order.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
@@ -20,17 +21,24 @@ const HELD_OUT: [&str; 8] =
     ["test", "testing", "eval", "evaluation", "validation", "valid", "val", "dev"];
 const TRAINING: [&str; 2] = ["train", "training"];
 
-/// Returns the data files in a folder and in the folders below it, in natural order.
-pub fn files(folder: &Path, on_event: OnEvent) -> Result<Vec<PathBuf>> {
+/// Returns the data files in a folder and in the folders below it, in natural order. It leaves
+/// out the `excluded` ones, whose paths are canonical.
+pub fn files(
+    folder: &Path,
+    excluded: &HashSet<PathBuf>,
+    on_event: OnEvent,
+) -> Result<Vec<PathBuf>> {
     let mut all = Vec::new();
     walk(folder, 0, &mut all)?;
+    all.retain(|path| !path.canonicalize().is_ok_and(|path| excluded.contains(&path)));
     all.sort_by_cached_key(|path| (Vec::from_iter(path.iter().map(natural)), path.clone()));
     let is_data = |path: &PathBuf| EXTENSIONS.contains(&Name::of(path).extension.as_str());
     let (mut files, others): (Vec<_>, Vec<_>) = all.into_iter().partition(is_data);
     if files.is_empty() {
         let found =
             if others.is_empty() { String::new() } else { format!(", only {}", some(&others)) };
-        bail!("the folder has no file that ends in .{}{found}", EXTENSIONS.join(", ."));
+        let but = if excluded.is_empty() { "" } else { ", beside the validation data," };
+        bail!("the folder has no file{but} that ends in .{}{found}", EXTENSIONS.join(", ."));
     } else if !others.is_empty() {
         report!(on_event, Warning, "leaving out {}, of no known kind of data", some(&others));
     }
@@ -87,9 +95,21 @@ fn walk(folder: &Path, depth: usize, all: &mut Vec<PathBuf>) -> Result<()> {
             continue;
         }
         let path = entry.path();
-        if path.is_dir() { walk(&path, depth + 1, all)? } else { all.push(path) }
+        if !path.is_dir() {
+            all.push(path);
+        } else if !is_output(&path) {
+            walk(&path, depth + 1, all)?;
+        }
     }
     Ok(())
+}
+
+/// Whether a folder holds a run, a sweep or a model, whose JSON files are not data.
+fn is_output(folder: &Path) -> bool {
+    let has = |name| folder.join(name).exists();
+    has("metrics.jsonl") && (has(".lock") || has("report.html"))
+        || has("sweep.json")
+        || has("config.json") && has("model.safetensors")
 }
 
 /// Returns a key by which `part2` comes before `part10`, in any case of the letters.

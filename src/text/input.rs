@@ -168,6 +168,15 @@ impl Input {
         } else if is_table || is_unknown && (has_columns || table::is_at_start_of(&text)) {
             Self::Records(table::read(name, &text, extension == "tsv", shapes, on_event)?)
         } else {
+            // Excel saves "Unicode Text" as a table with tabs, under this extension.
+            let has_tabs = text.lines().next().is_some_and(|header| header.contains('\t'));
+            if has_tabs && table::is_at_start_of(&text) {
+                report!(
+                    on_event,
+                    Warning,
+                    "{name} begins like a table, but is read as plain text; rename it to .tsv for its records"
+                );
+            }
             Self::Text(text)
         })
     }

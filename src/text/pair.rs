@@ -1,7 +1,8 @@
 //! Reading data to train on and data to validate on, with one tokenizer for both.
 
-use std::collections::HashMap;
-use std::path::Path;
+use std::cell::RefCell;
+use std::collections::{HashMap, HashSet};
+use std::path::{Path, PathBuf};
 
 use super::tokens::{MASKED, Part, Tokens};
 use super::{Corpus, Event, Reader};
@@ -10,15 +11,28 @@ use crate::Result;
 impl Reader {
     /// [Reads](Self::read) a corpus to train on and a corpus to validate on, for
     /// [`Batches::with_validation`](super::Batches::with_validation). If the tokens are characters,
-    /// those that only `held_out` has get the last ids.
+    /// those that only `held_out` has get the last ids. A folder in `training` does not stand for the
+    /// files of `held_out` that lie in it.
     pub fn read_pair(
         &self,
         training: &[impl AsRef<Path>],
         held_out: &[impl AsRef<Path>],
         on_event: impl Fn(Event),
     ) -> Result<[Corpus; 2]> {
-        let mut training = self.read(training, &on_event)?;
-        let mut held_out = self.read(held_out, &on_event)?;
+        let notices = RefCell::new(HashSet::new());
+        let on_event = &|event: Event| match event {
+            Event::Notice(words) if !notices.borrow_mut().insert(words.to_owned()) => {}
+            _ => on_event(event),
+        };
+        let held_out = self.files(held_out, &HashSet::new(), on_event)?;
+        let excluded = held_out.iter().flat_map(|path| path.canonicalize()).collect();
+        let training = self.files(training, &excluded, on_event)?;
+        let is_shared = |path: &&PathBuf| path.canonicalize().is_ok_and(|x| excluded.contains(&x));
+        if let Some(path) = training.iter().find(is_shared) {
+            report!(on_event, Warning, "{} is both trained and validated on", path.display());
+        }
+        let mut training = self.read_files(&training, on_event)?;
+        let mut held_out = self.read_files(&held_out, on_event)?;
         if self.tokenizer.is_some() {
             return Ok([training, held_out]);
         }

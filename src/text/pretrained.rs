@@ -7,6 +7,7 @@ use serde_json::Value;
 use super::adapter::AdapterFolder;
 use super::{Event, OnEvent, Reader, Tokenizer, TokenizerFiles, read_to_string, split_hub_id};
 use crate::checkpoint::Checkpoint;
+use crate::models::hf::ADAPTER_WEIGHTS;
 use crate::models::{Config, LanguageModel};
 use crate::{Device, Error, Precision, Result};
 
@@ -66,6 +67,20 @@ impl Pretrained {
         let base_folder = find(&adapter.base, on_event).map_err(in_base)?;
         if AdapterFolder::is_at(&base_folder) {
             return Err(in_base(Error::file(&adapter.base, "it is an adapter too")));
+        }
+        // Extending a run replaces its model/, and so the base of any adapter that was trained on it.
+        let written = |file: PathBuf| file.metadata().and_then(|file| file.modified()).ok();
+        let is_of_run = base_folder.with_file_name("metrics.jsonl").exists();
+        if is_of_run
+            && written(base_folder.join("model.safetensors"))
+                > written(folder.join(ADAPTER_WEIGHTS))
+        {
+            let base = base_folder.display();
+            report!(
+                on_event,
+                Warning,
+                "{base} was written after the adapter, so it may not be the base that the adapter was trained on"
+            );
         }
         let mut model = Self::of_model(&adapter.base, base_folder, on_event).map_err(in_base)?;
         adapter.attach_to(&mut model.config);
@@ -181,6 +196,14 @@ fn find(from: &Path, on_event: OnEvent) -> Result<PathBuf> {
             Notice,
             "{name} has no model/, so this takes its checkpoint of step {step}"
         );
+        if from.join("best-so-far").is_dir() {
+            report!(
+                on_event,
+                Notice,
+                "The step with the lowest validation loss is {}",
+                from.join("best-so-far").display()
+            );
+        }
         return Ok(checkpoint.path);
     }
     let merged = from.with_file_name("model");

@@ -39,6 +39,7 @@ mod stopping;
 mod training;
 mod tuner;
 mod tuning;
+mod tuning_slips;
 
 use std::collections::BTreeMap;
 use std::io::Write;

@@ -55,6 +55,11 @@ pub fn run(flags: &Flags) -> Result<(), Failure> {
         format!("cannot chat with {} (`generate --raw` needs no template)", flags.from.display());
     tokenizer.encode_chat_prompt(&trial).context(cure)?;
     prompts::remark(&source.tokenizer_files, &tokenizer, "`generate --raw` asks as it was taught");
+    if let (None, Some(text)) = (&flags.system, source.tokenizer_files.tuned_system_message()) {
+        say!(
+            "warning: every record of the model's tuning had the system message {text:?}; --system gives it here too"
+        );
+    }
     let sampling::Flags { temperature, top_k, top_p, precision, .. } = flags.sampling;
     if temperature == 0.0 && (top_k > 1 || top_p < 1.0) {
         say!("warning: --top-k and --top-p change nothing unless --temperature is above 0");

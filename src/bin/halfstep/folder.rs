@@ -23,6 +23,8 @@ const TEXT: &str = "built-in.txt";
 /// The folder of the tokenizer that goes with the checkpoints.
 pub const TOKENIZER: &str = "checkpoint-tokenizer";
 pub const MODEL: &str = "model";
+/// The weights that `--keep-best` has kept, in a run that stopped or diverged.
+pub const BEST: &str = "best-so-far";
 pub const ADAPTER: &str = "adapter";
 pub const REPORT: &str = "report.html";
 pub const TRACE: &str = "trace.json";
@@ -47,6 +49,7 @@ impl Folder {
             REPORT,
             TEXT,
             MODEL,
+            BEST,
             ADAPTER,
             CHECKPOINTS,
             TOKENIZER,

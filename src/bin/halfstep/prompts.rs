@@ -65,6 +65,11 @@ impl TemplateFlags {
             "--chat-var needs a chat template, and the model has none"
         );
         self.chat_var.iter().for_each(|(name, value)| files.set_chat_variable(name, value.clone()));
+        for (name, _) in self.chat_var.iter().filter(|(name, _)| !mentions(files, name)) {
+            say!(
+                "warning: --chat-var {name} changes nothing, since the chat template has no such name"
+            );
+        }
         Ok(())
     }
 }
@@ -79,6 +84,12 @@ impl Flags {
         );
         reader.tokenizer.iter_mut().try_for_each(|files| self.template.apply(files))
     }
+}
+
+/// Whether the chat template may read a variable. A tokenizer that does not load is reported later.
+fn mentions(files: &TokenizerFiles, name: &str) -> bool {
+    let Ok(tokenizer) = files.load() else { return true };
+    tokenizer.template().is_none_or(|template| template.source().contains(name))
 }
 
 /// Says what the user should know before a model's prompts go through its chat template.

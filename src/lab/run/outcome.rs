@@ -31,7 +31,7 @@ pub struct Outcome {
     /// The number of steps that were skipped because a gradient was not finite.
     pub skipped_steps: u64,
     /// The last `val_loss` that was logged, or else the mean loss of the last twentieth of the
-    /// steps. A run that failed, or whose loss is not finite, has none.
+    /// steps. With `train --keep-best` it is the lowest. A run that failed, or whose loss is not finite, has none.
     pub loss: Option<f64>,
     /// The median time of a step that was not watched, in milliseconds.
     pub step_ms: f64,
@@ -103,7 +103,10 @@ impl Outcome {
 
     /// Fills in what follows from the curves of a run that has ended.
     pub(crate) fn conclude(&mut self) {
-        let loss = self.last("val_loss").or(tail(self.spans("loss")));
+        let losses = self.curve("val_loss").into_iter().map(|(_, loss)| loss);
+        let lowest =
+            losses.reduce(f64::min).filter(|_| self.setup.get("keep_best") == Some("true"));
+        let loss = lowest.or(self.last("val_loss")).or(tail(self.spans("loss")));
         self.loss = loss.filter(|x| x.is_finite() && self.error.is_none());
         // A run that failed does not tell how long it was meant to be.
         if self.error.is_none() {

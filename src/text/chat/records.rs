@@ -26,6 +26,8 @@ pub struct RecordEncoder<'a> {
     emptied: usize,
     /// Whether some record has several turns of the user's.
     has_history: bool,
+    /// The system message that all conversations so far begin with. It is `None` before the first.
+    system: Option<Option<String>>,
 }
 
 impl<'a> RecordEncoder<'a> {
@@ -39,6 +41,7 @@ impl<'a> RecordEncoder<'a> {
             differing: 0,
             emptied: 0,
             has_history: false,
+            system: None,
         }
     }
 
@@ -82,6 +85,12 @@ impl<'a> RecordEncoder<'a> {
         if conversations.is_empty() {
             return Ok(all);
         }
+        for conversation in &conversations {
+            let first = conversation.messages.first().filter(|turn| turn["role"] == "system");
+            let own = first.and_then(|turn| turn["content"].as_str());
+            let shared = self.system.get_or_insert_with(|| own.map(String::from));
+            shared.take_if(|shared| Some(shared.as_str()) != own);
+        }
         let encoded = self.tokenizer.encode_conversations(&conversations);
         for ((index, place, cure), tokens) in origins.into_iter().zip(encoded) {
             let tokens = tokens.map_err(|why| invalid(format!("{place}: {why}{cure}")))?;
@@ -109,6 +118,7 @@ impl<'a> RecordEncoder<'a> {
             differing,
             emptied,
             has_history,
+            system,
         } = self;
         let Some(template) = tokenizer.template().filter(|_| encoded + plain > 0) else {
             return false;
@@ -135,7 +145,11 @@ impl<'a> RecordEncoder<'a> {
                 "the model was tuned with --raw, on prompts without its chat template; add --raw to read these as it was taught"
             );
         }
-        files.set_tuning(encoded == 0 && !wraps_prompts, encoded > 0 && !has_history);
+        files.set_tuning(
+            encoded == 0 && !wraps_prompts,
+            encoded > 0 && !has_history,
+            system.flatten(),
+        );
         if encoded == 0 {
             return false;
         }

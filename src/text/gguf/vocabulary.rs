@@ -297,7 +297,13 @@ fn describe_template(
         keys.add("tokenizer.chat_templates", vec!["tool_use"]);
         keys.add("tokenizer.chat_template.tool_use", source.as_str());
     }
-    if let Some(text) = default_system_turn(template).filter(|text| !text.is_empty()) {
+    if let Some(text) = files.tuned_system_message() {
+        report!(
+            on_event,
+            Notice,
+            "The model was tuned with a system message, so give it to llama.cpp with -sys, or to Ollama's Modelfile as SYSTEM {text:?}"
+        );
+    } else if let Some(text) = default_system_turn(template).filter(|text| !text.is_empty()) {
         report!(
             on_event,
             Notice,

@@ -12,7 +12,8 @@ pub use columns::Columns;
 use serde_json::Value;
 pub use shapes::{Row, Shapes};
 
-use super::Conversation;
+use super::{Conversation, OnEvent};
+use crate::base::words::{plural, printable};
 
 pub struct Record {
     pub place: Place,
@@ -72,13 +73,44 @@ impl Record {
         }
     }
 
-    /// All of the record's text, in pieces.
-    pub fn texts(&self) -> impl Iterator<Item = &str> {
-        let turns: &[Value] = match &self.content {
+    fn turns(&self) -> &[Value] {
+        match &self.content {
             Content::Chat(conversation) => &conversation.messages,
             _ => &[],
-        };
-        let said = turns.iter().filter_map(|turn| turn["content"].as_str());
+        }
+    }
+
+    /// All of the record's text, in pieces.
+    pub fn texts(&self) -> impl Iterator<Item = &str> {
+        let said = self.turns().iter().filter_map(|turn| turn["content"].as_str());
         self.prompt().into_iter().chain([self.text()]).chain(said)
+    }
+}
+
+/// Warns of records in the file `name` that can be learned, but are probably not what was meant.
+pub fn warn_of_slips(name: &str, records: &[Record], on_event: OnEvent) {
+    const ROLES: [&str; 6] = ["system", "developer", "user", "assistant", "tool", "ipython"];
+    let is_blank = |text: &Value| text.as_str().is_some_and(|text| text.trim().is_empty());
+    let is_silent = |turn: &Value| {
+        turn["role"] == "assistant" && is_blank(&turn["content"]) && turn["tool_calls"].is_null()
+    };
+    let mut unanswered = records.iter().filter(|record| match record.prompt() {
+        Some(_) => record.text().trim().is_empty(),
+        None => record.turns().iter().any(is_silent),
+    });
+    if let Some(Record { place, .. }) = unanswered.next() {
+        let count = plural(1 + unanswered.count(), "record");
+        report!(on_event, Warning, "in {name}, the answer is empty in {count}, first at {place}");
+    }
+    let mut roles = records.iter().flat_map(|record| {
+        record.turns().iter().filter_map(|turn| Some((record.place, turn["role"].as_str()?)))
+    });
+    if let Some((place, role)) = roles.find(|(_, role)| !ROLES.contains(role)) {
+        let role = printable(role);
+        report!(
+            on_event,
+            Warning,
+            "in {name}, {place} has a turn of the unusual role {role}, which is not learned"
+        );
     }
 }

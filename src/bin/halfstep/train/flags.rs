@@ -48,7 +48,7 @@ pub struct Flags {
     #[arg(long, value_name = "DIR|FILE|HUB_ID", help_heading = "Model")]
     #[serde(serialize_with = "path", skip_serializing_if = "Option::is_none")]
     pub tokenizer: Option<PathBuf>,
-    /// Start from a GPT-2 or a Llama: a Hugging Face folder, a run, one of its checkpoints, or a name on the hub
+    /// Start from a published or a trained model: a Hugging Face folder, an adapter, a run, one of its checkpoints, or a name on the hub
     #[arg(long, value_name = "DIR|HUB_ID", help_heading = "Model")]
     #[serde(serialize_with = "path")]
     pub from: Option<PathBuf>,

@@ -30,7 +30,7 @@ pub use state::TrainState;
 pub use trainer::rehearse;
 
 use crate::Failure;
-use crate::folder::{ADAPTER, CHECKPOINTS, Folder, MODEL, REPORT, TOKENIZER};
+use crate::folder::{ADAPTER, BEST, CHECKPOINTS, Folder, MODEL, REPORT, TOKENIZER};
 use crate::streams::plural;
 
 /// How a run ended. Even one that saved its model may have an error, from a checkpoint or the log.
@@ -198,6 +198,9 @@ fn record(state: &mut TrainState, run: &mut Run, checkpointer: &mut Checkpointer
     };
     ending.error = all().err();
     checkpointer.reserved = None;
+    if let Err(error) = save_best_so_far(state, checkpointer.folder, &ending) {
+        say!("warning: the best weights are not saved: {error:#}");
+    }
     if let Some(error) = ending.error.as_ref().filter(|_| !ending.has_model) {
         run.fail(error);
     }
@@ -215,17 +218,50 @@ fn save_model(state: &TrainState, folder: &Folder) -> Result<()> {
     state.swap_best().and(written)
 }
 
-fn write_model(TrainState { plan, model, .. }: &TrainState, folder: &Folder) -> Result<()> {
-    let Plan { flags, base_name, batches, .. } = plan;
+/// Gives a run that stopped or diverged the weights that `--keep-best` has kept, as a model's folder.
+/// Once the run has a `model/`, which holds those weights, that folder goes.
+fn save_best_so_far(state: &TrainState, folder: &Folder, ending: &Ending) -> Result<()> {
+    let Some((step, loss)) = state.totals.best.filter(|_| ranks::rank() == 0) else {
+        return Ok(());
+    };
+    let path = folder.path.join(BEST);
+    let error = ending.error.as_ref().and_then(|error| error.downcast_ref());
+    if ending.has_model {
+        _ = std::fs::remove_dir_all(path);
+    } else if ending.signal.is_some() || matches!(error, Some(Error::Diverged(_))) {
+        state.swap_best()?;
+        let written = write_whole(state, folder, BEST);
+        state.swap_best().and(written)?;
+        say!("{} has step {step}, whose val_loss of {loss:.4} was the lowest", path.display());
+    }
+    Ok(())
+}
+
+fn write_model(state: &TrainState, folder: &Folder) -> Result<()> {
+    let TrainState { plan: Plan { flags, base_name, batches, .. }, model, .. } = state;
     if flags.lora.is_some() {
+        if Checkpoint::is_at(base_name) {
+            say!(
+                "warning: adapter/ works only as long as the checkpoint {base_name} is kept; model/ needs no base"
+            );
+        }
         folder.replace(ADAPTER, |path| {
             model.save_adapters(path, base_name)?;
             Ok(batches.corpus.tokenizer_files.save(path)?)
         })?;
     }
-    folder.replace(MODEL, |path| {
-        model.save_as(path, flags.save_dtype())?;
-        Ok(batches.corpus.tokenizer_files.save(path)?)
+    write_whole(state, folder, MODEL)
+}
+
+/// Writes the model, with any adapters merged in, and its tokenizer into the run's folder `name`.
+fn write_whole(
+    TrainState { plan, model, .. }: &TrainState,
+    folder: &Folder,
+    name: &str,
+) -> Result<()> {
+    folder.replace(name, |path| {
+        model.save_as(path, plan.flags.save_dtype())?;
+        Ok(plan.batches.corpus.tokenizer_files.save(path)?)
     })
 }
 
