@@ -34,7 +34,6 @@ mod signals;
 mod store;
 
 use std::fmt::Display;
-use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::thread::JoinHandle;
@@ -73,7 +72,7 @@ pub struct Checkpoints {
     is_own: bool,
     /// The step that was last saved or resumed from.
     newest: u64,
-    _lock: Option<File>,
+    _lock: Option<store::Lock>,
 }
 
 debug_with!([] Checkpoints, folder, settings);

@@ -54,8 +54,17 @@ pub fn path_of(folder: &Path, step: u64) -> PathBuf {
     folder.join(ALL).join(format!("step-{step:08}"))
 }
 
-/// Creates the run's folder if need be, and locks it until the returned file is dropped.
-pub fn lock_and_recover(folder: &Path) -> Result<File> {
+/// A run's lock. Closing its file would not release it while a forked child still has that file open.
+pub struct Lock(File);
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        _ = self.0.unlock();
+    }
+}
+
+/// Creates the run's folder if need be, and locks it until the result is dropped.
+pub fn lock_and_recover(folder: &Path) -> Result<Lock> {
     let path = folder.join(".lock");
     fs::create_dir_all(folder).map_err(at(folder))?;
     let file = File::options().create(true).append(true).open(&path).map_err(at(folder))?;
@@ -69,7 +78,7 @@ pub fn lock_and_recover(folder: &Path) -> Result<File> {
     if let Ok(Ok(state)) = read_state(&replaced) {
         _ = fs::rename(replaced, path_of(folder, state.step));
     }
-    Ok(file)
+    Ok(Lock(file))
 }
 
 /// Lists the steps of the run's checkpoints, in ascending order.

@@ -239,3 +239,21 @@ fn a_chat_answers_as_a_fresh_reading_of_its_history_does() {
         Ok(())
     });
 }
+
+#[test]
+fn a_template_that_runs_on_another_thread_does_not_keep_a_run_locked() {
+    let slow = tokenizer("{% for _ in range(20000) %}{% endfor %}done");
+    let folder = tempfile::tempdir().unwrap();
+    std::thread::scope(|scope| {
+        let rendering = scope.spawn(|| {
+            for _ in 0..20 {
+                let text =
+                    slow.template().unwrap().render(&Conversation::new(turns(&["Hi"])), true);
+                assert_eq!(text.unwrap(), "done");
+            }
+        });
+        while !rendering.is_finished() {
+            drop(halfstep::checkpoint::Checkpoints::open(&folder).unwrap());
+        }
+    });
+}

@@ -60,6 +60,7 @@ pub fn map<T, R: Serialize + DeserializeOwned>(
 #[cfg(unix)]
 mod unix {
     use std::io::{self, BufRead, BufReader, PipeReader, PipeWriter};
+    use std::os::fd::{AsRawFd, RawFd};
     use std::panic::{AssertUnwindSafe, catch_unwind};
     use std::ptr::null_mut;
 
@@ -81,6 +82,7 @@ mod unix {
                 -1 => Err(io::Error::last_os_error()),
                 0 => {
                     drop(reader);
+                    close_all_but(writer.as_raw_fd());
                     prepare();
                     _ = catch_unwind(AssertUnwindSafe(|| work(writer)));
                     // SAFETY: `_exit` runs no destructors and flushes none of the parent's buffers.
@@ -124,6 +126,17 @@ mod unix {
     impl Drop for Child {
         fn drop(&mut self) {
             self.end();
+        }
+    }
+
+    /// Closes the child's copies of its parent's files. They would keep the parent's locks held, and its
+    /// pipes and sockets open, after the parent has closed them.
+    fn close_all_but(kept: RawFd) {
+        let entries = std::fs::read_dir("/dev/fd").into_iter().flatten().flatten();
+        let open = Vec::from_iter(entries.filter_map(|x| x.file_name().to_str()?.parse().ok()));
+        for file in open.into_iter().filter(|&file| file != kept) {
+            // SAFETY: the child never uses or drops the values that own these files in its parent.
+            unsafe { libc::close(file) };
         }
     }
 
