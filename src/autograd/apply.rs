@@ -57,6 +57,18 @@ fn apply_boxed(op: Box<dyn Op>, tensors: &[&Tensor]) -> Result<Tensor> {
         let simulated =
             recipe.map(|recipe| Box::new((recipe, Round::of_factor(Factor::G, recipe, &context))));
 
+        // A sharded weight is gathered in the dtype that the op takes, unless an observer wants to see
+        // it being rounded.
+        let mut gathered = SmallVec::<[Option<Tensor>; 4]>::new();
+        for (input, x) in inputs.iter().zip(tensors) {
+            let dtype =
+                || if observer::wanted(Detail::Values) { x.dtype() } else { input.cast_dtype };
+            let is_needed = x.is_sharded() && !op.is_view();
+            gathered.push(is_needed.then(|| x.gathered_as(dtype())).transpose()?);
+        }
+        let present = gathered.iter().zip(tensors).map(|(whole, &x)| whole.as_ref().unwrap_or(x));
+        let tensors = &SmallVec::<[&Tensor; 4]>::from_iter(present)[..];
+
         let mut operands = SmallVec::<[Tensor; 4]>::new();
         for (input, tensor) in inputs.iter().zip(tensors) {
             let is_left_to_op = input.round.is_some() && op.quantizes_operands();
@@ -71,7 +83,7 @@ fn apply_boxed(op: Box<dyn Op>, tensors: &[&Tensor]) -> Result<Tensor> {
             (!context.inside_op && observer::wanted(Detail::Values)).then(Context::current);
         let mut forward = Forward::new(&*op, &inputs, recipe);
         let mut output = op.forward(&operands, &mut forward)?;
-        if let Some(at_start) = at_start {
+        if let Some(at_start) = at_start.filter(|_| !output.is_sharded()) {
             let unrounded = &|| {
                 Context { widen_outputs: true, ..at_start.clone() }.replay(|| {
                     let wide = operands.iter().map(Tensor::widened).collect::<Result<Vec<_>>>()?;

@@ -44,7 +44,8 @@ impl OffloadedActivations {
         let mut sent = Vec::new();
         for (op, slots) in self.saved.iter_mut().enumerate() {
             for (slot, saved) in slots.iter_mut().enumerate() {
-                let Some(x) = saved.as_ref().filter(|x| x.owner().is_none()) else { continue };
+                let is_activation = |x: &&SavedTensor| x.owner().is_none() && !x.is_sharded();
+                let Some(x) = saved.as_ref().filter(is_activation) else { continue };
                 // A storage that is in flight stays alive, so no other storage can get its id.
                 let storage =
                     sent.iter().position(|&id| id == x.storage_id()).unwrap_or(sent.len());

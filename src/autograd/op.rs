@@ -59,6 +59,13 @@ pub trait Op: Send + Sync + 'static {
         false
     }
 
+    /// Whether the result is a view of the input, for which a sharded weight need not be gathered.
+    /// This method is internal.
+    #[doc(hidden)]
+    fn is_view(&self) -> bool {
+        false
+    }
+
     /// Computes the result, and saves what `backward` needs in `context`. The inputs are on one
     /// device, and may be strided views.
     fn forward(&self, inputs: &[Tensor], context: &mut Forward) -> Result<Tensor>;

@@ -1,5 +1,6 @@
 //! Weights and buffers: the only values that change.
 
+use std::cell::Cell;
 use std::fmt;
 use std::sync::Arc;
 
@@ -7,10 +8,11 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::{Node, Reading, recompute};
 use crate::base::error::require;
+use crate::base::shape::Layout;
 use crate::tensor::map::{self, Function, function};
-use crate::tensor::weight::Weight;
+use crate::tensor::weight::{Sharding, Weight};
 use crate::tensor::{Context, Role, observer};
-use crate::{DType, Device, Result, Tensor};
+use crate::{DType, Device, Result, Tensor, ranks};
 
 /// A trainable tensor. Clones are the same parameter, which is how weights are tied.
 /// [`deep_copy`](crate::nn::Module::deep_copy) makes an independent one.
@@ -33,18 +35,25 @@ pub struct Parameter {
 impl Parameter {
     /// Makes a parameter that starts with a copy of `value`.
     pub fn new(value: &Tensor) -> Result<Self> {
+        let shards = value.shard().is_some() || Context::read(|context| context.shards_weights);
+        Self::copy_of(value, shards)
+    }
+
+    fn copy_of(value: &Tensor, shards: bool) -> Result<Self> {
         require!(value.dtype().is_float(), "parameter", "expected floats, found {value:?}");
-        Ok(Self::owning(value.copied(value.dtype())?, false))
+        Ok(Self::owning(value.copy_to(value.dtype(), value.device(), shards)?, false))
     }
 
     /// Makes a parameter from a contiguous tensor that nothing else refers to, without a copy.
-    /// `is_narrowed` says that the tensor has 16 bits and stands for an FP32 parameter.
+    /// `is_narrowed` says that the tensor has 16 bits and stands for an FP32 parameter. A sharded
+    /// tensor makes a sharded parameter.
     pub(crate) fn owning(value: Tensor, is_narrowed: bool) -> Self {
         let leaf = Node::leaf();
         let role = if is_narrowed { Role::Narrowed } else { Role::Weight };
-        let tensor = value.with_role(role(leaf.id));
+        let sharding = value.is_sharded().then(|| new_sharding(&value, 0));
         let weight = Weight {
-            tensor,
+            tensor: value.local().with_role(role(leaf.id)),
+            sharding,
             version: 0,
             frozen: false,
             optimizers: Vec::new(),
@@ -100,10 +109,16 @@ impl Parameter {
         observer::notify(|observer| observer.on_weight(&self.current, current, false));
         let context = Context::current();
         let tensor = &current.tensor;
-        let value = match context.autocast {
-            _ if context.gradcheck => tensor.moved(Device::Cpu).and_then(|x| x.copied(DType::F64)),
-            Some(precision) if precision.dtype() == tensor.dtype() => Ok(tensor.detach()),
-            _ => tensor.cast(tensor.nominal_dtype()),
+        let dtype = match context.autocast {
+            Some(precision) if precision.dtype() == tensor.dtype() => tensor.dtype(),
+            _ => tensor.nominal_dtype(),
+        };
+        if let Some(value) = ranks::sharded_value(&self.current, current, dtype) {
+            return value;
+        }
+        let value = match context.gradcheck {
+            true => tensor.moved(Device::Cpu).and_then(|x| x.copied(DType::F64)),
+            false => tensor.cast(dtype),
         };
         // If there is no memory for the cast, the stored value is returned, and the next op fails on
         // the mix of dtypes.
@@ -112,13 +127,47 @@ impl Parameter {
 
     /// Returns the value in the dtype in which it is stored, outside the graph.
     pub(crate) fn stored(&self) -> Tensor {
+        let target = self.target();
+        let cell = &target.as_ref().unwrap_or(self).current;
+        let current = cell.lock();
+        let sharded = ranks::sharded_value(cell, &current, current.tensor.dtype());
+        sharded.unwrap_or_else(|| current.tensor.detach())
+    }
+
+    /// Returns what this rank holds of the stored value, which is its shard or else all of it.
+    pub(crate) fn local(&self) -> Tensor {
         self.target().as_ref().unwrap_or(self).current.lock().tensor.detach()
+    }
+
+    /// Whether this parameter is [split among the ranks](crate::nn::shard_weights).
+    pub fn is_sharded(&self) -> bool {
+        self.bucket_len().is_some()
+    }
+
+    /// The number of elements of this parameter's model that travel together, if it is sharded.
+    pub(crate) fn bucket_len(&self) -> Option<usize> {
+        let target = self.target();
+        let current = target.as_ref().unwrap_or(self).current.lock();
+        current.sharding.as_ref().map(|sharding| sharding.bucket_len)
+    }
+
+    /// Splits this parameter among the ranks, unless that has been done, and sets the size of its
+    /// buckets. An empty parameter stays as it is.
+    pub(crate) fn shard(&self, bucket_len: usize) -> Result<()> {
+        let mut value = self.stored();
+        if !value.is_sharded() {
+            value = value.copy_to(value.dtype(), value.device(), true)?;
+        }
+        let sharding = value.is_sharded().then(|| new_sharding(&value, bucket_len));
+        self.clone().write().sharding = sharding;
+        self.replace(value.local());
+        Ok(())
     }
 
     /// Stores an FP32 parameter in `dtype` from now on. It still reads as FP32, except under an
     /// autocast to `dtype`.
     pub(crate) fn store_as(&self, dtype: DType) -> Result<()> {
-        let now = self.stored();
+        let now = self.local();
         if now.dtype() != dtype && now.nominal_dtype() == DType::F32 {
             let role = if dtype == DType::F32 { Role::Weight } else { Role::Narrowed };
             self.write().tensor = now.copied(dtype)?.with_role(role(self.id()));
@@ -127,19 +176,21 @@ impl Parameter {
     }
 
     /// Replaces the value with one of the same shape, converted to this parameter's dtype and device.
+    ///
+    /// All ranks must set a [sharded](crate::nn::shard_weights) parameter together. It takes rank 0's
+    /// `value`, unless that is the value of another sharded parameter.
     pub fn set(&self, value: &Tensor) -> Result<()> {
         if let Some(target) = self.target() {
             return target.set(value);
         }
-        self.stored().require_same_run()?;
-        let old = &mut self.write().tensor;
+        let old = self.stored();
+        old.require_same_run()?;
         require!(
             value.shape() == old.shape(),
             "set",
             "{value:?} does not fit the parameter {old:?}"
         );
-        let converted = value.cast(old.dtype())?.moved(old.device())?;
-        *old = converted.copied(old.dtype())?.with_role(old.role().expect("a weight"));
+        self.replace(value.copy_to(old.dtype(), old.device(), old.is_sharded())?.local());
         Ok(())
     }
 
@@ -180,6 +231,13 @@ impl Parameter {
     }
 }
 
+/// Describes a new sharded parameter with this `value`. All ranks make those in the same order.
+fn new_sharding(value: &Tensor, bucket_len: usize) -> Arc<Sharding> {
+    thread_local!(static COUNT: Cell<u64> = const { Cell::new(0) });
+    let number = COUNT.replace(COUNT.get() + 1);
+    Arc::new(Sharding { layout: Layout::contiguous(value.shape()), number, bucket_len })
+}
+
 impl fmt::Debug for Parameter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Parameter({:?})", self.stored())
@@ -206,7 +264,7 @@ pub struct Buffer(pub(crate) Parameter);
 impl Buffer {
     /// Makes a buffer that starts with a copy of `value`, which holds floats.
     pub fn new(value: &Tensor) -> Result<Self> {
-        Parameter::new(value).map(Self::of)
+        Parameter::copy_of(value, false).map(Self::of)
     }
 
     pub(crate) fn of(parameter: Parameter) -> Self {

@@ -25,7 +25,7 @@ pub(crate) fn require_trainable(loss: &Tensor, is_trained: impl Fn(u64) -> bool)
     for leaf in nodes.values().flat_map(|node| sources(node)).chain(&loss.node) {
         let Some(reading) = &leaf.reading else { continue };
         let Some(weight) = reading.weight.upgrade() else { continue };
-        let Weight { tensor, version, frozen, optimizers, is_unlisted } = &*weight.lock();
+        let Weight { tensor, version, frozen, optimizers, is_unlisted, .. } = &*weight.lock();
         let is_settled = *frozen || optimizers.iter().any(|optimizer| optimizer.strong_count() > 0);
         require!(
             *version == reading.version || !is_trained(leaf.id),

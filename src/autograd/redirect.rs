@@ -129,14 +129,16 @@ impl Parameter {
     fn duplicate(&self) -> Result<Self> {
         let stored = self.stored();
         let is_narrowed = matches!(stored.role(), Some(Role::Narrowed(_)));
-        let copy = Self::owning(stored.copied(stored.dtype())?, is_narrowed);
+        let value = stored.copy_to(stored.dtype(), stored.device(), stored.is_sharded())?;
+        let copy = Self::owning(value, is_narrowed);
+        self.bucket_len().map_or(Ok(()), |len| copy.shard(len))?;
         copy.set_frozen(self.is_frozen());
         kept::inherit(self.id(), copy.id());
         Ok(copy)
     }
 
-    /// Takes `value` as it is. It must be contiguous, have the stored shape and dtype, and be the only
-    /// tensor of its storage. It may be on another device.
+    /// Takes `value` as it is. It must be contiguous, have the shape and dtype of [`Parameter::local`],
+    /// and be the only tensor of its storage. It may be on another device.
     pub(crate) fn replace(&self, value: Tensor) {
         let own = self.clone();
         let old = &mut own.write().tensor;

@@ -92,9 +92,20 @@ impl SegmentRun {
     }
 }
 
+/// Lets go of the gathered weights among `slots`. The backward pass gathers them again.
+fn released(mut slots: Slots) -> Slots {
+    for slot in slots.iter_mut().flatten() {
+        if let Some(sharded) = slot.released() {
+            *slot = SavedTensor::new(&sharded);
+        }
+    }
+    slots
+}
+
 impl Saved {
     /// Keeps what `op` saved in the way that the scopes around it ask for.
     pub fn new(op: &str, slots: Slots) -> Self {
+        let slots = released(slots);
         SAVING.with_borrow_mut(|saving| match (&mut saving.run, &saving.offloading) {
             _ if slots.is_empty() => Self::Here(slots),
             (Some(run), _) => {
@@ -120,12 +131,22 @@ impl Saved {
     /// Does what [`Saved::take`] does, and keeps the tensors for another backward pass.
     pub fn share(&mut self, op: &'static str) -> Result<Slots> {
         let slots = self.take(op)?;
-        *self = Self::Here(slots.iter().map(|x| x.as_deref().map(SavedTensor::new)).collect());
+        let kept = slots.iter().map(|x| x.as_deref().map(SavedTensor::new));
+        *self = Self::Here(released(kept.collect()));
         Ok(slots)
     }
 
-    /// Hands the tensors to the backward pass, after recomputing or fetching them if need be.
+    /// Hands the tensors to the backward pass, after recomputing, fetching or gathering them if
+    /// need be.
     pub fn take(&mut self, op: &'static str) -> Result<Slots> {
+        let mut slots = self.take_slots(op)?;
+        for slot in slots.iter_mut().flatten().filter(|x| x.is_sharded()) {
+            *slot = SavedTensor::new(&slot.gathered()?);
+        }
+        Ok(slots)
+    }
+
+    fn take_slots(&mut self, op: &'static str) -> Result<Slots> {
         if matches!(self, Self::Here(slots) if slots.is_empty()) {
             return Ok(Vec::new());
         }
@@ -137,7 +158,7 @@ impl Saved {
                 if let Some(replay) = segment.replay.take() {
                     segment.saved = replay()?;
                 }
-                segment.saved.get_mut(number).unwrap_or(&mut Self::Freed).take(op)
+                segment.saved.get_mut(number).unwrap_or(&mut Self::Freed).take_slots(op)
             }
             Self::Freed => Err(Error::op(
                 op,

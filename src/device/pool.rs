@@ -283,8 +283,22 @@ impl Pool {
     }
 }
 
+impl Buffer {
+    /// Makes a buffer of this one's pool that has no memory.
+    pub fn absent(&self) -> Self {
+        Self { pool: self.pool, address: 0, bytes: 0, block: 0 }
+    }
+
+    pub fn is_absent(&self) -> bool {
+        self.block == 0
+    }
+}
+
 impl Drop for Buffer {
     fn drop(&mut self) {
+        if self.is_absent() {
+            return;
+        }
         self.pool.state.lock().memory.live -= self.bytes;
         // A graph keeps the blocks that it touched, but they no longer count as live.
         let on_gpu = self.pool.device != Device::Cpu;

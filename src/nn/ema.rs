@@ -44,7 +44,8 @@ pub(crate) struct Entry {
 }
 
 impl Entry {
-    /// Returns what `exact` and `shown` must hold for the average to be `value`.
+    /// Returns what `exact` and `shown` must hold for the average to be `value`. For a sharded
+    /// parameter, all of these are this rank's shards.
     pub fn prepare(&self, value: Tensor) -> Result<(Tensor, Option<Tensor>)> {
         let shown = self.shown.stored();
         let value = value.moved(shown.device())?.into_owned()?;
@@ -72,7 +73,9 @@ impl<M: Module> Ema<M> {
             shown.set_frozen(true);
             shown.store_as(DType::F32)?;
             let exact = match shown.stored() {
-                x if x.dtype().has_16_bits() => Parameter::owning(x.copied(DType::F32)?, false),
+                x if x.dtype().has_16_bits() => {
+                    Parameter::owning(x.copy_to(DType::F32, x.device(), x.is_sharded())?, false)
+                }
                 _ => shown.clone(),
             };
             entries.push(Entry { path, is_buffer: buffers.contains(&shown.id()), shown, exact });
@@ -126,8 +129,11 @@ impl<M: Module> Ema<M> {
 
     fn update_one(&self, entry: &Entry, new: &Tensor) -> Result<()> {
         let device = entry.shown.stored().device();
-        let old = entry.exact.stored().moved(device)?;
-        let new = new.moved(device)?.dense(old.dtype())?;
+        let old = entry.exact.local().moved(device)?;
+        let new = match entry.exact.is_sharded() {
+            true => new.copy_to(old.dtype(), device, true)?.local(),
+            false => new.moved(device)?.dense(old.dtype())?,
+        };
         let is_averaged = old.dtype().is_float() && (self.averages_buffers || !entry.is_buffer);
         let next = if is_averaged { old.lerp(&new, 1.0 - self.decay)? } else { new };
         entry.prepare(next).map(|next| entry.store(next))

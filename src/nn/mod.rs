@@ -8,6 +8,7 @@ mod layers;
 mod module;
 mod norms;
 mod sequential;
+mod sharded;
 mod transformer;
 pub(crate) mod weights;
 
@@ -21,4 +22,5 @@ pub use module::{NoModule, Unlisted};
 pub(crate) use module::{TryClone, all_of, all_paths};
 pub use norms::{BatchNorm, GroupNorm, LayerNorm, RmsNorm};
 pub use sequential::Sequential;
+pub use sharded::shard_weights;
 pub use transformer::{MultiheadAttention, TransformerEncoderLayer};

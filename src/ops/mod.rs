@@ -96,6 +96,10 @@ impl Op for LinearMap {
         self.name
     }
 
+    fn is_view(&self) -> bool {
+        matches!(self.name, "reshape" | "permute" | "narrow" | "broadcast_to")
+    }
+
     fn forward(&self, inputs: &[Tensor], _: &mut Forward) -> Result<Tensor> {
         (self.forward)(&inputs[0])
     }

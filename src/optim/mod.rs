@@ -58,7 +58,6 @@ mod stored;
 mod update;
 
 use std::collections::HashSet;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::io::Write;
 use std::sync::{Arc, OnceLock};
 
@@ -79,6 +78,7 @@ use crate::autograd::require_trainable;
 use crate::base::error::require;
 use crate::checkpoint::contents::Settings;
 use crate::device::is_dry;
+use crate::ranks::hash_of;
 use crate::tensor::Context;
 use crate::tensor::map::{Function, function};
 use crate::tensor::observer::Wait;
@@ -88,11 +88,6 @@ use crate::{DType, Device, LossScale, Parameter, Phase, Precision, Result, Tenso
 
 /// The kernel that weights a gradient, both to accumulate it and to put it in a bucket.
 static ADD_SCALED: Function<3> = function!("add_scaled", |sum, x, factor| sum + x * factor);
-
-/// Returns a hash that is the same for equal values in every process of one build.
-fn hash_of(value: impl Hash) -> u64 {
-    BuildHasherDefault::<DefaultHasher>::new().hash_one(value)
-}
 
 /// What [`Optimizer::step`] did.
 #[derive(Clone, Copy, Debug, PartialEq)]

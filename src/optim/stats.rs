@@ -1,6 +1,6 @@
 //! The statistics of a step that an optimizer reports to the lab.
 
-use super::parallel::shard::gather_shards;
+use crate::ranks::shard::gather_shards;
 use crate::tensor::round::RoundingStats;
 use crate::{Format, MomentBits, Parameter, Result, Rounding, Tensor};
 

@@ -7,13 +7,13 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::Optimizer;
-use super::parallel::shard::{gather_blocks, gather_shards, own_blocks, own_shard};
 use super::param_state::ParamState;
 use super::scaler::SavedScaler;
 use crate::base::error::require;
 use crate::checkpoint::contents::{
     Commit, Reader, Settings, Snapshot, Stored, Values, Writer, from_json, require_same, to_json,
 };
+use crate::ranks::shard::{gather_blocks, gather_shards, own_blocks, own_shard};
 use crate::tensor::Role;
 use crate::tensor::random::RoundingRng;
 use crate::tensor::round::history::AmaxHistory;

@@ -5,10 +5,10 @@ use std::ops::Range;
 
 use super::fused::packing::{self, COUNTS};
 use super::fused::{CHUNK, Entry, FusedUpdate, StatsBuffers};
-use super::parallel::shard::{gather_shards, own_range, slice};
 use super::param_state::ParamState;
 use super::{StatsLevel, UpdateStats, WeightChange};
 use crate::base::error::require;
+use crate::ranks::shard::{gather_shards, own_range, slice};
 use crate::tensor::random::RoundingRng;
 use crate::tensor::round::{Round, RoundingStats};
 use crate::{DType, Device, Result, Tensor, ranks};

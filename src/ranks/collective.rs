@@ -11,8 +11,8 @@ use crate::{Result, Tensor};
 
 /// A collective that is in progress, like PyTorch's `Work`.
 pub struct Work {
-    tensor: Tensor,
-    /// On a GPU, this event follows the kernels that fill the tensor.
+    tensors: Arc<[Tensor]>,
+    /// On a GPU, this event follows the kernels that fill the tensors.
     filled: Option<Arc<Event>>,
     reply: Option<Reply<()>>,
 }
@@ -22,31 +22,42 @@ impl Collective {
     /// it. Each rank's part must be a whole number of 8-byte words. All ranks must give the same
     /// `tag`.
     pub fn start(self, tensor: Tensor, tag: u64) -> Result<Work> {
-        let Some(comm) = comm() else { return Ok(Work { tensor, filled: None, reply: None }) };
-        let words = tensor.len() * tensor.dtype().size() / 8;
-        require!(words <= i32::MAX as usize, "ranks", "{tensor:?} is past MPI's limit of 16 GiB");
-        let filled = tensor.device().gpu()?.map(Event::after_kernels).transpose()?.map(Arc::new);
-        let x = tensor.clone();
+        self.start_all(vec![tensor], tag)
+    }
+
+    /// Starts this collective on each of `tensors`, for which the ranks meet only once. They may be on
+    /// the CPU and on one GPU.
+    pub fn start_all(self, tensors: Vec<Tensor>, tag: u64) -> Result<Work> {
+        let tensors = Arc::<[Tensor]>::from(tensors);
+        let Some(comm) = comm() else { return Ok(Work { tensors, filled: None, reply: None }) };
+        let mut gpu = None;
+        for x in tensors.iter() {
+            let words = x.len() * x.dtype().size() / 8;
+            require!(words <= i32::MAX as usize, "ranks", "{x:?} is past MPI's limit of 16 GiB");
+            gpu = gpu.or(x.device().gpu()?);
+        }
+        let filled = gpu.map(Event::after_kernels).transpose()?.map(Arc::new);
+        let all = tensors.clone();
         let event = filled.clone();
         let reply = comm.submit(move |group| {
             let ready = event.map_or(Ok(()), |event| event.wait());
             // The other ranks may not share an error in the middle of a call, so no further call is
             // safe.
             ready
-                .and_then(|()| group.run(self, &x, tag))
+                .and_then(|()| group.run(self, &all, tag))
                 .inspect_err(|error| _ = group.failure.get_or_insert(error.to_string()))
         });
-        Ok(Work { tensor, filled, reply: Some(reply) })
+        Ok(Work { tensors, filled, reply: Some(reply) })
     }
 }
 
 impl Work {
-    /// Waits until the collective is done, and gives the tensor back.
-    pub fn wait(self) -> Result<Tensor> {
+    /// Waits until the collective is done, and gives the tensors back.
+    pub fn wait(self) -> Result<Arc<[Tensor]>> {
         // This rank's own kernels are awaited first, so that their time does not count as waiting
         // for other ranks.
         self.filled.map_or(Ok(()), |event| event.wait())?;
-        self.reply.map_or(Ok(()), Reply::wait).map(|()| self.tensor)
+        self.reply.map_or(Ok(()), Reply::wait).map(|()| self.tensors)
     }
 }
 

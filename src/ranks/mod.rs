@@ -23,31 +23,36 @@
 //!
 //! - [`gather`], [`sum`], [`require_same`] and [`carrier`];
 //! - making an optimizer, and taking a step with it;
+//! - making, reading or setting a [sharded](crate::nn::shard_weights) parameter;
 //! - saving a checkpoint, and resuming from one;
 //! - a run's [`baseline`](crate::lab::Run::baseline) and [`verdict`](crate::lab::Run::verdict), and
 //!   [`new_folder`](crate::lab::new_folder).
 
 mod backend;
 mod collective;
+mod gatherer;
 mod launcher;
 mod process_group;
+pub(crate) mod shard;
 mod thread;
 mod timeout;
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 pub(crate) use backend::Collective;
 pub(crate) use collective::{Work, all_gather};
+pub(crate) use gatherer::{free_gathered, sharded_value};
 use launcher::NcclMode;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use thread::CommThread;
 
 use crate::base::words::printable;
-use crate::{Device, Error, Result, device};
+use crate::{Device, Error, Result, Tensor, device};
 
 static COMM: OnceLock<CommThread> = OnceLock::new();
 
@@ -199,6 +204,43 @@ pub(crate) fn broadcast(bytes: &[u8]) -> Result<Cow<'_, [u8]>> {
         }
     }
     Ok(all)
+}
+
+/// Returns rank 0's version of each of `tensors` on the CPU, or `None` where this rank has those
+/// values already. It fails if the ranks' shapes differ, and calls tensor i `name(i)`.
+pub(crate) fn firsts(
+    tensors: &[Tensor],
+    name: impl Fn(usize) -> String,
+) -> Result<impl Iterator<Item = Result<Option<Tensor>>>> {
+    let describe = |x: &Tensor| {
+        // The shards of a sharded tensor differ on purpose.
+        let bytes = if x.is_sharded() || x.is_meta() { Vec::new() } else { x.to_bytes()? };
+        let kind = if x.is_sharded() { "sharded " } else { "" };
+        Ok((format!("{kind}{}{:?}", x.dtype(), x.shape()), crc32c::crc32c(&bytes)))
+    };
+    let all = gather(&tensors.iter().map(describe).collect::<Result<Vec<_>>>()?)?;
+    let shape = |rank: usize, i: usize| all[rank].get(i).map(|(shape, _)| shape);
+    // Only the first difference is reported, because there may be hundreds.
+    let longest = all.iter().map(Vec::len).fold(0, usize::max);
+    if let Some(i) = (0..longest).find(|&i| (1..count()).any(|r| shape(r, i) != shape(0, i))) {
+        require_same(shape(rank(), i).map(|shape| (name(i), shape)))?;
+    }
+    // Ranks that were seeded alike already have the same values, so only those that differ are
+    // sent.
+    Ok(tensors.iter().enumerate().map(move |(i, own)| {
+        if all.iter().all(|of_rank| of_rank[i] == all[0][i]) {
+            return Ok(None);
+        }
+        let bytes = own.to_bytes()?;
+        let bytes = broadcast(&bytes)?;
+        let first = || Tensor::from_bytes(&bytes, own.dtype(), own.shape(), Device::Cpu);
+        (rank() > 0).then(first).transpose()
+    }))
+}
+
+/// Returns a hash that is the same for equal values in every process of one build.
+pub(crate) fn hash_of(value: impl Hash) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::new().hash_one(value)
 }
 
 /// Runs `work` on rank 0 alone, and gives its result or its error to all ranks.

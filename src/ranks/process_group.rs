@@ -26,16 +26,22 @@ enum Call {
     Broadcast,
     Reduce,
     GatherTensor,
+    GatherWeights,
 }
 
 /// What error messages say of a rank in each kind of [`Call`].
-const CALL_DESCRIPTIONS: [&str; 5] = [
+const CALL_DESCRIPTIONS: [&str; 6] = [
     "has ended",
     "is sharing values",
     "is reading from rank 0",
     "is summing gradients",
     "is gathering a tensor",
+    "is reading a sharded weight",
 ];
+
+/// What an error adds if some rank was reading a sharded weight.
+const LOCKSTEP: &str = "; with sharded weights, all ranks must read and set the same weights in the \
+                        same order, so each must run every forward and backward pass";
 
 /// What each rank tells the others before a collective.
 #[repr(C)]
@@ -111,7 +117,7 @@ impl ProcessGroup {
         let ended = all.iter().position(|x| x.call == Call::Leave as u64);
         let different = all.iter().position(|x| x.call != first.call || x.tag != first.tag);
         let describe = |x: Header| CALL_DESCRIPTIONS.get(x.call as usize).unwrap_or(&"is lost");
-        let why = match (ended, different) {
+        let mut why = match (ended, different) {
             (None, None) => return Ok(all),
             (Some(rank), _) => format!("rank {rank} has ended, so the others cannot go on"),
             (_, Some(rank)) if all[rank].call != first.call => format!(
@@ -122,10 +128,16 @@ impl ProcessGroup {
             (_, Some(rank)) if call == Call::GatherValues => format!(
                 "the ranks are out of step: ranks 0 and {rank} are sharing different things"
             ),
+            (_, Some(rank)) if call == Call::GatherWeights => format!(
+                "the ranks are out of step: ranks 0 and {rank} are reading different weights"
+            ),
             (_, Some(rank)) => {
                 format!("ranks 0 and {rank} have different parameters, or train different ones")
             }
         };
+        if all.iter().any(|x| x.call == Call::GatherWeights as u64) {
+            why.push_str(LOCKSTEP);
+        }
         Err(Error::ranks(self.failure.insert(why)))
     }
 
@@ -161,25 +173,44 @@ impl ProcessGroup {
         Ok(())
     }
 
-    /// Runs a collective in place on `x`. Nothing else may use `x` until this returns.
-    pub fn run(&mut self, collective: Collective, x: &Tensor, tag: u64) -> Result<()> {
-        let call =
-            if collective == Collective::AllGather { Call::GatherTensor } else { Call::Reduce };
+    /// Runs a collective in place on each of `tensors`. Nothing else may use them until this returns.
+    pub fn run(&mut self, collective: Collective, tensors: &[Tensor], tag: u64) -> Result<()> {
+        let call = match collective {
+            Collective::AllGather => Call::GatherTensor,
+            Collective::GatherWeights => Call::GatherWeights,
+            Collective::AllReduce | Collective::ReduceScatter => Call::Reduce,
+        };
         self.rendezvous(call, tag, 0)?;
-        let bytes = x.len() * x.dtype().size();
-        let Some(gpu) = x.device().gpu()? else {
-            // SAFETY: `Collective::start` requires that nothing else uses the tensor.
-            self.run_on_host(collective, x.dtype(), unsafe { x.host().slice_mut(0, bytes) });
+        for on_device in tensors.chunk_by(|a, b| a.device() == b.device()) {
+            self.run_on_device(collective, on_device[0].device(), on_device)?;
+        }
+        Ok(())
+    }
+
+    fn run_on_device(
+        &mut self,
+        collective: Collective,
+        device: Device,
+        all: &[Tensor],
+    ) -> Result<()> {
+        let bytes = |x: &Tensor| x.len() * x.dtype().size();
+        let Some(gpu) = device.gpu()? else {
+            for x in all {
+                // SAFETY: `Collective::start` requires that nothing else uses the tensor.
+                self.run_on_host(collective, x.dtype(), unsafe { x.host().slice_mut(0, bytes(x)) });
+            }
             return Ok(());
         };
-        let GpuBackend { stream, nccl } = self.gpu_backend(x.device(), gpu)?;
-        if let Ok(nccl) = nccl {
-            return nccl.run(collective, x, stream);
+        if let GpuBackend { stream, nccl: Ok(nccl) } = self.gpu_backend(device, gpu)? {
+            return nccl.run(collective, all, stream);
         }
-        let mut pinned = Pinned::new(gpu, bytes)?;
-        stream.copy(&mut pinned, x.address(), true)?;
-        self.run_on_host(collective, x.dtype(), pinned.contents()?);
-        self.gpus[&x.device()].stream.copy(&mut pinned, x.address(), false)
+        for x in all {
+            let mut pinned = Pinned::new(gpu, bytes(x))?;
+            self.gpus[&device].stream.copy(&mut pinned, x.address(), true)?;
+            self.run_on_host(collective, x.dtype(), pinned.contents()?);
+            self.gpus[&device].stream.copy(&mut pinned, x.address(), false)?;
+        }
+        Ok(())
     }
 
     /// Runs a collective in place on host memory. MPI only moves the ranks' parts, which takes as
@@ -190,10 +221,10 @@ impl ProcessGroup {
         let all: &mut [u64] = cast_slice_mut(bytes);
         let part = all.len() / topology.count;
         let own = topology.rank * part..(topology.rank + 1) * part;
-        let needed = if collective == Collective::AllGather { part } else { all.len() };
+        let needed = if collective.sums() { all.len() } else { part };
         scratch.resize(scratch.len().max(needed), 0);
         let scratch = &mut scratch[..needed];
-        if collective != Collective::AllGather {
+        if collective.sums() {
             backend.all_to_all(all, scratch);
             match dtype {
                 DType::BF16 => add_parts(scratch, &mut all[own.clone()], bf16::from_f32),

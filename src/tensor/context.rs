@@ -92,6 +92,8 @@ pub(crate) struct Context {
     pub differentiating: Option<&'static str>,
     /// Whether this is inside a closure of `Sequential::map`, whose parameters no module lists.
     pub in_closure: bool,
+    /// Whether each new parameter is split among the ranks, as inside `nn::shard_weights`.
+    pub shards_weights: bool,
     /// Whether the tuner is timing kernels, which must then not be tuned in turn.
     pub tuning: bool,
     pub rng: RngState,

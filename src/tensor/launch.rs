@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::observer::{self, Detail, Launch};
 use super::{Context, Tensor};
 use crate::device::{CudaLaunch, Gpu, Timestamp};
-use crate::{DType, Precision, Result};
+use crate::{DType, Error, Precision, Result};
 
 /// A kernel that is about to run.
 pub(crate) struct Kernel<'a> {
@@ -44,6 +44,10 @@ impl Kernel<'_> {
             return Ok(());
         };
         self.inputs.iter().chain(self.outputs).try_for_each(|x| x.require_same_run())?;
+        if let Some(x) = self.inputs.iter().chain(self.outputs).find(|x| x.is_sharded()) {
+            let reason = format!("{x:?} is sharded among the ranks; gather it with contiguous()");
+            return Err(Error::op(self.name, reason));
+        }
         let run = || {
             match output.device().gpu()? {
                 Some(gpu) => cuda(gpu)?,

@@ -19,6 +19,7 @@ pub(crate) mod random;
 pub(crate) mod record;
 pub(crate) mod reduce;
 pub(crate) mod round;
+pub(crate) mod sharded;
 mod storage;
 mod transpose;
 pub(crate) mod tune;
@@ -152,12 +153,12 @@ impl Tensor {
         Self::allocate(shape, if widened { DType::F32 } else { dtype }, device)
     }
 
-    pub(super) fn allocate(shape: &[usize], dtype: DType, device: Device) -> Result<Self> {
+    pub(crate) fn allocate(shape: &[usize], dtype: DType, device: Device) -> Result<Self> {
         let too_large = || Error::op("tensor", format!("the shape {shape:?} is too large"));
         let len = shape::count(shape).ok_or_else(too_large)?;
         let supported = dtype != DType::F64 || device == Device::Cpu;
         require!(supported, "tensor", "f64 exists on the CPU only, not on {device}");
-        let storage = Arc::new(Storage::new(len, dtype, device)?);
+        let storage = Arc::new(Storage::new(device.pool()?.allocate(len * dtype.size())?, dtype));
         Ok(Self { storage, layout: Layout::contiguous(shape), node: None, module: None })
     }
 
@@ -211,7 +212,7 @@ impl Tensor {
             return Ok(view);
         }
         let copy = Self::empty_aligned(self.shape(), self.dtype(), self.device())?;
-        map::copy(self, &copy).map(|()| copy)
+        map::copy(self, &copy).map(|()| copy.derived_from(self, || Self::aligned))
     }
 
     /// Makes a contiguous copy in `dtype`, outside the graph.
@@ -258,7 +259,7 @@ impl Tensor {
     /// Returns these values contiguous and in `dtype`, outside the graph. It copies only if it must.
     pub(crate) fn dense(&self, dtype: DType) -> Result<Self> {
         if self.dtype() == dtype && self.layout.is_contiguous() {
-            return self.reshaped(self.shape());
+            return self.gathered()?.reshaped(self.shape());
         }
         let copy = self.copied(dtype)?;
         if dtype == self.dtype() {

@@ -12,10 +12,12 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 
 use super::bounds::Bounds;
+use super::sharded::Source;
 use super::{Context, Tensor, map, observer};
 use crate::base::error::require;
+use crate::base::shape::Layout;
 use crate::device::{Buffer, Memory, is_dry};
-use crate::{DType, Device, Result};
+use crate::{DType, Result};
 
 /// What a storage holds, if it does not hold an activation. The pool counts bytes by role.
 #[derive(Clone, Copy)]
@@ -51,12 +53,13 @@ pub(super) struct Storage {
     codes: Mutex<Option<Box<dyn Any + Send>>>,
     /// The number of [`SavedTensor`]s that refer to this storage.
     holds: AtomicUsize,
+    /// What makes the contents of a sharded tensor, or makes those of a gathered one again.
+    source: OnceLock<Arc<dyn Source>>,
 }
 
 impl Storage {
-    pub fn new(len: usize, dtype: DType, device: Device) -> Result<Self> {
-        let buffer = device.pool()?.allocate(len * dtype.size())?;
-        Ok(Self {
+    pub fn new(buffer: Buffer, dtype: DType) -> Self {
+        Self {
             buffer,
             dtype,
             bounds: None.into(),
@@ -65,7 +68,8 @@ impl Storage {
             column_sums: OnceLock::new(),
             codes: None.into(),
             holds: 0.into(),
-        })
+            source: OnceLock::new(),
+        }
     }
 
     pub fn len(&self) -> usize {
@@ -90,6 +94,23 @@ impl Tensor {
             self.storage.count(role.counter(), 1);
         }
         self
+    }
+
+    /// Makes a [sharded](super::sharded) tensor on this tensor's device.
+    pub(crate) fn absent(&self, layout: Layout, dtype: DType, source: Arc<dyn Source>) -> Self {
+        let storage = Arc::new(Storage::new(self.storage.buffer.absent(), dtype));
+        let tensor = Self { storage, layout, node: None, module: self.module };
+        tensor.set_source(source);
+        tensor
+    }
+
+    pub(super) fn source(&self) -> Option<&Arc<dyn Source>> {
+        self.storage.source.get()
+    }
+
+    /// Gives this tensor's storage a source, unless it has one.
+    pub(super) fn set_source(&self, source: Arc<dyn Source>) {
+        _ = self.storage.source.set(source);
     }
 
     /// Whether this tensor belongs to a dry run and so has no memory, like PyTorch's meta tensors.
@@ -129,6 +150,7 @@ impl Tensor {
     pub(crate) fn cast(&self, dtype: DType) -> Result<Self> {
         let id = match self.owner() {
             _ if dtype == self.dtype() => return Ok(self.detach()),
+            _ if self.is_sharded() => return self.gathered_as(dtype),
             None => return self.kept_copy(dtype).map_or_else(|| map::converted(self, dtype), Ok),
             Some(id) => id,
         };
@@ -138,7 +160,11 @@ impl Tensor {
                 observer::notify(|observer| observer.on_cached_cast(self, &copy));
                 copy
             }
-            None => self.whole().copied(dtype)?.with_role(Role::Weight(id)),
+            None => {
+                let whole = self.whole();
+                let again = move |whole: &Self| whole.cast(dtype);
+                whole.copied(dtype)?.with_role(Role::Weight(id)).derived_from(&whole, || again)
+            }
         };
         Ok(kept.insert(copy).view(self.layout.clone()))
     }
@@ -208,7 +234,8 @@ impl Tensor {
     /// Whether a kernel may overwrite this tensor: nothing else refers to its storage. If so, all
     /// that was derived from the old contents is forgotten.
     pub(crate) fn claim(&mut self) -> bool {
-        let Some(storage) = Arc::get_mut(&mut self.storage) else { return false };
+        let storage = Arc::get_mut(&mut self.storage).filter(|x| x.source.get().is_none());
+        let Some(storage) = storage else { return false };
         storage.bounds = None.into();
         storage.copy = None.into();
         storage.codes = None.into();

@@ -109,20 +109,28 @@ impl Builder {
             Some(value) => value,
             None => init.tensor(shape, self.device)?.dense(dtype)?,
         };
-        Ok(self.holding(path, value))
+        self.holding(path, value)
     }
 
     /// Makes the FP32 parameter that is held as `value`.
-    fn holding(&self, path: &str, value: Tensor) -> Parameter {
+    fn holding(&self, path: &str, mut value: Tensor) -> Result<Parameter> {
+        if Context::read(|context| context.shards_weights) && !value.is_sharded() {
+            value = value.copy_to(value.dtype(), value.device(), true)?;
+        }
         let is_rounded = value.dtype() != DType::F32;
         let parameter = Parameter::owning(value, is_rounded);
         parameter.set_frozen(self.format.is_frozen());
         paths::remember(parameter.id(), path);
-        parameter
+        Ok(parameter)
     }
 
     /// Loads one part of a packed matrix. Only a dry run can do without the stored values.
     fn buffer(&mut self, path: &str, shape: &[usize], dtype: DType) -> Result<Buffer> {
+        if Context::read(|context| context.shards_weights) {
+            let reason = "the weights of a quantized model cannot be sharded; shard the model that it \
+                          was made from, or only the optimizer's state";
+            return Err(Error::Setting(reason.into()));
+        }
         let value = match self.load(path, shape, dtype)? {
             Some(value) => value,
             None if crate::device::is_dry() => Tensor::empty(shape, dtype, self.device)?,
@@ -201,7 +209,7 @@ impl Builder {
             let sum = exact.transposed(adapter.merge_into(&exact.cpu_weight()?)?)?;
             sum.reshape(&spec.shape())?.dense(dtype.unwrap_or(DType::F32))?.moved(self.device)
         })?;
-        let matrix = Matrix::Dense(self.holding(&format!("{path}.weight"), sum));
+        let matrix = Matrix::Dense(self.holding(&format!("{path}.weight"), sum)?);
         Ok(Projection { matrix, ..exact })
     }
 

@@ -46,7 +46,7 @@ pub(super) fn to_device(module: &(impl Module + ?Sized), device: Device) -> Resu
     // Every tensor is copied before any is replaced, so that a failure leaves the module as it was.
     let mut moved = Vec::new();
     for found in distinct(found(module)) {
-        let value = found.parameter.stored();
+        let value = found.parameter.local();
         if value.device() != device {
             moved.push((found.parameter, value.moved(device)?));
         }

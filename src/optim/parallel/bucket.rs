@@ -6,8 +6,8 @@
 
 use std::ops::Range;
 
-use super::shard::slice;
 use crate::optim::param_state::ParamState;
+use crate::ranks::shard::slice;
 use crate::{DType, Device, Result, Tensor, ranks};
 
 /// A bucket is full once it has this many elements. Smaller buckets would be sent sooner, and

@@ -7,7 +7,6 @@
 
 mod bucket;
 mod reducer;
-pub mod shard;
 
 use std::collections::BTreeMap;
 
@@ -21,7 +20,7 @@ use super::groups::ParamGroups;
 use super::{CommStats, hash_of};
 use crate::base::error::require;
 use crate::device::is_dry;
-use crate::ranks::{self, Collective, Work};
+use crate::ranks::{self, Collective, Work, shard};
 use crate::tensor::observer::Wait;
 use crate::tensor::{Context, Role, map};
 use crate::{DType, Device, Error, Parameter, Precision, Result, Tensor};
@@ -236,7 +235,7 @@ impl DataParallel {
 pub fn gather_weights(groups: &mut ParamGroups, shards: Vec<WeightShards>) -> Result<()> {
     groups.params_mut().iter_mut().for_each(|param| param.shard = None);
     let unpack = |work: Work, bucket: Bucket| {
-        for (index, shards) in bucket.views(&work.wait()?) {
+        for (index, shards) in bucket.views(&work.wait()?[0]) {
             let weight = &mut groups.params()[index].parameter.write().tensor;
             for whole in weight.unshare()?.iter().chain([&*weight]) {
                 shard::zip_with_shards(whole, &shards, |to, from| map::copy(from, to))?;
@@ -270,31 +269,7 @@ fn broadcast_parameters(parameters: &[Parameter]) -> Result<()> {
         return Ok(());
     }
     Context::update_rng(|rng| rng.per_rank = true);
-    let describe = |x: Tensor| format!("{}{:?}", x.dtype(), x.shape());
-    let shapes = ranks::gather(&Vec::from_iter(parameters.iter().map(|x| describe(x.stored()))))?;
-    // Only the first difference is reported, because there may be hundreds.
-    let longest = shapes.iter().map(Vec::len).fold(0, usize::max);
-    if let Some(i) = (0..longest).find(|&i| shapes.iter().any(|x| x.get(i) != shapes[0].get(i))) {
-        let own = shapes[ranks::rank()].get(i);
-        ranks::require_same(own.map(|shape| (format!("the optimizer's parameter {i}"), shape)))?;
-    }
-    // Ranks that were seeded alike already have the same values, so only those that differ are
-    // sent.
-    let checksums = ranks::gather(&checksums(parameters.iter())?)?;
-    for (i, parameter) in parameters.iter().enumerate() {
-        if checksums.iter().any(|of_rank| of_rank[i] != checksums[0][i]) {
-            let own = parameter.stored();
-            let bytes = own.to_bytes()?;
-            let bytes = ranks::broadcast(&bytes)?;
-            if ranks::rank() > 0 {
-                parameter.set(&Tensor::from_bytes(
-                    &bytes,
-                    own.dtype(),
-                    own.shape(),
-                    Device::Cpu,
-                )?)?;
-            }
-        }
-    }
-    Ok(())
+    let values = Vec::from_iter(parameters.iter().map(Parameter::stored));
+    let firsts = ranks::firsts(&values, |i| format!("the optimizer's parameter {i}"))?;
+    parameters.iter().zip(firsts).try_for_each(|(x, first)| first?.map_or(Ok(()), |y| x.set(&y)))
 }

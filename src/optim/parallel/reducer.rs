@@ -6,9 +6,9 @@ use std::slice::SliceIndex;
 
 use super::DataParallel;
 use super::bucket::Bucket;
-use super::shard::zip_with_shards;
 use crate::optim::groups::ParamGroups;
 use crate::optim::{ADD_SCALED, hash_of};
+use crate::ranks::shard::zip_with_shards;
 use crate::ranks::{self, Collective, Work};
 use crate::tensor::Role;
 use crate::{DType, Device, Result, Tensor};
@@ -88,7 +88,7 @@ impl GradReducer {
     /// Waits for the oldest buckets, until no more than `left` are in flight.
     fn wait_until(&mut self, left: usize) -> Result<()> {
         for work in self.in_flight.drain(..self.in_flight.len().saturating_sub(left)) {
-            let mut row = self.buckets[self.summed.len()].own_row(&work.wait()?);
+            let mut row = self.buckets[self.summed.len()].own_row(&work.wait()?[0]);
             // A shard is copied out so that the rest of its buffer can be freed.
             if self.collective == Collective::ReduceScatter || row.dtype() != DType::F32 {
                 row = row.copied(DType::F32)?.with_role(Role::Gradient);

@@ -22,6 +22,14 @@ pub enum Collective {
     ReduceScatter,
     /// Each rank's own part is copied to all ranks.
     AllGather,
+    /// This is an all-gather of sharded weights, which errors tell from other ones.
+    GatherWeights,
+}
+
+impl Collective {
+    pub fn sums(self) -> bool {
+        matches!(self, Self::AllReduce | Self::ReduceScatter)
+    }
 }
 
 /// This process's position among the ranks.

@@ -99,9 +99,27 @@ impl Nccl {
         Ok(Self { comm, topology, timeout })
     }
 
-    /// Runs a collective in place on `x`, and waits for it.
-    pub fn run(&self, collective: Collective, x: &Tensor, stream: &CommStream) -> Result<()> {
-        let Self { comm, topology, timeout } = *self;
+    /// Runs a collective in place on each of `tensors`, and waits for them all.
+    pub fn run(
+        &self,
+        collective: Collective,
+        tensors: &[Tensor],
+        stream: &CommStream,
+    ) -> Result<()> {
+        let timeout = self.timeout;
+        let outcome = || match self.check_async_error().and_then(|()| stream.is_idle()) {
+            Ok(false) => None,
+            done => Some(done.map(drop)),
+        };
+        let late = || Err(Error::Cuda(format!("in NCCL, which has waited {timeout:?} for a rank")));
+        let queued = tensors.iter().try_for_each(|x| self.queue(collective, x, stream));
+        queued
+            .and_then(|()| poll(Duration::from_millis(50), timeout, outcome).unwrap_or_else(late))
+            .inspect_err(|_| self.abort())
+    }
+
+    fn queue(&self, collective: Collective, x: &Tensor, stream: &CommStream) -> Result<()> {
+        let Self { comm, topology, .. } = *self;
         let part = x.len() / topology.count;
         let part_bytes = part * x.dtype().size();
         let whole = x.address();
@@ -112,8 +130,8 @@ impl Nccl {
             _ => ncclDataType_t::ncclFloat32,
         };
         // SAFETY: the signatures are those of nccl.h. This rank's part lies at its rank's offset in
-        // the whole, as NCCL requires of a call in place, and the caller keeps `x` until this
-        // returns.
+        // the whole, as NCCL requires of a call in place, and the caller keeps `x` until the
+        // stream has drained.
         let status = unsafe {
             let reduce = |call: Symbol<Reduce>, to, count| {
                 call(whole, to, count, dtype, ncclRedOp_t::ncclSum, comm, raw_stream)
@@ -121,21 +139,13 @@ impl Nccl {
             match collective {
                 Collective::AllReduce => reduce(symbol("ncclAllReduce")?, whole, x.len()),
                 Collective::ReduceScatter => reduce(symbol("ncclReduceScatter")?, own, part),
-                Collective::AllGather => {
+                Collective::AllGather | Collective::GatherWeights => {
                     let call = symbol::<Gather>("ncclAllGather")?;
                     call(own, whole, part_bytes, ncclDataType_t::ncclUint8, comm, raw_stream)
                 }
             }
         };
-        check("to queue a collective", status)?;
-        let outcome = || match self.check_async_error().and_then(|()| stream.is_idle()) {
-            Ok(false) => None,
-            done => Some(done.map(drop)),
-        };
-        let late = || Err(Error::Cuda(format!("in NCCL, which has waited {timeout:?} for a rank")));
-        poll(Duration::from_millis(50), timeout, outcome)
-            .unwrap_or_else(late)
-            .inspect_err(|_| self.abort())
+        check("to queue a collective", status)
     }
 
     /// Fails if a running collective has failed. This is the only place where a network fault

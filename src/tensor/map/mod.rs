@@ -123,6 +123,13 @@ impl<const N: usize> Function<N> {
 
     /// Fills the view `out`, which nothing else may refer to yet.
     pub fn write(&self, inputs: [Input; N], out: &Tensor) -> Result<()> {
+        let is_sharded = |x: &Input| x.tensor().is_some_and(Tensor::is_sharded);
+        if let Some(i) = inputs.iter().position(is_sharded) {
+            let gathered = inputs[i].tensor().expect("it is sharded").gathered()?;
+            let mut inputs = inputs;
+            inputs[i] = Input::Tensor(&gathered);
+            return self.write(inputs, out);
+        }
         let mut strides = [(); N].map(|()| Dims::from_elem(0, out.rank()));
         for (strides, input) in strides.iter_mut().zip(inputs) {
             if let Some(tensor) = input.tensor() {

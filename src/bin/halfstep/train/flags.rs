@@ -157,6 +157,10 @@ pub struct Flags {
     /// Keep and update on each rank only its part of the optimizer's state and of the summed gradients
     #[arg(long, help_heading = "Ranks")]
     pub shard: bool,
+    /// As --shard, and each rank holds only its part of the weights, which are gathered as they are used
+    #[arg(long, help_heading = "Ranks")]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub shard_weights: bool,
     /// The format in which gradients go between ranks
     #[arg(long, default_value = "fp32", ignore_case = true, help_heading = "Ranks")]
     pub reduce_dtype: ReduceDtype,

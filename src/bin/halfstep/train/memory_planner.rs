@@ -38,7 +38,7 @@ impl MemoryPlanner<'_> {
     /// Does everything that takes memory in a run: plain steps, watched steps and validation.
     fn dry_run(&self, savings: Savings, batch: usize) -> halfstep::Result<()> {
         let Self { config, flags, device, batches } = *self;
-        let mut model = config.create(device)?;
+        let mut model = flags.built(|| config.create(device))?;
         model.set_savings(savings);
         let mut optimizer = flags.optimizer(&*model, savings)?;
         let _best = flags.keep_best.then(|| BestWeights::new(&*model)).transpose()?;

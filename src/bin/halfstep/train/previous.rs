@@ -31,7 +31,7 @@ const UNCOMPARED: &str = "tensorboard sample recompute offload memory data from 
 /// The settings that a resumed run may change. Whether `--steps` may is decided by the
 /// checkpointer.
 const CHANGEABLE: &str = "--eval-every --val-tokens --checkpoint-every --resume --watch --shard \
-    --reduce-dtype --batch --accumulate --steps";
+    --shard-weights --reduce-dtype --batch --accumulate --steps";
 
 /// Extracts the settings from flags that have been serialized as JSON.
 pub fn of_flags(flags: &Value) -> Settings {

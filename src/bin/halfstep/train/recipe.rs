@@ -13,6 +13,14 @@ use super::flags::{Curve, Flags, Order};
 const COMPARED_TOKENS: usize = 32_768;
 
 impl Flags {
+    /// Returns the model that `build` makes, split among the ranks if `--shard-weights` asks for that.
+    pub fn built(
+        &self,
+        build: impl FnOnce() -> Result<Box<dyn LanguageModel>>,
+    ) -> Result<Box<dyn LanguageModel>> {
+        if self.shard_weights { halfstep::nn::shard_weights(build) } else { build() }
+    }
+
     pub fn optimizer(&self, model: &dyn LanguageModel, savings: Savings) -> Result<Optimizer> {
         let schedule = match self.schedule {
             Curve::Cosine => Schedule::cosine(self.steps().into()),
@@ -26,7 +34,7 @@ impl Flags {
             .clip_norm(self.clip)
             .precision(self.precision())
             .offload(savings.optimizer)
-            .shard(self.shard)
+            .shard(self.shard || self.shard_weights)
             .reduce_dtype(self.reduce_dtype.dtype());
         if let Some(scale) = self.loss_scale
             && (scale != LossScale::Static(1.0) || self.precision().loss_scale.is_some())

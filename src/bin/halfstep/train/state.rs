@@ -33,10 +33,10 @@ impl TrainState {
         device.reset_peaks()?;
         device.share_blocks(false)?;
         halfstep::seed(flags.seed);
-        let model = match &plan.base {
+        let model = flags.built(|| match &plan.base {
             Some(folder) => config.load(folder, device),
             None => config.create(device),
-        };
+        });
         let mut model = together(model.map_err(Into::into))?;
         model.set_savings(savings);
         let optimizer = flags.optimizer(&*model, savings)?;
