@@ -96,6 +96,14 @@ fn in_order<'a>(nodes: &BTreeMap<u64, &'a Arc<Node>>) -> Vec<&'a Arc<Node>> {
     order
 }
 
+/// Returns the indices of the `targets` that [`run`] will reach from `root`, in the order in which it
+/// hands their gradients over.
+pub(crate) fn order_of(root: &Tensor, targets: &[&Node]) -> Vec<usize> {
+    let indices: HashMap<u64, usize> = targets.iter().map(|target| target.id).zip(0..).collect();
+    let order = in_order(&between(root, targets));
+    order.into_iter().filter_map(|node| indices.get(&node.id).copied()).collect()
+}
+
 /// Passes `seed`, the gradient of `root`, back through the graph. For each of `targets` that it
 /// reaches, it calls `receive` with the target's index and its gradient.
 ///

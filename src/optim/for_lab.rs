@@ -1,6 +1,7 @@
 //! What the lab asks of an optimizer: statistics of a step, and a stand-in that replays one.
 
 use super::{Optimizer, Sgd, StatsLevel, StepReport};
+use crate::tensor::observer::Wait;
 use crate::{LossScale, Precision};
 
 impl Optimizer {
@@ -9,6 +10,8 @@ impl Optimizer {
     pub(crate) fn start_report(&mut self, level: StatsLevel) {
         self.is_observed = true;
         self.stats_level = level;
+        // Earlier waits for other ranks do not count toward that step.
+        Wait::OtherRanks.take();
     }
 
     /// Returns the statistics of the latest step, and stops collecting them.
@@ -31,12 +34,19 @@ impl Optimizer {
         Self {
             groups,
             amax_history,
+            parallel: self.parallel.for_replay(),
             sums_losses: self.sums_losses,
             stats_level: StatsLevel::GradsOnly,
             ..Self::new([], Sgd::new(0.0))
         }
         .precision(if loss_scale.is_some() { self.precision } else { Precision::FP32 })
         .loss_scale(LossScale::Static(loss_scale.unwrap_or(1.0)))
+    }
+
+    /// Whether any parameter is sharded. All ranks must then replay a step together, and a replay gives
+    /// each of them the same loss and the same sharded gradients.
+    pub(crate) fn has_sharded_weights(&self) -> bool {
+        self.parallel.has_sharded_weights()
     }
 
     /// Whether the first step emulated a format in any product. Even on FP8 tensor cores, a

@@ -1,12 +1,12 @@
 //! Gradient accumulation over the backward passes of one step.
 
 use super::ADD_SCALED;
-use super::parallel::GradReducer;
-use super::param_state::ParamState;
+use super::groups::ParamGroups;
+use super::parallel::{Bucket, GradReducer};
 use crate::autograd::backward;
 use crate::base::error::require;
 use crate::tensor::Role;
-use crate::{DType, Result, Tensor};
+use crate::{DType, Result, Tensor, ranks};
 
 /// Weighted FP32 sums over the micro-batches of a step. Dividing by `weight` gives the means.
 #[derive(Default)]
@@ -16,8 +16,9 @@ pub struct GradSums {
     pub loss: Option<Tensor>,
     /// The sum of the micro-batches' weights.
     pub weight: f64,
-    /// This rank's own gradients, which the lab compares with its replay on this rank. They are
-    /// kept only in a watched step among ranks, and otherwise the list is empty.
+    /// The gradients that the lab compares with its replay. They are this rank's own, or with sharded
+    /// weights the means over the ranks. They are kept only in a watched step among ranks, and
+    /// otherwise the list is empty.
     pub local: Vec<Option<Tensor>>,
 }
 
@@ -34,7 +35,7 @@ pub struct GradBuffers {
     accumulation_steps: u32,
     /// Whether the passes count as one micro-batch of weight 1, so that nothing divides their sum.
     sums_losses: bool,
-    /// The sum over the ranks, if a backward pass has begun it. It takes gradients out of `sums`.
+    /// The sum over the ranks, if there are several. It takes gradients out of `sums`.
     reducer: Option<GradReducer>,
 }
 
@@ -53,8 +54,13 @@ fn add_to(sum: &mut Option<Tensor>, x: &Tensor, factor: f64) -> Result<()> {
 
 impl GradBuffers {
     /// Makes empty buffers. `keeps_local` asks for [`GradSums::local`].
-    pub fn new(parameters: usize, keeps_local: bool, sums_losses: bool) -> Self {
-        let mut buffers = Self { sums_losses, ..Self::default() };
+    pub fn new(
+        parameters: usize,
+        keeps_local: bool,
+        sums_losses: bool,
+        reducer: Option<GradReducer>,
+    ) -> Self {
+        let mut buffers = Self { sums_losses, reducer, ..Self::default() };
         buffers.resize(parameters);
         if keeps_local {
             buffers.sums.local = vec![None; parameters];
@@ -65,6 +71,7 @@ impl GradBuffers {
     /// Makes room for this many parameters. A group can be added between two backward passes.
     pub fn resize(&mut self, parameters: usize) {
         self.sums.gradients.resize(parameters, None);
+        self.reducer.iter_mut().for_each(|reducer| reducer.resize(parameters));
     }
 
     /// The number of backward passes so far.
@@ -91,18 +98,19 @@ impl GradBuffers {
         self.sums
     }
 
-    /// Runs backward from `loss` times `scale`, and adds the gradients of `params` under `weight`.
-    /// If there is a `reducer`, it gets each gradient as soon as that is complete.
+    /// Runs backward from `loss` times `scale`, and adds the gradients of the parameters under `weight`.
+    /// If there are `buckets`, each goes to the other ranks as soon as its gradients are complete.
     pub fn accumulate(
         &mut self,
         loss: &Tensor,
         scale: &Tensor,
         weight: f64,
-        params: &[ParamState],
-        mut reducer: Option<GradReducer>,
+        groups: &ParamGroups,
+        buckets: Option<Vec<Bucket>>,
     ) -> Result<()> {
         self.accumulation_steps += 1;
-        if weight == 0.0 {
+        // A pass that counts for nothing must still run if the other ranks need this one's shards.
+        if weight == 0.0 && !groups.params().iter().any(|param| param.parameter.is_sharded()) {
             return Ok(());
         } else if self.unit == 0.0 {
             self.unit = weight;
@@ -110,22 +118,27 @@ impl GradBuffers {
         let factor = weight / self.unit;
 
         let GradSums { gradients, local, .. } = &mut self.sums;
-        let leaves = Vec::from_iter(params.iter().map(|param| &*param.parameter.leaf));
+        let mut reducer = self.reducer.as_mut().filter(|_| buckets.is_some());
+        reducer.as_mut().zip(buckets).into_iter().for_each(|(x, buckets)| x.begin_round(buckets));
         // Scaling the loss is the same as starting backward from the scale in place of 1.
         let seed = scale.moved(loss.device())?.copied(loss.dtype())?.reshaped(loss.shape())?;
         let mut reached = false;
-        backward::run(loss, seed, &leaves, |i, gradient| {
+        backward::run(loss, seed, &groups.leaves(), |i, gradient| {
             reached = true;
-            add_to(&mut gradients[i], &gradient, factor)?;
-            gradients[i] = gradients[i].take().map(|sum| sum.with_role(Role::Gradient));
-            local.get_mut(i).map_or(Ok(()), |sum| add_to(sum, &gradient, factor))?;
+            if weight > 0.0 {
+                add_to(&mut gradients[i], &gradient, factor)?;
+                gradients[i] = gradients[i].take().map(|sum| sum.with_role(Role::Gradient));
+                local.get_mut(i).map_or(Ok(()), |sum| add_to(sum, &gradient, factor))?;
+            }
             reducer
                 .as_mut()
                 .map_or(Ok(()), |reducer| reducer.mark_ready(i..=i, gradients, self.unit))
         })?;
+        ranks::free_gathered()?;
         require!(reached, "backward", "the loss depends on none of this optimizer's parameters");
-        if let Some(reducer) = reducer {
-            self.reducer.insert(reducer).mark_ready(.., gradients, self.unit)?;
+        reducer.map_or(Ok(()), |reducer| reducer.mark_ready(.., gradients, self.unit))?;
+        if weight == 0.0 {
+            return Ok(());
         }
         self.sums.weight =
             if self.sums_losses { self.unit.recip() } else { self.sums.weight + factor };
@@ -133,10 +146,12 @@ impl GradBuffers {
         add_to(&mut self.sums.loss, &loss, factor)
     }
 
-    /// Returns a reducer that has sent all its buckets. It is the one that a backward pass began,
-    /// if there is one, and gradients from later passes then stay here. Otherwise it is `fresh`.
-    pub fn flush(&mut self, fresh: GradReducer) -> Result<GradReducer> {
-        let mut reducer = self.reducer.take().unwrap_or(fresh);
-        reducer.mark_ready(.., &mut self.sums.gradients, self.unit).map(|()| reducer)
+    pub fn take_reducer(&mut self) -> GradReducer {
+        self.reducer.take().expect("a step among ranks has a reducer")
+    }
+
+    /// Sends all the buckets of the round that `reducer` has begun.
+    pub fn flush(&mut self, reducer: &mut GradReducer) -> Result<()> {
+        reducer.mark_ready(.., &mut self.sums.gradients, self.unit)
     }
 }

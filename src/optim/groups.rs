@@ -9,6 +9,7 @@ use super::rules::not_negative;
 use super::scaler::GradScaler;
 use super::update::{QueuedStep, launch_fused};
 use super::{Rule, Sgd, Update, UpdateStats, hash_of};
+use crate::autograd::Node;
 use crate::base::error::require;
 use crate::tensor::pinned::require_gpu;
 use crate::tensor::{Role, kept};
@@ -56,6 +57,11 @@ impl ParamGroups {
 
     pub fn params_mut(&mut self) -> &mut [ParamState] {
         &mut self.params
+    }
+
+    /// The parameters' leaves in the graph.
+    pub fn leaves(&self) -> Vec<&Node> {
+        self.params.iter().map(|param| &*param.parameter.leaf).collect()
     }
 
     pub fn rules(&self) -> &[Rule] {

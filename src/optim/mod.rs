@@ -28,7 +28,7 @@
 //! | 3. Take their norm, and decide whether to skip and how much to clip | `GradScaler::decide` | `scaler.rs` |
 //! | 4. Run the rules that are written as tensor ops | `ParamGroups::run_unfused_rules` | `groups.rs`, `rules/` |
 //! | 5. Update the weights of the other rules, one kernel for each group | `ParamGroups::launch_fused_rules` | `groups.rs`, `fused/` |
-//! | 6. Gather the updated weights, if the optimizer is sharded | `parallel::gather_weights` | `parallel/` |
+//! | 6. Gather the updated weights, if only the optimizer is sharded | `parallel::gather_weights` | `parallel/` |
 //! | 7. Read the decision back to the host | `GradScaler::update` | `scaler.rs` |
 //! | 8. Store the weights that no kernel has written, and collect statistics | `ParamGroups::finish_updates` | `groups.rs`, `update.rs` |
 //!
@@ -65,7 +65,7 @@ pub use captured::Captured;
 pub(crate) use fused::packing::MIN_PACKED_LEN;
 use gradients::GradBuffers;
 use groups::ParamGroups;
-use parallel::{DataParallel, GradReducer};
+use parallel::DataParallel;
 use rules::not_negative;
 pub use rules::{AdamW, Rule, Sgd, Update};
 use scaler::GradScaler;
@@ -315,7 +315,8 @@ impl Optimizer {
 
     /// Sets whether each [rank](crate::ranks) keeps and updates only its shard of every parameter's
     /// state and summed gradient, as in ZeRO. Set it before the first step. It needs AdamW or SGD,
-    /// and weights and moments whose formats are not scaled.
+    /// and weights and moments whose formats are not scaled. An optimizer of
+    /// [sharded weights](crate::nn::shard_weights) always does this.
     pub fn shard(mut self, shards: bool) -> Self {
         self.parallel.set_sharding(shards);
         self
@@ -434,13 +435,9 @@ impl Optimizer {
 
         let scale = self.scale()?;
         let mut buffers = self.gradients.take().map_or_else(|| self.begin_step(), Ok)?;
-        // Among ranks, the step's last backward pass sends each gradient as soon as it is complete.
-        let is_last = self.is_distributed()
-            && buffers.accumulation_steps() + 1 == self.parallel.accumulation_steps();
-        let reducer = is_last
-            .then(|| GradReducer::new(&self.parallel, &self.groups, buffers.gradients()))
-            .transpose()?;
-        buffers.accumulate(loss, &scale, weight, self.groups.params(), reducer)?;
+        let buckets = || self.parallel.buckets_of_pass(loss, &buffers, &self.groups);
+        let buckets = self.is_distributed().then(buckets).flatten();
+        buffers.accumulate(loss, &scale, weight, &self.groups, buckets)?;
         self.gradients = Some(buffers);
         Ok(())
     }
@@ -448,16 +445,19 @@ impl Optimizer {
     /// Makes the empty buffers for a step's first backward pass. Before the very first one, the
     /// ranks check that they have the same settings, and take rank 0's stream of roundings.
     fn begin_step(&mut self) -> Result<GradBuffers> {
+        let mut reducer = None;
         if self.is_distributed() {
             if self.parallel.must_compare_settings() {
                 self.parallel.compare_settings(&self.groups, self.settings())?;
                 self.rounding_rng = ranks::gather(&self.rounding_rng)?[0];
+                // The wait for the other ranks to start does not count toward the first step.
+                Wait::OtherRanks.take();
             }
-            // Earlier waits for other ranks do not count toward this step.
-            Wait::OtherRanks.take();
+            reducer = Some(self.parallel.reducer(self.device()?));
         }
-        let keeps_local = self.is_distributed() && self.stats_level == StatsLevel::Detail;
-        Ok(GradBuffers::new(self.groups.params().len(), keeps_local, self.sums_losses))
+        let is_watched = self.is_distributed() && self.stats_level == StatsLevel::Detail;
+        let keeps_local = is_watched && !self.has_sharded_weights();
+        Ok(GradBuffers::new(self.groups.params().len(), keeps_local, self.sums_losses, reducer))
     }
 
     /// Notes how the first forward pass ran, and warns if none of its ops ran in the recipe's format.
@@ -520,9 +520,10 @@ impl Optimizer {
         self.stats_level == StatsLevel::GradsOnly
     }
 
-    /// Whether gradients are summed over ranks. The lab replays a step on each rank separately.
+    /// Whether gradients are summed over ranks. The lab replays a step on each rank separately,
+    /// unless the weights are sharded.
     fn is_distributed(&self) -> bool {
-        ranks::is_joined() && !self.is_grads_only()
+        ranks::is_joined() && !self.is_grads_only() || self.has_sharded_weights()
     }
 
     /// The settings that all ranks, and a resumed run, must share. Checkpoints store these names

@@ -16,8 +16,8 @@ use crate::{DType, Format, MomentBits, Parameter, Precision, Result, Tensor, Wei
 pub struct ParamState {
     pub parameter: Parameter,
     pub group: usize,
-    /// This rank's shard of the weight as `[1, length]`, during a sharded update. The state then
-    /// covers only the shard.
+    /// This rank's shard of the weight as `[1, length]`, during a sharded update of a weight that is
+    /// itself whole. The state then covers only the shard.
     pub shard: Option<Tensor>,
     /// The rule's tensors, from the parameter's first gradient on.
     pub state: Vec<Tensor>,
@@ -80,14 +80,15 @@ impl ParamState {
         let rounding = recipe.weights.rounding().unwrap_or(Format::FP32.into());
         if rounding.dtype() == DType::F32 && !rounding.is_exact() {
             let nearest = Round::nearest(rounding);
-            self.parameter.set(&nearest.apply(&self.parameter.stored(), DType::F32)?)?;
+            self.parameter
+                .set(&nearest.apply(&self.parameter.stored().gathered()?, DType::F32)?)?;
         }
         self.parameter.store_as(rounding.dtype()).map(|()| self.recipe.set(Some(recipe)))
     }
 
     /// The tensor that this rank updates, which is its shard or else the whole weight.
     fn weight(&self) -> Tensor {
-        self.shard.clone().unwrap_or_else(|| self.parameter.stored())
+        self.shard.clone().unwrap_or_else(|| self.parameter.local())
     }
 
     /// Returns an FP32 copy of the tensor that this rank updates.
@@ -124,6 +125,9 @@ impl ParamState {
     /// The length of each of the `count` shards of the parameter. It is a multiple of 8, which keeps
     /// the alignment that the kernels' widest loads need, and it cuts no block of packed moments.
     pub fn shard_len(&self, count: usize) -> usize {
+        if self.parameter.is_sharded() {
+            return self.parameter.local().len();
+        }
         let unit = self.packing.get().map_or(8, MomentBits::block);
         self.parameter.stored().len().div_ceil(count).next_multiple_of(unit)
     }

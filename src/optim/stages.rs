@@ -2,7 +2,7 @@
 
 use super::gradients::GradSums;
 use super::update::QueuedStep;
-use super::{Optimizer, Step, UpdateStats, in_optimizer_phase, not_negative, parallel};
+use super::{Optimizer, StatsLevel, Step, UpdateStats, in_optimizer_phase, not_negative, parallel};
 use crate::base::error::require;
 use crate::{Result, Tensor};
 
@@ -21,9 +21,20 @@ impl Optimizer {
         if !self.is_distributed() {
             return Ok(buffers.into_sums());
         }
-        let (sums, comm) =
+        let (mut sums, comm) =
             in_optimizer_phase(|| self.parallel.reduce(buffers, &self.groups, rates))?;
         self.report.comm = Some(comm);
+        let is_shown = matches!(self.stats_level, StatsLevel::Detail | StatsLevel::GradsOnly);
+        if is_shown && self.has_sharded_weights() {
+            let mean = |shard: &Tensor, shape: &[usize]| {
+                Ok(Tensor::from_shard(&in_optimizer_phase(|| shard / sums.weight)?, shape))
+            };
+            let pairs = sums.gradients.iter().zip(self.groups.params());
+            let means = pairs.map(|(sum, param)| {
+                sum.as_ref().map(|x| mean(x, param.parameter.stored().shape())).transpose()
+            });
+            sums.local = means.collect::<Result<_>>()?;
+        }
         Ok(sums)
     }
 
@@ -41,7 +52,7 @@ impl Optimizer {
         let loss = loss.expect("some micro-batch had a weight");
         in_optimizer_phase(|| {
             let entries = groups.entries(gradients, scaler);
-            let shards = parallel.shard_weights(groups, &entries)?;
+            let shards = parallel.copy_shards(groups, &entries)?;
             // Memory is allocated before anything changes, so that running out of it does no harm.
             groups.allocate_state(&entries)?;
             let mut queued = QueuedStep::new(
@@ -88,7 +99,8 @@ impl Optimizer {
                 "step",
                 "a step that the lab may replay must step only once"
             );
-            let pairs = self.groups.params().iter().zip(sums.gradients);
+            let gradients = if self.has_sharded_weights() { sums.local } else { sums.gradients };
+            let pairs = self.groups.params().iter().zip(gradients);
             let stats = pairs.map(|(param, gradient)| UpdateStats::new(&param.parameter, gradient));
             self.report.updates = Some(stats.collect());
         }

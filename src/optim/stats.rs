@@ -1,6 +1,5 @@
 //! The statistics of a step that an optimizer reports to the lab.
 
-use crate::ranks::shard::gather_shards;
 use crate::tensor::round::RoundingStats;
 use crate::{Format, MomentBits, Parameter, Result, Rounding, Tensor};
 
@@ -50,6 +49,7 @@ pub struct UpdateStats {
     /// numbers are 0 in a skipped step.
     pub moved: [f64; 2],
     /// The gradient, summed over this rank's micro-batches and still multiplied by the loss scale.
+    /// With sharded weights it is the mean over all ranks, as a sharded tensor.
     pub gradient: Option<Tensor>,
     pub change: Option<WeightChange>,
     /// What rounding did to each moment, if the recipe rounds or packs the moments.
@@ -75,7 +75,7 @@ impl UpdateStats {
 }
 
 /// A weight, the update that its rule asked for, and what was left of that after rounding, all in
-/// FP32.
+/// FP32. In a sharded optimizer they are sharded tensors.
 pub struct WeightChange {
     pub before: Tensor,
     pub intended: Tensor,
@@ -83,14 +83,11 @@ pub struct WeightChange {
 }
 
 impl WeightChange {
-    /// Gathers the change of the whole `weight` from every rank's change of its shard.
-    pub(super) fn gathered(&self, weight: &Tensor) -> Result<Self> {
-        let whole = |shard| gather_shards(shard, weight.len())?.reshaped(weight.shape());
-        Ok(Self {
-            before: whole(&self.before)?,
-            intended: whole(&self.intended)?,
-            achieved: whole(&self.achieved)?,
-        })
+    /// Returns the change of a whole weight of `shape` as sharded tensors, from that of this rank's shard.
+    pub(super) fn sharded(&self, shape: &[usize]) -> Self {
+        let [before, intended, achieved] =
+            [&self.before, &self.intended, &self.achieved].map(|x| Tensor::from_shard(x, shape));
+        Self { before, intended, achieved }
     }
 
     /// Computes the two sums of [`UpdateStats::moved`].

@@ -8,7 +8,7 @@ use super::fused::{CHUNK, Entry, FusedUpdate, StatsBuffers};
 use super::param_state::ParamState;
 use super::{StatsLevel, UpdateStats, WeightChange};
 use crate::base::error::require;
-use crate::ranks::shard::{gather_shards, own_range, slice};
+use crate::ranks::shard::{own_range, slice};
 use crate::tensor::random::RoundingRng;
 use crate::tensor::round::{Round, RoundingStats};
 use crate::{DType, Device, Result, Tensor, ranks};
@@ -80,7 +80,7 @@ pub fn launch_fused(
         let mut entry = Entry { moments: param.state[0].clone(), ..entry.clone() };
         if entry.packing.is_some() {
             update.packed_moments = launch.rule.args.moments as usize;
-            if param.shard.is_some() {
+            if param.shard.is_some() || param.parameter.is_sharded() {
                 entry.len = own_range(param.parameter.stored().len(), entry.len).len();
             }
         } else if is_detailed && !roundings.moments.is_exact() {
@@ -160,11 +160,9 @@ impl ParamUpdate {
         totals: &[f32],
         is_sharded: bool,
     ) -> Result<UpdateStats> {
-        let mut moments = self.unrounded_moments.clone();
-        if is_sharded && self.old_weight.is_some() {
-            let weight = param.parameter.stored();
-            change = change.map(|shard| shard.gathered(&weight)).transpose()?;
-            moments = moments.map(|shard| gather_shards(&shard, weight.len())).transpose()?;
+        let weight = param.parameter.stored();
+        if is_sharded {
+            change = change.map(|shard| shard.sharded(weight.shape()));
         }
         let total = |i| self.chunks.clone().map(|chunk| f64::from(totals[2 * chunk + i])).sum();
         let moved = match &change {
@@ -172,7 +170,12 @@ impl ParamUpdate {
             _ => std::array::from_fn(total),
         };
         let nearest = Round::nearest(param.roundings().moments);
-        let rows = moments.iter().flat_map(|all| (0..all.shape()[0]).map(|i| all.narrow(0, i, 1)));
+        let whole = |row: Tensor| match is_sharded {
+            true => Tensor::from_shard(&row, &[1, weight.len()]).gathered(),
+            false => Ok(row),
+        };
+        let all = self.unrounded_moments.iter();
+        let rows = all.flat_map(|all| (0..all.shape()[0]).map(|i| whole(all.narrow(0, i, 1)?)));
         let moments = match buffers.packing.as_ref().filter(|_| self.packed_moments > 0) {
             Some(counts) => self.packing_stats(param, counts, is_sharded)?,
             None => rows.map(|row| nearest.stats(&row?)).collect::<Result<_>>()?,

@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 
 use super::shard::gather_buffer;
 use super::{Collective, Work, hash_of};
+use crate::device::obstruct_recording;
 use crate::tensor::sharded::Source;
 use crate::tensor::weight::{Sharding, Weight};
 use crate::tensor::{Context, Role};
@@ -100,6 +101,7 @@ impl WeightShard {
 
 impl Source for WeightShard {
     fn make(&self, dtype: DType) -> Result<Tensor> {
+        obstruct_recording("its weights are sharded");
         let phase = Context::read(|context| context.phase);
         Context::internal().enter(|| GATHERER.with_borrow_mut(|x| x.fetch(self, dtype, phase)))
     }

@@ -213,10 +213,8 @@ pub(crate) fn firsts(
     name: impl Fn(usize) -> String,
 ) -> Result<impl Iterator<Item = Result<Option<Tensor>>>> {
     let describe = |x: &Tensor| {
-        // The shards of a sharded tensor differ on purpose.
-        let bytes = if x.is_sharded() || x.is_meta() { Vec::new() } else { x.to_bytes()? };
         let kind = if x.is_sharded() { "sharded " } else { "" };
-        Ok((format!("{kind}{}{:?}", x.dtype(), x.shape()), crc32c::crc32c(&bytes)))
+        Ok((format!("{kind}{}{:?}", x.dtype(), x.shape()), x.checksum()?))
     };
     let all = gather(&tensors.iter().map(describe).collect::<Result<Vec<_>>>()?)?;
     let shape = |rank: usize, i: usize| all[rank].get(i).map(|(shape, _)| shape);

@@ -15,10 +15,14 @@ use crate::{DType, Device, Result, Tensor, ranks};
 /// The most elements of sharded weights, or of their gradients, after which a bucket is full.
 pub const MAX_BUCKET_LEN: usize = 1 << 25;
 
+/// In a sharded tensor of at least this many elements, a shard's length is a multiple of [`LONG_UNIT`].
+pub const LONG_LEN: usize = 4096;
+pub const LONG_UNIT: usize = 256;
+
 /// The length of each rank's shard in a [sharded](crate::tensor::sharded) tensor of `len` elements. It
 /// keeps the alignment of the kernels' widest loads, and cuts no block of moments that may be packed.
 pub fn shard_len(len: usize) -> usize {
-    len.div_ceil(ranks::count()).next_multiple_of(if len < 4096 { 8 } else { 256 })
+    len.div_ceil(ranks::count()).next_multiple_of(if len < LONG_LEN { 8 } else { LONG_UNIT })
 }
 
 /// A shard of values that are not those of a parameter, and the length of the whole.

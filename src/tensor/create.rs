@@ -184,6 +184,15 @@ impl Tensor {
         Self::from_bytes(&self.to_bytes()?, self.dtype(), self.shape(), device)
     }
 
+    /// Returns a checksum by which ranks compare their copies of this tensor. It is 0 for a sharded
+    /// tensor, of which there is only one, and in a dry run.
+    pub(crate) fn checksum(&self) -> Result<u32> {
+        if self.is_sharded() || self.is_meta() {
+            return Ok(0);
+        }
+        Ok(crc32c::crc32c(&self.to_bytes()?))
+    }
+
     /// Returns the elements in row-major order, in the machine's byte order.
     pub(crate) fn to_bytes(&self) -> Result<Vec<u8>> {
         let mut bytes = vec![0; self.len() * self.dtype().size()];

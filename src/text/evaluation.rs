@@ -7,7 +7,7 @@ use super::rows::{Rows, positions};
 use super::{Corpus, packing};
 use crate::models::{Config, LanguageModel};
 use crate::ops::CrossEntropy;
-use crate::{Result, Tensor, eval_mode, no_grad, ranks};
+use crate::{Parameter, Result, Tensor, eval_mode, no_grad, ranks};
 
 /// A fixed set of rows on which to measure a model's loss.
 ///
@@ -108,6 +108,7 @@ impl<'a> Evaluation<'a> {
     ) -> Result<Option<Score>> {
         let mut total = 0.0;
         let mut targets = 0;
+        let is_sharded = model.parameters().iter().any(Parameter::is_sharded);
         for done in (0..self.batches()).step_by(ranks::count()) {
             if !goes_on(done)? {
                 return Ok(None);
@@ -115,6 +116,9 @@ impl<'a> Evaluation<'a> {
                 let (loss, count) = no_grad(|| eval_mode(|| self.loss_of(model, rows)))?;
                 total += loss.item()? * count as f64;
                 targets += count;
+            } else if is_sharded {
+                // No batch is left for this rank, but the others need its shards of the weights.
+                no_grad(|| eval_mode(|| self.loss_of(model, &self.rows[self.rows.len() - 1..])))?;
             }
         }
         let tokens = ranks::gather(&targets)?.into_iter().sum();

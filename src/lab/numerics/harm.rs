@@ -7,8 +7,8 @@ use std::collections::HashMap;
 use super::replay::Replay;
 use super::watcher::squared_norm;
 use crate::lab::paths::Paths;
-use crate::optim::UpdateStats;
-use crate::{LossScale, Parameter, Precision, Result, Tensor};
+use crate::optim::{Optimizer, UpdateStats};
+use crate::{LossScale, Parameter, Precision, Result, Tensor, ranks};
 
 /// A module's relative error counts as at most this, and so does one that is not finite.
 const MOST_ERROR: f64 = 20.0;
@@ -65,14 +65,19 @@ impl Ranking {
 
 fn unscaled(updates: Vec<UpdateStats>, loss_scale: f64) -> Result<Gradients> {
     let found = updates.into_iter().filter_map(|x| Some((x.parameter.id(), x.gradient?)));
-    found.map(|(id, x)| Ok((id, if loss_scale == 1.0 { x } else { (x / loss_scale)? }))).collect()
+    let divided = |x: Tensor| match x.shard() {
+        _ if loss_scale == 1.0 => Ok(x),
+        Some(shard) => Ok(Tensor::from_shard(&(shard / loss_scale)?, x.shape())),
+        None => x / loss_scale,
+    };
+    found.map(|(id, x)| Ok((id, divided(x)?))).collect()
 }
 
 /// Returns the squared distance between two sets of gradients of `parameters`.
 fn distance(parameters: &[Parameter], a: &Gradients, b: &Gradients) -> Result<f64> {
     let of_one = |parameter: &Parameter| match [a, b].map(|all| all.get(&parameter.id())) {
         [Some(a), Some(b)] => squared_norm(&(a - b)?),
-        [Some(only), None] | [None, Some(only)] => squared_norm(only),
+        [Some(only), None] | [None, Some(only)] => squared_norm(&only.gathered()?),
         [None, None] => Ok(0.0),
     };
     parameters.iter().map(of_one).sum()
@@ -173,4 +178,21 @@ impl<'a, 'w> ErrorMeter<'a, 'w> {
         }
         Ok(ranking)
     }
+}
+
+/// Runs `check`, which may ask once for the ranking that `rank` measures. Whether it asks depends on
+/// this process's own readings. But sharded weights need all ranks for a replay, so rank 0 then decides.
+pub fn with_ranking(
+    optimizer: &Optimizer,
+    rank: &mut dyn FnMut() -> Option<Ranking>,
+    check: impl FnOnce(&mut dyn FnMut() -> Option<Ranking>),
+) -> Result<()> {
+    if !optimizer.has_sharded_weights() {
+        check(rank);
+        return Ok(());
+    }
+    let mut ask = |wants: bool| Ok(ranks::gather(&wants)?[0].then(&mut *rank).flatten());
+    let mut answer: Option<Result<_>> = (ranks::rank() > 0).then(|| ask(false));
+    check(&mut || answer.get_or_insert_with(|| ask(true)).as_ref().ok()?.clone());
+    answer.unwrap_or_else(|| ask(false)).map(drop)
 }

@@ -5,7 +5,7 @@ use crate::base::error::require;
 use crate::lab::paths::Paths;
 use crate::optim::{Optimizer, Step, UpdateStats};
 use crate::tensor::Context;
-use crate::{Parameter, Precision, Result};
+use crate::{Parameter, Precision, Result, ranks};
 
 /// The user's closure, which takes one whole training step.
 pub type Work<'a> = dyn FnMut(&mut Optimizer) -> Result<Step> + 'a;
@@ -76,10 +76,13 @@ impl Replay<'_, '_> {
         let source = trace(Some(loss_scale))?;
         let source_in_fp32 = trace(None)?;
         let mut replays = 2;
-        let to_keep = match source.filter(|_| source_in_fp32.is_none()) {
-            Some(source) => {
-                self.modules_to_keep(loss_scale, paths, paths.module(source.module), &mut replays)?
-            }
+        let own = (source.map(|x| paths.module(x.module).to_owned()), source_in_fp32.is_some());
+        // Ranks that replay together must also search together.
+        let all =
+            if self.optimizer.has_sharded_weights() { ranks::gather(&own)? } else { vec![own] };
+        let module = all.iter().find_map(|(module, _)| module.as_ref());
+        let to_keep = match module.filter(|_| all.iter().all(|(_, fails_in_fp32)| !fails_in_fp32)) {
+            Some(module) => self.modules_to_keep(loss_scale, paths, module, &mut replays)?,
             None => Vec::new(),
         };
         Ok(AnomalyReport { source, source_in_fp32, to_keep, replays })

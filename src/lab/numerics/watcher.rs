@@ -8,6 +8,7 @@ use super::collector::{Collector, Location};
 use super::reading::{Kind, Reading, share};
 use crate::lab::paths::Paths;
 use crate::optim::{Step, UpdateStats, WeightChange};
+use crate::tensor::each;
 use crate::tensor::observer::Statistic;
 use crate::tensor::round::{Round, RoundingStats};
 use crate::{DType, Format, Phase, Result, Tensor};
@@ -194,6 +195,7 @@ impl WatchedStep<'_> {
             self.exact.iter().map(|x| (x.parameter.id(), &x.gradient)).collect();
         for UpdateStats { parameter, gradient, .. } in self.updates {
             let Some(gradient) = gradient else { continue };
+            let gradient = &gradient.gathered()?;
             let (module, name) = self.paths.split(Some(parameter.id()));
             let stats = Round::to_dtype(DType::F32).stats(gradient)?;
             let mut reading = Reading::new(
@@ -206,6 +208,7 @@ impl WatchedStep<'_> {
             if let Some(Some(exact)) = exact.get(&parameter.id())
                 && !self.step.skipped
             {
+                let exact = &exact.gathered()?;
                 let error = GradientError {
                     module: module.into(),
                     squared_distance: squared_norm(&((gradient / self.step.loss_scale)? - exact)?)?,
@@ -232,6 +235,8 @@ impl WatchedStep<'_> {
             let Some(WeightChange { before, intended, achieved }) = &update.change else {
                 continue;
             };
+            let [before, intended, achieved] =
+                &each(&[before, intended, achieved], |x| x.gathered())?;
             let id = update.parameter.id();
             let (module, name) = self.paths.split(Some(id));
             let MovementHistory { now, at_last_reading, .. } = movements.entry(id).or_default();

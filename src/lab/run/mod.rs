@@ -21,7 +21,7 @@ use serde_json::{Map, Value};
 use super::numerics::collector::Collector;
 use super::numerics::diagnosis::{Diagnosis, waits::slowest};
 use super::numerics::examination::Examination;
-use super::numerics::harm::ErrorMeter;
+use super::numerics::harm::{ErrorMeter, with_ranking};
 use super::numerics::replay::{Replay, Work};
 use super::numerics::watcher::{Movements, StepReadings, WatchedStep};
 use super::{Fault, Finding, Outcome, Reading, median, paths::Paths, wording::say};
@@ -362,7 +362,10 @@ impl Run {
                 let replay = Replay { optimizer, context, work: &mut *work };
                 ErrorMeter::new(replay, paths, step.loss_scale).ok()??.rank().ok()
             };
-            self.diagnosis.check_readings(&step, optimizer.recipe(), &watched, paths, &mut rank);
+            let recipe = optimizer.recipe();
+            with_ranking(optimizer, &mut rank, |rank| {
+                self.diagnosis.check_readings(&step, recipe, &watched, paths, rank);
+            })?;
             self.record_readings(number, watched)?;
         }
         if let Some(examination) = &mut self.examination {

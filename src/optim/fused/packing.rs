@@ -9,11 +9,14 @@
 
 use std::sync::OnceLock;
 
+use crate::ranks::shard::{LONG_LEN, LONG_UNIT};
 use crate::tensor::round::RoundingStats;
 use crate::{Format, MomentBits};
 
 /// The moments of a smaller tensor are not packed.
 pub const MIN_PACKED_LEN: usize = 4096;
+// A weight is sharded before its recipe is known, so its shards must suit any packing.
+const _: () = assert!(MIN_PACKED_LEN >= LONG_LEN && LONG_UNIT.is_multiple_of(MAX_BLOCK));
 /// A block's scale is at least this, so that a block of zeros can be divided by it.
 const MIN_SCALE: f32 = 1e-12;
 const SCALE_BYTES: usize = size_of::<f32>();

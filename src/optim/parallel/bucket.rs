@@ -10,7 +10,7 @@ use crate::optim::param_state::ParamState;
 use crate::ranks::shard::slice;
 use crate::{DType, Device, Result, Tensor, ranks};
 
-/// A bucket is full once it has this many elements. Smaller buckets would be sent sooner, and
+/// A bucket is full once it has this many elements, unless its weights are sharded. Smaller buckets would be sent sooner, and
 /// larger ones would pay the network's latency less often.
 const CAPACITY: usize = 1 << 21;
 
@@ -28,20 +28,26 @@ pub struct Bucket {
 impl Bucket {
     /// Puts the parameters at `indices` into buckets. The newest parameter comes first, because
     /// backward computes gradients in about that order.
-    pub fn all(
+    pub fn newest_first(
         params: &[ParamState],
         indices: impl Iterator<Item = usize>,
         rows: usize,
     ) -> Vec<Self> {
         let mut indices = Vec::from_iter(indices);
         indices.sort_by_key(|&index| std::cmp::Reverse(params[index].parameter.id()));
+        Self::in_order(params, indices, rows)
+    }
+
+    /// Puts the parameters at `indices` into buckets, in that order.
+    pub fn in_order(params: &[ParamState], indices: Vec<usize>, rows: usize) -> Vec<Self> {
         let mut all = Vec::<Self>::new();
         for index in indices {
+            let capacity = params[index].parameter.bucket_len().unwrap_or(CAPACITY);
             let weight = params[index].parameter.stored();
             let dtype = weight.dtype();
             if weight.is_empty() {
                 continue;
-            } else if all.last().is_none_or(|x| x.end() * rows >= CAPACITY || x.dtype != dtype) {
+            } else if all.last().is_none_or(|x| x.end() * rows >= capacity || x.dtype != dtype) {
                 all.push(Self { members: Vec::new(), rows, dtype });
             }
             let last = all.last_mut().expect("there is a bucket with room");

@@ -1,60 +1,67 @@
-//! One sum of all gradients over the ranks, which is sent a bucket at a time while backward still
+//! The sum of a step's gradients over the ranks, which is sent a bucket at a time while backward still
 //! runs.
 
 use std::collections::VecDeque;
 use std::slice::SliceIndex;
 
-use super::DataParallel;
 use super::bucket::Bucket;
-use crate::optim::groups::ParamGroups;
-use crate::optim::{ADD_SCALED, hash_of};
+use crate::optim::ADD_SCALED;
 use crate::ranks::shard::zip_with_shards;
-use crate::ranks::{self, Collective, Work};
+use crate::ranks::{Collective, Work, hash_of};
 use crate::tensor::Role;
+use crate::tensor::map::ADD;
 use crate::{DType, Device, Result, Tensor};
 
 /// The number of buckets that may be in flight at once. Backward then waits for the oldest one,
 /// which bounds the memory of their buffers.
 const MAX_IN_FLIGHT: usize = 2;
 
-/// Sums gradients over the ranks, like the reducer of PyTorch's `DistributedDataParallel`. Every
-/// rank sends the buckets in the same order, with zeros for any gradient that it lacks.
+/// Sums gradients over the ranks, like the reducer of PyTorch's `DistributedDataParallel`. A step has
+/// one *round* of buckets or more. Every rank sends a round's buckets in the same order, with zeros for
+/// any gradient that it lacks.
 pub struct GradReducer {
-    buckets: Vec<Bucket>,
     collective: Collective,
     dtype: DType,
     device: Device,
-    /// Whether each parameter's gradient is complete.
+    /// Whether any round has begun.
+    pub has_begun: bool,
+    unsent: VecDeque<Bucket>,
+    in_flight: VecDeque<(Bucket, Work)>,
+    /// Whether each parameter's gradient is complete in this round.
     is_ready: Vec<bool>,
     /// Whether this rank has sent a gradient for each parameter.
     pub was_sent: Vec<bool>,
-    in_flight: VecDeque<Work>,
-    /// This rank's row of each bucket that has been summed, in FP32.
-    summed: Vec<Tensor>,
+    /// This rank's row of each parameter's sum over the rounds so far, as `[1, length]` in FP32.
+    pub sums: Vec<Option<Tensor>>,
 }
 
 impl GradReducer {
-    /// Makes a reducer for the parameters that are not frozen, and for any frozen one that is among
-    /// `gradients` because it was frozen during the step.
-    pub fn new(
-        parallel: &DataParallel,
-        groups: &ParamGroups,
-        gradients: &[Option<Tensor>],
-    ) -> Result<Self> {
-        let DataParallel { shards, reduce_dtype, .. } = *parallel;
-        let params = groups.params();
-        let indices = (0..params.len())
-            .filter(|&i| !params[i].parameter.is_frozen() || gradients[i].is_some());
-        Ok(Self {
-            buckets: Bucket::all(params, indices, if shards { ranks::count() } else { 1 }),
-            collective: if shards { Collective::ReduceScatter } else { Collective::AllReduce },
-            dtype: reduce_dtype,
-            device: groups.device()?,
-            is_ready: vec![false; params.len()],
-            was_sent: vec![false; params.len()],
+    pub fn new(collective: Collective, dtype: DType, device: Device) -> Self {
+        Self {
+            collective,
+            dtype,
+            device,
+            has_begun: false,
+            unsent: VecDeque::new(),
             in_flight: VecDeque::new(),
-            summed: Vec::new(),
-        })
+            is_ready: Vec::new(),
+            was_sent: Vec::new(),
+            sums: Vec::new(),
+        }
+    }
+
+    /// Makes room for this many parameters.
+    pub fn resize(&mut self, parameters: usize) {
+        self.is_ready.resize(parameters, false);
+        self.was_sent.resize(parameters, false);
+        self.sums.resize(parameters, None);
+    }
+
+    /// Begins a round with these buckets. Those of the round before must all have been sent.
+    pub fn begin_round(&mut self, buckets: Vec<Bucket>) {
+        self.has_begun = true;
+        self.unsent = buckets.into();
+        self.is_ready.fill(false);
     }
 
     /// Notes that the gradients at `indices` are complete, and sends the buckets that are now
@@ -66,12 +73,12 @@ impl GradReducer {
         factor: f64,
     ) -> Result<()> {
         self.is_ready[indices].fill(true);
-        for next in self.summed.len() + self.in_flight.len()..self.buckets.len() {
-            if self.buckets[next].members.iter().any(|(index, _)| !self.is_ready[*index]) {
+        while let Some(bucket) = self.unsent.pop_front() {
+            if bucket.members.iter().any(|(index, _)| !self.is_ready[*index]) {
+                self.unsent.push_front(bucket);
                 break;
             }
             self.wait_until(MAX_IN_FLIGHT - 1)?;
-            let bucket = &self.buckets[next];
             let buffer = bucket.zeros(self.dtype, self.device)?.with_role(Role::Gradient);
             for (index, shards) in bucket.views(&buffer) {
                 let Some(gradient) = gradients[index].take() else { continue };
@@ -80,33 +87,28 @@ impl GradReducer {
                     ADD_SCALED.write([0.0.into(), from.into(), factor.into()], to)
                 })?;
             }
-            self.in_flight.push_back(self.collective.start(buffer, hash_of(bucket))?);
+            let work = self.collective.start(buffer, hash_of(&bucket))?;
+            self.in_flight.push_back((bucket, work));
         }
         Ok(())
     }
 
     /// Waits for the oldest buckets, until no more than `left` are in flight.
-    fn wait_until(&mut self, left: usize) -> Result<()> {
-        for work in self.in_flight.drain(..self.in_flight.len().saturating_sub(left)) {
-            let mut row = self.buckets[self.summed.len()].own_row(&work.wait()?[0]);
+    pub fn wait_until(&mut self, left: usize) -> Result<()> {
+        for (bucket, work) in self.in_flight.drain(..self.in_flight.len().saturating_sub(left)) {
+            let mut row = bucket.own_row(&work.wait()?[0]);
             // A shard is copied out so that the rest of its buffer can be freed.
             if self.collective == Collective::ReduceScatter || row.dtype() != DType::F32 {
                 row = row.copied(DType::F32)?.with_role(Role::Gradient);
             }
-            self.summed.push(row);
+            for (index, part) in bucket.views(&row) {
+                let sum = match self.sums[index].take() {
+                    Some(earlier) => ADD.to(DType::F32, [&earlier, &part])?,
+                    None => part,
+                };
+                self.sums[index] = Some(sum.with_role(Role::Gradient));
+            }
         }
         Ok(())
-    }
-
-    /// Waits for all buckets, which must have been sent. Returns each parameter's index with this
-    /// rank's shard of its summed gradient, as `[1, shard length]`.
-    pub fn finish(&mut self) -> Result<Vec<(usize, Tensor)>> {
-        self.wait_until(0)?;
-        Ok(self
-            .buckets
-            .iter()
-            .zip(&self.summed)
-            .flat_map(|(bucket, row)| bucket.views(row))
-            .collect())
     }
 }

@@ -176,6 +176,13 @@ impl Round {
     }
 
     fn apply_along(&self, x: &Tensor, summed: SumOver, dtype: DType) -> Result<Tensor> {
+        Ok(self.launch(x, summed, dtype)?.derived_from(x, || {
+            let round = self.clone();
+            move |x: &Tensor| round.launch(x, summed, dtype)
+        }))
+    }
+
+    fn launch(&self, x: &Tensor, summed: SumOver, dtype: DType) -> Result<Tensor> {
         if self.rounding.stochastic && !x.is_cuda() {
             used_on_host();
         }

@@ -3,8 +3,8 @@
 use anyhow::Result;
 use halfstep::checkpoint::Signals;
 use halfstep::models::{Generator, Sampling};
-use halfstep::ranks;
 use halfstep::text::{Completion, Example};
+use halfstep::{Parameter, ranks};
 
 use super::{Plan, TrainState};
 use crate::streams::printable;
@@ -19,16 +19,25 @@ pub fn print(state: &TrainState, signals: &Signals) -> Result<()> {
     let TrainState { plan: Plan { flags, batches, .. }, model, optimizer, .. } = state;
     let count = flags.sample.unwrap_or_default().into();
     let files = &batches.corpus.tokenizer_files;
-    if count == 0 || ranks::rank() > 0 || !files.has_tokenizer() {
+    let needs_all_ranks = model.parameters().iter().any(Parameter::is_sharded);
+    if count == 0 || ranks::rank() > 0 && !needs_all_ranks || !files.has_tokenizer() {
         return Ok(());
     }
+    if needs_all_ranks {
+        // The ranks must choose the same tokens, even in a recipe that rounds stochastically.
+        halfstep::seed(flags.seed);
+    }
+    let is_interrupted = || match needs_all_ranks {
+        true => ranks::gather(&()).map(|_| signals.received().is_some()),
+        false => Ok(signals.received_here().is_some()),
+    };
     let tokenizer = files.load()?;
     let sampling = Sampling::new(count).seed(flags.seed).vocabulary(tokenizer.vocabulary());
     let generate = |prompt: &[u32], sampling: Sampling| -> Result<Completion> {
         let mut generator = Generator::new(&**model, 1);
         generator.add(prompt, &sampling)?;
         let mut completion = Completion::new(prompt.into());
-        while !generator.is_done() && signals.received_here().is_none() {
+        while !generator.is_done() && !is_interrupted()? {
             for token in optimizer.autocast(|| generator.step())? {
                 completion.push(token, &tokenizer)?;
             }

@@ -81,6 +81,12 @@ pub(in super::super) fn forward(
         let keeps = context.tracks(index);
         let [now, later] = Request { round, orders: [true, is_saved] }.quantize(&values, keeps)?;
         let now = now.expect("it was asked for");
+        // The codes of a sharded weight are not kept, but made again for the backward pass.
+        let again = || {
+            let round = round_of(&context.inputs[index]).clone();
+            move |x: &Tensor| Request::by_columns(round.clone(), x).map(|again| again.codes)
+        };
+        let later = later.map(|x| Fp8 { codes: x.codes.derived_from(&values, again), ..x });
         let Fp8 { codes, scales, .. } = later.as_ref().unwrap_or(&now);
         context.save_if(is_saved, codes);
         context.save_if(is_saved, scales);

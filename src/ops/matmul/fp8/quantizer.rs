@@ -124,6 +124,12 @@ impl Request {
         Ok(codes.expect("it was asked for"))
     }
 
+    /// Quantizes such an `x` only for a product that sums along its columns.
+    pub fn by_columns(round: Round, x: &Tensor) -> Result<Fp8> {
+        let [_, codes] = Self { round, orders: [false, true] }.quantize(x, false)?;
+        Ok(codes.expect("it was asked for"))
+    }
+
     /// Takes the pass that was left with `x`, if it serves this request.
     fn kept_with(&self, x: &Tensor, keeps: bool) -> Option<Pass> {
         if x.owner().is_some() && !keeps {
