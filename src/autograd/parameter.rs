@@ -110,6 +110,7 @@ impl Parameter {
         let context = Context::current();
         let tensor = &current.tensor;
         let dtype = match context.autocast {
+            _ if context.gradcheck => DType::F64,
             Some(precision) if precision.dtype() == tensor.dtype() => tensor.dtype(),
             _ => tensor.nominal_dtype(),
         };
@@ -117,7 +118,7 @@ impl Parameter {
             return value;
         }
         let value = match context.gradcheck {
-            true => tensor.moved(Device::Cpu).and_then(|x| x.copied(DType::F64)),
+            true => tensor.moved(Device::Cpu).and_then(|x| x.copied(dtype)),
             false => tensor.cast(dtype),
         };
         // If there is no memory for the cast, the stored value is returned, and the next op fails on

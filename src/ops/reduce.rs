@@ -122,6 +122,7 @@ impl Reduction {
     fn index_of(&self, x: &Tensor, op: ReduceOp) -> Result<Tensor> {
         let some = self.count() > 0 || self.kept.contains(&0);
         require!(some, self.name, "{x:?} has no elements to compare");
+        let x = &x.gathered()?;
         let first = self.first(x, &self.reduce(x, op, x.dtype())?)?;
         first.known_below(self.count()).reshaped(&self.result)
     }

@@ -277,7 +277,10 @@ impl Tensor {
     pub(crate) fn reshaped(&self, shape: &[usize]) -> Result<Self> {
         match self.layout.reshape(shape) {
             Some(layout) => Ok(self.view(layout)),
-            None => Ok(self.to_contiguous()?.view(Layout::contiguous(shape))),
+            None => {
+                let copy = self.to_contiguous()?.derived_from(self, || Self::to_contiguous);
+                Ok(copy.view(Layout::contiguous(shape)))
+            }
         }
     }
 }

@@ -7,6 +7,7 @@ use super::rows::{Rows, positions};
 use super::{Corpus, packing};
 use crate::models::{Config, LanguageModel};
 use crate::ops::CrossEntropy;
+use crate::tensor::Context;
 use crate::{Parameter, Result, Tensor, eval_mode, no_grad, ranks};
 
 /// A fixed set of rows on which to measure a model's loss.
@@ -118,7 +119,9 @@ impl<'a> Evaluation<'a> {
                 targets += count;
             } else if is_sharded {
                 // No batch is left for this rank, but the others need its shards of the weights.
-                no_grad(|| eval_mode(|| self.loss_of(model, &self.rows[self.rows.len() - 1..])))?;
+                let shortest = &self.rows[self.rows.len() - 1..];
+                let context = Context { no_grad: true, eval_mode: true, ..Context::current() };
+                context.replay(|| self.loss_of(model, shortest))?;
             }
         }
         let tokens = ranks::gather(&targets)?.into_iter().sum();

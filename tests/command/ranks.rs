@@ -1,5 +1,7 @@
 //! The command under `mpiexec`.
 
+mod sharded;
+
 use std::process::{Child, Stdio};
 use std::time::{Duration, Instant};
 

@@ -1,5 +1,7 @@
 //! Scripts on several ranks. Each test starts itself again under `mpiexec`.
 
+mod sharded;
+
 use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
