@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::cell::OnceCell;
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 use std::{fs, io};
@@ -28,16 +29,39 @@ pub const DTYPES: [(Dtype, DType); 7] = [
     (Dtype::F64, DType::F64),
 ];
 
-type Bytes = Box<dyn AsRef<[u8]> + Send + Sync>;
-
-/// One safetensors file.
+/// One safetensors file, or one tensor that was inserted.
 struct Shard {
     path: PathBuf,
     bytes: Bytes,
     /// The offset at which the tensors' data starts, after the header.
     start: usize,
-    /// The file that `bytes` maps, with its length and its time of change when it was opened.
-    mapped: Option<(fs::File, Stamp)>,
+}
+
+enum Bytes {
+    Owned(Vec<u8>),
+    /// The map of a file, with the file's length and its time of change when it was opened.
+    Mapped(Mmap, fs::File, Stamp),
+}
+
+impl Shard {
+    fn data(&self, info: &TensorInfo) -> Result<&[u8]> {
+        let all: &[u8] = match &self.bytes {
+            Bytes::Owned(bytes) => bytes,
+            Bytes::Mapped(map, file, opened) if stamp(file).ok() == Some(*opened) => map,
+            // Reading the map of a file that has become shorter would kill the process.
+            _ => return Err(Error::file(&self.path, "it was overwritten after it was opened")),
+        };
+        Ok(&all[self.start + info.data_offsets.0..self.start + info.data_offsets.1])
+    }
+
+    /// Gives back the pages that have been read, which would otherwise count as this process's memory.
+    fn release(&self) {
+        #[cfg(unix)]
+        if let Bytes::Mapped(map, ..) = &self.bytes {
+            // SAFETY: the map is never written, so a page that is read again has the same bytes.
+            _ = unsafe { map.unchecked_advise(memmap2::UncheckedAdvice::DontNeed) };
+        }
+    }
 }
 
 type Stamp = (u64, Option<SystemTime>);
@@ -56,11 +80,26 @@ pub struct Weights {
     /// The tensors that have not been taken yet, each with the index of its shard. Their names
     /// do not have the prefix.
     pub left: BTreeMap<String, (usize, TensorInfo)>,
-    /// For each key whose tensor is stored as codes, the function that turns those into its values.
+    /// The decoder of each key whose tensor is stored as codes.
     pub decoders: BTreeMap<String, Box<Decoder>>,
 }
 
-type Decoder = dyn Fn(&Tensor) -> Result<Tensor> + Send + Sync;
+/// A part of a tensor, given by a range along each of its first axes. No ranges give all of it.
+pub type Window = [Range<usize>];
+
+/// Turns codes into values. They are a window of a tensor with the given shape.
+type Decoder = dyn Fn(&Tensor, &[usize], &Window) -> Result<Tensor> + Send + Sync;
+
+/// Returns the bytes of a window of the tensor that has this `shape` and `data`.
+fn bytes_in<'a>(data: &'a [u8], shape: &[usize], window: &Window) -> Cow<'a, [u8]> {
+    let [range, rest @ ..] = window else { return data.into() };
+    let row = data.len() / shape[0].max(1);
+    let rows = &data[range.start * row..range.end * row];
+    if rest.is_empty() || rows.is_empty() {
+        return rows.into();
+    }
+    Vec::from_iter(rows.chunks(row).map(|row| bytes_in(row, &shape[1..], rest))).concat().into()
+}
 
 /// Maps a file into memory, to be read.
 pub fn map_file(path: &Path) -> Result<Mmap> {
@@ -101,23 +140,9 @@ impl Weights {
     ) -> Result<Self> {
         let mut weights = Self::new(source, prefix);
         for path in files {
-            let bytes = map_file(&path)?;
-            let mapped = fs::File::open(&path).and_then(|file| stamp(&file).map(|x| (file, x)));
-            let mapped = mapped.map_err(|error| Error::file(&path, error))?;
-            weights.add(path, Box::new(bytes), Some(mapped))?;
+            weights.add(path)?;
         }
         Ok(weights)
-    }
-
-    /// Serializes `tensors` in memory, and opens them as if they were a file.
-    pub fn in_memory(source: &Path, tensors: Vec<Lazy>, prefix: &str) -> Result<Self> {
-        let mut weights = Self::new(source, prefix);
-        let failure = OnceCell::new();
-        let views =
-            tensors.into_iter().map(|x| (x.name.clone(), Writer { tensor: x, failure: &failure }));
-        let bytes = safetensors::serialize(views, None).map_err(|x| Error::file(source, x))?;
-        failure.into_inner().map_or(Ok(()), Err)?;
-        weights.add(source.into(), Box::new(bytes), None).map(|()| weights)
     }
 
     /// Returns the key in `left` of the tensor at `path`.
@@ -125,13 +150,16 @@ impl Weights {
         path.strip_prefix(&self.prefix).unwrap_or(path)
     }
 
-    fn add(
-        &mut self,
-        path: PathBuf,
-        bytes: Bytes,
-        mapped: Option<(fs::File, Stamp)>,
-    ) -> Result<()> {
-        let (header, metadata) = read_header(&path, (*bytes).as_ref())?;
+    /// Returns the shape of the tensor at `path`, if it is there and has not been taken.
+    pub fn shape(&self, path: &str) -> Option<&[usize]> {
+        self.left.get(self.key(path)).map(|(_, info)| &info.shape[..])
+    }
+
+    fn add(&mut self, path: PathBuf) -> Result<()> {
+        let map = map_file(&path)?;
+        let opened = fs::File::open(&path).and_then(|file| stamp(&file).map(|x| (file, x)));
+        let (file, stamp) = opened.map_err(|error| Error::file(&path, error))?;
+        let (header, metadata) = read_header(&path, &map)?;
         for (name, info) in metadata.tensors() {
             let name = self.key(&name);
             if self.left.insert(name.into(), (self.shards.len(), info.clone())).is_some() {
@@ -141,17 +169,9 @@ impl Weights {
                 ));
             }
         }
-        self.shards.push(Shard { path, bytes, start: size_of::<u64>() + header, mapped });
+        let bytes = Bytes::Mapped(map, file, stamp);
+        self.shards.push(Shard { path, bytes, start: size_of::<u64>() + header });
         Ok(())
-    }
-
-    /// Takes the tensor `name` to the CPU in `dtype`. It must have `shape` and finite values.
-    pub fn take(&mut self, name: &str, shape: &[usize], dtype: DType) -> Result<Tensor> {
-        let name = self.key(name);
-        let tensor = self.fitted(name, shape, dtype)?;
-        self.require_finite(name, &tensor)?;
-        self.left.remove(name);
-        Ok(tensor)
     }
 
     /// Fails if `tensor`, which was read under `name`, holds an infinity or a NaN.
@@ -174,8 +194,11 @@ impl Weights {
         let Some(twin) = self.left.get(other).cloned() else { return Ok(()) };
         let kept = self.left.get(name).cloned();
         if kept.is_some() {
-            let mut take = |name| self.take(name, &twin.1.shape, DType::F32);
-            if take(name)?.ne(take(other)?)?.max(..)?.item()? != 0.0 {
+            let read = |name| {
+                let tensor = self.fitted(name, &twin.1.shape, DType::F32, &[])?;
+                self.require_finite(name, &tensor).map(|()| tensor)
+            };
+            if read(name)?.ne(read(other)?)?.max(..)?.item()? != 0.0 {
                 let reason = format!("tie_word_embeddings is true, but {name} and {other} differ");
                 return Err(Error::file(&self.source, reason));
             }
@@ -185,28 +208,19 @@ impl Weights {
         Ok(())
     }
 
-    /// Returns the file, the description and the bytes of the tensor with this key.
-    fn find(&self, name: &str) -> Result<(&Path, &TensorInfo, &[u8])> {
+    /// Returns the file and the description of the tensor with this key.
+    fn find(&self, name: &str) -> Result<(&Shard, &TensorInfo)> {
         let Some((shard, info)) = self.left.get(name) else {
             let others = first_few(&Vec::from_iter(self.left.keys()));
             let reason = format!("the tensor {name} is missing; the others are {others}");
             return Err(Error::file(&self.source, reason));
         };
-        let Shard { path, bytes, start, mapped } = &self.shards[*shard];
-        // Reading the map of a file that has become shorter would kill the process.
-        if mapped.as_ref().is_some_and(|(file, opened)| stamp(file).ok() != Some(*opened)) {
-            return Err(Error::file(path, "it was overwritten after it was opened"));
-        }
-        Ok((
-            path,
-            info,
-            &(**bytes).as_ref()[start + info.data_offsets.0..start + info.data_offsets.1],
-        ))
+        Ok((&self.shards[*shard], info))
     }
 
-    /// Reads the tensor with this key to the CPU in `dtype`. It must have `shape`.
-    pub fn fitted(&self, name: &str, shape: &[usize], dtype: DType) -> Result<Tensor> {
-        let (path, info, _) = self.find(name)?;
+    /// Fails unless the tensor with this key has `shape`, and can be read in `dtype`.
+    pub fn require_fit(&self, name: &str, shape: &[usize], dtype: DType) -> Result<()> {
+        let (Shard { path, .. }, info) = self.find(name)?;
         let wrong = |reason: String| Err(Error::file(path, format!("the tensor {name} {reason}")));
         let converts = |own: DType| own == dtype || own.is_float() && dtype.is_float();
         let is_fp8 = matches!(info.dtype, Dtype::F8_E4M3 | Dtype::F8_E5M2) && dtype.is_float();
@@ -217,21 +231,74 @@ impl Weights {
             let stored = printable(&format!("{:?}", info.shape));
             return wrong(format!("has the shape {stored}, but the model has {shape:?}"));
         }
-        let stored = self.read(name)?;
+        Ok(())
+    }
+
+    /// Reads a window of the tensor with this key to the CPU in `dtype`. The tensor must have `shape`.
+    pub fn fitted(
+        &self,
+        name: &str,
+        shape: &[usize],
+        dtype: DType,
+        window: &Window,
+    ) -> Result<Tensor> {
+        self.require_fit(name, shape, dtype)?;
+        let stored = self.read(name, window)?;
         let Some(decode) = self.decoders.get(name) else { return stored.dense(dtype) };
-        match Context::internal().enter(|| decode(&stored.dense(DType::F32)?)) {
+        match Context::internal().enter(|| decode(&stored.dense(DType::F32)?, shape, window)) {
             Ok(values) => values.dense(dtype),
-            Err(error) => wrong(format!("cannot be read: {error}")),
+            Err(error) => {
+                let reason = format!("the tensor {name} cannot be read: {error}");
+                Err(Error::file(&self.find(name)?.0.path, reason))
+            }
         }
     }
 
-    /// Reads the tensor with this key to the CPU, in its own dtype or else in one that holds its values.
-    pub fn read(&self, name: &str) -> Result<Tensor> {
-        let (path, TensorInfo { dtype, shape, .. }, data) = self.find(name)?;
-        if let Some(&(_, own)) = DTYPES.iter().find(|(stored, _)| stored == dtype) {
+    /// Reads a window of the tensor with this key to the CPU, in its own dtype or else in one that
+    /// holds its values.
+    pub fn read(&self, name: &str, window: &Window) -> Result<Tensor> {
+        let (shard, info) = self.find(name)?;
+        let data = bytes_in(shard.data(info)?, &info.shape, window);
+        let sizes = window.iter().map(Range::len).chain(info.shape[window.len()..].iter().copied());
+        let wrong = |reason: &str| Error::file(&shard.path, format!("the tensor {name} {reason}"));
+        let tensor = widened(&data, info.dtype, &Vec::from_iter(sizes), wrong);
+        shard.release();
+        tensor
+    }
+
+    /// Adds a copy of `tensor` under this key.
+    pub fn insert(&mut self, name: &str, tensor: &Tensor) -> Result<()> {
+        let bytes = tensor.dense(tensor.nominal_dtype())?.to_bytes()?;
+        let dtype = stored_dtype(tensor.nominal_dtype());
+        let info =
+            TensorInfo { dtype, shape: tensor.shape().into(), data_offsets: (0, bytes.len()) };
+        self.left.insert(name.into(), (self.shards.len(), info));
+        self.shards.push(Shard { path: self.source.clone(), bytes: Bytes::Owned(bytes), start: 0 });
+        Ok(())
+    }
+
+    /// Writes the tensors that are left to one file, with the bytes that they have.
+    pub fn save(&self, path: &Path) -> Result<()> {
+        let mut views = Vec::new();
+        for name in self.left.keys() {
+            let (shard, info) = self.find(name)?;
+            let view = TensorView::new(info.dtype, info.shape.clone(), shard.data(info)?);
+            views.push((name.clone(), view.map_err(|error| write_error(path, error))?));
+        }
+        disk::write_with(path, |partial| serialize(views, path, partial))
+    }
+}
+
+/// Makes a tensor on the CPU from stored bytes. `wrong` makes the error from what is wrong with them.
+fn widened(
+    data: &[u8],
+    dtype: Dtype,
+    shape: &[usize],
+    wrong: impl Fn(&str) -> Error,
+) -> Result<Tensor> {
+        if let Some(&(_, own)) = DTYPES.iter().find(|(stored, _)| *stored == dtype) {
             return Tensor::from_bytes(data, own, shape, Device::Cpu);
         }
-        let wrong = |reason: &str| Error::file(path, format!("the tensor {name} {reason}"));
         let floats = |decode: fn(u8) -> f32| {
             Tensor::from_slice(&Vec::from_iter(data.iter().map(|&x| decode(x))), shape, Device::Cpu)
         };
@@ -265,35 +332,7 @@ impl Weights {
         }
     }
 
-    /// Adds a copy of `tensor` under this key.
-    pub fn insert(&mut self, name: &str, tensor: &Tensor) -> Result<()> {
-        let bytes = tensor.dense(tensor.nominal_dtype())?.to_bytes()?;
-        let dtype = stored_dtype(tensor.nominal_dtype());
-        let info =
-            TensorInfo { dtype, shape: tensor.shape().into(), data_offsets: (0, bytes.len()) };
-        self.left.insert(name.into(), (self.shards.len(), info));
-        self.shards.push(Shard {
-            path: self.source.clone(),
-            bytes: Box::new(bytes),
-            start: 0,
-            mapped: None,
-        });
-        Ok(())
-    }
-
-    /// Writes the tensors that are left to one file, with the bytes that they have.
-    pub fn save(&self, path: &Path) -> Result<()> {
-        let mut views = Vec::new();
-        for name in self.left.keys() {
-            let (_, info, data) = self.find(name)?;
-            let view = TensorView::new(info.dtype, info.shape.clone(), data);
-            views.push((name.clone(), view.map_err(|error| write_error(path, error))?));
-        }
-        disk::write_with(path, |partial| serialize(views, path, partial))
-    }
-}
-
-fn stored_dtype(dtype: DType) -> Dtype {
+pub fn stored_dtype(dtype: DType) -> Dtype {
     DTYPES.iter().find(|(_, own)| *own == dtype).expect("all are listed").0
 }
 
@@ -310,6 +349,11 @@ impl Lazy<'_> {
     pub fn tensor(name: String, x: Tensor) -> Self {
         let dtype = x.nominal_dtype();
         Self { name, dtype, shape: x.shape().into(), value: Box::new(move || x.dense(dtype)) }
+    }
+
+    /// The size of the tensor in a file.
+    pub fn bytes(&self) -> usize {
+        self.shape.iter().product::<usize>() * self.dtype.size()
     }
 }
 
@@ -330,12 +374,15 @@ impl safetensors::View for Writer<'_> {
     }
 
     fn data(&self) -> Cow<'_, [u8]> {
+        if self.failure.get().is_some() {
+            return Cow::default();
+        }
         let bytes = (self.tensor.value)().and_then(|x| x.to_bytes());
         bytes.map_err(|error| self.failure.set(error)).unwrap_or_default().into()
     }
 
     fn data_len(&self) -> usize {
-        self.tensor.shape.iter().product::<usize>() * self.tensor.dtype.size()
+        self.tensor.bytes()
     }
 }
 

@@ -10,11 +10,11 @@ use tokenizers::utils::SysRegex;
 
 use super::{in_file, read_to_string};
 use crate::base::words::printable;
-use crate::models::Config;
 use crate::models::decoder::lora::{Lora, endings};
 use crate::models::hf::json::Json;
 use crate::models::hf::stacks::stack_name;
 use crate::models::hf::{ADAPTER_CONFIG, ADAPTER_PREFIX, ADAPTER_WEIGHTS};
+use crate::models::{Config, weight_files};
 use crate::nn::weights::Weights;
 
 /// The keys that change nothing that a trained adapter computes, or only together with a key that is
@@ -150,8 +150,7 @@ pub struct AdapterFolder {
 impl AdapterFolder {
     /// Whether `folder` has an adapter, and no model's weights beside it.
     pub fn is_at(folder: &Path) -> bool {
-        let has = |name| folder.join(name).exists();
-        has(ADAPTER_CONFIG) && !has("model.safetensors") && !has("model.safetensors.index.json")
+        folder.join(ADAPTER_CONFIG).exists() && weight_files(folder).is_empty()
     }
 
     pub fn open(folder: &Path) -> crate::Result<Self> {

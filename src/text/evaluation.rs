@@ -106,13 +106,15 @@ impl<'a> Evaluation<'a> {
         model: &dyn LanguageModel,
         mut goes_on: impl FnMut(usize) -> Result<bool>,
     ) -> Result<Option<Score>> {
+        // A user's model may mix tokens in ways of its own, which packing would not keep apart.
+        let packs = self.are_records && !matches!(model.config(), Config::Custom(_));
         let mut total = 0.0;
         let mut targets = 0;
         for done in (0..self.batches()).step_by(ranks::count()) {
             if !goes_on(done)? {
                 return Ok(None);
             } else if let Some(rows) = self.rows.chunks(self.batch).nth(done + ranks::rank()) {
-                let (loss, count) = no_grad(|| eval_mode(|| self.loss_of(model, rows)))?;
+                let (loss, count) = no_grad(|| eval_mode(|| self.loss_of(model, rows, packs)))?;
                 total += loss.item()? * count as f64;
                 targets += count;
             }
@@ -122,11 +124,10 @@ impl<'a> Evaluation<'a> {
     }
 
     /// Returns the mean loss of one batch, and the number of its targets.
-    fn loss_of(&self, model: &dyn LanguageModel, rows: &[Range<usize>]) -> Result<(Tensor, usize)> {
+    fn loss_of(&self, model: &dyn LanguageModel, rows: &[Range<usize>], packs: bool) -> Result<(Tensor, usize)> {
         let tokens = &self.corpus.tokens;
         let device = model.device();
-        // A user's model may mix tokens in ways of its own, which packing would not keep apart.
-        if self.are_records && !matches!(model.config(), Config::Custom(_)) {
+        if packs {
             let (packed, count) = packing::pack(tokens, rows, device)?;
             let packed = crate::tensor::each(&packed, |x| x.to_device(device))?;
             return Ok((packing::loss(model, CrossEntropy::new(), packed.each_ref())?, count));

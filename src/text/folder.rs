@@ -8,6 +8,7 @@ use anyhow::{Result, bail, ensure};
 use super::OnEvent;
 use super::input::{EXTENSIONS, Name};
 use crate::base::words::plural;
+use crate::models::weight_files;
 
 /// Folders may be nested this deep. The limit also ends a loop of links.
 const MAX_DEPTH: usize = 16;
@@ -109,7 +110,7 @@ fn is_output(folder: &Path) -> bool {
     let has = |name| folder.join(name).exists();
     has("metrics.jsonl") && (has(".lock") || has("report.html"))
         || has("sweep.json")
-        || has("config.json") && has("model.safetensors")
+        || has("config.json") && !weight_files(folder).is_empty()
 }
 
 /// Returns a key by which `part2` comes before `part10`, in any case of the letters.

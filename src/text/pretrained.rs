@@ -8,7 +8,7 @@ use super::adapter::AdapterFolder;
 use super::{Event, OnEvent, Reader, Tokenizer, TokenizerFiles, read_to_string, split_hub_id};
 use crate::checkpoint::Checkpoint;
 use crate::models::hf::ADAPTER_WEIGHTS;
-use crate::models::{Config, LanguageModel};
+use crate::models::{Config, LanguageModel, weight_files};
 use crate::{Device, Error, Precision, Result};
 
 /// A saved model whose config and tokenizer files have been read, but not yet its weights.
@@ -43,6 +43,9 @@ pub struct Pretrained {
 }
 
 impl Pretrained {
+    /// The folder in which a run that stopped or diverged has the weights that `--keep-best` kept.
+    pub const BEST_SO_FAR: &str = "best-so-far";
+
     /// Opens a Hugging Face folder, a checkpoint, the folder of a run of `halfstep train`, a LoRA
     /// adapter's folder, or a model or an adapter on the hub. A run stands for its `model/`, or else for its newest whole checkpoint.
     ///
@@ -55,6 +58,21 @@ impl Pretrained {
             return Self::of_adapter(folder, &on_event);
         }
         Self::of_model(name, folder, &on_event)
+    }
+
+    /// Opens a model as [`open`](Self::open) does, but downloads no weights from the hub. That is
+    /// enough for a [dry run](crate::memory::needs) of its `config`.
+    pub fn open_without_weights(name: impl AsRef<Path>, on_event: impl Fn(Event)) -> Result<Self> {
+        let name = name.as_ref();
+        #[cfg(feature = "hub")]
+        if is_hub_id(name) {
+            let wanted = super::hub::Wanted::Tokenizer;
+            let folder = super::hub::fetch_files(&name.to_string_lossy(), wanted, &on_event)?;
+            if folder.join("config.json").exists() {
+                return Self::of_model(name, folder, &on_event);
+            }
+        }
+        Self::open(name, on_event)
     }
 
     /// Opens the adapter in `folder` with its base. The adapter's own tokenizer comes first.
@@ -72,7 +90,7 @@ impl Pretrained {
         let written = |file: PathBuf| file.metadata().and_then(|file| file.modified()).ok();
         let is_of_run = base_folder.with_file_name("metrics.jsonl").exists();
         if is_of_run
-            && written(base_folder.join("model.safetensors"))
+            && weight_files(&base_folder).pop().and_then(written)
                 > written(folder.join(ADAPTER_WEIGHTS))
         {
             let base = base_folder.display();
@@ -196,13 +214,10 @@ fn find(from: &Path, on_event: OnEvent) -> Result<PathBuf> {
             Notice,
             "{name} has no model/, so this takes its checkpoint of step {step}"
         );
-        if from.join("best-so-far").is_dir() {
-            report!(
-                on_event,
-                Notice,
-                "The step with the lowest validation loss is {}",
-                from.join("best-so-far").display()
-            );
+        let best = from.join(Pretrained::BEST_SO_FAR);
+        if best.is_dir() {
+            let best = best.display();
+            report!(on_event, Notice, "The step with the lowest validation loss is {best}");
         }
         return Ok(checkpoint.path);
     }

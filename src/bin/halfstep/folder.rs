@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use halfstep::checkpoint::Checkpoint;
-use halfstep::text::{TokenizerFiles, read_to_string};
+use halfstep::text::{Pretrained, TokenizerFiles, read_to_string};
 use halfstep::{disk, ranks};
 use serde_json::Value;
 
@@ -23,8 +23,7 @@ const TEXT: &str = "built-in.txt";
 /// The folder of the tokenizer that goes with the checkpoints.
 pub const TOKENIZER: &str = "checkpoint-tokenizer";
 pub const MODEL: &str = "model";
-/// The weights that `--keep-best` has kept, in a run that stopped or diverged.
-pub const BEST: &str = "best-so-far";
+pub const BEST: &str = Pretrained::BEST_SO_FAR;
 pub const ADAPTER: &str = "adapter";
 pub const REPORT: &str = "report.html";
 pub const TRACE: &str = "trace.json";

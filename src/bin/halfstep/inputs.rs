@@ -11,6 +11,9 @@ use parking_lot::Mutex;
 
 use crate::{allocator, prompts, streams};
 
+/// The data to train on, and any to validate on.
+type Corpora = (Arc<Corpus>, Option<Arc<Corpus>>);
+
 /// Runs `work` with a callback that shows the library's events.
 pub fn reporting<R>(work: impl FnOnce(&dyn Fn(Event)) -> halfstep::Result<R>) -> Result<R> {
     let download = RefCell::new(None);
@@ -39,30 +42,24 @@ pub fn tokenizer(name: &Path) -> Result<TokenizerFiles> {
     reporting(|on_event| TokenizerFiles::open(name, on_event))
 }
 
-/// Reads the files to train on and those to validate on. The latest pair is kept, as a [`corpus`] is.
-pub fn pair(reader: Reader, paths: &[PathBuf], held_out: &[PathBuf]) -> Result<[Arc<Corpus>; 2]> {
+/// Reads the files to train on, and any to validate on. The latest result is kept, so that the runs
+/// of a sweep tokenize their data only once.
+pub fn corpora(reader: Reader, paths: &[PathBuf], held_out: &[PathBuf]) -> Result<Corpora> {
     type Key = (Reader, [Vec<PathBuf>; 2]);
-    static LATEST: Mutex<Option<(Key, [Arc<Corpus>; 2])>> = Mutex::new(None);
+    static LATEST: Mutex<Option<(Key, Corpora)>> = Mutex::new(None);
     let key = (reader.clone(), [paths.to_vec(), held_out.to_vec()]);
     let mut latest = LATEST.lock();
-    if let Some((_, pair)) = latest.as_ref().filter(|(known, _)| *known == key) {
-        return Ok(pair.clone());
+    if let Some((_, corpora)) = latest.as_ref().filter(|(known, _)| *known == key) {
+        return Ok(corpora.clone());
     }
-    let pair = reporting(|on_event| reader.read_pair(paths, held_out, on_event))?;
-    Ok(latest.insert((key, pair.map(Arc::new))).1.clone())
-}
-
-/// Reads data files. The latest corpus is kept, so that the runs of a sweep tokenize it only once.
-pub fn corpus(reader: Reader, paths: &[PathBuf]) -> Result<Arc<Corpus>> {
-    type Key = (Reader, Vec<PathBuf>);
-    static LATEST: Mutex<Option<(Key, Arc<Corpus>)>> = Mutex::new(None);
-    let key = (reader.clone(), paths.to_vec());
-    let mut latest = LATEST.lock();
-    if let Some((_, corpus)) = latest.as_ref().filter(|(known, _)| *known == key) {
-        return Ok(corpus.clone());
-    }
-    let corpus = reporting(|on_event| reader.read(paths, on_event))?;
-    Ok(latest.insert((key, corpus.into())).1.clone())
+    let corpora = reporting(|on_event| {
+        if held_out.is_empty() {
+            return Ok((reader.read(paths, on_event)?.into(), None));
+        }
+        let [corpus, held_out] = reader.read_pair(paths, held_out, on_event)?;
+        Ok((corpus.into(), Some(held_out.into())))
+    })?;
+    Ok(latest.insert((key, corpora)).1.clone())
 }
 
 /// Reads data files with a model's tokenizer, and checks that the model has all of their tokens.
@@ -76,7 +73,7 @@ pub fn corpus_for(
     reader.columns = columns.clone().unwrap_or_default();
     reader.is_raw = prompts.raw;
     prompts.apply(&mut reader)?;
-    let corpus = corpus(reader, paths)?;
+    let (corpus, _) = corpora(reader, paths, &[])?;
     corpus.check_vocabulary(model.config.vocabulary())?;
     Ok(corpus)
 }

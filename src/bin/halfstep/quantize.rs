@@ -136,8 +136,8 @@ fn convert(flags: &Flags, Job { source, model, corpus, context, staging }: Job) 
     drop(model);
     let after = perplexity(&*inputs::model(&flags.out)?.load_frozen(Precision::FP32, device)?)?;
 
-    let bytes =
-        flags.out.join("model.safetensors").metadata().context("the weights are gone")?.len();
+    let sizes = models::weight_files(&flags.out).into_iter().map(|file| Ok(file.metadata()?.len()));
+    let bytes = sizes.sum::<Result<u64>>().context("the weights are gone")?;
     let full = 4 * source.config.parameter_count() as u64;
     if flags.json {
         let report = json!({ "bits": flags.bits, "bytes": bytes, "fp32_bytes": full, "perplexity_before": before, "perplexity_after": after });

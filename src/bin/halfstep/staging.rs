@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use halfstep::disk;
+use halfstep::models::weight_files;
 
 /// A folder that is being filled. Dropping it before [`Staging::commit`] removes what was written.
 pub struct Staging {
@@ -17,6 +18,16 @@ pub struct Staging {
 
 pub fn is_empty(folder: &Path) -> bool {
     folder.read_dir().map_or(!folder.exists(), |mut all| all.next().is_none())
+}
+
+/// Lists the files of weights that must leave the folder `old` before those of `new` move in, so that
+/// a kill cannot leave a mix of two models. A single file is replaced in one step, and so may stay.
+fn outdated_weights(old: &Path, new: &Path) -> Vec<PathBuf> {
+    let old = weight_files(old);
+    match (&old[..], &weight_files(new)[..]) {
+        ([old], [new]) if old.file_name() == new.file_name() => Vec::new(),
+        _ => old,
+    }
 }
 
 impl Staging {
@@ -42,12 +53,15 @@ impl Staging {
     }
 
     /// Moves the folder into place. If it exists already, the new files replace those of the same
-    /// names, and any others stay.
+    /// names, new weights replace all the old ones, and any other files stay.
     pub fn commit(mut self) -> Result<()> {
         let Self { partial, whole, .. } = &self;
         let move_in = |file: fs::DirEntry| fs::rename(file.path(), whole.join(file.file_name()));
         let moved = if whole.exists() {
-            fs::read_dir(partial)
+            outdated_weights(whole, partial)
+                .iter()
+                .try_for_each(fs::remove_file)
+                .and_then(|()| fs::read_dir(partial))
                 .and_then(|mut all| all.try_for_each(|file| move_in(file?)))
                 .and_then(|()| fs::remove_dir(partial))
         } else {

@@ -48,6 +48,9 @@ struct Stored {
     step_ms: Option<f64>,
     name: Option<String>,
     setup: Option<Setup>,
+    /// The key has the name that it has in `summary.json`.
+    #[serde(rename = "best_val_loss", skip_serializing_if = "Option::is_none")]
+    given_loss: Option<f64>,
     #[serde(default, rename = "map")]
     heatmap: Heatmap,
     #[serde(default, rename = "gauges")]
@@ -67,6 +70,7 @@ pub fn save(outcome: &Outcome, status: Status, folder: &Path) -> Result<()> {
         step_ms: Some(outcome.step_ms),
         name: Some(outcome.name.clone()),
         setup: Some(outcome.setup.clone()),
+        given_loss: outcome.given_loss,
         heatmap: outcome.heatmap.clone(),
         watched_metrics: outcome.watched_metrics(),
     };
@@ -104,6 +108,10 @@ fn read_stored(folder: &Path, file: &str) -> Result<Stored> {
     if stored.setup.is_none() {
         stored.add_what_older_releases_keep_elsewhere(folder);
     }
+    // An older `outcome.json` leaves the loss of `--keep-best` to the summary.
+    let summary = || read_json(&folder.join(SUMMARY)).ok().filter(|x| x["settings"].is_object());
+    let in_summary = || summary()?["best_val_loss"].as_f64();
+    stored.given_loss = stored.given_loss.or_else(in_summary);
     Ok(stored)
 }
 
@@ -143,6 +151,7 @@ impl Stored {
             error: self.error,
             findings: self.findings,
             setup,
+            given_loss: self.given_loss,
             heatmap: Some(self.heatmap).filter(Heatmap::is_consistent).unwrap_or_default(),
             ..Outcome::default()
         };

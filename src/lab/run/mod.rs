@@ -440,6 +440,14 @@ impl Run {
         files.append(METRICS_LOG, &[object])
     }
 
+    /// Makes `loss` the run's final loss, in place of the last `val_loss`. Call it if the run's result
+    /// is not its last weights, as when you keep those with the lowest validation loss.
+    pub fn set_loss(&mut self, loss: f64) {
+        if !self.is_outside_dry_run() {
+            self.outcome.given_loss = Some(loss);
+        }
+    }
+
     /// Records why the run failed, unless it has failed already. [`Run::step`] records its own
     /// errors.
     pub fn fail(&mut self, error: impl Display) {

@@ -30,8 +30,9 @@ pub struct Outcome {
     pub steps: u64,
     /// The number of steps that were skipped because a gradient was not finite.
     pub skipped_steps: u64,
-    /// The last `val_loss` that was logged, or else the mean loss of the last twentieth of the
-    /// steps. With `train --keep-best` it is the lowest. A run that failed, or whose loss is not finite, has none.
+    /// The loss that was [set](super::Run::set_loss), or else the last `val_loss` that was logged, or
+    /// else the mean loss of the last twentieth of the steps. A run that failed, or whose loss is not
+    /// finite, has none.
     pub loss: Option<f64>,
     /// The median time of a step that was not watched, in milliseconds.
     pub step_ms: f64,
@@ -51,6 +52,9 @@ pub struct Outcome {
     pub(crate) tensors: Vec<TensorRow>,
     #[serde(skip)]
     pub(crate) setup: Setup,
+    /// What [`Run::set_loss`](super::Run::set_loss) was given.
+    #[serde(skip)]
+    pub(crate) given_loss: Option<f64>,
 }
 
 impl Outcome {
@@ -103,10 +107,7 @@ impl Outcome {
 
     /// Fills in what follows from the curves of a run that has ended.
     pub(crate) fn conclude(&mut self) {
-        let losses = self.curve("val_loss").into_iter().map(|(_, loss)| loss);
-        let lowest =
-            losses.reduce(f64::min).filter(|_| self.setup.get("keep_best") == Some("true"));
-        let loss = lowest.or(self.last("val_loss")).or(tail(self.spans("loss")));
+        let loss = self.given_loss.or(self.last("val_loss")).or(tail(self.spans("loss")));
         self.loss = loss.filter(|x| x.is_finite() && self.error.is_none());
         // A run that failed does not tell how long it was meant to be.
         if self.error.is_none() {

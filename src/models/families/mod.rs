@@ -17,6 +17,8 @@ mod relatives;
 mod rope_keys;
 mod smollm3;
 
+use std::path::Path;
+
 use custom::CustomConfig;
 use gpt2::GptConfig;
 use llama::LlamaConfig;
@@ -84,6 +86,7 @@ struct Extras {
     /// Whether the dropout rates in `json` are still in force, since no other rate was set.
     keeps_file_dropout: bool,
     format: WeightFormat,
+    storage: Storage,
 }
 
 impl Extras {
@@ -121,12 +124,12 @@ macro_rules! for_any {
 }
 
 impl Config {
-    /// Reads and checks the keys of a `config.json`.
-    pub(super) fn from_json(mut json: Json) -> Result<Self> {
+    /// Reads and checks the keys of the `config.json` of `folder`.
+    pub(super) fn from_json(mut json: Json, folder: &Path) -> Result<Self> {
         json.require("is_causal", json!(true))?;
         json.require("pruned_heads", json!({}))?;
         json.require("per_layer_config", json!({}))?;
-        Storage::take_from(&mut json)?;
+        let storage = Storage { folder: Some(folder.into()), ..Storage::take_from(&mut json)? };
         let format = WeightFormat::take_from(&mut json)?;
         let mut config = match json.get("model_type", String::from("gpt2"))?.as_str() {
             "gpt2" | gpt2::OWN_TYPE => Self::Gpt(GptConfig::from_json(json)?),
@@ -137,6 +140,7 @@ impl Config {
             other => Self::Llama(LlamaConfig::from_json(family_named(other)?, json)?),
         };
         *config.format_mut() = format;
+        for_any!(&mut config, config => config.extras.storage = storage);
         config.check().map(|()| config)
     }
 
@@ -157,6 +161,10 @@ impl Config {
             Self::Llama(config) => [config.layers, config.shared_heads, config.head_size],
             Self::Custom(config) => [config.layers, config.shared_heads, config.head_size],
         }
+    }
+
+    pub(super) fn storage(&self) -> &Storage {
+        for_any!(self, config => &config.extras.storage)
     }
 
     pub(crate) fn format(&self) -> &WeightFormat {

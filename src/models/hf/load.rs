@@ -9,14 +9,15 @@ use serde_json::{Map, Value, json};
 
 use super::format::WeightFormat;
 use super::json::Json;
-use super::{CONFIG, export, open_weights, read_json};
+use super::storage::{self, Storage};
+use super::{ADAPTER_CONFIG, CONFIG, files, read_json};
 use crate::checkpoint::Checkpoint;
+use crate::models::decoder::builder::Source;
 use crate::models::decoder::lora::Lora;
 use crate::models::families::model::AnyModel;
 use crate::models::{Builder, Config, LanguageModel};
 use crate::nn::foreign;
 use crate::nn::weights::Weights;
-use crate::ops::Packed;
 use crate::{Device, Error, Result};
 
 /// A checkpoint stores each key of `config.json` as a setting whose name starts with this.
@@ -48,7 +49,7 @@ impl Config {
         let folder = folder.as_ref();
         let Some(checkpoint) = checkpoint(folder)? else {
             let path = folder.join(CONFIG);
-            return Self::from_json(Json(read_json(&path)?))
+            return Self::from_json(Json(read_json(&path)?), folder)
                 .map_err(|error| Error::file(&path, error));
         };
         let json = Json(settings_in(&checkpoint, SETTING));
@@ -56,7 +57,7 @@ impl Config {
             let reason = "this checkpoint was saved without a language model's settings";
             return Err(Error::file(&checkpoint.path, reason));
         }
-        let mut config = Self::from_json(json).map_err(|error| Error::file(folder, error))?;
+        let mut config = Self::from_json(json, folder).map_err(|error| Error::file(folder, error))?;
         // A checkpoint's weights are unpacked as they load.
         *config.format_mut() = WeightFormat::default();
         Ok(config)
@@ -68,7 +69,9 @@ impl Config {
     ///
     /// [`Checkpoints::setting`]: crate::checkpoint::Checkpoints::setting
     pub fn settings(&self) -> BTreeMap<String, String> {
-        let Value::Object(json) = self.to_json() else { unreachable!("a config is an object") };
+        let Value::Object(mut json) = self.to_json() else { unreachable!("a config is an object") };
+        // Stored checkpoints have this key among their settings, though no saved folder has it.
+        json.extend(self.storage().file.clone().map(|name| (storage::FILE.into(), name.into())));
         let own = json.iter().map(|(key, value)| (format!("{SETTING}{key}"), value.to_string()));
         // Defaults are left out, so that a checkpoint from before they could be set still matches.
         let mut lora = self.format().lora.clone();
@@ -119,50 +122,59 @@ impl Config {
         if format.frozen_dtype.is_some_and(|dtype| dtype.size() == 2) {
             format.origin = folder.and_then(|folder| std::path::absolute(folder).ok());
         }
-        let weights = folder.map(|folder| self.open_weights(folder)).transpose()?;
-        config.build_from(weights, device, make)
-    }
-
-    /// Runs `make` with a builder of `weights`, and fails if it leaves a stored tensor unused.
-    fn build_from<M>(
-        mut self,
-        weights: Option<Weights>,
-        device: Device,
-        make: impl FnOnce(Self, &mut Builder) -> Result<M>,
-    ) -> Result<M> {
-        let mut builder = Builder::new(weights, self.format(), device)?;
-        if builder.format.lora.is_merged {
-            let format = self.format_mut();
+        let source = folder.map(|folder| self.open_weights(folder)).transpose()?;
+        let mut builder = Builder::new(source, format, device)?;
+        if format.lora.is_merged {
             format.lora_rank = None;
             format.lora = Lora::default();
         }
-        let model = make(self, &mut builder)?;
+        let model = make(config, &mut builder)?;
         builder.finish().map(|()| model)
     }
 
-    /// Opens the weights in a model's folder or in a checkpoint. A checkpoint's weights come as the
-    /// model would have saved them: unpacked, and with any adapters merged in.
-    pub(crate) fn open_weights(&self, folder: &Path) -> Result<Weights> {
+    /// Opens the weights in a model's folder or in a checkpoint.
+    pub(crate) fn open_weights(&self, folder: &Path) -> Result<Source> {
         let prefix = self.spec().map_or("", |spec| spec.prefix);
-        let Some(checkpoint) = checkpoint(folder)? else { return open_weights(folder, prefix) };
-        let weights = checkpoint.weights(prefix)?;
-        // A checkpoint does not record its format, so the shapes of its tensors have to tell.
-        let least_last_size = |suffix: &str| {
-            let named = weights.left.iter().filter(|(name, _)| name.ends_with(suffix));
-            named.filter_map(|(_, (_, info))| info.shape.last().copied()).min()
+        let Some(checkpoint) = checkpoint(folder)? else {
+            let storage = match self.storage() {
+                own if own.folder.as_deref() == Some(folder) => own,
+                _ => &Storage::read(folder)?,
+            };
+            return Ok(Source { weights: open_folder(folder, storage, prefix)?, trained: None });
         };
-        let lora_rank = least_last_size(".lora_B.weight");
-        // The tables' codes always have 8 bits, so the narrowest codes are those of the blocks.
-        let bits =
-            least_last_size(".codes").map(|bytes| if bytes == Packed::GROUP { 8 } else { 4 });
-        if lora_rank.is_none() && bits.is_none() {
-            return Ok(weights);
-        }
+        let weights = checkpoint.weights(prefix)?;
+        // A checkpoint does not record the adapters' rank, so the shapes of its tensors have to tell.
+        let factors = weights.left.iter().filter(|(name, _)| name.ends_with(".lora_B.weight"));
+        let lora_rank = factors.filter_map(|(_, (_, info))| info.shape.last().copied()).min();
         let lora = serde_json::from_value(settings_in(&checkpoint, LORA_SETTING).into());
         let lora = lora.map_err(|error| Error::file(folder, error))?;
-        let mut trained = self.clone();
-        *trained.format_mut() = WeightFormat { lora_rank, lora, bits, ..WeightFormat::default() };
-        let model = trained.build_from(Some(weights), Device::Cpu, AnyModel::build)?;
-        Weights::in_memory(folder, export::merged_tensors(&model)?, prefix)
+        let trained = WeightFormat { lora_rank, lora, ..WeightFormat::default() };
+        Ok(Source { weights, trained: Some(trained) })
     }
+}
+
+/// Opens the weights of a model's own folder, and drops `prefix` from the names that have it.
+fn open_folder(folder: &Path, storage: &Storage, prefix: &str) -> Result<Weights> {
+    let has = |name: &str| folder.join(name).exists();
+    let refuse = |reason| Err(Error::file(folder, reason));
+    if has(ADAPTER_CONFIG) {
+        return refuse(format!(
+            "there is a peft adapter beside the weights ({ADAPTER_CONFIG}), which would be ignored; merge it with peft's merge_and_unload, or move it away"
+        ));
+    }
+    let Some(names) = files::find(folder, storage, |name| Ok::<_, Error>(has(name)))? else {
+        let file = storage.file.as_deref().unwrap_or(files::WEIGHTS);
+        return refuse(match has("pytorch_model.bin") || has("pytorch_model.bin.index.json") {
+            true => format!(
+                "the weights are a pickle; convert them to {file} in Python, with from_pretrained \
+                 and then save_pretrained of transformers"
+            ),
+            false => format!("there is no {file}{}", foreign::other_weights(folder)),
+        });
+    };
+    let mut weights = Weights::open(folder, names.iter().map(|name| folder.join(name)), prefix)?;
+    // Older folders also hold each block's causal mask or rotary frequencies, which are not weights.
+    let constants = [".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq"];
+    weights.left.retain(|name, _| !constants.iter().any(|end| name.ends_with(end)));
+    storage.apply(&mut weights).map(|()| weights)
 }

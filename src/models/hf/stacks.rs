@@ -4,9 +4,10 @@
 //! matrices `mlp.experts.N.up_proj.weight`. Checkpoints and packed folders store the stack as it is.
 
 use std::cell::RefCell;
+use std::ops::Range;
 use std::rc::Rc;
 
-use crate::nn::weights::{Lazy, Weights};
+use crate::nn::weights::{Lazy, Weights, Window};
 use crate::tensor::{Context, map};
 use crate::{DType, Device, Result, Tensor};
 
@@ -45,7 +46,7 @@ enum Stored {
 
 impl Stored {
     fn of(weights: &Weights, name: &str, shape: &[usize]) -> Self {
-        let has = |name: &str| weights.left.contains_key(weights.key(name));
+        let has = |name: &str| weights.shape(name).is_some();
         let Some((parent, own)) =
             name.split_once(EXPERTS).filter(|_| shape.len() == 3 && !has(name))
         else {
@@ -65,39 +66,56 @@ impl Stored {
 }
 
 /// Reads the tensor at `path` to the CPU as [`Weights::fitted`] does, in whichever way it is stored.
-pub fn read(weights: &Weights, path: &str, shape: &[usize], dtype: DType) -> Result<Tensor> {
-    let read = |name: &str, shape: &[usize]| weights.fitted(weights.key(name), shape, dtype);
+/// With `rows`, it reads only that range of the first axis.
+pub fn read(
+    weights: &Weights,
+    path: &str,
+    shape: &[usize],
+    dtype: DType,
+    rows: Option<Range<usize>>,
+) -> Result<Tensor> {
+    let read = |name: &str, shape: &[usize], window: &Window| {
+        weights.fitted(weights.key(name), shape, dtype, window)
+    };
+    let experts = || rows.clone().unwrap_or(0..shape[0]);
     Context::internal().enter(|| match Stored::of(weights, path, shape) {
-        Stored::AsItIs => read(path, shape),
+        Stored::AsItIs => read(path, shape, rows.as_slice()),
         Stored::Apart(names) => {
             // A config with wrong sizes fails here, before the stack is allocated.
-            read(&names[names.len() - 1], &shape[1..])?;
-            let stack = Tensor::empty(shape, dtype, Device::Cpu)?;
-            for (expert, name) in names.iter().enumerate() {
-                map::copy(&read(name, &shape[1..])?, &stack.select(0, expert)?)?;
+            let fits = |name: &String| weights.require_fit(weights.key(name), &shape[1..], dtype);
+            names.iter().try_for_each(fits)?;
+            let stack = Tensor::empty(&[experts().len(), shape[1], shape[2]], dtype, Device::Cpu)?;
+            for (index, name) in names[experts()].iter().enumerate() {
+                map::copy(&read(name, &shape[1..], &[])?, &stack.select(0, index)?)?;
             }
             Ok(stack)
         }
         Stored::Fused { name, part, parts } => {
-            let fused = read(&name, &[shape[0], parts * shape[1], shape[2]])?;
-            fused.narrow(1, part * shape[1], shape[1])?.copied(dtype)
+            let window = [experts(), part * shape[1]..(part + 1) * shape[1]];
+            read(&name, &[shape[0], parts * shape[1], shape[2]], &window)
         }
     })
 }
 
-/// Takes the tensor at `path` as [`Weights::take`] does, in whichever way it is stored.
-pub fn take(weights: &mut Weights, path: &str, shape: &[usize], dtype: DType) -> Result<Tensor> {
+/// [Reads](read) the tensor at `path`, whose values must be finite, and counts all of it as used.
+pub fn take(
+    weights: &mut Weights,
+    path: &str,
+    shape: &[usize],
+    dtype: DType,
+    rows: Option<Range<usize>>,
+) -> Result<Tensor> {
+    let tensor = read(weights, path, shape, dtype, rows)?;
+    weights.require_finite(weights.key(path), &tensor)?;
     let used = match Stored::of(weights, path, shape) {
-        Stored::AsItIs => return weights.take(path, shape, dtype),
+        Stored::AsItIs => vec![path.into()],
         Stored::Apart(names) => names,
         Stored::Fused { name, part, parts } => Vec::from_iter((part + 1 == parts).then_some(name)),
     };
-    let stack = read(weights, path, shape, dtype)?;
-    weights.require_finite(weights.key(path), &stack)?;
     for name in &used {
         weights.left.remove(weights.key(name));
     }
-    Ok(stack)
+    Ok(tensor)
 }
 
 /// Splits `tensor` into a tensor for each expert if it is a stack. The stack is computed when the first

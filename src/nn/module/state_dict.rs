@@ -105,7 +105,7 @@ impl StateDict {
     /// Reads a tensor to the CPU, in its stored dtype if halfstep has that. Otherwise the values are
     /// widened exactly: booleans to U8, integers to I64, and FP8 to F32.
     pub fn get(&self, name: &str) -> Result<Tensor> {
-        self.weights.read(name)
+        self.weights.read(name, &[])
     }
 
     /// Adds a copy of `tensor`, in place of any tensor of that name.
@@ -255,7 +255,7 @@ impl StateDict {
         let mut read = BTreeMap::<u64, (Tensor, &Parameter)>::new();
         for Found { path, parameter, is_buffer } in matched {
             let old = parameter.stored();
-            let value = self.weights.fitted(path, old.shape(), old.nominal_dtype())?;
+            let value = self.weights.fitted(path, old.shape(), old.nominal_dtype(), &[])?;
             if !is_buffer {
                 // A value that a 16-bit weight cannot hold would become infinite.
                 self.weights.require_finite(path, &value.dense(old.dtype())?)?;

@@ -5,18 +5,15 @@ mod cache;
 mod client;
 mod settings;
 
-use std::collections::BTreeSet;
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use cache::{Cache, Entry};
 use client::{Client, Lookup};
-use serde_json::Value;
 
 use super::files::NAMES;
 use super::{Event, OnEvent, in_file, split_hub_id};
-use crate::models::hf::json::Json;
+use crate::models::hf::files::{self, WEIGHTS};
 use crate::models::hf::storage::Storage;
 use crate::models::hf::{ADAPTER_CONFIG, ADAPTER_WEIGHTS};
 
@@ -44,6 +41,7 @@ type CheckConfig<'a> = &'a dyn Fn(&Path) -> crate::Result<()>;
 pub(super) enum Wanted<'a> {
     /// The whole model, if its config passes the test, so that nothing large is downloaded in vain.
     Model(CheckConfig<'a>),
+    /// The tokenizer's files, and any `config.json`.
     Tokenizer,
 }
 
@@ -140,9 +138,6 @@ fn from_hub(
     Ok(folder)
 }
 
-const WEIGHTS: &str = "model.safetensors";
-const INDEX: &str = "model.safetensors.index.json";
-
 /// Calls `obtain` with the name of each file that the model needs. It must answer whether the file
 /// is now in `folder`.
 fn gather(
@@ -162,38 +157,11 @@ fn gather(
     for name in NAMES {
         obtain(name)?;
     }
-    let pickle = "it has no weights in safetensors, and a pickle is never read";
-    let read = |name: &str| -> Result<Value> {
-        let bytes = fs::read(folder.join(name))?;
-        let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
-        serde_json::from_str(&text).with_context(|| format!("its {name} is damaged"))
-    };
-    if !has_config {
-        ensure!(obtain(ADAPTER_WEIGHTS)?, pickle);
-        return Ok(());
-    }
-    let config = read("config.json")?.as_object().cloned().unwrap_or_default();
-    let named = Storage::take_from(&mut Json(config))?.file;
-    let mut found = None;
-    let named = named.as_deref().map(|name| name.trim_start_matches("./"));
-    for name in named.into_iter().chain([WEIGHTS, INDEX]) {
-        if obtain(name)? {
-            found = Some(name);
-            break;
-        }
-    }
-    let index = match found {
-        Some(name) if name.ends_with(".json") => read(name)?,
-        Some(_) => return Ok(()),
-        // Some adapters come with a copy of their base's config.
-        None if has_adapter && obtain(ADAPTER_WEIGHTS)? => return Ok(()),
-        None => bail!(pickle),
-    };
-    let places = index["weight_map"].as_object().into_iter().flatten();
-    let shards: BTreeSet<_> = places.filter_map(|(_, shard)| shard.as_str()).collect();
-    for shard in shards {
-        ensure!(is_file_name(shard) && obtain(shard)?, "its shard {shard:?} is missing");
-    }
+    // Some adapters come with a copy of their base's config.
+    let has_weights = has_config
+        && files::find(folder, &Storage::read(folder)?, &mut obtain)?.is_some()
+        || has_adapter && obtain(ADAPTER_WEIGHTS)?;
+    ensure!(has_weights, "it has no weights in safetensors, and a pickle is never read");
     Ok(())
 }
 

@@ -130,11 +130,8 @@ impl Plan {
         let (corpus, held_out) = if flags.data.is_empty() {
             reader.is_estimate = false;
             (reader.read_str("the built-in text", previous.built_in_text())?.into(), None)
-        } else if flags.val_data.is_empty() {
-            (inputs::corpus(reader, &flags.data)?, None)
         } else {
-            let [corpus, held_out] = inputs::pair(reader, &flags.data, &flags.val_data)?;
-            (corpus, Some(held_out))
+            inputs::corpora(reader, &flags.data, &flags.val_data)?
         };
         let both = || [&corpus].into_iter().chain(&held_out);
         let mut config = match &source {
