@@ -32,6 +32,7 @@
 
 use serde::Serialize;
 
+use crate::base::error::require;
 pub use crate::device::Memory;
 use crate::device::dry_run;
 use crate::{Device, Result, Tensor, offload, recompute};
@@ -88,6 +89,31 @@ impl Savings {
 /// ```
 pub fn needs(device: Device, work: impl FnOnce() -> Result<()> + Send) -> Result<Memory> {
     dry_run(device, work)
+}
+
+/// Returns what [`needs`] would on each of so many [`ranks`](crate::ranks), however many there really
+/// are. Inside `work`, this process is the first of them.
+///
+/// ```
+/// use halfstep::nn::{Linear, shard_weights};
+/// use halfstep::{Device, memory};
+///
+/// let layer = |_| Linear::new(1024, 1024, Device::Cpu);
+/// let build = || shard_weights(|| (0..64).map(layer).collect::<Result<Vec<_>, _>>()).map(drop);
+/// let alone = memory::needs(Device::Cpu, build)?;
+/// assert!(memory::needs_among(8, Device::Cpu, build)?.peak < alone.peak / 4);
+/// # Ok::<(), halfstep::Error>(())
+/// ```
+pub fn needs_among(
+    ranks: usize,
+    device: Device,
+    work: impl FnOnce() -> Result<()> + Send,
+) -> Result<Memory> {
+    require!(ranks > 0, "needs_among", "there must be at least one rank");
+    dry_run(device, || {
+        crate::ranks::ASSUMED_COUNT.set(Some(ranks));
+        work()
+    })
 }
 
 /// Finds the smallest savings with which `work` [`needs`] at most `limit` bytes, and returns them

@@ -4,16 +4,19 @@
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
 use std::path::PathBuf;
 
-use safetensors::{Dtype, SafeTensors, View};
+use safetensors::tensor::Metadata;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::base::random::RngState;
-use crate::nn::{Module, all_of, weights::DTYPES};
-use crate::{DType, Device, Error, Parameter, Result, Tensor, ranks};
+use crate::nn::writing::own_dtype;
+use crate::nn::{Module, all_of};
+use crate::ranks::pieces::{join_on_first, send_from_first};
+use crate::{DType, Device, Error, Parameter, Result, Tensor};
 
 pub(super) const FORMAT_VERSION: u64 = 1;
 
@@ -106,8 +109,11 @@ pub fn require_same(then: &Settings, now: &Settings) -> Result<()> {
 /// A tensor that is to be written.
 pub struct Snapshot {
     pub dtype: DType,
+    /// The shape of the whole tensor.
     pub shape: Vec<usize>,
     pub values: Values,
+    /// If the values are only this rank's shard, the number of rows of which it has a run each.
+    pub shard_rows: Option<usize>,
 }
 
 pub enum Values {
@@ -118,47 +124,35 @@ pub enum Values {
 }
 
 impl Snapshot {
+    /// Takes a tensor, which may be a sharded parameter's value.
     pub(crate) fn of(x: &Tensor) -> Self {
-        Self { dtype: x.dtype(), shape: x.shape().into(), values: Values::Live(x.detach()) }
+        let values = Values::Live(x.detach().local());
+        let shard_rows = x.is_sharded().then_some(1);
+        Self { dtype: x.dtype(), shape: x.shape().into(), values, shard_rows }
     }
 
+    /// Returns the whole tensor's bytes. For a shard this is a collective, and only rank 0 gets them.
     pub(crate) fn bytes(&self) -> Result<Cow<'_, [u8]>> {
-        match &self.values {
-            Values::Live(x) => x.to_bytes().map(Cow::Owned),
-            Values::Copied(bytes) => Ok(Cow::Borrowed(bytes)),
-        }
+        let own = match &self.values {
+            Values::Live(x) => Cow::Owned(x.to_bytes()?),
+            Values::Copied(bytes) => Cow::Borrowed(&bytes[..]),
+        };
+        let Some(rows) = self.shard_rows else { return Ok(own) };
+        let len = self.shape.iter().product::<usize>() * self.dtype.size();
+        join_on_first(&own, rows, len).map(Cow::Owned)
     }
 
-    /// Copies the values to the host's memory, where no later step can change them.
+    /// Copies the [bytes](Self::bytes) to the host's memory, where no later step can change them.
     pub(crate) fn copy_to_host(&mut self) -> Result<()> {
-        if let Values::Live(x) = &self.values {
-            self.values = Values::Copied(x.to_bytes()?);
+        if let Cow::Owned(bytes) = self.bytes()? {
+            self.values = Values::Copied(bytes);
+            self.shard_rows = None;
         }
         Ok(())
     }
 }
 
-impl View for Snapshot {
-    fn dtype(&self) -> Dtype {
-        DTYPES.iter().find(|(_, dtype)| *dtype == self.dtype).expect("all are listed").0
-    }
-
-    fn shape(&self) -> &[usize] {
-        &self.shape
-    }
-
-    fn data(&self) -> Cow<'_, [u8]> {
-        // This method cannot return an error. A failed read leaves the file too short instead,
-        // which `store::write_tensors` detects.
-        self.bytes().unwrap_or_default()
-    }
-
-    fn data_len(&self) -> usize {
-        self.shape.iter().product::<usize>() * self.dtype.size()
-    }
-}
-
-/// Collects the contents of a checkpoint. Only rank 0 keeps the tensors.
+/// Collects the contents of a checkpoint.
 pub struct Writer {
     /// Every parameter and buffer of the model, with its path.
     pub(crate) model: Vec<(String, Parameter)>,
@@ -174,65 +168,105 @@ debug_with!([] Writer);
 impl Writer {
     pub(super) fn new(model: &(impl Module + ?Sized)) -> Result<Self> {
         let model = all_of(model)?;
-        let tensors = model
-            .iter()
-            .filter(|_| ranks::rank() == 0)
-            .map(|(path, x)| (format!("{MODEL}{path}"), Snapshot::of(&x.stored())));
+        let tensors =
+            model.iter().map(|(path, x)| (format!("{MODEL}{path}"), Snapshot::of(&x.stored())));
         Ok(Self { tensors: tensors.collect(), model, logs: Vec::new(), unhealthy_steps: 0 })
     }
 
     /// Adds a tensor that belongs to the parameter at `path`, and returns its name in the file.
     pub(crate) fn add(&mut self, path: &str, tensor: Snapshot) -> String {
         let name = format!("state.{}.{path}", self.tensors.len());
-        if ranks::rank() == 0 {
-            self.tensors.push((name.clone(), tensor));
-        }
+        self.tensors.push((name.clone(), tensor));
         name
     }
 }
 
-/// Hands out a checkpoint's tensors.
-pub struct Reader<'a> {
-    pub(crate) model: Vec<(String, Parameter)>,
-    tensors: SafeTensors<'a>,
+/// A checkpoint's open file of tensors.
+pub(super) struct TensorFile {
+    pub path: PathBuf,
+    pub file: File,
+    /// The offset at which the tensors' data starts, after the header.
+    pub start: usize,
 }
 
-debug_with!(['a] Reader<'a>);
+/// Hands out a checkpoint's tensors. Among ranks, all must read the same ones in the same order.
+pub struct Reader {
+    pub(crate) model: Vec<(String, Parameter)>,
+    pub(super) header: Metadata,
+    /// Only rank 0 has the file. It sends each tensor to the others as it is read.
+    pub(super) file: Option<TensorFile>,
+}
 
-impl<'a> Reader<'a> {
-    pub(super) fn new(model: &(impl Module + ?Sized), bytes: &'a [u8]) -> Result<Self> {
-        let tensors = SafeTensors::deserialize(bytes)
-            .map_err(|error| Error::Mismatch(format!("the tensors do not load: {error}")))?;
-        Ok(Self { model: all_of(model)?, tensors })
+debug_with!([] Reader);
+
+impl Reader {
+    /// Returns a tensor's dtype and shape, without reading it.
+    pub(crate) fn describe(&self, name: &str) -> Result<(DType, &[usize])> {
+        let missing = || Error::Mismatch(format!("the checkpoint has no {name}"));
+        let info = self.header.info(name).ok_or_else(missing)?;
+        let unknown = || Error::Mismatch(format!("{name} is {}", info.dtype));
+        Ok((own_dtype(info.dtype).ok_or_else(unknown)?, &info.shape))
     }
 
     /// Reads a tensor to the CPU.
     pub(crate) fn tensor(&self, name: &str) -> Result<Tensor> {
-        let view = self
-            .tensors
-            .tensor(name)
-            .map_err(|_| Error::Mismatch(format!("the checkpoint has no {name}")))?;
-        let dtype = DTYPES
-            .iter()
-            .find(|(known, _)| *known == view.dtype())
-            .ok_or_else(|| Error::Mismatch(format!("{name} is {}", view.dtype())))?;
-        Tensor::from_bytes(view.data(), dtype.1, view.shape(), Device::Cpu)
+        self.read(name, None)
     }
 
-    /// Checks the model's shapes, and returns each parameter with its saved value. A value is read
-    /// only when the iterator reaches it.
-    pub(super) fn weights(&self) -> Result<impl Iterator<Item = Result<(&Parameter, Tensor)>>> {
+    /// Reads this rank's shard of a tensor to the CPU. It has `shape`, and a run of each of the
+    /// tensor's `rows`.
+    pub(crate) fn shard(&self, name: &str, rows: usize, shape: &[usize]) -> Result<Tensor> {
+        self.read(name, Some((rows, shape)))
+    }
+
+    /// Reads what this rank holds of a tensor with the shape of `parameter`, which is its shard if the
+    /// parameter is sharded.
+    pub(crate) fn local(&self, name: &str, parameter: &Parameter) -> Result<Tensor> {
+        let own = parameter.local();
+        self.read(name, parameter.is_sharded().then_some((1, own.shape())))
+    }
+
+    fn read(&self, name: &str, shard: Option<(usize, &[usize])>) -> Result<Tensor> {
+        let (dtype, whole) = self.describe(name)?;
+        let (start, end) = self.header.info(name).expect("it has been described").data_offsets;
+        let mut position = start;
+        let read = |buffer: &mut [u8]| {
+            let TensorFile { path, file, start } = self.file.as_ref().expect("rank 0 has the file");
+            let mut file = file;
+            file.seek(SeekFrom::Start((start + position) as u64))
+                .and_then(|_| file.read_exact(buffer))
+                .map_err(|error| Error::file(path, error))?;
+            position += buffer.len();
+            Ok(())
+        };
+        let shape = shard.map_or(whole, |(_, shape)| shape);
+        let own_len = shape.iter().product::<usize>() * dtype.size();
+        let bytes = send_from_first(read, end - start, shard.map(|(rows, _)| (rows, own_len)))?;
+        Tensor::from_bytes(&bytes, dtype, shape, Device::Cpu)
+    }
+
+    /// Fails unless the saved model has the tensors and the shapes that this one has.
+    pub(super) fn require_same_shapes(&self) -> Result<()> {
         let setting =
             |path: &str, shape: &[usize]| (format!("the shape of {path}"), format!("{shape:?}"));
-        let saved = self
-            .tensors
-            .iter()
-            .filter_map(|(name, x)| Some(setting(name.strip_prefix(MODEL)?, x.shape())));
+        let saved = self.header.tensors().into_iter();
+        let saved =
+            saved.filter_map(|(name, x)| Some(setting(name.strip_prefix(MODEL)?, &x.shape)));
         let own = self.model.iter().map(|(path, x)| setting(path, x.stored().shape()));
         // Only the first difference is reported, because there may be hundreds.
-        if let Some(first) = differences(&saved.collect(), &own.collect()).first() {
-            return Err(Error::Mismatch(first.clone()));
+        let first = differences(&saved.collect(), &own.collect()).into_iter().next();
+        first.map_or(Ok(()), |first| Err(Error::Mismatch(first)))
+    }
+
+    /// Gives the model its saved values, one tensor at a time.
+    pub(super) fn restore_weights(&self) -> Result<()> {
+        for (path, parameter) in &self.model {
+            let mut value = self.local(&format!("{MODEL}{path}"), parameter)?;
+            if parameter.is_sharded() {
+                value = Tensor::from_shard(&value, parameter.stored().shape());
+            }
+            parameter.set(&value)?;
         }
-        Ok(self.model.iter().map(|(path, x)| Ok((x, self.tensor(&format!("{MODEL}{path}"))?))))
+        Ok(())
     }
 }

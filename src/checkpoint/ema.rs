@@ -37,12 +37,11 @@ impl<M> Stored for Ema<M> {
         let mut values = Vec::new();
         for entry in &self.entries {
             let name = saved.averages.get(&entry.path).ok_or_else(|| differs(&entry.path))?;
-            let value = from.tensor(name)?;
             let own = entry.exact.stored();
-            if (value.shape(), value.dtype()) != (own.shape(), own.dtype()) {
+            if from.describe(name)? != (own.dtype(), own.shape()) {
                 return Err(differs(&format!("the shape or the dtype of {}", entry.path)));
             }
-            values.push(entry.prepare(value)?);
+            values.push(entry.prepare(from.local(name, &entry.exact)?)?);
         }
         Ok(Box::new(move || {
             self.decay = saved.decay;

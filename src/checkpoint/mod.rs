@@ -40,12 +40,12 @@ use std::thread::JoinHandle;
 
 use contents::{Reader, Settings, State, Writer};
 pub use info::Checkpoint;
-use memmap2::Mmap;
 pub use signals::Signals;
 
 use crate::base::random::RngState;
 use crate::device::is_dry;
-use crate::nn::Module;
+use crate::nn::{Module, all_of};
+use crate::ranks::pieces::led_by_first;
 use crate::{Error, Result, disk, ranks};
 
 /// Something that a checkpoint holds beside the model: an [`Optimizer`](crate::optim::Optimizer), a
@@ -60,8 +60,8 @@ impl<T: contents::Stored> Part for T {}
 /// loop.
 ///
 /// With several [ranks], all of them save and resume together, but only rank 0 touches the folder.
-/// It sends the checkpoint to the others, and the number of ranks may differ from that of the saved
-/// run.
+/// Tensors travel between it and the others one at a time. The file has them whole, so the number of
+/// ranks, and what they shard, may differ from that of the saved run.
 #[must_use]
 pub struct Checkpoints {
     folder: PathBuf,
@@ -137,16 +137,16 @@ impl Checkpoints {
             return Ok(None);
         }
         self.wait()?;
-        let mut own = None;
-        let state = ranks::on_first(|| {
-            let (state, tensors) = self.newest_intact()?.unzip();
-            own = tensors;
-            Ok(state)
+        let mut file = None;
+        let newest = ranks::on_first(|| {
+            let Some(state) = self.newest_intact()? else { return Ok(None) };
+            let (header, own) = store::open_tensors(&store::path_of(&self.folder, state.step))?;
+            file = Some(own);
+            Ok(Some((state, header)))
         })?;
-        let step = state.as_ref().map(|state| state.step);
-        if let Some(state) = state {
-            let tensors = &ranks::broadcast(own.as_deref().unwrap_or_default())?;
-            self.restore(state, &Reader::new(model, tensors)?, parts)?;
+        let step = newest.as_ref().map(|(state, _)| state.step);
+        if let Some((state, header)) = newest {
+            self.restore(state, &Reader { model: all_of(model)?, header, file }, parts)?;
         }
         self.is_own = true;
         self.newest = step.unwrap_or(0);
@@ -154,10 +154,10 @@ impl Checkpoints {
     }
 
     /// Reads the newest checkpoint that is not damaged, and sets aside any newer ones.
-    fn newest_intact(&self) -> Result<Option<(State, Mmap)>> {
+    fn newest_intact(&self) -> Result<Option<State>> {
         for step in store::steps(&self.folder)?.into_iter().rev() {
             let damage = match store::read(&store::path_of(&self.folder, step))? {
-                Ok((state, _)) if state.step != step => format!("it holds step {}", state.step),
+                Ok(state) if state.step != step => format!("it holds step {}", state.step),
                 Ok(intact) => return Ok(Some(intact)),
                 Err(damage) => damage,
             };
@@ -181,19 +181,18 @@ impl Checkpoints {
             )));
         }
         // Settings, shapes and parts are checked before anything changes.
-        let weights = reader.weights()?;
+        reader.require_same_shapes()?;
         let each = parts.iter_mut().zip(state.parts).map(|(part, saved)| part.load(saved, reader));
         each.collect::<Result<Vec<_>>>()?.into_iter().for_each(|commit| commit());
-        for weight in weights {
-            weight.and_then(|(parameter, value)| parameter.set(&value))?;
-        }
+        reader.restore_weights()?;
         reader.model.iter().for_each(|(path, x)| x.set_frozen(state.frozen.contains(path)));
         state.random.resume();
         Ok(())
     }
 
     /// Saves a checkpoint in the background. Call it between two steps. It copies everything to the
-    /// host, and a thread then writes the copy while training goes on.
+    /// host, and a thread then writes the copy while training goes on. But no rank may hold all of a
+    /// [sharded](crate::nn::shard_weights) model, so that is saved as by [`save_now`](Self::save_now).
     ///
     /// It first waits for the previous save, and returns that one's error if it failed. A step that
     /// is older than the last one saved is refused.
@@ -218,12 +217,19 @@ impl Checkpoints {
         parts: &mut [&mut dyn Part],
     ) -> Result<()> {
         let Some((state, mut writer)) = self.collect(step, model, parts)? else { return Ok(()) };
+        if writer.model.iter().any(|(_, x)| x.is_sharded()) {
+            return self.write(state, &writer);
+        }
         // The thread gets only copies on the host, and keeps none of the model's tensors alive.
         writer.model.clear();
+        writer.tensors.retain(|(_, x)| ranks::rank() == 0 || x.shard_rows.is_some());
         writer.tensors.iter_mut().try_for_each(|(_, x)| x.copy_to_host())?;
+        if ranks::rank() > 0 {
+            return Ok(());
+        }
         let folder = self.folder.clone();
-        let thread =
-            std::thread::Builder::new().spawn(move || store::write(&folder, state, writer));
+        let write = move || store::write(&folder, state, &writer, |i| writer.tensors[i].1.bytes());
+        let thread = std::thread::Builder::new().spawn(write);
         self.writing = Some(thread.map_err(|error| Error::file(&self.folder, error))?);
         Ok(())
     }
@@ -237,10 +243,26 @@ impl Checkpoints {
         parts: &mut [&mut dyn Part],
     ) -> Result<()> {
         let Some((state, writer)) = self.collect(step, model, parts)? else { return Ok(()) };
-        store::write(&self.folder, state, writer)
+        self.write(state, &writer)
     }
 
-    /// Collects a checkpoint's contents, and returns them if this rank is the one to write them.
+    /// Writes a checkpoint on rank 0. The other ranks send their shard of each tensor when its turn comes.
+    fn write(&self, state: State, writer: &Writer) -> Result<()> {
+        let bytes_of = |index: usize| writer.tensors[index].1.bytes();
+        let is_shard = |index: usize| writer.tensors[index].1.shard_rows.is_some();
+        if (0..writer.tensors.len()).any(is_shard) {
+            led_by_first(bytes_of, |ask| {
+                let bytes_of = |index| if is_shard(index) { ask(index) } else { bytes_of(index) };
+                store::write(&self.folder, state, writer, bytes_of)
+            })
+        } else if ranks::rank() == 0 {
+            store::write(&self.folder, state, writer, bytes_of)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Collects a checkpoint's contents, unless this is a dry run.
     fn collect(
         &mut self,
         step: u64,
@@ -277,7 +299,7 @@ impl Checkpoints {
             unhealthy_from: writer.unhealthy_steps.checked_sub(1).map(|x| step.saturating_sub(x)),
             parts,
         };
-        Ok((ranks::rank() == 0).then_some((state, writer)))
+        Ok(Some((state, writer)))
     }
 
     /// Fails if the last save has failed by now. It does not wait.

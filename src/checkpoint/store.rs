@@ -1,17 +1,20 @@
 //! Checkpoints on the disk. Each is written beside `checkpoints/`, and is moved in once it is
 //! complete and synced. A kill at any moment therefore leaves only complete checkpoints there.
 
+use std::borrow::Cow;
 use std::fs::{self, File, TryLockError};
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, BufReader, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use memmap2::Mmap;
-use safetensors::View;
+use crc32c::Crc32cWriter;
+use safetensors::tensor::Metadata;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use super::contents::{FORMAT_VERSION, Snapshot, State, Writer};
+use super::contents::{FORMAT_VERSION, State, TensorFile, Writer};
 use crate::disk::sync;
+use crate::nn::weights::{map_file, read_header};
+use crate::nn::writing::{serialize, stored_dtype};
 use crate::{Error, Result};
 
 /// This many of the newest checkpoints are kept, and so are this many of the newest healthy ones.
@@ -107,22 +110,25 @@ fn remove(folder: &Path, step: u64) -> Result<()> {
 }
 
 /// Writes the file of tensors, and returns its checksum.
-fn write_tensors(path: &Path, tensors: Vec<(String, Snapshot)>) -> io::Result<u32> {
-    let data_len: usize = tensors.iter().map(|(_, x)| x.data_len()).sum();
-    safetensors::serialize_to_file(tensors, None, path).map_err(io::Error::other)?;
-    let mut file = File::open(path)?;
-    let mut header_len = [0; 8];
-    file.read_exact(&mut header_len)?;
-    let mut checksum = crc32c::Crc32cWriter::new_with_seed(io::sink(), crc32c::crc32c(&header_len));
-    if io::copy(&mut file, &mut checksum)? != u64::from_le_bytes(header_len) + data_len as u64 {
-        return Err(io::Error::other("a tensor could not be read back from its device"));
-    }
-    Ok(checksum.crc32c())
+fn write_tensors<'a>(
+    path: &Path,
+    writer: &Writer,
+    bytes_of: impl Fn(usize) -> Result<Cow<'a, [u8]>>,
+) -> Result<u32> {
+    let mut file = Crc32cWriter::new(File::create(path).map_err(at(path))?);
+    let entries =
+        writer.tensors.iter().map(|(name, x)| (&**name, stored_dtype(x.dtype), &*x.shape));
+    serialize(&mut file, path, None, entries, bytes_of).map(|()| file.crc32c())
 }
 
 /// Writes a checkpoint and moves it into place, after syncing the writer's logs. It then deletes
-/// old checkpoints.
-pub fn write(folder: &Path, mut state: State, writer: Writer) -> Result<()> {
+/// old checkpoints. `bytes_of` gives the bytes of the writer's tensor with some index.
+pub fn write<'a>(
+    folder: &Path,
+    mut state: State,
+    writer: &Writer,
+    bytes_of: impl Fn(usize) -> Result<Cow<'a, [u8]>>,
+) -> Result<()> {
     let partial = folder.join(PARTIAL);
     let target = path_of(folder, state.step);
     let fill = || {
@@ -130,8 +136,7 @@ pub fn write(folder: &Path, mut state: State, writer: Writer) -> Result<()> {
         fs::create_dir(&partial).map_err(at(&partial))?;
         let tensors_file = partial.join(TENSORS);
         let state_file = partial.join(STATE);
-        state.tensors_crc32c =
-            write_tensors(&tensors_file, writer.tensors).map_err(at(&tensors_file))?;
+        state.tensors_crc32c = write_tensors(&tensors_file, writer, bytes_of)?;
         write_state(&state_file, &state).map_err(at(&state_file))?;
         writer.logs.iter().try_for_each(|(path, file)| file.sync_data().map_err(at(path)))?;
         [&tensors_file, &state_file, &partial].into_iter().try_for_each(sync)
@@ -179,19 +184,20 @@ fn prune(folder: &Path) -> Result<()> {
 /// cannot be read at the moment, which is no reason to set it aside.
 type OrDamaged<T> = Result<Result<T, String>>;
 
-/// Maps a file, or returns `None` if it does not exist.
-fn open(path: &Path) -> Result<Option<Mmap>> {
-    // SAFETY: the map is only read, and the lock keeps other runs from writing the file.
-    match File::open(path).and_then(|file| unsafe { Mmap::map(&file) }) {
+/// Returns what `read` makes of the file at `path`, or `None` if that does not exist.
+fn if_present<T>(path: &Path, read: impl FnOnce(&Path) -> io::Result<T>) -> Result<Option<T>> {
+    match read(path) {
         Err(x) if matches!(x.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(None),
-        bytes => bytes.map(Some).map_err(at(path)),
+        result => result.map(Some).map_err(at(path)),
     }
 }
 
 /// Reads `state.json` of the checkpoint at `checkpoint`.
 pub fn read_state(checkpoint: &Path) -> OrDamaged<State> {
     let path = checkpoint.join(STATE);
-    let Some(bytes) = open(&path)? else { return Ok(Err(format!("{STATE} is missing"))) };
+    let Some(bytes) = if_present(&path, |path| fs::read(path))? else {
+        return Ok(Err(format!("{STATE} is missing")));
+    };
     let Some(text) = verified_text(&bytes) else {
         return Ok(Err(format!("{STATE} is cut short or fails its checksum")));
     };
@@ -207,17 +213,28 @@ pub fn read_state(checkpoint: &Path) -> OrDamaged<State> {
     serde_json::from_value(any).map(Ok).map_err(unreadable)
 }
 
-/// Reads both files of the checkpoint at `checkpoint`.
-pub fn read(checkpoint: &Path) -> OrDamaged<(State, Mmap)> {
-    let Some(tensors) = open(&checkpoint.join(TENSORS))? else {
+/// Reads the state of the checkpoint at `checkpoint`, and checks its tensors against their checksum.
+pub fn read(checkpoint: &Path) -> OrDamaged<State> {
+    let checksum = |path: &Path| {
+        let mut sum = Crc32cWriter::new(io::sink());
+        io::copy(&mut BufReader::with_capacity(1 << 20, File::open(path)?), &mut sum)?;
+        Ok(sum.crc32c())
+    };
+    let Some(checksum) = if_present(&checkpoint.join(TENSORS), checksum)? else {
         return Ok(Err(format!("{TENSORS} is missing")));
     };
-    Ok(read_state(checkpoint)?.and_then(|state| {
-        match crc32c::crc32c(&tensors) == state.tensors_crc32c {
-            true => Ok((state, tensors)),
-            false => Err(format!("{TENSORS} is cut short or fails its checksum")),
-        }
+    Ok(read_state(checkpoint)?.and_then(|state| match checksum == state.tensors_crc32c {
+        true => Ok(state),
+        false => Err(format!("{TENSORS} is cut short or fails its checksum")),
     }))
+}
+
+/// Opens the tensors of the checkpoint at `checkpoint`, and reads their header.
+pub fn open_tensors(checkpoint: &Path) -> Result<(Metadata, TensorFile)> {
+    let path = checkpoint.join(TENSORS);
+    let (len, header) = read_header(&path, &map_file(&path)?)?;
+    let file = File::open(&path).map_err(at(&path))?;
+    Ok((header, TensorFile { path, file, start: size_of::<u64>() + len }))
 }
 
 /// Moves a damaged checkpoint out of the way, and returns its new path.

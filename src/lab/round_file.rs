@@ -8,7 +8,8 @@ use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors, View};
 use serde::Serialize;
 
-use crate::nn::weights::{DTYPES, map_file, read_header, write_error};
+use crate::nn::weights::{map_file, read_header, write_error};
+use crate::nn::writing::own_dtype;
 use crate::tensor::round::Round;
 use crate::{DType, Device, Error, Result, Rounding, Tensor, disk};
 
@@ -93,7 +94,7 @@ impl Entry<'_> {
     /// Reads a float tensor's values.
     fn values(&self) -> Result<Vec<f32>> {
         let Self { stored, .. } = self;
-        if let Some(&(_, dtype)) = DTYPES.iter().find(|(name, _)| *name == stored.dtype()) {
+        if let Some(dtype) = own_dtype(stored.dtype()) {
             let len = stored.data().len() / dtype.size();
             return Tensor::from_bytes(stored.data(), dtype, &[len], Device::Cpu)?.to_vec();
         }

@@ -232,6 +232,9 @@ pub trait LanguageModel: Module + Send + Sync {
     /// Writes `config.json` and `model.safetensors`, which `transformers` loads as they are if it can
     /// express the model. The weights are FP32, unpacked, and with any adapters merged in.
     ///
+    /// Weights of over 5 GB are written [in shards](weight_files) with an index. So are those of a
+    /// [sharded](crate::nn::shard_weights) model, which all ranks must save together.
+    ///
     /// Matrices that were [frozen](Config::freeze_in) in 16 bits are read again from their folder, so
     /// that they lose no bits. A matrix that is no longer there is written as it was held.
     fn save(&self, folder: &Path) -> Result<()> {

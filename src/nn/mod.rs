@@ -11,6 +11,7 @@ mod sequential;
 mod sharded;
 mod transformer;
 pub(crate) mod weights;
+pub(crate) mod writing;
 
 pub use conv::{Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d, Sides};
 pub use ema::Ema;

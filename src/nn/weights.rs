@@ -1,7 +1,6 @@
-//! Reading and writing weights in safetensors files.
+//! Reading weights from safetensors files.
 
 use std::borrow::Cow;
-use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -10,24 +9,14 @@ use std::{fs, io};
 
 use half::f16;
 use memmap2::Mmap;
-use safetensors::tensor::{Metadata, TensorInfo, TensorView};
+use safetensors::tensor::{Metadata, TensorInfo};
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 
 use super::foreign;
+use super::writing::{self, own_dtype, stored_dtype};
 use crate::base::words::{first_few, printable};
 use crate::tensor::Context;
-use crate::{DType, Device, Error, Result, Tensor, disk};
-
-/// Each safetensors dtype that can be read and written, with the matching [`DType`].
-pub const DTYPES: [(Dtype, DType); 7] = [
-    (Dtype::U8, DType::U8),
-    (Dtype::I32, DType::I32),
-    (Dtype::I64, DType::I64),
-    (Dtype::F16, DType::F16),
-    (Dtype::BF16, DType::BF16),
-    (Dtype::F32, DType::F32),
-    (Dtype::F64, DType::F64),
-];
+use crate::{DType, Device, Error, Result, Tensor};
 
 /// One safetensors file, or one tensor that was inserted.
 struct Shard {
@@ -224,7 +213,7 @@ impl Weights {
         let wrong = |reason: String| Err(Error::file(path, format!("the tensor {name} {reason}")));
         let converts = |own: DType| own == dtype || own.is_float() && dtype.is_float();
         let is_fp8 = matches!(info.dtype, Dtype::F8_E4M3 | Dtype::F8_E5M2) && dtype.is_float();
-        if !is_fp8 && !DTYPES.iter().any(|&(stored, own)| stored == info.dtype && converts(own)) {
+        if !is_fp8 && !own_dtype(info.dtype).is_some_and(converts) {
             let wanted = if dtype.is_float() { "F8, F16, BF16, F32 or F64" } else { "U8" };
             return wrong(format!("is {}, not {wanted}", info.dtype));
         } else if info.shape != shape {
@@ -279,13 +268,12 @@ impl Weights {
 
     /// Writes the tensors that are left to one file, with the bytes that they have.
     pub fn save(&self, path: &Path) -> Result<()> {
-        let mut views = Vec::new();
-        for name in self.left.keys() {
-            let (shard, info) = self.find(name)?;
-            let view = TensorView::new(info.dtype, info.shape.clone(), shard.data(info)?);
-            views.push((name.clone(), view.map_err(|error| write_error(path, error))?));
-        }
-        disk::write_with(path, |partial| serialize(views, path, partial))
+        let all = Vec::from_iter(&self.left);
+        let entries = all.iter().map(|(name, (_, info))| (name.as_str(), info.dtype, &*info.shape));
+        writing::write_bytes(path, entries, |index| {
+            let (_, (shard, info)) = all[index];
+            self.shards[*shard].data(info).map(Cow::Borrowed)
+        })
     }
 }
 
@@ -296,119 +284,40 @@ fn widened(
     shape: &[usize],
     wrong: impl Fn(&str) -> Error,
 ) -> Result<Tensor> {
-        if let Some(&(_, own)) = DTYPES.iter().find(|(stored, _)| *stored == dtype) {
-            return Tensor::from_bytes(data, own, shape, Device::Cpu);
-        }
-        let floats = |decode: fn(u8) -> f32| {
-            Tensor::from_slice(&Vec::from_iter(data.iter().map(|&x| decode(x))), shape, Device::Cpu)
+    if let Some(own) = own_dtype(dtype) {
+        return Tensor::from_bytes(data, own, shape, Device::Cpu);
+    }
+    let floats = |decode: fn(u8) -> f32| {
+        Tensor::from_slice(&Vec::from_iter(data.iter().map(|&x| decode(x))), shape, Device::Cpu)
+    };
+    let integers = |is_signed: bool| {
+        let widen = |bytes: &[u8]| {
+            let is_negative = is_signed && bytes[bytes.len() - 1] >= 0x80;
+            let mut wide = [if is_negative { 0xff } else { 0 }; 16];
+            wide[..bytes.len()].copy_from_slice(bytes);
+            i64::try_from(i128::from_le_bytes(wide)).ok()
         };
-        let integers = |is_signed: bool| {
-            let widen = |bytes: &[u8]| {
-                let is_negative = is_signed && bytes[bytes.len() - 1] >= 0x80;
-                let mut wide = [if is_negative { 0xff } else { 0 }; 16];
-                wide[..bytes.len()].copy_from_slice(bytes);
-                i64::try_from(i128::from_le_bytes(wide)).ok()
-            };
-            let values: Option<Vec<_>> = data.chunks(dtype.bitsize() / 8).map(widen).collect();
-            let values = values.ok_or_else(|| wrong("holds a value that is too large for I64"))?;
-            Tensor::from_slice(&values, shape, Device::Cpu)
-        };
-        match dtype {
-            Dtype::BOOL => Tensor::from_bytes(data, DType::U8, shape, Device::Cpu),
-            Dtype::I8 | Dtype::I16 => integers(true),
-            Dtype::U16 | Dtype::U32 | Dtype::U64 => integers(false),
-            // E5M2 is the high byte of FP16.
-            Dtype::F8_E5M2 => floats(|code| f16::from_bits(u16::from(code) << 8).to_f32()),
-            // E4M3's fields fit in FP16's, whose exponent has a bias that is greater by 8.
-            Dtype::F8_E4M3 => floats(|code| match u16::from(code) {
-                code if code & 0x7f == 0x7f => f32::NAN,
-                code => 256.0 * f16::from_bits((code & 0x80) << 8 | (code & 0x7f) << 7).to_f32(),
-            }),
-            Dtype::F8_E8M0 => floats(|code| match code {
-                0xff => f32::NAN,
-                _ => libm::ldexpf(1.0, i32::from(code) - 127),
-            }),
-            _ => Err(wrong(&format!("is {dtype}, which cannot be read"))),
-        }
+        let values: Option<Vec<_>> = data.chunks(dtype.bitsize() / 8).map(widen).collect();
+        let values = values.ok_or_else(|| wrong("holds a value that is too large for I64"))?;
+        Tensor::from_slice(&values, shape, Device::Cpu)
+    };
+    match dtype {
+        Dtype::BOOL => Tensor::from_bytes(data, DType::U8, shape, Device::Cpu),
+        Dtype::I8 | Dtype::I16 => integers(true),
+        Dtype::U16 | Dtype::U32 | Dtype::U64 => integers(false),
+        // E5M2 is the high byte of FP16.
+        Dtype::F8_E5M2 => floats(|code| f16::from_bits(u16::from(code) << 8).to_f32()),
+        // E4M3's fields fit in FP16's, whose exponent has a bias that is greater by 8.
+        Dtype::F8_E4M3 => floats(|code| match u16::from(code) {
+            code if code & 0x7f == 0x7f => f32::NAN,
+            code => 256.0 * f16::from_bits((code & 0x80) << 8 | (code & 0x7f) << 7).to_f32(),
+        }),
+        Dtype::F8_E8M0 => floats(|code| match code {
+            0xff => f32::NAN,
+            _ => libm::ldexpf(1.0, i32::from(code) - 127),
+        }),
+        _ => Err(wrong(&format!("is {dtype}, which cannot be read"))),
     }
-
-pub fn stored_dtype(dtype: DType) -> Dtype {
-    DTYPES.iter().find(|(_, own)| *own == dtype).expect("all are listed").0
-}
-
-/// A tensor that is computed, or read back from its device, only when it is about to be written.
-pub struct Lazy<'a> {
-    pub name: String,
-    pub dtype: DType,
-    pub shape: Vec<usize>,
-    pub value: Box<dyn Fn() -> Result<Tensor> + 'a>,
-}
-
-impl Lazy<'_> {
-    /// Wraps `x`. An FP32 weight that is held in 16 bits is written as FP32.
-    pub fn tensor(name: String, x: Tensor) -> Self {
-        let dtype = x.nominal_dtype();
-        Self { name, dtype, shape: x.shape().into(), value: Box::new(move || x.dense(dtype)) }
-    }
-
-    /// The size of the tensor in a file.
-    pub fn bytes(&self) -> usize {
-        self.shape.iter().product::<usize>() * self.dtype.size()
-    }
-}
-
-/// Gives a [`Lazy`] tensor to the safetensors serializer.
-struct Writer<'a> {
-    tensor: Lazy<'a>,
-    /// The first error in computing a tensor, which the serializer's interface has no way to return.
-    failure: &'a OnceCell<Error>,
-}
-
-impl safetensors::View for Writer<'_> {
-    fn dtype(&self) -> Dtype {
-        stored_dtype(self.tensor.dtype)
-    }
-
-    fn shape(&self) -> &[usize] {
-        &self.tensor.shape
-    }
-
-    fn data(&self) -> Cow<'_, [u8]> {
-        if self.failure.get().is_some() {
-            return Cow::default();
-        }
-        let bytes = (self.tensor.value)().and_then(|x| x.to_bytes());
-        bytes.map_err(|error| self.failure.set(error)).unwrap_or_default().into()
-    }
-
-    fn data_len(&self) -> usize {
-        self.tensor.bytes()
-    }
-}
-
-/// Writes a safetensors file, with the guarantees of [`disk::write`].
-pub fn write<'a>(path: &Path, tensors: impl IntoIterator<Item = Lazy<'a>>) -> Result<()> {
-    disk::write_with(path, |partial| {
-        let failure = OnceCell::new();
-        let views =
-            tensors.into_iter().map(|x| (x.name.clone(), Writer { tensor: x, failure: &failure }));
-        serialize(views.collect(), path, partial)?;
-        failure.into_inner().map_or(Ok(()), Err)
-    })
-}
-
-/// Writes `views` to `partial`, which will become the file at `path`.
-fn serialize(
-    views: Vec<(String, impl safetensors::View)>,
-    path: &Path,
-    partial: &Path,
-) -> Result<()> {
-    if views.iter().any(|(name, _)| name == "__metadata__") {
-        return Err(Error::file(path, "safetensors keeps the name __metadata__ for itself"));
-    }
-    let metadata = Some([("format".into(), "pt".into())].into());
-    safetensors::serialize_to_file(views, metadata, partial)
-        .map_err(|error| write_error(path, error))
 }
 
 /// Says why the safetensors file at `path` could not be written.

@@ -13,11 +13,10 @@ use crate::base::error::require;
 use crate::checkpoint::contents::{
     Commit, Reader, Settings, Snapshot, Stored, Values, Writer, from_json, require_same, to_json,
 };
-use crate::ranks::shard::{gather_blocks, gather_shards, own_blocks, own_shard};
 use crate::tensor::Role;
 use crate::tensor::random::RoundingRng;
 use crate::tensor::round::history::AmaxHistory;
-use crate::{DType, Device, Error, Parameter, Result, Tensor, ranks};
+use crate::{DType, Error, Parameter, Result, Tensor, ranks};
 
 #[derive(Serialize, Deserialize)]
 struct SavedOptimizer {
@@ -52,7 +51,7 @@ struct SavedParam {
     compensation: Option<String>,
 }
 
-/// Adds a parameter's state to the checkpoint. Shards are gathered into whole tensors, so that any
+/// Adds a parameter's state to the checkpoint. Shards are written as whole tensors, so that any
 /// number of ranks can read them.
 fn save_param(
     param: &mut ParamState,
@@ -62,22 +61,27 @@ fn save_param(
 ) -> Result<SavedParam> {
     let len = param.parameter.stored().len();
     let packing = param.packing.get();
-    let width = param.shard_len(ranks::count());
     let mut add = |mut x: Snapshot| {
         if is_sharded {
-            let shard = Tensor::from_bytes(&x.bytes()?, x.dtype, &x.shape, Device::Cpu)?;
-            x = Snapshot::of(&match packing.filter(|_| x.dtype == DType::U8) {
-                Some(bits) => gather_blocks(&shard, len.div_ceil(bits.block()))?,
-                None => gather_shards(&shard.reshaped(&[shard.len() / width, width])?, len)?,
-            });
-            x.copy_to_host()?;
+            // Packed moments are one row of blocks, and any other tensor has a row for each moment.
+            let (rows, axis, size) = match packing.filter(|_| x.dtype == DType::U8) {
+                Some(bits) => (1, 0, len.div_ceil(bits.block())),
+                None => (x.shape[0], 1, len),
+            };
+            x.shape[axis] = size;
+            x.shard_rows = Some(rows);
         }
-        Ok(to.add(&path, x))
+        to.add(&path, x)
     };
-    let mut state = param.tensors().map(Snapshot::of).map(&mut add).collect::<Result<Vec<_>>>()?;
+    let mut state = Vec::from_iter(param.tensors().map(Snapshot::of).map(&mut add));
     for x in &mut param.offloaded {
         let values = Values::Copied(x.bytes()?);
-        state.push(add(Snapshot { dtype: x.dtype, shape: x.shape.clone(), values })?);
+        state.push(add(Snapshot {
+            dtype: x.dtype,
+            shape: x.shape.clone(),
+            values,
+            shard_rows: None,
+        }));
     }
     let compensation = state.pop_if(|_| param.has_compensation());
     Ok(SavedParam { path, group: param.group, updates: param.updates, state, compensation })
@@ -122,28 +126,36 @@ impl Optimizer {
         saved: &SavedParam,
         from: &Reader,
     ) -> Result<ParamState> {
-        let state = saved.state.iter().map(|name| from.tensor(name)).collect::<Result<Vec<_>>>()?;
-        let compensation = saved.compensation.as_ref().map(|name| from.tensor(name)).transpose()?;
+        let state =
+            saved.state.iter().map(|name| from.describe(name)).collect::<Result<Vec<_>>>()?;
+        let compensation = saved.compensation.as_ref().map(|x| from.describe(x)).transpose()?;
         let weight = old.parameter.stored();
         let len = weight.len();
         let fits = self.groups.rules()[old.group].inner.state_tensors().is_none_or(|count| {
-            let fits = |x: &Tensor| match old.packing.get() {
-                Some(bits) => x.shape() == bits.shape(count, len) && x.dtype() == DType::U8,
-                None => x.shape() == [count, len] && x.dtype().is_float(),
+            let fits = |&(dtype, shape): &(DType, &[usize])| match old.packing.get() {
+                Some(bits) => shape == bits.shape(count, len) && dtype == DType::U8,
+                None => shape == [count, len] && dtype.is_float(),
             };
             state.len() <= 1 && state.iter().all(fits)
         });
         // An empty parameter is never updated, so it has no state. It could not be sharded either.
         let is_stray = len == 0 && (!state.is_empty() || compensation.is_some());
-        if !fits || is_stray || compensation.as_ref().is_some_and(|x| x.len() != len) {
+        let has_other_len = |(_, shape): (_, &[usize])| shape.iter().product::<usize>() != len;
+        if !fits || is_stray || compensation.is_some_and(has_other_len) {
             return Err(Error::Mismatch(format!("the state of {} does not fit it", saved.path)));
         }
-        let restore = |x: &Tensor, shape: &[usize]| {
+        let restore = |name: &String, shape: Option<&[usize]>| {
+            let (_, stored) = from.describe(name)?;
             let width = old.shard_len(ranks::count());
             let own = match old.packing.get() {
-                _ if !self.parallel.is_sharded() => x.reshaped(shape),
-                Some(bits) if x.dtype() == DType::U8 => own_blocks(x, width / bits.block()),
-                _ => own_shard(x, len, width),
+                _ if !self.parallel.is_sharded() => {
+                    from.tensor(name)?.reshaped(shape.unwrap_or(stored))
+                }
+                Some(bits) if shape.is_none() => from.shard(name, 1, &bits.shape(stored[1], width)),
+                _ => {
+                    let rows = stored.iter().product::<usize>() / len;
+                    from.shard(name, rows, &[rows, width])
+                }
             };
             Ok(own?.moved(weight.device())?.with_role(Role::Optimizer))
         };
@@ -151,8 +163,10 @@ impl Optimizer {
         param.updates = saved.updates;
         param.recipe = old.recipe.clone();
         param.packing = old.packing.clone();
-        param.state = state.iter().map(|x| restore(x, x.shape())).collect::<Result<_>>()?;
-        param.compensation = compensation.map(|x| restore(&x, weight.shape())).transpose()?;
+        param.state = saved.state.iter().map(|name| restore(name, None)).collect::<Result<_>>()?;
+        let compensation = saved.compensation.as_ref();
+        param.compensation =
+            compensation.map(|name| restore(name, Some(weight.shape()))).transpose()?;
         if self.groups.offloads() {
             param.offload()?;
         }

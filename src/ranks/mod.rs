@@ -24,7 +24,7 @@
 //! - [`gather`], [`sum`], [`require_same`] and [`carrier`];
 //! - making an optimizer, and taking a step with it;
 //! - making, reading or setting a [sharded](crate::nn::shard_weights) parameter;
-//! - saving a checkpoint, and resuming from one;
+//! - saving a checkpoint, resuming from one, and saving a model that has sharded parameters;
 //! - a run's [`baseline`](crate::lab::Run::baseline) and [`verdict`](crate::lab::Run::verdict), and
 //!   [`new_folder`](crate::lab::new_folder).
 
@@ -32,12 +32,14 @@ mod backend;
 mod collective;
 mod gatherer;
 mod launcher;
+pub(crate) mod pieces;
 mod process_group;
 pub(crate) mod shard;
 mod thread;
 mod timeout;
 
 use std::borrow::Cow;
+use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::sync::OnceLock;
@@ -55,6 +57,11 @@ use crate::base::words::printable;
 use crate::{Device, Error, Result, Tensor, device};
 
 static COMM: OnceLock<CommThread> = OnceLock::new();
+
+thread_local! {
+    /// The number of ranks that the dry run on this thread assumes, in place of the real one.
+    pub(crate) static ASSUMED_COUNT: Cell<Option<usize>> = const { Cell::new(None) };
+}
 
 /// The number of the last signal that this process has caught, or 0.
 pub(crate) static LOCAL_SIGNAL: AtomicU8 = AtomicU8::new(0);
@@ -94,12 +101,12 @@ pub fn join() -> Result<()> {
 
 /// The number of this process among the ranks, counted from 0.
 pub fn rank() -> usize {
-    COMM.get().map_or(0, |comm| comm.topology.rank)
+    COMM.get().filter(|_| ASSUMED_COUNT.get().is_none()).map_or(0, |comm| comm.topology.rank)
 }
 
 /// The number of ranks, which PyTorch calls the world size.
 pub fn count() -> usize {
-    COMM.get().map_or(1, |comm| comm.topology.count)
+    ASSUMED_COUNT.get().or(COMM.get().map(|comm| comm.topology.count)).unwrap_or(1)
 }
 
 /// The number of ranks on this machine.
@@ -114,7 +121,7 @@ pub(crate) fn host(rank: usize) -> &'static str {
 
 /// Whether gradients go through collectives. That can be so on a single rank too.
 pub(crate) fn is_joined() -> bool {
-    COMM.get().is_some()
+    ASSUMED_COUNT.get().map_or(COMM.get().is_some(), |count| count > 1)
 }
 
 /// The thread that talks to the other ranks. A dry run has none: it tells the others nothing, and

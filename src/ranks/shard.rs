@@ -122,13 +122,6 @@ pub fn copy_own_shard(whole: &Tensor, shard: &Tensor) -> Result<()> {
     map::copy(&slice(whole, 1, own.clone()), &slice(shard, 1, 0..own.len()))
 }
 
-/// Reads `whole` as rows of `len` elements, and returns this rank's shard of each row, of `width`.
-pub fn own_shard(whole: &Tensor, len: usize, width: usize) -> Result<Tensor> {
-    let rows = whole.len() / len;
-    let shard = Tensor::zeros(&[rows, width], whole.dtype(), whole.device())?;
-    copy_own_shard(&whole.reshaped(&[rows, len])?, &shard).map(|()| shard)
-}
-
 /// Undoes [`own_shard`]: gathers every rank's shard into `[rows, len]`. This is a collective.
 pub fn gather_shards(shard: &Tensor, len: usize) -> Result<Tensor> {
     let [rows, width] = shard.dims()?;
@@ -136,19 +129,4 @@ pub fn gather_shards(shard: &Tensor, len: usize) -> Result<Tensor> {
     let padded =
         all.view(all.layout.permute(&[1, 0, 2])).reshaped(&[rows, ranks::count() * width])?;
     slice(&padded, 1, 0..len).dense(shard.dtype())
-}
-
-/// Returns this rank's shard of packed moments, which has room for `blocks` of their blocks.
-pub fn own_blocks(whole: &Tensor, blocks: usize) -> Result<Tensor> {
-    let [_, count, record] = whole.dims()?;
-    let shard = Tensor::zeros(&[blocks, count, record], whole.dtype(), whole.device())?;
-    let own = own_range(whole.shape()[0], blocks);
-    map::copy(&slice(whole, 0, own.clone()), &slice(&shard, 0, 0..own.len())).map(|()| shard)
-}
-
-/// Undoes [`own_blocks`] for moments that have `blocks` blocks in all. This is a collective.
-pub fn gather_blocks(shard: &Tensor, blocks: usize) -> Result<Tensor> {
-    let [each, count, record] = shard.dims()?;
-    let padded = ranks::all_gather(shard)?.reshaped(&[ranks::count() * each, count, record])?;
-    slice(&padded, 0, 0..blocks).dense(shard.dtype())
 }

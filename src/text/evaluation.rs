@@ -124,7 +124,12 @@ impl<'a> Evaluation<'a> {
     }
 
     /// Returns the mean loss of one batch, and the number of its targets.
-    fn loss_of(&self, model: &dyn LanguageModel, rows: &[Range<usize>], packs: bool) -> Result<(Tensor, usize)> {
+    fn loss_of(
+        &self,
+        model: &dyn LanguageModel,
+        rows: &[Range<usize>],
+        packs: bool,
+    ) -> Result<(Tensor, usize)> {
         let tokens = &self.corpus.tokens;
         let device = model.device();
         if packs {

@@ -92,23 +92,24 @@ impl Folder {
         Ok(disk::write(self.path.join(SUMMARY), format!("{summary:#}\n"))?)
     }
 
-    /// Lets `write` fill the folder `name`, which appears only when it is whole.
-    pub fn replace(&self, name: &str, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    /// Begins to fill the folder `name`, which appears only when it is whole. The other ranks get `None`.
+    pub fn stage(&self, name: &str) -> Result<Option<Staging>> {
         if ranks::rank() > 0 {
-            return Ok(());
+            return Ok(None);
         }
         let whole = self.path.join(name);
         // A run that was killed may have left a partial folder behind.
         _ = fs::remove_dir_all(whole.with_extension("partial"));
-        let staging = Staging::claim(&whole)?;
-        write(&staging.partial).and_then(|()| staging.commit())
+        Staging::claim(&whole).map(Some)
     }
 
     /// Saves what a checkpoint cannot be used without, which is the tokenizer and any built-in
     /// text.
     pub fn keep_inputs(&self, tokenizer: &TokenizerFiles, text: Option<&str>) -> Result<()> {
         text.map_or(Ok(()), |text| disk::write(self.path.join(TEXT), text))?;
-        self.replace(TOKENIZER, |path| Ok(tokenizer.save(path)?))
+        let Some(staging) = self.stage(TOKENIZER)? else { return Ok(()) };
+        tokenizer.save(&staging.partial)?;
+        staging.commit()
     }
 }
 

@@ -12,8 +12,17 @@ use crate::models::hf::stacks;
 use crate::nn::Init;
 use crate::nn::weights::Weights;
 use crate::ops::Packed;
+use crate::ranks::shard::slice;
 use crate::tensor::{Context, paths};
 use crate::{Buffer, DType, Device, Error, Parameter, Result, Tensor};
+
+/// The stored tensors that a model is made from.
+pub(crate) struct Source {
+    pub weights: Weights,
+    /// For a checkpoint, the settings of any adapters in it. Its matrices load as the model would have
+    /// saved them: unpacked, and with those adapters merged in.
+    pub trained: Option<WeightFormat>,
+}
 
 /// Makes the layers of a model, inside [`Config::build`](crate::models::Config::build).
 ///
@@ -25,7 +34,9 @@ use crate::{Buffer, DType, Device, Error, Parameter, Result, Tensor};
 pub struct Builder {
     /// The stored tensors that have not been used yet, or `None` for a new model.
     pub(crate) weights: Option<Weights>,
-    /// The same for the tensors of an adapter's folder, if the config came from one.
+    /// This is [`Source::trained`].
+    trained: Option<WeightFormat>,
+    /// The unused tensors of an adapter's folder, if the config came from one.
     adapters: Option<Weights>,
     pub(crate) format: WeightFormat,
     pub(crate) device: Device,
@@ -38,16 +49,18 @@ pub struct Builder {
 debug_with!([] Builder, device);
 
 impl Builder {
-    /// Makes a builder that takes its values from `weights`, or else draws them.
+    /// Makes a builder that takes its values from `source`, or else draws them.
     pub(crate) fn new(
-        weights: Option<Weights>,
+        source: Option<Source>,
         format: &WeightFormat,
         device: Device,
     ) -> Result<Self> {
+        let (weights, trained) = source.map(|source| (source.weights, source.trained)).unzip();
         let file = format.lora.file.as_ref().filter(|_| weights.is_some());
         let adapters = file.map(|file| Weights::open(file, [file.clone()], ADAPTER_PREFIX));
         Ok(Self {
             weights,
+            trained: trained.flatten(),
             adapters: adapters.transpose()?,
             format: format.clone(),
             device,
@@ -94,7 +107,32 @@ impl Builder {
     /// Reads a stored tensor onto the device, or returns `None` if the model is new.
     fn load(&mut self, path: &str, shape: &[usize], dtype: DType) -> Result<Option<Tensor>> {
         let Some(weights) = &mut self.weights else { return Ok(None) };
-        stacks::take(weights, path, shape, dtype)?.moved(self.device).map(Some)
+        take(weights, path, shape, dtype, self.device).map(Some)
+    }
+
+    /// Takes the layer at `path` from a checkpoint in which it is packed or has an adapter, and returns
+    /// its matrix as it would be saved, in FP32 on the CPU. For any other layer it returns `None`.
+    pub(crate) fn unpacked(&mut self, path: &str, spec: ProjectionSpec) -> Result<Option<Tensor>> {
+        let Some((weights, trained)) = self.weights.as_ref().zip(self.trained.as_ref()) else {
+            return Ok(None);
+        };
+        let stored = |name: &str| weights.shape(&format!("{path}.{name}"));
+        let bits = stored("codes").map(|x| if x.last() == Some(&Packed::GROUP) { 8 } else { 4 });
+        let lora = stored("lora_B.weight").and(trained.adapter(path));
+        if bits.is_none() && lora.is_none() {
+            return Ok(None);
+        }
+        let mut inner = Self::new(None, trained, Device::Cpu)?;
+        inner.weights = self.weights.take();
+        let matrix = Context { shards_weights: false, ..Context::internal() }.enter(|| {
+            let mut layer = inner.matrix(path, spec, bits)?;
+            if let Some((rank, scale)) = lora {
+                layer.adapter = Some(inner.adapter(path, spec, rank, scale)?);
+            }
+            layer.merged(layer.cpu_weight()?)
+        });
+        self.weights = inner.weights;
+        matrix.map(Some)
     }
 
     /// Makes an FP32 parameter that is held in `dtype`.
@@ -157,12 +195,16 @@ impl Builder {
         } else {
             let dtype = self.format.frozen_dtype.filter(|_| may_round).unwrap_or(DType::F32);
             let name = format!("{path}.weight");
-            Matrix::Dense(self.parameter_in(
-                &name,
-                &spec.shape(),
-                Init::Normal(spec.init_std),
-                dtype,
-            )?)
+            Matrix::Dense(match self.unpacked(path, spec)? {
+                Some(value) => {
+                    let value = value.dense(dtype)?;
+                    self.weights.iter().try_for_each(|x| x.require_finite(x.key(&name), &value))?;
+                    self.holding(&name, value.moved(self.device)?)?
+                }
+                None => {
+                    self.parameter_in(&name, &spec.shape(), Init::Normal(spec.init_std), dtype)?
+                }
+            })
         };
         Ok(Projection { path: path.into(), matrix, spec, bias: None, adapter: None, place: None })
     }
@@ -203,11 +245,11 @@ impl Builder {
         let exact = self.matrix(path, spec, None);
         self.format.frozen_dtype = dtype;
         let exact = exact?;
-        let adapter = self.adapter(path, spec, rank, scale)?;
+        let adapter = Some(self.adapter(path, spec, rank, scale)?);
         let dtype = dtype.filter(|_| spec.kind != ProjectionKind::Router);
         let sum = Context::internal().enter(|| {
-            let sum = exact.transposed(adapter.merge_into(&exact.cpu_weight()?)?)?;
-            sum.reshape(&spec.shape())?.dense(dtype.unwrap_or(DType::F32))?.moved(self.device)
+            let sum = Projection { adapter, ..exact.clone() }.merged(exact.cpu_weight()?)?;
+            sum.dense(dtype.unwrap_or(DType::F32))?.moved(self.device)
         })?;
         let matrix = Matrix::Dense(self.holding(&format!("{path}.weight"), sum)?);
         Ok(Projection { matrix, ..exact })
@@ -242,12 +284,31 @@ impl Builder {
     /// Makes one matrix of an adapter. It is new unless it comes from an adapter's folder or from a
     /// checkpoint.
     fn factor(&mut self, path: &str, shape: &[usize], init: Init) -> Result<Parameter> {
-        let checkpoint = self.weights.as_mut().filter(|x| x.left.contains_key(x.key(path)));
+        let checkpoint = self.weights.as_mut().filter(|x| x.shape(path).is_some());
         match self.adapters.as_mut().or(checkpoint) {
-            Some(stored) => {
-                Parameter::new(&stacks::take(stored, path, shape, DType::F32)?.moved(self.device)?)
-            }
+            Some(stored) => Parameter::new(&take(stored, path, shape, DType::F32, self.device)?),
             None => init.parameter(shape, self.device),
         }
     }
+}
+
+/// Takes a stored tensor onto `device`. While weights are being [sharded](crate::nn::shard_weights), a
+/// rank reads only the rows that its shard is in.
+fn take(
+    weights: &mut Weights,
+    path: &str,
+    shape: &[usize],
+    dtype: DType,
+    device: Device,
+) -> Result<Tensor> {
+    if !Context::read(|context| context.shards_weights) || shape.is_empty() || shape.contains(&0) {
+        return stacks::take(weights, path, shape, dtype, None)?.moved(device);
+    }
+    let row: usize = shape[1..].iter().product();
+    Tensor::from_own_range(shape, dtype, device, |own| {
+        let rows = own.start / row..own.end.div_ceil(row);
+        let values = stacks::take(weights, path, shape, dtype, Some(rows))?;
+        let skipped = own.start % row;
+        Ok(slice(&values.reshaped(&[values.len()])?, 0, skipped..skipped + own.len()))
+    })
 }

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use super::ForwardMode;
 use super::spec::{ProjectionKind, ProjectionSpec};
 use crate::autograd::Cast;
+use crate::nn::writing::Whole;
 use crate::nn::{Module, Visitor};
 use crate::ops::{self, Affine, INFER, Packed};
 use crate::tensor::Context;
@@ -75,7 +76,7 @@ impl_module!(Adapter { a: "lora_A.weight", b: "lora_B.weight"; scale, dropout })
 
 impl Adapter {
     /// Adds scale·B·A to `weight`, which is `[outputs, inputs]` in FP32 on the CPU.
-    pub fn merge_into(&self, weight: &Tensor) -> Result<Tensor> {
+    fn merge_into(&self, weight: &Tensor) -> Result<Tensor> {
         let scaled = (on_cpu(&self.b, DType::F32)? * self.scale)?;
         let a = on_cpu(&self.a, DType::F32)?;
         // Each expert of a stack has an A and a B of its own.
@@ -197,6 +198,25 @@ impl Projection {
     /// Adds any adapter's update to `weight`, which is `[outputs, inputs]` in FP32 on the CPU.
     pub(crate) fn merge_adapter(&self, weight: Tensor) -> Result<Tensor> {
         self.adapter.iter().try_fold(weight, |weight, adapter| adapter.merge_into(&weight))
+    }
+
+    /// Does what [`Projection::merge_adapter`] does, and returns the matrix in its stored shape.
+    pub(crate) fn merged(&self, weight: Tensor) -> Result<Tensor> {
+        self.transposed(self.merge_adapter(weight)?)?.reshape(&self.spec.shape())
+    }
+
+    /// Returns this layer with a whole copy of each sharded matrix, its adapter's among them.
+    pub(crate) fn unsharded(&self, whole: Whole) -> Result<Self> {
+        let mut layer = self.clone();
+        let mut matrices =
+            Vec::from_iter(layer.adapter.iter_mut().flat_map(|x| [&mut x.a, &mut x.b]));
+        if let Matrix::Dense(weight) = &mut layer.matrix {
+            matrices.push(weight);
+        }
+        for matrix in matrices.into_iter().filter(|matrix| matrix.is_sharded()) {
+            *matrix = Parameter::owning(whole(matrix)?, false);
+        }
+        Ok(layer)
     }
 }
 

@@ -1,22 +1,23 @@
 //! Writing a model as `transformers` loads it, and its adapters as `peft` does.
 
+use std::cell::RefCell;
 use std::collections::{BTreeSet, HashSet};
 use std::path::Path;
-use std::rc::Rc;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
+use super::format::WeightFormat;
 use super::{
-    ADAPTER_CONFIG, ADAPTER_PREFIX, ADAPTER_WEIGHTS, create, stacks, write_json, write_model,
+    ADAPTER_CONFIG, ADAPTER_PREFIX, ADAPTER_WEIGHTS, CONFIG, create, files, stacks, write_json,
 };
-use crate::models::LanguageModel;
 use crate::models::decoder::lora::Lora;
 use crate::models::decoder::projection::{Matrix, Projection};
+use crate::models::{Builder, LanguageModel};
 use crate::nn::all_of;
-use crate::nn::weights::{self, Lazy, Weights};
+use crate::nn::writing::{self, Lazy, Whole, with_whole};
 use crate::ops::INFER;
 use crate::tensor::Context;
-use crate::{DType, Error, Result, Tensor};
+use crate::{DType, Device, Error, Parameter, Result, Tensor, ranks};
 
 /// Returns the embedding, and the head unless it is tied to the embedding.
 pub fn tables(model: &(impl LanguageModel + ?Sized)) -> Vec<&Projection> {
@@ -34,24 +35,33 @@ fn all_projections(model: &(impl LanguageModel + ?Sized)) -> Vec<&Projection> {
 
 /// Returns every tensor that is neither a projection's matrix nor an adapter, such as norms and
 /// biases. These are always written as they are.
-pub fn other_tensors(model: &(impl LanguageModel + ?Sized)) -> Result<Vec<Lazy<'static>>> {
+pub fn other_tensors<'a>(
+    model: &(impl LanguageModel + ?Sized),
+    whole: Whole<'a>,
+) -> Result<Vec<Lazy<'a>>> {
     let mut matrices = HashSet::new();
     for layer in all_projections(model) {
         let without_bias = Projection { bias: None, ..layer.clone() };
         matrices.extend(all_of(&without_bias)?.iter().map(|(_, x)| x.id()));
     }
     let others = all_of(model)?.into_iter().filter(|(_, x)| !matrices.contains(&x.id()));
-    Ok(others.map(|(path, x)| Lazy::tensor(path, x.stored())).collect())
+    Ok(others.map(|(path, x)| Lazy::parameter(path, x, whole)).collect())
+}
+
+/// Reads the matrix of `layer` from the folder or the checkpoint of `origin`, in FP32.
+fn original(layer: &Projection, origin: &mut Builder) -> Option<Tensor> {
+    let name = format!("{}.weight", layer.path);
+    let unpacked = origin.unpacked(&layer.path, layer.spec).ok()?;
+    let weights = origin.weights.as_ref()?;
+    unpacked.or_else(|| stacks::read(weights, &name, &layer.spec.shape(), DType::F32, None).ok())
 }
 
 /// Returns the layer's matrix as `[outputs, inputs]`, in FP32 on the CPU. A matrix that was rounded
 /// to 16 bits gets its other bits back from `origin`, if the tensor there still rounds to it.
-fn unrounded(layer: &Projection, origin: Option<&Weights>) -> Result<Tensor> {
-    if let Some(origin) = origin
-        && let Matrix::Dense(weight) = &layer.matrix
+fn unrounded(layer: &Projection, origin: &mut Builder) -> Result<Tensor> {
+    if let Matrix::Dense(weight) = &layer.matrix
         && let rounded = weight.stored()
-        && let Ok(exact) =
-            stacks::read(origin, &format!("{}.weight", layer.path), rounded.shape(), DType::F32)
+        && let Some(exact) = original(layer, origin)
         && exact.cast(rounded.dtype())?.to_bytes()? == rounded.to_bytes()?
     {
         return layer.transposed(exact)?.reshape(&[INFER, layer.spec.inputs]);
@@ -60,26 +70,22 @@ fn unrounded(layer: &Projection, origin: Option<&Weights>) -> Result<Tensor> {
 }
 
 /// Returns every tensor in FP32, unpacked and with any adapters merged in.
-pub fn merged_tensors(model: &(impl LanguageModel + ?Sized)) -> Result<Vec<Lazy<'_>>> {
-    let config = model.config();
-    let origin = config.format().origin.as_ref().and_then(|path| config.open_weights(path).ok());
-    let origin = Rc::new(origin);
-    let mut tensors = other_tensors(model)?;
+fn merged_tensors<'a>(
+    model: &'a (impl LanguageModel + ?Sized),
+    origin: &'a RefCell<Builder>,
+    whole: Whole<'a>,
+) -> Result<Vec<Lazy<'a>>> {
+    let mut tensors = other_tensors(model, whole)?;
     for layer in all_projections(model) {
         let name = format!("{}.weight", layer.path);
-        let origin = origin.clone();
         let value = Box::new(move || {
             Context::internal().enter(|| {
-                let weight = unrounded(layer, Option::as_ref(&origin))?;
-                layer.transposed(layer.merge_adapter(weight)?)
+                let layer = layer.unsharded(whole)?;
+                layer.merged(unrounded(&layer, &mut origin.borrow_mut())?)
             })
         });
-        tensors.extend(stacks::split(Lazy {
-            name,
-            dtype: DType::F32,
-            shape: layer.spec.shape(),
-            value,
-        }));
+        let shape = layer.spec.shape();
+        tensors.extend(stacks::split(Lazy { name, dtype: DType::F32, shape, value }));
     }
     Ok(tensors)
 }
@@ -110,9 +116,8 @@ fn narrowed(tensor: Lazy<'_>, dtype: DType) -> Lazy<'_> {
 /// Implements [`LanguageModel::save_as`].
 pub fn save(model: &(impl LanguageModel + ?Sized), folder: &Path, dtype: DType) -> Result<()> {
     let mut config = model.config();
-    *config.format_mut() = Default::default();
+    let format = std::mem::take(config.format_mut());
     let mut json = config.to_json();
-    let mut tensors = merged_tensors(model)?;
     if dtype != DType::F32 {
         json["dtype"] = match dtype {
             DType::BF16 => "bfloat16".into(),
@@ -122,9 +127,28 @@ pub fn save(model: &(impl LanguageModel + ?Sized), folder: &Path, dtype: DType) 
                 return Err(Error::op("save", reason));
             }
         };
-        tensors = tensors.into_iter().map(|tensor| narrowed(tensor, dtype)).collect();
     }
-    write_model(folder, &json, tensors)
+    let parameters = model.parameters();
+    // The files of a sharded model are no larger than a rank's share of it, so there are several.
+    let shares = if parameters.iter().any(Parameter::is_sharded) { ranks::count() } else { 1 };
+    with_whole(&parameters, |whole| {
+        let origin = format.origin.and_then(|path| config.open_weights(&path).ok());
+        let origin = Builder::new(origin, &WeightFormat::default(), Device::Cpu)?.into();
+        let mut tensors = merged_tensors(model, &origin, whole)?;
+        if dtype != DType::F32 {
+            tensors = tensors.into_iter().map(|tensor| narrowed(tensor, dtype)).collect();
+        }
+        write_model(folder, &json, tensors, shares)
+    })
+}
+
+/// Writes a model's folder. No file of weights has more than one in so many `shares` of their bytes,
+/// unless it holds a single tensor.
+pub fn write_model(folder: &Path, config: &Value, tensors: Vec<Lazy>, shares: usize) -> Result<()> {
+    create(folder)?;
+    // The weights come first, so that a full disk leaves an earlier model with its own config.
+    files::write(folder, tensors, shares)?;
+    write_json(folder, CONFIG, config)
 }
 
 /// Implements [`LanguageModel::save_adapters`].
@@ -157,14 +181,16 @@ pub fn save_adapters(
     let alpha = config.lora_alpha().unwrap_or_default();
     keys["lora_alpha"] =
         if alpha == f64::from(alpha as u32) { json!(alpha as u32) } else { json!(alpha) };
-    create(folder)?;
-    let mut tensors = Vec::new();
-    for layer in layers {
-        for (name, x) in all_of(&layer.adapter)? {
-            let name = format!("{ADAPTER_PREFIX}{}.{name}", layer.path);
-            tensors.extend(stacks::split(Lazy::tensor(name, x.stored())));
+    with_whole(&model.parameters(), |whole| {
+        create(folder)?;
+        let mut tensors = Vec::new();
+        for layer in layers {
+            for (name, x) in all_of(&layer.adapter)? {
+                let name = format!("{ADAPTER_PREFIX}{}.{name}", layer.path);
+                tensors.extend(stacks::split(Lazy::parameter(name, x, whole)));
+            }
         }
-    }
-    weights::write(&folder.join(ADAPTER_WEIGHTS), tensors)?;
-    write_json(folder, ADAPTER_CONFIG, &keys)
+        writing::write(&folder.join(ADAPTER_WEIGHTS), tensors)?;
+        write_json(folder, ADAPTER_CONFIG, &keys)
+    })
 }

@@ -8,14 +8,14 @@ use serde_json::json;
 
 use super::storage::Storage;
 use super::{read_json, write_json};
-use crate::nn::weights::{self, Lazy};
+use crate::nn::writing::{self, Lazy};
 use crate::{Error, Result, disk};
 
 pub const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 /// A shard has at most this many bytes, unless it is a single tensor. This is the default of
 /// `transformers` 4.
-pub const MAX_SHARD_BYTES: usize = 5_000_000_000;
+const MAX_SHARD_BYTES: usize = 5_000_000_000;
 
 /// Returns the names of the safetensors files of the model in `folder`, or `None` if it has no
 /// such weights. `has` tells whether a file is in the folder, and may first fetch it.
@@ -93,18 +93,18 @@ fn split(tensors: Vec<Lazy>, limit: usize) -> Vec<Vec<Lazy>> {
     shards
 }
 
-/// Writes weights into `folder`, in shards if they have more than `limit` bytes. An earlier model's
-/// weights go only once all the new ones are on the disk, and the two never mix.
-pub fn write(folder: &Path, tensors: Vec<Lazy>, limit: usize) -> Result<()> {
+/// Writes weights into `folder`, in shards that have at most one in so many `shares` of their bytes.
+/// An earlier model's weights go only once all the new ones are on the disk, and the two never mix.
+pub fn write(folder: &Path, tensors: Vec<Lazy>, shares: usize) -> Result<()> {
     if !disk::is_writable() {
         return Ok(());
     }
     let remove = |file: &PathBuf| fs::remove_file(file).map_err(|error| Error::file(file, error));
     let old = weight_files(folder);
     let total_size: usize = tensors.iter().map(Lazy::bytes).sum();
-    let mut shards = split(tensors, limit);
+    let mut shards = split(tensors, total_size.div_ceil(shares).min(MAX_SHARD_BYTES));
     if shards.len() == 1 {
-        weights::write(&folder.join(WEIGHTS), shards.remove(0))?;
+        writing::write(&folder.join(WEIGHTS), shards.remove(0))?;
         return old.iter().filter(|file| !file.ends_with(WEIGHTS)).try_for_each(remove);
     }
     let names = Vec::from_iter((1..=shards.len()).map(|number| shard_name(number, shards.len())));
@@ -114,7 +114,7 @@ pub fn write(folder: &Path, tensors: Vec<Lazy>, limit: usize) -> Result<()> {
     }
     let staged = |name: &String| folder.join(format!("{name}.new"));
     let mut each = shards.into_iter().zip(&names);
-    each.try_for_each(|(shard, name)| weights::write(&staged(name), shard))
+    each.try_for_each(|(shard, name)| writing::write(&staged(name), shard))
         .inspect_err(|_| names.iter().for_each(|name| _ = remove(&staged(name))))?;
     old.iter().try_for_each(remove)?;
     for name in &names {

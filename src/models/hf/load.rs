@@ -57,7 +57,8 @@ impl Config {
             let reason = "this checkpoint was saved without a language model's settings";
             return Err(Error::file(&checkpoint.path, reason));
         }
-        let mut config = Self::from_json(json, folder).map_err(|error| Error::file(folder, error))?;
+        let mut config =
+            Self::from_json(json, folder).map_err(|error| Error::file(folder, error))?;
         // A checkpoint's weights are unpacked as they load.
         *config.format_mut() = WeightFormat::default();
         Ok(config)

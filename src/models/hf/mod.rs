@@ -17,7 +17,7 @@ use serde_json::Value;
 
 use crate::{Error, Result, disk};
 
-pub const CONFIG: &str = "config.json";
+const CONFIG: &str = "config.json";
 pub const ADAPTER_CONFIG: &str = "adapter_config.json";
 pub const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
 /// What `peft` puts before the path of each tensor of an adapter.

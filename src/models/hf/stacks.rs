@@ -7,7 +7,8 @@ use std::cell::RefCell;
 use std::ops::Range;
 use std::rc::Rc;
 
-use crate::nn::weights::{Lazy, Weights, Window};
+use crate::nn::weights::{Weights, Window};
+use crate::nn::writing::Lazy;
 use crate::tensor::{Context, map};
 use crate::{DType, Device, Result, Tensor};
 

@@ -10,12 +10,12 @@ use gptq::Calibration;
 
 use super::decoder::projection::Matrix;
 use super::decoder::spec::ProjectionKind;
+use super::hf::export;
 use super::hf::format::WeightFormat;
 use super::hf::stacks::expert_name;
-use super::hf::{export, write_model};
 use super::{ForwardMode, LanguageModel, Projection, check_ids};
 use crate::base::error::require;
-use crate::nn::weights::Lazy;
+use crate::nn::writing::{Lazy, with_whole};
 use crate::ops::{self, Packed};
 use crate::{DType, Precision, Result, Tensor, autocast, eval_mode, no_grad};
 
@@ -55,7 +55,7 @@ pub fn quantize(
     let old = std::mem::replace(config.format_mut(), WeightFormat::packed(bits)?);
     require!(old.bits.is_none(), "quantize", "the model is quantized already");
     require!(old.lora_rank.is_none(), "quantize", "the model has adapters; save it, and load that");
-    let mut tensors = export::other_tensors(model)?;
+    let mut tensors = Vec::new();
     let mut keep = |layer: &Projection, packed: Packed| {
         for (name, x) in [("codes", packed.codes()), ("scales", packed.scales())] {
             tensors.push(Lazy::tensor(format!("{}.{name}", layer.path), x.clone()));
@@ -94,7 +94,10 @@ pub fn quantize(
     };
     no_grad(|| eval_mode(|| autocast(Precision::FP32, work)))?;
     tensors.extend(routers);
-    write_model(folder.as_ref(), &config.to_json(), tensors)
+    with_whole(&model.parameters(), |whole| {
+        let all = export::other_tensors(model, whole)?.into_iter().chain(tensors);
+        export::write_model(folder.as_ref(), &config.to_json(), all.collect(), 1)
+    })
 }
 
 /// Splits the calibration data into batches, and returns each one's stream before the first block.

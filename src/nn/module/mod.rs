@@ -12,7 +12,7 @@ pub use copy::TryClone;
 pub use impl_module::{NoModule, Unlisted};
 pub use state_dict::{StateDict, Unmatched};
 
-use super::weights::{self, Lazy};
+use super::writing::{self, Lazy, with_whole};
 use crate::base::error::require;
 use crate::base::words::first_few;
 use crate::tensor::{Context, paths};
@@ -120,8 +120,11 @@ pub trait Module {
     where
         Self: Sized,
     {
-        let tensors = all_of(self)?.into_iter().map(|(path, x)| Lazy::tensor(path, x.stored()));
-        weights::write(file.as_ref(), tensors)
+        let all = all_of(self)?;
+        with_whole(&self.parameters(), |whole| {
+            let tensors = all.into_iter().map(|(path, x)| Lazy::parameter(path, x, whole));
+            writing::write(file.as_ref(), tensors.collect())
+        })
     }
 
     /// Reads every parameter and buffer from a safetensors file, as [`StateDict::load`] does. Use a

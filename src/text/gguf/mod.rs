@@ -97,14 +97,15 @@ impl Gguf {
         if bits.or(config.bits()).is_some() {
             report_odd_rows(&tensors, &on_event);
         }
-        let mut weights = config.open_weights(folder)?;
+        let mut source = config.open_weights(folder)?;
         let spec = &architecture.spec;
         if spec.tied {
-            weights
+            source
+                .weights
                 .tie(&format!("{}.weight", spec.embedding_path), &format!("{HEAD_PATH}.weight"))?;
         }
         let format = WeightFormat { frozen_dtype: None, ..config.format().clone() };
-        let builder = Builder::new(Some(weights), &format, Device::Cpu)?;
+        let builder = Builder::new(Some(source), &format, Device::Cpu)?;
         Ok(Self { path: path.into(), bits, keys, tensors, builder })
     }
 

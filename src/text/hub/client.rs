@@ -274,7 +274,8 @@ impl<'a> Client<'a> {
 
 /// Percent-encodes one segment of an address's path.
 fn escaped(segment: &str) -> String {
-    const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+    const ESCAPED: &AsciiSet =
+        &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
     utf8_percent_encode(segment, ESCAPED).to_string()
 }
 

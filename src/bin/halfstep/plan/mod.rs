@@ -1,6 +1,7 @@
 //! `halfstep plan`: the time, the memory and the cost of a run, from a few of its steps.
 
 mod projection;
+mod strategies;
 
 use std::time::{Duration, Instant};
 
@@ -8,13 +9,14 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use halfstep::check::Machine;
 use halfstep::lab::{self, Bound, Profile, Run};
+use halfstep::memory;
 use halfstep::optim::Captured;
 use halfstep::{Device, Phase};
-use projection::Measured;
+use projection::{Projector, Step};
 use serde_json::{Value, json};
 
 use crate::streams::plural;
-use crate::train::{self, MemoryPlanner, Plan, TrainState, quiet_run};
+use crate::train::{self, Plan, TrainState, quiet_run};
 use crate::{Failure, hardware};
 
 /// The steps that run first, to fill the pool, create the optimizer's moments and record the graph.
@@ -38,31 +40,103 @@ pub struct Flags {
 }
 
 pub fn run(mut flags: Flags) -> Result<(), Failure> {
-    // The roofline is measured first, so that its buffers do not count against the model's memory.
-    lab::Roofline::of(flags.train.hardware.open()?)?;
-    let start = Instant::now();
     flags.train.out = None;
     flags.train.resume = false;
     flags.train.reader.is_estimate = true;
-    let mut state = TrainState::new(Plan::new(flags.train)?)?;
-    let (mut report, measured) =
-        measure(&mut state, start.elapsed(), flags.price).map_err(Failure::Run)?;
-    let projection = flags.projection.project(&state, &measured);
+    let Some(ranks) = flags.projection.ranks else {
+        let (mut report, _, text) = measured(flags.train, flags.price)?;
+        report["projection"] = Value::Null;
+        show!("{}", if flags.json { format!("{report:#}") } else { text });
+        return Ok(());
+    };
+    let plan = Plan::dry(flags.train.clone())?;
+    let limit = flags.train.memory.unwrap_or(plan.device.memory()?.limit);
+    let local =
+        if flags.projection.tflops.is_none() { runnable(&plan, flags.train)? } else { None };
+    let (mut report, step, text, basis) = match local {
+        Some(train) => {
+            let (report, step, text) = measured(train, flags.price)?;
+            (report, step, format!("{text}\n\n"), "one rank's step".into())
+        }
+        None => {
+            let (step, speed) = flags.projection.unmeasured_step(&plan)?;
+            let parameters = plan.config.parameter_count() as u64;
+            let report = json!({ "parameters": parameters, "settings": plan.flags });
+            (
+                report,
+                step,
+                String::new(),
+                format!("a dry run of {parameters} parameters at {speed}"),
+            )
+        }
+    };
+    let (trainable, optimizer_bytes) = trainable_and_state(&plan)?;
+    let projector =
+        Projector { flags: &flags.projection, plan: &plan, step, trainable, optimizer_bytes };
+    let rows = projector.rows(ranks);
+    let verdicts = strategies::judge(&projector, ranks, limit)?;
     if flags.json {
-        report["projection"] = json!(projection);
-        show!("{report:#}")
+        report["projection"] = json!(rows);
+        report["projected_from"] = basis.into();
+        report["card_bytes"] = limit.into();
+        report["strategies"] = json!(verdicts);
+        show!("{report:#}");
     } else {
-        show!("{}\n\n{}", Machine::of(state.plan.device)?, table(&report));
-        projection.inspect(|rows| show!("\n{}", projection::table(rows)));
+        show!(
+            "{text}This is a projection, not a measurement. It comes from the cost of a ring, and from {basis}."
+        );
+        show!("{}\n", projection::table(&rows));
+        let cards = format!("{} of {}", plural(ranks, "card"), ByteSize(limit as u64));
+        show!("Projected onto {cards}, for {}:", plural(plan.flags.steps(), "step"));
+        show!("{}", strategies::table(&verdicts));
     }
     Ok(())
+}
+
+/// Returns the flags with which this device can take a step of the run, if there are any. Among ranks
+/// `--memory` is the size of their cards, so it is dropped if one rank alone would need more.
+fn runnable(plan: &Plan, mut flags: train::Flags) -> Result<Option<train::Flags>> {
+    let planner = plan.memory_planner();
+    let limit = plan.device.memory()?.limit;
+    if let Some(cap) = flags.memory
+        && planner.needs_among(1, planner.max_savings())?.reserved <= cap.min(limit)
+    {
+        return Ok(Some(flags));
+    }
+    flags.memory = None;
+    Ok((planner.needs_among(1, plan.savings)?.reserved <= limit).then_some(flags))
+}
+
+/// Counts the trainable parameters and the bytes of the optimizer's state, in a dry run.
+fn trainable_and_state(plan: &Plan) -> Result<(usize, usize)> {
+    let mut counts = (0, 0);
+    memory::needs(plan.device, || {
+        let model = plan.config.create(plan.device)?;
+        let mut optimizer = plan.flags.optimizer(&*model, plan.savings)?;
+        let batch = plan.batches.packed_step(0, plan.device)?;
+        Captured::new(plan.flags.loss(&*model)).step(&mut optimizer, &batch)?;
+        counts = (train::trainable(&*model), optimizer.state_bytes());
+        Ok(())
+    })?;
+    Ok(counts)
+}
+
+/// Takes a few steps on this device, and returns what they show as JSON and as text.
+fn measured(flags: train::Flags, price: Option<f64>) -> Result<(Value, Step, String), Failure> {
+    // The roofline is measured first, so that its buffers do not count against the model's memory.
+    lab::Roofline::of(flags.hardware.open()?)?;
+    let start = Instant::now();
+    let mut state = TrainState::new(Plan::new(flags)?)?;
+    let (report, step) = measure(&mut state, start.elapsed(), price).map_err(Failure::Run)?;
+    let text = format!("{}\n\n{}", Machine::of(state.plan.device)?, table(&report));
+    Ok((report, step, text))
 }
 
 fn measure(
     state: &mut TrainState,
     starting: Duration,
     price: Option<f64>,
-) -> Result<(Value, Measured)> {
+) -> Result<(Value, Step)> {
     let TrainState { plan, model, optimizer, graphs, .. } = state;
     let Plan { ref flags, ref config, ref batches, device, savings, needs, .. } = *plan;
     let steps = f64::from(flags.steps());
@@ -126,7 +200,7 @@ fn measure(
         + validating;
 
     let shares = shares(&profile, device, each, waiting);
-    let planner = MemoryPlanner { config, flags, device, batches };
+    let planner = plan.memory_planner();
     let figures = json!({
         "parameters": config.parameter_count() as u64,
         "step_ms": 1e3 * each,
@@ -144,10 +218,11 @@ fn measure(
         "settings": flags,
     });
 
-    let phases = [Phase::Backward, Phase::Recompute].map(|phase| phase.to_string());
-    let backward = profile.phases.iter().filter(|row| phases.contains(&row.name));
-    let backward_s = backward.map(|row| row.seconds).sum::<f64>() / flags.accumulate as f64;
-    Ok((hardware::described(figures, device)?, Measured { step_s: each, backward_s }))
+    let seconds = |phase: Phase| {
+        let rows = profile.phases.iter().filter(|row| row.name == phase.to_string());
+        rows.map(|row| row.seconds).sum()
+    };
+    Ok((hardware::described(figures, device)?, Step::new(plan, each, seconds)))
 }
 
 /// Returns the share of a step's time that goes to each cause.
@@ -171,14 +246,17 @@ fn shares(profile: &Profile, device: Device, each: f64, waiting: f64) -> [(&'sta
     causes.map(|(cause, seconds)| (cause, seconds / whole))
 }
 
+fn duration(seconds: f64) -> String {
+    match seconds {
+        ..120.0 => format!("{seconds:.1} s"),
+        ..7200.0 => format!("{:.1} min", seconds / 60.0),
+        _ => format!("{:.1} h", seconds / 3600.0),
+    }
+}
+
 fn table(report: &Value) -> String {
     let number = |key: &str| report[key].as_f64().unwrap_or_default();
     let [peak, limit] = ["peak_bytes", "limit_bytes"].map(|key| ByteSize(number(key) as u64));
-    let time = |key| match number(key) {
-        seconds @ ..120.0 => format!("{seconds:.1} s"),
-        seconds @ ..7200.0 => format!("{:.1} min", seconds / 60.0),
-        seconds => format!("{:.1} h", seconds / 3600.0),
-    };
     let shares = report["shares"].as_object().into_iter().flatten();
     let shares: Vec<_> = shares
         .map(|(cause, x)| format!("{cause} {:.0}%", 100.0 * x.as_f64().unwrap_or_default()))
@@ -187,8 +265,8 @@ fn table(report: &Value) -> String {
         if report["device"] == "cpu" { "--recompute all" } else { "--recompute all --offload" };
     let step = number("step_ms");
     let rate = number("tokens_per_s");
-    let total = time("total_s");
-    let validation = time("validation_s");
+    let total = duration(number("total_s"));
+    let validation = duration(number("validation_s"));
     let steps = plural(&report["settings"]["steps"], "step");
     let bottleneck = report["bottleneck"].as_str().unwrap_or_default();
     let largest = &report["largest_batch"];

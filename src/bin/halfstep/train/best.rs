@@ -2,8 +2,8 @@
 
 use halfstep::checkpoint::Part;
 use halfstep::models::LanguageModel;
-use halfstep::nn::Ema;
-use halfstep::{DType, Device, Parameter, Result, Tensor};
+use halfstep::nn::{Ema, Module};
+use halfstep::{Device, Parameter, Result};
 
 /// A copy of a model's trainable weights in the host's memory. Checkpoints hold it, so that it
 /// always belongs to the same history as the weights that a run resumes with.
@@ -13,16 +13,20 @@ pub struct BestWeights {
     copy: Ema<Vec<Parameter>>,
 }
 
-fn on_host(parameter: &Parameter) -> Result<Tensor> {
-    parameter.value().detach().to_device(Device::Cpu)?.to_dtype(DType::F32)
+/// Copies a parameter to the CPU. Of a sharded one, each rank copies its shard.
+fn on_host(parameter: &Parameter) -> Result<Parameter> {
+    if !parameter.is_sharded() {
+        return Parameter::new(&parameter.value().detach().to_device(Device::Cpu)?);
+    }
+    let copy = parameter.deep_copy()?;
+    copy.to_device(Device::Cpu).map(|()| copy)
 }
 
 impl BestWeights {
     pub fn new(model: &dyn LanguageModel) -> Result<Self> {
         let mut trainable = model.parameters();
         trainable.retain(|parameter| !parameter.is_frozen());
-        let copies = trainable.iter().map(|parameter| Parameter::new(&on_host(parameter)?));
-        let copy = Ema::new(&copies.collect::<Result<Vec<_>>>()?, 0.0)?;
+        let copy = Ema::new(&trainable.iter().map(on_host).collect::<Result<Vec<_>>>()?, 0.0)?;
         Ok(Self { trainable, copy })
     }
 
@@ -36,7 +40,7 @@ impl BestWeights {
         for (parameter, kept) in self.trainable.iter().zip(self.copy.model()) {
             let present = on_host(parameter)?;
             parameter.set(&kept.value())?;
-            kept.set(&present)?;
+            kept.set(&present.value())?;
         }
         Ok(())
     }

@@ -287,7 +287,7 @@ fn number(word: &str, allowed: fn(f64) -> bool) -> Option<f64> {
     word.trim().parse().ok().filter(|&x: &f64| x.is_finite() && allowed(x))
 }
 
-fn positive(word: &str) -> Result<f64> {
+pub fn positive(word: &str) -> Result<f64> {
     number(word, |x| x > 0.0).context("expected a finite number above 0")
 }
 

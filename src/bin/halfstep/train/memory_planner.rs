@@ -30,6 +30,11 @@ impl MemoryPlanner<'_> {
         savings
     }
 
+    /// Returns the savings that the flags ask for.
+    pub fn asked_savings(&self) -> Savings {
+        self.savings(self.flags.recompute == Recompute::All, self.flags.offload)
+    }
+
     /// Returns all the savings that the device supports.
     pub fn max_savings(&self) -> Savings {
         self.savings(true, self.device != Device::Cpu)
@@ -77,6 +82,24 @@ impl MemoryPlanner<'_> {
         Ok(memory::needs(self.device, || self.dry_run(savings, batch))?)
     }
 
+    /// Returns the memory that the run would need on each of so many ranks.
+    pub fn needs_among(&self, ranks: usize, savings: Savings) -> halfstep::Result<Memory> {
+        let batch = self.flags.batch.unwrap_or(1);
+        memory::needs_among(ranks, self.device, || self.dry_run(savings, batch))
+    }
+
+    /// Fails if the model is too large even for a dry run, whose counts of bytes could overflow.
+    pub fn check_size(&self) -> Result<()> {
+        let parameters = self.config.parameter_count();
+        ensure!(
+            parameters < 1 << 40,
+            "the model is too large for memory: it has {parameters} parameters, and {} has {}",
+            self.device,
+            ByteSize(self.device.memory()?.limit as u64)
+        );
+        Ok(())
+    }
+
     fn fits(&self, savings: Savings, batch: usize) -> bool {
         let limit = self.device.memory().map_or(0, |memory| memory.limit);
         self.needs(savings, batch).is_ok_and(|memory| memory.reserved <= limit)
@@ -117,13 +140,8 @@ impl MemoryPlanner<'_> {
         let Self { config, flags, device, .. } = *self;
         let limit = device.memory()?.limit;
         let batch = flags.batch.unwrap_or(1);
-        let parameters = config.parameter_count();
-        ensure!(
-            parameters < 1 << 40,
-            "the model is too large for memory: it has {parameters} parameters, and {device} has {}",
-            ByteSize(limit as u64)
-        );
-        let asked = self.savings(flags.recompute == Recompute::All, flags.offload);
+        self.check_size()?;
+        let asked = self.asked_savings();
         let needs = self.needs(asked, batch)?;
         if needs.reserved <= limit {
             return Ok((asked, needs));

@@ -12,13 +12,14 @@ mod previous;
 mod progress;
 mod recipe;
 mod sample;
+mod saving;
 mod state;
 mod summary;
 mod trainer;
 
 use anyhow::{Context, Result, bail};
 use checkpointer::Checkpointer;
-pub use flags::{FILE_LISTS, Flags, cause, hiding, not_negative, size};
+pub use flags::{FILE_LISTS, Flags, cause, hiding, not_negative, positive, size};
 use halfstep::checkpoint::Checkpoint;
 use halfstep::lab::Run;
 use halfstep::{Error, ranks};
@@ -26,11 +27,11 @@ pub use memory_planner::MemoryPlanner;
 pub use plan::Plan;
 pub use previous::Previous;
 use serde_json::Value;
-pub use state::TrainState;
+pub use state::{TrainState, trainable};
 pub use trainer::rehearse;
 
 use crate::Failure;
-use crate::folder::{ADAPTER, BEST, CHECKPOINTS, Folder, MODEL, REPORT, TOKENIZER};
+use crate::folder::{CHECKPOINTS, Folder, MODEL, REPORT, TOKENIZER};
 use crate::streams::plural;
 
 /// How a run ended. Even one that saved its model may have an error, from a checkpoint or the log.
@@ -65,7 +66,8 @@ pub fn quiet_run(watch: u64) -> Run {
 
 pub fn run(flags: Flags) -> Result<(), Failure> {
     let plan = Plan::new(flags)?;
-    if let Some(steps) = plan.previous.finished.filter(|&steps| steps >= plan.flags.steps()) {
+    let finished = plan.previous.finished.filter(|&steps| steps >= plan.flags.steps());
+    if let Some(steps) = finished.filter(|_| !plan.previous.must_convert(&plan.flags)) {
         say!(
             "The run has finished at step {steps}, so nothing is changed. More --steps or --epochs extend it"
         );
@@ -183,13 +185,13 @@ fn record(state: &mut TrainState, run: &mut Run, checkpointer: &mut Checkpointer
         // Asking for twice the room allows for the error of the estimate.
         let has_plenty = disk_space::free_bytes(&folder.path) / 2 > bytes;
         if !ranks::gather(&has_plenty)?[0] {
-            together(save_model(state, folder))?;
+            saving::model(state, folder)?;
             ending.has_model = true;
         }
         let is_trial = state.plan.flags.is_trial;
         let saved = if is_trial { Ok(()) } else { checkpointer.save_now(state, run) };
         if !ending.has_model {
-            together(save_model(state, folder))?;
+            saving::model(state, folder)?;
             ending.has_model = true;
         }
         saved.context("the model is saved, but not the last checkpoint")?;
@@ -198,8 +200,11 @@ fn record(state: &mut TrainState, run: &mut Run, checkpointer: &mut Checkpointer
     };
     ending.error = all().err();
     checkpointer.reserved = None;
-    if let Err(error) = save_best_so_far(state, checkpointer.folder, &ending) {
+    if let Err(error) = saving::best_so_far(state, checkpointer.folder, &ending) {
         say!("warning: the best weights are not saved: {error:#}");
+    }
+    if let Some((_, loss)) = state.totals.best {
+        run.set_loss(loss);
     }
     if let Some(error) = ending.error.as_ref().filter(|_| !ending.has_model) {
         run.fail(error);
@@ -209,60 +214,6 @@ fn record(state: &mut TrainState, run: &mut Run, checkpointer: &mut Checkpointer
         say!("Skipped {} of {steps} for non-finite gradients", state.totals.skipped);
     }
     ending
-}
-
-/// Saves the weights of the last step or the best, and leaves the model with those of the last.
-fn save_model(state: &TrainState, folder: &Folder) -> Result<()> {
-    state.swap_best()?;
-    let written = write_model(state, folder);
-    state.swap_best().and(written)
-}
-
-/// Gives a run that stopped or diverged the weights that `--keep-best` has kept, as a model's folder.
-/// Once the run has a `model/`, which holds those weights, that folder goes.
-fn save_best_so_far(state: &TrainState, folder: &Folder, ending: &Ending) -> Result<()> {
-    let Some((step, loss)) = state.totals.best.filter(|_| ranks::rank() == 0) else {
-        return Ok(());
-    };
-    let path = folder.path.join(BEST);
-    let error = ending.error.as_ref().and_then(|error| error.downcast_ref());
-    if ending.has_model {
-        _ = std::fs::remove_dir_all(path);
-    } else if ending.signal.is_some() || matches!(error, Some(Error::Diverged(_))) {
-        state.swap_best()?;
-        let written = write_whole(state, folder, BEST);
-        state.swap_best().and(written)?;
-        say!("{} has step {step}, whose val_loss of {loss:.4} was the lowest", path.display());
-    }
-    Ok(())
-}
-
-fn write_model(state: &TrainState, folder: &Folder) -> Result<()> {
-    let TrainState { plan: Plan { flags, base_name, batches, .. }, model, .. } = state;
-    if flags.lora.is_some() {
-        if Checkpoint::is_at(base_name) {
-            say!(
-                "warning: adapter/ works only as long as the checkpoint {base_name} is kept; model/ needs no base"
-            );
-        }
-        folder.replace(ADAPTER, |path| {
-            model.save_adapters(path, base_name)?;
-            Ok(batches.corpus.tokenizer_files.save(path)?)
-        })?;
-    }
-    write_whole(state, folder, MODEL)
-}
-
-/// Writes the model, with any adapters merged in, and its tokenizer into the run's folder `name`.
-fn write_whole(
-    TrainState { plan, model, .. }: &TrainState,
-    folder: &Folder,
-    name: &str,
-) -> Result<()> {
-    folder.replace(name, |path| {
-        model.save_as(path, plan.flags.save_dtype())?;
-        Ok(plan.batches.corpus.tokenizer_files.save(path)?)
-    })
 }
 
 /// Removes the folder of a run that failed before its first step, and chooses the kind of failure.

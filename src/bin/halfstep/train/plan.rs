@@ -52,7 +52,7 @@ impl Plan {
         flags.reader.is_legacy |= previous.is_legacy();
         flags.has_old_tuning |= previous.has_old_tuning();
         flags.reader.is_raw |= flags.prompts.raw || previous.was_raw(&flags);
-        let mut plan = together(Self::alone(flags, previous))?;
+        let mut plan = together(Self::alone(flags, previous, false).and_then(Self::fitted))?;
         plan.settings = together(plan.settings())?;
         let kind = if plan.device == Device::Cpu { "cpu" } else { "cuda" };
         let settings = plan.settings.iter().map(|(name, x)| (&**name, &**x));
@@ -65,6 +65,30 @@ impl Plan {
             together(plan.previous.require_same(&plan.settings))?;
         }
         Ok(plan)
+    }
+
+    /// Makes the plan of a run that will only be tried in dry runs. Its model needs no weights, and
+    /// need not fit this device.
+    pub fn dry(flags: Flags) -> Result<Self> {
+        check_flags(&flags)?;
+        let mut plan = Self::alone(flags, Previous::default(), true)?;
+        plan.memory_planner().check_size()?;
+        plan.savings = plan.memory_planner().asked_savings();
+        Ok(plan)
+    }
+
+    /// Caps the device at `--memory`, and chooses the savings with which the run fits it.
+    fn fitted(mut self) -> Result<Self> {
+        if let Some(cap) = self.flags.memory {
+            self.device.limit_memory(cap.min(self.device.memory()?.limit))?;
+        }
+        (self.savings, self.needs) = self.memory_planner().plan()?;
+        Ok(self)
+    }
+
+    pub fn memory_planner(&self) -> MemoryPlanner<'_> {
+        let Self { config, flags, device, batches, .. } = self;
+        MemoryPlanner { config, flags, device: *device, batches }
     }
 
     /// Lists the kernels of a warm step by a dry run, which runs none and takes no memory.
@@ -116,16 +140,21 @@ impl Plan {
         Ok(all)
     }
 
-    fn alone(mut flags: Flags, previous: Previous) -> Result<Self> {
+    fn alone(mut flags: Flags, previous: Previous, is_dry: bool) -> Result<Self> {
         flags.hardware.choose()?;
-        let source =
-            flags.from.as_deref().map(|from| open_base(from, &flags, &previous)).transpose()?;
+        let source = flags
+            .from
+            .as_deref()
+            .map(|from| open_base(from, &flags, &previous, is_dry))
+            .transpose()?;
         let mut reader = flags.reader.clone();
         reader.columns = flags.columns.clone().unwrap_or_default();
         let chosen = flags.tokenizer.as_deref().map(inputs::tokenizer).transpose()?;
         let vocabulary =
             chosen.as_ref().map(TokenizerFiles::load).transpose()?.map(|x| x.vocabulary());
         reader.tokenizer = source.as_ref().map(|source| source.tokenizer_files.clone()).or(chosen);
+        // A dry run takes the built-in text as characters if the folder has only a `config.json`.
+        reader.tokenizer.take_if(|files| is_dry && flags.data.is_empty() && files.load().is_err());
         flags.prompts.apply(&mut reader)?;
         let (corpus, held_out) = if flags.data.is_empty() {
             reader.is_estimate = false;
@@ -164,9 +193,6 @@ impl Plan {
         );
 
         let device = flags.hardware.open()?;
-        if let Some(cap) = flags.memory {
-            device.limit_memory(cap.min(device.memory()?.limit))?;
-        }
         let precision = *flags.precision.get_or_insert(device.default_precision());
         device.require(precision)?;
         if flags.lora.is_some() {
@@ -175,8 +201,6 @@ impl Plan {
         flags.loss_scale.get_or_insert(precision.loss_scale.unwrap_or(LossScale::Static(1.0)));
         flags.fill_rate(&config, &batches);
         flags.fill_length(&batches, &previous)?;
-        let planner = MemoryPlanner { config: &config, flags: &flags, device, batches: &batches };
-        let (savings, needs) = planner.plan()?;
         let (base, base_name) = source.map(|source| (source.folder, source.base_name)).unzip();
         let base_name = base_name.unwrap_or_default();
         let settings = Settings::new();
@@ -189,8 +213,8 @@ impl Plan {
             config,
             batches,
             device,
-            savings,
-            needs,
+            savings: Savings::NONE,
+            needs: Memory::default(),
         })
     }
 }
@@ -215,13 +239,17 @@ fn run_name(from: &Path) -> String {
 
 /// Opens the model of `--from`. If that was a checkpoint that has since been deleted, a resumed
 /// run's own checkpoint stands in for it.
-fn open_base(from: &Path, flags: &Flags, previous: &Previous) -> Result<Pretrained> {
+fn open_base(from: &Path, flags: &Flags, previous: &Previous, is_dry: bool) -> Result<Pretrained> {
     let was_run =
         previous.has_checkpoint && previous.settings.get("--from") == Some(&run_name(from));
     let own = flags.out.as_ref().filter(|_| was_run && !from.exists());
     let own =
         own.map(Checkpoint::all).transpose()?.into_iter().flatten().find(|x| x.verify().is_ok());
-    let base = inputs::model(own.as_ref().map_or(from, |checkpoint| &checkpoint.path))?;
+    let from = own.as_ref().map_or(from, |checkpoint| &checkpoint.path);
+    let base = match is_dry {
+        true => inputs::reporting(|on_event| Pretrained::open_without_weights(from, on_event))?,
+        false => inputs::model(from)?,
+    };
     ensure!(
         base.config.bits().is_none() || flags.lora.is_some() || base.adapter.is_some(),
         "{} is quantized, so only adapters can be trained on it; add --lora 8",

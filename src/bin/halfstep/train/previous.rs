@@ -59,6 +59,8 @@ pub struct Previous {
     /// What `--steps` was, if that is known.
     pub planned: Option<u32>,
     pub has_model: bool,
+    /// The `--save-dtype` of that model, if one was given.
+    save_dtype: Option<String>,
     pub has_checkpoint: bool,
     /// The built-in text that the run began with.
     text: Option<String>,
@@ -92,6 +94,7 @@ impl Previous {
             finished,
             planned: count(&summary["settings"]["steps"]).or(in_checkpoint),
             has_model,
+            save_dtype: summary["settings"]["save_dtype"].as_str().map(String::from),
             has_checkpoint,
             text: folder::kept_text(folder)?,
         })
@@ -110,6 +113,12 @@ impl Previous {
     /// Whether the run took its prompts as they are, as every run of an earlier release did.
     pub fn was_raw(&self, flags: &Flags) -> bool {
         flags.has_old_tuning || self.is_binding(flags) && !self.settings.contains_key(TURNS)
+    }
+
+    /// Whether `--save-dtype` asks for another format than the finished run's `model/` has.
+    pub fn must_convert(&self, flags: &Flags) -> bool {
+        let saved = self.save_dtype.as_deref().unwrap_or("fp32");
+        flags.save_dtype.is_some_and(|wanted| serde_json::json!(wanted) != saved)
     }
 
     /// Whether the new run must have the same settings. If the folder has no checkpoint and no
