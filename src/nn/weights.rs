@@ -1,43 +1,56 @@
-//! Reading and writing weights in safetensors files.
+//! Reading weights from safetensors files.
 
 use std::borrow::Cow;
-use std::cell::OnceCell;
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 use std::{fs, io};
 
 use half::f16;
 use memmap2::Mmap;
-use safetensors::tensor::{Metadata, TensorInfo, TensorView};
+use safetensors::tensor::{Metadata, TensorInfo};
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 
 use super::foreign;
+use super::writing::{self, own_dtype, stored_dtype};
 use crate::base::words::{first_few, printable};
 use crate::tensor::Context;
-use crate::{DType, Device, Error, Result, Tensor, disk};
+use crate::{DType, Device, Error, Result, Tensor};
 
-/// Each safetensors dtype that can be read and written, with the matching [`DType`].
-pub const DTYPES: [(Dtype, DType); 7] = [
-    (Dtype::U8, DType::U8),
-    (Dtype::I32, DType::I32),
-    (Dtype::I64, DType::I64),
-    (Dtype::F16, DType::F16),
-    (Dtype::BF16, DType::BF16),
-    (Dtype::F32, DType::F32),
-    (Dtype::F64, DType::F64),
-];
-
-type Bytes = Box<dyn AsRef<[u8]> + Send + Sync>;
-
-/// One safetensors file.
+/// One safetensors file, or one tensor that was inserted.
 struct Shard {
     path: PathBuf,
     bytes: Bytes,
     /// The offset at which the tensors' data starts, after the header.
     start: usize,
-    /// The file that `bytes` maps, with its length and its time of change when it was opened.
-    mapped: Option<(fs::File, Stamp)>,
+}
+
+enum Bytes {
+    Owned(Vec<u8>),
+    /// The map of a file, with the file's length and its time of change when it was opened.
+    Mapped(Mmap, fs::File, Stamp),
+}
+
+impl Shard {
+    fn data(&self, info: &TensorInfo) -> Result<&[u8]> {
+        let all: &[u8] = match &self.bytes {
+            Bytes::Owned(bytes) => bytes,
+            Bytes::Mapped(map, file, opened) if stamp(file).ok() == Some(*opened) => map,
+            // Reading the map of a file that has become shorter would kill the process.
+            _ => return Err(Error::file(&self.path, "it was overwritten after it was opened")),
+        };
+        Ok(&all[self.start + info.data_offsets.0..self.start + info.data_offsets.1])
+    }
+
+    /// Gives back the pages that have been read, which would otherwise count as this process's memory.
+    fn release(&self) {
+        #[cfg(unix)]
+        if let Bytes::Mapped(map, ..) = &self.bytes {
+            // SAFETY: the map is never written, so a page that is read again has the same bytes.
+            _ = unsafe { map.unchecked_advise(memmap2::UncheckedAdvice::DontNeed) };
+        }
+    }
 }
 
 type Stamp = (u64, Option<SystemTime>);
@@ -56,11 +69,26 @@ pub struct Weights {
     /// The tensors that have not been taken yet, each with the index of its shard. Their names
     /// do not have the prefix.
     pub left: BTreeMap<String, (usize, TensorInfo)>,
-    /// For each key whose tensor is stored as codes, the function that turns those into its values.
+    /// The decoder of each key whose tensor is stored as codes.
     pub decoders: BTreeMap<String, Box<Decoder>>,
 }
 
-type Decoder = dyn Fn(&Tensor) -> Result<Tensor> + Send + Sync;
+/// A part of a tensor, given by a range along each of its first axes. No ranges give all of it.
+pub type Window = [Range<usize>];
+
+/// Turns codes into values. They are a window of a tensor with the given shape.
+type Decoder = dyn Fn(&Tensor, &[usize], &Window) -> Result<Tensor> + Send + Sync;
+
+/// Returns the bytes of a window of the tensor that has this `shape` and `data`.
+fn bytes_in<'a>(data: &'a [u8], shape: &[usize], window: &Window) -> Cow<'a, [u8]> {
+    let [range, rest @ ..] = window else { return data.into() };
+    let row = data.len() / shape[0].max(1);
+    let rows = &data[range.start * row..range.end * row];
+    if rest.is_empty() || rows.is_empty() {
+        return rows.into();
+    }
+    Vec::from_iter(rows.chunks(row).map(|row| bytes_in(row, &shape[1..], rest))).concat().into()
+}
 
 /// Maps a file into memory, to be read.
 pub fn map_file(path: &Path) -> Result<Mmap> {
@@ -101,23 +129,9 @@ impl Weights {
     ) -> Result<Self> {
         let mut weights = Self::new(source, prefix);
         for path in files {
-            let bytes = map_file(&path)?;
-            let mapped = fs::File::open(&path).and_then(|file| stamp(&file).map(|x| (file, x)));
-            let mapped = mapped.map_err(|error| Error::file(&path, error))?;
-            weights.add(path, Box::new(bytes), Some(mapped))?;
+            weights.add(path)?;
         }
         Ok(weights)
-    }
-
-    /// Serializes `tensors` in memory, and opens them as if they were a file.
-    pub fn in_memory(source: &Path, tensors: Vec<Lazy>, prefix: &str) -> Result<Self> {
-        let mut weights = Self::new(source, prefix);
-        let failure = OnceCell::new();
-        let views =
-            tensors.into_iter().map(|x| (x.name.clone(), Writer { tensor: x, failure: &failure }));
-        let bytes = safetensors::serialize(views, None).map_err(|x| Error::file(source, x))?;
-        failure.into_inner().map_or(Ok(()), Err)?;
-        weights.add(source.into(), Box::new(bytes), None).map(|()| weights)
     }
 
     /// Returns the key in `left` of the tensor at `path`.
@@ -125,13 +139,16 @@ impl Weights {
         path.strip_prefix(&self.prefix).unwrap_or(path)
     }
 
-    fn add(
-        &mut self,
-        path: PathBuf,
-        bytes: Bytes,
-        mapped: Option<(fs::File, Stamp)>,
-    ) -> Result<()> {
-        let (header, metadata) = read_header(&path, (*bytes).as_ref())?;
+    /// Returns the shape of the tensor at `path`, if it is there and has not been taken.
+    pub fn shape(&self, path: &str) -> Option<&[usize]> {
+        self.left.get(self.key(path)).map(|(_, info)| &info.shape[..])
+    }
+
+    fn add(&mut self, path: PathBuf) -> Result<()> {
+        let map = map_file(&path)?;
+        let opened = fs::File::open(&path).and_then(|file| stamp(&file).map(|x| (file, x)));
+        let (file, stamp) = opened.map_err(|error| Error::file(&path, error))?;
+        let (header, metadata) = read_header(&path, &map)?;
         for (name, info) in metadata.tensors() {
             let name = self.key(&name);
             if self.left.insert(name.into(), (self.shards.len(), info.clone())).is_some() {
@@ -141,17 +158,9 @@ impl Weights {
                 ));
             }
         }
-        self.shards.push(Shard { path, bytes, start: size_of::<u64>() + header, mapped });
+        let bytes = Bytes::Mapped(map, file, stamp);
+        self.shards.push(Shard { path, bytes, start: size_of::<u64>() + header });
         Ok(())
-    }
-
-    /// Takes the tensor `name` to the CPU in `dtype`. It must have `shape` and finite values.
-    pub fn take(&mut self, name: &str, shape: &[usize], dtype: DType) -> Result<Tensor> {
-        let name = self.key(name);
-        let tensor = self.fitted(name, shape, dtype)?;
-        self.require_finite(name, &tensor)?;
-        self.left.remove(name);
-        Ok(tensor)
     }
 
     /// Fails if `tensor`, which was read under `name`, holds an infinity or a NaN.
@@ -174,8 +183,11 @@ impl Weights {
         let Some(twin) = self.left.get(other).cloned() else { return Ok(()) };
         let kept = self.left.get(name).cloned();
         if kept.is_some() {
-            let mut take = |name| self.take(name, &twin.1.shape, DType::F32);
-            if take(name)?.ne(take(other)?)?.max(..)?.item()? != 0.0 {
+            let read = |name| {
+                let tensor = self.fitted(name, &twin.1.shape, DType::F32, &[])?;
+                self.require_finite(name, &tensor).map(|()| tensor)
+            };
+            if read(name)?.ne(read(other)?)?.max(..)?.item()? != 0.0 {
                 let reason = format!("tie_word_embeddings is true, but {name} and {other} differ");
                 return Err(Error::file(&self.source, reason));
             }
@@ -185,84 +197,62 @@ impl Weights {
         Ok(())
     }
 
-    /// Returns the file, the description and the bytes of the tensor with this key.
-    fn find(&self, name: &str) -> Result<(&Path, &TensorInfo, &[u8])> {
+    /// Returns the file and the description of the tensor with this key.
+    fn find(&self, name: &str) -> Result<(&Shard, &TensorInfo)> {
         let Some((shard, info)) = self.left.get(name) else {
             let others = first_few(&Vec::from_iter(self.left.keys()));
             let reason = format!("the tensor {name} is missing; the others are {others}");
             return Err(Error::file(&self.source, reason));
         };
-        let Shard { path, bytes, start, mapped } = &self.shards[*shard];
-        // Reading the map of a file that has become shorter would kill the process.
-        if mapped.as_ref().is_some_and(|(file, opened)| stamp(file).ok() != Some(*opened)) {
-            return Err(Error::file(path, "it was overwritten after it was opened"));
-        }
-        Ok((
-            path,
-            info,
-            &(**bytes).as_ref()[start + info.data_offsets.0..start + info.data_offsets.1],
-        ))
+        Ok((&self.shards[*shard], info))
     }
 
-    /// Reads the tensor with this key to the CPU in `dtype`. It must have `shape`.
-    pub fn fitted(&self, name: &str, shape: &[usize], dtype: DType) -> Result<Tensor> {
-        let (path, info, _) = self.find(name)?;
+    /// Fails unless the tensor with this key has `shape`, and can be read in `dtype`.
+    pub fn require_fit(&self, name: &str, shape: &[usize], dtype: DType) -> Result<()> {
+        let (Shard { path, .. }, info) = self.find(name)?;
         let wrong = |reason: String| Err(Error::file(path, format!("the tensor {name} {reason}")));
         let converts = |own: DType| own == dtype || own.is_float() && dtype.is_float();
         let is_fp8 = matches!(info.dtype, Dtype::F8_E4M3 | Dtype::F8_E5M2) && dtype.is_float();
-        if !is_fp8 && !DTYPES.iter().any(|&(stored, own)| stored == info.dtype && converts(own)) {
+        if !is_fp8 && !own_dtype(info.dtype).is_some_and(converts) {
             let wanted = if dtype.is_float() { "F8, F16, BF16, F32 or F64" } else { "U8" };
             return wrong(format!("is {}, not {wanted}", info.dtype));
         } else if info.shape != shape {
             let stored = printable(&format!("{:?}", info.shape));
             return wrong(format!("has the shape {stored}, but the model has {shape:?}"));
         }
-        let stored = self.read(name)?;
+        Ok(())
+    }
+
+    /// Reads a window of the tensor with this key to the CPU in `dtype`. The tensor must have `shape`.
+    pub fn fitted(
+        &self,
+        name: &str,
+        shape: &[usize],
+        dtype: DType,
+        window: &Window,
+    ) -> Result<Tensor> {
+        self.require_fit(name, shape, dtype)?;
+        let stored = self.read(name, window)?;
         let Some(decode) = self.decoders.get(name) else { return stored.dense(dtype) };
-        match Context::internal().enter(|| decode(&stored.dense(DType::F32)?)) {
+        match Context::internal().enter(|| decode(&stored.dense(DType::F32)?, shape, window)) {
             Ok(values) => values.dense(dtype),
-            Err(error) => wrong(format!("cannot be read: {error}")),
+            Err(error) => {
+                let reason = format!("the tensor {name} cannot be read: {error}");
+                Err(Error::file(&self.find(name)?.0.path, reason))
+            }
         }
     }
 
-    /// Reads the tensor with this key to the CPU, in its own dtype or else in one that holds its values.
-    pub fn read(&self, name: &str) -> Result<Tensor> {
-        let (path, TensorInfo { dtype, shape, .. }, data) = self.find(name)?;
-        if let Some(&(_, own)) = DTYPES.iter().find(|(stored, _)| stored == dtype) {
-            return Tensor::from_bytes(data, own, shape, Device::Cpu);
-        }
-        let wrong = |reason: &str| Error::file(path, format!("the tensor {name} {reason}"));
-        let floats = |decode: fn(u8) -> f32| {
-            Tensor::from_slice(&Vec::from_iter(data.iter().map(|&x| decode(x))), shape, Device::Cpu)
-        };
-        let integers = |is_signed: bool| {
-            let widen = |bytes: &[u8]| {
-                let is_negative = is_signed && bytes[bytes.len() - 1] >= 0x80;
-                let mut wide = [if is_negative { 0xff } else { 0 }; 16];
-                wide[..bytes.len()].copy_from_slice(bytes);
-                i64::try_from(i128::from_le_bytes(wide)).ok()
-            };
-            let values: Option<Vec<_>> = data.chunks(dtype.bitsize() / 8).map(widen).collect();
-            let values = values.ok_or_else(|| wrong("holds a value that is too large for I64"))?;
-            Tensor::from_slice(&values, shape, Device::Cpu)
-        };
-        match dtype {
-            Dtype::BOOL => Tensor::from_bytes(data, DType::U8, shape, Device::Cpu),
-            Dtype::I8 | Dtype::I16 => integers(true),
-            Dtype::U16 | Dtype::U32 | Dtype::U64 => integers(false),
-            // E5M2 is the high byte of FP16.
-            Dtype::F8_E5M2 => floats(|code| f16::from_bits(u16::from(code) << 8).to_f32()),
-            // E4M3's fields fit in FP16's, whose exponent has a bias that is greater by 8.
-            Dtype::F8_E4M3 => floats(|code| match u16::from(code) {
-                code if code & 0x7f == 0x7f => f32::NAN,
-                code => 256.0 * f16::from_bits((code & 0x80) << 8 | (code & 0x7f) << 7).to_f32(),
-            }),
-            Dtype::F8_E8M0 => floats(|code| match code {
-                0xff => f32::NAN,
-                _ => libm::ldexpf(1.0, i32::from(code) - 127),
-            }),
-            _ => Err(wrong(&format!("is {dtype}, which cannot be read"))),
-        }
+    /// Reads a window of the tensor with this key to the CPU, in its own dtype or else in one that
+    /// holds its values.
+    pub fn read(&self, name: &str, window: &Window) -> Result<Tensor> {
+        let (shard, info) = self.find(name)?;
+        let data = bytes_in(shard.data(info)?, &info.shape, window);
+        let sizes = window.iter().map(Range::len).chain(info.shape[window.len()..].iter().copied());
+        let wrong = |reason: &str| Error::file(&shard.path, format!("the tensor {name} {reason}"));
+        let tensor = widened(&data, info.dtype, &Vec::from_iter(sizes), wrong);
+        shard.release();
+        tensor
     }
 
     /// Adds a copy of `tensor` under this key.
@@ -272,96 +262,62 @@ impl Weights {
         let info =
             TensorInfo { dtype, shape: tensor.shape().into(), data_offsets: (0, bytes.len()) };
         self.left.insert(name.into(), (self.shards.len(), info));
-        self.shards.push(Shard {
-            path: self.source.clone(),
-            bytes: Box::new(bytes),
-            start: 0,
-            mapped: None,
-        });
+        self.shards.push(Shard { path: self.source.clone(), bytes: Bytes::Owned(bytes), start: 0 });
         Ok(())
     }
 
     /// Writes the tensors that are left to one file, with the bytes that they have.
     pub fn save(&self, path: &Path) -> Result<()> {
-        let mut views = Vec::new();
-        for name in self.left.keys() {
-            let (_, info, data) = self.find(name)?;
-            let view = TensorView::new(info.dtype, info.shape.clone(), data);
-            views.push((name.clone(), view.map_err(|error| write_error(path, error))?));
-        }
-        disk::write_with(path, |partial| serialize(views, path, partial))
+        let all = Vec::from_iter(&self.left);
+        let entries = all.iter().map(|(name, (_, info))| (name.as_str(), info.dtype, &*info.shape));
+        writing::write_bytes(path, entries, |index| {
+            let (_, (shard, info)) = all[index];
+            self.shards[*shard].data(info).map(Cow::Borrowed)
+        })
     }
 }
 
-fn stored_dtype(dtype: DType) -> Dtype {
-    DTYPES.iter().find(|(_, own)| *own == dtype).expect("all are listed").0
-}
-
-/// A tensor that is computed, or read back from its device, only when it is about to be written.
-pub struct Lazy<'a> {
-    pub name: String,
-    pub dtype: DType,
-    pub shape: Vec<usize>,
-    pub value: Box<dyn Fn() -> Result<Tensor> + 'a>,
-}
-
-impl Lazy<'_> {
-    /// Wraps `x`. An FP32 weight that is held in 16 bits is written as FP32.
-    pub fn tensor(name: String, x: Tensor) -> Self {
-        let dtype = x.nominal_dtype();
-        Self { name, dtype, shape: x.shape().into(), value: Box::new(move || x.dense(dtype)) }
+/// Makes a tensor on the CPU from stored bytes. `wrong` makes the error from what is wrong with them.
+fn widened(
+    data: &[u8],
+    dtype: Dtype,
+    shape: &[usize],
+    wrong: impl Fn(&str) -> Error,
+) -> Result<Tensor> {
+    if let Some(own) = own_dtype(dtype) {
+        return Tensor::from_bytes(data, own, shape, Device::Cpu);
     }
-}
-
-/// Gives a [`Lazy`] tensor to the safetensors serializer.
-struct Writer<'a> {
-    tensor: Lazy<'a>,
-    /// The first error in computing a tensor, which the serializer's interface has no way to return.
-    failure: &'a OnceCell<Error>,
-}
-
-impl safetensors::View for Writer<'_> {
-    fn dtype(&self) -> Dtype {
-        stored_dtype(self.tensor.dtype)
+    let floats = |decode: fn(u8) -> f32| {
+        Tensor::from_slice(&Vec::from_iter(data.iter().map(|&x| decode(x))), shape, Device::Cpu)
+    };
+    let integers = |is_signed: bool| {
+        let widen = |bytes: &[u8]| {
+            let is_negative = is_signed && bytes[bytes.len() - 1] >= 0x80;
+            let mut wide = [if is_negative { 0xff } else { 0 }; 16];
+            wide[..bytes.len()].copy_from_slice(bytes);
+            i64::try_from(i128::from_le_bytes(wide)).ok()
+        };
+        let values: Option<Vec<_>> = data.chunks(dtype.bitsize() / 8).map(widen).collect();
+        let values = values.ok_or_else(|| wrong("holds a value that is too large for I64"))?;
+        Tensor::from_slice(&values, shape, Device::Cpu)
+    };
+    match dtype {
+        Dtype::BOOL => Tensor::from_bytes(data, DType::U8, shape, Device::Cpu),
+        Dtype::I8 | Dtype::I16 => integers(true),
+        Dtype::U16 | Dtype::U32 | Dtype::U64 => integers(false),
+        // E5M2 is the high byte of FP16.
+        Dtype::F8_E5M2 => floats(|code| f16::from_bits(u16::from(code) << 8).to_f32()),
+        // E4M3's fields fit in FP16's, whose exponent has a bias that is greater by 8.
+        Dtype::F8_E4M3 => floats(|code| match u16::from(code) {
+            code if code & 0x7f == 0x7f => f32::NAN,
+            code => 256.0 * f16::from_bits((code & 0x80) << 8 | (code & 0x7f) << 7).to_f32(),
+        }),
+        Dtype::F8_E8M0 => floats(|code| match code {
+            0xff => f32::NAN,
+            _ => libm::ldexpf(1.0, i32::from(code) - 127),
+        }),
+        _ => Err(wrong(&format!("is {dtype}, which cannot be read"))),
     }
-
-    fn shape(&self) -> &[usize] {
-        &self.tensor.shape
-    }
-
-    fn data(&self) -> Cow<'_, [u8]> {
-        let bytes = (self.tensor.value)().and_then(|x| x.to_bytes());
-        bytes.map_err(|error| self.failure.set(error)).unwrap_or_default().into()
-    }
-
-    fn data_len(&self) -> usize {
-        self.tensor.shape.iter().product::<usize>() * self.tensor.dtype.size()
-    }
-}
-
-/// Writes a safetensors file, with the guarantees of [`disk::write`].
-pub fn write<'a>(path: &Path, tensors: impl IntoIterator<Item = Lazy<'a>>) -> Result<()> {
-    disk::write_with(path, |partial| {
-        let failure = OnceCell::new();
-        let views =
-            tensors.into_iter().map(|x| (x.name.clone(), Writer { tensor: x, failure: &failure }));
-        serialize(views.collect(), path, partial)?;
-        failure.into_inner().map_or(Ok(()), Err)
-    })
-}
-
-/// Writes `views` to `partial`, which will become the file at `path`.
-fn serialize(
-    views: Vec<(String, impl safetensors::View)>,
-    path: &Path,
-    partial: &Path,
-) -> Result<()> {
-    if views.iter().any(|(name, _)| name == "__metadata__") {
-        return Err(Error::file(path, "safetensors keeps the name __metadata__ for itself"));
-    }
-    let metadata = Some([("format".into(), "pt".into())].into());
-    safetensors::serialize_to_file(views, metadata, partial)
-        .map_err(|error| write_error(path, error))
 }
 
 /// Says why the safetensors file at `path` could not be written.

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use halfstep::checkpoint::Checkpoint;
-use halfstep::text::{TokenizerFiles, read_to_string};
+use halfstep::text::{Pretrained, TokenizerFiles, read_to_string};
 use halfstep::{disk, ranks};
 use serde_json::Value;
 
@@ -23,8 +23,7 @@ const TEXT: &str = "built-in.txt";
 /// The folder of the tokenizer that goes with the checkpoints.
 pub const TOKENIZER: &str = "checkpoint-tokenizer";
 pub const MODEL: &str = "model";
-/// The weights that `--keep-best` has kept, in a run that stopped or diverged.
-pub const BEST: &str = "best-so-far";
+pub const BEST: &str = Pretrained::BEST_SO_FAR;
 pub const ADAPTER: &str = "adapter";
 pub const REPORT: &str = "report.html";
 pub const TRACE: &str = "trace.json";
@@ -93,23 +92,24 @@ impl Folder {
         Ok(disk::write(self.path.join(SUMMARY), format!("{summary:#}\n"))?)
     }
 
-    /// Lets `write` fill the folder `name`, which appears only when it is whole.
-    pub fn replace(&self, name: &str, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    /// Begins to fill the folder `name`, which appears only when it is whole. The other ranks get `None`.
+    pub fn stage(&self, name: &str) -> Result<Option<Staging>> {
         if ranks::rank() > 0 {
-            return Ok(());
+            return Ok(None);
         }
         let whole = self.path.join(name);
         // A run that was killed may have left a partial folder behind.
         _ = fs::remove_dir_all(whole.with_extension("partial"));
-        let staging = Staging::claim(&whole)?;
-        write(&staging.partial).and_then(|()| staging.commit())
+        Staging::claim(&whole).map(Some)
     }
 
     /// Saves what a checkpoint cannot be used without, which is the tokenizer and any built-in
     /// text.
     pub fn keep_inputs(&self, tokenizer: &TokenizerFiles, text: Option<&str>) -> Result<()> {
         text.map_or(Ok(()), |text| disk::write(self.path.join(TEXT), text))?;
-        self.replace(TOKENIZER, |path| Ok(tokenizer.save(path)?))
+        let Some(staging) = self.stage(TOKENIZER)? else { return Ok(()) };
+        tokenizer.save(&staging.partial)?;
+        staging.commit()
     }
 }
 
