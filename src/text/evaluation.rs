@@ -123,7 +123,7 @@ impl<'a> Evaluation<'a> {
                 // No batch is left for this rank, but the others need its shards of the weights.
                 let shortest = &self.rows[self.rows.len() - 1..];
                 let context = Context { no_grad: true, eval_mode: true, ..Context::current() };
-                context.replay(|| self.loss_of(model, shortest))?;
+                context.replay(|| self.loss_of(model, shortest, packs))?;
             }
         }
         let tokens = ranks::gather(&targets)?.into_iter().sum();
