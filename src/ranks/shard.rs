@@ -125,12 +125,3 @@ pub fn copy_own_shard(whole: &Tensor, shard: &Tensor) -> Result<()> {
     let own = own_range(whole.shape()[1], shard.shape()[1]);
     map::copy(&slice(whole, 1, own.clone()), &slice(shard, 1, 0..own.len()))
 }
-
-/// Undoes [`own_shard`]: gathers every rank's shard into `[rows, len]`. This is a collective.
-pub fn gather_shards(shard: &Tensor, len: usize) -> Result<Tensor> {
-    let [rows, width] = shard.dims()?;
-    let all = ranks::all_gather(shard)?;
-    let padded =
-        all.view(all.layout.permute(&[1, 0, 2])).reshaped(&[rows, ranks::count() * width])?;
-    slice(&padded, 1, 0..len).dense(shard.dtype())
-}

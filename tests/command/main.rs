@@ -25,6 +25,7 @@ mod lab;
 mod limits;
 mod memory;
 mod moments;
+mod projection;
 mod published;
 #[cfg(feature = "mpi")]
 mod ranks;
@@ -231,6 +232,17 @@ impl Run {
 
     /// Everything that the same command must repeat.
     fn bits(&self) -> (Vec<Value>, Vec<u8>) {
-        (self.timeless(), self.read("model/model.safetensors"))
+        (self.timeless(), self.weights("model"))
+    }
+
+    /// The weights in one of the run's folders as one safetensors file, even if they are in shards.
+    fn weights(&self, folder: &str) -> Vec<u8> {
+        let mut files = halfstep::models::weight_files(self.0.join(folder));
+        files.retain(|file| file.extension().unwrap() == "safetensors");
+        assert!(!files.is_empty(), "{folder} has no weights");
+        let files = Vec::from_iter(files.iter().map(|file| std::fs::read(file).unwrap()));
+        let tensors = |bytes| safetensors::SafeTensors::deserialize(bytes).unwrap().tensors();
+        let format = Some([("format".into(), "pt".into())].into());
+        safetensors::serialize(files.iter().flat_map(|bytes| tensors(bytes)), format).unwrap()
     }
 }

@@ -1,6 +1,7 @@
 //! The command under `mpiexec`.
 
 mod sharded;
+mod storing;
 
 use std::process::{Child, Stdio};
 use std::time::{Duration, Instant};

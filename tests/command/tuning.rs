@@ -204,6 +204,23 @@ fn a_model_saved_in_16_bits_takes_half_the_room_and_scores_alike() {
 }
 
 #[test]
+fn resuming_a_finished_run_converts_its_model_to_another_save_dtype() {
+    let place = Place::new();
+    let resume = |flags: &str| {
+        let output = place.train(&format!("--keep-best --resume --out out {flags}")).1;
+        Run(place.path("out"), output)
+    };
+    let first = resume("").bits();
+    let want = place.train("--keep-best --save-dtype bf16").bits();
+    assert!(resume("--save-dtype bf16").bits() == want && want != first);
+    for flags in ["--save-dtype bf16", ""] {
+        assert!(said(&resume(flags).1).contains("nothing is changed"));
+    }
+    // The weights come from the checkpoint, so they get their other bits back.
+    assert!(resume("--save-dtype fp32").bits() == first);
+}
+
+#[test]
 fn a_model_from_scratch_takes_the_tokenizer_that_is_named() {
     let place = Place::new();
     let vocabulary = json!({ "?": 0, "the": 1, "fox": 2, "lazy": 3, "unused": 4 });

@@ -1,6 +1,7 @@
 //! Scripts on several ranks. Each test starts itself again under `mpiexec`.
 
 mod sharded;
+mod storing;
 
 use std::path::PathBuf;
 use std::process::Command;

@@ -48,6 +48,13 @@ fn experts_and_their_adapters_mean_what_they_do_in_transformers() {
 }
 
 #[test]
+#[cfg(feature = "mpi")]
+#[ignore = "needs transformers and peft"]
+fn transformers_opens_what_ranks_with_sharded_weights_load_and_save() {
+    python("sharded.py", halfstep_tests::command());
+}
+
+#[test]
 #[ignore = "needs transformers"]
 fn a_tuned_models_tokenizer_behaves_as_its_bases_does() {
     python("tuned_tokenizers.py", halfstep_tests::command());

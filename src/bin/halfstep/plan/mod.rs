@@ -9,7 +9,6 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use halfstep::check::Machine;
 use halfstep::lab::{self, Bound, Profile, Run};
-use halfstep::memory;
 use halfstep::optim::Captured;
 use halfstep::{Device, Phase};
 use projection::{Projector, Step};
@@ -70,9 +69,7 @@ pub fn run(mut flags: Flags) -> Result<(), Failure> {
             )
         }
     };
-    let (trainable, optimizer_bytes) = trainable_and_state(&plan)?;
-    let projector =
-        Projector { flags: &flags.projection, plan: &plan, step, trainable, optimizer_bytes };
+    let projector = Projector::new(&flags.projection, &plan, step)?;
     let rows = projector.rows(ranks);
     let verdicts = strategies::judge(&projector, ranks, limit)?;
     if flags.json {
@@ -105,20 +102,6 @@ fn runnable(plan: &Plan, mut flags: train::Flags) -> Result<Option<train::Flags>
     }
     flags.memory = None;
     Ok((planner.needs_among(1, plan.savings)?.reserved <= limit).then_some(flags))
-}
-
-/// Counts the trainable parameters and the bytes of the optimizer's state, in a dry run.
-fn trainable_and_state(plan: &Plan) -> Result<(usize, usize)> {
-    let mut counts = (0, 0);
-    memory::needs(plan.device, || {
-        let model = plan.config.create(plan.device)?;
-        let mut optimizer = plan.flags.optimizer(&*model, plan.savings)?;
-        let batch = plan.batches.packed_step(0, plan.device)?;
-        Captured::new(plan.flags.loss(&*model)).step(&mut optimizer, &batch)?;
-        counts = (train::trainable(&*model), optimizer.state_bytes());
-        Ok(())
-    })?;
-    Ok(counts)
 }
 
 /// Takes a few steps on this device, and returns what they show as JSON and as text.

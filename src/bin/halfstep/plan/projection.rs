@@ -2,17 +2,18 @@
 
 use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
-use halfstep::Phase;
 use halfstep::lab::Roofline;
+use halfstep::optim::Captured;
+use halfstep::{DType, Phase, memory};
 use serde::Serialize;
 
 use crate::train::{self, Plan};
 
-/// The number of elements in one of the optimizer's gradient buckets.
-const BUCKET: f64 = (1 << 21) as f64;
-/// Sharded weights travel in this many buckets, unless those would have more elements than the limit.
-const SHARDED_BUCKETS: f64 = 48.0;
-const MAX_SHARDED_BUCKET: f64 = (1 << 25) as f64;
+/// One of the optimizer's gradient buckets is full once it has this many elements.
+const BUCKET: usize = 1 << 21;
+/// With sharded weights, a bucket is full at one in so many of the model's elements, or at the limit.
+const SHARDED_BUCKETS: usize = 48;
+const MAX_SHARDED_BUCKET: usize = 1 << 25;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Projection")]
@@ -86,12 +87,36 @@ pub enum Strategy {
 
 /// A run on one rank, which can be projected onto more.
 pub struct Projector<'a> {
-    pub flags: &'a Flags,
+    flags: &'a Flags,
     pub plan: &'a Plan,
     pub step: Step,
-    /// The number of parameters that are not frozen.
-    pub trainable: usize,
-    pub optimizer_bytes: usize,
+    /// The number of elements in each parameter.
+    parameters: Vec<usize>,
+    /// The same for those that are not frozen.
+    trainable: Vec<usize>,
+    optimizer_bytes: usize,
+}
+
+/// Some reduce-scatters or all-gathers of the same tensors. An all-reduce is one of each.
+struct Transfer<'a> {
+    times: f64,
+    /// The number of elements in each tensor.
+    tensors: &'a [usize],
+    dtype: DType,
+}
+
+/// Counts the buckets that tensors of these sizes fill. A tensor is never divided among buckets.
+fn buckets(tensors: &[usize], capacity: usize) -> f64 {
+    let mut count = 0.0;
+    let mut room = 0;
+    for &len in tensors.iter().rev() {
+        if room == 0 {
+            count += 1.0;
+            room = capacity;
+        }
+        room = room.saturating_sub(len);
+    }
+    count
 }
 
 #[derive(Serialize)]
@@ -99,7 +124,7 @@ pub struct Row {
     ranks: usize,
     /// The bytes that each rank sends in a step.
     pub sent_bytes: u64,
-    pub communication_ms: f64,
+    communication_ms: f64,
     /// The part of the communication that the passes do not hide.
     pub exposed_ms: f64,
     pub step_ms: f64,
@@ -132,7 +157,28 @@ impl Flags {
     }
 }
 
-impl Projector<'_> {
+impl<'a> Projector<'a> {
+    /// Learns the sizes of the model and of the optimizer's state from a dry run.
+    pub fn new(flags: &'a Flags, plan: &'a Plan, step: Step) -> Result<Self> {
+        let mut parameters = Vec::new();
+        let mut trainable = Vec::new();
+        let mut optimizer_bytes = 0;
+        memory::needs(plan.device, || {
+            let model = plan.config.create(plan.device)?;
+            for parameter in model.parameters() {
+                let len = parameter.value().len();
+                parameters.push(len);
+                trainable.extend((!parameter.is_frozen()).then_some(len));
+            }
+            let mut optimizer = plan.flags.optimizer(&*model, plan.savings)?;
+            let batch = plan.batches.packed_step(0, plan.device)?;
+            Captured::new(plan.flags.loss(&*model)).step(&mut optimizer, &batch)?;
+            optimizer_bytes = optimizer.state_bytes();
+            Ok(())
+        })?;
+        Ok(Self { flags, plan, step, parameters, trainable, optimizer_bytes })
+    }
+
     /// Projects the run, as its flags have it, onto each power of two below `most`, and onto `most`.
     pub fn rows(&self, most: usize) -> Vec<Row> {
         let strategy = match &self.plan.flags {
@@ -144,52 +190,54 @@ impl Projector<'_> {
         powers.chain([most]).map(|ranks| self.row(ranks, strategy, self.step)).collect()
     }
 
-    /// Projects `step` onto so many ranks.
-    pub fn row(&self, ranks: usize, strategy: Strategy, step: Step) -> Row {
-        let Plan { flags, config, batches, .. } = self.plan;
-        let parameters = config.parameter_count() as f64;
-        let trainable = self.trainable as f64;
+    /// Lists a step's transfers in groups, each with the seconds of work that it may hide behind.
+    fn transfers(&self, strategy: Strategy, step: Step) -> Vec<(Vec<Transfer<'_>>, f64)> {
+        let flags = &self.plan.flags;
         let passes = flags.accumulate as f64;
         let recipe = flags.precision();
-        let bucket = match strategy {
-            Strategy::ShardWeights => (parameters / SHARDED_BUCKETS).min(MAX_SHARDED_BUCKET),
-            _ => BUCKET,
-        };
-        let buckets = |elements: f64| (elements / bucket).ceil().max(1.0);
-        // Each of these is so many reduce-scatters or all-gathers, of so many elements of some size.
-        let gradients = |times| (times, trainable, flags.reduce_dtype.dtype().size());
-        let weight_size = if recipe.is_simulated() { 4 } else { recipe.dtype().size() };
-        let weights = |times| (times, parameters, weight_size);
-        // Each group of transfers comes with the time of the work that it may hide behind.
-        let groups = match strategy {
+        let compute = if recipe.is_simulated() { DType::F32 } else { recipe.dtype() };
+        let trainable = |times, dtype| Transfer { times, tensors: &self.trainable, dtype };
+        let gradients = |times| trainable(times, flags.reduce_dtype.dtype());
+        let weights = |times| Transfer { times, tensors: &self.parameters, dtype: compute };
+        match strategy {
             Strategy::Plain => vec![(vec![gradients(2.0)], step.backward / passes)],
             Strategy::Shard => vec![
                 (vec![gradients(1.0)], step.backward / passes),
-                (vec![(1.0, trainable, 4)], 0.0),
+                (vec![trainable(1.0, DType::F32)], 0.0),
             ],
             Strategy::ShardWeights => vec![
                 (vec![weights(passes)], step.forward),
                 (vec![weights(passes * (1.0 + step.recomputed)), gradients(passes)], step.backward),
             ],
+        }
+    }
+
+    /// Projects `step` onto so many ranks.
+    pub fn row(&self, ranks: usize, strategy: Strategy, step: Step) -> Row {
+        let share = self.parameters.iter().sum::<usize>() / SHARDED_BUCKETS;
+        let capacity = match strategy {
+            Strategy::ShardWeights => share.min(MAX_SHARDED_BUCKET),
+            _ => BUCKET,
         };
-        let hops = ranks as f64 - 1.0;
-        let bandwidth = self.flags.bandwidth.unwrap_or(f64::INFINITY);
+        let bandwidth = self.flags.bandwidth.expect("--ranks requires it");
         let mut sent = 0.0;
         let mut communication = 0.0;
         let mut exposed = 0.0;
-        for (transfers, beside) in groups {
+        for (transfers, beside) in self.transfers(strategy, step) {
             let mut seconds = 0.0;
-            let mut count: f64 = 1.0;
-            for (times, elements, size) in transfers {
-                let bytes = times * hops * elements * size as f64 / ranks as f64;
+            let mut most_buckets: f64 = 1.0;
+            for Transfer { times, tensors, dtype } in transfers {
+                let hops = times * (ranks - 1) as f64;
+                let bytes =
+                    hops * (tensors.iter().sum::<usize>() * dtype.size()) as f64 / ranks as f64;
+                let buckets = buckets(tensors, capacity);
                 sent += bytes;
-                seconds +=
-                    bytes / bandwidth + times * hops * buckets(elements) * self.flags.latency / 1e6;
-                count = count.max(buckets(elements));
+                seconds += bytes / bandwidth + hops * buckets * self.flags.latency / 1e6;
+                most_buckets = most_buckets.max(buckets);
             }
             communication += seconds;
             // One bucket is never hidden: the first weights of a pass, or its last gradients.
-            exposed += seconds - seconds.min(beside) * (count - 1.0) / count;
+            exposed += seconds - seconds.min(beside) * (most_buckets - 1.0) / most_buckets;
         }
         let total = step.total + exposed;
         Row {
@@ -198,7 +246,7 @@ impl Projector<'_> {
             communication_ms: 1e3 * communication,
             exposed_ms: 1e3 * exposed,
             step_ms: 1e3 * total,
-            tokens_per_s: ranks as f64 * batches.tokens_per_step() / total,
+            tokens_per_s: ranks as f64 * self.plan.batches.tokens_per_step() / total,
             efficiency: step.total / total,
             optimizer_bytes: self.optimizer_bytes
                 / if strategy == Strategy::Plain { 1 } else { ranks },

@@ -27,7 +27,7 @@ pub use memory_planner::MemoryPlanner;
 pub use plan::Plan;
 pub use previous::Previous;
 use serde_json::Value;
-pub use state::{TrainState, trainable};
+pub use state::TrainState;
 pub use trainer::rehearse;
 
 use crate::Failure;

@@ -26,11 +26,6 @@ pub struct TrainState {
     pub carrier: Option<String>,
 }
 
-/// Counts the parameters that are not frozen.
-pub fn trainable(model: &dyn LanguageModel) -> usize {
-    model.parameters().iter().filter(|x| !x.is_frozen()).map(|x| x.value().len()).sum()
-}
-
 impl TrainState {
     /// Makes the model and the optimizer of step 1.
     pub fn new(mut plan: Plan) -> Result<Self> {
@@ -75,6 +70,11 @@ impl TrainState {
         Ok(earlier.map_or(Ok(()), BestWeights::swap)?)
     }
 
+    /// Counts the parameters that are not frozen.
+    pub fn trainable(&self) -> usize {
+        self.model.parameters().iter().filter(|x| !x.is_frozen()).map(|x| x.value().len()).sum()
+    }
+
     /// Estimates the size of `model/`, with any `adapter/`.
     pub fn model_bytes(&self) -> u64 {
         self.plan.flags.save_dtype().size() as u64 * self.plan.config.parameter_count() as u64
@@ -84,7 +84,7 @@ impl TrainState {
     /// moments and any best value, and the frozen ones in the format that they are held in.
     pub fn checkpoint_bytes(&self) -> u64 {
         let Plan { flags, config, .. } = &self.plan;
-        let trainable = trainable(&*self.model) as u64;
+        let trainable = self.trainable() as u64;
         let recipe = flags.precision();
         let bytes = if recipe.is_simulated() { 4 } else { recipe.dtype().size() };
         let bits = config.bits().unwrap_or(8 * bytes);

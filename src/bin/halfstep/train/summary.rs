@@ -5,7 +5,7 @@ use halfstep::lab::{Finding, Run};
 use halfstep::{Error, ranks};
 use serde_json::{Value, json};
 
-use super::{Ending, Plan, TrainState, previous, trainable};
+use super::{Ending, Plan, TrainState, previous};
 use crate::hardware;
 use crate::streams::plural;
 
@@ -14,7 +14,7 @@ pub fn announce(state: &TrainState) -> Result<()> {
     let TrainState { plan: Plan { flags, config, batches, device, savings, .. }, carrier, .. } =
         state;
     let precision = flags.precision();
-    let of = flags.lora.map(|_| format!("{} of ", trainable(&*state.model))).unwrap_or_default();
+    let of = flags.lora.map(|_| format!("{} of ", state.trainable())).unwrap_or_default();
     let parameters = config.parameter_count();
     say!(
         "Training {of}{parameters} parameters in {precision} on {device} ({})",
