@@ -35,6 +35,7 @@ use serde::Serialize;
 use crate::base::error::require;
 pub use crate::device::Memory;
 use crate::device::dry_run;
+use crate::ranks::ASSUMED_COUNT;
 use crate::{Device, Result, Tensor, offload, recompute};
 
 /// What a model recomputes and offloads to save memory. These cost time, but the results of
@@ -88,7 +89,8 @@ impl Savings {
 /// # Ok::<(), halfstep::Error>(())
 /// ```
 pub fn needs(device: Device, work: impl FnOnce() -> Result<()> + Send) -> Result<Memory> {
-    dry_run(device, work)
+    // A dry run inside another assumes the same ranks.
+    needs_assuming(ASSUMED_COUNT.get(), device, work)
 }
 
 /// Returns what [`needs`] would on each of so many [`ranks`](crate::ranks), however many there really
@@ -110,8 +112,16 @@ pub fn needs_among(
     work: impl FnOnce() -> Result<()> + Send,
 ) -> Result<Memory> {
     require!(ranks > 0, "needs_among", "there must be at least one rank");
+    needs_assuming(Some(ranks), device, work)
+}
+
+fn needs_assuming(
+    ranks: Option<usize>,
+    device: Device,
+    work: impl FnOnce() -> Result<()> + Send,
+) -> Result<Memory> {
     dry_run(device, || {
-        crate::ranks::ASSUMED_COUNT.set(Some(ranks));
+        ASSUMED_COUNT.set(ranks);
         work()
     })
 }

@@ -131,6 +131,12 @@ impl Snapshot {
         Self { dtype: x.dtype(), shape: x.shape().into(), values, shard_rows }
     }
 
+    /// Says that the values are this rank's shard of a tensor that has this `shape` and so many `rows`.
+    pub(crate) fn set_whole(&mut self, shape: &[usize], rows: usize) {
+        self.shape = shape.into();
+        self.shard_rows = Some(rows);
+    }
+
     /// Returns the whole tensor's bytes. For a shard this is a collective, and only rank 0 gets them.
     pub(crate) fn bytes(&self) -> Result<Cow<'_, [u8]>> {
         let own = match &self.values {
@@ -171,6 +177,11 @@ impl Writer {
         let tensors =
             model.iter().map(|(path, x)| (format!("{MODEL}{path}"), Snapshot::of(&x.stored())));
         Ok(Self { tensors: tensors.collect(), model, logs: Vec::new(), unhealthy_steps: 0 })
+    }
+
+    /// Whether rank 0 needs the other ranks in order to write the tensors.
+    pub(super) fn has_shards(&self) -> bool {
+        self.tensors.iter().any(|(_, x)| x.shard_rows.is_some())
     }
 
     /// Adds a tensor that belongs to the parameter at `path`, and returns its name in the file.

@@ -45,7 +45,7 @@ pub use signals::Signals;
 use crate::base::random::RngState;
 use crate::device::is_dry;
 use crate::nn::{Module, all_of};
-use crate::ranks::pieces::led_by_first;
+use crate::ranks::pieces::{led_by_first, together};
 use crate::{Error, Result, disk, ranks};
 
 /// Something that a checkpoint holds beside the model: an [`Optimizer`](crate::optim::Optimizer), a
@@ -250,7 +250,7 @@ impl Checkpoints {
     fn write(&self, state: State, writer: &Writer) -> Result<()> {
         let bytes_of = |index: usize| writer.tensors[index].1.bytes();
         let is_shard = |index: usize| writer.tensors[index].1.shard_rows.is_some();
-        if (0..writer.tensors.len()).any(is_shard) {
+        if writer.has_shards() {
             led_by_first(bytes_of, |ask| {
                 let bytes_of = |index| if is_shard(index) { ask(index) } else { bytes_of(index) };
                 store::write(&self.folder, state, writer, bytes_of)
@@ -272,21 +272,15 @@ impl Checkpoints {
         if is_dry() {
             return Ok(None);
         }
-        self.wait()?;
-        let refuse = |reason: &str| Err(Error::file(&self.folder, reason));
-        if !self.is_own {
-            return refuse(
-                "it holds an earlier run's checkpoints; resume from them, or choose another folder",
-            );
-        } else if step < self.newest {
-            let newest = self.newest;
-            return refuse(&format!(
-                "step {step} is older than the checkpoint of step {newest}, which a resume would \
-                 take; count steps over the whole run"
-            ));
-        }
+        let allowed = self.wait().and_then(|()| self.require_allowed(step));
         let mut writer = Writer::new(model)?;
-        let parts = parts.iter_mut().map(|part| part.save(&mut writer)).collect::<Result<_>>()?;
+        let parts = Vec::from_iter(parts.iter_mut().map(|part| part.save(&mut writer)));
+        let mut parts = allowed.and_then(|()| parts.into_iter().collect());
+        if writer.has_shards() {
+            // If one rank gave up here alone, the others would wait to exchange shards with it.
+            parts = together(parts);
+        }
+        let parts = parts?;
         self.newest = step;
         let frozen = writer.model.iter().filter(|(_, x)| x.is_frozen());
         let state = State {
@@ -300,6 +294,23 @@ impl Checkpoints {
             parts,
         };
         Ok(Some((state, writer)))
+    }
+
+    /// Fails if a checkpoint of `step` would not be the one that a resume takes.
+    fn require_allowed(&self, step: u64) -> Result<()> {
+        let refuse = |reason: &str| Err(Error::file(&self.folder, reason));
+        if !self.is_own {
+            return refuse(
+                "it holds an earlier run's checkpoints; resume from them, or choose another folder",
+            );
+        } else if step < self.newest {
+            let newest = self.newest;
+            return refuse(&format!(
+                "step {step} is older than the checkpoint of step {newest}, which a resume would \
+                 take; count steps over the whole run"
+            ));
+        }
+        Ok(())
     }
 
     /// Fails if the last save has failed by now. It does not wait.

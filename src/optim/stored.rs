@@ -59,31 +59,27 @@ fn save_param(
     is_sharded: bool,
     to: &mut Writer,
 ) -> Result<SavedParam> {
-    let len = param.parameter.stored().len();
-    let packing = param.packing.get();
-    let mut add = |mut x: Snapshot| {
-        if is_sharded {
-            // Packed moments are one row of blocks, and any other tensor has a row for each moment.
-            let (rows, axis, size) = match packing.filter(|_| x.dtype == DType::U8) {
-                Some(bits) => (1, 0, len.div_ceil(bits.block())),
-                None => (x.shape[0], 1, len),
-            };
-            x.shape[axis] = size;
-            x.shard_rows = Some(rows);
-        }
-        to.add(&path, x)
-    };
-    let mut state = Vec::from_iter(param.tensors().map(Snapshot::of).map(&mut add));
+    let mut state = Vec::from_iter(param.tensors().map(Snapshot::of));
     for x in &mut param.offloaded {
         let values = Values::Copied(x.bytes()?);
-        state.push(add(Snapshot {
-            dtype: x.dtype,
-            shape: x.shape.clone(),
-            values,
-            shard_rows: None,
-        }));
+        state.push(Snapshot { dtype: x.dtype, shape: x.shape.clone(), values, shard_rows: None });
     }
-    let compensation = state.pop_if(|_| param.has_compensation());
+    let mut compensation = state.pop_if(|_| param.has_compensation());
+    if is_sharded {
+        let weight = param.parameter.stored();
+        for moments in &mut state {
+            match (param.packing.get(), &moments.shape[..]) {
+                // Packed moments are cut as one row of blocks.
+                (Some(bits), &[_, count, _]) => {
+                    moments.set_whole(&bits.shape(count, weight.len()), 1)
+                }
+                (_, shape) => moments.set_whole(&[shape[0], weight.len()], shape[0]),
+            }
+        }
+        compensation.iter_mut().for_each(|x| x.set_whole(weight.shape(), 1));
+    }
+    let state = state.into_iter().map(|x| to.add(&path, x)).collect();
+    let compensation = compensation.map(|x| to.add(&path, x));
     Ok(SavedParam { path, group: param.group, updates: param.updates, state, compensation })
 }
 
@@ -144,29 +140,26 @@ impl Optimizer {
         if !fits || is_stray || compensation.is_some_and(has_other_len) {
             return Err(Error::Mismatch(format!("the state of {} does not fit it", saved.path)));
         }
-        let restore = |name: &String, shape: Option<&[usize]>| {
-            let (_, stored) = from.describe(name)?;
-            let width = old.shard_len(ranks::count());
-            let own = match old.packing.get() {
-                _ if !self.parallel.is_sharded() => {
-                    from.tensor(name)?.reshaped(shape.unwrap_or(stored))
-                }
-                Some(bits) if shape.is_none() => from.shard(name, 1, &bits.shape(stored[1], width)),
-                _ => {
-                    let rows = stored.iter().product::<usize>() / len;
-                    from.shard(name, rows, &[rows, width])
-                }
-            };
-            Ok(own?.moved(weight.device())?.with_role(Role::Optimizer))
+        let is_sharded = self.parallel.is_sharded();
+        let width = old.shard_len(ranks::count());
+        let placed = |x: Result<Tensor>| Ok(x?.moved(weight.device())?.with_role(Role::Optimizer));
+        let moments = |(name, (_, shape)): (&String, (DType, &[usize]))| match old.packing.get() {
+            _ if !is_sharded => from.tensor(name),
+            Some(bits) => from.shard(name, 1, &bits.shape(shape[1], width)),
+            None => from.shard(name, shape[0], &[shape[0], width]),
+        };
+        let compensation = |name: &String| match is_sharded {
+            true => from.shard(name, 1, &[1, width]),
+            false => from.tensor(name)?.reshaped(weight.shape()),
         };
         let mut param = old.emptied();
         param.updates = saved.updates;
         param.recipe = old.recipe.clone();
         param.packing = old.packing.clone();
-        param.state = saved.state.iter().map(|name| restore(name, None)).collect::<Result<_>>()?;
-        let compensation = saved.compensation.as_ref();
+        param.state =
+            saved.state.iter().zip(state).map(moments).map(placed).collect::<Result<_>>()?;
         param.compensation =
-            compensation.map(|name| restore(name, Some(weight.shape()))).transpose()?;
+            saved.compensation.as_ref().map(compensation).map(placed).transpose()?;
         if self.groups.offloads() {
             param.offload()?;
         }

@@ -6,8 +6,8 @@
 use std::ops::Range;
 
 use super::shard::own_range;
-use super::{broadcast, comm, count, gather, on_first, rank};
-use crate::Result;
+use super::{broadcast, comm, count, gather, rank};
+use crate::{Error, Result};
 
 /// The most bytes that travel at once.
 const CHUNK: usize = 16 << 20;
@@ -85,13 +85,21 @@ pub fn led_by_first<T>(
     let announce = |request: Option<usize>| Ok(gather(&request)?[0]);
     if rank() == 0 {
         let result = work(&|number| announce(Some(number)).and_then(|_| collective(number)));
-        return match announce(None) {
-            Ok(_) => on_first(|| result),
-            Err(error) => result.and(Err(error)),
-        };
+        let ended = announce(None);
+        return together(result.and(ended.map(drop)));
     }
     while let Some(number) = announce(None)? {
         collective(number)?;
     }
-    on_first(|| Ok(()))
+    together(Ok(()))
+}
+
+/// Returns this rank's result, unless it is fine and another rank's is not.
+pub fn together<T>(own: Result<T>) -> Result<T> {
+    let errors = gather(&own.as_ref().err().map(Error::to_string));
+    let value = own?;
+    match errors?.into_iter().enumerate().find_map(|(rank, error)| Some((rank, error?))) {
+        Some((rank, error)) => Err(Error::Ranks(format!("rank {rank} failed: {error}"))),
+        None => Ok(value),
+    }
 }

@@ -79,7 +79,7 @@ fn the_file_that_transformers_weights_names_is_fetched() {
 #[test]
 fn a_projection_onto_other_cards_downloads_no_weights() {
     let scene = Scene::new();
-    let plan = "plan --device cpu --ranks 2 --bandwidth 1GB/s --tflops 1 --from";
+    let plan = "plan --device cpu --ranks 2 --bandwidth 1GB/s --tflops 1 --data text.txt --from";
     scene.place.run(&scene.line("", "micro").replace(EVAL, plan));
     let requests = scene.hub.requests();
     assert!(requests.iter().any(|x| x.path.ends_with("config.json")));

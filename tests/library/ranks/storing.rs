@@ -21,6 +21,10 @@ fn a_sharded_model_loads_and_saves_without_any_rank_holding_it() {
         let model = shard_weights(|| config.load(folder.join("base"), device))?;
         let mut checkpoints = Checkpoints::open(folder.join("run"))?;
         checkpoints.save(1, &model, &mut [])?;
+        drop(checkpoints);
+        // Only rank 0 sees that the folder is taken, and the others must not wait for it to write.
+        let mut checkpoints = Checkpoints::open(folder.join("run"))?;
+        assert_refused(checkpoints.save(2, &model, &mut []), &["an earlier run's"]);
         assert_eq!(checkpoints.resume(&model, &mut [])?, Some(1));
         // This replaces the single file that the model came from.
         model.save(folder.join("base"))?;

@@ -98,9 +98,9 @@ impl<'a> Checkpointer<'a> {
         };
         warn(if is_due { self.checkpoints.wait() } else { self.checkpoints.poll() });
         if is_due {
-            // Writing in the background needs memory for a copy of everything.
+            // To write in the background, rank 0 needs memory for a copy of everything.
             let has_memory = Machine::free_memory() / 2 > state.checkpoint_bytes();
-            warn(self.save(state, run, has_memory));
+            warn(self.save(state, run, ranks::gather(&has_memory)?[0]));
             self.due = Instant::now() + INTERVAL;
         }
         Ok(())
