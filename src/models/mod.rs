@@ -36,7 +36,7 @@ pub use families::gpt2::GptConfig;
 pub use families::llama::LlamaConfig;
 pub use families::model::{Gpt, Llama};
 pub use generate::{Generator, Sampling, Token};
-pub use hf::files::weight_files;
+pub use hf::files::{weight_files, weights_checksum};
 pub use quantize::quantize;
 
 use crate::base::error::require;

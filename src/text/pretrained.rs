@@ -7,8 +7,7 @@ use serde_json::Value;
 use super::adapter::AdapterFolder;
 use super::{Event, OnEvent, Reader, Tokenizer, TokenizerFiles, read_to_string, split_hub_id};
 use crate::checkpoint::Checkpoint;
-use crate::models::hf::ADAPTER_WEIGHTS;
-use crate::models::{Config, LanguageModel, weight_files};
+use crate::models::{Config, LanguageModel, weights_checksum};
 use crate::{Device, Error, Precision, Result};
 
 /// A saved model whose config and tokenizer files have been read, but not yet its weights.
@@ -45,6 +44,9 @@ pub struct Pretrained {
 impl Pretrained {
     /// The folder in which a run that stopped or diverged has the weights that `--keep-best` kept.
     pub const BEST_SO_FAR: &str = "best-so-far";
+    /// The file in which an adapter's folder may have the [`weights_checksum`] of its base, in
+    /// hexadecimal. The adapter then opens with no other base.
+    pub const BASE_CHECKSUM: &str = "base_checksum.txt";
 
     /// Opens a Hugging Face folder, a checkpoint, the folder of a run of `halfstep train`, a LoRA
     /// adapter's folder, or a model or an adapter on the hub. A run stands for its `model/`, or else for its newest whole checkpoint.
@@ -86,20 +88,7 @@ impl Pretrained {
         if AdapterFolder::is_at(&base_folder) {
             return Err(in_base(Error::file(&adapter.base, "it is an adapter too")));
         }
-        // Extending a run replaces its model/, and so the base of any adapter that was trained on it.
-        let written = |file: PathBuf| file.metadata().and_then(|file| file.modified()).ok();
-        let is_of_run = base_folder.with_file_name("metrics.jsonl").exists();
-        if is_of_run
-            && weight_files(&base_folder).pop().and_then(written)
-                > written(folder.join(ADAPTER_WEIGHTS))
-        {
-            let base = base_folder.display();
-            report!(
-                on_event,
-                Warning,
-                "{base} was written after the adapter, so it may not be the base that the adapter was trained on"
-            );
-        }
+        require_own_base(&folder, &base_folder)?;
         let mut model = Self::of_model(&adapter.base, base_folder, on_event).map_err(in_base)?;
         adapter.attach_to(&mut model.config);
         let own = TokenizerFiles::read(&folder, &model.config)?;
@@ -147,6 +136,27 @@ impl Pretrained {
         config.format_mut().lora.is_merged = self.adapter.is_some() && config.bits().is_none();
         config.load(&self.folder, device)
     }
+}
+
+/// Fails if the adapter in `folder` is known to have been trained on other weights than those in
+/// `base`. That happens when a run is extended, since its `model/` is then replaced.
+fn require_own_base(folder: &Path, base: &Path) -> Result<()> {
+    let file = folder.join(Pretrained::BASE_CHECKSUM);
+    if !file.exists() {
+        return Ok(());
+    }
+    let then = u32::from_str_radix(read_to_string(&file, 1)?.trim(), 16);
+    let then = then.map_err(|_| Error::file(&file, "it does not hold a checksum"))?;
+    if weights_checksum(base)? == then {
+        return Ok(());
+    }
+    let reason = format!(
+        "the weights in {} are not those that the adapter was trained on; use the model/ of the \
+         adapter's run, which needs no base, or delete {} to put the adapter on these weights",
+        base.display(),
+        Pretrained::BASE_CHECKSUM
+    );
+    Err(Error::file(folder, reason))
 }
 
 impl TokenizerFiles {

@@ -59,15 +59,22 @@ fn the_best_weights_outlive_a_divergence_and_are_what_a_sweep_compares() {
 }
 
 #[test]
-fn an_adapter_says_when_its_base_has_moved_on_or_will() {
+fn an_adapter_opens_only_on_the_base_that_it_was_trained_on() {
     let place = place();
     let tune = format!("{TUNE} --data set/chats.jsonl --lora 2");
     place.run(&format!("{tune} --from base --steps 2 --out a"));
     place.run(&format!("{tune} --from a --steps 2 --out b"));
-    let eval = || said(&place.run("eval --device cpu --from b/adapter --data set").1);
-    assert!(!eval().contains("warning"));
+    let eval = "eval --device cpu --from b/adapter --data set";
+    let checksum = fs::read_to_string(place.path("b/adapter/base_checksum.txt")).unwrap();
+    place.write("b/adapter/base_checksum.txt", format!("\u{feff}{}\r\n", checksum.to_uppercase()));
+    place.run(eval);
     place.run(&format!("{tune} --from base --steps 4 --out a --resume"));
-    assert!(eval().contains("was written after the adapter"));
+    place.refuses(eval, &["not those that the adapter was trained on"]);
+    // This run goes on with the old base, which is in its checkpoint.
+    place.run(&format!("{tune} --from a --steps 3 --out b --resume"));
+    place.refuses(eval, &["not those that the adapter was trained on"]);
+    fs::remove_file(place.path("b/adapter/base_checksum.txt")).unwrap();
+    place.run(eval);
     let words = said(&place.run(&format!("{tune} --from a/checkpoints/step-00000004 --steps 1")).1);
     assert!(words.contains("only as long as the checkpoint"), "{words}");
 }

@@ -97,18 +97,18 @@ fn encode(
     tokenizer: &Tokenizer,
     chat: Option<&TokenizerFiles>,
 ) -> Result<Vec<Vec<u32>>> {
-    let is_turn = |prompt: &&String| chat.is_some() && !tokenizer.is_formatted(prompt);
+    let mut turns = 0;
     let encode = |prompt: &String| {
-        if !is_turn(&prompt) {
+        if chat.is_none() || tokenizer.is_formatted(prompt) {
             return Ok(tokenizer.encode_prompt(prompt)?);
         }
+        turns += 1;
         let mut conversation = Conversation::default();
         conversation.push("user", &prompt.replace("\r\n", "\n"));
         let cure = |why| anyhow!("{why}; --raw takes a prompt as it is, without the template");
         tokenizer.encode_chat_prompt(&conversation).map_err(cure)
     };
     let all = prompts.iter().map(encode).collect::<Result<_>>()?;
-    let turns = prompts.iter().filter(is_turn).count();
     if let Some(files) = chat.filter(|_| turns > 0) {
         say!("The model has a chat template, so a prompt is a user's turn. --raw turns that off");
         prompts::remark(files, tokenizer, "add --raw to ask as it was taught");

@@ -65,7 +65,11 @@ impl TemplateFlags {
             "--chat-var needs a chat template, and the model has none"
         );
         self.chat_var.iter().for_each(|(name, value)| files.set_chat_variable(name, value.clone()));
-        for (name, _) in self.chat_var.iter().filter(|(name, _)| !mentions(files, name)) {
+        // A tokenizer that does not load is reported later.
+        let tokenizer = self.chat_var.first().and_then(|_| files.load().ok());
+        let template = tokenizer.as_ref().and_then(Tokenizer::template);
+        let is_unread = |name: &str| template.is_some_and(|x| !x.source().contains(name));
+        for (name, _) in self.chat_var.iter().filter(|(name, _)| is_unread(name)) {
             say!(
                 "warning: --chat-var {name} changes nothing, since the chat template has no such name"
             );
@@ -84,12 +88,6 @@ impl Flags {
         );
         reader.tokenizer.iter_mut().try_for_each(|files| self.template.apply(files))
     }
-}
-
-/// Whether the chat template may read a variable. A tokenizer that does not load is reported later.
-fn mentions(files: &TokenizerFiles, name: &str) -> bool {
-    let Ok(tokenizer) = files.load() else { return true };
-    tokenizer.template().is_none_or(|template| template.source().contains(name))
 }
 
 /// Says what the user should know before a model's prompts go through its chat template.

@@ -74,6 +74,22 @@ pub fn weight_files(folder: impl AsRef<Path>) -> Vec<PathBuf> {
     files
 }
 
+/// Returns the CRC-32C of all the safetensors files in `folder`, in the order of their names.
+pub fn weights_checksum(folder: impl AsRef<Path>) -> Result<u32> {
+    let folder = folder.as_ref();
+    let checksum = || -> std::io::Result<u32> {
+        let paths = folder.read_dir()?.map(|entry| entry.map(|entry| entry.path()));
+        let mut paths = paths.collect::<Result<BTreeSet<_>, _>>()?;
+        paths.retain(|path| path.extension().is_some_and(|end| end == "safetensors"));
+        let mut sum = crc32c::Crc32cWriter::new(std::io::sink());
+        for path in paths {
+            std::io::copy(&mut fs::File::open(path)?, &mut sum)?;
+        }
+        Ok(sum.crc32c())
+    };
+    checksum().map_err(|error| Error::file(folder, error))
+}
+
 fn shard_name(number: usize, count: usize) -> String {
     format!("model-{number:05}-of-{count:05}.safetensors")
 }

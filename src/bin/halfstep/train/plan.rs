@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use halfstep::checkpoint::Checkpoint;
 use halfstep::memory::{self, Memory, Savings};
-use halfstep::models::{Config, GptConfig};
+use halfstep::models::{Config, GptConfig, weights_checksum};
 use halfstep::optim::Captured;
 use halfstep::text::{Batches, Pretrained, Reader, TokenizerFiles};
 use halfstep::{Device, Launch, LossScale, ranks, record_launches};
@@ -111,6 +111,26 @@ impl Plan {
         Ok(launches)
     }
 
+    /// Returns the settings that identify the model of `--from`, whose weights are in `base`.
+    fn base_settings(&self, from: &Path, base: &Path) -> Result<Settings> {
+        let is_run = base != from && from.exists() || !base.join("config.json").exists();
+        let starts_adapters = self.flags.lora.is_some() && !self.previous.is_binding(&self.flags);
+        let checksum = (starts_adapters || !is_run).then(|| weights_checksum(base)).transpose()?;
+        let checksum = checksum.map(|checksum| format!("{checksum:08x}"));
+        let name = match checksum.as_ref().filter(|_| !is_run) {
+            Some(checksum) => format!("weights with the checksum {checksum}"),
+            None => run_name(from),
+        };
+        // A resumed run goes on with the frozen weights in its checkpoint, whatever `base` has become.
+        let at_start = match starts_adapters {
+            true => checksum,
+            false => self.previous.settings.get(previous::BASE_CHECKSUM).cloned(),
+        };
+        let mut settings = Settings::from([("--from".into(), name)]);
+        settings.extend(at_start.map(|checksum| (previous::BASE_CHECKSUM.into(), checksum)));
+        Ok(settings)
+    }
+
     fn settings(&self) -> Result<Settings> {
         let mut all = previous::of_flags(&json!(self.flags));
         all.extend(self.config.settings());
@@ -126,8 +146,7 @@ impl Plan {
             all.insert("--val-tokens, which --keep-best compares,".into(), tokens.to_string());
         }
         if let Some((from, base)) = self.flags.from.as_ref().zip(self.base.as_ref()) {
-            let is_run = base != from && from.exists() || !base.join("config.json").exists();
-            all.insert("--from".into(), if is_run { run_name(from) } else { fingerprint(base)? });
+            all.extend(self.base_settings(from, base)?);
         }
         let Reader { is_legacy, is_raw, .. } = self.flags.reader;
         if self.batches.corpus.tokenizer_files.has_chat_template() && !is_raw && !is_legacy {
@@ -217,18 +236,6 @@ impl Plan {
             needs: Memory::default(),
         })
     }
-}
-
-/// Names a base model by the checksum of the weights in its folder.
-fn fingerprint(folder: &Path) -> Result<String> {
-    let mut files = folder.read_dir()?.map(|file| Ok(file?.path())).collect::<Result<Vec<_>>>()?;
-    files.retain(|path| path.extension().is_some_and(|end| end == "safetensors"));
-    files.sort();
-    let mut sum = crc32c::Crc32cWriter::new(std::io::sink());
-    for path in files {
-        std::io::copy(&mut std::fs::File::open(path)?, &mut sum)?;
-    }
-    Ok(format!("weights with the checksum {:08x}", sum.crc32c()))
 }
 
 /// Names a base model that is a run or a checkpoint. Its weights cannot identify it, because a run

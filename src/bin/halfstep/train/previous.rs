@@ -22,6 +22,10 @@ pub const VERSION: &str = "the version of the defaults";
 /// The name of a setting that a run has only if its prompts go through a chat template.
 pub const TURNS: &str = "the form of prompts (--raw)";
 
+/// The name of the setting in which a run with adapters keeps the checksum that its base had at
+/// the start.
+pub const BASE_CHECKSUM: &str = "the checksum of the adapters' base";
+
 /// The flags that are not compared, because ranks may differ in them or another setting covers
 /// them.
 const UNCOMPARED: &str = "tensorboard sample recompute offload memory data from model layers heads \

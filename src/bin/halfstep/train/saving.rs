@@ -5,15 +5,17 @@ use std::path::Path;
 
 use anyhow::Result;
 use halfstep::checkpoint::Checkpoint;
-use halfstep::{Error, ranks};
+use halfstep::text::Pretrained;
+use halfstep::{Error, disk, ranks};
 
+use super::previous::BASE_CHECKSUM;
 use super::{Ending, Plan, TrainState, together};
 use crate::folder::{ADAPTER, BEST, Folder, MODEL};
 use crate::staging::Staging;
 
 /// Saves the weights of the last step or the best, and leaves the model with those of the last.
 pub fn model(state: &TrainState, folder: &Folder) -> Result<()> {
-    let TrainState { plan: Plan { flags, base_name, .. }, model, .. } = state;
+    let TrainState { plan: Plan { flags, base_name, settings, .. }, model, .. } = state;
     with_best(state, || {
         if flags.lora.is_some() {
             if Checkpoint::is_at(base_name) {
@@ -21,7 +23,11 @@ pub fn model(state: &TrainState, folder: &Folder) -> Result<()> {
                     "warning: adapter/ works only as long as the checkpoint {base_name} is kept; model/ needs no base"
                 );
             }
-            write(state, folder, ADAPTER, |path| model.save_adapters(path, base_name))?;
+            write(state, folder, ADAPTER, |path| {
+                model.save_adapters(path, base_name)?;
+                let file = path.join(Pretrained::BASE_CHECKSUM);
+                settings.get(BASE_CHECKSUM).map_or(Ok(()), |checksum| disk::write(file, checksum))
+            })?;
         }
         write(state, folder, MODEL, |path| model.save_as(path, flags.save_dtype()))
     })
