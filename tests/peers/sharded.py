@@ -6,6 +6,7 @@ python sharded.py HALFSTEP
 import json
 import subprocess
 import sys
+from copy import deepcopy
 
 import torch
 from peft import PeftModel
@@ -34,34 +35,39 @@ def on_ranks(name, *flags):
     return root / name
 
 
-def in_fp8(folder):
-    """Stores the matrices as FP8 with a scale for each block of 4 by 4."""
-    weights = load_file(folder / "model.safetensors")
-    for name in [name for name in weights if name.endswith(("proj.weight", "_proj"))]:
-        *experts, rows, columns = weights[name].shape
-        weights[name] = weights[name].to(torch.float8_e4m3fn)
-        weights[f"{name}_scale_inv"] = torch.rand(*experts, rows // 4, columns // 4) + 0.5
-    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+def copies(base, want=None):
+    """Each rank reads only its own rows, and the ranks' files must still hold the folder's values."""
+    copy = on_ranks(f"{base.name}-copy", "--from", base, "--steps", 1, "--lr", 1e-12) / "model"
+    ours, theirs = load(copy).state_dict(), (want or load(base)).state_dict()
+    assert all(torch.allclose(ours[name], theirs[name], rtol=0, atol=1e-9) for name in theirs), base
+
+
+def to_fp8(folder):
+    """Stores the matrices as FP8 with a scale for each block of 4 by 4, and returns their model."""
+    file = folder / "model.safetensors"
+    stored, values = load_file(file), load_file(file)
+    for name in [name for name in values if name.endswith(("proj.weight", "_proj"))]:
+        *experts, rows, columns = values[name].shape
+        scales = torch.rand(*experts, rows // 4, columns // 4) + 0.5
+        stored |= {name: values[name].to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
+        values[name] = stored[name].float() * scales.repeat_interleave(4, -1).repeat_interleave(4, -2)
+    save_file(values, file, {"format": "pt"})
+    model = deepcopy(load(folder))
+    save_file(stored, file, {"format": "pt"})
     keys = json.loads((folder / "config.json").read_text())
     keys["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [4, 4]}
     (folder / "config.json").write_text(json.dumps(keys))
-    return folder
+    return model
 
 
-moe = {"model_type": "qwen3_moe", **SIZES, **EXPERTS}
 llama = make("llama", {"model_type": "llama", **SIZES}, max_shard_size="20KB")
-for base in [
-    llama,
-    make("tied", {"model_type": "qwen3", "tie_word_embeddings": True, **SIZES}),
-    make("experts", moe),
-    make("fused", moe, save_original_format=False),
-    in_fp8(make("fp8", {"model_type": "qwen3", **SIZES})),
-    in_fp8(make("fused-fp8", moe, save_original_format=False)),
-]:
-    # Each rank reads only its own rows, and the ranks' files must still hold the folder's values.
-    copy = on_ranks(f"{base.name}-copy", "--from", base, "--steps", 1, "--lr", 1e-12) / "model"
-    ours, theirs = load(copy).state_dict(), load(base).state_dict()
-    assert all(torch.allclose(ours[name], theirs[name], rtol=0, atol=1e-9) for name in theirs), base
+copies(llama)
+copies(make("tied", {"model_type": "qwen3", "tie_word_embeddings": True, **SIZES}))
+for name, is_apart in [("apart", True), ("fused", False)]:
+    keys = {"model_type": "qwen3_moe", **SIZES, **EXPERTS}
+    copies(make(name, keys, save_original_format=is_apart))
+    packed = make(f"{name}-fp8", keys, save_original_format=is_apart)
+    copies(packed, to_fp8(packed))
 
 tuning = ["--steps", 8, "--lr", 0.01, "--warmup", 0]
 run = on_ranks("lora", "--from", llama, *tuning, "--lora", 3)

@@ -83,12 +83,11 @@ pub fn table(verdicts: &[Verdict]) -> String {
             let refusal = verdict.refusal.as_deref().unwrap_or_default();
             return format!("{table}\n{name:<15}  no: {refusal}");
         };
-        let fits = match (verdict.fits, recomputes) {
-            (true, false) => "yes",
-            (true, true) => "with --recompute all",
-            (false, _) => "no, even recomputing",
-        };
         let [needed, sent] = [*needed_bytes as u64, row.sent_bytes].map(|x| ByteSize(x).to_string());
+        if !verdict.fits {
+            return format!("{table}\n{name:<15}  no, even recomputing  {needed:>13}");
+        }
+        let fits = if *recomputes { "with --recompute all" } else { "yes" };
         let Row { step_ms, exposed_ms, tokens_per_s, .. } = row;
         let total = super::duration(*total_s);
         format!(
