@@ -31,7 +31,9 @@ fn on_ranks(count: usize, name: &str, body: impl Fn(Device, PathBuf) -> Result<(
             let folder = tempfile::tempdir().unwrap();
             let mut mpiexec = Command::new("mpiexec");
             mpiexec.args(["-n", &count.to_string()]).arg(std::env::current_exe().unwrap());
-            mpiexec.args(["--exact", &format!("ranks::{name}")]).current_dir(&folder);
+            mpiexec
+                .args(["--include-ignored", "--exact", &format!("ranks::{name}")])
+                .current_dir(&folder);
             let settings = [
                 ("RANKS_DEVICE", kind),
                 ("HALFSTEP_SIM_GPUS", &gpus.to_string()),

@@ -184,7 +184,7 @@ fn with_weights(
     let mut before = Vec::new();
     let swapped = layers.iter().zip(packed).try_for_each(|(layer, packed)| {
         let Matrix::Dense(weight) = &layer.matrix else { return Ok(()) };
-        before.push((weight, weight.stored()));
+        before.push((weight, weight.local()));
         weight.set(&layer.transposed(packed.unpack(DType::F32)?)?.reshape(&layer.spec.shape())?)
     });
     let outcome = swapped.and_then(|()| body());

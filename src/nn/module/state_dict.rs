@@ -255,10 +255,14 @@ impl StateDict {
         let mut read = BTreeMap::<u64, (Tensor, &Parameter)>::new();
         for Found { path, parameter, is_buffer } in matched {
             let old = parameter.stored();
-            let value = self.weights.fitted(path, old.shape(), old.nominal_dtype(), &[])?;
+            let mut value = self.weights.fitted(path, old.shape(), old.nominal_dtype(), &[])?;
             if !is_buffer {
                 // A value that a 16-bit weight cannot hold would become infinite.
                 self.weights.require_finite(path, &value.dense(old.dtype())?)?;
+            }
+            if old.is_sharded() {
+                // Each tensor is cut at once, so that no rank holds the whole model.
+                value = value.copy_to(value.dtype(), value.device(), true)?;
             }
             if let Some((twin, _)) = read.get(&parameter.id())
                 && twin.to_bytes()? != value.to_bytes()?

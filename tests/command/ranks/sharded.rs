@@ -102,12 +102,12 @@ fn the_watcher_reads_the_same_updates_and_finds_the_same_faults() {
     let updates = |run: &Run| {
         let text = String::from_utf8(run.read("numerics.jsonl")).unwrap();
         let all = text.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
-        Vec::from_iter(all.filter(|x| x["phase"] == "optimizer").map(|x| x["underflow"].clone()))
+        Vec::from_iter(all.filter(|x| x["phase"] == "update").map(|x| x["underflow"].clone()))
     };
     assert!(!updates(&whole).is_empty() && updates(&whole) == updates(&sharded));
 
     // Each of these faults makes the ranks replay a step many times.
-    for flags in ["--precision fp16 --loss-scale 1e9", "--precision e5m2 --watch 1"] {
+    for flags in ["--precision fp16 --loss-scale 1e9", "--precision fp8e4m3 --watch 1"] {
         let faults = ["--shard", "--shard-weights"].map(|flag| {
             let out = format!("{}{flag}", flags.len());
             let line = format!("{ODD} --layers 1 {flags} {flag} --out {out}");

@@ -1,11 +1,15 @@
 //! Scripts whose weights are split among the ranks.
 
+use std::path::Path;
+
+use halfstep::models::Config;
 use halfstep::nn::{
     BatchNorm, Conv2d, Ema, Embedding, LayerNorm, Sequential, TransformerEncoderLayer,
     shard_weights,
 };
 use halfstep::optim::Update;
-use halfstep::{autocast, impl_module, no_grad};
+use halfstep::{LossScale, autocast, impl_module, no_grad};
+use serde_json::Value;
 
 use super::*;
 
@@ -237,4 +241,79 @@ fn a_weight_that_one_rank_alone_has_set_cannot_be_read() {
         }
         model.forward(x).map(drop)
     });
+}
+
+/// Replays each family's recorded run on `count` ranks. The ranks take turns at a step's rows, so some
+/// have fewer than others, or none.
+fn follow_recorded_runs(count: usize, name: &str) {
+    let shared = std::env::var("HALFSTEP_SHARED").expect("HALFSTEP_SHARED is not set");
+    on_ranks(count, &format!("sharded::{name}"), |device, _| {
+        // A run takes the simulator many seconds, so it gets the families that differ the most.
+        let families = match device {
+            Device::Cpu => "gpt2 llama llama3 mistral qwen2 qwen3 qwen3_moe gemma3",
+            _ => "gpt2 qwen3_moe",
+        };
+        let recipes = [("fp32", 0.01), ("bf16", 0.1), ("fp16", 0.03)];
+        for (i, family) in families.split(' ').enumerate() {
+            let folder = PathBuf::from(format!("{shared}/reference/{family}_micro"));
+            let taken = |j: &usize| device == Device::Cpu || (i + count) % 3 == *j;
+            for (precision, norm_tolerance) in (0..3).filter(taken).map(|j| recipes[j]) {
+                follow(&folder, precision, norm_tolerance, device)?;
+            }
+        }
+        Ok(())
+    });
+}
+
+fn follow(folder: &Path, precision: &str, norm_tolerance: f64, device: Device) -> Result<()> {
+    let case: Value = serde_json::from_slice(&std::fs::read(folder.join("case.json"))?).unwrap();
+    let flag = |name: &str| case["flags"][name].as_f64().unwrap();
+    let [steps, batch, context] = ["steps", "batch", "context"].map(|name| flag(name) as usize);
+    let bytes = std::fs::read(folder.join("tokens.bin"))?;
+    let tokens = Vec::from_iter(bytes.chunks(2).map(|x| i64::from(x[0]) + 256 * i64::from(x[1])));
+    let (first, second) = case["flags"]["betas"].as_str().unwrap().split_once(',').unwrap();
+    let rule = AdamW::new(flag("lr"))
+        .betas(first.parse().unwrap(), second.parse().unwrap())
+        .weight_decay(flag("weight-decay"));
+
+    let weights = folder.join("model");
+    let model = shard_weights(|| Config::read(&weights)?.load(&weights, device))?;
+    let mut optimizer = Optimizer::new(model.parameters(), rule)
+        .clip_norm(flag("clip"))
+        .precision(precision.parse()?)
+        .loss_scale(LossScale::Static(if precision == "fp16" { 256.0 } else { 1.0 }));
+    for step in 0..steps {
+        for row in (0..batch).step_by(ranks::count()).map(|first| first + ranks::rank()) {
+            let start = (step * batch + row % batch) * context;
+            let window = |at: usize| ids(&tokens[at..at + context], &[1, context], device);
+            let loss = optimizer.autocast(|| model.loss(&window(start), &window(start + 1)))?;
+            optimizer.backward_weighted(&loss, f64::from(row < batch))?;
+        }
+        let got = optimizer.step()?;
+        let [loss, norm] = ["loss", "grad_norm"].map(|key| case[key][step].as_f64().unwrap());
+        assert!(
+            (got.loss - loss).abs() <= case["tolerance"][precision].as_f64().unwrap()
+                && (got.grad_norm / norm - 1.0).abs() <= norm_tolerance,
+            "{folder:?} in {precision}, at step {step}: {got:?}, and not {loss} and {norm}"
+        );
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs recorded runs in $HALFSTEP_SHARED/reference"]
+fn two_ranks_follow_the_recorded_runs() {
+    follow_recorded_runs(2, "two_ranks_follow_the_recorded_runs");
+}
+
+#[test]
+#[ignore = "needs recorded runs in $HALFSTEP_SHARED/reference"]
+fn three_ranks_follow_the_recorded_runs() {
+    follow_recorded_runs(3, "three_ranks_follow_the_recorded_runs");
+}
+
+#[test]
+#[ignore = "needs recorded runs in $HALFSTEP_SHARED/reference"]
+fn four_ranks_follow_the_recorded_runs() {
+    follow_recorded_runs(4, "four_ranks_follow_the_recorded_runs");
 }
