@@ -57,14 +57,15 @@ fn apply_boxed(op: Box<dyn Op>, tensors: &[&Tensor]) -> Result<Tensor> {
         let simulated =
             recipe.map(|recipe| Box::new((recipe, Round::of_factor(Factor::G, recipe, &context))));
 
-        // A sharded weight is gathered in the dtype that the op takes, unless an observer wants to see
-        // it being rounded.
+        // A sharded weight is rounded before it travels, unless an observer wants to see that happen.
         let mut gathered = SmallVec::<[Option<Tensor>; 4]>::new();
         for (input, x) in inputs.iter().zip(tensors) {
-            let dtype =
-                || if observer::wanted(Detail::Values) { x.dtype() } else { input.cast_dtype };
-            let is_needed = x.is_sharded() && !op.is_view();
-            gathered.push(is_needed.then(|| x.gathered_as(dtype())).transpose()?);
+            let gather = || {
+                let narrows = input.cast_dtype.size() < x.dtype().size();
+                let is_rounded = narrows && !observer::wanted(Detail::Values);
+                x.gathered_as(if is_rounded { input.cast_dtype } else { x.dtype() })
+            };
+            gathered.push((x.is_sharded() && !op.is_view()).then(gather).transpose()?);
         }
         let present = gathered.iter().zip(tensors).map(|(whole, &x)| whole.as_ref().unwrap_or(x));
         let tensors = &SmallVec::<[&Tensor; 4]>::from_iter(present)[..];

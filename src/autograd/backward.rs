@@ -11,7 +11,7 @@ use crate::tensor::map::ADD;
 use crate::tensor::observer::{self, Detail};
 use crate::tensor::reduce::sum_to;
 use crate::tensor::{Context, Role};
-use crate::{DType, Error, Phase, Precision, Result, Tensor};
+use crate::{DType, Error, Phase, Precision, Result, Tensor, ranks};
 
 /// The nodes of a node's inputs.
 pub(super) fn sources(node: &Node) -> impl Iterator<Item = &Arc<Node>> {
@@ -135,7 +135,7 @@ pub(crate) fn run(
             propagate(node, grad, &nodes, &mut grads)
         })?;
     }
-    Ok(())
+    ranks::free_gathered()
 }
 
 /// Runs the backward pass of a node's op, and adds the results to the gradients of its inputs in

@@ -6,6 +6,8 @@ use crate::{Result, ranks};
 
 /// A bucket of weights or gradients holds about this share of its model. A rank has a few at a time.
 const BUCKETS: usize = 48;
+/// A bucket of a large model is full once it has this many elements.
+const MAX_BUCKET_LEN: usize = 1 << 25;
 
 /// Builds a module whose parameters are split among the [ranks], as PyTorch's `fully_shard` does.
 /// Each rank holds only its shard of each weight, and an [`Optimizer`](crate::optim::Optimizer) keeps
@@ -39,7 +41,7 @@ pub fn shard_weights<M: Module>(build: impl FnOnce() -> Result<M>) -> Result<M> 
     let module = Context { shards_weights: true, ..Context::current() }.enter(build)?;
     let parameters = module.parameters();
     let len: usize = parameters.iter().map(|parameter| parameter.stored().len()).sum();
-    let bucket_len = (len / BUCKETS).min(ranks::shard::MAX_BUCKET_LEN);
+    let bucket_len = (len / BUCKETS).min(MAX_BUCKET_LEN);
     // This also cuts the parameters that were made before the call.
     parameters.iter().try_for_each(|parameter| parameter.shard(bucket_len))?;
     Ok(module)

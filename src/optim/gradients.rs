@@ -6,7 +6,7 @@ use super::parallel::{Bucket, GradReducer};
 use crate::autograd::backward;
 use crate::base::error::require;
 use crate::tensor::Role;
-use crate::{DType, Result, Tensor, ranks};
+use crate::{DType, Result, Tensor};
 
 /// Weighted FP32 sums over the micro-batches of a step. Dividing by `weight` gives the means.
 #[derive(Default)]
@@ -134,7 +134,6 @@ impl GradBuffers {
                 .as_mut()
                 .map_or(Ok(()), |reducer| reducer.mark_ready(i..=i, gradients, self.unit))
         })?;
-        ranks::free_gathered()?;
         require!(reached, "backward", "the loss depends on none of this optimizer's parameters");
         reducer.map_or(Ok(()), |reducer| reducer.mark_ready(.., gradients, self.unit))?;
         if weight == 0.0 {

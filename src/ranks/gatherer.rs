@@ -67,8 +67,8 @@ pub fn sharded_value(cell: &Arc<Mutex<Weight>>, weight: &Weight, dtype: DType) -
     Some(weight.tensor.absent(layout, dtype, Arc::new(value)).with_role(role))
 }
 
-/// Frees the weights that this thread has gathered. An optimizer calls it after each backward pass,
-/// since they are about to change.
+/// Frees the weights that this thread has gathered. Each backward pass ends with this, since an update
+/// usually follows it.
 pub fn free_gathered() -> Result<()> {
     GATHERER.with_borrow_mut(|gatherer| {
         // Nothing is prefetched across this point, because no request follows the last one.

@@ -12,9 +12,6 @@ use crate::tensor::map;
 use crate::tensor::sharded::Source;
 use crate::{DType, Device, Result, Tensor, ranks};
 
-/// The most elements of sharded weights, or of their gradients, after which a bucket is full.
-pub const MAX_BUCKET_LEN: usize = 1 << 25;
-
 /// In a sharded tensor of at least this many elements, a shard's length is a multiple of [`LONG_UNIT`].
 pub const LONG_LEN: usize = 4096;
 pub const LONG_UNIT: usize = 256;
@@ -120,8 +117,9 @@ pub fn zip_with_shards(
     Ok(())
 }
 
-/// Copies this rank's shard of each row of `whole` into that row of `shard`, which must hold zeros.
+/// Copies this rank's part of `whole` into `shard`, which is `[1, length]` and must hold zeros.
 pub fn copy_own_shard(whole: &Tensor, shard: &Tensor) -> Result<()> {
-    let own = own_range(whole.shape()[1], shard.shape()[1]);
-    map::copy(&slice(whole, 1, own.clone()), &slice(shard, 1, 0..own.len()))
+    let own = own_range(whole.len(), shard.len());
+    let flat = whole.reshaped(&[1, whole.len()])?;
+    map::copy(&slice(&flat, 1, own.clone()), &slice(shard, 1, 0..own.len()))
 }

@@ -10,8 +10,8 @@ use crate::optim::param_state::ParamState;
 use crate::ranks::shard::slice;
 use crate::{DType, Device, Result, Tensor, ranks};
 
-/// A bucket is full once it has this many elements, unless its weights are sharded. Smaller buckets would be sent sooner, and
-/// larger ones would pay the network's latency less often.
+/// A bucket is full once it has this many elements, unless its weights are sharded. Smaller buckets
+/// would be sent sooner, and larger ones would pay the network's latency less often.
 const CAPACITY: usize = 1 << 21;
 
 /// The layout of one buffer. The ranks compare its hash, to check that they are sending the same

@@ -278,7 +278,7 @@ impl DataParallel {
             for (index, shard) in bucket.views(&row) {
                 let param = &mut groups.params_mut()[index];
                 let whole = param.parameter.stored();
-                shard::copy_own_shard(&whole.reshaped(&[1, whole.len()])?, &shard)?;
+                shard::copy_own_shard(&whole, &shard)?;
                 param.shard = Some(shard);
             }
             all.push(WeightShards { bucket, row });

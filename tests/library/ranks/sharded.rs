@@ -152,6 +152,28 @@ fn a_rank_without_targets_still_lends_its_shards() {
 }
 
 #[test]
+fn an_expert_may_have_no_rows_on_some_ranks() {
+    on_ranks(2, "sharded::an_expert_may_have_no_rows_on_some_ranks", |device, _| {
+        let train = |shards: bool| {
+            halfstep::seed(0);
+            let build = || Ok([Linear::new(3, 2, device)?, Linear::new(3, 2, device)?]);
+            let experts = if shards { shard_weights(build) } else { build() }?;
+            let mut optimizer = Optimizer::new(experts.parameters(), Sgd::new(1.0));
+            let x = Tensor::randn(&[4, 3], device)?.tracked()?;
+            for cut in [own(&[0, 1]), own(&[2, 4])] {
+                let first = experts[0].forward(&x.narrow(0, 0, cut)?)?;
+                let second = experts[1].forward(&x.narrow(0, cut, 4 - cut)?)?;
+                optimizer.backward(&ops::cat(&[&first, &second], 0)?.mean(..)?)?;
+                optimizer.step()?;
+            }
+            Result::<_>::Ok(all_values(&experts))
+        };
+        assert_eq!(train(true)?, train(false)?);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_sharded_weight_reads_as_a_value_and_takes_rank_0s() {
     on_ranks(2, "sharded::a_sharded_weight_reads_as_a_value_and_takes_rank_0s", |device, _| {
         let start = [3.0, -1.0, 4.0, 1.5, -5.0, 9.0, 2.0, -6.0, 5.0, 3.5];
