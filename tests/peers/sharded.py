@@ -50,7 +50,9 @@ def to_fp8(folder):
         *experts, rows, columns = values[name].shape
         scales = torch.rand(*experts, rows // 4, columns // 4) + 0.5
         stored |= {name: values[name].to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
-        values[name] = stored[name].float() * scales.repeat_interleave(4, -1).repeat_interleave(4, -2)
+        values[name] = stored[name].float() * scales.repeat_interleave(4, -1).repeat_interleave(
+            4, -2
+        )
     save_file(values, file, {"format": "pt"})
     model = deepcopy(load(folder))
     save_file(stored, file, {"format": "pt"})

@@ -168,6 +168,41 @@ fn four_ranks_load_train_save_and_resume_where_one_process_has_no_room() {
     assert!(sharded < before - 0.1);
 }
 
+/// Runs a job, and returns the largest resident set of any of its processes, in bytes.
+#[cfg(target_os = "linux")]
+#[allow(clippy::zombie_processes, reason = "wait4 waits for it")]
+fn resident_bytes(mut job: Command) -> u64 {
+    let job = job.stderr(Stdio::null()).spawn().unwrap();
+    let mut status = 0;
+    // SAFETY: the struct holds only numbers, and both pointers are valid during the call.
+    let usage = unsafe {
+        let mut usage = std::mem::zeroed();
+        assert!(libc::wait4(job.id() as i32, &mut status, 0, &mut usage) > 0);
+        usage
+    };
+    assert_eq!(status, 0);
+    usage.ru_maxrss as u64 * 1024
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn no_rank_has_a_checkpoint_or_the_whole_model_in_the_hosts_memory() {
+    let place = Place::new();
+    let flags =
+        format!("HALFSTEP_POOL=cached {CONSTANT} --batch 1 --val-fraction 0 --shard-weights");
+    let large = |steps: u32| {
+        let sizes = "--layers 30 --width 256 --checkpoint-every 1 --resume --out out";
+        resident_bytes(place.mpiexec(&[&format!("{flags} {sizes} --steps {steps}"); 4]))
+    };
+    let largest = large(2).max(large(3));
+    let least = resident_bytes(place.mpiexec(&[&flags; 4]));
+    let summary: Value =
+        serde_json::from_slice(&fs::read(place.path("out/summary.json")).unwrap()).unwrap();
+    // A rank's shards take as many bytes as the model has, and a copy of the model would double that.
+    let model = 4 * summary["parameters"].as_u64().unwrap();
+    assert!(largest < least + 2 * model, "{largest} bytes, and {least} for a tiny model");
+}
+
 #[test]
 fn adapters_and_their_checkpoints_load_and_save_as_on_plain_ranks() {
     let place = Place::new();
