@@ -10,7 +10,7 @@ use bytesize::ByteSize;
 use halfstep::check::Machine;
 use halfstep::lab::{self, Bound, Profile, Run};
 use halfstep::optim::Captured;
-use halfstep::{Device, Phase};
+use halfstep::{Device, Launch, Phase};
 use projection::{Projector, Step};
 use serde_json::{Value, json};
 
@@ -38,36 +38,34 @@ pub struct Flags {
     pub train: train::Flags,
 }
 
+/// What is known of one rank's step.
+struct Estimate {
+    report: Value,
+    /// The report as a table, if the step was measured.
+    text: String,
+    step: Step,
+    /// Where the step's time comes from, as the end of a sentence.
+    basis: String,
+}
+
 pub fn run(mut flags: Flags) -> Result<(), Failure> {
     flags.train.out = None;
     flags.train.resume = false;
     flags.train.reader.is_estimate = true;
     let Some(ranks) = flags.projection.ranks else {
-        let (mut report, _, text) = measured(flags.train, flags.price)?;
+        let Estimate { mut report, text, .. } = measured(flags.train, flags.price, Duration::ZERO)?;
         report["projection"] = Value::Null;
         show!("{}", if flags.json { format!("{report:#}") } else { text });
         return Ok(());
     };
+    let start = Instant::now();
     let plan = Plan::dry(flags.train.clone())?;
+    let reading = start.elapsed();
     let limit = flags.train.memory.unwrap_or(plan.device.memory()?.limit);
-    let local =
-        if flags.projection.tflops.is_none() { runnable(&plan, flags.train)? } else { None };
-    let (mut report, step, text, basis) = match local {
-        Some(train) => {
-            let (report, step, text) = measured(train, flags.price)?;
-            (report, step, format!("{text}\n\n"), "one rank's step".into())
-        }
-        None => {
-            let (step, speed) = flags.projection.unmeasured_step(&plan)?;
-            let parameters = plan.config.parameter_count() as u64;
-            let report = json!({ "parameters": parameters, "settings": plan.flags });
-            (
-                report,
-                step,
-                String::new(),
-                format!("a dry run of {parameters} parameters at {speed}"),
-            )
-        }
+    let here = flags.projection.tflops.is_none().then(|| runnable(&plan, flags.train));
+    let Estimate { mut report, text, step, basis } = match here.transpose()?.flatten() {
+        Some(train) => measured(train, flags.price, reading)?,
+        None => unmeasured(&plan, flags.projection.tflops)?,
     };
     let projector = Projector::new(&flags.projection, &plan, step)?;
     let rows = projector.rows(ranks);
@@ -79,8 +77,9 @@ pub fn run(mut flags: Flags) -> Result<(), Failure> {
         report["strategies"] = json!(verdicts);
         show!("{report:#}");
     } else {
+        let gap = if text.is_empty() { "" } else { "\n\n" };
         show!(
-            "{text}This is a projection, not a measurement. It comes from the cost of a ring, and from {basis}."
+            "{text}{gap}This is a projection, not a measurement: the cost of a ring, and {basis}."
         );
         show!("{}\n", projection::table(&rows));
         let cards = format!("{} of {}", plural(ranks, "card"), ByteSize(limit as u64));
@@ -104,15 +103,46 @@ fn runnable(plan: &Plan, mut flags: train::Flags) -> Result<Option<train::Flags>
     Ok((planner.needs_among(1, plan.savings)?.reserved <= limit).then_some(flags))
 }
 
-/// Takes a few steps on this device, and returns what they show as JSON and as text.
-fn measured(flags: train::Flags, price: Option<f64>) -> Result<(Value, Step, String), Failure> {
+/// Projects the step from a dry run, at so many `tflops` or else at this device's peak rates.
+fn unmeasured(plan: &Plan, tflops: Option<f64>) -> Result<Estimate> {
+    let launches = plan.launches()?;
+    let roofline = tflops.is_none().then(|| lab::Roofline::of(plan.device)).transpose()?;
+    let rate = tflops.unwrap_or_default();
+    let seconds = |launches: Vec<&Launch>| match roofline {
+        Some(roofline) => roofline.floor(launches).0,
+        None => launches.iter().map(|launch| launch.flops as f64).sum::<f64>() / (rate * 1e12),
+    };
+    let speed = match roofline {
+        Some(_) => format!(
+            "the peak rates of {}, which cannot hold the run; give --tflops for other cards",
+            plan.device
+        ),
+        None => format!("{rate} TFLOP/s a card"),
+    };
+    let in_phase = |phase| seconds(launches.iter().filter(|x| x.phase == phase).collect());
+    let parameters = plan.config.parameter_count() as u64;
+    Ok(Estimate {
+        report: json!({ "parameters": parameters, "settings": plan.flags }),
+        text: String::new(),
+        step: Step::new(plan, seconds(launches.iter().collect()), in_phase),
+        basis: format!("a dry run of {parameters} parameters at {speed}"),
+    })
+}
+
+/// Takes a few steps on this device. `reading` is the time that the data took, if it has been read.
+fn measured(
+    flags: train::Flags,
+    price: Option<f64>,
+    reading: Duration,
+) -> Result<Estimate, Failure> {
     // The roofline is measured first, so that its buffers do not count against the model's memory.
     lab::Roofline::of(flags.hardware.open()?)?;
     let start = Instant::now();
     let mut state = TrainState::new(Plan::new(flags)?)?;
-    let (report, step) = measure(&mut state, start.elapsed(), price).map_err(Failure::Run)?;
+    let starting = reading + start.elapsed();
+    let (report, step) = measure(&mut state, starting, price).map_err(Failure::Run)?;
     let text = format!("{}\n\n{}", Machine::of(state.plan.device)?, table(&report));
-    Ok((report, step, text))
+    Ok(Estimate { report, text, step, basis: "one rank's step".into() })
 }
 
 fn measure(

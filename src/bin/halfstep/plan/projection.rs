@@ -2,7 +2,6 @@
 
 use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
-use halfstep::lab::Roofline;
 use halfstep::optim::Captured;
 use halfstep::{DType, Phase, memory};
 use serde::Serialize;
@@ -131,30 +130,6 @@ pub struct Row {
     pub tokens_per_s: f64,
     efficiency: f64,
     optimizer_bytes: usize,
-}
-
-impl Flags {
-    /// Projects one rank's step from a dry run, and says where its speed came from.
-    pub fn unmeasured_step(&self, plan: &Plan) -> Result<(Step, String)> {
-        let launches = plan.launches()?;
-        let roofline = self.tflops.is_none().then(|| Roofline::of(plan.device)).transpose()?;
-        let tflops = self.tflops.unwrap_or_default();
-        let seconds = |phase: Option<Phase>| {
-            let own = launches.iter().filter(|launch| phase.is_none_or(|x| x == launch.phase));
-            match roofline {
-                Some(roofline) => roofline.floor(own).0,
-                None => own.map(|launch| launch.flops as f64).sum::<f64>() / (tflops * 1e12),
-            }
-        };
-        let speed = match roofline {
-            Some(_) => format!(
-                "the peak rates of {}, which cannot hold the run; give --tflops for other cards",
-                plan.device
-            ),
-            None => format!("{tflops} TFLOP/s a card"),
-        };
-        Ok((Step::new(plan, seconds(None), |phase| seconds(Some(phase))), speed))
-    }
 }
 
 impl<'a> Projector<'a> {
