@@ -8,6 +8,7 @@ use std::path::Path;
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
+use crate::ranks::free_gathered;
 use crate::ranks::pieces::{join_on_first, led_by_first};
 use crate::{DType, Device, Error, Parameter, Result, Tensor, disk};
 
@@ -41,6 +42,8 @@ pub fn with_whole(parameters: &[Parameter], save: impl FnOnce(Whole) -> Result<(
     if sharded.is_empty() {
         return save(&|parameter| Ok(parameter.stored()));
     }
+    // Weights that the last forward pass gathered would only take room.
+    free_gathered()?;
     let join = |index: usize| {
         let x = sharded[index].stored();
         join_on_first(&sharded[index].local().to_bytes()?, 1, x.len() * x.dtype().size())

@@ -251,6 +251,22 @@ fn a_stopped_run_saves_its_best_weights_in_shards() {
 }
 
 #[test]
+fn the_planned_memory_is_enough_to_validate_and_save_a_model_that_is_mostly_its_embedding() {
+    let place = Place::new();
+    place.write_tokens("tokens.u16.bin", (0..600).map(|i| i * 97));
+    let data = "--device cpu --data tokens.u16.bin --context 8 --batch 1 --steps 3 --sample 0";
+    place.run(&format!("train {data} --layers 1 --width 16 --heads 2 --out base"));
+    for more in ["", "--lora 2", "--precision bf16-pure --keep-best"] {
+        let flags = format!("{data} --from base --save-dtype bf16 --val-tokens 48 {more}");
+        let plan = place.json(&format!("plan {flags} --ranks 2 --bandwidth 1GB/s --tflops 1"));
+        let needed = &plan["strategies"][2]["needed_bytes"];
+        let output = place
+            .shell(&format!("mpiexec -n 2 \"$0\" train {flags} --shard-weights --memory {needed}"));
+        assert!(output.status.success(), "{more}: {}", said(&output));
+    }
+}
+
+#[test]
 fn plan_foretells_each_ranks_memory_under_each_strategy() {
     let place = Place::new();
     let sizes = "--layers 6 --width 64 --steps 2";

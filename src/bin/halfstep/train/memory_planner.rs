@@ -4,7 +4,7 @@ use anyhow::{Result, bail, ensure};
 use bytesize::ByteSize;
 use halfstep::memory::{self, Memory, Savings};
 use halfstep::models::Config;
-use halfstep::optim::Captured;
+use halfstep::optim::{Captured, Optimizer};
 use halfstep::text::{Batches, PackedBatch};
 use halfstep::{DType, Device, Tensor, eval_mode, no_grad};
 
@@ -57,15 +57,22 @@ impl MemoryPlanner<'_> {
         let step = (0..taken).map(|_| micro()).collect::<halfstep::Result<Vec<_>>>()?;
         let mut captured = Captured::new(flags.loss(&*model));
         let mut run = super::quiet_run(flags.watch.min(1));
-        for _ in 0..2 {
-            run.step(&*model, &mut optimizer, |optimizer| captured.step(optimizer, &step))?;
-        }
         // Validation takes the shapes of the steps, unless it has records or a file of its own.
         let held_out = batches.largest_held_out_shape(batch, device);
         let is_larger = held_out.iter().product::<usize>() > shape.iter().product();
-        let own = is_larger.then(|| self.zeros(held_out, held_out[0] == 1)).transpose()?;
-        let validate = || flags.loss(&*model)(own.as_ref().unwrap_or(&step[0]));
-        optimizer.autocast(|| no_grad(|| eval_mode(validate))).map(drop)
+        let validate = |optimizer: &Optimizer| {
+            let own = is_larger.then(|| self.zeros(held_out, held_out[0] == 1)).transpose()?;
+            let loss = || flags.loss(&*model)(own.as_ref().unwrap_or(&step[0]));
+            optimizer.autocast(|| no_grad(|| eval_mode(loss))).map(drop)
+        };
+        for _ in 0..2 {
+            // After several forward passes in a row, the last block prefetches the first sharded weights.
+            for _ in 0..if flags.shard_weights { 3 } else { 0 } {
+                validate(&optimizer)?;
+            }
+            run.step(&*model, &mut optimizer, |optimizer| captured.step(optimizer, &step))?;
+        }
+        validate(&optimizer)
     }
 
     /// Makes a micro-batch whose ids have this shape, and in which every target counts.

@@ -41,6 +41,8 @@ struct Ending {
     signal: Option<u8>,
     error: Option<anyhow::Error>,
     each_rank: Vec<Value>,
+    /// The bytes that the device's pool had reserved before the model was saved.
+    reserved_bytes: Option<usize>,
 }
 
 /// Gives all ranks the error of the first rank that has one, so that they stop together and the
@@ -166,6 +168,7 @@ fn record(state: &mut TrainState, run: &mut Run, checkpointer: &mut Checkpointer
         summary::announce(state)?;
         summary::describe(state, run)?;
         ending.signal = trainer::train(state, run, checkpointer)?;
+        ending.reserved_bytes = Some(state.plan.device.memory()?.reserved);
         if ranks::count() > 1 {
             ending.each_rank = summary::each_rank(state)?;
         }

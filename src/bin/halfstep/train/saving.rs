@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use halfstep::checkpoint::Checkpoint;
-use halfstep::{Error, ranks};
+use halfstep::{Device, Error, ranks};
 
 use super::{Ending, Plan, TrainState, together};
 use crate::folder::{ADAPTER, BEST, Folder, MODEL};
@@ -47,9 +47,16 @@ pub fn best_so_far(state: &TrainState, folder: &Folder, ending: &Ending) -> Resu
 
 /// Runs `work` while the model has the weights of [the step to save](TrainState::model_step).
 fn with_best(state: &TrainState, work: impl FnOnce() -> Result<()>) -> Result<()> {
+    // Converting a tensor takes a few copies of it on the host. They need not fit in the `--memory` of a
+    // run on the CPU, since the run would then lose its model at the very end.
+    let is_capped = state.plan.flags.memory.is_some() && state.plan.device == Device::Cpu;
+    let cap = is_capped.then_some(Device::Cpu.memory()?.limit);
+    cap.map_or(Ok(()), |_| Device::Cpu.limit_memory(usize::MAX))?;
     together(state.swap_best())?;
     let result = work();
-    together(state.swap_best()).and(result)
+    let restored = together(state.swap_best());
+    cap.map_or(Ok(()), |cap| Device::Cpu.limit_memory(cap))?;
+    restored.and(result)
 }
 
 /// Fills the run's folder `name` with the weights that `save` writes, and with the tokenizer.

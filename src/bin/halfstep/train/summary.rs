@@ -107,7 +107,7 @@ pub fn of(state: &TrainState, findings: &[Finding], ending: &Ending) -> Result<V
         "epochs": f64::from(totals.steps) / plan.batches.steps_per_epoch(),
         "tokens_per_s": totals.tokens as f64 / totals.seconds,
         "peak_bytes": totals.peak_bytes,
-        "reserved_bytes": plan.device.memory()?.reserved,
+        "reserved_bytes": ending.reserved_bytes.unwrap_or(plan.device.memory()?.reserved),
         "saved_bytes": totals.saved_bytes,
         "optimizer_bytes": state.optimizer.state_bytes(),
         "ranks": ranks::count(),
