@@ -54,6 +54,6 @@ pub fn sync(path: impl AsRef<Path>) -> Result<()> {
         _ = File::open(path).and_then(|folder| folder.sync_all());
         return Ok(());
     }
-    let file = File::options().write(true).open(path);
-    file.and_then(|file| file.sync_all()).map_err(|error| Error::file(path, error))
+    let sync = || File::options().write(true).open(path)?.sync_all();
+    ranks::while_busy(sync).map_err(|error| Error::file(path, error))
 }

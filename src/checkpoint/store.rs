@@ -15,6 +15,7 @@ use super::contents::{FORMAT_VERSION, State, TensorFile, Writer};
 use crate::disk::sync;
 use crate::nn::weights::{map_file, read_header};
 use crate::nn::writing::{serialize, stored_dtype};
+use crate::ranks::while_busy;
 use crate::{Error, Result};
 
 /// This many of the newest checkpoints are kept, and so are this many of the newest healthy ones.
@@ -106,7 +107,9 @@ fn remove(folder: &Path, step: u64) -> Result<()> {
     let old = path_of(folder, step);
     let trash = folder.join("checkpoint.old");
     _ = fs::remove_dir_all(&trash);
-    fs::rename(&old, &trash).and_then(|()| fs::remove_dir_all(&trash)).map_err(at(&old))
+    fs::rename(&old, &trash)
+        .and_then(|()| while_busy(|| fs::remove_dir_all(&trash)))
+        .map_err(at(&old))
 }
 
 /// Writes the file of tensors, and returns its checksum.
@@ -220,7 +223,7 @@ pub fn read(checkpoint: &Path) -> OrDamaged<State> {
         io::copy(&mut BufReader::with_capacity(1 << 20, File::open(path)?), &mut sum)?;
         Ok(sum.crc32c())
     };
-    let Some(checksum) = if_present(&checkpoint.join(TENSORS), checksum)? else {
+    let Some(checksum) = while_busy(|| if_present(&checkpoint.join(TENSORS), checksum))? else {
         return Ok(Err(format!("{TENSORS} is missing")));
     };
     Ok(read_state(checkpoint)?.and_then(|state| match checksum == state.tensors_crc32c {

@@ -130,6 +130,15 @@ fn comm() -> Option<&'static CommThread> {
     COMM.get().filter(|_| !device::is_dry())
 }
 
+/// Runs `work` on this rank's disk. The other ranks wait for it however long it takes, as a
+/// checkpoint of a large model may need, unless this process stops or its machine is gone.
+pub(crate) fn while_busy<R>(work: impl FnOnce() -> R) -> R {
+    match comm() {
+        Some(comm) => comm.while_busy(work),
+        None => work(),
+    }
+}
+
 /// Returns every rank's `value`, in the order of the ranks. The values travel as JSON, which has no
 /// NaN or infinity.
 ///

@@ -27,16 +27,19 @@ enum Call {
     Reduce,
     GatherTensor,
     GatherWeights,
+    /// This is no collective. It tells the others to go on waiting.
+    Busy,
 }
 
 /// What error messages say of a rank in each kind of [`Call`].
-const CALL_DESCRIPTIONS: [&str; 6] = [
+const CALL_DESCRIPTIONS: [&str; 7] = [
     "has ended",
     "is sharing values",
     "is reading from rank 0",
     "is summing gradients",
     "is gathering a tensor",
     "is reading a sharded weight",
+    "is busy with its disk",
 ];
 
 /// What an error adds if some rank was reading a sharded weight.
@@ -107,12 +110,28 @@ impl ProcessGroup {
         all
     }
 
+    /// Exchanges headers again and again, until no rank says that it is [busy](Self::say_busy).
+    fn outwait_busy(&mut self, call: Call, tag: u64, len: u64, wait: Patience) -> Vec<Header> {
+        loop {
+            let all = self.exchange_headers(call, tag, len, wait);
+            if all.iter().all(|header| header.call != Call::Busy as u64) {
+                return all;
+            }
+        }
+    }
+
+    /// Restarts the time limit of the ranks that are waiting for this one.
+    pub fn say_busy(&mut self) -> Result<()> {
+        self.exchange_headers(Call::Busy, 0, 0, Patience::Rendezvous);
+        Ok(())
+    }
+
     /// Waits until all ranks are making this `call` with this `tag`, and returns their headers.
     fn rendezvous(&mut self, call: Call, tag: u64, len: u64) -> Result<Vec<Header>> {
         if let Some(why) = &self.failure {
             return Err(Error::ranks(why));
         }
-        let all = self.exchange_headers(call, tag, len, Patience::Rendezvous);
+        let all = self.outwait_busy(call, tag, len, Patience::Rendezvous);
         let first = all[0];
         let ended = all.iter().position(|x| x.call == Call::Leave as u64);
         let different = all.iter().position(|x| x.call != first.call || x.tag != first.tag);
@@ -167,7 +186,7 @@ impl ProcessGroup {
         let mut wait =
             if self.failure.is_some() { Patience::Rendezvous } else { Patience::Forever };
         let is_running = |header: &Header| header.call != Call::Leave as u64;
-        while self.exchange_headers(Call::Leave, 0, 0, wait).iter().any(is_running) {
+        while self.outwait_busy(Call::Leave, 0, 0, wait).iter().any(is_running) {
             wait = Patience::Rendezvous;
         }
         Ok(())

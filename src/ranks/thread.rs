@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::backend::Topology;
 use super::launcher::Launch;
 use super::process_group::ProcessGroup;
-use super::timeout::poll;
+use super::timeout::{every, poll};
 use crate::tensor::observer::Wait;
 use crate::{Error, Result};
 
@@ -18,6 +18,8 @@ pub struct CommThread {
     pub topology: Topology,
     /// The name of each rank's machine.
     pub hosts: Vec<String>,
+    /// How long a rank waits for the others.
+    timeout: Duration,
     /// The thread's queue. `None` tells the thread to stop.
     jobs: Sender<Option<Job>>,
     thread: JoinHandle<()>,
@@ -52,7 +54,7 @@ impl CommThread {
         let builder = Builder::new().name("halfstep-ranks".into()).stack_size(8 << 20);
         let thread = builder.spawn(serve).map_err(Error::ranks)?;
         let (topology, hosts) = Reply(joined).wait()?;
-        Ok(Self { topology, hosts, jobs, thread })
+        Ok(Self { topology, hosts, timeout, jobs, thread })
     }
 
     /// Queues a job. Jobs run in order, and whatever a job owns is dropped before its reply
@@ -64,6 +66,11 @@ impl CommThread {
         let (sender, reply) = channel();
         _ = self.jobs.send(Some(Box::new(move |group| _ = sender.send(job(group)))));
         Reply(reply)
+    }
+
+    /// Runs `work`, and meanwhile keeps the other ranks from giving up on this one.
+    pub fn while_busy<R>(&self, work: impl FnOnce() -> R) -> R {
+        every(self.timeout / 4, || drop(self.submit(ProcessGroup::say_busy)), work)
     }
 
     /// Waits until all ranks have ended, and then stops the thread.

@@ -18,14 +18,19 @@ pub fn give_up(limit: Duration, awaited: &str) -> ! {
 
 /// Runs a call that blocks until all ranks have made it, and [gives up](give_up) after `limit`.
 pub fn within<R>(limit: Duration, awaited: &str, call: impl FnOnce() -> R) -> R {
+    every(limit, || give_up(limit, awaited), call)
+}
+
+/// Runs `work`, while another thread calls `tick` after each `period`.
+pub fn every<R>(period: Duration, tick: impl Fn() + Send, work: impl FnOnce() -> R) -> R {
     thread::scope(|scope| {
         let (_running, done) = channel::<()>();
         scope.spawn(move || {
-            if done.recv_timeout(limit) == Err(RecvTimeoutError::Timeout) {
-                give_up(limit, awaited);
+            while done.recv_timeout(period) == Err(RecvTimeoutError::Timeout) {
+                tick();
             }
         });
-        call()
+        work()
     })
 }
 

@@ -9,7 +9,7 @@ use serde_json::json;
 use super::storage::Storage;
 use super::{read_json, write_json};
 use crate::nn::writing::{self, Lazy};
-use crate::{Error, Result, disk};
+use crate::{Error, Result, disk, ranks};
 
 pub const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
@@ -87,7 +87,7 @@ pub fn weights_checksum(folder: impl AsRef<Path>) -> Result<u32> {
         }
         Ok(sum.crc32c())
     };
-    checksum().map_err(|error| Error::file(folder, error))
+    ranks::while_busy(checksum).map_err(|error| Error::file(folder, error))
 }
 
 fn shard_name(number: usize, count: usize) -> String {

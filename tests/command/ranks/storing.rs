@@ -280,3 +280,21 @@ fn plan_foretells_each_ranks_memory_under_each_strategy() {
         assert!(peak <= needed && needed < peak * 5 / 4, "{flag}: {peak} of {needed}");
     }
 }
+
+#[test]
+fn the_others_wait_for_as_long_as_rank_0_reads_a_checkpoint() {
+    let place = Place::new();
+    let flags = format!("HALFSTEP_TIMEOUT=8 {CONSTANT} --shard-weights --resume --out out");
+    place.on_ranks(2, &flags);
+    // A named pipe stands for a slow disk. It has no bytes, so that checkpoint is then set aside.
+    let pipe = place.path("out/checkpoints/step-00000007/tensors.safetensors");
+    fs::create_dir(pipe.parent().unwrap()).unwrap();
+    assert!(Command::new("mkfifo").arg(&pipe).status().unwrap().success());
+    std::thread::spawn(move || {
+        let _writer = fs::File::create(pipe).unwrap();
+        std::thread::sleep(Duration::from_secs(10));
+    });
+    let resumed = place.on_ranks(2, &format!("{flags} --steps 8"));
+    assert!(said(&resumed.1).contains("step 7 is damaged"));
+    assert_eq!(resumed.column("loss").len(), 8);
+}
