@@ -162,7 +162,7 @@ def replay(stage: Stage) -> None:
 
 def nccl(stage: Stage) -> None:
     flags = "--device cuda --layers 1 --width 32 --batch 2 --val-fraction 0 --sample 0 --steps 3"
-    for shard in ("--shard=false", "--shard=true"):
+    for shard in ("--shard=false", "--shard", "--shard-weights"):
         out = tempfile.mkdtemp(dir=stage.bundle.scratch)
         command = [stage.bundle.halfstep, "train", *flags.split(), shard, "--out", out]
         done = stage.attempt(command, HALFSTEP_NCCL="require")
