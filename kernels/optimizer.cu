@@ -1,7 +1,8 @@
 // An optimizer step for a whole model, in three kernels. `grad_squares` sums the squares of the
 // gradients. `decide_step` decides on clipping, skipping and the loss scale. `adamw` or `sgd` then
 // updates the weights. The host does not wait for any result between them. For moments in 8 or 4
-// bits, `adamw_packed` and `sgd_packed` take the place of those two.
+// bits, `adamw_packed` and `sgd_packed` take the place of those two. Muon updates with `nesterov`
+// or `nesterov_packed`, and after its matrix products with `descent`.
 //
 // These are multi-tensor kernels: a table of up to TABLE tensors is passed by value. A block takes
 // CHUNK elements of one tensor, which it finds in the table by binary search. Shared memory holds
@@ -45,7 +46,7 @@ struct Settings {
 };
 
 struct Rule {
-    // The number of moments: 2 for AdamW, and 1 or 0 for SGD with or without momentum.
+    // The number of moments: 2 for AdamW, 1 for Muon and for SGD with momentum, or else 0.
     u32 moments;
     f32 betas[2];
     f32 one_minus_betas[2];
@@ -258,6 +259,17 @@ DEVICE void apply_sgd(const Entry& entry, const State& s, const Update& args, f3
     });
 }
 
+// Updates Muon's momentum, and adds Nesterov's step to the zeros that stand in for the weight.
+template <class Moments>
+DEVICE void apply_nesterov(const Entry& entry, const State& s, const Update& args,
+                           const Moments& moments) {
+    update(entry, s, args, moments, [&](f32, f32 g, f32& m, f32&) {
+        const f32 fresh = moments.times(args.rule.one_minus_betas[0], g);
+        m = moments.times(args.rule.betas[0], m) + fresh;
+        return moments.times(args.rule.betas[0], m) + fresh;
+    });
+}
+
 DEVICE FloatMoments float_moments(const Entry& entry) {
     return {{entry.moments, DType(entry.moments_dtype)}, entry.len};
 }
@@ -276,6 +288,28 @@ sgd(const __grid_constant__ Table table, const State* state, const Update args, 
     const State s = *state;
     if (s.skipped)
         return;
+    const Entry entry = table.entry_of_block();
+    apply_sgd(entry, s, args, *rate, float_moments(entry));
+}
+
+KERNEL(THREADS)
+nesterov(const __grid_constant__ Table table, const State* state, const Update args, const f32*) {
+    const State s = *state;
+    if (s.skipped)
+        return;
+    const Entry entry = table.entry_of_block();
+    apply_nesterov(entry, s, args, float_moments(entry));
+}
+
+// Runs SGD without momentum, along a direction that needs no unscaling or clipping.
+KERNEL(THREADS)
+descent(const __grid_constant__ Table table, const State* state, const Update args,
+        const f32* rate) {
+    State s = *state;
+    if (s.skipped)
+        return;
+    s.used_scale = 1;
+    s.factor = 1;
     const Entry entry = table.entry_of_block();
     apply_sgd(entry, s, args, *rate, float_moments(entry));
 }
@@ -320,6 +354,15 @@ sgd_packed(const __grid_constant__ Table table, const State* state, const Update
            const f32* rate, u32 bits, u32* counts) {
     const auto apply = [&](const Entry& entry, const State& s, const auto& moments) {
         apply_sgd(entry, s, args, *rate, moments);
+    };
+    with_packing(table, state, args, bits, counts, apply);
+}
+
+KERNEL(THREADS, PACKED_BLOCKS)
+nesterov_packed(const __grid_constant__ Table table, const State* state, const Update args,
+                const f32*, u32 bits, u32* counts) {
+    const auto apply = [&](const Entry& entry, const State& s, const auto& moments) {
+        apply_nesterov(entry, s, args, moments);
     };
     with_packing(table, state, args, bits, counts, apply);
 }

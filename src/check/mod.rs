@@ -21,6 +21,7 @@ mod exact;
 mod fp8;
 mod launch_log;
 mod machine;
+mod muon;
 mod optimizer;
 mod reference;
 mod rounding;

@@ -22,7 +22,7 @@ pub fn rows() -> impl Iterator<Item = Row> {
     let packed = [MomentBits::Eight, MomentBits::Four].map(|bits| {
         Row::new("packed_moments", move |device| check_packed(bits, device).context(bits))
     });
-    plain.into_iter().chain(packed)
+    plain.into_iter().chain(packed).chain([super::muon::row()])
 }
 
 /// Applies update number `updates` to a weight. The rule is SGD if there is a `momentum`, and

@@ -22,6 +22,7 @@ pub(crate) mod hf;
 mod inherent;
 pub(crate) mod quantize;
 
+use std::collections::HashSet;
 use std::ops::Range;
 use std::path::Path;
 
@@ -42,7 +43,7 @@ pub use quantize::quantize;
 use crate::base::error::require;
 use crate::memory::Savings;
 use crate::nn::Module;
-use crate::{DType, Device, Result, Tensor, ops};
+use crate::{DType, Device, Parameter, Result, Tensor, ops};
 
 /// Chooses how many of its `rows` the output head takes at a time. A chunk must not be too short, since
 /// each one reads and writes the weight's whole gradient, nor too long, since its logits take memory.
@@ -227,6 +228,15 @@ pub trait LanguageModel: Module + Send + Sync {
     /// Returns the device that holds the parameters.
     fn device(&self) -> Device {
         self.parameters().first().map_or(Device::Cpu, |parameter| parameter.stored().device())
+    }
+
+    /// Splits the parameters into the matrices of the blocks' linear layers, which are for
+    /// [`Muon`](crate::optim::Muon), and all others. Adapters, routers and experts are among the first.
+    fn partition_parameters(&self) -> (Vec<Parameter>, Vec<Parameter>) {
+        let layers = (0..self.config().layers()).flat_map(|block| self.projections(block));
+        let in_layers: HashSet<_> = layers.flat_map(Module::parameters).map(|x| x.id()).collect();
+        let is_matrix = |x: &Parameter| in_layers.contains(&x.id()) && x.stored().rank() >= 2;
+        self.parameters().into_iter().partition(is_matrix)
     }
 
     /// Writes `config.json` and `model.safetensors`, which `transformers` loads as they are if it can

@@ -130,13 +130,14 @@ impl ParamGroups {
         self.rules.iter().try_for_each(Rule::check)?;
         if let Some(bits) = recipe.moment_bits.filter(|_| !self.is_fused()) {
             return Err(Error::Setting(format!(
-                "moments={bits} packs the moments of AdamW and SGD, but a custom rule keeps its own \
-                 state; leave that out of the recipe, or give the rule an optimizer of its own"
+                "moments={bits} packs the moments of AdamW, Muon and SGD, but a custom rule keeps \
+                 its own state; leave that out of the recipe, or give the rule an optimizer of its own"
             )));
         }
         let mut seen = HashSet::new();
         let mut device = None;
-        for ParamState { parameter, .. } in &self.params {
+        for ParamState { parameter, group, .. } in &self.params {
+            self.rules[*group].inner.check_parameter(parameter)?;
             let value = parameter.stored();
             require!(
                 value.device() == *device.get_or_insert(value.device())

@@ -1,8 +1,8 @@
 //! The optimizer, with its update rules, loss scaling and learning-rate schedules.
 //!
 //! An [`Optimizer`] does the work of PyTorch's optimizer, `GradScaler`, `clip_grad_norm_`,
-//! scheduler and `DistributedDataParallel` in one step. Its update rule is [`AdamW`], [`Sgd`] or
-//! [one of your own](Rule::custom). [`Captured`] replays a whole step as a CUDA graph.
+//! scheduler and `DistributedDataParallel` in one step. Its update rule is [`AdamW`], [`Muon`],
+//! [`Sgd`] or [one of your own](Rule::custom). [`Captured`] replays a whole step as a CUDA graph.
 //!
 //! ```
 //! use halfstep::optim::{Optimizer, Sgd};
@@ -34,7 +34,8 @@
 //!
 //! A parameter has no `.grad` as in PyTorch: `autograd::backward::run` hands each gradient to a
 //! closure in `accumulate`. The arithmetic of AdamW and SGD is `apply_rule` in `fused/cpu.rs`, and
-//! `kernels/optimizer.cu` on a GPU. A *recipe* is a [`Precision`], and *the lab* is [`crate::lab`].
+//! `kernels/optimizer.cu` on a GPU. Muon has two such kernels, which `fused/muon.rs` launches.
+//! A *recipe* is a [`Precision`], and *the lab* is [`crate::lab`].
 //!
 //! Stage 1 is [`Optimizer::backward`], and the rest are [`Optimizer::step`]. With fused rules, the
 //! decision of stage 3 stays on the device until stage 7, so a CUDA graph can hold stages 1 to 5.
@@ -67,7 +68,7 @@ use gradients::GradBuffers;
 use groups::ParamGroups;
 use parallel::DataParallel;
 use rules::not_negative;
-pub use rules::{AdamW, Rule, Sgd, Update};
+pub use rules::{AdamW, Muon, Rule, Sgd, Update};
 use scaler::GradScaler;
 pub(crate) use scaler::MAX_SKIPS;
 pub use schedule::Schedule;
@@ -233,7 +234,7 @@ impl Optimizer {
         self.groups.params().iter().map(|x| x.state_bytes()).sum()
     }
 
-    /// The size in bytes of the moments of AdamW and SGD, once every parameter that is not frozen
+    /// The size in bytes of the moments of the built-in rules, once every parameter that is not frozen
     /// has been updated. Unlike [`state_bytes`](Self::state_bytes), it is known before the first
     /// step, and covers the shards of all ranks, as a checkpoint does.
     ///
@@ -314,7 +315,7 @@ impl Optimizer {
     }
 
     /// Sets whether each [rank](crate::ranks) keeps and updates only its shard of every parameter's
-    /// state and summed gradient, as in ZeRO. Set it before the first step. It needs AdamW or SGD,
+    /// state and summed gradient, as in ZeRO. Set it before the first step. It needs built-in rules,
     /// and weights and moments whose formats are not scaled. An optimizer of
     /// [sharded weights](crate::nn::shard_weights) always does this.
     pub fn shard(mut self, shards: bool) -> Self {

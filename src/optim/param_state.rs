@@ -91,6 +91,11 @@ impl ParamState {
         self.shard.clone().unwrap_or_else(|| self.parameter.local())
     }
 
+    /// Whether the update in progress covers only this rank's shard.
+    pub fn updates_shard(&self) -> bool {
+        self.shard.is_some() || self.parameter.is_sharded()
+    }
+
     /// Returns an FP32 copy of the tensor that this rank updates.
     pub fn weight_in_fp32(&self) -> Result<Tensor> {
         self.weight().copied(DType::F32)

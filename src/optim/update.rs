@@ -3,8 +3,9 @@
 
 use std::ops::Range;
 
+use super::fused::muon::{self, StackKey};
 use super::fused::packing::{self, COUNTS};
-use super::fused::{CHUNK, Entry, FusedUpdate, StatsBuffers};
+use super::fused::{CHUNK, Entry, FusedKernel, FusedUpdate, StatsBuffers};
 use super::param_state::ParamState;
 use super::{StatsLevel, UpdateStats, WeightChange};
 use crate::base::error::require;
@@ -70,6 +71,12 @@ pub fn launch_fused(
     updates: &mut [ParamUpdate],
 ) -> Result<()> {
     let is_detailed = launch.stats.intended.is_some();
+    let key_of = |entry: &Entry| StackKey {
+        shape: params[entry.index].parameter.stored().shape().to_vec(),
+        shard_len: params[entry.index].updates_shard().then(|| entry.grad.len()),
+    };
+    let is_muon = launch.rule.kernel == FusedKernel::Nesterov;
+    let stack_keys = is_muon.then(|| Vec::from_iter(launch.entries.iter().map(key_of)));
     let mut entries = Vec::new();
     let mut fp32_copies = Vec::new();
     // The parameters stay locked until the kernel that writes them has been launched.
@@ -80,7 +87,7 @@ pub fn launch_fused(
         let mut entry = Entry { moments: param.state[0].clone(), ..entry.clone() };
         if entry.packing.is_some() {
             update.packed_moments = launch.rule.args.moments as usize;
-            if param.shard.is_some() || param.parameter.is_sharded() {
+            if param.updates_shard() {
                 entry.len = own_range(param.parameter.stored().len(), entry.len).len();
             }
         } else if is_detailed && !roundings.moments.is_exact() {
@@ -105,7 +112,8 @@ pub fn launch_fused(
         }
         entries.push(entry);
     }
-    FusedUpdate { entries: &entries, ..launch }.run()?;
+    let whole_group = FusedUpdate { entries: &entries, ..launch };
+    stack_keys.map_or_else(|| whole_group.run(), |keys| muon::update(whole_group, &keys))?;
     let stats = &StatsBuffers::default();
     fp32_copies.iter().try_for_each(|entries| FusedUpdate { entries, stats, ..launch }.run())
 }

@@ -25,6 +25,7 @@ mod lab;
 mod limits;
 mod memory;
 mod moments;
+mod muon;
 mod projection;
 mod published;
 #[cfg(feature = "mpi")]

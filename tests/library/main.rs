@@ -37,6 +37,7 @@ mod losses;
 mod model;
 mod modules;
 mod moments;
+mod muon;
 mod ops;
 mod optimizer;
 #[cfg(feature = "cli")]

@@ -1,5 +1,6 @@
 //! Scripts on several ranks. Each test starts itself again under `mpiexec`.
 
+mod muon;
 mod sharded;
 mod storing;
 

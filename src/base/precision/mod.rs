@@ -67,7 +67,7 @@ pub struct Precision {
     pub accumulator: Accumulator,
     /// How weights are stored between steps.
     pub weights: Weights,
-    /// How AdamW's moments and SGD's momentum are rounded between steps.
+    /// How AdamW's moments and the momentum of Muon or SGD are rounded between steps.
     pub moments: Rounding,
     /// The size to which the moments are packed between steps, if they are. `moments` must then be
     /// FP32, in which the moments of a tensor that is too small to pack stay.

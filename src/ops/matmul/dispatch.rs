@@ -80,7 +80,8 @@ impl<'a> Gemm<'a> {
                 let may_split = windows.pitch.is_none() && (batch == 1 || gemm.bias.is_none());
                 Plan::for_convolution([batch, m, n, k], may_split, gpu.multiprocessors)
             }
-            _ => Plan::new([batch, m, n, k], gpu.multiprocessors),
+            _ if gemm.may_split => Plan::new([batch, m, n, k], gpu.multiprocessors),
+            _ => Plan::unsplit([batch, m, n, k], gpu.multiprocessors),
         });
         let name = gemm.family();
         let next = gemm.fp8.and_then(|factors| factors.next);

@@ -67,6 +67,8 @@ pub(crate) struct Gemm<'a> {
     /// [`Epilogue::Multiply`] can do that.
     pub column_sums: Option<&'a Tensor>,
     pub tf32: bool,
+    /// Whether a GPU may use split-K, with which a matrix's bits depend on the size of its batch.
+    pub may_split: bool,
     /// In an FP8 product, `a` and `b` are the codes of these factors.
     pub fp8: Option<Fp8Factors<'a>>,
     /// In a convolution on a GPU, `a` holds the pixels of these windows, which are the left operand.
@@ -102,6 +104,7 @@ impl<'a> Gemm<'a> {
             epilogue: Epilogue::Store,
             column_sums: None,
             tf32,
+            may_split: true,
             fp8: None,
             windows: None,
         }

@@ -27,8 +27,8 @@ mod windows;
 
 use SumOver::{Columns, Rows};
 pub use affine::{Affine, linear, mlp};
-pub(crate) use gemm::Fp8Factors;
-pub(super) use gemm::{Epilogue, Gemm};
+pub(super) use gemm::Epilogue;
+pub(crate) use gemm::{Fp8Factors, Gemm};
 pub(crate) use grouped::{Groups, Stack, grouped_linear};
 use layout::operand;
 pub(super) use quantize::{Quantized, SumOver};

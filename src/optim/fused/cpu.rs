@@ -186,6 +186,17 @@ fn apply_rule(
                 *delta = -rate * *m;
             }
         }
+        FusedKernel::Nesterov => {
+            for ((delta, (_, g)), m) in elements.zip(first.iter_mut()) {
+                *m = betas[0] * *m + one_minus_betas[0] * g;
+                *delta = betas[0] * *m + one_minus_betas[0] * g;
+            }
+        }
+        FusedKernel::Descent => {
+            for ((delta, (w, _)), direction) in elements.zip(chunk.grad) {
+                *delta = -rate * (direction + decay * w);
+            }
+        }
         FusedKernel::AdamW => {
             // The bias corrections are 1 − βⁿ. Forming the power first would lose digits to
             // cancellation.

@@ -5,6 +5,8 @@
 
 pub mod cpu;
 pub mod cuda;
+pub mod muon;
+mod newton_schulz;
 pub mod packing;
 
 use std::ops::Range;
@@ -93,11 +95,16 @@ pub struct FusedRule {
     pub args: RuleArgs,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum FusedKernel {
     AdamW,
     Sgd,
     SgdMomentum,
+    /// The first kernel of [Muon](muon). It updates the momentum, and adds Nesterov's step to the
+    /// entry's weight.
+    Nesterov,
+    /// The second kernel of Muon. It is plain SGD, along a direction that needs no unscaling or clipping.
+    Descent,
 }
 
 /// The settings of a rule, as its kernel takes them.
@@ -191,6 +198,8 @@ impl FusedUpdate<'_> {
         let (plain, packed, flops_per_element) = match self.rule.kernel {
             FusedKernel::AdamW => ("adamw", "adamw_packed", 15),
             FusedKernel::Sgd | FusedKernel::SgdMomentum => ("sgd", "sgd_packed", 8),
+            FusedKernel::Nesterov => ("nesterov", "nesterov_packed", 9),
+            FusedKernel::Descent => ("descent", "descent", 4),
         };
         for entries in self.entries.chunk_by(|a, b| a.roundings == b.roundings) {
             let updated = entries

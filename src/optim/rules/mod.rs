@@ -5,15 +5,17 @@
 //! file.
 
 mod adamw;
+mod muon;
 mod sgd;
 
 use std::ops::Range;
 
 pub use adamw::AdamW;
+pub use muon::Muon;
 pub use sgd::Sgd;
 
 use super::fused::FusedRule;
-use crate::{Error, Result, Tensor};
+use crate::{Error, Parameter, Result, Tensor};
 
 /// What the optimizer needs to know about an update rule. A rule implements either
 /// [`fused`](Self::fused) or [`update`](Self::update).
@@ -34,14 +36,19 @@ pub trait UpdateRule: Send {
         self.fused().map(|rule| rule.args.moments as usize)
     }
 
-    /// Whether the rule must see whole matrices, and so cannot update a rank's shard of one. The
-    /// fused kernels work element by element, but tensor ops may do anything.
+    /// Whether the rule must see whole matrices, and so cannot update a rank's shard of one. A
+    /// fused rule works element by element or gathers what it needs, but tensor ops may do anything.
     fn needs_whole_tensors(&self) -> bool {
         self.fused().is_none()
     }
 
     /// Fails if one of the rule's own settings is out of range.
     fn check(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Fails if the rule cannot update this parameter.
+    fn check_parameter(&self, _: &Parameter) -> Result<()> {
         Ok(())
     }
 
@@ -84,7 +91,7 @@ pub struct Update<'a> {
     pub count: u32,
 }
 
-/// An update rule with its learning rate. [`AdamW`] and [`Sgd`] convert into it, and
+/// An update rule with its learning rate. [`AdamW`], [`Muon`] and [`Sgd`] convert into it, and
 /// [`Rule::custom`] makes one from a closure.
 pub struct Rule {
     pub(super) lr: f64,

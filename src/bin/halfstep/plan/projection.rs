@@ -6,7 +6,7 @@ use halfstep::optim::Captured;
 use halfstep::{DType, Phase, memory};
 use serde::Serialize;
 
-use crate::train::{self, Plan};
+use crate::train::{self, Plan, UpdateRule};
 
 /// One of the optimizer's gradient buckets is full once it has this many elements.
 const BUCKET: usize = 1 << 21;
@@ -174,7 +174,7 @@ impl<'a> Projector<'a> {
         let trainable = |times, dtype| Transfer { times, tensors: &self.trainable, dtype };
         let gradients = |times| trainable(times, flags.reduce_dtype.dtype());
         let weights = |times| Transfer { times, tensors: &self.parameters, dtype: compute };
-        match strategy {
+        let mut transfers = match strategy {
             Strategy::Plain => vec![(vec![gradients(2.0)], step.backward / passes)],
             Strategy::Shard => vec![
                 (vec![gradients(1.0)], step.backward / passes),
@@ -184,7 +184,11 @@ impl<'a> Projector<'a> {
                 (vec![weights(passes)], step.forward),
                 (vec![weights(passes * (1.0 + step.recomputed)), gradients(passes)], step.backward),
             ],
+        };
+        if flags.optimizer == UpdateRule::Muon && !matches!(strategy, Strategy::Plain) {
+            transfers.push((vec![trainable(1.0, DType::F32)], 0.0));
         }
+        transfers
     }
 
     /// Projects `step` onto so many ranks.

@@ -123,6 +123,10 @@ pub struct Flags {
     #[arg(long, value_name = "N", value_parser = positive)]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub epochs: Option<f64>,
+    /// The update rule. Muon takes the blocks' matrices, and leaves the other parameters to AdamW
+    #[arg(long, default_value = "adamw", ignore_case = true)]
+    #[serde(skip_serializing_if = "UpdateRule::is_default")]
+    pub optimizer: UpdateRule,
     /// The full learning rate [default: 1e-3, or 5e-5 with --from and without --lora, or 2e-3 for a small model's adapters on few records]
     #[arg(long, value_parser = positive)]
     pub lr: Option<f64>,
@@ -230,10 +234,18 @@ macro_rules! choice {
 
 choice!(Preset { Tiny, Small, Gpt2 });
 choice!(Order { Random, Sequential });
+choice!(UpdateRule { Adamw, Muon });
 choice!(Curve { Cosine, Constant });
 choice!(Recompute { None, All });
 choice!(ReduceDtype { Fp32, Bf16 });
 choice!(SaveDtype { Fp32, Bf16, Fp16 });
+
+impl UpdateRule {
+    /// Whether this is the rule of the runs that were stored before there was a choice.
+    fn is_default(&self) -> bool {
+        *self == Self::Adamw
+    }
+}
 
 impl ReduceDtype {
     pub fn dtype(self) -> DType {

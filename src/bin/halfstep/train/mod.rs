@@ -19,7 +19,7 @@ mod trainer;
 
 use anyhow::{Context, Result, bail};
 use checkpointer::Checkpointer;
-pub use flags::{FILE_LISTS, Flags, cause, hiding, not_negative, positive, size};
+pub use flags::{FILE_LISTS, Flags, UpdateRule, cause, hiding, not_negative, positive, size};
 use halfstep::checkpoint::Checkpoint;
 use halfstep::lab::Run;
 use halfstep::{Error, ranks};

@@ -3,11 +3,11 @@
 use halfstep::memory::Savings;
 use halfstep::models::LanguageModel;
 use halfstep::ops::CrossEntropy;
-use halfstep::optim::{AdamW, Optimizer, Schedule};
+use halfstep::optim::{AdamW, Muon, Optimizer, Schedule};
 use halfstep::text::{BatchConfig, Batches, PackedBatch};
 use halfstep::{LossScale, Result, Tensor};
 
-use super::flags::{Curve, Flags, Order};
+use super::flags::{Curve, Flags, Order, UpdateRule};
 
 /// With `--keep-best`, every validation reads at most this many tokens by default.
 const COMPARED_TOKENS: usize = 32_768;
@@ -26,10 +26,18 @@ impl Flags {
             Curve::Cosine => Schedule::cosine(self.steps().into()),
             Curve::Constant => Schedule::constant(),
         };
-        let rule = AdamW::new(self.lr.unwrap_or_default())
-            .betas(self.betas.0, self.betas.1)
-            .weight_decay(self.weight_decay);
-        let mut optimizer = Optimizer::new(model.parameters(), rule)
+        let lr = self.lr.unwrap_or_default();
+        let adamw =
+            AdamW::new(lr).betas(self.betas.0, self.betas.1).weight_decay(self.weight_decay);
+        let with_rules = match self.optimizer {
+            UpdateRule::Adamw => Optimizer::new(model.parameters(), adamw),
+            UpdateRule::Muon => {
+                let (matrices, others) = model.partition_parameters();
+                let muon = Muon::new(lr).weight_decay(self.weight_decay);
+                Optimizer::new(matrices, muon).group(others, adamw)
+            }
+        };
+        let mut optimizer = with_rules
             .schedule(schedule.warmup(self.warmup.unwrap_or_default().into()))
             .clip_norm(self.clip)
             .precision(self.precision())
