@@ -1,6 +1,7 @@
 //! The `halfstep` command, run as a user runs it.
 
 mod adapters;
+mod arch;
 mod chat;
 #[path = "../chats.rs"]
 mod chats;

@@ -57,7 +57,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Train a GPT-2 from scratch, or fine-tune a published model such as Llama, Qwen or Gemma
+    /// Train a language model from scratch, or fine-tune a published model such as Llama, Qwen or Gemma
     #[command(
         after_help = "Examples:\n  halfstep train --data input.txt --steps 500 --out runs/first\n  halfstep train --data input.txt --from runs/first/model --lora 8"
     )]

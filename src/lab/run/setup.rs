@@ -7,8 +7,8 @@ use crate::Precision;
 use crate::lab::wording::printable;
 
 /// The names of the facts about the model, in the order in which a report lists them.
-const MODEL: &str = "model architecture from from_fingerprint lora parameters trainable layers \
-    heads width vocabulary qk_layernorm dropout";
+const MODEL: &str = "model arch architecture from from_fingerprint lora parameters trainable \
+    layers heads width vocabulary qk_layernorm dropout";
 /// The names of the facts about the data. A fact in neither list is a setting.
 const DATA: &str = "data data_fingerprint batch context accumulate order val_fraction val_tokens";
 /// These facts make up a recipe and where it ran, so a run may differ in them from its FP32 twin.

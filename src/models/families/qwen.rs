@@ -3,7 +3,7 @@
 
 use serde_json::{Value, json};
 
-use super::llama::LLAMA;
+use super::llama::{LLAMA, LlamaConfig};
 use super::relatives::{Family, set_windows};
 use crate::Result;
 use crate::models::decoder::spec::DecoderSpec;
@@ -37,6 +37,22 @@ pub const QWEN3: Family = Family {
     },
     ..LLAMA
 };
+
+impl LlamaConfig {
+    /// Returns the settings of [`LlamaConfig::new`] for a Qwen3, which also normalizes each head's
+    /// queries and keys.
+    pub fn qwen3(
+        vocabulary: usize,
+        context: usize,
+        layers: usize,
+        heads: usize,
+        width: usize,
+    ) -> Self {
+        let mut config = Self::new(vocabulary, context, layers, heads, width);
+        config.family = &QWEN3;
+        config
+    }
+}
 
 fn defaults() -> Value {
     json!({

@@ -29,7 +29,11 @@ pub struct Flags {
     #[serde(skip)]
     file: Option<PathBuf>,
 
-    /// The size of a GPT-2 to train from scratch [default: tiny]
+    /// The family of a model to train from scratch [default: gpt2]
+    #[arg(long, ignore_case = true, help_heading = "Model")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub arch: Option<Arch>,
+    /// The size of a model to train from scratch [default: tiny]
     #[arg(long, ignore_case = true, help_heading = "Model")]
     pub model: Option<Preset>,
     /// Blocks, in place of the preset's
@@ -41,7 +45,7 @@ pub struct Flags {
     /// The width, in place of the preset's
     #[arg(long, value_parser = size, help_heading = "Model")]
     pub width: Option<usize>,
-    /// Normalize each head's queries and keys, which bounds the attention logits
+    /// Normalize each head's queries and keys in a GPT-2, which bounds the attention logits
     #[arg(long, help_heading = "Model")]
     pub qk_layernorm: bool,
     /// The tokenizer of a model from scratch: a folder, a tokenizer.json, or a name on the hub [default: the data's characters]
@@ -228,6 +232,7 @@ macro_rules! choice {
     };
 }
 
+choice!(Arch { Gpt2, Llama, Qwen3 });
 choice!(Preset { Tiny, Small, Gpt2 });
 choice!(Order { Random, Sequential });
 choice!(Curve { Cosine, Constant });

@@ -6,13 +6,13 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use halfstep::checkpoint::Checkpoint;
 use halfstep::memory::{self, Memory, Savings};
-use halfstep::models::{Config, GptConfig, weights_checksum};
+use halfstep::models::{Config, GptConfig, LlamaConfig, weights_checksum};
 use halfstep::optim::Captured;
 use halfstep::text::{Batches, Pretrained, Reader, TokenizerFiles};
 use halfstep::{Device, Launch, LossScale, ranks, record_launches};
 use serde_json::json;
 
-use super::flags::{Flags, Preset};
+use super::flags::{Arch, Flags, Preset};
 use super::previous::{self, Previous, Settings};
 use super::{MemoryPlanner, together};
 use crate::folder::{self, Folder};
@@ -186,7 +186,7 @@ impl Plan {
             Some(source) => source.config.clone(),
             None => {
                 let in_data = both().map(|corpus| corpus.vocabulary()).fold(0, usize::max);
-                from_scratch(&mut flags, vocabulary, in_data)
+                from_scratch(&mut flags, vocabulary, in_data)?
             }
         };
         if flags.from.is_none() || flags.reader.is_legacy {
@@ -296,32 +296,51 @@ fn check_flags(flags: &Flags) -> Result<()> {
         "--tokenizer is for a model from scratch, and the model of --from has its own"
     );
     ensure!(flags.columns.is_none() || !flags.data.is_empty(), "--columns needs --data");
-    let reshaped = flags.model.is_some()
+    let reshaped = flags.arch.is_some()
+        || flags.model.is_some()
         || flags.qk_layernorm
         || flags.layers.or(flags.heads).or(flags.width).is_some();
     ensure!(
         !reshaped || flags.from.is_none(),
-        "--from sets the model's shape; leave out --model, --layers, --heads, --width and --qk-layernorm"
+        "--from sets the model's shape; leave out --arch, --model, --layers, --heads, --width and --qk-layernorm"
+    );
+    ensure!(
+        !flags.qk_layernorm || flags.arch.is_none_or(|arch| arch == Arch::Gpt2),
+        "--qk-layernorm is for --arch gpt2; leave it out, and take --arch qwen3 for a Llama that normalizes its queries and keys"
     );
     Ok(())
 }
 
 /// Returns the config of a new model, and fills in the flags that its preset decides. Its vocabulary
 /// is that of the `chosen` tokenizer, or else the preset's or the one `in_data`.
-fn from_scratch(flags: &mut Flags, chosen: Option<usize>, in_data: usize) -> Config {
+fn from_scratch(flags: &mut Flags, chosen: Option<usize>, in_data: usize) -> Result<Config> {
     let (preset, batch) = match flags.model.get_or_insert(Preset::Tiny) {
         Preset::Tiny => (GptConfig::new(in_data, 64, 4, 4, 128), 12),
         Preset::Small => (GptConfig::new(in_data, 256, 6, 6, 384), 8),
         Preset::Gpt2 => (GptConfig::new(50257, 1024, 12, 12, 768), 4),
     };
     flags.batch.get_or_insert(batch);
-    let mut config = GptConfig::new(
-        chosen.unwrap_or(preset.vocabulary),
-        *flags.context.get_or_insert(preset.context),
-        *flags.layers.get_or_insert(preset.layers),
-        *flags.heads.get_or_insert(preset.heads),
-        *flags.width.get_or_insert(preset.width),
+    let vocabulary = chosen.unwrap_or(preset.vocabulary);
+    let context = *flags.context.get_or_insert(preset.context);
+    let layers = *flags.layers.get_or_insert(preset.layers);
+    let heads = *flags.heads.get_or_insert(preset.heads);
+    let width = *flags.width.get_or_insert(preset.width);
+    let mut config = match flags.arch.unwrap_or(Arch::Gpt2) {
+        Arch::Gpt2 => {
+            let mut config = GptConfig::new(vocabulary, context, layers, heads, width);
+            config.qk_layernorm = flags.qk_layernorm;
+            return Ok(Config::Gpt(config));
+        }
+        Arch::Llama => LlamaConfig::new(vocabulary, context, layers, heads, width),
+        Arch::Qwen3 => LlamaConfig::qwen3(vocabulary, context, layers, heads, width),
+    };
+    ensure!(
+        width.is_multiple_of(2 * heads),
+        "--width {width} must be an even multiple of --heads {heads}, since rotary embeddings rotate a head's elements in pairs"
     );
-    config.qk_layernorm = flags.qk_layernorm;
-    Config::Gpt(config)
+    // With a tied head, and an MLP that is 8/3 as wide as the stream, the model has about as many
+    // parameters as the GPT-2. The MLP is widened to the multiple that tensor cores take in FP8.
+    config.tied = true;
+    config.intermediate_size = config.intermediate_size.next_multiple_of(16);
+    Ok(Config::Llama(config))
 }

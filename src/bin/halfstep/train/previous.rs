@@ -30,7 +30,7 @@ pub const BASE_CHECKSUM: &str = "the checksum of the adapters' base";
 /// them.
 const UNCOMPARED: &str = "tensorboard sample recompute offload memory data from model layers heads \
     width qk_layernorm tokenizer val_data epochs save_dtype lora_alpha lora_targets raw chat_var \
-    columns";
+    columns arch";
 
 /// The settings that a resumed run may change. Whether `--steps` may is decided by the
 /// checkpointer.
