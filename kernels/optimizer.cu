@@ -261,8 +261,12 @@ DEVICE void apply_sgd(const Entry& entry, const State& s, const Update& args, f3
 
 // Updates Muon's momentum, and adds Nesterov's step to the zeros that stand in for the weight.
 template <class Moments>
-DEVICE void apply_nesterov(const Entry& entry, const State& s, const Update& args,
+DEVICE void apply_nesterov(Entry entry, const State& s, const Update& args,
                            const Moments& moments) {
+    // The host gives these values too. As constants they save registers, so that nothing spills.
+    entry.weight_dtype = u8(DType::F32);
+    entry.copy = nullptr;
+    entry.compensation = nullptr;
     update(entry, s, args, moments, [&](f32, f32 g, f32& m, f32&) {
         const f32 fresh = moments.times(args.rule.one_minus_betas[0], g);
         m = moments.times(args.rule.betas[0], m) + fresh;
