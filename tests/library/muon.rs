@@ -52,12 +52,11 @@ fn a_gradient_of_rank_one_stays_of_rank_one_at_any_size() {
         for size in [1e-5, 1e12] {
             let got = tensor(&first_updates(&[(&outer * size)?])?[0], &[16, 64], device);
             // The iterations multiply the rounding errors outside that rank by 3.4445⁵, which is 485.
-            let roundoff = if device == Device::Cpu { 2f64.powi(-24) } else { 2f64.powi(-11) };
+            // The CPU rounds at each term of a sum of 64 in FP32, and a GPU rounds once to FP16.
+            let roundoff =
+                if device == Device::Cpu { 64.0 * 2f64.powi(-24) } else { 2f64.powi(-11) };
             let error = ((got - &want)?.norm(..)? / want.norm(..)?)?.item()?;
-            assert!(
-                error < 485.0 * roundoff * if device == Device::Cpu { 64.0 } else { 1.0 },
-                "{error}"
-            );
+            assert!(error < 485.0 * roundoff, "{error}");
         }
         Ok(())
     });
