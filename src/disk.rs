@@ -39,7 +39,7 @@ pub(crate) fn write_with(path: &Path, fill: impl FnOnce(&Path) -> Result<()>) ->
     }
     let mut partial = path.to_owned();
     partial.as_mut_os_string().push(".partial");
-    fill(&partial)
+    ranks::while_busy(|| fill(&partial))
         .and_then(|()| sync(&partial))
         .and_then(|()| fs::rename(&partial, path).map_err(|error| Error::file(path, error)))
         .inspect_err(|_| _ = fs::remove_file(&partial))?;

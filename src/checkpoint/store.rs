@@ -144,7 +144,7 @@ pub fn write<'a>(
         writer.logs.iter().try_for_each(|(path, file)| file.sync_data().map_err(at(path)))?;
         [&tensors_file, &state_file, &partial].into_iter().try_for_each(sync)
     };
-    fill().inspect_err(|_| _ = fs::remove_dir_all(&partial))?;
+    while_busy(fill).inspect_err(|_| _ = fs::remove_dir_all(&partial))?;
     let replaced = folder.join(REPLACED);
     if target.exists() {
         _ = fs::remove_dir_all(&replaced);

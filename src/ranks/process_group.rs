@@ -181,10 +181,10 @@ impl ProcessGroup {
 
     /// Waits until all ranks have ended, because a launcher kills the rest as soon as one exits.
     /// Any call that another rank makes in the meantime fails. Rank 0 may have long work of its own
-    /// left, so there is no time limit until a call has failed.
+    /// left, so there is no time limit unless a call has failed or a signal has told the job to stop.
     pub fn leave(&mut self) -> Result<()> {
-        let mut wait =
-            if self.failure.is_some() { Patience::Rendezvous } else { Patience::Forever };
+        let is_stopping = self.failure.is_some() || super::LOCAL_SIGNAL.load(Relaxed) != 0;
+        let mut wait = if is_stopping { Patience::Rendezvous } else { Patience::Forever };
         let is_running = |header: &Header| header.call != Call::Leave as u64;
         while self.outwait_busy(Call::Leave, 0, 0, wait).iter().any(is_running) {
             wait = Patience::Rendezvous;

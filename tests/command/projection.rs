@@ -72,7 +72,11 @@ fn the_verdicts_follow_the_size_of_the_cards() {
     let refused = place.json(&format!("{plan} --precision fp32+moments=fp16-scaled"));
     assert_eq!(fits(&refused), [true, false, false]);
     assert!(refused["strategies"][1]["refusal"].as_str().unwrap().contains("cannot be sharded"));
+    let priced = &place.json(&format!("{plan} --price 450"))["strategies"][2];
+    approx::assert_relative_eq!(number(&priced["cost"]), number(&priced["total_s"]));
     place.refuses(&format!("{plan} --tflops 0"), &["--tflops", "above 0"]);
+    place.refuses(&format!("{plan} --tflops 1e-320"), &["--tflops", "from 1e-6"]);
+    place.refuses(&format!("{plan} --latency 1e308"), &["--latency", "at most"]);
     place.refuses(&format!("{plan} --width 16777216 --heads 1"), &["too large"]);
 }
 

@@ -95,7 +95,9 @@ impl AnomalyTracer {
                 None if phase == Phase::Forward => NonFiniteSource { phase: Phase::Data, ..own },
                 None => own,
             };
-            let (time, source) = self.blame.get(&x.storage_id()).copied().unwrap_or((0, untraced));
+            // A weight was written before the step, even if an op has since viewed or gathered it.
+            let traced = self.blame.get(&x.storage_id()).filter(|_| x.owner().is_none());
+            let (time, source) = traced.copied().unwrap_or((0, untraced));
             candidates.push(((severity, time), source));
         }
         let worst = candidates.into_iter().max_by_key(|(rank, _)| *rank);

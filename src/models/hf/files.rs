@@ -12,7 +12,7 @@ use crate::nn::writing::{self, Lazy};
 use crate::{Error, Result, disk, ranks};
 
 pub const WEIGHTS: &str = "model.safetensors";
-const INDEX: &str = "model.safetensors.index.json";
+pub const INDEX: &str = "model.safetensors.index.json";
 /// A shard has at most this many bytes, unless it is a single tensor. This is the default of
 /// `transformers` 4.
 const MAX_SHARD_BYTES: usize = 5_000_000_000;

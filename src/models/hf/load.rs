@@ -170,6 +170,9 @@ fn open_folder(folder: &Path, storage: &Storage, prefix: &str) -> Result<Weights
                 "the weights are a pickle; convert them to {file} in Python, with from_pretrained \
                  and then save_pretrained of transformers"
             ),
+            false if !files::weight_files(folder).is_empty() => {
+                format!("there are shards of weights, but no {}", files::INDEX)
+            }
             false => format!("there is no {file}{}", foreign::other_weights(folder)),
         });
     };

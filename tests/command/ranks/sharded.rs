@@ -152,3 +152,13 @@ fn four_ranks_need_under_a_third_of_the_memory_each() {
         assert!(rank["peak_bytes"].as_f64().unwrap() <= 0.32 * alone, "{rank} of {alone}");
     }
 }
+
+#[test]
+fn the_first_weight_that_overflowed_is_blamed_however_the_ranks_shard() {
+    for shard in ["", "--shard", "--shard-weights"] {
+        let flags =
+            format!("--layers 2 --precision fp16-pure --lr 1e5 --warmup 0 --watch 1 {shard}");
+        let words = said(&Place::new().mpiexec(&[&flags; 2]).output().unwrap());
+        assert!(words.contains("a non-finite value in transformer.wte (update)"), "{words}");
+    }
+}

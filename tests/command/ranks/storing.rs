@@ -298,3 +298,11 @@ fn the_others_wait_for_as_long_as_rank_0_reads_a_checkpoint() {
     assert!(said(&resumed.1).contains("step 7 is damaged"));
     assert_eq!(resumed.column("loss").len(), 8);
 }
+
+#[test]
+fn shards_without_their_index_are_refused_by_its_name() {
+    let place = Place::new();
+    place.on_ranks(2, "--shard-weights --out out");
+    fs::remove_file(place.path("out/model/model.safetensors.index.json")).unwrap();
+    place.refuses("generate --from out/model --prompt the", &["no model.safetensors.index.json"]);
+}

@@ -26,7 +26,7 @@ const TIMED: Duration = Duration::from_secs(3);
 #[derive(clap::Args)]
 #[command(mut_args = train::hiding(&["sample", "tensorboard", "out", "resume", "checkpoint_every"]))]
 pub struct Flags {
-    /// What the machine costs an hour, in any currency
+    /// What the machine, or with --ranks each card, costs an hour, in any currency
     #[arg(long, value_parser = train::not_negative)]
     price: Option<f64>,
     /// Print JSON instead of a table
@@ -69,7 +69,7 @@ pub fn run(mut flags: Flags) -> Result<(), Failure> {
     };
     let projector = Projector::new(&flags.projection, &plan, step)?;
     let rows = projector.rows(ranks);
-    let verdicts = strategies::judge(&projector, ranks, limit)?;
+    let verdicts = strategies::judge(&projector, ranks, limit, flags.price)?;
     if flags.json {
         report["projection"] = json!(rows);
         report["projected_from"] = basis.into();
@@ -267,6 +267,10 @@ fn duration(seconds: f64) -> String {
     }
 }
 
+fn money(amount: f64) -> String {
+    format!("{amount:.*}", if amount < 1.0 { 4 } else { 2 })
+}
+
 fn table(report: &Value) -> String {
     let number = |key: &str| report[key].as_f64().unwrap_or_default();
     let [peak, limit] = ["peak_bytes", "limit_bytes"].map(|key| ByteSize(number(key) as u64));
@@ -292,6 +296,6 @@ fn table(report: &Value) -> String {
          bottleneck     {bottleneck} ({})\n\
          largest batch  {largest}, or {with_savings} with {savings}{}",
         shares.join(", "),
-        cost.map_or("".into(), |x| format!("\ncost           {x:.*}", if x < 1.0 { 4 } else { 2 }))
+        cost.map_or("".into(), |x| format!("\ncost           {}", money(x)))
     )
 }

@@ -24,11 +24,23 @@ pub struct Flags {
     #[arg(long, value_name = "RATE", value_parser = rate, requires = "ranks")]
     bandwidth: Option<f64>,
     /// The microseconds of one hop
-    #[arg(long, value_name = "US", default_value_t = 10.0, value_parser = train::not_negative)]
+    #[arg(long, value_name = "US", default_value_t = 10.0, value_parser = latency)]
     latency: f64,
     /// The TFLOP/s that each card sustains. With this, no step runs here [default: this device's speed]
-    #[arg(long, value_name = "RATE", value_parser = train::positive, requires = "ranks")]
+    #[arg(long, value_name = "RATE", value_parser = tflops, requires = "ranks")]
     pub tflops: Option<f64>,
+}
+
+fn latency(word: &str) -> Result<f64> {
+    let microseconds = train::not_negative(word)?;
+    ensure!(microseconds <= 1e9, "expected at most 1e9 microseconds");
+    Ok(microseconds)
+}
+
+fn tflops(word: &str) -> Result<f64> {
+    let rate = train::positive(word)?;
+    ensure!((1e-6..=1e9).contains(&rate), "expected a rate from 1e-6 to 1e9");
+    Ok(rate)
 }
 
 /// Parses a rate as bytes per second. `Gb/s` and `Gbps` count bits, as network cards do.

@@ -27,18 +27,26 @@ struct Figures {
     /// The memory that each rank needs.
     needed_bytes: usize,
     total_s: f64,
+    cost: Option<f64>,
     #[serde(flatten)]
     row: Row,
 }
 
 /// Judges each strategy by a dry run on so many `ranks`, whose tensors may take `limit` bytes each.
-pub fn judge(projector: &Projector, ranks: usize, limit: usize) -> Result<Vec<Verdict>> {
+/// Each rank costs `price` an hour.
+pub fn judge(
+    projector: &Projector,
+    ranks: usize,
+    limit: usize,
+    price: Option<f64>,
+) -> Result<Vec<Verdict>> {
     let verdict = |strategy| match needs(projector.plan, strategy, ranks, limit) {
         Ok((recomputes, memory)) => {
             let step = projector.step.recomputing(recomputes.into());
             let row = projector.row(ranks, strategy, step);
             let total_s = row.step_ms / 1e3 * f64::from(projector.plan.flags.steps());
-            let figures = Figures { recomputes, needed_bytes: memory.reserved, total_s, row };
+            let cost = price.map(|price| price * ranks as f64 * total_s / 3600.0);
+            let figures = Figures { recomputes, needed_bytes: memory.reserved, total_s, cost, row };
             let fits = memory.reserved <= limit;
             Ok(Verdict { strategy, fits, refusal: None, figures: Some(figures) })
         }
@@ -79,7 +87,7 @@ pub fn table(verdicts: &[Verdict]) -> String {
             Strategy::Shard => "--shard",
             Strategy::ShardWeights => "--shard-weights",
         };
-        let Some(Figures { recomputes, needed_bytes, total_s, row }) = &verdict.figures else {
+        let Some(Figures { recomputes, needed_bytes, total_s, cost, row }) = &verdict.figures else {
             let refusal = verdict.refusal.as_deref().unwrap_or_default();
             return format!("{table}\n{name:<15}  no: {refusal}");
         };
@@ -90,8 +98,9 @@ pub fn table(verdicts: &[Verdict]) -> String {
         let fits = if *recomputes { "with --recompute all" } else { "yes" };
         let Row { step_ms, exposed_ms, tokens_per_s, .. } = row;
         let total = super::duration(*total_s);
+        let cost = cost.map(|cost| format!(", costing {}", super::money(cost))).unwrap_or_default();
         format!(
-            "{table}\n{name:<15}  {fits:<20}  {needed:>13}  {sent:>11}  {step_ms:>10.2}  {exposed_ms:>10.2}  {tokens_per_s:>10.0}  {total:>9}"
+            "{table}\n{name:<15}  {fits:<20}  {needed:>13}  {sent:>11}  {step_ms:>10.2}  {exposed_ms:>10.2}  {tokens_per_s:>10.0}  {total:>9}{cost}"
         )
     })
 }
