@@ -110,7 +110,6 @@ MAP(if_else, f32, 3, a != 0 ? b : c)
 MAP(if_finite, f32, 2, isfinite(a) ? a : b)
 MAP(add_scaled, f32, 3, a + b * c)
 MAP(per_counted, f32, 2, a / fmaxf(b, 1.0f))
-MAP(rotary, f32, 4, a * b + c * d)
 MAP(centered_product, f32, 4, (a - b) * (c - d))
 MAP(standardize, f32, 4, (a - b) * c + d)
 

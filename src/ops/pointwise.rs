@@ -241,18 +241,28 @@ pub(super) enum Derivative {
     OfSwapped(&'static Function<3>, fn(&Tensor, &Tensor, &Tensor) -> Result<Tensor>),
 }
 
+/// Computes the gradients of both sides from `grad`, left and right in one kernel. It returns `None`
+/// for tensors that the kernel does not take.
+pub(super) type JointGradient = fn([&Tensor; 3]) -> Result<Option<[Tensor; 2]>>;
+
 /// A function of two operands.
 pub(super) struct Binary {
     value: &'static Function<2>,
     /// There is an entry for each side.
     derivatives: [Derivative; 2],
+    joint_gradient: Option<JointGradient>,
     output: OutputDType,
 }
 
 impl Binary {
     /// Describes a function that keeps the dtype that its operands promote to.
     pub const fn new(value: &'static Function<2>, left: Derivative, right: Derivative) -> Self {
-        Self { value, derivatives: [left, right], output: OutputDType::Same }
+        Self { value, derivatives: [left, right], joint_gradient: None, output: OutputDType::Same }
+    }
+
+    /// Adds a faster way to both gradients, for a function whose derivatives read both sides.
+    pub const fn with_joint_gradient(self, gradient: JointGradient) -> Self {
+        Self { joint_gradient: Some(gradient), ..self }
     }
 
     pub const fn with_output(self, output: OutputDType) -> Self {
@@ -304,6 +314,13 @@ impl Op for BinaryOp {
     }
 
     fn backward(&self, grad: &Tensor, context: &Backward) -> Result<Gradients> {
+        if let Some(joint) = self.binary.joint_gradient
+            && context.wants(0)
+            && context.wants(1)
+            && let Some(both) = joint([grad, context.saved(0)?, context.saved(1)?])?
+        {
+            return Ok(both.map(Some).into());
+        }
         let side = |side| self.sides.get(side, |slot| context.saved(slot));
         self.gradients(context, |derivative, x| {
             // Terms that are still to be summed over a broadcast are not rounded first.

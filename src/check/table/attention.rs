@@ -16,6 +16,29 @@ pub fn rotary(shape: [usize; 3]) -> Case {
     Case::new("", &[&shape], run, |x| reference::rotary(&x[0], 1000, 500.0))
 }
 
+/// Makes the case of an RMS norm and a rotation of `[batch, length, heads, size]`. The angles are
+/// the second of two heads' in one table, as Gemma's local ones are.
+pub fn rms_norm_rotary((shape, offset): ([usize; 4], f64)) -> Case {
+    let [batch, length, heads, size] = shape;
+    let run = move |x: &[Tensor]| {
+        let periods = [Rotary::periods(size, 7.0)?, Rotary::periods(size, 500.0)?].concat();
+        let both = Rotary::with_periods(9..9 + length, &periods, &vec![1.0; size], x[0].device())?;
+        both.part(1, size)?.apply_to_normalized(&[&x[0], &x[1]], 0.01, offset, false)
+    };
+    let reference = move |x: &[Array]| {
+        let mut out = reference::rms_norm(&x[0], &(&x[1] + offset), 0.01);
+        for mut sequence in out.outer_iter_mut() {
+            sequence.swap_axes(0, 1);
+            let rotated = reference::rotary(&sequence.to_owned(), 9, 500.0);
+            sequence.assign(&rotated);
+        }
+        out
+    };
+    Case::new("", &[&shape, &[size]], run, reference)
+        .terms(size.max(batch * length * heads))
+        .roundings(usize::from(size > 256))
+}
+
 #[derive(Debug, PartialEq)]
 enum With {
     Causal,

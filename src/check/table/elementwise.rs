@@ -104,7 +104,14 @@ pub fn activations() -> Vec<Case> {
         both("gelu_tanh", Tensor::gelu_tanh, reference::gelu_tanh),
     ];
     let swiglu = binary("swiglu", ops::swiglu, |gate, up| gate * sigmoid(gate) * up);
-    table.into_iter().flatten().chain([swiglu]).collect()
+    // With operands of one shape in whole packs, one kernel computes both gradients.
+    let joint = Case::new(
+        "swiglu, joint",
+        &[&[9, 1028], &[9, 1028]],
+        |x| ops::swiglu(&x[0], &x[1]),
+        |x| &x[0] * x[0].mapv(sigmoid) * &x[1],
+    );
+    table.into_iter().flatten().chain([swiglu, joint]).collect()
 }
 
 pub fn losses() -> Vec<Case> {

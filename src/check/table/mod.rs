@@ -57,6 +57,18 @@ pub fn rows() -> Vec<Row> {
         ("conv_transpose2d", convolutions::transposed_images()),
         ("pooling", layers::poolings()),
         ("rotary", [[3, 5, 2], [2, 9, 22]].map(attention::rotary).into()),
+        (
+            "rms_norm_rotary",
+            [
+                ([2, 3, 1, 2], 0.0),
+                ([2, 19, 3, 32], 0.0),
+                ([1, 5, 2, 22], 1.0),
+                ([1, 5, 2, 256], 0.0),
+                ([1, 2, 2, 260], 1.0),
+            ]
+            .map(attention::rms_norm_rotary)
+            .into(),
+        ),
         ("attention", attention::attentions()),
         ("attention", attention_bias::cases()),
         ("attention_window", attention_reach::windows()),

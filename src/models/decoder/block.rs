@@ -132,12 +132,13 @@ impl Block {
             None => split_heads(self.qkv[part].forward(x, None, mode)?),
         };
         let project_and_rotate = |part: usize| {
-            let mut x = project(part)?;
-            if let Some(norm) = self.qk_norms.get(part) {
-                x = norm.forward(&x, &self.qkv[..1])?;
+            let x = project(part)?;
+            match (self.qk_norms.get(part), &rotary) {
+                (Some(norm), Some(rotary)) => norm.rotated(&x, &self.qkv[..1], rotary),
+                (Some(norm), None) => norm.forward(&x, &self.qkv[..1]),
+                (None, Some(rotary)) => rotary.apply_to_heads(&x),
+                (None, None) => Ok(x),
             }
-            let Some(rotary) = &rotary else { return Ok(x) };
-            rotary.apply(&x.transpose(1, 2)?)?.transpose(1, 2)
         };
         let q = project_and_rotate(0)?;
         let k = project_and_rotate(1)?;

@@ -3,6 +3,7 @@
 use super::spec::{NormKind, NormSpec};
 use super::{Builder, Projection};
 use crate::nn::Init;
+use crate::ops::Rotary;
 use crate::tensor::Context;
 use crate::{Parameter, Result, Tensor, impl_module, ops};
 
@@ -38,21 +39,38 @@ impl Norm {
         x: &Tensor,
         readers: impl IntoIterator<Item = &'a Projection>,
     ) -> Result<Tensor> {
-        let context = Context::current();
-        let needs_fp32 = context.is_kept_in_fp32(self.weight.id())
-            || readers.into_iter().any(|layer| layer.takes_fp32(&context));
-        self.apply(x, !needs_fp32)
+        self.apply(x, self.rounds(readers), ops::normalize)
+    }
+
+    /// Does what [`Norm::forward`] does to the heads `x`, of `[batch, length, heads, size]`, and
+    /// then rotates them.
+    pub fn rotated(&self, x: &Tensor, readers: &[Projection], rotary: &Rotary) -> Result<Tensor> {
+        self.apply(x, self.rounds(readers), |inputs, epsilon, offset, rounded| {
+            rotary.apply_to_normalized(inputs, epsilon, offset, rounded)
+        })
     }
 
     /// Normalizes `x` for the residual stream, which is FP32 under autocast.
     pub fn unrounded(&self, x: &Tensor) -> Result<Tensor> {
-        self.apply(x, false)
+        self.apply(x, false, ops::normalize)
     }
 
-    fn apply(&self, x: &Tensor, rounded: bool) -> Result<Tensor> {
+    fn rounds<'a>(&self, readers: impl IntoIterator<Item = &'a Projection>) -> bool {
+        let context = Context::current();
+        !context.is_kept_in_fp32(self.weight.id())
+            && !readers.into_iter().any(|layer| layer.takes_fp32(&context))
+    }
+
+    /// Calls `op`, which takes the arguments of [`ops::normalize`].
+    fn apply(
+        &self,
+        x: &Tensor,
+        rounded: bool,
+        op: impl FnOnce(&[&Tensor], f64, f64, bool) -> Result<Tensor>,
+    ) -> Result<Tensor> {
         let weight = self.weight.value();
         let bias = self.bias.as_ref().map(Parameter::value);
         let inputs: Vec<_> = [x, &weight].into_iter().chain(&bias).collect();
-        ops::normalize(&inputs, self.epsilon, self.offset, rounded)
+        op(&inputs, self.epsilon, self.offset, rounded)
     }
 }

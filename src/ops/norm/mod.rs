@@ -86,15 +86,22 @@ pub(crate) fn normalize(
     offset: f64,
     rounded: bool,
 ) -> Result<Tensor> {
-    let context = Context::current();
-    let dtype = inputs[0].dtype();
-    let dtype =
-        if rounded { context.dtype(Cast::Autocast, dtype) } else { Context::unrounded(dtype) };
-    let fp8 = match context.autocast.filter(|_| rounded) {
+    let dtype = result_dtype(inputs[0], rounded);
+    let fp8 = match Context::current().autocast.filter(|_| rounded) {
         Some(recipe) if inputs[0].device().runs_in_fp8(recipe)? => Some(recipe.forward),
         _ => None,
     };
     autograd::apply(Norm { centered: inputs.len() == 3, epsilon, offset, dtype, fp8 }, inputs)
+}
+
+/// Returns the dtype that [`normalize`] gives `x`.
+pub(super) fn result_dtype(x: &Tensor, rounded: bool) -> DType {
+    let dtype = x.dtype();
+    if rounded {
+        Context::current().dtype(Cast::Autocast, dtype)
+    } else {
+        Context::unrounded(dtype)
+    }
 }
 
 /// Divides the last axis of `x` by its root mean square, from other ops. If `is_centered`, the mean is

@@ -1,5 +1,8 @@
 //! Activation functions and the softmax.
 
+mod cpu;
+mod cuda;
+
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
 use super::pointwise::Derivative::{Of, OfBoth, One};
@@ -7,12 +10,16 @@ use super::pointwise::{Binary, Unary};
 use super::{axis, keep, require_float, widened};
 use crate::device::math::{Real, sigmoid};
 use crate::device::simd::vectorized;
+use crate::tensor::host::with_real;
+use crate::tensor::launch::Kernel;
 use crate::tensor::map::function;
 use crate::{Result, Tensor};
 
 /// The constant √(2/π).
 const ROOT_2_OVER_PI: f64 = FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
 const CUBIC: f64 = 0.044715;
+/// The number of elements in a pack, which is one vector load in `kernels/packs.cuh`.
+const PACK: usize = 4;
 
 // Each of the next four functions returns the value and the derivative.
 
@@ -120,7 +127,34 @@ static SWIGLU: Binary = Binary::new(
         &function!("swiglu_up_grad", |grad, gate| grad * (gate * sigmoid(gate).0)),
         |grad, gate| grad * gate.silu(),
     ),
-);
+)
+.with_joint_gradient(swiglu_gradients);
+
+/// Computes both gradients of SwiGLU from `[grad, gate, up]`, if those are alike and in whole packs,
+/// as a gated MLP's are.
+fn swiglu_gradients(inputs: [&Tensor; 3]) -> Result<Option<[Tensor; 2]>> {
+    let grad = inputs[0];
+    let dtype = grad.dtype();
+    let is_alike = |x: &Tensor| x.shape() == grad.shape() && x.dtype() == dtype;
+    let is_packed =
+        |x: &Tensor| x.layout.is_contiguous() && x.starts_on_pack() && x.len().is_multiple_of(PACK);
+    if !inputs.iter().all(|x| is_alike(x) && is_packed(x)) {
+        return Ok(None);
+    }
+    let dgate = grad.empty_like(dtype)?;
+    // When the watcher runs an op a second time, every new tensor is widened to FP32.
+    if dgate.dtype() != dtype {
+        return Ok(None);
+    }
+    let dup = grad.empty_like(dtype)?;
+    let outputs = [&dgate, &dup];
+    Kernel { name: "swiglu_grad", inputs: &inputs, outputs: &outputs, flops: 2 * grad.len() }
+        .launch(
+            || with_real!(dtype.wide(), cpu::swiglu_grad(inputs, outputs)),
+            |gpu| cuda::swiglu_grad(gpu, inputs, outputs),
+        )?;
+    Ok(Some([dgate, dup]))
+}
 
 /// An activation that [`mlp`](super::mlp) can fuse.
 // `kernels/activation.cuh` lists these in the same order.
