@@ -55,15 +55,3 @@ fn flags_that_do_not_fit_the_family_are_refused() {
         place.refuses(&line, &["--width 16", "--heads"]);
     }
 }
-
-#[test]
-fn a_step_of_qwen3_takes_the_fused_kernels() {
-    let place = Place::new();
-    for device in devices() {
-        let line = format!("profile --device {device} --arch qwen3 {MICRO} --data text.txt");
-        let profile = place.json(&line).to_string();
-        let has = |kernel: &str| profile.contains(&format!("\"{kernel}\""));
-        assert!(["rms_norm_rotary", "rms_norm_rotary_grad", "swiglu_grad"].into_iter().all(has));
-        assert!(!["rotary", "swiglu_gate_grad", "swiglu_up_grad"].into_iter().any(has));
-    }
-}

@@ -1,4 +1,4 @@
-use halfstep::models::{Gpt, GptConfig, LanguageModel};
+use halfstep::models::{Config, GptConfig, LlamaConfig};
 use halfstep::nn::Module;
 use halfstep::ops::{self, Activation, Affine};
 use halfstep::optim::{Optimizer, Sgd};
@@ -8,28 +8,41 @@ use halfstep::{
 
 use super::*;
 
+/// Names the kernels that a second block adds to both passes of a model, in alphabetical order.
+fn kernels_of_a_block(config: fn(usize) -> Config, device: Device) -> halfstep::Result<String> {
+    let ids = Tensor::from_slice(&[1i64, 2, 3], &[1, 3], device)?;
+    let names = |layers| {
+        let model = config(layers).create(device)?;
+        let mut optimizer = Optimizer::new(model.parameters(), Sgd::new(0.1));
+        let launches = record_launches(|| optimizer.backward(&model.loss(&ids, &ids)?))?.1;
+        Ok::<_, halfstep::Error>(launches.into_iter().map(|launch| launch.name).collect::<Vec<_>>())
+    };
+    let mut added = names(2)?;
+    for name in names(1)? {
+        added.remove(added.iter().position(|&other| other == name).unwrap());
+    }
+    added.sort_unstable();
+    added.dedup();
+    Ok(added.join(" "))
+}
+
 #[test]
 fn a_block_launches_no_elementwise_kernel_in_fp32() {
     on_each_device(|device| {
-        let ids = Tensor::from_slice(&[1i64, 2, 3], &[1, 3], device)?;
-        let names = |layers| {
-            let model = Gpt::new(&GptConfig::new(8, 4, layers, 2, 8), device)?;
-            let mut optimizer = Optimizer::new(model.parameters(), Sgd::new(0.1));
-            let launches = record_launches(|| optimizer.backward(&model.loss(&ids, &ids)?))?.1;
-            Ok::<_, halfstep::Error>(
-                launches.into_iter().map(|launch| launch.name).collect::<Vec<_>>(),
-            )
-        };
-        let mut added = names(2)?;
-        for name in names(1)? {
-            added.remove(added.iter().position(|&other| other == name).unwrap());
-        }
-        added.sort_unstable();
-        added.dedup();
-        assert_eq!(
-            added,
-            ["attention", "attention_grad", "layer_norm", "matmul", "norm_grad", "sum"]
-        );
+        let config = |layers| Config::Gpt(GptConfig::new(8, 4, layers, 2, 8));
+        let fused = "attention attention_grad layer_norm matmul norm_grad sum";
+        assert_eq!(kernels_of_a_block(config, device)?, fused);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_block_of_qwen3_fuses_its_heads_norms_and_its_gates_gradients() {
+    on_each_device(|device| {
+        let config = |layers| Config::Llama(LlamaConfig::qwen3(8, 4, layers, 2, 24));
+        let fused = "attention attention_grad matmul norm_grad rms_norm rms_norm_rotary \
+                     rms_norm_rotary_grad sum swiglu swiglu_grad";
+        assert_eq!(kernels_of_a_block(config, device)?, fused);
         Ok(())
     });
 }

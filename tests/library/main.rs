@@ -53,6 +53,7 @@ mod recompute;
 mod records;
 mod report;
 mod report_files;
+mod rotary;
 mod rows;
 mod safe_defaults;
 mod saving;
