@@ -6,7 +6,7 @@ use halfstep::optim::Captured;
 use halfstep::{DType, Phase, memory};
 use serde::Serialize;
 
-use crate::train::{self, Plan};
+use crate::train::{self, Plan, UpdateRule};
 
 /// One of the optimizer's gradient buckets is full once it has this many elements.
 const BUCKET: usize = 1 << 21;
@@ -24,11 +24,23 @@ pub struct Flags {
     #[arg(long, value_name = "RATE", value_parser = rate, requires = "ranks")]
     bandwidth: Option<f64>,
     /// The microseconds of one hop
-    #[arg(long, value_name = "US", default_value_t = 10.0, value_parser = train::not_negative)]
+    #[arg(long, value_name = "US", default_value_t = 10.0, value_parser = latency)]
     latency: f64,
     /// The TFLOP/s that each card sustains. With this, no step runs here [default: this device's speed]
-    #[arg(long, value_name = "RATE", value_parser = train::positive, requires = "ranks")]
+    #[arg(long, value_name = "RATE", value_parser = tflops, requires = "ranks")]
     pub tflops: Option<f64>,
+}
+
+fn latency(word: &str) -> Result<f64> {
+    let microseconds = train::not_negative(word)?;
+    ensure!(microseconds <= 1e9, "expected at most 1e9 microseconds");
+    Ok(microseconds)
+}
+
+fn tflops(word: &str) -> Result<f64> {
+    let rate = train::positive(word)?;
+    ensure!((1e-6..=1e9).contains(&rate), "expected a rate from 1e-6 to 1e9");
+    Ok(rate)
 }
 
 /// Parses a rate as bytes per second. `Gb/s` and `Gbps` count bits, as network cards do.
@@ -174,7 +186,7 @@ impl<'a> Projector<'a> {
         let trainable = |times, dtype| Transfer { times, tensors: &self.trainable, dtype };
         let gradients = |times| trainable(times, flags.reduce_dtype.dtype());
         let weights = |times| Transfer { times, tensors: &self.parameters, dtype: compute };
-        match strategy {
+        let mut transfers = match strategy {
             Strategy::Plain => vec![(vec![gradients(2.0)], step.backward / passes)],
             Strategy::Shard => vec![
                 (vec![gradients(1.0)], step.backward / passes),
@@ -184,7 +196,11 @@ impl<'a> Projector<'a> {
                 (vec![weights(passes)], step.forward),
                 (vec![weights(passes * (1.0 + step.recomputed)), gradients(passes)], step.backward),
             ],
+        };
+        if flags.optimizer == UpdateRule::Muon && !matches!(strategy, Strategy::Plain) {
+            transfers.push((vec![trainable(1.0, DType::F32)], 0.0));
         }
+        transfers
     }
 
     /// Projects `step` onto so many ranks.
