@@ -112,7 +112,6 @@ MAP(add_scaled, f32, 3, a + b * c)
 MAP(frobenius_normalize, f32, 2, a / fmaxf(sqrtf(b), 1e-7f))
 MAP(newton_schulz, f32, 4, d * (3.4445f * a - 4.775f * b + 2.0315f * c))
 MAP(per_counted, f32, 2, a / fmaxf(b, 1.0f))
-MAP(rotary, f32, 4, a * b + c * d)
 MAP(centered_product, f32, 4, (a - b) * (c - d))
 MAP(standardize, f32, 4, (a - b) * c + d)
 
