@@ -139,6 +139,7 @@ fn a_setting_that_is_not_honoured_is_refused_by_name() {
         ("mistral", json!({ "sliding_window": -1 }), "sliding_window"),
         ("smollm3", json!({ "no_rope_layers": [1] }), "no_rope_layers"),
         ("smollm3", json!({ "no_rope_layer_interval": 0 }), "no_rope_layer_interval"),
+        ("smollm3", json!({ "no_rope_layer_interval": null }), "no_rope_layer_interval"),
         ("gemma3_text", json!({ "sliding_window_pattern": 0 }), "sliding_window_pattern"),
         ("gemma3_text", json!({ "attn_logit_softcapping": 50 }), "attn_logit_softcapping"),
         (

@@ -64,7 +64,7 @@ impl Json {
 
     /// Reads a number of layers after which something repeats, which cannot be 0.
     pub fn interval(&self, key: &str, default: usize) -> Result<usize> {
-        Ok(self.get::<Option<NonZero<usize>>>(key, None)?.map_or(default, NonZero::get))
+        Ok(self.get(key, NonZero::new(default).unwrap_or(NonZero::<usize>::MIN))?.get())
     }
 
     /// Reads an activation by its name. `default` is the name to use if the key is missing.
