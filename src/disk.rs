@@ -4,7 +4,10 @@
 //! [dry run](crate::memory::needs) writes nothing.
 
 use std::fs::{self, File};
+use std::io::{self, BufReader};
 use std::path::Path;
+
+use crc32c::Crc32cWriter;
 
 use crate::{Error, Result, device, ranks};
 
@@ -56,4 +59,15 @@ pub fn sync(path: impl AsRef<Path>) -> Result<()> {
     }
     let sync = || File::options().write(true).open(path)?.sync_all();
     ranks::while_busy(sync).map_err(|error| Error::file(path, error))
+}
+
+/// Returns the CRC-32C of the contents of these files, one after another.
+pub(crate) fn checksum(paths: impl IntoIterator<Item = impl AsRef<Path>>) -> io::Result<u32> {
+    ranks::while_busy(|| {
+        let mut sum = Crc32cWriter::new(io::sink());
+        for path in paths {
+            io::copy(&mut BufReader::with_capacity(1 << 20, File::open(path)?), &mut sum)?;
+        }
+        Ok(sum.crc32c())
+    })
 }

@@ -3,6 +3,7 @@
 pub(crate) mod dtype;
 pub(crate) mod error;
 pub(crate) mod format;
+pub(crate) mod hash;
 pub(crate) mod precision;
 pub(crate) mod random;
 pub(crate) mod rounding;

@@ -28,6 +28,8 @@ mod rounding;
 mod scaled;
 mod table;
 
+use std::collections::HashSet;
+
 use anyhow::Result;
 pub use doctor::Checkup;
 pub use machine::Machine;
@@ -71,11 +73,15 @@ pub struct Outcome {
     pub failures: Vec<String>,
 }
 
-/// Lists the names that [`op`] takes.
+/// Lists the names that [`op`] takes, each once.
+///
+/// ```
+/// let ops = halfstep::check::ops();
+/// assert_eq!(ops.iter().filter(|&&op| op == "grouped_linear").count(), 1);
+/// ```
 pub fn ops() -> Vec<&'static str> {
-    let mut ops: Vec<_> = table::rows().iter().map(|row| row.op).collect();
-    ops.dedup();
-    ops
+    let mut seen = HashSet::new();
+    table::rows().iter().map(|row| row.op).filter(|&op| seen.insert(op)).collect()
 }
 
 /// Checks the values and the gradients of one op on a device, in every format and on views.

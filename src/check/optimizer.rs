@@ -68,7 +68,8 @@ fn check(precision: Precision, device: Device) -> Result<f64> {
         .group(parameters[sgd..plain].to_vec(), descent.momentum(BETA1))
         .group(parameters[plain..].to_vec(), descent)
         .clip_norm(CLIP)
-        .precision(precision);
+        .precision(precision)
+        .without_autocast();
     let mut updates = 0;
     let mut worst = 0f64;
     // In the four steps, the gradients are clipped, overflow, are not clipped, and come in two

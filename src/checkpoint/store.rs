@@ -3,7 +3,7 @@
 
 use std::borrow::Cow;
 use std::fs::{self, File, TryLockError};
-use std::io::{self, BufReader, ErrorKind};
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use crc32c::Crc32cWriter;
@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::contents::{FORMAT_VERSION, State, TensorFile, Writer};
-use crate::disk::sync;
+use crate::disk::{self, sync};
 use crate::nn::weights::{map_file, read_header};
 use crate::nn::writing::{serialize, stored_dtype};
 use crate::ranks::while_busy;
@@ -71,7 +71,9 @@ impl Drop for Lock {
 pub fn lock_and_recover(folder: &Path) -> Result<Lock> {
     let path = folder.join(".lock");
     fs::create_dir_all(folder).map_err(at(folder))?;
-    let file = File::options().create(true).append(true).open(&path).map_err(at(folder))?;
+    // Windows cannot lock a file that is open only for appending.
+    let file = File::options().create(true).read(true).append(true).open(&path);
+    let file = file.map_err(at(folder))?;
     file.try_lock().map_err(|error| match error {
         TryLockError::WouldBlock => Error::file(folder, "another process is writing this run"),
         error => Error::file(&path, error),
@@ -218,12 +220,8 @@ pub fn read_state(checkpoint: &Path) -> OrDamaged<State> {
 
 /// Reads the state of the checkpoint at `checkpoint`, and checks its tensors against their checksum.
 pub fn read(checkpoint: &Path) -> OrDamaged<State> {
-    let checksum = |path: &Path| {
-        let mut sum = Crc32cWriter::new(io::sink());
-        io::copy(&mut BufReader::with_capacity(1 << 20, File::open(path)?), &mut sum)?;
-        Ok(sum.crc32c())
-    };
-    let Some(checksum) = while_busy(|| if_present(&checkpoint.join(TENSORS), checksum))? else {
+    let Some(checksum) = if_present(&checkpoint.join(TENSORS), |path| disk::checksum([path]))?
+    else {
         return Ok(Err(format!("{TENSORS} is missing")));
     };
     Ok(read_state(checkpoint)?.and_then(|state| match checksum == state.tensors_crc32c {

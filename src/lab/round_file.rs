@@ -8,8 +8,7 @@ use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors, View};
 use serde::Serialize;
 
-use crate::nn::weights::{map_file, read_header, write_error};
-use crate::nn::writing::own_dtype;
+use crate::nn::weights::{map_file, read_header, widened, write_error};
 use crate::tensor::round::Round;
 use crate::{DType, Device, Error, Result, Rounding, Tensor, disk};
 
@@ -93,21 +92,10 @@ impl Entry<'_> {
 
     /// Reads a float tensor's values.
     fn values(&self) -> Result<Vec<f32>> {
-        let Self { stored, .. } = self;
-        if let Some(dtype) = own_dtype(stored.dtype()) {
-            let len = stored.data().len() / dtype.size();
-            return Tensor::from_bytes(stored.data(), dtype, &[len], Device::Cpu)?.to_vec();
-        }
-        // A byte of E5M2 is the upper half of an FP16 number. E4M3 has its bits one place lower, and
-        // a bias that is 8 less.
-        let decode = |&byte: &u8| match (stored.dtype(), u16::from(byte)) {
-            (Dtype::F8_E5M2, bits) => half::f16::from_bits(bits << 8).to_f32(),
-            (_, 0x7f | 0xff) => f32::NAN,
-            (_, bits) => {
-                half::f16::from_bits((bits & 0x80) << 8 | (bits & 0x7f) << 7).to_f32() * 256.0
-            }
-        };
-        Ok(stored.data().iter().map(decode).collect())
+        let Self { name, stored, .. } = self;
+        let len = stored.shape().iter().product();
+        let wrong = |reason: &str| Error::op("round", format!("the tensor {name} {reason}"));
+        widened(stored.data(), stored.dtype(), &[len], wrong)?.to_vec()
     }
 
     /// Returns the bytes to write, and what the rounding did.

@@ -278,7 +278,7 @@ impl Weights {
 }
 
 /// Makes a tensor on the CPU from stored bytes. `wrong` makes the error from what is wrong with them.
-fn widened(
+pub fn widened(
     data: &[u8],
     dtype: Dtype,
     shape: &[usize],

@@ -3,8 +3,9 @@
 use std::collections::VecDeque;
 
 use super::update::QueuedStep;
-use super::{Optimizer, Step, hash_of};
+use super::{Optimizer, Step};
 use crate::base::error::require;
+use crate::base::hash::hash_of;
 use crate::device::Obstacle;
 use crate::tensor::capture::Capture;
 use crate::tensor::{Context, each};

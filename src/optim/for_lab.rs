@@ -14,6 +14,13 @@ impl Optimizer {
         Wait::OtherRanks.take();
     }
 
+    /// Turns off the warning about a precision that no op uses, for a check of the update alone.
+    #[cfg(feature = "check")]
+    pub(crate) fn without_autocast(mut self) -> Self {
+        self.uses_precision = Some(true);
+        self
+    }
+
     /// Returns the statistics of the latest step, and stops collecting them.
     pub(crate) fn take_report(&mut self) -> StepReport {
         self.stats_level = StatsLevel::Off;

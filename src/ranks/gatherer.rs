@@ -12,7 +12,8 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use super::shard::gather_buffer;
-use super::{Collective, Work, hash_of};
+use super::{Collective, Work};
+use crate::base::hash::hash_of;
 use crate::device::obstruct_recording;
 use crate::tensor::sharded::Source;
 use crate::tensor::weight::{Sharding, Weight};

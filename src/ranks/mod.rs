@@ -41,7 +41,6 @@ mod timeout;
 use std::borrow::Cow;
 use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
@@ -250,11 +249,6 @@ pub(crate) fn firsts(
         let first = || Tensor::from_bytes(&bytes, own.dtype(), own.shape(), Device::Cpu);
         (rank() > 0).then(first).transpose()
     }))
-}
-
-/// Returns a hash that is the same for equal values in every process of one build.
-pub(crate) fn hash_of(value: impl Hash) -> u64 {
-    BuildHasherDefault::<DefaultHasher>::new().hash_one(value)
 }
 
 /// Runs `work` on rank 0 alone, and gives its result or its error to all ranks.

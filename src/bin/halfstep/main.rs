@@ -47,7 +47,7 @@ Examples:
   halfstep compare --precisions fp32,bf16,fp8 --watch 100 --steps 500
   halfstep generate --from runs/0001/model --prompt Once";
 
-/// Trains GPTs in mixed precision, on an NVIDIA GPU or on the CPU
+/// Trains, tunes and runs language models in mixed precision, on an NVIDIA GPU or on the CPU
 #[derive(Parser)]
 #[command(version, after_help = EXAMPLES)]
 struct Cli {

@@ -8,7 +8,9 @@ pub fn prepare() {
     _ = signal_hook::flag::register(signal_hook::consts::SIGXFSZ, Default::default());
     // Each token file stays open, and a data set may have thousands.
     let files = getrlimit(Resource::Nofile);
-    _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
+    // macOS has no hard limit, but refuses an unlimited soft one. This number is its `OPEN_MAX`.
+    let current = files.maximum.or(files.current.map(|current| current.max(10_240)));
+    _ = setrlimit(Resource::Nofile, Rlimit { current, ..files });
     #[cfg(all(feature = "mpi", target_os = "linux"))]
     hangup::restore();
 }

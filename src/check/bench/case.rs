@@ -194,7 +194,7 @@ impl Case {
                 let weight = Parameter::new(&inputs[0])?;
                 let rule = AdamW::new(RATE).weight_decay(0.0);
                 let optimizer = Optimizer::new([weight.clone()], rule).precision(precision);
-                let optimizer = Rc::new(RefCell::new(optimizer));
+                let optimizer = Rc::new(RefCell::new(optimizer.without_autocast()));
                 Box::new(move || {
                     // This makes the weight's 16-bit copy, which the update then has to write too.
                     weight.value().to_dtype(precision.dtype())?;

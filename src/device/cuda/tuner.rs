@@ -6,12 +6,14 @@
 use std::collections::HashMap;
 use std::env;
 use std::fs::{self, File, OpenOptions};
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
+use std::hash::Hash;
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+
+use crate::base::hash::hash_of;
 
 /// A process may spend this long on tuning, and a hundredth of its running time beyond that. So a program
 /// whose shapes never repeat does not spend its time here.
@@ -44,12 +46,8 @@ impl TuneMode {
     /// Draws one of `count` variants for `problem`, if the mode is random.
     pub fn draw(self, problem: &str, count: usize) -> Option<usize> {
         let Self::Random(seed) = self else { return None };
-        Some((hash((seed, problem)) % count as u64) as usize)
+        Some((hash_of((seed, problem)) % count as u64) as usize)
     }
-}
-
-fn hash(value: impl Hash) -> u64 {
-    BuildHasherDefault::<DefaultHasher>::default().hash_one(value)
 }
 
 pub(crate) struct Tuner {
@@ -66,7 +64,7 @@ impl Tuner {
     pub(super) fn new(mode: TuneMode, identity: impl Hash) -> Self {
         // CUDA's interface gives only the driver's CUDA version, and Linux has its exact release.
         let driver = fs::read("/proc/driver/nvidia/version").ok();
-        let name = format!("{:016x}.txt", hash((identity, driver, env!("CARGO_PKG_VERSION"))));
+        let name = format!("{:016x}.txt", hash_of((identity, driver, env!("CARGO_PKG_VERSION"))));
         let caches = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|x| x.is_absolute());
         let caches = caches.or_else(|| Some(env::home_dir()?.join(".cache")));
         let file = caches.filter(|_| mode == TuneMode::Timed);
@@ -119,11 +117,12 @@ fn read(file: &Path) -> io::Result<HashMap<String, String>> {
 
 /// Adds a line with a single write, so that processes can share the file. The line break comes
 /// first, which keeps the entry apart from a damaged end.
-fn append(file: &Path, entry: &str) -> io::Result<()> {
-    file.parent().map(fs::create_dir_all).transpose()?;
-    let mut file = OpenOptions::new().create(true).append(true).open(file)?;
+fn append(path: &Path, entry: &str) -> io::Result<()> {
+    path.parent().map(fs::create_dir_all).transpose()?;
+    let mut file = OpenOptions::new().create(true).append(true).open(path)?;
     if file.metadata()?.len() > MOST_BYTES {
-        file.set_len(0)?;
+        // Windows cannot shorten a file through a handle that appends.
+        fs::write(path, "")?;
     }
     file.write_all(format!("\n{entry}\t{}", checksum(entry)).as_bytes())
 }

@@ -29,7 +29,7 @@ impl Log {
         let before = self.len()?;
         self.file.write_all(bytes).map_err(|error| {
             // A full disk must not leave half a line.
-            _ = self.file.set_len(before);
+            _ = self.file.set_len(before).or_else(|_| truncate(&self.path, before));
             self.error(error)
         })
     }
@@ -73,6 +73,10 @@ pub(super) fn cut_to(path: &Path, len: u64) -> Result<()> {
         return disk::write(path, lines);
     }
     // Truncating the file in place works even when the disk is full.
-    let file = File::options().write(true).open(path);
-    file.and_then(|file| file.set_len(lines.len() as u64)).map_err(failed)
+    truncate(path, lines.len() as u64).map_err(failed)
+}
+
+/// Opens the file anew to shorten it, which Windows refuses for one that is open for appending.
+fn truncate(path: &Path, len: u64) -> std::io::Result<()> {
+    File::options().write(true).open(path)?.set_len(len)
 }

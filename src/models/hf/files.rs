@@ -9,7 +9,7 @@ use serde_json::json;
 use super::storage::Storage;
 use super::{read_json, write_json};
 use crate::nn::writing::{self, Lazy};
-use crate::{Error, Result, disk, ranks};
+use crate::{Error, Result, disk};
 
 pub const WEIGHTS: &str = "model.safetensors";
 pub const INDEX: &str = "model.safetensors.index.json";
@@ -81,13 +81,9 @@ pub fn weights_checksum(folder: impl AsRef<Path>) -> Result<u32> {
         let paths = folder.read_dir()?.map(|entry| entry.map(|entry| entry.path()));
         let mut paths = paths.collect::<Result<BTreeSet<_>, _>>()?;
         paths.retain(|path| path.extension().is_some_and(|end| end == "safetensors"));
-        let mut sum = crc32c::Crc32cWriter::new(std::io::sink());
-        for path in paths {
-            std::io::copy(&mut fs::File::open(path)?, &mut sum)?;
-        }
-        Ok(sum.crc32c())
+        disk::checksum(paths)
     };
-    ranks::while_busy(checksum).map_err(|error| Error::file(folder, error))
+    checksum().map_err(|error| Error::file(folder, error))
 }
 
 fn shard_name(number: usize, count: usize) -> String {

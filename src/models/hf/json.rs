@@ -1,7 +1,5 @@
 //! Reading the keys of a `config.json` as `transformers` does.
 
-use std::num::NonZero;
-
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
@@ -64,7 +62,8 @@ impl Json {
 
     /// Reads a number of layers after which something repeats, which cannot be 0.
     pub fn interval(&self, key: &str, default: usize) -> Result<usize> {
-        Ok(self.get(key, NonZero::new(default).unwrap_or(NonZero::<usize>::MIN))?.get())
+        let interval = self.get(key, default)?;
+        if interval > 0 { Ok(interval) } else { Err(unsupported(key, &interval.into())) }
     }
 
     /// Reads an activation by its name. `default` is the name to use if the key is missing.

@@ -15,12 +15,13 @@ pub(super) use bucket::Bucket;
 pub(super) use reducer::GradReducer;
 use serde::{Deserialize, Serialize};
 
+use super::CommStats;
 use super::fused::Entry;
 use super::gradients::{GradBuffers, GradSums};
 use super::groups::ParamGroups;
-use super::{CommStats, hash_of};
 use crate::autograd::backward;
 use crate::base::error::require;
+use crate::base::hash::hash_of;
 use crate::device::is_dry;
 use crate::ranks::{self, Collective, Work, shard};
 use crate::tensor::observer::Wait;

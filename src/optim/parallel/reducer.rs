@@ -5,9 +5,10 @@ use std::collections::VecDeque;
 use std::slice::SliceIndex;
 
 use super::bucket::Bucket;
+use crate::base::hash::hash_of;
 use crate::optim::ADD_SCALED;
 use crate::ranks::shard::zip_with_shards;
-use crate::ranks::{Collective, Work, hash_of};
+use crate::ranks::{Collective, Work};
 use crate::tensor::Role;
 use crate::tensor::map::ADD;
 use crate::{DType, Device, Result, Tensor};

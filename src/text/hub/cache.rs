@@ -81,7 +81,7 @@ impl Cache {
     }
 
     /// Puts a file into a snapshot. If its blob is not there yet, `download` is called with a file
-    /// to append to, which may already hold the first part of the blob.
+    /// that may already hold the first part of the blob, and whose position is at its start.
     pub fn store(
         &self,
         commit: &str,
@@ -101,7 +101,8 @@ impl Cache {
             // With the lock, the download continues the partial file of an earlier process. Without
             // the lock, or if that file belongs to another user, it starts a file of its own.
             let shared = blobs.join(format!("{etag}.incomplete"));
-            let open = || File::options().append(true).create(true).open(&shared).ok();
+            let open =
+                || File::options().write(true).create(true).truncate(false).open(&shared).ok();
             let moved = match lock.as_ref().and_then(|_| open()) {
                 Some(mut file) => {
                     download(&mut file)?;
@@ -124,7 +125,8 @@ impl Cache {
     fn lock(&self, name: &str, etag: &str, on_event: OnEvent) -> Option<File> {
         fs::create_dir_all(&self.locks).ok()?;
         let path = self.locks.join(format!("{etag}.lock"));
-        let writable = File::options().append(true).create(true).open(&path);
+        // Windows cannot lock a file that is open only for appending.
+        let writable = File::options().read(true).append(true).create(true).open(&path);
         let file = writable.or_else(|_| File::open(&path)).ok()?;
         // Other users who share the cache through a group must be able to open the lock for
         // writing.
@@ -149,7 +151,7 @@ fn cannot_write(folder: &Path) -> String {
 /// unless it is persisted.
 fn temporary(folder: &Path) -> io::Result<NamedTempFile> {
     fs::create_dir_all(folder)?;
-    let create = |path: &Path| File::options().append(true).create_new(true).open(path);
+    let create = |path: &Path| File::create_new(path);
     tempfile::Builder::new().suffix(".incomplete").make_in(folder, create)
 }
 

@@ -1,7 +1,7 @@
 //! The hub's two requests: HEAD for a file's commit, ETag and size, and GET for its bytes.
 
 use std::fs::File;
-use std::io::{Read, Write};
+use std::io::{Read, Seek, SeekFrom, Write};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -97,7 +97,8 @@ impl<'a> Client<'a> {
         }
     }
 
-    /// Appends to `file` until it holds all `size` bytes of the file `name`.
+    /// Adds to `file` until it holds all `size` bytes of the file `name`. It must not be open for
+    /// appending, since Windows cannot shorten such a file.
     pub fn download(&self, commit: &str, name: &str, size: u64, file: &mut File) -> Result<()> {
         if size >= LARGE_FILE {
             report!(self.on_event, Notice, "Downloading {name}, {}", bytesize::ByteSize(size));
@@ -156,6 +157,7 @@ impl<'a> Client<'a> {
             _ => return Err(self.refusal(&response)),
         };
         file.set_len(start).context(CANNOT_WRITE)?;
+        file.seek(SeekFrom::Start(start)).context(CANNOT_WRITE)?;
 
         // A body of another length is something else, such as a proxy's page, and is not kept.
         let wanted = size - start;

@@ -11,6 +11,7 @@ use halfstep::ranks;
 use super::TrainState;
 
 /// Returns the bytes that are free in a folder, or `u64::MAX` if that is not known.
+#[cfg_attr(not(unix), expect(unused_variables))]
 pub fn free_bytes(folder: &Path) -> u64 {
     // Some remote file systems report no size, as 0 blocks in all.
     #[cfg(unix)]
@@ -36,7 +37,8 @@ const LINE_BYTES: u64 = 200;
 const SMALL_FILES_BYTES: u64 = 1 << 20;
 
 /// Reserves disk space for the model, so that checkpoints, the log and other programs cannot use it
-/// up. The space is free again when the file is dropped or the process dies.
+/// up. The space is free again when the file is dropped or the process dies. Only Linux reserves any.
+#[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
 pub fn reserve(folder: &Path, state: &TrainState) -> Option<File> {
     if ranks::rank() > 0 {
         return None;
