@@ -21,6 +21,19 @@ fn muon_keeps_one_moment_for_the_blocks_matrices_and_resumes_to_the_bit() {
 }
 
 #[test]
+fn the_momentum_changes_the_run_and_must_stay_the_same_in_a_resume() {
+    let place = Place::new();
+    let bits = |more: &str| place.train(&format!("{MUON} --steps 3 {more}")).bits();
+    let default = bits("");
+    assert!(default == bits("--momentum 0.95"));
+    assert!(default != bits("--momentum 0.5"));
+    place.train(&format!("{MUON} --steps 3 --out default"));
+    let resume = with_text(&format!("{MUON} --steps 4 --out default --resume --momentum 0.5"));
+    place.refuses(&format!("train --device cpu {MICRO} {resume}"), &["--momentum was 0.95"]);
+    place.train(&format!("{MUON} --steps 4 --out default --resume --momentum 0.95"));
+}
+
+#[test]
 fn muon_trains_adapters() {
     let place = Place::new();
     place.train("--out base");

@@ -19,6 +19,8 @@ fn a_bad_setting_is_named() {
         "--weight-decay -1",
         "--betas 0.9",
         "--betas 0.9,1",
+        "--momentum 0.9",
+        "--momentum 1 --optimizer muon",
         "--dropout 1",
         "--val-fraction 1",
         "--loss-scale 0",

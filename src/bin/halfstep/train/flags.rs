@@ -105,8 +105,9 @@ pub struct Flags {
     pub accumulate: usize,
 
     /// The recipe: fp32, tf32, bf16, fp16, fp16-unscaled, fp16-pure, bf16-pure, bf16-stochastic,
-    /// bf16-kahan, fp8, eXmY or fixedB.F. Changes may follow, as in bf16+moments=bf16-stochastic
-    /// [default: bf16, or fp16 on a GPU without it]
+    /// bf16-kahan, fp8, fp8-tensor, fp8-delayed, fp8-row, fp8-block, mxfp8, mxfp6, mxfp4, nvfp4, int8,
+    /// bitnet, eXmY or fixedB.F. Changes may follow, as in bf16+moments=8bit [default: bf16, or fp16
+    /// on a GPU without it]
     #[arg(long)]
     #[serde(serialize_with = "name")]
     pub precision: Option<Precision>,
@@ -143,6 +144,10 @@ pub struct Flags {
     /// AdamW's decay of the first and second moments
     #[arg(long, value_name = "A,B", default_value = "0.9,0.99", value_parser = betas)]
     pub betas: (f64, f64),
+    /// Muon's decay of its momentum. A short run gains from a lower one [default: 0.95]
+    #[arg(long, value_parser = share)]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub momentum: Option<f64>,
     /// The decay of parameters with two or more axes
     #[arg(long, default_value_t = 0.1, value_parser = not_negative)]
     pub weight_decay: f64,

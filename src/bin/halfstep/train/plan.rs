@@ -12,7 +12,7 @@ use halfstep::text::{Batches, Pretrained, Reader, TokenizerFiles};
 use halfstep::{Device, Launch, LossScale, ranks, record_launches};
 use serde_json::json;
 
-use super::flags::{Arch, Flags, Preset};
+use super::flags::{Arch, Flags, Preset, UpdateRule};
 use super::previous::{self, Previous, Settings};
 use super::{MemoryPlanner, together};
 use crate::folder::{self, Folder};
@@ -199,6 +199,9 @@ impl Plan {
         config.check()?;
         both().try_for_each(|corpus| corpus.check_vocabulary(config.vocabulary()))?;
         flags.batch.get_or_insert(4);
+        if flags.optimizer == UpdateRule::Muon {
+            flags.momentum.get_or_insert(0.95);
+        }
         flags.fill_context(&config, &corpus)?;
         flags.fill_lora(&mut config, &corpus)?;
         flags.val_fraction.get_or_insert(if held_out.is_some() { 0.0 } else { VAL_FRACTION });
@@ -280,6 +283,10 @@ fn check_flags(flags: &Flags) -> Result<()> {
     ensure!(
         flags.lora.is_none() || flags.from.is_some(),
         "--lora needs --from, the model to adapt"
+    );
+    ensure!(
+        flags.momentum.is_none() || flags.optimizer == UpdateRule::Muon,
+        "--momentum needs --optimizer muon; AdamW's is the first of --betas"
     );
     ensure!(flags.steps.is_none() || flags.epochs.is_none(), "give --steps or --epochs, not both");
     let has_val_data = !flags.val_data.is_empty();

@@ -34,6 +34,7 @@ impl Flags {
             UpdateRule::Muon => {
                 let (matrices, others) = model.partition_parameters();
                 let muon = Muon::new(lr).weight_decay(self.weight_decay);
+                let muon = self.momentum.map_or(muon, |momentum| muon.momentum(momentum));
                 Optimizer::new(matrices, muon).group(others, adamw)
             }
         };
