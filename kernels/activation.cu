@@ -1,4 +1,4 @@
-// Both gradients of silu(gate)·up, from one read of three contiguous tensors, computed in FP32.
+// Both gradients of activation(gate)·up in FP32, from one read of three contiguous tensors.
 //
 // A thread takes one pack of each tensor, and issues its three loads before it uses any. The
 // kernels use no shared memory.
@@ -15,10 +15,11 @@ struct Args {
     void* dgate;
     void* dup;
     DType dtype;
+    u64 activation;
     u64 packs;
 };
 
-template <class Bits> DEVICE void swiglu_grad(const Args& args) {
+template <class Bits> DEVICE void gate_grad(const Args& args) {
     const u64 at = u64(blockIdx.x) * THREADS + threadIdx.x;
     if (at >= args.packs)
         return;
@@ -29,15 +30,17 @@ template <class Bits> DEVICE void swiglu_grad(const Args& args) {
     const Pack<f32> up = unpack(bits[2], args.dtype);
     Pack<f32> dgate;
     Pack<f32> dup;
-    EACH(i) {
-        const ValueAndSlope activation = silu(gate[i]);
-        dgate[i] = grad[i] * up[i] * activation.slope;
-        dup[i] = grad[i] * activation.value;
-    }
+    visit<f32>(Activation(args.activation), [&](auto activate) {
+        EACH(i) {
+            const ValueAndSlope activated = activate(gate[i]);
+            dgate[i] = grad[i] * up[i] * activated.slope;
+            dup[i] = grad[i] * activated.value;
+        }
+    });
     store_pack(args.dgate, at, pack<Bits>(dgate, args.dtype));
     store_pack(args.dup, at, pack<Bits>(dup, args.dtype));
 }
 
 // A kernel's name gives the bits in an element.
-KERNEL(THREADS) swiglu_grad_32(const Args args) { swiglu_grad<uint4>(args); }
-KERNEL(THREADS) swiglu_grad_16(const Args args) { swiglu_grad<uint2>(args); }
+KERNEL(THREADS) gate_grad_32(const Args args) { gate_grad<uint4>(args); }
+KERNEL(THREADS) gate_grad_16(const Args args) { gate_grad<uint2>(args); }

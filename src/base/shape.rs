@@ -30,11 +30,23 @@ pub(crate) fn broadcast(a: &[usize], b: &[usize]) -> Option<Dims> {
 
 /// Where a view's elements lie in its storage. Element `[i, j, …]` is at
 /// `offset + i·strides[0] + j·strides[1] + …`, counted in elements.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Debug, PartialEq)]
 pub(crate) struct Layout {
     pub shape: Dims,
     pub strides: Dims,
     pub offset: usize,
+}
+
+/// Every op makes several views, and a `SmallVec`'s own clone pushes its elements one by one.
+impl Clone for Layout {
+    #[inline]
+    fn clone(&self) -> Self {
+        if self.shape.spilled() || self.strides.spilled() {
+            return Self { shape: self.shape.clone(), strides: self.strides.clone(), ..*self };
+        }
+        // SAFETY: a layout that has nothing on the heap is only plain numbers.
+        unsafe { std::ptr::read(self) }
+    }
 }
 
 impl Layout {
@@ -44,7 +56,7 @@ impl Layout {
         for axis in (1..shape.len()).rev() {
             strides[axis - 1] = strides[axis] * shape[axis].max(1);
         }
-        Self { shape: shape.into(), strides, offset: 0 }
+        Self { shape: Dims::from_slice(shape), strides, offset: 0 }
     }
 
     pub fn len(&self) -> usize {

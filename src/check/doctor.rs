@@ -63,12 +63,14 @@ impl Checkup {
         self.fact("processor", machine::processor(&system));
         let simd = simd::requested();
         self.fact("simd", simd.as_ref().map_or("unknown".into(), simd::Level::to_string));
+        let bf16 = if simd::uses_bf16_dot() { "the dot instruction" } else { "FP32 arithmetic" };
+        self.fact("bf16", format!("the CPU's matmuls use {bf16}"));
         if let Err(why) = &simd {
             self.find(true, why, "unset it");
         }
         let is_capped = std::env::var_os("HALFSTEP_SIMD").is_some_and(|level| !level.is_empty());
         self.find(
-            is_capped && simd.as_ref().is_ok_and(|level| *level != simd::Level::Avx512),
+            is_capped && simd.as_ref().is_ok_and(|level| Some(level) != simd::Level::ALL.last()),
             "HALFSTEP_SIMD caps the CPU's vector instructions",
             "unset it, unless bits must match another machine's",
         );

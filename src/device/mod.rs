@@ -9,7 +9,7 @@ use std::fmt;
 use std::str::FromStr;
 
 pub(crate) use cpu::scratch::scratch;
-pub(crate) use cpu::threads::{on_own_thread, parallel, parallel_ranges};
+pub(crate) use cpu::threads::{on_own_thread, parallel, parallel_ranges, parallel_shares};
 pub use cpu::threads::{set_threads, threads};
 pub(crate) use cpu::{math, simd};
 pub(crate) use cuda::graph::{Graph, LaunchOptions, Obstacle, is_recording, obstruct_recording};

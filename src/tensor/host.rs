@@ -9,8 +9,8 @@ use num_traits::AsPrimitive;
 
 use super::Tensor;
 use crate::DType;
-use crate::device::math::{self, Number};
-use crate::device::simd::{self, vectorized};
+use crate::device::math::Number;
+use crate::device::simd::{self, vectorized, vectorized_for};
 
 /// A CPU tensor's storage from its first element on. Every access is checked against its end.
 #[derive(Clone, Copy)]
@@ -80,8 +80,19 @@ impl<'a> Host<'a> {
     /// Starts to bring the elements `at..at + len` into the cache. They need not exist.
     #[inline(always)]
     pub fn prefetch(self, at: usize, len: usize) {
-        for byte in (at * self.dtype.size()..(at + len) * self.dtype.size()).step_by(64) {
-            simd::prefetch(self.start.wrapping_add(byte));
+        for byte in (0..len * self.dtype.size()).step_by(64) {
+            simd::prefetch(self.start.wrapping_add(at * self.dtype.size() + byte));
+        }
+    }
+
+    /// Prefetches for a kernel that writes row after row, and has come to the `len` elements at `at`.
+    /// Other cores then give up their copies of a later row before the kernel reaches it.
+    #[inline(always)]
+    pub fn prefetch_later_output(self, at: usize, len: usize) {
+        const AHEAD: usize = 1024;
+        let later = self.start.wrapping_add((at + AHEAD) * self.dtype.size());
+        for byte in (0..len * self.dtype.size()).step_by(64) {
+            simd::prefetch_to_write(later.wrapping_add(byte));
         }
     }
 
@@ -98,7 +109,7 @@ impl<'a> Host<'a> {
             DType::BF16 => convert(self.slice(at, len), into, |x| C::of(widen_bf16(x))),
             DType::F16 => {
                 let from = self.slice::<f16>(at, len);
-                let done = f16c::widen(from, into);
+                let done = hardware::widen(from, into);
                 convert(&from[done..], &mut into[done..], |x| C::of(x.to_f32_const()));
             }
         }
@@ -136,7 +147,7 @@ impl<'a> Host<'a> {
                 DType::BF16 => convert(from, self.slice_mut(at, len), |x| round_bf16(f32::of(x))),
                 DType::F16 => {
                     let into = self.slice_mut::<f16>(at, len);
-                    let done = f16c::round(from, into);
+                    let done = hardware::round(from, into);
                     convert(&from[done..], &mut into[done..], |x| f16::from_f32_const(f32::of(x)));
                 }
             }
@@ -153,18 +164,19 @@ impl<'a> Host<'a> {
         into: &mut [C],
         stride: usize,
     ) {
-        vectorized(
+        vectorized_for(
+            len,
             #[inline(always)]
-            || {
+            move |len| {
                 for row in 0..rows {
                     // The processor's own prefetcher does not follow such long strides.
                     self.prefetch(at + (row + 1 + 256 / len.max(32)) * step, len);
                     let at = at + row * step;
                     let into = &mut into[row * stride..][..len];
-                    if self.dtype == C::DTYPE {
-                        math::copy(self.slice(at, len), into);
-                    } else {
-                        self.read(at, into);
+                    match self.dtype {
+                        dtype if dtype == C::DTYPE => into.copy_from_slice(self.slice(at, len)),
+                        DType::BF16 => convert(self.slice(at, len), into, |x| C::of(widen_bf16(x))),
+                        _ => self.read(at, into),
                     }
                 }
             },
@@ -183,18 +195,23 @@ impl<'a> Host<'a> {
         from: &[C],
         stride: usize,
     ) {
-        vectorized(
+        vectorized_for(
+            len,
             #[inline(always)]
-            || {
+            move |len| {
                 for row in 0..rows {
                     let at = at + row * step;
                     let from = &from[row * stride..][..len];
                     // SAFETY: the caller's promise.
                     unsafe {
-                        if self.dtype == C::DTYPE {
-                            math::copy(from, self.slice_mut(at, len))
-                        } else {
-                            self.write(at, from)
+                        match self.dtype {
+                            dtype if dtype == C::DTYPE => {
+                                self.slice_mut(at, len).copy_from_slice(from)
+                            }
+                            DType::BF16 => {
+                                convert(from, self.slice_mut(at, len), |x| round_bf16(f32::of(x)))
+                            }
+                            _ => self.write(at, from),
                         }
                     }
                 }
@@ -305,49 +322,103 @@ pub(crate) fn round_bf16(x: f32) -> bf16 {
 }
 
 /// FP16 conversion in hardware. Each function converts what it can, and returns how many elements.
-#[cfg(target_arch = "x86_64")]
-mod f16c {
-    use std::arch::x86_64::*;
-
-    use bytemuck::{cast, cast_slice, cast_slice_mut};
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+pub(crate) mod hardware {
+    use bytemuck::{cast_slice, cast_slice_mut};
 
     use super::{DType, Number, f16};
     use crate::device::simd::{Level, level};
 
     fn usable<C: Number>() -> bool {
-        C::DTYPE == DType::F32 && level() >= Level::Avx2
+        C::DTYPE == DType::F32 && level() > Level::Portable
     }
 
-    pub fn widen<C: Number>(from: &[f16], into: &mut [C]) -> usize {
-        #[target_feature(enable = "f16c")]
-        fn run(from: &[[f16; 8]], into: &mut [[f32; 8]]) -> usize {
-            into.iter_mut().zip(from).for_each(|(y, &x)| *y = cast(_mm256_cvtph_ps(cast(x))));
+    pub(super) fn widen<C: Number>(from: &[f16], into: &mut [C]) -> usize {
+        #[cfg_attr(target_arch = "x86_64", target_feature(enable = "f16c"))]
+        unsafe fn run(from: &[[f16; 8]], into: &mut [[f32; 8]]) -> usize {
+            into.iter_mut().zip(from).for_each(|(y, &x)| *y = widen_eight(x));
             from.len() * 8
         }
         if !usable::<C>() {
             return 0;
         }
-        // SAFETY: the AVX2 level includes F16C.
+        // SAFETY: every level above the portable one has the instruction.
         unsafe { run(from.as_chunks().0, cast_slice_mut(into).as_chunks_mut().0) }
     }
 
-    pub fn round<C: Number>(from: &[C], into: &mut [f16]) -> usize {
-        #[target_feature(enable = "f16c")]
-        fn run(from: &[[f32; 8]], into: &mut [[f16; 8]]) -> usize {
-            let nearest = |x| _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(x);
-            into.iter_mut().zip(from).for_each(|(y, &x)| *y = cast(nearest(cast(x))));
+    pub(super) fn round<C: Number>(from: &[C], into: &mut [f16]) -> usize {
+        #[cfg_attr(target_arch = "x86_64", target_feature(enable = "f16c"))]
+        unsafe fn run(from: &[[f32; 8]], into: &mut [[f16; 8]]) -> usize {
+            into.iter_mut().zip(from).for_each(|(y, &x)| *y = round_eight(x));
             from.len() * 8
         }
         if !usable::<C>() {
             return 0;
         }
-        // SAFETY: the AVX2 level includes F16C.
+        // SAFETY: every level above the portable one has the instruction.
         unsafe { run(cast_slice(from).as_chunks().0, into.as_chunks_mut().0) }
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[target_feature(enable = "f16c")]
+    #[inline]
+    fn widen_eight(x: [f16; 8]) -> [f32; 8] {
+        bytemuck::cast(std::arch::x86_64::_mm256_cvtph_ps(bytemuck::cast(x)))
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[target_feature(enable = "f16c")]
+    #[inline]
+    fn round_eight(x: [f32; 8]) -> [f16; 8] {
+        use std::arch::x86_64::{_MM_FROUND_TO_NEAREST_INT, _mm256_cvtps_ph};
+        bytemuck::cast(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(bytemuck::cast(x)))
+    }
+
+    // ARM's conversions are assembly, since Rust 1.89 has no stable intrinsics for them.
+    #[cfg(target_arch = "aarch64")]
+    #[inline(always)]
+    pub fn widen_eight(x: [f16; 8]) -> [f32; 8] {
+        use std::arch::aarch64::{float32x4_t, uint16x8_t};
+        let low: float32x4_t;
+        let high: float32x4_t;
+        // SAFETY: every 64-bit ARM processor has these instructions, which touch only the registers
+        // that are named. A register has the layout of its lanes.
+        unsafe {
+            std::arch::asm!(
+                "fcvtl {low:v}.4s, {x:v}.4h",
+                "fcvtl2 {high:v}.4s, {x:v}.8h",
+                x = in(vreg) std::mem::transmute::<[f16; 8], uint16x8_t>(x),
+                low = out(vreg) low,
+                high = lateout(vreg) high,
+                options(pure, nomem, nostack),
+            );
+            std::mem::transmute([low, high])
+        }
+    }
+
+    #[cfg(target_arch = "aarch64")]
+    #[inline(always)]
+    fn round_eight(x: [f32; 8]) -> [f16; 8] {
+        use std::arch::aarch64::{float32x4_t, uint16x8_t};
+        let rounded: uint16x8_t;
+        // SAFETY: as in `widen_eight`.
+        unsafe {
+            let [low, high] = std::mem::transmute::<[f32; 8], [float32x4_t; 2]>(x);
+            std::arch::asm!(
+                "fcvtn {rounded:v}.4h, {low:v}.4s",
+                "fcvtn2 {rounded:v}.8h, {high:v}.4s",
+                low = in(vreg) low,
+                high = in(vreg) high,
+                rounded = out(vreg) rounded,
+                options(pure, nomem, nostack),
+            );
+            std::mem::transmute(rounded)
+        }
     }
 }
 
-#[cfg(not(target_arch = "x86_64"))]
-mod f16c {
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+mod hardware {
     pub fn widen<A, B>(_from: &[A], _into: &mut [B]) -> usize {
         0
     }

@@ -4,7 +4,8 @@ use super::*;
 fn check(place: &Place, line: &str) -> String {
     let output = place.halfstep(line);
     let printed = String::from_utf8_lossy(&output.stdout);
-    assert!(output.status.success(), "{printed}{}", String::from_utf8_lossy(&output.stderr));
+    let errors = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success() && !errors.contains("autocast"), "{printed}{errors}");
     let report: Value = serde_json::from_str(&printed).unwrap();
     let ops = report["ops"].as_array().unwrap();
     assert!(ops.len() >= 14 && ops.iter().all(|op| op["cases"].as_u64() > Some(0)));
@@ -13,7 +14,12 @@ fn check(place: &Place, line: &str) -> String {
 
 #[test]
 fn every_op_is_right_at_every_simd_level() {
-    for level in ["portable", "avx2", "avx512"] {
+    let levels: &[_] = match std::env::consts::ARCH {
+        "x86_64" => &["avx2", "avx512"],
+        "aarch64" => &["neon"],
+        _ => &[],
+    };
+    for &level in ["portable"].iter().chain(levels) {
         let hardware = check(
             &Place::new(),
             &format!("HALFSTEP_SIMD={level} check --device cpu --threads 3 --json"),

@@ -33,13 +33,22 @@ fn each_planted_fault_is_put_in_its_pass_and_cured() {
         ("--precision bf16+moments=fp8e4m3", "moments", "moments="),
         ("--precision fp8+backward=fp8e4m3 --loss-scale 2^-4", "backward", "--"),
         ("--precision fp32+forward=fixed8.8", "forward", "forward=fixed8."),
-        ("--precision fp8-delayed+margin=20", "", "--precision fp8-"),
         ("--precision fixed12.4+weights=fixed12.6", "", "weights=fixed12.6-"),
     ] {
         let report = cured(&place, fault);
         assert!(report["passes"][0]["pass"].as_str().unwrap().starts_with(pass), "{report:#}");
         assert!(flags(&report["cures"][0]).contains(words), "{report:#}");
     }
+}
+
+/// Scales in blocks cure this fault equally well, and the SIMD level decides which comes first.
+#[test]
+fn a_margin_that_wastes_the_range_is_cured_at_no_cost() {
+    let report = cured(&Place::new(), "--precision fp8-delayed+margin=20");
+    let cures = report["cures"].as_array().unwrap();
+    let free = cures.iter().find(|cure| flags(cure).starts_with("--precision fp8-tensor"));
+    let is_whole = |cure: &Value| cure["recovered"].as_f64() > Some(0.99);
+    assert!(free.is_some_and(|cure| is_whole(cure) && cure["extra_bits"] == 0.0), "{report:#}");
 }
 
 #[test]

@@ -3,7 +3,8 @@
 use super::*;
 
 fn json_of(output: &Output) -> Value {
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let errors = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success() && !errors.contains("autocast"), "{errors}");
     serde_json::from_slice(&output.stdout).unwrap()
 }
 
@@ -190,6 +191,7 @@ fn a_warm_step_takes_no_more_memory_from_the_system() {
         let place = Place::new();
         place.run(&run).summary()["reserved_bytes"].as_u64().unwrap()
     };
-    // Up to five batches of two blocks of 256 bytes are loaded ahead.
-    assert!(reserved(3).abs_diff(reserved(12)) <= 5 * 512);
+    // Both runs are long enough for the loader to get ahead, though its timing may leave a batch or
+    // two of 1,024 bytes between them. One more block in each step would add 10,240.
+    assert!(reserved(20).abs_diff(reserved(60)) <= 2 * 1024);
 }

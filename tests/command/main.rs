@@ -37,6 +37,7 @@ mod released;
 mod report;
 mod resume;
 mod round;
+mod simd;
 #[cfg(unix)]
 mod stopping;
 mod training;

@@ -35,7 +35,7 @@ fn threads_and_recomputation_change_no_bit() {
     let place = Place::new();
     for precision in ["fp32", "bf16", "fp16"] {
         let flags = format!(
-            "--layers 2 --width 96 --context 70 --batch 5 --accumulate 2 --dropout 0.1 --precision {precision}"
+            "--layers 2 --width 96 --context 70 --batch 8 --accumulate 2 --dropout 0.1 --precision {precision}"
         );
         let first = place.train(&format!("{flags} --threads 1")).bits();
         for change in ["--threads 2", "--threads 5", "--threads 2 --recompute all"] {

@@ -48,6 +48,19 @@ fn a_block_of_qwen3_fuses_its_heads_norms_and_its_gates_gradients() {
 }
 
 #[test]
+fn a_block_of_gemma_fuses_its_gate() {
+    on_each_device(|device| {
+        let config = |layers: usize| {
+            super::families::read("gemma3_text", serde_json::json!({ "num_hidden_layers": layers }))
+                .unwrap()
+        };
+        let kernels = kernels_of_a_block(config, device)?;
+        assert!(kernels.contains(" geglu geglu_grad ") && !kernels.contains("gelu"), "{kernels}");
+        Ok(())
+    });
+}
+
+#[test]
 fn the_chunked_head_holds_one_chunk_of_logits() {
     let x = Tensor::randn(&[512, 4], Device::Cpu).unwrap();
     let weight = Tensor::randn(&[1000, 4], Device::Cpu).unwrap();

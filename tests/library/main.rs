@@ -42,6 +42,7 @@ mod ops;
 mod optimizer;
 #[cfg(feature = "cli")]
 mod packed_records;
+mod packed_weights;
 mod packing;
 mod padding;
 mod ported;

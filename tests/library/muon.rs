@@ -47,10 +47,11 @@ fn a_gradient_of_rank_one_stays_of_rank_one_at_any_size() {
     let singular = (0..5).fold(1f64, |s, _| 3.4445 * s - 4.775 * s.powi(3) + 2.0315 * s.powi(5));
     on_each_device(|device| {
         seed(2);
-        let outer = (Tensor::randn(&[16, 1], device)? * Tensor::randn(&[1, 64], device)?)?;
+        // With over 24 rows, the CPU mirrors a part of its symmetric products.
+        let outer = (Tensor::randn(&[40, 1], device)? * Tensor::randn(&[1, 64], device)?)?;
         let want = ((&outer / outer.norm(..)?)? * (-0.2 * 8.0 * singular))?;
         for size in [1e-5, 1e12] {
-            let got = tensor(&first_updates(&[(&outer * size)?])?[0], &[16, 64], device);
+            let got = tensor(&first_updates(&[(&outer * size)?])?[0], &[40, 64], device);
             // The iterations multiply the rounding errors outside that rank by 3.4445⁵, which is 485.
             // The CPU rounds at each term of a sum of 64 in FP32, and a GPU rounds once to FP16.
             let roundoff =

@@ -56,7 +56,9 @@ pub fn matrix(
 pub fn packed() -> Vec<Case> {
     let mut cases = Vec::new();
     let table = [(8, [1, 7, 3]), (4, [2, 19, 5]), (8, [5, 160, 35]), (4, [10, 301, 37])];
-    for (bits, [rows, inputs, outputs]) in table {
+    // The CPU has one kernel for up to three rows and another for more, which takes up to 256 at once.
+    let more = [(8, [3, 160, 35]), (4, [1, 150, 37]), (8, [259, 33, 3])];
+    for (bits, [rows, inputs, outputs]) in table.into_iter().chain(more) {
         let (pack, values) = matrix(bits, [outputs, inputs]);
         for row_by_row in [true, false] {
             let weight = values.clone();
@@ -81,6 +83,32 @@ pub fn packed() -> Vec<Case> {
         }));
     }
     cases
+}
+
+/// Multiplies a packed weight by rows that have outliers, as a real model's activations do, and by
+/// two rows that are not finite.
+fn outliers(bits: usize, rows: usize, dtype: DType, device: Device) -> Result<f64> {
+    const OUTLIER: f64 = 500.0;
+    let [outputs, inputs] = [19, 160];
+    let (pack, weight) = matrix(bits, [outputs, inputs]);
+    let mut x = random(&[rows + 2, inputs], &mut seeded());
+    x.slice_mut(s![.., 40]).fill(OUTLIER);
+    x.slice_mut(s![.., 64..96]).fill(0.0);
+    let mut x = rounded(&x, dtype);
+    let want = reference::linear(&x.slice(s![..rows, ..]).to_owned().into_dyn(), &weight);
+    x[[rows, 3]] = f64::NAN;
+    x[[rows + 1, 159]] = f64::NEG_INFINITY;
+    // An FP32 residual keeps the sums from being rounded.
+    let zeros = Tensor::zeros(&[rows + 2, outputs], DType::F32, device)?;
+    let layer = Affine::packed(&pack(device)?, None).plus(&zeros).row_by_row(true);
+    let got = layer.apply(&upload(&x, dtype, device)?)?;
+    let broken = got.narrow(0, rows, 2)?.to_vec::<f32>()?;
+    ensure!(!broken.iter().any(|x| x.is_finite()), "a row that is not finite gave {broken:?}");
+    // The CPU moves each of the outlier's neighbors by up to 2⁻¹⁵ of it, and no weight is above 2.
+    let neighbors = if device == Device::Cpu { Packed::GROUP - 1 } else { 0 };
+    let moved = 2.0 * neighbors as f64 * OUTLIER / 32768.0;
+    let arithmetic = roundoff(DType::F32) * (16 + inputs) as f64 * 2.0 * OUTLIER;
+    compare(&got.narrow(0, 0, rows)?, &want, |_| moved + arithmetic)
 }
 
 /// Checks paged attention in the second of two layers. Two sequences of different lengths are
@@ -199,7 +227,7 @@ fn sampling(vocabulary: usize, device: Device) -> Result<()> {
     Ok(())
 }
 
-/// Lists the checks of paged attention and of sampling, which have no gradients.
+/// Lists the checks that take no gradients: paged attention, outliers and sampling.
 pub fn rows() -> Vec<Row> {
     let mut rows = Vec::new();
     let shapes = [
@@ -217,6 +245,11 @@ pub fn rows() -> Vec<Row> {
     for (shape, window) in shapes.map(|shape| (shape, None)).into_iter().chain(windows) {
         for dtype in [DType::F32, DType::BF16, DType::F16] {
             rows.push(Row::new("paged", move |device| paged(shape, window, dtype, device)));
+        }
+    }
+    for (bits, count) in [(8, 1), (4, 1), (8, 5), (4, 5)] {
+        for dtype in [DType::BF16, DType::F16] {
+            rows.push(Row::new("packed", move |device| outliers(bits, count, dtype, device)));
         }
     }
     for vocabulary in [67, 8301] {

@@ -103,15 +103,25 @@ pub fn activations() -> Vec<Case> {
         both("gelu", Tensor::gelu, reference::gelu),
         both("gelu_tanh", Tensor::gelu_tanh, reference::gelu_tanh),
     ];
-    let swiglu = binary("swiglu", ops::swiglu, |gate, up| gate * sigmoid(gate) * up);
-    // With operands of one shape in whole packs, one kernel computes both gradients.
-    let joint = Case::new(
-        "swiglu, joint",
-        &[&[9, 1028], &[9, 1028]],
-        |x| ops::swiglu(&x[0], &x[1]),
-        |x| &x[0] * x[0].mapv(sigmoid) * &x[1],
-    );
-    table.into_iter().flatten().chain([swiglu, joint]).collect()
+    let geglu = |gate: &Tensor, up: &Tensor| ops::Activation::GeluTanh.gate(gate, up);
+    let gates = [
+        binary("swiglu", ops::swiglu, |gate, up| gate * sigmoid(gate) * up),
+        binary("geglu", geglu, |gate, up| reference::gelu_tanh(gate) * up),
+        // With operands of one shape in whole packs, one kernel computes both gradients.
+        Case::new(
+            "swiglu, joint",
+            &[&[9, 1028], &[9, 1028]],
+            |x| ops::swiglu(&x[0], &x[1]),
+            |x| &x[0] * x[0].mapv(sigmoid) * &x[1],
+        ),
+        Case::new(
+            "geglu, joint",
+            &[&[9, 1028], &[9, 1028]],
+            move |x| geglu(&x[0], &x[1]),
+            |x| x[0].mapv(reference::gelu_tanh) * &x[1],
+        ),
+    ];
+    table.into_iter().flatten().chain(gates).collect()
 }
 
 pub fn losses() -> Vec<Case> {

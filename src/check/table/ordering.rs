@@ -10,7 +10,6 @@ use crate::{DType, Device, Tensor};
 
 const DTYPES: [DType; 6] = [DType::U8, DType::I32, DType::I64, DType::F16, DType::BF16, DType::F32];
 
-/// The rows of one op are adjacent, as [`ops`](crate::check::ops) needs.
 pub fn rows() -> Vec<Row> {
     let mut rows = Vec::from_iter(sorts().into_iter().map(|case| case.row("sort")));
     // These rows share a tile, fill one, take one merge, and take two.

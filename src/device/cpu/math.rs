@@ -195,7 +195,12 @@ pub(crate) fn small_pow<R: Real>(x: R, exponent: R) -> R {
 /// Returns the sigmoid of x and its derivative, neither of which overflows or cancels in the tails.
 #[inline(always)]
 pub(crate) fn sigmoid<C: Real>(x: C) -> (C, C) {
-    let small = (-x.abs()).exponential();
+    sigmoid_given(x, (-x.abs()).exponential())
+}
+
+/// Finishes [`sigmoid`], where `small` is e^−|x|.
+#[inline(always)]
+pub(crate) fn sigmoid_given<C: Real>(x: C, small: C) -> (C, C) {
     let upper = (C::one() + small).recip();
     (if x < C::zero() { small * upper } else { upper }, small * upper * upper)
 }
@@ -211,19 +216,6 @@ pub(crate) fn max<C: Real>(x: &[C]) -> C {
 pub(crate) fn exponentiate<C: Real>(x: &mut [C], shift: C) {
     for x in x {
         *x = (*x - shift).exponential();
-    }
-}
-
-/// Copies a run so short that a call to `memcpy` would cost more than the copy.
-#[inline(always)]
-pub(crate) fn copy<C: Copy>(from: &[C], into: &mut [C]) {
-    match (from.as_chunks::<32>(), into.as_chunks_mut::<32>()) {
-        (([a], []), ([x], [])) => *x = *a,
-        (([a, b], []), ([x, y], [])) => {
-            *x = *a;
-            *y = *b;
-        }
-        _ => into.copy_from_slice(from),
     }
 }
 

@@ -44,11 +44,19 @@ pub fn set_threads(count: usize) -> Result<()> {
     Ok(())
 }
 
+/// The tasks that one thread takes, one after another.
+type Tasks<'a> = &'a mut dyn Iterator<Item = usize>;
+
+/// A counter with a cache line to itself, so that a thread that counts does not slow the others.
+#[derive(Default)]
+#[repr(align(128))]
+struct Counter(AtomicUsize);
+
 struct Job<'a> {
-    task: &'a (dyn Fn(usize) + Sync),
+    body: &'a (dyn Fn(Tasks) + Sync),
     count: usize,
     /// The number of tasks that have been taken from each thread's share.
-    taken: &'a [AtomicUsize],
+    taken: &'a [Counter],
     panic: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
@@ -57,18 +65,26 @@ impl Job<'_> {
     /// same part of a tensor in kernel after kernel, and finds it in its own cache.
     fn work(&self, worker_index: usize) {
         let shares = self.taken.len();
-        let all = || {
-            for share in (0..shares).map(|i| (worker_index + i) % shares) {
-                let tasks = share * self.count / shares..(share + 1) * self.count / shares;
-                while let Some(i) = tasks.clone().nth(self.taken[share].fetch_add(1, Relaxed)) {
-                    (self.task)(i);
-                }
-            }
-        };
-        if let Err(panic) = catch_unwind(AssertUnwindSafe(all)) {
+        let mut tasks = (0..shares).map(|i| (worker_index + i) % shares).flat_map(|share| {
+            let tasks = share * self.count / shares..(share + 1) * self.count / shares;
+            std::iter::from_fn(move || tasks.clone().nth(self.taken[share].0.fetch_add(1, Relaxed)))
+        });
+        if let Err(panic) = catch_unwind(AssertUnwindSafe(|| (self.body)(&mut tasks))) {
             *self.panic.lock() = Some(panic);
         }
     }
+}
+
+/// Waits a few microseconds for `is_ready`, and only then lets other threads have the core. A call
+/// to the system takes as long as a small kernel of decoding does.
+fn pause(is_ready: impl Fn() -> bool) {
+    for _ in 0..256 {
+        if is_ready() {
+            return;
+        }
+        std::hint::spin_loop();
+    }
+    thread::yield_now();
 }
 
 /// The loop of a worker thread.
@@ -87,7 +103,7 @@ fn serve(worker_index: usize) {
             seen = posted;
             idle_since = Instant::now();
         } else if idle_since.elapsed() < SPIN_TIME {
-            thread::yield_now();
+            pause(|| JOBS_POSTED.load(Relaxed) != posted);
         } else {
             thread::park();
         }
@@ -102,29 +118,35 @@ pub(crate) fn on_own_thread<R: Send>(body: impl FnOnce() -> R + Send) -> R {
 /// Runs `task(0)` to `task(count - 1)`, each once, on all threads. While the workers have another
 /// job, as in a nested call, the caller runs them alone.
 pub(crate) fn parallel(count: usize, task: impl Fn(usize) + Sync) {
-    share_out(count, &task);
+    share_out(count, &|tasks| tasks.for_each(&task));
+}
+
+/// Does what [`parallel`] does, but calls `body` once on each thread, with the tasks that the thread
+/// takes. So the thread can keep something from one task for the next.
+pub(crate) fn parallel_shares(count: usize, body: impl Fn(Tasks) + Sync) {
+    share_out(count, &body);
 }
 
 /// This function is not generic, so that it is compiled once for all kernels.
-fn share_out(count: usize, task: &(dyn Fn(usize) + Sync)) {
+fn share_out(count: usize, body: &(dyn Fn(Tasks) + Sync)) {
     let shares = threads().min(count);
     let Some(mut workers) = (shares > 1).then(|| WORKERS.try_lock()).flatten() else {
-        return (0..count).for_each(task);
+        return body(&mut (0..count));
     };
     for worker_index in workers.len() + 1..shares {
         // If the system grants no more threads, the others take the missing ones' shares.
         let Ok(worker) = thread::Builder::new().spawn(move || serve(worker_index)) else { break };
         workers.push(worker.thread().clone());
     }
-    let taken: smallvec::SmallVec<[_; 16]> = (0..shares).map(|_| AtomicUsize::new(0)).collect();
-    let job = Job { task, count, taken: &taken, panic: Mutex::new(None) };
+    let taken: smallvec::SmallVec<[_; 8]> = (0..shares).map(|_| Counter::default()).collect();
+    let job = Job { body, count, taken: &taken, panic: Mutex::new(None) };
     JOB.store(std::ptr::from_ref(&job).cast_mut().cast(), SeqCst);
     JOBS_POSTED.fetch_add(1, SeqCst);
     workers.iter().take(shares - 1).for_each(Thread::unpark);
     job.work(0);
     JOB.store(std::ptr::null_mut(), SeqCst);
     while INSIDE.load(SeqCst) != 0 {
-        thread::yield_now();
+        pause(|| INSIDE.load(Relaxed) == 0);
     }
     if let Some(panic) = job.panic.into_inner() {
         resume_unwind(panic);

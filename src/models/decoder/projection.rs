@@ -109,13 +109,21 @@ impl Projection {
             hook(&self.path, x)?;
         }
         let is_decoding = matches!(mode, ForwardMode::Decode(_));
+        let row_by_row = is_decoding || mode.cache().is_some() && self.reads_prompts_packed(x);
+        let own = |residual| self.affine(residual)?.row_by_row(row_by_row).apply(x);
+        let Some(adapter) = &self.adapter else { return own(residual) };
         let run =
             |affine: Affine, x: &Tensor| affine.part(self.part()).row_by_row(is_decoding).apply(x);
-        let Some(adapter) = &self.adapter else { return run(self.affine(residual)?, x) };
         let low_rank = adapter.low_rank(x, |a, x| run(Affine::new(&a, None), x))?;
         let up = residual.into_iter().fold(Affine::new(&adapter.b.value(), None), Affine::plus);
         let update = run(up, &low_rank)?;
-        run(self.affine(Some(&update))?, x)
+        own(Some(&update))
+    }
+
+    /// Whether a prompt is read faster from the packed matrix as it is than from an unpacked one.
+    fn reads_prompts_packed(&self, x: &Tensor) -> bool {
+        let dtype = Context::current().dtype(Cast::Autocast, x.dtype());
+        matches!(self.matrix, Matrix::Packed(_)) && Packed::suits_many_rows(dtype, x.device())
     }
 
     /// Uses the matrix as an embedding table, and returns its rows at `ids`.

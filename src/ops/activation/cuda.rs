@@ -1,6 +1,6 @@
 //! Launches the kernels of `kernels/activation.cu`.
 
-use super::PACK;
+use super::{Activation, PACK};
 use crate::device::{Gpu, Grid};
 use crate::{Result, Tensor};
 
@@ -13,18 +13,25 @@ struct Args {
     inputs: [u64; 3],
     outputs: [u64; 2],
     dtype: u64,
+    activation: u64,
     packs: u64,
 }
 
-pub(super) fn swiglu_grad(gpu: &Gpu, inputs: [&Tensor; 3], outputs: [&Tensor; 2]) -> Result<()> {
+pub(super) fn gate_grad(
+    gpu: &Gpu,
+    activation: Activation,
+    inputs: [&Tensor; 3],
+    outputs: [&Tensor; 2],
+) -> Result<()> {
     let dtype = inputs[0].dtype();
     let packs = inputs[0].len() / PACK;
     let args = Args {
         inputs: inputs.map(Tensor::address),
         outputs: outputs.map(Tensor::address),
         dtype: dtype as u64,
+        activation: activation as u64,
         packs: packs as u64,
     };
-    let name = format!("swiglu_grad_{}", 8 * dtype.size());
+    let name = format!("gate_grad_{}", 8 * dtype.size());
     gpu.launch("activation", &name, Grid::over(packs, THREADS, THREADS), &[&args])
 }

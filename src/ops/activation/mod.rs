@@ -8,7 +8,7 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 use super::pointwise::Derivative::{Of, OfBoth, One};
 use super::pointwise::{Binary, Unary};
 use super::{axis, keep, require_float, widened};
-use crate::device::math::{Real, sigmoid};
+use crate::device::math::{Real, sigmoid, sigmoid_given};
 use crate::device::simd::vectorized;
 use crate::tensor::host::with_real;
 use crate::tensor::launch::Kernel;
@@ -26,13 +26,7 @@ const PACK: usize = 4;
 /// The gate is (1 + tanh u)/2 for u = √(2/π)·(x + 0.044715·x³), which is the sigmoid of 2u.
 #[inline(always)]
 fn gelu_tanh<C: Real>(x: C) -> (C, C) {
-    // x² is capped so that x³ cannot overflow into 0·∞. The gate is 0 or 1 long before the cap.
-    let square = x * x;
-    let linear = C::of(2.0 * ROOT_2_OVER_PI);
-    let square = if square > C::of(1600.0) { C::of(1600.0) } else { square };
-    let (gate, slope) = sigmoid(x * square.mul_add(C::of(2.0 * ROOT_2_OVER_PI * CUBIC), linear));
-    let inner = square.mul_add(C::of(6.0 * ROOT_2_OVER_PI * CUBIC), linear);
-    (x * gate, (inner * slope).mul_add(x, gate))
+    gelu_tanh_given(x, sigmoid(gelu_logit(x).0))
 }
 
 #[inline(always)]
@@ -53,6 +47,23 @@ fn relu<C: Real>(x: C) -> (C, C) {
     if x <= C::zero() { (C::zero(), C::zero()) } else { (x, C::one()) }
 }
 
+/// Returns the 2u of [`gelu_tanh`], and its derivative.
+#[inline(always)]
+fn gelu_logit<C: Real>(x: C) -> (C, C) {
+    // x² is capped so that x³ cannot overflow into 0·∞. The gate is 0 or 1 long before the cap.
+    let square = x * x;
+    let linear = C::of(2.0 * ROOT_2_OVER_PI);
+    let square = if square > C::of(1600.0) { C::of(1600.0) } else { square };
+    let logit = x * square.mul_add(C::of(2.0 * ROOT_2_OVER_PI * CUBIC), linear);
+    (logit, square.mul_add(C::of(6.0 * ROOT_2_OVER_PI * CUBIC), linear))
+}
+
+/// Finishes [`gelu_tanh`], given the sigmoid of 2u and its derivative.
+#[inline(always)]
+fn gelu_tanh_given<C: Real>(x: C, (gate, slope): (C, C)) -> (C, C) {
+    (x * gate, (gelu_logit(x).1 * slope).mul_add(x, gate))
+}
+
 /// Returns the first two derivatives of the sigmoid.
 fn sigmoid_derivatives(x: &Tensor) -> Result<[Tensor; 2]> {
     let gate = x.sigmoid()?;
@@ -64,7 +75,7 @@ fn sigmoid_derivatives(x: &Tensor) -> Result<[Tensor; 2]> {
 
 /// Computes the second derivative of x·sigmoid(w), where w = 2·√(2/π)·(x + 0.044715·x³).
 fn gelu_tanh_curvature(x: &Tensor) -> Result<Tensor> {
-    // As in `gelu_tanh`, x is capped where the curvature has long been 0.
+    // As in `gelu_logit`, x is capped where the curvature has long been 0.
     let x = &x.clamp(-40, 40)?;
     let linear = 2.0 * ROOT_2_OVER_PI;
     let quadratic = ((x * x)? * (linear * CUBIC))?;
@@ -128,11 +139,26 @@ static SWIGLU: Binary = Binary::new(
         |grad, gate| grad * gate.silu(),
     ),
 )
-.with_joint_gradient(swiglu_gradients);
+.with_joint_gradient(|inputs| gate_gradients("swiglu_grad", Activation::Silu, inputs));
+static GEGLU: Binary = Binary::new(
+    &function!("geglu", |gate, up| gelu_tanh(gate).0 * up),
+    OfBoth(
+        &function!("geglu_gate_grad", |grad, gate, up| grad * up * gelu_tanh(gate).1),
+        |grad, gate, up| GELU_TANH.apply_gradient(&(grad * up)?, gate),
+    ),
+    Of(0, &function!("geglu_up_grad", |grad, gate| grad * gelu_tanh(gate).0), |grad, gate| {
+        grad * gate.gelu_tanh()
+    }),
+)
+.with_joint_gradient(|inputs| gate_gradients("geglu_grad", Activation::GeluTanh, inputs));
 
-/// Computes both gradients of SwiGLU from `[grad, gate, up]`, if those are alike and in whole packs,
-/// as a gated MLP's are.
-fn swiglu_gradients(inputs: [&Tensor; 3]) -> Result<Option<[Tensor; 2]>> {
+/// Computes both gradients of activation(gate)·up from `[grad, gate, up]`, if those are alike and in
+/// whole packs, as a gated MLP's are.
+fn gate_gradients(
+    name: &'static str,
+    activation: Activation,
+    inputs: [&Tensor; 3],
+) -> Result<Option<[Tensor; 2]>> {
     let grad = inputs[0];
     let dtype = grad.dtype();
     let is_alike = |x: &Tensor| x.shape() == grad.shape() && x.dtype() == dtype;
@@ -148,11 +174,10 @@ fn swiglu_gradients(inputs: [&Tensor; 3]) -> Result<Option<[Tensor; 2]>> {
     }
     let dup = grad.empty_like(dtype)?;
     let outputs = [&dgate, &dup];
-    Kernel { name: "swiglu_grad", inputs: &inputs, outputs: &outputs, flops: 2 * grad.len() }
-        .launch(
-            || with_real!(dtype.wide(), cpu::swiglu_grad(inputs, outputs)),
-            |gpu| cuda::swiglu_grad(gpu, inputs, outputs),
-        )?;
+    Kernel { name, inputs: &inputs, outputs: &outputs, flops: 2 * grad.len() }.launch(
+        || with_real!(dtype.wide(), cpu::gate_grad(activation, inputs, outputs)),
+        |gpu| cuda::gate_grad(gpu, activation, inputs, outputs),
+    )?;
     Ok(Some([dgate, dup]))
 }
 
@@ -181,7 +206,8 @@ impl Activation {
     pub(crate) fn gate(self, gate: &Tensor, up: &Tensor) -> Result<Tensor> {
         match self {
             Self::Silu => swiglu(gate, up),
-            _ => self.apply(gate)? * up,
+            Self::GeluTanh => GEGLU.apply(gate, up),
+            Self::Gelu | Self::Relu => self.apply(gate)? * up,
         }
     }
 
@@ -216,7 +242,19 @@ impl Activation {
         vectorized(
             #[inline(always)]
             || match self {
-                Self::GeluTanh => each(x, values, derivatives, gelu_tanh),
+                // Each step waits for the one before it. In three short loops, the processor works
+                // on more elements at once than in a long one. The outputs hold what passes between.
+                Self::GeluTanh => {
+                    for (logit, &x) in derivatives.iter_mut().zip(x) {
+                        *logit = gelu_logit(x).0;
+                    }
+                    for (small, logit) in values.iter_mut().zip(&*derivatives) {
+                        *small = (-logit.abs()).exponential();
+                    }
+                    for ((&x, value), slope) in x.iter().zip(values).zip(derivatives) {
+                        (*value, *slope) = gelu_tanh_given(x, sigmoid_given(*slope, *value));
+                    }
+                }
                 Self::Gelu => each(x, values, derivatives, gelu),
                 Self::Silu => each(x, values, derivatives, silu),
                 Self::Relu => each(x, values, derivatives, relu),

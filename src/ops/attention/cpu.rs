@@ -14,7 +14,8 @@ use crate::Tensor;
 use crate::device::math::Real;
 use crate::device::simd::vectorized;
 use crate::device::{parallel, scratch};
-use crate::ops::matmul::tile::{self, Output, Tile};
+use crate::ops::matmul::microkernel::Output;
+use crate::ops::matmul::tile::{self, Tile};
 use crate::ops::matmul::vector::interleave;
 
 const LANES: usize = 16;
@@ -36,6 +37,13 @@ struct Head<'a, C> {
     size: usize,
     /// The stride of a matrix with a column per element of the head.
     stride: usize,
+}
+
+/// A strip or a part of one. Its keys run from the strip's first key to the last that its queries
+/// see, and there is at least one.
+struct Block {
+    queries: Range<usize>,
+    keys: Range<usize>,
 }
 
 /// The number of rows to allocate for a matrix, since a product reads and writes whole tiles.
@@ -114,49 +122,62 @@ impl<'a, C: Real> Head<'a, C> {
         self.p.reach.window.map_or(0, |keys| end.saturating_sub(keys))..end
     }
 
-    /// Yields each strip's queries, with the keys that they see, of which there is at least one.
-    fn strips(&self) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
-        (0..self.queries).step_by(STRIP).map(|start| {
-            let end = self.queries.min(start + STRIP);
-            (start..end, self.seen(start).start..self.seen(end - 1).end.max(1))
+    /// Yields the strips of this head.
+    fn strips(&self) -> impl Iterator<Item = Block> {
+        (0..self.queries)
+            .step_by(STRIP)
+            .map(|start| self.block(start..self.queries.min(start + STRIP), self.seen(start).start))
+    }
+
+    /// Cuts a strip into parts of `len` queries. Under a causal mask the earlier ones have fewer keys.
+    #[inline(always)]
+    fn parts(&self, strip: &Block, len: usize) -> impl Iterator<Item = Block> {
+        strip.queries.clone().step_by(len).map(move |start| {
+            self.block(start..strip.queries.end.min(start + len), strip.keys.start)
         })
     }
 
+    #[inline(always)]
+    fn block(&self, queries: Range<usize>, first_key: usize) -> Block {
+        Block { keys: first_key..self.seen(queries.end - 1).end.max(1), queries }
+    }
+
     /// Computes `scores` = `of_keys`·`transposed`.
-    fn scores(
-        &self,
-        [queries, keys]: [usize; 2],
-        of_keys: &[C],
-        transposed: &[C],
-        scores: &mut [C],
-    ) {
-        let a = self.tile.rows_of(of_keys, self.stride);
-        let b = self.tile.right(transposed, STRIP);
-        let shape = [keys, queries.next_multiple_of(LANES), self.size];
-        self.tile.product(shape, a, b, Output { data: scores, row: STRIP }, false);
+    fn scores(&self, strip: &Block, of_keys: &[C], transposed: &[C], scores: &mut [C]) {
+        let a = self.tile.rows_of(&of_keys[strip.keys.start * self.stride..], self.stride);
+        for Block { queries, keys } in self.parts(strip, self.tile.columns.max(LANES)) {
+            let column = queries.start % STRIP;
+            let b = self.tile.right(&transposed[column..], STRIP);
+            let c = Output { data: &mut scores[column..], row: STRIP };
+            let shape = [keys.len(), queries.len().next_multiple_of(LANES), self.size];
+            self.tile.product(shape, a, b, c, false);
+        }
     }
 
     /// Computes `into` = `weights`ᵀ·`of_keys`, which sums over the keys.
-    fn over_keys(&self, [queries, keys]: [usize; 2], weights: &[C], of_keys: &[C], into: &mut [C]) {
-        let a = self.tile.columns_of(weights, STRIP);
-        let b = self.tile.right(of_keys, self.stride);
-        let c = Output { data: into, row: self.stride };
-        self.tile.product([queries, self.size, keys], a, b, c, false);
+    fn over_keys(&self, strip: &Block, weights: &[C], of_keys: &[C], into: &mut [C]) {
+        let b = self.tile.right(&of_keys[strip.keys.start * self.stride..], self.stride);
+        for Block { queries, keys } in self.parts(strip, LANES) {
+            let column = queries.start % STRIP;
+            let a = self.tile.columns_of(&weights[column..], STRIP);
+            let c = Output { data: &mut into[column * self.stride..], row: self.stride };
+            self.tile.product([queries.len(), self.size, keys.len()], a, b, c, false);
+        }
     }
 
     /// Computes `into` += `weights`·`of_queries`, which sums over the queries.
-    fn over_queries(
-        &self,
-        [queries, keys]: [usize; 2],
-        weights: &mut [C],
-        of_queries: &[C],
-        into: &mut [C],
-    ) {
-        weights[keys * STRIP..padded(keys) * STRIP].fill(C::zero());
+    fn over_queries(&self, strip: &Block, weights: &mut [C], of_queries: &[C], into: &mut [C]) {
+        // The product takes whole tiles of rows, so those after each group's keys must be 0.
+        let rows = strip.keys.len().next_multiple_of(self.tile.rows);
+        for Block { queries, keys } in self.parts(strip, LANES) {
+            for row in &mut weights.as_chunks_mut::<STRIP>().0[keys.len()..rows] {
+                row[queries.start % STRIP..][..LANES].fill(C::zero());
+            }
+        }
         let a = self.tile.rows_of(weights, STRIP);
         let b = self.tile.right(of_queries, self.stride);
-        let c = Output { data: into, row: self.stride };
-        self.tile.product([keys, self.size, queries], a, b, c, true);
+        let c = Output { data: &mut into[strip.keys.start * self.stride..], row: self.stride };
+        self.tile.product([strip.keys.len(), self.size, strip.queries.len()], a, b, c, true);
     }
 }
 
@@ -164,24 +185,14 @@ impl<'a, C: Real> Head<'a, C> {
 struct Group<'a, C> {
     head: &'a Head<'a, C>,
     queries: Range<usize>,
-    /// The keys of the strip, each of which has a row of scores.
+    /// The keys of its [`Block`], each of which has a row of scores.
     keys: Range<usize>,
 }
 
 impl<'a, C: Real> Group<'a, C> {
     #[inline(always)]
-    fn each(
-        head: &'a Head<C>,
-        strip: &Range<usize>,
-        keys: &Range<usize>,
-    ) -> impl Iterator<Item = Self> {
-        let end = strip.end;
-        let keys = keys.clone();
-        strip.clone().step_by(LANES).map(move |i| Self {
-            head,
-            queries: i..end.min(i + LANES),
-            keys: keys.clone(),
-        })
+    fn each(head: &'a Head<C>, strip: &Block) -> impl Iterator<Item = Self> {
+        head.parts(strip, LANES).map(move |Block { queries, keys }| Self { head, queries, keys })
     }
 
     /// Yields this group's part of `scores`, key by key.
@@ -203,9 +214,16 @@ impl<'a, C: Real> Group<'a, C> {
         };
         let first: [u32; LANES] = from_fn(|lane| rows_seen(lane)[0]);
         let end: [u32; LANES] = from_fn(|lane| rows_seen(lane)[1]);
-        for (j, row) in self.of(scores).enumerate() {
-            *row =
-                from_fn(|i| if (j as u32) < end[i] { row[i] * scale } else { C::neg_infinity() });
+        for row in self.of(scores).take(end[0] as usize) {
+            *row = row.map(|x| x * scale);
+        }
+        // A causal mask hides only the last few rows, and the most of them from the first query.
+        // They are counted in floats, which keeps the compiler from vectorizing across them.
+        let mut left = end.map(|last| C::of(last - end[0]));
+        for row in self.of(scores).skip(end[0] as usize) {
+            let scaled = row.map(|x| x * scale);
+            *row = from_fn(|i| if left[i] > C::zero() { scaled[i] } else { C::neg_infinity() });
+            left = left.map(|left| left - C::one());
         }
         // A window hides only the first few rows, and the most of them from the last query.
         for (j, row) in self.of(scores).take(first[LANES - 1] as usize).enumerate() {
@@ -327,15 +345,13 @@ pub(super) fn forward<C: Real>(p: &Problem, sequences: Option<&[Sequence]>) {
             h.load(p.v, 0..h.keys, v);
             // SAFETY: each task has its own head of its own sequence.
             let lse = unsafe { p.lse.host().slice_mut::<C>(h.first_query(), h.queries) };
-            for (strip, keys) in h.strips() {
-                let shape = [strip.len(), keys.len()];
-                let first = keys.start * h.stride;
-                h.load_strip(p.q, &strip, rows, transposed);
-                h.scores(shape, &k[first..], transposed, weights);
+            for strip in h.strips() {
+                h.load_strip(p.q, &strip.queries, rows, transposed);
+                h.scores(&strip, k, transposed, weights);
                 vectorized(
                     #[inline(always)]
                     || {
-                        for group in Group::each(h, &strip, &keys) {
+                        for group in Group::each(h, &strip) {
                             group.softmax(weights, lse);
                             if p.dropout.threshold != 0 {
                                 group.draw_dropout(kept);
@@ -344,8 +360,8 @@ pub(super) fn forward<C: Real>(p: &Problem, sequences: Option<&[Sequence]>) {
                         }
                     },
                 );
-                h.over_keys(shape, weights, &v[first..], rows);
-                h.store(p.out, strip, rows);
+                h.over_keys(&strip, weights, v, rows);
+                h.store(p.out, strip.queries, rows);
             }
         });
     });
@@ -364,17 +380,15 @@ pub(super) fn backward<C: Real>(p: &Problem, sequences: Option<&[Sequence]>, g: 
             h.load(p.v, 0..h.keys, v);
             dk.fill(C::zero());
             dv.fill(C::zero());
-            for (strip, keys) in h.strips() {
-                let shape = [strip.len(), keys.len()];
-                let first = keys.start * h.stride;
-                h.load_strip(p.q, &strip, q, transposed);
-                h.scores(shape, &k[first..], transposed, weights);
-                h.load_strip(g.out, &strip, dout, transposed);
-                h.scores(shape, &v[first..], transposed, grads);
+            for strip in h.strips() {
+                h.load_strip(p.q, &strip.queries, q, transposed);
+                h.scores(&strip, k, transposed, weights);
+                h.load_strip(g.out, &strip.queries, dout, transposed);
+                h.scores(&strip, v, transposed, grads);
                 vectorized(
                     #[inline(always)]
                     || {
-                        for group in Group::each(h, &strip, &keys) {
+                        for group in Group::each(h, &strip) {
                             if p.dropout.threshold != 0 {
                                 group.draw_dropout(kept);
                                 group.multiply(grads, kept);
@@ -386,10 +400,10 @@ pub(super) fn backward<C: Real>(p: &Problem, sequences: Option<&[Sequence]>, g: 
                         }
                     },
                 );
-                h.over_queries(shape, weights, dout, &mut dv[first..]);
-                h.over_queries(shape, grads, q, &mut dk[first..]);
-                h.over_keys(shape, grads, &k[first..], q);
-                h.store(g.q, strip, q);
+                h.over_queries(&strip, weights, dout, dv);
+                h.over_queries(&strip, grads, q, dk);
+                h.over_keys(&strip, grads, k, q);
+                h.store(g.q, strip.queries, q);
             }
             h.store(g.k, 0..h.keys, dk);
             h.store(g.v, 0..h.keys, dv);

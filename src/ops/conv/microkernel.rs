@@ -3,7 +3,8 @@
 use super::sweep::{Band, Sweep};
 use crate::device::math::{self, Real};
 use crate::device::simd::vectorized;
-use crate::ops::matmul::tile::{Gathered, Tile};
+use crate::ops::matmul::microkernel::Gathered;
+use crate::ops::matmul::tile::Tile;
 use crate::ops::matmul::vector::interleave;
 
 /// The number of pixels whose sums [`Microkernel::Direct`] keeps in registers. It may read this far

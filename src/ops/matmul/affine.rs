@@ -97,7 +97,8 @@ impl Affine {
 
     /// Sets whether to use the matrix-vector kernel, which is faster for up to about 16 rows on the
     /// CPU and 32 on a GPU, and reads a packed weight as it is. With it, no bit of a row's result
-    /// depends on the other rows.
+    /// depends on the other rows. For a packed weight, the CPU rounds each 32 values of a BF16 or
+    /// FP16 input to 16-bit integers, which moves them by at most 2⁻¹⁵ of the largest.
     pub fn row_by_row(self, row_by_row: bool) -> Self {
         Self { row_by_row, ..self }
     }

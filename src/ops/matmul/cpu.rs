@@ -1,55 +1,30 @@
 //! The CPU matmul.
 //!
-//! A task computes one block of the output. It cuts k into runs of [`DEPTH`], and packs its rows of
-//! A for each run. They stay in the L2 cache while one panel of B after another passes through L1.
+//! A thread packs a part of B that fills half of its L2 cache, and multiplies one band of A's rows
+//! after another by it, in the order of `schedule.rs`. Meanwhile it prefetches the next band, the
+//! place of this band's result, and a share of the next part of B.
 //!
-//! Where many blocks need the same columns of B, all threads pack those first, a slab at a time.
-//! Otherwise each task packs a strip of B just before it is used. While a strip is multiplied, the
-//! task prefetches all that the next strip needs, and the part of the output that this one goes to.
-//!
-//! Every element sums the same runs in the same order, however the blocks are dealt to threads.
+//! Every element sums the same runs of k in the same order, however the work is dealt to threads.
 
-use std::ops::Range;
-
-use half::bf16;
-use parking_lot::Mutex;
-
+use super::epilogue::{finish, mirror};
 use super::gemm::{Epilogue, Gemm};
-use super::pack::{STRIP, Unpacked, Word, pieces};
-use super::prefetch::{Prefetcher, Region};
-use super::tile::{self, DEPTH, OperandB, Output, PACKED_ROW, Tile};
-use crate::device::math::{self, Number, Real};
-use crate::device::simd::vectorized;
-use crate::device::{parallel, scratch, threads};
-use crate::tensor::host::{round_bf16, widen_bf16};
-use crate::{DType, Tensor};
+use super::microkernel::{DEPTH, OperandB, Output, PACKED_ROW, Product};
+use super::pack::{Unpacked, Word, pieces};
+use super::schedule::{BAND, Schedule, Step};
+use super::tile::Tile;
+use crate::Tensor;
+use crate::device::math::Real;
+use crate::device::{parallel, parallel_shares, scratch, threads};
 
-/// With at most this many rows, each task packs its own B.
-const FEW_ROWS: usize = 512;
-/// The most rows and columns in a block when each task packs its own B.
-const OWN_BLOCK: [usize; 2] = [6 * tile::ROWS, 8 * STRIP];
-/// The most rows and columns in a block when the tasks share a packed B.
-const SHARED_BLOCK: [usize; 2] = [4 * tile::ROWS, 8 * STRIP];
-/// The number of words of B that fit in a core's cache beside a block.
-const CACHED: usize = 1 << 16;
-/// The number of elements in a slab of packed B. If k is so long that such a slab would be very
-/// narrow, it is one block wide instead.
-const SLAB: usize = 1 << 21;
-
-/// The rows and columns of the output that one task computes.
-struct Block {
-    rows: Range<usize>,
-    columns: Range<usize>,
-}
-
-/// The product of matrix `i` of each stack.
-struct MatrixProduct<'a, C> {
+/// A product, with all that its threads share.
+struct Matmul<'a, C> {
     gemm: &'a Gemm<'a>,
+    /// The transpose of B, whose lines run along k as those of A do.
+    columns_of_b: &'a Tensor,
     out: &'a Tensor,
-    i: usize,
-    a: Unpacked<'a>,
-    b: Unpacked<'a>,
+    word: Word,
     tile: Tile<C>,
+    schedule: Schedule,
 }
 
 pub(super) fn multiply<C: Real>(gemm: &Gemm, out: &Tensor) {
@@ -71,14 +46,13 @@ pub(super) fn multiply_groups<C: Real>(gemm: &Gemm, ends: &Tensor, divides_k: bo
         let addend = gemm.epilogue.tensor().map(own_result);
         let gemm = &Gemm { a, b, epilogue: Epilogue::add(addend.as_ref()), ..*gemm };
         let out = &own_result(out);
-        if len > 0 {
+        if len > 0 && a.shape()[2] > 0 {
             return multiply::<C>(gemm, out);
         }
-        // The sums of an empty group are zero.
-        let rows = 0..out.shape()[1];
-        for strip in pieces(0..out.shape()[2], STRIP) {
-            finish(gemm, out, 0, rows.clone(), strip, &mut vec![C::zero(); rows.len() * STRIP]);
-        }
+        // Sums without terms are zero.
+        let &[_, m, n] = out.shape() else { unreachable!("a stack of matrices") };
+        let mut zeros = vec![C::zero(); m * n];
+        finish(gemm, out, 0, 0..m, 0..n, Output { data: &mut zeros, row: n.max(1) });
     };
     // A thread takes whole groups, unless one of them has so many rows that the others would wait.
     let starts = [0].iter().chain(ends);
@@ -98,239 +72,172 @@ fn with_tile<C: Real>(gemm: &Gemm, out: &Tensor, tile: Tile<C>) {
         _ => Word::Element,
     };
     let columns_of_b = &gemm.b.view(gemm.b.layout.permute(&[0, 2, 1]));
-    // With several matrices, each thread takes whole ones, and the inner `parallel` loops run on
-    // that thread.
-    parallel(batch, |i| {
-        let a = Unpacked::new(gemm.a, i, word);
-        let b = Unpacked::new(columns_of_b, i, word);
-        let matrix = MatrixProduct { gemm, out, i, a, b, tile };
-        let k = a.words();
-        if m <= FEW_ROWS {
-            return matrix.each_block(OWN_BLOCK, 0..n, None);
-        }
-        // If k is a single run, no partial sums are kept for a later run, so a block may be wide.
-        let block = [SHARED_BLOCK[0], SHARED_BLOCK[1] * if k <= DEPTH { 8 } else { 1 }];
-        for slab in pieces(0..n, (SLAB / k / block[1]).max(1) * block[1]) {
-            scratch([slab.len().next_multiple_of(STRIP) * k], |[packed]: [&mut [C]; 1]| {
-                let strips =
-                    Mutex::new(pieces(slab.clone(), STRIP).zip(packed.chunks_mut(STRIP * k)));
-                parallel(slab.len().div_ceil(STRIP), |_| {
-                    let (columns, into) = strips.lock().next().expect("one per task");
-                    b.pack_right(columns, 0..k, tile.columns, into);
-                });
-                matrix.each_block(block, slab, Some(packed));
-            });
-        }
+    let k = Unpacked::new(gemm.a, 0, word).words();
+    let schedule = Schedule::new([batch, m, n, k], threads());
+    let matmul = Matmul { gemm, columns_of_b, out, word, tile, schedule };
+    let per_task = schedule.steps_per_task();
+    parallel_shares(schedule.tasks(), |tasks| {
+        matmul.run(tasks.flat_map(|task| task * per_task..(task + 1) * per_task));
     });
 }
 
-impl<C: Real> MatrixProduct<'_, C> {
-    /// Cuts these columns of the output into even blocks, and computes each. The blocks are no
-    /// larger than `largest`, and there are enough of them for the threads.
-    fn each_block(&self, largest: [usize; 2], columns: Range<usize>, packed: Option<&[C]>) {
-        let m = self.out.shape()[1];
-        let n = columns.len();
-        let mut down = m.div_ceil(largest[0]);
-        let mut across = n.div_ceil(largest[1]);
-        let shape = |down, across| {
-            [
-                m.div_ceil(down).next_multiple_of(self.tile.rows),
-                n.div_ceil(across).next_multiple_of(STRIP),
-            ]
-        };
-        let workers = if self.out.shape()[0] > 1 { 1 } else { threads() };
-        let tasks = |[height, width]: [usize; 2]| m.div_ceil(height) * n.div_ceil(width);
-        while tasks(shape(down, across)) < 8 * workers
-            && !tasks(shape(down, across)).is_multiple_of(workers)
-        {
-            // Narrow blocks pack A more often, and short blocks read B more often.
-            match shape(down, across) {
-                [height, width] if width > STRIP && width >= height => across += 1,
-                [height, _] if height > tile::ROWS => down += 1,
-                [_, width] if width > STRIP => across += 1,
-                _ => break,
-            }
-        }
-        let [height, width] = shape(down, across);
-        let down = m.div_ceil(height);
-        let across = n.div_ceil(width);
-        // If B fits in a thread's cache, the thread gets whole rows, as it does in the kernels
-        // before and after this one.
-        let by_rows = packed.is_some() && n * self.a.words() <= CACHED;
-        let block_of = |task: usize| {
-            let (row, column) =
-                if by_rows { (task / across, task % across) } else { (task % down, task / down) };
-            let top = row * height;
-            let left = columns.start + column * width;
-            Block { rows: top..m.min(top + height), columns: left..columns.end.min(left + width) }
-        };
-        let panels = packed.map(|packed| (columns.start, packed));
-        parallel(down * across, |task| self.compute(block_of(task), block_of(task + 1), panels));
+impl<C: Real> Matmul<'_, C> {
+    fn a(&self, step: &Step) -> Unpacked<'_> {
+        Unpacked::new(self.gemm.a, step.matrix, self.word)
     }
 
-    /// Computes `block`. `next` is the block that this thread is likely to take next. If B is
-    /// packed already, `panels` has the first packed column and the panels from there on.
-    fn compute(&self, block: Block, next: Block, panels: Option<(usize, &[C])>) {
-        let Block { rows, columns } = block;
-        let Self { a, b, tile, .. } = self;
-        let k = a.words();
-        let width = tile.columns;
-        let height = rows.len().next_multiple_of(tile.rows);
-        // The accumulators are stored strip by strip. With a single run, each strip is finished
-        // before the next, so they all use the same memory.
-        let strips = columns.len().div_ceil(STRIP);
-        let per_strip = height * STRIP;
-        let lengths =
-            [height * PACKED_ROW, STRIP * DEPTH, per_strip * if k > DEPTH { strips } else { 1 }];
-        scratch(lengths, |[packed_a, packed_b, sums]: [&mut [C]; 3]| {
-            for run in pieces(0..k, DEPTH) {
-                let left = a.pack_left(tile, rows.clone(), run.clone(), packed_a);
-                let (next_rows, next_columns, next_run) = match run.end {
-                    end if end < k => (&rows, &columns, end..k.min(end + DEPTH)),
-                    _ => (&next.rows, &next.columns, 0..k.min(DEPTH)),
-                };
-                for (number, strip) in pieces(columns.clone(), STRIP).enumerate() {
-                    let right = match panels {
-                        Some((left, all)) => OperandB {
-                            data: &all[(strip.start - left) * k + run.start * width..],
-                            panel: k * width,
-                            row: width,
-                        },
-                        None => {
-                            b.pack_right(strip.clone(), run.clone(), width, packed_b);
-                            OperandB { data: packed_b, panel: run.len() * width, row: width }
-                        }
-                    };
-                    let (start, later) = if strip.end < columns.end {
-                        (strip.end, &run)
-                    } else {
-                        (next_columns.start, &next_run)
-                    };
-                    let of_b = match panels {
-                        None => b.region(&(start..start + STRIP), later),
-                        // Each tile prefetches the panel to its right, which leaves only the first
-                        // panel of a run to be prefetched here.
-                        Some((left, all)) => {
-                            let at = start.saturating_sub(left) * k + later.start * width;
-                            let start = all.as_ptr().wrapping_add(at).addr();
-                            let len = later.len() * width * size_of::<C>();
-                            Region { start, stride: 0, rows: (number + 1) / strips, len }
-                        }
-                    };
-                    let ends = [Some(self.out), self.gemm.epilogue.tensor()]
-                        .into_iter()
-                        .flatten()
-                        .filter(|_| run.end == k);
-                    let ends =
-                        ends.map(|x| Unpacked::new(x, self.i, Word::Element).region(&rows, &strip));
-                    let of_a = a.region(next_rows, &next_run).part(number, strips);
-                    let steps = height / tile.rows * strip.len().div_ceil(width);
-                    let mut prefetcher =
-                        Prefetcher::new([of_a, of_b].into_iter().chain(ends), steps);
+    fn b(&self, step: &Step) -> Unpacked<'_> {
+        Unpacked::new(self.columns_of_b, step.matrix, self.word)
+    }
 
-                    let sums = &mut sums[if k > DEPTH { number * per_strip } else { 0 }..];
-                    let shape = [rows.len(), strip.len(), run.len()];
-                    let c = Output { data: sums, row: STRIP };
-                    tile.product_with_prefetch(shape, left, right, c, run.start > 0, || {
-                        prefetcher.step()
+    /// Takes the steps with these indices, on this thread.
+    fn run(&self, steps: impl Iterator<Item = usize>) {
+        let Self { gemm, out, tile, schedule, .. } = self;
+        let Schedule { bands, width, depth, .. } = *schedule;
+        // The extra row puts the panels in different cache sets.
+        let panel = (depth + 1) * tile.columns;
+        // A band's sums are kept only if a later slice adds to them.
+        let kept = if schedule.steps_per_task() > 1 { bands } else { 1 };
+        let lengths = [BAND * PACKED_ROW, width / tile.columns * panel, kept * BAND * width];
+        let mut lines = [0; 2].map(|_| Vec::with_capacity(4096));
+        scratch(lengths, |[packed_a, packed_b, sums]: [&mut [C]; 3]| {
+            let mut packed = None;
+            for index in steps {
+                let step = &schedule.step(index);
+                let Step { matrix, rows, columns, slice, .. } = step;
+                // Of a symmetric result, a band computes what lies from its square of the diagonal on.
+                let first = columns.start.max(if gemm.is_symmetric { rows.start } else { 0 });
+                if rows.is_empty() || first >= columns.end {
+                    continue;
+                }
+                if packed.replace(step.part_of_b()) != Some(step.part_of_b()) {
+                    self.b(step).pack_right(
+                        columns.clone(),
+                        slice.clone(),
+                        tile.columns,
+                        panel,
+                        packed_b,
+                    );
+                }
+                let sums = &mut sums[step.band % kept * BAND * width..];
+                self.list_prefetches(index, step, sums, &mut lines);
+
+                let skipped_panels = (first - columns.start) / tile.columns;
+                let skipped = skipped_panels * tile.columns;
+                let runs = slice.len().div_ceil(DEPTH);
+                for (number, run) in pieces(slice.clone(), DEPTH).enumerate() {
+                    let data = &packed_b[skipped_panels * panel + number * DEPTH * tile.columns..];
+                    let share =
+                        |len: usize| len * number / runs..(len * (number + 1)).div_ceil(runs);
+                    tile.run(Product {
+                        shape: [rows.len(), columns.len() - skipped, run.len()],
+                        a: self.a(step).pack_left(tile, rows.clone(), run.clone(), packed_a),
+                        b: OperandB { data, panel, row: tile.columns },
+                        c: Output { data: &mut sums[skipped..], row: width },
+                        accumulate: run.start > 0,
+                        prefetch: Some(lines.each_ref().map(|lines| &lines[share(lines.len())])),
                     });
-                    if run.end == k {
-                        finish(self.gemm, self.out, self.i, rows.clone(), strip, sums);
-                    }
+                }
+                if !step.is_last {
+                    continue;
+                }
+                let own = Output { data: &mut sums[first - columns.start..], row: width };
+                finish(gemm, out, *matrix, rows.clone(), first..columns.end, own);
+                let beyond = first.max(rows.end)..columns.end;
+                if gemm.is_symmetric && !beyond.is_empty() {
+                    let data = &mut sums[beyond.start - columns.start..];
+                    mirror(out, *matrix, rows.clone(), beyond, Output { data, row: width });
                 }
             }
         });
     }
-}
 
-/// Applies the bias and the epilogue to a strip's accumulators, and stores them in matrix `i`.
-pub(super) fn finish<C: Real>(
-    gemm: &Gemm,
-    out: &Tensor,
-    i: usize,
-    rows: Range<usize>,
-    strip: Range<usize>,
-    sums: &mut [C],
-) {
-    let len = strip.len();
-    let bias = gemm.bias.map_or(&[][..], |bias| bias.host().slice::<C>(strip.start, len));
-    // A thin product, such as an adapter's, spends most of its time here, so BF16 is converted in line.
-    let is_plain = matches!(gemm.epilogue, Epilogue::Store | Epilogue::Add(_));
-    let is_plain_bf16 = is_plain
-        && gemm.epilogue.tensor().into_iter().chain([out]).all(|x| x.dtype() == DType::BF16);
-    let [(out, out_start, out_stride), (other, other_start, other_stride)] =
-        [out, gemm.epilogue.tensor().unwrap_or(out)]
-            .map(|x| (x.host(), i * x.strides()[0] + strip.start, x.strides()[1]));
-    let mut buffers = [[C::zero(); STRIP]; 2];
-    let [first, second] = buffers.each_mut().map(|buffer| &mut buffer[..len]);
-    vectorized(
-        #[inline(always)]
-        || {
-            for (row, sums) in rows.zip(sums.chunks_mut(STRIP)) {
-                let sums = &mut sums[..len];
-                let at = other_start + row * other_stride;
-                math::add(sums, bias);
-                if is_plain_bf16 {
-                    if let Epilogue::Add(_) = gemm.epilogue {
-                        let terms = other.slice::<bf16>(at, len);
-                        sums.iter_mut().zip(terms).for_each(|(x, &y)| *x += C::of(widen_bf16(y)));
-                    }
-                    // SAFETY: each task has its own block of the output.
-                    let values =
-                        unsafe { out.slice_mut::<bf16>(out_start + row * out_stride, len) };
-                    values.iter_mut().zip(sums).for_each(|(x, y)| *x = round_bf16(f32::of(*y)));
-                    continue;
-                }
-                match gemm.epilogue {
-                    Epilogue::Add(_) => math::add(sums, other.view(at, second)),
-                    Epilogue::Multiply(_) => {
-                        sums.iter_mut().zip(other.view(at, second)).for_each(|(x, &y)| *x *= y)
-                    }
-                    _ => {}
-                }
-                // SAFETY: each task has its own block of each output.
-                unsafe {
-                    out.fill(
-                        out_start + row * out_stride,
-                        first,
-                        #[inline(always)]
-                        |values| match gemm.epilogue {
-                            Epilogue::Activate(kind, _) => other.fill(at, second, |derivatives| {
-                                kind.with_derivative(sums, values, derivatives)
-                            }),
-                            _ => math::copy(sums, values),
-                        },
-                    );
-                }
+    /// Lists the cache lines that `step` is to prefetch for reading and for writing. Each list begins
+    /// with the step's `sums`, so that it is never empty.
+    fn list_prefetches(&self, index: usize, step: &Step, sums: &[C], lines: &mut [Vec<usize>; 2]) {
+        for list in lines.iter_mut() {
+            list.clear();
+            list.push(sums.as_ptr().addr());
+        }
+        let [inputs, outputs] = lines;
+        let next = &self.schedule.step(index + 1);
+        self.a(next).region(&next.rows, &next.slice).list(inputs);
+        if step.is_last {
+            let region =
+                |x| Unpacked::new(x, step.matrix, Word::Element).region(&step.rows, &step.columns);
+            region(self.out).list(outputs);
+            match self.gemm.epilogue {
+                Epilogue::Store => {}
+                Epilogue::Add(x) | Epilogue::Multiply(x) => region(x).list(inputs),
+                Epilogue::Activate(_, x) => region(x).list(outputs),
             }
-        },
-    );
+        }
+        let bands = self.schedule.bands;
+        let later = &self.schedule.step(index + bands);
+        if later.part_of_b() != step.part_of_b() {
+            self.b(later).region(&later.columns, &later.slice).part(step.band, bands).list(inputs);
+        }
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::super::layout::operand;
     use super::*;
-    use crate::{DType, Device};
+    use crate::device::math;
+    use crate::{DType, Device, Result};
+
+    /// Makes an operand of small integers, whose sums are exact in any order.
+    fn integers(shape: [usize; 3], dtype: DType, is_transposed: bool) -> Result<Tensor> {
+        let x = (Tensor::randn(&shape, Device::Cpu)? * 4)?;
+        let x = x.to_dtype(DType::I32)?.to_dtype(dtype)?;
+        operand(&if is_transposed { x.t()?.contiguous()?.t()? } else { x })
+    }
+
+    fn assert_exact(gemm: Gemm, tile: Tile<f32>) -> Result<()> {
+        let [batch, m, k] = gemm.a.dims()?;
+        let n = gemm.b.shape()[2];
+        let out = Tensor::full(f64::NAN, &[batch, m, n], DType::F32, Device::Cpu)?;
+        with_tile(&gemm, &out, tile);
+        let a = gemm.a.to_vec::<f32>()?;
+        let columns = gemm.b.t()?.to_vec::<f32>()?;
+        for (i, &sum) in out.to_vec::<f32>()?.iter().enumerate() {
+            let row = &a[i / n * k..][..k];
+            let column = &columns[(i / (m * n) * n + i % n) * k..][..k];
+            assert_eq!(sum, math::dot(row, column), "element {i} of {batch}, {m}, {n}, {k}");
+        }
+        Ok(())
+    }
 
     /// The emulated tile lets every processor test the packing for the BF16 dot instruction.
     #[test]
-    fn pairs_give_the_sums_of_single_elements() -> crate::Result<()> {
-        // The values are small integers, whose sums are exact in any order.
-        let integers = |shape: [usize; 2], transposed| {
-            let x = (Tensor::randn(&[1, shape[0], shape[1]], Device::Cpu)? * 4)?;
-            let x = x.to_dtype(DType::I32)?.to_dtype(DType::BF16)?;
-            operand(&if transposed { x.t()?.contiguous()?.t()? } else { x })
-        };
-        for [m, k, n] in [[1, 1, 1], [9, 7, 35], [30, 1030, 70], [401, 515, 67]] {
-            for order in 0..4 {
-                let a = integers([m, k], order < 2)?;
-                let b = integers([k, n], order % 2 == 0)?;
-                let out = Tensor::empty(&[1, m, n], DType::F32, Device::Cpu)?;
-                with_tile(&Gemm::new(&a, &b), &out, Tile::emulated_pairs());
-                let exact = a.to_dtype(DType::F64)?.matmul(&b.to_dtype(DType::F64)?)?;
-                assert_eq!(out.to_vec::<f64>()?, exact.to_vec::<f64>()?, "{m}, {k}, {n}, {order}");
+    fn every_layout_and_word_gives_the_exact_sums() -> Result<()> {
+        let tile = Tile::for_factors(DType::F32);
+        let words = [
+            (DType::F32, tile),
+            (DType::F16, tile),
+            (DType::BF16, tile),
+            (DType::BF16, Tile::emulated_pairs()),
+        ];
+        for [m, k, n] in [[1, 1, 1], [9, 7, 35], [30, 1030, 70], [100, 515, 67], [26, 300, 530]] {
+            for (dtype, tile) in words {
+                for order in 0..4 {
+                    let a = integers([2, m, k], dtype, order < 2)?;
+                    let b = integers([2, k, n], dtype, order % 2 == 0)?;
+                    assert_exact(Gemm::new(&a, &b), tile)?;
+                }
             }
+        }
+        Ok(())
+    }
+
+    #[test]
+    fn the_mirrored_half_of_a_gram_matrix_is_exact() -> Result<()> {
+        for [side, k] in [[1, 3], [24, 5], [25, 40], [128, 128], [290, 600], [530, 8]] {
+            let x = integers([2, side, k], DType::F32, side % 2 == 0)?;
+            let transposed = x.t()?;
+            let gemm = Gemm { is_symmetric: true, ..Gemm::new(&x, &transposed) };
+            assert_exact(gemm, Tile::for_factors(DType::F32))?;
         }
         Ok(())
     }

@@ -303,6 +303,7 @@ impl RandomInputs {
             column_sums: column_sums.as_ref(),
             tf32: like.gemm.tf32,
             may_split: true,
+            is_symmetric: false,
             windows: self.windows,
             fp8: (like.gemm.fp8.zip(self.fp8.as_ref())).map(|(like, [a, b])| Fp8Factors {
                 a,

@@ -69,6 +69,9 @@ pub(crate) struct Gemm<'a> {
     pub tf32: bool,
     /// Whether a GPU may use split-K, with which a matrix's bits depend on the size of its batch.
     pub may_split: bool,
+    /// Whether the result is symmetric but for rounding. The CPU then computes little more than half of
+    /// it, and mirrors that. There can be no bias, and the epilogue can only store.
+    pub is_symmetric: bool,
     /// In an FP8 product, `a` and `b` are the codes of these factors.
     pub fp8: Option<Fp8Factors<'a>>,
     /// In a convolution on a GPU, `a` holds the pixels of these windows, which are the left operand.
@@ -105,6 +108,7 @@ impl<'a> Gemm<'a> {
             column_sums: None,
             tf32,
             may_split: true,
+            is_symmetric: false,
             fp8: None,
             windows: None,
         }

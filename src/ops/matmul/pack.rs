@@ -6,8 +6,9 @@ use bytemuck::cast_slice_mut;
 use half::bf16;
 
 use super::layout::Order;
+use super::microkernel::{DEPTH, OperandA, PACKED_ROW};
 use super::prefetch::Region;
-use super::tile::{self, DEPTH, OperandA, PACKED_ROW, Tile};
+use super::tile::Tile;
 use super::vector::{interleave, interleave_bf16};
 use crate::device::math::Real;
 use crate::device::scratch;
@@ -15,10 +16,8 @@ use crate::device::simd::vectorized;
 use crate::tensor::host::{Host, widen_bf16};
 use crate::{DType, Tensor};
 
-/// How many rows ahead packing prefetches, where nothing else has prefetched them.
-const PREFETCH_ROWS: usize = 8;
-/// The number of columns of B that are packed together.
-pub(super) const STRIP: usize = 2 * tile::COLUMNS;
+/// The number of steps along k that are dealt to the panels together.
+const DEALT: usize = 8;
 
 /// Cuts `whole` into consecutive ranges of `size`, of which the last may be shorter.
 pub(crate) fn pieces(whole: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
@@ -78,6 +77,11 @@ impl<'a> Unpacked<'a> {
         self.depth.div_ceil(self.unit())
     }
 
+    /// Whether the words are stored as `C` already, so that they can be read where they lie.
+    fn holds<C>(&self) -> bool {
+        self.word == Word::Element && self.element_bytes == size_of::<C>()
+    }
+
     /// The index of the first element of word `p` of `line`.
     #[inline(always)]
     fn at(&self, line: usize, p: usize) -> usize {
@@ -105,7 +109,7 @@ impl<'a> Unpacked<'a> {
     where
         'a: 'b,
     {
-        if self.word == Word::Element && self.element_bytes == size_of::<C>() {
+        if self.holds::<C>() {
             return self.host.slice(self.at(line, p), buffer.len());
         }
         self.read(line, p, buffer);
@@ -154,15 +158,15 @@ impl<'a> Unpacked<'a> {
         }
     }
 
-    /// Packs at most a strip of B's columns over one run of k, as panels of `[run, width]`.
+    /// Packs columns of B over a range of k, as panels of `[run, width]` that start `panel` words apart.
     pub fn pack_right<C: Real>(
         &self,
         columns: Range<usize>,
         run: Range<usize>,
         width: usize,
+        panel: usize,
         into: &mut [C],
     ) {
-        let panel = run.len() * width;
         if !columns.len().is_multiple_of(width) {
             // The padding reaches no result, but stray subnormals in it would be slow.
             into[columns.len() / width * panel..][..panel].fill(C::zero());
@@ -199,14 +203,24 @@ impl<'a> Unpacked<'a> {
     }
 
     /// Packs rows of A over one run of k. They keep their order in memory, so nothing is
-    /// transposed.
+    /// transposed. Contiguous rows that need no conversion are left in place, if they fill whole tiles.
     pub fn pack_left<'b, C: Real>(
         &self,
         tile: &Tile<C>,
         rows: Range<usize>,
         run: Range<usize>,
         into: &'b mut [C],
-    ) -> OperandA<'b, C> {
+    ) -> OperandA<'b, C>
+    where
+        'a: 'b,
+    {
+        if let Order::Rows(stride) = self.order
+            && self.holds::<C>()
+            && rows.len().is_multiple_of(tile.rows)
+        {
+            let len = (rows.len() - 1) * stride + run.len();
+            return tile.rows_of(self.host.slice(self.at(rows.start, run.start), len), stride);
+        }
         if let Order::Columns(_) = self.order {
             let panel = tile.rows * PACKED_ROW;
             self.spread(rows, run, tile.rows, panel, into);
@@ -228,24 +242,30 @@ impl<'a> Unpacked<'a> {
         panel: usize,
         into: &mut [C],
     ) {
-        let cold = run.len() > DEPTH;
-        scratch([lines.len()], |[buffer]: [&mut [C]; 1]| {
+        let len = lines.len();
+        scratch([DEALT * len], |[buffer]: [&mut [C]; 1]| {
             vectorized(
                 #[inline(always)]
                 || {
-                    for (i, p) in run.enumerate() {
-                        self.host.prefetch(
-                            self.at(lines.start, p + PREFETCH_ROWS),
-                            if cold { lines.len() } else { 0 },
-                        );
-                        let into = &mut into[i * width..];
+                    for part in pieces(run.clone(), DEALT) {
+                        let into = &mut into[(part.start - run.start) * width..];
+                        let at = self.at(lines.start, part.start);
+                        let stride = self.at(lines.start, part.start + 1) - at;
+                        let span = (part.len() - 1) * stride + len;
+                        let shape = [part.len(), len];
                         if self.widens_bf16 {
-                            let from =
-                                self.host.slice::<bf16>(self.at(lines.start, p), lines.len());
-                            deal(from, into, width, panel, |x| C::of(widen_bf16(x)));
-                        } else {
-                            deal(self.view(lines.start, p, buffer), into, width, panel, |x| x);
+                            let from = self.host.slice::<bf16>(at, span);
+                            deal(from, stride, shape, into, width, panel, |x| C::of(widen_bf16(x)));
+                            continue;
                         }
+                        let (from, stride) = if self.holds::<C>() {
+                            (self.host.slice(at, span), stride)
+                        } else {
+                            part.zip(buffer.chunks_mut(len))
+                                .for_each(|(p, row)| self.read(lines.start, p, row));
+                            (&*buffer, len)
+                        };
+                        deal(from, stride, shape, into, width, panel, |x| x);
                     }
                 },
             );
@@ -253,10 +273,13 @@ impl<'a> Unpacked<'a> {
     }
 }
 
-/// Converts `from`, and deals it out in groups of `width` that start `panel` words apart.
+/// Converts a matrix whose rows are `stride` apart, and deals its columns out to panels of `width`
+/// that start `panel` words apart.
 #[inline(always)]
 fn deal<T: Copy, C>(
     from: &[T],
+    stride: usize,
+    shape: [usize; 2],
     into: &mut [C],
     width: usize,
     panel: usize,
@@ -266,26 +289,39 @@ fn deal<T: Copy, C>(
     #[inline(always)]
     fn fixed<T: Copy, C, const WIDTH: usize>(
         from: &[T],
+        stride: usize,
+        [rows, len]: [usize; 2],
         into: &mut [C],
         panel: usize,
         convert: impl Fn(T) -> C,
     ) {
-        let (whole, rest) = from.as_chunks::<WIDTH>();
-        for (i, &part) in whole.iter().enumerate() {
-            for (into, x) in into[i * panel..][..WIDTH].iter_mut().zip(&part) {
-                *into = convert(*x);
+        assert!((rows - 1) * stride + len <= from.len());
+        for i in 0..len.div_ceil(WIDTH) {
+            let into = &mut into[i * panel..].as_chunks_mut::<WIDTH>().0[..rows];
+            let columns = i * WIDTH..len.min((i + 1) * WIDTH);
+            if columns.len() < WIDTH {
+                for (row, into) in into.iter_mut().enumerate() {
+                    into.iter_mut()
+                        .zip(&from[row * stride..][columns.clone()])
+                        .for_each(|(y, &x)| *y = convert(x));
+                }
+                continue;
             }
-        }
-        for (i, &x) in rest.iter().enumerate() {
-            into[whole.len() * panel + i] = convert(x);
+            for (row, into) in into.iter_mut().enumerate() {
+                // SAFETY: the assertion covers the last row.
+                let part = unsafe {
+                    from.as_ptr().add(row * stride + columns.start).cast::<[T; WIDTH]>().read()
+                };
+                *into = std::array::from_fn(|j| convert(part[j]));
+            }
         }
     }
     match width {
-        4 => fixed::<T, C, 4>(from, into, panel, convert),
-        6 => fixed::<T, C, 6>(from, into, panel, convert),
-        8 => fixed::<T, C, 8>(from, into, panel, convert),
-        16 => fixed::<T, C, 16>(from, into, panel, convert),
-        32 => fixed::<T, C, 32>(from, into, panel, convert),
+        4 => fixed::<T, C, 4>(from, stride, shape, into, panel, convert),
+        6 => fixed::<T, C, 6>(from, stride, shape, into, panel, convert),
+        8 => fixed::<T, C, 8>(from, stride, shape, into, panel, convert),
+        16 => fixed::<T, C, 16>(from, stride, shape, into, panel, convert),
+        32 => fixed::<T, C, 32>(from, stride, shape, into, panel, convert),
         _ => unreachable!("no tile has a side of {width}"),
     }
 }

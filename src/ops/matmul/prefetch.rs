@@ -1,14 +1,12 @@
 //! Software prefetching for the CPU matmul. Without it, packing and storing would wait for every
-//! cache line.
-
-use smallvec::SmallVec;
-
-use crate::device::simd::prefetch;
+//! cache line. A burst of prefetches would stall the core too, so the lines are listed first, and the
+//! multiply-add loop takes one at each turn.
 
 const LINE: usize = 64;
 
 /// A strided range of memory: `rows` rows of `len` bytes. It is never read, so it need not be
 /// mapped.
+#[derive(Clone, Copy)]
 pub(super) struct Region {
     pub start: usize,
     pub stride: usize,
@@ -23,39 +21,54 @@ impl Region {
         let end = self.rows * (part + 1) / parts;
         Self { start: self.start + first * self.stride, rows: end - first, ..self }
     }
+
+    /// Appends an address in each of the region's cache lines to `lines`.
+    pub fn list(self, lines: &mut Vec<usize>) {
+        let Self { start, stride, rows, len } = self;
+        let (rows, len) = if len == stride { (1, rows * len) } else { (rows, len) };
+        let per_row = (start % LINE + len).div_ceil(LINE);
+        // The inner loop is the longer one, so that it is vectorized.
+        let mut axes = [(rows, stride), (per_row, LINE)];
+        if per_row < 4 {
+            axes.reverse();
+        }
+        let [(outer, outer_step), (inner, inner_step)] = axes;
+        for i in 0..outer {
+            // A running sum is vectorized far better than a product of 64-bit integers.
+            let mut line = start + i * outer_step;
+            lines.extend((0..inner).map(|_| {
+                line += inner_step;
+                line - inner_step
+            }));
+        }
+    }
 }
 
-/// Prefetches regions evenly over a known number of steps, a few cache lines at each.
-pub(super) struct Prefetcher {
-    /// The regions that are left. They are taken from the end.
-    regions: SmallVec<[Region; 4]>,
-    /// The addresses that are left of the current row.
-    row: std::ops::Range<usize>,
-    per_step: usize,
+/// Goes through a list of addresses in a known number of steps. It repeats or skips some if the
+/// list has another length.
+pub(super) struct Walk<'a> {
+    lines: &'a [usize],
+    /// The index into `lines`, with 16 bits of fraction.
+    position: usize,
+    pace: usize,
 }
 
-impl Prefetcher {
-    pub fn new(regions: impl IntoIterator<Item = Region>, steps: usize) -> Self {
-        let regions: SmallVec<[_; 4]> = regions.into_iter().filter(|x| x.rows > 0).collect();
-        let lines = regions.iter().map(|x| x.rows * (x.start % LINE + x.len).div_ceil(LINE));
-        Self { per_step: lines.sum::<usize>().div_ceil(steps), regions, row: 0..0 }
+impl<'a> Walk<'a> {
+    #[inline(always)]
+    pub fn new(lines: &'a [usize], steps: usize) -> Self {
+        assert!(!lines.is_empty());
+        Self { lines, position: 0, pace: (lines.len() << 16) / steps.max(1) }
     }
 
+    /// Returns the next address.
+    ///
+    /// # Safety
+    /// The walk must have a step left.
     #[inline(always)]
-    pub fn step(&mut self) {
-        let mut left = self.per_step;
-        loop {
-            let count = left.min(self.row.len().div_ceil(LINE));
-            (0..count).for_each(|i| prefetch((self.row.start + i * LINE) as *const u8));
-            self.row.start += count * LINE;
-            left -= count;
-            let Some(region) = self.regions.last_mut().filter(|_| left > 0) else { return };
-            self.row = region.start / LINE * LINE..region.start + region.len;
-            region.start += region.stride;
-            region.rows -= 1;
-            if region.rows == 0 {
-                self.regions.pop();
-            }
-        }
+    pub unsafe fn step(&mut self) -> *const u8 {
+        // SAFETY: the pace was rounded down, so the position is short of the end until the last step.
+        let line = unsafe { *self.lines.get_unchecked(self.position >> 16) };
+        self.position += self.pace;
+        line as *const u8
     }
 }

@@ -1,42 +1,28 @@
-//! The CPU's matrix-vector kernel. Each stored value is read once into a register, and multiplied
-//! there by a few rows of the input. Every sum has the same order, however many rows there are.
+//! The CPU's matrix-vector kernel for floats. Each stored value is read once into a register, and
+//! multiplied there by a few rows of the input. Every sum has the same order, however many rows there
+//! are.
 
 use std::ops::Range;
 
-use super::lanes::{BF16, CODES_4, CODES_8, F16, Lanes, PLAIN};
-use super::{Packed, Problem, WeightLayout};
+use super::lanes::{BF16, CODES_4, CODES_8, F16, Lanes, PLAIN, with_lanes};
+use super::tasks::{self, PREFETCH_BYTES, STREAMS};
+use super::{Packed, Problem, WeightLayout, integer};
 use crate::device::math::{self, Real};
-use crate::device::simd::{self, Level, vectorized};
-use crate::device::{parallel, parallel_ranges, scratch, threads};
-#[cfg(target_arch = "x86_64")]
-use crate::ops::matmul::vector::x86::{Avx2, Avx512};
+use crate::device::simd::{self, vectorized};
+use crate::device::{parallel_ranges, scratch, threads};
 use crate::{DType, Tensor};
 
 const GROUP: usize = Packed::GROUP;
-/// The number of outputs whose sums are in registers together.
-const TOGETHER: usize = 4;
 /// The number of input rows whose sums are in registers together.
 const ROWS: usize = 3;
-/// How many bytes beyond the current outputs the weight is prefetched.
-const PREFETCH_BYTES: usize = 2048;
-
-/// Calls `function::<C, V>`, where `C` is the type in which a dtype is computed, and `V` is the
-/// processor's widest register of `C`.
-macro_rules! with_lanes {
-    ($dtype:expr, $function:ident($($argument:expr),*)) => {
-        match ($dtype, simd::level()) {
-            (DType::F64, _) => $function::<f64, [f64; 4]>($($argument),*),
-            #[cfg(target_arch = "x86_64")]
-            (_, Level::Avx512) => $function::<f32, Avx512>($($argument),*),
-            #[cfg(target_arch = "x86_64")]
-            (_, Level::Avx2) => $function::<f32, Avx2>($($argument),*),
-            _ => $function::<f32, [f32; 4]>($($argument),*),
-        }
-    };
-}
 
 pub(super) fn multiply(problem: &Problem) {
-    with_lanes!(problem.out.dtype(), multiply_in(problem));
+    match problem.weight {
+        WeightLayout::Packed(packed) if problem.x.dtype().has_16_bits() => {
+            integer::multiply(problem, packed)
+        }
+        _ => with_lanes!(problem.out.dtype(), multiply_in(problem)),
+    }
 }
 
 pub(super) fn unpack(packed: &Packed, out: &Tensor) {
@@ -44,44 +30,22 @@ pub(super) fn unpack(packed: &Packed, out: &Tensor) {
 }
 
 fn multiply_in<C: Real, V: Lanes<C>>(problem: &Problem) {
-    let all_rows = problem.x.shape()[0];
     let outputs = problem.out.shape()[1];
-    // A task takes all the rows, unless each has chosen a matrix of its own.
-    let chosen = problem.chosen.map(|ids| ids.host().slice::<i64>(0, all_rows));
-    let rows = if chosen.is_some() { 1 } else { all_rows };
-    // Long runs of outputs suit the hardware prefetcher. No sum's order depends on this step.
-    let step = match problem.weight {
+    let width = match problem.weight {
         WeightLayout::Columns(_) => outputs.div_ceil(threads()).next_multiple_of(32).min(2048),
-        _ => outputs.div_ceil(3 * threads()).next_multiple_of(16).min(256),
+        _ => tasks::streamed_width(problem),
     };
-    let runs = outputs.div_ceil(step);
-    parallel(all_rows / rows * runs, |task| {
-        let first_row = task / runs;
-        let own = task % runs * step..outputs.min((task % runs + 1) * step);
-        let skipped = chosen.map_or(0, |ids| ids[first_row] as usize * outputs);
-        let x = &problem.x.view(problem.x.layout.narrow(0, first_row, rows));
-        scratch([rows * step, own.len()], |[sums, terms]: [&mut [C]; 2]| {
-            let multiply = match problem.weight {
-                WeightLayout::Columns(_) => by_columns,
-                WeightLayout::Packed(packed) if packed.bits() == 8 => by_rows::<C, V, CODES_8>,
-                WeightLayout::Packed(_) => by_rows::<C, V, CODES_4>,
-                WeightLayout::Rows(weight) => match weight.dtype() {
-                    DType::BF16 => by_rows::<C, V, BF16>,
-                    DType::F16 => by_rows::<C, V, F16>,
-                    _ => by_rows::<C, V, PLAIN>,
-                },
-            };
-            multiply(&Problem { x, ..*problem }, skipped + own.start..skipped + own.end, sums);
-            for (row, sums) in sums.chunks_exact_mut(step).enumerate() {
-                let sums = &mut sums[..own.len()];
-                let at = (first_row + row) * outputs + own.start;
-                problem.bias.inspect(|bias| math::add(sums, bias.host().view(own.start, terms)));
-                problem.residual.inspect(|x| math::add(sums, x.host().view(at, terms)));
-                // SAFETY: each task has its own outputs.
-                unsafe { problem.out.host().write(at, sums) };
-            }
-        });
-    });
+    let multiply = match problem.weight {
+        WeightLayout::Columns(_) => by_columns,
+        WeightLayout::Packed(packed) if packed.bits() == 8 => by_rows::<C, V, CODES_8>,
+        WeightLayout::Packed(_) => by_rows::<C, V, CODES_4>,
+        WeightLayout::Rows(weight) => match weight.dtype() {
+            DType::BF16 => by_rows::<C, V, BF16>,
+            DType::F16 => by_rows::<C, V, F16>,
+            _ => by_rows::<C, V, PLAIN>,
+        },
+    };
+    tasks::run(problem, width, |rows, own, sums| multiply(problem, rows, own, sums));
 }
 
 /// The number of bytes in a group of values with this storage.
@@ -97,49 +61,53 @@ const fn group_bytes<C>(stored: u8) -> usize {
 /// Computes the outputs `own` for a weight that has a contiguous row for each output.
 fn by_rows<C: Real, V: Lanes<C>, const STORED: u8>(
     problem: &Problem,
+    rows: Range<usize>,
     own: Range<usize>,
     sums: &mut [C],
 ) {
-    let rows = problem.x.shape()[0];
     let inputs = problem.x.shape()[1];
     let (values, scales) = problem.weight.parts();
     // A packed row is padded to whole groups, and a dense one may have a tail.
     let groups = scales.map_or(inputs / GROUP, |scales| scales.shape()[1]);
     let padded = inputs.max(1).next_multiple_of(GROUP);
-    let step = sums.len() / rows;
+    let step = sums.len() / rows.len();
     let host = values.host();
     let stride = values.strides()[0] * values.dtype().size();
-    let lengths = [rows * padded, own.len() * groups, inputs.saturating_sub(groups * GROUP)];
+    let bytes = groups * group_bytes::<C>(STORED);
+    let lengths = [rows.len() * padded, own.len() * groups, inputs.saturating_sub(groups * GROUP)];
     scratch(lengths, |[x, wide_scales, tail]: [&mut [C]; 3]| {
         x.chunks_exact_mut(padded).for_each(|line| line[inputs..].fill(C::zero()));
-        problem.x.host().read_rows(0, inputs, [rows, inputs], x, padded);
+        problem.x.host().read_rows(rows.start * inputs, inputs, [rows.len(), inputs], x, padded);
         scales.inspect(|scales| scales.host().read(own.start * groups, wide_scales));
         // SAFETY: `with_lanes` chose the register, and `dots` gets whole groups.
         unsafe {
             V::enabled(
                 #[inline(always)]
                 || {
-                    for first in (0..own.len()).step_by(TOGETHER) {
-                        let lines: [_; TOGETHER] = std::array::from_fn(|j| {
-                            let i = (first + j).min(own.len() - 1);
-                            let bytes = groups * group_bytes::<C>(STORED);
-                            let line = host.slice::<u8>((own.start + i) * stride, bytes);
-                            (line, &wide_scales[i * groups..][..groups])
-                        });
-                        // These scales are prefetched for the next task.
-                        if let Some(scales) = scales {
-                            scales.host().prefetch((own.end + first) * groups, TOGETHER * groups);
-                        }
-                        let ahead = TOGETHER * stride + PREFETCH_BYTES;
-                        all_dots::<C, V, STORED>(
-                            rows,
-                            x,
-                            padded,
-                            lines,
-                            ahead,
-                            &mut sums[first..],
-                            step,
+                    for outputs in tasks::streams(own.len()) {
+                        let lines = tasks::each_of(
+                            #[inline(always)]
+                            |stream| {
+                                let i = outputs[stream];
+                                let line = host.slice::<u8>((own.start + i) * stride, bytes);
+                                (line, &wide_scales[i * groups..][..groups])
+                            },
                         );
+                        let mut store = |row: usize, totals: [C; STREAMS]| {
+                            outputs.iter().zip(totals).for_each(|(i, x)| sums[row * step + i] = x);
+                        };
+                        let whole = rows.len() / ROWS * ROWS;
+                        for first in (0..whole).step_by(ROWS) {
+                            let all =
+                                dots::<C, V, STORED, ROWS>(&x[first * padded..], padded, lines);
+                            (first..).zip(all).for_each(|(row, totals)| store(row, totals));
+                        }
+                        for row in whole..rows.len() {
+                            store(
+                                row,
+                                dots::<C, V, STORED, 1>(&x[row * padded..], padded, lines)[0],
+                            );
+                        }
                     }
                 },
             );
@@ -156,67 +124,25 @@ fn by_rows<C: Real, V: Lanes<C>, const STORED: u8>(
 /// The stored groups of one output, and a scale for each group, which only a packed weight uses.
 type Line<'a, C> = (&'a [u8], &'a [C]);
 
-/// Takes the dot product of every row of `x` with each line: [`ROWS`] rows at a time, and then the
-/// rest one by one. The rows of `x` are `padded` apart, and those of `sums` are `step` apart.
-#[inline(always)]
-unsafe fn all_dots<C: Real, V: Lanes<C>, const STORED: u8>(
-    rows: usize,
-    x: &[C],
-    padded: usize,
-    lines: [Line<C>; TOGETHER],
-    ahead: usize,
-    sums: &mut [C],
-    step: usize,
-) {
-    let whole = rows / ROWS * ROWS;
-    // SAFETY: the caller promises the instructions and the lines' lengths.
-    unsafe {
-        for row in (0..whole).step_by(ROWS) {
-            dots::<C, V, STORED, ROWS>(
-                &x[row * padded..],
-                padded,
-                lines,
-                ahead,
-                &mut sums[row * step..],
-                step,
-            );
-        }
-        for row in whole..rows {
-            dots::<C, V, STORED, 1>(
-                &x[row * padded..],
-                padded,
-                lines,
-                ahead,
-                &mut sums[row * step..],
-                step,
-            );
-        }
-    }
-}
-
-/// Takes the dot product of `N` rows of `x` with each line, and prefetches `ahead` bytes further
-/// on.
+/// Takes the dot product of `N` rows of `x`, which are `padded` apart, with each line.
 #[inline(always)]
 unsafe fn dots<C: Real, V: Lanes<C>, const STORED: u8, const N: usize>(
     x: &[C],
     padded: usize,
-    lines: [Line<C>; TOGETHER],
-    ahead: usize,
-    sums: &mut [C],
-    step: usize,
-) {
+    lines: [Line<C>; STREAMS],
+) -> [[C; STREAMS]; N] {
     let groups = lines[0].1.len();
     assert!((N - 1) * padded + groups * GROUP <= x.len());
     // SAFETY: the caller promises the instructions and the lines' lengths, and `x` is checked
     // above.
     unsafe {
-        let mut lanes = [[V::splat(C::zero()); TOGETHER]; N];
+        let mut lanes = [[V::splat(C::zero()); STREAMS]; N];
         for group in 0..groups {
             for (j, (line, scales)) in lines.iter().enumerate() {
                 let at = line.as_ptr().add(group * group_bytes::<C>(STORED));
                 (0..group_bytes::<C>(STORED))
                     .step_by(64)
-                    .for_each(|byte| simd::prefetch(at.wrapping_add(ahead + byte)));
+                    .for_each(|byte| simd::prefetch(at.wrapping_add(PREFETCH_BYTES + byte)));
                 for part in 0..GROUP / V::LANES {
                     let weights =
                         V::scaled::<STORED>(at, part * V::LANES, scales.as_ptr().add(group));
@@ -228,30 +154,31 @@ unsafe fn dots<C: Real, V: Lanes<C>, const STORED: u8, const N: usize>(
                 }
             }
         }
-        for (row, lanes) in lanes.iter().enumerate() {
-            for (j, lanes) in lanes.iter().enumerate() {
-                sums[row * step + j] = lanes.total();
-            }
+        let mut totals = [[C::zero(); STREAMS]; N];
+        for (total, lanes) in totals.as_flattened_mut().iter_mut().zip(lanes.as_flattened()) {
+            *total = lanes.total();
         }
+        totals
     }
 }
 
 /// Computes the outputs `own` for a weight that has a contiguous row for each input.
-fn by_columns<C: Real>(problem: &Problem, own: Range<usize>, sums: &mut [C]) {
-    let x = problem.x;
+fn by_columns<C: Real>(problem: &Problem, rows: Range<usize>, own: Range<usize>, sums: &mut [C]) {
+    /// How many of the weight's rows ahead it is prefetched.
+    const AHEAD: usize = 4;
     let (weight, _) = problem.weight.parts();
-    let inputs = x.shape()[1];
-    let step = sums.len() / x.shape()[0];
+    let inputs = problem.x.shape()[1];
+    let step = sums.len() / rows.len();
     let stride = weight.strides()[0];
     sums.fill(C::zero());
-    scratch([x.len(), own.len()], |[wide_x, line]: [&mut [C]; 2]| {
-        let x = x.host().view(0, wide_x);
+    scratch([rows.len() * inputs, own.len()], |[wide_x, line]: [&mut [C]; 2]| {
+        let x = problem.x.host().view(rows.start * inputs, wide_x);
         let weight = weight.host();
         vectorized(
             #[inline(always)]
             || {
                 for input in 0..inputs {
-                    weight.prefetch((input + TOGETHER) * stride + own.start, own.len());
+                    weight.prefetch((input + AHEAD) * stride + own.start, own.len());
                     let line = weight.view(input * stride + own.start, line);
                     for (row, sums) in sums.chunks_exact_mut(step).enumerate() {
                         math::add_times(sums, line, x[row * inputs + input]);

@@ -1,31 +1,52 @@
-//! Reads a weight's stored values straight into registers, at each SIMD level.
+//! Reads stored values, such as a weight's, straight into registers, at each SIMD level.
 
 use half::{bf16, f16};
 
 use super::Packed;
 use crate::device::math::{Number, Real};
 use crate::ops::matmul::vector::Vector;
+use crate::tensor::host::widen_bf16;
 
 // These constants say how values are stored. `PLAIN` values have the type in which they are
 // computed.
-pub(super) const PLAIN: u8 = 0;
-pub(super) const BF16: u8 = 1;
-pub(super) const F16: u8 = 2;
-pub(super) const CODES_8: u8 = 3;
-pub(super) const CODES_4: u8 = 4;
+pub(crate) const PLAIN: u8 = 0;
+pub(crate) const BF16: u8 = 1;
+pub(crate) const F16: u8 = 2;
+pub(crate) const CODES_8: u8 = 3;
+pub(crate) const CODES_4: u8 = 4;
 
 const HALF: usize = Packed::GROUP / 2;
 
+/// Calls `function::<C, V>`, where `C` is the type in which a dtype is computed, and `V` is the
+/// processor's widest register of `C`.
+macro_rules! with_lanes {
+    ($dtype:expr, $function:ident($($argument:expr),*)) => {{
+        use $crate::device::simd::{Level, level};
+        use $crate::ops::matmul::vector;
+        match ($dtype, level()) {
+            ($crate::DType::F64, _) => $function::<f64, [f64; 4]>($($argument),*),
+            #[cfg(target_arch = "x86_64")]
+            (_, Level::Avx512) => $function::<f32, vector::x86::Avx512>($($argument),*),
+            #[cfg(target_arch = "x86_64")]
+            (_, Level::Avx2) => $function::<f32, vector::x86::Avx2>($($argument),*),
+            #[cfg(target_arch = "aarch64")]
+            (_, Level::Neon) => $function::<f32, vector::arm::Neon>($($argument),*),
+            _ => $function::<f32, [f32; 4]>($($argument),*),
+        }
+    }};
+}
+pub(crate) use with_lanes;
+
 /// A SIMD register that can load a weight's values from each kind of storage.
-pub(super) trait Lanes<C: Real>: Vector<C> {
+pub(crate) trait Lanes<C: Real>: Vector<C> {
     const LANES: usize = size_of::<Self>() / size_of::<C>();
 
     /// Runs `body` with this register's instructions, which the processor must have. All that it
     /// calls must be `#[inline(always)]`.
     unsafe fn enabled(body: impl FnOnce());
 
-    /// Loads one register of values, from the index `first` on, out of the whole group at `group`.
-    /// No scale is applied.
+    /// Loads one register of values, from the index `first` on, out of those at `group`. Codes must
+    /// be a whole group, and no scale is applied to them.
     unsafe fn read<const STORED: u8>(group: *const u8, first: usize) -> Self;
 
     /// Loads values as [`read`](Self::read) does, and multiplies them by `scale` if they are
@@ -63,29 +84,76 @@ pub(super) trait Lanes<C: Real>: Vector<C> {
     }
 }
 
-impl<C: Real> Lanes<C> for [C; 4] {
+impl<C: Real, const N: usize> Lanes<C> for [C; N] {
     unsafe fn enabled(body: impl FnOnce()) {
         body()
     }
 
     #[inline(always)]
     unsafe fn read<const STORED: u8>(group: *const u8, first: usize) -> Self {
-        // SAFETY: the caller promises a whole group, and `first` is a multiple of the lanes.
+        // SAFETY: the caller promises the values, and `first` is a multiple of the lanes.
         unsafe {
-            let halves = group.cast::<[u16; 4]>();
-            let bytes = group.cast::<[i8; 4]>();
+            let halves = group.cast::<[u16; N]>();
+            let bytes = group.cast::<[i8; N]>();
             let up = if first < HALF { 4 } else { 0 };
             match STORED {
-                PLAIN => *group.cast::<Self>().add(first / 4),
+                PLAIN => *group.cast::<Self>().add(first / N),
                 BF16 => {
-                    (*halves.add(first / 4)).map(|x| Number::of(bf16::from_bits(x).to_f32_const()))
+                    (*halves.add(first / N)).map(|x| Number::of(widen_bf16(bf16::from_bits(x))))
                 }
                 F16 => {
-                    (*halves.add(first / 4)).map(|x| Number::of(f16::from_bits(x).to_f32_const()))
+                    (*halves.add(first / N)).map(|x| Number::of(f16::from_bits(x).to_f32_const()))
                 }
-                CODES_8 => (*bytes.add(first / 4)).map(Number::of),
-                _ => (*bytes.add(first % HALF / 4)).map(|x| Number::of(x << up >> 4)),
+                CODES_8 => (*bytes.add(first / N)).map(Number::of),
+                _ => (*bytes.add(first % HALF / N)).map(|x| Number::of(x << up >> 4)),
             }
+        }
+    }
+}
+
+#[cfg(target_arch = "aarch64")]
+mod arm {
+    use std::arch::aarch64::*;
+
+    use super::*;
+    use crate::ops::matmul::vector::arm::Neon;
+    use crate::tensor::host::hardware::widen_eight;
+
+    impl Lanes<f32> for Neon {
+        unsafe fn enabled(body: impl FnOnce()) {
+            body()
+        }
+
+        #[inline(always)]
+        unsafe fn read<const STORED: u8>(group: *const u8, first: usize) -> Self {
+            // SAFETY: every 64-bit ARM processor has NEON, and the caller promises the values.
+            unsafe {
+                let bytes = |at: usize| vld1_s8(group.add(at).cast());
+                let floats = |codes: int8x8_t| {
+                    let codes = vmovl_s8(codes);
+                    [vmovl_s16(vget_low_s16(codes)), vmovl_high_s16(codes)]
+                        .map(|x| vcvtq_f32_s32(x))
+                };
+                Self(match STORED {
+                    PLAIN => [0, 4].map(|i| vld1q_f32(group.cast::<f32>().add(first + i))),
+                    BF16 => [0, 4]
+                        .map(|i| vld1_u16(group.cast::<u16>().add(first + i)))
+                        .map(|x| vreinterpretq_f32_u32(vshll_n_u16::<16>(x))),
+                    F16 => {
+                        let wide = widen_eight(*group.cast::<f16>().add(first).cast());
+                        [0, 4].map(|i| vld1q_f32(wide.as_ptr().add(i)))
+                    }
+                    CODES_8 => floats(bytes(first)),
+                    _ if first < HALF => floats(vshr_n_s8::<4>(vshl_n_s8::<4>(bytes(first)))),
+                    _ => floats(vshr_n_s8::<4>(bytes(first - HALF))),
+                })
+            }
+        }
+
+        #[inline(always)]
+        unsafe fn total(self) -> f32 {
+            // SAFETY: every 64-bit ARM processor has NEON.
+            unsafe { vaddvq_f32(vaddq_f32(self.0[0], self.0[1])) }
         }
     }
 }

@@ -3,15 +3,17 @@
 
 mod cpu;
 mod cuda;
-mod lanes;
+mod integer;
+pub(super) mod lanes;
 mod packed;
+mod tasks;
 
 pub use packed::Packed;
 
 use super::rows_and_width;
 use crate::base::error::require;
 use crate::tensor::launch::Kernel;
-use crate::{DType, Result, Tensor};
+use crate::{DType, Device, Result, Tensor};
 
 /// How a weight is stored. The last axis of a dense weight is contiguous.
 #[derive(Clone, Copy)]
@@ -50,6 +52,12 @@ struct Problem<'a> {
 }
 
 impl Packed {
+    /// Whether the matrix-vector kernel is faster than the matmul on any number of rows, if the
+    /// weight is packed and the input has this dtype.
+    pub(crate) fn suits_many_rows(dtype: DType, device: Device) -> bool {
+        device == Device::Cpu && dtype.has_16_bits() && integer::outruns_matmul()
+    }
+
     /// Returns the matrix's values in `dtype`. FP32 holds them exactly.
     pub fn unpack(&self, dtype: DType) -> Result<Tensor> {
         require!(dtype.is_float(), "packed", "it unpacks to floats, not to {dtype}");

@@ -34,6 +34,7 @@ pub(super) fn forward<C: Real>(
                 #[inline(always)]
                 || {
                     for row in rows {
+                        out.prefetch_later_output(row * width, width);
                         let x = x.view(row * width, buffer);
                         // The variance comes from centered values, so a large mean costs no
                         // precision.
@@ -82,6 +83,7 @@ pub(super) fn backward<C: Real>(problem: &Problem, tensors: &GradTensors) {
                 #[inline(always)]
                 || {
                     for row in chunk * CHUNK..problem.rows.min((chunk + 1) * CHUNK) {
+                        dx.prefetch_later_output(row * width, width);
                         let x = x.view(row * width, x_buffer);
                         let grad = grad.view(row * width, grad_buffer);
                         let mean = stats[2 * row];

@@ -1,9 +1,11 @@
 //! The CPU kernels of rotary embeddings. They take all the heads of a token at a time.
 
+use std::slice::ChunksExact;
+
 use super::{HeadNorm, Problem};
 use crate::Tensor;
 use crate::device::math::{self, Real};
-use crate::device::simd::vectorized;
+use crate::device::simd::vectorized_for;
 use crate::device::{parallel, parallel_ranges, scratch};
 
 /// The number of tokens over which one task sums the gradient of the weight.
@@ -40,9 +42,9 @@ impl<'a, C: Real> Angles<'a, C> {
     /// Reads a row of the tables, through `buffer` if they have another dtype.
     #[inline(always)]
     fn of(problem: &'a Problem, token: usize, buffer: &'a mut [C]) -> Self {
-        let Problem { cos, sin, half, sign, .. } = problem;
+        let Problem { cos, sin, sign, .. } = problem;
         let at = token % cos.shape()[0] * cos.strides()[0];
-        let (first, second) = buffer.split_at_mut(*half);
+        let (first, second) = buffer.split_at_mut(buffer.len() / 2);
         Self {
             cos: cos.host().view(at, first),
             sin: sin.host().view(at, second),
@@ -68,9 +70,13 @@ impl HeadNorm {
         buffer
     }
 
+    /// Computes 1/RMS of each head. Doing all at once lets their divisions and roots overlap.
     #[inline(always)]
-    fn inverse_rms<C: Real>(self, head: &[C]) -> C {
-        (math::dot(head, head) / C::of(head.len()) + C::of(self.epsilon)).sqrt().recip()
+    fn inverse_rms<C: Real>(self, heads: ChunksExact<C>, scales: &mut [C]) {
+        for (head, scale) in heads.zip(scales) {
+            let mean_square = math::dot(head, head) / C::of(head.len());
+            *scale = (mean_square + C::of(self.epsilon)).sqrt().recip();
+        }
     }
 }
 
@@ -80,20 +86,25 @@ pub(super) fn forward<C: Real>(problem: &Problem, out: &Tensor) {
     let x = problem.x.host();
     let out = out.host();
     parallel_ranges(problem.rows / problem.heads, width, |tokens| {
-        let lengths = [width, width, size, size, size];
-        scratch(lengths, |[x_buffer, results, angles, weight, normed]: [&mut [C]; 5]| {
+        let lengths = [width, width, size, size, size, problem.heads];
+        scratch(lengths, |[x_buffer, results, angles, weight, normed, scales]: [&mut [C]; 6]| {
             let norm = problem.norm.map(|(norm, stored)| (norm, norm.read(stored, weight)));
-            vectorized(
+            vectorized_for(
+                size,
                 #[inline(always)]
-                || {
+                |size| {
                     for token in tokens {
-                        let angles = Angles::of(problem, token, angles);
+                        out.prefetch_later_output(token * width, width);
+                        let angles = Angles::of(problem, token, &mut angles[..size]);
                         let heads = x.view(token * width, x_buffer).chunks_exact(size);
-                        for (mut head, y) in heads.zip(results.chunks_exact_mut(size)) {
-                            if let Some((norm, weight)) = norm {
-                                let scale = norm.inverse_rms(head);
-                                map(normed, [head, weight], |[x, w]| x * scale * w);
-                                head = normed;
+                        if let Some((norm, _)) = norm {
+                            norm.inverse_rms(heads.clone(), scales);
+                        }
+                        let outputs = results.chunks_exact_mut(size);
+                        for ((mut head, y), &scale) in heads.zip(outputs).zip(&*scales) {
+                            if let Some((_, weight)) = norm {
+                                map(&mut normed[..size], [head, weight], |[x, w]| x * scale * w);
+                                head = &normed[..size];
                             }
                             angles.rotate(head, y);
                         }
@@ -113,23 +124,26 @@ pub(super) fn backward<C: Real>(problem: &Problem, grad: &Tensor, [dx, partial]:
     let tokens = problem.rows / problem.heads;
     let [x, grad, dx, partial] = [problem.x, grad, dx, partial].map(Tensor::host);
     parallel(tokens.div_ceil(CHUNK), |chunk| {
-        let lengths = [width, width, width, size, size, size, size, size, size];
-        scratch(lengths, |buffers: [&mut [C]; 9]| {
-            let [x_buffer, grad_buffer, results, angles, weight, g, weighted, mut sums, mut next] =
-                buffers;
+        let lengths = [width, width, width, size, size, size, size, size, size, problem.heads];
+        scratch(lengths, |buffers: [&mut [C]; 10]| {
+            let [x_buffer, grad_buffer, results, of_head @ .., scales] = buffers;
+            let [angles, weight, g, weighted, mut sums, mut next] = of_head;
             let weight = norm.read(stored, weight);
             sums.fill(C::zero());
-            vectorized(
+            vectorized_for(
+                size,
                 #[inline(always)]
-                || {
+                |size| {
                     for token in chunk * CHUNK..tokens.min((chunk + 1) * CHUNK) {
-                        let angles = Angles::of(problem, token, angles);
+                        dx.prefetch_later_output(token * width, width);
+                        let angles = Angles::of(problem, token, &mut angles[..size]);
                         let heads = x.view(token * width, x_buffer).chunks_exact(size);
                         let grads = grad.view(token * width, grad_buffer).chunks_exact(size);
-                        for ((x, grad), dx) in heads.zip(grads).zip(results.chunks_exact_mut(size))
+                        norm.inverse_rms(heads.clone(), scales);
+                        let outputs = results.chunks_exact_mut(size);
+                        for (((x, grad), dx), &scale) in heads.zip(grads).zip(outputs).zip(&*scales)
                         {
                             angles.rotate(grad, g);
-                            let scale = norm.inverse_rms(x);
                             map(next, [sums, g, x], |[sum, g, x]| sum + g * (x * scale));
                             std::mem::swap(&mut sums, &mut next);
                             map(weighted, [g, weight], |[g, w]| g * w);

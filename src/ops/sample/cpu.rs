@@ -2,7 +2,8 @@
 
 use super::SampleParams;
 use crate::Tensor;
-use crate::device::parallel;
+use crate::device::simd::vectorized;
+use crate::device::{math, parallel};
 
 pub(super) fn sample(logits: &Tensor, draws: &Tensor, ids: &Tensor) {
     let width = logits.len() / ids.len();
@@ -17,12 +18,13 @@ pub(super) fn sample(logits: &Tensor, draws: &Tensor, ids: &Tensor) {
 }
 
 fn choose(logits: &[f32], draw: &SampleParams) -> Option<u32> {
-    if !logits.iter().all(|x| x.is_finite()) {
-        return None;
-    }
+    let top = vectorized(
+        #[inline(always)]
+        || logits.iter().fold(true, |all, x| all & x.is_finite()).then_some(math::max(logits)),
+    )?;
     let likelier =
         |a: &u32, b: &u32| logits[*b as usize].total_cmp(&logits[*a as usize]).then(a.cmp(b));
-    let best = (0..logits.len() as u32).min_by(likelier)?;
+    let best = (0..).zip(logits).filter(|(_, x)| **x == top).map(|x| x.0).min_by(likelier)?;
     if draw.temperature == 0.0 {
         return Some(best);
     }

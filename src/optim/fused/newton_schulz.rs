@@ -35,28 +35,31 @@ pub fn orthogonalize(stack: &Tensor) -> Result<()> {
     let identity = identity(short, stack.device())?;
 
     let mut x = normalized(stack, dtype)?;
-    let mut gram = multiply(&ordered(x.clone(), x.t()?))?;
+    let mut gram = symmetric(&ordered(x.clone(), x.t()?))?;
     let mut q = polynomial(&identity, &gram, 1.0)?;
     // This is the product of the Qs by which `x` has yet to be multiplied.
     let mut pending = q.clone();
     for iteration in 2..=ITERATIONS {
         let factor = if iteration == ITERATIONS { 0.2 * (long as f64).sqrt() } else { 1.0 };
         if stays_square {
-            gram = multiply(&[multiply(&[q.clone(), gram])?, q])?;
+            gram = symmetric(&[symmetric(&[q.clone(), gram])?, q])?;
         } else {
-            x = multiply(&ordered(q, x))?;
-            gram = multiply(&ordered(x.clone(), x.t()?))?;
+            x = multiply(product(&ordered(q, x)))?;
+            gram = symmetric(&ordered(x.clone(), x.t()?))?;
         }
         q = polynomial(&identity, &gram, factor)?;
-        pending = if stays_square { multiply(&ordered(q.clone(), pending))? } else { q.clone() };
+        // This product is symmetric too, but it is large where X is small, and so are its rounding
+        // errors. Mirroring would move those to where X is large.
+        pending =
+            if stays_square { multiply(product(&ordered(q.clone(), pending)))? } else { q.clone() };
     }
     let last = &ordered(pending, x);
     // A GPU's matmul can write only rows that start on a boundary of 16 bytes.
     if !stack.is_cuda() || columns.is_multiple_of(4) {
-        return multiply_into(last, stack);
+        return product(last).write(stack);
     }
     let aligned = Tensor::empty_aligned(stack.shape(), DType::F32, stack.device())?;
-    multiply_into(last, &aligned)?;
+    product(last).write(&aligned)?;
     map::copy(&aligned, stack)
 }
 
@@ -78,20 +81,28 @@ fn identity(size: usize, device: Device) -> Result<Tensor> {
 
 /// Returns the Q of each Gram matrix, times `factor`.
 fn polynomial(identity: &Tensor, gram: &Tensor, factor: f64) -> Result<Tensor> {
-    let squared = multiply(&[gram.clone(), gram.clone()])?;
+    let squared = symmetric(&[gram.clone(), gram.clone()])?;
     let q = Tensor::empty_aligned(gram.shape(), gram.dtype(), gram.device())?;
     POLYNOMIAL
         .write([identity.into(), gram.into(), (&squared).into(), factor.into()], &q)
         .map(|()| q)
 }
 
-fn multiply(factors @ [a, b]: &[Tensor; 2]) -> Result<Tensor> {
-    let shape = [a.shape()[0], a.shape()[1], b.shape()[2]];
-    let out = Tensor::empty_aligned(&shape, a.dtype(), a.device())?;
-    multiply_into(factors, &out).map(|()| out)
+/// Describes the product of two stacks without split-K, so that a matrix has the same bits in a stack
+/// of any size.
+fn product([a, b]: &[Tensor; 2]) -> Gemm<'_> {
+    Gemm { may_split: false, ..Gemm::new(a, b) }
 }
 
-/// Multiplies two stacks without split-K, so that a matrix has the same bits in a stack of any size.
-fn multiply_into([a, b]: &[Tensor; 2], out: &Tensor) -> Result<()> {
-    Gemm { may_split: false, ..Gemm::new(a, b) }.write(out)
+fn multiply(gemm: Gemm) -> Result<Tensor> {
+    let Gemm { a, b, .. } = gemm;
+    let shape = [a.shape()[0], a.shape()[1], b.shape()[2]];
+    let out = Tensor::empty_aligned(&shape, a.dtype(), a.device())?;
+    gemm.write(&out).map(|()| out)
+}
+
+/// Multiplies factors whose product is symmetric. That holds for a Gram matrix, and for any two
+/// polynomials in it.
+fn symmetric(factors: &[Tensor; 2]) -> Result<Tensor> {
+    multiply(Gemm { is_symmetric: true, ..product(factors) })
 }

@@ -4,9 +4,9 @@
 //! to the largest exponent, and cut each toward zero to 13 fraction bits. The exact sum of the cut
 //! terms is then cut to 13 fraction bits too. A run is 32 products on an H100, and 16 on Ada.
 
-use super::super::cpu::finish;
+use super::super::epilogue::finish;
 use super::super::gemm::{Fp8Factors, Gemm};
-use super::super::pack::STRIP;
+use super::super::microkernel::Output;
 use super::{BLOCK, Fp8, magnitudes};
 use crate::device::simd::vectorized;
 use crate::device::{parallel, scratch};
@@ -19,6 +19,8 @@ const EXPONENT: u32 = 0x7f80_0000;
 const FLOOR: f32 = f32::from_bits(63 << 23);
 /// The number of rows in one task.
 const ROWS: usize = 32;
+/// The number of columns in one task, which make a strip.
+const STRIP: usize = 64;
 
 /// One number for each column of a strip of the result.
 type Strip = [f32; STRIP];
@@ -120,7 +122,14 @@ pub(in super::super) fn multiply(gemm: &Gemm, factors: Fp8Factors, out: &Tensor)
                     }
                 },
             );
-            finish(gemm, out, 0, rows.clone(), columns.clone(), totals);
+            finish(
+                gemm,
+                out,
+                0,
+                rows.clone(),
+                columns.clone(),
+                Output { data: totals, row: STRIP },
+            );
         });
     });
 }
