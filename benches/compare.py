@@ -18,7 +18,7 @@ import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 HERE = Path(__file__).resolve().parent
 # The first 131,072 tokens of tiny Shakespeare, as GPT-2's tokenizer encodes it.
@@ -63,19 +63,32 @@ def real_ids(flags: str) -> list[str]:
     return ["--data", str(REAL_IDS)] if "--model gpt2" in flags else []
 
 
+def write_characters(folder: Path) -> str:
+    """Writes a token file with a vocabulary of 65, as the peer's small models have."""
+    path = folder / "data.bin"
+    path.write_bytes(b"".join(bytes([i % 65, 0]) for i in range(1 << 16)))
+    return str(path)
+
+
+def train(program: str, flags: list[str], out: Path) -> tuple[list[dict[str, Any]], int]:
+    """Runs `halfstep train`, and returns each step's metrics and the peak memory of a `Result`."""
+    _, peak = run([program, "train", *flags, "--sample", "0", "--out", str(out)])
+    summary = json.loads((out / "summary.json").read_text())
+    lines = (out / "metrics.jsonl").read_text().splitlines()
+    peak = peak if summary["device"] == "cpu" else summary["peak_bytes"] >> 20
+    return [json.loads(line) for line in lines], peak
+
+
+def median_step_ms(steps: list[dict[str, Any]]) -> float:
+    return statistics.median(step["step_ms"] for step in steps[max(1, len(steps) // 4) :])
+
+
 def halfstep(args: argparse.Namespace, flags: str) -> Result:
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        # 65 tokens, as the peer has.
-        (folder / "data.bin").write_bytes(b"".join(bytes([i % 65, 0]) for i in range(1 << 16)))
-        data = real_ids(flags) or ["--data", f"{folder}/data.bin"]
-        fixed = [*data, "--val-fraction", "0", "--out", name]
-        _, peak = run([args.halfstep, "train", "--device", args.device, *fixed, *flags.split()])
-        lines = (folder / "metrics.jsonl").read_text().splitlines()
-        if args.device != "cpu":
-            peak = json.loads((folder / "summary.json").read_text())["peak_bytes"] >> 20
-    times = [json.loads(line)["step_ms"] for line in lines]
-    return Result(statistics.median(times[max(1, len(times) // 4) :]), peak)
+        data = real_ids(flags) or ["--data", write_characters(Path(name))]
+        fixed = [*data, "--device", args.device, "--val-fraction", "0"]
+        steps, peak = train(args.halfstep, [*fixed, *flags.split()], Path(name, "run"))
+    return Result(median_step_ms(steps), peak)
 
 
 def pytorch(script: str, flags: str) -> Result:

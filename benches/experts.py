@@ -18,7 +18,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from compare import HERE, Result, race, run
+from compare import HERE, Result, race, run, train
 
 BATCH, CONTEXT, STEPS = 4, 256, 5
 CONFIG = {
@@ -72,9 +72,8 @@ def halfstep(folder: Path, program: str, threads: int) -> Result:
     flags += " --precision fp32 --order sequential --val-fraction 0"
     inputs = ["--from", str(folder / "model"), "--data", str(folder / "data.bin")]
     with tempfile.TemporaryDirectory() as out:
-        _, peak = run([program, "train", *inputs, *flags.split(), "--out", out])
-        lines = Path(out, "metrics.jsonl").read_text().splitlines()
-    return Result(statistics.median(json.loads(line)["step_ms"] for line in lines), peak)
+        steps, peak = train(program, [*inputs, *flags.split()], Path(out))
+    return Result(statistics.median(step["step_ms"] for step in steps), peak)
 
 
 def main() -> int:

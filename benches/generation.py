@@ -1,112 +1,145 @@
-"""Times greedy generation on the CPU in halfstep, transformers and llama.cpp by turns.
+"""Times generation on the CPU in halfstep and llama.cpp by turns, and prints a Markdown table.
 
-    python benches/generation.py [--model HUB_ID] [--llama-cpp FOLDER]
+    python benches/generation.py [--halfstep PATH] [--rounds N]
 
-Run it with a Python that has torch, transformers and gguf, after `cargo build --release`. The rate
-leaves out the first token, and each side's figure is its best run.
+Run it after `cargo build --release` and `pip install llama-cpp-python`, which builds llama.cpp for
+this processor. Both sides have the same weights and threads, and each side's figure is its best run.
+The rate of generation is that of 128 greedy tokens, without the first. The prompt is timed after
+another has been read. llama.cpp takes F16 or BF16, and flash attention or none, whichever is the
+fastest for each figure.
 """
 
 import argparse
+import ctypes
 import json
 import os
-import subprocess
 import tempfile
 import time
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
+from typing import Any
 
-import gguf
-import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+import compare
+import llama_cpp
+import numpy
+from table import HEADING, Row
 
-PROMPT, COUNT = "The history of the printing press begins", 128
-THREADS = len(os.sched_getaffinity(0))
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+OPENING, COUNT = "The history of the printing press begins", 128
+# Each of these words is one token.
+LONG_PROMPT, LENGTH = " the press made books cheap and people read" * 64, 512
+THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 
 
 def run(*command: object) -> str:
-    words = [str(word) for word in command]
-    return subprocess.run(words, check=True, capture_output=True, text=True).stdout
+    try:
+        return compare.run([str(word) for word in command])[0]
+    except OSError as error:
+        raise SystemExit(error) from None
 
 
-def halfstep(program: str, model: object, precision: str) -> float:
-    flags = ["--from", model, "--precision", precision, "--device", "cpu", "--temperature", 0]
-    report = run(program, "generate", *flags, "--prompt", PROMPT, "--max-tokens", COUNT, "--json")
-    return float(json.loads(report)["tokens_per_s"])
+class Halfstep:
+    def __init__(self, program: Path, model: object) -> None:
+        flags = f"--device cpu --threads {THREADS} --precision bf16 --temperature 0 --raw --json"
+        self.command = [program, "generate", "--from", model, *flags.split()]
+
+    def generate(self) -> float:
+        report = json.loads(run(*self.command, "--prompt", OPENING, "--max-tokens", COUNT))
+        assert len(report["outputs"][0]["ids"]) == COUNT, "the text ended early"
+        return float(report["tokens_per_s"])
+
+    def read(self) -> float:
+        # The reported rate leaves out the first token, so it is that of the second prompt alone.
+        report = json.loads(run(*self.command, *["--prompt", LONG_PROMPT] * 2, "--max-tokens", 1))
+        assert len(report["outputs"][1]["prompt_ids"]) == LENGTH
+        return LENGTH * float(report["tokens_per_s"])
 
 
-def transformers(name: str, dtype: torch.dtype) -> float:
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
-    prompt = AutoTokenizer.from_pretrained(name)(PROMPT, return_tensors="pt")
+class LlamaCpp:
+    def __init__(self, file: Path, flash_attention: bool) -> None:
+        self.name = file.stem + ", flash attention" * flash_attention
+        self.model = llama_cpp.Llama(
+            str(file),
+            n_ctx=2 * LENGTH,
+            n_threads=THREADS,
+            n_threads_batch=THREADS,
+            flash_attn=flash_attention,
+            verbose=False,
+        )
 
-    def seconds(count: int) -> float:
+    def after(self, ids: list[int]) -> list[int]:
+        """Reads more tokens, and returns the likeliest next one."""
+        self.model.eval(ids)
+        logits = llama_cpp.llama_get_logits_ith(self.model.ctx, -1)
+        return [int(numpy.ctypeslib.as_array(logits, [self.model.n_vocab()]).argmax())]
+
+    def begin(self, text: str) -> list[int]:
+        self.model.reset()
+        return self.model.tokenize(text.encode(), add_bos=False)
+
+    def generate(self) -> float:
+        ids = self.after(self.begin(OPENING))
         start = time.perf_counter()
-        model.generate(**prompt, min_new_tokens=count, max_new_tokens=count, do_sample=False)
-        return time.perf_counter() - start
+        for _ in range(COUNT - 1):
+            ids = self.after(ids)
+        return (COUNT - 1) / (time.perf_counter() - start)
 
-    seconds(4)
-    return (COUNT - 1) / (seconds(COUNT) - seconds(1))
-
-
-def write_gguf(name: str, path: Path) -> None:
-    """A Llama's weights for timing only: no tokenizer, and the rotary pairs in the wrong order."""
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    config, writer = model.config, gguf.GGUFWriter(path, "llama")
-    writer.add_tokenizer_model("none")
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for key, value in model.named_parameters():
-        writer.add_tensor(names.get_name(key, [".weight"]), value.detach().numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    def read(self) -> float:
+        ids = self.begin(LONG_PROMPT)
+        start = time.perf_counter()
+        self.after(ids)
+        return len(ids) / (time.perf_counter() - start)
 
 
-def llama_cpp(folder: Path, model: Path) -> float:
-    flags = ["-m", model, "-t", THREADS, "-p", 0, "-n", COUNT, "-r", 1, "-o", "json"]
-    return float(json.loads(run(folder / "llama-bench", *flags))[0]["avg_ts"])
+def make_models(program: Path, bits: int, folder: Path) -> tuple[object, list[Path]]:
+    """Returns halfstep's model in so many bits, and the GGUF files that hold the same weights."""
+    model: object = MODEL
+    files = [folder / {16: "BF16.gguf", 8: "Q8_0.gguf", 4: "Q4_0.gguf"}[bits]]
+    if bits < 16:
+        model = folder / "packed"
+        run(program, "quantize", "--from", MODEL, "--bits", bits, "--device", "cpu", "--out", model)
+    run(program, "export", "--from", model, "--device", "cpu", "--out", files[0])
+    if bits == 16:
+        files.append(folder / "F16.gguf")
+        settings = llama_cpp.llama_model_quantize_default_params()
+        settings.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_F16
+        with llama_cpp.llama.suppress_stdout_stderr(disable=False):
+            failed = llama_cpp.llama_model_quantize(*map(bytes, files), ctypes.byref(settings))
+        assert not failed, "llama.cpp cannot convert the model to F16"
+    return model, files
+
+
+# Each figure has a name, a target for its ratio, and a function that measures a side's tokens/s.
+FIGURES: list[tuple[str, float, Callable[[Any], float]]] = [
+    ("Generating with SmolLM2-135M", 1.1, lambda side: side.generate()),
+    (f"Reading a prompt of {LENGTH} tokens", 1, lambda side: side.read()),
+]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--halfstep", default=Path(__file__).parents[1] / "target/release/halfstep")
-    parser.add_argument("--llama-cpp", type=Path, help="the folder of its programs")
     parser.add_argument("--rounds", type=int, choices=range(1, 10), default=3)
+    parser.add_argument("--bits", type=int, choices=[16, 8, 4], nargs="+", default=[16, 8, 4])
     args = parser.parse_args()
-    torch.set_num_threads(THREADS)
 
-    with tempfile.TemporaryDirectory() as scratch:
-        sides: dict[str, Callable[[], float]] = {}
-        for precision in ["fp32", "bf16"]:
-            sides[f"halfstep {precision}"] = partial(halfstep, args.halfstep, args.model, precision)
-        for bits in [8, 4]:
-            out = Path(scratch, str(bits))
-            run(args.halfstep, "quantize", "--from", args.model, "--bits", bits, "--out", out)
-            sides[f"halfstep {bits} bits"] = partial(halfstep, args.halfstep, out, "bf16")
-        for name in ["float32", "bfloat16", "float16"]:
-            sides[f"transformers {name}"] = partial(transformers, args.model, getattr(torch, name))
-        if args.llama_cpp:
-            write_gguf(args.model, Path(scratch, "whole.gguf"))
-            for kind in ["BF16", "Q8_0", "Q4_0"]:
-                out = Path(scratch, f"{kind}.gguf")
-                run(args.llama_cpp / "llama-quantize", Path(scratch, "whole.gguf"), out, kind)
-                sides[f"llama.cpp {kind}"] = partial(llama_cpp, args.llama_cpp, out)
-        rounds = [[measure() for measure in sides.values()] for _ in range(args.rounds)]
-
-    best = dict(zip(sides, map(max, zip(*rounds))))
-    theirs = max(rate for side, rate in best.items() if side.startswith("transformers"))
-    print("side                    tokens/s  vs transformers")
-    for side, rate in best.items():
-        print(f"{side:<23} {rate:>8.1f} {rate / theirs:>16.2f}")
+    print(HEADING, flush=True)
+    for bits in args.bits:
+        with tempfile.TemporaryDirectory() as scratch:
+            model, files = make_models(args.halfstep, bits, Path(scratch))
+            ours = Halfstep(args.halfstep, model)
+            variants = [LlamaCpp(file, flash) for file in files for flash in [False, True]]
+            for work, target, measure in FIGURES:
+                # These runs also warm llama.cpp up.
+                theirs = max(variants, key=measure)
+                rounds = [(measure(ours), measure(theirs)) for _ in range(args.rounds)]
+                our_rate, their_rate = map(max, zip(*rounds))
+                mine = f"{our_rate:.0f} tokens/s"
+                other = f"{their_rate:.0f} tokens/s in llama.cpp ({theirs.name})"
+                row = Row(f"{work} in {bits} bits", mine, other, our_rate / their_rate, target)
+                print(row, flush=True)
+            for variant in variants:
+                variant.model.close()
 
 
 if __name__ == "__main__":

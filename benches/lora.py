@@ -18,7 +18,7 @@ from functools import partial
 from pathlib import Path
 
 import facts
-from compare import HERE, Result, race, run
+from compare import HERE, Result, race, run, train
 
 WARM_UP = 2
 # Step 1 scores the untuned model, so the sides agree on its loss up to BF16's rounding.
@@ -34,13 +34,9 @@ def write_records(path: Path, count: int) -> None:
 
 def halfstep(program: str, flags: list[str], first_losses: list[float]) -> Result:
     with tempfile.TemporaryDirectory() as name:
-        fixed = ["--lora", "8", "--order", "sequential", "--val-fraction", "0", "--sample", "0"]
-        _, peak = run([program, "train", *fixed, *flags, "--out", name])
-        lines = (Path(name) / "metrics.jsonl").read_text().splitlines()
-        summary = json.loads((Path(name) / "summary.json").read_text())
-    steps = [json.loads(line) for line in lines]
+        fixed = ["--lora", "8", "--order", "sequential", "--val-fraction", "0"]
+        steps, peak = train(program, [*fixed, *flags], Path(name))
     first_losses.append(steps[0]["loss"])
-    peak = peak if summary["device"] == "cpu" else summary["peak_bytes"] >> 20
     return Result(statistics.mean(step["step_ms"] for step in steps[WARM_UP:]), peak)
 
 

@@ -71,6 +71,18 @@ class Bundle(unittest.TestCase):
         self.assertEqual(len(stages["fp8-step"]["figures"]["speed_up"]), 4)
         self.assertEqual(len(stages["conv"]["figures"]["rows"]), 6)
         self.assertIn("needs PyTorch", stages["conv-torch"]["summary"])
+        for name in () if unpacked else ("shakespeare", "shakespeare-fast"):
+            figures = stages[name]["figures"]
+            self.assertEqual(len(figures["curve"]), 2)
+            self.assertEqual(figures["best_val_loss"], min(loss for _, loss in figures["curve"]))
+            self.assertIsNone(figures["seconds_to_loss"])
+
+    def test_the_time_to_a_loss_ends_at_the_first_validation_that_reaches_it(self) -> None:
+        stage = SimpleNamespace(figures={})
+        curve = [(1.0, 1.7), (2.0, 1.49), (3.0, 1.46), (4.0, 1.6)]
+        run = {"step_ms": 10.0, "tokens_per_s": 1000.0, "curve": curve}
+        self.assertEqual(importlib.import_module("shakespeare").report(stage, run), 2.0)
+        self.assertEqual(stage.figures["best_val_loss"], 1.46)
 
     def test_each_target_gets_its_own_figure(self) -> None:
         shapes = {"4096x4096x4096 square": 0.5, "8192x8192x8192 square": 1.01}

@@ -2,8 +2,8 @@
 """Checks and times halfstep on this machine's GPU, and leaves results.json and logs.tar.gz in OUT.
 
 All of it takes at most TIME_LIMIT seconds (570). CHECK_OPS names the ops to check in place of all.
-TEST_FLAGS go to the library's tests, BENCH_FLAGS to `halfstep bench`, and TRAIN_FLAGS to the run on
-Shakespeare. On the simulator every stage takes small sizes.
+TEST_FLAGS go to the library's tests, BENCH_FLAGS to `halfstep bench`, and TRAIN_FLAGS to halfstep's
+runs on Shakespeare. On the simulator every stage takes small sizes.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from pathlib import Path
 
 import checks
 import results
+import shakespeare
 import timings
 from stage import HERE, Bundle, Stage, Verdict
 
@@ -49,7 +50,9 @@ STAGES: list[tuple[str, int, Callable[[Stage], None]]] = [
     ("bench-memory", 90, timings.memory_bound),
     ("bench-decode", 60, timings.decoding),
     ("nccl", 40, checks.nccl),
-    ("shakespeare", 120, timings.shakespeare),
+    ("shakespeare", 120, partial(shakespeare.in_halfstep, shakespeare.NANOGPT_FLAGS)),
+    ("shakespeare-fast", 60, partial(shakespeare.in_halfstep, shakespeare.FAST_FLAGS)),
+    ("shakespeare-torch", 240, shakespeare.in_pytorch),
     ("small", 30, partial(timings.step, "small")),
     ("small-torch-compile", 120, partial(timings.torch_step, "small", ["--compile"])),
     ("memcheck", 120, partial(checks.sanitizer, "memcheck")),

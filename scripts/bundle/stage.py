@@ -59,6 +59,8 @@ class Bundle:
         self.failed_kernels: list[str] = []
         # The stage `conv` leaves the seconds of its rows here, for PyTorch to time the same rows.
         self.convolutions: dict[str, float] = {}
+        # Each of halfstep's runs on Shakespeare that reaches the loss leaves its seconds here.
+        self.seconds_to_loss: dict[str, float] = {}
 
         # PyTorch's wheels bring a cuBLAS and an NCCL.
         found = [file for root in sys.path for file in Path(root).glob("nvidia/*/lib/lib*.so*")]

@@ -56,14 +56,19 @@ def train(stage: Stage, flags: list[str], **variables: str) -> dict[str, Any]:
     steps = [json.loads(line) for line in lines]
     times = [step["step_ms"] for step in steps]
     step_ms = statistics.median(times[max(1, len(times) // 4) :])
-    val_losses = [step["val_loss"] for step in steps if step.get("val_loss") is not None]
+    # As in torch_gpt.py, each validation's loss is beside the steps' seconds without the first's.
+    curve = [
+        (sum(times[1 : step["step"]]) / 1e3, step["val_loss"])
+        for step in steps
+        if step.get("val_loss") is not None
+    ]
     return {
         "step_ms": step_ms,
         "first_step_s": times[0] / 1e3,
         "tokens_per_s": 1e3 * steps[0]["tokens"] / step_ms,
         "peak_mib": summary["peak_bytes"] >> 20,
         "loss": summary["loss"],
-        "best_val_loss": min(val_losses, default=None),
+        "curve": curve,
         "skipped_steps": summary["skipped_steps"],
         "weights_sha256": weights.hexdigest(),
         "device": summary["hardware"]["device"],
@@ -248,15 +253,3 @@ def tune(stage: Stage) -> None:
     if different:
         raise Verdict("failed", f"HALFSTEP_TUNE=off gives other bits than {', '.join(different)}")
     stage.summary = f"the same bits in {len(runs)} runs; {gain:.3f} times as fast, for {cost:.1f} s"
-
-
-def shakespeare(stage: Stage) -> None:
-    text = HERE / "tinyshakespeare.txt"
-    if not text.exists():
-        raise Verdict("skipped", "the text was not there to pack")
-    flags = "--model small --batch 64 --steps 5000 --eval-every 250"
-    if stage.bundle.simulated:
-        flags = f"{MICRO} --val-fraction 0.0001 --eval-every 0"
-    words = [*flags.split(), "--dropout", "0.2", "--data", str(text), *words_of("TRAIN_FLAGS")]
-    report_step(stage, train(stage, words))
-    stage.summary += f", best val_loss {stage.figures['best_val_loss']}"
