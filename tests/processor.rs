@@ -20,7 +20,7 @@ fn check_ops(ops: &[&str]) -> Result<()> {
 
 #[test]
 fn the_ops_with_vector_instructions_of_their_own_are_right() -> Result<()> {
-    check_ops(&["cast", "linear", "deep_matmul", "conv2d", "matvec", "packed"])
+    check_ops(&["cast", "linear", "deep_matmul", "conv2d", "matvec", "packed", "paged"])
 }
 
 #[test]

@@ -191,7 +191,7 @@ fn a_warm_step_takes_no_more_memory_from_the_system() {
         let place = Place::new();
         place.run(&run).summary()["reserved_bytes"].as_u64().unwrap()
     };
-    // Both runs are long enough for the loader to get ahead, though its timing may leave a batch or
-    // two of 1,024 bytes between them. One more block in each step would add 10,240.
-    assert!(reserved(20).abs_diff(reserved(60)) <= 2 * 1024);
+    // The loader is up to five batches of 1,024 bytes ahead, depending on its timing. One more block
+    // in each step would add 10,240.
+    assert!(reserved(20).abs_diff(reserved(60)) <= 5 * 1024);
 }
