@@ -61,18 +61,18 @@ def forms_of(script: Path, flags: list[str]) -> Sides:
     return {form: partial(step, form) for form in FORMS}
 
 
-def take_turns(ours: Sides, forms: Sides, rounds: int) -> tuple[list[Result], str, Result]:
-    """The best run of each of our sides, and PyTorch's faster form with its best run."""
+def take_turns(ours: Callable[[], Result], forms: Sides, rounds: int) -> tuple[Result, str, Result]:
+    """halfstep's best run, and PyTorch's faster form with its best run."""
     best: dict[str, Result] = {}
     for _ in range(rounds):
-        for side, measure in (ours | forms).items():
+        for side, measure in {"halfstep": ours, **forms}.items():
             result = measure()
             best[side] = min(best.get(side, result), result)
         faster = min(forms, key=best.__getitem__)
         # A form that is clearly the slower one takes no more turns.
         limit = 1.15 * best[faster].step_ms
         forms = {form: measure for form, measure in forms.items() if best[form].step_ms <= limit}
-    return [best[side] for side in ours], faster, best[faster]
+    return best["halfstep"], faster, best[faster]
 
 
 def step_row(work: str, ours: Result, form: str, theirs: Result, target: float) -> Row:
@@ -92,7 +92,8 @@ def time_to_loss(args: argparse.Namespace, scratch: Path) -> Iterator[Row]:
         return [(sum(x["step_ms"] for x in steps) / 1e3, steps[-1]["val_loss"]) for steps in runs]
 
     def theirs(script: Path, flags: list[str], at_length: list[str]) -> tuple[float, float, str]:
-        _, form, _ = take_turns({}, forms_of(script, [*flags, "--steps", str(TRIAL_STEPS)]), 1)
+        trials = forms_of(script, [*flags, "--steps", str(TRIAL_STEPS)])
+        form = min(trials, key=lambda form: trials[form]())
         report, _ = python(script, [*flags, *at_length, *FORMS[form]])
         return report["steps"] * report["step_ms"] / 1e3, report["val_loss"], form
 
@@ -117,8 +118,8 @@ def time_to_loss(args: argparse.Namespace, scratch: Path) -> Iterator[Row]:
 
 def gpt2_steps(model: str, args: argparse.Namespace, _scratch: Path) -> Iterator[Row]:
     flags = next(flags for name, flags, _ in WORK["cpu"] if name == model)
-    ours: Sides = {"halfstep": partial(halfstep, args, f"{flags} --precision fp32")}
-    (fp32,), form, theirs = take_turns(ours, forms_of(args.peer, flags.split()), args.rounds)
+    ours = partial(halfstep, args, f"{flags} --precision fp32")
+    fp32, form, theirs = take_turns(ours, forms_of(args.peer, flags.split()), args.rounds)
     name = flags.removeprefix("--model ").partition(" --steps")[0]
     yield step_row(f"An FP32 step of `{name}`", fp32, form, theirs, STEP_TARGETS[model])
 
@@ -144,7 +145,7 @@ def qwen3_step(args: argparse.Namespace, scratch: Path) -> Iterator[Row]:
         return Result(median_step_ms(steps), peak)
 
     forms = forms_of(HERE / "torch_twin.py", [str(scratch / "run")])
-    (mine,), form, theirs = take_turns({"halfstep": ours}, forms, args.rounds)
+    mine, form, theirs = take_turns(ours, forms, args.rounds)
     work = "An FP32 step of `--arch qwen3 --model small`, against `transformers`"
     yield step_row(work, mine, form, theirs, 1.4)
 

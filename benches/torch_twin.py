@@ -77,7 +77,7 @@ def optimizers_of(model: Model, settings: dict[str, Any]) -> list[torch.optim.Op
         return [adamw(list(model.parameters()), betas, decay)]
     matrices, others = model.partition_parameters()
     choose_iteration(matrices[-1])
-    momentum = settings.get("momentum", 0.95)
+    momentum = settings["momentum"]
     muon = torch.optim.Muon(
         matrices, weight_decay=decay, momentum=momentum, adjust_lr_fn="match_rms_adamw"
     )
